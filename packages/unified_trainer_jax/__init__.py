@@ -1,0 +1,3 @@
+"""The JAX backend of unified-trainer."""
+
+__all__: list[str] = []

@@ -1,0 +1,13 @@
+from importlib.util import find_spec
+
+from unified_trainer.backends import Backend
+
+
+def _preference() -> int:
+    """Someone who has installed JAX's support for a TPU or GPU means to use it."""
+    return 40 if any(find_spec(plugin) for plugin in ("libtpu", "jax_plugins")) else 20
+
+
+BACKEND = Backend(
+    "jax", "unified_trainer_jax.backend", requires=("jax", "flax", "optax"), preference=_preference
+)

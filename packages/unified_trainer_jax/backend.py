@@ -1,0 +1,16 @@
+"""What the core calls."""
+
+import flax
+import jax
+
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import ModelConfig
+from unified_trainer_jax.language import JaxLanguageEngine
+
+
+def build_engine(model: ModelConfig, recipe: Recipe) -> JaxLanguageEngine:
+    return JaxLanguageEngine(model, recipe)
+
+
+def describe() -> dict[str, str]:
+    return {"jax": jax.__version__, "flax": flax.__version__, "device": jax.devices()[0].device_kind}

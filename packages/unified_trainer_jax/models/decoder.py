@@ -1,0 +1,98 @@
+"""What decoder-only transformers share: the order of their stages, masks, attention and its cache."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class LayerCache:
+    """Keys and values as [rows, capacity, heads, head size]. The fixed size lets one program serve each token."""
+
+    capacity: int = field(metadata={"static": True})
+    length: Any = 0
+    keys: Any = None
+    values: Any = None
+
+    def extend(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        if self.keys is None:
+            self.keys = self.values = jnp.zeros((keys.shape[0], self.capacity, *keys.shape[2:]), keys.dtype)
+        self.keys = jax.lax.dynamic_update_slice_in_dim(self.keys, keys, self.length, axis=1)
+        self.values = jax.lax.dynamic_update_slice_in_dim(self.values, values, self.length, axis=1)
+        self.length = self.length + jnp.int32(keys.shape[1])
+        return self.keys, self.values
+
+
+def attend(q: Array, k: Array, v: Array, mask: Array | None, cache: LayerCache | None) -> Array:
+    """From [rows, tokens, heads, head size] to [rows, tokens, width]. No mask means the causal one."""
+    if cache is not None:
+        k, v = cache.extend(k, v)
+    kernel = _attention_kernel(q) if mask is None else "xla"
+    mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=mask is None, implementation=kernel)
+    return mixed.reshape(*q.shape[:2], -1)
+
+
+def _attention_kernel(q: Array) -> Literal["cudnn", "xla"]:
+    """cuDNN's flash attention needs half precision, Ampere or later, and heads of up to 128 in steps of 8."""
+    device = jax.devices()[0]
+    if "cuda" not in device.client.platform_version.lower() or q.dtype == jnp.float32:
+        return "xla"
+    fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128 and q.shape[1] % 2 == 0
+    return "cudnn" if fits and float(device.compute_capability) >= 8 else "xla"
+
+
+def drop(dropout: nnx.Dropout, x: Array, rngs: nnx.Rngs | None) -> Array:
+    return dropout(x, deterministic=rngs is None, rngs=rngs)
+
+
+def tied_head(x: Array, embedding: nnx.Embed, dtype: Any) -> Array:
+    return x.astype(dtype) @ embedding.embedding[...].astype(dtype).T
+
+
+class Decoder(nnx.Module):
+    """A block is called as `block(x, place, mask, cache, rngs)`, where `place` is what `embed` gave."""
+
+    @property
+    def blocks(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def embed(self, input_ids: Array, positions: Array, rngs: nnx.Rngs | None) -> tuple[Array, Any]:
+        """The first hidden state, and what the blocks need to know of the positions."""
+        raise NotImplementedError
+
+    def head(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def stages(
+        self,
+        batch: Mapping[str, Any],
+        cache: Sequence[LayerCache] | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Iterator[Array]:
+        input_ids, segments = batch["input_ids"], batch.get("segment_ids")
+        places = jnp.arange(input_ids.shape[1]) + (cache[0].length if cache else 0)
+        mask = None
+        if cache:
+            mask = places[:, None] >= jnp.arange(cache[0].capacity)
+        elif segments is not None:
+            mask = (places[:, None] >= places) & (segments[:, None, :, None] == segments[:, None, None, :])
+        x, place = self.embed(input_ids, batch.get("position_ids", places[None]), rngs)
+        yield x
+        for index, block in enumerate(self.blocks):
+            x = block(x, place, mask, cache[index] if cache else None, rngs)
+            yield x
+        yield self.head(x)
+
+    def __call__(
+        self,
+        batch: Mapping[str, Any],
+        cache: Sequence[LayerCache] | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Array:
+        return list(self.stages(batch, cache, rngs))[-1]

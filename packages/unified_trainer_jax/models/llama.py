@@ -1,0 +1,101 @@
+"""Llama."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from unified_trainer.models import LlamaConfig
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, drop, tied_head
+
+Rotation = tuple[Array, Array]
+"""Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
+
+
+def rotate(x: Array, rotation: Rotation) -> Array:
+    (cos, sin), (first, second) = rotation, jnp.split(x, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = partial(nnx.Linear, use_bias=False, dtype=dtype, rngs=rngs)
+        self.head_size = config.head_size
+        self.q_proj = linear(config.width, config.width)
+        self.k_proj = linear(config.width, config.kv_heads * config.head_size)
+        self.v_proj = linear(config.width, config.kv_heads * config.head_size)
+        self.o_proj = linear(config.width, config.width)
+
+    def __call__(self, x: Array, rotation: Rotation, mask: Array | None, cache: LayerCache | None) -> Array:
+        by_head = (*x.shape[:2], -1, self.head_size)
+        q, k, v = (layer(x).reshape(by_head) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        return self.o_proj(attend(rotate(q, rotation), rotate(k, rotation), v, mask, cache))
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = partial(nnx.Linear, use_bias=False, dtype=dtype, rngs=rngs)
+        self.gate_proj = linear(config.width, config.ffn_width)
+        self.up_proj = linear(config.width, config.ffn_width)
+        self.down_proj = linear(config.ffn_width, config.width)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        self.self_attn = Attention(config, dtype, rngs)
+        self.post_attention_layernorm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        self.mlp = MLP(config, dtype, rngs)
+        self.dropout = nnx.Dropout(config.dropout)
+
+    def __call__(
+        self,
+        x: Array,
+        rotation: Rotation,
+        mask: Array | None,
+        cache: LayerCache | None,
+        rngs: nnx.Rngs | None,
+    ) -> Array:
+        x = x + drop(self.dropout, self.self_attn(self.input_layernorm(x), rotation, mask, cache), rngs)
+        return x + drop(self.dropout, self.mlp(self.post_attention_layernorm(x)), rngs)
+
+
+class Body(nnx.Module):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.embed_tokens = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
+        self.layers = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
+        self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+
+
+class Llama(Decoder):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.dtype = dtype
+        self.model = Body(config, dtype, rngs)
+        self.dropout = nnx.Dropout(config.dropout)
+        if not config.tie_embeddings:
+            self.lm_head = nnx.Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
+
+    @property
+    def blocks(self) -> nnx.List[Block]:
+        return self.model.layers
+
+    def embed(self, input_ids: Array, positions: Array, rngs: nnx.Rngs | None) -> tuple[Array, Rotation]:
+        angles = positions[..., None, None].astype(jnp.float32) * self.config.rope_frequencies()
+        return drop(self.dropout, self.model.embed_tokens(input_ids), rngs), (
+            jnp.cos(angles),
+            jnp.sin(angles),
+        )
+
+    def head(self, x: Array) -> Array:
+        x = self.model.norm(x)
+        return (
+            tied_head(x, self.model.embed_tokens, self.dtype)
+            if self.config.tie_embeddings
+            else self.lm_head(x)
+        )

@@ -1,0 +1,3 @@
+"""The Lightning backend of unified-trainer."""
+
+__all__: list[str] = []

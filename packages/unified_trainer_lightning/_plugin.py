@@ -1,0 +1,5 @@
+from unified_trainer.backends import Backend
+
+BACKEND = Backend(
+    "lightning", "unified_trainer_lightning.backend", requires=("torch", "lightning"), preference=lambda: 0
+)

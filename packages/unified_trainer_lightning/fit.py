@@ -1,0 +1,92 @@
+"""Drives the core's loop from inside `lightning.Trainer.fit`.
+
+One loader item is one whole step, under manual optimization: Lightning's own accumulation would average
+the micro-batches' means, which misweights uneven ones. Autocast and the loss scale stay with the engine,
+so that they follow the same rule as on every other backend, also for fp16 on a CPU.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from unified_trainer.engine.protocol import Driven, Step, StepResult
+from unified_trainer_torch.engine import TorchEngine
+
+
+class _Module(LightningModule):
+    def __init__(self, engine: TorchEngine) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model = engine.model
+        self._engine = engine
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self._engine.optimizer
+
+    def training_step(self, step: Step) -> dict[str, Any]:
+        optimizer: Any = self.optimizers()
+        return self._engine.step_with(step, self.manual_backward, optimizer.step)._asdict()
+
+    def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
+        return batch  # The engine moves one micro-batch at a time.
+
+
+class _AdvanceLoop(Callback):
+    def __init__(self, loop: Driven) -> None:
+        self._loop = loop
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
+        self._loop.after_step(batch, StepResult(**outputs))
+        trainer.should_stop = self._loop.done
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):
+            raise exception  # Lightning would turn it into `sys.exit(1)`.
+
+
+def fit(engine: TorchEngine, loop: Driven) -> None:
+    with _quiet():
+        trainer = Trainer(
+            accelerator=engine.device.type,
+            devices=[engine.device.index] if engine.device.type == "cuda" else 1,
+            plugins=[
+                LightningEnvironment()
+            ],  # Under Slurm, Lightning would take over signals and requeueing.
+            callbacks=[_AdvanceLoop(loop)],
+            max_epochs=1,
+            barebones=True,  # Logging, saving and the progress bar are the core's.
+        )
+        # Lightning passes SIGTERM on to the core's handler, and raises this once the step is over.
+        with suppress(SIGTERMException):
+            trainer.fit(_Module(engine), loop.steps())
+    # Lightning's teardown has moved the model and the optimizer's state to the CPU.
+    engine.model.to(engine.device)
+    for state in engine.optimizer.state.values():
+        state.update({name: tensor.to(engine.device) for name, tensor in state.items()})
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide Lightning's notes on settings that a config cannot reach."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")  # Lightning's own use of torch
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

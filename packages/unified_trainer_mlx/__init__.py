@@ -1,0 +1,3 @@
+"""The MLX backend of unified-trainer."""
+
+__all__: list[str] = []

@@ -1,0 +1,34 @@
+"""What the core calls."""
+
+import logging
+
+from unified_trainer.engine.protocol import LanguageEngine
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import ModelConfig
+from unified_trainer_mlx.runtime import prepare_mlx
+
+log = logging.getLogger("unified_trainer.mlx")
+
+_BLAS = prepare_mlx()
+
+import mlx.core as mx  # noqa: E402
+
+from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
+
+
+def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
+    if mx.default_device() == mx.cpu:
+        if _BLAS.advice:
+            log.warning("MLX is using a very slow BLAS. %s", _BLAS.advice)
+        if recipe.precision != "fp32":
+            log.warning(
+                "MLX has no fast %s on a CPU: `training.precision: fp32` is far faster.", recipe.precision
+            )
+    return MlxLanguageEngine(model, recipe)
+
+
+def describe() -> dict[str, str]:
+    if mx.default_device() != mx.cpu:
+        return {"mlx": mx.__version__, "device": str(mx.device_info().get("device_name", "gpu"))}
+    blas = f"{_BLAS.name}, which is slow. {_BLAS.advice}" if _BLAS.advice else _BLAS.name
+    return {"mlx": mx.__version__, "device": "cpu", "BLAS": blas}

@@ -1,0 +1,38 @@
+"""The engine for the built-in language models."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from unified_trainer.engine.protocol import NO_TARGET, WEIGHTS, Array, Batch, LanguageEngine
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import ModelConfig
+from unified_trainer_mlx.engine import MlxEngine, on_device, to_host
+from unified_trainer_mlx.models import build_model
+from unified_trainer_mlx.models.decoder import Decoder, LayerCache
+
+_DTYPES = {"fp32": mx.float32, "bf16": mx.bfloat16, "fp16": mx.float16}
+
+
+def next_token_loss(model: Decoder, batch: Mapping[str, mx.array]) -> tuple[mx.array, mx.array]:
+    logits, counts = model(batch).astype(mx.float32), mx.not_equal(batch["labels"], NO_TARGET)
+    losses = nn.losses.cross_entropy(logits, mx.where(counts, batch["labels"], 0))
+    targets = counts.sum()
+    return mx.where(counts, losses, 0).sum() / mx.maximum(targets, 1), targets
+
+
+class MlxLanguageEngine(MlxEngine, LanguageEngine):
+    def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
+        super().__init__(build_model(config, _DTYPES[recipe.precision]), next_token_loss, recipe)
+
+    def stages(self, batch: Batch) -> list[Array]:
+        with self._module(self._tensors[WEIGHTS]) as model:
+            return [to_host(output) for output in model.stages(on_device(batch))]
+
+    def logits(
+        self, input_ids: Array, cache: list[LayerCache] | None = None
+    ) -> tuple[Array, list[LayerCache]]:
+        with self._module(self._tensors[WEIGHTS]) as model:
+            cache = cache or [LayerCache() for _ in model.blocks]
+            return to_host(model({"input_ids": mx.array(input_ids)}, cache)), cache

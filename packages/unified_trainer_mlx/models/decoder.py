@@ -1,0 +1,93 @@
+"""What decoder-only transformers share: the order of their stages, masks, attention and its cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+Mask = mx.array | str
+"""An array of what each token may see, or "causal"."""
+
+Positions = mx.array | int
+"""Each token's position, or that of the first if they are consecutive."""
+
+
+def project(x: mx.array, weight: mx.array, dtype: mx.Dtype) -> mx.array:
+    return x.astype(dtype) @ weight.astype(dtype).T
+
+
+class Linear(nn.Linear):
+    """Keeps its weights in fp32 and computes in `dtype`."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: mx.Dtype, *, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.dtype = dtype
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = project(x, self.weight, self.dtype)
+        return y + self.bias.astype(self.dtype) if "bias" in self else y
+
+
+@dataclass
+class LayerCache:
+    """The keys and values of the tokens so far, as [rows, heads, tokens, head size]."""
+
+    keys: mx.array | None = None
+    values: mx.array | None = None
+
+    @property
+    def length(self) -> int:
+        return 0 if self.keys is None else self.keys.shape[2]
+
+    def extend(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        if self.keys is not None and self.values is not None:
+            keys, values = mx.concatenate([self.keys, keys], 2), mx.concatenate([self.values, values], 2)
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def split_heads(x: mx.array, head_size: int) -> mx.array:
+    return mx.unflatten(x, -1, (-1, head_size)).swapaxes(1, 2)
+
+
+def attend(q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: LayerCache | None) -> mx.array:
+    """From [rows, heads, tokens, head size] to [rows, tokens, width]."""
+    if cache is not None:
+        k, v = cache.extend(k, v)
+    mixed = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
+    return mixed.swapaxes(1, 2).flatten(2)
+
+
+class Decoder(nn.Module):
+    """A block is called as `block(x, positions, mask, cache)`."""
+
+    @property
+    def blocks(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def embed(self, input_ids: mx.array, positions: Positions) -> mx.array:
+        raise NotImplementedError
+
+    def head(self, x: mx.array) -> mx.array:
+        raise NotImplementedError
+
+    def stages(
+        self, batch: Mapping[str, mx.array], cache: Sequence[LayerCache] | None = None
+    ) -> Iterator[mx.array]:
+        input_ids, segments = batch["input_ids"], batch.get("segment_ids")
+        positions = batch.get("position_ids", cache[0].length if cache else 0)
+        mask: Mask = "causal"
+        if segments is not None:
+            same_document = mx.equal(segments[:, None, :, None], segments[:, None, None, :])
+            mask = mx.tri(input_ids.shape[1], dtype=mx.bool_) & same_document
+        x = self.embed(input_ids, positions)
+        yield x
+        for index, block in enumerate(self.blocks):
+            x = block(x, positions, mask, cache[index] if cache else None)
+            yield x
+        yield self.head(x)
+
+    def __call__(self, batch: Mapping[str, mx.array], cache: Sequence[LayerCache] | None = None) -> mx.array:
+        return list(self.stages(batch, cache))[-1]

@@ -1,0 +1,40 @@
+"""MLX's optimizers with torch's definitions, one for each parameter group."""
+
+import mlx.core as mx
+import mlx.optimizers as optim
+
+from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
+
+Tensors = dict[str, mx.array]
+
+_SLOT_KEYS = {FIRST_MOMENT: "m", SECOND_MOMENT: "v", MOMENTUM: "v"}
+
+
+def _optimizer(recipe: Recipe, group: ParameterGroup, rate: mx.array) -> optim.Optimizer:
+    settings = recipe.optimizer
+    if settings.name == "sgd":
+        return optim.SGD(rate, settings.momentum or 0.0, group.weight_decay)
+    betas = [settings.beta1, settings.beta2]
+    return optim.AdamW(rate, betas, settings.eps, group.weight_decay, bias_correction=True)  # Off by default.
+
+
+def update(
+    recipe: Recipe,
+    weights: Tensors,
+    slots: dict[str, Tensors],
+    gradients: Tensors,
+    rate: mx.array,
+    updates: mx.array,
+) -> tuple[Tensors, dict[str, Tensors]]:
+    """New weights and slots. The optimizers are made anew from the arguments, so nothing is captured."""
+    new_weights: Tensors = {}
+    new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
+    for group in recipe.groups:
+        optimizer = _optimizer(recipe, group, rate)
+        optimizer.state["step"] = updates
+        for name in group.names:
+            optimizer.state[name] = {_SLOT_KEYS[slot]: tensors[name] for slot, tensors in slots.items()}
+        new_weights |= optimizer.apply_gradients({name: gradients[name] for name in group.names}, weights)
+        for slot, tensors in new_slots.items():
+            tensors |= {name: optimizer.state[name][_SLOT_KEYS[slot]] for name in group.names}
+    return new_weights, new_slots

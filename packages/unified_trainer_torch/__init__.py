@@ -1,0 +1,3 @@
+"""The PyTorch backend of unified-trainer."""
+
+__all__: list[str] = []

@@ -1,0 +1,23 @@
+"""What the core calls."""
+
+import torch
+
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import ModelConfig
+from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
+from unified_trainer_torch.device import best_device
+from unified_trainer_torch.language import TorchLanguageEngine
+
+
+def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
+    return TorchLanguageEngine(model, recipe)
+
+
+def describe() -> dict[str, str]:
+    device = best_device()
+    facts = {"torch": str(torch.__version__), "device": device.type}
+    if device.type == "cuda":
+        facts["device"] = torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        facts |= {"threads": str(torch.get_num_threads()), "fp32 products": describe_cpu_matmul()}
+    return facts

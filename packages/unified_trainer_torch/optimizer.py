@@ -1,0 +1,50 @@
+"""torch's fused optimizers, told on the device whether to skip and what to divide by."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.update_rule import Verdict
+
+
+def build_optimizer(parameters: Mapping[str, nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    """With its state already allocated, so that a checkpoint can be written into it."""
+    settings = recipe.optimizer
+    groups = [
+        {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
+        for group in recipe.groups
+    ]
+    optimizer: torch.optim.Optimizer
+    if settings.name == "adamw":
+        optimizer = torch.optim.AdamW(
+            groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
+        )
+    else:
+        optimizer = torch.optim.SGD(groups, momentum=settings.momentum or 0.0, fused=True)
+    for parameter in parameters.values():
+        state = optimizer.state[parameter]
+        state.update({slot_key(slot): torch.zeros_like(parameter) for slot in recipe.slots})
+        if settings.name == "adamw":
+            state["step"] = parameter.new_zeros(())
+    return optimizer
+
+
+def slot_key(group: str) -> str:
+    return group.removeprefix("optimizer.")
+
+
+def prepare_update(
+    optimizer: torch.optim.Optimizer, gradients: list[Tensor], learning_rate: float, verdict: Verdict
+) -> bool:
+    """Set up the next `optimizer.step()`. False means that it must not be called."""
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
+    if verdict.divisor.device.type == "mps":
+        # Metal's fused kernels have long ignored the two attributes below, so there the host decides.
+        torch._foreach_div_(gradients, verdict.divisor)
+        return bool(verdict.apply)
+    # This is how `torch.amp.GradScaler` talks to a fused optimizer.
+    vars(optimizer).update(grad_scale=verdict.divisor, found_inf=(~verdict.apply).float())
+    return True

@@ -1,0 +1,21 @@
+"""Describe a training run once, train it on any backend, and continue it on any other.
+
+The names in `__all__` are the public interface. Every submodule is private to the project.
+"""
+
+from unified_trainer.checkpoint.locate import load_weights
+from unified_trainer.config.files import load_config
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.jobs.train import TrainResult, train
+
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "RunConfig",
+    "RunError",
+    "TrainResult",
+    "load_config",
+    "load_weights",
+    "train",
+]

@@ -1,0 +1,3 @@
+from unified_trainer.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""Finds the backends through entry points, without importing a framework until one is used."""
+
+import importlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from typing import Protocol, cast
+
+from unified_trainer.engine.protocol import LanguageEngine
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError, install_command, suggest
+from unified_trainer.models import ModelConfig
+
+log = logging.getLogger(__name__)
+
+
+class BackendModule(Protocol):
+    """What the module of a backend offers."""
+
+    def build_engine(self, model: ModelConfig, recipe: Recipe) -> LanguageEngine:
+        """An engine for a built-in model. The core writes its weights next."""
+
+    def describe(self) -> dict[str, str]:
+        """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a package registers under `unified_trainer.backends`. Creating it imports no framework."""
+
+    name: str
+    module: str
+    """The `BackendModule`, by name."""
+    requires: tuple[str, ...]
+    """The top-level modules that the extra of the same name installs."""
+    preference: Callable[[], int]
+    """`backend: auto` takes the installed backend that gives the highest number on this machine."""
+
+    def missing(self) -> list[str]:
+        return [module for module in self.requires if find_spec(module) is None]
+
+    def load(self) -> BackendModule:
+        try:
+            return cast(BackendModule, importlib.import_module(self.module))
+        except ImportError as error:
+            raise InputError(
+                f"The backend `{self.name}` is installed but does not load: {error}. "
+                f"Repair it with {install_command(self.name)}."
+            ) from error
+
+
+def all_backends() -> dict[str, Backend]:
+    return {point.name: point.load() for point in entry_points(group="unified_trainer.backends")}
+
+
+def installed_backends() -> list[Backend]:
+    """The backends that can run here, the preferred one first."""
+    usable = [backend for backend in all_backends().values() if not backend.missing()]
+    return sorted(usable, key=lambda backend: -backend.preference())
+
+
+def find_backend(name: str) -> Backend:
+    backends = all_backends()
+    if name not in backends:
+        raise InputError(f"`backend` is {name!r}, which is no backend. {suggest(name, ['auto', *backends])}")
+    if missing := backends[name].missing():
+        others = ", ".join(backend.name for backend in installed_backends())
+        raise InputError(
+            f"The backend `{name}` is not installed (missing: {', '.join(missing)}). "
+            f"Run {install_command(name)}" + (f", or choose from: {others}." if others else ".")
+        )
+    return backends[name]
+
+
+def choose_backend(name: str, own: str | None = None) -> Backend:
+    """The named backend. `auto` keeps a run's `own` if it is installed, and else picks the best."""
+    if name != "auto":
+        return find_backend(name)
+    installed = {backend.name: backend for backend in installed_backends()}
+    if own in installed:
+        return installed[own]
+    if not installed:
+        raise InputError(
+            f"No backend is installed. Run {install_command('jax')}, or the same with torch, lightning or mlx."
+        )
+    best = next(iter(installed.values()))
+    reason = f"The run's own backend, {own}, is not installed. " if own else ""
+    log.info("%sChose the backend %s (installed: %s).", reason, best.name, ", ".join(installed))
+    return best

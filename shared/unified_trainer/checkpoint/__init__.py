@@ -1,0 +1,1 @@
+"""Checkpoints: their manifest, tensor files, atomic store and retention."""

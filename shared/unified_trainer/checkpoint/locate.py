@@ -1,0 +1,54 @@
+"""Opens the MODEL that a user names: a run or one of its checkpoints. Nothing here writes."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST
+from unified_trainer.checkpoint.store import CONFIG, RunFolder
+from unified_trainer.engine.protocol import EMA, WEIGHTS, Array
+from unified_trainer.errors import InputError
+
+
+def open_model(model: str | os.PathLike[str]) -> Checkpoint:
+    """A checkpoint, or a run's newest one, or its best one if it set `load_best_model_at_end`."""
+    path = Path(model)
+    if not path.is_dir():
+        problem = "is not a folder" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}. Name a run folder, or one of its checkpoint-<step> folders.")
+    run = RunFolder(path)
+    steps = run.saved_steps()
+    if (path / MANIFEST).exists() or (path.name.startswith("checkpoint-") and not steps):
+        return Checkpoint(path)
+    if not steps:
+        fix = "Train it to its first save." if (path / CONFIG).exists() else "Name the `output_dir` of a run."
+        raise InputError(f"{path} holds no checkpoint. {fix}")
+    newest = Checkpoint(run.checkpoint_path(steps[-1]))
+    best = newest.manifest.loop.best
+    if not newest.manifest.config.evaluation.load_best_model_at_end or best is None or best.step is None:
+        return newest
+    if best.step not in steps:
+        raise InputError(
+            f"The best checkpoint of the run, {run.checkpoint_path(best.step)}, is gone. Restore it, or name "
+            f"another, such as {newest.path}."
+        )
+    return Checkpoint(run.checkpoint_path(best.step))
+
+
+def weights_of(checkpoint: Checkpoint, *, ema: bool) -> Iterator[tuple[str, Array]]:
+    if ema and EMA not in checkpoint.manifest.tensors:
+        raise InputError(
+            f"{checkpoint.path} has no averaged weights, because its run did not set `training.ema_decay`. "
+            "Leave out `--ema`."
+        )
+    return checkpoint.tensors(EMA if ema else WEIGHTS)
+
+
+def load_weights(model: str | os.PathLike[str], *, ema: bool = False) -> dict[str, Array]:
+    """The weights of a run or checkpoint as NumPy arrays, by Transformers' names, in torch's layouts.
+
+    A run gives its newest checkpoint, or its best if it set `load_best_model_at_end`. `ema` picks the
+    averaged weights. A tied head has no entry of its own.
+    """
+    return dict(weights_of(open_model(model), ema=ema))

@@ -1,0 +1,127 @@
+"""`manifest.json`. This is a stored format, described in docs/checkpoints.md."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from unified_trainer.config.files import parse_config
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import InputError
+from unified_trainer.loop.best import Best
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+"""A manifest names only files that lie beside it."""
+
+
+class DamagedCheckpoint(InputError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(
+            f"{folder} is damaged: {reason}. Restore it from a copy, or name another checkpoint."
+        )
+        self.reason = reason
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class FileRecord(_Record):
+    size: int
+    sha256: str
+
+
+class Slice(_Record):
+    """A box of a tensor, stored in a safetensors file under the tensor's name."""
+
+    file: FileName
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class TensorRecord(_Record):
+    shape: tuple[int, ...]
+    dtype: str
+    slices: tuple[Slice, ...]
+
+
+class SourcePosition(_Record):
+    identity: str
+    epoch: int
+    row: int
+
+
+class DataPosition(_Record):
+    order_version: int
+    sources: dict[str, SourcePosition]
+    next_batch_sha256: str
+
+
+class LoopRecord(_Record):
+    loss_scale: float
+    loss_scale_streak: int
+    best: Best | None
+
+
+class Parent(_Record):
+    path: str
+    step: int
+    manifest_sha256: str
+
+
+class RunState(_Record):
+    """All of a run's state that is not a tensor."""
+
+    step: int
+    updates: int
+    backend: str
+    environment: dict[str, str]
+    config: RunConfig
+    loop: LoopRecord
+    data: DataPosition
+    parent: Parent | None
+
+
+class Manifest(RunState):
+    tensors: dict[str, dict[str, TensorRecord]]
+    files: dict[FileName, FileRecord]
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    body = {"format_version": FORMAT_VERSION, **manifest.model_dump(mode="json")}
+    text = json.dumps({**body, "checksum": _checksum(body)}, indent=1, allow_nan=False)
+    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        body = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamagedCheckpoint(folder, f"{MANIFEST} is missing") from None
+    except (ValueError, RecursionError):
+        raise DamagedCheckpoint(folder, f"{MANIFEST} is not valid JSON") from None
+    version = body.get("format_version") if isinstance(body, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
+            "Upgrade unified-trainer."
+        )
+    if version is None or body.pop("checksum", None) != _checksum(body):
+        raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
+    del body["format_version"]
+    # The file is as it was written, so what fails from here on is not damage.
+    try:
+        return Manifest.model_validate(body | {"config": parse_config(body.get("config"), str(path))})
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path}: this release cannot read `{field}`. Upgrade unified-trainer.") from None
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

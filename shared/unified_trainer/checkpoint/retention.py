@@ -1,0 +1,18 @@
+"""Which checkpoints stay."""
+
+from collections.abc import Collection
+
+
+def steps_to_remove(
+    saved: Collection[int], *, best: int | None, limit: int | None, keep_every: int | None = None
+) -> list[int]:
+    """Keep the newest and the best, then fill up to the limit, newest first.
+
+    Multiples of `keep_every` stay too, and do not count.
+    """
+    if limit is None or not saved:
+        return []
+    counted = sorted(step for step in saved if not (keep_every and step % keep_every == 0))
+    others = [step for step in counted if step not in (max(saved), best)]
+    room = max(0, limit - (len(counted) - len(others)))
+    return others[: max(0, len(others) - room)]

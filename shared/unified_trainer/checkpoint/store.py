@@ -1,0 +1,106 @@
+"""A run folder: who owns it, and which checkpoints it holds."""
+
+import itertools
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.config.files import config_as_yaml
+from unified_trainer.config.schema import CheckpointConfig, RunConfig
+from unified_trainer.disk import remove_folder, scratch_path, write_whole
+from unified_trainer.errors import InputError
+
+log = logging.getLogger(__name__)
+
+CONFIG = "config.yaml"
+_HEADER = "# The resolved config of a unified-trainer run folder, version 1.\n"
+_CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def saved_steps(self) -> list[int]:
+        found = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoint-*") if path.is_dir())
+        return sorted(int(match[1]) for match in found if match)
+
+    @contextmanager
+    def own(self) -> Iterator[None]:
+        """Create the folder and be its only writer. The system frees the lock of a process that dies."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self._refuse_foreign_files()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or choose another `output_dir`."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"`output_dir`: {self.path} cannot be used as a folder: {error.strerror}. Choose another."
+            ) from None
+        try:
+            for leftover in self.path.glob(scratch_path(Path("checkpoint-*")).name):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def _refuse_foreign_files(self) -> None:
+        """A run overwrites and removes files with these names, so they must be its own."""
+        config = self.path / CONFIG
+        if config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode()):
+            return
+        if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
+            return
+        for pattern in (CONFIG, "metrics.jsonl", "metrics.csv", "checkpoint-[0-9]*"):
+            for path in self.path.glob(pattern):
+                raise InputError(
+                    f"`output_dir` holds {path}, which no run of unified-trainer wrote, and a run would "
+                    "replace it. Choose another folder."
+                )
+
+    def write_config(self, config: RunConfig) -> None:
+        write_whole(self.path / CONFIG, _HEADER + config_as_yaml(config))
+
+    def newest_whole(self) -> Checkpoint | None:
+        """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
+        for step in reversed(self.saved_steps()):
+            try:
+                checkpoint = Checkpoint(self.checkpoint_path(step))
+                checkpoint.verify()
+                return checkpoint
+            except DamagedCheckpoint as damage:
+                self._set_aside(self.checkpoint_path(step), damage.reason)
+        if damaged := sorted(path.name for path in self.path.glob("checkpoint-*.damaged*")):
+            raise InputError(
+                f"{self.path} has no whole checkpoint left, only {', '.join(damaged)}. Restore one from a "
+                "copy, or choose a new `output_dir` to start afresh."
+            )
+        return None
+
+    def _set_aside(self, path: Path, reason: str) -> None:
+        suffixes = itertools.chain([".damaged"], (f".damaged.{number}" for number in itertools.count(2)))
+        target = next(
+            free for suffix in suffixes if not (free := path.with_name(path.name + suffix)).exists()
+        )
+        path.rename(target)
+        log.warning("%s is damaged: %s. Renamed it to %s.", path, reason, target.name)
+
+    def prune(self, settings: CheckpointConfig, best: int | None) -> None:
+        limit, keep_every = settings.save_total_limit, settings.keep_every
+        for step in steps_to_remove(self.saved_steps(), best=best, limit=limit, keep_every=keep_every):
+            remove_folder(self.checkpoint_path(step))

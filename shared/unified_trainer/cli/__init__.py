@@ -1,0 +1,50 @@
+"""The `unified-trainer` command. Results go to standard output, and progress to standard error."""
+
+import logging
+import sys
+
+import typer
+
+from unified_trainer.cli import demo, doctor, evaluate, export, generate, parity, train
+from unified_trainer.cli.allocator import keep_freed_memory
+from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.loggers.progress import console
+
+app = typer.Typer(
+    help="Describe a training run once; train it on JAX, PyTorch, Lightning or MLX, and continue it on any other.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("demo")(demo.command)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("generate")(generate.command)
+app.command("parity")(parity.command)
+app.command("export")(export.command)
+app.command("doctor")(doctor.command)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+def main() -> None:
+    """Exit codes: 0 done, 2 bad config or input, 128 + the signal after saving on one, and else 1."""
+    keep_freed_memory()
+    log = logging.getLogger("unified_trainer")
+    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="unified-trainer")
+    except (InputError, RunError, OSError) as error:
+        console.print(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Interrupted as stop:
+        console.print(
+            f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue."
+        )
+        raise

@@ -1,0 +1,33 @@
+import platform
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from unified_trainer.backends import Backend, all_backends, installed_backends
+from unified_trainer.errors import install_command
+
+
+def command() -> None:
+    """Show the backends, devices and matrix products in use, and how to add what is missing."""
+    print(
+        f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()}, {platform.platform()}"
+    )
+    for name, backend in all_backends().items():
+        print(f"\n{name}: {_report(backend)}")
+    print()
+    for module, extra in (("transformers", "hf"), ("tensorboard", "tensorboard"), ("wandb", "wandb")):
+        print(
+            f"{module}: "
+            + ("installed" if find_spec(module) else f"not installed. Run {install_command(extra)}.")
+        )
+    if installed := installed_backends():
+        print(f"\n`backend: auto` starts a new run on {installed[0].name}.")
+
+
+def _report(backend: Backend) -> str:
+    if backend.missing():
+        return f"not installed. Run {install_command(backend.name)}."
+    try:
+        facts = backend.load().describe()
+    except Exception as error:  # A framework with a broken driver can raise anything.
+        return f"broken. {error}"
+    return "ready" + "".join(f"\n  {name}: {value}" for name, value in facts.items())

@@ -1,0 +1,31 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from unified_trainer.cli.options import Config, Overrides
+from unified_trainer.config.files import load_config
+from unified_trainer.jobs.parity import compare_backends
+
+
+def command(
+    config: Config,
+    overrides: Overrides = None,
+    backends: Annotated[
+        str | None, Option(metavar="A,B", help="Each is compared with the first. By default, all installed.")
+    ] = None,
+    steps: Annotated[int, Option(min=1, help="How many steps' losses to compare.")] = 10,
+) -> None:
+    """Check that backends compute the same numbers, or name the first difference."""
+    names = None if backends is None else [name.strip() for name in backends.split(",")]
+    failures = []
+    for comparison in compare_backends(load_config(config, *overrides or ()), names, steps):
+        pair, found = " and ".join(comparison.backends), comparison.difference
+        verdict = "DIFFERENT" if found.too_large else "same"
+        print(
+            f"{pair:<20} {comparison.phase:<10} {verdict:<10} {found.size:.1e} (limit {found.tolerance:.0e})"
+        )
+        if found.too_large:
+            failures.append(f"{pair} first differ in {found.place} ({comparison.phase}).")
+    print("\n".join(failures) or "The backends agree.")
+    if failures:
+        raise Exit(1)

@@ -1,0 +1,48 @@
+"""What may differ between a checkpoint's config and that of a run that goes on from it."""
+
+from collections.abc import Callable
+
+from unified_trainer.config.fields import flatten, leaves
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import InputError
+
+BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
+_FREE_IN_A_BRANCH = ("model.dropout", "model.context_length", "model.rope_theta")
+
+
+def check_resume(saved: RunConfig, config: RunConfig) -> None:
+    free = {leaf.name for leaf in leaves() if leaf.free}
+    if changes := _changes(saved, config, lambda name: name not in free):
+        raise InputError(
+            f"{config.output_dir} holds a run whose settings differ: {changes}. A continued run must keep "
+            f"these. Restore them, or {BRANCH_ADVICE}, or choose a new `output_dir` to start afresh."
+        )
+
+
+def check_branch(parent: RunConfig, config: RunConfig) -> None:
+    """A branch may change all but what gives the saved tensors their meaning."""
+
+    def is_fixed(name: str) -> bool:
+        return name == "optimizer.name" or (name.startswith("model.") and name not in _FREE_IN_A_BRANCH)
+
+    changes = _changes(parent, config, is_fixed)
+    if not changes and parent.model.parameters() != config.model.parameters():
+        changes = _changes(parent, config, lambda name: name == "model.context_length")
+    if changes:
+        raise InputError(
+            f"`checkpoint.branch_from` names a checkpoint whose tensors do not fit this config: {changes}. "
+            "Give the branch the parent's values."
+        )
+
+
+def _changes(old: RunConfig, new: RunConfig, is_fixed: Callable[[str], bool]) -> str:
+    before, after = (flatten(config.model_dump(mode="json")) for config in (old, new))
+    return "; ".join(
+        f"`{name}` was {_show(before[name])} and is now {_show(value)}"
+        for name, value in after.items()
+        if is_fixed(name) and before.get(name, value) != value
+    )
+
+
+def _show(value: object) -> str:
+    return "not set" if value is None else str(value)

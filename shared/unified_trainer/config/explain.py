@@ -1,0 +1,86 @@
+"""Turns pydantic's findings into one message that names each field, its value and the fix."""
+
+import difflib
+import reprlib
+from collections import defaultdict
+from typing import get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from unified_trainer.config.fields import find_leaf, leaves
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import suggest
+from unified_trainer.models import ModelConfig
+
+_FAMILIES = [family.model_fields["type"].default for family in get_args(ModelConfig)]
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 2, 80
+
+
+def explain(error: ValidationError, source: str) -> str:
+    by_field: dict[str, list[ErrorDetails]] = defaultdict(list)
+    for finding in error.errors():
+        if finding["type"] != "default_factory_not_called":
+            by_field[_field_name(finding)].append(finding)
+    # A misspelt key is the likely cause of a missing one, so unknown keys come first.
+    ordered = sorted(by_field.items(), key=lambda item: item[1][0]["type"] != "extra_forbidden")
+    problems = [_describe(name, findings) for name, findings in ordered]
+    if len(problems) == 1:
+        return f"{source}: {problems[0]}"
+    return f"{source} has {len(problems)} problems:\n  " + "\n  ".join(problems)
+
+
+def _field_name(finding: ErrorDetails) -> str:
+    """The dotted name, without the labels that pydantic gives to the members of a union."""
+    parts = [str(part) for part in finding["loc"]]
+    if parts[:1] == ["model"]:
+        del parts[1:2]
+    if finding["type"] == "refused":
+        return ".".join([*parts, finding["ctx"]["field"]])
+    return ".".join(parts[: 1 if parts[:1] == ["loggers"] else 2])
+
+
+def _describe(name: str, findings: list[ErrorDetails]) -> str:
+    first = findings[0]
+    value = _SHORT.repr(first["input"])
+    match first["type"]:
+        case "refused":
+            return f"`{name}` {first['ctx']['problem']}"
+        case "extra_forbidden" | "invalid_key":
+            return _unknown_key(name, first)
+        case "missing" if name == "data":
+            return "`data.train` is missing. Name a text file in the config, or pass `data.train=FILE`."
+        case "missing" if name == "model":
+            return "`model` is missing. Set `model.layers`, `model.width` and `model.heads`."
+        case "missing":
+            return f"`{name}` is missing. Set it in the config, or pass `{name}=VALUE`."
+        case "union_tag_invalid":
+            family = first["ctx"]["tag"][:80]
+            return f"`model.type` is {family!r}, which this version lacks. {suggest(family, _FAMILIES)}"
+        case "model_type":
+            return f"`{name}` is {value}, but it is a section. Give it fields, as in `{name}.FIELD=VALUE`."
+        case _ if name == "version":
+            return f"`version` is {value}, but this release reads version 1. Upgrade unified-trainer."
+    wanted = dict.fromkeys(
+        finding["msg"].removeprefix("Value error, ").removeprefix("Input should ").split(", unable to")[0]
+        for finding in findings
+    )
+    return f"`{name}` is {value}, but it should {', or '.join(wanted)}."
+
+
+def _unknown_key(name: str, finding: ErrorDetails) -> str:
+    if find_leaf(name) and len(finding["loc"]) == 1:
+        section, key = name.split(".")
+        return f"`{name}` is written as one key. In a file, put `{key}` inside the section `{section}`."
+    if find_leaf(name):
+        return f"`{name}` is not a setting of `model.type: {finding['loc'][1]}`. Remove it."
+    section, _, key = name.rpartition(".")
+    names = list(dict.fromkeys([*(leaf.name for leaf in leaves()), *RunConfig.model_fields]))
+    beside = {other.rpartition(".")[2]: other for other in names if other.rpartition(".")[0] == section}
+    anywhere = {other.rpartition(".")[2]: other for other in names} | beside
+    anywhere |= {"lr": "optimizer.learning_rate"}
+    for candidates, cutoff in ((anywhere, 1.0), (beside, 0.6), (anywhere, 0.7)):
+        if nearest := difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=cutoff):
+            return f"`{name}` is not a setting. Did you mean `{candidates[nearest[0]]}`?"
+    return f"`{name}` is not a setting. " + (f"Choose from: {', '.join(beside)}." if beside else "Remove it.")

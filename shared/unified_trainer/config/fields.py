@@ -1,0 +1,43 @@
+"""Walks the schema by dotted names."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, get_args
+
+from pydantic.fields import FieldInfo
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.section import FREE, Section
+
+
+class Leaf(NamedTuple):
+    name: str
+    info: FieldInfo
+    section: type[Section]
+    free: bool
+
+
+def types_in(annotation: Any) -> list[Any]:
+    """The annotation and all that is nested in it."""
+    return [annotation, *(inner for part in get_args(annotation) for inner in types_in(part))]
+
+
+def leaves(section: type[Section] = RunConfig, prefix: str = "", free: bool = False) -> Iterator[Leaf]:
+    """Every field that holds a value. One that several model families share comes once for each."""
+    for name, info in section.model_fields.items():
+        is_free = free or FREE in info.metadata
+        nested = [kind for kind in types_in(info.annotation) if type(kind) is type(Section)]
+        for inner in nested:
+            yield from leaves(inner, f"{prefix}{name}.", is_free)
+        if not nested:
+            yield Leaf(prefix + name, info, section, is_free)
+
+
+def find_leaf(name: str) -> Leaf | None:
+    return next((leaf for leaf in leaves() if leaf.name == name), None)
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

@@ -1,0 +1,96 @@
+"""Reads a config from YAML, TOML or JSON, and writes it as YAML."""
+
+import io
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from unified_trainer.config.explain import explain
+from unified_trainer.config.overrides import apply_overrides
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.decoding import DecodedFile
+from unified_trainer.errors import InputError
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
+    """Read a YAML, TOML or JSON config, apply `key=value` overrides, and check the result.
+
+    Raises `InputError` with one message that names each bad field.
+    """
+    source = f"{path} with its overrides" if overrides else str(path)
+    return parse_config(apply_overrides(_read(Path(path)), overrides), source)
+
+
+def parse_config(values: dict[str, Any], source: str) -> RunConfig:
+    try:
+        return RunConfig.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, source)) from None
+
+
+def config_as_yaml(config: RunConfig) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.representer.add_representer(
+        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key `{key}` appears twice")
+        values[key] = value
+    return values
+
+
+def _parse_yaml(text: str) -> Any:
+    return YAML(typ="safe", pure=True).load(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".toml": tomllib.loads,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_without_duplicates),
+}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a config file; a run keeps its own as config.yaml.")
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Check the path; it starts at {Path.cwd()}.")
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise InputError(f"{path} is no config. Name a file that ends in {', '.join(_PARSERS)}.")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a config. Check that it is one.")
+    try:
+        text = "".join(DecodedFile(path))
+    except OSError as error:
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from None
+    try:
+        values = parse(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        raise InputError(f"{path}{line}: {error.problem}. {fix}") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: {error}. Correct the file there.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a config. Check that it is one.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} holds no settings. It should have keys such as `model` and `data`.")
+    return values

@@ -1,0 +1,50 @@
+"""`key=value` overrides."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from unified_trainer.config.fields import find_leaf, types_in
+from unified_trainer.errors import InputError
+
+
+def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """A copy of a config's raw values with the overrides set, left to right."""
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        name = name.strip()
+        if not equals or not all(name.split(".")):
+            raise InputError(f"{override!r} is no override. Write key=value, as in training.max_steps=100.")
+        values = _set(values, name, _parse(name, text))
+    return values
+
+
+def _parse(name: str, text: str) -> Any:
+    """A value is YAML, except that a path or a name stays as typed: `007` and `a#b` are good file names."""
+    leaf = find_leaf(name)
+    if leaf and text != "null" and {Path, str} & set(types_in(leaf.info.annotation)):
+        return text
+    if not text.strip():
+        raise InputError(f"The override `{name}=` has no value. Give one, or write `{name}=null`.")
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError, RecursionError):
+        raise InputError(f"The value in `{name}={text}` is not valid YAML. Check its brackets.") from None
+
+
+def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dict[str, Any]:
+    key, _, rest = name.partition(".")
+    current = values.get(key)
+    section = current if isinstance(current, dict) else {}
+    if rest:
+        return values | {key: _set(section, rest, value, f"{prefix}{key}.")}
+    if isinstance(value, dict):
+        for inner, inner_value in value.items():
+            section = _set(section, str(inner), inner_value, f"{prefix}{key}.")
+        return values | {key: section}
+    leaf = find_leaf(prefix + key)
+    if value is not None and leaf and leaf.section.either and key in leaf.section.either:
+        values = {other: kept for other, kept in values.items() if other not in leaf.section.either}
+    return values | {key: value}

@@ -1,0 +1,71 @@
+"""Generates docs/config-reference.md from the schema: `python -m unified_trainer.config.reference`."""
+
+import json
+from collections import defaultdict
+from typing import Any, Literal, get_args, get_origin
+
+from unified_trainer.config.fields import Leaf, leaves, types_in
+from unified_trainer.config.schema import RunConfig
+
+_INTRODUCTION = """\
+# Config reference
+
+Generated from the schema by `python -m unified_trainer.config.reference > docs/config-reference.md`.
+Every field works on all four backends. A *free* field may change when a run is continued; to change any
+other, [start a branch](training.md#branch). [Training](training.md) explains files and overrides.
+"""
+_TYPE_NAMES = {"int": "integer", "float": "number", "bool": "true, false", "str": "text", "Path": "path"}
+
+
+def config_reference() -> str:
+    tables: dict[str, list[str]] = defaultdict(list)
+    for leaf in leaves():
+        section, _, key = leaf.name.rpartition(".")
+        title = f"`{section}`" if section else "Top level"
+        if section == "model":
+            title += f" with `type: {leaf.section.model_fields['type'].default}`"
+        meaning = " ".join((leaf.info.description or "").split())
+        cells = (f"`{key}`", _values(leaf.info.annotation), _default(leaf), "free" * leaf.free, meaning)
+        tables[title].append(f"| {' | '.join(cells)} |\n")
+    head = "| Field | Values | Default | On resume | Meaning |\n|---|---|---|---|---|\n"
+    body = "".join(f"\n## {title}\n\n{head}{''.join(rows)}" for title, rows in tables.items())
+    return _INTRODUCTION + body + _reserved()
+
+
+def _values(annotation: Any) -> str:
+    names = []
+    for kind in types_in(annotation):
+        if get_origin(kind) is Literal:
+            names += [f"`{value}`" for value in get_args(kind)]
+        elif isinstance(kind, type) and kind.__name__ in _TYPE_NAMES:
+            names.append(_TYPE_NAMES[kind.__name__])
+        elif kind is type(None):
+            names.append("null")
+    return "a list of " * (get_origin(annotation) is tuple) + ", ".join(names)
+
+
+def _default(leaf: Leaf) -> str:
+    if leaf.info.is_required():
+        return "required"
+    if leaf.info.default_factory:
+        return "`[]`" if leaf.info.default_factory is tuple else "derived"
+    return f"`{_plain(leaf.info.default)}`"
+
+
+def _plain(value: object) -> str:
+    return json.dumps(value).strip('"')
+
+
+def _reserved() -> str:
+    entries = {
+        f"`{section}.{name}: {_plain(value)}`": None
+        for section, info in RunConfig.model_fields.items()
+        for kind in types_in(info.annotation)
+        for name, value in getattr(kind, "reserved", {}).items()
+    }
+    text = "\n## Reserved names\n\nThese are accepted with the value shown, and refused by name with any other:\n\n"
+    return text + "".join(f"- {entry}\n" for entry in entries)
+
+
+if __name__ == "__main__":
+    print(config_reference(), end="")

@@ -1,0 +1,249 @@
+"""Every field of a run's config: its type, default, meaning and checks. Models are in `models/`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
+
+from unified_trainer.config.section import (
+    FREE,
+    Count,
+    NonNegative,
+    Positive,
+    Probability,
+    Section,
+    Share,
+    UserPath,
+    Whole,
+    refuse,
+)
+from unified_trainer.decoding import is_encoding
+from unified_trainer.models import GPT2Config, LlamaConfig, ModelConfig
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Period = Count | Literal["epoch"] | None
+
+
+class DataConfig(Section):
+    reserved: ClassVar = {
+        "content_field": "text",
+        "packing": True,
+        "isolate_documents": True,
+        "overlong": "drop",
+        "fim_rate": 0,
+    }
+    either: ClassVar = ("validation", "validation_fraction")
+
+    train: Annotated[UserPath, FREE]
+    """The text file to train on. A continued run may find it elsewhere, but its text must be the same."""
+    validation: Annotated[UserPath | None, FREE] = None
+    """A text file to evaluate on."""
+    validation_fraction: Share | None = None
+    """Instead of `validation`, hold out this share at the end of the training text."""
+    encoding: Annotated[str, FREE] = "utf-8"
+    """The encoding of files without a byte-order mark, such as `cp1252`. Text is read as UTF-8 with LF
+    line ends, however it was saved. `raw` takes a file's bytes as they are."""
+    tokenizer: Literal["bytes"] = "bytes"
+    """`bytes` has one id for each of the 256 bytes, and no special tokens."""
+    seq_len: Count = 128
+    """Tokens in a row."""
+    skip_steps: Whole = 0
+    """Batches to jump over when the run starts; in a branch, those that caused a loss spike."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        if name != "raw" and not is_encoding(name):
+            raise ValueError("Input should be `raw` or an encoding, such as utf-8 or cp1252")
+        return name
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """Both follow torch's definitions, on every backend."""
+    learning_rate: NonNegative = 1e-3
+    """The peak rate."""
+    weight_decay: NonNegative = 0.0
+    """Applies to matrices, never to biases and norm scales. AdamW shrinks the weights by rate x decay;
+    SGD adds decay x weight to the gradient."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are scaled down to this global L2 norm. Null turns clipping off."""
+    beta1: Probability = 0.9
+    """AdamW's decay of the first moment."""
+    beta2: Probability = 0.999
+    """AdamW's decay of the second moment."""
+    eps: Positive = 1e-8
+    """AdamW adds this to the root of the corrected second moment."""
+    momentum: Probability | None = None
+    """SGD's momentum. Null is none."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """What the rate does after the warm-up. `wsd` stays at the peak, then falls linearly."""
+    warmup_steps: Whole = 20
+    """Step n of the warm-up has the peak rate x n / `warmup_steps`."""
+    min_learning_rate: NonNegative = 0.0
+    """Where a decay ends, and stays."""
+    decay_steps: Count | None = None
+    """The length of the final fall of `wsd`. Null is a fifth of `schedule_steps`."""
+    schedule_steps: Annotated[Count | None, FREE] = None
+    """The step at which a decay ends. Null is the run's length when it first starts, so that making the run
+    longer later does not move the rate."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        adamw, decays = self.name == "adamw", self.schedule != "constant"
+        self._refuse_unused("beta1", "beta2", "eps", unless=adamw, needs="`optimizer.name: adamw`")
+        self._refuse_unused("momentum", unless=not adamw, needs="`optimizer.name: sgd`")
+        self._refuse_unused("decay_steps", unless=self.schedule == "wsd", needs="`optimizer.schedule: wsd`")
+        self._refuse_unused("min_learning_rate", unless=decays, needs="an `optimizer.schedule` that decays")
+        if self.min_learning_rate > self.learning_rate:
+            problem = f"is {self.min_learning_rate}, above the peak rate of {self.learning_rate}. Lower it."
+            raise refuse("min_learning_rate", problem)
+        return self
+
+
+class TrainingConfig(Section):
+    reserved: ClassVar = {"activation_checkpointing": False}
+    either: ClassVar = ("max_steps", "epochs")
+
+    max_steps: Annotated[Count | None, FREE] = None
+    """The last step. Without this or `epochs`, a run is one epoch."""
+    epochs: Annotated[Count | None, FREE] = None
+    """Instead of `max_steps`, the number of passes over the data."""
+    batch_size: Count = 16
+    """Rows in one update."""
+    micro_batch_size: Annotated[Count | None, FREE] = None
+    """Rows in memory at a time, in training and evaluation. Null is the whole batch. Without dropout it
+    changes only rounding."""
+    precision: Annotated[Precision, FREE] = "fp32"
+    """`fp32` is true fp32, without TF32. `bf16` and `fp16` compute in that type, and keep the weights and
+    the optimizer's state in fp32."""
+    loss_scale: Annotated[Positive | Literal["dynamic"] | None, FREE] = None
+    """A fixed factor on the loss, or `dynamic`. Null is `dynamic` in fp16, and else no scaling."""
+    initial_loss_scale: Annotated[Positive, FREE] = 32768.0
+    """Where a dynamic scale starts. A non-finite step halves it, down to 1."""
+    loss_scale_growth_interval: Annotated[Count, FREE] = 2000
+    """A dynamic scale doubles after this many finite steps in a row."""
+    skip_non_finite: bool = True
+    """A step whose loss or gradient is not finite changes no weights, optimizer state or EMA."""
+    ema_decay: Share | None = None
+    """Keep a moving average of the weights, in fp32, from the initial ones. `--ema` picks it."""
+    jit_compile: Annotated[bool | Literal["auto"], FREE] = "auto"
+    """Compile the step. `auto` always does on JAX and MLX; on torch and Lightning, on a CUDA device."""
+    log_interval: Annotated[Count, FREE] = 10
+    """Steps between rows of `metrics.jsonl`. The last step is logged too."""
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self.loss_scale == "dynamic" or (self.loss_scale is None and self.precision == "fp16")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        tuning = ("initial_loss_scale", "loss_scale_growth_interval")
+        self._refuse_unused(*tuning, unless=self.dynamic_loss_scale, needs="`training.loss_scale: dynamic`")
+        return self
+
+
+class EvaluationConfig(Section):
+    eval_steps: Period = 100
+    """Steps between evaluations, if there is validation data. The last step is evaluated too."""
+    metric_for_best_model: Literal["eval_loss", "eval_perplexity", "eval_bits_per_byte"] = "eval_loss"
+    """What decides the best model. `eval_` may be left out. A new best is always saved."""
+    greater_is_better: bool | None = None
+    """Null is false, which suits all three metrics."""
+    patience: Whole | None = None
+    """End the run after this many evaluations in a row without a new best. 0 acts as 1."""
+    load_best_model_at_end: bool = False
+    """Commands that open the run take its best checkpoint, not its newest."""
+
+    @field_validator("metric_for_best_model", mode="before")
+    @classmethod
+    def _add_prefix(cls, name: Any) -> Any:
+        return f"eval_{name.removeprefix('eval_')}" if isinstance(name, str) else name
+
+
+class CheckpointConfig(Section):
+    reserved: ClassVar = {"format": "safetensors"}
+
+    save_steps: Annotated[Period, FREE] = 100
+    """Steps between checkpoints. The last step is saved too."""
+    save_total_limit: Annotated[Count | None, FREE] = None
+    """How many checkpoints to keep. The best counts, and it and the newest are never removed."""
+    keep_every: Annotated[Count | None, FREE] = None
+    """Also save the multiples of this step, and keep them outside the limit."""
+    save_async: Annotated[bool, FREE] = False
+    """Write in the background, from a copy of the state in host memory."""
+    save_optimizer_state: Annotated[bool, FREE] = True
+    """False makes smaller checkpoints, from which no run can continue."""
+    branch_from: UserPath | None = None
+    """Start this run with the weights, optimizer state, step and data position of another's checkpoint."""
+
+
+class ParallelConfig(Section):
+    reserved: ClassVar = {"devices": 1, "strategy": "data"}
+
+
+class WandbConfig(Section):
+    project: str = "unified-trainer"
+    """The Weights & Biases project."""
+    entity: str | None = None
+    """The team or user. Null is the account's default."""
+    mode: Literal["online", "offline"] | None = None
+    """Null follows `WANDB_MODE`, and without it stays offline."""
+
+
+def _family(model: Any) -> str:
+    return str(model.get("type", "llama") if isinstance(model, Mapping) else getattr(model, "type", "llama"))
+
+
+class RunConfig(Section):
+    """All that describes a training run. `load_config` reads one from a file."""
+
+    version: Literal[1] = 1
+    """The version of the config format."""
+    backend: Annotated[str, FREE] = "auto"
+    """`jax`, `torch`, `lightning` or `mlx`. `auto` keeps a run's own, or else picks the best installed."""
+    output_dir: Annotated[UserPath, FREE]
+    """The run folder. If it holds a run, `train` continues it."""
+    seed: Annotated[Whole, Field(lt=2**64)] = 42
+    """Decides the initial weights, the order of the rows and the dropout masks."""
+    data: DataConfig
+    model: Annotated[
+        Annotated[LlamaConfig, Tag("llama")] | Annotated[GPT2Config, Tag("gpt2")], Discriminator(_family)
+    ]
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    training: TrainingConfig = Field(default_factory=TrainingConfig)
+    evaluation: Annotated[EvaluationConfig, FREE] = Field(default_factory=EvaluationConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig, exclude=True)
+    loggers: Annotated[tuple[Literal["tensorboard", "csv", "wandb"], ...], FREE] = Field(
+        default_factory=tuple
+    )
+    """Where metrics go besides `metrics.jsonl`."""
+    wandb: Annotated[WandbConfig, FREE] = Field(default_factory=WandbConfig)
+
+    @field_validator("loggers", mode="before")
+    @classmethod
+    def _split_names(cls, names: Any) -> Any:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+    @field_validator("model")
+    @classmethod
+    def _fit_context_to_rows(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        if "data" not in info.data:
+            return model
+        seq_len = info.data["data"].seq_len
+        if "context_length" not in model.model_fields_set:
+            return model.model_copy(update={"context_length": seq_len})
+        if model.context_length < seq_len:
+            problem = f"is {model.context_length}, below `data.seq_len`. Set it to {seq_len} or more."
+            raise refuse("context_length", problem)
+        return model
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data.validation is None and self.data.validation_fraction is None:
+            # `eval_steps` alone asks for no decision, so `train` only says that nothing is evaluated.
+            for name in self.evaluation.model_dump(exclude_defaults=True, exclude={"eval_steps"}):
+                problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
+                raise refuse(f"evaluation.{name}", problem)
+        return self

@@ -1,0 +1,75 @@
+"""A text file as memory-mapped byte tokens."""
+
+import hashlib
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unified_trainer.decoding import DecodedFile, is_encoding
+from unified_trainer.disk import sha256_of
+from unified_trainer.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# Reading these as plain text would train on their syntax, which is rarely what is meant.
+_NOT_PLAIN_TEXT = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".bin"}
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: NDArray[np.uint8]
+    sha256: str
+    """Of the tokens, so it is the same however the file was saved and wherever it lies."""
+
+
+def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> Text:
+    """Map a file into memory. `field` and `encoding_field` are what the user set, for messages."""
+    try:
+        _check_file(path, field, raw=encoding == "raw", encoding_field=encoding_field)
+        if encoding == "raw":
+            return Text(np.memmap(path, np.uint8, mode="r"), sha256_of(path))
+        return _open_decoded(path, encoding, field, encoding_field)
+    except OSError as error:
+        raise InputError(f"`{field}`: {path} cannot be read: {error.strerror}.") from None
+
+
+def _check_file(path: Path, field: str, *, raw: bool, encoding_field: str) -> None:
+    if not path.exists():
+        hint = "" if path.is_absolute() else f"; it starts at {Path.cwd()}"
+        raise InputError(f"`{field}`: {path} does not exist. Check the path{hint}.")
+    if not path.is_file():
+        raise InputError(f"`{field}`: {path} is not a file. Name one text file.")
+    if path.suffix.lower() in _NOT_PLAIN_TEXT and not raw:
+        raise InputError(
+            f"`{field}`: this version reads plain text, not {path.suffix} files such as {path}. Extract the "
+            f"text into a .txt file, or set `{encoding_field}=raw` to take the file's bytes as they are."
+        )
+    if path.stat().st_size == 0:
+        raise InputError(f"`{field}`: {path} is empty. Name a file that holds text.")
+
+
+def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> Text:
+    if not is_encoding(encoding):
+        raise InputError(f"`{encoding_field}` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
+    fix = (
+        f"Name its encoding, as in `{encoding_field}=cp1252` or `{encoding_field}=utf-16-le`, or set "
+        f"`{encoding_field}=raw` to take its bytes as they are."
+    )
+    decoded = DecodedFile(path, encoding=encoding, fix=fix)
+    digest, blank = hashlib.sha256(), True
+    for chunk in decoded:
+        digest.update(chunk.encode())
+        blank = blank and not chunk.strip()
+    if blank:
+        raise InputError(f"`{field}`: {path} is empty but for white space. Name a file that holds text.")
+    if not decoded.changes:
+        return Text(np.memmap(path, np.uint8, mode="r"), digest.hexdigest())
+    log.info("Reading %s: %s. `%s=raw` keeps its bytes.", path, ", ".join(decoded.changes), encoding_field)
+    with tempfile.TemporaryFile() as clean:  # The mapping outlives the file, and nothing is left behind.
+        clean.writelines(chunk.encode() for chunk in decoded)
+        clean.flush()
+        return Text(np.memmap(clean, np.uint8, mode="r"), digest.hexdigest())

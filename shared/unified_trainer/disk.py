@@ -1,0 +1,68 @@
+"""Writes that appear whole or not at all, also after a power cut."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if os.name == "nt":  # Windows flushes only handles that are open for writing, and no folders.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def scratch_path(path: Path) -> Path:
+    """Where `path` lies while it is being written or removed."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_whole(path: Path, text: str) -> None:
+    scratch = scratch_path(path)
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill, and give it the name `path` once all of it is on the disk."""
+    scratch = scratch_path(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        # safetensors makes its files private, whatever the umask says; the new folder shows the umask.
+        file_mode = scratch.stat().st_mode & 0o666
+        for file in scratch.iterdir():
+            file.chmod(file_mode)
+            sync(file)
+        sync(scratch)
+        scratch.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder so that a kill half-way leaves nothing under its name."""
+    scratch = path.rename(scratch_path(path))
+    if scratch.is_symlink():
+        scratch.unlink()
+    else:
+        shutil.rmtree(scratch)

@@ -1,0 +1,62 @@
+"""Averaging, clipping, loss scaling and skipping: one rule that every engine runs on its own device."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Scalar = Any
+"""A Python number, or an array of any framework that holds one. `float()` waits for it."""
+
+
+class Counters(NamedTuple):
+    """The numbers that an engine carries from step to step."""
+
+    updates: Scalar
+    """Steps that were applied, not skipped."""
+    loss_scale: Scalar
+    streak: Scalar
+    """Finite steps since a dynamic loss scale last changed."""
+
+    def on_host(self) -> "Counters":
+        return Counters(int(self.updates), float(self.loss_scale), int(self.streak))
+
+
+class Verdict(NamedTuple):
+    loss: Scalar
+    grad_norm: Scalar
+    apply: Scalar
+    """False if weights, optimizer state and EMA are to stay as they are."""
+    divisor: Scalar
+    """Dividing the summed gradients by this averages, unscales and clips them."""
+    counters: Counters
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    max_grad_norm: float | None = None
+    skip_non_finite: bool = True
+    initial_scale: float = 1.0
+    growth_interval: int | None = None
+    """None keeps the loss scale fixed."""
+
+    def initial_counters(self) -> Counters:
+        return Counters(updates=0, loss_scale=self.initial_scale, streak=0)
+
+    def judge(self, xp: Any, counters: Counters, *, loss: Scalar, share: Scalar, norm: Scalar) -> Verdict:
+        """Decide on a step with array operations alone, so that the host need not wait.
+
+        `xp` is the framework's array module. Each micro-batch has a share, its weight over `Draw.weight`.
+        `share` is their sum, `loss` the sum of share x mean loss, and `norm` the L2 norm of the summed
+        gradients of loss scale x share x mean loss.
+        """
+        divisor = counters.loss_scale * share
+        loss, norm = loss / share, norm / divisor
+        finite = xp.isfinite(loss) & xp.isfinite(norm)
+        apply = finite if self.skip_non_finite else share > 0
+        if self.max_grad_norm is not None:
+            divisor = divisor * xp.clip((norm + 1e-6) / self.max_grad_norm, 1.0, None)
+        scale, streak = counters.loss_scale, counters.streak
+        if self.growth_interval is not None:
+            grow = finite & (streak + 1 >= self.growth_interval)
+            scale = xp.where(finite, xp.where(grow, scale * 2, scale), xp.clip(scale / 2, 1.0, None))
+            streak = xp.where(finite & ~grow, streak + 1, 0)
+        return Verdict(loss, norm, apply, divisor, Counters(counters.updates + apply, scale, streak))

@@ -1,0 +1,38 @@
+"""A small run on text that every Python ships."""
+
+from pydoc_data.topics import topics
+
+from unified_trainer.config.files import parse_config
+from unified_trainer.config.overrides import apply_overrides
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.disk import write_whole
+from unified_trainer.errors import InputError
+
+PROMPT = "The "
+_TEXT = "python-reference.txt"
+_SETTINGS = {
+    "output_dir": "runs/demo",
+    "model": {"layers": 2, "width": 96, "heads": 3},
+    "data": {"train": _TEXT, "validation_fraction": 0.02, "seq_len": 64},
+    "optimizer": {"learning_rate": 5e-3},
+    "training": {"max_steps": 600, "log_interval": 50},
+    "evaluation": {"eval_steps": 200},
+    "checkpoint": {"save_steps": 200, "save_total_limit": 2},
+}
+
+
+def prepare_demo(overrides: list[str]) -> RunConfig:
+    """The demo's config. Unless `data.train` is overridden, its text is put into the run folder."""
+    config = parse_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
+    if any(override.startswith("data.train=") for override in overrides):
+        return config
+    path = config.output_dir / _TEXT
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, "\n".join(topics[name] for name in sorted(topics)))
+        except OSError as error:
+            raise InputError(
+                f"`output_dir`: {path} cannot be written: {error.strerror}. Choose another."
+            ) from None
+    return config.model_copy(update={"data": config.data.model_copy(update={"train": path})})

@@ -1,0 +1,56 @@
+"""Writes a saved model in another library's format. It needs no framework."""
+
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.locate import open_model, weights_of
+from unified_trainer.disk import whole_folder
+from unified_trainer.engine.protocol import Array
+from unified_trainer.errors import InputError, RunError, suggest
+
+Exporter = Callable[[Path, Checkpoint, Mapping[str, Array]], None]
+"""What a package registers under `unified_trainer.exporters`: it fills an empty folder with these weights."""
+
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32"), np.dtype(np.float32)),
+    **dict.fromkeys(("bf16", "bfloat16"), np.dtype(ml_dtypes.bfloat16)),
+    **dict.fromkeys(("fp16", "float16"), np.dtype(np.float16)),
+}
+
+
+def export(model: Path, out: Path, *, format: str, dtype: str = "fp32", ema: bool = False) -> Path:
+    """Write the folder `out`, whole or not at all. Returns the checkpoint that it was made from."""
+    exporters = entry_points(group="unified_trainer.exporters")
+    if format not in exporters.names:
+        raise InputError(
+            f"`--format` is {format!r}, which this version lacks. {suggest(format, exporters.names)}"
+        )
+    if dtype not in _DTYPES:
+        raise InputError(f"`--dtype` is {dtype!r}. {suggest(dtype, _DTYPES)}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(
+            f"{out} exists already, and an export never overwrites. Remove it, or name a new folder."
+        )
+    checkpoint = open_model(model)
+    weights = {name: _convert(name, tensor, dtype) for name, tensor in weights_of(checkpoint, ema=ema)}
+    write: Exporter = exporters[format].load()
+    try:
+        with whole_folder(out.resolve()) as folder:
+            write(folder, checkpoint, weights)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Could not write {out}: {error}. Free some space, or name another folder.") from error
+    return checkpoint.path
+
+
+def _convert(name: str, tensor: Array, dtype: str) -> Array:
+    with np.errstate(over="ignore"):
+        converted = tensor.astype(_DTYPES[dtype], copy=False)
+    if (np.isinf(converted) & np.isfinite(tensor)).any():
+        raise InputError(f"`--dtype`: {name} has values too large for {dtype}. Use bf16 or fp32.")
+    return converted

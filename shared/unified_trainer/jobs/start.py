@@ -1,0 +1,163 @@
+"""Where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
+
+import logging
+from dataclasses import dataclass
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.locate import open_model
+from unified_trainer.checkpoint.manifest import MANIFEST, Parent
+from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_resume
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.order import ORDER_VERSION, Position
+from unified_trainer.data.sources import RunData
+from unified_trainer.disk import sha256_of
+from unified_trainer.engine.protocol import EMA, WEIGHTS, Engine
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError
+from unified_trainer.loop.best import Best
+from unified_trainer.loop.loop import LoopState, Plan
+from unified_trainer.loop.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    state: LoopState
+    last_step: int
+    schedule: Schedule
+    source: Checkpoint | None = None
+    """The checkpoint that gives the tensors."""
+    parent: Parent | None = None
+
+    def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
+        return Plan(
+            backend=config.backend,
+            seed=config.seed,
+            schedule=self.schedule,
+            last_step=self.last_step,
+            stop_at=stop_at,
+            log_interval=config.training.log_interval,
+            eval_steps=config.evaluation.eval_steps,
+            save_steps=config.checkpoint.save_steps,
+            keep_every=config.checkpoint.keep_every,
+            patience=config.evaluation.patience,
+        )
+
+    def load_into(self, engine: Engine, config: RunConfig) -> None:
+        recipe = Recipe.for_run(config)
+        if self.source is None:
+            for parameter in config.model.parameters():
+                value = parameter.initial_value(config.seed)
+                for group in recipe.weight_groups:
+                    engine.write(group, parameter.name, value)
+            return
+        saved = self.source.manifest
+        for group in recipe.weight_groups + recipe.slots:
+            if group not in saved.tensors:  # Only in a branch that adds an EMA or momentum.
+                log.info("The parent has no %s, so it starts anew.", group)
+                if group != EMA:
+                    continue
+            for name, tensor in self.source.tensors(group if group in saved.tensors else WEIGHTS):
+                engine.write(group, name, tensor)
+        counters = recipe.rule.initial_counters()._replace(updates=saved.updates)
+        if config.training.dynamic_loss_scale and saved.config.training.dynamic_loss_scale:
+            counters = counters._replace(
+                loss_scale=saved.loop.loss_scale, streak=saved.loop.loss_scale_streak
+            )
+        engine.write_counters(counters)
+
+    def check_can_go_on(self, config: RunConfig) -> None:
+        """Refuse what is wrong only if there are steps left to run."""
+        if self.source and not set(Recipe.for_run(self.source.manifest.config).slots) <= set(
+            self.source.manifest.tensors
+        ):
+            raise InputError(
+                f"{self.source.path} was saved with `checkpoint.save_optimizer_state: false`, so no run can "
+                "go on from it. It can still be evaluated and exported. Choose a new `output_dir` to start afresh."
+            )
+        optimizer, length = config.optimizer, self.schedule.length
+        if self.last_step > length and optimizer.schedule != "constant" and not optimizer.min_learning_rate:
+            raise InputError(
+                f"The run would go on to step {self.last_step}, but its rate is zero after step {length}, its "
+                f"`optimizer.schedule_steps`. Set `optimizer.schedule_steps={self.last_step}` to stretch the "
+                f"decay, or {BRANCH_ADVICE}."
+            )
+
+
+def start_afresh(config: RunConfig, data: RunData) -> Start:
+    position = data.feed.after(Position(), config.data.skip_steps)
+    return _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
+
+
+def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
+    saved = checkpoint.manifest
+    check_resume(saved.config, config)
+    source = saved.data.sources["train"]
+    position = Position(source.epoch, source.row)
+    if source.identity != data.feed.windows.identity:
+        raise InputError(
+            f"`data.train`: the text of {config.data.train} is not the one that {checkpoint.path} was trained "
+            f"on, which was in {saved.config.data.train}. Name that text, or {BRANCH_ADVICE}."
+        )
+    if (saved.data.order_version, saved.data.next_batch_sha256) != (
+        ORDER_VERSION,
+        data.feed.next_batch_sha256(position),
+    ):
+        raise InputError(
+            f"The next batch is not the one that {checkpoint.path} expects: it was written with another data "
+            f"order. Continue with the release that wrote it, or {BRANCH_ADVICE}."
+        )
+    best = _no_best_yet(config, data)
+    if saved.loop.best and (best is None or best.measures_like(saved.loop.best)):
+        best = saved.loop.best  # Also without validation data, so that retention goes on sparing it.
+    elif saved.loop.best:
+        log.warning("The validation data or metric has changed, so the best model and patience start anew.")
+    state = LoopState(saved.step, position, best)
+    return _start(config, data, state, checkpoint, saved.parent, saved.config.optimizer.schedule_steps)
+
+
+def branch(config: RunConfig, data: RunData) -> Start:
+    assert config.checkpoint.branch_from is not None
+    try:
+        checkpoint = open_model(config.checkpoint.branch_from)
+        checkpoint.verify()
+    except InputError as error:
+        raise InputError(f"`checkpoint.branch_from`: {error}") from None
+    saved = checkpoint.manifest
+    check_branch(saved.config, config)
+    source = saved.data.sources["train"]
+    position = Position(source.epoch, source.row)
+    if (source.identity, saved.config.seed) != (data.feed.windows.identity, config.seed):
+        log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")
+        position = Position()
+    state = LoopState(
+        saved.step, data.feed.after(position, config.data.skip_steps), _no_best_yet(config, data)
+    )
+    parent = Parent(
+        path=str(checkpoint.path), step=saved.step, manifest_sha256=sha256_of(checkpoint.path / MANIFEST)
+    )
+    return _start(config, data, state, checkpoint, parent)
+
+
+def _no_best_yet(config: RunConfig, data: RunData) -> Best | None:
+    if data.validation is None:
+        return None
+    settings = config.evaluation
+    return Best(settings.metric_for_best_model, bool(settings.greater_is_better), data.validation.identity)
+
+
+def _start(
+    config: RunConfig,
+    data: RunData,
+    state: LoopState,
+    source: Checkpoint | None = None,
+    parent: Parent | None = None,
+    saved_schedule_steps: int | None = None,
+) -> Start:
+    training = config.training
+    last_step = training.max_steps or state.step + data.feed.steps_until(state.position, training.epochs or 1)
+    schedule = Schedule(
+        config.optimizer, config.optimizer.schedule_steps or saved_schedule_steps or last_step
+    )
+    return Start(state, last_step, schedule, source, parent)

@@ -1,0 +1,158 @@
+"""Starts or continues the run that a config describes."""
+
+import logging
+import math
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from unified_trainer.backends import Backend, choose_backend, find_backend
+from unified_trainer.checkpoint.locate import open_model
+from unified_trainer.checkpoint.saver import CheckpointSaver
+from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.config.files import parse_config
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.sources import RunData, open_data
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError, Interrupted
+from unified_trainer.jobs.start import Start, branch, resume, start_afresh
+from unified_trainer.loggers.opening import check_loggers, open_loggers
+from unified_trainer.loggers.progress import ProgressLogger
+from unified_trainer.loop.evaluation import score
+from unified_trainer.loop.loop import Loop, LoopState, Plan
+from unified_trainer.loop.signals import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Where a run stands when `train` returns."""
+
+    step: int
+    """The last step that has been run."""
+    finished: bool
+    """False if it only paused at `stop_at`."""
+    stopped_early: bool
+    """True if `evaluation.patience` ended it."""
+    checkpoint: Path
+    """The newest checkpoint, or the best one with `evaluation.load_best_model_at_end`."""
+    best_step: int | None
+    best_metric: float | None
+
+
+def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = True) -> TrainResult:
+    """Train in `config.output_dir`, going on from its newest whole checkpoint if it has one.
+
+    `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
+    standard error. Raises `InputError` before the first step if the config or the data is bad,
+    `RunError` if a save fails, and `Interrupted` after saving on SIGTERM or Ctrl-C.
+    """
+    if not isinstance(config, RunConfig):
+        raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
+    if stop_at is not None and stop_at < 1:
+        raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
+    config = parse_config(config.model_dump(warnings=False), "The config")  # `model_copy` checks nothing.
+    if config.backend != "auto":
+        find_backend(config.backend)
+    check_loggers(config)
+    data = open_data(config)
+    folder = RunFolder(config.output_dir)
+    with folder.own():
+        own = folder.newest_whole()
+        start = resume(config, data, own) if own else _start_new(config, data, stop_at)
+        plan, state = start.plan(config, stop_at), start.state
+        if not plan.is_over(state):
+            start.check_can_go_on(config)
+            backend = choose_backend(config.backend, start.source.manifest.backend if start.source else None)
+            optimizer = config.optimizer.model_copy(update={"schedule_steps": start.schedule.length})
+            config = config.model_copy(update={"backend": backend.name, "optimizer": optimizer})
+            state = _run(config, backend, data, start, start.plan(config, stop_at), progress)
+        else:
+            log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
+            folder.prune(config.checkpoint, state.best.step if state.best else None)
+        return _result(config, plan, state)
+
+
+def _start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
+    start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
+    step = start.state.step
+    if start.last_step <= step:
+        raise InputError(
+            f"The run starts at step {step}, in epoch {start.state.position.epoch + 1}, and would end there. "
+            "Raise `training.max_steps` or `training.epochs`: they count from the beginning."
+        )
+    if stop_at is not None and stop_at <= step:
+        raise InputError(f"`--stop-at` is {stop_at}, but the branch starts at step {step}. Raise it.")
+    return start
+
+
+def _run(
+    config: RunConfig, backend: Backend, data: RunData, start: Start, plan: Plan, progress: bool
+) -> LoopState:
+    module, state, validation = backend.load(), start.state, data.validation
+    engine = module.build_engine(config.model, Recipe.for_run(config))
+    start.load_into(engine, config)
+    environment = module.describe()
+    _announce(config, data, start, environment)
+    RunFolder(config.output_dir).write_config(config)
+
+    def evaluate() -> dict[str, float]:
+        assert validation is not None
+        return score(engine, validation.in_order(data.feed.micro_batch_size)).metrics()
+
+    with ExitStack() as stack:
+        loggers = [stack.enter_context(closing(logger)) for logger in open_loggers(config, state.step)]
+        if progress:
+            bar = ProgressLogger(state.step, plan.end, config.training.batch_size * config.data.seq_len)
+            loggers.append(stack.enter_context(closing(bar)))
+        request = stack.enter_context(stop_on_signals())
+        state = Loop(
+            engine,
+            data.feed.draws(state.position),
+            plan,
+            state,
+            evaluate=evaluate if validation else None,
+            saver=stack.enter_context(closing(CheckpointSaver(config, data.feed, environment, start.parent))),
+            loggers=loggers,
+            stop_requested=request,
+        ).run()
+    if request.signal_number is not None:
+        raise Interrupted(request.signal_number, state.step)
+    return state
+
+
+def _announce(config: RunConfig, data: RunData, start: Start, environment: dict[str, str]) -> None:
+    size = sum(math.prod(parameter.shape) for parameter in config.model.parameters())
+    log.info(
+        "Training %s with %s parameters in %s on %s (%s).",
+        config.model.type,
+        f"{size:,}",
+        config.training.precision,
+        config.backend,
+        ", ".join(f"{name}: {value}" for name, value in environment.items()),
+    )
+    epoch = math.ceil(len(data.feed.windows) / data.feed.batch_size)
+    log.info("%s tokens, %d steps in an epoch.", f"{len(data.feed.windows.tokens):,}", epoch)
+    if start.source:
+        saved = start.source.manifest
+        log.info("Going on from step %d of %s, saved by %s.", saved.step, start.source.path, saved.backend)
+    if data.validation is None:
+        log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
+    if config.optimizer.warmup_steps > start.last_step:
+        log.warning("`optimizer.warmup_steps` outlasts the run, so the rate never reaches its peak.")
+    if not config.checkpoint.save_optimizer_state:
+        log.warning("With `checkpoint.save_optimizer_state: false`, this run cannot go on once it stops.")
+
+
+def _result(config: RunConfig, plan: Plan, state: LoopState) -> TrainResult:
+    best = state.best
+    stopped_early = state.step < plan.last_step and best is not None and best.exhausts(plan.patience)
+    return TrainResult(
+        step=state.step,
+        finished=stopped_early or state.step >= plan.last_step,
+        stopped_early=stopped_early,
+        checkpoint=open_model(config.output_dir).path,
+        best_step=best.step if best else None,
+        best_metric=best.value if best else None,
+    )

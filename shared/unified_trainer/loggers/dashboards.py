@@ -1,0 +1,68 @@
+"""TensorBoard and Weights & Biases. Each is imported only when it is asked for."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import InputError
+from unified_trainer.loggers.base import Logger, Row, scalars
+
+
+class TensorBoardLogger(Logger):
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event = Event
+        self._writer = EventFileWriter(str(folder / "tensorboard"))
+        # This event makes TensorBoard drop what an earlier process logged after the checkpoint.
+        self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, row: Row) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(row).items()]
+        self._add(row["step"], summary={"value": values})
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandbLogger(Logger):
+    """Each process is one W&B run, in a group named after the folder: W&B cannot take rows back."""
+
+    def __init__(self, config: RunConfig, step: int) -> None:
+        mode: Any = config.wandb.mode or os.environ.get("WANDB_MODE", "offline")
+        if mode != "online":  # Offline, W&B would still send its crash reports.
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        name = config.output_dir.resolve().name
+        try:
+            self._run = wandb.init(
+                project=config.wandb.project,
+                entity=config.wandb.entity,
+                mode=mode,
+                dir=config.output_dir,
+                group=name,
+                name=f"{name}-{config.backend}-from-{step}",
+                config=config.model_dump(mode="json"),
+                reinit="create_new",
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.Error as error:
+            raise InputError(
+                f"Weights & Biases did not start: {error} Run `wandb login`, or set `wandb.mode=offline`."
+            ) from error
+
+    def log(self, row: Row) -> None:
+        self._run.log(scalars(row), step=row["step"])
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,44 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
+
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from unified_trainer.loggers.base import Logger, Row
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+"""Messages that are printed through this appear above the bar."""
+
+
+class ProgressLogger(Logger):
+    def __init__(self, step: int, end: int, tokens_per_step: int) -> None:
+        self._end = end
+        self._tokens_per_step = tokens_per_step
+        self._live = console.is_interactive
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
+        self._task = self._bar.add_task("starting", completed=step, total=end)
+        if self._live:
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        if self._live:
+            self._bar.update(self._task, completed=step)
+
+    def log(self, row: Row) -> None:
+        step = f"step {row['step']}/{self._end}"
+        if "loss" not in row:
+            console.print(f"{step}  eval loss {row['eval_loss']:.4f}")
+            return
+        rate = row["tokens_per_second"]
+        left = timedelta(seconds=round((self._end - row["step"]) * self._tokens_per_step / max(rate, 0.1)))
+        text = f"loss {row['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+        if self._live:
+            self._bar.update(self._task, description=text)
+        else:
+            console.print(f"{step}  {text}")
+
+    def close(self) -> None:
+        if self._live:
+            self._bar.stop()
