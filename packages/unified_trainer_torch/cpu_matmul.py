@@ -1,10 +1,10 @@
 """Faster fp32 products on AMD CPUs with AVX-512, where torch's default, MKL, does not use that unit.
 
-Within `fast_cpu_matmul()`, `F.linear` goes through oneDNN. Modules stay as they are. The choice follows a
-rule, never a timing, so that a resumed run rounds as an unbroken one does.
+Within `fast_cpu_matmul()`, a large `F.linear` runs as a 1 x 1 convolution, which torch hands to oneDNN,
+forward and backward. No data is copied, and modules stay as they are. The choice follows a rule, never
+a timing, so that a resumed run rounds as an unbroken one does.
 """
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,55 +16,32 @@ from torch.overrides import TorchFunctionMode
 
 from unified_trainer.machine import FAST_MATMUL_SWITCH, fast_matmul_allowed
 
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.shape[-1])
-        return (
-            _product(grad, weight.t()) if needs_x else None,
-            rows.t() @ x.reshape(-1, x.shape[-1]) if needs_weight else None,
-            rows.sum(0) if needs_bias else None,
-        )
+_MIN_MULTIPLICATIONS = 1 << 24
+"""Below this, setting up a convolution costs more than it gains."""
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.apply(input, weight, bias)
+def linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.ndim < 2 or input.numel() * len(weight) < _MIN_MULTIPLICATIONS or input.shape[-2] < 16:
+        return F.linear(input, weight, bias)
+    images = input.reshape(-1, 1, *input.shape[-2:]).permute(0, 3, 1, 2)  # Channels last, as it already lies
+    kernel = weight[:, None, None].permute(0, 3, 1, 2)
+    return F.conv2d(images, kernel, bias).permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
 
 
-class _OneDnnLinear(TorchFunctionMode):
+class _LinearAsConvolution(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_linear if func is F.linear else func)(*args, **(kwargs or {}))
-
-
-@functools.cache
-def _obstacle() -> str | None:
-    capabilities = torch.cpu.get_capabilities()
-    if not (capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", "")):
-        return "oneDNN helps only on AMD with AVX-512"
-    x, weight = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5).t()
-    try:  # The operator is private, so a release of torch may drop or change it.
-        agrees = torch.equal(_product(x, weight), F.linear(x, weight))
-    except (AttributeError, RuntimeError):
-        agrees = False
-    return None if agrees else "this torch lacks the oneDNN operator"
+        return (linear_as_convolution if func is F.linear else func)(*args, **(kwargs or {}))
 
 
 def _why_not() -> str | None:
-    return _obstacle() if fast_matmul_allowed() else f"{FAST_MATMUL_SWITCH} is off"
+    if not fast_matmul_allowed():
+        return f"{FAST_MATMUL_SWITCH} is off"
+    capabilities = torch.cpu.get_capabilities()
+    if not (capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", "")):
+        return "oneDNN helps only on AMD with AVX-512"
+    return None if torch.backends.mkldnn.is_available() else "this torch has no oneDNN"
 
 
 def describe_cpu_matmul() -> str:
@@ -73,4 +50,4 @@ def describe_cpu_matmul() -> str:
 
 def fast_cpu_matmul() -> AbstractContextManager[object]:
     """For a forward pass whose linear layers are all fp32 on the CPU."""
-    return nullcontext() if _why_not() else _OneDnnLinear()
+    return nullcontext() if _why_not() else _LinearAsConvolution()

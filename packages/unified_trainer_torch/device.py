@@ -50,7 +50,7 @@ def to_host(tensor: torch.Tensor) -> Array:
 @contextmanager
 def true_fp32() -> Iterator[None]:
     """Turn TF32 and its like off for matrix products, and then give the process its setting back."""
-    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)
     reduced = [
         (setting, setting.fp32_precision)
         for setting in settings

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -47,12 +48,20 @@ def _attention_kernel(q: Array) -> Literal["cudnn", "xla"]:
     return "cudnn" if fits and float(device.compute_capability) >= 8 else "xla"
 
 
+class Linear(nnx.Linear):
+    """Multiplies plain matrices. XLA transposes whole activations for the gradient of a batched product."""
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        return super().__call__(inputs.reshape(-1, self.in_features)).reshape(*inputs.shape[:-1], -1)
+
+
 def drop(dropout: nnx.Dropout, x: Array, rngs: nnx.Rngs | None) -> Array:
     return dropout(x, deterministic=rngs is None, rngs=rngs)
 
 
 def tied_head(x: Array, embedding: nnx.Embed, dtype: Any) -> Array:
-    return x.astype(dtype) @ embedding.embedding[...].astype(dtype).T
+    logits = x.reshape(-1, x.shape[-1]).astype(dtype) @ embedding.embedding[...].astype(dtype).T
+    return logits.reshape(*x.shape[:-1], -1)
 
 
 class Decoder(nnx.Module):
@@ -76,7 +85,7 @@ class Decoder(nnx.Module):
         rngs: nnx.Rngs | None = None,
     ) -> Iterator[Array]:
         input_ids, segments = batch["input_ids"], batch.get("segment_ids")
-        places = jnp.arange(input_ids.shape[1]) + (cache[0].length if cache else 0)
+        places = np.arange(input_ids.shape[1], dtype=np.int32) + (cache[0].length if cache else 0)
         mask = None
         if cache:
             mask = places[:, None] >= jnp.arange(cache[0].capacity)

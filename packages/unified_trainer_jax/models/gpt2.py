@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, drop, tied_head
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, Linear, attend, drop, tied_head
 
 
 def _norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -17,8 +17,8 @@ def _norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
 class Attention(nnx.Module):
     def __init__(self, config: GPT2Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.heads = config.heads
-        self.c_attn = nnx.Linear(config.width, 3 * config.width, dtype=dtype, rngs=rngs)
-        self.c_proj = nnx.Linear(config.width, config.width, dtype=dtype, rngs=rngs)
+        self.c_attn = Linear(config.width, 3 * config.width, dtype=dtype, rngs=rngs)
+        self.c_proj = Linear(config.width, config.width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Array, mask: Array | None, cache: LayerCache | None) -> Array:
         q, k, v = jnp.unstack(self.c_attn(x).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
@@ -27,8 +27,8 @@ class Attention(nnx.Module):
 
 class MLP(nnx.Module):
     def __init__(self, config: GPT2Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.c_fc = nnx.Linear(config.width, config.ffn_width, dtype=dtype, rngs=rngs)
-        self.c_proj = nnx.Linear(config.ffn_width, config.width, dtype=dtype, rngs=rngs)
+        self.c_fc = Linear(config.width, config.ffn_width, dtype=dtype, rngs=rngs)
+        self.c_proj = Linear(config.ffn_width, config.width, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.c_proj(nnx.gelu(self.c_fc(x), approximate=True))
@@ -64,7 +64,7 @@ class GPT2(Decoder):
         self.transformer = Body(config, dtype, rngs)
         self.dropout = nnx.Dropout(config.dropout)
         if not config.tie_embeddings:
-            self.lm_head = nnx.Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
+            self.lm_head = Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
 
     @property
     def blocks(self) -> nnx.List[Block]:

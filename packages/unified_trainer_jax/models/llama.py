@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import LlamaConfig
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, drop, tied_head
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, Linear, attend, drop, tied_head
 
 Rotation = tuple[Array, Array]
 """Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
@@ -19,9 +20,20 @@ def rotate(x: Array, rotation: Rotation) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
+class RMSNorm(nnx.Module):
+    """Flax's own multiplies in another order, which makes a whole step 5% slower on a CPU."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        self.scale = nnx.Param(jnp.ones(width))
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+
+
 class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(nnx.Linear, use_bias=False, dtype=dtype, rngs=rngs)
+        linear = partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         self.head_size = config.head_size
         self.q_proj = linear(config.width, config.width)
         self.k_proj = linear(config.width, config.kv_heads * config.head_size)
@@ -36,7 +48,7 @@ class Attention(nnx.Module):
 
 class MLP(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(nnx.Linear, use_bias=False, dtype=dtype, rngs=rngs)
+        linear = partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         self.gate_proj = linear(config.width, config.ffn_width)
         self.up_proj = linear(config.width, config.ffn_width)
         self.down_proj = linear(config.ffn_width, config.width)
@@ -47,9 +59,9 @@ class MLP(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
         self.self_attn = Attention(config, dtype, rngs)
-        self.post_attention_layernorm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = MLP(config, dtype, rngs)
         self.dropout = nnx.Dropout(config.dropout)
 
@@ -69,7 +81,7 @@ class Body(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.embed_tokens = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
         self.layers = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
-        self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        self.norm = RMSNorm(config.width, config.norm_eps)
 
 
 class Llama(Decoder):
@@ -79,18 +91,18 @@ class Llama(Decoder):
         self.model = Body(config, dtype, rngs)
         self.dropout = nnx.Dropout(config.dropout)
         if not config.tie_embeddings:
-            self.lm_head = nnx.Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
+            self.lm_head = Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
 
     @property
     def blocks(self) -> nnx.List[Block]:
         return self.model.layers
 
     def embed(self, input_ids: Array, positions: Array, rngs: nnx.Rngs | None) -> tuple[Array, Rotation]:
-        angles = positions[..., None, None].astype(jnp.float32) * self.config.rope_frequencies()
-        return drop(self.dropout, self.model.embed_tokens(input_ids), rngs), (
-            jnp.cos(angles),
-            jnp.sin(angles),
-        )
+        # Where it can, make constants: XLA would compute these again inside each operation that reads them.
+        with jax.ensure_compile_time_eval():
+            angles = positions[..., None, None].astype(jnp.float32) * self.config.rope_frequencies()
+            rotation = jnp.cos(angles), jnp.sin(angles)
+        return drop(self.dropout, self.model.embed_tokens(input_ids), rngs), rotation
 
     def head(self, x: Array) -> Array:
         x = self.model.norm(x)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: LayerCac
     if cache is not None:
         k, v = cache.extend(k, v)
     grouped = k.shape[1] != q.shape[1]
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+    # On a CPU, the kernel's backward pass is about five times slower in half precision than in fp32.
+    widen = q.device.type == "cpu" and q.dtype != torch.float32
+    with torch.autocast("cpu", enabled=False) if widen else nullcontext():
+        if widen:
+            q, k, v = q.float(), k.float(), v.float()
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
     return mixed.transpose(1, 2).flatten(2)
 
 

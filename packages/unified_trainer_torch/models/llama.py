@@ -1,20 +1,12 @@
 """Llama."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unified_trainer.models import LlamaConfig
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.models.decoder import Decoder, LayerCache, attend
-
-Rotation = tuple[Tensor, Tensor]
-"""Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
-
-
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    (cos, sin), (first, second) = rotation, x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+from unified_trainer_torch.models.elementwise import RMSNorm, Rotation, rotate
 
 
 class Attention(nn.Module):
@@ -47,9 +39,9 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(config.width, config.norm_eps)
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
         self.self_attn = Attention(config)
-        self.post_attention_layernorm = nn.RMSNorm(config.width, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.dropout)
 
@@ -63,7 +55,7 @@ class Body(nn.Module):
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.norm = RMSNorm(config.width, config.norm_eps)
 
 
 class Llama(Decoder):
