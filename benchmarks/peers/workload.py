@@ -1,4 +1,4 @@
-"""The work that every peer does: that of `examples/llama.yaml`. A peer is run as `PEER TEXT STEPS PRECISION`."""
+"""The work of `examples/llama.yaml`, for the peers. A peer is run as `PEER TEXT STEPS PRECISION`."""
 
 import sys
 import time

@@ -110,8 +110,8 @@ class JaxEngine(Engine):
         weights, states = optimizer.update(self._recipe, state.weights, state.optimizer, gradients, rate)
         pull = 1 - (self._recipe.ema_decay or 0)
         ema = {name: average + pull * (weights[name] - average) for name, average in state.ema.items()}
-        kept = optax.tree.where(verdict.apply, (weights, ema, states), state[:3])
-        return _State(*kept, verdict.counters), StepResult(verdict.loss, verdict.grad_norm)
+        weights, ema, states = optax.tree.where(verdict.apply, (weights, ema, states), state[:3])
+        return _State(weights, ema, states, verdict.counters), StepResult(verdict.loss, verdict.grad_norm)
 
 
 def _on_device(counters: Counters) -> Counters:

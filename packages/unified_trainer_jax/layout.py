@@ -1,6 +1,7 @@
 """A Flax module's parameters under torch's names, and in torch's layouts on request."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 from flax import nnx
@@ -11,7 +12,7 @@ Tensors = dict[str, jax.Array]
 
 
 class Layout:
-    """Takes a module apart into a flat dict of arrays, and puts it together again inside a traced function."""
+    """Takes a module apart into a flat dict of arrays, and puts it together inside a traced function."""
 
     def __init__(self, model: nnx.Module) -> None:
         self._graph, state = nnx.split(model, nnx.Param)
@@ -23,7 +24,7 @@ class Layout:
             name: leaf.shape for name, leaf in zip(self._names, jax.tree.leaves(state), strict=True)
         }
 
-    def merge(self, weights: Mapping[str, jax.Array]) -> nnx.Module:
+    def merge(self, weights: Mapping[str, jax.Array]) -> Any:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self._names]))
 
     def convert(self, name: str, value: Array) -> Array:

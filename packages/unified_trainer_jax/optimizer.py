@@ -35,7 +35,8 @@ def initial_states(recipe: Recipe, weights: Tensors) -> States:
 def update(
     recipe: Recipe, weights: Tensors, states: States, gradients: Tensors, rate: jax.Array
 ) -> tuple[Tensors, States]:
-    new_weights, new_states = {}, []
+    new_weights: Tensors = {}
+    new_states = []
     for group, state in zip(recipe.groups, states, strict=True):
         old = _of(group, weights)
         updates, state = _transformation(recipe, group, rate).update(_of(group, gradients), state, old)

@@ -1,6 +1,7 @@
 """What the core calls."""
 
 import logging
+from importlib.metadata import version
 
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
@@ -29,6 +30,6 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
 
 def describe() -> dict[str, str]:
     if mx.default_device() != mx.cpu:
-        return {"mlx": mx.__version__, "device": str(mx.device_info().get("device_name", "gpu"))}
+        return {"mlx": version("mlx"), "device": str(mx.device_info().get("device_name", "gpu"))}
     blas = f"{_BLAS.name}, which is slow. {_BLAS.advice}" if _BLAS.advice else _BLAS.name
-    return {"mlx": mx.__version__, "device": "cpu", "BLAS": blas}
+    return {"mlx": version("mlx"), "device": "cpu", "BLAS": blas}

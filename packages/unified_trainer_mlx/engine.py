@@ -22,6 +22,8 @@ LossFunction = Callable[[Any, Mapping[str, mx.array]], tuple[mx.array, mx.array]
 class MlxEngine(Engine):
     """The engine holds the weights, and lends them to the module for each call."""
 
+    _counters: Counters
+
     def __init__(self, model: nn.Module, loss: LossFunction, recipe: Recipe) -> None:
         self._model = model
         self._loss = loss

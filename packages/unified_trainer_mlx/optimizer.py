@@ -10,12 +10,12 @@ Tensors = dict[str, mx.array]
 _SLOT_KEYS = {FIRST_MOMENT: "m", SECOND_MOMENT: "v", MOMENTUM: "v"}
 
 
-def _optimizer(recipe: Recipe, group: ParameterGroup, rate: mx.array) -> optim.Optimizer:
+def _optimizer(recipe: Recipe, group: ParameterGroup) -> optim.Optimizer:
     settings = recipe.optimizer
     if settings.name == "sgd":
-        return optim.SGD(rate, settings.momentum or 0.0, group.weight_decay)
+        return optim.SGD(0.0, settings.momentum or 0.0, group.weight_decay)
     betas = [settings.beta1, settings.beta2]
-    return optim.AdamW(rate, betas, settings.eps, group.weight_decay, bias_correction=True)  # Off by default.
+    return optim.AdamW(0.0, betas, settings.eps, group.weight_decay, bias_correction=True)  # Off by default.
 
 
 def update(
@@ -30,8 +30,8 @@ def update(
     new_weights: Tensors = {}
     new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
     for group in recipe.groups:
-        optimizer = _optimizer(recipe, group, rate)
-        optimizer.state["step"] = updates
+        optimizer = _optimizer(recipe, group)
+        optimizer.state.update(step=updates, learning_rate=rate)
         for name in group.names:
             optimizer.state[name] = {_SLOT_KEYS[slot]: tensors[name] for slot, tensors in slots.items()}
         new_weights |= optimizer.apply_gradients({name: gradients[name] for name in group.names}, weights)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -50,7 +51,8 @@ def to_host(tensor: torch.Tensor) -> Array:
 @contextmanager
 def true_fp32() -> Iterator[None]:
     """Turn TF32 and its like off for matrix products, and then give the process its setting back."""
-    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)
+    backends: Any = torch.backends
+    settings = (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv)
     reduced = [
         (setting, setting.fp32_precision)
         for setting in settings

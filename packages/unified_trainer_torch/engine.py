@@ -19,6 +19,8 @@ LossFunction = Callable[[nn.Module, Mapping[str, Tensor]], tuple[Tensor, Tensor]
 
 
 class TorchEngine(Engine):
+    _counters: Counters
+
     def __init__(self, model: nn.Module, loss: LossFunction, recipe: Recipe) -> None:
         self.device = best_device()
         check_precision(recipe.precision, self.device)

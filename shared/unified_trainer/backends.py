@@ -83,7 +83,7 @@ def choose_backend(name: str, own: str | None = None) -> Backend:
         return installed[own]
     if not installed:
         raise InputError(
-            f"No backend is installed. Run {install_command('jax')}, or the same with torch, lightning or mlx."
+            f"No backend is installed. Run {install_command('jax')}, or likewise torch, lightning or mlx."
         )
     best = next(iter(installed.values()))
     reason = f"The run's own backend, {own}, is not installed. " if own else ""

@@ -14,7 +14,7 @@ from jax import Array
 @jax.tree_util.register_dataclass
 @dataclass
 class LayerCache:
-    """Keys and values as [rows, capacity, heads, head size]. The fixed size lets one program serve each token."""
+    """Keys and values as [rows, capacity, heads, head size]. One program then serves every token."""
 
     capacity: int = field(metadata={"static": True})
     length: Any = 0

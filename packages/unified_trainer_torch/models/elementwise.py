@@ -61,7 +61,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        # This is a layer norm with a mean of zero, but for the term that the mean itself adds to the gradient.
+        # This is a layer norm with a mean of zero, but for the term that the mean adds to the gradient.
         x, weight, scale = ctx.saved_tensors
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]

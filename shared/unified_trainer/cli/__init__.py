@@ -11,7 +11,7 @@ from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.loggers.progress import console
 
 app = typer.Typer(
-    help="Describe a training run once; train it on JAX, PyTorch, Lightning or MLX, and continue it on any other.",
+    help="Describe a run once, train it on JAX, PyTorch, Lightning or MLX, and continue it on any other.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

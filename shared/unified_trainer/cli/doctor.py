@@ -8,9 +8,8 @@ from unified_trainer.errors import install_command
 
 def command() -> None:
     """Show the backends, devices and matrix products in use, and how to add what is missing."""
-    print(
-        f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()}, {platform.platform()}"
-    )
+    system = platform.platform()
+    print(f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()} on {system}")
     for name, backend in all_backends().items():
         print(f"\n{name}: {_report(backend)}")
     print()

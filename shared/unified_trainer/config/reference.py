@@ -63,7 +63,7 @@ def _reserved() -> str:
         for kind in types_in(info.annotation)
         for name, value in getattr(kind, "reserved", {}).items()
     }
-    text = "\n## Reserved names\n\nThese are accepted with the value shown, and refused by name with any other:\n\n"
+    text = "\n## Reserved names\n\nAccepted with the value shown, and refused by name with any other:\n\n"
     return text + "".join(f"- {entry}\n" for entry in entries)
 
 

@@ -48,4 +48,6 @@ class ShuffledFeed:
     def next_batch_sha256(self, position: Position) -> str:
         """Lets a resume prove that it would read what an unbroken run would."""
         batch = self.windows.batch(self.rows(position), self.batch_size)
-        return hashlib.sha256(np.stack([batch["input_ids"], batch["labels"]]).astype("<i4")).hexdigest()
+        return hashlib.sha256(
+            np.stack([batch["input_ids"], batch["labels"]]).astype("<i4").tobytes()
+        ).hexdigest()

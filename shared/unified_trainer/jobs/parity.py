@@ -70,7 +70,7 @@ def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int)
     )
     if len(backends) < 2:
         raise InputError(
-            "`parity` needs two backends. Name them, as in `--backends torch,jax`, after installing them with "
+            "`parity` needs two backends. Name them, as in `--backends torch,jax`. Install them with "
             f"{install_command('torch,jax')}."
         )
     config, data = _comparable(config), open_data(config)

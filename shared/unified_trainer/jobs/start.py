@@ -74,13 +74,14 @@ class Start:
         ):
             raise InputError(
                 f"{self.source.path} was saved with `checkpoint.save_optimizer_state: false`, so no run can "
-                "go on from it. It can still be evaluated and exported. Choose a new `output_dir` to start afresh."
+                "go on from it. It can still be evaluated and exported. To start afresh, choose a new "
+                "`output_dir`."
             )
         optimizer, length = config.optimizer, self.schedule.length
         if self.last_step > length and optimizer.schedule != "constant" and not optimizer.min_learning_rate:
             raise InputError(
-                f"The run would go on to step {self.last_step}, but its rate is zero after step {length}, its "
-                f"`optimizer.schedule_steps`. Set `optimizer.schedule_steps={self.last_step}` to stretch the "
+                f"The run would go on to step {self.last_step}, but its rate is zero after step {length}, "
+                f"where its decay ends. Set `optimizer.schedule_steps={self.last_step}` to stretch the "
                 f"decay, or {BRANCH_ADVICE}."
             )
 
@@ -97,7 +98,7 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
     position = Position(source.epoch, source.row)
     if source.identity != data.feed.windows.identity:
         raise InputError(
-            f"`data.train`: the text of {config.data.train} is not the one that {checkpoint.path} was trained "
+            f"`data.train`: the text of {config.data.train} is not what {checkpoint.path} was trained "
             f"on, which was in {saved.config.data.train}. Name that text, or {BRANCH_ADVICE}."
         )
     if (saved.data.order_version, saved.data.next_batch_sha256) != (

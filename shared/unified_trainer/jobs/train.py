@@ -53,10 +53,10 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if stop_at is not None and stop_at < 1:
         raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
     config = parse_config(config.model_dump(warnings=False), "The config")  # `model_copy` checks nothing.
-    if config.backend != "auto":
-        find_backend(config.backend)
-    check_loggers(config)
     data = open_data(config)
+    if config.backend != "auto":
+        find_backend(config.backend)  # Before the folder is made
+    check_loggers(config)
     folder = RunFolder(config.output_dir)
     with folder.own():
         own = folder.newest_whole()

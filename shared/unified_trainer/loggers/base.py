@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 Row = Mapping[str, Any]
 """A training row has `step` and `loss`; an evaluation row has `step` and names that start with `eval_`."""
 
 
-class Logger(Protocol):
-    def log(self, row: Row) -> None: ...
+class Logger:
+    """A subclass overrides what it needs."""
+
+    def log(self, row: Row) -> None:
+        """Called at each log step and after each evaluation."""
 
     def advance(self, step: int) -> None:
         """Called after every step, logged or not."""

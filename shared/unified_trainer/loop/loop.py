@@ -87,7 +87,7 @@ class Loop:
         saver: Saver | None = None,
         loggers: Sequence[Logger] = (),
         stop_requested: Callable[[], bool] = lambda: False,
-        ranks: Ranks = Ranks(),  # noqa: B008 (immutable)
+        ranks: Ranks = Ranks(),
     ) -> None:
         self.state = state
         self.done = plan.is_over(state)

@@ -1,0 +1,50 @@
+import os
+
+# Tests run side by side on tiny models, where more threads only get in each other's way.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from support import Runs, write_text
+from unified_trainer.backends import all_backends, installed_backends
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="Run the contract suite on this backend alone; it must be installed.")
+
+
+def pytest_configure():
+    for backend in installed_backends():
+        if backend.name == "mlx":
+            backend.load()  # It has to choose its BLAS before a test imports MLX.
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    if only := metafunc.config.getoption("--backend"):
+        cases = [only]
+    else:
+        cases = [
+            pytest.param(
+                name, marks=pytest.mark.skipif(bool(found.missing()), reason=f"needs the {name} extra")
+            )
+            for name, found in all_backends().items()
+        ]
+    metafunc.parametrize("backend", cases, scope="session")
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("data") / "train.txt", 1000)
+
+
+@pytest.fixture
+def runs(request, tmp_path, text):
+    """Tiny runs in a fresh folder, on the test's backend if it has one."""
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "auto"
+    return Runs(tmp_path, text, backend)

@@ -1,0 +1,76 @@
+"""What every built-in model does on every backend. Transformers' numbers are compared in `cross`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from support import MODELS, cross_entropy, language_engine, lively_weights, random_batch
+from unified_trainer.engine.protocol import WEIGHTS
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.jobs.inference import sample
+
+
+@pytest.fixture(params=["llama-grouped-tied", "gpt2"], scope="module")
+def model(request):
+    return MODELS[request.param]
+
+
+@pytest.fixture(scope="module")
+def engine(backend, model):
+    return language_engine(backend, model)
+
+
+def test_the_parameters_are_the_cores(engine, model):
+    weights = lively_weights(model)
+    assert {name: gradient.shape for name, gradient in engine.gradients(random_batch()).items()} == {
+        name: weight.shape for name, weight in weights.items()
+    }
+    assert all(np.array_equal(engine.read(WEIGHTS, name), weight) for name, weight in weights.items())
+
+
+def test_the_loss_is_the_mean_over_targets(engine):
+    batch = random_batch()
+    losses = cross_entropy(engine.stages(batch)[-1], batch["labels"])
+    assert_allclose(list(map(float, engine.evaluate(batch))), [losses.mean(), 40], rtol=1e-5)
+
+
+def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
+    def logits_of_second(first):
+        batch = {
+            "input_ids": [[*first, 8, 9, 10, 11]],
+            "position_ids": [[0, 1, 2, 0, 1, 2, 3]],
+            "segment_ids": [[1, 1, 1, 2, 2, 2, 2]],
+        }
+        return engine.stages({name: np.array(value, np.int32) for name, value in batch.items()})[-1][:, 3:]
+
+    alone = engine.stages({"input_ids": np.array([[8, 9, 10, 11]], np.int32)})[-1]
+    assert_allclose(logits_of_second([5, 6, 7]), alone, atol=1e-5)
+    assert_allclose(logits_of_second([50, 60, 70]), alone, atol=1e-5)
+
+
+def test_the_cache_gives_the_logits_of_a_whole_pass(engine):
+    tokens = random_batch()["input_ids"]
+    cache, parts = None, []
+    for part in np.split(tokens, [7, 8, 9], axis=1):
+        logits, cache = engine.logits(np.ascontiguousarray(part), cache)
+        parts.append(logits)
+    assert_allclose(np.concatenate(parts, 1), engine.stages({"input_ids": tokens})[-1], atol=2e-5)
+
+
+def test_greedy_sampling_goes_on_past_the_context(engine):
+    tokens = [1, 2, 3, *sample(engine, [1, 2, 3], 16, 16, 0.0, np.random.default_rng(0))]
+    assert len(tokens) == 19
+    # The 17th token overfills the context, which then starts again from the last 8.
+    for start, end, first_sampled in ((0, 16, 2), (9, 18, 7)):
+        logits = engine.stages({"input_ids": np.array([tokens[start:end]], np.int32)})[-1][0]
+        assert logits.argmax(-1)[first_sampled:].tolist() == tokens[start + first_sampled + 1 : end + 1]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
+def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, model, precision, tolerance):
+    mixed = language_engine(backend, model, replace(Recipe.for_inference(model), precision=precision))
+    exact, rounded = engine.stages(random_batch()), mixed.stages(random_batch())
+    assert np.array_equal(exact[0], rounded[0])
+    assert 1e-4 < np.abs(exact[-1] - rounded[-1]).max() < tolerance * np.abs(exact[-1]).max()

@@ -1,0 +1,156 @@
+"""The order of the loop's work, with an engine that computes nothing."""
+
+import math
+import signal
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toys import Rows
+from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.engine.protocol import Draw, Engine, StepResult
+from unified_trainer.engine.update_rule import Counters
+from unified_trainer.loggers.files import JsonLinesLogger
+from unified_trainer.loop import signals
+from unified_trainer.loop.best import Best
+from unified_trainer.loop.loop import Loop, LoopState, Plan, Ranks
+
+PLAN = Plan("idle", seed=0, schedule=lambda step: 0.1, last_step=5)
+
+
+class IdleEngine(Engine):
+    """Notes each step at which the host would wait for a device."""
+
+    def __init__(self):
+        self.steps, self.waits = [], set()
+
+    def __float__(self):
+        self.waits.add(len(self.steps))
+        return 1.0
+
+    def step(self, step):
+        self.steps.append(step)
+        return StepResult(self, self)
+
+    def read_counters(self):
+        self.waits.add(len(self.steps))
+        return Counters(len(self.steps), 1.0, 0)
+
+
+class Keeper:
+    def __init__(self, limit=None):
+        self.saved, self.limit = [], limit
+
+    def save(self, engine, state):
+        self.saved.append(state.step)
+        gone = steps_to_remove(self.saved, best=state.best and state.best.step, limit=self.limit)
+        self.saved = [step for step in self.saved if step not in gone]
+
+    def check(self):
+        pass
+
+    wait = check
+
+
+def run(losses=(), *, steps=100, engine=None, plan=PLAN, **options):
+    state, values = LoopState(), iter(losses)
+    if losses:
+        state, plan = LoopState(best=Best("eval_loss", False, "")), replace(plan, eval_steps=1)
+        options["evaluate"] = lambda: {"loss": next(values)}
+    return Loop(engine or IdleEngine(), (Draw([{}], 1.0) for _ in range(steps)), plan, state, **options).run()
+
+
+def test_the_host_waits_only_at_log_steps():
+    engine = IdleEngine()
+    run(engine=engine, plan=replace(PLAN, last_step=20, log_interval=10))
+    assert engine.waits == {0, 10, 20}
+
+
+@pytest.mark.parametrize(
+    ("losses", "best", "kept"),
+    [
+        ([3, 1, 2, 4, 5], 2, [2, 5]),
+        ([1, 2, 3, 4, 5], 1, [1, 5]),
+        ([5, 4, 3, 2, 1], 5, [4, 5]),
+        ([math.nan, 2, 2, -math.inf, 3], 2, [2, 5]),
+        ([math.nan] * 5, None, [4, 5]),
+    ],
+)
+def test_the_best_and_the_newest_survive(losses, best, kept):
+    keeper = Keeper(limit=2)
+    assert run(losses, plan=replace(PLAN, save_steps=1), saver=keeper).best.step == best
+    assert keeper.saved == kept
+
+
+@given(
+    st.sets(st.integers(1, 30), min_size=1),
+    st.integers(1, 30),
+    st.integers(1, 5),
+    st.sampled_from([None, 10]),
+)
+def test_retention_removes_the_oldest_and_no_more_than_it_must(saved, best, limit, keep_every):
+    removed = steps_to_remove(saved, best=best, limit=limit, keep_every=keep_every)
+    counted = {step for step in saved if not keep_every or step % keep_every}
+    optional = counted - {best, max(saved)}
+    assert removed == sorted(optional)[: max(0, len(counted) - limit)]
+
+
+@pytest.mark.parametrize(("patience", "last"), [(0, 3), (1, 3), (2, 4), (3, 5), (None, 5)])
+def test_patience_counts_evaluations_in_a_row(patience, last):
+    keeper = Keeper()
+    assert run([3, 2, 2.5, 2.4, 1], plan=replace(PLAN, patience=patience), saver=keeper).step == last
+    assert keeper.saved == [1, 2, last]
+
+
+def test_a_pause_saves_but_adds_no_row():
+    keeper, rows = Keeper(), Rows()
+    run(
+        plan=replace(PLAN, stop_at=3, log_interval=2),
+        saver=keeper,
+        loggers=[rows],
+        evaluate=lambda: {"loss": 1},
+    )
+    assert (keeper.saved, [row["step"] for row in rows.rows]) == ([3], [2])
+
+
+def test_a_run_ends_with_its_iterable():
+    keeper = Keeper()
+    assert run(steps=2, saver=keeper).step == 2
+    assert keeper.saved == [2]
+
+
+def test_another_rank_writes_nothing_draws_its_own_masks_and_stops_with_the_rest():
+    keeper, rows, first, second = Keeper(), Rows(), IdleEngine(), IdleEngine()
+    ranks = Ranks(1, 2, any=lambda flag: flag or len(second.steps) == 3)
+    run(engine=first)
+    assert (
+        run(engine=second, plan=replace(PLAN, log_interval=1), saver=keeper, loggers=[rows], ranks=ranks).step
+        == 3
+    )
+    assert (keeper.saved, rows.rows) == ([], [])
+    assert len({step.dropout_seeds[0] for step in first.steps + second.steps}) == 8
+
+
+def test_only_a_deliberate_second_ctrl_c_skips_the_save(monkeypatch):
+    before = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(signals, "_ECHO_SECONDS", 600)
+    with signals.stop_on_signals() as request:
+        assert not request()
+        for number in (signal.SIGINT, signal.SIGINT, signal.SIGTERM):
+            signal.raise_signal(number)
+        assert request.signal_number == signal.SIGINT
+        monkeypatch.setattr(signals, "_ECHO_SECONDS", -1)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) is before
+
+
+@pytest.mark.parametrize("tail", ["", "\n", '\n{"step": 3, "lo', '\n{"step": 3}\n{"step": 4}\n', "\n\0\0\0"])
+def test_metrics_go_on_after_the_checkpoint_as_strict_json(tmp_path, tail):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}' + tail)
+    logger = JsonLinesLogger(tmp_path, 2)
+    logger.log({"step": 3, "loss": math.nan})
+    logger.close()
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "loss": null}\n'

@@ -1,0 +1,62 @@
+"""The optional loggers, read back with the real packages."""
+
+import csv
+import os
+import shutil
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from support import cli
+
+SETTINGS = (
+    "backend=torch",
+    "data.validation_fraction=0.1",
+    "evaluation.eval_steps=4",
+    "checkpoint.save_steps=4",
+)
+
+
+def test_tensorboard_and_csv_hold_each_row_once_after_a_rollback(runs):
+    runs.train("run", *SETTINGS, "loggers=[tensorboard,csv]", stop_at=7)
+    shutil.rmtree(runs.folder / "run" / "checkpoint-7")
+    runs.train("run", *SETTINGS, "loggers=[tensorboard,csv]")
+    events = EventAccumulator(str(runs.folder / "run" / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 13))
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(runs.column("run"))
+    assert [event.value for event in events.Scalars("eval/loss")] == pytest.approx(
+        runs.column("run", "eval_loss")
+    )
+    with (runs.folder / "run" / "metrics.csv").open() as file:
+        assert [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]] == runs.column("run")
+
+
+def test_wandb_stays_offline_and_records_every_step(runs):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    home = {f"WANDB_{name}_DIR": str(runs.folder / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")} | home
+    done = cli(
+        "train", *runs.arguments("run", *SETTINGS, "loggers=wandb", "wandb.project=loom"), env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    [log] = (runs.folder / "run" / "wandb").glob("offline-run-*/*.wandb")
+    records = [Record.FromString(data) for data in leveldb_records(log.read_bytes())]
+    assert {record.run.project for record in records if record.HasField("run")} == {"loom"}
+    items = [item for record in records for item in record.history.item]
+    for name, column in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
+        logged = [float(item.value_json) for item in items if name in (item.key, *item.nested_key)]
+        assert logged == pytest.approx(runs.column("run", column))
+
+
+def leveldb_records(content, block=32768):
+    """A .wandb file is a 7-byte header, then LevelDB's log format: a checksum, a length, a type, the data."""
+    at, record = 7, b""
+    while at + 7 <= len(content):
+        length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        record += content[at + 7 : at + 7 + length]
+        at += 7 + length
+        at += -at % block if -at % block < 7 else 0
+        if kind in (1, 4):  # A whole record, or its last part
+            yield record
+            record = b""

@@ -1,0 +1,88 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from numpy.testing import assert_allclose
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import MODELS, language_engine, random_batch
+from toys import Toy, batch, draw
+from unified_trainer.engine.protocol import Step
+from unified_trainer_torch import cpu_matmul
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def test_a_step_is_fused_and_reads_nothing_back():
+    toy = Toy("torch", name="adamw", max_grad_norm=1, training={"ema_decay": 0.9, "loss_scale": "dynamic"})
+    with Operations() as operations:
+        toy.engine.step(Step(1, draw(batch(1), batch(2)), 0.1, [0, 1]))
+    assert "_fused_adamw_" in operations.names
+    assert "_local_scalar_dense" not in operations.names
+    with Operations() as operations:
+        toy.engine.read_counters()
+    assert "_local_scalar_dense" in operations.names
+
+
+def test_training_leaves_the_process_settings_alone_and_ignores_them(runs):
+    runs.train("default", "backend=torch", "model.dropout=0.1", "model.width=64", stop_at=2)
+    state = torch.get_rng_state()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        runs.train("medium", "backend=torch", "model.dropout=0.1", "model.width=64", stop_at=2)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(state, torch.get_rng_state())
+    runs.assert_identical("medium", "default", 2)
+
+
+@pytest.fixture
+def always_convolve(monkeypatch):
+    """So that the fast path is tested on every CPU, and with small models."""
+    monkeypatch.setattr(cpu_matmul, "_why_not", lambda: None)
+    monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
+
+
+@pytest.mark.parametrize("name", ["llama-grouped-tied", "gpt2"])
+def test_the_fast_product_changes_only_rounding(name, request, monkeypatch):
+    engine = language_engine("torch", MODELS[name])
+    monkeypatch.setenv("UNIFIED_TRAINER_FAST_MATMUL", "0")
+    assert "is off" in cpu_matmul.describe_cpu_matmul()
+    plain = engine.gradients(random_batch())
+    request.getfixturevalue("always_convolve")
+    with Operations() as operations:
+        fast = engine.gradients(random_batch())
+    assert "convolution_backward" in operations.names
+    assert any(type(module) is torch.nn.Linear for module in engine.model.modules())
+    for key, gradient in plain.items():
+        assert_allclose(fast[key], gradient, atol=1e-5)
+
+
+def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_convolve):
+    counters = torch._dynamo.utils.counters
+    runs.train("eager", "backend=torch", stop_at=6)
+    graphs = counters["stats"]["unique_graphs"]
+    runs.train("compiled", "backend=torch", "training.jit_compile=true", stop_at=6)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert_allclose(runs.column("compiled"), runs.column("eager"), atol=1e-5)
+    settings = ("backend=torch", "training.jit_compile=true", "model.dropout=0.2")
+    for name, stop_at in (("whole", 6), ("resumed", 3), ("resumed", 6)):
+        runs.train(name, *settings, stop_at=stop_at)
+    runs.assert_identical("resumed", "whole", 6)
+
+
+def test_half_precision_warns_on_a_cpu_without_it(monkeypatch, caplog):
+    from unified_trainer_torch.device import check_precision
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    check_precision("bf16", torch.device("cpu"))
+    assert "no bf16 arithmetic" in caplog.text

@@ -1,0 +1,146 @@
+"""Helpers for all tests. They import no framework."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from unified_trainer import load_config, train
+from unified_trainer.backends import find_backend
+from unified_trainer.engine.protocol import WEIGHTS
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import GPT2Config, LlamaConfig
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+DEADLINE = 300
+"""Seconds after which a process that a test started is killed."""
+
+SIZES = {"layers": 2, "width": 32, "heads": 4, "context_length": 16}
+MODELS = {
+    "llama": LlamaConfig(**SIZES),
+    "llama-grouped-tied": LlamaConfig(
+        **SIZES, kv_heads=2, tie_embeddings=True, rope_theta=500, norm_eps=1e-3
+    ),
+    "gpt2": GPT2Config(**SIZES),
+    "gpt2-untied": GPT2Config(**SIZES, tie_embeddings=False, ffn_width=48, norm_eps=1e-3),
+}
+
+TINY = """\
+model: {layers: 1, width: 16, heads: 2}
+data: {seq_len: 16}
+optimizer: {learning_rate: 1e-2, warmup_steps: 3, weight_decay: 0.1}
+training: {max_steps: 12, batch_size: 8, log_interval: 1}
+"""
+"""With the `text` fixture, an epoch has 63 rows, the last one short, and 8 steps, the last one not full."""
+
+
+def write_text(path, size, words=("the", "loom", "weaves", "a", "long", "red", "thread", "at", "dawn.\n")):
+    picks = np.random.RandomState(0).choice(words, size)
+    path.write_bytes(" ".join(picks).encode()[:size])
+    return path
+
+
+def run_python(*arguments, cwd=None, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, cwd=cwd, **options)
+
+
+def cli(*arguments, **options):
+    return run_python("-m", "unified_trainer", *arguments, **options)
+
+
+@dataclass
+class Runs:
+    folder: Path
+    text: Path
+    backend: str
+
+    def arguments(self, name, *overrides):
+        """What follows `unified-trainer train`."""
+        config = self.folder / "tiny.yaml"
+        config.write_text(TINY)
+        where = [f"output_dir={self.folder / name}", f"data.train={self.text}", f"backend={self.backend}"]
+        return [str(config), *where, *overrides]
+
+    def config(self, name, *overrides):
+        return load_config(*self.arguments(name, *overrides))
+
+    def train(self, name, *overrides, stop_at=None):
+        return train(self.config(name, *overrides), stop_at=stop_at, progress=False)
+
+    def rows(self, name):
+        """Without the timings, which no two runs share."""
+        lines = (self.folder / name / "metrics.jsonl").read_text().splitlines()
+        rows = [json.loads(line, parse_constant=_not_strict) for line in lines]
+        return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+
+    def column(self, name, key="loss"):
+        return [row[key] for row in self.rows(name) if key in row]
+
+    def saved(self, name):
+        names = (path.name.removeprefix("checkpoint-") for path in (self.folder / name).glob("checkpoint-*"))
+        return sorted(int(step) for step in names if step.isdigit())
+
+    def manifest(self, name, step):
+        return json.loads((self.folder / name / f"checkpoint-{step}" / "manifest.json").read_text())
+
+    def tensors(self, name, step):
+        files = (self.folder / name / f"checkpoint-{step}").glob("*.safetensors")
+        return {(file.stem, key): value for file in files for key, value in load_file(file).items()}
+
+    def assert_identical(self, one, other, step):
+        assert self.rows(one) == self.rows(other)
+        first, second = self.tensors(one, step), self.tensors(other, step)
+        assert first
+        assert {key: value.tobytes() for key, value in first.items()} == {
+            key: value.tobytes() for key, value in second.items()
+        }
+        for key in ("updates", "loop", "data"):
+            assert self.manifest(one, step)[key] == self.manifest(other, step)[key]
+
+
+def _not_strict(constant):
+    raise AssertionError(f"{constant} is not strict JSON")
+
+
+def snapshot(folder):
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def lively_weights(model):
+    """Unlike initial values, these have no zero bias or unit scale, and give attention something to do."""
+    random = np.random.RandomState(1)
+    return {p.name: random.normal(p.mean, 0.2, p.shape).astype(np.float32) for p in model.parameters()}
+
+
+def language_engine(backend, model, recipe=None):
+    engine = find_backend(backend).load().build_engine(model, recipe or Recipe.for_inference(model))
+    for name, value in lively_weights(model).items():
+        engine.write(WEIGHTS, name, value)
+    return engine
+
+
+def random_batch(rows=3, length=16):
+    tokens = np.random.RandomState(2).randint(256, size=(rows, length + 1)).astype(np.int32)
+    labels = tokens[:, 1:].copy()
+    labels[0, length // 2 :] = -100
+    return {"input_ids": tokens[:, :-1].copy(), "labels": labels}
+
+
+def cross_entropy(logits, labels):
+    """The loss of each target, in float64."""
+    logits = logits[labels != -100].astype(np.float64)
+    return np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), labels[labels != -100]]
