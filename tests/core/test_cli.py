@@ -12,7 +12,7 @@ TRAIN = ("train", ROOT / "examples" / "llama.yaml", "data.train=text.txt")
 WITHOUT_FRAMEWORKS = """
 import sys
 # To Python, a module that is None here is not installed, and importing it is an error.
-sys.modules.update(dict.fromkeys(["jax", "torch", "lightning", "mlx", "transformers", "wandb", "tensorboard"]))
+sys.modules.update(dict.fromkeys("jax torch lightning mlx transformers wandb tensorboard".split()))
 from unified_trainer.cli import main
 main()
 """

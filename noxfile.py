@@ -1,0 +1,115 @@
+"""All checks. A bare `nox` runs every session but `slow`.
+
+Each test session installs only its own extra, which proves that the extra stands alone. Arguments after
+`--` go to pytest. nox hands its whole environment on, so `PIP_*` and `HF_HUB_*` settings apply.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "venv"
+
+ROOT = Path(__file__).resolve().parent
+PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+TORCH = "torch==2.13.0"
+"""The release that the project is tested and measured with. The package itself allows later ones."""
+
+
+def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
+    # Most files of a framework are never imported, so compiling them all would only take time.
+    if extra in ("torch", "lightning", "all"):
+        session.install("--no-compile", TORCH)
+    tools = nox.project.dependency_groups(PYPROJECT, group)
+    session.install("--no-compile", "--editable", f".[{extra}]" if extra else ".", *tools, *pins)
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    session.run(
+        "pytest", "--quiet", "-rs", "--numprocesses=auto", "--maxprocesses=4", *arguments, *session.posargs
+    )
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and which package may import which."""
+    install(session, None, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+
+
+@nox.session(name="tests-core")
+def tests_core(session: nox.Session) -> None:
+    """The core, with no framework installed."""
+    install(session, None, "test")
+    pytest(session, "tests/core")
+
+
+def add_backend_session(backend: str) -> None:
+    @nox.session(name=f"tests-{backend}")
+    def tests(session: nox.Session) -> None:
+        """The contract suite on one backend, with no other installed."""
+        install(session, backend, "test")
+        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py")
+
+
+for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:
+    add_backend_session(name)
+
+
+@nox.session(name="tests-hf")
+def tests_hf(session: nox.Session) -> None:
+    """The Hugging Face package, without torch."""
+    install(session, "hf", "test")
+    pytest(session, "tests/hf")
+
+
+@nox.session(name="tests-cross")
+def tests_cross(session: nox.Session) -> None:
+    """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
+    install(session, "all", "test")
+    pytest(session, "tests/cross")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy on the source, with the frameworks' own annotations."""
+    install(session, "all", "types")
+    session.run("mypy")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """`demo` outside the checkout, installed from a wheel and from a git URL."""
+    with tempfile.TemporaryDirectory() as scratch:
+        session.run("python", "-m", "pip", "wheel", "--no-deps", f"--wheel-dir={scratch}", ".", silent=True)
+        [wheel] = Path(scratch).glob("*.whl")
+        sources = [wheel.as_uri()]
+        if shutil.which("git") and (ROOT / ".git").exists():
+            sources.append(f"git+{ROOT.as_uri()}")
+        else:
+            session.warn("Not trying a git URL: that needs git and a clone.")
+        with session.chdir(scratch):
+            for index, source in enumerate(sources):
+                session.run("python", "-m", "pip", "uninstall", "--yes", "unified-trainer", silent=True)
+                session.install("--no-compile", f"unified-trainer[jax] @ {source}")
+                session.run("unified-trainer", "demo", f"output_dir=demo-{index}", "training.max_steps=50")
+
+
+@nox.session(default=False)
+@nox.parametrize("versions", ["newest", "lowest"], ids=["newest", "lowest"])
+def slow(session: nox.Session, versions: str) -> None:
+    """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
+    if versions == "newest":
+        install(session, "all", "test", "accelerate")
+        pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
+        return
+    project = PYPROJECT["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
+    install(session, "all", "test", *pins)
+    pytest(session)
