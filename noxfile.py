@@ -20,7 +20,8 @@ TORCH = "torch==2.13.0"
 
 
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
-    # Most files of a framework are never imported, so compiling them all would only take time.
+    # Most files of a framework are never imported, so Python compiles, and keeps, only those that are.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     if extra in ("torch", "lightning", "all"):
         session.install("--no-compile", TORCH)
     tools = nox.project.dependency_groups(PYPROJECT, group)
@@ -85,6 +86,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def package(session: nox.Session) -> None:
     """`demo` outside the checkout, installed from a wheel and from a git URL."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     with tempfile.TemporaryDirectory() as scratch:
         session.run("python", "-m", "pip", "wheel", "--no-deps", f"--wheel-dir={scratch}", ".", silent=True)
         [wheel] = Path(scratch).glob("*.whl")

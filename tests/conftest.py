@@ -6,6 +6,8 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("support")
+
 from support import Runs, write_text
 from unified_trainer.backends import all_backends, installed_backends
 

@@ -1,6 +1,8 @@
 """Helpers for all tests. They import no framework."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -52,6 +54,21 @@ def run_python(*arguments, cwd=None, **options):
 
 def cli(*arguments, **options):
     return run_python("-m", "unified_trainer", *arguments, **options)
+
+
+def shell(script, cwd, deadline=DEADLINE):
+    """Run commands as a user would, with this environment's programs on the path. All must succeed."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command, env = ["bash", "-e", "-c", script], os.environ | {"PATH": path}
+    with subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=deadline)
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, f"{script}\n{errors}"
+    return output
 
 
 @dataclass

@@ -1,16 +1,19 @@
 """Settings that must be made before MLX is imported.
 
-MLX's Linux wheel bundles the reference BLAS, which is some thirty times slower than OpenBLAS. A library
-that is loaded first, with its symbols global, takes its place.
+MLX's Linux wheel bundles the reference BLAS, which is some thirty times slower than OpenBLAS. If the
+system has OpenBLAS, MLX is linked to that as it loads.
 """
 
-import ctypes
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
+import mlx  # Only the folder: `mlx.core` is what loads the library.
+
 from unified_trainer.machine import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer_mlx.linking import load_with
 
 _OPENBLAS = "libopenblas.so.0"
 
@@ -31,10 +34,12 @@ def prepare_mlx() -> Blas:
         return Blas(f"MLX's own, since {FAST_MATMUL_SWITCH} is off")
     if "mlx.core" in sys.modules:
         return Blas("MLX's own", f"MLX was imported first. Import it later, or set LD_PRELOAD={_OPENBLAS}.")
+    library = next((path for folder in mlx.__path__ for path in Path(folder).glob("lib/libmlx.so")), None)
+    if library is None:
+        return Blas("the one that MLX was built with")
     try:
-        ctypes.CDLL(_OPENBLAS, mode=ctypes.RTLD_GLOBAL)
-    except OSError:
-        return Blas(
-            "MLX's own", "Install OpenBLAS, as with `apt install libopenblas0` or `dnf install openblas`."
-        )
+        load_with(library, _OPENBLAS)
+    except OSError as error:
+        fix = "Install it, as with `apt install libopenblas0` or `dnf install openblas`."
+        return Blas("MLX's own", f"OpenBLAS did not load ({error}). {fix}")
     return Blas("OpenBLAS")

@@ -33,6 +33,7 @@ def test_logits_and_gradients(backend, name):
 def test_thirty_steps_follow_a_plain_loop(runs, backend, family):
     """Each is within half of 1e-3 of one reference, so any two backends are within 1e-3."""
     settings = (f"model.type={family}", "model.layers=2", "model.width=32", "training.max_steps=30")
+    settings += ("optimizer.learning_rate=3e-3",)  # At 1e-2, GPT-2's loss spikes, which magnifies rounding.
     runs.train("run", *settings)
     assert_allclose(
         runs.column("run"), losses_of_a_plain_loop(runs.config("run", *settings)), rtol=0, atol=5e-4

@@ -32,3 +32,9 @@ def test_mlx_binds_to_the_systems_blas_unless_told_not_to(switch, library):
     )
     [binding] = [line for line in done.stderr.splitlines() if "libmlx" in line and "`cblas_sgemm'" in line]
     assert library in binding.split(" to ")[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_rest_of_the_process_does_not_see_that_blas():
+    code = "import ctypes, unified_trainer_mlx.backend; print(hasattr(ctypes.CDLL(None), 'sgemm_'))"
+    assert run_python("-c", code).stdout == "False\n"

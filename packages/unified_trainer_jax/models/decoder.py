@@ -34,6 +34,8 @@ def attend(q: Array, k: Array, v: Array, mask: Array | None, cache: LayerCache |
     """From [rows, tokens, heads, head size] to [rows, tokens, width]. No mask means the causal one."""
     if cache is not None:
         k, v = cache.extend(k, v)
+    if q.dtype == jnp.float16 and jax.default_backend() == "cpu":  # XLA lacks this product of fp16 there.
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     kernel = _attention_kernel(q) if mask is None else "xla"
     mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=mask is None, implementation=kernel)
     return mixed.reshape(*q.shape[:2], -1)

@@ -1,0 +1,79 @@
+"""The examples and the docs' commands, in a copy of the checkout whose model is tiny."""
+
+import re
+import shutil
+
+import pytest
+
+from support import ROOT, Runs, run_python, shell, write_text
+from unified_trainer import load_config
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")
+"""`.ci/run` and the sessions `package` and `slow` install and measure."""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    config = tmp_path / "examples" / "llama.yaml"
+    text = config.read_text()
+    for name, value in {"layers": 1, "width": 16, "seq_len": 16, "batch_size": 4}.items():
+        text, count = re.subn(rf"{name}: \d+", f"{name}: {value}", text)
+        assert count == 1
+    config.write_text(text)
+    write_text(tmp_path / "tinyshakespeare.txt", 5000)
+    return tmp_path
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_relay_gives_the_curve_of_an_unbroken_run(checkout):
+    output = shell("examples/relay.sh tinyshakespeare.txt output_dir=relay", checkout)
+    assert len(output.split("\nROMEO:", 1)[1]) > 200
+    shell("unified-trainer train examples/llama.yaml backend=lightning output_dir=whole", checkout)
+    runs = Runs(checkout, None, None)
+    assert runs.column("relay", "backend") == ["mlx"] * 10 + ["jax"] * 10 + ["torch"] * 10
+    for key in ("step", "learning_rate", "loss", "eval_loss"):
+        assert runs.column("relay", key) == pytest.approx(runs.column("whole", key), rel=1e-4)
+
+
+@pytest.mark.parametrize("pages", [["README.md"], ["docs/training.md", "docs/checkpoints.md"]], ids="+".join)
+def test_the_commands_run_in_order(checkout, pages):
+    for language, code in (block for page in pages for block in blocks(page)):
+        if language == "sh" and not CHECKED_ELSEWHERE.search(code):
+            shell(code, checkout)
+        elif language == "python":
+            done = run_python("-c", code, cwd=checkout)
+            assert done.returncode == 0, done.stderr
+        elif language == "yaml":
+            (checkout / "shown.yaml").write_text(code)
+            load_config(checkout / "shown.yaml")
+    assert Runs(checkout, None, None).saved("runs/llama")[-1] >= 300
+
+
+def test_the_other_pages_have_no_command_that_nothing_runs():
+    for page in set(PAGES) - {
+        ROOT / name for name in ("README.md", "docs/training.md", "docs/checkpoints.md")
+    }:
+        for language, code in blocks(page):
+            assert language == "text" or CHECKED_ELSEWHERE.search(code), (page, code)
+
+
+def test_ci_calls_the_readmes_test_command():
+    [command] = [code.strip() for _, code in blocks("README.md") if "bin/nox" in code]
+    assert f'\n{command} "$@"\n' in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text())
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
