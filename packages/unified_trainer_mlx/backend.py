@@ -1,6 +1,7 @@
 """What the core calls."""
 
 import logging
+import shutil
 from importlib.metadata import version
 
 from unified_trainer.engine.protocol import LanguageEngine
@@ -32,4 +33,5 @@ def describe() -> dict[str, str]:
     if mx.default_device() != mx.cpu:
         return {"mlx": version("mlx"), "device": str(mx.device_info().get("device_name", "gpu"))}
     blas = f"{_BLAS.name}, which is slow. {_BLAS.advice}" if _BLAS.advice else _BLAS.name
-    return {"mlx": version("mlx"), "device": "cpu", "BLAS": blas}
+    fusion = "on" if shutil.which("g++") else "off, since `mx.compile` needs g++ for it on a CPU"
+    return {"mlx": version("mlx"), "device": "cpu", "BLAS": blas, "fusion": fusion}

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal
 
 import torch
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
+from unified_trainer.machine import GET_A_COMPILER, cxx_compiler
 
 log = logging.getLogger("unified_trainer.torch")
 
@@ -35,6 +37,22 @@ def check_precision(precision: Precision, device: torch.device) -> None:
             log.warning(
                 "This CPU has no %s arithmetic, so `training.precision: fp32` is far faster.", precision
             )
+
+
+def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) -> bool:
+    """On a CPU, compiling costs more than a short run gains, so `auto` leaves it out."""
+    missing = None
+    if device.type == "cuda" and find_spec("triton") is None:
+        missing = "Triton. Run `pip install triton`"
+    if device.type == "cpu" and cxx_compiler() is None:
+        missing = f"a C++ compiler. {GET_A_COMPILER}"
+    if jit_compile == "auto":
+        return device.type == "cuda" and not missing
+    if jit_compile and missing:
+        raise InputError(
+            f"`training.jit_compile` is true, but `torch.compile` needs {missing}, or set the field to auto."
+        )
+    return jit_compile
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:

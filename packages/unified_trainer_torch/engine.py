@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,15 @@ from unified_trainer.engine.protocol import EMA, WEIGHTS, Array, Batch, Engine, 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
-from unified_trainer_torch.device import DTYPES, best_device, check_precision, to_device, to_host, true_fp32
+from unified_trainer_torch.device import (
+    DTYPES,
+    best_device,
+    check_precision,
+    should_compile,
+    to_device,
+    to_host,
+    true_fp32,
+)
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
 
 LossFunction = Callable[[nn.Module, Mapping[str, Tensor]], tuple[Tensor, Tensor]]
@@ -33,8 +40,7 @@ class TorchEngine(Engine):
             {name: p.detach().clone() for name, p in self._parameters.items()} if recipe.ema_decay else {}
         )
         self.write_counters(recipe.rule.initial_counters())
-        worth_compiling = self.device.type == "cuda" and find_spec("triton") is not None
-        if worth_compiling if recipe.jit_compile == "auto" else recipe.jit_compile:
+        if should_compile(recipe.jit_compile, self.device):
             # Blocks that are alike share one compiled program, which is much quicker to build.
             for part in getattr(model, "blocks", [model]):
                 part.compile(dynamic=False)

@@ -7,7 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import MODELS, language_engine, random_batch
 from toys import Toy, batch, draw
+from unified_trainer import InputError
 from unified_trainer.engine.protocol import Step
+from unified_trainer.machine import cxx_compiler
 from unified_trainer_torch import cpu_matmul
 
 
@@ -67,6 +69,14 @@ def test_the_fast_product_changes_only_rounding(name, request, monkeypatch):
         assert_allclose(fast[key], gradient, atol=1e-5)
 
 
+def test_compiling_without_a_compiler_is_refused_by_name(runs, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(InputError, match=r"`training.jit_compile` is true.*C\+\+ compiler"):
+        runs.train("run", "backend=torch", "training.jit_compile=true")
+    assert runs.train("run", "backend=torch", stop_at=1).step == 1
+
+
+@pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
 def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_convolve):
     counters = torch._dynamo.utils.counters
     runs.train("eager", "backend=torch", stop_at=6)
