@@ -93,7 +93,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", type=Path, help="a text file of about a megabyte")
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--only", nargs="+", choices=GROUPS, help="by default, all that the CPU suits")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=40, choices=range(20, 301, 10), metavar="20..300")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our side")
@@ -106,7 +106,9 @@ def main() -> None:
         ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "transformers", "jax", "mlx"))
     )
     print("\n| Trainer | Precision | Tokens/s | Ratio to the peer | Compilation, s |\n|---|---|---|---|---|")
-    for group in options.only:
+    # Without bf16 arithmetic, a step in bf16 takes ten times as long or more, whoever runs it.
+    suited = [group for group in GROUPS if "bf16" not in group or "bf16" in describe_machine()]
+    for group in options.only or suited:
         compare(*GROUPS[group], options)
 
 

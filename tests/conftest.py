@@ -2,6 +2,8 @@ import os
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# XLA's optimisations take far longer than the few tiny steps that they would speed up.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 import pytest
 from hypothesis import settings

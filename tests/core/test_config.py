@@ -129,6 +129,11 @@ def test_reserved_names_are_accepted_at_their_defaults(load):
         ("optimizer={name: sgd, beta2: 0.9}", "`optimizer.beta2` has no effect"),
         ("optimizer.decay_steps=5", "`optimizer.decay_steps` has no effect"),
         ("training.initial_loss_scale=8", "`training.initial_loss_scale` has no effect"),
+        ("training.loss_scale=1e39", "`training.loss_scale` is 1e+39, but it should be less than"),
+        ("training.max_steps=9223372036854775807", "`training.max_steps` is 9223372036854775807"),
+        ("data.skip_steps=1e30", "`data.skip_steps` is 1e+30, which is too large"),
+        ("training={precision: fp16, skip_non_finite: false}", "`training.skip_non_finite` is false"),
+        ("wandb.project=loom", "`wandb.project` has no effect without `wandb` in `loggers`"),
         ("evaluation.patience=2", "`evaluation.patience` needs validation data"),
         (
             "evaluation.metric_for_best_model=accuracy",

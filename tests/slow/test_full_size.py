@@ -14,7 +14,7 @@ HALF_AN_HOUR = 1800
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
         monkeypatch.delenv(name)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")

@@ -61,6 +61,13 @@ class RunFolder:
 
     def _refuse_foreign_files(self) -> None:
         """A run overwrites and removes files with these names, so they must be its own."""
+        for folder in (resolved := self.path.resolve(), *resolved.parents):
+            if (folder / MANIFEST).exists() and (folder == resolved or _CHECKPOINT.fullmatch(folder.name)):
+                raise InputError(
+                    f"`output_dir`: {folder} holds a {MANIFEST}, as a checkpoint does, and no run may lie "
+                    "in one. To continue a run, name the run's folder. To go on from this checkpoint, name "
+                    "it in `checkpoint.branch_from` and choose a new `output_dir`."
+                )
         config = self.path / CONFIG
         if config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode()):
             return
@@ -79,18 +86,26 @@ class RunFolder:
     def newest_whole(self) -> Checkpoint | None:
         """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
         for step in reversed(self.saved_steps()):
-            try:
-                checkpoint = Checkpoint(self.checkpoint_path(step))
-                checkpoint.verify()
+            if checkpoint := self.whole(step):
                 return checkpoint
-            except DamagedCheckpoint as damage:
-                self._set_aside(self.checkpoint_path(step), damage.reason)
         if damaged := sorted(path.name for path in self.path.glob("checkpoint-*.damaged*")):
             raise InputError(
                 f"{self.path} has no whole checkpoint left, only {', '.join(damaged)}. Restore one from a "
                 "copy, or choose a new `output_dir` to start afresh."
             )
         return None
+
+    def whole(self, step: int) -> Checkpoint | None:
+        """A checkpoint, unless it is gone or damaged. A damaged one is set aside."""
+        if not self.checkpoint_path(step).is_dir():
+            return None
+        try:
+            checkpoint = Checkpoint(self.checkpoint_path(step))
+            checkpoint.verify()
+        except DamagedCheckpoint as damage:
+            self._set_aside(self.checkpoint_path(step), damage.reason)
+            return None
+        return checkpoint
 
     def _set_aside(self, path: Path, reason: str) -> None:
         suffixes = itertools.chain([".damaged"], (f".damaged.{number}" for number in itertools.count(2)))
@@ -103,4 +118,5 @@ class RunFolder:
     def prune(self, settings: CheckpointConfig, best: int | None) -> None:
         limit, keep_every = settings.save_total_limit, settings.keep_every
         for step in steps_to_remove(self.saved_steps(), best=best, limit=limit, keep_every=keep_every):
-            remove_folder(self.checkpoint_path(step))
+            if self.whole(step):
+                remove_folder(self.checkpoint_path(step))

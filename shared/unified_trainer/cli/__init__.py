@@ -8,6 +8,7 @@ import typer
 from unified_trainer.cli import demo, doctor, evaluate, export, generate, parity, train
 from unified_trainer.cli.allocator import keep_freed_memory
 from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.jobs import memory
 from unified_trainer.loggers.progress import console
 
 app = typer.Typer(
@@ -48,3 +49,9 @@ def main() -> None:
             f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue."
         )
         raise
+    except Exception as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        console.print(f"Error: Out of memory ({cause}). {memory.ADVICE}")
+        sys.exit(1)

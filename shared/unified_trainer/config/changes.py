@@ -19,6 +19,11 @@ def check_resume(saved: RunConfig, config: RunConfig) -> None:
         )
 
 
+def changes_that_need_a_step(saved: RunConfig, config: RunConfig) -> str:
+    """What a user may hope to see from a run that is over, but that only further steps would bring."""
+    return _changes(saved, config, lambda name: name.startswith(("evaluation.", "loggers", "wandb.")))
+
+
 def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """A branch may change all but what gives the saved tensors their meaning."""
 

@@ -60,6 +60,8 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
             return f"`model.type` is {family!r}, which this version lacks. {suggest(family, _FAMILIES)}"
         case "model_type":
             return f"`{name}` is {value}, but it is a section. Give it fields, as in `{name}.FIELD=VALUE`."
+        case "int_parsing_size":
+            return f"`{name}` is {value}, which is too large. Lower it."
         case _ if name == "version":
             return f"`version` is {value}, but this release reads version 1. Upgrade unified-trainer."
     wanted = dict.fromkeys(

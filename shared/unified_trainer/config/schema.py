@@ -8,10 +8,12 @@ from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator,
 from unified_trainer.config.section import (
     FREE,
     Count,
+    LossScale,
     NonNegative,
     Positive,
     Probability,
     Section,
+    Seed,
     Share,
     UserPath,
     Whole,
@@ -117,9 +119,9 @@ class TrainingConfig(Section):
     precision: Annotated[Precision, FREE] = "fp32"
     """`fp32` is true fp32, without TF32. `bf16` and `fp16` compute in that type, and keep the weights and
     the optimizer's state in fp32."""
-    loss_scale: Annotated[Positive | Literal["dynamic"] | None, FREE] = None
+    loss_scale: Annotated[LossScale | Literal["dynamic"] | None, FREE] = None
     """A fixed factor on the loss, or `dynamic`. Null is `dynamic` in fp16, and else no scaling."""
-    initial_loss_scale: Annotated[Positive, FREE] = 32768.0
+    initial_loss_scale: Annotated[LossScale, FREE] = 32768.0
     """Where a dynamic scale starts. A non-finite step halves it, down to 1."""
     loss_scale_growth_interval: Annotated[Count, FREE] = 2000
     """A dynamic scale doubles after this many finite steps in a row."""
@@ -140,6 +142,11 @@ class TrainingConfig(Section):
     def _check(self) -> Self:
         tuning = ("initial_loss_scale", "loss_scale_growth_interval")
         self._refuse_unused(*tuning, unless=self.dynamic_loss_scale, needs="`training.loss_scale: dynamic`")
+        if self.dynamic_loss_scale and not self.skip_non_finite:
+            problem = "is false, but a dynamic loss scale, as fp16 has by default, works by skipping steps."
+            raise refuse(
+                "skip_non_finite", f"{problem} Set it to true, or `training.loss_scale` to a number."
+            )
         return self
 
 
@@ -204,7 +211,7 @@ class RunConfig(Section):
     """`jax`, `torch`, `lightning` or `mlx`. `auto` keeps a run's own, or else picks the best installed."""
     output_dir: Annotated[UserPath, FREE]
     """The run folder. If it holds a run, `train` continues it."""
-    seed: Annotated[Whole, Field(lt=2**64)] = 42
+    seed: Seed = 42
     """Decides the initial weights, the order of the rows and the dropout masks."""
     data: DataConfig
     model: Annotated[
@@ -246,4 +253,12 @@ class RunConfig(Section):
             for name in self.evaluation.model_dump(exclude_defaults=True, exclude={"eval_steps"}):
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{name}", problem)
+        if self.evaluation.patience is not None and self.evaluation.eval_steps is None:
+            raise refuse(
+                "evaluation.patience", "has no effect without `evaluation.eval_steps`. Set that too."
+            )
+        for name in () if "wandb" in self.loggers else self.wandb.model_dump(exclude_defaults=True):
+            raise refuse(
+                f"wandb.{name}", "has no effect without `wandb` in `loggers`. Add that, or remove this."
+            )
         return self

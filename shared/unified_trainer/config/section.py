@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from unified_trainer.engine.update_rule import MAX_LOSS_SCALE
+
 FREE = "free on resume"
 """Marks a field, or a whole section, that may change when a run is continued. All others are fixed."""
 
@@ -37,10 +39,12 @@ def _expand_home(path: Path) -> Path:
         return path
 
 
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_bool)]
+Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_no_bool)]
+Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_bool)]
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
+LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
 Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(_expand_home)]

@@ -55,4 +55,4 @@ def evaluation_windows(text: Text, seq_len: int, path: Path, field: str) -> Wind
 
 
 def _windows(text: Text, start: int, end: int, seq_len: int) -> Windows:
-    return Windows(text.tokens[start:end], seq_len, identity=f"{text.sha256}[{start}:{end}]/{seq_len}")
+    return Windows(text.tokens[start:end], seq_len, f"{text.sha256}[{start}:{end}]/{seq_len}", text.check)

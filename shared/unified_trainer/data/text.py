@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.decoding import DecodedFile, is_encoding
 from unified_trainer.disk import sha256_of
-from unified_trainer.errors import InputError
+from unified_trainer.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class Text:
     tokens: NDArray[np.uint8]
     sha256: str
     """Of the tokens, so it is the same however the file was saved and wherever it lies."""
+    check: Callable[[], None] = lambda: None
+    """Call before reading tokens. Raises `RunError` if they are no longer those that were hashed."""
 
 
 def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> Text:
@@ -31,10 +34,33 @@ def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "d
     try:
         _check_file(path, field, raw=encoding == "raw", encoding_field=encoding_field)
         if encoding == "raw":
-            return Text(np.memmap(path, np.uint8, mode="r"), sha256_of(path))
+            return _map(path, sha256_of(path), field)
         return _open_decoded(path, encoding, field, encoding_field)
     except OSError as error:
         raise InputError(f"`{field}`: {path} cannot be read: {error.strerror}.") from None
+
+
+def _map(path: Path, sha256: str, field: str) -> Text:
+    """A mapping follows its file, and reading past a shortened file's end would kill the process."""
+    tokens, seen = np.memmap(path, np.uint8, mode="r"), path.stat()
+    whole_path = path.resolve()
+
+    def check() -> None:
+        nonlocal seen
+        try:
+            now = whole_path.stat()
+        except OSError:
+            return  # The mapping outlives a file that is removed or replaced.
+        if now.st_ino != seen.st_ino or (now.st_size, now.st_mtime_ns) == (seen.st_size, seen.st_mtime_ns):
+            return
+        if now.st_size < len(tokens) or hashlib.sha256(tokens.data).hexdigest() != sha256:
+            raise RunError(
+                f"`{field}`: {path} was changed while it was being read. Checkpoints are untouched. Restore "
+                "its text, then run the same command again."
+            )
+        seen = now
+
+    return Text(tokens, sha256, check)
 
 
 def _check_file(path: Path, field: str, *, raw: bool, encoding_field: str) -> None:
@@ -67,7 +93,7 @@ def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) ->
     if blank:
         raise InputError(f"`{field}`: {path} is empty but for white space. Name a file that holds text.")
     if not decoded.changes:
-        return Text(np.memmap(path, np.uint8, mode="r"), digest.hexdigest())
+        return _map(path, digest.hexdigest(), field)
     log.info("Reading %s: %s. `%s=raw` keeps its bytes.", path, ", ".join(decoded.changes), encoding_field)
     with tempfile.TemporaryFile() as clean:  # The mapping outlives the file, and nothing is left behind.
         clean.writelines(chunk.encode() for chunk in decoded)

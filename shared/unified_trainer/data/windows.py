@@ -1,6 +1,6 @@
 """A document cut into rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,12 +17,15 @@ class Windows:
     seq_len: int
     identity: str
     """Equal for two `Windows` only if their rows are."""
+    check: Callable[[], None] = lambda: None
+    """Raises if the tokens have changed."""
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.seq_len)
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
         """The given rows, filled up to `size` with rows that have no targets."""
+        self.check()
         input_ids = np.zeros((size, self.seq_len), np.int32)
         labels = np.full((size, self.seq_len), NO_TARGET, np.int32)
         for index, start in enumerate((rows * self.seq_len).tolist()):

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+MAX_LOSS_SCALE = 2.0**64
+"""Far beyond what is useful, and well inside fp32."""
+
 Scalar = Any
 """A Python number, or an array of any framework that holds one. `float()` waits for it."""
 
@@ -57,6 +60,7 @@ class UpdateRule:
         scale, streak = counters.loss_scale, counters.streak
         if self.growth_interval is not None:
             grow = finite & (streak + 1 >= self.growth_interval)
-            scale = xp.where(finite, xp.where(grow, scale * 2, scale), xp.clip(scale / 2, 1.0, None))
+            doubled, halved = xp.clip(scale * 2, None, MAX_LOSS_SCALE), xp.clip(scale / 2, 1.0, None)
+            scale = xp.where(finite, xp.where(grow, doubled, scale), halved)
             streak = xp.where(finite & ~grow, streak + 1, 0)
         return Verdict(loss, norm, apply, divisor, Counters(counters.updates + apply, scale, streak))

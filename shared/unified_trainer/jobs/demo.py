@@ -1,5 +1,6 @@
 """A small run on text that every Python ships."""
 
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from unified_trainer.config.files import parse_config
@@ -10,10 +11,11 @@ from unified_trainer.errors import InputError
 
 PROMPT = "The "
 _TEXT = "python-reference.txt"
+_UNSET = "<the demo's own text>"
 _SETTINGS = {
     "output_dir": "runs/demo",
     "model": {"layers": 2, "width": 96, "heads": 3},
-    "data": {"train": _TEXT, "validation_fraction": 0.02, "seq_len": 64},
+    "data": {"train": _UNSET, "validation_fraction": 0.02, "seq_len": 64},
     "optimizer": {"learning_rate": 5e-3},
     "training": {"max_steps": 600, "log_interval": 50},
     "evaluation": {"eval_steps": 200},
@@ -24,7 +26,7 @@ _SETTINGS = {
 def prepare_demo(overrides: list[str]) -> RunConfig:
     """The demo's config. Unless `data.train` is overridden, its text is put into the run folder."""
     config = parse_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
-    if any(override.startswith("data.train=") for override in overrides):
+    if config.data.train != Path(_UNSET):
         return config
     path = config.output_dir / _TEXT
     if not path.exists():

@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import open_model
 from unified_trainer.checkpoint.manifest import MANIFEST, Parent
+from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import ORDER_VERSION, Position
@@ -74,10 +76,15 @@ class Start:
         ):
             raise InputError(
                 f"{self.source.path} was saved with `checkpoint.save_optimizer_state: false`, so no run can "
-                "go on from it. It can still be evaluated and exported. To start afresh, choose a new "
-                "`output_dir`."
+                "go on from it. It can still be evaluated and exported. Choose a new `output_dir`, and "
+                "start afresh or name an earlier checkpoint with that state in `checkpoint.branch_from`."
             )
         optimizer, length = config.optimizer, self.schedule.length
+        if optimizer.decay_steps and optimizer.decay_steps > length - optimizer.warmup_steps:
+            raise InputError(
+                f"`optimizer.decay_steps` is {optimizer.decay_steps}, but after a warm-up of "
+                f"{optimizer.warmup_steps} the schedule ends at step {length}. Lower it, or lengthen the run."
+            )
         if self.last_step > length and optimizer.schedule != "constant" and not optimizer.min_learning_rate:
             raise InputError(
                 f"The run would go on to step {self.last_step}, but its rate is zero after step {length}, "
@@ -93,6 +100,9 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
     saved = checkpoint.manifest
+    if _names_the_parent(config.checkpoint.branch_from, saved.parent):
+        as_first_named = {"branch_from": saved.config.checkpoint.branch_from}
+        config = config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update=as_first_named)})
     check_resume(saved.config, config)
     source = saved.data.sources["train"]
     position = Position(source.epoch, source.row)
@@ -109,12 +119,7 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
             f"The next batch is not the one that {checkpoint.path} expects: it was written with another data "
             f"order. Continue with the release that wrote it, or {BRANCH_ADVICE}."
         )
-    best = _no_best_yet(config, data)
-    if saved.loop.best and (best is None or best.measures_like(saved.loop.best)):
-        best = saved.loop.best  # Also without validation data, so that retention goes on sparing it.
-    elif saved.loop.best:
-        log.warning("The validation data or metric has changed, so the best model and patience start anew.")
-    state = LoopState(saved.step, position, best)
+    state = LoopState(saved.step, position, _best_so_far(config, data, checkpoint))
     return _start(config, data, state, checkpoint, saved.parent, saved.config.optimizer.schedule_steps)
 
 
@@ -139,6 +144,28 @@ def branch(config: RunConfig, data: RunData) -> Start:
         path=str(checkpoint.path), step=saved.step, manifest_sha256=sha256_of(checkpoint.path / MANIFEST)
     )
     return _start(config, data, state, checkpoint, parent)
+
+
+def _names_the_parent(path: Path | None, parent: Parent | None) -> bool:
+    if path is None or parent is None:
+        return False
+    manifests = (path / MANIFEST, path / f"checkpoint-{parent.step}" / MANIFEST)
+    return any(file.is_file() and sha256_of(file) == parent.manifest_sha256 for file in manifests)
+
+
+def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Best | None:
+    saved, none_yet = checkpoint.manifest.loop.best, _no_best_yet(config, data)
+    if saved is None:
+        return none_yet
+    if none_yet and not none_yet.measures_like(saved):
+        log.warning("The validation data or metric has changed, so the best model and patience start anew.")
+        return none_yet
+    if saved.step is not None and saved.step != checkpoint.manifest.step:
+        lost = RunFolder(config.output_dir).whole(saved.step) is None
+        if lost and config.evaluation.load_best_model_at_end:
+            log.warning("The best checkpoint is lost, so the best model and patience start anew.")
+            return none_yet
+    return saved  # Also without validation data, so that retention goes on sparing it.
 
 
 def _no_best_yet(config: RunConfig, data: RunData) -> Best | None:

@@ -1,20 +1,24 @@
 """Starts or continues the run that a config describes."""
 
+import errno
 import logging
 import math
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unified_trainer.backends import Backend, choose_backend, find_backend
 from unified_trainer.checkpoint.locate import open_model
 from unified_trainer.checkpoint.saver import CheckpointSaver
 from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import InputError, Interrupted
+from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.jobs.memory import check_fits_in_memory, parameter_count
 from unified_trainer.jobs.start import Start, branch, resume, start_afresh
 from unified_trainer.loggers.opening import check_loggers, open_loggers
 from unified_trainer.loggers.progress import ProgressLogger
@@ -46,13 +50,14 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
     standard error. Raises `InputError` before the first step if the config or the data is bad,
-    `RunError` if a save fails, and `Interrupted` after saving on SIGTERM or Ctrl-C.
+    `RunError` if a write fails or no step was finite, and `Interrupted` after saving on SIGTERM or Ctrl-C.
     """
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     if stop_at is not None and stop_at < 1:
         raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
     config = parse_config(config.model_dump(warnings=False), "The config")  # `model_copy` checks nothing.
+    check_fits_in_memory(config)
     data = open_data(config)
     if config.backend != "auto":
         find_backend(config.backend)  # Before the folder is made
@@ -67,11 +72,29 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
             backend = choose_backend(config.backend, start.source.manifest.backend if start.source else None)
             optimizer = config.optimizer.model_copy(update={"schedule_steps": start.schedule.length})
             config = config.model_copy(update={"backend": backend.name, "optimizer": optimizer})
-            state = _run(config, backend, data, start, start.plan(config, stop_at), progress)
+            with _naming_failed_writes(folder.path):
+                state = _run(config, backend, data, start, start.plan(config, stop_at), progress)
         else:
+            assert own is not None
+            state = replace(state, best=own.manifest.loop.best)
             log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
+            if changes := changes_that_need_a_step(own.manifest.config, config):
+                log.warning("Without a further step, this has no effect: %s.", changes)
             folder.prune(config.checkpoint, state.best.step if state.best else None)
         return _result(config, plan, state)
+
+
+@contextmanager
+def _naming_failed_writes(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            raise
+        raise RunError(
+            f"Could not write {error.filename or f'the metrics in {folder}'}: {error.strerror}. Checkpoints "
+            "are untouched. Free some space or repair the disk, then run the same command again."
+        ) from error
 
 
 def _start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
@@ -119,15 +142,19 @@ def _run(
         ).run()
     if request.signal_number is not None:
         raise Interrupted(request.signal_number, state.step)
+    if state.step == plan.last_step and not engine.read_counters().updates:
+        raise RunError(
+            f"The run has learned nothing: the loss or the gradient was not finite at all {state.step} "
+            "steps. Lower `training.loss_scale`, or set `training.precision` to bf16 or fp32."
+        )
     return state
 
 
 def _announce(config: RunConfig, data: RunData, start: Start, environment: dict[str, str]) -> None:
-    size = sum(math.prod(parameter.shape) for parameter in config.model.parameters())
     log.info(
         "Training %s with %s parameters in %s on %s (%s).",
         config.model.type,
-        f"{size:,}",
+        f"{parameter_count(config.model):,}",
         config.training.precision,
         config.backend,
         ", ".join(f"{name}: {value}" for name, value in environment.items()),
@@ -141,6 +168,8 @@ def _announce(config: RunConfig, data: RunData, start: Start, environment: dict[
         log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
     if config.optimizer.warmup_steps > start.last_step:
         log.warning("`optimizer.warmup_steps` outlasts the run, so the rate never reaches its peak.")
+    if config.optimizer.schedule == "constant" and start.schedule.length < start.last_step:
+        log.info("The rate is constant, so `optimizer.schedule_steps` ends no decay.")
     if not config.checkpoint.save_optimizer_state:
         log.warning("With `checkpoint.save_optimizer_state: false`, this run cannot go on once it stops.")
 

@@ -32,7 +32,8 @@ class ProgressLogger(Logger):
             console.print(f"{step}  eval loss {row['eval_loss']:.4f}")
             return
         rate = row["tokens_per_second"]
-        left = timedelta(seconds=round((self._end - row["step"]) * self._tokens_per_step / max(rate, 0.1)))
+        seconds = (self._end - row["step"]) * self._tokens_per_step / max(rate, 0.1)
+        left = timedelta(seconds=round(seconds)) if seconds < 1e9 else "years"
         text = f"loss {row['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
         if self._live:
             self._bar.update(self._task, description=text)

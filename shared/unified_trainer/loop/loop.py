@@ -1,6 +1,7 @@
 """The loop orders the work around each step. An engine drives it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -170,6 +171,8 @@ class Loop:
         )
         if skipped > self._skipped and self._ranks.rank == 0:
             log.warning("Skipped %d more non-finite steps by step %d.", skipped - self._skipped, step.number)
+        elif not math.isfinite(loss) and self._ranks.rank == 0:
+            log.warning("The loss of step %d is not finite, and the step was not skipped.", step.number)
         self._skipped, self._tokens, self._since = skipped, 0.0, now
 
     def _record_evaluation(self, scores: Mapping[str, float]) -> None:
