@@ -92,7 +92,9 @@ def package(session: nox.Session) -> None:
         [wheel] = Path(scratch).glob("*.whl")
         sources = [wheel.as_uri()]
         if shutil.which("git") and (ROOT / ".git").exists():
-            sources.append(f"git+{ROOT.as_uri()}")
+            sources.append(
+                f"git+{ROOT.as_uri()}".replace("///", "//localhost/", 1)
+            )  # Older pips need a host.
         else:
             session.warn("Not trying a git URL: that needs git and a clone.")
         with session.chdir(scratch):
