@@ -17,9 +17,9 @@ _SETTINGS = {
     "model": {"layers": 2, "width": 96, "heads": 3},
     "data": {"train": _UNSET, "validation_fraction": 0.02, "seq_len": 64},
     "optimizer": {"learning_rate": 5e-3},
-    "training": {"max_steps": 600, "log_interval": 50},
-    "evaluation": {"eval_steps": 200},
-    "checkpoint": {"save_steps": 200, "save_total_limit": 2},
+    "training": {"max_steps": 1200, "log_interval": 100},
+    "evaluation": {"eval_steps": 400},
+    "checkpoint": {"save_steps": 400, "save_total_limit": 2},
 }
 
 
