@@ -7,7 +7,7 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint, save_tensors
 from unified_trainer.engine.protocol import Array
-from unified_trainer.models import GPT2Config, LlamaConfig, ModelConfig
+from unified_trainer.models import GPT2Config, LlamaConfig
 
 # Transformers keeps these matrices of GPT-2 in `Conv1D` modules, as [in, out].
 _CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
@@ -15,14 +15,16 @@ _CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 
 def write_folder(folder: Path, checkpoint: Checkpoint, weights: Mapping[str, Array]) -> None:
     dtype = next(iter(weights.values())).dtype.name
-    config = transformers_config(checkpoint.manifest.config.model) | {"dtype": dtype}
+    model = checkpoint.manifest.config.model
+    assert model.type != "rwkv7"
+    config = transformers_config(model) | {"dtype": dtype}
     for name, text in {"config.json": json.dumps(config, indent=2), **checkpoint.tokenizer_files()}.items():
         (folder / name).write_text(text, encoding="utf-8")
     tensors = {name: tensor.T if name.endswith(_CONV1D) else tensor for name, tensor in weights.items()}
     save_tensors(folder / "model.safetensors", tensors)
 
 
-def transformers_config(model: ModelConfig) -> dict[str, Any]:
+def transformers_config(model: LlamaConfig | GPT2Config) -> dict[str, Any]:
     common = {
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": model.tie_embeddings,

@@ -14,3 +14,7 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> JaxLanguageEngine:
 
 def describe() -> dict[str, str]:
     return {"jax": jax.__version__, "flax": flax.__version__, "device": jax.devices()[0].device_kind}
+
+
+def describe_kernels() -> dict[str, str]:
+    return {"WKV7": "the chunked form"}

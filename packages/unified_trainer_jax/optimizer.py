@@ -21,7 +21,7 @@ def _transformation(recipe: Recipe, group: ParameterGroup, rate: Any) -> optax.G
         parts = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
     else:
         parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
-    return optax.chain(*parts, optax.scale_by_learning_rate(rate))
+    return optax.chain(*parts, optax.scale_by_learning_rate(rate * group.rate_factor))
 
 
 def _of(group: ParameterGroup, tensors: Tensors) -> Tensors:

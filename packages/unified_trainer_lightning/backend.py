@@ -23,3 +23,7 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> LightningLanguageEngine:
 
 def describe() -> dict[str, str]:
     return {"lightning": lightning.__version__, **torch_backend.describe()}
+
+
+def describe_kernels() -> dict[str, str]:
+    return torch_backend.describe_kernels()

@@ -35,3 +35,7 @@ def describe() -> dict[str, str]:
     blas = f"{_BLAS.name}, which is slow. {_BLAS.advice}" if _BLAS.advice else _BLAS.name
     fusion = "on" if shutil.which("g++") else "off, since `mx.compile` needs g++ for it on a CPU"
     return {"mlx": version("mlx"), "device": "cpu", "BLAS": blas, "fusion": fusion}
+
+
+def describe_kernels() -> dict[str, str]:
+    return {"WKV7": "the chunked form"}

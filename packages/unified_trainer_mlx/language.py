@@ -1,6 +1,7 @@
 """The engine for the built-in language models."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,12 +11,12 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_mlx.engine import MlxEngine, on_device, to_host
 from unified_trainer_mlx.models import build_model
-from unified_trainer_mlx.models.decoder import Decoder, LayerCache
+from unified_trainer_mlx.models.base import LanguageModel
 
 _DTYPES = {"fp32": mx.float32, "bf16": mx.bfloat16, "fp16": mx.float16}
 
 
-def next_token_loss(model: Decoder, batch: Mapping[str, mx.array]) -> tuple[mx.array, mx.array]:
+def next_token_loss(model: LanguageModel, batch: Mapping[str, mx.array]) -> tuple[mx.array, mx.array]:
     logits, counts = model(batch).astype(mx.float32), mx.not_equal(batch["labels"], NO_TARGET)
     losses = nn.losses.cross_entropy(logits, mx.where(counts, batch["labels"], 0))
     targets = counts.sum()
@@ -30,9 +31,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         with self._module(self._tensors[WEIGHTS]) as model:
             return [to_host(output) for output in model.stages(on_device(batch))]
 
-    def logits(
-        self, input_ids: Array, cache: list[LayerCache] | None = None
-    ) -> tuple[Array, list[LayerCache]]:
+    def logits(self, input_ids: Array, cache: list[Any] | None = None) -> tuple[Array, list[Any]]:
         with self._module(self._tensors[WEIGHTS]) as model:
-            cache = cache or [LayerCache() for _ in model.blocks]
+            cache = cache or model.new_cache()
             return to_host(model({"input_ids": mx.array(input_ids)}, cache)), cache

@@ -31,7 +31,7 @@ def update(
     new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
     for group in recipe.groups:
         optimizer = _optimizer(recipe, group)
-        optimizer.state.update(step=updates, learning_rate=rate)
+        optimizer.state.update(step=updates, learning_rate=rate * group.rate_factor)
         for name in group.names:
             optimizer.state[name] = {_SLOT_KEYS[slot]: tensors[name] for slot, tensors in slots.items()}
         new_weights |= optimizer.apply_gradients({name: gradients[name] for name in group.names}, weights)

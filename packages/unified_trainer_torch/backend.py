@@ -5,8 +5,9 @@ import torch
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
-from unified_trainer_torch.device import best_device
+from unified_trainer_torch.device import DTYPES, best_device
 from unified_trainer_torch.language import TorchLanguageEngine
+from unified_trainer_torch.rwkv.paths import choose
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
@@ -21,3 +22,8 @@ def describe() -> dict[str, str]:
     if device.type == "cpu":
         facts |= {"threads": str(torch.get_num_threads()), "fp32 products": describe_cpu_matmul()}
     return facts
+
+
+def describe_kernels() -> dict[str, str]:
+    """For the official head size."""
+    return {f"WKV7 in {name}": str(choose(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -22,7 +23,22 @@ _NATIVE_ON_CPU = {
 }
 
 
+_only_cpu = ContextVar("only_cpu", default=False)
+
+
+@contextmanager
+def only_cpu() -> Iterator[None]:
+    """Engines that are built within this stay on the CPU."""
+    token = _only_cpu.set(True)
+    try:
+        yield
+    finally:
+        _only_cpu.reset(token)
+
+
 def best_device() -> torch.device:
+    if _only_cpu.get():
+        return torch.device("cpu")
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")

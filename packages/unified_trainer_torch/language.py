@@ -1,6 +1,7 @@
 """The engine for the built-in language models."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,8 +11,8 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_torch.device import best_device, to_device, to_host
 from unified_trainer_torch.engine import TorchEngine
+from unified_trainer_torch.language_model import LanguageModel
 from unified_trainer_torch.models import build_model
-from unified_trainer_torch.models.decoder import Decoder, LayerCache
 
 
 def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -22,7 +23,7 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tens
 
 
 class TorchLanguageEngine(TorchEngine, LanguageEngine):
-    model: Decoder
+    model: LanguageModel
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         super().__init__(build_model(config, best_device()), next_token_loss, recipe)
@@ -31,9 +32,7 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         with self._inferring():
             return [to_host(output) for output in self.model.stages(self._on_device(batch))]
 
-    def logits(
-        self, input_ids: Array, cache: list[LayerCache] | None = None
-    ) -> tuple[Array, list[LayerCache]]:
-        cache = cache or [LayerCache() for _ in self.model.blocks]
+    def logits(self, input_ids: Array, cache: list[Any] | None = None) -> tuple[Array, list[Any]]:
+        cache = cache or self.model.new_cache()
         with self._inferring():
             return to_host(self.model({"input_ids": to_device(input_ids, self.device)}, cache)), cache

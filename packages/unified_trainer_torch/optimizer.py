@@ -13,7 +13,11 @@ def build_optimizer(parameters: Mapping[str, nn.Parameter], recipe: Recipe) -> t
     """With its state already allocated, so that a checkpoint can be written into it."""
     settings = recipe.optimizer
     groups = [
-        {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
+        {
+            "params": [parameters[name] for name in group.names],
+            "weight_decay": group.weight_decay,
+            "rate_factor": group.rate_factor,
+        }
         for group in recipe.groups
     ]
     optimizer: torch.optim.Optimizer
@@ -40,7 +44,7 @@ def prepare_update(
 ) -> bool:
     """Set up the next `optimizer.step()`. False means that it must not be called."""
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate
+        group["lr"] = learning_rate * group["rate_factor"]
     if verdict.divisor.device.type == "mps":
         # Metal's fused kernels have long ignored the two attributes below, so there the host decides.
         torch._foreach_div_(gradients, verdict.divisor)

@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is private to the project.
 """
 
-from unified_trainer.checkpoint.locate import load_weights
+from unified_trainer.checkpoint.saved_model import load_weights
 from unified_trainer.config.files import load_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.errors import InputError, Interrupted, RunError

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
@@ -24,6 +24,9 @@ class BackendModule(Protocol):
 
     def describe(self) -> dict[str, str]:
         """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
+
+    def describe_kernels(self) -> dict[str, str]:
+        """More for `doctor` alone, since finding it out may build them."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +92,13 @@ def choose_backend(name: str, own: str | None = None) -> Backend:
     reason = f"The run's own backend, {own}, is not installed. " if own else ""
     log.info("%sChose the backend %s (installed: %s).", reason, best.name, ", ".join(installed))
     return best
+
+
+def torch_part(name: str, purpose: str) -> Any:
+    """A module that the torch package offers whichever backend trains. `purpose` starts the error."""
+    try:
+        return entry_points(group="unified_trainer.torch_parts")[name].load()
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the torch extra ({error}). Run {install_command('torch')}."
+        ) from error

@@ -29,14 +29,25 @@ def scratch_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_whole(path: Path, text: str) -> None:
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield an empty file to fill, and give it the name `path` once all of it is on the disk."""
     scratch = scratch_path(path)
     try:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(b"")
+        mode = scratch.stat().st_mode
+        yield scratch
+        if scratch.stat().st_mode & 0o066 != mode & 0o066:  # safetensors makes its files private.
+            scratch.chmod(mode)
         sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    with whole_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
 
 
 @contextmanager

@@ -10,6 +10,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from unified_trainer.models.decoder import DecoderConfig
+from unified_trainer_jax.models.base import LanguageModel
+
 
 @jax.tree_util.register_dataclass
 @dataclass
@@ -50,24 +53,15 @@ def _attention_kernel(q: Array) -> Literal["cudnn", "xla"]:
     return "cudnn" if fits and float(device.compute_capability) >= 8 else "xla"
 
 
-class Linear(nnx.Linear):
-    """Multiplies plain matrices. XLA transposes whole activations for the gradient of a batched product."""
-
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        return super().__call__(inputs.reshape(-1, self.in_features)).reshape(*inputs.shape[:-1], -1)
-
-
-def drop(dropout: nnx.Dropout, x: Array, rngs: nnx.Rngs | None) -> Array:
-    return dropout(x, deterministic=rngs is None, rngs=rngs)
-
-
 def tied_head(x: Array, embedding: nnx.Embed, dtype: Any) -> Array:
     logits = x.reshape(-1, x.shape[-1]).astype(dtype) @ embedding.embedding[...].astype(dtype).T
     return logits.reshape(*x.shape[:-1], -1)
 
 
-class Decoder(nnx.Module):
+class Decoder(LanguageModel):
     """A block is called as `block(x, place, mask, cache, rngs)`, where `place` is what `embed` gave."""
+
+    config: DecoderConfig
 
     @property
     def blocks(self) -> Iterable[Any]:
@@ -100,10 +94,5 @@ class Decoder(nnx.Module):
             yield x
         yield self.head(x)
 
-    def __call__(
-        self,
-        batch: Mapping[str, Any],
-        cache: Sequence[LayerCache] | None = None,
-        rngs: nnx.Rngs | None = None,
-    ) -> Array:
-        return list(self.stages(batch, cache, rngs))[-1]
+    def new_cache(self) -> list[LayerCache]:
+        return [LayerCache(self.config.context_length) for _ in self.blocks]

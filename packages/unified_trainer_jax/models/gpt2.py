@@ -6,7 +6,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, Linear, attend, drop, tied_head
+from unified_trainer_jax.models.base import Linear, drop
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, tied_head
 
 
 def _norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -58,6 +59,8 @@ class Body(nnx.Module):
 
 
 class GPT2(Decoder):
+    config: GPT2Config
+
     def __init__(self, config: GPT2Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
         self.dtype = dtype

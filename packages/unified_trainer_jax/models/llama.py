@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import LlamaConfig
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, Linear, attend, drop, tied_head
+from unified_trainer_jax.models.base import Linear, drop
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, tied_head
 
 Rotation = tuple[Array, Array]
 """Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
@@ -85,6 +86,8 @@ class Body(nnx.Module):
 
 
 class Llama(Decoder):
+    config: LlamaConfig
+
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
         self.dtype = dtype

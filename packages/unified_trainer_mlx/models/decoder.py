@@ -5,29 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+
+from unified_trainer_mlx.models.base import LanguageModel
 
 Mask = mx.array | str
 """An array of what each token may see, or "causal"."""
 
 Positions = mx.array | int
 """Each token's position, or that of the first if they are consecutive."""
-
-
-def project(x: mx.array, weight: mx.array, dtype: mx.Dtype) -> mx.array:
-    return x.astype(dtype) @ weight.astype(dtype).T
-
-
-class Linear(nn.Linear):
-    """Keeps its weights in fp32 and computes in `dtype`."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: mx.Dtype, *, bias: bool) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.dtype = dtype
-
-    def __call__(self, x: mx.array) -> mx.array:
-        y = project(x, self.weight, self.dtype)
-        return y + self.bias.astype(self.dtype) if "bias" in self else y
 
 
 @dataclass
@@ -60,7 +45,7 @@ def attend(q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: LayerCache 
     return mixed.swapaxes(1, 2).flatten(2)
 
 
-class Decoder(nn.Module):
+class Decoder(LanguageModel):
     """A block is called as `block(x, positions, mask, cache)`."""
 
     @property
@@ -89,5 +74,5 @@ class Decoder(nn.Module):
             yield x
         yield self.head(x)
 
-    def __call__(self, batch: Mapping[str, mx.array], cache: Sequence[LayerCache] | None = None) -> mx.array:
-        return list(self.stages(batch, cache))[-1]
+    def new_cache(self) -> list[LayerCache]:
+        return [LayerCache() for _ in self.blocks]

@@ -4,16 +4,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_mlx.models.decoder import (
-    Decoder,
-    LayerCache,
-    Linear,
-    Mask,
-    Positions,
-    attend,
-    project,
-    split_heads,
-)
+from unified_trainer_mlx.models.base import Linear, project
+from unified_trainer_mlx.models.decoder import Decoder, LayerCache, Mask, Positions, attend, split_heads
 
 
 class Attention(nn.Module):

@@ -1,6 +1,5 @@
 """What decoder-only transformers share: the order of their stages, masks, attention and its cache."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from unified_trainer_torch.language_model import LanguageModel
 
 
 @dataclass
@@ -44,7 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: LayerCac
     return mixed.transpose(1, 2).flatten(2)
 
 
-class Decoder(nn.Module):
+class Decoder(LanguageModel):
     """A block is called as `block(x, place, mask, cache)`, where `place` is what `embed` gave."""
 
     @property
@@ -76,5 +77,5 @@ class Decoder(nn.Module):
             yield x
         yield self.head(x)
 
-    def forward(self, batch: Mapping[str, Tensor], cache: Sequence[LayerCache] | None = None) -> Tensor:
-        return deque(self.stages(batch, cache), maxlen=1).pop()
+    def new_cache(self) -> list[LayerCache]:
+        return [LayerCache() for _ in self.blocks]

@@ -52,9 +52,10 @@ def _write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str
     }
 
 
-def save_tensors(path: Path, arrays: Mapping[str, Array]) -> None:
+def save_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> None:
     # safetensors stores an array's memory as it lies, whatever its strides say.
-    save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, {"format": "pt"})
+    laid_out = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    save_file(laid_out, path, {"format": "pt", **metadata})
 
 
 class Checkpoint:

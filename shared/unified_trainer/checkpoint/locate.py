@@ -1,17 +1,15 @@
-"""Opens the MODEL that a user names: a run or one of its checkpoints. Nothing here writes."""
+"""Finds the checkpoint that a user means by a run or a checkpoint. Nothing here writes."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.checkpoint.store import CONFIG, RunFolder
-from unified_trainer.engine.protocol import EMA, WEIGHTS, Array
 from unified_trainer.errors import InputError
 
 
-def open_model(model: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, or a run's newest one, or its best one if it set `load_best_model_at_end`."""
     path = Path(model)
     if not path.is_dir():
@@ -34,21 +32,3 @@ def open_model(model: str | os.PathLike[str]) -> Checkpoint:
             f"another, such as {newest.path}."
         )
     return Checkpoint(run.checkpoint_path(best.step))
-
-
-def weights_of(checkpoint: Checkpoint, *, ema: bool) -> Iterator[tuple[str, Array]]:
-    if ema and EMA not in checkpoint.manifest.tensors:
-        raise InputError(
-            f"{checkpoint.path} has no averaged weights, because its run did not set `training.ema_decay`. "
-            "Leave out `--ema`."
-        )
-    return checkpoint.tensors(EMA if ema else WEIGHTS)
-
-
-def load_weights(model: str | os.PathLike[str], *, ema: bool = False) -> dict[str, Array]:
-    """The weights of a run or checkpoint as NumPy arrays, by Transformers' names, in torch's layouts.
-
-    A run gives its newest checkpoint, or its best if it set `load_best_model_at_end`. `ema` picks the
-    averaged weights. A tied head has no entry of its own.
-    """
-    return dict(weights_of(open_model(model), ema=ema))

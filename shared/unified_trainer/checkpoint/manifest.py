@@ -117,7 +117,8 @@ def read_manifest(folder: Path) -> Manifest:
     del body["format_version"]
     # The file is as it was written, so what fails from here on is not damage.
     try:
-        return Manifest.model_validate(body | {"config": parse_config(body.get("config"), str(path))})
+        config = parse_config(body.get("config"), str(path), resolved=True)
+        return Manifest.model_validate(body | {"config": config})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path}: this release cannot read `{field}`. Upgrade unified-trainer.") from None

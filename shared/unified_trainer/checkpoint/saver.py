@@ -9,9 +9,8 @@ from unified_trainer.checkpoint.folder import TensorGroups, write_checkpoint
 from unified_trainer.checkpoint.manifest import DataPosition, LoopRecord, Parent, RunState, SourcePosition
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.feed import ShuffledFeed
 from unified_trainer.data.order import ORDER_VERSION
-from unified_trainer.data.tokenizer import byte_tokenizer_files
+from unified_trainer.data.sources import RunData
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import RunError
@@ -24,12 +23,13 @@ class CheckpointSaver:
     """The loop's `Saver`. One save is under way at a time; `close` waits for it."""
 
     def __init__(
-        self, config: RunConfig, feed: ShuffledFeed, environment: dict[str, str], parent: Parent | None
+        self, config: RunConfig, data: RunData, environment: dict[str, str], parent: Parent | None
     ) -> None:
         self._config = config
         self._folder = RunFolder(config.output_dir)
         self._recipe = Recipe.for_run(config)
-        self._feed = feed
+        self._feed = data.feed
+        self._tokenizer_files = data.tokenizer.files(config.model.context_length)
         self._environment = environment
         self._parent = parent
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="save")
@@ -81,7 +81,7 @@ class CheckpointSaver:
     def _commit(self, state: RunState, groups: TensorGroups) -> None:
         path = self._folder.checkpoint_path(state.step)
         try:
-            write_checkpoint(path, state, groups, byte_tokenizer_files(self._config.model.context_length))
+            write_checkpoint(path, state, groups, self._tokenizer_files)
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"Could not save {path}: {error}. Earlier checkpoints are untouched. Free some space or "

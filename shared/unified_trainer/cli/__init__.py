@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from unified_trainer.cli import demo, doctor, evaluate, export, generate, parity, train
+from unified_trainer.cli import compress, decompress, demo, doctor, evaluate, export, generate, parity, train
 from unified_trainer.cli.allocator import keep_freed_memory
 from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.jobs import memory
@@ -25,6 +25,8 @@ app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
 app.command("parity")(parity.command)
 app.command("export")(export.command)
+app.command("compress")(compress.command)
+app.command("decompress")(decompress.command)
 app.command("doctor")(doctor.command)
 
 

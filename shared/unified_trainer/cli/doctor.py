@@ -7,13 +7,18 @@ from unified_trainer.errors import install_command
 
 
 def command() -> None:
-    """Show the backends, devices and matrix products in use, and how to add what is missing."""
+    """Show the backends, devices and kernels in use, and how to add what is missing."""
     system = platform.platform()
     print(f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()} on {system}")
     for name, backend in all_backends().items():
         print(f"\n{name}: {_report(backend)}")
     print()
-    for module, extra in (("transformers", "hf"), ("tensorboard", "tensorboard"), ("wandb", "wandb")):
+    for module, extra in (
+        ("transformers", "hf"),
+        ("tensorboard", "tensorboard"),
+        ("wandb", "wandb"),
+        ("rwkv", "rwkv"),
+    ):
         print(
             f"{module}: "
             + ("installed" if find_spec(module) else f"not installed. Run {install_command(extra)}.")
@@ -26,7 +31,7 @@ def _report(backend: Backend) -> str:
     if backend.missing():
         return f"not installed. Run {install_command(backend.name)}."
     try:
-        facts = backend.load().describe()
+        facts = backend.load().describe() | backend.load().describe_kernels()
     except Exception as error:  # A framework with a broken driver can raise anything.
         return f"broken. {error}"
     return "ready" + "".join(f"\n  {name}: {value}" for name, value in facts.items())

@@ -9,8 +9,10 @@ from unified_trainer.jobs.export import export
 
 def command(
     model: Model,
-    out: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
-    format: Annotated[str, Option(help="hf: what Transformers' from_pretrained loads.")] = "hf",
+    out: Annotated[
+        Path, Argument(metavar="OUT", help="A new folder, or for rwkv a new .pth or .safetensors file.")
+    ],
+    format: Annotated[str, Option(help="hf, for Transformers' from_pretrained, or rwkv.")] = "hf",
     dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
     ema: Ema = False,
 ) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from unified_trainer.config.fields import flatten, leaves
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.section import Section
 from unified_trainer.errors import InputError
+from unified_trainer.models import ModelConfig
 
 BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
-_FREE_IN_A_BRANCH = ("model.dropout", "model.context_length", "model.rope_theta")
+_FREE_IN_A_BRANCH = ("model.dropout", "model.context_length", "model.rope_theta", "model.pretrained")
 
 
 def check_resume(saved: RunConfig, config: RunConfig) -> None:
@@ -40,8 +42,20 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
         )
 
 
-def _changes(old: RunConfig, new: RunConfig, is_fixed: Callable[[str], bool]) -> str:
-    before, after = (flatten(config.model_dump(mode="json")) for config in (old, new))
+def check_pretrained(saved: ModelConfig, model: ModelConfig) -> None:
+    """Settings that give no tensor its shape may differ, but for the heads, which give it its meaning."""
+    if saved.parameters() != model.parameters() or saved.head_size != model.head_size:
+        changes = _changes(
+            saved, model, lambda name: name not in ("model.pretrained", "model.dropout"), "model."
+        )
+        raise InputError(
+            f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. Remove these "
+            "fields: they follow from it."
+        )
+
+
+def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix: str = "") -> str:
+    before, after = (flatten(config.model_dump(mode="json"), prefix) for config in (old, new))
     return "; ".join(
         f"`{name}` was {_show(before[name])} and is now {_show(value)}"
         for name, value in after.items()

@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides
-from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.schema import RESOLVED, RunConfig
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError
 
@@ -30,9 +30,9 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     return parse_config(apply_overrides(_read(Path(path)), overrides), source)
 
 
-def parse_config(values: dict[str, Any], source: str) -> RunConfig:
+def parse_config(values: dict[str, Any], source: str, *, resolved: bool = False) -> RunConfig:
     try:
-        return RunConfig.model_validate(values)
+        return RunConfig.model_validate(values, context=RESOLVED if resolved else None)
     except ValidationError as error:
         raise InputError(explain(error, source)) from None
 

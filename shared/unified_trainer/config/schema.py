@@ -1,6 +1,7 @@
 """Every field of a run's config: its type, default, meaning and checks. Models are in `models/`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
@@ -17,13 +18,20 @@ from unified_trainer.config.section import (
     Share,
     UserPath,
     Whole,
+    as_user_path,
     refuse,
 )
 from unified_trainer.decoding import is_encoding
-from unified_trainer.models import GPT2Config, LlamaConfig, ModelConfig
+from unified_trainer.models import GPT2Config, LlamaConfig, ModelConfig, RWKV7Config
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Period = Count | Literal["epoch"] | None
+
+TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
+"""The vocabularies that suit each tokenizer. A new model gets the largest."""
+
+RESOLVED = "resolved"
+"""The validation context of a config that was checked before, so that no file is opened for it again."""
 
 
 class DataConfig(Section):
@@ -45,8 +53,9 @@ class DataConfig(Section):
     encoding: Annotated[str, FREE] = "utf-8"
     """The encoding of files without a byte-order mark, such as `cp1252`. Text is read as UTF-8 with LF
     line ends, however it was saved. `raw` takes a file's bytes as they are."""
-    tokenizer: Literal["bytes"] = "bytes"
-    """`bytes` has one id for each of the 256 bytes, and no special tokens."""
+    tokenizer: Literal["bytes", "rwkv_world"] = "bytes"
+    """`bytes` has one id for each of the 256 bytes, and no special tokens. `rwkv_world`, for `rwkv7`, has the
+    ids of RWKV's World models and ends a document with 0; it needs the `rwkv` extra."""
     seq_len: Count = 128
     """Tokens in a row."""
     skip_steps: Whole = 0
@@ -66,8 +75,8 @@ class OptimizerConfig(Section):
     learning_rate: NonNegative = 1e-3
     """The peak rate."""
     weight_decay: NonNegative = 0.0
-    """Applies to matrices, never to biases and norm scales. AdamW shrinks the weights by rate x decay;
-    SGD adds decay x weight to the gradient."""
+    """Applies to matrices, never to biases, norm scales and RWKV-7's low-rank factors and `r_k`. AdamW
+    shrinks the weights by rate x decay; SGD adds decay x weight to the gradient."""
     max_grad_norm: Positive | None = 1.0
     """Gradients are scaled down to this global L2 norm. Null turns clipping off."""
     beta1: Probability = 0.9
@@ -215,7 +224,10 @@ class RunConfig(Section):
     """Decides the initial weights, the order of the rows and the dropout masks."""
     data: DataConfig
     model: Annotated[
-        Annotated[LlamaConfig, Tag("llama")] | Annotated[GPT2Config, Tag("gpt2")], Discriminator(_family)
+        Annotated[LlamaConfig, Tag("llama")]
+        | Annotated[GPT2Config, Tag("gpt2")]
+        | Annotated[RWKV7Config, Tag("rwkv7")],
+        Discriminator(_family),
     ]
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     training: TrainingConfig = Field(default_factory=TrainingConfig)
@@ -233,10 +245,38 @@ class RunConfig(Section):
     def _split_names(cls, names: Any) -> Any:
         return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_pretrained(cls, values: Any, info: ValidationInfo) -> Any:
+        model = values.get("model") if isinstance(values, Mapping) else None
+        path = model.get("pretrained") if isinstance(model, Mapping) else None
+        if info.context == RESOLVED or not isinstance(path, str | Path):
+            return values
+        from unified_trainer.checkpoint.pretrained import follow_pretrained  # A checkpoint holds a config.
+
+        return follow_pretrained(values, as_user_path(Path(path)))
+
+    @field_validator("model")
+    @classmethod
+    def _fit_vocabulary_to_tokenizer(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        if "data" not in info.data:
+            return model
+        tokenizer = info.data["data"].tokenizer
+        sizes = TOKENIZER_SIZES[tokenizer]
+        if tokenizer != "bytes" and model.type != "rwkv7":
+            problem = f"is {model.type}, but `data.tokenizer: {tokenizer}` is for rwkv7."
+            raise refuse("type", f"{problem} Change one of them.")
+        if "vocab_size" not in model.model_fields_set:
+            return model.model_copy(update={"vocab_size": sizes[-1]})
+        if model.vocab_size not in sizes:
+            problem = f"is {model.vocab_size}, but `data.tokenizer: {tokenizer}` needs {sizes[-1]}."
+            raise refuse("vocab_size", f"{problem} Change one of them.")
+        return model
+
     @field_validator("model")
     @classmethod
     def _fit_context_to_rows(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
-        if "data" not in info.data:
+        if "data" not in info.data or model.context_length is None:
             return model
         seq_len = info.data["data"].seq_len
         if "context_length" not in model.model_fields_set:
@@ -253,6 +293,9 @@ class RunConfig(Section):
             for name in self.evaluation.model_dump(exclude_defaults=True, exclude={"eval_steps"}):
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{name}", problem)
+        if self.model.type == "rwkv7" and self.training.precision == "fp16":
+            problem = "is fp16, whose range RWKV-7's projections can exceed. Set it to bf16 or fp32."
+            raise refuse("training.precision", problem)
         if self.evaluation.patience is not None and self.evaluation.eval_steps is None:
             raise refuse(
                 "evaluation.patience", "has no effect without `evaluation.eval_steps`. Set that too."

@@ -32,7 +32,7 @@ def _path_text(value: Any) -> Any:
     return value
 
 
-def _expand_home(path: Path) -> Path:
+def as_user_path(path: Path) -> Path:
     try:
         return path.expanduser()
     except RuntimeError:  # `~name`, where no user has that name
@@ -47,7 +47,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
 LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
 Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
-UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(_expand_home)]
+UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
 
 class Section(BaseModel):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.feed import ShuffledFeed
-from unified_trainer.data.text import Text, open_text
+from unified_trainer.data.text import Text, open_text, tokenize
+from unified_trainer.data.tokenizer import Tokenizer, load_tokenizer
 from unified_trainer.data.windows import Windows
 from unified_trainer.errors import InputError
 
@@ -16,11 +17,14 @@ from unified_trainer.errors import InputError
 class RunData:
     feed: ShuffledFeed
     validation: Windows | None
+    tokenizer: Tokenizer
 
 
 def open_data(config: RunConfig) -> RunData:
     data, training = config.data, config.training
-    text = open_text(data.train, data.encoding, field="data.train")
+    near = (config.output_dir, config.checkpoint.branch_from, config.model.pretrained)
+    tokenizer = load_tokenizer(data.tokenizer, [path for path in near if path])
+    text = tokenize(open_text(data.train, data.encoding, field="data.train"), tokenizer)
     total = len(text.tokens)
     # The split is a stored format. Exact fractions keep it from depending on how a product is rounded.
     end = total - ceil(total * Fraction(str(data.validation_fraction or 0)))
@@ -32,7 +36,7 @@ def open_data(config: RunConfig) -> RunData:
         )
     validation = None
     if data.validation is not None:
-        other = open_text(data.validation, data.encoding, field="data.validation")
+        other = tokenize(open_text(data.validation, data.encoding, field="data.validation"), tokenizer)
         validation = evaluation_windows(other, data.seq_len, data.validation, "data.validation")
     elif end < total:
         if total - end < 2:
@@ -45,7 +49,7 @@ def open_data(config: RunConfig) -> RunData:
     feed = ShuffledFeed(
         _windows(text, 0, end, data.seq_len), config.seed, training.batch_size, micro_batch_size
     )
-    return RunData(feed, validation)
+    return RunData(feed, validation, tokenizer)
 
 
 def evaluation_windows(text: Text, seq_len: int, path: Path, field: str) -> Windows:
@@ -55,4 +59,6 @@ def evaluation_windows(text: Text, seq_len: int, path: Path, field: str) -> Wind
 
 
 def _windows(text: Text, start: int, end: int, seq_len: int) -> Windows:
-    return Windows(text.tokens[start:end], seq_len, f"{text.sha256}[{start}:{end}]/{seq_len}", text.check)
+    return Windows(
+        text.tokens[start:end], seq_len, f"{text.sha256}[{start}:{end}]/{seq_len}", text.check, text.lengths
+    )

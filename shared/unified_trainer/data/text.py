@@ -1,15 +1,18 @@
-"""A text file as memory-mapped byte tokens."""
+"""A text file as memory-mapped tokens."""
 
 import hashlib
+import itertools
 import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
 from unified_trainer.decoding import DecodedFile, is_encoding
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError, RunError
@@ -22,11 +25,13 @@ _NOT_PLAIN_TEXT = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz
 
 @dataclass(frozen=True)
 class Text:
-    tokens: NDArray[np.uint8]
+    tokens: NDArray[Any]
     sha256: str
     """Of the tokens, so it is the same however the file was saved and wherever it lies."""
     check: Callable[[], None] = lambda: None
     """Call before reading tokens. Raises `RunError` if they are no longer those that were hashed."""
+    lengths: NDArray[np.int64] | None = None
+    """The bytes that each id stands for, unless each is one."""
 
 
 def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> Text:
@@ -38,6 +43,21 @@ def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "d
         return _open_decoded(path, encoding, field, encoding_field)
     except OSError as error:
         raise InputError(f"`{field}`: {path} cannot be read: {error.strerror}.") from None
+
+
+def tokenize(text: Text, tokenizer: Tokenizer) -> Text:
+    """From bytes to a tokenizer's ids. The file is one document."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return text
+    digest = hashlib.sha256()
+    with tempfile.TemporaryFile() as file:
+        for part in itertools.chain(tokenizer.encode(text.tokens), [np.array([tokenizer.end_of_document])]):
+            text.check()
+            digest.update(data := part.astype("<u2").tobytes())
+            file.write(data)
+        file.flush()
+        lengths = np.array([len(piece) for piece in tokenizer.pieces])
+        return Text(np.memmap(file, "<u2", mode="r"), digest.hexdigest(), lengths=lengths)
 
 
 def _map(path: Path, sha256: str, field: str) -> Text:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +14,20 @@ from unified_trainer.engine.protocol import NO_TARGET, Batch
 class Windows:
     """Consecutive windows, the short last one included: each token but the first is a target once."""
 
-    tokens: NDArray[np.uint8]
+    tokens: NDArray[Any]
     seq_len: int
     identity: str
     """Equal for two `Windows` only if their rows are."""
     check: Callable[[], None] = lambda: None
     """Raises if the tokens have changed."""
+    lengths: NDArray[np.int64] | None = None
+    """The bytes that each id stands for, unless each is one."""
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.seq_len)
+
+    def target_bytes(self) -> int:
+        return len(self.tokens) - 1 if self.lengths is None else int(self.lengths[self.tokens[1:]].sum())
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
         """The given rows, filled up to `size` with rows that have no targets."""

@@ -110,5 +110,5 @@ class LanguageEngine(Engine, Protocol):
     def logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
         """The logits of tokens that follow those in `cache`, and the cache to pass in next time.
 
-        The caller keeps the total within the model's context length.
+        The caller keeps the total within the model's context length, if it has one.
         """

@@ -1,6 +1,7 @@
 """All that an engine is told about how to train."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ from unified_trainer.config.schema import OptimizerConfig, Precision, RunConfig,
 from unified_trainer.engine.protocol import EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.parameter import Parameter
 
 FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
     "optimizer.exp_avg",
@@ -23,12 +25,13 @@ class ParameterGroup:
 
     names: tuple[str, ...]
     weight_decay: float
+    rate_factor: float
 
 
 @dataclass(frozen=True)
 class Recipe:
     optimizer: OptimizerConfig
-    """For its name and coefficients. The rate comes with each step, and the decay with each group."""
+    """For its name and coefficients. The rate comes with each step, and the rest with each group."""
     groups: tuple[ParameterGroup, ...]
     rule: UpdateRule
     precision: Precision
@@ -37,16 +40,15 @@ class Recipe:
 
     @classmethod
     def create(
-        cls, shapes: Mapping[str, tuple[int, ...]], optimizer: OptimizerConfig, training: TrainingConfig
+        cls, parameters: Iterable[Parameter], optimizer: OptimizerConfig, training: TrainingConfig
     ) -> "Recipe":
-        # Biases and norm scales are told by their shape, since a name can be anything.
-        matrices = tuple(name for name, shape in shapes.items() if len(shape) >= 2)
-        vectors = tuple(name for name, shape in shapes.items() if len(shape) < 2)
-        groups = (ParameterGroup(matrices, optimizer.weight_decay), ParameterGroup(vectors, 0.0))
+        groups = defaultdict(list)
+        for parameter in parameters:
+            groups[optimizer.weight_decay * parameter.decays, parameter.rate_factor].append(parameter.name)
         dynamic = training.dynamic_loss_scale
         return cls(
             optimizer=optimizer,
-            groups=tuple(group for group in groups if group.names),
+            groups=tuple(ParameterGroup(tuple(names), *treatment) for treatment, names in groups.items()),
             rule=UpdateRule(
                 max_grad_norm=optimizer.max_grad_norm,
                 skip_non_finite=training.skip_non_finite,
@@ -60,12 +62,12 @@ class Recipe:
 
     @classmethod
     def for_run(cls, config: RunConfig) -> "Recipe":
-        return cls.create(_shapes(config.model), config.optimizer, config.training)
+        return cls.create(config.model.parameters(), config.optimizer, config.training)
 
     @classmethod
     def for_inference(cls, model: ModelConfig) -> "Recipe":
         """fp32, with an optimizer that has no state to allocate."""
-        return cls.create(_shapes(model), OptimizerConfig(name="sgd"), TrainingConfig())
+        return cls.create(model.parameters(), OptimizerConfig(name="sgd"), TrainingConfig())
 
     @property
     def names(self) -> list[str]:
@@ -81,7 +83,3 @@ class Recipe:
     @property
     def weight_groups(self) -> tuple[str, ...]:
         return (WEIGHTS, EMA) if self.ema_decay else (WEIGHTS,)
-
-
-def _shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    return {parameter.name: parameter.shape for parameter in model.parameters()}

@@ -1,4 +1,4 @@
-"""Writes a saved model in another library's format. It needs no framework."""
+"""Writes a saved model in another library's format. Only a `.pth` file needs a framework."""
 
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
@@ -9,8 +9,9 @@ import numpy as np
 from safetensors import SafetensorError
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.locate import open_model, weights_of
-from unified_trainer.disk import whole_folder
+from unified_trainer.checkpoint.rwkv_file import check_writable, write_rwkv_file
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.disk import whole_file, whole_folder
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError, RunError, suggest
 
@@ -25,27 +26,38 @@ _DTYPES = {
 
 
 def export(model: Path, out: Path, *, format: str, dtype: str = "fp32", ema: bool = False) -> Path:
-    """Write the folder `out`, whole or not at all. Returns the checkpoint that it was made from."""
+    """Write `out`, whole or not at all. Returns the checkpoint or file that it was made from."""
     exporters = entry_points(group="unified_trainer.exporters")
-    if format not in exporters.names:
-        raise InputError(
-            f"`--format` is {format!r}, which this version lacks. {suggest(format, exporters.names)}"
-        )
+    if format not in (formats := [*exporters.names, "rwkv"]):
+        raise InputError(f"`--format` is {format!r}, which this version lacks. {suggest(format, formats)}")
     if dtype not in _DTYPES:
         raise InputError(f"`--dtype` is {dtype!r}. {suggest(dtype, _DTYPES)}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (format == "rwkv" or not out.is_dir() or any(out.iterdir())):
         raise InputError(
-            f"{out} exists already, and an export never overwrites. Remove it, or name a new folder."
+            f"{out} exists already, and an export never overwrites. Remove it, or give a new name."
         )
-    checkpoint = open_model(model)
-    weights = {name: _convert(name, tensor, dtype) for name, tensor in weights_of(checkpoint, ema=ema)}
-    write: Exporter = exporters[format].load()
+    saved = open_model(model)
+    config = saved.config
+    if (format == "rwkv") != (config.type == "rwkv7"):
+        fitting = "rwkv" if config.type == "rwkv7" else "hf"
+        raise InputError(
+            f"`--format` is {format}, but {saved.path} is {config.type}. Use `--format {fitting}`."
+        )
+    weights = {name: _convert(name, tensor, dtype) for name, tensor in saved.weights(ema=ema)}
     try:
-        with whole_folder(out.resolve()) as folder:
-            write(folder, checkpoint, weights)
+        if config.type == "rwkv7":
+            check_writable(out, config, "OUT")
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with whole_file(out) as file:
+                write_rwkv_file(file, out.suffix, config, weights)
+        else:
+            assert isinstance(saved.source, Checkpoint)
+            write: Exporter = exporters[format].load()
+            with whole_folder(out.resolve()) as folder:
+                write(folder, saved.source, weights)
     except (OSError, SafetensorError) as error:
-        raise RunError(f"Could not write {out}: {error}. Free some space, or name another folder.") from error
-    return checkpoint.path
+        raise RunError(f"Could not write {out}: {error}. Free some space, or give another name.") from error
+    return saved.path
 
 
 def _convert(name: str, tensor: Array, dtype: str) -> Array:

@@ -1,14 +1,15 @@
 """Where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.locate import open_model
+from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, Parent
+from unified_trainer.checkpoint.saved_model import SavedModel, open_model
 from unified_trainer.checkpoint.store import RunFolder
-from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_resume
+from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import ORDER_VERSION, Position
 from unified_trainer.data.sources import RunData
@@ -31,6 +32,8 @@ class Start:
     source: Checkpoint | None = None
     """The checkpoint that gives the tensors."""
     parent: Parent | None = None
+    pretrained: SavedModel | None = None
+    """Without a source, what gives the weights."""
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
@@ -49,10 +52,10 @@ class Start:
     def load_into(self, engine: Engine, config: RunConfig) -> None:
         recipe = Recipe.for_run(config)
         if self.source is None:
-            for parameter in config.model.parameters():
-                value = parameter.initial_value(config.seed)
+            initial = ((p.name, p.initial_value(config.seed)) for p in config.model.parameters())
+            for name, value in self.pretrained.weights() if self.pretrained else initial:
                 for group in recipe.weight_groups:
-                    engine.write(group, parameter.name, value)
+                    engine.write(group, name, value)
             return
         saved = self.source.manifest
         for group in recipe.weight_groups + recipe.slots:
@@ -95,7 +98,12 @@ class Start:
 
 def start_afresh(config: RunConfig, data: RunData) -> Start:
     position = data.feed.after(Position(), config.data.skip_steps)
-    return _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
+    start = _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
+    if config.model.pretrained is None:
+        return start
+    pretrained = open_model(config.model.pretrained)
+    check_pretrained(pretrained.config, config.model)
+    return replace(start, pretrained=pretrained)
 
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
@@ -126,7 +134,7 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
 def branch(config: RunConfig, data: RunData) -> Start:
     assert config.checkpoint.branch_from is not None
     try:
-        checkpoint = open_model(config.checkpoint.branch_from)
+        checkpoint = open_checkpoint(config.checkpoint.branch_from)
         checkpoint.verify()
     except InputError as error:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unified_trainer.backends import Backend, choose_backend, find_backend
-from unified_trainer.checkpoint.locate import open_model
+from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.saver import CheckpointSaver
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
@@ -56,7 +56,8 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     if stop_at is not None and stop_at < 1:
         raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
-    config = parse_config(config.model_dump(warnings=False), "The config")  # `model_copy` checks nothing.
+    # `model_copy` checks nothing.
+    config = parse_config(config.model_dump(warnings=False), "The config", resolved=True)
     check_fits_in_memory(config)
     data = open_data(config)
     if config.backend != "auto":
@@ -122,7 +123,9 @@ def _run(
 
     def evaluate() -> dict[str, float]:
         assert validation is not None
-        return score(engine, validation.in_order(data.feed.micro_batch_size)).metrics()
+        return score(
+            engine, validation.in_order(data.feed.micro_batch_size), validation.target_bytes()
+        ).metrics()
 
     with ExitStack() as stack:
         loggers = [stack.enter_context(closing(logger)) for logger in open_loggers(config, state.step)]
@@ -136,7 +139,7 @@ def _run(
             plan,
             state,
             evaluate=evaluate if validation else None,
-            saver=stack.enter_context(closing(CheckpointSaver(config, data.feed, environment, start.parent))),
+            saver=stack.enter_context(closing(CheckpointSaver(config, data, environment, start.parent))),
             loggers=loggers,
             stop_requested=request,
         ).run()
@@ -164,6 +167,8 @@ def _announce(config: RunConfig, data: RunData, start: Start, environment: dict[
     if start.source:
         saved = start.source.manifest
         log.info("Going on from step %d of %s, saved by %s.", saved.step, start.source.path, saved.backend)
+    if start.pretrained:
+        log.info("Starting with the weights of %s.", start.pretrained.path)
     if data.validation is None:
         log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
     if config.optimizer.warmup_steps > start.last_step:
@@ -181,7 +186,7 @@ def _result(config: RunConfig, plan: Plan, state: LoopState) -> TrainResult:
         step=state.step,
         finished=stopped_early or state.step >= plan.last_step,
         stopped_early=stopped_early,
-        checkpoint=open_model(config.output_dir).path,
+        checkpoint=open_checkpoint(config.output_dir).path,
         best_step=best.step if best else None,
         best_metric=best.value if best else None,
     )

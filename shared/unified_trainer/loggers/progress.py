@@ -1,5 +1,8 @@
 """Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -43,3 +46,28 @@ class ProgressLogger(Logger):
     def close(self) -> None:
         if self._live:
             self._bar.stop()
+
+
+@contextmanager
+def byte_progress(seconds_between_lines: float = 5) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields a function to call with the bytes done, and with their total if that is known."""
+    columns = (BarColumn(), TextColumn("{task.description}"))
+    bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
+    task, start = bar.add_task("starting", total=None), time.perf_counter()
+    shown = start
+
+    def show(done: int, total: int | None) -> None:
+        nonlocal shown
+        now = time.perf_counter()
+        if done != total and now - shown < (0.1 if console.is_interactive else seconds_between_lines):
+            return
+        shown, rate = now, max(done, 1) / (now - start)
+        text = f"{done:,} bytes  {rate:,.0f} bytes/s"
+        if total:
+            text = f"{done / total:.0%}  {text}  {timedelta(seconds=round(max(0, total - done) / rate))} left"
+        bar.update(task, completed=done, total=total, description=text)
+        if not console.is_interactive:
+            console.print(text)
+
+    with bar if console.is_interactive else nullcontext():
+        yield show

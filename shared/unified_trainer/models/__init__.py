@@ -2,7 +2,8 @@
 
 from unified_trainer.models.gpt2 import GPT2Config
 from unified_trainer.models.llama import LlamaConfig
+from unified_trainer.models.rwkv7 import RWKV7Config
 
-ModelConfig = LlamaConfig | GPT2Config
+ModelConfig = LlamaConfig | GPT2Config | RWKV7Config
 
-__all__ = ["GPT2Config", "LlamaConfig", "ModelConfig"]
+__all__ = ["GPT2Config", "LlamaConfig", "ModelConfig", "RWKV7Config"]

@@ -4,38 +4,26 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from unified_trainer.config.section import Count, Probability, Section, refuse
+from unified_trainer.config.section import Count, refuse
+from unified_trainer.models.base import LanguageModelConfig
 
 INIT_STD = 0.02
 
 
-class DecoderConfig(Section):
-    reserved: ClassVar = {"pretrained": None, "lora": None, "frozen_dtype": "auto"}
-
+class DecoderConfig(LanguageModelConfig):
     extrapolates: ClassVar[bool]
     """Whether the model can compute positions beyond `context_length` at all."""
 
-    type: str
-    layers: Count
-    """The number of blocks."""
-    width: Count
-    """The size of the residual stream."""
     heads: Count
     """Attention heads. They divide `width`."""
     vocab_size: Literal[256] = 256
     """The number of token ids, which the tokenizer decides."""
     context_length: Count = Field(default_factory=lambda: 128)
     """The most tokens that the model sees at once. By default, `data.seq_len`."""
-    dropout: Probability = 0.0
-    """Dropout on the embeddings and on the output of each attention and feed-forward layer."""
 
     @property
     def head_size(self) -> int:
         return self.width // self.heads
-
-    def stage_names(self) -> list[str]:
-        """What `LanguageEngine.stages` gives the outputs of, in order."""
-        return ["embedding", *(f"block {index}" for index in range(self.layers)), "logits"]
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -1,0 +1,1 @@
+"""Native kernels: their sources, and what builds and calls them."""

@@ -1,0 +1,90 @@
+"""Compiles a kernel on first use, and keeps it for later processes."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import struct
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from unified_trainer.disk import sha256_of, whole_file, write_whole
+
+log = logging.getLogger("unified_trainer.torch")
+
+SOURCES = Path(__file__).parent
+CACHE_SWITCH = "UNIFIED_TRAINER_CACHE"
+
+Argument = Tensor | int | float | None
+
+
+class Unavailable(Exception):
+    """A kernel cannot be used. The message says why, and reads on from "since"."""
+
+
+def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
+    """The shared library that a compiler's command makes of the sources."""
+    name = f"{sources[0].stem}-{_digest(command, sources)}.so"
+    cache = Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer")) / "kernels"
+    try:
+        return _load_or_build(cache / name, command, sources)
+    except OSError as error:
+        log.warning("Cannot keep kernels in %s: %s. Set %s to another folder.", cache, error, CACHE_SWITCH)
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return _load_or_build(Path(folder, name), command, sources)
+    except OSError as error:
+        raise Unavailable(f"its library does not load: {error}") from error
+
+
+def pack(*arguments: Argument) -> bytes:
+    """The arguments as a C struct of pointers, `int64_t` and `double`. The caller keeps the tensors alive."""
+    assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
+    values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+    return struct.pack("".join("d" if isinstance(value, float) else "Q" for value in values), *values)
+
+
+def _digest(command: Sequence[str], sources: Sequence[Path]) -> str:
+    """Covers all that the library depends on, since machines may share a home folder."""
+    facts = [*command, _run([command[0], "--version"]), platform.machine(), *platform.libc_ver()]
+    texts = [path.read_text(encoding="utf-8") for path in [*sources, *sorted(SOURCES.glob("*.h"))]]
+    return hashlib.sha256("\0".join(facts + texts).encode()).hexdigest()[:20]
+
+
+def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
+    if not _is_whole(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # The system frees the lock of a process that dies.
+            if not _is_whole(path):
+                log.info("Compiling %s, once.", " and ".join(source.name for source in sources))
+                with whole_file(path) as scratch:
+                    _run([*command, f"-I{SOURCES}", *map(str, sources), "-o", str(scratch)])
+                write_whole(path.with_suffix(".sha256"), sha256_of(path))
+    return ctypes.CDLL(str(path))
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a damaged library can kill the process."""
+    checksum = path.with_suffix(".sha256")
+    return path.is_file() and checksum.is_file() and checksum.read_bytes() == sha256_of(path).encode()
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"{command[0]} does not run: {error}") from error
+    if done.returncode:
+        log.debug("%s\n%s", " ".join(command), done.stderr)
+        lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
+        raise Unavailable(
+            f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}"
+        )
+    return done.stdout

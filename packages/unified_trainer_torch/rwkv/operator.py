@@ -1,0 +1,68 @@
+"""`wkv7`, the recurrence of RWKV-7."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from unified_trainer.models.wkv7 import MAX_W
+from unified_trainer_torch.rwkv.paths import CHUNKED_PATHS, chosen_path, run_path
+
+
+def wkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None = None,
+    *,
+    reset: Tensor | None = None,
+    clamped: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """For each head and token, `S = S diag(exp(-exp(w))) + (S a) b^T + v k^T` and `y = S r`.
+
+    Returns y and the last state, both differentiable. The six inputs and y are [rows, tokens, heads, head
+    size]. The state is [rows, heads, value channel, key channel], zero by default, and fp32 unless the
+    inputs are float64. y has the type of r, k, v, a and b, or autocast's; w is never rounded down to it.
+
+    `reset` is a boolean [rows, tokens], true at each token that starts from a zero state.
+
+    `clamped` promises that w is at most -0.5, as in the model. Without it, a path that works in chunks first
+    reads the largest w, which waits for the device and breaks a compiled graph.
+    """
+    _check(r, {"w": w, "k": k, "v": v, "a": a, "b": b}, state, reset)
+    rows, _, heads, size = r.shape
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in (r, k, v, a, b)])
+    if torch.is_autocast_enabled(r.device.type) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(r.device.type)
+    wide = torch.promote_types(dtype, torch.float32)
+    state = r.new_zeros(rows, heads, size, size, dtype=wide) if state is None else state.to(wide)
+    inputs = [r.to(dtype), w, k.to(dtype), v.to(dtype), a.to(dtype), b.to(dtype)]
+    if r.numel() == 0:
+        return inputs[0].clone(), state.clone()
+    path = chosen_path(r.device, dtype, size)
+    if path in CHUNKED_PATHS and not clamped and w.max() > MAX_W:
+        path = chosen_path(r.device, dtype, size, True)
+    return run_path(path, inputs, state, reset)
+
+
+def _check(r: Tensor, others: dict[str, Tensor], state: Tensor | None, reset: Tensor | None) -> None:
+    """The kernels take bare pointers, so nothing may reach them unchecked."""
+    if r.ndim != 4 or not r.is_floating_point():
+        raise ValueError(
+            f"wkv7: `r` is {r.dtype} {list(r.shape)}. Give floats as [rows, tokens, heads, head size]."
+        )
+    rows, tokens, heads, size = r.shape
+    shapes = {"state": (rows, heads, size, size), "reset": (rows, tokens)}
+    for name, x in {**others, "state": state, "reset": reset}.items():
+        shape = shapes.get(name, r.shape)
+        if x is not None and (x.shape != shape or x.device != r.device):
+            raise ValueError(
+                f"wkv7: `{name}` is {list(x.shape)} on {x.device}, but `r` needs {list(shape)} on {r.device}."
+            )
+    if reset is not None and reset.dtype != torch.bool:
+        raise ValueError(
+            f"wkv7: `reset` is {reset.dtype}. Give booleans, true at each document's first token."
+        )

@@ -1,0 +1,149 @@
+"""Which implementation of WKV7 runs, and why a faster one does not. A rule decides, never a timing."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from unified_trainer.errors import InputError, suggest
+from unified_trainer_torch.device import true_fp32
+from unified_trainer_torch.rwkv import plain
+from unified_trainer_torch.rwkv.kernels.build import Unavailable
+from unified_trainer_torch.rwkv.kernels.native import HEAD_SIZES
+from unified_trainer_torch.rwkv.registered import run_kernel
+
+log = logging.getLogger("unified_trainer.torch")
+
+PATH_SWITCH = "UNIFIED_TRAINER_WKV7"
+PATHS = {
+    "triton": "the Triton kernel",
+    "cuda": "the CUDA kernel",
+    "cpu": "the C++ kernel",
+    "chunked": "the chunked form in plain torch",
+    "reference": "the token-by-token reference",
+}
+CHUNKED_PATHS = ("triton", "chunked")
+"""These hold only for w up to `MAX_W`."""
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 3e-2}
+"""Of the largest error in a tensor, over its largest value."""
+WRONG = "it is off the reference"
+
+
+class Choice(NamedTuple):
+    path: str
+    passed_over: dict[str, str]
+    """The faster paths, each with the reason."""
+
+    def __str__(self) -> str:
+        reasons = "".join(f"; not {PATHS[path]}, since {why}" for path, why in self.passed_over.items())
+        return PATHS[self.path] + reasons
+
+
+def run_path(
+    path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(state.device.type, enabled=False):
+        if path == "reference":
+            return plain.reference(inputs, state, reset)
+        return (
+            plain.chunked(inputs, state, reset)
+            if path == "chunked"
+            else run_kernel(path, inputs, state, reset)
+        )
+
+
+def choose(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
+    """The fastest path that works here. `steep` is for a w above `MAX_W`."""
+    return _choose(device, dtype, head_size, steep, os.environ.get(PATH_SWITCH) or None)
+
+
+@torch.compiler.assume_constant_result
+def chosen_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> str:
+    """The same, and the log says so once."""
+    choice = choose(device, dtype, head_size, steep)
+    level = logging.WARNING if choice.passed_over and not os.environ.get(PATH_SWITCH) else logging.INFO
+    _log_once(level, f"WKV7 in {str(dtype).removeprefix('torch.')} on {device} runs {choice}.")
+    return choice.path
+
+
+_log_once = functools.cache(log.log)
+
+
+def kernel_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The fastest first. Triton's kernel is fast only where it can use tensor cores."""
+    if device.type == "cuda":
+        return ["triton", "cuda"] if dtype == torch.bfloat16 else ["cuda", "triton"]
+    return ["cpu"] if device.type == "cpu" else []
+
+
+@functools.cache
+def _choose(device: torch.device, dtype: torch.dtype, size: int, steep: bool, only: str | None) -> Choice:
+    paths, passed_over = [*kernel_paths(device, dtype), "chunked", "reference"], {}
+    if only and only not in paths:
+        raise InputError(f"{PATH_SWITCH} is {only!r}, which is no path on {device}. {suggest(only, paths)}")
+    for path in paths:
+        if only not in (None, path):
+            passed_over[path] = f"{PATH_SWITCH} is {only}"
+        elif reason := why_not(path, device, dtype, size, steep):
+            if only:
+                raise InputError(f"{PATH_SWITCH} asks for {PATHS[path]}, but {reason}. Or unset it.")
+            passed_over[path] = reason
+        else:
+            break
+    return Choice(path, passed_over)
+
+
+def why_not(
+    path: str, device: torch.device, dtype: torch.dtype, size: int, steep: bool = False
+) -> str | None:
+    """Builds a kernel if need be, and compares it with the reference on the device itself."""
+    if steep and path in CHUNKED_PATHS:
+        return "w is too large for chunks"
+    if path in ("chunked", "reference"):
+        return None
+    if size not in HEAD_SIZES:
+        return f"it takes head sizes of {', '.join(map(str, HEAD_SIZES))}, and not {size}"
+    if dtype not in TOLERANCES:
+        return f"it does not take {dtype}"
+    if path == "triton" and find_spec("triton") is None:
+        return "Triton is not installed. Run `pip install triton`"
+    try:
+        error = error_of(path, device, dtype, size)
+    except Unavailable as reason:
+        return str(reason)
+    except Exception as failure:  # A compiler or a driver can raise anything.
+        return f"it failed its trial: {type(failure).__name__}: {str(failure).strip()[:300]}"
+    return None if error <= TOLERANCES[dtype] else f"{WRONG} by {error:.1e}"
+
+
+def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """r, w, k, v, a and b, in the ranges that the model gives them."""
+    generator = torch.Generator(device).manual_seed(0)
+    r, z, k, v, key, rate = (
+        torch.randn(*shape, generator=generator, dtype=torch.float32, device=device) for _ in range(6)
+    )
+    unit = F.normalize(key, dim=-1)
+    inputs = (r, F.logsigmoid(3 * z) - 0.5, k, v, -unit, unit * rate.sigmoid())
+    return [x.to(dtype).requires_grad_() for x in inputs]
+
+
+def error_of(path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37) -> float:
+    """The worst relative error in the outputs and gradients, with and without resets."""
+    errors = []
+    with torch.inference_mode(False), torch.enable_grad(), true_fp32():
+        inputs = random_inputs((2, tokens, 2, size), dtype, device)
+        state, d_state = random_inputs((2, 2, size, size), torch.float32, device)[2:4]
+        for reset in (None, torch.arange(2 * tokens, device=device).view(2, -1) % 23 == 20):
+            results = []
+            for name in (path, "reference"):
+                outputs = run_path(name, inputs, state, reset)
+                upstream = (inputs[0].flip(1), d_state)
+                results.append([*outputs, *torch.autograd.grad(outputs, [*inputs, state], upstream)])
+            errors += [(x.float() - y).abs().max() / y.abs().max() for x, y in zip(*results, strict=True)]
+        return torch.stack(errors).max().item()

@@ -1,0 +1,97 @@
+"""The kernels as one registered operator, which autograd and `torch.compile` know."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unified_trainer.models.wkv7 import CHUNK
+from unified_trainer_torch.rwkv.kernels.native import Library, cpu_kernels, cuda_kernels
+
+
+def _triton_kernels(r: Tensor) -> Library:
+    from unified_trainer_torch.rwkv.kernels import wkv7_triton
+
+    return wkv7_triton.call
+
+
+KERNELS: dict[str, Callable[[Tensor], Library]] = {
+    "cpu": lambda r: cpu_kernels(r.shape[-1], r.dtype),
+    "cuda": lambda r: cuda_kernels(r.shape[-1], r.dtype, r.device),
+    "triton": _triton_kernels,
+}
+"""By path, the library for inputs like r. All take the arguments of `kernels/wkv7.h`."""
+
+
+def run_kernel(
+    path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """w goes in as fp32, since exp(-exp(w)) would magnify its rounding."""
+    dtype = inputs[0].dtype
+    inner = torch.float32 if path == "cpu" and dtype == torch.float16 else dtype
+    r, w, k, v, a, b = (x.to(torch.float32 if index == 1 else inner) for index, x in enumerate(inputs))
+    save = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, state))
+    y, state, _ = _forward(r, w, k, v, a, b, reset, state, path, save)
+    return y.to(dtype), state
+
+
+def _empty_like(*tensors: Tensor) -> list[Tensor]:
+    return [torch.empty_like(x, memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+def _results(r: Tensor, state: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
+    rows, tokens, heads, size = r.shape
+    chunks = (tokens + CHUNK - 1) // CHUNK if save else 0
+    y, end_state = _empty_like(r, state)
+    return y, end_state, state.new_empty(rows, heads, chunks, size + CHUNK, size)
+
+
+@torch.library.custom_op("unified_trainer::wkv7", mutates_args=())
+def _forward(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, reset: Tensor | None,
+    state: Tensor, path: str, save: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    y, end_state, saved = _results(r, state, save)
+    inputs = _contiguous(r, w, k, v, a, b, reset, state)
+    KERNELS[path](r)("wkv7_forward", *r.shape[:3], *inputs, y, end_state, saved if save else None)
+    return y, end_state, saved
+
+
+@torch.library.custom_op("unified_trainer::wkv7_backward", mutates_args=())
+def _backward(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, reset: Tensor | None,
+    saved: Tensor, dy: Tensor, d_end_state: Tensor, path: str,
+) -> list[Tensor]:  # fmt: skip
+    if not saved.numel():
+        raise RuntimeError("wkv7 saved no states, since none of its inputs seemed to need a gradient.")
+    gradients = _empty_like(r, w, k, v, a, b, d_end_state)
+    inputs = _contiguous(r, w, k, v, a, b, reset, saved, dy, d_end_state)
+    scratch = torch.empty_like(gradients[1]) if path == "cuda" else None
+    KERNELS[path](r)("wkv7_backward", *r.shape[:3], *inputs, *gradients, scratch)
+    return gradients
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *tensors, state, ctx.path, _ = inputs
+    ctx.save_for_backward(*tensors, output[2])
+    ctx.state_shape = state.shape
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)  # Or autograd would fill a gradient for the saved states.
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, d_end_state: Tensor | None, _: None) -> tuple[Any, ...]:
+    r, w, *_ = tensors = ctx.saved_tensors
+    dy = torch.zeros_like(r) if dy is None else dy
+    d_end_state = w.new_zeros(ctx.state_shape) if d_end_state is None else d_end_state
+    *gradients, d_state = _backward(*tensors, dy, d_end_state, ctx.path)
+    return *gradients, None, d_state, None, None
+
+
+_forward.register_fake(lambda r, *rest: _results(r, rest[-3], rest[-1]))
+_backward.register_fake(lambda *inputs: _empty_like(*inputs[:6], inputs[-2]))
+_forward.register_autograd(_differentiate, setup_context=_keep)

@@ -1,0 +1,175 @@
+"""`train`: a thin door from a `TrainConfig` to the common loop."""
+
+import dataclasses
+import json
+import logging
+import statistics
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import unified_trainer
+from unified_trainer.checkpoint.rwkv_file import check_writable
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.config.changes import check_pretrained
+from unified_trainer.config.files import parse_config
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.errors import InputError
+from unified_trainer.models import RWKV7Config
+from unified_trainer_torch.device import best_device, only_cpu
+from unified_trainer_torch.rwkv.exports import exported_step, exported_steps, run_beside, write_export
+from unified_trainer_torch.rwkv.roundtrip import validate_roundtrip
+from unified_trainer_torch.rwkv.train_config import MODEL_FIELDS, OPTIMIZER_FIELDS, TrainConfig
+
+log = logging.getLogger("unified_trainer.torch")
+
+_OUR_NAMES = {
+    **{f"model.{core}": f"model_cfg.{ours}" for ours, core in MODEL_FIELDS.items()},
+    **{f"optimizer.{core}": ours for ours, core in OPTIMIZER_FIELDS.items()},
+    **dict.fromkeys(("model.pretrained", "checkpoint.branch_from"), "resume_model_path"),
+    "data.train": "dataset_path",
+    "data.seq_len": "seq_len",
+    "training.batch_size": "batch_size x grad_accum_steps",
+    "output_dir": "output_model_path",
+}
+"""For the core's messages."""
+
+
+@dataclass(frozen=True)
+class TrainReport:
+    """What one call of `train` did."""
+
+    device: str
+    steps: int
+    """Those that this call ran."""
+    total_steps: int
+    tokens_per_step: int
+    last_loss: float | None
+    steps_per_second: float
+    tokens_per_second: float
+    """The median over the logged stretches, without saving."""
+    output_model_path: Path
+    run_folder: Path
+    coded_bits_per_byte: float | None
+    """Of `validate_roundtrip_path`, without the archive's headers."""
+    model_bits_per_byte: float | None
+    """The trained model's cross-entropy on the same segments."""
+
+
+def train(config: TrainConfig, *, progress: bool = True) -> TrainReport:
+    """Train an RWKV-7 byte model, export it, and check it as a compressor if the config asks.
+
+    Called again after an interruption, it goes on from its last checkpoint. Raises `InputError` before the
+    first step, and `RunError` if a write or the round trip fails; the weights then stay on the disk.
+    """
+    config = dataclasses.replace(config)  # Checks what was assigned since it was made.
+    _check_paths_and_device(config)
+    out, folder = config.output_model_path, RunFolder(run_beside(config.output_model_path))
+    with only_cpu() if config.device == "cpu" else nullcontext():
+        device, before = str(best_device()), folder.saved_steps()
+        try:
+            run, first_step, weights_from = _translate(config)
+            model, last_step = run.model, first_step + config.steps
+            assert isinstance(model, RWKV7Config)
+            check_writable(out, model, "`output_model_path`")
+            if before and before[-1] > last_step:
+                raise InputError(
+                    f"{folder.path} is at step {before[-1]} already. Set `resume_model_path` to go on, raise "
+                    "`steps`, or choose a new `output_model_path`."
+                )
+            if config.steps:
+                weights_from = unified_trainer.train(run, progress=progress).checkpoint
+        except InputError as error:
+            message = str(error)
+            for core, ours in _OUR_NAMES.items():
+                message = message.replace(f"`{core}`", f"`{ours}`")
+            raise InputError(message) from None
+    if weights_from:
+        weights = unified_trainer.load_weights(weights_from)
+    else:
+        weights = {parameter.name: parameter.initial_value(config.seed) for parameter in model.parameters()}
+    write_export(out, last_step, model, weights)
+    path = config.validate_roundtrip_path
+    coded, expected = validate_roundtrip(out, model, weights, path) if path else (None, None)
+
+    first_step, tokens = max([first_step, *before]), run.training.batch_size * config.seq_len
+    rows = _training_rows(folder.path)
+    rate = statistics.median([row["tokens_per_second"] for row in rows if row["step"] > first_step] or [0.0])
+    loss = rows[-1]["loss"] if rows else None
+    steps = last_step - first_step
+    return TrainReport(
+        device, steps, last_step, tokens, loss, rate / tokens, rate, out, folder.path, coded, expected
+    )
+
+
+def _check_paths_and_device(config: TrainConfig) -> None:
+    for name in ("dataset_path", "resume_model_path", "validate_roundtrip_path"):
+        if (path := getattr(config, name)) and not path.is_file():
+            raise InputError(
+                f"`{name}`: {path} {'is not a file' if path.exists() else 'does not exist'}. Check the path."
+            )
+    if config.device in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise InputError(
+            f"`device` is {config.device}, but torch finds no CUDA device. Set it to cpu or None."
+        )
+    out = config.output_model_path
+    if out.is_dir() or not out.name:
+        raise InputError(f"`output_model_path`: {out} is a folder. Name a .safetensors or .pth file.")
+    replaces_its_start = _in_place(config) and not exported_steps(out)
+    if out.exists() and out.stat().st_size and exported_step(out) is None and not replaces_its_start:
+        raise InputError(
+            f"`output_model_path`: {out} is no export of {run_beside(out)}, and would be lost. Move it, or "
+            "choose another path."
+        )
+
+
+def _in_place(config: TrainConfig) -> bool:
+    start, out = config.resume_model_path, config.output_model_path
+    return start is not None and run_beside(start).resolve() == run_beside(out).resolve()
+
+
+def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
+    """The core's config, the step that `steps` counts from, and what holds the weights of that step."""
+    model = {core: getattr(config.model_cfg, ours) for ours, core in MODEL_FIELDS.items()}
+    optimizer = {core: getattr(config, ours) for ours, core in OPTIMIZER_FIELDS.items()}
+    start, folder = config.resume_model_path, run_beside(config.output_model_path)
+    step = (exported_step(start) or 0) if start else 0
+    pretrained = branch_from = None
+    if start and not step:
+        log.warning(
+            "No run lies beside %s, so it gives only the weights, and the optimizer starts afresh.", start
+        )
+        pretrained = start
+    elif start and not (_in_place(config) and RunFolder(folder).saved_steps()):
+        branch_from = RunFolder(run_beside(start)).checkpoint_path(step)
+    elif start and (own := open_model(folder).run):
+        pretrained, branch_from = own.model.pretrained, own.checkpoint.branch_from
+    values = {
+        "backend": "torch",
+        "output_dir": folder,
+        "seed": config.seed,
+        "model": {"type": "rwkv7", "pretrained": pretrained, **model},
+        "data": {"train": config.dataset_path, "encoding": "raw", "seq_len": config.seq_len},
+        "optimizer": {"schedule": "constant", "warmup_steps": 0, "max_grad_norm": None, **optimizer},
+        "training": {
+            "max_steps": max(1, step + config.steps),
+            "batch_size": config.batch_size * config.grad_accum_steps,
+            "micro_batch_size": config.batch_size,
+        },
+        "checkpoint": {"save_total_limit": 2, "branch_from": branch_from},
+    }
+    run = parse_config(values, "The config", resolved=True)
+    if start:
+        check_pretrained(open_model(start).config, run.model)
+    return run, step, start
+
+
+def _training_rows(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    return (
+        [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
+    )
