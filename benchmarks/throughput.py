@@ -9,18 +9,16 @@ A ratio is taken within a round; the table gives the median over the rounds, and
 
 import argparse
 import json
-import platform
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from datetime import date
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+from report import HERE, has_bf16, interleave, print_heading, print_row, print_table, ratio
+
 WINDOW_TOKENS = 10 * 16 * 128
 GROUPS = {
     "torch-fp32": ("transformers_trainer", "fp32", ("torch", "lightning", "kernels_alone")),
@@ -64,28 +62,23 @@ def time_peer(peer: str, precision: str, options: argparse.Namespace) -> Timing:
 
 
 def compare(peer: str, precision: str, backends: tuple[str, ...], options: argparse.Namespace) -> None:
-    names = [peer, *backends]
-    timings: dict[str, list[Timing]] = {name: [] for name in names}
-    for index in range(options.rounds):
-        for name in names[:: -1 if index % 2 else 1]:
-            measure = time_peer if (HERE / "peers" / f"{name}.py").exists() else time_ours
-            timings[name].append(measure(name, precision, options))
-    for name, own in timings.items():
-        ratios = [a.tokens_per_second / b.tokens_per_second for a, b in zip(own, timings[peer], strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" * (name != peer)
-        rate = statistics.median(timing.tokens_per_second for timing in own)
-        start = statistics.median(timing.compile_seconds for timing in own)
-        print(f"| {name} | {precision} | {rate:,.0f} | {ratio} | {start:.0f} |", flush=True)
-
-
-def describe_machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.exists():
-        return platform.platform()
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(), re.MULTILINE))
-    units = [flag for flag in ("avx2", "avx512f", "avx512_bf16") if flag in facts.get("flags", "").split()]
-    model = f"{facts.get('model name')} (family {facts.get('cpu family')}, model {facts.get('model')})"
-    return f"{model}, {int(facts['processor']) + 1} cores, {', '.join(units)}"
+    contenders = {
+        name: partial(
+            time_peer if (HERE / "peers" / f"{name}.py").exists() else time_ours, name, precision, options
+        )
+        for name in (peer, *backends)
+    }
+    timings = interleave(contenders, options.rounds)
+    rates = {name: [timing.tokens_per_second for timing in own] for name, own in timings.items()}
+    for name, own in rates.items():
+        start = statistics.median(timing.compile_seconds for timing in timings[name])
+        print_row(
+            name,
+            precision,
+            f"{statistics.median(own):,.0f}",
+            ratio(own, rates[peer]) * (name != peer),
+            f"{start:.0f}",
+        )
 
 
 def main() -> None:
@@ -98,16 +91,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40, choices=range(20, 301, 10), metavar="20..300")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our side")
     options = parser.parse_args()
-    commit = subprocess.run(
-        ["git", "describe", "--always", "--dirty"], cwd=HERE, capture_output=True, text=True
-    )
-    print(f"{date.today()}, commit {commit.stdout.strip()}, {describe_machine()}")
-    print(
-        ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "transformers", "jax", "mlx"))
-    )
-    print("\n| Trainer | Precision | Tokens/s | Ratio to the peer | Compilation, s |\n|---|---|---|---|---|")
-    # Without bf16 arithmetic, a step in bf16 takes ten times as long or more, whoever runs it.
-    suited = [group for group in GROUPS if "bf16" not in group or "bf16" in describe_machine()]
+    print_heading("torch", "lightning", "transformers", "jax", "mlx")
+    print_table("Trainer", "Precision", "Tokens/s", "Ratio to the peer", "Compilation, s")
+    suited = [group for group in GROUPS if "bf16" not in group or has_bf16()]
     for group in options.only or suited:
         compare(*GROUPS[group], options)
 
