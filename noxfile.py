@@ -5,6 +5,7 @@ Each test session installs only its own extra, which proves that the extra stand
 """
 
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,7 @@ TORCH = "torch==2.13.0"
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
     # Most files of a framework are never imported, so Python compiles, and keeps, only those that are.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    if extra in ("torch", "lightning", "all"):
+    if extra in ("torch", "torch,rwkv", "lightning", "all"):
         session.install("--no-compile", TORCH)
     tools = nox.project.dependency_groups(PYPROJECT, group)
     session.install("--no-compile", "--editable", f".[{extra}]" if extra else ".", *tools, *pins)
@@ -60,6 +61,16 @@ def add_backend_session(backend: str) -> None:
 
 for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:
     add_backend_session(name)
+
+
+@nox.session(name="tests-rwkv")
+def tests_rwkv(session: nox.Session) -> None:
+    """RWKV-7 on torch: every path of its operator, GPU sources without a GPU, files, and the compressor."""
+    compilers = ["triton"] if sys.platform == "linux" else []
+    if compilers and not shutil.which("nvcc"):
+        compilers.append("cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*")
+    install(session, "torch,rwkv", "test", *compilers)
+    pytest(session, "tests/rwkv")
 
 
 @nox.session(name="tests-hf")
@@ -109,7 +120,7 @@ def package(session: nox.Session) -> None:
 def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
     if versions == "newest":
-        install(session, "all", "test", "accelerate")
+        install(session, "all", "test", "accelerate", "einops", "fla-core")
         pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
         return
     project = PYPROJECT["project"]

@@ -1,14 +1,19 @@
 import os
+import shutil
+from pathlib import Path
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # XLA's optimisations take far longer than the few tiny steps that they would speed up.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["UNIFIED_TRAINER_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "unified-trainer")
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
 
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "golden")
 
 from support import Runs, write_text
 from unified_trainer.backends import all_backends, installed_backends

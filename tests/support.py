@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from unified_trainer import load_config, train
@@ -39,6 +40,19 @@ optimizer: {learning_rate: 1e-2, warmup_steps: 3, weight_decay: 0.1}
 training: {max_steps: 12, batch_size: 8, log_interval: 1}
 """
 """With the `text` fixture, an epoch has 63 rows, the last one short, and 8 steps, the last one not full."""
+
+
+class SkippedModule(pytest.Module):
+    """Stands in for a file of tests that could not be imported."""
+
+    @classmethod
+    def because(cls, reason, path, parent):
+        module = cls.from_parent(parent, path=path)
+        module.reason = reason
+        return module
+
+    def collect(self):
+        pytest.skip(self.reason)
 
 
 def write_text(path, size, words=("the", "loom", "weaves", "a", "long", "red", "thread", "at", "dawn.\n")):

@@ -11,6 +11,7 @@ from unified_trainer.engine.protocol import WEIGHTS, Draw
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.loggers.base import Logger
 from unified_trainer.loop.loop import Loop, LoopState, Plan
+from unified_trainer.models.parameter import Parameter
 
 W, BIAS, GAIN = "layer.weight", "layer.bias", "odd_gain"
 SHAPES = {W: (1, 1), BIAS: (1,), GAIN: (1,)}
@@ -103,7 +104,9 @@ class Rows(Logger):
 class Toy:
     def __init__(self, backend, *, dropout=0.0, training=None, **optimizer):
         optimizer = OptimizerConfig(**{"name": "sgd", "max_grad_norm": None} | optimizer)
-        self.recipe = Recipe.create(SHAPES, optimizer, TrainingConfig(**training or {}))
+        self.recipe = Recipe.create(
+            [Parameter(*entry) for entry in SHAPES.items()], optimizer, TrainingConfig(**training or {})
+        )
         build = {"torch": _torch, "lightning": _lightning, "jax": _jax, "mlx": _mlx}[backend]
         self.engine = build(self.recipe, dropout)
         for group in self.recipe.weight_groups:

@@ -18,6 +18,7 @@ jobs:
           - {os: ubuntu-latest, python: "3.11", sessions: lint tests-core tests-jax tests-mlx tests-hf package}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-torch}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-lightning}
+          - {os: ubuntu-latest, python: "3.11", sessions: tests-rwkv}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-cross}
           - {os: ubuntu-latest, python: "3.11", sessions: types}
           - {os: macos-latest, python: "3.13", sessions: tests-core tests-mlx}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import FIXTURES, cli, cross_entropy, write_text
-from unified_trainer.checkpoint.locate import open_model
+from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.jobs.inference import evaluate, generate, load_engine
 
 RUN = FIXTURES / "v1" / "run"

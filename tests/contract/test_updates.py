@@ -27,7 +27,7 @@ def test_micro_batches_are_weighted_by_their_targets(backend, expected_weight):
 
 @pytest.mark.parametrize("batches", [[batch(5, size=3), batch(1, 1, 1)], [batch(5, 1, 1, 1)]])
 def test_evaluation_is_weighted_by_targets(backend, batches):
-    result = score(Toy(backend).engine, batches)
+    result = score(Toy(backend).engine, batches, 1)
     assert (result.loss, result.tokens) == close((2.0, 4))
     assert result.metrics()["perplexity"] == approx(7.389, abs=1e-3)
 
@@ -127,7 +127,7 @@ def test_a_compiled_step_follows_the_schedule(backend):
 def test_dropout_draws_anew_each_step_and_never_in_evaluation(backend):
     toy, same = Toy(backend, dropout=0.5), batch(*np.sqrt(np.arange(64)))
     losses = [row["loss"] for row in toy.run(*[draw(same)] * 3, rate=0)]
-    assert [score(toy.engine, [same]).loss for _ in range(2)] == close([same["x"].mean()] * 2)
+    assert [score(toy.engine, [same], 1).loss for _ in range(2)] == close([same["x"].mean()] * 2)
     toy.engine.read(WEIGHTS, W)  # What a save does
     losses += [row["loss"] for row in toy.run(*[draw(same)] * 3, rate=0)]
     assert len(set(losses)) == 6

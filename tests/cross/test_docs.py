@@ -9,6 +9,12 @@ from support import ROOT, Runs, run_python, shell, write_text
 from unified_trainer import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN_IN_ORDER = {
+    ("README.md",): "llama/checkpoint-300",
+    ("docs/training.md", "docs/checkpoints.md"): "llama/checkpoint-320",
+    ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
+}
+"""Pages, and a checkpoint that their commands leave."""
 CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")
 """`.ci/run` and the sessions `package` and `slow` install and measure."""
 
@@ -16,12 +22,13 @@ CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")
 @pytest.fixture
 def checkout(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    config = tmp_path / "examples" / "llama.yaml"
-    text = config.read_text()
-    for name, value in {"layers": 1, "width": 16, "seq_len": 16, "batch_size": 4}.items():
-        text, count = re.subn(rf"{name}: \d+", f"{name}: {value}", text)
-        assert count == 1
-    config.write_text(text)
+    for family, sizes in (("llama", {"width": 16}), ("rwkv7", {"width": 64, "max_steps": 40})):
+        config = tmp_path / "examples" / f"{family}.yaml"
+        text = config.read_text()
+        for name, value in {"layers": 1, "seq_len": 16, "batch_size": 4, **sizes}.items():
+            text, count = re.subn(rf"{name}: \d+", f"{name}: {value}", text)
+            assert count == 1
+        config.write_text(text)
     write_text(tmp_path / "tinyshakespeare.txt", 5000)
     return tmp_path
 
@@ -40,7 +47,13 @@ def test_the_relay_gives_the_curve_of_an_unbroken_run(checkout):
         assert runs.column("relay", key) == pytest.approx(runs.column("whole", key), rel=1e-4)
 
 
-@pytest.mark.parametrize("pages", [["README.md"], ["docs/training.md", "docs/checkpoints.md"]], ids="+".join)
+def test_the_compression_example_restores_what_it_has_not_seen(checkout):
+    output = shell("examples/compress.sh tinyshakespeare.txt", checkout)
+    assert float(re.search(r"Compressed 500 bytes to \d+, (\S+) bits", output)[1]) < 3
+    assert output.endswith("The restored file is the same.\n")
+
+
+@pytest.mark.parametrize("pages", RUN_IN_ORDER, ids="+".join)
 def test_the_commands_run_in_order(checkout, pages):
     for language, code in (block for page in pages for block in blocks(page)):
         if language == "sh" and not CHECKED_ELSEWHERE.search(code):
@@ -51,13 +64,11 @@ def test_the_commands_run_in_order(checkout, pages):
         elif language == "yaml":
             (checkout / "shown.yaml").write_text(code)
             load_config(checkout / "shown.yaml")
-    assert Runs(checkout, None, None).saved("runs/llama")[-1] >= 300
+    assert (checkout / "runs" / RUN_IN_ORDER[pages]).is_dir()
 
 
 def test_the_other_pages_have_no_command_that_nothing_runs():
-    for page in set(PAGES) - {
-        ROOT / name for name in ("README.md", "docs/training.md", "docs/checkpoints.md")
-    }:
+    for page in set(PAGES) - {ROOT / name for pages in RUN_IN_ORDER for name in pages}:
         for language, code in blocks(page):
             assert language == "text" or CHECKED_ELSEWHERE.search(code), (page, code)
 

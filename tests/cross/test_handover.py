@@ -33,3 +33,11 @@ def test_any_backend_continues_any_other(tmp_path, text, recipe):
         for key, tensor in runs.tensors(name, 30).items():  # Weights, EMA and every optimizer slot
             assert np.linalg.norm(tensor - whole[key]) <= 1e-3 * np.linalg.norm(whole[key]), (name, key)
         assert runs.manifest(name, 30)["data"] == runs.manifest("whole", 30)["data"]
+
+
+def test_an_rwkv_run_goes_round_all_backends(tmp_path, text):
+    runs, settings = Runs(tmp_path, text, "auto"), (*COMMON, "model={type: rwkv7, heads: 1}")
+    runs.train("whole", *settings, "backend=torch")
+    for backend, stop_at in zip(("mlx", "jax", "lightning", "torch"), (8, 16, 23, 30), strict=True):
+        runs.train("relay", *settings, f"backend={backend}", stop_at=stop_at)
+    assert_allclose(runs.column("relay"), runs.column("whole"), rtol=0, atol=1e-3)

@@ -1,5 +1,6 @@
 """The examples and benchmarks as they ship, on Python's reference manual."""
 
+import lzma
 import re
 from pydoc_data.topics import topics
 
@@ -14,8 +15,13 @@ HALF_AN_HOUR = 1800
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
-        monkeypatch.delenv(name)
+    for name in (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS",
+        "TRITON_INTERPRET",
+    ):
+        monkeypatch.delenv(name, raising=False)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     (tmp_path / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")
@@ -43,3 +49,28 @@ def test_the_benchmark_measures_every_backend(folder):
     table = shell("python benchmarks/throughput.py text.txt --rounds 1 --steps 20", folder, HALF_AN_HOUR)
     measured = re.findall(r"^\| (\w+) \| fp32 \| [\d,]+ \| \d\.\d\d", table, re.MULTILINE)
     assert {"torch", "lightning", "jax", "mlx"} <= set(measured)
+
+
+def test_rwkv7_compresses_better_than_xz(folder):
+    output = shell("examples/compress.sh text.txt training.max_steps=300", folder, HALF_AN_HOUR)
+    plain, archive = (
+        int(size.replace(",", "")) for size in re.search(r"(\S+) bytes to (\S+),", output).groups()
+    )
+    assert archive < len(lzma.compress((folder / "text.txt").read_bytes()[-plain:], preset=9))
+    (folder / "short.txt").write_bytes((folder / "text.txt").read_bytes()[-5000:])
+    table = shell("python benchmarks/compression.py runs/rwkv7 short.txt --rounds 1", folder, HALF_AN_HOUR)
+    assert re.search(r"^\| 3 x 128( \| [\d,]+){3} \| \d+\.\d\d", table, re.MULTILINE)
+
+
+def test_the_rwkv7_benchmarks_measure_us_beside_the_peers(folder):
+    operator = shell("python benchmarks/wkv7.py --rounds 1", folder, HALF_AN_HOUR)
+    assert {"chunked", "fla-core"} <= set(re.findall(r"^\| (\S+) \| \d+\.\d \|", operator, re.MULTILINE))
+    command = "python benchmarks/rwkv7_step.py text.txt --rounds 1 --only peers --peers loop fla"
+    assert re.search(r"^\| Ours, fp32 \| [\d,]+ \| \d", shell(command, folder, HALF_AN_HOUR), re.MULTILINE)
+
+
+def test_rwkv7_under_torch_compile_agrees(runs):
+    settings = ("backend=torch", "model={type: rwkv7, layers: 3, width: 64}")
+    runs.train("eager", *settings)
+    runs.train("compiled", *settings, "training.jit_compile=true")
+    assert runs.column("compiled") == pytest.approx(runs.column("eager"), abs=1e-3)

@@ -1,0 +1,48 @@
+"""Runs the GPU kernels' own sources on the CPU: CUDA through a shim, and Triton in its interpreter."""
+
+import functools
+import hashlib
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from unified_trainer.machine import cxx_compiler
+from unified_trainer_torch.rwkv.kernels.build import SOURCES, load_library
+from unified_trainer_torch.rwkv.kernels.native import CUDA_TYPES, on_stream
+
+SHIM = Path(__file__).parent / "rwkv" / "shim"
+needs_compiler = pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
+needs_interpreter = pytest.mark.skipif(
+    not (find_spec("triton") and os.environ.get("TRITON_INTERPRET")), reason="needs Triton's interpreter"
+)
+PATHS = [
+    "reference",
+    "chunked",
+    pytest.param("cpu", marks=needs_compiler),
+    pytest.param("cuda", marks=needs_compiler),
+    pytest.param("triton", marks=needs_interpreter),
+]
+
+
+@functools.cache
+def shimmed(head_size, dtype, source=SOURCES / "wkv7.cu"):
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SHIM.iterdir()))).hexdigest()
+    command = [
+        cxx_compiler(),
+        "-std=c++20",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        f"-I{SHIM}",
+        f"-DSHIM_{version}",
+    ]
+    return load_library(
+        [*command, f"-DHEAD_SIZE={head_size}", f"-DSCALAR={CUDA_TYPES[dtype]}", "-xc++"], [source]
+    )
+
+
+def cuda_on_the_cpu(r, source=SOURCES / "wkv7.cu"):
+    return functools.partial(on_stream, shimmed(r.shape[-1], r.dtype, source), 0, 0)

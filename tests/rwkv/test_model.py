@@ -1,0 +1,169 @@
+"""`RWKV7` as a torch module, and its files beside the `rwkv` package."""
+
+import json
+import os
+import pickle
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+from golden import EXPECTED, TOKENS, WEIGHTS_FILE, assert_gradients
+from kernel_paths import PATHS, needs_compiler
+from support import cli, run_python
+from unified_trainer import InputError, load_weights
+from unified_trainer.jobs.export import export
+from unified_trainer_torch.rwkv import RWKV7
+from unified_trainer_torch.rwkv.elementwise import Elementwise
+from unified_trainer_torch.rwkv.fused import Fused
+
+IDS = torch.tensor(TOKENS).long()
+
+THROUGH_THE_PACKAGE = """
+import json, sys
+from rwkv.model import RWKV
+logits, _ = RWKV(sys.argv[1].removesuffix(".pth"), "cpu fp32").forward(json.loads(sys.argv[2]), None, True)
+print(json.dumps(logits.tolist()))
+"""
+
+
+def logits_and_gradients(model, batch=IDS):
+    logits = model(batch)
+    F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), IDS[:, 1:].flatten()).backward()
+    return logits.detach().float(), {name: p.grad for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("path", PATHS, indirect=True)
+def test_the_official_logits_and_gradients(path):
+    logits, gradients = logits_and_gradients(RWKV7.from_file(WEIGHTS_FILE))
+    assert_allclose(logits, EXPECTED["logits"], rtol=0, atol=1e-4)
+    assert_gradients(gradients, EXPECTED)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)], ids=str)
+@pytest.mark.parametrize("stretch", ["mix", "keys", "values", "readout", "squared_relu"])
+def test_each_fused_stretch_is_its_plain_formula(stretch, dtype, tolerance):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(count, shape, dtype=torch.float32):
+        return [
+            (3 * torch.randn(shape, generator=generator)).to(dtype).requires_grad_() for _ in range(count)
+        ]
+
+    shape, vector = (3, 23, 64), (1, 1, 64)
+    arguments = {
+        "mix": [*draw(1, shape), None, torch.rand(3, 23, generator=generator) < 0.2, *draw(6, vector)],
+        "keys": [*draw(3, shape, dtype), *draw(4, vector)],
+        "values": [*draw(3, shape, dtype), *draw(1, vector)],
+        "readout": [1e-3, *draw(5, shape, dtype), *draw(2, (64,)), *draw(1, (2, 32))],
+        "squared_relu": draw(1, shape, dtype),
+    }[stretch]
+    inputs, upstream, results = [x for x in arguments if getattr(x, "requires_grad", 0)], draw(6, shape), []
+    for ops in (Fused(32, dtype), Elementwise(32)):
+        outputs = getattr(ops, stretch)(*arguments)
+        outputs = [x.float() for x in ([outputs] if torch.is_tensor(outputs) else outputs)]
+        results.append([*outputs, *torch.autograd.grad(outputs, inputs, upstream[: len(outputs)])])
+    for fused, formula in zip(*results, strict=True):
+        assert (fused - formula).abs().max() <= tolerance * formula.abs().max()
+
+
+@needs_compiler
+def test_the_number_of_threads_changes_no_bit_of_the_kernels():
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        x, share = (
+            torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
+            for shape in ((4, 50, 64), (1, 1, 64))
+        )
+        [mixed] = Fused(32, torch.float32).mix(x, None, None, share)
+        results.append(torch.autograd.grad(mixed, (x, share), x))
+    torch.set_num_threads(1)
+    assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
+
+
+@needs_compiler
+def test_the_whole_model_compiles_into_one_graph():
+    model = RWKV7.from_file(WEIGHTS_FILE)
+    model.compile(fullgraph=True, backend="aot_eager")
+    logits, gradients = logits_and_gradients(model)
+    assert_allclose(logits, EXPECTED["logits"], rtol=0, atol=1e-4)
+    assert_gradients(gradients, EXPECTED)
+
+
+def test_bf16_is_close_and_fp16_is_refused():
+    model = RWKV7.from_file(WEIGHTS_FILE)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_allclose(model(IDS).detach().float(), EXPECTED["logits"], atol=0.3)
+    with torch.autocast("cpu", torch.float16), pytest.raises(ValueError, match="range of fp16"):
+        model(IDS)
+    assert_allclose(model.bfloat16()(IDS).detach().float(), EXPECTED["logits"], atol=0.5)
+    with pytest.raises(ValueError, match="range of fp16"):
+        model.half()(IDS)
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (lambda name, x: (name, x), {}),
+        (lambda name, x: (name, x), {"_use_new_zipfile_serialization": False}),
+        (lambda name, x: (f"_forward_module.{name}", torch.nn.Parameter(x.squeeze())), {}),
+    ],
+    ids=["official", "old-format", "wrapped-and-squeezed"],
+)
+def test_a_pth_in_bf16_loads(tmp_path, change, options):
+    tensors = {name: x.bfloat16() for name, x in load_file(WEIGHTS_FILE).items()}
+    torch.save(dict(change(*item) for item in tensors.items()), tmp_path / "model.pth", **options)
+    loaded = RWKV7.from_file(tmp_path / "model.pth").state_dict()
+    assert tensors.keys() - loaded.keys() == {f"blocks.0.att.v{index}" for index in range(3)}
+    assert all(torch.equal(x, tensors[name].float()) for name, x in loaded.items())
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("save", [torch.save, lambda content, path: path.write_bytes(pickle.dumps(content))])
+def test_a_pth_runs_no_code(tmp_path, save):
+    save({"emb.weight": Payload(tmp_path / "ran")}, tmp_path / "model.pth")
+    with pytest.raises(InputError, match="objects other than tensors"):
+        RWKV7.from_file(tmp_path / "model.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_pth_exits_2(tmp_path):
+    export(WEIGHTS_FILE, tmp_path / "model.pth", format="rwkv")
+    os.truncate(tmp_path / "model.pth", 100_000)
+    done = cli("generate", tmp_path / "model.pth", "--prompt=a")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "model.pth is damaged or cut short" in done.stderr
+
+
+@pytest.mark.skipif(not find_spec("rwkv"), reason="needs the rwkv extra")
+def test_the_rwkv_package_runs_a_trained_export(runs):
+    runs.train("run", "backend=torch", "model={type: rwkv7, layers: 2, width: 64}")
+    out, tokens = runs.folder / "out" / "model.pth", list(b"the loom weaves a long")
+    assert cli("export", runs.folder / "run", out, "--format=rwkv").returncode == 0
+    done = run_python("-c", THROUGH_THE_PACKAGE, out, tokens, env=os.environ | {"RWKV_V7_ON": "1"})
+    assert done.returncode == 0, done.stderr
+    ours = RWKV7.from_file(runs.folder / "run")(torch.tensor([tokens]))[0].detach()
+    assert_allclose(json.loads(done.stdout.splitlines()[-1]), ours, rtol=0, atol=1e-4)
+
+
+def test_an_export_in_bf16_is_rounded_and_whole(tmp_path):
+    export(WEIGHTS_FILE, tmp_path / "half.pth", format="rwkv", dtype="bf16")
+    official, written = load_file(WEIGHTS_FILE), torch.load(tmp_path / "half.pth", weights_only=True)
+    assert {name: x.shape for name, x in written.items()} == {name: x.shape for name, x in official.items()}
+    for name, array in load_weights(tmp_path / "half.pth").items():
+        assert written[name].dtype == torch.bfloat16
+        assert np.array_equal(array, official[name].bfloat16().float())
