@@ -41,9 +41,9 @@ def per_second(size: int, work: Callable[[], object]) -> Callable[[], float]:
 
 def stepping(config: RWKV7Config, weights: Weights, data: bytes) -> Callable[[], None]:
     os.environ["RWKV_V7_ON"] = "1"
-    from rwkv.model import RWKV
-
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        from rwkv.model import RWKV
+
         write_rwkv_file(Path(folder, "model.pth"), ".pth", config, weights)
         model = RWKV(f"{folder}/model", "cpu fp32")
 

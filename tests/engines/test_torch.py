@@ -10,6 +10,7 @@ from toys import Toy, batch, draw
 from unified_trainer import InputError
 from unified_trainer.engine.protocol import Step
 from unified_trainer.machine import cxx_compiler
+from unified_trainer.models import RWKV7Config
 from unified_trainer_torch import cpu_matmul
 
 
@@ -54,9 +55,9 @@ def always_convolve(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
 
 
-@pytest.mark.parametrize("name", ["llama-grouped-tied", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-grouped-tied", "gpt2", "rwkv7"])
 def test_the_fast_product_changes_only_rounding(name, request, monkeypatch):
-    engine = language_engine("torch", MODELS[name])
+    engine = language_engine("torch", MODELS.get(name) or RWKV7Config(layers=2, width=32, head_size=32))
     monkeypatch.setenv("UNIFIED_TRAINER_FAST_MATMUL", "0")
     assert "is off" in cpu_matmul.describe_cpu_matmul()
     plain = engine.gradients(random_batch())

@@ -72,6 +72,28 @@ def _masks(document: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def _scaled(
+    r: tl.tensor, w: tl.tensor, k: tl.tensor, a: tl.tensor, b: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    log_decay = tl.where(inside, -tl.exp(_load(w, at, inside)), 0.0)
+    c = tl.cumsum(log_decay, 0)
+    R, A = _load(r, at, inside) * tl.exp(c), _load(a, at, inside) * tl.exp(c - log_decay)
+    return log_decay, c, R, A, _load(k, at, inside) * tl.exp(-c), _load(b, at, inside) * tl.exp(-c)
+
+
+@triton.jit
+def _pairs(
+    R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor, upto: tl.tensor, before: tl.tensor,
+    PRODUCT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    AB = tl.where(before, _product(A, tl.trans(B), PRODUCT), 0.0)
+    AK = tl.where(before, _product(A, tl.trans(K), PRODUCT), 0.0)
+    RB = tl.where(upto, _product(R, tl.trans(B), PRODUCT), 0.0)
+    RK = tl.where(upto, _product(R, tl.trans(K), PRODUCT), 0.0)
+    return AB, AK, RB, RK
+
+
+@triton.jit
 def _invert(lower: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
     """(I - lower)^-1, in blocks that double."""
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -94,15 +116,10 @@ def wkv7_forward(
     for index in range(0, tl.cdiv(tokens, CHUNK)):
         at, inside, document = _locate(index, tokens, heads, reset, N, RESETS)
         upto, before, first, last = _masks(document)
-        log_decay = tl.where(inside, -tl.exp(_load(w, at, inside)), 0.0)
-        c = tl.cumsum(log_decay, 0)
-        R, A = _load(r, at, inside) * tl.exp(c), _load(a, at, inside) * tl.exp(c - log_decay)
-        K, B, V = _load(k, at, inside) * tl.exp(-c), _load(b, at, inside) * tl.exp(-c), _load(v, at, inside)
+        log_decay, _, R, A, K, B = _scaled(r, w, k, a, b, at, inside)
+        V = _load(v, at, inside)
 
-        AB = tl.where(before, _product(A, tl.trans(B), PRODUCT), 0.0)
-        AK = tl.where(before, _product(A, tl.trans(K), PRODUCT), 0.0)
-        RB = tl.where(upto, _product(R, tl.trans(B), PRODUCT), 0.0)
-        RK = tl.where(upto, _product(R, tl.trans(K), PRODUCT), 0.0)
+        AB, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
         given = tl.where(first, _product(A, tl.trans(S), PRODUCT), 0.0) + _product(AK, V, PRODUCT)
         U = _solve(_invert(AB, PRODUCT), given, PRODUCT)
         Y = tl.where(first, _product(R, tl.trans(S), PRODUCT), 0.0)
@@ -134,18 +151,13 @@ def wkv7_backward(
         index = tl.cdiv(tokens, CHUNK) - 1 - done
         at, inside, document = _locate(index, tokens, heads, reset, N, RESETS)
         upto, before, first, last = _masks(document)
-        log_decay = tl.where(inside, -tl.exp(_load(w, at, inside)), 0.0)
-        c = tl.cumsum(log_decay, 0)
-        R, A = _load(r, at, inside) * tl.exp(c), _load(a, at, inside) * tl.exp(c - log_decay)
-        K, B, V = _load(k, at, inside) * tl.exp(-c), _load(b, at, inside) * tl.exp(-c), _load(v, at, inside)
+        log_decay, c, R, A, K, B = _scaled(r, w, k, a, b, at, inside)
+        V = _load(v, at, inside)
         state_at, u_at = _saved(index, tokens, N)
         S, U, dY = tl.load(saved + state_at), tl.load(saved + u_at), _load(dy, at, inside)
         G *= tl.exp(tl.sum(log_decay, 0))[None, :]
 
-        AB = tl.where(before, _product(A, tl.trans(B), PRODUCT), 0.0)
-        AK = tl.where(before, _product(A, tl.trans(K), PRODUCT), 0.0)
-        RB = tl.where(upto, _product(R, tl.trans(B), PRODUCT), 0.0)
-        RK = tl.where(upto, _product(R, tl.trans(K), PRODUCT), 0.0)
+        AB, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
         dU = tl.where(last, _product(B, tl.trans(G), PRODUCT), 0.0) + _product(tl.trans(RB), dY, PRODUCT)
         H = _solve(tl.trans(_invert(AB, PRODUCT)), dU, PRODUCT)
         dV = tl.where(last, _product(K, tl.trans(G), PRODUCT), 0.0)
