@@ -43,7 +43,7 @@ def check_paths(device: torch.device) -> bool:
             for size in HEAD_SIZES:
                 reason = paths.why_not(path, device, dtype, size)
                 error = 0.0 if reason else paths.error_of(path, device, dtype, size, tokens=200)
-                right &= error <= paths.TOLERANCES[dtype] and not (reason or "").startswith(paths.WRONG)
+                right &= error <= paths.TOLERANCES[dtype] and not (reason or "").startswith(paths.FAILED)
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
     return right
@@ -95,13 +95,13 @@ def milliseconds(operator: Operator, inputs: Sequence[Tensor], repeats: int = 3)
     return (time.perf_counter() - start) * 1000 / repeats
 
 
-def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], rounds: int) -> None:
+def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], rounds: int) -> bool:
     inputs = paths.random_inputs(shape, dtype, device)
     names = [*paths.kernel_paths(device, dtype), "chunked", *["reference"] * (device.type == "cpu")]
     operators = {
         name: partial(ours, name) for name in names if not paths.why_not(name, device, dtype, shape[-1])
     }
-    errors = {}
+    own, errors = list(operators), {}
     for name, operator in (operators | peers(device, dtype, shape[-1])).items():
         try:
             errors[name], operators[name] = worst_error(operator, inputs), operator
@@ -112,8 +112,11 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
     times = interleave({name: partial(milliseconds, run, inputs) for name, run in operators.items()}, rounds)
     peer = list(times)[-1]
     print_table(f"{dtype} at {' x '.join(map(str, shape))}", "ms", f"Times as fast as {peer}", "Error")
-    for name, own in times.items():
-        print_row(name, f"{statistics.median(own):.1f}", ratio(times[peer], own), f"{errors[name]:.0e}")
+    for name, measured in times.items():
+        print_row(
+            name, f"{statistics.median(measured):.1f}", ratio(times[peer], measured), f"{errors[name]:.0e}"
+        )
+    return all(name in times and errors[name] <= paths.TOLERANCES[dtype] for name in own if name != "chunked")
 
 
 def main() -> None:
@@ -132,8 +135,8 @@ def main() -> None:
     print(torch.cuda.get_device_name(device) if on_gpu else device)
     with true_fp32():
         right = check_paths(device)
-        time_paths(device, DTYPES[options.precision], options.shape, options.rounds)
-    sys.exit(0 if right else "A path is wrong: see the first table.")
+        right &= time_paths(device, DTYPES[options.precision], options.shape, options.rounds)
+    sys.exit(0 if right else "A path is wrong or does not run: see above.")
 
 
 if __name__ == "__main__":

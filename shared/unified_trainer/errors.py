@@ -1,6 +1,8 @@
 """The errors that the command line turns into one message and an exit code."""
 
 import difflib
+import errno
+import os
 import signal
 from collections.abc import Iterable
 
@@ -20,6 +22,14 @@ class Interrupted(SystemExit):
         super().__init__(128 + signal_number)
         self.signal = signal.Signals(signal_number)
         self.step = step
+
+
+def write_failure(path: os.PathLike[str], error: Exception) -> InputError | RunError:
+    """A path that can never be written is bad input, and a full or failing disk is not."""
+    bad_path = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
+    if isinstance(error, OSError) and error.errno in bad_path:
+        return InputError(f"{path} cannot be written: {error}. Name another place.")
+    return RunError(f"Could not write {path}: {error}. Free some space, and try again.")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -190,3 +190,9 @@ def test_a_refusal_leaves_no_output(tmp_path, fault):
             "decompress", FIXTURES / "v1" / "run" if fault == "llama" else model, archive, out, ema=False
         )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["archive", "model.safetensors"]
+
+
+def test_an_output_that_can_never_be_written_is_bad_input(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot be written"):
+        code_file("compress", WEIGHTS_FILE, PLAIN, tmp_path / "file" / "archive", ema=False)

@@ -42,11 +42,10 @@ from triton.backends.compiler import GPUTarget
 from unified_trainer_torch.rwkv.kernels import wkv7_triton as kernels
 
 TYPES = dict.fromkeys("w state end_state saved d_end_state dw d_state".split(), "*fp32")
-TYPES |= {"tokens": "i32", "heads": "i32", "reset": "*i1"}
+TYPES |= dict.fromkeys(("tokens", "heads", "has_resets", "save"), "i32") | {"reset": "*i1"}
 for target in (80, 90):
     for kernel in (kernels.wkv7_forward, kernels.wkv7_backward):
-        constants = {"N": 64, "PRODUCT": tl.bfloat16, "RESETS": target == 80, "SAVE": True}
-        constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
+        constants = {"N": 64, "PRODUCT": tl.bfloat16}
         types = TYPES | dict.fromkeys(constants, "constexpr")
         signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
@@ -134,7 +133,9 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
     (tmp_path / "wrong.cu").write_text(text.replace("running -= r * dr;", fault))
     monkeypatch.setitem(registered.KERNELS, "cuda", partial(cuda_on_the_cpu, source=tmp_path / "wrong.cu"))
     monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["cuda"])
-    assert "not the CUDA kernel, since it is off the reference" in str(paths.choose(CPU, torch.float32, 32))
+    assert "not the CUDA kernel, since it failed its trial: it is off" in str(
+        paths.choose(CPU, torch.float32, 32)
+    )
 
 
 @needs_compiler

@@ -167,3 +167,11 @@ def test_an_export_in_bf16_is_rounded_and_whole(tmp_path):
     for name, array in load_weights(tmp_path / "half.pth").items():
         assert written[name].dtype == torch.bfloat16
         assert np.array_equal(array, official[name].bfloat16().float())
+
+
+def test_a_document_may_end_where_a_call_does():
+    model = RWKV7.from_file(WEIGHTS_FILE)
+    cache = model.new_cache()
+    for row, tokens in enumerate(IDS[:, None]):
+        logits = model({"input_ids": tokens, "segment_ids": torch.full_like(tokens, row)}, cache)
+        assert_allclose(logits[0].detach(), EXPECTED["logits"][row], rtol=0, atol=1e-4)

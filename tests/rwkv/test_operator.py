@@ -3,6 +3,7 @@
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from torch.utils.checkpoint import checkpoint
 
 from golden import OPERATOR, assert_gradients
 from kernel_paths import PATHS, needs_compiler
@@ -173,3 +174,25 @@ def test_it_compiles_into_one_graph(fresh_choice):
 def test_inputs_that_do_not_fit_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         wkv7(**dict(zip([*"rwkvab", "state"], case(5), strict=True)) | change)
+
+
+@needs_compiler
+@pytest.mark.parametrize("context", ["checkpoint", "inference", "export"])
+def test_the_first_call_may_come_from_within_anything(fresh_choice, context):
+    inputs = case(20)
+    if context == "checkpoint":
+        checkpoint(wkv7, *inputs, use_reentrant=False)[0].sum().backward()
+    elif context == "inference":
+        with torch.inference_mode():
+            wkv7(*inputs)
+    else:
+        module = type("Module", (torch.nn.Module,), {"forward": lambda self, *x: wkv7(*x)})()
+        torch.export.export(module, tuple(inputs))
+    assert fresh_choice.choose(CPU, torch.float32, 32).path == "cpu"
+
+
+@needs_compiler
+def test_it_compiles_with_sizes_that_change():
+    compiled = torch.compile(wkv7, fullgraph=True, dynamic=True, backend="aot_eager")
+    for inputs in (case(20), case(35, 64)):
+        assert torch.equal(compiled(*inputs)[0], wkv7(*inputs)[0])

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from golden import WEIGHTS_FILE
-from support import FIXTURES, snapshot
+from support import FIXTURES, flip_a_byte, snapshot
 from unified_trainer import InputError, RunError, load_config, load_weights
 from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
+from unified_trainer.jobs.export import export
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv import RWKV7, TrainConfig, TrainModelConfig, exports, train
 
@@ -211,3 +212,30 @@ def test_the_frozen_export_opens_and_knows_its_step():
     assert exports.exported_step(path) == 3
     assert RWKV7.from_file(path).ln_out.eps == 1e-4
     assert_same_weights(path, path.with_suffix(".run"))
+
+
+def test_a_namesake_of_the_starting_file_is_not_overwritten(run, tmp_path):
+    export(WEIGHTS_FILE, tmp_path / "model.pth", format="rwkv")
+    shutil.copy(FIXTURES / "v1" / "rwkv7.safetensors", tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="would be lost"):
+        run("model.safetensors", 1, "model.pth", model_cfg=GOLDEN)
+
+
+def test_an_export_whose_checkpoints_are_gone_is_kept_and_gives_its_weights(run, tmp_path, caplog):
+    run("model.safetensors", 2)
+    shutil.rmtree(tmp_path / "model.run" / "checkpoint-2")
+    for steps in (0, 3):
+        with pytest.raises(InputError, match="would be lost"):
+            run("model.safetensors", steps)
+    assert run("other.safetensors", 1, "model.safetensors").total_steps == 1
+    assert "the optimizer starts afresh" in caplog.text
+    assert run("model.safetensors", 1, "model.safetensors").total_steps == 1
+
+
+def test_a_resume_goes_on_from_before_a_damaged_checkpoint(run, tmp_path):
+    run("whole.safetensors", 6)
+    run("model.safetensors", 2)
+    run("model.safetensors", 2, "model.safetensors")
+    flip_a_byte(tmp_path / "model.run" / "checkpoint-4" / "manifest.json")
+    run("model.safetensors", 2, "model.safetensors")
+    assert_same_weights(tmp_path / "model.safetensors", tmp_path / "whole.safetensors")

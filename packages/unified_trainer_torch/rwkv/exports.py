@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
 from unified_trainer.disk import sha256_of, whole_file, write_whole
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError, RunError
+from unified_trainer.errors import InputError, write_failure
 from unified_trainer.models import RWKV7Config
 
 _RECORD, _VERSION = "exports.json", 1
@@ -50,6 +50,4 @@ def write_export(export: Path, step: int, model: RWKV7Config, weights: Mapping[s
             record = {"version": _VERSION, "steps": exported_steps(export) | {sha256_of(scratch): step}}
             write_whole(run_beside(export) / _RECORD, json.dumps(record, indent=1) + "\n")
     except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Could not write {export}: {error}. Free some space, then call `train` again."
-        ) from error
+        raise write_failure(export, error) from error

@@ -25,6 +25,8 @@ class LayerState:
     att_input: Tensor | None = None
     ffn_input: Tensor | None = None
     matrix: Tensor | None = None
+    segment: Tensor | None = None
+    """The last token's segment id, in the first layer's state."""
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -154,7 +156,10 @@ class RWKV7(LanguageModel):
     ) -> Iterator[Tensor]:
         input_ids, segments, first = batch["input_ids"], batch.get("segment_ids"), None
         self._check(input_ids, segments)
-        reset = None if segments is None else (segments.diff(prepend=segments[:, :1]) != 0).contiguous()
+        reset, start = None, cache[0] if cache else LayerState()
+        if segments is not None:
+            before = segments[:, :1] if start.segment is None else start.segment
+            reset, start.segment = (segments.diff(prepend=before) != 0).contiguous(), segments[:, -1:]
         x = self.dropout(self.get_submodule("blocks.0.ln0")(self.emb(input_ids)))
         yield x
         for index, block in enumerate(self.blocks):

@@ -1,6 +1,7 @@
 """`wkv7`, the recurrence of RWKV-7."""
 
 import functools
+import operator
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ def wkv7(
     inputs = [r.to(dtype), w, k.to(dtype), v.to(dtype), a.to(dtype), b.to(dtype)]
     if r.numel() == 0:
         return inputs[0].clone(), state.clone()
+    size = operator.index(size)  # To `torch.compile`, a constant from here on
     path = chosen_path(r.device, dtype, size)
     if path in CHUNKED_PATHS and not clamped and w.max() > MAX_W:
         path = chosen_path(r.device, dtype, size, True)

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ CHUNKED_PATHS = ("triton", "chunked")
 """These hold only for w up to `MAX_W`."""
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 3e-2}
 """Of the largest error in a tensor, over its largest value."""
-WRONG = "it is off the reference"
+FAILED = "it failed its trial"
 
 
 class Choice(NamedTuple):
@@ -113,13 +114,17 @@ def why_not(
         return f"it does not take {dtype}"
     if path == "triton" and find_spec("triton") is None:
         return "Triton is not installed. Run `pip install triton`"
+    if path == "triton" and device.type == "cuda" and size > 64 and dtype != torch.bfloat16:
+        return f"at head size {size}, only bf16 fits its shared memory"
     try:
-        error = error_of(path, device, dtype, size)
+        # A new thread has none of the caller's hooks, modes and transforms.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(error_of, path, device, dtype, size).result()
     except Unavailable as reason:
         return str(reason)
     except Exception as failure:  # A compiler or a driver can raise anything.
-        return f"it failed its trial: {type(failure).__name__}: {str(failure).strip()[:300]}"
-    return None if error <= TOLERANCES[dtype] else f"{WRONG} by {error:.1e}"
+        return f"{FAILED}: {type(failure).__name__}: {str(failure).strip()[:300]}"
+    return None if error <= TOLERANCES[dtype] else f"{FAILED}: it is off the reference by {error:.1e}"
 
 
 def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -134,9 +139,9 @@ def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 
 def error_of(path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37) -> float:
-    """The worst relative error in the outputs and gradients, with and without resets."""
+    """The worst relative error in the outputs and gradients, with and without resets and saved states."""
     errors = []
-    with torch.inference_mode(False), torch.enable_grad(), true_fp32():
+    with true_fp32():
         inputs = random_inputs((2, tokens, 2, size), dtype, device)
         state, d_state = random_inputs((2, 2, size, size), torch.float32, device)[2:4]
         for reset in (None, torch.arange(2 * tokens, device=device).view(2, -1) % 23 == 20):
@@ -144,6 +149,8 @@ def error_of(path: str, device: torch.device, dtype: torch.dtype, size: int, tok
             for name in (path, "reference"):
                 outputs = run_path(name, inputs, state, reset)
                 upstream = (inputs[0].flip(1), d_state)
-                results.append([*outputs, *torch.autograd.grad(outputs, [*inputs, state], upstream)])
+                gradients = torch.autograd.grad(outputs, [*inputs, state], upstream)
+                with torch.no_grad():
+                    results.append([*outputs, *gradients, *run_path(name, inputs, state, reset)])
             errors += [(x.float() - y).abs().max() / y.abs().max() for x, y in zip(*results, strict=True)]
         return torch.stack(errors).max().item()

@@ -97,7 +97,7 @@ def train(config: TrainConfig, *, progress: bool = True) -> TrainReport:
     coded, expected = validate_roundtrip(out, model, weights, path) if path else (None, None)
 
     first_step, tokens = max([first_step, *before]), run.training.batch_size * config.seq_len
-    rows = _training_rows(folder.path)
+    rows = _training_rows(folder.path) if folder.saved_steps() else []
     rate = statistics.median([row["tokens_per_second"] for row in rows if row["step"] > first_step] or [0.0])
     loss = rows[-1]["loss"] if rows else None
     steps = last_step - first_step
@@ -119,17 +119,18 @@ def _check_paths_and_device(config: TrainConfig) -> None:
     out = config.output_model_path
     if out.is_dir() or not out.name:
         raise InputError(f"`output_model_path`: {out} is a folder. Name a .safetensors or .pth file.")
-    replaces_its_start = _in_place(config) and not exported_steps(out)
-    if out.exists() and out.stat().st_size and exported_step(out) is None and not replaces_its_start:
+    if out.exists() and out.stat().st_size and not _may_replace(out, config.resume_model_path):
         raise InputError(
-            f"`output_model_path`: {out} is no export of {run_beside(out)}, and would be lost. Move it, or "
-            "choose another path."
+            f"`output_model_path`: {out} would be lost, since no run beside it can make it again. Move it, "
+            "name it in `resume_model_path` too, or choose another path."
         )
 
 
-def _in_place(config: TrainConfig) -> bool:
-    start, out = config.resume_model_path, config.output_model_path
-    return start is not None and run_beside(start).resolve() == run_beside(out).resolve()
+def _may_replace(out: Path, start: Path | None) -> bool:
+    step, saved = exported_step(out), RunFolder(run_beside(out)).saved_steps()
+    if start and start.samefile(out):
+        return step is not None or not exported_steps(out)  # Or else the run beside it is another model's.
+    return step is not None and step <= max(saved, default=0)
 
 
 def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
@@ -137,17 +138,22 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     model = {core: getattr(config.model_cfg, ours) for ours, core in MODEL_FIELDS.items()}
     optimizer = {core: getattr(config, ours) for ours, core in OPTIMIZER_FIELDS.items()}
     start, folder = config.resume_model_path, run_beside(config.output_model_path)
-    step = (exported_step(start) or 0) if start else 0
-    pretrained = branch_from = None
-    if start and not step:
-        log.warning(
-            "No run lies beside %s, so it gives only the weights, and the optimizer starts afresh.", start
-        )
-        pretrained = start
-    elif start and not (_in_place(config) and RunFolder(folder).saved_steps()):
-        branch_from = RunFolder(run_beside(start)).checkpoint_path(step)
-    elif start and (own := open_model(folder).run):
-        pretrained, branch_from = own.model.pretrained, own.checkpoint.branch_from
+    step, pretrained, branch_from = 0, None, None
+    with RunFolder(folder).own() if RunFolder(folder).saved_steps() else nullcontext():
+        newest = RunFolder(folder).newest_whole()
+    own = newest.manifest.config if newest else None
+    if start:
+        step, parent = exported_step(start) or 0, RunFolder(run_beside(start))
+        if step and own and parent.path.resolve() == folder.resolve():
+            pretrained, branch_from = own.model.pretrained, own.checkpoint.branch_from
+        elif step and (parent.checkpoint_path(step).is_dir() or (own and own.checkpoint.branch_from)):
+            branch_from = parent.checkpoint_path(step)
+        else:
+            step, pretrained = 0, start
+    if pretrained == start and start and not own:
+        log.warning("%s has no checkpoint beside it, so the optimizer starts afresh.", start)
+    elif start and own and not step:
+        log.warning("%s has started already, so it does not take the weights of %s again.", folder, start)
     values = {
         "backend": "torch",
         "output_dir": folder,

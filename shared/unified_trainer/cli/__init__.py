@@ -1,6 +1,7 @@
 """The `unified-trainer` command. Results go to standard output, and progress to standard error."""
 
 import logging
+import signal
 import sys
 
 import typer
@@ -38,6 +39,7 @@ class _ConsoleHandler(logging.Handler):
 def main() -> None:
     """Exit codes: 0 done, 2 bad config or input, 128 + the signal after saving on one, and else 1."""
     keep_freed_memory()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that scratch files go
     log = logging.getLogger("unified_trainer")
     log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(logging.INFO)

@@ -13,7 +13,7 @@ from unified_trainer.checkpoint.rwkv_file import check_writable, write_rwkv_file
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.disk import whole_file, whole_folder
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError, RunError, suggest
+from unified_trainer.errors import InputError, suggest, write_failure
 
 Exporter = Callable[[Path, Checkpoint, Mapping[str, Array]], None]
 """What a package registers under `unified_trainer.exporters`: it fills an empty folder with these weights."""
@@ -56,7 +56,7 @@ def export(model: Path, out: Path, *, format: str, dtype: str = "fp32", ema: boo
             with whole_folder(out.resolve()) as folder:
                 write(folder, saved.source, weights)
     except (OSError, SafetensorError) as error:
-        raise RunError(f"Could not write {out}: {error}. Free some space, or give another name.") from error
+        raise write_failure(out, error) from error
     return saved.path
 
 

@@ -12,6 +12,8 @@ import triton.language as tl
 
 CHUNK = tl.constexpr(16)
 """As in `wkv7.h`, whose layouts and argument order these kernels share."""
+_UNSPECIALIZED = ["tokens", "heads", "has_resets"]
+"""One program then serves every call, so the one that passed its trial is the one that runs."""
 
 
 @triton.jit
@@ -36,20 +38,14 @@ def _load(pointer: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    index: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    reset: tl.tensor,
+    index: tl.tensor, tokens: tl.tensor, heads: tl.tensor, reset: tl.tensor, has_resets: tl.tensor,
     N: tl.constexpr,
-    RESETS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Where a chunk lies, which of its steps exist, and how many resets each step has behind it."""
     task, steps = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK) + index * CHUNK
     token = task // heads * tokens + steps
     at = (token[:, None] * heads + task % heads) * N + tl.arange(0, N)[None, :]
-    resets = tl.zeros([CHUNK], tl.int32)
-    if RESETS:
-        resets = tl.load(reset + token, mask=steps < tokens, other=0).to(tl.int32)
+    resets = tl.load(reset + token, mask=(steps < tokens) & (has_resets != 0), other=0).to(tl.int32)
     return at, (steps < tokens)[:, None], tl.cumsum(resets, 0)
 
 
@@ -57,10 +53,8 @@ def _locate(
 def _saved(index: tl.tensor, tokens: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Where a chunk's state and its u lie."""
     start = (tl.program_id(0).to(tl.int64) * tl.cdiv(tokens, CHUNK) + index) * ((N + CHUNK) * N)
-    channels = tl.arange(0, N)[None, :]
-    return start + tl.arange(0, N)[:, None] * N + channels, start + (tl.arange(0, CHUNK) + N)[
-        :, None
-    ] * N + channels
+    first_row = tl.arange(0, N)[None, :] + start
+    return first_row + tl.arange(0, N)[:, None] * N, first_row + (tl.arange(0, CHUNK)[:, None] + N) * N
 
 
 @triton.jit
@@ -105,16 +99,29 @@ def _invert(lower: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _through_pairs(
+    V: tl.tensor, K: tl.tensor, A: tl.tensor, R: tl.tensor, H: tl.tensor, dY: tl.tensor, G: tl.tensor,
+    upto: tl.tensor, before: tl.tensor, last: tl.tensor, PRODUCT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """What writing V at K adds to the gradients of K, A and R. U is written at B in the same way."""
+    dAK = tl.where(before, _product(H, tl.trans(V), PRODUCT), 0.0)
+    dRK = tl.where(upto, _product(dY, tl.trans(V), PRODUCT), 0.0)
+    dK = tl.where(last, _product(V, G, PRODUCT), 0.0)
+    dK += _product(tl.trans(dAK), A, PRODUCT) + _product(tl.trans(dRK), R, PRODUCT)
+    return dK, _product(dAK, K, PRODUCT), _product(dRK, K, PRODUCT)
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "save"])
 def wkv7_forward(
     tokens: tl.tensor, heads: tl.tensor,
     r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
     reset: tl.tensor, state: tl.tensor, y: tl.tensor, end_state: tl.tensor, saved: tl.tensor,
-    N: tl.constexpr, PRODUCT: tl.constexpr, RESETS: tl.constexpr, SAVE: tl.constexpr,
+    has_resets: tl.tensor, save: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr,
 ) -> None:  # fmt: skip
     square = (tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[:, None]) * N + tl.arange(0, N)[None, :]
     S = tl.load(state + square)
     for index in range(0, tl.cdiv(tokens, CHUNK)):
-        at, inside, document = _locate(index, tokens, heads, reset, N, RESETS)
+        at, inside, document = _locate(index, tokens, heads, reset, has_resets, N)
         upto, before, first, last = _masks(document)
         log_decay, _, R, A, K, B = _scaled(r, w, k, a, b, at, inside)
         V = _load(v, at, inside)
@@ -124,7 +131,7 @@ def wkv7_forward(
         U = _solve(_invert(AB, PRODUCT), given, PRODUCT)
         Y = tl.where(first, _product(R, tl.trans(S), PRODUCT), 0.0)
         tl.store(y + at, Y + _product(RB, U, PRODUCT) + _product(RK, V, PRODUCT), mask=inside)
-        if SAVE:
+        if save != 0:
             state_at, u_at = _saved(index, tokens, N)
             tl.store(saved + state_at, S)
             tl.store(saved + u_at, U)
@@ -136,53 +143,51 @@ def wkv7_forward(
     tl.store(end_state + square, S)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def wkv7_backward(
     tokens: tl.tensor, heads: tl.tensor,
     r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
     reset: tl.tensor, saved: tl.tensor, dy: tl.tensor, d_end_state: tl.tensor,
     dr: tl.tensor, dw: tl.tensor, dk: tl.tensor, dv: tl.tensor, da: tl.tensor, db: tl.tensor,
-    d_state: tl.tensor,
-    N: tl.constexpr, PRODUCT: tl.constexpr, RESETS: tl.constexpr,
+    d_state: tl.tensor, has_resets: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr,
 ) -> None:  # fmt: skip
     square = (tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[:, None]) * N + tl.arange(0, N)[None, :]
     G = tl.load(d_end_state + square)
     for done in range(0, tl.cdiv(tokens, CHUNK)):
         index = tl.cdiv(tokens, CHUNK) - 1 - done
-        at, inside, document = _locate(index, tokens, heads, reset, N, RESETS)
+        at, inside, document = _locate(index, tokens, heads, reset, has_resets, N)
         upto, before, first, last = _masks(document)
         log_decay, c, R, A, K, B = _scaled(r, w, k, a, b, at, inside)
-        V = _load(v, at, inside)
-        state_at, u_at = _saved(index, tokens, N)
-        S, U, dY = tl.load(saved + state_at), tl.load(saved + u_at), _load(dy, at, inside)
+        R, A, K, B = R.to(PRODUCT), A.to(PRODUCT), K.to(PRODUCT), B.to(PRODUCT)
+        dY = _load(dy, at, inside).to(PRODUCT)
         G *= tl.exp(tl.sum(log_decay, 0))[None, :]
 
         AB, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
         dU = tl.where(last, _product(B, tl.trans(G), PRODUCT), 0.0) + _product(tl.trans(RB), dY, PRODUCT)
-        H = _solve(tl.trans(_invert(AB, PRODUCT)), dU, PRODUCT)
+        H = _solve(tl.trans(_invert(AB, PRODUCT)), dU, PRODUCT).to(PRODUCT)
         dV = tl.where(last, _product(K, tl.trans(G), PRODUCT), 0.0)
         dV += _product(tl.trans(RK), dY, PRODUCT) + _product(tl.trans(AK), H, PRODUCT)
         tl.store(dv + at, dV, mask=inside)
 
-        dAB = tl.where(before, _product(H, tl.trans(U), PRODUCT), 0.0)
-        dAK = tl.where(before, _product(H, tl.trans(V), PRODUCT), 0.0)
-        dRB = tl.where(upto, _product(dY, tl.trans(U), PRODUCT), 0.0)
-        dRK = tl.where(upto, _product(dY, tl.trans(V), PRODUCT), 0.0)
-        dY, H = tl.where(first, dY, 0.0), tl.where(first, H, 0.0)  # What reaches the incoming state
-        dR = _product(dY, S, PRODUCT) + _product(dRB, B, PRODUCT) + _product(dRK, K, PRODUCT)
-        dA = _product(H, S, PRODUCT) + _product(dAB, B, PRODUCT) + _product(dAK, K, PRODUCT)
-        dB = tl.where(last, _product(U, G, PRODUCT), 0.0)
-        dB += _product(tl.trans(dAB), A, PRODUCT) + _product(tl.trans(dRB), R, PRODUCT)
-        dK = tl.where(last, _product(V, G, PRODUCT), 0.0)
-        dK += _product(tl.trans(dAK), A, PRODUCT) + _product(tl.trans(dRK), R, PRODUCT)
-        tl.store(dr + at, dR * tl.exp(c), mask=inside)
-        tl.store(da + at, dA * tl.exp(c - log_decay), mask=inside)
+        # Each gradient is stored as soon as it is whole, since registers are scarce.
+        state_at, u_at = _saved(index, tokens, N)
+        U, V = tl.load(saved + u_at), _load(v, at, inside)
+        dB, dA, dR = _through_pairs(U, B, A, R, H, dY, G, upto, before, last, PRODUCT)
         tl.store(db + at, dB * tl.exp(-c), mask=inside)
+        added = B * dB  # To the running sum of `wkv7.h`
+        dK, more_dA, more_dR = _through_pairs(V, K, A, R, H, dY, G, upto, before, last, PRODUCT)
         tl.store(dk + at, dK * tl.exp(-c), mask=inside)
+        added += K * dK
 
+        S = tl.load(saved + state_at)
+        dY, H = tl.where(first, dY, 0.0), tl.where(first, H, 0.0)  # What reaches the incoming state
+        dR += more_dR + _product(dY, S, PRODUCT)
+        tl.store(dr + at, dR * tl.exp(c), mask=inside)
+        added -= R * dR
+        dA += more_dA + _product(H, S, PRODUCT)
+        tl.store(da + at, dA * tl.exp(c - log_decay), mask=inside)
         G = tl.where(tl.max(document, 0) == 0, G, 0.0)
         G += _product(tl.trans(dY), R, PRODUCT) + _product(tl.trans(H), A, PRODUCT)
-        added = B * dB + K * dK - R * dR  # The running sum of `wkv7.h`
         running = tl.sum(G * S, 0)[None, :] + tl.cumsum(added - A * dA, 0) - added
         tl.store(dw + at, log_decay * running, mask=inside)
     tl.store(d_state + square, G)
@@ -195,11 +200,15 @@ def options(head_size: int) -> dict[str, int]:
 
 def call(name: str, rows: int, tokens: int, heads: int, *tensors: Any) -> None:
     """Takes what the C++ libraries take."""
-    r, reset = tensors[0], tensors[6]
+    r, w, k, v, a, b, reset, *rest, last = tensors
     product = tl.bfloat16 if r.dtype == torch.bfloat16 and r.is_cuda else tl.float32
-    constants = {"N": r.shape[-1], "PRODUCT": product, "RESETS": reset is not None, **options(r.shape[-1])}
+    constants = {"N": r.shape[-1], "PRODUCT": product, **options(r.shape[-1])}
+    # A pointer that is not used still needs its type.
+    resets = r.new_empty(1, dtype=torch.bool) if reset is None else reset
+    inputs, has_resets = (tokens, heads, r, w, k, v, a, b, resets, *rest), int(reset is not None)
     with torch.cuda.device(r.device if r.is_cuda else -1):
         if name == "wkv7_forward":
-            wkv7_forward[(rows * heads,)](tokens, heads, *tensors, SAVE=tensors[-1] is not None, **constants)
+            saved = w if last is None else last
+            wkv7_forward[(rows * heads,)](*inputs, saved, has_resets, int(last is not None), **constants)
         else:
-            wkv7_backward[(rows * heads,)](tokens, heads, *tensors[:-1], **constants)
+            wkv7_backward[(rows * heads,)](*inputs, has_resets, **constants)
