@@ -45,7 +45,7 @@ def _locate(
     task, steps = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK) + index * CHUNK
     token = task // heads * tokens + steps
     at = (token[:, None] * heads + task % heads) * N + tl.arange(0, N)[None, :]
-    resets = tl.load(reset + token, mask=(steps < tokens) & (has_resets != 0), other=0).to(tl.int32)
+    resets = tl.load(reset + token, mask=steps < tokens * has_resets, other=0).to(tl.int32)
     return at, (steps < tokens)[:, None], tl.cumsum(resets, 0)
 
 
