@@ -34,15 +34,16 @@ def test_the_demo_learns(backend, folder):
     assert Runs(folder, None, backend).column("runs/demo", "eval_loss")[-1] < 2
 
 
-def test_the_relay_gives_the_curve_of_an_unbroken_run(folder):
+def test_each_leg_of_the_relay_follows_a_run_that_did_not_change_backends(folder):
+    """For the 30 steps that we promise. Over 300, training magnifies any rounding to about 1e-2."""
     shell("examples/relay.sh text.txt", folder, HALF_AN_HOUR)
-    whole = "unified-trainer train examples/llama.yaml data.train=text.txt backend=torch output_dir=whole"
-    shell(whole, folder, HALF_AN_HOUR)
     runs = Runs(folder, None, None)
-    relay, unbroken = runs.column("runs/llama"), runs.column("whole")
-    assert relay[:3] == pytest.approx(unbroken[:3], abs=1e-3)  # The 30 steps that we promise
-    # Rounding differences grow over 300 steps, but one wrong batch would move a loss by about 0.1.
-    assert relay == pytest.approx(unbroken, abs=1e-2)
+    relay = runs.column("runs/llama")
+    for start, backend in ((0, "torch"), (100, "mlx"), (200, "jax")):
+        settings = f"data.train=text.txt backend={backend} output_dir={backend} --stop-at {start + 30}"
+        branch = f"checkpoint.branch_from=runs/llama/checkpoint-{start}" if start else ""
+        shell(f"unified-trainer train examples/llama.yaml {settings} {branch}", folder, HALF_AN_HOUR)
+        assert relay[start // 10 : start // 10 + 3] == pytest.approx(runs.column(backend), abs=1e-3)
 
 
 def test_the_benchmark_measures_every_backend(folder):
