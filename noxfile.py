@@ -11,8 +11,10 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2.9"
+nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "venv"
+# Installing and importing use one core, so a second session keeps the others busy.
+nox.options.allow_parallel, nox.options.parallel = True, 2
 
 ROOT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -42,6 +44,13 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
+
+
+@nox.session(name="tests-cross")
+def tests_cross(session: nox.Session) -> None:
+    """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
+    install(session, "all", "test")
+    pytest(session, "tests/cross")
 
 
 @nox.session(name="tests-core")
@@ -80,13 +89,6 @@ def tests_hf(session: nox.Session) -> None:
     pytest(session, "tests/hf")
 
 
-@nox.session(name="tests-cross")
-def tests_cross(session: nox.Session) -> None:
-    """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
-    install(session, "all", "test")
-    pytest(session, "tests/cross")
-
-
 @nox.session
 def types(session: nox.Session) -> None:
     """mypy on the source, with the frameworks' own annotations."""
@@ -115,7 +117,7 @@ def package(session: nox.Session) -> None:
                 session.run("unified-trainer", "demo", f"output_dir=demo-{index}", "training.max_steps=50")
 
 
-@nox.session(default=False)
+@nox.session(default=False, allow_parallel=False)
 @nox.parametrize("versions", ["newest", "lowest"], ids=["newest", "lowest"])
 def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""

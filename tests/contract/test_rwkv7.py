@@ -65,10 +65,12 @@ def test_bf16_rounds_but_stays_close(backend):
         assert 1e-4 < np.linalg.norm(rounded[name] - exact[name]) / np.linalg.norm(exact[name]) < 0.2, name
 
 
-def test_a_step_from_official_weights_follows_the_official_groups(runs):
+def test_a_step_from_official_weights_follows_the_official_groups(runs, backend):
     """Adam's first step is the rate times the gradient's sign; the decay takes rate x 0.5 of a weight."""
     settings = "optimizer={learning_rate: 0.01, weight_decay: 0.5, warmup_steps: 0, eps: 1e-18}"
-    runs.train("run", f"model={{pretrained: {WEIGHTS_FILE}, layers: null, width: null}}", settings, stop_at=1)
+    model = f"model={{pretrained: {WEIGHTS_FILE}, layers: null, width: null}}"
+    compiling = "false" if backend == "mlx" else "auto"  # MLX takes a minute to build this one step.
+    runs.train("run", model, settings, f"training.jit_compile={compiling}", stop_at=1)
     before, after = load_weights(WEIGHTS_FILE), load_weights(runs.folder / "run")
     for name in ("w0", "a0", "w1", "r_k", "key.weight"):
         rate, decays = 0.02 if name == "w0" else 0.01, name == "key.weight"

@@ -140,7 +140,7 @@ def test_reserved_names_are_accepted_at_their_defaults(load):
             "`evaluation.metric_for_best_model` is 'eval_accuracy'",
         ),
         ("parallel.devices=2", "`parallel.devices` is not supported"),
-        ("model.pretrained=gpt2", "`model.pretrained` is not supported"),
+        ("model.pretrained=gpt2", "`model.pretrained` cannot be opened: gpt2 does not exist"),
         ("checkpoint.format=orbax", "`checkpoint.format` is not supported"),
         ("loggers=[mlflow]", "`loggers` is 'mlflow'"),
         ("data.encoding=klingon", "`data.encoding` is 'klingon'"),
