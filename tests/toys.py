@@ -7,10 +7,13 @@ gradient of w is the mean of those x. The bias and the gain get a zero gradient,
 import numpy as np
 
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
-from unified_trainer.engine.protocol import WEIGHTS, Draw
+from unified_trainer.engine.layout import Layout, Spec
+from unified_trainer.engine.protocol import WEIGHTS, Draw, Holder, Outcome
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.loggers.base import Logger
-from unified_trainer.loop.loop import Loop, LoopState, Plan
+from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.models.parameter import Parameter
 
 W, BIAS, GAIN = "layer.weight", "layer.bias", "odd_gain"
@@ -20,7 +23,7 @@ SHAPES = {W: (1, 1), BIAS: (1,), GAIN: (1,)}
 def _mean(xp, outputs, batch, gain):
     count = batch["counts"].sum()
     mean = (outputs[:, 0] * batch["counts"]).sum() / xp.clip(count, 1, None)
-    return mean + 0 * xp.sqrt(gain * batch["root"]).sum(), count
+    return Outcome(mean + 0 * xp.sqrt(gain * batch["root"]).sum(), count)
 
 
 def _torch(recipe, dropout, engine_class=None):
@@ -51,18 +54,20 @@ def _jax(recipe, dropout):
     import jax.numpy as jnp
     from flax import nnx
 
-    from unified_trainer_jax.engine import JaxEngine
+    from unified_trainer_jax.engine import RecipeEngine
+    from unified_trainer_jax.parts import take_apart
 
     class Model(nnx.Module):
         def __init__(self):
             self.layer, self.odd_gain = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.Param(jnp.ones(1))
 
-    def loss(model, batch, rngs):
+    def loss(model, batch, key, train):
         outputs = batch["x"] * model.layer.kernel[...] + 0 * model.layer.bias[...]
-        outputs = nnx.Dropout(dropout)(outputs, deterministic=rngs is None, rngs=rngs)
+        outputs = nnx.Dropout(dropout)(outputs, deterministic=not train, rngs=key)
         return _mean(jnp, outputs, batch, model.odd_gain[...])
 
-    return JaxEngine(Model(), loss, recipe)
+    parts = take_apart(model := Model())
+    return RecipeEngine(parts, model, loss, recipe.in_own_names(parts.layout))
 
 
 def _mlx(recipe, dropout):
@@ -101,6 +106,19 @@ class Rows(Logger):
         self.rows.append(row)
 
 
+class Arrays(Holder):
+    """Weights with no framework."""
+
+    def __init__(self, **arrays):
+        self.arrays = arrays
+
+    def layouts(self):
+        return {WEIGHTS: Layout({name: Spec(one.shape, one.dtype.name) for name, one in self.arrays.items()})}
+
+    def get(self, group, name):
+        return self.arrays[name]
+
+
 class Toy:
     def __init__(self, backend, *, dropout=0.0, training=None, **optimizer):
         optimizer = OptimizerConfig(**{"name": "sgd", "max_grad_norm": None} | optimizer)
@@ -117,9 +135,11 @@ class Toy:
     def run(self, *draws, rate=0.1, log_interval=1):
         """Run more steps, through the backend's own driver, and return their rows."""
         schedule = rate if callable(rate) else lambda _: rate
-        plan = Plan("toy", 0, schedule, self.state.step + len(draws), log_interval=log_interval)
+        plan = Plan(0, schedule, self.state.step + len(draws), log_interval=log_interval)
         rows = Rows()
-        self.state = Loop(self.engine, draws, plan, self.state, loggers=[rows]).run()
+        self.state = Loop(
+            self.engine, draws, plan, self.state, listener=RunRows(self.engine, "toy", [rows])
+        ).run()
         return rows.rows
 
     def value(self, name=W, group=WEIGHTS):

@@ -15,7 +15,7 @@ _CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 
 def write_folder(folder: Path, checkpoint: Checkpoint, weights: Mapping[str, Array]) -> None:
     dtype = next(iter(weights.values())).dtype.name
-    model = checkpoint.manifest.config.model
+    model = checkpoint.config.model
     assert model.type != "rwkv7"
     config = transformers_config(model) | {"dtype": dtype}
     for name, text in {"config.json": json.dumps(config, indent=2), **checkpoint.tokenizer_files()}.items():

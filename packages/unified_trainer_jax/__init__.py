@@ -1,3 +1,27 @@
-"""The JAX backend of unified-trainer."""
+"""JAX for unified-trainer: the backend, and a `Trainer` for a model of your own.
 
-__all__: list[str] = []
+The names in `__all__` are the public interface.
+"""
+
+from typing import TYPE_CHECKING
+
+from unified_trainer.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from unified_trainer_jax.custom import load_into
+    from unified_trainer_jax.door.callbacks import TensorBoardCallback, TrainerCallback, WandbCallback
+    from unified_trainer_jax.door.config import DatasetConfig, TrainingConfig
+    from unified_trainer_jax.door.trainer import Trainer
+
+__all__ = [
+    "DatasetConfig",
+    "TensorBoardCallback",
+    "Trainer",
+    "TrainerCallback",
+    "TrainingConfig",
+    "WandbCallback",
+    "load_into",
+]
+__getattr__ = lazy_names(
+    __name__, "jax", __all__, ("custom", "door.config", "door.callbacks", "door.trainer")
+)

@@ -2,6 +2,9 @@ from importlib.util import find_spec
 
 from unified_trainer.backends import Backend
 
+LOSS_EXTRAS = ("rng", "train")
+"""A key for this batch, and whether it is trained on: what a Linen model has to be told."""
+
 
 def _preference() -> int:
     """Someone who has installed JAX's support for a TPU or GPU means to use it."""
@@ -9,5 +12,10 @@ def _preference() -> int:
 
 
 BACKEND = Backend(
-    "jax", "unified_trainer_jax.backend", requires=("jax", "flax", "optax"), preference=_preference
+    "jax",
+    "unified_trainer_jax.backend",
+    requires=("jax", "flax", "optax"),
+    preference=_preference,
+    formats=("safetensors", "orbax"),
+    loss_extras=LOSS_EXTRAS,
 )

@@ -1,130 +1,324 @@
-"""Trains a Flax NNX module. A whole step is one compiled function, which updates its state in place."""
+"""Trains a model of JAX. A step of one batch is one compiled function, which updates its state in place."""
 
 import functools
+import struct
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 
-from unified_trainer.engine.protocol import EMA, WEIGHTS, Array, Batch, Engine, Step, StepResult
+from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.protocol import (
+    BUFFERS,
+    EMA,
+    OPTIMIZER,
+    WEIGHTS,
+    Array,
+    Batch,
+    Engine,
+    Outcome,
+    Step,
+    StepResult,
+)
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.update_rule import Counters
-from unified_trainer_jax import optimizer
-from unified_trainer_jax.layout import Layout, Tensors
+from unified_trainer.engine.update_rule import Counters, UpdateRule
+from unified_trainer.engine.watch import LOSS, watching
+from unified_trainer_jax.arrays import (
+    Tensors,
+    copied,
+    is_key,
+    mesh_of,
+    on_mesh,
+    placed_like,
+    spec_of,
+    to_host,
+    wide,
+)
+from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
+from unified_trainer_jax.parts import Mode, Parts
 
-LossFunction = Callable[[Any, Mapping[str, Any], nnx.Rngs | None], tuple[jax.Array, jax.Array]]
-"""Gives a batch's mean loss and its weight. Without random streams there is no dropout."""
+LossFunction = Callable[[Any, Batch, jax.Array, bool], Outcome]
+"""Of a model, a batch, a random key, and whether this is training."""
 
 
-class _State(NamedTuple):
-    weights: Tensors
-    ema: Tensors
-    optimizer: optimizer.States
-    counters: Counters
+class _Sums(NamedTuple):
+    """Over a step's batches so far, each times its share of the expected weight."""
+
+    gradients: Tensors
+    loss: jax.Array
+    share: jax.Array
+    metrics: dict[str, jax.Array]
 
 
 class JaxEngine(Engine):
-    """`model` gives only the structure and may be abstract: the weights start as zeros."""
+    """It copies the model's weights, since a step donates its own. Buffers are shared until they change."""
 
-    def __init__(self, model: nnx.Module, loss: LossFunction, recipe: Recipe) -> None:
-        self._layout = Layout(model)
-        self._loss = loss
-        self._recipe = recipe
-        self._state = jax.jit(self._initial_state)()
-        self._step = self._compile(self._pure_step, donate_argnums=0)
-        self._evaluate = self._compile(self._pure_loss)
+    def __init__(
+        self,
+        parts: Parts,
+        model: Any,
+        loss: LossFunction,
+        optimizer: Optimizer,
+        *,
+        rule: UpdateRule,
+        ema_decay: float | None,
+        jit_compile: bool,
+        matmul_precision: str | None = None,
+        mode: Mode = "train",
+    ) -> None:
+        self.parts, self._loss, self._optimizer, self._mode = parts, loss, optimizer, mode
+        self._rule, self._ema_decay = rule, ema_decay
+        self._jit_compile, self._matmul_precision = jit_compile, matmul_precision
+        tensors = parts.tensors(model)
+        if any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
+            tensors = jax.jit(lambda shapes=tensors: optax.tree.zeros_like(shapes))()
+        self.mesh = mesh_of(tensors)
+        self.tensors: Groups = {}
+        self.version = 0
+        """It grows whenever a step or `put` changes the tensors."""
+        self.take(tensors)
+        self.tensors |= optimizer.init(self.tensors[WEIGHTS], self.mesh)
+        if ema_decay:
+            self.restart_average()
+        self.write_counters(rule.initial_counters())
+        self._layouts = self._make_layouts()
+        # Left to choose, XLA may shard the new state otherwise than the old.
+        kept = self.mesh and (
+            *jax.tree.map(lambda value: value.sharding, (self.tensors, self.counters)),
+            None,
+            None,
+        )
+        options: dict[str, Any] = {"donate_argnums": (0, 1)} | ({"out_shardings": kept} if kept else {})
+        self._step = self._compile(self._pure_step, **options)
+        self._update = self._compile(self._pure_update, **options)
+        self._gradients = self._compile(self._pure_gradients)
+        self._add = self._compile(optax.tree.add, donate_argnums=0)
+        self._evaluate = self._compile(self._pure_evaluate)
+
+    def take(self, tensors: Tensors) -> None:
+        """All of a model's weights and buffers."""
+        self.tensors[WEIGHTS] = copied({name: tensors[name] for name in self.parts.trained}, self.mesh)
+        others = {name: value for name, value in tensors.items() if name not in self.tensors[WEIGHTS]}
+        self.buffers: Tensors = on_mesh(others, self.mesh)
+
+    def restart_average(self) -> None:
+        weights = self.tensors[WEIGHTS]
+        self.tensors[EMA] = copied(
+            {name: one.astype(wide(one.dtype)) for name, one in weights.items()}, self.mesh
+        )
 
     def step(self, step: Step) -> StepResult:
-        batches = jax.tree.map(lambda *arrays: np.stack(arrays), *step.draw.micro_batches)
-        seeds = np.array([divmod(seed, 2**32) for seed in step.dropout_seeds], np.uint32)
-        expected, rate = np.float32(step.draw.weight), np.float32(step.learning_rate)
-        self._state, result = self._step(self._state, batches, seeds, expected, rate)
+        batches, controls = step.draw.micro_batches, [_control(step, seed) for seed in step.dropout_seeds]
+        if len(batches) == 1:
+            done = self._step(self.tensors, self.counters, self.buffers, batches[0], controls[0])
+        else:
+            sums, changed, scale = None, {}, self.counters.loss_scale
+            for batch, control in zip(batches, controls, strict=True):
+                more, changed = self._gradients(
+                    self.tensors[WEIGHTS], self.buffers | changed, batch, control, scale
+                )
+                sums = more if sums is None else self._add(sums, more)
+            done = self._update(self.tensors, self.counters, self.buffers, sums, changed, controls[0])
+        self.tensors, self.counters, changed, result = done
+        self.buffers |= changed
+        self.version += 1
         return result
 
-    def evaluate(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        return self._evaluate(self._state.weights, batch)
+    def evaluate(self, batch: Batch, seed: int = 0) -> Outcome:
+        return self._evaluate(
+            self.tensors[WEIGHTS] | self.buffers, batch, np.array(divmod(seed, 2**32), np.uint32)
+        )
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        gradients, _ = self._compile(jax.grad(self._pure_loss, has_aux=True))(self._state.weights, batch)
-        return {name: self._layout.convert(name, np.array(value)) for name, value in gradients.items()}
+        def mean(weights: Tensors, buffers: Tensors, batch: Batch) -> jax.Array:
+            return self._run(weights | buffers, batch, jax.random.key(0), "train without dropout")[0].mean
 
-    def read(self, group: str, name: str) -> Array:
-        return self._layout.convert(name, np.asarray(self._holding(group, name)[name])).copy()
+        gradients = self._compile(jax.grad(mean))(self.tensors[WEIGHTS], self.buffers, batch)
+        layout = self._layouts[WEIGHTS]
+        return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
 
-    def write(self, group: str, name: str, value: Array) -> None:
-        # On a CPU the device array may share memory with its source, which a later step would overwrite.
-        own = np.array(self._layout.convert(name, value), np.float32, order="C")
-        self._holding(group, name)[name] = jax.device_put(own)
+    def outputs(self, batch: Batch) -> dict[str, Array]:
+        names: list[str] = []
+
+        def watched(tensors: Tensors, batch: Batch) -> list[jax.Array]:
+            model = self.parts.merge(tensors, "train without dropout", jax.random.key(0))
+            with watching(self.parts.layers(model), self._layouts[WEIGHTS]) as outputs:
+                outputs[LOSS] = self._loss(model, batch, jax.random.key(0), False).mean
+            names.extend(outputs)
+            return list(outputs.values())
+
+        values = self._compile(watched)(self.tensors[WEIGHTS] | self.buffers, batch)
+        return dict(zip(names, map(to_host, values), strict=True))
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return self._layouts
+
+    def on_device(self, group: str) -> Tensors:
+        return self.buffers if group == BUFFERS else self.tensors[group]
+
+    def get(self, group: str, own_name: str) -> Array:
+        return to_host(self.on_device(group)[own_name])
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        tensors = self.on_device(group)
+        tensors[own_name] = placed_like(value, tensors[own_name])
+        self.version += 1
 
     def read_counters(self) -> Counters:
-        return self._state.counters.on_host()
+        return self.counters.on_host()
 
     def write_counters(self, counters: Counters) -> None:
-        states = optimizer.with_count(self._state.optimizer, counters.updates)
-        self._state = self._state._replace(optimizer=states, counters=_on_device(counters))
+        typed = Counters(
+            np.int32(counters.updates), np.float32(counters.loss_scale), np.int32(counters.streak)
+        )
+        self.counters: Counters = on_mesh(typed, self.mesh) if self.mesh else jax.device_put(typed)
 
-    def _holding(self, group: str, name: str) -> Tensors:
-        if group == WEIGHTS:
-            return self._state.weights
-        return self._state.ema if group == EMA else optimizer.slot_holding(self._state.optimizer, group, name)
+    def mesh_context(self) -> AbstractContextManager[Any]:
+        """Operations on arrays with explicit shardings need their mesh to be set."""
+        return jax.set_mesh(self.mesh) if self.mesh and self.mesh.explicit_axes else nullcontext()
+
+    def _make_layouts(self) -> dict[str, Layout]:
+        groups = self.tensors | {BUFFERS: self.buffers}
+        return {
+            group: Layout(
+                {name: spec_of(value) for name, value in tensors.items()},
+                {} if group == OPTIMIZER else self.parts.layout.forms,
+            )
+            for group, tensors in groups.items()
+        }
 
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         @functools.wraps(function)
         def precise(*args: Any) -> Any:
-            # By default, GPUs and TPUs multiply fp32 matrices with fewer bits.
-            with jax.default_matmul_precision("highest" if self._recipe.precision == "fp32" else None):
+            with (
+                jax.default_matmul_precision(self._matmul_precision)
+                if self._matmul_precision
+                else nullcontext()
+            ):
                 return function(*args)
 
-        return jax.jit(precise, **options) if self._recipe.jit_compile else precise
+        def on_its_mesh(*args: Any) -> Any:
+            with self.mesh_context():
+                return compiled(*args)
 
-    def _initial_state(self) -> _State:
-        weights = {name: jnp.zeros(shape, jnp.float32) for name, shape in self._layout.shapes.items()}
-        ema = jax.tree.map(jnp.zeros_like, weights) if self._recipe.ema_decay else {}
-        counters = _on_device(self._recipe.rule.initial_counters())
-        return _State(weights, ema, optimizer.initial_states(self._recipe, weights), counters)
+        compiled = jax.jit(precise, **options) if self._jit_compile else precise
+        return on_its_mesh if self.mesh else compiled
 
-    def _pure_loss(
-        self, weights: Tensors, batch: Batch, rngs: nnx.Rngs | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        return self._loss(self._layout.merge(weights), batch, rngs)
+    def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[Outcome, Any]:
+        model = self.parts.merge(tensors, mode, key)
+        return self._loss(model, batch, key, mode == "train"), model
+
+    def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> Outcome:
+        return self._run(tensors, batch, _key(seed), "evaluate")[0]
+
+    def _pure_gradients(
+        self, weights: Tensors, buffers: Tensors, batch: Batch, control: jax.Array, scale: jax.Array
+    ) -> tuple[_Sums, Tensors]:
+        """A batch's part of the sums, and the buffers that it has changed."""
+
+        def objective(weights: Tensors) -> tuple[jax.Array, Any]:
+            outcome, model = self._run(weights | buffers, batch, _key(control), self._mode)
+            share = jax.lax.stop_gradient(jnp.float32(outcome.weight) / _number(control[2]))
+            now = self.parts.tensors(model) if buffers else {}
+            changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
+            # A share below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
+            # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
+            is_capped = outcome.mean.dtype == jnp.float16 and self._rule.growth_interval is None
+            inner = jnp.minimum(share, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
+            outer = jnp.maximum(share, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)
+            return outcome.mean * inner, (outcome, share, outer, changed)
+
+        gradients, (outcome, share, outer, changed) = jax.grad(objective, has_aux=True)(weights)
+
+        def weighted(value: Any, factor: jax.Array = share) -> jax.Array:
+            """A batch of weight zero adds nothing, though its mean is often 0 / 0."""
+            return jnp.where(share == 0, 0, jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor)
+
+        gradients = {name: weighted(value, outer) for name, value in gradients.items()}
+        metrics = {name: weighted(value) for name, value in outcome.metrics.items()}
+        return _Sums(gradients, weighted(outcome.mean), share, metrics), _chosen(share != 0, changed, buffers)
+
+    def _pure_update(
+        self,
+        old: Groups,
+        counters: Counters,
+        buffers: Tensors,
+        sums: _Sums,
+        changed: Tensors,
+        control: jax.Array,
+        loss_at: Callable[[Tensors], jax.Array] | None = None,
+    ) -> tuple[Groups, Counters, Tensors, StepResult]:
+        norm = optax.tree.norm(sums.gradients)
+        verdict = self._rule.judge(jnp, counters, loss=sums.loss, share=sums.share, norm=norm)
+        gradients = {name: gradient / verdict.divisor for name, gradient in sums.gradients.items()}
+        now = Occasion(_number(control[3]), counters.updates, verdict.loss, loss_at)
+        weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
+        new[WEIGHTS] = weights = {
+            name: value.astype(old[WEIGHTS][name].dtype) for name, value in weights.items()
+        }
+        if self._ema_decay:
+            pull = 1 - self._ema_decay
+            new[EMA] = {
+                name: average + pull * (weights[name] - average) for name, average in old[EMA].items()
+            }
+        metrics = {name: total / sums.share for name, total in sums.metrics.items()}
+        return (
+            {group: _chosen(verdict.apply, tensors, old[group]) for group, tensors in new.items()},
+            Counters(
+                *(value.astype(was.dtype) for value, was in zip(verdict.counters, counters, strict=True))
+            ),
+            _chosen(verdict.apply, changed, buffers),
+            StepResult(verdict.loss, verdict.grad_norm, verdict.apply, metrics),
+        )
 
     def _pure_step(
-        self, state: _State, batches: Batch, seeds: jax.Array, expected: jax.Array, rate: jax.Array
-    ) -> tuple[_State, StepResult]:
-        def objective(weights: Tensors, batch: Batch, seed: jax.Array) -> tuple[jax.Array, Any]:
-            rngs = nnx.Rngs(jax.random.wrap_key_data(seed, impl="threefry2x32"))
-            mean, weight = self._pure_loss(weights, batch, rngs)
-            share = weight / expected
-            return mean * (share * state.counters.loss_scale), (mean * share, share)
+        self, old: Groups, counters: Counters, buffers: Tensors, batch: Batch, control: jax.Array
+    ) -> tuple[Groups, Counters, Tensors, StepResult]:
+        def loss_at(weights: Tensors) -> jax.Array:
+            return self._run(weights | buffers, batch, _key(control), self._mode)[0].mean
 
-        differentiate = functools.partial(jax.grad(objective, has_aux=True), state.weights)
-        gradients, (loss, share) = _sum_over(differentiate, batches, seeds)
-        verdict = self._recipe.rule.judge(
-            jnp, state.counters, loss=loss, share=share, norm=optax.tree.norm(gradients)
+        sums, changed = self._pure_gradients(old[WEIGHTS], buffers, batch, control, counters.loss_scale)
+        return self._pure_update(old, counters, buffers, sums, changed, control, loss_at)
+
+
+class RecipeEngine(JaxEngine):
+    """For a config's run. The model may be abstract: its weights then start as zeros."""
+
+    def __init__(self, parts: Parts, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+        super().__init__(
+            parts,
+            model,
+            loss,
+            RecipeOptimizer(recipe),
+            rule=recipe.rule,
+            ema_decay=recipe.ema_decay,
+            jit_compile=bool(recipe.jit_compile),
+            # By default, GPUs and TPUs multiply fp32 matrices with fewer bits.
+            matmul_precision="highest" if recipe.precision == "fp32" else None,
+            mode="train" if recipe.dropout else "train without dropout",
         )
-        gradients = jax.tree.map(lambda gradient: gradient / verdict.divisor, gradients)
-        weights, states = optimizer.update(self._recipe, state.weights, state.optimizer, gradients, rate)
-        pull = 1 - (self._recipe.ema_decay or 0)
-        ema = {name: average + pull * (weights[name] - average) for name, average in state.ema.items()}
-        weights, ema, states = optax.tree.where(verdict.apply, (weights, ema, states), state[:3])
-        return _State(weights, ema, states, verdict.counters), StepResult(verdict.loss, verdict.grad_norm)
 
 
-def _on_device(counters: Counters) -> Counters:
-    return Counters(jnp.int32(counters.updates), jnp.float32(counters.loss_scale), jnp.int32(counters.streak))
+def _control(step: Step, seed: int) -> Array:
+    """A key, the expected weight and the rate as one array, since each argument is a transfer of its own."""
+    packed = struct.pack("=2I2f", *divmod(seed, 2**32), step.draw.weight, step.learning_rate)
+    return np.frombuffer(packed, np.uint32)
 
 
-def _sum_over(function: Callable[..., Any], batches: Batch, seeds: jax.Array) -> Any:
-    """The sum of the function's results over the first axis, with one micro-batch in memory at a time."""
-    first = jax.tree.map(lambda stacked: stacked[0], (batches, seeds))
-    if len(seeds) == 1:
-        return function(*first)
+def _key(control: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(control[:2], impl="threefry2x32")
 
-    def add(total: Any, arguments: Any) -> tuple[Any, None]:
-        return optax.tree.add(total, function(*arguments)), None
 
-    return jax.lax.scan(add, optax.tree.zeros_like(jax.eval_shape(function, *first)), (batches, seeds))[0]
+def _number(word: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(word, jnp.float32)
+
+
+def _chosen(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
+    def choose(value: jax.Array, was: jax.Array) -> jax.Array:
+        return jnp.where(apply, value if is_key(was) else jnp.asarray(value, was.dtype), was)
+
+    return {name: choose(value, old[name]) for name, value in new.items()}

@@ -1,37 +1,85 @@
-"""A Flax module's parameters under torch's names, and in torch's layouts on request."""
+"""How the tensors of Flax's standard layers are stored: under torch's names, and in its layouts."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 from flax import nnx
 
-from unified_trainer.engine.protocol import Array
+from unified_trainer.engine.layout import Form, Shape
 
-Tensors = dict[str, jax.Array]
+Path = tuple[str, ...]
 
-
-class Layout:
-    """Takes a module apart into a flat dict of arrays, and puts it together inside a traced function."""
-
-    def __init__(self, model: nnx.Module) -> None:
-        self._graph, state = nnx.split(model, nnx.Param)
-        self._tree = jax.tree.structure(state)
-        paths = [path for path, _ in nnx.to_flat_state(state)]
-        self._names = [_torch_name(path) for path in paths]
-        self._kernels = {_torch_name(path) for path in paths if path[-1] == "kernel"}
-        self.shapes = {
-            name: leaf.shape for name, leaf in zip(self._names, jax.tree.leaves(state), strict=True)
-        }
-
-    def merge(self, weights: Mapping[str, jax.Array]) -> Any:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self._names]))
-
-    def convert(self, name: str, value: Array) -> Array:
-        """Between Flax's layout and torch's, either way: a kernel is a transposed weight."""
-        return value.T if name in self._kernels else value
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+_KINDS = {nnx.Linear: "linear", nnx.Conv: "conv", nnx.ConvTranspose: "conv_transpose", nnx.Embed: "other"}
+_NAMES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "embedding": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+_PROJECTIONS = ("query", "key", "value")
 
 
-def _torch_name(path: tuple[object, ...]) -> str:
-    *modules, leaf = map(str, path)
-    return ".".join([*modules, "weight" if leaf in ("kernel", "scale", "embedding") else leaf])
+def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> Form:
+    """`layers` has each module of the model by its path. A `Sequential` has no `layers` in torch."""
+    owner, parent = layers.get(path[:-1]), layers.get(path[:-2]) if len(path) > 1 else None
+    path = tuple(
+        key
+        for depth, key in enumerate(path)
+        if not (key == "layers" and isinstance(layers.get(path[:depth]), nnx.Sequential))
+    )
+    if isinstance(parent, nnx.MultiHeadAttention) and _is_like_torchs(parent):
+        return _attention_form(path, shape)
+    if isinstance(owner, nnx.ConvTranspose) and owner.transpose_kernel:
+        return _form(path, shape, "conv")  # Its kernel is that of the convolution that it undoes.
+    kind = next((name for layer, name in _KINDS.items() if isinstance(owner, layer)), None)
+    return _form(path, shape, kind or "other") if kind or isinstance(owner, _NORMS) else Form(".".join(path))
+
+
+def linen_form(path: Path, shape: Shape, shapes: Mapping[Path, Shape]) -> Form:
+    """Variables do not say what made them, so this goes by Linen's names. `path` has no collection."""
+    kernels = [shapes.get((*path[:-2], name, "kernel"), ()) for name in (*_PROJECTIONS, "out")]
+    if len(path) > 1 and len(kernels[0]) == 3 and kernels[0] == kernels[1] == kernels[2] and kernels[3]:
+        return _attention_form(path, shape)
+    layer = path[-2] if len(path) > 1 else ""
+    if path[-1] == "kernel" and len(shape) > 2 and layer.startswith(("DenseGeneral", "Einsum")):
+        return Form(".".join(path))
+    if path[-1] == "scale" and (*path[:-1], "kernel") in shapes:
+        return Form(".".join(path))
+    kind = "linear" if len(shape) == 2 else "conv_transpose" if layer.startswith("ConvTranspose") else "conv"
+    return _form(path, shape, kind)
+
+
+def _form(path: Path, shape: Shape, kind: str) -> Form:
+    name, rank = ".".join([*path[:-1], _NAMES.get(path[-1], path[-1])]), len(shape)
+    if path[-1] != "kernel" or rank < 2:
+        return Form(name)
+    if kind == "linear":  # [in, out], after the axes that a stack of layers adds
+        return Form(name, (*range(rank - 2), rank - 1, rank - 2))
+    if kind == "conv":  # [*window, in, out]
+        return Form(name, (rank - 1, rank - 2, *range(rank - 2)))
+    return Form(name, (rank - 2, rank - 1, *range(rank - 2)), flip=tuple(range(2, rank)))
+
+
+def _is_like_torchs(attention: Any) -> bool:
+    kernels = {getattr(attention, name).kernel.shape for name in _PROJECTIONS}
+    return len(kernels) == 1 and len(kernels.pop()) == 3
+
+
+def _attention_form(path: Path, shape: Shape) -> Form:
+    """torch joins the three projections, and has no axis for the heads."""
+    *parents, layer, leaf = path
+    prefix = "".join(f"{parent}." for parent in parents)
+    if layer in _PROJECTIONS:
+        part = _PROJECTIONS.index(layer)
+        if leaf == "kernel":
+            return Form(
+                f"{prefix}in_proj_weight", (1, 2, 0), shape=(shape[1] * shape[2], shape[0]), part=part
+            )
+        return Form(f"{prefix}in_proj_bias", shape=(shape[0] * shape[1],), part=part)
+    if layer != "out":
+        return _form(path, shape, "linear")
+    if leaf == "kernel":
+        return Form(f"{prefix}out_proj.weight", (2, 0, 1), shape=(shape[2], shape[0] * shape[1]))
+    return Form(f"{prefix}out_proj.bias")

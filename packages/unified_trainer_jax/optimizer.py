@@ -1,62 +1,119 @@
-"""Optax optimizers with torch's definitions, one for each parameter group."""
+"""Optax for the engine, which keeps an optimizer's state as named groups of arrays."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
+from unified_trainer.engine.protocol import OPTIMIZER
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
-from unified_trainer_jax.layout import Tensors
+from unified_trainer_jax.arrays import Tensors, copied, wide
+from unified_trainer_jax.parts import Parts
 
-States = list[tuple[Any, ...]]
-"""For each parameter group, the states of its chain of transformations."""
-
-_SLOT_FIELDS = {FIRST_MOMENT: "mu", SECOND_MOMENT: "nu", MOMENTUM: "trace"}
+Groups = dict[str, Tensors]
 
 
-def _transformation(recipe: Recipe, group: ParameterGroup, rate: Any) -> optax.GradientTransformation:
-    settings = recipe.optimizer
-    decay = optax.add_decayed_weights(group.weight_decay) if group.weight_decay else optax.identity()
-    if settings.name == "adamw":
-        parts = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
-    else:
-        parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
-    return optax.chain(*parts, optax.scale_by_learning_rate(rate * group.rate_factor))
+class Occasion(NamedTuple):
+    """What an update may depend on besides the gradients."""
+
+    rate: jax.Array
+    updates: jax.Array
+    """So far."""
+    loss: jax.Array
+    loss_at: Callable[[Tensors], jax.Array] | None
+    """Of the same batch with other weights, if the step has only one."""
+
+
+class Optimizer(Protocol):
+    def init(self, weights: Tensors, mesh: Mesh | None) -> Groups: ...
+
+    def update(
+        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+    ) -> tuple[Tensors, Groups]:
+        """New weights and state."""
+
+
+class RecipeOptimizer(Optimizer):
+    """With torch's definitions, one chain for each parameter group."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
+        slots = dict.fromkeys(self._recipe.slots, weights)
+        return jax.jit(optax.tree.zeros_like)(slots) if slots else {}
+
+    def update(
+        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+    ) -> tuple[Tensors, Groups]:
+        new_weights: Tensors = {}
+        new: Groups = {slot: {} for slot in self._recipe.slots}
+        for group in self._recipe.groups:
+            chain, own = self._chain(group, now.rate), _of(group, weights)
+            slots = {slot: _of(group, old[slot]) for slot in new}
+            state = tuple(_filled(part, slots, now.updates) for part in jax.eval_shape(chain.init, own))
+            updates, state = chain.update(_of(group, gradients), state, own)
+            new_weights |= optax.apply_updates(own, updates)
+            for slot, tensors in new.items():
+                tensors |= next(
+                    getattr(part, _FIELDS[slot]) for part in state if hasattr(part, _FIELDS[slot])
+                )
+        return new_weights, new
+
+    def _chain(self, group: ParameterGroup, rate: jax.Array) -> optax.GradientTransformation:
+        settings = self._recipe.optimizer
+        decay = optax.add_decayed_weights(group.weight_decay) if group.weight_decay else optax.identity()
+        if settings.name == "adamw":
+            parts = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
+        else:
+            parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
+        return optax.chain(*parts, optax.scale_by_learning_rate(rate * group.rate_factor))
+
+
+_FIELDS = {FIRST_MOMENT: "mu", SECOND_MOMENT: "nu", MOMENTUM: "trace"}
 
 
 def _of(group: ParameterGroup, tensors: Tensors) -> Tensors:
     return {name: tensors[name] for name in group.names}
 
 
-def initial_states(recipe: Recipe, weights: Tensors) -> States:
-    return [_transformation(recipe, group, 0.0).init(_of(group, weights)) for group in recipe.groups]
+def _filled(part: Any, slots: Groups, updates: jax.Array) -> Any:
+    if isinstance(part, optax.ScaleByAdamState):
+        return optax.ScaleByAdamState(updates, slots[FIRST_MOMENT], slots[SECOND_MOMENT])
+    return optax.TraceState(slots[MOMENTUM]) if isinstance(part, optax.TraceState) else part
 
 
-def update(
-    recipe: Recipe, weights: Tensors, states: States, gradients: Tensors, rate: jax.Array
-) -> tuple[Tensors, States]:
-    new_weights: Tensors = {}
-    new_states = []
-    for group, state in zip(recipe.groups, states, strict=True):
-        old = _of(group, weights)
-        updates, state = _transformation(recipe, group, rate).update(_of(group, gradients), state, old)
-        new_weights |= optax.apply_updates(old, updates)
-        new_states.append(state)
-    return new_weights, new_states
+class UserOptimizer(Optimizer):
+    """Any transformation. It sees the weights in the model's structure, and in fp32 if they have less."""
 
+    def __init__(self, transformation: optax.GradientTransformation, parts: Parts) -> None:
+        self._transformation = optax.with_extra_args_support(transformation)
+        self._parts = parts
 
-def slot_holding(states: States, slot: str, name: str) -> Tensors:
-    """The dict, inside the states, that holds one parameter's slot."""
-    candidates = (getattr(part, _SLOT_FIELDS[slot], {}) for state in states for part in state)
-    return next(tensors for tensors in candidates if name in tensors)
+    def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
+        def init(weights: Tensors) -> Any:
+            return jax.tree.map(jnp.asarray, self._transformation.init(self._widened(weights)))
 
+        # Only outside `jit` do zeros take over the weights' shardings.
+        state, self._treedef = jax.tree.flatten_with_path(init(weights) if mesh else jax.jit(init)(weights))
+        self._names = [jax.tree_util.keystr(keys, simple=True, separator=".") or "state" for keys, _ in state]
+        return {OPTIMIZER: copied(dict(zip(self._names, (value for _, value in state), strict=True)), mesh)}
 
-def with_count(states: States, updates: int) -> States:
-    def recount(part: Any) -> Any:
-        return (
-            part._replace(count=jax.numpy.int32(updates))
-            if isinstance(part, optax.ScaleByAdamState)
-            else part
-        )
+    def update(
+        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+    ) -> tuple[Tensors, Groups]:
+        parts, before, loss_at = self._parts, self._widened(weights), now.loss_at
+        tree = parts.as_tree(gradients)
+        extras = {"value": now.loss, "grad": tree}  # For line searches and plateaus; the others ignore them.
+        if loss_at:
+            extras["value_fn"] = lambda weights: loss_at(parts.from_tree(weights))
+        state = self._treedef.unflatten([old[OPTIMIZER][name] for name in self._names])
+        updates, state = self._transformation.update(tree, state, before, **extras)
+        flat = dict(zip(self._names, self._treedef.flatten_up_to(state), strict=True))
+        return parts.from_tree(optax.apply_updates(before, updates)), {OPTIMIZER: flat}
 
-    return [tuple(map(recount, state)) for state in states]
+    def _widened(self, weights: Tensors) -> Any:
+        return self._parts.as_tree({name: value.astype(wide(value.dtype)) for name, value in weights.items()})

@@ -1,5 +1,9 @@
 from unified_trainer.backends import Backend
 
 BACKEND = Backend(
-    "lightning", "unified_trainer_lightning.backend", requires=("torch", "lightning"), preference=lambda: 0
+    "lightning",
+    "unified_trainer_lightning.backend",
+    requires=("torch", "lightning"),
+    preference=lambda: 0,
+    code_of="torch",
 )

@@ -2,11 +2,13 @@
 
 import lightning
 
+from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Driven
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_lightning.fit import fit
 from unified_trainer_torch import backend as torch_backend
+from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.language import TorchLanguageEngine
 
 
@@ -15,6 +17,15 @@ class LightningLanguageEngine(TorchLanguageEngine):
 
     def drive(self, loop: Driven) -> None:
         fit(self, loop)
+
+
+class LightningCustomEngine(TorchCustomEngine):
+    def drive(self, loop: Driven) -> None:
+        fit(self, loop)
+
+
+def build_custom(port: Port) -> LightningCustomEngine:
+    return LightningCustomEngine(port)
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> LightningLanguageEngine:

@@ -18,7 +18,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from unified_trainer.engine.protocol import Driven, Step, StepResult
+from unified_trainer.errors import locate
 from unified_trainer_torch.engine import TorchEngine
+
+
+class _Item:
+    """Lightning looks inside tuples and dataclasses."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
 
 
 class _Module(LightningModule):
@@ -31,11 +39,16 @@ class _Module(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._engine.optimizer
 
-    def training_step(self, step: Step) -> dict[str, Any]:
+    def training_step(self, item: _Item) -> dict[str, Any]:
+        step = item.step
         optimizer: Any = self.optimizers()
-        return self._engine.step_with(step, self.manual_backward, optimizer.step)._asdict()
+        try:
+            return self._engine.step_with(step, self.manual_backward, optimizer.step)._asdict()
+        except Exception as error:
+            locate(error, step.draw.origin)
+            raise
 
-    def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
+    def transfer_batch_to_device(self, batch: _Item, device: torch.device, dataloader_idx: int) -> _Item:
         return batch  # The engine moves one micro-batch at a time.
 
 
@@ -44,9 +57,9 @@ class _AdvanceLoop(Callback):
         self._loop = loop
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: _Item, batch_idx: int
     ) -> None:
-        self._loop.after_step(batch, StepResult(**outputs))
+        self._loop.after_step(batch.step, StepResult(**outputs))
         trainer.should_stop = self._loop.done
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
@@ -68,7 +81,7 @@ def fit(engine: TorchEngine, loop: Driven) -> None:
         )
         # Lightning passes SIGTERM on to the core's handler, and raises this once the step is over.
         with suppress(SIGTERMException):
-            trainer.fit(_Module(engine), loop.steps())
+            trainer.fit(_Module(engine), map(_Item, loop.steps()))
     # Lightning's teardown has moved the model and the optimizer's state to the CPU.
     engine.model.to(engine.device)
     for state in engine.optimizer.state.values():

@@ -1,9 +1,11 @@
 """What the core calls."""
 
+import functools
 import logging
 import shutil
 from importlib.metadata import version
 
+from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
@@ -15,18 +17,28 @@ _BLAS = prepare_mlx()
 
 import mlx.core as mx  # noqa: E402
 
+from unified_trainer_mlx.custom import MlxCustomEngine  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
 
 
+@functools.cache
+def warn_of_slow_blas() -> None:
+    if mx.default_device() == mx.cpu and _BLAS.advice:
+        log.warning("MLX is using a very slow BLAS. %s", _BLAS.advice)
+
+
 def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
-    if mx.default_device() == mx.cpu:
-        if _BLAS.advice:
-            log.warning("MLX is using a very slow BLAS. %s", _BLAS.advice)
-        if recipe.precision != "fp32":
-            log.warning(
-                "MLX has no fast %s on a CPU: `training.precision: fp32` is far faster.", recipe.precision
-            )
+    warn_of_slow_blas()
+    if mx.default_device() == mx.cpu and recipe.precision != "fp32":
+        log.warning(
+            "MLX has no fast %s on a CPU: `training.precision: fp32` is far faster.", recipe.precision
+        )
     return MlxLanguageEngine(model, recipe)
+
+
+def build_custom(port: Port) -> MlxCustomEngine:
+    warn_of_slow_blas()
+    return MlxCustomEngine(port)
 
 
 def describe() -> dict[str, str]:

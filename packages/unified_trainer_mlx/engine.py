@@ -7,71 +7,107 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from mlx.utils import tree_map
 
-from unified_trainer.engine.protocol import EMA, WEIGHTS, Array, Batch, Engine, Step, StepResult
+from unified_trainer.dataflow.trees import map_leaves
+from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.protocol import (
+    BUFFERS,
+    EMA,
+    WEIGHTS,
+    Array,
+    Batch,
+    Engine,
+    Outcome,
+    Step,
+    StepResult,
+)
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
+from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer_mlx import optimizer
-from unified_trainer_mlx.optimizer import Tensors
+from unified_trainer_mlx.compiling import compiled
+from unified_trainer_mlx.memory import CacheKeeper
+from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
 
-LossFunction = Callable[[Any, Mapping[str, mx.array]], tuple[mx.array, mx.array]]
-"""Gives a batch's mean loss and its weight."""
+LossFunction = Callable[[Any, Any], Outcome]
 
 
 class MlxEngine(Engine):
-    """The engine holds the weights, and lends them to the module for each call."""
+    """The engine holds the tensors, and lends them to the module for each call."""
 
     _counters: Counters
 
-    def __init__(self, model: nn.Module, loss: LossFunction, recipe: Recipe) -> None:
+    def __init__(
+        self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: Layout | None = None
+    ) -> None:
         self._model = model
         self._loss = loss
         self._recipe = recipe
-        weights = dict(tree_flatten(model.trainable_parameters()))
+        self._layouts = recipe.layouts(layout or layout_of(model))
+        tensors = flat(model.parameters())
+        weights = {name: tensors[name] for name in self._layouts[WEIGHTS].own}
+        self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].own}
         self._tensors: dict[str, Tensors] = {group: dict(weights) for group in recipe.weight_groups}
         self._tensors |= {slot: tree_map(mx.zeros_like, weights) for slot in recipe.slots}
         self.write_counters(recipe.rule.initial_counters())
-        self._shapes: object = None
-        # Without the random state, a compiled function would use the same dropout masks for ever.
-        self._differentiate = self._compile(
-            self._pure_gradients, inputs=mx.random.state, outputs=mx.random.state
+        self._cache = CacheKeeper()
+        self._differentiate, self._update, self._evaluate = (
+            compiled(function) if recipe.jit_compile else function
+            for function in (self._pure_gradients, self._pure_update, self._pure_evaluate)
         )
-        self._update = self._compile(self._pure_update)
-        self._evaluate = self._compile(self._pure_loss)
 
     def step(self, step: Step) -> StepResult:
-        self._drop_cache_on_new_shapes(step.draw.micro_batches[0])
-        expected, sums = mx.array(step.draw.weight, mx.float32), None
+        self._cache.see(step.draw.micro_batches[0])
+        expected, sums, scale = mx.array(step.draw.weight, mx.float32), None, self._counters.loss_scale
+        changed: Tensors = {}
         for batch, seed in zip(step.draw.micro_batches, step.dropout_seeds, strict=True):
             if sums is not None:
                 mx.async_eval(sums)  # Left lazy, all micro-batches could be in memory at once.
             mx.random.seed(seed)
-            sums = self._differentiate(
-                self._tensors[WEIGHTS], on_device(batch), self._counters.loss_scale, expected, sums
+            sums, changed = self._differentiate(
+                self._tensors[WEIGHTS], self._buffers | changed, on_device(batch), scale, expected, sums
             )
         rate = mx.array(step.learning_rate, mx.float32)
         self._tensors, counters, result = self._update(self._tensors, tuple(self._counters), sums, rate)
-        self._counters = Counters(*counters)
+        self._counters, result = Counters(*counters), StepResult(*result)
+        self._buffers |= {
+            name: mx.where(result.applied, new, self._buffers[name]) for name, new in changed.items()
+        }
         del sums  # MLX reuses a buffer in place only if nothing else holds it.
-        mx.async_eval(self._tensors, counters, result)
-        return StepResult(*result)
+        mx.async_eval(self._tensors, self._buffers, counters, result)
+        return result
 
-    def evaluate(self, batch: Batch) -> tuple[mx.array, mx.array]:
-        return self._evaluate(self._tensors[WEIGHTS], on_device(batch))
+    def evaluate(self, batch: Batch) -> Outcome:
+        mx.random.seed(0)
+        return Outcome(*self._evaluate(self._tensors[WEIGHTS] | self._buffers, on_device(batch)))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        gradients = mx.grad(lambda weights: self._pure_loss(weights, on_device(batch))[0])(
-            self._tensors[WEIGHTS]
-        )
+        def mean(weights: Tensors) -> mx.array:
+            with self._module(weights | self._buffers, training=True, dropout=False) as model:
+                return self._loss(model, on_device(batch)).mean
+
+        gradients, layout = mx.grad(mean)(self._tensors[WEIGHTS]), self._layouts[WEIGHTS]
         mx.eval(gradients)
-        return tree_map(to_host, gradients)
+        return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
 
-    def read(self, group: str, name: str) -> Array:
-        return to_host(self._tensors[group][name])
+    def outputs(self, batch: Batch) -> dict[str, Array]:
+        with (
+            self._module(self._tensors[WEIGHTS] | self._buffers, training=True, dropout=False) as model,
+            watching(dict(model.named_modules()), self._layouts[WEIGHTS]) as outputs,
+        ):
+            outputs[LOSS] = self._loss(model, on_device(batch)).mean
+        return {name: to_host(output) for name, output in outputs.items()}
 
-    def write(self, group: str, name: str, value: Array) -> None:
-        self._tensors[group][name] = mx.array(value, mx.float32)
+    def layouts(self) -> Mapping[str, Layout]:
+        return self._layouts
+
+    def get(self, group: str, own_name: str) -> Array:
+        return to_numpy((self._buffers if group == BUFFERS else self._tensors[group])[own_name])
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        tensors = self._buffers if group == BUFFERS else self._tensors[group]
+        tensors[own_name] = from_numpy(value, tensors[own_name].dtype)
 
     def read_counters(self) -> Counters:
         return self._counters.on_host()
@@ -79,47 +115,49 @@ class MlxEngine(Engine):
     def write_counters(self, counters: Counters) -> None:
         self._counters = Counters(*map(mx.array, counters))
 
-    def _compile(self, function: Callable[..., Any], **captured: Any) -> Callable[..., Any]:
-        return mx.compile(function, **captured) if self._recipe.jit_compile else function
-
-    def _drop_cache_on_new_shapes(self, batch: Batch) -> None:
-        """MLX keeps freed buffers by size, so each new batch shape would add a set of its own."""
-        shapes = [array.shape for array in batch.values()]
-        if shapes != self._shapes:
-            mx.clear_cache()
-        self._shapes = shapes
-
     @contextmanager
-    def _module(self, weights: Tensors, *, training: bool = False) -> Iterator[Any]:
-        """The module with these weights. Afterwards it holds none, so they are not kept alive twice."""
-        self._model.train(training)
-        self._model.update(tree_unflatten(list(weights.items())))
+    def _module(self, tensors: Tensors, *, training: bool = False, dropout: bool = True) -> Iterator[Any]:
+        """The module with these tensors. Afterwards it holds none, so they are not kept alive twice."""
+        self._model.train(training and dropout)
+        for layer in self._model.modules() if training and not dropout else ():
+            if isinstance(layer, nn.BatchNorm):
+                layer.train()
+        assign(self._model, tensors)
         try:
             yield self._model
         finally:
             self._model.apply(lambda weight: mx.zeros(weight.shape))
 
-    def _pure_loss(
-        self, weights: Tensors, batch: Tensors, training: bool = False
-    ) -> tuple[mx.array, mx.array]:
-        with self._module(weights, training=training) as model:
-            return self._loss(model, batch)
+    def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
+        with self._module(tensors) as model:
+            mean, weight, metrics = self._loss(model, batch)
+        return mean, mx.array(weight), {name: mx.array(value) for name, value in metrics.items()}
 
     def _pure_gradients(
-        self, weights: Tensors, batch: Tensors, scale: mx.array, expected: mx.array, sums: Any
+        self, weights: Tensors, buffers: Tensors, batch: Any, scale: mx.array, expected: mx.array, sums: Any
     ) -> Any:
-        """Adds a micro-batch's gradients, loss and share to the sums."""
+        """The sums of gradients, loss, share and metrics with a micro-batch, and the changed buffers."""
 
-        def objective(weights: Tensors) -> tuple[mx.array, mx.array, mx.array]:
-            mean, weight = self._pure_loss(weights, batch, training=True)
-            share = weight / expected
-            return mean * (share * scale), mean * share, share
+        def objective(weights: Tensors) -> tuple[Any, ...]:
+            with self._module(weights | buffers, training=True, dropout=self._recipe.dropout) as model:
+                mean, weight, metrics = self._loss(model, batch)
+                now = flat(model.parameters()) if buffers else {}
+            share = mx.stop_gradient(weight / expected)
+            changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
+            metrics = {name: value * share for name, value in metrics.items()}
+            return mean * (share * scale), mean * share, share, metrics, changed
 
-        (_, loss, share), gradients = mx.value_and_grad(objective)(weights)
-        return (gradients, loss, share) if sums is None else tree_map(mx.add, sums, (gradients, loss, share))
+        (_, loss, share, metrics, changed), gradients = mx.value_and_grad(objective)(weights)
+        more = self._counted((gradients, loss, share, metrics), share)
+        changed = {name: mx.where(share == 0, buffers[name], new) for name, new in changed.items()}
+        return (more if sums is None else tree_map(mx.add, sums, more)), changed
+
+    def _counted(self, parts: Any, share: mx.array) -> Any:
+        """What a batch adds. One without weight does no harm if its mean is 0."""
+        return parts
 
     def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, rate: mx.array) -> Any:
-        (gradients, loss, share), counters, recipe = sums, Counters(*counters), self._recipe
+        (gradients, loss, share, metrics), counters, recipe = sums, Counters(*counters), self._recipe
         norm = mx.sqrt(mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum())
         verdict = recipe.rule.judge(mx, counters, loss=loss, share=share, norm=norm)
         gradients = {name: gradient / verdict.divisor for name, gradient in gradients.items()}
@@ -132,11 +170,12 @@ class MlxEngine(Engine):
                 name: average + pull * (weights[name] - average) for name, average in old[EMA].items()
             }
         kept = tree_map(lambda before, after: mx.where(verdict.apply, after, before), old, new)
-        return kept, tuple(verdict.counters), (verdict.loss, verdict.grad_norm)
+        metrics = {name: total / share for name, total in metrics.items()}
+        return kept, tuple(verdict.counters), (verdict.loss, verdict.grad_norm, verdict.apply, metrics)
 
 
-def on_device(batch: Batch) -> Tensors:
-    return {name: mx.array(array) for name, array in batch.items()}
+def on_device(batch: Batch) -> Any:
+    return map_leaves(as_input, batch)
 
 
 def to_host(tensor: mx.array) -> Array:

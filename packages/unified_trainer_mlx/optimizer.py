@@ -4,8 +4,7 @@ import mlx.core as mx
 import mlx.optimizers as optim
 
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
-
-Tensors = dict[str, mx.array]
+from unified_trainer_mlx.tensors import Tensors
 
 _SLOT_KEYS = {FIRST_MOMENT: "m", SECOND_MOMENT: "v", MOMENTUM: "v"}
 

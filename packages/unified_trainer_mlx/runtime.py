@@ -33,7 +33,11 @@ def prepare_mlx() -> Blas:
     if not fast_matmul_allowed():
         return Blas(f"MLX's own, since {FAST_MATMUL_SWITCH} is off")
     if "mlx.core" in sys.modules:
-        return Blas("MLX's own", f"MLX was imported first. Import it later, or set LD_PRELOAD={_OPENBLAS}.")
+        return Blas(
+            "MLX's own",
+            "MLX was imported first. Import `Trainer` from unified_trainer_mlx before it, or set "
+            f"LD_PRELOAD={_OPENBLAS}.",
+        )
     library = next((path for folder in mlx.__path__ for path in Path(folder).glob("lib/libmlx.so")), None)
     if library is None:
         return Blas("the one that MLX was built with")

@@ -2,9 +2,11 @@
 
 import torch
 
+from unified_trainer.engine.port import Port
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
+from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
 from unified_trainer_torch.language import TorchLanguageEngine
 from unified_trainer_torch.rwkv.paths import choose
@@ -12,6 +14,10 @@ from unified_trainer_torch.rwkv.paths import choose
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
     return TorchLanguageEngine(model, recipe)
+
+
+def build_custom(port: Port) -> TorchCustomEngine:
+    return TorchCustomEngine(port)
 
 
 def describe() -> dict[str, str]:

@@ -44,6 +44,12 @@ def best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.mps._get_default_mps_generator() if device.type == "mps" else torch.default_generator
+
+
 def check_precision(precision: Precision, device: torch.device) -> None:
     if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise InputError("`training.precision` is bf16, which this GPU lacks. Set it to fp16 or fp32.")

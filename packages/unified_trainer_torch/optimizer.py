@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Verdict
 
 
-def build_optimizer(parameters: Mapping[str, nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe) -> torch.optim.Optimizer:
     """With its state already allocated, so that a checkpoint can be written into it."""
     settings = recipe.optimizer
     groups = [

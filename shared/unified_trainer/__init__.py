@@ -6,10 +6,15 @@ The names in `__all__` are the public interface. Every submodule is private to t
 from unified_trainer.checkpoint.saved_model import load_weights
 from unified_trainer.config.files import load_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.dataflow.pipeline import Data
+from unified_trainer.dataflow.profiles import Dataflow
+from unified_trainer.errors import DataflowError, InputError, Interrupted, RunError
 from unified_trainer.jobs.train import TrainResult, train
 
 __all__ = [
+    "Data",
+    "Dataflow",
+    "DataflowError",
     "InputError",
     "Interrupted",
     "RunConfig",

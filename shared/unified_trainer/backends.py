@@ -8,10 +8,11 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
-from unified_trainer.engine.protocol import LanguageEngine
+from unified_trainer.engine.port import Port
+from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError, install_command, suggest
-from unified_trainer.models import ModelConfig
+from unified_trainer.models import AnyModelConfig, ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,9 @@ class BackendModule(Protocol):
 
     def build_engine(self, model: ModelConfig, recipe: Recipe) -> LanguageEngine:
         """An engine for a built-in model. The core writes its weights next."""
+
+    def build_custom(self, port: Port) -> Engine:
+        """An engine for a user's model, with the initial weights that their code gives it."""
 
     def describe(self) -> dict[str, str]:
         """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
@@ -40,6 +44,12 @@ class Backend:
     """The top-level modules that the extra of the same name installs."""
     preference: Callable[[], int]
     """`backend: auto` takes the installed backend that gives the highest number on this machine."""
+    code_of: str | None = None
+    """The backend whose `model.custom` code it runs if it has none of its own."""
+    formats: tuple[str, ...] = ("safetensors",)
+    """The values of `checkpoint.format` that it writes."""
+    loss_extras: tuple[str, ...] = ()
+    """What a user's loss may ask for by name, besides the model and the batch."""
 
     def missing(self) -> list[str]:
         return [module for module in self.requires if find_spec(module) is None]
@@ -77,11 +87,24 @@ def find_backend(name: str) -> Backend:
     return backends[name]
 
 
-def choose_backend(name: str, own: str | None = None) -> Backend:
+def backends_for(model: AnyModelConfig | None) -> list[Backend]:
+    """The installed backends. For a user's model, those that it has code for."""
+    if model is None or model.type != "custom":
+        return installed_backends()
+    usable = [backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_of)]
+    if not usable:
+        raise InputError(
+            f"`model.custom` has code for {', '.join(model.custom.backends)}, but none of these is "
+            f"installed. Run {install_command(model.custom.backends[0])}."
+        )
+    return usable
+
+
+def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
     """The named backend. `auto` keeps a run's `own` if it is installed, and else picks the best."""
     if name != "auto":
         return find_backend(name)
-    installed = {backend.name: backend for backend in installed_backends()}
+    installed = {backend.name: backend for backend in backends_for(model)}
     if own in installed:
         return installed[own]
     if not installed:
@@ -94,11 +117,11 @@ def choose_backend(name: str, own: str | None = None) -> Backend:
     return best
 
 
-def torch_part(name: str, purpose: str) -> Any:
-    """A module that the torch package offers whichever backend trains. `purpose` starts the error."""
+def load_part(name: str, extra: str, purpose: str) -> Any:
+    """A module that a package offers whichever backend trains. `purpose` starts the error."""
     try:
-        return entry_points(group="unified_trainer.torch_parts")[name].load()
+        return entry_points(group="unified_trainer.parts")[name].load()
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs the torch extra ({error}). Run {install_command('torch')}."
+            f"{purpose} needs the {extra} extra ({error}). Run {install_command(extra)}."
         ) from error

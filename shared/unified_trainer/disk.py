@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,6 +29,16 @@ def scratch_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def replaced_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.replaced")
+
+
+def undo_half_replacement(path: Path) -> None:
+    """After a kill between the two moves of `whole_folder`, put the earlier folder back."""
+    if path.name and not path.exists() and replaced_path(path).is_dir():
+        replaced_path(path).rename(path)
+
+
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield an empty file to fill, and give it the name `path` once all of it is on the disk."""
@@ -51,8 +61,12 @@ def write_whole(path: Path, text: str) -> None:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill, and give it the name `path` once all of it is on the disk."""
+def whole_folder(path: Path, *, replace: bool = False, keep: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder to fill, and give it the name `path` once all of it is on the disk.
+
+    Folders cannot be swapped in one move, so one that is replaced lies at `replaced_path` for a moment.
+    What it holds under the names in `keep` is in the new one too.
+    """
     scratch = scratch_path(path)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -60,14 +74,31 @@ def whole_folder(path: Path) -> Iterator[Path]:
         yield scratch
         # safetensors makes its files private, whatever the umask says; the new folder shows the umask.
         file_mode = scratch.stat().st_mode & 0o666
-        for file in scratch.iterdir():
-            file.chmod(file_mode)
+        for file in scratch.rglob("*"):
+            if file.is_file():
+                file.chmod(file_mode)
             sync(file)
+        if keep:
+            skip = {os.fspath(path): [one.name for one in path.iterdir() if one.name not in keep]}
+            shutil.copytree(path, scratch, True, lambda at, _: skip.get(at, ()), _link, dirs_exist_ok=True)
         sync(scratch)
+        if replace and path.is_dir():
+            shutil.rmtree(replaced_path(path), ignore_errors=True)
+            path.rename(replaced_path(path))
         scratch.rename(path)
         sync(path.parent)
+        if replace:
+            shutil.rmtree(replaced_path(path), ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _link(source: str, target: str) -> None:
+    """So that whoever has the file open goes on writing to the one that stays."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
 
 
 def remove_folder(path: Path) -> None:

@@ -28,15 +28,15 @@ main()
 
 OUT_OF_SPACE = """
 import resource
-from unified_trainer.checkpoint import saver
+from unified_trainer.checkpoint import writer
 from unified_trainer.cli import main
 
-def write_with_little_room(path, *rest, write=saver.write_checkpoint):
-    if path.name == "checkpoint-4":
+def write_with_little_room(path, *rest, write=writer.write_group):
+    if "checkpoint-4" in path.name:
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-    write(path, *rest)
+    return write(path, *rest)
 
-saver.write_checkpoint = write_with_little_room
+writer.write_group = write_with_little_room
 main()
 """
 

@@ -32,8 +32,8 @@ def test_the_parameters_are_the_cores(engine, model):
 
 def test_the_loss_is_the_mean_over_targets(engine):
     batch = random_batch()
-    losses = cross_entropy(engine.stages(batch)[-1], batch["labels"])
-    assert_allclose(list(map(float, engine.evaluate(batch))), [losses.mean(), 40], rtol=1e-5)
+    losses = cross_entropy(engine.outputs(batch)["logits"], batch["labels"])
+    assert_allclose(list(map(float, engine.evaluate(batch)[:2])), [losses.mean(), 40], rtol=1e-5)
 
 
 def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
@@ -43,9 +43,11 @@ def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
             "position_ids": [[0, 1, 2, 0, 1, 2, 3]],
             "segment_ids": [[1, 1, 1, 2, 2, 2, 2]],
         }
-        return engine.stages({name: np.array(value, np.int32) for name, value in batch.items()})[-1][:, 3:]
+        return engine.outputs({name: np.array(value, np.int32) for name, value in batch.items()})["logits"][
+            :, 3:
+        ]
 
-    alone = engine.stages({"input_ids": np.array([[8, 9, 10, 11]], np.int32)})[-1]
+    alone = engine.outputs({"input_ids": np.array([[8, 9, 10, 11]], np.int32)})["logits"]
     assert_allclose(logits_of_second([5, 6, 7]), alone, atol=1e-5)
     assert_allclose(logits_of_second([50, 60, 70]), alone, atol=1e-5)
 
@@ -56,7 +58,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(engine):
     for part in np.split(tokens, [7, 8, 9], axis=1):
         logits, cache = engine.logits(np.ascontiguousarray(part), cache)
         parts.append(logits)
-    assert_allclose(np.concatenate(parts, 1), engine.stages({"input_ids": tokens})[-1], atol=2e-5)
+    assert_allclose(np.concatenate(parts, 1), engine.outputs({"input_ids": tokens})["logits"], atol=2e-5)
 
 
 def test_greedy_sampling_goes_on_past_the_context(engine):
@@ -64,13 +66,13 @@ def test_greedy_sampling_goes_on_past_the_context(engine):
     assert len(tokens) == 19
     # The 17th token overfills the context, which then starts again from the last 8.
     for start, end, first_sampled in ((0, 16, 2), (9, 18, 7)):
-        logits = engine.stages({"input_ids": np.array([tokens[start:end]], np.int32)})[-1][0]
+        logits = engine.outputs({"input_ids": np.array([tokens[start:end]], np.int32)})["logits"][0]
         assert logits.argmax(-1)[first_sampled:].tolist() == tokens[start + first_sampled + 1 : end + 1]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
 def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, model, precision, tolerance):
     mixed = language_engine(backend, model, replace(Recipe.for_inference(model), precision=precision))
-    exact, rounded = engine.stages(random_batch()), mixed.stages(random_batch())
+    exact, rounded = (list(one.outputs(random_batch()).values()) for one in (engine, mixed))
     assert np.array_equal(exact[0], rounded[0])
     assert 1e-4 < np.abs(exact[-1] - rounded[-1]).max() < tolerance * np.abs(exact[-1]).max()

@@ -23,21 +23,23 @@ def engine(backend):
 
 
 def test_the_official_logits_loss_and_gradients(engine):
-    assert_allclose(engine.stages({"input_ids": TOKENS})[-1], EXPECTED["logits"], rtol=0, atol=1e-4)
+    assert_allclose(engine.outputs({"input_ids": TOKENS})["logits"], EXPECTED["logits"], rtol=0, atol=1e-4)
     assert float(engine.evaluate(BATCH)[0]) == pytest.approx(EXPECTED["loss"], abs=1e-4)
     assert_gradients(engine.gradients(BATCH), EXPECTED)
 
 
 def test_documents_in_a_pack_get_their_official_logits(engine):
     packed = {"input_ids": TOKENS.reshape(1, 74), "segment_ids": np.repeat(np.int32([[1, 2]]), 37, 1)}
-    assert_allclose(engine.stages(packed)[-1], EXPECTED["logits"].reshape(1, 74, -1), rtol=0, atol=1e-4)
+    assert_allclose(
+        engine.outputs(packed)["logits"], EXPECTED["logits"].reshape(1, 74, -1), rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("length", [37, 200])
 def test_whole_split_and_token_by_token_agree(backend, length):
     model = RWKV7Config(layers=2, width=32, head_size=32, norm_eps=1e-2, group_norm_eps=1e-1)
     engine, tokens = language_engine(backend, model), random_batch(2, length)["input_ids"]
-    whole = engine.stages({"input_ids": tokens})[-1]
+    whole = engine.outputs({"input_ids": tokens})["logits"]
     for cuts in ([18], range(1, length)):
         cache, parts = None, []
         for part in np.split(tokens, cuts, axis=1):

@@ -96,7 +96,9 @@ def test_the_best_is_saved_kept_and_opened_and_patience_survives_a_resume(runs, 
     )
     assert runs.saved("run") == [2, 8]
     assert result.checkpoint.name == "checkpoint-2"
-    assert evaluate(runs.folder / "run", runs.folder / "other.txt").loss == pytest.approx(losses[0], abs=1e-5)
+    assert evaluate(runs.folder / "run", runs.folder / "other.txt")["loss"] == pytest.approx(
+        losses[0], abs=1e-5
+    )
     assert runs.train("run", *settings) == result
 
 

@@ -11,10 +11,12 @@ from safetensors.numpy import load_file
 
 import unified_trainer
 from support import FIXTURES, cli, flip_a_byte, snapshot
+from toys import Arrays
 from unified_trainer import InputError, load_config, load_weights, train
-from unified_trainer.checkpoint.folder import Checkpoint, write_checkpoint
+from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import RunState, write_manifest
 from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.jobs.export import export
 
 RUN, SAVED = Path("run"), Path("run/checkpoint-8")
@@ -30,7 +32,8 @@ def go_on(*overrides, stop_at=None):
 
 
 def test_the_public_names():
-    expected = "InputError Interrupted RunConfig RunError TrainResult load_config load_weights train"
+    expected = "Data Dataflow DataflowError InputError Interrupted RunConfig RunError TrainResult"
+    expected += " load_config load_weights train"
     assert unified_trainer.__all__ == expected.split()
 
 
@@ -57,7 +60,7 @@ def test_a_transposed_array_is_stored_by_its_values_and_readable_like_other_file
     manifest = Checkpoint(SAVED).manifest
     state = RunState(**{name: getattr(manifest, name) for name in RunState.model_fields})
     matrix = np.arange(6, dtype=np.float32).reshape(2, 3).T
-    write_checkpoint(Path("copy"), state, [("weights", {"m": matrix})], {})
+    CheckpointWriter().save(Path("copy"), state, Arrays(m=matrix), ["weights"])
     np.testing.assert_equal(load_weights("copy"), {"m": matrix})
     Path("plain").touch()
     assert {path.stat().st_mode for path in Path("copy").iterdir()} == {Path("plain").stat().st_mode}

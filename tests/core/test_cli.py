@@ -111,8 +111,8 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
     terminal = type(console)(force_terminal=True, force_interactive=True, width=100, _environ={})
     monkeypatch.setattr(progress, "console", terminal)
     with terminal.capture() as screen:
-        bar = progress.ProgressLogger(step=0, end=100, tokens_per_step=2000)
-        bar.advance(10)
+        bar = progress.ProgressLogger(step=0, end=100)
+        bar.advance(10, 2000)
         bar.log({"step": 10, "loss": 2.5, "tokens_per_second": 1000.0})
         bar.close()
     assert "loss 2.5000  1,000 tokens/s  0:03:00 left" in screen.get()

@@ -134,7 +134,7 @@ def test_validation_is_the_end_of_the_text(runs):
         runs.config("run", "data.validation_fraction=0.07")
     )  # In floats, 1000 x 0.07 is above 70.
     content = runs.text.read_bytes()
-    assert (data.feed.windows.tokens.tobytes(), data.validation.tokens.tobytes()) == (
+    assert (data.feed.windows.tokens.tobytes(), data.validation.windows.tokens.tobytes()) == (
         content[:930],
         content[930:],
     )

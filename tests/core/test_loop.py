@@ -13,11 +13,13 @@ from unified_trainer.checkpoint.retention import steps_to_remove
 from unified_trainer.engine.protocol import Draw, Engine, StepResult
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.loggers.files import JsonLinesLogger
+from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loop import signals
 from unified_trainer.loop.best import Best
-from unified_trainer.loop.loop import Loop, LoopState, Plan, Ranks
+from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.plan import LoopState, Plan
 
-PLAN = Plan("idle", seed=0, schedule=lambda step: 0.1, last_step=5)
+PLAN = Plan(seed=0, schedule=lambda step: 0.1, last_step=5)
 
 
 class IdleEngine(Engine):
@@ -43,7 +45,7 @@ class Keeper:
     def __init__(self, limit=None):
         self.saved, self.limit = [], limit
 
-    def save(self, engine, state):
+    def save(self, state):
         self.saved.append(state.step)
         gone = steps_to_remove(self.saved, best=state.best and state.best.step, limit=self.limit)
         self.saved = [step for step in self.saved if step not in gone]
@@ -54,12 +56,13 @@ class Keeper:
     wait = check
 
 
-def run(losses=(), *, steps=100, engine=None, plan=PLAN, **options):
+def run(losses=(), *, steps=100, engine=None, plan=PLAN, loggers=(), **options):
     state, values = LoopState(), iter(losses)
     if losses:
         state, plan = LoopState(best=Best("eval_loss", False, "")), replace(plan, eval_steps=1)
-        options["evaluate"] = lambda: {"loss": next(values)}
-    return Loop(engine or IdleEngine(), (Draw([{}], 1.0) for _ in range(steps)), plan, state, **options).run()
+        options["evaluate"] = lambda _: {"eval_loss": next(values)}
+    engine, draws = engine or IdleEngine(), (Draw([{}], 1.0) for _ in range(steps))
+    return Loop(engine, draws, plan, state, listener=RunRows(engine, "idle", loggers), **options).run()
 
 
 def test_the_host_waits_only_at_log_steps():
@@ -110,7 +113,7 @@ def test_a_pause_saves_but_adds_no_row():
         plan=replace(PLAN, stop_at=3, log_interval=2),
         saver=keeper,
         loggers=[rows],
-        evaluate=lambda: {"loss": 1},
+        evaluate=lambda _: {"eval_loss": 1},
     )
     assert (keeper.saved, [row["step"] for row in rows.rows]) == ([3], [2])
 

@@ -76,7 +76,7 @@ def test_text_that_changes_under_a_run_ends_it_by_name(runs, content):
     path.write_bytes(content)
     os.utime(path, (1, 1))
     with pytest.raises(RunError, match=r"`data\.train`: .*live\.txt was changed"):
-        feed.draw(Position())
+        next(feed.draws(Position()))
 
 
 def test_a_run_with_no_finite_step_fails(runs):
@@ -99,7 +99,9 @@ def test_sizes_that_cannot_work_are_refused(runs, override, message):
 
 
 def test_a_run_without_a_near_end_shows_its_progress(capsys):
-    ProgressLogger(0, 10**15, 2048).log({"step": 1, "loss": 1.0, "tokens_per_second": 10.0})
+    bar = ProgressLogger(0, 10**15)
+    bar.advance(1, 2048)
+    bar.log({"step": 1, "loss": 1.0, "tokens_per_second": 10.0})
     assert "years left" in capsys.readouterr().err
 
 

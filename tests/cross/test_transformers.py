@@ -22,7 +22,7 @@ def test_logits_and_gradients(backend, name):
     reference, engine = transformers_model(model, lively_weights(model)), language_engine(backend, model)
     logits, loss = logits_and_loss(reference, batch)
     loss.backward()
-    assert_allclose(engine.stages(batch)[-1], logits.detach().numpy(), atol=2e-5)
+    assert_allclose(engine.outputs(batch)["logits"], logits.detach().numpy(), atol=2e-5)
     gradients = engine.gradients(batch)
     for key, parameter in reference.named_parameters():
         expected = as_linear(reference, key, parameter.grad).numpy()

@@ -109,10 +109,10 @@ def test_a_checkpoint_fine_tunes_and_then_needs_neither_the_file_nor_the_package
     with pytest.raises(InputError, match=r"`data\.tokenizer` is missing.*rwkv_world"):
         load_config(path)
     train(load_config(path, "data.tokenizer=rwkv_world"), stop_at=4, progress=False)
-    before = evaluate(model, text, seq_len=16, backend="torch").loss
+    before = evaluate(model, text, seq_len=16, backend="torch")["loss"]
     Path(base).unlink()
     monkeypatch.setattr(world, "find_spec", lambda name: None)
     result = train(load_config(path, "data.tokenizer=rwkv_world"), progress=False)
-    assert evaluate(result.checkpoint, text).loss < before - 2
+    assert evaluate(result.checkpoint, text)["loss"] < before - 2
     with pytest.raises(InputError, match=r'pip install ".\[rwkv\]"'):
         evaluate(model, text)

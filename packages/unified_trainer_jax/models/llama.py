@@ -25,11 +25,11 @@ class RMSNorm(nnx.Module):
     """Flax's own multiplies in another order, which makes a whole step 5% slower on a CPU."""
 
     def __init__(self, width: int, eps: float) -> None:
-        self.scale = nnx.Param(jnp.ones(width))
+        self.weight = nnx.Param(jnp.ones(width))
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.weight[...]
 
 
 class Attention(nnx.Module):

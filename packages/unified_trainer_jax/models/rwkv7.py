@@ -41,7 +41,7 @@ def _norm(config: RWKV7Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 class HeadNorm(nnx.Module):
     def __init__(self, config: RWKV7Config) -> None:
-        self.scale, self.bias, self.eps = (
+        self.weight, self.bias, self.eps = (
             _parameter(config.width),
             _parameter(config.width),
             config.group_norm_eps,
@@ -49,7 +49,7 @@ class HeadNorm(nnx.Module):
 
     def __call__(self, y: Array) -> Array:
         normal = jax.nn.standardize(y, variance=y.var(-1, keepdims=True), epsilon=self.eps)
-        return normal.reshape(*y.shape[:2], -1) * self.scale[...] + self.bias[...]
+        return normal.reshape(*y.shape[:2], -1) * self.weight[...] + self.bias[...]
 
 
 class TimeMix(nnx.Module):

@@ -70,9 +70,10 @@ def train(config: TrainConfig, *, progress: bool = True) -> TrainReport:
     _check_paths_and_device(config)
     out, folder = config.output_model_path, RunFolder(run_beside(config.output_model_path))
     with only_cpu() if config.device == "cpu" else nullcontext():
-        device, before = str(best_device()), folder.saved_steps()
+        device = str(best_device())
         try:
             run, first_step, weights_from = _translate(config)
+            before = folder.saved_steps()  # Now without any that was found damaged
             model, last_step = run.model, first_step + config.steps
             assert isinstance(model, RWKV7Config)
             check_writable(out, model, "`output_model_path`")
@@ -141,7 +142,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     step, pretrained, branch_from = 0, None, None
     with RunFolder(folder).own() if RunFolder(folder).saved_steps() else nullcontext():
         newest = RunFolder(folder).newest_whole()
-    own = newest.manifest.config if newest else None
+    own = newest.config if newest else None
     if start:
         step, parent = exported_step(start) or 0, RunFolder(run_beside(start))
         if step and own and parent.path.resolve() == folder.resolve():

@@ -1,45 +1,33 @@
-"""One checkpoint on disk. Reading and writing it needs NumPy alone."""
+"""One checkpoint on disk. Unless Orbax holds its tensors, reading and writing it needs NumPy alone."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from unified_trainer.backends import load_part
 from unified_trainer.checkpoint.manifest import (
+    MANIFEST,
     DamagedCheckpoint,
-    FileRecord,
-    Manifest,
-    RunState,
     Slice,
     TensorRecord,
     read_manifest,
-    write_manifest,
 )
-from unified_trainer.disk import sha256_of, whole_folder
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.disk import sha256_of
+from unified_trainer.engine.layout import Spec
 from unified_trainer.engine.protocol import WEIGHTS, Array
+from unified_trainer.errors import InputError
 
-TensorGroups = Iterable[tuple[str, dict[str, Array]]]
-
-
-def write_checkpoint(path: Path, state: RunState, groups: TensorGroups, texts: Mapping[str, str]) -> None:
-    """Write a checkpoint that appears whole or not at all. `groups` may be made one at a time."""
-    with whole_folder(path) as folder:
-        tensors = {}
-        for group, arrays in groups:
-            tensors[group] = _write_group(folder, group, arrays)
-            del arrays  # Free one group before the next is copied from the device.
-        for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        files = {
-            file.name: FileRecord(size=file.stat().st_size, sha256=sha256_of(file))
-            for file in sorted(folder.iterdir())
-        }
-        write_manifest(folder, Manifest(**dict(state), tensors=tensors, files=files))
+ORBAX = "orbax"
+"""The folder, in a checkpoint of that format, that is Orbax's."""
 
 
-def _write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
+def write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
     file = "model.safetensors" if group == WEIGHTS else f"{group}.safetensors"
     save_tensors(folder / file, arrays)
     return {
@@ -58,6 +46,14 @@ def save_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str,
     save_file(laid_out, path, {"format": "pt", **metadata})
 
 
+def foreign_names(folder: Path) -> list[str]:
+    """What someone has put into a checkpoint since it was written."""
+    if not (folder / MANIFEST).exists():
+        return []
+    own = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(folder).files)}
+    return [path.name for path in folder.iterdir() if path.name not in own]
+
+
 class Checkpoint:
     """A checkpoint opened for reading. No file is used before its checksum has been verified."""
 
@@ -65,6 +61,26 @@ class Checkpoint:
         self.path = path
         self.manifest = read_manifest(path)
         self._verified: set[str] = set()
+
+    @property
+    def config(self) -> RunConfig:
+        if self.manifest.config is None:
+            raise InputError(
+                f"{self.path} was written by a `Trainer` in Python, not by a config's run. Resume it with "
+                "that `Trainer`, or take only its weights, with `model.pretrained` or `load_into`."
+            )
+        return self.manifest.config
+
+    def trainer_state(self, name: str) -> Any:
+        """What the `Trainer` of this name stored, still encoded."""
+        record = self.manifest.trainer
+        if record is None or record.name != name:
+            writer = f"`{record.name}`" if record else "a config's run"
+            raise InputError(
+                f"{self.path} was written by {writer}, so `{name}` cannot resume it. Take only its weights, "
+                "with `load_into`."
+            )
+        return record.state
 
     def verify(self, files: Iterable[str] | None = None) -> None:
         """Raise `DamagedCheckpoint` unless the given files, by default all, are as they were written."""
@@ -78,10 +94,26 @@ class Checkpoint:
                 raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
             self._verified.add(name)
 
+    def verify_groups(self, *groups: str) -> None:
+        records = [record for group in groups for record in self.manifest.tensors.get(group, {}).values()]
+        folders = tuple(f"{ORBAX}/{group}/" for group in groups)
+        self.verify(part.file for record in records for part in record.slices)
+        self.verify(name for name in self.manifest.files if name.startswith(folders))
+
+    def specs(self, group: str) -> dict[str, Spec]:
+        return {
+            name: Spec(one.shape, one.dtype) for name, one in self.manifest.tensors.get(group, {}).items()
+        }
+
     def tensors(self, group: str) -> Iterator[tuple[str, Array]]:
-        """The tensors of a group by name, read one at a time."""
-        for name, record in self.manifest.tensors[group].items():
-            self.verify(part.file for part in record.slices)
+        """The tensors of a group by name, read one at a time from safetensors."""
+        records = self.manifest.tensors.get(group, {})
+        self.verify_groups(group)
+        if self.manifest.storage == "orbax" and records:
+            orbax = load_part("orbax", "jax", f"Reading {self.path}, which Orbax wrote,")
+            yield from orbax.read_group(self.path / ORBAX / group, records).items()
+            return
+        for name, record in records.items():
             tensor = np.empty(record.shape, record.dtype)
             for part in record.slices:
                 box = tuple(slice(at, at + size) for at, size in zip(part.start, part.shape, strict=True))

@@ -6,7 +6,7 @@ from pathlib import Path
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.checkpoint.store import CONFIG, RunFolder
-from unified_trainer.errors import InputError
+from unified_trainer.errors import InputError, listed
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
@@ -21,10 +21,12 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         return Checkpoint(path)
     if not steps:
         fix = "Train it to its first save." if (path / CONFIG).exists() else "Name the `output_dir` of a run."
+        if inside := sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}")):
+            raise InputError(f"{path} is no run folder. Name one of the checkpoints in it: {listed(inside)}.")
         raise InputError(f"{path} holds no checkpoint. {fix}")
     newest = Checkpoint(run.checkpoint_path(steps[-1]))
     best = newest.manifest.loop.best
-    if not newest.manifest.config.evaluation.load_best_model_at_end or best is None or best.step is None:
+    if not newest.manifest.prefers_best or best is None or best.step is None:
         return newest
     if best.step not in steps:
         raise InputError(

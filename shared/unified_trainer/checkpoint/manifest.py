@@ -7,16 +7,19 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.config.files import parse_config
-from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.schema import RunConfig, Storage
+from unified_trainer.data.order import ORDER_VERSION, Position
+from unified_trainer.disk import write_whole
 from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-"""A manifest names only files that lie beside it."""
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+"""A manifest names only files that lie beside it, or below."""
 
 
 class DamagedCheckpoint(InputError):
@@ -51,9 +54,11 @@ class TensorRecord(_Record):
 
 
 class SourcePosition(_Record):
-    identity: str
+    identity: str = ""
     epoch: int
     row: int
+    state: Any = None
+    """For a plain iterable, as `values.encode` writes it."""
 
 
 class DataPosition(_Record):
@@ -61,10 +66,23 @@ class DataPosition(_Record):
     sources: dict[str, SourcePosition]
     next_batch_sha256: str
 
+    @classmethod
+    def at(cls, position: Position, identity: str = "", next_batch_sha256: str = "") -> "DataPosition":
+        state = encode(position.state, "the data's state")
+        source = SourcePosition(identity=identity, epoch=position.epoch, row=position.row, state=state)
+        return cls(
+            order_version=ORDER_VERSION, sources={"train": source}, next_batch_sha256=next_batch_sha256
+        )
+
+    @property
+    def position(self) -> Position:
+        source = self.sources["train"]
+        return Position(source.epoch, source.row, decode(source.state))
+
 
 class LoopRecord(_Record):
-    loss_scale: float
-    loss_scale_streak: int
+    loss_scale: float = 1.0
+    loss_scale_streak: int = 0
     best: Best | None
 
 
@@ -74,6 +92,13 @@ class Parent(_Record):
     manifest_sha256: str
 
 
+class TrainerRecord(_Record):
+    name: str
+    prefers_best: bool = False
+    state: Any
+    """That trainer's own, as `values.encode` writes it."""
+
+
 class RunState(_Record):
     """All of a run's state that is not a tensor."""
 
@@ -81,13 +106,23 @@ class RunState(_Record):
     updates: int
     backend: str
     environment: dict[str, str]
-    config: RunConfig
+    config: RunConfig | None = None
+    """None if a `Trainer` wrote it."""
     loop: LoopRecord
     data: DataPosition
-    parent: Parent | None
+    parent: Parent | None = None
+    trainer: TrainerRecord | None = None
+
+    @property
+    def prefers_best(self) -> bool:
+        """Whether the run's folder stands for its best checkpoint."""
+        if self.config:
+            return self.config.evaluation.load_best_model_at_end
+        return self.trainer is not None and self.trainer.prefers_best
 
 
 class Manifest(RunState):
+    storage: Storage = "safetensors"
     tensors: dict[str, dict[str, TensorRecord]]
     files: dict[FileName, FileRecord]
 
@@ -95,7 +130,7 @@ class Manifest(RunState):
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     body = {"format_version": FORMAT_VERSION, **manifest.model_dump(mode="json")}
     text = json.dumps({**body, "checksum": _checksum(body)}, indent=1, allow_nan=False)
-    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+    write_whole(folder / MANIFEST, text + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -117,7 +152,7 @@ def read_manifest(folder: Path) -> Manifest:
     del body["format_version"]
     # The file is as it was written, so what fails from here on is not damage.
     try:
-        config = parse_config(body.get("config"), str(path), resolved=True)
+        config = body.get("config") and parse_config(body["config"], str(path), resolved=True)
         return Manifest.model_validate(body | {"config": config})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))

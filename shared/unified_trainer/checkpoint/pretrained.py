@@ -45,6 +45,9 @@ def _opened(path: Path) -> tuple[ModelConfig, str | None]:
         saved = open_model(path)
     except InputError as error:
         raise refuse("model.pretrained", f"cannot be opened: {error}") from None
+    if saved.is_custom:  # Its code is never taken over from it.
+        problem = "holds a user's own model. Set `model.type: custom`, and name the code in `model.custom`."
+        raise refuse("model.pretrained", problem)
     return saved.config, saved.run.data.tokenizer if saved.run else None
 
 
@@ -58,5 +61,7 @@ def _continued(output_dir: object, path: Path) -> tuple[ModelConfig, str | None]
             run = read_manifest(folder.checkpoint_path(step)).config
         except DamagedCheckpoint:
             continue  # `train` reports it.
-        return (run.model, run.data.tokenizer) if run.model.pretrained == path else None
+        if run is None or run.model.type == "custom" or run.model.pretrained != path:
+            return None
+        return run.model, run.data.tokenizer
     return None

@@ -4,14 +4,21 @@ from collections.abc import Collection
 
 
 def steps_to_remove(
-    saved: Collection[int], *, best: int | None, limit: int | None, keep_every: int | None = None
+    saved: Collection[int],
+    *,
+    best: int | None,
+    limit: int | None,
+    keep_every: int | None = None,
+    best_counts: bool = True,
 ) -> list[int]:
     """Keep the newest and the best, then fill up to the limit, newest first.
 
-    Multiples of `keep_every` stay too, and do not count.
+    Multiples of `keep_every` stay too, and do not count. Without `best_counts`, nor does an old best.
     """
     if limit is None or not saved:
         return []
+    if not best_counts and best not in sorted(saved)[-limit:]:
+        saved = [step for step in saved if step != best]
     counted = sorted(step for step in saved if not (keep_every and step % keep_every == 0))
     others = [step for step in counted if step not in (max(saved), best)]
     room = max(0, limit - (len(counted) - len(others)))

@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from unified_trainer.backends import torch_part
+from unified_trainer.backends import load_part
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
@@ -43,7 +43,7 @@ class RWKVFile:
             raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
         if not head.startswith((b"PK", b"\x80")):
             raise InputError(f"{path} is no model. Name a run, a checkpoint, or a .pth or .safetensors file.")
-        tensors = torch_part("pth", f"Reading {path}").read(path)
+        tensors = load_part("pth", "torch", f"Reading {path}").read(path)
         return cls(_config(path, {name: x.shape for name, x in tensors.items()}, {}), tensors.__getitem__)
 
     @classmethod
@@ -118,7 +118,7 @@ def write_rwkv_file(path: Path, suffix: str, config: RWKV7Config, weights: Mappi
     dtype = weights["emb.weight"].dtype
     tensors = {**weights, **{unused.name: np.zeros(unused.shape, dtype) for unused in config.value_blend(0)}}
     if suffix == ".pth":
-        torch_part("pth", "Writing a .pth file").write(path, tensors)
+        load_part("pth", "torch", "Writing a .pth file").write(path, tensors)
     else:
         settings = {"version": FILE_VERSION, **config.model_dump(include=set(_SETTINGS))}
         save_tensors(path, tensors, {_METADATA: json.dumps(settings)})

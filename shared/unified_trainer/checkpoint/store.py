@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,9 +14,10 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from unified_trainer.checkpoint.retention import steps_to_remove
 from unified_trainer.config.files import config_as_yaml
-from unified_trainer.config.schema import CheckpointConfig, RunConfig
+from unified_trainer.config.schema import RunConfig
 from unified_trainer.disk import remove_folder, scratch_path, write_whole
 from unified_trainer.errors import InputError
+from unified_trainer.loop.best import Best
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,13 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         write_whole(self.path / CONFIG, _HEADER + config_as_yaml(config))
 
+    def last_backend(self) -> str | None:
+        """Of the newest checkpoint that says. Nothing is verified or changed."""
+        for step in reversed(self.saved_steps()):
+            with suppress(DamagedCheckpoint):
+                return Checkpoint(self.checkpoint_path(step)).manifest.backend
+        return None
+
     def newest_whole(self) -> Checkpoint | None:
         """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
         for step in reversed(self.saved_steps()):
@@ -103,20 +111,28 @@ class RunFolder:
             checkpoint = Checkpoint(self.checkpoint_path(step))
             checkpoint.verify()
         except DamagedCheckpoint as damage:
-            self._set_aside(self.checkpoint_path(step), damage.reason)
+            path = self.checkpoint_path(step)
+            log.warning(
+                "%s is damaged: %s. Renamed it to %s.", path, damage.reason, set_aside(path, "damaged")
+            )
             return None
         return checkpoint
 
-    def _set_aside(self, path: Path, reason: str) -> None:
-        suffixes = itertools.chain([".damaged"], (f".damaged.{number}" for number in itertools.count(2)))
-        target = next(
-            free for suffix in suffixes if not (free := path.with_name(path.name + suffix)).exists()
-        )
-        path.rename(target)
-        log.warning("%s is damaged: %s. Renamed it to %s.", path, reason, target.name)
-
-    def prune(self, settings: CheckpointConfig, best: int | None) -> None:
-        limit, keep_every = settings.save_total_limit, settings.keep_every
-        for step in steps_to_remove(self.saved_steps(), best=best, limit=limit, keep_every=keep_every):
+    def prune(self, best: Best | None, limit: int | None, keep_every: int | None = None) -> None:
+        spared = best.step if best else None
+        for step in steps_to_remove(self.saved_steps(), best=spared, limit=limit, keep_every=keep_every):
             if self.whole(step):
                 remove_folder(self.checkpoint_path(step))
+
+
+def set_aside(path: Path, why: str) -> str:
+    """Give a checkpoint a name under which no run finds or prunes it, and return that name."""
+    names = (f"{path.name}.{why}" + f".{number}" * (number > 1) for number in itertools.count(1))
+    return path.rename(next(free for name in names if not (free := path.with_name(name)).exists())).name
+
+
+def supersede(path: Path) -> None:
+    """For a checkpoint that is ahead of the one that a run has gone on from."""
+    log.warning(
+        "%s is from a later step than the run. Renamed it to %s.", path, set_aside(path, "superseded")
+    )

@@ -1,6 +1,6 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,7 +11,9 @@ from unified_trainer.loggers.base import finite_or_null
 
 def command(
     model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="The text file to score.")],
+    data: Annotated[
+        Path | None, Option(metavar="FILE", help="The text to score. Your own model has its validation data.")
+    ] = None,
     seq_len: Annotated[int | None, Option(min=1, help="Tokens in a window. By default, as trained.")] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Windows at a time. By default, as trained.")
@@ -20,14 +22,15 @@ def command(
     backend: Backend = "auto",
     ema: Ema = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Import and run the code that a model of your own names.")
+    ] = False,
 ) -> None:
-    """Print a model's loss, perplexity and bits per byte on a text."""
-    score = evaluate(
-        model, data, seq_len=seq_len, batch_size=batch_size, encoding=encoding, backend=backend, ema=ema
-    )
+    """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
+    options: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "encoding": encoding}
+    scores = evaluate(model, data, **options, backend=backend, ema=ema, trust_code=trust_code)
     if as_json:
-        print(json.dumps(finite_or_null({**score.metrics(), "tokens": score.tokens})))
+        print(json.dumps(finite_or_null(scores)))
         return
-    for name, value in score.metrics().items():
-        print(f"{name:<14} {value:.6f}")
-    print(f"{'tokens':<14} {score.tokens}")
+    for name, value in scores.items():
+        print(f"{name:<14} {value}" if isinstance(value, int) else f"{name:<14} {value:.6f}")

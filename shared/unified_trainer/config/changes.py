@@ -9,12 +9,22 @@ from unified_trainer.errors import InputError
 from unified_trainer.models import ModelConfig
 
 BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
-_FREE_IN_A_BRANCH = ("model.dropout", "model.context_length", "model.rope_theta", "model.pretrained")
+_FREE_IN_A_BRANCH = (
+    "model.dropout",
+    "model.context_length",
+    "model.rope_theta",
+    "model.pretrained",
+    "model.custom",
+    "model.args",
+)
+"""A user's model is checked by its tensors, once it is built."""
 
 
 def check_resume(saved: RunConfig, config: RunConfig) -> None:
     free = {leaf.name for leaf in leaves() if leaf.free}
-    if changes := _changes(saved, config, lambda name: name not in free):
+    if changes := _changes(
+        saved, config, lambda name: name not in free and not name.startswith("model.custom")
+    ):
         raise InputError(
             f"{config.output_dir} holds a run whose settings differ: {changes}. A continued run must keep "
             f"these. Restore them, or {BRANCH_ADVICE}, or choose a new `output_dir` to start afresh."
@@ -30,10 +40,12 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """A branch may change all but what gives the saved tensors their meaning."""
 
     def is_fixed(name: str) -> bool:
-        return name == "optimizer.name" or (name.startswith("model.") and name not in _FREE_IN_A_BRANCH)
+        return name == "optimizer.name" or (
+            name.startswith("model.") and not name.startswith(_FREE_IN_A_BRANCH)
+        )
 
     changes = _changes(parent, config, is_fixed)
-    if not changes and parent.model.parameters() != config.model.parameters():
+    if not changes and _shapes(parent) != _shapes(config):
         changes = _changes(parent, config, lambda name: name == "model.context_length")
     if changes:
         raise InputError(
@@ -52,6 +64,10 @@ def check_pretrained(saved: ModelConfig, model: ModelConfig) -> None:
             f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. Remove these "
             "fields: they follow from it."
         )
+
+
+def _shapes(config: RunConfig) -> object:
+    return None if config.model.type == "custom" else config.model.parameters()
 
 
 def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix: str = "") -> str:

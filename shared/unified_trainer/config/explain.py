@@ -10,10 +10,11 @@ from pydantic_core import ErrorDetails
 
 from unified_trainer.config.fields import find_leaf, leaves
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.dataflow.profiles import DATAFLOW_OPTIONS
 from unified_trainer.errors import suggest
-from unified_trainer.models import ModelConfig
+from unified_trainer.models import AnyModelConfig
 
-_FAMILIES = [family.model_fields["type"].default for family in get_args(ModelConfig)]
+_FAMILIES = [family.model_fields["type"].default for family in get_args(AnyModelConfig)]
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 80
 
@@ -38,7 +39,8 @@ def _field_name(finding: ErrorDetails) -> str:
         del parts[1:2]
     if finding["type"] == "refused":
         return ".".join([*parts, finding["ctx"]["field"]])
-    return ".".join(parts[: 1 if parts[:1] == ["loggers"] else 2])
+    depth = 1 if parts[:1] == ["loggers"] else 4 if parts[:2] == ["model", "custom"] else 2
+    return ".".join(parts[:depth])
 
 
 def _describe(name: str, findings: list[ErrorDetails]) -> str:
@@ -49,10 +51,9 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
             return f"`{name}` {first['ctx']['problem']}"
         case "extra_forbidden" | "invalid_key":
             return _unknown_key(name, first)
-        case "missing" if name == "data":
-            return "`data.train` is missing. Name a text file in the config, or pass `data.train=FILE`."
         case "missing" if name == "model":
-            return "`model` is missing. Set `model.layers`, `model.width` and `model.heads`."
+            data = "" if "data" in first["input"] else " `data.train` is missing too: name a text file."
+            return f"`model` is missing. Set `model.layers`, `model.width` and `model.heads`.{data}"
         case "missing":
             return f"`{name}` is missing. Set it in the config, or pass `{name}=VALUE`."
         case "union_tag_invalid":
@@ -73,15 +74,15 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
 
 def _unknown_key(name: str, finding: ErrorDetails) -> str:
     if find_leaf(name) and len(finding["loc"]) == 1:
-        section, key = name.split(".")
+        section, key = name.rsplit(".", 1)
         return f"`{name}` is written as one key. In a file, put `{key}` inside the section `{section}`."
-    if find_leaf(name):
+    if find_leaf(name) or name == "model.custom":
         return f"`{name}` is not a setting of `model.type: {finding['loc'][1]}`. Remove it."
     section, _, key = name.rpartition(".")
     names = list(dict.fromkeys([*(leaf.name for leaf in leaves()), *RunConfig.model_fields]))
     beside = {other.rpartition(".")[2]: other for other in names if other.rpartition(".")[0] == section}
     anywhere = {other.rpartition(".")[2]: other for other in names} | beside
-    anywhere |= {"lr": "optimizer.learning_rate"}
+    anywhere |= {"lr": "optimizer.learning_rate"} | {key: f"data.dataflow.{key}" for key in DATAFLOW_OPTIONS}
     for candidates, cutoff in ((anywhere, 1.0), (beside, 0.6), (anywhere, 0.7)):
         if nearest := difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=cutoff):
             return f"`{name}` is not a setting. Did you mean `{candidates[nearest[0]]}`?"

@@ -11,8 +11,9 @@ _INTRODUCTION = """\
 # Config reference
 
 Generated from the schema by `python -m unified_trainer.config.reference > docs/config-reference.md`.
-Every field works on all four backends. A *free* field may change when a run is continued; to change any
-other, [start a branch](training.md#branch). [Training](training.md) explains files and overrides.
+A field works on all four backends, unless it says otherwise. A *free* field may change when a run is
+continued; to change any other, [start a branch](training.md#branch).
+[Training](training.md) explains files and overrides.
 """
 _TYPE_NAMES = {"int": "integer", "float": "number", "bool": "true, false", "str": "text", "Path": "path"}
 
@@ -22,6 +23,10 @@ def config_reference() -> str:
     for leaf in leaves():
         section, _, key = leaf.name.rpartition(".")
         title = f"`{section}`" if section else "Top level"
+        if section.startswith("model.custom."):
+            if section != "model.custom.jax":
+                continue
+            title = "`model.custom.jax`, and likewise `torch`, `lightning` and `mlx`"
         if section == "model":
             title += f" with `type: {leaf.section.model_fields['type'].default}`"
         meaning = " ".join((leaf.info.description or "").split())
@@ -33,6 +38,8 @@ def config_reference() -> str:
 
 
 def _values(annotation: Any) -> str:
+    if get_origin(annotation) is dict:
+        return "a mapping"
     names = []
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:
@@ -48,7 +55,8 @@ def _default(leaf: Leaf) -> str:
     if leaf.info.is_required():
         return "required"
     if leaf.info.default_factory:
-        return "`[]`" if leaf.info.default_factory is tuple else "derived"
+        empty: dict[object, str] = {tuple: "`[]`", dict: "`{}`"}
+        return empty.get(leaf.info.default_factory, "derived")
     return f"`{_plain(leaf.info.default)}`"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, ValidationInfo, field_validator, model_validator
 
 from unified_trainer.config.section import (
     FREE,
@@ -21,14 +21,20 @@ from unified_trainer.config.section import (
     as_user_path,
     refuse,
 )
+from unified_trainer.dataflow.declared import declared_splits
+from unified_trainer.dataflow.loss import Loss
 from unified_trainer.decoding import is_encoding
-from unified_trainer.models import GPT2Config, LlamaConfig, ModelConfig, RWKV7Config
+from unified_trainer.errors import DataflowError
+from unified_trainer.models import AnyModelConfig, CustomConfig, GPT2Config, LlamaConfig, RWKV7Config
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Storage = Literal["safetensors", "orbax"]
 Period = Count | Literal["epoch"] | None
 
 TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
 """The vocabularies that suit each tokenizer. A new model gets the largest."""
+
+_TEXT_METRICS = ("eval_loss", "eval_perplexity", "eval_bits_per_byte")
 
 RESOLVED = "resolved"
 """The validation context of a config that was checked before, so that no file is opened for it again."""
@@ -44,12 +50,14 @@ class DataConfig(Section):
     }
     either: ClassVar = ("validation", "validation_fraction")
 
-    train: Annotated[UserPath, FREE]
-    """The text file to train on. A continued run may find it elsewhere, but its text must be the same."""
+    train: Annotated[UserPath | None, FREE] = None
+    """The text file to train on; required, unless a function in `model.custom` gives the data. A continued
+    run may find it elsewhere, but its text must be the same."""
     validation: Annotated[UserPath | None, FREE] = None
     """A text file to evaluate on."""
     validation_fraction: Share | None = None
-    """Instead of `validation`, hold out this share at the end of the training text."""
+    """Instead of `validation`, hold out this share at the end of the training text, or of a data
+    function's rows, drawn by the seed."""
     encoding: Annotated[str, FREE] = "utf-8"
     """The encoding of files without a byte-order mark, such as `cp1252`. Text is read as UTF-8 with LF
     line ends, however it was saved. `raw` takes a file's bytes as they are."""
@@ -60,6 +68,18 @@ class DataConfig(Section):
     """Tokens in a row."""
     skip_steps: Whole = 0
     """Batches to jump over when the run starts; in a branch, those that caused a loss spike."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the data function in `model.custom`."""
+    dataflow: dict[str, JsonValue] = Field(default_factory=dict)
+    """For `model.type: custom`, [how a batch reaches the loss](dataflow.md#in-a-config)."""
+
+    @model_validator(mode="after")
+    def _check_dataflow(self) -> Self:
+        try:  # No code is imported for this.
+            declared_splits(self.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
+        except DataflowError as error:
+            raise refuse("dataflow", f"is wrong: {error}") from None
+        return self
 
     @field_validator("encoding")
     @classmethod
@@ -144,6 +164,10 @@ class TrainingConfig(Section):
     """Steps between rows of `metrics.jsonl`. The last step is logged too."""
 
     @property
+    def rows_at_a_time(self) -> int:
+        return min(self.micro_batch_size or self.batch_size, self.batch_size)
+
+    @property
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scale == "dynamic" or (self.loss_scale is None and self.precision == "fp16")
 
@@ -162,10 +186,11 @@ class TrainingConfig(Section):
 class EvaluationConfig(Section):
     eval_steps: Period = 100
     """Steps between evaluations, if there is validation data. The last step is evaluated too."""
-    metric_for_best_model: Literal["eval_loss", "eval_perplexity", "eval_bits_per_byte"] = "eval_loss"
-    """What decides the best model. `eval_` may be left out. A new best is always saved."""
+    metric_for_best_model: str = "eval_loss"
+    """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, or a metric of your
+    own loss. `eval_` may be left out. A new best is always saved."""
     greater_is_better: bool | None = None
-    """Null is false, which suits all three metrics."""
+    """Null is false for those three and for any name that ends in `loss`, and else true."""
     patience: Whole | None = None
     """End the run after this many evaluations in a row without a new best. 0 acts as 1."""
     load_best_model_at_end: bool = False
@@ -176,10 +201,12 @@ class EvaluationConfig(Section):
     def _add_prefix(cls, name: Any) -> Any:
         return f"eval_{name.removeprefix('eval_')}" if isinstance(name, str) else name
 
+    def decisions(self) -> list[str]:
+        """The fields that are set and need validation data. For `eval_steps`, `train` only says so."""
+        return list(self.model_dump(exclude_defaults=True, exclude={"eval_steps"}))
+
 
 class CheckpointConfig(Section):
-    reserved: ClassVar = {"format": "safetensors"}
-
     save_steps: Annotated[Period, FREE] = 100
     """Steps between checkpoints. The last step is saved too."""
     save_total_limit: Annotated[Count | None, FREE] = None
@@ -190,6 +217,8 @@ class CheckpointConfig(Section):
     """Write in the background, from a copy of the state in host memory."""
     save_optimizer_state: Annotated[bool, FREE] = True
     """False makes smaller checkpoints, from which no run can continue."""
+    format: Annotated[Storage, FREE] = "safetensors"
+    """What holds the tensors. Only JAX writes `orbax`, and reading it needs the `jax` extra."""
     branch_from: UserPath | None = None
     """Start this run with the weights, optimizer state, step and data position of another's checkpoint."""
 
@@ -208,7 +237,9 @@ class WandbConfig(Section):
 
 
 def _family(model: Any) -> str:
-    return str(model.get("type", "llama") if isinstance(model, Mapping) else getattr(model, "type", "llama"))
+    if isinstance(model, Mapping):
+        return str(model.get("type", "custom" if "custom" in model else "llama"))
+    return str(getattr(model, "type", "llama"))
 
 
 class RunConfig(Section):
@@ -222,11 +253,12 @@ class RunConfig(Section):
     """The run folder. If it holds a run, `train` continues it."""
     seed: Seed = 42
     """Decides the initial weights, the order of the rows and the dropout masks."""
-    data: DataConfig
+    data: DataConfig = Field(default_factory=DataConfig)
     model: Annotated[
         Annotated[LlamaConfig, Tag("llama")]
         | Annotated[GPT2Config, Tag("gpt2")]
-        | Annotated[RWKV7Config, Tag("rwkv7")],
+        | Annotated[RWKV7Config, Tag("rwkv7")]
+        | Annotated[CustomConfig, Tag("custom")],
         Discriminator(_family),
     ]
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
@@ -250,7 +282,7 @@ class RunConfig(Section):
     def _follow_pretrained(cls, values: Any, info: ValidationInfo) -> Any:
         model = values.get("model") if isinstance(values, Mapping) else None
         path = model.get("pretrained") if isinstance(model, Mapping) else None
-        if info.context == RESOLVED or not isinstance(path, str | Path):
+        if info.context == RESOLVED or not isinstance(path, str | Path) or _family(model) == "custom":
             return values
         from unified_trainer.checkpoint.pretrained import follow_pretrained  # A checkpoint holds a config.
 
@@ -258,8 +290,8 @@ class RunConfig(Section):
 
     @field_validator("model")
     @classmethod
-    def _fit_vocabulary_to_tokenizer(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
-        if "data" not in info.data:
+    def _fit_vocabulary_to_tokenizer(cls, model: AnyModelConfig, info: ValidationInfo) -> AnyModelConfig:
+        if "data" not in info.data or model.type == "custom":
             return model
         tokenizer = info.data["data"].tokenizer
         sizes = TOKENIZER_SIZES[tokenizer]
@@ -275,8 +307,8 @@ class RunConfig(Section):
 
     @field_validator("model")
     @classmethod
-    def _fit_context_to_rows(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
-        if "data" not in info.data or model.context_length is None:
+    def _fit_context_to_rows(cls, model: AnyModelConfig, info: ValidationInfo) -> AnyModelConfig:
+        if "data" not in info.data or model.type == "custom" or model.context_length is None:
             return model
         seq_len = info.data["data"].seq_len
         if "context_length" not in model.model_fields_set:
@@ -286,13 +318,32 @@ class RunConfig(Section):
             raise refuse("context_length", problem)
         return model
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_data(self) -> None:
+        changed = self.data.model_dump(exclude_defaults=True)
+        if self.model.type == "custom" and self.model.custom.brings_data:
+            for name in changed.keys() & {"train", "validation", "encoding", "tokenizer", "seq_len"}:
+                problem = "is for text files, but a function in `model.custom` gives the data."
+                raise refuse(f"data.{name}", f"{problem} Pass what it needs in `data.args`.")
+            return
+        if self.data.train is None:
+            also = ", or a function in `model.custom.data`" * (self.model.type == "custom")
+            raise refuse("data.train", f"is missing. Name a text file{also}, as with `data.train=FILE`.")
+        if self.data.args:
+            raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.validation is None and self.data.validation_fraction is None:
-            # `eval_steps` alone asks for no decision, so `train` only says that nothing is evaluated.
-            for name in self.evaluation.model_dump(exclude_defaults=True, exclude={"eval_steps"}):
+            for name in self.evaluation.decisions():
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{name}", problem)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model.type != "custom":
+            if self.data.dataflow:
+                raise refuse("data.dataflow", "has no effect without `model.type: custom`. Remove it.")
+            if (metric := self.evaluation.metric_for_best_model) not in _TEXT_METRICS:
+                problem = f"is {metric!r}, but it should be one of {', '.join(_TEXT_METRICS)}."
+                raise refuse("evaluation.metric_for_best_model", problem)
+        self._check_data()
         if self.model.type == "rwkv7" and self.training.precision == "fp16":
             problem = "is fp16, whose range RWKV-7's projections can exceed. Set it to bf16 or fp32."
             raise refuse("training.precision", problem)

@@ -32,6 +32,13 @@ def _path_text(value: Any) -> Any:
     return value
 
 
+def _reference(value: str) -> str:
+    module, _, function = value.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *function.split(".")]):
+        raise ValueError("Input should be `module:function`, as in `my_project.models:build`")
+    return value
+
+
 def as_user_path(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -47,6 +54,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
 LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
 Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
+Reference = Annotated[str, AfterValidator(_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
 

@@ -5,6 +5,7 @@ constant memory, and no library's random stream can change it.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,8 @@ class Position:
 
     epoch: int = 0
     row: int = 0
+    state: Any = None
+    """For a plain iterable, what it takes to get here again."""
 
     def steps_until(self, epoch: int, rows: int, batch_size: int) -> int:
         """The steps from here to the start of an epoch. No batch spans two epochs."""

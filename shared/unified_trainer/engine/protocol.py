@@ -6,37 +6,49 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.update_rule import Counters, Scalar
+from unified_trainer.errors import Origin, locate
 
 Array = NDArray[Any]
 
-Batch = Mapping[str, Array]
-"""For a language model: `input_ids` and already shifted `labels`, both [rows, tokens]. Where a row holds
-several documents, also `position_ids` and `segment_ids`."""
+Batch = Any
+"""For a language model, a mapping: `input_ids` and already shifted `labels`, both [rows, tokens], and where a
+row holds several documents also `position_ids` and `segment_ids`. For a user's loss, a `Call`."""
 
 NO_TARGET = -100
 """The label of a token that does not count in the loss."""
 
-WEIGHTS, EMA = "weights", "ema"
-"""Two groups of tensors. Each slot of the optimizer is a group too; see `Recipe.slots`."""
+WEIGHTS, BUFFERS, EMA = "weights", "buffers", "ema"
+"""Groups of tensors: those that train, the rest of the model, and the average of the first. Each slot of a
+config's optimizer is a group too; see `Recipe.slots`."""
+OPTIMIZER = "optimizer"
+"""The group for the state of an optimizer that a user made, in its framework's own terms."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draw:
     """The data of one step."""
 
     micro_batches: Sequence[Batch]
-    """All of the same shapes."""
     weight: float
     """The total weight that the loss is expected to report: for a language model, its targets. Engines
     divide by it early, to keep half-precision gradients in range, and correct for the true total."""
     position: Any = None
     """Where the data stands after this step, in the terms of the feed that gave it."""
     ends_pass: bool = False
+    origin: Origin | None = None
+    """Of the first micro-batch, for an error in a user's loss."""
 
 
-@dataclass(frozen=True)
-class Step:
+class PassEnd(NamedTuple):
+    """From a feed that learns only after a pass's last step that it was the last."""
+
+    position: Any
+    is_empty: bool = False
+
+
+class Step(NamedTuple):
     """One attempt at an update, counted from 1."""
 
     number: int
@@ -46,12 +58,23 @@ class Step:
     """An unsigned 64-bit seed for each micro-batch."""
 
 
+class Outcome(NamedTuple):
+    """The loss of one batch."""
+
+    mean: Scalar
+    weight: Scalar
+    metrics: Mapping[str, Scalar] = {}
+
+
 class StepResult(NamedTuple):
-    """Stays on the device until it is read, and is valid until the next step."""
+    """Stays on the device until it is read."""
 
     loss: Scalar
     grad_norm: Scalar
     """Before clipping, and without the loss scale."""
+    applied: Scalar = True
+    metrics: Mapping[str, Scalar] = {}
+    """Those of a user's loss, averaged as the loss is."""
 
 
 class Driven(Protocol):
@@ -61,17 +84,13 @@ class Driven(Protocol):
     def done(self) -> bool: ...
 
     def steps(self) -> Iterator[Step]:
-        """The steps to come. Taking one changes nothing, so a driver may read ahead."""
+        """The steps to come. A driver may read ahead, unless the feed yields `PassEnd`."""
 
     def after_step(self, step: Step, result: StepResult) -> None: ...
 
 
-class Engine(Protocol):
-    """A model with its loss and optimizer, on a device.
-
-    The loss of a micro-batch is a mean with a weight. The engine adds up weight x gradient in fp32, and
-    `UpdateRule.judge` tells it what to divide the sum by and whether to apply it.
-    """
+class Stepper(Protocol):
+    """All that the loop needs."""
 
     def step(self, step: Step) -> StepResult:
         """Start one step, without waiting for the device."""
@@ -79,21 +98,51 @@ class Engine(Protocol):
     def drive(self, loop: Driven) -> None:
         """Run the loop's steps until it is done."""
         for step in loop.steps():
-            loop.after_step(step, self.step(step))
+            try:
+                result = self.step(step)
+            except Exception as error:
+                locate(error, step.draw.origin)
+                raise
+            loop.after_step(step, result)
             if loop.done:
                 break
 
-    def evaluate(self, batch: Batch) -> tuple[Scalar, Scalar]:
-        """The mean loss without dropout, and its weight."""
 
-    def gradients(self, batch: Batch) -> dict[str, Array]:
-        """The gradient of the mean loss without dropout, by parameter. Nothing is updated."""
+class Holder(Protocol):
+    """Gives and takes tensors one at a time. `read` and `write` use torch's names and layouts."""
+
+    def layouts(self) -> Mapping[str, Layout]:
+        """By group."""
+
+    def get(self, group: str, own_name: str) -> Array:
+        """A copy of a tensor as the framework has it."""
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        """Replace a tensor with a copy of `value`, in the type that it has now."""
 
     def read(self, group: str, name: str) -> Array:
-        """A copy of one tensor, in torch's layout."""
+        return self.layouts()[group].gather(name, lambda own_name: self.get(group, own_name))
 
     def write(self, group: str, name: str, value: Array) -> None:
-        """Replace one tensor with a copy of `value`, which is in torch's layout."""
+        for own_name, part in self.layouts()[group].scatter(name, value):
+            self.put(group, own_name, part)
+
+
+class Engine(Stepper, Holder, Protocol):
+    """A model with its loss and optimizer, on a device.
+
+    The loss of a micro-batch is a mean with a weight. The engine adds up weight x gradient in fp32, and
+    `UpdateRule.judge` tells it what to divide the sum by and whether to apply it.
+    """
+
+    def evaluate(self, batch: Batch) -> Outcome:
+        """In evaluation mode."""
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        """The mean loss's gradient as a step without dropout has it, by parameter. Nothing is updated."""
+
+    def outputs(self, batch: Batch) -> dict[str, Array]:
+        """What the model's parts compute on the way to that gradient, in order, for `parity`."""
 
     def read_counters(self) -> Counters: ...
 
@@ -102,10 +151,7 @@ class Engine(Protocol):
 
 
 class LanguageEngine(Engine, Protocol):
-    """An engine for a built-in language model."""
-
-    def stages(self, batch: Batch) -> list[Array]:
-        """The outputs of the embedding and of each block, then the logits, without dropout."""
+    """An engine for a built-in language model. Its outputs are the embedding, each block and the logits."""
 
     def logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
         """The logits of tokens that follow those in `cache`, and the cache to pass in next time.

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from unified_trainer.config.schema import OptimizerConfig, Precision, RunConfig, TrainingConfig
-from unified_trainer.engine.protocol import EMA, WEIGHTS
+from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.parameter import Parameter
@@ -37,6 +38,8 @@ class Recipe:
     precision: Precision
     jit_compile: bool | Literal["auto"]
     ema_decay: float | None
+    dropout: bool = True
+    """False trains a user's model in evaluation mode, but for its batch norms."""
 
     @classmethod
     def create(
@@ -62,12 +65,20 @@ class Recipe:
 
     @classmethod
     def for_run(cls, config: RunConfig) -> "Recipe":
-        return cls.create(config.model.parameters(), config.optimizer, config.training)
+        """A user's model has no groups yet: its parameters are known only once it is built."""
+        parameters = () if config.model.type == "custom" else config.model.parameters()
+        return cls.create(parameters, config.optimizer, config.training)
 
     @classmethod
     def for_inference(cls, model: ModelConfig) -> "Recipe":
         """fp32, with an optimizer that has no state to allocate."""
         return cls.create(model.parameters(), OptimizerConfig(name="sgd"), TrainingConfig())
+
+    def in_own_names(self, layout: Layout) -> "Recipe":
+        """For a built-in model whose framework names its parameters otherwise than they are stored."""
+        own = {form.name: name for name, form in layout.forms.items()}
+        groups = (replace(group, names=tuple(own[name] for name in group.names)) for group in self.groups)
+        return replace(self, groups=tuple(groups))
 
     @property
     def names(self) -> list[str]:
@@ -79,6 +90,13 @@ class Recipe:
         if self.optimizer.name == "adamw":
             return (FIRST_MOMENT, SECOND_MOMENT)
         return (MOMENTUM,) if self.optimizer.momentum else ()
+
+    def layouts(self, model: Layout) -> dict[str, Layout]:
+        """Of each group, from that of all the model's tensors."""
+        trained = dict.fromkeys(self.names)
+        weights = model.only(name for name in model.own if name in trained)
+        buffers = model.only(name for name in model.own if name not in trained)
+        return {**dict.fromkeys(self.weight_groups + self.slots, weights), BUFFERS: buffers}
 
     @property
     def weight_groups(self) -> tuple[str, ...]:

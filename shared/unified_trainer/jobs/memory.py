@@ -14,7 +14,7 @@ _EXHAUSTED = re.compile(r"out of memory|RESOURCE_EXHAUSTED|(can't|unable to|atte
 
 def check_fits_in_memory(config: RunConfig) -> None:
     """On any device, the weights and a whole batch pass through the host."""
-    if not hasattr(os, "sysconf"):
+    if not hasattr(os, "sysconf") or config.model.type == "custom":
         return
     memory, model = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), config.model
     needs = 8 * config.training.batch_size * config.data.seq_len

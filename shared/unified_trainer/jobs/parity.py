@@ -1,20 +1,26 @@
 """Finds the first place where backends differ, from the same weights and rows."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unified_trainer.backends import Backend, find_backend, installed_backends
+from unified_trainer.backends import Backend, backends_for, find_backend
+from unified_trainer.checkpoint.restore import check_fit, model_specs, restart_average, write_model
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.sources import RunData, open_data
-from unified_trainer.engine.protocol import WEIGHTS, Array
+from unified_trainer.data.sources import open_data
+from unified_trainer.engine.layout import Spec
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Engine, Step, StepResult
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError, install_command
-from unified_trainer.jobs.start import Start, branch, start_afresh
-from unified_trainer.loggers.base import Logger, Row
-from unified_trainer.loop.loop import Loop, Plan
+from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.start import branch, start_afresh
+from unified_trainer.loop.events import Listener
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +53,8 @@ class Comparison:
 class _Trace:
     """What one backend computed. Gradients run from the last layer back."""
 
+    backend: str
+    specs: dict[str, Spec]
     outputs: dict[str, Array]
     gradients: dict[str, Array]
     before: dict[str, Array]
@@ -55,30 +63,29 @@ class _Trace:
     losses: dict[int, float]
 
 
-class _Losses(Logger):
+class _Losses(Listener):
     def __init__(self) -> None:
         self.by_step: dict[int, float] = {}
 
-    def log(self, row: Row) -> None:
-        self.by_step[row["step"]] = row["loss"]
+    def log(self, step: Step, result: StepResult) -> None:
+        self.by_step[step.number] = float(result.loss)
 
 
 def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int) -> Iterator[Comparison]:
     """Compare each backend with the first, up to its first difference. Nothing is written."""
-    backends = (
-        installed_backends() if names is None else [find_backend(name) for name in dict.fromkeys(names)]
-    )
+    backends = backends_for(config.model) if names is None else list(map(find_backend, dict.fromkeys(names)))
     if len(backends) < 2:
+        code = ", and give each its code in `model.custom`" * (config.model.type == "custom")
         raise InputError(
             "`parity` needs two backends. Name them, as in `--backends torch,jax`. Install them with "
-            f"{install_command('torch,jax')}."
+            f"{install_command('torch,jax')}{code}."
         )
-    config, data = _comparable(config), open_data(config)
-    start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
-    start.check_can_go_on(config)
-    first = _trace(backends[0], config, data, start, steps)
+    config = _comparable(config)
+    for backend in backends:
+        backend.load()  # Before a user's module imports a framework
+    first = _trace(backends[0], config, steps, None)
     for backend in backends[1:]:
-        other = _trace(backend, config, data, start, steps)
+        other = _trace(backend, config, steps, first)
         for phase, find in _PHASES.items():
             differences = list(find(first, other))
             found = next((difference for difference in differences if difference.too_large), None)
@@ -89,43 +96,78 @@ def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int)
 
 
 def _comparable(config: RunConfig) -> RunConfig:
-    if config.model.dropout or config.training.precision != "fp32":
+    if getattr(config.model, "dropout", 0) or config.training.precision != "fp32":
         log.info("Comparing in fp32 and without dropout: frameworks round and draw masks in their own ways.")
-    model = config.model.model_copy(update={"dropout": 0.0})
+    model = (
+        config.model if config.model.type == "custom" else config.model.model_copy(update={"dropout": 0.0})
+    )
     training = config.training.model_copy(update={"precision": "fp32"})
     return config.model_copy(update={"model": model, "training": training})
 
 
-def _trace(backend: Backend, config: RunConfig, data: RunData, start: Start, steps: int) -> _Trace:
+def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None) -> _Trace:
     log.info("Running %s.", backend.name)
-    recipe, state = Recipe.for_run(config), replace(start.state, best=None)
-    engine = backend.load().build_engine(config.model, recipe)
-    names = [parameter.name for parameter in reversed(config.model.parameters())]
-    plan = Plan(backend.name, config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
-
-    def reset() -> None:
-        for group in recipe.slots:
-            for name, weight in before.items():
-                engine.write(group, name, np.zeros_like(weight))
-        engine.write_counters(recipe.rule.initial_counters())
+    with users_code(config, backend, dropout=False) as port:
+        data = open_data(config, port)
+        start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
+        start.check_can_go_on(config)
+        engine, recipe = build_engine(config, backend, port), Recipe.for_run(config)
+        if first:
+            check_fit(
+                model_specs(engine), first.specs, f"The model on {first.backend}", f"that on {backend.name}"
+            )
+            trained = engine.layouts()[WEIGHTS].stored
+            check_fit(
+                trained,
+                {name: first.specs[name] for name in first.gradients},
+                f"What trains on {first.backend}",
+                f"what trains on {backend.name}",
+            )
         start.load_into(engine, config)
+        before = first.before if first else _read(engine, WEIGHTS) | _read(engine, BUFFERS)
+        state = start.state._replace(best=None)
+        plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
 
-    start.load_into(engine, config)
-    batch = data.feed.draw(state.position).micro_batches[0]
-    outputs = dict(zip(config.model.stage_names(), engine.stages(batch), strict=True))
-    gradients = engine.gradients(batch)
-    before = {name: engine.read(WEIGHTS, name) for name in names}
+        def reset() -> None:
+            for group in recipe.slots:
+                for name, spec in engine.layouts()[group].stored.items():
+                    engine.write(group, name, np.zeros(spec.shape, spec.dtype))
+            engine.write_counters(recipe.rule.initial_counters())
+            write_model(engine, before.items())
+            restart_average(engine)
+            if start.source:
+                start.load_into(engine, config)
 
-    # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
-    draw = replace(data.feed.draw(state.position), micro_batches=[batch])
-    Loop(engine, [draw], replace(plan, schedule=lambda _: config.optimizer.learning_rate), state).run()
-    groups = recipe.weight_groups + recipe.slots
-    after = {group: {name: engine.read(group, name) for name in names} for group in groups}
+        reset()
+        draws = list(itertools.islice(data.feed.draws(state.position), steps))
+        batch = draws[0].micro_batches[0]
+        outputs, gradients = engine.outputs(batch), engine.gradients(batch)
+        if port:
+            outputs["the loss in evaluation mode"] = np.array(float(engine.evaluate(batch).mean))
+        # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
+        at_peak = replace(plan, schedule=lambda _: config.optimizer.learning_rate)
+        Loop(engine, [replace(draws[0], micro_batches=[batch])], at_peak, state).run()
+        after = {group: _read(engine, group) for group in (*recipe.weight_groups, *recipe.slots, BUFFERS)}
+        reset()
+        losses = _Losses()
+        Loop(engine, draws, plan, state, listener=losses).run()
+    order = (
+        [one.name for one in config.model.parameters()]
+        if config.model.type != "custom"
+        else _as_called(gradients, outputs)
+    )
+    gradients = {name: gradients[name] for name in reversed(order)}
+    return _Trace(backend.name, model_specs(engine), outputs, gradients, before, after, losses.by_step)
 
-    reset()
-    losses = _Losses()
-    Loop(engine, data.feed.draws(state.position), plan, state, loggers=[losses]).run()
-    return _Trace(outputs, {name: gradients[name] for name in names}, before, after, losses.by_step)
+
+def _read(engine: Engine, group: str) -> dict[str, Array]:
+    return {name: engine.read(group, name) for name in engine.layouts()[group].stored}
+
+
+def _as_called(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:
+    """Parameters in the order in which their layers ran."""
+    places = {layer: place for place, layer in enumerate(outputs)}
+    return sorted(names, key=lambda name: places.get(name.rpartition(".")[0], -1))
 
 
 def _relative(place: str, error: Array, scale: Array, floor: float = 0.0) -> Difference:
@@ -135,7 +177,20 @@ def _relative(place: str, error: Array, scale: Array, floor: float = 0.0) -> Dif
 
 def _forward(a: _Trace, b: _Trace) -> Iterator[Difference]:
     for name, output in a.outputs.items():
-        yield _relative(f"the output of {name}", b.outputs[name] - output, output)
+        place = name if name.startswith("the ") else f"the output of {name}"
+        found = [
+            _relative(place, other - output, output) for other in _like(b.outputs.get(name), output.shape)
+        ]
+        if found:
+            yield min(found, key=lambda difference: difference.size)
+
+
+def _like(output: Array | None, shape: tuple[int, ...]) -> list[Array]:
+    """Ports may keep their channels first or last, their steps before their rows, or some axes as one."""
+    if output is None or output.size != math.prod(shape):
+        return []
+    turned = [np.moveaxis(output, *axes) for axes in ((-1, 1), (1, -1), (0, 1))] if output.ndim > 2 else []
+    return [one.reshape(shape) for one in [output, *turned] if one.shape == shape or one.ndim != len(shape)]
 
 
 def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
@@ -147,7 +202,8 @@ def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
 
 def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
     for group, tensors in a.after.items():
-        for name, tensor in tensors.items():
+        for name in a.gradients if group != BUFFERS else ():
+            tensor = tensors[name]
             # Adam scales even a gradient that is mere rounding to a full step, so leave those elements out.
             size, gap = np.abs(a.gradients[name]), np.abs(b.gradients[name] - a.gradients[name])
             sound = ((gap <= 1e-4 * size) & (size >= 1e-4 * size.max())) | (size + gap == 0)
@@ -155,6 +211,11 @@ def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
             change = tensor if group.startswith("optimizer") else tensor - a.before[name]
             place = f"the update of {name}" if group == WEIGHTS else f"{group} of {name}"
             yield _relative(place, error[sound], change)
+    for name, tensor in a.after[BUFFERS].items():
+        # torch keeps a batch norm's variance unbiased, and Flax does not.
+        if name in b.after[BUFFERS] and not name.endswith("running_var"):
+            error = b.after[BUFFERS][name].astype(np.float64) - tensor
+            yield _relative(f"the buffer {name}", error, tensor.astype(np.float64), 1e-3)
 
 
 def _losses(a: _Trace, b: _Trace) -> Iterator[Difference]:

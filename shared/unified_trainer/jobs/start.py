@@ -7,6 +7,7 @@ from pathlib import Path
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, Parent
+from unified_trainer.checkpoint.restore import load_model, restart_average, restore, write_model
 from unified_trainer.checkpoint.saved_model import SavedModel, open_model
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
@@ -14,11 +15,11 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import ORDER_VERSION, Position
 from unified_trainer.data.sources import RunData
 from unified_trainer.disk import sha256_of
-from unified_trainer.engine.protocol import EMA, WEIGHTS, Engine
+from unified_trainer.engine.protocol import Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
-from unified_trainer.loop.loop import LoopState, Plan
+from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,6 @@ class Start:
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
-            backend=config.backend,
             seed=config.seed,
             schedule=self.schedule,
             last_step=self.last_step,
@@ -50,23 +50,23 @@ class Start:
         )
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
+        """A user's model keeps the weights that it was built with, unless there are saved ones."""
         recipe = Recipe.for_run(config)
         if self.source is None:
-            initial = ((p.name, p.initial_value(config.seed)) for p in config.model.parameters())
-            for name, value in self.pretrained.weights() if self.pretrained else initial:
-                for group in recipe.weight_groups:
-                    engine.write(group, name, value)
+            if self.pretrained:
+                load_model(engine, self.pretrained)
+            elif config.model.type != "custom":
+                write_model(
+                    engine, ((p.name, p.initial_value(config.seed)) for p in config.model.parameters())
+                )
+            restart_average(engine)
             return
-        saved = self.source.manifest
-        for group in recipe.weight_groups + recipe.slots:
-            if group not in saved.tensors:  # Only in a branch that adds an EMA or momentum.
-                log.info("The parent has no %s, so it starts anew.", group)
-                if group != EMA:
-                    continue
-            for name, tensor in self.source.tensors(group if group in saved.tensors else WEIGHTS):
-                engine.write(group, name, tensor)
+        saved, groups = self.source.manifest, recipe.weight_groups[1:] + recipe.slots
+        for group in set(groups) - set(saved.tensors):  # Only in a branch that adds an EMA or momentum.
+            log.info("The parent has no %s, so it starts anew.", group)
+        restore(engine, self.source, [group for group in groups if group in saved.tensors])
         counters = recipe.rule.initial_counters()._replace(updates=saved.updates)
-        if config.training.dynamic_loss_scale and saved.config.training.dynamic_loss_scale:
+        if config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale:
             counters = counters._replace(
                 loss_scale=saved.loop.loss_scale, streak=saved.loop.loss_scale_streak
             )
@@ -74,9 +74,7 @@ class Start:
 
     def check_can_go_on(self, config: RunConfig) -> None:
         """Refuse what is wrong only if there are steps left to run."""
-        if self.source and not set(Recipe.for_run(self.source.manifest.config).slots) <= set(
-            self.source.manifest.tensors
-        ):
+        if self.source and set(Recipe.for_run(self.source.config).slots) - set(self.source.manifest.tensors):
             raise InputError(
                 f"{self.source.path} was saved with `checkpoint.save_optimizer_state: false`, so no run can "
                 "go on from it. It can still be evaluated and exported. Choose a new `output_dir`, and "
@@ -102,47 +100,55 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
     if config.model.pretrained is None:
         return start
     pretrained = open_model(config.model.pretrained)
-    check_pretrained(pretrained.config, config.model)
+    if config.model.type != "custom":
+        check_pretrained(pretrained.config, config.model)
     return replace(start, pretrained=pretrained)
 
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
-    saved = checkpoint.manifest
+    saved, before = checkpoint.manifest, checkpoint.config
     if _names_the_parent(config.checkpoint.branch_from, saved.parent):
-        as_first_named = {"branch_from": saved.config.checkpoint.branch_from}
+        as_first_named = {"branch_from": before.checkpoint.branch_from}
         config = config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update=as_first_named)})
-    check_resume(saved.config, config)
-    source = saved.data.sources["train"]
-    position = Position(source.epoch, source.row)
-    if source.identity != data.feed.windows.identity:
+    check_resume(before, config)
+    _check_same_data(config, data, checkpoint)
+    state = LoopState(saved.step, saved.data.position, _best_so_far(config, data, checkpoint))
+    return _start(config, data, state, checkpoint, saved.parent, before.optimizer.schedule_steps)
+
+
+def _check_same_data(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> None:
+    saved, is_text = checkpoint.manifest.data, config.data.train is not None
+    if (identity := saved.sources["train"].identity) != data.feed.identity:
         raise InputError(
             f"`data.train`: the text of {config.data.train} is not what {checkpoint.path} was trained "
-            f"on, which was in {saved.config.data.train}. Name that text, or {BRANCH_ADVICE}."
+            f"on, which was in {checkpoint.config.data.train}. Name that text, or {BRANCH_ADVICE}."
+            if is_text
+            else f"The data function gives {data.feed.identity}, but {checkpoint.path} was trained on "
+            f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
         )
-    if (saved.data.order_version, saved.data.next_batch_sha256) != (
-        ORDER_VERSION,
-        data.feed.next_batch_sha256(position),
-    ):
+    expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))
+    if (saved.order_version, saved.next_batch_sha256) != expected:
+        why = "the data function gives other values. Give it the same data"
+        if is_text:
+            why = "it was written with another data order. Continue with the release that wrote it"
         raise InputError(
-            f"The next batch is not the one that {checkpoint.path} expects: it was written with another data "
-            f"order. Continue with the release that wrote it, or {BRANCH_ADVICE}."
+            f"The next batch is not the one that {checkpoint.path} expects: {why}, or {BRANCH_ADVICE}."
         )
-    state = LoopState(saved.step, position, _best_so_far(config, data, checkpoint))
-    return _start(config, data, state, checkpoint, saved.parent, saved.config.optimizer.schedule_steps)
 
 
 def branch(config: RunConfig, data: RunData) -> Start:
     assert config.checkpoint.branch_from is not None
     try:
         checkpoint = open_checkpoint(config.checkpoint.branch_from)
+        parent_config = checkpoint.config
         checkpoint.verify()
     except InputError as error:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None
     saved = checkpoint.manifest
-    check_branch(saved.config, config)
-    source = saved.data.sources["train"]
-    position = Position(source.epoch, source.row)
-    if (source.identity, saved.config.seed) != (data.feed.windows.identity, config.seed):
+    check_branch(parent_config, config)
+    position = saved.data.position
+    before = (saved.data.sources["train"].identity, parent_config.seed, parent_config.data.dataflow)
+    if before != (data.feed.identity, config.seed, config.data.dataflow):
         log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")
         position = Position()
     state = LoopState(
@@ -180,7 +186,7 @@ def _no_best_yet(config: RunConfig, data: RunData) -> Best | None:
     if data.validation is None:
         return None
     settings = config.evaluation
-    return Best(settings.metric_for_best_model, bool(settings.greater_is_better), data.validation.identity)
+    return Best.of(settings.metric_for_best_model, settings.greater_is_better, data.validation.identity)
 
 
 def _start(

@@ -5,25 +5,30 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from unified_trainer.backends import Backend, choose_backend, find_backend
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.checkpoint.saver import CheckpointSaver
+from unified_trainer.checkpoint.saver import RunSaver
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
-from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.port import Port
+from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.errors import InputError, Interrupted, RunError
-from unified_trainer.jobs.memory import check_fits_in_memory, parameter_count
+from unified_trainer.jobs.memory import check_fits_in_memory
+from unified_trainer.jobs.prepare import build_engine, users_code
 from unified_trainer.jobs.start import Start, branch, resume, start_afresh
 from unified_trainer.loggers.opening import check_loggers, open_loggers
 from unified_trainer.loggers.progress import ProgressLogger
-from unified_trainer.loop.evaluation import score
-from unified_trainer.loop.loop import Loop, LoopState, Plan
+from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loop.evaluation import named_for_rows
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
@@ -59,30 +64,51 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     # `model_copy` checks nothing.
     config = parse_config(config.model_dump(warnings=False), "The config", resolved=True)
     check_fits_in_memory(config)
-    data = open_data(config)
-    if config.backend != "auto":
-        find_backend(config.backend)  # Before the folder is made
-    check_loggers(config)
-    folder = RunFolder(config.output_dir)
-    with folder.own():
-        own = folder.newest_whole()
-        start = resume(config, data, own) if own else _start_new(config, data, stop_at)
-        plan, state = start.plan(config, stop_at), start.state
-        if not plan.is_over(state):
-            start.check_can_go_on(config)
-            backend = choose_backend(config.backend, start.source.manifest.backend if start.source else None)
-            optimizer = config.optimizer.model_copy(update={"schedule_steps": start.schedule.length})
-            config = config.model_copy(update={"backend": backend.name, "optimizer": optimizer})
-            with _naming_failed_writes(folder.path):
-                state = _run(config, backend, data, start, start.plan(config, stop_at), progress)
-        else:
-            assert own is not None
-            state = replace(state, best=own.manifest.loop.best)
-            log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
-            if changes := changes_that_need_a_step(own.manifest.config, config):
-                log.warning("Without a further step, this has no effect: %s.", changes)
-            folder.prune(config.checkpoint, state.best.step if state.best else None)
-        return _result(config, plan, state)
+    backend = None
+    if config.model.type == "custom":  # Even its data may depend on the backend.
+        backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
+    with users_code(config, backend) as port:
+        data = open_data(config, port)
+        if config.backend != "auto":
+            find_backend(config.backend)  # Before the folder is made
+        check_loggers(config)
+        with RunFolder(config.output_dir).own():
+            return _train(_Run(config, data, port), backend, stop_at, progress)
+
+
+class _Run(NamedTuple):
+    config: RunConfig
+    data: RunData
+    port: Port | None
+
+
+def _train(run: _Run, backend: Backend | None, stop_at: int | None, progress: bool) -> TrainResult:
+    config, data, folder = run.config, run.data, RunFolder(run.config.output_dir)
+    own = folder.newest_whole()
+    start = resume(config, data, own) if own else _start_new(config, data, stop_at)
+    plan, state = start.plan(config, stop_at), start.state
+    if not plan.is_over(state):
+        start.check_can_go_on(config)
+        backend = backend or choose_backend(
+            config.backend, start.source.manifest.backend if start.source else None
+        )
+        if config.checkpoint.format not in backend.formats:
+            raise InputError(
+                f"`checkpoint.format` is {config.checkpoint.format}, which {backend.name} does not write. "
+                "Set it to safetensors; the run's earlier checkpoints are still read."
+            )
+        optimizer = config.optimizer.model_copy(update={"schedule_steps": start.schedule.length})
+        config = config.model_copy(update={"backend": backend.name, "optimizer": optimizer})
+        with _naming_failed_writes(folder.path):
+            state = _run(run._replace(config=config), backend, start, plan, progress)
+    else:
+        assert own is not None
+        state = state._replace(best=own.manifest.loop.best)
+        log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
+        if changes := changes_that_need_a_step(own.config, config):
+            log.warning("Without a further step, this has no effect: %s.", changes)
+        folder.prune(state.best, config.checkpoint.save_total_limit, config.checkpoint.keep_every)
+    return _result(config, plan, state)
 
 
 @contextmanager
@@ -111,26 +137,24 @@ def _start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
     return start
 
 
-def _run(
-    config: RunConfig, backend: Backend, data: RunData, start: Start, plan: Plan, progress: bool
-) -> LoopState:
-    module, state, validation = backend.load(), start.state, data.validation
-    engine = module.build_engine(config.model, Recipe.for_run(config))
+def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) -> LoopState:
+    (config, data, port), state = run, start.state
+    engine = build_engine(config, backend, port)
     start.load_into(engine, config)
-    environment = module.describe()
-    _announce(config, data, start, environment)
+    environment = backend.load().describe()
+    _announce(config, data, start, engine, environment)
     RunFolder(config.output_dir).write_config(config)
 
-    def evaluate() -> dict[str, float]:
-        assert validation is not None
-        return score(
-            engine, validation.in_order(data.feed.micro_batch_size), validation.target_bytes()
-        ).metrics()
+    def evaluate(state: LoopState) -> dict[str, float]:
+        assert data.validation is not None
+        return named_for_rows(
+            data.validation.metrics(engine, state.position.epoch - (not state.position.row))
+        )
 
     with ExitStack() as stack:
         loggers = [stack.enter_context(closing(logger)) for logger in open_loggers(config, state.step)]
         if progress:
-            bar = ProgressLogger(state.step, plan.end, config.training.batch_size * config.data.seq_len)
+            bar = ProgressLogger(state.step, plan.end, "rows" if port else "tokens")
             loggers.append(stack.enter_context(closing(bar)))
         request = stack.enter_context(stop_on_signals())
         state = Loop(
@@ -138,9 +162,9 @@ def _run(
             data.feed.draws(state.position),
             plan,
             state,
-            evaluate=evaluate if validation else None,
-            saver=stack.enter_context(closing(CheckpointSaver(config, data, environment, start.parent))),
-            loggers=loggers,
+            evaluate=evaluate if data.validation else None,
+            saver=stack.enter_context(closing(RunSaver(engine, config, data, environment, start.parent))),
+            listener=RunRows(engine, backend.name, loggers),
             stop_requested=request,
         ).run()
     if request.signal_number is not None:
@@ -148,22 +172,29 @@ def _run(
     if state.step == plan.last_step and not engine.read_counters().updates:
         raise RunError(
             f"The run has learned nothing: the loss or the gradient was not finite at all {state.step} "
-            "steps. Lower `training.loss_scale`, or set `training.precision` to bf16 or fp32."
+            "steps. "
+            + (
+                "Check the loss."
+                if port
+                else "Lower `training.loss_scale`, or set `training.precision` to bf16 or fp32."
+            )
         )
     return state
 
 
-def _announce(config: RunConfig, data: RunData, start: Start, environment: dict[str, str]) -> None:
+def _announce(
+    config: RunConfig, data: RunData, start: Start, engine: Engine, environment: dict[str, str]
+) -> None:
+    count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].own.values())
     log.info(
         "Training %s with %s parameters in %s on %s (%s).",
         config.model.type,
-        f"{parameter_count(config.model):,}",
+        f"{count:,}",
         config.training.precision,
         config.backend,
         ", ".join(f"{name}: {value}" for name, value in environment.items()),
     )
-    epoch = math.ceil(len(data.feed.windows) / data.feed.batch_size)
-    log.info("%s tokens, %d steps in an epoch.", f"{len(data.feed.windows.tokens):,}", epoch)
+    log.info("%s.", data.feed.summary())
     if start.source:
         saved = start.source.manifest
         log.info("Going on from step %d of %s, saved by %s.", saved.step, start.source.path, saved.backend)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from unified_trainer.errors import DataflowError, listed
+
 Row = Mapping[str, Any]
 """A training row has `step` and `loss`; an evaluation row has `step` and names that start with `eval_`."""
 
@@ -14,14 +16,21 @@ class Logger:
     def log(self, row: Row) -> None:
         """Called at each log step and after each evaluation."""
 
-    def advance(self, step: int) -> None:
-        """Called after every step, logged or not."""
+    def advance(self, step: int, weight: float) -> None:
+        """Called after every step, logged or not, with its tokens or rows."""
 
     def flush(self) -> None:
         """Called before each save."""
 
     def close(self) -> None:
         """Called once, however the run ends."""
+
+
+def with_metrics(row: Row, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A row, and the metrics of a user's code, which may not replace any of its keys."""
+    if taken := [name for name in metrics if name in row]:
+        raise DataflowError(f"A metric is named {listed(taken)}, but the log keeps {listed(row)}. Rename it.")
+    return {**row, **{name: float(value) for name, value in metrics.items()}}
 
 
 def finite_or_null(row: Row) -> dict[str, Any]:

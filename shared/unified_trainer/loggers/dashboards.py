@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.config.schema import RunConfig
 from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, scalars
 
@@ -16,7 +15,7 @@ class TensorBoardLogger(Logger):
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event = Event
-        self._writer = EventFileWriter(str(folder / "tensorboard"))
+        self._writer = EventFileWriter(str(folder))
         # This event makes TensorBoard drop what an earlier process logged after the checkpoint.
         self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -35,26 +34,17 @@ class TensorBoardLogger(Logger):
 
 
 class WandbLogger(Logger):
-    """Each process is one W&B run, in a group named after the folder: W&B cannot take rows back."""
+    """`settings` go to `wandb.init`."""
 
-    def __init__(self, config: RunConfig, step: int) -> None:
-        mode: Any = config.wandb.mode or os.environ.get("WANDB_MODE", "offline")
+    def __init__(self, mode: Any = None, **settings: Any) -> None:
+        mode = mode or os.environ.get("WANDB_MODE", "offline")
         if mode != "online":  # Offline, W&B would still send its crash reports.
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        name = config.output_dir.resolve().name
         try:
             self._run = wandb.init(
-                project=config.wandb.project,
-                entity=config.wandb.entity,
-                mode=mode,
-                dir=config.output_dir,
-                group=name,
-                name=f"{name}-{config.backend}-from-{step}",
-                config=config.model_dump(mode="json"),
-                reinit="create_new",
-                settings=wandb.Settings(console="off"),
+                mode=mode, reinit="create_new", settings=wandb.Settings(console="off"), **settings
             )
         except wandb.Error as error:
             raise InputError(

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from unified_trainer.loggers.base import Logger, Row, finite_or_null
@@ -56,7 +57,7 @@ class JsonLinesLogger(Logger):
 
 
 class CsvLogger(Logger):
-    """Starts as a copy of `metrics.jsonl`, so it is whole also after a resume that first asks for it."""
+    """A copy of `metrics.jsonl`, so it is whole also after a resume that first asks for it."""
 
     _COLUMNS = (
         *("step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "backend"),
@@ -64,13 +65,24 @@ class CsvLogger(Logger):
     )
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._file = (folder / "metrics.csv").open("w", newline="", encoding="utf-8")
-        self._writer = csv.DictWriter(self._file, self._COLUMNS, extrasaction="ignore")
-        self._writer.writeheader()
-        self._writer.writerows(read_rows(folder))
+        self._copy()
+
+    def _copy(self) -> None:
+        columns = dict.fromkeys(chain(self._COLUMNS, chain.from_iterable(read_rows(self._folder))))
+        self._file.seek(0)
+        self._file.truncate()
+        self._writer = csv.DictWriter(self._file, list(columns))
+        # A spreadsheet would run a metric's name that starts like a formula.
+        self._writer.writerow({name: "'" * name.startswith(tuple("=+-@\t\r")) + name for name in columns})
+        self._writer.writerows(read_rows(self._folder))
 
     def log(self, row: Row) -> None:
-        self._writer.writerow(finite_or_null(row))
+        if row.keys() <= set(self._writer.fieldnames):
+            self._writer.writerow(finite_or_null(row))
+        else:  # A user's metric needs a new column. `metrics.jsonl` has this row already.
+            self._copy()
         self._file.flush()
 
     def close(self) -> None:

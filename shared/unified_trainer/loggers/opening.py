@@ -22,6 +22,16 @@ def open_loggers(config: RunConfig, step: int) -> Iterator[Logger]:
     if "csv" in config.loggers:
         yield CsvLogger(config.output_dir)
     if "tensorboard" in config.loggers:
-        yield TensorBoardLogger(config.output_dir, step)
+        yield TensorBoardLogger(config.output_dir / "tensorboard", step)
     if "wandb" in config.loggers:
-        yield WandbLogger(config, step)
+        # Each process is one W&B run, in a group named after the folder: W&B cannot take rows back.
+        name = config.output_dir.resolve().name
+        yield WandbLogger(
+            config.wandb.mode,
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            dir=config.output_dir,
+            group=name,
+            name=f"{name}-{config.backend}-from-{step}",
+            config=config.model_dump(mode="json"),
+        )

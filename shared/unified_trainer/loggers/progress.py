@@ -15,9 +15,10 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 
 
 class ProgressLogger(Logger):
-    def __init__(self, step: int, end: int, tokens_per_step: int) -> None:
+    def __init__(self, step: int, end: int, unit: str = "tokens") -> None:
+        self._unit = unit
         self._end = end
-        self._tokens_per_step = tokens_per_step
+        self._weight = 0.0
         self._live = console.is_interactive
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
@@ -25,7 +26,8 @@ class ProgressLogger(Logger):
         if self._live:
             self._bar.start()
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, weight: float) -> None:
+        self._weight = max(self._weight, weight)
         if self._live:
             self._bar.update(self._task, completed=step)
 
@@ -35,9 +37,9 @@ class ProgressLogger(Logger):
             console.print(f"{step}  eval loss {row['eval_loss']:.4f}")
             return
         rate = row["tokens_per_second"]
-        seconds = (self._end - row["step"]) * self._tokens_per_step / max(rate, 0.1)
+        seconds = (self._end - row["step"]) * self._weight / max(rate, 0.1)
         left = timedelta(seconds=round(seconds)) if seconds < 1e9 else "years"
-        text = f"loss {row['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+        text = f"loss {row['loss']:.4f}  {rate:,.0f} {self._unit}/s  {left} left"
         if self._live:
             self._bar.update(self._task, description=text)
         else:

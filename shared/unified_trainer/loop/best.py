@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from unified_trainer.errors import InputError, listed
+
 
 @dataclass(frozen=True)
 class Best:
@@ -16,10 +18,26 @@ class Best:
     stale: int = 0
     """Evaluations in a row without a new best."""
 
-    def after(self, step: int, metrics: Mapping[str, float]) -> "Best":
+    @classmethod
+    def of(cls, metric: str, greater_is_better: bool | None, data: str = "") -> "Best":
+        """Without a direction, a loss and its like are to fall, and anything else is to rise."""
+        falls = metric.endswith(("loss", "perplexity", "bits_per_byte"))
+        return cls(metric, not falls if greater_is_better is None else greater_is_better, data)
+
+    @property
+    def improved(self) -> bool:
+        """Whether the latest evaluation is the best."""
+        return self.value is not None and not self.stale
+
+    def after(self, step: int, metrics: Mapping[str, float], min_delta: float = 0.0) -> "Best":
         """A value that is not finite is never the best, and a tie keeps the earlier one."""
+        if self.metric not in metrics:
+            raise InputError(
+                f"`metric_for_best_model` is `{self.metric}`, but the evaluation at step {step} gave only "
+                f"{listed(metrics)}. Name one of these."
+            )
         value, sign = metrics[self.metric], 1 if self.greater_is_better else -1
-        if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):
+        if math.isfinite(value) and (self.value is None or sign * (value - self.value) > min_delta):
             return replace(self, value=value, step=step, stale=0)
         return replace(self, stale=self.stale + 1)
 

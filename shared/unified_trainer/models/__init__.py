@@ -1,9 +1,12 @@
 """Each model family's settings, parameter names and shapes, and initial values."""
 
+from unified_trainer.models.custom import CustomConfig
 from unified_trainer.models.gpt2 import GPT2Config
 from unified_trainer.models.llama import LlamaConfig
 from unified_trainer.models.rwkv7 import RWKV7Config
 
 ModelConfig = LlamaConfig | GPT2Config | RWKV7Config
+"""The built-in models."""
+AnyModelConfig = ModelConfig | CustomConfig
 
-__all__ = ["GPT2Config", "LlamaConfig", "ModelConfig", "RWKV7Config"]
+__all__ = ["AnyModelConfig", "CustomConfig", "GPT2Config", "LlamaConfig", "ModelConfig", "RWKV7Config"]

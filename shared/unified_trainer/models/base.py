@@ -20,5 +20,5 @@ class LanguageModelConfig(Section):
     """Dropout on the embeddings, and on each output that a block adds to the residual stream."""
 
     def stage_names(self) -> list[str]:
-        """What `LanguageEngine.stages` gives the outputs of, in order."""
+        """The names of `Engine.outputs`, in order."""
         return ["embedding", *(f"block {index}" for index in range(self.layers)), "logits"]

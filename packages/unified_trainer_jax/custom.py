@@ -1,0 +1,107 @@
+"""A user's own model and loss."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from unified_trainer.checkpoint.restore import load_model
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.dataflow.loss import Call, Loss
+from unified_trainer.dataflow.trees import describe, is_array, is_numpy, map_leaves
+from unified_trainer.engine.layout import Layout, Names
+from unified_trainer.engine.port import Port
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Outcome, Step, StepResult
+from unified_trainer.errors import DataflowError
+from unified_trainer_jax.arrays import placed_like, to_host
+from unified_trainer_jax.engine import LossFunction, RecipeEngine
+from unified_trainer_jax.parts import take_apart
+
+
+def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
+    """With Linen's variables, the collections that `apply` has changed may come back among the metrics."""
+
+    def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> Outcome:
+        mean, metrics = loss.returned(model, call, needs_metrics=needs_metrics, rng=key, train=train)
+        if isinstance(model, dict):
+            for name in [name for name in metrics if name in model and isinstance(metrics[name], Mapping)]:
+                model[name] = metrics.pop(name)
+        return loss.outcome(mean, metrics, call.size)
+
+    return adapted
+
+
+def check_traceable(batch: Any, switch: str) -> None:
+    for leaf in jax.tree.leaves(batch):
+        if not (is_numpy(leaf) or isinstance(leaf, jax.Array | int | float | complex)):
+            raise DataflowError(
+                f"A compiled step takes only arrays and numbers, but the batch, {describe(batch)}, holds "
+                f"{describe(leaf)}. Leave that out with `collate` or `bind`, or turn `{switch}` off."
+            )
+
+
+def as_jax_input(leaf: Any) -> Any:
+    """Another framework's tensor, as from a torch `DataLoader`, becomes NumPy's."""
+    return np.asarray(leaf) if is_array(leaf) and not isinstance(leaf, jax.Array) else leaf
+
+
+class CustomEngine(RecipeEngine):
+    def step(self, step: Step) -> StepResult:
+        batches = [self._converted(call) for call in step.draw.micro_batches]
+        return super().step(step._replace(draw=replace(step.draw, micro_batches=batches)))
+
+    def evaluate(self, batch: Call, seed: int = 0) -> Outcome:
+        return super().evaluate(self._converted(batch), seed)
+
+    def gradients(self, batch: Call) -> dict[str, Array]:
+        return super().gradients(self._converted(batch))
+
+    def outputs(self, batch: Call) -> dict[str, Array]:
+        return super().outputs(self._converted(batch))
+
+    def _converted(self, call: Call) -> Call:
+        call = map_leaves(as_jax_input, call)
+        if self._jit_compile:
+            check_traceable(call.kwargs or call.args, "training.jit_compile")
+            return call
+        return map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, call)
+
+
+def custom_engine(port: Port) -> CustomEngine:
+    port.refuse_mixed_precision()
+    model = port.build_model(rngs=nnx.Rngs(port.seed))
+    parts = take_apart(model)
+    parts.layout = port.layout(parts.layout)
+    return CustomEngine(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
+
+
+class _Model(Holder):
+    def __init__(self, model: Any, names: Names | None) -> None:
+        self.parts = take_apart(model)
+        self.tensors = self.parts.tensors(model)
+        self._layouts = {WEIGHTS: self.parts.layout.renamed(names), BUFFERS: Layout({})}
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return self._layouts
+
+    def get(self, group: str, own_name: str) -> Array:
+        return to_host(self.tensors[own_name])
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        self.tensors[own_name] = placed_like(value, self.tensors[own_name])
+
+
+def load_into(
+    model: Any, saved: str | os.PathLike[str], *, ema: bool = False, names: Names | None = None
+) -> Any:
+    """Give an NNX module, Linen's variables or a pytree the weights of a run or checkpoint of any backend.
+
+    The model changes in place, as far as its containers allow, and is returned. No code is imported.
+    """
+    holder = _Model(model, names)
+    load_model(holder, open_model(saved), ema=ema)
+    return holder.parts.update(model, holder.tensors)

@@ -1,0 +1,343 @@
+"""`Trainer`: translates its settings for the core's loop, and tells callbacks what happens."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import jax
+import optax
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.restore import restore
+from unified_trainer.config.schema import Storage
+from unified_trainer.config.section import as_user_path
+from unified_trainer.data.order import Position
+from unified_trainer.dataflow.loss import Loss
+from unified_trainer.dataflow.passes import Passes
+from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
+from unified_trainer.dataflow.source import Source
+from unified_trainer.dataflow.specs import is_whole_number
+from unified_trainer.engine.protocol import EMA
+from unified_trainer.errors import InputError, Interrupted, check_choice
+from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.files import JsonLinesLogger
+from unified_trainer.loop.best import Best
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
+from unified_trainer.loop.signals import StopRequest, stop_on_signals
+from unified_trainer_jax._plugin import LOSS_EXTRAS
+from unified_trainer_jax.arrays import copied
+from unified_trainer_jax.custom import adapt
+from unified_trainer_jax.door import saving
+from unified_trainer_jax.door.batches import Placer, feed
+from unified_trainer_jax.door.callbacks import HOOKS, Reporter, check_callback, has_hook
+from unified_trainer_jax.door.config import DatasetConfig, TrainingConfig, saves, update_rule, without_effect
+from unified_trainer_jax.door.evaluation import Evaluator
+from unified_trainer_jax.door.history import History
+from unified_trainer_jax.door.lending import Lender
+from unified_trainer_jax.door.readings import Readings
+from unified_trainer_jax.engine import JaxEngine
+from unified_trainer_jax.optimizer import UserOptimizer
+from unified_trainer_jax.parts import take_apart
+
+log = logging.getLogger("unified_trainer.jax")
+
+Function = Callable[..., Any]
+
+
+class Trainer(Readings):
+    """Trains an NNX module, Linen's variables or a pytree, in place as far as its containers allow.
+
+    `loss_fn(model, batch)` returns a scalar or `(scalar, metrics)`, and gets `rng` and `train` if it names
+    them. `compute_metrics` is called like it for each validation batch. With `finalize_metrics` it may give
+    arrays, which that function gets joined over all batches. `patience` stops after so many evaluations in a
+    row without a new best. `options` are those of the dataflow, and `dataflow` holds the names that they use.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        training_config: TrainingConfig,
+        dataset_config: DatasetConfig,
+        *,
+        loss_fn: Function,
+        loss_has_aux: bool = False,
+        callbacks: Any = None,
+        compute_metrics: Function | None = None,
+        finalize_metrics: Function | None = None,
+        patience: int | None = None,
+        checkpoint_format: Storage = "orbax",
+        dataflow: Dataflow | None = None,
+        **options: Any,
+    ) -> None:
+        _check_arguments(
+            training_config, dataset_config, loss_has_aux, patience, compute_metrics, finalize_metrics
+        )
+        check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
+        for sentence in without_effect(training_config):
+            log.warning("%s", sentence)
+        self.model = model
+        self._config, self._data = config, data = training_config, dataset_config
+        self._patience, self._storage = patience, checkpoint_format
+        self._callbacks: list[Any] = []
+        self._listeners: dict[str, list[Any]] = {}
+        for callback in (
+            callbacks if isinstance(callbacks, Sequence) else [callbacks] * (callbacks is not None)
+        ):
+            self.add_callback(callback)
+        loss = Loss(loss_fn, takes_model=True, extras=LOSS_EXTRAS, any_name=True)
+        self._loss = adapt(loss, needs_metrics=loss_has_aux)
+        splits = make_splits(dataflow or Dataflow(), flat_options(options), loss, self)
+        self._source = Source(
+            data.train_dataloader, splits["train"], "train_dataloader", seed=config.seed, strict=False
+        )
+        self._evaluator = None
+        if data.validation_dataloader is not None:
+            source = Source(
+                data.validation_dataloader, splits["validation"], "validation_dataloader", seed=config.seed
+            )
+            self._evaluator = Evaluator(source, data.prefetch_size, compute_metrics, finalize_metrics)
+        self._folder = (
+            None if config.output_dir is None else saving.Folder(as_user_path(Path(config.output_dir)))
+        )
+        self._history = History(config, splits["train"].reduce, self._notify, self._listeners.__contains__)
+        self._no_best = Best.of(
+            f"eval_{config.metric_for_best_model.removeprefix('eval_')}", config.greater_is_better
+        )
+        self._history.state = LoopState(position=Position(), best=self._no_best)
+        self._lender: Lender | None = None
+        self._is_training = False
+
+    @property
+    def training_config(self) -> TrainingConfig:
+        return self._config
+
+    @property
+    def dataset_config(self) -> DatasetConfig:
+        return self._data
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(self._callbacks)
+
+    def add_callback(self, callback: Any) -> None:
+        check_callback(callback)
+        self._set_callbacks([*self._callbacks, callback])
+
+    def remove_callback(self, callback: Any) -> None:
+        if not any(one is callback for one in self._callbacks):
+            raise InputError(f"{callback!r} is not among the trainer's callbacks.")
+        self._set_callbacks([one for one in self._callbacks if one is not callback])
+
+    def _set_callbacks(self, callbacks: list[Any]) -> None:
+        self._callbacks = callbacks
+        self._listeners.clear()
+        for hook in HOOKS:
+            if listeners := [callback for callback in callbacks if has_hook(callback, hook)]:
+                self._listeners[hook] = listeners
+
+    @property
+    def ema(self) -> Any:
+        """A new model with a copy of the averaged weights, which are fp32."""
+        if not (self._config.ema_decay and self._has_trained):
+            why = "before `train`" if self._config.ema_decay else "without `ema_decay`"
+            raise RuntimeError(f"There is no EMA of the weights {why}.")
+        engine = self._history.engine
+        return engine.parts.merge(copied(engine.tensors[EMA] | engine.buffers, engine.mesh))
+
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | None = None) -> None:
+        """Go on to `max_steps`, or through one pass. It resumes from the path of a checkpoint, or `"latest"`.
+
+        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`.
+        """
+        config, history = self._config, self._history
+        if config.eval_strategy != "no":
+            self._require_evaluator()
+        self._prepare()
+        with ExitStack() as stack:
+            stack.enter_context(self._working())
+            folder = self._folder if saves(config) else None
+            if folder and jax.process_index() == 0:
+                stack.enter_context(folder.own())
+            self._start(resume_from_checkpoint, folder)
+            self._has_trained = self._is_training = True
+            stack.callback(setattr, self, "_is_training", False)
+            request = self._run(stack, folder, is_resumed=resume_from_checkpoint is not None)
+            if request.signal_number is not None:
+                raise Interrupted(request.signal_number, history.state.step)
+            if config.load_best_model_at_end:
+                self._load_best()
+            self._notify("on_train_end")
+
+    def evaluate(self) -> dict[str, float]:
+        """`eval_loss` and the metrics, for the weights as they are.
+
+        It is logged, but never becomes the best.
+        """
+        self._require_evaluator()
+        self._prepare()
+        with self._working():
+            metrics = self._evaluate(self._history.state)
+            self._history.evaluated(self._history.state, metrics)
+        return metrics
+
+    def _prepare(self) -> None:
+        if self._lender:
+            self._lender.take_back(self.model, restarts_average=not self._has_trained)
+            return
+        config, parts = self._config, take_apart(self.model)
+        if not parts.trained:
+            raise InputError("The model has no floating-point parameter to train.")
+        optimizer = config.optimizer or optax.adamw(
+            config.schedule or config.learning_rate, weight_decay=config.weight_decay
+        )
+        engine = JaxEngine(
+            parts,
+            self.model,
+            self._loss,
+            UserOptimizer(optimizer, parts),
+            rule=update_rule(config),
+            ema_decay=config.ema_decay,
+            jit_compile=bool(config.jit_compile),
+        )
+        self._place = Placer(self._data.batch_sharding, engine.mesh, jit_compile=bool(config.jit_compile))
+        self._history.engine, self._lender = engine, Lender(engine, self.model)
+        self._passes = Passes(
+            self._source,
+            self._place,
+            accumulation=config.gradient_accumulation_steps,
+            ahead=self._data.prefetch_size,
+        )
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """However the work ends, the model has the newest weights, and reporters have closed what they
+        opened."""
+        assert self._lender is not None
+        try:
+            yield
+        finally:
+            self.model = self._lender.lend(self.model)
+            for callback in () if self._is_training else self._callbacks:
+                if isinstance(callback, Reporter):
+                    callback.close()
+
+    def _start(self, source: Any, folder: saving.Folder | None) -> None:
+        history = self._history
+        if source is not None:
+            checkpoint = saving.find(source, self._folder)
+            history.read()
+            history.state, history.progress = saving.resume(
+                checkpoint, history.engine, self._config, self._no_best
+            )
+            self._resumed = checkpoint
+        elif folder and not history.state.step and (steps := folder.saved_steps()):
+            raise FileExistsError(
+                f"{folder.checkpoint_path(steps[-1])} is there already. Go on from it with "
+                "`train('latest')`, or choose another `output_dir`."
+            )
+
+    def _run(self, stack: ExitStack, folder: saving.Folder | None, *, is_resumed: bool) -> StopRequest:
+        config, history, state = self._config, self._history, self._history.state
+        saver, request = None, StopRequest()
+        if folder:
+            on_save = lambda path: self._notify("on_save", checkpoint_path=str(path))  # noqa: E731
+            saver = saving.Saver(folder, history, config, self._storage, self._passes.pinned, on_save)
+            stack.callback(saver.close)
+            if jax.process_index() == 0:
+                history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
+                stack.callback(setattr, history, "file", Logger())
+            if jax.process_count() == 1:  # Among several, JAX's own runtime takes SIGTERM.
+                request = stack.enter_context(stop_on_signals())
+        plan = Plan(
+            config.seed,
+            last_step=config.max_steps or ENDLESS,
+            log_interval=config.log_interval,
+            eval_steps={"no": None, "steps": config.eval_steps, "epoch": "epoch"}[config.eval_strategy],
+            save_steps=config.save_steps,
+            patience=self._patience,
+            log_last=False,
+            evaluate_last=config.eval_strategy == "epoch",
+            save_last=config.save_at_end,
+            save_best=config.load_best_model_at_end,
+        )
+        has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
+        items = (
+            ()
+            if has_had_its_pass
+            else feed(self._passes, state.position, state.step, repeats=bool(config.max_steps))
+        )
+        loop = Loop(
+            history.engine,
+            items,
+            plan,
+            state,
+            evaluate=self._evaluate,
+            saver=saver,
+            listener=history,
+            stop_requested=request,
+        )
+        history.state = loop.run()
+        if folder and jax.process_index() == 0:
+            folder.prune(history.state.best, config.save_total_limit)
+        return request
+
+    def _load_best(self) -> None:
+        if (path := self.best_model_checkpoint) is None:
+            raise InputError(
+                f"`load_best_model_at_end` finds no best checkpoint: `{self._no_best.metric}` was never "
+                "evaluated to a finite value, or that checkpoint is gone. The model has the last step's "
+                "weights."
+            )
+        restore(self._history.engine, Checkpoint(Path(path)), [EMA] * bool(self._config.ema_decay))
+
+    def _require_evaluator(self) -> Evaluator:
+        if self._evaluator is None:
+            raise InputError("Evaluation needs a `validation_dataloader`. Give one in `DatasetConfig`.")
+        return self._evaluator
+
+    def _evaluate(self, state: LoopState) -> dict[str, float]:
+        epoch = max(0, state.position.epoch - (not state.position.row))
+        return self._require_evaluator()(
+            self._history.engine, self._place, self._config.seed, state.step, epoch
+        )
+
+    def _notify(self, hook: str, **arguments: Any) -> None:
+        assert self._lender is not None
+        for callback in self._listeners.get(hook, ()):
+            reads_model = type(callback).__module__ != Reporter.__module__
+            if reads_model:
+                self.model = self._lender.lend(self.model)
+            getattr(callback, hook)(self, **arguments)
+            if reads_model:
+                self._lender.take_back(self.model, restarts_average=not self.global_step)
+
+
+def _check_arguments(
+    config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any
+) -> None:
+    kinds = {
+        "training_config": (isinstance(config, TrainingConfig), config, "a `TrainingConfig`"),
+        "dataset_config": (isinstance(data, DatasetConfig), data, "a `DatasetConfig`"),
+        "loss_has_aux": (isinstance(has_aux, bool), has_aux, "True or False"),
+        "compute_metrics": (compute is None or callable(compute), compute, "a function"),
+        "finalize_metrics": (finalize is None or callable(finalize), finalize, "a function"),
+    }
+    for name, (holds, value, wanted) in kinds.items():
+        if not holds:
+            raise TypeError(f"`{name}` is a {type(value).__name__}. Give {wanted}.")
+    if config.optimizer is not None and not all(
+        hasattr(config.optimizer, name) for name in ("init", "update")
+    ):
+        raise TypeError(
+            f"`optimizer` is {config.optimizer!r}. Give an Optax transformation, as `optax.adam(1e-3)`."
+        )
+    if patience is not None and not (is_whole_number(patience) and patience >= 0):
+        raise InputError(f"`patience` is {patience!r}. Give a whole number from 0 on, or None.")
+    if patience is not None and config.eval_strategy == "no":
+        raise InputError("`patience` counts evaluations, but `eval_strategy` is 'no'. Set it.")
+    if finalize and not compute:
+        raise InputError("`finalize_metrics` gets what `compute_metrics` gives, but that is None. Give both.")

@@ -1,0 +1,223 @@
+"""Takes a model apart into flat dicts of arrays, and puts it together again, also in a traced function."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, Literal, NamedTuple
+
+import flax
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr, tree_flatten_with_path
+
+from unified_trainer.dataflow.trees import is_numpy
+from unified_trainer.engine.layout import Form, Layout, Spec
+from unified_trainer_jax.arrays import Tensors, is_key, spec_of
+from unified_trainer_jax.layout import Path, linen_form, nnx_form
+
+Mode = Literal["train", "evaluate", "train without dropout"]
+
+
+class _Leaf(NamedTuple):
+    path: Path
+    value: Any
+    role: Literal["weight", "buffer", "stream", "static"]
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+def take_apart(model: Any) -> "Parts":
+    if isinstance(model, flax.linen.Module):
+        raise TypeError("A Linen module holds no weights. Give the variables that its `init` returns.")
+    return NnxParts(model) if isinstance(model, nnx.Module) else Parts(model)
+
+
+class Parts:
+    """Of a pytree. In Linen's variables, only the collection `params` trains."""
+
+    def __init__(self, model: Any) -> None:
+        self._is_linen = (
+            isinstance(model, Mapping)
+            and "params" in model
+            and all(isinstance(v, Mapping) for v in model.values())
+        )
+        self._treedef = jax.tree.structure(self._tree(model))
+        leaves = list(self._leaves(model))
+        tensors = [leaf for leaf in leaves if leaf.role in ("weight", "buffer")]
+        specs = {leaf.name: spec_of(_as_array(leaf.value)) for leaf in tensors}
+        if len(specs) < len(tensors):
+            raise ValueError("Two of the model's arrays have the same dotted path. Rename one.")
+        self.layout = Layout(specs, self._forms(model, tensors, specs))
+        self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
+        # Without the arrays, which would be kept alive.
+        self._slots = [leaf._replace(value=None) if leaf.name in specs else leaf for leaf in leaves]
+        self._order, self._trained_treedef = jax.tree.flatten(self._names_for_optimizer())
+
+    def tensors(self, model: Any) -> Tensors:
+        """The model's weights and buffers as they are now."""
+        return {
+            leaf.name: _as_array(leaf.value) for leaf in self._leaves(model) if leaf.name in self.layout.own
+        }
+
+    def leaves(self, model: Any) -> dict[str, Any]:
+        """As `tensors`, but the very objects that the model holds."""
+        return {leaf.name: leaf.value for leaf in self._leaves(model) if leaf.role in ("weight", "buffer")}
+
+    def merge(self, tensors: Tensors, mode: Mode | None = None, key: jax.Array | None = None) -> Any:
+        """A new model. The random streams of NNX start from `key`."""
+        return self._treedef.unflatten([tensors.get(slot.name, slot.value) for slot in self._slots])
+
+    def update(self, model: Any, tensors: Tensors) -> Any:
+        """In place, as far as the model's containers allow. Returns it."""
+        return _assigned(model, self.merge(self.tensors(model) | tensors))
+
+    def layers(self, model: Any) -> dict[str, Any]:
+        return {}
+
+    def as_tree(self, weights: Tensors) -> Any:
+        """In the model's own structure, which an optimizer's masks and labels refer to."""
+        return self._trained_treedef.unflatten([weights[name] for name in self._order])
+
+    def from_tree(self, tree: Any) -> Tensors:
+        return dict(zip(self._order, self._trained_treedef.flatten_up_to(tree), strict=True))
+
+    def _names_for_optimizer(self) -> Any:
+        names = self._treedef.unflatten(
+            [slot.name if slot.role == "weight" else None for slot in self._slots]
+        )
+        return {"params": names["params"]} if self._is_linen else names
+
+    def _tree(self, model: Any) -> Any:
+        return flax.core.unfreeze(model) if self._is_linen else model
+
+    def _leaves(self, model: Any) -> Iterator[_Leaf]:
+        for keys, value, is_quantised in _flatten(self._tree(model)):
+            # A Python float in a dict is a weight, and one in a module is a setting.
+            is_number = isinstance(value, float) and all(
+                isinstance(key, DictKey | SequenceKey) for key in keys
+            )
+            path = _path(keys) or ("weight",)
+            if not (_is_tensor(value) or is_number):
+                yield _Leaf(path, value, "static")
+            else:
+                trains = (
+                    _may_train(value) and not is_quantised and (path[0] == "params" or not self._is_linen)
+                )
+                yield _Leaf(path, value, "weight" if trains else "buffer")
+
+    def _forms(self, model: Any, leaves: list[_Leaf], specs: Mapping[str, Spec]) -> dict[str, Form]:
+        if not (self._is_linen or any(leaf.path[-1] == "kernel" for leaf in leaves)):
+            return {}
+        inner = {leaf.name: leaf.path[1:] for leaf in leaves if leaf.path[0] in ("params", "batch_stats")}
+        paths = inner if self._is_linen else {leaf.name: leaf.path for leaf in leaves}
+        shapes = {path: specs[name].shape for name, path in paths.items()}
+        return {name: linen_form(path, specs[name].shape, shapes) for name, path in paths.items()}
+
+
+class NnxParts(Parts):
+    """An `nnx.Param` trains unless it has `trainable=False`."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self._graph = nnx.graphdef(model)
+        super().__init__(model)
+
+    def merge(self, tensors: Tensors, mode: Mode | None = None, key: jax.Array | None = None) -> Any:
+        if key is not None:
+            streams = [slot for slot in self._slots if slot.role == "stream"]
+            tensors = tensors | {
+                slot.name: _restarted(slot.value, key, at) for at, slot in enumerate(streams)
+            }
+        model = nnx.merge(self._graph, super().merge(tensors), copy=True)
+        if mode:
+            model.train() if mode == "train" else model.eval()
+        if mode == "train without dropout":
+            model.set_attributes(use_running_average=False, raise_if_not_found=False)
+        return model
+
+    def update(self, model: Any, tensors: Tensors) -> Any:
+        leaves = [tensors.get(leaf.name, leaf.value) for leaf in self._leaves(model)]
+        nnx.update(model, jax.tree.structure(self._tree(model)).unflatten(leaves))
+        return model
+
+    def layers(self, model: Any) -> dict[str, Any]:
+        return {".".join(path): layer for path, layer in _modules(model).items()}
+
+    def _names_for_optimizer(self) -> Any:
+        def key(word: str) -> str | int:
+            return int(word) if word.isdigit() else word
+
+        weights = [slot for slot in self._slots if slot.role == "weight"]
+        return nnx.from_flat_state({tuple(map(key, slot.path)): slot.name for slot in weights})
+
+    def _tree(self, model: Any) -> Any:
+        return nnx.state(model)
+
+    def _leaves(self, model: Any) -> Iterator[_Leaf]:
+        variables, _ = tree_flatten_with_path(self._tree(model), lambda node: isinstance(node, nnx.Variable))
+        for outer, variable in variables:
+            is_parameter = isinstance(variable, nnx.Param) and variable.get_metadata().get("trainable", True)
+            for inner, value, is_quantised in _flatten(variable):
+                path = (*_path(outer), *_path(inner[1:]))
+                if not _is_tensor(value):
+                    yield _Leaf(path, value, "static")
+                elif isinstance(variable, nnx.RngState):
+                    yield _Leaf(path, value, "stream")
+                else:
+                    trains = is_parameter and _may_train(value) and not is_quantised
+                    yield _Leaf(path, value, "weight" if trains else "buffer")
+
+    def _forms(self, model: Any, leaves: list[_Leaf], specs: Mapping[str, Spec]) -> dict[str, Form]:
+        layers = _modules(model)
+        return {leaf.name: nnx_form(leaf.path, specs[leaf.name].shape, layers) for leaf in leaves}
+
+
+def _modules(model: nnx.Module) -> dict[Path, Any]:
+    return {
+        tuple(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)
+    }
+
+
+def _flatten(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, bool]]:
+    """Each leaf with its keys, and whether it is part of a quantised array, as Qwix and AQT have them."""
+    for keys, node in tree_flatten_with_path(tree, lambda node: node is not tree and hasattr(node, "qvalue"))[
+        0
+    ]:
+        for inner, leaf in tree_flatten_with_path(node)[0]:
+            yield (*keys, *inner), leaf, hasattr(node, "qvalue")
+
+
+def _path(keys: tuple[Any, ...]) -> Path:
+    is_boxed = len(keys) > 1 and keys[-1] == GetAttrKey("value")  # As by `linen.with_partitioning`
+    return tuple(keystr((key,), simple=True) for key in keys[: len(keys) - is_boxed])
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) or is_numpy(value)
+
+
+def _as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value)
+
+
+def _may_train(value: Any) -> bool:
+    dtype = getattr(value, "dtype", jnp.dtype(float))
+    return jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1
+
+
+def _restarted(old: Any, key: jax.Array, index: int) -> jax.Array:
+    if not is_key(old):
+        return jnp.zeros(old.shape, old.dtype)
+    return jax.random.split(jax.random.fold_in(key, index), old.shape)
+
+
+def _assigned(old: Any, new: Any) -> Any:
+    if isinstance(old, MutableMapping | list):
+        for key in range(len(old)) if isinstance(old, list) else list(old):
+            old[key] = _assigned(old[key], new[key])
+        return old
+    if isinstance(old, flax.core.FrozenDict):
+        return flax.core.freeze(new)
+    if type(old) is tuple:
+        return tuple(map(_assigned, old, new))
+    return new

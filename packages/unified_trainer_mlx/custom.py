@@ -1,0 +1,25 @@
+"""The engine for a user's model in a config's run."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+
+from unified_trainer.engine.port import Port
+from unified_trainer_mlx.engine import MlxEngine
+from unified_trainer_mlx.tensors import flat, layout_of
+
+
+class MlxCustomEngine(MlxEngine):
+    def __init__(self, port: Port) -> None:
+        port.refuse_mixed_precision()
+        mx.random.seed(port.seed)
+        model = port.build_model(nn.Module)
+        mx.eval(model.state)
+        layout = port.layout(layout_of(model))
+        super().__init__(model, port.loss, port.recipe(layout, flat(model.trainable_parameters())), layout)
+
+    def _counted(self, parts: Any, share: mx.array) -> Any:
+        """A user's mean over nothing is often NaN."""
+        return tree_map(lambda part: mx.where(share == 0, 0, part), parts)

@@ -1,0 +1,19 @@
+"""Keeps MLX's cache of freed buffers from growing."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from unified_trainer.dataflow.trees import leaves
+
+
+class CacheKeeper:
+    """MLX keeps freed buffers by size, so each new shape of batch would add a set of its own."""
+
+    _shapes: list[Any] | None = None
+
+    def see(self, batch: Any) -> None:
+        shapes = [getattr(leaf, "shape", None) for leaf in leaves(batch)]
+        if shapes != self._shapes:
+            mx.clear_cache()
+        self._shapes = shapes

@@ -1,0 +1,122 @@
+"""An MLX module's tensors under torch's names and layouts, and a user's batches."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import ml_dtypes
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
+
+from unified_trainer.checkpoint.restore import load_model
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.dataflow.trees import is_array, is_numpy
+from unified_trainer.engine.layout import Form, Layout, Names, Spec
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+
+Tensors = dict[str, mx.array]
+Module = TypeVar("Module", bound=nn.Module)
+
+_PROJECTIONS = ("query_proj", "key_proj", "value_proj")
+
+
+def flat(tree: Any) -> Tensors:
+    return dict(tree_flatten(tree))
+
+
+def assign(model: nn.Module, tensors: Mapping[str, mx.array]) -> None:
+    if tensors:
+        model.update(tree_unflatten(list(tensors.items())))
+
+
+def spec_of(tensor: mx.array) -> Spec:
+    return Spec(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2])
+
+
+def to_numpy(tensor: mx.array) -> Array:
+    """A copy, in the same type."""
+    if tensor.dtype == mx.bfloat16:
+        return np.array(tensor.astype(mx.float32)).astype(ml_dtypes.bfloat16)
+    return np.array(tensor)
+
+
+def from_numpy(array: Array, dtype: mx.Dtype | None = None) -> mx.array:
+    if array.dtype.kind == "V":  # bf16 and fp8
+        return mx.array(array.astype(np.float32), dtype or mx.bfloat16)
+    return mx.array(array, dtype)
+
+
+def as_input(leaf: Any) -> Any:
+    """A leaf of a user's batch. Another framework's tensor, as from a torch `DataLoader`, converts too."""
+    if isinstance(leaf, mx.array) or not is_array(leaf):
+        return leaf
+    return from_numpy(array) if is_numpy(array := np.asarray(leaf)) else leaf
+
+
+def layout_of(model: nn.Module) -> Layout:
+    layers, tensors = dict(model.named_modules()), flat(model.parameters())
+    forms = {name: _form(name.split("."), tensor.ndim, layers) for name, tensor in tensors.items()}
+    return Layout({name: spec_of(tensor) for name, tensor in tensors.items()}, forms)
+
+
+def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
+    def layer(depth: int) -> Any:
+        return layers.get(".".join(path[:depth])) if depth >= 0 else None
+
+    owner, parent = layer(len(path) - 1), layer(len(path) - 2)
+    # A `Sequential` has no `layers` in torch.
+    kept = [
+        key
+        for depth, key in enumerate(path)
+        if key != "layers" or not isinstance(layer(depth), nn.Sequential)
+    ]
+    if isinstance(parent, nn.MultiHeadAttention) and path[-2] in _PROJECTIONS:
+        shapes = {parent[name].weight.shape for name in _PROJECTIONS}
+        if len(shapes) == 1 and path[-1] in ("weight", "bias") and isinstance(owner, nn.Linear):
+            return Form(".".join([*kept[:-2], f"in_proj_{path[-1]}"]), part=_PROJECTIONS.index(path[-2]))
+    name, window = ".".join(kept), range(1, rank - 1)  # A convolution's weight is [out, *window, in].
+    if path[-1] == "weight" and isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return Form(name, (0, rank - 1, *window))
+    if path[-1] == "weight" and isinstance(
+        owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+    ):
+        return Form(name, (rank - 1, 0, *window))
+    return Form(name)
+
+
+class ModuleHolder(Holder):
+    """A module as it is now, and any further groups of tensors."""
+
+    def __init__(self, model: nn.Module, names: Names | None = None, **groups: Tensors) -> None:
+        self._model, tensors = model, flat(model.parameters())
+        layout, trained = layout_of(model).renamed(names), flat(model.trainable_parameters())
+        self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
+        self._layouts = {
+            WEIGHTS: layout.only(trained),
+            BUFFERS: layout.only(name for name in tensors if name not in trained),
+            **{
+                group: Layout({name: spec_of(one) for name, one in own.items()})
+                for group, own in groups.items()
+            },
+        }
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return self._layouts
+
+    def get(self, group: str, own_name: str) -> Array:
+        return to_numpy(self._tensors[group][own_name])
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        tensors = self._tensors[group]
+        tensors[own_name] = from_numpy(value, tensors[own_name].dtype)
+        assign(self._model, {own_name: tensors[own_name]})
+
+
+def load_into(
+    model: Module, saved: str | os.PathLike[str], *, ema: bool = False, names: Names | None = None
+) -> Module:
+    """Give a module the weights of a run or checkpoint of any backend, in place. No code is imported."""
+    load_model(ModuleHolder(model, names), open_model(saved), ema=ema)
+    return model

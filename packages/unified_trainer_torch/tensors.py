@@ -1,0 +1,103 @@
+"""A torch module's tensors, and a user's batches, between the host and the device."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unified_trainer.checkpoint.restore import load_model
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.dataflow.trees import is_numpy
+from unified_trainer.engine.layout import Layout, Names, Spec
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+from unified_trainer_torch.device import to_device
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_BITS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
+"""What bf16 and fp8 cross as, since `Tensor.numpy` does not know them."""
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """A copy, in the same type."""
+    tensor, name = tensor.detach().to("cpu", copy=True), spec_of(tensor).dtype
+    if hasattr(ml_dtypes, name):
+        return tensor.view(_BITS[tensor.itemsize][0]).numpy().view(getattr(ml_dtypes, name))
+    return tensor.numpy()
+
+
+def from_numpy(array: Array) -> Tensor:
+    """It may share the array's memory."""
+    array = np.require(array, requirements=["C", "W"])
+    if hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array.view(_BITS[array.itemsize][1])).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def as_input(leaf: Any, device: torch.device, *, double: bool = False) -> Any:
+    """A leaf of a user's batch. NumPy's usual types become those that torch's layers and losses want."""
+    if isinstance(leaf, Tensor):
+        return leaf.to(device, non_blocking=device.type == "cuda")
+    if not is_numpy(leaf):
+        return leaf
+    if leaf.dtype == np.int32 or (leaf.dtype == np.float64 and not double):
+        leaf = leaf.astype(np.int64 if leaf.dtype == np.int32 else np.float32)
+    elif not (leaf.flags.c_contiguous and leaf.flags.writeable):
+        leaf = leaf.copy()
+    leaf = np.asarray(leaf)
+    return from_numpy(leaf).to(device) if leaf.dtype.kind == "V" else to_device(leaf, device)
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What `state_dict` has, a tied tensor once, and without the names that `torch.compile` adds."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            first.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
+    return dict(first.values())
+
+
+def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
+    return Layout({name: spec_of(tensor) for name, tensor in tensors.items()})
+
+
+class ModuleHolder(Holder):
+    """A module as it is now, and any further groups of tensors."""
+
+    def __init__(self, model: nn.Module, names: Names | None = None, **groups: Mapping[str, Tensor]) -> None:
+        tensors = model_tensors(model)
+        layout, trained = (
+            layout_of(tensors).renamed(names),
+            {name for name in tensors if tensors[name].requires_grad},
+        )
+        self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
+        self._layouts = {
+            WEIGHTS: layout.only(name for name in tensors if name in trained),
+            BUFFERS: layout.only(name for name in tensors if name not in trained),
+            **{group: layout_of(tensors) for group, tensors in groups.items()},
+        }
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return self._layouts
+
+    def get(self, group: str, own_name: str) -> Array:
+        return to_numpy(self._tensors[group][own_name])
+
+    def put(self, group: str, own_name: str, value: Array) -> None:
+        self._tensors[group][own_name].detach().copy_(from_numpy(value))
+
+
+def load_into(
+    model: Module, saved: str | os.PathLike[str], *, ema: bool = False, names: Names | None = None
+) -> Module:
+    """Give a module the weights of a run or checkpoint of any backend, in place. No code is imported."""
+    load_model(ModuleHolder(model, names), open_model(saved), ema=ema)
+    return model

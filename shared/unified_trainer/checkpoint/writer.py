@@ -1,0 +1,137 @@
+"""Writes checkpoints that appear whole or not at all, in the background on request."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from unified_trainer.backends import load_part
+from unified_trainer.checkpoint.folder import ORBAX, foreign_names, write_group
+from unified_trainer.checkpoint.manifest import (
+    FileRecord,
+    Manifest,
+    RunState,
+    TensorRecord,
+    read_manifest,
+    write_manifest,
+)
+from unified_trainer.config.schema import Storage
+from unified_trainer.disk import scratch_path, sha256_of, whole_folder
+from unified_trainer.engine.protocol import Array, Holder
+from unified_trainer.errors import RunError
+
+log = logging.getLogger(__name__)
+
+Records = dict[str, dict[str, TensorRecord]]
+
+
+class CheckpointWriter:
+    """One save is under way at a time. Of several processes, all give Orbax their shards, and one `leads`."""
+
+    def __init__(
+        self, storage: Storage = "safetensors", *, background: bool = False, leads: bool = True
+    ) -> None:
+        self._storage: Storage = storage
+        self._leads = leads
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="save") if background else None
+        self._pending: Future[None] | None = None
+
+    def save(
+        self,
+        path: Path,
+        state: RunState,
+        holder: Holder,
+        groups: Sequence[str],
+        *,
+        texts: Mapping[str, str] = {},
+        replace: bool = False,
+        then: Callable[[], object] = lambda: None,
+    ) -> None:
+        """When this returns, the holder may change. `then` is called once the checkpoint is whole."""
+        self.wait()
+        groups = [group for group in groups if holder.layouts()[group].stored]
+        with _naming_failures(path), ExitStack() as stack:
+            folder = (
+                stack.enter_context(
+                    whole_folder(path, replace=replace, keep=foreign_names(path) if replace else ())
+                )
+                if self._leads
+                else scratch_path(path)
+            )
+            finish = self._start(folder, holder, groups)
+            unfinished = stack.pop_all()
+
+        def commit() -> None:
+            with _naming_failures(path), unfinished:
+                tensors = finish()
+                if not self._leads:
+                    return
+                for name, text in texts.items():
+                    (folder / name).write_text(text, encoding="utf-8")
+                files = _file_records(folder)
+                write_manifest(
+                    folder, Manifest(**dict(state), storage=self._storage, tensors=tensors, files=files)
+                )
+            log.info("Saved %s", path)
+            then()
+
+        if self._thread:
+            self._pending = self._thread.submit(commit)
+        else:
+            commit()
+
+    def amend(self, path: Path, state: RunState) -> None:
+        """For a step that is saved already, when its pass has ended since. The tensors stay."""
+        self.wait()
+        if self._leads:
+            with _naming_failures(path):
+                write_manifest(path, read_manifest(path).model_copy(update=dict(state)))
+
+    def check(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        """Lets a background save end."""
+        if self._thread:
+            self._thread.shutdown()
+
+    def _start(self, folder: Path, holder: Holder, groups: Sequence[str]) -> Callable[[], Records]:
+        if self._storage == "orbax":
+            return load_part("orbax", "jax", "Orbax").start_saving(folder / ORBAX, holder, groups)
+
+        def copy(group: str) -> dict[str, Array]:
+            return {name: holder.read(group, name) for name in holder.layouts()[group].stored}
+
+        # A blocking save has one group in host memory at a time.
+        copies = {group: copy(group) for group in groups if self._thread}
+        return lambda: {
+            group: write_group(folder, group, copies.pop(group, None) or copy(group)) for group in groups
+        }
+
+
+def _file_records(folder: Path) -> dict[str, FileRecord]:
+    return {
+        file.relative_to(folder).as_posix(): FileRecord(size=file.stat().st_size, sha256=sha256_of(file))
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+    }
+
+
+@contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Could not save {path}: {error}. Earlier checkpoints are untouched. Free some space or "
+            "repair the disk, then run the same command again."
+        ) from error

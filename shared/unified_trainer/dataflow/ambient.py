@@ -1,0 +1,71 @@
+"""The random generators that a user's loader draws from without being told a seed.
+
+A pass records them as it starts, so that a resumed run can replay it with the same shuffle.
+"""
+
+import random
+import struct
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+
+def _torch_generators(loader: Any) -> dict[str, Any]:
+    """A `DataLoader` may feed any backend. Where there is one, its framework has been imported already."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return {}
+    owners = {
+        "loader": loader,
+        "sampler": getattr(loader, "sampler", None),
+        "batch_sampler": getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    }
+    found = {"torch": torch.default_generator} | {
+        name: getattr(owner, "generator", None) for name, owner in owners.items()
+    }
+    return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+
+
+def capture(loader: Any) -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    numpy: Any = np.random.get_state(legacy=False)
+    if numpy["bit_generator"] == "MT19937":
+        numpy["state"]["key"] = numpy["state"]["key"].astype("<u4").tobytes()
+    return {
+        "python": (version, struct.pack(f"<{len(words)}I", *words), gauss),
+        "numpy": numpy,
+        **{name: one.get_state().numpy().tobytes() for name, one in _torch_generators(loader).items()},
+    }
+
+
+def restore(states: Mapping[str, Any], loader: Any) -> None:
+    version, words, gauss = states["python"]
+    random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
+    numpy = states["numpy"]
+    if numpy["bit_generator"] == "MT19937":
+        numpy = numpy | {"state": numpy["state"] | {"key": np.frombuffer(numpy["state"]["key"], "<u4")}}
+    np.random.set_state(numpy)
+    for name, generator in _torch_generators(loader).items():
+        if name in states:
+            torch = sys.modules["torch"]
+            generator.set_state(torch.frombuffer(bytearray(states[name]), dtype=torch.uint8))
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    np.random.seed(value)
+    for generator in _torch_generators(None).values():
+        generator.manual_seed(value)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For evaluation, which must not change what training draws next."""
+    states = capture(None)
+    try:
+        yield
+    finally:
+        restore(states, None)

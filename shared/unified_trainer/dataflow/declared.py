@@ -1,0 +1,45 @@
+"""Dataflow options as a config file writes them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from unified_trainer.dataflow.loss import Loss
+from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
+from unified_trainer.dataflow.split import Split
+from unified_trainer.errors import DataflowError
+
+
+def declared_splits(
+    values: Mapping[str, Any], loss: Loss, function_named: Callable[[str], Callable[..., Any]]
+) -> dict[str, Split]:
+    """`values` are a trainer's options, with `collates` and `batch_schema` for the registries.
+
+    A text with a colon names a function, except as a selector, where it is a key.
+    """
+
+    def with_functions(options: Any) -> Any:
+        if not isinstance(options, Mapping):
+            return options
+        for key, value in options.items():
+            if key.endswith("limit") and isinstance(value, str):
+                raise DataflowError(f"`{key}` is {value!r}, but in a config a limit is a number of batches.")
+        named = {key: value for key, value in options.items() if isinstance(value, str) and ":" in value}
+        return {**options, **{key: function_named(value) for key, value in named.items()}}
+
+    options, flow = with_functions(values), Dataflow()
+    collates, schema = options.pop("collates", None) or {}, options.pop("batch_schema", None)
+    if not isinstance(collates, Mapping):
+        raise DataflowError(f"`collates` is {collates!r}. Give a mapping from names to specs.")
+    for name, spec in collates.items():
+        own = (
+            {key: one for key, one in spec.items() if key != "extends"} if isinstance(spec, Mapping) else spec
+        )
+        if isinstance(own, str) and ":" in own:
+            own = function_named(own)
+        flow.register_collate(name, own, spec.get("extends") if isinstance(spec, Mapping) else None)
+    if isinstance(schema, Mapping) and schema and schema.keys() <= {"train", "validation"}:
+        flow.batch_schema(**schema)
+    else:
+        flow.batch_schema(schema)
+    options |= {kind: with_functions(options.get(kind)) for kind in ("train", "validation")}
+    return make_splits(flow, flat_options(options), loss, None)

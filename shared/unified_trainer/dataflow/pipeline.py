@@ -1,0 +1,184 @@
+"""`Data`: a lazy pipeline from samples to batches."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.prefetch import prefetch
+from unified_trainer.dataflow.callables import EPOCH_KEYS, with_context
+from unified_trainer.dataflow.specs import is_whole_number
+from unified_trainer.dataflow.trees import describe, stack
+from unified_trainer.errors import DataflowError, locate
+from unified_trainer.seeds import derive_seed
+
+_ITEM_KEYS = ("item", "index")
+
+
+class _Round(NamedTuple):
+    """All that one run through a pipeline depends on."""
+
+    context: Mapping[str, Any]
+    seed: int
+    repeats: tuple[int, ...] = ()
+
+
+def check_source(source: Any, name: str) -> None:
+    is_iterable = hasattr(source, "__iter__") or hasattr(source, "__getitem__")
+    if isinstance(source, str | bytes | Mapping) or not (is_iterable or callable(source)):
+        raise DataflowError(
+            f"{name} is {describe(source)}. Give a list or another iterable, or a function that returns one."
+        )
+
+
+def is_factory(source: Any) -> bool:
+    return callable(source) and (isinstance(source, type) or not hasattr(source, "__iter__"))
+
+
+def known_length(source: Any) -> int | None:
+    if isinstance(source, Data):
+        return source._length
+    try:
+        return len(source)
+    except TypeError:  # Also from a torch loader over a stream, which does have `__len__`
+        return None
+
+
+def is_one_shot(source: Any) -> bool:
+    return source._one_shot if isinstance(source, Data) else isinstance(source, Iterator)
+
+
+def iterate(source: Any, context: Mapping[str, Any], seed: int) -> Iterator[Any]:
+    """A `Data` learns the epoch, and the seed for a shuffle that has none."""
+    return iter(source._items(_Round(context, seed)) if isinstance(source, Data) else source)
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Each method returns a new pipeline, and nothing is read until one is iterated. Start with `from_`."""
+
+    _items: Callable[[_Round], Iterable[Any]] = field(repr=False)
+    _length: int | None = None
+    _one_shot: bool = False
+    _endless: bool = False
+
+    @classmethod
+    def from_(cls, source: Iterable[Any] | Callable[..., Iterable[Any]]) -> "Data":
+        """Over an iterable, or over what a function returns for each epoch."""
+        check_source(source, "The source of `Data.from_`")
+        if isinstance(source, Data):
+            return source
+        if is_factory(source):
+            assert callable(source)
+            make = with_context(source, EPOCH_KEYS, "The source of `Data.from_`", subject_is_optional=True)
+            return cls(lambda round: iterate(make(round.context), round.context, round.seed))
+        uses = itertools.count()
+
+        def items(round: _Round) -> Iterator[Any]:
+            if isinstance(source, Iterator) and next(uses):
+                raise DataflowError(
+                    f"The source of `Data.from_`, a {type(source).__name__}, is spent: it can be read only "
+                    "once. Give a list, or a function that makes it anew."
+                )
+            yield from iterate(source, round.context, round.seed)
+
+        return cls(items, known_length(source), is_one_shot(source))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.epoch(0)
+
+    def epoch(self, epoch: int) -> Iterator[Any]:
+        """The items of an epoch. Plain iteration gives those of epoch 0; a trainer asks for each in turn."""
+        return iterate(self, {"epoch": epoch, "kind": "train", "trainer": None}, secrets.randbits(64))
+
+    def map(self, function: Callable[..., Any]) -> "Data":
+        """`function` may name `item` and `index`."""
+        results = self._results(function, "map")
+        return replace(self, _items=lambda round: (result for _, result in results(round)))
+
+    def filter(self, predicate: Callable[..., Any]) -> "Data":
+        """`predicate` may name `item` and `index`."""
+        results = self._results(predicate, "filter")
+        return replace(
+            self, _items=lambda round: (item for item, keep in results(round) if keep), _length=None
+        )
+
+    def _results(self, function: Callable[..., Any], method: str) -> Callable[[_Round], Iterator[Any]]:
+        call = with_context(function, _ITEM_KEYS, f"The function of `{method}`")
+
+        def results(round: _Round) -> Iterator[Any]:
+            for index, item in enumerate(self._items(round)):
+                try:
+                    result = call({"item": item, "index": index})
+                except Exception as error:
+                    locate(error, f"`{method}`, at item {index}")
+                    raise
+                yield item, result
+
+        return results
+
+    def batch(self, size: int, drop_last: bool = False) -> "Data":
+        """Stacks samples with NumPy, and keeps their tuples and mappings."""
+        _check_count(size, "batch", least=1)
+
+        def batches(round: _Round) -> Iterator[Any]:
+            samples = iter(self._items(round))
+            while (group := list(itertools.islice(samples, size))) and not (drop_last and len(group) < size):
+                yield stack(group)
+
+        length = self._length and (self._length + (0 if drop_last else size - 1)) // size
+        return replace(self, _items=batches, _length=length)
+
+    def take(self, count: int) -> "Data":
+        _check_count(count, "take")
+        length = count if self._endless else self._length and min(self._length, count)
+        return Data(lambda round: itertools.islice(self._items(round), count), length, self._one_shot)
+
+    def repeat(self, times: int | None = None) -> "Data":
+        """Without `times`, for ever. An earlier `shuffle` gives each repeat an order of its own."""
+        if times is not None:
+            _check_count(times, "repeat")
+
+        def repeated(round: _Round) -> Iterator[Any]:
+            for index in itertools.count() if times is None else range(times):
+                is_empty = True
+                for item in self._items(round._replace(repeats=(*round.repeats, index))):
+                    is_empty = False
+                    yield item
+                if is_empty:
+                    return
+
+        length = None if times is None else self._length and self._length * times
+        return Data(repeated, length, self._one_shot, self._endless or times is None)
+
+    def shuffle(self, seed: int | None = None) -> "Data":
+        """Holds an epoch's items in memory. Their order follows from the seed and the epoch.
+
+        Without a seed, a trainer lends its own, and plain iteration gives a new order each time.
+        """
+        if seed is not None:
+            _check_count(seed, "shuffle")
+        if self._endless:
+            raise DataflowError("`shuffle` cannot hold an endless `repeat`. Shuffle first, then repeat.")
+
+        def shuffled(round: _Round) -> Iterator[Any]:
+            items = list(self._items(round))
+            key = derive_seed(round.seed if seed is None else int(seed), "shuffle", *round.repeats)
+            order = shuffled_rows(np.arange(len(items)), len(items), key, round.context["epoch"])
+            yield from (items[row] for row in order.tolist())
+
+        return replace(self, _items=shuffled)
+
+    def prefetch(self, size: int = 1) -> "Data":
+        """Makes up to `size` items ahead, on a thread."""
+        _check_count(size, "prefetch", least=1)
+        return replace(self, _items=lambda round: prefetch(self._items(round), size))
+
+
+def _check_count(value: Any, method: str, least: int = 0) -> None:
+    if not is_whole_number(value) or value < least:
+        raise DataflowError(f"`{method}` takes a whole number from {least} on, not {value!r}.")

@@ -1,0 +1,187 @@
+"""Named collates, schemas and profiles, and how options inherit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from unified_trainer.dataflow.loss import Loss
+from unified_trainer.dataflow.specs import BUILT_IN, Spec, compile_spec
+from unified_trainer.dataflow.split import OPTIONS, Split
+from unified_trainer.errors import DataflowError, Origin, check_choice
+
+DATAFLOW_OPTIONS = tuple(option for names in OPTIONS.values() for option in names.values())
+_UNSET: Any = object()
+_ANY_LOSS = Loss(lambda *args, **kwargs: None)
+
+Bases = str | Sequence[str] | None
+
+
+class Dataflow:
+    """How batches reach a loss, in terms that hold on every backend. Setters return the instance.
+
+    The MLX and torch trainers have all these methods themselves.
+    """
+
+    def __init__(self) -> None:
+        self._collates: dict[str, Spec] = {}
+        self._schemas: dict[str, Spec | None] = dict.fromkeys(OPTIONS)
+        self._profiles: dict[str, dict[str, Any]] = {}
+
+    def register_collate(self, name: str, spec: Spec, extends: Bases = None) -> Self:
+        """Name a spec. With `extends`, mappings are merged now, from left to right, and `spec` last."""
+        _check_name(name, "collate")
+        if name in BUILT_IN:
+            raise DataflowError(f"The collate `{name}` is built in. Choose another name.")
+        compile_spec(spec, f"the collate {name}")
+        if bases := _bases(extends, self._collates, "collate"):
+            merged: dict[str, Any] = {}
+            for label, part in [*((base, self._collates[base]) for base in bases), (name, spec)]:
+                if not isinstance(part, Mapping):
+                    raise DataflowError(f"`extends` merges mappings, but the collate `{label}` is {part!r}.")
+                merged |= part
+            spec = merged
+        self._collates[name] = _copied(spec)
+        return self
+
+    def batch_schema(
+        self, spec: Spec | None = _UNSET, *, train: Spec | None = _UNSET, validation: Spec | None = _UNSET
+    ) -> Any:
+        """Set what `collate="auto"` does, for both splits or for each. With no argument, return a copy."""
+        given = {
+            kind: one for kind, one in zip(OPTIONS, (train, validation), strict=True) if one is not _UNSET
+        }
+        if spec is not _UNSET:
+            if given:
+                raise DataflowError("`batch_schema` takes one spec, or `train` and `validation`, not both.")
+            given = dict.fromkeys(OPTIONS, spec)
+        if not given:
+            return _copied(self._schemas)
+        for one in given.values():
+            if one is not None:
+                compile_spec(one, "batch_schema")
+        self._schemas |= _copied(given)
+        return self
+
+    def register_dataflow(
+        self,
+        name: str,
+        train: Mapping[str, Any] | None = None,
+        validation: Mapping[str, Any] | None = None,
+        extends: Bases = None,
+    ) -> Self:
+        """Name a profile. Each split may have `collate`, `bind`, `transform`, `limit` and `reduce`."""
+        _check_name(name, "dataflow")
+        options: dict[str, Any] = {}
+        for base in _bases(extends, self._profiles, "dataflow"):
+            options |= self._profiles[base]
+        self._profiles[name] = options | flat_options({"train": train, "validation": validation})
+        return self
+
+    def use_dataflow(self, name: str, **overrides: Any) -> dict[str, Any]:
+        """A profile as the options of any trainer. Flat overrides win over `train=` and `validation=`.
+
+        Registered names and schemas are filled in, so the options do not depend on this instance.
+        """
+        check_choice("dataflow", name, self._profiles, DataflowError)
+        return self._filled_in(self._profiles[name] | flat_options(overrides))
+
+    def prepare(
+        self,
+        batch: Any,
+        *,
+        kind: str = "train",
+        epoch: int = 0,
+        batch_index: int = 0,
+        loss_fn: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Show what these options make of one batch. `bind="auto"` reads the names of `loss_fn`."""
+        check_choice("`kind`", kind, OPTIONS, DataflowError)
+        splits = self._splits(flat_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
+        return splits[kind].prepare(batch, Origin(kind, epoch, batch_index))
+
+    def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, Split]:
+        options = self._filled_in(options)
+        if not _names_its_own_parts(options):
+            options |= {f"validation_{key}": options.get(key) for key in ("collate", "bind")}
+        if options.get("validation_reduce") is None:
+            options["validation_reduce"] = options.get("reduce")
+        return {
+            kind: Split(kind, loss, trainer, **{key: options.get(option) for key, option in names.items()})
+            for kind, names in OPTIONS.items()
+        }
+
+    def _filled_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        filled = dict(options)
+        for kind, names in OPTIONS.items():
+            for key in ("collate", "bind"):
+                if isinstance(spec := options.get(names[key]), str) and (key, spec) != ("bind", "auto"):
+                    filled[names[key]] = self._look_up(spec, kind, names[key])
+        if isinstance(inherited := options.get("collate"), str) and not _names_its_own_parts(options):
+            own = self._look_up(inherited, "validation", "collate")
+            if own is not filled["collate"]:
+                filled["validation_collate"] = own
+        return _copied(filled)
+
+    def _look_up(self, name: str, kind: str, option: str) -> Spec:
+        schema = self._schemas["train"] if self._schemas[kind] is None else self._schemas[kind]
+        known = self._collates | ({} if schema is None else {"auto": schema})
+        spec: Spec = name
+        seen: list[str] = []
+        while isinstance(spec, str) and spec in known:
+            if spec in seen:
+                cycle = " -> ".join([*seen, spec])
+                raise DataflowError(
+                    f"`{option}` leads in a circle: {cycle}. End it in a mapping or a function."
+                )
+            seen.append(spec)
+            spec = known[spec]
+        if isinstance(spec, str):
+            check_choice(f"`{option}`", spec, [*BUILT_IN, *self._collates], DataflowError)
+        return spec
+
+
+def make_splits(flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, Split]:
+    """The training and the validation split, with all their options checked."""
+    return flow._splits(options, loss, trainer)
+
+
+def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat options, with those that are given as `train` and `validation` mappings beneath them."""
+    options = {}
+    for kind, names in OPTIONS.items():
+        split = given.get(kind)
+        if not isinstance(split, Mapping | None):
+            raise DataflowError(f"`{kind}` is {split!r}. Give a mapping, as in {{'collate': 'xy'}}.")
+        for key, value in (split or {}).items():
+            check_choice(f"`{kind}` key", key, names, DataflowError)
+            options[names[key]] = value
+    for option, value in given.items():
+        if option not in OPTIONS:
+            check_choice("dataflow option", option, DATAFLOW_OPTIONS, DataflowError)
+            options[option] = value
+    for kind, names in OPTIONS.items():
+        Split(kind, _ANY_LOSS, **{key: options.get(option) for key, option in names.items()})
+    return _copied(options)
+
+
+def _names_its_own_parts(options: Mapping[str, Any]) -> bool:
+    return "validation_collate" in options or "validation_bind" in options
+
+
+def _check_name(name: Any, what: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise DataflowError(f"The name of a {what} is a text, not {name!r}.")
+
+
+def _bases(extends: Bases, known: Mapping[str, Any], what: str) -> list[str]:
+    bases: Any = [] if extends is None else list(extends) if isinstance(extends, list | tuple) else [extends]
+    for base in bases:
+        check_choice(f"{what} in `extends`", base, known, DataflowError)
+    return bases
+
+
+def _copied(value: Any) -> Any:
+    """Mappings and paths are copied. Functions are not, even those that are mappings too."""
+    if isinstance(value, Mapping) and not callable(value):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else value

@@ -1,0 +1,65 @@
+"""From the losses of batches to one number. All weighting on the host is done here."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from unified_trainer.dataflow.loss import is_scalar
+from unified_trainer.dataflow.trees import describe
+from unified_trainer.engine.protocol import Outcome
+from unified_trainer.errors import DataflowError, check_choice
+
+Reduce = str | Callable[[list[float]], Any]
+
+
+def check_reduce(reduce: Any, option: str) -> None:
+    if not callable(reduce):
+        check_choice(f"`{option}`", reduce, ("mean", "sum", "last"), DataflowError)
+
+
+def reduce_values(values: Sequence[float], weights: Sequence[float], reduce: Reduce = "mean") -> float | None:
+    """None if there is nothing to reduce. A batch of weight zero adds nothing, not even a NaN."""
+    counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
+    if not counted:
+        return None
+    if reduce == "mean":
+        return sum(value * weight for value, weight in counted) / sum(weight for _, weight in counted)
+    values = [value for value, _ in counted]
+    if not callable(reduce):
+        return sum(values) if reduce == "sum" else values[-1]
+    if not is_scalar(result := reduce(values)):
+        raise DataflowError(f"`reduce` must return a number, but it gave {describe(result)}.")
+    return float(result)
+
+
+class Tally:
+    """The outcomes of a pass, on the host."""
+
+    def __init__(self, outcomes: Iterable[Outcome] = ()) -> None:
+        self.losses: list[float] = []
+        self.weights: list[float] = []
+        self._metrics: dict[str, tuple[list[float], list[float]]] = {}
+        for outcome in outcomes:
+            self.add(outcome)
+
+    def add(self, outcome: Outcome) -> None:
+        """This waits for the device."""
+        weight = float(outcome.weight)
+        if not 0 <= weight < math.inf:
+            raise DataflowError(f"The loss reported a `weight` of {weight}. Give a finite number, 0 or more.")
+        self.losses.append(float(outcome.mean))
+        self.weights.append(weight)
+        for name, value in outcome.metrics.items():
+            values, weights = self._metrics.setdefault(name, ([], []))
+            values.append(float(value))
+            weights.append(weight)
+
+    def loss(self, reduce: Reduce = "mean") -> float | None:
+        return reduce_values(self.losses, self.weights, reduce)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: or_nan(reduce_values(*series)) for name, series in self._metrics.items()}
+
+
+def or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

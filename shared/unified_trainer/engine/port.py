@@ -1,0 +1,125 @@
+"""A user's model and loss for one backend. Only this module imports code that a config names."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.dataflow.callables import parameters_of
+from unified_trainer.dataflow.loss import Loss
+from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError, listed
+from unified_trainer.models.custom import CodeConfig, CustomConfig
+from unified_trainer.models.parameter import Parameter
+from unified_trainer.seeds import derive_seed
+
+
+def import_function(reference: str, field: str) -> Callable[..., Any]:
+    """`module:function`. The working folder comes first on the module path, as with `python -m`."""
+    module_name, _, name = reference.partition(":")
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"`{field}` is {reference}, which cannot be imported: {error}. Install it, or run from the "
+            f"folder that holds it; this is {folder}."
+        ) from None
+    function = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
+        raise InputError(
+            f"`{field}` is {reference}, but the module has no such function. It has: {listed(own)}."
+        )
+    return function
+
+
+def call_with_args(
+    reference: str, field: str, args: Mapping[str, Any], args_field: str, offered: Mapping[str, Any]
+) -> Any:
+    """The function gets all of `args`, and those of `offered` that it names."""
+    function = import_function(reference, field)
+    parameters = parameters_of(function.__init__ if inspect.isclass(function) else function)
+    if parameters is None:
+        return function(**args)
+    parameters = parameters[inspect.isclass(function) :]
+    given = {one.name: offered[one.name] for one in parameters if one.name in offered} | dict(args)
+    try:
+        inspect.Signature(parameters).bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"`{args_field}` does not fit {reference}: {error}. It takes "
+            f"{listed(one.name for one in parameters)}."
+        ) from None
+    return function(**given)
+
+
+@dataclass(frozen=True)
+class Port:
+    config: RunConfig
+    model: CustomConfig
+    name: str
+    """The backend under which `model.custom` has this code."""
+    loss: Loss
+    dropout: bool = True
+
+    @classmethod
+    def load(
+        cls, config: RunConfig, backend: str, code_of: str | None, loss_extras: tuple[str, ...]
+    ) -> "Port":
+        assert config.model.type == "custom"
+        ports = config.model.custom
+        if (name := ports.find(backend, code_of)) is None:
+            raise InputError(
+                f"The backend is {backend}, but `model.custom` has code only for {listed(ports.backends)}. "
+                f"Add `model.custom.{code_of or backend}`, or choose one of these."
+            )
+        function = import_function(getattr(ports, name).loss, f"model.custom.{name}.loss")
+        return cls(config, config.model, name, Loss(function, takes_model=True, extras=loss_extras))
+
+    @property
+    def code(self) -> CodeConfig:
+        return getattr(self.model.custom, self.name)
+
+    @property
+    def seed(self) -> int:
+        """For the initial weights. Every framework takes 31 bits."""
+        return derive_seed(self.config.seed, "init") >> 33
+
+    def build_model(self, kind: type = object, **offered: Any) -> Any:
+        field = f"model.custom.{self.name}.model"
+        model = call_with_args(
+            self.code.model, field, self.model.args, "model.args", offered | {"seed": self.seed}
+        )
+        if model is None or not isinstance(model, kind):
+            raise InputError(f"`{field}` returned a {type(model).__name__}. Return a model of {self.name}.")
+        return model
+
+    def layout(self, automatic: Layout) -> Layout:
+        return automatic.renamed(self.code.names, f"model.custom.{self.name}.names")
+
+    def recipe(self, layout: Layout, trained: Collection[str]) -> Recipe:
+        if not trained:
+            raise InputError(f"The model of `model.custom.{self.name}` has no parameter to train.")
+        if other := [name for name in trained if layout.own[name].dtype != "float32"]:
+            raise InputError(
+                f"{listed(other)} must be float32 to train in a config's run. Build the model so."
+            )
+        parameters = [Parameter(name, layout.forms[name].stored(layout.own[name].shape)) for name in trained]
+        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training)
+        return replace(recipe, dropout=self.dropout)
+
+    def refuse_mixed_precision(self) -> None:
+        if (precision := self.config.training.precision) != "fp32":
+            raise InputError(
+                f"`training.precision` is {precision}, but on {self.name} a model of your own chooses the "
+                "type that it computes in. Pass that in `model.args`, and leave this field at fp32."
+            )

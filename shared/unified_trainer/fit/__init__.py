@@ -1,0 +1,1 @@
+"""The front of `fit`, which the MLX and torch trainers share."""

@@ -1,0 +1,99 @@
+"""Run bundles: a config, a report and the place of the last checkpoint. This is a stored format."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unified_trainer.config.section import as_user_path
+from unified_trainer.dataflow.callables import name_of
+from unified_trainer.dataflow.trees import describe, is_array
+from unified_trainer.disk import write_whole
+from unified_trainer.errors import InputError, write_failure
+
+FORMAT, VERSION = "unified-trainer run bundle", 1
+
+
+def json_safe(value: Any) -> Any:
+    """What is not finite becomes None, and what JSON has no form for is described."""
+    if isinstance(value, np.generic) or (is_array(value) and not len(value.shape)):
+        value = value.item()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        return name_of(value)
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    return [json_safe(item) for item in value] if isinstance(value, list | tuple) else describe(value)
+
+
+def make_bundle(
+    config: Any, report: Mapping[str, Any], checkpoint: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    parts = {"config": config or {}, "report": report, "checkpoint": checkpoint}
+    return {"format": FORMAT, "format_version": VERSION, **json_safe(parts)}
+
+
+def check_bundle_path(path: str | os.PathLike[str]) -> Path:
+    """Only an earlier bundle is replaced."""
+    file = as_user_path(Path(path))
+    if file.exists() and not (file.is_file() and (not file.stat().st_size or _is_bundle(_parsed(file)))):
+        raise InputError(f"{file} is there already, and it is no run bundle. Name another file.")
+    return file
+
+
+def write_bundle(path: str | os.PathLike[str], bundle: Mapping[str, Any]) -> str:
+    """The file also says where the checkpoint lies from its own folder, so the two can move together."""
+    file = check_bundle_path(path)
+    if checkpoint := bundle["checkpoint"]:
+        relative = Path(os.path.relpath(checkpoint["path"], file.resolve().parent)).as_posix()
+        bundle = {**bundle, "checkpoint": {**checkpoint, "relative_path": relative}}
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, json.dumps(bundle, indent=1, allow_nan=False) + "\n")
+    except OSError as error:
+        raise write_failure(file, error) from error
+    return str(file)
+
+
+def checkpoint_of(source: Path | Mapping[str, Any]) -> tuple[Path, Any]:
+    """The checkpoint that a bundle names, and its epoch."""
+    bundle, name = (_parsed(source), str(source)) if isinstance(source, Path) else (source, "The mapping")
+    if not _is_bundle(bundle):
+        raise InputError(
+            f"{name} in `resume_from` is no run bundle. Give one that `save_run_bundle` wrote, or the folder "
+            "of a checkpoint."
+        )
+    if (version := bundle.get("format_version")) != VERSION:
+        raise InputError(
+            f"{name} has format version {version!r}, but this release reads {VERSION}. Upgrade "
+            "unified-trainer."
+        )
+    checkpoint = bundle.get("checkpoint")
+    if not (isinstance(checkpoint, Mapping) and isinstance(checkpoint.get("path"), str)):
+        raise InputError(f"{name} names no checkpoint to resume. Its run needed a `checkpoint_path`.")
+    beside = (
+        source.resolve().parent / str(checkpoint.get("relative_path")) if isinstance(source, Path) else None
+    )
+    return beside.resolve() if beside and beside.is_dir() else Path(checkpoint["path"]), checkpoint.get(
+        "epoch"
+    )
+
+
+def _parsed(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_bundle(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get("format") == FORMAT

@@ -1,0 +1,89 @@
+"""A user's functions that `fit` calls at its events."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from unified_trainer.dataflow.callables import Context, with_dict
+from unified_trainer.dataflow.specs import is_whole_number
+from unified_trainer.errors import InputError, check_choice
+from unified_trainer.fit.learner import is_number
+
+_STEP = ("epoch", "step", "args", "kwargs")
+_BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")
+_ROW = (
+    "batches",
+    "epoch_loss",
+    "val_loss",
+    "validation_batches",
+    "monitor_value",
+    "improved",
+    "stale_epochs",
+)
+
+EVENTS = {
+    "before_fit": ("epochs", "start_epoch", "resume_from", "best_metric", "dataset_size", "validation_size"),
+    "before_epoch": ("epoch",),
+    "before_step": _STEP,
+    "after_backward": (*_STEP, "loss", "grads"),
+    "after_step": (*_STEP, "loss", "grads", "grad_norm"),
+    "after_batch": _BATCH,
+    "before_validation": ("epoch", "monitor_name"),
+    "after_validation_batch": _BATCH,
+    "after_validation": ("epoch", "val_loss", "validation_batches"),
+    "checkpoint": ("epoch", "path", "monitor_value", "improved"),
+    "after_epoch": ("epoch", *_ROW, "metrics", "val_metrics", "best_metric", "checkpoint_saved"),
+    "after_fit": ("report", "best_metric", "stopped_early"),
+}
+"""In their order, each with the keys of its dict besides `model`."""
+
+
+@dataclass
+class _Hook:
+    call: Callable[[Context], Any]
+    priority: float
+    every: int
+    once: bool
+    when: Callable[[Context], Any] | None
+    occurrences: int = 0
+    is_spent: bool = False
+
+    def fire(self, context: Context) -> None:
+        is_due, self.occurrences = self.occurrences % self.every == 0, self.occurrences + 1
+        if is_due and not self.is_spent and (self.when is None or self.when(context)):
+            self.is_spent = self.once
+            self.call(context)
+
+
+class Hooks(dict[str, list[_Hook]]):
+    """By event. An event without a hook has no entry."""
+
+    def add(
+        self,
+        event: str,
+        function: Any,
+        priority: Any = 0,
+        every: Any = None,
+        once: Any = False,
+        when: Any = None,
+    ) -> None:
+        check_choice("event", event, EVENTS)
+        if not is_number(priority):
+            raise InputError(f"A hook's `priority` is {priority!r}. Give a number: the lowest runs first.")
+        if every is not None and not (is_whole_number(every) and every >= 1):
+            raise InputError(f"A hook's `every` is {every!r}. Give a whole number from 1 on, or None.")
+        if not isinstance(once, bool):
+            raise InputError(f"A hook's `once` is {once!r}. Give True or False.")
+        keys = ("model", *EVENTS[event])
+        call = with_dict(function, keys, f"The hook for `{event}`")
+        when = None if when is None else with_dict(when, keys, "A hook's `when`")
+        hooks = [*self.get(event, ()), _Hook(call, priority, every or 1, once, when)]
+        self[event] = sorted(hooks, key=lambda hook: hook.priority)
+
+    def fire(self, event: str, context: Context) -> None:
+        for hook in self.get(event, ()):
+            hook.fire(context)
+
+    def copy(self) -> "Hooks":
+        return Hooks({event: list(map(copy.copy, hooks)) for event, hooks in self.items()})

@@ -1,0 +1,113 @@
+"""Saves a `fit` after an epoch, and goes on from such a save."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.backends import find_backend
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
+from unified_trainer.checkpoint.restore import restore
+from unified_trainer.checkpoint.values import decode, encode
+from unified_trainer.checkpoint.writer import CheckpointWriter
+from unified_trainer.config.section import as_user_path
+from unified_trainer.dataflow.callables import with_dict
+from unified_trainer.disk import undo_half_replacement
+from unified_trainer.engine.protocol import BUFFERS, OPTIMIZER, WEIGHTS
+from unified_trainer.errors import InputError, listed
+from unified_trainer.fit.bundle import checkpoint_of
+from unified_trainer.fit.learner import Learner
+from unified_trainer.fit.shelf import NAME, Entry, Shelf, entries_of
+from unified_trainer.loop.best import Best
+from unified_trainer.loop.plan import LoopState
+
+log = logging.getLogger(__name__)
+
+
+def check_storable(learner: Learner, metadata: Any) -> None:
+    """Before the first step, so that no epoch is lost to it."""
+    encode(metadata, "metadata")
+    encode(learner.optimizer_state(), OPTIMIZER, lambda name, tensor: None)
+
+
+def save(learner: Learner, path: Path, state: LoopState, seed: int, line: list[Entry], metadata: Any) -> None:
+    tensors: dict[str, Any] = {}
+    own = {
+        **encode({"seed": seed, "line": line, "metadata": metadata, "kind": learner.optimizer_kind()}, ""),
+        "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
+    }
+    described = RunState(
+        step=state.step,
+        updates=state.step,
+        backend=learner.backend,
+        environment=find_backend(learner.backend).load().describe(),
+        loop=LoopRecord(best=state.best),
+        data=DataPosition.at(state.position),
+        trainer=TrainerRecord(name=NAME, state=own),
+    )
+    holder = learner.holder(**{OPTIMIZER: tensors})
+    CheckpointWriter().save(path.resolve(), described, holder, (WEIGHTS, BUFFERS, OPTIMIZER), replace=True)
+
+
+def find(source: Any, shelf: Shelf | None, best: Best, trainer: Any, *, required: bool) -> Checkpoint | None:
+    """What `resume_from` means. Unless it is `required`, there may be no latest or best one yet."""
+    if callable(source):
+        source = with_dict(source, ("trainer", "model"), "`resume_from`")(
+            {"trainer": trainer, "model": trainer.model}
+        )
+    if source is None:
+        return None
+    if isinstance(source, str) and source in ("latest", "best"):
+        if shelf is None:
+            raise InputError(f"`resume_from` is {source!r}, but nothing says where. Give `checkpoint_path`.")
+        found = shelf.find(source, best)
+        if found is None and required:
+            raise FileNotFoundError(
+                f"`resume_from` is {source!r}, but there is no such checkpoint at `checkpoint_path`. To "
+                f"start afresh in that case, use `artifact_policy(resume={source!r})`."
+            )
+        return found
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputError(
+            f"`resume_from` is {source!r}. Give a checkpoint, a run bundle, 'latest', 'best' or a function."
+        )
+    place = source if isinstance(source, Mapping) else as_user_path(Path(source))
+    path, epoch = (place, None) if isinstance(place, Path) and not place.is_file() else checkpoint_of(place)
+    undo_half_replacement(path)
+    if not (path / MANIFEST).exists():
+        inside = sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}"))
+        hint = f" It holds {listed(inside)}." if inside else ""
+        raise FileNotFoundError(f"`resume_from`: there is no checkpoint at {path}.{hint}")
+    found = Checkpoint(path)
+    if epoch not in (None, now := entries_of(found)[-1]["epoch"]):
+        log.warning("The run bundle ends with epoch %s, but %s now holds epoch %d.", epoch, path, now)
+    return found
+
+
+def seed_of(checkpoint: Checkpoint) -> int:
+    return checkpoint.trainer_state(NAME)["seed"]
+
+
+def resume(learner: Learner, checkpoint: Checkpoint, like: Best) -> tuple[LoopState, list[Entry]]:
+    """Nothing changes unless all of it fits."""
+    own, manifest, path = checkpoint.trainer_state(NAME), checkpoint.manifest, checkpoint.path
+    best = manifest.loop.best
+    if best is None or not best.measures_like(like):
+        saved, now = (
+            f"`{one.metric}` ({'max' if one.greater_is_better else 'min'})" for one in (best or like, like)
+        )
+        raise InputError(f"{path} monitored {saved}, but `monitor` is {now}. Give the same one.")
+    if manifest.backend != learner.backend or decode(own["kind"]) != learner.optimizer_kind():
+        raise InputError(
+            f"{path} holds the state of {manifest.backend}'s {decode(own['kind'])}, which does not fit "
+            f"{learner.backend}'s {learner.optimizer_kind()}. Build the optimizer as it was, or take only "
+            "the weights, with `load_into`."
+        )
+    checkpoint.verify()
+    restore(learner.holder(), checkpoint, (), dtypes=True)
+    tensors = dict(checkpoint.tensors(OPTIMIZER))
+    learner.load_optimizer_state(decode(own["optimizer"], lambda name: learner.from_host(tensors[name])))
+    state = LoopState(manifest.step, manifest.data.position, best, evaluated=manifest.step)
+    return state, entries_of(checkpoint)

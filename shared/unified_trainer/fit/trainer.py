@@ -1,0 +1,227 @@
+"""The methods of the MLX and torch trainers."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from unified_trainer.dataflow.profiles import Dataflow
+from unified_trainer.errors import InputError, check_choice
+from unified_trainer.fit import saving
+from unified_trainer.fit.bundle import check_bundle_path, make_bundle, write_bundle
+from unified_trainer.fit.hooks import EVENTS, Hooks
+from unified_trainer.fit.learner import Learner
+from unified_trainer.fit.options import checked_layer, perplexity, take_apart
+from unified_trainer.fit.policy import Policy
+from unified_trainer.fit.run import FitRun
+
+Function = Callable[..., Any]
+Report = dict[str, Any]
+
+_TASKS = {
+    "classification": {"collate": "xy"},
+    "regression": {"collate": "xy"},
+    "language_modeling": {"collate": "xy", "monitor": "perplexity"},
+}
+_UNSET: Any = object()
+
+
+def _decorator(event: str) -> Function:
+    def register(self: "Fitter", fn: Function | None = None, **options: Any) -> Function:
+        def decorate(fn: Function) -> Function:
+            self._hooks.add(event, fn, **options)
+            return fn
+
+        return decorate if fn is None else decorate(fn)
+
+    register.__doc__ = f"A decorator for `on({event!r}, ...)`, bare or with its options."
+    return register
+
+
+class Fitter(Dataflow):
+    """Setters return the trainer.
+
+    A call's options win over a preset's or a task's, and those over the defaults.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self._learner, self._hooks, self._policy = learner, Hooks(), Policy()
+        self._defaults: dict[str, Any] = {}
+        self._presets: dict[str, dict[str, Any]] = {}
+        self._tasks: dict[str, dict[str, Any]] = dict(_TASKS)
+        self._metrics: dict[str, Function] = {"perplexity": perplexity}
+        self._packs: dict[str, Any] = {}
+        self._last: tuple[Report, dict[str, Any] | None] | None = None
+
+    @property
+    def model(self) -> Any:
+        return self._learner.model
+
+    @property
+    def optimizer(self) -> Any:
+        return self._learner.optimizer
+
+    @property
+    def loss_fn(self) -> Function:
+        return self._learner.loss.function
+
+    def fit(self, data: Any, **options: Any) -> list[float]:
+        """Train on a re-iterable of batches, or on what a function gives for each epoch.
+
+        Returns each batch's loss.
+        """
+        return self._fit(data, options)[0]
+
+    def fit_report(self, data: Any, **options: Any) -> Report:
+        """As `fit`, but returns a report that is strict JSON."""
+        return self._fit(data, options)[1]
+
+    def _fit(
+        self, data: Any, call: Mapping[str, Any], preset: Mapping[str, Any] = {}
+    ) -> tuple[list[float], Report]:
+        given = {**self._defaults, **preset, **checked_layer(call)}
+        (options, flow), policy = take_apart(given), self._policy.under(given)
+        splits = self._splits(flow, self._learner.loss, self)
+        if policy.bundles:
+            check_bundle_path(policy.bundle_path)
+        run = FitRun(self._learner, self._hooks, options, policy, self._metrics)
+        source = given.get("resume_from", policy.resume)
+        found = saving.find(source, run.shelf, options.no_best_yet(), self, required="resume_from" in given)
+        report = run.run(data, splits, found)
+        self._last = report, run.checkpoint
+        if policy.bundles:
+            report["run_bundle_path"] = self.save_run_bundle(policy.bundle_path, config=policy.bundle_config)
+        outcome = {key: report[key] for key in ("best_metric", "stopped_early")}
+        self._hooks.fire("after_fit", {"model": self.model, "report": report, **outcome})
+        return run.losses, report
+
+    def on(
+        self,
+        event: str,
+        fn: Function | None = None,
+        priority: float = 0,
+        every: int | None = None,
+        once: bool = False,
+        when: Function | None = None,
+    ) -> Any:
+        """Call `fn` with the event's dict, or with those of its keys that `fn` names.
+
+        Without `fn`, a decorator.
+        """
+        check_choice("event", event, EVENTS)
+        registered = getattr(self, event)(fn, priority=priority, every=every, once=once, when=when)
+        return registered if fn is None else self
+
+    before_fit = _decorator("before_fit")
+    before_epoch = _decorator("before_epoch")
+    before_step = _decorator("before_step")
+    after_backward = _decorator("after_backward")
+    after_step = _decorator("after_step")
+    after_batch = _decorator("after_batch")
+    before_validation = _decorator("before_validation")
+    after_validation_batch = _decorator("after_validation_batch")
+    after_validation = _decorator("after_validation")
+    checkpoint = _decorator("checkpoint")
+    after_epoch = _decorator("after_epoch")
+    after_fit = _decorator("after_fit")
+
+    def register_hook_pack(self, name: str, pack: Function | Mapping[str, Function]) -> Self:
+        """A function of the trainer and of options that installs hooks, or a mapping from events to hooks."""
+        if not (callable(pack) or isinstance(pack, Mapping)):
+            raise InputError(
+                f"The hook pack `{name}` is {pack!r}. Give a function of the trainer, or a mapping."
+            )
+        for event in () if callable(pack) else pack:
+            check_choice("event", event, EVENTS)
+        self._packs[name] = pack
+        return self
+
+    def use_hook_pack(self, name: str, **options: Any) -> Self:
+        """The options go to a pack's function, or to `on` for each hook of a mapping."""
+        check_choice("hook pack", name, self._packs)
+        if callable(pack := self._packs[name]):
+            pack(self, **options)
+        else:
+            for event, hook in pack.items():
+                self.on(event, hook, **options)
+        return self
+
+    def register_metric(self, name: str, fn: Function) -> Self:
+        """A name for `metric` or `monitor`."""
+        if not callable(fn):
+            raise InputError(f"The metric `{name}` is {fn!r}. Give a function of an epoch's dict.")
+        self._metrics[name] = fn
+        return self
+
+    def with_fit_defaults(self, **options: Any) -> Self:
+        """A trainer of the same model and optimizer, with its own copy of all that is registered."""
+        other = copy.copy(self)
+        vars(other).update(
+            {name: value.copy() for name, value in vars(self).items() if type(value) in (dict, Hooks)}
+        )
+        other._defaults |= checked_layer(options)
+        return other
+
+    def register_fit_preset(self, name: str, **options: Any) -> Self:
+        self._presets[name] = checked_layer(options)
+        return self
+
+    def fit_with(self, name: str, data: Any, **options: Any) -> list[float]:
+        return self._fit(data, options, _named("preset", name, self._presets))[0]
+
+    def fit_report_with(self, name: str, data: Any, **options: Any) -> Report:
+        return self._fit(data, options, _named("preset", name, self._presets))[1]
+
+    def register_task(self, name: str, **options: Any) -> Self:
+        self._tasks[name] = checked_layer(options)
+        return self
+
+    def fit_task(self, name: str, data: Any, **options: Any) -> list[float]:
+        """`classification`, `regression`, `language_modeling`, or a registered task."""
+        return self._fit(data, options, _named("task", name, self._tasks))[0]
+
+    def fit_task_report(self, name: str, data: Any, **options: Any) -> Report:
+        return self._fit(data, options, _named("task", name, self._tasks))[1]
+
+    def artifact_policy(
+        self,
+        *,
+        checkpoint: Any = _UNSET,
+        retention: Any = _UNSET,
+        resume: Any = _UNSET,
+        run_bundle: Any = _UNSET,
+    ) -> Any:
+        """Set what each `fit` saves, keeps and resumes from. With no argument, return a copy."""
+        sections = {
+            "checkpoint": checkpoint,
+            "retention": retention,
+            "resume": resume,
+            "run_bundle": run_bundle,
+        }
+        if not (given := {name: value for name, value in sections.items() if value is not _UNSET}):
+            return self._policy.described()
+        self._policy = self._policy.changed(given)
+        return self
+
+    def run_bundle(
+        self, report: Report | None = None, config: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """A config, the report and the last checkpoint of the latest `fit`, which `resume_from` takes."""
+        if self._last is None:
+            raise InputError("A run bundle describes a run, and this trainer has had none. Call `fit` first.")
+        return make_bundle(config, self._last[0] if report is None else report, self._last[1])
+
+    def save_run_bundle(
+        self,
+        path: str | os.PathLike[str],
+        report: Report | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Write `run_bundle` as JSON, and return the path."""
+        return write_bundle(path, self.run_bundle(report, config))
+
+
+def _named(what: str, name: str, known: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    check_choice(what, name, known)
+    return known[name]

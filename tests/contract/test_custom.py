@@ -1,0 +1,77 @@
+"""A config's run of a user's own model."""
+
+import os
+
+import pytest
+
+import own_code
+from support import ROOT, Runs, cli, snapshot
+from unified_trainer import InputError, load_weights
+from unified_trainer.jobs.inference import evaluate
+
+ROWS = ("training.batch_size=6", "data.validation_fraction=0.2")
+
+
+class OwnRuns(Runs):
+    def arguments(self, name, *overrides):
+        (self.folder / "own.yaml").write_text(own_code.CONFIG)
+        return [
+            str(self.folder / "own.yaml"),
+            f"output_dir={self.folder / name}",
+            f"backend={self.backend}",
+            *overrides,
+        ]
+
+
+@pytest.fixture
+def runs(tmp_path, backend):
+    return OwnRuns(tmp_path, None, backend)
+
+
+def test_a_new_process_resumes_bit_for_bit_with_dropout_and_shuffled_batches(runs):
+    own = ("model.custom.data=own_code:ready_batches", "model.args.dropout=0.5", "evaluation.eval_steps=3")
+    runs.train("whole", *own)
+    runs.train("parts", *own, stop_at=4)
+    done = cli("train", *runs.arguments("parts", *own), env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
+    assert done.returncode == 0, done.stderr
+    runs.assert_identical("whole", "parts", 8)
+
+
+def test_rows_train_with_metrics_and_only_trusted_code_scores_them(runs, tmp_path):
+    runs.train("whole", *ROWS, "evaluation.metric_for_best_model=distance")
+    runs.train("parts", *ROWS, "evaluation.metric_for_best_model=distance", stop_at=4)
+    result = runs.train("parts", *ROWS, "evaluation.metric_for_best_model=distance")
+    runs.assert_identical("whole", "parts", 8)
+    assert [result.best_metric] == runs.column("whole", "eval_distance")
+    assert len(runs.column("whole", "distance")) == 8
+    assert load_weights(tmp_path / "whole")["0.weight"].shape == (8, 3)
+    assert evaluate(tmp_path / "whole", None, trust_code=True)["distance"] == pytest.approx(
+        result.best_metric
+    )
+    with pytest.raises(InputError, match=r"own_code:for_jax.*`--trust-code`"):
+        evaluate(tmp_path / "whole", None)
+    before = snapshot(tmp_path / "parts")
+    with pytest.raises(InputError, match=r"`data.args`"):
+        runs.train("parts", *ROWS, "data.args.count=30")
+    assert snapshot(tmp_path / "parts") == before
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.dataflow={collate: {x: image}}", r"train batch 0 of epoch 0.*'image'.*`features`, `target`"),
+        ("model.custom.{code}.loss=own_code:unreduced", r"train batch 0 of epoch 0.*scalar.*shape \(6, 1\)"),
+        ("model.custom.{code}.loss=own_code:lost", "no such function.*`loss`, `unreduced`"),
+        ("model.args.depth=2", "`model.args` does not fit.*`width`"),
+        ("evaluation.metric_for_best_model=f1", "`eval_f1`.*`eval_loss`, `eval_distance`"),
+    ],
+)
+def test_an_error_says_where_and_what_was_available(runs, backend, override, message):
+    override = override.replace("{code}", backend.replace("lightning", "torch"))
+    with pytest.raises(InputError, match=message):
+        runs.train("run", *ROWS, override, "training.max_steps=1")
+
+
+def test_a_spent_generator_is_named(runs):
+    with pytest.raises(InputError, match=r"train batch 0 of epoch 1.*own_code:spent.*is spent"):
+        runs.train("run", "model.custom.data=own_code:spent")
