@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 """The release that the project is tested and measured with. The package itself allows later ones."""
+USERS_LIBRARIES = ("scikit-learn", "grain")
+"""What the examples and the JAX `Trainer`'s tests bring, as a user would."""
 
 
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
@@ -49,7 +51,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(name="tests-cross")
 def tests_cross(session: nox.Session) -> None:
     """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
-    install(session, "all", "test")
+    install(session, "all", "test", "scikit-learn")
     pytest(session, "tests/cross")
 
 
@@ -63,9 +65,10 @@ def tests_core(session: nox.Session) -> None:
 def add_backend_session(backend: str) -> None:
     @nox.session(name=f"tests-{backend}")
     def tests(session: nox.Session) -> None:
-        """The contract suite on one backend, with no other installed."""
-        install(session, backend, "test")
-        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py")
+        """The contract suite on one backend, and its `Trainer`, with no other backend installed."""
+        install(session, backend, "test", *(USERS_LIBRARIES if backend == "jax" else ()))
+        doors = [] if backend == "lightning" else ["tests/doors"]
+        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", *doors)
 
 
 for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:
@@ -122,11 +125,11 @@ def package(session: nox.Session) -> None:
 def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
     if versions == "newest":
-        install(session, "all", "test", "accelerate", "einops", "fla-core")
+        install(session, "all", "test", "accelerate", "einops", "fla-core", "keras")
         pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
         return
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
-    install(session, "all", "test", *pins)
+    install(session, "all", "test", *USERS_LIBRARIES, *pins)
     pytest(session)
