@@ -124,14 +124,14 @@ class Runs:
         files = (self.folder / name / f"checkpoint-{step}").glob("*.safetensors")
         return {(file.stem, key): value for file in files for key, value in load_file(file).items()}
 
-    def assert_identical(self, one, other, step):
+    def assert_identical(self, one, other, step, keys=("updates", "loop", "data")):
         assert self.rows(one) == self.rows(other)
         first, second = self.tensors(one, step), self.tensors(other, step)
         assert first
         assert {key: value.tobytes() for key, value in first.items()} == {
             key: value.tobytes() for key, value in second.items()
         }
-        for key in ("updates", "loop", "data"):
+        for key in keys:
             assert self.manifest(one, step)[key] == self.manifest(other, step)[key]
 
 

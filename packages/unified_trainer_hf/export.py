@@ -16,7 +16,7 @@ _CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 def write_folder(folder: Path, checkpoint: Checkpoint, weights: Mapping[str, Array]) -> None:
     dtype = next(iter(weights.values())).dtype.name
     model = checkpoint.config.model
-    assert model.type != "rwkv7"
+    assert model.type != "rwkv7" and model.type != "custom"
     config = transformers_config(model) | {"dtype": dtype}
     for name, text in {"config.json": json.dumps(config, indent=2), **checkpoint.tokenizer_files()}.items():
         (folder / name).write_text(text, encoding="utf-8")

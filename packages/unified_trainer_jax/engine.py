@@ -57,6 +57,8 @@ class _Sums(NamedTuple):
 class JaxEngine(Engine):
     """It copies the model's weights, since a step donates its own. Buffers are shared until they change."""
 
+    counters: Counters
+
     def __init__(
         self,
         parts: Parts,
@@ -112,11 +114,12 @@ class JaxEngine(Engine):
         )
 
     def step(self, step: Step) -> StepResult:
-        batches, controls = step.draw.micro_batches, [_control(step, seed) for seed in step.dropout_seeds]
+        batches, controls = step.draw.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
         if len(batches) == 1:
             done = self._step(self.tensors, self.counters, self.buffers, batches[0], controls[0])
         else:
-            sums, changed, scale = None, {}, self.counters.loss_scale
+            changed: Tensors = {}
+            sums, scale = None, self.counters.loss_scale
             for batch, control in zip(batches, controls, strict=True):
                 more, changed = self._gradients(
                     self.tensors[WEIGHTS], self.buffers | changed, batch, control, scale
@@ -175,7 +178,7 @@ class JaxEngine(Engine):
         typed = Counters(
             np.int32(counters.updates), np.float32(counters.loss_scale), np.int32(counters.streak)
         )
-        self.counters: Counters = on_mesh(typed, self.mesh) if self.mesh else jax.device_put(typed)
+        self.counters = on_mesh(typed, self.mesh) if self.mesh else jax.device_put(typed)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
         """Operations on arrays with explicit shardings need their mesh to be set."""
@@ -254,20 +257,30 @@ class JaxEngine(Engine):
     ) -> tuple[Groups, Counters, Tensors, StepResult]:
         norm = optax.tree.norm(sums.gradients)
         verdict = self._rule.judge(jnp, counters, loss=sums.loss, share=sums.share, norm=norm)
-        gradients = {name: gradient / verdict.divisor for name, gradient in sums.gradients.items()}
-        now = Occasion(_number(control[3]), counters.updates, verdict.loss, loss_at)
-        weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
-        new[WEIGHTS] = weights = {
-            name: value.astype(old[WEIGHTS][name].dtype) for name, value in weights.items()
-        }
-        if self._ema_decay:
-            pull = 1 - self._ema_decay
-            new[EMA] = {
-                name: average + pull * (weights[name] - average) for name, average in old[EMA].items()
+        now, factor = (
+            Occasion(_number(control[3]), counters.updates, verdict.loss, loss_at),
+            1 / verdict.divisor,
+        )
+
+        def updated(old: Groups) -> Groups:
+            gradients = {name: gradient * factor for name, gradient in sums.gradients.items()}
+            weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
+            new[WEIGHTS] = weights = _typed(weights, old[WEIGHTS])
+            if self._ema_decay:
+                pull = 1 - self._ema_decay
+                new[EMA] = {name: mean + pull * (weights[name] - mean) for name, mean in old[EMA].items()}
+            return {group: _typed(tensors, old[group]) for group, tensors in new.items()}
+
+        # Choosing by element makes XLA copy the state on a CPU, and a branch makes a GPU wait for its host.
+        if self._jit_compile and jax.default_backend() == "cpu":
+            new = jax.lax.cond(verdict.apply, updated, lambda old: old, old)
+        else:
+            new = {
+                group: _chosen(verdict.apply, tensors, old[group]) for group, tensors in updated(old).items()
             }
         metrics = {name: total / sums.share for name, total in sums.metrics.items()}
         return (
-            {group: _chosen(verdict.apply, tensors, old[group]) for group, tensors in new.items()},
+            new,
             Counters(
                 *(value.astype(was.dtype) for value, was in zip(verdict.counters, counters, strict=True))
             ),
@@ -303,7 +316,7 @@ class RecipeEngine(JaxEngine):
         )
 
 
-def _control(step: Step, seed: int) -> Array:
+def control_of(step: Step, seed: int) -> Array:
     """A key, the expected weight and the rate as one array, since each argument is a transfer of its own."""
     packed = struct.pack("=2I2f", *divmod(seed, 2**32), step.draw.weight, step.learning_rate)
     return np.frombuffer(packed, np.uint32)
@@ -317,8 +330,11 @@ def _number(word: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(word, jnp.float32)
 
 
-def _chosen(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
-    def choose(value: jax.Array, was: jax.Array) -> jax.Array:
-        return jnp.where(apply, value if is_key(was) else jnp.asarray(value, was.dtype), was)
+def _typed(new: Tensors, old: Tensors) -> Tensors:
+    return {
+        name: one if is_key(old[name]) else jnp.asarray(one, old[name].dtype) for name, one in new.items()
+    }
 
-    return {name: choose(value, old[name]) for name, value in new.items()}
+
+def _chosen(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
+    return {name: jnp.where(apply, value, old[name]) for name, value in _typed(new, old).items()}

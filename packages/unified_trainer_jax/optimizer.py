@@ -89,6 +89,8 @@ def _filled(part: Any, slots: Groups, updates: jax.Array) -> Any:
 class UserOptimizer(Optimizer):
     """Any transformation. It sees the weights in the model's structure, and in fp32 if they have less."""
 
+    _treedef: Any
+
     def __init__(self, transformation: optax.GradientTransformation, parts: Parts) -> None:
         self._transformation = optax.with_extra_args_support(transformation)
         self._parts = parts

@@ -42,7 +42,7 @@ class Parts:
             and "params" in model
             and all(isinstance(v, Mapping) for v in model.values())
         )
-        self._treedef = jax.tree.structure(self._tree(model))
+        self._treedef: Any = jax.tree.structure(self._tree(model))
         leaves = list(self._leaves(model))
         tensors = [leaf for leaf in leaves if leaf.role in ("weight", "buffer")]
         specs = {leaf.name: spec_of(_as_array(leaf.value)) for leaf in tensors}
@@ -52,7 +52,8 @@ class Parts:
         self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
         # Without the arrays, which would be kept alive.
         self._slots = [leaf._replace(value=None) if leaf.name in specs else leaf for leaf in leaves]
-        self._order, self._trained_treedef = jax.tree.flatten(self._names_for_optimizer())
+        self._order = jax.tree.leaves(names := self._names_for_optimizer())
+        self._trained_treedef: Any = jax.tree.structure(names)
 
     def tensors(self, model: Any) -> Tensors:
         """The model's weights and buffers as they are now."""
@@ -137,18 +138,19 @@ class NnxParts(Parts):
 
     def update(self, model: Any, tensors: Tensors) -> Any:
         leaves = [tensors.get(leaf.name, leaf.value) for leaf in self._leaves(model)]
-        nnx.update(model, jax.tree.structure(self._tree(model)).unflatten(leaves))
+        nnx.update(model, jax.tree.unflatten(jax.tree.structure(self._tree(model)), leaves))
         return model
 
     def layers(self, model: Any) -> dict[str, Any]:
         return {".".join(path): layer for path, layer in _modules(model).items()}
 
     def _names_for_optimizer(self) -> Any:
-        def key(word: str) -> str | int:
+        def key(word: str) -> Any:
             return int(word) if word.isdigit() else word
 
         weights = [slot for slot in self._slots if slot.role == "weight"]
-        return nnx.from_flat_state({tuple(map(key, slot.path)): slot.name for slot in weights})
+        names: dict[Any, Any] = {tuple(map(key, slot.path)): slot.name for slot in weights}
+        return nnx.from_flat_state(names)
 
     def _tree(self, model: Any) -> Any:
         return nnx.state(model)

@@ -52,9 +52,9 @@ class MlxEngine(Engine):
         self._tensors |= {slot: tree_map(mx.zeros_like, weights) for slot in recipe.slots}
         self.write_counters(recipe.rule.initial_counters())
         self._cache = CacheKeeper()
+        pure: list[Callable[..., Any]] = [self._pure_gradients, self._pure_update, self._pure_evaluate]
         self._differentiate, self._update, self._evaluate = (
-            compiled(function) if recipe.jit_compile else function
-            for function in (self._pure_gradients, self._pure_update, self._pure_evaluate)
+            map(compiled, pure) if recipe.jit_compile else pure
         )
 
     def step(self, step: Step) -> StepResult:

@@ -52,16 +52,16 @@ class MlxLearner(Learner):
         mx.random.seed(seed)
 
     def draw_seed(self) -> int:
-        return int(mx.random.randint(0, 2**31 - 1).item())
+        return int(mx.random.randint(0, 2**31 - 1))
 
     def step(self, call: Call) -> tuple[Outcome, mx.array | None]:
-        self._cache.see(call)
+        self._cache.see((*call.args, *call.kwargs.values()))
         mean, metrics, norm = self._function(self._step)(call.args, call.kwargs)
         self._settle(mean, metrics)
         return Outcome(mean, metrics.pop("weight", call.size), metrics), norm[0] if norm else None
 
     def gradients(self, call: Call) -> tuple[Outcome, Any]:
-        self._cache.see(call)
+        self._cache.see((*call.args, *call.kwargs.values()))
         mean, metrics, gradients = self._function(self._gradients)(call.args, call.kwargs)
         return Outcome(mean, metrics.pop("weight", call.size), metrics), gradients
 

@@ -13,7 +13,8 @@ class CacheKeeper:
     _shapes: list[Any] | None = None
 
     def see(self, batch: Any) -> None:
-        shapes = [getattr(leaf, "shape", None) for leaf in leaves(batch)]
+        is_flat = type(batch) is tuple and all(type(part) is mx.array for part in batch)
+        shapes = [getattr(leaf, "shape", None) for leaf in (batch if is_flat else leaves(batch))]
         if shapes != self._shapes:
             mx.clear_cache()
         self._shapes = shapes

@@ -85,7 +85,8 @@ class _Groups(optim.MultiOptimizer):
         return parts
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
-        weights, new = flat(parameters), {}
+        weights = flat(parameters)
+        new: dict[str, Any] = {}
         for optimizer, part in zip(self.optimizers, self._split_dictionary(gradients), strict=True):
             new |= optimizer.apply_gradients(part, weights)
         return tree_map_with_path(lambda path, _: new[path], gradients)

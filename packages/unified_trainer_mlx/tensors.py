@@ -50,6 +50,8 @@ def from_numpy(array: Array, dtype: mx.Dtype | None = None) -> mx.array:
 
 def as_input(leaf: Any) -> Any:
     """A leaf of a user's batch. Another framework's tensor, as from a torch `DataLoader`, converts too."""
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "fiub":
+        return mx.array(leaf)
     if isinstance(leaf, mx.array) or not is_array(leaf):
         return leaf
     return from_numpy(array) if is_numpy(array := np.asarray(leaf)) else leaf

@@ -1,5 +1,6 @@
 """Steps a user's module with their optimizer, in place."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,14 +47,14 @@ class TorchLearner(Learner):
         self._clip, self._scheduler = clip_grad_norm, scheduler
         if not {*map(id, self._parameters())} & {*map(id, model.parameters())}:
             raise InputError("`optimizer` holds no parameter of `model`. Build it on `model.parameters()`.")
-        self._function = self.loss.returned
+        self._compiled = copy.copy(self.loss)
         if compile is not False:
             options = {} if compile is True else dict(compile)
             for key in options:
                 check_choice(
                     "key of `compile`", key, [one.name for one in parameters_of(torch.compile) or ()][1:]
                 )
-            self._function = torch.compile(self.loss.returned, **options)
+            self._compiled.function = torch.compile(loss_fn, **options)
         self._takes_closure = any(
             one.default is one.empty and one.name == "closure" for one in parameters_of(optimizer.step) or ()
         )
@@ -134,10 +135,14 @@ class TorchLearner(Learner):
         return [parameter for parameter in self._parameters() if id(parameter) not in own]
 
     def _outcome(self, call: Call) -> Outcome:
-        return self.loss.outcome(*self._function(self.model, call), call.size)
+        return self._compiled(self.model, call)
 
     def _backward(self, call: Call) -> Outcome:
-        self.optimizer.zero_grad()
+        if type(self.optimizer).zero_grad is Optimizer.zero_grad:  # The same, without its profiler's cost
+            for parameter in self._parameters():
+                parameter.grad = None
+        else:
+            self.optimizer.zero_grad()
         mean, weight, metrics = self._outcome(call)
         if not getattr(mean, "requires_grad", False):
             raise DataflowError("The loss does not depend on any weight that trains. Return it undetached.")
@@ -159,7 +164,17 @@ class TorchLearner(Learner):
         return norm
 
     def _clipped(self) -> Tensor | None:
-        return None if self._clip is None else nn.utils.clip_grad_norm_(self._parameters(), self._clip)
+        if self._clip is None:
+            return None
+        gradients = [one.grad for one in self._parameters() if one.grad is not None]
+        if {(type(one), one.is_cpu) for one in gradients} != {(Tensor, True)}:
+            return nn.utils.clip_grad_norm_(self._parameters(), self._clip)
+        # The same numbers, without the cost of sorting tensors by device.
+        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(one) for one in gradients]))
+        if not (factor := self._clip / (norm + 1e-6)) >= 1:
+            for gradient in gradients:
+                gradient.mul_(factor)
+        return norm
 
 
 def _detached(value: Any) -> Any:

@@ -20,6 +20,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 _BITS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 """What bf16 and fp8 cross as, since `Tensor.numpy` does not know them."""
+_AS_THEY_ARE, _CPU = {np.dtype(np.float32), np.dtype(np.int64)}, torch.device("cpu")
 
 
 def spec_of(tensor: Tensor) -> Spec:
@@ -44,6 +45,8 @@ def from_numpy(array: Array) -> Tensor:
 
 def as_input(leaf: Any, device: torch.device, *, double: bool = False) -> Any:
     """A leaf of a user's batch. NumPy's usual types become those that torch's layers and losses want."""
+    if type(leaf) is np.ndarray and leaf.dtype in _AS_THEY_ARE and leaf.flags.carray and device == _CPU:
+        return torch.from_numpy(leaf)
     if isinstance(leaf, Tensor):
         return leaf.to(device, non_blocking=device.type == "cuda")
     if not is_numpy(leaf):

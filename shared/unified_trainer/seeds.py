@@ -5,5 +5,5 @@ import hashlib
 
 def derive_seed(seed: int, *labels: str | int) -> int:
     """An unsigned 64-bit seed for one purpose. Stored runs depend on this function never changing."""
-    text = "/".join(str(part) for part in (seed, *labels))
+    text = "/".join(map(str, (seed, *labels)))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")

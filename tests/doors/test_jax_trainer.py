@@ -224,11 +224,11 @@ def test_the_host_reads_the_device_once_for_each_log(monkeypatch):
     )
     trainer._prepare()
     fetches, array, get = [], type(jnp.ones(())), jax.device_get
-    monkeypatch.setattr(jax, "device_get", lambda tree: fetches.append(trainer.global_step) or get(tree))
+    monkeypatch.setattr(jax, "device_get", lambda tree: fetches.append("a tree") or get(tree))
     for name in ("__float__", "__int__", "__bool__", "item"):
         monkeypatch.setattr(array, name, lambda _: fetches.append("a scalar"))
     trainer.train()
-    assert fetches == [10, 20]
+    assert fetches == ["a tree"] * 2
 
 
 def scripted(*scores):
@@ -426,3 +426,15 @@ def test_reporters_write_to_what_they_are_given_and_leave_it_open():
     assert {("train/loss", 1), ("eval/own_loss", 1), ("wandb train/loss", 1), ("wandb eval/loss", 1)} < set(
         seen
     )
+
+
+def test_how_small_steps_fall_into_bursts_changes_no_bit_and_the_loss_is_traced_once():
+    def run(**settings):
+        traces = []
+        loss = lambda model, x, y: traces.append(len(x)) or squared_error(model, x, y)  # noqa: E731
+        (trainer := build(noisy_model(), loss, shuffled_batches().take(2).repeat(20), **settings)).train()
+        return values(trainer.model), untimed(trainer), traces
+
+    each = run(log_interval=25, callbacks=hook(on_step_end=lambda trainer, logs: None))
+    assert run(log_interval=25) == each
+    assert (len(each[1]), each[2]) == (2, [8])

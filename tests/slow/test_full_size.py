@@ -70,6 +70,12 @@ def test_the_rwkv7_benchmarks_measure_us_beside_the_peers(folder):
     assert re.search(r"^\| Ours, fp32 \| [\d,]+ \| \d", shell(command, folder, HALF_AN_HOUR), re.MULTILINE)
 
 
+def test_the_trainers_are_measured_beside_their_peers(folder):
+    table = shell("python benchmarks/doors.py --rounds 1", folder, HALF_AN_HOUR)
+    measured = re.findall(r"^\| (\w+) \|.*\| \d\.\d\d \(", table, re.MULTILINE)
+    assert set(measured) == {"jax", "mlx", "torch", "orbax", "safetensors"}
+
+
 def test_rwkv7_under_torch_compile_agrees(runs):
     settings = ("backend=torch", "model={type: rwkv7, layers: 3, width: 64}")
     runs.train("eager", *settings)

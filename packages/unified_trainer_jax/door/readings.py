@@ -43,7 +43,7 @@ class Readings:
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
-        return self._history.progress.history
+        return self._history.catch_up().history
 
     @property
     def best_metric(self) -> float | None:

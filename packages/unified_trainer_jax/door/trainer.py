@@ -33,13 +33,13 @@ from unified_trainer_jax.arrays import copied
 from unified_trainer_jax.custom import adapt
 from unified_trainer_jax.door import saving
 from unified_trainer_jax.door.batches import Placer, feed
+from unified_trainer_jax.door.bursts import BurstEngine
 from unified_trainer_jax.door.callbacks import HOOKS, Reporter, check_callback, has_hook
 from unified_trainer_jax.door.config import DatasetConfig, TrainingConfig, saves, update_rule, without_effect
 from unified_trainer_jax.door.evaluation import Evaluator
 from unified_trainer_jax.door.history import History
 from unified_trainer_jax.door.lending import Lender
 from unified_trainer_jax.door.readings import Readings
-from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.optimizer import UserOptimizer
 from unified_trainer_jax.parts import take_apart
 
@@ -194,7 +194,7 @@ class Trainer(Readings):
         optimizer = config.optimizer or optax.adamw(
             config.schedule or config.learning_rate, weight_decay=config.weight_decay
         )
-        engine = JaxEngine(
+        engine = BurstEngine(
             parts,
             self.model,
             self._loss,
@@ -250,6 +250,7 @@ class Trainer(Readings):
             if jax.process_index() == 0:
                 history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
                 stack.callback(setattr, history, "file", Logger())
+                stack.callback(history.catch_up)
             if jax.process_count() == 1:  # Among several, JAX's own runtime takes SIGTERM.
                 request = stack.enter_context(stop_on_signals())
         plan = Plan(

@@ -170,7 +170,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
         "checkpoint": {"save_total_limit": 2, "branch_from": branch_from},
     }
     run = parse_config(values, "The config", resolved=True)
-    if start:
+    if start and run.model.type != "custom":
         check_pretrained(open_model(start).config, run.model)
     return run, step, start
 

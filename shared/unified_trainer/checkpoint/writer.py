@@ -114,7 +114,7 @@ class CheckpointWriter:
         # A blocking save has one group in host memory at a time.
         copies = {group: copy(group) for group in groups if self._thread}
         return lambda: {
-            group: write_group(folder, group, copies.pop(group, None) or copy(group)) for group in groups
+            group: write_group(folder, group, copies.pop(group, {}) or copy(group)) for group in groups
         }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from ruamel.yaml import YAML, YAMLError
 
@@ -24,7 +24,8 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
 def _parse(name: str, text: str) -> Any:
     """A value is YAML, except that a path or a name stays as typed: `007` and `a#b` are good file names."""
     leaf = find_leaf(name)
-    if leaf and text != "null" and {Path, str} & set(types_in(leaf.info.annotation)):
+    is_mapping = leaf and get_origin(leaf.info.annotation) is dict
+    if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
     if not text.strip():
         raise InputError(f"The override `{name}=` has no value. Give one, or write `{name}=null`.")

@@ -88,7 +88,7 @@ def open_data(config: RunConfig, port: Port | None = None) -> RunData:
     assert own is not None
     return RunData(
         BatchFeed(own) if isinstance(own, Source) else RowFeed(own, splits["train"], seed, batch_size, micro),
-        held_out and CustomValidation(held_out, splits["validation"], micro),
+        None if held_out is None else CustomValidation(held_out, splits["validation"], micro),
         own_tokenizer,
     )
 

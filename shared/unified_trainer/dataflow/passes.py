@@ -43,11 +43,13 @@ class Passes:
             (source.split.call(batch, origin, self._convert), origin) for batch, origin in self._open.batches
         )
         ready = ahead_of(calls, self._ahead) if self._ahead and not self._open.is_stateful else calls
-        while group := list(itertools.islice(ready, self._accumulation)):
-            used += len(group)
-            batches = [call for call, _ in group]
-            weight = sum(call.size for call in batches) or 1
-            yield Draw(batches, weight, Position(epoch, used, replay), origin=group[0][1])
+        for first, origin in ready:
+            batches, weight = [first], first.size
+            for call, _ in itertools.islice(ready, self._accumulation - 1):
+                batches.append(call)
+                weight += call.size
+            used += len(batches)
+            yield Draw(batches, weight or 1, Position(epoch, used, replay), False, origin)
         yield PassEnd(Position(epoch + 1), is_empty=not used)
 
     @property

@@ -30,8 +30,10 @@ def _like(sequence: Sequence[Any], items: list[Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) is np.ndarray:  # The usual case, before the slower tests
+    if type(tree) is np.ndarray:  # The usual cases, before the slower tests
         return function(tree)
+    if type(tree) is tuple:
+        return tuple([map_leaves(function, item) for item in tree])
     if isinstance(tree, tuple | list):
         return _like(tree, [map_leaves(function, item) for item in tree])
     if isinstance(tree, Mapping):
@@ -57,6 +59,8 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def leading_size(batch: Any) -> int:
     """The rows of the first array that has any axis, or else 1."""
+    if type(batch) is tuple and batch and type(batch[0]) is np.ndarray and batch[0].ndim:
+        return len(batch[0])
     for leaf in leaves(batch):
         if is_array(leaf) and len(leaf.shape):
             return int(leaf.shape[0])

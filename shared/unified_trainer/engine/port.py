@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,9 @@ def import_function(reference: str, field: str) -> Callable[..., Any]:
             f"`{field}` is {reference}, which cannot be imported: {error}. Install it, or run from the "
             f"folder that holds it; this is {folder}."
         ) from None
-    function = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise InputError(

@@ -30,7 +30,7 @@ from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.seeds import derive_seed
 
 _UNREAD = 64
-"""Steps whose losses may stay on the device before the host reads them."""
+"""The latest steps, whose losses the host does not wait for."""
 
 
 class FitRun(Stepper, Listener, Saver):
@@ -143,8 +143,8 @@ class FitRun(Stepper, Listener, Saver):
         else:
             outcome, norm = learner.step(call)
         self._unread.append(outcome)
-        if len(self._unread) >= _UNREAD:
-            self._read()
+        if len(self._unread) >= 2 * _UNREAD:
+            self._read(_UNREAD)
         return StepResult(outcome.mean, norm)
 
     def _step_with_hooks(self, step: Step, call: Call) -> tuple[Outcome, Any]:
@@ -162,17 +162,17 @@ class FitRun(Stepper, Listener, Saver):
         self._fire_batch("after_batch", step.draw.origin, outcome)
         return outcome, norm
 
-    def _read(self) -> None:
-        for outcome in self._unread:
+    def _read(self, count: int | None = None) -> None:
+        for outcome in self._unread[:count]:
             self._tally.add(outcome)
-        self._unread.clear()
+        del self._unread[:count]
 
     def _end_epoch(self, state: LoopState) -> dict[str, float]:
         assert state.best is not None
         self._read()
         learner, train, (held_out, val_loss) = self._learner, self._tally, self._validate()
         self.losses += train.losses if self._options.keep_losses else ()
-        self._row = {
+        self._row: dict[str, Any] = {
             "epoch": self._epoch,
             "batches": len(train.losses),
             "epoch_loss": train.loss(self._passes.source.split.reduce),

@@ -1,5 +1,6 @@
 """The loop orders the work around each step. An engine drives it, and every door leads to it."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,7 +8,7 @@ from typing import Protocol
 from unified_trainer.config.schema import Period
 from unified_trainer.engine.protocol import Draw, PassEnd, Step, Stepper, StepResult
 from unified_trainer.loop.events import Listener
-from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
 from unified_trainer.seeds import derive_seed
 
 
@@ -60,6 +61,8 @@ class Loop:
         self._listener = listener if listener and ranks.rank == 0 else Listener()
         self._stop_requested = stop_requested
         self._ranks = ranks
+        periods = (plan.log_interval, plan.eval_steps, plan.save_steps, plan.keep_every)
+        self._period = math.gcd(*(period for period in periods if period and period != "epoch")) or ENDLESS
 
     def run(self) -> LoopState:
         self.begin()
@@ -91,9 +94,15 @@ class Loop:
 
     def after_step(self, step: Step, result: StepResult) -> None:
         """Log, evaluate, update the best, save, prune, and decide whether to stop."""
-        plan, is_last = self._plan, step.number == self._plan.last_step
+        is_last = step.number == self._plan.last_step
         self.state = LoopState(step.number, step.draw.position, *self.state[2:])
         self._listener.stepped(self.state, step, result)
+        if is_last or step.draw.ends_pass or step.number % self._period == 0:
+            self._do_what_is_due(step, result, is_last=is_last)
+        self._decide()
+
+    def _do_what_is_due(self, step: Step, result: StepResult, *, is_last: bool) -> None:
+        plan = self._plan
         if (is_last and plan.log_last) or _is_due(plan.log_interval, step):
             self._listener.log(step, result)
         evaluates = (is_last and plan.evaluate_last) or _is_due(plan.eval_steps, step)
@@ -101,7 +110,6 @@ class Loop:
         if (evaluates and self._evaluate) or (saves and self._saver):
             float(result.loss)  # The steps that are still on the device count as training time.
             self._evaluate_and_save(evaluates, saves)
-        self._decide()
 
     def end_of_pass(self, end: PassEnd) -> None:
         plan, self.state = self._plan, self.state._replace(position=end.position)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from unified_trainer.config.schema import Period
@@ -42,7 +43,7 @@ class Plan:
     save_last: bool = True
     save_best: bool = True
 
-    @property
+    @cached_property
     def end(self) -> int:
         return self.last_step if self.stop_at is None else min(self.stop_at, self.last_step)
 
