@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Engine, LanguageEngine
@@ -115,13 +115,3 @@ def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | No
     reason = f"The run's own backend, {own}, is not installed. " if own else ""
     log.info("%sChose the backend %s (installed: %s).", reason, best.name, ", ".join(installed))
     return best
-
-
-def load_part(name: str, extra: str, purpose: str) -> Any:
-    """A module that a package offers whichever backend trains. `purpose` starts the error."""
-    try:
-        return entry_points(group="unified_trainer.parts")[name].load()
-    except ImportError as error:
-        raise InputError(
-            f"{purpose} needs the {extra} extra ({error}). Run {install_command(extra)}."
-        ) from error

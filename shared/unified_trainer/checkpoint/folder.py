@@ -9,7 +9,6 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from unified_trainer.backends import load_part
 from unified_trainer.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpoint,
@@ -22,6 +21,7 @@ from unified_trainer.disk import sha256_of
 from unified_trainer.engine.layout import Spec
 from unified_trainer.engine.protocol import WEIGHTS, Array
 from unified_trainer.errors import InputError
+from unified_trainer.parts import load_part
 
 ORBAX = "orbax"
 """The folder, in a checkpoint of that format, that is Orbax's."""

@@ -11,11 +11,11 @@ import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from unified_trainer.backends import load_part
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.models import RWKV7Config
+from unified_trainer.parts import load_part
 
 FILE_VERSION = 1
 SUFFIXES = (".pth", ".safetensors")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unified_trainer.backends import load_part
 from unified_trainer.checkpoint.folder import ORBAX, foreign_names, write_group
 from unified_trainer.checkpoint.manifest import (
     FileRecord,
@@ -22,6 +21,7 @@ from unified_trainer.config.schema import Storage
 from unified_trainer.disk import scratch_path, sha256_of, whole_folder
 from unified_trainer.engine.protocol import Array, Holder
 from unified_trainer.errors import RunError
+from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,11 @@ import numpy as np
 from unified_trainer.config.schema import RunConfig, TrainingConfig
 from unified_trainer.data.custom import BatchFeed, CustomValidation, RowFeed
 from unified_trainer.data.feed import Feed, ShuffledFeed
+from unified_trainer.data.find_tokenizer import load_tokenizer
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.data.rows import Rows
 from unified_trainer.data.text import Text, open_text, tokenize
-from unified_trainer.data.tokenizer import Tokenizer, load_tokenizer
+from unified_trainer.data.tokenizer import Tokenizer
 from unified_trainer.data.windows import Windows
 from unified_trainer.dataflow.declared import declared_splits
 from unified_trainer.dataflow.source import Source

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unified_trainer.data.tokenizer import Tokenizer
 from unified_trainer.errors import InputError, install_command
 
 _IN_A_CHECKPOINT, _IN_THE_PACKAGE = "tokenizer_rwkv_world.txt", "rwkv_vocab_v20230424.txt"
@@ -21,7 +22,7 @@ _SHA256 = "e6dee3d4e31b4d5c40ac99508ac6c701ceef4bed681bf2167ce9a908552bca89"
 _BLOCK_BYTES = 1 << 20
 
 
-class WorldTokenizer:
+class WorldTokenizer(Tokenizer):
     end_of_document: int | None = 0
 
     def __init__(self, vocabulary: str) -> None:

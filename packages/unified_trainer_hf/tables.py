@@ -1,0 +1,119 @@
+"""Records from Parquet files, from `save_to_disk` folders and from the Hub."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from unified_trainer.errors import InputError, listed
+
+Wanted = Callable[[Sequence[str]], list[str]]
+"""Picks the columns to read."""
+
+_ROWS_AT_A_TIME = 256
+
+
+def parquet_rows(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each with the share of the file that is done."""
+    with _reading(path), pq.ParquetFile(path) as file:
+        done = 0
+        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted(file.schema_arrow.names)):
+            done += len(batch)
+            yield from ((_without_nulls(row), done / file.metadata.num_rows) for row in batch.to_pylist())
+
+
+def validation_split(names: Sequence[str]) -> str:
+    """The one whose name starts with `val`, or else with `test`."""
+    for start in ("val", "test"):
+        if found := [name for name in names if name.lower().startswith(start)]:
+            break
+    if len(found) != 1:
+        raise InputError(
+            f"Among the splits {listed(names)}, no single one is for validation. Name the split."
+        )
+    return found[0]
+
+
+def open_dataset(
+    path: Path, *, subset: str | None, split: str | None, revision: str | None, streaming: bool, role: str
+) -> Any:
+    """Without a `split`, that of its `role`."""
+    import datasets
+
+    with _reading(path):
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            if subset or revision:
+                raise InputError(f"{path} was written by `save_to_disk`, and has no `subset` or `revision`.")
+            data = datasets.load_from_disk(str(path))
+        else:
+            name = str(path.resolve()) if path.exists() else path.as_posix()
+            data = datasets.load_dataset(name, subset, split=split, revision=revision, streaming=streaming)
+            split = None
+    if isinstance(data, Mapping):
+        split = split or ("train" if role == "train" else validation_split(list(data)))
+        if split not in data:
+            raise InputError(f"{path} has no split `{split}`, only {listed(data)}. Name one in `split`.")
+        data = data[split]
+    elif split:
+        raise InputError(f"{path} has no splits. Remove `split`.")
+    return data.to_iterable_dataset() if streaming and isinstance(data, datasets.Dataset) else data
+
+
+def dataset_files(data: Any) -> list[Path]:
+    return [Path(file["filename"]) for file in data.cache_files]
+
+
+def dataset_rows(data: Any, path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each with the share of the data set that is done."""
+    with _reading(path):
+        done = 0
+        for batch in data.with_format(None).select_columns(wanted(data.column_names)).iter(_ROWS_AT_A_TIME):
+            for values in zip(*batch.values(), strict=True):
+                yield _without_nulls(dict(zip(batch, values, strict=True))), (done := done + 1) / len(data)
+
+
+def stream_rows(data: Any, path: Path, state: Any) -> tuple[Iterator[dict[str, Any]], Callable[[], Any]]:
+    """From a state on, and a function that gives the state after the last row that was read."""
+    data = data.with_format(None)  # A copy, with a state of its own
+    if state is not None:
+        data.load_state_dict(state)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        with _reading(path):
+            yield from map(_without_nulls, data)
+
+    return rows(), data.state_dict
+
+
+def _without_nulls(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each object the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {
+            key: _without_nulls(item, depth + 1)
+            for key, item in value.items()
+            if item is not None or not depth
+        }
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item, depth + 1) for item in value]
+    return value
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` has many kinds, from the network, the Hub and Arrow.
+        reason = str(error.__cause__ if isinstance(error.__cause__, pa.ArrowException) else error).strip()
+        fix = (
+            "Check that it is whole."
+            if path.exists()
+            else "It is no local path; check the name and the network."
+        )
+        raise InputError(
+            f"{path} cannot be read: {reason.partition(chr(10))[0].rstrip('.')}. {fix}"
+        ) from None

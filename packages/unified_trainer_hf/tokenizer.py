@@ -1,0 +1,156 @@
+"""A tokenizer of Transformers, for the core's pipeline."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from unified_trainer.data.chat import Marked
+from unified_trainer.data.packing import Piece
+from unified_trainer.data.tokenizer import BYTE_LEVEL, Tokenizer
+from unified_trainer.disk import sha256_of
+from unified_trainer.errors import InputError
+from unified_trainer_hf.cutting import encode_long
+
+_LONG = 1 << 15
+"""Characters beyond which a text is cut, so that all cores work on it."""
+_FILES = ("tokenizer*", "vocab*", "merges*", "*token*.json", "chat_template*", "*.model")
+
+
+def load(name: str | Path) -> "HfTokenizer":
+    """From a folder or the Hub. No remote code is run."""
+    if isinstance(name, str):
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or Path(name).parent.name in os.listdir():  # noqa: PTH208
+            raise InputError(
+                f"The tokenizer folder {name} does not exist. Check the path; it starts at {Path.cwd()}."
+            )
+        return _loaded(name, ())
+    if not name.is_dir():
+        raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
+    files = sorted({file for pattern in _FILES for file in name.glob(pattern) if file.is_file()})
+    if not files:
+        raise InputError(f"{name} holds no tokenizer. Name a folder that `save_pretrained` wrote.")
+    return _loaded(str(name.resolve()), tuple(map(sha256_of, files)))
+
+
+@lru_cache(4)
+def _loaded(name: str, _content: tuple[str, ...]) -> "HfTokenizer":
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing
+    from transformers import AutoTokenizer
+
+    try:
+        return HfTokenizer(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+    except InputError:
+        raise
+    except Exception as error:  # The libraries below raise many kinds, and `tokenizers` the bare one.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"The tokenizer `{name}` cannot be loaded: {reason}. Give `bytes`, `rwkv_world`, a folder, or a "
+            "name on the Hub, and check the network."
+        ) from None
+
+
+class HfTokenizer(Tokenizer):
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"A {type(tokenizer).__name__} has no `tokenizer.json` form. Name a fast tokenizer."
+            )
+        self._original = tokenizer
+        # A copy that never pads or cuts, and whose offsets are not trimmed of white space.
+        self._plain = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._plain.no_padding()
+        self._plain.no_truncation()
+        added = self._plain.encode("a")
+        leading = itertools.takewhile(
+            lambda pair: pair[1], zip(added.ids, added.special_tokens_mask, strict=True)
+        )
+        self.beginning = tuple(one for one, _ in leading)
+        self._plain.post_processor = None
+        self.end_of_document = tokenizer.eos_token_id
+        self.special_tokens = dict(tokenizer.special_tokens_map)
+        template = tokenizer.chat_template
+        self.chat_template = template.get("default") if isinstance(template, dict) else template
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self._plain.get_vocab()
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._vocabulary.values()) + 1
+
+    @cached_property
+    def vocabulary_sha256(self) -> str:
+        return hashlib.sha256(json.dumps(self._vocabulary, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def sha256(self) -> str:
+        parts = self._plain.to_str(), self.beginning, self.end_of_document, self.special_tokens
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def pieces(self) -> Sequence[bytes]:  # type: ignore[override]
+        """A special token stands for no text."""
+        plain, added = self._plain, self._plain.get_added_tokens_decoder()
+        pieces = [b""] * self.size
+        if isinstance(plain.decoder, tokenizers.decoders.ByteLevel):
+            for token, index in self._vocabulary.items():
+                pieces[index] = bytes(BYTE_LEVEL.get(character, 0) for character in token)
+        else:  # After another token, since a decoder drops the first one's space.
+            first = plain.encode("a").ids
+            skipped = len(plain.decode(first, False))
+            texts = plain.decode_batch([[*first, index] for index in range(self.size)], False)
+            for token, index in self._vocabulary.items():
+                is_byte = re.fullmatch("<0x[0-9A-F]{2}>", token)
+                pieces[index] = bytes.fromhex(token[3:5]) if is_byte else texts[index][skipped:].encode()
+        for index, token in added.items():
+            pieces[index] = b"" if token.special else token.content.encode()
+        return pieces
+
+    def encode(self, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
+        return encode_long(self._plain, text)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        short = self._plain.encode_batch_fast([text if len(text) <= _LONG else "" for text in texts])
+        return [
+            np.array(encoding.ids, np.uint32)
+            if len(text) <= _LONG
+            else np.concatenate(list(self.encode(np.frombuffer(text.encode(), np.uint8))))
+            for text, encoding in zip(texts, short, strict=True)
+        ]
+
+    def encode_marked(self, examples: Sequence[Marked]) -> list[Piece]:
+        pieces = []
+        for (_, spans), encoding in zip(
+            examples, self._plain.encode_batch([text for text, _ in examples]), strict=True
+        ):
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            trained = np.zeros(len(starts), bool)
+            for start, end in spans:
+                trained |= (ends > start) & (starts < end)
+            pieces.append(Piece(np.array(encoding.ids, np.uint32), trained))
+        return pieces
+
+    def id_of(self, token: str) -> int | None:
+        return self._plain.token_to_id(token)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._plain.decode(list(ids), False)
+
+    def files(self, context_length: int | None) -> dict[str, str]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._original.save_pretrained(folder)
+            return {
+                file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("tokenizer*.json")
+            }
