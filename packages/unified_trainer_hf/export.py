@@ -17,19 +17,28 @@ def write_folder(folder: Path, checkpoint: Checkpoint, weights: Mapping[str, Arr
     dtype = next(iter(weights.values())).dtype.name
     model = checkpoint.config.model
     assert model.type != "rwkv7" and model.type != "custom"
-    config = transformers_config(model) | {"dtype": dtype}
-    for name, text in {"config.json": json.dumps(config, indent=2), **checkpoint.tokenizer_files()}.items():
+    files = checkpoint.tokenizer_files()
+    config = transformers_config(model) | {"dtype": dtype} | _special_ids(files)
+    for name, text in {"config.json": json.dumps(config, indent=2), **files}.items():
         (folder / name).write_text(text, encoding="utf-8")
     tensors = {name: tensor.T if name.endswith(_CONV1D) else tensor for name, tensor in weights.items()}
     save_tensors(folder / "model.safetensors", tensors)
+
+
+def _special_ids(files: Mapping[str, str]) -> dict[str, int | None]:
+    """Left out, they would default to ids that are ordinary tokens here, or outside the vocabulary."""
+    names, added = (
+        json.loads(files["tokenizer_config.json"]),
+        json.loads(files["tokenizer.json"])["added_tokens"],
+    )
+    ids = {token["content"]: token["id"] for token in added}
+    return {f"{name}_id": ids.get(str(names.get(name))) for name in ("bos_token", "eos_token", "pad_token")}
 
 
 def transformers_config(model: LlamaConfig | GPT2Config) -> dict[str, Any]:
     common = {
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": model.tie_embeddings,
-        # Left out, these would default to ids that are ordinary bytes here, or outside the vocabulary.
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
     match model:
         case LlamaConfig():

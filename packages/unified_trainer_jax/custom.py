@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -46,7 +47,9 @@ def check_traceable(batch: Any, switch: str) -> None:
 
 def as_jax_input(leaf: Any) -> Any:
     """Another framework's tensor, as from a torch `DataLoader`, becomes NumPy's."""
-    return np.asarray(leaf) if is_array(leaf) and not isinstance(leaf, jax.Array) else leaf
+    if not is_array(leaf) or isinstance(leaf, jax.Array):
+        return leaf
+    return jnp.from_dlpack(leaf).copy() if str(leaf.dtype).endswith(".bfloat16") else np.asarray(leaf)
 
 
 class CustomEngine(RecipeEngine):

@@ -88,6 +88,11 @@ class JaxEngine(Engine):
             self.restart_average()
         self.write_counters(rule.initial_counters())
         self._layouts = self._make_layouts()
+        self.use(parts)
+
+    def use(self, parts: Parts) -> None:
+        """Compile anew, for a model that has the same tensors."""
+        self.parts = parts
         # Left to choose, XLA may shard the new state otherwise than the old.
         kept = self.mesh and (
             *jax.tree.map(lambda value: value.sharding, (self.tensors, self.counters)),
@@ -331,9 +336,15 @@ def _number(word: jax.Array) -> jax.Array:
 
 
 def _typed(new: Tensors, old: Tensors) -> Tensors:
-    return {
-        name: one if is_key(old[name]) else jnp.asarray(one, old[name].dtype) for name, one in new.items()
-    }
+    def typed(value: jax.Array, was: jax.Array) -> jax.Array:
+        value, sharding = value if is_key(was) else jnp.asarray(value, was.dtype), jax.typeof(was).sharding
+        return (
+            value
+            if jax.typeof(value).sharding.spec == sharding.spec or not sharding.mesh.explicit_axes
+            else jax.sharding.reshard(value, sharding)
+        )
+
+    return {name: typed(value, old[name]) for name, value in new.items()}
 
 
 def _chosen(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """Takes a model apart into flat dicts of arrays, and puts it together again, also in a traced function."""
 
+import logging
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,11 +11,16 @@ from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr, tree_flatten_with_path
 
 from unified_trainer.dataflow.trees import is_numpy
-from unified_trainer.engine.layout import Form, Layout, Spec
+from unified_trainer.engine.layout import Form, Layout, Spec, without_clashes
+from unified_trainer.errors import listed
 from unified_trainer_jax.arrays import Tensors, is_key, spec_of
 from unified_trainer_jax.layout import Path, linen_form, nnx_form
 
+log = logging.getLogger("unified_trainer.jax")
+
 Mode = Literal["train", "evaluate", "train without dropout"]
+
+_LINEN_STATE = {"params", "batch_stats", "cache", "intermediates", "constants"}
 
 
 class _Leaf(NamedTuple):
@@ -30,7 +36,16 @@ class _Leaf(NamedTuple):
 def take_apart(model: Any) -> "Parts":
     if isinstance(model, flax.linen.Module):
         raise TypeError("A Linen module holds no weights. Give the variables that its `init` returns.")
-    return NnxParts(model) if isinstance(model, nnx.Module) else Parts(model)
+    if isinstance(model, nnx.Module):
+        return NnxParts(model)
+    if any(
+        isinstance(node, nnx.Module)
+        for node in jax.tree.leaves(model, lambda node: isinstance(node, nnx.Module))
+    ):
+        raise TypeError(
+            f"The model is a {type(model).__name__} of NNX modules. Hold them in `nnx.Dict` or `nnx.List`."
+        )
+    return Parts(model)
 
 
 class Parts:
@@ -48,8 +63,17 @@ class Parts:
         specs = {leaf.name: spec_of(_as_array(leaf.value)) for leaf in tensors}
         if len(specs) < len(tensors):
             raise ValueError("Two of the model's arrays have the same dotted path. Rename one.")
-        self.layout = Layout(specs, self._forms(model, tensors, specs))
         self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
+        self.layout = Layout(specs, without_clashes(self._forms(model, tensors, specs), set(self.trained)))
+        idle = {
+            leaf.path[0]
+            for leaf in tensors
+            if self._is_linen and leaf.role == "buffer" and _may_train(leaf.value)
+        }
+        if idle := idle - _LINEN_STATE:
+            log.warning(
+                "The model is taken for Linen's variables, so %s does not train.", listed(sorted(idle))
+            )
         # Without the arrays, which would be kept alive.
         self._slots = [leaf._replace(value=None) if leaf.name in specs else leaf for leaf in leaves]
         self._order = jax.tree.leaves(names := self._names_for_optimizer())
@@ -76,6 +100,10 @@ class Parts:
     def layers(self, model: Any) -> dict[str, Any]:
         return {}
 
+    def structure(self, model: Any) -> Any:
+        """All of a model but its arrays, to compare."""
+        return jax.tree.structure(model)
+
     def as_tree(self, weights: Tensors) -> Any:
         """In the model's own structure, which an optimizer's masks and labels refer to."""
         return self._trained_treedef.unflatten([weights[name] for name in self._order])
@@ -93,7 +121,12 @@ class Parts:
         return flax.core.unfreeze(model) if self._is_linen else model
 
     def _leaves(self, model: Any) -> Iterator[_Leaf]:
+        variables, _ = tree_flatten_with_path(model, lambda node: isinstance(node, nnx.Variable))
+        state = {
+            keys for keys, node in variables if isinstance(node, nnx.Variable) and not _is_parameter(node)
+        }
         for keys, value, is_quantised in _flatten(self._tree(model)):
+            is_state = keys[:-1] in state
             # A Python float in a dict is a weight, and one in a module is a setting.
             is_number = isinstance(value, float) and all(
                 isinstance(key, DictKey | SequenceKey) for key in keys
@@ -103,7 +136,9 @@ class Parts:
                 yield _Leaf(path, value, "static")
             else:
                 trains = (
-                    _may_train(value) and not is_quantised and (path[0] == "params" or not self._is_linen)
+                    _may_train(value)
+                    and not (is_quantised or is_state)
+                    and (path[0] == "params" or not self._is_linen)
                 )
                 yield _Leaf(path, value, "weight" if trains else "buffer")
 
@@ -120,7 +155,8 @@ class NnxParts(Parts):
     """An `nnx.Param` trains unless it has `trainable=False`."""
 
     def __init__(self, model: nnx.Module) -> None:
-        self._graph = nnx.graphdef(model)
+        self._graph, self._frozen = nnx.graphdef(model), _frozen_norms(model)
+        self._keys = {tuple(map(str, path)): path for path, _ in nnx.to_flat_state(nnx.state(model))}
         super().__init__(model)
 
     def merge(self, tensors: Tensors, mode: Mode | None = None, key: jax.Array | None = None) -> Any:
@@ -134,6 +170,8 @@ class NnxParts(Parts):
             model.train() if mode == "train" else model.eval()
         if mode == "train without dropout":
             model.set_attributes(use_running_average=False, raise_if_not_found=False)
+        for name in self._frozen if mode else ():
+            self.layers(model)[name].use_running_average = True
         return model
 
     def update(self, model: Any, tensors: Tensors) -> Any:
@@ -144,12 +182,12 @@ class NnxParts(Parts):
     def layers(self, model: Any) -> dict[str, Any]:
         return {".".join(path): layer for path, layer in _modules(model).items()}
 
-    def _names_for_optimizer(self) -> Any:
-        def key(word: str) -> Any:
-            return int(word) if word.isdigit() else word
+    def structure(self, model: Any) -> Any:
+        return nnx.graphdef(model)
 
+    def _names_for_optimizer(self) -> Any:
         weights = [slot for slot in self._slots if slot.role == "weight"]
-        names: dict[Any, Any] = {tuple(map(key, slot.path)): slot.name for slot in weights}
+        names: dict[Any, Any] = {self._keys.get(slot.path, slot.path): slot.name for slot in weights}
         return nnx.from_flat_state(names)
 
     def _tree(self, model: Any) -> Any:
@@ -158,7 +196,7 @@ class NnxParts(Parts):
     def _leaves(self, model: Any) -> Iterator[_Leaf]:
         variables, _ = tree_flatten_with_path(self._tree(model), lambda node: isinstance(node, nnx.Variable))
         for outer, variable in variables:
-            is_parameter = isinstance(variable, nnx.Param) and variable.get_metadata().get("trainable", True)
+            is_parameter = _is_parameter(variable)
             for inner, value, is_quantised in _flatten(variable):
                 path = (*_path(outer), *_path(inner[1:]))
                 if not _is_tensor(value):
@@ -172,6 +210,31 @@ class NnxParts(Parts):
     def _forms(self, model: Any, leaves: list[_Leaf], specs: Mapping[str, Spec]) -> dict[str, Form]:
         layers = _modules(model)
         return {leaf.name: nnx_form(leaf.path, specs[leaf.name].shape, layers) for leaf in leaves}
+
+
+def _is_parameter(variable: Any) -> bool:
+    return isinstance(variable, nnx.Param) and variable.get_metadata().get("trainable", True)
+
+
+def _frozen_norms(model: nnx.Module) -> list[str]:
+    """Batch norms that use their running averages, unless that is only because all of the model is in eval
+    mode."""
+    layers = {".".join(path): layer for path, layer in _modules(model).items()}
+    trains = any(
+        getattr(layer, flag, None) is False
+        for layer in layers.values()
+        for flag in ("deterministic", "use_running_average")
+    )
+    norms = {
+        name: layer
+        for name, layer in layers.items()
+        if isinstance(layer, nnx.BatchNorm) and layer.use_running_average
+    }
+    return [
+        name
+        for name, norm in norms.items()
+        if trains or (norm.scale is not None and not _is_parameter(norm.scale))
+    ]
 
 
 def _modules(model: nnx.Module) -> dict[Path, Any]:

@@ -8,7 +8,7 @@ from mlx.utils import tree_map
 
 from unified_trainer.engine.port import Port
 from unified_trainer_mlx.engine import MlxEngine
-from unified_trainer_mlx.tensors import flat, layout_of
+from unified_trainer_mlx.tensors import flat, layout_of, warn_of_shared_arrays
 
 
 class MlxCustomEngine(MlxEngine):
@@ -17,8 +17,10 @@ class MlxCustomEngine(MlxEngine):
         mx.random.seed(port.seed)
         model = port.build_model(nn.Module)
         mx.eval(model.state)
-        layout = port.layout(layout_of(model))
-        super().__init__(model, port.loss, port.recipe(layout, flat(model.trainable_parameters())), layout)
+        warn_of_shared_arrays(model)
+        trained = flat(model.trainable_parameters())
+        layout = port.layout(layout_of(model, trained))
+        super().__init__(model, port.loss, port.recipe(layout, trained), layout)
 
     def _counted(self, parts: Any, share: mx.array) -> Any:
         """A user's mean over nothing is often NaN."""

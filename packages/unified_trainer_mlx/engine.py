@@ -25,6 +25,7 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
+from unified_trainer.fit.learner import frozen_layers
 from unified_trainer_mlx import optimizer
 from unified_trainer_mlx.compiling import compiled
 from unified_trainer_mlx.memory import CacheKeeper
@@ -43,6 +44,7 @@ class MlxEngine(Engine):
     ) -> None:
         self._model = model
         self._loss = loss
+        self._frozen = frozen_layers(model)
         self._recipe = recipe
         self._layouts = recipe.layouts(layout or layout_of(model))
         tensors = flat(model.parameters())
@@ -122,6 +124,8 @@ class MlxEngine(Engine):
         for layer in self._model.modules() if training and not dropout else ():
             if isinstance(layer, nn.BatchNorm):
                 layer.train()
+        for layer in self._frozen:
+            layer.eval()
         assign(self._model, tensors)
         try:
             yield self._model

@@ -15,7 +15,7 @@ from unified_trainer.fit.learner import Learner, check_step_options
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot
 from unified_trainer_mlx.memory import CacheKeeper
-from unified_trainer_mlx.tensors import ModuleHolder, as_input, from_numpy
+from unified_trainer_mlx.tensors import ModuleHolder, as_input, flat, from_numpy, warn_of_shared_arrays
 
 
 class MlxLearner(Learner):
@@ -39,6 +39,7 @@ class MlxLearner(Learner):
         for key in self._options or ():
             check_choice("key of `compile`", key, ("inputs", "outputs", "shapeless"))
         warn_of_slow_blas()
+        warn_of_shared_arrays(model)
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
         self._clip, self._sync = clip_grad_norm, sync
         self._cache = CacheKeeper()
@@ -74,13 +75,18 @@ class MlxLearner(Learner):
         mean, metrics = self._function(self._returned)(call.args, call.kwargs)
         return Outcome(mean, metrics.pop("weight", call.size), metrics)
 
+    def check_monitor(self, mode: str) -> None:
+        """No optimizer of MLX reads the monitor."""
+
     def end_epoch(self, monitor_value: float) -> None:
         self._layers = self.model.modules()
         if self._sync != "none":
             mx.eval(self.model.state, self.optimizer.state)
 
     def holder(self, **groups: Mapping[str, Any]) -> ModuleHolder:
-        return ModuleHolder(self.model, **{group: dict(tensors) for group, tensors in groups.items()})
+        holder = ModuleHolder(self.model, **{group: dict(tensors) for group, tensors in groups.items()})
+        holder.adopts_buffer_types = True
+        return holder
 
     def from_host(self, array: Array) -> mx.array:
         return from_numpy(array)
@@ -93,6 +99,21 @@ class MlxLearner(Learner):
 
     def load_optimizer_state(self, state: Any) -> None:
         self.optimizer.state = state
+
+    def extra_state(self) -> dict[str, Any]:
+        """The arrays whose names start with an underscore."""
+        return {
+            name: one
+            for name, one in flat(self.model.state).items()
+            if isinstance(one, mx.array) and "._" in f".{name}"
+        }
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        layers = dict(self.model.named_modules())
+        for path, array in state.items():
+            owner, _, name = path.rpartition(".")
+            if owner in layers:
+                setattr(layers[owner], name, array)
 
     def _optimizers(self) -> list[optim.Optimizer]:
         return getattr(self.optimizer, "optimizers", None) or [self.optimizer]

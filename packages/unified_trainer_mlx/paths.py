@@ -67,8 +67,9 @@ def summary(model: nn.Module) -> dict[str, int]:
 class _Groups(optim.MultiOptimizer):
     """Unlike its base, it gives each optimizer flat paths, so that a group may skip layers of a list."""
 
-    def __init__(self, groups: list[tuple[Callable[[str], Any], optim.Optimizer]]) -> None:
-        self._matchers = [matches for matches, _ in groups]
+    def __init__(self, groups: list[tuple[Any, optim.Optimizer]]) -> None:
+        self._patterns = [pattern for pattern, _ in groups]
+        self._matchers = list(map(_matcher, self._patterns))
         super().__init__([optimizer for _, optimizer in groups], self._matchers[:-1])
 
     def _split_dictionary(self, gradients: dict[str, Any]) -> list[dict[str, Any]]:
@@ -86,6 +87,11 @@ class _Groups(optim.MultiOptimizer):
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
         weights = flat(parameters)
+        for pattern, matches in zip(self._patterns, self._matchers, strict=True):
+            if not any(map(matches, weights)):
+                raise InputError(
+                    f"{pattern!r} in `optimizer_groups` matches no parameter. There are: {listed(weights)}."
+                )
         new: dict[str, Any] = {}
         for optimizer, part in zip(self.optimizers, self._split_dictionary(gradients), strict=True):
             new |= optimizer.apply_gradients(part, weights)
@@ -114,4 +120,4 @@ def optimizer_groups(
         raise InputError(
             "Two groups share an optimizer, which would count each step twice. List both patterns in one."
         )
-    return _Groups([(_matcher(pattern), optimizer) for pattern, optimizer in pairs])
+    return _Groups(pairs)

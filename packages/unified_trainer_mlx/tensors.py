@@ -1,7 +1,8 @@
 """An MLX module's tensors under torch's names and layouts, and a user's batches."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -13,8 +14,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from unified_trainer.checkpoint.restore import load_model
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.dataflow.trees import is_array, is_numpy
-from unified_trainer.engine.layout import Form, Layout, Names, Spec
+from unified_trainer.engine.layout import Form, Layout, Names, Spec, without_clashes
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+
+log = logging.getLogger("unified_trainer.mlx")
 
 Tensors = dict[str, mx.array]
 Module = TypeVar("Module", bound=nn.Module)
@@ -57,10 +60,13 @@ def as_input(leaf: Any) -> Any:
     return from_numpy(array) if is_numpy(array := np.asarray(leaf)) else leaf
 
 
-def layout_of(model: nn.Module) -> Layout:
+def layout_of(model: nn.Module, trained: Collection[str] = ()) -> Layout:
+    """With `trained`, tensors that train are not joined with others that do not."""
     layers, tensors = dict(model.named_modules()), flat(model.parameters())
     forms = {name: _form(name.split("."), tensor.ndim, layers) for name, tensor in tensors.items()}
-    return Layout({name: spec_of(tensor) for name, tensor in tensors.items()}, forms)
+    return Layout(
+        {name: spec_of(tensor) for name, tensor in tensors.items()}, without_clashes(forms, trained)
+    )
 
 
 def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
@@ -75,8 +81,10 @@ def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
         if key != "layers" or not isinstance(layer(depth), nn.Sequential)
     ]
     if isinstance(parent, nn.MultiHeadAttention) and path[-2] in _PROJECTIONS:
-        shapes = {parent[name].weight.shape for name in _PROJECTIONS}
-        if len(shapes) == 1 and path[-1] in ("weight", "bias") and isinstance(owner, nn.Linear):
+        shapes = {
+            parent[name].weight.shape if type(parent[name]) is nn.Linear else () for name in _PROJECTIONS
+        }
+        if len(shapes) == 1 and shapes != {()} and path[-1] in ("weight", "bias"):
             return Form(".".join([*kept[:-2], f"in_proj_{path[-1]}"]), part=_PROJECTIONS.index(path[-2]))
     name, window = ".".join(kept), range(1, rank - 1)  # A convolution's weight is [out, *window, in].
     if path[-1] == "weight" and isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
@@ -88,12 +96,30 @@ def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
     return Form(name)
 
 
+def warn_of_shared_arrays(model: nn.Module) -> None:
+    first: dict[int, str] = {}
+    for name, array in flat(model.trainable_parameters()).items():
+        if first.setdefault(id(array), name) != name:
+            log.warning(
+                "`%s` and `%s` are one array, but MLX trains them apart. To tie them, use one layer twice, "
+                "as with `Embedding.as_linear`.",
+                first[id(array)],
+                name,
+            )
+            return
+
+
 class ModuleHolder(Holder):
     """A module as it is now, and any further groups of tensors."""
 
+    adopts_buffer_types = False
+    """A batch norm's statistics take the type of the batches, so a resume gives them the saved one."""
+
     def __init__(self, model: nn.Module, names: Names | None = None, **groups: Tensors) -> None:
         self._model, tensors = model, flat(model.parameters())
-        layout, trained = layout_of(model).renamed(names), flat(model.trainable_parameters())
+        layout = layout_of(model).renamed(names)
+        stored = {layout.forms[name].name for name in flat(model.trainable_parameters())}
+        trained = dict.fromkeys(name for name in tensors if layout.forms[name].name in stored)
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
         self._layouts = {
             WEIGHTS: layout.only(trained),
@@ -112,7 +138,8 @@ class ModuleHolder(Holder):
 
     def put(self, group: str, own_name: str, value: Array) -> None:
         tensors = self._tensors[group]
-        tensors[own_name] = from_numpy(value, tensors[own_name].dtype)
+        keeps_type = group != BUFFERS or not self.adopts_buffer_types
+        tensors[own_name] = from_numpy(value, tensors[own_name].dtype if keeps_type else None)
         assign(self._model, {own_name: tensors[own_name]})
 
 

@@ -22,6 +22,7 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
+from unified_trainer.fit.learner import frozen_layers
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 from unified_trainer_torch.device import (
     DTYPES,
@@ -49,6 +50,7 @@ class TorchEngine(Engine):
         check_precision(recipe.precision, self.device)
         self.model = model.to(self.device)
         self._loss = loss
+        self._frozen = frozen_layers(model)
         self._recipe = recipe
         tensors = model_tensors(model)
         self._layouts = recipe.layouts(layout or layout_of(tensors))
@@ -163,6 +165,8 @@ class TorchEngine(Engine):
         for layer in () if dropout else self.model.modules():
             if isinstance(layer, nn.modules.batchnorm._NormBase):
                 layer.train()
+        for layer in self._frozen:
+            layer.training = False
 
     def _buffers(self) -> dict[str, Tensor]:
         """Looked up each time, since moving a model to a device replaces them."""

@@ -91,12 +91,18 @@ class TorchLearner(Learner):
 
     def update(self, outcome: Outcome, gradients: Mapping[str, Tensor]) -> Tensor | None:
         for name, parameter in self.model.named_parameters():
-            parameter.grad = gradients.get(name, parameter.grad)
+            parameter.grad = gradients.get(name)
         return self._update(outcome)
 
     def evaluate(self, call: Call) -> Outcome:
         with torch.no_grad():
             return self._outcome(call)
+
+    def check_monitor(self, mode: str) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau) and self._scheduler.mode != mode:
+            raise InputError(
+                f"`monitor_mode` is {mode!r}, but the scheduler's `mode` is not. Make them equal."
+            )
 
     def end_epoch(self, monitor_value: float) -> None:
         self.optimizer.zero_grad()
@@ -129,6 +135,13 @@ class TorchLearner(Learner):
             self._scheduler.load_state_dict(state["scheduler"])
         for parameter, value in zip(self._outside(), state["outside"], strict=True):
             parameter.detach().copy_(value)
+
+    def extra_state(self) -> dict[str, Any]:
+        return {name: one for name, one in self.model.state_dict().items() if not isinstance(one, Tensor)}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        if state:
+            self.model.load_state_dict(self.model.state_dict() | state)
 
     def _outside(self) -> list[Tensor]:
         own = {*map(id, self.model.parameters())}

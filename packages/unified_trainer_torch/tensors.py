@@ -14,6 +14,7 @@ from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.dataflow.trees import is_numpy
 from unified_trainer.engine.layout import Layout, Names, Spec
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+from unified_trainer.errors import InputError
 from unified_trainer_torch.device import to_device
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -63,6 +64,8 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """What `state_dict` has, a tied tensor once, and without the names that `torch.compile` adds."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"`{name}` is lazy, and has no shape yet. Call the model once on a batch first.")
         if isinstance(tensor, Tensor):
             first.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
     return dict(first.values())

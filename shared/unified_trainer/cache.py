@@ -9,4 +9,4 @@ CACHE_SWITCH = "UNIFIED_TRAINER_CACHE"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer", appauthor=False))
+    return Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer"))

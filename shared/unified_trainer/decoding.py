@@ -1,13 +1,25 @@
-"""Text as people save it: with a byte-order mark, in UTF-16, with any line ends."""
+"""Text as people save it: with a byte-order mark, in UTF-16, with any line ends, compressed."""
 
 import codecs
+import gzip
 import io
+import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from unified_trainer.errors import InputError
 
-_CHUNK_BYTES = 1 << 22
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+COMPRESSED = {".gz": gzip.open, ".gzip": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
+
+_CHUNK_BYTES = 1 << 20
 _MARKS = (  # The mark of UTF-32 starts with that of UTF-16, so it comes first.
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -36,19 +48,33 @@ class DecodedFile:
         self._path = path
         self._fix = fix
         self.changes: list[str] = []
-        with path.open("rb") as file:
+        self.done = 0
+        """The bytes of the file that a pass has read."""
+        with self._opened() as (file, _):
             head = file.read(4096)
         named = codecs.lookup(encoding).name
         self._codec = next((codec for mark, codec in _MARKS if head.startswith(mark)), named)
         if self._codec == "utf-8" and head.count(0) > len(head) // 4:
             raise InputError(f"{path} is full of zero bytes: it is binary, or UTF-16 without a mark. {fix}")
 
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        decompress: Any = COMPRESSED.get(self._path.suffix.lower())
+        with self._path.open("rb") as stored:
+            try:
+                yield decompress(stored) if decompress else stored, stored
+            except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+                raise InputError(
+                    f"{self._path} cannot be decompressed: {error}. Copy or download it again."
+                ) from None
+
     def __iter__(self) -> Iterator[str]:
         characters = codecs.getincrementaldecoder(self._codec)()
         lines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
-        with self._path.open("rb") as file:
+        with self._opened() as (file, stored):
             while chunk := file.read(_CHUNK_BYTES):
+                self.done = stored.tell()
                 try:
                     text = lines.decode(characters.decode(chunk))
                 except UnicodeError as error:
@@ -60,6 +86,7 @@ class DecodedFile:
                 yield text
         yield lines.decode("", final=True)
         found = {
+            "decompressed it": self._path.suffix.lower() in COMPRESSED,
             "dropped the byte-order mark": self._codec == "utf-8-sig",
             f"converted {self._codec.upper()} to UTF-8": not self._codec.startswith("utf-8"),
             "made the line ends LF": lines.newlines not in (None, "\n"),

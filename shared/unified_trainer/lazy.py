@@ -8,15 +8,18 @@ from unified_trainer.errors import install_command
 
 
 def lazy_names(
-    package: str, extra: str, names: Sequence[str], modules: Sequence[str]
+    package: str, extra: str, names: Sequence[str], modules: Sequence[str], first: str = "backend"
 ) -> Callable[[str], Any]:
-    """A `__getattr__` for the package, which finds each of `names` in one of its `modules`."""
+    """A `__getattr__` for the package, which finds each of `names` in one of its `modules`.
+
+    The module `first` is imported before them, and fails if the extra is missing.
+    """
 
     def get(name: str) -> Any:
         if name not in names:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         try:
-            importlib.import_module(f"{package}.backend")
+            importlib.import_module(f"{package}.{first}")
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(f"{error}. Run {install_command(extra)}.", name=error.name) from error
         imported = (importlib.import_module(f"{package}.{module}") for module in modules)

@@ -51,7 +51,7 @@ def test_doctor_says_how_to_install_what_is_missing(bare_cli):
         ((*TRAIN, "data.train=none.txt", "backend=mlx"), "none.txt does not exist", "Check the path"),
         ((*TRAIN, "data.train=empty.txt"), "empty.txt is empty", "Name a file"),
         ((*TRAIN, "data.train=short.txt"), "needs 129 tokens, but it has 128", "lower `data.seq_len`"),
-        ((*TRAIN, "data.train=."), "is not a file", "Name one text file"),
+        ((*TRAIN, "data.train=*.jsonl"), "matches no file", "Check the path"),
         ((*TRAIN, "data.validation=one.txt"), "`data.validation`: one.txt is too short", "longer file"),
         ((*TRAIN, "data.validation_fraction=0.0001"), "holds out only 1", "Raise it"),
         ((*TRAIN, "training.max_step=1"), "`training.max_step`", "`training.max_steps`?"),

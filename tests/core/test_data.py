@@ -120,7 +120,6 @@ def test_a_file_gives_the_same_tokens_however_it_is_saved(tmp_path, monkeypatch,
         ("a.txt", "no mark".encode("utf-16-le"), "UTF-16 without a mark"),
         ("a.txt", codecs.BOM_UTF8, "is empty"),
         ("a.txt", b" \r\n\r\n", "is empty"),
-        ("a.jsonl", b'{"text": "a"}', "plain text, not .jsonl"),
     ],
 )
 def test_an_ambiguous_file_is_refused(tmp_path, name, content, message):

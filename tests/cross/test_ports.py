@@ -132,6 +132,14 @@ def test_a_run_changes_backend_and_format_and_its_weights_come_back(tmp_path):
     )
 
 
+def test_parity_accepts_a_gradient_that_is_zero_in_theory(tmp_path):
+    (tmp_path / "own.yaml").write_text(own_code.CONFIG)
+    found = list(
+        compare_backends(load_config(tmp_path / "own.yaml", "output_dir=unused"), ["torch", "mlx"], 2)
+    )
+    assert [one.difference.too_large for one in found] == [False] * 4
+
+
 @pytest.fixture
 def examples(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -19,7 +19,7 @@ import pytest
 
 from jax_runs import build, linear, logged, noisy_model, squared_error, trained, untimed, values, w
 from kits import batches, shuffled_batches
-from support import FIXTURES, run_python
+from support import FIXTURES, run_python, snapshot
 from unified_trainer import Interrupted, load_weights
 from unified_trainer_jax import load_into
 
@@ -130,6 +130,11 @@ def test_going_on_from_an_older_step_sets_the_later_ones_aside(tmp_path):
     trained(1, 1, 1, **settings)
     with pytest.raises(FileExistsError, match="checkpoint-3"):
         trained(1, **settings)
+    before = snapshot(tmp_path / "checkpoint-2"), (tmp_path / "metrics.jsonl").read_text()
+    linear(1, max_steps=1, save_total_limit=1, **settings).train(tmp_path / "checkpoint-1")
+    with pytest.raises(FileExistsError, match="not among them"):
+        linear(1, **settings).train(FIXTURES / "jax-trainer-v1")
+    assert (snapshot(tmp_path / "checkpoint-2"), (tmp_path / "metrics.jsonl").read_text()) == before
     (trainer := linear(1, 5, **settings)).train(tmp_path / "checkpoint-1")
     assert (saved(trainer), load_weights(tmp_path)["w"]) == ([1, 2], approx(0.4))
     assert load_weights(tmp_path / "checkpoint-3.superseded")["w"] == approx(0.7)

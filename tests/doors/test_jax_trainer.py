@@ -438,3 +438,38 @@ def test_how_small_steps_fall_into_bursts_changes_no_bit_and_the_loss_is_traced_
     each = run(log_interval=25, callbacks=hook(on_step_end=lambda trainer, logs: None))
     assert run(log_interval=25) == each
     assert (len(each[1]), each[2]) == (2, [8])
+
+
+def test_what_is_no_weight_never_trains_however_the_model_is_held():
+    with pytest.raises(TypeError, match=r"dict of NNX modules.*`nnx.Dict`"):
+        trained(1, model={"inner": Scale()})
+    state = nnx.state(Scale())
+    trained(
+        1, model=state, loss=lambda state, x: state["w"][...] + state["buffer"][...] + state["fixed"][...]
+    )
+    assert [state[name][...] for name in ("w", "buffer", "fixed")] == approx([0.9, 1, 1])
+    model = nnx.Dict({"1": noisy_model(), "a": Scale()})
+    model["1"].layers[1].use_running_average = True
+    build(model, lambda model, x, y: squared_error(model["1"], x, y), shuffled_batches().take(1)).train()
+    assert not model["1"].layers[1].mean[...].any()
+    alike = {"kernel": 1.0, "embedding": 1.0}
+    assert trained(1, model=alike, loss=lambda model, x: model["kernel"]).model == approx(
+        {"kernel": 0.9, "embedding": 1}
+    )
+
+
+def test_a_setting_of_the_model_may_change_between_steps_but_not_what_trains():
+    (model := Scale()).factor = 1.0
+
+    def anneal(trainer, logs):
+        model.factor = 0.5
+        trainer.evaluate()
+
+    loss = lambda model, x: model.w[...] * model.factor  # noqa: E731
+    trainer = trained(
+        1, 1, model=model, loss=loss, callbacks=hook(on_log=anneal), validation_dataloader=batches(1)
+    )
+    assert logged(trainer, "loss") == approx([1, 0.45])
+    model.fixed.set_metadata(trainable=True)
+    with pytest.raises(ValueError, match="Make a new `Trainer`"):
+        trainer.train()

@@ -131,3 +131,21 @@ def test_bf16_is_saved_as_it_is(tmp_path):
         == model.weight.item()
         == pytest.approx(0.5, abs=0.01)
     )
+
+
+def test_partly_frozen_attention_and_private_arrays_resume(tmp_path):
+    def trainer(seed):
+        mx.random.seed(seed)
+        model = freeze_paths(nn.MultiHeadAttention(4, 2), "key_proj")
+        model._calls = mx.array(0)
+
+        def loss(model, x):
+            model._calls = model._calls + 1
+            return model(x, x, x).square().mean()
+
+        return Trainer(model, optim.SGD(0.1), loss)
+
+    data = [np.random.RandomState(0).normal(size=(1, 3, 4))]
+    first, second = trainer(0).fit(data, checkpoint_path=tmp_path), trainer(1)
+    assert first + second.fit(data, epochs=2, resume_from=tmp_path) == trainer(0).fit(data, epochs=2)
+    assert (load_weights(tmp_path)["in_proj_weight"].shape, second.model._calls.item()) == ((12, 4), 2)

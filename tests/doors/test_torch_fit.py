@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from kits import Kit, batches
-from unified_trainer import InputError
+from unified_trainer import Data, InputError
 from unified_trainer_torch import Trainer
 
 KIT = Kit("torch")
@@ -45,3 +45,10 @@ def test_an_optimizer_that_needs_a_closure_and_a_scheduler_that_needs_the_monito
 def test_an_optimizer_of_another_model_is_refused():
     with pytest.raises(InputError, match="no parameter of `model`"):
         Trainer(KIT.one_weight(), KIT.optimizer(KIT.one_weight()), print)
+
+
+def test_a_sampler_within_a_pipeline_hears_of_each_epoch():
+    sampler = torch.utils.data.DistributedSampler(range(9), 1, 0)
+    loader = DataLoader(torch.arange(9.0), batch_sampler=torch.utils.data.BatchSampler(sampler, 1, False))
+    losses = KIT.linear(rate=0.0).fit(Data.from_(loader).map(abs), epochs=2)
+    assert losses[:9] != losses[9:]

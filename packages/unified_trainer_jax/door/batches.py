@@ -35,7 +35,11 @@ class Placer:
         self._is_plain = sharding is None and mesh is None and jit_compile and jax.default_backend() == "cpu"
 
     def __call__(self, batch: Any) -> Any:
-        batch = map_leaves(self._own, batch)
+        try:
+            batch = map_leaves(self._own, batch)
+        except DataflowError:
+            check_traceable(map_leaves(as_jax_input, batch), "jit_compile")  # For a message about all of it
+            raise
         if self._is_plain:
             return batch
         try:
@@ -62,6 +66,10 @@ class Placer:
             if self._whole and getattr(getattr(leaf, "sharding", None), "mesh", None) == self._whole.mesh:
                 return leaf
             sharding = self._whole
+        if len(getattr(sharding, "spec", ())) > leaf.ndim:
+            raise DataflowError(
+                f"`batch_sharding` is {sharding.spec}, with more axes than {describe(leaf)}. Name fewer."
+            )
         try:
             if jax.process_count() > 1 and getattr(leaf, "is_fully_addressable", True):
                 return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))

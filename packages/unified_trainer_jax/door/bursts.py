@@ -14,6 +14,7 @@ from unified_trainer.engine.update_rule import Counters
 from unified_trainer_jax.arrays import Tensors
 from unified_trainer_jax.engine import JaxEngine, control_of
 from unified_trainer_jax.optimizer import Groups
+from unified_trainer_jax.parts import Parts
 
 _STEPS = 16
 _SMALL_MODEL, _SMALL_BATCH = 2**21, 2**17
@@ -29,7 +30,7 @@ class _Burst:
 
     def __init__(self, form: Any, leaves: list[Array]) -> None:
         self.form, self.count = form, 0
-        self.stacks = [np.empty((_STEPS, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self.stacks = [np.zeros((_STEPS, *leaf.shape), leaf.dtype) for leaf in leaves]
         self.losses: jax.Array
         self.last: tuple[StepResult, Counters]
 
@@ -69,7 +70,11 @@ class BurstEngine(JaxEngine):
         super().__init__(*args, **options)
         is_small = sum(weight.nbytes for weight in self.tensors[WEIGHTS].values()) <= _SMALL_MODEL
         self.bursts = is_small and self._jit_compile and not self.mesh
-        self._burst = jax.jit(self._pure_burst, donate_argnums=(0, 1))
+
+    def use(self, parts: Parts) -> None:
+        self.settle()
+        super().use(parts)
+        self._burst = jax.jit(functools.partial(self._pure_burst), donate_argnums=(0, 1))
         self._traced: set[Any] = set()
 
     def step(self, step: Step) -> StepResult:
@@ -145,7 +150,7 @@ class BurstEngine(JaxEngine):
             *state, result = step(tensors, counters, buffers | changed, *row(index))
             return *state, (losses.at[index].set(result.loss), result)
 
-        step = jax.jit(self._pure_step)  # So that the user's loss is traced only once
+        step = jax.jit(functools.partial(self._pure_step))  # So that the user's loss is traced only once
         _, _, changed, result = step.eval_shape(tensors, counters, buffers, *row(0))
         outcome = jnp.zeros(_STEPS, result.loss.dtype), jax.tree.map(jnp.zeros_like, result)
         start = tensors, counters, {name: buffers[name] for name in changed}, outcome

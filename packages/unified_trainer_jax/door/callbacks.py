@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,7 @@ class Reporter(TrainerCallback):
 
     _own: Logger | None = None
 
-    def _open(self, trainer: "Trainer") -> Logger | None:
+    def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
         """None if the user gave it something to write to."""
         raise NotImplementedError
 
@@ -63,10 +64,11 @@ class Reporter(TrainerCallback):
 
     def on_train_begin(self, trainer: "Trainer") -> None:
         if jax.process_index() == 0:
-            self._own = self._own or self._open(trainer)
+            self._own = self._own or self._open(trainer, trains=True)
 
     def on_log(self, trainer: "Trainer", logs: dict[str, Any]) -> None:
-        self.on_train_begin(trainer)
+        if jax.process_index() == 0:
+            self._own = self._own or self._open(trainer, trains=False)
         if self._own:
             self._own.log(logs)
         elif jax.process_index() == 0:
@@ -92,13 +94,15 @@ class TensorBoardCallback(Reporter):
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, writer: Any = None) -> None:
         self._log_dir, self._writer = log_dir, writer
+        self._own_folder = Path("runs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S-%f"))
 
-    def _open(self, trainer: "Trainer") -> Logger | None:
+    def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
         if self._writer is not None:
             return None
         _require("tensorboard", self)
-        folder = self._log_dir or Path(trainer.training_config.output_dir or ".") / "runs"
-        return TensorBoardLogger(Path(folder).expanduser(), trainer.global_step)
+        root = trainer.training_config.output_dir
+        folder = self._log_dir or (Path(root, "runs") if root else self._own_folder)
+        return TensorBoardLogger(Path(folder).expanduser(), trainer.global_step if trains else None)
 
     def _write(self, values: dict[str, float], step: int) -> None:
         for tag, value in values.items():
@@ -124,11 +128,13 @@ class WandbCallback(Reporter):
     ) -> None:
         self._run, self._settings = run, {"project": project, "name": name, "config": config, "mode": mode}
 
-    def _open(self, trainer: "Trainer") -> Logger | None:
+    def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
         if self._run is not None:
             return None
         _require("wandb", self)
-        return WandbLogger(dir=trainer.training_config.output_dir, **self._settings)
+        logger = WandbLogger(dir=trainer.training_config.output_dir, **self._settings)
+        self._settings |= {"id": logger.id, "resume": "allow"}  # A later `evaluate` belongs to the same run.
+        return logger
 
     def _write(self, values: dict[str, float], step: int) -> None:
         self._run.log(values, step=step)

@@ -1,5 +1,6 @@
 """The settings of `Trainer`, checked as they are made."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -81,6 +82,14 @@ class TrainingConfig:
             raise InputError("`eval_strategy` is 'steps', but `eval_steps` is None. Give the period.")
         if self.load_best_model_at_end and self.eval_strategy == "no":
             raise InputError("`load_best_model_at_end` needs evaluation. Set `eval_strategy`.")
+        if (
+            self.load_best_model_at_end
+            and self.eval_strategy == "steps"
+            and (self.eval_steps or 0) > (self.max_steps or math.inf)
+        ):
+            raise InputError(
+                "`load_best_model_at_end` needs an evaluation, but `eval_steps` is beyond `max_steps`."
+            )
         for name in _SAVING:
             if getattr(self, name) and self.output_dir is None:
                 raise InputError(f"`{name}` is set, but `output_dir` is None. Name a folder for checkpoints.")

@@ -126,18 +126,18 @@ class Saver:
         self._folder, self._history, self._config = folder, history, config
         self._pinned, self._on_save, self._leads = pinned, on_save, jax.process_index() == 0
         self._writer = CheckpointWriter(storage, background=config.save_async, leads=self._leads)
+        self.has_saved = False
         self._whole: deque[Path] = deque()
         self._start = history.state.step
-        self._steps = set(folder.saved_steps())
+        steps = folder.saved_steps()
+        self._steps = {step for step in steps if step <= self._start}
         wait_for_all()
+        for step in set(steps) - self._steps if self._leads else ():
+            supersede(folder.checkpoint_path(step))
 
     def save(self, state: LoopState) -> None:
         self.wait()
         config, path = self._config, self._folder.checkpoint_path(state.step)
-        for step in sorted(step for step in self._steps if step > self._start):
-            self._steps.remove(step)
-            if self._leads:
-                supersede(self._folder.checkpoint_path(step))
         is_old, self._start = state.step == self._start, state.step
         if state.step in self._steps:
             self._writer.amend(path, self._describe(state))
@@ -147,6 +147,7 @@ class Saver:
         if self._leads and os.path.lexists(path):
             raise FileExistsError(f"{path} is there already, and no run wrote it. Move it away.")
         self._steps.add(state.step)
+        self.has_saved = True
         groups = [
             WEIGHTS,
             BUFFERS,

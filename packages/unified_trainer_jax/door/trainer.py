@@ -110,6 +110,7 @@ class Trainer(Readings):
         self._history.state = LoopState(position=Position(), best=self._no_best)
         self._lender: Lender | None = None
         self._is_training = False
+        self._calling: set[tuple[int, str]] = set()
 
     @property
     def training_config(self) -> TrainingConfig:
@@ -229,6 +230,11 @@ class Trainer(Readings):
         history = self._history
         if source is not None:
             checkpoint = saving.find(source, self._folder)
+            if folder and folder.saved_steps() and checkpoint.path.resolve().parent != folder.path.resolve():
+                raise FileExistsError(
+                    f"{folder.path} holds checkpoints, but {checkpoint.path} is not among them. Go on from "
+                    "its own with `train('latest')`, or choose another `output_dir`."
+                )
             history.read()
             history.state, history.progress = saving.resume(
                 checkpoint, history.engine, self._config, self._no_best
@@ -242,6 +248,9 @@ class Trainer(Readings):
 
     def _run(self, stack: ExitStack, folder: saving.Folder | None, *, is_resumed: bool) -> StopRequest:
         config, history, state = self._config, self._history, self._history.state
+        has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
+        if has_had_its_pass or state.step >= (config.max_steps or ENDLESS):
+            folder = None  # With no step to run, nothing in it changes.
         saver, request = None, StopRequest()
         if folder:
             on_save = lambda path: self._notify("on_save", checkpoint_path=str(path))  # noqa: E731
@@ -265,7 +274,6 @@ class Trainer(Readings):
             save_last=config.save_at_end,
             save_best=config.load_best_model_at_end,
         )
-        has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
         items = (
             ()
             if has_had_its_pass
@@ -282,7 +290,7 @@ class Trainer(Readings):
             stop_requested=request,
         )
         history.state = loop.run()
-        if folder and jax.process_index() == 0:
+        if folder and saver and saver.has_saved and jax.process_index() == 0:
             folder.prune(history.state.best, config.save_total_limit)
         return request
 
@@ -309,10 +317,16 @@ class Trainer(Readings):
     def _notify(self, hook: str, **arguments: Any) -> None:
         assert self._lender is not None
         for callback in self._listeners.get(hook, ()):
+            if (id(callback), hook) in self._calling:  # It has called `evaluate`, which logs.
+                continue
             reads_model = type(callback).__module__ != Reporter.__module__
             if reads_model:
                 self.model = self._lender.lend(self.model)
-            getattr(callback, hook)(self, **arguments)
+            self._calling.add((id(callback), hook))
+            try:
+                getattr(callback, hook)(self, **arguments)
+            finally:
+                self._calling.remove((id(callback), hook))
             if reads_model:
                 self._lender.take_back(self.model, restarts_average=not self.global_step)
 

@@ -122,6 +122,6 @@ class Checkpoint:
             yield name, tensor
 
     def tokenizer_files(self) -> dict[str, str]:
-        names = [name for name in self.manifest.files if name.startswith("tokenizer")]
+        names = [name for name in self.manifest.files if name.startswith(("tokenizer", "chat_template"))]
         self.verify(names)
         return {name: (self.path / name).read_text(encoding="utf-8") for name in names}

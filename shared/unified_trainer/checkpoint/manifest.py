@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,6 +61,10 @@ class SourcePosition(_Record):
     state: Any = None
     """For a plain iterable, as `values.encode` writes it."""
 
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.row, decode(self.state))
+
 
 class DataPosition(_Record):
     order_version: int
@@ -67,17 +72,26 @@ class DataPosition(_Record):
     next_batch_sha256: str
 
     @classmethod
-    def at(cls, position: Position, identity: str = "", next_batch_sha256: str = "") -> "DataPosition":
-        state = encode(position.state, "the data's state")
-        source = SourcePosition(identity=identity, epoch=position.epoch, row=position.row, state=state)
-        return cls(
-            order_version=ORDER_VERSION, sources={"train": source}, next_batch_sha256=next_batch_sha256
-        )
+    def at(
+        cls,
+        position: Position,
+        identity: str = "",
+        next_batch_sha256: str = "",
+        places: Mapping[str, tuple[str, Position]] = {},
+    ) -> "DataPosition":
+        """`train` is all the training data, and `train/<name>` a source of a mixture."""
+        named = {"train": (identity, position)} | {f"train/{name}": place for name, place in places.items()}
+        sources = {
+            name: SourcePosition(
+                identity=own, epoch=at.epoch, row=at.row, state=encode(at.state, "the data's state")
+            )
+            for name, (own, at) in named.items()
+        }
+        return cls(order_version=ORDER_VERSION, sources=sources, next_batch_sha256=next_batch_sha256)
 
     @property
     def position(self) -> Position:
-        source = self.sources["train"]
-        return Position(source.epoch, source.row, decode(source.state))
+        return self.sources["train"].position
 
 
 class LoopRecord(_Record):

@@ -59,7 +59,9 @@ def restore(holder: Holder, checkpoint: Checkpoint, groups: Iterable[str], *, dt
     """The model and these groups. An average that the checkpoint lacks starts from its weights."""
     groups = [group for group in groups if group != EMA or EMA in checkpoint.manifest.tensors]
     saved = SavedModel(checkpoint.path, checkpoint)
-    check_fit(model_specs(holder), saved.specs(), saved.path, "the model", dtypes=dtypes)
+    check_fit(model_specs(holder), saved.specs(), saved.path, "the model")
+    weights, specs = holder.layouts()[WEIGHTS].stored, saved.specs()
+    check_fit(weights, {name: specs[name] for name in weights}, saved.path, "the model", dtypes=dtypes)
     for group in groups:
         own = holder.layouts()[group].stored
         check_fit(own, checkpoint.specs(group), saved.path, f"the state `{group}`", dtypes=dtypes)

@@ -26,6 +26,8 @@ class RunSaver:
         self._feed = data.feed
         context = getattr(config.model, "context_length", None)
         self._texts = data.tokenizer.files(context) if data.tokenizer else {}
+        if template := config.data.chat_template or (data.tokenizer and data.tokenizer.chat_template):
+            self._texts["chat_template.jinja"] = template
         self._environment = environment
         self._parent = parent
         self._writer = CheckpointWriter(config.checkpoint.format, background=config.checkpoint.save_async)
@@ -54,6 +56,11 @@ class RunSaver:
             loop=LoopRecord(
                 loss_scale=counters.loss_scale, loss_scale_streak=counters.streak, best=state.best
             ),
-            data=DataPosition.at(state.position, feed.identity, feed.next_batch_sha256(state.position)),
+            data=DataPosition.at(
+                state.position,
+                feed.identity,
+                feed.next_batch_sha256(state.position),
+                feed.places(state.position),
+            ),
             parent=self._parent,
         )

@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from unified_trainer.cli import compress, decompress, demo, doctor, evaluate, export, generate, parity, train
+from unified_trainer.cli import (
+    compress,
+    data,
+    decompress,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    parity,
+    train,
+)
 from unified_trainer.cli.allocator import keep_freed_memory
 from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.jobs import memory
@@ -22,6 +33,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("train")(train.command)
+app.command("data")(data.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
 app.command("parity")(parity.command)

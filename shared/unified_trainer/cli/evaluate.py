@@ -12,13 +12,19 @@ from unified_trainer.loggers.base import finite_or_null
 def command(
     model: Model,
     data: Annotated[
-        Path | None, Option(metavar="FILE", help="The text to score. Your own model has its validation data.")
+        Path | None,
+        Option(metavar="FILE", help="The text or records to score. Your own model has its validation data."),
     ] = None,
     seq_len: Annotated[int | None, Option(min=1, help="Tokens in a window. By default, as trained.")] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Windows at a time. By default, as trained.")
     ] = None,
     encoding: Annotated[str | None, Option(help="Like data.encoding. By default, as trained.")] = None,
+    content_field: Annotated[
+        str | None, Option(help="Like data.content_field. By default, as trained.")
+    ] = None,
+    prompt_field: Annotated[str | None, Option(help="Like data.prompt_field.")] = None,
+    response_field: Annotated[str | None, Option(help="Like data.response_field.")] = None,
     backend: Backend = "auto",
     ema: Ema = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -28,6 +34,8 @@ def command(
 ) -> None:
     """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
     options: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "encoding": encoding}
+    fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
+    options["fields"] = {name: value for name, value in fields.items() if value is not None}
     scores = evaluate(model, data, **options, backend=backend, ema=ema, trust_code=trust_code)
     if as_json:
         print(json.dumps(finite_or_null(scores)))

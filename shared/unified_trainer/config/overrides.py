@@ -9,6 +9,8 @@ from ruamel.yaml import YAML, YAMLError
 from unified_trainer.config.fields import find_leaf, types_in
 from unified_trainer.errors import InputError
 
+_SOURCES = ("data.train", "data.validation")
+
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """A copy of a config's raw values with the overrides set, left to right."""
@@ -25,6 +27,11 @@ def _parse(name: str, text: str) -> Any:
     """A value is YAML, except that a path or a name stays as typed: `007` and `a#b` are good file names."""
     leaf = find_leaf(name)
     is_mapping = leaf and get_origin(leaf.info.annotation) is dict
+    is_mapping = is_mapping or (
+        name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists()
+    )
+    if name.startswith(_SOURCES) and name.endswith((".path", ".name", ".split", ".subset", ".revision")):
+        return text
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
     if not text.strip():
@@ -39,9 +46,15 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
     key, _, rest = name.partition(".")
     current = values.get(key)
     section = current if isinstance(current, dict) else {}
+    if prefix + key in _SOURCES and rest:
+        if isinstance(current, list):
+            raise InputError(
+                f"`{prefix}{key}` is a list, so `{prefix}{name}` names no one source. Give the whole list."
+            )
+        section = {"path": current} if isinstance(current, str) else section
     if rest:
         return values | {key: _set(section, rest, value, f"{prefix}{key}.")}
-    if isinstance(value, dict):
+    if isinstance(value, dict) and prefix + key not in _SOURCES:
         for inner, inner_value in value.items():
             section = _set(section, str(inner), inner_value, f"{prefix}{key}.")
         return values | {key: section}

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, ValidationInfo, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
+from unified_trainer.config.data import DataConfig
 from unified_trainer.config.section import (
     FREE,
     Count,
@@ -21,10 +22,6 @@ from unified_trainer.config.section import (
     as_user_path,
     refuse,
 )
-from unified_trainer.dataflow.declared import declared_splits
-from unified_trainer.dataflow.loss import Loss
-from unified_trainer.decoding import is_encoding
-from unified_trainer.errors import DataflowError
 from unified_trainer.models import AnyModelConfig, CustomConfig, GPT2Config, LlamaConfig, RWKV7Config
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -38,55 +35,6 @@ _TEXT_METRICS = ("eval_loss", "eval_perplexity", "eval_bits_per_byte")
 
 RESOLVED = "resolved"
 """The validation context of a config that was checked before, so that no file is opened for it again."""
-
-
-class DataConfig(Section):
-    reserved: ClassVar = {
-        "content_field": "text",
-        "packing": True,
-        "isolate_documents": True,
-        "overlong": "drop",
-        "fim_rate": 0,
-    }
-    either: ClassVar = ("validation", "validation_fraction")
-
-    train: Annotated[UserPath | None, FREE] = None
-    """The text file to train on; required, unless a function in `model.custom` gives the data. A continued
-    run may find it elsewhere, but its text must be the same."""
-    validation: Annotated[UserPath | None, FREE] = None
-    """A text file to evaluate on."""
-    validation_fraction: Share | None = None
-    """Instead of `validation`, hold out this share at the end of the training text, or of a data
-    function's rows, drawn by the seed."""
-    encoding: Annotated[str, FREE] = "utf-8"
-    """The encoding of files without a byte-order mark, such as `cp1252`. Text is read as UTF-8 with LF
-    line ends, however it was saved. `raw` takes a file's bytes as they are."""
-    tokenizer: Literal["bytes", "rwkv_world"] = "bytes"
-    """`bytes` has one id for each of the 256 bytes, and no special tokens. `rwkv_world`, for `rwkv7`, has the
-    ids of RWKV's World models and ends a document with 0; it needs the `rwkv` extra."""
-    seq_len: Count = 128
-    """Tokens in a row."""
-    skip_steps: Whole = 0
-    """Batches to jump over when the run starts; in a branch, those that caused a loss spike."""
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Arguments for the data function in `model.custom`."""
-    dataflow: dict[str, JsonValue] = Field(default_factory=dict)
-    """For `model.type: custom`, [how a batch reaches the loss](dataflow.md#in-a-config)."""
-
-    @model_validator(mode="after")
-    def _check_dataflow(self) -> Self:
-        try:  # No code is imported for this.
-            declared_splits(self.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
-        except DataflowError as error:
-            raise refuse("dataflow", f"is wrong: {error}") from None
-        return self
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        if name != "raw" and not is_encoding(name):
-            raise ValueError("Input should be `raw` or an encoding, such as utf-8 or cp1252")
-        return name
 
 
 class OptimizerConfig(Section):
@@ -187,8 +135,8 @@ class EvaluationConfig(Section):
     eval_steps: Period = 100
     """Steps between evaluations, if there is validation data. The last step is evaluated too."""
     metric_for_best_model: str = "eval_loss"
-    """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, or a metric of your
-    own loss. `eval_` may be left out. A new best is always saved."""
+    """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, a named source's
+    loss, or a metric of your own loss. `eval_` may be left out. A new best is always saved."""
     greater_is_better: bool | None = None
     """Null is false for those three and for any name that ends in `loss`, and else true."""
     patience: Whole | None = None
@@ -242,6 +190,12 @@ def _family(model: Any) -> str:
     return str(getattr(model, "type", "llama"))
 
 
+def _as_given(section: Any) -> Any:
+    if not isinstance(section, Section):
+        return section
+    return section.model_dump(exclude_unset=True) | section.model_dump(include={"type"})
+
+
 class RunConfig(Section):
     """All that describes a training run. `load_config` reads one from a file."""
 
@@ -279,14 +233,25 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _follow_pretrained(cls, values: Any, info: ValidationInfo) -> Any:
+    def _follow_files(cls, values: Any, info: ValidationInfo) -> Any:
         model = values.get("model") if isinstance(values, Mapping) else None
-        path = model.get("pretrained") if isinstance(model, Mapping) else None
-        if info.context == RESOLVED or not isinstance(path, str | Path) or _family(model) == "custom":
+        if info.context == RESOLVED or not isinstance(model, Mapping | Section):
             return values
-        from unified_trainer.checkpoint.pretrained import follow_pretrained  # A checkpoint holds a config.
+        # These read checkpoints, and a checkpoint holds a config.
+        from unified_trainer.checkpoint.pretrained import follow_pretrained
+        from unified_trainer.data.following import follow_tokenizer
 
-        return follow_pretrained(values, as_user_path(Path(path)))
+        is_built_in = _family(model) != "custom"
+        if (
+            is_built_in
+            and isinstance(model, Mapping)
+            and isinstance(path := model.get("pretrained"), str | Path)
+        ):
+            values = follow_pretrained(values, as_user_path(Path(path)))
+        raw = {name: _as_given(values.get(name)) for name in ("model", "data")}
+        if not isinstance(raw["data"], Mapping) or not raw["data"].keys() & {"tokenizer", "chat_template"}:
+            return values
+        return follow_tokenizer({**values, **raw}, has_vocabulary=is_built_in)
 
     @field_validator("model")
     @classmethod
@@ -294,7 +259,8 @@ class RunConfig(Section):
         if "data" not in info.data or model.type == "custom":
             return model
         tokenizer = info.data["data"].tokenizer
-        sizes = TOKENIZER_SIZES[tokenizer]
+        if (sizes := TOKENIZER_SIZES.get(tokenizer)) is None:
+            return model  # `follow_tokenizer` has seen to it.
         if tokenizer != "bytes" and model.type != "rwkv7":
             problem = f"is {model.type}, but `data.tokenizer: {tokenizer}` is for rwkv7."
             raise refuse("type", f"{problem} Change one of them.")
@@ -321,13 +287,13 @@ class RunConfig(Section):
     def _check_data(self) -> None:
         changed = self.data.model_dump(exclude_defaults=True)
         if self.model.type == "custom" and self.model.custom.brings_data:
-            for name in changed.keys() & {"train", "validation", "encoding", "tokenizer", "seq_len"}:
+            for name in changed.keys() - {"validation_fraction", "skip_steps", "args", "dataflow"}:
                 problem = "is for text files, but a function in `model.custom` gives the data."
                 raise refuse(f"data.{name}", f"{problem} Pass what it needs in `data.args`.")
             return
         if self.data.train is None:
             also = ", or a function in `model.custom.data`" * (self.model.type == "custom")
-            raise refuse("data.train", f"is missing. Name a text file{also}, as with `data.train=FILE`.")
+            raise refuse("data.train", f"is missing. Name a file{also}, as with `data.train=FILE`.")
         if self.data.args:
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.validation is None and self.data.validation_fraction is None:
@@ -336,12 +302,17 @@ class RunConfig(Section):
                 raise refuse(f"evaluation.{name}", problem)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if self.model.type != "custom":
             if self.data.dataflow:
                 raise refuse("data.dataflow", "has no effect without `model.type: custom`. Remove it.")
-            if (metric := self.evaluation.metric_for_best_model) not in _TEXT_METRICS:
-                problem = f"is {metric!r}, but it should be one of {', '.join(_TEXT_METRICS)}."
+            sources = self.data.sources("train" if self.data.validation_fraction else "validation")
+            metrics = [*_TEXT_METRICS, *(f"eval_{source.name}_loss" for source in sources if source.name)]
+            may_be_stored = any((source.path / "store.json").exists() for source in sources)
+            if (metric := self.evaluation.metric_for_best_model) not in metrics and not (
+                may_be_stored or info.context
+            ):
+                problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
                 raise refuse("evaluation.metric_for_best_model", problem)
         self._check_data()
         if self.model.type == "rwkv7" and self.training.precision == "fp16":

@@ -1,17 +1,21 @@
 """The training rows of each step."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.order import Position, shuffled_rows
+from unified_trainer.data.order import Position, rows_at
+from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.windows import Windows
+from unified_trainer.data.windows import TokenRows
 from unified_trainer.engine.protocol import NO_TARGET, Draw
+
+Place = tuple[str, Position]
+"""The identity of a source, and where it stands."""
 
 
 class Feed(Protocol):
@@ -33,6 +37,14 @@ class Feed(Protocol):
     def next_batch_sha256(self, position: Position) -> str:
         """Lets a resume prove that it would read what an unbroken run would."""
 
+    def places(self, position: Position) -> dict[str, Place]:
+        """Of each source of a mixture, by name."""
+        return {}
+
+    def going_on_from(self, places: Mapping[str, Position]) -> Position | None:
+        """For a branch, whose parent has these places by identity. None if it shares no source with it."""
+        return places.get(self.identity)
+
 
 @dataclass(frozen=True)
 class RowOrder:
@@ -51,8 +63,13 @@ class RowOrder:
 
     def rows(self, position: Position) -> NDArray[np.int64]:
         """The rows of the batch that starts at `position`. An epoch's last batch may have fewer."""
-        places = np.arange(position.row, min(position.row + self.batch_size, self.used))
-        return shuffled_rows(places, self.count, self.seed, position.epoch)
+        return rows_at(
+            position.row,
+            min(position.row + self.batch_size, self.used),
+            self.count,
+            self.seed,
+            position.epoch,
+        )
 
     def walk(self, position: Position) -> Iterator[tuple[Position, Position]]:
         """Where each step starts and ends."""
@@ -61,9 +78,9 @@ class RowOrder:
 
 
 class ShuffledFeed(Feed):
-    """The windows of a text, for a built-in model."""
+    """The rows of a text, of documents or of examples, for a built-in model."""
 
-    def __init__(self, windows: Windows, seed: int, batch_size: int, micro_batch_size: int) -> None:
+    def __init__(self, windows: TokenRows, seed: int, batch_size: int, micro_batch_size: int) -> None:
         self.windows = windows
         self.order = RowOrder(len(windows), len(windows), seed, batch_size)
         self._micro_batch_size = micro_batch_size
@@ -73,7 +90,9 @@ class ShuffledFeed(Feed):
         return self.windows.identity
 
     def summary(self) -> str:
-        return f"{len(self.windows.tokens):,} tokens, {self.steps_until(Position(), 1)} steps in an epoch"
+        counts, steps = self.windows.counts, self.steps_until(Position(), 1)
+        examples = f" in {counts.documents:,} examples, about {counts.documents / steps:,.1f} in a step"
+        return f"{counts.tokens:,} tokens{examples * (counts.documents > 1)}, {steps} steps in an epoch"
 
     def after(self, position: Position, steps: int) -> Position:
         return self.order.after(position, steps)
@@ -85,14 +104,27 @@ class ShuffledFeed(Feed):
         return prefetch(self._draw(*ends) for ends in self.order.walk(position))
 
     def _draw(self, position: Position, following: Position) -> Draw:
-        rows, size = self.order.rows(position), self._micro_batch_size
-        starts = range(0, self.order.batch_size, size)
-        batches = [self.windows.batch(rows[at : at + size], size) for at in starts]
-        targets = sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches)
-        return Draw(batches, targets, following, ends_pass=following.epoch > position.epoch)
+        rows = self.windows.pieces(self.order.rows(position))
+        draw = draw_of(
+            rows, self.order.batch_size, self._micro_batch_size, self.windows.seq_len, self.windows.isolated
+        )
+        draw.position, draw.ends_pass = following, following.epoch > position.epoch
+        return draw
 
     def next_batch_sha256(self, position: Position) -> str:
-        batch = self.windows.batch(self.order.rows(position), self.order.batch_size)
-        return hashlib.sha256(
-            np.stack([batch["input_ids"], batch["labels"]]).astype("<i4").tobytes()
-        ).hexdigest()
+        return sha256_of_rows(
+            self.windows.pieces(self.order.rows(position)), self.order.batch_size, self.windows.seq_len
+        )
+
+
+def draw_of(rows: Sequence[list[Piece]], batch_size: int, micro: int, seq_len: int, isolated: bool) -> Draw:
+    batches = [
+        batch_of(rows[at : at + micro], micro, seq_len, isolated=isolated)
+        for at in range(0, batch_size, micro)
+    ]
+    return Draw(batches, sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches))
+
+
+def sha256_of_rows(rows: Sequence[list[Piece]], batch_size: int, seq_len: int) -> str:
+    batch = batch_of(rows, batch_size, seq_len, isolated=False)
+    return hashlib.sha256(np.stack([batch["input_ids"], batch["labels"]]).astype("<i4").tobytes()).hexdigest()

@@ -5,6 +5,7 @@ constant memory, and no library's random stream can change it.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from unified_trainer.seeds import derive_seed
 
 ORDER_VERSION = 1
-_ROUNDS = 8
+_ROUNDS, _BLOCK = 8, 4096
 
 
 def shuffled_rows(places: NDArray[np.int64], rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -25,6 +26,21 @@ def shuffled_rows(places: NDArray[np.int64], rows: int, seed: int, epoch: int) -
     while (outside := values >= rows).any():
         values[outside] = _feistel(values[outside], keys, half_bits)
     return values.astype(np.int64)
+
+
+def rows_at(start: int, end: int, rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """`shuffled_rows` for a range of places.
+
+    It is worked out in blocks, since a call costs far more than a place.
+    """
+    blocks = range(start // _BLOCK, (end - 1) // _BLOCK + 1)
+    found = np.concatenate([_block(block, rows, seed, epoch) for block in blocks])
+    return found[start % _BLOCK :][: end - start]
+
+
+@lru_cache(64)
+def _block(block: int, rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return shuffled_rows(np.arange(block * _BLOCK, min((block + 1) * _BLOCK, rows)), rows, seed, epoch)
 
 
 def _feistel(values: NDArray[np.uint64], keys: list[np.uint64], half_bits: int) -> NDArray[np.uint64]:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.windows import Windows
+from unified_trainer.data.windows import TokenRows
 from unified_trainer.dataflow.trees import describe, is_array, is_numpy, leaves, map_leaves, stack
 from unified_trainer.errors import InputError
 
@@ -27,7 +27,7 @@ class Rows:
     @classmethod
     def of(cls, data: Any, what: str) -> "Rows | None":
         """None for what can only be iterated, and for a list, which is taken to hold batches."""
-        if isinstance(data, Windows):
+        if isinstance(data, TokenRows):
             return cls(len(data), lambda rows: data.batch(rows, len(rows)), identity=data.identity)
         if is_array(data) or isinstance(data, Mapping | tuple):
             arrays = _as_arrays(data)

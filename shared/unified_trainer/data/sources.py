@@ -2,30 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import cached_property
-from math import ceil
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from unified_trainer.config.schema import RunConfig, TrainingConfig
+from unified_trainer.data.corpus import Part, TextValidation, joined, kept_of, open_corpus
 from unified_trainer.data.custom import BatchFeed, CustomValidation, RowFeed
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.find_tokenizer import load_tokenizer
+from unified_trainer.data.mixture import Ingredient, MixedFeed
 from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.reading import Reader
 from unified_trainer.data.rows import Rows
-from unified_trainer.data.text import Text, open_text, tokenize
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.windows import Windows
+from unified_trainer.data.windows import TokenRows
 from unified_trainer.dataflow.declared import declared_splits
 from unified_trainer.dataflow.source import Source
 from unified_trainer.dataflow.split import OPTIONS, Split
 from unified_trainer.engine.port import Port, call_with_args, import_function
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.errors import InputError, check_choice
-from unified_trainer.loop.evaluation import score
 from unified_trainer.seeds import derive_seed
 
 
@@ -37,39 +34,22 @@ class Validation(Protocol):
 
 
 @dataclass(frozen=True)
-class TextValidation:
-    windows: Windows
-    batch_size: int
-
-    @property
-    def identity(self) -> str:
-        return self.windows.identity
-
-    @cached_property
-    def _bytes(self) -> int:
-        return self.windows.target_bytes()
-
-    def metrics(self, engine: Engine, epoch: int) -> dict[str, float]:
-        return score(engine, self.windows.in_order(self.batch_size), self._bytes).metrics()
-
-
-@dataclass(frozen=True)
 class RunData:
     feed: Feed
     validation: Validation | None
     tokenizer: Tokenizer | None
 
 
-def open_data(config: RunConfig, port: Port | None = None) -> RunData:
+def open_data(config: RunConfig, port: Port | None = None, *, progress: bool = False) -> RunData:
     """`port` is the code of a user's model."""
     seed, batch_size, micro = config.seed, config.training.batch_size, config.training.rows_at_a_time
     if port is None:
-        train, validation, tokenizer = _open_text(config)
-        feed = ShuffledFeed(train, seed, batch_size, micro)
-        return RunData(feed, TextValidation(validation, micro) if validation else None, tokenizer)
+        train, validation = open_corpus(reader := reader_of(config, progress=progress))
+        held = TextValidation(validation, micro, reader.tokenizer) if validation else None
+        return RunData(feed_of(train, config), held, reader.tokenizer)
     splits = splits_of(port)
     own, held_out, own_tokenizer = (
-        _call_data_function(port) if config.data.train is None else _open_text(config)
+        _call_data_function(port) if config.data.train is None else _open_text(config, progress)
     )
     parts = {"train": own, "validation": held_out}
     own, held_out = (_as_rows_or_batches(parts[kind], splits[kind], port) for kind in OPTIONS)
@@ -127,7 +107,7 @@ def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows
         why = "batches, not rows" if validation is None else "validation data itself"
         raise InputError(f"`data.validation_fraction` is set, but the data function gives {why}. Remove it.")
     order = shuffled_rows(np.arange(rows.count), rows.count, derive_seed(config.seed, "validation"), 0)
-    end = _kept(rows.count, config)
+    end = kept_of(rows.count, config.data.validation_fraction)
     return rows.pick(np.sort(order[:end])), rows.pick(np.sort(order[end:]))
 
 
@@ -139,46 +119,45 @@ def _refuse_batch_sizes(training: TrainingConfig) -> None:
         )
 
 
-def _kept(total: int, config: RunConfig) -> int:
-    """The split is a stored format. Exact fractions keep it from depending on how a product is rounded."""
-    return total - ceil(total * Fraction(str(config.data.validation_fraction or 0)))
-
-
-def _open_text(config: RunConfig) -> tuple[Windows, Windows | None, Tokenizer]:
-    data = config.data
-    assert data.train is not None
-    near = (config.output_dir, config.checkpoint.branch_from, config.model.pretrained)
-    tokenizer = load_tokenizer(data.tokenizer, [path for path in near if path])
-    text = tokenize(open_text(data.train, data.encoding, field="data.train"), tokenizer)
-    total = len(text.tokens)
-    end = _kept(total, config)
-    if end <= data.seq_len:
-        held_out = f", and {total - end} of them are held out" if end < total else ""
-        raise InputError(
-            f"`data.train`: {data.train} is too short. One row needs {data.seq_len + 1} tokens, but it has "
-            f"{total}{held_out}. Use a longer file, or lower `data.seq_len`."
-        )
-    validation = None
-    if data.validation is not None:
-        other = tokenize(open_text(data.validation, data.encoding, field="data.validation"), tokenizer)
-        validation = evaluation_windows(other, data.seq_len, data.validation, "data.validation")
-    elif end < total:
-        if total - end < 2:
-            raise InputError(
-                f"`data.validation_fraction` holds out only 1 of the {total} tokens of {data.train}, and "
-                "evaluation needs 2. Raise it."
-            )
-        validation = _windows(text, end, total, data.seq_len)
-    return _windows(text, 0, end, data.seq_len), validation, tokenizer
-
-
-def evaluation_windows(text: Text, seq_len: int, path: Path, field: str) -> Windows:
-    if len(text.tokens) < 2:
-        raise InputError(f"`{field}`: {path} is too short: one token predicts nothing. Use a longer file.")
-    return _windows(text, 0, len(text.tokens), seq_len)
-
-
-def _windows(text: Text, start: int, end: int, seq_len: int) -> Windows:
-    return Windows(
-        text.tokens[start:end], seq_len, f"{text.sha256}[{start}:{end}]/{seq_len}", text.check, text.lengths
+def reader_of(config: RunConfig, *, progress: bool = False) -> Reader:
+    stores = [source.path for source in config.data.sources("train")]
+    near = (config.output_dir, config.checkpoint.branch_from, config.model.pretrained, *stores)
+    return Reader(
+        config.data,
+        load_tokenizer(config.data.tokenizer, [path for path in near if path]),
+        config.seed,
+        progress,
     )
+
+
+def feed_of(parts: list[Part], config: RunConfig) -> Feed:
+    """Sources without weights are read as one."""
+    sizes = config.seed, config.training.batch_size, config.training.rows_at_a_time
+    if not is_mixture(parts):
+        return ShuffledFeed(joined(parts), *sizes)
+    if "epoch" in (config.evaluation.eval_steps, config.checkpoint.save_steps):
+        raise InputError(
+            "A mixture or a stream has no epochs. Give `eval_steps` and `save_steps` as numbers."
+        )
+    names = [part.source.name or str(at) for at, part in enumerate(parts)]
+    return MixedFeed(
+        [
+            Ingredient(name, part.source.weight or 1, part.rows)
+            for name, part in zip(names, parts, strict=True)
+        ],
+        *sizes,
+    )
+
+
+def is_mixture(parts: list[Part]) -> bool:
+    return any(part.source.streaming or (part.source.weight and len(parts) > 1) for part in parts)
+
+
+def _open_text(config: RunConfig, progress: bool) -> tuple[TokenRows, TokenRows | None, Tokenizer]:
+    """For a user's model."""
+    train, validation = open_corpus(reader := reader_of(config, progress=progress))
+    if is_mixture(train):
+        raise InputError(
+            "`data.train` has a `weight` or `streaming`, which `model.type: custom` lacks. Remove them."
+        )
+    return joined(train), joined(validation) if validation else None, reader.tokenizer

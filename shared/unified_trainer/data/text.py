@@ -1,7 +1,6 @@
-"""A text file as memory-mapped tokens."""
+"""A text file as memory-mapped UTF-8."""
 
 import hashlib
-import itertools
 import logging
 import tempfile
 from collections.abc import Callable
@@ -12,15 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
+from unified_trainer.data.records import encoding_fix
 from unified_trainer.decoding import DecodedFile, is_encoding
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
-
-# Reading these as plain text would train on their syntax, which is rarely what is meant.
-_NOT_PLAIN_TEXT = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".bin"}
 
 
 @dataclass(frozen=True)
@@ -30,34 +26,18 @@ class Text:
     """Of the tokens, so it is the same however the file was saved and wherever it lies."""
     check: Callable[[], None] = lambda: None
     """Call before reading tokens. Raises `RunError` if they are no longer those that were hashed."""
-    lengths: NDArray[np.int64] | None = None
-    """The bytes that each id stands for, unless each is one."""
 
 
 def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> Text:
     """Map a file into memory. `field` and `encoding_field` are what the user set, for messages."""
     try:
-        _check_file(path, field, raw=encoding == "raw", encoding_field=encoding_field)
+        if path.stat().st_size == 0:
+            raise InputError(f"{path} is empty. Name a file that holds text.")
         if encoding == "raw":
             return _map(path, sha256_of(path), field)
         return _open_decoded(path, encoding, field, encoding_field)
     except OSError as error:
-        raise InputError(f"`{field}`: {path} cannot be read: {error.strerror}.") from None
-
-
-def tokenize(text: Text, tokenizer: Tokenizer) -> Text:
-    """From bytes to a tokenizer's ids. The file is one document."""
-    if isinstance(tokenizer, ByteTokenizer):
-        return text
-    digest = hashlib.sha256()
-    with tempfile.TemporaryFile() as file:
-        for part in itertools.chain(tokenizer.encode(text.tokens), [np.array([tokenizer.end_of_document])]):
-            text.check()
-            digest.update(data := part.astype("<u2").tobytes())
-            file.write(data)
-        file.flush()
-        lengths = np.array([len(piece) for piece in tokenizer.pieces])
-        return Text(np.memmap(file, "<u2", mode="r"), digest.hexdigest(), lengths=lengths)
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _map(path: Path, sha256: str, field: str) -> Text:
@@ -83,35 +63,17 @@ def _map(path: Path, sha256: str, field: str) -> Text:
     return Text(tokens, sha256, check)
 
 
-def _check_file(path: Path, field: str, *, raw: bool, encoding_field: str) -> None:
-    if not path.exists():
-        hint = "" if path.is_absolute() else f"; it starts at {Path.cwd()}"
-        raise InputError(f"`{field}`: {path} does not exist. Check the path{hint}.")
-    if not path.is_file():
-        raise InputError(f"`{field}`: {path} is not a file. Name one text file.")
-    if path.suffix.lower() in _NOT_PLAIN_TEXT and not raw:
-        raise InputError(
-            f"`{field}`: this version reads plain text, not {path.suffix} files such as {path}. Extract the "
-            f"text into a .txt file, or set `{encoding_field}=raw` to take the file's bytes as they are."
-        )
-    if path.stat().st_size == 0:
-        raise InputError(f"`{field}`: {path} is empty. Name a file that holds text.")
-
-
 def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> Text:
     if not is_encoding(encoding):
         raise InputError(f"`{encoding_field}` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
-    fix = (
-        f"Name its encoding, as in `{encoding_field}=cp1252` or `{encoding_field}=utf-16-le`, or set "
-        f"`{encoding_field}=raw` to take its bytes as they are."
-    )
+    fix = f"{encoding_fix(encoding_field)}, or set `{encoding_field}=raw` to take its bytes as they are."
     decoded = DecodedFile(path, encoding=encoding, fix=fix)
     digest, blank = hashlib.sha256(), True
     for chunk in decoded:
         digest.update(chunk.encode())
         blank = blank and not chunk.strip()
     if blank:
-        raise InputError(f"`{field}`: {path} is empty but for white space. Name a file that holds text.")
+        raise InputError(f"{path} is empty but for white space. Name a file that holds text.")
     if not decoded.changes:
         return _map(path, digest.hexdigest(), field)
     log.info("Reading %s: %s. `%s=raw` keeps its bytes.", path, ", ".join(decoded.changes), encoding_field)

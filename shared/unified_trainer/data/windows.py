@@ -1,46 +1,102 @@
-"""A document cut into rows."""
+"""Rows of tokens that can be taken in any order, and the simplest kind: consecutive windows."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.engine.protocol import NO_TARGET, Batch
+from unified_trainer.data.packing import Piece, batch_of
+from unified_trainer.engine.protocol import Batch
 
 
 @dataclass(frozen=True)
-class Windows:
-    """Consecutive windows, the short last one included: each token but the first is a target once."""
+class Counts:
+    """Of what is trained on."""
 
-    tokens: NDArray[Any]
+    documents: int = 0
+    tokens: int = 0
+    targets: int = 0
+    places: int = 0
+    """Those of the rows that are no padding."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Records and examples, by reason."""
+    cut: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+class TokenRows:
     seq_len: int
     identity: str
-    """Equal for two `Windows` only if their rows are."""
-    check: Callable[[], None] = lambda: None
-    """Raises if the tokens have changed."""
-    lengths: NDArray[np.int64] | None = None
-    """The bytes that each id stands for, unless each is one."""
+    """Equal for two only if their rows are."""
+    isolated: bool
+    """Whether a batch says where its documents are."""
+    counts: Counts
 
     def __len__(self) -> int:
-        return -(-(len(self.tokens) - 1) // self.seq_len)
+        raise NotImplementedError
 
-    def target_bytes(self) -> int:
-        return len(self.tokens) - 1 if self.lengths is None else int(self.lengths[self.tokens[1:]].sum())
+    def pieces(self, rows: NDArray[np.int64]) -> list[list[Piece]]:
+        raise NotImplementedError
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
         """The given rows, filled up to `size` with rows that have no targets."""
-        self.check()
-        input_ids = np.zeros((size, self.seq_len), np.int32)
-        labels = np.full((size, self.seq_len), NO_TARGET, np.int32)
-        for index, start in enumerate((rows * self.seq_len).tolist()):
-            window = self.tokens[start : start + self.seq_len + 1]
-            input_ids[index, : len(window) - 1] = window[:-1]
-            labels[index, : len(window) - 1] = window[1:]
-        return {"input_ids": input_ids, "labels": labels}
+        return batch_of(self.pieces(rows), size, self.seq_len, isolated=self.isolated)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         batch_size = min(batch_size, len(self))
         for start in range(0, len(self), batch_size):
             yield self.batch(np.arange(start, min(start + batch_size, len(self))), batch_size)
+
+
+class Windows(TokenRows):
+    """The short last one included: each token but the first is a target once."""
+
+    isolated = False
+
+    def __init__(
+        self,
+        tokens: NDArray[Any],
+        seq_len: int,
+        identity: str,
+        check: Callable[[], None] = lambda: None,
+        documents: int = 1,
+        dropped: Counter[str] | None = None,
+    ) -> None:
+        self.tokens, self.seq_len, self.identity, self._check = np.asarray(tokens), seq_len, identity, check
+        targets = max(0, len(tokens) - 1)
+        self.counts = Counts(documents, len(tokens), targets, targets, dropped or Counter())
+
+    def __len__(self) -> int:
+        return -(-self.counts.targets // self.seq_len)
+
+    def pieces(self, rows: NDArray[np.int64]) -> list[list[Piece]]:
+        self._check()
+        return [
+            [Piece(self.tokens[start : start + self.seq_len + 1])] for start in (rows * self.seq_len).tolist()
+        ]
+
+
+class Joined(TokenRows):
+    """The rows of several sources, one after another."""
+
+    def __init__(self, parts: Sequence[TokenRows]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+        self.seq_len, self.isolated = parts[0].seq_len, any(part.isolated for part in parts)
+        self.identity = "+".join(part.identity for part in parts)
+        self.counts = sum((part.counts for part in parts), Counts())
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def pieces(self, rows: NDArray[np.int64]) -> list[list[Piece]]:
+        owners = ((bisect.bisect_right(self._starts, row) - 1, row) for row in rows.tolist())
+        return [self._parts[at].pieces(np.array([row - self._starts[at]]))[0] for at, row in owners]

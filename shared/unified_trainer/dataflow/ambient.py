@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from unified_trainer.dataflow.pipeline import loader_of
+
 
 def _torch_generators(loader: Any) -> dict[str, Any]:
     """A `DataLoader` may feed any backend. Where there is one, its framework has been imported already."""
     torch = sys.modules.get("torch")
     if torch is None:
         return {}
+    loader = loader_of(loader)
     owners = {
         "loader": loader,
         "sampler": getattr(loader, "sampler", None),

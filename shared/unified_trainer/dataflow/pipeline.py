@@ -52,6 +52,11 @@ def is_one_shot(source: Any) -> bool:
     return source._one_shot if isinstance(source, Data) else isinstance(source, Iterator)
 
 
+def loader_of(source: Any) -> Any:
+    """What a pipeline starts from."""
+    return source._loader if isinstance(source, Data) else source
+
+
 def iterate(source: Any, context: Mapping[str, Any], seed: int) -> Iterator[Any]:
     """A `Data` learns the epoch, and the seed for a shuffle that has none."""
     return iter(source._items(_Round(context, seed)) if isinstance(source, Data) else source)
@@ -65,6 +70,7 @@ class Data:
     _length: int | None = None
     _one_shot: bool = False
     _endless: bool = False
+    _loader: Any = field(default=None, repr=False)
 
     @classmethod
     def from_(cls, source: Iterable[Any] | Callable[..., Iterable[Any]]) -> "Data":
@@ -86,7 +92,7 @@ class Data:
                 )
             yield from iterate(source, round.context, round.seed)
 
-        return cls(items, known_length(source), is_one_shot(source))
+        return cls(items, known_length(source), is_one_shot(source), _loader=source)
 
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(0)
@@ -136,7 +142,12 @@ class Data:
     def take(self, count: int) -> "Data":
         _check_count(count, "take")
         length = count if self._endless else self._length and min(self._length, count)
-        return Data(lambda round: itertools.islice(self._items(round), count), length, self._one_shot)
+        return replace(
+            self,
+            _items=lambda round: itertools.islice(self._items(round), count),
+            _length=length,
+            _endless=False,
+        )
 
     def repeat(self, times: int | None = None) -> "Data":
         """Without `times`, for ever. An earlier `shuffle` gives each repeat an order of its own."""
@@ -153,7 +164,7 @@ class Data:
                     return
 
         length = None if times is None else self._length and self._length * times
-        return Data(repeated, length, self._one_shot, self._endless or times is None)
+        return replace(self, _items=repeated, _length=length, _endless=self._endless or times is None)
 
     def shuffle(self, seed: int | None = None) -> "Data":
         """Holds an epoch's items in memory. Their order follows from the seed and the epoch.

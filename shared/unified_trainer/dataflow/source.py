@@ -7,7 +7,14 @@ from typing import Any
 
 from unified_trainer.dataflow import ambient
 from unified_trainer.dataflow.callables import EPOCH_KEYS, with_context
-from unified_trainer.dataflow.pipeline import check_source, is_factory, is_one_shot, iterate, known_length
+from unified_trainer.dataflow.pipeline import (
+    check_source,
+    is_factory,
+    is_one_shot,
+    iterate,
+    known_length,
+    loader_of,
+)
 from unified_trainer.dataflow.split import Split
 from unified_trainer.errors import DataflowError, Origin, locate
 
@@ -82,9 +89,12 @@ class Source:
         if self._make:
             check_source(data := self._make(context), f"What {self.name} returned")
         if self.split.kind == "train":
-            owner: Any = data if hasattr(data, "set_epoch") else getattr(data, "sampler", None)
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
+            batches = getattr(loader := loader_of(data), "batch_sampler", None)
+            owners = (loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
+            if announce := next(
+                (one.set_epoch for one in owners if one is not None and hasattr(one, "set_epoch")), None
+            ):
+                announce(epoch)
         if self._last is not None and self.is_one_shot and not isinstance(data, Iterator):
             return self._last  # A `Data` over a one-shot iterator
         return iterate(data, context, self._seed)

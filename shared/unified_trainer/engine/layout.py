@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,19 @@ class Form:
 
     def stored(self, own: Shape) -> Shape:
         return self.turned(own) if self.shape is None else self.shape
+
+
+def without_clashes(forms: Mapping[str, Form], trained: Collection[str]) -> dict[str, Form]:
+    """Tensors keep their own names if two would be stored under one, or if only some of one's parts train."""
+    alike = defaultdict(list)
+    for name, form in forms.items():
+        alike[form.name].append(name)
+
+    def fits(names: list[str]) -> bool:
+        parts = {forms[name].part for name in names} - {None}
+        return len(names) == 1 or (len(parts) == len(names) and len({name in trained for name in names}) == 1)
+
+    return {name: form if fits(alike[form.name]) else Form(name) for name, form in forms.items()}
 
 
 class Layout:

@@ -71,6 +71,8 @@ class Port:
     """The backend under which `model.custom` has this code."""
     loss: Loss
     dropout: bool = True
+    vocab_size: int | None = None
+    """Of the tokenizer, if the data is text."""
 
     @classmethod
     def load(
@@ -97,6 +99,7 @@ class Port:
 
     def build_model(self, kind: type = object, **offered: Any) -> Any:
         field = f"model.custom.{self.name}.model"
+        offered |= {"vocab_size": self.vocab_size} if self.vocab_size else {}
         model = call_with_args(
             self.code.model, field, self.model.args, "model.args", offered | {"seed": self.seed}
         )

@@ -37,6 +37,9 @@ class Learner(Protocol):
 
     def evaluate(self, call: Call) -> Outcome: ...
 
+    def check_monitor(self, mode: str) -> None:
+        """Before the first step."""
+
     def end_epoch(self, monitor_value: float) -> None: ...
 
     def holder(self, **groups: Mapping[str, Any]) -> Holder:
@@ -50,6 +53,11 @@ class Learner(Protocol):
     def optimizer_state(self) -> Any: ...
 
     def load_optimizer_state(self, state: Any) -> None: ...
+
+    def extra_state(self) -> dict[str, Any]:
+        """What the model keeps besides its weights and buffers."""
+
+    def load_extra_state(self, state: dict[str, Any]) -> None: ...
 
 
 def is_number(value: Any) -> bool:
@@ -75,6 +83,11 @@ def bare_step(learner: Learner, sync: str) -> Callable[..., Any]:
         ].mean
 
     return step
+
+
+def frozen_layers(model: Any) -> list[Any]:
+    """Those that a user has put in eval mode, in a model that trains."""
+    return [layer for layer in model.modules() if not layer.training] if model.training else []
 
 
 @contextmanager

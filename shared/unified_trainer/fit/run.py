@@ -39,7 +39,8 @@ class FitRun(Stepper, Listener, Saver):
     ) -> None:
         self._learner, self._hooks, self._options, self._policy = learner, hooks, options, policy
         self._monitored = options.monitored(metrics)
-        self.shelf = None if policy.path is None else Shelf(policy.path, options.monitor)
+        learner.check_monitor(options.monitor_mode)
+        self.shelf = None if policy.path is None else Shelf(policy.path, options.monitor, options.epochs)
         if self.shelf:
             saving.check_storable(learner, options.metadata)
         self.losses: list[float] = []

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 def check_storable(learner: Learner, metadata: Any) -> None:
     """Before the first step, so that no epoch is lost to it."""
     encode(metadata, "metadata")
+    learner.holder()
+    encode(learner.extra_state(), "model", lambda name, tensor: None)
     encode(learner.optimizer_state(), OPTIMIZER, lambda name, tensor: None)
 
 
@@ -37,6 +39,7 @@ def save(learner: Learner, path: Path, state: LoopState, seed: int, line: list[E
     own = {
         **encode({"seed": seed, "line": line, "metadata": metadata, "kind": learner.optimizer_kind()}, ""),
         "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
+        "extra": encode(learner.extra_state(), "model", tensors.__setitem__),
     }
     described = RunState(
         step=state.step,
@@ -108,6 +111,10 @@ def resume(learner: Learner, checkpoint: Checkpoint, like: Best) -> tuple[LoopSt
     checkpoint.verify()
     restore(learner.holder(), checkpoint, (), dtypes=True)
     tensors = dict(checkpoint.tensors(OPTIMIZER))
-    learner.load_optimizer_state(decode(own["optimizer"], lambda name: learner.from_host(tensors[name])))
+    optimizer, extra = decode(
+        [own["optimizer"], own.get("extra", {})], lambda name: learner.from_host(tensors[name])
+    )
+    learner.load_optimizer_state(optimizer)
+    learner.load_extra_state(extra)
     state = LoopState(manifest.step, manifest.data.position, best, evaluated=manifest.step)
     return state, entries_of(checkpoint)

@@ -37,9 +37,10 @@ def entries_of(checkpoint: Checkpoint) -> list[Entry]:
 class Shelf:
     """Only checkpoints of this run's own `line` are ever removed, and never a file that they do not list."""
 
-    def __init__(self, template: Any, monitor_name: str) -> None:
+    def __init__(self, template: Any, monitor_name: str, epochs: int) -> None:
         self.line: list[Entry] = []
-        self._monitor_name = monitor_name
+        self._monitor_name, self._epochs = monitor_name, epochs
+        self._written: dict[int, Path] = {}
         self._is_template = not callable(template)
         if callable(template):
             self._render = with_dict(template, KEYS, "`checkpoint_path`")
@@ -72,6 +73,7 @@ class Shelf:
         _check_replaceable(path)
         serial = max(time.time_ns(), self.line[-1]["serial"] + 1 if self.line else 0)
         replaced = entries_of(Checkpoint(path))[-1]["serial"] if (path / MANIFEST).exists() else None
+        self._written[serial] = path
         kept = [entry for entry in self.line if entry["serial"] != replaced]
         return path, [*kept, {**values, "serial": serial}]
 
@@ -105,16 +107,17 @@ class Shelf:
 
     def _open(self, entry: Entry) -> Checkpoint | None:
         with suppress(InputError, OSError):
-            checkpoint = Checkpoint(self.path_of(entry))
+            checkpoint = Checkpoint(self._written.get(entry["serial"]) or self.path_of(entry))
             if entries_of(checkpoint)[-1]["serial"] == entry["serial"]:
                 return checkpoint
         return None
 
     def _all(self) -> Iterator[Checkpoint]:
         """Those that lie where the template would put them, given what they say of themselves."""
-        one, other = (self.path_of(self._probe(epoch)).absolute() for epoch in (0, 1))
-        pairs = zip(one.parts, other.parts, strict=False)
-        parts = [glob.escape(part) if part == same else "*" for part, same in pairs]
+        epochs = {0, 1, self._epochs // 2, max(0, self._epochs - 1)}
+        one, *others = (self.path_of(self._probe(epoch)).absolute() for epoch in sorted(epochs))
+        columns = zip(one.parts, *(other.parts for other in others), strict=False)
+        parts = [glob.escape(column[0]) if len(set(column)) == 1 else "*" for column in columns]
         root, folders = Path(one.anchor), Path(*parts[1:-1])
         for half in root.glob(str(replaced_path(folders / "*"))):
             undo_half_replacement(half.with_name(half.name[1:].rpartition(".")[0]))

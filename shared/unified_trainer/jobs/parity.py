@@ -195,8 +195,10 @@ def _like(output: Array | None, shape: tuple[int, ...]) -> list[Array]:
 
 def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
     # A gradient that is zero in theory is all rounding, so its own size is no measure for it.
-    floor = 1e-4 * max(float(np.abs(gradient).max()) for gradient in a.gradients.values())
+    largest = max(float(np.abs(gradient).max()) for gradient in a.gradients.values())
     for name, gradient in a.gradients.items():
+        is_rounding = max(np.abs(gradient).max(), np.abs(b.gradients[name]).max()) < 2e-6 * largest
+        floor = largest * (0.1 if is_rounding else 1e-4)
         yield _relative(f"the gradient of {name}", b.gradients[name] - gradient, gradient, floor)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from unified_trainer.backends import Backend
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.sources import reader_of
 from unified_trainer.dataflow import ambient
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Engine
@@ -24,7 +25,8 @@ def users_code(config: RunConfig, backend: Backend | None, *, dropout: bool = Tr
     port = Port.load(config, backend.name, backend.code_of, backend.loss_extras)
     with ambient.undisturbed():
         ambient.seed(derive_seed(config.seed, "data") >> 32)
-        yield replace(port, dropout=dropout)
+        size = reader_of(config).tokenizer.size if config.data.train else None
+        yield replace(port, dropout=dropout, vocab_size=size)
 
 
 def build_engine(config: RunConfig, backend: Backend, port: Port | None) -> Engine:

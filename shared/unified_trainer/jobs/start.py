@@ -120,8 +120,9 @@ def _check_same_data(config: RunConfig, data: RunData, checkpoint: Checkpoint) -
     saved, is_text = checkpoint.manifest.data, config.data.train is not None
     if (identity := saved.sources["train"].identity) != data.feed.identity:
         raise InputError(
-            f"`data.train`: the text of {config.data.train} is not what {checkpoint.path} was trained "
-            f"on, which was in {checkpoint.config.data.train}. Name that text, or {BRANCH_ADVICE}."
+            f"`data.train`: the text of {config.data.shown('train')} is not what {checkpoint.path} was "
+            f"trained on, which was in {checkpoint.config.data.shown('train')}. Name that text, with the "
+            f"same tokenizer and weights, or {BRANCH_ADVICE}."
             if is_text
             else f"The data function gives {data.feed.identity}, but {checkpoint.path} was trained on "
             f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
@@ -146,9 +147,11 @@ def branch(config: RunConfig, data: RunData) -> Start:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None
     saved = checkpoint.manifest
     check_branch(parent_config, config)
-    position = saved.data.position
-    before = (saved.data.sources["train"].identity, parent_config.seed, parent_config.data.dataflow)
-    if before != (data.feed.identity, config.seed, config.data.dataflow):
+    position = data.feed.going_on_from({one.identity: one.position for one in saved.data.sources.values()})
+    if position is None or (parent_config.seed, parent_config.data.dataflow) != (
+        config.seed,
+        config.data.dataflow,
+    ):
         log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")
         position = Position()
     state = LoopState(

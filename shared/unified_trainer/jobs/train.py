@@ -68,7 +68,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if config.model.type == "custom":  # Even its data may depend on the backend.
         backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
     with users_code(config, backend) as port:
-        data = open_data(config, port)
+        data = open_data(config, port, progress=progress)
         if config.backend != "auto":
             find_backend(config.backend)  # Before the folder is made
         check_loggers(config)

@@ -10,14 +10,15 @@ from unified_trainer.loggers.base import Logger, Row, scalars
 
 
 class TensorBoardLogger(Logger):
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int | None) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event = Event
         self._writer = EventFileWriter(str(folder))
         # This event makes TensorBoard drop what an earlier process logged after the checkpoint.
-        self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+        if step is not None:
+            self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, row: Row) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars(row).items()]
@@ -50,6 +51,10 @@ class WandbLogger(Logger):
             raise InputError(
                 f"Weights & Biases did not start: {error} Run `wandb login`, or set `wandb.mode=offline`."
             ) from error
+
+    @property
+    def id(self) -> str:
+        return self._run.id
 
     def log(self, row: Row) -> None:
         self._run.log(scalars(row), step=row["step"])

@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import logging
-import os
 import platform
 import struct
 import subprocess
@@ -12,15 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 from torch import Tensor
 
+from unified_trainer.cache import CACHE_SWITCH, cache_folder
 from unified_trainer.disk import sha256_of, whole_file, write_whole
 
 log = logging.getLogger("unified_trainer.torch")
 
 SOURCES = Path(__file__).parent
-CACHE_SWITCH = "UNIFIED_TRAINER_CACHE"
 
 Argument = Tensor | int | float | None
 
@@ -32,7 +30,7 @@ class Unavailable(Exception):
 def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
     """The shared library that a compiler's command makes of the sources."""
     name = f"{sources[0].stem}-{_digest(command, sources)}.so"
-    cache = Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer")) / "kernels"
+    cache = cache_folder() / "kernels"
     try:
         return _load_or_build(cache / name, command, sources)
     except OSError as error:

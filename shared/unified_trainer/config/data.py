@@ -1,0 +1,230 @@
+"""The `data` section of a config, and its sources."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
+
+from unified_trainer.config.section import (
+    FREE,
+    Count,
+    Positive,
+    Rate,
+    Section,
+    Share,
+    UserPath,
+    Whole,
+    as_user_path,
+    refuse,
+)
+from unified_trainer.dataflow.declared import declared_splits
+from unified_trainer.dataflow.loss import Loss
+from unified_trainer.decoding import DecodedFile, is_encoding
+from unified_trainer.errors import DataflowError, InputError, suggest
+
+_MAX_TEMPLATE_BYTES = 1 << 20
+_OURS = ("messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template")
+"""Of a chat template's variables, those that a user may not set."""
+
+
+class SourceConfig(BaseModel):
+    """To the rest of the config, a source is one value. docs/data.md describes these fields."""
+
+    model_config = Section.model_config
+
+    path: UserPath
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    weight: Positive | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    content_field: str | None = None
+    streaming: bool = False
+    buffer_size: Count = 4096
+    dtype: Literal["uint16", "uint32"] | None = None
+
+
+Sources = UserPath | SourceConfig | tuple[UserPath | SourceConfig, ...] | None
+
+
+class DataConfig(Section):
+    either: ClassVar = ("validation", "validation_fraction")
+
+    train: Annotated[Sources, FREE] = None
+    """A file, folder, glob or Hub name, or [a source or a list of them](data.md#sources); required, unless a
+    function in `model.custom` gives the data. A continued run may find the same data elsewhere."""
+    validation: Annotated[Sources, FREE] = None
+    """What to evaluate on, in the same forms. A named source is also logged as `eval_<name>_loss`."""
+    validation_fraction: Share | None = None
+    """Instead of `validation`, hold out this share at the end of each source, or of a data function's rows,
+    drawn by the seed."""
+    encoding: Annotated[str, FREE] = "utf-8"
+    """The encoding of files without a byte-order mark, such as `cp1252`. Text is read as UTF-8 with LF
+    line ends, however it was saved. `raw` takes a file's bytes as they are."""
+    tokenizer: Annotated[str, Field(min_length=1)] = "bytes"
+    """`bytes` has one id for each of the 256 bytes, and no special tokens. `rwkv_world`, for `rwkv7`, has the
+    ids of RWKV's World models and ends a document with 0; it needs the `rwkv` extra. Anything else is a
+    folder or a Hub name, and needs the `hf` extra."""
+    seq_len: Count = 128
+    """Tokens in a row."""
+    content_field: str = "text"
+    """The field of a record that holds its text, its messages or its token ids. By default, `messages`,
+    `conversations` and `token_ids` are found too."""
+    prompt_field: str | None = None
+    """With `response_field`, instead of `content_field`: what is asked, and is not trained on."""
+    response_field: str | None = None
+    """The reply to `prompt_field`."""
+    chat_template: str | None = None
+    """A Jinja template, or the file that holds it, in place of the tokenizer's."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further variables for the template, such as `enable_thinking`."""
+    chat_date: datetime.date | None = None
+    """The day that a template sees if it asks for today's. Null is the day on which the run starts."""
+    packing: bool = True
+    """Put several documents into a row. False gives each a row of its own."""
+    isolate_documents: bool = True
+    """A packed document sees none of the others.
+
+    False cuts plain text into rows with no regard to documents.
+    """
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    """For an example with replies that does not fit a row. Plain text is cut into windows."""
+    fim_rate: Rate = 0.0
+    """The chance that a document is rearranged for fill-in-the-middle."""
+    fim_spm_rate: Rate = 0.0
+    """The chance that such a document has its suffix first."""
+    bos_rate: Rate = 1.0
+    """The chance that a document keeps the BOS that its tokenizer adds."""
+    cache_dir: Annotated[UserPath | None, FREE] = None
+    """Where tokenized data is kept. Null is `UNIFIED_TRAINER_CACHE`, or else the user's cache folder."""
+    skip_steps: Whole = 0
+    """Batches to jump over when the run starts; in a branch, those that caused a loss spike."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the data function in `model.custom`."""
+    dataflow: dict[str, JsonValue] = Field(default_factory=dict)
+    """For `model.type: custom`, [how a batch reaches the loss](dataflow.md#in-a-config)."""
+
+    def sources(self, role: str) -> list[SourceConfig]:
+        given = getattr(self, role)
+        listed = () if given is None else given if isinstance(given, tuple) else (given,)
+        return [one if isinstance(one, SourceConfig) else SourceConfig(path=one) for one in listed]
+
+    def shown(self, role: str) -> str:
+        return ", ".join(str(source.path) for source in self.sources(role))
+
+    @field_validator("train", "validation", mode="before")
+    @classmethod
+    def _parse_sources(cls, given: Any) -> Any:
+        """Before pydantic would list what each of the forms makes of it."""
+        if not isinstance(given, list | tuple):
+            return None if given is None else _source(given, "")
+        if not given:
+            raise ValueError("Input should be at least one source")
+        return tuple(_source(one, f"{at}.") for at, one in enumerate(given))
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        if name != "raw" and not is_encoding(name):
+            raise ValueError("Input should be `raw` or an encoding, such as utf-8 or cp1252")
+        return name
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, template: str | None) -> str | None:
+        """The resolved config holds the text, so a run does not depend on the file."""
+        if template is None or re.search(r"\{[{%]", template):
+            return template
+        file = as_user_path(Path(template))
+        try:
+            text = (
+                "".join(DecodedFile(file))
+                if file.is_file() and file.stat().st_size <= _MAX_TEMPLATE_BYTES
+                else ""
+            )
+        except (OSError, InputError):
+            text = ""
+        if not re.search(r"\{[{%]", text):
+            raise ValueError(
+                "Input should be a Jinja template, or a UTF-8 file of up to 1 MiB that holds one"
+            )
+        return text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:  # No code is imported for this.
+            declared_splits(self.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
+        except DataflowError as error:
+            raise refuse("dataflow", f"is wrong: {error}") from None
+        self._refuse_unused(
+            "prompt_field", unless=self.response_field is not None, needs="`data.response_field`"
+        )
+        self._refuse_unused(
+            "response_field", unless=self.prompt_field is not None, needs="`data.prompt_field`"
+        )
+        self._refuse_unused("fim_spm_rate", unless=self.fim_rate > 0, needs="`data.fim_rate`")
+        self._refuse_unused("isolate_documents", unless=self.packing, needs="`data.packing`")
+        if self.prompt_field is not None and self.content_field != "text":
+            raise refuse(
+                "content_field", "and `prompt_field` are both set. Keep one, or give a source its own."
+            )
+        if self.encoding == "raw" and self.tokenizer not in ("bytes", "rwkv_world"):
+            raise refuse(
+                "encoding", f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
+            )
+        for name in self.chat_template_kwargs.keys() & _OURS:
+            raise refuse("chat_template_kwargs", f"sets `{name}`, which comes with each record. Remove it.")
+        self._check_sources()
+        return self
+
+    def _check_sources(self) -> None:
+        for role in ("train", "validation"):
+            sources = self.sources(role)
+            names = [source.name for source in sources if source.name]
+            if len(set(names)) < len(names):
+                raise refuse(role, "has two sources of one name. Rename one.")
+            if any(
+                source.buffer_size != SourceConfig(path=source.path).buffer_size and not source.streaming
+                for source in sources
+            ):
+                raise refuse(role, "has a `buffer_size`, which has no effect without `streaming`. Remove it.")
+        if any(source.weight or source.streaming for source in self.sources("validation")):
+            raise refuse(
+                "validation",
+                "is evaluated whole. Remove `weight` and `streaming`, or name a smaller `split`.",
+            )
+        train = self.sources("train")
+        mixes = len(train) > 1 and any(source.weight or source.streaming for source in train)
+        if mixes and not all(source.weight for source in train):
+            raise refuse(
+                "train", "is a mixture, in which each source needs a `weight`. Add the missing ones."
+            )
+        if self.validation_fraction and any(source.streaming for source in train):
+            raise refuse(
+                "validation_fraction", "cannot hold out the end of a stream. Name `data.validation`."
+            )
+
+
+def _source(given: Any, prefix: str) -> Path | SourceConfig:
+    if isinstance(given, SourceConfig):
+        return given
+    try:
+        source = SourceConfig.model_validate(given if isinstance(given, Mapping) else {"path": given})
+    except ValidationError as error:
+        finding = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+        name, wanted = str(finding["loc"][0]), finding["msg"].removeprefix("Value error, ")
+        if not isinstance(given, Mapping):
+            raise ValueError(f"{wanted}, or a source or a list of them") from None
+        problems = {
+            "extra_forbidden": f"is not a setting of a source. {suggest(name, SourceConfig.model_fields)}",
+            "missing": "is missing. Name a file, a folder, a glob or a data set on the Hub.",
+            "string_pattern_mismatch": f"is {finding['input']!r}. Use letters, digits, `_`, `.` and `-`.",
+        }
+        problem = problems.get(
+            finding["type"], f"is {finding['input']!r}, but it {wanted.removeprefix('Input ')}."
+        )
+        raise refuse(prefix + name, problem) from None
+    return source if isinstance(given, Mapping) else source.path

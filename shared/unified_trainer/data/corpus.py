@@ -1,0 +1,226 @@
+"""The text data that a config names, as rows for training and for evaluation."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from unified_trainer.config.data import SourceConfig
+from unified_trainer.data.mixture import in_words
+from unified_trainer.data.packed import lay_out
+from unified_trainer.data.portable import is_portable, open_portable
+from unified_trainer.data.reading import Reader
+from unified_trainer.data.store import Store
+from unified_trainer.data.stream import Stream
+from unified_trainer.data.tokenizer import Tokenizer
+from unified_trainer.data.windows import Joined, TokenRows, Windows
+from unified_trainer.dataflow.reduce import or_nan, reduce_values
+from unified_trainer.engine.protocol import NO_TARGET, Engine
+from unified_trainer.errors import InputError
+from unified_trainer.loop.evaluation import Score, score
+
+log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """A source, or what is held out of one."""
+
+    source: SourceConfig
+    store: Store | None
+    """None for a stream."""
+    rows: TokenRows | Stream
+
+    @property
+    def label(self) -> str:
+        return self.source.name or str(self.source.path)
+
+
+class Corpus(NamedTuple):
+    train: list[Part]
+    validation: list[Part]
+
+
+def open_corpus(reader: Reader) -> Corpus:
+    config, train, held_out = reader.config, [], []
+    with naming("data.train"):
+        for source, store in _opened(reader, config.sources("train"), "train", "data.train"):
+            if store is None:
+                train.append(Part(source, None, Stream(reader, source)))
+                continue
+            end = _end_of_training(store, reader)
+            train.append(Part(source, store, rows := lay_out(store, config, reader.cache, 0, end)))
+            _check_trainable(source, store, rows, reader)
+            if end < len(store.tokens):
+                held_out.append(Part(source, store, lay_out(store, config, reader.cache, end)))
+    for source, store, rows in held_out:
+        assert store is not None and isinstance(rows, TokenRows)
+        if not len(rows):
+            what = (
+                f"only 1 of the {len(store.tokens)} tokens"
+                if isinstance(rows, Windows)
+                else "no example that fits a row"
+            )
+            raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. Raise it.")
+    _refuse_idle_fields(reader, train)
+    return Corpus(train, held_out or open_evaluation(reader, config.sources("validation"), "data.validation"))
+
+
+def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[Part]:
+    parts = []
+    with naming(field):
+        for source, store in _opened(reader, sources, "validation", field):
+            assert store is not None
+            rows = lay_out(store, reader.config, reader.cache)
+            if isinstance(rows, Windows) and len(store.tokens) == 1:
+                raise InputError(
+                    f"{source.path} is too short: one token predicts nothing. Use a longer file."
+                )
+            _check_not_empty(source, store, rows)
+            parts.append(Part(source, store, rows))
+    return parts
+
+
+def joined(parts: Sequence[Part]) -> TokenRows:
+    rows = [part.rows for part in parts if isinstance(part.rows, TokenRows)]
+    return rows[0] if len(rows) == 1 else Joined(rows)
+
+
+@contextmanager
+def naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"`{field}`: {error}") from None
+
+
+def kept_of(total: int, fraction: float | None) -> int:
+    """The split is a stored format. Exact fractions keep it from depending on how a product is rounded."""
+    return total - ceil(total * Fraction(str(fraction or 0)))
+
+
+def _opened(
+    reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
+) -> Iterator[tuple[SourceConfig, Store | None]]:
+    for source in sources:
+        if is_portable(source.path):
+            if source.streaming:
+                raise InputError(f"{source.path} is a token store, which is mapped. Remove `streaming`.")
+            yield from open_portable(source, role, reader)
+        else:
+            yield source, None if source.streaming else reader.store(source, role, field)
+
+
+def _end_of_training(store: Store, reader: Reader) -> int:
+    """The last examples are held out, or the last tokens, with all of their first document if that is
+    short."""
+    fraction, total = reader.config.validation_fraction, len(store.tokens)
+    if store.trained is not None:
+        kept = kept_of(len(store.ends), fraction)
+        return int(store.ends[kept - 1]) if kept else 0
+    end = kept_of(total, fraction)
+    whole = int(np.searchsorted(store.ends, end, "right"))
+    start = int(store.ends[whole - 1]) if whole else 0
+    return start if start and end - start <= max(total - end, reader.config.seq_len) else end
+
+
+def _check_trainable(source: SourceConfig, store: Store, rows: TokenRows, reader: Reader) -> None:
+    seq_len, total = reader.config.seq_len, len(store.tokens)
+    if (
+        len(store.ends) == 1
+        and store.trained is None
+        and rows.counts.tokens <= seq_len
+        and not reader.has_records(source)
+    ):
+        held_out = f", and {total - rows.counts.tokens} of them are held out" * (rows.counts.tokens < total)
+        raise InputError(
+            f"{source.path} is too short. One row needs {seq_len + 1} tokens, but it has {total}{held_out}. "
+            "Use a longer file, or lower `data.seq_len`."
+        )
+    _check_not_empty(source, store, rows)
+
+
+def _check_not_empty(source: SourceConfig, store: Store, rows: TokenRows) -> None:
+    dropped = rows.counts.dropped
+    if not len(rows):
+        fix = (
+            "Raise `data.seq_len`."
+            if any("row" in why for why in dropped)
+            else "Check the data and its fields."
+        )
+        found = (
+            f"dropped {in_words(dropped)}"
+            if dropped
+            else "all is held out"
+            if len(store.ends)
+            else "it has no record"
+        )
+        raise InputError(f"{source.path} has nothing to learn from: {found}. {fix}")
+    if dropped:
+        log.warning("Of %s, dropped: %s.", source.path, in_words(dropped))
+    if count := rows.counts.cut["short"]:
+        log.warning("Of %s, cut %s examples short.", source.path, f"{count:,}")
+    if skipped := {why: count for why, count in store.skipped.items() if why != "files"}:
+        log.info("Of %s, skipped: %s.", source.path, in_words(skipped))
+
+
+def _refuse_idle_fields(reader: Reader, train: list[Part]) -> None:
+    config, tokenizer = reader.config, reader.tokenizer
+    changed = config.model_dump(exclude_defaults=True)
+    sources = [*(part.source for part in train), *config.sources("validation")]
+    for name in changed.keys() & {"content_field", "prompt_field", "overlong"}:
+        if not any(is_portable(source.path) or reader.has_records(source) for source in sources):
+            raise InputError(
+                f"`data.{name}` is for records, but the data is plain text. Remove it, or name a .jsonl file."
+            )
+    if config.bos_rate != 1 and not tokenizer.beginning:
+        raise InputError(f"`data.bos_rate` has no effect, since `{config.tokenizer}` adds no BOS. Remove it.")
+    if config.chat_template_kwargs and not (config.chat_template or tokenizer.chat_template):
+        raise InputError(
+            "`data.chat_template_kwargs` has no effect without a chat template. Set one, or remove it."
+        )
+
+
+@dataclass(frozen=True)
+class TextValidation:
+    """The loss over all sources, and that of each named one."""
+
+    parts: Sequence[Part]
+    batch_size: int
+    tokenizer: Tokenizer
+
+    @cached_property
+    def windows(self) -> TokenRows:
+        return joined(self.parts)
+
+    @property
+    def identity(self) -> str:
+        return self.windows.identity
+
+    @cached_property
+    def _bytes(self) -> int:
+        lengths, labels = (
+            np.array(list(map(len, self.tokenizer.pieces))),
+            (one["labels"] for one in self.windows.in_order(256)),
+        )
+        return sum(int(lengths[batch[batch != NO_TARGET]].sum()) for batch in labels)
+
+    def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
+        scores = [score(engine, joined([part]).in_order(self.batch_size), 0) for part in self.parts]
+        counts = [one.tokens for one in scores]
+        loss = (
+            scores[0].loss
+            if len(scores) == 1
+            else or_nan(reduce_values([one.loss for one in scores], counts))
+        )
+        named = {
+            f"{part.source.name}_loss": one.loss
+            for part, one in zip(self.parts, scores, strict=True)
+            if part.source.name
+        }
+        return Score(loss, sum(counts), self._bytes).metrics() | named

@@ -1,0 +1,104 @@
+"""From the path of a source to the files that it stands for."""
+
+import glob
+import logging
+import re
+from pathlib import Path
+
+from unified_trainer.data.records import bare_suffix, format_of
+from unified_trainer.decoding import DecodedFile
+from unified_trainer.errors import InputError, listed
+
+log = logging.getLogger(__name__)
+
+TOKEN_FILES = {".bin": None, ".u16": "uint16", ".uint16": "uint16", ".u32": "uint32", ".uint32": "uint32"}
+_UNREADABLE = {
+    ".arrow",
+    ".zip",
+    ".tar",
+    ".bz2",
+    ".xz",
+    ".xlsx",
+    ".xls",
+    ".docx",
+    ".pdf",
+    ".npy",
+    ".npz",
+    ".pkl",
+}
+
+
+def kind_of(file: Path, encoding: str) -> str:
+    """`text`, `tokens`, or the format of its records."""
+    if encoding == "raw":
+        return "text"
+    return "tokens" if file.suffix.lower() in TOKEN_FILES else format_of(file) or "text"
+
+
+def is_hub_name(path: Path) -> bool:
+    """A mistyped local path is none, if its folder exists or its name is a data file's."""
+    is_file_name = bare_suffix(path) in {".txt", ".md", *TOKEN_FILES, *_UNREADABLE} or format_of(path)
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix())
+    return bool(has_form and not is_file_name and not path.parent.exists())
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").exists() or (
+        (path / "state.json").exists() and any(path.glob("*.arrow"))
+    )
+
+
+def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
+    """In an order that is the same everywhere, and how many files of a folder are left out.
+
+    A folder stands for its record or token files or, if it has none, for its text files.
+    """
+    if path.is_file():
+        if bare_suffix(path) in _UNREADABLE and encoding != "raw":
+            raise InputError(
+                f"{path} is in a format that is not read. Save it as text, JSONL, CSV or Parquet, or set "
+                "`data.encoding=raw` to take its bytes as they are."
+            )
+        return [path], 0
+    if path.is_dir():
+        found = [one for one in path.rglob("*") if not any(map(_is_hidden, one.relative_to(path).parts))]
+    elif path.exists():
+        raise InputError(f"{path} is neither a file nor a folder. Save it as a file first.")
+    elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
+        problem = "matches no file" if re.search(r"[*?[]", str(path)) else "does not exist"
+        hint = "" if path.is_absolute() else f"; it starts at {Path.cwd()}"
+        raise InputError(f"{path} {problem}. Check the path{hint}.")
+    files = taken = sorted((one for one in found if one.is_file()), key=lambda one: one.parts)
+    if path.is_dir():
+        structured = [one for one in files if kind_of(one, encoding) != "text"]
+        texts = [one for one in files if bare_suffix(one) == ".txt"]
+        # A corpus of texts often comes with one file that describes it.
+        is_corpus = len(texts) > len(structured) or not structured
+        plain = (one for one in files if kind_of(one, encoding) == "text" and _is_text(one, encoding))
+        taken = list(plain) if is_corpus else structured
+    if not taken:
+        raise InputError(
+            f"{path} holds no data file. Name text, JSONL, JSON, CSV, TSV, Parquet or token files."
+        )
+    if left_out := sorted(set(files) - set(taken)):
+        log.warning("Of %s, these are left out: %s. A glob picks files exactly.", path, listed(left_out, 5))
+    splits = {word for one in taken for word in re.findall(r"(?<![a-z])(train|val|test)", one.name.lower())}
+    if "train" in splits and len(splits) > 1 and path.is_dir():
+        log.warning("%s seems to hold several splits, and all are read. A glob picks one.", path)
+    return taken, len(left_out)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+
+
+def _is_text(file: Path, encoding: str) -> bool:
+    """A .txt file is taken to be, so that a wrong encoding is an error."""
+    if encoding == "raw" or bare_suffix(file) in (".txt", ".md"):
+        return True
+    try:
+        return bare_suffix(file) not in _UNREADABLE and "\0" not in next(
+            iter(DecodedFile(file, encoding="latin-1"))
+        )
+    except InputError:
+        return False

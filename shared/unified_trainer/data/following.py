@@ -1,0 +1,63 @@
+"""Fills in what follows from `data.tokenizer`, before a config is checked."""
+
+import datetime
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.config.section import as_user_path, refuse
+from unified_trainer.data.find_tokenizer import load_tokenizer
+from unified_trainer.data.portable import is_portable, stored_date
+from unified_trainer.errors import InputError
+
+
+def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict[str, Any]:
+    """The raw values of a config, with the size of the vocabulary, and the date if the template asks for
+    it."""
+    data, model = dict(values["data"]), dict(values["model"])
+    name, near = data.get("tokenizer", "bytes"), list(_near(values))
+    template = data.get("chat_template")
+    if isinstance(name, str) and name not in ("", "bytes", "rwkv_world"):
+        try:
+            tokenizer = load_tokenizer(name, near)
+        except InputError as error:
+            raise refuse("data.tokenizer", f"cannot be used. {error}") from None
+        template = template or tokenizer.chat_template
+        size = model.get("vocab_size") or tokenizer.size
+        if has_vocabulary and isinstance(size, int) and size < tokenizer.size:
+            raise refuse(
+                "model.vocab_size",
+                f"is {size}, but `{name}` has {tokenizer.size} ids. Remove it, or raise it.",
+            )
+        model |= {"vocab_size": size} if has_vocabulary else {}
+    with suppress(OSError, TypeError, ValueError):  # The field's own check reports a bad file.
+        template = (
+            as_user_path(Path(template)).read_text(errors="replace") if "{" not in template else template
+        )  # type: ignore[operator, arg-type]
+    if isinstance(template, str) and "strftime_now" in template and data.get("chat_date") is None:
+        data["chat_date"] = next(filter(None, map(_date_of, near)), datetime.date.today())
+    return {**values, "data": data, "model": model}
+
+
+def _near(values: Mapping[str, Any]) -> Iterator[Path]:
+    """The run itself, what it starts from, and its data."""
+    sources, checkpoint = values["data"].get("train"), values.get("checkpoint")
+    places = [
+        values.get("output_dir"),
+        checkpoint.get("branch_from") if isinstance(checkpoint, Mapping) else None,
+    ]
+    for place in [
+        *places,
+        values["model"].get("pretrained"),
+        *(sources if isinstance(sources, list | tuple) else [sources]),
+    ]:
+        if isinstance(path := place.get("path") if isinstance(place, Mapping) else place, str | Path):
+            yield as_user_path(Path(path))
+
+
+def _date_of(place: Path) -> Any:
+    with suppress(InputError, OSError):
+        return stored_date(place) if is_portable(place) else open_checkpoint(place).config.data.chat_date
+    return None

@@ -1,0 +1,93 @@
+"""A folder that holds a config's tokenized data and its tokenizer, and can take their place.
+
+A stored format.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.config.data import SourceConfig
+from unified_trainer.data.reading import Reader
+from unified_trainer.data.store import VERSION, Store, read_versioned
+from unified_trainer.disk import whole_folder
+from unified_trainer.errors import InputError, write_failure
+
+_INDEX = "store.json"
+_FIELDS = {
+    "fields": "`content_field`, `prompt_field` or `response_field`",
+    "is_pair": "`prompt_field`",
+    "chat": "chat template, `chat_template_kwargs` or `chat_date`",
+    "draws": "`fim_rate`, `fim_spm_rate`, `bos_rate` or `seed`",
+}
+
+Stored = tuple[SourceConfig, Store]
+
+
+def is_portable(path: Path) -> bool:
+    return (path / _INDEX).is_file() and (path / "train-0").is_dir()
+
+
+def check_free(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(
+            f"{folder} exists already, and a store never overwrites. Remove it, or give a new name."
+        )
+
+
+def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[Stored]]) -> None:
+    config, index = reader.config, {}
+    try:
+        with whole_folder(folder.resolve()) as scratch:
+            for role, sources in roles.items():
+                index[role] = [source.model_dump(include={"name", "weight"}) for source, _ in sources]
+                for at, (_, store) in enumerate(sources):
+                    store.copy_to(scratch / f"{role}-{at}")
+            for name, text in reader.tokenizer.files(None).items():
+                (scratch / name).write_text(text, encoding="utf-8")
+            if template := reader.tokenizer.chat_template:
+                (scratch / "chat_template.jinja").write_text(template, encoding="utf-8")
+            described = {
+                "format_version": VERSION,
+                "config": {"data": config.model_dump(mode="json", include={"tokenizer", "chat_date"})},
+                "vocabulary_sha256": reader.tokenizer.vocabulary_sha256,
+                "options": reader.options(SourceConfig(path=folder)),
+                **index,
+            }
+            (scratch / _INDEX).write_text(json.dumps(described, indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise write_failure(folder, error) from error
+
+
+def stored_date(folder: Path) -> Any:
+    return read_versioned(folder / _INDEX)["config"]["data"]["chat_date"]
+
+
+def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored]:
+    """An option that the config leaves at its default is the store's. One that it sets must be."""
+    folder, index = given.path, read_versioned(given.path / _INDEX)
+    if index["vocabulary_sha256"] != reader.tokenizer.vocabulary_sha256:
+        raise InputError(
+            f"{folder} was tokenized with `{index['config']['data']['tokenizer']}`, whose ids are not those "
+            f"of `{reader.config.tokenizer}`. Set `data.tokenizer` to that."
+        )
+    plain = Reader(type(reader.config)(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
+    for name, value in json.loads(json.dumps(reader.options(given))).items():
+        if value not in (plain[name], index["options"][name]):
+            raise InputError(
+                f"{folder} was made with another {_FIELDS[name]}. Give the same, or make it anew."
+            )
+    if not (sources := index.get(role)):
+        raise InputError(
+            f"{folder} holds no {role} data. Name other data, or set `data.validation_fraction`."
+        )
+    if len(sources) > 1 and (given.name or given.weight):
+        raise InputError(
+            f"{folder} holds several sources, with names and weights of their own. List it alone."
+        )
+    own = given.model_dump(include={"name", "weight"}, exclude_none=True)
+    return [
+        (SourceConfig(path=folder, **(source | own)), Store.open(folder / f"{role}-{at}", verify=True))
+        for at, source in enumerate(sources)
+    ]

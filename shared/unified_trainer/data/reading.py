@@ -1,0 +1,243 @@
+"""Reads one source of a config: into the token store, or as a stream."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unified_trainer.cache import cache_folder
+from unified_trainer.config.data import DataConfig, SourceConfig
+from unified_trainer.data.documents import Block, Documents
+from unified_trainer.data.files import files_of, is_hub_name, is_saved_dataset, kind_of
+from unified_trainer.data.prefetch import prefetch
+from unified_trainer.data.records import Reading, Record, columns, encoding_fix, read_records, table_records
+from unified_trainer.data.store import Store, cached, write_store
+from unified_trainer.data.text import open_text
+from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
+from unified_trainer.decoding import DecodedFile
+from unified_trainer.disk import sha256_of
+from unified_trainer.errors import InputError
+from unified_trainer.loggers.progress import byte_progress
+from unified_trainer.parts import load_part
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILE = 1 << 15
+"""Bytes up to which text files are tokenized together."""
+
+RecordStream = tuple[Iterator[Record], Callable[[], Any]]
+"""Records, and a function that says where they stand."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    config: DataConfig
+    tokenizer: Tokenizer
+    seed: int
+    progress: bool = False
+    encoding_field: str = "data.encoding"
+
+    @property
+    def cache(self) -> Path:
+        return self.config.cache_dir or cache_folder() / "tokens"
+
+    def documents(self, source: SourceConfig) -> Documents:
+        return Documents(self.config, source.content_field, self.tokenizer, self.seed)
+
+    def options(self, source: SourceConfig) -> dict[str, Any]:
+        """All that decides a source's documents, besides its content and the tokenizer."""
+        documents, config = self.documents(source), self.config
+        template = config.chat_template or self.tokenizer.chat_template
+        chat = [template, config.chat_template_kwargs, config.chat_date and config.chat_date.isoformat()]
+        draws = (
+            None
+            if documents.draws.change_nothing
+            else [self.seed, config.bos_rate, config.fim_rate, config.fim_spm_rate]
+        )
+        return {
+            "fields": documents.fields,
+            "is_pair": config.prompt_field is not None,
+            "chat": chat,
+            "draws": draws,
+        }
+
+    def has_records(self, source: SourceConfig) -> bool:
+        return _is_dataset(source) or any(
+            kind_of(file, self.config.encoding) not in ("text", "tokens") for file in self._files(source)[0]
+        )
+
+    def store(self, source: SourceConfig, role: str, field: str) -> Store:
+        documents, reading, encoding = self.documents(source), Reading(), self.config.encoding
+        blocks: Callable[[Callable[[float], None]], Iterable[Block]]
+        if _is_dataset(source):
+            tables, data = self._dataset(source, role)
+            hashed, files = tables.dataset_files(data), [source.path]
+
+            def blocks(advance: Callable[[float], None]) -> Iterable[Block]:
+                rows = tables.dataset_rows(
+                    data, source.path, lambda names: columns(names, documents.fields, source.path)
+                )
+                return documents.of_records(
+                    table_records(rows, source.path, documents.fields, Reading(advance=advance))
+                )
+        else:
+            files, reading.skipped["files"] = self._files(source)
+            hashed = files
+            if (
+                len(files) == 1
+                and kind_of(files[0], encoding) == "text"
+                and isinstance(self.tokenizer, ByteTokenizer)
+            ):
+                text = open_text(
+                    files[0], encoding, field=field, encoding_field=self.encoding_field
+                )  # It is its own store.
+                return Store(text.tokens, np.array([len(text.tokens)]), text.sha256, check=text.check)
+
+            def blocks(advance: Callable[[float], None]) -> Iterable[Block]:
+                return self._blocks(files, source, documents, reading, advance, field)
+
+        before = [_stamp(file) for file in hashed]
+
+        def write(folder: Path) -> None:
+            total = sum(size for size, _ in before)
+            log.info("Tokenizing %s.", source.path)
+            with byte_progress() if self.progress else nullcontext(lambda done, total: None) as show:
+                counts = lambda: {"dropped": +documents.dropped, "skipped": +reading.skipped}  # noqa: E731
+                made = blocks(lambda share: show(min(int(share * total), total - 1), total))
+                write_store(folder, made, self.tokenizer.size, files, counts)
+            if before != [_stamp(file) for file in hashed]:
+                raise InputError(f"{source.path} was changed while it was being read. Run the command again.")
+
+        with _readable():
+            content = [(kind_of(file, encoding), file.suffix.lower(), sha256_of(file)) for file in hashed]
+        key = [content, encoding, source.dtype, reading.skipped, self.tokenizer.sha256, self.options(source)]
+        return Store.open(cached(self.cache, key, write)).named(files)
+
+    def _files(self, source: SourceConfig) -> tuple[list[Path], int]:
+        files, left_out = files_of(source.path, self.config.encoding)
+        kinds = {kind_of(file, self.config.encoding) for file in files}
+        if source.dtype and "tokens" not in kinds:
+            raise InputError(
+                f"`dtype` is for token files, but {source.path} has none. Name them .bin, or remove it."
+            )
+        return files, left_out
+
+    def _dataset(self, source: SourceConfig, role: str) -> tuple[Any, Any]:
+        if source.path.is_file() or not (source.path.is_dir() or is_hub_name(source.path)):
+            raise InputError(
+                "`subset`, `split` and `revision` are for a data set's folder or Hub name, not "
+                f"{source.path}."
+            )
+        tables = load_part("tables", "hf", f"The data set {source.path}")
+        if not source.path.exists():
+            log.info("%s is no local path, so it is read from the Hugging Face Hub.", source.path)
+        where = source.model_dump(include={"subset", "split", "revision", "streaming"})
+        return tables, tables.open_dataset(source.path, role=role, **where)
+
+    def _blocks(
+        self,
+        files: list[Path],
+        source: SourceConfig,
+        documents: Documents,
+        reading: Reading,
+        advance: Callable[[float], None],
+        field: str,
+    ) -> Iterator[Block]:
+        encoding, sizes = self.config.encoding, {file: file.stat().st_size for file in files}
+        total, done = sum(sizes.values()) or 1, 0
+
+        def kind(file: Path) -> str:
+            own = kind_of(file, encoding)
+            return "small" if own == "text" and encoding != "raw" and sizes[file] <= _SMALL_FILE else own
+
+        with _readable():
+            for own, group in itertools.groupby(files, kind):
+                while part := list(itertools.islice(group, 128 if own == "small" else 1)):
+                    file, size = part[0], sum(sizes[one] for one in part)
+                    reading.advance = lambda share: advance((done + share * size) / total)  # noqa: B023
+                    if own == "small":
+                        yield from self._small_texts(part, documents)
+                    elif own == "text":
+                        yield from self._large_text(file, documents, reading, field)
+                    elif own == "tokens":
+                        yield from documents.of_token_file(file, source.dtype)
+                    else:
+                        yield from documents.of_records(
+                            read_records(file, documents.fields, encoding, reading)
+                        )
+                    advance((done := done + size) / total)
+
+    def _small_texts(self, files: list[Path], documents: Documents) -> Iterator[Block]:
+        fix = f"{encoding_fix(self.encoding_field)}."
+        texts = ["".join(DecodedFile(file, encoding=self.config.encoding, fix=fix)) for file in files]
+        kept = [text for text in texts if text.strip()]
+        documents.dropped["empty"] += len(texts) - len(kept)
+        if kept:
+            yield documents.of_texts(kept, files[0])
+
+    def _large_text(self, file: Path, documents: Documents, reading: Reading, field: str) -> Iterator[Block]:
+        if not file.stat().st_size:
+            documents.dropped["empty"] += 1
+            return
+        text = open_text(file, self.config.encoding, field=field, encoding_field=self.encoding_field)
+        tokens = 0
+        for block in prefetch(documents.of_text(text.tokens, file)):
+            text.check()
+            tokens += len(block.tokens)
+            reading.advance(min(1, 4 * tokens / len(text.tokens)))  # A token has about four bytes.
+            yield block
+
+    def stream(self, source: SourceConfig, fields: list[str]) -> Callable[[Any], RecordStream]:
+        """A function that opens the records at a state, or with None at their start."""
+        if _is_dataset(source):
+            tables, data = self._dataset(source, "train")
+
+            def open_dataset(state: Any) -> RecordStream:
+                rows, where = tables.stream_rows(data, source.path, state)
+                return table_records(((row, 0.0) for row in rows), source.path, fields, Reading()), where
+
+            return open_dataset
+        files, encoding = self._files(source)[0], self.config.encoding
+        for file in files:
+            if kind_of(file, encoding) in ("text", "tokens"):
+                raise InputError(
+                    f"`streaming` is for records, but {file} has none. Remove it: this file is mapped."
+                )
+
+        def open_files(state: Any) -> RecordStream:
+            place = list(state or (0, 0))
+
+            def records() -> Iterator[Record]:
+                for file in files[place[0] :]:
+                    for record in itertools.islice(read_records(file, fields, encoding), place[1], None):
+                        place[1] += 1
+                        yield record
+                    place[:] = place[0] + 1, 0
+
+            return records(), place.copy
+
+        return open_files
+
+
+def _is_dataset(source: SourceConfig) -> bool:
+    is_named = bool(source.subset or source.split or source.revision)
+    return (
+        is_named or is_saved_dataset(source.path) or (not source.path.exists() and is_hub_name(source.path))
+    )
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    return (status := file.stat()).st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
