@@ -1,0 +1,117 @@
+"""Conversations with images through a processor of Transformers."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unified_trainer.data.chat import Marked, Message, marked_replies
+from unified_trainer.data.packing import Piece
+from unified_trainer.errors import InputError
+from unified_trainer_hf.loaders.image_folder import Sample, open_image
+from unified_trainer_hf.loaders.windows import Arrays
+from unified_trainer_hf.tokenizer import HfTokenizer
+
+TOKEN_TYPES = "mm_token_type_ids"
+
+
+class Example(NamedTuple):
+    """It holds no pixels, which take tens of megabytes for an image."""
+
+    text: str
+    images: list[Path]
+    piece: Piece
+    per_token: Arrays
+    """What else the processor gives for each token."""
+
+
+class Processor:
+    def __init__(self, processor: Any, *, token_types: bool) -> None:
+        from unified_trainer_hf.template import renderer  # It imports torch if that is installed.
+
+        template = getattr(processor, "chat_template", None)
+        template = template.get("default") if isinstance(template, dict) else template
+        if not (hasattr(processor, "image_processor") and template):
+            raise InputError(
+                "`checkpoint_dir` has no processor for images with a chat template. Name a vision-language "
+                "model."
+            )
+        self._processor, self.tokenizer = processor, processor.tokenizer
+        self._options = {"return_mm_token_type_ids": True} if token_types else {}
+        self._encoder = HfTokenizer(self.tokenizer)
+        self._template = renderer(template, self._encoder.special_tokens, None)
+
+    def examples(self, sample: Sample) -> Iterator[Example]:
+        """One, or one for each reply if the template rewrites earlier turns."""
+        replies = [
+            index
+            for index, message in enumerate(sample.messages)
+            if message["role"] == "assistant" and (message["content"] or message.get("tool_calls"))
+        ]
+        if not replies:
+            return
+        seen = ([path for paths in sample.images[: index + 1] for path in paths] for index in replies)
+        try:
+            for marked in marked_replies(sample.messages[: replies[-1] + 1], self._render):
+                yield self._example(marked, [next(seen) for _ in marked.spans])
+        except ValueError as error:
+            raise InputError(f"{sample.where}: {error}") from None
+
+    def pixels(self, examples: Sequence[Example]) -> Arrays:
+        """All that the processor gives beside the tokens, joined in its own way."""
+        if not any(example.images for example in examples):
+            return {}
+        output = self._run([example.text for example in examples], [example.images for example in examples])
+        of_tokens = {"input_ids", "attention_mask"}.union(*(example.per_token for example in examples))
+        return {key: np.asarray(value) for key, value in output.items() if key not in of_tokens}
+
+    def _render(self, messages: Sequence[Message], prompt: bool) -> str:
+        """These templates expect a list of parts."""
+        in_parts = [
+            one | {"content": [{"type": "text", "text": one["content"]}]}
+            if isinstance(one["content"], str)
+            else one
+            for one in messages
+        ]
+        return self._template(in_parts, prompt)
+
+    def _example(self, marked: Marked, seen: list[list[Path]]) -> Example:
+        """Replies are found in the plain text, and moved by the tokens that the images before them add."""
+        text, images = marked.text, seen[-1]
+        output = self._run([text], [images])
+        tokens = np.asarray(output["input_ids"][0], np.int64)
+        plain = self._encoder.encode_marked([Marked(text, [span]) for span in marked.spans])
+        added, trained = {len(images): len(tokens) - len(plain[0].tokens)}, np.zeros(len(tokens), bool)
+        for (_, end), before, (ids, in_reply) in zip(marked.spans, seen, plain, strict=True):
+            if len(before) not in added:
+                expanded = self._run([text[:end]], [before])["input_ids"][0]
+                added[len(before)] = len(expanded) - len(self._encoder.encode_texts([text[:end]])[0])
+            places = np.flatnonzero(np.asarray(in_reply))
+            moved = places + added[len(before)]
+            if not np.array_equal(tokens.take(moved, mode="clip"), ids[places]):
+                raise InputError("The processor changes the tokens of a reply. Keep images out of replies.")
+            trained[moved] = True
+        per_token = {
+            key: np.asarray(value[0], np.int64)
+            for key, value in output.items()
+            if key not in ("input_ids", "attention_mask")
+            and key.endswith("_ids")
+            and len(value[0]) == len(tokens)
+        }
+        if self._options and TOKEN_TYPES not in per_token:
+            per_token[TOKEN_TYPES] = (tokens == getattr(self._processor, "image_token_id", -1)).astype(
+                np.int64
+            )
+        return Example(text, images, Piece(tokens, trained), per_token)
+
+    def _run(self, texts: list[str], images: list[list[Path]]) -> Any:
+        bos = self.tokenizer.bos_token
+        return self._processor(
+            text=texts,
+            images=[[open_image(path) for path in paths] for paths in images] if any(images) else None,
+            add_special_tokens=not (bos and texts[0].startswith(bos)),
+            padding=len(texts) > 1,
+            return_tensors="np",
+            **self._options,
+        )
