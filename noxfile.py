@@ -51,7 +51,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(name="tests-cross")
 def tests_cross(session: nox.Session) -> None:
     """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
-    install(session, "all", "test", "scikit-learn")
+    install(session, "all", "test", "scikit-learn", "accelerate")
     pytest(session, "tests/cross")
 
 
@@ -87,8 +87,8 @@ def tests_rwkv(session: nox.Session) -> None:
 
 @nox.session(name="tests-hf")
 def tests_hf(session: nox.Session) -> None:
-    """The Hugging Face package, without torch."""
-    install(session, "hf", "test")
+    """The Hugging Face package, and training on its data with JAX and MLX, all without torch."""
+    install(session, "jax,mlx,hf", "test")
     pytest(session, "tests/hf")
 
 
@@ -131,5 +131,5 @@ def slow(session: nox.Session, versions: str) -> None:
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
-    install(session, "all", "test", *USERS_LIBRARIES, *pins)
+    install(session, "all", "test", *USERS_LIBRARIES, "accelerate", *pins)
     pytest(session)

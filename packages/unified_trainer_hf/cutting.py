@@ -3,13 +3,13 @@
 import codecs
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_PART, _CONTEXT, _PARTS_AT_A_TIME, _BLOCK = 1 << 12, 48, 128, 1 << 19
+_PART, _CONTEXT, _PARTS_AT_A_TIME, _BLOCK = 1 << 14, 48, 32, 1 << 19
 _LONGEST_PART = 1 << 22
 """Characters after which a part ends although no place in it was clean, as in a run of one letter."""
 _LIKELY = (
@@ -21,12 +21,14 @@ _LIKELY = (
 """Where words usually end, the safest first."""
 
 
-def encode_long(tokenizer: Any, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
+Encode = Callable[[Sequence[str]], list[NDArray[Any]]]
+
+
+def encode_long(tokenizer: Any, encode: Encode, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
     parts = _parts(tokenizer, text)
     while group := list(itertools.islice(parts, _PARTS_AT_A_TIME)):
-        encodings = tokenizer.encode_batch_fast([part for part, _ in group])
-        ids = (encoding.ids[skipped:] for encoding, (_, skipped) in zip(encodings, group, strict=True))
-        yield np.fromiter(itertools.chain.from_iterable(ids), np.uint32)
+        encoded = encode([part for part, _ in group])
+        yield np.concatenate([ids[skipped:] for ids, (_, skipped) in zip(encoded, group, strict=True)])
 
 
 def _parts(tokenizer: Any, text: NDArray[np.uint8]) -> Iterator[tuple[str, int]]:

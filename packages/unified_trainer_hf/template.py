@@ -1,7 +1,10 @@
 """Renders a chat template in Transformers' sandbox, on a fixed date."""
 
 import datetime
+import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,11 +14,24 @@ from unified_trainer.data.chat import Message, Render
 from unified_trainer.errors import InputError
 
 
+@lru_cache(8)
+def _dated(template: str, date: datetime.date) -> str:
+    """The sandbox takes no function from outside, so each call is replaced by what it gives."""
+    dated = re.sub(
+        r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template
+    )
+    if re.search(r"strftime_now\s*\(", dated):
+        raise InputError(
+            "The chat template's date cannot be fixed. Give `strftime_now` its format as a literal text."
+        )
+    return dated
+
+
 def renderer(
     template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
 ) -> Render:
     """`variables` are the special tokens and the user's own."""
-    fixed: dict[str, Any] = {"strftime_now": date.strftime} if date else {}
+    template = _dated(template, date) if date else template
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
@@ -24,7 +40,6 @@ def renderer(
                 tools,
                 chat_template=template,
                 add_generation_prompt=prompt,
-                **fixed,
                 **variables,
             )
         except (TemplateError, TypeError, ValueError, OverflowError, RecursionError) as error:

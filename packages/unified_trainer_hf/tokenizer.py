@@ -20,7 +20,8 @@ from unified_trainer.data.packing import Piece
 from unified_trainer.data.tokenizer import BYTE_LEVEL, Tokenizer
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError
-from unified_trainer_hf.cutting import encode_long
+from unified_trainer_hf.cutting import Encode, encode_long
+from unified_trainer_hf.words import Words, ends_tokens_at_spaces
 
 _LONG = 1 << 15
 """Characters beyond which a text is cut, so that all cores work on it."""
@@ -118,16 +119,22 @@ class HfTokenizer(Tokenizer):
             pieces[index] = b"" if token.special else token.content.encode()
         return pieces
 
+    @cached_property
+    def _encode_short(self) -> Encode:
+        if ends_tokens_at_spaces(self._plain):
+            return Words(self._plain).encode
+        return lambda texts: [np.array(one.ids, np.uint32) for one in self._plain.encode_batch_fast(texts)]
+
     def encode(self, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
-        return encode_long(self._plain, text)
+        return encode_long(self._plain, self._encode_short, text)
 
     def encode_texts(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        short = self._plain.encode_batch_fast([text if len(text) <= _LONG else "" for text in texts])
+        short = self._encode_short([text if len(text) <= _LONG else "" for text in texts])
         return [
-            np.array(encoding.ids, np.uint32)
+            ids
             if len(text) <= _LONG
             else np.concatenate(list(self.encode(np.frombuffer(text.encode(), np.uint8))))
-            for text, encoding in zip(texts, short, strict=True)
+            for text, ids in zip(texts, short, strict=True)
         ]
 
     def encode_marked(self, examples: Sequence[Marked]) -> list[Piece]:

@@ -1,7 +1,9 @@
 """The training rows of each step."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +14,7 @@ from unified_trainer.data.order import Position, rows_at
 from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.data.prefetch import prefetch
 from unified_trainer.data.windows import TokenRows
-from unified_trainer.engine.protocol import NO_TARGET, Draw
+from unified_trainer.engine.protocol import NO_TARGET, Batch, Draw
 
 Place = tuple[str, Position]
 """The identity of a source, and where it stands."""
@@ -101,15 +103,25 @@ class ShuffledFeed(Feed):
         return self.order.steps_until(position, epoch)
 
     def draws(self, position: Position) -> Iterator[Draw]:
-        return prefetch(self._draw(*ends) for ends in self.order.walk(position))
+        """Small ones are made several at a time, since handing one over from a thread costs more than making
+        it."""
+        walk, count = (
+            self.order.walk(position),
+            min(16, 1 + 2**18 // (self.order.batch_size * self.windows.seq_len)),
+        )
+        groups = prefetch(
+            [self._draw(*ends) for ends in itertools.islice(walk, count)] for _ in itertools.count()
+        )
+        with closing(groups):
+            for group in groups:
+                yield from group
 
     def _draw(self, position: Position, following: Position) -> Draw:
-        rows = self.windows.pieces(self.order.rows(position))
-        draw = draw_of(
-            rows, self.order.batch_size, self._micro_batch_size, self.windows.seq_len, self.windows.isolated
-        )
-        draw.position, draw.ends_pass = following, following.epoch > position.epoch
-        return draw
+        rows, size = self.order.rows(position), self._micro_batch_size
+        batches = [
+            self.windows.batch(rows[at : at + size], size) for at in range(0, self.order.batch_size, size)
+        ]
+        return draw_of(batches, following, ends_pass=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:
         return sha256_of_rows(
@@ -117,12 +129,13 @@ class ShuffledFeed(Feed):
         )
 
 
-def draw_of(rows: Sequence[list[Piece]], batch_size: int, micro: int, seq_len: int, isolated: bool) -> Draw:
-    batches = [
-        batch_of(rows[at : at + micro], micro, seq_len, isolated=isolated)
-        for at in range(0, batch_size, micro)
-    ]
-    return Draw(batches, sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches))
+def draw_of(batches: list[Batch], position: Position, *, ends_pass: bool = False) -> Draw:
+    return Draw(
+        batches,
+        sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches),
+        position,
+        ends_pass,
+    )
 
 
 def sha256_of_rows(rows: Sequence[list[Piece]], batch_size: int, seq_len: int) -> str:

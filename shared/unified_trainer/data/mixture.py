@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from unified_trainer.data.feed import Feed, Place, draw_of, sha256_of_rows
 from unified_trainer.data.order import Position, rows_at
-from unified_trainer.data.packing import Piece
+from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.data.prefetch import prefetch
 from unified_trainer.data.stream import START, Stream
 from unified_trainer.data.windows import Counts, TokenRows
@@ -95,9 +95,10 @@ class MixedFeed(Feed):
         for (rows, end), (coming, _) in itertools.pairwise(self._walk(position, reports=True)):
             self._coming[end.row] = coming
             self._coming.pop(end.row - 8 * self._batch_size, None)
-            draw = draw_of(rows, self._batch_size, self._micro, self._seq_len, self._isolated)
-            draw.position = end
-            yield draw
+            parts = (rows[at : at + self._micro] for at in range(0, self._batch_size, self._micro))
+            yield draw_of(
+                [batch_of(part, self._micro, self._seq_len, isolated=self._isolated) for part in parts], end
+            )
 
     def next_batch_sha256(self, position: Position) -> str:
         rows = self._coming.get(position.row) or next(self._walk(position))[0]

@@ -15,6 +15,7 @@ from unified_trainer.data.packing import PACKING_VERSION, Piece, pack_tightly
 from unified_trainer.data.records import place_of
 from unified_trainer.data.store import Store, cached, read_arrays, write_arrays
 from unified_trainer.data.windows import Counts, TokenRows, Windows
+from unified_trainer.engine.protocol import NO_TARGET, Batch
 from unified_trainer.errors import InputError
 
 _TOGETHER = 1 << 14
@@ -47,6 +48,39 @@ class Packed(TokenRows):
             ]
             for first, last in zip(firsts, lasts, strict=True)
         ]
+
+    def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
+        """The same as from `pieces`, without a step for each: a row may hold hundreds."""
+        if not len(rows):
+            return super().batch(rows, size)
+        lasts, store = self.plan["rows"][rows], self.store
+        counts = lasts - np.where(rows > 0, self.plan["rows"][rows - 1], 0)
+        owners, firsts = np.repeat(np.arange(len(rows)), counts), np.cumsum(counts) - counts
+        numbers = np.arange(len(owners)) - firsts[owners]
+        starts, ends = self.plan["pieces"].reshape(-1, 2)[(lasts - counts)[owners] + numbers].T
+        # Each row's pieces are followed by a run of padding, and the last row's fills the batch.
+        runs, places = np.zeros((3, len(owners) + len(rows)), np.int64), np.arange(len(owners)) + owners
+        (lengths, sources, segments), paddings = runs, firsts + counts + np.arange(len(rows))
+        runs[:, places] = ends - starts - 1, starts, numbers + 1
+        lengths[paddings] = self.seq_len - np.add.reduceat(ends - starts - 1, firsts)
+        lengths[-1] += (size - len(rows)) * self.seq_len
+        offsets, flat = np.cumsum(lengths) - lengths, np.arange(size * self.seq_len)
+        at, segment_ids = (
+            flat + np.repeat(sources - offsets, lengths),
+            np.repeat(segments.astype(np.int32), lengths),
+        )
+        padding = np.flatnonzero(segment_ids == 0)
+        at[padding] = 0
+        input_ids, labels = store.tokens.take(at).astype(np.int32), store.tokens[1:].take(at).astype(np.int32)
+        if store.trained is not None:
+            labels[store.trained[1:].take(at) == 0] = NO_TARGET
+        input_ids[padding], labels[padding] = 0, NO_TARGET
+        batch = {"input_ids": input_ids, "labels": labels}
+        if self.isolated:
+            positions = flat.astype(np.int32) - np.repeat(offsets.astype(np.int32), lengths)
+            positions[padding] = 0
+            batch |= {"position_ids": positions, "segment_ids": segment_ids}
+        return {name: array.reshape(size, self.seq_len) for name, array in batch.items()}
 
 
 def lay_out(

@@ -11,6 +11,9 @@ from unified_trainer.engine.protocol import NO_TARGET, Batch
 
 PACKING_VERSION = 1
 """Of `pack_tightly` and of how documents are cut for it. Stored runs depend on both."""
+_WAYS = ((4, 0), (0, 0), (4, 3), (4, 6), (4, 10))
+"""In percent: the gap of a row that is put up with, and the rows, for each document, that start with the
+shortest."""
 
 
 class Piece(NamedTuple):
@@ -42,8 +45,22 @@ def batch_of(
 
 
 def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The indices in each row. A row starts with the longest that is left, and is then filled exactly if one
-    or two more can do that, or else takes the longest that fits and tries again."""
+    """The indices in each row: the first way that leaves under 1% of padding, or else the best of `_WAYS`."""
+    best = None
+    for gap, share in _WAYS:
+        rows = _packed(lengths, capacity, capacity * gap // 100, len(lengths) * share // 100)
+        best = rows if best is None or len(rows) < len(best) else best
+        if len(best) * capacity * 99 <= sum(lengths) * 100:
+            break
+    return best or []
+
+
+def _packed(lengths: Sequence[int], capacity: int, gap: int, from_shortest: int) -> list[list[int]]:
+    """A row takes the longest that fits. If that would leave more than `gap`, it looks for two that fill it.
+
+    The first `from_shortest` rows start with the shortest and two of like length, which uses up middle
+    lengths.
+    """
     waiting: dict[int, list[int]] = defaultdict(list)
     for index in reversed(range(len(lengths))):
         waiting[lengths[index]].append(index)
@@ -54,12 +71,16 @@ def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     while present:
         row, room = [], capacity
         while fitting := present & ((2 << room) - 1):
-            length = fitting.bit_length() - 1
-            if row and length < room:
-                pairs = fitting & (mirrored >> (capacity - room))
-                if room % 2 == 0 and len(waiting.get(room // 2, ())) < 2:
-                    pairs &= ~(1 << (room // 2))
-                length = pairs.bit_length() - 1 if pairs else length
+            is_early = len(rows) < from_shortest
+            length = (fitting & -fitting if is_early and not row else fitting).bit_length() - 1
+            seeks_two = len(row) == 1 if is_early else row and room - length > gap
+            for total in range(room, max(0 if is_early else length, room - 32), -1) if seeks_two else ():
+                pairs = fitting & (mirrored >> (capacity - total))
+                if total % 2 == 0 and len(waiting.get(total // 2, ())) < 2:
+                    pairs &= ~(1 << (total // 2))
+                if pairs:
+                    length = (pairs & ((2 << total // 2) - 1) if is_early else pairs).bit_length() - 1
+                    break
             row.append(waiting[length].pop())
             room -= length
             if not waiting[length]:

@@ -108,7 +108,7 @@ def table_records(
 
 def columns(names: Sequence[str], fields: Sequence[str], path: Path) -> list[str]:
     """Those to read, of a table that says which it has."""
-    if not (found := _matches(names, fields, str(path))):
+    if not (found := _matches(names, fields, str(path))).keys() - {"tools"}:
         raise InputError(f"{path} has no column {_either(fields)}, only {listed(names)}. {NAME_IT}")
     return list(found.values())
 
@@ -117,7 +117,7 @@ NAME_IT = "Name yours in `data.content_field`, or in `data.prompt_field` and `da
 
 
 def _either(fields: Sequence[str]) -> str:
-    return " or ".join(f"`{name}`" for name in fields[:3])
+    return " or ".join(f"`{name}`" for name in fields[:3] if name != "tools")
 
 
 def _folded(name: str) -> str:

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,19 @@ class Windows(TokenRows):
         return [
             [Piece(self.tokens[start : start + self.seq_len + 1])] for start in (rows * self.seq_len).tolist()
         ]
+
+    def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
+        """Whole rows are taken in one go."""
+        starts = rows * self.seq_len
+        if len(rows) < size or starts.max() + self.seq_len >= len(self.tokens):
+            return super().batch(rows, size)
+        self._check()
+        windows = self._from_each_token[starts]
+        return {"input_ids": windows[:, :-1].astype(np.int32), "labels": windows[:, 1:].astype(np.int32)}
+
+    @cached_property
+    def _from_each_token(self) -> NDArray[Any]:
+        return np.lib.stride_tricks.sliding_window_view(self.tokens, self.seq_len + 1)
 
 
 class Joined(TokenRows):

@@ -1,6 +1,6 @@
 """The settings that all decoder-only transformers share."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -16,8 +16,8 @@ class DecoderConfig(LanguageModelConfig):
 
     heads: Count
     """Attention heads. They divide `width`."""
-    vocab_size: Literal[256] = 256
-    """The number of token ids, which the tokenizer decides."""
+    vocab_size: Count = 256
+    """The number of token ids. By default, the tokenizer's."""
     context_length: Count = Field(default_factory=lambda: 128)
     """The most tokens that the model sees at once. By default, `data.seq_len`."""
 

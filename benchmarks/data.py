@@ -1,0 +1,213 @@
+"""Text data: the first pass and reading from the store beside `datasets`, how they scale, and padding.
+
+Usage: python benchmarks/data.py TEXT [--pairs GSM8K.jsonl] [--rounds N] [--megabytes 50 500]
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from report import interleave, print_heading, print_row, print_table, ratio
+from unified_trainer import RunConfig
+from unified_trainer.data.order import Position
+from unified_trainer.data.sources import open_data
+from unified_trainer.jobs.data import describe_data
+from unified_trainer_hf import tokenizer as our_tokenizer
+
+TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LEN, ROWS, BATCHES = 1024, 16, 300
+
+
+def config_of(path: Path, cache: str, **data: Any) -> RunConfig:
+    data = {"train": path, "tokenizer": TOKENIZER, "seq_len": SEQ_LEN, "cache_dir": cache} | data
+    model = {"layers": 1, "width": 16, "heads": 2}
+    return RunConfig(output_dir="unused", model=model, data=data, training={"batch_size": ROWS})
+
+
+def write_copies(text: Path, folder: Path, megabytes: float) -> dict[str, Path]:
+    """The text again and again: as one file, and with each line that is not blank as a record."""
+    content = text.read_text(encoding="utf-8")
+    records = "".join(json.dumps({"text": line}) + "\n" for line in content.splitlines(True) if line.strip())
+    paths = {"One text file": folder / f"{megabytes}.txt", "JSONL": folder / f"{megabytes}.jsonl"}
+    for path, once in zip(paths.values(), (content, records), strict=True):
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(itertools.repeat(once, max(1, round(megabytes * 1e6 / len(content)))))
+    return paths
+
+
+def ours_first(path: Path) -> float:
+    """With a tokenizer that has seen no word yet."""
+    our_tokenizer._loaded.cache_clear()
+    with tempfile.TemporaryDirectory() as cache:
+        config, start = config_of(path, cache), time.perf_counter()
+        return open_data(config).feed.windows.counts.tokens / (time.perf_counter() - start) / 1e6
+
+
+def mapped(path: Path, cache: str, tokenizer: Any, processes: int | None) -> Any:
+    """The recipe of Transformers' `run_clm.py`, without the attention masks that nothing needs."""
+    import datasets
+
+    def grouped(batch: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+        ids = list(itertools.chain.from_iterable(batch["input_ids"]))
+        return {"input_ids": [ids[at : at + SEQ_LEN] for at in range(0, len(ids) - SEQ_LEN + 1, SEQ_LEN)]}
+
+    def tokenized(batch: dict[str, list[str]]) -> Any:
+        return tokenizer(batch["text"], return_attention_mask=False, verbose=False)
+
+    read = datasets.Dataset.from_text if path.suffix == ".txt" else datasets.Dataset.from_json
+    rows = read(str(path), cache_dir=cache).map(
+        tokenized, batched=True, remove_columns="text", num_proc=processes
+    )
+    return rows.map(grouped, batched=True, num_proc=processes)
+
+
+def read_rate(batches: Callable[[], Iterable[Any]]) -> Callable[[], float]:
+    def rate() -> float:
+        start, count = time.perf_counter(), sum(1 for _ in itertools.islice(batches(), BATCHES))
+        return count * ROWS * SEQ_LEN / (time.perf_counter() - start) / 1e6
+
+    return rate
+
+
+def compare(path: Path, name: str, rounds: int) -> None:
+    import datasets
+    from torch.utils.data import DataLoader
+    from transformers import AutoTokenizer, default_data_collator
+
+    datasets.disable_progress_bars()
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+
+    def theirs_first(processes: int | None) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            start = time.perf_counter()
+            return (
+                len(mapped(path, cache, tokenizer, processes)) * SEQ_LEN / (time.perf_counter() - start) / 1e6
+            )
+
+    first = {
+        "`datasets.map`": lambda: theirs_first(None),
+        "`datasets.map`, 2 processes": lambda: theirs_first(2),
+    }
+    show(f"{name}, first pass", interleave({"ours": lambda: ours_first(path), **first}, rounds))
+    with tempfile.TemporaryDirectory() as cache:
+        feed, rows = open_data(config_of(path, cache)).feed, mapped(path, cache, tokenizer, None)
+        loaders = {
+            "`DataLoader`, default collator": DataLoader(rows, ROWS, True, collate_fn=default_data_collator),
+            '`DataLoader`, `with_format("torch")`': DataLoader(rows.with_format("torch"), ROWS, True),
+        }
+        feeds = {"stored": feed}
+        if feed.windows.isolated:  # The peer's rows know nothing of documents.
+            feeds = {
+                "stored": open_data(config_of(path, cache, isolate_documents=False)).feed,
+                "stored, isolated": feed,
+            }
+        for work, one in feeds.items():
+            readers = {"ours": partial(one.draws, Position())} | {
+                peer: loader.__iter__ for peer, loader in loaders.items()
+            }
+            show(
+                f"{name}, {work}",
+                interleave({peer: read_rate(read) for peer, read in readers.items()}, 3 * rounds),
+            )
+
+
+def show(work: str, rates: dict[str, list[float]]) -> None:
+    ours = rates.pop("ours")
+    for peer, theirs in rates.items():
+        print_row(
+            work,
+            f"{statistics.median(ours):.2f}",
+            peer,
+            f"{statistics.median(theirs):.2f}",
+            ratio(ours, theirs),
+        )
+
+
+def scale(path: Path) -> list[str]:
+    """In a process of its own.
+
+    Private memory leaves out mapped files, and what loading the tokenizer took.
+    """
+
+    def private() -> int:
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) // 1024
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            seen.append(private())
+
+    with tempfile.TemporaryDirectory() as cache:
+        config, done = config_of(path, cache), threading.Event()
+        seen, start = [private()], time.perf_counter()
+        threading.Thread(target=watch).start()
+        tokens = open_data(config).feed.windows.counts.tokens
+        seconds = time.perf_counter() - start
+        done.set()
+
+        def resume(step: int) -> float:
+            start, feed = time.perf_counter(), open_data(config).feed
+            next(feed.draws(feed.after(Position(), step)))
+            return time.perf_counter() - start
+
+        resumes = interleave({"early": lambda: resume(10), "late": lambda: resume(10**6)}, 5).values()
+        return [
+            f"{seconds / tokens * 1e6:.2f}",
+            str(max(seen) - seen[0]),
+            *(f"{statistics.median(one):.2f}" for one in resumes),
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--pairs", type=Path, help="JSONL with `question` and `answer`")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compare-megabytes", type=float, default=20)
+    parser.add_argument("--megabytes", type=float, nargs="*", default=[50, 500])
+    parser.add_argument("--scale", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.scale:
+        print(json.dumps(scale(options.text)))
+        return
+    print_heading("datasets", "transformers", "tokenizers")
+    with tempfile.TemporaryDirectory() as folder:
+        print_table("Work", "Million tokens/s", "Peer", "Its rate", "Ratio")
+        for name, path in (
+            write_copies(options.text, Path(folder), options.compare_megabytes).items()
+            if options.rounds
+            else ()
+        ):
+            compare(path, name, options.rounds)
+        print_table("Data", "MB", "µs a token", "Private MB", "Resume at step 10, s", "At step 1,000,000, s")
+        for megabytes in options.megabytes:
+            for name, path in write_copies(options.text, Path(folder), megabytes).items():
+                output = subprocess.run(
+                    [sys.executable, __file__, str(path), "--scale"], stdout=subprocess.PIPE, check=True
+                )
+                print_row(name, f"{megabytes:g}", *json.loads(output.stdout))
+                path.unlink()
+        if options.pairs:
+            print_table("Tokenizer", "Rows of 512", "Padding")
+            for tokenizer in (CHAT_TOKENIZER, TOKENIZER):
+                pairs = {
+                    "prompt_field": "question",
+                    "response_field": "answer",
+                    "seq_len": 512,
+                    "tokenizer": tokenizer,
+                }
+                facts = describe_data(config_of(options.pairs, folder, **pairs), progress=False).facts
+                print_row(tokenizer, facts["rows"], f"{facts['padding']:.1%}")
+
+
+if __name__ == "__main__":
+    main()
