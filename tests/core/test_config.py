@@ -222,3 +222,10 @@ def test_a_branch_must_fit_its_parents_tensors(load, override):
 def test_the_reference_is_current_and_explains_every_field():
     assert (ROOT / "docs" / "config-reference.md").read_text() == config_reference()
     assert [leaf.name for leaf in leaves() if not leaf.info.description] == []
+
+
+def test_aliases_cannot_make_a_config_huge(tmp_path):
+    levels = [f"  a{at}: &a{at} [{', '.join([f'*a{at - 1}'] * 9)}]\n" for at in range(1, 12)]
+    (tmp_path / "a.yaml").write_text("args:\n  a0: &a0 [1]\n" + "".join(levels))
+    with pytest.raises(InputError, match="over a million values"):
+        load_config(tmp_path / "a.yaml")

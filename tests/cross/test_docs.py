@@ -14,6 +14,7 @@ RUN_IN_ORDER = {
     ("docs/training.md", "docs/checkpoints.md"): "llama/checkpoint-320",
     ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
     ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
+    ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
 }
 """Pages, and a checkpoint that their commands leave."""
 CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")

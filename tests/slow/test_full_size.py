@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from support import ROOT, Runs, shell
+from unified_trainer.data.find_tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +75,29 @@ def test_the_trainers_are_measured_beside_their_peers(folder):
     table = shell("python benchmarks/doors.py --rounds 1", folder, HALF_AN_HOUR)
     measured = re.findall(r"^\| (\w+) \|.*\| \d\.\d\d \(", table, re.MULTILINE)
     assert set(measured) == {"jax", "mlx", "torch", "orbax", "safetensors"}
+
+
+def test_the_data_pipeline_is_measured_beside_datasets(folder):
+    table = shell(
+        "python benchmarks/data.py text.txt --rounds 1 --compare-megabytes 2 --megabytes 2",
+        folder,
+        HALF_AN_HOUR,
+    )
+    assert (
+        len(re.findall(r"^\| (?:JSONL|One text file), (?:first pass|stored) \|.*\d \(", table, re.MULTILINE))
+        == 8
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+)
+def test_a_real_tokenizer_gives_a_long_text_the_ids_that_transformers_does(folder, name):
+    from transformers import AutoTokenizer
+
+    text = (folder / "text.txt").read_text()
+    [ours] = load_tokenizer(name).encode_texts([text])
+    assert ours.tolist() == AutoTokenizer.from_pretrained(name)(text, add_special_tokens=False).input_ids
 
 
 def test_rwkv7_under_torch_compile_agrees(runs):

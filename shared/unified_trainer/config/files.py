@@ -18,7 +18,7 @@ from unified_trainer.config.schema import RESOLVED, RunConfig
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError
 
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 1 << 20, 100
 
 
 def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
@@ -27,7 +27,7 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     Raises `InputError` with one message that names each bad field.
     """
     source = f"{path} with its overrides" if overrides else str(path)
-    return parse_config(apply_overrides(_read(Path(path)), overrides), source)
+    return parse_config(_within_limits(apply_overrides(_read(Path(path)), overrides), source), source)
 
 
 def parse_config(values: dict[str, Any], source: str, *, resolved: bool = False) -> RunConfig:
@@ -44,6 +44,24 @@ def config_as_yaml(config: RunConfig) -> str:
     )
     yaml.dump(config.model_dump(mode="json"), text)
     return text.getvalue()
+
+
+def _within_limits(values: dict[str, Any], source: str) -> dict[str, Any]:
+    """YAML's aliases can make a short file stand for a huge or endless value."""
+    level: list[Any] = [values]
+    total = 0
+    for _ in range(_MAX_DEPTH):
+        nests = [
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        ]
+        if not nests:
+            return values
+        if (total := total + sum(map(len, nests))) > _MAX_VALUES:
+            break
+        level = [one for nest in nests for one in nest]
+    raise InputError(
+        f"{source} has over a million values or {_MAX_DEPTH} levels, the limits for a config. Check that it is one."
+    )
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any, Literal, get_args, get_origin
 
+from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.fields import Leaf, leaves, types_in
 from unified_trainer.config.schema import RunConfig
 
@@ -15,7 +16,14 @@ A field works on all four backends, unless it says otherwise. A *free* field may
 continued; to change any other, [start a branch](training.md#branch).
 [Training](training.md) explains files and overrides.
 """
-_TYPE_NAMES = {"int": "integer", "float": "number", "bool": "true, false", "str": "text", "Path": "path"}
+_TYPE_NAMES = {
+    "int": "integer",
+    "float": "number",
+    "bool": "true, false",
+    "str": "text",
+    "Path": "path",
+    "date": "date",
+}
 
 
 def config_reference() -> str:
@@ -40,6 +48,8 @@ def config_reference() -> str:
 def _values(annotation: Any) -> str:
     if get_origin(annotation) is dict:
         return "a mapping"
+    if SourceConfig in types_in(annotation):
+        return "path, source, a list of them, null"
     names = []
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:

@@ -54,6 +54,7 @@ class Documents:
             *["token_ids"] * (content == "text"),
         ]
         self._content = [str(config.prompt_field), str(config.response_field)] if self._is_pair else own
+        self._is_text = not self._is_pair and content not in (*_CHATS, "token_ids")
         self.fields = list(dict.fromkeys([*self._content, "tools"]))
         sentinels = Sentinels.find(tokenizer.id_of, config.fim_spm_rate) if config.fim_rate else None
         bos = tokenizer.beginning[0] if tokenizer.beginning else None
@@ -75,7 +76,7 @@ class Documents:
 
     def of_texts(self, texts: Sequence[str], where: Path) -> Block:
         self._keep_kind(False, where)
-        return self._block([self._plain(ids) for ids in self._tokenizer.encode_texts(texts)], ())
+        return self._plain([(self._start, ids) for ids in self._tokenizer.encode_texts(texts)])
 
     def of_token_file(self, file: Path, dtype: str | None) -> Iterator[Block]:
         """As they are. The tokenizer's EOS ends a document."""
@@ -138,6 +139,13 @@ class Documents:
     def _items(self, record: Record) -> list[Any]:
         """A text, tokens, or texts with replies."""
         values, items = record.values, []
+        if (
+            type(text := values.get(self.fields[0])) is str
+            and self._is_text
+            and text.isascii()
+            and text.strip()
+        ):
+            return [text]  # The usual case
         present = [name for name in self._content if name in values]
         if len(present) < (2 if self._is_pair else 1):
             lacking = next(name for name in self._content if name not in values)
@@ -167,7 +175,7 @@ class Documents:
             raise InputError(
                 f"`{name}` holds more than ids below {self._tokenizer.size:,}. Check `data.tokenizer`."
             )
-        return np.array(values, np.uint32)
+        return np.array(values[: len(values) - (values[-1] == self._tokenizer.end_of_document)], np.uint32)
 
     def _of_pair(self, prompt: Any, response: Any, tools: Any) -> list[Marked]:
         asked, answered = (
@@ -236,12 +244,8 @@ class Documents:
     def _encoded(self, items: list[tuple[Any, Record]]) -> Block:
         if not self._has_replies:
             texts = iter(self._tokenizer.encode_texts([item for item, _ in items if isinstance(item, str)]))
-            return self._block(
-                [
-                    self._plain(next(texts)) if isinstance(item, str) else self._ready(item)
-                    for item, _ in items
-                ],
-                (),
+            return self._plain(
+                [(self._start, next(texts)) if isinstance(item, str) else (item,) for item, _ in items]
             )
         pieces = self._tokenizer.encode_marked([item for item, _ in items])
         if self._template is None:  # A template brings its own special tokens.
@@ -250,28 +254,19 @@ class Documents:
                 Piece(np.concatenate([self._start, tokens, self._end]), np.concatenate([start, trained, end]))  # type: ignore[list-item]
                 for tokens, trained in pieces
             ]
-        return self._block(pieces, [(record.file, record.line) for _, record in items])
+        tokens, trained = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
+        ends = np.cumsum([len(piece.tokens) for piece in pieces])
+        return Block(tokens, ends, trained, [(record.file, record.line) for _, record in items])
 
-    def _plain(self, ids: NDArray[Any]) -> Piece:
-        return self._ready(np.concatenate([self._start, ids]) if len(self._start) else ids, has_end=False)
-
-    def _ready(self, ids: NDArray[Any], *, has_end: bool | None = None) -> Piece:
-        if has_end is None and len(self._end) and ids[-1] == self._end[0]:
-            ids = ids[:-1]
-        self.number += 1
-        return Piece(
-            np.concatenate(
-                [ids if self.draws.change_nothing else self.draws(ids, self.number - 1), self._end]
-            )
-        )
-
-    def _block(self, pieces: list[Piece], origins: Sequence[tuple[Path, int]]) -> Block:
-        tokens, ends = (
-            np.concatenate([one.tokens for one in pieces]),
-            np.cumsum([len(one.tokens) for one in pieces]),
-        )
-        masks = [one.trained for one in pieces if one.trained is not None]
-        return Block(tokens, ends, np.concatenate(masks) if masks else None, origins)
+    def _plain(self, documents: Sequence[tuple[NDArray[Any], ...]]) -> Block:
+        """Each is given in parts, without its EOS."""
+        if not self.draws.change_nothing:
+            documents = [
+                (self.draws(np.concatenate(parts), at),) for at, parts in enumerate(documents, self.number)
+            ]
+        self.number += len(documents)
+        tokens = np.concatenate([part for parts in documents for part in (*parts, self._end)])
+        return Block(tokens, np.cumsum([sum(map(len, parts), len(self._end)) for parts in documents]))
 
 
 def _text(value: Any, name: str) -> str:

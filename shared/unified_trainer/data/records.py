@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def encoding_fix(field: str = "data.encoding") -> str:
 
 
 def read_records(
-    path: Path, fields: Sequence[str], encoding: str = "utf-8", reading: Reading | None = None
+    path: Path, fields: Sequence[str], encoding: str | None = None, reading: Reading | None = None
 ) -> Iterator[Record]:
     """A bare text or list in a JSON file counts as the first of `fields`."""
     kind, reading = format_of(path), reading or Reading()
@@ -81,7 +82,7 @@ def read_records(
         return table_records(
             tables.parquet_rows(path, lambda names: columns(names, fields, path)), path, fields, reading
         )
-    file = DecodedFile(path, encoding=encoding, fix=f"{encoding_fix()}.")
+    file = DecodedFile(path, encoding=encoding, fix=f"{encoding_fix()}.") if encoding else DecodedFile(path)
 
     def chunks() -> Iterator[str]:
         size = path.stat().st_size or 1
@@ -138,6 +139,11 @@ def _matches(names: Iterable[str], fields: Sequence[str], place: str) -> dict[st
     return found
 
 
+@lru_cache(256)
+def _known_matches(names: tuple[str, ...], fields: tuple[str, ...]) -> dict[str, str]:
+    return _matches(names, fields, "")
+
+
 def _record(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
     if isinstance(value, str | list):
         return Record({fields[0]: value}, path, line)
@@ -145,7 +151,10 @@ def _record(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
         raise InputError(f"{place_of(path, line)}: a record is {describe(value)}. Give an object or a text.")
     if len(value) == 1 and fields[0] in value:
         return Record(value, path, line, value)
-    names = _matches(value, fields, place_of(path, line))
+    try:
+        names = _known_matches(tuple(value), tuple(fields))
+    except InputError as error:
+        raise InputError(f"{place_of(path, line)}{error}") from None
     return Record({wanted: value[name] for wanted, name in names.items()}, path, line, value)
 
 
