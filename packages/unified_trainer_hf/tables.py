@@ -50,7 +50,18 @@ def open_dataset(
             data = datasets.load_from_disk(str(path))
         else:
             name = str(path.resolve()) if path.exists() else path.as_posix()
-            data = datasets.load_dataset(name, subset, split=split, revision=revision, streaming=streaming)
+            options: dict[str, Any] = {"revision": revision}
+            if (
+                datasets.load_dataset_builder(name, subset, **options).name == "csv"
+            ):  # Or `007` would become 7.
+                first = next(
+                    iter(next(iter(datasets.load_dataset(name, subset, streaming=True, **options).values())))
+                )
+                options |= {
+                    "features": datasets.Features(dict.fromkeys(first, datasets.Value("string"))),
+                    "na_filter": False,
+                }
+            data = datasets.load_dataset(name, subset, split=split, streaming=streaming, **options)
             split = None
     if isinstance(data, Mapping):
         split = split or ("train" if role == "train" else validation_split(list(data)))

@@ -35,17 +35,17 @@ def renderer(
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
-            texts, _ = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [list(messages)],
                 tools,
                 chat_template=template,
                 add_generation_prompt=prompt,
                 **variables,
             )
-        except (TemplateError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
             raise InputError(
                 f"The chat template fails: {error}. Correct the messages or the template."
             ) from None
-        return texts[0]
+        return rendered[0][0]
 
     return render

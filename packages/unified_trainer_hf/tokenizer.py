@@ -115,8 +115,8 @@ class HfTokenizer(Tokenizer):
             for token, index in self._vocabulary.items():
                 is_byte = re.fullmatch("<0x[0-9A-F]{2}>", token)
                 pieces[index] = bytes.fromhex(token[3:5]) if is_byte else texts[index][skipped:].encode()
-        for index, token in added.items():
-            pieces[index] = b"" if token.special else token.content.encode()
+        for index, own in added.items():
+            pieces[index] = b"" if own.special else own.content.encode()
         return pieces
 
     @cached_property

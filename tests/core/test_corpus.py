@@ -184,6 +184,18 @@ def test_a_portable_store_is_the_same_data_without_the_files():
         opened("store")
 
 
+def test_a_portable_store_brings_its_fields_and_a_stream_counts_every_buffer():
+    path = write_jsonl(Path("a.jsonl"), [{"q": "p" * size, "a": "r"} for size in (99, 99, 1, 1)])
+    describe_data(config_of(path, **PAIRS), Path("store"))
+    assert config_of("store").data.prompt_field == "q"
+    assert (
+        describe_data(config_of({"path": path, "streaming": True, "buffer_size": 2}, **PAIRS)).facts[
+            "dropped"
+        ]
+        == 2
+    )
+
+
 def test_a_frozen_store_gives_the_rows_that_it_always_has():
     feed = opened(FIXTURES / "store-v1", seq_len=12, batch_size=2).feed
     rows = [

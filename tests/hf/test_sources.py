@@ -94,6 +94,8 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_reply(
         {"role": role, "content": text}
         for role, text in zip(["user", "assistant"] * 2, ["1?", "hm|one", "2?", "so|two"], strict=True)
     ]
+    halves = opened(chats(*[{"messages": chat}] * 2), **TOY, chat_template=forgets, validation_fraction=0.1)
+    assert halves.validation.windows.counts.documents == 2
     assert shown(chats({"messages": chat}), chat_template=forgets) == [
         "<s>user\n1?</s>\n<s>assistant\n[hm|one</s>\n]",
         "<s>user\n1?</s>\n<s>assistant\none</s>\n<s>user\n2?</s>\n<s>assistant\n[so|two</s>\n]",
@@ -239,6 +241,13 @@ def test_saved_folders_parquet_and_hub_layouts_give_the_same_rows():
         stored("saved") == stored("hub/data/*.parquet") == stored({"path": "hub", "split": "train"}) == lines
     )
     assert opened("saved", validation="saved").validation.windows.counts.documents == 2
+    assert [stored({"path": "hub", "split": f"train[{part}]"}) for part in (":5", "5:")] == [
+        lines[:5],
+        lines[5:],
+    ]
+    Path("cells").mkdir()
+    Path("cells/train.csv").write_text("text\n007\nNA\n010\n")
+    assert stored({"path": "cells", "split": "train"}) == ["007", "NA", "010"]
     with pytest.raises(InputError, match="no split `dev`, only `train`, `Valid`"):
         opened({"path": "saved", "split": "dev"})
     with pytest.raises(InputError, match="no column `body`, only `Text`"):

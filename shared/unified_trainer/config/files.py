@@ -60,7 +60,7 @@ def _within_limits(values: dict[str, Any], source: str) -> dict[str, Any]:
             break
         level = [one for nest in nests for one in nest]
     raise InputError(
-        f"{source} has over a million values or {_MAX_DEPTH} levels, the limits for a config. Check that it is one."
+        f"{source} has over a million values or {_MAX_DEPTH} levels, the limits for a config. Check it."
     )
 
 

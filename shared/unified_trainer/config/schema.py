@@ -249,7 +249,7 @@ class RunConfig(Section):
         ):
             values = follow_pretrained(values, as_user_path(Path(path)))
         raw = {name: _as_given(values.get(name)) for name in ("model", "data")}
-        if not isinstance(raw["data"], Mapping) or not raw["data"].keys() & {"tokenizer", "chat_template"}:
+        if not isinstance(raw["data"], Mapping):
             return values
         return follow_tokenizer({**values, **raw}, has_vocabulary=is_built_in)
 

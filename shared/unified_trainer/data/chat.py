@@ -20,7 +20,12 @@ _ROLES = {
     "bot": "assistant",
     "model": "assistant",
 }
-_ROLES |= {"observation": "tool", "function_response": "tool", "function_call": "assistant"}
+_ROLES |= {
+    "ai": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+    "function_call": "assistant",
+}
 _PROBE = "\ue000"
 """A character that starts no real reply."""
 
@@ -98,15 +103,22 @@ def marked_replies(messages: Sequence[Message], render: Render) -> list[Marked]:
     replies = [
         _reply(messages[:index], message, render)
         for index, message in enumerate(messages)
-        if message["role"] == "assistant" and (message["content"] or message.get("tool_calls"))
+        if message["role"] == "assistant"
+        and (message["content"] or message.get("tool_calls"))
+        and message.get("weight") != 0
     ]
     if not replies:
         return []
-    whole = (
-        replies[-1].text
-        if messages[-1]["role"] == "assistant" and messages[-1]["content"]
-        else render(messages, False)
-    )
+    whole = render(messages, False)
+    for at, message in enumerate(messages):
+        if (
+            message["role"] == "tool"
+            and message["content"]
+            and render([*messages[:at], *messages[at + 1 :]], False) == whole
+        ):
+            raise InputError(
+                f"The chat template leaves out message {at + 1}, a tool's. Give another in `chat_template`."
+            )
     for text in (whole, replies[-1].text):
         if all(text.startswith(reply.text) for reply in replies):
             return [Marked(text, [reply.spans[0] for reply in replies])]

@@ -58,12 +58,12 @@ def open_corpus(reader: Reader) -> Corpus:
             _check_trainable(source, store, rows, reader)
             if end < len(store.tokens):
                 held_out.append(Part(source, store, lay_out(store, config, reader.cache, end)))
-    for source, store, rows in held_out:
-        assert store is not None and isinstance(rows, TokenRows)
-        if not len(rows):
+    for source, store, held in held_out:
+        assert store is not None and isinstance(held, TokenRows)
+        if not len(held):
             what = (
                 f"only 1 of the {len(store.tokens)} tokens"
-                if isinstance(rows, Windows)
+                if isinstance(held, Windows)
                 else "no example that fits a row"
             )
             raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. Raise it.")
@@ -109,8 +109,12 @@ def _opened(
 ) -> Iterator[tuple[SourceConfig, Store | None]]:
     for source in sources:
         if is_portable(source.path):
-            if source.streaming:
-                raise InputError(f"{source.path} is a token store, which is mapped. Remove `streaming`.")
+            for name in source.model_dump(
+                exclude_defaults=True, exclude={"path", "name", "weight", "content_field"}
+            ):
+                raise InputError(
+                    f"{source.path} is a token store, on which `{name}` has no effect. Remove it."
+                )
             yield from open_portable(source, role, reader)
         else:
             yield source, None if source.streaming else reader.store(source, role, field)
@@ -122,11 +126,24 @@ def _end_of_training(store: Store, reader: Reader) -> int:
     fraction, total = reader.config.validation_fraction, len(store.tokens)
     if store.trained is not None:
         kept = kept_of(len(store.ends), fraction)
+        assert store.origins is not None
+        while (
+            0 < kept < len(store.ends)
+            and (store.origins[kept] == store.origins[kept - 1]).all()
+            and _has_lines(store)
+        ):
+            kept -= 1
         return int(store.ends[kept - 1]) if kept else 0
     end = kept_of(total, fraction)
     whole = int(np.searchsorted(store.ends, end, "right"))
     start = int(store.ends[whole - 1]) if whole else 0
     return start if start and end - start <= max(total - end, reader.config.seq_len) else end
+
+
+def _has_lines(store: Store) -> bool:
+    """Whether examples of one line come from one record. A JSON array may lie on one line."""
+    assert store.origins is not None
+    return bool((store.origins[0] != store.origins[-1]).any())
 
 
 def _check_trainable(source: SourceConfig, store: Store, rows: TokenRows, reader: Reader) -> None:
@@ -178,6 +195,13 @@ def _refuse_idle_fields(reader: Reader, train: list[Part]) -> None:
             raise InputError(
                 f"`data.{name}` is for records, but the data is plain text. Remove it, or name a .jsonl file."
             )
+    for source in sources:
+        if source.content_field and not (is_portable(source.path) or reader.has_records(source)):
+            raise InputError(
+                f"{source.path} is plain text, on which `content_field` has no effect. Remove it."
+            )
+    if "overlong" in changed and all(part.store and part.store.trained is None for part in train):
+        log.warning("`data.overlong` is for examples with replies. Plain text is cut into windows.")
     if config.bos_rate != 1 and not tokenizer.beginning:
         raise InputError(f"`data.bos_rate` has no effect, since `{config.tokenizer}` adds no BOS. Remove it.")
     if config.chat_template_kwargs and not (config.chat_template or tokenizer.chat_template):

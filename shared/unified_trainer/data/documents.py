@@ -138,7 +138,8 @@ class Documents:
 
     def _items(self, record: Record) -> list[Any]:
         """A text, tokens, or texts with replies."""
-        values, items = record.values, []
+        values = record.values
+        items: list[Any]
         if (
             type(text := values.get(self.fields[0])) is str
             and self._is_text
@@ -151,7 +152,7 @@ class Documents:
             lacking = next(name for name in self._content if name not in values)
             raise InputError(f"the record has no `{lacking}`, only {listed(record.keys)}. {NAME_IT}")
         if self._is_pair:
-            items = self._of_pair(*(values[name] for name in self._content), values.get("tools"))
+            items = self._of_pair(values[self._content[0]], values[self._content[1]], values.get("tools"))
         else:
             name = next((name for name in present if values[name] is not None), present[0])
             value = from_json(values[name], name) if name in (*_CHATS, "token_ids") else values[name]
@@ -185,18 +186,7 @@ class Documents:
             )
         )
         if self._template or isinstance(prompt, list) or isinstance(response, list):
-            found = self._of_chat([*asked, *answered], tools)
-            earlier = sum(
-                message["role"] == "assistant" and bool(message["content"] or message.get("tool_calls"))
-                for message in asked
-            )
-            # Replies within the prompt are context.
-            kept = (
-                [one._replace(spans=one.spans[earlier:]) for one in found]
-                if len(found) == 1
-                else found[earlier:]
-            )
-            return [one for one in kept if one.spans]
+            return self._of_chat([*(message | {"weight": 0} for message in asked), *answered], tools)
         before, text = asked[0]["content"], asked[0]["content"] + answered[0]["content"]
         return [Marked(text, [(len(before), len(text))])] if answered[0]["content"] else []
 
@@ -251,7 +241,7 @@ class Documents:
         if self._template is None:  # A template brings its own special tokens.
             start, end = np.zeros(len(self._start), bool), np.ones(len(self._end), bool)
             pieces = [
-                Piece(np.concatenate([self._start, tokens, self._end]), np.concatenate([start, trained, end]))  # type: ignore[list-item]
+                Piece(np.concatenate([self._start, tokens, self._end]), np.concatenate([start, trained, end]))
                 for tokens, trained in pieces
             ]
         tokens, trained = (np.concatenate(parts) for parts in zip(*pieces, strict=True))

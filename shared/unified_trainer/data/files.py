@@ -61,7 +61,8 @@ def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
             )
         return [path], 0
     if path.is_dir():
-        found = [one for one in path.rglob("*") if not any(map(_is_hidden, one.relative_to(path).parts))]
+        below = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # noqa: PTH207  It follows links.
+        found = [one for one in map(Path, below) if not any(map(_is_hidden, one.relative_to(path).parts))]
     elif path.exists():
         raise InputError(f"{path} is neither a file nor a folder. Save it as a file first.")
     elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
@@ -71,11 +72,18 @@ def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
     files = taken = sorted((one for one in found if one.is_file()), key=lambda one: one.parts)
     if path.is_dir():
         structured = [one for one in files if kind_of(one, encoding) != "text"]
-        texts = [one for one in files if bare_suffix(one) == ".txt"]
+        texts = [
+            one
+            for one in files
+            if bare_suffix(one) in (".txt", ".md", ".py", ".rst", ".html")
+            and one.stem.lower() not in ("readme", "license")
+        ]
         # A corpus of texts often comes with one file that describes it.
         is_corpus = len(texts) > len(structured) or not structured
         plain = (one for one in files if kind_of(one, encoding) == "text" and _is_text(one, encoding))
         taken = list(plain) if is_corpus else structured
+    elif encoding != "raw":
+        taken = [one for one in files if bare_suffix(one) not in _UNREADABLE]
     if not taken:
         raise InputError(
             f"{path} holds no data file. Name text, JSONL, JSON, CSV, TSV, Parquet or token files."

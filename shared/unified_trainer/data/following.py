@@ -9,7 +9,7 @@ from typing import Any
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.section import as_user_path, refuse
 from unified_trainer.data.find_tokenizer import load_tokenizer
-from unified_trainer.data.portable import is_portable, stored_date
+from unified_trainer.data.portable import FOLLOWED, RECORD_FIELDS, is_portable, stored_settings
 from unified_trainer.errors import InputError
 
 
@@ -17,8 +17,17 @@ def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict
     """The raw values of a config, with the size of the vocabulary, and the date if the template asks for
     it."""
     data, model = dict(values["data"]), dict(values["model"])
+    if isinstance(train := data.get("train"), str | Path) and is_portable(store := as_user_path(Path(train))):
+        # Not the tokenizer, since whoever made the store does not choose what is downloaded.
+        taken = (*FOLLOWED, *(() if data.keys() & RECORD_FIELDS else RECORD_FIELDS))
+        with suppress(InputError):  # Opening the data reports it.
+            data = {
+                name: value
+                for name, value in stored_settings(store).items()
+                if name in taken and name != "tokenizer"
+            } | data
     name, near = data.get("tokenizer", "bytes"), list(_near(values))
-    template = data.get("chat_template")
+    template: Any = data.get("chat_template")
     if isinstance(name, str) and name not in ("", "bytes", "rwkv_world"):
         try:
             tokenizer = load_tokenizer(name, near)
@@ -35,7 +44,7 @@ def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict
     with suppress(OSError, TypeError, ValueError):  # The field's own check reports a bad file.
         template = (
             as_user_path(Path(template)).read_text(errors="replace") if "{" not in template else template
-        )  # type: ignore[operator, arg-type]
+        )
     if isinstance(template, str) and "strftime_now" in template and data.get("chat_date") is None:
         data["chat_date"] = next(filter(None, map(_date_of, near)), datetime.date.today())
     return {**values, "data": data, "model": model}
@@ -59,5 +68,9 @@ def _near(values: Mapping[str, Any]) -> Iterator[Path]:
 
 def _date_of(place: Path) -> Any:
     with suppress(InputError, OSError):
-        return stored_date(place) if is_portable(place) else open_checkpoint(place).config.data.chat_date
+        return (
+            stored_settings(place)["chat_date"]
+            if is_portable(place)
+            else open_checkpoint(place).config.data.chat_date
+        )
     return None

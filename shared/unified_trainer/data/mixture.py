@@ -161,9 +161,9 @@ class MixedFeed(Feed):
     def _report(self, counts: Counts) -> None:
         """Each time that the number has doubled."""
         before = self._dropped.total()
-        self._dropped += counts.dropped
+        self._dropped += counts.dropped + Counter({"cut short": counts.cut["short"]})
         if self._dropped.total().bit_length() > before.bit_length():
-            log.warning("Streams have dropped so far: %s.", in_words(self._dropped))
+            log.warning("Streams have dropped or cut so far: %s.", in_words(self._dropped))
 
 
 def in_words(counts: Mapping[str, int]) -> str:

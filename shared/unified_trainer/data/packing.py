@@ -67,9 +67,10 @@ def _packed(lengths: Sequence[int], capacity: int, gap: int, from_shortest: int)
     # Sets of lengths as bits. In the mirrored one, a shift lines each length up with its complement.
     present = sum(1 << length for length in waiting)
     mirrored = sum(1 << (capacity - length) for length in waiting)
-    rows = []
+    rows: list[list[int]] = []
     while present:
-        row, room = [], capacity
+        row: list[int] = []
+        room = capacity
         while fitting := present & ((2 << room) - 1):
             is_early = len(rows) < from_shortest
             length = (fitting & -fitting if is_early and not row else fitting).bit_length() - 1

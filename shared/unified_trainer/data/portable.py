@@ -22,6 +22,10 @@ _FIELDS = {
     "draws": "`fim_rate`, `fim_spm_rate`, `bos_rate` or `seed`",
 }
 
+FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date")
+RECORD_FIELDS = ("content_field", "prompt_field", "response_field")
+"""What a config takes from its store, so that `eval` and an export know them too."""
+
 Stored = tuple[SourceConfig, Store]
 
 
@@ -50,9 +54,10 @@ def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[St
                 (scratch / "chat_template.jinja").write_text(template, encoding="utf-8")
             described = {
                 "format_version": VERSION,
-                "config": {"data": config.model_dump(mode="json", include={"tokenizer", "chat_date"})},
+                "config": {"data": config.model_dump(mode="json", include={*FOLLOWED, *RECORD_FIELDS})},
                 "vocabulary_sha256": reader.tokenizer.vocabulary_sha256,
-                "options": reader.options(SourceConfig(path=folder)),
+                "options": reader.options(roles["train"][0][0]),
+                "shared_options": reader.options(SourceConfig(path=folder)),
                 **index,
             }
             (scratch / _INDEX).write_text(json.dumps(described, indent=1) + "\n", encoding="utf-8")
@@ -60,8 +65,8 @@ def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[St
         raise write_failure(folder, error) from error
 
 
-def stored_date(folder: Path) -> Any:
-    return read_versioned(folder / _INDEX)["config"]["data"]["chat_date"]
+def stored_settings(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / _INDEX)["config"]["data"]
 
 
 def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored]:
@@ -73,8 +78,9 @@ def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored
             f"of `{reader.config.tokenizer}`. Set `data.tokenizer` to that."
         )
     plain = Reader(type(reader.config)(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
+    shared = index["shared_options"]
     for name, value in json.loads(json.dumps(reader.options(given))).items():
-        if value not in (plain[name], index["options"][name]):
+        if value not in (plain[name], index["options"][name], shared[name]):
             raise InputError(
                 f"{folder} was made with another {_FIELDS[name]}. Give the same, or make it anew."
             )

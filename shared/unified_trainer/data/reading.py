@@ -115,7 +115,16 @@ class Reader:
 
         with _readable():
             content = [(kind_of(file, encoding), file.suffix.lower(), sha256_of(file)) for file in hashed]
-        key = [content, encoding, source.dtype, reading.skipped, self.tokenizer.sha256, self.options(source)]
+        key = [
+            content,
+            encoding,
+            source.dtype,
+            source.subset,
+            source.split,
+            reading.skipped,
+            self.tokenizer.sha256,
+            self.options(source),
+        ]
         return Store.open(cached(self.cache, key, write)).named(files)
 
     def _files(self, source: SourceConfig) -> tuple[list[Path], int]:

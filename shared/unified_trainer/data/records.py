@@ -36,7 +36,7 @@ class Record(NamedTuple):
     """Those of the wanted fields that it has, under the wanted spelling."""
     file: Path
     line: int
-    """In a table without lines, the row, from 1."""
+    """In a table without lines, the row, from 1; in a list that an object wraps, the item, from -1 down."""
     keys: Iterable[str] = ()
     """All that it has, for a message."""
 
@@ -65,6 +65,8 @@ def bare_suffix(path: Path) -> str:
 
 
 def place_of(file: Path, line: int) -> str:
+    if line < 0:
+        return f"{file}, item {-line}"
     return f"{file}, {'row' if format_of(file) in (None, 'parquet') else 'line'} {line}"
 
 
@@ -269,34 +271,52 @@ def _json_values(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> It
                     f"{path}, line {bad_line}: not valid JSON ({problem}). Correct it there."
                 ) from None
             _checked_depth(value, path, line)
-            yield from ((one, line) for one in (_unwrapped(value, fields, path) if is_first else [value]))
+            inner = _unwrapped(value, fields, path) if is_first else None
+            yield from (
+                [(value, line)] if inner is None else ((one, -number) for number, one in enumerate(inner, 1))
+            )
             line, at, is_first = line + text.count("\n", at, end), end, False
             expects = "comma" if in_array else "value"
 
 
-def _unwrapped(value: Any, fields: Sequence[str], path: Path) -> list[Any]:
+def _unwrapped(value: Any, fields: Sequence[str], path: Path) -> list[Any] | None:
     if not isinstance(value, dict) or _matches(value, fields, str(path)):
-        return [value]
+        return None
     lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
-    return lists[0] if len(lists) == 1 else [value]
+    return lists[0] if len(lists) == 1 else None
 
 
 def _delimited(
     lines: Callable[[], Iterator[str]], path: Path, fields: Sequence[str], reading: Reading
 ) -> Iterator[Record]:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    skipped, delimiter, header = _header(list(itertools.islice(lines(), _HEADER_WITHIN)), path, fields)
+    skipped, delimiter, header = _header(
+        head := list(itertools.islice(lines(), _HEADER_WITHIN)), path, fields
+    )
     reading.skipped["lines above a header"] += skipped
     places = {wanted: header.index(name) for wanted, name in _matches(header, fields, str(path)).items()}
 
+    is_spaced = (
+        f"{delimiter} " in head[skipped]
+        and delimiter != "\t"
+        and not any(name.endswith(" ") for name in header)
+    )
+
     def reader(quoting: Any) -> Any:
         body = (line + "\n" for line in itertools.islice(lines(), skipped + 1, None))
-        return csv.reader(body, delimiter=delimiter, strict=True, quoting=quoting)
+        return csv.reader(body, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=is_spaced)
 
-    # Many TSV files know no quoting, so that a quotation mark is only text.
-    rows = reader(
-        csv.QUOTE_MINIMAL if delimiter != "\t" or _parses(reader(csv.QUOTE_MINIMAL)) else csv.QUOTE_NONE
-    )
+    quoting: Any = csv.QUOTE_MINIMAL
+    if delimiter == "\t":  # Many TSV files know no quoting, so that a quotation mark is only text.
+        quoted, plain = (_shape(reader(way)) for way in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE))
+        if quoted is None:
+            quoting = csv.QUOTE_NONE
+        elif plain and len(header) > 1 and plain.keys() == {len(header)} and plain.total() > quoted.total():
+            raise InputError(
+                f"{path} has {plain.total()} records if its quotes are text, and {quoted.total()} if they "
+                "join lines. Save it as CSV or JSONL."
+            )
+    rows = reader(quoting)
     needed = max(index for index, name in enumerate(header) if name.strip()) + 1
     while True:
         line = skipped + 2 + rows.line_num
@@ -324,23 +344,30 @@ def _delimited(
             yield Record({wanted: cells[place] for wanted, place in places.items()}, path, line, header)
 
 
-def _parses(rows: Iterable[Any]) -> bool:
+def _shape(rows: Iterable[list[str]]) -> Counter[int] | None:
+    """How many rows have each number of cells, if they can be read."""
     try:
-        return all(True for _ in rows)
+        return Counter(len(cells) for cells in rows if cells)
     except csv.Error:
-        return False
+        return None
 
 
 def _header(lines: list[str], path: Path, fields: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that names the most fields: how many lie above it, its delimiter, and its names."""
     delimiters = "\t,;|" if format_of(path) == "tsv" else ",;\t|"
-    wanted = set(map(_folded, fields))
-    candidates = [
-        (len(wanted & set(map(_folded, names))), -number, -rank, delimiter, names)
-        for number, line in enumerate(lines)
-        for rank, delimiter in enumerate(delimiters)
-        for names in csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True)
-    ]
+    wanted = set(map(_folded, fields)) - {"tools"}
+    candidates = []
+    for rank, delimiter in enumerate(delimiters):
+        widest = 0
+        for number, line in enumerate(lines):
+            names = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            # Below a line that is as full, it is a record, whatever it says. A title is narrower.
+            filled = sum(bool(name.strip()) for name in names)
+            is_record = widest >= max(2, filled)
+            candidates.append(
+                (0 if is_record else len(wanted & set(map(_folded, names))), -number, -rank, delimiter, names)
+            )
+            widest = max(widest, filled)
     if not candidates:
         raise InputError(f"{path} is empty. Name a file that holds a header and records.")
     if not (count := max(one[0] for one in candidates)):

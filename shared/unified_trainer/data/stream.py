@@ -1,6 +1,7 @@
 """The rows of a source that can only be read from front to back."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,12 +50,17 @@ class Stream:
                 yield pieces, start | {"taken": taken}
 
     def _buffers(self, state: State) -> Iterator[tuple[TokenRows, State]]:
+        unreported: Counter[str] = Counter()
         while True:
             (records, where), is_barren = self._open(state["records"]), not state["buffer"]
             while taken := list(itertools.islice(records, self._source.buffer_size)):
                 rows, documents = self._laid_out(taken, state["documents"])
+                unreported += rows.counts.dropped
                 if len(rows):
-                    is_barren = False
+                    rows.counts.dropped.update(
+                        unreported - rows.counts.dropped
+                    )  # With buffers that had no row
+                    is_barren, unreported = False, Counter()
                     yield rows, state
                 state = state | {
                     "buffer": state["buffer"] + 1,
