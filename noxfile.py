@@ -7,9 +7,12 @@ Each test session installs only its own extra, which proves that the extra stand
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "venv"
@@ -30,12 +33,33 @@ def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> 
     if extra in ("torch", "torch,rwkv", "lightning", "all"):
         session.install("--no-compile", TORCH)
     tools = nox.project.dependency_groups(PYPROJECT, group)
-    session.install("--no-compile", "--editable", f".[{extra}]" if extra else ".", *tools, *pins)
+    packages = ("--editable", f".[{extra}]" if extra else ".", *tools, *pins)
+    if find_spec("uv"):  # It takes seconds where pip takes minutes, but it does not read pip's settings.
+        uv = (
+            sys.executable,
+            "-m",
+            "uv",
+            "pip",
+            "install",
+            "--quiet",
+            f"--python={session.virtualenv.location}",
+        )
+        with suppress(CommandFailed):
+            session.run_install(*uv, *packages, external=True)
+            return
+    session.install("--no-compile", *packages)
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
     session.run(
-        "pytest", "--quiet", "-rs", "--numprocesses=auto", "--maxprocesses=4", *arguments, *session.posargs
+        "pytest",
+        "--quiet",
+        "-rs",
+        "--durations=5",
+        "--numprocesses=auto",
+        "--maxprocesses=4",
+        *arguments,
+        *session.posargs,
     )
 
 

@@ -14,8 +14,7 @@ from unified_trainer.errors import InputError
 
 
 def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict[str, Any]:
-    """The raw values of a config, with the size of the vocabulary, and the date if the template asks for
-    it."""
+    """The raw values of a config, with the vocabulary's size, a store's settings and a template's date."""
     data, model = dict(values["data"]), dict(values["model"])
     if isinstance(train := data.get("train"), str | Path) and is_portable(store := as_user_path(Path(train))):
         # Not the tokenizer, since whoever made the store does not choose what is downloaded.

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unified_trainer.data.feed import Feed, Place, draw_of, sha256_of_rows
 from unified_trainer.data.order import Position, rows_at
@@ -126,7 +126,7 @@ class MixedFeed(Feed):
                 states[at] = own.state if isinstance(rows, Stream) else own.epoch * len(rows) + own.row
         return Position(0, 0, states) if any(one.rows.identity in places for one in self._sources) else None
 
-    def _states(self, position: Position) -> list:  # type: ignore[type-arg]
+    def _states(self, position: Position) -> list[Any]:
         return list(position.state or (START if isinstance(one.rows, Stream) else 0 for one in self._sources))
 
     def _walk(self, position: Position, *, reports: bool = False) -> Iterator[tuple[Rows, Position]]:

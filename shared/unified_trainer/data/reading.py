@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,34 +74,20 @@ class Reader:
 
     def store(self, source: SourceConfig, role: str, field: str) -> Store:
         documents, reading, encoding = self.documents(source), Reading(), self.config.encoding
-        blocks: Callable[[Callable[[float], None]], Iterable[Block]]
         if _is_dataset(source):
             tables, data = self._dataset(source, role)
             hashed, files = tables.dataset_files(data), [source.path]
-
-            def blocks(advance: Callable[[float], None]) -> Iterable[Block]:
-                rows = tables.dataset_rows(
-                    data, source.path, lambda names: columns(names, documents.fields, source.path)
-                )
-                return documents.of_records(
-                    table_records(rows, source.path, documents.fields, Reading(advance=advance))
-                )
+            rows = tables.dataset_rows(
+                data, source.path, partial(columns, fields=documents.fields, path=source.path)
+            )
+            blocks = documents.of_records(table_records(rows, source.path, documents.fields, reading))
         else:
             files, reading.skipped["files"] = self._files(source)
-            hashed = files
-            if (
-                len(files) == 1
-                and kind_of(files[0], encoding) == "text"
-                and isinstance(self.tokenizer, ByteTokenizer)
-            ):
-                text = open_text(
-                    files[0], encoding, field=field, encoding_field=self.encoding_field
-                )  # It is its own store.
+            hashed, blocks = files, self._blocks(files, source, documents, reading, field)
+            is_one_text = len(files) == 1 and kind_of(files[0], encoding) == "text"
+            if is_one_text and isinstance(self.tokenizer, ByteTokenizer):  # It is its own store.
+                text = open_text(files[0], encoding, field=field, encoding_field=self.encoding_field)
                 return Store(text.tokens, np.array([len(text.tokens)]), text.sha256, check=text.check)
-
-            def blocks(advance: Callable[[float], None]) -> Iterable[Block]:
-                return self._blocks(files, source, documents, reading, advance, field)
-
         before = [_stamp(file) for file in hashed]
 
         def write(folder: Path) -> None:
@@ -108,8 +95,8 @@ class Reader:
             log.info("Tokenizing %s.", source.path)
             with byte_progress() if self.progress else nullcontext(lambda done, total: None) as show:
                 counts = lambda: {"dropped": +documents.dropped, "skipped": +reading.skipped}  # noqa: E731
-                made = blocks(lambda share: show(min(int(share * total), total - 1), total))
-                write_store(folder, made, self.tokenizer.size, files, counts)
+                reading.advance = lambda share: show(min(int(share * total), total - 1), total)
+                write_store(folder, blocks, self.tokenizer.size, files, counts)
             if before != [_stamp(file) for file in hashed]:
                 raise InputError(f"{source.path} was changed while it was being read. Run the command again.")
 
@@ -154,11 +141,10 @@ class Reader:
         source: SourceConfig,
         documents: Documents,
         reading: Reading,
-        advance: Callable[[float], None],
         field: str,
     ) -> Iterator[Block]:
         encoding, sizes = self.config.encoding, {file: file.stat().st_size for file in files}
-        total, done = sum(sizes.values()) or 1, 0
+        total, done, advance = sum(sizes.values()) or 1, 0, reading.advance
 
         def kind(file: Path) -> str:
             own = kind_of(file, encoding)

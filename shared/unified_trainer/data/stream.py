@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from unified_trainer.data.packing import Piece
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.records import Record
 from unified_trainer.data.store import Store
-from unified_trainer.data.windows import TokenRows
+from unified_trainer.data.windows import Counts, TokenRows
 from unified_trainer.errors import InputError
 from unified_trainer.seeds import derive_seed
 
@@ -39,7 +39,9 @@ class Stream:
         self.isolated = reader.config.packing and reader.config.isolate_documents
         self.identity = f"a stream that starts with {self.first.identity}"
 
-    def rows(self, state: State, on_buffer: Any = None) -> Iterator[tuple[list[Piece], State]]:
+    def rows(
+        self, state: State, on_buffer: Callable[[Counts], None] | None = None
+    ) -> Iterator[tuple[list[Piece], State]]:
         """For ever, each with the state after it."""
         for rows, start in self._buffers(state):
             if on_buffer and not start["taken"]:
