@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-import ml_dtypes
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -14,6 +13,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from unified_trainer.checkpoint.restore import load_model
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.dataflow.trees import is_array, is_numpy
+from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.layout import Form, Layout, Names, Spec, without_clashes
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
 
@@ -41,7 +41,7 @@ def spec_of(tensor: mx.array) -> Spec:
 def to_numpy(tensor: mx.array) -> Array:
     """A copy, in the same type."""
     if tensor.dtype == mx.bfloat16:
-        return np.array(tensor.astype(mx.float32)).astype(ml_dtypes.bfloat16)
+        return np.array(tensor.astype(mx.float32)).astype(numpy_dtype("bfloat16"))
     return np.array(tensor)
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from unified_trainer.checkpoint.restore import load_model
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.dataflow.trees import is_numpy
+from unified_trainer.dtypes import is_exotic, numpy_dtype
 from unified_trainer.engine.layout import Layout, Names, Spec
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
 from unified_trainer.errors import InputError
@@ -31,15 +31,15 @@ def spec_of(tensor: Tensor) -> Spec:
 def to_numpy(tensor: Tensor) -> Array:
     """A copy, in the same type."""
     tensor, name = tensor.detach().to("cpu", copy=True), spec_of(tensor).dtype
-    if hasattr(ml_dtypes, name):
-        return tensor.view(_BITS[tensor.itemsize][0]).numpy().view(getattr(ml_dtypes, name))
+    if is_exotic(name):
+        return tensor.view(_BITS[tensor.itemsize][0]).numpy().view(numpy_dtype(name))
     return tensor.numpy()
 
 
 def from_numpy(array: Array) -> Tensor:
     """It may share the array's memory."""
     array = np.require(array, requirements=["C", "W"])
-    if hasattr(ml_dtypes, array.dtype.name):
+    if is_exotic(array.dtype.name):
         return torch.from_numpy(array.view(_BITS[array.itemsize][1])).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 

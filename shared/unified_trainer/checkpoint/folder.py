@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -18,6 +17,7 @@ from unified_trainer.checkpoint.manifest import (
 )
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.disk import sha256_of
+from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.layout import Spec
 from unified_trainer.engine.protocol import WEIGHTS, Array
 from unified_trainer.errors import InputError
@@ -114,7 +114,7 @@ class Checkpoint:
             yield from orbax.read_group(self.path / ORBAX / group, records).items()
             return
         for name, record in records.items():
-            tensor = np.empty(record.shape, record.dtype)
+            tensor = np.empty(record.shape, numpy_dtype(record.dtype))
             for part in record.slices:
                 box = tuple(slice(at, at + size) for at, size in zip(part.start, part.shape, strict=True))
                 with safe_open(self.path / part.file, "numpy") as file:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from unified_trainer.checkpoint.folder import save_tensors
+from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.models import RWKV7Config
@@ -60,6 +60,7 @@ class RWKVFile:
         for name, part in parts.items():
             if part.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise InputError(f"{path}: {name} is {part.get_dtype()}. Name a file that is not quantised.")
+            numpy_dtype("bfloat16" if part.get_dtype() == "BF16" else "float32")
         return cls(config, file.get_tensor)
 
     def tensors(self) -> Iterator[tuple[str, Array]]:

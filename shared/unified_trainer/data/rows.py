@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.data.windows import TokenRows
 from unified_trainer.dataflow.trees import describe, is_array, is_numpy, leaves, map_leaves, stack
+from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.errors import InputError
 
 
@@ -55,7 +55,7 @@ class Rows:
         arrays = [leaf for leaf in leaves(self.take(rows)) if is_numpy(leaf)] if self.is_fixed else []
         # Only eight bits of each, so that it hardly matters whether a number was computed in 32 or 64.
         values = (np.sort(array.real.astype(np.float32).reshape(len(rows), -1)) for array in arrays)
-        parts = sorted(array.astype(ml_dtypes.bfloat16).astype("<f4").tobytes() for array in values)
+        parts = sorted(array.astype(numpy_dtype("bfloat16")).astype("<f4").tobytes() for array in values)
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError
 
@@ -12,6 +11,7 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.rwkv_file import check_writable, write_rwkv_file
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.disk import whole_file, whole_folder
+from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError, suggest, write_failure
 
@@ -19,9 +19,9 @@ Exporter = Callable[[Path, Checkpoint, Mapping[str, Array]], None]
 """What a package registers under `unified_trainer.exporters`: it fills an empty folder with these weights."""
 
 _DTYPES = {
-    **dict.fromkeys(("fp32", "float32"), np.dtype(np.float32)),
-    **dict.fromkeys(("bf16", "bfloat16"), np.dtype(ml_dtypes.bfloat16)),
-    **dict.fromkeys(("fp16", "float16"), np.dtype(np.float16)),
+    **dict.fromkeys(("fp32", "float32"), "float32"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bfloat16"),
+    **dict.fromkeys(("fp16", "float16"), "float16"),
 }
 
 
@@ -62,7 +62,7 @@ def export(model: Path, out: Path, *, format: str, dtype: str = "fp32", ema: boo
 
 def _convert(name: str, tensor: Array, dtype: str) -> Array:
     with np.errstate(over="ignore"):
-        converted = tensor.astype(_DTYPES[dtype], copy=False)
+        converted = tensor.astype(numpy_dtype(_DTYPES[dtype]), copy=False)
     if (np.isinf(converted) & np.isfinite(tensor)).any():
         raise InputError(f"`--dtype`: {name} has values too large for {dtype}. Use bf16 or fp32.")
     return converted

@@ -1,0 +1,17 @@
+"""NumPy's types by name. bf16 and fp8 come from a library that takes most of a second to import."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+
+def is_exotic(name: str) -> bool:
+    return name == "bfloat16" or name.startswith(("float8", "float6", "float4", "int4", "uint4"))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Afterwards, NumPy and safetensors know the name too."""
+    if is_exotic(name):
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
