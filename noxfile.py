@@ -51,11 +51,17 @@ def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> 
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
+    # Many tests compile the same tiny programs. `slow` compiles each anew.
+    if not session.name.startswith("slow"):
+        shutil.rmtree(cache := Path(session.create_tmp(), "jax").resolve(), ignore_errors=True)
+        session.env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        session.env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     session.run(
         "pytest",
         "--quiet",
         "-rs",
         "--durations=5",
+        "--dist=worksteal",
         "--numprocesses=auto",
         "--maxprocesses=4",
         *arguments,
