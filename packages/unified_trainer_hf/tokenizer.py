@@ -70,6 +70,8 @@ class HfTokenizer(Tokenizer):
         self._original = tokenizer
         # A copy that never pads or cuts, and whose offsets are not trimmed of white space.
         self._plain = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        # Through JSON, a Unigram's scores can lose the last bit, which decides ties.
+        self._plain.model = tokenizer.backend_tokenizer.model
         self._plain.no_padding()
         self._plain.no_truncation()
         added = self._plain.encode("a")
