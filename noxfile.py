@@ -25,12 +25,14 @@ TORCH = "torch==2.13.0"
 """The release that the project is tested and measured with. The package itself allows later ones."""
 USERS_LIBRARIES = ("scikit-learn", "grain")
 """What the examples and the JAX `Trainer`'s tests bring, as a user would."""
+PEERS = ("accelerate", "peft", "mlx-lm")
+"""What our batches and exports are handed to."""
 
 
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
     # Most files of a framework are never imported, so Python compiles, and keeps, only those that are.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    if extra in ("torch", "torch,rwkv", "lightning", "all"):
+    if extra in ("torch", "torch,rwkv", "torch,s3", "lightning,xgboost", "all"):
         session.install("--no-compile", TORCH)
     tools = nox.project.dependency_groups(PYPROJECT, group)
     packages = ("--editable", f".[{extra}]" if extra else ".", *tools, *pins)
@@ -50,12 +52,24 @@ def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> 
     session.install("--no-compile", *packages)
 
 
+def precompile_mlx_header(session: nox.Session) -> None:
+    """On a CPU, MLX builds each fused kernel with g++, which spends most of that time on one header."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        return
+    for include in Path(session.virtualenv.location).glob("lib/*/site-packages/mlx/include"):
+        header = include / "mlx/backend/cpu/compiled_preamble.h"
+        if header.exists():  # g++ uses the result only while these flags are MLX's own.
+            flags = ("-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}")
+            session.run("g++", *flags, "-xc++-header", header, "-o", f"{header}.gch", external=True)
+
+
 def pytest(session: nox.Session, *arguments: str) -> None:
     # Many tests compile the same tiny programs. `slow` compiles each anew.
     if not session.name.startswith("slow"):
         shutil.rmtree(cache := Path(session.create_tmp(), "jax").resolve(), ignore_errors=True)
         session.env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         session.env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        precompile_mlx_header(session)
     session.run(
         "pytest",
         "--quiet",
@@ -81,7 +95,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(name="tests-cross")
 def tests_cross(session: nox.Session) -> None:
     """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
-    install(session, "all", "test", "scikit-learn", "accelerate")
+    install(session, "all", "test", "scikit-learn", *PEERS)
     pytest(session, "tests/cross")
 
 
@@ -96,9 +110,10 @@ def add_backend_session(backend: str) -> None:
     @nox.session(name=f"tests-{backend}")
     def tests(session: nox.Session) -> None:
         """The contract suite on one backend, and its `Trainer`, with no other backend installed."""
-        install(session, backend, "test", *(USERS_LIBRARIES if backend == "jax" else ()))
-        doors = [] if backend == "lightning" else ["tests/doors"]
-        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", *doors)
+        extra = "lightning,xgboost" if backend == "lightning" else backend
+        install(session, extra, "test", *(USERS_LIBRARIES if backend == "jax" else ()))
+        doors = "tests/experiments" if backend == "lightning" else "tests/doors"
+        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", doors)
 
 
 for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:
@@ -120,6 +135,13 @@ def tests_hf(session: nox.Session) -> None:
     """The Hugging Face package, and training on its data with JAX and MLX, all without torch."""
     install(session, "jax,mlx,hf", "test")
     pytest(session, "tests/hf")
+
+
+@nox.session(name="tests-mirror")
+def tests_mirror(session: nox.Session) -> None:
+    """`checkpoint.mirror`, against a folder and against SeaweedFS's S3 if `weed` is on the path."""
+    install(session, "torch,s3", "test")
+    pytest(session, "--numprocesses=0", "tests/mirror")
 
 
 @nox.session
@@ -155,11 +177,11 @@ def package(session: nox.Session) -> None:
 def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
     if versions == "newest":
-        install(session, "all", "test", "accelerate", "einops", "fla-core", "keras")
+        install(session, "all", "test", *PEERS, "s3fs", "trl", "einops", "fla-core", "keras")
         pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
         return
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
-    install(session, "all", "test", *USERS_LIBRARIES, "accelerate", *pins)
+    install(session, "all", "test", *USERS_LIBRARIES, "accelerate", "peft", *pins)
     pytest(session)

@@ -6,7 +6,6 @@ The package only steps through the model, one byte at a time in fp32, and codes 
 on both sides. `--random LAYERS WIDTH` also times models of other sizes, with random weights.
 """
 
-import argparse
 import contextlib
 import io
 import os
@@ -18,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from report import interleave, print_heading, print_row, print_table, ratio
+from report import interleave, parser_for, print_heading, print_row, print_table, ratio
+from unified_trainer.allocator import keep_freed_memory
 from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
 from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.cli.allocator import keep_freed_memory
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv.compressor.archive import SEGMENT_BYTES
 from unified_trainer_torch.rwkv.compressor.coder import Coder
@@ -77,9 +76,7 @@ def speed(config: RWKV7Config, weights: Weights, data: bytes, rounds: int) -> No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("model", type=Path, help="an RWKV-7 byte model")
     parser.add_argument("file", type=Path, help="about 100 kB that the model has not seen")
     parser.add_argument(

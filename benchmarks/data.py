@@ -7,8 +7,6 @@ import argparse
 import itertools
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,7 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from report import interleave, print_heading, print_row, print_table, ratio
+from report import (
+    interleave,
+    parser_for,
+    print_heading,
+    print_row,
+    print_table,
+    ratio,
+    run,
+)
 from unified_trainer import RunConfig
 from unified_trainer.data.order import Position
 from unified_trainer.data.sources import open_data
@@ -168,7 +174,7 @@ def scale(path: Path) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--pairs", type=Path, help="JSONL with `question` and `answer`")
     parser.add_argument("--rounds", type=int, default=5)
@@ -191,10 +197,8 @@ def main() -> None:
         print_table("Data", "MB", "µs a token", "Private MB", "Resume at step 10, s", "At step 1,000,000, s")
         for megabytes in options.megabytes:
             for name, path in write_copies(options.text, Path(folder), megabytes).items():
-                output = subprocess.run(
-                    [sys.executable, __file__, str(path), "--scale"], stdout=subprocess.PIPE, check=True
-                )
-                print_row(name, f"{megabytes:g}", *json.loads(output.stdout))
+                output, _ = run(__file__, path, "--scale")
+                print_row(name, f"{megabytes:g}", *json.loads(output))
                 path.unlink()
         if options.pairs:
             print_table("Tokenizer", "Rows of 512", "Padding")

@@ -3,24 +3,20 @@
 Usage: python benchmarks/doors.py [--rounds N] [--only jax,mlx,torch,saves]. It needs keras and lightning.
 """
 
-import argparse
 import json
 import statistics
-import subprocess
-import sys
 
-from report import HERE, print_heading, print_row, print_table, ratio
+from report import HERE, parser_for, print_heading, print_row, print_table, ratio, run
 
 
 def measure(name: str, rounds: int) -> dict[str, list[float]]:
     """Each framework has a process of its own, in which its contenders take turns."""
-    command = [sys.executable, str(HERE / "peers" / f"doors_{name}.py"), str(rounds)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    output, _ = run(HERE / "peers" / f"doors_{name}.py", rounds)
+    return json.loads(output.splitlines()[-1])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default="jax,mlx,torch,saves")
     arguments = parser.parse_args()

@@ -8,22 +8,36 @@ A ratio is taken within a round; the table gives the median over the rounds, and
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
-import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from report import HERE, has_bf16, interleave, print_heading, print_row, print_table, ratio
+from report import (
+    HERE,
+    has_bf16,
+    interleave,
+    parser_for,
+    print_heading,
+    print_row,
+    print_table,
+    ratio,
+    run,
+    train,
+)
 
 WINDOW_TOKENS = 10 * 16 * 128
+PEERS = {
+    "transformers_trainer": "Transformers' Trainer, a peer",
+    "kernels_alone": "Only the products and attention",
+    "keras_fit": "Keras' `fit` on JAX, a peer",
+    "bare_jax": "A bare JAX loop",
+    "bare_mlx": "A bare MLX loop, a peer",
+}
 GROUPS = {
-    "torch-fp32": ("transformers_trainer", "fp32", ("torch", "lightning", "kernels_alone")),
+    "torch-fp32": ("transformers_trainer", "fp32", ("torch", "lightning", "jax", "kernels_alone")),
     "torch-bf16": ("transformers_trainer", "bf16", ("torch", "lightning")),
-    "jax": ("bare_jax", "fp32", ("jax",)),
+    "jax": ("keras_fit", "fp32", ("jax", "bare_jax")),
     "mlx": ("bare_mlx", "fp32", ("mlx",)),
 }
 
@@ -40,32 +54,22 @@ class Timing:
         return cls(steady, max(0, WINDOW_TOKENS / rates[0] - WINDOW_TOKENS / steady))
 
 
-def run(*command: object) -> str:
-    done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=1800)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 def time_ours(backend: str, precision: str, options: argparse.Namespace) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [f"backend={backend}", f"training.precision={precision}", f"data.train={options.text}"]
-        settings += [f"output_dir={folder}", *options.set, f"--stop-at={options.steps}"]
-        run("-m", "unified_trainer", "train", HERE.parent / "examples" / "llama.yaml", *settings)
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return Timing.of([row["tokens_per_second"] for row in rows if "loss" in row])
+    settings = [f"backend={backend}", f"training.precision={precision}", f"data.train={options.text}"]
+    rows, _ = train(
+        HERE.parent / "examples" / "llama.yaml", *settings, *options.set, f"--stop-at={options.steps}"
+    )
+    return Timing.of([row["tokens_per_second"] for row in rows if "loss" in row])
 
 
 def time_peer(peer: str, precision: str, options: argparse.Namespace) -> Timing:
-    output = run(HERE / "peers" / f"{peer}.py", options.text, options.steps, precision)
+    output, _ = run(HERE / "peers" / f"{peer}.py", options.text, options.steps, precision)
     return Timing.of([float(line.split()[2]) for line in output.splitlines() if line.startswith("window ")])
 
 
 def compare(peer: str, precision: str, backends: tuple[str, ...], options: argparse.Namespace) -> None:
     contenders = {
-        name: partial(
-            time_peer if (HERE / "peers" / f"{name}.py").exists() else time_ours, name, precision, options
-        )
+        name: partial(time_peer if name in PEERS else time_ours, name, precision, options)
         for name in (peer, *backends)
     }
     timings = interleave(contenders, options.rounds)
@@ -73,7 +77,7 @@ def compare(peer: str, precision: str, backends: tuple[str, ...], options: argpa
     for name, own in rates.items():
         start = statistics.median(timing.compile_seconds for timing in timings[name])
         print_row(
-            name,
+            PEERS.get(name, name),
             precision,
             f"{statistics.median(own):,.0f}",
             ratio(own, rates[peer]) * (name != peer),
@@ -82,17 +86,15 @@ def compare(peer: str, precision: str, backends: tuple[str, ...], options: argpa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("text", type=Path, help="a text file of about a megabyte")
     parser.add_argument("--only", nargs="+", choices=GROUPS, help="by default, all that the CPU suits")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=40, choices=range(20, 301, 10), metavar="20..300")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our side")
     options = parser.parse_args()
-    print_heading("torch", "lightning", "transformers", "jax", "mlx")
-    print_table("Trainer", "Precision", "Tokens/s", "Ratio to the peer", "Compilation, s")
+    print_heading("torch", "lightning", "transformers", "jax", "keras", "mlx")
+    print_table("Trainer", "Precision", "Tokens/s", "Ratio to the peer above", "Compilation, s")
     suited = [group for group in GROUPS if "bf16" not in group or has_bf16()]
     for group in options.only or suited:
         compare(*GROUPS[group], options)

@@ -7,7 +7,6 @@ C 4096. On a CPU the peer is fla-core's chunked torch, in fp32 at B 8, T 128, C 
 installed is left out. It exits 1 if a path that could be built is wrong.
 """
 
-import argparse
 import statistics
 import sys
 import time
@@ -18,11 +17,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from report import HERE, interleave, print_heading, print_row, print_table, ratio
-from unified_trainer.cli.allocator import keep_freed_memory
+from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
+from unified_trainer.allocator import keep_freed_memory
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
+from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
 from unified_trainer_torch.rwkv import paths, registered
-from unified_trainer_torch.rwkv.kernels.native import HEAD_SIZES, cuda_kernels
 
 Operator = Callable[..., Tensor]
 
@@ -122,17 +121,16 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
 def main() -> None:
     device = best_device()
     on_gpu = device.type == "cuda"
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     shape = (8, 4096, 64, 64) if on_gpu else (8, 128, 4, 64)
     parser.add_argument("--shape", nargs=4, type=int, default=shape, metavar=("B", "T", "H", "N"))
     parser.add_argument("--precision", choices=DTYPES, default="bf16" if on_gpu else "fp32")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     keep_freed_memory()
-    print_heading("torch")
-    print(torch.cuda.get_device_name(device) if on_gpu else device)
+    print_heading("torch", *["fla-core"] * bool(find_spec("fla")))
+    if on_gpu:
+        print(f"On {torch.cuda.get_device_name(device)}.")
     with true_fp32():
         right = check_paths(device)
         right &= time_paths(device, DTYPES[options.precision], options.shape, options.rounds)

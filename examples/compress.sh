@@ -5,6 +5,9 @@ set -euo pipefail
 text=${1:?Name a text file, as in: examples/compress.sh tinyshakespeare.txt}
 shift
 run=runs/rwkv7
+for override in "$@"; do
+    if [[ $override == output_dir=* ]]; then run=${override#*=}; fi
+done
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

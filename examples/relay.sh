@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # One run passes from MLX to JAX to torch, and then writes a sample. It needs those three extras.
+# It changes hands at steps 100 and 200, so a shorter run ends on an earlier backend.
 #   examples/relay.sh tinyshakespeare.txt [key=value ...]
 set -euo pipefail
 

@@ -16,8 +16,10 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support", "golden")
 
 from support import Runs, write_text
+from unified_trainer.allocator import collect_old_objects_rarely
 from unified_trainer.backends import all_backends, installed_backends
 
+collect_old_objects_rarely()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -26,7 +28,9 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="Run the contract suite on this backend alone; it must be installed.")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.option.markexpr != "slow":  # Only those ask the Hub.
+        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.environ["UNIFIED_TRAINER_CACHE"] + "/hub"}
     for backend in installed_backends():
         if backend.name == "mlx":
             backend.load()  # It has to choose its BLAS before a test imports MLX.

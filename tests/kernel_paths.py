@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from unified_trainer.machine import cxx_compiler
-from unified_trainer_torch.rwkv.kernels.build import SOURCES, load_library
-from unified_trainer_torch.rwkv.kernels.native import CUDA_TYPES, on_stream
+from unified_trainer_torch.kernels.build import SOURCES, load_library
+from unified_trainer_torch.kernels.native import CUDA_TYPES, on_stream
 
 SHIM = Path(__file__).parent / "rwkv" / "shim"
 needs_compiler = pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")

@@ -64,7 +64,7 @@ def validation(tokenizer, data, **changes):
     return {"dataset": arguments.pop("dataset_path")} | arguments
 
 
-def save_processor(folder):
+def save_processor(folder, image_seq_len=2):
     """SmolVLM's kind. An image becomes one tile of 8 x 8, and the tokens 81 82 80 80 81."""
     from transformers import Idefics3Processor
     from transformers.models.idefics3 import Idefics3ImageProcessor
@@ -74,7 +74,8 @@ def save_processor(folder):
     tokenizer.add_tokens(list(words.values()), special_tokens=True)
     size = {"longest_edge": 8}
     images = Idefics3ImageProcessor(size=size, max_image_size=size, do_image_splitting=False)
-    Idefics3Processor(images, tokenizer, image_seq_len=2, chat_template=WITH_IMAGES).save_pretrained(folder)
+    processor = Idefics3Processor(images, tokenizer, image_seq_len=image_seq_len, chat_template=WITH_IMAGES)
+    processor.save_pretrained(folder)
     return folder
 
 

@@ -3,22 +3,34 @@
 import numpy as np
 
 from kits import Kit, shuffled_batches
+from support import Runs
 
 
-def for_torch(width, dropout=0.0):
+def for_torch(width, dropout=0.0, norm=True):
     nn = Kit("torch").nn
-    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(dropout), nn.Linear(width, 1))
+    return nn.Sequential(
+        nn.Linear(3, width),
+        nn.BatchNorm1d(width) if norm else nn.Identity(),
+        nn.Dropout(dropout),
+        nn.Linear(width, 1),
+    )
 
 
-def for_mlx(width, dropout=0.0):
+def for_mlx(width, dropout=0.0, norm=True):
     nn = Kit("mlx").nn
-    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm(width), nn.Dropout(dropout), nn.Linear(width, 1))
+    return nn.Sequential(
+        nn.Linear(3, width),
+        nn.BatchNorm(width) if norm else nn.Identity(),
+        nn.Dropout(dropout),
+        nn.Linear(width, 1),
+    )
 
 
-def for_jax(rngs, width, dropout=0.0):
+def for_jax(rngs, width, dropout=0.0, norm=True):
     from flax import nnx
 
-    norm, drop = nnx.BatchNorm(width, momentum=0.9, rngs=rngs), nnx.Dropout(dropout, rngs=rngs)
+    norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs) if norm else nnx.identity
+    drop = nnx.Dropout(dropout, rngs=rngs)
     return nnx.Sequential(nnx.Linear(3, width, rngs=rngs), norm, drop, nnx.Linear(width, 1, rngs=rngs))
 
 
@@ -34,6 +46,12 @@ def unreduced(model, x, y):
 def rows(count=20):
     x = np.random.RandomState(0).normal(size=(count, 3)).astype(np.float32)
     return {"features": x, "target": x.sum(1, keepdims=True)}
+
+
+def rows_of_jax():
+    import jax.numpy as jnp
+
+    return {name: jnp.asarray(value) for name, value in rows().items()}
 
 
 def ready_batches():
@@ -56,3 +74,14 @@ data: {dataflow: {bind: auto}}
 optimizer: {learning_rate: 1e-2, warmup_steps: 2}
 training: {max_steps: 8, log_interval: 1}
 """
+
+
+class OwnRuns(Runs):
+    def arguments(self, name, *overrides):
+        (self.folder / "own.yaml").write_text(CONFIG)
+        return [
+            str(self.folder / "own.yaml"),
+            f"output_dir={self.folder / name}",
+            f"backend={self.backend}",
+            *overrides,
+        ]

@@ -23,6 +23,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 DEADLINE = 300
 """Seconds after which a process that a test started is killed."""
 
+TIMINGS = ("tokens_per_second", "data_wait", "mfu")
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context_length": 16}
 MODELS = {
     "llama": LlamaConfig(**SIZES),
@@ -70,6 +71,16 @@ def cli(*arguments, **options):
     return run_python("-m", "unified_trainer", *arguments, **options)
 
 
+def write_birds(path):
+    rows = (f"{'abc'[at % 3]},{at % 3 + at % 7 / 10},{'xy'[at % 2]}\n" for at in range(60))
+    path.write_text("species,bill,island\n" + "".join(rows))
+
+
+def write_questions(path):
+    rows = [{"question": f"{a} + {b}?", "answer": f"It is {a + b}."} for a in range(10) for b in range(10)]
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
 def shell(script, cwd, deadline=DEADLINE):
     """Run commands as a user would, with this environment's programs on the path. All must succeed."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -108,7 +119,7 @@ class Runs:
         """Without the timings, which no two runs share."""
         lines = (self.folder / name / "metrics.jsonl").read_text().splitlines()
         rows = [json.loads(line, parse_constant=_not_strict) for line in lines]
-        return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+        return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
 
     def column(self, name, key="loss"):
         return [row[key] for row in self.rows(name) if key in row]
@@ -140,8 +151,11 @@ def _not_strict(constant):
 
 
 def snapshot(folder):
+    """Older releases of filelock touch the empty lock file as they take it."""
     return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
+        path: (path.read_bytes(), path.name != ".lock" and path.stat().st_mtime_ns)
+        for path in folder.rglob("*")
+        if path.is_file()
     }
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.cli.allocator import keep_freed_memory
+from unified_trainer.allocator import keep_freed_memory
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 
@@ -112,7 +112,7 @@ def products() -> Callable[[Tensor], object]:
 
     def step(_: Tensor) -> None:
         for weight in weights:
-            with fast_cpu_matmul():
+            with fast_cpu_matmul(built_in=True):
                 product = F.linear(rows[weight.shape[1]], weight)
             torch.autograd.grad(product, (rows[weight.shape[1]], weight), rows[len(weight)])
 

@@ -1,72 +1,85 @@
-"""`export --format hf`: a folder for Transformers' `from_pretrained`. Writing it needs no Transformers."""
+"""`export --format hf`: a folder for `from_pretrained`. For a built-in model, it needs no Transformers."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.checkpoint.folder import Checkpoint, save_tensors
+from unified_trainer.checkpoint.folder import save_tensors
+from unified_trainer.checkpoint.model import GENERATION_CONFIG, Tensors
 from unified_trainer.engine.protocol import Array
-from unified_trainer.models import GPT2Config, LlamaConfig
+from unified_trainer.jobs.export import Export
+from unified_trainer.parts import load_part
+from unified_trainer_hf.models.settings import is_turned, write_settings
 
-# Transformers keeps these matrices of GPT-2 in `Conv1D` modules, as [in, out].
-_CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
-
-
-def write_folder(folder: Path, checkpoint: Checkpoint, weights: Mapping[str, Array]) -> None:
-    dtype = next(iter(weights.values())).dtype.name
-    model = checkpoint.config.model
-    assert model.type != "rwkv7" and model.type != "custom"
-    files = checkpoint.tokenizer_files()
-    config = transformers_config(model) | {"dtype": dtype} | _special_ids(files)
-    for name, text in {"config.json": json.dumps(config, indent=2), **files}.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    tensors = {name: tensor.T if name.endswith(_CONV1D) else tensor for name, tensor in weights.items()}
-    save_tensors(folder / "model.safetensors", tensors)
+SHARD_BYTES = 2**32
+"""No more than a shard is in memory at a time."""
 
 
-def _special_ids(files: Mapping[str, str]) -> dict[str, int | None]:
-    """Left out, they would default to ids that are ordinary tokens here, or outside the vocabulary."""
-    names, added = (
-        json.loads(files["tokenizer_config.json"]),
-        json.loads(files["tokenizer.json"])["added_tokens"],
+def write_folder(folder: Path, job: Export) -> None:
+    saved, model, texts = job.saved, job.saved.config, job.texts()
+    assert model.type != "rwkv7"
+    if model.type == "transformers":
+        load_part("transformers", "torch,hf", "`model.type: transformers`").save_merged(folder, job)
+        settings = json.loads((folder / "config.json").read_bytes())
+    else:
+        settings = write_settings(model) | {"dtype": job.dtype} | _special_ids(texts)
+        # mlx-lm reads a GPT-2 only under the names of the original's file, which Transformers reads too.
+        is_original = model.type == "gpt2" and model.tie_embeddings and (model.pretrained or not saved.run)
+        tensors = (
+            (
+                name.removeprefix("transformer." * bool(is_original)),
+                tensor.T if is_turned(model, name) else tensor,
+            )
+            for name, tensor in job.converted(saved.weights(ema=job.ema))
+        )
+        _write_shards(folder, tensors)
+    settings |= dict.fromkeys(("_name_or_path", "base_model"), saved.hub_name) if saved.hub_name else {}
+    write_texts(
+        folder, texts | {"config.json": json.dumps(settings, indent=2)}, saved.hub_name, "transformers"
     )
-    ids = {token["content"]: token["id"] for token in added}
-    return {f"{name}_id": ids.get(str(names.get(name))) for name in ("bos_token", "eos_token", "pad_token")}
 
 
-def transformers_config(model: LlamaConfig | GPT2Config) -> dict[str, Any]:
-    common = {
-        "vocab_size": model.vocab_size,
-        "tie_word_embeddings": model.tie_embeddings,
+def write_texts(folder: Path, texts: Mapping[str, str], hub_name: str | None, library: str) -> None:
+    """With a model card, by which the Hub links a model to its base."""
+    card = f"---\nbase_model: {json.dumps(hub_name)}\nlibrary_name: {library}\n---\n"
+    for name, text in {**texts, **({"README.md": card} if hub_name else {})}.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _write_shards(folder: Path, tensors: Tensors) -> None:
+    shard: dict[str, Array] = {}
+    written: list[list[str]] = []
+
+    def flush() -> None:
+        save_tensors(folder / str(len(written)), shard)
+        written.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and tensor.nbytes + sum(one.nbytes for one in shard.values()) > SHARD_BYTES:
+            flush()
+        shard[name] = tensor
+    flush()
+    places: dict[str, str] = {}
+    for index, names in enumerate(written):
+        number = f"-{index + 1:05}-of-{len(written):05}" * (len(written) > 1)
+        places |= dict.fromkeys(
+            names, (folder / str(index)).rename(folder / f"model{number}.safetensors").name
+        )
+    if len(written) > 1:
+        index_text = json.dumps({"metadata": {}, "weight_map": places}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(index_text, encoding="utf-8")
+
+
+def _special_ids(texts: Mapping[str, str]) -> dict[str, Any]:
+    """Left out, they would default to ids that are ordinary tokens here, or outside the vocabulary."""
+    names, tokenizer, generation = (
+        json.loads(texts.get(name, "{}"))
+        for name in ("tokenizer_config.json", "tokenizer.json", GENERATION_CONFIG)
+    )
+    ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
+    return {
+        f"{name}_id": generation.get(f"{name}_id", ids.get(str(names.get(name))))
+        for name in ("bos_token", "eos_token", "pad_token")
     }
-    match model:
-        case LlamaConfig():
-            return common | {
-                "model_type": "llama",
-                "architectures": ["LlamaForCausalLM"],
-                "num_hidden_layers": model.layers,
-                "hidden_size": model.width,
-                "intermediate_size": model.ffn_width,
-                "num_attention_heads": model.heads,
-                "num_key_value_heads": model.kv_heads,
-                "max_position_embeddings": model.context_length,
-                "rms_norm_eps": model.norm_eps,
-                "rope_theta": model.rope_theta,
-                "hidden_act": "silu",
-            }
-        case GPT2Config():
-            return common | {
-                "model_type": "gpt2",
-                "architectures": ["GPT2LMHeadModel"],
-                "n_layer": model.layers,
-                "n_embd": model.width,
-                "n_inner": model.ffn_width,
-                "n_head": model.heads,
-                "n_positions": model.context_length,
-                "layer_norm_epsilon": model.norm_eps,
-                "activation_function": "gelu_new",
-                "embd_pdrop": model.dropout,
-                "resid_pdrop": model.dropout,
-                "attn_pdrop": 0.0,
-            }

@@ -27,6 +27,25 @@ def _dated(template: str, date: datetime.date) -> str:
     return dated
 
 
+@lru_cache(8)
+def _needs_parts(template: str) -> bool:
+    """The template of an image-and-text model may leave out a content that is a plain text."""
+
+    def shows(content: Any) -> bool:
+        chat = [{"role": "user", "content": content}]
+        try:
+            return "\ue000" in render_jinja_template([chat], chat_template=template, bos_token="")[0][0]
+        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError):
+            return False
+
+    return not shows("\ue000") and shows([{"type": "text", "text": "\ue000"}])
+
+
+def _in_parts(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
 def renderer(
     template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
 ) -> Render:
@@ -36,7 +55,7 @@ def renderer(
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
             rendered: Any = render_jinja_template(
-                [list(messages)],
+                [list(map(_in_parts, messages) if _needs_parts(template) else messages)],
                 tools,
                 chat_template=template,
                 add_generation_prompt=prompt,

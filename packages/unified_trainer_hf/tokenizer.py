@@ -16,11 +16,13 @@ import tokenizers
 from numpy.typing import NDArray
 
 from unified_trainer.data.chat import Marked
+from unified_trainer.data.files import is_hub_name
 from unified_trainer.data.packing import Piece
 from unified_trainer.data.tokenizer import BYTE_LEVEL, Tokenizer
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError
 from unified_trainer_hf.cutting import Encode, encode_long
+from unified_trainer_hf.hub import fetch_settings
 from unified_trainer_hf.words import Words, ends_tokens_at_spaces
 
 _LONG = 1 << 15
@@ -29,13 +31,14 @@ _FILES = ("tokenizer*", "vocab*", "merges*", "*token*.json", "chat_template*", "
 
 
 def load(name: str | Path) -> "HfTokenizer":
-    """From a folder or the Hub. No remote code is run."""
+    """From a folder, or a Hub name with an optional `@revision`. No remote code is run."""
     if isinstance(name, str):
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or Path(name).parent.name in os.listdir():  # noqa: PTH208
+        repository, _, revision = name.partition("@")
+        if not is_hub_name(Path(repository), needs_owner=False) or repository.startswith("."):
             raise InputError(
                 f"The tokenizer folder {name} does not exist. Check the path; it starts at {Path.cwd()}."
             )
-        return _loaded(name, ())
+        return _loaded(str(fetch_settings(repository, revision or None)), ())
     if not name.is_dir():
         raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
     files = sorted({file for pattern in _FILES for file in name.glob(pattern) if file.is_file()})
@@ -57,7 +60,7 @@ def _loaded(name: str, _content: tuple[str, ...]) -> "HfTokenizer":
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"The tokenizer `{name}` cannot be loaded: {reason}. Give `bytes`, `rwkv_world`, a folder, or a "
-            "name on the Hub, and check the network."
+            "name on the Hub. One that needs code of its own is not supported."
         ) from None
 
 

@@ -1,6 +1,6 @@
 """JAX for unified-trainer: the backend, and a `Trainer` for a model of your own.
 
-The names in `__all__` are the public interface.
+The names in `__all__` are the public interface. Every submodule is private to the project.
 """
 
 from typing import TYPE_CHECKING

@@ -43,13 +43,23 @@ def to_host(value: Any) -> Array:
 
 def placed_like(value: Array, old: Any) -> Any:
     """With the type and on the devices of `old`."""
-    # On a CPU the device array may share memory with its source, which a later step would overwrite.
-    own = np.array(value, np.uint32 if is_key(old) else old.dtype, order="C")
+    value, dtype = np.asarray(value), np.dtype(np.uint32 if is_key(old) else old.dtype)
+
+    def part(index: Any) -> Array:
+        """On a CPU the device array may share memory with its source, which a later step would overwrite."""
+        return np.array(value[index], dtype, order="C")
+
     if getattr(old, "committed", False):
-        new = jax.make_array_from_callback(own.shape, as_numbers(old).sharding, own.__getitem__, own.dtype)
+        new = jax.make_array_from_callback(value.shape, as_numbers(old).sharding, part, dtype)
     else:
-        new = jax.device_put(own)
+        new = jax.device_put(part(...))
     return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
+
+
+def zeros_like(tree: Any, shardings: Any = None) -> Any:
+    """Each device allocates only its own part."""
+    options = {"out_shardings": shardings} if shardings else {}
+    return jax.jit(lambda: jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), tree), **options)()
 
 
 def mesh_of(tensors: Mapping[str, Any]) -> Mesh | None:

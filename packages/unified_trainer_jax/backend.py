@@ -1,22 +1,58 @@
 """What the core calls."""
 
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
 import flax
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
+from unified_trainer.cache import compiled_programs
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_jax.custom import custom_engine
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.language import JaxLanguageEngine
+from unified_trainer_jax.parallel import join as join
+from unified_trainer_jax.spread import SpreadLanguageEngine
+
+_CACHE_BYTES = 2**31
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> JaxLanguageEngine:
-    return JaxLanguageEngine(model, recipe)
+    _keep_compiled_programs()
+    return (SpreadLanguageEngine if recipe.share.devices > 1 else JaxLanguageEngine)(model, recipe)
 
 
 def build_custom(port: Port) -> JaxEngine:
+    _keep_compiled_programs()
     return custom_engine(port)
+
+
+def profiler(folder: Path) -> AbstractContextManager[object]:
+    return jax.profiler.trace(folder, create_perfetto_trace=True)
+
+
+def _keep_compiled_programs() -> None:
+    """A user's own cache wins."""
+    # Processes on GPUs tune their kernels together, so a hit in one cache would leave the others waiting.
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        return
+    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := compiled_programs("jax")):
+        _remove_unfinished_programs(folder)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        compilation_cache.reset_cache()  # JAX looks for it only once.
+
+
+def _remove_unfinished_programs(folder: Path) -> None:
+    """JAX writes a program in place, and then its time of use. After a kill in between, it keeps no more."""
+    for program in folder.glob("*-cache"):
+        if not program.with_name(program.name.removesuffix("cache") + "atime").exists():
+            with suppress(OSError):
+                program.unlink()
 
 
 def describe() -> dict[str, str]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
 from unified_trainer.checkpoint.restore import load_model
 from unified_trainer.checkpoint.saved_model import open_model
@@ -17,10 +18,12 @@ from unified_trainer.dataflow.trees import describe, is_array, is_numpy, map_lea
 from unified_trainer.engine.layout import Layout, Names
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Outcome, Step, StepResult
-from unified_trainer.errors import DataflowError
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import DataflowError, InputError
 from unified_trainer_jax.arrays import placed_like, to_host
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
-from unified_trainer_jax.parts import take_apart
+from unified_trainer_jax.parallel import ROWS, WHOLE, mesh_for
+from unified_trainer_jax.parts import Parts, take_apart
 
 
 def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
@@ -74,12 +77,36 @@ class CustomEngine(RecipeEngine):
         return map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, call)
 
 
+class SpreadCustomEngine(CustomEngine):
+    """The compiler divides the work, so the loss sees whole batches, as on one device."""
+
+    def __init__(self, parts: Parts, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+        self._mesh = mesh_for(recipe)
+        super().__init__(parts, model, loss, recipe)
+
+    def _shardings(self, parts: Parts) -> dict[str, NamedSharding]:
+        return dict.fromkeys(parts.layout.own, NamedSharding(self._mesh, WHOLE))
+
+    def _converted(self, call: Call) -> Call:
+        def placed(leaf: Any) -> Any:
+            divides = np.ndim(leaf) and len(leaf) % self._mesh.size == 0
+            return jax.device_put(leaf, NamedSharding(self._mesh, ROWS if divides else WHOLE))
+
+        return map_leaves(lambda leaf: placed(leaf) if is_array(leaf) else leaf, super()._converted(call))
+
+
 def custom_engine(port: Port) -> CustomEngine:
     port.refuse_mixed_precision()
+    if port.share.own < port.share.devices:
+        raise InputError(
+            "`parallel.devices` spans several processes, which `model.type: custom` lacks on JAX. Use the "
+            "devices of one machine, or `unified_trainer_jax.Trainer`."
+        )
     model = port.build_model(rngs=nnx.Rngs(port.seed))
     parts = take_apart(model)
     parts.layout = port.layout(parts.layout)
-    return CustomEngine(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
+    kind = SpreadCustomEngine if port.share.devices > 1 else CustomEngine
+    return kind(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
 
 
 class _Model(Holder):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Sharding
 
 from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.protocol import (
@@ -37,6 +38,7 @@ from unified_trainer_jax.arrays import (
     spec_of,
     to_host,
     wide,
+    zeros_like,
 )
 from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
 from unified_trainer_jax.parts import Mode, Parts
@@ -45,7 +47,7 @@ LossFunction = Callable[[Any, Batch, jax.Array, bool], Outcome]
 """Of a model, a batch, a random key, and whether this is training."""
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Over a step's batches so far, each times its share of the expected weight."""
 
     gradients: Tensors
@@ -58,6 +60,8 @@ class JaxEngine(Engine):
     """It copies the model's weights, since a step donates its own. Buffers are shared until they change."""
 
     counters: Counters
+    _is_built_in = False
+    """Such a model changes no buffer, and its mean over no target is 0."""
 
     def __init__(
         self,
@@ -76,19 +80,26 @@ class JaxEngine(Engine):
         self._rule, self._ema_decay = rule, ema_decay
         self._jit_compile, self._matmul_precision = jit_compile, matmul_precision
         tensors = parts.tensors(model)
-        if any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
-            tensors = jax.jit(lambda shapes=tensors: optax.tree.zeros_like(shapes))()
+        shardings = self._shardings(parts)
+        if is_abstract := any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
+            tensors = zeros_like(tensors, shardings)
+        elif shardings:
+            tensors = jax.device_put(tensors, shardings)
         self.mesh = mesh_of(tensors)
         self.tensors: Groups = {}
         self.version = 0
         """It grows whenever a step or `put` changes the tensors."""
-        self.take(tensors)
+        self.take(tensors, copy=not is_abstract)
         self.tensors |= optimizer.init(self.tensors[WEIGHTS], self.mesh)
         if ema_decay:
             self.restart_average()
         self.write_counters(rule.initial_counters())
         self._layouts = self._make_layouts()
         self.use(parts)
+
+    def _shardings(self, parts: Parts) -> Mapping[str, Sharding] | None:
+        """None leaves the tensors where they are."""
+        return None
 
     def use(self, parts: Parts) -> None:
         """Compile anew, for a model that has the same tensors."""
@@ -106,9 +117,10 @@ class JaxEngine(Engine):
         self._add = self._compile(optax.tree.add, donate_argnums=0)
         self._evaluate = self._compile(self._pure_evaluate)
 
-    def take(self, tensors: Tensors) -> None:
+    def take(self, tensors: Tensors, *, copy: bool = True) -> None:
         """All of a model's weights and buffers."""
-        self.tensors[WEIGHTS] = copied({name: tensors[name] for name in self.parts.trained}, self.mesh)
+        weights = {name: tensors[name] for name in self.parts.trained}
+        self.tensors[WEIGHTS] = copied(weights, self.mesh) if copy else on_mesh(weights, self.mesh)
         others = {name: value for name, value in tensors.items() if name not in self.tensors[WEIGHTS]}
         self.buffers: Tensors = on_mesh(others, self.mesh)
 
@@ -225,13 +237,13 @@ class JaxEngine(Engine):
 
     def _pure_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, control: jax.Array, scale: jax.Array
-    ) -> tuple[_Sums, Tensors]:
+    ) -> tuple[Sums, Tensors]:
         """A batch's part of the sums, and the buffers that it has changed."""
 
         def objective(weights: Tensors) -> tuple[jax.Array, Any]:
             outcome, model = self._run(weights | buffers, batch, _key(control), self._mode)
             share = jax.lax.stop_gradient(jnp.float32(outcome.weight) / _number(control[2]))
-            now = self.parts.tensors(model) if buffers else {}
+            now = self.parts.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
             # A share below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
             # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
@@ -244,18 +256,19 @@ class JaxEngine(Engine):
 
         def weighted(value: Any, factor: jax.Array = share) -> jax.Array:
             """A batch of weight zero adds nothing, though its mean is often 0 / 0."""
-            return jnp.where(share == 0, 0, jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor)
+            value = jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor
+            return value if self._is_built_in else jnp.where(share == 0, 0, value)
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
         metrics = {name: weighted(value) for name, value in outcome.metrics.items()}
-        return _Sums(gradients, weighted(outcome.mean), share, metrics), _chosen(share != 0, changed, buffers)
+        return Sums(gradients, weighted(outcome.mean), share, metrics), _chosen(share != 0, changed, buffers)
 
     def _pure_update(
         self,
         old: Groups,
         counters: Counters,
         buffers: Tensors,
-        sums: _Sums,
+        sums: Sums,
         changed: Tensors,
         control: jax.Array,
         loss_at: Callable[[Tensors], jax.Array] | None = None,
@@ -311,7 +324,7 @@ class RecipeEngine(JaxEngine):
             parts,
             model,
             loss,
-            RecipeOptimizer(recipe),
+            RecipeOptimizer(recipe, parts.layout),
             rule=recipe.rule,
             ema_decay=recipe.ema_decay,
             jit_compile=bool(recipe.jit_compile),

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.protocol import OPTIMIZER
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
-from unified_trainer_jax.arrays import Tensors, copied, wide
+from unified_trainer_jax.arrays import Tensors, copied, wide, zeros_like
 from unified_trainer_jax.parts import Parts
 
 Groups = dict[str, Tensors]
@@ -39,12 +40,13 @@ class Optimizer(Protocol):
 class RecipeOptimizer(Optimizer):
     """With torch's definitions, one chain for each parameter group."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+        self._recipe, self._layout = recipe, layout
 
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
-        slots = dict.fromkeys(self._recipe.slots, weights)
-        return jax.jit(optax.tree.zeros_like)(slots) if slots else {}
+        recipe = self._recipe
+        slots = {slot: {name: weights[name] for name in recipe.names_in(slot)} for slot in recipe.slots}
+        return zeros_like(slots, mesh and jax.tree.map(lambda one: one.sharding, slots)) if slots else {}
 
     def update(
         self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
@@ -53,12 +55,12 @@ class RecipeOptimizer(Optimizer):
         new: Groups = {slot: {} for slot in self._recipe.slots}
         for group in self._recipe.groups:
             chain, own = self._chain(group, now.rate), _of(group, weights)
-            slots = {slot: _of(group, old[slot]) for slot in new}
+            slots = {slot: _of(group, old[slot]) for slot in self._recipe.slots_of(group.optimizer)}
             state = tuple(_filled(part, slots, now.updates) for part in jax.eval_shape(chain.init, own))
             updates, state = chain.update(_of(group, gradients), state, own)
             new_weights |= optax.apply_updates(own, updates)
-            for slot, tensors in new.items():
-                tensors |= next(
+            for slot in slots:
+                new[slot] |= next(
                     getattr(part, _FIELDS[slot]) for part in state if hasattr(part, _FIELDS[slot])
                 )
         return new_weights, new
@@ -66,11 +68,21 @@ class RecipeOptimizer(Optimizer):
     def _chain(self, group: ParameterGroup, rate: jax.Array) -> optax.GradientTransformation:
         settings = self._recipe.optimizer
         decay = optax.add_decayed_weights(group.weight_decay) if group.weight_decay else optax.identity()
-        if settings.name == "adamw":
+        if group.optimizer == "adamw":
             parts = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
+        elif group.optimizer == "muon":
+            parts = [optax.GradientTransformation(optax.trace(0).init, self._orthogonalise), decay]
         else:
             parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
         return optax.chain(*parts, optax.scale_by_learning_rate(rate * group.rate_factor))
+
+    def _orthogonalise(
+        self, gradients: Any, state: Any, weights: Any = None
+    ) -> tuple[Tensors, optax.TraceState]:
+        found = list(
+            self._recipe.muon(jnp).directions(self._layout.only(gradients), gradients.get, state.trace)
+        )
+        return {name: one for name, one, _ in found}, optax.TraceState({name: one for name, _, one in found})
 
 
 _FIELDS = {FIRST_MOMENT: "mu", SECOND_MOMENT: "nu", MOMENTUM: "trace"}

@@ -1,7 +1,7 @@
 """A checkpoint's tensors in Orbax's format: one item for each group, under torch's names and layouts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,11 +11,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from unified_trainer.checkpoint.manifest import TensorRecord
-from unified_trainer.checkpoint.writer import Records
+from unified_trainer.checkpoint.manifest import Records, TensorRecord
 from unified_trainer.engine.protocol import Array
 from unified_trainer_jax.arrays import Tensors, as_numbers
 from unified_trainer_jax.engine import JaxEngine
+
+_READ_AT_A_TIME = 1 << 26
+"""Elements."""
 
 
 def start_saving(folder: Path, engine: JaxEngine, groups: Sequence[str]) -> Callable[[], Records]:
@@ -55,7 +57,17 @@ def _stored(engine: JaxEngine, group: str) -> Tensors:
     return tensors
 
 
-def read_group(folder: Path, records: Mapping[str, TensorRecord]) -> dict[str, Array]:
+def read_group(folder: Path, records: Mapping[str, TensorRecord]) -> Iterator[tuple[str, Array]]:
+    some: dict[str, TensorRecord] = {}
+    for name, record in records.items():
+        some[name] = record
+        if sum(math.prod(one.shape) for one in some.values()) >= _READ_AT_A_TIME:
+            yield from _read(folder, some).items()
+            some = {}
+    yield from _read(folder, some).items()
+
+
+def _read(folder: Path, records: Mapping[str, TensorRecord]) -> dict[str, Array]:
     wanted = {
         _key(name): ocp.RestoreArgs(restore_type=np.ndarray)
         for name, one in records.items()
@@ -63,7 +75,8 @@ def read_group(folder: Path, records: Mapping[str, TensorRecord]) -> dict[str, A
     }
     # The handler alone: a checkpointer would wait for other processes to read too.
     found = wanted and ocp.PyTreeCheckpointHandler().restore(
-        epath.Path(folder.resolve()), args=ocp.args.PyTreeRestore(restore_args=wanted)
+        epath.Path(folder.resolve()),
+        args=ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True),
     )
     return {
         name: np.asarray(found[_key(name)]) if all(one.shape) else np.empty(one.shape, one.dtype)

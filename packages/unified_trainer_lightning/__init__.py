@@ -1,3 +1,73 @@
-"""The Lightning backend of unified-trainer."""
+"""Lightning for unified-trainer: the backend, and cross-validated experiments on tables.
 
-__all__: list[str] = []
+The names in `__all__` are the public interface. Every submodule is private to the project.
+"""
+
+from typing import TYPE_CHECKING
+
+from unified_trainer.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from unified_trainer_lightning.experiments.data_config import DataConfig
+    from unified_trainer_lightning.experiments.enums import (
+        Accelerators,
+        ConfigName,
+        MatmulPrecisionLevel,
+        NormalizationModes,
+        Precision,
+        RunModes,
+        Scaler,
+        SetNames,
+        TaskTypes,
+    )
+    from unified_trainer_lightning.experiments.model_config import ModelDL, ModelML
+    from unified_trainer_lightning.experiments.neural.loading import Fold
+    from unified_trainer_lightning.experiments.registry import (
+        register_config,
+        register_data,
+        register_datamodule,
+        register_model,
+        register_model_config,
+        register_trainer,
+    )
+    from unified_trainer_lightning.experiments.run import ExperimentResult, run_experiment
+    from unified_trainer_lightning.experiments.scoring import predict
+    from unified_trainer_lightning.experiments.trainers import (
+        BaseTrainer,
+        SamplingTrainerDL,
+        TrainerDL,
+        TrainerML,
+    )
+
+__all__ = [
+    "Accelerators",
+    "BaseTrainer",
+    "ConfigName",
+    "DataConfig",
+    "ExperimentResult",
+    "Fold",
+    "MatmulPrecisionLevel",
+    "ModelDL",
+    "ModelML",
+    "NormalizationModes",
+    "Precision",
+    "RunModes",
+    "SamplingTrainerDL",
+    "Scaler",
+    "SetNames",
+    "TaskTypes",
+    "TrainerDL",
+    "TrainerML",
+    "predict",
+    "register_config",
+    "register_data",
+    "register_datamodule",
+    "register_model",
+    "register_model_config",
+    "register_trainer",
+    "run_experiment",
+]
+_MODULES = ("enums", "registry", "run", "scoring", "neural.loading")
+__getattr__ = lazy_names(
+    __name__, "lightning", __all__, [f"experiments.{name}" for name in _MODULES], first="experiments.registry"
+)

@@ -6,4 +6,6 @@ BACKEND = Backend(
     requires=("torch", "lightning"),
     preference=lambda: 0,
     code_of="torch",
+    runs_transformers=True,
+    sharded_optimizers=("adamw", "sgd"),
 )

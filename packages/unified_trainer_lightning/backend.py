@@ -1,35 +1,35 @@
 """What the core calls."""
 
+from typing import Any
+
 import lightning
 
 from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import Driven
+from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_lightning.fit import fit
 from unified_trainer_torch import backend as torch_backend
+from unified_trainer_torch.backend import profiler as profiler
 from unified_trainer_torch.custom import TorchCustomEngine
-from unified_trainer_torch.language import TorchLanguageEngine
+from unified_trainer_torch.parallel import join as join
 
 
-class LightningLanguageEngine(TorchLanguageEngine):
+def _driven_by_lightning(kind: type) -> Any:
     """torch's models and state, trained by a `lightning.Trainer`."""
-
-    def drive(self, loop: Driven) -> None:
-        fit(self, loop)
+    return type(f"Lightning{kind.__name__}", (kind,), {"drive": fit})
 
 
-class LightningCustomEngine(TorchCustomEngine):
-    def drive(self, loop: Driven) -> None:
-        fit(self, loop)
+def build_custom(port: Port) -> Engine:
+    return _driven_by_lightning(TorchCustomEngine)(port)
 
 
-def build_custom(port: Port) -> LightningCustomEngine:
-    return LightningCustomEngine(port)
+def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
+    return _driven_by_lightning(torch_backend.language_engine(recipe))(model, recipe)
 
 
-def build_engine(model: ModelConfig, recipe: Recipe) -> LightningLanguageEngine:
-    return LightningLanguageEngine(model, recipe)
+def build_transformers(*arguments: Any) -> LanguageEngine:
+    return _driven_by_lightning(torch_backend.transformers_engine())(*arguments)
 
 
 def describe() -> dict[str, str]:

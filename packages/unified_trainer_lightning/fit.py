@@ -6,19 +6,22 @@ so that they follow the same rule as on every other backend, also for fp16 on a 
 """
 
 import logging
+import signal
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from unified_trainer.engine.protocol import Driven, Step, StepResult
 from unified_trainer.errors import locate
+from unified_trainer_lightning.strategies import placement
+from unified_trainer_torch.driver import Driver
 from unified_trainer_torch.engine import TorchEngine
 
 
@@ -33,8 +36,11 @@ class _Module(LightningModule):
     def __init__(self, engine: TorchEngine) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model = engine.model
+        self.objective = engine.objective
         self._engine = engine
+
+    def configure_model(self) -> None:
+        """`ModelParallelStrategy` asks for this hook. The engine has sharded the model before loading it."""
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._engine.optimizer
@@ -42,8 +48,10 @@ class _Module(LightningModule):
     def training_step(self, item: _Item) -> dict[str, Any]:
         step = item.step
         optimizer: Any = self.optimizers()
+        no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
         try:
-            return self._engine.step_with(step, self.manual_backward, optimizer.step)._asdict()
+            driver = Driver(self.objective, self.manual_backward, optimizer.step, no_sync)
+            return self._engine.step_with(step, driver)._asdict()
         except Exception as error:
             locate(error, step.draw.origin)
             raise
@@ -55,6 +63,12 @@ class _Module(LightningModule):
 class _AdvanceLoop(Callback):
     def __init__(self, loop: Driven) -> None:
         self._loop = loop
+        self._handler = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """Lightning's own handler would end this process before the others have agreed."""
+        if threading.current_thread() is threading.main_thread() and self._handler is not None:
+            signal.signal(signal.SIGTERM, self._handler)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: _Item, batch_idx: int
@@ -68,28 +82,24 @@ class _AdvanceLoop(Callback):
 
 
 def fit(engine: TorchEngine, loop: Driven) -> None:
-    with _quiet():
+    with quiet():
         trainer = Trainer(
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
-            plugins=[
-                LightningEnvironment()
-            ],  # Under Slurm, Lightning would take over signals and requeueing.
+            **placement(engine.share),
             callbacks=[_AdvanceLoop(loop)],
             max_epochs=1,
             barebones=True,  # Logging, saving and the progress bar are the core's.
         )
-        # Lightning passes SIGTERM on to the core's handler, and raises this once the step is over.
+        # Its teardown would move the state to the CPU, and the last save is still to come.
+        vars(trainer.strategy)["teardown"] = lambda: None
+        # Until training starts, Lightning passes SIGTERM on to the core's handler, and later raises this.
         with suppress(SIGTERMException):
             trainer.fit(_Module(engine), map(_Item, loop.steps()))
-    # Lightning's teardown has moved the model and the optimizer's state to the CPU.
-    engine.model.to(engine.device)
-    for state in engine.optimizer.state.values():
-        state.update({name: tensor.to(engine.device) for name, tensor in state.items()})
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide Lightning's notes on settings that a config cannot reach."""
     loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
@@ -99,6 +109,7 @@ def _quiet() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")  # Lightning's own use of torch
+            warnings.filterwarnings("ignore", "You passed (in a `val_dataloader`|.*precision='16-mixed')")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -2,12 +2,17 @@
 
 import functools
 import logging
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
+from pathlib import Path
 
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError
 from unified_trainer.models import ModelConfig
 from unified_trainer_mlx.runtime import prepare_mlx
 
@@ -19,6 +24,7 @@ import mlx.core as mx  # noqa: E402
 
 from unified_trainer_mlx.custom import MlxCustomEngine  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
+from unified_trainer_mlx.parallel import join as join  # noqa: E402
 
 
 @functools.cache
@@ -39,6 +45,24 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
 def build_custom(port: Port) -> MlxCustomEngine:
     warn_of_slow_blas()
     return MlxCustomEngine(port)
+
+
+def profiler(folder: Path) -> AbstractContextManager[object]:
+    if not mx.metal.is_available():
+        raise InputError("`training.profile` is set, but MLX has a profiler only on Metal. Remove it.")
+    if os.environ.get("MTL_CAPTURE_ENABLED") != "1":
+        raise InputError("`training.profile` is set, but Metal does not capture. Set MTL_CAPTURE_ENABLED=1.")
+    return _capturing(folder / "trace.gputrace")
+
+
+@contextmanager
+def _capturing(path: Path) -> Iterator[None]:
+    shutil.rmtree(path, ignore_errors=True)  # Metal overwrites none.
+    mx.metal.start_capture(str(path))
+    try:
+        yield
+    finally:
+        mx.metal.stop_capture()
 
 
 def describe() -> dict[str, str]:

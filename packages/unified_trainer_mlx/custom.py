@@ -7,8 +7,10 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from unified_trainer.engine.port import Port
+from unified_trainer.engine.protocol import Batch, Outcome
 from unified_trainer_mlx.engine import MlxEngine
-from unified_trainer_mlx.tensors import flat, layout_of, warn_of_shared_arrays
+from unified_trainer_mlx.parallel import from_first
+from unified_trainer_mlx.tensors import assign, flat, layout_of, warn_of_shared_arrays
 
 
 class MlxCustomEngine(MlxEngine):
@@ -18,9 +20,15 @@ class MlxCustomEngine(MlxEngine):
         model = port.build_model(nn.Module)
         mx.eval(model.state)
         warn_of_shared_arrays(model)
+        if port.share.devices > 1:  # The model's function may draw from a generator that has no seed.
+            assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())
         layout = port.layout(layout_of(model, trained))
         super().__init__(model, port.loss, port.recipe(layout, trained), layout)
+
+    def evaluate(self, batch: Batch) -> Outcome:
+        """Each process scores all rows, since a user's `reduce` may need every batch."""
+        return self._evaluate_here(batch)
 
     def _counted(self, parts: Any, share: mx.array) -> Any:
         """A user's mean over nothing is often NaN."""

@@ -29,6 +29,7 @@ from unified_trainer.fit.learner import frozen_layers
 from unified_trainer_mlx import optimizer
 from unified_trainer_mlx.compiling import compiled
 from unified_trainer_mlx.memory import CacheKeeper
+from unified_trainer_mlx.parallel import from_first, mean_over_ranks
 from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
 
 LossFunction = Callable[[Any, Any], Outcome]
@@ -45,13 +46,16 @@ class MlxEngine(Engine):
         self._model = model
         self._loss = loss
         self._frozen = frozen_layers(model)
-        self._recipe = recipe
+        self._recipe, self._is_spread = recipe, recipe.share.devices > 1
         self._layouts = recipe.layouts(layout or layout_of(model))
         tensors = flat(model.parameters())
         weights = {name: tensors[name] for name in self._layouts[WEIGHTS].own}
         self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].own}
         self._tensors: dict[str, Tensors] = {group: dict(weights) for group in recipe.weight_groups}
-        self._tensors |= {slot: tree_map(mx.zeros_like, weights) for slot in recipe.slots}
+        self._tensors |= {
+            slot: {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
+            for slot in recipe.slots
+        }
         self.write_counters(recipe.rule.initial_counters())
         self._cache = CacheKeeper()
         pure: list[Callable[..., Any]] = [self._pure_gradients, self._pure_update, self._pure_evaluate]
@@ -60,16 +64,19 @@ class MlxEngine(Engine):
         )
 
     def step(self, step: Step) -> StepResult:
-        self._cache.see(step.draw.micro_batches[0])
+        batches = [self._on_device(batch) for batch in step.draw.micro_batches]
+        self._cache.see(batches[0])
         expected, sums, scale = mx.array(step.draw.weight, mx.float32), None, self._counters.loss_scale
         changed: Tensors = {}
-        for batch, seed in zip(step.draw.micro_batches, step.dropout_seeds, strict=True):
+        for batch, seed in zip(batches, step.dropout_seeds, strict=True):
             if sums is not None:
                 mx.async_eval(sums)  # Left lazy, all micro-batches could be in memory at once.
             mx.random.seed(seed)
             sums, changed = self._differentiate(
-                self._tensors[WEIGHTS], self._buffers | changed, on_device(batch), scale, expected, sums
+                self._tensors[WEIGHTS], self._buffers | changed, batch, scale, expected, sums
             )
+        if self._is_spread:  # The update divides by the share, so means serve as sums.
+            sums, changed = mean_over_ranks(sums), from_first(changed)
         rate = mx.array(step.learning_rate, mx.float32)
         self._tensors, counters, result = self._update(self._tensors, tuple(self._counters), sums, rate)
         self._counters, result = Counters(*counters), StepResult(*result)
@@ -81,13 +88,20 @@ class MlxEngine(Engine):
         return result
 
     def evaluate(self, batch: Batch) -> Outcome:
+        outcome = self._evaluate_here(batch)
+        if not self._is_spread:
+            return outcome
+        mx.eval(sums := mx.distributed.all_sum(mx.stack([outcome.mean * outcome.weight, outcome.weight])))
+        return Outcome(sums[0] / mx.maximum(sums[1], 1), sums[1])
+
+    def _evaluate_here(self, batch: Batch) -> Outcome:
         mx.random.seed(0)
-        return Outcome(*self._evaluate(self._tensors[WEIGHTS] | self._buffers, on_device(batch)))
+        return Outcome(*self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch)))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         def mean(weights: Tensors) -> mx.array:
             with self._module(weights | self._buffers, training=True, dropout=False) as model:
-                return self._loss(model, on_device(batch)).mean
+                return self._loss(model, self._on_device(batch)).mean
 
         gradients, layout = mx.grad(mean)(self._tensors[WEIGHTS]), self._layouts[WEIGHTS]
         mx.eval(gradients)
@@ -98,7 +112,7 @@ class MlxEngine(Engine):
             self._module(self._tensors[WEIGHTS] | self._buffers, training=True, dropout=False) as model,
             watching(dict(model.named_modules()), self._layouts[WEIGHTS]) as outputs,
         ):
-            outputs[LOSS] = self._loss(model, on_device(batch)).mean
+            outputs[LOSS] = self._loss(model, self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
     def layouts(self) -> Mapping[str, Layout]:
@@ -116,6 +130,9 @@ class MlxEngine(Engine):
 
     def write_counters(self, counters: Counters) -> None:
         self._counters = Counters(*map(mx.array, counters))
+
+    def _on_device(self, batch: Batch) -> Any:
+        return map_leaves(as_input, batch)
 
     @contextmanager
     def _module(self, tensors: Tensors, *, training: bool = False, dropout: bool = True) -> Iterator[Any]:
@@ -166,7 +183,9 @@ class MlxEngine(Engine):
         verdict = recipe.rule.judge(mx, counters, loss=loss, share=share, norm=norm)
         gradients = {name: gradient / verdict.divisor for name, gradient in gradients.items()}
         slots = {slot: old[slot] for slot in recipe.slots}
-        weights, new = optimizer.update(recipe, old[WEIGHTS], slots, gradients, rate, counters.updates)
+        weights, new = optimizer.update(
+            recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, rate, counters.updates
+        )
         new[WEIGHTS] = weights
         if recipe.ema_decay:
             pull = 1 - recipe.ema_decay
@@ -176,10 +195,6 @@ class MlxEngine(Engine):
         kept = tree_map(lambda before, after: mx.where(verdict.apply, after, before), old, new)
         metrics = {name: total / share for name, total in metrics.items()}
         return kept, tuple(verdict.counters), (verdict.loss, verdict.grad_norm, verdict.apply, metrics)
-
-
-def on_device(batch: Batch) -> Any:
-    return map_leaves(as_input, batch)
 
 
 def to_host(tensor: mx.array) -> Array:

@@ -11,7 +11,7 @@ from unified_trainer.dataflow.loss import Call, Loss
 from unified_trainer.dataflow.trees import describe, map_leaves
 from unified_trainer.engine.protocol import Array, Outcome
 from unified_trainer.errors import check_choice
-from unified_trainer.fit.learner import Learner, check_step_options
+from unified_trainer.fit.learner import Learner, check_instance, check_step_options
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot
 from unified_trainer_mlx.memory import CacheKeeper
@@ -30,10 +30,8 @@ class MlxLearner(Learner):
         compile: bool | Mapping[str, Any],
         sync: str,
     ) -> None:
-        for name, value, kind in (("model", model, nn.Module), ("optimizer", optimizer, optim.Optimizer)):
-            if not isinstance(value, kind):
-                given = "a class" if isinstance(value, type) else f"a {type(value).__name__}"
-                raise TypeError(f"`{name}` is {given}. Give an instance of MLX's `{kind.__name__}`.")
+        check_instance("model", model, nn.Module, "MLX")
+        check_instance("optimizer", optimizer, optim.Optimizer, "MLX")
         check_step_options(clip_grad_norm, compile, sync)
         self._options = dict(compile) if isinstance(compile, Mapping) else {} if compile else None
         for key in self._options or ():

@@ -3,6 +3,7 @@
 import mlx.core as mx
 import mlx.optimizers as optim
 
+from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
 from unified_trainer_mlx.tensors import Tensors
 
@@ -11,7 +12,7 @@ _SLOT_KEYS = {FIRST_MOMENT: "m", SECOND_MOMENT: "v", MOMENTUM: "v"}
 
 def _optimizer(recipe: Recipe, group: ParameterGroup) -> optim.Optimizer:
     settings = recipe.optimizer
-    if settings.name == "sgd":
+    if group.optimizer == "sgd":
         return optim.SGD(0.0, settings.momentum or 0.0, group.weight_decay)
     betas = [settings.beta1, settings.beta2]
     return optim.AdamW(0.0, betas, settings.eps, group.weight_decay, bias_correction=True)  # Off by default.
@@ -19,6 +20,7 @@ def _optimizer(recipe: Recipe, group: ParameterGroup) -> optim.Optimizer:
 
 def update(
     recipe: Recipe,
+    layout: Layout,
     weights: Tensors,
     slots: dict[str, Tensors],
     gradients: Tensors,
@@ -29,11 +31,17 @@ def update(
     new_weights: Tensors = {}
     new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
     for group in recipe.groups:
-        optimizer = _optimizer(recipe, group)
+        if group.optimizer == "muon":
+            own, step = layout.only(group.names), rate * group.rate_factor
+            for name, direction, momentum in recipe.muon(mx).directions(own, gradients.get, slots[MOMENTUM]):
+                new_weights[name] = weights[name] * (1 - step * group.weight_decay) - step * direction
+                new_slots[MOMENTUM][name] = momentum
+            continue
+        optimizer, kept = _optimizer(recipe, group), recipe.slots_of(group.optimizer)
         optimizer.state.update(step=updates, learning_rate=rate * group.rate_factor)
         for name in group.names:
-            optimizer.state[name] = {_SLOT_KEYS[slot]: tensors[name] for slot, tensors in slots.items()}
+            optimizer.state[name] = {_SLOT_KEYS[slot]: slots[slot][name] for slot in kept}
         new_weights |= optimizer.apply_gradients({name: gradients[name] for name in group.names}, weights)
-        for slot, tensors in new_slots.items():
-            tensors |= {name: optimizer.state[name][_SLOT_KEYS[slot]] for name in group.names}
+        for slot in kept:
+            new_slots[slot] |= {name: optimizer.state[name][_SLOT_KEYS[slot]] for name in group.names}
     return new_weights, new_slots

@@ -46,6 +46,9 @@ def to_numpy(tensor: mx.array) -> Array:
 
 
 def from_numpy(array: Array, dtype: mx.Dtype | None = None) -> mx.array:
+    if array.dtype.name == "bfloat16" and (dtype or mx.bfloat16) == mx.bfloat16:  # With no wide copy
+        mx.eval(tensor := mx.array(array.view(np.uint16)).view(mx.bfloat16))
+        return tensor
     if array.dtype.kind == "V":  # bf16 and fp8
         return mx.array(array.astype(np.float32), dtype or mx.bfloat16)
     return mx.array(array, dtype)

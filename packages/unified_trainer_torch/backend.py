@@ -1,23 +1,65 @@
 """What the core calls."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
 import torch
 
 from unified_trainer.engine.port import Port
+from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
+from unified_trainer.parts import load_part
 from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
+from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.language import TorchLanguageEngine
+from unified_trainer_torch.parallel import join as join
 from unified_trainer_torch.rwkv.paths import choose
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
-    return TorchLanguageEngine(model, recipe)
+    return language_engine(recipe)(model, recipe)
+
+
+def language_engine(recipe: Recipe) -> type[TorchLanguageEngine]:
+    """Its class. FSDP2 takes a second to import."""
+    if not recipe.share.shards:
+        return TorchLanguageEngine
+    from unified_trainer_torch.sharded import ShardedEngine
+
+    return ShardedEngine
 
 
 def build_custom(port: Port) -> TorchCustomEngine:
     return TorchCustomEngine(port)
+
+
+def build_transformers(*arguments: Any) -> LanguageEngine:
+    return transformers_engine()(*arguments)
+
+
+def transformers_engine() -> Any:
+    """Its class. The library takes seconds to import, and is an extra."""
+    load_part("transformers", "torch,hf", "`model.type: transformers`")
+    from unified_trainer_torch.library.engine import TransformersEngine
+
+    return TransformersEngine
+
+
+@contextmanager
+def profiler(folder: Path) -> Iterator[None]:
+    recorder = torch.profiler.profile(record_shapes=True)
+    try:
+        with recorder:
+            yield
+    finally:
+        recorder.export_chrome_trace(str(folder / "trace.json"))
+        by = "self_device_time_total" if best_device().type == "cuda" else "self_cpu_time_total"
+        (folder / "operators.txt").write_text(recorder.key_averages().table(by, 40), encoding="utf-8")
 
 
 def describe() -> dict[str, str]:
@@ -31,5 +73,6 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    """For the official head size."""
-    return {f"WKV7 in {name}": str(choose(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")}
+    """WKV7's are for the official head size."""
+    paths = {f"WKV7 in {name}": str(choose(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")}
+    return paths | ({"Decoders": describe_decoder_kernels()} if best_device().type == "cpu" else {})

@@ -1,38 +1,95 @@
 """Faster fp32 products on AMD CPUs with AVX-512, where torch's default, MKL, does not use that unit.
 
-Within `fast_cpu_matmul()`, a large `F.linear` runs as a 1 x 1 convolution, which torch hands to oneDNN,
-forward and backward. No data is copied, and modules stay as they are. The choice follows a rule, never
-a timing, so that a resumed run rounds as an unbroken one does.
+Within `fast_cpu_matmul()`, a large `F.linear` takes another path, forward and backward, and modules stay as
+they are. In a user's model it becomes a 1 x 1 convolution, which torch hands to oneDNN and every transform
+understands. A built-in model uses `kernels/product_cpu.cpp`, which is faster for a weight's gradient and
+keeps no program for each shape. The choice follows a rule, never a timing, so that a resumed run rounds as an
+unbroken one does.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from unified_trainer.machine import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _MIN_MULTIPLICATIONS = 1 << 24
-"""Below this, setting up a convolution costs more than it gains."""
+"""Below this, setting a product up costs more than it gains."""
 
 
-def linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if input.ndim < 2 or input.numel() * len(weight) < _MIN_MULTIPLICATIONS or input.shape[-2] < 16:
+def _is_large(rows: Tensor, outputs: int) -> bool:
+    return rows.ndim >= 2 and rows.numel() * outputs >= _MIN_MULTIPLICATIONS and rows.shape[-2] >= 16
+
+
+def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _is_large(input, len(weight)):
         return F.linear(input, weight, bias)
-    images = input.reshape(-1, 1, *input.shape[-2:]).permute(0, 3, 1, 2)  # Channels last, as it already lies
+    # With one thread and fewer than 16 images, torch would not hand it to oneDNN.
+    count = math.gcd(input.shape[:-1].numel(), 16)
+    images = input.reshape(count, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)  # Channels last: no copy
     kernel = weight[:, None, None].permute(0, 3, 1, 2)
     return F.conv2d(images, kernel, bias).permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
 
 
-class _LinearAsConvolution(TorchFunctionMode):
+def _linear_by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (kernels := _kernels_for(input, weight, len(weight))):
+        return _linear_as_convolution(input, weight, bias)
+    y = _Linear.apply(kernels, input.flatten(0, -2), weight).view(*input.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices, by the same rule, where no gradient is taken."""
+    kernels = _kernels_for(a, b, b.shape[1])
+    return _product(kernels, a, b) if kernels else a @ b
+
+
+def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:
+    if torch.compiler.is_compiling() or not (rows.is_cpu and rows.dtype == matrix.dtype == torch.float32):
+        return None
+    return decoder_kernels(torch.float32) if _is_large(rows, outputs) and not _why_not() else None
+
+
+def _product(kernels: Library, a: Tensor, b: Tensor) -> Tensor:
+    assert a.shape[1] == len(b)
+    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
+    c = a.new_empty(len(a), b.shape[1])
+    matrices = (field for x in (a, b, c) for field in (x.data_ptr(), *x.stride()))
+    kernels("product", torch.get_num_threads(), *a.shape, b.shape[1], *matrices)
+    return c
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Library, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.kernels = kernels
+        return _product(kernels, x, weight.T)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (_, wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        of_x = _product(ctx.kernels, grad, weight) if wants_x else None
+        return None, of_x, _product(ctx.kernels, grad.T, x) if wants_weight else None
+
+
+class _WithLinear(TorchFunctionMode):
+    def __init__(self, linear: Callable[..., Tensor]) -> None:
+        self.linear = linear
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (linear_as_convolution if func is F.linear else func)(*args, **(kwargs or {}))
+        return (self.linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 
 def _why_not() -> str | None:
@@ -40,14 +97,18 @@ def _why_not() -> str | None:
         return f"{FAST_MATMUL_SWITCH} is off"
     capabilities = torch.cpu.get_capabilities()
     if not (capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", "")):
-        return "oneDNN helps only on AMD with AVX-512"
+        return "others are faster only on AMD with AVX-512"
     return None if torch.backends.mkldnn.is_available() else "this torch has no oneDNN"
 
 
 def describe_cpu_matmul() -> str:
-    return f"torch's default, since {reason}" if (reason := _why_not()) else "oneDNN"
+    return f"torch's default, since {reason}" if (reason := _why_not()) else "AVX-512"
 
 
-def fast_cpu_matmul() -> AbstractContextManager[object]:
+def fast_cpu_matmul(*, built_in: bool = False) -> AbstractContextManager[object]:
     """For a forward pass whose linear layers are all fp32 on the CPU."""
-    return nullcontext() if _why_not() else _LinearAsConvolution()
+    return (
+        nullcontext()
+        if _why_not()
+        else _WithLinear(_linear_by_kernel if built_in else _linear_as_convolution)
+    )

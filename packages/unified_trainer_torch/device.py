@@ -1,14 +1,19 @@
 """The device, and how it computes."""
 
 import logging
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from unified_trainer.cache import compiled_programs
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
@@ -53,6 +58,12 @@ def default_generator(device: torch.device) -> torch.Generator:
 def check_precision(precision: Precision, device: torch.device) -> None:
     if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported():
         raise InputError("`training.precision` is bf16, which this GPU lacks. Set it to fp16 or fp32.")
+    if (
+        device.type == "cuda"
+        and precision == "bf16"
+        and not torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
+        log.warning("This GPU only emulates bf16, so `training.precision: fp16` is far faster.")
     if device.type == "cpu" and precision != "fp32":
         capabilities = torch.cpu.get_capabilities()
         if not any(capabilities.get(name) for name in _NATIVE_ON_CPU[precision]):
@@ -63,9 +74,7 @@ def check_precision(precision: Precision, device: torch.device) -> None:
 
 def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) -> bool:
     """On a CPU, compiling costs more than a short run gains, so `auto` leaves it out."""
-    missing = None
-    if device.type == "cuda" and find_spec("triton") is None:
-        missing = "Triton. Run `pip install triton`"
+    missing = _missing_for_triton(device) if device.type == "cuda" else None
     if device.type == "cpu" and cxx_compiler() is None:
         missing = f"a C++ compiler. {GET_A_COMPILER}"
     if jit_compile == "auto":
@@ -75,6 +84,27 @@ def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) ->
             f"`training.jit_compile` is true, but `torch.compile` needs {missing}, or set the field to auto."
         )
     return jit_compile
+
+
+def _missing_for_triton(device: torch.device) -> str | None:
+    if torch.cuda.get_device_capability(device)[0] < 7:
+        return "a GPU of compute capability 7 or more. Use one"
+    if find_spec("triton") is None:
+        return "Triton. Run `pip install triton`"
+    # Triton builds its launcher on first use. Its Windows port brings a compiler along.
+    if os.name != "nt" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "a C compiler for Triton. Install one, as with `apt install gcc`, or name it in `CC`"
+    return None
+
+
+def keep_compiled_programs() -> None:
+    """torch's own folder is temporary, and it writes that into the variable too. A user's choice wins."""
+    chosen = os.environ.get(name := "TORCHINDUCTOR_CACHE_DIR")
+    is_torchs = not chosen or (
+        Path(chosen).parent == Path(tempfile.gettempdir()) and Path(chosen).name.startswith("torchinductor_")
+    )
+    if is_torchs and (folder := compiled_programs("torch")):
+        os.environ[name] = str(folder)
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
@@ -88,20 +118,31 @@ def to_host(tensor: torch.Tensor) -> Array:
     return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
+def _fp32_settings() -> list[Any]:
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+
+@contextmanager
+def restoring_fp32_settings() -> Iterator[None]:
+    """torch has older and newer switches for TF32. Reading an older one raises while the two disagree."""
+    with ExitStack() as stack:
+        for setting in _fp32_settings():
+            stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with suppress(RuntimeError):
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+        yield
+
+
 @contextmanager
 def true_fp32() -> Iterator[None]:
-    """Turn TF32 and its like off for matrix products, and then give the process its setting back."""
-    backends: Any = torch.backends
-    settings = (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv)
-    reduced = [
-        (setting, setting.fp32_precision)
-        for setting in settings
-        if setting.fp32_precision in ("tf32", "bf16")
-    ]
-    for setting, _ in reduced:
-        setting.fp32_precision = "ieee"
-    try:
+    """Turn TF32 and its like off, in both sets of switches. cuDNN has it on by default."""
+    with restoring_fp32_settings():
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        for setting in _fp32_settings():
+            setting.fp32_precision = "ieee"
         yield
-    finally:
-        for setting, value in reduced:
-            setting.fp32_precision = value

@@ -1,11 +1,13 @@
 """Trains a torch module."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.protocol import (
@@ -29,58 +31,78 @@ from unified_trainer_torch.device import (
     best_device,
     check_precision,
     default_generator,
+    keep_compiled_programs,
     should_compile,
     to_device,
     to_host,
     true_fp32,
 )
+from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums
+from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
+from unified_trainer_torch.parallel import mean_over_ranks
 from unified_trainer_torch.tensors import from_numpy, layout_of, model_tensors, to_numpy
-
-LossFunction = Callable[[nn.Module, Any], Outcome]
 
 
 class TorchEngine(Engine):
     _counters: Counters
+    _has_buckets = _is_built_in = False
+    has_unused_weights = False
+    """A weight that a batch does not use then gets zeros, so that it decays as on the other backends."""
 
     def __init__(
         self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: Layout | None = None
     ) -> None:
         self.device = best_device()
         check_precision(recipe.precision, self.device)
-        self.model = model.to(self.device)
-        self._loss = loss
+        self.model, self.objective, self.share = model, Objective(model, loss), recipe.share
+        self._is_replicated = recipe.share.devices > 1 and not recipe.share.shards
         self._frozen = frozen_layers(model)
         self._recipe = recipe
-        tensors = model_tensors(model)
+        tensors = self._place()
         self._layouts = recipe.layouts(layout or layout_of(tensors))
-        self._parameters = {name: tensors[name] for name in self._layouts[WEIGHTS].own}
-        self.optimizer = build_optimizer(self._parameters, recipe)
+        frozen = {f"{name}.weight" for name, one in model.named_modules() if isinstance(one, FrozenLayer)}
+        self._changing = {name for name, _ in model.named_buffers()} & self._layouts[
+            BUFFERS
+        ].own.keys() - frozen
+        self._parameters = {name: self._own_part(tensors[name]) for name in self._layouts[WEIGHTS].own}
+        self.optimizer = build_optimizer(self._parameters, recipe, self._layouts[WEIGHTS])
         self._ema = (
             {name: p.detach().clone() for name, p in self._parameters.items()} if recipe.ema_decay else {}
         )
         self.write_counters(recipe.rule.initial_counters())
         if should_compile(recipe.jit_compile, self.device):
+            keep_compiled_programs()
             self._compile()
 
+    def _place(self) -> dict[str, Tensor]:
+        """Puts the model on the device, and returns its tensors."""
+        return model_tensors(self.model.to(self.device))
+
+    def _own_part(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def _compile(self) -> None:
-        self._loss = torch.compile(self._loss)
+        self.objective.loss = torch.compile(self.objective.loss)
+
+    @cached_property
+    def _driver(self) -> Driver:
+        if not self._is_replicated:
+            return Driver(self.objective, Tensor.backward, self.optimizer.step)
+        wrapped = DistributedDataParallel(self.objective, **DDP_OPTIONS)
+        return Driver(wrapped, Tensor.backward, self.optimizer.step, wrapped.no_sync)
 
     def step(self, step: Step) -> StepResult:
-        return self.step_with(step, Tensor.backward, self.optimizer.step)
+        return self.step_with(step, self._driver)
 
-    def step_with(
-        self, step: Step, backward: Callable[[Tensor], object], update: Callable[[], object]
-    ) -> StepResult:
-        """One step, through a driver's own ways to call the backward pass and the optimizer."""
+    def step_with(self, step: Step, driver: Driver) -> StepResult:
         self._train(dropout=self._recipe.dropout)
         before = self._copy_buffers()
-        loss, share, metrics = self._add_up_gradients(step, backward)
-        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).to(self.device)
+        add_up = self._add_up_with_others if self._is_replicated else self._add_up_gradients
+        (loss, share, metrics), gradients, norm = self._total(add_up(step, driver))
         verdict = self._recipe.rule.judge(torch, self._counters, loss=loss, share=share, norm=norm)
         if prepare_update(self.optimizer, gradients, step.learning_rate, verdict):
-            update()
+            driver.update()
         self.optimizer.zero_grad()
         self._counters = verdict.counters
         self._restore_buffers(before, unless=verdict.apply)
@@ -91,43 +113,73 @@ class TorchEngine(Engine):
         metrics = {name: total / share for name, total in metrics.items()}
         return StepResult(verdict.loss, verdict.grad_norm, verdict.apply, metrics)
 
-    def _add_up_gradients(
-        self, step: Step, backward: Callable[[Tensor], object]
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Returns the sums of share x loss, of the shares, and of share x each metric."""
+    def _add_up_with_others(self, step: Step, driver: Driver) -> Sums:
+        if not self._has_buckets:
+            # DDP regroups its buckets after its first pass. Were that a step, it would round otherwise in a
+            # continued run than in an unbroken one.
+            driver.reduce()
+            self.optimizer.zero_grad()
+            self._has_buckets = True
+        if not self.has_unused_weights:
+            return self._add_up_gradients(step, driver)
+        with driver.no_sync():  # DDP would wait for a gradient that never comes.
+            sums = self._add_up_gradients(step, driver._replace(no_sync=nullcontext))
+        driver.reduce()
+        return sums
+
+    def _add_up_gradients(self, step: Step, driver: Driver) -> Sums:
         loss = total_share = zero = torch.zeros((), device=self.device)
         metrics: dict[str, Tensor] = {}
-        with true_fp32():
-            for batch, seed in zip(step.draw.micro_batches, step.dropout_seeds, strict=True):
+        batches = step.draw.micro_batches
+        for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
+            with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
                 with self._seeded(seed), self._computing():
-                    outcome = self._loss(self.model, self._on_device(batch))
+                    outcome = driver.forward(self._on_device(batch))
                 if self._counts(outcome):
                     share = (zero + outcome.weight).detach() / step.draw.weight
-                    backward(outcome.mean * (share * self._counters.loss_scale))
+                    driver.backward(outcome.mean * (share * self._counters.loss_scale))
                     loss, total_share = loss + outcome.mean.detach() * share, total_share + share
                     for name, value in outcome.metrics.items():
                         metrics[name] = metrics.get(name, zero) + (share * value).detach()
-        return loss, total_share, metrics
+        return Sums(loss, total_share, metrics)
 
     def _counts(self, outcome: Outcome) -> bool:
         """Whether to add the batch. One without weight does no harm if its mean is 0."""
         return True
 
+    def _total(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
+        """Over all processes, with the gradients and their norm. The update divides by the share, so means
+        serve as sums."""
+        for weight in self._parameters.values() if self.has_unused_weights else ():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        if self.share.devices > 1:
+            loss, share = mean_over_ranks(sums.loss, sums.share)
+            sums = Sums(loss, share, sums.metrics)
+        return sums, gradients, nn.utils.get_total_norm(gradients).to(self.device)
+
     def evaluate(self, batch: Batch) -> Outcome:
+        outcome = self._evaluate_here(batch)
+        if (devices := self.share.devices) == 1:
+            return outcome
+        total, weight = mean_over_ranks(outcome.mean * outcome.weight * devices, outcome.weight * devices)
+        return Outcome(total / weight.clamp(min=1), weight.round())
+
+    def _evaluate_here(self, batch: Batch) -> Outcome:
         with self._inferring():
-            return self._loss(self.model, self._on_device(batch))
+            return self.objective(self._on_device(batch))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         with self._trying():
             with self._computing():
-                mean = self._loss(self.model, self._on_device(batch)).mean
+                mean = self.objective(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
         own, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
         return {name: layout.gather(name, lambda own_name: to_host(own[own_name])) for name in layout.stored}
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._trying(), watching(dict(self.model.named_modules()), self._layouts[WEIGHTS]) as outputs:
-            outputs[LOSS] = self._loss(self.model, self._on_device(batch)).mean
+            outputs[LOSS] = self.objective(self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
     def layouts(self) -> Mapping[str, Layout]:
@@ -152,10 +204,16 @@ class TorchEngine(Engine):
         if group == WEIGHTS:
             return self._parameters[name].detach()
         if group == BUFFERS:
-            return model_tensors(self.model)[name].detach()
+            return self._buffer(name)
         return (
             self._ema[name] if group == EMA else self.optimizer.state[self._parameters[name]][slot_key(group)]
         )
+
+    def _buffer(self, name: str) -> Tensor:
+        path, _, leaf = name.rpartition(".")
+        with suppress(AttributeError, KeyError):  # A base has too many tensors to list them for each.
+            return self.model.get_submodule(path).state_dict()[leaf]
+        return model_tensors(self.model)[name].detach()
 
     def _on_device(self, batch: Batch) -> Any:
         return {name: to_device(array, self.device) for name, array in batch.items()}
@@ -170,7 +228,7 @@ class TorchEngine(Engine):
 
     def _buffers(self) -> dict[str, Tensor]:
         """Looked up each time, since moving a model to a device replaces them."""
-        names = self._layouts[BUFFERS].own
+        names = self._changing
         return {name: buffer for name, buffer in self.model.named_buffers() if name in names} if names else {}
 
     def _copy_buffers(self) -> dict[str, Tensor]:
@@ -204,12 +262,22 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        if self._recipe.precision != "fp32":
-            with torch.autocast(self.device.type, DTYPES[self._recipe.precision]):
-                yield
-        else:
-            with fast_cpu_matmul() if self.device.type == "cpu" else nullcontext():
-                yield
+        with self._fast() if self._recipe.precision == "fp32" else self._autocast():
+            yield
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, DTYPES[self._recipe.precision])
+
+    def _fast(self) -> AbstractContextManager[object]:
+        return (
+            fast_cpu_matmul(built_in=self._is_built_in)
+            if (self.device.type, self._recipe.precision) == ("cpu", "fp32")
+            else nullcontext()
+        )
+
+    def _checkpointing(self) -> dict[str, Any]:
+        """Options for `torch.utils.checkpoint`. The second pass must take the products of the first."""
+        return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast())}
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:

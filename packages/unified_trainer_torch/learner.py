@@ -14,7 +14,7 @@ from unified_trainer.dataflow.loss import Call, Loss
 from unified_trainer.dataflow.trees import map_leaves
 from unified_trainer.engine.protocol import Array, Outcome
 from unified_trainer.errors import DataflowError, InputError, check_choice
-from unified_trainer.fit.learner import Learner, check_step_options
+from unified_trainer.fit.learner import Learner, check_instance, check_step_options
 from unified_trainer_torch.device import default_generator
 from unified_trainer_torch.tensors import ModuleHolder, as_input, from_numpy, model_tensors
 
@@ -34,10 +34,8 @@ class TorchLearner(Learner):
         sync: str,
         scheduler: LRScheduler | None,
     ) -> None:
-        for name, value, kind in (("model", model, nn.Module), ("optimizer", optimizer, Optimizer)):
-            if not isinstance(value, kind):
-                given = "a class" if isinstance(value, type) else f"a {type(value).__name__}"
-                raise TypeError(f"`{name}` is {given}. Give an instance of torch's `{kind.__name__}`.")
+        check_instance("model", model, nn.Module, "torch")
+        check_instance("optimizer", optimizer, Optimizer, "torch")
         check_step_options(clip_grad_norm, compile, sync)
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise InputError(

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from unified_trainer.engine.layout import Layout
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Verdict
+from unified_trainer_torch.muon import MuonWithAdamW
 
 
-def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe) -> torch.optim.Optimizer:
+def build_optimizer(
+    parameters: Mapping[str, Tensor], recipe: Recipe, layout: Layout
+) -> torch.optim.Optimizer:
     """With its state already allocated, so that a checkpoint can be written into it."""
     settings = recipe.optimizer
     groups = [
@@ -25,13 +29,16 @@ def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe) -> torch.o
         optimizer = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
         )
+    elif settings.name == "muon":
+        optimizer = MuonWithAdamW(groups, recipe, layout)
     else:
         optimizer = torch.optim.SGD(groups, momentum=settings.momentum or 0.0, fused=True)
-    for parameter in parameters.values():
-        state = optimizer.state[parameter]
-        state.update({slot_key(slot): torch.zeros_like(parameter) for slot in recipe.slots})
-        if settings.name == "adamw":
-            state["step"] = parameter.new_zeros(())
+    for group in recipe.groups:
+        for parameter in (parameters[name] for name in group.names):
+            state, slots = optimizer.state[parameter], recipe.slots_of(group.optimizer)
+            state.update({slot_key(slot): torch.zeros_like(parameter) for slot in slots})
+            if group.optimizer == "adamw":
+                state["step"] = parameter.new_zeros(())
     return optimizer
 
 

@@ -49,6 +49,8 @@ def as_input(leaf: Any, device: torch.device, *, double: bool = False) -> Any:
     if type(leaf) is np.ndarray and leaf.dtype in _AS_THEY_ARE and leaf.flags.carray and device == _CPU:
         return torch.from_numpy(leaf)
     if isinstance(leaf, Tensor):
+        if leaf.dtype is torch.float64 and device.type == "mps":  # Metal has no such type.
+            leaf = leaf.float()
         return leaf.to(device, non_blocking=device.type == "cuda")
     if not is_numpy(leaf):
         return leaf

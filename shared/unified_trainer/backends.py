@@ -3,16 +3,21 @@
 import importlib
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Protocol, cast
 
+from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError, install_command, suggest
 from unified_trainer.models import AnyModelConfig, ModelConfig
+from unified_trainer.parallel.share import Share
+from unified_trainer.parallel.world import Place, World
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +30,12 @@ class BackendModule(Protocol):
 
     def build_custom(self, port: Port) -> Engine:
         """An engine for a user's model, with the initial weights that their code gives it."""
+
+    def join(self, place: Place, share: Share) -> World:
+        """Meet the other processes, and take this one's devices. No engine has been built yet."""
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        """It records while it is entered, and then writes into the folder."""
 
     def describe(self) -> dict[str, str]:
         """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
@@ -50,6 +61,28 @@ class Backend:
     """The values of `checkpoint.format` that it writes."""
     loss_extras: tuple[str, ...] = ()
     """What a user's loss may ask for by name, besides the model and the batch."""
+
+    runs_transformers: bool = False
+    """Whether its module has `build_transformers`, for `model.type: transformers`."""
+    process_for_each_device: bool = True
+    sharded_optimizers: tuple[str, ...] = ()
+    """Those with which it can do `parallel.strategy: fsdp`."""
+
+    def check_can_train(self, config: RunConfig) -> None:
+        if config.checkpoint.format not in self.formats:
+            raise InputError(
+                f"`checkpoint.format` is {config.checkpoint.format}, which {self.name} does not write. "
+                "Set it to safetensors; the run's earlier checkpoints are still read."
+            )
+        if config.parallel.shards and not self.sharded_optimizers:
+            raise InputError(
+                f"`parallel.strategy` is fsdp, which {self.name} lacks. Set it to data, or use one device."
+            )
+        if config.parallel.shards and config.optimizer.name not in self.sharded_optimizers:
+            raise InputError(
+                f"`optimizer.name` is {config.optimizer.name}, which {self.name} cannot shard. Set "
+                "`parallel.strategy` to data, or choose jax."
+            )
 
     def missing(self) -> list[str]:
         return [module for module in self.requires if find_spec(module) is None]
@@ -89,6 +122,9 @@ def find_backend(name: str) -> Backend:
 
 def backends_for(model: AnyModelConfig | None) -> list[Backend]:
     """The installed backends. For a user's model, those that it has code for."""
+    if model and model.type == "transformers":
+        usable = [backend for backend in installed_backends() if backend.runs_transformers]
+        return usable or [find_backend("torch")]
     if model is None or model.type != "custom":
         return installed_backends()
     usable = [backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_of)]
@@ -100,10 +136,19 @@ def backends_for(model: AnyModelConfig | None) -> list[Backend]:
     return usable
 
 
+def check_runs(backend: Backend, model: AnyModelConfig | None) -> Backend:
+    if model and model.type == "transformers" and not backend.runs_transformers:
+        raise InputError(
+            f"`backend` is {backend.name}, but `model.type: transformers` is torch code. Choose torch or "
+            f"lightning."
+        )
+    return backend
+
+
 def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
     """The named backend. `auto` keeps a run's `own` if it is installed, and else picks the best."""
     if name != "auto":
-        return find_backend(name)
+        return check_runs(find_backend(name), model)
     installed = {backend.name: backend for backend in backends_for(model)}
     if own in installed:
         return installed[own]
@@ -112,6 +157,9 @@ def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | No
             f"No backend is installed. Run {install_command('jax')}, or likewise torch, lightning or mlx."
         )
     best = next(iter(installed.values()))
-    reason = f"The run's own backend, {own}, is not installed. " if own else ""
-    log.info("%sChose the backend %s (installed: %s).", reason, best.name, ", ".join(installed))
+    present = [backend.name for backend in installed_backends()]
+    lack = "cannot run this model" if own in present else "is not installed"
+    reason = f"The run's own backend, {own}, {lack}. " if own else ""
+    among = "installed" if len(installed) == len(present) else "able to run this model"
+    log.info("%sChose the backend %s (%s: %s).", reason, best.name, among, ", ".join(installed))
     return best

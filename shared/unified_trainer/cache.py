@@ -1,12 +1,27 @@
 """Where what can be made again is kept."""
 
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+log = logging.getLogger(__name__)
 
 CACHE_SWITCH = "UNIFIED_TRAINER_CACHE"
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer"))
+
+
+def compiled_programs(framework: str) -> Path | None:
+    """A folder for a framework's own cache, unless it cannot be written."""
+    folder = cache_folder() / "compiled" / framework
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    log.warning("Cannot keep compiled programs in %s. Set %s to another folder.", folder, CACHE_SWITCH)
+    return None

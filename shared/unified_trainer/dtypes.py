@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 
 def is_exotic(name: str) -> bool:
     return name == "bfloat16" or name.startswith(("float8", "float6", "float4", "int4", "uint4"))

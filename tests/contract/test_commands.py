@@ -8,7 +8,9 @@ import pytest
 
 from support import FIXTURES, cli, cross_entropy, write_text
 from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.jobs.inference import evaluate, generate, load_engine
+from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.generate import generate
+from unified_trainer.jobs.opening import load_engine
 
 RUN = FIXTURES / "v1" / "run"
 

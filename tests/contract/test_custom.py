@@ -4,23 +4,13 @@ import os
 
 import pytest
 
-import own_code
-from support import ROOT, Runs, cli, snapshot
+from own_code import OwnRuns
+from support import ROOT, cli, snapshot
 from unified_trainer import InputError, load_weights
-from unified_trainer.jobs.inference import evaluate
+from unified_trainer.checkpoint.saved_model import Opening
+from unified_trainer.jobs.evaluate import evaluate
 
 ROWS = ("training.batch_size=6", "data.validation_fraction=0.2")
-
-
-class OwnRuns(Runs):
-    def arguments(self, name, *overrides):
-        (self.folder / "own.yaml").write_text(own_code.CONFIG)
-        return [
-            str(self.folder / "own.yaml"),
-            f"output_dir={self.folder / name}",
-            f"backend={self.backend}",
-            *overrides,
-        ]
 
 
 @pytest.fixture
@@ -46,7 +36,7 @@ def test_rows_train_with_metrics_and_only_trusted_code_scores_them(runs, tmp_pat
     assert [result.best_metric] == runs.column("whole", "eval_distance")
     assert len(runs.column("whole", "distance")) == 8
     assert load_weights(tmp_path / "whole")["0.weight"].shape == (8, 3)
-    assert evaluate(tmp_path / "whole", None, trust_code=True)["distance"] == pytest.approx(
+    assert evaluate(tmp_path / "whole", None, how=Opening(trust_code=True))["distance"] == pytest.approx(
         result.best_metric
     )
     with pytest.raises(InputError, match=r"own_code:for_jax.*`--trust-code`"):

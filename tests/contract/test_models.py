@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from support import MODELS, cross_entropy, language_engine, lively_weights, random_batch
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.inference import sample
+from unified_trainer.jobs.generate import Sampler, sample
 
 
 @pytest.fixture(params=["llama-grouped-tied", "gpt2"], scope="module")
@@ -62,7 +62,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(engine):
 
 
 def test_greedy_sampling_goes_on_past_the_context(engine):
-    tokens = [1, 2, 3, *sample(engine, [1, 2, 3], 16, 16, 0.0, np.random.default_rng(0))]
+    tokens = [1, 2, 3, *sample(engine, [1, 2, 3], 16, 16, Sampler(0.0, np.random.default_rng(0)))]
     assert len(tokens) == 19
     # The 17th token overfills the context, which then starts again from the last 8.
     for start, end, first_sampled in ((0, 16, 2), (9, 18, 7)):

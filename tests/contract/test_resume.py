@@ -115,9 +115,13 @@ def test_a_branch_may_skip_batches_or_change_the_batch_size_and_data(runs):
     assert position("anneals") == (0, 8)
 
 
-def test_a_run_that_mlx_saved_in_format_1_goes_on(runs, backend, monkeypatch):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_run_saved_in_format_1_goes_on(runs, backend, monkeypatch, sharded):
     """In a session with one extra, this also shows that a checkpoint needs no other framework."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v1", runs.folder / "v1"))
+    if sharded:
+        shutil.rmtree("run/checkpoint-8")
+        shutil.copytree(FIXTURES / "sharded-v1", "run", dirs_exist_ok=True)
     train(load_config("run/config.yaml", f"backend={backend}"), progress=False)
     # The losses of Transformers' Llama under torch's AdamW; `cross/test_transformers.py` recomputes them.
     expected = [float(line) for line in (FIXTURES / "v1" / "losses.txt").read_text().split()]

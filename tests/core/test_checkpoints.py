@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import unified_trainer
 from support import FIXTURES, cli, flip_a_byte, snapshot
 from toys import Arrays
 from unified_trainer import InputError, load_config, load_weights, train
@@ -17,7 +16,9 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import RunState, write_manifest
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.writer import CheckpointWriter
+from unified_trainer.disk import sync
 from unified_trainer.jobs.export import export
+from unified_trainer.loggers.starts import StartRecord, read_starts, record_start
 
 RUN, SAVED = Path("run"), Path("run/checkpoint-8")
 
@@ -31,10 +32,12 @@ def go_on(*overrides, stop_at=None):
     return train(load_config("run/config.yaml", "backend=auto", *overrides), stop_at=stop_at)
 
 
-def test_the_public_names():
-    expected = "Data Dataflow DataflowError InputError Interrupted RunConfig RunError TrainResult"
-    expected += " load_config load_weights train"
-    assert unified_trainer.__all__ == expected.split()
+def test_the_frozen_starts_open_and_a_new_one_replaces_those_whose_steps_are_lost():
+    shutil.copy(FIXTURES / "starts-v1" / "starts.jsonl", RUN)
+    starts = [(one.step, one.backend, one.devices, one.after) for one in read_starts(RUN)]
+    assert starts == [(0, "mlx", 1, None), (8, "torch", 3, "mlx"), (9, "torch", 1, "torch")]
+    record_start(RUN, StartRecord(step=8, backend="jax", devices=1, after="mlx"))
+    assert [(one.step, one.backend) for one in read_starts(RUN)] == [(0, "mlx"), (8, "jax")]
 
 
 def test_format_1_opens_whole():
@@ -170,3 +173,24 @@ def test_an_export_never_overwrites():
     with pytest.raises(InputError, match="exists already"):
         export(RUN, Path("out/hf"), format="hf")
     assert snapshot(Path("out")) == before
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"), [("darwin", ["read", "full", "read", "full"]), ("win32", ["write"])]
+)
+def test_a_file_reaches_the_disk_on_other_systems_too(tmp_path, monkeypatch, platform, expected):
+    fcntl, calls = pytest.importorskip("fcntl"), []
+    control = fcntl.fcntl
+    (file := tmp_path / "file").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", platform)
+        patch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
+        patch.setattr(fcntl, "fcntl", lambda _, command: calls.append(command))
+        patch.setattr(
+            os,
+            "fsync",
+            lambda one: calls.append("write" if control(one, fcntl.F_GETFL) & os.O_RDWR else "read"),
+        )
+        sync(file)
+        sync(tmp_path)
+    assert calls == expected

@@ -1,9 +1,14 @@
 """Help and bad input: quick, without a framework, and with one message."""
 
+import re
+import tomllib
+
 import pytest
 
 from support import FIXTURES, ROOT, run_python
+from unified_trainer import TrainResult, load_config
 from unified_trainer.backends import Backend, choose_backend
+from unified_trainer.cli.train import summary
 from unified_trainer.loggers.progress import console
 
 RUN = FIXTURES / "v1" / "run"
@@ -13,6 +18,7 @@ WITHOUT_FRAMEWORKS = """
 import sys
 # To Python, a module that is None here is not installed, and importing it is an error.
 sys.modules.update(dict.fromkeys("jax torch lightning mlx transformers wandb tensorboard".split()))
+sys.modules.update(dict.fromkeys("matplotlib rwkv s3fs xgboost".split()))
 from unified_trainer.cli import main
 main()
 """
@@ -41,6 +47,8 @@ def test_doctor_says_how_to_install_what_is_missing(bare_cli):
     done = bare_cli("doctor")
     assert done.returncode == 0
     assert 'mlx: not installed. Run `pip install ".[mlx]"`' in done.stdout
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r'pip install "\.\[(\w+)\]"', done.stdout)) == set(extras) - {"all"}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +111,23 @@ def test_auto_keeps_a_runs_own_backend_or_says_what_it_chose(monkeypatch, caplog
     assert choose_backend("auto", own="slow").name == "slow"
     assert choose_backend("auto", own="absent").name == "fast"
     assert "absent, is not installed. Chose the backend fast" in caplog.text
+
+
+def test_auto_does_not_call_a_backend_missing_that_a_model_has_no_code_for(monkeypatch, caplog):
+    backends = {name: Backend(name, "", ("json",), lambda: 1) for name in ("jax", "torch")}
+    monkeypatch.setattr("unified_trainer.backends.all_backends", lambda: backends)
+    caplog.set_level("INFO", "unified_trainer")
+    model = load_config(ROOT / "examples" / "ported.yaml", "model.custom.jax=null").model
+    assert choose_backend("auto", own="jax", model=model).name == "torch"
+    assert (
+        "jax, cannot run this model. Chose the backend torch (able to run this model: torch)" in caplog.text
+    )
+
+
+def test_the_last_line_names_the_metric_of_the_best_model():
+    result = TrainResult(10, True, False, RUN, best_step=5, best_metric=0.75)
+    config = load_config(ROOT / "examples" / "ported.yaml")
+    assert "Best eval_accuracy: 0.7500 at step 5." in summary(result, config)
 
 
 def test_a_terminal_gets_a_live_bar(monkeypatch):

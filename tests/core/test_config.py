@@ -89,7 +89,7 @@ def test_an_override_replaces_the_field_that_it_excludes(load):
         load(content=YAML + "training: {max_steps: 5, epochs: 1}")
 
 
-def test_reserved_names_are_accepted_at_their_defaults(load):
+def test_defaults_may_be_written_out(load):
     defaults = ("parallel.devices=1", "model.lora=null", "data.fim_rate=0.0", "checkpoint.format=safetensors")
     assert load(*defaults) == load()
 
@@ -139,7 +139,8 @@ def test_reserved_names_are_accepted_at_their_defaults(load):
             "evaluation.metric_for_best_model=accuracy",
             "`evaluation.metric_for_best_model` is 'eval_accuracy'",
         ),
-        ("parallel.devices=2", "`parallel.devices` is not supported"),
+        ("parallel.strategy=zero", "`parallel.strategy` is 'zero', but it should be 'data' or 'fsdp'"),
+        ("training.max_time=1:30", "a time such as 90s"),
         ("model.pretrained=gpt2", "`model.pretrained` cannot be opened: gpt2 does not exist"),
         ("checkpoint.format=pickle", "`checkpoint.format` is 'pickle'"),
         ("loggers=[mlflow]", "`loggers` is 'mlflow'"),

@@ -146,6 +146,24 @@ def test_two_processes_race_for_a_store_and_one_tokenizes():
     assert sum("Tokenizing" in one.stderr for one in done) == 1
 
 
+def test_held_out_examples_that_are_too_long_point_to_the_rows_length():
+    path = write_jsonl(Path("a.jsonl"), [{"q": "?", "a": "a" * length} for length in (3, 4, 5, 30)])
+    with pytest.raises(InputError, match=r"no example that fits a row .* Raise it, or `data\.seq_len`"):
+        describe_data(config_of(path, seq_len=16, validation_fraction=0.25, **PAIRS))
+
+
+def test_the_training_and_the_held_out_part_have_their_own_lengths():
+    def extremes(path, **fields):
+        facts = describe_data(config_of(path, seq_len=16, validation_fraction=0.25, **fields)).facts
+        found = [part["sources"][0]["lengths"] for part in (facts, facts["validation"])]
+        return [(lengths["min"], lengths["max"]) for lengths in found]
+
+    path = write_jsonl(Path("a.jsonl"), [{"q": "?", "a": "a" * length} for length in (3, 4, 5, 9)])
+    assert extremes(path, **PAIRS) == [(4, 6), (10, 10)]
+    Path("a.txt").write_text("a" * 400)
+    assert extremes("a.txt") == [(300, 300), (100, 100)]
+
+
 def test_the_command_shows_rows_as_text_that_a_terminal_does_not_obey():
     path = write_jsonl(Path("a.jsonl"), [{"q": "\x1b[2J?", "a": "yes\n"}, {"q": "?", "a": ""}])
     Path("run.yaml").write_text(config_as_yaml(config_of(path, seq_len=16, **PAIRS)))

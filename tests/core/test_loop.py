@@ -12,6 +12,7 @@ from toys import Rows
 from unified_trainer.checkpoint.retention import steps_to_remove
 from unified_trainer.engine.protocol import Draw, Engine, StepResult
 from unified_trainer.engine.update_rule import Counters
+from unified_trainer.errors import InputError
 from unified_trainer.loggers.files import JsonLinesLogger
 from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loop import signals
@@ -124,7 +125,7 @@ def test_a_run_ends_with_its_iterable():
     assert keeper.saved == [2]
 
 
-def test_another_rank_writes_nothing_draws_its_own_masks_and_stops_with_the_rest():
+def test_another_rank_logs_nothing_draws_its_own_masks_and_stops_with_the_rest():
     keeper, rows, first, second = Keeper(), Rows(), IdleEngine(), IdleEngine()
     ranks = Ranks(1, 2, any=lambda flag: flag or len(second.steps) == 3)
     run(engine=first)
@@ -132,8 +133,14 @@ def test_another_rank_writes_nothing_draws_its_own_masks_and_stops_with_the_rest
         run(engine=second, plan=replace(PLAN, log_interval=1), saver=keeper, loggers=[rows], ranks=ranks).step
         == 3
     )
-    assert (keeper.saved, rows.rows) == ([], [])
+    assert (keeper.saved, rows.rows) == ([3], [])
     assert len({step.dropout_seeds[0] for step in first.steps + second.steps}) == 8
+
+
+def test_a_rank_without_a_saver_asks_for_no_save_by_the_clock():
+    flags = []
+    run(plan=replace(PLAN, save_seconds=1e-9), ranks=Ranks(1, 2, any=lambda flag: flags.append(flag) or flag))
+    assert flags == [False] * 9 + [True]  # The last is the end of the run.
 
 
 def test_only_a_deliberate_second_ctrl_c_skips_the_save(monkeypatch):
@@ -148,6 +155,16 @@ def test_only_a_deliberate_second_ctrl_c_skips_the_save(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_metrics_that_cannot_be_read_are_refused_and_kept_but_a_half_written_first_row_goes(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_text('{"step": 1}\n', encoding="utf-16")
+    with pytest.raises(InputError, match=r"metrics\.jsonl.*Save it as UTF-8"):
+        JsonLinesLogger(tmp_path, 1)
+    assert path.read_text(encoding="utf-16") == '{"step": 1}\n'
+    path.write_text('{"step": 1, "lo')
+    JsonLinesLogger(tmp_path, 0).close()
+    assert path.read_text() == ""
 
 
 @pytest.mark.parametrize("tail", ["", "\n", '\n{"step": 3, "lo', '\n{"step": 3}\n{"step": 4}\n', "\n\0\0\0"])

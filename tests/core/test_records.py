@@ -12,7 +12,7 @@ import pytest
 
 from documents import opened, stored, texts, write_jsonl
 from unified_trainer import InputError, decoding
-from unified_trainer.data import records
+from unified_trainer.data.formats import base, delimited, json_text
 from unified_trainer.data.records import read_records
 
 TEXTS = ["null", "NA", "None", "007", "1e3", 'Ça, "va";\tbien\nmerci\u2028!', " two "]
@@ -122,7 +122,8 @@ def test_a_bad_record_is_named_by_file_and_line(name, content, message):
     ("name", "start"), [("a.jsonl", '"ab"\n"'), ("a.json", '["ab",\n"'), ("a.csv", "text\n")]
 )
 def test_a_record_has_a_limit(name, start, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1 << 20)
+    for module in (base, delimited, json_text):
+        monkeypatch.setattr(module, "MAX_RECORD", 1 << 20)
     Path(name).write_text(start + "a" * 2**23)
     with pytest.raises(InputError, match="line 2: a record is longer than 1 million characters"):
         opened(name)

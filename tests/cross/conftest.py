@@ -1,5 +1,7 @@
 from importlib.util import find_spec
 
+import pytest
+
 from support import SkippedModule
 from unified_trainer.backends import all_backends
 
@@ -10,3 +12,17 @@ MISSING += [name for name in ("transformers", "tensorboard", "wandb") if not fin
 def pytest_pycollect_makemodule(module_path, parent):
     reason = f"needs the `all` extra; missing: {', '.join(MISSING)}"
     return SkippedModule.because(reason, module_path, parent) if MISSING else None
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    from bases import Bases
+
+    return Bases(tmp_path_factory.mktemp("bases"))
+
+
+@pytest.fixture
+def tunes(tmp_path, text):
+    from bases import FineTunes
+
+    return FineTunes(tmp_path, text, "torch")

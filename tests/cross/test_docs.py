@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, Runs, run_python, shell, write_text
+from support import ROOT, Runs, run_python, shell, write_birds, write_questions, write_text
 from unified_trainer import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,14 +15,18 @@ RUN_IN_ORDER = {
     ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
     ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
     ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
+    ("docs/experiments.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
+    ("docs/watching.md",): "eager/checkpoint-30",
+    ("docs/fine-tuning.md",): "finetune/checkpoint-30",
 }
 """Pages, and a checkpoint that their commands leave."""
+SMALL_MODELS = "[{type: mlp, max_epochs: 2}, logistic, {type: random_forest, n_estimators: 3}]"
 CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")
 """`.ci/run` and the sessions `package` and `slow` install and measure."""
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, bases):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for family, sizes in (("llama", {"width": 16}), ("rwkv7", {"width": 64, "max_steps": 40})):
         config = tmp_path / "examples" / f"{family}.yaml"
@@ -31,8 +35,20 @@ def checkout(tmp_path):
             text, count = re.subn(rf"{name}: \d+", f"{name}: {value}", text)
             assert count == 1
         config.write_text(text)
+    config = tmp_path / "examples" / "finetune.yaml"
+    text = config.read_text().replace("seq_len: 512", "seq_len: 48")
+    text = text.replace("training:", "training:\n  jit_compile: false")
+    config.write_text(re.sub("pretrained: .*", f"pretrained: {bases['llama']}", text))
+    config = tmp_path / "examples" / "penguins.yaml"
+    config.write_text(config.read_text().replace("[mlp, logistic, random_forest]", SMALL_MODELS))
+    write_birds(tmp_path / "penguins.csv")
+    write_questions(tmp_path / "questions.jsonl")
     write_text(tmp_path / "tinyshakespeare.txt", 5000)
     return tmp_path
+
+
+def shrunk(found):
+    return f"{found[1]}: {1 if found[1] == 'layers' else 16}"
 
 
 def blocks(page):
@@ -50,7 +66,8 @@ def test_the_relay_gives_the_curve_of_an_unbroken_run(checkout):
 
 
 def test_the_compression_example_restores_what_it_has_not_seen(checkout):
-    output = shell("examples/compress.sh tinyshakespeare.txt", checkout)
+    output = shell("examples/compress.sh tinyshakespeare.txt output_dir=coder", checkout)
+    assert (checkout / "coder" / "checkpoint-40").is_dir()
     assert float(re.search(r"Compressed 500 bytes to \d+, (\S+) bits", output)[1]) < 3
     assert output.endswith("The restored file is the same.\n")
 
@@ -60,6 +77,8 @@ def test_the_commands_run_in_order(checkout, pages):
     for language, code in (block for page in pages for block in blocks(page)):
         if language == "sh" and not CHECKED_ELSEWHERE.search(code):
             shell(code, checkout)
+            if (written := checkout / "pretrain.yaml").exists():
+                written.write_text(re.sub(r"(layers|width|seq_len): \d+", shrunk, written.read_text()))
         elif language == "python":
             done = run_python("-c", code, cwd=checkout)
             assert done.returncode == 0, done.stderr

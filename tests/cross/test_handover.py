@@ -35,8 +35,9 @@ def test_any_backend_continues_any_other(tmp_path, text, recipe):
         assert runs.manifest(name, 30)["data"] == runs.manifest("whole", 30)["data"]
 
 
-def test_an_rwkv_run_goes_round_all_backends(tmp_path, text):
-    runs, settings = Runs(tmp_path, text, "auto"), (*COMMON, "model={type: rwkv7, heads: 1}")
+@pytest.mark.parametrize("setting", ["model={type: rwkv7, heads: 1}", "optimizer.name=muon"])
+def test_a_run_goes_round_all_backends(tmp_path, text, setting):
+    runs, settings = Runs(tmp_path, text, "auto"), (*COMMON, setting)
     runs.train("whole", *settings, "backend=torch")
     for backend, stop_at in zip(("mlx", "jax", "lightning", "torch"), (8, 16, 23, 30), strict=True):
         runs.train("relay", *settings, f"backend={backend}", stop_at=stop_at)

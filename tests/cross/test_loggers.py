@@ -1,6 +1,7 @@
 """The optional loggers, read back with the real packages."""
 
 import csv
+import json
 import os
 import shutil
 
@@ -34,8 +35,7 @@ def test_tensorboard_and_csv_hold_each_row_once_after_a_rollback(runs):
 def test_wandb_stays_offline_and_records_every_step(runs):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    home = {f"WANDB_{name}_DIR": str(runs.folder / "home") for name in ("CONFIG", "CACHE", "DATA")}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")} | home
+    environment = without_wandb_settings(runs.folder)
     done = cli(
         "train", *runs.arguments("run", *SETTINGS, "loggers=wandb", "wandb.project=loom"), env=environment
     )
@@ -47,6 +47,40 @@ def test_wandb_stays_offline_and_records_every_step(runs):
     for name, column in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         logged = [float(item.value_json) for item in items if name in (item.key, *item.nested_key)]
         assert logged == pytest.approx(runs.column("run", column))
+
+
+def test_an_experiment_logs_to_all_three_and_wandb_stays_offline(tmp_path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    from studies import QUICK, Experiments
+
+    lab, names = Experiments(tmp_path), {"project": "loom", "entity": "mill", "job_type": "try", "notes": "n"}
+    trainer = {"log_gradients": True} | {f"wandb_{name}": value for name, value in names.items()}
+    config = lab.config(
+        [QUICK], data={"fold_index": 0}, trainer=trainer, loggers=["wandb", "tensorboard", "csv"]
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = cli("experiment", tmp_path / "config.json", env=without_wandb_settings(tmp_path))
+    assert done.returncode == 0, done.stderr
+    trial, epochs = lab.trial("mlp"), lab.epochs("mlp")
+    [log] = trial.glob("wandb/offline-run-*/*.wandb")
+    records = [Record.FromString(data) for data in leveldb_records(log.read_bytes())]
+    run = next(record.run for record in records if record.HasField("run"))
+    assert {name: getattr(run, name) for name in names} == names
+    assert {"data", "model", "trainer"} <= {item.key for item in run.config.update}
+    items = [item for record in records for item in record.history.item]
+    events = EventAccumulator(str(trial / "tensorboard")).Reload()
+    table = list(csv.DictReader((trial / "metrics.csv").read_text().splitlines()))
+    for name in ("loss/val_all", "learning_rate", "grad_norm/total"):
+        expected = pytest.approx([row[name] for row in epochs])
+        assert [float(item.value_json) for item in items if name in (item.key, *item.nested_key)] == expected
+        assert [event.value for event in events.Scalars(name)] == expected
+        assert [float(row[name]) for row in table] == expected
+
+
+def without_wandb_settings(folder):
+    home = {f"WANDB_{name}_DIR": str(folder / "home") for name in ("CONFIG", "CACHE", "DATA")}
+    return {name: value for name, value in os.environ.items() if not name.startswith("WANDB")} | home
 
 
 def leveldb_records(content, block=32768):

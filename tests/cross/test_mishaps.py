@@ -9,7 +9,9 @@ from unified_trainer import InputError, RunError
 from unified_trainer.data.order import Position
 from unified_trainer.data.sources import open_data
 from unified_trainer.jobs.demo import prepare_demo
+from unified_trainer.loggers.files import read_rows
 from unified_trainer.loggers.progress import ProgressLogger
+from unified_trainer.loggers.rows import RunRows
 
 FIRST_IS_BEST = ("data.validation_fraction=0.1", "evaluation={eval_steps: 4, greater_is_better: true}")
 
@@ -103,6 +105,13 @@ def test_a_run_without_a_near_end_shows_its_progress(capsys):
     bar.advance(1, 2048)
     bar.log({"step": 1, "loss": 1.0, "tokens_per_second": 10.0})
     assert "years left" in capsys.readouterr().err
+
+
+def test_a_slow_step_keeps_the_digits_of_its_rate(runs, monkeypatch):
+    monkeypatch.setattr(RunRows, "lap", lambda self: 3000.0)
+    runs.train("run", "backend=torch", stop_at=1)
+    [row] = read_rows(runs.folder / "run")
+    assert row["tokens_per_second"] == pytest.approx(8 * 16 / 3000, rel=1e-5)
 
 
 def test_the_demo_takes_other_text_however_it_is_named(runs):

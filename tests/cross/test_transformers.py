@@ -12,7 +12,7 @@ from reference import as_linear, logits_and_loss, losses_of_a_plain_loop, transf
 from support import FIXTURES, MODELS, cli, language_engine, lively_weights, random_batch, write_text
 from unified_trainer import load_config, load_weights
 from unified_trainer.jobs.export import export
-from unified_trainer.jobs.inference import generate
+from unified_trainer.jobs.generate import generate
 
 
 @pytest.mark.parametrize("name", MODELS)

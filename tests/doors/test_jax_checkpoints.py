@@ -20,7 +20,7 @@ import pytest
 from jax_runs import build, linear, logged, noisy_model, squared_error, trained, untimed, values, w
 from kits import batches, shuffled_batches
 from support import FIXTURES, run_python, snapshot
-from unified_trainer import Interrupted, load_weights
+from unified_trainer import InputError, Interrupted, load_weights
 from unified_trainer_jax import load_into
 
 approx = pytest.approx
@@ -123,6 +123,13 @@ def test_a_signal_saves_first_and_a_folder_alone_saves_nothing(tmp_path):
         trained(1, 1, output_dir=tmp_path, save_steps=50, callbacks=stop)
     (trainer := linear(1, 1, output_dir=tmp_path)).train("latest")
     assert (saved(trainer), logged(trainer, "loss")) == ([1], approx([1, 0.9]))
+
+
+def test_a_users_own_log_is_never_replaced(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(mine := '{"step": 1, "score": 3}\n')
+    with pytest.raises(InputError, match="which a run would replace"):
+        trained(1, output_dir=tmp_path, save_steps=1)
+    assert (tmp_path / "metrics.jsonl").read_text() == mine
 
 
 def test_going_on_from_an_older_step_sets_the_later_ones_aside(tmp_path):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -11,7 +13,10 @@ from unified_trainer import InputError
 from unified_trainer.engine.protocol import Step
 from unified_trainer.machine import cxx_compiler
 from unified_trainer.models import RWKV7Config
-from unified_trainer_torch import cpu_matmul
+from unified_trainer_torch import cpu_matmul, device
+from unified_trainer_torch.tensors import as_input
+
+needs_compiler = pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
 
 
 class Operations(TorchDispatchMode):
@@ -49,22 +54,26 @@ def test_training_leaves_the_process_settings_alone_and_ignores_them(runs):
 
 
 @pytest.fixture
-def always_convolve(monkeypatch):
+def always_fast(monkeypatch):
     """So that the fast path is tested on every CPU, and with small models."""
     monkeypatch.setattr(cpu_matmul, "_why_not", lambda: None)
     monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
 
 
 @pytest.mark.parametrize("name", ["llama-grouped-tied", "gpt2", "rwkv7"])
-def test_the_fast_product_changes_only_rounding(name, request, monkeypatch):
+@pytest.mark.parametrize("built_in", [False, pytest.param(True, marks=needs_compiler)])
+def test_the_fast_product_changes_only_rounding(name, built_in, request, monkeypatch):
     engine = language_engine("torch", MODELS.get(name) or RWKV7Config(layers=2, width=32, head_size=32))
+    engine._is_built_in = built_in
     monkeypatch.setenv("UNIFIED_TRAINER_FAST_MATMUL", "0")
     assert "is off" in cpu_matmul.describe_cpu_matmul()
     plain = engine.gradients(random_batch())
-    request.getfixturevalue("always_convolve")
+    monkeypatch.delenv("UNIFIED_TRAINER_FAST_MATMUL")
+    request.getfixturevalue("always_fast")
     with Operations() as operations:
         fast = engine.gradients(random_batch())
-    assert "convolution_backward" in operations.names
+    assert ("convolution_backward" in operations.names) != built_in
+    assert name == "rwkv7" or not {"mm", "addmm"} & operations.names
     assert any(type(module) is torch.nn.Linear for module in engine.model.modules())
     for key, gradient in plain.items():
         assert_allclose(fast[key], gradient, atol=1e-5)
@@ -77,8 +86,8 @@ def test_compiling_without_a_compiler_is_refused_by_name(runs, monkeypatch):
     assert runs.train("run", "backend=torch", stop_at=1).step == 1
 
 
-@pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
-def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_convolve):
+@needs_compiler
+def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_fast):
     counters = torch._dynamo.utils.counters
     runs.train("eager", "backend=torch", stop_at=6)
     graphs = counters["stats"]["unique_graphs"]
@@ -92,8 +101,64 @@ def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_convolve):
 
 
 def test_half_precision_warns_on_a_cpu_without_it(monkeypatch, caplog):
-    from unified_trainer_torch.device import check_precision
-
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    check_precision("bf16", torch.device("cpu"))
+    device.check_precision("bf16", torch.device("cpu"))
     assert "no bf16 arithmetic" in caplog.text
+
+
+@pytest.mark.parametrize("switches", ["default", "older", "newer"])
+def test_true_fp32_covers_cudnn_and_leaves_both_kinds_of_switch_readable(switches):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+
+    def precisions():
+        return [one.fp32_precision for one in (matmul, cudnn.conv, cudnn.rnn)]
+
+    with device.restoring_fp32_settings():
+        if switches == "older":
+            torch.set_float32_matmul_precision("high")
+        if switches == "newer":
+            matmul.fp32_precision = "tf32"
+        before = precisions()
+        with device.true_fp32():
+            assert precisions() == ["ieee"] * 3
+            assert not (matmul.allow_tf32 or cudnn.allow_tf32)
+        assert precisions() == before and cudnn.allow_tf32
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_gpu_that_only_emulates_bf16_warns(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    device.check_precision("bf16", torch.device("cuda"))
+    assert "only emulates bf16" in caplog.text
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Triton brings its compiler there")
+@pytest.mark.parametrize(
+    ("major", "compiler", "missing"), [(8, "cc", None), (6, "cc", "capability 7"), (8, "", "a C compiler")]
+)
+def test_a_gpu_compiles_only_where_triton_can(monkeypatch, tmp_path, major, compiler, missing):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(device, "find_spec", lambda name: name)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", compiler)
+    assert device.should_compile("auto", torch.device("cuda")) == (missing is None)
+    if missing:
+        with pytest.raises(InputError, match=missing):
+            device.should_compile(True, torch.device("cuda"))
+
+
+def test_only_torchs_own_cache_folder_is_replaced(monkeypatch, tmp_path):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    monkeypatch.setenv("UNIFIED_TRAINER_CACHE", str(tmp_path))
+    own = tmp_path / "torchinductor_mine"
+    for chosen, expected in ((default_cache_dir(), tmp_path / "compiled" / "torch"), (own, own)):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(chosen))
+        device.keep_compiled_programs()
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(expected)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("cuda", torch.float64), ("mps", torch.float32)])
+def test_a_batch_in_float64_is_narrowed_for_metal_alone(monkeypatch, kind, dtype):
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *_, **__: self)
+    assert as_input(torch.ones(2, dtype=torch.float64), torch.device(kind)).dtype == dtype

@@ -20,8 +20,9 @@ from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import InputError, train
 from unified_trainer.data.order import Position
 from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
-from unified_trainer.jobs.inference import evaluate, generate
+from unified_trainer.jobs.generate import generate
 from unified_trainer_hf import cutting, words
 
 TURNS = [
@@ -104,10 +105,11 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_reply(
 
 def test_tool_calls_train_and_their_results_do_not_also_from_parquet():
     def record(name, arguments):
+        """Its keys are in alphabetical order, which older Arrow gives them anyway."""
         call = {
             "role": "assistant",
             "content": None,
-            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
+            "tool_calls": [{"function": {"arguments": arguments, "name": name}}],
         }
         return {
             "messages": [CHAT[1], call, {"role": "tool", "content": "7"}, CHAT[4]],
@@ -116,7 +118,7 @@ def test_tool_calls_train_and_their_results_do_not_also_from_parquet():
 
     expected = [
         f'<s>tools\n[{{"name": "{name}"}}]</s>\n<s>user\nHi</s>\n<s>assistant\n'
-        f'[{{"name": "{name}", "arguments": {{"{name}": 1}}}}</s>\n]'
+        f'[{{"arguments": {{"{name}": 1}}, "name": "{name}"}}</s>\n]'
         "<s>tool\n7</s>\n<s>assistant\n[No</s>\n]"
         for name in "ab"
     ]

@@ -12,8 +12,8 @@ def pytest_pycollect_makemodule(module_path, parent):
 @pytest.fixture
 def fresh_choice(monkeypatch):
     """The choice of a path is made anew, with whatever the test has changed, and forgotten afterwards."""
+    from unified_trainer_torch.kernels import native
     from unified_trainer_torch.rwkv import paths
-    from unified_trainer_torch.rwkv.kernels import native
 
     caches = (paths._choose, paths._log_once, native.cpu_kernels)
     for cache in caches:

@@ -20,10 +20,10 @@ from unified_trainer.checkpoint.rwkv_file import RWKVFile, write_rwkv_file
 from unified_trainer.jobs.compress import code_file
 from unified_trainer.jobs.export import export
 from unified_trainer.models import RWKV7Config
+from unified_trainer_torch.kernels.native import VECTOR_FLAGS, vector_flags
 from unified_trainer_torch.rwkv.compressor import arithmetic, native
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel, NumpyPredictor
-from unified_trainer_torch.rwkv.kernels.native import VECTOR_FLAGS, vector_flags
 
 CONFIG, WEIGHTS = RWKVFile.open(WEIGHTS_FILE).config, load_weights(WEIGHTS_FILE)
 PLAIN, ARCHIVE = FIXTURES / "v1" / "text.txt", FIXTURES / "v1" / "text.utrz"

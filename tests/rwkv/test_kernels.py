@@ -17,19 +17,19 @@ import torch
 from kernel_paths import cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
 from support import DEADLINE, ROOT, cli, run_python
 from unified_trainer import InputError
+from unified_trainer_torch.kernels import native
+from unified_trainer_torch.kernels.build import SOURCES, Unavailable, load_library
 from unified_trainer_torch.rwkv import paths, registered, wkv7
 from unified_trainer_torch.rwkv.compressor import native as coder
-from unified_trainer_torch.rwkv.kernels import native
-from unified_trainer_torch.rwkv.kernels.build import SOURCES, Unavailable, load_library
 
 CPU = torch.device("cpu")
-CPU_SOURCES = [SOURCES / "wkv7_cpu.cpp", SOURCES / "elementwise_cpu.cpp"]
+CPU_SOURCES = [SOURCES / "wkv7_cpu.cpp", SOURCES / "rwkv7_cpu.cpp"]
 OFFICIAL_DESIGN = ROOT / "benchmarks" / "peers" / "official_design.cu"
 
 BUILD = """
 import logging, sys
 from pathlib import Path
-from unified_trainer_torch.rwkv.kernels import build, native
+from unified_trainer_torch.kernels import build, native
 logging.basicConfig(level=logging.INFO)
 print("ready", flush=True)
 input()
@@ -39,7 +39,7 @@ print(build.load_library(native.cpu_command(), [Path(sys.argv[1])]).answer())
 COMPILE_TRITON = """
 import triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
-from unified_trainer_torch.rwkv.kernels import wkv7_triton as kernels
+from unified_trainer_torch.kernels import wkv7_triton as kernels
 
 TYPES = dict.fromkeys("w state end_state saved d_end_state dw d_state".split(), "*fp32")
 TYPES |= dict.fromkeys(("tokens", "heads", "has_resets", "save"), "i32") | {"reset": "*i1"}
@@ -191,7 +191,7 @@ def test_triton_would_pass_its_trial_with_products_in_bf16(monkeypatch):
     """The interpreter cannot multiply bf16, but it can multiply fp32 that has been rounded to it."""
     import triton.language as tl
 
-    from unified_trainer_torch.rwkv.kernels import wkv7_triton
+    from unified_trainer_torch.kernels import wkv7_triton
 
     def rounded(x):
         return ((x.to(tl.int32, bitcast=True) + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
@@ -217,7 +217,7 @@ def assembly(compiler, source, flags):
 
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-@pytest.mark.parametrize("source", CPU_SOURCES, ids=lambda source: source.name)
+@pytest.mark.parametrize("source", CPU_SOURCES + native.DECODER_SOURCES, ids=lambda source: source.name)
 def test_avx512_compiles_to_wide_vectors(source):
     flags = [*native.cpu_flags(64, torch.bfloat16), *native.VECTOR_FLAGS["AVX512"]]
     assert re.search(r"vfmadd\d+ps.*zmm", assembly(native.cpu_command()[0], source, flags))
@@ -225,7 +225,7 @@ def test_avx512_compiles_to_wide_vectors(source):
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs aarch64-linux-gnu-g++")
 def test_neon_compiles_to_vectors_and_the_coder_fuses_nothing():
-    for source in CPU_SOURCES:
+    for source in CPU_SOURCES + native.DECODER_SOURCES:
         code = assembly("aarch64-linux-gnu-g++", source, native.cpu_flags(64, torch.bfloat16))
         assert re.search(r"fmla\s+v\d+\.4s", code)
     code = assembly("aarch64-linux-gnu-g++", coder.SOURCE, coder.compiler_flags(64))

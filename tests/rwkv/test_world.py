@@ -21,7 +21,8 @@ from unified_trainer import InputError, load_config, train
 from unified_trainer.data import world
 from unified_trainer.data.find_tokenizer import load_tokenizer
 from unified_trainer.data.sources import open_data
-from unified_trainer.jobs.inference import evaluate, generate
+from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.generate import generate
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv import RWKV7
 

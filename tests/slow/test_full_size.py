@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from support import ROOT, Runs, shell
+from support import ROOT, Runs, shell, write_birds, write_questions
 from unified_trainer.data.find_tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -47,10 +47,68 @@ def test_each_leg_of_the_relay_follows_a_run_that_did_not_change_backends(folder
         assert relay[start // 10 : start // 10 + 3] == pytest.approx(runs.column(backend), abs=1e-3)
 
 
+def test_a_fine_tune_that_changes_backends_learns_as_an_unbroken_one(folder):
+    write_questions(folder / "questions.jsonl")
+    settings = "data.seq_len=64 training.batch_size=1"
+    assert shell(f"examples/finetune.sh questions.jsonl {settings}", folder, HALF_AN_HOUR).strip()
+    whole = f"unified-trainer train examples/finetune.yaml {settings} backend=torch output_dir=whole"
+    shell(whole, folder, HALF_AN_HOUR)
+    relay, unbroken = (
+        Runs(folder, None, None).column(run, "eval_loss") for run in ("runs/finetune", "whole")
+    )
+    assert relay == pytest.approx(unbroken, abs=1e-3)
+    assert relay[-1] < relay[0]
+
+
+def test_fine_tuning_and_muon_are_measured_beside_their_peers(folder):
+    write_questions(folder / "questions.jsonl")
+    command = "python benchmarks/finetune.py questions.jsonl --only torch mlx --examples 8 --rounds 1"
+    table = shell(f"{command} --setups one-at-a-time", folder, HALF_AN_HOUR)
+    assert re.findall(r"^\| (\w+) \| \d+ \| \d+\.\d\d", table, re.MULTILINE) == ["torch", "mlx"]
+    rates = "--adamw-rates 1e-3 --muon-rates 3e-3 --adamw-steps 30 --muon-steps 30"
+    table = shell(f"python benchmarks/muon.py text.txt {rates}", folder, HALF_AN_HOUR)
+    adamw, muon = map(float, re.findall(r"\| 30 \| (\S+) \|", table))
+    assert muon < adamw
+
+
+def test_an_experiment_is_measured_beside_a_plain_script(folder):
+    write_birds(folder / "birds.csv")
+    table = shell("python benchmarks/experiment.py birds.csv --rounds 1 --rows 2000", folder, HALF_AN_HOUR)
+    assert re.search(r"^\| ours \| \S+ \| \d\.\d\d \(.*^\| 2,000 \| \d", table, re.MULTILINE | re.DOTALL)
+
+
+def test_an_experiment_under_torch_compile_agrees(tmp_path):
+    from torch._dynamo.utils import counters
+
+    from studies import QUICK, Experiments
+
+    lab = Experiments(tmp_path)
+    lab.one_fold([QUICK], name="eager")
+    counters.clear()
+    lab.one_fold([QUICK], trainer={"use_torch_compile": True})
+    assert counters["stats"]["unique_graphs"]
+    assert lab.predictions("mlp").prob_silk.tolist() == pytest.approx(
+        lab.predictions("mlp", "eager").prob_silk.tolist(), abs=1e-4
+    )
+
+
 def test_the_benchmark_measures_every_backend(folder):
     table = shell("python benchmarks/throughput.py text.txt --rounds 1 --steps 20", folder, HALF_AN_HOUR)
     measured = re.findall(r"^\| (\w+) \| fp32 \| [\d,]+ \| \d\.\d\d", table, re.MULTILINE)
     assert {"torch", "lightning", "jax", "mlx"} <= set(measured)
+
+
+def test_the_agreement_of_four_backends_is_measured_and_drawn(folder):
+    config = folder / "short.yaml"
+    config.write_text(
+        (ROOT / "examples" / "llama.yaml").read_text().replace("max_steps: 300", "max_steps: 40")
+    )
+    command = "python benchmarks/agreement.py short.yaml text.txt --parity --picture relay.svg"
+    table = shell(command, folder, HALF_AN_HOUR)
+    assert float(re.search(r"differ by at most (\S+)\.", table)[1]) < 1e-3
+    assert all(
+        f">{name}<" in (folder / "relay.svg").read_text() for name in ("MLX", "JAX", "Lightning", "torch")
+    )
 
 
 def test_rwkv7_compresses_better_than_xz(folder):

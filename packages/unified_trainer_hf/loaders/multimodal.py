@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.arguments import (
     PACKED,
@@ -23,7 +21,7 @@ from unified_trainer_hf.loaders.arguments import (
 )
 from unified_trainer_hf.loaders.image_folder import read_samples
 from unified_trainer_hf.loaders.layouts import Batches, pack_evenly, packed, pad_id, padded
-from unified_trainer_hf.loaders.processing import Example, Processor
+from unified_trainer_hf.loaders.processing import Example, Processor, per_token_arrays
 from unified_trainer_hf.loaders.windows import Arrays
 
 
@@ -69,10 +67,5 @@ def prepare_multimodal_validation_batches(
 def _batch(processor: Processor, is_packed: bool, length: int, rows: Sequence[Sequence[Example]]) -> Arrays:
     pieces = [[example.piece for example in row] for row in rows]
     batch = (packed if is_packed else padded)(pieces, length, pad_id(processor.tokenizer))
-    for index, row in enumerate(rows):
-        end = 0
-        for example in row:
-            start, end = end, end + len(example.piece.tokens) - 1
-            for key, values in example.per_token.items():
-                batch.setdefault(key, np.zeros((len(rows), length), np.int64))[index, start:end] = values[:-1]
+    batch |= per_token_arrays(rows, length)
     return processor.pixels([example for row in rows for example in row]) | batch

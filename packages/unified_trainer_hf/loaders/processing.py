@@ -1,5 +1,6 @@
 """Conversations with images through a processor of Transformers."""
 
+import datetime
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,8 +27,21 @@ class Example(NamedTuple):
     """What else the processor gives for each token."""
 
 
+def per_token_arrays(rows: Sequence[Sequence[Example]], length: int) -> Arrays:
+    arrays: Arrays = {}
+    for index, row in enumerate(rows):
+        end = 0
+        for example in row:
+            start, end = end, end + len(example.piece.tokens) - 1
+            for key, values in example.per_token.items():
+                arrays.setdefault(key, np.zeros((len(rows), length), np.int64))[index, start:end] = values[
+                    :-1
+                ]
+    return arrays
+
+
 class Processor:
-    def __init__(self, processor: Any, *, token_types: bool) -> None:
+    def __init__(self, processor: Any, *, token_types: bool, date: datetime.date | None = None) -> None:
         from unified_trainer_hf.template import renderer  # It imports torch if that is installed.
 
         template = getattr(processor, "chat_template", None)
@@ -40,7 +54,7 @@ class Processor:
         self._processor, self.tokenizer = processor, processor.tokenizer
         self._options = {"return_mm_token_type_ids": True} if token_types else {}
         self._encoder = HfTokenizer(self.tokenizer)
-        self._template = renderer(template, self._encoder.special_tokens, None)
+        self._template = renderer(template, self._encoder.special_tokens, date)
 
     def examples(self, sample: Sample) -> Iterator[Example]:
         """One, or one for each reply if the template rewrites earlier turns."""

@@ -11,6 +11,7 @@ from unified_trainer.dataflow.trees import describe
 from unified_trainer.engine.update_rule import MAX_LOSS_SCALE, UpdateRule
 from unified_trainer.errors import InputError
 from unified_trainer.fit.learner import is_number
+from unified_trainer.loop.plan import ENDLESS, Plan
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,21 @@ def saves(config: TrainingConfig) -> bool:
     return any(getattr(config, name) for name in _SAVING)
 
 
+def plan_of(config: TrainingConfig, patience: int | None) -> Plan:
+    return Plan(
+        config.seed,
+        last_step=config.max_steps or ENDLESS,
+        log_interval=config.log_interval,
+        eval_steps={"no": None, "steps": config.eval_steps, "epoch": "epoch"}[config.eval_strategy],
+        save_steps=config.save_steps,
+        patience=patience,
+        log_last=False,
+        evaluate_last=config.eval_strategy == "epoch",
+        save_last=config.save_at_end,
+        save_best=config.load_best_model_at_end,
+    )
+
+
 def update_rule(config: TrainingConfig) -> UpdateRule:
     dynamic = config.loss_scale == "dynamic"
     return UpdateRule(
@@ -207,3 +223,29 @@ class DatasetConfig:
                 raise TypeError(f"`{name}` is {describe(loader)}. {fix}")
         if not (is_whole_number(self.prefetch_size) and self.prefetch_size >= 0):
             raise InputError(f"`prefetch_size` is {self.prefetch_size!r}. Give a whole number from 0 on.")
+
+
+def check_arguments(config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any) -> None:
+    """Those of `Trainer`."""
+    kinds = {
+        "training_config": (isinstance(config, TrainingConfig), config, "a `TrainingConfig`"),
+        "dataset_config": (isinstance(data, DatasetConfig), data, "a `DatasetConfig`"),
+        "loss_has_aux": (isinstance(has_aux, bool), has_aux, "True or False"),
+        "compute_metrics": (compute is None or callable(compute), compute, "a function"),
+        "finalize_metrics": (finalize is None or callable(finalize), finalize, "a function"),
+    }
+    for name, (holds, value, wanted) in kinds.items():
+        if not holds:
+            raise TypeError(f"`{name}` is a {type(value).__name__}. Give {wanted}.")
+    if config.optimizer is not None and not all(
+        hasattr(config.optimizer, name) for name in ("init", "update")
+    ):
+        raise TypeError(
+            f"`optimizer` is {config.optimizer!r}. Give an Optax transformation, as `optax.adam(1e-3)`."
+        )
+    if patience is not None and not (is_whole_number(patience) and patience >= 0):
+        raise InputError(f"`patience` is {patience!r}. Give a whole number from 0 on, or None.")
+    if patience is not None and config.eval_strategy == "no":
+        raise InputError("`patience` counts evaluations, but `eval_strategy` is 'no'. Set it.")
+    if finalize and not compute:
+        raise InputError("`finalize_metrics` gets what `compute_metrics` gives, but that is None. Give both.")

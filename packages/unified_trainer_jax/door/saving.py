@@ -41,12 +41,10 @@ class Folder(RunFolder):
         paths = {step: self.checkpoint_path(step) for step in super().saved_steps()}
         return [step for step, path in paths.items() if (path / MANIFEST).exists() and not path.is_symlink()]
 
-    def _refuse_foreign_files(self) -> None:
+    def refuse_foreign_files(self) -> None:
         file = self.path / METRICS
         if file.is_file() and file.stat().st_size and "backend" not in next(read_rows(self.path), {}):
-            raise FileExistsError(
-                f"`output_dir` holds {file}, which a run would replace. Choose another folder."
-            )
+            raise InputError(f"`output_dir` holds {file}, which a run would replace. Choose another folder.")
 
 
 def find(source: Any, folder: Folder | None) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""`Trainer`: translates its settings for the core's loop, and tells callbacks what happens."""
+"""`Trainer`: runs the core's loop on a user's model, and tells callbacks what happens."""
 
 import logging
 import os
@@ -19,14 +19,13 @@ from unified_trainer.dataflow.loss import Loss
 from unified_trainer.dataflow.passes import Passes
 from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
 from unified_trainer.dataflow.source import Source
-from unified_trainer.dataflow.specs import is_whole_number
 from unified_trainer.engine.protocol import EMA
 from unified_trainer.errors import InputError, Interrupted, check_choice
 from unified_trainer.loggers.base import Logger
 from unified_trainer.loggers.files import JsonLinesLogger
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.loop import Loop
-from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
+from unified_trainer.loop.plan import ENDLESS, LoopState
 from unified_trainer.loop.signals import StopRequest, stop_on_signals
 from unified_trainer_jax._plugin import LOSS_EXTRAS
 from unified_trainer_jax.arrays import copied
@@ -35,7 +34,15 @@ from unified_trainer_jax.door import saving
 from unified_trainer_jax.door.batches import Placer, feed
 from unified_trainer_jax.door.bursts import BurstEngine
 from unified_trainer_jax.door.callbacks import HOOKS, Reporter, check_callback, has_hook
-from unified_trainer_jax.door.config import DatasetConfig, TrainingConfig, saves, update_rule, without_effect
+from unified_trainer_jax.door.config import (
+    DatasetConfig,
+    TrainingConfig,
+    check_arguments,
+    plan_of,
+    saves,
+    update_rule,
+    without_effect,
+)
 from unified_trainer_jax.door.evaluation import Evaluator
 from unified_trainer_jax.door.history import History
 from unified_trainer_jax.door.lending import Lender
@@ -73,7 +80,7 @@ class Trainer(Readings):
         dataflow: Dataflow | None = None,
         **options: Any,
     ) -> None:
-        _check_arguments(
+        check_arguments(
             training_config, dataset_config, loss_has_aux, patience, compute_metrics, finalize_metrics
         )
         check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
@@ -262,18 +269,6 @@ class Trainer(Readings):
                 stack.callback(history.catch_up)
             if jax.process_count() == 1:  # Among several, JAX's own runtime takes SIGTERM.
                 request = stack.enter_context(stop_on_signals())
-        plan = Plan(
-            config.seed,
-            last_step=config.max_steps or ENDLESS,
-            log_interval=config.log_interval,
-            eval_steps={"no": None, "steps": config.eval_steps, "epoch": "epoch"}[config.eval_strategy],
-            save_steps=config.save_steps,
-            patience=self._patience,
-            log_last=False,
-            evaluate_last=config.eval_strategy == "epoch",
-            save_last=config.save_at_end,
-            save_best=config.load_best_model_at_end,
-        )
         items = (
             ()
             if has_had_its_pass
@@ -282,7 +277,7 @@ class Trainer(Readings):
         loop = Loop(
             history.engine,
             items,
-            plan,
+            plan_of(config, self._patience),
             state,
             evaluate=self._evaluate,
             saver=saver,
@@ -329,30 +324,3 @@ class Trainer(Readings):
                 self._calling.remove((id(callback), hook))
             if reads_model:
                 self._lender.take_back(self.model, restarts_average=not self.global_step)
-
-
-def _check_arguments(
-    config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any
-) -> None:
-    kinds = {
-        "training_config": (isinstance(config, TrainingConfig), config, "a `TrainingConfig`"),
-        "dataset_config": (isinstance(data, DatasetConfig), data, "a `DatasetConfig`"),
-        "loss_has_aux": (isinstance(has_aux, bool), has_aux, "True or False"),
-        "compute_metrics": (compute is None or callable(compute), compute, "a function"),
-        "finalize_metrics": (finalize is None or callable(finalize), finalize, "a function"),
-    }
-    for name, (holds, value, wanted) in kinds.items():
-        if not holds:
-            raise TypeError(f"`{name}` is a {type(value).__name__}. Give {wanted}.")
-    if config.optimizer is not None and not all(
-        hasattr(config.optimizer, name) for name in ("init", "update")
-    ):
-        raise TypeError(
-            f"`optimizer` is {config.optimizer!r}. Give an Optax transformation, as `optax.adam(1e-3)`."
-        )
-    if patience is not None and not (is_whole_number(patience) and patience >= 0):
-        raise InputError(f"`patience` is {patience!r}. Give a whole number from 0 on, or None.")
-    if patience is not None and config.eval_strategy == "no":
-        raise InputError("`patience` counts evaluations, but `eval_strategy` is 'no'. Set it.")
-    if finalize and not compute:
-        raise InputError("`finalize_metrics` gets what `compute_metrics` gives, but that is None. Give both.")

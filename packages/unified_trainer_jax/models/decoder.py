@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from unified_trainer.models.decoder import DecoderConfig
+from unified_trainer.models import GPT2Config, LlamaConfig
 from unified_trainer_jax.models.base import LanguageModel
 
 
@@ -19,10 +19,18 @@ from unified_trainer_jax.models.base import LanguageModel
 class LayerCache:
     """Keys and values as [rows, capacity, heads, head size]. One program then serves every token."""
 
-    capacity: int = field(metadata={"static": True})
+    capacity: int = field(default=256, metadata={"static": True})
     length: Any = 0
     keys: Any = None
     values: Any = None
+
+    def with_room_for(self, length: int) -> "LayerCache":
+        """It doubles, since a model's whole context may take gigabytes."""
+        if length <= self.capacity:
+            return self
+        more = ((0, 0), (0, self.capacity), (0, 0), (0, 0))
+        keys, values = jax.tree.map(lambda x: jnp.pad(x, more), (self.keys, self.values))
+        return LayerCache(2 * self.capacity, self.length, keys, values).with_room_for(length)
 
     def extend(self, keys: Array, values: Array) -> tuple[Array, Array]:
         if self.keys is None:
@@ -53,15 +61,10 @@ def _attention_kernel(q: Array) -> Literal["cudnn", "xla"]:
     return "cudnn" if fits and float(device.compute_capability) >= 8 else "xla"
 
 
-def tied_head(x: Array, embedding: nnx.Embed, dtype: Any) -> Array:
-    logits = x.reshape(-1, x.shape[-1]).astype(dtype) @ embedding.embedding[...].astype(dtype).T
-    return logits.reshape(*x.shape[:-1], -1)
-
-
 class Decoder(LanguageModel):
     """A block is called as `block(x, place, mask, cache, rngs)`, where `place` is what `embed` gave."""
 
-    config: DecoderConfig
+    config: LlamaConfig | GPT2Config
 
     @property
     def blocks(self) -> Iterable[Any]:
@@ -71,10 +74,7 @@ class Decoder(LanguageModel):
         """The first hidden state, and what the blocks need to know of the positions."""
         raise NotImplementedError
 
-    def head(self, x: Array) -> Array:
-        raise NotImplementedError
-
-    def stages(
+    def states(
         self,
         batch: Mapping[str, Any],
         cache: Sequence[LayerCache] | None = None,
@@ -82,17 +82,18 @@ class Decoder(LanguageModel):
     ) -> Iterator[Array]:
         input_ids, segments = batch["input_ids"], batch.get("segment_ids")
         places = np.arange(input_ids.shape[1], dtype=np.int32) + (cache[0].length if cache else 0)
-        mask = None
-        if cache:
-            mask = places[:, None] >= jnp.arange(cache[0].capacity)
-        elif segments is not None:
-            mask = (places[:, None] >= places) & (segments[:, None, :, None] == segments[:, None, None, :])
+        seen, mask = cache[0].capacity if cache else len(places), None
+        window = min(self.config.sliding_window or seen, seen)
+        if cache or segments is not None or window < seen:
+            behind = places[:, None] - jnp.arange(seen)
+            mask = (behind >= 0) & (behind < window)
+        if mask is not None and segments is not None:
+            mask = mask & (segments[:, None, :, None] == segments[:, None, None, :])
         x, place = self.embed(input_ids, batch.get("position_ids", places[None]), rngs)
         yield x
         for index, block in enumerate(self.blocks):
-            x = block(x, place, mask, cache[index] if cache else None, rngs)
+            x = self.run_block(block, (x, place, mask), cache[index] if cache else None, rngs)
             yield x
-        yield self.head(x)
 
     def new_cache(self) -> list[LayerCache]:
-        return [LayerCache(self.config.context_length) for _ in self.blocks]
+        return [LayerCache() for _ in self.blocks]

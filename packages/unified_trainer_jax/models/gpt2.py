@@ -6,8 +6,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_jax.models.base import Linear, drop
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, tied_head
+from unified_trainer_jax.models.base import Embed, Linear, drop
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend
 
 
 def _norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -21,9 +21,11 @@ class Attention(nnx.Module):
         self.c_attn = Linear(config.width, 3 * config.width, dtype=dtype, rngs=rngs)
         self.c_proj = Linear(config.width, config.width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Array, mask: Array | None, cache: LayerCache | None) -> Array:
-        q, k, v = jnp.unstack(self.c_attn(x).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
-        return self.c_proj(attend(q, k, v, mask, cache))
+    def __call__(
+        self, x: Array, mask: Array | None, cache: LayerCache | None, rngs: nnx.Rngs | None
+    ) -> Array:
+        q, k, v = jnp.unstack(self.c_attn(x, rngs).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+        return self.c_proj(attend(q, k, v, mask, cache), rngs)
 
 
 class MLP(nnx.Module):
@@ -31,8 +33,8 @@ class MLP(nnx.Module):
         self.c_fc = Linear(config.width, config.ffn_width, dtype=dtype, rngs=rngs)
         self.c_proj = Linear(config.ffn_width, config.width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Array) -> Array:
-        return self.c_proj(nnx.gelu(self.c_fc(x), approximate=True))
+    def __call__(self, x: Array, rngs: nnx.Rngs | None) -> Array:
+        return self.c_proj(nnx.gelu(self.c_fc(x, rngs), approximate=True), rngs)
 
 
 class Block(nnx.Module):
@@ -46,14 +48,14 @@ class Block(nnx.Module):
     def __call__(
         self, x: Array, _place: None, mask: Array | None, cache: LayerCache | None, rngs: nnx.Rngs | None
     ) -> Array:
-        x = x + drop(self.dropout, self.attn(self.ln_1(x), mask, cache), rngs)
-        return x + drop(self.dropout, self.mlp(self.ln_2(x)), rngs)
+        x = x + drop(self.dropout, self.attn(self.ln_1(x), mask, cache, rngs), rngs)
+        return x + drop(self.dropout, self.mlp(self.ln_2(x), rngs), rngs)
 
 
 class Body(nnx.Module):
     def __init__(self, config: GPT2Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.wte = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
-        self.wpe = nnx.Embed(config.context_length, config.width, rngs=rngs)
+        self.wte = Embed(config.vocab_size, config.width, rngs=rngs)
+        self.wpe = Embed(config.context_length, config.width, rngs=rngs)
         self.h = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
         self.ln_f = _norm(config, rngs)
 
@@ -78,8 +80,5 @@ class GPT2(Decoder):
             self.dropout, self.transformer.wte(input_ids) + self.transformer.wpe(positions), rngs
         ), None
 
-    def head(self, x: Array) -> Array:
-        x = self.transformer.ln_f(x)
-        return (
-            tied_head(x, self.transformer.wte, self.dtype) if self.config.tie_embeddings else self.lm_head(x)
-        )
+    def ends(self) -> tuple[nnx.LayerNorm, Linear | Embed]:
+        return self.transformer.ln_f, self.transformer.wte if self.config.tie_embeddings else self.lm_head

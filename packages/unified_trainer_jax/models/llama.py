@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import LlamaConfig
-from unified_trainer_jax.models.base import Linear, drop
-from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend, tied_head
+from unified_trainer_jax.models.base import Embed, Linear, drop
+from unified_trainer_jax.models.decoder import Decoder, LayerCache, attend
 
 Rotation = tuple[Array, Array]
 """Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
@@ -34,28 +34,43 @@ class RMSNorm(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
-        self.head_size = config.head_size
-        self.q_proj = linear(config.width, config.width)
-        self.k_proj = linear(config.width, config.kv_heads * config.head_size)
-        self.v_proj = linear(config.width, config.kv_heads * config.head_size)
-        self.o_proj = linear(config.width, config.width)
+        linear = partial(Linear, use_bias=config.qkv_bias, dtype=dtype, rngs=rngs)
+        self.head_size, self.norms_heads = config.head_size, config.norms_heads
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q_proj = linear(config.width, queries)
+        self.k_proj = linear(config.width, keys)
+        self.v_proj = linear(config.width, keys)
+        self.o_proj = linear(queries, config.width, use_bias=config.attention_bias)
+        if config.norms_heads:
+            self.q_norm, self.k_norm = (RMSNorm(config.head_size, config.norm_eps) for _ in range(2))
 
-    def __call__(self, x: Array, rotation: Rotation, mask: Array | None, cache: LayerCache | None) -> Array:
+    def __call__(
+        self,
+        x: Array,
+        rotation: Rotation,
+        mask: Array | None,
+        cache: LayerCache | None,
+        rngs: nnx.Rngs | None,
+    ) -> Array:
         by_head = (*x.shape[:2], -1, self.head_size)
-        q, k, v = (layer(x).reshape(by_head) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(attend(rotate(q, rotation), rotate(k, rotation), v, mask, cache))
+        q, k, v = (layer(x, rngs).reshape(by_head) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        if self.norms_heads:
+            q, k = (
+                norm(one.astype(jnp.float32)).astype(v.dtype)
+                for norm, one in ((self.q_norm, q), (self.k_norm, k))
+            )
+        return self.o_proj(attend(rotate(q, rotation), rotate(k, rotation), v, mask, cache), rngs)
 
 
 class MLP(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
+        linear = partial(Linear, use_bias=config.mlp_bias, dtype=dtype, rngs=rngs)
         self.gate_proj = linear(config.width, config.ffn_width)
         self.up_proj = linear(config.width, config.ffn_width)
         self.down_proj = linear(config.ffn_width, config.width)
 
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+    def __call__(self, x: Array, rngs: nnx.Rngs | None) -> Array:
+        return self.down_proj(nnx.silu(self.gate_proj(x, rngs)) * self.up_proj(x, rngs), rngs)
 
 
 class Block(nnx.Module):
@@ -74,13 +89,13 @@ class Block(nnx.Module):
         cache: LayerCache | None,
         rngs: nnx.Rngs | None,
     ) -> Array:
-        x = x + drop(self.dropout, self.self_attn(self.input_layernorm(x), rotation, mask, cache), rngs)
-        return x + drop(self.dropout, self.mlp(self.post_attention_layernorm(x)), rngs)
+        x = x + drop(self.dropout, self.self_attn(self.input_layernorm(x), rotation, mask, cache, rngs), rngs)
+        return x + drop(self.dropout, self.mlp(self.post_attention_layernorm(x), rngs), rngs)
 
 
 class Body(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.embed_tokens = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
+        self.embed_tokens = Embed(config.vocab_size, config.width, rngs=rngs)
         self.layers = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -107,10 +122,5 @@ class Llama(Decoder):
             rotation = jnp.cos(angles), jnp.sin(angles)
         return drop(self.dropout, self.model.embed_tokens(input_ids), rngs), rotation
 
-    def head(self, x: Array) -> Array:
-        x = self.model.norm(x)
-        return (
-            tied_head(x, self.model.embed_tokens, self.dtype)
-            if self.config.tie_embeddings
-            else self.lm_head(x)
-        )
+    def ends(self) -> tuple[RMSNorm, Linear | Embed]:
+        return self.model.norm, self.model.embed_tokens if self.config.tie_embeddings else self.lm_head

@@ -1,7 +1,6 @@
 """RWKV-7, with its recurrence in the chunked form."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,18 +11,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import RWKV7Config
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
+from unified_trainer.models.wkv7 import CHUNK, LayerState, chunked_wkv7
 from unified_trainer_jax.models.base import LanguageModel, Linear, drop
 
-
-@jax.tree_util.register_dataclass
-@dataclass
-class LayerState:
-    """The last input of each half of a block, and each head's matrix. None is zero."""
-
-    att_input: Array | None = None
-    ffn_input: Array | None = None
-    matrix: Array | None = None
+jax.tree_util.register_dataclass(LayerState)
 
 
 def to_previous(x: Array, before: Array | None, reset: Array | None) -> Array:
@@ -74,7 +65,7 @@ class TimeMix(nnx.Module):
         self.ln_x = HeadNorm(config)
 
     def __call__(
-        self, x: Array, first: Array | None, reset: Array | None, state: LayerState
+        self, x: Array, first: Array | None, reset: Array | None, state: LayerState[Array]
     ) -> tuple[Array, Array]:
         def through(x: Array, factor: nnx.Param[Array]) -> Array:
             flat = x.reshape(-1, x.shape[-1]).astype(self.dtype) @ factor[...].astype(self.dtype)
@@ -113,7 +104,7 @@ class ChannelMix(nnx.Module):
         self.key = Linear(config.width, config.ffn_width, use_bias=False, dtype=dtype, rngs=rngs)
         self.value = Linear(config.ffn_width, config.width, use_bias=False, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: Array, reset: Array | None, state: LayerState) -> Array:
+    def __call__(self, x: Array, reset: Array | None, state: LayerState[Array]) -> Array:
         xk = x + self.x_k[...] * to_previous(x, state.ffn_input, reset)
         state.ffn_input = x[:, -1:]
         return self.value(jnp.square(nnx.relu(self.key(xk))))
@@ -128,8 +119,14 @@ class Block(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout)
 
     def __call__(
-        self, x: Array, first: Array | None, reset: Array | None, state: LayerState, rngs: nnx.Rngs | None
+        self,
+        x: Array,
+        first: Array | None,
+        reset: Array | None,
+        state: LayerState[Array] | None,
+        rngs: nnx.Rngs | None,
     ) -> tuple[Array, Array]:
+        state = state or LayerState()
         mixed, first = self.att(self.ln1(x), first, reset, state)
         x = x + drop(self.dropout, mixed, rngs)
         return x + drop(self.dropout, self.ffn(self.ln2(x), reset, state), rngs), first
@@ -137,26 +134,29 @@ class Block(nnx.Module):
 
 class RWKV7(LanguageModel):
     def __init__(self, config: RWKV7Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.dtype = dtype
         self.emb = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
         self.dropout = nnx.Dropout(config.dropout)
         self.blocks = nnx.List([Block(config, layer, dtype, rngs) for layer in range(config.layers)])
         self.ln_out = _norm(config, rngs)
         self.head = Linear(config.width, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs)
 
-    def new_cache(self) -> list[LayerState]:
+    def new_cache(self) -> list[LayerState[Array]]:
         return [LayerState() for _ in self.blocks]
 
-    def stages(
+    def states(
         self,
         batch: Mapping[str, Any],
-        cache: Sequence[LayerState] | None = None,
+        cache: Sequence[LayerState[Array]] | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> Iterator[Array]:
         segments, first = batch.get("segment_ids"), None
         reset = None if segments is None else jnp.diff(segments, prepend=segments[:, :1]) != 0
         x = drop(self.dropout, self.blocks[0].ln0(self.emb(batch["input_ids"])), rngs)
         yield x
-        for block, state in zip(self.blocks, cache or self.new_cache(), strict=True):
-            x, first = block(x, first, reset, state, rngs)
+        for index, block in enumerate(self.blocks):
+            x, first = self.run_block(block, (x, first, reset), cache[index] if cache else None, rngs)
             yield x
-        yield self.head(self.ln_out(x))
+
+    def ends(self) -> tuple[nnx.LayerNorm, Linear]:
+        return self.ln_out, self.head

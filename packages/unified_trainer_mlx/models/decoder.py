@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from unified_trainer.engine.targets import SHARED
 from unified_trainer_mlx.models.base import LanguageModel
 
 Mask = mx.array | str
@@ -41,12 +42,21 @@ def attend(q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: LayerCache 
     """From [rows, heads, tokens, head size] to [rows, tokens, width]."""
     if cache is not None:
         k, v = cache.extend(k, v)
-    mixed = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
-    return mixed.swapaxes(1, 2).flatten(2)
+    length, past, parts = q.shape[2], k.shape[2] - q.shape[2], []
+    # On a CPU, MLX computes every score. Queries in blocks leave out most of those that lie ahead.
+    size = max(64, -(-length // 4)) if mx.default_device() == mx.cpu else length
+    for start in range(0, length, size):
+        own, seen = slice(start, start + size), slice(past + start + size)
+        allowed = mask if isinstance(mask, str) else mask[..., own, seen]
+        inputs = q[:, :, own], k[:, :, seen], v[:, :, seen]
+        parts.append(mx.fast.scaled_dot_product_attention(*inputs, scale=q.shape[-1] ** -0.5, mask=allowed))
+    return mx.concatenate(parts, 2).swapaxes(1, 2).flatten(2)
 
 
 class Decoder(LanguageModel):
     """A block is called as `block(x, positions, mask, cache)`."""
+
+    sliding_window: int | None = None
 
     @property
     def blocks(self) -> Sequence[Any]:
@@ -55,24 +65,24 @@ class Decoder(LanguageModel):
     def embed(self, input_ids: mx.array, positions: Positions) -> mx.array:
         raise NotImplementedError
 
-    def head(self, x: mx.array) -> mx.array:
-        raise NotImplementedError
-
-    def stages(
+    def states(
         self, batch: Mapping[str, mx.array], cache: Sequence[LayerCache] | None = None
     ) -> Iterator[mx.array]:
         input_ids, segments = batch["input_ids"], batch.get("segment_ids")
-        positions = batch.get("position_ids", cache[0].length if cache else 0)
-        mask: Mask = "causal"
+        past = cache[0].length if cache else 0
+        positions, seen = batch.get("position_ids", past), past + input_ids.shape[1]
+        mask: Any = "causal"
+        if (window := min(self.sliding_window or seen, seen)) < seen or segments is not None:
+            behind = mx.arange(past, seen)[:, None] - mx.arange(seen)
+            mask = (behind >= 0) & (behind < window)
         if segments is not None:
-            same_document = mx.equal(segments[:, None, :, None], segments[:, None, None, :])
-            mask = mx.tri(input_ids.shape[1], dtype=mx.bool_) & same_document
+            own, other = segments[:, None, :, None], segments[:, None, None, :]
+            mask = mask & (mx.equal(own, other) | mx.equal(other, SHARED))
         x = self.embed(input_ids, positions)
         yield x
         for index, block in enumerate(self.blocks):
-            x = block(x, positions, mask, cache[index] if cache else None)
+            x = self.run_block(block, (x,), positions, mask, cache[index] if cache else None)
             yield x
-        yield self.head(x)
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache() for _ in self.blocks]

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_mlx.models.base import Linear, project
+from unified_trainer_mlx.models.base import Dropout, Embedding, Linear
 from unified_trainer_mlx.models.decoder import Decoder, LayerCache, Mask, Positions, attend, split_heads
 
 
@@ -37,7 +37,7 @@ class Block(nn.Module):
         self.attn = Attention(config, dtype)
         self.ln_2 = nn.LayerNorm(config.width, config.norm_eps)
         self.mlp = MLP(config, dtype)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def __call__(self, x: mx.array, _positions: Positions, mask: Mask, cache: LayerCache | None) -> mx.array:
         x = x + self.dropout(self.attn(self.ln_1(x), mask, cache))
@@ -47,8 +47,8 @@ class Block(nn.Module):
 class Body(nn.Module):
     def __init__(self, config: GPT2Config, dtype: mx.Dtype) -> None:
         super().__init__()
-        self.wte = nn.Embedding(config.vocab_size, config.width)
-        self.wpe = nn.Embedding(config.context_length, config.width)
+        self.wte = Embedding(config.vocab_size, config.width)
+        self.wpe = Embedding(config.context_length, config.width)
         self.h = [Block(config, dtype) for _ in range(config.layers)]
         self.ln_f = nn.LayerNorm(config.width, config.norm_eps)
 
@@ -58,7 +58,7 @@ class GPT2(Decoder):
         super().__init__()
         self.dtype = dtype
         self.transformer = Body(config, dtype)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         if not config.tie_embeddings:
             self.lm_head = Linear(config.width, config.vocab_size, dtype, bias=False)
 
@@ -71,6 +71,5 @@ class GPT2(Decoder):
             positions = mx.arange(positions, positions + input_ids.shape[1])
         return self.dropout(self.transformer.wte(input_ids) + self.transformer.wpe(positions))
 
-    def head(self, x: mx.array) -> mx.array:
-        x = self.transformer.ln_f(x)
-        return self.lm_head(x) if "lm_head" in self else project(x, self.transformer.wte.weight, self.dtype)
+    def ends(self) -> tuple[nn.Module, mx.array]:
+        return self.transformer.ln_f, self.get("lm_head", self.transformer.wte).weight

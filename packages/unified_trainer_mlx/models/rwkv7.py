@@ -1,26 +1,16 @@
 """RWKV-7, with its recurrence in the chunked form."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import RWKV7Config
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, scan_by_loop
-from unified_trainer_mlx.models.base import LanguageModel, Linear
+from unified_trainer.models.wkv7 import CHUNK, LayerState, chunked_wkv7, scan_by_loop
+from unified_trainer_mlx.models.base import Dropout, LanguageModel, Linear
 
 # The gradient of a split is one concatenation. That of each index would be as large as the whole.
 _SCAN = scan_by_loop(mx.stack, lambda x: [part.squeeze(0) for part in mx.split(x, len(x))])
-
-
-@dataclass
-class LayerState:
-    """The last input of each half of a block, and each head's matrix. None is zero."""
-
-    att_input: mx.array | None = None
-    ffn_input: mx.array | None = None
-    matrix: mx.array | None = None
 
 
 def to_previous(x: mx.array, before: mx.array | None, reset: mx.array | None) -> mx.array:
@@ -56,7 +46,7 @@ class TimeMix(nn.Module):
         self.ln_x = HeadNorm(width, config.group_norm_eps)
 
     def __call__(
-        self, x: mx.array, first: mx.array | None, reset: mx.array | None, state: LayerState
+        self, x: mx.array, first: mx.array | None, reset: mx.array | None, state: LayerState[mx.array]
     ) -> tuple[mx.array, mx.array]:
         def through(x: mx.array, factor: mx.array) -> mx.array:
             return x.astype(self.dtype) @ factor.astype(self.dtype)
@@ -94,7 +84,7 @@ class ChannelMix(nn.Module):
         self.key = Linear(config.width, config.ffn_width, dtype, bias=False)
         self.value = Linear(config.ffn_width, config.width, dtype, bias=False)
 
-    def __call__(self, x: mx.array, reset: mx.array | None, state: LayerState) -> mx.array:
+    def __call__(self, x: mx.array, reset: mx.array | None, state: LayerState[mx.array]) -> mx.array:
         xk = x + self.x_k * to_previous(x, state.ffn_input, reset)
         state.ffn_input = x[:, -1:]
         return self.value(mx.maximum(self.key(xk), 0).square())
@@ -107,11 +97,12 @@ class Block(nn.Module):
             self.ln0 = nn.LayerNorm(config.width, config.norm_eps)
         self.ln1, self.att = nn.LayerNorm(config.width, config.norm_eps), TimeMix(config, layer, dtype)
         self.ln2, self.ffn = nn.LayerNorm(config.width, config.norm_eps), ChannelMix(config, dtype)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def __call__(
-        self, x: mx.array, first: mx.array | None, reset: mx.array | None, state: LayerState
+        self, x: mx.array, first: mx.array | None, reset: mx.array | None, state: LayerState[mx.array] | None
     ) -> tuple[mx.array, mx.array]:
+        state = state or LayerState()
         mixed, first = self.att(self.ln1(x), first, reset, state)
         x = x + self.dropout(mixed)
         return x + self.dropout(self.ffn(self.ln2(x), reset, state)), first
@@ -120,24 +111,27 @@ class Block(nn.Module):
 class RWKV7(LanguageModel):
     def __init__(self, config: RWKV7Config, dtype: mx.Dtype) -> None:
         super().__init__()
+        self.dtype = dtype
         self.emb = nn.Embedding(config.vocab_size, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.blocks = [Block(config, layer, dtype) for layer in range(config.layers)]
         self.ln_out = nn.LayerNorm(config.width, config.norm_eps)
         self.head = Linear(config.width, config.vocab_size, dtype, bias=False)
 
-    def new_cache(self) -> list[LayerState]:
+    def new_cache(self) -> list[LayerState[mx.array]]:
         return [LayerState() for _ in self.blocks]
 
-    def stages(
-        self, batch: Mapping[str, mx.array], cache: Sequence[LayerState] | None = None
+    def states(
+        self, batch: Mapping[str, mx.array], cache: Sequence[LayerState[mx.array]] | None = None
     ) -> Iterator[mx.array]:
         segments, first, reset = batch.get("segment_ids"), None, None
         if segments is not None:
             reset = mx.not_equal(segments, mx.concatenate([segments[:, :1], segments[:, :-1]], 1))
         x = self.dropout(self.blocks[0].ln0(self.emb(batch["input_ids"])))
         yield x
-        for block, state in zip(self.blocks, cache or self.new_cache(), strict=True):
-            x, first = block(x, first, reset, state)
+        for index, block in enumerate(self.blocks):
+            x, first = self.run_block(block, (x, first), reset, cache[index] if cache else None)
             yield x
-        yield self.head(self.ln_out(x))
+
+    def ends(self) -> tuple[nn.Module, mx.array]:
+        return self.ln_out, self.head.weight

@@ -1,13 +1,18 @@
 """Llama's element-wise steps, with backward passes that go over memory fewer times than autograd's.
 
-Under `torch.compile` the plain formulas are used instead, and the compiler fuses them.
+Large ones on a CPU go to `fused.py`. Under `torch.compile` the plain formulas are used, and it fuses them.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from unified_trainer_torch.frozen import remakeable
+from unified_trainer_torch.models import fused
 
 Rotation = tuple[Tensor, Tensor]
 """Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
@@ -42,28 +47,35 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return turned.to(x.dtype)
 
 
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`. The first factor is computed again for the backward pass, not kept."""
+    if torch.compiler.is_compiling():
+        return F.silu(gate) * up
+    kernels = fused.kernels_for(gate)
+    function = partial(fused.Gate.apply, kernels) if kernels else _Gated.apply
+    return remakeable(function(gate, up), function, gate, up)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        of_gate = grad * up
+        torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
+        return of_gate, F.silu(gate).mul_(grad)
+
+
 class RMSNorm(nn.RMSNorm):
     """torch has a fused kernel for this on GPUs, but not on CPUs."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu" or torch.compiler.is_compiling():
+        if x.dtype != torch.float32 or not (kernels := fused.kernels_for(x)):
             return super().forward(x)
-        return _RMSNorm.apply(x, self.weight, self.eps)
-
-
-class _RMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        # This is a layer norm with a mean of zero, but for the term that the mean adds to the gradient.
-        x, weight, scale = ctx.saved_tensors
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
-        )
-        return grad_x.add_((grad @ weight)[..., None] * scale / x.shape[-1]), grad_weight, None
+        norm, sources = partial(fused.Norm.apply, kernels, self.eps), (x.contiguous(), self.weight)
+        return remakeable(norm(*sources), norm, *sources)

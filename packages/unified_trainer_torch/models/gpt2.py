@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unified_trainer.models import GPT2Config
-from unified_trainer_torch.models.decoder import Decoder, LayerCache, attend
+from unified_trainer_torch.models.decoder import Decoder, LayerCache, Mask, attend
 
 
 class Attention(nn.Module):
@@ -14,7 +14,7 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.width, 3 * config.width)
         self.c_proj = nn.Linear(config.width, config.width)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask, cache: LayerCache | None) -> Tensor:
         q, k, v = self.c_attn(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         return self.c_proj(attend(q, k, v, mask, cache))
 
@@ -38,7 +38,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, _place: None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, _place: None, mask: Mask, cache: LayerCache | None) -> Tensor:
         x = x + self.dropout(self.attn(self.ln_1(x), mask, cache))
         return x + self.dropout(self.mlp(self.ln_2(x)))
 
@@ -68,6 +68,5 @@ class GPT2(Decoder):
     def embed(self, input_ids: Tensor, positions: Tensor) -> tuple[Tensor, None]:
         return self.dropout(self.transformer.wte(input_ids) + self.transformer.wpe(positions)), None
 
-    def head(self, x: Tensor) -> Tensor:
-        x = self.transformer.ln_f(x)
-        return self.lm_head(x) if self.lm_head else F.linear(x, self.transformer.wte.weight)
+    def ends(self) -> tuple[nn.Module, nn.Module]:
+        return self.transformer.ln_f, self.lm_head or self.transformer.wte

@@ -1,39 +1,43 @@
 """Llama."""
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from unified_trainer.models import LlamaConfig
 from unified_trainer_torch.device import to_device
-from unified_trainer_torch.models.decoder import Decoder, LayerCache, attend
-from unified_trainer_torch.models.elementwise import RMSNorm, Rotation, rotate
+from unified_trainer_torch.models.decoder import Decoder, LayerCache, Mask, attend
+from unified_trainer_torch.models.elementwise import RMSNorm, Rotation, gated
 
 
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.head_size = config.head_size
-        self.q_proj = nn.Linear(config.width, config.width, bias=False)
-        self.k_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
-        self.v_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
-        self.o_proj = nn.Linear(config.width, config.width, bias=False)
+        self.head_size, self.norms_heads = config.head_size, config.norms_heads
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q_proj = nn.Linear(config.width, queries, config.qkv_bias)
+        self.k_proj = nn.Linear(config.width, keys, config.qkv_bias)
+        self.v_proj = nn.Linear(config.width, keys, config.qkv_bias)
+        self.o_proj = nn.Linear(queries, config.width, config.attention_bias)
+        if config.norms_heads:
+            self.q_norm, self.k_norm = (RMSNorm(config.head_size, config.norm_eps) for _ in range(2))
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: LayerCache | None) -> Tensor:
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.head_size)) for layer in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return self.o_proj(attend(rotate(q, rotation), rotate(k, rotation), v, mask, cache))
+        if self.norms_heads:
+            q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
+        return self.o_proj(attend(q, k, v, mask, cache, rotation))
 
 
 class MLP(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.width, config.ffn_width, bias=False)
-        self.up_proj = nn.Linear(config.width, config.ffn_width, bias=False)
-        self.down_proj = nn.Linear(config.ffn_width, config.width, bias=False)
+        self.gate_proj = nn.Linear(config.width, config.ffn_width, config.mlp_bias)
+        self.up_proj = nn.Linear(config.width, config.ffn_width, config.mlp_bias)
+        self.down_proj = nn.Linear(config.ffn_width, config.width, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(nn.Module):
@@ -45,7 +49,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: LayerCache | None) -> Tensor:
         x = x + self.dropout(self.self_attn(self.input_layernorm(x), rotation, mask, cache))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
@@ -61,7 +65,7 @@ class Body(nn.Module):
 class Llama(Decoder):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.frequencies = config.rope_frequencies()
+        self.frequencies, self.sliding_window = config.rope_frequencies(), config.sliding_window
         self.model = Body(config)
         self.dropout = nn.Dropout(config.dropout)
         self.lm_head = (
@@ -76,6 +80,5 @@ class Llama(Decoder):
         angles = positions[..., None, None] * to_device(self.frequencies, positions.device)
         return self.dropout(self.model.embed_tokens(input_ids)), (angles.cos(), angles.sin())
 
-    def head(self, x: Tensor) -> Tensor:
-        x = self.model.norm(x)
-        return self.lm_head(x) if self.lm_head else F.linear(x, self.model.embed_tokens.weight)
+    def ends(self) -> tuple[nn.Module, nn.Module]:
+        return self.model.norm, self.lm_head or self.model.embed_tokens

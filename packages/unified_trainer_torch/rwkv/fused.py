@@ -1,4 +1,4 @@
-"""The stretches of `Elementwise` through `kernels/elementwise_cpu.cpp`, forward and backward."""
+"""The stretches of `Elementwise` through `kernels/rwkv7_cpu.cpp`, forward and backward."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from unified_trainer_torch.kernels.native import CPU_TYPES, Library, cpu_kernels
 from unified_trainer_torch.rwkv.elementwise import Elementwise
-from unified_trainer_torch.rwkv.kernels.native import CPU_TYPES, Library, cpu_kernels
 from unified_trainer_torch.rwkv.paths import chosen_path
 
 _BLOCK, _MAX_MIXES = 32, 6

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -13,20 +12,10 @@ from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.models import RWKV7Config
+from unified_trainer.models.wkv7 import LayerState
 from unified_trainer_torch.language_model import LanguageModel
 from unified_trainer_torch.rwkv.fused import elementwise_for
 from unified_trainer_torch.rwkv.operator import wkv7
-
-
-@dataclass
-class LayerState:
-    """The last input of each half of a block, and each head's matrix. None is zero."""
-
-    att_input: Tensor | None = None
-    ffn_input: Tensor | None = None
-    matrix: Tensor | None = None
-    segment: Tensor | None = None
-    """The last token's segment id, in the first layer's state."""
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -56,7 +45,7 @@ class TimeMix(nn.Module):
         self.ln_x = nn.GroupNorm(width // config.head_size, width, config.group_norm_eps)
 
     def forward(
-        self, x: Tensor, first: Tensor | None, reset: Tensor | None, state: LayerState
+        self, x: Tensor, first: Tensor | None, reset: Tensor | None, state: LayerState[Tensor]
     ) -> tuple[Tensor, Tensor]:
         ops, norm = elementwise_for(x, self.head_size), self.ln_x
         shares = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
@@ -87,7 +76,7 @@ class ChannelMix(nn.Module):
         self.key = nn.Linear(config.width, config.ffn_width, bias=False)
         self.value = nn.Linear(config.ffn_width, config.width, bias=False)
 
-    def forward(self, x: Tensor, reset: Tensor | None, state: LayerState) -> Tensor:
+    def forward(self, x: Tensor, reset: Tensor | None, state: LayerState[Tensor]) -> Tensor:
         ops = elementwise_for(x, self.head_size)
         [xk] = ops.mix(x, state.ffn_input, reset, self.x_k)
         state.ffn_input = x[:, -1:]
@@ -104,7 +93,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, x: Tensor, first: Tensor | None, reset: Tensor | None, state: LayerState | None
+        self, x: Tensor, first: Tensor | None, reset: Tensor | None, state: LayerState[Tensor] | None
     ) -> tuple[Tensor, Tensor]:
         state = state or LayerState()
         mixed, first = self.att(self.ln1(x), first, reset, state)
@@ -126,7 +115,7 @@ class RWKV7(LanguageModel):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, ema: bool = False) -> Self:
         """From a `.pth` or safetensors file, a run or a checkpoint: fp32, on the CPU, in eval mode."""
-        saved = open_model(path)
+        saved = open_model(path, hub=False)
         if saved.config.type != "rwkv7":
             raise InputError(f"{saved.path} is {saved.config.type}. Name an RWKV-7 model.")
         return cls._with_weights(saved.config, dict(saved.weights(ema=ema)))
@@ -138,12 +127,12 @@ class RWKV7(LanguageModel):
         model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, assign=True)
         return model.eval()
 
-    def new_cache(self) -> list[LayerState]:
+    def new_cache(self) -> list[LayerState[Tensor]]:
         """A zero state. Each call that is given it goes on from it, and advances it in place."""
         return [LayerState() for _ in self.blocks]
 
     def forward(
-        self, tokens: Tensor | Mapping[str, Tensor], cache: Sequence[LayerState] | None = None
+        self, tokens: Tensor | Mapping[str, Tensor], cache: Sequence[LayerState[Tensor]] | None = None
     ) -> Tensor:
         """Logits after each of the [rows, tokens] ids.
 
@@ -151,8 +140,8 @@ class RWKV7(LanguageModel):
         """
         return super().forward(tokens if isinstance(tokens, Mapping) else {"input_ids": tokens}, cache)
 
-    def stages(
-        self, batch: Mapping[str, Tensor], cache: Sequence[LayerState] | None = None
+    def states(
+        self, batch: Mapping[str, Tensor], cache: Sequence[LayerState[Tensor]] | None = None
     ) -> Iterator[Tensor]:
         input_ids, segments, first = batch["input_ids"], batch.get("segment_ids"), None
         self._check(input_ids, segments)
@@ -163,9 +152,11 @@ class RWKV7(LanguageModel):
         x = self.dropout(self.get_submodule("blocks.0.ln0")(self.emb(input_ids)))
         yield x
         for index, block in enumerate(self.blocks):
-            x, first = block(x, first, reset, cache[index] if cache else None)
+            x, first = self.run_block(block, x, first, reset, cache[index] if cache else None)
             yield x
-        yield self.head(self.ln_out(x))
+
+    def ends(self) -> tuple[nn.Module, nn.Module]:
+        return self.ln_out, self.head
 
     def _check(self, input_ids: Tensor, segments: Tensor | None) -> None:
         if input_ids.ndim != 2 or (segments is not None and segments.shape != input_ids.shape):

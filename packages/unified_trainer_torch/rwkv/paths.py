@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from unified_trainer.errors import InputError, suggest
 from unified_trainer_torch.device import true_fp32
+from unified_trainer_torch.kernels.build import Unavailable
+from unified_trainer_torch.kernels.native import HEAD_SIZES
 from unified_trainer_torch.rwkv import plain
-from unified_trainer_torch.rwkv.kernels.build import Unavailable
-from unified_trainer_torch.rwkv.kernels.native import HEAD_SIZES
 from unified_trainer_torch.rwkv.registered import run_kernel
 
 log = logging.getLogger("unified_trainer.torch")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from unified_trainer.models.wkv7 import CHUNK
-from unified_trainer_torch.rwkv.kernels.native import Library, cpu_kernels, cuda_kernels
+from unified_trainer_torch.kernels.native import Library, cpu_kernels, cuda_kernels
 
 
 def _triton_kernels(r: Tensor) -> Library:
-    from unified_trainer_torch.rwkv.kernels import wkv7_triton
+    from unified_trainer_torch.kernels import wkv7_triton
 
     return wkv7_triton.call
 

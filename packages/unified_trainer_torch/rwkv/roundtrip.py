@@ -37,7 +37,7 @@ def validate_roundtrip(
         restored = Path(folder, "restored")
         try:
             file = RWKVFile.open(export)
-            coder = Coder(file.config, dict(file.tensors()))
+            coder = Coder(file.config, dict(file.weights()))
             with path.open("rb") as source:
                 tally = coder.compress(source, archive)
             archive.seek(0)

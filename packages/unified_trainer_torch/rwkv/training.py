@@ -171,7 +171,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     }
     run = parse_config(values, "The config", resolved=True)
     if start and run.model.type != "custom":
-        check_pretrained(open_model(start).config, run.model)
+        check_pretrained(open_model(start, hub=False).config, run.model)
     return run, step, start
 
 

@@ -1,6 +1,6 @@
 """One checkpoint on disk. Unless Orbax holds its tensors, reading and writing it needs NumPy alone."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from unified_trainer.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpoint,
+    FileRecord,
     Slice,
     TensorRecord,
     read_manifest,
@@ -25,6 +26,7 @@ from unified_trainer.parts import load_part
 
 ORBAX = "orbax"
 """The folder, in a checkpoint of that format, that is Orbax's."""
+_OF_THE_TOKENIZER = ("tokenizer", "chat_template")
 
 
 def write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
@@ -46,6 +48,13 @@ def save_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str,
     save_file(laid_out, path, {"format": "pt", **metadata})
 
 
+def file_records(folder: Path, files: Iterable[Path]) -> dict[str, FileRecord]:
+    return {
+        file.relative_to(folder).as_posix(): FileRecord(size=file.stat().st_size, sha256=sha256_of(file))
+        for file in files
+    }
+
+
 def foreign_names(folder: Path) -> list[str]:
     """What someone has put into a checkpoint since it was written."""
     if not (folder / MANIFEST).exists():
@@ -57,10 +66,11 @@ def foreign_names(folder: Path) -> list[str]:
 class Checkpoint:
     """A checkpoint opened for reading. No file is used before its checksum has been verified."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, verified: bool = False) -> None:
+        """`verified` says that another process has just checked all files."""
         self.path = path
         self.manifest = read_manifest(path)
-        self._verified: set[str] = set()
+        self._verified = set(self.manifest.files if verified else ())
 
     @property
     def config(self) -> RunConfig:
@@ -105,23 +115,33 @@ class Checkpoint:
             name: Spec(one.shape, one.dtype) for name, one in self.manifest.tensors.get(group, {}).items()
         }
 
-    def tensors(self, group: str) -> Iterator[tuple[str, Array]]:
-        """The tensors of a group by name, read one at a time from safetensors."""
+    def tensors(
+        self, group: str, rows_of: Callable[[str], range | None] = lambda name: None
+    ) -> Iterator[tuple[str, Array]]:
+        """The tensors of a group by name, one at a time. Rows outside `rows_of` may be left as zeros."""
         records = self.manifest.tensors.get(group, {})
         self.verify_groups(group)
         if self.manifest.storage == "orbax" and records:
             orbax = load_part("orbax", "jax", f"Reading {self.path}, which Orbax wrote,")
-            yield from orbax.read_group(self.path / ORBAX / group, records).items()
+            yield from orbax.read_group(self.path / ORBAX / group, records)
             return
         for name, record in records.items():
-            tensor = np.empty(record.shape, numpy_dtype(record.dtype))
+            tensor, rows = np.zeros(record.shape, numpy_dtype(record.dtype)), rows_of(name)
             for part in record.slices:
+                if rows is not None and not rows.start - part.shape[0] < part.start[0] < rows.stop:
+                    continue
                 box = tuple(slice(at, at + size) for at, size in zip(part.start, part.shape, strict=True))
                 with safe_open(self.path / part.file, "numpy") as file:
                     tensor[box] = file.get_tensor(name)
             yield name, tensor
 
     def tokenizer_files(self) -> dict[str, str]:
-        names = [name for name in self.manifest.files if name.startswith(("tokenizer", "chat_template"))]
+        return self._texts([name for name in self.manifest.files if name.startswith(_OF_THE_TOKENIZER)])
+
+    def other_texts(self) -> dict[str, str]:
+        beside = (name for name in self.manifest.files if "/" not in name and name.endswith((".json", ".py")))
+        return self._texts([name for name in beside if not name.startswith(_OF_THE_TOKENIZER)])
+
+    def _texts(self, names: list[str]) -> dict[str, str]:
         self.verify(names)
         return {name: (self.path / name).read_text(encoding="utf-8") for name in names}

@@ -54,6 +54,10 @@ class TensorRecord(_Record):
     slices: tuple[Slice, ...]
 
 
+Records = dict[str, dict[str, TensorRecord]]
+"""By group and name."""
+
+
 class SourcePosition(_Record):
     identity: str = ""
     epoch: int
@@ -106,6 +110,20 @@ class Parent(_Record):
     manifest_sha256: str
 
 
+class Base(_Record):
+    """The model on which an adapter was trained."""
+
+    path: str
+    """Or its Hub name."""
+    from_run: str | None = None
+    """For a folder, the way to it from the run's."""
+    revision: str | None = None
+    sha256: str | None = None
+    """`SavedModel.fingerprint`. Only another tool's adapter lacks it."""
+    brought_adapter: bool = False
+    """Whether `model.pretrained` was an adapter itself, from which `model.lora` followed."""
+
+
 class TrainerRecord(_Record):
     name: str
     prefers_best: bool = False
@@ -126,6 +144,14 @@ class RunState(_Record):
     data: DataPosition
     parent: Parent | None = None
     trainer: TrainerRecord | None = None
+    base: Base | None = None
+    """With it, the tensors are only the adapter's."""
+    hub_name: str | None = None
+    """Of the model on the Hub that the weights descend from."""
+    original_dtype: str = "fp32"
+    """That of the pretrained model's matrices, which an export returns to."""
+    has_replies: bool = False
+    """Whether it was trained on examples with replies."""
 
     @property
     def prefers_best(self) -> bool:
@@ -137,7 +163,7 @@ class RunState(_Record):
 
 class Manifest(RunState):
     storage: Storage = "safetensors"
-    tensors: dict[str, dict[str, TensorRecord]]
+    tensors: Records
     files: dict[FileName, FileRecord]
 
 

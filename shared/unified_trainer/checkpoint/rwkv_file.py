@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from unified_trainer.checkpoint.folder import save_tensors
+from unified_trainer.checkpoint.model import SavedModel
 from unified_trainer.dtypes import numpy_dtype
+from unified_trainer.engine.layout import Spec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.models import RWKV7Config
@@ -24,10 +25,13 @@ _SETTINGS = ("norm_eps", "group_norm_eps")
 """What the shapes do not tell. Only safetensors has a place for it."""
 
 
-@dataclass(frozen=True)
-class RWKVFile:
-    config: RWKV7Config
-    _read: Callable[[str], Array]
+class RWKVFile(SavedModel):
+    def __init__(self, path: Path, config: RWKV7Config, read: Callable[[str], Array]) -> None:
+        self.path, self._config, self._read = path, config, read
+
+    @property
+    def config(self) -> RWKV7Config:
+        return self._config
 
     @classmethod
     def open(cls, path: Path) -> "RWKVFile":
@@ -44,7 +48,9 @@ class RWKVFile:
         if not head.startswith((b"PK", b"\x80")):
             raise InputError(f"{path} is no model. Name a run, a checkpoint, or a .pth or .safetensors file.")
         tensors = load_part("pth", "torch", f"Reading {path}").read(path)
-        return cls(_config(path, {name: x.shape for name, x in tensors.items()}, {}), tensors.__getitem__)
+        return cls(
+            path, _config(path, {name: x.shape for name, x in tensors.items()}, {}), tensors.__getitem__
+        )
 
     @classmethod
     def _open_safetensors(cls, path: Path) -> "RWKVFile":
@@ -61,9 +67,12 @@ class RWKVFile:
             if part.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise InputError(f"{path}: {name} is {part.get_dtype()}. Name a file that is not quantised.")
             numpy_dtype("bfloat16" if part.get_dtype() == "BF16" else "float32")
-        return cls(config, file.get_tensor)
+        return cls(path, config, file.get_tensor)
 
-    def tensors(self) -> Iterator[tuple[str, Array]]:
+    def own_specs(self) -> dict[str, Spec]:
+        return {one.name: Spec(one.shape, "float32") for one in self.config.parameters()}
+
+    def _own_tensors(self) -> Iterator[tuple[str, Array]]:
         for parameter in self.config.parameters():
             yield parameter.name, self._read(parameter.name).astype(np.float32).reshape(parameter.shape)
 

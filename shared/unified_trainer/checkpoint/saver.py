@@ -1,13 +1,42 @@
 """Saves a config's run into its folder."""
 
-from unified_trainer.checkpoint.manifest import DataPosition, LoopRecord, Parent, RunState
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from unified_trainer.checkpoint.joint_writer import JointWriter
+from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, Parent, RunState
+from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.model import GENERATION_CONFIG
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData
+from unified_trainer.data.turns import Turns, stop_ids, with_stop_ids
 from unified_trainer.engine.protocol import BUFFERS, Engine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.errors import InputError
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.parallel.share import Share
+from unified_trainer.parallel.world import World
+
+
+class Lineage(NamedTuple):
+    """What a run's checkpoints keep of where it came from."""
+
+    parent: Parent | None
+    base: Base | None = None
+    hub_name: str | None = None
+    original_dtype: str = "fp32"
+    texts: Mapping[str, str] = {}
+
+
+def writer_for(config: RunConfig, world: World, share: Share) -> CheckpointWriter | JointWriter | None:
+    """None in a process that has nothing to save."""
+    storage, background = config.checkpoint.format, config.checkpoint.save_async
+    if share.shards or (storage == "orbax" and world.place.processes > 1):
+        return JointWriter(storage, world, share, background=background)
+    return CheckpointWriter(storage, background=background) if world.leads else None
 
 
 class RunSaver:
@@ -19,34 +48,45 @@ class RunSaver:
         config: RunConfig,
         data: RunData,
         environment: dict[str, str],
-        parent: Parent | None,
+        lineage: Lineage,
+        mirror: Mirror | None,
+        writer: CheckpointWriter | JointWriter,
     ) -> None:
         self._engine = engine
         self._config = config
-        self._feed = data.feed
-        context = getattr(config.model, "context_length", None)
-        self._texts = data.tokenizer.files(context) if data.tokenizer else {}
-        if template := config.data.chat_template or (data.tokenizer and data.tokenizer.chat_template):
-            self._texts["chat_template.jinja"] = template
+        self._data = data
+        self._texts = {**lineage.texts, **_texts_of(data, config, lineage.texts.get(GENERATION_CONFIG))}
         self._environment = environment
-        self._parent = parent
-        self._writer = CheckpointWriter(config.checkpoint.format, background=config.checkpoint.save_async)
-        self.check, self.wait, self.close = self._writer.check, self._writer.wait, self._writer.close
+        self._lineage, self._mirror = lineage, mirror
+        self._writer = writer
+        self.check, self.close = self._writer.check, self._writer.close
+
+    def wait(self) -> None:
+        self._writer.wait()
+        if self._mirror:
+            self._mirror.finish()
 
     def save(self, state: LoopState) -> None:
         recipe, settings = Recipe.for_run(self._config), self._config.checkpoint
         folder = RunFolder(self._config.output_dir)
+        buffers = () if self._lineage.base else (BUFFERS,)  # Under an adapter, they are the base.
+
+        def then() -> None:
+            folder.prune(state.best, settings.save_total_limit, settings.keep_every)
+            if self._mirror:
+                self._mirror.request()
+
         self._writer.save(
             folder.checkpoint_path(state.step),
             self._describe(state),
             self._engine,
-            (*recipe.weight_groups, BUFFERS, *(recipe.slots if settings.save_optimizer_state else ())),
+            (*recipe.weight_groups, *buffers, *(recipe.slots if settings.save_optimizer_state else ())),
             texts=self._texts,
-            then=lambda: folder.prune(state.best, settings.save_total_limit, settings.keep_every),
+            then=then,
         )
 
     def _describe(self, state: LoopState) -> RunState:
-        counters, feed = self._engine.read_counters(), self._feed
+        counters, feed = self._engine.read_counters(), self._data.feed
         return RunState(
             step=state.step,
             updates=counters.updates,
@@ -62,5 +102,27 @@ class RunSaver:
                 feed.next_batch_sha256(state.position),
                 feed.places(state.position),
             ),
-            parent=self._parent,
+            parent=self._lineage.parent,
+            base=self._lineage.base,
+            hub_name=self._lineage.hub_name,
+            original_dtype=self._lineage.original_dtype,
+            has_replies=self._data.has_replies,
         )
+
+
+def _texts_of(data: RunData, config: RunConfig, generation_config: str | None) -> dict[str, str]:
+    """The tokenizer, the chat template and the stop tokens."""
+    if data.tokenizer is None:
+        return {}
+    texts, turns = (
+        data.tokenizer.files(getattr(config.model, "context_length", None)),
+        Turns(data.tokenizer, config.data),
+    )
+    ends: list[object] = [data.tokenizer.end_of_document]
+    if turns.template:
+        texts["chat_template.jinja"] = turns.template
+        with suppress(InputError):  # A template may insist on what only real messages have.
+            ends += [turns.end] if data.has_replies else []
+    if stop_ids(generation_config, *ends):
+        texts[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
+    return texts

@@ -26,6 +26,14 @@ _HEADER = "# The resolved config of a unified-trainer run folder, version 1.\n"
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
+def step_of(name: str) -> int | None:
+    return int(found[1]) if (found := _CHECKPOINT.fullmatch(name)) else None
+
+
+def is_own_config(content: bytes) -> bool:
+    return content.startswith(_HEADER.strip().encode())
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,15 +42,15 @@ class RunFolder:
         return self.path / f"checkpoint-{step}"
 
     def saved_steps(self) -> list[int]:
-        found = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoint-*") if path.is_dir())
-        return sorted(int(match[1]) for match in found if match)
+        found = (step_of(path.name) for path in self.path.glob("checkpoint-*") if path.is_dir())
+        return sorted(step for step in found if step is not None)
 
     @contextmanager
     def own(self) -> Iterator[None]:
         """Create the folder and be its only writer. The system frees the lock of a process that dies."""
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
-            self._refuse_foreign_files()
+            self.refuse_foreign_files()
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
@@ -60,7 +68,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def _refuse_foreign_files(self) -> None:
+    def refuse_foreign_files(self) -> None:
         """A run overwrites and removes files with these names, so they must be its own."""
         for folder in (resolved := self.path.resolve(), *resolved.parents):
             if (folder / MANIFEST).exists() and (folder == resolved or _CHECKPOINT.fullmatch(folder.name)):
@@ -70,7 +78,7 @@ class RunFolder:
                     "it in `checkpoint.branch_from` and choose a new `output_dir`."
                 )
         config = self.path / CONFIG
-        if config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode()):
+        if config.is_file() and is_own_config(config.read_bytes()):
             return
         if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
             return

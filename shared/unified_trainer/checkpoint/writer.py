@@ -8,34 +8,38 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unified_trainer.checkpoint.folder import ORBAX, foreign_names, write_group
+from unified_trainer.checkpoint.folder import ORBAX, file_records, foreign_names, write_group
 from unified_trainer.checkpoint.manifest import (
     FileRecord,
     Manifest,
+    Records,
     RunState,
-    TensorRecord,
     read_manifest,
     write_manifest,
 )
 from unified_trainer.config.schema import Storage
-from unified_trainer.disk import scratch_path, sha256_of, whole_folder
+from unified_trainer.disk import scratch_path, whole_folder
 from unified_trainer.engine.protocol import Array, Holder
 from unified_trainer.errors import RunError
 from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
 
-Records = dict[str, dict[str, TensorRecord]]
-
 
 class CheckpointWriter:
     """One save is under way at a time. Of several processes, all give Orbax their shards, and one `leads`."""
 
     def __init__(
-        self, storage: Storage = "safetensors", *, background: bool = False, leads: bool = True
+        self,
+        storage: Storage = "safetensors",
+        *,
+        background: bool = False,
+        leads: bool = True,
+        quiet: bool = False,
     ) -> None:
         self._storage: Storage = storage
         self._leads = leads
+        self._level = logging.DEBUG if quiet else logging.INFO
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save") if background else None
         self._pending: Future[None] | None = None
 
@@ -53,7 +57,7 @@ class CheckpointWriter:
         """When this returns, the holder may change. `then` is called once the checkpoint is whole."""
         self.wait()
         groups = [group for group in groups if holder.layouts()[group].stored]
-        with _naming_failures(path), ExitStack() as stack:
+        with naming_failures(path), ExitStack() as stack:
             folder = (
                 stack.enter_context(
                     whole_folder(path, replace=replace, keep=foreign_names(path) if replace else ())
@@ -65,17 +69,12 @@ class CheckpointWriter:
             unfinished = stack.pop_all()
 
         def commit() -> None:
-            with _naming_failures(path), unfinished:
+            with naming_failures(path), unfinished:
                 tensors = finish()
                 if not self._leads:
                     return
-                for name, text in texts.items():
-                    (folder / name).write_text(text, encoding="utf-8")
-                files = _file_records(folder)
-                write_manifest(
-                    folder, Manifest(**dict(state), storage=self._storage, tensors=tensors, files=files)
-                )
-            log.info("Saved %s", path)
+                finish_folder(folder, state, self._storage, texts, tensors)
+            log.log(self._level, "Saved %s", path)
             then()
 
         if self._thread:
@@ -87,7 +86,7 @@ class CheckpointWriter:
         """For a step that is saved already, when its pass has ended since. The tensors stay."""
         self.wait()
         if self._leads:
-            with _naming_failures(path):
+            with naming_failures(path):
                 write_manifest(path, read_manifest(path).model_copy(update=dict(state)))
 
     def check(self) -> None:
@@ -118,16 +117,24 @@ class CheckpointWriter:
         }
 
 
-def _file_records(folder: Path) -> dict[str, FileRecord]:
-    return {
-        file.relative_to(folder).as_posix(): FileRecord(size=file.stat().st_size, sha256=sha256_of(file))
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-    }
+def finish_folder(
+    folder: Path,
+    state: RunState,
+    storage: Storage,
+    texts: Mapping[str, str],
+    tensors: Records,
+    known: Mapping[str, FileRecord] = {},
+) -> None:
+    """Once the tensors are written. The files in `known` are not read again."""
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    others = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name not in known)
+    files = {**known, **file_records(folder, others)}
+    write_manifest(folder, Manifest(**dict(state), storage=storage, tensors=tensors, files=files))
 
 
 @contextmanager
-def _naming_failures(path: Path) -> Iterator[None]:
+def naming_failures(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -2,7 +2,7 @@ from unified_trainer.cli.generate import print_sample
 from unified_trainer.cli.options import Overrides
 from unified_trainer.cli.train import summary
 from unified_trainer.jobs.demo import PROMPT, prepare_demo
-from unified_trainer.jobs.inference import generate
+from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.train import train
 
 
@@ -10,7 +10,7 @@ def command(overrides: Overrides = None) -> None:
     """Train a small model on Python's reference manual, and print a sample."""
     config = prepare_demo(overrides or [])
     result = train(config)
-    print(summary(result), flush=True)
+    print(summary(result, config), flush=True)
     pieces = generate(
         result.checkpoint, PROMPT, max_tokens=300, temperature=0.7, seed=config.seed, backend=config.backend
     )

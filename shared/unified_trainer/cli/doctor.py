@@ -18,6 +18,9 @@ def command() -> None:
         ("tensorboard", "tensorboard"),
         ("wandb", "wandb"),
         ("rwkv", "rwkv"),
+        ("matplotlib", "report"),
+        ("s3fs", "s3"),
+        ("xgboost", "xgboost"),
     ):
         print(
             f"{module}: "

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from unified_trainer.cli.options import Backend, Ema, Model
-from unified_trainer.jobs.inference import evaluate
+from unified_trainer.checkpoint.saved_model import Opening
+from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
+from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.loggers.base import finite_or_null
 
 
@@ -28,15 +29,16 @@ def command(
     backend: Backend = "auto",
     ema: Ema = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    trust_code: Annotated[
-        bool, Option("--trust-code", help="Import and run the code that a model of your own names.")
-    ] = False,
+    base: Base = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
     options: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "encoding": encoding}
     fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
     options["fields"] = {name: value for name, value in fields.items() if value is not None}
-    scores = evaluate(model, data, **options, backend=backend, ema=ema, trust_code=trust_code)
+    scores = evaluate(
+        model, data, **options, backend=backend, ema=ema, how=Opening(base=base, trust_code=trust_code)
+    )
     if as_json:
         print(json.dumps(finite_or_null(scores)))
         return

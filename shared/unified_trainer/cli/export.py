@@ -3,7 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from unified_trainer.cli.options import Ema, Model
+from unified_trainer.checkpoint.saved_model import Opening
+from unified_trainer.cli.options import Base, Ema, Model, TrustCode
 from unified_trainer.jobs.export import export
 
 
@@ -12,9 +13,16 @@ def command(
     out: Annotated[
         Path, Argument(metavar="OUT", help="A new folder, or for rwkv a new .pth or .safetensors file.")
     ],
-    format: Annotated[str, Option(help="hf, for Transformers' from_pretrained, or rwkv.")] = "hf",
-    dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
+    format: Annotated[
+        str, Option(help="hf for Transformers, with any adapter merged; peft for the adapter alone; or rwkv.")
+    ] = "hf",
+    dtype: Annotated[
+        str, Option(help="fp32, bf16 or fp16. auto is the pretrained model's for hf, and else fp32.")
+    ] = "auto",
     ema: Ema = False,
+    base: Base = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a model in another library's format."""
-    print(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema)} to {out}")
+    how = Opening(base=base, trust_code=trust_code)
+    print(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, how=how)} to {out}")

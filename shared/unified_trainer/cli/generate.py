@@ -6,26 +6,47 @@ from typing import Annotated
 
 from typer import Option
 
-from unified_trainer.cli.options import Backend, Ema, Model
-from unified_trainer.jobs.inference import generate
+from unified_trainer.checkpoint.saved_model import Opening
+from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
+from unified_trainer.jobs.generate import generate
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def command(
     model: Model,
-    prompt: Annotated[str, Option(help="The text to go on from.")],
+    prompt: Annotated[str, Option(help="What to ask, or the text to go on from.")],
     max_tokens: Annotated[int, Option(min=1, help="How many tokens to add.")] = 256,
     temperature: Annotated[float, Option(help="0 takes the likeliest token each time.")] = 0.8,
+    top_k: Annotated[int | None, Option(min=0, help="Draw only from this many likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Draw only from the likeliest that make up this share.")] = 1.0,
+    chat: Annotated[
+        bool | None,
+        Option("--chat/--no-chat", help="Apply the chat template. By default, if the model has one."),
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the sample repeatable.")] = None,
     backend: Backend = "auto",
     ema: Ema = False,
+    base: Base = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Stream a sample from a model."""
-    pieces = generate(
-        model, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, backend=backend, ema=ema
+    sample = generate(
+        model,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        system=system,
+        backend=backend,
+        ema=ema,
+        how=Opening(base=base, trust_code=trust_code),
     )
-    print_sample(prompt, pieces)
+    print_sample("" if sample.is_reply else prompt, sample)
 
 
 def print_sample(prompt: str, pieces: Iterable[str]) -> None:

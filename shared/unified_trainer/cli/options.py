@@ -10,7 +10,15 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as backend=jax.")
 ]
 Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A run folder, one of its checkpoints, or an RWKV-7 file.")
+    Path,
+    Argument(
+        metavar="MODEL",
+        help="A run, a checkpoint, a Hub name, a model's or adapter's folder, or an RWKV-7 file.",
+    ),
 ]
 Backend = Annotated[str, Option(help="jax, torch, lightning or mlx. auto prefers the run's own.")]
 Ema = Annotated[bool, Option("--ema", help="Use the averaged weights.")]
+Base = Annotated[
+    Path | None, Option(metavar="MODEL", help="Where the base of a LoRA adapter lies, if it has moved.")
+]
+TrustCode = Annotated[bool, Option("--trust-code", help="Import and run the code that the model names.")]

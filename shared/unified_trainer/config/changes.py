@@ -6,7 +6,7 @@ from unified_trainer.config.fields import flatten, leaves
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.section import Section
 from unified_trainer.errors import InputError
-from unified_trainer.models import ModelConfig
+from unified_trainer.models import AnyModelConfig, ModelConfig, TextModelConfig
 
 BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
 _FREE_IN_A_BRANCH = (
@@ -14,20 +14,28 @@ _FREE_IN_A_BRANCH = (
     "model.context_length",
     "model.rope_theta",
     "model.pretrained",
+    "model.revision",
+    "model.rope_scaling",
+    "model.frozen_dtype",
+    "model.lora.dropout",
+    "model.trust_code",
     "model.custom",
     "model.args",
 )
 """A user's model is checked by its tensors, once it is built."""
 
 
-def check_resume(saved: RunConfig, config: RunConfig) -> None:
+def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) -> None:
     free = {leaf.name for leaf in leaves() if leaf.free}
+    if saved.model.lora:  # The base is known by its fingerprint.
+        free |= {"model.pretrained", "model.revision"}
     if changes := _changes(
         saved, config, lambda name: name not in free and not name.startswith("model.custom")
     ):
         raise InputError(
-            f"{config.output_dir} holds a run whose settings differ: {changes}. A continued run must keep "
-            f"these. Restore them, or {BRANCH_ADVICE}, or choose a new `output_dir` to start afresh."
+            f"{where or config.output_dir} holds a run whose settings differ: {changes}. A continued run "
+            f"must keep these. Restore them, or {BRANCH_ADVICE}, or choose a new "
+            f"`{'checkpoint.mirror' if where else 'output_dir'}` to start afresh."
         )
 
 
@@ -40,12 +48,12 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
     """A branch may change all but what gives the saved tensors their meaning."""
 
     def is_fixed(name: str) -> bool:
-        return name == "optimizer.name" or (
+        return name in ("optimizer.name", "optimizer.adamw_layers") or (
             name.startswith("model.") and not name.startswith(_FREE_IN_A_BRANCH)
         )
 
     changes = _changes(parent, config, is_fixed)
-    if not changes and _shapes(parent) != _shapes(config):
+    if not changes and _shapes(parent.model) != _shapes(config.model):
         changes = _changes(parent, config, lambda name: name == "model.context_length")
     if changes:
         raise InputError(
@@ -54,24 +62,28 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
         )
 
 
-def check_pretrained(saved: ModelConfig, model: ModelConfig) -> None:
+def check_pretrained(saved: TextModelConfig, model: TextModelConfig) -> None:
     """Settings that give no tensor its shape may differ, but for the heads, which give it its meaning."""
-    if saved.parameters() != model.parameters() or saved.head_size != model.head_size:
-        changes = _changes(
-            saved, model, lambda name: name not in ("model.pretrained", "model.dropout"), "model."
-        )
+    if _shapes(saved) != _shapes(model):
+        own = ("model.pretrained", "model.dropout", "model.revision", "model.lora", "model.frozen_dtype")
+        changes = _changes(saved, model, lambda name: not name.startswith(own), "model.")
         raise InputError(
             f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. Remove these "
             "fields: they follow from it."
         )
 
 
-def _shapes(config: RunConfig) -> object:
-    return None if config.model.type == "custom" else config.model.parameters()
+def _shapes(model: AnyModelConfig) -> object:
+    if isinstance(model, ModelConfig):
+        return model.parameters(), model.head_size
+    return None if model.type == "custom" else model.vocab_size
 
 
 def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix: str = "") -> str:
     before, after = (flatten(config.model_dump(mode="json"), prefix) for config in (old, new))
+    for values in (before, after):  # A section that may be null
+        for section in ("model.lora", "model.rope_scaling"):
+            values.setdefault(section, "set" if any(name.startswith(section) for name in values) else None)
     return "; ".join(
         f"`{name}` was {_show(before[name])} and is now {_show(value)}"
         for name, value in after.items()

@@ -15,6 +15,7 @@ from unified_trainer.errors import suggest
 from unified_trainer.models import AnyModelConfig
 
 _FAMILIES = [family.model_fields["type"].default for family in get_args(AnyModelConfig)]
+_DEPTHS = {"model.custom": 4, "model.lora": 3, "model.rope_scaling": 3}
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 80
 
@@ -39,7 +40,7 @@ def _field_name(finding: ErrorDetails) -> str:
         del parts[1:2]
     if finding["type"] == "refused":
         return ".".join([*parts, finding["ctx"]["field"]])
-    depth = 1 if parts[:1] == ["loggers"] else 4 if parts[:2] == ["model", "custom"] else 2
+    depth = 1 if parts[:1] == ["loggers"] else _DEPTHS.get(".".join(parts[:2]), 2)
     return ".".join(parts[:depth])
 
 
@@ -65,18 +66,23 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
             return f"`{name}` is {value}, which is too large. Lower it."
         case _ if name == "version":
             return f"`version` is {value}, but this release reads version 1. Upgrade unified-trainer."
+    return f"`{name}` {should(first['input'], findings)}"
+
+
+def should(value: object, findings: list[ErrorDetails]) -> str:
+    """Goes on from a field's name."""
     wanted = dict.fromkeys(
         finding["msg"].removeprefix("Value error, ").removeprefix("Input should ").split(", unable to")[0]
         for finding in findings
     )
-    return f"`{name}` is {value}, but it should {', or '.join(wanted)}."
+    return f"is {_SHORT.repr(value)}, but it should {', or '.join(wanted)}."
 
 
 def _unknown_key(name: str, finding: ErrorDetails) -> str:
     if find_leaf(name) and len(finding["loc"]) == 1:
         section, key = name.rsplit(".", 1)
         return f"`{name}` is written as one key. In a file, put `{key}` inside the section `{section}`."
-    if find_leaf(name) or name == "model.custom":
+    if find_leaf(name) or name in _DEPTHS:
         return f"`{name}` is not a setting of `model.type: {finding['loc'][1]}`. Remove it."
     section, _, key = name.rpartition(".")
     names = list(dict.fromkeys([*(leaf.name for leaf in leaves()), *RunConfig.model_fields]))

@@ -30,6 +30,11 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     return parse_config(_within_limits(apply_overrides(_read(Path(path)), overrides), source), source)
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """The raw values of any command's config."""
+    return _within_limits(_read(path), str(path))
+
+
 def parse_config(values: dict[str, Any], source: str, *, resolved: bool = False) -> RunConfig:
     try:
         return RunConfig.model_validate(values, context=RESOLVED if resolved else None)

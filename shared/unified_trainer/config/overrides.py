@@ -14,13 +14,16 @@ _SOURCES = ("data.train", "data.validation")
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """A copy of a config's raw values with the overrides set, left to right."""
-    for override in overrides:
-        name, equals, text = override.partition("=")
-        name = name.strip()
-        if not equals or not all(name.split(".")):
-            raise InputError(f"{override!r} is no override. Write key=value, as in training.max_steps=100.")
+    for name, text in map(split_override, overrides):
         values = _set(values, name, _parse(name, text))
     return values
+
+
+def split_override(override: str) -> tuple[str, str]:
+    name, equals, text = override.partition("=")
+    if not equals or not all(name.strip().split(".")):
+        raise InputError(f"{override!r} is no override. Write key=value, as in output_dir=runs/other.")
+    return name.strip(), text
 
 
 def _parse(name: str, text: str) -> Any:
@@ -34,6 +37,10 @@ def _parse(name: str, text: str) -> Any:
         return text
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
+    return parse_value(name, text)
+
+
+def parse_value(name: str, text: str) -> Any:
     if not text.strip():
         raise InputError(f"The override `{name}=` has no value. Give one, or write `{name}=null`.")
     try:

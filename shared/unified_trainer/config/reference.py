@@ -6,7 +6,6 @@ from typing import Any, Literal, get_args, get_origin
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.fields import Leaf, leaves, types_in
-from unified_trainer.config.schema import RunConfig
 
 _INTRODUCTION = """\
 # Config reference
@@ -27,7 +26,7 @@ _TYPE_NAMES = {
 
 
 def config_reference() -> str:
-    tables: dict[str, list[str]] = defaultdict(list)
+    tables: dict[str, dict[str, None]] = defaultdict(dict)
     for leaf in leaves():
         section, _, key = leaf.name.rpartition(".")
         title = f"`{section}`" if section else "Top level"
@@ -39,10 +38,10 @@ def config_reference() -> str:
             title += f" with `type: {leaf.section.model_fields['type'].default}`"
         meaning = " ".join((leaf.info.description or "").split())
         cells = (f"`{key}`", _values(leaf.info.annotation), _default(leaf), "free" * leaf.free, meaning)
-        tables[title].append(f"| {' | '.join(cells)} |\n")
+        tables[title][f"| {' | '.join(cells)} |\n"] = None  # Families share some sections.
     head = "| Field | Values | Default | On resume | Meaning |\n|---|---|---|---|---|\n"
     body = "".join(f"\n## {title}\n\n{head}{''.join(rows)}" for title, rows in tables.items())
-    return _INTRODUCTION + body + _reserved()
+    return _INTRODUCTION + body
 
 
 def _values(annotation: Any) -> str:
@@ -58,7 +57,7 @@ def _values(annotation: Any) -> str:
             names.append(_TYPE_NAMES[kind.__name__])
         elif kind is type(None):
             names.append("null")
-    return "a list of " * (get_origin(annotation) is tuple) + ", ".join(names)
+    return "a list of " * any(get_origin(kind) is tuple for kind in types_in(annotation)) + ", ".join(names)
 
 
 def _default(leaf: Leaf) -> str:
@@ -72,17 +71,6 @@ def _default(leaf: Leaf) -> str:
 
 def _plain(value: object) -> str:
     return json.dumps(value).strip('"')
-
-
-def _reserved() -> str:
-    entries = {
-        f"`{section}.{name}: {_plain(value)}`": None
-        for section, info in RunConfig.model_fields.items()
-        for kind in types_in(info.annotation)
-        for name, value in getattr(kind, "reserved", {}).items()
-    }
-    text = "\n## Reserved names\n\nAccepted with the value shown, and refused by name with any other:\n\n"
-    return text + "".join(f"- {entry}\n" for entry in entries)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from unified_trainer.config.data import DataConfig
 from unified_trainer.config.section import (
     FREE,
     Count,
+    Duration,
     LossScale,
+    Names,
     NonNegative,
     Positive,
     Probability,
@@ -22,10 +24,19 @@ from unified_trainer.config.section import (
     as_user_path,
     refuse,
 )
-from unified_trainer.models import AnyModelConfig, CustomConfig, GPT2Config, LlamaConfig, RWKV7Config
+from unified_trainer.models import (
+    AnyModelConfig,
+    CustomConfig,
+    GPT2Config,
+    LlamaConfig,
+    ModelConfig,
+    RWKV7Config,
+    TransformersConfig,
+)
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Storage = Literal["safetensors", "orbax"]
+LoggerName = Literal["tensorboard", "csv", "wandb"]
 Period = Count | Literal["epoch"] | None
 
 TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
@@ -38,8 +49,9 @@ RESOLVED = "resolved"
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """Both follow torch's definitions, on every backend."""
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    """The first two follow torch's definitions, on every backend. [`muon`](training.md#muon) is for the inner
+    matrices, and leaves all other parameters to AdamW."""
     learning_rate: NonNegative = 1e-3
     """The peak rate."""
     weight_decay: NonNegative = 0.0
@@ -54,7 +66,9 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     """AdamW adds this to the root of the corrected second moment."""
     momentum: Probability | None = None
-    """SGD's momentum. Null is none."""
+    """Of SGD, where null is none, and of Muon, where it is 0.95."""
+    adamw_layers: Names = Field(default_factory=tuple)
+    """With `muon`, further layers that AdamW trains, by the ends of their stored names."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """What the rate does after the warm-up. `wsd` stays at the peak, then falls linearly."""
     warmup_steps: Whole = 20
@@ -69,9 +83,11 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        adamw, decays = self.name == "adamw", self.schedule != "constant"
-        self._refuse_unused("beta1", "beta2", "eps", unless=adamw, needs="`optimizer.name: adamw`")
-        self._refuse_unused("momentum", unless=not adamw, needs="`optimizer.name: sgd`")
+        name, decays = self.name, self.schedule != "constant"
+        self._refuse_unused("beta1", "beta2", "eps", unless=name != "sgd", needs="`optimizer.name: adamw`")
+        self._refuse_unused("momentum", unless=name != "adamw", needs="`optimizer.name: sgd` or `muon`")
+        if self.adamw_layers and name != "muon":
+            raise refuse("adamw_layers", "has no effect without `optimizer.name: muon`. Remove it.")
         self._refuse_unused("decay_steps", unless=self.schedule == "wsd", needs="`optimizer.schedule: wsd`")
         self._refuse_unused("min_learning_rate", unless=decays, needs="an `optimizer.schedule` that decays")
         if self.min_learning_rate > self.learning_rate:
@@ -81,17 +97,19 @@ class OptimizerConfig(Section):
 
 
 class TrainingConfig(Section):
-    reserved: ClassVar = {"activation_checkpointing": False}
     either: ClassVar = ("max_steps", "epochs")
 
     max_steps: Annotated[Count | None, FREE] = None
     """The last step. Without this or `epochs`, a run is one epoch."""
     epochs: Annotated[Count | None, FREE] = None
     """Instead of `max_steps`, the number of passes over the data."""
+    max_time: Annotated[Duration | None, FREE] = None
+    """Save and pause after the step in which this time has passed since `train` began: seconds, or as in
+    `90s`, `1h30m` or `01:30:00`. The same command then goes on."""
     batch_size: Count = 16
-    """Rows in one update."""
+    """Rows in one update, over all devices."""
     micro_batch_size: Annotated[Count | None, FREE] = None
-    """Rows in memory at a time, in training and evaluation. Null is the whole batch. Without dropout it
+    """Rows on one device at a time, in training and evaluation. Null is all its rows. Without dropout it
     changes only rounding."""
     precision: Annotated[Precision, FREE] = "fp32"
     """`fp32` is true fp32, without TF32. `bf16` and `fp16` compute in that type, and keep the weights and
@@ -108,8 +126,16 @@ class TrainingConfig(Section):
     """Keep a moving average of the weights, in fp32, from the initial ones. `--ema` picks it."""
     jit_compile: Annotated[bool | Literal["auto"], FREE] = "auto"
     """Compile the step. `auto` always does on JAX and MLX; on torch and Lightning, on a CUDA device."""
+    activation_checkpointing: Annotated[bool, FREE] = False
+    """Keep only each block's input, and compute the rest again in the backward pass. It gives the same
+    numbers in less memory and more time."""
     log_interval: Annotated[Count, FREE] = 10
     """Steps between rows of `metrics.jsonl`. The last step is logged too."""
+    peak_tflops: Annotated[Positive | None, FREE] = None
+    """One device's peak in this precision, for a built-in model's [`mfu`](watching.md#where-the-time-goes).
+    Null takes that of a known GPU or TPU."""
+    profile: Annotated[tuple[Count, Count] | None, FREE] = None
+    """The first and last step for the framework's profiler, as in `[10, 12]`. MLX has one only on Metal."""
 
     @property
     def rows_at_a_time(self) -> int:
@@ -121,6 +147,8 @@ class TrainingConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise refuse("profile", f"is {list(self.profile)}, which ends before it starts. Swap the two.")
         tuning = ("initial_loss_scale", "loss_scale_growth_interval")
         self._refuse_unused(*tuning, unless=self.dynamic_loss_scale, needs="`training.loss_scale: dynamic`")
         if self.dynamic_loss_scale and not self.skip_non_finite:
@@ -157,6 +185,8 @@ class EvaluationConfig(Section):
 class CheckpointConfig(Section):
     save_steps: Annotated[Period, FREE] = 100
     """Steps between checkpoints. The last step is saved too."""
+    save_every: Annotated[Duration | None, FREE] = None
+    """Also save once this time has passed since the last save. It is written as `training.max_time` is."""
     save_total_limit: Annotated[Count | None, FREE] = None
     """How many checkpoints to keep. The best counts, and it and the newest are never removed."""
     keep_every: Annotated[Count | None, FREE] = None
@@ -167,12 +197,24 @@ class CheckpointConfig(Section):
     """False makes smaller checkpoints, from which no run can continue."""
     format: Annotated[Storage, FREE] = "safetensors"
     """What holds the tensors. Only JAX writes `orbax`, and reading it needs the `jax` extra."""
+    mirror: Annotated[Annotated[str, Field(min_length=1)] | None, FREE] = None
+    """An fsspec URL, such as `s3://bucket/run`. Checkpoints are [copied there](checkpoints.md#a-mirror) in
+    the background, and an empty `output_dir` goes on from it."""
     branch_from: UserPath | None = None
     """Start this run with the weights, optimizer state, step and data position of another's checkpoint."""
 
 
 class ParallelConfig(Section):
-    reserved: ClassVar = {"devices": 1, "strategy": "data"}
+    devices: Annotated[Count, Field(le=2**16)] = 1
+    """Over all machines. Each gets its part of each batch. On a CPU they are CPU devices. See
+    [Many devices](devices.md)."""
+    strategy: Literal["data", "fsdp"] = "data"
+    """With `data`, each device holds the whole model. `fsdp` shards the weights, gradients and optimizer
+    state of a built-in model over them, on torch, Lightning and JAX."""
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy == "fsdp" and self.devices > 1
 
 
 class WandbConfig(Section):
@@ -212,6 +254,7 @@ class RunConfig(Section):
         Annotated[LlamaConfig, Tag("llama")]
         | Annotated[GPT2Config, Tag("gpt2")]
         | Annotated[RWKV7Config, Tag("rwkv7")]
+        | Annotated[TransformersConfig, Tag("transformers")]
         | Annotated[CustomConfig, Tag("custom")],
         Discriminator(_family),
     ]
@@ -219,14 +262,12 @@ class RunConfig(Section):
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     evaluation: Annotated[EvaluationConfig, FREE] = Field(default_factory=EvaluationConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    parallel: ParallelConfig = Field(default_factory=ParallelConfig, exclude=True)
-    loggers: Annotated[tuple[Literal["tensorboard", "csv", "wandb"], ...], FREE] = Field(
-        default_factory=tuple
-    )
+    parallel: Annotated[ParallelConfig, FREE] = Field(default_factory=ParallelConfig)
+    loggers: Annotated[tuple[LoggerName, ...], FREE] = Field(default_factory=tuple)
     """Where metrics go besides `metrics.jsonl`."""
     wandb: Annotated[WandbConfig, FREE] = Field(default_factory=WandbConfig)
 
-    @field_validator("loggers", mode="before")
+    @field_validator("loggers", mode="before", json_schema_input_type=list[LoggerName] | str)
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
@@ -266,6 +307,9 @@ class RunConfig(Section):
             raise refuse("type", f"{problem} Change one of them.")
         if "vocab_size" not in model.model_fields_set:
             return model.model_copy(update={"vocab_size": sizes[-1]})
+        if model.vocab_size not in sizes and model.pretrained and model.type != "rwkv7":
+            problem = f"has {model.vocab_size:,} token ids, so `data.tokenizer: {tokenizer}` does not fit it."
+            raise refuse("pretrained", f"{problem} Name the model's own tokenizer, or remove that field.")
         if model.vocab_size not in sizes:
             problem = f"is {model.vocab_size}, but `data.tokenizer: {tokenizer}` needs {sizes[-1]}."
             raise refuse("vocab_size", f"{problem} Change one of them.")
@@ -280,7 +324,8 @@ class RunConfig(Section):
         if "context_length" not in model.model_fields_set:
             return model.model_copy(update={"context_length": seq_len})
         if model.context_length < seq_len:
-            problem = f"is {model.context_length}, below `data.seq_len`. Set it to {seq_len} or more."
+            fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
+            problem = f"is {model.context_length}, below `data.seq_len`. {fix}"
             raise refuse("context_length", problem)
         return model
 
@@ -314,7 +359,17 @@ class RunConfig(Section):
             ):
                 problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
                 raise refuse("evaluation.metric_for_best_model", problem)
+        elif self.training.activation_checkpointing:
+            problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
+            raise refuse("training.activation_checkpointing", problem)
         self._check_data()
+        is_built_in = isinstance(self.model, ModelConfig)
+        if self.training.peak_tflops and not is_built_in:
+            problem = f"has no effect with `model.type: {self.model.type}`, whose operations are not counted."
+            raise refuse("training.peak_tflops", f"{problem} Remove it.")
+        if self.parallel.strategy == "fsdp" and not is_built_in:
+            problem = f"is fsdp, which shards only built-in models, not `model.type: {self.model.type}`."
+            raise refuse("parallel.strategy", f"{problem} Set it to data.")
         if self.model.type == "rwkv7" and self.training.precision == "fp16":
             problem = "is fp16, whose range RWKV-7's projections can exceed. Set it to bf16 or fp32."
             raise refuse("training.precision", problem)

@@ -1,6 +1,7 @@
 """The base of every section of the config, and the types of its fields."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -39,6 +40,31 @@ def _reference(value: str) -> str:
     return value
 
 
+def _seconds(value: Any) -> Any:
+    """As in `90s`, `1h30m`, `2d` or `01:30:00`."""
+    if not isinstance(value, str):
+        return _no_bool(value)
+    clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)
+    units = re.fullmatch("".join(rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in "dhms"), value)
+    if not (found := clock or units):
+        raise ValueError("Input should be seconds, or a time such as 90s, 1h30m or 01:30:00")
+    return sum(
+        float(part or 0) * each for part, each in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
+    )
+
+
+def _split_names(names: Any) -> Any:
+    """An override of a text stays as typed, with or without a list's brackets."""
+    if not isinstance(names, str):
+        return names
+    return [name for part in names.strip("[]").split(",") if (name := part.strip(" '\""))]
+
+
+def is_named(name: str, ends: Iterable[str]) -> bool:
+    """Whether a dotted name ends in one of these."""
+    return any(f".{name}".endswith(f".{end}") for end in ends)
+
+
 def as_user_path(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -55,6 +81,8 @@ LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no
 Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names, json_schema_input_type=list[str] | str)]
 Reference = Annotated[str, AfterValidator(_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
@@ -64,26 +92,17 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-    reserved: ClassVar[Mapping[str, object]] = {}
-    """Names kept for features that do not exist yet, each with the one value that is true today."""
     either: ClassVar[tuple[str, str] | None] = None
     """Two fields that exclude each other. An override of one clears the other."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_placeholders(cls, values: Any) -> Any:
-        """Check the reserved names, and let null stand for an empty section or a derived value."""
+        """Let null stand for an empty section or a derived value."""
         if not isinstance(values, Mapping):
             return values
-        for name, only in cls.reserved.items():
-            if values.get(name, only) != only:
-                raise refuse(name, "is not supported by this version. Remove it.")
         derived = {name for name, field in cls.model_fields.items() if field.default_factory}
-        return {
-            name: value
-            for name, value in values.items()
-            if name not in cls.reserved and not (value is None and name in derived)
-        }
+        return {name: value for name, value in values.items() if not (value is None and name in derived)}
 
     @model_validator(mode="after")
     def _check_either(self) -> "Section":

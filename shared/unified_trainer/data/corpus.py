@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from unified_trainer.dataflow.reduce import or_nan, reduce_values
 from unified_trainer.engine.protocol import NO_TARGET, Engine
 from unified_trainer.errors import InputError
 from unified_trainer.loop.evaluation import Score, score
+from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,19 @@ class Part(NamedTuple):
 
     source: SourceConfig
     store: Store | None
-    """None for a stream."""
+    """None for a stream, and for images."""
     rows: TokenRows | Stream
+    span: slice = slice(None)
+    """Which of the store's tokens it has."""
 
     @property
     def label(self) -> str:
         return self.source.name or str(self.source.path)
+
+    @property
+    def has_replies(self) -> bool:
+        store = getattr(self.rows.first, "store", None) if isinstance(self.rows, Stream) else self.store
+        return store.trained is not None if store else not isinstance(self.rows, Stream)
 
 
 class Corpus(NamedTuple):
@@ -48,17 +57,22 @@ class Corpus(NamedTuple):
 
 def open_corpus(reader: Reader) -> Corpus:
     config, train, held_out = reader.config, [], []
+    if _have_images(config.sources("train")):
+        return _open_images(reader)
     with naming("data.train"):
         for source, store in _opened(reader, config.sources("train"), "train", "data.train"):
             if store is None:
                 train.append(Part(source, None, Stream(reader, source)))
                 continue
             end = _end_of_training(store, reader)
-            train.append(Part(source, store, rows := lay_out(store, config, reader.cache, 0, end)))
+            rows = lay_out(store, config, reader.cache, 0, end)
+            train.append(Part(source, store, rows, slice(end)))
             _check_trainable(source, store, rows, reader)
             if end < len(store.tokens):
-                held_out.append(Part(source, store, lay_out(store, config, reader.cache, end)))
-    for source, store, held in held_out:
+                held_out.append(
+                    Part(source, store, lay_out(store, config, reader.cache, end), slice(end, None))
+                )
+    for source, store, held, _ in held_out:
         assert store is not None and isinstance(held, TokenRows)
         if not len(held):
             what = (
@@ -66,7 +80,8 @@ def open_corpus(reader: Reader) -> Corpus:
                 if isinstance(held, Windows)
                 else "no example that fits a row"
             )
-            raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. Raise it.")
+            fix = "Raise it" + ", or `data.seq_len`" * any("row" in why for why in held.counts.dropped)
+            raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. {fix}.")
     _refuse_idle_fields(reader, train)
     return Corpus(train, held_out or open_evaluation(reader, config.sources("validation"), "data.validation"))
 
@@ -74,6 +89,8 @@ def open_corpus(reader: Reader) -> Corpus:
 def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[Part]:
     parts = []
     with naming(field):
+        if _have_images(sources):
+            return [Part(source, None, _image_rows(reader, [source])) for source in sources]
         for source, store in _opened(reader, sources, "validation", field):
             assert store is not None
             rows = lay_out(store, reader.config, reader.cache)
@@ -84,6 +101,32 @@ def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str)
             _check_not_empty(source, store, rows)
             parts.append(Part(source, store, rows))
     return parts
+
+
+def _have_images(sources: Sequence[SourceConfig]) -> bool:
+    return any(
+        all((one.path / name).is_file() for name in ("manifest.json", "samples.json")) for one in sources
+    )
+
+
+def _image_rows(reader: Reader, sources: Sequence[SourceConfig]) -> Any:
+    if reader.model_folder is None:
+        raise InputError(
+            f"{sources[0].path} holds conversations with images. They need `model.type: transformers`, and "
+            f"an image-and-text model."
+        )
+    return load_part("images", "hf", "Images").open_rows(sources, reader.model_folder(), reader.config)
+
+
+def _open_images(reader: Reader) -> Corpus:
+    config, sources = reader.config, reader.config.sources("train")
+    with naming("data.train"):
+        rows = _image_rows(reader, sources)
+    if not config.validation_fraction:
+        validation = open_evaluation(reader, config.sources("validation"), "data.validation")
+        return Corpus([Part(sources[0], None, rows)], validation)
+    train, held_out = ([Part(sources[0], None, one)] for one in rows.split(config.validation_fraction))
+    return Corpus(train, held_out)
 
 
 def joined(parts: Sequence[Part]) -> TokenRows:
@@ -217,6 +260,7 @@ class TextValidation:
     parts: Sequence[Part]
     batch_size: int
     tokenizer: Tokenizer
+    share: Share = WHOLE
 
     @cached_property
     def windows(self) -> TokenRows:
@@ -228,14 +272,14 @@ class TextValidation:
 
     @cached_property
     def _bytes(self) -> int:
-        lengths, labels = (
-            np.array(list(map(len, self.tokenizer.pieces))),
-            (one["labels"] for one in self.windows.in_order(256)),
-        )
+        lengths = np.array(list(map(len, self.tokenizer.pieces)))
+        labels = (one["labels"] for one in Joined([self.windows]).in_order(256))  # Tokens alone, never pixels
         return sum(int(lengths[batch[batch != NO_TARGET]].sum()) for batch in labels)
 
     def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
-        scores = [score(engine, joined([part]).in_order(self.batch_size), 0) for part in self.parts]
+        scores = [
+            score(engine, joined([part]).in_order(self.batch_size, self.share), 0) for part in self.parts
+        ]
         counts = [one.tokens for one in scores]
         loss = (
             scores[0].loss

@@ -1,6 +1,7 @@
 """The feed and the validation data of a config's run with a user's model."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,13 +20,24 @@ from unified_trainer.engine.protocol import Draw, Engine, PassEnd
 from unified_trainer.errors import DataflowError, InputError, Origin, locate
 from unified_trainer.loggers.base import with_metrics
 from unified_trainer.loop.evaluation import tally_of
+from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.seeds import derive_seed
 
 
 class RowFeed(Feed):
     """Shuffled as a text's rows are. No row can be given a weight of zero, so a last batch stays short."""
 
-    def __init__(self, rows: Rows, split: Split, seed: int, batch_size: int, micro_batch_size: int) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        split: Split,
+        seed: int,
+        batch_size: int,
+        micro_batch_size: int,
+        share: Share = WHOLE,
+    ) -> None:
         self._rows, self._split, self._micro_batch_size = rows, split, micro_batch_size
+        self._seed, self._share = seed, share
         used = rows.count if split.fixed_limit is None else min(rows.count, split.fixed_limit * batch_size)
         if not used:
             raise InputError("There is no row to train on. Check the data function, and `limit`.")
@@ -47,21 +59,27 @@ class RowFeed(Feed):
     def draws(self, position: Position) -> Iterator[Draw]:
         if position.state:
             ambient.restore(position.state["random"], None)
-        size = self._micro_batch_size
+        share, is_random = self._share, self._split.runs_code or not self._rows.is_fixed  # It may augment.
+        is_alone = share.own == share.devices
         for start, end in self._order.walk(position):
             rows, origin = (
                 self._order.rows(start),
                 Origin("train", start.epoch, start.row // self._order.batch_size),
             )
+            parts, size = share.parts(len(rows), self._micro_batch_size)
+            own = [rows[part] for part in parts if part.start < len(rows)]
+            if is_random and not is_alone:  # Only rank 0's state would be saved.
+                ambient.seed(derive_seed(self._seed, "data", start.epoch, start.row, share.first) >> 32)
             try:
-                batches = [self._rows.take(rows[at : at + size]) for at in range(0, len(rows), size)]
+                batches = [self._rows.take(numbers) for numbers in own or [rows[:size]]]
             except Exception as error:
                 locate(error, origin)
                 raise
             calls = [self._split.call(batch, origin) for batch in batches]
-            if self._split.runs_code or not self._rows.is_fixed:  # It may augment at random.
+            if is_random and is_alone:
                 end = replace(end, state={"random": ambient.capture(None)})
-            yield Draw(calls, sum(call.size for call in calls) or 1, end, end.epoch > start.epoch, origin)
+            weight = sum(call.size for call in calls) if is_alone else len(rows) if own else math.inf
+            yield Draw(calls, weight or 1, end, end.epoch > start.epoch, origin)
 
     def next_batch_sha256(self, position: Position) -> str:
         return self._rows.sha256(self._order.rows(position))

@@ -14,8 +14,9 @@ from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chat import Marked, Message, from_json, marked_replies, messages_of
 from unified_trainer.data.files import TOKEN_FILES
 from unified_trainer.data.fim import Draws, Sentinels
+from unified_trainer.data.formats.base import NAME_IT
 from unified_trainer.data.packing import Piece
-from unified_trainer.data.records import NAME_IT, Record
+from unified_trainer.data.records import Record
 from unified_trainer.data.tokenizer import Tokenizer
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.errors import InputError, listed

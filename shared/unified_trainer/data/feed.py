@@ -15,6 +15,7 @@ from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.data.prefetch import prefetch
 from unified_trainer.data.windows import TokenRows
 from unified_trainer.engine.protocol import NO_TARGET, Batch, Draw
+from unified_trainer.parallel.share import WHOLE, Share
 
 Place = tuple[str, Position]
 """The identity of a source, and where it stands."""
@@ -82,10 +83,12 @@ class RowOrder:
 class ShuffledFeed(Feed):
     """The rows of a text, of documents or of examples, for a built-in model."""
 
-    def __init__(self, windows: TokenRows, seed: int, batch_size: int, micro_batch_size: int) -> None:
+    def __init__(
+        self, windows: TokenRows, seed: int, batch_size: int, micro_batch_size: int, share: Share = WHOLE
+    ) -> None:
         self.windows = windows
         self.order = RowOrder(len(windows), len(windows), seed, batch_size)
-        self._micro_batch_size = micro_batch_size
+        self._parts, self._part_size = share.parts(batch_size, micro_batch_size)
 
     @property
     def identity(self) -> str:
@@ -117,10 +120,8 @@ class ShuffledFeed(Feed):
                 yield from group
 
     def _draw(self, position: Position, following: Position) -> Draw:
-        rows, size = self.order.rows(position), self._micro_batch_size
-        batches = [
-            self.windows.batch(rows[at : at + size], size) for at in range(0, self.order.batch_size, size)
-        ]
+        rows = self.order.rows(position)
+        batches = [self.windows.batch(rows[part], self._part_size) for part in self._parts]
         return draw_of(batches, following, ends_pass=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from unified_trainer.data.records import bare_suffix, format_of
+from unified_trainer.data.formats.base import bare_suffix, format_of
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError, listed
 
@@ -26,6 +26,7 @@ _UNREADABLE = {
     ".npz",
     ".pkl",
 }
+_OTHER_FILES = {".txt", ".md", ".yaml", ".yml", ".pth", ".pt", ".safetensors", ".gguf"}
 
 
 def kind_of(file: Path, encoding: str) -> str:
@@ -35,11 +36,13 @@ def kind_of(file: Path, encoding: str) -> str:
     return "tokens" if file.suffix.lower() in TOKEN_FILES else format_of(file) or "text"
 
 
-def is_hub_name(path: Path) -> bool:
-    """A mistyped local path is none, if its folder exists or its name is a data file's."""
-    is_file_name = bare_suffix(path) in {".txt", ".md", *TOKEN_FILES, *_UNREADABLE} or format_of(path)
-    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix())
-    return bool(has_form and not is_file_name and not path.parent.exists())
+def is_hub_name(path: Path, *, needs_owner: bool = True) -> bool:
+    """A mistyped local path is none, if its folder exists or its name is that of a file or a run."""
+    form = re.fullmatch(r"(?!runs/)(?:(\w[\w.-]*)/)?(?!checkpoint-\d+$)\w[\w.-]*", path.as_posix())
+    if not form or bare_suffix(path) in {*_OTHER_FILES, *TOKEN_FILES, *_UNREADABLE} or format_of(path):
+        return False
+    # Not `exists`, which on some disks takes a folder `qwen` for the owner `Qwen`.
+    return not any(one.name == form[1] for one in Path().iterdir()) if form[1] else not needs_owner
 
 
 def is_saved_dataset(path: Path) -> bool:

@@ -34,7 +34,15 @@ def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict
             raise refuse("data.tokenizer", f"cannot be used. {error}") from None
         template = template or tokenizer.chat_template
         size = model.get("vocab_size") or tokenizer.size
-        if has_vocabulary and isinstance(size, int) and size < tokenizer.size:
+        is_too_large = has_vocabulary and isinstance(size, int) and size < tokenizer.size
+        if is_too_large and (pretrained := model.get("pretrained")):
+            problem = (
+                f"is {name}, which does not fit {pretrained}: it has {tokenizer.size:,} ids, and the model"
+            )
+            raise refuse(
+                "data.tokenizer", f"{problem} {size:,}. Name the tokenizer that the model was made with."
+            )
+        if is_too_large:
             raise refuse(
                 "model.vocab_size",
                 f"is {size}, but `{name}` has {tokenizer.size} ids. Remove it, or raise it.",

@@ -19,6 +19,7 @@ from unified_trainer.data.stream import START, Stream
 from unified_trainer.data.windows import Counts, TokenRows
 from unified_trainer.engine.protocol import Draw
 from unified_trainer.errors import InputError
+from unified_trainer.parallel.share import WHOLE, Share
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,15 @@ class MixedFeed(Feed):
     parent run had taken, or a stream's state. So only a stream has to be read to find a step's rows."""
 
     def __init__(
-        self, sources: Sequence[Ingredient], seed: int, batch_size: int, micro_batch_size: int
+        self,
+        sources: Sequence[Ingredient],
+        seed: int,
+        batch_size: int,
+        micro_batch_size: int,
+        share: Share = WHOLE,
     ) -> None:
-        self._sources, self._seed, self._batch_size, self._micro = sources, seed, batch_size, micro_batch_size
+        self._sources, self._seed, self._batch_size = sources, seed, batch_size
+        self._parts, self._micro = share.parts(batch_size, micro_batch_size)
         self._seq_len, self._isolated = sources[0].sample.seq_len, any(one.rows.isolated for one in sources)
         # A weight is a share of tokens, so a source whose rows hold more padding gets more rows.
         rates = [Fraction(str(one.weight)) * len(one.sample) / one.sample.counts.places for one in sources]
@@ -95,7 +102,7 @@ class MixedFeed(Feed):
         for (rows, end), (coming, _) in itertools.pairwise(self._walk(position, reports=True)):
             self._coming[end.row] = coming
             self._coming.pop(end.row - 8 * self._batch_size, None)
-            parts = (rows[at : at + self._micro] for at in range(0, self._batch_size, self._micro))
+            parts = (rows[part] for part in self._parts)
             yield draw_of(
                 [batch_of(part, self._micro, self._seq_len, isolated=self._isolated) for part in parts], end
             )

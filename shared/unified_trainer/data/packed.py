@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig
+from unified_trainer.data.formats.base import place_of
 from unified_trainer.data.packing import PACKING_VERSION, Piece, pack_tightly
-from unified_trainer.data.records import place_of
 from unified_trainer.data.store import Store, cached, read_arrays, write_arrays
 from unified_trainer.data.windows import Counts, TokenRows, Windows
 from unified_trainer.engine.protocol import NO_TARGET, Batch

@@ -15,8 +15,9 @@ from unified_trainer.cache import cache_folder
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.documents import Block, Documents
 from unified_trainer.data.files import files_of, is_hub_name, is_saved_dataset, kind_of
+from unified_trainer.data.formats.base import Reading, encoding_fix
 from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.records import Reading, Record, columns, encoding_fix, read_records, table_records
+from unified_trainer.data.records import Record, columns, read_records, table_records
 from unified_trainer.data.store import Store, cached, write_store
 from unified_trainer.data.text import open_text
 from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
@@ -42,6 +43,8 @@ class Reader:
     seed: int
     progress: bool = False
     encoding_field: str = "data.encoding"
+    model_folder: Callable[[], Path] | None = None
+    """For a model that may take images: where its processor lies."""
 
     @property
     def cache(self) -> Path:

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from unified_trainer.checkpoint.pretrained import opening_of
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.schema import RunConfig, TrainingConfig
 from unified_trainer.data.corpus import Part, TextValidation, joined, kept_of, open_corpus
 from unified_trainer.data.custom import BatchFeed, CustomValidation, RowFeed
@@ -23,6 +28,7 @@ from unified_trainer.dataflow.split import OPTIONS, Split
 from unified_trainer.engine.port import Port, call_with_args, import_function
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.errors import InputError, check_choice
+from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.seeds import derive_seed
 
 
@@ -38,15 +44,20 @@ class RunData:
     feed: Feed
     validation: Validation | None
     tokenizer: Tokenizer | None
+    has_replies: bool = False
 
 
-def open_data(config: RunConfig, port: Port | None = None, *, progress: bool = False) -> RunData:
+def open_data(
+    config: RunConfig, port: Port | None = None, *, progress: bool = False, share: Share = WHOLE
+) -> RunData:
     """`port` is the code of a user's model."""
     seed, batch_size, micro = config.seed, config.training.batch_size, config.training.rows_at_a_time
     if port is None:
         train, validation = open_corpus(reader := reader_of(config, progress=progress))
-        held = TextValidation(validation, micro, reader.tokenizer) if validation else None
-        return RunData(feed_of(train, config), held, reader.tokenizer)
+        held = TextValidation(validation, micro, reader.tokenizer, share) if validation else None
+        return RunData(
+            feed_of(train, config, share), held, reader.tokenizer, any(part.has_replies for part in train)
+        )
     splits = splits_of(port)
     own, held_out, own_tokenizer = (
         _call_data_function(port) if config.data.train is None else _open_text(config, progress)
@@ -65,10 +76,17 @@ def open_data(config: RunConfig, port: Port | None = None, *, progress: bool = F
         held_out.refuse_reuse(2)
     if isinstance(own, Source):
         _refuse_batch_sizes(config.training)
+        if share.own < share.devices:
+            raise InputError(
+                "`parallel.devices` is above 1, but the data function gives ready batches, which processes "
+                "cannot divide. Return rows, or use one device."
+            )
         own.refuse_reuse(config.training.epochs or 1)
     assert own is not None
     return RunData(
-        BatchFeed(own) if isinstance(own, Source) else RowFeed(own, splits["train"], seed, batch_size, micro),
+        BatchFeed(own)
+        if isinstance(own, Source)
+        else RowFeed(own, splits["train"], seed, batch_size, micro, share),
         None if held_out is None else CustomValidation(held_out, splits["validation"], micro),
         own_tokenizer,
     )
@@ -127,12 +145,29 @@ def reader_of(config: RunConfig, *, progress: bool = False) -> Reader:
         load_tokenizer(config.data.tokenizer, [path for path in near if path]),
         config.seed,
         progress,
+        model_folder=partial(_model_folder, config) if config.model.type == "transformers" else None,
     )
 
 
-def feed_of(parts: list[Part], config: RunConfig) -> Feed:
+def _model_folder(config: RunConfig) -> Path:
+    """A run that has started has its own copy of the model's settings."""
+    folder = RunFolder(config.output_dir)
+    if own := next(
+        (
+            path
+            for path in map(folder.checkpoint_path, folder.saved_steps()[::-1])
+            if (path / "config.json").exists()
+        ),
+        None,
+    ):
+        return own
+    assert config.model.pretrained is not None
+    return open_model(config.model.pretrained, opening_of(dict(config.model))).folder
+
+
+def feed_of(parts: list[Part], config: RunConfig, share: Share = WHOLE) -> Feed:
     """Sources without weights are read as one."""
-    sizes = config.seed, config.training.batch_size, config.training.rows_at_a_time
+    sizes = config.seed, config.training.batch_size, config.training.rows_at_a_time, share
     if not is_mixture(parts):
         return ShuffledFeed(joined(parts), *sizes)
     if "epoch" in (config.evaluation.eval_steps, config.checkpoint.save_steps):

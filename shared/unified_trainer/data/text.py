@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.records import encoding_fix
+from unified_trainer.data.formats.base import encoding_fix
 from unified_trainer.decoding import DecodedFile, is_encoding
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError, RunError

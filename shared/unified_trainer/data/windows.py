@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.engine.protocol import Batch
+from unified_trainer.parallel.share import WHOLE, Share
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,9 @@ class TokenRows:
         """The given rows, filled up to `size` with rows that have no targets."""
         return batch_of(self.pieces(rows), size, self.seq_len, isolated=self.isolated)
 
-    def in_order(self, batch_size: int) -> Iterator[Batch]:
-        batch_size = min(batch_size, len(self))
-        for start in range(0, len(self), batch_size):
-            yield self.batch(np.arange(start, min(start + batch_size, len(self))), batch_size)
+    def in_order(self, batch_size: int, share: Share = WHOLE) -> Iterator[Batch]:
+        parts, size = share.parts(len(self), batch_size)
+        return (self.batch(np.arange(part.start, part.stop), size) for part in parts)
 
 
 class Windows(TokenRows):

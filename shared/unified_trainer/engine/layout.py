@@ -71,17 +71,20 @@ class Layout:
         shape = shapes[0] if len(parts) == 1 else (sum(one[0] for one in shapes), *shapes[0][1:])
         return Spec(shape, self.own[parts[0]].dtype)
 
-    def only(self, names: Iterable[str], dtype: Callable[[str], str] = str) -> "Layout":
-        """For some of the own names. `dtype` maps their types."""
-        own = {name: Spec(self.own[name].shape, dtype(self.own[name].dtype)) for name in names}
-        return Layout(own, self.forms)
+    def parts_of(self, name: str) -> list[str]:
+        """The own names of a stored tensor."""
+        return self._parts[name]
+
+    def only(self, names: Iterable[str]) -> "Layout":
+        """For some of the own names."""
+        return Layout({name: self.own[name] for name in names}, self.forms)
 
     def gather(self, name: str, get: Callable[[str], Any], xp: Any = np) -> Any:
         """A stored tensor from the own ones. `xp` is their array module."""
         parts = []
         for own_name in self._parts[name]:
             form, value = self.forms[own_name], get(own_name)
-            value = value if form.axes is None else value.transpose(form.axes)
+            value = value if form.axes is None else _permuted(value, form.axes)
             value = xp.flip(value, form.flip) if form.flip else value
             parts.append(value if form.shape is None else value.reshape(form.shape))
         return parts[0] if len(parts) == 1 else xp.concatenate(parts)
@@ -95,7 +98,7 @@ class Layout:
                 value = stored[start : (start := start + form.stored(own)[0])]
             value = value.reshape(form.turned(own))
             value = np.flip(value, form.flip) if form.flip else value
-            yield own_name, value if form.axes is None else value.transpose(np.argsort(form.axes))
+            yield own_name, value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
 
     def renamed(self, names: Names | None, field: str = "names") -> "Layout":
         """With a user's mapping. A key may be a name as the model has it, or as it would be stored."""
@@ -114,6 +117,11 @@ class Layout:
                 f"{listed(self.stored)}."
             )
         return Layout(self.own, forms)
+
+
+def _permuted(value: Any, axes: Iterable[int]) -> Any:
+    """torch's `transpose` only swaps two axes."""
+    return (value.permute if hasattr(value, "permute") else value.transpose)(tuple(axes))
 
 
 def _within(name: str, key: object) -> bool:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from unified_trainer.config.schema import RunConfig
@@ -16,23 +17,27 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError, listed
 from unified_trainer.models.custom import CodeConfig, CustomConfig
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.seeds import derive_seed
 
 
-def import_function(reference: str, field: str) -> Callable[..., Any]:
-    """`module:function`. The working folder comes first on the module path, as with `python -m`."""
-    module_name, _, name = reference.partition(":")
+def import_module(reference: str, field: str) -> ModuleType:
+    """Of `module` or `module:function`. The working folder comes first, as with `python -m`."""
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
+        return importlib.import_module(reference.partition(":")[0])
     except ModuleNotFoundError as error:
         raise InputError(
             f"`{field}` is {reference}, which cannot be imported: {error}. Install it, or run from the "
             f"folder that holds it; this is {folder}."
         ) from None
-    function: Any = module
+
+
+def import_function(reference: str, field: str) -> Callable[..., Any]:
+    module_name, _, name = reference.partition(":")
+    function: Any = (module := import_module(reference, field))
     for part in name.split("."):
         function = getattr(function, part, None)
     if not callable(function):
@@ -73,6 +78,7 @@ class Port:
     dropout: bool = True
     vocab_size: int | None = None
     """Of the tokenizer, if the data is text."""
+    share: Share = WHOLE
 
     @classmethod
     def load(
@@ -117,9 +123,10 @@ class Port:
             raise InputError(
                 f"{listed(other)} must be float32 to train in a config's run. Build the model so."
             )
-        parameters = [Parameter(name, layout.forms[name].stored(layout.own[name].shape)) for name in trained]
-        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training)
-        return replace(recipe, dropout=self.dropout)
+        layout = layout.only(trained)
+        parameters = [Parameter(name, spec.shape) for name, spec in layout.stored.items()]
+        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training).in_own_names(layout)
+        return replace(recipe, dropout=self.dropout, share=self.share)
 
     def refuse_mixed_precision(self) -> None:
         if (precision := self.config.training.precision) != "fp32":

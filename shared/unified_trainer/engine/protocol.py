@@ -33,7 +33,8 @@ class Draw:
     micro_batches: Sequence[Batch]
     weight: float
     """The total weight that the loss is expected to report: for a language model, its targets. Engines
-    divide by it early, to keep half-precision gradients in range, and correct for the true total."""
+    divide by it early, to keep half-precision gradients in range, and correct for the true total. It is
+    infinite in a process that has no rows and computes others' only to keep in step."""
     position: Any = None
     """Where the data stands after this step, in the terms of the feed that gave it."""
     ends_pass: bool = False
@@ -75,6 +76,13 @@ class StepResult(NamedTuple):
     applied: Scalar = True
     metrics: Mapping[str, Scalar] = {}
     """Those of a user's loss, averaged as the loss is."""
+
+
+class Piece(NamedTuple):
+    """A box of a stored tensor."""
+
+    start: tuple[int, ...]
+    value: Array
 
 
 class Driven(Protocol):
@@ -127,12 +135,23 @@ class Holder(Protocol):
         for own_name, part in self.layouts()[group].scatter(name, value):
             self.put(group, own_name, part)
 
+    def piece(self, group: str, name: str, device: int) -> Piece | None:
+        """A copy of what one of this process's devices is to save of a stored tensor."""
+        return None if device else Piece((0,) * (value := self.read(group, name)).ndim, value)
+
+    def rows(self, group: str, name: str) -> range | None:
+        """The only rows of a stored tensor that `write` looks at, if it is sharded by them."""
+        return None
+
 
 class Engine(Stepper, Holder, Protocol):
     """A model with its loss and optimizer, on a device.
 
     The loss of a micro-batch is a mean with a weight. The engine adds up weight x gradient in fp32, and
     `UpdateRule.judge` tells it what to divide the sum by and whether to apply it.
+
+    Where `Recipe.share` has several devices, `step` and `evaluate` take this process's rows and give the
+    results of all, so every process must call them. So must it `get` a tensor that is sharded.
     """
 
     def evaluate(self, batch: Batch) -> Outcome:

@@ -1,16 +1,20 @@
 """All that an engine is told about how to train."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from unified_trainer.config.schema import OptimizerConfig, Precision, RunConfig, TrainingConfig
+from unified_trainer.config.section import is_named
 from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.muon import DEFAULT_MOMENTUM, Muon, is_inner_matrix
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
+from unified_trainer.errors import InputError, listed
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.parallel.share import WHOLE, Share
 
 FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
     "optimizer.exp_avg",
@@ -18,6 +22,9 @@ FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
     "optimizer.momentum_buffer",
 )
 """The optimizers' slots, under torch's names."""
+
+INFERENCE = OptimizerConfig(name="sgd"), TrainingConfig()
+"""fp32, with an optimizer that has no state to allocate."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class ParameterGroup:
     names: tuple[str, ...]
     weight_decay: float
     rate_factor: float
+    optimizer: str
+    """Its name. A run with Muon has groups of AdamW too."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +47,23 @@ class Recipe:
     precision: Precision
     jit_compile: bool | Literal["auto"]
     ema_decay: float | None
+    activation_checkpointing: bool = False
     dropout: bool = True
     """False trains a user's model in evaluation mode, but for its batch norms."""
+    share: Share = WHOLE
 
     @classmethod
     def create(
-        cls, parameters: Iterable[Parameter], optimizer: OptimizerConfig, training: TrainingConfig
+        cls,
+        parameters: Iterable[Parameter],
+        optimizer: OptimizerConfig,
+        training: TrainingConfig,
+        share: Share = WHOLE,
     ) -> "Recipe":
         groups = defaultdict(list)
-        for parameter in parameters:
-            groups[optimizer.weight_decay * parameter.decays, parameter.rate_factor].append(parameter.name)
+        for parameter, name in _assigned(list(parameters), optimizer):
+            decay = optimizer.weight_decay * parameter.decays
+            groups[decay, parameter.rate_factor, name].append(parameter.name)
         dynamic = training.dynamic_loss_scale
         return cls(
             optimizer=optimizer,
@@ -61,23 +77,26 @@ class Recipe:
             precision=training.precision,
             jit_compile=training.jit_compile,
             ema_decay=training.ema_decay,
+            activation_checkpointing=training.activation_checkpointing,
+            share=share,
         )
 
     @classmethod
     def for_run(cls, config: RunConfig) -> "Recipe":
-        """A user's model has no groups yet: its parameters are known only once it is built."""
-        parameters = () if config.model.type == "custom" else config.model.parameters()
+        """Only a built-in model has its groups. The parameters of another are known once it is built."""
+        parameters = config.model.trained() if isinstance(config.model, ModelConfig) else ()
         return cls.create(parameters, config.optimizer, config.training)
 
     @classmethod
     def for_inference(cls, model: ModelConfig) -> "Recipe":
-        """fp32, with an optimizer that has no state to allocate."""
-        return cls.create(model.parameters(), OptimizerConfig(name="sgd"), TrainingConfig())
+        return cls.create(model.trained(), *INFERENCE)
 
     def in_own_names(self, layout: Layout) -> "Recipe":
-        """For a built-in model whose framework names its parameters otherwise than they are stored."""
-        own = {form.name: name for name, form in layout.forms.items()}
-        groups = (replace(group, names=tuple(own[name] for name in group.names)) for group in self.groups)
+        """For a model whose framework names its parameters otherwise than they are stored."""
+        groups = (
+            replace(group, names=tuple(own for name in group.names for own in layout.parts_of(name)))
+            for group in self.groups
+        )
         return replace(self, groups=tuple(groups))
 
     @property
@@ -87,17 +106,44 @@ class Recipe:
     @property
     def slots(self) -> tuple[str, ...]:
         """The groups of tensors that the optimizer keeps. They start as zeros."""
-        if self.optimizer.name == "adamw":
+        name = self.optimizer.name
+        return self.slots_of(name) + (self.slots_of("adamw") if name == "muon" else ())
+
+    def slots_of(self, optimizer: str) -> tuple[str, ...]:
+        if optimizer == "adamw":
             return (FIRST_MOMENT, SECOND_MOMENT)
-        return (MOMENTUM,) if self.optimizer.momentum else ()
+        return (MOMENTUM,) if self.optimizer.momentum or optimizer == "muon" else ()
+
+    def names_in(self, slot: str) -> list[str]:
+        return [name for one in self.groups if slot in self.slots_of(one.optimizer) for name in one.names]
+
+    def muon(self, xp: Any) -> Muon:
+        momentum = self.optimizer.momentum
+        return Muon(xp, DEFAULT_MOMENTUM if momentum is None else momentum, self.precision == "bf16")
 
     def layouts(self, model: Layout) -> dict[str, Layout]:
         """Of each group, from that of all the model's tensors."""
         trained = dict.fromkeys(self.names)
         weights = model.only(name for name in model.own if name in trained)
         buffers = model.only(name for name in model.own if name not in trained)
-        return {**dict.fromkeys(self.weight_groups + self.slots, weights), BUFFERS: buffers}
+        slots = {slot: weights.only(self.names_in(slot)) for slot in self.slots}
+        return {**dict.fromkeys(self.weight_groups, weights), **slots, BUFFERS: buffers}
 
     @property
     def weight_groups(self) -> tuple[str, ...]:
         return (WEIGHTS, EMA) if self.ema_decay else (WEIGHTS,)
+
+
+def _assigned(parameters: list[Parameter], settings: OptimizerConfig) -> Iterator[tuple[Parameter, str]]:
+    """Each with the name of its optimizer."""
+    layers = [one.name.rpartition(".")[0] for one in parameters]
+    for end in settings.adamw_layers if parameters else ():
+        if not any(is_named(layer, [end]) for layer in layers):
+            raise InputError(
+                f"`optimizer.adamw_layers` has `{end}`, but the name of no layer that trains ends so. They "
+                f"are {listed(dict.fromkeys(layers))}."
+            )
+    for one, layer in zip(parameters, layers, strict=True):
+        suits = one.decays and is_inner_matrix(one.name, one.shape)
+        is_left_out = settings.name == "muon" and (not suits or is_named(layer, settings.adamw_layers))
+        yield one, "adamw" if is_left_out else settings.name

@@ -64,6 +64,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def check_instance(name: str, value: Any, kind: type, framework: str) -> None:
+    if not isinstance(value, kind):
+        given = "a class" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise TypeError(f"`{name}` is {given}. Give an instance of {framework}'s `{kind.__name__}`.")
+
+
 def check_step_options(clip_grad_norm: Any, compile: Any, sync: Any) -> None:
     if clip_grad_norm is not None and not (is_number(clip_grad_norm) and clip_grad_norm > 0):
         raise InputError(f"`clip_grad_norm` is {clip_grad_norm!r}. Give a number above 0, or None.")

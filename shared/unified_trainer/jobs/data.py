@@ -45,6 +45,8 @@ def describe_data(
     reader = reader_of(config, progress=progress)
     corpus = open_corpus(reader)
     if out:
+        if not all(part.store for part in corpus.train + corpus.validation):
+            raise InputError("`-o` writes tokens, so it takes no images. Copy their folder as it is.")
         roles = {"train": corpus.train, "validation": corpus.validation if config.data.validation else []}
         write_portable(
             out,
@@ -89,11 +91,13 @@ def _of_source(part: Part) -> dict[str, Any]:
     facts = {
         "name": part.label,
         "weight": part.source.weight,
-        "first_buffer_only": part.store is None,
+        "first_buffer_only": isinstance(part.rows, Stream),
         **_totals(_sample(part)),
     }
     if part.store:
-        lengths = np.diff(part.store.ends, prepend=0)
+        start, end, _ = part.span.indices(len(part.store.tokens))
+        lengths = np.diff(np.clip(part.store.ends, start, end), prepend=start)
+        lengths = lengths[lengths > 0]
         shares = {"min": 0, "median": 50, "p95": 95, "max": 100}
         facts["lengths"] = {
             name: int(np.percentile(lengths, share, method="nearest")) for name, share in shares.items()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unified_trainer.backends import Backend, backends_for, find_backend
+from unified_trainer.backends import Backend, backends_for, check_runs, find_backend
 from unified_trainer.checkpoint.restore import check_fit, model_specs, restart_average, write_model
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import open_data
@@ -21,6 +21,7 @@ from unified_trainer.jobs.start import branch, start_afresh
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import Plan
+from unified_trainer.models import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,11 @@ class _Losses(Listener):
 
 def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int) -> Iterator[Comparison]:
     """Compare each backend with the first, up to its first difference. Nothing is written."""
-    backends = backends_for(config.model) if names is None else list(map(find_backend, dict.fromkeys(names)))
+    backends = (
+        backends_for(config.model)
+        if names is None
+        else [check_runs(find_backend(name), config.model) for name in dict.fromkeys(names)]
+    )
     if len(backends) < 2:
         code = ", and give each its code in `model.custom`" * (config.model.type == "custom")
         raise InputError(
@@ -96,11 +101,13 @@ def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int)
 
 
 def _comparable(config: RunConfig) -> RunConfig:
-    if getattr(config.model, "dropout", 0) or config.training.precision != "fp32":
+    model, lora = config.model, config.model.lora
+    if getattr(model, "dropout", 0) or (lora and lora.dropout) or config.training.precision != "fp32":
         log.info("Comparing in fp32 and without dropout: frameworks round and draw masks in their own ways.")
-    model = (
-        config.model if config.model.type == "custom" else config.model.model_copy(update={"dropout": 0.0})
-    )
+    if isinstance(model, ModelConfig):
+        model = model.model_copy(update={"dropout": 0.0})
+    if lora:
+        model = model.model_copy(update={"lora": lora.model_copy(update={"dropout": 0.0})})
     training = config.training.model_copy(update={"precision": "fp32"})
     return config.model_copy(update={"model": model, "training": training})
 
@@ -111,7 +118,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         data = open_data(config, port)
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
-        engine, recipe = build_engine(config, backend, port), Recipe.for_run(config)
+        engine, recipe = build_engine(config, backend, port, start.saved), Recipe.for_run(config)
         if first:
             check_fit(
                 model_specs(engine), first.specs, f"The model on {first.backend}", f"that on {backend.name}"
@@ -124,7 +131,12 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
                 f"what trains on {backend.name}",
             )
         start.load_into(engine, config)
-        before = first.before if first else _read(engine, WEIGHTS) | _read(engine, BUFFERS)
+        buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
+        before = (
+            first.before
+            if first
+            else {name: one for group in (WEIGHTS, *buffers) for name, one in _read(engine, group).items()}
+        )
         state = start.state._replace(best=None)
         plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
 
@@ -147,13 +159,13 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
         at_peak = replace(plan, schedule=lambda _: config.optimizer.learning_rate)
         Loop(engine, [replace(draws[0], micro_batches=[batch])], at_peak, state).run()
-        after = {group: _read(engine, group) for group in (*recipe.weight_groups, *recipe.slots, BUFFERS)}
+        after = {group: _read(engine, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
         reset()
         losses = _Losses()
         Loop(engine, draws, plan, state, listener=losses).run()
     order = (
-        [one.name for one in config.model.parameters()]
-        if config.model.type != "custom"
+        [one.name for one in config.model.trained()]
+        if isinstance(config.model, ModelConfig)
         else _as_called(gradients, outputs)
     )
     gradients = {name: gradients[name] for name in reversed(order)}
@@ -204,7 +216,7 @@ def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
 
 def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
     for group, tensors in a.after.items():
-        for name in a.gradients if group != BUFFERS else ():
+        for name in filter(tensors.__contains__, a.gradients) if group != BUFFERS else ():
             tensor = tensors[name]
             # Adam scales even a gradient that is mere rounding to a full step, so leave those elements out.
             size, gap = np.abs(a.gradients[name]), np.abs(b.gradients[name] - a.gradients[name])
@@ -213,7 +225,7 @@ def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
             change = tensor if group.startswith("optimizer") else tensor - a.before[name]
             place = f"the update of {name}" if group == WEIGHTS else f"{group} of {name}"
             yield _relative(place, error[sound], change)
-    for name, tensor in a.after[BUFFERS].items():
+    for name, tensor in a.after.get(BUFFERS, {}).items():
         # torch keeps a batch norm's variance unbiased, and Flax does not.
         if name in b.after[BUFFERS] and not name.endswith("running_var"):
             error = b.after[BUFFERS][name].astype(np.float64) - tensor

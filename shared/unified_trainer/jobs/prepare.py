@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from unified_trainer.backends import Backend
+from unified_trainer.checkpoint.model import SavedModel
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import reader_of
 from unified_trainer.dataflow import ambient
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Engine
-from unified_trainer.engine.recipe import Recipe
+from unified_trainer.jobs.opening import language_engine
+from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.seeds import derive_seed
 
 
@@ -29,9 +31,15 @@ def users_code(config: RunConfig, backend: Backend | None, *, dropout: bool = Tr
         yield replace(port, dropout=dropout, vocab_size=size)
 
 
-def build_engine(config: RunConfig, backend: Backend, port: Port | None) -> Engine:
+def build_engine(
+    config: RunConfig,
+    backend: Backend,
+    port: Port | None,
+    saved: SavedModel | None = None,
+    share: Share = WHOLE,
+) -> Engine:
     if config.model.type == "custom":
         assert port is not None
         with ambient.undisturbed():  # What it draws must not move the data.
-            return backend.load().build_custom(port)
-    return backend.load().build_engine(config.model, Recipe.for_run(config))
+            return backend.load().build_custom(replace(port, share=share))
+    return language_engine(config.model, backend, saved, config.optimizer, config.training, share)

@@ -7,20 +7,32 @@ from pathlib import Path
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, Parent
-from unified_trainer.checkpoint.restore import load_model, restart_average, restore, write_model
-from unified_trainer.checkpoint.saved_model import SavedModel, open_model
+from unified_trainer.checkpoint.model import SavedModel
+from unified_trainer.checkpoint.pretrained import opening_of
+from unified_trainer.checkpoint.restore import (
+    load_model,
+    restart_average,
+    restore,
+    restore_state,
+    write_model,
+)
+from unified_trainer.checkpoint.saved_model import CheckpointModel, base_record, open_model
+from unified_trainer.checkpoint.saver import Lineage
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import ORDER_VERSION, Position
 from unified_trainer.data.sources import RunData
 from unified_trainer.disk import sha256_of
-from unified_trainer.engine.protocol import Engine
+from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError
+from unified_trainer.jobs.opening import check_tokenizer_fits, load_language_model
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.schedule import Schedule
+from unified_trainer.models.lora import LoraConfig, factor
+from unified_trainer.models.parameter import Parameter
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +45,8 @@ class Start:
     source: Checkpoint | None = None
     """The checkpoint that gives the tensors."""
     parent: Parent | None = None
-    pretrained: SavedModel | None = None
-    """Without a source, what gives the weights."""
+    saved: SavedModel | None = None
+    """What gives the weights: the source, or else the pretrained model."""
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
@@ -45,26 +57,41 @@ class Start:
             log_interval=config.training.log_interval,
             eval_steps=config.evaluation.eval_steps,
             save_steps=config.checkpoint.save_steps,
+            save_seconds=config.checkpoint.save_every,
             keep_every=config.checkpoint.keep_every,
             patience=config.evaluation.patience,
         )
 
+    def resolved(self, config: RunConfig, backend: str) -> RunConfig:
+        optimizer = config.optimizer.model_copy(update={"schedule_steps": self.schedule.length})
+        return config.model_copy(update={"backend": backend, "optimizer": optimizer})
+
+    def lineage(self, config: RunConfig) -> Lineage:
+        saved, base = self.saved, None
+        if saved is None or config.model.type == "custom":
+            return Lineage(self.parent)
+        if config.model.lora:
+            own = self.source.manifest.base if self.source else None
+            brought = own.brought_adapter if own else saved.base is not None
+            base = base_record(saved, config.output_dir, brought_adapter=brought)
+        return Lineage(self.parent, base, saved.hub_name, saved.original_dtype, saved.texts())
+
     def load_into(self, engine: Engine, config: RunConfig) -> None:
-        """A user's model keeps the weights that it was built with, unless there are saved ones."""
-        recipe = Recipe.for_run(config)
         if self.source is None:
-            if self.pretrained:
-                load_model(engine, self.pretrained)
-            elif config.model.type != "custom":
-                write_model(
-                    engine, ((p.name, p.initial_value(config.seed)) for p in config.model.parameters())
-                )
+            self._load_model(engine, config)
             restart_average(engine)
             return
-        saved, groups = self.source.manifest, recipe.weight_groups[1:] + recipe.slots
+        recipe, saved = Recipe.for_run(config), self.source.manifest
+        groups = [one for one in recipe.weight_groups[1:] + recipe.slots if engine.layouts()[one].stored]
         for group in set(groups) - set(saved.tensors):  # Only in a branch that adds an EMA or momentum.
             log.info("The parent has no %s, so it starts anew.", group)
-        restore(engine, self.source, [group for group in groups if group in saved.tensors])
+        groups = [group for group in groups if group in saved.tensors]
+        if config.model.type == "custom":
+            restore(engine, self.source, groups)
+        elif config.parallel.shards and not config.model.lora:
+            restore_state(engine, self.source, [WEIGHTS, *groups], lambda: None)
+        else:
+            restore_state(engine, self.source, groups, lambda: self._load_model(engine, config))
         counters = recipe.rule.initial_counters()._replace(updates=saved.updates)
         if config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale:
             counters = counters._replace(
@@ -72,9 +99,27 @@ class Start:
             )
         engine.write_counters(counters)
 
+    def _load_model(self, engine: Engine, config: RunConfig) -> None:
+        """A user's model keeps the weights that it was built with, unless there are saved ones."""
+        model, saved = config.model, self.saved
+        if model.type == "custom":
+            if saved:
+                load_model(engine, saved)
+            return
+        new: list[Parameter] = []
+        if saved is None:
+            assert model.type != "transformers"
+            new = model.parameters()
+        else:
+            load_language_model(engine, model, saved)
+            if model.lora and not saved.base:
+                new = [factor(name, spec.shape) for name, spec in engine.layouts()[WEIGHTS].stored.items()]
+        write_model(engine, ((one.name, one.initial_value(config.seed)) for one in new))
+
     def check_can_go_on(self, config: RunConfig) -> None:
         """Refuse what is wrong only if there are steps left to run."""
-        if self.source and set(Recipe.for_run(self.source.config).slots) - set(self.source.manifest.tensors):
+        slots = Recipe.for_run(self.source.config).slots if self.source else ()
+        if self.source and slots and self.source.manifest.tensors.keys().isdisjoint(slots):
             raise InputError(
                 f"{self.source.path} was saved with `checkpoint.save_optimizer_state: false`, so no run can "
                 "go on from it. It can still be evaluated and exported. Choose a new `output_dir`, and "
@@ -94,15 +139,45 @@ class Start:
             )
 
 
+def check_stop_at(stop_at: int | None) -> None:
+    if stop_at is not None and stop_at < 1:
+        raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
+
+
+def start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
+    start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
+    step = start.state.step
+    if start.last_step <= step:
+        raise InputError(
+            f"The run starts at step {step}, in epoch {start.state.position.epoch + 1}, and would end there. "
+            "Raise `training.max_steps` or `training.epochs`: they count from the beginning."
+        )
+    if stop_at is not None and stop_at <= step:
+        raise InputError(f"`--stop-at` is {stop_at}, but the branch starts at step {step}. Raise it.")
+    return start
+
+
 def start_afresh(config: RunConfig, data: RunData) -> Start:
     position = data.feed.after(Position(), config.data.skip_steps)
     start = _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
     if config.model.pretrained is None:
         return start
-    pretrained = open_model(config.model.pretrained)
+    pretrained = open_model(config.model.pretrained, opening_of(dict(config.model)))
     if config.model.type != "custom":
         check_pretrained(pretrained.config, config.model)
-    return replace(start, pretrained=pretrained)
+        _check_same_scale(pretrained, config.model.lora)
+    if data.tokenizer:
+        check_tokenizer_fits(data.tokenizer, config.data.tokenizer, pretrained)
+    return replace(start, saved=pretrained)
+
+
+def _check_same_scale(pretrained: SavedModel, lora: LoraConfig | None) -> None:
+    """Its tensors show an adapter's other settings."""
+    if lora and (own := pretrained.config.lora) and lora.alpha != own.alpha:
+        raise InputError(
+            f"`model.lora.alpha` is {lora.alpha:g}, but {pretrained.path} has {own.alpha:g}. Remove it and "
+            "`rank`: they follow from the adapter."
+        )
 
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
@@ -178,7 +253,7 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
         log.warning("The validation data or metric has changed, so the best model and patience start anew.")
         return none_yet
     if saved.step is not None and saved.step != checkpoint.manifest.step:
-        lost = RunFolder(config.output_dir).whole(saved.step) is None
+        lost = saved.step not in RunFolder(config.output_dir).saved_steps()  # Or set aside, by rank 0
         if lost and config.evaluation.load_best_model_at_end:
             log.warning("The best checkpoint is lost, so the best model and patience start anew.")
             return none_yet
@@ -205,4 +280,11 @@ def _start(
     schedule = Schedule(
         config.optimizer, config.optimizer.schedule_steps or saved_schedule_steps or last_step
     )
-    return Start(state, last_step, schedule, source, parent)
+    return Start(state, last_step, schedule, source, parent, _model_of(source, config) if source else None)
+
+
+def _model_of(source: Checkpoint, config: RunConfig) -> SavedModel:
+    """An adapter's base is the one that it has recorded, unless the config now names another."""
+    now, before = ((one.model.pretrained, one.model.revision) for one in (config, source.config))
+    how = opening_of(dict(config.model))
+    return CheckpointModel(source, how if now == before else replace(how, base=config.model.pretrained))

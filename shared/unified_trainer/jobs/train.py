@@ -3,15 +3,18 @@
 import errno
 import logging
 import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from unified_trainer.backends import Backend, choose_backend, find_backend
+from unified_trainer.backends import Backend, choose_backend
+from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.checkpoint.saver import RunSaver
+from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.saver import RunSaver, writer_for
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.files import parse_config
@@ -19,17 +22,24 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import WEIGHTS, Engine
-from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.errors import Interrupted, RunError
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.prepare import build_engine, users_code
-from unified_trainer.jobs.start import Start, branch, resume, start_afresh
+from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
 from unified_trainer.loggers.opening import check_loggers, open_loggers
+from unified_trainer.loggers.profile import Profile
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loggers.starts import StartRecord, record_start
+from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
-from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals
+from unified_trainer.parallel.launch import launch
+from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.parallel.together import meet, owning, quiet_unless, with_total_weights
+from unified_trainer.parallel.world import Place, World, launched_place
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +51,7 @@ class TrainResult:
     step: int
     """The last step that has been run."""
     finished: bool
-    """False if it only paused at `stop_at`."""
+    """False if it only paused, at `stop_at` or after `training.max_time`."""
     stopped_early: bool
     """True if `evaluation.patience` ended it."""
     checkpoint: Path
@@ -59,46 +69,64 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     """
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
-    if stop_at is not None and stop_at < 1:
-        raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
+    check_stop_at(stop_at)
     # `model_copy` checks nothing.
     config = parse_config(config.model_dump(warnings=False), "The config", resolved=True)
+    deadline, devices = time.monotonic() + (config.training.max_time or math.inf), config.parallel.devices
     check_fits_in_memory(config)
-    backend = None
-    if config.model.type == "custom":  # Even its data may depend on the backend.
-        backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
-    with users_code(config, backend) as port:
-        data = open_data(config, port, progress=progress)
-        if config.backend != "auto":
-            find_backend(config.backend)  # Before the folder is made
-        check_loggers(config)
-        with RunFolder(config.output_dir).own():
-            return _train(_Run(config, data, port), backend, stop_at, progress)
+    backend, place, share = None, launched_place() if devices > 1 else None, WHOLE
+    leads = place is None or place.rank == 0
+    with quiet_unless(leads):
+        if config.model.type == "custom" or devices > 1:  # Even the data may depend on the backend.
+            backend = choose_backend(
+                config.backend, RunFolder(config.output_dir).last_backend(), config.model
+            )
+            if shards := config.parallel.shards:
+                backend.check_can_train(config)
+            if devices > 1 and backend.process_for_each_device and place is None:
+                return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress)
+            share = (place or Place()).share(devices, one_each=backend.process_for_each_device, shards=shards)
+        # Before a user's code, which may use a device.
+        world = meet(backend, place or Place(), share) if backend and devices > 1 else World()
+        with users_code(config, backend) as port:
+            data = open_data(config, port, progress=progress and leads, share=share)
+            if config.backend != "auto":
+                choose_backend(config.backend, model=config.model)  # Before the folder is made
+            check_loggers(config)
+            with owning(config, world) as (own, mirror):
+                run = _Run(config, data, port, world, share, deadline, mirror)
+                return _train(run, own, backend, stop_at, progress and leads)
+
+
+def _launch(config: RunConfig, stop_at: int | None, progress: bool) -> TrainResult:
+    job = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
+    result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
+    return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 
 class _Run(NamedTuple):
     config: RunConfig
     data: RunData
     port: Port | None
+    world: World
+    share: Share
+    deadline: float
+    mirror: Mirror | None
 
 
-def _train(run: _Run, backend: Backend | None, stop_at: int | None, progress: bool) -> TrainResult:
+def _train(
+    run: _Run, own: Checkpoint | None, backend: Backend | None, stop_at: int | None, progress: bool
+) -> TrainResult:
     config, data, folder = run.config, run.data, RunFolder(run.config.output_dir)
-    own = folder.newest_whole()
-    start = resume(config, data, own) if own else _start_new(config, data, stop_at)
+    start = resume(config, data, own) if own else start_new(config, data, stop_at)
     plan, state = start.plan(config, stop_at), start.state
     if not plan.is_over(state):
         start.check_can_go_on(config)
         backend = backend or choose_backend(
-            config.backend, start.source.manifest.backend if start.source else None
+            config.backend, start.source.manifest.backend if start.source else None, config.model
         )
-        if config.checkpoint.format not in backend.formats:
-            raise InputError(
-                f"`checkpoint.format` is {config.checkpoint.format}, which {backend.name} does not write. "
-                "Set it to safetensors; the run's earlier checkpoints are still read."
-            )
-        optimizer = config.optimizer.model_copy(update={"schedule_steps": start.schedule.length})
-        config = config.model_copy(update={"backend": backend.name, "optimizer": optimizer})
+        backend.check_can_train(config)
+        config = start.resolved(config, backend.name)
         with _naming_failed_writes(folder.path):
             state = _run(run._replace(config=config), backend, start, plan, progress)
     else:
@@ -107,7 +135,12 @@ def _train(run: _Run, backend: Backend | None, stop_at: int | None, progress: bo
         log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
         if changes := changes_that_need_a_step(own.config, config):
             log.warning("Without a further step, this has no effect: %s.", changes)
-        folder.prune(state.best, config.checkpoint.save_total_limit, config.checkpoint.keep_every)
+        if run.world.leads:
+            folder.prune(state.best, config.checkpoint.save_total_limit, config.checkpoint.keep_every)
+        if run.mirror:
+            run.mirror.finish()
+        run.world.gather(0)  # Nobody opens the folder while it is being pruned.
+        run.world.leave()
     return _result(config, plan, state)
 
 
@@ -124,26 +157,22 @@ def _naming_failed_writes(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
-    start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
-    step = start.state.step
-    if start.last_step <= step:
-        raise InputError(
-            f"The run starts at step {step}, in epoch {start.state.position.epoch + 1}, and would end there. "
-            "Raise `training.max_steps` or `training.epochs`: they count from the beginning."
-        )
-    if stop_at is not None and stop_at <= step:
-        raise InputError(f"`--stop-at` is {stop_at}, but the branch starts at step {step}. Raise it.")
-    return start
-
-
 def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) -> LoopState:
-    (config, data, port), state = run, start.state
-    engine = build_engine(config, backend, port)
+    (config, data, port, world, share, deadline, mirror), state = run, start.state
+    lineage, environment = start.lineage(config), backend.load().describe()
+    if environment["device"] == "cpu":
+        check_fits_in_memory(config, with_state=True)
+    profile = Profile(config, backend, range(state.step + 1, plan.end + 1), plan.last_step)
+    engine = build_engine(config, backend, port, start.saved, share)
+    if share.devices > 1:
+        environment |= {"devices": str(share.devices), "strategy": config.parallel.strategy}
     start.load_into(engine, config)
-    environment = backend.load().describe()
     _announce(config, data, start, engine, environment)
-    RunFolder(config.output_dir).write_config(config)
+    if world.leads:
+        RunFolder(config.output_dir).write_config(config)
+        after = start.source.manifest.backend if start.source else None
+        record = StartRecord(step=state.step, backend=backend.name, devices=share.devices, after=after)
+        record_start(config.output_dir, record)
 
     def evaluate(state: LoopState) -> dict[str, float]:
         assert data.validation is not None
@@ -152,23 +181,36 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         )
 
     with ExitStack() as stack:
-        loggers = [stack.enter_context(closing(logger)) for logger in open_loggers(config, state.step)]
+        opened = open_loggers(config, state.step) if world.leads else ()
+        loggers = [stack.enter_context(closing(logger)) for logger in opened]
         if progress:
             bar = ProgressLogger(state.step, plan.end, "rows" if port else "tokens")
             loggers.append(stack.enter_context(closing(bar)))
-        request = stack.enter_context(stop_on_signals())
+        utilisation = Utilisation.of_run(config, environment["device"], world.place.processes)
+        stack.callback(profile.close)
+        rows = RunRows(engine, backend.name, loggers, utilisation, profile if world.leads else None)
+        request, draws = stack.enter_context(stop_on_signals()), rows.timing(data.feed.draws(state.position))
+        saver = None
+        if writer := writer_for(config, world, share):
+            saver = RunSaver(engine, config, data, environment, lineage, mirror, writer)
+            stack.callback(saver.close)
         state = Loop(
             engine,
-            data.feed.draws(state.position),
+            with_total_weights(draws, world) if world.place.processes > 1 and not port else draws,
             plan,
             state,
             evaluate=evaluate if data.validation else None,
-            saver=stack.enter_context(closing(RunSaver(engine, config, data, environment, start.parent))),
-            listener=RunRows(engine, backend.name, loggers),
-            stop_requested=request,
+            saver=saver,
+            listener=rows,
+            stop_requested=lambda: request() or time.monotonic() > deadline,
+            ranks=Ranks(world.place.rank, world.place.processes, world.any),
         ).run()
-    if request.signal_number is not None:
-        raise Interrupted(request.signal_number, state.step)
+        number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.
+        world.leave()
+    if number:
+        raise Interrupted(number, state.step)
+    if not plan.is_over(state):
+        log.info("`training.max_time` is up. Run it again to continue.")
     if state.step == plan.last_step and not engine.read_counters().updates:
         raise RunError(
             f"The run has learned nothing: the loss or the gradient was not finite at all {state.step} "
@@ -188,7 +230,7 @@ def _announce(
     count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].own.values())
     log.info(
         "Training %s with %s parameters in %s on %s (%s).",
-        config.model.type,
+        config.model.type + "'s LoRA adapter" * bool(config.model.lora),
         f"{count:,}",
         config.training.precision,
         config.backend,
@@ -198,8 +240,8 @@ def _announce(
     if start.source:
         saved = start.source.manifest
         log.info("Going on from step %d of %s, saved by %s.", saved.step, start.source.path, saved.backend)
-    if start.pretrained:
-        log.info("Starting with the weights of %s.", start.pretrained.path)
+    elif start.saved:
+        log.info("Starting with the weights of %s.", start.saved.path)
     if data.validation is None:
         log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
     if config.optimizer.warmup_steps > start.last_step:

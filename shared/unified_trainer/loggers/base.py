@@ -41,10 +41,13 @@ def finite_or_null(row: Row) -> dict[str, Any]:
     }
 
 
+def numbers(row: Row) -> dict[str, float]:
+    return {name: value for name, value in row.items() if name != "step" and isinstance(value, int | float)}
+
+
 def scalars(row: Row) -> dict[str, float]:
     """A row's numbers under the names that dashboards group by: `train/loss`, `eval/loss`."""
     return {
         name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
-        for name, value in row.items()
-        if name != "step" and isinstance(value, int | float)
+        for name, value in numbers(row).items()
     }

@@ -2,26 +2,29 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, scalars
 
+Naming = Callable[[Row], dict[str, float]]
+
 
 class TensorBoardLogger(Logger):
-    def __init__(self, folder: Path, step: int | None) -> None:
+    def __init__(self, folder: Path, step: int | None, naming: Naming = scalars) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._event = Event
+        self._event, self._naming = Event, naming
         self._writer = EventFileWriter(str(folder))
         # This event makes TensorBoard drop what an earlier process logged after the checkpoint.
         if step is not None:
             self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, row: Row) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(row).items()]
+        values = [{"tag": tag, "simple_value": value} for tag, value in self._naming(row).items()]
         self._add(row["step"], summary={"value": values})
 
     def _add(self, step: int, **content: Any) -> None:
@@ -37,7 +40,8 @@ class TensorBoardLogger(Logger):
 class WandbLogger(Logger):
     """`settings` go to `wandb.init`."""
 
-    def __init__(self, mode: Any = None, **settings: Any) -> None:
+    def __init__(self, mode: Any = None, naming: Any = scalars, **settings: Any) -> None:
+        self._naming = naming
         mode = mode or os.environ.get("WANDB_MODE", "offline")
         if mode != "online":  # Offline, W&B would still send its crash reports.
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -57,7 +61,7 @@ class WandbLogger(Logger):
         return self._run.id
 
     def log(self, row: Row) -> None:
-        self._run.log(scalars(row), step=row["step"])
+        self._run.log(self._naming(row), step=row["step"])
 
     def close(self) -> None:
         self._run.finish()

@@ -1,20 +1,31 @@
 """`metrics.jsonl`, and `metrics.csv` on request."""
 
+import codecs
 import csv
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
+from pydantic_core import from_json
+
+from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, finite_or_null
 
 METRICS = "metrics.jsonl"
 
 
-def _parse(line: bytes) -> Row | None:
+def as_text(cell: str) -> str:
+    """For a spreadsheet, which would run a cell that starts like a formula. A number stays as it is."""
+    is_formula = cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
+    return "'" * is_formula + cell
+
+
+def parse_row(line: bytes) -> Row | None:
     try:
-        row = json.loads(line)
+        row = from_json(line.removeprefix(codecs.BOM_UTF8))
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
@@ -22,20 +33,31 @@ def _parse(line: bytes) -> Row | None:
 
 def read_rows(folder: Path) -> Iterator[Row]:
     with (folder / METRICS).open("rb") as file:
-        yield from filter(None, map(_parse, file))
+        yield from filter(None, map(parse_row, file))
+
+
+def _refuse_if_foreign(folder: Path) -> None:
+    """Whole lines, but no row: no kill leaves that, and going on would empty the file."""
+    if not (path := folder / METRICS).is_file() or next(read_rows(folder), None):
+        return
+    if path.read_bytes().rpartition(b"\n")[0].strip(b"\0 \r\n"):
+        raise InputError(
+            f"No line of {path} is a JSON object with an integer `step`. Save it as UTF-8, or move it away."
+        )
 
 
 class JsonLinesLogger(Logger):
     """Goes on after `step`. Later rows, and a line that a kill left half-written, are removed."""
 
     def __init__(self, folder: Path, step: int) -> None:
+        _refuse_if_foreign(folder)
         self._file = (folder / METRICS).open("a+b")
         self._file.seek(0)
         end = offset = 0
         ends_line = True
         for line in self._file:
             offset += len(line)
-            if row := _parse(line):
+            if row := parse_row(line):
                 if row["step"] > step:
                     break
                 end, ends_line = offset, line.endswith(b"\n")
@@ -64,18 +86,17 @@ class CsvLogger(Logger):
         *("loss_scale", "skipped_steps", "eval_loss", "eval_perplexity", "eval_bits_per_byte"),
     )
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, first: Sequence[str] = _COLUMNS) -> None:
+        self._folder, self._first = folder, first
         self._file = (folder / "metrics.csv").open("w", newline="", encoding="utf-8")
         self._copy()
 
     def _copy(self) -> None:
-        columns = dict.fromkeys(chain(self._COLUMNS, chain.from_iterable(read_rows(self._folder))))
+        columns = dict.fromkeys(chain(self._first, chain.from_iterable(read_rows(self._folder))))
         self._file.seek(0)
         self._file.truncate()
         self._writer = csv.DictWriter(self._file, list(columns))
-        # A spreadsheet would run a metric's name that starts like a formula.
-        self._writer.writerow({name: "'" * name.startswith(tuple("=+-@\t\r")) + name for name in columns})
+        self._writer.writerow({name: as_text(name) for name in columns})
         self._writer.writerows(read_rows(self._folder))
 
     def log(self, row: Row) -> None:

@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +13,18 @@ from unified_trainer.loggers.base import Logger, Row
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 """Messages that are printed through this appear above the bar."""
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+def log_to_console(level: int) -> None:
+    """For a process that is ours."""
+    log = logging.getLogger("unified_trainer")
+    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.setLevel(level)
 
 
 class ProgressLogger(Logger):
@@ -37,9 +50,12 @@ class ProgressLogger(Logger):
             console.print(f"{step}  eval loss {row['eval_loss']:.4f}")
             return
         rate = row["tokens_per_second"]
-        seconds = (self._end - row["step"]) * self._weight / max(rate, 0.1)
+        seconds = (self._end - row["step"]) * self._weight / max(rate, 1e-9)
         left = timedelta(seconds=round(seconds)) if seconds < 1e9 else "years"
-        text = f"loss {row['loss']:.4f}  {rate:,.0f} {self._unit}/s  {left} left"
+        text = f"loss {row['loss']:.4f}  {rate:,.0f} {self._unit}/s  "
+        text += f"{row['mfu']:.0%} of peak  " if "mfu" in row else ""
+        text += f"{row['data_wait']:.0%} waiting for data  " if row.get("data_wait", 0) >= 0.05 else ""
+        text += f"{left} left"
         if self._live:
             self._bar.update(self._task, description=text)
         else:
@@ -51,7 +67,7 @@ class ProgressLogger(Logger):
 
 
 @contextmanager
-def byte_progress(seconds_between_lines: float = 5) -> Iterator[Callable[[int, int | None], None]]:
+def byte_progress() -> Iterator[Callable[[int, int | None], None]]:
     """Yields a function to call with the bytes done, and with their total if that is known."""
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
@@ -61,7 +77,7 @@ def byte_progress(seconds_between_lines: float = 5) -> Iterator[Callable[[int, i
     def show(done: int, total: int | None) -> None:
         nonlocal shown
         now = time.perf_counter()
-        if done != total and now - shown < (0.1 if console.is_interactive else seconds_between_lines):
+        if done != total and now - shown < (0.1 if console.is_interactive else 5):
             return
         shown, rate = now, max(done, 1) / (now - start)
         text = f"{done:,} bytes  {rate:,.0f} bytes/s"

@@ -2,11 +2,15 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from typing import Any
 
-from unified_trainer.engine.protocol import Engine, Step, StepResult
+from unified_trainer.engine.protocol import Draw, Engine, Step, StepResult
 from unified_trainer.loggers.base import Logger, Row, with_metrics
+from unified_trainer.loggers.profile import Profile
+from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.plan import LoopState
 
@@ -14,30 +18,57 @@ log = logging.getLogger(__name__)
 
 
 class RunRows(Listener):
-    def __init__(self, engine: Engine, backend: str, loggers: Sequence[Logger]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        backend: str,
+        loggers: Sequence[Logger],
+        utilisation: Utilisation | None = None,
+        profile: Profile | None = None,
+    ) -> None:
         self._engine = engine
         self._backend = backend
         self._loggers = loggers
-        self._tokens = 0.0
+        self._utilisation, self._profile = utilisation, profile
+        self._tokens = self._waited = self._at_peak = 0.0
+
+    def timing(self, draws: Iterator[Draw]) -> Iterator[Draw]:
+        """The same draws. The wait for each goes into `data_wait`."""
+        with closing(draws) if isinstance(draws, Generator) else nullcontext():
+            start = time.perf_counter()
+            for draw in draws:
+                self._waited += time.perf_counter() - start
+                yield draw
+                start = time.perf_counter()
 
     def begin(self, state: LoopState) -> None:
         self._skipped = state.step - self._engine.read_counters().updates
+        if self._profile and self._profile.turns_after(state.step):
+            self._profile.turn(state.step)
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
         self._tokens += step.draw.weight
         for logger in self._loggers:
             logger.advance(step.number, step.draw.weight)
+        if self._utilisation:
+            self._at_peak += self._utilisation.seconds_at_peak(step.draw)
+        if self._profile and self._profile.turns_after(step.number):
+            float(result.loss)
+            with self.off_the_clock():
+                self._profile.turn(step.number)
 
     def log(self, step: Step, result: StepResult) -> None:
         loss, grad_norm = float(result.loss), float(result.grad_norm)  # Here the host waits for the device.
         counters = self._engine.read_counters()
-        skipped = step.number - counters.updates
+        skipped, seconds = step.number - counters.updates, self.lap()
         row: dict[str, Any] = {
             "step": step.number,
             "loss": loss,
             "learning_rate": step.learning_rate,
             "grad_norm": grad_norm,
-            "tokens_per_second": round(self._tokens / self.lap(), 1),
+            "tokens_per_second": float(f"{self._tokens / seconds:.6g}"),
+            "data_wait": round(min(1, self._waited / seconds), 4),
+            **({"mfu": float(f"{self._at_peak / seconds:.4g}")} if self._utilisation else {}),
             "backend": self._backend,
             "loss_scale": counters.loss_scale,
             "skipped_steps": skipped,
@@ -47,7 +78,8 @@ class RunRows(Listener):
             log.warning("Skipped %d more non-finite steps by step %d.", skipped - self._skipped, step.number)
         elif not math.isfinite(loss):
             log.warning("The loss of step %d is not finite, and the step was not skipped.", step.number)
-        self._skipped, self._tokens = skipped, 0.0
+        self._skipped = skipped
+        self._tokens = self._waited = self._at_peak = 0.0
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         self._emit({"step": state.step, **metrics})

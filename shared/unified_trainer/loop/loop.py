@@ -1,6 +1,7 @@
 """The loop orders the work around each step. An engine drives it, and every door leads to it."""
 
 import math
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,7 +15,7 @@ from unified_trainer.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes of a run. Rank 0 logs and saves."""
+    """The processes of a run. Rank 0 logs."""
 
     rank: int = 0
     size: int = 1
@@ -35,12 +36,13 @@ class Saver(Protocol):
 class Loop:
     """`run` is `begin`, then the engine calling `after_step` for each of `steps`, then `finish`.
 
-    `feed` is any iterable that starts at the state's position. If it ends, so does the run.
+    `feed` is any iterable that starts at the state's position. If it ends, so does the run. A driver that has
+    its own data and steps gives neither that nor an engine, and calls the parts itself.
     """
 
     def __init__(
         self,
-        engine: Stepper,
+        engine: Stepper | None,
         feed: Iterable[Draw | PassEnd],
         plan: Plan,
         state: LoopState,
@@ -57,14 +59,16 @@ class Loop:
         self._feed = iter(feed)
         self._plan = plan
         self._evaluate = evaluate
-        self._saver = saver if ranks.rank == 0 else None
+        self._saver = saver
         self._listener = listener if listener and ranks.rank == 0 else Listener()
         self._stop_requested = stop_requested
         self._ranks = ranks
+        self._saved_at = time.monotonic()
         periods = (plan.log_interval, plan.eval_steps, plan.save_steps, plan.keep_every)
         self._period = math.gcd(*(period for period in periods if period and period != "epoch")) or ENDLESS
 
     def run(self) -> LoopState:
+        assert self._engine is not None
         self.begin()
         try:
             if not self.done:
@@ -99,6 +103,10 @@ class Loop:
         self._listener.stepped(self.state, step, result)
         if is_last or step.draw.ends_pass or step.number % self._period == 0:
             self._do_what_is_due(step, result, is_last=is_last)
+        if (seconds := self._plan.save_seconds) and self._ranks.any(
+            self._ranks.rank == 0 and time.monotonic() - self._saved_at >= seconds  # Others may never save.
+        ):
+            self._evaluate_and_save(evaluates=False, saves=True)
         self._decide()
 
     def _do_what_is_due(self, step: Step, result: StepResult, *, is_last: bool) -> None:
@@ -141,12 +149,12 @@ class Loop:
         if self._saver and self._saved is not self.state:
             self._listener.saving()
             self._saver.save(self.state)
-            self._saved = self.state
+            self._saved, self._saved_at = self.state, time.monotonic()
 
     def _decide(self) -> None:
         if self._saver:
             self._saver.check()
-        self.done = self._ranks.any(self._stop_requested()) or self._plan.is_over(self.state)
+        self.done = self._ranks.any(self._stop_requested() or self._plan.is_over(self.state))
 
 
 def _is_due(period: Period, step: Step) -> bool:

@@ -22,10 +22,14 @@ class LoopState(NamedTuple):
     """The step of the latest evaluation."""
 
 
+def _no_rate(step: int) -> float:
+    return 0.0
+
+
 @dataclass(frozen=True)
 class Plan:
     seed: int
-    schedule: Callable[[int], float] = lambda step: 0.0
+    schedule: Callable[[int], float] = _no_rate
     """For an engine whose optimizer has no rate of its own."""
     last_step: int = ENDLESS
     stop_at: int | None = None
@@ -35,6 +39,7 @@ class Plan:
     save_steps: Period = None
     save_epochs: int = 1
     """With `save_steps: epoch` and a feed that yields `PassEnd`, only every so many."""
+    save_seconds: float | None = None
     keep_every: int | None = None
     patience: int | None = None
     min_delta: float = 0.0

@@ -4,9 +4,21 @@ from unified_trainer.models.custom import CustomConfig
 from unified_trainer.models.gpt2 import GPT2Config
 from unified_trainer.models.llama import LlamaConfig
 from unified_trainer.models.rwkv7 import RWKV7Config
+from unified_trainer.models.transformers import TransformersConfig
 
 ModelConfig = LlamaConfig | GPT2Config | RWKV7Config
 """The built-in models."""
-AnyModelConfig = ModelConfig | CustomConfig
+TextModelConfig = ModelConfig | TransformersConfig
+"""Those that `eval`, `generate` and `export` take."""
+AnyModelConfig = TextModelConfig | CustomConfig
 
-__all__ = ["AnyModelConfig", "CustomConfig", "GPT2Config", "LlamaConfig", "ModelConfig", "RWKV7Config"]
+__all__ = [
+    "AnyModelConfig",
+    "CustomConfig",
+    "GPT2Config",
+    "LlamaConfig",
+    "ModelConfig",
+    "RWKV7Config",
+    "TextModelConfig",
+    "TransformersConfig",
+]

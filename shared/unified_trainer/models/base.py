@@ -1,23 +1,28 @@
 """The settings that all language models share."""
 
-from typing import ClassVar
-
 from unified_trainer.config.section import Count, Probability, Section, UserPath
+from unified_trainer.models.parameter import Parameter
 
 
 class LanguageModelConfig(Section):
-    reserved: ClassVar = {"lora": None, "frozen_dtype": "auto"}
-
     type: str
     pretrained: UserPath | None = None
-    """Start with the weights of a run, a checkpoint or an RWKV-7 file. The type and sizes follow from it, and
-    `data.seq_len` and `optimizer.learning_rate` default to 1024 (or its context, if shorter) and 2e-5."""
+    """Start with a model of the Hub, a folder, a PEFT adapter, a run or an RWKV-7 file. The type, sizes and
+    tokenizer follow from it. `data.seq_len` defaults to 1024, or its context if that is shorter, and
+    `optimizer.learning_rate` to 2e-5, or 2e-4 with LoRA."""
     layers: Count
     """The number of blocks."""
     width: Count
     """The size of the residual stream."""
     dropout: Probability = 0.0
     """Dropout on the embeddings, and on each output that a block adds to the residual stream."""
+
+    def parameters(self) -> list[Parameter]:
+        """In the order of the forward pass, without adapters. A tied head has no entry of its own."""
+        raise NotImplementedError
+
+    def trained(self) -> list[Parameter]:
+        return self.parameters()
 
     def stage_names(self) -> list[str]:
         """The names of `Engine.outputs`, in order."""

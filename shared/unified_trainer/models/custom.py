@@ -1,11 +1,11 @@
 """The settings of a model that is the user's own code."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from unified_trainer.config.section import FREE, Reference, Section, UserPath, refuse
-from unified_trainer.models.base import LanguageModelConfig
+from unified_trainer.models.lora import NotAdaptable
 
 
 class CodeConfig(Section):
@@ -53,9 +53,7 @@ class PortsConfig(Section):
         return self
 
 
-class CustomConfig(Section):
-    reserved: ClassVar = LanguageModelConfig.reserved
-
+class CustomConfig(NotAdaptable):
     type: Literal["custom"] = "custom"
     """A model, a loss and data of [your own](own-model.md)."""
     custom: Annotated[PortsConfig, FREE]

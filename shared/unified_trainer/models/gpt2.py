@@ -1,9 +1,9 @@
 """GPT-2: layer norms, learned positions, biases and a GELU feed-forward layer."""
 
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from unified_trainer.config.section import Count, Positive
 from unified_trainer.models.decoder import INIT_STD, DecoderConfig
@@ -12,6 +12,7 @@ from unified_trainer.models.parameter import Parameter
 
 class GPT2Config(DecoderConfig):
     extrapolates: ClassVar = False
+    sliding_window: ClassVar[None] = None
 
     type: Literal["gpt2"] = "gpt2"
     """The model family."""
@@ -22,8 +23,16 @@ class GPT2Config(DecoderConfig):
     tie_embeddings: bool = True
     """The output head uses the embedding's matrix."""
 
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_heads_divide()
+        return self
+
     def parameters(self) -> list[Parameter]:
-        """In the order of the forward pass. A tied head has no entry of its own."""
         width, ffn = self.width, self.ffn_width
         residual_std = INIT_STD / math.sqrt(2 * self.layers)
 

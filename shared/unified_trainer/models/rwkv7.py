@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from unified_trainer.config.section import Count, Positive, refuse
 from unified_trainer.models.base import LanguageModelConfig
+from unified_trainer.models.lora import NotAdaptable
 from unified_trainer.models.parameter import Initializer, Parameter
 
 
@@ -21,7 +22,7 @@ def _head_size(known: dict[str, Any]) -> int:
     return max(1, known.get("width", 1) // known["heads"]) if known.get("heads") else 64
 
 
-class RWKV7Config(LanguageModelConfig):
+class RWKV7Config(NotAdaptable, LanguageModelConfig):
     context_length: ClassVar[None] = None
     """Its state has no limit."""
 

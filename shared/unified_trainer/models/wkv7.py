@@ -1,4 +1,4 @@
-"""RWKV-7's recurrence in its chunked form, on the arrays of any framework.
+"""RWKV-7's recurrence in its chunked form, and the state of a layer, on the arrays of any framework.
 
 Per head, with d = exp(-exp(w)) and a state S of [value channel, key channel], a step is
 
@@ -16,7 +16,8 @@ chunk. A reset cuts the pairs of steps that it parts.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 CHUNK = 16
 MAX_W = 1.0
@@ -25,6 +26,18 @@ MAX_W = 1.0
 Array = Any
 Scan = Callable[[Callable[[Array, Any], tuple[Array, Any]], Array, Any], tuple[Array, Any]]
 """Like `jax.lax.scan`, over a tuple of arrays."""
+Native = TypeVar("Native")
+
+
+@dataclass
+class LayerState(Generic[Native]):
+    """The last input of each half of a block, and each head's matrix. None is zero."""
+
+    att_input: Native | None = None
+    ffn_input: Native | None = None
+    matrix: Native | None = None
+    segment: Native | None = None
+    """On torch, the last token's segment id, in the first layer's state."""
 
 
 def chunked_wkv7(

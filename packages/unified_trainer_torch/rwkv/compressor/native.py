@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unified_trainer_torch.kernels.build import Argument, Unavailable, pack
+from unified_trainer_torch.kernels.native import VECTOR_FLAGS, cpu_library, vector_flags
 from unified_trainer_torch.rwkv.compressor.arithmetic import Rounded
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel, NumpyPredictor, Predictor
-from unified_trainer_torch.rwkv.kernels.build import Argument, Unavailable, pack
-from unified_trainer_torch.rwkv.kernels.native import VECTOR_FLAGS, cpu_library, vector_flags
 
 log = logging.getLogger("unified_trainer.torch")
 

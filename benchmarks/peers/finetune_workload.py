@@ -1,0 +1,20 @@
+"""The work of `examples/finetune.yaml`, for the peers. A peer is run as `PEER DATA SETUP`."""
+
+import json
+import sys
+from pathlib import Path
+
+from unified_trainer.allocator import keep_freed_memory
+
+MODEL, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
+RANK, ALPHA, RATE = 8, 16, 1e-3
+EXAMPLES_IN_A_STEP = 4
+"""Our two packed rows hold about as many."""
+
+SETUP = sys.argv[2]
+CHATS = [
+    [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+    for row in map(json.loads, Path(sys.argv[1]).read_text().splitlines())
+]
+
+keep_freed_memory()  # The allocator settings of our command line, so that they give us no edge.

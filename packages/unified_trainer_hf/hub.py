@@ -1,0 +1,85 @@
+"""Files from the Hugging Face Hub, through its own client and cache."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.errors import InputError, install_command
+
+_SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
+
+
+@lru_cache(16)
+def fetch_settings(name: str, revision: str | None = None, *, code: bool = False) -> Path:
+    """The folder with a model's small files. Its name is the commit."""
+    with _explaining(name, revision):
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
+
+        class Hidden(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+        wanted: Any = {
+            "allow_patterns": _SETTINGS + ["*.py"] * code,
+            "ignore_patterns": ["*/*"],
+            "tqdm_class": Hidden,
+        }
+        if revision and re.fullmatch("[0-9a-f]{40}", revision) and not code:  # A commit never changes.
+            with suppress(OSError):
+                folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **wanted))
+                if any(folder.glob("*config.json")):
+                    return folder
+        return Path(snapshot_download(name, revision=revision, **wanted))
+
+
+def fetch_file(name: str, commit: str, file: str) -> None:
+    """Into the folder of `fetch_settings`."""
+    with _explaining(name, commit, file):
+        from huggingface_hub import hf_hub_download
+
+        hf_hub_download(name, file, revision=commit)
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+    if find_spec("huggingface_hub") is None:
+        raise InputError(
+            f"{name} does not exist. Name a run folder or a model's. For a Hub name, run "
+            f"{install_command('hf')}."
+        )
+    try:
+        yield
+    except Exception as error:  # The client raises its own kinds, and those of its HTTP library.
+        cause: BaseException | None = error
+        while cause and not hasattr(getattr(cause, "response", None), "status_code"):
+            cause = cause.__cause__ or cause.__context__
+        status = cause.response.status_code if cause else None  # type: ignore[attr-defined]
+        if (
+            isinstance(error, OSError)
+            and error.errno
+            and not isinstance(error, ConnectionError | TimeoutError)
+        ):
+            raise InputError(
+                f"{name} cannot be kept in the Hub's cache: {error}. Free some space, or set HF_HOME."
+            ) from None
+        if file and status == 404:
+            raise InputError(
+                f"{name} has no {file}, and weights in any other form are not read. Load it in Transformers, "
+                f"save it with `save_pretrained`, and name that folder."
+            ) from None
+        if status in (401, 403, 404) or isinstance(error, ValueError):
+            at = f" at the revision `{revision}`" if revision else ""
+            raise InputError(
+                f"{name} does not exist here, and the Hub has no such model{at}, or none that you may read. "
+                f"Check the name. For a private or gated model, run `hf auth login`."
+            ) from None
+        raise InputError(
+            f"{name} does not exist here or in the Hub's cache, and the Hub cannot be reached"
+            f"{f' (status {status})' if status else ''}. Check the network and HF_HUB_OFFLINE. Name a "
+            f"run folder or a model's to do without them."
+        ) from None

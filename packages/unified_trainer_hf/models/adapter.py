@@ -1,0 +1,192 @@
+"""A LoRA adapter as PEFT writes and reads it."""
+
+import json
+import logging
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from unified_trainer.checkpoint.folder import save_tensors
+from unified_trainer.checkpoint.manifest import Base
+from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.checkpoint.restore import check_fit
+from unified_trainer.checkpoint.saved_model import Opening, open_base
+from unified_trainer.engine.layout import Spec
+from unified_trainer.errors import InputError
+from unified_trainer.jobs.export import Export
+from unified_trainer.models import TextModelConfig
+from unified_trainer.models.lora import DOWN, UP, LoraConfig
+from unified_trainer_hf.export import write_texts
+from unified_trainer_hf.models.files import Files, Stored
+from unified_trainer_hf.models.whole import Whole
+
+log = logging.getLogger("unified_trainer.hf")
+
+SETTINGS = "adapter_config.json"
+_STEM, _PREFIX, _FINGERPRINT = "adapter_model", "base_model.model.", "unified_trainer.base_sha256.v1"
+_PLAIN = {
+    *(
+        "r",
+        "lora_alpha",
+        "lora_dropout",
+        "use_rslora",
+        "base_model_name_or_path",
+        "revision",
+        "fan_in_fan_out",
+    ),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "task_type"),
+    *(
+        "auto_mapping",
+        "inference_mode",
+        "peft_version",
+        "megatron_core",
+        "qalora_group_size",
+        "runtime_config",
+    ),
+    *("eva_config", "ensure_weight_tying"),
+}
+"""Settings that we follow, or that the tensors tell, or that change nothing. Any other must be off."""
+_ONLY = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+"""The other ways to start change the base."""
+
+
+class Adapter(SavedModel):
+    is_adapter = True
+
+    def __init__(self, files: Files, how: Opening) -> None:
+        self._files, self._how, self._settings = files, how, files.json(SETTINGS)
+        for name, value in self._settings.items():
+            if value not in _ONLY[name] if name in _ONLY else value and name not in _PLAIN:
+                raise self._not_plain(f"`{name}`: {value!r}")
+        self.path, self.commit = files.path, files.commit
+
+    @cached_property
+    def tokenizer(self) -> str | None:  # type: ignore[override]
+        return self._files.tokenizer or self.base.tokenizer
+
+    @cached_property
+    def hub_name(self) -> str | None:  # type: ignore[override]
+        return self.base.hub_name
+
+    @property
+    def folder(self) -> Path:
+        return self.base.folder
+
+    @cached_property
+    def base(self) -> SavedModel:
+        name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
+        if not (self._how.base or (name and isinstance(name, str))):
+            raise InputError(f"{self.path / SETTINGS} names no base. Set its `base_model_name_or_path`.")
+        sha256 = self._files.metadata(_STEM).get(_FINGERPRINT)
+        record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
+        return open_base(record, self.path, self._how, f"`base_model_name_or_path` in its {SETTINGS}")
+
+    @cached_property
+    def config(self) -> TextModelConfig:
+        base, settings = self.base.config, self._settings
+        try:
+            own = {"rank": settings.get("r", 8), "alpha": settings.get("lora_alpha", 8)}
+            lora = LoraConfig.model_validate(own | {"dropout": settings.get("lora_dropout") or 0})
+        except ValidationError:
+            raise InputError(
+                f"{self.path / SETTINGS} has no usable `r`, `lora_alpha` or `lora_dropout`. Correct it."
+            ) from None
+        if settings.get("use_rslora"):
+            lora = lora.model_copy(update={"alpha": lora.alpha * math.sqrt(lora.rank)})
+        adapted = [name.removesuffix(DOWN) for name in self._stored if name.endswith(DOWN)]
+        if base.type == "rwkv7" or base.type == "transformers":
+            return base.model_copy(update={"lora": lora.describing(adapted, {})})
+        layers = base.linear_layers()
+        if other := [name for name in adapted if name not in layers]:
+            raise InputError(
+                f"{self.path} adapts `{other[0]}`, which is no linear layer in a block of {self.base.path}. "
+                f"Name its own base, or merge it with PEFT first."
+            )
+        lora = lora.describing(adapted, layers)
+        expected = {one.name: Spec(one.shape, "") for one in lora.parameters(layers)}
+        check_fit(
+            expected, self.own_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
+        )
+        return base.model_copy(update={"lora": lora})
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        stored = {name.removeprefix(_PREFIX): one for name, one in self._files.tensors(_STEM).items()}
+        if other := [name for name in stored if not name.endswith((DOWN, UP))]:
+            raise self._not_plain(f"the tensor `{other[0]}`")
+        if not any(name.endswith(DOWN) for name in stored):
+            raise self._not_plain("no `lora_A`")
+        return stored
+
+    def own_specs(self) -> dict[str, Spec]:
+        return {name: one.spec for name, one in self._stored.items()}
+
+    def _own_tensors(self) -> Tensors:
+        return ((name, one.read()) for name, one in self._stored.items())
+
+    def texts(self) -> dict[str, str]:
+        own = [GENERATION_CONFIG] * self._files.has(GENERATION_CONFIG)
+        return self.base.texts() | {name: json.dumps(self._files.json(name), indent=2) for name in own}
+
+    def _not_plain(self, sign: str) -> InputError:
+        return InputError(
+            f"{self._files.path} has {sign}, but only plain LoRA is implemented. Merge the adapter with "
+            f"PEFT's `merge_and_unload`, and name the merged model."
+        )
+
+
+def write_adapter(folder: Path, job: Export) -> None:
+    saved, model = job.saved, job.saved.config
+    base, lora = saved.base, model.lora
+    assert base is not None and lora is not None
+    _check_same_settings(model, base)
+    tensors = {_PREFIX + name: tensor for name, tensor in job.converted(saved.own_tensors(ema=job.ema))}
+    adapted = [name.removesuffix(DOWN) for name in saved.own_specs() if name.endswith(DOWN)]
+    if model.type != "transformers" and not lora.layers:
+        adapted = list(lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in adapted))
+    if not isinstance(base, Whole):
+        log.warning(
+            "PEFT cannot read the base, %s. Export that with `--format hf`, and load the adapter onto it.",
+            base.path,
+        )
+    if model.frozen_dtype not in ("auto", "fp32", base.stored_in):
+        log.warning(
+            "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
+            model.frozen_dtype,
+        )
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": (base.path if base.commit else base.path.resolve()).as_posix(),
+        "revision": base.commit,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": adapted,
+        "fan_in_fan_out": model.type == "gpt2",
+        "bias": "none",
+        "inference_mode": True,
+    }
+    texts = {
+        name: text for name, text in job.texts().items() if name != "config.json" and not name.endswith(".py")
+    }
+    write_texts(folder, texts | {SETTINGS: json.dumps(settings, indent=2)}, saved.hub_name, "peft")
+    save_tensors(folder / f"{_STEM}.safetensors", tensors, {_FINGERPRINT: base.fingerprint})
+
+
+def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:
+    own = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
+    theirs = base.config.model_dump(exclude=own)
+    for name, value in model.model_dump(exclude=own).items():
+        if value != theirs[name]:
+            raise InputError(
+                f"The adapter was trained with `model.{name}`: {value}, but {base.path} has {theirs[name]}, "
+                f"which PEFT would use. Use `--format hf`."
+            )

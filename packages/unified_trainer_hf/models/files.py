@@ -1,0 +1,143 @@
+"""The files of a model's folder, or of its repository on the Hub."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from unified_trainer.decoding import DecodedFile
+from unified_trainer.dtypes import numpy_dtype
+from unified_trainer.engine.layout import Spec
+from unified_trainer.engine.protocol import Array
+from unified_trainer.errors import InputError
+from unified_trainer_hf.hub import fetch_file, fetch_settings
+
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
+_DTYPES |= {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies."""
+
+    file: Path
+    start: int
+    spec: Spec
+
+    def read(self) -> Array:
+        """Straight into its array: the pages of a memory map would be a second copy."""
+        shape, dtype = self.spec.shape, numpy_dtype(self.spec.dtype)
+        raw = np.fromfile(self.file, np.uint8, math.prod(shape) * dtype.itemsize, offset=self.start)
+        return raw.view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Files:
+    path: Path
+    """As the user named it."""
+    folder: Path
+    revision: str | None = None
+
+    @classmethod
+    def open(cls, path: Path, revision: str | None) -> "Files":
+        return cls(path, path if path.is_dir() else fetch_settings(path.as_posix(), revision), revision)
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.folder == self.path else self.folder.name
+
+    @property
+    def tokenizer(self) -> str | None:
+        if not any(
+            (self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
+        ):
+            return None
+        return f"{self.path.as_posix()}@{self.revision}" if self.revision else self.path.as_posix()
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def text(self, name: str) -> str:
+        try:
+            return "".join(DecodedFile(self.folder / name))
+        except OSError as error:
+            raise InputError(f"{self.path / name} cannot be read: {error.strerror}. Restore it.") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            values = json.loads(self.text(name))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(
+                f"{self.path / name} is not JSON: {error}. Correct it, or fetch it again."
+            ) from None
+        if not isinstance(values, dict):
+            raise InputError(f"{self.path / name} holds no settings. Correct it, or fetch it again.")
+        return values
+
+    def fetch_code(self) -> None:
+        if self.commit:
+            fetch_settings(self.path.as_posix(), self.commit, code=True)
+
+    def tensors(self, stem: str) -> dict[str, Stored]:
+        """Of one safetensors file, or of the shards that its index lists. They are downloaded now."""
+        names, index = [f"{stem}.safetensors"], f"{stem}.safetensors.index.json"
+        if self.has(index) and not self.has(names[0]):
+            shards = self.json(index).get("weight_map")
+            names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+            if not names or any(Path(name).name != name for name in names):
+                raise InputError(
+                    f"{self.path / index} needs a `weight_map` of files beside it. Fetch it again."
+                )
+        return {key: one for name in names for key, one in self._listed(name).items()}
+
+    def metadata(self, stem: str) -> dict[str, str]:
+        return self._header(f"{stem}.safetensors")[0].get("__metadata__") or {}
+
+    def _listed(self, name: str) -> dict[str, Stored]:
+        header, start = self._header(name)
+        header.pop("__metadata__", None)
+        for key, entry in header.items():
+            if entry["dtype"] not in _DTYPES:
+                raise quantized(self.path, f"`{key}` is {entry['dtype']}")
+        return {
+            key: Stored(
+                self.folder / name,
+                start + one["data_offsets"][0],
+                Spec(tuple(one["shape"]), _DTYPES[one["dtype"]]),
+            )
+            for key, one in header.items()
+        }
+
+    def _header(self, name: str) -> tuple[dict[str, Any], int]:
+        """And where the tensors start."""
+        file = self.folder / name
+        if self.commit and not file.is_file():
+            fetch_file(self.path.as_posix(), self.commit, name)
+        if not file.is_file():
+            pickled = next(self.folder.glob("*model*.bin"), None)
+            fix = (
+                f"{pickled.name} is a pickle, which is not read: save it again with `save_pretrained`."
+                if pickled
+                else "Fetch it."
+            )
+            raise InputError(f"{self.path} has no {name}. {fix}")
+        try:
+            with file.open("rb") as opened:
+                if (head := opened.read(8)) == b"version ":
+                    raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+                with safe_open(file, "numpy"):  # It checks the header against the file.
+                    size = int.from_bytes(head, "little")
+                return json.loads(opened.read(size)), 8 + size
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{file} is damaged or cut short: {error}. Fetch it again.") from None
+
+
+def quantized(path: Path, sign: str) -> InputError:
+    return InputError(
+        f"{path} is quantized ({sign}), and cannot be a base here. Name the model in bf16, fp16 or fp32."
+    )

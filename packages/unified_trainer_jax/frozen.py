@@ -1,0 +1,29 @@
+"""Products with a matrix that is frozen in a narrow type."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def widened(matrix: Array, after: Array) -> Array:
+    """In the type of `after`, and not before that exists.
+
+    XLA would widen all matrices at the start and keep them for the backward pass. It cannot see through this
+    choice, which changes only a product that is NaN anyway.
+    """
+    if matrix.dtype == after.dtype:
+        return matrix
+    first = jax.lax.stop_gradient(after[(0,) * after.ndim])
+    return jnp.where(jnp.isnan(first), first, matrix.astype(after.dtype))
+
+
+@jax.custom_vjp
+def frozen_product(x: Array, kernel: Array) -> Array:
+    """`x @ kernel`. The kernel is widened for each pass, so no wide copy of the base outlives a layer."""
+    return x @ widened(kernel, x)
+
+
+frozen_product.defvjp(
+    lambda x, kernel: (frozen_product(x, kernel), kernel),
+    lambda kernel, grad: (grad @ widened(kernel, grad).T, None),
+)

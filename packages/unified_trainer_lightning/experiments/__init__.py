@@ -1,0 +1,1 @@
+"""From a table to a cross-validated comparison of neural and classical models."""

@@ -1,0 +1,108 @@
+"""scikit-learn's metrics, for many weightings of the rows at once. A bootstrap needs that, and it is quick.
+
+Scores are probabilities as [rows, classes], or a regression's values as [rows]. NaN stands for undefined.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unified_trainer.loop.best import Best
+from unified_trainer_lightning.experiments.folds import ALL
+
+Floats = NDArray[np.float64]
+
+CLASSIFICATION = ("balanced_accuracy", "accuracy", "auroc", "f1", "precision", "recall", "loss")
+REGRESSION = ("rmse", "mae", "r2", "loss")
+
+
+def best_of(monitor: str) -> Best:
+    return Best(monitor, monitor.partition("/")[0] not in ("loss", "rmse", "mae"), "")
+
+
+def predicted_classes(scores: Floats) -> NDArray[np.int64]:
+    return (scores[:, 1] > 0.5).astype(np.int64) if scores.shape[1] == 2 else scores.argmax(1)
+
+
+class Scorer:
+    def __init__(self, y: NDArray[Any], scores: Floats) -> None:
+        self._y, self._scores = y, scores
+        if scores.ndim == 2:
+            self._cells = y * scores.shape[1] + predicted_classes(scores)
+            ranked = [1] if scores.shape[1] == 2 else range(scores.shape[1])
+            self._ranks = {
+                one: 2 * np.unique(scores[:, one], return_inverse=True)[1] + (y == one) for one in ranked
+            }
+            tiny = np.finfo(float).eps
+            self._losses = -np.log(np.clip(scores[np.arange(len(y)), y], tiny, 1 - tiny))
+
+    def __call__(self, weights: Floats) -> dict[str, Floats]:
+        """`weights` is [weightings, rows], and each metric has a value for each weighting."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self._of_classes(weights) if self._scores.ndim == 2 else self._of_values(weights)
+
+    def plain(self) -> dict[str, float]:
+        found = self(np.ones((1, len(self._y))))
+        is_finite = np.isfinite(self._scores).all()
+        return {name: float(values[0]) if is_finite else np.nan for name, values in found.items()}
+
+    def _of_values(self, weights: Floats) -> dict[str, Floats]:
+        errors, y, total = self._scores - self._y, self._y - self._y.mean(), weights.sum(1)
+        squares, variance = weights @ errors**2 / total, weights @ y**2 / total - (weights @ y / total) ** 2
+        r2 = np.where((variance > 0) & (np.ptp(y) > 0), 1 - squares / variance, np.nan)
+        return dict(
+            zip(REGRESSION, (np.sqrt(squares), weights @ abs(errors) / total, r2, squares), strict=True)
+        )
+
+    def _of_classes(self, weights: Floats) -> dict[str, Floats]:
+        count, total = self._scores.shape[1], weights.sum(1)
+        confusion = _sums(weights, self._cells, count**2).reshape(-1, count, count)
+        right, true, said = confusion.diagonal(0, 1, 2), confusion.sum(2), confusion.sum(1)
+        each = (2 * right / (true + said), right / said, right / true)
+        # As in scikit-learn, a macro average is over the classes that occur, and takes 0 / 0 for 0.
+        averaged = [one[:, 1] if count == 2 else np.nansum(one, 1) / (true + said > 0).sum(1) for one in each]
+        auroc = np.mean([_auroc(weights, ranks) for ranks in self._ranks.values()], 0)
+        balanced, loss = np.nansum(each[2], 1) / (true > 0).sum(1), weights @ self._losses / total
+        return dict(
+            zip(CLASSIFICATION, (balanced, right.sum(1) / total, auroc, *averaged, loss), strict=True)
+        )
+
+
+def _auroc(weights: Floats, ranks: NDArray[Any]) -> Floats:
+    """`ranks` is twice the rank of a row's score, plus 1 for a row of the class. A tie counts half."""
+    sums = _sums(weights, ranks, (ranks.max() | 1) + 1)
+    others, own = sums[:, ::2], sums[:, 1::2]
+    return (own * (others.cumsum(1) - others / 2)).sum(1) / (own.sum(1) * others.sum(1))
+
+
+def _sums(weights: Floats, codes: NDArray[Any], size: int) -> Floats:
+    """For each weighting, the weight of each code."""
+    places = codes + size * np.arange(len(weights))[:, None]
+    return np.bincount(places.ravel(), weights.ravel(), size * len(weights)).reshape(-1, size).astype(float)
+
+
+def rows_by_regime(regimes: NDArray[np.object_]) -> Mapping[str, Any]:
+    """An index for each, and one for all of them together."""
+    return {ALL: slice(None)} | {name: regimes == name for name in sorted(set(regimes) - {ALL})}
+
+
+def rows_within(regimes: Mapping[str, Any], count: int) -> Mapping[str, Any]:
+    """For only the first rows."""
+    return {
+        name: rows if name == ALL else rows[:count]
+        for name, rows in regimes.items()
+        if name == ALL or rows[:count].any()
+    }
+
+
+def named_metrics(
+    split: str, y: NDArray[Any], scores: Floats, regimes: Mapping[str, Any]
+) -> dict[str, float]:
+    """As `<metric>/<split>_<regime>`."""
+    return {
+        f"{name}/{split}_{regime}": value
+        for regime, rows in regimes.items()
+        for name, value in Scorer(y[rows], scores[rows]).plain().items()
+    }

@@ -1,0 +1,1 @@
+"""Neural models, under a real `lightning.Trainer`. Only these modules import Lightning."""

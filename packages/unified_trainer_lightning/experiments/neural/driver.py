@@ -1,0 +1,195 @@
+"""Advances the core's loop from inside `lightning.Trainer.fit`, in each of its processes."""
+
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from unified_trainer.data.order import Position
+from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
+from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.loop.signals import stop_on_signals
+from unified_trainer.seeds import derive_seed
+from unified_trainer_lightning.experiments.enums import RunModes
+from unified_trainer_lightning.experiments.metrics import Floats, named_metrics, rows_within
+from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
+from unified_trainer_lightning.experiments.neural.rows import EpochRows
+from unified_trainer_lightning.experiments.neural.saving import OURS, Store
+from unified_trainer_lightning.experiments.neural.scoring import scores_of
+from unified_trainer_lightning.experiments.task import Task
+from unified_trainer_lightning.experiments.trainers import TrainerDL
+from unified_trainer_torch.device import default_generator, keep_compiled_programs
+
+log = logging.getLogger("unified_trainer.experiments")
+
+SIGNAL = "unified_trainer/signal"
+"""Among `callback_metrics`, which Lightning hands back from its processes."""
+LIMITS = {RunModes.DEBUG: 5, RunModes.FAST_DEV_RUN: 1}
+"""The batches of each kind that a trial run sees."""
+
+
+class Driver(Checkpoint):
+    """It is the loop's saver too, and as such Lightning calls it after the module's own hooks.
+
+    Lightning may pickle it, so most parts are made as it runs.
+    """
+
+    def __init__(self, task: Task, plan: Plan, start: LoopState, store: Store, batches: Batches) -> None:
+        assert isinstance(task.trial.trainer, TrainerDL)
+        self._task, self._config, self._plan, self._start = task, task.trial.trainer, plan, start
+        self._store, self._batches, self._rows = store, batches, EpochRows()
+        self._factor, self._is_over = 1.0, False
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        torch.set_float32_matmul_precision(str(self._config.float32_matmul_precision))
+        self._trainer = trainer
+        self._data: LightningDataModule = trainer.datamodule  # type: ignore[attr-defined]
+        own, given = self._data.train_dataloader, (self._batches, trainer, self._config, self._start.position)
+        vars(self._data)["train_dataloader"] = lambda: Resumable(own(), *given)
+        if self._config.use_torch_compile:  # The method, so that the weights keep their names
+            # The next replay of a CUDA graph overwrites the gradients that are being accumulated.
+            mode = (
+                "reduce-overhead"
+                if trainer.accumulate_grad_batches == 1 and module.automatic_optimization
+                else "default"
+            )
+            keep_compiled_programs()
+            vars(module)["training_step"] = torch.compile(module.training_step, mode=mode)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._stack, task, start = ExitStack(), self._task, self._start
+        self._request = self._stack.enter_context(stop_on_signals())  # In the place of Lightning's handler
+        if trainer.is_global_zero:
+            self._rows.logger = self._stack.enter_context(task.logs.open(task.folder, start.step or -1))
+        self._val = self._data.val_dataloader() if len(task.val) else None
+        self._is_ours = getattr(trainer.train_dataloader, "is_ours", False)
+        self._loop = Loop(
+            None,
+            (),
+            self._plan,
+            start,
+            evaluate=self._evaluate,
+            saver=self,
+            listener=self._rows,
+            stop_requested=self._request,
+            # Each rank acts as the first, since Lightning's saving needs them all.
+            ranks=Ranks(any=lambda flag: trainer.strategy.reduce_boolean_decision(flag, all=False)),
+        )
+        self._loop.begin()
+        if self._val is None:  # A refit has no validation metrics to monitor.
+            for scheduler in trainer.lr_scheduler_configs:
+                scheduler.strict = False
+            for stopping in trainer.early_stopping_callbacks:
+                stopping.strict = False
+        if start.step and not start.position.row:
+            self._catch_up_plateaus()
+        if self._val is not None and self._config.run_mode == RunModes.DEBUG:
+            self._scores(2)
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        seed = derive_seed(self._config.seed, "dropout", trainer.current_epoch, index, trainer.global_rank)
+        default_generator(module.device).manual_seed(seed)
+        self._rows.rate = next((float(one.param_groups[0]["lr"]) for one in trainer.optimizers), math.nan)
+        if self._is_ours and trainer.accumulate_grad_batches * trainer.world_size > 1:
+            self._factor = self._batches.correction(index, trainer.accumulate_grad_batches)
+
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: torch.Tensor) -> None:
+        if (factor := self._factor) != 1:
+            loss.register_hook(lambda gradient: gradient * factor)
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
+        number = self._loop.state.step + 1
+        if self._config.log_gradients and (
+            trainer.is_last_batch or number % (self._plan.log_interval or 1) == 0
+        ):
+            self._rows.measure_gradients(module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        # Lightning hands over the loss that it has divided for the accumulation.
+        self._rows.add(loss := math.nan if loss is None else loss.float() * trainer.accumulate_grad_batches)
+        if (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
+            draw = Draw((), 1, Position(trainer.current_epoch, index + 1))
+            step = Step(self._loop.state.step + 1, draw, self._rows.rate, ())
+            self._loop.after_step(step, StepResult(loss, math.nan))
+            if self._loop.done and not trainer.is_last_batch:
+                self._end()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.fit_loop.restarting = False  # Or a continued epoch would not step its plateau schedulers.
+        if not self._is_over:
+            self._loop.end_of_pass(PassEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
+            if self._loop.done or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
+                self._end()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, module, "fit")
+        if isinstance(exception, KeyboardInterrupt):
+            raise exception  # Lightning would turn it into `sys.exit(1)`.
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.teardown(trainer, module, "fit")
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        vars(self).pop("_stack", ExitStack()).close()
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
+        checkpoint[OURS] = self._rows.state_dict()
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
+        self._rows.load_state_dict(checkpoint[OURS])
+
+    def save(self, state: LoopState) -> None:
+        self._store.state = state
+        self._trainer.save_checkpoint(self._store.folder.checkpoint_path(state.step), weights_only=False)
+        if self._store.is_due():
+            self.wait()
+            if self._trainer.is_global_zero and (best := state.best) and best.value is not None:
+                log.info("Epoch %d: the best %s is %.4g.", state.position.epoch, best.metric, best.value)
+
+    def check(self) -> None:
+        """No save runs in the background."""
+
+    def wait(self) -> None:
+        self._rows.logger.flush()  # A checkpoint is never ahead of the rows.
+        self._store.write()
+
+    def _end(self) -> None:
+        self._loop.finish()
+        trainer, strategy = self._trainer, self._trainer.strategy
+        number = torch.tensor(float(self._request.signal_number or 0), device=strategy.root_device)
+        trainer.callback_metrics[SIGNAL] = strategy.reduce(number, reduce_op="max")
+        self._is_over = trainer.should_stop = True
+
+    def _scores(self, limit: int | None) -> Floats:
+        trainer, task = self._trainer, self._task
+        shape, precision = (len(task.val), len(task.classes)), trainer.precision_plugin
+        with precision.predict_step_context():
+            return scores_of(
+                trainer.lightning_module, self._data, self._val, shape, limit, precision.convert_input
+            )
+
+    def _evaluate(self, state: LoopState) -> Mapping[str, float]:
+        task, metrics = self._task, {}
+        if self._val is not None and self._trainer.is_global_zero:
+            scores = self._scores(LIMITS.get(RunModes(self._config.run_mode)))
+            regimes = rows_within(task.regimes, len(scores))
+            metrics = named_metrics("val", task.val.y[: len(scores)], scores, regimes)
+        metrics = self._trainer.strategy.broadcast(metrics)
+        self._rows.end_epoch(self._trainer, state, metrics, task.history)
+        return {task.monitor: math.nan} | metrics
+
+    def _catch_up_plateaus(self) -> None:
+        """Lightning steps these schedulers after the epoch's last hook, and so after the save."""
+        for one in self._trainer.lr_scheduler_configs:
+            is_due = one.interval == "epoch" and self._start.position.epoch % one.frequency == 0
+            if one.reduce_on_plateau and is_due and one.monitor in self._rows.monitored:
+                one.scheduler.step(torch.tensor(self._rows.monitored[one.monitor]))  # type: ignore[arg-type]

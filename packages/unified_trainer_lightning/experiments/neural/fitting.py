@@ -1,0 +1,272 @@
+"""Fits a neural model, and opens a fitted one."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, profilers, seed_everything
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.data.order import Position
+from unified_trainer.errors import InputError, Interrupted
+from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer_lightning.experiments import registry
+from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
+from unified_trainer_lightning.experiments.metrics import Floats, best_of
+from unified_trainer_lightning.experiments.model_config import ModelDL
+from unified_trainer_lightning.experiments.neural import building
+from unified_trainer_lightning.experiments.neural.driver import LIMITS, SIGNAL, Driver
+from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
+from unified_trainer_lightning.experiments.neural.mlp import Mlp
+from unified_trainer_lightning.experiments.neural.saving import OURS, Store, read_state
+from unified_trainer_lightning.experiments.neural.scoring import looks_squashed, scores_of
+from unified_trainer_lightning.experiments.search import Trial
+from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, Task
+from unified_trainer_lightning.experiments.trainers import TrainerDL
+from unified_trainer_lightning.fit import quiet
+from unified_trainer_torch.device import best_device, restoring_fp32_settings
+
+log = logging.getLogger("unified_trainer.experiments")
+
+_PROFILERS = {
+    "simple": profilers.SimpleProfiler,
+    "advanced": profilers.AdvancedProfiler,
+    "pytorch": profilers.PyTorchProfiler,
+}
+_LIGHTNINGS_EPOCHS = 1000
+_WORTH_THREADS = 1 << 22
+"""In a batch's multiplications. Below it threads only wait for each other, and for long on a busy machine."""
+
+
+def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
+    """Refuses what cannot work, and returns any warnings."""
+    (model, config), warnings = _configs(trial), []
+    kind = building.module_class(model.type)
+    building.check_methods(kind, building.datamodule_class(datamodule))
+    building.check_settings(kind, model)
+    if not building.takes(kind, "learning_rate"):
+        config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{kind.__name__}`")
+    if classes and model.use_class_weighted_loss and not _weighs(kind):
+        warnings.append("takes neither `loss` nor `class_weights`, so its classes are not weighted")
+    if config.precision == "bf16-true" and not classes:
+        warnings.append("sees its targets rounded to two or three digits in bf16-true. Prefer bf16-mixed")
+    with _process_wide():
+        trainer = _trainer(config)
+    if config.precision == "16-mixed" and trainer.precision != "16-mixed":
+        warnings.append("trains in bf16-mixed, as Lightning has no 16-mixed on a CPU")
+    return warnings
+
+
+def fit(task: Task) -> Fit:
+    model, config = _configs(task.trial)
+    kind, data_kind = building.module_class(model.type), building.datamodule_class(task.datamodule)
+    size = model.batch_size or min(1024, max(32, len(task.train) // 64))
+    record: dict[str, Any] = {
+        "module": [model.type, registry.reference_of(kind)],
+        "datamodule": [task.datamodule, registry.reference_of(data_kind)],
+        "arguments": building.arguments_of(model, config, task.train, len(task.classes)),
+        "batch_size": size,
+    }
+    store, limit = Store(task.folder), LIMITS.get(RunModes(config.run_mode))
+    epochs = 1 if limit else len(task.history) or model.max_epochs or _LIGHTNINGS_EPOCHS
+    every = 5 if config.run_mode == RunModes.DEBUG else 250
+    plan = Plan(
+        config.seed,
+        log_interval=every,
+        eval_steps="epoch",
+        save_steps="epoch",
+        patience=model.early_stopping_patience,
+    )
+    state = LoopState(position=Position(), best=best_of(task.monitor) if len(task.val) else None)
+    if newest := store.folder.newest_whole():
+        state = LoopState(newest.manifest.step, newest.manifest.data.position, newest.manifest.loop.best)
+    if not (plan.is_over(state) or state.position.epoch >= epochs):
+        with _process_wide():
+            seed_everything(config.seed, workers=True, verbose=False)
+            module = building.build_module(kind, record["arguments"])
+            weights = record["arguments"]["offered"]["class_weights"] if _weighs(kind) else None
+            batches = Batches(task.train.y, config, size, weights)
+            workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
+            data = data_kind(Fold(task.train, task.val, task.val.only(slice(0)), size, workers, batches))
+            if kind is Mlp and size * sum(one.numel() for one in module.parameters()) < _WORTH_THREADS:
+                torch.set_num_threads(1)
+            driver = Driver(task, plan, state, store, batches)
+            _fit(task, module, data, driver, store, epochs, newest.path if newest else None)
+    last = read_state(open_checkpoint(task.folder))[OURS]["last"]
+    stored = record | {"trainer": config.plain()}
+    predictor = load(task.folder, stored, task.classes, trust_code=True, limit=limit)
+    metrics = {name: one for name, one in last.items() if "/val_" in name}
+    return Fit(predictor, metrics, record | {"epochs": last["epoch"]})
+
+
+def load(
+    folder: Path,
+    record: Mapping[str, Any],
+    classes: Sequence[str],
+    *,
+    trust_code: bool,
+    limit: int | None = None,
+) -> Predictor:
+    """It computes in fp32, in one process."""
+    name = _trusted(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
+    data_name = _trusted(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
+    module = building.build_module(building.module_class(name), record["arguments"])
+    state = read_state(open_checkpoint(folder))
+    module.configure_model()
+    module.on_load_checkpoint(state)
+    try:
+        module.load_state_dict(state["state_dict"])
+    except RuntimeError as error:
+        raise InputError(
+            f"{folder} does not fit `{name}` as it is now: {error} Build its layers in the constructor or in "
+            "`configure_model`. If the class has changed, restore it, or train anew."
+        ) from None
+    on_cpu = record["trainer"]["accelerator"] in (Accelerators.CPU, Accelerators.TPU)
+    device, kind = torch.device("cpu") if on_cpu else best_device(), building.datamodule_class(data_name)
+    module.to(device)
+
+    def predictor(part: Part) -> Floats:
+        none, size = part.only(slice(0)), record["batch_size"]
+        data = kind(Fold(none, none, part, size, 0, Batches(none.y, TrainerDL(), size)))
+        if saved := state.get(kind.__qualname__):
+            data.load_state_dict(saved)
+        data.prepare_data()
+        data.setup("test")
+        scores = scores_of(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
+        if name != "mlp" and looks_squashed(scores):
+            log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
+        return scores
+
+    return predictor
+
+
+def _trusted(folder: Path, stored: Sequence[Any], known: Sequence[str | None], trust_code: bool) -> Any:
+    """A name that is registered needs no import."""
+    name, reference = stored
+    if name in known:
+        return name
+    if not trust_code:
+        raise InputError(f"{folder} needs the code {reference}. If you trust it, add `--trust-code`.")
+    return reference
+
+
+def _configs(trial: Trial) -> tuple[ModelDL, TrainerDL]:
+    assert isinstance(trial.model, ModelDL) and isinstance(trial.trainer, TrainerDL)
+    return trial.model, trial.trainer
+
+
+def _weighs(kind: type) -> bool:
+    return building.takes(kind, "loss") or building.takes(kind, "class_weights")
+
+
+def _fit(
+    task: Task,
+    module: LightningModule,
+    data: LightningDataModule,
+    driver: Driver,
+    store: Store,
+    epochs: int,
+    start: Path | None,
+) -> None:
+    model, config = _configs(task.trial)
+    options: dict[str, Any] = {"num_sanity_val_steps": 0}
+    if config.run_mode == RunModes.DEBUG:
+        options = {"limit_train_batches": 5, "limit_val_batches": 5}
+        options |= {"num_sanity_val_steps": 2, "detect_anomaly": True}
+    if not (len(task.val) and is_overridden("validation_step", module)):
+        options["limit_val_batches"] = 0
+    if config.run_mode == RunModes.FAST_DEV_RUN:
+        options = {"fast_dev_run": True}
+    timers = [Timer(timedelta(seconds=model.max_seconds), verbose=False)] if model.max_seconds else []
+    trainer = _trainer(
+        config,
+        store,
+        callbacks=[*timers, driver],
+        max_epochs=epochs,
+        accumulate_grad_batches=model.accumulate_grad_batches,
+        gradient_clip_val=config.gradient_clip_val,
+        profiler=config.profiler and _PROFILERS[config.profiler](task.folder, "profile"),
+        default_root_dir=task.folder,  # For a module's own callbacks
+        **options,
+    )
+    try:
+        with _forwarding_signals(trainer):
+            trainer.fit(module, datamodule=data, ckpt_path=start)
+    except MisconfigurationException as error:
+        fix = " Here that is `trainer.gradient_clip_val: null`." * ("gradient_clip_val" in str(error))
+        raise InputError(f"Lightning cannot train `{model.label}`: {error}{fix}") from None
+    if number := int(trainer.callback_metrics.get(SIGNAL, 0)):
+        raise Interrupted(number, store.folder.saved_steps()[-1])
+
+
+def _trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
+    """Logging, saving and stopping are the core's. Under Slurm, Lightning would take over signals."""
+
+    def build(strategy: str) -> Trainer:
+        return Trainer(
+            accelerator=str(config.accelerator),
+            devices=config.devices,
+            strategy=strategy,
+            precision=str(config.precision),  # type: ignore[arg-type]
+            deterministic=True,
+            plugins=[*plugins, *[LightningEnvironment()] * (config.accelerator != Accelerators.TPU)],
+            use_distributed_sampler=False,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+
+    try:
+        trainer = build("auto")
+        # Lightning's usual launcher would run the whole experiment again in each process.
+        spawns = trainer.num_devices > 1 and config.accelerator != Accelerators.TPU
+        return build("ddp_spawn") if spawns else trainer
+    except (MisconfigurationException, ValueError, TypeError, ModuleNotFoundError) as error:
+        raise InputError(
+            f"Lightning cannot use `trainer.accelerator: {config.accelerator}` with `trainer.devices: "
+            f"{config.devices}` here: {' '.join(str(error).split())}"
+        ) from None
+
+
+@contextmanager
+def _forwarding_signals(trainer: Trainer) -> Iterator[None]:
+    """To the processes that Lightning starts, which then save."""
+    launcher: Any = trainer.strategy.launcher
+    is_needed = trainer.num_devices > 1 and threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_needed else ()
+    previous = {one: signal.signal(one, lambda number, _: launcher.kill(number)) for one in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _process_wide() -> Iterator[None]:
+    """Lightning changes torch and the environment for good, so they are put back."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmarks, threads = torch.backends.cudnn.benchmark, torch.get_num_threads()
+    environment = set(os.environ)
+    try:
+        with quiet(), restoring_fp32_settings():
+            yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warns)
+        torch.backends.cudnn.benchmark = benchmarks
+        torch.set_num_threads(threads)
+        for name in {"PL_GLOBAL_SEED", "PL_SEED_WORKERS", "MASTER_PORT"} - environment:
+            os.environ.pop(name, None)

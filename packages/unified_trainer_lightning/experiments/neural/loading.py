@@ -1,0 +1,149 @@
+"""The batches of a fold."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, Trainer, seed_everything
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset
+
+from unified_trainer.data.order import Position
+from unified_trainer.errors import InputError
+from unified_trainer.seeds import derive_seed
+from unified_trainer_lightning.experiments.sampling import epoch_order
+from unified_trainer_lightning.experiments.task import Part
+from unified_trainer_lightning.experiments.trainers import BaseTrainer
+
+
+class Batches:
+    """The rows of each training batch of the current epoch, and of those this rank's."""
+
+    epoch = skip = rank = 0
+    ranks = 1
+
+    def __init__(self, y: NDArray[Any], trainer: BaseTrainer, size: int, weights: Any = None) -> None:
+        """`weights` are the classes', if the module's loss has them."""
+        self._weights = weights and np.array(weights)
+        self._y, self._trainer, self._size = y, trainer, size
+        self._order: tuple[int, NDArray[Any]] = (-1, np.empty(0))
+
+    def __len__(self) -> int:
+        return -(-(self._trainer.samples_per_epoch or len(self._y)) // self._size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for index in range(self.skip, len(self)):
+            rows = self.rows(index, index + 1)
+            yield (rows[self.rank :: self.ranks] if self.rank < len(rows) else rows[:1]).tolist()
+
+    def rows(self, start: int, end: int) -> NDArray[Any]:
+        """Of these batches, over all ranks."""
+        if self._order[0] != self.epoch:
+            self._order = self.epoch, epoch_order(self._y, self._trainer, self.epoch)
+        return self._order[1][start * self._size : end * self._size]
+
+    def correction(self, index: int, together: int) -> float:
+        """Lightning gives equal shares to the batches and ranks of a step. This factor weighs their rows."""
+        first, weights = index - index % together, self._weights
+        own, whole = self.rows(index, index + 1)[self.rank :: self.ranks], self.rows(first, first + together)
+        share = (
+            len(own) / len(whole)
+            if weights is None
+            else weights[self._y[own]].sum() / weights[self._y[whole]].sum()
+        )
+        return float(share * together * self.ranks)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What a `LightningDataModule` is built with. For new rows, only `test` has any."""
+
+    train: Part
+    val: Part
+    test: Part
+    batch_size: int
+    num_workers: int
+    _batches: Batches
+
+    def loader(self, dataset: Dataset[Any], *, train: bool = False, **options: Any) -> DataLoader[Any]:
+        """Of a data set with an item for each row of a part. For training, it shuffles or samples."""
+        options = {
+            "num_workers": self.num_workers,
+            "persistent_workers": train and self.num_workers > 0,
+        } | options
+        if not train:
+            return DataLoader(dataset, self.batch_size, **options)
+        if isinstance(dataset, Sized) and len(dataset) != len(self.train):
+            raise InputError(
+                f"The training data set has {len(dataset)} items, for {len(self.train)} rows. Give one a row."
+            )
+        return DataLoader(dataset, batch_sampler=self._batches, **options)
+
+
+class _Rows(Dataset[Any]):
+    def __init__(self, part: Part) -> None:
+        self._x, self._y = part.x, part.y.astype(np.float32) if part.y.dtype.kind == "f" else part.y
+
+    def __len__(self) -> int:
+        return len(self._y)
+
+    def __getitems__(self, rows: list[int]) -> list[torch.Tensor]:
+        """A whole batch at once."""
+        places = np.array(rows)
+        return [torch.from_numpy(self._x[places]), torch.from_numpy(self._y[places])]
+
+
+class TableDataModule(LightningDataModule):
+    """Batches of features and targets."""
+
+    def __init__(self, fold: Fold) -> None:
+        super().__init__()
+        self._fold = fold
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._fold.loader(_Rows(self._fold.train), train=True, collate_fn=list)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._fold.loader(_Rows(self._fold.val), collate_fn=list)
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._fold.loader(_Rows(self._fold.test), collate_fn=list)
+
+
+class Resumable:
+    """A training loader whose epochs follow from the seed, and whose first may start part-way."""
+
+    def __init__(
+        self, loader: Iterable[Any], batches: Batches, trainer: Trainer, config: BaseTrainer, start: Position
+    ) -> None:
+        self._loader, self._batches, self._trainer = loader, batches, trainer
+        self._seed, self._start = config.seed, start
+        self.is_ours = getattr(loader, "batch_sampler", None) is batches
+        if not self.is_ours and (config.sample_m_per_class or trainer.world_size > 1):
+            field = "sample_m_per_class" if config.sample_m_per_class else "devices"
+            raise config.refuse(
+                field, "needs a training loader from `fold.loader(dataset, train=True)`. Return one."
+            )
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]  # Lightning takes a `TypeError` for no length.
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, batches, epoch = self._trainer, self._batches, self._trainer.current_epoch
+        seed_everything(derive_seed(self._seed, "epoch", epoch) >> 32, workers=True, verbose=False)
+        skip = self._start.row if epoch == self._start.epoch else 0
+        batches.epoch, batches.skip = epoch, skip
+        batches.rank, batches.ranks = trainer.global_rank, trainer.world_size
+        items = iter(self._loader)
+        for index in itertools.count(skip * self.is_ours):
+            torch.default_generator.manual_seed(derive_seed(self._seed, "batch", epoch, index, batches.rank))
+            if (item := next(items, _END)) is _END:
+                return
+            if index >= skip:
+                yield item
+
+
+_END = object()

@@ -1,0 +1,112 @@
+"""Configs by name, in Hydra's ConfigStore, and a user's modules by name."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hydra.core.config_store import ConfigStore
+
+from unified_trainer.engine.port import import_function
+from unified_trainer.errors import InputError, check_choice
+from unified_trainer_lightning.experiments.checked import MISSING
+from unified_trainer_lightning.experiments.data_config import DataConfig
+from unified_trainer_lightning.experiments.enums import ConfigName
+from unified_trainer_lightning.experiments.model_config import CLASSICAL, STOPPING, ModelDL, ModelML
+from unified_trainer_lightning.experiments.trainers import (
+    BaseTrainer,
+    SamplingTrainerDL,
+    TrainerDL,
+    TrainerML,
+)
+
+Class = TypeVar("Class", bound=type)
+
+CONFIGS: dict[ConfigName, dict[str, Any]] = {group: {} for group in ConfigName}
+MODELS: dict[str, type] = {}
+DATAMODULES: dict[str, type] = {}
+BUILT_IN = ("mlp", *CLASSICAL)
+
+
+def register_config(group: ConfigName | str) -> Callable[[Class], Class]:
+    """A decorator that files a dataclass in Hydra's ConfigStore, under its name, and returns it unchanged."""
+    check_choice("config group", str(group).lower(), ConfigName)
+
+    def register(cls: Class) -> Class:
+        if not dataclasses.is_dataclass(cls) or "__dataclass_fields__" not in vars(cls):
+            raise InputError(f"`{cls.__name__}` is no dataclass. Put `@dataclass` below the registration.")
+        _store(ConfigName(group), cls.__name__, cls)
+        return cls
+
+    return register
+
+
+register_trainer = register_config(ConfigName.TRAINER)
+register_model_config = register_config(ConfigName.MODEL)
+register_data = register_config(ConfigName.DATA)
+
+
+def register_model(cls: Class) -> Class:
+    """Lets `models` name a `LightningModule` by its class's name."""
+    if cls.__name__ in BUILT_IN:
+        raise InputError(f"`{cls.__name__}` is a built-in model. Give your class another name.")
+    return _add(MODELS, "model", cls.__name__, cls)
+
+
+def register_datamodule(cls: Class) -> Class:
+    """Lets `data.datamodule` name a `LightningDataModule` by its class's name."""
+    return _add(DATAMODULES, "data module", cls.__name__, cls)
+
+
+def reference_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find_class(registered: dict[str, type], name: str, field: str) -> type:
+    """A registered name, or `module:Class`."""
+    if ":" not in name:
+        check_choice(f"`{field}`", name, registered)
+    found = registered.get(name) or import_function(name, field)
+    if not isinstance(found, type):
+        raise InputError(f"`{field}` is {name}, which is no class. Name one.")
+    return found
+
+
+def _add(registered: dict[str, Any], kind: str, name: str, value: Any) -> Any:
+    if name in registered:
+        raise InputError(f"The {kind} `{name}` is registered already. Give one of the two another name.")
+    registered[name] = value
+    return value
+
+
+def _store(group: ConfigName, name: str, node: Any) -> None:
+    _add(CONFIGS[group], f"{group} config", name, node)
+    ConfigStore.instance().store(name, node, group=group.value)
+
+
+def _store_built_ins() -> None:
+    for trainer in (BaseTrainer, TrainerDL, TrainerML, SamplingTrainerDL):
+        register_trainer(trainer)
+    register_data(DataConfig)
+    register_model_config(ModelDL)
+    register_model_config(ModelML)
+    _store(ConfigName.MODEL, "mlp", ModelDL.of({"type": "mlp", **STOPPING}))
+    for name in CLASSICAL:
+        _store(ConfigName.MODEL, name, ModelML(name))
+    folder = "${hydra.job.override_dirname}/fold_index=${data.fold_index}"
+    hydra = {  # Without overrides `folder` starts with a slash, so it never stands alone.
+        "run": {"dir": f"outputs/{folder}"},
+        "sweep": {"dir": "cross_validation_runs", "subdir": f"./{folder}"},
+        "job": {"config": {"override_dirname": {"exclude_keys": ["data.fold_index", "trainer.devices"]}}},
+    }
+    others: dict[str, Any] = {
+        "eval_path": None,
+        "output_dir": None,
+        "seeds": None,
+        "refit": False,
+        "loggers": [],
+    }
+    root = {**dict.fromkeys(map(str, ConfigName), MISSING), **others, "hydra": hydra}
+    ConfigStore.instance().store("unified_trainer", root)
+
+
+_store_built_ins()

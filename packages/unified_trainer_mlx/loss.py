@@ -1,0 +1,49 @@
+"""Cross-entropy in chunks. Each chunk's gradients are taken at once, so its logits are needed only once."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from unified_trainer.engine.protocol import NO_TARGET, Outcome
+from unified_trainer_mlx.frozen import widened
+
+
+def chunked_loss(
+    x: mx.array, targets: mx.array, matrix: mx.array, size: int, *, learns: bool, head_trains: bool
+) -> Outcome:
+    """Of states [tokens, width], in their type, with a head [ids, width]. `learns` prepares the gradients."""
+    states = mx.stop_gradient(x)
+    head, total = widened(mx.stop_gradient(matrix), states), mx.array(0.0)
+    of_states: list[mx.array] = []
+    of_head: Any = None
+    for start in range(0, len(targets), size):
+        # Left lazy, all chunks could be in memory at once.
+        own: Any = mx.depends(
+            states[start : start + size], [total, *of_states[-1:], *[of_head] * (of_head is not None)]
+        )
+        labels = targets[start : start + size, None]
+        counts, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
+        logits = (own @ head.T).astype(mx.float32)
+        # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
+        chances, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
+        norms = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(chances, best, 1))
+        total += mx.where(counts, norms - mx.take_along_axis(logits, labels, 1), 0).sum()
+        if learns:
+            missed = mx.take_along_axis(chances, labels, 1) - 1
+            errors = mx.put_along_axis(chances, labels, missed, 1).astype(x.dtype)
+            of_states.append((errors @ head) * counts)
+            if head_trains:
+                more = (errors.T @ (own * counts)).astype(mx.float32)
+                of_head = more if of_head is None else of_head + more
+    if learns:
+        total += _with_gradient(x, mx.concatenate(of_states))
+        total += 0 if of_head is None else _with_gradient(matrix, of_head)
+    count = mx.not_equal(targets, NO_TARGET).sum()
+    return Outcome(total / mx.maximum(count, 1), count)
+
+
+def _with_gradient(x: mx.array, gradient: mx.array) -> mx.array:
+    """A zero, whose gradient with respect to `x` is the given one."""
+    zero: Any = mx.custom_function(lambda _x: mx.array(0.0))
+    zero.vjp(lambda _x, grad, _zero: (gradient * grad).astype(x.dtype))
+    return zero(x)

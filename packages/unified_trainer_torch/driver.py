@@ -1,0 +1,51 @@
+"""How a step reaches torch: directly, through `DistributedDataParallel`, or through Lightning."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from unified_trainer.engine.protocol import Outcome
+
+LossFunction = Callable[[nn.Module, Any], Outcome]
+
+DDP_OPTIONS: dict[str, Any] = {
+    "gradient_as_bucket_view": True,
+    "forward_sync_buffers": False,
+    "init_sync": False,
+}
+
+
+class Objective(nn.Module):
+    """A model's loss as a forward pass, since that is what DDP and FSDP2 attach to."""
+
+    def __init__(self, model: nn.Module, loss: LossFunction) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, batch: Any) -> Outcome:
+        """Without a batch it is zero, but depends on every weight."""
+        if batch is None:
+            return Outcome(sum(one.flatten()[:0].sum() for one in self.parameters() if one.requires_grad), 0)
+        return self.loss(self.model, batch)
+
+
+class Driver(NamedTuple):
+    forward: Callable[[Any], Outcome]
+    backward: Callable[[Tensor], object]
+    update: Callable[[], object]
+    no_sync: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Around passes whose gradients are not to be reduced yet."""
+
+    def reduce(self) -> None:
+        """Makes DDP reduce all gradients, without adding to them."""
+        self.backward(self.forward(None).mean)
+
+
+class Sums(NamedTuple):
+    """Over micro-batches: share x loss, the shares, and share x each metric."""
+
+    loss: Tensor
+    share: Tensor
+    metrics: dict[str, Tensor]

@@ -1,0 +1,1 @@
+"""`model.type: transformers`: models that the Transformers library builds."""

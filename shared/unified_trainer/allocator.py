@@ -1,0 +1,41 @@
+"""Tunes the allocator and the collector. Only the command line does: a library leaves its process alone."""
+
+import atexit
+import ctypes
+import gc
+import os
+import platform
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8
+_is_tuned = False
+
+
+def keep_freed_memory() -> None:
+    """Reuse the large buffers that each step frees, instead of faulting their pages in again.
+
+    The user's own `MALLOC_*` or `GLIBC_TUNABLES` settings win.
+    """
+    global _is_tuned
+    if platform.libc_ver()[0] != "glibc" or any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    ):
+        return
+    mallopt, _is_tuned = ctypes.CDLL(None).mallopt, True
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas map anything above 64 MiB, whatever the settings.
+    mallopt(_M_MXFAST, 0)  # The scraps that aligning leaves would keep free buffers from joining.
+
+
+def give_back_large_blocks() -> None:
+    """For a sharded run. In the heap, each layer that it gathers would leave a hole of its own."""
+    if _is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 65536)
+        mallopt(_M_MMAP_THRESHOLD, 2**21)
+
+
+def collect_old_objects_rarely() -> None:
+    """Walking a framework's objects again and again, as it loads and at the exit, is a third of a start."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)

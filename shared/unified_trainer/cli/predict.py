@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from unified_trainer.cli.options import TrustCode
+from unified_trainer.errors import check_choice
+from unified_trainer.parts import load_part
+
+
+def command(
+    run: Annotated[Path, Argument(metavar="RUN", help="The `output_dir` of an experiment.")],
+    data: Annotated[Path, Option(metavar="FILE", help="A table with the experiment's features.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The CSV file to write.")],
+    model: Annotated[str | None, Option(metavar="NAME", help="Needed if there are several.")] = None,
+    fold: Annotated[int | None, Option(help="Use this fold's model, not the mean of all.")] = None,
+    trust_code: TrustCode = False,
+    decimal: Annotated[str | None, Option(help="`.` or `,`, if the table leaves it open.")] = None,
+    day_first: Annotated[str | None, Option(metavar="true|false", help="If its dates leave it open.")] = None,
+    encoding: Annotated[str | None, Option(help="If it is not UTF-8.")] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
+) -> None:
+    """Score new rows with an experiment's saved models."""
+    if day_first is not None:
+        check_choice("`--day-first`", day_first, ("true", "false"))
+    load_part("predict", "lightning", "`predict`").predict(
+        run,
+        data,
+        model=model,
+        fold=fold,
+        output=output,
+        trust_code=trust_code,
+        decimal=decimal,
+        day_first=None if day_first is None else day_first == "true",
+        encoding=encoding,
+        sheet=sheet,
+    )
+    print(f"Wrote {output}.")

@@ -1,0 +1,1 @@
+"""The parsers of JSON and of delimited text, which `records` and `table` share."""

@@ -1,0 +1,64 @@
+"""Muon, written once for the arrays of every framework.
+
+It is `torch.optim.Muon` with Nesterov momentum and `adjust_lr_fn="match_rms_adamw"`, except that an fp32 run
+orthogonalises in fp32. A matrix is taken as checkpoints hold it, whatever a framework makes of it.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unified_trainer.engine.layout import Layout
+
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+"""Of the odd quintic that each iteration applies to the singular values."""
+ITERATIONS = 5
+DEFAULT_MOMENTUM = 0.95
+UPDATE_SIZE = 0.2
+"""The root mean square of an update, which is about AdamW's. So one rate and one decay serve both."""
+
+_AT_AN_END = re.compile(r"embed|(^|\.)(emb|wte|wpe|(lm_)?head)(\.|$)")
+
+
+def is_inner_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    """Embeddings and heads are left to AdamW. They are told by the stored name, which all backends share."""
+    return len(shape) == 2 and min(shape) > 1 and not _AT_AN_END.search(name)
+
+
+@dataclass(frozen=True)
+class Muon:
+    xp: Any
+    """The framework's array module."""
+    momentum: float
+    in_bf16: bool
+    matmul: Callable[[Any, Any], Any] = operator.matmul
+
+    def directions(
+        self, layout: Layout, gradient: Callable[[str], Any], momenta: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Any, Any]]:
+        """Each own tensor's name, what to subtract from it at rate 1, and its new momentum."""
+        new: dict[str, Any] = {}
+
+        def looking_ahead(name: str) -> Any:
+            now = gradient(name)
+            new[name] = momenta[name] + (1 - self.momentum) * (now - momenta[name])
+            return now + self.momentum * (new[name] - now)
+
+        for stored in layout.stored:
+            matrix = layout.gather(stored, looking_ahead, self.xp)
+            scaled = self._orthogonal(matrix) * (UPDATE_SIZE * math.sqrt(max(matrix.shape)))
+            for name, direction in layout.scatter(stored, scaled):
+                yield name, direction, new.pop(name)
+
+    def _orthogonal(self, matrix: Any) -> Any:
+        """Newton-Schulz iterations on the wide form, whose Gram matrix is the smaller."""
+        xp, (a, b, c), is_tall = self.xp, COEFFICIENTS, matrix.shape[0] > matrix.shape[1]
+        x = matrix / xp.clip(xp.sqrt((matrix * matrix).sum()), 1e-7, None)
+        x = xp.asarray(x.T if is_tall else x, dtype=xp.bfloat16 if self.in_bf16 else xp.float32)
+        for _ in range(ITERATIONS):
+            gram = self.matmul(x, x.T)
+            x = a * x + self.matmul(b * gram + c * self.matmul(gram, gram.T), x)
+        return xp.asarray(x.T if is_tall else x, dtype=xp.float32)

@@ -1,0 +1,103 @@
+"""What a language model's loss may leave out of a batch, and how much of the rest it takes at a time."""
+
+import numpy as np
+
+from unified_trainer.config.schema import Precision
+from unified_trainer.engine.protocol import NO_TARGET, Array, Batch
+from unified_trainer.models import ModelConfig
+from unified_trainer.models.decoder import DecoderConfig
+
+_OF_TOKENS = ("input_ids", "labels", "position_ids", "segment_ids")
+
+SHARED = -1
+"""The segment of tokens that every later document of their row sees."""
+_WORTH_SHARING = 8
+
+
+def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
+    """The tokens whose logits exist at one time. An accelerator needs more of them to be kept busy."""
+    size = max(64, (2**23 if on_cpu else 2**27) // vocab_size // 32 * 32)
+    # A chunk's gradients are summed before the loss scale applies, so the sum must fit fp16 as it is.
+    return min(size, 256 if precision == "fp16" else 4096)
+
+
+def trimmed(batch: Batch, multiple: int) -> Batch:
+    """Without the tokens after the last target of any row, which no loss depends on."""
+    used = np.flatnonzero((batch["labels"] != NO_TARGET).any(0))
+    length = _rounded_up(int(used.max(initial=0)) + 1, multiple)
+    if length >= batch["labels"].shape[1]:
+        return batch
+    return {name: array[:, :length].copy() if name in _OF_TOKENS else array for name, array in batch.items()}
+
+
+def sharing_starts(batch: Batch, model: ModelConfig) -> Batch:
+    """Where all documents of a row start alike, as with a system prompt, the row has that start only once.
+
+    What becomes free lies at the row's end. A sliding window would miscount, since it goes by place.
+    """
+    length = batch["labels"].shape[1]
+    is_possible = isinstance(model, DecoderConfig) and (model.sliding_window or length) >= length
+    if not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
+        return batch
+    new = {name: array.copy() if name in _OF_TOKENS else array for name, array in batch.items()}
+    for row, (ids, labels, positions, segments) in enumerate(zip(*map(batch.get, _OF_TOKENS), strict=True)):
+        cuts = np.cumsum(document_lengths(segments[None]))[:-1]
+        documents = [one for one in np.split(np.arange(length), cuts) if (labels[one] != NO_TARGET).any()]
+        if len(documents) < 2:
+            continue
+        starts = np.stack([one[: min(map(len, documents))] for one in documents])
+        is_alike = (ids[starts] == ids[starts[0]]) & (positions[starts] == positions[starts[0]])
+        if (count := (is_alike & (labels[starts] == NO_TARGET)).all(0).argmin()) >= _WORTH_SHARING:
+            kept = np.concatenate([documents[0], *(one[count:] for one in documents[1:])])
+            for name, filler in zip(_OF_TOKENS, (0, NO_TARGET, 0, SHARED - 1), strict=True):
+                new[name][row] = np.pad(
+                    batch[name][row, kept], (0, length - len(kept)), constant_values=filler
+                )
+            new["segment_ids"][row, :count] = SHARED
+    return new
+
+
+def with_targets(batch: Batch, multiple: int = 1) -> Batch:
+    """Adds `places`, the flat index of each target, and `targets`, its label.
+
+    They are filled up to a multiple with places that have no target.
+    """
+    labels: Array = batch["labels"].ravel()
+    lacks = labels == NO_TARGET
+    count = _rounded_up(max(1, len(labels) - int(lacks.sum())), multiple)
+    places = np.argsort(lacks, kind="stable")[:count].astype(np.int32)
+    return {**batch, "places": places, "targets": labels[places]}
+
+
+def document_lengths(segment_ids: Array) -> list[int]:
+    """Of all rows, one after another. Padding counts as a document."""
+    starts = np.ones(segment_ids.shape, bool)
+    starts[:, 1:] = segment_ids[:, 1:] != segment_ids[:, :-1]
+    return np.diff(np.flatnonzero(starts), append=starts.size).tolist()
+
+
+def unpacked(batch: Batch) -> list[Batch]:
+    """Batches with one document in each row, of like lengths. Documents without a target are left out."""
+    if "segment_ids" not in batch:
+        return [batch if "attention_mask" in batch else trimmed(batch, 1)]
+    cuts = np.cumsum(document_lengths(batch["segment_ids"]))[:-1]
+    documents = zip(*(np.split(batch[name].ravel(), cuts) for name in ("input_ids", "labels")), strict=True)
+    groups: list[list[tuple[Array, Array]]] = []
+    for ids, labels in sorted(documents, key=lambda document: -len(document[0])):
+        if (labels != NO_TARGET).any():
+            if not groups or 8 * len(ids) < 7 * len(groups[-1][0][0]):
+                groups.append([])
+            groups[-1].append((ids, labels))
+    return [_padded(group) for group in groups or [[(batch["input_ids"][0, :1], batch["labels"][0, :1])]]]
+
+
+def _padded(documents: list[tuple[Array, Array]]) -> Batch:
+    shape = len(documents), len(documents[0][0])
+    batch = {"input_ids": np.zeros(shape, np.int32), "labels": np.full(shape, NO_TARGET, np.int32)}
+    for row, (ids, labels) in enumerate(documents):
+        batch["input_ids"][row, : len(ids)], batch["labels"][row, : len(ids)] = ids, labels
+    return batch
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

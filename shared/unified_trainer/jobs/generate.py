@@ -1,0 +1,162 @@
+"""Sampling a saved model. It runs in fp32, however it was trained."""
+
+import codecs
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
+from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
+from unified_trainer.config.data import DataConfig
+from unified_trainer.data.tokenizer import Tokenizer
+from unified_trainer.data.turns import Turns, stop_ids
+from unified_trainer.engine.protocol import Array, LanguageEngine
+from unified_trainer.errors import InputError
+from unified_trainer.jobs.opening import load_engine, open_for_command, tokenizer_of
+
+log = logging.getLogger(__name__)
+
+_PROMPT_PART = 256
+"""Tokens of a prompt that go through the model at a time, since each has logits."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """The temperature applies first, then `top_k`, then `top_p`, as in Transformers."""
+
+    temperature: float
+    rng: np.random.Generator
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.temperature) and self.temperature >= 0):
+            raise InputError(
+                f"`--temperature` is {self.temperature}. Give 0 for the likeliest text, or more."
+            )
+        if (self.top_k or 0) < 0:
+            raise InputError(f"`--top-k` is {self.top_k}. Give a number of tokens, or 0 for all.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"`--top-p` is {self.top_p}. Give a share above 0, and up to 1.")
+
+    def pick(self, logits: Array) -> int:
+        if not np.isfinite(logits).all():
+            raise InputError(
+                "The model's output is not finite: its training diverged. Name an earlier checkpoint."
+            )
+        # The largest of logit / T + Gumbel noise is a draw from the softmax, and T = 0 needs no special case.
+        noisy = logits + self.temperature * self.rng.gumbel(size=logits.shape)
+        if not self.temperature or not (self.top_k or self.top_p < 1):
+            return int(np.argmax(noisy))
+        best = np.argsort(-logits, kind="stable")[: self.top_k or None]
+        weights = np.exp((logits[best].astype(np.float64) - logits[best[0]]) / self.temperature).cumsum()
+        kept = best[: np.searchsorted(weights, self.top_p * weights[-1]) + 1]
+        return int(kept[np.argmax(noisy[kept])])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The text that follows a prompt, in pieces."""
+
+    pieces: Iterator[str]
+    is_reply: bool
+
+    def __iter__(self) -> Iterator[str]:
+        return self.pieces
+
+
+def generate(
+    model: Path,
+    prompt: str,
+    *,
+    max_tokens: int,
+    temperature: float,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    backend: str = "auto",
+    ema: bool = False,
+    how: Opening | None = None,
+) -> Sample:
+    """Bad input is refused before the first piece is asked for."""
+    sampler = Sampler(temperature, np.random.default_rng(seed), top_k, top_p)
+    saved = open_for_command(model, how)
+    context, tokenizer = saved.config.context_length, tokenizer_of(saved)
+    turns = Turns(tokenizer, saved.run.data if saved.run else DataConfig())
+    if is_reply := _chats(saved, turns, chat, system):
+        tokens, end = turns.asking(prompt, system), turns.end
+    else:
+        tokens, end = _plain(prompt, tokenizer), ""
+    if context and len(tokens) > context:
+        log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), context)
+    stops = stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end)
+    sampled = sample(
+        load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, tokenizer.size
+    )
+    pieces = (tokenizer.pieces[one] for one in itertools.takewhile(lambda one: one not in stops, sampled))
+    text = codecs.iterdecode(pieces, "utf-8", errors="replace")
+    return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply)
+
+
+def _chats(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:
+    """Unasked, a model that has learned only plain text does not, even if its tokenizer has a template."""
+    if chat is False and system is not None:
+        raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")
+    if (chat or system is not None) and not turns.template:
+        raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
+    if chat is None and system is None and isinstance(saved, CheckpointModel) and saved.run:
+        chat = saved.checkpoint.manifest.has_replies or saved.run.model.pretrained is not None
+    return bool(turns.template) and chat is not False
+
+
+def _plain(prompt: str, tokenizer: Tokenizer) -> list[int]:
+    parts = tokenizer.encode(np.frombuffer(prompt.encode(errors="surrogateescape"), np.uint8))
+    if tokens := [*tokenizer.beginning, *(token for part in parts for token in part.tolist())]:
+        return tokens
+    if tokenizer.end_of_document is None:
+        raise InputError("`--prompt` is empty, and the byte tokenizer has no start token. Give some text.")
+    return [tokenizer.end_of_document]
+
+
+def until(end: str, pieces: Iterable[str]) -> Iterator[str]:
+    """Without the white space before `end`. What may be the start of that is held back."""
+    held = ""
+    for piece in pieces:
+        held, found, _ = (held + piece).partition(end)
+        if found:
+            held = held.rstrip()
+            break
+        safe = next(at for at in range(len(held) + 1) if end.startswith(held[at:].lstrip()))
+        yield held[:safe]
+        held = held[safe:]
+    yield held
+
+
+def sample(
+    engine: LanguageEngine,
+    prompt: list[int],
+    context: int | None,
+    count: int,
+    sampler: Sampler,
+    choices: int | None = None,
+) -> Iterator[int]:
+    """When the context is full, the cache starts again from its later half. Ids stay below `choices`."""
+    unseen = prompt[-context:] if context else prompt
+    window, cache = list(unseen), None
+    for _ in range(count):
+        for start in range(0, len(unseen), _PROMPT_PART):
+            logits, cache = engine.logits(np.array([unseen[start : start + _PROMPT_PART]], np.int32), cache)
+        token = sampler.pick(logits[0, -1, :choices])
+        yield token
+        window.append(token)
+        unseen = [token]
+        if context and len(window) > context:
+            window = window[-max(1, context // 2) :]
+            unseen, cache = list(window), None

@@ -1,0 +1,23 @@
+"""The settings of a model that the Transformers library builds."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from unified_trainer.config.section import FREE, Count, UserPath
+from unified_trainer.models.lora import Adaptable
+
+
+class TransformersConfig(Adaptable):
+    extrapolates: ClassVar = False
+
+    type: Literal["transformers"] = "transformers"
+    """Any causal language model of [that library](other-models.md), on torch and Lightning."""
+    pretrained: UserPath
+    """A Hub name, a folder, a run or a PEFT adapter."""
+    trust_code: Annotated[bool, FREE] = False
+    """Run the Python files that come with the model. It is never taken over from a saved run."""
+    vocab_size: Count = Field(default_factory=lambda: 256)
+    """The number of token ids. It follows from the model."""
+    context_length: Count | None = None
+    """The most tokens that the model sees at once. It follows from the model."""

@@ -1,0 +1,183 @@
+"""The page. It has no script and loads nothing, and every text passes through `_tag`, which escapes it."""
+
+import base64
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unified_trainer.disk import write_whole
+from unified_trainer.errors import InputError, write_failure
+from unified_trainer.report.plots import color_of, draw
+from unified_trainer.report.reading import Experiment, Run, Series, read_folder
+
+_TITLES = {
+    "loss": "Training loss",
+    "eval_loss": "Evaluation loss",
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens or rows a second",
+    "data_wait": "Share of time waiting for data",
+    "mfu": "FLOP utilisation",
+}
+_IF_THEY_MOVE = ("loss_scale", "skipped_steps")
+_NEVER = ("eval_perplexity", "eval_bits_per_byte", "epoch")
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="generator" content="unified-trainer">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 1200px;
+       margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums; display: block;
+        overflow-x: auto }
+th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #ddd }
+section { display: grid; gap: 1.2em; grid-template-columns: repeat(auto-fill, minmax(min(100%, 380px), 1fr)) }
+figure { margin: .6em 0 } figcaption { font-weight: 600 } img { max-width: 100% } p { color: #555 }
+</style>
+"""
+
+
+class _Html(str):
+    """Text that is markup already."""
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    if output.exists() and not (output.is_file() and _is_a_report(output)):
+        raise InputError(f"{output} exists, and is no report. Name another file with `-o`.")
+    found = [read_folder(folder) for folder in dict.fromkeys(folders)]
+    runs = [one for one in found if isinstance(one, Run)]
+    parts = [_tag("title", ", ".join(one.name for one in found)), _tag("h1", "Report")]
+    parts += _runs(runs) if runs else ()
+    parts += [part for one in found if isinstance(one, Experiment) for part in _experiment(one)]
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(output, (_HEAD + "\n".join(parts)).encode(errors="replace").decode())
+    except OSError as error:
+        raise write_failure(output, error) from error
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'name="generator" content="unified-trainer"' in file.read(400)
+
+
+def _runs(runs: Sequence[Run]) -> Iterator[_Html]:
+    labels = [
+        _tag("span", _tag("span", "■ ", style=f"color: {color_of(at)}"), run.name)
+        for at, run in enumerate(runs)
+    ]
+    yield _table(
+        ["Run", "Step", "Last loss", "Last evaluation", "Backends"],
+        ([label, *_summary(run)] for label, run in zip(labels, runs, strict=True)),
+    )
+    plots = (_figure(_TITLES.get(name, name), "svg+xml", draw(runs, name)) for name in _plotted(runs))
+    yield _tag("section", *plots)
+    yield _tag(
+        "p",
+        "A dashed line marks a change of backend, and a dotted one any other resume. Of a long run, the "
+        "line is the mean and the band the range.",
+    )
+    marks = [
+        [label, f"{mark.step:,}", mark.text]
+        for label, run in zip(labels, runs, strict=True)
+        for mark in run.marks
+    ]
+    if marks:
+        yield from (_tag("h2", "Resumes"), _table(["Run", "After step", "Event"], marks))
+    yield from _configs([(label, run.config) for label, run in zip(labels, runs, strict=True) if run.config])
+
+
+def _summary(run: Run) -> list[str]:
+    step = max((int(one.steps[-1]) for one in run.series.values()), default=0)
+    losses = (_last(run.series[name]) if name in run.series else "" for name in ("loss", "eval_loss"))
+    return [f"{step:,}", *losses, " → ".join(run.backends)]
+
+
+def _last(series: Series) -> str:
+    """A run that has diverged must not show the last good value, since its curve shows nothing else."""
+    since = np.flatnonzero(np.isfinite(series.values)).max(initial=-1) + 1
+    if since < len(series.steps):
+        return f"not finite since step {series.steps[since]:,.0f}"
+    return f"{series.values[-1]:.4f}"
+
+
+def _plotted(runs: Sequence[Run]) -> list[str]:
+    known = (name for run in runs for name, one in run.series.items() if np.isfinite(one.values).any())
+    names = dict.fromkeys(name for name in known if name not in _NEVER)
+    for name in _IF_THEY_MOVE:
+        if len({value for run in runs if name in run.series for value in set(run.series[name].values)}) < 2:
+            names.pop(name, None)
+    return [name for name in _TITLES if name in names] + [name for name in names if name not in _TITLES]
+
+
+def _configs(configs: Sequence[tuple[_Html, dict[str, Any]]]) -> Iterator[_Html]:
+    names = dict.fromkeys(name for _, config in configs for name in config if name != "output_dir")
+    rows = [
+        [name, *(_shown(config[name]) if name in config else "" for _, config in configs)] for name in names
+    ]
+    if len(configs) > 1:
+        yield _tag("h2", "Differences between the configs")
+        differing = [row for row in rows if len(set(row[1:])) > 1]
+        yield (
+            _table(["Field", *(label for label, _ in configs)], differing)
+            if differing
+            else _tag("p", "None.")
+        )
+    if shared := [row[:2] for row in rows if len(set(row[1:])) == 1]:
+        title = "What the configs share" if len(configs) > 1 else "The config"
+        yield _tag("details", _tag("summary", title), _table(["Field", "Value"], shared))
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _experiment(experiment: Experiment) -> Iterator[_Html]:
+    yield _tag("h2", experiment.name)
+    yield _tag(
+        "p", "The mean over folds ± its standard error. A difference from the baseline has its 95% interval."
+    )
+    tables: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for row in sorted(experiment.results, key=lambda row: row["split"] != "test"):
+        models = tables[f"{row['split']}, {row['regime']}"]
+        spread = "" if row["stderr"] is None else f" ± {_number(row['stderr'])}"
+        models[row["model"]].setdefault("folds", str(row["folds"]))
+        models[row["model"]][row["metric"]] = _number(row["mean"]) + spread
+        if lead := row.get("difference"):
+            text = f"{_number(lead['mean'])} ({_number(lead['low'])} to {_number(lead['high'])})"
+            models[f"{row['model']} minus {lead['baseline']}"][row["metric"]] = text
+    for title, models in tables.items():
+        metrics = list(dict.fromkeys(name for cells in models.values() for name in cells))
+        yield _tag("h3", title)
+        yield _table(
+            ["model", *metrics],
+            ([model, *(cells.get(name, "") for name in metrics)] for model, cells in models.items()),
+        )
+    for name, content in experiment.plots.items():
+        yield _figure(name, "png", content)
+
+
+def _number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}" if abs(value) >= 1e-3 or not value else f"{value:.2e}"
+
+
+def _figure(title: str, kind: str, content: bytes) -> _Html:
+    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return _tag("figure", _tag("figcaption", title), _Html(f'<img alt="{escape(title)}" src="{source}">'))
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> _Html:
+    lines = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
+    return _tag("table", _tag("tr", *(_tag("th", cell) for cell in head)), *lines)
+
+
+def _tag(name: str, *children: object, **attributes: str) -> _Html:
+    inner = "".join(child if isinstance(child, _Html) else escape(str(child)) for child in children)
+    settings = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
+    return _Html(f"<{name}{settings}>{inner}</{name}>")

@@ -1,0 +1,133 @@
+"""What a report shows of a folder. It only reads, so the run may still be going."""
+
+import json
+import logging
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unified_trainer.checkpoint.store import CONFIG
+from unified_trainer.config.fields import flatten
+from unified_trainer.config.files import read_config
+from unified_trainer.engine.protocol import Array
+from unified_trainer.errors import InputError
+from unified_trainer.loggers.base import Row
+from unified_trainer.loggers.files import METRICS, parse_row
+from unified_trainer.loggers.starts import read_starts
+
+log = logging.getLogger(__name__)
+
+_RESULTS = "results.json"
+
+
+class Series(NamedTuple):
+    steps: Array
+    values: Array
+    """NaN where the log has null."""
+
+
+class Mark(NamedTuple):
+    step: int
+    text: str
+    changes_backend: bool
+
+
+@dataclass
+class Run:
+    name: str
+    series: dict[str, Series]
+    marks: list[Mark]
+    backends: list[str]
+    config: dict[str, Any] = field(default_factory=dict)
+    """By dotted name. A `Trainer`'s folder has none."""
+
+
+@dataclass
+class Experiment:
+    name: str
+    results: list[dict[str, Any]]
+    plots: dict[str, bytes]
+    """PNG files, by name."""
+
+
+def read_folder(folder: Path) -> Run | Experiment:
+    if (folder / METRICS).is_file():
+        return _read_run(folder)
+    if not (folder / _RESULTS).is_file():
+        raise InputError(
+            f"{folder} has no {METRICS} or {_RESULTS}. Name the `output_dir` of a run, or of an experiment "
+            "that has finished a fold. `fit` on torch and MLX writes neither: it returns its figures."
+        )
+    return _read_experiment(folder)
+
+
+def _read_run(folder: Path) -> Run:
+    columns: dict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
+    backends: list[str] = []
+    changes: dict[int, Mark] = {}
+    before = 0
+    for row in _rows(folder / METRICS):
+        step = row["step"]
+        for name, value in row.items():
+            if value is None or type(value) in (float, int):
+                steps, values = columns[name]
+                steps.append(step)
+                values.append(math.nan if value is None else value)
+        if (backend := row.get("backend")) and [backend] != backends[-1:]:
+            changes |= {step: Mark(before, f"Went on with {backend}", True)} if backends else {}
+            backends.append(backend)
+        before = step
+    series = {name: Series(*map(np.array, pair)) for name, pair in columns.items() if name != "step"}
+    config = flatten(read_config(folder / CONFIG)) if (folder / CONFIG).is_file() else {}
+    return Run(str(folder), series, _marks(folder, changes), backends, config)
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    unread = []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if row := parse_row(line):
+                yield row
+            elif line.strip() and line.endswith((b"\n", b"\r")):  # The last may still be being written.
+                unread.append(number)
+    if unread:
+        rule = "Each must be a JSON object with an integer `step`."
+        log.warning("Left out %d of the lines of %s, first line %d. %s", len(unread), path, unread[0], rule)
+
+
+def _marks(folder: Path, changes: dict[int, Mark]) -> list[Mark]:
+    """`changes` are those that the rows show, by the first row after each. They may predate the starts."""
+    starts = read_starts(folder)
+    first = starts[0].step if starts else math.inf
+    marks = [mark for step, mark in changes.items() if step <= first]
+    for start in starts:
+        if start.after:
+            devices = f" on {start.devices} devices" * (start.devices > 1)
+            is_other = start.after != start.backend
+            verb = f"Changed from {start.after} to" if is_other else "Resumed with"
+            marks.append(Mark(start.step, f"{verb} {start.backend}{devices}", is_other))
+    return marks
+
+
+def _read_experiment(folder: Path) -> Experiment:
+    needed = {"model", "split", "regime", "metric", "mean", "stderr", "folds"}
+    try:
+        results = json.loads((folder / _RESULTS).read_bytes())
+    except ValueError:
+        results = None
+    rows = [row for row in results if isinstance(row, dict)] if isinstance(results, list) else []
+    if later := [row["format_version"] for row in rows if row.get("format_version", 1) != 1]:
+        raise InputError(f"{folder / _RESULTS} has format version {later[0]}. Upgrade unified-trainer.")
+    if rows != results or not all(needed <= row.keys() for row in rows):
+        raise InputError(
+            f"{folder / _RESULTS} holds no experiment's results. Run the experiment again to write it."
+        )
+    return Experiment(
+        str(folder), rows, {path.stem: path.read_bytes() for path in sorted(folder.glob("*.png"))}
+    )

@@ -1,0 +1,129 @@
+"""Tiny random models that Transformers builds and saves, and runs that start from them."""
+
+import itertools
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from reference import logits_and_loss
+from support import Runs
+from toy_tokenizer import byte_pairs
+from unified_trainer import load_config
+from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.data.order import Position
+from unified_trainer.data.sources import open_data
+from unified_trainer.jobs.opening import load_engine
+
+VOCABULARY = 320
+"""More than the tokenizer's ids, as in most published models."""
+IDS = np.random.RandomState(3).randint(290, size=(2, 24)).astype(np.int32)
+
+_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 64}
+_COMMON |= {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+_GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "rms_norm_eps": 1e-3}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
+_LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+
+BASES = {
+    "llama": ("llama", torch.bfloat16, {**_GATED, "rope_parameters": _LLAMA3, "tie_word_embeddings": True}),
+    "biased": (
+        "llama",
+        torch.float32,
+        {**_GATED, "rope_parameters": _LINEAR, "attention_bias": True, "mlp_bias": True},
+    ),
+    "mistral": ("mistral", torch.float16, {**_GATED, "sliding_window": 5, "head_dim": 6}),
+    "qwen2": ("qwen2", torch.float32, {**_GATED, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", torch.bfloat16, {**_GATED, "head_dim": 12}),
+    "gpt2": ("gpt2", torch.float32, _NO_DROPOUT),
+    "gpt2-untied": ("gpt2", torch.bfloat16, {**_NO_DROPOUT, "tie_word_embeddings": False, "n_inner": 40}),
+}
+"""All are in shards. `gpt2` is saved without its head, so its names lack `transformer.`."""
+
+
+def enliven(parameters, seed=0):
+    """No bias stays zero and no scale one."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in parameters:
+        mean = float((parameter == 1).all())
+        parameter.data.normal_(mean, 0.2, generator=generator)
+
+
+def save_base(name, folder):
+    kind, dtype, settings = BASES[name]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_COMMON, **settings))
+    enliven(model.parameters())
+    model.generation_config.eos_token_id = [1, 4]
+    (model.transformer if name == "gpt2" else model).to(dtype).save_pretrained(folder, max_shard_size="30KB")
+    byte_pairs().save_pretrained(folder)
+
+
+@dataclass
+class Bases:
+    """Each is built when it is first asked for."""
+
+    folder: Path
+
+    def __getitem__(self, name):
+        if not (self.folder / name).exists():
+            save_base(name, self.folder / name)
+        return self.folder / name
+
+    def copy(self, name, to, **settings):
+        edit_json(shutil.copytree(self[name], to) / "config.json", **settings)
+        return to
+
+
+def edit_json(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def in_transformers(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    return model
+
+
+def their_logits(model, ids=IDS):
+    with torch.no_grad():
+        return model.eval()(torch.from_numpy(ids).long()).logits.numpy()
+
+
+def our_logits(model, backend="torch", ids=IDS, how=None):
+    return load_engine(open_model(model, how), backend, ema=False).logits(ids)[0]
+
+
+class FineTunes(Runs):
+    """The sizes follow from `model.pretrained`."""
+
+    def arguments(self, name, *overrides):
+        config, *others = super().arguments(name, *overrides)
+        Path(config).write_text(
+            "data: {seq_len: 16}\n"
+            "optimizer: {learning_rate: 1e-2, warmup_steps: 0, schedule: constant}\n"
+            "training: {max_steps: 6, batch_size: 2, log_interval: 1}\n"
+        )
+        # MLX would spend seconds in a C++ compiler.
+        return [config, *["training.jit_compile=false"] * ("backend=mlx" in others), *others]
+
+    def plain_steps(self, name, model):
+        """The losses and gradient norms as torch's AdamW trains `model`. Only the rows are ours."""
+        config = load_config(self.folder / name / "config.yaml")
+        trained = [one for one in model.parameters() if one.requires_grad]
+        optimizer, steps = torch.optim.AdamW(trained, config.optimizer.learning_rate, weight_decay=0), []
+        for draw in itertools.islice(open_data(config).feed.draws(Position()), config.training.max_steps):
+            _, loss = logits_and_loss(model, *draw.micro_batches)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(trained, config.optimizer.max_grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            steps.append((loss.item(), norm.item()))
+        return np.transpose(steps)

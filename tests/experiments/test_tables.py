@@ -1,0 +1,180 @@
+"""Tables as people save them, and files as spreadsheets open them."""
+
+import csv
+import logging
+from datetime import datetime
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from studies import looms, row_of
+from unified_trainer import InputError
+from unified_trainer_lightning import DataConfig, predict
+from unified_trainer_lightning.experiments.study import open_study
+
+ROWS = [
+    ("wool", 1.5, 3750, "Oslo", datetime(2024, 1, 31)),
+    ("silk", -0.125, 12000, "Köln", datetime(2023, 2, 3)),
+    ("wool", None, 800, None, None),
+    ("silk", 2.0, 5, "Oslo", datetime(1999, 12, 1)),
+]
+NAMES = ["cloth", "width", "price", "town", "day"]
+TEXTS = {
+    "clean.csv": "cloth,width,price,town,day\nwool,1.5,3750,Oslo,2024-01-31\n"
+    "silk,-0.125,12000,Köln,2023-02-03\n"
+    "wool,,800,,\nsilk,2,5,Oslo,1999-12-01\n",
+    "german.csv": "\ufeffcloth;;;;\r\n;;;;\r\n Cloth ;Width;PRICE;town;day\r\n"
+    "wool;1,5;3.750;Oslo;31.01.2024\r\n;;;;\r\n"
+    "silk;-0,125;12.000;Köln;03.02.2023\r\nwool;#N/A;800;;\r\nsilk ;2,0;5;Oslo;01.12.1999\r\n\r\n",
+    "american.tsv": "cloth\twidth\tprice\ttown\tday\nwool\t150%\t$3,750\tOslo\t1/31/24\n"
+    "silk\t(0.125)\t$12,000\tKo\u0308ln\t2/3/23\nwool\tNA\t$800\tNA\tn/a\nsilk\t2\t$5\tOslo\t12/1/99\n",
+}
+
+
+def study_of(path, **settings):
+    return open_study(DataConfig(str(path), "cloth", **settings))
+
+
+@pytest.mark.parametrize("name", [*TEXTS, "book.xlsx", "rows.jsonl", "rows.parquet"])
+def test_every_form_gives_the_same_values(tmp_path, name):
+    path, frame = tmp_path / name, pd.DataFrame(ROWS, columns=NAMES)
+    if name in TEXTS:
+        path.write_bytes(TEXTS[name].encode())
+    elif name.endswith("xlsx"):
+        book = openpyxl.Workbook()
+        book.active.append(["Notes"])
+        for row in (["My cloths"], [], [None, *NAMES], *([None, *row] for row in ROWS)):
+            (book["data"] if "data" in book else book.create_sheet("data")).append(row)
+        book.save(path)
+    elif name.endswith("jsonl"):
+        frame.to_json(path, orient="records", lines=True, date_format="iso")
+    else:
+        frame.to_parquet(path)
+    study = study_of(path)
+    assert list(study.kinds.values()) == ["number", "number", "category", "date"]
+    assert (study.classes, study.y.tolist()) == (["silk", "wool"], [1, 0, 1, 0])
+    width, price, town, day = (column.tolist() for _, column in study.table.items())
+    assert town == ["Oslo", "Köln", "", "Oslo"] and price == [3750, 12000, 800, 5]
+    np.testing.assert_equal([width, day], [[1.5, -0.125, np.nan, 2], [19753, 19391, np.nan, 10926]])
+
+
+@pytest.mark.parametrize(
+    ("cells", "message", "fix", "value"),
+    [
+        (
+            ['"1,234"', "2"],
+            "line 2: `x` is '1,234', which can be read in two ways. Set `data.decimal`",
+            {"decimal": ","},
+            1.234,
+        ),
+        (["01/02/1970", "03/04/1970"], "line 2: .* two ways. Set `data.day_first`", {"day_first": True}, 31),
+        (
+            ["1", "2", "3", "4", "5 kg"],
+            "line 6: `x` is '5 kg', but that column holds numbers",
+            {"types": {"x": "category"}},
+            "1",
+        ),
+        (["1", "inf", "-Inf"], "line 3: `x` is 'inf', which is too large", {"types": {"x": "category"}}, "1"),
+        (["1", "1e300"], "line 3: `x` is '1e300', which is too large", {"types": {"x": "category"}}, "1"),
+        (['"[0.5, 1.5]"'] * 2, "`x` holds lists of numbers", {"types": {"x": "category"}}, "[0.5, 1.5]"),
+    ],
+)
+def test_a_doubtful_cell_is_named(tmp_path, cells, message, fix, value):
+    (path := tmp_path / "t.csv").write_text(
+        "x,cloth\n" + "".join(f"{cell},{at % 2}\n" for at, cell in enumerate(cells * 2))
+    )
+    with pytest.raises(InputError, match=message):
+        study_of(path)
+    assert study_of(path, **fix).table.x[0] == value
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", b"cloth,x,x\na,1,2\n", "two columns `x`"),
+        ("t.csv", b"cloth,x\n", "has no rows"),
+        ("t.csv", b"cloth,x\nK\xf6ln,1\n", "line 2: not valid UTF-8.*data.encoding"),
+        ("t.jsonl", b"[1]\n", "line 1: a row is no object"),
+        ("t.xlsx", b"cloth,x\n", "cannot be read"),
+        ("t.xls", b"", "Save it as CSV"),
+    ],
+)
+def test_a_bad_file(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        study_of(tmp_path / name)
+
+
+@pytest.mark.parametrize("column", ["note", "day", "town"])
+def test_each_kind_of_feature_carries_what_it_knows(lab, column, caplog):
+    caplog.set_level(logging.INFO)
+    y, days = np.arange(160) % 2, pd.date_range("2024-01-01", periods=160, freq="7D")
+    table = pd.DataFrame(
+        {"y": y, "note": [f"piece {at} is {'very fine' if one else 'rough'}" for at, one in enumerate(y)]}
+    )
+    table = table.assign(day=days + pd.to_timedelta(4 * y, "D"), town=np.where(y, "Oslo", ""))
+    rows = lab.run(["logistic"], table, data={"features": [column], "fold_index": 0})
+    assert row_of(rows, "logistic", "accuracy")["mean"] == 1
+    kind = {"note": "text", "day": "date", "town": "category"}[column]
+    assert f"kind {kind}: `{column}`" in caplog.text and "binary_classification" in caplog.text
+    assert predict(lab.folder / "run", lab.folder / "table.csv").prediction.tolist() == list(map(str, y))
+
+
+def test_formulas_stay_text_in_files_tables_and_plots(lab):
+    table = looms().rename(columns={"weaver": "=w|<b>"})
+    table = table.assign(
+        y=table.cloth.map({"linen": "=1+1", "silk": "-1", "wool": r"@$\x$"}),
+        **{"=w|<b>": "+" + table["=w|<b>"]},
+    )
+    data = {"features": ["width"], "groups": ["=w|<b>"], "fold_index": 0}
+    rows = lab.run(["logistic", {"type": "mlp", "max_epochs": 2}], table, data=data, loggers=["csv"])
+    predict(
+        lab.folder / "run", lab.folder / "table.csv", model="logistic", output=lab.folder / "run" / "new.csv"
+    )
+    cells = {
+        cell
+        for path in (lab.folder / "run").rglob("*.csv")
+        for row in csv.reader(path.read_text().splitlines())
+        for cell in row
+    }
+    assert {"'=1+1", "-1", "'=w|<b>", r"'@$\x$"} <= cells
+    assert not [cell for cell in cells if cell.startswith(tuple("=+@"))]
+    assert row_of(rows, "logistic", "accuracy")["mean"] > 0.6
+    assert r"unseen\_=w\|\<b\>" in (lab.folder / "run" / "results.md").read_text()
+    for name in ("confusion", "roc", "learning-curves"):
+        assert (lab.folder / "run" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_far_date_beside_nanoseconds(tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        "x,cloth\n" + "9999-12-31,a\n1970-01-02 12:00:00.000000001,b\n" * 2
+    )
+    assert study_of(path).table.x[:2].tolist() == [(datetime(9999, 12, 31) - datetime(1970, 1, 1)).days, 1.5]
+
+
+def test_the_target_is_no_column_of_a_data_modules_table(tmp_path):
+    (path := tmp_path / "t.csv").write_text(TEXTS["clean.csv"], "utf-8")
+    assert list(study_of(path, stratify="cloth", datamodule="Shuffling").table) == NAMES[1:]
+
+
+def test_a_column_of_mostly_zeros_counts_alike_in_any_unit(lab):
+    table, found = looms()[["width"]].assign(y=looms().is_wide), []
+    for name, unit in (("small", 1), ("large", 1e5)):
+        gain = unit * (looms().weight - 1.2).clip(lower=0)
+        lab.run(["svm", "logistic"], table.assign(gain=gain), name, {"fold_index": 0})
+        found.append([lab.predictions(model, name).prob_1 for model in ("svm", "logistic")])
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
+def test_doubtful_values_are_warned_of(lab, caplog):
+    table = looms()[["weaver", "pattern"]].assign(y=looms().cloth, level=looms().width.round(1).astype(str))
+    table.loc[::4, "level"], table.loc[0, "weaver"] = "<0.1", "W1"
+    models = [{"type": "logistic", "class_weight": "balanced"}]
+    lab.run(models, table, data={"groups": "weaver", "fold_index": 0})
+    assert "mostly numbers, but cells such as '<0.1'" in caplog.text
+    assert "letter case, and count apart: `W1`, `w1`" in caplog.text and "both weigh classes" in caplog.text
+    table[:1].assign(pattern="P1").to_csv(lab.folder / "new.csv", index=False)
+    predict(lab.folder / "run", lab.folder / "new.csv")
+    assert "`pattern` has a value that no model has learnt, and is ignored: `P1`" in caplog.text
