@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -77,12 +78,9 @@ def test_the_page_has_marks_differences_and_results_and_a_users_text_stays_text(
         "document.title = [...this.contentDocument.images].map(one => one.naturalWidth);"
         'document.body.append(this.contentDocument.body)"></iframe>'
     )
-    options = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
+    options = ["--headless", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # Chromium has no sandbox for root.
+        options.append("--no-sandbox")
     options += ["--allow-file-access-from-files", f"--user-data-dir={runs.folder / 'browser'}", "--dump-dom"]
     dom = subprocess.run(
         [browser, *options, outer.as_uri()], capture_output=True, text=True, timeout=DEADLINE
