@@ -9,7 +9,16 @@ from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reference import as_linear, logits_and_loss, losses_of_a_plain_loop, transformers_model
-from support import FIXTURES, MODELS, cli, language_engine, lively_weights, random_batch, write_text
+from support import (
+    FIXTURES,
+    MODELS,
+    cli,
+    language_engine,
+    lively_weights,
+    random_batch,
+    run_python,
+    write_text,
+)
 from unified_trainer import load_config, load_weights
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
@@ -84,3 +93,11 @@ def test_an_export_of_the_average_in_bf16(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     for name, average in load_weights(FIXTURES / "v1" / "run", ema=True).items():
         assert torch.equal(model.get_parameter(name), torch.from_numpy(average).bfloat16())
+
+
+def test_experiments_can_be_imported_after_transformers():
+    """skops asks every loaded module for names, which must not load Transformers' image processors."""
+    imports = "import sys, transformers, unified_trainer_lightning.experiments.stored"
+    done = run_python("-c", f"{imports}; print(*sys.modules)")
+    assert done.returncode == 0, done.stderr
+    assert [name for name in done.stdout.split() if name.startswith("transformers.models.")] == []
