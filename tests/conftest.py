@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
@@ -49,6 +50,14 @@ def pytest_generate_tests(metafunc):
             for name, found in all_backends().items()
         ]
     metafunc.parametrize("backend", cases, scope="session")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_jax_programs():
+    """JAX keeps each compiled program mapped, and Linux allows a process 65,530 mappings by default."""
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="session")
