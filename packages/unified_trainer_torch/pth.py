@@ -20,7 +20,13 @@ def read(path: Path) -> dict[str, Array]:
     """The arrays are views of the mapped file."""
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"{path} is not in torch's zip format, and torch {torch.__version__} cannot check any other "
+                "for objects other than tensors. If it is in the old format, load it under torch 2.13 with "
+                "`weights_only=True`, and `torch.save` it again."
+            ) from None
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
             "Save the model's `state_dict()` alone."

@@ -24,6 +24,6 @@ def test_running_out_of_memory_names_the_settings(runs, backend):
     assert "but this machine has 3.0 GiB, so the run may be killed. Lower `training.micro" in done.stderr
     assert "Traceback" not in done.stderr
     if backend != "mlx":  # On a CPU it does not check an allocation, and crashes.
-        last = done.stderr.splitlines()[-1]
+        last = done.stderr.partition("nanobind: leaked")[0].splitlines()[-1]  # Triton may add that at exit.
         assert done.returncode == 1
         assert last.startswith("Error: Out of memory") and "`training.micro_batch_size`" in last

@@ -119,6 +119,13 @@ def test_bf16_is_close_and_fp16_is_refused():
 def test_a_pth_in_bf16_loads(tmp_path, change, options):
     tensors = {name: x.bfloat16() for name, x in load_file(WEIGHTS_FILE).items()}
     torch.save(dict(change(*item) for item in tensors.items()), tmp_path / "model.pth", **options)
+    if options and torch.__version__ >= "2.14":
+        try:
+            torch.load(tmp_path / "model.pth", weights_only=True)
+        except pickle.UnpicklingError:  # Later releases do not read the old format safely.
+            with pytest.raises(InputError, match=r"not in torch's zip format.*under torch 2\.13"):
+                RWKV7.from_file(tmp_path / "model.pth")
+            return
     loaded = RWKV7.from_file(tmp_path / "model.pth").state_dict()
     assert tensors.keys() - loaded.keys() == {f"blocks.0.att.v{index}" for index in range(3)}
     assert all(torch.equal(x, tensors[name].float()) for name, x in loaded.items())
