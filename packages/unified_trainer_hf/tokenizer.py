@@ -85,8 +85,9 @@ class HfTokenizer(Tokenizer):
         self._plain.post_processor = None
         self.end_of_document = tokenizer.eos_token_id
         self.special_tokens = dict(tokenizer.special_tokens_map)
-        template = tokenizer.chat_template
-        self.chat_template = template.get("default") if isinstance(template, dict) else template
+        given = tokenizer.chat_template
+        templates = given if isinstance(given, dict) else {"default": given}
+        self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -150,7 +151,7 @@ class HfTokenizer(Tokenizer):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             trained = np.zeros(len(starts), bool)
             for start, end in spans:
-                trained |= (ends > start) & (starts < end)
+                trained[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
             pieces.append(Piece(np.array(encoding.ids, np.uint32), trained))
         return pieces
 

@@ -1,7 +1,6 @@
 """Saves a config's run into its folder."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 from unified_trainer.checkpoint.joint_writer import JointWriter
@@ -9,13 +8,12 @@ from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, 
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.model import GENERATION_CONFIG
 from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.texts import texts_of
 from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData
-from unified_trainer.data.turns import Turns, stop_ids, with_stop_ids
 from unified_trainer.engine.protocol import BUFFERS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import InputError
 from unified_trainer.loop.plan import LoopState
 from unified_trainer.parallel.share import Share
 from unified_trainer.parallel.world import World
@@ -55,7 +53,7 @@ class RunSaver:
         self._engine = engine
         self._config = config
         self._data = data
-        self._texts = {**lineage.texts, **_texts_of(data, config, lineage.texts.get(GENERATION_CONFIG))}
+        self._texts = {**lineage.texts, **texts_of(data, config, lineage.texts.get(GENERATION_CONFIG))}
         self._environment = environment
         self._lineage, self._mirror = lineage, mirror
         self._writer = writer
@@ -108,21 +106,3 @@ class RunSaver:
             original_dtype=self._lineage.original_dtype,
             has_replies=self._data.has_replies,
         )
-
-
-def _texts_of(data: RunData, config: RunConfig, generation_config: str | None) -> dict[str, str]:
-    """The tokenizer, the chat template and the stop tokens."""
-    if data.tokenizer is None:
-        return {}
-    texts, turns = (
-        data.tokenizer.files(getattr(config.model, "context_length", None)),
-        Turns(data.tokenizer, config.data),
-    )
-    ends: list[object] = [data.tokenizer.end_of_document]
-    if turns.template:
-        texts["chat_template.jinja"] = turns.template
-        with suppress(InputError):  # A template may insist on what only real messages have.
-            ends += [turns.end] if data.has_replies else []
-    if stop_ids(generation_config, *ends):
-        texts[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
-    return texts

@@ -21,13 +21,14 @@ from unified_trainer.checkpoint.saver import Lineage
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.order import ORDER_VERSION, Position
+from unified_trainer.data.order import Position
 from unified_trainer.data.sources import RunData
 from unified_trainer.disk import sha256_of
 from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError
 from unified_trainer.jobs.opening import check_tokenizer_fits, load_language_model
+from unified_trainer.jobs.same_data import check_same_data
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.schedule import Schedule
@@ -186,30 +187,9 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
         as_first_named = {"branch_from": before.checkpoint.branch_from}
         config = config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update=as_first_named)})
     check_resume(before, config)
-    _check_same_data(config, data, checkpoint)
+    check_same_data(config, data, saved, checkpoint.path)
     state = LoopState(saved.step, saved.data.position, _best_so_far(config, data, checkpoint))
     return _start(config, data, state, checkpoint, saved.parent, before.optimizer.schedule_steps)
-
-
-def _check_same_data(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> None:
-    saved, is_text = checkpoint.manifest.data, config.data.train is not None
-    if (identity := saved.sources["train"].identity) != data.feed.identity:
-        raise InputError(
-            f"`data.train`: the text of {config.data.shown('train')} is not what {checkpoint.path} was "
-            f"trained on, which was in {checkpoint.config.data.shown('train')}. Name that text, with the "
-            f"same tokenizer and weights, or {BRANCH_ADVICE}."
-            if is_text
-            else f"The data function gives {data.feed.identity}, but {checkpoint.path} was trained on "
-            f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
-        )
-    expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))
-    if (saved.order_version, saved.next_batch_sha256) != expected:
-        why = "the data function gives other values. Give it the same data"
-        if is_text:
-            why = "it was written with another data order. Continue with the release that wrote it"
-        raise InputError(
-            f"The next batch is not the one that {checkpoint.path} expects: {why}, or {BRANCH_ADVICE}."
-        )
 
 
 def branch(config: RunConfig, data: RunData) -> Start:

@@ -1,0 +1,29 @@
+"""Checks that a continued run gets the data that it began with."""
+
+from unified_trainer.checkpoint.manifest import Manifest
+from unified_trainer.config.changes import BRANCH_ADVICE
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.order import ORDER_VERSION
+from unified_trainer.data.sources import RunData
+from unified_trainer.errors import InputError
+
+
+def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where: object) -> None:
+    """Refuse data other than what the checkpoint at `where` was trained on."""
+    assert manifest.config is not None
+    saved, is_text = manifest.data, config.data.train is not None
+    if (identity := saved.sources["train"].identity) != data.feed.identity:
+        raise InputError(
+            f"`data.train`: the text of {config.data.shown('train')} is not what {where} was "
+            f"trained on, which was in {manifest.config.data.shown('train')}. Name that text, with the "
+            f"same tokenizer and weights, or {BRANCH_ADVICE}."
+            if is_text
+            else f"The data function gives {data.feed.identity}, but {where} was trained on "
+            f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
+        )
+    expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))
+    if (saved.order_version, saved.next_batch_sha256) != expected:
+        why = "the data function gives other values. Give it the same data"
+        if is_text:
+            why = "it was written with another data order. Continue with the release that wrote it"
+        raise InputError(f"The next batch is not the one that {where} expects: {why}, or {BRANCH_ADVICE}.")
