@@ -5,6 +5,7 @@ import pytest
 
 from support import flip_a_byte, snapshot, write_text
 from unified_trainer import InputError, RunError
+from unified_trainer.checkpoint.locate import config_to_continue
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.loggers.starts import read_starts
 
@@ -128,3 +129,12 @@ def test_a_mirror_that_cannot_be_read_starts_no_run(runs, s3, monkeypatch):
     with pytest.raises(InputError, match="cannot be opened"):
         runs.train("run", *SETTINGS, "checkpoint.mirror=nosuch://runs/any")
     assert runs.saved("run") == []
+
+
+def test_the_config_to_continue_is_the_folders_or_else_the_mirrors(runs, url):
+    settings = *SETTINGS, f"checkpoint.mirror={url}"
+    assert config_to_continue(runs.config("first", *settings)) is None
+    runs.train("first", *settings, "training.log_interval=7", stop_at=2)
+    for config in (runs.config("first"), runs.config("second", *settings)):
+        assert config_to_continue(config).training.log_interval == 7
+    assert not (runs.folder / "second").exists()

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
+from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.store import CONFIG, RunFolder
+from unified_trainer.config.schema import RunConfig
 from unified_trainer.errors import InputError, listed
 
 
@@ -34,3 +36,15 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
             f"another, such as {newest.path}."
         )
     return Checkpoint(run.checkpoint_path(best.step))
+
+
+def config_to_continue(config: RunConfig) -> RunConfig | None:
+    """Return the stored config of the checkpoint that `train` would continue, or None for a new run.
+
+    That is the newest readable one in `output_dir`, or else in the mirror. Raises `InputError` if the mirror
+    is needed and cannot be read. Whether the run may continue it is checked later.
+    """
+    manifest = RunFolder(config.output_dir).newest_manifest()
+    if manifest is None and config.checkpoint.mirror:
+        manifest = Mirror(config).newest_manifest()
+    return manifest.config if manifest else None

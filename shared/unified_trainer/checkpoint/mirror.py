@@ -77,6 +77,16 @@ class Mirror:
             for step in damaged:  # So that it is sent again, and never counts as whole
                 self._files.mv(self._path(step, MANIFEST), self._path(step, _DAMAGED))
 
+    def newest_manifest(self) -> Manifest | None:
+        """Return the newest manifest that can be read. Nothing is changed."""
+        with self._reaching(
+            InputError, "A run that cannot see its mirror might start afresh, so mend it first"
+        ):
+            for step in sorted(self._steps(), reverse=True):
+                with suppress(FileNotFoundError, DamagedCheckpoint):
+                    return _parsed(self._files.cat_file(self._path(step, MANIFEST)))
+        return None
+
     def request(self) -> None:
         """After a save. A failure is tried again after the next."""
         self._thread.submit(self._try_sending)

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from unified_trainer.checkpoint.retention import steps_to_remove
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
@@ -92,12 +92,15 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         write_whole(self.path / CONFIG, _HEADER + config_as_yaml(config))
 
-    def last_backend(self) -> str | None:
-        """Of the newest checkpoint that says. Nothing is verified or changed."""
+    def newest_manifest(self) -> Manifest | None:
+        """Return the newest manifest that can be read. Nothing is verified or changed."""
         for step in reversed(self.saved_steps()):
             with suppress(DamagedCheckpoint):
-                return Checkpoint(self.checkpoint_path(step)).manifest.backend
+                return read_manifest(self.checkpoint_path(step))
         return None
+
+    def last_backend(self) -> str | None:
+        return manifest.backend if (manifest := self.newest_manifest()) else None
 
     def newest_whole(self) -> Checkpoint | None:
         """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
