@@ -6,16 +6,13 @@ so that they follow the same rule as on every other backend, also for fp16 on a 
 """
 
 import logging
-import signal
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from unified_trainer.engine.protocol import Driven, Step, StepResult
@@ -63,12 +60,6 @@ class _Module(LightningModule):
 class _AdvanceLoop(Callback):
     def __init__(self, loop: Driven) -> None:
         self._loop = loop
-        self._handler = signal.getsignal(signal.SIGTERM)
-
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """Lightning's own handler would end this process before the others have agreed."""
-        if threading.current_thread() is threading.main_thread() and self._handler is not None:
-            signal.signal(signal.SIGTERM, self._handler)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: _Item, batch_idx: int
@@ -93,9 +84,9 @@ def fit(engine: TorchEngine, loop: Driven) -> None:
         )
         # Its teardown would move the state to the CPU, and the last save is still to come.
         vars(trainer.strategy)["teardown"] = lambda: None
-        # Until training starts, Lightning passes SIGTERM on to the core's handler, and later raises this.
-        with suppress(SIGTERMException):
-            trainer.fit(_Module(engine), map(_Item, loop.steps()))
+        # Its handler of SIGTERM would end this process before the others have agreed.
+        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+        trainer.fit(_Module(engine), map(_Item, loop.steps()))
 
 
 @contextmanager

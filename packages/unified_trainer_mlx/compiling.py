@@ -5,6 +5,16 @@ from typing import Any
 
 import mlx.core as mx
 
+from unified_trainer.loop.signals import retry_after_signal
+
+
+def start_computing(*trees: Any) -> None:
+    """Call `mx.async_eval`, which builds the kernels that are missing and then returns.
+
+    On a CPU, MLX runs g++ for them. A signal to the whole process group kills that too, so it is run again.
+    """
+    retry_after_signal(mx.async_eval, *trees)
+
 
 def compiled(
     function: Callable[..., Any],

@@ -27,7 +27,7 @@ from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer.fit.learner import frozen_layers
 from unified_trainer_mlx import optimizer
-from unified_trainer_mlx.compiling import compiled
+from unified_trainer_mlx.compiling import compiled, start_computing
 from unified_trainer_mlx.memory import CacheKeeper
 from unified_trainer_mlx.parallel import from_first, mean_over_ranks
 from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
@@ -70,12 +70,13 @@ class MlxEngine(Engine):
         changed: Tensors = {}
         for batch, seed in zip(batches, step.dropout_seeds, strict=True):
             if sums is not None:
-                mx.async_eval(sums)  # Left lazy, all micro-batches could be in memory at once.
+                start_computing(sums)  # Left lazy, all micro-batches could be in memory at once.
             mx.random.seed(seed)
             sums, changed = self._differentiate(
                 self._tensors[WEIGHTS], self._buffers | changed, batch, scale, expected, sums
             )
         if self._is_spread:  # The update divides by the share, so means serve as sums.
+            start_computing(sums, changed)
             sums, changed = mean_over_ranks(sums), from_first(changed)
         rate = mx.array(step.learning_rate, mx.float32)
         self._tensors, counters, result = self._update(self._tensors, tuple(self._counters), sums, rate)
@@ -84,7 +85,7 @@ class MlxEngine(Engine):
             name: mx.where(result.applied, new, self._buffers[name]) for name, new in changed.items()
         }
         del sums  # MLX reuses a buffer in place only if nothing else holds it.
-        mx.async_eval(self._tensors, self._buffers, counters, result)
+        start_computing(self._tensors, self._buffers, counters, result)
         return result
 
     def evaluate(self, batch: Batch) -> Outcome:
@@ -96,7 +97,9 @@ class MlxEngine(Engine):
 
     def _evaluate_here(self, batch: Batch) -> Outcome:
         mx.random.seed(0)
-        return Outcome(*self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch)))
+        results = self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch))
+        start_computing(results)
+        return Outcome(*results)
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         def mean(weights: Tensors) -> mx.array:

@@ -13,7 +13,7 @@ from unified_trainer.engine.protocol import Array, Outcome
 from unified_trainer.errors import check_choice
 from unified_trainer.fit.learner import Learner, check_instance, check_step_options
 from unified_trainer_mlx.backend import warn_of_slow_blas
-from unified_trainer_mlx.compiling import compiled, put_back, snapshot
+from unified_trainer_mlx.compiling import compiled, put_back, snapshot, start_computing
 from unified_trainer_mlx.memory import CacheKeeper
 from unified_trainer_mlx.tensors import ModuleHolder, as_input, flat, from_numpy, warn_of_shared_arrays
 
@@ -71,6 +71,8 @@ class MlxLearner(Learner):
 
     def evaluate(self, call: Call) -> Outcome:
         mean, metrics = self._function(self._returned)(call.args, call.kwargs)
+        if self._sync != "none":
+            start_computing(mean, metrics)
         return Outcome(mean, metrics.pop("weight", call.size), metrics)
 
     def check_monitor(self, mode: str) -> None:
@@ -79,6 +81,7 @@ class MlxLearner(Learner):
     def end_epoch(self, monitor_value: float) -> None:
         self._layers = self.model.modules()
         if self._sync != "none":
+            start_computing(self.model.state, self.optimizer.state)
             mx.eval(self.model.state, self.optimizer.state)
 
     def holder(self, **groups: Mapping[str, Any]) -> ModuleHolder:
@@ -118,7 +121,7 @@ class MlxLearner(Learner):
 
     def _settle(self, *results: Any) -> None:
         if self._sync == "step":  # The next batch is prepared meanwhile.
-            mx.async_eval(self.model.state, self.optimizer.state, results)
+            start_computing(self.model.state, self.optimizer.state, results)
 
     def _function(self, pure: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled function keeps the modes, the frozen weights and the state's containers that it saw."""

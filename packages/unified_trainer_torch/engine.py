@@ -25,6 +25,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer.fit.learner import frozen_layers
+from unified_trainer.loop.signals import signals_held
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 from unified_trainer_torch.device import (
     DTYPES,
@@ -71,7 +72,9 @@ class TorchEngine(Engine):
             {name: p.detach().clone() for name, p in self._parameters.items()} if recipe.ema_decay else {}
         )
         self.write_counters(recipe.rule.initial_counters())
-        if should_compile(recipe.jit_compile, self.device):
+        is_compiled = should_compile(recipe.jit_compile, self.device)
+        self._sparing_compilers = signals_held if is_compiled else nullcontext
+        if is_compiled:
             keep_compiled_programs()
             self._compile()
 
@@ -99,7 +102,8 @@ class TorchEngine(Engine):
         self._train(dropout=self._recipe.dropout)
         before = self._copy_buffers()
         add_up = self._add_up_with_others if self._is_replicated else self._add_up_gradients
-        (loss, share, metrics), gradients, norm = self._total(add_up(step, driver))
+        with self._sparing_compilers():
+            (loss, share, metrics), gradients, norm = self._total(add_up(step, driver))
         verdict = self._recipe.rule.judge(torch, self._counters, loss=loss, share=share, norm=norm)
         if prepare_update(self.optimizer, gradients, step.learning_rate, verdict):
             driver.update()
@@ -166,7 +170,7 @@ class TorchEngine(Engine):
         return Outcome(total / weight.clamp(min=1), weight.round())
 
     def _evaluate_here(self, batch: Batch) -> Outcome:
-        with self._inferring():
+        with self._inferring(), self._sparing_compilers():
             return self.objective(self._on_device(batch))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:

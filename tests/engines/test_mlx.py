@@ -1,8 +1,12 @@
 import ctypes.util
 import os
+import shutil
 import sys
 
 import pytest
+
+from hangups import run_with_a_signalling_compiler
+from ranks import command_of
 
 mx = pytest.importorskip("mlx.core")
 
@@ -38,3 +42,15 @@ def test_mlx_binds_to_the_systems_blas_unless_told_not_to(switch, library):
 def test_the_rest_of_the_process_does_not_see_that_blas():
     code = "import ctypes, unified_trainer_mlx.backend; print(hasattr(ctypes.CDLL(None), 'sgemm_'))"
     assert run_python("-c", code).stdout == "False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+def test_sigterm_to_the_whole_group_during_the_first_compilation_saves(runs):
+    if mx.default_device() != mx.cpu:
+        pytest.skip("MLX runs g++ only for a CPU")
+    command = command_of(runs, "run", "backend=mlx")
+    code, errors = run_with_a_signalling_compiler(command, runs.folder, runs.folder / "run" / "metrics.jsonl")
+    assert (code, runs.saved("run")) == (143, [1]), errors
+    assert "Traceback" not in errors
+    runs.train("whole", "backend=mlx", stop_at=1)
+    runs.assert_identical("run", "whole", 1)

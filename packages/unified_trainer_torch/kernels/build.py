@@ -76,7 +76,14 @@ def _is_whole(path: Path) -> bool:
 
 def _run(command: Sequence[str]) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600)
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=600,
+            start_new_session=True,  # A signal to our process group is for the loop, which needs the kernel.
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"{command[0]} does not run: {error}") from error
     if done.returncode:

@@ -3,8 +3,11 @@
 import logging
 import signal
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
 from unified_trainer.allocator import collect_old_objects_rarely, keep_freed_memory
 from unified_trainer.cli import (
@@ -26,9 +29,24 @@ from unified_trainer.cli import (
 )
 from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.jobs import memory
-from unified_trainer.loggers.progress import console, log_to_console
+from unified_trainer.loggers.progress import log_to_console, tell
+from unified_trainer.loop.signals import Stopped, exit_on_signals
+from unified_trainer.terminal import escape_tracebacks_and_warnings, visible
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Run a command. Typer's usage errors quote its arguments, which a glob may have filled in."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # Typer's releases differ in where they keep the class.
+                vars(error)["message"] = visible(vars(error)["message"])
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Describe a run once, train it on JAX, PyTorch, Lightning or MLX, and continue it on any other.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -56,22 +74,27 @@ def main() -> None:
     """Exit codes: 0 done, 2 bad config or input, 128 + the signal after saving on one, and else 1."""
     keep_freed_memory()
     collect_old_objects_rarely()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that scratch files go
+    escape_tracebacks_and_warnings()
     log_to_console(logging.INFO)
-    try:
-        app(prog_name="unified-trainer")
-    except (InputError, RunError, OSError) as error:
-        is_memory = isinstance(error, OSError) and memory.is_out_of_memory(error)
-        console.print(f"Error: {error}" + f". {memory.ADVICE}" * is_memory)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except Interrupted as stop:
-        console.print(
-            f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue."
-        )
-        raise
-    except Exception as error:
-        if not memory.is_out_of_memory(error):
+    with exit_on_signals() as request:
+        try:
+            get_command(app)(prog_name="unified-trainer")  # `app()` would replace our `excepthook`.
+        except Interrupted as stop:
+            tell(f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue.")
             raise
-        cause = str(error).strip().partition("\n")[0]
-        console.print(f"Error: Out of memory ({cause}). {memory.ADVICE}")
-        sys.exit(1)
+        except (InputError, RunError) as error:
+            tell(f"Error: {error}")
+            sys.exit(2 if isinstance(error, InputError) else 1)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            if request.signal_number:  # It has also killed a helper process, or has cut an import short.
+                name = signal.Signals(request.signal_number).name
+                tell(f"Stopped by {name} without a new checkpoint ({type(error).__name__}: {cause}).")
+                raise Stopped(request.signal_number) from None
+            if isinstance(error, OSError):
+                tell(f"Error: {error}" + f". {memory.ADVICE}" * memory.is_out_of_memory(error))
+            elif memory.is_out_of_memory(error):
+                tell(f"Error: Out of memory ({cause}). {memory.ADVICE}")
+            else:
+                raise
+            sys.exit(1)

@@ -8,6 +8,7 @@ from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.files import load_config
 from unified_trainer.data.mixture import in_words
 from unified_trainer.jobs.data import Sample, describe_data
+from unified_trainer.terminal import on_one_line, show
 
 
 def command(
@@ -27,16 +28,16 @@ def command(
             [[{"text": text, "trained": trained} for text, trained in runs] for runs in row]
             for row in found.samples
         ]
-        print(json.dumps(found.facts | {"samples": rows}))
+        show(json.dumps(found.facts | {"samples": rows}))
         return
     for role, facts in (("Training", found.facts), ("Validation", found.facts["validation"])):
         for source in facts["sources"] if facts else ():
             _print_source(role, source)
-    print(f"{found.summary}.")
+    show(f"{found.summary}.")
     for number, row in enumerate(found.samples, 1):
-        print(f"\nRow {number}, with what is trained on between [[ and ]]:\n{_marked(row)}")
+        show(f"\nRow {number}, with what is trained on between [[ and ]]:\n{_marked(row)}")
     if out:
-        print(
+        show(
             f"\nWrote {out}. Give it as `data.train`"
             + " and `data.validation`" * (out / "validation-0").exists()
             + "."
@@ -44,8 +45,8 @@ def command(
 
 
 def _print_source(role: str, facts: dict[str, Any]) -> None:
-    print(
-        f"{role}: {_visible(facts['name'])}"
+    show(
+        f"{role}: {on_one_line(facts['name'])}"
         + " (a stream; these figures are of its first buffer)" * facts["first_buffer_only"]
     )
     lines = {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
@@ -53,14 +54,9 @@ def _print_source(role: str, facts: dict[str, Any]) -> None:
     lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
     lines["padding"] = f"{facts['padding']:.1%}"
     lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in facts.get("lengths", {}).items())
-    print("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))
+    show("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))
 
 
 def _marked(row: Sample) -> str:
     documents = ("".join(f"[[{text}]]" if trained else text for text, trained in runs) for runs in row)
-    return "\n".join(f"  {_visible(document)}" for document in documents)
-
-
-def _visible(text: str) -> str:
-    """On one line, and without anything that a terminal would obey."""
-    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+    return "\n".join(f"  {on_one_line(document)}" for document in documents)

@@ -5,6 +5,7 @@ from typer import Argument
 
 from unified_trainer.cli.options import Ema, Model
 from unified_trainer.jobs.compress import code_file
+from unified_trainer.terminal import show
 
 
 def command(
@@ -15,4 +16,4 @@ def command(
 ) -> None:
     """Restore a file from its archive."""
     plain, _ = code_file("decompress", model, source, out, ema=ema)
-    print(f"Restored {plain:,} bytes: {out}")
+    show(f"Restored {plain:,} bytes: {out}")

@@ -4,15 +4,16 @@ from importlib.util import find_spec
 
 from unified_trainer.backends import Backend, all_backends, installed_backends
 from unified_trainer.errors import install_command
+from unified_trainer.terminal import show
 
 
 def command() -> None:
     """Show the backends, devices and kernels in use, and how to add what is missing."""
     system = platform.platform()
-    print(f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()} on {system}")
+    show(f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()} on {system}")
     for name, backend in all_backends().items():
-        print(f"\n{name}: {_report(backend)}")
-    print()
+        show(f"\n{name}: {_report(backend)}")
+    show()
     for module, extra in (
         ("transformers", "hf"),
         ("tensorboard", "tensorboard"),
@@ -22,12 +23,12 @@ def command() -> None:
         ("s3fs", "s3"),
         ("xgboost", "xgboost"),
     ):
-        print(
+        show(
             f"{module}: "
             + ("installed" if find_spec(module) else f"not installed. Run {install_command(extra)}.")
         )
     if installed := installed_backends():
-        print(f"\n`backend: auto` starts a new run on {installed[0].name}.")
+        show(f"\n`backend: auto` starts a new run on {installed[0].name}.")
 
 
 def _report(backend: Backend) -> str:

@@ -8,6 +8,7 @@ from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.loggers.base import finite_or_null
+from unified_trainer.terminal import show
 
 
 def command(
@@ -40,7 +41,7 @@ def command(
         model, data, **options, backend=backend, ema=ema, how=Opening(base=base, trust_code=trust_code)
     )
     if as_json:
-        print(json.dumps(finite_or_null(scores)))
+        show(json.dumps(finite_or_null(scores)))
         return
     for name, value in scores.items():
-        print(f"{name:<14} {value}" if isinstance(value, int) else f"{name:<14} {value:.6f}")
+        show(f"{name:<14} {value}" if isinstance(value, int) else f"{name:<14} {value:.6f}")

@@ -6,6 +6,7 @@ from typer import Argument, Option
 from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Base, Ema, Model, TrustCode
 from unified_trainer.jobs.export import export
+from unified_trainer.terminal import show
 
 
 def command(
@@ -25,4 +26,4 @@ def command(
 ) -> None:
     """Write a model in another library's format."""
     how = Opening(base=base, trust_code=trust_code)
-    print(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, how=how)} to {out}")
+    show(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, how=how)} to {out}")

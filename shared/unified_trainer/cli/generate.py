@@ -1,5 +1,4 @@
 import itertools
-import re
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -9,8 +8,7 @@ from typer import Option
 from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
 from unified_trainer.jobs.generate import generate
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from unified_trainer.terminal import visible
 
 
 def command(
@@ -52,6 +50,6 @@ def command(
 def print_sample(prompt: str, pieces: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for piece in itertools.chain([prompt], pieces, ["\n"]):
-        # A model can write any byte, and a terminal would obey its escape sequences.
-        text = _CONTROL.sub("\ufffd", piece) if sys.stdout.isatty() else piece
-        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        # A model can write any byte. A terminal would obey it, and a file or a program needs it as it is.
+        text = visible(piece) if sys.stdout.isatty() else piece
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)  # noqa: T201

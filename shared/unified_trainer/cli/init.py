@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from unified_trainer.jobs.init import KINDS, write_template
+from unified_trainer.terminal import show
 
 
 def command(
@@ -17,4 +18,4 @@ def command(
     """Write a commented config to start from."""
     write_template(kind, file := file or Path(f"{kind}.yaml"))
     then = f"unified-trainer {'experiment' if kind == 'experiment' else 'train'} {shlex.quote(str(file))}"
-    print(f"Wrote {file}. Name your data in it, then run `{then}`.")
+    show(f"Wrote {file}. Name your data in it, then run `{then}`.")

@@ -5,6 +5,7 @@ from typer import Exit, Option
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.files import load_config
 from unified_trainer.jobs.parity import compare_backends
+from unified_trainer.terminal import show
 
 
 def command(
@@ -21,11 +22,11 @@ def command(
     for comparison in compare_backends(load_config(config, *overrides or ()), names, steps):
         pair, found = " and ".join(comparison.backends), comparison.difference
         verdict = "DIFFERENT" if found.too_large else "same"
-        print(
+        show(
             f"{pair:<20} {comparison.phase:<10} {verdict:<10} {found.size:.1e} (limit {found.tolerance:.0e})"
         )
         if found.too_large:
             failures.append(f"{pair} first differ in {found.place} ({comparison.phase}).")
-    print("\n".join(failures) or "The backends agree.")
+    show("\n".join(failures) or "The backends agree.")
     if failures:
         raise Exit(1)

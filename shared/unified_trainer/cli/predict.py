@@ -6,6 +6,7 @@ from typer import Argument, Option
 from unified_trainer.cli.options import TrustCode
 from unified_trainer.errors import check_choice
 from unified_trainer.parts import load_part
+from unified_trainer.terminal import show
 
 
 def command(
@@ -35,4 +36,4 @@ def command(
         encoding=encoding,
         sheet=sheet,
     )
-    print(f"Wrote {output}.")
+    show(f"Wrote {output}.")

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from unified_trainer.parts import load_part
+from unified_trainer.terminal import show
 
 
 def command(
@@ -14,4 +15,4 @@ def command(
 ) -> None:
     """Write one HTML page with the curves, configs and results of runs."""
     load_part("report", "report", "`report`").write_report(runs, output)
-    print(f"Wrote {output}.")
+    show(f"Wrote {output}.")

@@ -1,6 +1,7 @@
 from unified_trainer.config.json_schema import json_schema
+from unified_trainer.terminal import show
 
 
 def command() -> None:
     """Print the JSON Schema of a run's config, for editors."""
-    print(json_schema(), end="")
+    show(json_schema(), end="")

@@ -8,6 +8,7 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.train import TrainResult, train
 from unified_trainer.parallel.world import Place, launched_place
+from unified_trainer.terminal import show
 
 
 def command(
@@ -23,11 +24,11 @@ def command(
     """Start a run, or continue it on any backend."""
     run = load_config(config, *overrides or ())
     if only_show:
-        print(dry_run(run, stop_at), end="")
+        show(dry_run(run, stop_at), end="")
         return
     result = train(run, stop_at=stop_at)
     if run.parallel.devices == 1 or (launched_place() or Place()).rank == 0:
-        print(summary(result, run))
+        show(summary(result, run))
 
 
 def summary(result: TrainResult, config: RunConfig) -> str:

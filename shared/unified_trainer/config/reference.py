@@ -74,4 +74,4 @@ def _plain(value: object) -> str:
 
 
 if __name__ == "__main__":
-    print(config_reference(), end="")
+    print(config_reference(), end="")  # noqa: T201

@@ -5,23 +5,41 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import IO, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from unified_trainer.loggers.base import Logger, Row
+from unified_trainer.loop.signals import guarded
+from unified_trainer.terminal import visible
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-"""Messages that are printed through this appear above the bar."""
+
+class _Console(Console):
+    @property
+    def file(self) -> IO[str]:
+        return guarded(cast(TextIO, super().file))
+
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        self._file = new_file
+
+
+console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def tell(message: str) -> None:
+    """Print a message on standard error, above the bar, with its control characters written out."""
+    console.print(visible(message))
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+        tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
 
 
 def log_to_console(level: int) -> None:
-    """For a process that is ours."""
+    """Send our log to standard error. Only a process that we started may call this."""
     log = logging.getLogger("unified_trainer")
     log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(level)

@@ -1,41 +1,209 @@
-"""SIGTERM and Ctrl-C ask the loop to save and stop."""
+"""SIGTERM, Ctrl-C, a closed terminal and a broken pipe ask the loop to save and stop."""
 
+import errno
+import os
 import signal
+import stat
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any, TextIO, TypeVar, cast
+
+T = TypeVar("T")
 
 _ECHO_SECONDS = 1.0
-"""A wrapper that passes Ctrl-C on makes one key press arrive twice, within this time."""
+"""A wrapper or a shell that passes a signal on makes it arrive twice, within this time."""
+_HANGUP: int | None = getattr(signal, "SIGHUP", None)  # Windows has neither of these.
+_BROKEN_PIPE: int = getattr(signal, "SIGPIPE", signal.SIGTERM)
+
+
+class Stopped(SystemExit):
+    """A signal ended the process at a time when it could not save. It exits with 128 + the signal."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal_number = signal_number
 
 
 @dataclass
 class StopRequest:
     signal_number: int | None = None
-    _since: float = 0.0
+    exits: bool = False
+    """Whether a signal raises `Stopped` at once, since there is no loop to ask."""
+    since: float = 0.0
+    count: int = 0
+    """How many signals have come."""
 
     def __call__(self) -> bool:
         return self.signal_number is not None
 
-    def handle(self, number: int, _frame: FrameType | None) -> None:
-        """The first signal asks for a stop. A later Ctrl-C does not wait for the save."""
+    def handle(self, number: int, _frame: FrameType | None = None) -> None:
+        """Note the first signal. A later Ctrl-C does not wait for the save."""
+        self.count += 1
         if self.signal_number is None:
-            self.signal_number, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
+            self.signal_number, self.since = number, time.monotonic()
+        elif number == _BROKEN_PIPE or time.monotonic() - self.since <= _ECHO_SECONDS:
+            return
+        elif number == signal.SIGINT and not self.exits:
             raise KeyboardInterrupt
+        if self.exits and _in_main_thread():
+            raise Stopped(number)
+
+
+_requests: list[StopRequest] = []
+"""The requests whose blocks are open. The last one gets the signals."""
+
+
+def stop_signals() -> list[int]:
+    """Return the signals that stop a run. Under `nohup`, which ignores SIGHUP, that is not among them."""
+    numbers: list[int] = [signal.SIGTERM, signal.SIGINT]
+    if _HANGUP and signal.getsignal(_HANGUP) is not signal.SIG_IGN:
+        numbers.append(_HANGUP)
+    return numbers
 
 
 @contextmanager
 def stop_on_signals() -> Iterator[StopRequest]:
-    """Only the main thread receives signals, so elsewhere the request is never made."""
-    request = StopRequest()
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request.handle) for number in numbers}
+    """Yield a request that a signal or a broken pipe sets, for the loop to read between steps.
+
+    Only the main thread receives signals, so in any other the request is never set.
+    """
+    if not _in_main_thread():
+        yield StopRequest()
+        return
+    outer = _requests[-1] if _requests else StopRequest()
+    request = StopRequest(outer.signal_number, since=outer.since)  # A library may have caught `Stopped`.
     try:
-        yield request
+        with _listening(request):
+            yield request
     finally:
+        outer.signal_number, outer.since = request.signal_number, request.since
+
+
+@contextmanager
+def exit_on_signals() -> Iterator[StopRequest]:
+    """Make a signal raise `Stopped`, so that scratch files are removed. Use it around a whole process."""
+    request, report = StopRequest(exits=True), sys.unraisablehook
+
+    def send_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised in a destructor or a callback of the garbage collector."""
+        if not isinstance(lost.exc_value, Stopped):
+            report(lost)
+            return
+        request.signal_number = None
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), lost.exc_value.signal_number))
+        timer.daemon = True
+        timer.start()
+
+    sys.unraisablehook = send_again
+    try:
+        with _listening(request):
+            if hasattr(signal, "pthread_sigmask"):  # The launcher starts its processes with signals held.
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+            yield request
+    finally:
+        sys.unraisablehook = report
+        if request():  # A copy of the signal must not change the exit code.
+            for number in stop_signals():
+                signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _listening(request: StopRequest) -> Iterator[None]:
+    previous = {number: signal.getsignal(number) for number in stop_signals()}
+    _requests.append(request)
+    try:
+        for number in previous:
+            signal.signal(number, request.handle)
+        with redirect_stdout(guarded(sys.stdout)), redirect_stderr(guarded(sys.stderr)):
+            yield
+    finally:
+        _requests.pop()
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Block the stop signals in this thread, and so in the programs that it starts meanwhile.
+
+    A terminal and a scheduler signal the whole process group, which would kill a compiler in the middle of a
+    step. This process still gets the signal, at the end of the block at the latest.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
+    """Call the function, and again if it raises `RuntimeError` as a stop signal arrives.
+
+    This is for work that starts a compiler through a shell, which undoes `signals_held`.
+    """
+    while True:
+        before = _signal_count()
+        try:
+            return function(*args)
+        except RuntimeError:
+            if _signal_count() == before:
+                raise
+
+
+def _signal_count() -> int:
+    return _requests[-1].count if _requests else 0
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def guarded(stream: TextIO) -> TextIO:
+    """Return a stream that survives the loss of its reader: from then on it writes to nowhere.
+
+    A broken pipe counts as the signal SIGPIPE. A closed terminal does not count, since it sends SIGHUP to the
+    jobs that are meant to end with it.
+    """
+    if stream is None or isinstance(stream, _GuardedStream):  # Python has None for a closed descriptor.
+        return stream
+    return cast(TextIO, _GuardedStream(stream))
+
+
+class _GuardedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except OSError as error:
+            self._detach(error)
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            self._detach(error)
+
+    def _detach(self, error: OSError) -> None:
+        descriptor = self._stream.fileno()
+        is_pipe = isinstance(error, ConnectionError)
+        is_terminal = error.errno == errno.EIO and stat.S_ISCHR(os.fstat(descriptor).st_mode)
+        if not (is_pipe or is_terminal):
+            raise error
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), descriptor)
+        if is_pipe and _requests:
+            _requests[-1].handle(_BROKEN_PIPE)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.errors import InputError, Interrupted, RunError
-from unified_trainer.loop.signals import StopRequest, stop_on_signals
+from unified_trainer.loop.signals import Stopped, StopRequest, signals_held, stop_on_signals
 from unified_trainer.parallel.world import RENDEZVOUS
 
 JOB = "job.json"
@@ -42,8 +42,8 @@ def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
         raise Interrupted(request.signal_number or stop[0], stop[1])
     if failed is None:
         raise RunError("Rank 0 has ended without a result. Check your code for a call of `exit`.")
-    if request.signal_number is not None:  # It came before the first step, so there was nothing to save.
-        raise SystemExit(128 + request.signal_number)
+    if number := request.signal_number or outcomes[failed].get(Stopped.__name__):
+        raise Stopped(number)  # It came before the first step, so there was nothing to save.
     code = processes[failed].returncode
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"failed with the code {code}"
     raise RunError(
@@ -78,7 +78,8 @@ def _started(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]
         for rank in range(count):
             environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
             command = [sys.executable, "-P", "-m", "unified_trainer.parallel.worker"]
-            processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
+            with signals_held():  # Until the worker has its handlers
+                processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
         yield processes
     finally:
         for process in processes:

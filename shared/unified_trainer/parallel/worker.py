@@ -15,8 +15,10 @@ from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.jobs import memory
 from unified_trainer.jobs.train import train
 from unified_trainer.loggers.progress import log_to_console
+from unified_trainer.loop.signals import Stopped, StopRequest, exit_on_signals
 from unified_trainer.parallel.launch import JOB, outcome_path
 from unified_trainer.parallel.world import RENDEZVOUS
+from unified_trainer.terminal import escape_tracebacks_and_warnings
 
 
 def _end_with_the_launcher() -> None:
@@ -30,21 +32,31 @@ def main() -> None:
     collect_old_objects_rarely()
     folder, rank = Path(os.environ[RENDEZVOUS]), int(os.environ["RANK"])
     job = json.loads((folder / JOB).read_text())
+    escape_tracebacks_and_warnings()
     log_to_console(logging.ERROR if rank else job["log_level"])
-    outcome: dict[str, Any]
+    try:
+        with exit_on_signals() as request:
+            outcome = _outcome_of(job, rank, request)
+    except Stopped as stop:
+        outcome = {Stopped.__name__: stop.signal_number}
+    outcome_path(folder, rank).write_text(json.dumps(outcome, default=str))
+    sys.exit(0 if "result" in outcome or Interrupted.__name__ in outcome else 1)
+
+
+def _outcome_of(job: dict[str, Any], rank: int, request: StopRequest) -> dict[str, Any]:
     try:
         config = parse_config(job["config"], "The config", resolved=True)
-        outcome = {"result": asdict(train(config, stop_at=job["stop_at"], progress=job["progress"]))}
+        return {"result": asdict(train(config, stop_at=job["stop_at"], progress=job["progress"]))}
     except Interrupted as stop:
-        outcome = {Interrupted.__name__: [stop.signal.value, stop.step]}
+        return {Interrupted.__name__: [stop.signal.value, stop.step]}
     except (InputError, RunError) as error:
-        outcome = {(InputError if isinstance(error, InputError) else RunError).__name__: str(error)}
+        return {(InputError if isinstance(error, InputError) else RunError).__name__: str(error)}
     except Exception as error:
-        if not memory.is_out_of_memory(error):
-            raise
-        outcome = {RunError.__name__: f"Rank {rank} is out of memory. {memory.ADVICE}"}
-    outcome_path(folder, rank).write_text(json.dumps(outcome, default=str))
-    sys.exit(int(not outcome.keys().isdisjoint((InputError.__name__, RunError.__name__))))
+        if memory.is_out_of_memory(error):
+            return {RunError.__name__: f"Rank {rank} is out of memory. {memory.ADVICE}"}
+        if request.signal_number:  # It has ended a rank that was still starting, which this one needs.
+            raise Stopped(request.signal_number) from None
+        raise
 
 
 if __name__ == "__main__":

@@ -16,11 +16,13 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.multiprocessing import ProcessExitedException
 
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.data.order import Position
 from unified_trainer.errors import InputError, Interrupted
 from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.loop.signals import Stopped, stop_signals
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
 from unified_trainer_lightning.experiments.metrics import Floats, best_of
@@ -242,13 +244,23 @@ def _trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
 
 @contextmanager
 def _forwarding_signals(trainer: Trainer) -> Iterator[None]:
-    """To the processes that Lightning starts, which then save."""
+    """Pass signals on to the processes that Lightning starts, which then save."""
     launcher: Any = trainer.strategy.launcher
     is_needed = trainer.num_devices > 1 and threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if is_needed else ()
-    previous = {one: signal.signal(one, lambda number, _: launcher.kill(number)) for one in numbers}
+    numbers = stop_signals() if is_needed else []
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        received.append(number)
+        launcher.kill(number)
+
+    previous = {one: signal.signal(one, forward) for one in numbers}
     try:
         yield
+    except ProcessExitedException:
+        if received:  # They were still starting, or had saved already.
+            raise Stopped(received[0]) from None
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
