@@ -11,6 +11,8 @@ from typing import Any
 from unified_trainer.errors import InputError, install_command
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
+_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.py"]
+"""These are not fetched, which leaves the files of `additional_chat_templates/`."""
 
 
 @lru_cache(16)
@@ -26,7 +28,7 @@ def fetch_settings(name: str, revision: str | None = None, *, code: bool = False
 
         wanted: Any = {
             "allow_patterns": _SETTINGS + ["*.py"] * code,
-            "ignore_patterns": ["*/*"],
+            "ignore_patterns": _IN_SUBFOLDERS,
             "tqdm_class": Hidden,
         }
         if revision and re.fullmatch("[0-9a-f]{40}", revision) and not code:  # A commit never changes.

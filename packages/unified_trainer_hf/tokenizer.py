@@ -15,6 +15,14 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST
+from unified_trainer.checkpoint.source_files import (
+    MORE_TEMPLATES,
+    TOKENIZER_FILES,
+    read_files,
+    tokenizer_part,
+)
 from unified_trainer.data.chat import Marked
 from unified_trainer.data.files import is_hub_name
 from unified_trainer.data.packing import Piece
@@ -23,11 +31,20 @@ from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError
 from unified_trainer_hf.cutting import Encode, encode_long
 from unified_trainer_hf.hub import fetch_settings
+from unified_trainer_hf.tokenizer_files import naming_class
 from unified_trainer_hf.words import Words, ends_tokens_at_spaces
 
 _LONG = 1 << 15
 """Characters beyond which a text is cut, so that all cores work on it."""
-_FILES = ("tokenizer*", "vocab*", "merges*", "*token*.json", "chat_template*", "*.model")
+_FILES = (
+    "tokenizer*",
+    "vocab*",
+    "merges*",
+    "*token*.json",
+    "chat_template*",
+    f"{MORE_TEMPLATES}/*",
+    "*.model",
+)
 
 
 def load(name: str | Path) -> "HfTokenizer":
@@ -88,6 +105,7 @@ class HfTokenizer(Tokenizer):
         given = tokenizer.chat_template
         templates = given if isinstance(given, dict) else {"default": given}
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
+        self.other_templates = {name: text for name, text in templates.items() if name != "default"}
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -167,3 +185,11 @@ class HfTokenizer(Tokenizer):
             return {
                 file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("tokenizer*.json")
             }
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the files that it was loaded from. A run's or a store's copy is no source."""
+        folder = Path(self._original.name_or_path)
+        if (folder / MANIFEST).exists():
+            return tokenizer_part(Checkpoint(folder).source_files())
+        files = {} if (folder / "store.json").exists() else read_files(folder, TOKENIZER_FILES)
+        return files and naming_class(files, type(self._original).__name__)

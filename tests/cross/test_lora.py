@@ -142,9 +142,9 @@ def test_exports_compute_what_was_trained(bases, tunes, tmp_path, name, ours, th
     assert set(tokenizer.eos_token_ids) == ({1} if name == "gpt2" else {1, 4})
 
 
-def test_a_merge_keeps_the_type_of_its_base(bases, tmp_path):
+def test_a_merge_in_bf16_is_that_of_peft_rounded(bases, tmp_path):
     reference = save_adapter(bases["qwen3"], tmp_path / "adapter").merge_and_unload()
-    export(tmp_path / "adapter", tmp_path / "hf", format="hf")
+    export(tmp_path / "adapter", tmp_path / "hf", format="hf", dtype="bf16")
     for name, tensor in AutoModelForCausalLM.from_pretrained(tmp_path / "hf").named_parameters():
         torch.testing.assert_close(tensor, reference.get_parameter(name).bfloat16(), rtol=2**-7, atol=1e-6)
 

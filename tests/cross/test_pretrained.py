@@ -54,19 +54,17 @@ def test_an_export_is_its_base_again(bases, name, tmp_path, monkeypatch):
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
 
 
-def test_a_whole_model_trains_on_and_needs_its_base_no_more(bases, tunes, tmp_path, caplog):
+def test_a_whole_model_trains_on_and_needs_its_base_no_more(bases, tunes, tmp_path):
     base = bases.copy("qwen3", tmp_path / "base")
     tunes.train("run", f"model.pretrained={base}", stop_at=3)
     base.rename(tmp_path / "gone")
     tunes.train("run", f"model.pretrained={base}", "backend=lightning")
     losses, _ = tunes.plain_steps("run", in_transformers(bases["qwen3"]))
     assert_allclose(tunes.column("run"), losses, atol=5e-4)
-    export(tmp_path / "run", tmp_path / "exact", format="hf", dtype="fp32")
+    export(tmp_path / "run", tmp_path / "exact", format="hf")
     assert_allclose(their_logits(in_transformers(tmp_path / "exact")), our_logits(tmp_path / "run"), **CLOSE)
-    assert "--dtype fp32" not in caplog.text
-    export(tmp_path / "run", tmp_path / "narrow", format="hf")
+    export(tmp_path / "run", tmp_path / "narrow", format="hf", dtype="bf16")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "narrow").dtype == torch.bfloat16
-    assert "--dtype fp32" in caplog.text
 
 
 def test_the_template_of_a_run_goes_on_to_one_that_starts_from_it(bases, tunes, tmp_path):

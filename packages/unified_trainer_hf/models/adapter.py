@@ -14,12 +14,14 @@ from unified_trainer.checkpoint.manifest import Base
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel, Tensors
 from unified_trainer.checkpoint.restore import check_fit
 from unified_trainer.checkpoint.saved_model import Opening, open_base
+from unified_trainer.checkpoint.source_files import model_part, write_files
 from unified_trainer.engine.layout import Spec
 from unified_trainer.errors import InputError
 from unified_trainer.jobs.export import Export
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.lora import DOWN, UP, LoraConfig
-from unified_trainer_hf.export import write_texts
+from unified_trainer_hf.export_files import adapter_files
+from unified_trainer_hf.model_card import model_card
 from unified_trainer_hf.models.files import Files, Stored
 from unified_trainer_hf.models.whole import Whole
 
@@ -135,6 +137,12 @@ class Adapter(SavedModel):
         own = [GENERATION_CONFIG] * self._files.has(GENERATION_CONFIG)
         return self.base.texts() | {name: json.dumps(self._files.json(name), indent=2) for name in own}
 
+    def source_files(self) -> dict[str, bytes]:
+        """Return those of its base, but for the ones that it brings itself."""
+        of_base, own = self.base.source_files(), self._files.source_files()
+        own.pop("config.json", None)
+        return (model_part(of_base) if self._files.tokenizer else of_base) | own
+
     def _not_plain(self, sign: str) -> InputError:
         return InputError(
             f"{self._files.path} has {sign}, but only plain LoRA is implemented. Merge the adapter with "
@@ -174,10 +182,8 @@ def write_adapter(folder: Path, job: Export) -> None:
         "bias": "none",
         "inference_mode": True,
     }
-    texts = {
-        name: text for name, text in job.texts().items() if name != "config.json" and not name.endswith(".py")
-    }
-    write_texts(folder, texts | {SETTINGS: json.dumps(settings, indent=2)}, saved.hub_name, "peft")
+    texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, is_adapter=True)}
+    write_files(folder, {**adapter_files(saved), **texts})
     save_tensors(folder / f"{_STEM}.safetensors", tensors, {_FINGERPRINT: base.fingerprint})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from unified_trainer.checkpoint.source_files import MODEL_FILES, TOKENIZER_FILES, read_files
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.layout import Spec
@@ -82,6 +84,15 @@ class Files:
     def fetch_code(self) -> None:
         if self.commit:
             fetch_settings(self.path.as_posix(), self.commit, code=True)
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the settings, the tokenizer, and any Python files that these name. None is imported."""
+        files = read_files(self.folder, MODEL_FILES + TOKENIZER_FILES * bool(self.tokenizer))
+        if not any(b'"auto_map"' in content for name, content in files.items() if "config" in name):
+            return files
+        with suppress(InputError):  # Offline, the model still works with the library's own code.
+            self.fetch_code()
+        return files | read_files(self.folder, ["*.py"])
 
     def tensors(self, stem: str) -> dict[str, Stored]:
         """Of one safetensors file, or of the shards that its index lists. They are downloaded now."""

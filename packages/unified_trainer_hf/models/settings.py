@@ -157,6 +157,31 @@ def write_settings(model: LlamaConfig | GPT2Config) -> dict[str, Any]:
     return settings | {"activation_function": "gelu_new", "n_ctx": model.context_length} | dropouts
 
 
+def update_settings(original: Mapping[str, Any], model: LlamaConfig | GPT2Config) -> dict[str, Any]:
+    """Return a base's `config.json` with the settings in which `model` differs from it.
+
+    The older keys for RoPE and GPT-2's context are added where the base lacks them, since mlx-lm and
+    Transformers 4 read only those.
+    """
+    before, after = write_settings(read_settings(original, "config.json")), write_settings(model)
+    changed = {key: value for key, value in after.items() if key not in before or before[key] != value}
+    settings = dict(original) | (after if "model_type" in changed else changed)
+    if changed.keys() & {"model_type", "sliding_window"}:
+        settings.pop("layer_types", None)  # It follows from these.
+    if model.type == "gpt2":
+        return settings | {"n_ctx": settings.get("n_ctx", model.context_length)}
+    theta, scaling = after["rope_theta"], after["rope_scaling"]
+    if changed.keys() & {"rope_theta", "rope_scaling", "max_position_embeddings"}:
+        settings |= {"rope_theta": theta, "rope_scaling": scaling}
+        if "rope_parameters" in settings:
+            settings["rope_parameters"] = {"rope_type": "default", "rope_theta": theta} | (scaling or {})
+        if scaling and (key := _ROPE["original_context"]) in settings.keys() & scaling.keys():
+            settings[key] = scaling[key]
+    elif original.get("rope_parameters") and not original.get("rope_scaling"):
+        settings |= {"rope_theta": theta} | ({"rope_scaling": scaling} if scaling else {})
+    return settings
+
+
 def _rope(scaling: RopeScaling) -> dict[str, Any]:
     names = _ROPE if scaling.type == "llama3" else {"factor": "factor"}
     return {"rope_type": scaling.type} | {theirs: getattr(scaling, ours) for ours, theirs in names.items()}

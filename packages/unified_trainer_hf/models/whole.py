@@ -58,6 +58,9 @@ class Whole(SavedModel):
         own = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
         return {GENERATION_CONFIG: json.dumps(ids | own, indent=2)}
 
+    def source_files(self) -> dict[str, bytes]:
+        return self._files.source_files()
+
 
 class BuiltIn(Whole):
     @cached_property

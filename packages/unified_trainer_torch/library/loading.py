@@ -142,11 +142,24 @@ def save_merged(folder: Path, job: Export) -> None:
         raise InputError(
             f"{saved.path} has {listed(adapter, 3)}, without a place in {whole.path}. Name its own base."
         )
-    model.to(getattr(torch, job.dtype))
-    if not all(one.isfinite().all() for one in model.parameters() if job.dtype == "float16"):
-        raise InputError("`--dtype`: the model has values too large for fp16. Use bf16 or fp32.")
+    _convert(model, job)
     with _quiet():
         model.save_pretrained(folder)
+
+
+def _convert(model: nn.Module, job: Export) -> None:
+    """Give the model the export's type, and refuse weights that are not finite, before or after that."""
+    dtype = getattr(torch, job.dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not tensor.is_floating_point():
+            continue
+        finite = tensor.isfinite()
+        # A buffer may be infinite on purpose, as a bound for clipping is.
+        if not finite.all() and (isinstance(tensor, nn.Parameter) or tensor.isnan().any()):
+            raise job.not_finite(name, overflows=False)
+        if tensor.dtype != dtype and (finite != tensor.to(dtype).isfinite()).any():
+            raise job.not_finite(name, overflows=True)
+    model.to(dtype)
 
 
 @contextmanager

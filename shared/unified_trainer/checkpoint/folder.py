@@ -16,6 +16,7 @@ from unified_trainer.checkpoint.manifest import (
     TensorRecord,
     read_manifest,
 )
+from unified_trainer.checkpoint.source_files import MORE_TEMPLATES, SOURCE_FILES
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.disk import sha256_of
 from unified_trainer.dtypes import numpy_dtype
@@ -26,7 +27,7 @@ from unified_trainer.parts import load_part
 
 ORBAX = "orbax"
 """The folder, in a checkpoint of that format, that is Orbax's."""
-_OF_THE_TOKENIZER = ("tokenizer", "chat_template")
+_OF_THE_TOKENIZER = ("tokenizer", "chat_template", MORE_TEMPLATES)
 
 
 def write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
@@ -141,6 +142,11 @@ class Checkpoint:
     def other_texts(self) -> dict[str, str]:
         beside = (name for name in self.manifest.files if "/" not in name and name.endswith((".json", ".py")))
         return self._texts([name for name in beside if not name.startswith(_OF_THE_TOKENIZER)])
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the unchanged files of the pretrained model and the tokenizer, if it keeps them."""
+        self.verify(names := [name for name in self.manifest.files if name.startswith(f"{SOURCE_FILES}/")])
+        return {name.partition("/")[2]: (self.path / name).read_bytes() for name in names}
 
     def _texts(self, names: list[str]) -> dict[str, str]:
         self.verify(names)

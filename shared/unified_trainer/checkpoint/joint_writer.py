@@ -1,6 +1,6 @@
 """Writes checkpoints to which every process gives its own shards."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unified_trainer.checkpoint import shards
 from unified_trainer.checkpoint.folder import ORBAX
 from unified_trainer.checkpoint.manifest import RunState
+from unified_trainer.checkpoint.source_files import FileContents
 from unified_trainer.checkpoint.writer import finish_folder, log, naming_failures
 from unified_trainer.config.schema import Storage
 from unified_trainer.disk import scratch_path, whole_folder
@@ -48,7 +49,7 @@ class JointWriter:
         holder: Holder,
         groups: Sequence[str],
         *,
-        texts: Mapping[str, str],
+        texts: FileContents,
         then: Callable[[], object],
     ) -> None:
         self.wait()

@@ -56,7 +56,11 @@ class SavedModel:
         raise NotImplementedError
 
     def texts(self) -> dict[str, str]:
-        """The files that go along with it into checkpoints and exports, besides the tokenizer's."""
+        """Return the settings files that are needed to run it, besides the tokenizer's."""
+        return {}
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the settings and tokenizer files of the model that it descends from, byte for byte."""
         return {}
 
     def folder_to_load(self) -> Path | None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from unified_trainer.checkpoint.joint_writer import JointWriter
 from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, Parent, RunState
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.model import GENERATION_CONFIG
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.texts import texts_of
 from unified_trainer.checkpoint.writer import CheckpointWriter
@@ -26,7 +25,7 @@ class Lineage(NamedTuple):
     base: Base | None = None
     hub_name: str | None = None
     original_dtype: str = "fp32"
-    texts: Mapping[str, str] = {}
+    texts: Mapping[str, str | bytes] = {}
 
 
 def writer_for(config: RunConfig, world: World, share: Share) -> CheckpointWriter | JointWriter | None:
@@ -53,7 +52,7 @@ class RunSaver:
         self._engine = engine
         self._config = config
         self._data = data
-        self._texts = {**lineage.texts, **texts_of(data, config, lineage.texts.get(GENERATION_CONFIG))}
+        self._texts = texts_of(data, config, lineage.texts)
         self._environment = environment
         self._lineage, self._mirror = lineage, mirror
         self._writer = writer

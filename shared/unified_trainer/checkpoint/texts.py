@@ -1,27 +1,60 @@
-"""The text files that a checkpoint keeps beside its tensors."""
+"""The small files that a checkpoint keeps beside its tensors."""
 
 from contextlib import suppress
 
-from unified_trainer.checkpoint.model import GENERATION_CONFIG
+from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
+from unified_trainer.checkpoint.source_files import (
+    SOURCE_FILES,
+    FileContents,
+    is_tokenizer_file,
+    model_part,
+    template_files,
+)
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData
+from unified_trainer.data.tokenizer import Tokenizer
 from unified_trainer.data.turns import Turns, stop_ids, with_stop_ids
 from unified_trainer.errors import InputError
 
 
-def texts_of(data: RunData, config: RunConfig, generation_config: str | None) -> dict[str, str]:
-    """Return the files of the tokenizer, the chat template and the stop tokens, by name."""
-    if data.tokenizer is None:
-        return {}
-    texts, turns = (
-        data.tokenizer.files(getattr(config.model, "context_length", None)),
-        Turns(data.tokenizer, config.data),
-    )
-    ends: list[object] = [data.tokenizer.end_of_document]
-    if turns.template:
-        texts["chat_template.jinja"] = turns.template
+def inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
+    """Return the files that a run takes over from the model or checkpoint that it starts from."""
+    sources = saved.source_files()
+    if saved.tokenizer != config.data.tokenizer:
+        sources = model_part(sources)
+    return {**saved.texts(), **_in_their_folder(sources)}
+
+
+def texts_of(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
+    """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
+    if (tokenizer := data.tokenizer) is None:
+        return inherited
+    turns = Turns(tokenizer, config.data)
+    files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
+    files |= template_files(_templates(turns))
+    if config.model.type != "custom":
+        files |= _tokenizer_sources(tokenizer, inherited)
+    ends: list[object] = [tokenizer.end_of_document]
+    if turns.template and data.has_replies:
         with suppress(InputError):  # A template may insist on what only real messages have.
-            ends += [turns.end] if data.has_replies else []
+            ends.append(turns.end)
+    generation_config = str(inherited.get(GENERATION_CONFIG, "{}"))
     if stop_ids(generation_config, *ends):
-        texts[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
-    return texts
+        files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
+    return files
+
+
+def _templates(turns: Turns) -> dict[str, str]:
+    """Return the run's chat templates by name. A `data.chat_template` replaces all of the tokenizer's."""
+    kept = turns.tokenizer.other_templates if turns.config.chat_template is None else {}
+    return {**kept, "default": turns.template} if turns.template else {**kept}
+
+
+def _tokenizer_sources(tokenizer: Tokenizer, inherited: FileContents) -> FileContents:
+    """Return the tokenizer's source files, unless those came with the model."""
+    sources = (name.removeprefix(f"{SOURCE_FILES}/") for name in inherited if name.startswith(SOURCE_FILES))
+    return {} if any(map(is_tokenizer_file, sources)) else _in_their_folder(tokenizer.source_files())
+
+
+def _in_their_folder(sources: FileContents) -> FileContents:
+    return {f"{SOURCE_FILES}/{name}": content for name, content in sources.items()}

@@ -17,6 +17,7 @@ from unified_trainer.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
+from unified_trainer.checkpoint.source_files import FileContents, write_files
 from unified_trainer.config.schema import Storage
 from unified_trainer.disk import scratch_path, whole_folder
 from unified_trainer.engine.protocol import Array, Holder
@@ -50,7 +51,7 @@ class CheckpointWriter:
         holder: Holder,
         groups: Sequence[str],
         *,
-        texts: Mapping[str, str] = {},
+        texts: Mapping[str, str | bytes] = {},
         replace: bool = False,
         then: Callable[[], object] = lambda: None,
     ) -> None:
@@ -121,13 +122,12 @@ def finish_folder(
     folder: Path,
     state: RunState,
     storage: Storage,
-    texts: Mapping[str, str],
+    texts: FileContents,
     tensors: Records,
     known: Mapping[str, FileRecord] = {},
 ) -> None:
     """Once the tensors are written. The files in `known` are not read again."""
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    write_files(folder, texts)
     others = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name not in known)
     files = {**known, **file_records(folder, others)}
     write_manifest(folder, Manifest(**dict(state), storage=storage, tensors=tensors, files=files))

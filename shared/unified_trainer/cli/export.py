@@ -18,7 +18,7 @@ def command(
         str, Option(help="hf for Transformers, with any adapter merged; peft for the adapter alone; or rwkv.")
     ] = "hf",
     dtype: Annotated[
-        str, Option(help="fp32, bf16 or fp16. auto is the pretrained model's for hf, and else fp32.")
+        str, Option(help="fp32, bf16 or fp16. auto rounds nothing: it is fp32 for whatever was trained.")
     ] = "auto",
     ema: Ema = False,
     base: Base = None,

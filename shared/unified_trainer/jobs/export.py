@@ -1,7 +1,10 @@
 """Writes a saved model in another library's format."""
 
 import logging
-from collections.abc import Callable
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -9,18 +12,19 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
-from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.checkpoint.model import SavedModel, Tensors
 from unified_trainer.checkpoint.rwkv_file import check_writable, write_rwkv_file
 from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
-from unified_trainer.data.turns import with_stop_ids
 from unified_trainer.disk import whole_file, whole_folder
 from unified_trainer.dtypes import PRECISIONS, numpy_dtype
-from unified_trainer.errors import InputError, suggest, write_failure
-from unified_trainer.jobs.opening import open_for_command, tokenizer_of
+from unified_trainer.errors import InputError, RunError, suggest, write_failure
+from unified_trainer.jobs.memory import in_units
+from unified_trainer.jobs.opening import open_for_command
 
 log = logging.getLogger(__name__)
 
 _DTYPES = PRECISIONS | {name: name for name in PRECISIONS.values()}
+_SHORT = {name: short for short, name in PRECISIONS.items()}
 
 
 @dataclass(frozen=True)
@@ -28,30 +32,31 @@ class Export:
     """What is to be written."""
 
     saved: SavedModel
+    out: Path
+    """Where it will lie once it is whole."""
     dtype: str
     """By NumPy's name."""
     ema: bool
 
     def converted(self, tensors: Tensors) -> Tensors:
+        """Yield the tensors in `dtype`, and refuse any that is not finite."""
         for name, tensor in tensors:
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 converted = tensor.astype(numpy_dtype(self.dtype), copy=False)
-            if self.dtype == "float16" and (np.isinf(converted) & np.isfinite(tensor)).any():
-                raise InputError(f"`--dtype`: {name} has values too large for fp16. Use bf16 or fp32.")
+                if not np.isfinite(converted).all():
+                    raise self.not_finite(name, overflows=bool(np.isfinite(tensor).all()))
             yield name, converted
 
-    def texts(self) -> dict[str, str]:
-        """The tokenizer, the chat template, the stop tokens, and whatever else came with the model."""
-        if isinstance(saved := self.saved, CheckpointModel):
-            return saved.texts() | saved.checkpoint.tokenizer_files()
-        texts = saved.texts()
-        if saved.tokenizer:
-            tokenizer = tokenizer_of(saved)
-            texts[GENERATION_CONFIG] = with_stop_ids(texts.get(GENERATION_CONFIG), tokenizer.end_of_document)
-            texts |= tokenizer.files(None) | (
-                {"chat_template.jinja": tokenizer.chat_template} if tokenizer.chat_template else {}
+    def not_finite(self, name: str, *, overflows: bool) -> InputError:
+        if overflows:
+            wider = "bf16 or fp32" if self.dtype == "float16" else "fp32"
+            return InputError(
+                f"`--dtype`: {name} has values too large for {_SHORT[self.dtype]}. Use {wider}."
             )
-        return texts
+        return InputError(
+            f"{self.saved.path} has weights that are not finite, in {name}. Export a checkpoint from before "
+            "its training diverged."
+        )
 
 
 Exporter = Callable[[Path, Export], None]
@@ -83,22 +88,58 @@ def export(
             f"`--format` is peft, but {saved.path} was not trained with LoRA. Use `--format hf`."
         )
     saved.own_tensors(ema=ema)  # What is missing or damaged is refused before a folder is made.
-    if dtype == "auto":
-        dtype = saved.original_dtype if format == "hf" else "fp32"
-        if dtype != "fp32" and (saved.run or saved.is_adapter):
-            log.warning("The weights are rounded to the base's %s. `--dtype fp32` keeps them exact.", dtype)
-    job = Export(saved, _DTYPES[dtype], ema)
+    job = Export(saved, out, _exact_dtype(saved, format) if dtype == "auto" else _DTYPES[dtype], ema)
     try:
         if config.type == "rwkv7":
             check_writable(out, config, "OUT")
-            weights = dict(job.converted(saved.weights(ema=ema)))
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with whole_file(out) as file:
-                write_rwkv_file(file, out.suffix, config, weights)
-        else:
-            write: Exporter = exporters[format].load()
-            with whole_folder(out.resolve()) as folder:
-                write(folder, job)
+        _check_disk(job, format)
+        with _parent_folders(out):
+            if config.type == "rwkv7":
+                with whole_file(out) as file:
+                    write_rwkv_file(file, out.suffix, config, dict(job.converted(saved.weights(ema=ema))))
+            else:
+                write: Exporter = exporters[format].load()
+                with whole_folder(out.resolve()) as folder:
+                    write(folder, job)
     except (OSError, SafetensorError) as error:
         raise write_failure(out, error) from error
     return saved.path
+
+
+def _exact_dtype(saved: SavedModel, format: str) -> str:
+    """Return the narrowest type that rounds nothing. A merge is computed in fp32."""
+    stored = {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype}
+    is_copy = format == "hf" and not saved.is_adapter
+    return stored.pop() if is_copy and stored in ({"bfloat16"}, {"float16"}) else "float32"
+
+
+def _check_disk(job: Export, format: str) -> None:
+    """Say how large the export will be, and refuse it if the disk has less room."""
+    saved = job.saved
+    specs = [*(saved.own_specs() if format == "peft" else saved.specs()).values()]
+    if format == "peft" and isinstance(saved.base, CheckpointModel):  # It is exported along.
+        specs += saved.base.own_specs().values()
+    weights = sum(math.prod(spec.shape) for spec in specs) * numpy_dtype(job.dtype).itemsize
+    size = weights + sum(map(len, saved.source_files().values()))
+    halved = f"`--dtype bf16` takes {in_units(size - weights / 2)}, but rounds the weights."
+    advice = f" {halved}" if job.dtype == "float32" else ""
+    folder = next(place for place in job.out.resolve().parents if place.exists())
+    if size > (free := shutil.disk_usage(folder).free):
+        raise RunError(
+            f"The export needs {in_units(size)} in {_SHORT[job.dtype]}, but {folder} has {in_units(free)} "
+            f"free. Free some space, or name a place on another disk.{advice}"
+        )
+    log.info("Writing %s in %s.%s", in_units(size), _SHORT[job.dtype], advice)
+
+
+@contextmanager
+def _parent_folders(out: Path) -> Iterator[None]:
+    """Make the folders above `out`, and remove them again if they stay empty."""
+    missing = [folder for folder in out.resolve().parents if not folder.exists()]
+    try:
+        out.resolve().parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in missing:
+                folder.rmdir()

@@ -19,6 +19,7 @@ from unified_trainer.checkpoint.restore import (
 from unified_trainer.checkpoint.saved_model import CheckpointModel, base_record, open_model
 from unified_trainer.checkpoint.saver import Lineage
 from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.texts import inherited_files
 from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import Position
@@ -75,7 +76,9 @@ class Start:
             own = self.source.manifest.base if self.source else None
             brought = own.brought_adapter if own else saved.base is not None
             base = base_record(saved, config.output_dir, brought_adapter=brought)
-        return Lineage(self.parent, base, saved.hub_name, saved.original_dtype, saved.texts())
+        return Lineage(
+            self.parent, base, saved.hub_name, saved.original_dtype, inherited_files(saved, config)
+        )
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
         if self.source is None:

@@ -1,0 +1,117 @@
+"""The small files of an export: those of the base, with only what training changed."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
+from unified_trainer.checkpoint.saved_model import CheckpointModel
+from unified_trainer.checkpoint.source_files import model_part, tokenizer_part
+from unified_trainer.data.turns import stop_ids, with_stop_ids
+from unified_trainer.errors import InputError
+from unified_trainer.jobs.opening import tokenizer_of
+from unified_trainer_hf.models.settings import update_settings, write_settings
+from unified_trainer_hf.tokenizer_files import (
+    TOKENIZER_CONFIG,
+    as_json,
+    for_transformers_4,
+    naming_class,
+    settings_in,
+    templates_in,
+    with_templates,
+)
+
+_CONFIG = "config.json"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
+    """Return the small files of a whole model whose tensors are in `dtype`."""
+    files, model = _trained_files(saved), saved.config
+    assert model.type != "rwkv7"
+    original = settings_in(files, _CONFIG)
+    if model.type == "transformers":
+        settings = original
+    elif original:
+        settings = update_settings(original, model)
+    else:
+        settings = write_settings(model) | _special_ids(files)
+    settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
+    if saved.hub_name:
+        settings |= {"_name_or_path": settings.get("_name_or_path", saved.hub_name)}
+        settings |= {"base_model": saved.hub_name}
+    return files if settings == original else files | {_CONFIG: as_json(settings)}
+
+
+def adapter_files(saved: SavedModel) -> dict[str, bytes]:
+    """Return the small files of an adapter. With a `config.json`, tools would take it for a whole model."""
+    files = _trained_files(saved)
+    files.pop(_CONFIG, None)
+    if loaded_as := settings_in(_tokenizer_in_use(saved), TOKENIZER_CONFIG).get("tokenizer_class"):
+        return naming_class(files, loaded_as)
+    return files
+
+
+def _trained_files(saved: SavedModel) -> dict[str, bytes]:
+    """Return the source files with the model's own chat templates and stop tokens."""
+    files = saved.source_files()
+    if isinstance(saved, CheckpointModel):
+        in_use = _tokenizer_in_use(saved)
+        if not tokenizer_part(files):
+            files = model_part(files) | (_tokenizer_of_base(saved) or for_transformers_4(in_use))
+        original, templates = templates_in(files), templates_in(in_use)
+        if saved.run and saved.run.data.chat_template is None:
+            templates = original | templates
+        if templates != original:
+            files = with_templates(files, templates)
+    generation_config = saved.texts().get(GENERATION_CONFIG)
+    if saved.tokenizer and not isinstance(saved, CheckpointModel):
+        generation_config = with_stop_ids(generation_config, tokenizer_of(saved).end_of_document)
+    original_config = files.get(GENERATION_CONFIG)
+    if generation_config and not (
+        original_config and stop_ids(original_config.decode("utf-8-sig")) == stop_ids(generation_config)
+    ):
+        files[GENERATION_CONFIG] = generation_config.encode()
+    return files
+
+
+def _tokenizer_in_use(saved: SavedModel) -> dict[str, bytes]:
+    """Return the tokenizer as Transformers saves it again, which for a checkpoint is its own copy."""
+    if isinstance(saved, CheckpointModel):
+        texts = saved.checkpoint.tokenizer_files()
+    else:
+        texts = tokenizer_of(saved).files(None) if saved.tokenizer else {}
+    return tokenizer_part({name: text.encode() for name, text in texts.items()})
+
+
+def _tokenizer_of_base(saved: CheckpointModel) -> dict[str, bytes]:
+    """Return the tokenizer files of an adapter's base, if that is the tokenizer of the run."""
+    if saved.base and (files := tokenizer_part(saved.base.source_files())):
+        with suppress(InputError):  # The run may have named another because the base's is unusable.
+            if tokenizer_of(saved.base).sha256 == tokenizer_of(saved).sha256:
+                return files
+    return {}
+
+
+def _in_dtype(settings: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """Set the keys that give the tensors' type, also in parts such as `text_config`."""
+    result = dict(settings)
+    for key, value in settings.items():
+        if key in _DTYPE_KEYS and (value is None or re.fullmatch(r"b?float\d+", str(value))):
+            result[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            result[key] = _in_dtype(value, dtype)
+    return result
+
+
+def _special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Return the ids of BOS, EOS and pad. Left out, they would default to ids that mean other things here."""
+    names, tokenizer, generation = (
+        settings_in(files, name) for name in (TOKENIZER_CONFIG, "tokenizer.json", GENERATION_CONFIG)
+    )
+    ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
+    return {
+        f"{name}_id": generation.get(f"{name}_id", ids.get(str(names.get(name))))
+        for name in ("bos_token", "eos_token", "pad_token")
+    }

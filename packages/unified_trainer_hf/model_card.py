@@ -1,0 +1,97 @@
+"""The `README.md` of an export. It is meant to be published, so it names no folder, host or key."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from unified_trainer.checkpoint.saved_model import CheckpointModel
+from unified_trainer.checkpoint.store import step_of
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.jobs.export import Export
+from unified_trainer.loggers.files import read_rows
+
+_HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*", re.ASCII)
+_DATA_SETTINGS = {
+    *("seq_len", "packing", "overlong", "validation_fraction", "chat_template_kwargs", "chat_date"),
+    *("prompt_field", "response_field", "prompt_template", "response_template"),
+}
+"""The fields of `data` that are shown. Others may hold a path."""
+
+
+def model_card(job: Export, *, is_adapter: bool) -> str:
+    saved = job.saved
+    hub_name = saved.hub_name if saved.hub_name and _HUB_NAME.fullmatch(saved.hub_name) else None
+    header = [f"base_model: {json.dumps(hub_name)}"] if hub_name else []
+    header += [f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
+    parts = ["\n".join(["---", *header, "---"]), "# Model card", _summary(job, hub_name, is_adapter)]
+    if isinstance(saved, CheckpointModel) and saved.run:
+        parts += ["## Held-out loss", _held_out_loss(saved, job)]
+        parts += ["## Settings", _code_block(_settings(saved.run, hub_name))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _summary(job: Export, hub_name: str | None, is_adapter: bool) -> str:
+    saved = job.saved
+    if is_adapter:
+        kind = "a LoRA adapter for PEFT"
+    else:
+        kind = "a model with a LoRA adapter merged in" if saved.is_adapter else "a whole model"
+    lines = [f"This is {kind}, in {job.dtype}, exported by unified-trainer."]
+    if isinstance(saved, CheckpointModel):
+        weights = "a moving average of the weights" if job.ema else "the weights"
+        lines.append(f"It has {weights} after step {saved.checkpoint.manifest.step}.")
+    base = saved.base or saved
+    if hub_name:
+        commit = f", commit `{base.commit}`" if base.commit else ""
+        lines.append(f"It descends from `{hub_name}`{commit}.")
+    elif saved.run and saved.run.model.pretrained is None:
+        lines.append("It was trained from scratch.")
+    return " ".join(lines)
+
+
+def _held_out_loss(saved: CheckpointModel, job: Export) -> str:
+    """Report the latest evaluation up to the checkpoint's step."""
+    step, best = saved.checkpoint.manifest.step, saved.checkpoint.manifest.loop.best
+    losses: dict[int, float] = {}
+    if best and best.metric == "eval_loss" and best.step is not None and best.value is not None:
+        losses[best.step] = best.value  # A checkpoint that has left its run knows only this one.
+    if step_of(saved.path.resolve().name) == step:
+        with suppress(OSError):
+            for row in read_rows(saved.path.resolve().parent):
+                if row["step"] <= step and isinstance(loss := row.get("eval_loss"), float):
+                    losses[row["step"]] = loss
+    if not losses:
+        return "No evaluation up to this step is on record."
+    at = max(losses)
+    lines = [f"The mean cross-entropy on the validation data was {losses[at]:.4f} at step {at}."]
+    if job.ema:
+        lines.append("That is the loss of the weights in training, not of their average.")
+    if job.dtype != "float32":
+        lines.append(f"It was measured before the weights were rounded to {job.dtype}.")
+    return " ".join(lines)
+
+
+def _settings(run: RunConfig, hub_name: str | None) -> dict[str, Any]:
+    """Return what decided the weights. Of a file or a folder, only the name is given."""
+    shown = run.model_dump(mode="json", include={"seed", "model", "optimizer", "training"}, exclude_none=True)
+    if pretrained := run.model.pretrained:
+        shown["model"]["pretrained"] = hub_name if pretrained.as_posix() == hub_name else _name(pretrained)
+    data = {role: [_name(one.path) for one in run.data.sources(role)] for role in ("train", "validation")}
+    data |= run.data.model_dump(mode="json", include=_DATA_SETTINGS)
+    return shown | {"data": {name: value for name, value in data.items() if value not in (None, [], {})}}
+
+
+def _name(path: Path) -> str:
+    return path.name.partition("?")[0]  # The query of an address may hold a key.
+
+
+def _code_block(settings: Mapping[str, Any]) -> str:
+    """Return YAML inside a fence that none of the user's text can close."""
+    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"

@@ -1,0 +1,85 @@
+"""Edits the files of a tokenizer for an export. It needs no Transformers."""
+
+import json
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from unified_trainer.checkpoint.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, template_files
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
+"""The class that reads `tokenizer.json` as it is, by the name that Transformers 4 and 5 both know."""
+_HOLDERS_OF_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_template.json")
+_OF_ONE_LOADING = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
+
+
+def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    return json.loads(files.get(name, b"{}"))
+
+
+def as_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
+
+
+def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Respell what `save_pretrained` of Transformers 5 wrote, so that version 4 reads it too."""
+    saved = settings_in(files, TOKENIZER_CONFIG)
+    settings = {key: value for key, value in saved.items() if key not in _OF_ONE_LOADING}
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if named := settings.pop("model_specific_special_tokens", None):
+        settings["extra_special_tokens"] = named
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = _GENERIC_CLASS
+    return dict(files) if settings == saved else {**files, TOKENIZER_CONFIG: as_json(settings)}
+
+
+def naming_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str, bytes]:
+    """Name the tokenizer's class, which Transformers otherwise takes from a `config.json` beside it."""
+    settings = settings_in(files, TOKENIZER_CONFIG)
+    named, wanted = (
+        _GENERIC_CLASS if name == "TokenizersBackend" else name
+        for name in (str(settings.get("tokenizer_class")), loaded_as)
+    )
+    if named.removesuffix("Fast") == wanted.removesuffix("Fast"):
+        return dict(files)
+    return {**files, TOKENIZER_CONFIG: as_json(settings | {"tokenizer_class": wanted})}
+
+
+def templates_in(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the chat templates by name, as Transformers reads them: Jinja files come first."""
+    templates = {
+        "default" if name == CHAT_TEMPLATE else PurePosixPath(name).stem: content.decode()
+        for name, content in files.items()
+        if _is_template(name)
+    }
+    if not templates and (given := settings_in(files, TOKENIZER_CONFIG).get("chat_template")):
+        if isinstance(given, list):
+            templates = {one["name"]: one["template"] for one in given}
+        else:
+            templates = given if isinstance(given, dict) else {"default": given}
+    return {name: text.replace("\r\n", "\n").replace("\r", "\n") for name, text in templates.items()}
+
+
+def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> dict[str, bytes]:
+    """Put these chat templates in every place where the files have one, since tools differ in which wins."""
+    result = {name: content for name, content in files.items() if not _is_template(name)}
+    result |= {name: text.encode() for name, text in template_files(templates).items()}
+    for name in _HOLDERS_OF_A_TEMPLATE:
+        if "chat_template" not in (settings := settings_in(files, name)):
+            continue
+        if templates.keys() == {"default"}:
+            settings["chat_template"] = templates["default"]
+        elif templates and name == TOKENIZER_CONFIG:
+            settings["chat_template"] = [{"name": key, "template": text} for key, text in templates.items()]
+        else:
+            del settings["chat_template"]
+        result[name] = as_json(settings)
+        if not settings:
+            del result[name]
+    return result
+
+
+def _is_template(name: str) -> bool:
+    return name == CHAT_TEMPLATE or name.startswith(f"{MORE_TEMPLATES}/")
