@@ -31,8 +31,10 @@ TOKENIZER = numbers(template=BARE)
 TEN = [{"token_ids": [one] * 3} for one in range(10, 20)]
 
 RANK = """
-import json, types, warnings
+import json, types
+import datasets, datasets.distributed, lightning, torch
 from accelerate import Accelerator
+from torch.utils.data import DataLoader
 import unified_trainer_hf as hf
 
 accelerator, tokenizer = Accelerator(cpu=True), types.SimpleNamespace(eos_token_id=2)
@@ -42,9 +44,27 @@ def validate(rows):
     loader = hf.create_validation_dataloader(accelerator, 0, tokenizer, 4, data, "text", 0, 0, 2)
     return [{key: value.tolist() for key, value in batch.items()} for batch in loader]
 
-def train():
-    data = [{"token_ids": [one] * 3} for one in range(10, 22)]
+rows = [{"token_ids": [one] * 3} for one in range(10, 22)]
+rank = accelerator.process_index
+
+def train(data=rows):
     return hf.create_train_dataloader(0, tokenizer, 4, data, "text", 0, 0, 2)
+
+def windows(**options):
+    dataset = hf.ConstantLengthDataset(tokenizer, rows, True, 4, fim_rate=0, label_shift=False)
+    return DataLoader(dataset, 2, **options)
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.batches = torch.nn.Parameter(torch.ones(())), []
+
+    def training_step(self, batch):
+        self.batches.append(batch)
+        return self.weight * 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
 
 def firsts(loader):
     return [one for _, batch in zip(range(3), loader) for one in batch["input_ids"][:, 0].tolist()]
@@ -54,11 +74,20 @@ try:
     validate([[5]])
 except ValueError as error:
     found["error"] = str(error)
-found["sharded"] = firsts(train().shard(accelerator.process_index, accelerator.num_processes))
+found["sharded"] = firsts(train().shard(rank, 2))
 found["prepared"] = firsts(accelerator.prepare(train()))
-with warnings.catch_warnings(record=True) as caught:
-    iter(train())
-found["warning"] = str(caught[0].message)
+found["sharded and prepared"] = firsts(accelerator.prepare(train().shard(rank, 2)))
+found["left alone"] = firsts(train())
+found["whole"] = firsts(train().shard(0, 1))
+stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+split = train(datasets.distributed.split_dataset_by_node(stream, rank, 2))
+found["split by node"] = firsts(split)
+found["windows"] = firsts(windows())
+found["windows prepared"] = firsts(accelerator.prepare(windows(num_workers=1)))
+found["windows spawned"] = firsts(windows(num_workers=1, multiprocessing_context="spawn"))
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=3, barebones=True)
+trainer.fit(module := Module(), train())
+found["lightning"] = firsts(module.batches)
 accelerator.wait_for_everyone()
 accelerator.state.destroy_process_group()
 print(json.dumps(found))
@@ -99,7 +128,19 @@ def test_a_data_loaders_workers_share_the_windows(workers):
     assert sorted(window["input_ids"][0] for window in found) == list(range(10, 20))
 
 
-def test_an_accelerator_of_two_processes():
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_resume_once_and_leave_no_stale_state():
+    dataset = hf.ConstantLengthDataset(TOKENIZER, TEN, seq_length=4, fim_rate=0, label_shift=False)
+    whole = take(dataset)
+    take(dataset, 3)
+    dataset.load_state_dict(dataset.state_dict())
+    loader = DataLoader(dataset, batch_size=None, num_workers=2, timeout=60)
+    assert [take(loader), take(loader)] == [whole[3:], whole]
+    with pytest.raises(ValueError, match=r"workers have read.*`create_train_dataloader`"):
+        dataset.state_dict()
+
+
+def test_each_of_two_ranks_gets_its_own_batches_by_every_route():
     pytest.importorskip("accelerate")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -113,10 +154,13 @@ def test_an_accelerator_of_two_processes():
 
     with ThreadPoolExecutor(2) as pool:
         main, other = pool.map(run, "01")
-    assert sorted(main["sharded"] + other["sharded"]) == list(range(10, 22))
+    for route in ("sharded", "split by node", "windows", "windows prepared", "windows spawned"):
+        assert sorted(main[route] + other[route]) == list(range(10, 22)), route
+    assert main["whole"] == other["whole"]
     for rank in (main, other):
         assert rank["validation"] == [CASE_9] and "fewer than the 9 tokens" in rank["error"]
-        assert rank["prepared"] == rank["sharded"] and "All 2 ranks" in rank["warning"]
+        for route in ("left alone", "prepared", "sharded and prepared", "lightning"):
+            assert rank[route] == rank["sharded"], route
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -406,3 +406,34 @@ def test_padding():
     for array, shape in [(np.array([1, 2]), (3, 2)), (square, (1, 3))]:
         with pytest.raises(ValueError, match="`desired_shape`"):
             hf.create_padded_tensor(array, shape)
+
+
+@pytest.mark.parametrize(
+    ("adds_bos", "opening"),
+    [(True, "{{ bos_token }} "), (True, " {{ bos_token }} "), (True, ""), (False, "<s> ")],
+)
+def test_a_chat_has_one_bos_in_every_loader(tmp_path, adds_bos, opening):
+    tokenizer = numbers(template=opening + BARE, adds_bos=adds_bos)
+    data = [{"text": chat("10 11", "12 13")}]
+    cache = hf.build_packed_token_cache(
+        tmp_path / "tokens.bin", tokenizer, data, num_samples=1, seq_length=6, content_field="text"
+    )
+    options = {"block_size": 6, "micro_batch_size": 1}
+    for batches in (
+        hf.ConstantLengthDataset(tokenizer, data, seq_length=6, content_field="text", fim_rate=0),
+        hf.create_train_batches(**training(tokenizer, data, **options)),
+        hf.create_train_batches(**training(tokenizer, None, packed_token_cache_path=cache, **options)),
+        hf.create_validation_batches(**validation(tokenizer, data, **options)),
+    ):
+        assert next(iter(batches))["input_ids"].ravel().tolist() == [1, 10, 11, 12, 13, 2]
+
+
+def test_a_text_that_was_rendered_beforehand_has_one_bos_or_none():
+    for rate, expected in ((1, [1, 10, 11]), (0, [10, 11, 12])):
+        arguments = training(numbers(), [{"text": "<s> 10 11 12"}], block_size=3, bos_rate=rate)
+        assert take(hf.create_train_batches(**arguments), 1)[0]["input_ids"] == [expected]
+
+
+def test_a_long_document_is_served_to_its_end():
+    arguments = training(numbers(), [{"text": "10 " * 70_000 + "11"}], block_size=70_002)
+    assert take(hf.create_train_batches(**arguments), 1)[0]["targets"][0][-3:] == [10, 11, 2]

@@ -9,7 +9,8 @@ import pytest
 
 import unified_trainer_hf as hf
 from loader_kit import BARE, CASE_9, A, chat, numbers, pairs, take, training, validation
-from support import FIXTURES, snapshot
+from support import FIXTURES, flip_a_byte, snapshot
+from unified_trainer_hf.loaders.encoding import Encoder
 
 FROZEN = FIXTURES / "loaders-v1"
 TOKENIZER = numbers()
@@ -41,7 +42,7 @@ def save(path, *texts):
     return path
 
 
-@pytest.mark.parametrize("name", ["minimal.bin", "tokens.bin"])
+@pytest.mark.parametrize("name", ["minimal.bin", "tokens.bin", "checked.bin"])
 def test_the_token_cache_by_every_route(name):
     path = FROZEN / name
     batches = iter(train(path))
@@ -60,10 +61,9 @@ def test_the_builder_writes_the_frozen_form(tmp_path):
     before = snapshot(path.parent)
     with pytest.raises(ValueError, match="no tokens"):
         hf.build_packed_token_cache(path, TOKENIZER, [], **options)
-    for name in ("tokens.bin", "tokens.bin.json"):
-        assert (
-            (FROZEN / name).read_bytes() == before[path.parent / name][0] == (path.parent / name).read_bytes()
-        )
+    for name, frozen in (("tokens.bin", "tokens.bin"), ("tokens.bin.json", "checked.bin.json")):
+        file = path.parent / name
+        assert (FROZEN / frozen).read_bytes() == before[file][0] == file.read_bytes()
 
 
 def test_a_built_cache_repeats_shuffles_and_resumes(tmp_path):
@@ -105,6 +105,41 @@ def test_a_bad_token_cache_is_refused(tmp_path):
     sidecar.write_text("{")
     with pytest.raises(RuntimeError, match="no JSON"):
         train(path)
+
+
+def test_a_damaged_token_cache_is_never_served(tmp_path):
+    path = hf.build_packed_token_cache(tmp_path / "tokens.bin", TOKENIZER, A, num_samples=40, seq_length=4)
+    flip_a_byte(path)
+    with pytest.raises(RuntimeError, match=r"tokens\.bin is damaged.*Build it again"):
+        train(path)
+    with pytest.raises(RuntimeError, match=r"tokens\.bin is damaged"):
+        hf.prepare_validation_batches({"packed_token_cache_path": path, "block_size": 3}, TOKENIZER)
+
+
+@pytest.mark.filterwarnings("ignore:.* is damaged")
+def test_a_damaged_realized_cache_is_built_again(tmp_path):
+    rows = [{"token_ids": list(range(3, 3000))}]
+    read = lambda: realized(Counting(), "A", tmp_path, load_dataset_fn=lambda *_: rows)  # noqa: E731
+    expected, [file] = read(), tmp_path.glob("*.npz")
+    whole = file.read_bytes()
+    flags = whole.rindex(b"PK\x01\x02") + 8
+    for damaged in (
+        whole[:4096] + bytes(12288) + whole[16384:],
+        whole.replace(b"(374, 9)", b"(174, 9)"),
+        whole[:flags] + b"\x01" + whole[flags + 1 :],
+    ):
+        assert damaged != whole
+        file.write_bytes(damaged)
+        assert read() == expected
+
+
+def test_a_realized_cache_with_two_bos_is_built_again(tmp_path, monkeypatch):
+    tokenizer, rows = numbers(template="<s> " + BARE), [{"text": chat("10 11 12 13 14", "15 16 17")}]
+    read = lambda: realized(tokenizer, "A", tmp_path, load_dataset_fn=lambda *_: rows)  # noqa: E731
+    with monkeypatch.context() as patch:  # As the first release tokenized
+        patch.setattr(Encoder, "_adds_bos", False)
+        assert read()[0]["input_ids"][0][:3] == [1, 1, 10]
+    assert read()[0]["input_ids"][0][:3] == [1, 10, 11]
 
 
 def test_the_realized_cache_follows_the_data(tmp_path):

@@ -1,21 +1,23 @@
 """`ConstantLengthDataset`. Importing this imports torch if it is installed, for its base class."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.feed import Feed
-from unified_trainer_hf.loaders.windows import Arrays, Windows
+from unified_trainer_hf.loaders.ranks import Shard, process_group
+from unified_trainer_hf.loaders.windows import Arrays, Place, Windows
 
 try:
-    from torch.utils import data as torch_data
+    import torch
 except ModuleNotFoundError:
-    torch_data = None  # type: ignore[assignment]
+    torch = None  # type: ignore[assignment]
 
 if TYPE_CHECKING:
-    _Base = torch_data.IterableDataset[Arrays]
+    _Base = torch.utils.data.IterableDataset[Arrays]
 else:
-    _Base = torch_data.IterableDataset if torch_data else object
+    _Base = torch.utils.data.IterableDataset if torch else object
 
 
 class ConstantLengthDataset(Feed, _Base):
@@ -35,7 +37,7 @@ class ConstantLengthDataset(Feed, _Base):
         fim_spm_rate: float = 0.5,
         seed: int = 0,
         label_shift: bool = True,
-        max_sample_length: int = 200_000,
+        max_sample_length: int | None = 200_000,
         tokens_field: str = "token_ids",
         source_datasets_to_discard: Iterable[str] | None = (),
         bos_rate: float = 1.0,
@@ -62,8 +64,57 @@ class ConstantLengthDataset(Feed, _Base):
             seqlen_cap=seqlen_cap,
         )
         super().__init__(windows, None)
+        self._shard_of_parent: Shard | None = None
+        # Whether a DataLoader's workers have read on from the state, and the seed of that iteration.
+        self._workers_note = torch.zeros(2, dtype=torch.int64).share_memory_() if torch else None
 
     def __iter__(self) -> Iterator[Arrays]:
-        worker = torch_data.get_worker_info() if torch_data else None
-        windows = super().__iter__()
-        return itertools.islice(windows, worker.id, None, worker.num_workers) if worker else windows
+        worker = torch.utils.data.get_worker_info() if torch else None
+        if worker is None or self._workers_note is None:
+            if self._was_read_by_workers:
+                self._start = Place()
+            self._forget_workers()
+            return super().__iter__()
+        seed = worker.seed - worker.id
+        if not self._was_read_by_workers:
+            self._workers_note[1] = seed
+            self._workers_note[0] = True
+        elif self._workers_note[1] != seed:  # A loaded state is for one iteration only.
+            self._start = Place()
+        return self._of_worker(super().__iter__(), worker.id, worker.num_workers)
+
+    @staticmethod
+    def _of_worker(windows: Iterator[Arrays], index: int, count: int) -> Iterator[Arrays]:
+        """Read one window for each worker before yielding, so that a worker's own state fits all of them."""
+        while turn := list(itertools.islice(windows, count)):
+            yield from turn[index : index + 1]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain JSON values. The process that owns a `DataLoader` with workers cannot give them."""
+        if self._was_read_by_workers and not torch.utils.data.get_worker_info():
+            raise InputError(
+                "A DataLoader's workers have read this data set, so its position is unknown here. Set "
+                "`num_workers=0`, or use `create_train_dataloader`, which has workers and a state."
+            )
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._forget_workers()
+
+    @property
+    def _was_read_by_workers(self) -> bool:
+        return self._workers_note is not None and bool(self._workers_note[0])
+
+    def _forget_workers(self) -> None:
+        if self._workers_note is not None:
+            self._workers_note.zero_()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Add the shard, since a worker that is spawned has no process group to ask."""
+        return vars(self) | {"_shard_of_parent": self._shard()}
+
+    def _shard(self) -> Shard:
+        if self._shard_of_parent and torch and torch.utils.data.get_worker_info() and not process_group():
+            return self._shard_of_parent
+        return super()._shard()

@@ -22,7 +22,7 @@ class Reader:
         content_field: str,
         tokens_field: str,
         discard: Iterable[str] | None,
-        longest: int,
+        longest: int | None,
     ) -> None:
         self.tokenizer, self.content_field, self.tokens_field = tokenizer, content_field, tokens_field
         self.discard = sorted([discard] if isinstance(discard, str) else discard or ())
@@ -46,7 +46,7 @@ class Reader:
         if content is None or not len(content):
             self.counts["empty"] += 1
             return None
-        if len(content) > self.longest:
+        if self.longest is not None and len(content) > self.longest:
             self.counts["cut"] += 1
         return content[: self.longest]
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,10 +48,24 @@ class Encoder:
             group = documents[first : first + _AT_A_TIME]
             encoded = iter(ids_of(self.tokenizer, [text for _, text in group if isinstance(text, str)]))
             for place, content in group:
-                tokens = np.asarray(next(encoded), np.int64) if isinstance(content, str) else content
+                tokens = self._with_one_bos(content, next(encoded)) if isinstance(content, str) else content
                 if len(tokens):
                     parts.append(np.concatenate([self.draws(tokens, epoch, place), [self.eos]]))
         return Run(np.concatenate(parts), np.cumsum([len(part) for part in parts[1:]], dtype=np.int64))
+
+    def has_its_own_bos(self, text: str) -> bool:
+        """Return whether the text opens with a BOS, as many chat templates do, and the tokenizer adds one."""
+        bos = getattr(self.tokenizer, "bos_token", None)
+        return bool(bos) and text.lstrip().startswith(str(bos)) and self._adds_bos
+
+    def _with_one_bos(self, text: str, ids: Sequence[int]) -> Tokens:
+        # A tokenizer need not show how its BOS is spelt.
+        is_doubled = list(ids[:2]) == [self.draws.bos] * 2 and self._adds_bos
+        return np.asarray(ids[1:] if is_doubled or self.has_its_own_bos(text) else ids, np.int64)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return list(ids_of(self.tokenizer, [""])[0][:1]) == [self.draws.bos]
 
 
 def ids_of(tokenizer: Any, texts: list[str]) -> Sequence[Sequence[int]]:

@@ -10,6 +10,7 @@ import numpy as np
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.arguments import whole
 from unified_trainer_hf.loaders.encoding import Run
+from unified_trainer_hf.loaders.ranks import Shard, is_read_by_accelerate, process_group
 from unified_trainer_hf.loaders.windows import Arrays, Place
 
 STATE_VERSION = 1
@@ -17,6 +18,8 @@ STATE_VERSION = 1
 
 class Source(Protocol):
     counts: Counter[str]
+    shards_by_default: bool
+    """Whether it is training data that all ranks read alike."""
 
     @property
     def settings(self) -> dict[str, Any]: ...
@@ -31,7 +34,7 @@ class Feed:
     def __init__(self, source: Source, batch_size: int | None) -> None:
         self._source, self._batch_size = source, batch_size
         self._start = self._place = Place()
-        self.rank, self.world_size = 0, 1
+        self._chosen: Shard | None = None
 
     @property
     def counts(self) -> Counter[str]:
@@ -39,20 +42,31 @@ class Feed:
         return self._source.counts
 
     def shard(self, rank: int, world_size: int) -> Self:
-        """Serve every `world_size`-th batch. All ranks get equally many."""
+        """Serve every `world_size`-th batch. All ranks get equally many.
+
+        Without this call, endless batches follow `torch.distributed`. `shard(0, 1)` gives each rank all.
+        """
         if whole("rank", rank, 0) >= whole("world_size", world_size):
             raise InputError(f"`rank` is {rank}. Give one below `world_size`, which is {world_size}.")
-        self.rank, self.world_size = rank, world_size
+        self._chosen = Shard(rank, world_size)
         return self
+
+    def _shard(self) -> Shard:
+        """Decide on the shard as an iteration starts, since a process group may begin after the loader."""
+        group = process_group()
+        default = group if group and self._source.shards_by_default else Shard()
+        shard = self._chosen or default
+        return Shard() if shard == group and is_read_by_accelerate() else shard
 
     def __iter__(self) -> Iterator[Arrays]:
         self._place, self._start = self._start, Place()
-        return self._steps(self._source.read(self._place))
+        return self._steps(self._source.read(self._place), self._shard())
 
-    def _steps(self, windows: Iterator[tuple[Arrays, Place]]) -> Iterator[Arrays]:
+    def _steps(self, windows: Iterator[tuple[Arrays, Place]], shard: Shard) -> Iterator[Arrays]:
         size = self._batch_size or 1
-        while len(step := list(itertools.islice(windows, size * self.world_size))) == size * self.world_size:
-            own, self._place = [window for window, _ in step[self.rank * size :][:size]], step[-1][1]
+        total = size * shard.world_size
+        while len(step := list(itertools.islice(windows, total))) == total:
+            own, self._place = [window for window, _ in step[shard.rank * size :][:size]], step[-1][1]
             yield {key: np.stack([one[key] for one in own]) for key in own[0]} if self._batch_size else own[0]
         self.counts["left_over"] += len(step)
 

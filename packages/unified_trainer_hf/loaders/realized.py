@@ -26,6 +26,7 @@ class _Recorded:
 
     def __init__(self, windows: Windows) -> None:
         self._buffers, self.digest, self.count = windows.buffers(Place()), hashlib.sha256(), 0
+        self._encoder = windows.encoder
 
     def __iter__(self) -> Iterator[Buffer]:
         for buffer in self._buffers:
@@ -33,6 +34,8 @@ class _Recorded:
                 is_text = isinstance(content, str)
                 data = content.encode() if isinstance(content, str) else content.astype("<i8").tobytes()
                 self.digest.update(f"{place} {is_text} {len(data)} ".encode() + data)
+                if isinstance(content, str) and self._encoder.has_its_own_bos(content):
+                    self.digest.update(b"one BOS")  # A file without this mark has two.
             self.digest.update(b"end" if buffer.ends_the_pass else b"more")
             self.count += 1
             yield buffer
@@ -62,6 +65,7 @@ def realize_once(open_windows: Callable[[], Windows], count: int | None, folder:
         warnings.warn(message, stacklevel=2)
         return realize(windows, count)
     options = windows.settings | {"rows": count, "boundaries": windows.boundaries, "cap": windows.cap}
+    options["max_sample_length"] = 200_000  # A fixed part of the names of version 1
     path = folder / f"{sha256_of_json([REALIZED_VERSION, source, behaviour_sha256(tokenizer), options])}.npz"
     if (stored := _read(path)) is not None:
         recorded = _Recorded(windows)
@@ -85,8 +89,10 @@ def _read(path: Path) -> dict[str, Any] | None:
         return None
     try:
         with path.open("rb") as opened, np.load(opened, allow_pickle=False) as file:
+            if damaged := file.zip.testzip():  # NumPy may stop reading before a checksum is reached.
+                raise zipfile.BadZipFile(damaged)
             rows = {key: file[key] for key in _ROWS}
             return rows | {"buffers": int(file["buffers"]), "content_sha256": str(file["content_sha256"])}
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+    except Exception:  # Damage can make a ZIP file look encrypted, compressed or of a later version.
         warnings.warn(f"{path} is damaged, and is built again.", stacklevel=2)
         return None

@@ -1,5 +1,6 @@
 """The packed token cache: little-endian uint32 rows of `seq_length` + 1 without a header, and a sidecar."""
 
+import hashlib
 import itertools
 import json
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.disk import whole_file, write_whole
+from unified_trainer.disk import sha256_of, whole_file, write_whole
 from unified_trainer.errors import InputError, RunError, write_failure
 from unified_trainer_hf.loaders.arguments import whole
 from unified_trainer_hf.loaders.encoding import meaning_sha256
@@ -58,6 +59,7 @@ def build_packed_token_cache(
         "seq_length": windows.length,
         "tokenizer_sha256": meaning_sha256(tokenizer),
     }
+    digest = hashlib.sha256()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_of(path):
@@ -66,8 +68,10 @@ def build_packed_token_cache(
                     row = np.append(window["input_ids"], window["targets"][-1])
                     if row.max() > np.iinfo(_DTYPE).max:
                         raise InputError(f"The token {row.max()} does not fit 32 bits. Check `token_ids`.")
-                    file.write(row.astype(_DTYPE).tobytes())
+                    file.write(data := row.astype(_DTYPE).tobytes())
+                    digest.update(data)
                 _sidecar_of(path).unlink(missing_ok=True)
+            sidecar["sha256"] = digest.hexdigest()
             write_whole(_sidecar_of(path), json.dumps(sidecar, indent=2) + "\n")
     except OSError as error:
         raise write_failure(path, error) from error
@@ -85,6 +89,8 @@ def _sidecar_of(path: Path) -> Path:
 class TokenCache:
     """The first `block_size` + 1 tokens of each row. `read` is endless, with a new order in each pass."""
 
+    shards_by_default = True
+
     def __init__(self, path: str | Path, block_size: int, tokenizer: Any, seed: int = 0) -> None:
         path = Path(path)
         for file in (path, _sidecar_of(path)):
@@ -99,6 +105,8 @@ class TokenCache:
         built_with = sidecar.get("tokenizer_sha256")
         if built_with and tokenizer is not None and built_with != meaning_sha256(tokenizer):
             raise InputError(f"{path} was built with another tokenizer. Use that one. Or: {_REBUILD}")
+        if "sha256" in sidecar and sha256_of(path) != sidecar["sha256"]:
+            raise RunError(f"{path} is damaged: its checksum is not that in its sidecar. {_REBUILD}")
         self.rows = np.asarray(np.memmap(path, _DTYPE, "r", shape=(rows, length + 1)))[:, : block_size + 1]
         self.seed = seed
         self.settings = {"token_cache": [rows, length, built_with], "seq_length": block_size, "seed": seed}
@@ -116,7 +124,7 @@ class TokenCache:
 
 
 def _read_sidecar(path: Path) -> dict[str, Any]:
-    """`version` and `tokenizer_sha256` are optional, since other programs write this format too."""
+    """Return the checked sidecar. Other programs write it too, so `version` and the hashes are optional."""
     try:
         sidecar = json.loads(path.read_bytes())
     except (ValueError, RecursionError):

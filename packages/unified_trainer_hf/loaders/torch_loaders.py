@@ -1,6 +1,5 @@
 """Puts NumPy batches into a `DataLoader`. Only this module needs torch."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -38,18 +37,6 @@ class TrainLoader(DataLoader[Arrays]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.dataset.feed.load_state_dict(state)
-
-    def __iter__(self) -> Any:
-        group = torch.distributed
-        ranks = group.get_world_size() if group.is_available() and group.is_initialized() else 1
-        if ranks > 1 and self.dataset.feed.world_size == 1:
-            warnings.warn(
-                f"All {ranks} ranks get the same batches. Call `shard(rank, world_size)` on the loader, or "
-                "pass "
-                "it through `accelerator.prepare`.",
-                stacklevel=2,
-            )
-        return super().__iter__()
 
 
 def loader_of(batches: Feed | Batches) -> DataLoader[Arrays]:

@@ -14,6 +14,7 @@ from unified_trainer.seeds import derive_seed
 from unified_trainer_hf.loaders.arguments import optional_whole, whole
 from unified_trainer_hf.loaders.documents import Reader
 from unified_trainer_hf.loaders.encoding import NOTHING, Document, Encoder, Run, meaning_sha256
+from unified_trainer_hf.loaders.ranks import is_split_by_node
 from unified_trainer_hf.loaders.sources import SOURCE, TOKENS, as_rows, row_count, rows_of
 from unified_trainer_hf.loaders.workers import in_order
 
@@ -55,7 +56,7 @@ class Windows:
         num_of_sequences: int = 1024,
         chars_per_token: float = 3.6,
         label_shift: bool = True,
-        max_sample_length: int = 200_000,
+        max_sample_length: int | None = None,
         tokens_field: str = TOKENS,
         boundaries: bool = False,
         seqlen_cap: int | None = None,
@@ -73,15 +74,16 @@ class Windows:
         self.cap = optional_whole("seqlen_cap", seqlen_cap) or self.length
         self.workers = whole("num_workers", num_workers, 0)
         self.encoder = Encoder(tokenizer, self.seed, bos_rate, fim_rate, fim_spm_rate)
-        longest = whole("max_sample_length", max_sample_length)
+        longest = optional_whole("max_sample_length", max_sample_length)
         self.reader = Reader(tokenizer, content_field, tokens_field, discard, longest)
         self.counts = self.reader.counts
+        self.shards_by_default = infinite and not is_split_by_node(data)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """What a place's meaning depends on."""
         draws, reader = self.encoder.draws, self.reader
-        return {
+        settings = {
             "tokenizer": meaning_sha256(reader.tokenizer),
             "rows": row_count(self.data),
             "content_field": reader.content_field,
@@ -95,8 +97,10 @@ class Windows:
             "num_of_sequences": self.sequences,
             "chars_per_token": self.chars_per_token,
             "label_shift": bool(self.shift),
-            "max_sample_length": reader.longest,
         }
+        if reader.longest is not None:
+            settings["max_sample_length"] = reader.longest
+        return settings
 
     def read(self, place: Place) -> Iterator[tuple[Arrays, Place]]:
         """Each window with the place after it."""
