@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from reference import logits_and_loss
 from support import Runs
-from toy_tokenizer import byte_pairs
+from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import load_config
 from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.data.order import Position
@@ -62,6 +62,36 @@ def save_base(name, folder):
     model.generation_config.eos_token_id = [1, 4]
     (model.transformer if name == "gpt2" else model).to(dtype).save_pretrained(folder, max_shard_size="30KB")
     byte_pairs().save_pretrained(folder)
+
+
+def save_published(kind, folder, **sizes):
+    """A `llama` or `qwen3_moe` in bf16, spelt as Transformers 4 wrote most of the Hub's models."""
+    settings = {"model_type": kind, **_COMMON, **_GATED, "rope_theta": 100, "rope_scaling": None}
+    settings |= {"torch_dtype": "bfloat16", "tie_word_embeddings": False, "transformers_version": "4.51.0"}
+    if kind == "qwen3_moe":
+        settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 8}
+        settings |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
+    settings |= {"unknown_to_transformers": {"kept": True}, **sizes}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    enliven(model.parameters())
+    model.save_pretrained(folder)
+    tokenizer = byte_pairs().backend_tokenizer
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    tokenizer.model.save(str(folder))
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
+    names |= {"additional_special_tokens": ["<s>", "</s>"]}
+    for name, content in {
+        "config": settings | {"architectures": [type(model).__name__]},
+        "generation_config": {"_from_model_config": True, "eos_token_id": 1},
+        "tokenizer_config": names | {"tokenizer_class": "GPT2Tokenizer", "chat_template": CHATML},
+        "special_tokens_map": names,
+        "preprocessor_config": {"size": 8},
+    }.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    (folder / "tokenizer.model").write_bytes(bytes(range(256)))  # Only other tools read it.
+    return folder
 
 
 @dataclass

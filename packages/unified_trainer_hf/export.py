@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from safetensors import safe_open
+
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.checkpoint.model import Tensors
 from unified_trainer.checkpoint.source_files import write_files
@@ -23,6 +25,7 @@ def write_folder(folder: Path, job: Export) -> None:
     files = model_files(saved, job.dtype)
     if model.type == "transformers":
         load_part("transformers", "torch,hf", "`model.type: transformers`").save_merged(folder, job)
+        _add_unused_tensors(folder, job)
     else:
         # mlx-lm reads a GPT-2 only under the names of the original's file, which Transformers reads too.
         is_original = model.type == "gpt2" and model.tie_embeddings and (model.pretrained or not saved.run)
@@ -39,11 +42,11 @@ def write_folder(folder: Path, job: Export) -> None:
 
 def _write_shards(folder: Path, tensors: Tensors) -> None:
     shard: dict[str, Array] = {}
-    written: list[list[str]] = []
+    written: list[Path] = []
 
     def flush() -> None:
-        save_tensors(folder / str(len(written)), shard)
-        written.append(list(shard))
+        written.append(folder / str(len(written)))
+        save_tensors(written[-1], shard)
         shard.clear()
 
     for name, tensor in tensors:
@@ -51,12 +54,34 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
             flush()
         shard[name] = tensor
     flush()
+    _name_shards(folder, written)
+
+
+def _add_unused_tensors(folder: Path, job: Export) -> None:
+    """Add a shard with those tensors of the base that Transformers did not load, and so has not saved."""
+    shards = sorted(folder.glob("model*.safetensors"))
+    written = {name for shard in shards for name in _names_in(shard)}
+    unused = {name: one for name, one in job.saved.unused_tensors().items() if name not in written}
+    if unused:
+        floats = ((name, one) for name, one in unused.items() if "float" in one.dtype.name)
+        save_tensors(folder / "unused", unused | dict(job.converted(floats)))
+        _name_shards(folder, [*shards, folder / "unused"])
+
+
+def _name_shards(folder: Path, shards: list[Path]) -> None:
+    """Give the files the names that Transformers looks for, and an index if there are several."""
+    if len(shards) == 1:
+        shards[0].rename(folder / "model.safetensors")
+        return
     places: dict[str, str] = {}
-    for index, names in enumerate(written):
-        number = f"-{index + 1:05}-of-{len(written):05}" * (len(written) > 1)
-        places |= dict.fromkeys(
-            names, (folder / str(index)).rename(folder / f"model{number}.safetensors").name
-        )
-    if len(written) > 1:
-        index_text = json.dumps({"metadata": {}, "weight_map": places}, indent=2)
-        (folder / "model.safetensors.index.json").write_text(index_text, encoding="utf-8")
+    size = sum(shard.stat().st_size for shard in shards)
+    for number, shard in enumerate(shards, 1):
+        named = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
+        places |= dict.fromkeys(_names_in(named), named.name)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _names_in(shard: Path) -> list[str]:
+    with safe_open(shard, "numpy") as file:
+        return file.keys()

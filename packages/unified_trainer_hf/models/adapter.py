@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,19 @@ from unified_trainer.errors import InputError
 from unified_trainer.jobs.export import Export
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.lora import DOWN, UP, LoraConfig
+from unified_trainer.parts import load_part
+from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
 from unified_trainer_hf.models.files import Files, Stored
-from unified_trainer_hf.models.whole import Whole
+from unified_trainer_hf.models.whole import Whole, open_whole
 
 log = logging.getLogger("unified_trainer.hf")
 
 SETTINGS = "adapter_config.json"
 _STEM, _PREFIX, _FINGERPRINT = "adapter_model", "base_model.model.", "unified_trainer.base_sha256.v1"
+_OWN_BASE = "base"
+"""The folder, in an adapter's, that holds its base if that was a run."""
 _PLAIN = {
     *(
         "r",
@@ -87,6 +92,8 @@ class Adapter(SavedModel):
         if not (self._how.base or (name and isinstance(name, str))):
             raise InputError(f"{self.path / SETTINGS} names no base. Set its `base_model_name_or_path`.")
         sha256 = self._files.metadata(_STEM).get(_FINGERPRINT)
+        if Path(str(name)).name == _OWN_BASE and self._files.has(f"{_OWN_BASE}/config.json"):
+            name = (self.path / _OWN_BASE).as_posix()  # It has moved along with the adapter.
         record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
         return open_base(record, self.path, self._how, f"`base_model_name_or_path` in its {SETTINGS}")
 
@@ -159,20 +166,18 @@ def write_adapter(folder: Path, job: Export) -> None:
     adapted = [name.removesuffix(DOWN) for name in saved.own_specs() if name.endswith(DOWN)]
     if model.type != "transformers" and not lora.layers:
         adapted = list(lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in adapted))
-    if not isinstance(base, Whole):
-        log.warning(
-            "PEFT cannot read the base, %s. Export that with `--format hf`, and load the adapter onto it.",
-            base.path,
-        )
+    base_name = (base.path if base.commit else base.path.resolve()).as_posix()
     if model.frozen_dtype not in ("auto", "fp32", base.stored_in):
         log.warning(
             "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
             model.frozen_dtype,
         )
+    if not isinstance(base, Whole):
+        base, base_name = _export_base(folder, job, base), (job.out.resolve() / _OWN_BASE).as_posix()
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": (base.path if base.commit else base.path.resolve()).as_posix(),
+        **_loader_settings(model, base),
+        "base_model_name_or_path": base_name,
         "revision": base.commit,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
@@ -185,6 +190,29 @@ def write_adapter(folder: Path, job: Export) -> None:
     texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, is_adapter=True)}
     write_files(folder, {**adapter_files(saved), **texts})
     save_tensors(folder / f"{_STEM}.safetensors", tensors, {_FINGERPRINT: base.fingerprint})
+
+
+def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
+    """Write a base that is a run into the adapter's folder, since PEFT cannot read a checkpoint."""
+    (folder / _OWN_BASE).mkdir()
+    write_folder(folder / _OWN_BASE, replace(job, saved=base, out=job.out / _OWN_BASE, ema=False))
+    model = base.config
+    trust_code = model.type == "transformers" and model.trust_code
+    how = Opening(in_transformers=model.type == "transformers", trust_code=trust_code)
+    return open_whole(Files.open(folder / _OWN_BASE, None), how)
+
+
+def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]:
+    """Return the settings by which PEFT's `Auto` classes build the model that was trained.
+
+    For the task `CAUSAL_LM`, they would build only the text part of an image-and-text model, or refuse it.
+    """
+    if model.type == "transformers":
+        library = load_part("transformers", "torch,hf", "`model.type: transformers`")
+        if (name := library.auto_class_name(base, model.trust_code)) != "AutoModelForCausalLM":
+            mapping = {"base_model_class": name, "parent_library": "transformers"}
+            return {"task_type": None, "auto_mapping": mapping}
+    return {"task_type": "CAUSAL_LM"}
 
 
 def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:

@@ -13,6 +13,7 @@ from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel, Tens
 from unified_trainer.checkpoint.restore import check_fit
 from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.engine.layout import Spec
+from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.models import GPT2Config, LlamaConfig, TransformersConfig
 from unified_trainer.parts import load_part
@@ -144,6 +145,17 @@ class InTransformers(Whole):
 
     def _own_tensors(self) -> Tensors:
         return ((name, one.read()) for name, one in self._stored.items())
+
+    def unused_tensors(self) -> dict[str, Array]:
+        """Return the layers for multi-token prediction, which Transformers drops as it loads a model.
+
+        They lie under `mtp`, as in Qwen3.5, or follow the last block, as in DeepSeek-V3 and GLM.
+        """
+        text = self._settings.get("text_config") or self._settings
+        first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
+        blocks = [rf"model\.layers\.{number}\." for number in range(first, first + count)]
+        pattern = re.compile("|".join([r"(^|\.)mtp[._]", *blocks]))
+        return {name: one.read() for name, one in self._stored.items() if pattern.search(name)}
 
     def texts(self) -> dict[str, str]:
         patterns = [

@@ -57,6 +57,11 @@ def _auto_class(config: Any, saved: SavedModel) -> Any:
     raise InputError(f"{saved.path} is a `{config.model_type}`, which is no causal language model. Name one.")
 
 
+def auto_class_name(saved: SavedModel, trust_code: bool) -> str:
+    """Return the name of the `AutoModel` class that builds the model as it is trained."""
+    return _auto_class(read_config(saved, trust_code), saved).__name__
+
+
 def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32) -> Any:
     """On the CPU, in eval mode. It has its weights only if the library can read them.
 

@@ -63,6 +63,10 @@ class SavedModel:
         """Return the settings and tokenizer files of the model that it descends from, byte for byte."""
         return {}
 
+    def unused_tensors(self) -> dict[str, Array]:
+        """Return the pretrained tensors that training never loads but other tools need, such as MTP's."""
+        return self.base.unused_tensors() if self.base else {}
+
     def folder_to_load(self) -> Path | None:
         """Where the library finds all the weights of a `model.type: transformers`, if it can read them."""
         return None

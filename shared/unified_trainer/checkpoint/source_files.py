@@ -9,6 +9,8 @@ from unified_trainer.errors import InputError
 
 SOURCE_FILES = "source_files"
 """The folder of a checkpoint that holds them."""
+UNUSED_TENSORS = "unused.safetensors"
+"""The file of a checkpoint that holds `SavedModel.unused_tensors`."""
 CHAT_TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 MODEL_FILES = ("config.json", "generation_config.json", "*processor_config.json", "chat_template.json")
 TOKENIZER_FILES = (

@@ -2,9 +2,12 @@
 
 from contextlib import suppress
 
+from safetensors.numpy import save
+
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
 from unified_trainer.checkpoint.source_files import (
     SOURCE_FILES,
+    UNUSED_TENSORS,
     FileContents,
     is_tokenizer_file,
     model_part,
@@ -22,7 +25,10 @@ def inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
     sources = saved.source_files()
     if saved.tokenizer != config.data.tokenizer:
         sources = model_part(sources)
-    return {**saved.texts(), **_in_their_folder(sources)}
+    files = {**saved.texts(), **_in_their_folder(sources)}
+    if not config.model.lora and (unused := saved.unused_tensors()):  # An adapter's stay with its base.
+        files[UNUSED_TENSORS] = save(unused)
+    return files
 
 
 def texts_of(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
