@@ -178,6 +178,11 @@ def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
     if versions == "newest":
         install(session, "all", "test", *PEERS, "s3fs", "trl", "einops", "fla-core", "keras")
+        # llama.cpp's converter pins this version, so exports must load in it too.
+        session.env["TRANSFORMERS_4_PATH"] = older = str(
+            Path(session.create_tmp(), "transformers-4").resolve()
+        )
+        session.install("--upgrade", f"--target={older}", "transformers==4.57.*")
         pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
         return
     project = PYPROJECT["project"]

@@ -1,16 +1,18 @@
 """The small files of an export: those of the base, with only what training changed."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
-from unified_trainer.checkpoint.saved_model import CheckpointModel
-from unified_trainer.checkpoint.source_files import model_part, tokenizer_part
+from unified_trainer.checkpoint.saved_model import CheckpointModel, open_model
+from unified_trainer.checkpoint.source_files import tokenizer_part
 from unified_trainer.data.turns import stop_ids, with_stop_ids
 from unified_trainer.errors import InputError
 from unified_trainer.jobs.opening import tokenizer_of
+from unified_trainer_hf.hub import cached_settings
 from unified_trainer_hf.models.settings import update_settings, write_settings
 from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
@@ -59,7 +61,7 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
     if isinstance(saved, CheckpointModel):
         in_use = _tokenizer_in_use(saved)
         if not tokenizer_part(files):
-            files = model_part(files) | (_tokenizer_of_base(saved) or for_transformers_4(in_use))
+            files = (_files_of_base(saved) or for_transformers_4(in_use)) | files
         original, templates = templates_in(files), templates_in(in_use)
         if saved.run and saved.run.data.chat_template is None:
             templates = original | templates
@@ -68,9 +70,9 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
     generation_config = saved.texts().get(GENERATION_CONFIG)
     if saved.tokenizer and not isinstance(saved, CheckpointModel):
         generation_config = with_stop_ids(generation_config, tokenizer_of(saved).end_of_document)
-    original_config = files.get(GENERATION_CONFIG)
-    if generation_config and not (
-        original_config and stop_ids(original_config.decode("utf-8-sig")) == stop_ids(generation_config)
+    original_stops = stop_ids(json.dumps(settings_in(files, GENERATION_CONFIG)))
+    if generation_config and (
+        GENERATION_CONFIG not in files or original_stops != stop_ids(generation_config)
     ):
         files[GENERATION_CONFIG] = generation_config.encode()
     return files
@@ -85,12 +87,18 @@ def _tokenizer_in_use(saved: SavedModel) -> dict[str, bytes]:
     return tokenizer_part({name: text.encode() for name, text in texts.items()})
 
 
-def _tokenizer_of_base(saved: CheckpointModel) -> dict[str, bytes]:
-    """Return the tokenizer files of an adapter's base, if that is the tokenizer of the run."""
-    if saved.base and (files := tokenizer_part(saved.base.source_files())):
-        with suppress(InputError):  # The run may have named another because the base's is unusable.
-            if tokenizer_of(saved.base).sha256 == tokenizer_of(saved).sha256:
-                return files
+def _files_of_base(saved: CheckpointModel) -> dict[str, bytes]:
+    """Return the base's files for a checkpoint that keeps none, if they are at hand and have its tokenizer.
+
+    A whole model's export does not depend on its base, so the Hub is not asked.
+    """
+    base, model = saved.base, saved.config
+    with suppress(InputError):
+        if base is None and (path := model.pretrained):
+            folder = path if path.exists() else cached_settings(path.as_posix(), model.revision)
+            base = open_model(folder, hub=False) if folder else None
+        if base and not base.is_adapter and tokenizer_part(files := base.source_files()):
+            return files if tokenizer_of(base).sha256 == tokenizer_of(saved).sha256 else {}
     return {}
 
 

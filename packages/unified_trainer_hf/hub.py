@@ -39,6 +39,16 @@ def fetch_settings(name: str, revision: str | None = None, *, code: bool = False
         return Path(snapshot_download(name, revision=revision, **wanted))
 
 
+def cached_settings(name: str, revision: str | None) -> Path | None:
+    """Return the folder of `fetch_settings` if the cache has it, without asking the Hub."""
+    with suppress(ImportError, ValueError):
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(file := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(file).parent
+    return None
+
+
 def fetch_file(name: str, commit: str, file: str) -> None:
     """Into the folder of `fetch_settings`."""
     with _explaining(name, commit, file):

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from unified_trainer.checkpoint.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, template_files
+from unified_trainer.errors import InputError
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
@@ -15,7 +16,10 @@ _OF_ONE_LOADING = ("backend", "is_local", "local_files_only", "name_or_path", "s
 
 
 def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    return json.loads(files.get(name, b"{}"))
+    try:
+        return dict(json.loads(files.get(name, b"{}")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The model's {name} holds no JSON object: {error}. Correct it.") from None
 
 
 def as_json(settings: Mapping[str, Any]) -> bytes:

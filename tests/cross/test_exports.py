@@ -139,6 +139,20 @@ def test_a_runs_own_template_replaces_all_others_everywhere(base, tunes, in_file
     assert (out / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
 
 
+@pytest.mark.parametrize("more", [[], [LIBRARY]], ids=["built-in", "transformers"])
+def test_a_stop_that_was_trained_joins_the_bases_generation_settings(base, tunes, more):
+    """Transformers loads a temperature without `do_sample`, but refuses to save one."""
+    (base / "generation_config.json").write_text('{"eos_token_id": 1, "temperature": 0.6}')
+    edit_json(base / "tokenizer_config.json", chat_template=CHATML.replace("</s>", "<fim_prefix>"))
+    chat = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "loom"}]
+    (data := tunes.folder / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    tunes.train(
+        "run", f"model.pretrained={base}", f"data.train={data}", "data.seq_len=32", LORA, *more, stop_at=1
+    )
+    settings = settings_of(exported(tunes), "generation_config.json")
+    assert (settings["eos_token_id"], settings["temperature"]) == ([1, 2], 0.6)
+
+
 def test_a_tokenizer_that_only_its_config_json_names_opens_without_that(bases, tunes, runs):
     """So it is with GPT-2: an adapter has no `config.json`, and a new model has another."""
     base = bases.copy("gpt2", tunes.folder / "base")
@@ -275,13 +289,17 @@ def test_the_disk_is_checked_and_the_size_is_printed(tmp_path, monkeypatch, capl
     assert "Writing 7 MiB in fp32. `--dtype bf16` takes 4 MiB" in caplog.text
 
 
-def test_runs_without_source_files_are_exported_as_well_as_they_can_be(tmp_path):
-    stored = FIXTURES / "tuned-v1"
-    for name in ("full", "lora"):
-        export(stored / name, out := tmp_path / name, format="hf")
-        assert_allclose(their_logits(in_transformers(out)), our_logits(stored / name), **CLOSE)
-        tokenizer = AutoTokenizer.from_pretrained(out)
-        assert (tokenizer.chat_template, tokenizer.extra_special_tokens) == (CHATML, ["<s>", "</s>"])
-        assert not isinstance(settings_of(out, "tokenizer_config.json").get("extra_special_tokens"), list)
-    assert small_files(tmp_path / "lora") == small_files(stored / "base")
-    assert settings_of(tmp_path / "lora") == settings_of(stored / "base") | {"torch_dtype": "float32"}
+@pytest.mark.parametrize(("name", "finds_base"), [("lora", True), ("full", True), ("full", False)])
+def test_a_run_without_source_files_takes_those_of_its_base_if_it_can(
+    tmp_path, monkeypatch, name, finds_base
+):
+    stored, out = FIXTURES / "tuned-v1", tmp_path / "out"
+    monkeypatch.chdir(stored if finds_base else tmp_path)
+    export(stored / name, out, format="hf")
+    assert_allclose(their_logits(in_transformers(out)), our_logits(stored / name), **CLOSE)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    assert (tokenizer.chat_template, tokenizer.extra_special_tokens) == (CHATML, ["<s>", "</s>"])
+    assert "extra_special_tokens" not in settings_of(out, "tokenizer_config.json")
+    if finds_base:
+        assert small_files(out) == small_files(stored / "base")
+        assert settings_of(out) == settings_of(stored / "base") | {"torch_dtype": "float32"}

@@ -29,7 +29,8 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, folder):
         self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = (file for file in folder.rglob("*") if file.is_file())
+        self.commits[self.main] = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 class Answer(BaseHTTPRequestHandler):
@@ -37,7 +38,7 @@ class Answer(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         self.server.asked.append(path)
         _, is_known, rest = path.partition(f"/{NAME}")
-        kind, revision, file = [*rest.split("/")[1:], "", "", ""][:3]
+        kind, revision, file = [*rest.split("/", 3)[1:], "", "", ""][:3]
         commit = self.server.main if revision in ("", "main") else revision
         files = self.server.commits.get(commit)
         if not is_known or files is None:
@@ -132,6 +133,18 @@ def test_an_adapter_keeps_the_name_and_commit_of_its_base(hub, model, command, c
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, first)
     assert json.loads((tmp_path / "merged" / "config.json").read_text())["base_model"] == NAME
     assert f'base_model: "{NAME}"' in (tmp_path / "merged" / "README.md").read_text()
+
+
+def test_further_chat_templates_are_fetched_and_no_other_subfolder(hub, command, tmp_path):
+    export(FIXTURES / "v1" / "run", whole := tmp_path / "whole", format="hf")
+    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "onnx/config.json"):
+        (whole / name).parent.mkdir(exist_ok=True)
+        (whole / name).write_text(name)
+    hub.publish(whole)
+    done = command(hub.server_port, "export", NAME, "out")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out/additional_chat_templates/tool_use.jinja").read_text().endswith("tool_use.jinja")
+    assert not any("onnx" in path for path in hub.asked)
 
 
 def test_an_unknown_name(hub, command):

@@ -79,7 +79,7 @@ def test_exports_of_a_fine_tune(name, tmp_path):
     assert np.abs(logits - our_logits(Path(name), "torch", ids)).max() > 0.1
 
     export(run, tmp_path / "peft", format="peft")
-    export(run, tmp_path / "exact", format="hf", dtype="fp32")
+    export(run, tmp_path / "exact", format="hf")
     for folder, load in (
         (tmp_path / "peft", lambda path: AutoPeftModelForCausalLM.from_pretrained(path, dtype=torch.float32)),
         (tmp_path / "exact", in_transformers),
@@ -90,12 +90,9 @@ def test_exports_of_a_fine_tune(name, tmp_path):
         del model
     assert_close(np.array(mlx_lm.load(str(tmp_path / "exact"))[0](mx.array(ids))), logits)
 
-    export(run, tmp_path / "plain", format="hf")
+    export(run, tmp_path / "plain", format="hf", dtype="bf16")
     settings = AutoConfig.from_pretrained(tmp_path / "plain")
-    assert (settings.base_model, settings.dtype) == (
-        name,
-        torch.bfloat16 if name == INSTRUCT else torch.float32,
-    )
+    assert (settings.base_model, settings.dtype) == (name, torch.bfloat16)
     plain, exact = (in_transformers(tmp_path / one).state_dict() for one in ("plain", "exact"))
     for key, weight in exact.items():
         assert torch.equal(plain[key], weight.to(settings.dtype).float()), key
