@@ -17,4 +17,5 @@ def kit(request):
 @pytest.fixture
 def with_helpers(request):
     """The environment for a process that imports the tests' helpers."""
-    return os.environ | {"PYTHONPATH": str(request.config.rootpath / "tests")}
+    paths = [str(request.config.rootpath / "tests"), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

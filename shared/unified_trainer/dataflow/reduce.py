@@ -1,7 +1,7 @@
 """From the losses of batches to one number. All weighting on the host is done here."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from unified_trainer.dataflow.loss import is_scalar
@@ -53,6 +53,13 @@ class Tally:
             values, weights = self._metrics.setdefault(name, ([], []))
             values.append(float(value))
             weights.append(weight)
+
+    def state(self) -> dict[str, Any]:
+        return {"losses": self.losses, "weights": self.weights, "metrics": self._metrics}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.losses, self.weights = list(state["losses"]), list(state["weights"])
+        self._metrics = {name: (list(one[0]), list(one[1])) for name, one in state["metrics"].items()}
 
     def loss(self, reduce: Reduce = "mean") -> float | None:
         return reduce_values(self.losses, self.weights, reduce)

@@ -72,10 +72,10 @@ class Source:
             self._last = iterator
             if "iterator" in saved:
                 self._set_state(iterator, saved["iterator"])
-                if "random_now" in saved:
-                    ambient.restore(saved["random_now"], self.data)
             elif saved and not (self.is_one_shot and previous is not None):
                 self._discard(iterator, saved.get("taken", 0) + used)
+            if "random_now" in saved:
+                ambient.restore(saved["random_now"], self.data)
         except Exception as error:
             locate(error, f"the start of {self.split.kind} epoch {epoch}")
             raise

@@ -1,6 +1,7 @@
 """One call of `fit`, as the loop's feed, engine, listener and saver."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from unified_trainer.dataflow.source import Source
 from unified_trainer.dataflow.split import Split
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.engine.protocol import Draw, Outcome, PassEnd, Step, Stepper, StepResult
-from unified_trainer.errors import InputError, Origin
+from unified_trainer.errors import InputError, Interrupted, Origin
 from unified_trainer.fit import saving
 from unified_trainer.fit.bundle import json_safe
 from unified_trainer.fit.hooks import Hooks
@@ -27,10 +28,15 @@ from unified_trainer.loop.evaluation import tally_of
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.loop import Loop, Saver
 from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.loop.signals import StopRequest, stop_on_signals, until_cut_off
 from unified_trainer.seeds import derive_seed
 
 _UNREAD = 64
 """The latest steps, whose losses the host does not wait for."""
+
+
+class _ValidationCutOff(Exception):
+    """The signal that asks for a stop has killed the workers of the validation data."""
 
 
 class FitRun(Stepper, Listener, Saver):
@@ -46,6 +52,7 @@ class FitRun(Stepper, Listener, Saver):
         self.losses: list[float] = []
         self.checkpoint: dict[str, Any] | None = None
         """The latest that was written or resumed, as a run bundle names it."""
+        self._row: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
         self._unread: list[Outcome] = []
 
@@ -74,9 +81,7 @@ class FitRun(Stepper, Listener, Saver):
             patience=options.patience,
             min_delta=options.min_delta,
         )
-        feed, saver = self._feed(state.position), self if self.shelf else None
-        with in_mode(self._learner.model, training=True):
-            state = Loop(self, feed, plan, state, evaluate=self._end_epoch, saver=saver, listener=self).run()
+        state = self._run_loop(plan, state, source)
         completed = start + len(self._rows)
         report = {
             "losses": self.losses,
@@ -94,6 +99,34 @@ class FitRun(Stepper, Listener, Saver):
             "artifact_policy": policy.described(),
         }
         return json_safe(report)
+
+    def _run_loop(self, plan: Plan, state: LoopState, source: Checkpoint | None) -> LoopState:
+        """Train. If there is a place to save, a signal saves after the step and raises `Interrupted`."""
+        self._latest = state
+        with (
+            stop_on_signals() if self.shelf else nullcontext(StopRequest()) as self._request,
+            in_mode(self._learner.model, training=True),
+        ):
+            feed = until_cut_off(self._feed(state.position, source), self._request)
+            loop = Loop(
+                self,
+                feed,
+                plan,
+                state,
+                evaluate=self._end_epoch,
+                saver=self if self.shelf else None,
+                listener=self,
+                stop_requested=self._request,
+            )
+            try:
+                state = loop.run()
+            except _ValidationCutOff:  # A resume validates again.
+                state = self._latest
+                if state.position.row:  # Or else the epoch had no batch.
+                    self.save(state)
+        if self._request.signal_number is not None:
+            raise Interrupted(self._request.signal_number, state.step)
+        return state
 
     def _start(self, data: Any, splits: Mapping[str, Split], source: Checkpoint | None) -> LoopState:
         options, learner = self._options, self._learner
@@ -124,17 +157,32 @@ class FitRun(Stepper, Listener, Saver):
                 self.shelf.line = line
         return state
 
-    def _feed(self, position: Position) -> Iterator[Draw | PassEnd]:
+    def _feed(self, position: Position, source: Checkpoint | None) -> Iterator[Draw | PassEnd]:
         for epoch in range(position.epoch, self._options.epochs):
             self._epoch, self._tally, self._saved = epoch, Tally(), False
             self._learner.seed(derive_seed(self._seed, "epoch", epoch))
             self._fire("before_epoch", epoch=epoch)
+            if source and position.row:
+                yield from self._rest_of_epoch(position, source)
+                position = Position()
+                continue
             # The generators have been restored and seeded already, and a hook may have drawn from them.
             saved = {
                 key: value for key, value in (position.state or {}).items() if key in ("taken", "iterator")
             }
             yield from self._passes.one(Position(epoch, 0, saved or None))
             position = replace(position, state=None)
+
+    def _rest_of_epoch(self, position: Position, source: Checkpoint) -> Iterator[Draw | PassEnd]:
+        """Go on in the epoch that a signal has interrupted."""
+        if "before_epoch" in self._hooks:  # The checkpoint holds its changes to the weights and the rate.
+            saving.resume(self._learner, source, self._options.no_best_yet())
+        state = dict(position.state)
+        self._tally.load_state(state.pop("tally"))
+        yield from self._passes.one(replace(position, state=state))
+
+    def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
+        self._latest = state
 
     def step(self, step: Step) -> StepResult:
         learner, hooks, call = self._learner, self._hooks, step.draw.micro_batches[0]
@@ -173,7 +221,7 @@ class FitRun(Stepper, Listener, Saver):
         self._read()
         learner, train, (held_out, val_loss) = self._learner, self._tally, self._validate()
         self.losses += train.losses if self._options.keep_losses else ()
-        self._row: dict[str, Any] = {
+        self._row = {
             "epoch": self._epoch,
             "batches": len(train.losses),
             "epoch_loss": train.loss(self._passes.source.split.reduce),
@@ -207,10 +255,19 @@ class FitRun(Stepper, Listener, Saver):
         self._fire("before_validation", epoch=epoch, monitor_name=self._options.monitor)
         with ambient.undisturbed(), in_mode(learner.model, training=False):
             learner.seed(derive_seed(self._seed, "validation", epoch))
-            tally = tally_of(source.open(epoch).batches, source.split, evaluate, learner.convert)
+            batches = self._unless_cut_off(source.open(epoch).batches)
+            tally = tally_of(batches, source.split, evaluate, learner.convert)
         loss = tally.loss(source.split.reduce)
         self._fire("after_validation", epoch=epoch, val_loss=loss, validation_batches=len(tally.losses))
         return tally, loss
+
+    def _unless_cut_off(self, batches: Iterator[tuple[Any, Origin]]) -> Iterator[tuple[Any, Origin]]:
+        try:
+            yield from batches
+        except Exception as error:
+            if self._request():
+                raise _ValidationCutOff from error
+            raise
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         assert state.best is not None
@@ -218,12 +275,22 @@ class FitRun(Stepper, Listener, Saver):
 
     def save(self, state: LoopState) -> None:
         assert self.shelf is not None and state.best is not None
-        row, options = self._row, self._options
+        options, position, row = self._options, self._passes.pinned(state.position), self._row
+        if position.row:  # A signal has come within the epoch.
+            self._read()
+            row = {"epoch": position.epoch, "improved": False, "monitor_value": None}
+            row["epoch_loss"] = self._tally.loss(self._passes.source.split.reduce)
+            now = {"tally": self._tally.state(), "random_now": ambient.capture(self._passes.source.data)}
+            position = replace(position, state={**now, **position.state})
         values = {key: row[key] for key in ("epoch", "improved")} | {"next_epoch": row["epoch"] + 1}
         values |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": options.monitor}
+        spares_the_best = self._policy.strategy == "best" and not row["improved"]
+        if position.row or spares_the_best:
+            values |= {"interrupted": True, "aside": spares_the_best}
         path, line = self.shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"])})
-        pinned = state._replace(position=self._passes.pinned(state.position))
-        saving.save(self._learner, path, pinned, self._seed, line, options.metadata)
+        saving.save(
+            self._learner, path, state._replace(position=position), self._seed, line, options.metadata
+        )
         self.shelf.line, self._saved = line, True
         self.shelf.prune(state.best, self._policy.keep_last_n)
         self._remember(path, line[-1])

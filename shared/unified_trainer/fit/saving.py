@@ -1,4 +1,4 @@
-"""Saves a `fit` after an epoch, and goes on from such a save."""
+"""Saves a `fit` after an epoch or on a signal, and goes on from such a save."""
 
 import logging
 import os
@@ -116,5 +116,6 @@ def resume(learner: Learner, checkpoint: Checkpoint, like: Best) -> tuple[LoopSt
     )
     learner.load_optimizer_state(optimizer)
     learner.load_extra_state(extra)
-    state = LoopState(manifest.step, manifest.data.position, best, evaluated=manifest.step)
+    position = manifest.data.position
+    state = LoopState(manifest.step, position, best, evaluated=None if position.row else manifest.step)
     return state, entries_of(checkpoint)

@@ -26,7 +26,10 @@ NAME = "fit"
 KEYS = ("epoch", "next_epoch", "monitor", "monitor_name", "epoch_loss", "improved")
 
 Entry = dict[str, Any]
-"""A checkpoint's values for `KEYS`, and a `serial` that grows with each save and tells it from any other."""
+"""A checkpoint's values for `KEYS`, and a `serial` that grows with each save and tells it from any other.
+
+One that a signal asked for also has `interrupted`, and `aside` if it lies beside the template's path.
+"""
 
 
 def entries_of(checkpoint: Checkpoint) -> list[Entry]:
@@ -65,7 +68,8 @@ class Shelf:
         path = self._render({key: entry[key] for key in KEYS})
         if not isinstance(path, str | os.PathLike) or path == "":
             raise InputError(f"`checkpoint_path` gave {path!r}. Return the path of a folder.")
-        return as_user_path(Path(path))
+        path = as_user_path(Path(path))
+        return path.with_name(f"{path.name}-interrupted") if entry.get("aside") else path
 
     def place(self, values: Mapping[str, Any]) -> tuple[Path, list[Entry]]:
         """Where to save, and the line that the save ends."""
@@ -78,7 +82,11 @@ class Shelf:
         return path, [*kept, {**values, "serial": serial}]
 
     def prune(self, best: Best, keep_last_n: int | None) -> None:
-        if keep_last_n is None:
+        for entry in [entry for entry in self.line[:-1] if entry.get("interrupted")]:
+            self.line.remove(entry)
+            if checkpoint := self._open(entry):
+                _remove(checkpoint)
+        if keep_last_n is None or self.line[-1].get("interrupted"):
             return
         by_epoch = {entry["epoch"]: entry for entry in self.line}
         spared = _best_epoch(self.line, best)
@@ -93,6 +101,8 @@ class Shelf:
         if which == "best" and found:
             line = {entry["epoch"]: (entry, self._open(entry)) for entry in entries_of(found[-1])}
             epoch = _best_epoch([entry for entry, checkpoint in line.values() if checkpoint], best)
+            if epoch is None and entries_of(found[-1])[-1].get("interrupted"):
+                return found[-1]  # It is all that the run has left.
             return None if epoch is None else line[epoch][1]
         for checkpoint in reversed(found):
             try:

@@ -35,7 +35,7 @@ from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
-from unified_trainer.loop.signals import stop_on_signals
+from unified_trainer.loop.signals import stop_on_signals, until_cut_off
 from unified_trainer.parallel.launch import launch
 from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.parallel.together import meet, owning, quiet_unless, with_total_weights
@@ -190,6 +190,8 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         stack.callback(profile.close)
         rows = RunRows(engine, backend.name, loggers, utilisation, profile if world.leads else None)
         request, draws = stack.enter_context(stop_on_signals()), rows.timing(data.feed.draws(state.position))
+        if world.place.processes == 1:
+            draws = until_cut_off(draws, request)
         saver = None
         if writer := writer_for(config, world, share):
             saver = RunSaver(engine, config, data, environment, lineage, mirror, writer)

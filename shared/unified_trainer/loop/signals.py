@@ -7,9 +7,9 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TextIO, TypeVar, cast
 
@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 _ECHO_SECONDS = 1.0
 """A wrapper or a shell that passes a signal on makes it arrive twice, within this time."""
-_HANGUP: int | None = getattr(signal, "SIGHUP", None)  # Windows has neither of these.
+_HANGUP: int | None = getattr(signal, "SIGHUP", None)  # Windows has none of these.
+_CHILD_ENDED: int | None = getattr(signal, "SIGCHLD", None)
 _BROKEN_PIPE: int = getattr(signal, "SIGPIPE", signal.SIGTERM)
 
 
@@ -37,6 +38,8 @@ class StopRequest:
     since: float = 0.0
     count: int = 0
     """How many signals have come."""
+    replaced: dict[int, Any] = field(default_factory=dict)
+    """The handlers to put back, by signal."""
 
     def __call__(self) -> bool:
         return self.signal_number is not None
@@ -46,12 +49,18 @@ class StopRequest:
         self.count += 1
         if self.signal_number is None:
             self.signal_number, self.since = number, time.monotonic()
+            self._mute_child_handler()
         elif number == _BROKEN_PIPE or time.monotonic() - self.since <= _ECHO_SECONDS:
             return
         elif number == signal.SIGINT and not self.exits:
             raise KeyboardInterrupt
         if self.exits and _in_main_thread():
             raise Stopped(number)
+
+    def _mute_child_handler(self) -> None:
+        """Keep torch from raising within a step if the signal has killed a `DataLoader`'s workers."""
+        if _CHILD_ENDED and _in_main_thread() and callable(signal.getsignal(_CHILD_ENDED)):
+            self.replaced[_CHILD_ENDED] = signal.signal(_CHILD_ENDED, signal.SIG_DFL)
 
 
 _requests: list[StopRequest] = []
@@ -114,16 +123,15 @@ def exit_on_signals() -> Iterator[StopRequest]:
 
 @contextmanager
 def _listening(request: StopRequest) -> Iterator[None]:
-    previous = {number: signal.getsignal(number) for number in stop_signals()}
     _requests.append(request)
     try:
-        for number in previous:
-            signal.signal(number, request.handle)
+        for number in stop_signals():
+            request.replaced[number] = signal.signal(number, request.handle)
         with redirect_stdout(guarded(sys.stdout)), redirect_stderr(guarded(sys.stderr)):
             yield
     finally:
         _requests.pop()
-        for number, handler in previous.items():
+        for number, handler in list(request.replaced.items()):
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
@@ -156,6 +164,15 @@ def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
         except RuntimeError:
             if _signal_count() == before:
                 raise
+
+
+def until_cut_off(feed: Iterable[T], request: StopRequest) -> Iterator[T]:
+    """Yield the feed's items, and end early if the signal that asks for a stop has killed its workers."""
+    try:
+        yield from feed
+    except Exception:  # A queue whose writer has died can raise nearly anything.
+        if not request():
+            raise
 
 
 def _signal_count() -> int:
