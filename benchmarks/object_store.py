@@ -29,7 +29,12 @@ class ObjectStore:
         self.environment["AWS_EC2_METADATA_DISABLED"] = "true"
         keys = {"accessKey": self.options["key"], "secretKey": self.options["secret"]}
         identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        limited = {  # To the prefix `team/`
+            "name": "team",
+            "credentials": [keys | {"accessKey": "made-up-for-team"}],
+            "actions": [f"{action}:{BUCKET}/team/*" for action in ("Read", "Write", "List")],
+        }
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity, limited]}))
 
     def start(self) -> None:
         folder = self._folder

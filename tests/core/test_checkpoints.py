@@ -118,8 +118,8 @@ def test_a_reader_reports_damage_and_changes_nothing():
 
 
 def test_a_newer_format_is_not_taken_for_damage():
-    edit_manifest(format_version=2)
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    edit_manifest(format_version=3)
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         go_on()
     assert SAVED.is_dir()
 

@@ -117,3 +117,13 @@ def test_a_slow_step_keeps_the_digits_of_its_rate(runs, monkeypatch):
 def test_the_demo_takes_other_text_however_it_is_named(runs):
     config = prepare_demo([f"data={{train: {runs.text}}}", f"output_dir={runs.folder}"])
     assert config.data.train == runs.text
+
+
+@pytest.mark.parametrize(("length", "stop_at"), [(16, None), (60, 16), (60, None)])
+def test_a_dead_run_never_finishes_or_pauses_however_often_it_is_started(runs, length, stop_at):
+    settings = "optimizer.weight_decay=3e3", "checkpoint={save_steps: 1, save_total_limit: 1}"
+    mirror = f"checkpoint.mirror={runs.folder / 'mirror'}"
+    for _ in range(2):
+        with pytest.raises(RunError, match="has died"):
+            runs.train("run", *settings, mirror, f"training.max_steps={length}", stop_at=stop_at)
+        assert runs.saved("run") == runs.saved("mirror") == [runs.column("run", "grad_norm").index(None) - 1]

@@ -20,7 +20,7 @@ import pytest
 from jax_runs import build, linear, logged, noisy_model, squared_error, trained, untimed, values, w
 from kits import batches, shuffled_batches
 from support import FIXTURES, run_python, snapshot
-from unified_trainer import InputError, Interrupted, load_weights
+from unified_trainer import InputError, Interrupted, RunError, load_weights
 from unified_trainer_jax import load_into
 
 approx = pytest.approx
@@ -152,11 +152,11 @@ def test_what_cannot_be_resumed_is_named(tmp_path):
     trained(1, output_dir=tmp_path / "whole", **settings)
     trained(1, output_dir=tmp_path / "weights", save_optimizer_state=False, **settings)
     shutil.copytree(tmp_path / "whole", tmp_path / "newer")
-    (tmp_path / "newer/checkpoint-1/manifest.json").write_text('{"format_version": 2}')
+    (tmp_path / "newer/checkpoint-1/manifest.json").write_text('{"format_version": 3}')
     for run, changes, error, message in [
         ("none", {}, FileNotFoundError, "no checkpoint"),
         ("weights", {}, FileNotFoundError, "no optimizer state"),
-        ("newer", {}, ValueError, "format version 2"),
+        ("newer", {}, ValueError, "format version 3"),
         ("whole", {"gradient_accumulation_steps": 2}, ValueError, "`gradient_accumulation_steps` 1"),
         ("whole", {"model": {"v": 1.0}}, ValueError, "lacks `v`.*has `w`"),
         ("whole", {"model": {"w": jnp.ones((), jnp.bfloat16)}}, ValueError, "`w` is float32, not bfloat16"),
@@ -266,3 +266,16 @@ def test_two_devices_and_two_processes_give_the_numbers_of_one(tmp_path, with_he
     assert alone[-1] == 12
     with pytest.raises(ValueError, match="`process_count` 2"):
         linear(1).train(Path(tmp_path, "two"))
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_run_that_has_died_keeps_its_last_sound_checkpoint_and_a_users_files(tmp_path, skips):
+    settings = {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 1, "skip_non_finite": skips}
+    trained(*[1] * 60, max_steps=2, **settings)
+    (tmp_path / "checkpoint-2" / "notes.txt").write_text("precious")
+    trainer = linear(*[1] * 5, *[np.nan] * 55, max_steps=60, **settings)
+    with pytest.raises(RunError, match="has died by step 2"):
+        trainer.train("latest")
+    kept = sorted(path.parent.name for path in tmp_path.glob("checkpoint-*/manifest.json"))
+    assert kept == ["checkpoint-4", "checkpoint-6.diverged"]
+    assert [path.name for path in (tmp_path / "checkpoint-2").iterdir()] == ["notes.txt"]

@@ -6,7 +6,7 @@ import pytest
 from support import flip_a_byte, snapshot, write_text
 from unified_trainer import InputError, RunError
 from unified_trainer.checkpoint.locate import config_to_continue
-from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.loggers.starts import read_starts
 
 SETTINGS = ("backend=torch", "checkpoint.save_steps=2", "checkpoint.save_total_limit=3", "model.dropout=0.1")
@@ -79,14 +79,14 @@ def test_the_mirror_replaces_a_folders_only_checkpoint_if_that_is_damaged(runs, 
 
 
 def fail_to_send(monkeypatch, ending):
-    write = Mirror._write
+    write = RemoteFolder.write
 
     def failing(self, path, source):
         if path.endswith(ending):
             raise OSError("refused")
         write(self, path, source)
 
-    monkeypatch.setattr(Mirror, "_write", failing)
+    monkeypatch.setattr(RemoteFolder, "write", failing)
 
 
 def test_an_upload_that_fails_holds_up_no_other_and_is_made_up_for(runs, url, caplog, monkeypatch):

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
+from unified_trainer.checkpoint.pruner import Pruner
 from unified_trainer.checkpoint.restore import restore
 from unified_trainer.checkpoint.store import RunFolder, supersede
 from unified_trainer.checkpoint.values import decode, encode
@@ -124,6 +125,11 @@ class Saver:
         self._folder, self._history, self._config = folder, history, config
         self._pinned, self._on_save, self._leads = pinned, on_save, jax.process_index() == 0
         self._writer = CheckpointWriter(storage, background=config.save_async, leads=self._leads)
+        self._pruner = Pruner(
+            folder,
+            lambda state: folder.prune(state.best, config.save_total_limit, up_to=state.step),
+            background=config.save_async,
+        )
         self.has_saved = False
         self._whole: deque[Path] = deque()
         self._start = history.state.step
@@ -142,7 +148,7 @@ class Saver:
             return
         if is_old and not (state.best and state.best.step == state.step):
             return
-        if self._leads and os.path.lexists(path):
+        if self._leads and os.path.lexists(self._folder.free_path(state.step)):
             raise FileExistsError(f"{path} is there already, and no run wrote it. Move it away.")
         self._steps.add(state.step)
         self.has_saved = True
@@ -154,23 +160,33 @@ class Saver:
         ]
 
         def committed() -> None:
-            self._folder.prune(state.best, config.save_total_limit)
+            self._pruner.written(state)
             self._whole.append(path)
 
         self._writer.save(path, self._describe(state), self._history.engine, groups, then=committed)
 
+    def confirm(self, step: int) -> None:
+        self._pruner.sound_step = step
+
+    def discard_unconfirmed(self) -> None:
+        self.wait()
+        self._pruner.discard_unconfirmed()
+
     def check(self) -> None:
         self._writer.check()
+        self._pruner.check()
         while self._whole:
             self._on_save(self._whole.popleft())
 
     def wait(self) -> None:
         self._writer.wait()
+        self._pruner.wait()
         wait_for_all()
         self.check()
 
     def close(self) -> None:
         self._writer.close()
+        self._pruner.close()
 
     def _describe(self, state: LoopState) -> RunState:
         config, counters = self._config, self._history.engine.read_counters()

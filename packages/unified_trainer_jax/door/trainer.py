@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,10 +21,11 @@ from unified_trainer.dataflow.passes import Passes
 from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
 from unified_trainer.dataflow.source import Source
 from unified_trainer.engine.protocol import EMA
-from unified_trainer.errors import InputError, Interrupted, check_choice
+from unified_trainer.errors import InputError, Interrupted, RunError, check_choice
 from unified_trainer.loggers.base import Logger
 from unified_trainer.loggers.files import JsonLinesLogger
 from unified_trainer.loop.best import Best
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import ENDLESS, LoopState
 from unified_trainer.loop.signals import StopRequest, stop_on_signals
@@ -159,7 +161,8 @@ class Trainer(Readings):
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | None = None) -> None:
         """Go on to `max_steps`, or through one pass. It resumes from the path of a checkpoint, or `"latest"`.
 
-        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`.
+        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`, and a run that has
+        died raises `RunError` and keeps its last sound checkpoint.
         """
         config, history = self._config, self._history
         if config.eval_strategy != "no":
@@ -258,11 +261,22 @@ class Trainer(Readings):
         has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
         if has_had_its_pass or state.step >= (config.max_steps or ENDLESS):
             folder = None  # With no step to run, nothing in it changes.
-        saver, request = None, StopRequest()
+        saver, health, request = None, None, StopRequest()
         if folder:
             on_save = lambda path: self._notify("on_save", checkpoint_path=str(path))  # noqa: E731
             saver = saving.Saver(folder, history, config, self._storage, self._passes.pinned, on_save)
             stack.callback(saver.close)
+            # A user's optimizer may skip steps itself, so one NaN does not prove that the weights are lost.
+            rule = replace(
+                update_rule(config), skip_non_finite=config.skip_non_finite or bool(config.optimizer)
+            )
+            health = Health(
+                history.engine,
+                rule,
+                state.step,
+                most_unread=256,  # Its steps may take microseconds.
+                read=lambda result: history.engine.request([result])()[1:],
+            )
             if jax.process_index() == 0:
                 history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
                 stack.callback(setattr, history, "file", Logger())
@@ -283,10 +297,16 @@ class Trainer(Readings):
             saver=saver,
             listener=history,
             stop_requested=request,
+            health=health,
         )
         history.state = loop.run()
-        if folder and saver and saver.has_saved and jax.process_index() == 0:
-            folder.prune(history.state.best, config.save_total_limit)
+        if folder and health and health.cause_of_death:
+            raise RunError(
+                f"The run has died by step {history.state.step}: {health.cause_of_death}. Its sound "
+                f"checkpoints stay in {folder.path}. Check the loss and the data, or lower the learning rate."
+            )
+        if folder and health and saver and saver.has_saved and jax.process_index() == 0:
+            folder.prune(history.state.best, config.save_total_limit, up_to=health.sound_step)
         return request
 
     def _load_best(self) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.store import CONFIG, RunFolder
+from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.stored import CONFIG
 from unified_trainer.errors import InputError, listed
 
 

@@ -16,7 +16,8 @@ from unified_trainer.disk import write_whole
 from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added `identity`."""
 MANIFEST = "manifest.json"
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
@@ -24,7 +25,7 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
 
 class DamagedCheckpoint(InputError):
-    def __init__(self, folder: Path, reason: str) -> None:
+    def __init__(self, folder: Path | str, reason: str) -> None:
         super().__init__(
             f"{folder} is damaged: {reason}. Restore it from a copy, or name another checkpoint."
         )
@@ -131,6 +132,22 @@ class TrainerRecord(_Record):
     """That trainer's own, as `values.encode` writes it."""
 
 
+class Stage(_Record):
+    """The settings with which a run computed the steps from `first_step` on."""
+
+    first_step: int
+    settings: dict[str, str | int | float | None]
+
+
+class RunIdentity(_Record):
+    """What tells a run from all others, and a copy of it from one that has gone another way."""
+
+    id: str
+    began_in_format_1: bool = False
+    """If so, it got its id later, and its copies may have got others."""
+    stages: tuple[Stage, ...]
+
+
 class RunState(_Record):
     """All of a run's state that is not a tensor."""
 
@@ -140,6 +157,8 @@ class RunState(_Record):
     environment: dict[str, str]
     config: RunConfig | None = None
     """None if a `Trainer` wrote it."""
+    identity: RunIdentity | None = None
+    """None in format 1, and if a `Trainer` wrote it."""
     loop: LoopRecord
     data: DataPosition
     parent: Parent | None = None
@@ -174,11 +193,18 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
     try:
-        body = json.loads(path.read_bytes())
+        content = (folder / MANIFEST).read_bytes()
     except FileNotFoundError:
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing") from None
+    return parse_manifest(content, folder)
+
+
+def parse_manifest(content: bytes, folder: Path | str) -> Manifest:
+    """Check and parse the manifest of the checkpoint that messages are to call `folder`."""
+    path = f"{folder}/{MANIFEST}"
+    try:
+        body = json.loads(content)
     except (ValueError, RecursionError):
         raise DamagedCheckpoint(folder, f"{MANIFEST} is not valid JSON") from None
     version = body.get("format_version") if isinstance(body, dict) else None
@@ -192,7 +218,7 @@ def read_manifest(folder: Path) -> Manifest:
     del body["format_version"]
     # The file is as it was written, so what fails from here on is not damage.
     try:
-        config = body.get("config") and parse_config(body["config"], str(path), resolved=True)
+        config = body.get("config") and parse_config(body["config"], path, resolved=True)
         return Manifest.model_validate(body | {"config": config})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))

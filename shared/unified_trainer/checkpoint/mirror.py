@@ -1,189 +1,203 @@
 """A copy of a run folder at an fsspec URL. A checkpoint's manifest goes last, and says that it is whole."""
 
-import io
 import logging
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import IO
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
+from unified_trainer.checkpoint.identity import may_be_same_run
+from unified_trainer.checkpoint.manifest import (
+    MANIFEST,
+    DamagedCheckpoint,
+    Manifest,
+    parse_manifest,
+    read_manifest,
+)
+from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_mirror, check_same_run
+from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.retention import steps_to_remove
-from unified_trainer.checkpoint.store import CONFIG, RunFolder, is_own_config, step_of
-from unified_trainer.config.changes import check_resume
+from unified_trainer.checkpoint.store import LOCK, PIN, RunFolder, checkpoint_name, step_of
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.stored import CONFIG
 from unified_trainer.disk import whole_file, whole_folder
-from unified_trainer.errors import InputError, RunError, install_command
+from unified_trainer.errors import InputError, RunError
+from unified_trainer.loggers.earlier import free_earlier_name, keep_logs_aside
 from unified_trainer.loggers.files import METRICS
 from unified_trainer.loggers.starts import STARTS
 
 log = logging.getLogger(__name__)
 
 _DAMAGED = f"{MANIFEST}.damaged"
+_PENDING = f"{MANIFEST}.pending"
+"""The manifest during an upload or a removal. If that is cut off, it says which files are ours."""
+_MUST_BE_READ = "A run that cannot see its mirror might start afresh, so mend it first"
 
 
 class Mirror:
-    """For the process that owns the folder."""
+    """Fetches from the mirror and sends to it, in the process that owns the run folder.
+
+    It lists the mirror at the start and then keeps track, so that the cost of a save stays level.
+    """
 
     def __init__(self, config: RunConfig) -> None:
-        self._config, self._url, self._folder = config, config.checkpoint.mirror, RunFolder(config.output_dir)
-        try:
-            import fsspec
-
-            self._files, self._root = fsspec.url_to_fs(self._url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise InputError(
-                f"`checkpoint.mirror` is {self._url}, which cannot be opened: {error}. Check it. For S3, run "
-                f"{install_command('s3')}."
-            ) from None
-        if set(self._root) & set("*?["):
-            raise InputError(
-                f"`checkpoint.mirror` is {self._url}, but a store reads *, ? and [ as patterns, and might "
-                "remove other files. Name a place without them."
-            )
-        if "file" in self._files.protocol and Path(self._root).resolve() == config.output_dir.resolve():
+        assert config.checkpoint.mirror is not None
+        self._config, self._folder = config, RunFolder(config.output_dir)
+        self._remote = RemoteFolder(config.checkpoint.mirror)
+        if (path := self._remote.local_path) and path.resolve() == config.output_dir.resolve():
             raise InputError("`checkpoint.mirror` is `output_dir` itself. Name another place.")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mirror")
-
-    def fetch(self) -> None:
-        """Bring the folder up to the mirror's newest whole checkpoint, and the best that goes with it."""
-        with self._reaching(
-            InputError, "A run that cannot see its mirror might start afresh, so mend it first"
-        ):
-            there, damaged = self._manifests(), []
-            own = next(filter(None, map(self._folder.whole, reversed(self._folder.saved_steps()))), None)
-            if not there:
-                self._refuse_foreign_files()
-            for step in sorted(there, reverse=True):
-                try:
-                    manifest = self._checked(there[step], step)
-                    if own:
-                        self._check_same_run(own, manifest)
-                    if own is None or own.manifest.step < step:
-                        self._fetch_with(manifest, there)
-                    break
-                except DamagedCheckpoint as damage:
-                    log.warning("%s in the mirror is damaged: %s.", _name(step), damage.reason)
-                    damaged.append(step)
-            if damaged and not self._folder.saved_steps():
-                raise InputError(
-                    f"{self._url} has no whole checkpoint left. Restore one, or name another mirror."
-                )
-            for step in damaged:  # So that it is sent again, and never counts as whole
-                self._files.mv(self._path(step, MANIFEST), self._path(step, _DAMAGED))
+        self._writer_id = uuid.uuid4().hex
+        self._marker = b""
+        """The marker as this process found it."""
+        self._has_claimed = False
+        self._names: set[str] = set()
+        self._whole: set[int] = set()
+        self._pending: set[int] = set()
+        self._spared: set[int] = set()
+        """Steps that are neither sent nor pruned: another run's, or pinned there."""
 
     def newest_manifest(self) -> Manifest | None:
         """Return the newest manifest that can be read. Nothing is changed."""
-        with self._reaching(
-            InputError, "A run that cannot see its mirror might start afresh, so mend it first"
-        ):
-            for step in sorted(self._steps(), reverse=True):
-                with suppress(FileNotFoundError, DamagedCheckpoint):
-                    return _parsed(self._files.cat_file(self._path(step, MANIFEST)))
-        return None
+        with self._reaching(InputError, _MUST_BE_READ):
+            self._survey()
+            return self._newest()
 
-    def request(self) -> None:
-        """After a save. A failure is tried again after the next."""
-        self._thread.submit(self._try_sending)
+    def check(self, check_fetchable: Callable[[Manifest, str], None]) -> Manifest | None:
+        """Refuse a mirror that is not this run's, and return its newest manifest. Nothing is changed.
 
-    def finish(self) -> None:
+        `check_fetchable` gets the manifest and the mirror's name if the run would go on from there.
+        """
+        with self._reaching(InputError, _MUST_BE_READ):
+            self._survey()
+            self._marker = self._remote.read(MARKER) if MARKER in self._names else b""
+            newest, own = self._newest(), self._folder.newest_manifest()
+            check_is_a_mirror(self._remote, self._names, newest)
+            if newest:
+                check_same_run(self._remote, newest, own, self._config)
+                if own is None or own.step < newest.step:
+                    check_fetchable(newest, f"the mirror {self._remote.url}")
+            elif self._whole and own and not Marker.may_name(self._marker, own):
+                raise InputError(f"The mirror {self._remote.url} holds another run. Name another place.")
+            return newest
+
+    def fetch(self, check_fetchable: Callable[[Manifest, str], None]) -> None:
+        """Check the mirror, then bring the folder up to its newest whole checkpoint and that one's best."""
+        newest, damaged = self.check(check_fetchable), []
+        with self._reaching(InputError, _MUST_BE_READ):
+            own = next(filter(None, map(self._folder.whole, reversed(self._folder.saved_steps()))), None)
+            for step in sorted(self._whole, reverse=True):
+                try:
+                    manifest = self._manifest(step)
+                    if own and own.manifest.step >= step:
+                        break
+                    if newest and may_be_same_run(manifest, newest):
+                        self._fetch_with_its_best(manifest)
+                        break
+                except DamagedCheckpoint as damage:
+                    log.warning("%s in the mirror is damaged: %s.", checkpoint_name(step), damage.reason)
+                    damaged.append(step)
+            if damaged and not self._folder.saved_steps():
+                raise InputError(
+                    f"{self._remote.url} has no whole checkpoint left. Restore one, or name another mirror."
+                )
+            for step in damaged:
+                self._mark_damaged(step)
+
+    def request(self, sound_step: int) -> None:
+        """Send and prune in the background, up to this step. A failure is tried again after the next save."""
+        self._thread.submit(self._try_sending, sound_step)
+
+    def finish(self, sound_step: int) -> None:
+        """Send all that is missing, and prune up to this step."""
         self._thread.submit(lambda: None).result()
         with self._reaching(
             RunError, "The run's folder has its checkpoints, and the same command sends them"
         ):
-            self._send()
+            self._send(self._folder.saved_steps(), sound_step)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _path(self, step: int, name: str = "") -> str:
-        return f"{self._root}/{_name(step)}/{name}".rstrip("/")
+    def _survey(self) -> None:
+        self._names = self._remote.names()
+        if not self._names:
+            self._remote.check_bucket_exists()
+        holding = defaultdict(set)
+        for path in self._remote.all_files() if any(step_of(one) is not None for one in self._names) else ():
+            folder, _, name = path.partition("/")
+            if name in (MANIFEST, _PENDING) and (step := step_of(folder)) is not None:
+                holding[name].add(step)
+        self._whole, self._pending = holding[MANIFEST], holding[_PENDING]
 
-    def _names(self) -> list[str]:
-        with suppress(FileNotFoundError):
-            return [path.rstrip("/").rpartition("/")[2] for path in self._files.ls(self._root, detail=False)]
-        return []
-
-    def _steps(self) -> list[int]:
-        """Whole or not."""
-        return [step for name in self._names() if (step := step_of(name)) is not None]
-
-    def _refuse_foreign_files(self) -> None:
-        """A run overwrites and removes files with these names, so they must be its own."""
-        names = sorted(one for one in self._names() if one in (CONFIG, METRICS) or step_of(one) is not None)
-        if names and not (CONFIG in names and is_own_config(self._files.cat_file(f"{self._root}/{CONFIG}"))):
-            raise InputError(
-                f"`checkpoint.mirror`: {self._url} holds {names[0]}, which no run of unified-trainer wrote, "
-                "and a run would replace or remove it. Name another place."
-            )
-
-    def _manifests(self) -> dict[int, bytes]:
-        found = {}
-        for step in self._steps():
-            with suppress(FileNotFoundError):
-                found[step] = self._files.cat_file(self._path(step, MANIFEST))
-        return found
-
-    def _checked(self, content: bytes, step: int) -> Manifest:
-        manifest = _parsed(content)
+    def _manifest(self, step: int, name: str = MANIFEST) -> Manifest:
+        place = f"{self._remote.url}/{checkpoint_name(step)}"
+        manifest = parse_manifest(self._remote.read(_file(step, name)), place)
         if manifest.config is None or manifest.step != step:
-            raise InputError(
-                f"`checkpoint.mirror`: no config's run wrote {self._path(step)}. Name another place."
-            )
-        check_resume(manifest.config, self._config, where=f"The mirror {self._url}")
+            raise InputError(f"`checkpoint.mirror`: no config's run wrote {place}. Name another place.")
         return manifest
 
-    def _check_same_run(self, own: Checkpoint, manifest: Manifest) -> None:
-        """Or else one run's retention would remove the other's checkpoints."""
-        check_resume(own.config, self._config)
-        if own.manifest.data.sources["train"].identity != manifest.data.sources["train"].identity:
-            raise InputError(
-                f"The mirror {self._url} holds a run on other data than {self._folder.path}. Choose a new "
-                "`checkpoint.mirror`, or a new `output_dir` to go on from it."
-            )
+    def _newest(self) -> Manifest | None:
+        for step in sorted(self._whole, reverse=True):
+            with suppress(DamagedCheckpoint):
+                return self._manifest(step)
+        return None
 
-    def _fetch_with(self, manifest: Manifest, there: dict[int, bytes]) -> None:
+    def _mark_damaged(self, step: int) -> None:
+        """Make a checkpoint no longer count as whole, so that it is sent again and never pruned."""
+        self._whole.discard(step)
+        with suppress(FileNotFoundError):
+            self._remote.rename(_file(step, MANIFEST), _file(step, _DAMAGED))
+
+    def _fetch_with_its_best(self, manifest: Manifest) -> None:
         """The newest checkpoint appears last, so that a fetch that was cut off is made again."""
+        if not self._folder.saved_steps():
+            keep_logs_aside(self._folder.path)
         self._folder.write_config(self._config)
-        for name in (METRICS, STARTS):
-            with suppress(FileNotFoundError), whole_file(self._folder.path / name) as file:
-                file.write_bytes(self._files.cat_file(f"{self._root}/{name}"))
+        for name in self._names & {METRICS, STARTS}:
+            with whole_file(self._folder.path / name) as file:
+                self._remote.download(name, file)
         best = _best_step(manifest)
-        if best in there and best != manifest.step and best not in self._folder.saved_steps():
+        if best in self._whole and best != manifest.step and best not in self._folder.saved_steps():
             with suppress(DamagedCheckpoint):  # The run then reports that its best is lost.
-                self._download(best, there[best])
-        self._download(manifest.step, there[manifest.step])
-        log.info("Fetched %s from %s.", _name(manifest.step), self._url)
+                self._download(best)
+        self._download(manifest.step)
+        log.info("Fetched %s from %s.", checkpoint_name(manifest.step), self._remote.url)
 
-    def _download(self, step: int, manifest: bytes) -> None:
-        with whole_folder(self._folder.checkpoint_path(step)) as folder:
-            (folder / MANIFEST).write_bytes(manifest)
+    def _download(self, step: int) -> None:
+        with whole_folder(self._folder.free_path(step)) as folder:
+            (folder / MANIFEST).write_bytes(self._remote.read(_file(step, MANIFEST)))
             for name in read_manifest(folder).files:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):
-                    self._files.get_file(self._path(step, name), str(folder / name))
+                    self._remote.download(_file(step, name), folder / name)
             Checkpoint(folder).verify()
 
-    def _try_sending(self) -> None:
+    def _try_sending(self, sound_step: int) -> None:
         try:
             with self._reaching(RunError, "It is tried again after the next save"):
-                self._send()
+                self._send([step for step in self._folder.saved_steps() if step <= sound_step], sound_step)
         except RunError as error:
             log.warning("%s", error)
 
-    def _send(self) -> None:
+    def _send(self, steps: list[int], sound_step: int) -> None:
         """What fails holds up nothing else. The first failure is raised at the end."""
-        there, steps = self._manifests(), self._most_needed_first()
-        left_over = set(self._steps()) - there.keys() - set(steps)
-        tasks = [partial(self._remove_left_over, step) for step in left_over]
-        tasks += [partial(self._send_one, step, there) for step in steps]
+        if not steps or (own := self._folder.newest_manifest()) is None:
+            return
+        missing = set(steps) - self._whole - self._spared
+        if not (missing or (self._has_claimed and self._pending) or self._beyond_the_limit(sound_step)):
+            return  # A process that has only fetched does not take the mirror from a run that is going.
+        self._claim(own)
+        missing = set(steps) - self._whole - self._spared
+        best_then_newest = sorted(missing, key=lambda step: (step != _best_step(own), -step))
+        tasks = [partial(self._remove_left_over, step) for step in self._pending - missing]
+        tasks += [partial(self._send_one, step, own) for step in best_then_newest]
         failures = []
-        for task in (*tasks, partial(self._prune, there)):
+        for task in (*tasks, partial(self._prune, sound_step, own)):
             try:
                 task()
             except Exception as error:
@@ -191,80 +205,102 @@ class Mirror:
         if failures:
             raise failures[0]
 
-    def _most_needed_first(self) -> list[int]:
-        """The best goes before the newest, which names it."""
-        steps, best = self._folder.saved_steps()[::-1], None
-        with suppress(IndexError, DamagedCheckpoint):
-            best = _best_step(read_manifest(self._folder.checkpoint_path(steps[0])))
-        return sorted(steps, key=lambda step: step != best)
+    def _claim(self, own: Manifest) -> None:
+        """Write the marker, unless another process has begun to use the place since this one checked it."""
+        known = set(self._whole)
+        found = self._remote.read(MARKER) if self._has_claimed else b""
+        if not found:  # At the first upload, or after someone has emptied the place
+            self._survey()
+            found = self._remote.read(MARKER) if MARKER in self._names else b""
+        is_taken = found not in (b"", self._marker) and Marker.writer_of(found) != self._writer_id
+        if is_taken or self._whole - known or (not self._remote.in_bucket and self._remote.exists(LOCK)):
+            self._whole = known
+            raise RunError(
+                f"Another process has begun to write to the mirror {self._remote.url}, so this run leaves it "
+                f"alone. Its checkpoints are in {self._folder.path}. Give it a new `checkpoint.mirror`."
+            )
+        if METRICS in self._names and not (self._has_claimed or self._whole or Marker.may_name(found, own)):
+            earlier = free_earlier_name(self._names)
+            self._remote.write_whole(f"{earlier}/{METRICS}", self._remote.read(METRICS))
+        self._remote.write_whole(MARKER, Marker.of(own, self._writer_id).model_dump_json().encode())
+        self._has_claimed = True
+
+    def _send_one(self, step: int, own: Manifest) -> None:
+        folder = self._folder.checkpoint_path(step)
+        with ExitStack() as stack:
+            try:
+                content = (folder / MANIFEST).read_bytes()
+                manifest = parse_manifest(content, folder)
+                # An open file outlives its pruning.
+                files = {name: stack.enter_context((folder / name).open("rb")) for name in manifest.files}
+            except (FileNotFoundError, DamagedCheckpoint):  # It has been pruned.
+                return
+            if may_be_same_run(manifest, own):
+                self._upload(step, content, files)
+            else:
+                self._spared.add(step)
+
+    def _upload(self, step: int, manifest: bytes, files: Mapping[str, IO[bytes]]) -> None:
+        for name in (CONFIG, METRICS, STARTS):
+            if (path := self._folder.path / name).exists():
+                with path.open("rb") as record:
+                    self._remote.write_whole(name, record)
+        self._pending.add(step)
+        self._remote.write_whole(_file(step, _PENDING), manifest)
+        for name, file in files.items():
+            self._remote.write(_file(step, name), file)
+        self._remote.write_whole(_file(step, MANIFEST), manifest)
+        self._whole.add(step)
+        self._remote.remove([_file(step, _DAMAGED), _file(step, _PENDING)])
+        self._pending.remove(step)
+
+    def _beyond_the_limit(self, sound_step: int) -> list[int]:
+        """Return the steps to prune, by the mirror's own newest checkpoint: a newer may not have arrived."""
+        limit, keep_every = self._config.checkpoint.save_total_limit, self._config.checkpoint.keep_every
+        if not (limit and (steps := [step for step in self._whole if step <= sound_step])):
+            return []
+        best = _best_step(self._manifest(max(steps)))
+        beyond = steps_to_remove(steps, best=best, limit=limit, keep_every=keep_every)
+        return [step for step in beyond if step not in self._spared]
+
+    def _prune(self, sound_step: int, own: Manifest) -> None:
+        for step in self._beyond_the_limit(sound_step):
+            try:
+                is_own = may_be_same_run(self._manifest(step), own)
+            except DamagedCheckpoint:
+                self._mark_damaged(step)
+                continue
+            if (pin := self._folder.checkpoint_path(step) / PIN).exists():
+                self._remote.write_whole(_file(step, PIN), pin.read_bytes())
+            if not is_own or PIN in self._remote.names(checkpoint_name(step)):
+                self._spared.add(step)
+                continue
+            self._remote.rename(_file(step, MANIFEST), _file(step, _PENDING))
+            self._whole.remove(step)
+            self._pending.add(step)
+            self._remove_left_over(step)
 
     def _remove_left_over(self, step: int) -> None:
-        """Of an upload or a removal that was cut off. A damaged checkpoint stays."""
-        if not self._files.exists(self._path(step, _DAMAGED)):
-            with suppress(FileNotFoundError):
-                self._files.rm(self._path(step), recursive=True)
-
-    def _send_one(self, step: int, there: dict[int, bytes]) -> None:
-        folder = self._folder.checkpoint_path(step)
-        with ExitStack() as stack, suppress(FileNotFoundError, DamagedCheckpoint):  # It has been pruned.
-            if (content := (folder / MANIFEST).read_bytes()) != there.get(step):
-                # An open file outlives its pruning.
-                names = read_manifest(folder).files
-                opened = {name: stack.enter_context((folder / name).open("rb")) for name in names}
-                self._upload(step, content, opened, replaces=there.pop(step, None) is not None)
-                there[step] = content
-
-    def _prune(self, there: dict[int, bytes]) -> None:
-        """By the mirror's own newest checkpoint, since a newer one may not have arrived."""
-        limit, keep_every = self._config.checkpoint.save_total_limit, self._config.checkpoint.keep_every
-        if not (limit and there):
-            return
-        best = _best_step(_parsed(there[max(there)]))
-        for step in steps_to_remove(there, best=best, limit=limit, keep_every=keep_every):
-            self._files.rm_file(self._path(step, MANIFEST))
-            self._files.rm(self._path(step), recursive=True)
-
-    def _upload(self, step: int, manifest: bytes, files: Mapping[str, IO[bytes]], *, replaces: bool) -> None:
-        try:
-            if replaces:
-                self._files.rm_file(self._path(step, MANIFEST))
-            starts = [STARTS] if (self._folder.path / STARTS).exists() else []
-            for name in (CONFIG, METRICS, *starts):  # The config marks the place as a run's.
-                with (self._folder.path / name).open("rb") as record:
-                    self._write_whole(self._root, name, record)
-            for name, file in files.items():
-                self._write(self._path(step, name), file)
-            self._write_whole(self._path(step), MANIFEST, io.BytesIO(manifest))
-        except FileNotFoundError as error:  # Not the pruning that the caller expects
-            raise OSError(f"{error} was not found") from error
-
-    def _write_whole(self, folder: str, name: str, source: IO[bytes]) -> None:
-        self._write(scratch := f"{folder}/.{name}.partial", source)
-        self._files.mv(scratch, f"{folder}/{name}")
-
-    def _write(self, path: str, source: IO[bytes]) -> None:
-        self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-        with self._files.open(path, "wb") as target:
-            shutil.copyfileobj(source, target, 1 << 22)
+        """Remove the files that a pending manifest lists, and no others."""
+        names: list[str] = []
+        if not self._remote.exists(_file(step, MANIFEST)):
+            with suppress(DamagedCheckpoint):
+                names = list(self._manifest(step, _PENDING).files)
+        self._remote.remove(_file(step, name) for name in (*names, _PENDING))
+        self._pending.remove(step)
 
     @contextmanager
     def _reaching(self, kind: type[Exception], outlook: str) -> Iterator[None]:
         try:
             yield
-        except (InputError, RunError):
-            raise
         except Exception as error:  # Each store's client has kinds of its own.
-            raise kind(f"`checkpoint.mirror`: {self._url} has failed ({error}). {outlook}.") from error
+            if isinstance(error, kind):
+                raise
+            raise kind(f"`checkpoint.mirror`: {self._remote.url} has failed ({error}). {outlook}.") from error
 
 
-def _name(step: int) -> str:
-    return RunFolder(Path()).checkpoint_path(step).name
-
-
-def _parsed(manifest: bytes) -> Manifest:
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, MANIFEST).write_bytes(manifest)
-        return read_manifest(Path(scratch))
+def _file(step: int, name: str) -> str:
+    return f"{checkpoint_name(step)}/{name}"
 
 
 def _best_step(manifest: Manifest) -> int | None:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from unified_trainer.checkpoint.joint_writer import JointWriter
-from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, Parent, RunState
+from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, Parent, RunIdentity, RunState
 from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.pruner import Pruner
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.texts import texts_of
 from unified_trainer.checkpoint.writer import CheckpointWriter
@@ -21,6 +22,7 @@ from unified_trainer.parallel.world import World
 class Lineage(NamedTuple):
     """What a run's checkpoints keep of where it came from."""
 
+    identity: RunIdentity
     parent: Parent | None
     base: Base | None = None
     hub_name: str | None = None
@@ -48,6 +50,8 @@ class RunSaver:
         lineage: Lineage,
         mirror: Mirror | None,
         writer: CheckpointWriter | JointWriter,
+        *,
+        leads: bool,
     ) -> None:
         self._engine = engine
         self._config = config
@@ -56,31 +60,50 @@ class RunSaver:
         self._environment = environment
         self._lineage, self._mirror = lineage, mirror
         self._writer = writer
-        self.check, self.close = self._writer.check, self._writer.close
-
-    def wait(self) -> None:
-        self._writer.wait()
-        if self._mirror:
-            self._mirror.finish()
+        self._folder = RunFolder(config.output_dir)
+        self._pruner = Pruner(self._folder, self._prune, background=config.checkpoint.save_async)
+        self._leads = leads
 
     def save(self, state: LoopState) -> None:
         recipe, settings = Recipe.for_run(self._config), self._config.checkpoint
-        folder = RunFolder(self._config.output_dir)
         buffers = () if self._lineage.base else (BUFFERS,)  # Under an adapter, they are the base.
-
-        def then() -> None:
-            folder.prune(state.best, settings.save_total_limit, settings.keep_every)
-            if self._mirror:
-                self._mirror.request()
-
+        self._writer.wait()
+        self._pruner.wait()  # So the disk needs room for only one checkpoint beyond the limit.
         self._writer.save(
-            folder.checkpoint_path(state.step),
+            self._folder.free_path(state.step) if self._leads else self._folder.checkpoint_path(state.step),
             self._describe(state),
             self._engine,
             (*recipe.weight_groups, *buffers, *(recipe.slots if settings.save_optimizer_state else ())),
             texts=self._texts,
-            then=then,
+            then=lambda: self._pruner.written(state),
         )
+
+    def confirm(self, step: int) -> None:
+        self._pruner.sound_step = step
+
+    def discard_unconfirmed(self) -> None:
+        self._writer.wait()
+        self._pruner.discard_unconfirmed()
+
+    def check(self) -> None:
+        self._writer.check()
+        self._pruner.check()
+
+    def wait(self) -> None:
+        self._writer.wait()
+        self._pruner.wait()
+        if self._mirror:
+            self._mirror.finish(self._pruner.sound_step)
+
+    def close(self) -> None:
+        self._writer.close()
+        self._pruner.close()
+
+    def _prune(self, state: LoopState) -> None:
+        settings = self._config.checkpoint
+        self._folder.prune(state.best, settings.save_total_limit, settings.keep_every, up_to=state.step)
+        if self._mirror:
+            self._mirror.request(state.step)
 
     def _describe(self, state: LoopState) -> RunState:
         counters, feed = self._engine.read_counters(), self._data.feed
@@ -90,6 +113,7 @@ class RunSaver:
             backend=self._config.backend,
             environment=self._environment,
             config=self._config,
+            identity=self._lineage.identity,
             loop=LoopRecord(
                 loss_scale=counters.loss_scale, loss_scale_streak=counters.streak, best=state.best
             ),

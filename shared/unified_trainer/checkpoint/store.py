@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import math
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -11,18 +13,23 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.identity import may_be_same_run
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from unified_trainer.checkpoint.retention import steps_to_remove
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.stored import CONFIG, header_for, is_stored_config
 from unified_trainer.disk import remove_folder, scratch_path, write_whole
 from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.yaml"
-_HEADER = "# The resolved config of a unified-trainer run folder, version 1.\n"
+LOCK = ".lock"
+PIN = "adapters.txt"
+"""In a checkpoint, it lists the runs whose adapters need it. No retention removes such a checkpoint."""
+_PRUNED = ".{}.pruned"
+"""The manifest of a pruned checkpoint whose folder stays, because a user has put files into it."""
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
@@ -30,8 +37,8 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if (found := _CHECKPOINT.fullmatch(name)) else None
 
 
-def is_own_config(content: bytes) -> bool:
-    return content.startswith(_HEADER.strip().encode())
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
 
 
 class RunFolder:
@@ -39,16 +46,35 @@ class RunFolder:
         self.path = path
 
     def checkpoint_path(self, step: int) -> Path:
-        return self.path / f"checkpoint-{step}"
+        return self.path / checkpoint_name(step)
+
+    def free_path(self, step: int) -> Path:
+        """Return where to save a step, after renaming a folder in which pruning has left a user's files."""
+        if _is_pruned(path := self.checkpoint_path(step)):
+            if path.exists():
+                log.warning("%s holds only files of yours. Renamed it to %s.", path, set_aside(path, "kept"))
+            _pruned_path(path).unlink()
+        return path
 
     def saved_steps(self) -> list[int]:
-        found = (step_of(path.name) for path in self.path.glob("checkpoint-*") if path.is_dir())
-        return sorted(step for step in found if step is not None)
+        """Return the steps of the checkpoints, whole or not, from one listing of the folder."""
+        try:
+            with os.scandir(self.path) as listing:
+                entries = {entry.name: entry for entry in listing}
+        except OSError:
+            return []
+        return sorted(
+            step
+            for name, entry in entries.items()
+            if (step := step_of(name)) is not None
+            and entry.is_dir()
+            and not (_PRUNED.format(name) in entries and _is_pruned(self.path / name))
+        )
 
     @contextmanager
     def own(self) -> Iterator[None]:
         """Create the folder and be its only writer. The system frees the lock of a process that dies."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.path / LOCK, blocking=False)
         try:
             self.refuse_foreign_files()
             self.path.mkdir(parents=True, exist_ok=True)
@@ -78,7 +104,7 @@ class RunFolder:
                     "it in `checkpoint.branch_from` and choose a new `output_dir`."
                 )
         config = self.path / CONFIG
-        if config.is_file() and is_own_config(config.read_bytes()):
+        if config.is_file() and is_stored_config(config.read_bytes()):
             return
         if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
             return
@@ -90,7 +116,7 @@ class RunFolder:
                 )
 
     def write_config(self, config: RunConfig) -> None:
-        write_whole(self.path / CONFIG, _HEADER + config_as_yaml(config))
+        write_whole(self.path / CONFIG, header_for(config.output_dir) + config_as_yaml(config))
 
     def newest_manifest(self) -> Manifest | None:
         """Return the newest manifest that can be read. Nothing is verified or changed."""
@@ -116,7 +142,7 @@ class RunFolder:
 
     def whole(self, step: int) -> Checkpoint | None:
         """A checkpoint, unless it is gone or damaged. A damaged one is set aside."""
-        if not self.checkpoint_path(step).is_dir():
+        if not self.checkpoint_path(step).is_dir() or _is_pruned(self.checkpoint_path(step)):
             return None
         try:
             checkpoint = Checkpoint(self.checkpoint_path(step))
@@ -129,11 +155,48 @@ class RunFolder:
             return None
         return checkpoint
 
-    def prune(self, best: Best | None, limit: int | None, keep_every: int | None = None) -> None:
-        spared = best.step if best else None
-        for step in steps_to_remove(self.saved_steps(), best=spared, limit=limit, keep_every=keep_every):
-            if self.whole(step):
-                remove_folder(self.checkpoint_path(step))
+    def prune(
+        self, best: Best | None, limit: int | None, keep_every: int | None = None, *, up_to: float = math.inf
+    ) -> None:
+        """Remove the checkpoints beyond the limit. Those after the step `up_to` neither count nor go."""
+        steps = [step for step in self.saved_steps() if step <= up_to] if limit else []
+        for step in steps_to_remove(steps, best=best and best.step, limit=limit, keep_every=keep_every):
+            if not self._is_spared(step, steps[-1]) and (checkpoint := self.whole(step)):
+                remove_checkpoint(checkpoint)
+
+    def _is_spared(self, step: int, newest: int) -> bool:
+        """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
+        if (self.checkpoint_path(step) / PIN).exists():
+            return True
+        with suppress(DamagedCheckpoint):
+            return not may_be_same_run(*(read_manifest(self.checkpoint_path(one)) for one in (step, newest)))
+        return False
+
+
+def remove_checkpoint(checkpoint: Checkpoint) -> None:
+    """Remove the files that a checkpoint's manifest lists. Any others stay where they are."""
+    path = checkpoint.path
+    files = {path / name for name in (MANIFEST, *checkpoint.manifest.files)}
+    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(path)}
+    if path.is_symlink() or all(
+        one in files or (one.is_dir() and (one in folders or one.parent != path)) for one in path.rglob("*")
+    ):
+        remove_folder(path)
+        return
+    (path / MANIFEST).replace(_pruned_path(path))
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _pruned_path(checkpoint: Path) -> Path:
+    return checkpoint.with_name(_PRUNED.format(checkpoint.name))
+
+
+def _is_pruned(checkpoint: Path) -> bool:
+    return _pruned_path(checkpoint).exists() and not (checkpoint / MANIFEST).exists()
 
 
 def set_aside(path: Path, why: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Config = Annotated[Path, Argument(metavar="CONFIG", help="A YAML, TOML or JSON config.")]
+Config = Annotated[Path, Argument(metavar="CONFIG", help="A YAML, TOML or JSON config, or a run folder.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as backend=jax.")
 ]

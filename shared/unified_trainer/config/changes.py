@@ -1,6 +1,6 @@
 """What may differ between a checkpoint's config and that of a run that goes on from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from unified_trainer.config.fields import flatten, leaves
 from unified_trainer.config.schema import RunConfig
@@ -42,6 +42,11 @@ def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) 
 def changes_that_need_a_step(saved: RunConfig, config: RunConfig) -> str:
     """What a user may hope to see from a run that is over, but that only further steps would bring."""
     return _changes(saved, config, lambda name: name.startswith(("evaluation.", "loggers", "wandb.")))
+
+
+def changes_in(saved: RunConfig, config: RunConfig, names: Collection[str]) -> str:
+    """Describe how these fields differ, or return an empty text."""
+    return _changes(saved, config, names.__contains__)
 
 
 def check_branch(parent: RunConfig, config: RunConfig) -> None:

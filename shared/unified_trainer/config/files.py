@@ -15,6 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides
 from unified_trainer.config.schema import RESOLVED, RunConfig
+from unified_trainer.config.stored import CONFIG, is_stored_config, relocated
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError
 
@@ -24,10 +25,24 @@ MAX_CONFIG_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 1 << 20, 100
 def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     """Read a YAML, TOML or JSON config, apply `key=value` overrides, and check the result.
 
+    A run folder, or the `config.yaml` in it, gives the config that continues that folder where it now lies.
     Raises `InputError` with one message that names each bad field.
     """
-    source = f"{path} with its overrides" if overrides else str(path)
-    return parse_config(_within_limits(apply_overrides(_read(Path(path)), overrides), source), source)
+    is_folder = Path(path).is_dir()
+    file = _config_in(Path(path)) if is_folder else Path(path)
+    source = f"{file} with its overrides" if overrides else str(file)
+    values = relocated(read_config(file), file, always=is_folder)
+    return parse_config(_within_limits(apply_overrides(values, overrides), source), source)
+
+
+def _config_in(folder: Path) -> Path:
+    if (file := folder / CONFIG).is_file() and is_stored_config(file.read_bytes()):
+        return file
+    if (folder / "manifest.json").exists():
+        raise InputError(
+            f"{folder} is a checkpoint. Name its run's folder, or name it in `checkpoint.branch_from`."
+        )
+    raise InputError(f"{folder} is a folder, but has no run's {CONFIG}. Name a config file or a run folder.")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -92,7 +107,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 def _read(path: Path) -> dict[str, Any]:
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a config file; a run keeps its own as config.yaml.")
+        raise InputError(f"{path} is a folder. Name a config file.")
     if not path.is_file():
         raise InputError(f"The config {path} does not exist. Check the path; it starts at {Path.cwd()}.")
     parse = _PARSERS.get(path.suffix.lower())

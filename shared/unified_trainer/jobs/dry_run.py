@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
@@ -13,7 +15,7 @@ from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.jobs.memory import estimate_memory, in_units, parameter_count
 from unified_trainer.jobs.prepare import build_engine, users_code
-from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
+from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.opening import check_loggers
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.models import ModelConfig
@@ -29,11 +31,15 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     check_loggers(config)
     with users_code(config, backend) as port:
         data = open_data(config, port, progress=True)
-        if saved := folder.saved_steps():
+        saved, fetched = folder.saved_steps(), None
+        if config.checkpoint.mirror:
+            newest = Mirror(config).check(partial(check_fetchable, config, data))
+            fetched = newest.step if newest and newest.step > max(saved, default=-1) else None
+        if saved:
             start = resume(config, data, Checkpoint(folder.checkpoint_path(saved[-1])))
         else:
             start = start_new(config, data, stop_at)
-        steps = range(start.state.step + 1, start.plan(config, stop_at).end + 1)
+        steps = range((fetched or start.state.step) + 1, start.plan(config, stop_at).end + 1)
         if steps:
             start.check_can_go_on(config)
             Profile(config, backend, steps, start.last_step)  # For its checks
@@ -42,6 +48,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         f"Parameters: {trained:,} that train" + f", and {frozen:,} that do not" * bool(frozen),
         f"Data: {data.feed.summary()}",
         f"Steps: {steps.start:,} to {steps.stop - 1:,}" if steps else "Steps: none are left",
+        *([f"Mirror: the run would go on from its step {fetched:,}"] if fetched else []),
         *_tokens(config, len(steps)),
         *_memory(config, trained, frozen),
     ]

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, Parent
+from unified_trainer.checkpoint.manifest import MANIFEST, Manifest, Parent
 from unified_trainer.checkpoint.model import SavedModel
+from unified_trainer.checkpoint.pins import BASE_COPY, keep_base
 from unified_trainer.checkpoint.pretrained import opening_of
 from unified_trainer.checkpoint.restore import (
     load_model,
@@ -20,7 +22,13 @@ from unified_trainer.checkpoint.saved_model import CheckpointModel, base_record,
 from unified_trainer.checkpoint.saver import Lineage
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.texts import inherited_files
-from unified_trainer.config.changes import BRANCH_ADVICE, check_branch, check_pretrained, check_resume
+from unified_trainer.config.changes import (
+    BRANCH_ADVICE,
+    changes_in,
+    check_branch,
+    check_pretrained,
+    check_resume,
+)
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import Position
 from unified_trainer.data.sources import RunData
@@ -49,6 +57,8 @@ class Start:
     parent: Parent | None = None
     saved: SavedModel | None = None
     """What gives the weights: the source, or else the pretrained model."""
+    is_continued: bool = False
+    """Whether the source is the run's own checkpoint."""
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
@@ -68,16 +78,26 @@ class Start:
         optimizer = config.optimizer.model_copy(update={"schedule_steps": self.schedule.length})
         return config.model_copy(update={"backend": backend, "optimizer": optimizer})
 
-    def lineage(self, config: RunConfig) -> Lineage:
+    def lineage(self, config: RunConfig, *, leads: bool) -> Lineage:
+        """Return what the checkpoints keep of the run's origin. The process that `leads` pins a LoRA base."""
         saved, base = self.saved, None
+        continued = self.source.manifest if self.source and self.is_continued else None
+        identity = next_identity(config, continued, self.state.step + 1)
         if saved is None or config.model.type == "custom":
-            return Lineage(self.parent)
+            return Lineage(identity, self.parent)
         if config.model.lora:
             own = self.source.manifest.base if self.source else None
             brought = own.brought_adapter if own else saved.base is not None
             base = base_record(saved, config.output_dir, brought_adapter=brought)
+            whole = saved.base or saved
+            if (
+                leads
+                and isinstance(whole, CheckpointModel)
+                and keep_base(whole.checkpoint, config.output_dir)
+            ):
+                base = base.model_copy(update={"from_run": BASE_COPY})
         return Lineage(
-            self.parent, base, saved.hub_name, saved.original_dtype, inherited_files(saved, config)
+            identity, self.parent, base, saved.hub_name, saved.original_dtype, inherited_files(saved, config)
         )
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
@@ -192,7 +212,41 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
     check_resume(before, config)
     check_same_data(config, data, saved, checkpoint.path)
     state = LoopState(saved.step, saved.data.position, _best_so_far(config, data, checkpoint))
-    return _start(config, data, state, checkpoint, saved.parent, before.optimizer.schedule_steps)
+    start = _start(config, data, state, checkpoint, saved.parent, before.optimizer.schedule_steps)
+    return replace(start, is_continued=True)
+
+
+def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where: str) -> None:
+    """Refuse to go on from a mirror's checkpoint unless the config asks for the run that made it.
+
+    An empty folder has no identity to compare, and a folder that is behind would lose its own checkpoints.
+    """
+    before = manifest.config
+    assert before is not None
+    try:
+        check_same_data(config, data, manifest, where)
+    except InputError as error:
+        raise InputError(f"{error} For a new run, choose a new `checkpoint.mirror`.") from None
+    state = LoopState(manifest.step, manifest.data.position)
+    start, then = (
+        _start(one, data, state, saved_schedule_steps=before.optimizer.schedule_steps)
+        for one in (config, before)
+    )
+    changed = ["training.precision"]
+    if start.last_step < then.last_step or (
+        not config.training.max_steps and (config.training.epochs or 1) < manifest.data.position.epoch
+    ):
+        changed += ["training.max_steps", "training.epochs"]
+    if start.last_step <= then.last_step and config.optimizer.schedule_steps:
+        changed += ["optimizer.schedule_steps"]
+    if changes := changes_in(before, config, changed):
+        raise InputError(
+            f"The run in {where} is not the one that this config asks for: {changes}. For another run, "
+            "choose a new `checkpoint.mirror`. To go on from this one, fetch it with its own values and "
+            f"`--stop-at {manifest.step}`; they may change after that."
+        )
+    if start.last_step > manifest.step:
+        start.check_can_go_on(config)
 
 
 def branch(config: RunConfig, data: RunData) -> Start:

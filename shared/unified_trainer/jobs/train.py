@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +23,12 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import WEIGHTS, Engine
+from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import Interrupted, RunError
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.prepare import build_engine, users_code
-from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
+from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
+from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.opening import check_loggers, open_loggers
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.loggers.progress import ProgressLogger
@@ -33,6 +36,7 @@ from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals, until_cut_off
@@ -65,7 +69,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
     standard error. Raises `InputError` before the first step if the config or the data is bad,
-    `RunError` if a write fails or no step was finite, and `Interrupted` after saving on SIGTERM or Ctrl-C.
+    `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or Ctrl-C.
     """
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
@@ -93,7 +97,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
             if config.backend != "auto":
                 choose_backend(config.backend, model=config.model)  # Before the folder is made
             check_loggers(config)
-            with owning(config, world) as (own, mirror):
+            with owning(config, world, partial(check_fetchable, config, data)) as (own, mirror):
                 run = _Run(config, data, port, world, share, deadline, mirror)
                 return _train(run, own, backend, stop_at, progress and leads)
 
@@ -138,7 +142,7 @@ def _train(
         if run.world.leads:
             folder.prune(state.best, config.checkpoint.save_total_limit, config.checkpoint.keep_every)
         if run.mirror:
-            run.mirror.finish()
+            run.mirror.finish(state.step)
         run.world.gather(0)  # Nobody opens the folder while it is being pruned.
         run.world.leave()
     return _result(config, plan, state)
@@ -159,7 +163,7 @@ def _naming_failed_writes(folder: Path) -> Iterator[None]:
 
 def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) -> LoopState:
     (config, data, port, world, share, deadline, mirror), state = run, start.state
-    lineage, environment = start.lineage(config), backend.load().describe()
+    lineage, environment = start.lineage(config, leads=world.leads), backend.load().describe()
     if environment["device"] == "cpu":
         check_fits_in_memory(config, with_state=True)
     profile = Profile(config, backend, range(state.step + 1, plan.end + 1), plan.last_step)
@@ -169,6 +173,8 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
     start.load_into(engine, config)
     _announce(config, data, start, engine, environment)
     if world.leads:
+        if not start.is_continued:
+            keep_logs_aside(config.output_dir)
         RunFolder(config.output_dir).write_config(config)
         after = start.source.manifest.backend if start.source else None
         record = StartRecord(step=state.step, backend=backend.name, devices=share.devices, after=after)
@@ -194,8 +200,9 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
             draws = until_cut_off(draws, request)
         saver = None
         if writer := writer_for(config, world, share):
-            saver = RunSaver(engine, config, data, environment, lineage, mirror, writer)
+            saver = RunSaver(engine, config, data, environment, lineage, mirror, writer, leads=world.leads)
             stack.callback(saver.close)
+        health = Health(engine, Recipe.for_run(config).rule, state.step)
         state = Loop(
             engine,
             with_total_weights(draws, world) if world.place.processes > 1 and not port else draws,
@@ -206,24 +213,33 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
             listener=rows,
             stop_requested=lambda: request() or time.monotonic() > deadline,
             ranks=Ranks(world.place.rank, world.place.processes, world.any),
+            health=health,
         ).run()
         number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.
         world.leave()
+    if health.cause_of_death:
+        raise _death(config, health, start.state.step, state.step)
     if number:
         raise Interrupted(number, state.step)
     if not plan.is_over(state):
         log.info("`training.max_time` is up. Run it again to continue.")
-    if state.step == plan.last_step and not engine.read_counters().updates:
-        raise RunError(
-            f"The run has learned nothing: the loss or the gradient was not finite at all {state.step} "
-            "steps. "
-            + (
-                "Check the loss."
-                if port
-                else "Lower `training.loss_scale`, or set `training.precision` to bf16 or fp32."
-            )
-        )
     return state
+
+
+def _death(config: RunConfig, health: Health, first_step: int, step: int) -> RunError:
+    """Return the error that says why the run has died, and from which checkpoint to go on."""
+    folder, training = RunFolder(config.output_dir), config.training
+    if config.model.type == "custom":
+        fix = "Check the loss and the data, or lower `optimizer.learning_rate`"
+    elif training.precision == "fp16" or training.loss_scale:
+        fix = "Lower `optimizer.learning_rate` or `training.loss_scale`, or set `training.precision` to bf16"
+    else:
+        fix = "Lower `optimizer.learning_rate`"
+    death = f"The run has died by step {step}: {health.cause_of_death}."
+    if sound := [one for one in folder.saved_steps() if one <= max(health.sound_step, first_step - 1)]:
+        way = f"with a new `output_dir` and `checkpoint.branch_from={folder.checkpoint_path(sound[-1])}`"
+        return RunError(f"{death} {fix}, and go on {way}.")
+    return RunError(f"{death} No checkpoint is known to be sound. {fix}.")
 
 
 def _announce(

@@ -15,6 +15,7 @@ from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, finite_or_null
 
 METRICS = "metrics.jsonl"
+SUPERSEDED_METRICS = "metrics.superseded.jsonl"
 
 
 def as_text(cell: str) -> str:
@@ -47,7 +48,7 @@ def _refuse_if_foreign(folder: Path) -> None:
 
 
 class JsonLinesLogger(Logger):
-    """Goes on after `step`. Later rows, and a line that a kill left half-written, are removed."""
+    """Goes on after `step`. Later rows move to `SUPERSEDED_METRICS`, and a half-written line is removed."""
 
     def __init__(self, folder: Path, step: int) -> None:
         _refuse_if_foreign(folder)
@@ -61,6 +62,10 @@ class JsonLinesLogger(Logger):
                 if row["step"] > step:
                     break
                 end, ends_line = offset, line.endswith(b"\n")
+        self._file.seek(end)
+        if later := [line.rstrip() + b"\n" for line in self._file if parse_row(line)]:
+            with (folder / SUPERSEDED_METRICS).open("ab") as superseded:
+                superseded.writelines(later)
         self._file.seek(end)
         self._file.truncate()
         if not ends_line:

@@ -9,6 +9,7 @@ from typing import Protocol
 from unified_trainer.config.schema import Period
 from unified_trainer.engine.protocol import Draw, PassEnd, Step, Stepper, StepResult
 from unified_trainer.loop.events import Listener
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
 from unified_trainer.seeds import derive_seed
 
@@ -27,6 +28,12 @@ class Saver(Protocol):
     def save(self, state: LoopState) -> None:
         """Save, then prune. It may return before the files are written."""
 
+    def confirm(self, step: int) -> None:
+        """Note that the checkpoints up to this step are sound. Only a loop with a `Health` calls it."""
+
+    def discard_unconfirmed(self) -> None:
+        """Take the checkpoints that were never confirmed out of a run that has died."""
+
     def check(self) -> None:
         """Raise the error of a background save that has failed."""
 
@@ -37,7 +44,8 @@ class Loop:
     """`run` is `begin`, then the engine calling `after_step` for each of `steps`, then `finish`.
 
     `feed` is any iterable that starts at the state's position. If it ends, so does the run. A driver that has
-    its own data and steps gives neither that nor an engine, and calls the parts itself.
+    its own data and steps gives neither that nor an engine, and calls the parts itself. With
+    `health`, a run that has died ends without a save, and the caller reports the cause.
     """
 
     def __init__(
@@ -52,6 +60,7 @@ class Loop:
         listener: Listener | None = None,
         stop_requested: Callable[[], bool] = lambda: False,
         ranks: Ranks = Ranks(),
+        health: Health | None = None,
     ) -> None:
         self.state = self._saved = state
         self.done = plan.is_over(state)
@@ -63,6 +72,7 @@ class Loop:
         self._listener = listener if listener and ranks.rank == 0 else Listener()
         self._stop_requested = stop_requested
         self._ranks = ranks
+        self._health = health
         self._saved_at = time.monotonic()
         periods = (plan.log_interval, plan.eval_steps, plan.save_steps, plan.keep_every)
         self._period = math.gcd(*(period for period in periods if period and period != "epoch")) or ENDLESS
@@ -101,6 +111,8 @@ class Loop:
         is_last = step.number == self._plan.last_step
         self.state = LoopState(step.number, step.draw.position, *self.state[2:])
         self._listener.stepped(self.state, step, result)
+        if self._health:
+            self._health.stepped(step, result)
         if is_last or step.draw.ends_pass or step.number % self._period == 0:
             self._do_what_is_due(step, result, is_last=is_last)
         if (seconds := self._plan.save_seconds) and self._ranks.any(
@@ -129,10 +141,19 @@ class Loop:
 
     def finish(self) -> None:
         self._listener.finishing(self.state)
+        if self._health:
+            self._health.conclude(is_finished=self.state.step == self._plan.last_step)
         if self._plan.save_last or self._stop_requested():
             self._save()
         if self._saver:
+            self._confirm()
+            if self._has_died:
+                self._saver.discard_unconfirmed()
             self._saver.wait()
+
+    @property
+    def _has_died(self) -> bool:
+        return self._health is not None and self._health.cause_of_death is not None
 
     def _evaluate_and_save(self, evaluates: bool, saves: bool) -> None:
         with self._listener.off_the_clock():
@@ -146,15 +167,25 @@ class Loop:
                 self._save()
 
     def _save(self) -> None:
-        if self._saver and self._saved is not self.state:
+        if self._health:
+            self._health.saving()
+        if self._saver and self._saved is not self.state and not self._has_died:
+            self._confirm()
             self._listener.saving()
             self._saver.save(self.state)
             self._saved, self._saved_at = self.state, time.monotonic()
 
+    def _confirm(self) -> None:
+        if self._saver and self._health:
+            self._saver.confirm(self._health.sound_step)
+
     def _decide(self) -> None:
         if self._saver:
+            self._confirm()
             self._saver.check()
-        self.done = self._ranks.any(self._stop_requested() or self._plan.is_over(self.state))
+        self.done = self._ranks.any(
+            self._stop_requested() or self._plan.is_over(self.state) or self._has_died
+        )
 
 
 def _is_due(period: Period, step: Step) -> bool:

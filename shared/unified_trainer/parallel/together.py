@@ -3,14 +3,16 @@
 import logging
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from unified_trainer.allocator import give_back_large_blocks
 from unified_trainer.backends import Backend
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.pins import pin_for_neighbours
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.protocol import Draw
@@ -48,7 +50,9 @@ def _patient_threads() -> Iterator[None]:
 
 
 @contextmanager
-def owning(config: RunConfig, world: World) -> Iterator[tuple[Checkpoint | None, Mirror | None]]:
+def owning(
+    config: RunConfig, world: World, check_fetchable: Callable[[Manifest, str], None]
+) -> Iterator[tuple[Checkpoint | None, Mirror | None]]:
     """Rank 0 holds the lock and the mirror, and finds the checkpoint from which all go on."""
     folder, own, mirror = RunFolder(config.output_dir), None, None
     with ExitStack() as stack:
@@ -58,7 +62,8 @@ def owning(config: RunConfig, world: World) -> Iterator[tuple[Checkpoint | None,
                 stack.enter_context(folder.own())
                 if mirror:
                     stack.callback(mirror.close)
-                own = _checked_start(folder, mirror)
+                    mirror.fetch(check_fetchable)
+                own = _checked_start(folder)
             except InputError:
                 world.gather(_REFUSED)  # So that nobody waits for it.
                 raise
@@ -71,11 +76,11 @@ def owning(config: RunConfig, world: World) -> Iterator[tuple[Checkpoint | None,
         yield own, mirror
 
 
-def _checked_start(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
+def _checked_start(folder: RunFolder) -> Checkpoint | None:
     """The newest whole checkpoint. Its best is set aside if that is damaged."""
-    if mirror:
-        mirror.fetch()
     own = folder.newest_whole()
+    if own and own.manifest.identity is None:
+        pin_for_neighbours(folder)
     if own and (best := own.manifest.loop.best) and best.step is not None and best.step != own.manifest.step:
         folder.whole(best.step)
     return own

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.checkpoint.store import CONFIG
 from unified_trainer.config.fields import flatten
 from unified_trainer.config.files import read_config
+from unified_trainer.config.stored import CONFIG
 from unified_trainer.engine.protocol import Array
 from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Row

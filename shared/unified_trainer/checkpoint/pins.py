@@ -1,0 +1,59 @@
+"""Keeps a checkpoint on which a LoRA adapter was trained from being pruned."""
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST
+from unified_trainer.checkpoint.store import PIN, RunFolder, step_of
+from unified_trainer.disk import whole_folder
+from unified_trainer.errors import InputError
+
+log = logging.getLogger(__name__)
+
+BASE_COPY = "base-checkpoint"
+"""In an adapter's run folder, the copy of a base that could not be pinned."""
+
+
+def keep_base(base: Checkpoint, run_folder: Path) -> bool:
+    """Pin the base of the run's adapter, or copy it into the run's folder. Return whether it was copied."""
+    if step_of(base.path.resolve().name) is None:  # It lies where nothing prunes.
+        return False
+    try:
+        _pin(base.path, run_folder)
+    except OSError:
+        if not (copy := run_folder / BASE_COPY).exists():
+            log.info("%s is read-only, and its run might prune it, so it is copied to %s.", base.path, copy)
+            with whole_folder(copy) as folder:
+                for name in (MANIFEST, *base.manifest.files):
+                    if not name.removeprefix("orbax/").startswith("optimizer"):
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                        shutil.copyfile(base.path / name, folder / name)
+        return (copy / MANIFEST).is_file() and (copy / MANIFEST).read_bytes() == (
+            base.path / MANIFEST
+        ).read_bytes()
+    return False
+
+
+def pin_for_neighbours(folder: RunFolder) -> None:
+    """Pin the folder's checkpoints for the adapters in the folders beside it. Format 1 had no pins."""
+    own = folder.path.resolve()
+    with suppress(OSError):
+        for neighbour in own.parent.iterdir():
+            with suppress(InputError, OSError):
+                manifest = RunFolder(neighbour).newest_manifest()
+                if manifest and manifest.base and manifest.base.from_run:
+                    base = (neighbour / manifest.base.from_run).resolve()
+                    if base.parent == own and (base / MANIFEST).exists():
+                        _pin(base, neighbour)
+
+
+def _pin(checkpoint: Path, run_folder: Path) -> None:
+    pin, line = checkpoint / PIN, os.fsencode(run_folder.resolve())
+    if not pin.exists() or line not in pin.read_bytes().splitlines():
+        with pin.open("ab") as file:
+            file.write(line + b"\n")
+        log.info("%s is the adapter's base, and is not pruned until you remove its %s.", checkpoint, PIN)

@@ -1,0 +1,77 @@
+"""The `config.yaml` of a run folder, which describes the run wherever the folder now lies."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.yaml"
+_HEADER = "# The resolved config of a unified-trainer run folder, version 1."
+_WRITTEN_IN = "# Written in: "
+
+
+def header_for(output_dir: Path) -> str:
+    return f"{_HEADER}\n{_WRITTEN_IN}{json.dumps(str(output_dir))}\n"
+
+
+def is_stored_config(content: bytes) -> bool:
+    return content.startswith(_HEADER.encode())
+
+
+def relocated(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
+    """Return the raw values of a config file. Those of a run folder's own are made to name that folder.
+
+    Unless `always` is set, an `output_dir` that a user has edited in the file stays.
+    """
+    folder, stored = file.parent, values.get("output_dir")
+    if file.name != CONFIG or not isinstance(stored, str) or not is_stored_config(file.read_bytes()):
+        return values
+    is_in_a_run = (folder / "metrics.jsonl").exists() or any(folder.glob("checkpoint-*"))
+    if not always and not (is_in_a_run and _written_output_dir(file) in (stored, None)):
+        return values
+    before = Path(stored)
+    if os.path.realpath(before) == os.path.realpath(folder):
+        return values
+    values, start = values | {"output_dir": str(folder)}, _working_folder(before, folder)
+    if isinstance(data := values.get("data"), dict):
+        sources = {
+            key: _found(data[key], before, folder, start) for key in data.keys() & {"train", "validation"}
+        }
+        values["data"] = data | sources
+    checkpoint = values.get("checkpoint")
+    mirror = checkpoint.get("mirror") if isinstance(checkpoint, dict) else None
+    if start and isinstance(mirror, str) and ":" not in mirror and not mirror.startswith("~"):
+        values["checkpoint"] = values["checkpoint"] | {"mirror": str(start / mirror)}
+    return values
+
+
+def _written_output_dir(file: Path) -> Any:
+    """Return the `output_dir` that was written into the file. An older file leaves that to the manifests."""
+    second_line = file.read_text(encoding="utf-8", errors="replace").splitlines()[1]
+    with suppress(ValueError, OSError, LookupError, TypeError):
+        if second_line.startswith(_WRITTEN_IN):
+            return json.loads(second_line.removeprefix(_WRITTEN_IN))
+        manifests = file.parent.glob("checkpoint-*/manifest.json")
+        newest = max(manifests, key=lambda path: (len(path.parent.name), path.parent.name))
+        return json.loads(newest.read_bytes())["config"]["output_dir"]
+    return None
+
+
+def _working_folder(before: Path, folder: Path) -> Path | None:
+    """Return the folder from which the stored `output_dir` leads to the run, if there is one."""
+    folder = Path(os.path.normpath(folder.absolute()))
+    return next((parent for parent in folder.parents if parent / before == folder != before), None)
+
+
+def _found(source: Any, before: Path, folder: Path, start: Path | None) -> Any:
+    """Return a data source, whose paths follow the run folder or the earlier working folder if they must."""
+    if isinstance(source, list):
+        return [_found(one, before, folder, start) for one in source]
+    if isinstance(source, dict) and "path" in source:
+        return source | {"path": _found(source["path"], before, folder, start)}
+    if not isinstance(source, str):
+        return source
+    if Path(source).is_relative_to(before) and (inside := folder / Path(source).relative_to(before)).exists():
+        return str(inside)
+    return str(start / source) if start and (start / source).exists() else source

@@ -1,0 +1,33 @@
+"""Keeps the logs of an earlier run whose checkpoints are gone, when another starts in its folder."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from unified_trainer.config.stored import CONFIG
+from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.loggers.starts import STARTS
+
+log = logging.getLogger(__name__)
+
+_LOGS = ("metrics.csv", "tensorboard", "profile", STARTS, METRICS)
+"""The metrics go last, so that a move that was cut off is made again. W&B has a folder for each process."""
+
+
+def free_earlier_name(taken: Collection[str]) -> str:
+    return next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in taken)
+
+
+def keep_logs_aside(folder: Path) -> None:
+    """Move the logs, if they have any rows, into a new `earlier-<number>` with a copy of their config."""
+    if not (folder / METRICS).is_file() or next(read_rows(folder), None) is None:
+        return
+    (aside := folder / free_earlier_name([path.name for path in folder.iterdir()])).mkdir()
+    if (folder / CONFIG).exists():
+        shutil.copyfile(folder / CONFIG, aside / CONFIG)
+    for name in _LOGS:
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+    log.warning("%s has no checkpoint to go on from, so its logs were moved to %s.", folder, aside)

@@ -1,0 +1,104 @@
+"""Tells a run that has died from one with a bad batch, or with a loss scale that is still settling."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+
+from unified_trainer.engine.protocol import Batch, Engine, Step, StepResult
+from unified_trainer.engine.update_rule import Counters, UpdateRule
+
+WINDOW = 40
+"""A run has died if over half of so many steps in a row were not finite."""
+LAST_STEPS = 5
+"""It has also died if it ends or pauses with so many such steps in a row."""
+
+
+class Health:
+    """Follows which steps were finite. All processes see the same numbers, so they agree without talking.
+
+    While all is well it waits for the device only around saves and after `most_unread` steps, and learns of
+    the steps between from the count of updates. `read` gives the latest step's result and the counters, for
+    an engine that does not have them at hand.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        rule: UpdateRule,
+        step: int,
+        *,
+        most_unread: int = 16,
+        read: Callable[[StepResult], tuple[StepResult, Counters]] | None = None,
+    ) -> None:
+        self.cause_of_death: str | None = None
+        self.sound_step = -1
+        """The last step whose weights are known to compute finite numbers."""
+        self._engine, self._rule, self._most_unread = engine, rule, most_unread
+        self._read = read or (lambda result: (result, engine.read_counters()))
+        self._step = self._first_step = step
+        self._counters = engine.read_counters()
+        self._unread: tuple[Step, StepResult] | None = None
+        self._failures: deque[bool] = deque(maxlen=WINDOW)
+        self._reads_next = True
+        self._finite_batch: Batch = None
+
+    def stepped(self, step: Step, result: StepResult) -> None:
+        self._unread = step, result
+        if self._reads_next or step.number - self._step >= self._most_unread:
+            self.check()
+
+    def saving(self) -> None:
+        """Check before a save, and again after the next step, which confirms it."""
+        self.check()
+        self._reads_next = True
+
+    def check(self) -> None:
+        """Wait for the latest step, and set `cause_of_death` if the run has died."""
+        if self._unread is None or self.cause_of_death:
+            return
+        (step, result), self._unread = self._unread, None
+        result, counters = self._read(result)
+        loss, norm = float(result.loss), float(result.grad_norm)
+        is_finite, steps = math.isfinite(loss) and math.isfinite(norm), step.number - self._step
+        failed = max(int(not is_finite), steps - int(counters.updates - self._counters.updates))
+        if self._rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale settles.
+            failed = max(0, failed - math.ceil(math.log2(max(1, self._counters.loss_scale))))
+        self._failures.extend([False] * (steps - failed) + [True] * failed)
+        self._reads_next = not is_finite and failed > 0
+        if not self._reads_next:
+            self.sound_step, self._finite_batch = step.number - 1, step.draw.micro_batches[0]
+        self._step, self._counters = step.number, counters
+        if math.isnan(norm) and not self._rule.skip_non_finite:
+            self.cause_of_death = "a gradient was NaN, and with `skip_non_finite` off, so are the weights"
+        else:
+            self._count_failures(WINDOW)
+
+    def conclude(self, *, is_finished: bool) -> None:
+        """Judge the weights with which the run ends or pauses, since no further step will."""
+        self.check()
+        if self.cause_of_death or self._step == self._first_step:
+            return
+        streak = sum(itertools.takewhile(bool, reversed(self._failures)))
+        if is_finished and not self._counters.updates:
+            self.cause_of_death = f"it has learned nothing, since none of its {self._step} steps was finite"
+        elif streak >= LAST_STEPS:
+            self.cause_of_death = (
+                f"the loss or the gradient was not finite at each of its last {streak} steps"
+            )
+        elif streak and self._fails_on_a_good_batch():
+            self.cause_of_death = "its weights no longer give a finite loss on a batch that had one"
+        elif is_finished:
+            self._count_failures(min(WINDOW, self._step))
+        if not self.cause_of_death and streak <= 1:
+            self.sound_step = self._step
+
+    def _fails_on_a_good_batch(self) -> bool:
+        batch = self._finite_batch
+        return batch is not None and not math.isfinite(float(self._engine.evaluate(batch).mean))
+
+    def _count_failures(self, window: int) -> None:
+        if 2 * (count := sum(self._failures)) > window:
+            self.cause_of_death = (
+                f"the loss or the gradient was not finite at {count} of its last {len(self._failures)} steps"
+            )
