@@ -36,13 +36,13 @@ def losing_its_output(command, how, has_started, *, nohup=False):
     environment = os.environ | {"TERM": "xterm"}
     process = subprocess.Popen(command, stdout=theirs, stderr=theirs, start_new_session=True, env=environment)
     os.close(theirs)
-    seen = []
+    process.shown = b""
 
     def is_ready():
         with suppress(OSError):
             while select.select([ours], [], [], 0)[0] and (text := os.read(ours, 65536)):
-                seen.append(text)
-        assert process.poll() is None, b"".join(seen).decode()
+                process.shown += text
+        assert process.poll() is None, process.shown.decode()
         return has_started()
 
     try:
