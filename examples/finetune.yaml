@@ -5,8 +5,6 @@ model:
   lora: {rank: 8, alpha: 16}
 data:
   train: questions.jsonl
-  prompt_field: question
-  response_field: answer
   validation_fraction: 0.05
   seq_len: 512
 optimizer:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
+from unified_trainer.checkpoint.prompting import prompting_files
 from unified_trainer.checkpoint.saved_model import CheckpointModel, open_model
 from unified_trainer.checkpoint.source_files import tokenizer_part
-from unified_trainer.data.turns import stop_ids, with_stop_ids
+from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
 from unified_trainer.errors import InputError
 from unified_trainer.jobs.opening import tokenizer_of
 from unified_trainer_hf.hub import cached_settings
@@ -75,7 +76,7 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
         GENERATION_CONFIG not in files or original_stops != stop_ids(generation_config)
     ):
         files[GENERATION_CONFIG] = generation_config.encode()
-    return files
+    return files | prompting_files(saved)
 
 
 def _tokenizer_in_use(saved: SavedModel) -> dict[str, bytes]:

@@ -78,7 +78,7 @@ class ImageRows(TokenRows):
 
 
 def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig) -> ImageRows:
-    idle = [f"`data.{name}`" for name in config.model_dump(exclude_defaults=True, exclude=_FOLLOWED)]
+    idle = [f"`data.{name}`" for name in config.changed() if name not in _FOLLOWED]
     idle += [
         f"`{name}`"
         for one in sources

@@ -1,5 +1,6 @@
 """Records from Parquet files, from `save_to_disk` folders and from the Hub."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ def parquet_rows(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], f
         done = 0
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted(file.schema_arrow.names)):
             done += len(batch)
-            yield from ((_without_nulls(row), done / file.metadata.num_rows) for row in batch.to_pylist())
+            yield from ((row, done / file.metadata.num_rows) for row in _rows(batch))
 
 
 def validation_split(names: Sequence[str]) -> str:
@@ -81,9 +82,11 @@ def dataset_rows(data: Any, path: Path, wanted: Wanted) -> Iterator[tuple[dict[s
     """Each with the share of the data set that is done."""
     with _reading(path):
         done = 0
-        for batch in data.with_format(None).select_columns(wanted(data.column_names)).iter(_ROWS_AT_A_TIME):
-            for values in zip(*batch.values(), strict=True):
-                yield _without_nulls(dict(zip(batch, values, strict=True))), (done := done + 1) / len(data)
+        for batch in (
+            data.select_columns(wanted(data.column_names)).with_format("arrow").iter(_ROWS_AT_A_TIME)
+        ):
+            for row in _rows(batch):
+                yield row, (done := done + 1) / len(data)
 
 
 def stream_rows(data: Any, path: Path, state: Any) -> tuple[Iterator[dict[str, Any]], Callable[[], Any]]:
@@ -97,6 +100,27 @@ def stream_rows(data: Any, path: Path, state: Any) -> tuple[Iterator[dict[str, A
             yield from map(_without_nulls, data)
 
     return rows(), data.state_dict
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    """Return the rows of an Arrow table as the JSON that they were made from."""
+    rows = list(map(_without_nulls, batch.to_pylist()))
+    for column in batch.schema:
+        if "arrow.json" in str(column.type):
+            for row in rows:
+                row[column.name] = _decoded(row[column.name], column.type)
+    return rows
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` gives values of mixed form, such as messages with and without calls, the type JSON."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    return [_decoded(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
 
 
 def _without_nulls(value: Any, depth: int = 0) -> Any:

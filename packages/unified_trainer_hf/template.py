@@ -10,8 +10,18 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from unified_trainer.data.chat import Message, Render
+from unified_trainer.data.chats.messages import Message, Render
 from unified_trainer.errors import InputError
+
+_FAILURES = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+)
 
 
 @lru_cache(8)
@@ -35,7 +45,7 @@ def _needs_parts(template: str) -> bool:
         chat = [{"role": "user", "content": content}]
         try:
             return "\ue000" in render_jinja_template([chat], chat_template=template, bos_token="")[0][0]
-        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError):
+        except _FAILURES:
             return False
 
     return not shows("\ue000") and shows([{"type": "text", "text": "\ue000"}])
@@ -61,10 +71,8 @@ def renderer(
                 add_generation_prompt=prompt,
                 **variables,
             )
-        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
-            raise InputError(
-                f"The chat template fails: {error}. Correct the messages or the template."
-            ) from None
+        except _FAILURES as error:
+            raise InputError(f"The chat template fails: {str(error).rstrip('.!')}") from None
         return rendered[0][0]
 
     return render

@@ -23,9 +23,8 @@ from unified_trainer.checkpoint.source_files import (
     read_files,
     tokenizer_part,
 )
-from unified_trainer.data.chat import Marked
 from unified_trainer.data.files import is_hub_name
-from unified_trainer.data.packing import Piece
+from unified_trainer.data.packing import Marked, Piece
 from unified_trainer.data.tokenizer import BYTE_LEVEL, Tokenizer
 from unified_trainer.disk import sha256_of
 from unified_trainer.errors import InputError
@@ -102,6 +101,8 @@ class HfTokenizer(Tokenizer):
         self._plain.post_processor = None
         self.end_of_document = tokenizer.eos_token_id
         self.special_tokens = dict(tokenizer.special_tokens_map)
+        self._added = self._plain.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
         given = tokenizer.chat_template
         templates = given if isinstance(given, dict) else {"default": given}
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
@@ -115,6 +116,10 @@ class HfTokenizer(Tokenizer):
     def size(self) -> int:
         return max(self._vocabulary.values()) + 1
 
+    @property
+    def size_without_added(self) -> int:
+        return next(index for index in reversed(range(self.size)) if index not in self._added) + 1
+
     @cached_property
     def vocabulary_sha256(self) -> str:
         return hashlib.sha256(json.dumps(self._vocabulary, sort_keys=True).encode()).hexdigest()
@@ -127,7 +132,7 @@ class HfTokenizer(Tokenizer):
     @cached_property
     def pieces(self) -> Sequence[bytes]:  # type: ignore[override]
         """A special token stands for no text."""
-        plain, added = self._plain, self._plain.get_added_tokens_decoder()
+        plain, added = self._plain, self._added
         pieces = [b""] * self.size
         if isinstance(plain.decoder, tokenizers.decoders.ByteLevel):
             for token, index in self._vocabulary.items():

@@ -115,7 +115,6 @@ def test_defaults_may_be_written_out(load):
         ("model.width=wide", "`model.width` is 'wide'"),
         ("model.kv_heads=3", "`model.kv_heads` is 3"),
         ("model.width=12", "`model.width` gives heads of size 3"),
-        ("model.context_length=8", "`model.context_length` is 8, below `data.seq_len`"),
         ("model.dropout=1", "`model.dropout` is 1, but it should be less than 1."),
         ("training.max_steps=2.5", "`training.max_steps` is 2.5"),
         ("training.log_interval=true", "`training.log_interval` is True, but it should be a number"),
@@ -218,6 +217,12 @@ def test_a_fixed_field_is_refused_on_resume(load, override):
 def test_a_branch_must_fit_its_parents_tensors(load, override):
     with pytest.raises(InputError, match=rf"`{override.split('=')[0]}` was"):
         check_branch(load("model.type=gpt2"), load("model.type=gpt2", override))
+
+
+def test_rows_and_the_context_follow_each_other(load):
+    assert load("model.context_length=8").data.seq_len == load("data.seq_len=8").model.context_length == 8
+    with pytest.raises(InputError, match=r"`model\.context_length` is 8, below `data\.seq_len`"):
+        load("model.context_length=8", "data.seq_len=9")
 
 
 def test_the_reference_is_current_and_explains_every_field():

@@ -207,9 +207,9 @@ def test_a_portable_store_brings_its_fields_and_a_stream_counts_every_buffer():
     describe_data(config_of(path, **PAIRS), Path("store"))
     assert config_of("store").data.prompt_field == "q"
     assert (
-        describe_data(config_of({"path": path, "streaming": True, "buffer_size": 2}, **PAIRS)).facts[
-            "dropped"
-        ]
+        describe_data(
+            config_of({"path": path, "streaming": True, "buffer_size": 2}, overlong="drop", **PAIRS)
+        ).facts["dropped"]
         == 2
     )
 

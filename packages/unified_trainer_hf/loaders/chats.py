@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.data.chat import from_json, marked_replies, messages_of
+from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.messages import Conversation, from_json, messages_of, tools_of
+from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.packing import Piece
 from unified_trainer.data.records import read_records
 from unified_trainer.errors import InputError
@@ -85,9 +87,8 @@ def _examples(
     rows: Iterator[tuple[str, Any]], tokenizer: Any, length: int, counts: Counter[str]
 ) -> Iterator[list[Piece]]:
     """Of each conversation. It has several if the template rewrites earlier turns."""
-    from unified_trainer_hf.template import renderer  # It imports torch if that is installed.
-
     encoder = HfTokenizer(tokenizer)
+    turns = Turns(encoder, DataConfig())
     for where, row in rows:
         try:
             if not (isinstance(row, Mapping) and ("messages" in row or "conversations" in row)):
@@ -95,9 +96,7 @@ def _examples(
             messages = messages_of(
                 from_json(row.get("messages") or row.get("conversations"), "messages") or []
             )
-            tools = from_json(row.get("tools"), "tools")
-            render = renderer(tokenizer.get_chat_template(tools=tools), encoder.special_tokens, None, tools)
-            pieces = encoder.encode_marked(marked_replies(messages, render))
+            pieces = encoder.encode_marked(turns.examples(Conversation(messages, tools_of(row.get("tools")))))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         kept = []

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from unified_trainer.data.chat import messages_of
+from unified_trainer.data.chats.messages import messages_of
 from unified_trainer.data.fim import Tokens
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.errors import InputError, listed

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from unified_trainer.data.chat import Message, messages_of
+from unified_trainer.data.chats.messages import Message, messages_of
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.arguments import setting

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.data.chat import Marked, Message, marked_replies
-from unified_trainer.data.packing import Piece
+from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.messages import Conversation, is_trained
+from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.packing import Marked, Piece
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.image_folder import Sample, open_image
 from unified_trainer_hf.loaders.windows import Arrays
@@ -42,8 +44,6 @@ def per_token_arrays(rows: Sequence[Sequence[Example]], length: int) -> Arrays:
 
 class Processor:
     def __init__(self, processor: Any, *, token_types: bool, date: datetime.date | None = None) -> None:
-        from unified_trainer_hf.template import renderer  # It imports torch if that is installed.
-
         template = getattr(processor, "chat_template", None)
         template = template.get("default") if isinstance(template, dict) else template
         if not (hasattr(processor, "image_processor") and template):
@@ -54,20 +54,16 @@ class Processor:
         self._processor, self.tokenizer = processor, processor.tokenizer
         self._options = {"return_mm_token_type_ids": True} if token_types else {}
         self._encoder = HfTokenizer(self.tokenizer)
-        self._template = renderer(template, self._encoder.special_tokens, date)
+        self._turns = Turns(self._encoder, DataConfig(chat_template=template, chat_date=date))
 
     def examples(self, sample: Sample) -> Iterator[Example]:
         """One, or one for each reply if the template rewrites earlier turns."""
-        replies = [
-            index
-            for index, message in enumerate(sample.messages)
-            if message["role"] == "assistant" and (message["content"] or message.get("tool_calls"))
-        ]
+        replies = [index for index, message in enumerate(sample.messages) if is_trained(message)]
         if not replies:
             return
         seen = ([path for paths in sample.images[: index + 1] for path in paths] for index in replies)
         try:
-            for marked in marked_replies(sample.messages[: replies[-1] + 1], self._render):
+            for marked in self._turns.examples(Conversation(sample.messages)):
                 yield self._example(marked, [next(seen) for _ in marked.spans])
         except ValueError as error:
             raise InputError(f"{sample.where}: {error}") from None
@@ -79,16 +75,6 @@ class Processor:
         output = self._run([example.text for example in examples], [example.images for example in examples])
         of_tokens = {"input_ids", "attention_mask"}.union(*(example.per_token for example in examples))
         return {key: np.asarray(value) for key, value in output.items() if key not in of_tokens}
-
-    def _render(self, messages: Sequence[Message], prompt: bool) -> str:
-        """These templates expect a list of parts."""
-        in_parts = [
-            one | {"content": [{"type": "text", "text": one["content"]}]}
-            if isinstance(one["content"], str)
-            else one
-            for one in messages
-        ]
-        return self._template(in_parts, prompt)
 
     def _example(self, marked: Marked, seen: list[list[Path]]) -> Example:
         """Replies are found in the plain text, and moved by the tokens that the images before them add."""

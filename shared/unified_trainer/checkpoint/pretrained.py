@@ -12,7 +12,7 @@ from unified_trainer.config.section import as_user_path, refuse
 from unified_trainer.errors import InputError
 from unified_trainer.models import TextModelConfig
 
-SEQ_LEN, LEARNING_RATE, LORA_LEARNING_RATE = 1024, 2e-5, 2e-4
+LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 
 _NOT_FOLLOWED = {"dropout", "revision", "trust_code"}
 """These are the new run's own choices."""
@@ -57,8 +57,7 @@ def follow_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         elif value is not None or name in ("rope_scaling", "sliding_window"):
             model[name] = value
     defaults: dict[str, dict[str, Any]] = {
-        "data": {"seq_len": min(SEQ_LEN, saved.context_length or SEQ_LEN)}
-        | ({"tokenizer": tokenizer} if tokenizer else {})
+        "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_OF_THE_CHAT, exclude_defaults=True) if run else {}),
         "optimizer": {"learning_rate": LEARNING_RATE if model.get("lora") is None else LORA_LEARNING_RATE},
     }

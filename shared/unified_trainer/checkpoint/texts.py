@@ -1,7 +1,5 @@
 """The small files that a checkpoint keeps beside its tensors."""
 
-from contextlib import suppress
-
 from safetensors.numpy import save
 
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
@@ -14,10 +12,10 @@ from unified_trainer.checkpoint.source_files import (
     template_files,
 )
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
+from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.sources import RunData
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.turns import Turns, stop_ids, with_stop_ids
-from unified_trainer.errors import InputError
 
 
 def inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
@@ -37,23 +35,16 @@ def texts_of(data: RunData, config: RunConfig, inherited: FileContents) -> FileC
         return inherited
     turns = Turns(tokenizer, config.data)
     files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
-    files |= template_files(_templates(turns))
+    files |= template_files(turns.templates_as_trained(data.findings))
     if config.model.type != "custom":
         files |= _tokenizer_sources(tokenizer, inherited)
     ends: list[object] = [tokenizer.end_of_document]
     if turns.template and data.has_replies:
-        with suppress(InputError):  # A template may insist on what only real messages have.
-            ends.append(turns.end)
+        ends += [turns.end, *sorted(data.findings.stop_ids)]
     generation_config = str(inherited.get(GENERATION_CONFIG, "{}"))
     if stop_ids(generation_config, *ends):
         files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
     return files
-
-
-def _templates(turns: Turns) -> dict[str, str]:
-    """Return the run's chat templates by name. A `data.chat_template` replaces all of the tokenizer's."""
-    kept = turns.tokenizer.other_templates if turns.config.chat_template is None else {}
-    return {**kept, "default": turns.template} if turns.template else {**kept}
 
 
 def _tokenizer_sources(tokenizer: Tokenizer, inherited: FileContents) -> FileContents:

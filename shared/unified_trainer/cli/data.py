@@ -5,10 +5,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from unified_trainer.cli.options import Config, Overrides
-from unified_trainer.config.files import load_config
+from unified_trainer.config.files import load_config, read_config
 from unified_trainer.data.mixture import in_words
+from unified_trainer.errors import listed
 from unified_trainer.jobs.data import Sample, describe_data
 from unified_trainer.terminal import on_one_line, show
+
+_NO_RUN = "runs/not-started"
 
 
 def command(
@@ -22,7 +25,10 @@ def command(
     samples: Annotated[int, Option(min=0, help="How many of the first rows to show.")] = 2,
 ) -> None:
     """Prepare a config's data, and show what will be trained on."""
-    found = describe_data(load_config(config, *overrides or ()), out, samples=samples)
+    lacks_folder = config.is_file() and not read_config(config).get("output_dir")
+    # Nothing is written there, and an override still comes later.
+    given = [*[f"output_dir={_NO_RUN}"] * lacks_folder, *(overrides or ())]
+    found = describe_data(load_config(config, *given), out, samples=samples)
     if as_json:
         rows = [
             [[{"text": text, "trained": trained} for text, trained in runs] for runs in row]
@@ -49,7 +55,13 @@ def _print_source(role: str, facts: dict[str, Any]) -> None:
         f"{role}: {on_one_line(facts['name'])}"
         + " (a stream; these figures are of its first buffer)" * facts["first_buffer_only"]
     )
-    lines = {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
+    layouts = facts["layouts"]
+    lines = {
+        "layout": next(iter(layouts)) if len(layouts) == 1 else in_words(layouts),
+        "not used": on_one_line(listed(facts["unused_columns"], 50)) if facts["unused_columns"] else "",
+        "notes": in_words(facts["notes"]),
+    }
+    lines |= {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
     lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})" * bool(facts["dropped"])
     lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
     lines["padding"] = f"{facts['padding']:.1%}"

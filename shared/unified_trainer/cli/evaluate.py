@@ -6,6 +6,7 @@ from typer import Option
 
 from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
+from unified_trainer.config.overrides import with_line_ends
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.terminal import show
@@ -17,7 +18,12 @@ def command(
         Path | None,
         Option(metavar="FILE", help="The text or records to score. Your own model has its validation data."),
     ] = None,
-    seq_len: Annotated[int | None, Option(min=1, help="Tokens in a window. By default, as trained.")] = None,
+    seq_len: Annotated[
+        int | None,
+        Option(
+            min=1, help="Tokens in a window. By default 1024, or what the examples need, within the context."
+        ),
+    ] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Windows at a time. By default, as trained.")
     ] = None,
@@ -27,6 +33,9 @@ def command(
     ] = None,
     prompt_field: Annotated[str | None, Option(help="Like data.prompt_field.")] = None,
     response_field: Annotated[str | None, Option(help="Like data.response_field.")] = None,
+    prompt_template: Annotated[str | None, Option(help="Like data.prompt_template.")] = None,
+    response_template: Annotated[str | None, Option(help="Like data.response_template.")] = None,
+    drop: Annotated[str | None, Option(help="Like data.drop. By default, as trained.")] = None,
     backend: Backend = "auto",
     ema: Ema = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -36,6 +45,8 @@ def command(
     """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
     options: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "encoding": encoding}
     fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
+    fields |= {"prompt_template": prompt_template, "response_template": response_template, "drop": drop}
+    fields |= {name: with_line_ends(text) for name, text in fields.items() if text and "template" in name}
     options["fields"] = {name: value for name, value in fields.items() if value is not None}
     scores = evaluate(
         model, data, **options, backend=backend, ema=ema, how=Opening(base=base, trust_code=trust_code)

@@ -44,7 +44,7 @@ def command(
         ema=ema,
         how=Opening(base=base, trust_code=trust_code),
     )
-    print_sample("" if sample.is_reply else prompt, sample)
+    print_sample("" if sample.is_reply else sample.prompt, sample)
 
 
 def print_sample(prompt: str, pieces: Iterable[str]) -> None:

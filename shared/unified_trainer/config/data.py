@@ -6,8 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from unified_trainer.config.record_fields import ColumnTemplate, RecordFields
 from unified_trainer.config.section import (
     FREE,
     Count,
@@ -19,11 +28,17 @@ from unified_trainer.config.section import (
     Whole,
     as_user_path,
     refuse,
+    split_names,
 )
 from unified_trainer.dataflow.declared import declared_splits
 from unified_trainer.dataflow.loss import Loss
 from unified_trainer.decoding import DecodedFile, is_encoding
 from unified_trainer.errors import DataflowError, InputError, suggest
+
+CHATML, NO_TEMPLATE = "chatml", "none"
+SEQ_LEN, PRETRAINED_SEQ_LEN, LONGEST_SEQ_LEN = 128, 1024, 4096
+"""The default row for plain text, that of a pretrained model, and the longest that examples get unasked."""
+Droppable = Literal["reasoning", "system", "tools", "tool_calls", "text_beside_calls", "records"]
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 _OURS = ("messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template")
@@ -42,6 +57,10 @@ class SourceConfig(BaseModel):
     split: str | None = None
     revision: str | None = None
     content_field: str | None = None
+    prompt_field: str | None = None
+    response_field: str | None = None
+    prompt_template: ColumnTemplate | None = None
+    response_template: ColumnTemplate | None = None
     streaming: bool = False
     buffer_size: Count = 4096
     dtype: Literal["uint16", "uint32"] | None = None
@@ -68,17 +87,30 @@ class DataConfig(Section):
     """`bytes` has one id for each of the 256 bytes, and no special tokens. `rwkv_world`, for `rwkv7`, has the
     ids of RWKV's World models and ends a document with 0; it needs the `rwkv` extra. Anything else is a
     folder or a Hub name, and needs the `hf` extra."""
-    seq_len: Count = 128
-    """Tokens in a row."""
-    content_field: str = "text"
-    """The field of a record that holds its text, its messages or its token ids. By default, `messages`,
-    `conversations` and `token_ids` are found too."""
+    seq_len: Count = Field(default_factory=lambda: SEQ_LEN)
+    """Tokens in a row. For examples with replies, a new run takes what the longest needs, up to the model's
+    context and 4,096. For plain text it is 128, or 1,024 with a pretrained model."""
+    content_field: Annotated[str | None, FREE] = None
+    """The field of a record that holds its text, its messages or its token ids. Null recognises
+    [the layout](chats.md#layouts)."""
     prompt_field: str | None = None
-    """With `response_field`, instead of `content_field`: what is asked, and is not trained on."""
+    """With a response, instead of `content_field`: what is asked, and is not trained on."""
     response_field: str | None = None
-    """The reply to `prompt_field`."""
+    """The reply to the prompt."""
+    prompt_template: ColumnTemplate | None = None
+    """Instead of `prompt_field`, a text in which each `{column}` is filled in. `{{` is a brace."""
+    response_template: ColumnTemplate | None = None
+    """The same, instead of `response_field`."""
+    drop: Annotated[
+        tuple[Droppable, ...],
+        BeforeValidator(split_names, json_schema_input_type=list[Droppable] | str),
+        FREE,
+    ] = Field(default_factory=tuple)
+    """What to remove from conversations [on purpose](chats.md#nothing-is-left-out). `records` drops those
+    that the template cannot show."""
     chat_template: str | None = None
-    """A Jinja template, or the file that holds it, in place of the tokenizer's."""
+    """A Jinja template, or the file that holds it, in place of the tokenizer's. `chatml` is built in and can
+    show tools. `none` uses no template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further variables for the template, such as `enable_thinking`."""
     chat_date: datetime.date | None = None
@@ -90,8 +122,9 @@ class DataConfig(Section):
 
     False cuts plain text into rows with no regard to documents.
     """
-    overlong: Literal["drop", "truncate", "error"] = "drop"
-    """For an example with replies that does not fit a row. Plain text is cut into windows."""
+    overlong: Literal["drop", "truncate", "error"] | None = None
+    """For an example with replies that does not fit a row. Null drops up to 5% of a source's examples, and
+    refuses more. Plain text is cut into windows."""
     fim_rate: Rate = 0.0
     """The chance that a document is rearranged for fill-in-the-middle."""
     fim_spm_rate: Rate = 0.0
@@ -111,6 +144,15 @@ class DataConfig(Section):
         given = getattr(self, role)
         listed = () if given is None else given if isinstance(given, tuple) else (given,)
         return [one if isinstance(one, SourceConfig) else SourceConfig(path=one) for one in listed]
+
+    def fields_of(self, source: SourceConfig) -> RecordFields:
+        return RecordFields.of(source).under(RecordFields.of(self))
+
+    def changed(self) -> dict[str, Any]:
+        """Return the fields that ask for more than plain text gets anyway."""
+        plain = {"content_field": "text", "overlong": "drop"}
+        given = self.model_dump(exclude_defaults=True)
+        return {name: value for name, value in given.items() if plain.get(name) != value}
 
     def shown(self, role: str) -> str:
         return ", ".join(str(source.path) for source in self.sources(role))
@@ -136,7 +178,7 @@ class DataConfig(Section):
     @classmethod
     def _read_template(cls, template: str | None) -> str | None:
         """The resolved config holds the text, so a run does not depend on the file."""
-        if template is None or re.search(r"\{[{%]", template):
+        if template is None or template in (CHATML, NO_TEMPLATE) or re.search(r"\{[{%]", template):
             return template
         file = as_user_path(Path(template))
         try:
@@ -149,7 +191,7 @@ class DataConfig(Section):
             text = ""
         if not re.search(r"\{[{%]", text):
             raise ValueError(
-                "Input should be a Jinja template, or a UTF-8 file of up to 1 MiB that holds one"
+                "Input should be `chatml`, `none`, a Jinja template, or a UTF-8 file of up to 1 MiB with one"
             )
         return text
 
@@ -159,18 +201,9 @@ class DataConfig(Section):
             declared_splits(self.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
         except DataflowError as error:
             raise refuse("dataflow", f"is wrong: {error}") from None
-        self._refuse_unused(
-            "prompt_field", unless=self.response_field is not None, needs="`data.response_field`"
-        )
-        self._refuse_unused(
-            "response_field", unless=self.prompt_field is not None, needs="`data.prompt_field`"
-        )
         self._refuse_unused("fim_spm_rate", unless=self.fim_rate > 0, needs="`data.fim_rate`")
         self._refuse_unused("isolate_documents", unless=self.packing, needs="`data.packing`")
-        if self.prompt_field is not None and self.content_field != "text":
-            raise refuse(
-                "content_field", "and `prompt_field` are both set. Keep one, or give a source its own."
-            )
+        RecordFields.of(self).check()
         if self.encoding == "raw" and self.tokenizer not in ("bytes", "rwkv_world"):
             raise refuse(
                 "encoding", f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
@@ -183,6 +216,9 @@ class DataConfig(Section):
     def _check_sources(self) -> None:
         for role in ("train", "validation"):
             sources = self.sources(role)
+            for at, source in enumerate(sources):
+                prefix = f"{role}.{at}." if isinstance(getattr(self, role), tuple) else f"{role}."
+                self.fields_of(source).check(prefix, where="")
             names = [source.name for source in sources if source.name]
             if len(set(names)) < len(names):
                 raise refuse(role, "has two sources of one name. Rename one.")

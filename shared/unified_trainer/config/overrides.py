@@ -33,11 +33,22 @@ def _parse(name: str, text: str) -> Any:
     is_mapping = is_mapping or (
         name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists()
     )
-    if name.startswith(_SOURCES) and name.endswith((".path", ".name", ".split", ".subset", ".revision")):
+    if (
+        name.startswith(_SOURCES)
+        and text != "null"
+        and name.endswith((".path", ".name", ".split", ".subset", ".revision", "_field"))
+    ):
         return text
+    if name.endswith(("prompt_template", "response_template")) and text != "null":
+        return with_line_ends(text)
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
     return parse_value(name, text)
+
+
+def with_line_ends(text: str) -> str:
+    """Read a backslash and an n as a line end, which is hard to type in a shell."""
+    return text.replace("\\n", "\n")
 
 
 def parse_value(name: str, text: str) -> Any:

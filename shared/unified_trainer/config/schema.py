@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
-from unified_trainer.config.data import DataConfig
+from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
 from unified_trainer.config.section import (
     FREE,
     Count,
@@ -315,22 +315,23 @@ class RunConfig(Section):
             raise refuse("vocab_size", f"{problem} Change one of them.")
         return model
 
-    @field_validator("model")
-    @classmethod
-    def _fit_context_to_rows(cls, model: AnyModelConfig, info: ValidationInfo) -> AnyModelConfig:
-        if "data" not in info.data or model.type == "custom" or model.context_length is None:
-            return model
-        seq_len = info.data["data"].seq_len
-        if "context_length" not in model.model_fields_set:
-            return model.model_copy(update={"context_length": seq_len})
-        if model.context_length < seq_len:
+    def _fit_rows_and_context(self) -> None:
+        """Derive each of the two from the other. `settle` has the last word, once the data is known."""
+        model, seq_len = self.model, self.data.seq_len
+        if model.type == "custom":
+            return
+        context = model.context_length if "context_length" in model.model_fields_set else None
+        if "seq_len" not in self.data.model_fields_set:
+            seq_len = min(PRETRAINED_SEQ_LEN if model.pretrained else SEQ_LEN, context or PRETRAINED_SEQ_LEN)
+            vars(self)["data"] = self.data.with_derived(seq_len=seq_len)
+        if context is None and model.context_length is not None:
+            vars(self)["model"] = model.with_derived(context_length=seq_len)
+        if context is not None and context < seq_len:
             fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
-            problem = f"is {model.context_length}, below `data.seq_len`. {fix}"
-            raise refuse("context_length", problem)
-        return model
+            raise refuse("model.context_length", f"is {context}, below `data.seq_len`. {fix}")
 
     def _check_data(self) -> None:
-        changed = self.data.model_dump(exclude_defaults=True)
+        changed = self.data.changed()
         if self.model.type == "custom" and self.model.custom.brings_data:
             for name in changed.keys() - {"validation_fraction", "skip_steps", "args", "dataflow"}:
                 problem = "is for text files, but a function in `model.custom` gives the data."
@@ -348,6 +349,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
+        self._fit_rows_and_context()
         if self.model.type != "custom":
             if self.data.dataflow:
                 raise refuse("data.dataflow", "has no effect without `model.type: custom`. Remove it.")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -53,7 +53,7 @@ def _seconds(value: Any) -> Any:
     )
 
 
-def _split_names(names: Any) -> Any:
+def split_names(names: Any) -> Any:
     """An override of a text stays as typed, with or without a list's brackets."""
     if not isinstance(names, str):
         return names
@@ -82,7 +82,7 @@ Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_names, json_schema_input_type=list[str] | str)]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_input_type=list[str] | str)]
 Reference = Annotated[str, AfterValidator(_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
@@ -109,6 +109,12 @@ class Section(BaseModel):
         if self.either and all(getattr(self, name) is not None for name in self.either):
             raise refuse(self.either[0], f"and `{self.either[1]}` are both set. Keep one of them.")
         return self
+
+    def with_derived(self, **values: Any) -> Self:
+        """Return a copy with values that follow from others. Those fields still count as not set."""
+        copy = self.model_copy(update=values)
+        copy.model_fields_set.difference_update(values)
+        return copy
 
     def _refuse_unused(self, *names: str, unless: bool, needs: str) -> None:
         """Refuse fields that were changed from their defaults but would have no effect."""

@@ -12,22 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.config.data import SourceConfig
+from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import in_words
-from unified_trainer.data.packed import lay_out
+from unified_trainer.data.packed import TOO_LONG, lay_out
 from unified_trainer.data.portable import is_portable, open_portable
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.store import Store
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.windows import Joined, TokenRows, Windows
+from unified_trainer.data.windows import Counts, Joined, TokenRows, Windows
 from unified_trainer.dataflow.reduce import or_nan, reduce_values
 from unified_trainer.engine.protocol import NO_TARGET, Engine
-from unified_trainer.errors import InputError
+from unified_trainer.errors import InputError, listed
 from unified_trainer.loop.evaluation import Score, score
 from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
+
+MOST_DROPPED = 0.05
+"""The share of a source's examples that may be too long for a row, unless `data.overlong` is set."""
 
 
 class Part(NamedTuple):
@@ -46,8 +52,15 @@ class Part(NamedTuple):
 
     @property
     def has_replies(self) -> bool:
-        store = getattr(self.rows.first, "store", None) if isinstance(self.rows, Stream) else self.store
-        return store.trained is not None if store else not isinstance(self.rows, Stream)
+        return self._sample is None or self._sample.trained is not None
+
+    @property
+    def findings(self) -> Findings:
+        return self._sample.findings if self._sample else Findings()
+
+    @property
+    def _sample(self) -> Store | None:
+        return self.rows.first_store if isinstance(self.rows, Stream) else self.store
 
 
 class Corpus(NamedTuple):
@@ -57,31 +70,23 @@ class Corpus(NamedTuple):
 
 def open_corpus(reader: Reader) -> Corpus:
     config, train, held_out = reader.config, [], []
-    if _have_images(config.sources("train")):
+    if have_images(config.sources("train")):
         return _open_images(reader)
     with naming("data.train"):
-        for source, store in _opened(reader, config.sources("train"), "train", "data.train"):
+        for source, store in open_stores(reader, config.sources("train"), "train", "data.train"):
             if store is None:
-                train.append(Part(source, None, Stream(reader, source)))
+                train.append(Part(source, None, stream := Stream(reader, source)))
+                _check_few_are_dropped(source, [stream.first], reader)
                 continue
             end = _end_of_training(store, reader)
             rows = lay_out(store, config, reader.cache, 0, end)
             train.append(Part(source, store, rows, slice(end)))
             _check_trainable(source, store, rows, reader)
-            if end < len(store.tokens):
-                held_out.append(
-                    Part(source, store, lay_out(store, config, reader.cache, end), slice(end, None))
-                )
-    for source, store, held, _ in held_out:
-        assert store is not None and isinstance(held, TokenRows)
-        if not len(held):
-            what = (
-                f"only 1 of the {len(store.tokens)} tokens"
-                if isinstance(held, Windows)
-                else "no example that fits a row"
-            )
-            fix = "Raise it" + ", or `data.seq_len`" * any("row" in why for why in held.counts.dropped)
-            raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. {fix}.")
+            rest = [lay_out(store, config, reader.cache, end)] if end < len(store.tokens) else []
+            for held in rest:
+                _check_held_out(source, store, held)
+                held_out.append(Part(source, store, held, slice(end, None)))
+            _check_few_are_dropped(source, [rows, *rest], reader)
     _refuse_idle_fields(reader, train)
     return Corpus(train, held_out or open_evaluation(reader, config.sources("validation"), "data.validation"))
 
@@ -89,9 +94,9 @@ def open_corpus(reader: Reader) -> Corpus:
 def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[Part]:
     parts = []
     with naming(field):
-        if _have_images(sources):
+        if have_images(sources):
             return [Part(source, None, _image_rows(reader, [source])) for source in sources]
-        for source, store in _opened(reader, sources, "validation", field):
+        for source, store in open_stores(reader, sources, "validation", field):
             assert store is not None
             rows = lay_out(store, reader.config, reader.cache)
             if isinstance(rows, Windows) and len(store.tokens) == 1:
@@ -103,7 +108,7 @@ def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str)
     return parts
 
 
-def _have_images(sources: Sequence[SourceConfig]) -> bool:
+def have_images(sources: Sequence[SourceConfig]) -> bool:
     return any(
         all((one.path / name).is_file() for name in ("manifest.json", "samples.json")) for one in sources
     )
@@ -122,6 +127,7 @@ def _open_images(reader: Reader) -> Corpus:
     config, sources = reader.config, reader.config.sources("train")
     with naming("data.train"):
         rows = _image_rows(reader, sources)
+        _check_few_are_dropped(sources[0], [rows], reader)
     if not config.validation_fraction:
         validation = open_evaluation(reader, config.sources("validation"), "data.validation")
         return Corpus([Part(sources[0], None, rows)], validation)
@@ -147,20 +153,25 @@ def kept_of(total: int, fraction: float | None) -> int:
     return total - ceil(total * Fraction(str(fraction or 0)))
 
 
-def _opened(
+def open_stores(
     reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
 ) -> Iterator[tuple[SourceConfig, Store | None]]:
     for source in sources:
         if is_portable(source.path):
-            for name in source.model_dump(
-                exclude_defaults=True, exclude={"path", "name", "weight", "content_field"}
-            ):
+            compared = {"path", "name", "weight", *RecordFields._fields}
+            for name in source.model_dump(exclude_defaults=True, exclude=compared):
                 raise InputError(
                     f"{source.path} is a token store, on which `{name}` has no effect. Remove it."
                 )
-            yield from open_portable(source, role, reader)
+            stores = open_portable(source, role, reader)
+        elif source.streaming:
+            yield source, None
+            continue
         else:
-            yield source, None if source.streaming else reader.store(source, role, field)
+            stores = [(source, reader.store(source, role, field))]
+        for own, store in stores:
+            reader.check_ids(store)
+            yield own, store
 
 
 def _end_of_training(store: Store, reader: Reader) -> int:
@@ -205,6 +216,25 @@ def _check_trainable(source: SourceConfig, store: Store, rows: TokenRows, reader
     _check_not_empty(source, store, rows)
 
 
+def _check_held_out(source: SourceConfig, store: Store, held: TokenRows) -> None:
+    if not len(held):
+        is_text = isinstance(held, Windows)
+        what = f"only 1 of the {len(store.tokens)} tokens" if is_text else "no example that fits a row"
+        fix = "Raise it" + ", or `data.seq_len`" * any("row" in why for why in held.counts.dropped)
+        raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. {fix}.")
+
+
+def _check_few_are_dropped(source: SourceConfig, parts: Sequence[TokenRows], reader: Reader) -> None:
+    counts = sum((rows.counts for rows in parts), Counts())
+    total = counts.documents + (dropped := counts.dropped[TOO_LONG])
+    if reader.config.overlong is None and dropped > MOST_DROPPED * total:
+        raise InputError(
+            f"{dropped:,} of the {total:,} examples of {source.path} ({dropped / total:.0%}) are longer "
+            f"than a row of {reader.config.seq_len:,} tokens. Raise `data.seq_len` if the model's context "
+            "allows it, or set `data.overlong` to drop or truncate."
+        )
+
+
 def _check_not_empty(source: SourceConfig, store: Store, rows: TokenRows) -> None:
     dropped = rows.counts.dropped
     if not len(rows):
@@ -227,27 +257,28 @@ def _check_not_empty(source: SourceConfig, store: Store, rows: TokenRows) -> Non
         log.warning("Of %s, cut %s examples short.", source.path, f"{count:,}")
     if skipped := {why: count for why, count in store.skipped.items() if why != "files"}:
         log.info("Of %s, skipped: %s.", source.path, in_words(skipped))
+    if store.trained is not None and (unused := store.findings.unused_columns):
+        log.info("Of %s, these columns are not used: %s.", source.path, listed(unused))
 
 
 def _refuse_idle_fields(reader: Reader, train: list[Part]) -> None:
     config, tokenizer = reader.config, reader.tokenizer
-    changed = config.model_dump(exclude_defaults=True)
+    changed = config.changed()
     sources = [*(part.source for part in train), *config.sources("validation")]
-    for name in changed.keys() & {"content_field", "prompt_field", "overlong"}:
+    for name in (name for name in changed if name in (*RecordFields._fields, "overlong", "drop")):
         if not any(is_portable(source.path) or reader.has_records(source) for source in sources):
             raise InputError(
                 f"`data.{name}` is for records, but the data is plain text. Remove it, or name a .jsonl file."
             )
     for source in sources:
-        if source.content_field and not (is_portable(source.path) or reader.has_records(source)):
-            raise InputError(
-                f"{source.path} is plain text, on which `content_field` has no effect. Remove it."
-            )
+        for name in source.model_dump(exclude_none=True, include=set(RecordFields._fields)):
+            if not (is_portable(source.path) or reader.has_records(source)):
+                raise InputError(f"{source.path} is plain text, on which `{name}` has no effect. Remove it.")
     if "overlong" in changed and all(part.store and part.store.trained is None for part in train):
         log.warning("`data.overlong` is for examples with replies. Plain text is cut into windows.")
     if config.bos_rate != 1 and not tokenizer.beginning:
         raise InputError(f"`data.bos_rate` has no effect, since `{config.tokenizer}` adds no BOS. Remove it.")
-    if config.chat_template_kwargs and not (config.chat_template or tokenizer.chat_template):
+    if config.chat_template_kwargs and not Turns(tokenizer, config).template:
         raise InputError(
             "`data.chat_template_kwargs` has no effect without a chat template. Set one, or remove it."
         )

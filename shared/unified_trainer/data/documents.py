@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig
-from unified_trainer.data.chat import Marked, Message, from_json, marked_replies, messages_of
+from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.data.chats.messages import Conversation
+from unified_trainer.data.chats.rewrites import without
+from unified_trainer.data.chats.turns import Turns, Unrenderable, joined_as_they_are
 from unified_trainer.data.files import TOKEN_FILES
 from unified_trainer.data.fim import Draws, Sentinels
-from unified_trainer.data.formats.base import NAME_IT
-from unified_trainer.data.packing import Piece
+from unified_trainer.data.findings import Findings
+from unified_trainer.data.layouts import Layouts, Pair, text_of
+from unified_trainer.data.packing import Marked, Piece
 from unified_trainer.data.records import Record
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError, listed
-from unified_trainer.parts import load_part
+from unified_trainer.errors import InputError
 
-_CHATS = ("messages", "conversations")
+Item = str | Piece | Marked
+"""A plain text, token ids, or a text with replies."""
+
 _AT_A_TIME, _RECORDS_AT_A_TIME = 1 << 19, 4096
 """Characters or tokens, and records."""
 
@@ -40,23 +43,14 @@ class Block(NamedTuple):
 class Documents:
     """Of one source. It counts what it drops, and numbers the rest for the draws."""
 
-    def __init__(
-        self, config: DataConfig, content_field: str | None, tokenizer: Tokenizer, seed: int
-    ) -> None:
+    def __init__(self, config: DataConfig, fields: RecordFields, tokenizer: Tokenizer, seed: int) -> None:
         self._config, self._tokenizer = config, tokenizer
         self.dropped: Counter[str] = Counter()
+        self.findings = Findings()
         self.number = 0
         self._has_replies: bool | None = None
-        self._is_pair = config.prompt_field is not None and content_field is None
-        content = content_field or config.content_field
-        own = [
-            content,
-            *(_CHATS if content in ("text", *_CHATS) else ()),
-            *["token_ids"] * (content == "text"),
-        ]
-        self._content = [str(config.prompt_field), str(config.response_field)] if self._is_pair else own
-        self._is_text = not self._is_pair and content not in (*_CHATS, "token_ids")
-        self.fields = list(dict.fromkeys([*self._content, "tools"]))
+        self.layouts = Layouts(fields, tokenizer.size, self.findings)
+        self.turns = Turns(tokenizer, config, self.findings)
         sentinels = Sentinels.find(tokenizer.id_of, config.fim_spm_rate) if config.fim_rate else None
         bos = tokenizer.beginning[0] if tokenizer.beginning else None
         self.draws = Draws(seed, bos, config.bos_rate, sentinels, config.fim_rate, config.fim_spm_rate)
@@ -119,8 +113,8 @@ class Documents:
         )
 
     def of_records(self, records: Iterable[Record]) -> Iterator[Block]:
-        """Each block ends with a record."""
-        items: list[tuple[Any, Record]] = []
+        """Yield blocks that each end with a record."""
+        items: list[tuple[Item, Record]] = []
         size = 0
         for record in records:
             try:
@@ -128,95 +122,48 @@ class Documents:
             except InputError as error:
                 raise InputError(f"{record.place}: {error}") from None
             for item in found:
-                self._keep_kind(isinstance(item, Marked), record)
+                if isinstance(item, str):
+                    self._keep_kind(False, record)
+                    size += len(item)
+                else:
+                    if isinstance(item, Marked) or item.trained is None or not item.trained.all():
+                        self._keep_kind(isinstance(item, Marked) or item.trained is not None, record)
+                    size += len(item[0])
                 items.append((item, record))
-                size += len(item.text if isinstance(item, Marked) else item)
             if size >= _AT_A_TIME or len(items) >= _RECORDS_AT_A_TIME:
                 yield self._encoded(items)
                 items, size = [], 0
         if items:
             yield self._encoded(items)
 
-    def _items(self, record: Record) -> list[Any]:
-        """A text, tokens, or texts with replies."""
-        values = record.values
-        items: list[Any]
-        if (
-            type(text := values.get(self.fields[0])) is str
-            and self._is_text
-            and text.isascii()
-            and text.strip()
-        ):
-            return [text]  # The usual case
-        present = [name for name in self._content if name in values]
-        if len(present) < (2 if self._is_pair else 1):
-            lacking = next(name for name in self._content if name not in values)
-            raise InputError(f"the record has no `{lacking}`, only {listed(record.keys)}. {NAME_IT}")
-        if self._is_pair:
-            items = self._of_pair(values[self._content[0]], values[self._content[1]], values.get("tools"))
-        else:
-            name = next((name for name in present if values[name] is not None), present[0])
-            value = from_json(values[name], name) if name in (*_CHATS, "token_ids") else values[name]
-            if isinstance(value, list) and value:
-                is_chat = not isinstance(value[0], int)
-                items = (
-                    self._of_chat(messages_of(value), values.get("tools"))
-                    if is_chat
-                    else [self._ids(value, name)]
-                )
-            elif text := _text(value or None if isinstance(value, list) else value, name):
-                return [text]
-            else:
-                self.dropped["empty"] += 1
-                return []
-        self.dropped["without a reply"] += not items
-        return items
+    def _items(self, record: Record) -> Sequence[Item]:
+        content = self.layouts.read(record)
+        if not isinstance(content, Conversation):
+            if len(content if isinstance(content, str) else content.tokens):
+                return [content]
+            self.dropped["empty"] += 1
+            return []
+        try:
+            examples = self._examples(content)
+        except Unrenderable:
+            if "records" not in self._config.drop:
+                raise
+            self.dropped["that the template cannot show"] += 1
+            return []
+        self.dropped["without a reply"] += not examples
+        for example in examples:
+            text_of(example.text, "content")  # For its check
+        return examples
 
-    def _ids(self, values: list[Any], name: str) -> NDArray[Any]:
-        if not all(type(one) is int and 0 <= one < self._tokenizer.size for one in values):
-            raise InputError(
-                f"`{name}` holds more than ids below {self._tokenizer.size:,}. Check `data.tokenizer`."
-            )
-        return np.array(values[: len(values) - (values[-1] == self._tokenizer.end_of_document)], np.uint32)
-
-    def _of_pair(self, prompt: Any, response: Any, tools: Any) -> list[Marked]:
-        asked, answered = (
-            messages_of(value) if isinstance(value, list) else [{"role": role, "content": _text(value, name)}]
-            for value, role, name in zip(
-                (prompt, response), ("user", "assistant"), self._content, strict=True
-            )
-        )
-        if self._template or isinstance(prompt, list) or isinstance(response, list):
-            return self._of_chat([*(message | {"weight": 0} for message in asked), *answered], tools)
-        before, text = asked[0]["content"], asked[0]["content"] + answered[0]["content"]
-        return [Marked(text, [(len(before), len(text))])] if answered[0]["content"] else []
-
-    @cached_property
-    def _template(self) -> str | None:
-        return self._config.chat_template or self._tokenizer.chat_template
-
-    @cached_property
-    def _renderer(self) -> Any:
-        return load_part("template", "hf", "A chat template").renderer
-
-    def _of_chat(self, messages: list[Message], tools: Any) -> list[Marked]:
-        if self._template is None:
-            raise InputError(
-                "a conversation needs a chat template, and the tokenizer has none. Set `data.chat_template`."
-            )
-        if not all(isinstance(message["content"], str) for message in messages):
+    def _examples(self, given: Conversation) -> list[Marked]:
+        if not all(isinstance(message["content"], str) for message in given.messages):
             raise InputError(
                 "a message holds more than text. Images need `prepare_multimodal_validation_dataloader`."
             )
-        if (tools := from_json(tools, "tools")) and "tools" not in self._template:
-            raise InputError(
-                "it has `tools`, which the chat template leaves out. Give another in `data.chat_template`."
-            )
-        variables = self._tokenizer.special_tokens | self._config.chat_template_kwargs
-        found = marked_replies(
-            messages, self._renderer(self._template, variables, self._config.chat_date, tools)
-        )
-        return [Marked(_text(text[: spans[-1][1]], "content"), spans) for text, spans in found]
+        conversation = without(self._config.drop, given) if self._config.drop else given
+        if self.turns.template or not (isinstance(given, Pair) or self._config.chat_template):
+            return self.turns.examples(conversation)
+        return joined_as_they_are(conversation)
 
     def _keep_kind(self, has_replies: bool, where: Record | Path) -> None:
         if self._has_replies is has_replies:
@@ -233,21 +180,34 @@ class Documents:
         self._has_replies = has_replies
 
     def _encoded(self, items: list[tuple[Any, Record]]) -> Block:
-        if not self._has_replies:
+        if not self._has_replies:  # So ids whose labels train on all of them are plain text.
+            self._has_replies = False
             texts = iter(self._tokenizer.encode_texts([item for item, _ in items if isinstance(item, str)]))
             return self._plain(
-                [(self._start, next(texts)) if isinstance(item, str) else (item,) for item, _ in items]
+                [
+                    (self._start, next(texts)) if isinstance(item, str) else (self._without_eos(item.tokens),)
+                    for item, _ in items
+                ]
             )
-        pieces = self._tokenizer.encode_marked([item for item, _ in items])
-        if self._template is None:  # A template brings its own special tokens.
-            start, end = np.zeros(len(self._start), bool), np.ones(len(self._end), bool)
-            pieces = [
-                Piece(np.concatenate([self._start, tokens, self._end]), np.concatenate([start, trained, end]))
-                for tokens, trained in pieces
-            ]
+        encoded = iter(self._tokenizer.encode_marked([item for item, _ in items if isinstance(item, Marked)]))
+        pieces = [self._framed(next(encoded)) if isinstance(item, Marked) else item for item, _ in items]
         tokens, trained = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
         ends = np.cumsum([len(piece.tokens) for piece in pieces])
         return Block(tokens, ends, trained, [(record.file, record.line) for _, record in items])
+
+    def _without_eos(self, tokens: NDArray[Any]) -> NDArray[Any]:
+        return tokens[: len(tokens) - int(tokens[-1] == self._tokenizer.end_of_document)]
+
+    def _framed(self, piece: Piece) -> Piece:
+        """Add BOS and EOS to an example, unless a template has brought its own special tokens."""
+        if self.turns.template:
+            return piece
+        start, end = np.zeros(len(self._start), bool), np.ones(len(self._end), bool)
+        assert piece.trained is not None
+        return Piece(
+            np.concatenate([self._start, piece.tokens, self._end]),
+            np.concatenate([start, piece.trained, end]),
+        )
 
     def _plain(self, documents: Sequence[tuple[NDArray[Any], ...]]) -> Block:
         """Each is given in parts, without its EOS."""
@@ -258,19 +218,3 @@ class Documents:
         self.number += len(documents)
         tokens = np.concatenate([part for parts in documents for part in (*parts, self._end)])
         return Block(tokens, np.cumsum([sum(map(len, parts), len(self._end)) for parts in documents]))
-
-
-def _text(value: Any, name: str) -> str:
-    """Empty for null and for white space alone. A whole number is its digits."""
-    if value is None or type(value) is int:
-        return "" if value is None else str(value)
-    if not isinstance(value, str):
-        raise InputError(f"`{name}` is {describe(value)}. Give a text, in quotes.")
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeError:
-            raise InputError(
-                f"`{name}` holds half of a surrogate pair, which is no character. Remove it."
-            ) from None
-    return "" if value.isspace() else value

@@ -27,6 +27,12 @@ _UNREADABLE = {
     ".pkl",
 }
 _OTHER_FILES = {".txt", ".md", ".yaml", ".yml", ".pth", ".pt", ".safetensors", ".gguf"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
+}
+_ONLY_A_SPLIT = re.compile(rf"({'|'.join(_SPLITS)})([-_]\d+(-of-\d+)?)?[./]", re.IGNORECASE)
 
 
 def kind_of(file: Path, encoding: str) -> str:
@@ -51,8 +57,39 @@ def is_saved_dataset(path: Path) -> bool:
     )
 
 
-def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
-    """In an order that is the same everywhere, and how many files of a folder are left out.
+def files_of(path: Path, encoding: str, role: str) -> tuple[list[Path], int]:
+    """Return the files to read for `train` or `validation`, and how many of a folder's are left out."""
+    taken, files = data_files(path, encoding)
+    if path.is_dir():
+        taken = _of_split(path, taken, encoding, role)
+    if left_out := sorted(set(files) - set(taken)):
+        log.warning("Of %s, these are left out: %s. A glob picks files exactly.", path, listed(left_out, 5))
+    return taken, len(left_out)
+
+
+def _of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list[Path]:
+    """Return the split for a role, if the names in a folder show that it holds several."""
+    splits: dict[str | None, list[Path]] = {}
+    for file in files:
+        words = re.findall(
+            r"[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", str(file.relative_to(folder))).lower()
+        )
+        splits.setdefault(next(filter(None, map(_SPLITS.get, words)), None), []).append(file)
+    others = [file for file in splits.get(None, ()) if file.stem.lower() not in ("readme", "license")]
+    is_corpus = any(kind_of(file, encoding) == "text" for file in others)  # Such as code, with its tests
+    held_out = splits.get("validation") or splits.get("test")
+    if is_corpus or not held_out:
+        return files
+    if role != "train":
+        return held_out
+    if "train" in splits:
+        return splits["train"]
+    # Beside files of no split, `unit_test_talks.jsonl` is just a name.
+    return [file for file in files if not _ONLY_A_SPLIT.match(str(file.relative_to(folder)))] or files
+
+
+def data_files(path: Path, encoding: str) -> tuple[list[Path], list[Path]]:
+    """Return the data files of a path, in an order that is the same everywhere, and all of its files.
 
     A folder stands for its record or token files or, if it has none, for its text files.
     """
@@ -62,7 +99,7 @@ def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
                 f"{path} is in a format that is not read. Save it as text, JSONL, CSV or Parquet, or set "
                 "`data.encoding=raw` to take its bytes as they are."
             )
-        return [path], 0
+        return [path], [path]
     if path.is_dir():
         below = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # noqa: PTH207  It follows links.
         found = [one for one in map(Path, below) if not any(map(_is_hidden, one.relative_to(path).parts))]
@@ -91,12 +128,7 @@ def files_of(path: Path, encoding: str) -> tuple[list[Path], int]:
         raise InputError(
             f"{path} holds no data file. Name text, JSONL, JSON, CSV, TSV, Parquet or token files."
         )
-    if left_out := sorted(set(files) - set(taken)):
-        log.warning("Of %s, these are left out: %s. A glob picks files exactly.", path, listed(left_out, 5))
-    splits = {word for one in taken for word in re.findall(r"(?<![a-z])(train|val|test)", one.name.lower())}
-    if "train" in splits and len(splits) > 1 and path.is_dir():
-        log.warning("%s seems to hold several splits, and all are read. A glob picks one.", path)
-    return taken, len(left_out)
+    return taken, files
 
 
 def _is_hidden(name: str) -> bool:

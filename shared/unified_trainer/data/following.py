@@ -32,9 +32,11 @@ def follow_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dict
             tokenizer = load_tokenizer(name, near)
         except InputError as error:
             raise refuse("data.tokenizer", f"cannot be used. {error}") from None
-        template = template or tokenizer.chat_template
+        template = template or "".join([tokenizer.chat_template or "", tokenizer.tool_template or ""])
         size = model.get("vocab_size") or tokenizer.size
-        is_too_large = has_vocabulary and isinstance(size, int) and size < tokenizer.size
+        # A pretrained model may lack a few added tokens of its tokenizer, as Gemma 3 1B does.
+        needed = tokenizer.size_without_added if model.get("pretrained") else tokenizer.size
+        is_too_large = has_vocabulary and isinstance(size, int) and size < needed
         if is_too_large and (pretrained := model.get("pretrained")):
             problem = (
                 f"is {name}, which does not fit {pretrained}: it has {tokenizer.size:,} ids, and the model"

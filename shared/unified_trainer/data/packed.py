@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig
-from unified_trainer.data.formats.base import place_of
 from unified_trainer.data.packing import PACKING_VERSION, Piece, pack_tightly
 from unified_trainer.data.store import Store, cached, read_arrays, write_arrays
 from unified_trainer.data.windows import Counts, TokenRows, Windows
 from unified_trainer.engine.protocol import NO_TARGET, Batch
 from unified_trainer.errors import InputError
 
+TOO_LONG = "longer than a row"
 _TOGETHER = 1 << 14
 """Documents that are packed with each other, so that memory does not grow with the data."""
 
@@ -177,12 +177,11 @@ class _Planner:
                 for at, end in zip(starts.tolist(), ends.tolist(), strict=True)
             ]
         )
-        if self._config.overlong == "drop":
-            targets[overlong] = 0
-        kept, why = (
-            targets > 0,
-            "longer than a row" if self._config.overlong == "drop" else "with no reply within a row",
-        )
+        if self._config.overlong == "truncate":
+            why = "with no reply within a row"
+        else:
+            targets[overlong], why = 0, TOO_LONG
+        kept = targets > 0
         self._dropped.update(
             {why: int((overlong & ~kept).sum()), "without a reply": int((~overlong & ~kept).sum())}
         )
@@ -190,10 +189,8 @@ class _Planner:
         return starts[kept], ends[kept], targets[kept]
 
     def _overlong(self, document: int, length: int) -> InputError:
-        assert self._store.origins is not None
-        file, line = self._store.origins[document].tolist()
         return InputError(
-            f"{place_of(Path(self._store.files[file]), line)}: an example has {length:,} tokens, and a row "
+            f"{self._store.place_of(document)}: an example has {length:,} tokens, and a row "
             f"holds {self._config.seq_len + 1:,}. Raise `data.seq_len`, or set `data.overlong` to drop or "
             "truncate."
         )

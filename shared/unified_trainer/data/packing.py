@@ -24,6 +24,14 @@ class Piece(NamedTuple):
     """For each token, whether it is a target. None is all."""
 
 
+class Marked(NamedTuple):
+    """An example before it is tokenized."""
+
+    text: str
+    spans: list[tuple[int, int]]
+    """The characters of each reply, with what ends its turn."""
+
+
 def batch_of(
     rows: Sequence[Sequence[Piece]], size: int, seq_len: int, *, isolated: bool, pad: int = 0
 ) -> Batch:

@@ -8,7 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.config.data import SourceConfig
+from unified_trainer.checkpoint.source_files import template_files, write_files
+from unified_trainer.config.data import DataConfig, SourceConfig
+from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.findings import Findings
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.store import VERSION, Store, read_versioned
 from unified_trainer.disk import whole_folder
@@ -16,14 +20,14 @@ from unified_trainer.errors import InputError, write_failure
 
 _INDEX = "store.json"
 _FIELDS = {
-    "fields": "`content_field`, `prompt_field` or `response_field`",
-    "is_pair": "`prompt_field`",
+    "fields": "`content_field`, or another field or template for the prompt or the response",
+    "drop": "`drop`",
     "chat": "chat template, `chat_template_kwargs` or `chat_date`",
     "draws": "`fim_rate`, `fim_spm_rate`, `bos_rate` or `seed`",
 }
 
-FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date")
-RECORD_FIELDS = ("content_field", "prompt_field", "response_field")
+FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date", "drop")
+RECORD_FIELDS = RecordFields._fields
 """What a config takes from its store, so that `eval` and an export know them too."""
 
 Stored = tuple[SourceConfig, Store]
@@ -48,10 +52,8 @@ def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[St
                 index[role] = [source.model_dump(include={"name", "weight"}) for source, _ in sources]
                 for at, (_, store) in enumerate(sources):
                     store.copy_to(scratch / f"{role}-{at}")
-            for name, text in reader.tokenizer.files(None).items():
-                (scratch / name).write_text(text, encoding="utf-8")
-            if template := reader.tokenizer.chat_template:
-                (scratch / "chat_template.jinja").write_text(template, encoding="utf-8")
+            templates = Turns(reader.tokenizer, DataConfig()).templates_as_trained(Findings())
+            write_files(scratch, reader.tokenizer.files(None) | template_files(templates))
             described = {
                 "format_version": VERSION,
                 "config": {"data": config.model_dump(mode="json", include={*FOLLOWED, *RECORD_FIELDS})},
@@ -77,10 +79,12 @@ def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored
             f"{folder} was tokenized with `{index['config']['data']['tokenizer']}`, whose ids are not those "
             f"of `{reader.config.tokenizer}`. Set `data.tokenizer` to that."
         )
-    plain = Reader(type(reader.config)(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
-    shared = index["shared_options"]
+    plain = Reader(DataConfig(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
     for name, value in json.loads(json.dumps(reader.options(given))).items():
-        if value not in (plain[name], index["options"][name], shared[name]):
+        stored = [index[kind].get(name) for kind in ("options", "shared_options")]
+        if name == "fields":  # A store may list further columns after the named ones.
+            stored = [fields[: len(value)] for fields in stored]
+        if value not in (plain[name], *stored):
             raise InputError(
                 f"{folder} was made with another {_FIELDS[name]}. Give the same, or make it anew."
             )

@@ -14,10 +14,10 @@ import numpy as np
 from unified_trainer.cache import cache_folder
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.documents import Block, Documents
-from unified_trainer.data.files import files_of, is_hub_name, is_saved_dataset, kind_of
+from unified_trainer.data.files import data_files, files_of, is_hub_name, is_saved_dataset, kind_of
 from unified_trainer.data.formats.base import Reading, encoding_fix
 from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.records import Record, columns, read_records, table_records
+from unified_trainer.data.records import Record, read_records, record_of, table_records
 from unified_trainer.data.store import Store, cached, write_store
 from unified_trainer.data.text import open_text
 from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
@@ -29,6 +29,8 @@ from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
 
+_READING_VERSION = 2
+"""Raise it when the same records come to give other tokens, so that no cache holds the earlier ones."""
 _SMALL_FILE = 1 << 15
 """Bytes up to which text files are tokenized together."""
 
@@ -45,34 +47,45 @@ class Reader:
     encoding_field: str = "data.encoding"
     model_folder: Callable[[], Path] | None = None
     """For a model that may take images: where its processor lies."""
+    vocab_size: int | None = None
+    """The model's number of ids. Its tokenizer may have a few more."""
 
     @property
     def cache(self) -> Path:
         return self.config.cache_dir or cache_folder() / "tokens"
 
     def documents(self, source: SourceConfig) -> Documents:
-        return Documents(self.config, source.content_field, self.tokenizer, self.seed)
+        return Documents(self.config, self.config.fields_of(source), self.tokenizer, self.seed)
 
     def options(self, source: SourceConfig) -> dict[str, Any]:
-        """All that decides a source's documents, besides its content and the tokenizer."""
-        documents, config = self.documents(source), self.config
-        template = config.chat_template or self.tokenizer.chat_template
-        chat = [template, config.chat_template_kwargs, config.chat_date and config.chat_date.isoformat()]
-        draws = (
-            None
-            if documents.draws.change_nothing
-            else [self.seed, config.bos_rate, config.fim_rate, config.fim_spm_rate]
-        )
+        """Return the settings that decide a source's documents, as a portable store compares them."""
+        documents, config, named = self.documents(source), self.config, self.config.fields_of(source)
+        date = config.chat_date and config.chat_date.isoformat()
+        pair = [named.prompt_field or named.prompt_template, named.response_field or named.response_template]
+        draws = [self.seed, config.bos_rate, config.fim_rate, config.fim_spm_rate]
         return {
-            "fields": documents.fields,
-            "is_pair": config.prompt_field is not None,
-            "chat": chat,
-            "draws": draws,
+            "fields": pair if named.pair_columns else [named.content_field or "text"],
+            "chat": [documents.turns.template, config.chat_template_kwargs, date],
+            "draws": None if documents.draws.change_nothing else draws,
+            "drop": sorted(set(config.drop)),
         }
 
+    def check_ids(self, store: Store) -> None:
+        """Refuse data with an id that the tokenizer has and the model lacks."""
+        if self.vocab_size is None or self.tokenizer.size <= self.vocab_size:
+            return
+        if store.tokens.max(initial=0) >= self.vocab_size:
+            token = int(store.tokens[(at := int(np.argmax(store.tokens >= self.vocab_size)))])
+            document = int(np.searchsorted(store.ends, at, "right"))
+            raise InputError(
+                f"{store.place_of(document)} has the token {self.tokenizer.decode([token])!r}, whose id is "
+                f"{token:,}, but the model has only {self.vocab_size:,} ids. Remove that token from the data."
+            )
+
     def has_records(self, source: SourceConfig) -> bool:
-        return _is_dataset(source) or any(
-            kind_of(file, self.config.encoding) not in ("text", "tokens") for file in self._files(source)[0]
+        files = () if _is_dataset(source) else data_files(source.path, self.config.encoding)[0]
+        return not files or any(
+            kind_of(file, self.config.encoding) not in ("text", "tokens") for file in files
         )
 
     def store(self, source: SourceConfig, role: str, field: str) -> Store:
@@ -80,24 +93,30 @@ class Reader:
         if _is_dataset(source):
             tables, data = self._dataset(source, role)
             hashed, files = tables.dataset_files(data), [source.path]
-            rows = tables.dataset_rows(
-                data, source.path, partial(columns, fields=documents.fields, path=source.path)
+            rows, layouts = partial(tables.dataset_rows, data, source.path), documents.layouts
+            blocks = documents.of_records(
+                table_records(rows, source.path, layouts.fields, reading, layouts.side_fields)
             )
-            blocks = documents.of_records(table_records(rows, source.path, documents.fields, reading))
         else:
-            files, reading.skipped["files"] = self._files(source)
+            files, reading.skipped["files"] = self._files(source, role)
+            if held_out := len(data_files(source.path, encoding)[0]) - len(files):
+                documents.findings.notes["files of other splits, which are left out"] = held_out
             hashed, blocks = files, self._blocks(files, source, documents, reading, field)
             is_one_text = len(files) == 1 and kind_of(files[0], encoding) == "text"
             if is_one_text and isinstance(self.tokenizer, ByteTokenizer):  # It is its own store.
                 text = open_text(files[0], encoding, field=field, encoding_field=self.encoding_field)
-                return Store(text.tokens, np.array([len(text.tokens)]), text.sha256, check=text.check)
+                ends, findings = np.array([len(text.tokens)]), documents.findings
+                return Store(text.tokens, ends, text.sha256, findings=findings, check=text.check)
         before = [_stamp(file) for file in hashed]
+
+        def counts() -> dict[str, Any]:
+            found = documents.findings.as_json()
+            return {"dropped": +documents.dropped, "skipped": +reading.skipped, "findings": found}
 
         def write(folder: Path) -> None:
             total = sum(size for size, _ in before)
             log.info("Tokenizing %s.", source.path)
             with byte_progress() if self.progress else nullcontext(lambda done, total: None) as show:
-                counts = lambda: {"dropped": +documents.dropped, "skipped": +reading.skipped}  # noqa: E731
                 reading.advance = lambda share: show(min(int(share * total), total - 1), total)
                 write_store(folder, blocks, self.tokenizer.size, files, counts)
             if before != [_stamp(file) for file in hashed]:
@@ -114,11 +133,14 @@ class Reader:
             reading.skipped,
             self.tokenizer.sha256,
             self.options(source),
+            self.config.fields_of(source),
+            documents.turns.tool_template,
+            _READING_VERSION,
         ]
         return Store.open(cached(self.cache, key, write)).named(files)
 
-    def _files(self, source: SourceConfig) -> tuple[list[Path], int]:
-        files, left_out = files_of(source.path, self.config.encoding)
+    def _files(self, source: SourceConfig, role: str) -> tuple[list[Path], int]:
+        files, left_out = files_of(source.path, self.config.encoding, role)
         kinds = {kind_of(file, self.config.encoding) for file in files}
         if source.dtype and "tokens" not in kinds:
             raise InputError(
@@ -165,9 +187,8 @@ class Reader:
                     elif own == "tokens":
                         yield from documents.of_token_file(file, source.dtype)
                     else:
-                        yield from documents.of_records(
-                            read_records(file, documents.fields, encoding, reading)
-                        )
+                        fields, side = documents.layouts.fields, documents.layouts.side_fields
+                        yield from documents.of_records(read_records(file, fields, encoding, reading, side))
                     advance((done := done + size) / total)
 
     def _small_texts(self, files: list[Path], documents: Documents) -> Iterator[Block]:
@@ -190,17 +211,20 @@ class Reader:
             reading.advance(min(1, 4 * tokens / len(text.tokens)))  # A token has about four bytes.
             yield block
 
-    def stream(self, source: SourceConfig, fields: list[str]) -> Callable[[Any], RecordStream]:
-        """A function that opens the records at a state, or with None at their start."""
+    def stream(self, source: SourceConfig) -> Callable[[Any], RecordStream]:
+        """Return a function that opens the records at a state, or with None at their start."""
+        layouts = self.documents(source).layouts
+        fields, side = layouts.fields, layouts.side_fields
         if _is_dataset(source):
             tables, data = self._dataset(source, "train")
 
             def open_dataset(state: Any) -> RecordStream:
                 rows, where = tables.stream_rows(data, source.path, state)
-                return table_records(((row, 0.0) for row in rows), source.path, fields, Reading()), where
+                wanted = (*fields, *side)
+                return (record_of(row, wanted, source.path, at) for at, row in enumerate(rows, 1)), where
 
             return open_dataset
-        files, encoding = self._files(source)[0], self.config.encoding
+        files, encoding = self._files(source, "train")[0], self.config.encoding
         for file in files:
             if kind_of(file, encoding) in ("text", "tokens"):
                 raise InputError(
@@ -212,7 +236,8 @@ class Reader:
 
             def records() -> Iterator[Record]:
                 for file in files[place[0] :]:
-                    for record in itertools.islice(read_records(file, fields, encoding), place[1], None):
+                    found = read_records(file, fields, encoding, side_fields=side)
+                    for record in itertools.islice(found, place[1], None):
                         place[1] += 1
                         yield record
                     place[:] = place[0] + 1, 0

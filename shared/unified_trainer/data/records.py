@@ -1,13 +1,12 @@
 """The records of a JSON, JSONL, CSV, TSV or Parquet file. Text stays text."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unified_trainer.data.formats.base import (
     NAME_IT,
-    Chunks,
     Reading,
     chunks_of,
     either,
@@ -36,37 +35,53 @@ class Record(NamedTuple):
     def place(self) -> str:
         return place_of(self.file, self.line)
 
+    def spelling(self, field: str) -> str | None:
+        """Return the record's own name for one of the wanted fields."""
+        return matching_names(self.keys, [field], "").get(field)
+
 
 def read_records(
-    path: Path, fields: Sequence[str], encoding: str | None = None, reading: Reading | None = None
+    path: Path,
+    fields: Sequence[str],
+    encoding: str | None = None,
+    reading: Reading | None = None,
+    side_fields: Sequence[str] = (),
 ) -> Iterator[Record]:
-    """A bare text or list in a JSON file counts as the first of `fields`."""
-    kind, reading = format_of(path), reading or Reading()
+    """Yield records with those of `fields` and `side_fields` that they have. A table needs one of `fields`.
+
+    A bare text or list in a JSON file counts as the first of `fields`.
+    """
+    kind, reading, wanted = format_of(path), reading or Reading(), (*fields, *side_fields)
     if kind == "parquet":
         tables = load_part("tables", "hf", f"Reading {path}")
-        return table_records(
-            tables.parquet_rows(path, lambda names: columns(names, fields, path)), path, fields, reading
-        )
+        return table_records(partial(tables.parquet_rows, path), path, fields, reading, side_fields)
     chunks = chunks_of(path, encoding, reading, f"{encoding_fix()}." if encoding else "Save it as UTF-8.")
     if kind in ("csv", "tsv"):
-        return _delimited(chunks, path, fields, reading)
-    return (_record(value, fields, path, line) for value, line in json_values(chunks, path, fields))
+        header, _, rows = delimited_cells(chunks, path, fields, reading)
+        return _delimited(header, rows, path, wanted)
+    return (record_of(value, wanted, path, line) for value, line in json_values(chunks, path, fields))
 
 
 def table_records(
-    rows: Iterable[tuple[dict[str, Any], float]], path: Path, fields: Sequence[str], reading: Reading
+    rows_with: Callable[[Callable[[Sequence[str]], list[str]]], Iterable[tuple[dict[str, Any], float]]],
+    path: Path,
+    fields: Sequence[str],
+    reading: Reading,
+    side_fields: Sequence[str] = (),
 ) -> Iterator[Record]:
-    for number, (row, share) in enumerate(rows, 1):
+    """Yield the records of a table. `rows_with` takes a function that picks the columns to read."""
+    wanted, keys = (*fields, *side_fields), list[str]()
+
+    def columns(names: Sequence[str]) -> list[str]:
+        if not matching_names(names, fields, str(path)).keys() - {"tools"}:
+            raise InputError(f"{path} has no column {either(fields)}, only {listed(names)}. {NAME_IT}")
+        keys[:] = names
+        return list(dict.fromkeys(matching_names(names, wanted, str(path)).values()))
+
+    for number, (row, share) in enumerate(rows_with(columns), 1):
         if number % 256 == 0:
             reading.advance(share)
-        yield _record(row, fields, path, number)
-
-
-def columns(names: Sequence[str], fields: Sequence[str], path: Path) -> list[str]:
-    """Those to read, of a table that says which it has."""
-    if not (found := matching_names(names, fields, str(path))).keys() - {"tools"}:
-        raise InputError(f"{path} has no column {either(fields)}, only {listed(names)}. {NAME_IT}")
-    return list(found.values())
+        yield Record(record_of(row, wanted, path, number).values, path, number, keys)
 
 
 @lru_cache(256)
@@ -74,7 +89,7 @@ def _known_matches(names: tuple[str, ...], fields: tuple[str, ...]) -> dict[str,
     return matching_names(names, fields, "")
 
 
-def _record(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
+def record_of(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
     if isinstance(value, str | list):
         return Record({fields[0]: value}, path, line)
     if not isinstance(value, dict):
@@ -88,8 +103,9 @@ def _record(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
     return Record({wanted: value[name] for wanted, name in names.items()}, path, line, value)
 
 
-def _delimited(chunks: Chunks, path: Path, fields: Sequence[str], reading: Reading) -> Iterator[Record]:
-    header, _, rows = delimited_cells(chunks, path, fields, reading)
+def _delimited(
+    header: list[str], rows: Iterable[tuple[int, Sequence[Any]]], path: Path, fields: Sequence[str]
+) -> Iterator[Record]:
     places = {
         wanted: header.index(name) for wanted, name in matching_names(header, fields, str(path)).items()
     }

@@ -1,7 +1,7 @@
 """Opens the data that a config names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from unified_trainer.data.corpus import Part, TextValidation, joined, kept_of, o
 from unified_trainer.data.custom import BatchFeed, CustomValidation, RowFeed
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.find_tokenizer import load_tokenizer
+from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import Ingredient, MixedFeed
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.data.reading import Reader
@@ -45,6 +46,8 @@ class RunData:
     validation: Validation | None
     tokenizer: Tokenizer | None
     has_replies: bool = False
+    findings: Findings = field(default_factory=Findings)
+    """What reading the training data found out."""
 
 
 def open_data(
@@ -55,11 +58,10 @@ def open_data(
     if port is None:
         train, validation = open_corpus(reader := reader_of(config, progress=progress))
         held = TextValidation(validation, micro, reader.tokenizer, share) if validation else None
-        return RunData(
-            feed_of(train, config, share), held, reader.tokenizer, any(part.has_replies for part in train)
-        )
+        has_replies, findings = any(part.has_replies for part in train), _findings(train)
+        return RunData(feed_of(train, config, share), held, reader.tokenizer, has_replies, findings)
     splits = splits_of(port)
-    own, held_out, own_tokenizer = (
+    own, held_out, own_tokenizer, findings = (
         _call_data_function(port) if config.data.train is None else _open_text(config, progress)
     )
     parts = {"train": own, "validation": held_out}
@@ -89,6 +91,7 @@ def open_data(
         else RowFeed(own, splits["train"], seed, batch_size, micro, share),
         None if held_out is None else CustomValidation(held_out, splits["validation"], micro),
         own_tokenizer,
+        findings=findings,
     )
 
 
@@ -98,18 +101,18 @@ def splits_of(port: Port) -> dict[str, Split]:
     )
 
 
-def _call_data_function(port: Port) -> tuple[Any, Any, None]:
+def _call_data_function(port: Port) -> tuple[Any, Any, None, Findings]:
     reference, config = port.model.custom.data_of(port.name), port.config
     assert reference is not None
-    field = f"model.custom.{port.name}.data" if port.code.data else "model.custom.data"
-    data = call_with_args(reference, field, config.data.args, "data.args", {"seed": config.seed})
+    setting = f"model.custom.{port.name}.data" if port.code.data else "model.custom.data"
+    data = call_with_args(reference, setting, config.data.args, "data.args", {"seed": config.seed})
     if not (isinstance(data, Mapping) and "train" in data):
         data = {"train": data}
     for key in data:
         check_choice(f"split from {reference}:", key, OPTIONS)
     if data["train"] is None:
-        raise InputError(f"`{field}` returned no training data. Return rows or batches.")
-    return data["train"], data.get("validation"), None
+        raise InputError(f"`{setting}` returned no training data. Return rows or batches.")
+    return data["train"], data.get("validation"), None, Findings()
 
 
 def _as_rows_or_batches(data: Any, split: Split, port: Port) -> Rows | Source | None:
@@ -146,6 +149,7 @@ def reader_of(config: RunConfig, *, progress: bool = False) -> Reader:
         config.seed,
         progress,
         model_folder=partial(_model_folder, config) if config.model.type == "transformers" else None,
+        vocab_size=getattr(config.model, "vocab_size", None),
     )
 
 
@@ -188,11 +192,15 @@ def is_mixture(parts: list[Part]) -> bool:
     return any(part.source.streaming or (part.source.weight and len(parts) > 1) for part in parts)
 
 
-def _open_text(config: RunConfig, progress: bool) -> tuple[TokenRows, TokenRows | None, Tokenizer]:
+def _open_text(config: RunConfig, progress: bool) -> tuple[TokenRows, TokenRows | None, Tokenizer, Findings]:
     """For a user's model."""
     train, validation = open_corpus(reader := reader_of(config, progress=progress))
     if is_mixture(train):
         raise InputError(
             "`data.train` has a `weight` or `streaming`, which `model.type: custom` lacks. Remove them."
         )
-    return joined(train), joined(validation) if validation else None, reader.tokenizer
+    return joined(train), joined(validation) if validation else None, reader.tokenizer, _findings(train)
+
+
+def _findings(parts: list[Part]) -> Findings:
+    return Findings.joined(part.findings for part in parts)

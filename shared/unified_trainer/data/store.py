@@ -13,9 +13,11 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from unified_trainer.data.documents import Block
+from unified_trainer.data.documents import Block, Documents
+from unified_trainer.data.findings import Findings
+from unified_trainer.data.formats.base import place_of
 from unified_trainer.disk import remove_folder, sha256_of, whole_folder
-from unified_trainer.errors import InputError, write_failure
+from unified_trainer.errors import InputError, listed, write_failure
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Store:
     """Records, by reason."""
     skipped: dict[str, int] = field(default_factory=dict)
     """What was no record."""
+    findings: Findings = field(default_factory=Findings)
     check: Callable[[], None] = lambda: None
     """Raises if the tokens lie in a user's file that has changed."""
 
@@ -52,16 +55,19 @@ class Store:
         is_one_text = len(arrays["ends"]) == 1 and "trained" not in arrays
         sha256 = digests[0] if is_one_text else hashlib.sha256("".join(digests).encode()).hexdigest()
         known = {name: facts[name] for name in ("files", "dropped", "skipped")}
+        known["findings"] = Findings.from_json(facts.get("findings", {}))
         origins = arrays["origins"].reshape(-1, 2) if "origins" in arrays else None
         return cls(arrays["tokens"], arrays["ends"], sha256, arrays.get("trained"), origins, **known)
 
     @classmethod
-    def in_memory(cls, blocks: Iterable[Block], files: list[Path], dropped: dict[str, int]) -> "Store":
+    def in_memory(cls, blocks: Iterable[Block], files: list[Path], documents: Documents) -> "Store":
         parts = list(_parts(blocks, "<u4", files))
         arrays = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[-1]}
         sha256 = hashlib.sha256(arrays["tokens"].tobytes() + arrays["ends"].tobytes()).hexdigest()
         names, trained, origins = list(map(str, files)), arrays.get("trained"), arrays.get("origins")
-        return cls(arrays["tokens"], arrays["ends"], sha256, trained, origins, names, dropped)
+        origins = origins if origins is None else origins.reshape(-1, 2)
+        known = names, +documents.dropped, {}, documents.findings
+        return cls(arrays["tokens"], arrays["ends"], sha256, trained, origins, *known)
 
     def copy_to(self, folder: Path) -> None:
         arrays = {name: getattr(self, name) for name in ("tokens", "ends", "trained", "origins")}
@@ -72,9 +78,15 @@ class Store:
             for at in range(0, len(array), 2**24)
         )
         folder.mkdir()
-        write_arrays(
-            folder, parts, lambda: {"files": self.files, "dropped": self.dropped, "skipped": self.skipped}
-        )
+        facts = {"files": self.files, "dropped": self.dropped, "skipped": self.skipped}
+        write_arrays(folder, parts, lambda: facts | {"findings": self.findings.as_json()})
+
+    def place_of(self, document: int) -> str:
+        """Say where a document comes from. Only examples know their file and line."""
+        if self.origins is None:
+            return f"Document {document + 1:,} of {listed(self.files, 3)}"
+        file, line = self.origins[document].tolist()
+        return place_of(Path(self.files[file]), line)
 
     def named(self, files: list[Path]) -> "Store":
         """The same content may lie elsewhere now."""
@@ -180,7 +192,7 @@ def cached(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        read_arrays(folder)
-    except (DamagedStore, KeyError):
+        read_arrays(folder, verify=True)
+    except (DamagedStore, KeyError, TypeError, AttributeError):
         return False
     return True

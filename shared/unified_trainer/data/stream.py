@@ -33,8 +33,8 @@ class Stream:
 
     def __init__(self, reader: Reader, source: SourceConfig) -> None:
         self._reader, self._source = reader, source
-        self._open = reader.stream(source, reader.documents(source).fields)
-        self.first = next(rows for rows, _ in self._buffers(START))
+        self._open = reader.stream(source)
+        self.first, self.first_store, _ = next(self._buffers(START))
         """The first buffer, which stands for the whole in estimates."""
         self.isolated = reader.config.packing and reader.config.isolate_documents
         self.identity = f"a stream that starts with {self.first.identity}"
@@ -43,7 +43,7 @@ class Stream:
         self, state: State, on_buffer: Callable[[Counts], None] | None = None
     ) -> Iterator[tuple[list[Piece], State]]:
         """For ever, each with the state after it."""
-        for rows, start in self._buffers(state):
+        for rows, _, start in self._buffers(state):
             if on_buffer and not start["taken"]:
                 on_buffer(rows.counts)
             seed = derive_seed(self._reader.seed, "buffer", start["buffer"])
@@ -51,19 +51,20 @@ class Stream:
             for taken, pieces in enumerate(rows.pieces(order), start["taken"] + 1):
                 yield pieces, start | {"taken": taken}
 
-    def _buffers(self, state: State) -> Iterator[tuple[TokenRows, State]]:
+    def _buffers(self, state: State) -> Iterator[tuple[TokenRows, Store, State]]:
         unreported: Counter[str] = Counter()
         while True:
             (records, where), is_barren = self._open(state["records"]), not state["buffer"]
             while taken := list(itertools.islice(records, self._source.buffer_size)):
-                rows, documents = self._laid_out(taken, state["documents"])
+                store, documents = self._tokenized(taken, state["documents"])
+                rows = lay_out(store, self._reader.config, None)
                 unreported += rows.counts.dropped
                 if len(rows):
                     rows.counts.dropped.update(
                         unreported - rows.counts.dropped
                     )  # With buffers that had no row
                     is_barren, unreported = False, Counter()
-                    yield rows, state
+                    yield rows, store, state
                 state = state | {
                     "buffer": state["buffer"] + 1,
                     "records": where(),
@@ -77,10 +78,11 @@ class Stream:
                 )
             state = START | {"epoch": state["epoch"] + 1}
 
-    def _laid_out(self, records: list[Record], number: int) -> tuple[TokenRows, int]:
+    def _tokenized(self, records: list[Record], number: int) -> tuple[Store, int]:
         documents = self._reader.documents(self._source)
         documents.number = number
         blocks = list(documents.of_records(records))
         files = list(dict.fromkeys(record.file for record in records))
-        store = Store.in_memory(blocks, files, +documents.dropped)
-        return lay_out(store, self._reader.config, None), documents.number
+        store = Store.in_memory(blocks, files, documents)
+        self._reader.check_ids(store)
+        return store, documents.number

@@ -24,6 +24,8 @@ _BLOCK_BYTES = 1 << 20
 
 class WorldTokenizer(Tokenizer):
     end_of_document: int | None = 0
+    special_ids = frozenset([0])
+    special_tokens = {"eos_token": "<|rwkv_tokenizer_end_of_text|>"}  # noqa: RUF012
 
     def __init__(self, vocabulary: str) -> None:
         self._vocabulary = vocabulary

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.corpus import Part, open_corpus
 from unified_trainer.data.order import Position
@@ -19,6 +20,7 @@ from unified_trainer.data.tokenizer import Tokenizer
 from unified_trainer.data.windows import Counts, Joined, TokenRows
 from unified_trainer.engine.protocol import NO_TARGET
 from unified_trainer.errors import InputError
+from unified_trainer.jobs.settle import settle
 
 Sample = list[list[tuple[str, bool]]]
 """A row: for each of its documents, runs of text, and whether each is trained on."""
@@ -42,6 +44,8 @@ def describe_data(
         check_free(out)
         if any(source.streaming for source in config.data.sources("train")):
             raise InputError("`-o` writes all of the data, so it takes no stream. Remove `streaming`.")
+    newest = RunFolder(config.output_dir).newest_manifest()
+    config = settle(config, newest and newest.config, progress=progress)
     reader = reader_of(config, progress=progress)
     corpus = open_corpus(reader)
     if out:
@@ -54,6 +58,7 @@ def describe_data(
             {role: [(one.source, one.store) for one in parts if one.store] for role, parts in roles.items()},
         )
     feed, facts = feed_of(corpus.train, config), _facts(corpus.train)
+    facts["seq_len"] = config.data.seq_len
     facts["validation"] = _facts(corpus.validation) if corpus.validation else None
     facts["steps_in_an_epoch"] = None if is_mixture(corpus.train) else feed.steps_until(Position(), 1)
     rows = (
@@ -92,6 +97,9 @@ def _of_source(part: Part) -> dict[str, Any]:
         "name": part.label,
         "weight": part.source.weight,
         "first_buffer_only": isinstance(part.rows, Stream),
+        "layouts": dict(part.findings.layouts),
+        "unused_columns": part.findings.unused_columns,
+        "notes": dict(+part.findings.notes),
         **_totals(_sample(part)),
     }
     if part.store:

@@ -6,6 +6,7 @@ from functools import partial
 
 from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.locate import config_to_continue
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.files import config_as_yaml
@@ -15,6 +16,7 @@ from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.jobs.memory import estimate_memory, in_units, parameter_count
 from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.settle import settle
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.opening import check_loggers
 from unified_trainer.loggers.profile import Profile
@@ -26,6 +28,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     check_stop_at(stop_at)
     folder = RunFolder(config.output_dir)
     folder.refuse_foreign_files()
+    config = settle(config, config_to_continue(config), progress=True)
     backend = choose_backend(config.backend, folder.last_backend(), config.model)
     backend.check_can_train(config)
     check_loggers(config)

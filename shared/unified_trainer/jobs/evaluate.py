@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ from pydantic import ValidationError
 
 from unified_trainer.backends import choose_backend
 from unified_trainer.checkpoint.model import SavedModel
-from unified_trainer.checkpoint.pretrained import SEQ_LEN
+from unified_trainer.checkpoint.prompting import chat_settings_of
 from unified_trainer.checkpoint.restore import load_model
 from unified_trainer.checkpoint.saved_model import Opening
-from unified_trainer.config.data import DataConfig, SourceConfig
+from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig
 from unified_trainer.config.explain import explain
 from unified_trainer.config.files import parse_config
+from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.corpus import TextValidation, open_evaluation
 from unified_trainer.data.reading import Reader
+from unified_trainer.data.row_length import row_length_for
 from unified_trainer.data.sources import open_data
 from unified_trainer.data.windows import Windows
 from unified_trainer.decoding import is_encoding
@@ -25,6 +28,9 @@ from unified_trainer.jobs.opening import load_engine, open_for_command, tokenize
 from unified_trainer.jobs.prepare import build_engine, users_code
 
 log = logging.getLogger(__name__)
+
+_LONGEST_EXAMPLE = 1 << 15
+"""Tokens of the longest example that the default window grows for."""
 
 
 def evaluate(
@@ -41,7 +47,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a text or records, or a user's model on its validation data.
 
-    What is not given is as in training.
+    The default window depends only on the data and the model's context, so that a run, its export and its
+    base can be compared. What else is not given is as in training.
     """
     saved = open_for_command(model, how)
     if saved.is_custom and saved.run:
@@ -52,8 +59,7 @@ def evaluate(
     run, config = saved.run, saved.config
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
-    seq_len = seq_len or (run.data.seq_len if run else min(SEQ_LEN, config.context_length or SEQ_LEN))
-    if config.context_length is not None and seq_len > (context := config.context_length):
+    if seq_len and (context := config.context_length) and seq_len > context:
         if not config.extrapolates:
             raise InputError(
                 f"`--seq-len` is {seq_len}, but the model has {context} positions. Use {context} or less."
@@ -63,39 +69,59 @@ def evaluate(
         )
     if encoding and encoding != "raw" and not is_encoding(encoding):
         raise InputError(f"`--encoding` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
-    settings = (run.data if run else DataConfig()).model_dump(
-        exclude={"train", "validation", "validation_fraction"}
-    )
-    own_fields = {source.content_field for source in run.data.sources("train")} if run else set()
-    if not fields and len(own_fields) == 1 and (name := own_fields.pop()):
-        fields = {"content_field": name}
-    if fields:
-        settings |= DataConfig().model_dump(
-            include={"content_field", "prompt_field", "response_field"}
-        ) | dict(fields)
-    settings |= {"seq_len": seq_len, "encoding": encoding or settings["encoding"], "cache_dir": None}
-    try:
-        own = DataConfig.model_validate(settings)
-    except ValidationError as error:
-        raise InputError(explain(error, "The fields")) from None
     reader = Reader(
-        own,
+        _data_settings(saved, data, fields, encoding),
         tokenizer_of(saved),
         run.seed if run else 0,
         progress=True,
         encoding_field="--encoding",
         model_folder=(lambda: saved.folder) if config.type == "transformers" else None,
+        vocab_size=config.vocab_size,
     )
-    parts = open_evaluation(reader, [SourceConfig(path=data)], "--data")
+    try:
+        seq_len = seq_len or row_length_for(reader, config.context_length, _LONGEST_EXAMPLE)
+        reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))
+        parts = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
+    except InputError as error:
+        raise InputError(_in_options(str(error))) from None
+    log.info("Scoring in windows of %d tokens. `--seq-len` sets another length.", seq_len)
     for rows in (part.rows for part in parts if isinstance(part.rows, Windows)):
         rows.seq_len = min(seq_len, len(rows.tokens))  # A short text needs no long row.
-    validation = TextValidation(
-        parts, batch_size or (run.training.rows_at_a_time if run else 1), reader.tokenizer
-    )
+    if batch_size is None:  # As many tokens at a time as the run had, at most
+        batch_size = (
+            max(1, run.training.rows_at_a_time * min(run.data.seq_len, seq_len) // seq_len) if run else 1
+        )
+    validation = TextValidation(parts, batch_size, reader.tokenizer)
     return {
         **validation.metrics(load_engine(saved, backend, ema=ema)),
         "tokens": validation.windows.counts.targets,
     }
+
+
+def _data_settings(
+    saved: SavedModel, data: Path, given: Mapping[str, str], encoding: str | None
+) -> DataConfig:
+    """Return the `data` section that reads a file as the model's training data was read."""
+    trained = saved.run.data if saved.run else chat_settings_of(saved)
+    settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
+    own = {trained.fields_of(source) for source in trained.sources("train")}
+    if given.keys() & RecordFields._fields:
+        settings |= RecordFields()._asdict()
+    elif len(own) == 1:
+        settings |= own.pop()._asdict()
+    settings |= {**given, "validation": data, "encoding": encoding or trained.encoding}
+    try:
+        return DataConfig.model_validate(settings | {"seq_len": PRETRAINED_SEQ_LEN})
+    except ValidationError as error:
+        raise InputError(explain(error, "The fields")) from None
+
+
+def _in_options(message: str) -> str:
+    """Name the command's options where a message names a config's fields."""
+    message = message.replace("`data.validation`", "`--data`").replace("`data.drop=", "`--drop ")
+    for name in ("seq_len", *RecordFields._fields):
+        message = message.replace(f"`data.{name}`", f"`--{name.replace('_', '-')}`")
+    return message
 
 
 def _evaluate_custom(

@@ -11,10 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
+from unified_trainer.checkpoint.prompting import chat_settings_of, prompt_template_of
 from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
-from unified_trainer.config.data import DataConfig
+from unified_trainer.config.record_fields import columns_in
+from unified_trainer.data.chats.stops import stop_ids
+from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.layouts import OPTIONAL_COLUMNS
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.turns import Turns, stop_ids
 from unified_trainer.engine.protocol import Array, LanguageEngine
 from unified_trainer.errors import InputError
 from unified_trainer.jobs.opening import load_engine, open_for_command, tokenizer_of
@@ -65,6 +68,8 @@ class Sample:
 
     pieces: Iterator[str]
     is_reply: bool
+    prompt: str = ""
+    """The prompt, within the run's `data.prompt_template` if it has one."""
 
     def __iter__(self) -> Iterator[str]:
         return self.pieces
@@ -89,20 +94,39 @@ def generate(
     sampler = Sampler(temperature, np.random.default_rng(seed), top_k, top_p)
     saved = open_for_command(model, how)
     context, tokenizer = saved.config.context_length, tokenizer_of(saved)
-    turns = Turns(tokenizer, saved.run.data if saved.run else DataConfig())
+    turns = Turns(tokenizer, chat_settings_of(saved))
+    prompt = prompt if chat is False else _as_in_training(prompt, prompt_template_of(saved))
     if is_reply := _chats(saved, turns, chat, system):
         tokens, end = turns.asking(prompt, system), turns.end
     else:
         tokens, end = _plain(prompt, tokenizer), ""
+    choices = min(tokenizer.size, saved.config.vocab_size or tokenizer.size)
+    if max(tokens) >= choices:
+        raise InputError(
+            f"`--prompt` has {tokenizer.decode([max(tokens)])!r}, which the model lacks. Remove it."
+        )
     if context and len(tokens) > context:
         log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), context)
     stops = stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end)
-    sampled = sample(
-        load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, tokenizer.size
-    )
+    sampled = sample(load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, choices)
     pieces = (tokenizer.pieces[one] for one in itertools.takewhile(lambda one: one not in stops, sampled))
     text = codecs.iterdecode(pieces, "utf-8", errors="replace")
-    return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply)
+    return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
+
+
+def _as_in_training(prompt: str, template: str | None) -> str:
+    """Put a prompt into `data.prompt_template`, unless it has that form already."""
+    if template is None:
+        return prompt
+    parts = columns_in(template)
+    start, end = parts[0][0], "" if parts[-1][1] else parts[-1][0]
+    if (start or end) and prompt.startswith(start) and prompt.rstrip().endswith(end.rstrip()):
+        return prompt.rstrip() + end[len(end.rstrip()) :] if end else prompt
+    columns = list(dict.fromkeys(name for _, name in parts if name))
+    if set(columns[1:]) - set(OPTIONAL_COLUMNS):
+        log.warning("The model was trained on prompts of the form %r. Write yours so.", template)
+        return prompt
+    return "".join(literal + (prompt if name == columns[0] else "") for literal, name in parts)
 
 
 def _chats(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:

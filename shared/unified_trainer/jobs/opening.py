@@ -85,7 +85,7 @@ def tokenizer_of(saved: SavedModel) -> Tokenizer:
         return load_tokenizer(saved.tokenizer, [saved.path], only_near=True)
     size = saved.config.vocab_size
     if saved.tokenizer:
-        if (tokenizer := load_tokenizer(saved.tokenizer)).size > size:
+        if (tokenizer := load_tokenizer(saved.tokenizer)).size_without_added > size:
             raise InputError(
                 f"The tokenizer of {saved.path} does not fit it: it has {tokenizer.size:,} ids, and the "
                 f"model {size:,}. Put the model's own tokenizer beside it."

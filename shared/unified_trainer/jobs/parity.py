@@ -17,6 +17,7 @@ from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Engine, Ste
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import InputError, install_command
 from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.settle import settle
 from unified_trainer.jobs.start import branch, start_afresh
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.loop import Loop
@@ -109,7 +110,7 @@ def _comparable(config: RunConfig) -> RunConfig:
     if lora:
         model = model.model_copy(update={"lora": lora.model_copy(update={"dropout": 0.0})})
     training = config.training.model_copy(update={"precision": "fp32"})
-    return config.model_copy(update={"model": model, "training": training})
+    return settle(config.model_copy(update={"model": model, "training": training}), None)
 
 
 def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None) -> _Trace:

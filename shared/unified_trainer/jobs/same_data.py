@@ -3,6 +3,7 @@
 from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.mixture import in_words
 from unified_trainer.data.order import ORDER_VERSION
 from unified_trainer.data.sources import RunData
 from unified_trainer.errors import InputError
@@ -13,6 +14,7 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
     assert manifest.config is not None
     saved, is_text = manifest.data, config.data.train is not None
     if (identity := saved.sources["train"].identity) != data.feed.identity:
+        _refuse_earlier_reading(config, data, manifest.config, where)
         raise InputError(
             f"`data.train`: the text of {config.data.shown('train')} is not what {where} was "
             f"trained on, which was in {manifest.config.data.shown('train')}. Name that text, with the "
@@ -27,3 +29,15 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
         if is_text:
             why = "it was written with another data order. Continue with the release that wrote it"
         raise InputError(f"The next batch is not the one that {where} expects: {why}, or {BRANCH_ADVICE}.")
+
+
+def _refuse_earlier_reading(config: RunConfig, data: RunData, saved: RunConfig, where: object) -> None:
+    """Name what an earlier release read otherwise, if that release wrote the run."""
+    is_earlier = "drop" not in saved.data.model_fields_set  # Since then, a stored config has this field.
+    if is_earlier and (notes := +data.findings.notes):
+        raise InputError(
+            f"`data.train`: {config.data.shown('train')} does not give the examples that {where} was trained "
+            "on. An earlier release wrote that, and it lost content or trained the wrong part where there "
+            f"is this: {in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
+            f"{BRANCH_ADVICE}."
+        )

@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoint
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.saver import RunSaver, writer_for
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
-from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
 from unified_trainer.engine.port import Port
@@ -27,6 +26,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import Interrupted, RunError
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.settle import checked, settle
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.opening import check_loggers, open_loggers
@@ -74,13 +74,13 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
-    # `model_copy` checks nothing.
-    config = parse_config(config.model_dump(warnings=False), "The config", resolved=True)
+    config = checked(config)
     deadline, devices = time.monotonic() + (config.training.max_time or math.inf), config.parallel.devices
-    check_fits_in_memory(config)
+    check_fits_in_memory(config)  # Before the data is read
     backend, place, share = None, launched_place() if devices > 1 else None, WHOLE
     leads = place is None or place.rank == 0
     with quiet_unless(leads):
+        config = settle(config, config_to_continue(config), progress=progress and leads)
         if config.model.type == "custom" or devices > 1:  # Even the data may depend on the backend.
             backend = choose_backend(
                 config.backend, RunFolder(config.output_dir).last_backend(), config.model

@@ -8,11 +8,11 @@ model:
   lora: {rank: 8, alpha: 16}                        # null trains all weights; then lower the rate to 2e-5
 
 data:
-  train: train.jsonl        # rows such as {"question": "...", "answer": "..."}
-  prompt_field: question    # for whole chats, put `content_field: messages` in the place of these two
-  response_field: answer    # only replies count in the loss
+  train: train.jsonl        # chats, ShareGPT, Alpaca, prompt and completion, question and answer, or token ids
   validation_fraction: 0.05
-  seq_len: 512              # longer examples are dropped, and counted
+  # `unified-trainer data finetune.yaml` shows what is read and trained on. Other columns need naming:
+  # prompt_template: "{title}\n\n{body}"
+  # response_field: summary
 
 optimizer:
   learning_rate: 2e-4

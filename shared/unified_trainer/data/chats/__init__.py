@@ -1,0 +1,1 @@
+"""From conversations to training examples, through any chat template."""

@@ -1,0 +1,159 @@
+"""Brings messages and tools into Transformers' form, from that, OpenAI's or ShareGPT's."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from unified_trainer.dataflow.trees import describe
+from unified_trainer.errors import InputError
+
+Message = dict[str, Any]
+Render = Callable[[Sequence[Message], bool], str]
+"""Returns the text of some messages. With True, it ends with the prompt for a reply."""
+
+END_OF_REASONING = "</think>"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+SYSTEM_ROLES = ("system", "developer")
+
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_TRAINING_FLAGS = ("weight", "train", "training", "loss")
+_FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments that were given as JSON text, which some templates want back as it was."""
+
+    text: str | None = None
+
+
+def from_json(value: Any, name: str) -> Any:
+    """Return the value that a JSON text holds, as tables keep nested ones. Any empty value gives None."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.strip() else value or None
+    except (ValueError, RecursionError):
+        raise InputError(f"`{name}` is a text that is not JSON. Give a list or an object.") from None
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def tools_of(tools: Any, functions: Any = None) -> list[Any] | None:
+    """Return a record's `tools` as a list, with OpenAI's earlier `functions` added to them."""
+    found = _objects(tools, "tools") + [as_tool(one) for one in _objects(functions, "functions")]
+    return found or None
+
+
+def as_tool(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    return schema if "function" in schema else {"type": "function", "function": schema}
+
+
+def _objects(value: Any, name: str) -> list[Any]:
+    value = from_json(value, name) or []
+    items = [from_json(item, name) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, Mapping) for item in items):
+        raise InputError(f"`{name}` is {describe(value)}. Give a list of objects.")
+    return items
+
+
+def messages_of(value: Any) -> list[Message]:
+    """Return messages with `role` and `content`, which is one text unless it holds more than text.
+
+    Reasoning is in `reasoning_content`, and a reply that is only context has `weight: 0`.
+    """
+    if not isinstance(value, list | tuple):
+        raise InputError(f"A conversation is {describe(value)}. Give a list of messages.")
+    return [_message(message, number) for number, message in enumerate(value, 1)]
+
+
+def is_trained(message: Message) -> bool:
+    says_something = message["content"] or "tool_calls" in message or "reasoning_content" in message
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+
+
+def _message(given: Any, number: int) -> Message:
+    fields = given.items() if isinstance(given, Mapping) else ()
+    message = {str(key).lower(): value for key, value in fields if value is not None}
+    role = message.pop("role", message.pop("from", None))
+    content = message.pop("content", message.pop("value", None))
+    if isinstance(role, str) and (role := role.strip().lower()) == "function_call":
+        message["function_call"], content = content, None
+    content = content or message.pop("refusal", None) or content if role == "assistant" else content
+    calls = _objects(message.pop("tool_calls", None), "tool_calls")
+    calls += _objects(message.pop("function_call", None), "function_call")
+    thoughts = [message.pop(name) for name in REASONING_FIELDS if name in message]
+    if not isinstance(role, str) or (content is None and not calls and not thoughts):
+        raise InputError(
+            f"Message {number} is {describe(given)}. Give it `role` and `content`, or `from` and `value`."
+        )
+    role = _ROLES.get(role, role)
+    if calls:
+        message["tool_calls"] = [_call(call, number) for call in calls]
+    if not isinstance(content, str):
+        content = _content(content, role, number, thoughts)
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise InputError(f"The reasoning of message {number} is no text. Give a text.")
+    if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
+        message["reasoning_content"] = message["thinking"] = reasoning  # Templates read either.
+    if role == "assistant" and not all(_flag(message, name, number) for name in _TRAINING_FLAGS):
+        message["weight"] = 0
+    return {"role": role, "content": content, **message}
+
+
+def _flag(message: Message, name: str, number: int) -> bool:
+    if name not in message:
+        return True
+    if (value := _FLAG_VALUES.get(str(message[name]).strip().lower())) is None:
+        raise InputError(
+            f"`{name}` of message {number} is {message[name]!r}. A reply is trained or not: give 1 or 0."
+        )
+    return value
+
+
+def _content(content: Any, role: str, number: int, thoughts: list[Any]) -> Any:
+    """Join the parts of a content if all are text. Parts of reasoning go to `thoughts`."""
+    parts = []
+    for part in [] if content is None else content if isinstance(content, list) else [content]:
+        if role == "tool" and not (isinstance(part, Mapping) and _is_part(part)):
+            return as_json(content)  # A tool's result may be any JSON value.
+        if isinstance(part, str):
+            part = {"type": "text", "text": part}
+        if not isinstance(part, Mapping):
+            raise InputError(f"The content of message {number} is {describe(content)}. Give a text.")
+        if (kind := part.get("type")) in REASONING_FIELDS:
+            thoughts.append(part.get(kind) or part.get("text") or "")
+        else:
+            parts.append({"text": part.get("refusal")} if kind == "refusal" else part)
+    if all(isinstance(part.get("text"), str) for part in parts):
+        return "".join(part["text"] for part in parts)
+    return parts
+
+
+def _is_part(value: Mapping[str, Any]) -> bool:
+    """Tell a part of a content from a tool's own object, which may have a `text` among other things."""
+    is_text = "text" in value and value.keys() <= {"type", "text", "cache_control", "annotations"}
+    return is_text or str(value.get("type")).startswith(("image", "audio", "video", "input_"))
+
+
+def _call(call: Mapping[str, Any], number: int) -> dict[str, Any]:
+    function = call.get("function", call)
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise InputError(
+            f"A tool call in message {number} is {describe(call)}. Give it a `name` and `arguments`."
+        )
+    given = function.get("arguments", function.get("parameters", function.get("args")))
+    arguments = from_json(given, "arguments") or {}
+    if isinstance(given, str) and isinstance(arguments, dict):
+        arguments = Arguments(arguments)
+        arguments.text = given if given.strip() else None
+    outer = call if "function" in call else {name: call[name] for name in call.keys() & {"id"}}
+    return {"type": "function", **outer, "function": {**function, "arguments": arguments}}

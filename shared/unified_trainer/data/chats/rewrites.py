@@ -1,0 +1,170 @@
+"""Other ways to hand a conversation to a template that fails on it or leaves a part out, and `data.drop`.
+
+Each rewrite keeps all that the conversation says, and changes only where or in which type a part stands.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from unified_trainer.data.chats.messages import (
+    END_OF_REASONING,
+    REASONING_FIELDS,
+    SYSTEM_ROLES,
+    Conversation,
+    Message,
+    Render,
+    as_json,
+    as_tool,
+)
+
+_HIDDEN_END = "\ue002"
+"""Stands for the end of reasoning while a template that cuts there renders a reply."""
+
+
+class Rewrite(NamedTuple):
+    note: str
+    """Goes on from a number of conversations, as `data` reports it."""
+    apply: Callable[[Conversation], Conversation]
+
+
+def _each(change: Callable[[Message], Message]) -> Callable[[Conversation], Conversation]:
+    return lambda conversation: conversation._replace(messages=list(map(change, conversation.messages)))
+
+
+def _arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        text = getattr(arguments, "text", None) or as_json(arguments)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls}
+
+
+def _null_beside_calls(message: Message) -> Message:
+    return message | {"content": None} if "tool_calls" in message and not message["content"] else message
+
+
+def _wrapped_tools(conversation: Conversation) -> Conversation:
+    return conversation._replace(tools=conversation.tools and list(map(as_tool, conversation.tools)))
+
+
+def _developer_as_system(message: Message) -> Message:
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _without_reasoning_fields(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in (*REASONING_FIELDS, "tool_plan")}
+
+
+def _reasoning_in_content(message: Message) -> Message:
+    if "reasoning_content" not in message or not isinstance(message["content"], str):
+        return message
+    thoughts = f"<think>\n{message['reasoning_content'].strip()}\n{END_OF_REASONING}\n\n"
+    return _without_reasoning_fields(message) | {"content": thoughts + message["content"]}
+
+
+def _hide_end_of_reasoning(message: Message) -> Message:
+    """Mark a reply for `keeping_reasoning`."""
+    has_reasoning = message["role"] == "assistant" and END_OF_REASONING in (message["content"] or "")
+    return message | {_HIDDEN_END: True} if has_reasoning else message
+
+
+def keeping_reasoning(render: Render) -> Render:
+    """Wrap `render`, so that it cannot cut the reasoning out of a marked reply that comes last."""
+
+    def wrapped(messages: Sequence[Message], prompt: bool) -> str:
+        if prompt or _HIDDEN_END not in (last := messages[-1]):
+            return render(messages, prompt)
+        hidden = last | {"content": last["content"].replace(END_OF_REASONING, _HIDDEN_END)}
+        return render([*messages[:-1], hidden], False).replace(_HIDDEN_END, END_OF_REASONING)
+
+    return wrapped
+
+
+def _systems_joined(conversation: Conversation) -> Conversation:
+    messages: list[Message] = []
+    for message in conversation.messages:
+        if (
+            messages
+            and message["role"] == messages[-1]["role"] == "system"
+            and _are_texts(message, messages[-1])
+        ):
+            messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{message['content']}"}
+        else:
+            messages.append(message)
+    return conversation._replace(messages=messages)
+
+
+def _system_in_user(conversation: Conversation, first: int) -> Conversation:
+    """Put each system message from place `first` on before the text of the user's message that follows it."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        while (
+            len(messages) > first
+            and (messages[-1]["role"] in SYSTEM_ROLES and message["role"] == "user")
+            and _are_texts(message, messages[-1])
+        ):
+            message = message | {"content": f"{messages.pop()['content']}\n\n{message['content']}"}
+        messages.append(message)
+    return conversation._replace(messages=messages)
+
+
+def _are_texts(*messages: Message) -> bool:
+    return all(isinstance(message["content"], str) for message in messages)
+
+
+ARGUMENTS_AS_TEXT = Rewrite("with arguments as JSON text", _each(_arguments_as_text))
+_REASONING_IN_CONTENT = Rewrite("with reasoning between <think> tags", _each(_reasoning_in_content))
+_REWRITES = (
+    ARGUMENTS_AS_TEXT,
+    Rewrite("with null content beside calls", _each(_null_beside_calls)),
+    Rewrite("with tools in OpenAI's form", _wrapped_tools),
+    Rewrite("with `developer` as `system`", _each(_developer_as_system)),
+    _REASONING_IN_CONTENT,
+    Rewrite("with reasoning that the template would cut", _each(_hide_end_of_reasoning)),
+    Rewrite("with system messages joined", _systems_joined),
+    Rewrite("with a later system message in the user's", lambda given: _system_in_user(given, 1)),
+    Rewrite("with the system message in the user's", lambda given: _system_in_user(given, 0)),
+)
+
+
+def ways_to_render(conversation: Conversation, template: str) -> Iterator[tuple[Rewrite, ...]]:
+    """Yield the sets of rewrites that would change a conversation, from none to all."""
+    yield ()
+    # A model that reasons in a form of its own must not be taught a second one.
+    has_own_form = END_OF_REASONING not in template and re.search("think|thought|reason", template)
+    useful = []
+    changed = conversation
+    for rewrite in _REWRITES:
+        if not (has_own_form and rewrite is _REASONING_IN_CONTENT):
+            before, changed = changed, rewrite.apply(changed)
+            useful += [rewrite] if changed != before else []
+    for size in range(1, len(useful) + 1):
+        yield from itertools.combinations(useful, size)
+
+
+def rewritten(conversation: Conversation, way: Sequence[Rewrite]) -> Conversation:
+    for rewrite in way:
+        conversation = rewrite.apply(conversation)
+    return conversation
+
+
+def without(kinds: Collection[str], conversation: Conversation) -> Conversation:
+    """Return a conversation without the parts that `data.drop` names."""
+    messages = []
+    for message in conversation.messages:
+        role, is_call = message["role"], "tool_calls" in message
+        if "reasoning" in kinds and role == "assistant":
+            message = _without_reasoning_fields(message)
+            if END_OF_REASONING in message["content"]:
+                message["content"] = message["content"].rpartition(END_OF_REASONING)[2].lstrip()
+        if "text_beside_calls" in kinds and is_call:
+            message = message | {"content": ""}
+        is_dropped = "tool_calls" if is_call or role == "tool" else "system" if role in SYSTEM_ROLES else None
+        if is_dropped not in kinds:
+            messages.append(message)
+    return Conversation(messages, None if "tools" in kinds else conversation.tools)

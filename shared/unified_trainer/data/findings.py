@@ -1,0 +1,54 @@
+"""What reading a source found out, beside its tokens. A token store keeps it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Findings:
+    layouts: Counter[str] = field(default_factory=Counter)
+    """The number of records of each layout."""
+    columns: dict[str, bool] = field(default_factory=dict)
+    """For each column, whether any record's value was used."""
+    notes: Counter[str] = field(default_factory=Counter)
+    """The number of records that needed more than to be rendered as they are, by what was done."""
+    prompts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Conversations, by how the template's prompt for the first reply ends, and how the example's does."""
+    stop_ids: set[int] = field(default_factory=set)
+    """The tokens that end replies."""
+    wrote_tools: bool = False
+    """Whether a template that has no tools was given those of `chatml`."""
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return [name for name, is_used in self.columns.items() if not is_used]
+
+    def as_json(self) -> dict[str, Any]:
+        prompts = [[*ends, count] for ends, count in self.prompts.items()]
+        return vars(self) | {"notes": +self.notes, "prompts": prompts, "stop_ids": sorted(self.stop_ids)}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Findings":
+        """A store need not have any."""
+        return cls(
+            Counter(values.get("layouts")),
+            values.get("columns", {}),
+            Counter(values.get("notes")),
+            Counter({(asked, shown): count for asked, shown, count in values.get("prompts", ())}),
+            set(values.get("stop_ids", ())),
+            values.get("wrote_tools", False),
+        )
+
+    @classmethod
+    def joined(cls, several: Iterable["Findings"]) -> "Findings":
+        """Return what holds for a run's sources together. Columns belong to one source, and are left out."""
+        total = cls()
+        for one in several:
+            total.layouts += one.layouts
+            total.notes += one.notes
+            total.prompts += one.prompts
+            total.stop_ids |= one.stop_ids
+            total.wrote_tools |= one.wrote_tools
+        return total

@@ -1,0 +1,53 @@
+"""Gives a config the values that follow from its data, or from the run that it continues."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.config.files import parse_config
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.row_length import row_length_for
+from unified_trainer.data.sources import reader_of
+from unified_trainer.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def checked(config: RunConfig, **data: Any) -> RunConfig:
+    """Check a config again, with some fields of `data` replaced. `model_copy` checks nothing."""
+    values = config.model_dump(warnings=False)
+    for section, name in (("data", "seq_len"), ("model", "context_length")):
+        if name not in getattr(getattr(config, section), "model_fields_set", (name,)):
+            values[section].pop(name, None)  # So that it is derived again
+    if data:
+        values["data"] |= data
+    return parse_config(values, "The config", resolved=True)
+
+
+def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = False) -> RunConfig:
+    """Decide `data.seq_len` and `data.overlong` where the user has not.
+
+    `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
+    """
+    is_open = "seq_len" not in config.data.model_fields_set
+    if continued:
+        seq_len = (continued if is_open else config).data.seq_len
+        return checked(config, seq_len=seq_len, overlong=config.data.overlong or continued.data.overlong)
+    if not is_open or config.data.train is None:
+        return config
+    model, least = config.model, 0
+    context = getattr(model, "context_length", None) if "context_length" in model.model_fields_set else None
+    if parent := _parent_of(config):  # Rows of its length let a branch go on where its parent stood.
+        least, context = parent.data.seq_len, context or getattr(parent.model, "context_length", None)
+    seq_len = max(row_length_for(reader_of(config, progress=progress), context), min(least, context or least))
+    if seq_len != config.data.seq_len:
+        log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
+    return checked(config, seq_len=seq_len)
+
+
+def _parent_of(config: RunConfig) -> RunConfig | None:
+    with suppress(InputError):  # Starting the branch reports it.
+        if config.checkpoint.branch_from:
+            return open_checkpoint(config.checkpoint.branch_from).config
+    return None
