@@ -204,14 +204,10 @@ def test_a_portable_store_is_the_same_data_without_the_files():
 
 def test_a_portable_store_brings_its_fields_and_a_stream_counts_every_buffer():
     path = write_jsonl(Path("a.jsonl"), [{"q": "p" * size, "a": "r"} for size in (99, 99, 1, 1)])
-    describe_data(config_of(path, **PAIRS), Path("store"))
+    describe_data(config_of(path, overlong="drop", **PAIRS), Path("store"))
     assert config_of("store").data.prompt_field == "q"
-    assert (
-        describe_data(
-            config_of({"path": path, "streaming": True, "buffer_size": 2}, overlong="drop", **PAIRS)
-        ).facts["dropped"]
-        == 2
-    )
+    stream = {"path": path, "streaming": True, "buffer_size": 2}
+    assert describe_data(config_of(stream, overlong="drop", **PAIRS)).facts["dropped"] == 2
 
 
 def test_a_frozen_store_gives_the_rows_that_it_always_has():
