@@ -39,7 +39,7 @@ def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     elif original:
         settings = update_settings(original, model)
     else:
-        settings = write_settings(model) | _special_ids(files)
+        settings = write_settings(model) | _special_ids(files | _tokenizer_in_use(saved))
     settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
     if saved.hub_name:
         settings |= {"_name_or_path": settings.get("_name_or_path", saved.hub_name)}
@@ -64,10 +64,10 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
         if not tokenizer_part(files):
             files = (_files_of_base(saved) or for_transformers_4(in_use)) | files
         original, templates = templates_in(files), templates_in(in_use)
-        if saved.run and saved.run.data.chat_template is None:
-            templates = original | templates
-        if templates != original:
+        if saved.run and saved.run.data.chat_template is not None:
             files = with_templates(files, templates)
+        elif original | templates != original:
+            files = with_templates(files, original | templates)
     generation_config = saved.texts().get(GENERATION_CONFIG)
     if saved.tokenizer and not isinstance(saved, CheckpointModel):
         generation_config = with_stop_ids(generation_config, tokenizer_of(saved).end_of_document)

@@ -17,7 +17,7 @@ RUN_IN_ORDER = {
     ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
     ("docs/experiments.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
     ("docs/watching.md",): "eager/checkpoint-30",
-    ("docs/fine-tuning.md",): "finetune/checkpoint-30",
+    ("docs/fine-tuning.md", "docs/export.md"): "finetune/checkpoint-30",
 }
 """Pages, and a checkpoint that their commands leave."""
 SMALL_MODELS = "[{type: mlp, max_epochs: 2}, logistic, {type: random_forest, n_estimators: 3}]"

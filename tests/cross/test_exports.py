@@ -164,6 +164,7 @@ def test_a_tokenizer_that_only_its_config_json_names_opens_without_that(bases, t
         loaded = AutoTokenizer.from_pretrained(out)
         assert (type(loaded), loaded.eos_token_id) == (type(own), own.eos_token_id)
         assert loaded(" the red loom").input_ids == own(" the red loom").input_ids
+    assert settings_of(out)["bos_token_id"] == own.bos_token_id
 
 
 def test_a_tokenizer_that_replaced_the_bases_is_exported_in_its_place(base, tunes):

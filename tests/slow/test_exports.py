@@ -33,7 +33,8 @@ found = {"ids": tokenizer(text).input_ids, "eos": tokenizer.eos_token_id}
 if tokenizer.chat_template:
     found["chat"] = tokenizer.apply_chat_template(json.loads(chat), add_generation_prompt=True)
 if not transformers.utils.find_adapter_config_file(folder):
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor([found["ids"]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.tensor([found["ids"] + [found["eos"] or 0]])
     found["loss"] = model(ids, labels=ids).loss.item()
 print(json.dumps(found))
 """
@@ -75,15 +76,20 @@ def test_exports_give_the_runs_loss(case, tmp_path):
 
     name, _, family = case.partition("-")
     base = INSTRUCT if name == "smollm2" else tiny_experts(tmp_path / "base")
-    ids = np.array([AutoTokenizer.from_pretrained(base)(HELD_OUT).input_ids], np.int32)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    ids = np.array([[*tokenizer(HELD_OUT).input_ids, tokenizer.eos_token_id]], np.int32)  # As a document ends
     (tmp_path / "train.txt").write_text(TEXT * 2)
-    (tmp_path / "held-out.jsonl").write_text(json.dumps({"token_ids": ids[0].tolist()}))
+    (tmp_path / "held-out.jsonl").write_text(json.dumps({"text": HELD_OUT}))
     config = RunConfig(
         output_dir=tmp_path / "run",
         backend="torch",
         model={"type": family, "pretrained": base, "lora": {}},
         data={"train": tmp_path / "train.txt", "validation": tmp_path / "held-out.jsonl", "seq_len": 48},
-        optimizer={"warmup_steps": 0, "schedule": "constant"},
+        optimizer={
+            "learning_rate": 2e-4 if name == "smollm2" else 1e-2,
+            "warmup_steps": 0,
+            "schedule": "constant",
+        },
         training={"max_steps": 5, "batch_size": 1},
     )
     train(config, progress=False)
