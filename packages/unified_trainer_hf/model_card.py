@@ -1,5 +1,6 @@
 """The `README.md` of an export. It is meant to be published, so it names no folder, host or key."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
 
 from unified_trainer.checkpoint.saved_model import CheckpointModel
 from unified_trainer.checkpoint.store import step_of
@@ -92,6 +93,7 @@ def _name(path: Path) -> str:
 
 def _code_block(settings: Mapping[str, Any]) -> str:
     """Return YAML inside a fence that none of the user's text can close."""
-    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    YAML().dump(dict(settings), stream := io.StringIO())
+    text = stream.getvalue()
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}"

@@ -8,8 +8,8 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-import yaml
 from numpy.testing import assert_allclose
+from ruamel.yaml import YAML
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -241,10 +241,10 @@ def test_the_card_has_the_base_the_settings_and_the_loss_but_nothing_private(bas
     tunes.train("run", f"model.pretrained={base}", LORA, *private, *held_out)
     export(tunes.folder / "run" / "checkpoint-4", tunes.folder / "out", format="peft")
     card = (tunes.folder / "out" / "README.md").read_text()
-    assert yaml.safe_load(card.split("---")[1])["base_model"] == "loom/tiny"
+    assert YAML().load(card.split("---")[1])["base_model"] == "loom/tiny"
     assert f"{tunes.column('run', 'eval_loss')[1]:.4f} at step 4" in card
     prose, settings, _ = card.split("\n````")
-    settings = yaml.safe_load(settings.removeprefix("yaml"))
+    settings = YAML().load(settings.removeprefix("yaml"))
     assert (settings["model"]["lora"]["rank"], settings["optimizer"]["learning_rate"]) == (2, 1e-2)
     assert settings["data"]["train"] == [data.name]
     assert "<b>" not in prose and "secret" not in card and tunes.folder.name not in card
