@@ -6,6 +6,7 @@ import json
 from unified_trainer.config.files import parse_config
 from unified_trainer.data.order import Position
 from unified_trainer.data.sources import open_data
+from unified_trainer.jobs.data import describe_data
 
 
 def write_jsonl(path, records):
@@ -41,6 +42,19 @@ def stored(train, **settings):
     store = data.feed.windows.store
     bounds = itertools.pairwise([0, *store.ends.tolist()])
     return [data.tokenizer.decode(store.tokens[start:end].tolist()) for start, end in bounds]
+
+
+def shown_with(**defaults):
+    """A function that gives each example of some data, with what is trained on in brackets."""
+
+    def shown(path, **settings):
+        rows = describe_data(config_of(path, **defaults | settings), samples=99, progress=False).samples
+        examples = (runs for row in rows for runs in row)
+        return sorted(
+            "".join(f"[{text}]" if trained else text for text, trained in runs) for runs in examples
+        )
+
+    return shown
 
 
 def draws(feed, count, position=None):

@@ -11,6 +11,23 @@ CHATML = (
 )
 """Without generation tags, as most are."""
 
+PLAIN = (
+    "{% for message in messages %}<open>{{ message.role }}\n{{ message.content }}<close>{% endfor %}"
+    "{% if add_generation_prompt %}<open>assistant\n{% endif %}"
+)
+NO_END_OF_TURN = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+CUTS_REASONING = PLAIN.replace("message.content", "message.content.split('</think>')[-1]")
+JOINS_ARGUMENTS = PLAIN.replace(
+    "<close>",
+    "{% for call in message.tool_calls %}"
+    "{{ call.function.name + call.function.arguments }}{% endfor %}<close>",
+)
+MARKERS = ("<open>", "<close>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>")
+"""The special tokens of those four."""
+
 
 def byte_pairs(*, template=CHATML, adds_bos=False, extra=("<fim_prefix>", "<fim_middle>", "<fim_suffix>")):
     """BOS is 0, and EOS and pad are both 1."""

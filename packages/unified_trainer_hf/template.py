@@ -61,6 +61,7 @@ def renderer(
 ) -> Render:
     """`variables` are the special tokens and the user's own."""
     template = _dated(template, date) if date else template
+    variables = {name: value for name, value in variables.items() if name in template}  # Each costs a copy.
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:

@@ -171,7 +171,8 @@ class HfTokenizer(Tokenizer):
         for (_, spans), encoding in zip(
             examples, self._plain.encode_batch([text for text, _ in examples]), strict=True
         ):
-            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64)
+            starts, ends = offsets.reshape(-1, 2).T.copy()
             trained = np.zeros(len(starts), bool)
             for start, end in spans:
                 trained[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoTokenizer
 
-from documents import config_of, draws, opened, stored, texts, write_jsonl
+from documents import config_of, draws, opened, shown_with, stored, texts, write_jsonl
 from support import snapshot
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import InputError, train
@@ -34,6 +34,7 @@ TURNS = [
 ]
 CHAT = [{"role": role, "content": content} for role, content in TURNS]
 TOY = {"tokenizer": "toy", "seq_len": 256}
+shown = shown_with(**TOY)
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +43,6 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     byte_pairs(adds_bos=True).save_pretrained("toy")
-
-
-def shown(path, **settings):
-    """Each example, with what is trained on in brackets."""
-    rows = describe_data(config_of(path, **TOY | settings), samples=99, progress=False).samples
-    return sorted(
-        "".join(f"[{text}]" if trained else text for text, trained in runs) for row in rows for runs in row
-    )
 
 
 def chats(*records):

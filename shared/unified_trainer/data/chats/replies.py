@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from unified_trainer.data.chats.messages import Message, Render
 from unified_trainer.data.packing import Marked
+from unified_trainer.errors import InputError
 
 _PROBE = "\ue000"
 """A character that starts no real reply."""
+_QUESTION = [{"role": "user", "content": "?"}]
 _SHORT = 12
 """Up to this many messages, a reply is rendered after all that comes before it."""
 
@@ -25,10 +27,19 @@ class Reply(NamedTuple):
     added_stop: bool = False
 
 
-def last_reply(messages: Sequence[Message], render: Render) -> Reply:
+def asks_after_a_user(render: Render) -> bool:
+    """Tell whether a template has a generation prompt, so that `last_reply` need not find out each time."""
+    try:
+        return render(_QUESTION, True) != render(_QUESTION, False)
+    except InputError:
+        return False
+
+
+def last_reply(messages: Sequence[Message], render: Render, *, asks_after_a_user: bool) -> Reply:
     before = messages[:-1]
     text, prompt = render(messages, False), render(before, True) if before else ""
-    if prompt and text.startswith(prompt) and prompt != render(before, False):
+    asks = asks_after_a_user and bool(before) and before[-1]["role"] == "user"
+    if prompt and text.startswith(prompt) and (asks or prompt != render(before, False)):
         return Reply(text, len(prompt), prompt)
     # The template has no prompt for a reply, or another than the one that it shows before this one.
     probe = render([*before, {"role": "assistant", "content": _PROBE}], False)

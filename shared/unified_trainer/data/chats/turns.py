@@ -12,7 +12,7 @@ from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
 from unified_trainer.data.chats import jinja
 from unified_trainer.data.chats.guard import Part, Tagged
 from unified_trainer.data.chats.messages import Arguments, Conversation, Message, Render, is_trained
-from unified_trainer.data.chats.replies import Reply, last_reply, mark_replies
+from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
 from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
 from unified_trainer.data.chats.stops import Stops
 from unified_trainer.data.findings import Findings
@@ -55,6 +55,7 @@ class Turns:
         self._tokenizer, self._config, self.findings = tokenizer, config, findings or Findings()
         self._variables = tokenizer.special_tokens | config.chat_template_kwargs
         self._stops: dict[str, Stops] = {}
+        self._asks: dict[str, bool] = {}
 
     @cached_property
     def template(self) -> str | None:
@@ -163,7 +164,13 @@ class Turns:
 
     def _marked(self, conversation: Conversation, template: str) -> tuple[list[Marked], dict[int, Reply]]:
         messages, tools = conversation
-        reply_of = partial(_stopped_reply, self._renderer(template, tools), self._stops_of(template))
+        if template not in self._asks:
+            self._asks[template] = asks_after_a_user(self._renderer(template, None))
+        render, stops, asks = self._renderer(template, tools), self._stops_of(template), self._asks[template]
+
+        def reply_of(some: list[Message]) -> Reply:
+            return _with_stop(last_reply(some, render, asks_after_a_user=asks), some[-1], stops)
+
         return mark_replies(messages, _replies(messages), reply_of)
 
     def _texts(self, conversation: Conversation, template: str, count: int) -> Iterator[str]:
@@ -233,13 +240,12 @@ def _calls(messages: Sequence[Message]) -> Iterator[Any]:
     return (call for message in messages for call in message.get("tool_calls", ()))
 
 
-def _stopped_reply(render: Render, stops: Stops, messages: Sequence[Message]) -> Reply:
-    reply = last_reply(messages, render)
-    stop = stops.of_call if "tool_calls" in messages[-1] else stops.of_reply
+def _with_stop(reply: Reply, message: Message, stops: Stops) -> Reply:
+    stop = stops.of_call if "tool_calls" in message else stops.of_reply
     if not reply.text.rstrip().endswith(stop.endings, reply.start):
         reply = reply._replace(text=reply.text + stop.text, added_stop=True)
     count = reply.text.count(stop.spelling, reply.start) if stop.spelling else 0
-    if count > 1 and count > 1 + str(messages[-1]).count(stop.spelling):
+    if count > 1 and count > 1 + str(message).count(stop.spelling):
         raise InputError(f"The chat template puts the stop `{stop.spelling}` into the middle of a reply")
     return reply
 
