@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import IO
@@ -51,6 +51,7 @@ class Mirror:
         if (path := self._remote.local_path) and path.resolve() == config.output_dir.resolve():
             raise InputError("`checkpoint.mirror` is `output_dir` itself. Name another place.")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mirror")
+        self._request: Future[None] | None = None
         self._writer_id = uuid.uuid4().hex
         self._marker = b""
         """The marker as this process found it."""
@@ -110,7 +111,9 @@ class Mirror:
 
     def request(self, sound_step: int) -> None:
         """Send and prune in the background, up to this step. A failure is tried again after the next save."""
-        self._thread.submit(self._try_sending, sound_step)
+        if self._request:
+            self._request.cancel()  # If it has not begun, this one does its work, the newest first.
+        self._request = self._thread.submit(self._try_sending, sound_step)
 
     def finish(self, sound_step: int) -> None:
         """Send all that is missing, and prune up to this step."""
