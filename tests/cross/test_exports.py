@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -137,6 +136,35 @@ def test_a_runs_own_template_replaces_all_others_everywhere(base, tunes, in_file
     assert AutoTokenizer.from_pretrained(out).chat_template == OWN_TEMPLATE
     assert not any(b"add_generation_prompt" in content for content in small_files(out).values())
     assert (out / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("choice", ["none", "chatml"])
+def test_a_built_in_choice_of_template_is_exported(base, tunes, choice):
+    byte_pairs(template=TEMPLATES).save_pretrained(base, save_jinja_files=False)
+    tunes.train("run", f"model.pretrained={base}", LORA, f"data.chat_template={choice}", stop_at=1)
+    for out in (exported(tunes), exported(tunes, format="peft")):
+        template = AutoTokenizer.from_pretrained(out).chat_template
+        assert template is None if choice == "none" else "<|im_start|>" in template
+
+
+def test_a_processors_template_outlasts_a_resume(base, tunes):
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": OWN_TEMPLATE}))
+    for stop_at in (1, 2):
+        checkpoint = tunes.train("run", f"model.pretrained={base}", LIBRARY, stop_at=stop_at).checkpoint
+    for folder in (checkpoint, exported(tunes)):
+        assert settings_of(folder, "chat_template.json") == {"chat_template": OWN_TEMPLATE}
+
+
+def test_a_tokenizer_with_an_id_beyond_the_embedding(tunes):
+    base = save_published("llama", tunes.folder / "base", vocab_size=len(tokenizer := byte_pairs()))
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    tunes.train("run", f"model.pretrained={base}", LORA, stop_at=2)
+    out, adapter, ids = exported(tunes), exported(tunes, format="peft"), IDS % 256
+    assert small_files(out) == small_files(adapter) == small_files(base)
+    logits = our_logits(tunes.folder / "run", ids=ids)
+    for model in (in_transformers(out), peft.PeftModel.from_pretrained(in_transformers(base), adapter)):
+        assert_allclose(their_logits(model, ids), logits, **CLOSE)
 
 
 @pytest.mark.parametrize("more", [[], [LIBRARY]], ids=["built-in", "transformers"])
@@ -280,7 +308,7 @@ def test_the_disk_is_checked_and_the_size_is_printed(tmp_path, monkeypatch, capl
     config = AutoConfig.for_model("gpt2", n_layer=1, n_embd=32, n_head=1, n_positions=8)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
     assert 6 * 2**20 < (tmp_path / "base" / "model.safetensors").stat().st_size < 7 * 2**20
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(5 * 2**20))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (2**30, 2**30 - 5 * 2**20, 5 * 2**20))
     with pytest.raises(RunError, match=r"needs 7 MiB in fp32, but .* has 5 MiB free.*`--dtype bf16` takes 4"):
         export(tmp_path / "base", tmp_path / "out", format="hf")
     assert not (tmp_path / "out").exists()

@@ -141,7 +141,7 @@ class Checkpoint:
 
     def other_texts(self) -> dict[str, str]:
         beside = (name for name in self.manifest.files if "/" not in name and name.endswith((".json", ".py")))
-        return self._texts([name for name in beside if not name.startswith(_OF_THE_TOKENIZER)])
+        return self._texts([name for name in beside if not name.startswith("tokenizer")])
 
     def source_files(self) -> dict[str, bytes]:
         """Return the unchanged files of the pretrained model and the tokenizer, if it keeps them."""

@@ -124,7 +124,8 @@ def _check_disk(job: Export, format: str) -> None:
     halved = f"`--dtype bf16` takes {in_units(size - weights / 2)}, but rounds the weights."
     advice = f" {halved}" if job.dtype == "float32" else ""
     folder = next(place for place in job.out.resolve().parents if place.exists())
-    if size > (free := shutil.disk_usage(folder).free):
+    total, _, free = shutil.disk_usage(folder)
+    if total and size > free:  # A mounted bucket may report no size at all.
         raise RunError(
             f"The export needs {in_units(size)} in {_SHORT[job.dtype]}, but {folder} has {in_units(free)} "
             f"free. Free some space, or name a place on another disk.{advice}"
