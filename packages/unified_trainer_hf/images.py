@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig, SourceConfig
+from unified_trainer.data.chats.turns import Unrenderable
 from unified_trainer.data.corpus import kept_of
 from unified_trainer.data.mixture import in_words
+from unified_trainer.data.packed import TOO_LONG
 from unified_trainer.data.packing import Piece, batch_of
 from unified_trainer.data.windows import Counts, TokenRows
 from unified_trainer.disk import sha256_of
@@ -24,7 +26,7 @@ from unified_trainer_hf.loaders.processing import Example, Processor, per_token_
 log = logging.getLogger("unified_trainer.hf")
 
 _FOLLOWED = {"train", "validation", "validation_fraction", "tokenizer", "seq_len", "skip_steps", "cache_dir"}
-_FOLLOWED |= {"chat_date", "overlong", "packing"}
+_FOLLOWED |= {"chat_date", "chat_template_kwargs", "drop", "overlong", "packing"}
 
 
 class ImageRows(TokenRows):
@@ -34,6 +36,7 @@ class ImageRows(TokenRows):
         self, processor: Processor, samples: Sequence[list[Example]], seq_len: int, dropped: Counter[str]
     ) -> None:
         self._processor, self._samples, self.seq_len = processor, samples, seq_len
+        self.findings = processor.findings
         self._examples = [example for sample in samples for example in sample]
         digest, targets = hashlib.sha256(), 0
         for _, images, (tokens, trained), _ in self._examples:
@@ -88,19 +91,30 @@ def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig)
         raise InputError(f"{idle[0]} does not work on conversations with images. Remove it.")
     processor, dropped, samples = _processor(folder, config), Counter[str](), []
     try:
-        listed = [sample for source in sources for sample in read_samples(source.path, None)]
+        listed = [
+            sample for source in sources for sample in read_samples(source.path, None, processor.findings)
+        ]
     except FileNotFoundError as error:
         raise InputError(str(error)) from None
     for sample in listed:
-        found = list(processor.examples(sample))
+        try:
+            found = processor.examples(sample)
+        except Unrenderable as error:
+            if "records" not in config.drop:
+                setting = f"`data.drop={error.kind}` to drop such parts, or " if error.kind else ""
+                raise InputError(
+                    f"{sample.where}: {error.problem}. Set {setting}`data.drop=records` to drop such samples."
+                ) from None
+            dropped["that the template cannot show"] += 1
+            continue
+        except InputError as error:
+            raise InputError(f"{sample.where}: {error}") from None
         fitting = [example for example in found if len(example.piece.tokens) <= config.seq_len + 1]
         if config.overlong == "error" and len(fitting) < len(found):
             raise InputError(
                 f"{sample.where} is longer than a row. Raise `data.seq_len`, or set `data.overlong` to drop."
             )
-        dropped += Counter(
-            {"without a reply": int(not found), "longer than a row": len(found) - len(fitting)}
-        )
+        dropped += Counter({"without a reply": int(not found), TOO_LONG: len(found) - len(fitting)})
         samples += [fitting] if fitting else []
     if not samples:
         raise InputError(
@@ -117,7 +131,7 @@ def _processor(folder: Path, config: DataConfig) -> Processor:
 
     try:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        return Processor(processor, token_types=False, date=config.chat_date)
+        return Processor(processor, config, token_types=False)
     except (OSError, ValueError, ImportError) as error:
         reason = "" if isinstance(error, InputError) else f" ({str(error).strip().splitlines()[0]})"
         raise InputError(

@@ -130,6 +130,21 @@ def test_data_shows_what_is_held_out_and_dropped(given, tmp_path):
     assert facts["dropped_by_reason"] == {"longer than a row": 1}
 
 
+def test_what_the_template_leaves_out_is_refused_unless_it_is_dropped_on_purpose(given, tmp_path):
+    file = write_samples(tmp_path / "samples", CONVERSATIONS) / "samples.json"
+    samples = json.loads(file.read_text())
+    samples[1] |= {"system": "50", "tools": [{"name": "look"}]}
+    file.write_text(json.dumps(samples))
+
+    def documents(*overrides):
+        config = configured(given, tmp_path / "run", f"data.train={file.parent}", *overrides)
+        return describe_data(config, progress=False).facts["documents"]
+
+    with pytest.raises(InputError, match=r"Sample 1 of .* leaves out the tool `look`. Set `data.drop=tools`"):
+        documents()
+    assert (documents("data.drop=[tools, system]"), documents("data.drop=records")) == (4, 3)
+
+
 def test_a_changed_image_is_other_data(given, tmp_path):
     samples = write_samples(tmp_path / "samples", CONVERSATIONS)
     config = configured(given, tmp_path / "run", f"data.train={samples}")

@@ -3,13 +3,12 @@
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.config.data import DataConfig
-from unified_trainer.data.chats.messages import Conversation, from_json, messages_of, tools_of
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.packing import Piece
 from unified_trainer.data.records import read_records
@@ -25,13 +24,12 @@ from unified_trainer_hf.loaders.arguments import (
     warn_if_short,
     whole,
 )
+from unified_trainer_hf.loaders.conversations import ConversationReader, check_is_text, naming_the_row
 from unified_trainer_hf.loaders.layouts import Batches, pack_evenly, packed, pad_id, padded
 from unified_trainer_hf.loaders.sources import AUTO, as_rows, is_saved, load_from_disk_fn, open_split, rows_of
 from unified_trainer_hf.loaders.windows import Arrays
 from unified_trainer_hf.tables import open_dataset
 from unified_trainer_hf.tokenizer import HfTokenizer
-
-_FIELDS = ("messages", "conversations", "tools")
 
 
 def prepare_automodel_text_validation_batches(args: Any, *, tokenizer: Any, data_layout: Any) -> Batches:
@@ -55,10 +53,10 @@ def prepare_automodel_text_validation_batches(args: Any, *, tokenizer: Any, data
         raise InputError(
             "The validation data has no conversation with a reply. Check the split and the roles."
         )
-    if counts["without_reply"] or counts["without_target"]:
+    if counts.total():
         warnings.warn(
-            f"{counts['without_reply']} conversations have no reply and are skipped, and "
-            f"{counts['without_target']} have none within `block_size`, which is {length}.",
+            f"{counts['without_reply']} conversations have no reply and are skipped. {counts['cut']} are cut "
+            f"to `block_size`, which is {length}, and {counts['without_target']} of those before any reply.",
             stacklevel=2,
         )
     if layout == PADDED:
@@ -71,34 +69,31 @@ def prepare_automodel_text_validation_batches(args: Any, *, tokenizer: Any, data
 
 
 def _rows(source: Any, split: str, seed: int) -> Iterator[tuple[str, Any]]:
-    """Shuffled, each with where it is."""
+    """Return the rows shuffled, each with where it is."""
+    columns = ConversationReader()
     if isinstance(source, str | Path) and not is_saved(source):
         path = Path(local_or_hub("dataset_path", source))
         if path.is_file():
-            records = rows_of(list(read_records(path, _FIELDS)), seed)
+            records = rows_of(list(read_records(path, columns.fields, side_fields=columns.side_fields)), seed)
             return ((record.place, record.values) for _, record in records)
         named = None if split == AUTO else split
         source = open_dataset(path, subset=None, split=named, revision=None, streaming=False, role="eval")
-    data = as_rows(open_split(source, split, _FIELDS[0], load_from_disk_fn), _FIELDS)
+    data = as_rows(
+        open_split(source, split, "messages", load_from_disk_fn), columns.fields, columns.side_fields
+    )
     return ((f"Row {index}", row) for index, row in rows_of(data, seed))
 
 
 def _examples(
     rows: Iterator[tuple[str, Any]], tokenizer: Any, length: int, counts: Counter[str]
 ) -> Iterator[list[Piece]]:
-    """Of each conversation. It has several if the template rewrites earlier turns."""
+    """Yield each conversation's examples. It has several if the template rewrites earlier turns."""
     encoder = HfTokenizer(tokenizer)
-    turns = Turns(encoder, DataConfig())
+    turns, reader = Turns(encoder, DataConfig()), ConversationReader()
     for where, row in rows:
-        try:
-            if not (isinstance(row, Mapping) and ("messages" in row or "conversations" in row)):
-                raise InputError("It has no `messages` or `conversations`. Give it one of them.")
-            messages = messages_of(
-                from_json(row.get("messages") or row.get("conversations"), "messages") or []
-            )
-            pieces = encoder.encode_marked(turns.examples(Conversation(messages, tools_of(row.get("tools")))))
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
+        with naming_the_row(where):
+            check_is_text(conversation := reader.read(row))
+            pieces = encoder.encode_marked(turns.examples(conversation))
         kept = []
         for tokens, trained in pieces:
             assert trained is not None

@@ -2,16 +2,21 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
-from unified_trainer.data.chats.messages import messages_of
 from unified_trainer.data.fim import Tokens
+from unified_trainer.data.layouts import CHATS, is_chat
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.errors import InputError, listed
+from unified_trainer_hf.loaders.conversations import (
+    ConversationReader,
+    check_is_text,
+    documents_of,
+    naming_the_row,
+)
 from unified_trainer_hf.loaders.sources import SOURCE
 
 
@@ -28,44 +33,44 @@ class Reader:
         self.discard = sorted([discard] if isinstance(discard, str) else discard or ())
         self.longest = longest
         self.counts: Counter[str] = Counter()
+        self._conversations = ConversationReader(content_field)
         self._warned: set[str] = set()
 
-    def __call__(self, index: int, row: Any) -> str | Tokens | None:
-        """None for a row that is skipped."""
+    def __call__(self, index: int, row: Any) -> list[str | Tokens]:
+        """Return a row's documents: none if it is skipped, and several only for some conversations."""
         if not isinstance(row, Mapping):
             raise InputError(f"Row {index} is {describe(row)}. Give a mapping with `{self.content_field}`.")
         if self.discard and SOURCE not in row:
             self._warn(f"`source_datasets_to_discard` has no effect on rows without the column `{SOURCE}`.")
         elif self.discard and row[SOURCE] in self.discard:
             self.counts["discarded"] += 1
-            return None
-        try:
-            content = self._content(row)
-        except InputError as error:
-            raise InputError(f"Row {index}: {error}") from None
-        if content is None or not len(content):
+            return []
+        with naming_the_row(f"Row {index}"):
+            documents = [content for content in self._contents(row) if len(content)]
+        if not documents:
             self.counts["empty"] += 1
-            return None
-        if self.longest is not None and len(content) > self.longest:
+        if self.longest is not None and any(len(content) > self.longest for content in documents):
             self.counts["cut"] += 1
-        return content[: self.longest]
+        return [content[: self.longest] for content in documents]
 
-    def _content(self, row: Mapping[str, Any]) -> str | Tokens | None:
+    def _contents(self, row: Mapping[str, Any]) -> Sequence[str | Tokens]:
         if row.get(self.tokens_field) is not None:
-            return self._tokens(row[self.tokens_field])
+            return [self._tokens(row[self.tokens_field])]
         if self.content_field not in row and self.tokens_field not in row:
             raise InputError(
                 f"It has no column `{self.content_field}` or `{self.tokens_field}`, only {listed(row)}. Name "
                 "the column in `content_field`."
             )
         value = row.get(self.content_field)
+        if isinstance(value, str) and self.content_field in CHATS and is_chat(value):  # As JSON text
+            return self._conversation(row)
         if value is None or isinstance(value, str):
-            return value
+            return [value or ""]
         if not isinstance(value, list | tuple):
             raise InputError(
                 f"`{self.content_field}` is {describe(value)}. Give a text or a list of messages."
             )
-        return self._conversation(messages_of(value))
+        return self._conversation({**row, self.content_field: list(value)})
 
     def _tokens(self, value: Any) -> Tokens:
         try:
@@ -76,18 +81,17 @@ class Reader:
             raise InputError(f"`{self.tokens_field}` is {describe(value)}. Give whole numbers from 0 up.")
         return tokens.astype(np.int64)
 
-    def _conversation(self, messages: list[dict[str, Any]]) -> str:
-        if len(messages) > 1 and getattr(self.tokenizer, "chat_template", None):
-            try:
-                return self.tokenizer.apply_chat_template(messages, tokenize=False)
-            except (TemplateError, TypeError) as error:
-                raise InputError(f"The chat template fails: {error}. Correct it or the messages.") from None
-        if not all(isinstance(message["content"], str) for message in messages):
-            raise InputError("A message's content has no `text`. Give a text, or a mapping with `text`.")
-        if len(messages) <= 1:
-            return "".join(message["content"] for message in messages)
-        self._warn("The tokenizer has no chat template, so conversations become `role: content` lines.")
-        return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+    def _conversation(self, row: Mapping[str, Any]) -> list[str]:
+        check_is_text(conversation := self._conversations.read(row))
+        messages, tools = conversation
+        is_only_text = not tools and not any(
+            one.keys() & {"tool_calls", "reasoning_content"} for one in messages
+        )
+        if not messages or (len(messages) == 1 and is_only_text):
+            return [message["content"] for message in messages]
+        if not getattr(self.tokenizer, "chat_template", None):
+            self._warn("The tokenizer has no chat template, so conversations become `role: content` lines.")
+        return documents_of(conversation, self.tokenizer)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -9,21 +9,24 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from unified_trainer.data.chats.messages import Message, messages_of
+from unified_trainer.data.chats.messages import Conversation, Message
+from unified_trainer.data.findings import Findings
 from unified_trainer.dataflow.trees import describe
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.arguments import setting
+from unified_trainer_hf.loaders.conversations import ConversationReader, naming_the_row
+
+IMAGE_FILES = "image_files"
+"""The key under which a sample's message lists its images. No template gets to see it."""
 
 
 class Sample(NamedTuple):
     where: str
-    messages: list[Message]
-    """Their image parts name no file, so that no library fetches one."""
-    images: list[list[Path]]
-    """Of each message."""
+    conversation: Conversation
+    """Its image parts name no file, so that no library fetches one."""
 
 
-def read_samples(folder: Path, wanted: int | None) -> list[Sample]:
+def read_samples(folder: Path, wanted: int | None, findings: Findings | None = None) -> list[Sample]:
     """The sources take turns, so that a few samples cover them all."""
     manifest, samples = _json(folder / "manifest.json", dict), _json(file := folder / "samples.json", list)
     if manifest.get("sample_count") != len(samples):
@@ -41,7 +44,8 @@ def read_samples(folder: Path, wanted: int | None) -> list[Sample]:
     order = [
         index for turn in itertools.zip_longest(*sources.values()) for index in turn if index is not None
     ]
-    return [_sample(samples[index], folder, f"Sample {index} of {file}") for index in order[:wanted]]
+    reader = ConversationReader("conversation", findings)
+    return [_sample(reader, samples[index], folder, f"Sample {index} of {file}") for index in order[:wanted]]
 
 
 def open_image(path: Path) -> Image.Image:
@@ -70,15 +74,14 @@ def _json(path: Path, kind: type) -> Any:
     return value
 
 
-def _sample(sample: Any, folder: Path, where: str) -> Sample:
-    try:
+def _sample(reader: ConversationReader, sample: Any, folder: Path, where: str) -> Sample:
+    with naming_the_row(where):
         if not (isinstance(sample, Mapping) and "conversation" in sample):
             raise InputError(f"It is {describe(sample)}. Give it a `conversation`.")
-        messages = messages_of(sample["conversation"])
-        images = [_take_images(message, folder, where) for message in messages]
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    return Sample(where, messages, images)
+        conversation = reader.read(sample)
+        for message in conversation.messages:
+            message[IMAGE_FILES] = _take_images(message, folder, where)
+    return Sample(where, conversation)
 
 
 def _take_images(message: Message, folder: Path, where: str) -> list[Path]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unified_trainer.config.data import DataConfig
 from unified_trainer.errors import InputError
 from unified_trainer_hf.loaders.arguments import (
     PACKED,
@@ -19,6 +20,7 @@ from unified_trainer_hf.loaders.arguments import (
     sizes,
     whole,
 )
+from unified_trainer_hf.loaders.conversations import naming_the_row
 from unified_trainer_hf.loaders.image_folder import read_samples
 from unified_trainer_hf.loaders.layouts import Batches, pack_evenly, packed, pad_id, padded
 from unified_trainer_hf.loaders.processing import Example, Processor, per_token_arrays
@@ -38,11 +40,12 @@ def prepare_multimodal_validation_batches(
     from transformers import AutoProcessor
 
     loaded = pretrained(AutoProcessor, "checkpoint_dir", checkpoint_dir, args)
-    processor, counts = Processor(loaded, token_types=is_packed), Counter[str]()
+    processor, counts = Processor(loaded, DataConfig(), token_types=is_packed), Counter[str]()
     length = pack_size if is_packed else longest - 1
     longest, examples = min(longest, length + 1), []
     for sample in samples:
-        found = list(processor.examples(sample))
+        with naming_the_row(sample.where, "processor"):
+            found = processor.examples(sample)
         fitting = [example for example in found if len(example.piece.tokens) <= longest]
         counts["without_reply"] += not found
         counts["overlong"] += len(found) - len(fitting)

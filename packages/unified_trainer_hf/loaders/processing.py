@@ -1,7 +1,7 @@
 """Conversations with images through a processor of Transformers."""
 
-import datetime
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chats.messages import Conversation, is_trained
+from unified_trainer.data.chats.rewrites import without
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.packing import Marked, Piece
 from unified_trainer.errors import InputError
-from unified_trainer_hf.loaders.image_folder import Sample, open_image
+from unified_trainer_hf.loaders.image_folder import IMAGE_FILES, Sample, open_image
 from unified_trainer_hf.loaders.windows import Arrays
 from unified_trainer_hf.tokenizer import HfTokenizer
 
@@ -43,10 +44,10 @@ def per_token_arrays(rows: Sequence[Sequence[Example]], length: int) -> Arrays:
 
 
 class Processor:
-    def __init__(self, processor: Any, *, token_types: bool, date: datetime.date | None = None) -> None:
-        template = getattr(processor, "chat_template", None)
-        template = template.get("default") if isinstance(template, dict) else template
-        if not (hasattr(processor, "image_processor") and template):
+    def __init__(self, processor: Any, config: DataConfig, *, token_types: bool) -> None:
+        given = getattr(processor, "chat_template", None)
+        templates = given if isinstance(given, dict) else {"default": given}
+        if not (hasattr(processor, "image_processor") and templates.get("default")):
             raise InputError(
                 "`checkpoint_dir` has no processor for images with a chat template. Name a vision-language "
                 "model."
@@ -54,19 +55,25 @@ class Processor:
         self._processor, self.tokenizer = processor, processor.tokenizer
         self._options = {"return_mm_token_type_ids": True} if token_types else {}
         self._encoder = HfTokenizer(self.tokenizer)
-        self._turns = Turns(self._encoder, DataConfig(chat_template=template, chat_date=date))
+        self._encoder.chat_template = templates["default"]
+        self._encoder.tool_template = templates.get("tool_use")
+        self._drop, self._turns = config.drop, Turns(self._encoder, config)
+        self.findings = self._turns.findings
 
-    def examples(self, sample: Sample) -> Iterator[Example]:
-        """One, or one for each reply if the template rewrites earlier turns."""
-        replies = [index for index, message in enumerate(sample.messages) if is_trained(message)]
-        if not replies:
-            return
-        seen = ([path for paths in sample.images[: index + 1] for path in paths] for index in replies)
+    def examples(self, sample: Sample) -> list[Example]:
+        """Return one example, or one for each reply if the template rewrites earlier turns.
+
+        Raises `Unrenderable` if the template would lose a part of the conversation.
+        """
+        messages, tools = without(self._drop, sample.conversation)
+        images = list(itertools.accumulate(message[IMAGE_FILES] for message in messages))
+        seen = (paths for paths, message in zip(images, messages, strict=True) if is_trained(message))
+        shown = [{key: value for key, value in one.items() if key != IMAGE_FILES} for one in messages]
+        examples = self._turns.examples(Conversation(shown, tools))
         try:
-            for marked in self._turns.examples(Conversation(sample.messages)):
-                yield self._example(marked, [next(seen) for _ in marked.spans])
-        except ValueError as error:
-            raise InputError(f"{sample.where}: {error}") from None
+            return [self._example(marked, [next(seen) for _ in marked.spans]) for marked in examples]
+        except ValueError as error:  # From the processor
+            raise InputError(str(error)) from None
 
     def pixels(self, examples: Sequence[Example]) -> Arrays:
         """All that the processor gives beside the tokens, joined in its own way."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from unified_trainer.data.layouts import CHAT_SIDE
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.data.records import read_records
 from unified_trainer.dataflow.trees import describe
@@ -20,6 +21,8 @@ from unified_trainer_hf.tables import validation_split
 
 Load = Callable[[str, str, bool], Any]
 AUTO, SOURCE, TOKENS = "__auto__", "dataset_name", "token_ids"
+SIDE_COLUMNS = (SOURCE, *CHAT_SIDE)
+"""What is read beside the content: its source, and a conversation's system prompt and tools."""
 SHUFFLE_BUFFER = 1000
 """Rows of a stream. Saved states depend on it."""
 _AT_A_TIME = 256
@@ -33,7 +36,7 @@ class FileRows:
     fields: Sequence[str]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for record in read_records(self.path, self.fields):
+        for record in read_records(self.path, self.fields[:1], side_fields=self.fields[1:]):
             if self.fields[0] not in record.values:
                 raise InputError(
                     f"{record.place} has no `{self.fields[0]}`, only {listed(record.keys)}. Name the column "
@@ -61,8 +64,8 @@ def load_from_disk_fn(dataset_path: str, content_field: str, keep_in_memory: boo
 
 
 def load_streaming_fn(dataset_path: str, content_field: str, keep_in_memory: bool = False) -> Any:
-    """Stream one column, and `dataset_name` if there is one, of a file, a folder or a data set on the Hub."""
-    fields = (content_field, SOURCE)
+    """Stream one column of a file, a folder or a data set on the Hub, with the columns that go with it."""
+    fields = list(dict.fromkeys((content_field, *SIDE_COLUMNS)))
     if Path(local_or_hub("dataset_path", dataset_path)).is_file():
         return FileRows(Path(dataset_path), fields)
     import datasets
@@ -120,12 +123,14 @@ def open_split(data: Any, name: str, content_field: str, load: Any, keep_in_memo
     return data[name]
 
 
-def as_rows(data: Any, fields: Sequence[str]) -> Any:
+def as_rows(data: Any, fields: Sequence[str], side_fields: Sequence[str]) -> Any:
     """Something to index or to iterate, from that or from a mapping of columns."""
     if _is(data, "Dataset") and data.format["type"] != "custom":
-        wanted = [name for name in dict.fromkeys(fields) if name in data.column_names]
+        wanted = [name for name in dict.fromkeys((*fields, *side_fields)) if name in data.column_names]
         # If the content is missing, the message about it lists all columns.
-        return data.with_format(None).select_columns(wanted if set(wanted) - {SOURCE} else data.column_names)
+        return data.with_format(None).select_columns(
+            wanted if set(wanted) & set(fields) else data.column_names
+        )
     if isinstance(data, Mapping) and any(name in data for name in fields):
         if len({len(column) for column in data.values()}) > 1:
             raise InputError(f"The columns {listed(data)} differ in length. Give each a value for each row.")

@@ -15,7 +15,7 @@ from unified_trainer_hf.loaders.arguments import optional_whole, whole
 from unified_trainer_hf.loaders.documents import Reader
 from unified_trainer_hf.loaders.encoding import NOTHING, Document, Encoder, Run, meaning_sha256
 from unified_trainer_hf.loaders.ranks import is_split_by_node
-from unified_trainer_hf.loaders.sources import SOURCE, TOKENS, as_rows, row_count, rows_of
+from unified_trainer_hf.loaders.sources import SIDE_COLUMNS, TOKENS, as_rows, row_count, rows_of
 from unified_trainer_hf.loaders.workers import in_order
 
 Arrays = dict[str, Any]
@@ -65,7 +65,7 @@ class Windows:
     ) -> None:
         if not (isinstance(chars_per_token, int | float) and chars_per_token > 0):
             raise InputError(f"`chars_per_token` is {chars_per_token!r}. Give a number above 0.")
-        self.data = as_rows(data, (content_field, tokens_field, SOURCE))
+        self.data = as_rows(data, (content_field, tokens_field), SIDE_COLUMNS)
         self.length, self.shift = whole("seq_length", seq_length), int(bool(label_shift))
         self.seed = whole("seed", seed, None)
         self.shuffle_seed = optional_whole("shuffle_seed", shuffle_seed, None)
@@ -112,7 +112,7 @@ class Windows:
         for epoch in itertools.count(place.epoch) if self.infinite else [place.epoch]:
             documents, size = [], 0.0
             for number, row in enumerate(rows_of(self.data, self.shuffle_seed, epoch, start), start):
-                if (content := self.reader(*row)) is not None:
+                for content in self.reader(*row):
                     documents.append((number, content))
                     size += len(content) / (self.chars_per_token if isinstance(content, str) else 1)
                 if size >= self.length * self.sequences:

@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
     @property
     def findings(self) -> Findings:
-        return self._sample.findings if self._sample else Findings()
+        return self._sample.findings if self._sample else getattr(self.rows, "findings", Findings())
 
     @property
     def _sample(self) -> Store | None:

@@ -36,8 +36,8 @@ _SYSTEM = ("system", "system_prompt")
 OPTIONAL_COLUMNS = (*_MORE_OF_A_PROMPT, *_SYSTEM)
 """Records often leave these out where they are empty, so a template may name them though some lack them."""
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_CHAT_SIDE = (*_SYSTEM, "tools", "functions")
-_SIDE = (*_MORE_OF_A_PROMPT, *_CHAT_SIDE, "history", "labels", "attention_mask", *_MASKS)
+CHAT_SIDE = (*_SYSTEM, "tools", "functions")
+_SIDE = (*_MORE_OF_A_PROMPT, *CHAT_SIDE, "history", "labels", "attention_mask", *_MASKS)
 _LISTS = ("prompt", "completion")
 """The columns in which a table may keep a list of messages as JSON text."""
 _MOST_COLUMNS = 200
@@ -107,7 +107,7 @@ class Layouts:
         named = self._named.content_field
         if named and self._values.get(named) is not None:
             return self._single(named)
-        chats = [name for name in CHATS if name in present and _is_chat(self._values[name])]
+        chats = [name for name in CHATS if name in present and is_chat(self._values[name])]
         pairs = [pair for pair in _PAIRS_BEFORE_TEXT + _PAIRS_AFTER_TEXT if set(pair) <= set(present)]
         pairs.sort(key=lambda pair: not self._has(*pair))  # A table has the columns of all its layouts.
         ids = [name for name in _IDS if name in present and self._has(name)]
@@ -256,7 +256,7 @@ class Layouts:
     def _conversation(self, messages: list[Message], kind: type[Conversation]) -> Conversation:
         """Add the columns that go with a conversation: its system prompt and its tools."""
         side = {
-            name: self._take(name) for name in self._values if name in _CHAT_SIDE and name not in self.fields
+            name: self._take(name) for name in self._values if name in CHAT_SIDE and name not in self.fields
         }
         for name in _SYSTEM:
             if system := text_of(side.get(name), name):
@@ -272,7 +272,7 @@ class Layouts:
         return kind(messages, tools_of(side.get("tools"), side.get("functions")))
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_JSON_MESSAGES.match(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)

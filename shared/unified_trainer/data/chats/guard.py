@@ -132,6 +132,18 @@ class Tagged:
         return tagged
 
 
+def without_python_arguments(text: str, messages: Iterable[Message]) -> str:
+    """Remove the arguments that a template printed as a Python dict, so that they count as lost.
+
+    A template that prints them as they come expects JSON text, if that was given.
+    """
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, Arguments) and arguments and "{'" in text:
+            text = text.replace(repr(arguments), "")
+    return text
+
+
 def _content_part(message: Message, place: int) -> Part:
     role, number = message["role"], place + 1
     if "tool_calls" in message:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
 from unified_trainer.data.chats import jinja
-from unified_trainer.data.chats.guard import Part, Tagged
-from unified_trainer.data.chats.messages import Arguments, Conversation, Message, Render, is_trained
+from unified_trainer.data.chats.guard import Part, Tagged, without_python_arguments
+from unified_trainer.data.chats.messages import Conversation, Message, Render, is_trained
 from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
 from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
 from unified_trainer.data.chats.stops import Stops
@@ -38,7 +38,7 @@ class Unrenderable(InputError):
             f"{problem}. Give another `data.chat_template`, such as `chatml`. Or set {drops}"
             "`data.drop=records` to drop such records."
         )
-        self.problem = problem
+        self.problem, self.kind = problem, kind
 
 
 class _Rendered(NamedTuple):
@@ -178,12 +178,7 @@ class Turns:
         messages, render = conversation.messages, self._renderer(template, conversation.tools)
         for place in _replies(messages)[-count:]:
             text = render(messages[: place + 1], False)
-            for call in messages[place].get("tool_calls", ()) if count > 1 else _calls(messages):
-                # A template that prints the arguments as they come expects JSON text, if that was given.
-                arguments = call["function"]["arguments"]
-                if isinstance(arguments, Arguments) and arguments and "{'" in text:
-                    text = text.replace(repr(arguments), "")
-            yield text
+            yield without_python_arguments(text, messages[place : place + 1] if count > 1 else messages)
 
     def _stops_of(self, template: str) -> Stops:
         if template not in self._stops:
@@ -234,10 +229,6 @@ def joined_as_they_are(conversation: Conversation) -> list[Marked]:
 
 def _replies(messages: Sequence[Message]) -> list[int]:
     return [place for place, message in enumerate(messages) if is_trained(message)]
-
-
-def _calls(messages: Sequence[Message]) -> Iterator[Any]:
-    return (call for message in messages for call in message.get("tool_calls", ()))
 
 
 def _with_stop(reply: Reply, message: Message, stops: Stops) -> Reply:
