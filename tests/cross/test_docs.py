@@ -8,13 +8,14 @@ import pytest
 from support import ROOT, Runs, run_python, shell, write_birds, write_questions, write_text
 from unified_trainer import load_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_IN_ORDER = {
     ("README.md",): "llama/checkpoint-300",
     ("docs/training.md", "docs/checkpoints.md"): "llama/checkpoint-320",
     ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
     ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
     ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
+    ("docs/chats.md",): "colours/checkpoint-2",
     ("docs/experiments.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
     ("docs/watching.md",): "eager/checkpoint-30",
     ("docs/fine-tuning.md", "docs/export.md"): "finetune/checkpoint-30",
@@ -108,4 +109,4 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()

@@ -79,7 +79,7 @@ def test_the_signatures():
         "prepare_multimodal_validation_dataloader": "args, *checkpoint_dir, *data_layout",
         "ConstantLengthDataset": "tokenizer, dataset, infinite=False, seq_length=1024, "
         "num_of_sequences=1024, chars_per_token=3.6, content_field=content, fim_rate=0.5, fim_spm_rate=0.5, "
-        "seed=0, label_shift=True, max_sample_length=200000, tokens_field=token_ids, "
+        "seed=0, label_shift=True, max_sample_length=None, tokens_field=token_ids, "
         "source_datasets_to_discard=(), bos_rate=1.0, return_cu_seqlens=False, seqlen_cap=None",
     }
     assert {name: shown(getattr(hf, name)) for name in expected} == expected
@@ -437,3 +437,5 @@ def test_a_text_that_was_rendered_beforehand_has_one_bos_or_none():
 def test_a_long_document_is_served_to_its_end():
     arguments = training(numbers(), [{"text": "10 " * 70_000 + "11"}], block_size=70_002)
     assert take(hf.create_train_batches(**arguments), 1)[0]["targets"][0][-3:] == [10, 11, 2]
+    [window] = windows([{"content": "10 " * 70_000 + "11"}], numbers(), seq_length=70_002)
+    assert window["targets"][-3:].tolist() == [10, 11, 2]

@@ -37,7 +37,7 @@ class ConstantLengthDataset(Feed, _Base):
         fim_spm_rate: float = 0.5,
         seed: int = 0,
         label_shift: bool = True,
-        max_sample_length: int | None = 200_000,
+        max_sample_length: int | None = None,
         tokens_field: str = "token_ids",
         source_datasets_to_discard: Iterable[str] | None = (),
         bos_rate: float = 1.0,
