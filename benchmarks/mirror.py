@@ -17,9 +17,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import fsspec
+
 from object_store import BUCKET, ObjectStore
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
-
 from unified_trainer import load_config, train
 
 TINY = (

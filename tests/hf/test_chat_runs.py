@@ -99,6 +99,12 @@ def test_generate_fills_the_prompt_template_and_sets_the_templates_variables(pro
     )
 
 
+def test_an_exports_prompting_file_of_version_1_is_read(prompts):
+    trained("{{ mood }} {{ strftime_now('%F') }}" + PLAIN, {"messages": [ASKED, ANSWERED]})
+    shutil.copy(FIXTURES / "prompting-v1" / "prompting.json", "out")
+    assert prompts("Tide?")[1] == "calm 2026-03-04<open>user\nQ: Tide?!<close><open>assistant\n"
+
+
 def test_an_export_shows_the_tools_that_training_gave_to_a_chatml_template():
     template, tools = PLAIN.replace("<open>", "<|im_start|>"), [{"name": "tide"}]
     trained(template, {"messages": [ASKED, ANSWERED], "tools": tools}, "model.context_length=256")

@@ -2,6 +2,7 @@
 
 import lzma
 import re
+import shutil
 from pydoc_data.topics import topics
 
 import pytest
@@ -145,6 +146,18 @@ def test_the_data_pipeline_is_measured_beside_datasets(folder):
         len(re.findall(r"^\| (?:JSONL|One text file), (?:first pass|stored) \|.*\d \(", table, re.MULTILINE))
         == 8
     )
+
+
+def test_chats_are_measured_beside_transformers(folder):
+    write_questions(folder / "questions.jsonl")
+    table = shell("python benchmarks/chats.py questions.jsonl --rounds 1 --turns 20", folder, HALF_AN_HOUR)
+    assert len(re.findall(r"^\| .* (?:pairs|turns) \|.*\d \(", table, re.MULTILINE)) == 2
+
+
+@pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
+def test_a_mirrors_saves_are_measured(folder):
+    table = shell("python benchmarks/mirror.py --kept 2 4 --saves 2 --rounds 1", folder, HALF_AN_HOUR)
+    assert re.findall(r"^\| (.+?) \|.*\d \(", table, re.MULTILINE) == ["A folder", "S3 on loopback"]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ class LanguageModelConfig(Section):
     type: str
     pretrained: UserPath | None = None
     """Start with a model of the Hub, a folder, a PEFT adapter, a run or an RWKV-7 file. The type, sizes and
-    tokenizer follow from it. `data.seq_len` defaults to 1024, or its context if that is shorter, and
-    `optimizer.learning_rate` to 2e-5, or 2e-4 with LoRA."""
+    tokenizer follow from it. `optimizer.learning_rate` defaults to 2e-5, or 2e-4 with LoRA."""
     layers: Count
     """The number of blocks."""
     width: Count
