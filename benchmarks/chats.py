@@ -26,10 +26,10 @@ class Timed(NamedTuple):
     seconds: float
 
 
-def ours(path: Path) -> Timed:
+def ours(path: Path, seq_len: int) -> Timed:
     """Read, check, render, tokenize and store a file."""
     with tempfile.TemporaryDirectory() as cache:
-        data = {"train": path, "tokenizer": TOKENIZER, "seq_len": 2**19, "cache_dir": cache}
+        data = {"train": path, "tokenizer": TOKENIZER, "seq_len": seq_len, "cache_dir": cache}
         config = RunConfig(output_dir="unused", model={"layers": 1, "width": 16, "heads": 2}, data=data)
         start = time.perf_counter()
         return Timed(open_data(config).feed.windows.counts.tokens, time.perf_counter() - start)
@@ -55,14 +55,15 @@ def main() -> None:
     works = {f"{len(pairs):,} pairs": pairs}
     for turns in options.turns:
         works[f"One chat of {turns:,} turns"] = [[pairs[at // 2 % len(pairs)][at % 2] for at in range(turns)]]
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=2**19)
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=2**18)
     print_heading("transformers", "tokenizers", "jinja2")
     print_table("Work", "Tokens", "Seconds", "µs a token", "Our time over the peer's")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "chats.jsonl")
         for name, chats in works.items():
             path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-            contenders = {"ours": partial(ours, path), "peer": partial(peer, tokenizer, chats)}
+            seq_len = 2**10 if chats is pairs else 2**18
+            contenders = {"ours": partial(ours, path, seq_len), "peer": partial(peer, tokenizer, chats)}
             interleave(contenders, 1)  # Loads the tokenizer and compiles the template.
             own, other = interleave(contenders, options.rounds).values()
             times = [[one.seconds for one in side] for side in (own, other)]
