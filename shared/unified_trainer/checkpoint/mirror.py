@@ -109,11 +109,11 @@ class Mirror:
             for step in damaged:
                 self._mark_damaged(step)
 
-    def request(self, sound_step: int) -> None:
-        """Send and prune in the background, up to this step. A failure is tried again after the next save."""
+    def request(self, steps: list[int], sound_step: int) -> None:
+        """Send these steps and prune, in the background. A failure is tried again after the next save."""
         if self._request:
             self._request.cancel()  # If it has not begun, this one does its work, the newest first.
-        self._request = self._thread.submit(self._try_sending, sound_step)
+        self._request = self._thread.submit(self._try_sending, steps, sound_step)
 
     def finish(self, sound_step: int) -> None:
         """Send all that is missing, and prune up to this step."""
@@ -180,16 +180,16 @@ class Mirror:
                     self._remote.download(_file(step, name), folder / name)
             Checkpoint(folder).verify()
 
-    def _try_sending(self, sound_step: int) -> None:
+    def _try_sending(self, steps: list[int], sound_step: int) -> None:
         try:
             with self._reaching(RunError, "It is tried again after the next save"):
-                self._send([step for step in self._folder.saved_steps() if step <= sound_step], sound_step)
+                self._send(steps, sound_step)
         except RunError as error:
             log.warning("%s", error)
 
     def _send(self, steps: list[int], sound_step: int) -> None:
         """What fails holds up nothing else. The first failure is raised at the end."""
-        if not steps or (own := self._folder.newest_manifest()) is None:
+        if (own := self._folder.newest_manifest(steps)) is None:
             return
         missing = set(steps) - self._whole - self._spared
         if not (missing or (self._has_claimed and self._pending) or self._beyond_the_limit(sound_step)):

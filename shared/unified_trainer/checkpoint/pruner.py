@@ -18,13 +18,13 @@ class Pruner:
     checkpoint before it has to stay.
     """
 
-    def __init__(self, folder: RunFolder, prune: Callable[[LoopState], None], *, background: bool) -> None:
+    def __init__(self, folder: RunFolder, prune: Callable[[LoopState], object], *, background: bool) -> None:
         self.sound_step = -1
         """The checkpoints up to this step are known to be sound."""
         self._folder, self._prune = folder, prune
         self._written: deque[LoopState] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="prune") if background else None
-        self._pending: Future[None] | None = None
+        self._pending: Future[object] | None = None
 
     def written(self, state: LoopState) -> None:
         """Note that a checkpoint is whole. Any thread may call this."""

@@ -101,9 +101,10 @@ class RunSaver:
 
     def _prune(self, state: LoopState) -> None:
         settings = self._config.checkpoint
-        self._folder.prune(state.best, settings.save_total_limit, settings.keep_every, up_to=state.step)
+        limit, keep_every = settings.save_total_limit, settings.keep_every
+        steps = self._folder.prune(state.best, limit, keep_every, up_to=state.step)
         if self._mirror:
-            self._mirror.request(state.step)
+            self._mirror.request(steps, state.step)
 
     def _describe(self, state: LoopState) -> RunState:
         counters, feed = self._engine.read_counters(), self._data.feed

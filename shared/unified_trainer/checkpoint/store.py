@@ -118,9 +118,9 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         write_whole(self.path / CONFIG, header_for(config.output_dir) + config_as_yaml(config))
 
-    def newest_manifest(self) -> Manifest | None:
-        """Return the newest manifest that can be read. Nothing is verified or changed."""
-        for step in reversed(self.saved_steps()):
+    def newest_manifest(self, steps: list[int] | None = None) -> Manifest | None:
+        """Return the newest readable manifest, of these steps or of all. Nothing is verified or changed."""
+        for step in reversed(self.saved_steps() if steps is None else steps):
             with suppress(DamagedCheckpoint):
                 return read_manifest(self.checkpoint_path(step))
         return None
@@ -157,12 +157,17 @@ class RunFolder:
 
     def prune(
         self, best: Best | None, limit: int | None, keep_every: int | None = None, *, up_to: float = math.inf
-    ) -> None:
-        """Remove the checkpoints beyond the limit. Those after the step `up_to` neither count nor go."""
-        steps = [step for step in self.saved_steps() if step <= up_to] if limit else []
+    ) -> list[int]:
+        """Remove the checkpoints beyond the limit, and return the steps that stay.
+
+        Those after the step `up_to` are left out: they neither count nor go.
+        """
+        steps = [step for step in self.saved_steps() if step <= up_to]
         for step in steps_to_remove(steps, best=best and best.step, limit=limit, keep_every=keep_every):
             if not self._is_spared(step, steps[-1]) and (checkpoint := self.whole(step)):
                 remove_checkpoint(checkpoint)
+                steps.remove(step)
+        return steps
 
     def _is_spared(self, step: int, newest: int) -> bool:
         """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
