@@ -81,9 +81,12 @@ def check_is_a_mirror(remote: RemoteFolder, names: Collection[str], newest: Mani
 def check_same_run(remote: RemoteFolder, newest: Manifest, own: Manifest | None, config: RunConfig) -> None:
     """Refuse a mirror whose newest checkpoint does not fit the config, or `own`, the folder's newest."""
     assert newest.config is not None
+    if own:
+        _check_is_a_copy(remote, newest, own, config)
     check_resume(newest.config, config, where=f"The mirror {remote.url}")
-    if own is None:
-        return
+
+
+def _check_is_a_copy(remote: RemoteFolder, newest: Manifest, own: Manifest, config: RunConfig) -> None:
     folder = config.output_dir
     fix = "Choose a new `checkpoint.mirror`, or a new `output_dir` to go on from the mirror."
     if own.config:
