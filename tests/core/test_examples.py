@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from documents import config_of, opened, stored, texts, write_jsonl
+from documents import config_of, draws, opened, stored, texts, write_jsonl
 from unified_trainer import InputError
+from unified_trainer.config.changes import check_resume
 from unified_trainer.config.files import parse_config
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.settle import settle
@@ -24,6 +25,9 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
         (["train/a.jsonl"], ["dev/a.jsonl"], []),
         (["TrainSet.jsonl"], ["TestSet.jsonl"], []),
         (["all.jsonl", "unit_test_talks.jsonl"], None, ["test.jsonl"]),
+        (["dev_chats_train.jsonl", "eval_prompts_train.jsonl"], ["eval_prompts_test.jsonl"], []),
+        (["data.jsonl"], ["data_test.jsonl"], []),
+        (["train.jsonl"], ["holdout.jsonl"], []),
         (["contest.jsonl", "train.jsonl", "values.jsonl"], None, []),
     ],
 )
@@ -84,6 +88,18 @@ def test_more_than_a_twentieth_is_dropped_only_if_asked():
     for settings in ({"seq_len": 16}, {"model": {"context_length": 16}}):
         with pytest.raises(InputError, match=r"1 of the 19 examples .* row of 16 .*`data.overlong`"):
             describe_data(with_lengths([5] * 18 + [99], **settings))
+
+
+def test_that_limit_holds_for_validation_data_and_for_all_of_a_stream():
+    path = with_lengths([5] * 8 + [99] * 8).data.train
+    short = write_jsonl(Path("short.jsonl"), [{"prompt": "?", "completion": "!"}])
+    with pytest.raises(InputError, match="`data.validation`: 8 of the 16 examples"):
+        opened(short, validation=path, seq_len=16)
+    stream = {"path": path, "streaming": True, "buffer_size": 8}
+    with pytest.raises(InputError, match="8 of the 16 examples"):
+        draws(opened(stream, seq_len=16).feed, 9)
+    assert len(draws(opened(stream, seq_len=16, overlong="drop").feed, 9)) == 9
+    check_resume(config_of(stream), config_of(stream, overlong="drop"))  # So the run can go on with it.
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "trained.bin", "pieces.bin"])

@@ -14,6 +14,7 @@ from support import FIXTURES, cli, snapshot, write_text
 from toy_tokenizer import MARKERS, NO_END_OF_TURN, PLAIN, byte_pairs
 from unified_trainer import InputError, load_config, train
 from unified_trainer.jobs import generate as generating
+from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
@@ -53,10 +54,10 @@ def prompts(monkeypatch):
         seen.append(byte_pairs(extra=MARKERS).decode(tokens))
         return real(engine, tokens, *more)
 
-    def both(prompt):
+    def both(prompt, **options):
         seen.clear()
         for model in ("run", "out"):
-            generate(Path(model), prompt, max_tokens=1, temperature=0, backend="mlx")
+            generate(Path(model), prompt, max_tokens=1, temperature=0, backend="mlx", **options)
         return list(seen)
 
     monkeypatch.setattr(generating, "sample", watching)
@@ -97,6 +98,20 @@ def test_generate_fills_the_prompt_template_and_sets_the_templates_variables(pro
     assert (
         prompts("Tide?") == prompts("Q: Tide?!") == ["calm<open>user\nQ: Tide?!<close><open>assistant\n"] * 2
     )
+
+
+def test_generate_has_the_system_prompt_that_all_examples_had(prompts):
+    trained(PLAIN, {"system": "In French.", "messages": [ASKED, ANSWERED]})
+    asked = "<open>user\nTide?<close><open>assistant\n"
+    assert prompts("Tide?") == [f"<open>system\nIn French.<close>{asked}"] * 2
+    assert prompts("Tide?", system="") == [asked] * 2
+
+
+def test_a_space_that_belongs_to_the_replys_first_token_is_no_part_of_the_prompt(prompts):
+    named = "data.prompt_template=Q: {q} A: ", "data.response_field=a", "data.chat_template=none"
+    trained(None, {"q": "Tide?", "a": "a tide"}, *named)
+    [[(shown, _), *_], *_] = describe_data(load_config("run")).samples[0]
+    assert prompts("Tide?") == [shown] * 2 == ["Q: Tide? A:"] * 2
 
 
 def test_an_exports_prompting_file_of_version_1_is_read(prompts):
@@ -158,3 +173,10 @@ def test_a_paused_run_whose_data_lost_content_says_so_and_still_branches():
     branch = load_config("alpaca.yaml", "output_dir=branch", "checkpoint.branch_from=alpaca")
     assert train(branch, progress=False).step == 4
     assert snapshot(Path("alpaca/checkpoint-2")) == before
+
+
+def test_the_text_column_that_an_earlier_release_stored_unasked_is_not_taken_for_a_choice():
+    shutil.copytree(FIXTURES / "chats-v1", ".", dirs_exist_ok=True)
+    assert "content_field: text" in Path("alpaca/config.yaml").read_text()
+    assert load_config("alpaca").data.content_field is None
+    assert load_config("alpaca", "data.content_field=text").data.content_field == "text"

@@ -18,6 +18,7 @@ shown = shown_with(**TOY)
 ASKED, ANSWERED = {"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "Low."}
 TIDE = "<s>user\nTide?</s>\n<s>assistant\n[Low.</s>\n]"
 FRENCH = "<s>system\nIn French.</s>\n"
+WRITTEN_OUT = "### Instruction:\nName the\ncolour.\n### Input:\na lemon\n### Response:\nyellow"
 SCHEMA = {"name": "tide"}
 CALL = {"name": "tide", "arguments": '{"port": null}'}
 CALLED = (
@@ -70,7 +71,7 @@ RECORDS = {
         CALLED,
     ),
     "alpaca": (
-        {"instruction": "Name the colour.", "input": "a lemon", "output": "yellow", "text": "All of it"},
+        {"instruction": "Name the colour.", "input": "a lemon", "output": "yellow", "text": WRITTEN_OUT},
         "<s>user\nName the colour.\n\na lemon</s>\n<s>assistant\n[yellow</s>\n]",
     ),
     "alpaca with more": (
@@ -91,6 +92,13 @@ RECORDS = {
         {"messages": [ASKED, {"role": "assistant", "content": "High.", "train": False}, ASKED, ANSWERED]},
         f"<s>user\nTide?</s>\n<s>assistant\nHigh.</s>\n{TIDE}",
     ),
+    "reply beside messages": ({"messages": [ASKED], "response": "Low."}, TIDE),
+    "other speakers": ({"conversations": [ASKED | {"role": "Human"}, ANSWERED | {"role": "bing"}]}, TIDE),
+    "two system prompts": (
+        {"system": "French", "messages": [{"role": "system", "content": "In French."}, ASKED, ANSWERED]},
+        FRENCH.replace("In", "French\n\nIn") + TIDE,
+    ),
+    "masks": ({"input_ids": [0, 69, 70, 71, 1], "loss_mask": [0.0, 0.0, 1.0, 1.0, 1.0]}, "<s>a[bc</s>]"),
     "labels": ({"input_ids": [0, 69, 70, 71, 1], "labels": [-100, -100, 70, 71, 1]}, "<s>a[bc</s>]"),
 }
 
@@ -126,6 +134,26 @@ def test_one_file_may_mix_layouts_also_as_a_table():
     columns = {name: [record.get(name) for record in records] for record in records for name in record}
     datasets.Dataset.from_dict(columns).to_parquet("a.parquet")
     assert shown(rows(*records)) == shown("a.parquet") == sorted(expected)
+
+
+def test_a_record_without_a_reply_to_learn_is_counted_and_the_rest_is_read():
+    path = rows(
+        {"instruction": "Tide?", "input": float("nan"), "output": "Low.", "text": "Tide? Low."},
+        {"instruction": "Tide?", "output": "", "text": "Tide? "},
+        {"prompt": "Tide?", "completion": "High.", "label": False},
+        {"messages": [ASKED, ANSWERED | {"content": None}]},
+        {"messages": [ASKED, ANSWERED | {"masked": True}]},
+    )
+    assert shown(path) == [TIDE]
+    assert describe_data(config_of(path, **TOY)).facts["dropped"] == 4
+
+
+def test_the_config_of_init_finetune_needs_only_its_file_named():
+    assert cli("init", "finetune").returncode == 0
+    offline = "model={pretrained: null, lora: null, layers: 1, width: 16, heads: 2}", "data.tokenizer=toy"
+    for record, _ in RECORDS.values():
+        config = load_config("finetune.yaml", f"data.train={rows(*[record] * 20)}", *offline)
+        assert describe_data(config).facts["dropped"] == 0
 
 
 def test_named_fields_still_get_the_input_and_the_labels():
@@ -200,6 +228,15 @@ def test_no_template_joins_a_pair_as_it_is():
             {},
             "`labels` needs a whole number for each of the 3",
         ),
+        ({"text": "The moon pulls.", "question": "Tide?", "answer": "Low."}, {}, "Say which to train on"),
+        (
+            {"instruction": "Sum up.", "text": "A long tale.", "output": "Short."},
+            {},
+            "`data.prompt_template=",
+        ),
+        ({"messages": [ASKED, ANSWERED, ASKED, ANSWERED | {"role": "gpt-4"}]}, {}, "4 is from `gpt-4`"),
+        ({"messages": [ASKED | {"content": [{"type": "tool_result"}]}, ANSWERED]}, {}, "`tool_result`"),
+        ({"prompt": "?", "completion": "!"}, {"validation_fraction": 0.05}, "all is held out"),
         ({"messages": [ASKED, ANSWERED | {"weight": 0.5}]}, {}, "`weight` of message 2 is 0.5"),
     ],
 )

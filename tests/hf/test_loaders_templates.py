@@ -77,6 +77,8 @@ def test_alpaca_rows_and_a_reply_that_is_only_context():
     assert replies(tokenizer, [{"messages": messages}])[1] == "Low.</s>\n"
     with pytest.raises(ValueError, match="Row 0: Reply 2 is marked as not trained"):
         joined(tokenizer, [{"messages": messages}])
+    with pytest.raises(ValueError, match="Row 0: Its `labels` leave tokens out"):
+        joined(tokenizer, [{"token_ids": [5, 6, 7], "labels": [-100, -100, 7]}])
 
 
 def test_tools_take_their_own_template_or_are_refused_by_name():

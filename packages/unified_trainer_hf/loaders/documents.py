@@ -10,6 +10,7 @@ import numpy as np
 from unified_trainer.data.fim import Tokens
 from unified_trainer.data.layouts import CHATS, is_chat
 from unified_trainer.dataflow.trees import describe
+from unified_trainer.engine.protocol import NO_TARGET
 from unified_trainer.errors import InputError, listed
 from unified_trainer_hf.loaders.conversations import (
     ConversationReader,
@@ -55,7 +56,13 @@ class Reader:
 
     def _contents(self, row: Mapping[str, Any]) -> Sequence[str | Tokens]:
         if row.get(self.tokens_field) is not None:
-            return [self._tokens(row[self.tokens_field])]
+            tokens, labels = self._tokens(row[self.tokens_field]), row.get("labels")
+            if np.shape(labels) == tokens.shape and np.any(np.asarray(labels)[1:] == NO_TARGET):
+                raise InputError(
+                    "Its `labels` leave tokens out, but in joined documents every token is a target. Remove "
+                    "that column, or train with a config's `data.train`."
+                )
+            return [tokens]
         if self.content_field not in row and self.tokens_field not in row:
             raise InputError(
                 f"It has no column `{self.content_field}` or `{self.tokens_field}`, only {listed(row)}. Name "

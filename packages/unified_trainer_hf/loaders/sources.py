@@ -21,7 +21,7 @@ from unified_trainer_hf.tables import validation_split
 
 Load = Callable[[str, str, bool], Any]
 AUTO, SOURCE, TOKENS = "__auto__", "dataset_name", "token_ids"
-SIDE_COLUMNS = (SOURCE, *CHAT_SIDE)
+SIDE_COLUMNS = (SOURCE, "labels", *CHAT_SIDE)
 """What is read beside the content: its source, and a conversation's system prompt and tools."""
 SHUFFLE_BUFFER = 1000
 """Rows of a stream. Saved states depend on it."""

@@ -171,6 +171,8 @@ class RunState(_Record):
     """That of the pretrained model's matrices, which an export returns to."""
     has_replies: bool = False
     """Whether it was trained on examples with replies."""
+    system_prompt: str | None = None
+    """The system message that all of its conversations started with."""
 
     @property
     def prefers_best(self) -> bool:

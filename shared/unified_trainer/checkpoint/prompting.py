@@ -32,6 +32,10 @@ def prompt_template_of(saved: SavedModel) -> str | None:
     return str(_prompting(saved).get("prompt_template") or "") or None
 
 
+def system_prompt_of(saved: SavedModel) -> str | None:
+    return str(_prompting(saved).get("system_prompt") or "") or None
+
+
 def prompting_files(saved: SavedModel) -> dict[str, bytes]:
     """Return the file for an export. A model that was prompted in the default way needs none."""
     if not (settings := _prompting(saved)):
@@ -44,9 +48,11 @@ def _prompting(saved: SavedModel) -> dict[str, Any]:
         data = saved.run.data
         settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
         templates = {data.fields_of(source).prompt_template for source in data.sources("train")}
-        return settings | (
-            {"prompt_template": templates.pop()} if len(templates) == 1 and all(templates) else {}
-        )
+        if len(templates) == 1 and all(templates):
+            settings["prompt_template"] = templates.pop()
+        if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):
+            settings["system_prompt"] = system
+        return settings
     if not (file := saved.path / _FILE).is_file():
         return {}
     try:

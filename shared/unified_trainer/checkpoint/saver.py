@@ -57,7 +57,7 @@ class RunSaver:
         self._config = config
         self._data = data
         self._texts = texts_of(data, config, lineage.texts)
-        self._environment = environment
+        self._environment, self._system_prompt = environment, data.findings.system_prompt
         self._lineage, self._mirror = lineage, mirror
         self._writer = writer
         self._folder = RunFolder(config.output_dir)
@@ -129,4 +129,5 @@ class RunSaver:
             hub_name=self._lineage.hub_name,
             original_dtype=self._lineage.original_dtype,
             has_replies=self._data.has_replies,
+            system_prompt=self._system_prompt,
         )

@@ -22,7 +22,9 @@ def command(
         bool | None,
         Option("--chat/--no-chat", help="Apply the chat template. By default, if the model has one."),
     ] = None,
-    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
+    system: Annotated[
+        str | None, Option(help="A system message. By default, the one that all training examples had.")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the sample repeatable.")] = None,
     backend: Backend = "auto",
     ema: Ema = False,

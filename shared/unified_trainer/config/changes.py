@@ -89,6 +89,7 @@ def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix
     for values in (before, after):  # A section that may be null
         for section in ("model.lora", "model.rope_scaling"):
             values.setdefault(section, "set" if any(name.startswith(section) for name in values) else None)
+        values["data.overlong"] = values.get("data.overlong") or "drop"  # Either way, the rows are the same.
     return "; ".join(
         f"`{name}` was {_show(before[name])} and is now {_show(value)}"
         for name, value in after.items()

@@ -15,7 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides
 from unified_trainer.config.schema import RESOLVED, RunConfig
-from unified_trainer.config.stored import CONFIG, is_stored_config, relocated
+from unified_trainer.config.stored import CONFIG, is_stored_config, relocated, upgraded
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError
 
@@ -31,7 +31,7 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     is_folder = Path(path).is_dir()
     file = _config_in(Path(path)) if is_folder else Path(path)
     source = f"{file} with its overrides" if overrides else str(file)
-    values = relocated(read_config(file), file, always=is_folder)
+    values = relocated(upgraded(read_config(file), file), file, always=is_folder)
     return parse_config(_within_limits(apply_overrides(values, overrides), source), source)
 
 

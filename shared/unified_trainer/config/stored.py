@@ -19,6 +19,18 @@ def is_stored_config(content: bytes) -> bool:
     return content.startswith(_HEADER.encode())
 
 
+def upgraded(values: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Return the raw values of a config file, without the `content_field: text` that format 1 stored unasked.
+
+    With it, a run would go on with a `text` column although the records have messages.
+    """
+    data = values.get("data")
+    is_format_1 = isinstance(data, dict) and "drop" not in data and data.get("content_field") == "text"
+    if is_format_1 and file.name == CONFIG and is_stored_config(file.read_bytes()):
+        return values | {"data": values["data"] | {"content_field": None}}
+    return values
+
+
 def relocated(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
     """Return the raw values of a config file. Those of a run folder's own are made to name that folder.
 

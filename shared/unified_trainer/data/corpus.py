@@ -16,13 +16,13 @@ from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import in_words
-from unified_trainer.data.packed import TOO_LONG, lay_out
+from unified_trainer.data.packed import check_few_are_dropped, lay_out
 from unified_trainer.data.portable import is_portable, open_portable
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.store import Store
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.windows import Counts, Joined, TokenRows, Windows
+from unified_trainer.data.windows import Joined, TokenRows, Windows
 from unified_trainer.dataflow.reduce import or_nan, reduce_values
 from unified_trainer.engine.protocol import NO_TARGET, Engine
 from unified_trainer.errors import InputError, listed
@@ -31,9 +31,6 @@ from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
-
-MOST_DROPPED = 0.05
-"""The share of a source's examples that may be too long for a row, unless `data.overlong` is set."""
 
 
 class Part(NamedTuple):
@@ -75,10 +72,14 @@ def open_corpus(reader: Reader) -> Corpus:
     with naming("data.train"):
         for source, store in open_stores(reader, config.sources("train"), "train", "data.train"):
             if store is None:
-                train.append(Part(source, None, stream := Stream(reader, source)))
-                _check_few_are_dropped(source, [stream.first], reader)
+                train.append(Part(source, None, Stream(reader, source)))
                 continue
             end = _end_of_training(store, reader)
+            if not end and store.trained is not None and len(store.ends):
+                raise InputError(
+                    f"{source.path} has nothing to learn from: all is held out. Give more records, or set "
+                    "`data.validation_fraction=null`."
+                )
             rows = lay_out(store, config, reader.cache, 0, end)
             train.append(Part(source, store, rows, slice(end)))
             _check_trainable(source, store, rows, reader)
@@ -86,9 +87,17 @@ def open_corpus(reader: Reader) -> Corpus:
             for held in rest:
                 _check_held_out(source, store, held)
                 held_out.append(Part(source, store, held, slice(end, None)))
-            _check_few_are_dropped(source, [rows, *rest], reader)
+            check_few_are_dropped(source.path, sum((one.counts for one in rest), rows.counts), config)
     _refuse_idle_fields(reader, train)
-    return Corpus(train, held_out or open_evaluation(reader, config.sources("validation"), "data.validation"))
+    return Corpus(train, held_out or _open_validation(reader))
+
+
+def _open_validation(reader: Reader) -> list[Part]:
+    parts = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
+    with naming("data.validation"):
+        for part in parts:
+            check_few_are_dropped(part.source.path, joined([part]).counts, reader.config)
+    return parts
 
 
 def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[Part]:
@@ -127,10 +136,9 @@ def _open_images(reader: Reader) -> Corpus:
     config, sources = reader.config, reader.config.sources("train")
     with naming("data.train"):
         rows = _image_rows(reader, sources)
-        _check_few_are_dropped(sources[0], [rows], reader)
+        check_few_are_dropped(sources[0].path, rows.counts, config)
     if not config.validation_fraction:
-        validation = open_evaluation(reader, config.sources("validation"), "data.validation")
-        return Corpus([Part(sources[0], None, rows)], validation)
+        return Corpus([Part(sources[0], None, rows)], _open_validation(reader))
     train, held_out = ([Part(sources[0], None, one)] for one in rows.split(config.validation_fraction))
     return Corpus(train, held_out)
 
@@ -222,17 +230,8 @@ def _check_held_out(source: SourceConfig, store: Store, held: TokenRows) -> None
         what = f"only 1 of the {len(store.tokens)} tokens" if is_text else "no example that fits a row"
         fix = "Raise it" + ", or `data.seq_len`" * any("row" in why for why in held.counts.dropped)
         raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. {fix}.")
-
-
-def _check_few_are_dropped(source: SourceConfig, parts: Sequence[TokenRows], reader: Reader) -> None:
-    counts = sum((rows.counts for rows in parts), Counts())
-    total = counts.documents + (dropped := counts.dropped[TOO_LONG])
-    if reader.config.overlong is None and dropped > MOST_DROPPED * total:
-        raise InputError(
-            f"{dropped:,} of the {total:,} examples of {source.path} ({dropped / total:.0%}) are longer "
-            f"than a row of {reader.config.seq_len:,} tokens. Raise `data.seq_len` if the model's context "
-            "allows it, or set `data.overlong` to drop or truncate."
-        )
+    if dropped := held.counts.dropped:
+        log.warning("Of what %s holds out, dropped: %s.", source.path, in_words(dropped))
 
 
 def _check_not_empty(source: SourceConfig, store: Store, rows: TokenRows) -> None:

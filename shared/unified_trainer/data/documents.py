@@ -21,7 +21,7 @@ from unified_trainer.data.layouts import Layouts, Pair, text_of
 from unified_trainer.data.packing import Marked, Piece
 from unified_trainer.data.records import Record
 from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.errors import InputError
+from unified_trainer.errors import InputError, listed
 
 Item = str | Piece | Marked
 """A plain text, token ids, or a text with replies."""
@@ -156,9 +156,11 @@ class Documents:
         return examples
 
     def _examples(self, given: Conversation) -> list[Marked]:
-        if not all(isinstance(message["content"], str) for message in given.messages):
+        for content in (one["content"] for one in given.messages if not isinstance(one["content"], str)):
+            kinds = listed(dict.fromkeys(str(part.get("type")) for part in content))
             raise InputError(
-                "a message holds more than text. Images need `prepare_multimodal_validation_dataloader`."
+                f"a message holds more than text, in parts of the type {kinds}. Give calls in `tool_calls`. "
+                "Images need `prepare_multimodal_validation_dataloader`."
             )
         conversation = without(self._config.drop, given) if self._config.drop else given
         if self.turns.template or not (isinstance(given, Pair) or self._config.chat_template):

@@ -30,9 +30,10 @@ _OTHER_FILES = {".txt", ".md", ".yaml", ".yml", ".pth", ".pt", ".safetensors", "
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("test", "testing", "testset", "holdout", "heldout"), "test"),
 }
 _ONLY_A_SPLIT = re.compile(rf"({'|'.join(_SPLITS)})([-_]\d+(-of-\d+)?)?[./]", re.IGNORECASE)
+_ENDS_IN_A_SPLIT = re.compile(rf"[-_.]({'|'.join(_SPLITS)})(?=\.)", re.IGNORECASE)
 
 
 def kind_of(file: Path, encoding: str) -> str:
@@ -71,10 +72,8 @@ def _of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list
     """Return the split for a role, if the names in a folder show that it holds several."""
     splits: dict[str | None, list[Path]] = {}
     for file in files:
-        words = re.findall(
-            r"[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", str(file.relative_to(folder))).lower()
-        )
-        splits.setdefault(next(filter(None, map(_SPLITS.get, words)), None), []).append(file)
+        split = next(filter(None, map(_split_named_by, file.relative_to(folder).parts)), None)
+        splits.setdefault(split, []).append(file)
     others = [file for file in splits.get(None, ()) if file.stem.lower() not in ("readme", "license")]
     is_corpus = any(kind_of(file, encoding) == "text" for file in others)  # Such as code, with its tests
     held_out = splits.get("validation") or splits.get("test")
@@ -84,8 +83,23 @@ def _of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list
         return held_out
     if "train" in splits:
         return splits["train"]
-    # Beside files of no split, `unit_test_talks.jsonl` is just a name.
-    return [file for file in files if not _ONLY_A_SPLIT.match(str(file.relative_to(folder)))] or files
+    # Beside files of no split, `unit_test_talks.jsonl` is just a name, but `data_test` beside `data` is none.
+    plain = set(others)
+    return [
+        file
+        for file in files
+        if file in plain
+        or not (
+            _ONLY_A_SPLIT.match(str(file.relative_to(folder)))
+            or file.with_name(_ENDS_IN_A_SPLIT.sub("", file.name)) in plain
+        )
+    ] or files
+
+
+def _split_named_by(name: str) -> str | None:
+    """Return the last split that a name has. An earlier word may be a topic, as in `dev_chats_train`."""
+    words = re.findall(r"[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+    return next(filter(None, map(_SPLITS.get, reversed(words))), None)
 
 
 def data_files(path: Path, encoding: str) -> tuple[list[Path], list[Path]]:

@@ -18,8 +18,15 @@ class Findings:
     """Conversations, by how the template's prompt for the first reply ends, and how the example's does."""
     stop_ids: set[int] = field(default_factory=set)
     """The tokens that end replies."""
+    systems: set[str] = field(default_factory=set)
+    """The system messages that conversations start with, empty for none. Two show that they differ."""
     wrote_tools: bool = False
     """Whether a template that has no tools was given those of `chatml`."""
+
+    @property
+    def system_prompt(self) -> str | None:
+        """The system message that every conversation starts with, if there is one."""
+        return next(iter(self.systems)) or None if len(self.systems) == 1 else None
 
     @property
     def unused_columns(self) -> list[str]:
@@ -27,7 +34,8 @@ class Findings:
 
     def as_json(self) -> dict[str, Any]:
         prompts = [[*ends, count] for ends, count in self.prompts.items()]
-        return vars(self) | {"notes": +self.notes, "prompts": prompts, "stop_ids": sorted(self.stop_ids)}
+        sets = {"stop_ids": sorted(self.stop_ids), "systems": sorted(self.systems)}
+        return vars(self) | {"notes": +self.notes, "prompts": prompts} | sets
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Findings":
@@ -38,6 +46,7 @@ class Findings:
             Counter(values.get("notes")),
             Counter({(asked, shown): count for asked, shown, count in values.get("prompts", ())}),
             set(values.get("stop_ids", ())),
+            set(values.get("systems", ())),
             values.get("wrote_tools", False),
         )
 
@@ -50,5 +59,6 @@ class Findings:
             total.notes += one.notes
             total.prompts += one.prompts
             total.stop_ids |= one.stop_ids
+            total.systems |= one.systems
             total.wrote_tools |= one.wrote_tools
         return total

@@ -1,6 +1,7 @@
 """Recognises a record's layout, and reads it as a text, as tokens or as a conversation."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,16 +29,19 @@ from unified_trainer.errors import InputError, listed
 
 CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "input_ids")
-_PAIRS_BEFORE_TEXT = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
-"""Beside one of these, `text` is the same example written out, so the pair is read."""
-_PAIRS_AFTER_TEXT = (("prompt", "response"), ("question", "answer"), ("input", "output"))
+_REPLIES = ("output", "response", "completion", "answer")
+_PAIRS = (
+    *(("instruction", "output"), ("instruction", "response")),
+    *(("prompt", "completion"), ("prompt", "response")),
+    *(("question", "answer"), ("input", "output")),
+)
 _MORE_OF_A_PROMPT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
 OPTIONAL_COLUMNS = (*_MORE_OF_A_PROMPT, *_SYSTEM)
 """Records often leave these out where they are empty, so a template may name them though some lack them."""
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 CHAT_SIDE = (*_SYSTEM, "tools", "functions")
-_SIDE = (*_MORE_OF_A_PROMPT, *CHAT_SIDE, "history", "labels", "attention_mask", *_MASKS)
+_SIDE = (*_MORE_OF_A_PROMPT, *CHAT_SIDE, "history", "label", "labels", "attention_mask", *_MASKS)
 _LISTS = ("prompt", "completion")
 """The columns in which a table may keep a list of messages as JSON text."""
 _MOST_COLUMNS = 200
@@ -57,12 +61,7 @@ class Layouts:
 
     def __init__(self, named: RecordFields, vocabulary: int, findings: Findings) -> None:
         self._named, self._vocabulary, self._findings = named, vocabulary, findings
-        known = [
-            "text",
-            *CHATS,
-            *_IDS,
-            *(name for pair in _PAIRS_BEFORE_TEXT + _PAIRS_AFTER_TEXT for name in pair),
-        ]
+        known = ["text", *CHATS, *_IDS, *(name for pair in _PAIRS for name in pair)]
         content = named.content_field
         own = known if content in (None, "text") else [content, *CHATS] if content in CHATS else [content]
         self.fields: list[str] = list(dict.fromkeys(named.pair_columns or own))
@@ -107,25 +106,38 @@ class Layouts:
         named = self._named.content_field
         if named and self._values.get(named) is not None:
             return self._single(named)
-        chats = [name for name in CHATS if name in present and is_chat(self._values[name])]
-        pairs = [pair for pair in _PAIRS_BEFORE_TEXT + _PAIRS_AFTER_TEXT if set(pair) <= set(present)]
-        pairs.sort(key=lambda pair: not self._has(*pair))  # A table has the columns of all its layouts.
         ids = [name for name in _IDS if name in present and self._has(name)]
-        is_labelled = bool(ids) and any(map(self._has, ("labels", *_MASKS)))
-        if self._has("text") and "text" in present:
-            if not (
-                chats or is_labelled or (pairs and pairs[0] in _PAIRS_BEFORE_TEXT and self._has(*pairs[0]))
-            ):
+        whole = [name for name in CHATS if name in present and is_chat(self._values[name])]
+        whole += ids if any(map(self._has, ("labels", *_MASKS))) else []
+        pairs = [pair for pair in _PAIRS if set(pair) <= set(present)]
+        # A table has the columns of all its layouts, so the pair with the most values counts.
+        pair = max(pairs, key=lambda pair: sum(map(self._has, pair)), default=None)
+        if "text" in present and self._has("text"):
+            if not whole and not (pair and any(map(self._has, pair))):
                 return self._single("text")
+            if not whole and pair:
+                self._check_text_repeats(pair)
             self._findings.notes["with a `text` that is passed over, unless `content_field` names it"] += 1
-        if chats or is_labelled:
-            return self._single((chats or ids)[0])
-        if pairs and (self._has(*pairs[0]) or not ids):
-            return self._pair(*pairs[0], more=_MORE_OF_A_PROMPT)
-        singles = [name for name in present if name in (named, "text", *CHATS, *_IDS)]
-        if singles:
+        if whole:
+            return self._single(whole[0])
+        if pair and (self._has(*pair) or not ids):
+            return self._pair(*pair)
+        if singles := [name for name in present if name in (named, "text", *CHATS, *_IDS)]:
             return self._single(next(filter(self._has, singles), singles[0]))
         raise InputError(f"the record has no `{self.fields[0]}`, only {listed(record.keys)}. {NAME_IT}")
+
+    def _check_text_repeats(self, pair: tuple[str, str]) -> None:
+        """Refuse a `text` that is not the pair written out. It may be a passage, or what is to be learned."""
+        text = " ".join(str(self._values["text"]).split())
+        for side in map(self._side_of_a_pair, pair):
+            if isinstance(side, str) and " ".join(side.split()) not in text:
+                prompt, response = pair
+                raise InputError(
+                    f"the record has `{prompt}` and `{response}`, and a `text` that says something else. Say "
+                    "which to train on: `data.content_field=text`, or "
+                    f"`data.response_field={response}` with `data.prompt_field={prompt}` or with "
+                    f"`data.prompt_template='{{text}}\\n\\n{{{prompt}}}'`."
+                )
 
     def _single(self, name: str) -> tuple[str, Content]:
         value = self._take(name)
@@ -138,6 +150,12 @@ class Layouts:
         messages = messages_of(value)
         if any(message["role"] == "assistant" and message.get("weight") == 0 for message in messages):
             self._findings.notes["with a reply that is marked as not trained"] += 1
+        if messages[-1]["role"] != "assistant" and (column := next(filter(self._has, _REPLIES), None)):
+            messages += _as_messages(self._side_of_a_pair(column), "assistant")
+            self._findings.notes[f"with `{column}` as the last reply"] += 1
+        self._findings.notes["with the role `function` as `tool`"] += any(
+            one.get("role") == "function" for one in value
+        )
         layout = "ShareGPT" if value[0].get("from") else "messages"
         return layout, self._conversation(messages, Conversation)
 
@@ -170,10 +188,12 @@ class Layouts:
         value = from_json(value, name) if isinstance(value, str) and value.lstrip().startswith("[") else value
         if not isinstance(value, list) or not value:
             return None
-        if len(value) != len(ids) or not all(isinstance(one, int) and abs(one) < 2**32 for one in value):
+        is_whole = all(isinstance(one, int | float) and abs(one) < 2**32 and one % 1 == 0 for one in value)
+        if len(value) != len(ids) or not is_whole:
             raise InputError(
                 f"`{name}` needs a whole number for each of the {len(ids):,} in `{of}`, but has "
-                f"{len(value):,} values. Correct it, or rename it if it means something else."
+                f"{f'{len(value):,}' if is_whole else 'other'} values. Correct it, or rename it if it means "
+                "something else."
             )
         self._used.add(name)
         return np.array(value, np.int64)
@@ -208,8 +228,8 @@ class Layouts:
             return ""
         return "".join(literal + texts.get(name, "") for literal, name in parts)
 
-    def _pair(self, prompt: str, response: str, more: Sequence[str]) -> tuple[str, Content]:
-        asked = self._prompt(prompt, [name for name in more if name != prompt])
+    def _pair(self, prompt: str, response: str) -> tuple[str, Content]:
+        asked = self._prompt(prompt, [name for name in _MORE_OF_A_PROMPT if name != prompt])
         layout = "Alpaca" if prompt == "instruction" else f"{prompt} and {response}"
         return layout, self._asked_and_answered(asked, self._side_of_a_pair(response))
 
@@ -227,11 +247,15 @@ class Layouts:
         if isinstance(value, str) and _JSON_MESSAGES.match(value) and '"role"' in value and name in _LISTS:
             with suppress(ValueError, RecursionError):  # A reply may be any text.
                 return messages_of(json.loads(value))
-        return messages_of(value) if isinstance(value, list) else text_of(value, name)
+        is_list = isinstance(value, list) and (is_chat(value) or not value)
+        return messages_of(value) if is_list else text_of(value, name)
 
     def _asked_and_answered(self, prompt: str | list[Message], response: str | list[Message]) -> Conversation:
-        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        answered = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+        asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
+        if self._values.get("label") is False and "label" not in self.fields:  # As in KTO's data
+            self._used.add("label")
+            self._findings.notes["with a reply whose `label` is false"] += 1
+            answered = [message | {"weight": 0} for message in answered]
         history = self._history()
         is_pair = isinstance(prompt, str) and isinstance(response, str) and not history
         messages = [*history, *(message | {"weight": 0} for message in asked), *answered]
@@ -263,13 +287,17 @@ class Layouts:
                 own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
                 if own is None or not isinstance(own, str):
                     messages = [{"role": "system", "content": system}, *messages]
-                elif system.strip() not in own:
+                elif system.strip() != own.strip():
                     messages = [messages[0] | {"content": f"{system}\n\n{own}".rstrip()}, *messages[1:]]
                 else:
                     continue
                 self._findings.notes[f"with the system prompt of `{name}`"] += 1
         self._findings.notes["with `functions` as tools"] += bool(side.get("functions"))
         return kind(messages, tools_of(side.get("tools"), side.get("functions")))
+
+
+def _as_messages(side: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
 
 
 def is_chat(value: Any) -> bool:
@@ -279,9 +307,11 @@ def is_chat(value: Any) -> bool:
 
 
 def text_of(value: Any, name: str) -> str:
-    """Return a value as a text. Null and white space alone are empty, and a whole number is its digits."""
-    if value is None or type(value) is int:
-        return "" if value is None else str(value)
+    """Return a value as a text. Null, NaN and white space are empty, and a whole number is its digits."""
+    if value is None or (type(value) is float and math.isnan(value)):
+        return ""
+    if type(value) is int:
+        return str(value)
     if not isinstance(value, str):
         raise InputError(f"`{name}` is {describe(value)}. Give a text, in quotes.")
     if not value.isascii():

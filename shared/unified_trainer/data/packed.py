@@ -18,6 +18,8 @@ from unified_trainer.engine.protocol import NO_TARGET, Batch
 from unified_trainer.errors import InputError
 
 TOO_LONG = "longer than a row"
+MOST_DROPPED = 0.05
+"""The share of a source's examples that may be too long for a row, unless `data.overlong` is set."""
 _TOGETHER = 1 << 14
 """Documents that are packed with each other, so that memory does not grow with the data."""
 
@@ -115,6 +117,16 @@ def lay_out(
     return Packed(
         store, plan, seq_len, identity + "/open" * (config.packing and not isolated), isolated, counts
     )
+
+
+def check_few_are_dropped(path: Path, counts: Counts, config: DataConfig) -> None:
+    total = counts.documents + (dropped := counts.dropped[TOO_LONG])
+    if config.overlong is None and dropped > MOST_DROPPED * total:
+        raise InputError(
+            f"{dropped:,} of the {total:,} examples of {path} ({dropped / total:.0%}) are longer than a row "
+            f"of {config.seq_len:,} tokens. Raise `data.seq_len` if the model's context allows it, or set "
+            "`data.overlong` to drop or truncate."
+        )
 
 
 class _Planner:

@@ -29,7 +29,7 @@ from unified_trainer.parts import load_part
 
 log = logging.getLogger(__name__)
 
-_READING_VERSION = 2
+_READING_VERSION = 3
 """Raise it when the same records come to give other tokens, so that no cache holds the earlier ones."""
 _SMALL_FILE = 1 << 15
 """Bytes up to which text files are tokenized together."""
@@ -100,7 +100,7 @@ class Reader:
         else:
             files, reading.skipped["files"] = self._files(source, role)
             if held_out := len(data_files(source.path, encoding)[0]) - len(files):
-                documents.findings.notes["files of other splits, which are left out"] = held_out
+                documents.findings.notes["of the folder's files left out, as no part of the split"] = held_out
             hashed, blocks = files, self._blocks(files, source, documents, reading, field)
             is_one_text = len(files) == 1 and kind_of(files[0], encoding) == "text"
             if is_one_text and isinstance(self.tokenizer, ByteTokenizer):  # It is its own store.

@@ -9,7 +9,7 @@ import numpy as np
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.packed import lay_out
+from unified_trainer.data.packed import check_few_are_dropped, lay_out
 from unified_trainer.data.packing import Piece
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.records import Record
@@ -52,12 +52,13 @@ class Stream:
                 yield pieces, start | {"taken": taken}
 
     def _buffers(self, state: State) -> Iterator[tuple[TokenRows, Store, State]]:
-        unreported: Counter[str] = Counter()
+        unreported, seen = Counter[str](), Counts()
         while True:
             (records, where), is_barren = self._open(state["records"]), not state["buffer"]
             while taken := list(itertools.islice(records, self._source.buffer_size)):
                 store, documents = self._tokenized(taken, state["documents"])
                 rows = lay_out(store, self._reader.config, None)
+                check_few_are_dropped(self._source.path, seen := seen + rows.counts, self._reader.config)
                 unreported += rows.counts.dropped
                 if len(rows):
                     rows.counts.dropped.update(

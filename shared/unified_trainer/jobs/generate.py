@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
-from unified_trainer.checkpoint.prompting import chat_settings_of, prompt_template_of
+from unified_trainer.checkpoint.prompting import chat_settings_of, prompt_template_of, system_prompt_of
 from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
 from unified_trainer.config.record_fields import columns_in
 from unified_trainer.data.chats.stops import stop_ids
@@ -95,10 +95,13 @@ def generate(
     saved = open_for_command(model, how)
     context, tokenizer = saved.config.context_length, tokenizer_of(saved)
     turns = Turns(tokenizer, chat_settings_of(saved))
-    prompt = prompt if chat is False else _as_in_training(prompt, prompt_template_of(saved))
+    if template := None if chat is False else prompt_template_of(saved):
+        prompt = _as_in_training(prompt, template)
     if is_reply := _chats(saved, turns, chat, system):
+        system = system_prompt_of(saved) if system is None else system or None
         tokens, end = turns.asking(prompt, system), turns.end
     else:
+        prompt = _before_the_replys_space(prompt, tokenizer) if template else prompt
         tokens, end = _plain(prompt, tokenizer), ""
     choices = min(tokenizer.size, saved.config.vocab_size or tokenizer.size)
     if max(tokens) >= choices:
@@ -114,10 +117,8 @@ def generate(
     return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
 
 
-def _as_in_training(prompt: str, template: str | None) -> str:
+def _as_in_training(prompt: str, template: str) -> str:
     """Put a prompt into `data.prompt_template`, unless it has that form already."""
-    if template is None:
-        return prompt
     parts = columns_in(template)
     start, end = parts[0][0], "" if parts[-1][1] else parts[-1][0]
     if (start or end) and prompt.startswith(start) and prompt.rstrip().endswith(end.rstrip()):
@@ -127,6 +128,14 @@ def _as_in_training(prompt: str, template: str | None) -> str:
         log.warning("The model was trained on prompts of the form %r. Write yours so.", template)
         return prompt
     return "".join(literal + (prompt if name == columns[0] else "") for literal, name in parts)
+
+
+def _before_the_replys_space(prompt: str, tokenizer: Tokenizer) -> str:
+    """Remove a space at the end if it belongs to the next word's token, as it did in training."""
+    if not prompt.endswith(" "):
+        return prompt
+    alone, followed = (_plain(prompt + word, tokenizer) for word in ("", "a"))
+    return prompt if followed[: len(alone)] == alone else prompt[:-1]
 
 
 def _chats(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:

@@ -37,7 +37,7 @@ def _refuse_earlier_reading(config: RunConfig, data: RunData, saved: RunConfig, 
     if is_earlier and (notes := +data.findings.notes):
         raise InputError(
             f"`data.train`: {config.data.shown('train')} does not give the examples that {where} was trained "
-            "on. An earlier release wrote that, and it lost content or trained the wrong part where there "
-            f"is this: {in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
-            f"{BRANCH_ADVICE}."
+            "on. If the data has changed, name it as it was. If not, the earlier release that wrote the run "
+            f"lost content or trained the wrong part. Today the data is read so: {in_words(notes)}. The run "
+            f"can still be evaluated and exported. To train on from it, {BRANCH_ADVICE}."
         )

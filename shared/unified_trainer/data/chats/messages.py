@@ -15,12 +15,15 @@ END_OF_REASONING = "</think>"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
 
+_CALLERS = ("function_call", "tool_call")
+"""Speakers whose content is a call."""
 _ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
-_TRAINING_FLAGS = ("weight", "train", "training", "loss")
+_NO_REPLIES = (*SYSTEM_ROLES, "user", "tool", "ipython")
+_TRAINED_IF = dict.fromkeys(("weight", "train", "training", "loss", "loss_mask"), True) | {"masked": False}
 _FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -72,7 +75,15 @@ def messages_of(value: Any) -> list[Message]:
     """
     if not isinstance(value, list | tuple):
         raise InputError(f"A conversation is {describe(value)}. Give a list of messages.")
-    return [_message(message, number) for number, message in enumerate(value, 1)]
+    messages = [_message(message, number) for number, message in enumerate(value, 1)]
+    roles = [None, *(message["role"] for message in messages), "user"]
+    for number, (before, role, after) in enumerate(zip(roles, roles[1:], roles[2:], strict=False), 1):
+        if before == after == "user" and role not in ("assistant", *_NO_REPLIES):
+            raise InputError(
+                f"Message {number} is from `{role}`, where a reply belongs, and would not be trained. Name "
+                "that speaker `assistant`."
+            )
+    return messages
 
 
 def is_trained(message: Message) -> bool:
@@ -85,9 +96,10 @@ def _message(given: Any, number: int) -> Message:
     message = {str(key).lower(): value for key, value in fields if value is not None}
     role = message.pop("role", message.pop("from", None))
     content = message.pop("content", message.pop("value", None))
-    if isinstance(role, str) and (role := role.strip().lower()) == "function_call":
+    if isinstance(role, str) and (role := role.strip().lower()) in _CALLERS:
         message["function_call"], content = content, None
-    content = content or message.pop("refusal", None) or content if role == "assistant" else content
+    if role == "assistant" and not content:  # Null is an empty reply, unless the key is missing too.
+        content = message.pop("refusal", "" if "content" in given else content)
     calls = _objects(message.pop("tool_calls", None), "tool_calls")
     calls += _objects(message.pop("function_call", None), "function_call")
     thoughts = [message.pop(name) for name in REASONING_FIELDS if name in message]
@@ -104,14 +116,14 @@ def _message(given: Any, number: int) -> Message:
         raise InputError(f"The reasoning of message {number} is no text. Give a text.")
     if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
         message["reasoning_content"] = message["thinking"] = reasoning  # Templates read either.
-    if role == "assistant" and not all(_flag(message, name, number) for name in _TRAINING_FLAGS):
+    if role == "assistant" and any(
+        _flag(message, name, number) != trained for name, trained in _TRAINED_IF.items() if name in message
+    ):
         message["weight"] = 0
     return {"role": role, "content": content, **message}
 
 
 def _flag(message: Message, name: str, number: int) -> bool:
-    if name not in message:
-        return True
     if (value := _FLAG_VALUES.get(str(message[name]).strip().lower())) is None:
         raise InputError(
             f"`{name}` of message {number} is {message[name]!r}. A reply is trained or not: give 1 or 0."

@@ -117,10 +117,9 @@ def _are_texts(*messages: Message) -> bool:
     return all(isinstance(message["content"], str) for message in messages)
 
 
-ARGUMENTS_AS_TEXT = Rewrite("with arguments as JSON text", _each(_arguments_as_text))
 _REASONING_IN_CONTENT = Rewrite("with reasoning between <think> tags", _each(_reasoning_in_content))
 _REWRITES = (
-    ARGUMENTS_AS_TEXT,
+    Rewrite("with arguments as JSON text", _each(_arguments_as_text)),
     Rewrite("with null content beside calls", _each(_null_beside_calls)),
     Rewrite("with tools in OpenAI's form", _wrapped_tools),
     Rewrite("with `developer` as `system`", _each(_developer_as_system)),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
 from unified_trainer.data.chats import jinja
 from unified_trainer.data.chats.guard import Part, Tagged, without_python_arguments
-from unified_trainer.data.chats.messages import Conversation, Message, Render, is_trained
+from unified_trainer.data.chats.messages import SYSTEM_ROLES, Conversation, Message, Render, is_trained
 from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
 from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
 from unified_trainer.data.chats.stops import Stops
@@ -118,6 +118,9 @@ class Turns:
         template = self._with_tools if uses_tools and plain is not self.tool_template else plain
         rendered = self._rendered(Conversation(messages[: places[-1] + 1], tools), template)
         self._note(rendered, template, has_calls=any("tool_calls" in messages[place] for place in places))
+        if len(self.findings.systems) < 2:
+            system = messages[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
+            self.findings.systems.add(system if isinstance(system, str) else "")
         return rendered.examples
 
     @cached_property

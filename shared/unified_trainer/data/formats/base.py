@@ -18,7 +18,10 @@ FORMATS = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-NAME_IT = "Name yours in `data.content_field`, or in `data.prompt_field` and `data.response_field`."
+NAME_IT = (
+    "Name yours in `data.content_field`, or in `data.prompt_field` and `data.response_field`. "
+    "`data.prompt_template` joins several."
+)
 
 
 Chunks = Callable[[], Iterator[str]]
