@@ -69,7 +69,7 @@ def _held_out_loss(saved: CheckpointModel, job: Export) -> str:
     if not losses:
         return "No evaluation up to this step is on record."
     at = max(losses)
-    lines = [f"The mean cross-entropy on the validation data was {losses[at]:.4f} at step {at}."]
+    lines = [f"In training's rows, the validation data's cross-entropy was {losses[at]:.4f} at step {at}."]
     if job.ema:
         lines.append("That is the loss of the weights in training, not of their average.")
     if job.dtype != "float32":

@@ -24,12 +24,21 @@ def test_a_run_that_has_died_stops_early_and_keeps_its_last_sound_checkpoint(run
     settings = *DOOMED, f"training.skip_non_finite={skips}", f"checkpoint.save_async={skips}"
     with pytest.raises(RunError, match=r"has died .*(not finite at 21|NaN).*branch_from") as death:
         runs.train("run", *settings)
-    norms = runs.column("run", "grad_norm")
-    assert len(norms) < 40
-    # The step after it is the last that had finite numbers.
-    assert runs.saved("run") == [sound := norms.index(None) - 1]
+    failed = [row["grad_norm"] is None or row["loss"] > 100 for row in runs.rows("run")]
+    assert len(failed) < 40
+    # The step after it is the last that did not fail.
+    assert runs.saved("run") == [sound := failed.index(True) - 1]
     assert f"checkpoint-{sound}`" in str(death.value)
     assert all(np.isfinite(tensor).all() for tensor in load_weights(runs.folder / "run").values())
+
+
+@pytest.mark.parametrize("stop_at", [None, 8])
+def test_a_run_whose_loss_explodes_has_died_although_it_stays_finite(runs, stop_at):
+    ruinous = "optimizer={learning_rate: 30, warmup_steps: 0, weight_decay: 0}"
+    with pytest.raises(RunError, match=r"has died .* the loss was over 100"):
+        runs.train("run", ruinous, *DOOMED[1:], stop_at=stop_at)
+    assert None not in runs.column("run", "grad_norm")[:8]
+    assert runs.saved("run") == []
 
 
 def cause_of_death(backend, values, *, rate=0.001, **training):
@@ -54,4 +63,4 @@ def test_a_dynamic_loss_scale_that_settles_is_no_death(backend):
 
 def test_weights_that_are_ruined_just_before_the_end_are_noticed(backend):
     cause = cause_of_death(backend, [10] * 50, rate=lambda step: 1e37 if step == 49 else 0.001)
-    assert "its weights no longer give a finite loss" in cause
+    assert "now is so on an earlier batch too" in cause

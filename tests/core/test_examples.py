@@ -93,7 +93,7 @@ def test_more_than_a_twentieth_is_dropped_only_if_asked():
 def test_that_limit_holds_for_validation_data_and_for_all_of_a_stream():
     path = with_lengths([5] * 8 + [99] * 8).data.train
     short = write_jsonl(Path("short.jsonl"), [{"prompt": "?", "completion": "!"}])
-    with pytest.raises(InputError, match="`data.validation`: 8 of the 16 examples"):
+    with pytest.raises(InputError, match=r"`data.validation`: 8 of the 16 examples"):
         opened(short, validation=path, seq_len=16)
     stream = {"path": path, "streaming": True, "buffer_size": 8}
     with pytest.raises(InputError, match="8 of the 16 examples"):

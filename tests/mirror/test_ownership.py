@@ -84,6 +84,32 @@ def test_a_finished_run_is_not_replaced_by_a_copy_that_went_further(runs, mirror
     shutil.copytree(runs.folder / "run", runs.folder / "copy")
     runs.train("copy", *ONE, *settings)
     refused(runs, "`training.max_steps` was 12 and is now 4", "run", *settings, "training.max_steps=4")
+    assert runs.saved("mirror") == [4, 12]
+
+
+def test_a_run_does_not_follow_a_copy_that_was_annealed_early(runs, mirror):
+    runs.train("run", *ONE, mirror, stop_at=4)
+    shutil.copytree(runs.folder / "run", runs.folder / "copy")
+    runs.train("copy", *ONE, mirror, "training.max_steps=8", "optimizer.schedule_steps=8")
+    refused(runs, "went on with `optimizer.schedule_steps` 8, not 12", "run", mirror)
+
+
+def test_a_mistyped_url_a_file_and_a_checkpoint_are_no_mirror(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    runs.train("other", *ONE, stop_at=2)
+    for url, message in {
+        "s3:/runs/a": "would be a local folder",
+        "other/config.yaml": "is a file",
+        "other/checkpoint-2": "is a checkpoint",
+    }.items():
+        refused(runs, message, "run", f"checkpoint.mirror={url}")
+
+
+def test_a_run_does_not_go_on_from_a_later_checkpoint_of_another(runs):
+    runs.train("run", *ONE, stop_at=2)
+    runs.train("other", *ONE, stop_at=6)
+    shutil.copytree(runs.folder / "other" / "checkpoint-6", runs.folder / "run" / "checkpoint-6")
+    refused(runs, "checkpoint-6 is from another run than checkpoint-2", "run")
 
 
 def test_a_machine_whose_last_checkpoint_never_arrived_follows_the_mirror(runs, mirror):
@@ -156,7 +182,7 @@ def test_the_mirror_keeps_an_adapters_base(runs, mirror):
     runs.train("lora", *ONE, f"model.pretrained={runs.folder / 'base'}", "model.lora.rank=2", stop_at=1)
     runs.train("base", *ONE, mirror, stop_at=4)
     runs.train("new", *ONE, mirror, stop_at=6)
-    assert runs.saved("mirror") == [2, 6]
+    assert runs.saved("mirror") == runs.saved("new") == [2, 6]
 
 
 def test_a_new_run_keeps_the_rows_in_a_mirror_without_checkpoints(runs, mirror):

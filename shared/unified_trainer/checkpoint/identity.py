@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
+from pathlib import Path
 
 from unified_trainer.checkpoint.manifest import Manifest, RunIdentity, Stage
 from unified_trainer.config.schema import RunConfig
@@ -27,6 +28,15 @@ def may_be_same_run(one: Manifest, other: Manifest) -> bool:
     """Return whether the ids agree, or say nothing because both runs began in format 1."""
     began_in_format_1 = (each.identity is None or each.identity.began_in_format_1 for each in (one, other))
     return is_proven_same_run(one, other) or all(began_in_format_1)
+
+
+def is_finished_elsewhere(manifest: Manifest, folder: Path) -> bool:
+    """Return whether a checkpoint is the finished model of a run in another folder, as a copy's original."""
+    if (config := manifest.config) is None or config.output_dir == folder:
+        return False
+    if config.training.max_steps:
+        return manifest.step >= config.training.max_steps
+    return manifest.data.position.epoch >= (config.training.epochs or 1)
 
 
 def history_agrees(one: Manifest, other: Manifest, rows: Iterable[bytes], others: Iterable[bytes]) -> bool:

@@ -24,6 +24,8 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         return Checkpoint(path)
     if not steps:
         fix = "Train it to its first save." if (path / CONFIG).exists() else "Name the `output_dir` of a run."
+        if any(path.glob("checkpoint-*.diverged*")):
+            raise InputError(f"{path} died before it had a sound checkpoint. Train it anew, in a new folder.")
         if inside := sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}")):
             raise InputError(f"{path} is no run folder. Name one of the checkpoints in it: {listed(inside)}.")
         raise InputError(f"{path} holds no checkpoint. {fix}")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import IO
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.identity import may_be_same_run
+from unified_trainer.checkpoint.identity import is_finished_elsewhere, may_be_same_run
 from unified_trainer.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpoint,
@@ -60,7 +60,8 @@ class Mirror:
         self._whole: set[int] = set()
         self._pending: set[int] = set()
         self._spared: set[int] = set()
-        """Steps that are neither sent nor pruned: another run's, or pinned there."""
+        """Steps that are neither sent nor pruned: another run's, a copy's finished model, or pinned there."""
+        self._pinned: set[int] = set()
 
     def newest_manifest(self) -> Manifest | None:
         """Return the newest manifest that can be read. Nothing is changed."""
@@ -133,9 +134,9 @@ class Mirror:
         holding = defaultdict(set)
         for path in self._remote.all_files() if any(step_of(one) is not None for one in self._names) else ():
             folder, _, name = path.partition("/")
-            if name in (MANIFEST, _PENDING) and (step := step_of(folder)) is not None:
+            if name in (MANIFEST, _PENDING, PIN) and (step := step_of(folder)) is not None:
                 holding[name].add(step)
-        self._whole, self._pending = holding[MANIFEST], holding[_PENDING]
+        self._whole, self._pending, self._pinned = holding[MANIFEST], holding[_PENDING], holding[PIN]
 
     def _manifest(self, step: int, name: str = MANIFEST) -> Manifest:
         place = f"{self._remote.url}/{checkpoint_name(step)}"
@@ -157,17 +158,17 @@ class Mirror:
             self._remote.rename(_file(step, MANIFEST), _file(step, _DAMAGED))
 
     def _fetch_with_its_best(self, manifest: Manifest) -> None:
-        """The newest checkpoint appears last, so that a fetch that was cut off is made again."""
+        """Adapters' bases come too. The newest appears last, so a fetch that was cut off is made again."""
         if not self._folder.saved_steps():
             keep_logs_aside(self._folder.path)
         self._folder.write_config(self._config)
         for name in self._names & {METRICS, STARTS}:
             with whole_file(self._folder.path / name) as file:
                 self._remote.download(name, file)
-        best = _best_step(manifest)
-        if best in self._whole and best != manifest.step and best not in self._folder.saved_steps():
-            with suppress(DamagedCheckpoint):  # The run then reports that its best is lost.
-                self._download(best)
+        needed = self._whole & {_best_step(manifest), *self._pinned}
+        for step in needed - {manifest.step, *self._folder.saved_steps()}:
+            with suppress(DamagedCheckpoint):  # The run or the adapter then reports that it is lost.
+                self._download(step)
         self._download(manifest.step)
         log.info("Fetched %s from %s.", checkpoint_name(manifest.step), self._remote.url)
 
@@ -179,6 +180,8 @@ class Mirror:
                 with suppress(FileNotFoundError):
                     self._remote.download(_file(step, name), folder / name)
             Checkpoint(folder).verify()
+            if step in self._pinned:
+                self._remote.download(_file(step, PIN), folder / PIN)
 
     def _try_sending(self, steps: list[int], sound_step: int) -> None:
         try:
@@ -269,12 +272,13 @@ class Mirror:
     def _prune(self, sound_step: int, own: Manifest) -> None:
         for step in self._beyond_the_limit(sound_step):
             try:
-                is_own = may_be_same_run(self._manifest(step), own)
+                manifest = self._manifest(step)
             except DamagedCheckpoint:
                 self._mark_damaged(step)
                 continue
             if (pin := self._folder.checkpoint_path(step) / PIN).exists():
                 self._remote.write_whole(_file(step, PIN), pin.read_bytes())
+            is_own = may_be_same_run(manifest, own) and not is_finished_elsewhere(manifest, self._folder.path)
             if not is_own or PIN in self._remote.names(checkpoint_name(step)):
                 self._spared.add(step)
                 continue

@@ -11,7 +11,7 @@ from unified_trainer.checkpoint.identity import (
     is_proven_same_run,
     may_be_same_run,
 )
-from unified_trainer.checkpoint.manifest import Manifest
+from unified_trainer.checkpoint.manifest import MANIFEST, Manifest
 from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.store import LOCK, step_of
 from unified_trainer.config.changes import check_resume
@@ -64,6 +64,8 @@ def check_is_a_mirror(remote: RemoteFolder, names: Collection[str], newest: Mani
             f"`checkpoint.mirror`: {remote.url} is a run's own folder or a copy of one, whose checkpoints "
             "would be pruned. Name an empty place. To continue that run, name its folder: `train FOLDER`."
         )
+    if MANIFEST in names:
+        raise InputError(f"`checkpoint.mirror`: {remote.url} is a checkpoint. Name an empty place.")
     if newest:
         return
     if MARKER in names:
@@ -103,4 +105,11 @@ def _check_is_a_copy(remote: RemoteFolder, newest: Manifest, own: Manifest, conf
         raise InputError(
             f"{folder} and the mirror {remote.url} hold copies of one run that have gone different ways: "
             f"{difference}. {fix}"
+        )
+    assert newest.config is not None
+    theirs, ours = newest.config.optimizer.schedule_steps, own.config and own.config.optimizer.schedule_steps
+    if own.step < newest.step and theirs not in (ours, config.optimizer.schedule_steps):
+        raise InputError(
+            f"The mirror {remote.url} holds a copy of {folder} that went on with `optimizer.schedule_steps` "
+            f"{theirs}, not {ours}. Give that value to follow it. {fix}"
         )

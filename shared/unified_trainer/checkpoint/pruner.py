@@ -56,7 +56,9 @@ class Pruner:
             if checkpoint := self._folder.whole(step):
                 remove_checkpoint(checkpoint)
         for path in map(self._folder.checkpoint_path, steps[:1]):
-            log.warning("No step was finite after %s. Renamed it to %s.", path, set_aside(path, "diverged"))
+            log.warning(
+                "Every step has failed since %s. Renamed it to %s.", path, set_aside(path, "diverged")
+            )
 
     def close(self) -> None:
         if self._thread:

@@ -1,6 +1,7 @@
 """The files at a mirror's URL, in a folder or in a bucket."""
 
 import io
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,6 +31,10 @@ class RemoteFolder:
                 "remove other files. Name a place without them."
             )
         self.local_path = Path(self._root) if "file" in self._files.protocol else None
+        if self.local_path and re.match(r"\w\w+:/(?!/)", url) and not url.startswith("file:"):
+            raise InputError(f"`checkpoint.mirror` is {url}, which would be a local folder. A URL has `://`.")
+        if self.local_path and self.local_path.is_file():
+            raise InputError(f"`checkpoint.mirror` is {url}, which is a file. Name a folder.")
         self.in_bucket = not (self.local_path or self._root.startswith("/"))
         """If so, there are no real folders, `makedirs` would create the bucket, and writes are atomic."""
 

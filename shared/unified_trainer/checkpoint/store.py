@@ -103,6 +103,7 @@ class RunFolder:
                     "in one. To continue a run, name the run's folder. To go on from this checkpoint, name "
                     "it in `checkpoint.branch_from` and choose a new `output_dir`."
                 )
+        self._refuse_foreign_newest()
         config = self.path / CONFIG
         if config.is_file() and is_stored_config(config.read_bytes()):
             return
@@ -127,6 +128,21 @@ class RunFolder:
 
     def last_backend(self) -> str | None:
         return manifest.backend if (manifest := self.newest_manifest()) else None
+
+    def _refuse_foreign_newest(self) -> None:
+        """Refuse to go on from a checkpoint that was copied here from another run."""
+        newest = self.newest_manifest()
+        if not (newest and newest.config) or newest.config.output_dir == self.path:
+            return
+        for step in self.saved_steps():
+            with suppress(DamagedCheckpoint):
+                own = read_manifest(self.checkpoint_path(step))
+                if own.config and own.config.output_dir == self.path and not may_be_same_run(own, newest):
+                    raise InputError(
+                        f"{self.checkpoint_path(newest.step)} is from another run than "
+                        f"{checkpoint_name(step)} beside it: from {newest.config.output_dir}. Move one of "
+                        "them out of the folder."
+                    )
 
     def newest_whole(self) -> Checkpoint | None:
         """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""

@@ -32,10 +32,12 @@ def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) 
     if changes := _changes(
         saved, config, lambda name: name not in free and not name.startswith("model.custom")
     ):
+        other_ways = f"or {BRANCH_ADVICE}, or choose a new `output_dir` to start afresh"
+        if where:
+            other_ways = "or choose a new `checkpoint.mirror`, as a branch or any other new run needs"
         raise InputError(
             f"{where or config.output_dir} holds a run whose settings differ: {changes}. A continued run "
-            f"must keep these. Restore them, or {BRANCH_ADVICE}, or choose a new "
-            f"`{'checkpoint.mirror' if where else 'output_dir'}` to start afresh."
+            f"must keep these. Restore them, {other_ways}."
         )
 
 

@@ -226,7 +226,10 @@ def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where:
     try:
         check_same_data(config, data, manifest, where)
     except InputError as error:
-        raise InputError(f"{error} For a new run, choose a new `checkpoint.mirror`.") from None
+        raise InputError(
+            f"{error} For a branch or a new run, choose a new `checkpoint.mirror`. A copy of the mirror's "
+            "files opens as a run folder."
+        ) from None
     state = LoopState(manifest.step, manifest.data.position)
     start, then = (
         _start(one, data, state, saved_schedule_steps=before.optimizer.schedule_steps)

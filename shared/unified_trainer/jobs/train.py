@@ -36,7 +36,7 @@ from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
-from unified_trainer.loop.health import Health
+from unified_trainer.loop.health import LOSS_OF_A_RUINED_LANGUAGE_MODEL, Health
 from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals, until_cut_off
@@ -202,7 +202,8 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         if writer := writer_for(config, world, share):
             saver = RunSaver(engine, config, data, environment, lineage, mirror, writer, leads=world.leads)
             stack.callback(saver.close)
-        health = Health(engine, Recipe.for_run(config).rule, state.step)
+        highest_loss = math.inf if config.model.type == "custom" else LOSS_OF_A_RUINED_LANGUAGE_MODEL
+        health = Health(engine, Recipe.for_run(config).rule, state.step, highest_loss=highest_loss)
         state = Loop(
             engine,
             with_total_weights(draws, world) if world.place.processes > 1 and not port else draws,
@@ -237,7 +238,8 @@ def _death(config: RunConfig, health: Health, first_step: int, step: int) -> Run
         fix = "Lower `optimizer.learning_rate`"
     death = f"The run has died by step {step}: {health.cause_of_death}."
     if sound := [one for one in folder.saved_steps() if one <= max(health.sound_step, first_step - 1)]:
-        way = f"with a new `output_dir` and `checkpoint.branch_from={folder.checkpoint_path(sound[-1])}`"
+        places = "a new `output_dir`" + ", a new `checkpoint.mirror`" * bool(config.checkpoint.mirror)
+        way = f"with {places} and `checkpoint.branch_from={folder.checkpoint_path(sound[-1])}`"
         return RunError(f"{death} {fix}, and go on {way}.")
     return RunError(f"{death} No checkpoint is known to be sound. {fix}.")
 

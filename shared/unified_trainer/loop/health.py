@@ -9,13 +9,17 @@ from unified_trainer.engine.protocol import Batch, Engine, Step, StepResult
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 
 WINDOW = 40
-"""A run has died if over half of so many steps in a row were not finite."""
+"""A run has died if over half of so many steps in a row have failed."""
 LAST_STEPS = 5
 """It has also died if it ends or pauses with so many such steps in a row."""
+LOSS_OF_A_RUINED_LANGUAGE_MODEL = 100.0
+"""In nats a token. A uniform guess among a million tokens has 14."""
 
 
 class Health:
-    """Follows which steps were finite. All processes see the same numbers, so they agree without talking.
+    """Follows which steps have failed. All processes see the same numbers, so they agree without talking.
+
+    A step fails if its loss or gradient is not finite, or if its loss is over `highest_loss`.
 
     While all is well it waits for the device only around saves and after `most_unread` steps, and learns of
     the steps between from the count of updates. `read` gives the latest step's result and the counters, for
@@ -28,12 +32,13 @@ class Health:
         rule: UpdateRule,
         step: int,
         *,
+        highest_loss: float = math.inf,
         most_unread: int = 16,
         read: Callable[[StepResult], tuple[StepResult, Counters]] | None = None,
     ) -> None:
         self.cause_of_death: str | None = None
         self.sound_step = -1
-        """The last step whose weights are known to compute finite numbers."""
+        """The last step whose weights are known to be sound."""
         self._engine, self._rule, self._most_unread = engine, rule, most_unread
         self._read = read or (lambda result: (result, engine.read_counters()))
         self._step = self._first_step = step
@@ -41,7 +46,9 @@ class Health:
         self._unread: tuple[Step, StepResult] | None = None
         self._failures: deque[bool] = deque(maxlen=WINDOW)
         self._reads_next = True
-        self._finite_batch: Batch = None
+        self._good_batch: Batch = None
+        self._highest_loss = highest_loss
+        self._failure = "the loss or the gradient was not finite"
 
     def stepped(self, step: Step, result: StepResult) -> None:
         self._unread = step, result
@@ -64,10 +71,14 @@ class Health:
         failed = max(int(not is_finite), steps - int(counters.updates - self._counters.updates))
         if self._rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale settles.
             failed = max(0, failed - math.ceil(math.log2(max(1, self._counters.loss_scale))))
+        if step.number == 1 and is_finite:  # A model may start out worse than that.
+            self._highest_loss = max(self._highest_loss, 2 * loss)
+        if is_huge := self._highest_loss < loss < math.inf:
+            failed, self._failure = max(1, failed), f"the loss was over {self._highest_loss:g} or not finite"
         self._failures.extend([False] * (steps - failed) + [True] * failed)
-        self._reads_next = not is_finite and failed > 0
+        self._reads_next = is_huge or (not is_finite and failed > 0)
         if not self._reads_next:
-            self.sound_step, self._finite_batch = step.number - 1, step.draw.micro_batches[0]
+            self.sound_step, self._good_batch = step.number - 1, step.draw.micro_batches[0]
         self._step, self._counters = step.number, counters
         if math.isnan(norm) and not self._rule.skip_non_finite:
             self.cause_of_death = "a gradient was NaN, and with `skip_non_finite` off, so are the weights"
@@ -83,22 +94,20 @@ class Health:
         if is_finished and not self._counters.updates:
             self.cause_of_death = f"it has learned nothing, since none of its {self._step} steps was finite"
         elif streak >= LAST_STEPS:
-            self.cause_of_death = (
-                f"the loss or the gradient was not finite at each of its last {streak} steps"
-            )
+            self.cause_of_death = f"{self._failure} at each of its last {streak} steps"
         elif streak and self._fails_on_a_good_batch():
-            self.cause_of_death = "its weights no longer give a finite loss on a batch that had one"
+            self.cause_of_death = f"{self._failure} at its last step, and now is so on an earlier batch too"
         elif is_finished:
             self._count_failures(min(WINDOW, self._step))
         if not self.cause_of_death and streak <= 1:
             self.sound_step = self._step
 
     def _fails_on_a_good_batch(self) -> bool:
-        batch = self._finite_batch
-        return batch is not None and not math.isfinite(float(self._engine.evaluate(batch).mean))
+        if self._good_batch is None:
+            return False
+        loss = float(self._engine.evaluate(self._good_batch).mean)
+        return not math.isfinite(loss) or loss > self._highest_loss
 
     def _count_failures(self, window: int) -> None:
         if 2 * (count := sum(self._failures)) > window:
-            self.cause_of_death = (
-                f"the loss or the gradient was not finite at {count} of its last {len(self._failures)} steps"
-            )
+            self.cause_of_death = f"{self._failure} at {count} of its last {len(self._failures)} steps"
