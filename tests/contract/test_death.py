@@ -34,10 +34,10 @@ def test_a_run_that_has_died_stops_early_and_keeps_its_last_sound_checkpoint(run
 
 @pytest.mark.parametrize("stop_at", [None, 8])
 def test_a_run_whose_loss_explodes_has_died_although_it_stays_finite(runs, stop_at):
-    ruinous = "optimizer={learning_rate: 30, warmup_steps: 0, weight_decay: 0}"
+    ruinous = "optimizer={learning_rate: 3e4, warmup_steps: 40}"
     with pytest.raises(RunError, match=r"has died .* the loss was over 100"):
         runs.train("run", ruinous, *DOOMED[1:], stop_at=stop_at)
-    assert None not in runs.column("run", "grad_norm")[:8]
+    assert None not in runs.column("run", "loss")[:8]
     assert runs.saved("run") == []
 
 

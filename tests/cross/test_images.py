@@ -124,7 +124,8 @@ def test_plain_text_reaches_a_template_that_expects_parts(given, tmp_path):
 
 
 def test_data_shows_what_is_held_out_and_dropped(given, tmp_path):
-    config = configured(given, tmp_path / "run", "data.seq_len=16", "data.validation_fraction=0.3")
+    settings = "data.seq_len=16", "data.overlong=drop", "data.validation_fraction=0.3"
+    config = configured(given, tmp_path / "run", *settings)
     facts = describe_data(config, progress=False).facts
     assert (facts["documents"], facts["targets"], facts["validation"]["targets"]) == (2, 5, 2)
     assert facts["dropped_by_reason"] == {"longer than a row": 1}

@@ -177,18 +177,18 @@ def test_a_tokenizer_that_does_not_fit(bases, tunes, tmp_path, text):
     start = f"model.pretrained={bases['llama']}"
     byte_pairs(extra=()).save_pretrained(tmp_path / "shifted")
     larger = byte_pairs()
-    larger.add_tokens([f"new{index}" for index in range(99)])
+    larger.add_tokens([*(f"new{index}" for index in range(99)), text.read_text()[:12]])
     larger.save_pretrained(tmp_path / "larger")
     for name, cause in (
         ("bytes", "320 token ids, so `data.tokenizer: bytes` does not fit"),
         (tmp_path / "shifted", "does not fit .* id 2 is '!' in it, but '<fim_prefix>' to the model"),
-        (tmp_path / "larger", "does not fit .* and the model 320"),
+        (tmp_path / "larger", "whose id is 399, but the model has only 320"),
     ):
         with pytest.raises(InputError, match=cause):
             tunes.train("run", start, f"data.tokenizer={name}")
     base = bases.copy("llama", tmp_path / "base")
     larger.save_pretrained(base)
-    with pytest.raises(InputError, match=r"tokenizer of .* does not fit it"):
+    with pytest.raises(InputError, match="but the model has only 320"):
         evaluate(base, text)
     for file in base.glob("tokenizer*"):
         file.unlink()

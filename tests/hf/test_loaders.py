@@ -437,5 +437,5 @@ def test_a_text_that_was_rendered_beforehand_has_one_bos_or_none():
 def test_a_long_document_is_served_to_its_end():
     arguments = training(numbers(), [{"text": "10 " * 70_000 + "11"}], block_size=70_002)
     assert take(hf.create_train_batches(**arguments), 1)[0]["targets"][0][-3:] == [10, 11, 2]
-    [window] = windows([{"content": "10 " * 70_000 + "11"}], numbers(), seq_length=70_002)
+    [window] = windows([{"text": "10 " * 70_000 + "11"}], numbers(), seq_length=70_002)
     assert window["targets"][-3:].tolist() == [10, 11, 2]

@@ -56,8 +56,8 @@ class Reader:
 
     def _contents(self, row: Mapping[str, Any]) -> Sequence[str | Tokens]:
         if row.get(self.tokens_field) is not None:
-            tokens, labels = self._tokens(row[self.tokens_field]), row.get("labels")
-            if np.shape(labels) == tokens.shape and np.any(np.asarray(labels)[1:] == NO_TARGET):
+            tokens, labels = self._tokens(row[self.tokens_field]), np.asarray(row.get("labels"))
+            if labels.shape == tokens.shape and np.any(labels[1:] == NO_TARGET):
                 raise InputError(
                     "Its `labels` leave tokens out, but in joined documents every token is a target. Remove "
                     "that column, or train with a config's `data.train`."

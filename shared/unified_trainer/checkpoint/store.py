@@ -179,7 +179,8 @@ class RunFolder:
         Those after the step `up_to` are left out: they neither count nor go.
         """
         steps = [step for step in self.saved_steps() if step <= up_to]
-        for step in steps_to_remove(steps, best=best and best.step, limit=limit, keep_every=keep_every):
+        best_step = best.step if best else None
+        for step in steps_to_remove(steps, best=best_step, limit=limit, keep_every=keep_every):
             if not self._is_spared(step, steps[-1]) and (checkpoint := self.whole(step)):
                 remove_checkpoint(checkpoint)
                 steps.remove(step)

@@ -23,6 +23,7 @@ from unified_trainer.config.section import (
     Whole,
     as_user_path,
     refuse,
+    with_derived,
 )
 from unified_trainer.models import (
     AnyModelConfig,
@@ -323,9 +324,9 @@ class RunConfig(Section):
         context = model.context_length if "context_length" in model.model_fields_set else None
         if "seq_len" not in self.data.model_fields_set:
             seq_len = min(PRETRAINED_SEQ_LEN if model.pretrained else SEQ_LEN, context or PRETRAINED_SEQ_LEN)
-            vars(self)["data"] = self.data.with_derived(seq_len=seq_len)
+            vars(self)["data"] = with_derived(self.data, seq_len=seq_len)
         if context is None and model.context_length is not None:
-            vars(self)["model"] = model.with_derived(context_length=seq_len)
+            vars(self)["model"] = with_derived(model, context_length=seq_len)
         if context is not None and context < seq_len:
             fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
             raise refuse("model.context_length", f"is {context}, below `data.seq_len`. {fix}")

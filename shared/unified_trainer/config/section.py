@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -110,14 +110,18 @@ class Section(BaseModel):
             raise refuse(self.either[0], f"and `{self.either[1]}` are both set. Keep one of them.")
         return self
 
-    def with_derived(self, **values: Any) -> Self:
-        """Return a copy with values that follow from others. Those fields still count as not set."""
-        copy = self.model_copy(update=values)
-        copy.model_fields_set.difference_update(values)
-        return copy
-
     def _refuse_unused(self, *names: str, unless: bool, needs: str) -> None:
         """Refuse fields that were changed from their defaults but would have no effect."""
         for name in () if unless else names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise refuse(name, f"has no effect without {needs}. Set that, or remove this field.")
+
+
+_AnySection = TypeVar("_AnySection", bound=Section)
+
+
+def with_derived(section: _AnySection, **values: Any) -> _AnySection:
+    """Return a copy with values that follow from others. Those fields still count as not set."""
+    copy = section.model_copy(update=values)
+    copy.model_fields_set.difference_update(values)
+    return copy

@@ -77,6 +77,7 @@ class Layouts:
         """Return what a record holds. An empty record gives an empty text."""
         values, first = record.values, self.fields[0]
         self._values, self._used = values, set()
+        content: Content
         if len(values) == 1 and self._is_text and type(values.get(first)) is str:  # The usual case
             layout, content = "text", text_of(self._take(first), first)
         elif self._named.pair_columns:
@@ -145,7 +146,7 @@ class Layouts:
             value = from_json(value, name)
         if not isinstance(value, list) or not value:
             return "text", text_of(None if value == [] else value, name)
-        if isinstance(value[0], int):
+        if isinstance(value[0], int) and name not in CHATS:
             return self._tokens(value, name)
         messages = messages_of(value)
         if any(message["role"] == "assistant" and message.get("weight") == 0 for message in messages):
@@ -204,16 +205,16 @@ class Layouts:
             is_optional = name in OPTIONAL_COLUMNS and name not in (named.prompt_field, named.response_field)
             if name not in self._values and not is_optional:
                 raise InputError(f"the record has no `{name}`, only {listed(record.keys)}. {NAME_IT}")
-        prompt = self._filled(named.prompt_template) if named.prompt_template else None
-        response = self._filled(named.response_template) if named.response_template else None
-        if prompt is None:
+        prompt: str | list[Message]
+        if named.prompt_template:
+            prompt = self._filled(named.prompt_template)
+        else:
             assert named.prompt_field is not None
             is_alpaca = named.prompt_field.strip().lower() == "instruction"
             more = [name for name in _MORE_OF_A_PROMPT if is_alpaca and name not in self.fields]
             prompt = self._prompt(named.prompt_field, more)
-        if response is None:
-            assert named.response_field is not None
-            response = self._side_of_a_pair(named.response_field)
+        field, template = named.response_field, named.response_template
+        response = self._side_of_a_pair(field) if field else self._filled(template or "")
         return "prompt and response", self._asked_and_answered(prompt, response)
 
     def _filled(self, template: str) -> str:

@@ -66,8 +66,8 @@ class Store:
         sha256 = hashlib.sha256(arrays["tokens"].tobytes() + arrays["ends"].tobytes()).hexdigest()
         names, trained, origins = list(map(str, files)), arrays.get("trained"), arrays.get("origins")
         origins = origins if origins is None else origins.reshape(-1, 2)
-        known = names, +documents.dropped, {}, documents.findings
-        return cls(arrays["tokens"], arrays["ends"], sha256, trained, origins, *known)
+        tokens, ends, dropped = arrays["tokens"], arrays["ends"], +documents.dropped
+        return cls(tokens, ends, sha256, trained, origins, names, dropped, {}, documents.findings)
 
     def copy_to(self, folder: Path) -> None:
         arrays = {name: getattr(self, name) for name in ("tokens", "ends", "trained", "origins")}

@@ -45,7 +45,7 @@ def describe_data(
         if any(source.streaming for source in config.data.sources("train")):
             raise InputError("`-o` writes all of the data, so it takes no stream. Remove `streaming`.")
     newest = RunFolder(config.output_dir).newest_manifest()
-    config = settle(config, newest and newest.config, progress=progress)
+    config = settle(config, newest.config if newest else None, progress=progress)
     reader = reader_of(config, progress=progress)
     corpus = open_corpus(reader)
     if out:

@@ -36,7 +36,7 @@ from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
-from unified_trainer.loop.health import LOSS_OF_A_RUINED_LANGUAGE_MODEL, Health
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals, until_cut_off
@@ -202,8 +202,8 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         if writer := writer_for(config, world, share):
             saver = RunSaver(engine, config, data, environment, lineage, mirror, writer, leads=world.leads)
             stack.callback(saver.close)
-        highest_loss = math.inf if config.model.type == "custom" else LOSS_OF_A_RUINED_LANGUAGE_MODEL
-        health = Health(engine, Recipe.for_run(config).rule, state.step, highest_loss=highest_loss)
+        rule = Recipe.for_run(config).rule
+        health = Health(engine, rule, state.step, is_language_model=config.model.type != "custom")
         state = Loop(
             engine,
             with_total_weights(draws, world) if world.place.processes > 1 and not port else draws,

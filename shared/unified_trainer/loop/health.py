@@ -12,14 +12,15 @@ WINDOW = 40
 """A run has died if over half of so many steps in a row have failed."""
 LAST_STEPS = 5
 """It has also died if it ends or pauses with so many such steps in a row."""
-LOSS_OF_A_RUINED_LANGUAGE_MODEL = 100.0
-"""In nats a token. A uniform guess among a million tokens has 14."""
+_HIGHEST_LOSS = 100.0
+"""Of a language model, in nats a token. A uniform guess among a million tokens has 14."""
 
 
 class Health:
     """Follows which steps have failed. All processes see the same numbers, so they agree without talking.
 
-    A step fails if its loss or gradient is not finite, or if its loss is over `highest_loss`.
+    A step fails if its loss or gradient is not finite. A language model's also fails if its loss has
+    exploded, or if an overflow has left it with a constant output, and so with a loss but no gradient.
 
     While all is well it waits for the device only around saves and after `most_unread` steps, and learns of
     the steps between from the count of updates. `read` gives the latest step's result and the counters, for
@@ -32,7 +33,7 @@ class Health:
         rule: UpdateRule,
         step: int,
         *,
-        highest_loss: float = math.inf,
+        is_language_model: bool = False,
         most_unread: int = 16,
         read: Callable[[StepResult], tuple[StepResult, Counters]] | None = None,
     ) -> None:
@@ -47,7 +48,8 @@ class Health:
         self._failures: deque[bool] = deque(maxlen=WINDOW)
         self._reads_next = True
         self._good_batch: Batch = None
-        self._highest_loss = highest_loss
+        self._is_language_model = is_language_model
+        self._highest_loss = _HIGHEST_LOSS if is_language_model else math.inf
         self._failure = "the loss or the gradient was not finite"
 
     def stepped(self, step: Step, result: StepResult) -> None:
@@ -73,10 +75,12 @@ class Health:
             failed = max(0, failed - math.ceil(math.log2(max(1, self._counters.loss_scale))))
         if step.number == 1 and is_finite:  # A model may start out worse than that.
             self._highest_loss = max(self._highest_loss, 2 * loss)
-        if is_huge := self._highest_loss < loss < math.inf:
-            failed, self._failure = max(1, failed), f"the loss was over {self._highest_loss:g} or not finite"
+        has_collapsed = self._is_language_model and norm == 0 and loss > 1
+        if is_ruined := has_collapsed or self._highest_loss < loss < math.inf:
+            failed = max(1, failed)
+            self._failure = f"the loss was over {self._highest_loss:g}, or the gradient zero or not finite"
         self._failures.extend([False] * (steps - failed) + [True] * failed)
-        self._reads_next = is_huge or (not is_finite and failed > 0)
+        self._reads_next = is_ruined or (not is_finite and failed > 0)
         if not self._reads_next:
             self.sound_step, self._good_batch = step.number - 1, step.draw.micro_batches[0]
         self._step, self._counters = step.number, counters

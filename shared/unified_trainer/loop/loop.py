@@ -30,9 +30,11 @@ class Saver(Protocol):
 
     def confirm(self, step: int) -> None:
         """Note that the checkpoints up to this step are sound. Only a loop with a `Health` calls it."""
+        return
 
     def discard_unconfirmed(self) -> None:
         """Take the checkpoints that were never confirmed out of a run that has died."""
+        return
 
     def check(self) -> None:
         """Raise the error of a background save that has failed."""

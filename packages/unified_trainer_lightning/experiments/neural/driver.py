@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from unified_trainer.data.order import Position
 from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
-from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.loop import Loop, Ranks, Saver
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals
 from unified_trainer.seeds import derive_seed
@@ -34,7 +34,7 @@ LIMITS = {RunModes.DEBUG: 5, RunModes.FAST_DEV_RUN: 1}
 """The batches of each kind that a trial run sees."""
 
 
-class Driver(Checkpoint):
+class Driver(Checkpoint, Saver):
     """It is the loop's saver too, and as such Lightning calls it after the module's own hooks.
 
     Lightning may pickle it, so most parts are made as it runs.

@@ -45,7 +45,7 @@ class Tagged:
 
     def lost(self, examples: Iterable[tuple[str, Iterable[int]]]) -> list[Part]:
         """Return the lost parts, given each example's text and the places of the replies that it trains."""
-        shown, lost = set(self._optional), set()
+        shown, lost = set(self._optional), set[int]()
         for text, replies in examples:
             found = set(map(int, _TAG.findall(text)))
             shown |= found

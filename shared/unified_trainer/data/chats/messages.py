@@ -133,7 +133,7 @@ def _flag(message: Message, name: str, number: int) -> bool:
 
 def _content(content: Any, role: str, number: int, thoughts: list[Any]) -> Any:
     """Join the parts of a content if all are text. Parts of reasoning go to `thoughts`."""
-    parts = []
+    parts: list[Mapping[str, Any]] = []
     for part in [] if content is None else content if isinstance(content, list) else [content]:
         if role == "tool" and not (isinstance(part, Mapping) and _is_part(part)):
             return as_json(content)  # A tool's result may be any JSON value.
