@@ -216,7 +216,8 @@ class Mirror:
         known = set(self._whole)
         found = self._remote.read(MARKER) if self._has_claimed else b""
         if not found:  # At the first upload, or after someone has emptied the place
-            self._survey()
+            if self._has_claimed or self._remote.names() != self._names:  # A full listing is slow.
+                self._survey()
             found = self._remote.read(MARKER) if MARKER in self._names else b""
         is_taken = found not in (b"", self._marker) and Marker.writer_of(found) != self._writer_id
         if is_taken or self._whole - known or (not self._remote.in_bucket and self._remote.exists(LOCK)):

@@ -20,6 +20,7 @@ def steps_to_remove(
     if not best_counts and best not in sorted(saved)[-limit:]:
         saved = [step for step in saved if step != best]
     counted = sorted(step for step in saved if not (keep_every and step % keep_every == 0))
-    others = [step for step in counted if step not in (max(saved), best)]
+    always_kept = max(saved), best
+    others = [step for step in counted if step not in always_kept]
     room = max(0, limit - (len(counted) - len(others)))
     return others[: max(0, len(others) - room)]
