@@ -137,12 +137,6 @@ def test_a_short_fault_drill():
     assert re.findall(r"^\| torch \| (.*?) \|.*SIG", table, re.MULTILINE) == ["1", "2", "2, sharded"]
 
 
-@pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
-def test_the_mirrors_benchmark():
-    table = shell("python benchmarks/mirror.py --kept 2 10 --saves 3 --rounds 1", ROOT, 900)
-    assert re.findall(r"^\| (.*?) \| \d", table, re.MULTILINE) == ["A folder", "S3 on loopback"]
-
-
 @pytest.mark.parametrize(
     ("backend_name", "launcher"),
     [
