@@ -15,7 +15,6 @@ import nox
 from nox.command import CommandFailed
 
 nox.needs_version = ">=2026.10.20"
-nox.options.default_venv_backend = "venv"
 # Installing and importing use one core, so a second session keeps the others busy.
 nox.options.allow_parallel, nox.options.parallel = True, 2
 
