@@ -121,6 +121,10 @@ class Runs:
         rows = [json.loads(line, parse_constant=_not_strict) for line in lines]
         return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
 
+    def failures(self, name):
+        """For each step, whether its gradient was not finite or its loss had exploded."""
+        return [row["grad_norm"] is None or row["loss"] > 100 for row in self.rows(name)]
+
     def column(self, name, key="loss"):
         return [row[key] for row in self.rows(name) if key in row]
 

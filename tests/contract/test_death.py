@@ -24,7 +24,7 @@ def test_a_run_that_has_died_stops_early_and_keeps_its_last_sound_checkpoint(run
     settings = *DOOMED, f"training.skip_non_finite={skips}", f"checkpoint.save_async={skips}"
     with pytest.raises(RunError, match=r"has died .*(not finite at 21|NaN).*branch_from") as death:
         runs.train("run", *settings)
-    failed = [row["grad_norm"] is None or row["loss"] > 100 for row in runs.rows("run")]
+    failed = runs.failures("run")
     assert len(failed) < 40
     # The step after it is the last that did not fail.
     assert runs.saved("run") == [sound := failed.index(True) - 1]

@@ -126,5 +126,5 @@ def test_a_dead_run_never_finishes_or_pauses_however_often_it_is_started(runs, l
     for _ in range(2):
         with pytest.raises(RunError, match="has died"):
             runs.train("run", *settings, mirror, f"training.max_steps={length}", stop_at=stop_at)
-        failed = [row["grad_norm"] is None or row["loss"] > 100 for row in runs.rows("run")]
+        failed = runs.failures("run")
         assert runs.saved("run") == runs.saved("mirror") == [failed.index(True) - 1]

@@ -20,5 +20,5 @@ def test_all_processes_of_a_run_that_has_died_stop_together(runs, strategy):
     several = f"parallel={{devices: 2, strategy: {strategy}}}", "checkpoint.save_async=true"
     done = cli("train", *runs.arguments("run", *DOOMED, *several))
     assert (done.returncode, done.stderr.count("has died"), "Traceback" in done.stderr) == (1, 1, False)
-    failed = [row["grad_norm"] is None or row["loss"] > 100 for row in runs.rows("run")]
+    failed = runs.failures("run")
     assert runs.saved("run") == [failed.index(True) - 1]
