@@ -10,7 +10,7 @@ from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import Batch, Outcome
 from unified_trainer_mlx.engine import MlxEngine
 from unified_trainer_mlx.parallel import from_first
-from unified_trainer_mlx.tensors import assign, flat, layout_of, warn_of_shared_arrays
+from unified_trainer_mlx.tensors import assign, flat, layout_of, refuse_shared_arrays
 
 
 class MlxCustomEngine(MlxEngine):
@@ -19,7 +19,7 @@ class MlxCustomEngine(MlxEngine):
         mx.random.seed(port.seed)
         model = port.build_model(nn.Module)
         mx.eval(model.state)
-        warn_of_shared_arrays(model)
+        refuse_shared_arrays(model)
         if port.share.devices > 1:  # The model's function may draw from a generator that has no seed.
             assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())

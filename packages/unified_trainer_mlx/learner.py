@@ -15,7 +15,7 @@ from unified_trainer.fit.learner import Learner, check_instance, check_step_opti
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot, start_computing
 from unified_trainer_mlx.memory import CacheKeeper
-from unified_trainer_mlx.tensors import ModuleHolder, as_input, flat, from_numpy, warn_of_shared_arrays
+from unified_trainer_mlx.tensors import ModuleHolder, as_input, flat, from_numpy, refuse_shared_arrays
 
 
 class MlxLearner(Learner):
@@ -37,7 +37,7 @@ class MlxLearner(Learner):
         for key in self._options or ():
             check_choice("key of `compile`", key, ("inputs", "outputs", "shapeless"))
         warn_of_slow_blas()
-        warn_of_shared_arrays(model)
+        refuse_shared_arrays(model)
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
         self._clip, self._sync = clip_grad_norm, sync
         self._cache = CacheKeeper()

@@ -1,6 +1,5 @@
 """An MLX module's tensors under torch's names and layouts, and a user's batches."""
 
-import logging
 import os
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -16,8 +15,7 @@ from unified_trainer.dataflow.trees import is_array, is_numpy
 from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.layout import Form, Layout, Names, Spec, without_clashes
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
-
-log = logging.getLogger("unified_trainer.mlx")
+from unified_trainer.errors import InputError
 
 Tensors = dict[str, mx.array]
 Module = TypeVar("Module", bound=nn.Module)
@@ -99,17 +97,30 @@ def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
     return Form(name)
 
 
-def warn_of_shared_arrays(model: nn.Module) -> None:
-    first: dict[int, str] = {}
-    for name, array in flat(model.trainable_parameters()).items():
-        if first.setdefault(id(array), name) != name:
-            log.warning(
-                "`%s` and `%s` are one array, but MLX trains them apart. To tie them, use one layer twice, "
-                "as with `Embedding.as_linear`.",
-                first[id(array)],
-                name,
+def _slot(model: nn.Module, name: str) -> tuple[int, str]:
+    """Return where a parameter is kept. A layer that the model holds twice has two names for each slot."""
+    *path, key = name.split(".")
+    owner: Any = model
+    for part in path:
+        owner = owner[part] if isinstance(owner, dict) else owner[int(part)]
+    return id(owner), key
+
+
+def refuse_shared_arrays(model: nn.Module) -> None:
+    """Refuse two parameters that are one array, unless both are frozen: MLX would train them apart."""
+    trained = flat(model.trainable_parameters())
+    names_of: dict[int, list[str]] = {}
+    for name, array in flat(model.parameters()).items():
+        names_of.setdefault(id(array), []).append(name)
+    for names in names_of.values():
+        if len(names) == 1 or not (first := next((name for name in names if name in trained), None)):
+            continue
+        if other := next((name for name in names if _slot(model, name) != _slot(model, first)), None):
+            raise InputError(
+                f"The parameters `{first}` and `{other}` are one array, but MLX would train them apart. "
+                "To tie them, use one layer twice, or an embedding's `as_linear`. To train them apart, "
+                "give each an array of its own, as with `mx.array(weight)`."
             )
-            return
 
 
 class ModuleHolder(Holder):
