@@ -18,7 +18,7 @@ Kind = Literal["number", "category", "date", "text"]
 class DataConfig(Checked):
     section: ClassVar[str] = "data."
 
-    path: str = setting(MISSING, Text, free=True)
+    path: str | None = setting(None, Text | None, free=True)
     target: str = setting(MISSING, Text)
     features: Any = setting(None, None | many(Text))
     drop: Any = setting([], many(Text))
@@ -39,6 +39,7 @@ class DataConfig(Checked):
     encoding: str | None = setting(None, Text | None, free=True)
     sheet: str | None = setting(None, Text | None, free=True)
     datamodule: str | None = setting(None, Text | None)
+    time_column: str | None = setting(None, Text | None)
 
     def check(self) -> None:
         super().check()

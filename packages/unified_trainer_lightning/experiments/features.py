@@ -16,14 +16,11 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from unified_trainer.disk import whole_file, whole_folder
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 from unified_trainer_lightning.experiments.model_config import ModelConfig
-from unified_trainer_lightning.experiments.stored import (
-    FEATURES,
-    FORMAT_VERSION,
-    digest,
-    load_fitted,
-    save_fitted,
-)
+from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.study import Rows, Study
+
+VERSION = 2
+"""Raised whenever the same rows give other features, so that no earlier cache or trial passes as current."""
 
 Matrix = NDArray[np.float32]
 Fitted = dict[str, Any]
@@ -128,7 +125,7 @@ class FeatureCache:
     def get(self, rows: Rows, model: ModelConfig, trial: Path) -> Matrix:
         """Fitted on `rows`. What was fitted is copied to the folder `trial`."""
         study, share = self._study, model.pca_explained_variance_ratio_threshold
-        settings = FORMAT_VERSION, study.kinds, model.normalization_type, model.normalization_mode, share
+        settings = VERSION, study.kinds, model.normalization_type, model.normalization_mode, share
         entry = self._folder / digest(study.key, rows.astype("<i8"), settings)
         try:
             matrix = np.load(entry / _MATRIX)

@@ -47,6 +47,14 @@ class Split:
         return digest(*(rows.astype("<i8") for rows in (self.train, self.val, self.test)))
 
 
+def cut_settings(config: DataConfig) -> list[Any]:
+    """Return the settings on which the folds depend. Stored folds are found by a digest of this list."""
+    names = ["groups", "within", "stratify", "n_folds", "fold_column", "split_column"]
+    if config.time_column:
+        names.append("time_column")
+    return [getattr(config, name) for name in names]
+
+
 def cut(study: Study, config: DataConfig, seed: int) -> NDArray[np.int64]:
     """The part of each row, as [rows, cuts]: one cut for each group column, or else a single one."""
     if config.fold_column:

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.config.section import as_user_path
-from unified_trainer.data.table import read_table
+from unified_trainer.data.table import Table, read_table
 from unified_trainer.errors import InputError, check_choice, listed
 from unified_trainer_lightning.experiments.cells import label_of
 from unified_trainer_lightning.experiments.columns import Columns
@@ -38,6 +38,8 @@ class Study:
     """The class's place in `classes`, or the quantity."""
     classes: list[str]
     """Empty for a regression."""
+    reading: dict[str, Any]
+    """How the table was in fact read, as plain JSON, so that `predict` can read other rows alike."""
 
     @property
     def task(self) -> TaskTypes:
@@ -56,10 +58,19 @@ def _hashable(values: NDArray[Any]) -> Any:
     return np.nan_to_num(values, nan=np.inf) if values.dtype.kind == "f" else values.tolist()
 
 
-def open_study(config: DataConfig) -> Study:
+def open_study(config: DataConfig, table: pd.DataFrame | None = None) -> Study:
+    """Read the file `config.path`, or the frame `table` in its place."""
     roles = config.roles()
-    table = read_table(as_user_path(Path(config.path)), roles, encoding=config.encoding, sheet=config.sheet)
-    columns = Columns(table, config.decimal, config.day_first)
+    if table is not None:
+        cells = Table(
+            Path("The frame"), {str(n): c.tolist() for n, c in table.items()}, range(len(table)), None
+        )
+    elif config.path is None:
+        raise config.refuse("path", "is missing. Set it, or give `run_experiment` a frame as `table`.")
+    else:
+        path = as_user_path(Path(config.path))
+        cells = read_table(path, roles, encoding=config.encoding, sheet=config.sheet)
+    columns = Columns(cells, config.decimal, config.day_first)
     y, classes, has_target = _target(columns, config)
     kinds = _features(columns, config)
     as_text = (config.id, config.within, config.fold_column, config.split_column, *config.groups)
@@ -83,7 +94,7 @@ def open_study(config: DataConfig) -> Study:
         _warn_of_spellings(f"values of `{name}`", columns.all[name].labels)
     series = {name: pd.Series(one, dtype=one.dtype) for name, one in values.items()}
     frame = pd.DataFrame(series, range(columns.count))
-    study = Study(frame[has_target], kinds, y[has_target], classes)
+    study = Study(frame[has_target], kinds, y[has_target], classes, {})
     _announce(study, config)
     return study
 
