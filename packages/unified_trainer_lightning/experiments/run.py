@@ -23,7 +23,7 @@ from unified_trainer_lightning.experiments import metrics
 from unified_trainer_lightning.experiments.config import Experiment, load_experiment
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache
-from unified_trainer_lightning.experiments.folds import Split, check_split, cut, splits_of
+from unified_trainer_lightning.experiments.folds import Split, check_split, cut, cut_settings, splits_of
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.plots import draw_plots
 from unified_trainer_lightning.experiments.predictions import PREDICTIONS, read_predictions, write_csv
@@ -37,7 +37,6 @@ from unified_trainer_lightning.experiments.units import Unit, family
 log = logging.getLogger("unified_trainer.experiments")
 
 _FOLDS, _RESULTS = "folds.csv", ("results.json", "results.md")
-_OF_THE_CUT = ("groups", "within", "stratify", "n_folds", "fold_column", "split_column")
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,16 @@ class ExperimentResult:
         return as_plain_text(self.rows)
 
 
-def run_experiment(config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> ExperimentResult:
+def run_experiment(
+    config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, table: pd.DataFrame | None = None
+) -> ExperimentResult:
     """Run a config file, a mapping, or what Hydra has composed. Finished folds and trials are skipped.
 
+    The frame `table` stands in the place of `data.path`.
     Raises `InputError` for a bad config or table, and `Interrupted` after saving a neural model on a signal.
     """
     experiment = load_experiment(config, *overrides)
-    study = open_study(experiment.data)
+    study = open_study(experiment.data, table)
     mode, root = experiment.trainer.run_mode, experiment.output_dir
     if mode == RunModes.FAST_DEV_RUN:
         with tempfile.TemporaryDirectory() as scratch:
@@ -114,7 +116,7 @@ def _parts(config: Experiment, study: Study, source: Path) -> tuple[NDArray[np.i
     """The saved ones, if they are of this table: another scikit-learn might cut it otherwise."""
     data = config.data
     seed = config.trainer.seed if data.split_seed is None else data.split_seed
-    key = digest(study.key, seed, [getattr(data, name) for name in _OF_THE_CUT])
+    key = digest(study.key, seed, cut_settings(data))
     parts = cut(study, data, seed)
     if (saved := read_record(source / EXPERIMENT).get("folds", {})).get("key") == key:
         try:
@@ -182,6 +184,7 @@ def _begin(
             "classes": study.classes,
             "features": study.kinds,
             "columns": list(study.table),
+            "reading": study.reading,
             "folds": {"key": key, "parts": digest(parts)},
             "models": earlier | keys,
         }
