@@ -1,10 +1,36 @@
 """The best evaluation so far, and patience."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from unified_trainer.errors import InputError, listed
+
+_FALLS = re.compile(
+    r".*(loss|perplexity)|losses|ppl|bits|bp[bcd]|nll|x?ce|xent|crossentropy|kld?|divergence|deviance|brier"
+    r"|err(ors?)?|r?msl?e|nrmse|mae|medae|s?mape|mase|l[12]|crps|[cwpe]er|ece|fid|lpips|dist(ance)?|cost"
+    r"|regret|fpr|fnr"
+)
+_RISES = re.compile(
+    r"acc(uracy)?|correct|f1|fbeta|precision|recall|sensitivity|specificity|(au)?roc|auc|auprc|m?ap|mcc|kappa"
+    r"|r2|corr(elation)?|pearsonr?|spearmanr?|m?iou|dice|bleu|rouge\w*|em|match|ndcg|mrr|psnr|ssim|reward"
+)
+
+
+def direction_of(name: str) -> bool | None:
+    """Return whether greater is better for a metric of this name, or None if the name does not say.
+
+    The last word that is known decides, and `neg` turns it round: `val_error_rate` falls, and `neg_mse` rises.
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.findall(r"[a-z]+\d*", re.sub(r"cross.entropy", "crossentropy", spaced))
+    for word in reversed(words):
+        if _RISES.fullmatch(word):
+            return "neg" not in words
+        if _FALLS.fullmatch(word):
+            return "neg" in words
+    return True if "score" in words else None
 
 
 @dataclass(frozen=True)
@@ -20,9 +46,10 @@ class Best:
 
     @classmethod
     def of(cls, metric: str, greater_is_better: bool | None, data: str = "") -> "Best":
-        """Without a direction, a loss and its like are to fall, and anything else is to rise."""
-        falls = metric.endswith(("loss", "perplexity", "bits_per_byte"))
-        return cls(metric, not falls if greater_is_better is None else greater_is_better, data)
+        """Start with no best. Without a direction, losses and errors are to fall, and all else to rise."""
+        if greater_is_better is None:
+            greater_is_better = direction_of(metric) is not False
+        return cls(metric, greater_is_better, data)
 
     @property
     def improved(self) -> bool:
