@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-import yaml
-
 _MOST_ROWS = 60
 
 
@@ -25,7 +23,7 @@ def _cell(value: Any) -> str:
 
 
 class Record(dict[str, Any]):
-    """A dict that displays as a table. Copied, pickled or dumped, it is a plain dict."""
+    """A dict that displays as a table. Copied or pickled, it is a plain dict."""
 
     def _repr_html_(self) -> str:
         return html_table([self])
@@ -35,15 +33,10 @@ class Record(dict[str, Any]):
 
 
 class Records(list[dict[str, Any]]):
-    """A list of dicts that displays as a table. Copied, pickled or dumped, it is a plain list."""
+    """A list of dicts that displays as a table. Copied or pickled, it is a plain list."""
 
     def _repr_html_(self) -> str:
         return html_table(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
-
-
-for _dumper in (yaml.Dumper, yaml.SafeDumper):
-    _dumper.add_multi_representer(Record, _dumper.represent_dict)
-    _dumper.add_multi_representer(Records, _dumper.represent_list)
