@@ -239,3 +239,23 @@ def test_a_resume_goes_on_from_before_a_damaged_checkpoint(run, tmp_path):
     flip_a_byte(tmp_path / "model.run" / "checkpoint-4" / "manifest.json")
     run("model.safetensors", 2, "model.safetensors")
     assert_same_weights(tmp_path / "model.safetensors", tmp_path / "whole.safetensors")
+
+
+def test_without_model_cfg_the_sizes_follow_from_the_resumed_model(run, tmp_path, text):
+    def resumed(name, start, **changes):
+        config = TrainConfig(dataset_path=text, batch_size=4, seq_len=16, lr=1e-2, steps=1, device="cpu")
+        paths = {"output_model_path": tmp_path / name, "resume_model_path": tmp_path / start}
+        return train(dataclasses.replace(config, **paths, **changes), progress=False)
+
+    sizes = TrainModelConfig(**SIZES, layer_norm_eps=1e-3)
+    run("whole.safetensors", 3, model_cfg=sizes)
+    run("parts.safetensors", 1, model_cfg=sizes)
+    resumed("parts.safetensors", "parts.safetensors")
+    resumed("branch.safetensors", "parts.safetensors")
+    assert_same_weights(tmp_path / "branch.safetensors", tmp_path / "whole.safetensors")
+    resumed("copy.safetensors", WEIGHTS_FILE, steps=0)
+    assert_same_weights(tmp_path / "copy.safetensors", WEIGHTS_FILE)
+    with pytest.raises(InputError, match=r"`model_cfg\.hidden_size` was 64.*Remove `model_cfg`"):
+        resumed("other.safetensors", WEIGHTS_FILE, model_cfg=TrainModelConfig())
+    with pytest.raises(InputError, match=r"new `output_model_path`.*another model"):
+        resumed("whole.safetensors", WEIGHTS_FILE)

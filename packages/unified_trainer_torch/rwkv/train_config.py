@@ -2,9 +2,9 @@
 
 from dataclasses import field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidatorFunctionWrapHandler, field_validator
 from pydantic.dataclasses import dataclass
 
 from unified_trainer.config.section import Count, NonNegative, Positive, Probability, Seed, UserPath, Whole
@@ -58,6 +58,17 @@ class TrainModelConfig:
             )
 
 
+def _default_sizes() -> TrainModelConfig:
+    sizes = TrainModelConfig()
+    vars(sizes)["_is_default"] = True
+    return sizes
+
+
+def is_unset(sizes: object) -> bool:
+    """Return whether a `model_cfg` is the default one, which the user has neither given nor changed."""
+    return hasattr(sizes, "_is_default") and sizes == TrainModelConfig()
+
+
 @dataclass(config=_STRICT, kw_only=True)
 class TrainConfig:
     """AdamW at a constant rate, without clipping. A bad value raises a `ValueError` that names its field."""
@@ -85,4 +96,11 @@ class TrainConfig:
     """`gpu` is `cuda`. None takes an accelerator if there is one."""
     validate_roundtrip_path: UserPath | None = None
     """A file to compress and restore with the export, after training."""
-    model_cfg: TrainModelConfig = field(default_factory=TrainModelConfig)
+    model_cfg: TrainModelConfig = field(default_factory=_default_sizes)
+    """Left out, it follows from the model in `resume_model_path`, if there is one."""
+
+    @field_validator("model_cfg", mode="wrap")
+    @classmethod
+    def _keep_unset(cls, sizes: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """Keep the default through `dataclasses.replace`, since a check would make a copy of it."""
+        return sizes if is_unset(sizes) else check(sizes)

@@ -23,7 +23,7 @@ from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.device import best_device, only_cpu
 from unified_trainer_torch.rwkv.exports import exported_step, exported_steps, run_beside, write_export
 from unified_trainer_torch.rwkv.roundtrip import validate_roundtrip
-from unified_trainer_torch.rwkv.train_config import MODEL_FIELDS, OPTIMIZER_FIELDS, TrainConfig
+from unified_trainer_torch.rwkv.train_config import MODEL_FIELDS, OPTIMIZER_FIELDS, TrainConfig, is_unset
 
 log = logging.getLogger("unified_trainer.torch")
 
@@ -136,7 +136,6 @@ def _may_replace(out: Path, start: Path | None) -> bool:
 
 def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     """The core's config, the step that `steps` counts from, and what holds the weights of that step."""
-    model = {core: getattr(config.model_cfg, ours) for ours, core in MODEL_FIELDS.items()}
     optimizer = {core: getattr(config, ours) for ours, core in OPTIMIZER_FIELDS.items()}
     start, folder = config.resume_model_path, run_beside(config.output_model_path)
     step, pretrained, branch_from = 0, None, None
@@ -159,7 +158,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
         "backend": "torch",
         "output_dir": folder,
         "seed": config.seed,
-        "model": {"type": "rwkv7", "pretrained": pretrained, **model},
+        "model": {"type": "rwkv7", "pretrained": pretrained, **_sizes(config, own)},
         "data": {"train": config.dataset_path, "encoding": "raw", "seq_len": config.seq_len},
         "optimizer": {"schedule": "constant", "warmup_steps": 0, "max_grad_norm": None, **optimizer},
         "training": {
@@ -171,8 +170,29 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     }
     run = parse_config(values, "The config", resolved=True)
     if start and run.model.type != "custom":
-        check_pretrained(open_model(start, hub=False).config, run.model)
+        fix = "Remove `model_cfg`: the sizes follow from the model."
+        if is_unset(config.model_cfg):
+            fix = f"Choose a new `output_dir`: {folder} holds the run of another model."
+        check_pretrained(open_model(start, hub=False).config, run.model, fix)
     return run, step, start
+
+
+def _sizes(config: TrainConfig, own: RunConfig | None) -> dict[str, Any]:
+    """Return the model's fields under the core's names. `own` is the config of the run that goes on."""
+    start = config.resume_model_path
+    if start is None or not is_unset(config.model_cfg):
+        return {core: getattr(config.model_cfg, ours) for ours, core in MODEL_FIELDS.items()}
+    model = open_model(start, hub=False).config
+    if model.vocab_size != 256:
+        raise InputError(
+            f"`resume_model_path`: {start} has {model.vocab_size:,} token ids, but this trains on bytes. "
+            "Name a byte model, or train it with `unified-trainer train` and its tokenizer."
+        )
+    # A .pth file has no place for the epsilons, so the run that it came from is asked first.
+    parent = RunFolder(run_beside(start)).newest_manifest() if exported_step(start) else None
+    run = own or (parent.config if parent else None)
+    source = run.model if run and run.model.type == "rwkv7" else model
+    return {core: getattr(source, core) for core in MODEL_FIELDS.values()}
 
 
 def _training_rows(folder: Path) -> list[dict[str, Any]]:

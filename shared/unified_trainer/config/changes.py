@@ -69,14 +69,15 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
         )
 
 
-def check_pretrained(saved: TextModelConfig, model: TextModelConfig) -> None:
+def check_pretrained(
+    saved: TextModelConfig, model: TextModelConfig, fix: str = "Remove these fields: they follow from it."
+) -> None:
     """Settings that give no tensor its shape may differ, but for the heads, which give it its meaning."""
     if _shapes(saved) != _shapes(model):
         own = ("model.pretrained", "model.dropout", "model.revision", "model.lora", "model.frozen_dtype")
         changes = _changes(saved, model, lambda name: not name.startswith(own), "model.")
         raise InputError(
-            f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. Remove these "
-            "fields: they follow from it."
+            f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. {fix}"
         )
 
 
