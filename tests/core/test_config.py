@@ -235,3 +235,44 @@ def test_aliases_cannot_make_a_config_huge(tmp_path):
     (tmp_path / "a.yaml").write_text("args:\n  a0: &a0 [1]\n" + "".join(levels))
     with pytest.raises(InputError, match="over a million values"):
         load_config(tmp_path / "a.yaml")
+
+
+OWN = """\
+output_dir: run
+model:
+  args: {sizes.inner: 1, depth: 2}
+  custom:
+    data: "own:data"
+    jax: {model: "own:model", loss: "own:loss", names: {mixer.matrix: mixer.weight}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("override", "added"),
+    [
+        ("model.custom.jax.names={encoder.first: encoder.0}", {"encoder.first": "encoder.0"}),
+        ("model={custom: {jax: {names: {a.b: {name: c.d}}}}}", {"a.b": {"name": "c.d"}}),
+        ("model.custom.jax.names.encoder.first=1.10", {"encoder.first": "1.10"}),
+        ("model.custom.jax.names.a.b={reshape: [3, 4]}", {"a.b": {"reshape": [3, 4]}}),
+        (
+            "model.custom.jax.names.mixer.matrix.transpose=true",
+            {"mixer.matrix": {"name": "mixer.weight", "transpose": True}},
+        ),
+    ],
+)
+def test_an_override_keeps_the_dots_in_a_tensors_name(load, override, added):
+    assert load(override, content=OWN).model.custom.jax.names == {"mixer.matrix": "mixer.weight"} | added
+
+
+def test_an_override_keeps_the_dots_in_any_free_key(load):
+    config = load(
+        "model.args.sizes.inner=3",
+        "model.args.head.width=4",
+        "model.args={head: {drop.rate: 0.5}}",
+        "data.args={train.csv: 1}",
+        "data.dataflow={collate: {image.0: x}}",
+        content=OWN,
+    )
+    assert config.model.args == {"sizes.inner": 3, "depth": 2, "head": {"width": 4, "drop.rate": 0.5}}
+    assert (config.data.args, config.data.dataflow) == ({"train.csv": 1}, {"collate": {"image.0": "x"}})
+    assert load("data.chat_template_kwargs={a.b: 1}").data.chat_template_kwargs == {"a.b": 1}

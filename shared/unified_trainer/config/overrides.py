@@ -10,6 +10,8 @@ from unified_trainer.config.fields import find_leaf, types_in
 from unified_trainer.errors import InputError
 
 _SOURCES = ("data.train", "data.validation")
+_LAYOUT_OPTIONS = ("name", "transpose", "reshape")
+"""What `model.custom.<backend>.names` may say of one tensor."""
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -28,9 +30,11 @@ def split_override(override: str) -> tuple[str, str]:
 
 def _parse(name: str, text: str) -> Any:
     """A value is YAML, except that a path or a name stays as typed: `007` and `a#b` are good file names."""
-    leaf = find_leaf(name)
-    is_mapping = leaf and get_origin(leaf.info.annotation) is dict
-    is_mapping = is_mapping or (
+    leaf, (field, in_names, _) = find_leaf(name), name.partition(".names.")
+    is_layout = name.endswith((".transpose", ".reshape")) or text.strip()[:1] in ("", "{", "'", '"')
+    if in_names and _has_free_keys(f"{field}.names") and not is_layout:
+        return text
+    is_mapping = _has_free_keys(name) or (
         name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists()
     )
     if (
@@ -44,6 +48,10 @@ def _parse(name: str, text: str) -> Any:
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
     return parse_value(name, text)
+
+
+def _has_free_keys(name: str) -> bool:
+    return (leaf := find_leaf(name)) is not None and get_origin(leaf.info.annotation) is dict
 
 
 def with_line_ends(text: str) -> str:
@@ -64,6 +72,10 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
     key, _, rest = name.partition(".")
     current = values.get(key)
     section = current if isinstance(current, dict) else {}
+    if (rest or isinstance(value, dict)) and _has_free_keys(prefix + key):
+        for inner in reversed(_free_keys(section, rest, are_names=key == "names")):
+            value = {inner: value}
+        return values | {key: _merged(section, value, are_names=key == "names")}
     if prefix + key in _SOURCES and rest:
         if isinstance(current, list):
             raise InputError(
@@ -80,3 +92,25 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
     if value is not None and leaf and leaf.section.either and key in leaf.section.either:
         values = {other: kept for other, kept in values.items() if other not in leaf.section.either}
     return values | {key: value}
+
+
+def _free_keys(mapping: Any, path: str, *, are_names: bool) -> list[str]:
+    """Split a path in a mapping with free keys. A tensor's name keeps its dots, as does an existing key."""
+    if not path:
+        return []
+    if are_names:
+        tensor, _, option = path.rpartition(".")
+        return [tensor, option] if tensor and option in _LAYOUT_OPTIONS else [path]
+    mapping = mapping if isinstance(mapping, dict) else {}
+    known = (key for key in map(str, mapping) if f"{path}.".startswith(f"{key}."))
+    key = max(known, key=len, default=path.partition(".")[0])
+    return [key, *_free_keys(mapping.get(key), path[len(key) + 1 :], are_names=False)]
+
+
+def _merged(old: Any, new: Any, *, are_names: bool) -> Any:
+    """Lay a value over another. The keys of a mapping stay whole, as in a file."""
+    if not isinstance(new, dict):
+        return new
+    if not isinstance(old, dict):
+        old = {"name": old} if are_names and isinstance(old, str) else {}
+    return old | {str(key): _merged(old.get(str(key)), new[key], are_names=are_names) for key in new}

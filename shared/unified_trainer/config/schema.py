@@ -167,7 +167,8 @@ class EvaluationConfig(Section):
     """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, a named source's
     loss, or a metric of your own loss. `eval_` may be left out. A new best is always saved."""
     greater_is_better: bool | None = None
-    """Null is false for those three and for any name that ends in `loss`, and else true."""
+    """Null follows the name: false for those three, a loss or an error, such as `mse`, `mae` or `error_rate`,
+    and else true. A run that is continued keeps the direction that it had."""
     patience: Whole | None = None
     """End the run after this many evaluations in a row without a new best. 0 acts as 1."""
     load_best_model_at_end: bool = False

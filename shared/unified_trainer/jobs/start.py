@@ -289,6 +289,16 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
     saved, none_yet = checkpoint.manifest.loop.best, _no_best_yet(config, data)
     if saved is None:
         return none_yet
+    is_open = config.evaluation.greater_is_better is None
+    if none_yet and is_open and none_yet.metric == saved.metric:  # Its name may mean otherwise today.
+        if none_yet.greater_is_better != saved.greater_is_better:
+            log.warning(
+                "The run goes on taking the %s `%s` as its best. To change that, set "
+                "`evaluation.greater_is_better`.",
+                "highest" if saved.greater_is_better else "lowest",
+                saved.metric,
+            )
+        none_yet = replace(none_yet, greater_is_better=saved.greater_is_better)
     if none_yet and not none_yet.measures_like(saved):
         log.warning("The validation data or metric has changed, so the best model and patience start anew.")
         return none_yet

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from unified_trainer.loggers.profile import Profile
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
+from unified_trainer.loggers.tables import html_table
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.health import Health
@@ -62,6 +63,9 @@ class TrainResult:
     """The newest checkpoint, or the best one with `evaluation.load_best_model_at_end`."""
     best_step: int | None
     best_metric: float | None
+
+    def _repr_html_(self) -> str:
+        return html_table([asdict(self)])
 
 
 def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = True) -> TrainResult:
