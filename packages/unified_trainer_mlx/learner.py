@@ -1,21 +1,42 @@
 """Steps a user's module with their optimizer, in place."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
+from mlx.utils import tree_map
 
+from unified_trainer.config.schema import Precision
 from unified_trainer.dataflow.loss import Call, Loss
 from unified_trainer.dataflow.trees import describe, map_leaves
-from unified_trainer.engine.protocol import Array, Outcome
-from unified_trainer.errors import check_choice
-from unified_trainer.fit.learner import Learner, check_instance, check_step_options
+from unified_trainer.engine.protocol import Array, Outcome, StepResult
+from unified_trainer.engine.update_rule import Counters, Scalar, UpdateRule
+from unified_trainer.errors import InputError, check_choice
+from unified_trainer.fit.learner import Learner, check_instance, check_step_options, rule_for
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot, start_computing
 from unified_trainer_mlx.memory import CacheKeeper
-from unified_trainer_mlx.tensors import ModuleHolder, as_input, flat, from_numpy, refuse_shared_arrays
+from unified_trainer_mlx.tensors import (
+    ModuleHolder,
+    Tensors,
+    as_input,
+    assign,
+    flat,
+    from_numpy,
+    refuse_shared_arrays,
+)
+
+
+class Sums(NamedTuple):
+    """A step's totals over its batches so far, each times its share."""
+
+    gradients: Any
+    loss: mx.array
+    share: Scalar
+    buffers: Tensors
+    """The buffers that the step has changed, as they were before it."""
 
 
 class MlxLearner(Learner):
@@ -39,10 +60,23 @@ class MlxLearner(Learner):
         warn_of_slow_blas()
         refuse_shared_arrays(model)
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
-        self._clip, self._sync = clip_grad_norm, sync
+        self._rule, self._sync = rule_for(clip_grad_norm, "fp32"), sync
+        self._counts = {"updates": mx.array(0)}
         self._cache = CacheKeeper()
         self._layers: list[nn.Module] = model.modules()
         self._built: dict[Any, tuple[Any, Callable[..., Any]]] = {}
+
+    @property
+    def rule(self) -> UpdateRule:
+        return self._rule
+
+    def prepare(self, precision: Precision) -> None:
+        if precision != "fp32":
+            raise InputError(
+                f"`precision` is {precision}, but MLX has no autocast. Leave it out, and give the model its "
+                "types, as with `model.set_dtype(mx.bfloat16)`."
+            )
+        self.write_counters(self._rule.initial_counters())
 
     def convert(self, batch: Any) -> Any:
         return map_leaves(as_input, batch)
@@ -53,21 +87,44 @@ class MlxLearner(Learner):
     def draw_seed(self) -> int:
         return int(mx.random.randint(0, 2**31 - 1))
 
-    def step(self, call: Call) -> tuple[Outcome, mx.array | None]:
+    def step(self, call: Call) -> tuple[Outcome, StepResult]:
         self._cache.see((*call.args, *call.kwargs.values()))
         mean, metrics, norm = self._function(self._step)(call.args, call.kwargs)
-        self._settle(mean, metrics)
-        return Outcome(mean, metrics.pop("weight", call.size), metrics), norm[0] if norm else None
+        self._start(mean, metrics, norm)
+        return Outcome(mean, metrics.pop("weight", call.size), metrics), StepResult(mean, norm)
 
-    def gradients(self, call: Call) -> tuple[Outcome, Any]:
+    def accumulate(self, call: Call, expected: float | None, sums: Sums | None) -> tuple[Outcome, Sums]:
         self._cache.see((*call.args, *call.kwargs.values()))
-        mean, metrics, gradients = self._function(self._gradients)(call.args, call.kwargs)
-        return Outcome(mean, metrics.pop("weight", call.size), metrics), gradients
+        if sums is not None:
+            start_computing(sums)  # Left lazy, all of a step's batches could be in memory at once.
+        sizes = None if expected is None else mx.array([call.size, expected], mx.float32)
+        add = self._function(self._accumulate)
+        mean, metrics, more = add(call.args, call.kwargs, sizes, sums and tuple(sums))
+        return Outcome(mean, metrics.pop("weight", call.size), metrics), Sums(*more)
 
-    def update(self, outcome: Outcome, gradients: Any) -> mx.array | None:
-        norm = self._update(gradients, outcome.weight if isinstance(outcome.weight, mx.array) else None)
-        self._settle(outcome.mean, outcome.metrics)
-        return norm[0] if norm else None
+    def gradients(self, sums: Sums) -> tuple[Any, Sums]:
+        gradients = tree_map(lambda gradient: (gradient / sums.share).astype(gradient.dtype), sums.gradients)
+        return gradients, Sums(gradients, sums.loss / sums.share, 1.0, sums.buffers)
+
+    def update(self, sums: Sums, gradients: Any = None) -> StepResult:
+        if gradients is None:
+            loss, norm = self._function(self._update)(*sums)
+        else:  # A hook may have changed anything, so nothing is compiled.
+            loss, norm = self._update(gradients, *sums[1:])
+        self._start(loss, norm)
+        return StepResult(loss, norm)
+
+    def settle(self) -> None:
+        """MLX keeps nothing of the optimizer on the host."""
+
+    def learning_rate(self) -> float:
+        return float(self._optimizers()[0].state.get("learning_rate", 0))
+
+    def read_counters(self) -> Counters:
+        return self._rule.initial_counters()._replace(updates=int(self._counts["updates"]))
+
+    def write_counters(self, counters: Counters) -> None:
+        self._counts["updates"] = mx.array(counters.updates)
 
     def evaluate(self, call: Call) -> Outcome:
         mean, metrics = self._function(self._returned)(call.args, call.kwargs)
@@ -75,13 +132,22 @@ class MlxLearner(Learner):
             start_computing(mean, metrics)
         return Outcome(mean, metrics.pop("weight", call.size), metrics)
 
-    def check_monitor(self, mode: str) -> None:
+    def try_out(self, call: Call) -> Outcome:
+        before = snapshot(self.model.state)
+        mean, metrics = self._returned(call.args, call.kwargs)
+        put_back(self.model.state, before)
+        return Outcome(mean, metrics.pop("weight", call.size), metrics)
+
+    def are_weights_finite(self) -> bool:
+        return all(mx.isfinite(weight).all() for weight in flat(self.model.trainable_parameters()).values())
+
+    def check_monitor(self, greater_is_better: bool) -> None:
         """No optimizer of MLX reads the monitor."""
 
-    def end_epoch(self, monitor_value: float) -> None:
+    def end_epoch(self, monitor_value: float | None) -> None:
         self._layers = self.model.modules()
         if self._sync != "none":
-            start_computing(self.model.state, self.optimizer.state)
+            start_computing(self.model.state, self.optimizer.state, self._counts)
             mx.eval(self.model.state, self.optimizer.state)
 
     def holder(self, **groups: Mapping[str, Any]) -> ModuleHolder:
@@ -119,9 +185,9 @@ class MlxLearner(Learner):
     def _optimizers(self) -> list[optim.Optimizer]:
         return getattr(self.optimizer, "optimizers", None) or [self.optimizer]
 
-    def _settle(self, *results: Any) -> None:
+    def _start(self, *results: Any) -> None:
         if self._sync == "step":  # The next batch is prepared meanwhile.
-            start_computing(self.model.state, self.optimizer.state, results)
+            start_computing(self.model.state, self.optimizer.state, self._counts, results)
 
     def _function(self, pure: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled function keeps the modes, the frozen weights and the state's containers that it saw."""
@@ -132,7 +198,8 @@ class MlxLearner(Learner):
             if self._options is None:
                 self._built[pure] = seen, pure
             else:
-                state = [self.model.state, *(states if pure == self._step else ())]
+                updated = [*states, self._counts] if pure in (self._step, self._update) else []
+                state = [self.model.state, *updated]
                 self._built[pure] = seen, compiled(pure, state, **self._options)
         return self._built[pure][1]
 
@@ -147,31 +214,60 @@ class MlxLearner(Learner):
             name: value if isinstance(value, mx.array) else mx.array(value) for name, value in metrics.items()
         }
 
-    def _gradients(self, args: Any, kwargs: Any) -> tuple[mx.array, dict[str, mx.array], Any]:
+    def _accumulate(self, args: Any, kwargs: Any, sizes: mx.array | None, sums: Any) -> Any:
+        """Return a batch's mean and metrics, and the sums with it. `sizes` has its rows and the step's."""
+
         def objective(weights: Any) -> Any:
             self.model.update(weights)
             return self._returned(args, kwargs)
 
-        weights = self.model.trainable_parameters()
+        weights, before = self.model.trainable_parameters(), flat(self.model.state)
         try:
             (mean, metrics), gradients = mx.value_and_grad(objective)(weights)
         finally:
             self.model.update(weights)
-        return mean, metrics, gradients
+        now = flat(self.model.state)
+        buffers = {name: old for name, old in before.items() if _is_replaced(old, now.get(name))}
+        if sizes is None:
+            share = (metrics["weight"] != 0).astype(mx.float32) if "weight" in metrics else 1.0
+            return mean, metrics, (gradients, mean, share, buffers)
+        share = metrics.get("weight", sizes[0]) / sizes[1]
+        parts = tree_map(lambda part: mx.where(share == 0, 0, part * share), [gradients, mean])
+        if sums is None:
+            return mean, metrics, (*parts, share, buffers)
+        return mean, metrics, (*tree_map(mx.add, list(sums[:3]), [*parts, share]), buffers | sums[3])
 
-    def _update(self, gradients: Any, weight: mx.array | None) -> list[mx.array]:
-        """Returns the norm in a list, if there is one."""
-        norm = []
-        if self._clip is not None:
-            gradients, total = optim.clip_grad_norm(gradients, self._clip)
-            norm.append(total)
-        state = [self.model.state, *(one.state for one in self._optimizers())]
-        before = None if weight is None else snapshot(state)
+    def _update(self, gradients: Any, loss: mx.array, share: Scalar, buffers: Tensors) -> Any:
+        """Apply the summed gradients unless the step is to be skipped. Returns its loss and their norm."""
+        counters = self._rule.initial_counters()._replace(updates=self._counts["updates"])
+        squares = [mx.square(mx.abs(part).astype(mx.float32)).sum() for part in flat(gradients).values()]
+        norm = mx.sqrt(sum(squares, mx.array(0.0)))
+        verdict = self._rule.judge(mx, counters, loss=loss, share=share, norm=norm)
+        if isinstance(verdict.divisor, mx.array):
+            factor, weights = 1 / verdict.divisor, self.model.trainable_parameters()
+            gradients = tree_map(
+                lambda part, weight: (part * factor).astype(weight.dtype), gradients, weights
+            )
+
+        def chosen(old: mx.array, new: mx.array) -> mx.array:
+            return mx.where(verdict.apply, new, old.astype(new.dtype)) if _is_replaced(old, new) else new
+
+        now = flat(self.model.state) if buffers else {}
+        assign(self.model, {name: chosen(old, now[name]) for name, old in buffers.items()})
+        state = [self.model.state, *(optimizer.state for optimizer in self._optimizers())]
+        before = snapshot(state)
         self.optimizer.update(self.model, gradients)
-        if before:
-            put_back(state, before, lambda old, new: mx.where(weight == 0, old, new))
-        return norm
+        put_back(state, before, chosen)
+        self._counts["updates"] = verdict.counters.updates
+        return verdict.loss, verdict.grad_norm
 
     def _step(self, args: Any, kwargs: Any) -> Any:
-        mean, metrics, gradients = self._gradients(args, kwargs)
-        return mean, metrics, self._update(gradients, metrics.get("weight"))
+        mean, metrics, sums = self._accumulate(args, kwargs, None, None)
+        return mean, metrics, self._update(*sums)[1]
+
+
+def _is_replaced(old: Any, new: Any) -> bool:
+    """Return whether an array has given way to another of its shape, so that either could be kept."""
+    return (
+        isinstance(old, mx.array) and isinstance(new, mx.array) and new is not old and new.shape == old.shape
+    )

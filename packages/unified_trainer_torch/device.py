@@ -55,21 +55,16 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.mps._get_default_mps_generator() if device.type == "mps" else torch.default_generator
 
 
-def check_precision(precision: Precision, device: torch.device) -> None:
-    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported():
-        raise InputError("`training.precision` is bf16, which this GPU lacks. Set it to fp16 or fp32.")
-    if (
-        device.type == "cuda"
-        and precision == "bf16"
-        and not torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
-        log.warning("This GPU only emulates bf16, so `training.precision: fp16` is far faster.")
+def check_precision(precision: Precision, device: torch.device, field: str = "training.precision") -> None:
+    if device.type == "cuda" and precision == "bf16":
+        if not torch.cuda.is_bf16_supported():
+            raise InputError(f"`{field}` is bf16, which this GPU lacks. Set it to fp16 or fp32.")
+        if not torch.cuda.is_bf16_supported(including_emulation=False):
+            log.warning("This GPU only emulates bf16, so `%s: fp16` is far faster.", field)
     if device.type == "cpu" and precision != "fp32":
         capabilities = torch.cpu.get_capabilities()
         if not any(capabilities.get(name) for name in _NATIVE_ON_CPU[precision]):
-            log.warning(
-                "This CPU has no %s arithmetic, so `training.precision: fp32` is far faster.", precision
-            )
+            log.warning("This CPU has no %s arithmetic, so `%s: fp32` is far faster.", precision, field)
 
 
 def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) -> bool:

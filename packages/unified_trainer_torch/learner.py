@@ -2,21 +2,26 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from unified_trainer.config.schema import Precision
 from unified_trainer.dataflow.callables import parameters_of
 from unified_trainer.dataflow.loss import Call, Loss
 from unified_trainer.dataflow.trees import map_leaves
-from unified_trainer.engine.protocol import Array, Outcome
+from unified_trainer.engine.protocol import Array, Outcome, StepResult
+from unified_trainer.engine.update_rule import Counters, Scalar, UpdateRule
 from unified_trainer.errors import DataflowError, InputError, check_choice
-from unified_trainer.fit.learner import Learner, check_instance, check_step_options
-from unified_trainer_torch.device import default_generator
+from unified_trainer.fit.learner import Learner, check_instance, check_step_options, rule_for
+from unified_trainer_torch.device import DTYPES, check_precision, default_generator
 from unified_trainer_torch.tensors import ModuleHolder, as_input, from_numpy, model_tensors
+from unified_trainer_torch.updates import BufferCopies, Sums, gradients_of, updater_for, weights_of
 
 
 class TorchLearner(Learner):
@@ -56,10 +61,33 @@ class TorchLearner(Learner):
         self._takes_closure = any(
             one.default is one.empty and one.name == "closure" for one in parameters_of(optimizer.step) or ()
         )
-        self._again: Call | None = None
+        self.prepare("fp32")
+
+    def prepare(self, precision: Precision) -> None:
+        device = self._first().device
+        check_precision(precision, device, "precision")
+        if precision == "fp16" and any(weight.dtype is torch.float16 for weight in self._parameters()):
+            raise InputError("`precision` is fp16, which needs fp32 weights. Call `model.float()` first.")
+        self._autocast = None if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+        per_update = None if isinstance(self._scheduler, ReduceLROnPlateau) else self._scheduler
+        kind = updater_for(self.optimizer, self._takes_closure)
+        self._updater = kind(self.optimizer, per_update, rule_for(self._clip, precision))
+        self._find_buffers()
+
+    @property
+    def rule(self) -> UpdateRule:
+        return self._updater.rule
+
+    def _find_buffers(self) -> None:
+        """Note where the buffers are that a checkpoint would hold. Walking the model at each step is slow."""
+        self._buffers = [
+            (layer._buffers, name)
+            for layer in self.model.modules()
+            for name in layer._buffers.keys() - getattr(layer, "_non_persistent_buffers_set", set())
+        ]
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return weights_of(self.optimizer)
 
     def _first(self) -> Tensor:
         return self.optimizer.param_groups[0]["params"][0]
@@ -77,34 +105,79 @@ class TorchLearner(Learner):
     def draw_seed(self) -> int:
         return int(torch.randint(2**31 - 1, (), device="cpu"))
 
-    def step(self, call: Call) -> tuple[Outcome, Tensor | None]:
-        outcome = self._backward(call)
-        return outcome, self._update(outcome)
+    def step(self, call: Call) -> tuple[Outcome, StepResult]:
+        outcome, sums = self.accumulate(call, None, None)
+        return outcome, self.update(sums)
 
-    def gradients(self, call: Call) -> tuple[Outcome, dict[str, Tensor]]:
-        outcome = self._backward(call)
-        return outcome, {
-            name: one.grad for name, one in self.model.named_parameters() if one.grad is not None
+    def accumulate(self, call: Call, expected: float | None, sums: Sums | None) -> tuple[Outcome, Sums]:
+        updater = self._updater
+        if sums is None:
+            self._clear_gradients()
+            self._calls: list[tuple[Call, float | None]] = []
+        buffers = BufferCopies(self._buffers) if sums is None else sums.buffers
+        outcome, share = self._backward(call, expected)
+        if self._takes_closure:
+            self._calls.append((call, expected))
+        loss = updater.number(outcome.mean)
+        if expected is None:
+            return outcome, Sums(loss, share, buffers)
+        loss = torch.where(share == 0, 0, loss * share) if torch.is_tensor(loss) else share and loss * share
+        return outcome, Sums(loss + sums.loss, share + sums.share, buffers) if sums else Sums(
+            loss, share, buffers
+        )
+
+    def gradients(self, sums: Sums) -> tuple[dict[str, Tensor], Sums]:
+        scale = self._updater.counters.loss_scale
+        divisor = scale * sums.share
+        for gradient in gradients_of(self.optimizer):
+            gradient.div_(divisor)
+        named = {
+            name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None
         }
+        with np.errstate(all="ignore"):
+            return named, sums._replace(loss=sums.loss / divisor, share=sums.share / divisor)
 
-    def update(self, outcome: Outcome, gradients: Mapping[str, Tensor]) -> Tensor | None:
-        for name, parameter in self.model.named_parameters():
-            parameter.grad = gradients.get(name)
-        return self._update(outcome)
+    def update(self, sums: Sums, gradients: Mapping[str, Tensor] | None = None) -> StepResult:
+        for name, parameter in () if gradients is None else self.model.named_parameters():
+            parameter.grad = (gradients or {}).get(name)
+        return self._updater.update(sums, self._recompute if self._takes_closure else None)
+
+    def settle(self) -> None:
+        self._updater.settle()
+
+    def learning_rate(self) -> float:
+        return float(self._updater.learning_rate or 0)
+
+    def read_counters(self) -> Counters:
+        return self._updater.counters.on_host()
+
+    def write_counters(self, counters: Counters) -> None:
+        self._updater.write_counters(counters)
 
     def evaluate(self, call: Call) -> Outcome:
         with torch.no_grad():
             return self._outcome(call)
 
-    def check_monitor(self, mode: str) -> None:
+    def try_out(self, call: Call) -> Outcome:
+        buffers = BufferCopies(self._buffers)
+        outcome = self._outcome(call)
+        buffers.restore()
+        return outcome._replace(mean=outcome.mean.detach())
+
+    def are_weights_finite(self) -> bool:
+        return all(weight.isfinite().all() for weight in self._parameters())
+
+    def check_monitor(self, greater_is_better: bool) -> None:
+        mode = "max" if greater_is_better else "min"
         if isinstance(self._scheduler, ReduceLROnPlateau) and self._scheduler.mode != mode:
             raise InputError(
                 f"`monitor_mode` is {mode!r}, but the scheduler's `mode` is not. Make them equal."
             )
 
-    def end_epoch(self, monitor_value: float) -> None:
+    def end_epoch(self, monitor_value: float | None) -> None:
         self.optimizer.zero_grad()
-        if isinstance(self._scheduler, ReduceLROnPlateau):
+        self._find_buffers()
+        if monitor_value is not None and isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(monitor_value)
 
     def holder(self, **groups: Mapping[str, Any]) -> ModuleHolder:
@@ -146,46 +219,45 @@ class TorchLearner(Learner):
         return [parameter for parameter in self._parameters() if id(parameter) not in own]
 
     def _outcome(self, call: Call) -> Outcome:
-        return self._compiled(self.model, call)
+        if self._autocast is None:
+            return self._compiled(self.model, call)
+        with self._autocast:
+            return self._compiled(self.model, call)
 
-    def _backward(self, call: Call) -> Outcome:
+    def _clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is Optimizer.zero_grad:  # The same, without its profiler's cost
             for parameter in self._parameters():
                 parameter.grad = None
         else:
             self.optimizer.zero_grad()
+
+    def _backward(self, call: Call, expected: float | None) -> tuple[Outcome, Scalar]:
+        """Add a batch's gradients, times its share and the loss scale. Returns its outcome and its share."""
+        updater = self._updater
         mean, weight, metrics = self._outcome(call)
         if not getattr(mean, "requires_grad", False):
             raise DataflowError("The loss does not depend on any weight that trains. Return it undetached.")
-        mean.backward()
-        self._again = call if self._takes_closure else None
         metrics = metrics and {name: _detached(value) for name, value in metrics.items()}
-        return Outcome(mean.detach(), _detached(weight), metrics)
+        outcome = Outcome(mean.detach(), _detached(weight), metrics)
+        weight = updater.number(outcome.weight)
+        share = weight / expected if expected else updater.number(weight != 0)
+        if expected is None and updater.rule.growth_interval is None:
+            mean.backward()
+            return outcome, share
+        may_be_zero = torch.is_tensor(outcome.weight) or not outcome.weight
+        with updater.unless_zero(share) if may_be_zero else nullcontext(True) as counts:
+            if counts:
+                wide = mean.to(torch.promote_types(mean.dtype, torch.float32))
+                (wide * (share * updater.counters.loss_scale)).backward()
+        return outcome, share
 
-    def _update(self, outcome: Outcome) -> Tensor | None:
-        norm = self._clipped()
-        if outcome.weight == 0:  # Only a weight from the loss makes the host wait.
-            return norm
-        if call := self._again:
-            self.optimizer.step(lambda: (self._backward(call).mean, self._clipped())[0])
-        else:
-            self.optimizer.step()
-        if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
-        return norm
-
-    def _clipped(self) -> Tensor | None:
-        if self._clip is None:
-            return None
-        gradients = [one.grad for one in self._parameters() if one.grad is not None]
-        if {(type(one), one.is_cpu) for one in gradients} != {(Tensor, True)}:
-            return nn.utils.clip_grad_norm_(self._parameters(), self._clip)
-        # The same numbers, without the cost of sorting tensors by device.
-        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(one) for one in gradients]))
-        if not (factor := self._clip / (norm + 1e-6)) >= 1:
-            for gradient in gradients:
-                gradient.mul_(factor)
-        return norm
+    def _recompute(self) -> Tensor:
+        """Compute the step's loss and gradients again, for an optimizer such as L-BFGS."""
+        self._clear_gradients()
+        parts = [self._backward(call, expected) for call, expected in self._calls]
+        return sum(outcome.mean * share for outcome, share in parts if share) / sum(
+            share for _, share in parts
+        )
 
 
 def _detached(value: Any) -> Any:

@@ -11,7 +11,7 @@ from unified_trainer import DataflowError, InputError
 
 
 def scripted(*values):
-    return {"epochs": len(values), "monitor": "score", "metric": lambda epoch: values[epoch]}
+    return {"epochs": len(values), "monitor": "error", "metric": lambda epoch: values[epoch]}
 
 
 def test_the_report_follows_from_arithmetic(kit):

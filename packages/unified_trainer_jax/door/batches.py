@@ -1,6 +1,5 @@
 """Brings a loader's batches to the devices, step by step."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +13,6 @@ from unified_trainer.dataflow.trees import describe, is_numpy, map_leaves
 from unified_trainer.engine.protocol import Draw, PassEnd
 from unified_trainer.errors import DataflowError, InputError
 from unified_trainer_jax.custom import as_jax_input, check_traceable
-
-_MOST_EMPTY = 1000
-"""Passes in a row to which a function as `limit` may give no batch."""
 
 
 class Placer:
@@ -99,29 +95,18 @@ def _check_sharding(sharding: Any, mesh: Mesh | None) -> None:
 
 
 def feed(passes: Passes, position: Position, step: int, *, repeats: bool) -> Iterator[Draw | PassEnd]:
-    """The rest of one pass or, with `repeats`, pass after pass. `step` is the last that is done."""
-    start, empty = step, 0
+    """Yield the rest of one pass or, with `repeats`, pass after pass. `step` is the last that is done."""
+    start = step
     while True:
         for item in passes.one(position):
             if isinstance(item, Draw):
-                step, empty = step + 1, 0
-            elif item.is_empty:
-                empty += 1
-                if not (repeats and passes.is_limited_to_nothing and empty < _MOST_EMPTY):
-                    return _ran_dry(passes, step, is_fault=step == start)
+                step += 1
+            elif item.is_empty and not repeats:
+                passes.report_no_batch(step, start)
+                return
+            elif passes.has_run_dry(step, start):
+                return
             yield item
         if not repeats:
-            return None
+            return
         position = item.position
-
-
-def _ran_dry(passes: Passes, step: int, *, is_fault: bool) -> None:
-    problem = f"{passes.source.name} has no batch" + f" left after step {step}" * (step > 0)
-    fix = (
-        "Check `limit`."
-        if passes.is_limited_to_nothing
-        else "Give a list, or another loader that can be read again."
-    )
-    if is_fault:
-        raise DataflowError(f"{problem}. {fix}")
-    warnings.warn(f"{problem}, so training ends before `max_steps`. {fix}", stacklevel=2)

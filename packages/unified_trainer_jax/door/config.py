@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from unified_trainer.dataflow.specs import is_whole_number
 from unified_trainer.dataflow.trees import describe
-from unified_trainer.engine.update_rule import MAX_LOSS_SCALE, UpdateRule
+from unified_trainer.engine.update_rule import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, MAX_LOSS_SCALE, UpdateRule
 from unified_trainer.errors import InputError
 from unified_trainer.fit.learner import is_number
 from unified_trainer.loop.plan import ENDLESS, Plan
@@ -53,7 +53,7 @@ class TrainingConfig:
     metric_for_best_model: str = "eval_loss"
     """`eval_` may be left out."""
     greater_is_better: bool | None = None
-    """None is false for a name that ends in `loss`, `perplexity` or `bits_per_byte`, and else true."""
+    """None follows the name: losses and errors fall, and all else rises. A resumed run keeps its own."""
     load_best_model_at_end: bool = False
     """Save each new best, and at the end load its weights and their average."""
     gradient_accumulation_steps: int = 1
@@ -68,9 +68,9 @@ class TrainingConfig:
     """Keep an fp32 average of the weights, which starts from the initial ones."""
     loss_scale: float | Literal["dynamic"] | None = None
     """A factor for the loss that keeps fp16 gradients in range."""
-    initial_loss_scale: float = 32768.0
+    initial_loss_scale: float = INITIAL_LOSS_SCALE
     """Where a dynamic scale starts."""
-    loss_scale_growth_interval: int = 2000
+    loss_scale_growth_interval: int = GROWTH_INTERVAL
     """Finite steps in a row after which a dynamic scale doubles. Any other step halves it."""
 
     def __post_init__(self) -> None:
@@ -225,12 +225,15 @@ class DatasetConfig:
             raise InputError(f"`prefetch_size` is {self.prefetch_size!r}. Give a whole number from 0 on.")
 
 
-def check_arguments(config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any) -> None:
-    """Those of `Trainer`."""
+def check_arguments(
+    config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any, progress: Any
+) -> None:
+    """Refuse bad arguments of `Trainer`."""
     kinds = {
         "training_config": (isinstance(config, TrainingConfig), config, "a `TrainingConfig`"),
         "dataset_config": (isinstance(data, DatasetConfig), data, "a `DatasetConfig`"),
         "loss_has_aux": (isinstance(has_aux, bool), has_aux, "True or False"),
+        "progress": (isinstance(progress, bool | None), progress, "True, False or None"),
         "compute_metrics": (compute is None or callable(compute), compute, "a function"),
         "finalize_metrics": (finalize is None or callable(finalize), finalize, "a function"),
     }

@@ -14,6 +14,7 @@ from unified_trainer.dataflow.source import Source
 from unified_trainer.dataflow.trees import describe, is_array, is_numpy, map_leaves
 from unified_trainer.engine.protocol import WEIGHTS, Array, Outcome
 from unified_trainer.errors import DataflowError, Origin, listed
+from unified_trainer.loggers.base import with_metrics
 from unified_trainer.loop.evaluation import named_for_rows, tally_of
 from unified_trainer.seeds import derive_seed
 from unified_trainer_jax._plugin import LOSS_EXTRAS
@@ -24,7 +25,7 @@ Function = Callable[..., Any]
 
 
 class Evaluator:
-    """Scalars are averaged with the loss's weights. Arrays are gathered for `finalize_metrics`."""
+    """Averages the loss's metrics and other scalars by its weights. Gathers arrays for `finalize_metrics`."""
 
     def __init__(
         self, source: Source, ahead: int, compute: Function | None, finalize: Function | None
@@ -42,7 +43,7 @@ class Evaluator:
 
         def evaluate(call: Call, origin: Origin) -> Outcome:
             key = derive_seed(seed, "evaluation", step, origin.batch_index)
-            mean, weight, _ = engine.evaluate(call, key)
+            mean, weight, own = engine.evaluate(call, key)
             values = self._computed(engine, call, key)
             forms.append({name: is_scalar(value) for name, value in values.items()})
             if forms[-1] != forms[0]:
@@ -53,7 +54,7 @@ class Evaluator:
                 )
             for name in [name for name, scalar in forms[0].items() if not scalar]:
                 arrays[name].append(to_host(values.pop(name)))
-            return Outcome(mean, weight, values)
+            return Outcome(mean, weight, {**own, **values})
 
         with ambient.undisturbed():
             tally = tally_of(self.source.open(epoch).batches, self.source.split, evaluate, place, self._ahead)
@@ -65,8 +66,8 @@ class Evaluator:
         if self._finalize:
             gathered = {name: np.concatenate(parts) for name, parts in arrays.items()}
             metrics |= _checked(self._finalize(metrics | gathered), "finalize_metrics", arrays=False)
-        values = {"loss": or_nan(tally.loss(self.source.split.reduce))} | metrics
-        return named_for_rows({name: float(value) for name, value in values.items()})
+        loss = {"loss": or_nan(tally.loss(self.source.split.reduce))}
+        return named_for_rows(with_metrics(loss, metrics))
 
     def _computed(self, engine: JaxEngine, call: Call, seed: int) -> dict[str, Any]:
         if self._compute is None:

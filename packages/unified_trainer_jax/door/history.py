@@ -42,7 +42,7 @@ class History(Listener):
         self.progress = Progress()
         self.state = LoopState()
         self.engine: BurstEngine
-        self.file = Logger()
+        self.file = self.bar = Logger()
         self._config, self._reduce, self._notify, self._wants = config, reduce, notify, wants
         self._unread: list[StepResult] = []
         self._before_closing: Progress | None = None
@@ -56,6 +56,7 @@ class History(Listener):
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
         self.state = state
         self._timed += 1
+        self.bar.advance(step.number, step.draw.weight)
         self.progress.micro_step += len(step.draw.micro_batches)
         self._unread.append(result)
         if self._wants("on_step_end"):
@@ -146,4 +147,5 @@ class History(Listener):
     def _record(self, row: dict[str, Any]) -> None:
         self.progress.history.append(row)
         self.file.log(row | {"backend": "jax"})
+        self.bar.log(row)
         self._notify("on_log", logs=dict(row))

@@ -4,15 +4,16 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.engine.update_rule import Counters
+from unified_trainer.fit.folder import TrainerFolder
+from unified_trainer.loggers.tables import Records
 from unified_trainer_jax.door.config import TrainingConfig, update_rule
 from unified_trainer_jax.door.history import History
-from unified_trainer_jax.door.saving import Folder
 
 
 class Readings:
     _config: TrainingConfig
     _history: History
-    _folder: Folder | None
+    _folder: TrainerFolder | None
     _resumed: Checkpoint | None = None
     _has_trained = False
 
@@ -43,7 +44,7 @@ class Readings:
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
-        return self._history.catch_up().history
+        return Records(self._history.catch_up().history)
 
     @property
     def best_metric(self) -> float | None:
@@ -59,7 +60,7 @@ class Readings:
         if resumed and best.step == resumed.manifest.step:
             return str(resumed.path)
         if resumed and best.step < resumed.manifest.step:
-            folders.insert(0, Folder(resumed.path.parent))
+            folders.insert(0, TrainerFolder(resumed.path.parent))
         holding = (folder for folder in folders if folder and best.step in folder.saved_steps())
         return next((str(folder.checkpoint_path(best.step)) for folder in holding), None)
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
 from unified_trainer.checkpoint.pruner import Pruner
 from unified_trainer.checkpoint.restore import restore
-from unified_trainer.checkpoint.store import RunFolder, supersede
+from unified_trainer.checkpoint.store import supersede
 from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.config.schema import Storage
@@ -24,7 +25,7 @@ from unified_trainer.data.order import Position
 from unified_trainer.engine.protocol import BUFFERS, EMA, OPTIMIZER, WEIGHTS
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.errors import InputError
-from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.fit.folder import TrainerFolder
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState
 from unified_trainer_jax.backend import describe
@@ -35,27 +36,14 @@ from unified_trainer_jax.engine import JaxEngine
 NAME = "unified_trainer_jax.Trainer"
 
 
-class Folder(RunFolder):
-    """A user's own folder. A link, or a folder without a manifest, is never counted or touched."""
-
-    def saved_steps(self) -> list[int]:
-        paths = {step: self.checkpoint_path(step) for step in super().saved_steps()}
-        return [step for step, path in paths.items() if (path / MANIFEST).exists() and not path.is_symlink()]
-
-    def refuse_foreign_files(self) -> None:
-        file = self.path / METRICS
-        if file.is_file() and file.stat().st_size and "backend" not in next(read_rows(self.path), {}):
-            raise InputError(f"`output_dir` holds {file}, which a run would replace. Choose another folder.")
-
-
-def find(source: Any, folder: Folder | None) -> Checkpoint:
+def find(source: Any, folder: TrainerFolder | None) -> Checkpoint:
     """What `resume_from_checkpoint` means. A run's folder stands for its newest checkpoint."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"`resume_from_checkpoint` is {source!r}. Give the path of a checkpoint, or 'latest'."
         )
     if source != "latest":
-        folder = Folder(as_user_path(Path(source)))
+        folder = TrainerFolder(as_user_path(Path(source)))
         if (folder.path / MANIFEST).exists():
             return Checkpoint(folder.path)
     if folder is None:
@@ -80,6 +68,8 @@ def resume(
     for name, now in _fixed(config).items():
         if own[name] != now:
             raise InputError(f"{path} was saved with `{name}` {own[name]}, but it is {now} now. Set it back.")
+    if config.greater_is_better is None and manifest.loop.best and manifest.loop.best.metric == like.metric:
+        like = replace(like, greater_is_better=manifest.loop.best.greater_is_better)
     best = manifest.loop.best if manifest.loop.best and manifest.loop.best.measures_like(like) else like
     if best is like and manifest.loop.best and manifest.loop.best.value is not None:
         raise InputError(
@@ -115,7 +105,7 @@ class Saver:
 
     def __init__(
         self,
-        folder: Folder,
+        folder: TrainerFolder,
         history: History,
         config: TrainingConfig,
         storage: Storage,

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,15 +20,18 @@ from unified_trainer.dataflow.loss import Loss
 from unified_trainer.dataflow.passes import Passes
 from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
 from unified_trainer.dataflow.source import Source
-from unified_trainer.engine.protocol import EMA
+from unified_trainer.engine.protocol import EMA, Draw, PassEnd
 from unified_trainer.errors import InputError, Interrupted, RunError, check_choice
+from unified_trainer.fit.folder import TrainerFolder
 from unified_trainer.loggers.base import Logger
 from unified_trainer.loggers.files import JsonLinesLogger
+from unified_trainer.loggers.progress import ProgressLogger, shows_progress
+from unified_trainer.loggers.tables import Record
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.health import Health
-from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import ENDLESS, LoopState
-from unified_trainer.loop.signals import StopRequest, stop_on_signals
+from unified_trainer.loop.signals import StopRequest, stop_on_signals, until_cut_off
 from unified_trainer_jax._plugin import LOSS_EXTRAS
 from unified_trainer_jax.arrays import copied
 from unified_trainer_jax.custom import adapt
@@ -49,6 +52,7 @@ from unified_trainer_jax.door.evaluation import Evaluator
 from unified_trainer_jax.door.history import History
 from unified_trainer_jax.door.lending import Lender
 from unified_trainer_jax.door.readings import Readings
+from unified_trainer_jax.door.stopping import SharedStop
 from unified_trainer_jax.optimizer import UserOptimizer
 from unified_trainer_jax.parts import take_apart
 
@@ -60,10 +64,11 @@ Function = Callable[..., Any]
 class Trainer(Readings):
     """Trains an NNX module, Linen's variables or a pytree, in place as far as its containers allow.
 
-    `loss_fn(model, batch)` returns a scalar or `(scalar, metrics)`, and gets `rng` and `train` if it names
-    them. `compute_metrics` is called like it for each validation batch. With `finalize_metrics` it may give
-    arrays, which that function gets joined over all batches. `patience` stops after so many evaluations in a
-    row without a new best. `options` are those of the dataflow, and `dataflow` holds the names that they use.
+    `loss_fn(model, batch)` returns a scalar or `(scalar, metrics)`, and gets `rng`, `rngs` and `train` if it
+    names them. `compute_metrics` is called like it for each validation batch. With `finalize_metrics` it may
+    give arrays, which that function gets joined over all batches. `patience` stops after so many evaluations
+    in a row without a new best. `progress` shows a bar; None does so in a terminal or a notebook. `options`
+    are those of the dataflow, and `dataflow` holds the names that they use.
     """
 
     def __init__(
@@ -80,17 +85,24 @@ class Trainer(Readings):
         patience: int | None = None,
         checkpoint_format: Storage = "orbax",
         dataflow: Dataflow | None = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> None:
         check_arguments(
-            training_config, dataset_config, loss_has_aux, patience, compute_metrics, finalize_metrics
+            training_config,
+            dataset_config,
+            loss_has_aux,
+            patience,
+            compute_metrics,
+            finalize_metrics,
+            progress,
         )
         check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
         for sentence in without_effect(training_config):
             log.warning("%s", sentence)
         self.model = model
         self._config, self._data = config, data = training_config, dataset_config
-        self._patience, self._storage = patience, checkpoint_format
+        self._patience, self._storage, self._progress = patience, checkpoint_format, progress
         self._callbacks: list[Any] = []
         self._listeners: dict[str, list[Any]] = {}
         for callback in (
@@ -110,7 +122,7 @@ class Trainer(Readings):
             )
             self._evaluator = Evaluator(source, data.prefetch_size, compute_metrics, finalize_metrics)
         self._folder = (
-            None if config.output_dir is None else saving.Folder(as_user_path(Path(config.output_dir)))
+            None if config.output_dir is None else TrainerFolder(as_user_path(Path(config.output_dir)))
         )
         self._history = History(config, splits["train"].reduce, self._notify, self._listeners.__contains__)
         self._no_best = Best.of(
@@ -193,7 +205,7 @@ class Trainer(Readings):
         with self._working():
             metrics = self._evaluate(self._history.state)
             self._history.evaluated(self._history.state, metrics)
-        return metrics
+        return Record(metrics)
 
     def _prepare(self) -> None:
         if self._lender:
@@ -236,7 +248,7 @@ class Trainer(Readings):
                 if isinstance(callback, Reporter):
                     callback.close()
 
-    def _start(self, source: Any, folder: saving.Folder | None) -> None:
+    def _start(self, source: Any, folder: TrainerFolder | None) -> None:
         history = self._history
         if source is not None:
             checkpoint = saving.find(source, self._folder)
@@ -256,7 +268,7 @@ class Trainer(Readings):
                 "`train('latest')`, or choose another `output_dir`."
             )
 
-    def _run(self, stack: ExitStack, folder: saving.Folder | None, *, is_resumed: bool) -> StopRequest:
+    def _run(self, stack: ExitStack, folder: TrainerFolder | None, *, is_resumed: bool) -> StopRequest:
         config, history, state = self._config, self._history, self._history.state
         has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
         if has_had_its_pass or state.step >= (config.max_steps or ENDLESS):
@@ -281,13 +293,19 @@ class Trainer(Readings):
                 history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
                 stack.callback(setattr, history, "file", Logger())
                 stack.callback(history.catch_up)
-            if jax.process_count() == 1:  # Among several, JAX's own runtime takes SIGTERM.
-                request = stack.enter_context(stop_on_signals())
-        items = (
-            ()
-            if has_had_its_pass
-            else feed(self._passes, state.position, state.step, repeats=bool(config.max_steps))
-        )
+            request = stack.enter_context(stop_on_signals())
+        if jax.process_index() == 0 and shows_progress(self._progress):
+            history.bar = stack.enter_context(closing(ProgressLogger(state.step, config.max_steps, "rows")))
+            stack.callback(setattr, history, "bar", Logger())
+        items: Iterable[Draw | PassEnd] = ()
+        if not has_had_its_pass:
+            items = feed(self._passes, state.position, state.step, repeats=bool(config.max_steps))
+        ranks = Ranks()
+        if folder and jax.process_count() > 1:
+            shared = SharedStop(request, history.engine.mesh)
+            request, ranks = shared.request, Ranks(size=jax.process_count(), any=shared.agree)
+        else:
+            items = until_cut_off(items, request)
         loop = Loop(
             history.engine,
             items,
@@ -297,6 +315,7 @@ class Trainer(Readings):
             saver=saver,
             listener=history,
             stop_requested=request,
+            ranks=ranks,
             health=health,
         )
         history.state = loop.run()

@@ -143,10 +143,12 @@ class Loss:
     def returned(
         self, model: Any, call: Call, *, needs_metrics: bool = False, **extras: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """The mean and the metrics, not yet checked."""
+        """Return the mean and the metrics, not yet checked. Of `(mean, logits)`, the logits are not kept."""
         result = self.invoke(model, call, **extras)
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
             return result[0], dict(result[1])
+        if isinstance(result, tuple) and len(result) == 2 and is_array(result[1]) and len(result[1].shape):
+            return result[0], {}
         if needs_metrics:
             raise DataflowError(
                 f"{self._title} gave {describe(result)}, but with `loss_has_aux` it must return "

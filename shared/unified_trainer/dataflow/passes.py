@@ -1,6 +1,7 @@
 """The steps of a run over a plain iterable, and its place in it."""
 
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +12,11 @@ from unified_trainer.dataflow import ambient
 from unified_trainer.dataflow.loss import Call
 from unified_trainer.dataflow.source import Pass, Source
 from unified_trainer.engine.protocol import Draw, PassEnd
-from unified_trainer.errors import Origin
+from unified_trainer.errors import DataflowError, Origin
+
+_REPLAY = ("random", "taken", "opened")
+_MOST_EMPTY = 1000
+"""Passes in a row to which a function as `limit` may give no batch."""
 
 
 class Passes:
@@ -32,17 +37,18 @@ class Passes:
         self.source = source
         self._convert, self._accumulation, self._ahead = convert, accumulation, ahead
         self._open: Pass | None = None
+        self._empty = 0
 
     def one(self, position: Position) -> Iterator[Draw | PassEnd]:
         """The rest of the position's pass, and then its end."""
         source, epoch, used = self.source, position.epoch, position.row
         saved = position.state or {}
-        replay = {key: saved.get(key, now) for key, now in self._replay().items()}
+        replay = source.replay_state() | {key: saved[key] for key in _REPLAY if key in saved}
         self._open = source.open(epoch, used=used, saved=position.state)
         calls = (
             (source.split.call(batch, origin, self._convert), origin) for batch, origin in self._open.batches
         )
-        ready = ahead_of(calls, self._ahead) if self._ahead and not self._open.is_stateful else calls
+        ready = ahead_of(calls, self._ahead) if self._ahead and not source.is_stateful else calls
         for first, origin in ready:
             batches, weight = [first], first.size
             for call, _ in itertools.islice(ready, self._accumulation - 1):
@@ -50,24 +56,41 @@ class Passes:
                 weight += call.size
             used += len(batches)
             yield Draw(batches, weight or 1, Position(epoch, used, replay), False, origin)
+        self._empty = 0 if used else self._empty + 1
         yield PassEnd(Position(epoch + 1), is_empty=not used)
 
-    @property
-    def is_limited_to_nothing(self) -> bool:
-        """Whether `limit` was 0 for the latest pass."""
-        return self._open is not None and self._open.limit == 0
+    def has_run_dry(self, step: int, first_step: int) -> bool:
+        """Return whether the latest pass shows that no further one will have a batch, and warn of it.
 
-    def _replay(self) -> dict[str, Any]:
-        return {"random": ambient.capture(self.source.data), "taken": self.source.taken}
+        That is an error if the run has made no step since `first_step`.
+        """
+        is_limited = self._open is not None and self._open.limit == 0
+        if not self._empty or (is_limited and self._empty < _MOST_EMPTY):
+            return False
+        self.report_no_batch(step, first_step)
+        return True
+
+    def report_no_batch(self, step: int, first_step: int) -> None:
+        problem = f"{self.source.name} has no batch" + f" left after step {step}" * (step > 0)
+        is_limited = self._open is not None and self._open.limit == 0
+        fix = "Check `limit`." if is_limited else "Give a list, or another loader that can be read again."
+        if step == first_step:
+            raise DataflowError(f"{problem}. {fix}")
+        warnings.warn(f"{problem}, so training ends before `max_steps`. {fix}", stacklevel=2)
+
+    def length(self) -> int | None:
+        """Return the batches of the latest pass, if that is known without reading it."""
+        known = (self.source.length, self._open and self._open.limit)
+        return min((count for count in known if count is not None), default=None)
 
     def pinned(self, position: Position) -> Position:
-        """The position of the latest draw or end of a pass, with all that another process needs."""
+        """Return the position of the latest draw or end of a pass, with all that another process needs."""
         if self._open is None:
             return position
-        state = dict(position.state) if position.row else self._replay()
-        if self._open.is_stateful and (position.row or self.source.is_one_shot):
-            iterator: Any = self._open.iterator
-            state |= {"iterator": iterator.get_state(), "random_now": ambient.capture(self.source.data)}
+        source = self.source
+        state = dict(position.state) if position.row else source.replay_state()
+        if source.is_stateful and (position.row or source.is_one_shot or source.taken):
+            state |= {"iterator": source.iterator.get_state(), "random_now": ambient.capture(source.data)}
         return replace(position, state=state)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -43,9 +44,17 @@ def known_length(source: Any) -> int | None:
     if isinstance(source, Data):
         return source._length
     try:
-        return len(source)
+        length = len(source)
     except TypeError:  # Also from a torch loader over a stream, which does have `__len__`
         return None
+    return None if length == sys.maxsize else length  # That is what Grain's endless data sets give.
+
+
+def may_be_endless(source: Any) -> bool:
+    """Return whether a source is a stream: it has no length, and no function makes it for each epoch."""
+    if isinstance(source, Data):
+        return source._endless or source._is_stream
+    return not is_factory(source) and known_length(source) is None
 
 
 def is_one_shot(source: Any) -> bool:
@@ -70,6 +79,7 @@ class Data:
     _length: int | None = None
     _one_shot: bool = False
     _endless: bool = False
+    _is_stream: bool = False
     _loader: Any = field(default=None, repr=False)
 
     @classmethod
@@ -92,7 +102,8 @@ class Data:
                 )
             yield from iterate(source, round.context, round.seed)
 
-        return cls(items, known_length(source), is_one_shot(source), _loader=source)
+        length = known_length(source)
+        return cls(items, length, is_one_shot(source), _is_stream=length is None, _loader=source)
 
     def __iter__(self) -> Iterator[Any]:
         return self.epoch(0)
@@ -147,6 +158,7 @@ class Data:
             _items=lambda round: itertools.islice(self._items(round), count),
             _length=length,
             _endless=False,
+            _is_stream=False,
         )
 
     def repeat(self, times: int | None = None) -> "Data":
@@ -182,7 +194,7 @@ class Data:
             order = shuffled_rows(np.arange(len(items)), len(items), key, round.context["epoch"])
             yield from (items[row] for row in order.tolist())
 
-        return replace(self, _items=shuffled)
+        return replace(self, _items=shuffled, _is_stream=False)
 
     def prefetch(self, size: int = 1) -> "Data":
         """Makes up to `size` items ahead, on a thread."""

@@ -1,7 +1,7 @@
 """A user's batches, one pass at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from unified_trainer.dataflow.pipeline import (
     iterate,
     known_length,
     loader_of,
+    may_be_endless,
 )
 from unified_trainer.dataflow.split import Split
 from unified_trainer.errors import DataflowError, Origin, locate
@@ -25,19 +26,16 @@ _END = object()
 class Pass:
     """An epoch's raw batches, with their origins."""
 
-    iterator: Iterator[Any]
     batches: Iterator[tuple[Any, Origin]]
     limit: int | None
-
-    @property
-    def is_stateful(self) -> bool:
-        return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
 
 class Source:
     """A re-iterable, a function that gives an iterable for each epoch, or a one-shot iterator.
 
     A one-shot iterator goes on where it stopped. If it has nothing left, that is an error when `strict`.
+    A stream, which is training data without a length, also goes on where `limit` stopped it, and starts again
+    only after its end.
     """
 
     def __init__(self, data: Any, split: Split, name: str, *, seed: int, strict: bool = True) -> None:
@@ -49,9 +47,16 @@ class Source:
             self._make = with_context(data, EPOCH_KEYS, self.name, subject_is_optional=True)
         self.length = None if self._make else known_length(data)
         self.is_one_shot = is_one_shot(data)
+        self._is_stream = split.kind == "train" and not self.is_one_shot and may_be_endless(data)
         self.taken = 0
-        """The batches that a one-shot iterator has given since it last ran out."""
-        self._last: Iterator[Any] | None = None
+        """The batches that a stream or a one-shot iterator has given since it last ran out."""
+        self.iterator: Any = None
+        self._opened: dict[str, Any] | None = None
+        """The epoch, the seed and the random state with which a stream's iterator began."""
+
+    @property
+    def is_stateful(self) -> bool:
+        return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
     def refuse_reuse(self, passes: int, fix: str = "") -> None:
         if self.is_one_shot and self._strict and passes > 1:
@@ -61,78 +66,106 @@ class Source:
                 f"makes it anew, as in `lambda: batches()`.{fix}"
             )
 
+    def take_over(self, earlier: "Source") -> None:
+        """Go on where an earlier run has left the same stream."""
+        if self._is_stream and earlier.data is self.data:
+            self.iterator, self.taken, self._opened = earlier.iterator, earlier.taken, earlier._opened
+
+    def replay_state(self) -> dict[str, Any]:
+        """Return what `open` needs, in another process, to start the next pass as it would start here."""
+        state = {"random": ambient.capture(self.data), "taken": self.taken}
+        return state | {"opened": self._opened} if self._is_stream and self.taken else state
+
     def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> Pass:
-        """`saved` is what a checkpoint holds of this pass, and `used` how many of its batches are done."""
-        saved = saved or {}
+        """Start a pass. `saved` is what a checkpoint holds of it, and `used` how many batches are done."""
+        saved, previous = saved or {}, self.iterator
         try:
             if "random" in saved:
                 ambient.restore(saved["random"], self.data)
             limit = self.split.limit(epoch)
-            previous, iterator = self._last, self._iterator(epoch)
-            self._last = iterator
             if "iterator" in saved:
-                self._set_state(iterator, saved["iterator"])
-            elif saved and not (self.is_one_shot and previous is not None):
-                self._discard(iterator, saved.get("taken", 0) + used)
+                self._begin(epoch, self._seed)
+                self._set_state(saved["iterator"])
+                self.taken = saved.get("taken", 0) + used if self.is_one_shot or self._is_stream else 0
+            elif self.is_one_shot:
+                self._begin(epoch, self._seed)
+                if saved and previous is None:
+                    self._discard(epoch, saved.get("taken", 0) + used)
+            else:
+                self._find_start(epoch, saved)
+                self._discard(epoch, used)
             if "random_now" in saved:
                 ambient.restore(saved["random_now"], self.data)
         except Exception as error:
             locate(error, f"the start of {self.split.kind} epoch {epoch}")
             raise
         indices = itertools.count(used) if limit is None else range(used, limit)
-        return Pass(
-            iterator, self._read(iterator, epoch, indices, self.is_one_shot or iterator is previous), limit
-        )
+        is_reused = self.is_one_shot or (self.iterator is previous and not self.taken)
+        return Pass(self._read(epoch, indices, is_reused), limit)
 
-    def _iterator(self, epoch: int) -> Iterator[Any]:
+    def _find_start(self, epoch: int, saved: dict[str, Any]) -> None:
+        """Bring the iterator to the pass's first batch. A resumed stream is read again up to there."""
+        taken = saved.get("taken", self.taken) if self._is_stream else 0
+        if not taken:
+            self._begin(epoch, self._seed)
+        elif (opened := saved.get("opened", self._opened)) is not self._opened or taken != self.taken:
+            now = ambient.capture(self.data)
+            ambient.restore(opened["random"], self.data)
+            self._begin(opened["epoch"], opened["seed"])
+            self._discard(epoch, taken)
+            ambient.restore(now, self.data)
+
+    def _begin(self, epoch: int, seed: int) -> None:
         context, data = self.split.epoch_context(epoch), self.data
+        if self._is_stream:
+            self.taken, self._opened = 0, {"epoch": epoch, "seed": seed, "random": ambient.capture(data)}
         if self._make:
             check_source(data := self._make(context), f"What {self.name} returned")
         if self.split.kind == "train":
             batches = getattr(loader := loader_of(data), "batch_sampler", None)
             owners = (loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
-            if announce := next(
-                (one.set_epoch for one in owners if one is not None and hasattr(one, "set_epoch")), None
-            ):
+            if announce := next((owner.set_epoch for owner in owners if hasattr(owner, "set_epoch")), None):
                 announce(epoch)
-        if self._last is not None and self.is_one_shot and not isinstance(data, Iterator):
-            return self._last  # A `Data` over a one-shot iterator
-        return iterate(data, context, self._seed)
+        if self.iterator is None or not self.is_one_shot:
+            self.iterator = iterate(data, context, seed)
 
-    def _set_state(self, iterator: Any, state: Any) -> None:
-        if not hasattr(iterator, "set_state"):
+    def _set_state(self, state: Any) -> None:
+        if not hasattr(self.iterator, "set_state"):
             raise TypeError(
                 f"The checkpoint holds the state of an iterator, but that of {self.name}, a "
-                f"{type(iterator).__name__}, has no `set_state`. Resume with the same kind of loader."
+                f"{type(self.iterator).__name__}, has no `set_state`. Resume with the same kind of loader."
             )
-        iterator.set_state(state)
+        self.iterator.set_state(state)
 
-    def _discard(self, iterator: Iterator[Any], count: int) -> None:
-        found = sum(1 for _ in itertools.islice(iterator, count))
-        if found < count:
-            raise DataflowError(
-                f"The checkpoint had used {count} batches, but {self.name} now has only {found}. Resume with "
-                "the same data."
-            )
-        self.taken = count if self.is_one_shot else 0
+    def _next(self, epoch: int, index: int) -> Any:
+        batch = next(self.iterator, _END)
+        if batch is _END and index == 0 and self._is_stream and self.taken:  # It ended with the last pass.
+            self._begin(epoch, self._seed)
+            batch = next(self.iterator, _END)
+        self.taken = 0 if batch is _END else self.taken + (self.is_one_shot or self._is_stream)
+        return batch
 
-    def _read(
-        self, iterator: Iterator[Any], epoch: int, indices: Any, may_be_spent: bool
-    ) -> Iterator[tuple[Any, Origin]]:
+    def _discard(self, epoch: int, count: int) -> None:
+        for index in range(count):
+            if self._next(epoch, index) is _END:
+                raise DataflowError(
+                    f"The checkpoint had used {count} batches, but {self.name} now has only {index}. Resume "
+                    "with the same data."
+                )
+
+    def _read(self, epoch: int, indices: Iterable[int], may_be_spent: bool) -> Iterator[tuple[Any, Origin]]:
         for index in indices:
             origin = Origin(self.split.kind, epoch, index)
             try:
-                batch = next(iterator, _END)
+                batch = self._next(epoch, index)
                 if batch is _END and index == 0 and may_be_spent and self._strict:
                     raise DataflowError(
-                        f"{self.name} is spent: its {type(iterator).__name__} has no batch left. Give a "
+                        f"{self.name} is spent: its {type(self.iterator).__name__} has no batch left. Give a "
                         "list, or a factory: a function that makes a new iterator each time."
                     )
             except Exception as error:
                 locate(error, origin)
                 raise
             if batch is _END:
-                self.taken = 0
                 return
-            self.taken += self.is_one_shot
             yield batch, origin

@@ -55,7 +55,7 @@ class Split:
             for part in (spec.values() if isinstance(spec, Mapping) else [spec])
         )
         self.fixed_limit = None if callable(limit) else self._checked(limit, "is")
-        self._limit = None
+        self.has_limit, self._limit = limit is not None, None
         if callable(limit):
             role = f"`{self.options['limit']}`"
             self._limit = with_context(limit, EPOCH_KEYS, role, subject_is_optional=True)

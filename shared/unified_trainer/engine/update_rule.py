@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 MAX_LOSS_SCALE = 2.0**64
 """Far beyond what is useful, and well inside fp32."""
+INITIAL_LOSS_SCALE, GROWTH_INTERVAL = 32768.0, 2000
+"""The defaults of a dynamic loss scale."""
 
 Scalar = Any
 """A Python number, or an array of any framework that holds one. `float()` waits for it."""

@@ -1,5 +1,6 @@
 """Run bundles: a config, a report and the place of the last checkpoint. This is a stored format."""
 
+import itertools
 import json
 import math
 import os
@@ -62,6 +63,21 @@ def write_bundle(path: str | os.PathLike[str], bundle: Mapping[str, Any]) -> str
     except OSError as error:
         raise write_failure(file, error) from error
     return str(file)
+
+
+def keep_bundle_aside(path: str | os.PathLike[str], moved: Mapping[Path, Path]) -> None:
+    """Give an earlier run's bundle another name. `moved` says where that run's checkpoints went."""
+    file = as_user_path(Path(path))
+    if not (file.is_file() and _is_bundle(bundle := _parsed(file))):
+        return
+    if checkpoint := bundle.get("checkpoint"):
+        was = (file.resolve().parent / checkpoint["relative_path"]).resolve()
+        checkpoint["path"] = str(moved.get(was, was).resolve())
+    names = (
+        file.with_stem(f"{file.stem}.earlier" + f".{count}" * (count > 1)) for count in itertools.count(1)
+    )
+    write_bundle(next(name for name in names if not name.exists()), bundle)
+    file.unlink()
 
 
 def checkpoint_of(source: Path | Mapping[str, Any]) -> tuple[Path, Any]:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from unified_trainer.dataflow.callables import parameters_of, with_context
 from unified_trainer.fit.options import checked_layer
-from unified_trainer.fit.trainer import Fitter, Report
+from unified_trainer.fit.report import Report
+from unified_trainer.fit.trainer import Fitter
 
 
 class BaseExperiment:

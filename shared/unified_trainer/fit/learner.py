@@ -6,41 +6,71 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, ClassVar, Protocol
 
+from unified_trainer.config.schema import Precision
 from unified_trainer.dataflow.loss import Call, Loss
-from unified_trainer.engine.protocol import Array, Holder, Outcome
-from unified_trainer.engine.update_rule import Scalar
+from unified_trainer.engine.protocol import Array, Holder, Outcome, StepResult
+from unified_trainer.engine.update_rule import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Counters, UpdateRule
 from unified_trainer.errors import InputError, check_choice
 
 
 class Learner(Protocol):
-    """A step whose loss reports a weight of zero changes nothing. A norm is None unless it is clipped."""
+    """A step that is not finite, or whose weight is zero, changes no weight, buffer or optimizer state."""
 
     backend: ClassVar[str]
     model: Any
     optimizer: Any
     loss: Loss
 
+    @property
+    def rule(self) -> UpdateRule: ...
+
+    def prepare(self, precision: Precision) -> None:
+        """Get ready for a run in this precision, with new counters."""
+
     def convert(self, batch: Any) -> Any:
-        """NumPy's leaves become the framework's."""
+        """Turn NumPy's leaves into the framework's."""
 
     def seed(self, seed: int) -> None:
-        """Of the framework's global generator."""
+        """Seed the framework's global generator."""
 
     def draw_seed(self) -> int: ...
 
-    def step(self, call: Call) -> tuple[Outcome, Scalar | None]:
-        """`gradients` and `update` in one."""
+    def step(self, call: Call) -> tuple[Outcome, StepResult]:
+        """Run `accumulate` and `update` in one, for a step of one batch."""
 
-    def gradients(self, call: Call) -> tuple[Outcome, Any]: ...
+    def accumulate(self, call: Call, expected: float | None, sums: Any) -> tuple[Outcome, Any]:
+        """Add a batch's gradients to a step's sums, which are None at first.
 
-    def update(self, outcome: Outcome, gradients: Any) -> Scalar | None: ...
+        The batch counts by its weight over the `expected` total. That is None for a step of one batch.
+        """
+
+    def gradients(self, sums: Any) -> tuple[Any, Any]:
+        """Return the gradients of the step's mean loss, for a hook, and the sums that go with those."""
+
+    def update(self, sums: Any, gradients: Any = None) -> StepResult: ...
+
+    def settle(self) -> None:
+        """Bring what the host holds of the optimizer up to date, before anyone else sees it."""
+
+    def learning_rate(self) -> float:
+        """Return the rate of the latest step."""
+
+    def read_counters(self) -> Counters: ...
+
+    def write_counters(self, counters: Counters) -> None: ...
 
     def evaluate(self, call: Call) -> Outcome: ...
 
-    def check_monitor(self, mode: str) -> None:
-        """Before the first step."""
+    def try_out(self, call: Call) -> Outcome:
+        """Compute the loss as a step would, but change nothing."""
 
-    def end_epoch(self, monitor_value: float) -> None: ...
+    def are_weights_finite(self) -> bool: ...
+
+    def check_monitor(self, greater_is_better: bool) -> None:
+        """Refuse a direction that the optimizer's scheduler does not share."""
+
+    def end_epoch(self, monitor_value: float | None) -> None:
+        """The value is None for an epoch that `max_steps` has cut short."""
 
     def holder(self, **groups: Mapping[str, Any]) -> Holder:
         """Of the model as it is now, and of further tensors."""
@@ -78,15 +108,21 @@ def check_step_options(clip_grad_norm: Any, compile: Any, sync: Any) -> None:
     check_choice("`sync`", sync, ("step", "epoch", "none"))
 
 
+def rule_for(clip_grad_norm: float | None, precision: Precision) -> UpdateRule:
+    """Return the update rule of `fit`. In fp16 it has a dynamic loss scale."""
+    if precision == "fp16":
+        return UpdateRule(clip_grad_norm, initial_scale=INITIAL_LOSS_SCALE, growth_interval=GROWTH_INTERVAL)
+    return UpdateRule(clip_grad_norm)
+
+
 def bare_step(learner: Learner, sync: str) -> Callable[..., Any]:
     """For a user's own loop."""
     if sync == "epoch":
         raise InputError("`sync` is 'epoch', but `train_step` knows of no epochs. Give 'step' or 'none'.")
 
     def step(*args: Any, **kwargs: Any) -> Any:
-        return learner.step(Call(learner.convert(args), learner.convert(kwargs) if kwargs else kwargs, 1))[
-            0
-        ].mean
+        call = Call(learner.convert(args), learner.convert(kwargs) if kwargs else kwargs, 1)
+        return learner.step(call)[0].mean
 
     return step
 

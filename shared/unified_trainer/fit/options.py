@@ -1,37 +1,46 @@
 """The options of one `fit`, checked before its first step."""
 
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
-from unified_trainer.dataflow.callables import Context, with_dict
+from unified_trainer.config.schema import LoggerName, Precision
 from unified_trainer.dataflow.profiles import DATAFLOW_OPTIONS, flat_options
 from unified_trainer.dataflow.specs import is_whole_number
 from unified_trainer.dataflow.split import OPTIONS
 from unified_trainer.errors import InputError, check_choice
 from unified_trainer.fit.learner import is_number
-from unified_trainer.loop.best import Best
+from unified_trainer.loggers.opening import check_installed
 
-_LOSSES = {"epoch_loss": "epoch_loss", "val_loss": "val_loss", "validation_loss": "val_loss"}
-_METRIC_KEYS = (
-    *("epoch", "epoch_loss", "epoch_losses", "val_loss", "validation_losses", "losses", "batches"),
-    *("validation_batches", "metrics", "val_metrics", "model", "optimizer"),
-)
+_LEAST = {
+    "epochs": 0,
+    "patience": 0,
+    "seed": 0,
+    "max_steps": 1,
+    "gradient_accumulation_steps": 1,
+    "log_interval": 1,
+}
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    """All but those of the dataflow. docs/mlx.md says what each means."""
+    """All options but those of the dataflow. docs/fit.md says what each means."""
 
-    epochs: int = 1
+    epochs: int | None = None
+    max_steps: int | None = None
+    gradient_accumulation_steps: int | None = None
+    precision: Precision | None = None
     validation_data: Any = None
-    monitor: str = "epoch_loss"
-    monitor_mode: str = "min"
+    monitor: str | None = None
+    monitor_mode: str | None = None
     metric: Any = None
     patience: int | None = None
     min_delta: float = 0.0
+    output_dir: str | os.PathLike[str] | None = None
+    loggers: str | Sequence[str] = ()
+    log_interval: int = 10
+    progress: bool | None = None
     checkpoint_path: Any = None
     save_best: bool = False
     resume_from: Any = None
@@ -41,42 +50,38 @@ class FitOptions:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "patience", "seed"):
+        for name, least in _LEAST.items():
             value = getattr(self, name)
-            is_count = is_whole_number(value) and value >= 0
-            self._require(name, is_count or (value is None and name != "epochs"), "a whole number from 0 on")
-        for name in ("save_best", "keep_losses", "strict_data_reuse"):
+            self._require(name, is_whole_number(value) and value >= least, f"a whole number from {least} on")
+        for name in ("save_best", "keep_losses", "strict_data_reuse", "progress"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("min_delta", is_number(self.min_delta) and self.min_delta >= 0, "a number from 0 on")
         self._require("monitor", isinstance(self.monitor, str), "a name, and a function as `metric`")
-        self._require("metadata", isinstance(self.metadata, Mapping | None), "a mapping")
+        self._require("metadata", isinstance(self.metadata, Mapping), "a mapping")
         self._require("checkpoint_path", is_path_or_function(self.checkpoint_path), "a path or a function")
-        check_choice("`monitor_mode`", self.monitor_mode, ("min", "max"))
+        is_folder = is_path_or_function(self.output_dir) and not callable(self.output_dir)
+        self._require("output_dir", is_folder, "a folder")
+        self._require("loggers", isinstance(self.loggers, Sequence), "a list of names")
+        for name, choices in (("monitor_mode", ("min", "max")), ("precision", get_args(Precision))):
+            if getattr(self, name) is not None:
+                check_choice(f"`{name}`", getattr(self, name), choices)
+        for name in self.logger_names:
+            check_choice("name in `loggers`", name, get_args(LoggerName))
+        check_installed(self.logger_names)
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
+        is_unset = getattr(self, name) is None and getattr(FitOptions, name) is None
+        if not (holds or is_unset):
             raise InputError(f"`{name}` is {getattr(self, name)!r}. Give {wanted}.")
 
-    def no_best_yet(self) -> Best:
-        return Best.of(_LOSSES.get(self.monitor, self.monitor), self.monitor_mode == "max")
+    @property
+    def last_epoch(self) -> int | None:
+        """The number of epochs in all, or None for as many as `max_steps` takes."""
+        return 1 if self.epochs is None and self.max_steps is None else self.epochs
 
-    def monitored(self, metrics: Mapping[str, Callable[..., Any]]) -> Callable[[Context], Any]:
-        """What gives an epoch's value. `metrics` are the registered ones."""
-        function = self.metric
-        if isinstance(function, str):
-            check_choice("`metric`", function, metrics)
-            function = metrics[function]
-        elif function is None:
-            check_choice("`monitor`", self.monitor, [*_LOSSES, *metrics])
-            if self.monitor in _LOSSES:
-                if (key := _LOSSES[self.monitor]) == "val_loss" and self.validation_data is None:
-                    raise InputError(
-                        f"`monitor` is {self.monitor!r}, but there is no `validation_data`. Give some, or "
-                        "monitor `epoch_loss`."
-                    )
-                return lambda context: context[key]
-            function = metrics[self.monitor]
-        return with_dict(function, _METRIC_KEYS, "`metric`")
+    @property
+    def logger_names(self) -> Sequence[str]:
+        return [self.loggers] if isinstance(self.loggers, str) else self.loggers
 
 
 _OWN = tuple(field.name for field in fields(FitOptions))
@@ -96,11 +101,8 @@ def checked_layer(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def take_apart(options: Mapping[str, Any]) -> tuple[FitOptions, dict[str, Any]]:
-    """The second part is the dataflow's."""
+    """Return the options of one call, and those of its dataflow."""
     own = FitOptions(**{name: value for name, value in options.items() if name in _OWN})
+    if own.loggers and own.output_dir is None:
+        raise InputError("`loggers` write into a run's folder, but nothing says where. Give `output_dir`.")
     return own, {name: value for name, value in options.items() if name not in _OWN}
-
-
-def perplexity(epoch_loss: float | None, val_loss: float | None) -> float | None:
-    loss = epoch_loss if val_loss is None else val_loss
-    return None if loss is None else math.inf if loss > 700 else math.exp(loss)

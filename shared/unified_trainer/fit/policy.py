@@ -73,9 +73,9 @@ class Policy:
             and (self.keep_last_n or self.strategy != "latest"),
         }
         for name, is_set in needs_path.items():
-            if is_set and policy.path is None:
+            if is_set and policy.path is None and options.get("output_dir") is None:
                 raise InputError(
-                    f"{name} is about checkpoints, but nothing says where. Give `checkpoint_path`."
+                    f"{name} needs a place for checkpoints. Give `checkpoint_path` or `output_dir`."
                 )
         return policy
 

@@ -1,7 +1,9 @@
-"""One call of `fit`, as the loop's feed, engine, listener and saver."""
+"""One call of `fit`: its epochs, as the loop's feed, listener and saver."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,217 +11,264 @@ from typing import Any
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.data.order import Position
 from unified_trainer.dataflow import ambient
-from unified_trainer.dataflow.loss import Call, is_scalar
 from unified_trainer.dataflow.passes import Passes
 from unified_trainer.dataflow.reduce import Tally, or_nan
 from unified_trainer.dataflow.source import Source
 from unified_trainer.dataflow.split import Split
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.engine.protocol import Draw, Outcome, PassEnd, Step, Stepper, StepResult
-from unified_trainer.errors import InputError, Interrupted, Origin
+from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
+from unified_trainer.errors import Interrupted, Origin, RunError
 from unified_trainer.fit import saving
-from unified_trainer.fit.bundle import json_safe
+from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import Hooks
 from unified_trainer.fit.learner import Learner, in_mode
+from unified_trainer.fit.monitor import Monitor
 from unified_trainer.fit.options import FitOptions
+from unified_trainer.fit.output import FitRows, open_loggers
 from unified_trainer.fit.policy import Policy
-from unified_trainer.fit.shelf import Shelf
-from unified_trainer.loop.evaluation import tally_of
+from unified_trainer.fit.report import Report, make_report
+from unified_trainer.fit.shelf import Shelf, entries_of
+from unified_trainer.fit.stepping import FitEngine, validation_metrics
+from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.events import Listener
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop, Saver
-from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
 from unified_trainer.loop.signals import StopRequest, stop_on_signals, until_cut_off
 from unified_trainer.seeds import derive_seed
-
-_UNREAD = 64
-"""The latest steps, whose losses the host does not wait for."""
 
 
 class _ValidationCutOff(Exception):
     """The signal that asks for a stop has killed the workers of the validation data."""
 
 
-class FitRun(Stepper, Listener, Saver):
+class FitRun(Listener, Saver):
+    """`source` is the checkpoint to go on from, and `options` have its settings already."""
+
     def __init__(
-        self, learner: Learner, hooks: Hooks, options: FitOptions, policy: Policy, metrics: Mapping[str, Any]
+        self,
+        learner: Learner,
+        hooks: Hooks,
+        options: FitOptions,
+        policy: Policy,
+        monitor: Monitor,
+        shelf: Shelf | None,
+        source: Checkpoint | None,
     ) -> None:
-        self._learner, self._hooks, self._options, self._policy = learner, hooks, options, policy
-        self._monitored = options.monitored(metrics)
-        learner.check_monitor(options.monitor_mode)
-        self.shelf = None if policy.path is None else Shelf(policy.path, options.monitor, options.epochs)
-        if self.shelf:
+        self._learner, self._options, self._policy, self._monitor = learner, options, policy, monitor
+        self._shelf, self._source = shelf, source
+        self._engine, self._has_epoch_hook = FitEngine(learner, hooks), "before_epoch" in hooks
+        learner.prepare(options.precision or "fp32")
+        learner.check_monitor(monitor.no_best_yet().greater_is_better)
+        if shelf:
             saving.check_storable(learner, options.metadata)
         self.losses: list[float] = []
         self.checkpoint: dict[str, Any] | None = None
         """The latest that was written or resumed, as a run bundle names it."""
+        self.has_begun = False
+        """Whether it has made room for itself, so that an earlier run's files are no longer current."""
         self._row: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
-        self._unread: list[Outcome] = []
+        self._health: Health | None = None
+        self._request = StopRequest()
+        self._checks_monitor = monitor.metric_of_the_loss is not None
 
-    def run(self, data: Any, splits: Mapping[str, Split], source: Checkpoint | None) -> dict[str, Any]:
-        """Returns the report."""
-        options, policy = self._options, self._policy
-        state = self._start(data, splits, source)
-        start, resumed = state.position.epoch, source and str(source.path)
-        self._fire(
-            "before_fit",
-            epochs=options.epochs,
-            start_epoch=start,
-            resume_from=resumed,
-            best_metric=state.best and state.best.value,
-            dataset_size=self._passes.source.length,
-            validation_size=self._validation and self._validation.length,
+    def open_data(self, data: Any, splits: Mapping[str, Split], earlier: Source | None) -> Source:
+        """Check the data, and return its source. `earlier` is that of the trainer's last run."""
+        options, source = self._options, self._source
+        self._first_epoch = source.manifest.data.position.epoch if source else 0
+        self._seed = self._learner.draw_seed() if options.seed is None else int(options.seed)
+        passes = 1 if options.last_epoch is None else options.last_epoch - self._first_epoch
+
+        def opened(data: Any, kind: str, name: str, *, strict: bool) -> Source:
+            opened = Source(data, splits[kind], name, seed=self._seed, strict=strict)
+            opened.refuse_reuse(passes, " With `strict_data_reuse=False`, it goes on where it stopped.")
+            return opened
+
+        strict, held_out = options.strict_data_reuse, options.validation_data
+        train = opened(data, "train", "data", strict=strict and options.last_epoch is not None)
+        if earlier and not source and (options.max_steps or splits["train"].has_limit):
+            train.take_over(earlier)
+        accumulation = options.gradient_accumulation_steps or 1
+        self._passes = Passes(train, self._learner.convert, accumulation=accumulation)
+        self._validation = None
+        if held_out is not None:
+            self._validation = opened(held_out, "validation", "validation_data", strict=strict)
+        return train
+
+    def run(self, folder: FitFolder | None) -> Report:
+        """Train. If there is a place to save, a signal saves after the step and raises `Interrupted`."""
+        options, source = self._options, self._source
+        with ExitStack() as stack:
+            if folder:
+                stack.enter_context(folder.own())
+            state = self._start()
+            self._engine.fire(
+                "before_fit",
+                epochs=options.last_epoch,
+                start_epoch=self._first_epoch,
+                resume_from=source and str(source.path),
+                best_metric=state.best and state.best.value,
+                dataset_size=self._passes.source.length,
+                validation_size=self._validation and self._validation.length,
+            )
+            if folder and self._shelf:
+                self._shelf.moved |= folder.make_room(source)
+            self.has_begun = True
+            backend, last_step = self._learner.backend, self._last_step(state)
+            opened = open_loggers(options, folder and folder.path, backend, source, last_step)
+            loggers = [stack.enter_context(closing(logger)) for logger in opened]
+            self._log = FitRows(self._engine, self._learner, loggers, has_files=folder is not None)
+            if self._shelf:
+                self._request = stack.enter_context(stop_on_signals())
+                self._health = Health(self._engine, self._learner.rule, state.step, most_unread=256)
+            stack.enter_context(in_mode(self._learner.model, training=True))
+            stack.callback(self._learner.settle)
+            state = self._run_loop(state, options.log_interval if loggers else None)
+        if self._health and self._health.cause_of_death:
+            kept = f" Its last checkpoint is {self.checkpoint['path']}." if self.checkpoint else ""
+            raise RunError(
+                f"The run has died by step {state.step}: {self._health.cause_of_death}.{kept} Check the loss "
+                "and the data, or lower the learning rate."
+            )
+        if self._request.signal_number is not None:
+            raise Interrupted(self._request.signal_number, state.step)
+        skipped = state.step - self._learner.read_counters().updates
+        return make_report(
+            options, self._policy, self._monitor.name, source, state, self._rows, self.losses, skipped
         )
+
+    def _start(self) -> LoopState:
+        if self._shelf:
+            self._shelf.check_first(self._first_epoch)
+        if (source := self._source) is None:
+            return LoopState(position=Position(), best=self._monitor.no_best_yet())
+        state, line = saving.resume(self._learner, source, self._monitor.no_best_yet())
+        ambient.restore(state.position.state["random"], self._passes.source.data)
+        self._remember(source.path, line[-1])
+        if self._shelf:
+            self._shelf.line = line
+        return state
+
+    def _last_step(self, state: LoopState) -> int | None:
+        """Return the step at which the run will end, if that can be known."""
+        options, source = self._options, self._passes.source
+        lengths = [count for count in (source.length, source.split.fixed_limit) if count is not None]
+        if (
+            options.last_epoch is None
+            or not lengths
+            or (source.split.has_limit and source.split.fixed_limit is None)
+        ):
+            return options.max_steps
+        accumulation = options.gradient_accumulation_steps or 1
+        steps = math.ceil(min(lengths) / accumulation) * (options.last_epoch - self._first_epoch)
+        return min(options.max_steps or ENDLESS, state.step + steps - state.position.row // accumulation)
+
+    def _run_loop(self, state: LoopState, log_interval: int | None) -> LoopState:
+        options, policy = self._options, self._policy
         plan = Plan(
             self._seed,
-            log_interval=None,
+            log_interval=log_interval,
             eval_steps="epoch",
             save_steps=None if policy.strategy == "best" else "epoch",
             save_epochs=policy.every or 1,
             save_best=policy.strategy == "best",
-            save_last=False,
+            save_last=options.max_steps is not None and policy.strategy != "best",
             patience=options.patience,
             min_delta=options.min_delta,
         )
-        state = self._run_loop(plan, state, source)
-        completed = start + len(self._rows)
-        report = {
-            "losses": self.losses,
-            "losses_kept": options.keep_losses,
-            "epochs": self._rows,
-            "monitor_name": options.monitor,
-            "best_metric": state.best and state.best.value,
-            "stopped_early": completed < options.epochs,
-            "epochs_target": options.epochs,
-            "epochs_ran": len(self._rows),
-            "epochs_completed": completed,
-            "start_epoch": start,
-            "resume_from": resumed,
-            "resumed_from_epoch": start - 1 if source else None,
-            "artifact_policy": policy.described(),
-        }
-        return json_safe(report)
+        self._loop = Loop(
+            self._engine,
+            until_cut_off(self._log.timing(self._feed(state)), self._request),
+            plan,
+            state,
+            evaluate=self._end_epoch,
+            saver=self if self._shelf else None,
+            listener=self,
+            stop_requested=self._request,
+            health=self._health,
+        )
+        try:
+            return self._loop.run()
+        except _ValidationCutOff:  # A resume validates again.
+            if self._after_last_step.position.row:  # Or else the epoch had no batch.
+                self.save(self._after_last_step)
+            return self._after_last_step
 
-    def _run_loop(self, plan: Plan, state: LoopState, source: Checkpoint | None) -> LoopState:
-        """Train. If there is a place to save, a signal saves after the step and raises `Interrupted`."""
-        self._latest = state
-        with (
-            stop_on_signals() if self.shelf else nullcontext(StopRequest()) as self._request,
-            in_mode(self._learner.model, training=True),
-        ):
-            feed = until_cut_off(self._feed(state.position, source), self._request)
-            loop = Loop(
-                self,
-                feed,
-                plan,
-                state,
-                evaluate=self._end_epoch,
-                saver=self if self.shelf else None,
-                listener=self,
-                stop_requested=self._request,
-            )
-            try:
-                state = loop.run()
-            except _ValidationCutOff:  # A resume validates again.
-                state = self._latest
-                if state.position.row:  # Or else the epoch had no batch.
-                    self.save(state)
-        if self._request.signal_number is not None:
-            raise Interrupted(self._request.signal_number, state.step)
-        return state
+    def _feed(self, start: LoopState) -> Iterator[Draw | PassEnd]:
+        options, position, source = self._options, start.position, self._source
+        last_step = options.max_steps or ENDLESS
+        owes_validation = source is not None and position.row and entries_of(source)[-1].get("interrupted")
+        for epoch in range(position.epoch, ENDLESS if options.last_epoch is None else options.last_epoch):
+            if self._loop.state.step >= last_step and not owes_validation:
+                return
+            for item in self._up_to(last_step, self._begin_epoch(epoch, position)):
+                is_unbounded = isinstance(item, PassEnd) and options.last_epoch is None
+                if is_unbounded and self._passes.has_run_dry(self._loop.state.step, start.step):
+                    return
+                if isinstance(item, PassEnd):
+                    self._log.log_last_step()
+                yield item
+            position, owes_validation = Position(), False
 
-    def _start(self, data: Any, splits: Mapping[str, Split], source: Checkpoint | None) -> LoopState:
-        options, learner = self._options, self._learner
-        state = LoopState(position=Position(), best=options.no_best_yet())
-        first = source.manifest.data.position.epoch if source else 0
-        if self.shelf:
-            self.shelf.check_first(first)
-        seed = saving.seed_of(source) if source else options.seed
-        if options.seed not in (None, seed):
-            raise InputError(f"`seed` is {options.seed}, but the checkpoint's is {seed}. Leave it out.")
-        self._seed = learner.draw_seed() if seed is None else int(seed)
+    def _begin_epoch(self, epoch: int, position: Position) -> Position:
+        """Fire the epoch's hook, and return where its pass starts."""
+        self._epoch, self._saved, tally = epoch, False, self._engine.start_epoch()
+        self._learner.seed(derive_seed(self._seed, "epoch", epoch))
+        self._engine.fire("before_epoch", epoch=epoch)
+        saved = dict(position.state or {})
+        if self._source and position.row:
+            if self._has_epoch_hook:  # The checkpoint holds its changes to the weights and the rate.
+                saving.resume(self._learner, self._source, self._monitor.no_best_yet())
+            tally.load_state(saved.pop("tally"))
+            return replace(position, state=saved)
+        # The generators have been restored and seeded already, and a hook may have drawn from them.
+        saved = {key: saved[key] for key in ("taken", "opened", "iterator") if key in saved}
+        return Position(epoch, 0, saved or None)
 
-        def opened(data: Any, kind: str, name: str) -> Source:
-            opened = Source(data, splits[kind], name, seed=self._seed, strict=options.strict_data_reuse)
-            opened.refuse_reuse(
-                options.epochs - first, " With `strict_data_reuse=False`, it goes on where it stopped."
-            )
-            return opened
+    def _up_to(self, last_step: int, position: Position) -> Iterator[Draw | PassEnd]:
+        """Yield a pass. The last step ends it early, at a position from which a resume goes on."""
+        items = self._passes.one(position)
+        while self._loop.state.step < last_step or position.row == self._passes.length():
+            yield (item := next(items))
+            if isinstance(item, PassEnd):
+                return
+            position = item.position
+        yield PassEnd(position)
 
-        self._passes = Passes(opened(data, "train", "data"), learner.convert)
-        held_out = options.validation_data
-        self._validation = None if held_out is None else opened(held_out, "validation", "validation_data")
-        if source:
-            state, line = saving.resume(learner, source, options.no_best_yet())
-            ambient.restore(state.position.state["random"], data)
-            self._remember(source.path, line[-1])
-            if self.shelf:
-                self.shelf.line = line
-        return state
-
-    def _feed(self, position: Position, source: Checkpoint | None) -> Iterator[Draw | PassEnd]:
-        for epoch in range(position.epoch, self._options.epochs):
-            self._epoch, self._tally, self._saved = epoch, Tally(), False
-            self._learner.seed(derive_seed(self._seed, "epoch", epoch))
-            self._fire("before_epoch", epoch=epoch)
-            if source and position.row:
-                yield from self._rest_of_epoch(position, source)
-                position = Position()
-                continue
-            # The generators have been restored and seeded already, and a hook may have drawn from them.
-            saved = {
-                key: value for key, value in (position.state or {}).items() if key in ("taken", "iterator")
-            }
-            yield from self._passes.one(Position(epoch, 0, saved or None))
-            position = replace(position, state=None)
-
-    def _rest_of_epoch(self, position: Position, source: Checkpoint) -> Iterator[Draw | PassEnd]:
-        """Go on in the epoch that a signal has interrupted."""
-        if "before_epoch" in self._hooks:  # The checkpoint holds its changes to the weights and the rate.
-            saving.resume(self._learner, source, self._options.no_best_yet())
-        state = dict(position.state)
-        self._tally.load_state(state.pop("tally"))
-        yield from self._passes.one(replace(position, state=state))
+    def begin(self, state: LoopState) -> None:
+        self._after_last_step = state
+        self._log.begin(state)
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
-        self._latest = state
+        self._after_last_step = state
+        self._log.stepped(state, step, result)
+        if self._checks_monitor:
+            self._check_monitor(step)
 
-    def step(self, step: Step) -> StepResult:
-        learner, hooks, call = self._learner, self._hooks, step.draw.micro_batches[0]
-        learner.seed(step.dropout_seeds[0])
-        if hooks:
-            outcome, norm = self._step_with_hooks(step, call)
-        else:
-            outcome, norm = learner.step(call)
-        self._unread.append(outcome)
-        if len(self._unread) >= 2 * _UNREAD:
-            self._read(_UNREAD)
-        return StepResult(outcome.mean, norm)
+    def _check_monitor(self, step: Step) -> None:
+        """Refuse a wrong `val_<metric>` after the first step. A loss may report it in eval mode alone."""
+        self._checks_monitor = False
+        if self._monitor.metric_of_the_loss not in self._engine.outcomes[0].metrics:
+            assert self._validation is not None
+            if not self._validation.is_one_shot:
+                batches = itertools.islice(self._validation.open(self._epoch).batches, 1)
+                tally = FitEngine(self._learner, Hooks()).validate(batches, self._validation.split, None)
+                self._monitor.check_reported(tally.metrics())
 
-    def _step_with_hooks(self, step: Step, call: Call) -> tuple[Outcome, Any]:
-        learner, hooks = self._learner, self._hooks
-        about = {"epoch": self._epoch, "step": step.number, "args": call.args, "kwargs": call.kwargs}
-        self._fire("before_step", **about)
-        if "after_backward" in hooks or "after_step" in hooks:
-            outcome, gradients = learner.gradients(call)
-            gradients = self._fire("after_backward", **about, loss=outcome.mean, grads=gradients)["grads"]
-            norm = learner.update(outcome, gradients)
-            clipped = {} if norm is None else {"grad_norm": norm}
-            self._fire("after_step", **about, loss=outcome.mean, grads=gradients, **clipped)
-        else:
-            outcome, norm = learner.step(call)
-        self._fire_batch("after_batch", step.draw.origin, outcome)
-        return outcome, norm
+    def log(self, step: Step, result: StepResult) -> None:
+        self._log.log(step, result)
 
-    def _read(self, count: int | None = None) -> None:
-        for outcome in self._unread[:count]:
-            self._tally.add(outcome)
-        del self._unread[:count]
+    def lap(self) -> float:
+        return self._log.lap()
+
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        return self._log.off_the_clock()
 
     def _end_epoch(self, state: LoopState) -> dict[str, float]:
-        assert state.best is not None
-        self._read()
-        learner, train, (held_out, val_loss) = self._learner, self._tally, self._validate()
+        """Validate, and return the monitor's value under its name."""
+        self._learner.settle()
+        learner, monitor, train = self._learner, self._monitor, self._engine.tally()
+        held_out, val_loss = self._validate()
         self.losses += train.losses if self._options.keep_losses else ()
         self._row = {
             "epoch": self._epoch,
@@ -230,38 +279,36 @@ class FitRun(Stepper, Listener, Saver):
         }
         metrics = {"metrics": train.metrics(), "val_metrics": held_out.metrics()}
         losses = {"epoch_losses": train.losses, "validation_losses": held_out.losses, "losses": self.losses}
-        value = self._monitored(
-            self._row | metrics | losses | {"model": learner.model, "optimizer": learner.optimizer}
-        )
-        if value is not None and not is_scalar(value):
-            raise InputError(
-                f"`metric` must return a number, but in epoch {self._epoch} it gave {describe(value)}."
-            )
-        value = None if value is None else float(value)
+        parts = {"model": learner.model, "optimizer": learner.optimizer}
+        value = monitor.value(self._row | metrics | losses | parts)
         self._row |= {"monitor_value": value} | {name: values for name, values in metrics.items() if values}
-        learner.end_epoch(or_nan(value))
-        return {state.best.metric: or_nan(value)}
+        best = monitor.no_best_yet()
+        if state.best and not state.best.measures_like(best):  # Its first value has settled the monitor.
+            learner.check_monitor(best.greater_is_better)
+            self._loop.state = state._replace(best=replace(best, stale=state.best.stale))
+        learner.end_epoch(None if state.position.row else or_nan(value))
+        logged = validation_metrics(held_out, self._validation.split) if self._validation else {}
+        if monitor.is_computed:
+            logged["monitor"] = or_nan(value)
+        if logged and state.step:
+            self._log.evaluated(state, named_for_rows(logged))
+        return {best.metric: or_nan(value)}
 
     def _validate(self) -> tuple[Tally, float | None]:
-        learner, source, epoch = self._learner, self._validation, self._epoch
+        source, epoch = self._validation, self._epoch
         if source is None:
             return Tally(), None
-
-        def evaluate(call: Call, origin: Origin) -> Outcome:
-            outcome = learner.evaluate(call)
-            self._fire_batch("after_validation_batch", origin, outcome)
-            return outcome
-
-        self._fire("before_validation", epoch=epoch, monitor_name=self._options.monitor)
-        with ambient.undisturbed(), in_mode(learner.model, training=False):
-            learner.seed(derive_seed(self._seed, "validation", epoch))
-            batches = self._unless_cut_off(source.open(epoch).batches)
-            tally = tally_of(batches, source.split, evaluate, learner.convert)
+        self._engine.fire("before_validation", epoch=epoch, monitor_name=self._monitor.name)
+        seed = derive_seed(self._seed, "validation", epoch)
+        tally = self._engine.validate(self._unless_cut_off(source), source.split, seed)
         loss = tally.loss(source.split.reduce)
-        self._fire("after_validation", epoch=epoch, val_loss=loss, validation_batches=len(tally.losses))
+        self._engine.fire(
+            "after_validation", epoch=epoch, val_loss=loss, validation_batches=len(tally.losses)
+        )
         return tally, loss
 
-    def _unless_cut_off(self, batches: Iterator[tuple[Any, Origin]]) -> Iterator[tuple[Any, Origin]]:
+    def _unless_cut_off(self, source: Source) -> Iterator[tuple[Any, Origin]]:
+        batches = source.open(self._epoch).batches
         try:
             yield from batches
         except Exception as error:
@@ -273,30 +320,39 @@ class FitRun(Stepper, Listener, Saver):
         assert state.best is not None
         self._row |= {"improved": state.best.improved, "stale_epochs": state.best.stale}
 
+    def saving(self) -> None:
+        self._log.saving()
+
     def save(self, state: LoopState) -> None:
-        assert self.shelf is not None and state.best is not None
-        options, position, row = self._options, self._passes.pinned(state.position), self._row
-        if position.row:  # A signal has come within the epoch.
-            self._read()
-            row = {"epoch": position.epoch, "improved": False, "monitor_value": None}
-            row["epoch_loss"] = self._tally.loss(self._passes.source.split.reduce)
-            now = {"tally": self._tally.state(), "random_now": ambient.capture(self._passes.source.data)}
+        assert self._shelf is not None and self._health is not None and state.best is not None
+        self._learner.settle()
+        self._health.check_before_replacing(are_weights_finite=self._learner.are_weights_finite())
+        if self._health.cause_of_death:
+            return
+        position, row, source = self._passes.pinned(state.position), self._row, self._passes.source
+        is_interrupted = bool(position.row) and state.evaluated != state.step
+        if position.row:
+            tally = self._engine.tally()
+            now = {"tally": tally.state(), "random_now": ambient.capture(source.data)}
             position = replace(position, state={**now, **position.state})
+        if is_interrupted:
+            row = {"epoch": position.epoch, "improved": False, "monitor_value": None}
+            row["epoch_loss"] = tally.loss(source.split.reduce)
         values = {key: row[key] for key in ("epoch", "improved")} | {"next_epoch": row["epoch"] + 1}
-        values |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": options.monitor}
-        spares_the_best = self._policy.strategy == "best" and not row["improved"]
-        if position.row or spares_the_best:
+        values |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": self._monitor.name}
+        keeps_only_best = self._policy.strategy == "best"
+        spares_the_best = keeps_only_best and not row["improved"]
+        if is_interrupted or spares_the_best:
             values |= {"interrupted": True, "aside": spares_the_best}
-        path, line = self.shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"])})
-        saving.save(
-            self._learner, path, state._replace(position=position), self._seed, line, options.metadata
-        )
-        self.shelf.line, self._saved = line, True
-        self.shelf.prune(state.best, self._policy.keep_last_n)
+        path, line = self._shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step})
+        options = replace(self._options, seed=self._seed)
+        state = state._replace(position=position)
+        saving.save(self._learner, path, state, options, line, prefers_best=keeps_only_best)
+        self._shelf.line, self._saved = line, True
+        self._shelf.prune(state.best, self._policy.keep_last_n)
         self._remember(path, line[-1])
-        self._fire(
-            "checkpoint", path=str(path), **{key: row[key] for key in ("epoch", "monitor_value", "improved")}
-        )
+        about = {key: row[key] for key in ("epoch", "monitor_value", "improved")}
+        self._engine.fire("checkpoint", path=str(path), **about)
 
     def _remember(self, path: Path, entry: Mapping[str, Any]) -> None:
         self.checkpoint = {
@@ -312,20 +368,5 @@ class FitRun(Stepper, Listener, Saver):
 
     def passed(self, state: LoopState) -> None:
         self._rows.append(self._row)
-        self._fire(
-            "after_epoch",
-            **self._row,
-            best_metric=state.best and state.best.value,
-            checkpoint_saved=self._saved,
-        )
-
-    def _fire(self, event: str, **context: Any) -> dict[str, Any]:
-        context["model"] = self._learner.model
-        self._hooks.fire(event, context)
-        return context
-
-    def _fire_batch(self, event: str, origin: Origin | None, outcome: Outcome) -> None:
-        if origin and event in self._hooks:
-            metrics = {name: float(value) for name, value in outcome.metrics.items()}
-            where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
-            self._fire(event, **where, loss=outcome.mean, loss_value=float(outcome.mean), metrics=metrics)
+        best_metric = state.best and state.best.value
+        self._engine.fire("after_epoch", **self._row, best_metric=best_metric, checkpoint_saved=self._saved)

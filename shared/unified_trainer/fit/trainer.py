@@ -3,20 +3,29 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
-from unified_trainer.dataflow.profiles import Dataflow
-from unified_trainer.errors import InputError, check_choice
+from unified_trainer.config.section import as_user_path
+from unified_trainer.dataflow.profiles import Dataflow, flat_options
+from unified_trainer.dataflow.source import Source
+from unified_trainer.errors import DataflowError, InputError, check_choice
 from unified_trainer.fit import saving
-from unified_trainer.fit.bundle import check_bundle_path, make_bundle, write_bundle
+from unified_trainer.fit.bundle import check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
+from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import EVENTS, Hooks
 from unified_trainer.fit.learner import Learner
-from unified_trainer.fit.options import checked_layer, perplexity, take_apart
+from unified_trainer.fit.monitor import Monitor, perplexity
+from unified_trainer.fit.options import FitOptions, checked_layer, take_apart
 from unified_trainer.fit.policy import Policy
+from unified_trainer.fit.report import Report
 from unified_trainer.fit.run import FitRun
+from unified_trainer.fit.shelf import FolderShelf, Shelf, TemplateShelf
+from unified_trainer.fit.stepping import FitEngine, validation_metrics
+from unified_trainer.loggers.tables import Record
+from unified_trainer.loop.evaluation import named_for_rows
 
 Function = Callable[..., Any]
-Report = dict[str, Any]
 
 _TASKS = {
     "classification": {"collate": "xy"},
@@ -53,6 +62,9 @@ class Fitter(Dataflow):
         self._metrics: dict[str, Function] = {"perplexity": perplexity}
         self._packs: dict[str, Any] = {}
         self._last: tuple[Report, dict[str, Any] | None] | None = None
+        self._last_options: dict[str, Any] = {}
+        self._data: Source | None = None
+        """The stream in which the latest `fit` has stopped."""
 
     @property
     def model(self) -> Any:
@@ -85,16 +97,49 @@ class Fitter(Dataflow):
         splits = self._splits(flow, self._learner.loss, self)
         if policy.bundles:
             check_bundle_path(policy.bundle_path)
-        run = FitRun(self._learner, self._hooks, options, policy, self._metrics)
-        source = given.get("resume_from", policy.resume)
-        found = saving.find(source, run.shelf, options.no_best_yet(), self, required="resume_from" in given)
-        report = run.run(data, splits, found)
+        folder = None if options.output_dir is None else FitFolder(as_user_path(Path(options.output_dir)))
+        shelf = _shelf_for(options, policy, folder)
+        source = saving.find(
+            given.get("resume_from", policy.resume), shelf, self, required="resume_from" in given
+        )
+        options = saving.continued(options, source) if source else options
+        monitor = Monitor(options, self._metrics, source and saving.best_of(source))
+        run = FitRun(self._learner, self._hooks, options, policy, monitor, shelf, source)
+        opened = run.open_data(data, splits, self._data)
+        self._data, self._last_options = None, given
+        try:
+            report = run.run(folder)
+        finally:
+            if policy.bundles and not source and run.has_begun:
+                keep_bundle_aside(policy.bundle_path, shelf.moved if shelf else {})
+        self._data = opened if opened.taken else None
         self._last = report, run.checkpoint
         if policy.bundles:
             report["run_bundle_path"] = self.save_run_bundle(policy.bundle_path, config=policy.bundle_config)
         outcome = {key: report[key] for key in ("best_metric", "stopped_early")}
         self._hooks.fire("after_fit", {"model": self.model, "report": report, **outcome})
         return run.losses, report
+
+    def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:
+        """Return `eval_loss` and the loss's metrics on batches, in eval mode.
+
+        `options` are the dataflow's, and apply as they do to `validation_data`. Without `data`, it takes the
+        latest `fit`'s validation data and options.
+        """
+        call = flat_options(options)
+        if "limit" in call and not any(name.startswith("validation_") for name in call):
+            raise InputError("`limit` is for training data. Give `validation_limit`, which may be None.")
+        settings, flow = take_apart(self._defaults | (self._last_options if data is None else {}) | call)
+        if (data := settings.validation_data if data is None else data) is None:
+            raise InputError(
+                "`evaluate` has no batches. Give some, or call `fit` with `validation_data` first."
+            )
+        split = self._splits(flow, self._learner.loss, self)["validation"]
+        batches = Source(data, split, "data", seed=0).open(0).batches
+        tally = FitEngine(self._learner, Hooks()).validate(batches, split, None)
+        if not tally.losses:
+            raise DataflowError("`data` has no batch to evaluate. Give some, and check `validation_limit`.")
+        return Record(named_for_rows(validation_metrics(tally, split)))
 
     def on(
         self,
@@ -220,6 +265,12 @@ class Fitter(Dataflow):
     ) -> str:
         """Write `run_bundle` as JSON, and return the path."""
         return write_bundle(path, self.run_bundle(report, config))
+
+
+def _shelf_for(options: FitOptions, policy: Policy, folder: FitFolder | None) -> Shelf | None:
+    if policy.path is not None:
+        return TemplateShelf(policy.path, options.monitor, options.last_epoch or options.max_steps or 0)
+    return folder and FolderShelf(folder)
 
 
 def _named(what: str, name: str, known: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

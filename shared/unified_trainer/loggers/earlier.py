@@ -1,4 +1,4 @@
-"""Keeps the logs of an earlier run whose checkpoints are gone, when another starts in its folder."""
+"""Keeps what an earlier run has left, when another starts in its folder."""
 
 import itertools
 import logging
@@ -20,14 +20,21 @@ def free_earlier_name(taken: Collection[str]) -> str:
     return next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in taken)
 
 
-def keep_logs_aside(folder: Path) -> None:
-    """Move the logs, if they have any rows, into a new `earlier-<number>` with a copy of their config."""
-    if not (folder / METRICS).is_file() or next(read_rows(folder), None) is None:
-        return
+def keep_logs_aside(folder: Path, checkpoints: Collection[str] = ()) -> Path | None:
+    """Move the logs and these checkpoints into a new `earlier-<number>` with a copy of their config.
+
+    Returns that folder, or None if there was neither a row nor a checkpoint to keep.
+    """
+    if not checkpoints and not ((folder / METRICS).is_file() and next(read_rows(folder), None)):
+        return None
     (aside := folder / free_earlier_name([path.name for path in folder.iterdir()])).mkdir()
     if (folder / CONFIG).exists():
         shutil.copyfile(folder / CONFIG, aside / CONFIG)
-    for name in _LOGS:
+    for name in (*checkpoints, *_LOGS):
         if (folder / name).exists():
             (folder / name).rename(aside / name)
-    log.warning("%s has no checkpoint to go on from, so its logs were moved to %s.", folder, aside)
+    if checkpoints:
+        log.warning("A new run starts in %s, so the earlier one was moved to %s.", folder, aside)
+    else:
+        log.warning("%s has no checkpoint to go on from, so its logs were moved to %s.", folder, aside)
+    return aside

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
+"""Progress: a live bar on a terminal or in a notebook, and plain lines on standard error elsewhere."""
 
 import logging
 import time
@@ -10,9 +10,13 @@ from typing import IO, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from unified_trainer.dataflow.reduce import or_nan
 from unified_trainer.loggers.base import Logger, Row
+from unified_trainer.loggers.notebook import NotebookProgress
 from unified_trainer.loop.signals import guarded
 from unified_trainer.terminal import visible
+
+_FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
 
 
 class _Console(Console):
@@ -45,12 +49,20 @@ def log_to_console(level: int) -> None:
     log.setLevel(level)
 
 
+def shows_progress(asked: bool | None) -> bool:
+    """Return whether a `Trainer` shows progress. Unless asked, it does so only where someone is watching."""
+    return console.is_interactive or console.is_jupyter if asked is None else asked
+
+
 class ProgressLogger(Logger):
-    def __init__(self, step: int, end: int, unit: str = "tokens") -> None:
+    """`end` is the last step, or None if that is not known."""
+
+    def __init__(self, step: int, end: int | None, unit: str = "tokens") -> None:
         self._unit = unit
         self._end = end
         self._weight = 0.0
-        self._live = console.is_interactive
+        self._notebook = NotebookProgress(step, end) if console.is_jupyter else None
+        self._live = console.is_interactive and not self._notebook
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
         self._task = self._bar.add_task("starting", completed=step, total=end)
@@ -60,28 +72,49 @@ class ProgressLogger(Logger):
     def advance(self, step: int, weight: float) -> None:
         self._weight = max(self._weight, weight)
         if self._live:
-            self._bar.update(self._task, completed=step)
+            self._bar.tasks[0].completed = step  # The bar's own thread draws it.
+        elif self._notebook:
+            self._notebook.step = step
+            self._notebook.show()
 
     def log(self, row: Row) -> None:
-        step = f"step {row['step']}/{self._end}"
-        if "loss" not in row:
-            console.print(f"{step}  eval loss {row['eval_loss']:.4f}")
-            return
-        rate = row["tokens_per_second"]
-        seconds = (self._end - row["step"]) * self._weight / max(rate, 1e-9)
-        left = timedelta(seconds=round(seconds)) if seconds < 1e9 else "years"
-        text = f"loss {row['loss']:.4f}  {rate:,.0f} {self._unit}/s  "
-        text += f"{row['mfu']:.0%} of peak  " if "mfu" in row else ""
-        text += f"{row['data_wait']:.0%} waiting for data  " if row.get("data_wait", 0) >= 0.05 else ""
-        text += f"{left} left"
-        if self._live:
+        is_evaluation = "loss" not in row
+        text = _evaluation_text(row) if is_evaluation else self._training_text(row)
+        if self._notebook and is_evaluation:
+            self._notebook.evaluations.append(row)
+        elif self._notebook:
+            self._notebook.text = text
+        elif self._live and not is_evaluation:
             self._bar.update(self._task, description=text)
         else:
-            console.print(f"{step}  {text}")
+            tell(f"step {row['step']}/{self._end or '?'}  {text}")
+
+    def _training_text(self, row: Row) -> str:
+        parts = [f"loss {or_nan(row['loss']):.4f}"]
+        if (rate := row.get("tokens_per_second")) is None:
+            seconds_per_step = row["seconds_per_step"]
+        else:
+            seconds_per_step = self._weight / max(rate, 1e-9)
+            parts.append(f"{rate:,.0f} {self._unit}/s")
+        if "mfu" in row:
+            parts.append(f"{row['mfu']:.0%} of peak")
+        if row.get("data_wait", 0) >= 0.05:
+            parts.append(f"{row['data_wait']:.0%} waiting for data")
+        if self._end:
+            seconds = max(0, self._end - row["step"]) * seconds_per_step
+            parts.append(f"{timedelta(seconds=round(seconds)) if seconds < 1e9 else 'years'} left")
+        return "  ".join(parts)
 
     def close(self) -> None:
         if self._live:
             self._bar.stop()
+        elif self._notebook:
+            self._notebook.show(at_once=True)
+
+
+def _evaluation_text(row: Row) -> str:
+    names = (name for name in row if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS)
+    return "eval " + "  ".join(f"{name.removeprefix('eval_')} {or_nan(row[name]):.4f}" for name in names)
 
 
 @contextmanager

@@ -1,26 +1,29 @@
-"""The rows of a config's run, made from the loop's events."""
+"""The rows of a config's run or of `fit`, made from the loop's events."""
 
 import logging
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
-from unified_trainer.engine.protocol import Draw, Engine, Step, StepResult
+from unified_trainer.engine.protocol import Step, StepResult
 from unified_trainer.loggers.base import Logger, Row, with_metrics
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.events import Listener
+from unified_trainer.loop.health import Watched
 from unified_trainer.loop.plan import LoopState
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class RunRows(Listener):
     def __init__(
         self,
-        engine: Engine,
+        engine: Watched,
         backend: str,
         loggers: Sequence[Logger],
         utilisation: Utilisation | None = None,
@@ -32,7 +35,7 @@ class RunRows(Listener):
         self._utilisation, self._profile = utilisation, profile
         self._tokens = self._waited = self._at_peak = 0.0
 
-    def timing(self, draws: Iterator[Draw]) -> Iterator[Draw]:
+    def timing(self, draws: Iterator[T]) -> Iterator[T]:
         """The same draws. The wait for each goes into `data_wait`."""
         with closing(draws) if isinstance(draws, Generator) else nullcontext():
             start = time.perf_counter()

@@ -15,13 +15,14 @@ _FALLS = re.compile(
 _RISES = re.compile(
     r"acc(uracy)?|correct|f1|fbeta|precision|recall|sensitivity|specificity|(au)?roc|auc|auprc|m?ap|mcc|kappa"
     r"|r2|corr(elation)?|pearsonr?|spearmanr?|m?iou|dice|bleu|rouge\w*|em|match|ndcg|mrr|psnr|ssim|reward"
+    r"|hits?|wins?|success|quality|fitness|agreement|similarity"
 )
 
 
 def direction_of(name: str) -> bool | None:
     """Return whether greater is better for a metric of this name, or None if the name does not say.
 
-    The last word that is known decides, and `neg` turns it round: `val_error_rate` falls, and `neg_mse` rises.
+    The last known word decides, and `neg` turns it round: `val_error_rate` falls, and `neg_mse` rises.
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall(r"[a-z]+\d*", re.sub(r"cross.entropy", "crossentropy", spaced))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from unified_trainer.engine.protocol import Step, StepResult
 from unified_trainer.loop.plan import LoopState
@@ -36,8 +36,11 @@ class Listener:
         start, self._since = self._since, time.perf_counter()
         return self._since - start
 
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        return self._pause()
+
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
+    def _pause(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self._since += time.perf_counter() - start

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
-from unified_trainer.engine.protocol import Batch, Engine, Step, StepResult
+from unified_trainer.engine.protocol import Batch, Outcome, Step, StepResult
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 
 WINDOW = 40
@@ -14,6 +15,14 @@ LAST_STEPS = 5
 """It has also died if it ends or pauses with so many such steps in a row."""
 _HIGHEST_LOSS = 100.0
 """Of a language model, in nats a token. A uniform guess among a million tokens has 14."""
+
+
+class Watched(Protocol):
+    """What `Health` needs of an engine."""
+
+    def read_counters(self) -> Counters: ...
+
+    def evaluate(self, batch: Batch) -> Outcome: ...
 
 
 class Health:
@@ -29,7 +38,7 @@ class Health:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Watched,
         rule: UpdateRule,
         step: int,
         *,
@@ -88,6 +97,13 @@ class Health:
             self.cause_of_death = "a gradient was NaN, and with `skip_non_finite` off, so are the weights"
         else:
             self._count_failures(WINDOW)
+
+    def check_before_replacing(self, *, are_weights_finite: bool) -> None:
+        """Judge the weights now, since a save that replaces the last one cannot await the next step."""
+        self.check()
+        is_suspect = not are_weights_finite or (self._failures and self._failures[-1])
+        if is_suspect and not self.cause_of_death and self._fails_on_a_good_batch():
+            self.cause_of_death = "the loss is no longer finite on a batch on which it was"
 
     def conclude(self, *, is_finished: bool) -> None:
         """Judge the weights with which the run ends or pauses, since no further step will."""

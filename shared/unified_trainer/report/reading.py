@@ -62,7 +62,7 @@ def read_folder(folder: Path) -> Run | Experiment:
     if not (folder / _RESULTS).is_file():
         raise InputError(
             f"{folder} has no {METRICS} or {_RESULTS}. Name the `output_dir` of a run, or of an experiment "
-            "that has finished a fold. `fit` on torch and MLX writes neither: it returns its figures."
+            "that has finished a fold. `fit` on torch and MLX logs only if it has an `output_dir`."
         )
     return _read_experiment(folder)
 

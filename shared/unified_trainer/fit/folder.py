@@ -1,0 +1,54 @@
+"""The `output_dir` of a `Trainer`."""
+
+from pathlib import Path
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import MANIFEST
+from unified_trainer.checkpoint.store import RunFolder, checkpoint_name, supersede
+from unified_trainer.errors import InputError
+from unified_trainer.loggers.earlier import keep_logs_aside
+from unified_trainer.loggers.files import METRICS, read_rows
+
+NAME = "fit"
+"""What `fit` calls itself in a checkpoint."""
+
+
+class TrainerFolder(RunFolder):
+    """A user's own folder. A link, or a folder without a manifest, is never counted or touched."""
+
+    def saved_steps(self) -> list[int]:
+        paths = {step: self.checkpoint_path(step) for step in super().saved_steps()}
+        return [step for step, path in paths.items() if (path / MANIFEST).exists() and not path.is_symlink()]
+
+    def refuse_foreign_files(self) -> None:
+        file = self.path / METRICS
+        if file.is_file() and file.stat().st_size and "backend" not in next(read_rows(self.path), {}):
+            raise InputError(f"`output_dir` holds {file}, which a run would replace. Choose another folder.")
+
+
+class FitFolder(TrainerFolder):
+    def refuse_foreign_files(self) -> None:
+        super().refuse_foreign_files()
+        if (self.path / MANIFEST).exists():
+            raise InputError(
+                f"`output_dir`: {self.path} is a checkpoint. Name the folder around it, or another."
+            )
+        if (newest := self.newest_manifest()) and not (newest.trainer and newest.trainer.name == NAME):
+            raise InputError(
+                f"`output_dir`: {self.path} holds a run that `fit` did not write. Choose another."
+            )
+        table = self.path / "metrics.csv"
+        if table.exists() and not (self.path / METRICS).exists():
+            raise InputError(f"`output_dir` holds {table}, which a run would replace. Choose another folder.")
+
+    def make_room(self, source: Checkpoint | None) -> dict[Path, Path]:
+        """Set aside what a run that starts from `source` would overwrite. Returns where checkpoints went."""
+        steps = self.saved_steps()
+        if source and (not steps or source.path.resolve().parent == self.path.resolve()):
+            for step in steps:
+                if step > source.manifest.step:
+                    supersede(self.checkpoint_path(step))
+            return {}
+        names = [checkpoint_name(step) for step in steps]
+        aside = keep_logs_aside(self.path, names)
+        return {(self.path / name).resolve(): aside / name for name in names if aside}

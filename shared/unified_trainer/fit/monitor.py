@@ -1,0 +1,121 @@
+"""The number by which `fit` tells a better epoch from a worse one, and its direction."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from unified_trainer.dataflow.callables import Context, name_of, with_dict
+from unified_trainer.dataflow.loss import is_scalar
+from unified_trainer.dataflow.trees import describe
+from unified_trainer.errors import InputError, check_choice, listed
+from unified_trainer.fit.options import FitOptions
+from unified_trainer.loop.best import Best, direction_of
+
+log = logging.getLogger(__name__)
+
+_LOSSES = {"epoch_loss": "epoch_loss", "val_loss": "val_loss", "validation_loss": "val_loss"}
+_METRIC_KEYS = (
+    *("epoch", "epoch_loss", "epoch_losses", "val_loss", "validation_losses", "losses", "batches"),
+    *("validation_batches", "metrics", "val_metrics", "model", "optimizer"),
+)
+
+
+def perplexity(epoch_loss: float | None, val_loss: float | None) -> float | None:
+    loss = epoch_loss if val_loss is None else val_loss
+    return None if loss is None else math.inf if loss > 700 else math.exp(loss)
+
+
+class Monitor:
+    """`registered` has the trainer's named metrics, and `stored` the best of a run that is continued.
+
+    Such a run keeps its monitor and its direction, unless the options name them.
+    """
+
+    def __init__(
+        self, options: FitOptions, registered: Mapping[str, Callable[..., Any]], stored: Best | None
+    ) -> None:
+        function, name = options.metric, options.monitor or (stored and stored.metric)
+        if isinstance(function, str):
+            check_choice("`metric`", function, registered)
+            function, name = registered[function], name or function
+        self._is_named = bool(name)
+        has_validation = options.validation_data is not None
+        self.name: str = name or ("val_loss" if has_validation and function is None else "epoch_loss")
+        if function is None and self.name not in _LOSSES:
+            function = registered.get(self.name)
+        self._function = None if function is None else with_dict(function, _METRIC_KEYS, "`metric`")
+        if function is None:
+            self._check_name(registered, has_validation)
+        self._direction = None if options.monitor_mode is None else options.monitor_mode == "max"
+        if self._direction is None and stored:
+            self._direction = stored.greater_is_better
+        for word in (name if function else self.name, options.metric, function and name_of(function)):
+            if self._direction is None and isinstance(word, str):
+                self._direction = direction_of(word)
+        self._is_settled = stored is not None
+
+    def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
+        if not self.name.startswith("val_"):
+            check_choice("`monitor`", self.name, [*_LOSSES, "val_<metric>", *registered])
+        if self.name != "epoch_loss" and not has_validation:
+            raise InputError(
+                f"`monitor` is {self.name!r}, but there is no `validation_data`. Give some, or monitor "
+                "`epoch_loss`."
+            )
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether a function gives the value."""
+        return self._function is not None
+
+    @property
+    def metric_of_the_loss(self) -> str | None:
+        """The name that `val_<metric>` asks for among the loss's own metrics."""
+        return None if self._function or self.name in _LOSSES else self.name.removeprefix("val_")
+
+    def check_reported(self, names: Collection[str]) -> None:
+        if self.metric_of_the_loss not in names:
+            raise InputError(
+                f"`monitor` is {self.name!r}, but in validation the loss reports these metrics: "
+                f"{listed(names)}. Return `(loss, {{{self.metric_of_the_loss!r}: value}})`, or name another."
+            )
+
+    def no_best_yet(self) -> Best:
+        """Return the best to start from. A function's value falls unless some name says that it rises."""
+        direction = bool(self._direction) if self._function else self._direction
+        return Best.of(_LOSSES.get(self.name, self.name), direction)
+
+    def value(self, epoch: Context) -> float | None:
+        """Return an epoch's value. The first one may settle the monitor's name and direction."""
+        if self._function:
+            value = self._function(epoch)
+        elif name := self.metric_of_the_loss:
+            if epoch["validation_batches"]:
+                self.check_reported(epoch["val_metrics"])
+            value = epoch["val_metrics"].get(name)
+        else:
+            value = epoch[_LOSSES[self.name]]
+        if value is not None and not is_scalar(value):
+            raise InputError(
+                f"`metric` must return a number, but in epoch {epoch['epoch']} it gave {describe(value)}."
+            )
+        if value is not None and not self._is_settled:
+            self._settle(value, epoch)
+        return None if value is None else float(value)
+
+    def _settle(self, value: Any, epoch: Context) -> None:
+        """A function that hands back one of the epoch's numbers as it is, monitors that number."""
+        self._is_settled = True
+        numbers = {name: epoch[name] for name in ("epoch_loss", "val_loss")} | epoch["metrics"]
+        numbers |= {f"val_{name}": number for name, number in epoch["val_metrics"].items()}
+        if self._function and (name := next((name for name in numbers if numbers[name] is value), None)):
+            self.name = self.name if self._is_named else name
+            self._direction = direction_of(name) if self._direction is None else self._direction
+        if self._direction is None:
+            end = "highest" if self.no_best_yet().greater_is_better else "lowest"
+            log.warning(
+                "No name says whether the monitor is to rise or to fall, so its %s value counts as the best. "
+                "Set `monitor_mode` to 'min' or 'max'.",
+                end,
+            )

@@ -1,0 +1,136 @@
+"""The steps and the validation of `fit`, with their hooks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from unified_trainer.dataflow import ambient
+from unified_trainer.dataflow.loss import Call
+from unified_trainer.dataflow.reduce import Tally, or_nan
+from unified_trainer.dataflow.split import Split
+from unified_trainer.engine.protocol import Outcome, Step, Stepper, StepResult
+from unified_trainer.engine.update_rule import Counters
+from unified_trainer.errors import Origin
+from unified_trainer.fit.hooks import Hooks
+from unified_trainer.fit.learner import Learner, in_mode
+from unified_trainer.loop.evaluation import tally_of
+
+_UNREAD = 64
+"""The latest batches, whose losses the host does not wait for."""
+
+
+class FitEngine(Stepper):
+    """The loop's engine for a learner. It keeps the losses of the running epoch."""
+
+    def __init__(self, learner: Learner, hooks: Hooks) -> None:
+        self._learner, self._hooks = learner, hooks
+        self._tally = Tally()
+        self._unread: list[Outcome] = []
+        self.outcomes: list[Outcome] = []
+        """Those of the latest step's batches."""
+
+    def step(self, step: Step) -> StepResult:
+        self._learner.seed(step.dropout_seeds[0])
+        result = self._step_with_hooks(step) if self._hooks else self._plain_step(step)
+        self._unread += self.outcomes
+        if len(self._unread) >= 2 * _UNREAD:
+            self._read(len(self._unread) - _UNREAD)
+        return result
+
+    def _plain_step(self, step: Step) -> StepResult:
+        if len(calls := step.draw.micro_batches) > 1:
+            return self._learner.update(self._accumulate(step))
+        outcome, result = self._learner.step(calls[0])
+        self.outcomes = [outcome]
+        return result
+
+    def _accumulate(self, step: Step) -> Any:
+        calls, sums, self.outcomes = step.draw.micro_batches, None, []
+        for index, (call, seed) in enumerate(zip(calls, step.dropout_seeds, strict=True)):
+            if index:
+                self._learner.seed(seed)
+            outcome, sums = self._learner.accumulate(call, step.draw.weight if len(calls) > 1 else None, sums)
+            self.outcomes.append(outcome)
+        return sums
+
+    def _step_with_hooks(self, step: Step) -> StepResult:
+        learner, first, origin = self._learner, step.draw.micro_batches[0], step.draw.origin
+        assert origin is not None
+        about = {"epoch": origin.epoch, "step": step.number, "args": first.args, "kwargs": first.kwargs}
+        self.fire("before_step", **about)
+        if "after_backward" in self._hooks or "after_step" in self._hooks:
+            gradients, sums = learner.gradients(self._accumulate(step))
+            loss = _mean_loss(self.outcomes)
+            gradients = self.fire("after_backward", **about, loss=loss, grads=gradients)["grads"]
+            result = learner.update(sums, gradients)
+            norm = learner.convert(result.grad_norm)
+            self.fire("after_step", **about, loss=loss, grads=gradients, grad_norm=norm)
+        else:
+            result = self._plain_step(step)
+        for index, outcome in enumerate(self.outcomes, origin.batch_index):
+            self._fire_batch("after_batch", origin._replace(batch_index=index), outcome)
+        return result
+
+    def start_epoch(self) -> Tally:
+        self._tally = Tally()
+        return self._tally
+
+    def tally(self) -> Tally:
+        """Return the epoch's outcomes so far. A batch whose loss was not finite has no weight among them."""
+        self._read(len(self._unread))
+        return self._tally
+
+    def _read(self, count: int) -> None:
+        for mean, weight, metrics in self._unread[:count]:
+            loss = float(mean)
+            self._tally.add(Outcome(loss, weight if math.isfinite(loss) else 0, metrics))
+        del self._unread[:count]
+
+    def read_counters(self) -> Counters:
+        return self._learner.read_counters()
+
+    def evaluate(self, batch: Call) -> Outcome:
+        """Score a training batch again, for `Health`. The loss need not work in eval mode."""
+        return self._learner.try_out(batch)
+
+    def validate(self, batches: Iterable[tuple[Any, Origin]], split: Split, seed: int | None) -> Tally:
+        """Score batches in eval mode. Training draws the same random numbers afterwards as without it."""
+        learner = self._learner
+
+        def evaluate(call: Call, origin: Origin) -> Outcome:
+            outcome = learner.evaluate(call)
+            self._fire_batch("after_validation_batch", origin, outcome)
+            return outcome
+
+        with ambient.undisturbed(), in_mode(learner.model, training=False):
+            if seed is not None:
+                learner.seed(seed)
+            return tally_of(batches, split, evaluate, learner.convert)
+
+    def fire(self, event: str, **context: Any) -> dict[str, Any]:
+        """Call an event's hooks, and return the dict that they may have changed."""
+        if event in self._hooks:
+            self._learner.settle()
+            context["model"] = self._learner.model
+            self._hooks.fire(event, context)
+        return context
+
+    def _fire_batch(self, event: str, origin: Origin, outcome: Outcome) -> None:
+        if event in self._hooks:
+            metrics = {name: float(value) for name, value in outcome.metrics.items()}
+            where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
+            self.fire(event, **where, loss=outcome.mean, loss_value=float(outcome.mean), metrics=metrics)
+
+
+def validation_metrics(tally: Tally, split: Split) -> dict[str, float]:
+    """Return the loss, and then its metrics."""
+    metrics = {name: mean for name, mean in tally.metrics().items() if name != "loss"}
+    return {"loss": or_nan(tally.loss(split.reduce)), **metrics}
+
+
+def _mean_loss(outcomes: list[Outcome]) -> Any:
+    """Return a step's loss as the framework's scalar."""
+    counted = [outcome for outcome in outcomes if len(outcomes) > 1 and outcome.weight] or outcomes[:1]
+    if len(counted) == 1:
+        return counted[0].mean
+    return sum(mean * weight for mean, weight, _ in counted) / sum(outcome.weight for outcome in counted)
