@@ -1,8 +1,9 @@
 """A user's own model and loss."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Outcome, Step, StepResult
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.errors import DataflowError, InputError
-from unified_trainer_jax.arrays import placed_like, to_host
+from unified_trainer_jax.arrays import Tensors, placed_like, to_host
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
 from unified_trainer_jax.parallel import ROWS, WHOLE, mesh_for
 from unified_trainer_jax.parts import Parts, take_apart
@@ -69,6 +70,19 @@ class CustomEngine(RecipeEngine):
     def outputs(self, batch: Call) -> dict[str, Array]:
         return super().outputs(self._converted(batch))
 
+    def try_out(self, batch: Call, seed: int) -> tuple[float, Callable[[str], Array]]:
+        arguments = self.tensors[WEIGHTS], self.buffers, self._converted(batch), np.uint32(seed)
+        loss, gradients = self._evaluate_with_gradients(*arguments)
+        return float(loss), lambda name: to_host(gradients[name])
+
+    @cached_property
+    def _evaluate_with_gradients(self) -> Callable[..., Any]:
+        def mean(weights: Tensors, buffers: Tensors, batch: Call, seed: jax.Array) -> jax.Array:
+            return self._run(weights | buffers, batch, jax.random.key(seed), "evaluate")[0].mean
+
+        # With excess precision, the gradients would not show that the model computes in half precision.
+        return self._compile(jax.value_and_grad(mean), compiler_options={"xla_allow_excess_precision": False})
+
     def _converted(self, call: Call) -> Call:
         call = map_leaves(as_jax_input, call)
         if self._jit_compile:
@@ -106,7 +120,9 @@ def custom_engine(port: Port) -> CustomEngine:
     parts = take_apart(model)
     parts.layout = port.layout(parts.layout)
     kind = SpreadCustomEngine if port.share.devices > 1 else CustomEngine
-    return kind(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
+    engine = kind(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
+    engine.doubled_rows = port.doubled_rows(parts.layout, parts.trained)
+    return engine
 
 
 class _Model(Holder):

@@ -26,6 +26,7 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.recurrent import moved_twice
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer_jax.arrays import (
@@ -62,6 +63,8 @@ class JaxEngine(Engine):
     counters: Counters
     _is_built_in = False
     """Such a model changes no buffer, and its mean over no target is 0."""
+    doubled_rows: Mapping[str, int] = {}
+    """The leading rows of biases that train as two of torch's; see `Port.doubled_rows`."""
 
     def __init__(
         self,
@@ -158,7 +161,7 @@ class JaxEngine(Engine):
             return self._run(weights | buffers, batch, jax.random.key(0), "train without dropout")[0].mean
 
         gradients = self._compile(jax.grad(mean))(self.tensors[WEIGHTS], self.buffers, batch)
-        layout = self._layouts[WEIGHTS]
+        layout = self._layouts[WEIGHTS].for_gradients()
         return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
@@ -166,7 +169,7 @@ class JaxEngine(Engine):
 
         def watched(tensors: Tensors, batch: Batch) -> list[jax.Array]:
             model = self.parts.merge(tensors, "train without dropout", jax.random.key(0))
-            with watching(self.parts.layers(model), self._layouts[WEIGHTS]) as outputs:
+            with watching(self.parts.layers(model), self._layouts[WEIGHTS].without_cells()) as outputs:
                 outputs[LOSS] = self._loss(model, batch, jax.random.key(0), False).mean
             names.extend(outputs)
             return list(outputs.values())
@@ -207,6 +210,7 @@ class JaxEngine(Engine):
             group: Layout(
                 {name: spec_of(value) for name, value in tensors.items()},
                 {} if group == OPTIMIZER else self.parts.layout.forms,
+                of_gradients=group not in (WEIGHTS, BUFFERS, EMA),
             )
             for group, tensors in groups.items()
         }
@@ -273,7 +277,8 @@ class JaxEngine(Engine):
         control: jax.Array,
         loss_at: Callable[[Tensors], jax.Array] | None = None,
     ) -> tuple[Groups, Counters, Tensors, StepResult]:
-        norm = optax.tree.norm(sums.gradients)
+        twice = [sums.gradients[name][:rows] for name, rows in self.doubled_rows.items()]
+        norm = optax.tree.norm([sums.gradients, twice])
         verdict = self._rule.judge(jnp, counters, loss=sums.loss, share=sums.share, norm=norm)
         now, factor = (
             Occasion(_number(control[3]), counters.updates, verdict.loss, loss_at),
@@ -283,6 +288,7 @@ class JaxEngine(Engine):
         def updated(old: Groups) -> Groups:
             gradients = {name: gradient * factor for name, gradient in sums.gradients.items()}
             weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
+            weights = moved_twice(jnp, self.doubled_rows, old[WEIGHTS], weights)
             new[WEIGHTS] = weights = _typed(weights, old[WEIGHTS])
             if self._ema_decay:
                 pull = 1 - self._ema_decay

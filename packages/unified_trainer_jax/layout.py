@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from unified_trainer.engine.layout import Form, Shape
@@ -19,6 +21,16 @@ _NAMES = {
     "var": "running_var",
 }
 _PROJECTIONS = ("query", "key", "value")
+_CELLS = (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell)
+
+
+def is_stock_cell(layer: Any) -> bool:
+    """Return whether a layer is an LSTM or a GRU of NNX with the activations that torch's have."""
+    return (
+        isinstance(layer, _CELLS)
+        and layer.gate_fn in (jax.nn.sigmoid, jax.lax.logistic, jax.scipy.special.expit)
+        and layer.activation_fn in (jnp.tanh, jax.lax.tanh)
+    )
 
 
 def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> Form:

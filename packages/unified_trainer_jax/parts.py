@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import flax
@@ -14,7 +15,7 @@ from unified_trainer.dataflow.trees import is_numpy
 from unified_trainer.engine.layout import Form, Layout, Spec, without_clashes
 from unified_trainer.errors import listed
 from unified_trainer_jax.arrays import Tensors, is_key, spec_of
-from unified_trainer_jax.layout import Path, linen_form, nnx_form
+from unified_trainer_jax.layout import Path, is_stock_cell, linen_form, nnx_form
 
 log = logging.getLogger("unified_trainer.jax")
 
@@ -64,7 +65,8 @@ class Parts:
         if len(specs) < len(tensors):
             raise ValueError("Two of the model's arrays have the same dotted path. Rename one.")
         self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
-        self.layout = Layout(specs, without_clashes(self._forms(model, tensors, specs), set(self.trained)))
+        forms = without_clashes(self._forms(model, tensors, specs), set(self.trained))
+        self.layout = Layout(specs, forms).with_cells()
         idle = {
             leaf.path[0]
             for leaf in tensors
@@ -148,7 +150,10 @@ class Parts:
         inner = {leaf.name: leaf.path[1:] for leaf in leaves if leaf.path[0] in ("params", "batch_stats")}
         paths = inner if self._is_linen else {leaf.name: leaf.path for leaf in leaves}
         shapes = {path: specs[name].shape for name, path in paths.items()}
-        return {name: linen_form(path, specs[name].shape, shapes) for name, path in paths.items()}
+        return {
+            name: replace(linen_form(path, specs[name].shape, shapes), may_recur=True)
+            for name, path in paths.items()
+        }
 
 
 class NnxParts(Parts):
@@ -209,7 +214,12 @@ class NnxParts(Parts):
 
     def _forms(self, model: Any, leaves: list[_Leaf], specs: Mapping[str, Spec]) -> dict[str, Form]:
         layers = _modules(model)
-        return {leaf.name: nnx_form(leaf.path, specs[leaf.name].shape, layers) for leaf in leaves}
+        forms = {leaf.name: nnx_form(leaf.path, specs[leaf.name].shape, layers) for leaf in leaves}
+        for cell in (path for path, layer in layers.items() if is_stock_cell(layer)):
+            inside = [leaf for leaf in leaves if leaf.path[: len(cell)] == cell]
+            if len({leaf.role for leaf in inside}) == 1:  # Or it is partly frozen.
+                forms |= {leaf.name: replace(forms[leaf.name], may_recur=True) for leaf in inside}
+        return forms
 
 
 def _is_parameter(variable: Any) -> bool:

@@ -1,16 +1,19 @@
 """The engine for a user's model in a config's run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_map
 
 from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import Batch, Outcome
-from unified_trainer_mlx.engine import MlxEngine
+from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, Outcome
+from unified_trainer_mlx.compiling import put_back, snapshot, start_computing
+from unified_trainer_mlx.engine import MlxEngine, to_host
 from unified_trainer_mlx.parallel import from_first
-from unified_trainer_mlx.tensors import assign, flat, layout_of, refuse_shared_arrays
+from unified_trainer_mlx.tensors import Tensors, assign, flat, layout_of, refuse_shared_arrays
 
 
 class MlxCustomEngine(MlxEngine):
@@ -24,11 +27,27 @@ class MlxCustomEngine(MlxEngine):
             assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())
         layout = port.layout(layout_of(model, trained))
-        super().__init__(model, port.loss, port.recipe(layout, trained), layout)
+        once = [name for name in trained if name in layout.own]
+        super().__init__(model, port.loss, port.recipe(layout, once), layout, port.doubled_rows(layout, once))
 
     def evaluate(self, batch: Batch) -> Outcome:
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
+
+    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array]]:
+        def mean(weights: Tensors) -> mx.array:
+            with self._module(weights | self._buffers) as model:
+                return self._loss(model, self._on_device(batch)).mean
+
+        state, (high, low) = snapshot(self._model.state), np.array(mx.random.state[0]).tolist()
+        mx.random.seed(seed)
+        try:
+            loss, gradients = mx.value_and_grad(mean)(self._tensors[WEIGHTS])
+            start_computing(loss, gradients)
+        finally:
+            put_back(self._model.state, state)
+            mx.random.seed(high << 32 | low)  # A seed's two halves become the generator's state.
+        return float(loss), lambda name: to_host(gradients[name])
 
     def _counted(self, parts: Any, share: mx.array) -> Any:
         """A user's mean over nothing is often NaN."""

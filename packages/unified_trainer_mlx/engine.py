@@ -23,6 +23,7 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.recurrent import moved_twice
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer.fit.learner import frozen_layers
@@ -36,18 +37,28 @@ LossFunction = Callable[[Any, Any], Outcome]
 
 
 class MlxEngine(Engine):
-    """The engine holds the tensors, and lends them to the module for each call."""
+    """The engine holds the tensors, and lends them to the module for each call.
+
+    `doubled_rows` are the leading rows of biases that train as two of torch's; see `Port.doubled_rows`.
+    """
 
     _counters: Counters
 
     def __init__(
-        self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: Layout | None = None
+        self,
+        model: nn.Module,
+        loss: LossFunction,
+        recipe: Recipe,
+        layout: Layout | None = None,
+        doubled_rows: Mapping[str, int] = {},
     ) -> None:
         self._model = model
         self._loss = loss
         self._frozen = frozen_layers(model)
         self._recipe, self._is_spread = recipe, recipe.share.devices > 1
         self._layouts = recipe.layouts(layout or layout_of(model))
+        self._layouts |= {slot: self._layouts[slot].for_gradients() for slot in recipe.slots}
+        self._doubled_rows = doubled_rows
         tensors = flat(model.parameters())
         weights = {name: tensors[name] for name in self._layouts[WEIGHTS].own}
         self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].own}
@@ -106,14 +117,14 @@ class MlxEngine(Engine):
             with self._module(weights | self._buffers, training=True, dropout=False) as model:
                 return self._loss(model, self._on_device(batch)).mean
 
-        gradients, layout = mx.grad(mean)(self._tensors[WEIGHTS]), self._layouts[WEIGHTS]
+        gradients, layout = mx.grad(mean)(self._tensors[WEIGHTS]), self._layouts[WEIGHTS].for_gradients()
         mx.eval(gradients)
         return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (
             self._module(self._tensors[WEIGHTS] | self._buffers, training=True, dropout=False) as model,
-            watching(dict(model.named_modules()), self._layouts[WEIGHTS]) as outputs,
+            watching(dict(model.named_modules()), self._layouts[WEIGHTS].without_cells()) as outputs,
         ):
             outputs[LOSS] = self._loss(model, self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
@@ -182,14 +193,17 @@ class MlxEngine(Engine):
 
     def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, rate: mx.array) -> Any:
         (gradients, loss, share, metrics), counters, recipe = sums, Counters(*counters), self._recipe
-        norm = mx.sqrt(mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum())
+        twice = [gradients[name][:rows] for name, rows in self._doubled_rows.items()]
+        norm = mx.sqrt(
+            mx.stack([gradient.square().sum() for gradient in (*gradients.values(), *twice)]).sum()
+        )
         verdict = recipe.rule.judge(mx, counters, loss=loss, share=share, norm=norm)
         gradients = {name: gradient / verdict.divisor for name, gradient in gradients.items()}
         slots = {slot: old[slot] for slot in recipe.slots}
         weights, new = optimizer.update(
             recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, rate, counters.updates
         )
-        new[WEIGHTS] = weights
+        new[WEIGHTS] = weights = moved_twice(mx, self._doubled_rows, old[WEIGHTS], weights)
         if recipe.ema_decay:
             pull = 1 - recipe.ema_decay
             new[EMA] = {

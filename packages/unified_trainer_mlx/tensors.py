@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from unified_trainer.dataflow.trees import is_array, is_numpy
 from unified_trainer.dtypes import numpy_dtype
 from unified_trainer.engine.layout import Form, Layout, Names, Spec, without_clashes
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+from unified_trainer.engine.recurrent import second_bias_of
 from unified_trainer.errors import InputError
 
 Tensors = dict[str, mx.array]
@@ -62,12 +64,27 @@ def as_input(leaf: Any) -> Any:
 
 
 def layout_of(model: nn.Module, trained: Collection[str] = ()) -> Layout:
-    """With `trained`, tensors that train are not joined with others that do not."""
+    """Return the layout, in which a layer that is used twice counts once, under its first name.
+
+    With `trained`, tensors that train are not joined with others that do not.
+    """
     layers, tensors = dict(model.named_modules()), flat(model.parameters())
-    forms = {name: _form(name.split("."), tensor.ndim, layers) for name, tensor in tensors.items()}
+    names_of: dict[tuple[int, str], list[str]] = {}
+    for name in tensors:
+        names_of.setdefault(_slot(model, name), []).append(name)
+    forms = {}
+    for names in names_of.values():
+        form, *copies = (_form(name.split("."), tensors[name].ndim, layers) for name in names)
+        owner = layers.get(names[0].rpartition(".")[0])
+        is_cell = isinstance(owner, nn.LSTM | nn.GRU) and not (trained and _is_partly_frozen(owner))
+        forms[names[0]] = replace(form, may_recur=is_cell, copies=tuple(copy.name for copy in copies))
     return Layout(
-        {name: spec_of(tensor) for name, tensor in tensors.items()}, without_clashes(forms, trained)
-    )
+        {name: spec_of(tensors[name]) for name in forms}, without_clashes(forms, trained)
+    ).with_cells()
+
+
+def _is_partly_frozen(layer: nn.Module) -> bool:
+    return 0 < len(flat(layer.trainable_parameters())) < len(flat(layer.parameters()))
 
 
 def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
@@ -132,12 +149,14 @@ class ModuleHolder(Holder):
     def __init__(self, model: nn.Module, names: Names | None = None, **groups: Tensors) -> None:
         self._model, tensors = model, flat(model.parameters())
         layout = layout_of(model).renamed(names)
-        stored = {layout.forms[name].name for name in flat(model.trainable_parameters())}
-        trained = dict.fromkeys(name for name in tensors if layout.forms[name].name in stored)
+        # What is stored together, as a recurrent layer's two biases are, stays in one group.
+        units = {name: second_bias_of(form.name) for name, form in layout.forms.items()}
+        trains = {units[name] for name in flat(model.trainable_parameters()) if name in units}
+        trained = dict.fromkeys(name for name in units if units[name] in trains)
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
         self._layouts = {
             WEIGHTS: layout.only(trained),
-            BUFFERS: layout.only(name for name in tensors if name not in trained),
+            BUFFERS: layout.only(name for name in units if name not in trained),
             **{
                 group: Layout({name: spec_of(one) for name, one in own.items()})
                 for group, own in groups.items()

@@ -1,5 +1,7 @@
 """The engine for a user's model in a config's run."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,7 +9,8 @@ from torch import nn
 
 from unified_trainer.dataflow.trees import map_leaves
 from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import Batch, Outcome, Step
+from unified_trainer.engine.protocol import Array, Batch, Outcome, Step
+from unified_trainer_torch.device import to_host, true_fp32
 from unified_trainer_torch.driver import Driver, Sums
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.parallel import mean_metrics, take_from_first
@@ -38,6 +41,39 @@ class TorchCustomEngine(TorchEngine):
     def evaluate(self, batch: Batch) -> Outcome:
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
+
+    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
+        with self._borrowed(), self._seeded(seed), torch.compiler.set_stance("force_eager"), true_fp32():
+            mean = self.objective(self._on_device(batch)).mean
+            try:
+                gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
+            except RuntimeError:  # As with reentrant activation checkpoints
+                return float(mean.detach()), None
+        own = dict(zip(self._parameters, gradients, strict=True))
+        return float(mean.detach()), lambda name: to_host(own[name].to_dense())
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        """Put the model in evaluation mode, and afterwards undo what a forward pass has changed in it."""
+        layers = list(self.model.modules())
+        attributes: list[tuple[Any, Any]] = [
+            (held, dict(held)) for layer in layers for held in (vars(layer), layer._buffers)
+        ]
+        tables = (layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        changing = [*self._buffers().values(), *(table.weight for table in tables if table.max_norm)]
+        values = [(tensor.detach(), tensor.detach().clone()) for tensor in changing]
+        self.model.eval()
+        for layer in layers:
+            if isinstance(layer, nn.RNNBase):  # cuDNN differentiates them only in training mode.
+                layer.training, layer.dropout = True, 0.0
+        try:
+            yield
+        finally:
+            for held, before in attributes:
+                held.clear()
+                held.update(before)
+            for tensor, value in values:
+                tensor.copy_(value)
 
     def _on_device(self, batch: Batch) -> Any:
         return map_leaves(lambda leaf: as_input(leaf, self.device), batch)

@@ -17,7 +17,7 @@ from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
 
 FORMAT_VERSION = 2
-"""Version 2 added `identity`."""
+"""Version 2 added `identity` and `probe`."""
 MANIFEST = "manifest.json"
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
@@ -148,6 +148,20 @@ class RunIdentity(_Record):
     stages: tuple[Stage, ...]
 
 
+class Probe(_Record):
+    """What the model computed on a small input, which another backend checks before it goes on."""
+
+    size: int
+    """The rows of a user's data, or the tokens in a row for a built-in model."""
+    position: SourcePosition | None = None
+    """Where the batch begins, if the user's data is ready batches."""
+    inputs_sha256: str = ""
+    losses: tuple[float, ...]
+    gradients: dict[str, tuple[float, ...]] = {}
+    """For each weight of a user's model, its gradient's norm and a few random projections."""
+    half_precision: bool
+
+
 class RunState(_Record):
     """All of a run's state that is not a tensor."""
 
@@ -161,6 +175,7 @@ class RunState(_Record):
     """None in format 1, and if a `Trainer` wrote it."""
     loop: LoopRecord
     data: DataPosition
+    probe: Probe | None = None
     parent: Parent | None = None
     trainer: TrainerRecord | None = None
     base: Base | None = None

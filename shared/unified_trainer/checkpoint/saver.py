@@ -1,19 +1,29 @@
 """Saves a config's run into its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from unified_trainer.checkpoint.joint_writer import JointWriter
-from unified_trainer.checkpoint.manifest import Base, DataPosition, LoopRecord, Parent, RunIdentity, RunState
+from unified_trainer.checkpoint.manifest import (
+    Base,
+    DataPosition,
+    LoopRecord,
+    Parent,
+    Probe,
+    RunIdentity,
+    RunState,
+)
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.pruner import Pruner
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.checkpoint.texts import texts_of
 from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.order import Position
 from unified_trainer.data.sources import RunData
 from unified_trainer.engine.protocol import BUFFERS, Engine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.loop.loop import Saver
 from unified_trainer.loop.plan import LoopState
 from unified_trainer.parallel.share import Share
 from unified_trainer.parallel.world import World
@@ -38,6 +48,22 @@ def writer_for(config: RunConfig, world: World, share: Share) -> CheckpointWrite
     return CheckpointWriter(storage, background=background) if world.leads else None
 
 
+class Bystander(Saver):
+    """The `Saver` of a process that writes nothing. It takes part in the probe, which may need all."""
+
+    def __init__(self, probe: Callable[[Position], Probe | None]) -> None:
+        self._probe = probe
+
+    def save(self, state: LoopState) -> None:
+        self._probe(state.position)
+
+    def check(self) -> None:
+        return
+
+    def wait(self) -> None:
+        return
+
+
 class RunSaver:
     """The loop's `Saver`. `close` waits for a background save."""
 
@@ -50,6 +76,7 @@ class RunSaver:
         lineage: Lineage,
         mirror: Mirror | None,
         writer: CheckpointWriter | JointWriter,
+        probe: Callable[[Position], Probe | None],
         *,
         leads: bool,
     ) -> None:
@@ -59,7 +86,7 @@ class RunSaver:
         self._texts = texts_of(data, config, lineage.texts)
         self._environment, self._system_prompt = environment, data.findings.system_prompt
         self._lineage, self._mirror = lineage, mirror
-        self._writer = writer
+        self._writer, self._probe = writer, probe
         self._folder = RunFolder(config.output_dir)
         self._pruner = Pruner(self._folder, self._prune, background=config.checkpoint.save_async)
         self._leads = leads
@@ -124,6 +151,7 @@ class RunSaver:
                 feed.next_batch_sha256(state.position),
                 feed.places(state.position),
             ),
+            probe=self._probe(state.position),
             parent=self._lineage.parent,
             base=self._lineage.base,
             hub_name=self._lineage.hub_name,

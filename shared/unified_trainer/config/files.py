@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides
-from unified_trainer.config.schema import RESOLVED, RunConfig
+from unified_trainer.config.schema import RESOLVED, LoadedFrom, RunConfig
 from unified_trainer.config.stored import CONFIG, is_stored_config, relocated, upgraded
 from unified_trainer.decoding import DecodedFile
 from unified_trainer.errors import InputError
@@ -32,7 +32,17 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
     file = _config_in(Path(path)) if is_folder else Path(path)
     source = f"{file} with its overrides" if overrides else str(file)
     values = relocated(upgraded(read_config(file), file), file, always=is_folder)
-    return parse_config(_within_limits(apply_overrides(values, overrides), source), source)
+    config = parse_config(_within_limits(apply_overrides(values, overrides), source), source)
+    config._loaded_from = LoadedFrom((str(path), *overrides))
+    return config
+
+
+def arguments_of(config: RunConfig) -> list[str]:
+    """Return what names a config on the command line. One that was built in Python has its run's folder."""
+    arguments = [
+        argument for argument in config._loaded_from.arguments if not argument.startswith("backend=")
+    ]
+    return arguments or [str(config.output_dir)]
 
 
 def _config_in(folder: Path) -> Path:

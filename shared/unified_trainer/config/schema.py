@@ -1,5 +1,6 @@
 """Every field of a run's config: its type, default, meaning and checks. Models are in `models/`."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -202,6 +203,9 @@ class CheckpointConfig(Section):
     mirror: Annotated[Annotated[str, Field(min_length=1)] | None, FREE] = None
     """An fsspec URL, such as `s3://bucket/run`. Checkpoints are [copied there](checkpoints.md#a-mirror) in
     the background, and an empty `output_dir` goes on from it."""
+    check_handover: Annotated[bool, FREE] = True
+    """Refuse to go on from another backend's checkpoint if the model
+    [computes something else](own-model.md#a-hand-over-is-checked) here."""
     branch_from: UserPath | None = None
     """Start this run with the weights, optimizer state, step and data position of another's checkpoint."""
 
@@ -240,6 +244,13 @@ def _as_given(section: Any) -> Any:
     return section.model_dump(exclude_unset=True) | section.model_dump(include={"type"})
 
 
+@dataclasses.dataclass(frozen=True)
+class LoadedFrom:
+    """The path and the overrides that gave a config, for messages. Equal configs may differ in them."""
+
+    arguments: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+
 class RunConfig(Section):
     """All that describes a training run. `load_config` reads one from a file."""
 
@@ -268,6 +279,7 @@ class RunConfig(Section):
     loggers: Annotated[tuple[LoggerName, ...], FREE] = Field(default_factory=tuple)
     """Where metrics go besides `metrics.jsonl`."""
     wandb: Annotated[WandbConfig, FREE] = Field(default_factory=WandbConfig)
+    _loaded_from: LoadedFrom = LoadedFrom()
 
     @field_validator("loggers", mode="before", json_schema_input_type=list[LoggerName] | str)
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unified_trainer.engine.recurrent import places_in_torch, second_bias_of
 from unified_trainer.errors import InputError, listed
 
 Shape = tuple[int, ...]
@@ -31,6 +32,14 @@ class Form:
     shape: Shape | None = None
     part: int | None = None
     """Tensors that are parts of one name are joined along the first axis, in this order."""
+    may_recur: bool = False
+    """Whether it may belong to a stock LSTM or GRU, which `Layout.with_cells` then converts."""
+    folded_rows: int = 0
+    """For a recurrent layer's first bias, how many stored rows stand for torch's second bias too."""
+    plain: "Form | None" = None
+    """For a converted recurrent layer, the form without that conversion, which earlier releases stored."""
+    copies: tuple[str, ...] = ()
+    """Further names under which earlier releases stored a layer that is used twice. The last was trained."""
 
     def turned(self, own: Shape) -> Shape:
         return own if self.axes is None else tuple(own[axis] for axis in self.axes)
@@ -52,14 +61,33 @@ def without_clashes(forms: Mapping[str, Form], trained: Collection[str]) -> dict
     return {name: form if fits(alike[form.name]) else Form(name) for name, form in forms.items()}
 
 
+class Fold(NamedTuple):
+    """torch's two biases of a recurrent layer, whose first `rows` a framework has only as their sum."""
+
+    first: str
+    second: str
+    rows: int
+
+
 class Layout:
-    def __init__(self, own: Mapping[str, Spec], forms: Mapping[str, Form] = {}) -> None:
-        self.own = dict(own)
+    """With `of_gradients` it is for gradients or their moments, which both biases of a fold have in full."""
+
+    def __init__(
+        self, own: Mapping[str, Spec], forms: Mapping[str, Form] = {}, *, of_gradients: bool = False
+    ) -> None:
+        self.own, self.of_gradients = dict(own), of_gradients
         self.forms = {name: forms.get(name) or Form(name) for name in own}
         self._parts: dict[str, list[str]] = defaultdict(list)
         for name, form in self.forms.items():
             self._parts[form.name].append(name)
         self.stored = {name: self._joined(name, parts) for name, parts in self._parts.items()}
+        self.folds = {
+            second_bias_of(form.name): Fold(form.name, second_bias_of(form.name), form.folded_rows)
+            for form in self.forms.values()
+            if form.folded_rows
+        }
+        """By the name of the second bias."""
+        self.stored |= {second: self.stored[fold.first] for second, fold in self.folds.items()}
 
     def _joined(self, name: str, parts: list[str]) -> Spec:
         if len(parts) > 1 and len({self.forms[part].part for part in parts} - {None}) < len(parts):
@@ -77,11 +105,53 @@ class Layout:
 
     def only(self, names: Iterable[str]) -> "Layout":
         """For some of the own names."""
-        return Layout({name: self.own[name] for name in names}, self.forms)
+        return Layout({name: self.own[name] for name in names}, self.forms, of_gradients=self.of_gradients)
+
+    def for_gradients(self) -> "Layout":
+        return Layout(self.own, self.forms, of_gradients=True)
+
+    def with_cells(self) -> "Layout":
+        """Return the layout with its stock LSTM and GRU cells under torch's names."""
+        shapes = {form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_recur}
+        places, forms = places_in_torch(shapes, self.stored), dict(self.forms)
+        for own_name, form in self.forms.items():
+            if place := places.get(form.name):
+                forms[own_name] = replace(form, **place._asdict(), plain=form)
+        converted = without_clashes(forms, ())
+        return Layout(self.own, forms) if places and converted == forms else self
+
+    def without_cells(self) -> "Layout":
+        """Return the layout without converted cells, whose outputs no two frameworks divide alike."""
+        return self.only(name for name, form in self.forms.items() if form.plain is None)
+
+    def lacking_rows(self) -> list[Fold]:
+        """Return the folds whose second bias has further rows that the framework lacks."""
+        folds = self.folds.values()
+        return [
+            fold
+            for fold in folds
+            if fold.rows < self.stored[fold.first].shape[0] and not self._parts[fold.second]
+        ]
+
+    def doubled_rows(self) -> dict[str, int]:
+        """Return how many leading rows of each own bias stand for two of torch's."""
+        doubled = {}
+        for fold in self.folds.values():
+            left = fold.rows
+            for own_name in self._parts[fold.first]:
+                doubled[own_name] = min(left, self.own[own_name].shape[0])
+                left -= doubled[own_name]
+        return doubled
 
     def gather(self, name: str, get: Callable[[str], Any], xp: Any = np) -> Any:
         """A stored tensor from the own ones. `xp` is their array module."""
         parts = []
+        if fold := self.folds.get(name):
+            first = self.gather(fold.first, get, xp)
+            zeros = xp.zeros_like(first)
+            parts.append((first if self.of_gradients else zeros)[: fold.rows])
+            if not self._parts[name]:
+                parts.append(zeros[fold.rows :])
         for own_name in self._parts[name]:
             form, value = self.forms[own_name], get(own_name)
             value = value if form.axes is None else _permuted(value, form.axes)
@@ -90,8 +160,10 @@ class Layout:
         return parts[0] if len(parts) == 1 else xp.concatenate(parts)
 
     def scatter(self, name: str, stored: Any) -> Iterator[tuple[str, Any]]:
-        """The own tensors that a stored one holds."""
+        """Yield the own tensors that a stored one holds. Biases must have gone through `folded`."""
         start = 0
+        if name in self.folds:
+            stored = stored[self.folds[name].rows :]
         for own_name in self._parts[name]:
             form, own, value = self.forms[own_name], self.own[own_name].shape, stored
             if len(self._parts[name]) > 1:
@@ -104,8 +176,9 @@ class Layout:
         """With a user's mapping. A key may be a name as the model has it, or as it would be stored."""
         if not isinstance(names, Mapping | None):
             raise InputError(f"`{field}` is {names!r}. Give a mapping from the model's names to stored ones.")
-        forms, used = dict(self.forms), set()
-        for own_name, form in self.forms.items():
+        plain = {own_name: form.plain or form for own_name, form in self.forms.items()}
+        forms, used = dict(plain), set()
+        for own_name, form in plain.items():
             keys = [key for key in names or () if _within(form.name, key) or _within(own_name, key)]
             used.update(keys)
             if names and keys:
@@ -114,9 +187,26 @@ class Layout:
         if unused := [key for key in names or () if key not in used]:
             raise InputError(
                 f"`{field}` has {listed(unused)}, but the model has no such tensor or layer. It has: "
-                f"{listed(self.stored)}."
+                f"{listed(dict.fromkeys(form.name for form in plain.values()))}."
             )
-        return Layout(self.own, forms)
+        return Layout(self.own, forms).with_cells()
+
+
+def folded(folds: Iterable[Fold], tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yield the weights of the same model, with each fold's sum in its first bias and zeros in its second."""
+    fold_of = {name: fold for fold in folds for name in (fold.first, fold.second)}
+    waiting = {}
+    for name, tensor in tensors:
+        if (fold := fold_of.get(name)) is None:
+            yield name, tensor
+            continue
+        waiting[name] = np.array(tensor)
+        if fold.first in waiting and fold.second in waiting:
+            first, second = waiting.pop(fold.first), waiting.pop(fold.second)
+            first[: fold.rows] += second[: fold.rows]
+            second[: fold.rows] = 0
+            yield from ((fold.first, first), (fold.second, second))
+    yield from waiting.items()
 
 
 def _permuted(value: Any, axes: Iterable[int]) -> Any:

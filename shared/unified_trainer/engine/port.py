@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from unified_trainer.models.custom import CodeConfig, CustomConfig
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.parallel.share import WHOLE, Share
 from unified_trainer.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 
 def import_module(reference: str, field: str) -> ModuleType:
@@ -115,6 +118,20 @@ class Port:
 
     def layout(self, automatic: Layout) -> Layout:
         return automatic.renamed(self.code.names, f"model.custom.{self.name}.names")
+
+    def doubled_rows(self, layout: Layout, trained: Collection[str]) -> dict[str, int]:
+        """Return the leading rows of recurrent biases that are to train as torch's two do.
+
+        That holds where the config has a torch port, so that the run is the same on every backend.
+        """
+        rows = layout.only(trained).doubled_rows() if self.model.custom.find("torch", "lightning") else {}
+        if rows:
+            log.info(
+                "A recurrent gate has one bias on %s and two in the torch port, so it trains as their sum "
+                "does: it takes twice the update, and counts twice in the gradient's norm.",
+                self.name,
+            )
+        return rows
 
     def recipe(self, layout: Layout, trained: Collection[str]) -> Recipe:
         if not trained:

@@ -1,6 +1,6 @@
 """What a backend does: it computes gradients and applies updates. The core decides everything else."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -167,6 +167,16 @@ class Engine(Stepper, Holder, Protocol):
 
     def write_counters(self, counters: Counters) -> None:
         """Also sets the optimizer's own count of updates, which Adam's bias correction follows."""
+
+
+class CustomEngine(Engine, Protocol):
+    """An engine for a user's model."""
+
+    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
+        """Return the loss in evaluation mode, and a function that gives a weight's gradient by its own name.
+
+        It computes without autocast, and leaves the model and the framework's generator as they were.
+        """
 
 
 class LanguageEngine(Engine, Protocol):

@@ -3,18 +3,26 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from unified_trainer.backends import Backend, backends_for, check_runs, find_backend
-from unified_trainer.checkpoint.restore import check_fit, model_specs, restart_average, write_model
+from unified_trainer.checkpoint.restore import (
+    check_fit,
+    missing_bias,
+    model_specs,
+    restart_average,
+    spelled_as,
+    write_model,
+)
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import open_data
-from unified_trainer.engine.layout import Spec
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Engine, Step, StepResult
+from unified_trainer.engine.layout import Fold, Spec, folded
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Step, StepResult
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.recurrent import counterparts
 from unified_trainer.errors import InputError, install_command
 from unified_trainer.jobs.prepare import build_engine, users_code
 from unified_trainer.jobs.settle import settle
@@ -63,6 +71,11 @@ class _Trace:
     after: dict[str, dict[str, Array]]
     """Each group of tensors after one update."""
     losses: dict[int, float]
+    folds: dict[str, Fold]
+    lacking: list[str]
+    """The second biases of the GRUs that have none inside their reset gate."""
+    rows: int
+    """Those of the batch of that update, for a user's model."""
 
 
 class _Losses(Listener):
@@ -120,23 +133,15 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
         engine, recipe = build_engine(config, backend, port, start.saved), Recipe.for_run(config)
+        holder = spelled_as(engine, first.specs) if first else engine
         if first:
-            check_fit(
-                model_specs(engine), first.specs, f"The model on {first.backend}", f"that on {backend.name}"
-            )
-            trained = engine.layouts()[WEIGHTS].stored
-            check_fit(
-                trained,
-                {name: first.specs[name] for name in first.gradients},
-                f"What trains on {first.backend}",
-                f"what trains on {backend.name}",
-            )
+            _check_comparable(holder, backend.name, first)
         start.load_into(engine, config)
         buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
         before = (
             first.before
             if first
-            else {name: one for group in (WEIGHTS, *buffers) for name, one in _read(engine, group).items()}
+            else {name: one for group in (WEIGHTS, *buffers) for name, one in _read(holder, group).items()}
         )
         state = start.state._replace(best=None)
         plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
@@ -146,7 +151,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
                 for name, spec in engine.layouts()[group].stored.items():
                     engine.write(group, name, np.zeros(spec.shape, spec.dtype))
             engine.write_counters(recipe.rule.initial_counters())
-            write_model(engine, before.items())
+            write_model(holder, before.items())
             restart_average(engine)
             if start.source:
                 start.load_into(engine, config)
@@ -154,13 +159,14 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         reset()
         draws = list(itertools.islice(data.feed.draws(state.position), steps))
         batch = draws[0].micro_batches[0]
-        outputs, gradients = engine.outputs(batch), engine.gradients(batch)
+        outputs, spelling = engine.outputs(batch), counterparts(model_specs(engine), model_specs(holder))
+        gradients = {spelling.get(name, name): value for name, value in engine.gradients(batch).items()}
         if port:
             outputs["the loss in evaluation mode"] = np.array(float(engine.evaluate(batch).mean))
         # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
         at_peak = replace(plan, schedule=lambda _: config.optimizer.learning_rate)
         Loop(engine, [replace(draws[0], micro_batches=[batch])], at_peak, state).run()
-        after = {group: _read(engine, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
+        after = {group: _read(holder, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
         reset()
         losses = _Losses()
         Loop(engine, draws, plan, state, listener=losses).run()
@@ -170,11 +176,38 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         else _as_called(gradients, outputs)
     )
     gradients = {name: gradients[name] for name in reversed(order)}
-    return _Trace(backend.name, model_specs(engine), outputs, gradients, before, after, losses.by_step)
+    weights, rows = holder.layouts()[WEIGHTS], batch.size if port else 1
+    lacking = [fold.second for fold in weights.lacking_rows()]
+    specs = model_specs(holder)
+    return _Trace(
+        backend.name, specs, outputs, gradients, before, after, losses.by_step, weights.folds, lacking, rows
+    )
 
 
-def _read(engine: Engine, group: str) -> dict[str, Array]:
-    return {name: engine.read(group, name) for name in engine.layouts()[group].stored}
+def _check_comparable(holder: Holder, backend: str, first: _Trace) -> None:
+    check_fit(model_specs(holder), first.specs, f"The model on {first.backend}", f"that on {backend}")
+    trained = holder.layouts()[WEIGHTS]
+    check_fit(
+        trained.stored,
+        {name: first.specs[name] for name in first.gradients},
+        f"What trains on {first.backend}",
+        f"what trains on {backend}",
+    )
+    for name in sorted({fold.second for fold in trained.lacking_rows()} ^ set(first.lacking)):
+        raise missing_bias(name, f"The model on {backend if name in first.lacking else first.backend}")
+
+
+def _read(holder: Holder, group: str) -> dict[str, Array]:
+    return {name: holder.read(group, name) for name in holder.layouts()[group].stored}
+
+
+def _with_sums_of_biases(trace: _Trace, folds: Collection[Fold]) -> _Trace:
+    """Return the trace with the sum of torch's two recurrent biases, which is all that others have."""
+    after = {
+        group: tensors if group.startswith("optimizer") else dict(folded(folds, tensors.items()))
+        for group, tensors in trace.after.items()
+    }
+    return replace(trace, before=dict(folded(folds, trace.before.items())), after=after)
 
 
 def _as_called(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:
@@ -216,6 +249,7 @@ def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
 
 
 def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
+    a, b = (_with_sums_of_biases(trace, (a.folds | b.folds).values()) for trace in (a, b))
     for group, tensors in a.after.items():
         for name in filter(tensors.__contains__, a.gradients) if group != BUFFERS else ():
             tensor = tensors[name]
@@ -227,9 +261,11 @@ def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
             place = f"the update of {name}" if group == WEIGHTS else f"{group} of {name}"
             yield _relative(place, error[sound], change)
     for name, tensor in a.after.get(BUFFERS, {}).items():
-        # torch keeps a batch norm's variance unbiased, and Flax does not.
-        if name in b.after[BUFFERS] and not name.endswith("running_var"):
-            error = b.after[BUFFERS][name].astype(np.float64) - tensor
+        if name in b.after[BUFFERS]:
+            error = np.abs(b.after[BUFFERS][name].astype(np.float64) - tensor)
+            if name.endswith("running_var") and "jax" in (a.backend, b.backend):
+                # Flax divides a batch's variance by its n values, and the others by n - 1.
+                error = np.maximum(error - np.maximum(tensor, b.after[BUFFERS][name]) / a.rows, 0)
             yield _relative(f"the buffer {name}", error, tensor.astype(np.float64), 1e-3)
 
 

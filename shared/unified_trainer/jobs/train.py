@@ -15,17 +15,20 @@ from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoint
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.saver import RunSaver, writer_for
+from unified_trainer.checkpoint.saver import Bystander, RunSaver, writer_for
 from unified_trainer.checkpoint.store import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
+from unified_trainer.config.files import arguments_of
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.sources import RunData, open_data
 from unified_trainer.engine.port import Port
 from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import Interrupted, RunError
+from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.jobs.handover import check_handover, parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.settle import checked, settle
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.earlier import keep_logs_aside
@@ -38,7 +41,7 @@ from unified_trainer.loggers.tables import html_table
 from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.health import Health
-from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.loop import Loop, Ranks, Saver
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals, until_cut_off
 from unified_trainer.parallel.launch import launch
@@ -78,6 +81,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
+    parity = parity_command(arguments_of(config))
     config = checked(config)
     deadline, devices = time.monotonic() + (config.training.max_time or math.inf), config.parallel.devices
     check_fits_in_memory(config)  # Before the data is read
@@ -92,7 +96,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
             if shards := config.parallel.shards:
                 backend.check_can_train(config)
             if devices > 1 and backend.process_for_each_device and place is None:
-                return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress)
+                return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
             share = (place or Place()).share(devices, one_each=backend.process_for_each_device, shards=shards)
         # Before a user's code, which may use a device.
         world = meet(backend, place or Place(), share) if backend and devices > 1 else World()
@@ -102,13 +106,16 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
                 choose_backend(config.backend, model=config.model)  # Before the folder is made
             check_loggers(config)
             with owning(config, world, partial(check_fetchable, config, data)) as (own, mirror):
-                run = _Run(config, data, port, world, share, deadline, mirror)
+                run = _Run(config, data, port, world, share, deadline, mirror, parity)
                 return _train(run, own, backend, stop_at, progress and leads)
 
 
-def _launch(config: RunConfig, stop_at: int | None, progress: bool) -> TrainResult:
+def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:
     job = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
-    result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
+    try:
+        result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
+    except InputError as error:  # The processes do not know the config's file.
+        raise InputError(str(error).replace(parity_command(arguments_of(config)), parity)) from None
     return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 
@@ -120,6 +127,8 @@ class _Run(NamedTuple):
     share: Share
     deadline: float
     mirror: Mirror | None
+    parity: str
+    """The command that compares backends on this config."""
 
 
 def _train(
@@ -166,8 +175,8 @@ def _naming_failed_writes(folder: Path) -> Iterator[None]:
 
 
 def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) -> LoopState:
-    (config, data, port, world, share, deadline, mirror), state = run, start.state
-    lineage, environment = start.lineage(config, leads=world.leads), backend.load().describe()
+    (config, data, port, world, share, deadline, mirror, parity), state = run, start.state
+    environment = backend.load().describe()
     if environment["device"] == "cpu":
         check_fits_in_memory(config, with_state=True)
     profile = Profile(config, backend, range(state.step + 1, plan.end + 1), plan.last_step)
@@ -175,6 +184,9 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
     if share.devices > 1:
         environment |= {"devices": str(share.devices), "strategy": config.parallel.strategy}
     start.load_into(engine, config)
+    prober = Prober(engine, config, data.feed, share)
+    check_handover(prober, config, start, world, parity)
+    lineage = start.lineage(config, leads=world.leads)
     _announce(config, data, start, engine, environment)
     if world.leads:
         if not start.is_continued:
@@ -199,13 +211,15 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         utilisation = Utilisation.of_run(config, environment["device"], world.place.processes)
         stack.callback(profile.close)
         rows = RunRows(engine, backend.name, loggers, utilisation, profile if world.leads else None)
-        request, draws = stack.enter_context(stop_on_signals()), rows.timing(data.feed.draws(state.position))
+        request, draws = stack.enter_context(stop_on_signals()), rows.timing(prober.draws(state.position))
         if world.place.processes == 1:
             draws = until_cut_off(draws, request)
-        saver = None
+        saver: Saver = Bystander(prober.record)
         if writer := writer_for(config, world, share):
-            saver = RunSaver(engine, config, data, environment, lineage, mirror, writer, leads=world.leads)
-            stack.callback(saver.close)
+            saving = RunSaver(
+                engine, config, data, environment, lineage, mirror, writer, prober.record, leads=world.leads
+            )
+            saver = stack.enter_context(closing(saving))
         rule = Recipe.for_run(config).rule
         health = Health(engine, rule, state.step, is_language_model=config.model.type != "custom")
         state = Loop(

@@ -1,0 +1,174 @@
+"""Checks, before a backend goes on from another's checkpoint, that its model computes the same."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+
+import numpy as np
+
+from unified_trainer.checkpoint.manifest import Manifest, Probe
+from unified_trainer.config.changes import changes_in
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.dataflow.loss import Call
+from unified_trainer.engine.protocol import WEIGHTS, Array
+from unified_trainer.engine.recurrent import counterparts
+from unified_trainer.errors import InputError
+from unified_trainer.jobs.probe import PROJECTIONS, Prober
+from unified_trainer.jobs.start import Start
+from unified_trainer.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 1e-2
+"""Of a user's model, relative to the loss and to each gradient's norm."""
+LOSS_ROUNDING = 1e-5
+"""A cross-entropy near zero is the difference of two large numbers, which leaves this much in doubt."""
+TOKENS_TOLERANCE, TOKENS_TOLERANCE_IN_HALF = 1e-4, 5e-2
+"""Of a built-in model's loss."""
+JITTER, JITTER_IN_HALF = 2.0**-20, 2.0**-8
+"""A change of each weight, relative to it, that disturbs a model at least as much as rounding does."""
+TRIALS, DEVIATIONS = 16, 5
+"""How many trials measure the noise, and how many times that noise a difference may be."""
+
+_THE_LOSS = "the loss"
+
+
+class _UncheckedError(Exception):
+    """The probe cannot tell. The message says why."""
+
+
+def parity_command(arguments: Sequence[str]) -> str:
+    """Return the start of the command that compares backends, for a config's path and overrides."""
+    return shlex.join(["unified-trainer", "parity", *arguments])
+
+
+def check_handover(prober: Prober, config: RunConfig, start: Start, world: World, parity: str) -> None:
+    """Refuse a model that computes something else than it did on the backend that saved it."""
+    if start.source is None or config.model.type == "transformers":
+        return
+    saved = start.source.manifest
+    if saved.backend == config.backend:
+        return
+    parity, difference = f"{parity} --backends {saved.backend},{config.backend}", None
+    try:
+        difference = _difference(prober, config, start, saved)
+    except _UncheckedError as reason:
+        log.warning(
+            "The hand-over from %s to %s is unchecked, because %s. To compare them, run `%s`.",
+            *(saved.backend, config.backend, reason, parity),
+        )
+    else:
+        if difference is None:
+            log.info("On the checkpoint's probe, %s computes what %s did.", config.backend, saved.backend)
+    if world.any(difference is not None):
+        raise InputError(
+            f"The model on {config.backend} does not compute what it did on {saved.backend}, which saved "
+            f"{start.source.path}: on that checkpoint's probe, {difference or 'another rank differs'}. "
+            f"Nothing was trained. To find the first layer that differs, run `{parity}`. If you have changed "
+            "the model or the loss on purpose, set `checkpoint.check_handover=false`."
+        )
+
+
+def _difference(prober: Prober, config: RunConfig, start: Start, saved: Manifest) -> str | None:
+    """Describe how the model differs on the checkpoint's probe, or return None if it does not."""
+    if not config.checkpoint.check_handover:
+        raise _UncheckedError("`checkpoint.check_handover` is false")
+    if saved.probe is None:
+        raise _UncheckedError("the checkpoint has no probe")
+    if config.model.type != "custom":
+        difference = _of_tokens(saved.probe, prober.of_tokens(saved.probe.size))
+    else:
+        now, then = start.state.position, saved.data.position
+        is_elsewhere = saved.probe.position and (now.epoch, now.row) != (then.epoch, then.row)
+        if is_elsewhere or not prober.can_repeat(saved.probe):
+            raise _UncheckedError("the data does not give the probe's batch again")
+        difference = _of_own_model(prober, saved.probe)
+    if difference and (changes := _changes_to_the_model(config, saved)):
+        raise _UncheckedError(f"the config changes the model too: {changes}")
+    return difference
+
+
+def _changes_to_the_model(config: RunConfig, saved: Manifest) -> str:
+    assert saved.config is not None
+    fields = ["model.args", "model.rope_theta", "model.frozen_dtype", "model.rope_scaling"]
+    fields += [
+        f"model.rope_scaling.{name}" for name in dict(getattr(config.model, "rope_scaling", None) or {})
+    ]
+    if saved.config.model.type == "custom":
+        code = saved.config.model.custom.find(saved.backend, "torch")
+        fields += [f"model.custom.{code}.model", f"model.custom.{code}.loss"]
+    return changes_in(saved.config, config, fields)
+
+
+def _of_tokens(saved: Probe, own: Probe) -> str | None:
+    tolerance = TOKENS_TOLERANCE_IN_HALF if saved.half_precision or own.half_precision else TOKENS_TOLERANCE
+    for then, now in zip(saved.losses, own.losses, strict=True):
+        if not abs(now - then) <= tolerance * max(then, 1):
+            return f"the loss was {then:.6g} and is now {now:.6g}"
+    return None
+
+
+def _of_own_model(prober: Prober, saved: Probe) -> str | None:
+    batch = prober.batch_of(saved)
+    try:
+        own = prober.of_batch(batch)
+    except Exception as error:
+        raise _UncheckedError(f"the loss fails on the probe, in evaluation mode: {error!r}") from None
+    spelling = counterparts(saved.gradients, own.gradients)
+    then = {spelling.get(name, name): values for name, values in _values(saved).items()}
+    now = _values(own)
+    limits = _limits(saved, own, then)
+    gaps = {name: _size(now[name] - then[name]) for name in limits}
+    if all(gaps[name] <= limit for name, limit in limits.items()):
+        return None
+    if own.inputs_sha256 != saved.inputs_sha256:
+        raise _UncheckedError("the data gives other values for the probe here")
+    noise = _noise(
+        prober, batch, now, JITTER_IN_HALF if saved.half_precision or own.half_precision else JITTER
+    )
+    differing = [name for name, limit in limits.items() if not gaps[name] <= limit + DEVIATIONS * noise[name]]
+    if not differing:
+        log.info(
+            "The loss draws random numbers or rounds coarsely, so the probe is compared within that noise."
+        )
+        return None
+    if _THE_LOSS in differing:
+        return f"the loss was {saved.losses[0]:.6g} and is now {own.losses[0]:.6g}"
+    return f"the loss is alike, but the gradient of `{max(differing, key=gaps.__getitem__)}` is another"
+
+
+def _values(probe: Probe) -> dict[str, Array]:
+    """Return the loss, and the projections of each gradient."""
+    projections = {name: np.array(summary[-PROJECTIONS:]) for name, summary in probe.gradients.items()}
+    return {_THE_LOSS: np.array(probe.losses), **projections}
+
+
+def _size(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def _limits(saved: Probe, own: Probe, then: dict[str, Array]) -> dict[str, float]:
+    """Return the difference that is allowed in any case, for each value that both probes have."""
+    loss = max(abs(saved.losses[0]), abs(own.losses[0]))
+    limits = {_THE_LOSS: LOSS_TOLERANCE * loss + LOSS_ROUNDING}
+    norms = {name: summary[0] for name, summary in own.gradients.items() if name in then}
+    largest = max((summary[0] for probe in (saved, own) for summary in probe.gradients.values()), default=0)
+    doubt = LOSS_ROUNDING / max(loss, 1e-30)  # The gradients of a loss near zero are as uncertain as it is.
+    # A gradient that is zero in theory is all rounding, so its own size is no measure for it.
+    return limits | {
+        name: GRADIENT_TOLERANCE * norm + (1e-4 + doubt) * largest for name, norm in norms.items()
+    }
+
+
+def _noise(prober: Prober, batch: Call, unmoved: dict[str, Array], jitter: float) -> dict[str, float]:
+    """Return how far each value moves with other random numbers and slightly other weights."""
+    engine, random, trials = prober.engine, np.random.default_rng(0), []
+    weights = {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].own}
+    for seed in range(1, TRIALS + 1):
+        for name, weight in weights.items():
+            factor = 1 + jitter * random.standard_normal(weight.shape, np.float32)
+            engine.put(WEIGHTS, name, np.asarray(weight * factor))
+        trials.append(_values(prober.of_batch(batch, seed)))
+    for name, weight in weights.items():
+        engine.put(WEIGHTS, name, weight)
+    return {name: _size(np.stack([trial[name] for trial in trials]) - unmoved[name]) for name in unmoved}

@@ -1,0 +1,174 @@
+"""Measures what a model computes on a small probe, for its checkpoints.
+
+A built-in model gets made-up tokens. A user's gets a few rows or the last batch, in evaluation mode. Its loss
+alone would tell little, since any model's is near chance at first, so its gradients are summarised too.
+"""
+
+import copy
+import hashlib
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, cast
+
+import numpy as np
+
+from unified_trainer.checkpoint.manifest import DataPosition, Probe
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.custom import RowFeed
+from unified_trainer.data.feed import Feed
+from unified_trainer.data.order import Position
+from unified_trainer.dataflow import ambient
+from unified_trainer.dataflow.loss import Call
+from unified_trainer.dataflow.trees import is_array, leaves
+from unified_trainer.dtypes import numpy_dtype
+from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, WEIGHTS, Array, CustomEngine, Draw, Engine
+from unified_trainer.errors import Origin
+from unified_trainer.models import ModelConfig
+from unified_trainer.parallel.share import Share
+
+log = logging.getLogger(__name__)
+
+ROWS, TOKENS = 32, 16
+"""The largest probe of a user's rows, and of a built-in model."""
+PROJECTIONS = 4
+
+
+class Prober:
+    """Gives a run its draws, and each of its checkpoints a probe. Every process must make each call."""
+
+    def __init__(self, engine: Engine, config: RunConfig, feed: Feed, share: Share) -> None:
+        self.engine, self._config, self._feed, self._share = engine, config, feed, share
+        self._is_of_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
+        self._recent: deque[tuple[Position, Draw]] = deque(maxlen=3)
+        """The latest draws of ready batches, with where each began. A driver may read ahead."""
+        self._begun: Iterator[Draw] | None = None
+        self._rows: dict[int, Call] = {}
+        self._has_warned = False
+
+    def draws(self, position: Position) -> Iterator[Draw]:
+        """Return the feed's draws from this position on."""
+        draws = self._begun or self._feed.draws(position)
+        return self._remembering(draws, position) if self._is_of_batches else draws
+
+    def _remembering(self, draws: Any, position: Position) -> Iterator[Draw]:
+        position = Position(position.epoch, position.row, position.state or {"random": ambient.capture(None)})
+        with closing(draws):
+            for draw in draws:
+                self._recent.append((position, draw))
+                position = draw.position
+                yield draw
+
+    def record(self, position: Position) -> Probe | None:
+        """Return the probe of the model as it is, with the data at this position, if there can be one."""
+        model = self._config.model
+        if isinstance(model, ModelConfig):
+            return _if_finite(self.of_tokens(min(TOKENS, self._config.data.seq_len)))
+        if model.type != "custom":  # Transformers' code is the same on every backend that runs it.
+            return None
+        try:
+            if not self._is_of_batches:
+                return _if_finite(self.of_batch(self.rows(min(ROWS, self._config.training.rows_at_a_time))))
+            start, draw = next(recent for recent in self._recent if recent[1].position is position)
+            place = DataPosition.at(start).sources["train"]
+            return _if_finite(self.of_batch(draw.micro_batches[0]).model_copy(update={"position": place}))
+        except Exception as error:  # It runs a user's code, and no save may be lost to that.
+            if not self._has_warned:
+                log.warning(
+                    "The loss fails in evaluation mode, so no hand-over can be checked: %r",
+                    error,
+                )
+            self._has_warned = True
+            return None
+
+    def batch_of(self, probe: Probe) -> Call:
+        """Return the batch of a user's data that another backend probed. Call this before `draws`.
+
+        A ready batch is the one before the checkpoint's position, so the data goes on from there afterwards.
+        """
+        if probe.position is None:
+            return self.rows(probe.size)
+        self._begun = self._feed.draws(probe.position.position)
+        return next(self._begun).micro_batches[0]
+
+    def can_repeat(self, probe: Probe) -> bool:
+        return (probe.position is not None) == self._is_of_batches
+
+    def rows(self, count: int) -> Call:
+        """Return rows from all over the training data, whatever the batch size and the devices are."""
+        if count not in self._rows:
+            feed = cast(RowFeed, self._feed)
+            numbers = np.linspace(0, feed._rows.count - 1, min(count, feed._rows.count)).astype(np.int64)
+            with ambient.undisturbed():
+                ambient.seed(0)  # The data may augment at random.
+                call = feed._split.call(feed._rows.take(numbers), Origin("train", 0, 0))
+            self._rows[count] = call._replace(size=count)
+        return self._rows[count]
+
+    def of_tokens(self, length: int) -> Probe:
+        """Return a built-in model's loss on two rows of made-up tokens."""
+        model, losses = self._config.model, []
+        assert isinstance(model, ModelConfig)
+        for row in np.random.RandomState(0).randint(model.vocab_size, size=(2, length + 1)).astype(np.int32):
+            tokens = np.tile(row, (self._share.own, 1))
+            labels = np.where(np.arange(length) < length // 2, NO_TARGET, tokens[:, 1:]).astype(np.int32)
+            losses.append(self.engine.evaluate({"input_ids": tokens[:, :-1].copy(), "labels": labels}).mean)
+        is_half = self._config.training.precision != "fp32"
+        return Probe(size=length, losses=tuple(map(float, losses)), half_precision=is_half)
+
+    def of_batch(self, batch: Call, seed: int = 0) -> Probe:
+        """Return a user's loss on a batch, and a summary of each gradient."""
+        engine = cast(CustomEngine, self.engine)
+        with ambient.undisturbed():
+            ambient.seed(seed)
+            loss, gradient_of = engine.try_out(copy.deepcopy(batch), seed)  # A loss may work in place.
+        layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}
+        is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].own.values())
+        for name in layout.stored if gradient_of else ():
+            if name not in layout.folds and math.prod(layout.stored[name].shape):
+                gradient = layout.gather(name, gradient_of)
+                summaries[name], is_half = _summary(gradient), is_half or _came_in_half_precision(gradient)
+        return Probe(
+            size=batch.size,
+            inputs_sha256=_sha256(batch),
+            losses=(loss,),
+            gradients=summaries,
+            half_precision=is_half,
+        )
+
+
+def _if_finite(probe: Probe) -> Probe | None:
+    numbers = (*probe.losses, *(number for summary in probe.gradients.values() for number in summary))
+    return probe if all(map(math.isfinite, numbers)) else None
+
+
+def _summary(gradient: Array) -> tuple[float, ...]:
+    """Return a tensor's norm, and its products with a few fixed random tensors."""
+    matrix = gradient.reshape(len(gradient) if gradient.ndim else 1, -1)
+    random = np.random.RandomState(0)
+    left, right = (random.normal(size=(size, PROJECTIONS)).astype(np.float32) for size in matrix.shape)
+    with np.errstate(all="ignore"):
+        numbers = (np.linalg.norm(matrix), *(left * (matrix @ right)).sum(0))
+    return tuple(float(f"{number:.6g}") for number in numbers)
+
+
+def _came_in_half_precision(gradient: Array) -> bool:
+    """Return whether a gradient has come through bf16 or fp16, which leaves its last 13 bits at zero."""
+    some = np.unique(gradient.flat[:256].astype(np.float32))
+    return len(some) >= 4 and not (some.view(np.uint32) & 0x1FFF).any()
+
+
+def _sha256(batch: Call) -> str:
+    """Hash a batch's values to eight bits each, whatever their names, types and order of axes."""
+    parts = []
+    for leaf in filter(is_array, leaves(batch)):
+        try:
+            array = np.asarray(leaf)
+        except (TypeError, ValueError, RuntimeError):  # It is on an accelerator, or in bf16.
+            array = np.array(leaf.tolist())
+        if array.dtype.kind in "fiub":
+            rounded = array.astype(np.float32).astype(numpy_dtype("bfloat16")).astype("<f4")
+            parts.append(np.sort(rounded, axis=None).tobytes())
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
