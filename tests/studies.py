@@ -11,6 +11,8 @@ import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OutputCodeClassifier
 from torch.utils.data import DataLoader, TensorDataset
 
 from unified_trainer_lightning import register_datamodule, register_model, run_experiment
@@ -75,6 +77,13 @@ def row_of(rows, model, metric, split="test", regime="all"):
     wanted = {"model": model, "metric": metric, "split": split, "regime": regime}
     [row] = [row for row in rows if wanted.items() <= row.items()]
     return row
+
+
+class Votes(OutputCodeClassifier):
+    """It gives classes, but neither probabilities nor decisions."""
+
+    def __init__(self):
+        super().__init__(LogisticRegression(), code_size=4, random_state=0)
 
 
 @register_model

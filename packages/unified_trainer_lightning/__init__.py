@@ -30,8 +30,9 @@ if TYPE_CHECKING:
         register_model_config,
         register_trainer,
     )
-    from unified_trainer_lightning.experiments.run import ExperimentResult, run_experiment
+    from unified_trainer_lightning.experiments.run import run_experiment
     from unified_trainer_lightning.experiments.scoring import predict
+    from unified_trainer_lightning.experiments.summary import ExperimentResult
     from unified_trainer_lightning.experiments.trainers import (
         BaseTrainer,
         SamplingTrainerDL,

@@ -16,6 +16,6 @@ def lab(tmp_path, monkeypatch, request):
     from studies import SEEN, Experiments
 
     if "plots" not in request.node.name:  # They take longer than all else in a small experiment.
-        monkeypatch.setattr("unified_trainer_lightning.experiments.run.draw_plots", lambda *_: None)
+        monkeypatch.setattr("unified_trainer_lightning.experiments.summary.draw_plots", lambda *_: [])
     SEEN.clear()
     return Experiments(tmp_path)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,14 @@ from filelock import FileLock
 from studies import QUICK, looms, row_of
 from support import ROOT, run_python
 from unified_trainer import InputError
+from unified_trainer.report.reading import read_folder
 from unified_trainer_lightning import predict, run_experiment
 
 FOREST = {"type": "random_forest", "n_estimators": 3}
 
 
 def stamps(folder, pattern):
-    return {path: path.stat().st_mtime_ns for path in folder.glob(f"run/**/{pattern}")}
+    return {path: path.stat().st_mtime_ns for path in folder.glob(f"run/fold_index=*/**/{pattern}")}
 
 
 def test_finished_folds_and_trials_are_skipped(lab):
@@ -101,9 +103,12 @@ def test_each_built_in_estimator_is_stored_and_opened(lab, target):
     ]
     lab.one_fold([*models, FOREST], {"target": target})
     for folder in (lab.folder / "run" / "fold_index=0").glob("[!.]*"):
-        found = predict(lab.folder / "run", lab.folder / "table.csv", model=folder.name).prediction_prob
+        found = predict(lab.folder / "run", lab.folder / "table.csv", model=folder.name)
         own = lab.predictions(folder.name)
-        assert found[own.row].tolist() == pytest.approx(own.prediction_prob.tolist(), rel=1e-5)
+        columns = own.filter(regex="^(prediction|prob_|decision_)")
+        pd.testing.assert_frame_equal(
+            found.loc[own.row, columns.columns].reset_index(drop=True), columns, check_dtype=False, rtol=1e-5
+        )
 
 
 def test_code_that_a_run_names_needs_trust(lab):
@@ -154,20 +159,76 @@ def test_the_commands_work_without_wandb(lab):
     assert (pd.read_csv(lab.folder / "new.csv").prediction == looms().cloth).mean() > 0.7
 
 
-def test_an_experiment_in_format_1_opens_whole(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "fixtures" / "experiment-v1", tmp_path / "copy"))
-    stored, files = (
-        json.loads((tmp_path / "copy/run/results.json").read_text()),
-        stamps(tmp_path / "copy", "trial.json"),
-    )
-    for model in ("mlp", "logistic"):
-        own = pd.read_csv(f"run/fold_index=0/{model}/seed=42/trial_level_test_results.csv")
-        assert predict("run", "table.csv", model=model).prob_1[own.row].to_numpy() == pytest.approx(
-            own.prob_1.to_numpy(), abs=1e-5
-        )
-    rows = run_experiment("config.yaml").rows
-    assert [row["mean"] for row in rows] == pytest.approx([row["mean"] for row in stored])
+def copy_of(fixture, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "fixtures" / fixture, tmp_path / "copy"))
+    return json.loads(Path("run/results.json").read_text())
+
+
+def assert_predicts_as_stored(run):
+    files = list(Path(run).glob("fold_index=0/*/seed=42/trial_level_test_results.csv"))
+    assert len(files) > 1
+    for file in files:
+        own = pd.read_csv(file)
+        found = predict(run, "table.csv", model=file.parts[-3]).prediction_prob[own.row]
+        assert found.to_numpy() == pytest.approx(own.prediction_prob.to_numpy(), rel=1e-5)
+
+
+@pytest.mark.parametrize("fixture", ["experiment-v1", "experiment-v2"])
+def test_a_stored_experiment_opens_whole(lab, tmp_path, monkeypatch, fixture):
+    stored, files = copy_of(fixture, tmp_path, monkeypatch), stamps(tmp_path / "copy", "trial.json")
+    assert_predicts_as_stored("run")
+    rows = run_experiment("config.yaml", "trainer.run_mode=test").rows
+    found, expected = (np.array([row["mean"] for row in own], float) for own in (rows, stored))
+    assert found == pytest.approx(expected, rel=1e-5, nan_ok=True)
     assert stamps(tmp_path / "copy", "trial.json") == files
+    assert_predicts_as_stored("run")
+
+
+def test_the_models_of_format_1_are_kept_but_are_not_current(lab, tmp_path, monkeypatch, caplog):
+    stored, files = copy_of("experiment-v1", tmp_path, monkeypatch), stamps(tmp_path / "copy", "trial.json")
+    assert "trained with other code" in str(
+        run_experiment("config.yaml", "trainer.run_mode=test", "output_dir=scored", "eval_path=run")
+    )
+    result = run_experiment("config.yaml")
+    assert result.rows == run_experiment("config.yaml", "output_dir=fresh").rows and not result.notes
+    assert files.items() < stamps(tmp_path / "copy", "trial.json").items()
+    assert f"kept in {Path('run/earlier/1')}" in caplog.text
+    assert read_folder(Path("run/earlier/1")).results == stored
+    assert_predicts_as_stored("run/earlier/1")
+    run_experiment("config.yaml")
+    assert [path.name for path in Path("run/earlier").iterdir()] == ["1"]
+
+
+def test_results_that_are_outdated_do_not_outlast_a_failed_run(lab):
+    rows = lab.one_fold(["logistic"])
+    with pytest.raises(InputError, match="'C' parameter"):
+        lab.one_fold([{"type": "logistic", "C": -1}])
+    assert not (lab.folder / "run" / "results.json").exists()
+    assert json.loads((lab.folder / "run" / "earlier" / "1" / "results.json").read_text()) == rows
+
+
+def test_debug_mode_deletes_only_what_it_made(lab):
+    def debug(model, name):
+        config = lab.config([model], name=name, data={"fold_index": 0}, trainer={"run_mode": "debug"})
+        return run_experiment(config).output_dir.name
+
+    def files(name):
+        return {path: path.read_bytes() for path in (lab.folder / name).rglob("*") if path.is_file()}
+
+    lab.one_fold(["dummy"], name="runs/debug")
+    real = files("runs/debug")
+    assert [debug("logistic", "runs"), debug("svm", "runs")] == ["debug-2"] * 2
+    assert files("runs/debug") == real
+    assert not lab.unit("logistic", "runs/debug-2").exists()
+    (notes := lab.unit("svm", "runs/debug-2") / "notes.txt").write_text("mine")
+    assert debug("dummy", "runs") == "debug-3" and notes.read_text() == "mine"
+
+
+def test_a_debug_runs_model_never_passes_for_a_trained_one(lab):
+    model = QUICK | {"batch_size": 4}
+    lab.one_fold([model], trainer={"run_mode": "debug"})
+    rows = lab.one_fold([model], name="run/debug")
+    assert row_of(rows, "mlp", "loss")["rows"][0] == 24 and len(lab.epochs("mlp", "run/debug")) == 3
 
 
 def test_rows_without_a_target_move_the_predictions_but_keep_the_models(lab):

@@ -1,6 +1,7 @@
 """Metrics and their summaries, against scikit-learn and arithmetic."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from studies import QUICK, looms, row_of
+from unified_trainer import InputError
+from unified_trainer_lightning import run_experiment
 from unified_trainer_lightning.experiments.metrics import Scorer
+from unified_trainer_lightning.experiments.scores import Scores
 
 
 def theirs(y, scores, weights=None):
@@ -41,20 +45,20 @@ def test_weighted_metrics_with_ties(seed, classes):
         y, counts = np.arange(20) % classes, random.randint(3, size=(20, classes)) + np.eye(classes)[0]
         scores = counts / counts.sum(1, keepdims=True)
     weights = random.randint(1, 4, size=(2, 20)).astype(float)
-    ours = {name: values[1] for name, values in Scorer(y, scores)(weights).items()}
+    ours = {name: values[1] for name, values in Scorer(y, Scores.of(scores))(weights).items()}
     assert ours == pytest.approx(theirs(y, scores, weights[1]), nan_ok=True)
 
 
 def test_log_loss_is_of_probabilities_and_a_half_is_class_0():
     chances = np.array([0.1, 0.9, 0.4, 0.1])
-    found = Scorer(np.array([0, 1, 1, 0]), np.stack([1 - chances, chances], 1)).plain()
+    found = Scorer(np.array([0, 1, 1, 0]), Scores.of(np.stack([1 - chances, chances], 1))).plain()
     assert found["loss"] == pytest.approx(0.308, abs=5e-4)
-    undefined = Scorer(np.array([0, 0]), np.full((2, 2), 0.5)).plain()
+    undefined = Scorer(np.array([0, 0]), Scores.of(np.full((2, 2), 0.5))).plain()
     assert undefined["accuracy"] == 1 and np.isnan([undefined[name] for name in ("auroc", "precision")]).all()
 
 
 @pytest.mark.parametrize(
-    ("target", "classical"), [("cloth", "logistic"), ("is_wide", "svm"), ("price", "linear")]
+    ("target", "classical"), [("cloth", "logistic"), ("is_wide", "logistic"), ("price", "linear")]
 )
 def test_results_are_those_of_the_predictions_files(lab, target, classical):
     rows = lab.run([QUICK, classical], data={"target": target, "groups": "weaver", "n_folds": 3})
@@ -75,7 +79,7 @@ def test_results_are_those_of_the_predictions_files(lab, target, classical):
                 row = row_of(rows, model, metric, split)
                 assert np.array(row["values"], float) == pytest.approx(values.to_numpy(), nan_ok=True)
                 assert np.array([row["mean"], row["stderr"]], float) == pytest.approx(
-                    [values.mean(), values.sem()], nan_ok=True
+                    [values.mean(skipna=False), values.sem(skipna=False)], nan_ok=True
                 )
             assert row["rows"] == list(map(len, parts))
             assert row["groups"] == {"weaver": [part.weaver.nunique() for part in parts]}
@@ -122,3 +126,146 @@ def test_seeds_repeat_the_models_on_fixed_folds(lab):
     )
     lab.one_fold([forest], {"split_seed": 7}, seeds=[1], name="other")
     assert lab.predictions("random_forest", "other", seed=1).row.tolist()[-24:] != first.row.tolist()
+
+
+def test_no_mean_over_other_folds_stands_in_a_comparison(lab):
+    whole = lab.run(["logistic", "dummy"], data={"n_folds": 3}, baseline="dummy")
+    shutil.rmtree(lab.unit("logistic", fold=2))
+    result = run_experiment(
+        lab.config(["logistic", "dummy"], data={"n_folds": 3, "fold_index": 0}, baseline="dummy")
+    )
+    row, before = (row_of(rows, "logistic", "accuracy") for rows in (result.rows, whole))
+    assert row["values"] == [*before["values"][:2], None] and row["missing_folds"] == [2]
+    assert [row["mean"], row["stderr"], row["difference"]["mean"], row["difference"]["low"]] == [None] * 4
+    assert row_of(result.rows, "dummy", "accuracy") == row_of(whole, "dummy", "accuracy")
+    own, shared = str(result).split("only the folds that all models have")
+    assert f"{np.mean(before['values'][:2]):.3f} ±" in shared and "`logistic` lacks the folds 2" in shared
+    assert "±" not in next(line for line in own.splitlines() if line.startswith("logistic"))
+
+
+def test_a_metric_that_only_one_model_lacks_in_a_fold_has_no_mean_for_it(lab):
+    """Only with part 2 in training are most rows positive, so in the other folds `dummy` has no precision."""
+    y = np.array([0, 0, 1] * 8 + [0, 1, 1] * 4)
+    table = pd.DataFrame({"x": y + np.arange(36) % 5 / 10, "y": y, "part": np.arange(36) // 12})
+    rows = lab.run(["logistic", "dummy"], table, data={"fold_column": "part"})
+    dummy = row_of(rows, "dummy", "precision")
+    assert (dummy["values"], dummy["mean"]) == ([pytest.approx(1 / 3), None, None], None)
+    assert row_of(rows, "logistic", "precision")["mean"] == 1
+
+
+def missed_wool(y_true, y_pred):
+    return ((y_true == "wool") & (y_pred != "wool")).sum()
+
+
+def worst_error(y_true, y_pred):
+    return abs(y_true - y_pred).max()
+
+
+def hits(y_true, y_pred):
+    return (y_true == y_pred).mean()
+
+
+def error_rate(y_true, y_pred):
+    return (y_true != y_pred).mean()
+
+
+def undefined(y_true, y_pred):
+    return 1 / (len(y_true) - 24)
+
+
+wool_f2 = metrics.make_scorer(metrics.fbeta_score, beta=2, labels=["wool"], average="macro")
+
+
+def test_own_metrics_of_classes(lab):
+    names = [
+        "matthews_corrcoef",
+        "neg_log_loss",
+        "roc_auc_ovo",
+        f"{__name__}:wool_f2",
+        missed_wool,
+        "accuracy",
+    ]
+    rows = lab.one_fold(["logistic", "svm"], metrics=names)
+    for model in ("svm", "logistic"):
+        own = lab.predictions(model).query("eval_type == 'test'")
+        chances = own.filter(regex="^prob_")
+        expected = {
+            "matthews_corrcoef": metrics.matthews_corrcoef(own.label, own.prediction),
+            "wool_f2": metrics.fbeta_score(own.label == "wool", own.prediction == "wool", beta=2),
+            "missed_wool": missed_wool(own.label, own.prediction),
+            "neg_log_loss": None,
+            "roc_auc_ovo": None,
+        }
+        if model == "logistic":
+            expected["neg_log_loss"] = -metrics.log_loss(own.label, chances)
+            expected["roc_auc_ovo"] = metrics.roc_auc_score(own.label, chances, multi_class="ovo")
+        assert {name: row_of(rows, model, name)["mean"] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("positive", ["no", "yes"])
+def test_own_metrics_of_two_classes_know_the_positive_one(lab, positive):
+    table = looms()[["width"]].assign(y=np.array(["no", "yes"])[looms().is_wide])
+    names = ["average_precision", "jaccard", "sklearn.metrics:roc_auc_score", "sklearn.metrics:recall_score"]
+    data = {"fold_index": 0, "positive": positive}
+    rows = lab.run(
+        ["logistic", "svm"], table, data=data, metrics=[*names, "sklearn.metrics:brier_score_loss"]
+    )
+    for model, column in (("logistic", "prob"), ("svm", "decision")):
+        own = lab.predictions(model).query("eval_type == 'test'")
+        true, said, ranking = own.label == positive, own.prediction == positive, own[f"{column}_{positive}"]
+        expected = {
+            "average_precision": metrics.average_precision_score(true, ranking),
+            "jaccard": metrics.jaccard_score(true, said),
+            "roc_auc_score": metrics.roc_auc_score(true, ranking),
+            "recall_score": metrics.recall_score(true, said),
+            "brier_score_loss": metrics.brier_score_loss(true, ranking) if model == "logistic" else None,
+        }
+        assert {name: row_of(rows, model, name)["mean"] for name in expected} == pytest.approx(expected)
+
+
+def test_an_own_metric_has_the_interval_of_its_built_in_twin(lab, caplog):
+    rows = lab.one_fold(["logistic", "dummy"], {"groups": "weaver"}, metrics=[hits], baseline="dummy")
+    ours, theirs = (row_of(rows, "logistic", name)["difference"] for name in ("hits", "accuracy"))
+    assert ours == pytest.approx(theirs) and ours["low"] < ours["high"]
+    assert row_of(lab.one_fold(["dummy"], metrics=[undefined]), "dummy", "undefined")["mean"] is None
+    assert "`undefined` said: division by zero" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "monitor", ["neg_median_absolute_error", "explained_variance", f"{__name__}:worst_error"]
+)
+def test_an_own_metric_chooses_among_trials_that_are_not_trained_again(lab, monitor):
+    ridge = {"type": "sklearn.linear_model.Ridge", "search": {"alpha": [1e3, 1e-3, 30]}}
+    for trainer in ({}, {"monitor": monitor}):
+        lab.one_fold([ridge], {"target": "price"}, trainer=trainer)
+        assert json.loads((lab.unit("Ridge") / "result.json").read_text())["point"] == {"alpha": 1e-3}
+    assert len(list(lab.unit("Ridge").glob("trial-*"))) == 3
+
+
+@pytest.mark.parametrize(("monitor", "epochs"), [(error_rate, 4), ("jaccard", 4), ("neg_log_loss", 3)])
+def test_an_own_metric_stops_a_neural_model(lab, monitor, epochs):
+    """The first line has the lowest loss, but calls all rows positive. Only the second is right."""
+    script = [[2.0, 2.1], [0.01, 0.0], *[[-1.0, 0.0]] * 9]
+    model = {"type": "Scripted", "script": script, "early_stopping_patience": 2}
+    table = pd.DataFrame({"x": [-1, 1] * 20, "y": [0, 1] * 20})
+    rows = lab.run([model], table, data={"fold_index": 0}, trainer={"monitor": monitor})
+    assert len(lab.epochs("Scripted")) == epochs
+    assert row_of(rows, "Scripted", "accuracy")["mean"] == (1 if epochs == 4 else 0.5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"metrics": ["f1_macr"]}, "In `metrics`.*Did you mean `f1_macro`"),
+        ({"metrics": ["rmse"]}, "Unknown `metrics` 'rmse'"),
+        ({"metrics": ["jaccard"]}, "`jaccard` fails on a multiclass"),
+        ({"metrics": ["sklearn.metrics:confusion_matrix"]}, "returns one number"),
+        ({"metrics": ["nowhere:cost"]}, "cannot be imported"),
+        ({"trainer": {"monitor": "neg_log_loss"}}, "which `svm` cannot give"),
+        ({"trainer": {"monitor": "f1", "optimize_for_loss": True}}, "both set"),
+    ],
+)
+def test_a_metric_that_cannot_work_is_refused_before_anything_trains(lab, settings, message):
+    with pytest.raises(InputError, match=message):
+        lab.run([{"type": "svm", "search": {"C": [1, 2]}}], **settings)
+    assert not (lab.folder / "run").exists()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
@@ -31,6 +32,14 @@ def many(kind: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+
+
+def _as_reference(value: Any) -> Any:
+    return f"{value.__module__}:{value.__qualname__}" if inspect.isfunction(value) else value
+
+
+MetricName = Annotated[Text, BeforeValidator(_as_reference)]
+"""In Python, a function may stand for its `module:function`."""
 
 
 def setting(default: Any, kind: Any, *, free: bool = False) -> Any:

@@ -1,6 +1,5 @@
 """scikit-learn's estimators, and any that follow its interface."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,26 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from unified_trainer.engine.port import import_function
 from unified_trainer.errors import InputError, install_command, suggest
-from unified_trainer_lightning.experiments.metrics import Floats, named_metrics
+from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
+from unified_trainer_lightning.experiments.scores import Scores, one_hot
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, load_fitted, save_fitted
-from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, Task
+from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 
-log = logging.getLogger("unified_trainer.experiments")
+_PREDICT_THE_LIKELIEST = ("RandomForestClassifier", "XGBClassifier")
+"""For these, `predict` would only walk all trees a second time."""
+_LOSSES_IN_ANY_UNIT = (
+    *("squared_error", "absolute_error", "friedman_mse"),
+    *("reg:squarederror", "reg:absoluteerror", "reg:quantileerror"),
+)
 
 
 def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
     """Refuses what cannot work, and returns any warnings."""
     pipeline = _build(trial, classes)
-    if not (classes and trial.model.use_class_weighted_loss):
+    if not _wants_weights(trial, classes, pipeline):
         return []
     if not _takes_weights(pipeline):
         return ["takes no sample weights, so its classes are not weighted"]
@@ -38,34 +44,86 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
     return []
 
 
+def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
+    """Return the classes that the config names, and those settings that are objects."""
+    model = trial.model
+    assert isinstance(model, ModelML)
+    paths = [] if model.type in CLASSICAL else [path for _, path in model.pipeline] or [model.type]
+    objects = [value for value in model.params.values() if not isinstance(value, str | int | float | None)]
+    with _naming(model.label):
+        return [*map(_estimator_class, paths), *objects]
+
+
+def outputs_of(trial: Trial, classes: Sequence[str]) -> list[str]:
+    """Return which field of `Scores` the model fills beside its predictions, if any."""
+    return _outputs(_build(trial, classes), len(classes))
+
+
 def fit(task: Task) -> Fit:
     model, trainer, train = task.trial.model, task.trial.trainer, task.train
-    pipeline, weights = _build(task.trial, task.classes), {}
+    pipeline, weights, scale = _build(task.trial, task.classes), {}, TargetScale()
     rows = epoch_order(train.y, trainer, 0) if trainer.sample_m_per_class else slice(None)
-    if task.classes and model.use_class_weighted_loss and _takes_weights(pipeline):
+    if _wants_weights(task.trial, task.classes, pipeline) and _takes_weights(pipeline):
         balanced = class_weights(train.y, len(task.classes)) / len(task.classes)
         weights = {f"{pipeline.steps[-1][0]}__sample_weight": balanced[train.y[rows]]}
+    if not task.classes and _standardises(task.trial):
+        scale = TargetScale.of(train.y)
+        train = scale.standardised(train)
+    # In float32, least squares takes the rounding errors of collinear columns for signal.
+    x = train.x[rows].astype(float) if model.type == "linear" else train.x[rows]
     with _naming(model.label):
-        pipeline.fit(train.x[rows], train.y[rows], **weights)
-        predictor = partial(_scores, pipeline, len(task.classes))
-        metrics = named_metrics("val", task.val.y, predictor(task.val), task.regimes) if len(task.val) else {}
+        pipeline.fit(x, train.y[rows], **weights)
+        predictor = partial(_scores, pipeline, len(task.classes), scale)
+        scores = predictor(task.val) if len(task.val) else None
         save_fitted(task.folder / ESTIMATOR, pipeline)
+    metrics = named_metrics("val", task.val.y, scores, task.regimes, task.own_metrics) if scores else {}
     with task.logs.open(task.folder) as logger:
         logger.log({"step": 0, **metrics})
-    return Fit(predictor, metrics, {})
+    return Fit(predictor, metrics, {"target": scale})
 
 
 def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, trust_code: bool) -> Predictor:
-    return partial(_scores, load_fitted(folder / ESTIMATOR, trust_code=trust_code), len(classes))
+    pipeline = load_fitted(folder / ESTIMATOR, trust_code=trust_code)
+    return partial(_scores, pipeline, len(classes), TargetScale(*record.get("target", ())))
 
 
-def _scores(pipeline: Pipeline, classes: int, part: Part) -> Floats:
+def _scores(pipeline: Pipeline, classes: int, scale: TargetScale, part: Part) -> Scores:
     if not classes:
-        return np.asarray(pipeline.predict(part.x), float).reshape(len(part))
-    if not hasattr(pipeline, "predict_proba"):
-        return np.eye(classes)[pipeline.predict(part.x).astype(int)]
-    scores = np.asarray(pipeline.predict_proba(part.x), float)
-    return scores / scores.sum(1, keepdims=True)
+        return Scores(scale.restored(np.asarray(pipeline.predict(part.x), float).reshape(len(part))))
+    outputs, probabilities, decisions = _outputs(pipeline, classes), None, None
+    if "probabilities" in outputs:
+        probabilities = np.asarray(pipeline.predict_proba(part.x), float)
+        probabilities = probabilities / probabilities.sum(1, keepdims=True)
+        if type(pipeline.steps[-1][1]).__name__ in _PREDICT_THE_LIKELIEST:
+            return Scores.of(probabilities)
+    elif "decisions" in outputs:
+        decisions = np.asarray(pipeline.decision_function(part.x), float).reshape(len(part), -1)
+        if decisions.shape[1] == 1:
+            decisions = decisions * [-1, 1]
+    predicted = np.asarray(pipeline.predict(part.x)).reshape(len(part))
+    return Scores(one_hot(predicted, classes), probabilities, decisions)
+
+
+def _outputs(pipeline: Pipeline, classes: int) -> list[str]:
+    if hasattr(pipeline, "predict_proba"):
+        return ["probabilities"]
+    # A score for each pair of classes ranks no single class.
+    is_by_pairs = classes > 2 and getattr(pipeline.steps[-1][1], "decision_function_shape", "") == "ovo"
+    return ["decisions"] if hasattr(pipeline, "decision_function") and not is_by_pairs else []
+
+
+def _wants_weights(trial: Trial, classes: Sequence[str], pipeline: Pipeline) -> bool:
+    """With weights a dummy would find all classes equally common, and so miss the commonest."""
+    is_dummy = isinstance(pipeline.steps[-1][1], DummyClassifier)
+    return bool(classes) and trial.model.use_class_weighted_loss and not is_dummy
+
+
+def _standardises(trial: Trial) -> bool:
+    """Return whether it is a built-in regressor without a setting that needs the target's own values."""
+    model, settings = trial.model, trial.model.params
+    loss = settings.get("objective") or settings.get("criterion") or "squared_error"
+    is_any_unit = loss in _LOSSES_IN_ANY_UNIT and settings.get("base_score") is None
+    return model.type in CLASSICAL and model.type != "dummy" and is_any_unit
 
 
 def _build(trial: Trial, classes: Sequence[str]) -> Pipeline:
@@ -81,7 +139,7 @@ def _build(trial: Trial, classes: Sequence[str]) -> Pipeline:
             raise InputError(f"The model `xgboost` is not installed. Run {install_command('xgboost')}.")
         steps = [("model", path)]
     with _naming(model.label):
-        pipeline = Pipeline([(name, _estimator(path)) for name, path in steps])
+        pipeline = Pipeline([(name, _estimator_class(path)()) for name, path in steps])
         prefix, known = "" if model.pipeline else "model__", pipeline.get_params()
         for name in model.params:
             if prefix + name not in known:
@@ -95,13 +153,13 @@ def _build(trial: Trial, classes: Sequence[str]) -> Pipeline:
     return pipeline
 
 
-def _estimator(path: str) -> Any:
+def _estimator_class(path: str) -> type:
     kind = import_function(":".join(path.rsplit(".", 1)), "type")
     if not (isinstance(kind, type) and hasattr(kind, "fit") and hasattr(kind, "get_params")):
         raise InputError(
             f"{path} is no estimator of scikit-learn's kind. For a module, write `module:Class`."
         )
-    return kind()
+    return kind
 
 
 def _takes_weights(pipeline: Pipeline) -> bool:

@@ -1,6 +1,7 @@
 """An experiment's config, from a file, a mapping or Hydra."""
 
 import importlib.util
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +19,15 @@ from unified_trainer.config.section import UserPath
 from unified_trainer.engine.port import import_module
 from unified_trainer.errors import InputError, check_choice, install_command, listed
 from unified_trainer_lightning.experiments import registry
-from unified_trainer_lightning.experiments.checked import MISSING, Checked, Text, as_list, many, setting
+from unified_trainer_lightning.experiments.checked import (
+    MISSING,
+    Checked,
+    MetricName,
+    Text,
+    as_list,
+    many,
+    setting,
+)
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
 from unified_trainer_lightning.experiments.model_config import STOPPING, ModelConfig, ModelDL, ModelML
@@ -29,6 +38,8 @@ from unified_trainer_lightning.experiments.trainers import (
     Seed,
     TrainerDL,
 )
+
+log = logging.getLogger("unified_trainer.experiments")
 
 _AS_TYPED = {
     *("output_dir", "eval_path", "baseline", "trainer.wandb_notes", "trainer.wandb_project"),
@@ -47,6 +58,7 @@ class Experiment(Checked):
     trainer: BaseTrainer = setting({}, Any)
     seeds: list[int] = setting([], many(Seed))
     baseline: str | None = setting(None, Text | None)
+    metrics: list[str] = setting([], many(MetricName))
     refit: bool = setting(False, bool)
     loggers: list[str] = setting([], many(Literal["csv", "tensorboard", "wandb"]))
     imports: list[str] = setting([], many(Text))
@@ -57,6 +69,9 @@ class Experiment(Checked):
         super().check()
         for name in self.imports:
             import_module(name, "imports")
+        given = self.trainer if isinstance(self.trainer, Mapping) else {}
+        if given.get("monitor") and given.get("optimize_for_loss"):
+            raise self.refuse("trainer.monitor", "and `trainer.optimize_for_loss` are both set. Keep one.")
         self.data = _section(self.data, ConfigName.DATA, DataConfig, _DATA_DEFAULTS)
         self.trainer = _section(self.trainer, ConfigName.TRAINER, TrainerDL, _TRAINER_DEFAULTS, BaseTrainer)
         self.models = [_model(one) for one in self.models]
@@ -216,6 +231,8 @@ def with_settings(model: ModelConfig, settings: Mapping[str, Any]) -> ModelConfi
             values["trainer"][key] = value
         else:
             values["params"][str(key)] = value
+    if model.type == "dummy" and settings.get("use_class_weighted_loss"):
+        log.warning("`dummy` is never weighted. For equally likely classes, set `strategy: uniform`.")
     try:
         return model.changed(values)
     except InputError as error:

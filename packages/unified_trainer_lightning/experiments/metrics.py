@@ -1,55 +1,65 @@
 """scikit-learn's metrics, for many weightings of the rows at once. A bootstrap needs that, and it is quick.
 
-Scores are probabilities as [rows, classes], or a regression's values as [rows]. NaN stands for undefined.
+NaN stands for a metric that the rows do not define, or that the model cannot give.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.loop.best import Best
+from unified_trainer.loop.best import Best, direction_of
 from unified_trainer_lightning.experiments.folds import ALL
-
-Floats = NDArray[np.float64]
+from unified_trainer_lightning.experiments.own_metrics import OwnMetric
+from unified_trainer_lightning.experiments.scores import Floats, Scores
 
 CLASSIFICATION = ("balanced_accuracy", "accuracy", "auroc", "f1", "precision", "recall", "loss")
 REGRESSION = ("rmse", "mae", "r2", "loss")
 
 
-def best_of(monitor: str) -> Best:
-    return Best(monitor, monitor.partition("/")[0] not in ("loss", "rmse", "mae"), "")
-
-
-def predicted_classes(scores: Floats) -> NDArray[np.int64]:
-    return (scores[:, 1] > 0.5).astype(np.int64) if scores.shape[1] == 2 else scores.argmax(1)
+def best_of(monitor: str, own: Sequence[OwnMetric]) -> Best:
+    """Return the start of a search for the best value of `<metric>/val_<regime>`."""
+    name = monitor.partition("/")[0]
+    directions = {metric.name: metric.greater_is_better for metric in own}
+    return Best.of(monitor, directions.get(name, direction_of(name)))
 
 
 class Scorer:
-    def __init__(self, y: NDArray[Any], scores: Floats) -> None:
-        self._y, self._scores = y, scores
-        if scores.ndim == 2:
-            self._cells = y * scores.shape[1] + predicted_classes(scores)
-            ranked = [1] if scores.shape[1] == 2 else range(scores.shape[1])
-            self._ranks = {
-                one: 2 * np.unique(scores[:, one], return_inverse=True)[1] + (y == one) for one in ranked
-            }
+    def __init__(self, y: NDArray[Any], scores: Scores, own: Sequence[OwnMetric] = ()) -> None:
+        self._y, self._scores, self._own = y, scores, own
+        self._ranks: list[NDArray[Any]] = []
+        self._losses = np.full(len(y), np.nan)
+        if (ranking := scores.ranking) is not None:
+            for at in [1] if scores.classes == 2 else range(scores.classes):
+                self._ranks.append(2 * np.unique(ranking[:, at], return_inverse=True)[1] + (y == at))
+        if scores.probabilities is not None:
             tiny = np.finfo(float).eps
-            self._losses = -np.log(np.clip(scores[np.arange(len(y)), y], tiny, 1 - tiny))
+            self._losses = -np.log(np.clip(scores.probabilities[np.arange(len(y)), y], tiny, 1 - tiny))
 
     def __call__(self, weights: Floats) -> dict[str, Floats]:
-        """`weights` is [weightings, rows], and each metric has a value for each weighting."""
+        """`weights` is [weightings, rows] of counts, and each metric has a value for each weighting."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self._of_classes(weights) if self._scores.ndim == 2 else self._of_values(weights)
+            found = self._of_classes(weights) if self._scores.classes else self._of_values(weights)
+        return found | self._of_own(weights)
 
     def plain(self) -> dict[str, float]:
         found = self(np.ones((1, len(self._y))))
-        is_finite = np.isfinite(self._scores).all()
+        is_finite = self._scores.is_finite()
         return {name: float(values[0]) if is_finite else np.nan for name, values in found.items()}
 
+    def _of_own(self, weights: Floats) -> dict[str, Floats]:
+        """A user's function need not take weights, so it sees each row as often as its weight says."""
+        found = {metric.name: np.full(len(weights), np.nan) for metric in self._own}
+        for at, counts in enumerate(weights if self._own and self._scores.is_finite() else ()):
+            if len(rows := np.repeat(np.arange(len(counts)), counts.astype(int))):
+                y, scores = self._y[rows], self._scores.only(rows)
+                for metric in self._own:
+                    found[metric.name][at] = metric(y, scores)
+        return found
+
     def _of_values(self, weights: Floats) -> dict[str, Floats]:
-        errors, y, total = self._scores - self._y, self._y - self._y.mean(), weights.sum(1)
+        errors, y, total = self._scores.predicted - self._y, self._y - self._y.mean(), weights.sum(1)
         squares, variance = weights @ errors**2 / total, weights @ y**2 / total - (weights @ y / total) ** 2
         r2 = np.where((variance > 0) & (np.ptp(y) > 0), 1 - squares / variance, np.nan)
         return dict(
@@ -57,13 +67,14 @@ class Scorer:
         )
 
     def _of_classes(self, weights: Floats) -> dict[str, Floats]:
-        count, total = self._scores.shape[1], weights.sum(1)
-        confusion = _sums(weights, self._cells, count**2).reshape(-1, count, count)
+        count, total = self._scores.classes, weights.sum(1)
+        cells = self._y * count + self._scores.predicted
+        confusion = _sums(weights, cells, count**2).reshape(-1, count, count)
         right, true, said = confusion.diagonal(0, 1, 2), confusion.sum(2), confusion.sum(1)
         each = (2 * right / (true + said), right / said, right / true)
         # As in scikit-learn, a macro average is over the classes that occur, and takes 0 / 0 for 0.
         averaged = [one[:, 1] if count == 2 else np.nansum(one, 1) / (true + said > 0).sum(1) for one in each]
-        auroc = np.mean([_auroc(weights, ranks) for ranks in self._ranks.values()], 0)
+        auroc = np.mean([_auroc(weights, ranks) for ranks in self._ranks] or [total * np.nan], 0)
         balanced, loss = np.nansum(each[2], 1) / (true > 0).sum(1), weights @ self._losses / total
         return dict(
             zip(CLASSIFICATION, (balanced, right.sum(1) / total, auroc, *averaged, loss), strict=True)
@@ -98,11 +109,11 @@ def rows_within(regimes: Mapping[str, Any], count: int) -> Mapping[str, Any]:
 
 
 def named_metrics(
-    split: str, y: NDArray[Any], scores: Floats, regimes: Mapping[str, Any]
+    split: str, y: NDArray[Any], scores: Scores, regimes: Mapping[str, Any], own: Sequence[OwnMetric]
 ) -> dict[str, float]:
-    """As `<metric>/<split>_<regime>`."""
+    """Return each metric as `<metric>/<split>_<regime>`."""
     return {
         f"{name}/{split}_{regime}": value
         for regime, rows in regimes.items()
-        for name, value in Scorer(y[rows], scores[rows]).plain().items()
+        for name, value in Scorer(y[rows], scores.only(rows), own).plain().items()
     }

@@ -1,4 +1,4 @@
-"""The plots of an experiment, as PNG files with a panel for each model."""
+"""The plots of an experiment, as PNG files."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,86 +13,132 @@ from sklearn.metrics import roc_curve
 
 from unified_trainer.disk import whole_file
 from unified_trainer.loggers.base import Row
+from unified_trainer_lightning.experiments.labels import Labels
 from unified_trainer_lightning.experiments.logs import epoch_rows
-from unified_trainer_lightning.experiments.metrics import predicted_classes
+from unified_trainer_lightning.experiments.predictions import Predicted
 from unified_trainer_lightning.experiments.results import Finished
+from unified_trainer_lightning.experiments.scores import Floats
 
-_MOST_POINTS, _MOST_NAMED = 5000, 12
-_FILES = ("confusion.png", "roc.png", "predicted.png", "learning-curves.png")
+PLOTS = ("confusion.png", "roc.png", "predicted.png", "learning-curves.png")
+_MOST_POINTS, _MOST_NAMED, _MOST_ROC_PANELS = 5000, 12, 8
+_FALSE_POSITIVE_RATES = np.linspace(0, 1, 501)
+
+Tests = Mapping[str, Sequence[Sequence[Predicted]]]
+"""By model, fold and seed."""
 
 
 def draw_plots(
     folder: Path, finished: Finished, classes: Sequence[str], trials: Mapping[str, list[Path]]
-) -> None:
-    """They pool the test rows of all folds, with the first seed. `trials` has the neural models' folders."""
-    pooled = {}
-    for model, by_fold in finished.items():
-        if tests := [seeds[0]["test"] for seeds in by_fold.values()]:
-            pooled[model] = [
-                np.concatenate([getattr(one, name) for one in tests]) for name in ("y", "scores")
-            ]
-    for name in _FILES:
+) -> list[str]:
+    """Draw the test rows of the folds that all models have, and return what a reader has to know of that.
+
+    `trials` has the neural models' folders.
+    """
+    for name in PLOTS:
         (folder / name).unlink(missing_ok=True)
-    names = [" ".join(name.split())[:24] for name in classes]
-    for name, draw in (
-        {"confusion": _confusion, "roc": _roc}.items() if classes else [("predicted", _predicted)]
-    ):
-        with _panels(folder / f"{name}.png", list(pooled)) as panels:
-            for axes, (y, scores) in zip(panels, pooled.values(), strict=True):
-                draw(axes, y, scores, names)
-    curves = {model: own for model, folders in trials.items() if any(own := list(map(epoch_rows, folders)))}
-    if curves:
-        with _panels(folder / "learning-curves.png", list(curves)) as panels:
-            for axes, folds in zip(panels, curves.values(), strict=True):
-                _curves(axes, folds)
+    shared = sorted(set.intersection(*map(set, finished.values())))
+    labels = Labels({"model": list(finished), "class": classes if len(classes) <= _MOST_NAMED else []})
+    titles = dict(zip(finished, labels.shown["model"], strict=True))
+    tests = {
+        titles[model]: [[seed["test"] for seed in by_fold[fold]] for fold in shared]
+        for model, by_fold in finished.items()
+    }
+    curves = {titles[model]: list(map(epoch_rows, folders)) for model, folders in trials.items()}
+    # A label with dollar signs would be set as a formula.
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "font.family": labels.families}):
+        if shared:
+            _draw_pooled(folder, tests, labels.shown["class"], len(classes))
+        if shared and classes:
+            _draw_roc(folder / "roc.png", tests, labels.shown["class"], len(classes))
+        if curves := {title: folds for title, folds in curves.items() if any(folds)}:
+            with _panels(folder / "learning-curves.png", list(curves)) as panels:
+                for axes, folds in zip(panels, curves.values(), strict=True):
+                    _curves(axes, folds)
+    return labels.notes
 
 
 @contextmanager
 def _panels(path: Path, titles: Sequence[str]) -> Iterator[list[Any]]:
-    across = min(3, len(titles))
+    across = 2 if len(titles) == 4 else min(3, len(titles))
     down = math.ceil(len(titles) / across)
-    # A label with dollar signs would be set as a formula.
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), whole_file(path) as scratch:
+    with whole_file(path) as scratch:
         figure = Figure((4 * across, 3.8 * down), layout="constrained")
         yield [figure.add_subplot(down, across, at, title=title) for at, title in enumerate(titles, 1)]
         figure.savefig(scratch, format="png", dpi=120)
 
 
-def _confusion(axes: Any, y: Any, scores: Any, classes: Sequence[str]) -> None:
-    count = len(classes)
-    counts = np.bincount(y * count + predicted_classes(scores), minlength=count**2).reshape(count, count)
+def _draw_pooled(folder: Path, tests: Tests, names: Sequence[str], classes: int) -> None:
+    """Draw a panel for each model, with the first seed's predictions in all folds."""
+    with _panels(folder / ("confusion.png" if classes else "predicted.png"), list(tests)) as panels:
+        for axes, folds in zip(panels, tests.values(), strict=True):
+            y = np.concatenate([seeds[0].y for seeds in folds])
+            predicted = np.concatenate([seeds[0].scores.predicted for seeds in folds])
+            if classes:
+                _confusion(axes, y, predicted, names, classes)
+            else:
+                _predicted(axes, y, predicted)
+
+
+def _confusion(axes: Any, y: Any, predicted: Any, names: Sequence[str], classes: int) -> None:
+    counts = np.bincount(y * classes + predicted, minlength=classes**2).reshape(classes, classes)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
-    if count <= _MOST_NAMED:
-        axes.set_xticks(range(count), classes, rotation=30, ha="right")
-        axes.set_yticks(range(count), classes)
+    if names:
+        axes.set_xticks(range(classes), names, rotation=30, ha="right")
+        axes.set_yticks(range(classes), names)
         for (true, said), rows in np.ndenumerate(counts):
-            axes.text(
-                said,
-                true,
-                rows,
-                ha="center",
-                va="center",
-                color="white" if shares[true, said] > 0.5 else "black",
-            )
+            color = "white" if shares[true, said] > 0.5 else "black"
+            axes.text(said, true, rows, ha="center", va="center", color=color)
 
 
-def _roc(axes: Any, y: Any, scores: Any, classes: Sequence[str]) -> None:
-    shown = [1] if len(classes) == 2 else range(len(classes))
-    shown = [one for one in shown if 0 < (y == one).sum() < len(y)]
-    lines = [axes.plot(*roc_curve(y == one, scores[:, one])[:2])[0] for one in shown]
-    axes.plot([0, 1], [0, 1], ":", color="gray")
-    axes.set(xlabel="false positive rate", ylabel="true positive rate")
-    if 0 < len(lines) <= _MOST_NAMED:
-        axes.legend(lines, [classes[one] for one in shown], loc="lower right")
-
-
-def _predicted(axes: Any, y: Any, scores: Any, _: Sequence[str]) -> None:
+def _predicted(axes: Any, y: Any, predicted: Any) -> None:
     some = slice(None, None, math.ceil(len(y) / _MOST_POINTS))
-    axes.scatter(y[some], scores[some], s=6, alpha=0.5)
+    axes.scatter(y[some], predicted[some], s=6, alpha=0.5)
     axes.axline((y.mean(), y.mean()), slope=1, linestyle=":", color="gray")
     axes.set(xlabel="true", ylabel="predicted")
+
+
+def _draw_roc(path: Path, tests: Tests, names: Sequence[str], classes: int) -> None:
+    """Overlay the models that rank rows. Over two classes get their macro mean, then a panel each."""
+    ranked = {
+        title: [seed for seeds in folds for seed in seeds]
+        for title, folds in tests.items()
+        if all(seed.scores.ranking is not None for seeds in folds for seed in seeds)
+    }
+    if not ranked:
+        return
+    panels = {f"ROC of {names[1]}": [1]} if classes == 2 else {"ROC, macro mean": list(range(classes))}
+    if 2 < classes <= _MOST_ROC_PANELS:
+        panels |= {f"{name} against the rest": [at] for at, name in enumerate(names)}
+    with _panels(path, list(panels)) as all_axes:
+        for axes, places in zip(all_axes, panels.values(), strict=True):
+            lines, legend = [], []
+            for at, (title, fits) in enumerate(ranked.items()):
+                if found := _mean_roc(fits, places):
+                    style = ("-", "--", "-.")[at // 10 % 3]  # There are ten colours.
+                    lines += axes.plot([0, *_FALSE_POSITIVE_RATES], [0, *found[0]], f"C{at}", linestyle=style)
+                    legend.append(f"{title} ({found[1]:.3f})")
+            axes.plot([0, 1], [0, 1], ":", color="gray")
+            axes.set(xlabel="false positive rate", ylabel="true positive rate")
+            axes.legend(lines, legend, loc="lower right", title="AUROC")
+
+
+def _mean_roc(fits: Sequence[Predicted], places: Sequence[int]) -> tuple[Floats, float] | None:
+    """Return the mean true positive rates over the fits and these classes, and the mean area.
+
+    Scores of different folds are on different scales, so one curve of them all would lie too low.
+    """
+    rates, areas = [], []
+    for fit in fits:
+        ranking = fit.scores.ranking
+        assert ranking is not None
+        if all(0 < (fit.y == at).sum() < len(fit.y) for at in places):
+            for at in places:
+                false, true, _ = roc_curve(fit.y == at, ranking[:, at])
+                rates.append(np.interp(_FALSE_POSITIVE_RATES, false, true))
+                areas.append(np.trapezoid(true, false))
+    return (np.mean(rates, 0), float(np.mean(areas))) if rates else None
 
 
 def _curves(axes: Any, folds: Sequence[Sequence[Row]]) -> None:

@@ -1,5 +1,6 @@
 """Files of predictions. They are meant for spreadsheets too, so text in them stays text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from unified_trainer.disk import whole_file
 from unified_trainer.errors import InputError
 from unified_trainer.loggers.files import as_text
-from unified_trainer_lightning.experiments.metrics import Floats, predicted_classes
+from unified_trainer_lightning.experiments.scores import Scores, one_hot
 
 PREDICTIONS = "trial_level_test_results.csv"
 _OWN = ("row", "label", "prediction", "prediction_prob", "eval_regime", "eval_type", "fold_index", "seed")
@@ -25,24 +26,50 @@ class Predicted:
     rows: NDArray[np.int64]
     """Their places among the file's records."""
     y: NDArray[Any]
-    scores: Floats
+    scores: Scores
     regimes: NDArray[np.object_]
 
 
-def score_columns(scores: Floats, classes: Sequence[str]) -> dict[str, Any]:
-    """`prediction_prob` is that of the positive class, or of the predicted one among more, or the value."""
+def score_columns(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
+    """Return the columns of some scores. Probabilities that a model cannot give are NaN.
+
+    `prediction_prob` is that of the positive class, or of the predicted one among more, or the value.
+    """
     if not classes:
-        return {"prediction": scores, "prediction_prob": scores}
+        return {"prediction": scores.predicted, "prediction_prob": scores.predicted}
+    chances = (
+        np.full((scores.rows, len(classes)), np.nan) if scores.probabilities is None else scores.probabilities
+    )
+    columns = {
+        "prediction": np.array(classes, object)[scores.predicted],
+        "prediction_prob": chances[np.arange(scores.rows), 1 if len(classes) == 2 else scores.predicted],
+        **{f"prob_{name}": chances[:, at] for at, name in enumerate(classes)},
+    }
+    if scores.decisions is not None:
+        columns |= {f"decision_{name}": scores.decisions[:, at] for at, name in enumerate(classes)}
+    return columns
+
+
+def held_out_columns(
+    predicted: Predicted, classes: Sequence[str], split: str, fold: int, seed: int
+) -> dict[str, Any]:
+    """Return the columns of a predictions file, but for those that come from the table."""
     return {
-        "prediction": np.array(classes, object)[predicted_classes(scores)],
-        "prediction_prob": scores[:, 1] if len(classes) == 2 else scores.max(1),
-        **{f"prob_{name}": scores[:, at] for at, name in enumerate(classes)},
+        "label": np.array(classes, object)[predicted.y] if classes else predicted.y,
+        **score_columns(predicted.scores, classes),
+        "eval_regime": predicted.regimes,
+        "eval_type": split,
+        "fold_index": fold,
+        "seed": seed,
     }
 
 
 def with_columns(own: Mapping[str, Any], table: pd.DataFrame, names: Sequence[str | None]) -> pd.DataFrame:
     """Adds some of the table's, under other names where ours are in the way."""
-    theirs = {f"{'data_' * (name in (*own, *_OWN))}{name}": table[name].to_numpy() for name in names if name}
+    theirs = {}
+    for name in filter(None, names):
+        is_taken = name in (*own, *_OWN) or re.sub("^decision_", "prob_", name) in own
+        theirs[f"data_{name}" if is_taken else name] = table[name].to_numpy()
     return pd.DataFrame({"row": table.index.to_numpy(), **own, **theirs})
 
 
@@ -58,21 +85,41 @@ def _as_texts(column: pd.Series) -> NDArray[np.object_]:
 
 
 def read_predictions(path: Path, classes: Sequence[str]) -> dict[str, Predicted]:
-    """By split."""
-    names = [f"prob_{name}" for name in classes] or ["prediction_prob"]
-    types = {"row": np.int64, "label": str if classes else float, "eval_regime": str, "eval_type": str}
-    types |= dict.fromkeys(names, float)
+    """Return the rows of each split."""
+    names = {kind: [f"{kind}_{name}" for name in classes] for kind in ("prob", "decision")}
+    types = {"row": np.int64, "eval_regime": str, "eval_type": str}
+    types |= dict.fromkeys(("label", "prediction"), str if classes else float)
+    types |= dict.fromkeys((*names["prob"], *names["decision"]), float)
     try:
-        frame = pd.read_csv(path, usecols=list(types), dtype=types, keep_default_na=False)
-        y = frame["label"].to_numpy()
-        y = pd.Index(map(as_text, classes)).get_indexer(y) if classes else y
-        if classes and (y < 0).any():
-            raise ValueError("a label is no class")
-    except (ValueError, OSError) as error:
+        frame = pd.read_csv(
+            path,
+            usecols=types.__contains__,
+            dtype=types,
+            keep_default_na=False,
+            na_values=dict.fromkeys(names["prob"], ("",)),
+        )
+        y, predicted = (_places(frame[name], classes) for name in ("label", "prediction"))
+        scores = Scores(predicted)
+        if classes:
+            chances = frame[names["prob"]].to_numpy()
+            decisions = frame[names["decision"]].to_numpy() if names["decision"][0] in frame else None
+            scores = Scores(
+                one_hot(predicted, len(classes)), None if np.isnan(chances).all() else chances, decisions
+            )
+        rows, regimes = frame["row"].to_numpy(), frame["eval_regime"].to_numpy(object)
+        splits = frame.groupby("eval_type").indices
+    except (ValueError, KeyError, OSError) as error:
         raise InputError(f"{path} cannot be read ({error}). Remove it, and it is made anew.") from None
-    scores, regimes = frame[names if classes else names[0]].to_numpy(), frame["eval_regime"].to_numpy(object)
-    rows = frame["row"].to_numpy()
     return {
-        split: Predicted(rows[own], y[own], scores[own], regimes[own])
-        for split, own in frame.groupby("eval_type").indices.items()
+        split: Predicted(rows[own], y[own], scores.only(own), regimes[own]) for split, own in splits.items()
     }
+
+
+def _places(column: pd.Series, classes: Sequence[str]) -> NDArray[Any]:
+    """Return the place of each class, or the quantities of a regression."""
+    if not classes:
+        return column.to_numpy()
+    places = pd.Index(map(as_text, classes)).get_indexer(column.to_numpy())
+    if (places < 0).any():
+        raise ValueError(f"a {column.name} is no class")
+    return places

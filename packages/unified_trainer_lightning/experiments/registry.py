@@ -72,7 +72,12 @@ def find_class(registered: dict[str, type], name: str, field: str) -> type:
 
 
 def _add(registered: dict[str, Any], kind: str, name: str, value: Any) -> Any:
-    if name in registered:
+    """Register a value. A class that is defined again, as in a notebook, takes its own earlier place."""
+    earlier = registered.get(name)
+    is_redefined = (
+        isinstance(earlier, type) and earlier is not value and reference_of(earlier) == reference_of(value)
+    )
+    if earlier is not None and not is_redefined:
         raise InputError(f"The {kind} `{name}` is registered already. Give one of the two another name.")
     registered[name] = value
     return value
@@ -102,6 +107,7 @@ def _store_built_ins() -> None:
         "eval_path": None,
         "output_dir": None,
         "seeds": None,
+        "metrics": [],
         "refit": False,
         "loggers": [],
     }

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.errors import listed
-from unified_trainer_lightning.experiments.metrics import Floats, Scorer, rows_by_regime
+from unified_trainer_lightning.experiments.metrics import Scorer, rows_by_regime
+from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.predictions import Predicted
-from unified_trainer_lightning.experiments.stored import FORMAT_VERSION
+from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments.stored import RESULTS_VERSION, digest
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -39,42 +42,59 @@ class _Cell:
         return {name: np.mean([one[name] for one in found], 0) for name in found[0]}
 
 
-def results_of(finished: Finished, folds: int, groups: pd.DataFrame, baseline: str | None) -> list[Row]:
-    """`groups` has the group columns, by the file's records. A fold's value is its mean over the seeds."""
-    cells: dict[tuple[str, str, str], dict[int, _Cell]] = defaultdict(dict)
+def results_of(
+    finished: Finished,
+    folds: int,
+    groups: pd.DataFrame,
+    baseline: str | None,
+    own_metrics: Sequence[OwnMetric],
+) -> list[Row]:
+    """Return the rows of `results.json`. A fold's value is its mean over the seeds.
+
+    `groups` has the group columns, by the file's records.
+    """
+    cells: dict[tuple[str, str], dict[str, dict[int, _Cell]]] = defaultdict(lambda: defaultdict(dict))
     for model, by_fold in finished.items():
-        if missing := sorted(set(range(folds)) - set(by_fold)):
-            log.warning("`%s` lacks the folds %s, so its means are over the others.", model, listed(missing))
         for split in ("test", "val"):
             for fold, seeds in by_fold.items():
-                each = [one[split] for one in seeds]
+                each = [seed[split] for seed in seeds]
                 for regime, own in rows_by_regime(each[0].regimes).items():
-                    scorers = [Scorer(one.y[own], one.scores[own]) for one in each]
-                    cells[model, split, regime][fold] = _Cell(each[0].rows[own], scorers)
-    rows = []
-    for (model, split, regime), own_cells in cells.items():
-        others = (
-            cells.get((baseline or "", split, regime), {}) if model != baseline and split == "test" else {}
-        )
-        differences = _differences(own_cells, others, groups)
-        for row in _rows(own_cells, folds, groups):
-            more = {"difference": {"baseline": baseline, **differences[row["metric"]]}} if differences else {}
-            rows.append(
-                {
-                    "model": model,
-                    "split": split,
-                    "regime": regime,
-                    **row,
-                    **more,
-                    "format_version": FORMAT_VERSION,
-                }
-            )
-    if undefined := [row for row in rows if row["folds"] + len(row["missing_folds"]) < folds]:
-        names = dict.fromkeys(
-            f"{row['model']}: {row['metric']}/{row['split']}_{row['regime']}" for row in undefined
-        )
-        log.warning("In some folds these are undefined, and so null: %s.", listed(names, 8))
-    return rows
+                    scorers = [Scorer(seed.y[own], seed.scores.only(own), own_metrics) for seed in each]
+                    cells[split, regime][model][fold] = _Cell(each[0].rows[own], scorers)
+    rows: list[Row] = []
+    bootstraps: dict[str, _Bootstrap] = {}
+    for (split, regime), by_model in cells.items():
+        found = {model: _rows(own_cells, folds, groups) for model, own_cells in by_model.items()}
+        for rivals in zip(*found.values(), strict=True):
+            summarise(rivals)
+        if split == "test" and baseline in by_model:
+            # A regime often has the same rows as `all`.
+            key = digest(*(cell.rows for own_cells in by_model.values() for cell in own_cells.values()))
+            bootstrap = bootstraps.setdefault(key, _Bootstrap(by_model, groups))
+            for model in filter(lambda model: model != baseline, by_model):
+                for row, theirs in zip(found[model], found[baseline], strict=True):
+                    lead = bootstrap.difference(model, row, baseline, theirs)
+                    row["difference"] = {"baseline": baseline, **lead}
+        for model, own_rows in found.items():
+            place = {"model": model, "split": split, "regime": regime}
+            rows += [place | row | {"format_version": RESULTS_VERSION} for row in own_rows]
+    _warn_of_gaps(rows, finished, own_metrics)
+    return sorted(rows, key=lambda row: list(finished).index(row["model"]))
+
+
+def summarise(rivals: Sequence[Row]) -> None:
+    """Set the mean and the standard error in each model's row of one metric.
+
+    All means are over the same folds. A model that lacks a value in a fold where a rival has one gets none.
+    """
+    compared = {fold for row in rivals for fold, value in enumerate(row["values"]) if value is not None}
+    for row in rivals:
+        known = [value for value in row["values"] if value is not None]
+        row["folds"] = len(known)
+        if len(known) < len(compared):
+            known = []
+        row["mean"] = float(np.mean(known)) if known else None
+        row["stderr"] = statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
 
 
 def _rows(by_fold: Mapping[int, _Cell], folds: int, groups: pd.DataFrame) -> list[Row]:
@@ -89,50 +109,90 @@ def _rows(by_fold: Mapping[int, _Cell], folds: int, groups: pd.DataFrame) -> lis
     rows = []
     for metric in next(iter(values.values())):
         each = [_finite(values[fold][metric][0]) if fold in values else None for fold in range(folds)]
-        known = [one for one in each if one is not None]
-        stderr = float(np.std(known, ddof=1) / math.sqrt(len(known))) if len(known) > 1 else None
-        mean = float(np.mean(known)) if known else None
-        rows.append(
-            {"metric": metric, "mean": mean, "stderr": stderr, "folds": len(known), "values": each, **sizes}
-        )
+        rows.append({"metric": metric, "mean": None, "stderr": None, "folds": 0, "values": each, **sizes})
     return rows
 
 
-def _differences(
-    own: Mapping[int, _Cell], other: Mapping[int, _Cell], groups: pd.DataFrame
-) -> dict[str, Row]:
-    """The mean over folds of a model's lead, and its 95% interval.
+def _warn_of_gaps(rows: Sequence[Row], finished: Finished, own_metrics: Sequence[OwnMetric]) -> None:
+    """Name the metrics that some rows do not define. What a model never gives is among the notes."""
+    without = without_probabilities(finished)
+    undefined = dict.fromkeys(
+        f"{row['model']}: {row['metric']}/{row['split']}_{row['regime']}"
+        for row in rows
+        if row["folds"] + len(row["missing_folds"]) < len(row["values"])
+        and (row["folds"] or row["model"] not in without)
+    )
+    if undefined:
+        log.warning("In some folds these are undefined, and so null: %s.", listed(undefined, 8))
+    for metric in own_metrics:
+        if metric.problem and any(f": {metric.name}/" in name for name in undefined):
+            log.warning("The metric `%s` said: %s", metric.name, metric.problem)
 
-    Each resample draws whole groups, the same for both models and all folds. Two group columns are drawn
-    apart, and a row counts by the product. Without groups, rows are drawn.
-    """
-    if not (folds := sorted(own.keys() & other.keys())):
-        return {}
-    records = np.unique(np.concatenate([own[fold].rows for fold in folds]))
-    units = [pd.factorize(column[records], sort=True)[0] for _, column in groups.items()] or [
-        np.arange(len(records))
-    ]
-    places = {fold: np.searchsorted(records, own[fold].rows) for fold in folds}
 
-    def lead(weights: Floats) -> dict[str, Floats]:
-        pairs = [[side[fold](weights[:, places[fold]]) for side in (own, other)] for fold in folds]
-        return {name: np.nanmean([a[name] - b[name] for a, b in pairs], 0) for name in pairs[0][0]}
-
-    def drawn(codes: NDArray[Any], count: int) -> Floats:
-        size = codes.max() + 1
-        return np.array(
-            [np.bincount(random.integers(size, size=size), minlength=size) for _ in range(count)], float
-        )[:, codes]
-
-    random, step = np.random.default_rng(0), max(1, _CELLS_AT_A_TIME // len(records))
-    counts = [min(step, RESAMPLES - start) for start in range(0, RESAMPLES, step)]
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A metric may be undefined.
-        leads = [lead(np.prod([drawn(codes, count) for codes in units], 0)) for count in counts]
-        found = {}
-        for name, [mean] in lead(np.ones((1, len(records)))).items():
-            low, high = np.nanpercentile(np.concatenate([one[name] for one in leads]), [2.5, 97.5])
-            found[name] = {"mean": _finite(mean), "low": _finite(low), "high": _finite(high)}
+def without_probabilities(finished: Finished) -> list[str]:
+    """Return the classifiers that give none in some fold."""
+    found = []
+    for model, by_fold in finished.items():
+        each = [seed["test"].scores for seeds in by_fold.values() for seed in seeds]
+        if any(scores.classes and scores.probabilities is None for scores in each):
+            found.append(model)
     return found
+
+
+class _Bootstrap:
+    """Finds the 95% interval of a model's lead, as a mean over folds.
+
+    Each resample draws whole groups, the same for all models and folds. Two group columns are drawn apart,
+    and a row counts by the product. Without groups, rows are drawn.
+    """
+
+    def __init__(self, cells: Mapping[str, Mapping[int, _Cell]], groups: pd.DataFrame) -> None:
+        self._cells, self._groups = cells, groups
+        self._records = np.unique(
+            np.concatenate([cell.rows for own in cells.values() for cell in own.values()])
+        )
+        self._known: dict[str, dict[int, dict[str, Floats]]] = {}
+
+    def difference(self, model: str, row: Row, baseline: str, theirs: Row) -> Row:
+        """Return the lead of a model's `row` over the baseline's. It is null if either has no mean."""
+        if row["mean"] is None or theirs["mean"] is None:
+            return dict.fromkeys(("mean", "low", "high"))
+        ours, others = self._resampled(model), self._resampled(baseline)
+        folds = [fold for fold, value in enumerate(row["values"]) if value is not None]
+        leads = [ours[fold][row["metric"]] - others[fold][row["metric"]] for fold in folds]
+        with warnings.catch_warnings(
+            action="ignore", category=RuntimeWarning
+        ):  # A resample may not define it.
+            low, high = np.nanpercentile(np.nanmean(leads, 0), [2.5, 97.5])
+        return {"mean": row["mean"] - theirs["mean"], "low": _finite(low), "high": _finite(high)}
+
+    def _resampled(self, model: str) -> dict[int, dict[str, Floats]]:
+        """Return each metric in each resample, by fold."""
+        if model not in self._known:
+            cells = self._cells[model]
+            parts: dict[int, list[dict[str, Floats]]] = defaultdict(list)
+            places = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
+            for weights in self._weights():
+                for fold, cell in cells.items():
+                    parts[fold].append(cell(weights[:, places[fold]]))
+            self._known[model] = {
+                fold: {name: np.concatenate([part[name] for part in own]) for name in own[0]}
+                for fold, own in parts.items()
+            }
+        return self._known[model]
+
+    def _weights(self) -> Iterator[Floats]:
+        """Yield the weights of the records as [resamples, records], the same at each call."""
+        records, random = self._records, np.random.default_rng(0)
+        units = [pd.factorize(column[records], sort=True)[0] for _, column in self._groups.items()]
+        step = max(1, _CELLS_AT_A_TIME // len(records))
+        for start in range(0, RESAMPLES, step):
+            weights = np.ones((min(step, RESAMPLES - start), len(records)))
+            for codes in units or [np.arange(len(records))]:
+                size = codes.max() + 1
+                drawn = [np.bincount(random.integers(size, size=size), minlength=size) for _ in weights]
+                weights *= np.array(drawn)[:, codes]
+            yield weights
 
 
 def _finite(value: float) -> float | None:

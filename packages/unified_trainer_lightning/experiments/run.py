@@ -1,55 +1,43 @@
 """Runs an experiment, or what is left of it."""
 
-import json
+import itertools
 import logging
 import os
-import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from numpy.typing import NDArray
 
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError, check_choice, write_failure
-from unified_trainer_lightning.experiments import metrics
+from unified_trainer.errors import InputError, write_failure
+from unified_trainer_lightning.experiments.choosing import (
+    check_metrics,
+    check_monitor,
+    monitor_for,
+    monitor_of,
+    own_metrics_of,
+)
 from unified_trainer_lightning.experiments.config import Experiment, load_experiment
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache
+from unified_trainer_lightning.experiments.fingerprint import Fingerprints
+from unified_trainer_lightning.experiments.folder import FOLDS, begin, debug_folder, holds_any, owning
 from unified_trainer_lightning.experiments.folds import Split, check_split, cut, cut_settings, splits_of
 from unified_trainer_lightning.experiments.model_config import ModelDL
-from unified_trainer_lightning.experiments.plots import draw_plots
-from unified_trainer_lightning.experiments.predictions import PREDICTIONS, read_predictions, write_csv
-from unified_trainer_lightning.experiments.results import Row, results_of
-from unified_trainer_lightning.experiments.search import Trial, monitor_of, trials_of
-from unified_trainer_lightning.experiments.stored import EXPERIMENT, digest, read_record, write_record
+from unified_trainer_lightning.experiments.search import Trial, trials_of
+from unified_trainer_lightning.experiments.stored import EXPERIMENT, digest, read_record
 from unified_trainer_lightning.experiments.study import Study, open_study
-from unified_trainer_lightning.experiments.tables import as_markdown, as_plain_text
+from unified_trainer_lightning.experiments.summary import ExperimentResult, report
 from unified_trainer_lightning.experiments.units import Unit, family
 
 log = logging.getLogger("unified_trainer.experiments")
-
-_FOLDS, _RESULTS = "folds.csv", ("results.json", "results.md")
-
-
-@dataclass(frozen=True)
-class ExperimentResult:
-    """`str` gives the tables of the test split."""
-
-    rows: list[dict[str, Any]]
-    """Those of `results.json`."""
-    output_dir: Path | None
-    """None after a `fast_dev_run`, which keeps nothing."""
-
-    def __str__(self) -> str:
-        return as_plain_text(self.rows)
 
 
 def run_experiment(
@@ -63,20 +51,20 @@ def run_experiment(
     experiment = load_experiment(config, *overrides)
     study = open_study(experiment.data, table)
     mode, root = experiment.trainer.run_mode, experiment.output_dir
+    code = Fingerprints()
     if mode == RunModes.FAST_DEV_RUN:
-        with tempfile.TemporaryDirectory() as scratch:
-            return ExperimentResult(_run(experiment, study, Path(scratch)), None)
-    if mode == RunModes.DEBUG and (root := root / "debug").joinpath(EXPERIMENT).exists():
-        shutil.rmtree(root)
+        with tempfile.TemporaryDirectory() as scratch, code.running():
+            return replace(_run(experiment, study, Path(scratch), code), output_dir=None)
     try:
-        return ExperimentResult(_run(experiment, study, root), root)
+        with debug_folder(root) if mode == RunModes.DEBUG else nullcontext(root) as folder, code.running():
+            return _run(experiment, study, folder, code)
     except OSError as error:
         if error.errno is None or (error.filename and not Path(error.filename).is_relative_to(root)):
             raise
         raise write_failure(root, error) from error
 
 
-def _run(config: Experiment, study: Study, root: Path) -> list[Row]:
+def _run(config: Experiment, study: Study, root: Path, code: Fingerprints) -> ExperimentResult:
     source, mode = config.eval_path or root, config.trainer.run_mode
     parts, cut_key = _parts(config, study, source)
     splits = splits_of(study, config.data, parts, refit=config.refit)
@@ -87,29 +75,66 @@ def _run(config: Experiment, study: Study, root: Path) -> list[Row]:
     own = splits if only is None else [splits[only]]
     for split in own:
         check_split(study, config.data, split)
-    trials = [trials_of(model, config.trainer, seed) for model in config.models for seed in config.seeds]
-    units = [Unit(config, study, split, one, root) for split in splits for one in trials]
+    units = _units(config, study, splits, own, code, root)
     to_do = [unit for unit in units if any(unit.split is one for one in own)]
     if done := [unit for unit in to_do if mode != RunModes.TEST and unit.is_done()]:
         log.info("%d of %d fits are finished already, and are skipped.", len(done), len(to_do))
-    _check_models(config, study, own, [one for each in trials[:: len(config.seeds)] for one in each])
-    if mode == RunModes.TEST and source != root and _is_foreign(root, ("fold_index=*/*/seed=*/trial-*",)):
+    if mode == RunModes.TEST and source != root and holds_any(root, ("fold_index=*/*/seed=*/trial-*",)):
         raise InputError(
             f"`output_dir` {root} holds models of its own. For `eval_path`'s scores, name another."
         )
     for unit in to_do if mode == RunModes.TEST else ():
         unit.check_saved(source)  # Before the folder's record is replaced
-    _begin(config, study, units, parts, cut_key, root)
+    cuts = {f"part_{at}": column for at, column in enumerate(parts.T)}
+    record = _record(config, study, units) | {"folds": {"key": cut_key, "parts": digest(parts)}}
+    begin(root, record, pd.DataFrame({"row": study.table.index, **cuts}))
     for split in own:
-        with _owning(root / f"fold_index={split.index}") as folder:
+        with owning(root / f"fold_index={split.index}") as folder:
             cache = FeatureCache(folder / ".cache", study, overwrite=config.trainer.overwrite_data)
-            for unit in (one for one in to_do if one.split is split):
+            for unit in (unit for unit in to_do if unit.split is split):
                 if mode == RunModes.TEST:
                     unit.rescore(source)
                 elif not unit.is_done():
                     unit.run(cache)
     with FileLock(root / ".lock"):
-        return _report(config, study, units, len(splits), root)
+        return report(config, study, units, len(splits), root)
+
+
+def _units(
+    config: Experiment,
+    study: Study,
+    splits: Sequence[Split],
+    own: Sequence[Split],
+    code: Fingerprints,
+    root: Path,
+) -> list[Unit]:
+    """Return a unit for each fold, model and seed, after checking all that can be known before training."""
+
+    def with_code(trial: Trial) -> Trial:
+        named = family(is_neural=isinstance(trial.model, ModelDL)).code_of(trial, config.data.datamodule)
+        return replace(trial, code=list(map(code.of, named)))
+
+    # The digests come first, since the checks call the user's code, which may change its own state.
+    searches = [
+        [list(map(with_code, trials_of(model, config.trainer, seed))) for seed in config.seeds]
+        for model in config.models
+    ]
+    metrics = own_metrics_of(config, study)
+    monitor = monitor_of(config.trainer, is_regression=not study.classes)
+    monitor_code = "".join(
+        code.of(metric.function) for metric in metrics if monitor.startswith(f"{metric.name}/")
+    )
+    _check_models(config, study, [trial for seeds in searches for trial in seeds[0]])
+    check_metrics(metrics, study)
+    check_monitor(monitor, study, own, metrics)
+    units = []
+    for model, seeds in zip(config.models, searches, strict=True):
+        kind = family(is_neural=isinstance(model, ModelDL))
+        outputs = [kind.outputs_of(trial, study.classes) for trial in seeds[0]]
+        chooses = monitor_for(model.label, outputs, config.trainer, study, metrics)
+        for trials, split in itertools.product(seeds, splits):
+            units.append(Unit(config, study, split, trials, root, chooses, metrics, monitor_code))
+    return units
 
 
 def _parts(config: Experiment, study: Study, source: Path) -> tuple[NDArray[np.int64], str]:
@@ -120,23 +145,16 @@ def _parts(config: Experiment, study: Study, source: Path) -> tuple[NDArray[np.i
     parts = cut(study, data, seed)
     if (saved := read_record(source / EXPERIMENT).get("folds", {})).get("key") == key:
         try:
-            stored = pd.read_csv(source / _FOLDS, dtype=np.int64).to_numpy()[:, 1:]
+            stored = pd.read_csv(source / FOLDS, dtype=np.int64).to_numpy()[:, 1:]
         except (OSError, ValueError):
             stored = parts[:0]
         if digest(stored) == saved["parts"]:
             return stored, key
-        log.warning("%s is missing or was changed, so the folds are cut anew.", source / _FOLDS)
+        log.warning("%s is missing or was changed, so the folds are cut anew.", source / FOLDS)
     return parts, key
 
 
-def _check_models(config: Experiment, study: Study, splits: Sequence[Split], trials: Sequence[Trial]) -> None:
-    """Before anything trains."""
-    names = metrics.CLASSIFICATION if study.classes else metrics.REGRESSION
-    for split in splits:
-        known = [
-            f"{name}/val_{one}" for one in metrics.rows_by_regime(split.regimes[split.val]) for name in names
-        ]
-        check_choice("`trainer.monitor`", monitor_of(config.trainer, is_regression=not study.classes), known)
+def _check_models(config: Experiment, study: Study, trials: Sequence[Trial]) -> None:
     warnings: dict[str, None] = {}
     for trial in trials:
         model, trainer, is_neural = trial.model, trial.trainer, isinstance(trial.model, ModelDL)
@@ -159,74 +177,18 @@ def _check_models(config: Experiment, study: Study, splits: Sequence[Split], tri
         log.warning("%s", warning)
 
 
-def _is_foreign(root: Path, patterns: Sequence[str]) -> bool:
-    return any(any(root.glob(pattern)) for pattern in patterns)
-
-
-def _begin(
-    config: Experiment, study: Study, units: Sequence[Unit], parts: NDArray[np.int64], key: str, root: Path
-) -> None:
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".lock"):
-        if not (before := read_record(root / EXPERIMENT)) and _is_foreign(root, (_FOLDS, *_RESULTS, "*.png")):
-            raise InputError(
-                f"`output_dir` {root} holds results that no experiment wrote. Choose another folder."
-            )
-        keys: dict[str, list[str]] = defaultdict(list)
-        for unit in units:
-            keys[unit.name].append(unit.key)
-        is_same = before.get("data") == study.key and before["features"] == study.kinds
-        earlier = before["models"] if is_same else {}
-        record = {
-            "config": config.plain() | {"data": config.data.plain()},
-            "data": study.key,
-            "task": study.task,
-            "classes": study.classes,
-            "features": study.kinds,
-            "columns": list(study.table),
-            "reading": study.reading,
-            "folds": {"key": key, "parts": digest(parts)},
-            "models": earlier | keys,
-        }
-        write_record(root / EXPERIMENT, record)
-        cuts = {f"part_{at}": column for at, column in enumerate(parts.T)}
-        write_csv(root / _FOLDS, pd.DataFrame({"row": study.table.index, **cuts}))
-
-
-@contextmanager
-def _owning(folder: Path) -> Iterator[Path]:
-    """A lock for each fold, so that the jobs of a multirun can run side by side."""
-    folder.mkdir(exist_ok=True)
-    try:
-        held = FileLock(folder / ".lock", blocking=False).acquire()
-    except Timeout:
-        raise InputError(
-            f"Another process is working in {folder}. Stop it, or choose another `output_dir`."
-        ) from None
-    with held:
-        yield folder
-
-
-def _report(config: Experiment, study: Study, units: Sequence[Unit], folds: int, root: Path) -> list[Row]:
-    """Of all that is finished, whichever process did it."""
-    seeds: dict[tuple[str, int], list[Unit]] = defaultdict(list)
+def _record(config: Experiment, study: Study, units: Sequence[Unit]) -> dict[str, Any]:
+    """Return `experiment.json`, but for the folds."""
+    keys: dict[str, list[str]] = defaultdict(list)
     for unit in units:
-        seeds[unit.name, unit.split.index].append(unit)
-    finished: dict[str, dict[int, Any]] = {model.label: {} for model in config.models}
-    curves: dict[str, list[Path]] = {one.label: [] for one in config.models if isinstance(one, ModelDL)}
-    for (name, fold), own in seeds.items():
-        if all(unit.is_done() for unit in own):
-            finished[name][fold] = [
-                read_predictions(unit.folder / PREDICTIONS, study.classes) for unit in own
-            ]
-            curves.get(name, []).append(own[0].folder / own[0].result()["chosen"])
-    mode, groups = config.trainer.run_mode, study.table[config.data.groups]
-    if mode == RunModes.FAST_DEV_RUN:
-        only = {name: {0: next(iter(by_fold.values()))} for name, by_fold in finished.items()}
-        return results_of(only, 1, groups, None)
-    rows = results_of(finished, folds, groups, None if mode == RunModes.DEBUG else config.baseline)
-    lines = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
-    write_whole(root / _RESULTS[0], f"[\n{lines}\n]\n")
-    write_whole(root / _RESULTS[1], as_markdown(rows))
-    draw_plots(root, finished, study.classes, curves)
-    return rows
+        keys[unit.name].append(unit.key)
+    return {
+        "config": config.plain() | {"data": config.data.plain()},
+        "data": study.key,
+        "task": study.task,
+        "classes": study.classes,
+        "features": study.kinds,
+        "columns": list(study.table),
+        "reading": study.reading,
+        "models": keys,
+    }

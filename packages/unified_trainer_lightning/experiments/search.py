@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from unified_trainer.seeds import derive_seed
 from unified_trainer_lightning.experiments.config import with_settings
 from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, ModelConfig, ModelDL
 from unified_trainer_lightning.experiments.stored import digest
-from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer, TrainerDL
+from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer
 
 _OF_THE_EXPERIMENT = ("seed", "run_mode", "overwrite_data", *WANDB_FIELDS)
 _MONITOR = ("optimize_for_loss", "monitor")
@@ -23,10 +23,12 @@ class Trial:
     trainer: BaseTrainer
     point: Mapping[str, Any]
     """Its place in the search space."""
+    code: Sequence[str] = ()
+    """A digest of each class of the user's that it names, with all that the class uses."""
 
     @property
     def key(self) -> str:
-        """Differs where the result could."""
+        """Return a digest of the settings on which the result depends."""
         trainer = self.trainer.plain(free=False)
         if not isinstance(self.model, ModelDL):
             trainer = {name: trainer[name] for name in trainer if name not in (*NEURAL_ONLY, *_MONITOR)}
@@ -47,14 +49,6 @@ def trials_of(model: ModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial
             raise _refuse(model, str(error)) from None
         trials[trial.key] = trial
     return list(trials.values())
-
-
-def monitor_of(trainer: BaseTrainer, *, is_regression: bool) -> str:
-    """The key of the metric that picks epochs and trials."""
-    if not isinstance(trainer, TrainerDL) or trainer.optimize_for_loss:
-        return "loss/val_all"
-    name = trainer.monitor or ("rmse" if is_regression else "balanced_accuracy")
-    return name if "/" in name else f"{name}/val_all"
 
 
 def _grid(model: ModelConfig) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,9 @@ import skops.io  # It searches all loaded modules, so it is quicker before torch
 from unified_trainer.disk import whole_file, write_whole
 from unified_trainer.errors import InputError, listed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RESULTS_VERSION = 1
+"""That of the rows of `results.json`."""
 EXPERIMENT, RESULT, TRIAL = "experiment.json", "result.json", "trial.json"
 FEATURES, ESTIMATOR = "features.skops", "estimator.skops"
 

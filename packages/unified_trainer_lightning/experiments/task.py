@@ -1,17 +1,19 @@
 """What one trial learns from, and what a fitted model offers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.loggers.base import Row
 from unified_trainer_lightning.experiments.features import Matrix
 from unified_trainer_lightning.experiments.logs import Logs
-from unified_trainer_lightning.experiments.metrics import Floats
+from unified_trainer_lightning.experiments.own_metrics import OwnMetric
+from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.search import Trial
 
 
@@ -44,14 +46,33 @@ class Task:
     """Of the validation rows."""
     classes: list[str]
     monitor: str
+    own_metrics: Sequence[OwnMetric]
     logs: Logs
     datamodule: str | None = None
     history: Sequence[Row] = ()
     """For a refit, the row of each epoch that the chosen model had."""
 
 
-Predictor = Callable[[Part], Floats]
-"""Probabilities as [rows, classes], or quantities as [rows]."""
+class TargetScale(NamedTuple):
+    """Standardises a regression's target for a built-in model. A trial's record has it under `target`."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def of(cls, y: Floats) -> "TargetScale":
+        return cls(float(y.mean()), float(y.std()) or 1.0)
+
+    def standardised(self, part: Part) -> Part:
+        """Round the target too, so that it is the same in any unit: trees and SVMs amplify the last bit."""
+        return replace(part, y=np.round((part.y - self.mean) / self.std, 7))
+
+    def restored(self, outputs: Floats) -> Floats:
+        """Return a model's outputs in the target's unit. The default scale leaves them as they are."""
+        return outputs * self.std + self.mean
+
+
+Predictor = Callable[[Part], Scores]
 
 
 class Fit(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from unified_trainer.config.section import Count, Positive, Whole
-from unified_trainer_lightning.experiments.checked import Checked, Text, setting
+from unified_trainer_lightning.experiments.checked import Checked, MetricName, Text, setting
 from unified_trainer_lightning.experiments.enums import (
     Accelerators,
     MatmulPrecisionLevel,
@@ -67,13 +67,8 @@ class TrainerDL(BaseTrainer):
     accelerator: Accelerators | str = setting(Accelerators.AUTO, Accelerators, free=True)
     log_gradients: bool = setting(False, bool, free=True)
     optimize_for_loss: bool = setting(True, bool)
-    monitor: str | None = setting(None, Text | None)
+    monitor: str | None = setting(None, MetricName | None)
     use_torch_compile: bool = setting(False, bool, free=True)
-
-    def check(self) -> None:
-        super().check()
-        if self.optimize_for_loss:
-            self.refuse_unused(["monitor"], "`trainer.optimize_for_loss: false`")
 
 
 @dataclass

@@ -17,12 +17,13 @@ from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import stop_on_signals
 from unified_trainer.seeds import derive_seed
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.metrics import Floats, named_metrics, rows_within
+from unified_trainer_lightning.experiments.metrics import named_metrics, rows_within
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
 from unified_trainer_lightning.experiments.neural.rows import EpochRows
 from unified_trainer_lightning.experiments.neural.saving import OURS, Store
 from unified_trainer_lightning.experiments.neural.scoring import scores_of
-from unified_trainer_lightning.experiments.task import Task
+from unified_trainer_lightning.experiments.scores import Floats, Scores
+from unified_trainer_lightning.experiments.task import TargetScale, Task
 from unified_trainer_lightning.experiments.trainers import TrainerDL
 from unified_trainer_torch.device import default_generator, keep_compiled_programs
 
@@ -40,10 +41,13 @@ class Driver(Checkpoint, Saver):
     Lightning may pickle it, so most parts are made as it runs.
     """
 
-    def __init__(self, task: Task, plan: Plan, start: LoopState, store: Store, batches: Batches) -> None:
+    def __init__(
+        self, task: Task, plan: Plan, start: LoopState, store: Store, batches: Batches, scale: TargetScale
+    ) -> None:
         assert isinstance(task.trial.trainer, TrainerDL)
         self._task, self._config, self._plan, self._start = task, task.trial.trainer, plan, start
-        self._store, self._batches, self._rows = store, batches, EpochRows()
+        self._store, self._batches, self._rows = store, batches, EpochRows(scale.std**2)
+        self._scale = scale
         self._factor, self._is_over = 1.0, False
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -180,9 +184,11 @@ class Driver(Checkpoint, Saver):
     def _evaluate(self, state: LoopState) -> Mapping[str, float]:
         task, metrics = self._task, {}
         if self._val is not None and self._trainer.is_global_zero:
-            scores = self._scores(LIMITS.get(RunModes(self._config.run_mode)))
-            regimes = rows_within(task.regimes, len(scores))
-            metrics = named_metrics("val", task.val.y[: len(scores)], scores, regimes)
+            scores = Scores.of(
+                self._scale.restored(self._scores(LIMITS.get(RunModes(self._config.run_mode))))
+            )
+            regimes = rows_within(task.regimes, scores.rows)
+            metrics = named_metrics("val", task.val.y[: scores.rows], scores, regimes, task.own_metrics)
         metrics = self._trainer.strategy.broadcast(metrics)
         self._rows.end_epoch(self._trainer, state, metrics, task.history)
         return {task.monitor: math.nan} | metrics

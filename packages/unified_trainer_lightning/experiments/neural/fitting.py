@@ -25,7 +25,8 @@ from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.signals import Stopped, stop_signals
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
-from unified_trainer_lightning.experiments.metrics import Floats, best_of
+from unified_trainer_lightning.experiments.fingerprint import Fingerprints
+from unified_trainer_lightning.experiments.metrics import best_of
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural import building
 from unified_trainer_lightning.experiments.neural.driver import LIMITS, SIGNAL, Driver
@@ -33,8 +34,9 @@ from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
 from unified_trainer_lightning.experiments.neural.saving import OURS, Store, read_state
 from unified_trainer_lightning.experiments.neural.scoring import looks_squashed, scores_of
+from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, Task
+from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 from unified_trainer_lightning.experiments.trainers import TrainerDL
 from unified_trainer_lightning.fit import quiet
 from unified_trainer_torch.device import best_device, restoring_fp32_settings
@@ -61,7 +63,7 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
         config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{kind.__name__}`")
     if classes and model.use_class_weighted_loss and not _weighs(kind):
         warnings.append("takes neither `loss` nor `class_weights`, so its classes are not weighted")
-    if config.precision == "bf16-true" and not classes:
+    if config.precision == "bf16-true" and not (classes or _standardises(kind, datamodule)):
         warnings.append("sees its targets rounded to two or three digits in bf16-true. Prefer bf16-mixed")
     with _process_wide():
         trainer = _trainer(config)
@@ -70,14 +72,27 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
     return warnings
 
 
+def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
+    return [building.module_class(trial.model.type), building.datamodule_class(datamodule)]
+
+
+def outputs_of(trial: Trial, classes: Sequence[str]) -> list[str]:
+    return ["probabilities"]
+
+
 def fit(task: Task) -> Fit:
     model, config = _configs(task.trial)
     kind, data_kind = building.module_class(model.type), building.datamodule_class(task.datamodule)
     size = model.batch_size or min(1024, max(32, len(task.train) // 64))
+    train, val, scale = task.train, task.val, TargetScale()
+    if not task.classes and _standardises(kind, task.datamodule):
+        scale = TargetScale.of(train.y)
+        train, val = scale.standardised(train), scale.standardised(val)
     record: dict[str, Any] = {
         "module": [model.type, registry.reference_of(kind)],
         "datamodule": [task.datamodule, registry.reference_of(data_kind)],
-        "arguments": building.arguments_of(model, config, task.train, len(task.classes)),
+        "arguments": building.arguments_of(model, config, train, len(task.classes)),
+        "target": scale,
         "batch_size": size,
     }
     store, limit = Store(task.folder), LIMITS.get(RunModes(config.run_mode))
@@ -90,7 +105,8 @@ def fit(task: Task) -> Fit:
         save_steps="epoch",
         patience=model.early_stopping_patience,
     )
-    state = LoopState(position=Position(), best=best_of(task.monitor) if len(task.val) else None)
+    best = best_of(task.monitor, task.own_metrics) if len(task.val) else None
+    state = LoopState(position=Position(), best=best)
     if newest := store.folder.newest_whole():
         state = LoopState(newest.manifest.step, newest.manifest.data.position, newest.manifest.loop.best)
     if not (plan.is_over(state) or state.position.epoch >= epochs):
@@ -100,10 +116,10 @@ def fit(task: Task) -> Fit:
             weights = record["arguments"]["offered"]["class_weights"] if _weighs(kind) else None
             batches = Batches(task.train.y, config, size, weights)
             workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
-            data = data_kind(Fold(task.train, task.val, task.val.only(slice(0)), size, workers, batches))
+            data = data_kind(Fold(train, val, val.only(slice(0)), size, workers, batches))
             if kind is Mlp and size * sum(one.numel() for one in module.parameters()) < _WORTH_THREADS:
                 torch.set_num_threads(1)
-            driver = Driver(task, plan, state, store, batches)
+            driver = Driver(task, plan, state, store, batches, scale)
             _fit(task, module, data, driver, store, epochs, newest.path if newest else None)
     last = read_state(open_checkpoint(task.folder))[OURS]["last"]
     stored = record | {"trainer": config.plain()}
@@ -123,7 +139,16 @@ def load(
     """It computes in fp32, in one process."""
     name = _trusted(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
     data_name = _trusted(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
-    module = building.build_module(building.module_class(name), record["arguments"])
+    module_kind, kind = building.module_class(name), building.datamodule_class(data_name)
+    code = Fingerprints()
+    if record.get("code") and record["code"] != [code.of(module_kind), code.of(kind)]:
+        log.warning(
+            "The code of `%s` has changed since %s was trained, so its scores may differ from the "
+            "experiment's. Restore the code, or train anew.",
+            module_kind.__name__,
+            folder,
+        )
+    module = building.build_module(module_kind, record["arguments"])
     state = read_state(open_checkpoint(folder))
     module.configure_model()
     module.on_load_checkpoint(state)
@@ -135,10 +160,10 @@ def load(
             "`configure_model`. If the class has changed, restore it, or train anew."
         ) from None
     on_cpu = record["trainer"]["accelerator"] in (Accelerators.CPU, Accelerators.TPU)
-    device, kind = torch.device("cpu") if on_cpu else best_device(), building.datamodule_class(data_name)
-    module.to(device)
+    module.to(torch.device("cpu") if on_cpu else best_device())
 
-    def predictor(part: Part) -> Floats:
+    @code.running()
+    def predictor(part: Part) -> Scores:
         none, size = part.only(slice(0)), record["batch_size"]
         data = kind(Fold(none, none, part, size, 0, Batches(none.y, TrainerDL(), size)))
         if saved := state.get(kind.__qualname__):
@@ -148,7 +173,7 @@ def load(
         scores = scores_of(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
         if name != "mlp" and looks_squashed(scores):
             log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
-        return scores
+        return Scores.of(TargetScale(*record.get("target", ())).restored(scores))
 
     return predictor
 
@@ -166,6 +191,11 @@ def _trusted(folder: Path, stored: Sequence[Any], known: Sequence[str | None], t
 def _configs(trial: Trial) -> tuple[ModelDL, TrainerDL]:
     assert isinstance(trial.model, ModelDL) and isinstance(trial.trainer, TrainerDL)
     return trial.model, trial.trainer
+
+
+def _standardises(kind: type, datamodule: str | None) -> bool:
+    """Return whether the batches are ours alone. They hold float32, too coarse for a target like 1e9 ± 10."""
+    return kind is Mlp and datamodule is None
 
 
 def _weighs(kind: type) -> bool:

@@ -14,7 +14,9 @@ from unified_trainer.loop.plan import LoopState
 
 
 class EpochRows(Listener):
-    def __init__(self) -> None:
+    def __init__(self, loss_factor: float) -> None:
+        """`loss_factor` takes the training loss back to the target's unit."""
+        self._loss_factor = loss_factor
         self.logger = Logger()
         self.last: dict[str, float] = {}
         """The row of the last whole epoch."""
@@ -45,7 +47,8 @@ class EpochRows(Listener):
         self._norms["grad_norm/total"] = math.hypot(*self._norms.values())
 
     def log(self, step: Step, result: StepResult) -> None:
-        row = {"step": step.number, "loss/step": float(result.loss), "learning_rate": step.learning_rate}
+        loss = float(result.loss) * self._loss_factor
+        row = {"step": step.number, "loss/step": loss, "learning_rate": step.learning_rate}
         self.logger.log(row | self._norms)
 
     def end_epoch(
@@ -55,7 +58,7 @@ class EpochRows(Listener):
 
         In a refit they see the `history` of the chosen model instead, so that the rate moves as it did.
         """
-        loss = float(self._loss_sum) / max(1, self._batches)
+        loss = self._loss_factor * float(self._loss_sum) / max(1, self._batches)
         ours = {"epoch": trainer.current_epoch + 1, "loss/train": loss, "learning_rate": self.rate}
         logged = trainer.callback_metrics.items()
         theirs = {name: float(one) for name, one in logged if name != "step" and name not in self._lent}

@@ -10,8 +10,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch.utils.data import RandomSampler
 
 from unified_trainer.errors import InputError
-from unified_trainer_lightning.experiments.metrics import Floats
 from unified_trainer_lightning.experiments.neural.building import as_logits
+from unified_trainer_lightning.experiments.scores import Floats
 
 
 def scores_of(

@@ -1,0 +1,143 @@
+"""The metrics that an experiment names: scikit-learn's scorers, and the user's functions."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn import config_context
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import get_scorer, get_scorer_names
+
+from unified_trainer.engine.port import import_function
+from unified_trainer.errors import InputError, suggest
+from unified_trainer.loop.best import Best
+from unified_trainer_lightning.experiments.scores import Floats, Scores
+
+_PROBABILITIES, _RANKING = ("y_prob", "y_proba"), ("y_score", "y_scores")
+"""The names of a function's second parameter by which it asks for more than predictions."""
+
+
+class OwnMetric:
+    """A scorer's name, or `module:function` for a function or for what `make_scorer` returns."""
+
+    def __init__(self, name: str, reference: str, classes: Sequence[str]) -> None:
+        self.name, self.reference, self._classes = name, reference, classes
+        self.problem: str | None = None
+        """Why it was last undefined, if it raised an error."""
+        if ":" in reference:
+            self.function = import_function(reference, "metrics")
+        elif reference in get_scorer_names():
+            self.function = get_scorer(reference)
+        else:
+            raise InputError(
+                f"`{reference}` is no scorer of scikit-learn's, and not of the form `module:function`. "
+                f"{suggest(reference, get_scorer_names())}"
+            )
+        self._is_scorer = isinstance(self.function, type(get_scorer("accuracy")))
+        self._parameters = [] if self._is_scorer else list(inspect.signature(self.function).parameters)
+        self._labels = _labels(classes)
+        if ":" not in reference and (len(classes) == 2 or self._labels.dtype.kind == "U"):
+            self._labels = np.arange(len(classes))  # A named scorer takes 1 for the positive class.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lightning's other processes import the function anew, since it may be a lambda."""
+        return OwnMetric, (self.name, self.reference, self._classes)
+
+    @property
+    def greater_is_better(self) -> bool:
+        """Return the direction. A scorer always rises, and a function goes by its name."""
+        return self._is_scorer or Best.of(self.reference.rpartition(":")[2], None).greater_is_better
+
+    def __call__(self, y: NDArray[Any], scores: Scores) -> float:
+        """Return NaN where the model cannot give the metric, or these rows do not define it."""
+        try:
+            return self.compute(y, scores)
+        except (ValueError, ArithmeticError) as error:
+            self.problem = " ".join(str(error).split())
+            return math.nan
+
+    def compute(self, y: NDArray[Any], scores: Scores) -> float:
+        """Return the metric, and let its errors through."""
+        with warnings.catch_warnings(action="ignore"), config_context(skip_parameter_validation=True):
+            return float(self._by_scorer(y, scores) if self._is_scorer else self._by_function(y, scores))
+
+    def _by_scorer(self, y: NDArray[Any], scores: Scores) -> Any:
+        if not scores.classes:
+            return self.function(_Regressor(scores), None, y)
+        try:
+            return self.function(_Classifier(scores, self._labels), None, self._labels[y])
+        except AttributeError as error:
+            if scores.probabilities is None and "predict_proba" in str(error):
+                return math.nan
+            raise
+
+    def _by_function(self, y: NDArray[Any], scores: Scores) -> Any:
+        """Give the function copies, since it may sort or change them in place."""
+        if not scores.classes:
+            return self.function(y.copy(), scores.predicted.copy())
+        if (wanted := next(iter(self._parameters[1:]), None)) in (*_PROBABILITIES, *_RANKING):
+            values = scores.probabilities if wanted in _PROBABILITIES else scores.ranking
+            return math.nan if values is None else self.function(y.copy(), _narrowed(values).copy())
+        options = {}
+        if scores.classes == 2 and "pos_label" in self._parameters:
+            options["pos_label"] = self._labels[1].item()
+        return self.function(self._labels[y], self._labels[scores.predicted], **options)
+
+
+def _labels(classes: Sequence[str]) -> NDArray[Any]:
+    """Return the classes as pandas would read them: numbers or truth values if all are, and else text."""
+    if {name.lower() for name in classes} == {"true", "false"}:
+        return np.array([name.lower() == "true" for name in classes])
+    for kind in (int, float):
+        try:
+            numbers = [kind(name) for name in classes]
+        except ValueError:
+            continue
+        if len(set(numbers)) == len(classes):
+            return np.array(numbers)
+    return np.array(classes)
+
+
+def _narrowed(values: Floats) -> Floats:
+    """Return only the second column of two, as scikit-learn's metrics take it."""
+    return values[:, 1] if values.shape[1] == 2 else values
+
+
+class _Regressor(RegressorMixin, BaseEstimator):
+    """Shows a scorer the predictions that a model has made already."""
+
+    def __init__(self, scores: Scores) -> None:
+        self.scores = scores
+
+    def predict(self, _: None) -> NDArray[Any]:
+        return self.scores.predicted
+
+
+class _Classifier(ClassifierMixin, BaseEstimator):
+    """Shows a scorer the predictions that a model has made already, with the classes in sorted order."""
+
+    def __init__(self, scores: Scores, labels: NDArray[Any]) -> None:
+        self.scores, self.labels = scores, labels
+        order = labels.argsort()
+        self.classes_ = labels[order]
+        if (probabilities := scores.probabilities) is not None:
+            self.predict_proba = _named("predict_proba", probabilities[:, order])
+        if (decisions := scores.decisions) is not None:
+            self.decision_function = _named("decision_function", _narrowed(decisions[:, order]))
+
+    def predict(self, _: None) -> NDArray[Any]:
+        return self.labels[self.scores.predicted]
+
+
+def _named(name: str, values: Floats) -> Any:
+    """Return a method that gives these values. scikit-learn tells methods apart by their names."""
+
+    def method(_: None) -> Floats:
+        return values
+
+    method.__name__ = name
+    return method

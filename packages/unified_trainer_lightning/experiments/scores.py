@@ -1,0 +1,81 @@
+"""What a model says about some rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model cannot give is None. Scores add and divide, so several models have a mean."""
+
+    predictions: Floats
+    """Quantities as [rows], or the share of the votes for each class as [rows, classes]."""
+    probabilities: Floats | None = None
+    """As [rows, classes]."""
+    decisions: Floats | None = None
+    """The `decision_function` of a model without probabilities, as [rows, classes]."""
+
+    @classmethod
+    def of(cls, outputs: Floats) -> "Scores":
+        """Return the scores of quantities as [rows], or of probabilities as [rows, classes]."""
+        if outputs.ndim == 1:
+            return cls(outputs)
+        return cls(one_hot(outputs.argmax(1), outputs.shape[1]), outputs)
+
+    @property
+    def rows(self) -> int:
+        return len(self.predictions)
+
+    @property
+    def classes(self) -> int:
+        """Return the number of classes, which is 0 for a regression."""
+        return self.predictions.shape[1] if self.predictions.ndim == 2 else 0
+
+    @property
+    def ranking(self) -> Floats | None:
+        """Return what orders the rows for each class, as a ROC curve needs it."""
+        return self.decisions if self.probabilities is None else self.probabilities
+
+    @cached_property
+    def predicted(self) -> NDArray[Any]:
+        """Return each row's quantity, or its class. Where models disagree, their mean ranking decides."""
+        if not self.classes:
+            return self.predictions
+        voted = self.predictions.argmax(1)
+        if self.ranking is None:
+            return voted
+        return np.where(self.predictions.max(1) == 1, voted, self.ranking.argmax(1))
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(part).all() for part in self._parts if part is not None)
+
+    def only(self, rows: Any) -> "Scores":
+        others = (None if part is None else part[rows] for part in self._parts[1:])
+        return Scores(self.predictions[rows], *others)
+
+    def __add__(self, other: "Scores | float") -> "Scores":
+        if not isinstance(other, Scores):  # The 0 that a sum starts with
+            return self if other == 0 else NotImplemented
+        pairs = zip(self._parts[1:], other._parts[1:], strict=True)
+        others = (None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs)
+        return Scores(self.predictions + other.predictions, *others)
+
+    __radd__ = __add__
+
+    def __truediv__(self, count: float) -> "Scores":
+        others = (None if part is None else part / count for part in self._parts[1:])
+        return Scores(self.predictions / count, *others)
+
+    @property
+    def _parts(self) -> tuple[Floats | None, ...]:
+        return self.predictions, self.probabilities, self.decisions
+
+
+def one_hot(places: NDArray[Any], classes: int) -> Floats:
+    return (places[:, None] == np.arange(classes)).astype(float)
