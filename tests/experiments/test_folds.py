@@ -3,11 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.preprocessing import RobustScaler
 
 from studies import QUICK, looms, row_of
 from unified_trainer import InputError
+from unified_trainer_lightning import DataConfig
+from unified_trainer_lightning.experiments.folds import cut, splits_of
+from unified_trainer_lightning.experiments.study import open_study
 
 
 def test_a_label_that_only_the_group_explains_is_at_chance_unless_groups_leak(lab):
@@ -149,3 +153,72 @@ def test_a_quantity_that_is_no_feature_is_stratified_by_its_deciles(lab):
     lab.run(["dummy"], table, data={"features": "width", "stratify": "age", "fold_index": 0})
     parts = pd.read_csv(lab.folder / "run" / "folds.csv").part_0
     assert (pd.crosstab(table.age // 12, parts) == 3).all(axis=None)
+
+
+def forward_folds(table, **settings):
+    config = DataConfig(target="y", time_column="when", **settings)
+    study = open_study(config, table)
+    return splits_of(study, config, cut(study, config, 0), refit=False)
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_folds_in_time_are_those_of_scikit_learn(lab, refit):
+    table = looms(60)[["width"]].assign(y=looms(60).price)
+    table["when"] = pd.date_range("2023-12-01", periods=60).strftime("%d/%m/%Y")
+    shuffled = table.sample(frac=1, random_state=0)
+    lab.run(["linear"], shuffled, data={"time_column": "when"}, refit=refit)
+    steps = list(TimeSeriesSplit(5).split(table))
+    for fold in range(4):
+        (train, val), (both, test) = steps[fold : fold + 2]
+        found = lab.predictions("linear", fold=fold)
+        found = found.set_axis(shuffled.index[found.row]).sort_index()
+        assert found.eval_type.to_dict() == dict.fromkeys(val, "val") | dict.fromkeys(test, "test")
+        fitted = table.iloc[both if refit else train]
+        expected = LinearRegression().fit(fitted[["width"]], fitted.y).predict(table.loc[test, ["width"]])
+        assert found.prediction[test].to_numpy() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_equal_times_never_straddle(seed):
+    random = np.random.default_rng(seed)
+    when = random.permutation(np.repeat(np.arange(6 + seed) * 0.5, random.choice([1, 2, 40], 6 + seed)))
+    splits = forward_folds(
+        pd.DataFrame(random.normal(size=(len(when), 2)), columns=["x", "y"]).assign(when=when)
+    )
+    assert len(splits) == 4 and when[splits[-1].test].max() == when.max()
+    for split in splits:
+        train, val, test = when[split.train], when[split.val], when[split.test]
+        assert train.max() < val.min() and val.max() < test.min()
+        assert len(train) + len(val) + len(test) == (when <= test.max()).sum()
+
+
+def test_groups_stay_apart_in_time_too():
+    when, shop = np.divmod(np.arange(240), 8)
+    table = pd.DataFrame({"when": when, "shop": shop, "x": looms(240).width, "y": looms(240).price})
+    for split in forward_folds(table, groups="shop"):
+        train, val, test = split.train, split.val, split.test
+        assert when[train].max() < when[val].min() and when[val].max() < when[test].min()
+        assert sorted(name for rows in (train, val, test) for name in set(shop[rows])) == list(range(8))
+        assert set(split.regimes[[*val, *test]]) == {"unseen_shop"}
+
+
+@pytest.mark.parametrize(
+    ("when", "settings", "message"),
+    [
+        (range(96), {"fold_column": "weaver"}, "`data.fold_column` and `data.time_column` are both set"),
+        (range(96), {"split_column": "weaver"}, "`data.split_column` and `data.time_column` are both set"),
+        (range(96), {"stratify": "weaver"}, "`data.stratify` has no effect"),
+        (range(96), {"split_seed": 1}, "`data.split_seed` has no effect"),
+        (range(96), {"types": {"when": "category"}}, "`data.time_column` is `when`, a category"),
+        (np.arange(96) % 5, {}, "has 5 distinct times, but 4 folds need 6. Lower `data.n_folds`"),
+        ([None, *range(95)], {}, "at index 0: `when` is empty, but `data.time_column` needs it"),
+        (
+            ["spring", "fall"] * 48,
+            {},
+            "at index 0: `when` is 'spring', but `data.time_column` needs dates or",
+        ),
+    ],
+)
+def test_a_time_column_that_cannot_serve(when, settings, message):
+    with pytest.raises(InputError, match=message):
+        forward_folds(looms().assign(y=looms().cloth, when=when), **settings)

@@ -9,6 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from saved_tables import save
 from studies import looms, row_of
 from unified_trainer import InputError
 from unified_trainer_lightning import DataConfig, predict
@@ -169,12 +170,114 @@ def test_a_column_of_mostly_zeros_counts_alike_in_any_unit(lab):
 
 
 def test_doubtful_values_are_warned_of(lab, caplog):
-    table = looms()[["weaver", "pattern"]].assign(y=looms().cloth, level=looms().width.round(1).astype(str))
-    table.loc[::4, "level"], table.loc[0, "weaver"] = "<0.1", "W1"
+    tickets = [f"{'PC ' if at % 3 == 0 else ''}{1000 + at // 2}" for at in range(96)]
+    table = looms()[["weaver", "pattern"]].assign(y=looms().cloth, ticket=tickets)
+    table.loc[0, "weaver"] = "W1"
     models = [{"type": "logistic", "class_weight": "balanced"}]
     lab.run(models, table, data={"groups": "weaver", "fold_index": 0})
-    assert "mostly numbers, but cells such as '<0.1'" in caplog.text
+    assert "`ticket` has codes such as 'PC 1000' among its numbers" in caplog.text
     assert "letter case, and count apart: `W1`, `w1`" in caplog.text and "both weigh classes" in caplog.text
     table[:1].assign(pattern="P1").to_csv(lab.folder / "new.csv", index=False)
     predict(lab.folder / "run", lab.folder / "new.csv")
     assert "`pattern` has a value that no model has learnt, and is ignored: `P1`" in caplog.text
+
+
+def study_with(folder, cells, **settings):
+    """Return the study of a table whose column `x` has these cells."""
+    table = pd.DataFrame({"x": cells, "cloth": np.resize(["a", "b"], len(cells))})
+    table.to_csv(folder / "t.csv", index=False, sep=";")
+    return study_of(folder / "t.csv", **settings)
+
+
+AMOUNTS = (np.random.RandomState(0).permutation(60) * 8 + 401) / 4
+
+
+@pytest.mark.parametrize(
+    "form", ["₹{}", "{} ₽", "R$ {}", "Rs. {}", "CHF {}", "{} zł", "₩{}", "{} kg", "{}mm", "{} °C", "{} m2"]
+)
+def test_amounts_with_a_currency_or_a_unit_are_numbers(tmp_path, form):
+    study = study_with(tmp_path, [form.format(amount) for amount in AMOUNTS])
+    assert study.kinds == {"x": "number"} and study.table.x.tolist() == AMOUNTS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["₹1,00,000.5", "-₹12,34,567", "(₹5)", "7"], [100_000.5, -1_234_567, -5, 7]),
+        (["1.500 €", "2,5 €", "12.000 €", "800 €"], [1500, 2.5, 12_000, 800]),
+        (["0:30:00", "1 day, 0:00:01", "2 days 01:00:00", "00:00:01.5"], [1800, 86_401, 176_400, 1.5]),
+    ],
+)
+def test_other_ways_to_write_numbers(tmp_path, cells, values):
+    assert study_with(tmp_path, cells).table.x.tolist() == values
+
+
+@pytest.mark.parametrize("codes", ["w{}", "room {}", "SKU{}", "{}A {}C", "{}st {}nd"])
+def test_codes_with_digits_stay_categories(tmp_path, codes):
+    forms = codes.split() if codes.count("{") > 1 else [codes]
+    cells = [form.format(number) for form in forms for number in range(15)] * 2
+    assert study_with(tmp_path, cells).kinds == {"x": "category"}
+
+
+@pytest.mark.parametrize(
+    ("form", "odd", "step", "problem"),
+    [
+        ("{}", "not taken", 3, "holds numbers"),
+        ("{:.0f}", "absent", 2, "holds numbers"),
+        ("{}", "<0.1", 4, "holds numbers"),
+        ("{} kg", "300 g", 3, "is in kg"),
+        ("{} kg", "300", 3, "is in kg"),
+        ("${}", "€5", 3, r"is in \$"),
+    ],
+)
+def test_a_remark_or_another_unit_among_numbers_is_named(tmp_path, form, odd, step, problem):
+    cells = [odd if at % step == 1 else form.format(amount) for at, amount in enumerate(AMOUNTS)]
+    with pytest.raises(InputError, match=f"line 3: `x` is '{odd}', but that column {problem}"):
+        study_with(tmp_path, cells)
+    found = study_with(tmp_path, cells, missing=odd).table.x
+    assert found.isna().tolist() == [cell == odd for cell in cells] and found[0] == pytest.approx(
+        AMOUNTS[0], 0.01
+    )
+
+
+def test_a_remark_among_dates_is_named_and_a_number_may_stand_for_a_gap(tmp_path):
+    days = [f"2024-03-{day + 1:02}" if day % 3 else "not yet" for day in range(30)]
+    with pytest.raises(InputError, match="line 2: `x` is 'not yet', but that column holds dates"):
+        study_with(tmp_path, days)
+    found = study_with(tmp_path, ["1.5", "-999.0", "2", "-999"], missing=-999).table.x
+    np.testing.assert_equal(found.to_numpy(), [1.5, np.nan, 2, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "classes"),
+    [
+        *((suffix, ["EU", "NA", "SA"]) for suffix in ("parquet", "jsonl", "xlsx")),
+        ("parquet", ["?", "nan", "null"]),
+        ("jsonl", ["1", "2", "none"]),
+    ],
+)
+def test_a_typed_file_keeps_a_class_that_looks_like_a_gap(tmp_path, suffix, classes):
+    table = pd.DataFrame({"x": AMOUNTS, "cloth": classes * 20})
+    table.loc[0, "cloth"] = None
+    study = study_of(save(table, tmp_path / f"t.{suffix}"))
+    assert study.classes == classes and np.bincount(study.y).tolist() == [19, 20, 20]
+
+
+@pytest.mark.parametrize("classes", [["EU", "NA", "SA"], ["no", "N/A", "yes"], ["1", "none", "2"]])
+def test_a_text_file_asks_about_such_a_class(tmp_path, classes):
+    path, marker = save(pd.DataFrame({"x": AMOUNTS, "cloth": classes * 20}), tmp_path / "t.csv"), classes[1]
+    with pytest.raises(InputError, match=f"line 3: `cloth` is '{marker}', which can be a class or a missing"):
+        study_of(path, missing="not taken")
+    assert study_of(path, not_missing=marker).classes == sorted(classes)
+    assert study_of(path, missing=marker).classes == classes[::2]
+
+
+def test_gaps_among_numbers_settle_what_na_means_unless_it_is_among_codes(tmp_path):
+    table = pd.DataFrame({"x": ["NA", *AMOUNTS[1:]], "cloth": ["female", "NA", "male"] * 20})
+    table = table.assign(region=["EU", "NA", "SA"] * 20, town=["Oslo", "NA", "Bern"] * 20)
+    study = study_of(path := save(table, tmp_path / "t.csv"))
+    assert study.classes == ["female", "male"] and len(study.y) == 40
+    with pytest.raises(InputError, match="can be a class"):
+        open_study(DataConfig(str(path), "region"))
+    study = open_study(DataConfig(str(path), "x"))
+    assert study.table.loc[1, ["region", "town"]].tolist() == ["NA", ""]

@@ -1,11 +1,13 @@
-"""Numbers, dates and labels, as people and spreadsheets write them."""
+"""A column's cells, as labels, numbers or dates."""
 
 import re
 import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,26 +15,23 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.tseries.api import guess_datetime_format
 
+from unified_trainer_lightning.experiments.numerals import PLAIN, is_currency, number_of, split_unit
+
 Floats = NDArray[np.float64]
 
-ABSENT = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?"}
-"""In a column of any kind."""
-_NO_VALUE = re.compile(r"(?i)n\.?/?a\.?|none|nan|nat|null|missing|[-.\u2013\u2014]{1,3}|#[A-Z/0]+[!?]")
-"""Among numbers or dates."""
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_INFINITE = re.compile(r"(?i)[+-]?inf(inity)?")
-_GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{others}]\d{{3}})+(\{mark}\d*)?")
-    for mark, others in ((".", ",' \u2019"), (",", ".' \u2019"))
-}
-_SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", **dict.fromkeys("$€£¥")})
+MARKERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?")
+"""What may stand for a gap in a column of any kind."""
+_NO_VALUE = re.compile(
+    r"(?i)|n\.?/?a\.?|<na>|none|nan|nat|null|missing|\?|[-.\u2013\u2014]{1,3}|#N/A|#[A-Z/0]+[!?]"
+)
+"""What stands for a gap among numbers or dates."""
 _DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Za-z]{3,9})\1 ?\d{2,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|\d{4}-\d\d$")
 _NANOSECONDS = re.compile(r"(?<=:\d\d\.\d{6})\d+")
 _SHORT_YEAR = re.compile(r"^(\d\d?([-/. ])\w+\2)(\d\d)\b")
 
 
 def label_of(cell: Any) -> str:
-    """One spelling, whatever type the file gave it."""
+    """Return one spelling of a cell, whatever type the file gave it."""
     if isinstance(cell, str):
         text = cell.strip()
         text = text if text.isascii() else unicodedata.normalize("NFC", text)
@@ -42,29 +41,9 @@ def label_of(cell: Any) -> str:
     return "" if cell is None or cell != cell else label_of(str(cell))
 
 
-def number_of(text: str, decimal: str) -> float:
-    """NaN if it is none."""
-    if (decimal == "." and _PLAIN.fullmatch(text)) or _INFINITE.fullmatch(text):
-        return float(text)
-    text = text.translate(_SIGNS).strip()
-    if is_percent := text.endswith("%"):
-        text = text[:-1].strip()
-    if text.startswith("(") and text.endswith(")"):
-        text = f"-{text[1:-1]}"
-    if _GROUPED[decimal].fullmatch(text):
-        text = re.sub(rf"[^-\d{decimal}]", "", text)
-    elif decimal == "," and "." in text:
-        return np.nan
-    if not _PLAIN.fullmatch(text := text.replace(decimal, ".")):
-        return np.nan
-    if not is_percent:
-        return float(text)
-    return float(text) / 100 if "e" in text.lower() else float(f"{text}e-2")
-
-
 @dataclass(frozen=True)
 class Column:
-    """Each distinct cell is read only once."""
+    """The cells of a column. Each distinct one is read only once."""
 
     name: str
     codes: NDArray[np.intp]
@@ -72,38 +51,86 @@ class Column:
     labels: list[str]
     is_typed: NDArray[np.bool_]
     """For each label, whether the file holds it as a number, to which no decimal comma applies."""
+    missing: Sequence[str] = ()
+    """The user's own words for a gap."""
+    known_unit: str = ""
+    """The unit that the column had when the models were trained."""
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[Any]) -> "Column":
-        plain = (one if isinstance(one, str) or type(one) is float else label_of(one) for one in cells)
+    def of(cls, name: str, cells: Sequence[Any], missing: Sequence[str] = (), unit: str = "") -> "Column":
+        plain = (cell if isinstance(cell, str) or type(cell) is float else _plain(cell) for cell in cells)
         codes, distinct = pd.factorize(np.fromiter(plain, object, len(cells)), use_na_sentinel=False)
-        merged, labels = pd.factorize(np.array([label_of(one) for one in distinct], object))
+        merged, labels = pd.factorize(np.array([label_of(cell) for cell in distinct], object))
         is_typed = np.zeros(len(labels), bool)
-        is_typed[merged[[type(one) is float for one in distinct]]] = True
-        return cls(name, merged[codes], list(labels), is_typed)
+        is_typed[merged[[not isinstance(cell, str) for cell in distinct]]] = True
+        return cls(name, merged[codes], list(labels), is_typed, missing, unit)
 
-    def texts(self) -> NDArray[np.object_]:
-        """By row, and empty where there is none."""
-        return np.array(["" if label in ABSENT else label for label in self.labels], object)[self.codes]
+    def texts(self, gaps: Sequence[str] = ()) -> NDArray[np.object_]:
+        """Return each row's label, or an empty one where it is among `gaps`."""
+        return np.array(["" if label in gaps else label for label in self.labels], object)[self.codes]
+
+    @cached_property
+    def counts(self) -> NDArray[np.intp]:
+        """The rows of each label."""
+        return np.bincount(self.codes, minlength=len(self.labels))
 
     @cached_property
     def has_value(self) -> NDArray[np.bool_]:
-        """By label, if the column holds numbers or dates."""
-        return np.array([not (one in ABSENT or _NO_VALUE.fullmatch(one)) for one in self.labels], bool)
+        """Whether each label is no gap, if the column holds numbers or dates."""
+        found = np.array([not (label in self.missing or _NO_VALUE.fullmatch(label)) for label in self.labels])
+        if codes := [float(word) for word in self.missing if PLAIN.fullmatch(word)]:  # -999 is also -999.0.
+            for mark in ".,":
+                found &= ~np.isin([number_of(label, mark) for label in self.labels], codes)
+        return found
+
+    @cached_property
+    def has_units(self) -> bool:
+        """Whether the labels are quantities such as `12 kg`, and no codes such as the seats 12A and 14C."""
+        if self.known_unit:
+            return True
+        labels = list(compress(self.labels[:1000], self.has_value))
+        parts = {label: split_unit(label) for label in labels}
+        units = {label: unit for label, (_, unit) in parts.items() if unit and not is_currency(unit)}
+        bare = sum(bool(PLAIN.fullmatch(label)) for label in labels)
+        if len(units) <= 10 or len(units) + bare < 0.8 * len(labels):
+            return False
+        spelt_out = sum(bool(re.search(r"[\s.,]", label)) for label in units)
+        return len(set(units.values())) == 1 or spelt_out > len(units) / 2
+
+    @cached_property
+    def amounts(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The labels without their currencies or units, and those."""
+        texts, units = list(self.labels), [""] * len(self.labels)
+        for at, label in enumerate(self.labels):
+            if not (label[:1].isdigit() and label[-1].isdigit()) or self.has_units:
+                text, unit = split_unit(label)
+                if unit and (self.has_units or is_currency(unit)):
+                    texts[at], units[at] = text, unit
+        return texts, units
 
     @cached_property
     def numbers(self) -> dict[str, Floats]:
-        """By label, under each decimal mark."""
-        point = np.array([number_of(label, ".") for label in self.labels])
+        """Each label's number, under each decimal mark."""
+        texts = self.amounts[0]
+        point = np.array([number_of(text, ".") for text in texts])
         comma = point.copy()
-        for at, label in enumerate(self.labels):
-            if ("," in label or "." in label) and not self.is_typed[at]:
-                comma[at] = np.nan if "," not in label and label[-4:-3] != "." else number_of(label, ",")
+        for at, text in enumerate(texts):
+            if ("," in text or "." in text) and not self.is_typed[at] and ":" not in text:
+                is_possible = "," in text or text.rstrip(" %)")[-4:-3] == "."
+                comma[at] = number_of(text, ",") if is_possible else np.nan
+        point[~self.has_value] = comma[~self.has_value] = np.nan
         return {".": point, ",": comma}
 
-    def dates(self, *, day_first: bool) -> Floats:
-        """By label, in days since 1970. A year that comes first is always followed by its month."""
-        texts = pd.Series([_regular_date(one) if _DATE.match(one) else None for one in self.labels])
+    @cached_property
+    def dates(self) -> dict[bool, Floats]:
+        """Each label's date, by whether the day comes before the month."""
+        first = self._dates(day_first=True)
+        is_open = any(not label[:4].isdigit() for label in compress(self.labels, self.has_value))
+        return {True: first, False: self._dates(day_first=False) if is_open else first}
+
+    def _dates(self, *, day_first: bool) -> Floats:
+        """Return each label's days since 1970. A year that comes first is always followed by its month."""
+        texts = pd.Series([_regular_date(label) if _DATE.match(label) else None for label in self.labels])
         found = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
         for _ in range(8):  # A column has few formats.
             if (left := texts[found.isna() & texts.notna()]).empty:
@@ -113,15 +140,25 @@ class Column:
             if form and not re.match("%m.%d" if day_first else "%d.%m", form):
                 found = found.fillna(pd.to_datetime(left, format=form, errors="coerce", utc=True))
             texts[left.index[0]] = None
-        return ((found - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+        days = ((found - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+        return np.where(self.has_value, days, np.nan)
 
     def share_read(self, values: Floats) -> float:
-        """Of the rows with a value, those for which `values` has one."""
-        counts = np.bincount(self.codes, minlength=len(self.labels))[self.has_value]
+        """Return the share of the rows with a value whose label is not NaN in `values`."""
+        counts = self.counts[self.has_value]
         return float(counts[~np.isnan(values[self.has_value])].sum() / max(1, counts.sum()))
 
     def looks_like_dates(self) -> bool:
         return any(_DATE.match(label) for label in self.labels[:20])
+
+
+def _plain(cell: Any) -> Any:
+    """Return a cell as text, unless it is a fraction."""
+    if isinstance(cell, float | np.floating):
+        return float(cell)
+    if isinstance(cell, Decimal):
+        return cell
+    return label_of(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
 def _regular_date(label: str) -> str:

@@ -40,15 +40,22 @@ class DataConfig(Checked):
     sheet: str | None = setting(None, Text | None, free=True)
     datamodule: str | None = setting(None, Text | None)
     time_column: str | None = setting(None, Text | None)
+    missing: Any = setting([], many(Text), free=True)
+    not_missing: Any = setting([], many(Text), free=True)
 
     def check(self) -> None:
         super().check()
-        if self.fold_column and self.split_column:
-            raise self.refuse("fold_column", "and `data.split_column` are both set. Keep one of them.")
+        cuts = [name for name in ("fold_column", "split_column", "time_column") if getattr(self, name)]
+        if len(cuts) > 1:
+            raise self.refuse(cuts[0], f"and `data.{cuts[1]}` are both set. Keep one of them.")
         if self.features is not None and self.drop:
             raise self.refuse("features", "and `data.drop` are both set. Keep one of them.")
         if len(set(self.groups)) < len(self.groups):
             raise self.refuse("groups", f"has `{self.groups[0]}` twice. Name it once.")
+        for word in set(self.missing) & set(self.not_missing):
+            raise self.refuse(
+                "missing", f"and `data.not_missing` both have `{word}`. Keep it in one of them."
+            )
         if self.encoding and not is_encoding(self.encoding):
             raise self.refuse("encoding", f"is {self.encoding!r}. Name an encoding, such as cp1252.")
 
@@ -56,7 +63,8 @@ class DataConfig(Checked):
         """The columns that are named here, each with the first field that names it."""
         named: dict[str, str] = {}
         lists = ("features", "groups", "drop", "types")
-        for field in ("target", "id", "within", "stratify", "fold_column", "split_column", *lists):
+        cuts = ("fold_column", "split_column", "time_column")
+        for field in ("target", "id", "within", "stratify", *cuts, *lists):
             value = getattr(self, field)
             for name in (value or ()) if field in lists else [value]:
                 if isinstance(name, str):

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn import preprocessing
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from unified_trainer.disk import whole_file, whole_folder
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 from unified_trainer_lightning.experiments.model_config import ModelConfig
+from unified_trainer_lightning.experiments.scaling import fit_scaling, scaled
 from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.study import Rows, Study
 
@@ -26,11 +26,9 @@ Matrix = NDArray[np.float32]
 Fitted = dict[str, Any]
 """Plain values and scikit-learn's transformers, so that skops stores it without any class of ours."""
 
-_SCALERS = {
-    Scaler.MIN_MAX_SCALER: preprocessing.MinMaxScaler,
-    Scaler.ROBUST_SCALER: preprocessing.RobustScaler,
-    Scaler.STANDARD_SCALER: preprocessing.StandardScaler,
-}
+_PERIODS = (365.2425, 7, 1)
+"""In days."""
+_MILLISECONDS_A_DAY = 86_400_000
 _CATEGORIES, _WORDS, _TOPICS, _ROWS_AT_A_TIME = 100, 10_000, 100, 50_000
 _MATRIX = "matrix.npy"
 
@@ -41,14 +39,14 @@ def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: ModelConf
         "mode": str(model.normalization_mode),
         "categories": {},
         "texts": {},
+        "waves": {name: _choose_waves(table[name]) for name, kind in kinds.items() if kind == "date"},
     }
-    numbers = _numbers(table, kinds)
+    numbers = _numbers(table, fitted)
     with warnings.catch_warnings(action="ignore"):  # A column may be empty in these rows.
         fitted["medians"] = np.nan_to_num(np.nanmedian(numbers, 0))
     fitted["has_gaps"] = np.isnan(numbers).any(0)
-    fitted["scaler"] = _SCALERS[Scaler(model.normalization_type)]()
-    if numbers.size and fitted["mode"] == NormalizationModes.ALL:
-        _fit_scaler(fitted["scaler"], np.where(np.isnan(numbers), fitted["medians"], numbers))
+    filled = np.where(np.isnan(numbers), fitted["medians"], numbers)
+    fitted |= fit_scaling(filled, Scaler(model.normalization_type), NormalizationModes(fitted["mode"]))
     for name, kind in kinds.items():
         if kind == "category":
             counts = table[name].value_counts().sort_index().sort_values(ascending=False, kind="stable")
@@ -65,14 +63,23 @@ def features_of(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     return np.concatenate([_transformed(part, fitted) for part in parts])
 
 
+def beyond_bounds(table: pd.DataFrame, fitted: Fitted) -> dict[str, NDArray[np.bool_]]:
+    """Return, for each number or date, the rows that lie so far out that the models see a nearer value."""
+    if "bounds" not in fitted:
+        return {}
+    found, at = {}, 0
+    for name, kind in fitted["kinds"].items():
+        if kind in ("number", "date"):
+            (low, high), values = fitted["bounds"][:, at], table[name].to_numpy(float)
+            found[name] = ((values < low) | (values > high)) & (low < high)
+            at += 1 + len(fitted["waves"].get(name, ()))
+    return found
+
+
 def _transformed(table: pd.DataFrame, fitted: Fitted) -> Matrix:
-    numbers = _numbers(table, fitted["kinds"])
+    numbers = _numbers(table, fitted)
     gaps = np.isnan(numbers)
-    numbers = np.where(gaps, fitted["medians"], numbers)
-    if numbers.size and fitted["mode"] == NormalizationModes.ALL:
-        numbers = fitted["scaler"].transform(numbers)
-    elif numbers.size and fitted["mode"] == NormalizationModes.TRIAL:
-        numbers = type(fitted["scaler"])().fit_transform(numbers.T).T
+    numbers = scaled(np.where(gaps, fitted["medians"], numbers), fitted)
     blocks = [numbers, gaps[:, fitted["has_gaps"]]]
     for name, known in fitted["categories"].items():  # A rare or new one is all zeros.
         blocks.append(pd.Index(known).get_indexer(table[name])[:, None] == np.arange(len(known)))
@@ -83,35 +90,57 @@ def _transformed(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     return fitted["pca"].transform(matrix).astype(np.float32) if "pca" in fitted else matrix
 
 
-def _numbers(table: pd.DataFrame, kinds: Mapping[str, str]) -> NDArray[np.float64]:
-    """A date is its day, and its place in the year, the week and the day, each on a circle."""
+def _numbers(table: pd.DataFrame, fitted: Fitted) -> NDArray[np.float64]:
+    """Return the numbers and dates. A date is its day, and its place on the circle of each period."""
     columns = []
-    for name, kind in kinds.items():
+    for name, kind in fitted["kinds"].items():
         if kind in ("number", "date"):
             columns.append(values := table[name].to_numpy(float))
-        for period in (365.2425, 7, 1) if kind == "date" else ():
-            columns += [wave(2 * np.pi * (values % period) / period) for wave in (np.sin, np.cos)]
+        if kind == "date" and "waves" not in fitted:  # Version 1
+            angles = [2 * np.pi * (values % period) / period for period in _PERIODS]
+            columns += [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+        elif kind == "date":
+            columns += list(_waves(values)[fitted["waves"][name]])
     return np.array(columns).reshape(len(columns), len(table)).T
 
 
-def _fit_scaler(scaler: Any, numbers: NDArray[np.float64]) -> None:
-    """`RobustScaler` leaves a column with equal quartiles in its own unit, where it can drown all others."""
-    scaler.fit(numbers)
-    if isinstance(scaler, preprocessing.RobustScaler):
-        low, high = np.percentile(numbers, scaler.quantile_range, 0)
-        ranges = np.ptp(numbers, 0)
-        is_sparse = (low == high) & (ranges > 1e-9 * np.maximum(1, abs(low)))  # Less is a rounding error.
-        scaler.scale_[is_sparse] = ranges[is_sparse]
+def _waves(days: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return each period's sine and cosine, as [6, rows]. Rounding makes equal what is so in theory."""
+    lengths = np.rint(np.array(_PERIODS)[:, None] * _MILLISECONDS_A_DAY)
+    angles = 2 * np.pi * (np.rint(days * _MILLISECONDS_A_DAY) % lengths) / lengths
+    return np.array([wave(angle) for angle in angles for wave in (np.sin, np.cos)]).round(12)
+
+
+def _choose_waves(column: pd.Series) -> list[int]:
+    """Return the waves that vary in these rows, other than with the day or with each other.
+
+    A weight that tells nearly equal features apart explodes on a date that is unlike the others. So each
+    wave must keep squared deviations of 1/4 after a regression on the rest, and the day a tenth of its own.
+    """
+    days = column.dropna().to_numpy(float)
+    if len(days) < 2 or not np.ptp(days):
+        return []
+    scatter = np.cov([(days - days.mean()) / days.std(), *_waves(days)], bias=True) * len(days)
+    least, kept = np.array([len(days) / 10, *[0.25] * 2 * len(_PERIODS)]), [0]
+    for wave in range(1, len(least)):
+        own = [*kept, wave]
+        residuals = 1 / np.linalg.inv(scatter[np.ix_(own, own)] + 1e-6 * np.eye(len(own))).diagonal()
+        if (residuals >= least[own]).all():
+            kept = own
+    return [wave - 1 for wave in kept[1:]]
 
 
 def _fit_text(texts: pd.Series) -> list[Any]:
-    """TF-IDF of the words, and their main directions if there are many."""
+    """Fit the TF-IDF of the words, and their main directions if there are many."""
     words = TfidfVectorizer(max_features=_WORDS, sublinear_tf=True, token_pattern=r"\w+|^$", dtype=np.float32)
     weights = words.fit_transform([*texts, ""])
     words.vocabulary_ = {word: int(place) for word, place in words.vocabulary_.items()}  # Or skops is slow.
     if weights.shape[1] <= _TOPICS:
         return [words, None]
-    return [words, TruncatedSVD(min(_TOPICS, len(texts)), random_state=0).fit(weights)]
+    topics = TruncatedSVD(min(_TOPICS, len(texts)), random_state=0).fit(weights)
+    is_noise = topics.singular_values_ < 1e-4 * topics.singular_values_[0]  # Of few distinct texts
+    topics.components_[is_noise] = 0
+    return [words, topics]
 
 
 class FeatureCache:
@@ -123,7 +152,7 @@ class FeatureCache:
             shutil.rmtree(folder, ignore_errors=True)
 
     def get(self, rows: Rows, model: ModelConfig, trial: Path) -> Matrix:
-        """Fitted on `rows`. What was fitted is copied to the folder `trial`."""
+        """Return the matrix, fitted on `rows`. What was fitted is copied to the folder `trial`."""
         study, share = self._study, model.pca_explained_variance_ratio_threshold
         settings = VERSION, study.kinds, model.normalization_type, model.normalization_mode, share
         entry = self._folder / digest(study.key, rows.astype("<i8"), settings)

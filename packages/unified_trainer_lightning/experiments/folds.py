@@ -56,28 +56,46 @@ def cut_settings(config: DataConfig) -> list[Any]:
 
 
 def cut(study: Study, config: DataConfig, seed: int) -> NDArray[np.int64]:
-    """The part of each row, as [rows, cuts]: one cut for each group column, or else a single one."""
+    """Return each row's part, as [rows, cuts]: one cut for each group column, or else a single one.
+
+    With a time column, the periods are the last cut, or the only one.
+    """
     if config.fold_column:
         _refuse_our_cut(config)
         return _given_folds(study, config)[:, None]
     if config.split_column:
         return _given_split(study, config, seed)[:, None]
     everything = np.arange(len(study.y))
-    return np.stack([_cut(study, config, seed, name, everything) for name in config.groups or [None]], 1)
+    if not config.time_column:
+        return np.stack([_cut(study, config, seed, name, everything) for name in config.groups or [None]], 1)
+    if not config.groups:
+        _refuse_our_cut(config, needs="`data.groups`, as `data.time_column` alone decides the folds")
+    by_group = [_cut(study, config, seed, name, everything) for name in config.groups]
+    return np.stack([*by_group, _periods(study, config)], 1)
 
 
 def splits_of(study: Study, config: DataConfig, parts: NDArray[np.int64], *, refit: bool) -> list[Split]:
-    """Fold k validates on part k and tests on the next. A row belongs to the later role of its cuts."""
+    """Return the folds. Fold k validates on part k and tests on the next.
+
+    A row has the later of the roles that its cuts give it. With a time column, fold k trains on the periods
+    up to k, validates on the next and tests on the one after. A row whose groups disagree is left out.
+    """
     count, splits = int(parts.max()) + 1, []
+    if config.time_column:
+        count, parts, periods = config.n_folds, parts[:, :-1], parts[:, -1]
     for index in range(1 if config.split_column else count):
         roles = (parts == index) + 2 * (parts == (index + 1) % count)
-        train, val, test = (np.flatnonzero(roles.max(1) == role) for role in range(3))
+        own = latest = roles.max(1, initial=0)
+        if config.time_column:
+            by_time = np.maximum(periods - index, 0)
+            own = np.where(by_time == latest, by_time, -1) if config.groups else by_time
+        train, val, test = (np.flatnonzero(own == role) for role in range(3))
         if config.fold_column or config.split_column:
             unseen = _not_trained_on(study, config, train)
             if refit:
                 unseen[test] &= _not_trained_on(study, config, val)[test]
         else:
-            unseen = (roles == roles.max(1, keepdims=True))[:, : len(config.groups)]
+            unseen = (roles == latest[:, None])[:, : len(config.groups)]
         codes = unseen @ (1 << np.arange(len(config.groups)))
         splits.append(Split(index, train, val, test, np.array(regime_names(config), object)[codes]))
     return splits
@@ -95,12 +113,12 @@ def regime_names(config: DataConfig) -> list[str]:
 
 
 def check_split(study: Study, config: DataConfig, split: Split) -> None:
-    fix = "Lower `data.n_folds`, set `data.stratify: true`, or merge or remove rare classes."
+    stratify = "" if config.time_column else " set `data.stratify: true`,"
+    fix = f"Lower `data.n_folds`,{stratify} or merge or remove rare classes."
+    causes = "`data.groups`, `data.time_column`" if config.time_column else "`data.groups`"
     for role, rows in (("training", split.train), ("validation", split.val), ("test", split.test)):
         if not len(rows):
-            raise InputError(
-                f"Fold {split.index} has no {role} rows. Check `data.groups` and `data.n_folds`."
-            )
+            raise InputError(f"Fold {split.index} has no {role} rows. Check {causes} and `data.n_folds`.")
         present = set(np.unique(study.y[rows]).tolist())
         if absent := [name for at, name in enumerate(study.classes) if at not in present]:
             problem = f"The class {listed(absent)} is absent from the {role} rows of fold {split.index}"
@@ -124,7 +142,7 @@ def _not_trained_on(study: Study, config: DataConfig, train: Rows) -> NDArray[np
 
 
 def _cut(study: Study, config: DataConfig, seed: int, name: str | None, rows: Rows) -> NDArray[np.int64]:
-    """Of these rows, by the group column `name`."""
+    """Return the part of each of these rows, cut by the group column `name`."""
     table, strata, count = study.table.iloc[rows], _strata(study, config), config.n_folds
     if name and config.within and (table.groupby(name)[config.within].nunique() > 1).any():
         raise config.refuse(
@@ -150,6 +168,22 @@ def _cut(study: Study, config: DataConfig, seed: int, name: str | None, rows: Ro
     return parts
 
 
+def _periods(study: Study, config: DataConfig) -> NDArray[np.int64]:
+    """Cut the rows into `n_folds` + 2 periods of about equal size. Equal times stay together."""
+    _, codes, counts = np.unique(study.table[config.time_column], return_inverse=True, return_counts=True)
+    if len(counts) < (needed := config.n_folds + 2):
+        fix = "Lower `data.n_folds`" if len(counts) >= 5 else "Use a finer time, or `data.split_column`"
+        raise config.refuse(
+            "time_column",
+            f"has {len(counts)} distinct times, but {config.n_folds} folds need {needed}. {fix}.",
+        )
+    before, starts = np.cumsum(counts) - counts, [0]
+    for left in range(needed, 1, -1):  # Each period takes its share of the rows that are left.
+        goal = before[starts[-1]] + (len(codes) - before[starts[-1]]) / left
+        starts.append(int(np.clip(abs(before - goal).argmin(), starts[-1] + 1, len(counts) - left + 1)))
+    return np.searchsorted(starts, codes, "right").astype(np.int64) - 1
+
+
 def _strata(study: Study, config: DataConfig) -> NDArray[Any] | None:
     """A quantity is stratified by its deciles."""
     if not config.stratify:
@@ -160,10 +194,10 @@ def _strata(study: Study, config: DataConfig) -> NDArray[Any] | None:
     return pd.factorize(values, sort=True, use_na_sentinel=False)[0]
 
 
-def _refuse_our_cut(config: DataConfig, *more: str) -> None:
-    """`stratify: true` is a config file's default, so only a column's name counts."""
-    named = ["stratify"] * isinstance(config.stratify, str)
-    config.refuse_unused(["within", "split_seed", *named, *more], "folds of our making")
+def _refuse_our_cut(config: DataConfig, *more: str, needs: str = "folds of our making") -> None:
+    """Refuse the settings of a random cut. `stratify: true` is a file's default, so only a name counts."""
+    named = ["stratify"] if isinstance(config.stratify, str) else []
+    config.refuse_unused(["within", "split_seed", *named, *more], needs)
 
 
 def _given_folds(study: Study, config: DataConfig) -> NDArray[np.int64]:

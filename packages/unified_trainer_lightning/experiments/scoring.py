@@ -3,28 +3,35 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unified_trainer.data.table import read_table
+from unified_trainer.config.section import as_user_path
+from unified_trainer.engine.port import import_module
 from unified_trainer.errors import InputError, check_choice, listed, write_failure
-from unified_trainer_lightning.experiments.columns import Columns
-from unified_trainer_lightning.experiments.features import features_of, saved_features
+from unified_trainer_lightning.experiments.features import Fitted, beyond_bounds, features_of, saved_features
+from unified_trainer_lightning.experiments.folder import FOLDS
 from unified_trainer_lightning.experiments.predictions import score_columns, with_columns, write_csv
+from unified_trainer_lightning.experiments.reading import read_new_rows
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, RESULT, TRIAL, read_record
-from unified_trainer_lightning.experiments.task import Part
+from unified_trainer_lightning.experiments.task import Part, Predictor
 from unified_trainer_lightning.experiments.units import family
 
 log = logging.getLogger("unified_trainer.experiments")
 
 PathLike = str | os.PathLike[str]
 
+_HEADER = b"row,prediction,prediction_prob"
+"""How a file that `predict` wrote starts."""
+
 
 def predict(
     run: PathLike,
-    data: PathLike,
+    data: PathLike | pd.DataFrame,
     *,
     model: str | None = None,
     fold: int | None = None,
@@ -35,46 +42,32 @@ def predict(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame:
-    """The mean over the folds' and seeds' models, each with its own preprocessing. `output` gets a CSV.
+    """Score a file or a frame by the mean of the folds' and seeds' models, each with its own preprocessing.
 
-    Code that the run names is imported only with `trust_code`. The last four say how to read `data`.
+    The result has the index of a given frame, and `output` gets it as a CSV. Code that the run names is
+    imported only with `trust_code`. `data` is read as the experiment's table was, unless the last four
+    arguments say otherwise.
     """
-    run, data = Path(run), Path(data)
+    run, source = Path(run), Path(data) if isinstance(data, str | os.PathLike) else data
     if not (record := read_record(run / EXPERIMENT)):
         raise InputError(f"{run} holds no {EXPERIMENT}. Name the `output_dir` of an experiment.")
-    if output is not None and (
-        Path(output).suffix.lower() != ".csv" or Path(output).resolve() == data.resolve()
-    ):
-        raise InputError(f"The output is {output}. Name a .csv file, and another than the data.")
+    classes, config = record["classes"], record["config"]["data"]
+    if output is not None:
+        _check_output(Path(output), source, config["path"])
     if decimal is not None:
         check_choice("`--decimal`", decimal, ".,")
     folders = _models(run, record["models"], model, fold)
-    kinds, classes, config = record["features"], record["classes"], record["config"]["data"]
-    shown = [name for name in (config["id"], *config["groups"]) if name]
-    needed = dict.fromkeys(kinds, "the experiment")
-    table = read_table(
-        data, needed, optional=[*shown, *record["columns"]], encoding=encoding, sheet=sheet, option="--"
-    )
-    columns = Columns(table, decimal, day_first, "--")
-    values = {name: np.array(one.labels, object)[one.codes] for name, one in columns.all.items()}
-    values |= {name: columns.values(name, kind, is_known=True) for name, kind in kinds.items()}
-    frame = pd.DataFrame({name: pd.Series(one, dtype=one.dtype) for name, one in values.items()})
-    total, targets = 0.0, np.zeros(len(frame), np.int64 if classes else float)
-    learnt: dict[str, set[str]] = defaultdict(set)
+    options = {"decimal": decimal, "day_first": day_first, "encoding": encoding, "sheet": sheet}
+    frame = read_new_rows(record, source, options)
+    total: Any = 0
+    targets, preprocessing = np.zeros(len(frame), np.int64 if classes else float), []
     for folder in folders:
-        if not (trial := read_record(folder / TRIAL)):
-            raise InputError(f"{folder} is missing. Name the experiment that trained the models.")
-        predictor = family(is_neural=trial["is_neural"]).load(folder, trial, classes, trust_code=trust_code)
-        fitted = saved_features(folder)
+        predictor = _predictor(folder, classes, trust_code=trust_code)
+        preprocessing.append(fitted := saved_features(folder))
         total = total + predictor(Part(features_of(frame, fitted), targets, frame))
-        for name, categories in fitted["categories"].items():
-            learnt[name].update(categories)
-    for name, categories in learnt.items():
-        if len(new := frame[name][~frame[name].isin([*categories, ""])]):
-            problem = f"In {len(new):,} of {len(frame):,} rows, `{name}` has a value that no model has learnt"
-            log.warning("%s, and is ignored: %s.", problem, listed(new.unique(), 5))
-    scores = np.asarray(total) / len(folders)
-    found = with_columns(score_columns(scores, classes), frame, [name for name in shown if name in frame])
+    _warn_of_new_values(frame, preprocessing)
+    shown = [name for name in (config["id"], *config["groups"]) if name in frame]
+    found = with_columns(score_columns(total / len(folders), classes), frame, shown)
     if output is not None:
         try:
             Path(output).parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +75,65 @@ def predict(
         except OSError as error:
             raise write_failure(Path(output), error) from error
     log.info("Scored %s rows with %d saved models.", f"{len(frame):,}", len(folders))
-    return found
+    return found.set_axis(source.index) if isinstance(source, pd.DataFrame) else found
+
+
+def _check_output(output: Path, data: Path | pd.DataFrame, trained_on: str | None) -> None:
+    """Refuse a place in an experiment's own files, and any file that `predict` did not write."""
+    if output.suffix.lower() != ".csv" or (isinstance(data, Path) and output.resolve() == data.resolve()):
+        raise InputError(f"The output is {output}. Name a .csv file, and another than the data.")
+    if trained_on and output.resolve() == as_user_path(Path(trained_on)).resolve():
+        raise InputError(f"The output {output} is the table that the models were trained on. Name another.")
+    for root in output.resolve().parents:
+        first = output.resolve().relative_to(root).parts[0]
+        if (first == FOLDS or first.startswith("fold_index=")) and (root / EXPERIMENT).exists():
+            raise InputError(
+                f"The output {output} lies among the files of the experiment {root}. Name another."
+            )
+    try:
+        with output.open("rb") as file:
+            start = file.read(len(_HEADER))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise write_failure(output, error) from error
+    if start not in (b"", _HEADER):
+        raise InputError(
+            f"The output {output} exists, and `predict` did not write it. Name another, or remove it."
+        )
+
+
+def _predictor(folder: Path, classes: Sequence[str], *, trust_code: bool) -> Predictor:
+    if not (trial := read_record(folder / TRIAL)):
+        raise InputError(f"{folder} is missing. Name the experiment that trained the models.")
+    if trust_code and not trial["is_neural"]:
+        _import_estimators(trial["model"])
+    return family(is_neural=trial["is_neural"]).load(folder, trial, classes, trust_code=trust_code)
+
+
+def _import_estimators(model: Mapping[str, Any]) -> None:
+    """Import the modules that a model's config names as `experiment` does, also from the working folder."""
+    for path in (model["type"], *(path for _, path in model["pipeline"])):
+        if "." in path:
+            import_module(path.rpartition(".")[0], "type")
+
+
+def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) -> None:
+    learnt: dict[str, set[str]] = defaultdict(set)
+    is_far: dict[str, Any] = defaultdict(bool)
+    for fitted in preprocessing:
+        for name, categories in fitted["categories"].items():
+            learnt[name].update(categories)
+        for name, rows in beyond_bounds(frame, fitted).items():
+            is_far[name] |= rows
+    for name, categories in learnt.items():
+        if len(new := frame[name][~frame[name].isin([*categories, ""])]):
+            problem = f"In {len(new):,} of {len(frame):,} rows, `{name}` has a value that no model has learnt"
+            log.warning("%s, and is ignored: %s.", problem, listed(new.unique(), 5))
+    for name, rows in is_far.items():
+        if rows.any():
+            problem = f"In {rows.sum():,} of {len(frame):,} rows, `{name}` lies far outside the training rows"
+            log.warning("%s, and counts as the nearest value within bounds. Check its unit.", problem)
 
 
 def _models(run: Path, keys: dict[str, list[str]], model: str | None, fold: int | None) -> list[Path]:
@@ -90,7 +141,7 @@ def _models(run: Path, keys: dict[str, list[str]], model: str | None, fold: int 
         raise InputError(f"{run} has several models. Give `--model`, with one of {listed(keys)}.")
     check_choice("model", model := model or next(iter(keys)), keys)
     files = sorted(run.glob(f"fold_index={'*' if fold is None else fold}/{model}/seed=*/{RESULT}"))
-    results = {file.parent: one for file in files if (one := read_record(file))["key"] in keys[model]}
+    results = {file.parent: result for file in files if (result := read_record(file))["key"] in keys[model]}
     if not results:
         where = "" if fold is None else f" for fold {fold}"
         raise InputError(f"{run} has no finished `{model}`{where}. Check `--fold`, or finish the experiment.")

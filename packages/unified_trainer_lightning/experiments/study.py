@@ -1,31 +1,28 @@
 """The table as an experiment sees it: a target, features of known kinds, and the other columns."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.config.section import as_user_path
-from unified_trainer.data.table import Table, read_table
-from unified_trainer.errors import InputError, check_choice, listed
-from unified_trainer_lightning.experiments.cells import label_of
+from unified_trainer.errors import InputError, listed
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig, Kind
 from unified_trainer_lightning.experiments.enums import TaskTypes
+from unified_trainer_lightning.experiments.reading import open_columns
+from unified_trainer_lightning.experiments.row_numbers import are_row_numbers
 from unified_trainer_lightning.experiments.stored import digest
+from unified_trainer_lightning.experiments.target import Target, read_target, warn_of_spellings
 
 log = logging.getLogger("unified_trainer.experiments")
 
 Rows = NDArray[np.intp]
-
-_MOST_CLASSES, _MOST_WHOLE_NUMBERS = 1000, 20
-"""A target of whole numbers with more distinct values than the second is taken for a quantity."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +30,15 @@ class Study:
     table: pd.DataFrame
     """Features as their kinds have them, and all else as text. The index counts the file's records."""
     kinds: dict[str, Kind]
-    """Of the features."""
+    """The kind of each feature."""
     y: NDArray[Any]
     """The class's place in `classes`, or the quantity."""
     classes: list[str]
     """Empty for a regression."""
     reading: dict[str, Any]
     """How the table was in fact read, as plain JSON, so that `predict` can read other rows alike."""
+    groups: Sequence[str] = ()
+    """The columns whose values are held out together."""
 
     @property
     def task(self) -> TaskTypes:
@@ -48,7 +47,7 @@ class Study:
 
     @cached_property
     def key(self) -> str:
-        """Of the content, however the file was saved."""
+        """A digest of the content, however the file was saved."""
         cells = {name: digest(_hashable(column.to_numpy())) for name, column in self.table.items()}
         features = [cells[name] for name in self.kinds]
         return digest(sorted(cells.values()), features, list(self.kinds.values()), self.y, self.classes)
@@ -60,128 +59,109 @@ def _hashable(values: NDArray[Any]) -> Any:
 
 def open_study(config: DataConfig, table: pd.DataFrame | None = None) -> Study:
     """Read the file `config.path`, or the frame `table` in its place."""
-    roles = config.roles()
-    if table is not None:
-        cells = Table(
-            Path("The frame"), {str(n): c.tolist() for n, c in table.items()}, range(len(table)), None
-        )
-    elif config.path is None:
-        raise config.refuse("path", "is missing. Set it, or give `run_experiment` a frame as `table`.")
-    else:
-        path = as_user_path(Path(config.path))
-        cells = read_table(path, roles, encoding=config.encoding, sheet=config.sheet)
-    columns = Columns(cells, config.decimal, config.day_first)
-    y, classes, has_target = _target(columns, config)
-    kinds = _features(columns, config)
-    as_text = (config.id, config.within, config.fold_column, config.split_column, *config.groups)
-    values = {}
-    for name, column in columns.all.items():
-        if name == config.target:
-            continue
-        if name in kinds:
-            values[name] = columns.values(name, kinds[name])
-        elif name == config.stratify and name not in as_text and columns.kind_of(name) == "number":
-            values[name] = columns.values(name, "number")
-        elif name in (*as_text, config.stratify) or config.datamodule:
-            values[name] = np.array(column.labels, object)[column.codes]
-    for name in filter(None, (*config.groups, config.within, config.fold_column, config.split_column)):
-        if (blank := (pd.isna(values[name]) | (values[name] == "")) & has_target).any():
+    columns, reading = open_columns(config, table)
+    target = read_target(columns, config)
+    kinds = _features(columns, config, target)
+    values = {
+        name: cells
+        for name in columns.all
+        if name != config.target and (cells := _values(columns, config, name, kinds)) is not None
+    }
+    cuts = config.within, config.fold_column, config.split_column, config.time_column
+    for name in filter(None, (*config.groups, *cuts)):
+        if (blank := (pd.isna(values[name]) | (values[name] == "")) & target.present).any():
             raise InputError(
-                f"{columns.place(int(blank.argmax()))}: `{name}` is empty, but {roles[name]} needs it in "
-                "every row. Fill it in."
+                f"{columns.place(int(blank.argmax()))}: `{name}` is empty, but {config.roles()[name]} needs "
+                "it in every row. Fill it in."
             )
     for name in config.groups:
-        _warn_of_spellings(f"values of `{name}`", columns.all[name].labels)
-    series = {name: pd.Series(one, dtype=one.dtype) for name, one in values.items()}
-    frame = pd.DataFrame(series, range(columns.count))
-    study = Study(frame[has_target], kinds, y[has_target], classes, {})
+        warn_of_spellings(f"values of `{name}`", columns.all[name].labels)
+    series = {name: pd.Series(cells, dtype=cells.dtype) for name, cells in values.items()}
+    frame = pd.DataFrame(series, range(columns.count))[target.present]
+    reading["columns"] = {name: columns.decisions[name] for name in values if name in columns.decisions}
+    study = Study(frame, kinds, target.y[target.present], target.classes, reading, config.groups)
     _announce(study, config)
     return study
 
 
-def _target(columns: Columns, config: DataConfig) -> tuple[NDArray[Any], list[str], NDArray[np.bool_]]:
-    name, task = config.target, config.task
-    others = config.id, config.within, config.fold_column, config.split_column
-    if name in (*config.groups, *(config.features or ()), *others):
-        raise config.refuse("target", f"is `{name}`, which has another role too. Give it only one.")
-    kind = "number" if task == TaskTypes.REGRESSION else config.types.get(name) or columns.kind_of(name)
-    values = columns.values(name, "number" if kind == "number" else "category")
-    present = ~np.isnan(values) if kind == "number" else values != ""
-    if missing := columns.count - int(present.sum()):
-        first = columns.place(int(present.argmin()))
-        problem = f"The target `{name}` is missing in {missing} rows"
-        log.warning("%s, which are left out. The first is %s.", problem, first)
-    distinct = np.sort(pd.unique(values[present]))
-    if len(distinct) < 2:
-        raise config.refuse(
-            "target", f"is `{name}`, which has {len(distinct)} distinct values. Name another."
-        )
-    is_quantity = kind == "number" and (len(distinct) > _MOST_WHOLE_NUMBERS or (distinct % 1).any())
-    if task == TaskTypes.REGRESSION or (task is None and is_quantity and len(distinct) > 2):
-        config.refuse_unused(["positive"], "two classes")
-        return values, [], present
-    if len(distinct) > min(_MOST_CLASSES, present.sum() / 2) or (
-        task and (task == TaskTypes.BINARY) != (len(distinct) == 2)
+def _values(columns: Columns, config: DataConfig, name: str, kinds: dict[str, Kind]) -> NDArray[Any] | None:
+    """Return a column as its role needs it, or None if it has no role."""
+    if name == config.time_column:
+        return _times(columns, config, name)
+    if name in kinds:
+        return columns.values(name, kinds[name])
+    as_text = (config.id, config.within, config.fold_column, config.split_column, *config.groups)
+    if name == config.stratify and name not in as_text and columns.kind_of(name) == "number":
+        return columns.values(name, "number")
+    return columns.all[name].texts() if name in (*as_text, config.stratify) or config.datamodule else None
+
+
+def _times(columns: Columns, config: DataConfig, name: str) -> NDArray[Any]:
+    column = columns.all[name]
+    if (declared := config.types.get(name)) in ("category", "text"):
+        raise config.refuse("time_column", f"is `{name}`, a {declared}. Remove it from `data.types`.")
+    kind: Any = declared or ("date" if columns.kind_of(name) == "date" else "number")
+    if (
+        kind == "number"
+        and column.has_value.any()
+        and not any(map(column.share_read, column.numbers.values()))
     ):
-        raise config.refuse(
-            "target",
-            f"is `{name}`, which has {len(distinct):,} classes in {present.sum():,} rows. That is no "
-            f"{task or 'classification'}: check the column, and `data.task`.",
-        )
-    classes = [label_of(one) for one in distinct.tolist()]
-    if len(classes) > 2:
-        config.refuse_unused(["positive"], "two classes")
-    elif config.positive is not None:
-        check_choice("`data.positive`", label_of(config.positive), classes)
-        if classes[0] == label_of(config.positive):
-            classes, distinct = classes[::-1], distinct[::-1]
-    _warn_of_spellings("classes", classes)
-    return pd.Index(distinct).get_indexer(values).astype(np.int64), classes, present
+        place = columns.first_place(column, column.labels[int(column.has_value.argmax())])
+        raise InputError(f"{place}, but `data.time_column` needs dates or numbers. Name such a column.")
+    return columns.values(name, kind)
 
 
-def _warn_of_spellings(what: str, labels: list[str]) -> None:
-    counts = Counter(label.casefold() for label in labels)
-    if alike := [label for label in labels if counts[label.casefold()] > 1]:
-        log.warning("Some %s differ only in letter case, and count apart: %s.", what, listed(alike))
-
-
-def _features(columns: Columns, config: DataConfig) -> dict[str, Kind]:
-    taken = (config.target, config.id, config.fold_column, config.split_column, *config.groups, *config.drop)
+def _features(columns: Columns, config: DataConfig, target: Target) -> dict[str, Kind]:
+    cuts = config.fold_column, config.split_column, config.time_column
+    taken = (config.target, config.id, *cuts, *config.groups, *config.drop)
     names = (
         [name for name in columns.all if name not in taken] if config.features is None else config.features
     )
-    for name in config.types.keys() - {*names, config.target}:
+    for name in config.types.keys() - {*names, config.target, config.time_column}:
         raise config.refuse("types", f"names `{name}`, which is no feature. Remove it there.")
     kinds: dict[str, Kind] = {}
     for name in names:
-        if not columns.all[name].has_value.any():
+        if columns.is_empty(name):
             log.warning("The column `%s` is empty, and is left out.", name)
             continue
-        kind: Any = config.types.get(name) or columns.kind_of(name)
-        if name not in config.types and columns.holds_vectors(name):
-            raise InputError(
-                f"{columns.path}: `{name}` holds lists of numbers. Give each number a column of its own, or "
-                "leave it out with `data.drop`."
-            )
-        if name not in config.types and kind == "category" and (stray := columns.stray_label(name)):
-            problem = f"The column `{name}` has mostly numbers, but cells such as {stray[:60]!r} too"
-            log.warning("%s, so it is a category. Empty those cells to have numbers.", problem)
-        if columns.looks_like_an_id(name, kind):
-            is_named = config.features is not None or name in config.types
-            fate = (
-                "is used, as you named it"
-                if is_named
-                else "is left out. To use it, give its kind in `data.types`"
-            )
-            log.warning("The column `%s` looks like an id, with a value for each row, and %s.", name, fate)
-            if not is_named:
+        kind: Any = config.types.get(name) or _kind_of_feature(columns, name)
+        if name == config.time_column:  # `_times` reads it.
+            kind = "date" if kind == "date" else "number"
+        elif _is_an_id(columns, name, kind, target):
+            problem = f"The column `{name}` looks like an id or like row numbers"
+            if config.features is None and name not in config.types:
+                log.warning("%s, and is left out. To use it, give its kind in `data.types`.", problem)
                 continue
+            log.warning("%s, and is used, as you named it.", problem)
         kinds[name] = kind
     if not kinds and not config.datamodule:
         raise InputError(
-            f"{columns.path} has no column left for a feature. Check `data.features` and `data.drop`."
+            f"{columns.source} has no column left for a feature. Check `data.features` and `data.drop`."
         )
     return kinds
+
+
+def _kind_of_feature(columns: Columns, name: str) -> Kind:
+    if name in columns.categorical:
+        kind = columns.kind_of(name)
+        return "category" if kind == "number" else kind
+    if columns.holds_vectors(name):
+        raise InputError(
+            f"{columns.source}: `{name}` holds lists of numbers. Give each number a column of its own, or "
+            "leave it out with `data.drop`."
+        )
+    if (kind := columns.kind_of(name)) == "category" and (stray := columns.stray_label(name)):
+        log.warning(
+            "The column `%s` has codes such as %r among its numbers, so it is a category.", name, stray[:60]
+        )
+    return kind
+
+
+def _is_an_id(columns: Columns, name: str, kind: Kind, target: Target) -> bool:
+    if kind == "number":
+        values, y = columns.values(name, kind)[target.present], target.y[target.present]
+        return are_row_numbers(name, values, y, has_classes=bool(target.classes))
+    return kind == "category" and len(columns.all[name].labels) >= max(10, 0.95 * columns.count)
 
 
 def _announce(study: Study, config: DataConfig) -> None:

@@ -16,12 +16,12 @@ def command(
     model: Annotated[str | None, Option(metavar="NAME", help="Needed if there are several.")] = None,
     fold: Annotated[int | None, Option(help="Use this fold's model, not the mean of all.")] = None,
     trust_code: TrustCode = False,
-    decimal: Annotated[str | None, Option(help="`.` or `,`, if the table leaves it open.")] = None,
-    day_first: Annotated[str | None, Option(metavar="true|false", help="If its dates leave it open.")] = None,
-    encoding: Annotated[str | None, Option(help="If it is not UTF-8.")] = None,
-    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
+    decimal: Annotated[str | None, Option(help="`.` or `,`, if not as in training.")] = None,
+    day_first: Annotated[str | None, Option(metavar="true|false", help="If not as in training.")] = None,
+    encoding: Annotated[str | None, Option(help="If not as in training.")] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook, if not as in training.")] = None,
 ) -> None:
-    """Score new rows with an experiment's saved models."""
+    """Score new rows with an experiment's saved models. They are read as its own table was."""
     if day_first is not None:
         check_choice("`--day-first`", day_first, ("true", "false"))
     load_part("predict", "lightning", "`predict`").predict(

@@ -3,9 +3,9 @@
 import itertools
 import warnings
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,22 @@ _WORKBOOKS = (".xlsx", ".xlsm")
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    source: str
+    """What a message calls the table."""
     columns: dict[str, list[Any]]
     """A column that was asked for has the spelling that was asked for."""
-    lines: Sequence[int]
-    delimiter: str | None
+    count: int
+    place: Callable[[int], str]
+    """Says where a row is, for a message."""
+    format: str
+    delimiter: str | None = None
+    sheet: str | None = None
+    categorical: Collection[str] = ()
+    """The columns that the table itself declares to be categories."""
 
-    def place(self, row: int) -> str:
-        return place_of(self.path, self.lines[row])
+
+def table_format(path: Path) -> str | None:
+    return "xlsx" if path.suffix.lower() in _WORKBOOKS else format_of(path)
 
 
 def read_table(
@@ -44,14 +52,17 @@ def read_table(
     optional: Iterable[str] = (),
     encoding: str | None = None,
     sheet: str | None = None,
+    usual_sheet: str | None = None,
     option: str = "data.",
 ) -> Table:
-    """`needed` has columns, each with what names it. `option` precedes `encoding` and `sheet` for a user."""
+    """Read a file. `needed` has columns, each with what names it.
+
+    `usual_sheet` serves as `sheet` if the workbook has it. `option` precedes a setting's name in a message.
+    """
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}. Name a table's file; a relative path starts at {Path.cwd()}.")
-    kind = "xlsx" if path.suffix.lower() in _WORKBOOKS else format_of(path)
-    if kind is None:
+    if (kind := table_format(path)) is None:
         raise InputError(
             f"{path} is in a format that is not read. Save it as CSV, TSV, Parquet, JSONL or xlsx."
         )
@@ -65,7 +76,10 @@ def read_table(
     reading = Reading(name_it=f"Check {next(iter(needed.values()), 'the file')}.", is_table=True)
     if kind == "xlsx":
         with _workbook(path) as book:
-            return _table(_sheet(book, path, fields, sheet, reading), path, needed, fields)
+            if sheet is None and usual_sheet in book.sheetnames:
+                sheet = usual_sheet
+            title, cells = _sheet(book, path, fields, sheet, reading)
+            return replace(_table(cells, path, needed, fields), sheet=title)
     if kind == "parquet":
         rows = load_part("tables", "lightning", f"Reading {path}").parquet_rows(path, list)
         return _table(
@@ -87,20 +101,38 @@ def _table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence
         lines.extend(line for line, _ in some)
     if not lines:
         raise InputError(f"{path} has no rows. Name a table that has a header and rows below it.")
-    names = [" ".join(name.strip("\ufeff").split()) for name in cells.header]
-    matches = matching_names(names, [" ".join(name.split()) for name in fields], str(path))
+    return Table(
+        str(path),
+        named_columns(str(path), cells.header, by_place, needed, fields),
+        len(lines),
+        lambda row: place_of(path, lines[row]),
+        str(table_format(path)),
+        cells.delimiter,
+    )
+
+
+def named_columns(
+    source: str,
+    header: Sequence[str],
+    by_place: Sequence[list[Any]],
+    needed: Mapping[str, str],
+    fields: Sequence[str],
+) -> dict[str, list[Any]]:
+    """Return the columns by name. One that is among `fields`, but for spaces or letter case, is spelt so."""
+    names = [" ".join(name.strip("\ufeff").split()) for name in header]
+    matches = matching_names(names, [" ".join(name.split()) for name in fields], source)
     asked = {own: name for name in fields if (own := matches.get(" ".join(name.split())))}
     columns: dict[str, list[Any]] = {}
     for number, (name, column) in enumerate(zip(names, by_place, strict=True), 1):
         if name in columns:
-            raise InputError(f"{path} has two columns `{name}`. Rename one.")
+            raise InputError(f"{source} has two columns `{name}`. Rename one.")
         if name or any(cell is not None and str(cell).strip() for cell in column):
             columns[asked.get(name, name or f"column {number}")] = column
     for name in needed.keys() - columns.keys():
         raise InputError(
-            f"{path} has no column `{name}`, which {needed[name]} names. {suggest(name, columns)}"
+            f"{source} has no column `{name}`, which {needed[name]} names. {suggest(name, columns)}"
         )
-    return Table(path, columns, lines, cells.delimiter)
+    return columns
 
 
 def _of_objects(objects: Iterable[tuple[Any, int]], path: Path = Path()) -> Cells:
@@ -137,8 +169,10 @@ def _workbook(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _sheet(book: Any, path: Path, fields: Sequence[str], name: str | None, reading: Reading) -> Cells:
-    """The named one, or the only one with such a header."""
+def _sheet(
+    book: Any, path: Path, fields: Sequence[str], name: str | None, reading: Reading
+) -> tuple[str, Cells]:
+    """Return the title and the cells of the named sheet, or of the only one with such a header."""
     sheets, found, errors = {sheet.title: sheet for sheet in book.worksheets}, {}, []
     if name is not None:
         check_choice("sheet", name, sheets)
@@ -162,4 +196,4 @@ def _sheet(book: Any, path: Path, fields: Sequence[str], name: str | None, readi
                 header.extend([""] * (len(row) - len(header)))
                 yield line, row
 
-    return Cells(header, None, rows())
+    return title, Cells(header, None, rows())

@@ -1,0 +1,100 @@
+"""Opens a table for an experiment, notes how it was read, and reads new rows in the same way."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from unified_trainer.config.section import as_user_path
+from unified_trainer.data.table import Table, read_table, table_format
+from unified_trainer.decoding import DecodedFile
+from unified_trainer.errors import InputError
+from unified_trainer_lightning.experiments.columns import Columns
+from unified_trainer_lightning.experiments.data_config import DataConfig
+from unified_trainer_lightning.experiments.frames import frame_table
+
+log = logging.getLogger("unified_trainer.experiments")
+
+_SETTINGS = ("decimal", "day_first", "missing", "not_missing", "encoding", "sheet")
+
+
+def open_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Columns, dict[str, Any]]:
+    """Return the columns of the frame, or else of `config.path`, and the settings that they were read by."""
+    settings = {name: getattr(config, name) for name in _SETTINGS}
+    if frame is not None:
+        if config.path is None:
+            config.refuse_unused(["encoding", "sheet"], "`data.path`")
+        else:
+            log.info("The frame takes the place of `data.path`, %s, which is not read.", config.path)
+        table = frame_table(frame, config.roles())
+        settings["encoding"] = None
+    elif config.path is None:
+        raise config.refuse("path", "is missing. Set it, or give `run_experiment` a frame as `table`.")
+    else:
+        path = as_user_path(Path(config.path))
+        table = read_table(path, config.roles(), encoding=config.encoding, sheet=config.sheet)
+        if config.encoding:
+            settings["is_also_utf8"] = _is_utf8(path)
+    return Columns(table, settings), settings | {"sheet": table.sheet}
+
+
+def read_new_rows(
+    record: Mapping[str, Any], data: Path | pd.DataFrame, options: Mapping[str, Any]
+) -> pd.DataFrame:
+    """Return rows as the models of the experiment `record` expect them. The user's `options` come first."""
+    config, kinds = record["config"]["data"], dict(record["features"])
+    earlier = record.get("reading") or {name: config.get(name) for name in _SETTINGS}
+    optional = [name for name in (config["id"], *config["groups"], *record["columns"]) if name]
+    table = _new_table(data, dict.fromkeys(kinds, "the experiment"), optional, earlier, options)
+    columns = Columns(table, options, {**earlier, "features": record["features"]})
+    if config["datamodule"]:  # It may read any column.
+        decisions = earlier.get("columns", {})
+        kinds |= {name: decisions[name]["kind"] for name in record["columns"] if name in decisions}
+    values = {
+        name: columns.values(name, kinds[name]) if name in kinds else column.texts()
+        for name, column in columns.all.items()
+    }
+    return pd.DataFrame({name: pd.Series(cells, dtype=cells.dtype) for name, cells in values.items()})
+
+
+def _new_table(
+    data: Path | pd.DataFrame,
+    needed: Mapping[str, str],
+    optional: list[str],
+    earlier: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Table:
+    encoding, sheet = options["encoding"], options["sheet"]
+    if not isinstance(data, Path):
+        if encoding or sheet:
+            raise InputError(f"`{'encoding' if encoding else 'sheet'}` has no effect on a frame. Remove it.")
+        return frame_table(data, needed, optional)
+    is_text = data.is_file() and table_format(data) not in ("xlsx", "parquet", None)
+    if is_text and earlier["encoding"] and not encoding:
+        if earlier.get("is_also_utf8") or not _is_utf8(data):
+            encoding = earlier["encoding"]
+        else:
+            log.info("%s is UTF-8, while the experiment's table was %s.", data, earlier["encoding"])
+    table = read_table(
+        data,
+        needed,
+        optional=optional,
+        encoding=encoding,
+        sheet=sheet,
+        usual_sheet=earlier["sheet"],
+        option="--",
+    )
+    if table.sheet:
+        log.info("The rows are those of the sheet `%s`.", table.sheet)
+    return table
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        deque(DecodedFile(path, encoding="utf-8", fix=""), maxlen=0)
+    except InputError:
+        return False
+    return True

@@ -1,0 +1,57 @@
+"""Tells row numbers and ids from measurements. In a sorted table, they would give the target away."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unified_trainer_lightning.experiments.cells import Floats
+
+_NAME_OF_AN_ID = re.compile(
+    r"(?i:(^|[\W_])(id|idx|index|uuid|row|line|no|nr)\.?$|^id[\W_]"
+    r"|^(row|line|record|obs|case|sample|serial)?[\W_]?(num|number|names?|#)?$)|[a-z]I[Dd]$"
+)
+_NAME_OF_AN_INDEX = re.compile(r"(?i)(unnamed: |column |level_|\.\.\.)[\d.]+|__index_level_\d+__|index")
+"""What pandas, R and our own reader call the index that was saved with a table."""
+
+
+def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: bool) -> bool:
+    """Return whether a column numbers the rows, whichever of them were kept and however they are ordered.
+
+    Whole measurements that often lie 1 apart are also often equal: there is about one tie for every two such
+    steps, or more. Row numbers have the steps without the ties. After a filter that kept few rows they have
+    neither, and then show by running from about 0 through a target that is sorted.
+    """
+    values, y = values[present := ~np.isnan(values)], y[present]
+    if len(values) < 10 or (values % 1).any():
+        return False
+    order = np.argsort(values, kind="stable")
+    steps = np.diff(values[order])
+    distinct = np.count_nonzero(steps) + 1
+    if distinct > 20 and _NAME_OF_AN_INDEX.fullmatch(name):  # Tables that were joined repeat theirs.
+        return True
+    if distinct >= 0.95 * len(values) and (_NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)):
+        return True
+    if _is_counting(steps):
+        return True
+    if has_classes and distinct > 20:  # Each class may have been numbered in a file of its own.
+        by_class = order[np.argsort(y[order], kind="stable")]
+        if _is_counting(np.diff(values[by_class])[np.diff(y[by_class]) == 0]):
+            return True
+    starts_at_zero = 0 <= values.min() <= 10 * steps.mean() <= 10_000
+    is_likely = distinct == len(values) and (starts_at_zero or (steps == 1).sum() >= 8)
+    return bool(is_likely) and _is_sorted(y[order], has_classes=has_classes)
+
+
+def _is_counting(steps: Floats) -> bool:
+    ones, ties = int((steps == 1).sum()), int((steps == 0).sum())
+    enough = min(30, max(12, len(steps) / 4), 0.95 * len(steps))
+    return ones >= max(enough, 8) and ties <= ones / 20
+
+
+def _is_sorted(y: NDArray[Any], *, has_classes: bool) -> bool:
+    changes = np.diff(y)
+    if has_classes:
+        return np.count_nonzero(changes) < len(np.unique(y))
+    return bool((changes >= 0).all() or (changes <= 0).all())
