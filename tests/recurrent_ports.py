@@ -3,9 +3,13 @@
 import flax.linen as linen
 import jax
 import mlx.nn as mn
+import mlx.optimizers
 import numpy as np
 from flax import nnx
 from torch import nn
+
+import unified_trainer_jax
+import unified_trainer_mlx
 
 INPUTS, WIDTH = 3, 4
 
@@ -48,6 +52,44 @@ class LinenGru(linen.Module):
         for _ in range(2):
             x = linen.RNN(linen.GRUCell(WIDTH))(x)
         return linen.Dense(1, name="head")(x)
+
+
+class TwiceForMlx(mn.Module):
+    """It uses one layer under two names."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.first = self.again = mn.Linear(INPUTS, INPUTS)
+
+    def __call__(self, x):
+        return self.again(self.first(x))
+
+
+class TwiceForTorch(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.first = self.again = nn.Linear(INPUTS, INPUTS)
+
+    def forward(self, x):
+        return self.again(self.first(x))
+
+
+def mlx_trainer():
+    return unified_trainer_mlx.Trainer(ForMlx("GRU"), mlx.optimizers.Adam(3e-2), loss)
+
+
+def one_step_of_a_cell(cell, x, y):
+    return loss(lambda x: cell((x[:, 1, :1], x[:, 2, :1]), x[:, 0])[1], x, y[:, 0])
+
+
+def jax_trainer(steps, **options):
+    return unified_trainer_jax.Trainer(
+        nnx.LSTMCell(INPUTS, 1, rngs=nnx.Rngs(0)),
+        unified_trainer_jax.TrainingConfig(max_steps=steps, learning_rate=3e-2, ema_decay=0.5, **options),
+        unified_trainer_jax.DatasetConfig([rows()]),
+        loss_fn=lambda model, batch: one_step_of_a_cell(model, *batch),
+        checkpoint_format="safetensors",
+    )
 
 
 def for_linen(kind, seed):

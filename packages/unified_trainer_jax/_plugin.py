@@ -2,8 +2,8 @@ from importlib.util import find_spec
 
 from unified_trainer.backends import Backend
 
-LOSS_EXTRAS = ("rng", "train")
-"""A key for this batch, and whether it is trained on: what a Linen model has to be told."""
+LOSS_EXTRAS = ("rng", "rngs", "train")
+"""A key for this batch, Flax's streams from it, and whether the batch is trained on."""
 
 
 def _preference() -> int:

@@ -27,11 +27,22 @@ from unified_trainer_jax.parallel import ROWS, WHOLE, mesh_for
 from unified_trainer_jax.parts import Parts, take_apart
 
 
+def extras_for(loss: Loss, model: Any, key: jax.Array, train: bool) -> dict[str, Any]:
+    """Return what a loss may name besides its batch. Linen's `apply` takes its streams as a dict."""
+    extras = {"rng": key, "train": train}
+    if "rngs" in loss.extras:
+        own = jax.random.fold_in(key, 2**31)  # The model's own streams fold in small numbers.
+        keys = dict(zip(("params", "dropout"), jax.random.split(own), strict=True))
+        extras["rngs"] = keys if isinstance(model, Mapping) else nnx.Rngs(own)
+    return extras
+
+
 def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
     """With Linen's variables, the collections that `apply` has changed may come back among the metrics."""
 
     def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> Outcome:
-        mean, metrics = loss.returned(model, call, needs_metrics=needs_metrics, rng=key, train=train)
+        extras = extras_for(loss, model, key, train)
+        mean, metrics = loss.returned(model, call, needs_metrics=needs_metrics, **extras)
         if isinstance(model, dict):
             for name in [name for name in metrics if name in model and isinstance(metrics[name], Mapping)]:
                 model[name] = metrics.pop(name)

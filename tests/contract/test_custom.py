@@ -66,3 +66,13 @@ def test_an_error_says_where_and_what_was_available(runs, backend, override, mes
 def test_a_spent_generator_is_named(runs):
     with pytest.raises(InputError, match=r"train batch 0 of epoch 1.*own_code:spent.*is spent"):
         runs.train("run", "model.custom.data=own_code:spent")
+
+
+def test_a_continued_run_keeps_the_direction_of_its_monitor(runs):
+    def best(name, *overrides, stop_at=None):
+        settings = ("evaluation={metric_for_best_model: distance, eval_steps: 2}", *overrides)
+        return runs.train(name, *ROWS, *settings, stop_at=stop_at).best_metric
+
+    assert best("new", stop_at=4) == min(runs.column("new", "eval_distance"))
+    best("earlier", "evaluation.greater_is_better=true", stop_at=4)  # As the name was once taken
+    assert best("earlier") == max(runs.column("earlier", "eval_distance"))

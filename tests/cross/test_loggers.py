@@ -8,7 +8,7 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support import cli
+from support import ROOT, cli, run_python
 
 SETTINGS = (
     "backend=torch",
@@ -47,6 +47,22 @@ def test_wandb_stays_offline_and_records_every_step(runs):
     for name, column in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         logged = [float(item.value_json) for item in items if name in (item.key, *item.nested_key)]
         assert logged == pytest.approx(runs.column("run", column))
+
+
+def test_fit_logs_to_wandb_offline(tmp_path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    program = "from kits import *\n"
+    program += "Kit('mlx').linear().fit(batches(1), epochs=2, output_dir='run', loggers='wandb')"
+    environment = without_wandb_settings(tmp_path) | {"PYTHONPATH": str(ROOT / "tests")}
+    done = run_python("-c", program, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    [log] = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    items = [
+        item for data in leveldb_records(log.read_bytes()) for item in Record.FromString(data).history.item
+    ]
+    logged = [float(item.value_json) for item in items if "train/loss" in (item.key, *item.nested_key)]
+    assert logged == pytest.approx([1, 0.9])
 
 
 def test_an_experiment_logs_to_all_three_and_wandb_stays_offline(tmp_path):

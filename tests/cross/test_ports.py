@@ -176,3 +176,18 @@ def test_an_example_learns_the_digits(tmp_path, script, count):
     assert done.returncode == 0, done.stderr
     assert [float(value) > 0.88 for value in re.findall(r"accuracy (0\.\d+)", done.stdout)] == [True] * count
     assert count == 3 or "[(32, 128), (32, 128)]" in done.stdout
+
+
+def test_parity_compares_the_running_variance_of_a_batch_norm(tmp_path, monkeypatch):
+    (tmp_path / "own.yaml").write_text(own_code.CONFIG)
+    config = load_config(tmp_path / "own.yaml", "output_dir=unused")
+    assert not any(found.difference.too_large for found in compare_backends(config, ["torch", "jax"], 1))
+    forward = nn.BatchNorm1d.forward
+
+    def with_a_wrong_variance(layer, x):
+        layer.running_var *= 1.2 if layer.training else 1
+        return forward(layer, x)
+
+    monkeypatch.setattr(nn.BatchNorm1d, "forward", with_a_wrong_variance)
+    *_, found = compare_backends(config, ["torch", "jax"], 1)
+    assert (found.difference.place, found.difference.too_large) == ("the buffer 1.running_var", True)

@@ -1,5 +1,8 @@
 """The stock LSTM and GRU across frameworks. What torch's own layers compute is expected."""
 
+import json
+import shutil
+
 import flax.linen as linen
 import jax
 import mlx.core as mx
@@ -16,8 +19,8 @@ import unified_trainer_jax
 import unified_trainer_mlx
 import unified_trainer_torch
 from recurrent_ports import INPUTS, WIDTH
-from support import Runs, snapshot
-from unified_trainer import InputError, load_weights
+from support import FIXTURES, Runs, snapshot
+from unified_trainer import InputError, load_config, load_weights, train
 from unified_trainer.jobs.parity import compare_backends
 
 X = recurrent_ports.rows()[0][:2]
@@ -121,7 +124,7 @@ def test_a_layer_with_another_formula_is_refused_by_name(tmp_path, layer, port, 
 
 @pytest.mark.parametrize(
     "settings",
-    [("checkpoint.format=safetensors",), (*LINEN_GRU, "optimizer={name: sgd, momentum: 0.9}")],
+    [(), (*LINEN_GRU, "optimizer={name: sgd, momentum: 0.9}")],
     ids=["LSTM", "GRU"],
 )
 def test_a_run_goes_round_the_frameworks_as_if_it_had_stayed_on_torch(runs, settings):
@@ -160,3 +163,33 @@ def test_a_gru_of_nnx_goes_to_torch_but_cannot_come_back(runs):
     assert snapshot(runs.folder / "run") == before
     with pytest.raises(InputError, match=r"on torch has a GRU.*`nnx\.GRUCell` lacks"):
         list(compare_backends(runs.config("unused", "model.args.kind=GRU"), ["torch", "jax"], 1))
+
+
+@pytest.fixture
+def earlier(tmp_path, monkeypatch):
+    """Go into a copy of what the first release saved, and return what that release computed next."""
+    shutil.copytree(FIXTURES / "recurrent-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["lstm-mlx", "lstm-jax", "twice-mlx"])
+def test_a_run_of_the_first_release_goes_on_as_it_would_have(runs, earlier, name):
+    for stop_at in (3, 5) if name.endswith("mlx") else (5,):
+        train(load_config(name), stop_at=stop_at, progress=False)
+    assert runs.column(name) == pytest.approx(earlier[name], rel=1e-5)
+
+
+def test_the_trainers_resume_the_cells_that_the_first_release_saved(earlier):
+    losses = recurrent_ports.mlx_trainer().fit([recurrent_ports.rows()], epochs=3, resume_from="fit")
+    assert losses == pytest.approx(earlier["fit"], rel=1e-5)
+    (trainer := recurrent_ports.jax_trainer(3)).train("jax-trainer")
+    assert trainer.model.hf.bias[0] == pytest.approx(earlier["jax-trainer"], rel=1e-5)
+
+
+def test_an_mlx_layer_that_is_used_twice_is_stored_once_as_on_torch(runs):
+    twice = [f"model.custom.{name.lower()}.model=recurrent_ports:TwiceFor{name}" for name in ("Torch", "Mlx")]
+    runs.train("whole", *twice, "backend=torch")
+    for backend, stop_at in (("torch", 2), ("mlx", 5), ("torch", 8)):
+        runs.train("relay", *twice, f"backend={backend}", stop_at=stop_at)
+    assert runs.column("relay") == pytest.approx(runs.column("whole"), rel=1e-4)

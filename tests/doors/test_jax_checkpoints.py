@@ -21,7 +21,7 @@ from jax_runs import build, linear, logged, noisy_model, squared_error, trained,
 from kits import batches, shuffled_batches
 from support import FIXTURES, run_python, snapshot
 from unified_trainer import InputError, Interrupted, RunError, load_weights
-from unified_trainer_jax import load_into
+from unified_trainer_jax import DatasetConfig, Trainer, TrainingConfig, load_into
 
 approx = pytest.approx
 NOISY = {
@@ -207,7 +207,7 @@ def test_grain_resumes_from_its_state_without_reading_a_row_again(tmp_path, kind
 
 
 SHARDED = """
-import json, sys, jax
+import json, signal, sys, jax
 rank, address = int(sys.argv[1]), sys.argv[2]
 jax.config.update("jax_num_cpu_devices", 1 if address else 2)
 if address:
@@ -216,6 +216,7 @@ if address:
 import numpy as np, optax, pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from jax_runs import *
+from unified_trainer import Interrupted
 
 mesh = Mesh(np.array(jax.devices()), ("data",))
 rows = np.arange(24, dtype=np.float32).reshape(3, 4, 2) / 24
@@ -246,11 +247,21 @@ if not address:
     ]:
         with pytest.raises(ValueError, match=message):
             run(**changes)
+else:
+    class Signaller:
+        def on_step_end(self, trainer, logs):
+            if rank == 1 and logs["step"] == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Interrupted) as stop:
+        run(output_dir="stopped", save_steps=99, callbacks=Signaller())
+    assert (stop.value.code, stop.value.step) == (143, 2)
+    assert run("stopped/checkpoint-2")[:4] == whole[:4]
 print("result", json.dumps(whole))
 """
 
 
-def test_two_devices_and_two_processes_give_the_numbers_of_one(tmp_path, with_helpers):
+def test_two_devices_and_two_processes_give_the_numbers_of_one_and_stop_together(tmp_path, with_helpers):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -279,3 +290,38 @@ def test_a_run_that_has_died_keeps_its_last_sound_checkpoint_and_a_users_files(t
     kept = sorted(path.parent.name for path in tmp_path.glob("checkpoint-*/manifest.json"))
     assert kept == ["checkpoint-4", "checkpoint-6.diverged"]
     assert [path.name for path in (tmp_path / "checkpoint-2").iterdir()] == ["notes.txt"]
+
+
+def test_a_resumed_run_keeps_the_direction_of_its_best(tmp_path):
+    """Before `mse` was known to fall, it rose by default."""
+
+    def run(*checkpoint, **settings):
+        trainer = linear(
+            1, loss=lambda model, x: (model["w"] * x.sum(), {"mse": model["w"]}), **common, **settings
+        )
+        trainer.train(*checkpoint)
+        return trainer.best_metric
+
+    common = {"validation_dataloader": batches(1), "eval_strategy": "epoch", "metric_for_best_model": "mse"}
+    common |= {"output_dir": tmp_path, "save_at_end": True}
+    assert run(max_steps=2, greater_is_better=True) == run("latest", max_steps=4) == approx(0.9)
+
+
+def test_a_grain_stream_goes_on_after_a_limit_and_a_resume(tmp_path):
+    def run(*checkpoint, **settings):
+        stream = grain.MapDataset.source(batches(1, 2, 3, 4, 5)).repeat().to_iter_dataset()
+        config = TrainingConfig(
+            optimizer=optax.sgd(0.0), log_interval=1, output_dir=tmp_path, save_at_end=True, **settings
+        )
+        trainer = Trainer(
+            {"w": np.float32(1)},
+            config,
+            DatasetConfig(stream),
+            loss_fn=lambda model, x: model["w"] * x.sum(),
+            limit=2,
+        )
+        trainer.train(*checkpoint)
+        return logged(trainer, "loss")
+
+    run(max_steps=3)
+    assert run("latest", max_steps=7) == [1, 2, 3, 4, 5, 1, 2]

@@ -473,3 +473,42 @@ def test_a_setting_of_the_model_may_change_between_steps_but_not_what_trains():
     model.fixed.set_metadata(trainable=True)
     with pytest.raises(ValueError, match="Make a new `Trainer`"):
         trainer.train()
+
+
+class Classifier(nnx.Module):
+    """As in Flax's tutorial, dropout gets its streams with each call."""
+
+    def __init__(self, rngs):
+        self.hidden, self.head = nnx.Linear(2, 16, rngs=rngs), nnx.Linear(16, 2, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2)
+
+    def __call__(self, x, rngs=None):
+        return self.head(self.dropout(nnx.relu(self.hidden(x)), rngs=rngs))
+
+
+@pytest.mark.parametrize("settings", [{}, {"loss_has_aux": True}])
+def test_the_loss_of_flaxs_tutorial_trains(settings):
+    def loss_fn(model: Classifier, rngs: nnx.Rngs, batch):
+        logits = model(batch["image"], rngs)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean(), logits
+
+    x = np.random.RandomState(0).normal(size=(64, 2)).astype(np.float32)
+    data = [{"image": x, "label": (x[:, 0] > 0).astype(np.int32)}]
+    settings |= {"max_steps": 60, "learning_rate": 0.05, "validation_dataloader": data}
+    trainer = build(Classifier(nnx.Rngs(0)), loss_fn, data, **settings)
+    trainer.train()
+    assert trainer.evaluate() == {"eval_loss": approx(0, abs=0.1)}
+
+
+def test_linen_gets_streams_that_differ_at_each_step():
+    def loss(variables, x, rngs):
+        dropped = linen.Dropout(0.5, deterministic=False).apply({}, x, rngs=rngs)
+        return (variables["w"] * dropped).sum()
+
+    trainer = trained(*[2.0 ** np.arange(12)] * 3, loss=loss, optimizer=optax.sgd(0.0))
+    assert len(set(logged(trainer, "loss"))) == 3
+
+
+def test_a_second_number_without_a_name_is_not_dropped_silently():
+    with pytest.raises(ValueError, match=r"a tuple of 2.*\{name: scalar\}"):
+        trained(1, loss=lambda model, x: (model["w"] * x.sum(), x.mean()))

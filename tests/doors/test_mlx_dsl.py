@@ -149,3 +149,24 @@ def test_partly_frozen_attention_and_private_arrays_resume(tmp_path):
     first, second = trainer(0).fit(data, checkpoint_path=tmp_path), trainer(1)
     assert first + second.fit(data, epochs=2, resume_from=tmp_path) == trainer(0).fit(data, epochs=2)
     assert (load_weights(tmp_path)["in_proj_weight"].shape, second.model._calls.item()) == ((12, 4), 2)
+
+
+def test_two_parameters_that_are_one_array_are_refused_unless_frozen():
+    model = ones(3)
+    model.layers[1].weight = model.layers[0].weight
+    for start in (Trainer, train_step):
+        with pytest.raises(InputError, match=r"`layers.0.weight` and `layers.1.weight`.*`as_linear`"):
+            start(model, optim.SGD(0.1), added)
+    with pytest.raises(InputError, match="one array"):
+        Trainer(freeze_paths(model, "layers.0"), optim.SGD(0.1), added)
+    Trainer(freeze_paths(model, "layers.1"), optim.SGD(0.1), added).fit(batches(1))
+    assert weights(model) == [1, 1, 0.9]
+
+
+def test_one_layer_used_twice_is_tied(tmp_path):
+    layer = KIT.one_weight()
+    Trainer(model := nn.Sequential(layer, layer), optim.SGD(0.1), added).fit(
+        batches(1), checkpoint_path=tmp_path / "saved"
+    )
+    assert weights(model) == [0.8, 0.8]
+    assert load_weights(tmp_path / "saved") == {"0.weight": pytest.approx(0.8)}

@@ -224,10 +224,16 @@ def test_own_metrics_of_two_classes_know_the_positive_one(lab, positive):
 
 
 def test_an_own_metric_has_the_interval_of_its_built_in_twin(lab, caplog):
-    rows = lab.one_fold(["logistic", "dummy"], {"groups": "weaver"}, metrics=[hits], baseline="dummy")
+    rows = lab.run(
+        ["logistic", "dummy"], data={"groups": "weaver", "n_folds": 3}, metrics=[hits], baseline="dummy"
+    )
     ours, theirs = (row_of(rows, "logistic", name)["difference"] for name in ("hits", "accuracy"))
-    assert ours == pytest.approx(theirs) and ours["low"] < ours["high"]
-    assert row_of(lab.one_fold(["dummy"], metrics=[undefined]), "dummy", "undefined")["mean"] is None
+    width = theirs["high"] - theirs["low"]
+    assert ours == pytest.approx(theirs, abs=0.15 * width) and ours["mean"] == pytest.approx(theirs["mean"])
+    assert (
+        row_of(lab.one_fold(["dummy"], name="other", metrics=[undefined]), "dummy", "undefined")["mean"]
+        is None
+    )
     assert "`undefined` said: division by zero" in caplog.text
 
 

@@ -6,8 +6,6 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 from sklearn import metrics
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -109,23 +107,25 @@ def test_scores_are_those_of_a_scikit_learn_pipeline(lab, task):
         assert row_of(rows, "dummy", "accuracy")["mean"] == pytest.approx(0.62)
 
 
-@settings(max_examples=2, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.integers(0, 1000), st.floats(-12, 12), st.floats(-1e3, 1e3))
-@example(seed=1, exponent=-25, offset=0)
-@example(seed=2, exponent=20, offset=1e7)
-def test_the_targets_unit_changes_no_score(lab, seed, exponent, offset):
-    """The offset counts standard deviations, as between kelvins and degrees, or in a time since 1970."""
-    table, factor = looms(seed=seed)[["width", "weight"]], 1.3 * 10**exponent
-    y = table.width**2 / 4 + table.weight + np.random.RandomState(seed).normal(size=len(table))
-    moved = (y + offset * y.std()) * factor
-    models, found = ["linear", "svm", "dummy", QUICK, *TREES], []
-    for target in (y, moved):
-        data = {"fold_index": 0, "fold_column": "part", "task": "regression"}
-        rows = lab.run(models, table.assign(y=target, part=table.index % 3), data=data)
-        found.append({(row["model"], row["metric"]): row["mean"] for row in rows if row["split"] == "test"})
-    powers = {"r2": 0, "rmse": 1, "mae": 1, "loss": 2}
-    converted = {key: value / factor ** powers[key[1]] for key, value in found[1].items()}
-    assert converted == pytest.approx(found[0], rel=1e-5, abs=1e-6)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_targets_unit_changes_no_score(lab, seed):
+    """Units from 1e-25 to 1e25, with zeros up to 1e7 deviations away, as in a time since 1970."""
+    random, table = np.random.RandomState(seed), looms(seed=seed)[["width", "weight"]]
+    y = table.width**2 / 4 + table.weight + random.normal(size=len(table))
+    data = {"fold_index": 0, "fold_column": "part", "task": "regression"}
+
+    def scores(factor, offset):
+        own = table.assign(y=(y + offset * y.std()) * factor, part=table.index % 3)
+        rows = lab.run(["linear", "svm", "dummy", QUICK, *TREES], own, data=data)
+        powers = {"r2": 0, "rmse": 1, "mae": 1, "loss": 2}
+        return {
+            (row["model"], row["split"], row["metric"]): row["mean"] / factor ** powers[row["metric"]]
+            for row in rows
+        }
+
+    expected = pytest.approx(scores(1, 0), rel=1e-5, abs=1e-6)
+    for low, high in ((-25, -5), (5, 25)):
+        assert scores(10 ** random.uniform(low, high), 10 ** random.uniform(0, 7)) == expected
 
 
 def test_a_neural_models_training_loss_is_logged_in_the_targets_unit(lab):

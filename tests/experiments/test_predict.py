@@ -126,6 +126,11 @@ def test_the_experiments_settings_apply(lab, has_reading):
     assert predict(run, path).prob_a.tolist() == pytest.approx(found.prob_a[:2].tolist())
 
 
+def test_a_category_with_points_casts_no_doubt_on_the_decimal_comma(lab):
+    (path := lab.folder / "t.csv").write_text(GERMAN.replace(".2024", ""), "utf-8")
+    assert_reproduces(lab, predict(train(lab, {"path": str(path), "decimal": ",", "types": {"day": "category"}}), path))
+
+
 def test_what_was_detected_applies_to_rows_that_leave_it_open(lab):
     text = GERMAN.replace("8.000;01.01.", "8.000,0;13.01.")
     (path := lab.folder / "t.csv").write_text(text, "utf-8")

@@ -205,6 +205,7 @@ def test_amounts_with_a_currency_or_a_unit_are_numbers(tmp_path, form):
     [
         (["₹1,00,000.5", "-₹12,34,567", "(₹5)", "7"], [100_000.5, -1_234_567, -5, 7]),
         (["1.500 €", "2,5 €", "12.000 €", "800 €"], [1500, 2.5, 12_000, 800]),
+        (["\uff13\uff19\uff0e\uff11", "2", "3", "4"], [39.1, 2, 3, 4]),
         (["0:30:00", "1 day, 0:00:01", "2 days 01:00:00", "00:00:01.5"], [1800, 86_401, 176_400, 1.5]),
     ],
 )
@@ -212,7 +213,7 @@ def test_other_ways_to_write_numbers(tmp_path, cells, values):
     assert study_with(tmp_path, cells).table.x.tolist() == values
 
 
-@pytest.mark.parametrize("codes", ["w{}", "room {}", "SKU{}", "{}A {}C", "{}st {}nd"])
+@pytest.mark.parametrize("codes", ["w{}", "room {}", "SKU{}", "[{}.5, 20.5)", "{}A {}C", "{}st {}nd"])
 def test_codes_with_digits_stay_categories(tmp_path, codes):
     forms = codes.split() if codes.count("{") > 1 else [codes]
     cells = [form.format(number) for form in forms for number in range(15)] * 2
@@ -281,3 +282,9 @@ def test_gaps_among_numbers_settle_what_na_means_unless_it_is_among_codes(tmp_pa
         open_study(DataConfig(str(path), "region"))
     study = open_study(DataConfig(str(path), "x"))
     assert study.table.loc[1, ["region", "town"]].tolist() == ["NA", ""]
+
+
+def test_a_row_of_totals_is_refused(tmp_path):
+    table = pd.DataFrame({"x": [*"ab" * 30, "Total"], "cloth": [*AMOUNTS, AMOUNTS.sum()]})
+    with pytest.raises(InputError, match="row 62: `cloth` is the sum of all rows above"):
+        study_of(save(table, tmp_path / "t.xlsx"))

@@ -19,6 +19,7 @@ from unified_trainer.loop.evaluation import named_for_rows, tally_of
 from unified_trainer.seeds import derive_seed
 from unified_trainer_jax._plugin import LOSS_EXTRAS
 from unified_trainer_jax.arrays import to_host
+from unified_trainer_jax.custom import extras_for
 from unified_trainer_jax.engine import JaxEngine
 
 Function = Callable[..., Any]
@@ -80,7 +81,7 @@ class Evaluator:
         )
         with engine.mesh_context():
             model = engine.parts.merge(engine.tensors[WEIGHTS] | engine.buffers, "evaluate", key)
-            values = self._compute.invoke(model, own, rng=key, train=False)
+            values = self._compute.invoke(model, own, **extras_for(self._compute, model, key, False))
         return _checked(values, "compute_metrics", arrays=self._finalize is not None)
 
 

@@ -94,8 +94,9 @@ class Column:
         bare = sum(bool(PLAIN.fullmatch(label)) for label in labels)
         if len(units) <= 10 or len(units) + bare < 0.8 * len(labels):
             return False
-        spelt_out = sum(bool(re.search(r"[\s.,]", label)) for label in units)
-        return len(set(units.values())) == 1 or spelt_out > len(units) / 2
+        fractions = sum("." in label or "," in label for label in units)
+        spaced = sum(" " in label for label in units) if len(units) > 30 else 0  # 9 AM is no quantity.
+        return len(set(units.values())) == 1 or max(fractions, spaced) > len(units) / 2
 
     @cached_property
     def amounts(self) -> tuple[Sequence[str], Sequence[str]]:

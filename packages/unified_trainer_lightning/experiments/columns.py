@@ -73,7 +73,8 @@ class Columns:
         return column.labels[strays[0]] if is_mixed else None
 
     def holds_vectors(self, name: str) -> bool:
-        return any(_VECTOR.match(label) for label in self.all[name].labels[:20])
+        """Return whether the cells are lists of fractions, and no intervals such as `[0.5, 1.5)`."""
+        return any(_VECTOR.match(label) and label[-1] != ")" for label in self.all[name].labels[:20])
 
     def values(self, name: str, kind: Kind) -> NDArray[Any]:
         """Return each row's value: a float for a number or a date, with NaN for a gap, and else a text."""
@@ -117,7 +118,8 @@ class Columns:
         if (way := self._known(column.name, field)) is not None:
             if _doubtful(column, field) is None:
                 return _only_way(column, field) if _contradicts(column, field, way) else way
-            others = (other for other in self.all.values() if other.name in self._earlier["features"])
+            kinds, kind = self._earlier["features"], self.decisions[column.name]["kind"]
+            others = (self.all[name] for name in kinds if kinds[name] == kind)
             if any(_contradicts(other, field, self._known(other.name, field)) for other in others):
                 raise self._ambiguous(column, field)  # This file is not written as the experiment's was.
             return way

@@ -37,11 +37,14 @@ class Scorer:
             tiny = np.finfo(float).eps
             self._losses = -np.log(np.clip(scores.probabilities[np.arange(len(y)), y], tiny, 1 - tiny))
 
-    def __call__(self, weights: Floats) -> dict[str, Floats]:
-        """`weights` is [weightings, rows] of counts, and each metric has a value for each weighting."""
+    def __call__(self, weights: Floats, most_own: int | None = None) -> dict[str, Floats]:
+        """Return each metric for each row of `weights`, which has counts as [weightings, rows].
+
+        The user's metrics are slow, so they get only the first `most_own` weightings.
+        """
         with np.errstate(divide="ignore", invalid="ignore"):
             found = self._of_classes(weights) if self._scores.classes else self._of_values(weights)
-        return found | self._of_own(weights)
+        return found | self._of_own(weights[:most_own])
 
     def plain(self) -> dict[str, float]:
         found = self(np.ones((1, len(self._y))))

@@ -10,7 +10,9 @@ _GROUPED = {  # In threes, or as in India's 1,00,000
     mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{others}]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})(\{mark}\d*)?")
     for mark, others in ((".", ",' \u2019"), (",", ".' \u2019"))
 }
-_SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "})
+_SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "}) | {
+    ord(sign) + 0xFEE0: sign for sign in "0123456789.+-%"  # In full width
+}
 _DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _CURRENCY = re.compile(
     r"[A-Z]{0,2}[$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20cf\ufdfc\uff04\uffe0\uffe1\uffe5\uffe6]"

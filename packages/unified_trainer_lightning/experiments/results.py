@@ -27,6 +27,8 @@ Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predicted]]]]
 """By model, fold, seed and split."""
 
 RESAMPLES, _CELLS_AT_A_TIME = 1000, 2**21
+OWN_RESAMPLES = 200
+"""For the user's metrics, which take a call each. So few give a deviation, but no good percentile."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class _Cell:
     scorers: list[Scorer]
     """One for each seed."""
 
-    def __call__(self, weights: Floats) -> dict[str, Floats]:
-        found = [scorer(weights) for scorer in self.scorers]
+    def __call__(self, weights: Floats, most_own: int | None = None) -> dict[str, Floats]:
+        found = [scorer(weights, most_own) for scorer in self.scorers]
         return {name: np.mean([one[name] for one in found], 0) for name in found[0]}
 
 
@@ -61,6 +63,8 @@ def results_of(
                 for regime, own in rows_by_regime(each[0].regimes).items():
                     scorers = [Scorer(seed.y[own], seed.scores.only(own), own_metrics) for seed in each]
                     cells[split, regime][model][fold] = _Cell(each[0].rows[own], scorers)
+    if baseline and own_metrics:
+        log.info("Resampling your metrics %d times, for the intervals of the differences.", OWN_RESAMPLES)
     rows: list[Row] = []
     bootstraps: dict[str, _Bootstrap] = {}
     for (split, regime), by_model in cells.items():
@@ -160,11 +164,14 @@ class _Bootstrap:
         ours, others = self._resampled(model), self._resampled(baseline)
         folds = [fold for fold, value in enumerate(row["values"]) if value is not None]
         leads = [ours[fold][row["metric"]] - others[fold][row["metric"]] for fold in folds]
-        with warnings.catch_warnings(
-            action="ignore", category=RuntimeWarning
-        ):  # A resample may not define it.
-            low, high = np.nanpercentile(np.nanmean(leads, 0), [2.5, 97.5])
-        return {"mean": row["mean"] - theirs["mean"], "low": _finite(low), "high": _finite(high)}
+        mean = row["mean"] - theirs["mean"]
+        with warnings.catch_warnings(action="ignore"):  # A resample may not define the metric.
+            resampled = np.nanmean(leads, 0)
+            if len(resampled) == RESAMPLES:
+                low, high = np.nanpercentile(resampled, [2.5, 97.5])
+            else:
+                low, high = mean + np.array([-1.96, 1.96]) * np.nanstd(resampled, ddof=1)
+        return {"mean": mean, "low": _finite(low), "high": _finite(high)}
 
     def _resampled(self, model: str) -> dict[int, dict[str, Floats]]:
         """Return each metric in each resample, by fold."""
@@ -172,9 +179,11 @@ class _Bootstrap:
             cells = self._cells[model]
             parts: dict[int, list[dict[str, Floats]]] = defaultdict(list)
             places = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
+            left = OWN_RESAMPLES
             for weights in self._weights():
                 for fold, cell in cells.items():
-                    parts[fold].append(cell(weights[:, places[fold]]))
+                    parts[fold].append(cell(weights[:, places[fold]], left))
+                left = max(0, left - len(weights))
             self._known[model] = {
                 fold: {name: np.concatenate([part[name] for part in own]) for name in own[0]}
                 for fold, own in parts.items()

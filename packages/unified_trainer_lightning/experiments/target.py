@@ -51,6 +51,7 @@ def read_target(columns: Columns, config: DataConfig) -> Target:
         )
     if is_quantity:
         config.refuse_unused(["positive"], "two classes")
+        _refuse_a_total(columns, name, values)
         return Target(values, [], present)
     if len(distinct) > min(_MOST_CLASSES, present.sum() / 2) or (
         task and (task == TaskTypes.BINARY) != (len(distinct) == 2)
@@ -75,6 +76,15 @@ def warn_of_spellings(what: str, labels: list[str]) -> None:
     counts = Counter(label.casefold() for label in labels)
     if alike := [label for label in labels if counts[label.casefold()] > 1]:
         log.warning("Some %s differ only in letter case, and count apart: %s.", what, listed(alike))
+
+
+def _refuse_a_total(columns: Columns, name: str, values: NDArray[Any]) -> None:
+    """Refuse a spreadsheet's last row of sums, which would outweigh all others."""
+    others, last = values[:-1], values[-1]
+    if abs(last) > 2 * np.nanmax(abs(others)) and np.isclose(last, np.nansum(others), rtol=1e-4, atol=0):
+        raise InputError(
+            f"{columns.place(columns.count - 1)}: `{name}` is the sum of all rows above. Remove this row."
+        )
 
 
 def _values(columns: Columns, config: DataConfig) -> tuple[NDArray[Any], bool]:

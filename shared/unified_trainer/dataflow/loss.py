@@ -54,12 +54,12 @@ class Loss:
         self._model_first = takes_model or (leads and names[0] == "model")
         self._title = f"{role}, `{name_of(function)}({', '.join(names)})`,"
         self._any_args, self._any_kwargs = (kind in kinds for kind in VARIADIC)
-        self._extras = [
+        self.extras = [
             name
             for index, name in enumerate([*extras, *([] if self._model_first else ["model"])])
             if name in names or (self._any_kwargs and index == 0 and name != "model")
         ]
-        own = [one for one in named[self._model_first and leads :] if one.name not in self._extras]
+        own = [one for one in named[self._model_first and leads :] if one.name not in self.extras]
         self._names = [parameter.name for parameter in own]
         self._required = [parameter.name for parameter in own if parameter.default is parameter.empty]
         self._positional = [parameter.name for parameter in own if parameter.kind in POSITIONAL]
@@ -135,9 +135,9 @@ class Loss:
         args, kwargs, _ = call
         if not self._in_order:
             args, kwargs = (), {**dict(zip(self._positional, args, strict=False)), **kwargs}
-        if self._extras:
+        if self.extras:
             extras["model"] = model
-            kwargs = {name: extras[name] for name in self._extras} | kwargs
+            kwargs = {name: extras[name] for name in self.extras} | kwargs
         return self.function(model, *args, **kwargs) if self._model_first else self.function(*args, **kwargs)
 
     def returned(

@@ -82,6 +82,8 @@ class Port:
     vocab_size: int | None = None
     """Of the tokenizer, if the data is text."""
     share: Share = WHOLE
+    keeps_single_biases: bool = False
+    """Whether a recurrent layer's biases train as the framework has them, even beside a torch port."""
 
     @classmethod
     def load(
@@ -124,8 +126,9 @@ class Port:
 
         That holds where the config has a torch port, so that the run is the same on every backend.
         """
-        rows = layout.only(trained).doubled_rows() if self.model.custom.find("torch", "lightning") else {}
-        if rows:
+        if self.keeps_single_biases or not self.model.custom.find("torch", "lightning"):
+            return {}
+        if rows := layout.only(trained).doubled_rows():
             log.info(
                 "A recurrent gate has one bias on %s and two in the torch port, so it trains as their sum "
                 "does: it takes twice the update, and counts twice in the gradient's norm.",

@@ -25,7 +25,7 @@ _LEAST = {
 
 @dataclass(frozen=True)
 class FitOptions:
-    """All options but those of the dataflow. docs/fit.md says what each means."""
+    """All options but those of the dataflow. docs/mlx.md says what each means."""
 
     epochs: int | None = None
     max_steps: int | None = None

@@ -10,7 +10,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -47,6 +47,10 @@ class Prober:
         self._begun: Iterator[Draw] | None = None
         self._rows: dict[int, Call] = {}
         self._has_warned = False
+        self._count = min(ROWS, config.training.rows_at_a_time)
+        if isinstance(feed, RowFeed):  # Now, since a data set with a state must not notice when a run saves.
+            with suppress(Exception):  # The first step reports what is wrong with the data.
+                self.rows(self._count)
 
     def draws(self, position: Position) -> Iterator[Draw]:
         """Return the feed's draws from this position on."""
@@ -70,7 +74,7 @@ class Prober:
             return None
         try:
             if not self._is_of_batches:
-                return _if_finite(self.of_batch(self.rows(min(ROWS, self._config.training.rows_at_a_time))))
+                return _if_finite(self.of_batch(self.rows(self._count)))
             start, draw = next(recent for recent in self._recent if recent[1].position is position)
             place = DataPosition.at(start).sources["train"]
             return _if_finite(self.of_batch(draw.micro_batches[0]).model_copy(update={"position": place}))
@@ -108,12 +112,12 @@ class Prober:
         return self._rows[count]
 
     def of_tokens(self, length: int) -> Probe:
-        """Return a built-in model's loss on two rows of made-up tokens."""
+        """Return a built-in model's loss on the last of some made-up tokens, for two rows."""
         model, losses = self._config.model, []
         assert isinstance(model, ModelConfig)
         for row in np.random.RandomState(0).randint(model.vocab_size, size=(2, length + 1)).astype(np.int32):
             tokens = np.tile(row, (self._share.own, 1))
-            labels = np.where(np.arange(length) < length // 2, NO_TARGET, tokens[:, 1:]).astype(np.int32)
+            labels = np.where(np.arange(length) < length - 1, NO_TARGET, tokens[:, 1:]).astype(np.int32)
             losses.append(self.engine.evaluate({"input_ids": tokens[:, :-1].copy(), "labels": labels}).mean)
         is_half = self._config.training.precision != "fp32"
         return Probe(size=length, losses=tuple(map(float, losses)), half_precision=is_half)

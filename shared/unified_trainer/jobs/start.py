@@ -60,6 +60,19 @@ class Start:
     is_continued: bool = False
     """Whether the source is the run's own checkpoint."""
 
+    @property
+    def keeps_single_biases(self) -> bool:
+        """Whether the run began on JAX or MLX in format 1, when recurrent biases did not follow torch's."""
+        if self.source is None or not self.is_continued:
+            return False
+        saved = self.source.manifest
+        if saved.identity and not saved.identity.began_in_format_1:
+            return False
+        return (saved.identity.stages[0].settings["backend"] if saved.identity else saved.backend) in (
+            "jax",
+            "mlx",
+        )
+
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
             seed=config.seed,

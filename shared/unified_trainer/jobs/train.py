@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -180,6 +180,7 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
     if environment["device"] == "cpu":
         check_fits_in_memory(config, with_state=True)
     profile = Profile(config, backend, range(state.step + 1, plan.end + 1), plan.last_step)
+    port = port and replace(port, keeps_single_biases=start.keeps_single_biases)
     engine = build_engine(config, backend, port, start.saved, share)
     if share.devices > 1:
         environment |= {"devices": str(share.devices), "strategy": config.parallel.strategy}
