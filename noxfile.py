@@ -94,7 +94,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(name="tests-cross")
 def tests_cross(session: nox.Session) -> None:
     """Backends against each other and against Transformers; the examples and the docs at tiny sizes."""
-    install(session, "all", "test", "scikit-learn", *PEERS)
+    install(session, "all", "test", "scikit-learn", "nbclient", "ipykernel", *PEERS)
     pytest(session, "tests/cross")
 
 
@@ -187,5 +187,5 @@ def slow(session: nox.Session, versions: str) -> None:
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
-    install(session, "all", "test", *USERS_LIBRARIES, "accelerate", "peft", *pins)
+    install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", "accelerate", "peft", *pins)
     pytest(session)

@@ -128,7 +128,9 @@ def test_the_experiments_settings_apply(lab, has_reading):
 
 def test_a_category_with_points_casts_no_doubt_on_the_decimal_comma(lab):
     (path := lab.folder / "t.csv").write_text(GERMAN.replace(".2024", ""), "utf-8")
-    assert_reproduces(lab, predict(train(lab, {"path": str(path), "decimal": ",", "types": {"day": "category"}}), path))
+    assert_reproduces(
+        lab, predict(train(lab, {"path": str(path), "decimal": ",", "types": {"day": "category"}}), path)
+    )
 
 
 def test_what_was_detected_applies_to_rows_that_leave_it_open(lab):

@@ -11,7 +11,8 @@ _GROUPED = {  # In threes, or as in India's 1,00,000
     for mark, others in ((".", ",' \u2019"), (",", ".' \u2019"))
 }
 _SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "}) | {
-    ord(sign) + 0xFEE0: sign for sign in "0123456789.+-%"  # In full width
+    ord(sign) + 0xFEE0: sign
+    for sign in "0123456789.+-%"  # In full width
 }
 _DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _CURRENCY = re.compile(
