@@ -149,6 +149,13 @@ def test_a_checkpoint_of_the_first_release_goes_on_unchecked(tmp_path, monkeypat
     assert "`unified-trainer parity run --backends mlx,torch`" in caplog.text
 
 
+@pytest.mark.parametrize("run", ["built-in", "own"])
+def test_a_stored_probe_is_still_computed_alike(own, monkeypatch, caplog, run):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "probe-v2", own.folder / "copy"))
+    train(load_config(run, "backend=mlx"), stop_at=3, progress=False)
+    assert CHECKED in caplog.text and "within that noise" not in caplog.text
+
+
 def test_a_built_in_model_is_checked_too(runs, monkeypatch):
     runs.train("run", "backend=torch", stop_at=4)
     monkeypatch.setattr(mlx.nn, "silu", mlx.nn.sigmoid)

@@ -69,7 +69,7 @@ def test_the_page_has_marks_differences_and_results_and_a_users_text_stays_text(
     ]
     assert [text for text in differences if text.strip()][-3:] == ["optimizer.learning_rate", "0.01", "0.003"]
     assert f"{runs.column('relay', 'eval_loss')[-1]:.4f}" in texts
-    assert texts[texts.index("logistic") :][:3] == ["logistic", "1", "0.750"]
+    assert texts[texts.index("logistic") :][:2] == ["logistic", "0.750"]
     if not (browser := shutil.which("chromium")):
         pytest.skip("The rest needs Chromium.")
     # The page forbids scripts, so a page around it asks the browser what it has drawn.

@@ -169,8 +169,9 @@ def assert_predicts_as_stored(run):
     assert len(files) > 1
     for file in files:
         own = pd.read_csv(file)
-        found = predict(run, "table.csv", model=file.parts[-3]).prediction_prob[own.row]
-        assert found.to_numpy() == pytest.approx(own.prediction_prob.to_numpy(), rel=1e-5)
+        name = "decision_1" if "decision_1" in own else "prediction_prob"
+        found = predict(run, "table.csv", model=file.parts[-3])[name][own.row]
+        assert found.to_numpy() == pytest.approx(own[name].to_numpy(), rel=1e-5)
 
 
 @pytest.mark.parametrize("fixture", ["experiment-v1", "experiment-v2"])
@@ -182,6 +183,11 @@ def test_a_stored_experiment_opens_whole(lab, tmp_path, monkeypatch, fixture):
     assert found == pytest.approx(expected, rel=1e-5, nan_ok=True)
     assert stamps(tmp_path / "copy", "trial.json") == files
     assert_predicts_as_stored("run")
+
+
+def test_a_stored_regression_predicts_in_the_targets_unit(tmp_path, monkeypatch):
+    copy_of("experiment-v2", tmp_path, monkeypatch)
+    assert_predicts_as_stored("quantity")
 
 
 def test_the_models_of_format_1_are_kept_but_are_not_current(lab, tmp_path, monkeypatch, caplog):

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from rich.cells import cell_len
 
 from studies import looms, row_of
+from unified_trainer.report.page import write_report
 from unified_trainer.report.scores import difference_text, mean_text
 from unified_trainer_lightning import run_experiment
 
@@ -72,6 +73,18 @@ def test_every_summary_names_a_telltale_feature_as_text(lab):
     assert HOSTILE in note and note in str(result) and note in page.texts
     assert "1.000" in page.texts and "table" in page.tags and "img" not in page.tags
     assert r"\<img src=x onerror=alert(1)\>" in (lab.folder / "run" / "results.md").read_text()
+    write_report([lab.folder / "run"], lab.folder / "report.html")
+    page = Tags((lab.folder / "report.html").read_text())
+    assert note in page.texts and "img" not in page.tags
+
+
+def test_the_report_has_the_terminals_cells_and_wraps_none(lab):
+    result = run_experiment(lab.config(["logistic", "dummy"], data={"n_folds": 3}, baseline="dummy"))
+    write_report([lab.folder / "run"], lab.folder / "report.html")
+    page = (lab.folder / "report.html").read_text()
+    cells = re.findall(r"\S+ ± \S+|\S+ \[.*?\]", str(result))
+    assert len(cells) == 21 and set(cells) <= set(Tags(page).texts) and "e-1" not in page
+    assert set(re.findall("<table.*?>", page)) == {'<table style="white-space: nowrap">'}
 
 
 def test_a_table_fits_the_terminal(lab, monkeypatch):

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from unified_trainer.disk import remove_folder, whole_folder, write_whole
 from unified_trainer.errors import InputError
+from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer_lightning.experiments.plots import PLOTS
 from unified_trainer_lightning.experiments.predictions import PREDICTIONS, write_csv
 from unified_trainer_lightning.experiments.stored import (
@@ -27,7 +28,7 @@ from unified_trainer_lightning.experiments.stored import (
 
 log = logging.getLogger("unified_trainer.experiments")
 
-FOLDS, RESULTS, MARKDOWN, NOTES = "folds.csv", "results.json", "results.md", "notes.json"
+FOLDS, MARKDOWN = "folds.csv", "results.md"
 _REPORT = (RESULTS, MARKDOWN, NOTES, *PLOTS)
 _EARLIER, _DEBUG_STAMP = "earlier", ".debug"
 

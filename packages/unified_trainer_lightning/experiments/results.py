@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.errors import listed
+from unified_trainer.report.scores import Row, summarise
 from unified_trainer_lightning.experiments.metrics import Scorer, rows_by_regime
 from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.predictions import Predicted
@@ -22,7 +22,6 @@ from unified_trainer_lightning.experiments.stored import RESULTS_VERSION, digest
 
 log = logging.getLogger("unified_trainer.experiments")
 
-Row = dict[str, Any]
 Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predicted]]]]
 """By model, fold, seed and split."""
 
@@ -84,21 +83,6 @@ def results_of(
             rows += [place | row | {"format_version": RESULTS_VERSION} for row in own_rows]
     _warn_of_gaps(rows, finished, own_metrics)
     return sorted(rows, key=lambda row: list(finished).index(row["model"]))
-
-
-def summarise(rivals: Sequence[Row]) -> None:
-    """Set the mean and the standard error in each model's row of one metric.
-
-    All means are over the same folds. A model that lacks a value in a fold where a rival has one gets none.
-    """
-    compared = {fold for row in rivals for fold, value in enumerate(row["values"]) if value is not None}
-    for row in rivals:
-        known = [value for value in row["values"] if value is not None]
-        row["folds"] = len(known)
-        if len(known) < len(compared):
-            known = []
-        row["mean"] = float(np.mean(known)) if known else None
-        row["stderr"] = statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
 
 
 def _rows(by_fold: Mapping[int, _Cell], folds: int, groups: pd.DataFrame) -> list[Row]:

@@ -13,9 +13,10 @@ import pandas as pd
 
 from unified_trainer.disk import write_whole
 from unified_trainer.errors import listed
+from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer_lightning.experiments.config import Experiment
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.folder import MARKDOWN, NOTES, RESULTS
+from unified_trainer_lightning.experiments.folder import MARKDOWN
 from unified_trainer_lightning.experiments.leaks import telltale_features
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.plots import draw_plots

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
@@ -14,6 +13,7 @@ from unified_trainer.disk import write_whole
 from unified_trainer.errors import InputError, write_failure
 from unified_trainer.report.plots import color_of, draw
 from unified_trainer.report.reading import Experiment, Run, Series, read_folder
+from unified_trainer.report.scores import LEGEND, score_tables
 
 _TITLES = {
     "loss": "Training loss",
@@ -75,6 +75,7 @@ def _runs(runs: Sequence[Run]) -> Iterator[_Html]:
     yield _table(
         ["Run", "Step", "Last loss", "Last evaluation", "Backends"],
         ([label, *_summary(run)] for label, run in zip(labels, runs, strict=True)),
+        style="white-space: nowrap",
     )
     plots = (_figure(_TITLES.get(name, name), "svg+xml", draw(runs, name)) for name in _plotted(runs))
     yield _tag("section", *plots)
@@ -140,31 +141,12 @@ def _shown(value: Any) -> str:
 
 def _experiment(experiment: Experiment) -> Iterator[_Html]:
     yield _tag("h2", experiment.name)
-    yield _tag(
-        "p", "The mean over folds ± its standard error. A difference from the baseline has its 95% interval."
-    )
-    tables: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-    for row in sorted(experiment.results, key=lambda row: row["split"] != "test"):
-        models = tables[f"{row['split']}, {row['regime']}"]
-        spread = "" if row["stderr"] is None else f" ± {_number(row['stderr'])}"
-        models[row["model"]].setdefault("folds", str(row["folds"]))
-        models[row["model"]][row["metric"]] = _number(row["mean"]) + spread
-        if lead := row.get("difference"):
-            text = f"{_number(lead['mean'])} ({_number(lead['low'])} to {_number(lead['high'])})"
-            models[f"{row['model']} minus {lead['baseline']}"][row["metric"]] = text
-    for title, models in tables.items():
-        metrics = list(dict.fromkeys(name for cells in models.values() for name in cells))
+    yield from (_tag("p", text) for text in (LEGEND, *experiment.notes))
+    for title, (head, *body) in score_tables(experiment.results, ("test", "val")):
         yield _tag("h3", title)
-        yield _table(
-            ["model", *metrics],
-            ([model, *(cells.get(name, "") for name in metrics)] for model, cells in models.items()),
-        )
+        yield _table(head, body, style="white-space: nowrap")
     for name, content in experiment.plots.items():
         yield _figure(name, "png", content)
-
-
-def _number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}" if abs(value) >= 1e-3 or not value else f"{value:.2e}"
 
 
 def _figure(title: str, kind: str, content: bytes) -> _Html:
@@ -172,9 +154,9 @@ def _figure(title: str, kind: str, content: bytes) -> _Html:
     return _tag("figure", _tag("figcaption", title), _Html(f'<img alt="{escape(title)}" src="{source}">'))
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> _Html:
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]], **attributes: str) -> _Html:
     lines = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
-    return _tag("table", _tag("tr", *(_tag("th", cell) for cell in head)), *lines)
+    return _tag("table", _tag("tr", *(_tag("th", cell) for cell in head)), *lines, **attributes)
 
 
 def _tag(name: str, *children: object, **attributes: str) -> _Html:

@@ -23,7 +23,7 @@ from unified_trainer.loggers.starts import read_starts
 
 log = logging.getLogger(__name__)
 
-_RESULTS = "results.json"
+RESULTS, NOTES = "results.json", "notes.json"
 
 
 class Series(NamedTuple):
@@ -52,6 +52,7 @@ class Run:
 class Experiment:
     name: str
     results: list[dict[str, Any]]
+    notes: list[str]
     plots: dict[str, bytes]
     """PNG files, by name."""
 
@@ -59,9 +60,9 @@ class Experiment:
 def read_folder(folder: Path) -> Run | Experiment:
     if (folder / METRICS).is_file():
         return _read_run(folder)
-    if not (folder / _RESULTS).is_file():
+    if not (folder / RESULTS).is_file():
         raise InputError(
-            f"{folder} has no {METRICS} or {_RESULTS}. Name the `output_dir` of a run, or of an experiment "
+            f"{folder} has no {METRICS} or {RESULTS}. Name the `output_dir` of a run, or of an experiment "
             "that has finished a fold. `fit` on torch and MLX logs only if it has an `output_dir`."
         )
     return _read_experiment(folder)
@@ -117,17 +118,18 @@ def _marks(folder: Path, changes: dict[int, Mark]) -> list[Mark]:
 
 def _read_experiment(folder: Path) -> Experiment:
     needed = {"model", "split", "regime", "metric", "mean", "stderr", "folds"}
+    needed |= {"values", "missing_folds", "rows", "groups"}
     try:
-        results = json.loads((folder / _RESULTS).read_bytes())
-    except ValueError:
-        results = None
+        results = json.loads((folder / RESULTS).read_bytes())
+        notes = json.loads((folder / NOTES).read_bytes())["notes"] if (folder / NOTES).exists() else []
+    except (ValueError, KeyError, TypeError):
+        results, notes = None, []
     rows = [row for row in results if isinstance(row, dict)] if isinstance(results, list) else []
     if later := [row["format_version"] for row in rows if row.get("format_version", 1) != 1]:
-        raise InputError(f"{folder / _RESULTS} has format version {later[0]}. Upgrade unified-trainer.")
+        raise InputError(f"{folder / RESULTS} has format version {later[0]}. Upgrade unified-trainer.")
     if rows != results or not all(needed <= row.keys() for row in rows):
         raise InputError(
-            f"{folder / _RESULTS} holds no experiment's results. Run the experiment again to write it."
+            f"{folder} holds no experiment's {RESULTS} and {NOTES}. Run the experiment again to write them."
         )
-    return Experiment(
-        str(folder), rows, {path.stem: path.read_bytes() for path in sorted(folder.glob("*.png"))}
-    )
+    plots = {path.stem: path.read_bytes() for path in sorted(folder.glob("*.png"))}
+    return Experiment(str(folder), rows, notes, plots)

@@ -1,14 +1,112 @@
-"""An experiment's scores as text, the same in a terminal, in Markdown and on a page."""
+"""An experiment's scores as tables of text, the same in a terminal, in Markdown and on a page."""
 
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
+Cells = list[list[str]]
 
+LEGEND = "Each cell is the mean over folds ± its standard error."
 _WITHOUT_A_UNIT = ("balanced_accuracy", "accuracy", "auroc", "f1", "precision", "recall", "r2")
 _ROUNDING_ERROR = 1e-9
 """A score this much smaller than its rivals' is shown as the zero that it stands for."""
+
+
+def summarise(rivals: Sequence[Row]) -> None:
+    """Set the mean and the standard error in each model's row of one metric.
+
+    All means are over the same folds. A model that lacks a value in a fold where a rival has one gets none.
+    """
+    compared = {fold for row in rivals for fold, value in enumerate(row["values"]) if value is not None}
+    for row in rivals:
+        known = [value for value in row["values"] if value is not None]
+        row["folds"] = len(known)
+        if len(known) < len(compared):
+            known = []
+        row["mean"] = statistics.fmean(known) if known else None
+        row["stderr"] = statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
+
+
+def score_tables(rows: Sequence[Row], splits: Sequence[str]) -> Iterator[tuple[str, Cells]]:
+    """Yield the title and the cells of each table, from the rows of `results.json`."""
+    by_set: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        by_set[row["split"], row["regime"]].append(row)
+    for split in splits:
+        regimes = [regime for own, regime in by_set if own == split]
+        if len(regimes) == 2:  # The one regime is all rows.
+            regimes.remove("all")
+        for regime in regimes:
+            own = by_set[split, regime]
+            fullest = min(own, key=lambda row: len(row["missing_folds"]))
+            sizes = {"rows": fullest["rows"]} | {
+                f"groups of {name}": one for name, one in fullest["groups"].items()
+            }
+            counts = ", ".join(
+                f"{_span([one for one in each if one])} {name}" for name, each in sizes.items()
+            )
+            yield f"{split}, {regime}: {counts} in a fold", _cells(own, _mean, folds=True)
+            if shared := _on_shared_folds(own):
+                yield (
+                    f"{split}, {regime}: only the folds that all models have",
+                    _cells(shared, _mean, folds=True),
+                )
+            if compared := [row for row in own if "difference" in row]:
+                baseline = compared[0]["difference"]["baseline"]
+                yield (
+                    f"{split}, {regime}: the difference from {baseline}, with its 95% interval",
+                    _cells(compared, difference_text),
+                )
+
+
+def _on_shared_folds(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows without the folds that any model lacks, if the models differ in that and share some."""
+    lacking = {tuple(row["missing_folds"]) for row in rows}
+    missing = sorted(set().union(*lacking))
+    if len(lacking) == 1 or len(missing) == len(rows[0]["values"]):
+        return []
+    shared = []
+    for row in rows:
+        values = [None if fold in missing else value for fold, value in enumerate(row["values"])]
+        shared.append(row | {"values": values, "missing_folds": missing})
+    for rivals in _grouped(shared, "metric").values():
+        summarise(rivals)
+    return shared
+
+
+def _grouped(rows: Sequence[Row], name: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[name]].append(row)
+    return groups
+
+
+def _cells(rows: Sequence[Row], show: Callable[[Row, Sequence[Row]], str], *, folds: bool = False) -> Cells:
+    by_metric = _grouped(rows, "metric")
+    cells = [["model", *by_metric, *["folds"] * folds]]
+    for model, own in _grouped(rows, "model").items():
+        cells.append(
+            [model, *(show(row, by_metric[row["metric"]]) for row in own), *[_folds(own[0])] * folds]
+        )
+    return cells
+
+
+def _folds(row: Row) -> str:
+    missing = row["missing_folds"]
+    count = len(row["values"]) - len(missing)
+    return f"{count} (without {', '.join(map(str, missing))})" if missing else str(count)
+
+
+def _mean(row: Row, rivals: Sequence[Row]) -> str:
+    is_partial = 0 < row["folds"] < len(row["values"]) - len(row["missing_folds"])
+    return mean_text(row, rivals) + f" ({row['folds']} folds)" * is_partial
+
+
+def _span(counts: Sequence[int]) -> str:
+    return " to ".join(f"{one:,}" for one in sorted({min(counts), max(counts)}))
 
 
 def mean_text(row: Row, rivals: Sequence[Row]) -> str:
