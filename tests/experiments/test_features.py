@@ -8,7 +8,7 @@ from sklearn.preprocessing import RobustScaler
 
 from saved_tables import save
 from studies import QUICK, row_of
-from unified_trainer_lightning import DataConfig, ModelML
+from unified_trainer_lightning import DataConfig, ModelML, predict, run_experiment
 from unified_trainer_lightning.experiments.features import features_of, fit_features
 from unified_trainer_lightning.experiments.leaks import telltale_features
 from unified_trainer_lightning.experiments.study import open_study
@@ -58,6 +58,25 @@ def test_no_regular_date_makes_a_prediction_explode(step):
         days = 3652 + 16 / 24 + step * np.arange(150) + seconds / 86_400 * random.random(150)
         days[[random.integers(150), -2, -1]] += 0.3, 0.125, 400
         assert worst_prediction(matrix(pd.DataFrame({"day": days}), 100, "date"), random) < 20
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_gap_among_collinear_features_makes_no_prediction_explode(lab, seed):
+    random = np.random.default_rng(seed)
+    kg, shares = random.uniform(50, 100, 300).round(1), random.dirichlet([3] * 3, 300).round(3)
+    table = pd.DataFrame(shares, columns=["sand", "silt", "clay"]).assign(kg=kg, lb=(kg * 2.20462).round(2))
+    table["y"] = kg / 15 + random.normal(size=300)
+    table.loc[5, "lb"] = table.loc[[6, 7], "silt"] = np.nan
+    assert max(row_of(lab.run(["linear"], table), "linear", "rmse")["values"]) < 1.5
+    new = table.assign(kg=table.kg.mask(table.index < 150), sand=table.sand.mask(table.index >= 150))
+    assert abs(predict(lab.folder / "run", new).prediction - table.y).max() < 6
+
+
+def test_a_signal_in_the_difference_of_collinear_features_is_learnt(lab):
+    random = np.random.default_rng(0)
+    start, length = random.uniform(0, 1e4, 300), random.uniform(1, 10, 300)
+    table = pd.DataFrame({"start": start, "end": start + length, "y": length})
+    assert row_of(lab.run(["linear"], table), "linear", "r2")["mean"] > 0.999
 
 
 def test_a_neural_model_survives_nearly_constant_features(lab):
@@ -117,6 +136,27 @@ def test_row_numbers_are_no_feature_however_the_rows_are_filtered_and_ordered(se
                 assert list(study_of(rows).kinds) == ["a", "b"], (share, start)
     joined = sorted_noise(random, 200).assign(k=[*range(100), *range(60), *range(80, 120)])
     assert list(study_of(joined).kinds) == ["a", "b"]
+
+
+def test_repeated_row_numbers_and_those_of_a_table_sorted_twice_are_no_feature(lab):
+    table = sorted_noise(np.random.default_rng(0), 3000).assign(k=range(3000))
+    some, sparse = table[1300:1700], table.sample(200, random_state=0).sort_index()
+    for rows in (
+        pd.concat([some, some.sample(40, random_state=0)]),
+        sparse.assign(y=sparse.k // 750 % 2),
+        sparse.assign(y=sparse.y.mask(np.arange(200) == 30, 1)),
+        some.assign(patient_id=some.k // 3).drop(columns="k"),
+    ):
+        assert list(study_of(rows).kinds) == ["a", "b"]
+    [note] = run_experiment(lab.config(["dummy"], some, data={"fold_index": 0})).notes
+    assert note.startswith("Left out as ids or row numbers: `k`.")
+
+
+@pytest.mark.parametrize("name", ["serum NO", "base_line", "price_index"])
+def test_a_measurement_whose_name_ends_like_a_count_stays(name):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({name: random.choice(9000, 80, replace=False), "y": random.normal(size=80)})
+    assert list(study_of(table).kinds) == [name]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -14,6 +14,7 @@ from studies import QUICK, looms, row_of
 from unified_trainer import InputError
 from unified_trainer_lightning import run_experiment
 from unified_trainer_lightning.experiments.metrics import Scorer
+from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.scores import Scores
 
 
@@ -221,6 +222,39 @@ def test_own_metrics_of_two_classes_know_the_positive_one(lab, positive):
             "brier_score_loss": metrics.brier_score_loss(true, ranking) if model == "logistic" else None,
         }
         assert {name: row_of(rows, model, name)["mean"] for name in expected} == pytest.approx(expected)
+
+
+def area(y_true, y_pred_proba):
+    return metrics.roc_auc_score(y_true, y_pred_proba)
+
+
+def alarms(y_true, y_pred):
+    return np.mean(y_pred[y_true == 0] == 1)
+
+
+def level(y_true, y_pred):
+    return np.mean(y_true)
+
+
+found = metrics.make_scorer(metrics.recall_score)
+
+
+def test_own_metrics_get_what_they_ask_for_and_agree_on_the_positive_class(lab):
+    data = {"target": "is_wide", "positive": 0}
+    rows = lab.one_fold(["logistic"], data, metrics=[area, f"{__name__}:found"])
+    own, built_in = (
+        [row_of(rows, "logistic", name)["mean"] for name in names]
+        for names in (("area", "found"), ("auroc", "recall"))
+    )
+    assert own == pytest.approx(built_in)
+
+
+def test_a_functions_values_give_its_direction():
+    assert not OwnMetric("alarms", f"{__name__}:alarms", ["0", "1"]).greater_is_better
+    assert OwnMetric("area", f"{__name__}:area", ["no", "yes"]).greater_is_better
+    assert not OwnMetric("mean_pinball", "sklearn.metrics:mean_pinball_loss", []).greater_is_better
+    with pytest.raises(InputError, match="end its name in `_score` or in `_loss`"):
+        _ = OwnMetric("level", f"{__name__}:level", []).greater_is_better
 
 
 def test_an_own_metric_has_the_interval_of_its_built_in_twin(lab, caplog):

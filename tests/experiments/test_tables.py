@@ -207,10 +207,57 @@ def test_amounts_with_a_currency_or_a_unit_are_numbers(tmp_path, form):
         (["1.500 €", "2,5 €", "12.000 €", "800 €"], [1500, 2.5, 12_000, 800]),
         (["\uff13\uff19\uff0e\uff11", "2", "3", "4"], [39.1, 2, 3, 4]),
         (["0:30:00", "1 day, 0:00:01", "2 days 01:00:00", "00:00:01.5"], [1800, 86_401, 176_400, 1.5]),
+        (["2:05", "59:59.5", "1:00:10", "75:00"], [125, 3599.5, 3610, 4500]),
+        (["$12.5M", "$800K", "-$1.25B", "$950"], [12.5e6, 8e5, -1.25e9, 950]),
     ],
 )
 def test_other_ways_to_write_numbers(tmp_path, cells, values):
     assert study_with(tmp_path, cells).table.x.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("form", "step"),
+    [
+        ("%m/%d/%Y %I:%M %p", "37min"),
+        ("%d %b %Y %I:%M:%S%p", "s"),
+        ("%b %Y", "MS"),
+        ("%B-%Y", "MS"),
+        ("%d%b%Y", "D"),
+    ],
+)
+def test_other_ways_to_write_dates(tmp_path, form, step):
+    dates = pd.date_range("2020-01-13" if step != "MS" else "2020", periods=60, freq=step)
+    days = (dates - pd.Timestamp(0)) / pd.Timedelta(days=1)
+    assert study_with(tmp_path, list(dates.strftime(form))).table.x.tolist() == pytest.approx(days, abs=1e-9)
+
+
+@pytest.mark.parametrize(("step", "kind"), [("Q", str), ("Q", None), ("W", None)])
+def test_a_period_is_its_start(step, kind):
+    periods = pd.period_range("2020", periods=60, freq=step)
+    table = pd.DataFrame({"x": periods.astype(kind) if kind else periods, "y": AMOUNTS})
+    days = (periods.start_time - pd.Timestamp(0)).days
+    assert open_study(DataConfig(target="y"), table).table.x.tolist() == days.tolist()
+
+
+def test_a_year_that_may_lie_in_either_century_is_refused(tmp_path):
+    with pytest.raises(
+        InputError, match="line 4: `x` is '01-Jan-55', which can lie in either of two centuries"
+    ):
+        study_with(tmp_path, ["01-Jan-04", "01-Jan-70", "01-Jan-55", "01-Jan-99"])
+
+
+def test_a_leading_zero_makes_a_category_with_a_warning(tmp_path, caplog):
+    assert study_with(tmp_path, ["007", "123", "45", "123"]).kinds == {"x": "category"}
+    assert "codes such as '007'" in caplog.text
+
+
+@pytest.mark.parametrize("marker", ["NA", "-", "missing"])
+def test_a_class_beside_numbers_may_look_like_a_gap(tmp_path, marker):
+    table = pd.DataFrame({"x": AMOUNTS, "cloth": ["0", "1", marker] * 20})
+    expected = sorted(["0", "1", marker])
+    assert study_of(save(table, tmp_path / "t.parquet")).classes == expected
+    assert study_of(path := save(table, tmp_path / "t.csv"), not_missing=marker).classes == expected
+    assert study_of(path).classes == ["0", "1"]
 
 
 @pytest.mark.parametrize("codes", ["w{}", "room {}", "SKU{}", "[{}.5, 20.5)", "{}A {}C", "{}st {}nd"])

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -13,8 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.tseries.api import guess_datetime_format
 
+from unified_trainer_lightning.experiments.dates import days_of, looks_like_a_date
 from unified_trainer_lightning.experiments.numerals import PLAIN, is_currency, number_of, split_unit
 
 Floats = NDArray[np.float64]
@@ -25,9 +24,6 @@ _NO_VALUE = re.compile(
     r"(?i)|n\.?/?a\.?|<na>|none|nan|nat|null|missing|\?|[-.\u2013\u2014]{1,3}|#N/A|#[A-Z/0]+[!?]"
 )
 """What stands for a gap among numbers or dates."""
-_DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Za-z]{3,9})\1 ?\d{2,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|\d{4}-\d\d$")
-_NANOSECONDS = re.compile(r"(?<=:\d\d\.\d{6})\d+")
-_SHORT_YEAR = re.compile(r"^(\d\d?([-/. ])\w+\2)(\d\d)\b")
 
 
 def label_of(cell: Any) -> str:
@@ -130,19 +126,7 @@ class Column:
         return {True: first, False: self._dates(day_first=False) if is_open else first}
 
     def _dates(self, *, day_first: bool) -> Floats:
-        """Return each label's days since 1970. A year that comes first is always followed by its month."""
-        texts = pd.Series([_regular_date(label) if _DATE.match(label) else None for label in self.labels])
-        found = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
-        for _ in range(8):  # A column has few formats.
-            if (left := texts[found.isna() & texts.notna()]).empty:
-                break
-            with warnings.catch_warnings(action="ignore"):
-                form = guess_datetime_format(left.iloc[0], day_first and not left.iloc[0][:4].isdigit())
-            if form and not re.match("%m.%d" if day_first else "%d.%m", form):
-                found = found.fillna(pd.to_datetime(left, format=form, errors="coerce", utc=True))
-            texts[left.index[0]] = None
-        days = ((found - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
-        return np.where(self.has_value, days, np.nan)
+        return np.where(self.has_value, days_of(self.labels, day_first=day_first), np.nan)
 
     def share_read(self, values: Floats) -> float:
         """Return the share of the rows with a value whose label is not NaN in `values`."""
@@ -150,7 +134,7 @@ class Column:
         return float(counts[~np.isnan(values[self.has_value])].sum() / max(1, counts.sum()))
 
     def looks_like_dates(self) -> bool:
-        return any(_DATE.match(label) for label in self.labels[:20])
+        return any(map(looks_like_a_date, self.labels[:20]))
 
 
 def _plain(cell: Any) -> Any:
@@ -160,12 +144,3 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, Decimal):
         return cell
     return label_of(cell.tolist() if isinstance(cell, np.ndarray) else cell)
-
-
-def _regular_date(label: str) -> str:
-    """Nanoseconds are dropped, as with them pandas has no room for a far date such as 9999-12-31."""
-    return _NANOSECONDS.sub("", _SHORT_YEAR.sub(_with_century, label))
-
-
-def _with_century(found: re.Match[str]) -> str:
-    return f"{found[1]}{19 if int(found[3]) > 68 else 20}{found[3]}"

@@ -15,12 +15,13 @@ from sklearn.utils.validation import has_fit_parameter
 
 from unified_trainer.engine.port import import_function
 from unified_trainer.errors import InputError, install_command, suggest
+from unified_trainer_lightning.experiments.collinearity import Relations, find_relations, restore_relations
 from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.stored import ESTIMATOR, load_fitted, save_fitted
+from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 
 _PREDICT_THE_LIKELIEST = ("RandomForestClassifier", "XGBClassifier")
@@ -69,27 +70,34 @@ def fit(task: Task) -> Fit:
     if not task.classes and _standardises(task.trial):
         scale = TargetScale.of(train.y)
         train = scale.standardised(train)
-    # In float32, least squares takes the rounding errors of collinear columns for signal.
-    x = train.x[rows].astype(float) if model.type == "linear" else train.x[rows]
+    x: Any = train.x[rows]
+    relations = None
+    if model.type == "linear":  # In float32, it takes the rounding errors of collinear columns for signal.
+        x = x.astype(float)
+        save_fitted(task.folder / RELATIONS, relations := find_relations(x))
     with _naming(model.label):
         pipeline.fit(x, train.y[rows], **weights)
-        predictor = partial(_scores, pipeline, len(task.classes), scale)
+        predictor = partial(_scores, pipeline, len(task.classes), scale, relations)
         scores = predictor(task.val) if len(task.val) else None
         save_fitted(task.folder / ESTIMATOR, pipeline)
     metrics = named_metrics("val", task.val.y, scores, task.regimes, task.own_metrics) if scores else {}
     with task.logs.open(task.folder) as logger:
         logger.log({"step": 0, **metrics})
-    return Fit(predictor, metrics, {"target": scale})
+    return Fit(predictor, metrics, {"target": scale, "has_relations": relations is not None})
 
 
 def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, trust_code: bool) -> Predictor:
     pipeline = load_fitted(folder / ESTIMATOR, trust_code=trust_code)
-    return partial(_scores, pipeline, len(classes), TargetScale(*record.get("target", ())))
+    relations = load_fitted(folder / RELATIONS, trust_code=False) if record.get("has_relations") else None
+    return partial(_scores, pipeline, len(classes), TargetScale(*record.get("target", ())), relations)
 
 
-def _scores(pipeline: Pipeline, classes: int, scale: TargetScale, part: Part) -> Scores:
+def _scores(
+    pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, part: Part
+) -> Scores:
     if not classes:
-        return Scores(scale.restored(np.asarray(pipeline.predict(part.x), float).reshape(len(part))))
+        x = restore_relations(part.x.astype(float), relations) if relations else part.x
+        return Scores(scale.restored(np.asarray(pipeline.predict(x), float).reshape(len(part))))
     outputs, probabilities, decisions = _outputs(pipeline, classes), None, None
     if "probabilities" in outputs:
         probabilities = np.asarray(pipeline.predict_proba(part.x), float)

@@ -14,6 +14,7 @@ from unified_trainer.data.table import Table
 from unified_trainer.errors import InputError
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, Floats, label_of
 from unified_trainer_lightning.experiments.data_config import Kind
+from unified_trainer_lightning.experiments.dates import has_doubtful_century
 from unified_trainer_lightning.experiments.numerals import is_currency
 
 _MOSTLY = 0.8
@@ -52,7 +53,7 @@ class Columns:
         if column.looks_like_dates() and any(_prevail(column, days) for days in column.dates.values()):
             return "date"
         if column.has_units or any(_prevail(column, numbers) for numbers in column.numbers.values()):
-            return "category" if any(re.fullmatch(r"0\d+", label) for label in column.labels) else "number"
+            return "category" if self.padded_label(name) else "number"
         words = np.mean([label.count(" ") + 1 for label in column.labels[:10_000]])
         is_varied = len(column.labels) > min(100, self.count / 2)
         is_long = words >= 3 or np.mean([len(label) for label in column.labels]) > 40
@@ -63,6 +64,10 @@ class Columns:
         if len(column.labels) == 1:
             return not column.has_value[0]
         return set(column.labels) <= {"", *MARKERS, *column.missing}
+
+    def padded_label(self, name: str) -> str | None:
+        """Return a label with a leading zero, as codes have it, if there is one."""
+        return next((label for label in self.all[name].labels if re.fullmatch(r"0\d+", label)), None)
 
     def stray_label(self, name: str) -> str | None:
         """Return a label that is no number, if most rows have numbers, and of many values."""
@@ -91,6 +96,13 @@ class Columns:
             raise self._bad_cell(column, is_bad, "which is too large for a model")
         if kind == "number":
             self._check_unit(column, found)
+        elif self._is_new or "columns" in self._earlier:  # Models of format 1 have learnt the later century.
+            is_bad = np.array([*map(has_doubtful_century, column.labels)]) & column.has_value
+            if is_bad.any():
+                raise InputError(
+                    f"{self.first_place(column, column.labels[int(is_bad.argmax())])}, which can lie in "
+                    "either of two centuries. Save the table with years of four digits."
+                )
         return found[column.codes]
 
     def first_place(self, column: Column, label: str) -> str:

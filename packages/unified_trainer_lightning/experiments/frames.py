@@ -25,6 +25,7 @@ def frame_table(frame: pd.DataFrame, needed: Mapping[str, str], optional: Iterab
         if folded(_name(key)) in absent:
             header.append(_name(key))
             series.append(pd.Series(frame.index.get_level_values(level)))
+    series = [own.dt.start_time if isinstance(own.dtype, pd.PeriodDtype) else own for own in series]
     cells = [column.astype(object).where(column.notna(), None).tolist() for column in series]
     columns = named_columns(_SOURCE, header, cells, needed, fields)
     declared = {id(own) for own, column in zip(cells, series, strict=True) if _is_nominal(column.dtype)}

@@ -21,8 +21,8 @@ REGRESSION = ("rmse", "mae", "r2", "loss")
 def best_of(monitor: str, own: Sequence[OwnMetric]) -> Best:
     """Return the start of a search for the best value of `<metric>/val_<regime>`."""
     name = monitor.partition("/")[0]
-    directions = {metric.name: metric.greater_is_better for metric in own}
-    return Best.of(monitor, directions.get(name, direction_of(name)))
+    directions = (metric.greater_is_better for metric in own if metric.name == name)
+    return Best.of(monitor, next(directions, direction_of(name)))
 
 
 class Scorer:

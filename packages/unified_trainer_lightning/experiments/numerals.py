@@ -14,13 +14,14 @@ _SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "
     ord(sign) + 0xFEE0: sign
     for sign in "0123456789.+-%"  # In full width
 }
-_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(?:(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d(?:\.\d+)?)")
 _CURRENCY = re.compile(
     r"[A-Z]{0,2}[$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20cf\ufdfc\uff04\uffe0\uffe1\uffe5\uffe6]"
     r"|USD|EUR|GBP|JPY|CHF|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|RUB|TRY|KRW|SGD|HKD"
     r"|(?:Rs|Rp|kr|Fr)\.?|zł|Kč|円|元"
 )
 _DIGITS = r"[-+(\u2212]?[.,]?\d(?:[\d.,'\u2019\s]*\d)?"
+_POWERS = {"k": 3, "K": 3, "M": 6, "B": 9}
 _BEFORE = re.compile(rf"([-+(\u2212]?)\s?({_CURRENCY.pattern})\s?({_DIGITS}\)?)")
 _AFTER = re.compile(rf"({_DIGITS}\)?)\s?({_CURRENCY.pattern}|(?:[^\W\d_]|°)[^\s\d()]{{0,9}}[23]?)(\)?)")
 
@@ -29,6 +30,8 @@ def split_unit(text: str) -> tuple[str, str]:
     """Return the number's own text, and its currency or unit. `12 kg` gives `12` and `kg`."""
     if PLAIN.fullmatch(text):
         return text, ""
+    if (power := _POWERS.get(text[-1:])) and (found := _BEFORE.fullmatch(text[:-1])):  # $12.5M
+        return f"{found[1]}{found[3]}e{power}", found[2]
     if found := _BEFORE.fullmatch(text) or _AFTER.fullmatch(text):
         unit = found[2]
         return found[1] + found[3], unit.removesuffix("s") if len(unit) > 3 else unit  # 1 year, 2 years

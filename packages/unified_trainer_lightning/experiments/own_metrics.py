@@ -1,9 +1,11 @@
 """The metrics that an experiment names: scikit-learn's scorers, and the user's functions."""
 
+import copy
 import inspect
 import math
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,8 @@ from sklearn.metrics import get_scorer, get_scorer_names
 
 from unified_trainer.engine.port import import_function
 from unified_trainer.errors import InputError, suggest
-from unified_trainer.loop.best import Best
-from unified_trainer_lightning.experiments.scores import Floats, Scores
-
-_PROBABILITIES, _RANKING = ("y_prob", "y_proba"), ("y_score", "y_scores")
-"""The names of a function's second parameter by which it asks for more than predictions."""
+from unified_trainer.loop.best import direction_of
+from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
 
 
 class OwnMetric:
@@ -42,15 +41,28 @@ class OwnMetric:
         self._labels = _labels(classes)
         if ":" not in reference and (len(classes) == 2 or self._labels.dtype.kind == "U"):
             self._labels = np.arange(len(classes))  # A named scorer takes 1 for the positive class.
+        elif self._is_scorer and len(classes) == 2:
+            self.function = _with_positive(self.function, self._labels[1].item())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Lightning's other processes import the function anew, since it may be a lambda."""
         return OwnMetric, (self.name, self.reference, self._classes)
 
-    @property
+    @cached_property
     def greater_is_better(self) -> bool:
-        """Return the direction. A scorer always rises, and a function goes by its name."""
-        return self._is_scorer or Best.of(self.reference.rpartition(":")[2], None).greater_is_better
+        """Return the direction. A scorer rises, and a function is best where right predictions put it."""
+        if self._is_scorer:
+            return True
+        y = np.tile(np.arange(len(self._classes)), 4) if self._classes else np.arange(1.0, 21)
+        right, wrong = (self(y, _sure_of(said, len(self._classes))) for said in (y, _spoilt(y)))
+        if right > wrong or right < wrong:
+            return right > wrong
+        if (direction := direction_of(self.name)) is None:
+            raise InputError(
+                f"Neither its name nor its values say whether `{self.reference}` is best when highest. To "
+                "monitor it, end its name in `_score` or in `_loss`."
+            )
+        return direction
 
     def __call__(self, y: NDArray[Any], scores: Scores) -> float:
         """Return NaN where the model cannot give the metric, or these rows do not define it."""
@@ -79,13 +91,32 @@ class OwnMetric:
         """Give the function copies, since it may sort or change them in place."""
         if not scores.classes:
             return self.function(y.copy(), scores.predicted.copy())
-        if (wanted := next(iter(self._parameters[1:]), None)) in (*_PROBABILITIES, *_RANKING):
-            values = scores.probabilities if wanted in _PROBABILITIES else scores.ranking
+        wanted = next(iter(self._parameters[1:]), "").lower()
+        if "prob" in wanted or "score" in wanted:
+            values = scores.probabilities if "prob" in wanted else scores.ranking
             return math.nan if values is None else self.function(y.copy(), _narrowed(values).copy())
         options = {}
         if scores.classes == 2 and "pos_label" in self._parameters:
             options["pos_label"] = self._labels[1].item()
         return self.function(self._labels[y], self._labels[scores.predicted], **options)
+
+
+def _with_positive(scorer: Any, label: Any) -> Any:
+    """Return a scorer that knows the positive class, if its function takes one and it was given none."""
+    if "pos_label" not in inspect.signature(scorer._score_func).parameters:
+        return scorer
+    scorer = copy.copy(scorer)
+    scorer._kwargs = {"pos_label": label} | scorer._kwargs
+    return scorer
+
+
+def _spoilt(y: NDArray[Any]) -> NDArray[Any]:
+    """Return predictions of which half are wrong."""
+    return np.concatenate([y[: len(y) // 2], np.roll(y[len(y) // 2 :], 1)])
+
+
+def _sure_of(predicted: NDArray[Any], classes: int) -> Scores:
+    return Scores.of(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
 
 
 def _labels(classes: Sequence[str]) -> NDArray[Any]:

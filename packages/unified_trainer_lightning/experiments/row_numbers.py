@@ -1,5 +1,6 @@
 """Tells row numbers and ids from measurements. In a sorted table, they would give the target away."""
 
+import math
 import re
 from typing import Any
 
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 from unified_trainer_lightning.experiments.cells import Floats
 
 _NAME_OF_AN_ID = re.compile(
-    r"(?i:(^|[\W_])(id|idx|index|uuid|row|line|no|nr)\.?$|^id[\W_]"
-    r"|^(row|line|record|obs|case|sample|serial)?[\W_]?(num|number|names?|#)?$)|[a-z]I[Dd]$"
+    r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(idx|row|line|no|nr)\.?$"
+    r"|^(row|line|record|obs|case|sample|serial)?[\W_]?(num|number|names?|#)?_?$)|[a-z]I[Dd]$"
 )
+_NAME_OF_A_COUNT = re.compile(r"(?i).*[\W_](idx|index|row|line|no|nr)\.?")
+"""It may be a measurement's too, as `price_index` is."""
 _NAME_OF_AN_INDEX = re.compile(r"(?i)(unnamed: |column |level_|\.\.\.)[\d.]+|__index_level_\d+__|index")
 """What pandas, R and our own reader call the index that was saved with a table."""
+_DEVIATIONS = 4.5
 
 
 def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: bool) -> bool:
@@ -31,7 +35,11 @@ def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: 
     distinct = np.count_nonzero(steps) + 1
     if distinct > 20 and _NAME_OF_AN_INDEX.fullmatch(name):  # Tables that were joined repeat theirs.
         return True
-    if distinct >= 0.95 * len(values) and (_NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)):
+    is_in_order = (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all()
+    is_named = _NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)
+    is_named = is_named or (is_in_order and _NAME_OF_A_COUNT.fullmatch(name))
+    # An id repeats where a subject has a few rows.
+    if is_named and distinct >= min(0.95 * len(values), max(21, len(values) / 5)):
         return True
     if _is_counting(steps):
         return True
@@ -41,13 +49,23 @@ def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: 
             return True
     starts_at_zero = 0 <= values.min() <= 10 * steps.mean() <= 10_000
     is_likely = distinct == len(values) and (starts_at_zero or (steps == 1).sum() >= 8)
+    if is_likely and is_in_order and has_classes and _is_in_blocks(y):
+        return True
     return bool(is_likely) and _is_sorted(y[order], has_classes=has_classes)
 
 
 def _is_counting(steps: Floats) -> bool:
     ones, ties = int((steps == 1).sum()), int((steps == 0).sum())
     enough = min(30, max(12, len(steps) / 4), 0.95 * len(steps))
-    return ones >= max(enough, 8) and ties <= ones / 20
+    # A join repeats some rows, but by chance a third of the short steps would be ties.
+    is_beyond_chance = ones - 2 * ties > _DEVIATIONS * math.sqrt(2 * (ones + ties))
+    return ones >= max(enough, 8) and (ties <= ones / 20 or is_beyond_chance)
+
+
+def _is_in_blocks(y: NDArray[Any]) -> bool:
+    """Return whether the class changes from row to row at most a tenth as often as in a shuffled table."""
+    by_chance = len(y) * (1 - np.square(np.bincount(y) / len(y)).sum())
+    return bool(np.count_nonzero(np.diff(y)) <= by_chance / 10)
 
 
 def _is_sorted(y: NDArray[Any], *, has_classes: bool) -> bool:

@@ -19,7 +19,7 @@ FORMAT_VERSION = 2
 RESULTS_VERSION = 1
 """That of the rows of `results.json`."""
 EXPERIMENT, RESULT, TRIAL = "experiment.json", "result.json", "trial.json"
-FEATURES, ESTIMATOR = "features.skops", "estimator.skops"
+FEATURES, ESTIMATOR, RELATIONS = "features.skops", "estimator.skops", "relations.skops"
 
 _KNOWN = re.compile(r"(sklearn|xgboost)(\.(?!__|tests?\b|conftest|externals)\w+)+")
 _HARMLESS = re.compile(

@@ -39,6 +39,8 @@ class Study:
     """How the table was in fact read, as plain JSON, so that `predict` can read other rows alike."""
     groups: Sequence[str] = ()
     """The columns whose values are held out together."""
+    ids: Sequence[str] = ()
+    """The columns that were left out as ids or row numbers."""
 
     @property
     def task(self) -> TaskTypes:
@@ -61,7 +63,7 @@ def open_study(config: DataConfig, table: pd.DataFrame | None = None) -> Study:
     """Read the file `config.path`, or the frame `table` in its place."""
     columns, reading = open_columns(config, table)
     target = read_target(columns, config)
-    kinds = _features(columns, config, target)
+    kinds, ids = _features(columns, config, target)
     values = {
         name: cells
         for name in columns.all
@@ -79,7 +81,7 @@ def open_study(config: DataConfig, table: pd.DataFrame | None = None) -> Study:
     series = {name: pd.Series(cells, dtype=cells.dtype) for name, cells in values.items()}
     frame = pd.DataFrame(series, range(columns.count))[target.present]
     reading["columns"] = {name: columns.decisions[name] for name in values if name in columns.decisions}
-    study = Study(frame, kinds, target.y[target.present], target.classes, reading, config.groups)
+    study = Study(frame, kinds, target.y[target.present], target.classes, reading, config.groups, ids)
     _announce(study, config)
     return study
 
@@ -111,7 +113,8 @@ def _times(columns: Columns, config: DataConfig, name: str) -> NDArray[Any]:
     return columns.values(name, kind)
 
 
-def _features(columns: Columns, config: DataConfig, target: Target) -> dict[str, Kind]:
+def _features(columns: Columns, config: DataConfig, target: Target) -> tuple[dict[str, Kind], list[str]]:
+    """Return the kind of each feature, and the columns that are left out as ids."""
     cuts = config.fold_column, config.split_column, config.time_column
     taken = (config.target, config.id, *cuts, *config.groups, *config.drop)
     names = (
@@ -120,6 +123,7 @@ def _features(columns: Columns, config: DataConfig, target: Target) -> dict[str,
     for name in config.types.keys() - {*names, config.target, config.time_column}:
         raise config.refuse("types", f"names `{name}`, which is no feature. Remove it there.")
     kinds: dict[str, Kind] = {}
+    ids = []
     for name in names:
         if columns.is_empty(name):
             log.warning("The column `%s` is empty, and is left out.", name)
@@ -131,6 +135,7 @@ def _features(columns: Columns, config: DataConfig, target: Target) -> dict[str,
             problem = f"The column `{name}` looks like an id or like row numbers"
             if config.features is None and name not in config.types:
                 log.warning("%s, and is left out. To use it, give its kind in `data.types`.", problem)
+                ids.append(name)
                 continue
             log.warning("%s, and is used, as you named it.", problem)
         kinds[name] = kind
@@ -138,7 +143,7 @@ def _features(columns: Columns, config: DataConfig, target: Target) -> dict[str,
         raise InputError(
             f"{columns.source} has no column left for a feature. Check `data.features` and `data.drop`."
         )
-    return kinds
+    return kinds, ids
 
 
 def _kind_of_feature(columns: Columns, name: str) -> Kind:
@@ -153,6 +158,13 @@ def _kind_of_feature(columns: Columns, name: str) -> Kind:
     if (kind := columns.kind_of(name)) == "category" and (stray := columns.stray_label(name)):
         log.warning(
             "The column `%s` has codes such as %r among its numbers, so it is a category.", name, stray[:60]
+        )
+    elif kind == "category" and (padded := columns.padded_label(name)):
+        log.warning(
+            "The column `%s` has codes such as %r, so it is a category. For a quantity, set it to `number` "
+            "in `data.types`.",
+            name,
+            padded,
         )
     return kind
 

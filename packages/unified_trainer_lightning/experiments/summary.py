@@ -107,6 +107,8 @@ def report(
 
 def _notes(study: Study, units: Sequence[Unit], finished: Finished) -> Iterator[str]:
     yield from telltale_features(study)
+    if study.ids:
+        yield f"Left out as ids or row numbers: {listed(study.ids, 50)}. To use one, name it in `data.types`."
     for model in without_probabilities(finished):
         yield f"`{model}` gives no probabilities, so the metrics that need them are n/a."
     run = {fold for by_fold in finished.values() for fold in by_fold}

@@ -21,6 +21,7 @@ _MOST_CLASSES = 1000
 _MOST_WHOLE_NUMBERS = 20
 """A target of whole numbers with more distinct values is taken for a quantity."""
 _WRITTEN_BY_PROGRAMS = ("#N/A", "<NA>", "NaN")
+_WITHOUT_A_NULL = ("csv", "tsv", "xlsx")
 _FEWEST_ROWS = 3
 """A class needs a row for each of training, validation and test."""
 
@@ -102,7 +103,15 @@ def _values(columns: Columns, config: DataConfig) -> tuple[NDArray[Any], bool]:
     if is_varied and config.task is None and name not in columns.categorical:
         return numbers, True
     blanks = list(compress(column.labels, ~column.has_value))  # Of grades such as none, 1 and 2
-    gaps = [label for label in blanks if label.casefold() != "none" or _is_gap(columns, column, label)]
+    is_text = columns.format not in _WITHOUT_A_NULL and not column.is_typed[column.has_value].any()
+    doubtful = [
+        label
+        for label in blanks
+        if label in columns.not_missing
+        or label.casefold() == "none"
+        or (is_text and label not in ("", "nan", *_WRITTEN_BY_PROGRAMS))
+    ]
+    gaps = [label for label in blanks if label not in doubtful or _is_gap(columns, column, label)]
     return (numbers if gaps == blanks else column.texts(gaps)), False
 
 
@@ -110,7 +119,7 @@ def _is_gap(columns: Columns, column: Column, marker: str) -> bool:
     """Return whether a label such as `NA` stands for a gap and is no class, or ask the user."""
     if marker in (*columns.missing, *columns.not_missing):
         return marker in columns.missing
-    if columns.format not in ("csv", "tsv", "xlsx"):  # The others have a null of their own.
+    if columns.format not in _WITHOUT_A_NULL:
         return False
     if marker in _WRITTEN_BY_PROGRAMS or column.counts[column.labels.index(marker)] < _FEWEST_ROWS:
         return True
