@@ -108,6 +108,22 @@ def noisy_jax_loss(model, x, y, rng):
     return jax_loss(model, x + 0.2 * jax.random.normal(rng, x.shape), y)
 
 
+def loud_torch_loss(model, x, y):
+    return torch_loss(model, x + 0.5 * torch.randn_like(x), y)
+
+
+def loud_mlx_loss(model, x, y):
+    return mlx_loss(model, x + 0.5 * mx.random.normal(x.shape), y)
+
+
+def tiny_torch_loss(model, x, y):
+    return 1e-7 * torch_loss(model, x, y)
+
+
+def tiny_mlx_loss(model, x, y):
+    return 1e-7 * mlx_loss(model, x, y)
+
+
 def only_for_training(model, x, y):
     assert model.training
     return torch_loss(model, x, y)

@@ -76,6 +76,7 @@ class MlxLearner(Learner):
                 f"`precision` is {precision}, but MLX has no autocast. Leave it out, and give the model its "
                 "types, as with `model.set_dtype(mx.bfloat16)`."
             )
+        refuse_shared_arrays(self.model)
         self.write_counters(self._rule.initial_counters())
 
     def convert(self, batch: Any) -> Any:
@@ -194,6 +195,7 @@ class MlxLearner(Learner):
         states = [one.state for one in self._optimizers()]
         seen = [(layer._training, *layer._no_grad) for layer in self._layers], [*map(id, states)]
         if pure not in self._built or self._built[pure][0] != seen:
+            refuse_shared_arrays(self.model)
             self.optimizer.init(self.model.trainable_parameters())
             if self._options is None:
                 self._built[pure] = seen, pure

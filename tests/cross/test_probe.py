@@ -70,6 +70,27 @@ def test_a_wrong_port_is_refused_whatever_the_run_is_like(own, settings):
         own.train("elsewhere" if (own.folder / "mirror").exists() else "run", *settings, "backend=mlx")
 
 
+def losses(kind):
+    return [f"model.custom.{name}.loss=probed_ports:{kind}_{name}_loss" for name in ("torch", "mlx")]
+
+
+def test_a_wrong_port_cannot_hide_in_its_own_noise(own, monkeypatch):
+    monkeypatch.setattr("unified_trainer.jobs.handover.DEVIATIONS", 1000)
+    settings = (*losses("loud"), "training.max_steps=30")
+    own.train("run", *settings, "backend=mlx", stop_at=28)
+    assert own.train("run", *settings, "backend=torch", stop_at=29).step == 29
+    own.train("wrong", *settings, WRONG, "backend=mlx", stop_at=28)
+    with pytest.raises(InputError, match="the loss was"):
+        own.train("wrong", *settings, WRONG, "backend=torch")
+
+
+@pytest.mark.parametrize(("port", "message"), [([], CHECKED), ([WRONG], "too small to tell")])
+def test_a_tiny_loss_proves_only_a_right_port(own, caplog, port, message):
+    own.train("run", *losses("tiny"), *port, "backend=mlx", stop_at=6)
+    own.train("run", *losses("tiny"), *port, "backend=torch")
+    assert message in caplog.text
+
+
 def test_a_branch_is_checked_unless_it_changes_what_is_computed(own, caplog):
     own.train("run", "backend=mlx", stop_at=4)
     branch = (f"checkpoint.branch_from={own.folder / 'run'}", "backend=torch")

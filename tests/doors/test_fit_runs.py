@@ -3,7 +3,9 @@
 import copy
 import csv
 import json
+import math
 import shutil
+import signal
 
 import pytest
 from pytest import approx
@@ -11,7 +13,9 @@ from pytest import approx
 from interfaces import Stream, loss
 from kits import batches
 from support import FIXTURES, snapshot
-from unified_trainer import DataflowError, InputError, load_weights
+from unified_trainer import DataflowError, InputError, Interrupted, load_weights
+from unified_trainer.loggers.files import read_rows
+from unified_trainer.loop.best import direction_of
 
 
 @pytest.fixture(autouse=True)
@@ -158,3 +162,64 @@ def test_evaluate_weighs_batches_and_changes_nothing(kit):
         trainer.evaluate(batches(1), limit=1)
     with pytest.raises(DataflowError, match="no batch to evaluate"):
         trainer.evaluate([])
+
+
+def test_a_loss_falls_whatever_else_its_name_has():
+    names = ("val_loss_dice", "loss_iou", "val_loss2", "false_positive_rate", "dice", "neg_log_loss")
+    assert list(map(direction_of, names)) == [False] * 4 + [True] * 2
+
+
+def test_a_run_without_a_finite_monitor_says_so_and_saves_its_last_state(kit, caplog):
+    options = {"validation_data": batches(math.nan), "checkpoint_path": "best", "save_best": True}
+    kit.linear().fit(batches(1), epochs=2, **options)
+    assert caplog.text.count("cannot be the best") == 1
+    assert load_weights("best")["weight"].item() == approx(0.8)
+
+
+def test_a_part_of_an_epoch_neither_sets_the_best_training_loss_nor_uses_up_patience(kit):
+    options = {"checkpoint_path": "last", "patience": 1}
+    for steps in (1, 2, 4, 5):
+        trainer = kit.linear(rate=0.01).artifact_policy(resume="latest")
+        report = trainer.fit_report(batches(-1, 3, 3), max_steps=steps, **options)
+        assert report["steps"] == steps
+    assert report["best_metric"] == approx((-1 + 3 * 1.01 + 3 * 0.98) / 3)
+    for steps in (1, 2, 3):
+        trainer = kit.linear().artifact_policy(resume="latest")
+        options |= {"checkpoint_path": "validated", "validation_data": batches(-1)}
+        assert trainer.fit_report(batches(1, 1, 1, 1), max_steps=steps, **options)["steps"] == steps
+
+
+def test_a_resume_asks_for_the_function_that_gave_the_best(kit):
+    options = {"validation_data": batches(1), "checkpoint_path": "last"}
+    kit.linear(loss).fit(batches(1), metric=lambda val_loss: 100 * val_loss, monitor_mode="min", **options)
+    with pytest.raises(InputError, match="Give it as `metric` again"):
+        kit.linear(loss).fit(batches(1), epochs=2, resume_from="last", patience=1, **options)
+    report = kit.linear(loss).fit_report(batches(200), epochs=2, resume_from="last", **options)
+    assert report["best_metric"] == approx(180)
+
+
+def test_logs_go_on_only_with_their_own_run(kit, tmp_path):
+    kit.linear().fit(batches(2), checkpoint_path="other")
+    for epochs, source in ((1, None), (2, "own"), (3, "other")):
+        kit.linear().fit(
+            batches(1), epochs=epochs, output_dir="logs", checkpoint_path="own", resume_from=source
+        )
+    steps = [[row["step"] for row in read_rows(tmp_path / name)] for name in ("logs/earlier-1", "logs")]
+    assert steps == [[1, 2], [2, 3]]
+
+
+def test_a_log_may_begin_with_an_evaluation(kit):
+    options = {"validation_data": batches(1), "output_dir": "run"}
+    trainer = kit.linear().on("after_batch", lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        trainer.fit(batches(1), **options)
+    for epochs in (1, 2):
+        kit.linear().fit(batches(1), epochs=epochs, resume_from="latest", **options)
+    assert load_weights("run")["weight"].item() == approx(0.8)
+
+
+def test_a_metric_that_the_log_cannot_hold_is_refused_after_one_step(kit):
+    trainer = kit.linear(lambda model, x: (loss(model, x)[0], {"loss": 1.0}))
+    with pytest.raises(DataflowError, match="A metric is named `loss`"):
+        trainer.fit(batches(1, 1, 1), output_dir="run")
+    assert trainer.model.weight.item() == approx(0.9)

@@ -512,3 +512,20 @@ def test_linen_gets_streams_that_differ_at_each_step():
 def test_a_second_number_without_a_name_is_not_dropped_silently():
     with pytest.raises(ValueError, match=r"a tuple of 2.*\{name: scalar\}"):
         trained(1, loss=lambda model, x: (model["w"] * x.sum(), x.mean()))
+
+
+def test_finalize_metrics_gets_only_what_compute_metrics_gave():
+    trainer = linear(
+        1,
+        loss=lambda model, x: ((model["w"] * x).mean(), {"size": x.size}),
+        validation_dataloader=batches([1, 3]),
+        compute_metrics=lambda model, x: {"x": x},
+        finalize_metrics=lambda rows: {f"{name}_max": values.max() for name, values in rows.items()},
+    )
+    assert trainer.evaluate() == {"eval_loss": 2, "eval_size": 2, "eval_x_max": 3}
+
+
+def test_a_fresh_run_sets_the_logs_of_one_without_a_checkpoint_aside(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(rows := '{"step": 1, "backend": "jax"}\n')
+    trained(1, output_dir=tmp_path, save_at_end=True)
+    assert (tmp_path / "earlier-1" / "metrics.jsonl").read_text() == rows

@@ -159,8 +159,11 @@ def test_two_parameters_that_are_one_array_are_refused_unless_frozen():
             start(model, optim.SGD(0.1), added)
     with pytest.raises(InputError, match="one array"):
         Trainer(freeze_paths(model, "layers.0"), optim.SGD(0.1), added)
-    Trainer(freeze_paths(model, "layers.1"), optim.SGD(0.1), added).fit(batches(1))
+    (trainer := Trainer(freeze_paths(model, "layers.1"), optim.SGD(0.1), added)).fit(batches(1))
     assert weights(model) == [1, 1, 0.9]
+    model.unfreeze()
+    with pytest.raises(InputError, match="one array"):
+        trainer.fit(batches(1))
 
 
 def test_one_layer_used_twice_is_tied(tmp_path):

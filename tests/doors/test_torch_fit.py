@@ -153,3 +153,10 @@ def test_sparse_gradients_train(monkeypatch, updater):
     trainer = Trainer(model, KIT.optimizer(model), lambda model, rows: model(rows).mean())
     trainer.fit([torch.tensor([0, 0]), torch.tensor([0, 2])], gradient_accumulation_steps=2)
     assert model.weight.flatten().tolist() == pytest.approx([0.925, 1, 0.975])
+
+
+def test_evaluate_takes_the_default_precision():
+    model = torch.nn.Linear(1, 1)
+    loss = lambda x: torch.tensor(float(model(x).element_size()))  # noqa: E731
+    trainer = Trainer(model, torch.optim.SGD(model.parameters()), loss).with_fit_defaults(precision="bf16")
+    assert trainer.evaluate([torch.ones(2, 1)]) == {"eval_loss": 2}

@@ -66,7 +66,8 @@ class Evaluator:
         metrics = tally.metrics()
         if self._finalize:
             gathered = {name: np.concatenate(parts) for name, parts in arrays.items()}
-            metrics |= _checked(self._finalize(metrics | gathered), "finalize_metrics", arrays=False)
+            means = {name: metrics[name] for name in forms[0] if name in metrics}
+            metrics |= _checked(self._finalize(means | gathered), "finalize_metrics", arrays=False)
         loss = {"loss": or_nan(tally.loss(self.source.split.reduce))}
         return named_for_rows(with_metrics(loss, metrics))
 

@@ -24,6 +24,7 @@ from unified_trainer.engine.protocol import EMA, Draw, PassEnd
 from unified_trainer.errors import InputError, Interrupted, RunError, check_choice
 from unified_trainer.fit.folder import TrainerFolder
 from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.files import JsonLinesLogger
 from unified_trainer.loggers.progress import ProgressLogger, shows_progress
 from unified_trainer.loggers.tables import Record
@@ -290,6 +291,8 @@ class Trainer(Readings):
                 read=lambda result: history.engine.request([result])()[1:],
             )
             if jax.process_index() == 0:
+                if not (is_resumed or state.step):
+                    keep_logs_aside(folder.path)
                 history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
                 stack.callback(setattr, history, "file", Logger())
                 stack.callback(history.catch_up)

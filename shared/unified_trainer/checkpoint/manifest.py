@@ -157,6 +157,7 @@ class Probe(_Record):
     """Where the batch begins, if the user's data is ready batches."""
     inputs_sha256: str = ""
     losses: tuple[float, ...]
+    """Of each row for a built-in model, and of each seed for a user's loss that draws random numbers."""
     gradients: dict[str, tuple[float, ...]] = {}
     """For each weight of a user's model, its gradient's norm and a few random projections."""
     half_precision: bool

@@ -1,5 +1,6 @@
 """The `output_dir` of a `Trainer`."""
 
+import hashlib
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
@@ -8,6 +9,7 @@ from unified_trainer.checkpoint.store import RunFolder, checkpoint_name, superse
 from unified_trainer.errors import InputError
 from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.loggers.starts import STARTS
 
 NAME = "fit"
 """What `fit` calls itself in a checkpoint."""
@@ -22,7 +24,8 @@ class TrainerFolder(RunFolder):
 
     def refuse_foreign_files(self) -> None:
         file = self.path / METRICS
-        if file.is_file() and file.stat().st_size and "backend" not in next(read_rows(self.path), {}):
+        is_foreign = file.is_file() and file.stat().st_size and not (self.path / STARTS).exists()
+        if is_foreign and "backend" not in next(read_rows(self.path), {}):
             raise InputError(f"`output_dir` holds {file}, which a run would replace. Choose another folder.")
 
 
@@ -41,10 +44,16 @@ class FitFolder(TrainerFolder):
         if table.exists() and not (self.path / METRICS).exists():
             raise InputError(f"`output_dir` holds {table}, which a run would replace. Choose another folder.")
 
+    def log_identity(self) -> str | None:
+        """Return a hash of the first row, whose timings no other run has, or None before there is one."""
+        row = next(read_rows(self.path), None) if (self.path / METRICS).is_file() else None
+        return hashlib.sha256(repr(row).encode()).hexdigest()[:16] if row else None
+
     def make_room(self, source: Checkpoint | None) -> dict[Path, Path]:
         """Set aside what a run that starts from `source` would overwrite. Returns where checkpoints went."""
         steps = self.saved_steps()
-        if source and (not steps or source.path.resolve().parent == self.path.resolve()):
+        has_its_logs = source and not steps and source.trainer_state(NAME).get("log") == self.log_identity()
+        if source and (has_its_logs or source.path.resolve().parent == self.path.resolve()):
             for step in steps:
                 if step > source.manifest.step:
                     supersede(self.checkpoint_path(step))

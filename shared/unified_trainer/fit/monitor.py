@@ -54,6 +54,9 @@ class Monitor:
             if self._direction is None and isinstance(word, str):
                 self._direction = direction_of(word)
         self._is_settled = stored is not None
+        self.has_mode = options.monitor_mode is not None
+        self.needs_function = function is not None
+        """Whether the value is another than the one that its name alone would give."""
 
     def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
         if not self.name.startswith("val_"):
@@ -81,6 +84,10 @@ class Monitor:
                 f"{listed(names)}. Return `(loss, {{{self.metric_of_the_loss!r}: value}})`, or name another."
             )
 
+    def start_anew(self) -> None:
+        """Let the name give the direction again, in place of the stored one."""
+        self._direction = self._direction if self.has_mode else direction_of(self.name)
+
     def no_best_yet(self) -> Best:
         """Return the best to start from. A function's value falls unless some name says that it rises."""
         direction = bool(self._direction) if self._function else self._direction
@@ -100,15 +107,16 @@ class Monitor:
             raise InputError(
                 f"`metric` must return a number, but in epoch {epoch['epoch']} it gave {describe(value)}."
             )
-        if value is not None and not self._is_settled:
-            self._settle(value, epoch)
-        return None if value is None else float(value)
-
-    def _settle(self, value: Any, epoch: Context) -> None:
-        """A function that hands back one of the epoch's numbers as it is, monitors that number."""
-        self._is_settled = True
         numbers = {name: epoch[name] for name in ("epoch_loss", "val_loss")} | epoch["metrics"]
         numbers |= {f"val_{name}": number for name, number in epoch["val_metrics"].items()}
+        if value is not None and not self._is_settled:
+            self._settle(value, numbers)
+        self.needs_function = self.is_computed and numbers.get(self.name) is not value
+        return None if value is None else float(value)
+
+    def _settle(self, value: Any, numbers: Mapping[str, Any]) -> None:
+        """A function that hands back one of the epoch's numbers as it is, monitors that number."""
+        self._is_settled = True
         if self._function and (name := next((name for name in numbers if numbers[name] is value), None)):
             self.name = self.name if self._is_named else name
             self._direction = direction_of(name) if self._direction is None else self._direction

@@ -11,10 +11,10 @@ from unified_trainer.fit.bundle import json_safe
 from unified_trainer.fit.learner import Learner
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.fit.stepping import FitEngine
-from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.base import Logger, with_metrics
 from unified_trainer.loggers.opening import open_in_folder
 from unified_trainer.loggers.progress import ProgressLogger, shows_progress
-from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loggers.rows import KEYS, RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loop.plan import LoopState
 
@@ -42,8 +42,12 @@ class FitRows(RunRows):
         super().__init__(engine, learner.backend, loggers)
         self._fit_engine, self._learner, self._has_files = engine, learner, has_files
         self._unlogged: tuple[Step, StepResult] | None = None
+        self._checks_names = has_files
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
+        if self._checks_names:  # The first row may be many steps away.
+            self._checks_names = False
+            with_metrics(dict.fromkeys(KEYS), self._fit_engine.outcomes[0].metrics)
         self._unlogged = step, result
         super().stepped(state, step, result)
 

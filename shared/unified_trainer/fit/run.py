@@ -1,6 +1,7 @@
 """One call of `fit`: its epochs, as the loop's feed, listener and saver."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -16,7 +17,7 @@ from unified_trainer.dataflow.reduce import Tally, or_nan
 from unified_trainer.dataflow.source import Source
 from unified_trainer.dataflow.split import Split
 from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
-from unified_trainer.errors import Interrupted, Origin, RunError
+from unified_trainer.errors import InputError, Interrupted, Origin, RunError
 from unified_trainer.fit import saving
 from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import Hooks
@@ -35,6 +36,8 @@ from unified_trainer.loop.loop import Loop, Saver
 from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
 from unified_trainer.loop.signals import StopRequest, stop_on_signals, until_cut_off
 from unified_trainer.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 
 class _ValidationCutOff(Exception):
@@ -70,6 +73,7 @@ class FitRun(Listener, Saver):
         self._rows: list[dict[str, Any]] = []
         self._health: Health | None = None
         self._request = StopRequest()
+        self._has_warned = False
         self._checks_monitor = monitor.metric_of_the_loss is not None
 
     def open_data(self, data: Any, splits: Mapping[str, Split], earlier: Source | None) -> Source:
@@ -97,7 +101,7 @@ class FitRun(Listener, Saver):
 
     def run(self, folder: FitFolder | None) -> Report:
         """Train. If there is a place to save, a signal saves after the step and raises `Interrupted`."""
-        options, source = self._options, self._source
+        options, source, self._folder = self._options, self._source, folder
         with ExitStack() as stack:
             if folder:
                 stack.enter_context(folder.own())
@@ -142,12 +146,28 @@ class FitRun(Listener, Saver):
             self._shelf.check_first(self._first_epoch)
         if (source := self._source) is None:
             return LoopState(position=Position(), best=self._monitor.no_best_yet())
+        starts_anew = self._loses_its_best(source)
         state, line = saving.resume(self._learner, source, self._monitor.no_best_yet())
+        if starts_anew:
+            self._monitor.start_anew()
+            state = state._replace(best=self._monitor.no_best_yet())
         ambient.restore(state.position.state["random"], self._passes.source.data)
         self._remember(source.path, line[-1])
         if self._shelf:
             self._shelf.line = line
         return state
+
+    def _loses_its_best(self, source: Checkpoint) -> bool:
+        """Return whether the run trains on without the function that gave its best."""
+        options, policy = self._options, self._policy
+        is_over = self._first_epoch >= (options.last_epoch or ENDLESS)
+        if is_over or not saving.lacks_its_metric(source, self._monitor):
+            return False
+        problem = f"{source.path} monitored the value of a function"
+        if options.patience is not None or policy.strategy == "best" or policy.keep_last_n is not None:
+            raise InputError(f"{problem}. Give it as `metric` again.")
+        log.warning("%s, but there is no `metric` now, so the best starts anew.", problem)
+        return True
 
     def _last_step(self, state: LoopState) -> int | None:
         """Return the step at which the run will end, if that can be known."""
@@ -188,11 +208,15 @@ class FitRun(Listener, Saver):
             health=self._health,
         )
         try:
-            return self._loop.run()
+            state = self._loop.run()
         except _ValidationCutOff:  # A resume validates again.
             if self._after_last_step.position.row:  # Or else the epoch had no batch.
                 self.save(self._after_last_step)
             return self._after_last_step
+        has_no_best = policy.strategy == "best" and state.best and state.best.value is None
+        if self._shelf and has_no_best and self._rows and not self._saved:
+            self.save(state)
+        return state
 
     def _feed(self, start: LoopState) -> Iterator[Draw | PassEnd]:
         options, position, source = self._options, start.position, self._source
@@ -218,7 +242,9 @@ class FitRun(Listener, Saver):
         saved = dict(position.state or {})
         if self._source and position.row:
             if self._has_epoch_hook:  # The checkpoint holds its changes to the weights and the rate.
-                saving.resume(self._learner, self._source, self._monitor.no_best_yet())
+                saving.resume(
+                    self._learner, self._source, saving.best_of(self._source) or self._monitor.no_best_yet()
+                )
             tally.load_state(saved.pop("tally"))
             return replace(position, state=saved)
         # The generators have been restored and seeded already, and a hook may have drawn from them.
@@ -281,6 +307,12 @@ class FitRun(Listener, Saver):
         losses = {"epoch_losses": train.losses, "validation_losses": held_out.losses, "losses": self.losses}
         parts = {"model": learner.model, "optimizer": learner.optimizer}
         value = monitor.value(self._row | metrics | losses | parts)
+        self._stale = state.best.stale if state.best else 0
+        if state.position.row and not self._validation:  # A part of an epoch does not compare with the whole.
+            value = None
+        elif value is not None and not math.isfinite(value) and not self._has_warned:
+            self._has_warned = True
+            log.warning("The monitor is %s in epoch %d, which so cannot be the best.", value, self._epoch)
         self._row |= {"monitor_value": value} | {name: values for name, values in metrics.items() if values}
         best = monitor.no_best_yet()
         if state.best and not state.best.measures_like(best):  # Its first value has settled the monitor.
@@ -318,7 +350,10 @@ class FitRun(Listener, Saver):
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         assert state.best is not None
-        self._row |= {"improved": state.best.improved, "stale_epochs": state.best.stale}
+        best = state.best
+        if state.position.row and best.stale:  # A part of an epoch uses up no patience.
+            self._loop.state = state._replace(best=(best := replace(best, stale=self._stale)))
+        self._row |= {"improved": state.best.improved, "stale_epochs": best.stale}
 
     def saving(self) -> None:
         self._log.saving()
@@ -342,12 +377,17 @@ class FitRun(Listener, Saver):
         values |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": self._monitor.name}
         keeps_only_best = self._policy.strategy == "best"
         spares_the_best = keeps_only_best and not row["improved"]
+        spares_the_best &= is_interrupted or state.best.value is not None
         if is_interrupted or spares_the_best:
             values |= {"interrupted": True, "aside": spares_the_best}
         path, line = self._shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step})
         options = replace(self._options, seed=self._seed)
         state = state._replace(position=position)
-        saving.save(self._learner, path, state, options, line, prefers_best=keeps_only_best)
+        about = {
+            "needs_metric": self._monitor.needs_function,
+            "log": self._folder and self._folder.log_identity(),
+        }
+        saving.save(self._learner, path, state, options, line, about, prefers_best=keeps_only_best)
         self._shelf.line, self._saved = line, True
         self._shelf.prune(state.best, self._policy.keep_last_n)
         self._remember(path, line[-1])

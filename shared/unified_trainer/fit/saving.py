@@ -22,6 +22,7 @@ from unified_trainer.errors import InputError, listed
 from unified_trainer.fit.bundle import checkpoint_of
 from unified_trainer.fit.folder import NAME, FitFolder
 from unified_trainer.fit.learner import Learner
+from unified_trainer.fit.monitor import Monitor
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.fit.shelf import Entry, FolderShelf, Shelf, entries_of
 from unified_trainer.loop.best import Best
@@ -46,12 +47,15 @@ def save(
     state: LoopState,
     options: FitOptions,
     line: list[Entry],
+    about: Mapping[str, Any],
     *,
     prefers_best: bool,
 ) -> None:
+    """Write a checkpoint. `about` has further plain values for its trainer's state."""
     tensors: dict[str, Any] = {}
     plain = {name: getattr(options, name) for name in ("seed", "metadata", *_KEPT)}
     own = {
+        **about,
         **encode(plain | {"line": line, "kind": learner.optimizer_kind()}, ""),
         "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
         "extra": encode(learner.extra_state(), "model", tensors.__setitem__),
@@ -122,6 +126,14 @@ def best_of(checkpoint: Checkpoint) -> Best | None:
     """Return the best of a checkpoint's run, or None if no epoch of it has ended."""
     best = checkpoint.manifest.loop.best
     return best if best and (best.value is not None or best.stale) else None
+
+
+def lacks_its_metric(checkpoint: Checkpoint, monitor: Monitor) -> bool:
+    """Return whether a function gave the checkpoint's best under a loss's name, and is now left out."""
+    if (best := best_of(checkpoint)) is None or monitor.is_computed:
+        return False
+    is_rising_loss = best.greater_is_better and not (monitor.metric_of_the_loss or monitor.has_mode)
+    return checkpoint.trainer_state(NAME).get("needs_metric", is_rising_loss)  # Format 1 does not say.
 
 
 def resume(learner: Learner, checkpoint: Checkpoint, like: Best) -> tuple[LoopState, list[Entry]]:

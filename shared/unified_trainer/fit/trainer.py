@@ -63,6 +63,7 @@ class Fitter(Dataflow):
         self._packs: dict[str, Any] = {}
         self._last: tuple[Report, dict[str, Any] | None] | None = None
         self._last_options: dict[str, Any] = {}
+        self._is_fitting = False
         self._data: Source | None = None
         """The stream in which the latest `fit` has stopped."""
 
@@ -107,9 +108,11 @@ class Fitter(Dataflow):
         run = FitRun(self._learner, self._hooks, options, policy, monitor, shelf, source)
         opened = run.open_data(data, splits, self._data)
         self._data, self._last_options = None, given
+        self._is_fitting = True
         try:
             report = run.run(folder)
         finally:
+            self._is_fitting = False
             if policy.bundles and not source and run.has_begun:
                 keep_bundle_aside(policy.bundle_path, shelf.moved if shelf else {})
         self._data = opened if opened.taken else None
@@ -134,6 +137,8 @@ class Fitter(Dataflow):
             raise InputError(
                 "`evaluate` has no batches. Give some, or call `fit` with `validation_data` first."
             )
+        if settings.precision and not self._is_fitting:
+            self._learner.prepare(settings.precision)
         split = self._splits(flow, self._learner.loss, self)["validation"]
         batches = Source(data, split, "data", seed=0).open(0).batches
         tally = FitEngine(self._learner, Hooks()).validate(batches, split, None)

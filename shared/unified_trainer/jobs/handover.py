@@ -13,7 +13,7 @@ from unified_trainer.dataflow.loss import Call
 from unified_trainer.engine.protocol import WEIGHTS, Array
 from unified_trainer.engine.recurrent import counterparts
 from unified_trainer.errors import InputError
-from unified_trainer.jobs.probe import PROJECTIONS, Prober
+from unified_trainer.jobs.probe import PROJECTIONS, SEEDS, Prober
 from unified_trainer.jobs.start import Start
 from unified_trainer.parallel.world import World
 
@@ -117,16 +117,26 @@ def _of_own_model(prober: Prober, saved: Probe) -> str | None:
     spelling = counterparts(saved.gradients, own.gradients)
     then = {spelling.get(name, name): values for name, values in _values(saved).items()}
     now = _values(own)
-    limits = _limits(saved, own, then)
+    limits, exact = _limits(saved, own, then, LOSS_ROUNDING), _limits(saved, own, then, 0)
     gaps = {name: _size(now[name] - then[name]) for name in limits}
     if all(gaps[name] <= limit for name, limit in limits.items()):
+        is_tiny = max(abs(saved.losses[0]), abs(own.losses[0])) < 10 * LOSS_ROUNDING
+        if is_tiny and any(gaps[name] > limit for name, limit in exact.items()):
+            raise _UncheckedError(
+                f"the loss was {saved.losses[0]:.3g} and is now {own.losses[0]:.3g}, which is too small to "
+                "tell a fault from rounding"
+            )
         return None
     if own.inputs_sha256 != saved.inputs_sha256:
         raise _UncheckedError("the data gives other values for the probe here")
-    noise = _noise(
-        prober, batch, now, JITTER_IN_HALF if saved.half_precision or own.half_precision else JITTER
-    )
+    trials = _trials(prober, batch, JITTER_IN_HALF if saved.half_precision or own.half_precision else JITTER)
+    noise = {name: _size(np.stack([trial[name] for trial in trials]) - now[name]) for name in limits}
     differing = [name for name, limit in limits.items() if not gaps[name] <= limit + DEVIATIONS * noise[name]]
+    # A wrong model may be noisy enough to hide in that allowance, but its losses then lie apart from these.
+    losses = [trial[_THE_LOSS][0] for trial in trials]
+    apart = max(min(losses) - max(saved.losses), min(saved.losses) - max(losses))
+    if len(saved.losses) == SEEDS and apart > limits[_THE_LOSS] + noise[_THE_LOSS]:
+        differing.append(_THE_LOSS)
     if not differing:
         log.info(
             "The loss draws random numbers or rounds coarsely, so the probe is compared within that noise."
@@ -140,28 +150,28 @@ def _of_own_model(prober: Prober, saved: Probe) -> str | None:
 def _values(probe: Probe) -> dict[str, Array]:
     """Return the loss, and the projections of each gradient."""
     projections = {name: np.array(summary[-PROJECTIONS:]) for name, summary in probe.gradients.items()}
-    return {_THE_LOSS: np.array(probe.losses), **projections}
+    return {_THE_LOSS: np.array(probe.losses[:1]), **projections}
 
 
 def _size(values: Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
-def _limits(saved: Probe, own: Probe, then: dict[str, Array]) -> dict[str, float]:
+def _limits(saved: Probe, own: Probe, then: dict[str, Array], rounding: float) -> dict[str, float]:
     """Return the difference that is allowed in any case, for each value that both probes have."""
     loss = max(abs(saved.losses[0]), abs(own.losses[0]))
-    limits = {_THE_LOSS: LOSS_TOLERANCE * loss + LOSS_ROUNDING}
+    limits = {_THE_LOSS: LOSS_TOLERANCE * loss + rounding}
     norms = {name: summary[0] for name, summary in own.gradients.items() if name in then}
     largest = max((summary[0] for probe in (saved, own) for summary in probe.gradients.values()), default=0)
-    doubt = LOSS_ROUNDING / max(loss, 1e-30)  # The gradients of a loss near zero are as uncertain as it is.
+    doubt = rounding / max(loss, 1e-30)  # The gradients of a loss near zero are as uncertain as it is.
     # A gradient that is zero in theory is all rounding, so its own size is no measure for it.
     return limits | {
         name: GRADIENT_TOLERANCE * norm + (1e-4 + doubt) * largest for name, norm in norms.items()
     }
 
 
-def _noise(prober: Prober, batch: Call, unmoved: dict[str, Array], jitter: float) -> dict[str, float]:
-    """Return how far each value moves with other random numbers and slightly other weights."""
+def _trials(prober: Prober, batch: Call, jitter: float) -> list[dict[str, Array]]:
+    """Return the probe's values with other random numbers and slightly other weights."""
     engine, random, trials = prober.engine, np.random.default_rng(0), []
     weights = {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].own}
     for seed in range(1, TRIALS + 1):
@@ -171,4 +181,4 @@ def _noise(prober: Prober, batch: Call, unmoved: dict[str, Array], jitter: float
         trials.append(_values(prober.of_batch(batch, seed)))
     for name, weight in weights.items():
         engine.put(WEIGHTS, name, weight)
-    return {name: _size(np.stack([trial[name] for trial in trials]) - unmoved[name]) for name in unmoved}
+    return trials

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 ROWS, TOKENS = 32, 16
 """The largest probe of a user's rows, and of a built-in model."""
 PROJECTIONS = 4
+SEEDS = 8
+"""How often a loss that draws random numbers is computed."""
 
 
 class Prober:
@@ -47,6 +49,7 @@ class Prober:
         self._begun: Iterator[Draw] | None = None
         self._rows: dict[int, Call] = {}
         self._has_warned = False
+        self._is_random: bool | None = None
         self._count = min(ROWS, config.training.rows_at_a_time)
         if isinstance(feed, RowFeed):  # Now, since a data set with a state must not notice when a run saves.
             with suppress(Exception):  # The first step reports what is wrong with the data.
@@ -74,10 +77,12 @@ class Prober:
             return None
         try:
             if not self._is_of_batches:
-                return _if_finite(self.of_batch(self.rows(self._count)))
+                return _if_finite(self._with_all_seeds(self.rows(self._count)))
             start, draw = next(recent for recent in self._recent if recent[1].position is position)
             place = DataPosition.at(start).sources["train"]
-            return _if_finite(self.of_batch(draw.micro_batches[0]).model_copy(update={"position": place}))
+            return _if_finite(
+                self._with_all_seeds(draw.micro_batches[0]).model_copy(update={"position": place})
+            )
         except Exception as error:  # It runs a user's code, and no save may be lost to that.
             if not self._has_warned:
                 log.warning(
@@ -86,6 +91,14 @@ class Prober:
                 )
             self._has_warned = True
             return None
+
+    def _with_all_seeds(self, batch: Call) -> Probe:
+        """Return the probe of a batch, with the losses of further seeds if those differ."""
+        probe = self.of_batch(batch)
+        if self._is_random is None:
+            self._is_random = self.of_batch(batch, 1).losses != probe.losses
+        more = [self.of_batch(batch, seed).losses[0] for seed in range(1, SEEDS)] if self._is_random else []
+        return probe.model_copy(update={"losses": (*probe.losses, *more)})
 
     def batch_of(self, probe: Probe) -> Call:
         """Return the batch of a user's data that another backend probed. Call this before `draws`.

@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+KEYS = (
+    *("step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "data_wait", "backend"),
+    *("loss_scale", "skipped_steps"),
+)
+"""Those of every training row, which no metric may have as its name."""
+
 
 class RunRows(Listener):
     def __init__(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from unified_trainer.errors import InputError, listed
 
 _FALLS = re.compile(
-    r".*(loss|perplexity)|losses|ppl|bits|bp[bcd]|nll|x?ce|xent|crossentropy|kld?|divergence|deviance|brier"
+    r".*(loss|perplexity)\d*|losses|ppl|bits|bp[bcd]|nll|x?ce|xent|crossentropy|kld?|divergence|deviance|brier"
     r"|err(ors?)?|r?msl?e|nrmse|mae|medae|s?mape|mase|l[12]|crps|[cwpe]er|ece|fid|lpips|dist(ance)?|cost"
-    r"|regret|fpr|fnr"
+    r"|regret|fpr|fnr|false|miss(es)?|misclassification|sse|rss|wape|rmspe|pinball|hamming|[ab]ic|residual"
 )
 _RISES = re.compile(
     r"acc(uracy)?|correct|f1|fbeta|precision|recall|sensitivity|specificity|(au)?roc|auc|auprc|m?ap|mcc|kappa"
@@ -22,11 +22,12 @@ _RISES = re.compile(
 def direction_of(name: str) -> bool | None:
     """Return whether greater is better for a metric of this name, or None if the name does not say.
 
-    The last known word decides, and `neg` turns it round: `val_error_rate` falls, and `neg_mse` rises.
+    The word `loss` decides, or else the last known one, and `neg` turns it round: `loss_dice` and
+    `val_error_rate` fall, and `neg_mse` rises.
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall(r"[a-z]+\d*", re.sub(r"cross.entropy", "crossentropy", spaced))
-    for word in reversed(words):
+    for word in ["loss"] if "loss" in words else reversed(words):
         if _RISES.fullmatch(word):
             return "neg" not in words
         if _FALLS.fullmatch(word):
