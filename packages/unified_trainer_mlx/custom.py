@@ -1,7 +1,7 @@
 """The engine for a user's model in a config's run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -39,7 +39,7 @@ class MlxCustomEngine(MlxEngine):
             with self._module(weights | self._buffers) as model:
                 return self._loss(model, self._on_device(batch)).mean
 
-        state, (high, low) = snapshot(self._model.state), np.array(mx.random.state[0]).tolist()
+        state, (high, low) = snapshot(self._model.state), np.array(cast(Any, mx.random.state)[0]).tolist()
         mx.random.seed(seed)
         try:
             loss, gradients = mx.value_and_grad(mean)(self._tensors[WEIGHTS])

@@ -255,9 +255,8 @@ class TorchLearner(Learner):
         """Compute the step's loss and gradients again, for an optimizer such as L-BFGS."""
         self._clear_gradients()
         parts = [self._backward(call, expected) for call, expected in self._calls]
-        return sum(outcome.mean * share for outcome, share in parts if share) / sum(
-            share for _, share in parts
-        )
+        total: Any = sum(outcome.mean * share for outcome, share in parts if share)
+        return total / sum(share for _, share in parts)
 
 
 def _detached(value: Any) -> Any:

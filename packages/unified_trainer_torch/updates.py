@@ -104,7 +104,8 @@ class Updater:
         if not verdict.apply:
             sums.buffers.restore()
         elif recompute:
-            self._optimizer.step(lambda: (recompute(), self._prepare_gradients(sums))[0])
+            closure: Any = lambda: (recompute(), self._prepare_gradients(sums))[0]  # noqa: E731
+            self._optimizer.step(closure)
         else:
             self._optimizer.step()
         if verdict.apply and self._scheduler:

@@ -91,6 +91,7 @@ def test_a_table_fits_the_terminal(lab, monkeypatch):
     result = run_experiment(
         lab.config([{"type": "logistic", "name": "逻辑回归"}, "dummy"], data={"n_folds": 3})
     )
+    monkeypatch.setenv("COLUMNS", "200")
     wide = str(result)
     monkeypatch.setenv("COLUMNS", "60")
     cells = [sorted(re.findall(r"\S+ ± \S+", text)) for text in (wide, str(result))]

@@ -34,4 +34,4 @@ class SharedStop:
 
     def _make_ballot(self, number: int) -> jax.Array:
         shape = (self._sharding.num_devices,)
-        return jax.make_array_from_callback(shape, self._sharding, lambda _: np.int32([number]))
+        return jax.make_array_from_callback(shape, self._sharding, lambda _: np.array([number], np.int32))

@@ -36,8 +36,8 @@ def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: 
     if distinct > 20 and _NAME_OF_AN_INDEX.fullmatch(name):  # Tables that were joined repeat theirs.
         return True
     is_in_order = (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all()
-    is_named = _NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)
-    is_named = is_named or (is_in_order and _NAME_OF_A_COUNT.fullmatch(name))
+    is_a_count = is_in_order and _NAME_OF_A_COUNT.fullmatch(name)
+    is_named = is_a_count or _NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)
     # An id repeats where a subject has a few rows.
     if is_named and distinct >= min(0.95 * len(values), max(21, len(values) / 5)):
         return True
@@ -71,5 +71,5 @@ def _is_in_blocks(y: NDArray[Any]) -> bool:
 def _is_sorted(y: NDArray[Any], *, has_classes: bool) -> bool:
     changes = np.diff(y)
     if has_classes:
-        return np.count_nonzero(changes) < len(np.unique(y))
+        return bool(np.count_nonzero(changes) < len(np.unique(y)))
     return bool((changes >= 0).all() or (changes <= 0).all())

@@ -80,7 +80,7 @@ class Passes:
 
     def length(self) -> int | None:
         """Return the batches of the latest pass, if that is known without reading it."""
-        known = (self.source.length, self._open and self._open.limit)
+        known = (self.source.length, self._open.limit if self._open else None)
         return min((count for count in known if count is not None), default=None)
 
     def pinned(self, position: Position) -> Position:

@@ -109,6 +109,7 @@ class Source:
         if not taken:
             self._begin(epoch, self._seed)
         elif (opened := saved.get("opened", self._opened)) is not self._opened or taken != self.taken:
+            assert opened is not None
             now = ambient.capture(self.data)
             ambient.restore(opened["random"], self.data)
             self._begin(opened["epoch"], opened["seed"])
@@ -123,7 +124,12 @@ class Source:
             check_source(data := self._make(context), f"What {self.name} returned")
         if self.split.kind == "train":
             batches = getattr(loader := loader_of(data), "batch_sampler", None)
-            owners = (loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
+            owners: Any = (
+                loader,
+                getattr(loader, "sampler", None),
+                batches,
+                getattr(batches, "sampler", None),
+            )
             if announce := next((owner.set_epoch for owner in owners if hasattr(owner, "set_epoch")), None):
                 announce(epoch)
         if self.iterator is None or not self.is_one_shot:

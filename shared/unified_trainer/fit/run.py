@@ -119,7 +119,7 @@ class FitRun(Listener, Saver):
                 self._shelf.moved |= folder.make_room(source)
             self.has_begun = True
             backend, last_step = self._learner.backend, self._last_step(state)
-            opened = open_loggers(options, folder and folder.path, backend, source, last_step)
+            opened = open_loggers(options, folder.path if folder else None, backend, source, last_step)
             loggers = [stack.enter_context(closing(logger)) for logger in opened]
             self._log = FitRows(self._engine, self._learner, loggers, has_files=folder is not None)
             if self._shelf:
@@ -382,14 +382,14 @@ class FitRun(Listener, Saver):
             values |= {"interrupted": True, "aside": spares_the_best}
         path, line = self._shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step})
         options = replace(self._options, seed=self._seed)
-        state = state._replace(position=position)
+        best, state = state.best, state._replace(position=position)
         about = {
             "needs_metric": self._monitor.needs_function,
             "log": self._folder and self._folder.log_identity(),
         }
         saving.save(self._learner, path, state, options, line, about, prefers_best=keeps_only_best)
         self._shelf.line, self._saved = line, True
-        self._shelf.prune(state.best, self._policy.keep_last_n)
+        self._shelf.prune(best, self._policy.keep_last_n)
         self._remember(path, line[-1])
         about = {key: row[key] for key in ("epoch", "monitor_value", "improved")}
         self._engine.fire("checkpoint", path=str(path), **about)

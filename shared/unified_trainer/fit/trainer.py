@@ -104,7 +104,7 @@ class Fitter(Dataflow):
             given.get("resume_from", policy.resume), shelf, self, required="resume_from" in given
         )
         options = saving.continued(options, source) if source else options
-        monitor = Monitor(options, self._metrics, source and saving.best_of(source))
+        monitor = Monitor(options, self._metrics, saving.best_of(source) if source else None)
         run = FitRun(self._learner, self._hooks, options, policy, monitor, shelf, source)
         opened = run.open_data(data, splits, self._data)
         self._data, self._last_options = None, given
@@ -275,7 +275,7 @@ class Fitter(Dataflow):
 def _shelf_for(options: FitOptions, policy: Policy, folder: FitFolder | None) -> Shelf | None:
     if policy.path is not None:
         return TemplateShelf(policy.path, options.monitor, options.last_epoch or options.max_steps or 0)
-    return folder and FolderShelf(folder)
+    return FolderShelf(folder) if folder else None
 
 
 def _named(what: str, name: str, known: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

@@ -143,8 +143,8 @@ class Prober:
             loss, gradient_of = engine.try_out(copy.deepcopy(batch), seed)  # A loss may work in place.
         layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}
         is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].own.values())
-        for name in layout.stored if gradient_of else ():
-            if name not in layout.folds and math.prod(layout.stored[name].shape):
+        for name, spec in layout.stored.items():
+            if gradient_of and name not in layout.folds and all(spec.shape):
                 gradient = layout.gather(name, gradient_of)
                 summaries[name], is_half = _summary(gradient), is_half or _came_in_half_precision(gradient)
         return Probe(
