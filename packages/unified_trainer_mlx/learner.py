@@ -26,6 +26,7 @@ from unified_trainer_mlx.tensors import (
     flat,
     from_numpy,
     refuse_shared_arrays,
+    spec_of,
 )
 
 
@@ -242,9 +243,7 @@ class MlxLearner(Learner):
     def _update(self, gradients: Any, loss: mx.array, share: Scalar, buffers: Tensors) -> Any:
         """Apply the summed gradients unless the step is to be skipped. Returns its loss and their norm."""
         counters = self._rule.initial_counters()._replace(updates=self._counts["updates"])
-        squares = [mx.square(mx.abs(part).astype(mx.float32)).sum() for part in flat(gradients).values()]
-        norm = mx.sqrt(sum(squares, mx.array(0.0)))
-        verdict = self._rule.judge(mx, counters, loss=loss, share=share, norm=norm)
+        verdict = self._rule.judge(mx, counters, loss=loss, share=share, norm=_norm(gradients))
         if isinstance(verdict.divisor, mx.array):
             factor, weights = 1 / verdict.divisor, self.model.trainable_parameters()
             gradients = tree_map(
@@ -256,16 +255,40 @@ class MlxLearner(Learner):
 
         now = flat(self.model.state) if buffers else {}
         assign(self.model, {name: chosen(old, now[name]) for name, old in buffers.items()})
-        state = [self.model.state, *(optimizer.state for optimizer in self._optimizers())]
-        before = snapshot(state)
+        states = [optimizer.state for optimizer in self._optimizers()]
+        weights, before = flat(self.model.trainable_parameters()), snapshot(states)
         self.optimizer.update(self.model, gradients)
-        put_back(state, before, chosen)
+        put_back(states, before, chosen)
+        if self._options is not None:
+            weights = _after_their_states(weights, states, verdict.apply)
+        now = flat(self.model.trainable_parameters())
+        assign(self.model, {name: chosen(old, now[name]) for name, old in weights.items()})
         self._counts["updates"] = verdict.counters.updates
         return verdict.loss, verdict.grad_norm
 
     def _step(self, args: Any, kwargs: Any) -> Any:
         mean, metrics, sums = self._accumulate(args, kwargs, None, None)
         return mean, metrics, self._update(*sums)[1]
+
+
+def _after_their_states(weights: Tensors, states: list[Any], apply: mx.array) -> Tensors:
+    """Return the weights of a skipped step, made to depend on their optimizer states.
+
+    `mx.compile` fuses only what leads to one result. Without this, each choice is a kernel of its own.
+    """
+    weights = dict(weights)
+    for path, moment in (item for state in states for item in flat(state).items()):
+        weight = weights.get(name := path.rpartition(".")[0])
+        if weight is not None and isinstance(moment, mx.array) and spec_of(moment) == spec_of(weight):
+            weights[name] = mx.where(apply, moment, weight)
+    return weights
+
+
+def _norm(gradients: Any) -> mx.array:
+    """Return the L2 norm of all gradients, in fp32. Keeping the sums' axes spares an operation for each."""
+    parts = (mx.abs(part) if part.dtype == mx.complex64 else part for part in flat(gradients).values())
+    squares = (mx.square(part.astype(mx.float32)).sum(keepdims=True) for part in parts)
+    return mx.sqrt(sum(squares, mx.array(0.0))).squeeze()
 
 
 def _is_replaced(old: Any, new: Any) -> bool:

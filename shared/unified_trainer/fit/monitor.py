@@ -35,7 +35,8 @@ class Monitor:
     def __init__(
         self, options: FitOptions, registered: Mapping[str, Callable[..., Any]], stored: Best | None
     ) -> None:
-        function, name = options.metric, options.monitor or (stored.metric if stored else None)
+        function: Any = options.metric
+        name = options.monitor or (stored.metric if stored else None)
         if isinstance(function, str):
             check_choice("`metric`", function, registered)
             function, name = registered[function], name or function
