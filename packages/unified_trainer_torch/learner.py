@@ -1,11 +1,11 @@
 """Steps a user's module with their optimizer, in place."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -122,20 +122,20 @@ class TorchLearner(Learner):
         if expected is None:
             return outcome, Sums(loss, share, buffers)
         loss = torch.where(share == 0, 0, loss * share) if torch.is_tensor(loss) else share and loss * share
-        return outcome, Sums(loss + sums.loss, share + sums.share, buffers) if sums else Sums(
-            loss, share, buffers
-        )
+        if sums:
+            loss, share = loss + sums.loss, share + sums.share
+        return outcome, Sums(loss, share, buffers)
 
     def gradients(self, sums: Sums) -> tuple[dict[str, Tensor], Sums]:
         scale = self._updater.counters.loss_scale
         divisor = scale * sums.share
+        divisor = divisor if torch.is_tensor(divisor) else divisor or math.nan
         for gradient in gradients_of(self.optimizer):
             gradient.div_(divisor)
         named = {
             name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None
         }
-        with np.errstate(all="ignore"):
-            return named, sums._replace(loss=sums.loss / divisor, share=sums.share / divisor)
+        return named, sums._replace(loss=sums.loss / divisor, share=sums.share / divisor)
 
     def update(self, sums: Sums, gradients: Mapping[str, Tensor] | None = None) -> StepResult:
         for name, parameter in () if gradients is None else self.model.named_parameters():

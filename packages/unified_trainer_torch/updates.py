@@ -1,10 +1,10 @@
 """Applies the core's update rule to a user's optimizer, or leaves everything as it was before the step."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from unified_trainer.dataflow.trees import map_leaves
 from unified_trainer.engine.protocol import StepResult
-from unified_trainer.engine.update_rule import Counters, Scalar, UpdateRule, Verdict
+from unified_trainer.engine.update_rule import FLOATS, Counters, Scalar, UpdateRule, Verdict
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -66,9 +66,8 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
 def total_norm(gradients: list[Tensor]) -> Tensor:
     """Return the L2 norm of all gradients. It is computed in fp32 at least, where fp16 would overflow."""
     values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-    if values and all(
-        type(grad) is Tensor and grad.is_cpu and grad.dtype is torch.float32 for grad in values
-    ):
+    kinds = {(type(grad), grad.is_cpu, grad.dtype) for grad in values}
+    if kinds == {(Tensor, True, torch.float32)}:
         # The same number as below, without the cost of sorting tensors by device.
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(values)))
     norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in values if grad.dtype in _HALF]
@@ -90,7 +89,7 @@ class Updater:
 
     def number(self, value: Scalar) -> Scalar:
         """Return a loss or a weight in the form in which this updater computes with it."""
-        return np.float64(float(value))
+        return float(value)
 
     @contextmanager
     def unless_zero(self, share: Scalar) -> Iterator[bool]:
@@ -118,8 +117,9 @@ class Updater:
     def _prepare_gradients(self, sums: Sums) -> Verdict:
         gradients = gradients_of(self._optimizer)
         norm = self.number(total_norm(gradients))
-        with np.errstate(all="ignore"):
-            verdict = self.rule.judge(np, self.counters, loss=sums.loss, share=sums.share, norm=norm)
+        verdict = self.rule.judge(
+            FLOATS, self.counters, loss=sums.loss, share=sums.share or math.nan, norm=norm
+        )
         if verdict.apply and verdict.divisor != 1 and gradients:
             torch._foreach_div_(gradients, float(verdict.divisor))
         return verdict

@@ -1,6 +1,8 @@
 """Averaging, clipping, loss scaling and skipping: one rule that every engine runs on its own device."""
 
+import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 MAX_LOSS_SCALE = 2.0**64
@@ -10,6 +12,13 @@ INITIAL_LOSS_SCALE, GROWTH_INTERVAL = 32768.0, 2000
 
 Scalar = Any
 """A Python number, or an array of any framework that holds one. `float()` waits for it."""
+
+FLOATS = SimpleNamespace(
+    isfinite=math.isfinite,
+    where=lambda holds, yes, no: yes if holds else no,
+    clip=lambda value, low, high: min(max(value, low or -math.inf), high or math.inf),
+)
+"""The `xp` of Python's own numbers, for which NumPy takes ten times as long."""
 
 
 class Counters(NamedTuple):
@@ -64,5 +73,5 @@ class UpdateRule:
             grow = finite & (streak + 1 >= self.growth_interval)
             doubled, halved = xp.clip(scale * 2, None, MAX_LOSS_SCALE), xp.clip(scale / 2, 1.0, None)
             scale = xp.where(finite, xp.where(grow, doubled, scale), halved)
-            streak = xp.where(finite & ~grow, streak + 1, 0)
+            streak = xp.where(grow, 0, xp.where(finite, streak + 1, 0))
         return Verdict(loss, norm, apply, divisor, Counters(counters.updates + apply, scale, streak))
