@@ -28,11 +28,18 @@ PEERS = ("accelerate", "peft", "mlx-lm")
 """What our batches and exports are handed to."""
 
 
+def torch_wheel(session: nox.Session) -> list[str]:
+    """Fetch torch with pip, whose settings choose the build. uv then unpacks it far sooner than pip would."""
+    folder = Path(session.create_tmp(), "wheels").resolve()
+    session.run_install("python", "-m", "pip", "download", "--quiet", "--no-deps", f"--dest={folder}", TORCH)
+    return [str(wheel) for wheel in folder.glob(f"{TORCH.replace('==', '-')}*.whl")]
+
+
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
     # Most files of a framework are never imported, so Python compiles, and keeps, only those that are.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     if extra in ("torch", "torch,rwkv", "torch,s3", "lightning,xgboost", "all"):
-        session.install("--no-compile", TORCH)
+        pins = (*pins, *torch_wheel(session))
     tools = nox.project.dependency_groups(PYPROJECT, group)
     packages = ("--editable", f".[{extra}]" if extra else ".", *tools, *pins)
     if find_spec("uv"):  # It takes seconds where pip takes minutes, but it does not read pip's settings.

@@ -1,6 +1,8 @@
 import os
 import shutil
 import sys
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
@@ -32,6 +34,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.markexpr != "slow":  # Only those ask the Hub.
         os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.environ["UNIFIED_TRAINER_CACHE"] + "/hub"}
+        # XLA's older emitters compile in half the time. A flag that XLA does not know would end the process.
+        if find_spec("jaxlib") and version("jaxlib").startswith("0.10."):
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     for backend in installed_backends():
         if backend.name == "mlx":
             backend.load()  # It has to choose its BLAS before a test imports MLX.
