@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from unified_trainer.dataflow import ambient
 from unified_trainer.dataflow.loss import Call
 from unified_trainer.dataflow.reduce import Tally, or_nan
@@ -63,7 +65,8 @@ class FitEngine(Stepper):
             loss = _mean_loss(self.outcomes)
             gradients = self.fire("after_backward", **about, loss=loss, grads=gradients)["grads"]
             result = learner.update(sums, gradients)
-            norm = learner.convert(result.grad_norm)
+            norm = result.grad_norm
+            norm = learner.convert(np.float64(norm)) if isinstance(norm, float) else norm
             self.fire("after_step", **about, loss=loss, grads=gradients, grad_norm=norm)
         else:
             result = self._plain_step(step)
