@@ -40,7 +40,6 @@ def figures(monkeypatch):
 
     def keep(figure, path, **options):
         saved[path.name.split(".")[1]] = figure
-        figure.set_layout_engine("none")  # It is most of the time.
         save(figure, path, **options | {"dpi": 20})
 
     monkeypatch.setattr(Figure, "savefig", keep)

@@ -99,7 +99,7 @@ class Column:
         """The labels without their currencies or units, and those."""
         texts, units = list(self.labels), [""] * len(self.labels)
         for at, label in enumerate(self.labels):
-            if not (label[:1].isdigit() and label[-1].isdigit()) or self.has_units:
+            if not (label.lstrip("-")[:1].isdigit() and label[-1].isdigit()) or self.has_units:
                 text, unit = split_unit(label)
                 if unit and (self.has_units or is_currency(unit)):
                     texts[at], units[at] = text, unit

@@ -8,7 +8,9 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from sklearn.metrics import roc_curve
 
 from unified_trainer.disk import whole_file
@@ -62,9 +64,11 @@ def _panels(path: Path, titles: Sequence[str]) -> Iterator[list[Any]]:
     across = 2 if len(titles) == 4 else min(3, len(titles))
     down = math.ceil(len(titles) / across)
     with whole_file(path) as scratch:
-        figure = Figure((4 * across, 3.8 * down), layout="constrained")
+        figure = Figure((4 * across, 3.8 * down), dpi=120)
+        FigureCanvasAgg(figure)
         yield [figure.add_subplot(down, across, at, title=title) for at, title in enumerate(titles, 1)]
-        figure.savefig(scratch, format="png", dpi=120)
+        TightLayoutEngine().execute(figure)  # A figure with an engine of its own is drawn twice.
+        figure.savefig(scratch, format="png", pil_kwargs={"compress_level": 3})
 
 
 def _draw_pooled(folder: Path, tests: Tests, names: Sequence[str], classes: int) -> None:
@@ -82,7 +86,7 @@ def _draw_pooled(folder: Path, tests: Tests, names: Sequence[str], classes: int)
 def _confusion(axes: Any, y: Any, predicted: Any, names: Sequence[str], classes: int) -> None:
     counts = np.bincount(y * classes + predicted, minlength=classes**2).reshape(classes, classes)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     axes.set(xlabel="predicted", ylabel="true")
     if names:
         axes.set_xticks(range(classes), names, rotation=30, ha="right")
