@@ -272,9 +272,10 @@ class MlxLearner(Learner):
 
 
 def _after_their_states(weights: Tensors, states: list[Any], apply: mx.array) -> Tensors:
-    """Return the weights of a skipped step, made to depend on their optimizer states.
+    """Return what each weight stays if the step is skipped, as an expression of its optimizer states.
 
-    `mx.compile` fuses only what leads to one result. Without this, each choice is a kernel of its own.
+    Where `apply` is true, the result is never used. The dependency is there for `mx.compile`, which fuses
+    only what leads to one result: without it, each state's `where` would be a kernel of its own.
     """
     weights = dict(weights)
     for path, moment in (item for state in states for item in flat(state).items()):

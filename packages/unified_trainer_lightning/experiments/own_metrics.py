@@ -116,6 +116,7 @@ def _spoilt(y: NDArray[Any]) -> NDArray[Any]:
 
 
 def _sure_of(predicted: NDArray[Any], classes: int) -> Scores:
+    """Return the scores of a model that makes these predictions with high probability."""
     return Scores.of(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
 
 

@@ -18,6 +18,7 @@ _NAME_OF_A_COUNT = re.compile(r"(?i).*[\W_](idx|index|row|line|no|nr)\.?")
 _NAME_OF_AN_INDEX = re.compile(r"(?i)(unnamed: |column |level_|\.\.\.)[\d.]+|__index_level_\d+__|index")
 """What pandas, R and our own reader call the index that was saved with a table."""
 _DEVIATIONS = 4.5
+"""How far below chance the number of ties must lie, in standard deviations."""
 
 
 def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: bool) -> bool:

@@ -18,7 +18,7 @@ FLOATS = SimpleNamespace(
     where=lambda holds, yes, no: yes if holds else no,
     clip=lambda value, low, high: min(max(value, low or -math.inf), high or math.inf),
 )
-"""The `xp` of Python's own numbers, for which NumPy takes ten times as long."""
+"""The array functions that `UpdateRule.judge` needs, for Python's floats, on which NumPy's are slow."""
 
 
 class Counters(NamedTuple):

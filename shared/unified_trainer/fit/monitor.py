@@ -57,7 +57,7 @@ class Monitor:
         self._is_settled = stored is not None
         self.has_mode = options.monitor_mode is not None
         self.needs_function = function is not None
-        """Whether the value is another than the one that its name alone would give."""
+        """Whether a resume needs the function, because the monitor's name alone gives another value."""
 
     def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
         if not self.name.startswith("val_"):

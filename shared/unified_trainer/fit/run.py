@@ -73,7 +73,9 @@ class FitRun(Listener, Saver):
         self._rows: list[dict[str, Any]] = []
         self._health: Health | None = None
         self._request = StopRequest()
-        self._has_warned = False
+        self._has_warned_of_the_monitor = False
+        self._stale_before = 0
+        """The epochs without a new best, before the latest evaluation."""
         self._checks_monitor = monitor.metric_of_the_loss is not None
 
     def open_data(self, data: Any, splits: Mapping[str, Split], earlier: Source | None) -> Source:
@@ -101,7 +103,8 @@ class FitRun(Listener, Saver):
 
     def run(self, folder: FitFolder | None) -> Report:
         """Train. If there is a place to save, a signal saves after the step and raises `Interrupted`."""
-        options, source, self._folder = self._options, self._source, folder
+        options, source = self._options, self._source
+        self._folder = folder
         with ExitStack() as stack:
             if folder:
                 stack.enter_context(folder.own())
@@ -307,12 +310,12 @@ class FitRun(Listener, Saver):
         losses = {"epoch_losses": train.losses, "validation_losses": held_out.losses, "losses": self.losses}
         parts = {"model": learner.model, "optimizer": learner.optimizer}
         value = monitor.value(self._row | metrics | losses | parts)
-        self._stale = state.best.stale if state.best else 0
+        self._stale_before = state.best.stale if state.best else 0
         if state.position.row and not self._validation:  # A part of an epoch does not compare with the whole.
             value = None
-        elif value is not None and not math.isfinite(value) and not self._has_warned:
-            self._has_warned = True
-            log.warning("The monitor is %s in epoch %d, which so cannot be the best.", value, self._epoch)
+        elif value is not None and not math.isfinite(value) and not self._has_warned_of_the_monitor:
+            self._has_warned_of_the_monitor = True
+            log.warning("The monitor is %s in epoch %d, so that cannot be the best.", value, self._epoch)
         self._row |= {"monitor_value": value} | {name: values for name, values in metrics.items() if values}
         best = monitor.no_best_yet()
         if state.best and not state.best.measures_like(best):  # Its first value has settled the monitor.
@@ -352,7 +355,8 @@ class FitRun(Listener, Saver):
         assert state.best is not None
         best = state.best
         if state.position.row and best.stale:  # A part of an epoch uses up no patience.
-            self._loop.state = state._replace(best=(best := replace(best, stale=self._stale)))
+            best = replace(best, stale=self._stale_before)
+            self._loop.state = state._replace(best=best)
         self._row |= {"improved": state.best.improved, "stale_epochs": best.stale}
 
     def saving(self) -> None:
@@ -383,11 +387,11 @@ class FitRun(Listener, Saver):
         path, line = self._shelf.place(values | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step})
         options = replace(self._options, seed=self._seed)
         best, state = state.best, state._replace(position=position)
-        about = {
+        for_a_resume = {
             "needs_metric": self._monitor.needs_function,
             "log": self._folder and self._folder.log_identity(),
         }
-        saving.save(self._learner, path, state, options, line, about, prefers_best=keeps_only_best)
+        saving.save(self._learner, path, state, options, line, for_a_resume, prefers_best=keeps_only_best)
         self._shelf.line, self._saved = line, True
         self._shelf.prune(best, self._policy.keep_last_n)
         self._remember(path, line[-1])

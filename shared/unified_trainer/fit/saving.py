@@ -47,15 +47,15 @@ def save(
     state: LoopState,
     options: FitOptions,
     line: list[Entry],
-    about: Mapping[str, Any],
+    for_a_resume: Mapping[str, Any],
     *,
     prefers_best: bool,
 ) -> None:
-    """Write a checkpoint. `about` has further plain values for its trainer's state."""
+    """Write a checkpoint. `for_a_resume` has further plain values for its trainer's state."""
     tensors: dict[str, Any] = {}
     plain = {name: getattr(options, name) for name in ("seed", "metadata", *_KEPT)}
     own = {
-        **about,
+        **for_a_resume,
         **encode(plain | {"line": line, "kind": learner.optimizer_kind()}, ""),
         "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
         "extra": encode(learner.extra_state(), "model", tensors.__setitem__),

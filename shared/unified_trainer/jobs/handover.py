@@ -117,11 +117,11 @@ def _of_own_model(prober: Prober, saved: Probe) -> str | None:
     spelling = counterparts(saved.gradients, own.gradients)
     then = {spelling.get(name, name): values for name, values in _values(saved).items()}
     now = _values(own)
-    limits, exact = _limits(saved, own, then, LOSS_ROUNDING), _limits(saved, own, then, 0)
+    limits = _limits(saved, own, then, LOSS_ROUNDING)
     gaps = {name: _size(now[name] - then[name]) for name in limits}
     if all(gaps[name] <= limit for name, limit in limits.items()):
         is_tiny = max(abs(saved.losses[0]), abs(own.losses[0])) < 10 * LOSS_ROUNDING
-        if is_tiny and any(gaps[name] > limit for name, limit in exact.items()):
+        if is_tiny and any(gaps[name] > limit for name, limit in _limits(saved, own, then, 0).items()):
             raise _UncheckedError(
                 f"the loss was {saved.losses[0]:.3g} and is now {own.losses[0]:.3g}, which is too small to "
                 "tell a fault from rounding"
