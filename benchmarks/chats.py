@@ -15,7 +15,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from report import interleave, parser_for, print_heading, print_row, print_table, ratio
 from unified_trainer import RunConfig
-from unified_trainer.data.sources import open_data
+from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.run_data import open_data
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Chat = list[dict[str, str]]
@@ -30,7 +31,9 @@ def ours(path: Path, seq_len: int) -> Timed:
     """Read, check, render, tokenize and store a file."""
     with tempfile.TemporaryDirectory() as cache:
         data = {"train": path, "tokenizer": TOKENIZER, "seq_len": seq_len, "cache_dir": cache}
-        config = RunConfig(output_dir="unused", model={"layers": 1, "width": 16, "heads": 2}, data=data)
+        config = resolved(
+            RunConfig(output_dir="unused", model={"layers": 1, "width": 16, "heads": 2}, data=data)
+        )
         start = time.perf_counter()
         return Timed(open_data(config).feed.windows.counts.tokens, time.perf_counter() - start)
 

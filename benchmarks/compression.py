@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from report import interleave, parser_for, print_heading, print_row, print_table, ratio
-from unified_trainer.allocator import keep_freed_memory
-from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
-from unified_trainer.checkpoint.saved_model import open_model
+from unified_trainer.jobs.compress import SEGMENT_BYTES
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
-from unified_trainer_torch.rwkv.compressor.archive import SEGMENT_BYTES
+from unified_trainer.utils.allocator import keep_freed_memory
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 
 PEER_BYTES = 500

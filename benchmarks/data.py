@@ -26,8 +26,9 @@ from report import (
 )
 from unified_trainer import RunConfig
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import open_data
 from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.run_data import open_data
 from unified_trainer_hf import tokenizer as our_tokenizer
 
 TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +38,7 @@ SEQ_LEN, ROWS, BATCHES = 1024, 16, 300
 def config_of(path: Path, cache: str, **data: Any) -> RunConfig:
     data = {"train": path, "tokenizer": TOKENIZER, "seq_len": SEQ_LEN, "cache_dir": cache} | data
     model = {"layers": 1, "width": 16, "heads": 2}
-    return RunConfig(output_dir="unused", model=model, data=data, training={"batch_size": ROWS})
+    return resolved(RunConfig(output_dir="unused", model=model, data=data, training={"batch_size": ROWS}))
 
 
 def write_copies(text: Path, folder: Path, megabytes: float) -> dict[str, Path]:
@@ -162,7 +163,7 @@ def scale(path: Path) -> list[str]:
 
         def resume(step: int) -> float:
             start, feed = time.perf_counter(), open_data(config).feed
-            next(feed.draws(feed.after(Position(), step)))
+            next(feed.step_batches(feed.after(Position(), step)))
             return time.perf_counter() - start
 
         resumes = interleave({"early": lambda: resume(10), "late": lambda: resume(10**6)}, 5).values()

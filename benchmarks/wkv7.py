@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
-from unified_trainer.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import keep_freed_memory
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
 from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
 from unified_trainer_torch.rwkv import paths, registered

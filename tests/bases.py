@@ -14,10 +14,10 @@ from reference import logits_and_loss
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import load_config
-from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import open_data
-from unified_trainer.jobs.opening import load_engine
+from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.model_io.loading import open_model
 
 VOCABULARY = 320
 """More than the tokenizer's ids, as in most published models."""
@@ -149,7 +149,9 @@ class FineTunes(Runs):
         config = load_config(self.folder / name / "config.yaml")
         trained = [one for one in model.parameters() if one.requires_grad]
         optimizer, steps = torch.optim.AdamW(trained, config.optimizer.learning_rate, weight_decay=0), []
-        for draw in itertools.islice(open_data(config).feed.draws(Position()), config.training.max_steps):
+        for draw in itertools.islice(
+            open_data(config).feed.step_batches(Position()), config.training.max_steps
+        ):
             _, loss = logits_and_loss(model, *draw.micro_batches)
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(trained, config.optimizer.max_grad_norm)

@@ -19,8 +19,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support", "golden")
 
 from support import Runs, write_text
-from unified_trainer.allocator import collect_old_objects_rarely
-from unified_trainer.backends import all_backends, installed_backends
+from unified_trainer.plugins.backends import all_backends, installed_backends
+from unified_trainer.utils.allocator import collect_old_objects_rarely
 
 collect_old_objects_rarely()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

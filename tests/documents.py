@@ -3,10 +3,10 @@
 import itertools
 import json
 
-from unified_trainer.config.files import parse_config
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import open_data
 from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.resolve import resolve_config
+from unified_trainer.jobs.run_data import open_data
 
 
 def write_jsonl(path, records):
@@ -29,7 +29,7 @@ def config_of(train, *, batch_size=1, seed=42, **data):
         "data": data,
         "training": {"batch_size": batch_size},
     }
-    return parse_config(values, "The config")
+    return resolve_config(values, "The config")
 
 
 def opened(train, **settings):
@@ -58,7 +58,7 @@ def shown_with(**defaults):
 
 
 def draws(feed, count, position=None):
-    return list(itertools.islice(feed.draws(position or Position()), count))
+    return list(itertools.islice(feed.step_batches(position or Position()), count))
 
 
 def first_bytes(some):

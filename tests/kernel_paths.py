@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from unified_trainer.machine import cxx_compiler
+from unified_trainer.utils.platform import cxx_compiler
 from unified_trainer_torch.kernels.build import SOURCES, load_library
 from unified_trainer_torch.kernels.native import CUDA_TYPES, on_stream
 

@@ -6,7 +6,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 from transformers.pytorch_utils import Conv1D
 
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import open_data
+from unified_trainer.jobs.run_data import open_data
 
 
 def transformers_model(model, weights):
@@ -63,7 +63,7 @@ def losses_of_a_plain_loop(config):
     optimizer = torch.optim.AdamW(groups, settings.learning_rate)
     cosine = get_cosine_schedule_with_warmup(optimizer, settings.warmup_steps, steps).lr_lambdas[0]
     losses = []
-    for step, draw in zip(range(1, steps + 1), open_data(config).feed.draws(Position()), strict=False):
+    for step, draw in zip(range(1, steps + 1), open_data(config).feed.step_batches(Position()), strict=False):
         for group in optimizer.param_groups:
             group["lr"] = settings.learning_rate * cosine(step if step <= settings.warmup_steps else step - 1)
         [batch] = draw.micro_batches

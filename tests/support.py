@@ -13,10 +13,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from unified_trainer import load_config, train
-from unified_trainer.backends import find_backend
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import GPT2Config, LlamaConfig
+from unified_trainer.plugins.backends import find_backend
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -7,8 +7,8 @@ gradient of w is the mean of those x. The bias and the gain get a zero gradient,
 import numpy as np
 
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
-from unified_trainer.engine.layout import Layout, Spec
-from unified_trainer.engine.protocol import WEIGHTS, Draw, Holder, Outcome
+from unified_trainer.engine.layout import TensorLayout, TensorSpec
+from unified_trainer.engine.protocol import WEIGHTS, LossOutput, StepBatch, TensorState
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.loggers.base import Logger
 from unified_trainer.loggers.rows import RunRows
@@ -23,7 +23,7 @@ SHAPES = {W: (1, 1), BIAS: (1,), GAIN: (1,)}
 def _mean(xp, outputs, batch, gain):
     count = batch["counts"].sum()
     mean = (outputs[:, 0] * batch["counts"]).sum() / xp.clip(count, 1, None)
-    return Outcome(mean + 0 * xp.sqrt(gain * batch["root"]).sum(), count)
+    return LossOutput(mean + 0 * xp.sqrt(gain * batch["root"]).sum(), count)
 
 
 def _torch(recipe, dropout, engine_class=None):
@@ -55,7 +55,7 @@ def _jax(recipe, dropout):
     from flax import nnx
 
     from unified_trainer_jax.engine import RecipeEngine
-    from unified_trainer_jax.parts import take_apart
+    from unified_trainer_jax.model_state import split_model
 
     class Model(nnx.Module):
         def __init__(self):
@@ -66,7 +66,7 @@ def _jax(recipe, dropout):
         outputs = nnx.Dropout(dropout)(outputs, deterministic=not train, rngs=key)
         return _mean(jnp, outputs, batch, model.odd_gain[...])
 
-    parts = take_apart(model := Model())
+    parts = split_model(model := Model())
     return RecipeEngine(parts, model, loss, recipe.in_own_names(parts.layout))
 
 
@@ -95,7 +95,7 @@ def batch(*values, size=None, root=1.0):
 
 
 def draw(*batches, weight=None, **fields):
-    return Draw(batches, weight or float(sum(batch["counts"].sum() for batch in batches)), **fields)
+    return StepBatch(batches, weight or float(sum(batch["counts"].sum() for batch in batches)), **fields)
 
 
 class Rows(Logger):
@@ -106,14 +106,18 @@ class Rows(Logger):
         self.rows.append(row)
 
 
-class Arrays(Holder):
+class Arrays(TensorState):
     """Weights with no framework."""
 
     def __init__(self, **arrays):
         self.arrays = arrays
 
     def layouts(self):
-        return {WEIGHTS: Layout({name: Spec(one.shape, one.dtype.name) for name, one in self.arrays.items()})}
+        return {
+            WEIGHTS: TensorLayout(
+                {name: TensorSpec(one.shape, one.dtype.name) for name, one in self.arrays.items()}
+            )
+        }
 
     def get(self, group, name):
         return self.arrays[name]

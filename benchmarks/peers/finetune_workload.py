@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from unified_trainer.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import keep_freed_memory
 
 MODEL, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
 RANK, ALPHA, RATE = 8, 16, 1e-3

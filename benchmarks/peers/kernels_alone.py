@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
-from unified_trainer_torch.models.decoder import attend
+from unified_trainer_torch.layers.decoder import attend
 
 LAYER = [(w.WIDTH, w.WIDTH)] * 4 + [(w.FFN, w.WIDTH)] * 2 + [(w.WIDTH, w.FFN)]
 weights = [torch.randn(shape, requires_grad=True) for shape in [*LAYER * w.LAYERS, (w.VOCAB, w.WIDTH)]]

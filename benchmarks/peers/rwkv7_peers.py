@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.allocator import keep_freed_memory
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.allocator import keep_freed_memory
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 
 PEER, TEXT, STEPS = sys.argv[1], sys.argv[2], int(sys.argv[3])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unified_trainer.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import keep_freed_memory
 
 LAYERS, WIDTH, HEADS, FFN, VOCAB = 4, 256, 4, 704, 256
 BATCH, SEQ_LEN = 16, 128

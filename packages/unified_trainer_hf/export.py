@@ -6,14 +6,14 @@ from pathlib import Path
 from safetensors import safe_open
 
 from unified_trainer.checkpoint.folder import save_tensors
-from unified_trainer.checkpoint.model import Tensors
-from unified_trainer.checkpoint.source_files import write_files
 from unified_trainer.engine.protocol import Array
-from unified_trainer.jobs.export import Export
-from unified_trainer.parts import load_part
+from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.saved_model import Tensors
+from unified_trainer.model_io.transformers_model import transformers_plugin
+from unified_trainer.models.source_files import write_files
 from unified_trainer_hf.export_files import model_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.settings import is_turned
+from unified_trainer_hf.models.settings import is_transposed
 
 SHARD_BYTES = 2**32
 """No more than a shard is in memory at a time."""
@@ -24,7 +24,7 @@ def write_folder(folder: Path, job: Export) -> None:
     assert model.type != "rwkv7"
     files = model_files(saved, job.dtype)
     if model.type == "transformers":
-        load_part("transformers", "torch,hf", "`model.type: transformers`").save_merged(folder, job)
+        transformers_plugin().save_merged(folder, job)
         _add_unused_tensors(folder, job)
     else:
         # mlx-lm reads a GPT-2 only under the names of the original's file, which Transformers reads too.
@@ -32,7 +32,7 @@ def write_folder(folder: Path, job: Export) -> None:
         tensors = (
             (
                 name.removeprefix("transformer." * bool(is_original)),
-                tensor.T if is_turned(model, name) else tensor,
+                tensor.T if is_transposed(model, name) else tensor,
             )
             for name, tensor in job.converted(saved.weights(ema=job.ema))
         )

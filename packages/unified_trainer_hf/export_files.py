@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
-from unified_trainer.checkpoint.prompting import prompting_files
-from unified_trainer.checkpoint.saved_model import CheckpointModel, open_model
-from unified_trainer.checkpoint.source_files import tokenizer_part
 from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
-from unified_trainer.errors import InputError
-from unified_trainer.jobs.opening import tokenizer_of
+from unified_trainer.jobs.model_loading import tokenizer_of
+from unified_trainer.model_io.loading import CheckpointModel, open_model
+from unified_trainer.model_io.prompting import prompting_files
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.models.source_files import tokenizer_part
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import cached_settings
 from unified_trainer_hf.models.settings import update_settings, write_settings
 from unified_trainer_hf.tokenizer_files import (

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.errors import InputError, install_command
+from unified_trainer.utils.errors import InputError, install_command
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.py"]

@@ -13,12 +13,12 @@ from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.chats.turns import Unrenderable
 from unified_trainer.data.corpus import kept_of
 from unified_trainer.data.mixture import in_words
-from unified_trainer.data.packed import TOO_LONG
-from unified_trainer.data.packing import Piece, batch_of
-from unified_trainer.data.windows import Counts, TokenRows
-from unified_trainer.disk import sha256_of
+from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.packed import TOO_LONG
+from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.engine.protocol import Batch
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.loaders.image_folder import read_samples
 from unified_trainer_hf.loaders.layouts import pad_id
 from unified_trainer_hf.loaders.processing import Example, Processor, per_token_arrays
@@ -65,7 +65,7 @@ class ImageRows(TokenRows):
             ImageRows(self._processor, self._samples[end:], self.seq_len, Counter()),
         )
 
-    def pieces(self, rows: NDArray[np.int64]) -> list[list[Piece]]:
+    def pieces(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
         return [[self._examples[row].piece] for row in rows.tolist()]
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:

@@ -10,11 +10,11 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from unified_trainer.checkpoint.saved_model import CheckpointModel
-from unified_trainer.checkpoint.store import step_of
+from unified_trainer.checkpoint.run_folder import step_of
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.jobs.export import Export
 from unified_trainer.loggers.files import read_rows
+from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.loading import CheckpointModel
 
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*", re.ASCII)
 _DATA_SETTINGS = {

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
 
 Wanted = Callable[[Sequence[str]], list[str]]
 """Picks the columns to read."""

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from unified_trainer.data.chats.messages import Message, Render
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 
 _FAILURES = (
     TemplateError,

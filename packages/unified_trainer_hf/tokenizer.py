@@ -17,17 +17,17 @@ from numpy.typing import NDArray
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
-from unified_trainer.checkpoint.source_files import (
+from unified_trainer.data.packing.bins import Marked, Segment
+from unified_trainer.data.readers.files import is_hub_name
+from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
+from unified_trainer.models.source_files import (
     MORE_TEMPLATES,
     TOKENIZER_FILES,
     read_files,
     tokenizer_part,
 )
-from unified_trainer.data.files import is_hub_name
-from unified_trainer.data.packing import Marked, Piece
-from unified_trainer.data.tokenizer import BYTE_LEVEL, Tokenizer
-from unified_trainer.disk import sha256_of
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.cutting import Encode, encode_long
 from unified_trainer_hf.hub import fetch_settings
 from unified_trainer_hf.tokenizer_files import naming_class
@@ -166,7 +166,7 @@ class HfTokenizer(Tokenizer):
             for text, ids in zip(texts, short, strict=True)
         ]
 
-    def encode_marked(self, examples: Sequence[Marked]) -> list[Piece]:
+    def encode_marked(self, examples: Sequence[Marked]) -> list[Segment]:
         pieces = []
         for (_, spans), encoding in zip(
             examples, self._plain.encode_batch([text for text, _ in examples]), strict=True
@@ -176,7 +176,7 @@ class HfTokenizer(Tokenizer):
             trained = np.zeros(len(starts), bool)
             for start, end in spans:
                 trained[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
-            pieces.append(Piece(np.array(encoding.ids, np.uint32), trained))
+            pieces.append(Segment(np.array(encoding.ids, np.uint32), trained))
         return pieces
 
     def id_of(self, token: str) -> int | None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from unified_trainer.checkpoint.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, template_files
-from unified_trainer.errors import InputError
+from unified_trainer.models.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, template_files
+from unified_trainer.utils.errors import InputError
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"

@@ -5,13 +5,13 @@ The names in `__all__` are the public interface. Every submodule is private to t
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.lazy import lazy_names
+from unified_trainer.plugins.lazy import lazy_names
 
 if TYPE_CHECKING:
     from unified_trainer_jax.custom import load_into
-    from unified_trainer_jax.door.callbacks import TensorBoardCallback, TrainerCallback, WandbCallback
-    from unified_trainer_jax.door.config import DatasetConfig, TrainingConfig
-    from unified_trainer_jax.door.trainer import Trainer
+    from unified_trainer_jax.trainer.callbacks import TensorBoardCallback, TrainerCallback, WandbCallback
+    from unified_trainer_jax.trainer.config import DatasetConfig, TrainingConfig
+    from unified_trainer_jax.trainer.trainer import Trainer
 
 __all__ = [
     "DatasetConfig",
@@ -23,5 +23,5 @@ __all__ = [
     "load_into",
 ]
 __getattr__ = lazy_names(
-    __name__, "jax", __all__, ("custom", "door.config", "door.callbacks", "door.trainer")
+    __name__, "jax", __all__, ("custom", "trainer.config", "trainer.callbacks", "trainer.trainer")
 )

@@ -1,6 +1,9 @@
-from importlib.util import find_spec
+"""What this package offers the core. Importing this imports no framework."""
 
-from unified_trainer.backends import Backend
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from unified_trainer.plugins.backends import Backend
 
 LOSS_EXTRAS = ("rng", "rngs", "train")
 """A key for this batch, Flax's streams from it, and whether the batch is trained on."""
@@ -21,3 +24,11 @@ BACKEND = Backend(
     process_for_each_device=False,
     sharded_optimizers=("adamw", "sgd", "muon"),
 )
+
+if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
+    from unified_trainer.checkpoint.folder import OrbaxPlugin
+    from unified_trainer.plugins.backends import BackendModule
+    from unified_trainer_jax import backend, orbax_files
+
+    _backend: BackendModule = backend
+    _orbax: OrbaxPlugin = orbax_files

@@ -7,27 +7,27 @@ import flax
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from unified_trainer.cache import compiled_programs
-from unified_trainer.engine.port import Port
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
+from unified_trainer.utils.cache import compiled_programs
 from unified_trainer_jax.custom import custom_engine
+from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.language import JaxLanguageEngine
-from unified_trainer_jax.parallel import join as join
-from unified_trainer_jax.spread import SpreadLanguageEngine
+from unified_trainer_jax.sharded import ShardedEngine
 
 _CACHE_BYTES = 2**31
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> JaxLanguageEngine:
     _keep_compiled_programs()
-    return (SpreadLanguageEngine if recipe.share.devices > 1 else JaxLanguageEngine)(model, recipe)
+    return (ShardedEngine if recipe.assignment.devices > 1 else JaxLanguageEngine)(model, recipe)
 
 
-def build_custom(port: Port) -> JaxEngine:
+def build_custom(custom_model: CustomModel) -> JaxEngine:
     _keep_compiled_programs()
-    return custom_engine(port)
+    return custom_engine(custom_model)
 
 
 def profiler(folder: Path) -> AbstractContextManager[object]:

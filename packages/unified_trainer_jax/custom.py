@@ -12,19 +12,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from unified_trainer.checkpoint.restore import load_model
-from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.dataflow.loss import Call, Loss
-from unified_trainer.dataflow.trees import describe, is_array, is_numpy, map_leaves
-from unified_trainer.engine.layout import Layout, Names
-from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Outcome, Step, StepResult
+from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.layout import Names, TensorLayout
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, LossOutput, Step, StepResult, TensorState
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import DataflowError, InputError
-from unified_trainer_jax.arrays import Tensors, placed_like, to_host
+from unified_trainer.engine.user_loss import Call, Loss
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.restore import load_model
+from unified_trainer.utils.errors import DataflowError, InputError
+from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
+from unified_trainer_jax.distributed import ROWS, WHOLE, mesh_for
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
-from unified_trainer_jax.parallel import ROWS, WHOLE, mesh_for
-from unified_trainer_jax.parts import Parts, take_apart
+from unified_trainer_jax.model_state import ModelState, split_model
+from unified_trainer_jax.tensors import Tensors, placed_like, to_host
 
 
 def extras_for(loss: Loss, model: Any, key: jax.Array, train: bool) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def extras_for(loss: Loss, model: Any, key: jax.Array, train: bool) -> dict[str,
 def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
     """With Linen's variables, the collections that `apply` has changed may come back among the metrics."""
 
-    def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> Outcome:
+    def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> LossOutput:
         extras = extras_for(loss, model, key, train)
         mean, metrics = loss.returned(model, call, needs_metrics=needs_metrics, **extras)
         if isinstance(model, dict):
@@ -69,10 +69,10 @@ def as_jax_input(leaf: Any) -> Any:
 
 class CustomEngine(RecipeEngine):
     def step(self, step: Step) -> StepResult:
-        batches = [self._converted(call) for call in step.draw.micro_batches]
-        return super().step(step._replace(draw=replace(step.draw, micro_batches=batches)))
+        batches = [self._converted(call) for call in step.batch.micro_batches]
+        return super().step(step._replace(batch=replace(step.batch, micro_batches=batches)))
 
-    def evaluate(self, batch: Call, seed: int = 0) -> Outcome:
+    def evaluate(self, batch: Call, seed: int = 0) -> LossOutput:
         return super().evaluate(self._converted(batch), seed)
 
     def gradients(self, batch: Call) -> dict[str, Array]:
@@ -102,14 +102,14 @@ class CustomEngine(RecipeEngine):
         return map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, call)
 
 
-class SpreadCustomEngine(CustomEngine):
+class DataParallelCustomEngine(CustomEngine):
     """The compiler divides the work, so the loss sees whole batches, as on one device."""
 
-    def __init__(self, parts: Parts, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+    def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         self._mesh = mesh_for(recipe)
         super().__init__(parts, model, loss, recipe)
 
-    def _shardings(self, parts: Parts) -> dict[str, NamedSharding]:
+    def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
         return dict.fromkeys(parts.layout.own, NamedSharding(self._mesh, WHOLE))
 
     def _converted(self, call: Call) -> Call:
@@ -120,29 +120,29 @@ class SpreadCustomEngine(CustomEngine):
         return map_leaves(lambda leaf: placed(leaf) if is_array(leaf) else leaf, super()._converted(call))
 
 
-def custom_engine(port: Port) -> CustomEngine:
-    port.refuse_mixed_precision()
-    if port.share.own < port.share.devices:
+def custom_engine(custom_model: CustomModel) -> CustomEngine:
+    custom_model.refuse_mixed_precision()
+    if custom_model.assignment.local < custom_model.assignment.devices:
         raise InputError(
             "`parallel.devices` spans several processes, which `model.type: custom` lacks on JAX. Use the "
             "devices of one machine, or `unified_trainer_jax.Trainer`."
         )
-    model = port.build_model(rngs=nnx.Rngs(port.seed))
-    parts = take_apart(model)
-    parts.layout = port.layout(parts.layout)
-    kind = SpreadCustomEngine if port.share.devices > 1 else CustomEngine
-    engine = kind(parts, model, adapt(port.loss), port.recipe(parts.layout, parts.trained))
-    engine.doubled_rows = port.doubled_rows(parts.layout, parts.trained)
+    model = custom_model.build_model(rngs=nnx.Rngs(custom_model.seed))
+    parts = split_model(model)
+    parts.layout = custom_model.layout(parts.layout)
+    kind = DataParallelCustomEngine if custom_model.assignment.devices > 1 else CustomEngine
+    engine = kind(parts, model, adapt(custom_model.loss), custom_model.recipe(parts.layout, parts.trained))
+    engine.doubled_rows = custom_model.doubled_rows(parts.layout, parts.trained)
     return engine
 
 
-class _Model(Holder):
+class _Model(TensorState):
     def __init__(self, model: Any, names: Names | None) -> None:
-        self.parts = take_apart(model)
+        self.parts = split_model(model)
         self.tensors = self.parts.tensors(model)
-        self._layouts = {WEIGHTS: self.parts.layout.renamed(names), BUFFERS: Layout({})}
+        self._layouts = {WEIGHTS: self.parts.layout.renamed(names), BUFFERS: TensorLayout({})}
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import Sharding
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -21,7 +21,7 @@ from unified_trainer.engine.protocol import (
     Array,
     Batch,
     Engine,
-    Outcome,
+    LossOutput,
     Step,
     StepResult,
 )
@@ -29,7 +29,9 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import moved_twice
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 from unified_trainer.engine.watch import LOSS, watching
-from unified_trainer_jax.arrays import (
+from unified_trainer_jax.model_state import Mode, ModelState
+from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
+from unified_trainer_jax.tensors import (
     Tensors,
     copied,
     is_key,
@@ -41,10 +43,8 @@ from unified_trainer_jax.arrays import (
     wide,
     zeros_like,
 )
-from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
-from unified_trainer_jax.parts import Mode, Parts
 
-LossFunction = Callable[[Any, Batch, jax.Array, bool], Outcome]
+LossFunction = Callable[[Any, Batch, jax.Array, bool], LossOutput]
 """Of a model, a batch, a random key, and whether this is training."""
 
 
@@ -53,7 +53,7 @@ class Sums(NamedTuple):
 
     gradients: Tensors
     loss: jax.Array
-    share: jax.Array
+    fraction: jax.Array
     metrics: dict[str, jax.Array]
 
 
@@ -68,7 +68,7 @@ class JaxEngine(Engine):
 
     def __init__(
         self,
-        parts: Parts,
+        parts: ModelState,
         model: Any,
         loss: LossFunction,
         optimizer: Optimizer,
@@ -100,11 +100,11 @@ class JaxEngine(Engine):
         self._layouts = self._make_layouts()
         self.use(parts)
 
-    def _shardings(self, parts: Parts) -> Mapping[str, Sharding] | None:
+    def _shardings(self, parts: ModelState) -> Mapping[str, Sharding] | None:
         """None leaves the tensors where they are."""
         return None
 
-    def use(self, parts: Parts) -> None:
+    def use(self, parts: ModelState) -> None:
         """Compile anew, for a model that has the same tensors."""
         self.parts = parts
         # Left to choose, XLA may shard the new state otherwise than the old.
@@ -134,7 +134,7 @@ class JaxEngine(Engine):
         )
 
     def step(self, step: Step) -> StepResult:
-        batches, controls = step.draw.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
+        batches, controls = step.batch.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
         if len(batches) == 1:
             done = self._step(self.tensors, self.counters, self.buffers, batches[0], controls[0])
         else:
@@ -151,7 +151,7 @@ class JaxEngine(Engine):
         self.version += 1
         return result
 
-    def evaluate(self, batch: Batch, seed: int = 0) -> Outcome:
+    def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
         return self._evaluate(
             self.tensors[WEIGHTS] | self.buffers, batch, np.array(divmod(seed, 2**32), np.uint32)
         )
@@ -177,7 +177,7 @@ class JaxEngine(Engine):
         values = self._compile(watched)(self.tensors[WEIGHTS] | self.buffers, batch)
         return dict(zip(names, map(to_host, values), strict=True))
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def on_device(self, group: str) -> Tensors:
@@ -204,10 +204,10 @@ class JaxEngine(Engine):
         """Operations on arrays with explicit shardings need their mesh to be set."""
         return jax.set_mesh(self.mesh) if self.mesh and self.mesh.explicit_axes else nullcontext()
 
-    def _make_layouts(self) -> dict[str, Layout]:
+    def _make_layouts(self) -> dict[str, TensorLayout]:
         groups = self.tensors | {BUFFERS: self.buffers}
         return {
-            group: Layout(
+            group: TensorLayout(
                 {name: spec_of(value) for name, value in tensors.items()},
                 {} if group == OPTIMIZER else self.parts.layout.forms,
                 of_gradients=group not in (WEIGHTS, BUFFERS, EMA),
@@ -232,11 +232,11 @@ class JaxEngine(Engine):
         compiled = jax.jit(precise, **options) if self._jit_compile else precise
         return on_its_mesh if self.mesh else compiled
 
-    def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[Outcome, Any]:
+    def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
         model = self.parts.merge(tensors, mode, key)
         return self._loss(model, batch, key, mode == "train"), model
 
-    def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> Outcome:
+    def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> LossOutput:
         return self._run(tensors, batch, _key(seed), "evaluate")[0]
 
     def _pure_gradients(
@@ -246,26 +246,28 @@ class JaxEngine(Engine):
 
         def objective(weights: Tensors) -> tuple[jax.Array, Any]:
             outcome, model = self._run(weights | buffers, batch, _key(control), self._mode)
-            share = jax.lax.stop_gradient(jnp.float32(outcome.weight) / _number(control[2]))
+            fraction = jax.lax.stop_gradient(jnp.float32(outcome.weight) / _number(control[2]))
             now = self.parts.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
             # A share below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
             # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
             is_capped = outcome.mean.dtype == jnp.float16 and self._rule.growth_interval is None
-            inner = jnp.minimum(share, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
-            outer = jnp.maximum(share, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)
-            return outcome.mean * inner, (outcome, share, outer, changed)
+            inner = jnp.minimum(fraction, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
+            outer = jnp.maximum(fraction, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)
+            return outcome.mean * inner, (outcome, fraction, outer, changed)
 
-        gradients, (outcome, share, outer, changed) = jax.grad(objective, has_aux=True)(weights)
+        gradients, (outcome, fraction, outer, changed) = jax.grad(objective, has_aux=True)(weights)
 
-        def weighted(value: Any, factor: jax.Array = share) -> jax.Array:
+        def weighted(value: Any, factor: jax.Array = fraction) -> jax.Array:
             """A batch of weight zero adds nothing, though its mean is often 0 / 0."""
             value = jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor
-            return value if self._is_built_in else jnp.where(share == 0, 0, value)
+            return value if self._is_built_in else jnp.where(fraction == 0, 0, value)
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
         metrics = {name: weighted(value) for name, value in outcome.metrics.items()}
-        return Sums(gradients, weighted(outcome.mean), share, metrics), _chosen(share != 0, changed, buffers)
+        return Sums(gradients, weighted(outcome.mean), fraction, metrics), _chosen(
+            fraction != 0, changed, buffers
+        )
 
     def _pure_update(
         self,
@@ -279,10 +281,10 @@ class JaxEngine(Engine):
     ) -> tuple[Groups, Counters, Tensors, StepResult]:
         twice = [sums.gradients[name][:rows] for name, rows in self.doubled_rows.items()]
         norm = optax.tree.norm([sums.gradients, twice])
-        verdict = self._rule.judge(jnp, counters, loss=sums.loss, share=sums.share, norm=norm)
+        decision = self._rule.clip_and_check(jnp, counters, loss=sums.loss, fraction=sums.fraction, norm=norm)
         now, factor = (
-            Occasion(_number(control[3]), counters.updates, verdict.loss, loss_at),
-            1 / verdict.divisor,
+            Occasion(_number(control[3]), counters.updates, decision.loss, loss_at),
+            1 / decision.divisor,
         )
 
         def updated(old: Groups) -> Groups:
@@ -297,19 +299,19 @@ class JaxEngine(Engine):
 
         # Choosing by element makes XLA copy the state on a CPU, and a branch makes a GPU wait for its host.
         if self._jit_compile and jax.default_backend() == "cpu":
-            new = jax.lax.cond(verdict.apply, updated, lambda old: old, old)
+            new = jax.lax.cond(decision.apply, updated, lambda old: old, old)
         else:
             new = {
-                group: _chosen(verdict.apply, tensors, old[group]) for group, tensors in updated(old).items()
+                group: _chosen(decision.apply, tensors, old[group]) for group, tensors in updated(old).items()
             }
-        metrics = {name: total / sums.share for name, total in sums.metrics.items()}
+        metrics = {name: total / sums.fraction for name, total in sums.metrics.items()}
         return (
             new,
             Counters(
-                *(value.astype(was.dtype) for value, was in zip(verdict.counters, counters, strict=True))
+                *(value.astype(was.dtype) for value, was in zip(decision.counters, counters, strict=True))
             ),
-            _chosen(verdict.apply, changed, buffers),
-            StepResult(verdict.loss, verdict.grad_norm, verdict.apply, metrics),
+            _chosen(decision.apply, changed, buffers),
+            StepResult(decision.loss, decision.grad_norm, decision.apply, metrics),
         )
 
     def _pure_step(
@@ -325,7 +327,7 @@ class JaxEngine(Engine):
 class RecipeEngine(JaxEngine):
     """For a config's run. The model may be abstract: its weights then start as zeros."""
 
-    def __init__(self, parts: Parts, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+    def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         super().__init__(
             parts,
             model,
@@ -342,7 +344,7 @@ class RecipeEngine(JaxEngine):
 
 def control_of(step: Step, seed: int) -> Array:
     """A key, the expected weight and the rate as one array, since each argument is a transfer of its own."""
-    packed = struct.pack("=2I2f", *divmod(seed, 2**32), step.draw.weight, step.learning_rate)
+    packed = struct.pack("=2I2f", *divmod(seed, 2**32), step.batch.weight, step.learning_rate)
     return np.frombuffer(packed, np.uint32)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def widened(matrix: Array, after: Array) -> Array:
+def upcast(matrix: Array, after: Array) -> Array:
     """In the type of `after`, and not before that exists.
 
     XLA would widen all matrices at the start and keep them for the backward pass. It cannot see through this
@@ -20,10 +20,10 @@ def widened(matrix: Array, after: Array) -> Array:
 @jax.custom_vjp
 def frozen_product(x: Array, kernel: Array) -> Array:
     """`x @ kernel`. The kernel is widened for each pass, so no wide copy of the base outlives a layer."""
-    return x @ widened(kernel, x)
+    return x @ upcast(kernel, x)
 
 
 frozen_product.defvjp(
     lambda x, kernel: (frozen_product(x, kernel), kernel),
-    lambda kernel, grad: (grad @ widened(kernel, grad).T, None),
+    lambda kernel, grad: (grad @ upcast(kernel, grad).T, None),
 )

@@ -8,22 +8,22 @@ import jax
 import numpy as np
 from flax import nnx
 
-from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, Outcome
+from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size
 from unified_trainer.models import ModelConfig
-from unified_trainer_jax.arrays import Tensors
 from unified_trainer_jax.engine import RecipeEngine
+from unified_trainer_jax.layers import build_model
+from unified_trainer_jax.layers.base import LanguageModel
+from unified_trainer_jax.layers.decoder import LayerCache
 from unified_trainer_jax.loss import chunked_loss
-from unified_trainer_jax.models import build_model
-from unified_trainer_jax.models.base import LanguageModel
-from unified_trainer_jax.models.decoder import LayerCache
-from unified_trainer_jax.parts import take_apart
+from unified_trainer_jax.model_state import split_model
+from unified_trainer_jax.tensors import Tensors
 
 
 def next_token_loss(
     size: int, head_trains: bool, model: LanguageModel, batch: Mapping[str, Any], key: jax.Array, train: bool
-) -> Outcome:
+) -> LossOutput:
     *_, state = model.states(batch, rngs=nnx.Rngs(key) if train else None)
     x, labels = model.ends()[0](state).reshape(-1, state.shape[-1]), batch["labels"].ravel()
     return chunked_loss(x, labels, model.head_matrix(), model.dtype, size, trains=head_trains)
@@ -33,7 +33,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     _is_built_in = True
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
-        parts = take_apart(model := build_model(config, recipe))
+        parts = split_model(model := build_model(config, recipe))
         size = chunk_size(config.vocab_size, recipe.precision, on_cpu=jax.default_backend() == "cpu")
         loss = partial(next_token_loss, size, config.lora is None)
         super().__init__(parts, model, loss, recipe.in_own_names(parts.layout))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from unified_trainer.engine.layout import Form, Shape
+from unified_trainer.engine.layout import Shape, StoredForm
 
 Path = tuple[str, ...]
 
@@ -33,7 +33,7 @@ def is_stock_cell(layer: Any) -> bool:
     )
 
 
-def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> Form:
+def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> StoredForm:
     """`layers` has each module of the model by its path. A `Sequential` has no `layers` in torch."""
     owner, parent = layers.get(path[:-1]), layers.get(path[:-2]) if len(path) > 1 else None
     path = tuple(
@@ -46,32 +46,36 @@ def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> Form:
     if isinstance(owner, nnx.ConvTranspose) and owner.transpose_kernel:
         return _form(path, shape, "conv")  # Its kernel is that of the convolution that it undoes.
     kind = next((name for layer, name in _KINDS.items() if isinstance(owner, layer)), None)
-    return _form(path, shape, kind or "other") if kind or isinstance(owner, _NORMS) else Form(".".join(path))
+    return (
+        _form(path, shape, kind or "other")
+        if kind or isinstance(owner, _NORMS)
+        else StoredForm(".".join(path))
+    )
 
 
-def linen_form(path: Path, shape: Shape, shapes: Mapping[Path, Shape]) -> Form:
+def linen_form(path: Path, shape: Shape, shapes: Mapping[Path, Shape]) -> StoredForm:
     """Variables do not say what made them, so this goes by Linen's names. `path` has no collection."""
     kernels = [shapes.get((*path[:-2], name, "kernel"), ()) for name in (*_PROJECTIONS, "out")]
     if len(path) > 1 and len(kernels[0]) == 3 and kernels[0] == kernels[1] == kernels[2] and kernels[3]:
         return _attention_form(path, shape)
     layer = path[-2] if len(path) > 1 else ""
     if path[-1] == "kernel" and len(shape) > 2 and layer.startswith(("DenseGeneral", "Einsum")):
-        return Form(".".join(path))
+        return StoredForm(".".join(path))
     if path[-1] == "scale" and (*path[:-1], "kernel") in shapes:
-        return Form(".".join(path))
+        return StoredForm(".".join(path))
     kind = "linear" if len(shape) == 2 else "conv_transpose" if layer.startswith("ConvTranspose") else "conv"
     return _form(path, shape, kind)
 
 
-def _form(path: Path, shape: Shape, kind: str) -> Form:
+def _form(path: Path, shape: Shape, kind: str) -> StoredForm:
     name, rank = ".".join([*path[:-1], _NAMES.get(path[-1], path[-1])]), len(shape)
     if path[-1] != "kernel" or rank < 2:
-        return Form(name)
+        return StoredForm(name)
     if kind == "linear":  # [in, out], after the axes that a stack of layers adds
-        return Form(name, (*range(rank - 2), rank - 1, rank - 2))
+        return StoredForm(name, (*range(rank - 2), rank - 1, rank - 2))
     if kind == "conv":  # [*window, in, out]
-        return Form(name, (rank - 1, rank - 2, *range(rank - 2)))
-    return Form(name, (rank - 2, rank - 1, *range(rank - 2)), flip=tuple(range(2, rank)))
+        return StoredForm(name, (rank - 1, rank - 2, *range(rank - 2)))
+    return StoredForm(name, (rank - 2, rank - 1, *range(rank - 2)), flip=tuple(range(2, rank)))
 
 
 def _is_like_torchs(attention: Any) -> bool:
@@ -79,19 +83,19 @@ def _is_like_torchs(attention: Any) -> bool:
     return len(kernels) == 1 and len(kernels.pop()) == 3
 
 
-def _attention_form(path: Path, shape: Shape) -> Form:
+def _attention_form(path: Path, shape: Shape) -> StoredForm:
     """torch joins the three projections, and has no axis for the heads."""
     *parents, layer, leaf = path
     prefix = "".join(f"{parent}." for parent in parents)
     if layer in _PROJECTIONS:
         part = _PROJECTIONS.index(layer)
         if leaf == "kernel":
-            return Form(
+            return StoredForm(
                 f"{prefix}in_proj_weight", (1, 2, 0), shape=(shape[1] * shape[2], shape[0]), part=part
             )
-        return Form(f"{prefix}in_proj_bias", shape=(shape[0] * shape[1],), part=part)
+        return StoredForm(f"{prefix}in_proj_bias", shape=(shape[0] * shape[1],), part=part)
     if layer != "out":
         return _form(path, shape, "linear")
     if leaf == "kernel":
-        return Form(f"{prefix}out_proj.weight", (2, 0, 1), shape=(shape[2], shape[0] * shape[1]))
-    return Form(f"{prefix}out_proj.bias")
+        return StoredForm(f"{prefix}out_proj.weight", (2, 0, 1), shape=(shape[2], shape[0] * shape[1]))
+    return StoredForm(f"{prefix}out_proj.bias")

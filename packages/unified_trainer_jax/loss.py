@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from unified_trainer.engine.protocol import NO_TARGET, Outcome
+from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 
 
-def chunked_loss(x: Array, labels: Array, matrix: Array, dtype: Any, size: int, *, trains: bool) -> Outcome:
+def chunked_loss(
+    x: Array, labels: Array, matrix: Array, dtype: Any, size: int, *, trains: bool
+) -> LossOutput:
     """Of states [tokens, width], with a head [ids, width] that `trains` or not.
 
     The targets are moved to the front, and the loop ends after the last.
@@ -20,7 +22,7 @@ def chunked_loss(x: Array, labels: Array, matrix: Array, dtype: Any, size: int, 
         [places] = jnp.nonzero(labels != NO_TARGET, size=len(labels) + -len(labels) % size)
         x, labels = x[places], jnp.where(jnp.arange(len(places)) < count, labels[places], NO_TARGET)
     chunks = x.reshape(-1, size, x.shape[-1]), labels.reshape(-1, size)
-    return Outcome(_total(dtype, trains, matrix, *chunks) / jnp.maximum(count, 1), count)
+    return LossOutput(_total(dtype, trains, matrix, *chunks) / jnp.maximum(count, 1), count)
 
 
 def _walk(dtype: Any, trains: bool, matrix: Array, x: Array, labels: Array) -> tuple[Array, Any]:

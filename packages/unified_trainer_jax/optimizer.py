@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import OPTIMIZER
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
-from unified_trainer_jax.arrays import Tensors, copied, wide, zeros_like
-from unified_trainer_jax.parts import Parts
+from unified_trainer_jax.model_state import ModelState
+from unified_trainer_jax.tensors import Tensors, copied, wide, zeros_like
 
 Groups = dict[str, Tensors]
 
@@ -40,7 +40,7 @@ class Optimizer(Protocol):
 class RecipeOptimizer(Optimizer):
     """With torch's definitions, one chain for each parameter group."""
 
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+    def __init__(self, recipe: Recipe, layout: TensorLayout) -> None:
         self._recipe, self._layout = recipe, layout
 
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
@@ -103,7 +103,7 @@ class UserOptimizer(Optimizer):
 
     _treedef: Any
 
-    def __init__(self, transformation: optax.GradientTransformation, parts: Parts) -> None:
+    def __init__(self, transformation: optax.GradientTransformation, parts: ModelState) -> None:
         self._transformation = optax.with_extra_args_support(transformation)
         self._parts = parts
 

@@ -13,8 +13,8 @@ from etils import epath
 
 from unified_trainer.checkpoint.manifest import Records, TensorRecord
 from unified_trainer.engine.protocol import Array
-from unified_trainer_jax.arrays import Tensors, as_numbers
 from unified_trainer_jax.engine import JaxEngine
+from unified_trainer_jax.tensors import Tensors, as_numbers
 
 _READ_AT_A_TIME = 1 << 26
 """Elements."""

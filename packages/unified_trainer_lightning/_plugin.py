@@ -1,4 +1,8 @@
-from unified_trainer.backends import Backend
+"""What this package offers the core. Importing this imports no framework."""
+
+from typing import TYPE_CHECKING
+
+from unified_trainer.plugins.backends import Backend
 
 BACKEND = Backend(
     "lightning",
@@ -9,3 +13,14 @@ BACKEND = Backend(
     runs_transformers=True,
     sharded_optimizers=("adamw", "sgd"),
 )
+
+if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
+    from unified_trainer.cli.experiment import ExperimentPlugin
+    from unified_trainer.cli.predict import PredictPlugin
+    from unified_trainer.plugins.backends import BackendModule
+    from unified_trainer_lightning import backend
+    from unified_trainer_lightning.experiments import run, scoring
+
+    _backend: BackendModule = backend
+    _experiments: ExperimentPlugin = run
+    _predictions: PredictPlugin = scoring

@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning
 
-from unified_trainer.engine.port import Port
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
@@ -12,7 +12,7 @@ from unified_trainer_lightning.fit import fit
 from unified_trainer_torch import backend as torch_backend
 from unified_trainer_torch.backend import profiler as profiler
 from unified_trainer_torch.custom import TorchCustomEngine
-from unified_trainer_torch.parallel import join as join
+from unified_trainer_torch.distributed import init_distributed as init_distributed
 
 
 def _driven_by_lightning(kind: type) -> Any:
@@ -20,8 +20,8 @@ def _driven_by_lightning(kind: type) -> Any:
     return type(f"Lightning{kind.__name__}", (kind,), {"drive": fit})
 
 
-def build_custom(port: Port) -> Engine:
-    return _driven_by_lightning(TorchCustomEngine)(port)
+def build_custom(custom_model: CustomModel) -> Engine:
+    return _driven_by_lightning(TorchCustomEngine)(custom_model)
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:

@@ -15,8 +15,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from unified_trainer.engine.protocol import Driven, Step, StepResult
-from unified_trainer.errors import locate
+from unified_trainer.engine.protocol import DrivenLoop, Step, StepResult
+from unified_trainer.utils.errors import locate
 from unified_trainer_lightning.strategies import placement
 from unified_trainer_torch.driver import Driver
 from unified_trainer_torch.engine import TorchEngine
@@ -50,7 +50,7 @@ class _Module(LightningModule):
             driver = Driver(self.objective, self.manual_backward, optimizer.step, no_sync)
             return self._engine.step_with(step, driver)._asdict()
         except Exception as error:
-            locate(error, step.draw.origin)
+            locate(error, step.batch.origin)
             raise
 
     def transfer_batch_to_device(self, batch: _Item, device: torch.device, dataloader_idx: int) -> _Item:
@@ -58,7 +58,7 @@ class _Module(LightningModule):
 
 
 class _AdvanceLoop(Callback):
-    def __init__(self, loop: Driven) -> None:
+    def __init__(self, loop: DrivenLoop) -> None:
         self._loop = loop
 
     def on_train_batch_end(
@@ -72,12 +72,12 @@ class _AdvanceLoop(Callback):
             raise exception  # Lightning would turn it into `sys.exit(1)`.
 
 
-def fit(engine: TorchEngine, loop: Driven) -> None:
+def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
     with quiet():
         trainer = Trainer(
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
-            **placement(engine.share),
+            **placement(engine.assignment),
             callbacks=[_AdvanceLoop(loop)],
             max_epochs=1,
             barebones=True,  # Logging, saving and the progress bar are the core's.

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-from unified_trainer.parallel.share import Share
+from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer_torch.driver import DDP_OPTIONS
 
 
@@ -30,11 +30,11 @@ class _Met(LightningEnvironment):
         """The inherited one removes WORLD_SIZE from the environment."""
 
 
-def placement(share: Share) -> dict[str, Any]:
+def placement(assignment: DeviceAssignment) -> dict[str, Any]:
     """Arguments of `lightning.Trainer`."""
     strategy: Any = "auto"
-    if share.shards:
-        strategy = ModelParallelStrategy(data_parallel_size=share.devices, tensor_parallel_size=1)
-    elif share.devices > 1:
+    if assignment.sharded:
+        strategy = ModelParallelStrategy(data_parallel_size=assignment.devices, tensor_parallel_size=1)
+    elif assignment.devices > 1:
         strategy = DDPStrategy(**DDP_OPTIONS)
-    return {"strategy": strategy, "num_nodes": share.devices, "plugins": [_Met(share.first)]}
+    return {"strategy": strategy, "num_nodes": assignment.devices, "plugins": [_Met(assignment.first)]}

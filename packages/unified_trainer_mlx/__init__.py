@@ -6,13 +6,13 @@ fast BLAS.
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.lazy import lazy_names
+from unified_trainer.plugins.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from unified_trainer_mlx.layers import Branch, Concat, Residual, Sum, stack
-    from unified_trainer_mlx.paths import freeze_paths, optimizer_groups, summary, unfreeze_paths
     from unified_trainer_mlx.tensors import load_into
-    from unified_trainer_mlx.trainer import Experiment, Trainer, train_step
+    from unified_trainer_mlx.trainer.combinators import Branch, Concat, Residual, Sum, stack
+    from unified_trainer_mlx.trainer.paths import freeze_paths, optimizer_groups, summary, unfreeze_paths
+    from unified_trainer_mlx.trainer.trainer import Experiment, Trainer, train_step
 
 __all__ = [
     "Branch",
@@ -29,4 +29,6 @@ __all__ = [
     "train_step",
     "unfreeze_paths",
 ]
-__getattr__ = lazy_names(__name__, "mlx", __all__, ("trainer", "tensors", "layers", "paths"))
+__getattr__ = lazy_names(
+    __name__, "mlx", __all__, ("trainer.trainer", "tensors", "trainer.combinators", "trainer.paths")
+)

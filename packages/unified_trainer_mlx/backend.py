@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from unified_trainer.engine.port import Port
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import InputError
 from unified_trainer.models import ModelConfig
+from unified_trainer.utils.errors import InputError
 from unified_trainer_mlx.runtime import prepare_mlx
 
 log = logging.getLogger("unified_trainer.mlx")
@@ -23,8 +23,8 @@ _BLAS = prepare_mlx()
 import mlx.core as mx  # noqa: E402
 
 from unified_trainer_mlx.custom import MlxCustomEngine  # noqa: E402
+from unified_trainer_mlx.distributed import init_distributed as init_distributed  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
-from unified_trainer_mlx.parallel import join as join  # noqa: E402
 
 
 @functools.cache
@@ -42,9 +42,9 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
     return MlxLanguageEngine(model, recipe)
 
 
-def build_custom(port: Port) -> MlxCustomEngine:
+def build_custom(custom_model: CustomModel) -> MlxCustomEngine:
     warn_of_slow_blas()
-    return MlxCustomEngine(port)
+    return MlxCustomEngine(custom_model)
 
 
 def profiler(folder: Path) -> AbstractContextManager[object]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from unified_trainer.loop.signals import retry_after_signal
+from unified_trainer.utils.signals import retry_after_signal
 
 
 def start_computing(*trees: Any) -> None:

@@ -8,29 +8,37 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
-from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, Outcome
+from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput
 from unified_trainer_mlx.compiling import put_back, snapshot, start_computing
+from unified_trainer_mlx.distributed import from_first
 from unified_trainer_mlx.engine import MlxEngine, to_host
-from unified_trainer_mlx.parallel import from_first
 from unified_trainer_mlx.tensors import Tensors, assign, flat, layout_of, refuse_shared_arrays
 
 
 class MlxCustomEngine(MlxEngine):
-    def __init__(self, port: Port) -> None:
-        port.refuse_mixed_precision()
-        mx.random.seed(port.seed)
-        model = port.build_model(nn.Module)
+    def __init__(self, custom_model: CustomModel) -> None:
+        custom_model.refuse_mixed_precision()
+        mx.random.seed(custom_model.seed)
+        model = custom_model.build_model(nn.Module)
         mx.eval(model.state)
         refuse_shared_arrays(model)
-        if port.share.devices > 1:  # The model's function may draw from a generator that has no seed.
+        if (
+            custom_model.assignment.devices > 1
+        ):  # The model's function may draw from a generator that has no seed.
             assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())
-        layout = port.layout(layout_of(model, trained))
+        layout = custom_model.layout(layout_of(model, trained))
         once = [name for name in trained if name in layout.own]
-        super().__init__(model, port.loss, port.recipe(layout, once), layout, port.doubled_rows(layout, once))
+        super().__init__(
+            model,
+            custom_model.loss,
+            custom_model.recipe(layout, once),
+            layout,
+            custom_model.doubled_rows(layout, once),
+        )
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
 
@@ -49,6 +57,6 @@ class MlxCustomEngine(MlxEngine):
             mx.random.seed(high << 32 | low)  # A seed's two halves become the generator's state.
         return float(loss), lambda name: to_host(gradients[name])
 
-    def _counted(self, parts: Any, share: mx.array) -> Any:
+    def _counted(self, parts: Any, fraction: mx.array) -> Any:
         """A user's mean over nothing is often NaN."""
-        return tree_map(lambda part: mx.where(share == 0, 0, part), parts)
+        return tree_map(lambda part: mx.where(fraction == 0, 0, part), parts)

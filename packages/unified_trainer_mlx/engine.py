@@ -9,8 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
-from unified_trainer.dataflow.trees import map_leaves
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -18,7 +17,7 @@ from unified_trainer.engine.protocol import (
     Array,
     Batch,
     Engine,
-    Outcome,
+    LossOutput,
     Step,
     StepResult,
 )
@@ -27,13 +26,14 @@ from unified_trainer.engine.recurrent import moved_twice
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer.fit.learner import frozen_layers
+from unified_trainer.utils.trees import map_leaves
 from unified_trainer_mlx import optimizer
 from unified_trainer_mlx.compiling import compiled, start_computing
+from unified_trainer_mlx.distributed import from_first, mean_over_ranks
 from unified_trainer_mlx.memory import CacheKeeper
-from unified_trainer_mlx.parallel import from_first, mean_over_ranks
 from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
 
-LossFunction = Callable[[Any, Any], Outcome]
+LossFunction = Callable[[Any, Any], LossOutput]
 
 
 class MlxEngine(Engine):
@@ -49,13 +49,13 @@ class MlxEngine(Engine):
         model: nn.Module,
         loss: LossFunction,
         recipe: Recipe,
-        layout: Layout | None = None,
+        layout: TensorLayout | None = None,
         doubled_rows: Mapping[str, int] = {},
     ) -> None:
         self._model = model
         self._loss = loss
         self._frozen = frozen_layers(model)
-        self._recipe, self._is_spread = recipe, recipe.share.devices > 1
+        self._recipe, self._is_spread = recipe, recipe.assignment.devices > 1
         self._layouts = recipe.layouts(layout or layout_of(model))
         self._layouts |= {slot: self._layouts[slot].for_gradients() for slot in recipe.slots}
         self._doubled_rows = doubled_rows
@@ -75,9 +75,9 @@ class MlxEngine(Engine):
         )
 
     def step(self, step: Step) -> StepResult:
-        batches = [self._on_device(batch) for batch in step.draw.micro_batches]
+        batches = [self._on_device(batch) for batch in step.batch.micro_batches]
         self._cache.see(batches[0])
-        expected, sums, scale = mx.array(step.draw.weight, mx.float32), None, self._counters.loss_scale
+        expected, sums, scale = mx.array(step.batch.weight, mx.float32), None, self._counters.loss_scale
         changed: Tensors = {}
         for batch, seed in zip(batches, step.dropout_seeds, strict=True):
             if sums is not None:
@@ -99,18 +99,18 @@ class MlxEngine(Engine):
         start_computing(self._tensors, self._buffers, counters, result)
         return result
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         outcome = self._evaluate_here(batch)
         if not self._is_spread:
             return outcome
         mx.eval(sums := mx.distributed.all_sum(mx.stack([outcome.mean * outcome.weight, outcome.weight])))
-        return Outcome(sums[0] / mx.maximum(sums[1], 1), sums[1])
+        return LossOutput(sums[0] / mx.maximum(sums[1], 1), sums[1])
 
-    def _evaluate_here(self, batch: Batch) -> Outcome:
+    def _evaluate_here(self, batch: Batch) -> LossOutput:
         mx.random.seed(0)
         results = self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch))
         start_computing(results)
-        return Outcome(*results)
+        return LossOutput(*results)
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         def mean(weights: Tensors) -> mx.array:
@@ -129,7 +129,7 @@ class MlxEngine(Engine):
             outputs[LOSS] = self._loss(model, self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:
@@ -177,28 +177,28 @@ class MlxEngine(Engine):
             with self._module(weights | buffers, training=True, dropout=self._recipe.dropout) as model:
                 mean, weight, metrics = self._loss(model, batch)
                 now = flat(model.parameters()) if buffers else {}
-            share = mx.stop_gradient(weight / expected)
+            fraction = mx.stop_gradient(weight / expected)
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
-            metrics = {name: value * share for name, value in metrics.items()}
-            return mean * (share * scale), mean * share, share, metrics, changed
+            metrics = {name: value * fraction for name, value in metrics.items()}
+            return mean * (fraction * scale), mean * fraction, fraction, metrics, changed
 
-        (_, loss, share, metrics, changed), gradients = mx.value_and_grad(objective)(weights)
-        more = self._counted((gradients, loss, share, metrics), share)
-        changed = {name: mx.where(share == 0, buffers[name], new) for name, new in changed.items()}
+        (_, loss, fraction, metrics, changed), gradients = mx.value_and_grad(objective)(weights)
+        more = self._counted((gradients, loss, fraction, metrics), fraction)
+        changed = {name: mx.where(fraction == 0, buffers[name], new) for name, new in changed.items()}
         return (more if sums is None else tree_map(mx.add, sums, more)), changed
 
-    def _counted(self, parts: Any, share: mx.array) -> Any:
+    def _counted(self, parts: Any, fraction: mx.array) -> Any:
         """What a batch adds. One without weight does no harm if its mean is 0."""
         return parts
 
     def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, rate: mx.array) -> Any:
-        (gradients, loss, share, metrics), counters, recipe = sums, Counters(*counters), self._recipe
+        (gradients, loss, fraction, metrics), counters, recipe = sums, Counters(*counters), self._recipe
         twice = [gradients[name][:rows] for name, rows in self._doubled_rows.items()]
         norm = mx.sqrt(
             mx.stack([gradient.square().sum() for gradient in (*gradients.values(), *twice)]).sum()
         )
-        verdict = recipe.rule.judge(mx, counters, loss=loss, share=share, norm=norm)
-        gradients = {name: gradient / verdict.divisor for name, gradient in gradients.items()}
+        decision = recipe.rule.clip_and_check(mx, counters, loss=loss, fraction=fraction, norm=norm)
+        gradients = {name: gradient / decision.divisor for name, gradient in gradients.items()}
         slots = {slot: old[slot] for slot in recipe.slots}
         weights, new = optimizer.update(
             recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, rate, counters.updates
@@ -209,9 +209,9 @@ class MlxEngine(Engine):
             new[EMA] = {
                 name: average + pull * (weights[name] - average) for name, average in old[EMA].items()
             }
-        kept = tree_map(lambda before, after: mx.where(verdict.apply, after, before), old, new)
-        metrics = {name: total / share for name, total in metrics.items()}
-        return kept, tuple(verdict.counters), (verdict.loss, verdict.grad_norm, verdict.apply, metrics)
+        kept = tree_map(lambda before, after: mx.where(decision.apply, after, before), old, new)
+        metrics = {name: total / fraction for name, total in metrics.items()}
+        return kept, tuple(decision.counters), (decision.loss, decision.grad_norm, decision.apply, metrics)
 
 
 def to_host(tensor: mx.array) -> Array:

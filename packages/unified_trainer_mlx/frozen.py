@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 
-def widened(matrix: mx.array, after: mx.array) -> mx.array:
+def upcast(matrix: mx.array, after: mx.array) -> mx.array:
     """In the type of `after`, and not before that exists. MLX would keep one copy for both passes."""
     if matrix.dtype == after.dtype:
         return matrix
@@ -17,6 +17,6 @@ def frozen_product(x: mx.array, matrix: mx.array) -> mx.array:
     """`x @ matrix.T`. The matrix is widened for each pass, so no wide copy of the base outlives a layer."""
     if matrix.dtype == x.dtype:
         return x @ matrix.T
-    product: Any = mx.custom_function(lambda x: x @ widened(matrix, x).T)
-    product.vjp(lambda _x, grad, _y: grad @ widened(matrix, grad))
+    product: Any = mx.custom_function(lambda x: x @ upcast(matrix, x).T)
+    product.vjp(lambda _x, grad, _y: grad @ upcast(matrix, grad))
     return product(x)

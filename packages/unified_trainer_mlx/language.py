@@ -6,14 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, Outcome
+from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, sharing_starts, trimmed, with_targets
+from unified_trainer.engine.targets import chunk_size, deduplicate_prefix, trimmed, with_targets
 from unified_trainer.models import ModelConfig
 from unified_trainer_mlx.engine import MlxEngine, to_host
+from unified_trainer_mlx.layers import build_model
+from unified_trainer_mlx.layers.base import LanguageModel
 from unified_trainer_mlx.loss import chunked_loss
-from unified_trainer_mlx.models import build_model
-from unified_trainer_mlx.models.base import LanguageModel
 from unified_trainer_mlx.tensors import Tensors
 
 _SHAPES = 8
@@ -38,7 +38,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
             return to_host(model.logits_of(state)), cache
 
     def _on_device(self, batch: Batch) -> Any:
-        batch = trimmed(sharing_starts(batch, self._config), max(32, batch["labels"].shape[1] // _SHAPES))
+        batch = trimmed(deduplicate_prefix(batch, self._config), max(32, batch["labels"].shape[1] // _SHAPES))
         return super()._on_device(with_targets(batch, max(32, batch["labels"].size // _SHAPES)))
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
@@ -47,7 +47,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
 
     def _next_token_loss(
         self, model: LanguageModel, batch: Mapping[str, mx.array], *, learns: bool
-    ) -> Outcome:
+    ) -> LossOutput:
         config, (norm, matrix), (*_, state) = self._config, model.ends(), model.states(batch)
         x = norm(state.flatten(0, 1)[batch["places"]]).astype(model.dtype)
         size = chunk_size(config.vocab_size, self._recipe.precision, on_cpu=mx.default_device() == mx.cpu)

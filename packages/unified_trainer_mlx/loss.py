@@ -4,16 +4,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from unified_trainer.engine.protocol import NO_TARGET, Outcome
-from unified_trainer_mlx.frozen import widened
+from unified_trainer.engine.protocol import NO_TARGET, LossOutput
+from unified_trainer_mlx.frozen import upcast
 
 
 def chunked_loss(
     x: mx.array, targets: mx.array, matrix: mx.array, size: int, *, learns: bool, head_trains: bool
-) -> Outcome:
+) -> LossOutput:
     """Of states [tokens, width], in their type, with a head [ids, width]. `learns` prepares the gradients."""
     states = mx.stop_gradient(x)
-    head, total = widened(mx.stop_gradient(matrix), states), mx.array(0.0)
+    head, total = upcast(mx.stop_gradient(matrix), states), mx.array(0.0)
     of_states: list[mx.array] = []
     of_head: Any = None
     for start in range(0, len(targets), size):
@@ -39,7 +39,7 @@ def chunked_loss(
         total += _with_gradient(x, mx.concatenate(of_states))
         total += 0 if of_head is None else _with_gradient(matrix, of_head)
     count = mx.not_equal(targets, NO_TARGET).sum()
-    return Outcome(total / mx.maximum(count, 1), count)
+    return LossOutput(total / mx.maximum(count, 1), count)
 
 
 def _with_gradient(x: mx.array, gradient: mx.array) -> mx.array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from unified_trainer.dataflow.trees import leaves
+from unified_trainer.utils.trees import leaves
 
 
 class CacheKeeper:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.optimizers as optim
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
 from unified_trainer_mlx.tensors import Tensors
 
@@ -20,7 +20,7 @@ def _optimizer(recipe: Recipe, group: ParameterGroup) -> optim.Optimizer:
 
 def update(
     recipe: Recipe,
-    layout: Layout,
+    layout: TensorLayout,
     weights: Tensors,
     slots: dict[str, Tensors],
     gradients: Tensors,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import mlx  # Only the folder: `mlx.core` is what loads the library.
 
-from unified_trainer.machine import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer.utils.platform import FAST_MATMUL_SWITCH, fast_matmul_allowed
 from unified_trainer_mlx.linking import load_with
 
 _OPENBLAS = "libopenblas.so.0"

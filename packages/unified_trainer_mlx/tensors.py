@@ -10,14 +10,14 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-from unified_trainer.checkpoint.restore import load_model
-from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.dataflow.trees import is_array, is_numpy
-from unified_trainer.dtypes import numpy_dtype
-from unified_trainer.engine.layout import Form, Layout, Names, Spec, without_clashes
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
+from unified_trainer.engine.layout import Names, StoredForm, TensorLayout, TensorSpec, without_clashes
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, TensorState
 from unified_trainer.engine.recurrent import second_bias_of
-from unified_trainer.errors import InputError
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.restore import load_model
+from unified_trainer.utils.dtypes import numpy_dtype
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import is_array, is_numpy
 
 Tensors = dict[str, mx.array]
 Module = TypeVar("Module", bound=nn.Module)
@@ -34,8 +34,8 @@ def assign(model: nn.Module, tensors: Mapping[str, mx.array]) -> None:
         model.update(tree_unflatten(list(tensors.items())))
 
 
-def spec_of(tensor: mx.array) -> Spec:
-    return Spec(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2])
+def spec_of(tensor: mx.array) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2])
 
 
 def to_numpy(tensor: mx.array) -> Array:
@@ -63,7 +63,7 @@ def as_input(leaf: Any) -> Any:
     return from_numpy(array) if is_numpy(array := np.asarray(leaf)) else leaf
 
 
-def layout_of(model: nn.Module, trained: Collection[str] = ()) -> Layout:
+def layout_of(model: nn.Module, trained: Collection[str] = ()) -> TensorLayout:
     """Return the layout, in which a layer that is used twice counts once, under its first name.
 
     With `trained`, tensors that train are not joined with others that do not.
@@ -78,7 +78,7 @@ def layout_of(model: nn.Module, trained: Collection[str] = ()) -> Layout:
         owner = layers.get(names[0].rpartition(".")[0])
         is_cell = isinstance(owner, nn.LSTM | nn.GRU) and not (trained and _is_partly_frozen(owner))
         forms[names[0]] = replace(form, may_recur=is_cell, copies=tuple(copy.name for copy in copies))
-    return Layout(
+    return TensorLayout(
         {name: spec_of(tensors[name]) for name in forms}, without_clashes(forms, trained)
     ).with_cells()
 
@@ -87,7 +87,7 @@ def _is_partly_frozen(layer: nn.Module) -> bool:
     return 0 < len(flat(layer.trainable_parameters())) < len(flat(layer.parameters()))
 
 
-def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
+def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> StoredForm:
     def layer(depth: int) -> Any:
         return layers.get(".".join(path[:depth])) if depth >= 0 else None
 
@@ -103,15 +103,17 @@ def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Form:
             parent[name].weight.shape if type(parent[name]) is nn.Linear else () for name in _PROJECTIONS
         }
         if len(shapes) == 1 and shapes != {()} and path[-1] in ("weight", "bias"):
-            return Form(".".join([*kept[:-2], f"in_proj_{path[-1]}"]), part=_PROJECTIONS.index(path[-2]))
+            return StoredForm(
+                ".".join([*kept[:-2], f"in_proj_{path[-1]}"]), part=_PROJECTIONS.index(path[-2])
+            )
     name, window = ".".join(kept), range(1, rank - 1)  # A convolution's weight is [out, *window, in].
     if path[-1] == "weight" and isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return Form(name, (0, rank - 1, *window))
+        return StoredForm(name, (0, rank - 1, *window))
     if path[-1] == "weight" and isinstance(
         owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
     ):
-        return Form(name, (rank - 1, 0, *window))
-    return Form(name)
+        return StoredForm(name, (rank - 1, 0, *window))
+    return StoredForm(name)
 
 
 def _slot(model: nn.Module, name: str) -> tuple[int, str]:
@@ -140,7 +142,7 @@ def refuse_shared_arrays(model: nn.Module) -> None:
             )
 
 
-class ModuleHolder(Holder):
+class ModuleState(TensorState):
     """A module as it is now, and any further groups of tensors."""
 
     adopts_buffer_types = False
@@ -158,12 +160,12 @@ class ModuleHolder(Holder):
             WEIGHTS: layout.only(trained),
             BUFFERS: layout.only(name for name in units if name not in trained),
             **{
-                group: Layout({name: spec_of(one) for name, one in own.items()})
+                group: TensorLayout({name: spec_of(one) for name, one in own.items()})
                 for group, own in groups.items()
             },
         }
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:
@@ -180,5 +182,5 @@ def load_into(
     model: Module, saved: str | os.PathLike[str], *, ema: bool = False, names: Names | None = None
 ) -> Module:
     """Give a module the weights of a run or checkpoint of any backend, in place. No code is imported."""
-    load_model(ModuleHolder(model, names), open_model(saved), ema=ema)
+    load_model(ModuleState(model, names), open_model(saved), ema=ema)
     return model

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from unified_trainer.engine.port import Port
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig
-from unified_trainer.parts import load_part
 from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
+from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.language import TorchLanguageEngine
-from unified_trainer_torch.parallel import join as join
 from unified_trainer_torch.rwkv.paths import choose
 
 
@@ -27,15 +27,15 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
 
 def language_engine(recipe: Recipe) -> type[TorchLanguageEngine]:
     """Its class. FSDP2 takes a second to import."""
-    if not recipe.share.shards:
+    if not recipe.assignment.sharded:
         return TorchLanguageEngine
     from unified_trainer_torch.sharded import ShardedEngine
 
     return ShardedEngine
 
 
-def build_custom(port: Port) -> TorchCustomEngine:
-    return TorchCustomEngine(port)
+def build_custom(custom_model: CustomModel) -> TorchCustomEngine:
+    return TorchCustomEngine(custom_model)
 
 
 def build_transformers(*arguments: Any) -> LanguageEngine:
@@ -44,8 +44,8 @@ def build_transformers(*arguments: Any) -> LanguageEngine:
 
 def transformers_engine() -> Any:
     """Its class. The library takes seconds to import, and is an extra."""
-    load_part("transformers", "torch,hf", "`model.type: transformers`")
-    from unified_trainer_torch.library.engine import TransformersEngine
+    transformers_plugin()
+    from unified_trainer_torch.transformers_model.engine import TransformersEngine
 
     return TransformersEngine
 

@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from unified_trainer.machine import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer.utils.platform import FAST_MATMUL_SWITCH, fast_matmul_allowed
 from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _MIN_MULTIPLICATIONS = 1 << 24

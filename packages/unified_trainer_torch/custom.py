@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from unified_trainer.dataflow.trees import map_leaves
-from unified_trainer.engine.port import Port
-from unified_trainer.engine.protocol import Array, Batch, Outcome, Step
+from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.protocol import Array, Batch, LossOutput, Step
+from unified_trainer.utils.trees import map_leaves
 from unified_trainer_torch.device import to_host, true_fp32
+from unified_trainer_torch.distributed import mean_metrics, take_from_first
 from unified_trainer_torch.driver import Driver, Sums
 from unified_trainer_torch.engine import TorchEngine
-from unified_trainer_torch.parallel import mean_metrics, take_from_first
 from unified_trainer_torch.tensors import as_input, layout_of, model_tensors
 
 
 class TorchCustomEngine(TorchEngine):
     has_unused_weights = True
 
-    def __init__(self, port: Port) -> None:
-        torch.manual_seed(port.seed)
-        model = port.build_model(nn.Module)
+    def __init__(self, custom_model: CustomModel) -> None:
+        torch.manual_seed(custom_model.seed)
+        model = custom_model.build_model(nn.Module)
         tensors = model_tensors(model)
-        layout = port.layout(layout_of(tensors))
+        layout = custom_model.layout(layout_of(tensors))
         trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
-        super().__init__(model, port.loss, port.recipe(layout, trained), layout)
-        if self.share.devices > 1:  # The model's function may draw from a generator that has no seed.
+        super().__init__(model, custom_model.loss, custom_model.recipe(layout, trained), layout)
+        if self.assignment.devices > 1:  # The model's function may draw from a generator that has no seed.
             take_from_first(model_tensors(model).values())
             for layer in model.modules():
                 if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -38,7 +38,7 @@ class TorchCustomEngine(TorchEngine):
         take_from_first(self._buffers().values())
         return sums._replace(metrics=mean_metrics(sums.metrics, self.device))
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
 
@@ -78,6 +78,6 @@ class TorchCustomEngine(TorchEngine):
     def _on_device(self, batch: Batch) -> Any:
         return map_leaves(lambda leaf: as_input(leaf, self.device), batch)
 
-    def _counts(self, outcome: Outcome) -> bool:
+    def _counts(self, outcome: LossOutput) -> bool:
         """A user's mean over nothing is often NaN. Only a weight from the loss makes the host wait."""
         return bool(outcome.weight != 0)

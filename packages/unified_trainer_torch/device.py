@@ -13,11 +13,11 @@ from typing import Any, Literal
 
 import torch
 
-from unified_trainer.cache import compiled_programs
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError
-from unified_trainer.machine import GET_A_COMPILER, cxx_compiler
+from unified_trainer.utils.cache import compiled_programs
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.platform import GET_A_COMPILER, cxx_compiler
 
 log = logging.getLogger("unified_trainer.torch")
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from unified_trainer.engine.protocol import Outcome
+from unified_trainer.engine.protocol import LossOutput
 
-LossFunction = Callable[[nn.Module, Any], Outcome]
+LossFunction = Callable[[nn.Module, Any], LossOutput]
 
 DDP_OPTIONS: dict[str, Any] = {
     "gradient_as_bucket_view": True,
@@ -24,15 +24,17 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss
 
-    def forward(self, batch: Any) -> Outcome:
+    def forward(self, batch: Any) -> LossOutput:
         """Without a batch it is zero, but depends on every weight."""
         if batch is None:
-            return Outcome(sum(one.flatten()[:0].sum() for one in self.parameters() if one.requires_grad), 0)
+            return LossOutput(
+                sum(one.flatten()[:0].sum() for one in self.parameters() if one.requires_grad), 0
+            )
         return self.loss(self.model, batch)
 
 
 class Driver(NamedTuple):
-    forward: Callable[[Any], Outcome]
+    forward: Callable[[Any], LossOutput]
     backward: Callable[[Tensor], object]
     update: Callable[[], object]
     no_sync: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -47,5 +49,5 @@ class Sums(NamedTuple):
     """Over micro-batches: share x loss, the shares, and share x each metric."""
 
     loss: Tensor
-    share: Tensor
+    fraction: Tensor
     metrics: dict[str, Tensor]

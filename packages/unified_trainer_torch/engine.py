@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -17,7 +17,7 @@ from unified_trainer.engine.protocol import (
     Array,
     Batch,
     Engine,
-    Outcome,
+    LossOutput,
     Step,
     StepResult,
 )
@@ -25,7 +25,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer.fit.learner import frozen_layers
-from unified_trainer.loop.signals import signals_held
+from unified_trainer.utils.signals import signals_held
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 from unified_trainer_torch.device import (
     DTYPES,
@@ -38,10 +38,10 @@ from unified_trainer_torch.device import (
     to_host,
     true_fp32,
 )
+from unified_trainer_torch.distributed import mean_over_ranks
 from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
-from unified_trainer_torch.parallel import mean_over_ranks
 from unified_trainer_torch.tensors import from_numpy, layout_of, model_tensors, to_numpy
 
 
@@ -52,12 +52,12 @@ class TorchEngine(Engine):
     """A weight that a batch does not use then gets zeros, so that it decays as on the other backends."""
 
     def __init__(
-        self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: Layout | None = None
+        self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: TensorLayout | None = None
     ) -> None:
         self.device = best_device()
         check_precision(recipe.precision, self.device)
-        self.model, self.objective, self.share = model, Objective(model, loss), recipe.share
-        self._is_replicated = recipe.share.devices > 1 and not recipe.share.shards
+        self.model, self.objective, self.assignment = model, Objective(model, loss), recipe.assignment
+        self._is_replicated = recipe.assignment.devices > 1 and not recipe.assignment.sharded
         self._frozen = frozen_layers(model)
         self._recipe = recipe
         tensors = self._place()
@@ -103,19 +103,21 @@ class TorchEngine(Engine):
         before = self._copy_buffers()
         add_up = self._add_up_with_others if self._is_replicated else self._add_up_gradients
         with self._sparing_compilers():
-            (loss, share, metrics), gradients, norm = self._total(add_up(step, driver))
-        verdict = self._recipe.rule.judge(torch, self._counters, loss=loss, share=share, norm=norm)
-        if prepare_update(self.optimizer, gradients, step.learning_rate, verdict):
+            (loss, fraction, metrics), gradients, norm = self._total(add_up(step, driver))
+        decision = self._recipe.rule.clip_and_check(
+            torch, self._counters, loss=loss, fraction=fraction, norm=norm
+        )
+        if prepare_update(self.optimizer, gradients, step.learning_rate, decision):
             driver.update()
         self.optimizer.zero_grad()
-        self._counters = verdict.counters
-        self._restore_buffers(before, unless=verdict.apply)
+        self._counters = decision.counters
+        self._restore_buffers(before, unless=decision.apply)
         if self._recipe.ema_decay:
-            pull = verdict.apply * (1 - self._recipe.ema_decay)
+            pull = decision.apply * (1 - self._recipe.ema_decay)
             for name, average in self._ema.items():
                 average.lerp_(self._parameters[name].detach(), pull)
-        metrics = {name: total / share for name, total in metrics.items()}
-        return StepResult(verdict.loss, verdict.grad_norm, verdict.apply, metrics)
+        metrics = {name: total / fraction for name, total in metrics.items()}
+        return StepResult(decision.loss, decision.grad_norm, decision.apply, metrics)
 
     def _add_up_with_others(self, step: Step, driver: Driver) -> Sums:
         if not self._has_buckets:
@@ -132,22 +134,22 @@ class TorchEngine(Engine):
         return sums
 
     def _add_up_gradients(self, step: Step, driver: Driver) -> Sums:
-        loss = total_share = zero = torch.zeros((), device=self.device)
+        loss = total_fraction = zero = torch.zeros((), device=self.device)
         metrics: dict[str, Tensor] = {}
-        batches = step.draw.micro_batches
+        batches = step.batch.micro_batches
         for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
             with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
                 with self._seeded(seed), self._computing():
                     outcome = driver.forward(self._on_device(batch))
                 if self._counts(outcome):
-                    share = (zero + outcome.weight).detach() / step.draw.weight
-                    driver.backward(outcome.mean * (share * self._counters.loss_scale))
-                    loss, total_share = loss + outcome.mean.detach() * share, total_share + share
+                    fraction = (zero + outcome.weight).detach() / step.batch.weight
+                    driver.backward(outcome.mean * (fraction * self._counters.loss_scale))
+                    loss, total_fraction = loss + outcome.mean.detach() * fraction, total_fraction + fraction
                     for name, value in outcome.metrics.items():
-                        metrics[name] = metrics.get(name, zero) + (share * value).detach()
-        return Sums(loss, total_share, metrics)
+                        metrics[name] = metrics.get(name, zero) + (fraction * value).detach()
+        return Sums(loss, total_fraction, metrics)
 
-    def _counts(self, outcome: Outcome) -> bool:
+    def _counts(self, outcome: LossOutput) -> bool:
         """Whether to add the batch. One without weight does no harm if its mean is 0."""
         return True
 
@@ -157,19 +159,19 @@ class TorchEngine(Engine):
         for weight in self._parameters.values() if self.has_unused_weights else ():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
         gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        if self.share.devices > 1:
-            loss, share = mean_over_ranks(sums.loss, sums.share)
-            sums = Sums(loss, share, sums.metrics)
+        if self.assignment.devices > 1:
+            loss, fraction = mean_over_ranks(sums.loss, sums.fraction)
+            sums = Sums(loss, fraction, sums.metrics)
         return sums, gradients, nn.utils.get_total_norm(gradients).to(self.device)
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         outcome = self._evaluate_here(batch)
-        if (devices := self.share.devices) == 1:
+        if (devices := self.assignment.devices) == 1:
             return outcome
         total, weight = mean_over_ranks(outcome.mean * outcome.weight * devices, outcome.weight * devices)
-        return Outcome(total / weight.clamp(min=1), weight.round())
+        return LossOutput(total / weight.clamp(min=1), weight.round())
 
-    def _evaluate_here(self, batch: Batch) -> Outcome:
+    def _evaluate_here(self, batch: Batch) -> LossOutput:
         with self._inferring(), self._sparing_compilers():
             return self.objective(self._on_device(batch))
 
@@ -186,7 +188,7 @@ class TorchEngine(Engine):
             outputs[LOSS] = self.objective(self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:

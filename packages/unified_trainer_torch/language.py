@@ -7,20 +7,20 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, Outcome
+from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, sharing_starts, trimmed, with_targets
+from unified_trainer.engine.targets import chunk_size, deduplicate_prefix, trimmed, with_targets
 from unified_trainer.models import ModelConfig
 from unified_trainer_torch.device import best_device, to_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import project
 from unified_trainer_torch.language_model import LanguageModel
+from unified_trainer_torch.layers import build_model
 from unified_trainer_torch.loss import chunked_loss
-from unified_trainer_torch.models import build_model
 from unified_trainer_torch.tensors import model_tensors
 
 
-def next_token_loss(size: int, model: Any, batch: Mapping[str, Tensor]) -> Outcome:
+def next_token_loss(size: int, model: Any, batch: Mapping[str, Tensor]) -> LossOutput:
     norm, head = model.ends()
     x = norm(model.last_state(batch).flatten(0, 1).index_select(0, batch["places"]))
     return chunked_loss(x, batch["targets"], partial(project, layer=head), list(head.parameters()), size)
@@ -49,7 +49,7 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
 
     def _on_device(self, batch: Batch) -> Any:
         if not self.model.is_compiled:
-            batch = trimmed(sharing_starts(batch, self._config), 8)
+            batch = trimmed(deduplicate_prefix(batch, self._config), 8)
         return super()._on_device(with_targets(batch))
 
     def outputs(self, batch: Batch) -> dict[str, Array]:

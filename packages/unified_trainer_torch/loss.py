@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from unified_trainer.engine.protocol import NO_TARGET, Outcome
+from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 
 Head = Callable[[Tensor], Tensor]
 
 
-def chunked_loss(x: Tensor, targets: Tensor, head: Head, weights: Sequence[Tensor], size: int) -> Outcome:
+def chunked_loss(x: Tensor, targets: Tensor, head: Head, weights: Sequence[Tensor], size: int) -> LossOutput:
     """Of states [tokens, width]. `weights` are those of the head."""
     trained = [weight for weight in weights if weight.requires_grad]
     total = _Total.apply(head, targets.long(), size, torch.is_grad_enabled(), x, *trained)
     count = (targets != NO_TARGET).sum()
-    return Outcome(total / count.clamp(min=1), count)
+    return LossOutput(total / count.clamp(min=1), count)
 
 
 class _Total(torch.autograd.Function):

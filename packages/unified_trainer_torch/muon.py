@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer_torch.cpu_matmul import matmul
 from unified_trainer_torch.device import true_fp32
@@ -18,7 +18,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
     found_inf: Tensor | None = None
     """As for a fused optimizer: what to divide the gradients by, and whether to skip."""
 
-    def __init__(self, groups: list[dict[str, Any]], recipe: Recipe, layout: Layout) -> None:
+    def __init__(self, groups: list[dict[str, Any]], recipe: Recipe, layout: TensorLayout) -> None:
         super().__init__(groups, {})
         self._recipe, self._layout, self._muon = recipe, layout, replace(recipe.muon(torch), matmul=matmul)
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.update_rule import Verdict
+from unified_trainer.engine.update_rule import UpdateDecision
 from unified_trainer_torch.muon import MuonWithAdamW
 
 
 def build_optimizer(
-    parameters: Mapping[str, Tensor], recipe: Recipe, layout: Layout
+    parameters: Mapping[str, Tensor], recipe: Recipe, layout: TensorLayout
 ) -> torch.optim.Optimizer:
     """With its state already allocated, so that a checkpoint can be written into it."""
     settings = recipe.optimizer
@@ -47,15 +47,15 @@ def slot_key(group: str) -> str:
 
 
 def prepare_update(
-    optimizer: torch.optim.Optimizer, gradients: list[Tensor], learning_rate: float, verdict: Verdict
+    optimizer: torch.optim.Optimizer, gradients: list[Tensor], learning_rate: float, decision: UpdateDecision
 ) -> bool:
     """Set up the next `optimizer.step()`. False means that it must not be called."""
     for group in optimizer.param_groups:
         group["lr"] = learning_rate * group["rate_factor"]
-    if verdict.divisor.device.type == "mps":
+    if decision.divisor.device.type == "mps":
         # Metal's fused kernels have long ignored the two attributes below, so there the host decides.
-        torch._foreach_div_(gradients, verdict.divisor)
-        return bool(verdict.apply)
+        torch._foreach_div_(gradients, decision.divisor)
+        return bool(decision.apply)
     # This is how `torch.amp.GradScaler` talks to a fused optimizer.
-    vars(optimizer).update(grad_scale=verdict.divisor, found_inf=(~verdict.apply).float())
+    vars(optimizer).update(grad_scale=decision.divisor, found_inf=(~decision.apply).float())
     return True

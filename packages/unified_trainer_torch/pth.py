@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 
 _WRAPPERS = ("_forward_module.", "_orig_mod.", "module.")
 """What DeepSpeed, `torch.compile` and `DistributedDataParallel` put before each name."""

@@ -9,12 +9,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from unified_trainer.engine.protocol import Array, Batch, Outcome, Piece
+from unified_trainer.engine.protocol import Array, Batch, LossOutput, TensorSlice
 from unified_trainer_torch.device import DTYPES
+from unified_trainer_torch.distributed import mean_over_ranks
 from unified_trainer_torch.driver import Sums
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.language import TorchLanguageEngine
-from unified_trainer_torch.parallel import mean_over_ranks
 from unified_trainer_torch.tensors import model_tensors, to_numpy
 
 
@@ -25,7 +25,7 @@ class ShardedEngine(TorchLanguageEngine):
     """
 
     def _place(self) -> dict[str, Tensor]:
-        self._mesh = init_device_mesh(self.device.type, (self.share.devices,))
+        self._mesh = init_device_mesh(self.device.type, (self.assignment.devices,))
         layers = dict(self.model.named_modules())
         for layer in layers.values():
             if isinstance(layer, FrozenLayer):
@@ -48,15 +48,15 @@ class ShardedEngine(TorchLanguageEngine):
             own.grad = torch.zeros_like(own) if whole.grad is None else self._own_part(whole.grad)
             whole.grad = None
             gradients.append(own.grad)
-        square = nn.utils.get_total_norm(gradients).square() * self.share.devices
-        loss, share, square = mean_over_ranks(sums.loss, sums.share, square)
-        return Sums(loss, share, {}), gradients, square.sqrt()
+        square = nn.utils.get_total_norm(gradients).square() * self.assignment.devices
+        loss, fraction, square = mean_over_ranks(sums.loss, sums.fraction, square)
+        return Sums(loss, fraction, {}), gradients, square.sqrt()
 
     def _autocast(self) -> AbstractContextManager[object]:
         """Its cache would keep every block's matrices."""
         return torch.autocast(self.device.type, DTYPES[self._recipe.precision], cache_enabled=False)
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         outcome = super().evaluate(batch)
         cast(FSDPModule, self.objective).reshard()  # Only a backward pass does that by itself.
         return outcome
@@ -71,15 +71,15 @@ class ShardedEngine(TorchLanguageEngine):
         rows = self.rows(group, own_name)
         super().put(group, own_name, value[rows.start : rows.stop])
 
-    def piece(self, group: str, name: str, device: int) -> Piece:
+    def piece(self, group: str, name: str, device: int) -> TensorSlice:
         own = to_numpy(self._tensor(group, name))
-        return Piece((self.rows(group, name).start, *[0] * (own.ndim - 1)), own)
+        return TensorSlice((self.rows(group, name).start, *[0] * (own.ndim - 1)), own)
 
     def rows(self, group: str, name: str) -> range:
         """As `torch.chunk` cuts, so the last processes may have fewer, or none."""
         count = len(self._whole[name])
-        each = -(-count // self.share.devices)
-        return range(count)[self.share.first * each :][:each]
+        each = -(-count // self.assignment.devices)
+        return range(count)[self.assignment.first * each :][:each]
 
     def _buffer(self, name: str) -> Tensor:
         return self._own_part(self._whole[name])

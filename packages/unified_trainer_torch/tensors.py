@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unified_trainer.checkpoint.restore import load_model
-from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.dataflow.trees import is_numpy
-from unified_trainer.dtypes import is_exotic, numpy_dtype
-from unified_trainer.engine.layout import Layout, Names, Spec
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder
-from unified_trainer.errors import InputError
+from unified_trainer.engine.layout import Names, TensorLayout, TensorSpec
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, TensorState
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.restore import load_model
+from unified_trainer.utils.dtypes import is_exotic, numpy_dtype
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import is_numpy
 from unified_trainer_torch.device import to_device
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -24,8 +24,8 @@ _BITS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _AS_THEY_ARE, _CPU = {np.dtype(np.float32), np.dtype(np.int64)}, torch.device("cpu")
 
 
-def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+def spec_of(tensor: Tensor) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -73,11 +73,11 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
-    return Layout({name: spec_of(tensor) for name, tensor in tensors.items()})
+def layout_of(tensors: Mapping[str, Tensor]) -> TensorLayout:
+    return TensorLayout({name: spec_of(tensor) for name, tensor in tensors.items()})
 
 
-class ModuleHolder(Holder):
+class ModuleState(TensorState):
     """A module as it is now, and any further groups of tensors."""
 
     def __init__(self, model: nn.Module, names: Names | None = None, **groups: Mapping[str, Tensor]) -> None:
@@ -93,7 +93,7 @@ class ModuleHolder(Holder):
             **{group: layout_of(tensors) for group, tensors in groups.items()},
         }
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:
@@ -107,5 +107,5 @@ def load_into(
     model: Module, saved: str | os.PathLike[str], *, ema: bool = False, names: Names | None = None
 ) -> Module:
     """Give a module the weights of a run or checkpoint of any backend, in place. No code is imported."""
-    load_model(ModuleHolder(model, names), open_model(saved), ema=ema)
+    load_model(ModuleState(model, names), open_model(saved), ema=ema)
     return model

@@ -3,13 +3,13 @@
 The names in `__all__` are the public interface. Every submodule is private to the project.
 """
 
-from unified_trainer.checkpoint.saved_model import load_weights
-from unified_trainer.config.files import load_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.dataflow.pipeline import Data
 from unified_trainer.dataflow.profiles import Dataflow
-from unified_trainer.errors import DataflowError, InputError, Interrupted, RunError
+from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
+from unified_trainer.model_io.loading import load_weights
+from unified_trainer.utils.errors import DataflowError, InputError, Interrupted, RunError
 
 __all__ = [
     "Data",

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from support import MODELS, SIZES, cross_entropy, language_engine, random_batch
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, sharing_starts
+from unified_trainer.engine.targets import chunk_size, deduplicate_prefix
 from unified_trainer.models import LlamaConfig
 
 
@@ -61,7 +61,7 @@ def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, si
         for start, prompt in ((1, 12), (1, 9), (1, 14), (30, 12), (50, 12))
     ]
     batch = packed(documents[:3], documents[3:], length=3 * size)
-    lengths = [(one["segment_ids"] > 0).sum(1) for one in (batch, sharing_starts(batch, model))]
+    lengths = [(one["segment_ids"] > 0).sum(1) for one in (batch, deduplicate_prefix(batch, model))]
     assert (lengths[0] - lengths[1]).tolist() == [27 * is_shared, 0]
 
     engine = language_engine(backend, model)

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 from support import MODELS, cross_entropy, language_engine, lively_weights, random_batch
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.generate import Sampler, sample
+from unified_trainer.generation.sampling import Sampler
+from unified_trainer.jobs.generate import sample
 
 
 @pytest.fixture(params=["llama-grouped-tied", "gpt2"], scope="module")

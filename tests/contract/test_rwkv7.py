@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from golden import BATCH, EXPECTED, TOKENS, WEIGHTS_FILE, assert_gradients
 from support import language_engine, random_batch
 from unified_trainer import load_weights
-from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.opening import load_engine
+from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.model_io.loading import open_model
 from unified_trainer.models import RWKV7Config
 
 RWKV = "model={type: rwkv7, width: 32, heads: 1}"

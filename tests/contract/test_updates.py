@@ -9,7 +9,7 @@ from pytest import approx
 from toys import BIAS, GAIN, Toy, W, batch, draw
 from unified_trainer.engine.protocol import EMA, WEIGHTS
 from unified_trainer.engine.recipe import FIRST_MOMENT, SECOND_MOMENT
-from unified_trainer.loop.evaluation import score
+from unified_trainer.evaluation.losses import score
 
 NAN = math.nan
 

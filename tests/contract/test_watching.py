@@ -14,8 +14,10 @@ from unified_trainer.loggers.files import read_rows
 
 
 def test_rows_give_the_wait_for_data_and_the_utilisation(runs, monkeypatch):
-    draws = ShuffledFeed.draws
-    monkeypatch.setattr(ShuffledFeed, "draws", lambda *all: (time.sleep(0.05) or one for one in draws(*all)))
+    draws = ShuffledFeed.step_batches
+    monkeypatch.setattr(
+        ShuffledFeed, "step_batches", lambda *all: (time.sleep(0.05) or one for one in draws(*all))
+    )
     runs.train("run", "training.max_steps=4", "training.peak_tflops=1e-3")
     # One block of width 16, and its attention over 16 tokens; then the head.
     flops = 6 * (4 * 16 * 16 + 3 * 16 * runs.config("run").model.ffn_width) + 12 * 16 * 16 + 6 * 256 * 16

@@ -14,11 +14,11 @@ from toys import Arrays
 from unified_trainer import InputError, load_config, load_weights, train
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import RunState, write_manifest
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.checkpoint.writer import CheckpointWriter
-from unified_trainer.disk import sync
 from unified_trainer.jobs.export import export
 from unified_trainer.loggers.starts import StartRecord, read_starts, record_start
+from unified_trainer.utils.files import sync
 
 RUN, SAVED = Path("run"), Path("run/checkpoint-8")
 

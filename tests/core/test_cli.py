@@ -7,9 +7,9 @@ import pytest
 
 from support import FIXTURES, ROOT, run_python
 from unified_trainer import TrainResult, load_config
-from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.cli.train import summary
-from unified_trainer.loggers.progress import console
+from unified_trainer.plugins.backends import Backend, choose_backend
+from unified_trainer.utils.console import console
 
 RUN = FIXTURES / "v1" / "run"
 TRAIN = ("train", ROOT / "examples" / "llama.yaml", "data.train=text.txt")
@@ -94,8 +94,8 @@ def test_bad_input_exits_2_with_one_message(bare_cli, tmp_path, arguments, cause
 
 def test_importing_the_library_loads_no_framework_and_checking_a_backend_does_not_either():
     code = """
-import sys, unified_trainer.cli, unified_trainer.backends
-unified_trainer.backends.installed_backends()
+import sys, unified_trainer.cli, unified_trainer.plugins.backends
+unified_trainer.plugins.backends.installed_backends()
 print({"jax", "torch", "lightning", "mlx", "transformers"} & set(sys.modules))
 """
     assert run_python("-c", code).stdout == "set()\n"
@@ -106,7 +106,7 @@ def test_auto_keeps_a_runs_own_backend_or_says_what_it_chose(monkeypatch, caplog
         name: Backend(name, "", (module,), lambda rank=rank: rank)
         for name, module, rank in (("slow", "json", 1), ("fast", "json", 2), ("absent", "no_such_module", 3))
     }
-    monkeypatch.setattr("unified_trainer.backends.all_backends", lambda: backends)
+    monkeypatch.setattr("unified_trainer.plugins.backends.all_backends", lambda: backends)
     caplog.set_level("INFO", "unified_trainer")
     assert choose_backend("auto", own="slow").name == "slow"
     assert choose_backend("auto", own="absent").name == "fast"
@@ -115,7 +115,7 @@ def test_auto_keeps_a_runs_own_backend_or_says_what_it_chose(monkeypatch, caplog
 
 def test_auto_does_not_call_a_backend_missing_that_a_model_has_no_code_for(monkeypatch, caplog):
     backends = {name: Backend(name, "", ("json",), lambda: 1) for name in ("jax", "torch")}
-    monkeypatch.setattr("unified_trainer.backends.all_backends", lambda: backends)
+    monkeypatch.setattr("unified_trainer.plugins.backends.all_backends", lambda: backends)
     caplog.set_level("INFO", "unified_trainer")
     model = load_config(ROOT / "examples" / "ported.yaml", "model.custom.jax=null").model
     assert choose_backend("auto", own="jax", model=model).name == "torch"

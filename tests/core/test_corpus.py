@@ -16,9 +16,9 @@ from support import FIXTURES, cli, flip_a_byte, snapshot
 from unified_trainer import InputError
 from unified_trainer.checkpoint.manifest import DataPosition
 from unified_trainer.config.files import config_as_yaml
-from unified_trainer.data.fim import Draws, Sentinels
 from unified_trainer.data.order import Position
-from unified_trainer.data.packing import batch_of, pack_tightly
+from unified_trainer.data.packing.bins import batch_of, pack_tightly
+from unified_trainer.data.tokenizing.fim import Draws, Sentinels
 from unified_trainer.jobs.data import describe_data
 
 PAIRS = {"prompt_field": "q", "response_field": "a"}

@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import FIXTURES
-from unified_trainer import InputError, decoding
+from unified_trainer import InputError
 from unified_trainer.data.feed import ShuffledFeed
 from unified_trainer.data.order import Position, shuffled_rows
-from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.sources import open_data
-from unified_trainer.data.text import open_text
-from unified_trainer.data.windows import Windows
+from unified_trainer.data.packing.windows import Windows
+from unified_trainer.data.readers.text import open_text
+from unified_trainer.jobs.run_data import open_data
 from unified_trainer.models.parameter import Parameter
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.prefetch import prefetch
+from unified_trainer.utils.seeds import derive_seed
 
 CLEAN = "Ça va?\nnaïve — “so”\n\nlast\n"
 
@@ -52,8 +52,8 @@ def test_the_order_the_seeds_and_the_initial_values_never_change():
 @given(st.integers(2, 256), st.integers(1, 20), st.integers(1, 9), st.integers(1, 9))
 def test_each_token_but_the_first_is_a_target_once_in_an_epoch(tokens, seq_len, batch_size, micro):
     source = feed(tokens, seq_len, batch_size, min(micro, batch_size))
-    draws = list(itertools.islice(source.draws(Position()), source.steps_until(Position(), 1)))
-    assert [draw.ends_pass for draw in draws] == [False] * (len(draws) - 1) + [True]
+    draws = list(itertools.islice(source.step_batches(Position()), source.steps_until(Position(), 1)))
+    assert [draw.ends_epoch for draw in draws] == [False] * (len(draws) - 1) + [True]
     assert sum(draw.weight for draw in draws) == tokens - 1
     for batches in (
         [b for draw in draws for b in draw.micro_batches],
@@ -78,7 +78,7 @@ def test_a_later_epoch_resumes_with_the_same_rows():
     source = feed(41, 4, 2)  # 10 rows
 
     def row_ids(position, steps):
-        draws = itertools.islice(source.draws(position), steps)
+        draws = itertools.islice(source.step_batches(position), steps)
         return [(draw.micro_batches[0]["input_ids"][:, 0] // 4).tolist() for draw in draws]
 
     unbroken = row_ids(Position(), 15)
@@ -104,7 +104,7 @@ def test_a_later_epoch_resumes_with_the_same_rows():
 )
 @pytest.mark.parametrize("chunk", [1, 1 << 22])
 def test_a_file_gives_the_same_tokens_however_it_is_saved(tmp_path, monkeypatch, content, encoding, chunk):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr("unified_trainer.utils.encoding._CHUNK_BYTES", chunk)
     (tmp_path / "a.txt").write_bytes(content)
     text = open_text(tmp_path / "a.txt", encoding, field="data.train")
     assert isinstance(text.tokens, np.memmap)

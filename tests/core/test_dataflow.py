@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dataflow_cases import CASES, ERR, registered
 from unified_trainer import Data, Dataflow
 from unified_trainer.checkpoint.values import decode, encode
-from unified_trainer.engine.layout import Form, Layout, Spec
+from unified_trainer.engine.layout import StoredForm, TensorLayout, TensorSpec
 
 LOSSES = {"x, y": lambda x, y: 0, "u, v": lambda model, u, v: 0, "x, mask=None": lambda x, mask=None: 0}
 
@@ -167,9 +167,10 @@ def test_plain_values_come_back_from_strict_json(value):
 def test_a_layout_is_undone_exactly(axes, joined):
     own = {name: np.arange(24).reshape(2, 3, 4) + at for at, name in enumerate("ab")}
     forms = {
-        name: Form("w" if joined else name, tuple(axes), (2,), (6, 4), at) for at, name in enumerate("ab")
+        name: StoredForm("w" if joined else name, tuple(axes), (2,), (6, 4), at)
+        for at, name in enumerate("ab")
     }
-    layout = Layout(dict.fromkeys(own, Spec((2, 3, 4), "int64")), forms)
+    layout = TensorLayout(dict.fromkeys(own, TensorSpec((2, 3, 4), "int64")), forms)
     back = dict(part for name in layout.stored for part in layout.scatter(name, layout.gather(name, own.get)))
     assert {name: value.tolist() for name, value in back.items()} == {
         name: value.tolist() for name, value in own.items()

@@ -7,8 +7,8 @@ import pytest
 from documents import config_of, draws, opened, stored, texts, write_jsonl
 from unified_trainer import InputError
 from unified_trainer.config.changes import check_resume
-from unified_trainer.config.files import parse_config
 from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.resolve import resolve_config
 from unified_trainer.jobs.settle import settle
 
 
@@ -52,7 +52,9 @@ def with_lengths(lengths, model=(), **data):
     """Its examples take so many places of a row."""
     path = write_jsonl(Path("a.jsonl"), [{"prompt": "?", "completion": "a" * length} for length in lengths])
     model = {"layers": 1, "width": 16, "heads": 2, **dict(model)}
-    return parse_config({"output_dir": "run", "model": model, "data": {"train": path, **data}}, "The config")
+    return resolve_config(
+        {"output_dir": "run", "model": model, "data": {"train": path, **data}}, "The config"
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from toys import Rows
 from unified_trainer.checkpoint.retention import steps_to_remove
-from unified_trainer.engine.protocol import Draw, Engine, StepResult
+from unified_trainer.engine.protocol import Engine, StepBatch, StepResult
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.files import JsonLinesLogger
 from unified_trainer.loggers.rows import RunRows
-from unified_trainer.loop import signals
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.loop import Loop, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.utils import signals
+from unified_trainer.utils.errors import InputError
 
 PLAN = Plan(seed=0, schedule=lambda step: 0.1, last_step=5)
 
@@ -62,7 +62,7 @@ def run(losses=(), *, steps=100, engine=None, plan=PLAN, loggers=(), **options):
     if losses:
         state, plan = LoopState(best=Best("eval_loss", False, "")), replace(plan, eval_steps=1)
         options["evaluate"] = lambda _: {"eval_loss": next(values)}
-    engine, draws = engine or IdleEngine(), (Draw([{}], 1.0) for _ in range(steps))
+    engine, draws = engine or IdleEngine(), (StepBatch([{}], 1.0) for _ in range(steps))
     return Loop(engine, draws, plan, state, listener=RunRows(engine, "idle", loggers), **options).run()
 
 

@@ -5,36 +5,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unified_trainer import InputError
-from unified_trainer.parallel.world import Place, launched_place, meeting_point
+from unified_trainer.distributed.world import RankInfo, launched_rank, rendezvous_address
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 4), st.integers(1, 3))
 def test_each_row_goes_to_one_process_and_all_take_equal_steps(rows, at_a_time, processes, own):
     shares = [
-        Place(rank, processes).share(processes * own, one_each=False, shards=False)
+        RankInfo(rank, processes).assignment(processes * own, one_each=False, shards=False)
         for rank in range(processes)
     ]
-    parts, sizes = zip(*(share.parts(rows, at_a_time) for share in shares), strict=True)
+    parts, sizes = zip(*(assignment.micro_batches(rows, at_a_time) for assignment in shares), strict=True)
     taken = [range(rows)[part] for step in zip(*parts, strict=True) for part in step]
     assert [row for part in taken for row in part] == list(range(rows))
     assert len(set(sizes)) == 1 and max(map(len, taken)) <= sizes[0] <= own * at_a_time
 
 
 def test_what_launchers_say():
-    assert launched_place({"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}) == Place(3, 4, 1)
-    assert launched_place({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # A batch script, before `srun`
+    assert launched_rank({"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}) == RankInfo(3, 4, 1)
+    assert launched_rank({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # A batch script, before `srun`
     job = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "123456"}
-    assert launched_place(job) == Place(5, 8, 1)
+    assert launched_rank(job) == RankInfo(5, 8, 1)
     for nodes, first in (("gpu[03-06,09],big1", "gpu03"), ("a,b[1-2]", "a"), ("r[2-3]-ib", "r2-ib")):
-        assert meeting_point(job | {"SLURM_STEP_NODELIST": nodes}) == (first, 23456)
+        assert rendezvous_address(job | {"SLURM_STEP_NODELIST": nodes}) == (first, 23456)
     with pytest.raises(InputError, match="Set MASTER_ADDR"):
-        meeting_point({})
+        rendezvous_address({})
     with pytest.raises(InputError, match="started 2 processes"):
-        Place(0, 2).share(4, one_each=True, shards=False)
+        RankInfo(0, 2).assignment(4, one_each=True, shards=False)
 
 
 def test_processes_on_one_machine_take_different_gpus():
-    place, task = Place(3, 4, 1), {"SLURM_LOCALID": "1"}
+    place, task = RankInfo(3, 4, 1), {"SLURM_LOCALID": "1"}
     assert (list(place.gpus(1, {})), list(place.gpus(2, {}))) == ([1], [2, 3])
     assert list(place.gpus(1, task | {"CUDA_VISIBLE_DEVICES": "0,1"})) == [1]
     assert list(place.gpus(1, task | {"CUDA_VISIBLE_DEVICES": "5"})) == [0]

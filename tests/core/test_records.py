@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from documents import opened, stored, texts, write_jsonl
-from unified_trainer import InputError, decoding
-from unified_trainer.data.formats import base, delimited, json_text
-from unified_trainer.data.records import read_records
+from unified_trainer import InputError
+from unified_trainer.data.readers import base, delimited, json_text
+from unified_trainer.data.readers.records import read_records
+from unified_trainer.utils import encoding
 
 TEXTS = ["null", "NA", "None", "007", "1e3", 'Ça, "va";\tbien\nmerci\u2028!', " two "]
 JSONL = "".join(
@@ -32,7 +33,7 @@ FORMS = {
     "windows.JSONL": codecs.BOM_UTF8 + ("\n" + JSONL.replace("}\n", "}\n \n")).replace("\n", "\r\n").encode(),
     "wide.ndjson": JSONL.replace('"text"', '"Text"').rstrip("\n").encode("utf-16"),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
-    "a.jsonl.zst": decoding.zstd.compress(JSONL.encode()),
+    "a.jsonl.zst": encoding.zstd.compress(JSONL.encode()),
     "lines.json": JSONL.encode(),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
     "texts.json": json.dumps(TEXTS).encode(),
@@ -52,7 +53,7 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("chunk", [3, 1 << 20])
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_gives_the_same_texts(name, chunk, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(encoding, "_CHUNK_BYTES", chunk)
     Path(name).write_bytes(FORMS[name])
     assert stored(name) == TEXTS
 
@@ -104,7 +105,7 @@ def test_records_gain_no_keys_of_others():
         ),
         (
             "a.jsonl.zst",
-            decoding.zstd.compress(JSONL.encode())[:-5].decode("latin-1"),
+            encoding.zstd.compress(JSONL.encode())[:-5].decode("latin-1"),
             "cannot be decompressed",
         ),
         ("a.xlsx", "PK", "format that is not read"),

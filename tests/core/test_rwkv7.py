@@ -12,11 +12,12 @@ from safetensors.numpy import load_file, save_file
 from golden import WEIGHTS_FILE
 from support import FIXTURES, lively_weights
 from unified_trainer import InputError, RunConfig, load_weights
-from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
-from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.memory import parameter_count
+from unified_trainer.jobs.resolve import resolved
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
 
 RWKV = "model={type: rwkv7, width: 64, heads: null}"
@@ -95,7 +96,9 @@ def test_the_world_tokenizer_is_for_rwkv7(runs):
 
 
 def test_every_size_follows_from_a_file():
-    config = RunConfig(output_dir="run", data={"train": "a.txt"}, model={"pretrained": WEIGHTS_FILE})
+    config = resolved(
+        RunConfig(output_dir="run", data={"train": "a.txt"}, model={"pretrained": WEIGHTS_FILE})
+    )
     model = config.model
     assert (model.type, model.layers, model.width, model.head_size, model.ffn_width) == (
         "rwkv7",
@@ -112,8 +115,8 @@ def test_every_size_follows_from_a_file():
 
 
 def test_a_run_is_a_pretrained_model_too():
-    config = RunConfig(
-        output_dir="run", data={"train": "a.txt"}, model={"pretrained": FIXTURES / "v1" / "run"}
+    config = resolved(
+        RunConfig(output_dir="run", data={"train": "a.txt"}, model={"pretrained": FIXTURES / "v1" / "run"})
     )
     assert (config.model.type, config.model.width, config.data.seq_len) == ("llama", 8, 16)
 

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from support import run_python
-from unified_trainer.loop.signals import signals_held, stop_on_signals
+from unified_trainer.utils.signals import signals_held, stop_on_signals
 
 COMMAND = """
 import signal, time
 from unified_trainer.cli import app, main
-from unified_trainer.loop.signals import stop_on_signals
+from unified_trainer.utils.signals import stop_on_signals
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 class Garbage:

@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from support import SkippedModule
-from unified_trainer.backends import all_backends
+from unified_trainer.plugins.backends import all_backends
 
 MISSING = [name for backend in all_backends().values() for name in backend.missing()]
 MISSING += [name for name in ("transformers", "tensorboard", "wandb") if not find_spec(name)]

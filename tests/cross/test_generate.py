@@ -18,9 +18,10 @@ from loader_kit import chat
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer.cli import app
-from unified_trainer.errors import InputError
+from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.export import export
-from unified_trainer.jobs.generate import Sampler, generate, until
+from unified_trainer.jobs.generate import generate, until
+from unified_trainer.utils.errors import InputError
 
 TEMPLATES = {
     "special": CHATML.replace("</s>", "<end>"),  # The turn's end is not the tokenizer's EOS.

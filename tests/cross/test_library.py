@@ -12,12 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
 from support import Runs, random_batch
 from unified_trainer import load_config
-from unified_trainer.checkpoint.saved_model import Opening, open_model
-from unified_trainer.errors import InputError
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
-from unified_trainer.jobs.opening import load_engine
+from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.model_io.loading import LoadOptions, open_model
+from unified_trainer.utils.errors import InputError
 
 SIZES = {"vocab_size": 256, "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
@@ -244,7 +244,7 @@ def test_a_models_own_code_runs_only_when_asked_each_time(with_code, runs, more)
     folder, marker, run = changed(with_code, model_type="own"), runs.folder / "ran", runs.folder / "run"
 
     def assert_refused(model):
-        for command in (lambda: runs.train("run", folder, *more), *commands(runs, model, Opening())):
+        for command in (lambda: runs.train("run", folder, *more), *commands(runs, model, LoadOptions())):
             with pytest.raises(InputError, match=r"`model.trust_code: true`, or pass `--trust-code`"):
                 command()
         assert not marker.exists()
@@ -253,14 +253,14 @@ def test_a_models_own_code_runs_only_when_asked_each_time(with_code, runs, more)
     runs.train("run", folder, *more, "model.trust_code=true", stop_at=2)
     marker.unlink()
     assert_refused(run)
-    assert all(command() for command in commands(runs, run, Opening(trust_code=True)))
+    assert all(command() for command in commands(runs, run, LoadOptions(trust_code=True)))
     exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run.hf", trust_remote_code=True)
     assert type(exported).__name__ == "OwnModel"
 
 
 def test_a_known_kind_is_built_without_the_code_beside_it(with_code, runs):
     runs.train("run", with_code, stop_at=1)
-    assert all(command() for command in commands(runs, runs.folder / "run", Opening()))
+    assert all(command() for command in commands(runs, runs.folder / "run", LoadOptions()))
     assert not (runs.folder / "ran").exists()
 
 

@@ -16,9 +16,9 @@ from bases import IDS, enliven, in_transformers, our_logits, their_logits
 from support import FIXTURES, snapshot
 from toy_tokenizer import CHATML
 from unified_trainer import load_config, load_weights, train
-from unified_trainer.checkpoint.saved_model import Opening
-from unified_trainer.errors import InputError
 from unified_trainer.jobs.export import export
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
@@ -174,7 +174,7 @@ def test_a_base_may_move_but_not_change(bases, tunes, tmp_path):
     for adapter, fix in ((run, "`model.pretrained`"), (tmp_path / "peft", "`base_model_name_or_path`")):
         with pytest.raises(InputError, match=f"base cannot be opened.*{fix}.*`--base`"):
             load_weights(adapter)
-        assert np.array_equal(our_logits(adapter, how=Opening(base=moved)), logits)
+        assert np.array_equal(our_logits(adapter, options=LoadOptions(base=moved)), logits)
 
     changed = in_transformers(moved).bfloat16()
     changed.save_pretrained(tmp_path / "in-one-file")

@@ -7,8 +7,8 @@ import pytest
 from support import Runs, flip_a_byte, snapshot, write_text
 from unified_trainer import InputError, RunError
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import open_data
 from unified_trainer.jobs.demo import prepare_demo
+from unified_trainer.jobs.run_data import open_data
 from unified_trainer.loggers.files import read_rows
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.rows import RunRows
@@ -78,7 +78,7 @@ def test_text_that_changes_under_a_run_ends_it_by_name(runs, content):
     path.write_bytes(content)
     os.utime(path, (1, 1))
     with pytest.raises(RunError, match=r"`data\.train`: .*live\.txt was changed"):
-        next(feed.draws(Position()))
+        next(feed.step_batches(Position()))
 
 
 def test_a_run_with_no_finite_step_fails(runs):

@@ -6,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from unified_trainer.cli import app
-from unified_trainer_jax.models import llama as jax_llama
+from unified_trainer_jax.layers import llama as jax_llama
 from unified_trainer_torch import language as torch_language
 
 

@@ -10,12 +10,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bases import BASES, IDS, in_transformers, our_logits, their_logits
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import RunConfig, load_weights
-from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.errors import InputError
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
-from unified_trainer.jobs.opening import load_engine
+from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.jobs.resolve import resolved
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.utils.errors import InputError
 
 CLOSE = {"rtol": 0, "atol": 1e-4}
 """A tenth of what is promised. These logits are of the order of 1."""
@@ -82,7 +83,7 @@ def test_the_template_of_a_run_goes_on_to_one_that_starts_from_it(bases, tunes, 
 def test_what_follows_from_a_base(bases, tmp_path, text):
     model = {"pretrained": bases["llama"]}
     whole, lora = (
-        RunConfig(output_dir=tmp_path, data={"train": text}, model=one)
+        resolved(RunConfig(output_dir=tmp_path, data={"train": text}, model=one))
         for one in (model, model | {"lora": {}})
     )
     assert (whole.data.seq_len, whole.data.tokenizer) == (64, str(bases["llama"]))

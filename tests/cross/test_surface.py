@@ -11,10 +11,8 @@ from pydantic import BaseModel
 from typer.main import get_command
 
 from unified_trainer.cli import app
-from unified_trainer.config.data import SourceConfig
+from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS, SourceConfig
 from unified_trainer.config.fields import leaves
-from unified_trainer.dataflow.profiles import DATAFLOW_OPTIONS
-from unified_trainer.dataflow.split import OPTIONS
 from unified_trainer.fit.options import FitOptions
 from unified_trainer_lightning.experiments.config import Experiment
 
@@ -76,7 +74,7 @@ def python_lines():
             name, value = f"{package.__name__}.{public}", getattr(package, public)
             yield from class_lines(name, value) if inspect.isclass(value) else [name + parameters(value)]
     yield from (f"option of fit: {field.name}" for field in dataclasses.fields(FitOptions))
-    yield from (f"option of the dataflow: {name}" for name in (*DATAFLOW_OPTIONS, *OPTIONS))
+    yield from (f"option of the dataflow: {name}" for name in (*DATAFLOW_OPTIONS, *STAGE_OPTIONS))
 
 
 def command_lines():

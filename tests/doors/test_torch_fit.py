@@ -5,8 +5,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from kits import Kit, batches, shuffled_batches
 from unified_trainer import Data, InputError
-from unified_trainer_torch import Trainer, learner, train_step
-from unified_trainer_torch.updates import DeviceUpdater, Updater
+from unified_trainer_torch import Trainer, train_step
+from unified_trainer_torch.trainer import learner
+from unified_trainer_torch.trainer.updates import DeviceUpdater, Updater
 
 KIT = Kit("torch")
 

@@ -11,7 +11,7 @@ from ranks import command_of
 mx = pytest.importorskip("mlx.core")
 
 from support import MODELS, language_engine, random_batch, run_python
-from unified_trainer.engine.protocol import Draw, Step
+from unified_trainer.engine.protocol import Step, StepBatch
 
 
 def test_memory_stays_level_over_many_lengths():
@@ -19,7 +19,7 @@ def test_memory_stays_level_over_many_lengths():
     for number in range(1, 301):
         # Both measurements follow the same length. The second comes after many that the first has not seen.
         length = 256 if number % 100 == 0 else 16 + (number * 4 if number < 100 else number * 7) % 240
-        float(engine.step(Step(number, Draw([random_batch(1, length)], length), 1e-3, [0])).loss)
+        float(engine.step(Step(number, StepBatch([random_batch(1, length)], length), 1e-3, [0])).loss)
         mx.synchronize()
         used[number] = mx.get_active_memory() + mx.get_cache_memory()
     assert used[300] == pytest.approx(used[100], rel=0.1)

@@ -11,8 +11,8 @@ from support import MODELS, language_engine, random_batch
 from toys import Toy, batch, draw
 from unified_trainer import InputError
 from unified_trainer.engine.protocol import Step
-from unified_trainer.machine import cxx_compiler
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.platform import cxx_compiler
 from unified_trainer_torch import cpu_matmul, device
 from unified_trainer_torch.tensors import as_input
 

@@ -14,7 +14,7 @@ import pytest
 pytest.importorskip("huggingface_hub")
 
 from support import FIXTURES, cli, flip_a_byte
-from unified_trainer.data.files import is_hub_name
+from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.jobs.export import export
 
 NAME = "loom/tiny"

@@ -16,7 +16,7 @@ from support import cli, language_engine, random_batch
 from unified_trainer.models import GPT2Config, LlamaConfig
 from unified_trainer_torch import cpu_matmul
 from unified_trainer_torch.kernels import native
-from unified_trainer_torch.models import fused
+from unified_trainer_torch.layers import fused
 
 pytestmark = needs_compiler
 

@@ -12,17 +12,18 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from unified_trainer.data.tokenizing import rwkv_world
+
 rwkv = pytest.importorskip("rwkv", reason="needs the rwkv extra")
 
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from support import cli, lively_weights
 from unified_trainer import InputError, load_config, train
-from unified_trainer.data import world
-from unified_trainer.data.find_tokenizer import load_tokenizer
-from unified_trainer.data.sources import open_data
+from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.generate import generate
+from unified_trainer.jobs.run_data import open_data
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv import RWKV7
 
@@ -64,7 +65,7 @@ def test_every_piece_is_the_packages(theirs):
 
 
 def test_a_piece_may_span_two_blocks(theirs, monkeypatch):
-    monkeypatch.setattr(world, "_BLOCK_BYTES", 7)
+    monkeypatch.setattr(rwkv_world, "_BLOCK_BYTES", 7)
     assert encode(SAMPLE.encode()) == theirs.encode(SAMPLE)
 
 
@@ -112,7 +113,7 @@ def test_a_checkpoint_fine_tunes_and_then_needs_neither_the_file_nor_the_package
     train(load_config(path, "data.tokenizer=rwkv_world"), stop_at=4, progress=False)
     before = evaluate(model, text, seq_len=16, backend="torch")["loss"]
     Path(base).unlink()
-    monkeypatch.setattr(world, "find_spec", lambda name: None)
+    monkeypatch.setattr(rwkv_world, "find_spec", lambda name: None)
     result = train(load_config(path, "data.tokenizer=rwkv_world"), progress=False)
     assert evaluate(result.checkpoint, text)["loss"] < before - 2
     with pytest.raises(InputError, match=r'pip install ".\[rwkv\]"'):

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from support import ROOT, Runs, shell, write_birds, write_questions
-from unified_trainer.data.find_tokenizer import load_tokenizer
+from unified_trainer.data.tokenizing.loading import load_tokenizer
 
 pytestmark = pytest.mark.slow
 

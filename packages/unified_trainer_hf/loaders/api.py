@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from unified_trainer.errors import install_command
+from unified_trainer.utils.errors import install_command
 from unified_trainer_hf.loaders.chats import prepare_automodel_text_validation_batches
 from unified_trainer_hf.loaders.feed import Feed
 from unified_trainer_hf.loaders.layouts import Batches

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.errors import InputError, check_choice
+from unified_trainer.utils.errors import InputError, check_choice
 
 PADDED, PACKED = "padded_varlen", "packed_varlen"
 

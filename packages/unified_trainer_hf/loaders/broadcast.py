@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.errors import InputError, RunError
+from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer_hf.loaders.windows import Arrays
 
 

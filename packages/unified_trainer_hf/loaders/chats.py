@@ -10,9 +10,9 @@ from typing import Any
 
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chats.turns import Turns
-from unified_trainer.data.packing import Piece
-from unified_trainer.data.records import read_records
-from unified_trainer.errors import InputError
+from unified_trainer.data.packing.bins import Segment
+from unified_trainer.data.readers.records import read_records
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import (
     PACKED,
     PADDED,
@@ -86,7 +86,7 @@ def _rows(source: Any, split: str, seed: int) -> Iterator[tuple[str, Any]]:
 
 def _examples(
     rows: Iterator[tuple[str, Any]], tokenizer: Any, length: int, counts: Counter[str]
-) -> Iterator[list[Piece]]:
+) -> Iterator[list[Segment]]:
     """Yield each conversation's examples. It has several if the template rewrites earlier turns."""
     encoder = HfTokenizer(tokenizer)
     turns, reader = Turns(encoder, DataConfig()), ConversationReader()
@@ -100,13 +100,13 @@ def _examples(
             counts["cut"] += len(tokens) > length
             counts["without_target"] += not trained[1:length].any()
             if len(tokens) > 1:
-                kept.append(Piece(tokens[:length], trained[:length]))
+                kept.append(Segment(tokens[:length], trained[:length]))
         if kept:
             yield kept
         else:
             counts["without_reply"] += 1
 
 
-def _padded_to_the_longest(pieces: Sequence[Piece], pad: int) -> Arrays:
+def _padded_to_the_longest(pieces: Sequence[Segment], pad: int) -> Arrays:
     batch = padded([[piece] for piece in pieces], max(len(piece.tokens) for piece in pieces) - 1, pad)
     return batch | {"padding_mask": batch["attention_mask"] == 0}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.feed import Feed
 from unified_trainer_hf.loaders.ranks import Shard, process_group
 from unified_trainer_hf.loaders.windows import Arrays, Place, Windows

@@ -14,8 +14,8 @@ from unified_trainer.data.chats.turns import Unrenderable
 from unified_trainer.data.chats.whole import whole_texts
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.layouts import Layouts
-from unified_trainer.data.records import record_of
-from unified_trainer.errors import InputError
+from unified_trainer.data.readers.records import record_of
+from unified_trainer.utils.errors import InputError
 
 
 class ConversationReader:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.data.fim import Tokens
 from unified_trainer.data.layouts import CHATS, is_chat
-from unified_trainer.dataflow.trees import describe
+from unified_trainer.data.tokenizing.fim import Tokens
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.conversations import (
     ConversationReader,
     check_is_text,

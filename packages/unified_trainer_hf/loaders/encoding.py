@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.data.fim import Draws, Sentinels, Tokens
-from unified_trainer.errors import InputError
+from unified_trainer.data.tokenizing.fim import Draws, Sentinels, Tokens
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import share
 
 Document = tuple[int, str | Tokens]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import whole
 from unified_trainer_hf.loaders.encoding import Run
 from unified_trainer_hf.loaders.ranks import Shard, is_read_by_accelerate, process_group

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 
 from unified_trainer.data.chats.messages import Conversation, Message
 from unified_trainer.data.findings import Findings
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.arguments import setting
 from unified_trainer_hf.loaders.conversations import ConversationReader, naming_the_row
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.data.packing import Piece, batch_of
-from unified_trainer.errors import InputError
+from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.windows import Arrays
 
 
@@ -55,7 +55,7 @@ def pack_evenly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return packs
 
 
-def padded(rows: Sequence[Sequence[Piece]], length: int, pad: int) -> Arrays:
+def padded(rows: Sequence[Sequence[Segment]], length: int, pad: int) -> Arrays:
     """Of one piece a row. The mask follows from its length, since the pad token may be EOS."""
     batch = _batch(rows, length, pad)
     return {
@@ -65,7 +65,7 @@ def padded(rows: Sequence[Sequence[Piece]], length: int, pad: int) -> Arrays:
     }
 
 
-def packed(rows: Sequence[Sequence[Piece]], length: int, pad: int) -> Arrays:
+def packed(rows: Sequence[Sequence[Segment]], length: int, pad: int) -> Arrays:
     batch = _batch(rows, length, pad)
     segments = batch["segment_ids"]
     cuts = np.append(np.flatnonzero(np.diff(segments, prepend=-1)), segments.size).astype(np.int32)
@@ -79,6 +79,6 @@ def packed(rows: Sequence[Sequence[Piece]], length: int, pad: int) -> Arrays:
     }
 
 
-def _batch(rows: Sequence[Sequence[Piece]], length: int, pad: int) -> Arrays:
+def _batch(rows: Sequence[Sequence[Segment]], length: int, pad: int) -> Arrays:
     batch = batch_of(rows, len(rows), length, isolated=True, pad=pad)
     return {key: np.asarray(value, np.int64) for key, value in batch.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.config.data import DataConfig
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import (
     PACKED,
     PADDED,

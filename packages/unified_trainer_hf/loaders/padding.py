@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import describe
 
 
 def create_padded_tensor(tensor: Any, desired_shape: Sequence[int], padding_value: float = 0) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import optional_whole, warn_if_short, whole
 from unified_trainer_hf.loaders.broadcast import from_the_main_process
 from unified_trainer_hf.loaders.feed import Feed

@@ -11,8 +11,8 @@ from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chats.messages import Conversation, is_trained
 from unified_trainer.data.chats.rewrites import without
 from unified_trainer.data.chats.turns import Turns
-from unified_trainer.data.packing import Marked, Piece
-from unified_trainer.errors import InputError
+from unified_trainer.data.packing.bins import Marked, Segment
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.image_folder import IMAGE_FILES, Sample, open_image
 from unified_trainer_hf.loaders.windows import Arrays
 from unified_trainer_hf.tokenizer import HfTokenizer
@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
     text: str
     images: list[Path]
-    piece: Piece
+    piece: Segment
     per_token: Arrays
     """What else the processor gives for each token."""
 
@@ -110,7 +110,7 @@ class Processor:
             per_token[TOKEN_TYPES] = (tokens == getattr(self._processor, "image_token_id", -1)).astype(
                 np.int64
             )
-        return Example(text, images, Piece(tokens, trained), per_token)
+        return Example(text, images, Segment(tokens, trained), per_token)
 
     def _run(self, texts: list[str], images: list[list[Path]]) -> Any:
         bos = self.tokenizer.bos_token

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.disk import whole_file
-from unified_trainer.errors import write_failure
+from unified_trainer.utils.errors import write_failure
+from unified_trainer.utils.files import atomic_file
 from unified_trainer_hf.loaders.encoding import behaviour_sha256, sha256_of_json, vocabulary
 from unified_trainer_hf.loaders.token_cache import lock_of
 from unified_trainer_hf.loaders.windows import Arrays, Buffer, Place, Windows
@@ -77,7 +77,7 @@ def realize_once(open_windows: Callable[[], Windows], count: int | None, folder:
     rows = realize(windows, count)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with lock_of(path), whole_file(path) as scratch, scratch.open("wb") as file:
+        with lock_of(path), atomic_file(path) as scratch, scratch.open("wb") as file:
             np.savez(file, version=REALIZED_VERSION, **rows)
     except OSError as error:
         raise write_failure(path, error) from error

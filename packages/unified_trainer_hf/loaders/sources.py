@@ -12,10 +12,10 @@ import numpy as np
 
 from unified_trainer.data.layouts import CHAT_SIDE
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.records import read_records
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError, listed
-from unified_trainer.seeds import derive_seed
+from unified_trainer.data.readers.records import read_records
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.arguments import local_or_hub
 from unified_trainer_hf.tables import validation_split
 

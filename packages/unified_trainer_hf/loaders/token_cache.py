@@ -12,8 +12,8 @@ import numpy as np
 from filelock import FileLock
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.disk import sha256_of, whole_file, write_whole
-from unified_trainer.errors import InputError, RunError, write_failure
+from unified_trainer.utils.errors import InputError, RunError, write_failure
+from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 from unified_trainer_hf.loaders.arguments import whole
 from unified_trainer_hf.loaders.encoding import meaning_sha256
 from unified_trainer_hf.loaders.sources import Load, load_from_disk_fn, open_split
@@ -63,7 +63,7 @@ def build_packed_token_cache(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_of(path):
-            with whole_file(path) as scratch, scratch.open("wb") as file:
+            with atomic_file(path) as scratch, scratch.open("wb") as file:
                 for window, _ in itertools.islice(windows.read(Place()), num_samples):
                     row = np.append(window["input_ids"], window["targets"][-1])
                     if row.max() > np.iinfo(_DTYPE).max:
@@ -72,7 +72,7 @@ def build_packed_token_cache(
                     digest.update(data)
                 _sidecar_of(path).unlink(missing_ok=True)
             sidecar["sha256"] = digest.hexdigest()
-            write_whole(_sidecar_of(path), json.dumps(sidecar, indent=2) + "\n")
+            write_atomically(_sidecar_of(path), json.dumps(sidecar, indent=2) + "\n")
     except OSError as error:
         raise write_failure(path, error) from error
     return path

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.errors import InputError
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_hf.loaders.arguments import optional_whole, whole
 from unified_trainer_hf.loaders.documents import Reader
 from unified_trainer_hf.loaders.encoding import NOTHING, Document, Encoder, Run, meaning_sha256

@@ -12,21 +12,21 @@ from pydantic import ValidationError
 
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.checkpoint.manifest import Base
-from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel, Tensors
-from unified_trainer.checkpoint.restore import check_fit
-from unified_trainer.checkpoint.saved_model import Opening, open_base
-from unified_trainer.checkpoint.source_files import model_part, write_files
-from unified_trainer.engine.layout import Spec
-from unified_trainer.errors import InputError
-from unified_trainer.jobs.export import Export
+from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.loading import LoadOptions, open_base
+from unified_trainer.model_io.restore import check_fit
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.lora import DOWN, UP, LoraConfig
-from unified_trainer.parts import load_part
+from unified_trainer.models.source_files import model_part, write_files
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
 from unified_trainer_hf.models.files import Files, Stored
-from unified_trainer_hf.models.whole import Whole, open_whole
+from unified_trainer_hf.models.pretrained import Whole, open_whole
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -67,8 +67,8 @@ _ONLY = {
 class Adapter(SavedModel):
     is_adapter = True
 
-    def __init__(self, files: Files, how: Opening) -> None:
-        self._files, self._how, self._settings = files, how, files.json(SETTINGS)
+    def __init__(self, files: Files, options: LoadOptions) -> None:
+        self._files, self._options, self._settings = files, options, files.json(SETTINGS)
         for name, value in self._settings.items():
             if value not in _ONLY[name] if name in _ONLY else value and name not in _PLAIN:
                 raise self._not_plain(f"`{name}`: {value!r}")
@@ -89,13 +89,13 @@ class Adapter(SavedModel):
     @cached_property
     def base(self) -> SavedModel:
         name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
-        if not (self._how.base or (name and isinstance(name, str))):
+        if not (self._options.base or (name and isinstance(name, str))):
             raise InputError(f"{self.path / SETTINGS} names no base. Set its `base_model_name_or_path`.")
         sha256 = self._files.metadata(_STEM).get(_FINGERPRINT)
         if Path(str(name)).name == _OWN_BASE and self._files.has(f"{_OWN_BASE}/config.json"):
             name = (self.path / _OWN_BASE).as_posix()  # It has moved along with the adapter.
         record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
-        return open_base(record, self.path, self._how, f"`base_model_name_or_path` in its {SETTINGS}")
+        return open_base(record, self.path, self._options, f"`base_model_name_or_path` in its {SETTINGS}")
 
     @cached_property
     def config(self) -> TextModelConfig:
@@ -119,7 +119,7 @@ class Adapter(SavedModel):
                 f"Name its own base, or merge it with PEFT first."
             )
         lora = lora.describing(adapted, layers)
-        expected = {one.name: Spec(one.shape, "") for one in lora.parameters(layers)}
+        expected = {one.name: TensorSpec(one.shape, "") for one in lora.parameters(layers)}
         check_fit(
             expected, self.own_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
         )
@@ -134,7 +134,7 @@ class Adapter(SavedModel):
             raise self._not_plain("no `lora_A`")
         return stored
 
-    def own_specs(self) -> dict[str, Spec]:
+    def own_specs(self) -> dict[str, TensorSpec]:
         return {name: one.spec for name, one in self._stored.items()}
 
     def _own_tensors(self) -> Tensors:
@@ -198,8 +198,8 @@ def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
     write_folder(folder / _OWN_BASE, replace(job, saved=base, out=job.out / _OWN_BASE, ema=False))
     model = base.config
     trust_code = model.type == "transformers" and model.trust_code
-    how = Opening(in_transformers=model.type == "transformers", trust_code=trust_code)
-    return open_whole(Files.open(folder / _OWN_BASE, None), how)
+    options = LoadOptions(in_transformers=model.type == "transformers", trust_code=trust_code)
+    return open_whole(Files.open(folder / _OWN_BASE, None), options)
 
 
 def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]:
@@ -208,7 +208,7 @@ def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]
     For the task `CAUSAL_LM`, they would build only the text part of an image-and-text model, or refuse it.
     """
     if model.type == "transformers":
-        library = load_part("transformers", "torch,hf", "`model.type: transformers`")
+        library = transformers_plugin()
         if (name := library.auto_class_name(base, model.trust_code)) != "AutoModelForCausalLM":
             mapping = {"base_model_class": name, "parent_library": "transformers"}
             return {"task_type": None, "auto_mapping": mapping}

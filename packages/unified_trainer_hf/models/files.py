@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from unified_trainer.checkpoint.source_files import MODEL_FILES, TOKENIZER_FILES, read_files
-from unified_trainer.decoding import DecodedFile
-from unified_trainer.dtypes import numpy_dtype
-from unified_trainer.engine.layout import Spec
+from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError
+from unified_trainer.models.source_files import MODEL_FILES, TOKENIZER_FILES, read_files
+from unified_trainer.utils.dtypes import numpy_dtype
+from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import fetch_file, fetch_settings
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
@@ -29,7 +29,7 @@ class Stored(NamedTuple):
 
     file: Path
     start: int
-    spec: Spec
+    spec: TensorSpec
 
     def read(self) -> Array:
         """Straight into its array: the pages of a memory map would be a second copy."""
@@ -119,7 +119,7 @@ class Files:
             key: Stored(
                 self.folder / name,
                 start + one["data_offsets"][0],
-                Spec(tuple(one["shape"]), _DTYPES[one["dtype"]]),
+                TensorSpec(tuple(one["shape"]), _DTYPES[one["dtype"]]),
             )
             for key, one in header.items()
         }

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unified_trainer.errors import InputError
 from unified_trainer.models import GPT2Config, LlamaConfig
 from unified_trainer.models.llama import RopeScaling
+from unified_trainer.utils.errors import InputError
 
 _LLAMA = {
     "vocab_size": "vocab_size",
@@ -187,6 +187,6 @@ def _rope(scaling: RopeScaling) -> dict[str, Any]:
     return {"rope_type": scaling.type} | {theirs: getattr(scaling, ours) for ours, theirs in names.items()}
 
 
-def is_turned(model: LlamaConfig | GPT2Config, name: str) -> bool:
+def is_transposed(model: LlamaConfig | GPT2Config, name: str) -> bool:
     """Transformers keeps these matrices of GPT-2 in `Conv1D` modules, as [in, out]."""
     return model.type == "gpt2" and name.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight"))

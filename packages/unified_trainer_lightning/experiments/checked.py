@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from unified_trainer.config.explain import should
-from unified_trainer.errors import InputError, suggest
+from unified_trainer.utils.errors import InputError, suggest
 
 MISSING: Any = "???"
 """What Hydra takes for a value that has to be given."""

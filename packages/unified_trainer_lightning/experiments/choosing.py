@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from unified_trainer.errors import InputError, check_choice
+from unified_trainer.utils.errors import InputError, check_choice
 from unified_trainer_lightning.experiments.config import Experiment
 from unified_trainer_lightning.experiments.folds import ALL, Split
 from unified_trainer_lightning.experiments.metrics import CLASSIFICATION, REGRESSION, Scorer, rows_by_regime

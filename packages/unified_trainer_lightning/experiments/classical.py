@@ -13,8 +13,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
-from unified_trainer.engine.port import import_function
-from unified_trainer.errors import InputError, install_command, suggest
+from unified_trainer.engine.custom_model import import_function
+from unified_trainer.utils.errors import InputError, install_command, suggest
 from unified_trainer_lightning.experiments.collinearity import Relations, find_relations, restore_relations
 from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML

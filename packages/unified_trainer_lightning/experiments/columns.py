@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.table import Table
-from unified_trainer.errors import InputError
+from unified_trainer.data.readers.table import Table
+from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, Floats, label_of
 from unified_trainer_lightning.experiments.data_config import Kind
 from unified_trainer_lightning.experiments.dates import has_doubtful_century

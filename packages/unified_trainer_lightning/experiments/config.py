@@ -15,9 +15,9 @@ from pydantic import Field
 
 from unified_trainer.config.files import read_config
 from unified_trainer.config.overrides import parse_value, split_override
-from unified_trainer.config.section import UserPath
-from unified_trainer.engine.port import import_module
-from unified_trainer.errors import InputError, check_choice, install_command, listed
+from unified_trainer.engine.custom_model import import_module
+from unified_trainer.schema.types import UserPath
+from unified_trainer.utils.errors import InputError, check_choice, install_command, listed
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.checked import (
     MISSING,

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
-from unified_trainer.config.section import Whole
-from unified_trainer.decoding import is_encoding
+from unified_trainer.schema.types import NonNegativeInt
+from unified_trainer.utils.encoding import is_encoding
 from unified_trainer_lightning.experiments.checked import MISSING, Checked, Text, many, setting
 from unified_trainer_lightning.experiments.enums import TaskTypes
 from unified_trainer_lightning.experiments.trainers import Seed
@@ -26,8 +26,8 @@ class DataConfig(Checked):
     groups: Any = setting([], Annotated[many(Text), Field(max_length=2)])
     within: str | None = setting(None, Text | None)
     stratify: Any = setting(None, StrictBool | Text | None)
-    n_folds: int = setting(4, Annotated[Whole, Field(ge=3, le=100)])
-    fold_index: int | None = setting(0, Whole | None, free=True)
+    n_folds: int = setting(4, Annotated[NonNegativeInt, Field(ge=3, le=100)])
+    fold_index: int | None = setting(0, NonNegativeInt | None, free=True)
     fold_column: str | None = setting(None, Text | None)
     split_column: str | None = setting(None, Text | None)
     split_seed: int | None = setting(None, Seed | None)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from unified_trainer.disk import whole_file, whole_folder
+from unified_trainer.utils.files import atomic_file, atomic_folder
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 from unified_trainer_lightning.experiments.model_config import ModelConfig
 from unified_trainer_lightning.experiments.scaling import fit_scaling, scaled
@@ -161,10 +161,10 @@ class FeatureCache:
             (entry / FEATURES).stat()
         except (OSError, ValueError, EOFError):
             fitted = fit_features(study.table.iloc[rows], study.kinds, model)
-            with whole_folder(entry, replace=True) as scratch:
+            with atomic_folder(entry, replace=True) as scratch:
                 np.save(scratch / _MATRIX, matrix := features_of(study.table, fitted))
                 save_fitted(scratch / FEATURES, fitted)
-        with whole_file(trial / FEATURES) as copy:
+        with atomic_file(trial / FEATURES) as copy:
             shutil.copyfile(entry / FEATURES, copy)
         return matrix
 

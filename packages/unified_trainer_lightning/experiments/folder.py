@@ -12,9 +12,9 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from unified_trainer.disk import remove_folder, whole_folder, write_whole
-from unified_trainer.errors import InputError
 from unified_trainer.report.reading import NOTES, RESULTS
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import atomic_folder, remove_folder, write_atomically
 from unified_trainer_lightning.experiments.plots import PLOTS
 from unified_trainer_lightning.experiments.predictions import PREDICTIONS, write_csv
 from unified_trainer_lightning.experiments.stored import (
@@ -77,7 +77,7 @@ def _keep(root: Path, finished: Mapping[Path, Mapping[str, Any]]) -> Path:
     paths = (root / _EARLIER / str(number) for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())
     files = [root / name for name in (EXPERIMENT, FOLDS, *_REPORT)]
-    with whole_folder(path) as scratch:
+    with atomic_folder(path) as scratch:
         for unit, result in finished.items():
             files += [unit / RESULT, unit / PREDICTIONS]
             own = scratch / unit.relative_to(root)
@@ -130,7 +130,7 @@ def debug_folder(root: Path) -> Iterator[Path]:
         yield folder
     finally:
         with suppress(OSError):  # The run may have failed before it made the folder.
-            write_whole(folder / _DEBUG_STAMP, _stamp(folder))
+            write_atomically(folder / _DEBUG_STAMP, _stamp(folder))
 
 
 def _is_free(folder: Path) -> bool:

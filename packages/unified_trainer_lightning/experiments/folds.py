@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn import model_selection
 
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.study import Rows, Study

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from unified_trainer.data.formats.base import folded
-from unified_trainer.data.table import Table, named_columns
-from unified_trainer.errors import InputError
+from unified_trainer.data.readers.base import folded
+from unified_trainer.data.readers.table import Table, named_columns
+from unified_trainer.utils.errors import InputError
 
 _SOURCE = "The frame"
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from unified_trainer.config.section import Count, Positive, Whole
+from unified_trainer.schema.types import Count, NonNegativeInt, Positive
 from unified_trainer_lightning.experiments.checked import MISSING, Checked, Text, setting
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 
@@ -70,7 +70,7 @@ class ModelDL(ModelConfig):
     batch_size: int | None = setting(None, Count | None)
     accumulate_grad_batches: int = setting(1, Count)
     max_epochs: int | None = setting(None, Count | None)
-    early_stopping_patience: int | None = setting(None, Whole | None)
+    early_stopping_patience: int | None = setting(None, NonNegativeInt | None)
     max_time: Any = setting(None, Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$")] | Positive | None)
 
     @property

@@ -14,9 +14,9 @@ from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import get_scorer, get_scorer_names
 
-from unified_trainer.engine.port import import_function
-from unified_trainer.errors import InputError, suggest
+from unified_trainer.engine.custom_model import import_function
 from unified_trainer.loop.best import direction_of
+from unified_trainer.utils.errors import InputError, suggest
 from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
 
 

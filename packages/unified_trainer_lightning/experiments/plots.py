@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
 from sklearn.metrics import roc_curve
 
-from unified_trainer.disk import whole_file
 from unified_trainer.loggers.base import Row
+from unified_trainer.utils.files import atomic_file
 from unified_trainer_lightning.experiments.labels import Labels
 from unified_trainer_lightning.experiments.logs import epoch_rows
 from unified_trainer_lightning.experiments.predictions import Predicted
@@ -63,7 +63,7 @@ def draw_plots(
 def _panels(path: Path, titles: Sequence[str]) -> Iterator[list[Any]]:
     across = 2 if len(titles) == 4 else min(3, len(titles))
     down = math.ceil(len(titles) / across)
-    with whole_file(path) as scratch:
+    with atomic_file(path) as scratch:
         figure = Figure((4 * across, 3.8 * down), dpi=120)
         FigureCanvasAgg(figure)
         yield [figure.add_subplot(down, across, at, title=title) for at, title in enumerate(titles, 1)]

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.disk import whole_file
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.files import as_text
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import atomic_file
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
 
 PREDICTIONS = "trial_level_test_results.csv"
@@ -75,7 +75,7 @@ def with_columns(own: Mapping[str, Any], table: pd.DataFrame, names: Sequence[st
 
 def write_csv(path: Path, frame: pd.DataFrame) -> None:
     texts = {name: _as_texts(column) for name, column in frame.items() if column.dtype.kind == "O"}
-    with whole_file(path) as scratch:
+    with atomic_file(path) as scratch:
         frame.assign(**texts).rename(columns=as_text).to_csv(scratch, index=False, lineterminator="\n")
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from unified_trainer.config.section import as_user_path
-from unified_trainer.data.table import Table, read_table, table_format
-from unified_trainer.decoding import DecodedFile
-from unified_trainer.errors import InputError
+from unified_trainer.data.readers.table import Table, read_table, table_format
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.frames import frame_table

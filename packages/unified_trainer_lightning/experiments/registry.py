@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from hydra.core.config_store import ConfigStore
 
-from unified_trainer.engine.port import import_function
-from unified_trainer.errors import InputError, check_choice
+from unified_trainer.engine.custom_model import import_function
+from unified_trainer.utils.errors import InputError, check_choice
 from unified_trainer_lightning.experiments.checked import MISSING
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName

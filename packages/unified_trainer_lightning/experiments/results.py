@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.errors import listed
 from unified_trainer.report.scores import Row, summarise
+from unified_trainer.utils.errors import listed
 from unified_trainer_lightning.experiments.metrics import Scorer, rows_by_regime
 from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.predictions import Predicted

@@ -16,7 +16,7 @@ import pandas as pd
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError, write_failure
+from unified_trainer.utils.errors import InputError, write_failure
 from unified_trainer_lightning.experiments.choosing import (
     check_metrics,
     check_monitor,
@@ -28,6 +28,7 @@ from unified_trainer_lightning.experiments.config import Experiment, load_experi
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
+from unified_trainer_lightning.experiments.fold_run import FoldRun, family
 from unified_trainer_lightning.experiments.folder import FOLDS, begin, debug_folder, holds_any, owning
 from unified_trainer_lightning.experiments.folds import Split, check_split, cut, cut_settings, splits_of
 from unified_trainer_lightning.experiments.model_config import ModelDL
@@ -35,7 +36,6 @@ from unified_trainer_lightning.experiments.search import Trial, trials_of
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, digest, read_record
 from unified_trainer_lightning.experiments.study import Study, open_study
 from unified_trainer_lightning.experiments.summary import ExperimentResult, report
-from unified_trainer_lightning.experiments.units import Unit, family
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -107,7 +107,7 @@ def _units(
     own: Sequence[Split],
     code: Fingerprints,
     root: Path,
-) -> list[Unit]:
+) -> list[FoldRun]:
     """Return a unit for each fold, model and seed, after checking all that can be known before training."""
 
     def with_code(trial: Trial) -> Trial:
@@ -133,7 +133,7 @@ def _units(
         outputs = [kind.outputs_of(trial, study.classes) for trial in seeds[0]]
         chooses = monitor_for(model.label, outputs, config.trainer, study, metrics)
         for trials, split in itertools.product(seeds, splits):
-            units.append(Unit(config, study, split, trials, root, chooses, metrics, monitor_code))
+            units.append(FoldRun(config, study, split, trials, root, chooses, metrics, monitor_code))
     return units
 
 
@@ -177,7 +177,7 @@ def _check_models(config: Experiment, study: Study, trials: Sequence[Trial]) -> 
         log.warning("%s", warning)
 
 
-def _record(config: Experiment, study: Study, units: Sequence[Unit]) -> dict[str, Any]:
+def _record(config: Experiment, study: Study, units: Sequence[FoldRun]) -> dict[str, Any]:
     """Return `experiment.json`, but for the folds."""
     keys: dict[str, list[str]] = defaultdict(list)
     for unit in units:

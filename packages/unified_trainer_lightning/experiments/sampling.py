@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.study import Rows
 from unified_trainer_lightning.experiments.trainers import BaseTrainer
 

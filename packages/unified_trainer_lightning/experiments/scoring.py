@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unified_trainer.config.section import as_user_path
-from unified_trainer.engine.port import import_module
-from unified_trainer.errors import InputError, check_choice, listed, write_failure
+from unified_trainer.engine.custom_model import import_module
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.errors import InputError, check_choice, listed, write_failure
 from unified_trainer_lightning.experiments.features import Fitted, beyond_bounds, features_of, saved_features
+from unified_trainer_lightning.experiments.fold_run import family
 from unified_trainer_lightning.experiments.folder import FOLDS
 from unified_trainer_lightning.experiments.predictions import score_columns, with_columns, write_csv
 from unified_trainer_lightning.experiments.reading import read_new_rows
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, RESULT, TRIAL, read_record
 from unified_trainer_lightning.experiments.task import Part, Predictor
-from unified_trainer_lightning.experiments.units import family
 
 log = logging.getLogger("unified_trainer.experiments")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.errors import InputError
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.config import with_settings
 from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, ModelConfig, ModelDL
 from unified_trainer_lightning.experiments.stored import digest

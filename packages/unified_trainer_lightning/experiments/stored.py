@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import skops.io  # It searches all loaded modules, so it is quicker before torch.
 
-from unified_trainer.disk import whole_file, write_whole
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.files import atomic_file, write_atomically
 
 FORMAT_VERSION = 2
 RESULTS_VERSION = 1
@@ -45,7 +45,7 @@ def unit_folder(root: Path, fold: int, model: str, seed: int) -> Path:
 def write_record(path: Path, values: Mapping[str, Any]) -> None:
     """Strict JSON has no NaN or infinity, so a setting such as `C: .inf` is noted as text."""
     record = json.loads(json.dumps({"format_version": FORMAT_VERSION, **values}), parse_constant=str)
-    write_whole(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
+    write_atomically(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def save_fitted(path: Path, fitted: Any) -> None:
-    with whole_file(path) as scratch:
+    with atomic_file(path) as scratch:
         skops.io.dump(fitted, scratch, compression=zipfile.ZIP_DEFLATED, compresslevel=1)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig, Kind
 from unified_trainer_lightning.experiments.enums import TaskTypes

@@ -11,11 +11,12 @@ from typing import Any
 
 import pandas as pd
 
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import listed
 from unified_trainer.report.reading import NOTES, RESULTS
+from unified_trainer.utils.errors import listed
+from unified_trainer.utils.files import write_atomically
 from unified_trainer_lightning.experiments.config import Experiment
 from unified_trainer_lightning.experiments.enums import RunModes
+from unified_trainer_lightning.experiments.fold_run import FoldRun
 from unified_trainer_lightning.experiments.folder import MARKDOWN
 from unified_trainer_lightning.experiments.leaks import telltale_features
 from unified_trainer_lightning.experiments.model_config import ModelDL
@@ -30,7 +31,6 @@ from unified_trainer_lightning.experiments.results import Finished, results_of, 
 from unified_trainer_lightning.experiments.stored import write_record
 from unified_trainer_lightning.experiments.study import Study
 from unified_trainer_lightning.experiments.tables import as_html, as_markdown, as_plain_text
-from unified_trainer_lightning.experiments.units import Unit
 
 _UNLIMITED = 1 << 20
 
@@ -75,10 +75,10 @@ class ExperimentResult:
 
 
 def report(
-    config: Experiment, study: Study, units: Sequence[Unit], folds: int, root: Path
+    config: Experiment, study: Study, units: Sequence[FoldRun], folds: int, root: Path
 ) -> ExperimentResult:
     """Write the tables and the plots of all that is finished, whichever process did it."""
-    seeds: dict[tuple[str, int], list[Unit]] = defaultdict(list)
+    seeds: dict[tuple[str, int], list[FoldRun]] = defaultdict(list)
     for unit in units:
         seeds[unit.name, unit.split.index].append(unit)
     finished: dict[str, dict[int, Any]] = {model.label: {} for model in config.models}
@@ -98,14 +98,14 @@ def report(
     rows = results_of(finished, folds, groups, None if mode == RunModes.DEBUG else config.baseline, metrics)
     notes = list(_notes(study, units, finished))
     lines = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
-    write_whole(root / RESULTS, f"[\n{lines}\n]\n")
+    write_atomically(root / RESULTS, f"[\n{lines}\n]\n")
     notes += draw_plots(root, finished, study.classes, curves)
-    write_whole(root / MARKDOWN, as_markdown(rows, notes))
+    write_atomically(root / MARKDOWN, as_markdown(rows, notes))
     write_record(root / NOTES, {"notes": notes})
     return ExperimentResult(rows, root, notes, predictions)
 
 
-def _notes(study: Study, units: Sequence[Unit], finished: Finished) -> Iterator[str]:
+def _notes(study: Study, units: Sequence[FoldRun], finished: Finished) -> Iterator[str]:
     yield from telltale_features(study)
     if study.ids:
         yield f"Left out as ids or row numbers: {listed(study.ids, 50)}. To use one, name it in `data.types`."

@@ -7,7 +7,7 @@ from html import escape
 from rich.cells import cell_len
 
 from unified_trainer.report.scores import LEGEND, Row, score_tables
-from unified_trainer.terminal import on_one_line
+from unified_trainer.utils.terminal import on_one_line
 
 _GAP = "  "
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError, check_choice, listed
+from unified_trainer.utils.errors import InputError, check_choice, listed
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, label_of
 from unified_trainer_lightning.experiments.columns import Columns, is_among_codes
 from unified_trainer_lightning.experiments.data_config import DataConfig

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from unified_trainer.config.section import Count, Positive, Whole
+from unified_trainer.schema.types import Count, NonNegativeInt, Positive
 from unified_trainer_lightning.experiments.checked import Checked, MetricName, Text, setting
 from unified_trainer_lightning.experiments.enums import (
     Accelerators,
@@ -14,8 +14,8 @@ from unified_trainer_lightning.experiments.enums import (
     RunModes,
 )
 
-Seed = Annotated[Whole, Field(lt=2**32)]
-_Devices = Count | Literal[-1, "auto"] | Annotated[list[Whole], Field(min_length=1)]
+Seed = Annotated[NonNegativeInt, Field(lt=2**32)]
+_Devices = Count | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)]
 
 WANDB_FIELDS = ("wandb_job_type", "wandb_project", "wandb_entity", "wandb_notes", "wandb_mode")
 
@@ -26,7 +26,7 @@ class BaseTrainer(Checked):
 
     section: ClassVar[str] = "trainer."
 
-    num_workers: int = setting(4, Whole, free=True)
+    num_workers: int = setting(4, NonNegativeInt, free=True)
     profiler: str | None = setting(None, Literal["simple", "advanced", "pytorch"] | None, free=True)
     precision: Precision | str = setting(Precision.THIRTY_TWO_TRUE, Precision)
     float32_matmul_precision: MatmulPrecisionLevel | str = setting(

@@ -13,8 +13,8 @@ from pathlib import Path
 from filelock import FileLock
 from torch import Tensor
 
-from unified_trainer.cache import CACHE_SWITCH, cache_folder
-from unified_trainer.disk import sha256_of, whole_file, write_whole
+from unified_trainer.utils.cache import CACHE_SWITCH, cache_folder
+from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 
 log = logging.getLogger("unified_trainer.torch")
 
@@ -62,9 +62,9 @@ def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) 
         with FileLock(path.with_suffix(".lock")):  # The system frees the lock of a process that dies.
             if not _is_whole(path):
                 log.info("Compiling %s, once.", " and ".join(source.name for source in sources))
-                with whole_file(path) as scratch:
+                with atomic_file(path) as scratch:
                     _run([*command, f"-I{SOURCES}", *map(str, sources), "-o", str(scratch)])
-                write_whole(path.with_suffix(".sha256"), sha256_of(path))
+                write_atomically(path.with_suffix(".sha256"), sha256_of(path))
     return ctypes.CDLL(str(path))
 
 

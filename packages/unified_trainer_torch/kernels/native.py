@@ -11,7 +11,12 @@ from pathlib import Path
 
 import torch
 
-from unified_trainer.machine import FAST_MATMUL_SWITCH, GET_A_COMPILER, cxx_compiler, fast_matmul_allowed
+from unified_trainer.utils.platform import (
+    FAST_MATMUL_SWITCH,
+    GET_A_COMPILER,
+    cxx_compiler,
+    fast_matmul_allowed,
+)
 from unified_trainer_torch.kernels.build import SOURCES, Argument, Unavailable, load_library, pack
 
 _warn_once = functools.cache(logging.getLogger("unified_trainer.torch").warning)

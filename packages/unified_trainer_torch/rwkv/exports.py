@@ -6,11 +6,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unified_trainer.checkpoint.rwkv_file import write_rwkv_file
-from unified_trainer.disk import sha256_of, whole_file, write_whole
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError, write_failure
+from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.errors import InputError, write_failure
+from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 
 _RECORD, _VERSION = "exports.json", 1
 
@@ -45,9 +45,9 @@ def write_export(export: Path, step: int, model: RWKV7Config, weights: Mapping[s
     """The record is written first, so that it knows whichever file a kill leaves."""
     try:
         run_beside(export).mkdir(parents=True, exist_ok=True)
-        with whole_file(export) as scratch:
+        with atomic_file(export) as scratch:
             write_rwkv_file(scratch, export.suffix, model, weights)
             record = {"version": _VERSION, "steps": exported_steps(export) | {sha256_of(scratch): step}}
-            write_whole(run_beside(export) / _RECORD, json.dumps(record, indent=1) + "\n")
+            write_atomically(run_beside(export) / _RECORD, json.dumps(record, indent=1) + "\n")
     except (OSError, SafetensorError) as error:
         raise write_failure(export, error) from error

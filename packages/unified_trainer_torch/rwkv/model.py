@@ -8,11 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from unified_trainer.checkpoint.saved_model import open_model
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError
+from unified_trainer.model_io.loading import open_model
 from unified_trainer.models import RWKV7Config
 from unified_trainer.models.wkv7 import LayerState
+from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.language_model import LanguageModel
 from unified_trainer_torch.rwkv.fused import elementwise_for
 from unified_trainer_torch.rwkv.operator import wkv7

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.errors import InputError, suggest
+from unified_trainer.utils.errors import InputError, suggest
 from unified_trainer_torch.device import true_fp32
 from unified_trainer_torch.kernels.build import Unavailable
 from unified_trainer_torch.kernels.native import HEAD_SIZES

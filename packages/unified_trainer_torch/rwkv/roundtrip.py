@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from torch.nn import functional as F
 
-from unified_trainer.checkpoint.rwkv_file import RWKVFile
-from unified_trainer.disk import sha256_of
 from unified_trainer.engine.protocol import NO_TARGET, Array
-from unified_trainer.errors import InputError, RunError
+from unified_trainer.jobs.compress import SEGMENT_BYTES
+from unified_trainer.model_io.rwkv_file import RWKVFile
 from unified_trainer.models import RWKV7Config
-from unified_trainer_torch.rwkv.compressor.archive import SEGMENT_BYTES, plain_blocks
+from unified_trainer.utils.errors import InputError, RunError
+from unified_trainer.utils.files import sha256_of
+from unified_trainer_torch.rwkv.compressor.archive import plain_blocks
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 from unified_trainer_torch.rwkv.model import RWKV7
 

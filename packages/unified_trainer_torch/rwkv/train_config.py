@@ -7,8 +7,16 @@ from typing import Any, Literal
 from pydantic import ConfigDict, ValidatorFunctionWrapHandler, field_validator
 from pydantic.dataclasses import dataclass
 
-from unified_trainer.config.section import Count, NonNegative, Positive, Probability, Seed, UserPath, Whole
-from unified_trainer.errors import InputError
+from unified_trainer.schema.types import (
+    Count,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    Probability,
+    Seed,
+    UserPath,
+)
+from unified_trainer.utils.errors import InputError
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, revalidate_instances="always")
 
@@ -79,7 +87,7 @@ class TrainConfig:
     """The fp32 export, `.safetensors` or `.pth`. The run folder lies beside it, with the suffix `.run`."""
     resume_model_path: UserPath | None = None
     """Continues the run beside this file. If it has none, the file only gives the starting weights."""
-    steps: Whole = 2000
+    steps: NonNegativeInt = 2000
     """Updates; with `resume_model_path`, further ones."""
     batch_size: Count = 32
     """Rows in a micro-batch."""

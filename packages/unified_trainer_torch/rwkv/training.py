@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 import unified_trainer
-from unified_trainer.checkpoint.rwkv_file import check_writable
-from unified_trainer.checkpoint.saved_model import open_model
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import check_pretrained
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.errors import InputError
+from unified_trainer.model_io.loading import open_model
+from unified_trainer.model_io.rwkv_file import check_writable
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import best_device, only_cpu
 from unified_trainer_torch.rwkv.exports import exported_step, exported_steps, run_beside, write_export
 from unified_trainer_torch.rwkv.roundtrip import validate_roundtrip
@@ -168,7 +168,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
         },
         "checkpoint": {"save_total_limit": 2, "branch_from": branch_from},
     }
-    run = parse_config(values, "The config", resolved=True)
+    run = parse_config(values, "The config")
     if start and run.model.type != "custom":
         fix = "Remove `model_cfg`: the sizes follow from the model."
         if is_unset(config.model_cfg):

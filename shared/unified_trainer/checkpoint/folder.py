@@ -1,8 +1,8 @@
 """One checkpoint on disk. Unless Orbax holds its tensors, reading and writing it needs NumPy alone."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from safetensors import safe_open
@@ -16,18 +16,31 @@ from unified_trainer.checkpoint.manifest import (
     TensorRecord,
     read_manifest,
 )
-from unified_trainer.checkpoint.source_files import MORE_TEMPLATES, SOURCE_FILES
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.disk import sha256_of
-from unified_trainer.dtypes import numpy_dtype
-from unified_trainer.engine.layout import Spec
+from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import WEIGHTS, Array
-from unified_trainer.errors import InputError
-from unified_trainer.parts import load_part
+from unified_trainer.models.source_files import MORE_TEMPLATES, SOURCE_FILES
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.dtypes import numpy_dtype
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import sha256_of
 
 ORBAX = "orbax"
 """The folder, in a checkpoint of that format, that is Orbax's."""
 _OF_THE_TOKENIZER = ("tokenizer", "chat_template", MORE_TEMPLATES)
+
+
+class OrbaxPlugin(Protocol):
+    def start_saving(
+        self, folder: Path, state: Any, groups: Sequence[str], /
+    ) -> Callable[[], dict[str, dict[str, TensorRecord]]]:
+        """Start to write a JAX engine's tensors, and return a function that waits for the files."""
+
+    def read_group(self, folder: Path, records: Mapping[str, TensorRecord]) -> Iterator[tuple[str, Array]]:
+        """Yield the tensors of one group with their names."""
+
+
+ORBAX_FILES = Plugin[OrbaxPlugin]("orbax", extra="jax")
 
 
 def write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
@@ -111,9 +124,10 @@ class Checkpoint:
         self.verify(part.file for record in records for part in record.slices)
         self.verify(name for name in self.manifest.files if name.startswith(folders))
 
-    def specs(self, group: str) -> dict[str, Spec]:
+    def specs(self, group: str) -> dict[str, TensorSpec]:
         return {
-            name: Spec(one.shape, one.dtype) for name, one in self.manifest.tensors.get(group, {}).items()
+            name: TensorSpec(one.shape, one.dtype)
+            for name, one in self.manifest.tensors.get(group, {}).items()
         }
 
     def tensors(
@@ -123,7 +137,7 @@ class Checkpoint:
         records = self.manifest.tensors.get(group, {})
         self.verify_groups(group)
         if self.manifest.storage == "orbax" and records:
-            orbax = load_part("orbax", "jax", f"Reading {self.path}, which Orbax wrote,")
+            orbax = ORBAX_FILES.load(f"Reading {self.path}, which Orbax wrote,")
             yield from orbax.read_group(self.path / ORBAX / group, records)
             return
         for name, record in records.items():

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unified_trainer.checkpoint import shards
-from unified_trainer.checkpoint.folder import ORBAX
+from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES
 from unified_trainer.checkpoint.manifest import RunState
-from unified_trainer.checkpoint.source_files import FileContents
 from unified_trainer.checkpoint.writer import finish_folder, log, naming_failures
 from unified_trainer.config.schema import Storage
-from unified_trainer.disk import scratch_path, whole_folder
-from unified_trainer.engine.protocol import Holder
-from unified_trainer.errors import RunError
-from unified_trainer.parallel.share import Share
-from unified_trainer.parallel.world import World
-from unified_trainer.parts import load_part
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import World
+from unified_trainer.engine.protocol import TensorState
+from unified_trainer.models.source_files import FileContents
+from unified_trainer.utils.errors import RunError
+from unified_trainer.utils.files import atomic_folder, scratch_path
 
 _WRITTEN, _WRITING, _FAILED = range(3)
 
@@ -34,9 +33,11 @@ class JointWriter:
     They agree only on the calling thread, between steps, where it cannot cross a step's own collectives.
     """
 
-    def __init__(self, storage: Storage, world: World, share: Share, *, background: bool) -> None:
+    def __init__(
+        self, storage: Storage, world: World, assignment: DeviceAssignment, *, background: bool
+    ) -> None:
         self._storage: Storage = storage
-        self._world, self._share, self._background = world, share, background
+        self._world, self._assignment, self._background = world, assignment, background
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save")
         self._unfinished = ExitStack()
         self._save: _Save | None = None
@@ -46,7 +47,7 @@ class JointWriter:
         self,
         path: Path,
         state: RunState,
-        holder: Holder,
+        holder: TensorState,
         groups: Sequence[str],
         *,
         texts: FileContents,
@@ -55,14 +56,17 @@ class JointWriter:
         self.wait()
         groups, folder = [group for group in groups if holder.layouts()[group].stored], scratch_path(path)
         with naming_failures(path):
-            if self._world.leads:
-                self._unfinished.enter_context(whole_folder(path))
+            if self._world.is_main:
+                self._unfinished.enter_context(atomic_folder(path))
             self._world.gather(0)  # The folder is there now, and empty.
             self._world.check_sees(folder)
+            write: Callable[[], Any]
             if self._storage == "orbax":
-                write = load_part("orbax", "jax", "Orbax").start_saving(folder / ORBAX, holder, groups)
+                write = ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, holder, groups)
             else:
-                write = shards.start_writing(folder, holder, groups, self._share, copies=self._background)
+                write = shards.start_writing(
+                    folder, holder, groups, self._assignment, copies=self._background
+                )
         written = self._thread.submit(write)
 
         def commit() -> None:
@@ -70,7 +74,7 @@ class JointWriter:
                 if self._storage == "orbax":
                     finish_folder(folder, state, self._storage, texts, written.result())
                 else:
-                    records = shards.collect(folder, holder, groups, self._share)
+                    records = shards.collect(folder, holder, groups, self._assignment)
                     finish_folder(folder, state, self._storage, texts, *records)
             log.info("Saved %s", path)
             then()
@@ -95,7 +99,7 @@ class JointWriter:
             if _WRITING not in states:
                 self._save, self._commit = (
                     None,
-                    self._thread.submit(save.commit) if self._world.leads else None,
+                    self._thread.submit(save.commit) if self._world.is_main else None,
                 )
         if self._commit and self._commit.done():
             self._commit.result()

@@ -6,10 +6,10 @@ from pathlib import Path
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:

@@ -12,9 +12,9 @@ from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig, Storage
 from unified_trainer.data.order import ORDER_VERSION, Position
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError
 from unified_trainer.loop.best import Best
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import write_atomically
 
 FORMAT_VERSION = 2
 """Version 2 added `identity` and `probe`."""
@@ -207,7 +207,7 @@ class Manifest(RunState):
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     body = {"format_version": FORMAT_VERSION, **manifest.model_dump(mode="json")}
     text = json.dumps({**body, "checksum": _checksum(body)}, indent=1, allow_nan=False)
-    write_whole(folder / MANIFEST, text + "\n")
+    write_atomically(folder / MANIFEST, text + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -236,7 +236,7 @@ def parse_manifest(content: bytes, folder: Path | str) -> Manifest:
     del body["format_version"]
     # The file is as it was written, so what fails from here on is not damage.
     try:
-        config = body.get("config") and parse_config(body["config"], path, resolved=True)
+        config = body.get("config") and parse_config(body["config"], path)
         return Manifest.model_validate(body | {"config": config})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))

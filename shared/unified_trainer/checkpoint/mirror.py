@@ -21,14 +21,14 @@ from unified_trainer.checkpoint.manifest import (
 from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_mirror, check_same_run
 from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.retention import steps_to_remove
-from unified_trainer.checkpoint.store import LOCK, PIN, RunFolder, checkpoint_name, step_of
+from unified_trainer.checkpoint.run_folder import LOCK, PIN, RunFolder, checkpoint_name, step_of
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
-from unified_trainer.disk import whole_file, whole_folder
-from unified_trainer.errors import InputError, RunError
 from unified_trainer.loggers.earlier import free_earlier_name, keep_logs_aside
 from unified_trainer.loggers.files import METRICS
 from unified_trainer.loggers.starts import STARTS
+from unified_trainer.utils.errors import InputError, RunError
+from unified_trainer.utils.files import atomic_file, atomic_folder
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ class Mirror:
             keep_logs_aside(self._folder.path)
         self._folder.write_config(self._config)
         for name in self._names & {METRICS, STARTS}:
-            with whole_file(self._folder.path / name) as file:
+            with atomic_file(self._folder.path / name) as file:
                 self._remote.download(name, file)
         needed = self._whole & {_best_step(manifest), *self._pinned}
         for step in needed - {manifest.step, *self._folder.saved_steps()}:
@@ -173,7 +173,7 @@ class Mirror:
         log.info("Fetched %s from %s.", checkpoint_name(manifest.step), self._remote.url)
 
     def _download(self, step: int) -> None:
-        with whole_folder(self._folder.free_path(step)) as folder:
+        with atomic_folder(self._folder.free_path(step)) as folder:
             (folder / MANIFEST).write_bytes(self._remote.read(_file(step, MANIFEST)))
             for name in read_manifest(folder).files:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

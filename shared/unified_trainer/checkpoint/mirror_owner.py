@@ -13,12 +13,12 @@ from unified_trainer.checkpoint.identity import (
 )
 from unified_trainer.checkpoint.manifest import MANIFEST, Manifest
 from unified_trainer.checkpoint.remote import RemoteFolder
-from unified_trainer.checkpoint.store import LOCK, step_of
+from unified_trainer.checkpoint.run_folder import LOCK, step_of
 from unified_trainer.config.changes import check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, is_stored_config
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.files import METRICS
+from unified_trainer.utils.errors import InputError
 
 MARKER = "mirror.json"
 

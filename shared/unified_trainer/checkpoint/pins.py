@@ -8,9 +8,9 @@ from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
-from unified_trainer.checkpoint.store import PIN, RunFolder, step_of
-from unified_trainer.disk import whole_folder
-from unified_trainer.errors import InputError
+from unified_trainer.checkpoint.run_folder import PIN, RunFolder, step_of
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import atomic_folder
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def keep_base(base: Checkpoint, run_folder: Path) -> bool:
     except OSError:
         if not (copy := run_folder / BASE_COPY).exists():
             log.info("%s is read-only, and its run might prune it, so it is copied to %s.", base.path, copy)
-            with whole_folder(copy) as folder:
+            with atomic_folder(copy) as folder:
                 for name in (MANIFEST, *base.manifest.files):
                     if not name.removeprefix("orbax/").startswith("optimizer"):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)

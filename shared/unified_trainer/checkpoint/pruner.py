@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from unified_trainer.checkpoint.store import RunFolder, remove_checkpoint, set_aside
+from unified_trainer.checkpoint.run_folder import RunFolder, remove_checkpoint, set_aside
 from unified_trainer.loop.plan import LoopState
 
 log = logging.getLogger(__name__)

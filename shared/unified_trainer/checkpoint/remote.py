@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from unified_trainer.errors import InputError, install_command
+from unified_trainer.utils.errors import InputError, install_command
 
 
 class RemoteFolder:

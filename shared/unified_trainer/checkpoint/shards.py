@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from unified_trainer.checkpoint.folder import file_records, save_tensors
 from unified_trainer.checkpoint.manifest import FileRecord, Records, Slice, TensorRecord
-from unified_trainer.disk import sync
-from unified_trainer.engine.protocol import Holder, Piece
-from unified_trainer.parallel.share import Share
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.engine.protocol import TensorSlice, TensorState
+from unified_trainer.utils.files import sync
 
 _RECEIPT = "receipt-{}.json"
 
@@ -22,15 +22,19 @@ class _Receipt(BaseModel):
 
 
 def start_writing(
-    folder: Path, holder: Holder, groups: Sequence[str], share: Share, *, copies: bool
+    folder: Path, holder: TensorState, groups: Sequence[str], assignment: DeviceAssignment, *, copies: bool
 ) -> Callable[[], None]:
     """The function that it returns writes the files. With `copies`, the holder may change before that."""
 
-    def pieces_of(group: str, device: int) -> dict[str, Piece]:
+    def pieces_of(group: str, device: int) -> dict[str, TensorSlice]:
         found = {name: holder.piece(group, name, device) for name in holder.layouts()[group].stored}
         return {name: piece for name, piece in found.items() if piece and piece.value.size}
 
-    keys = [(group, device) for group in groups for device in range(share.first, share.first + share.own)]
+    keys = [
+        (group, device)
+        for group in groups
+        for device in range(assignment.first, assignment.first + assignment.local)
+    ]
     held = {key: pieces_of(*key) for key in keys if copies}
 
     def write_file(receipt: _Receipt, group: str, device: int) -> None:
@@ -48,17 +52,17 @@ def start_writing(
         receipt = _Receipt()
         for key in keys:
             write_file(receipt, *key)
-        (folder / _RECEIPT.format(share.first)).write_text(receipt.model_dump_json(), encoding="utf-8")
+        (folder / _RECEIPT.format(assignment.first)).write_text(receipt.model_dump_json(), encoding="utf-8")
 
     return write
 
 
 def collect(
-    folder: Path, holder: Holder, groups: Iterable[str], share: Share
+    folder: Path, holder: TensorState, groups: Iterable[str], assignment: DeviceAssignment
 ) -> tuple[Records, dict[str, FileRecord]]:
     """Once every process has written."""
     receipts = []
-    for first in range(0, share.devices, share.own):
+    for first in range(0, assignment.devices, assignment.local):
         receipts.append(_Receipt.model_validate_json((path := folder / _RECEIPT.format(first)).read_bytes()))
         path.unlink()
 

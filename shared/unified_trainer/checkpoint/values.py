@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.dataflow.trees import describe, is_array
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import describe, is_array
 
 _TAG = "$"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unified_trainer.checkpoint.folder import ORBAX, file_records, foreign_names, write_group
+from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES, file_records, foreign_names, write_group
 from unified_trainer.checkpoint.manifest import (
     FileRecord,
     Manifest,
@@ -17,29 +17,28 @@ from unified_trainer.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from unified_trainer.checkpoint.source_files import FileContents, write_files
 from unified_trainer.config.schema import Storage
-from unified_trainer.disk import scratch_path, whole_folder
-from unified_trainer.engine.protocol import Array, Holder
-from unified_trainer.errors import RunError
-from unified_trainer.parts import load_part
+from unified_trainer.engine.protocol import Array, TensorState
+from unified_trainer.models.source_files import FileContents, write_files
+from unified_trainer.utils.errors import RunError
+from unified_trainer.utils.files import atomic_folder, scratch_path
 
 log = logging.getLogger(__name__)
 
 
 class CheckpointWriter:
-    """One save is under way at a time. Of several processes, all give Orbax their shards, and one `leads`."""
+    """One save is under way at a time. Of several processes, all give Orbax their shards, and one commits."""
 
     def __init__(
         self,
         storage: Storage = "safetensors",
         *,
         background: bool = False,
-        leads: bool = True,
+        is_main: bool = True,
         quiet: bool = False,
     ) -> None:
         self._storage: Storage = storage
-        self._leads = leads
+        self._leads = is_main
         self._level = logging.DEBUG if quiet else logging.INFO
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save") if background else None
         self._pending: Future[None] | None = None
@@ -48,7 +47,7 @@ class CheckpointWriter:
         self,
         path: Path,
         state: RunState,
-        holder: Holder,
+        holder: TensorState,
         groups: Sequence[str],
         *,
         texts: Mapping[str, str | bytes] = {},
@@ -61,7 +60,7 @@ class CheckpointWriter:
         with naming_failures(path), ExitStack() as stack:
             folder = (
                 stack.enter_context(
-                    whole_folder(path, replace=replace, keep=foreign_names(path) if replace else ())
+                    atomic_folder(path, replace=replace, keep=foreign_names(path) if replace else ())
                 )
                 if self._leads
                 else scratch_path(path)
@@ -104,9 +103,9 @@ class CheckpointWriter:
         if self._thread:
             self._thread.shutdown()
 
-    def _start(self, folder: Path, holder: Holder, groups: Sequence[str]) -> Callable[[], Records]:
+    def _start(self, folder: Path, holder: TensorState, groups: Sequence[str]) -> Callable[[], Records]:
         if self._storage == "orbax":
-            return load_part("orbax", "jax", "Orbax").start_saving(folder / ORBAX, holder, groups)
+            return ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, holder, groups)
 
         def copy(group: str) -> dict[str, Array]:
             return {name: holder.read(group, name) for name in holder.layouts()[group].stored}

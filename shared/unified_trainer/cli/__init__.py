@@ -9,7 +9,6 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from unified_trainer.allocator import collect_old_objects_rarely, keep_freed_memory
 from unified_trainer.cli import (
     compress,
     data,
@@ -27,11 +26,12 @@ from unified_trainer.cli import (
     schema,
     train,
 )
-from unified_trainer.errors import InputError, Interrupted, RunError
 from unified_trainer.jobs import memory
-from unified_trainer.loggers.progress import log_to_console, tell
-from unified_trainer.loop.signals import Stopped, exit_on_signals
-from unified_trainer.terminal import escape_tracebacks_and_warnings, visible
+from unified_trainer.utils.allocator import collect_old_objects_rarely, keep_freed_memory
+from unified_trainer.utils.console import log_to_console, tell
+from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.signals import Stopped, exit_on_signals
+from unified_trainer.utils.terminal import escape_tracebacks_and_warnings, visible
 
 
 class _Commands(TyperGroup):

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from unified_trainer.cli.options import Config, Overrides
-from unified_trainer.config.files import load_config, read_config
+from unified_trainer.config.files import read_config
 from unified_trainer.data.mixture import in_words
-from unified_trainer.errors import listed
 from unified_trainer.jobs.data import Sample, describe_data
-from unified_trainer.terminal import on_one_line, show
+from unified_trainer.jobs.resolve import load_config
+from unified_trainer.utils.errors import listed
+from unified_trainer.utils.terminal import on_one_line, show
 
 _NO_RUN = "runs/not-started"
 

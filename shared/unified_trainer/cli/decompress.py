@@ -5,7 +5,7 @@ from typer import Argument
 
 from unified_trainer.cli.options import Ema, Model
 from unified_trainer.jobs.compress import code_file
-from unified_trainer.terminal import show
+from unified_trainer.utils.terminal import show
 
 
 def command(

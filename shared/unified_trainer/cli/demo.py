@@ -4,7 +4,7 @@ from unified_trainer.cli.train import summary
 from unified_trainer.jobs.demo import PROMPT, prepare_demo
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.train import train
-from unified_trainer.terminal import show
+from unified_trainer.utils.terminal import show
 
 
 def command(overrides: Overrides = None) -> None:

@@ -2,9 +2,9 @@ import platform
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from unified_trainer.backends import Backend, all_backends, installed_backends
-from unified_trainer.errors import install_command
-from unified_trainer.terminal import show
+from unified_trainer.plugins.backends import Backend, all_backends, installed_backends
+from unified_trainer.utils.errors import install_command
+from unified_trainer.utils.terminal import show
 
 
 def command() -> None:

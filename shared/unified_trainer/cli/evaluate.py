@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
 from unified_trainer.config.overrides import with_line_ends
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.loggers.base import finite_or_null
-from unified_trainer.terminal import show
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.utils.terminal import show
 
 
 def command(
@@ -49,7 +49,12 @@ def command(
     fields |= {name: with_line_ends(text) for name, text in fields.items() if text and "template" in name}
     options["fields"] = {name: value for name, value in fields.items() if value is not None}
     scores = evaluate(
-        model, data, **options, backend=backend, ema=ema, how=Opening(base=base, trust_code=trust_code)
+        model,
+        data,
+        **options,
+        backend=backend,
+        ema=ema,
+        options=LoadOptions(base=base, trust_code=trust_code),
     )
     if as_json:
         show(json.dumps(finite_or_null(scores)))

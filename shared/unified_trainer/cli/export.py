@@ -3,10 +3,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Base, Ema, Model, TrustCode
 from unified_trainer.jobs.export import export
-from unified_trainer.terminal import show
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.utils.terminal import show
 
 
 def command(
@@ -25,5 +25,5 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model in another library's format."""
-    how = Opening(base=base, trust_code=trust_code)
-    show(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, how=how)} to {out}")
+    options = LoadOptions(base=base, trust_code=trust_code)
+    show(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, options=options)} to {out}")

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
 from unified_trainer.jobs.generate import generate
-from unified_trainer.terminal import visible
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.utils.terminal import visible
 
 
 def command(
@@ -44,7 +44,7 @@ def command(
         system=system,
         backend=backend,
         ema=ema,
-        how=Opening(base=base, trust_code=trust_code),
+        options=LoadOptions(base=base, trust_code=trust_code),
     )
     print_sample("" if sample.is_reply else sample.prompt, sample)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from unified_trainer.jobs.init import KINDS, write_template
-from unified_trainer.terminal import show
+from unified_trainer.utils.terminal import show
 
 
 def command(

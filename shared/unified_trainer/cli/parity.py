@@ -3,9 +3,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from unified_trainer.cli.options import Config, Overrides
-from unified_trainer.config.files import load_config
 from unified_trainer.jobs.parity import compare_backends
-from unified_trainer.terminal import show
+from unified_trainer.jobs.resolve import load_config
+from unified_trainer.utils.terminal import show
 
 
 def command(
@@ -21,9 +21,9 @@ def command(
     failures = []
     for comparison in compare_backends(load_config(config, *overrides or ()), names, steps):
         pair, found = " and ".join(comparison.backends), comparison.difference
-        verdict = "DIFFERENT" if found.too_large else "same"
+        decision = "DIFFERENT" if found.too_large else "same"
         show(
-            f"{pair:<20} {comparison.phase:<10} {verdict:<10} {found.size:.1e} (limit {found.tolerance:.0e})"
+            f"{pair:<20} {comparison.phase:<10} {decision:<10} {found.size:.1e} (limit {found.tolerance:.0e})"
         )
         if found.too_large:
             failures.append(f"{pair} first differ in {found.place} ({comparison.phase}).")

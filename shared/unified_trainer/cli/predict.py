@@ -1,12 +1,32 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from typer import Argument, Option
 
 from unified_trainer.cli.options import TrustCode
-from unified_trainer.errors import check_choice
-from unified_trainer.parts import load_part
-from unified_trainer.terminal import show
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.errors import check_choice
+from unified_trainer.utils.terminal import show
+
+
+class PredictPlugin(Protocol):
+    def predict(
+        self,
+        run: Path,
+        data: Path,
+        *,
+        model: str | None,
+        fold: int | None,
+        output: Path | None,
+        trust_code: bool,
+        decimal: str | None,
+        day_first: bool | None,
+        encoding: str | None,
+        sheet: str | None,
+    ) -> object: ...
+
+
+PREDICTIONS = Plugin[PredictPlugin]("predict", extra="lightning")
 
 
 def command(
@@ -24,7 +44,7 @@ def command(
     """Score new rows with an experiment's saved models. They are read as its own table was."""
     if day_first is not None:
         check_choice("`--day-first`", day_first, ("true", "false"))
-    load_part("predict", "lightning", "`predict`").predict(
+    PREDICTIONS.load("`predict`").predict(
         run,
         data,
         model=model,

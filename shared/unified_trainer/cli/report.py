@@ -1,10 +1,18 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from typer import Argument, Option
 
-from unified_trainer.parts import load_part
-from unified_trainer.terminal import show
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.terminal import show
+
+
+class ReportPlugin(Protocol):
+    def write_report(self, folders: Sequence[Path], output: Path) -> None: ...
+
+
+REPORTS = Plugin[ReportPlugin]("report", extra="report")
 
 
 def command(
@@ -14,5 +22,5 @@ def command(
     ),
 ) -> None:
     """Write one HTML page with the curves, configs and results of runs."""
-    load_part("report", "report", "`report`").write_report(runs, output)
+    REPORTS.load("`report`").write_report(runs, output)
     show(f"Wrote {output}.")

@@ -1,5 +1,5 @@
 from unified_trainer.config.json_schema import json_schema
-from unified_trainer.terminal import show
+from unified_trainer.utils.terminal import show
 
 
 def command() -> None:

@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Option
 
 from unified_trainer.cli.options import Config, Overrides
-from unified_trainer.config.files import load_config
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.world import RankInfo, launched_rank
 from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
-from unified_trainer.parallel.world import Place, launched_place
-from unified_trainer.terminal import show
+from unified_trainer.utils.terminal import show
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
         show(dry_run(run, stop_at), end="")
         return
     result = train(run, stop_at=stop_at)
-    if run.parallel.devices == 1 or (launched_place() or Place()).rank == 0:
+    if run.parallel.devices == 1 or (launched_rank() or RankInfo()).rank == 0:
         show(summary(result, run))
 
 

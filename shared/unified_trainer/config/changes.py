@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 
 from unified_trainer.config.fields import flatten, leaves
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.config.section import Section
-from unified_trainer.errors import InputError
 from unified_trainer.models import AnyModelConfig, ModelConfig, TextModelConfig
+from unified_trainer.schema.section import Section
+from unified_trainer.utils.errors import InputError
 
 BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
 _FREE_IN_A_BRANCH = (

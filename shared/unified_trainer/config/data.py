@@ -12,35 +12,38 @@ from pydantic import (
     Field,
     JsonValue,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from unified_trainer.config.record_fields import ColumnTemplate, RecordFields
-from unified_trainer.config.section import (
-    FREE,
+from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse
+from unified_trainer.schema.types import (
     Count,
+    Fraction,
+    NonNegativeInt,
     Positive,
     Rate,
-    Section,
-    Share,
     UserPath,
-    Whole,
-    as_user_path,
-    refuse,
     split_names,
 )
-from unified_trainer.dataflow.declared import declared_splits
-from unified_trainer.dataflow.loss import Loss
-from unified_trainer.decoding import DecodedFile, is_encoding
-from unified_trainer.errors import DataflowError, InputError, suggest
+from unified_trainer.utils.encoding import is_encoding
+from unified_trainer.utils.errors import suggest
 
 CHATML, NO_TEMPLATE = "chatml", "none"
 SEQ_LEN, PRETRAINED_SEQ_LEN, LONGEST_SEQ_LEN = 128, 1024, 4096
 """The default row for plain text, that of a pretrained model, and the longest that examples get unasked."""
 Droppable = Literal["reasoning", "system", "tools", "tool_calls", "text_beside_calls", "records"]
 
-_MAX_TEMPLATE_BYTES = 1 << 20
+_STAGES = ("collate", "bind", "transform", "limit", "reduce")
+STAGE_OPTIONS = {
+    "train": {name: name for name in _STAGES} | {"transform": "train_transform"},
+    "validation": {name: f"validation_{name}" for name in _STAGES},
+}
+"""The option that sets each stage of the dataflow, for each split."""
+DATAFLOW_OPTIONS = tuple(option for names in STAGE_OPTIONS.values() for option in names.values())
+
 _OURS = ("messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template")
 """Of a chat template's variables, those that a user may not set."""
 
@@ -77,7 +80,7 @@ class DataConfig(Section):
     function in `model.custom` gives the data. A continued run may find the same data elsewhere."""
     validation: Annotated[Sources, FREE] = None
     """What to evaluate on, in the same forms. A named source is also logged as `eval_<name>_loss`."""
-    validation_fraction: Share | None = None
+    validation_fraction: Fraction | None = None
     """Instead of `validation`, hold out this share at the end of each source, or of a data function's rows,
     drawn by the seed."""
     encoding: Annotated[str, FREE] = "utf-8"
@@ -133,7 +136,7 @@ class DataConfig(Section):
     """The chance that a document keeps the BOS that its tokenizer adds."""
     cache_dir: Annotated[UserPath | None, FREE] = None
     """Where tokenized data is kept. Null is `UNIFIED_TRAINER_CACHE`, or else the user's cache folder."""
-    skip_steps: Whole = 0
+    skip_steps: NonNegativeInt = 0
     """Batches to jump over when the run starts; in a branch, those that caused a loss spike."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for the data function in `model.custom`."""
@@ -144,6 +147,9 @@ class DataConfig(Section):
         given = getattr(self, role)
         listed = () if given is None else given if isinstance(given, tuple) else (given,)
         return [one if isinstance(one, SourceConfig) else SourceConfig(path=one) for one in listed]
+
+    def evaluated_sources(self) -> list[SourceConfig]:
+        return self.sources("train" if self.validation_fraction else "validation")
 
     def fields_of(self, source: SourceConfig) -> RecordFields:
         return RecordFields.of(source).under(RecordFields.of(self))
@@ -176,31 +182,16 @@ class DataConfig(Section):
 
     @field_validator("chat_template")
     @classmethod
-    def _read_template(cls, template: str | None) -> str | None:
-        """The resolved config holds the text, so a run does not depend on the file."""
-        if template is None or template in (CHATML, NO_TEMPLATE) or re.search(r"\{[{%]", template):
-            return template
-        file = as_user_path(Path(template))
-        try:
-            text = (
-                "".join(DecodedFile(file))
-                if file.is_file() and file.stat().st_size <= _MAX_TEMPLATE_BYTES
-                else ""
-            )
-        except (OSError, InputError):
-            text = ""
-        if not re.search(r"\{[{%]", text):
+    def _check_template(cls, template: str | None, info: ValidationInfo) -> str | None:
+        """A resolved config holds the template's text, so that a run does not depend on the file."""
+        if template is not None and info.context == RESOLVED and not is_chat_template(template):
             raise ValueError(
                 "Input should be `chatml`, `none`, a Jinja template, or a UTF-8 file of up to 1 MiB with one"
             )
-        return text
+        return template
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        try:  # No code is imported for this.
-            declared_splits(self.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
-        except DataflowError as error:
-            raise refuse("dataflow", f"is wrong: {error}") from None
         self._refuse_unused("fim_spm_rate", unless=self.fim_rate > 0, needs="`data.fim_rate`")
         self._refuse_unused("isolate_documents", unless=self.packing, needs="`data.packing`")
         RecordFields.of(self).check()
@@ -242,6 +233,11 @@ class DataConfig(Section):
             raise refuse(
                 "validation_fraction", "cannot hold out the end of a stream. Name `data.validation`."
             )
+
+
+def is_chat_template(text: str) -> bool:
+    """Return whether `data.chat_template` holds a template or a built-in name, rather than a path."""
+    return text in (CHATML, NO_TEMPLATE) or bool(re.search(r"\{[{%]", text))
 
 
 def _source(given: Any, prefix: str) -> Path | SourceConfig:

@@ -8,11 +8,11 @@ from typing import get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from unified_trainer.config.data import DATAFLOW_OPTIONS
 from unified_trainer.config.fields import find_leaf, leaves
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.dataflow.profiles import DATAFLOW_OPTIONS
-from unified_trainer.errors import suggest
 from unified_trainer.models import AnyModelConfig
+from unified_trainer.utils.errors import suggest
 
 _FAMILIES = [family.model_fields["type"].default for family in get_args(AnyModelConfig)]
 _DEPTHS = {"model.custom": 4, "model.lora": 3, "model.rope_scaling": 3}

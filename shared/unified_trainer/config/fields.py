@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 from pydantic.fields import FieldInfo
 
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.config.section import FREE, Section
+from unified_trainer.schema.section import FREE, Section
 
 
 class Leaf(NamedTuple):

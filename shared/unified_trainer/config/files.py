@@ -2,9 +2,8 @@
 
 import io
 import json
-import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +13,27 @@ from ruamel.yaml.error import MarkedYAMLError
 
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides
-from unified_trainer.config.schema import RESOLVED, LoadedFrom, RunConfig
+from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, is_stored_config, relocated, upgraded
-from unified_trainer.decoding import DecodedFile
-from unified_trainer.errors import InputError
+from unified_trainer.schema.section import RESOLVED
+from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.errors import InputError
 
 MAX_CONFIG_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 1 << 20, 100
 
 
-def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
-    """Read a YAML, TOML or JSON config, apply `key=value` overrides, and check the result.
-
-    A run folder, or the `config.yaml` in it, gives the config that continues that folder where it now lies.
-    Raises `InputError` with one message that names each bad field.
-    """
-    is_folder = Path(path).is_dir()
-    file = _config_in(Path(path)) if is_folder else Path(path)
+def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """Return the raw values of a config file or a run folder, with overrides, and their name for messages."""
+    is_folder = path.is_dir()
+    file = _config_in(path) if is_folder else path
     source = f"{file} with its overrides" if overrides else str(file)
     values = relocated(upgraded(read_config(file), file), file, always=is_folder)
-    config = parse_config(_within_limits(apply_overrides(values, overrides), source), source)
-    config._loaded_from = LoadedFrom((str(path), *overrides))
-    return config
+    return _within_limits(apply_overrides(values, overrides), source), source
 
 
 def arguments_of(config: RunConfig) -> list[str]:
     """Return what names a config on the command line. One that was built in Python has its run's folder."""
-    arguments = [
-        argument for argument in config._loaded_from.arguments if not argument.startswith("backend=")
-    ]
+    arguments = [argument for argument in config._provenance.arguments if not argument.startswith("backend=")]
     return arguments or [str(config.output_dir)]
 
 
@@ -60,9 +52,10 @@ def read_config(path: Path) -> dict[str, Any]:
     return _within_limits(_read(path), str(path))
 
 
-def parse_config(values: dict[str, Any], source: str, *, resolved: bool = False) -> RunConfig:
+def parse_config(values: dict[str, Any], source: str) -> RunConfig:
+    """Check the values of a resolved config, such as a stored one. This opens nothing."""
     try:
-        return RunConfig.model_validate(values, context=RESOLVED if resolved else None)
+        return RunConfig.model_validate(values, context=RESOLVED)
     except ValidationError as error:
         raise InputError(explain(error, source)) from None
 

@@ -7,7 +7,7 @@ from typing import Any, get_origin
 from ruamel.yaml import YAML, YAMLError
 
 from unified_trainer.config.fields import find_leaf, types_in
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 
 _SOURCES = ("data.train", "data.validation")
 _LAYOUT_OPTIONS = ("name", "transpose", "reshape")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
 
-from unified_trainer.config.section import refuse
+from unified_trainer.schema.section import refuse
 
 _SIDES = (("prompt_field", "prompt_template"), ("response_field", "response_template"))
 

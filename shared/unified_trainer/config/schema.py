@@ -3,37 +3,39 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union, get_args
 
-from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
 
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
-from unified_trainer.config.section import (
-    FREE,
+from unified_trainer.models import (
+    DEFAULT_TYPE,
+    AnyModelConfig,
+    ModelConfig,
+)
+from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
+from unified_trainer.schema.types import (
     Count,
     Duration,
+    Fraction,
     LossScale,
     Names,
     NonNegative,
+    NonNegativeInt,
     Positive,
     Probability,
-    Section,
     Seed,
-    Share,
     UserPath,
-    Whole,
-    as_user_path,
-    refuse,
-    with_derived,
-)
-from unified_trainer.models import (
-    AnyModelConfig,
-    CustomConfig,
-    GPT2Config,
-    LlamaConfig,
-    ModelConfig,
-    RWKV7Config,
-    TransformersConfig,
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -43,11 +45,6 @@ Period = Count | Literal["epoch"] | None
 
 TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
 """The vocabularies that suit each tokenizer. A new model gets the largest."""
-
-_TEXT_METRICS = ("eval_loss", "eval_perplexity", "eval_bits_per_byte")
-
-RESOLVED = "resolved"
-"""The validation context of a config that was checked before, so that no file is opened for it again."""
 
 
 class OptimizerConfig(Section):
@@ -73,7 +70,7 @@ class OptimizerConfig(Section):
     """With `muon`, further layers that AdamW trains, by the ends of their stored names."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """What the rate does after the warm-up. `wsd` stays at the peak, then falls linearly."""
-    warmup_steps: Whole = 20
+    warmup_steps: NonNegativeInt = 20
     """Step n of the warm-up has the peak rate x n / `warmup_steps`."""
     min_learning_rate: NonNegative = 0.0
     """Where a decay ends, and stays."""
@@ -124,7 +121,7 @@ class TrainingConfig(Section):
     """A dynamic scale doubles after this many finite steps in a row."""
     skip_non_finite: bool = True
     """A step whose loss or gradient is not finite changes no weights, optimizer state or EMA."""
-    ema_decay: Share | None = None
+    ema_decay: Fraction | None = None
     """Keep a moving average of the weights, in fp32, from the initial ones. `--ema` picks it."""
     jit_compile: Annotated[bool | Literal["auto"], FREE] = "auto"
     """Compile the step. `auto` always does on JAX and MLX; on torch and Lightning, on a CUDA device."""
@@ -170,7 +167,7 @@ class EvaluationConfig(Section):
     greater_is_better: bool | None = None
     """Null follows the name: false for those three, a loss or an error, such as `mse`, `mae` or `error_rate`,
     and else true. A run that is continued keeps the direction that it had."""
-    patience: Whole | None = None
+    patience: NonNegativeInt | None = None
     """End the run after this many evaluations in a row without a new best. 0 acts as 1."""
     load_best_model_at_end: bool = False
     """Commands that open the run take its best checkpoint, not its newest."""
@@ -232,27 +229,57 @@ class WandbConfig(Section):
     """Null follows `WANDB_MODE`, and without it stays offline."""
 
 
-def _family(model: Any) -> str:
+_UNRESOLVED = "unresolved"
+
+
+def model_type_of(model: Any) -> str:
+    """Return the `type` of a `model` section, checked or not."""
+    if isinstance(model, UnresolvedModel):
+        return _UNRESOLVED
     if isinstance(model, Mapping):
-        return str(model.get("type", "custom" if "custom" in model else "llama"))
-    return str(getattr(model, "type", "llama"))
+        return str(model.get("type", "custom" if "custom" in model else DEFAULT_TYPE))
+    return str(getattr(model, "type", DEFAULT_TYPE))
 
 
-def _as_given(section: Any) -> Any:
-    if not isinstance(section, Section):
-        return section
-    return section.model_dump(exclude_unset=True) | section.model_dump(include={"type"})
+def names_pretrained(model: Any) -> bool:
+    """Return whether a raw `model` section takes its type and sizes from a pretrained model."""
+    is_raw = isinstance(model, Mapping) and model_type_of(model) != "custom"
+    return is_raw and isinstance(model.get("pretrained"), str | Path)
+
+
+class UnresolvedModel(BaseModel):
+    """A `model` section that names a pretrained model, whose type and sizes have yet to be read from it."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    pretrained: UserPath
 
 
 @dataclasses.dataclass(frozen=True)
-class LoadedFrom:
-    """The path and the overrides that gave a config, for messages. Equal configs may differ in them."""
+class Provenance:
+    """Where a config came from. Equal configs may differ in this."""
 
     arguments: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """The path and the overrides that gave it, for messages."""
+    is_resolved: bool = dataclasses.field(default=False, compare=False)
+    """False for a config that was built in Python, until `train` reads the files that it names."""
+
+
+if TYPE_CHECKING:  # Only `jobs.resolve` ever meets an `UnresolvedModel`.
+    ModelSection = AnyModelConfig
+else:
+    _MODEL_TYPES = [
+        *(
+            Annotated[section, Tag(section.model_fields["type"].default)]
+            for section in get_args(AnyModelConfig)
+        ),
+        Annotated[SkipJsonSchema[UnresolvedModel], Tag(_UNRESOLVED)],
+    ]
+    ModelSection = Annotated[Union[*_MODEL_TYPES], Discriminator(model_type_of)]
 
 
 class RunConfig(Section):
-    """All that describes a training run. `load_config` reads one from a file."""
+    """All that describes a training run. Building one opens no file; `load_config` and `train` do."""
 
     version: Literal[1] = 1
     """The version of the config format."""
@@ -263,14 +290,7 @@ class RunConfig(Section):
     seed: Seed = 42
     """Decides the initial weights, the order of the rows and the dropout masks."""
     data: DataConfig = Field(default_factory=DataConfig)
-    model: Annotated[
-        Annotated[LlamaConfig, Tag("llama")]
-        | Annotated[GPT2Config, Tag("gpt2")]
-        | Annotated[RWKV7Config, Tag("rwkv7")]
-        | Annotated[TransformersConfig, Tag("transformers")]
-        | Annotated[CustomConfig, Tag("custom")],
-        Discriminator(_family),
-    ]
+    model: ModelSection
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     evaluation: Annotated[EvaluationConfig, FREE] = Field(default_factory=EvaluationConfig)
@@ -279,43 +299,26 @@ class RunConfig(Section):
     loggers: Annotated[tuple[LoggerName, ...], FREE] = Field(default_factory=tuple)
     """Where metrics go besides `metrics.jsonl`."""
     wandb: Annotated[WandbConfig, FREE] = Field(default_factory=WandbConfig)
-    _loaded_from: LoadedFrom = LoadedFrom()
+    _provenance: Provenance = Provenance()
 
     @field_validator("loggers", mode="before", json_schema_input_type=list[LoggerName] | str)
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
-    @model_validator(mode="before")
+    @field_validator("model", mode="before")
     @classmethod
-    def _follow_files(cls, values: Any, info: ValidationInfo) -> Any:
-        model = values.get("model") if isinstance(values, Mapping) else None
-        if info.context == RESOLVED or not isinstance(model, Mapping | Section):
-            return values
-        # These read checkpoints, and a checkpoint holds a config.
-        from unified_trainer.checkpoint.pretrained import follow_pretrained
-        from unified_trainer.data.following import follow_tokenizer
-
-        is_built_in = _family(model) != "custom"
-        if (
-            is_built_in
-            and isinstance(model, Mapping)
-            and isinstance(path := model.get("pretrained"), str | Path)
-        ):
-            values = follow_pretrained(values, as_user_path(Path(path)))
-        raw = {name: _as_given(values.get(name)) for name in ("model", "data")}
-        if not isinstance(raw["data"], Mapping):
-            return values
-        return follow_tokenizer({**values, **raw}, has_vocabulary=is_built_in)
+    def _defer_pretrained(cls, model: Any, info: ValidationInfo) -> Any:
+        return UnresolvedModel(**model) if info.context != RESOLVED and names_pretrained(model) else model
 
     @field_validator("model")
     @classmethod
     def _fit_vocabulary_to_tokenizer(cls, model: AnyModelConfig, info: ValidationInfo) -> AnyModelConfig:
-        if "data" not in info.data or model.type == "custom":
+        if "data" not in info.data or isinstance(model, UnresolvedModel) or model.type == "custom":
             return model
         tokenizer = info.data["data"].tokenizer
         if (sizes := TOKENIZER_SIZES.get(tokenizer)) is None:
-            return model  # `follow_tokenizer` has seen to it.
+            return model  # `resolve_tokenizer` sees to it.
         if tokenizer != "bytes" and model.type != "rwkv7":
             problem = f"is {model.type}, but `data.tokenizer: {tokenizer}` is for rwkv7."
             raise refuse("type", f"{problem} Change one of them.")
@@ -344,6 +347,14 @@ class RunConfig(Section):
             fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
             raise refuse("model.context_length", f"is {context}, below `data.seq_len`. {fix}")
 
+    def check_best_metric(self) -> None:
+        """Refuse a `metric_for_best_model` that a language model's evaluation will not give."""
+        named = [f"eval_{source.name}_loss" for source in self.data.evaluated_sources() if source.name]
+        metrics = ["eval_loss", "eval_perplexity", "eval_bits_per_byte", *named]
+        if self.model.type != "custom" and (metric := self.evaluation.metric_for_best_model) not in metrics:
+            problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
+            raise refuse("evaluation.metric_for_best_model", problem)
+
     def _check_data(self) -> None:
         changed = self.data.changed()
         if self.model.type == "custom" and self.model.custom.brings_data:
@@ -357,24 +368,20 @@ class RunConfig(Section):
         if self.data.args:
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.validation is None and self.data.validation_fraction is None:
+            self.check_best_metric()
             for name in self.evaluation.decisions():
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{name}", problem)
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
+        if isinstance(self.model, UnresolvedModel):
+            return self  # It is checked again once it is resolved.
+        self._provenance = Provenance(is_resolved=info.context == RESOLVED or self._provenance.is_resolved)
         self._fit_rows_and_context()
         if self.model.type != "custom":
             if self.data.dataflow:
                 raise refuse("data.dataflow", "has no effect without `model.type: custom`. Remove it.")
-            sources = self.data.sources("train" if self.data.validation_fraction else "validation")
-            metrics = [*_TEXT_METRICS, *(f"eval_{source.name}_loss" for source in sources if source.name)]
-            may_be_stored = any((source.path / "store.json").exists() for source in sources)
-            if (metric := self.evaluation.metric_for_best_model) not in metrics and not (
-                may_be_stored or info.context
-            ):
-                problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
-                raise refuse("evaluation.metric_for_best_model", problem)
         elif self.training.activation_checkpointing:
             problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
             raise refuse("training.activation_checkpointing", problem)

@@ -3,41 +3,43 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from math import ceil
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from unified_trainer.config.data import SourceConfig
+from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import in_words
-from unified_trainer.data.packed import check_few_are_dropped, lay_out
+from unified_trainer.data.packing.packed import check_few_are_dropped, lay_out
+from unified_trainer.data.packing.windows import Joined, TokenRows, Windows
 from unified_trainer.data.portable import is_portable, open_portable
 from unified_trainer.data.reading import Reader
-from unified_trainer.data.store import Store
+from unified_trainer.data.store import TokenStore
 from unified_trainer.data.stream import Stream
-from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.windows import Joined, TokenRows, Windows
-from unified_trainer.dataflow.reduce import or_nan, reduce_values
-from unified_trainer.engine.protocol import NO_TARGET, Engine
-from unified_trainer.errors import InputError, listed
-from unified_trainer.loop.evaluation import Score, score
-from unified_trainer.parallel.share import WHOLE, Share
-from unified_trainer.parts import load_part
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.errors import InputError, listed
 
 log = logging.getLogger(__name__)
+
+
+class ImagesPlugin(Protocol):
+    def open_rows(self, sources: Sequence[SourceConfig], folder: Path, config: DataConfig) -> TokenRows:
+        """Open conversations with images, for the processor of the model in `folder`."""
+
+
+IMAGES = Plugin[ImagesPlugin]("images", extra="hf")
 
 
 class Part(NamedTuple):
     """A source, or what is held out of one."""
 
     source: SourceConfig
-    store: Store | None
+    store: TokenStore | None
     """None for a stream, and for images."""
     rows: TokenRows | Stream
     span: slice = slice(None)
@@ -56,7 +58,7 @@ class Part(NamedTuple):
         return self._sample.findings if self._sample else getattr(self.rows, "findings", Findings())
 
     @property
-    def _sample(self) -> Store | None:
+    def _sample(self) -> TokenStore | None:
         return self.rows.first_store if isinstance(self.rows, Stream) else self.store
 
 
@@ -129,7 +131,7 @@ def _image_rows(reader: Reader, sources: Sequence[SourceConfig]) -> Any:
             f"{sources[0].path} holds conversations with images. They need `model.type: transformers`, and "
             f"an image-and-text model."
         )
-    return load_part("images", "hf", "Images").open_rows(sources, reader.model_folder(), reader.config)
+    return IMAGES.load("Images").open_rows(sources, reader.model_folder(), reader.config)
 
 
 def _open_images(reader: Reader) -> Corpus:
@@ -163,7 +165,7 @@ def kept_of(total: int, fraction: float | None) -> int:
 
 def open_stores(
     reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
-) -> Iterator[tuple[SourceConfig, Store | None]]:
+) -> Iterator[tuple[SourceConfig, TokenStore | None]]:
     for source in sources:
         if is_portable(source.path):
             compared = {"path", "name", "weight", *RecordFields._fields}
@@ -182,7 +184,7 @@ def open_stores(
             yield own, store
 
 
-def _end_of_training(store: Store, reader: Reader) -> int:
+def _end_of_training(store: TokenStore, reader: Reader) -> int:
     """The last examples are held out, or the last tokens, with all of their first document if that is
     short."""
     fraction, total = reader.config.validation_fraction, len(store.tokens)
@@ -202,13 +204,13 @@ def _end_of_training(store: Store, reader: Reader) -> int:
     return start if start and end - start <= max(total - end, reader.config.seq_len) else end
 
 
-def _has_lines(store: Store) -> bool:
+def _has_lines(store: TokenStore) -> bool:
     """Whether examples of one line come from one record. A JSON array may lie on one line."""
     assert store.origins is not None
     return bool((store.origins[0] != store.origins[-1]).any())
 
 
-def _check_trainable(source: SourceConfig, store: Store, rows: TokenRows, reader: Reader) -> None:
+def _check_trainable(source: SourceConfig, store: TokenStore, rows: TokenRows, reader: Reader) -> None:
     seq_len, total = reader.config.seq_len, len(store.tokens)
     if (
         len(store.ends) == 1
@@ -224,7 +226,7 @@ def _check_trainable(source: SourceConfig, store: Store, rows: TokenRows, reader
     _check_not_empty(source, store, rows)
 
 
-def _check_held_out(source: SourceConfig, store: Store, held: TokenRows) -> None:
+def _check_held_out(source: SourceConfig, store: TokenStore, held: TokenRows) -> None:
     if not len(held):
         is_text = isinstance(held, Windows)
         what = f"only 1 of the {len(store.tokens)} tokens" if is_text else "no example that fits a row"
@@ -234,7 +236,7 @@ def _check_held_out(source: SourceConfig, store: Store, held: TokenRows) -> None
         log.warning("Of what %s holds out, dropped: %s.", source.path, in_words(dropped))
 
 
-def _check_not_empty(source: SourceConfig, store: Store, rows: TokenRows) -> None:
+def _check_not_empty(source: SourceConfig, store: TokenStore, rows: TokenRows) -> None:
     dropped = rows.counts.dropped
     if not len(rows):
         fix = (
@@ -281,44 +283,3 @@ def _refuse_idle_fields(reader: Reader, train: list[Part]) -> None:
         raise InputError(
             "`data.chat_template_kwargs` has no effect without a chat template. Set one, or remove it."
         )
-
-
-@dataclass(frozen=True)
-class TextValidation:
-    """The loss over all sources, and that of each named one."""
-
-    parts: Sequence[Part]
-    batch_size: int
-    tokenizer: Tokenizer
-    share: Share = WHOLE
-
-    @cached_property
-    def windows(self) -> TokenRows:
-        return joined(self.parts)
-
-    @property
-    def identity(self) -> str:
-        return self.windows.identity
-
-    @cached_property
-    def _bytes(self) -> int:
-        lengths = np.array(list(map(len, self.tokenizer.pieces)))
-        labels = (one["labels"] for one in Joined([self.windows]).in_order(256))  # Tokens alone, never pixels
-        return sum(int(lengths[batch[batch != NO_TARGET]].sum()) for batch in labels)
-
-    def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
-        scores = [
-            score(engine, joined([part]).in_order(self.batch_size, self.share), 0) for part in self.parts
-        ]
-        counts = [one.tokens for one in scores]
-        loss = (
-            scores[0].loss
-            if len(scores) == 1
-            else or_nan(reduce_values([one.loss for one in scores], counts))
-        )
-        named = {
-            f"{part.source.name}_loss": one.loss
-            for part, one in zip(self.parts, scores, strict=True)
-            if part.source.name
-        }
-        return Score(loss, sum(counts), self._bytes).metrics() | named

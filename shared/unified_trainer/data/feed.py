@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.data.order import Position, rows_at
-from unified_trainer.data.packing import Piece, batch_of
-from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.windows import TokenRows
-from unified_trainer.engine.protocol import NO_TARGET, Batch, Draw
-from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.windows import TokenRows
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.engine.protocol import NO_TARGET, Batch, StepBatch
+from unified_trainer.utils.prefetch import prefetch
 
 Place = tuple[str, Position]
 """The identity of a source, and where it stands."""
@@ -34,7 +34,7 @@ class Feed(Protocol):
 
     def steps_until(self, position: Position, epoch: int) -> int: ...
 
-    def draws(self, position: Position) -> Iterator[Draw]:
+    def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Endless epochs."""
 
     def next_batch_sha256(self, position: Position) -> str:
@@ -84,11 +84,16 @@ class ShuffledFeed(Feed):
     """The rows of a text, of documents or of examples, for a built-in model."""
 
     def __init__(
-        self, windows: TokenRows, seed: int, batch_size: int, micro_batch_size: int, share: Share = WHOLE
+        self,
+        windows: TokenRows,
+        seed: int,
+        batch_size: int,
+        micro_batch_size: int,
+        assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> None:
         self.windows = windows
         self.order = RowOrder(len(windows), len(windows), seed, batch_size)
-        self._parts, self._part_size = share.parts(batch_size, micro_batch_size)
+        self._parts, self._part_size = assignment.micro_batches(batch_size, micro_batch_size)
 
     @property
     def identity(self) -> str:
@@ -105,7 +110,7 @@ class ShuffledFeed(Feed):
     def steps_until(self, position: Position, epoch: int) -> int:
         return self.order.steps_until(position, epoch)
 
-    def draws(self, position: Position) -> Iterator[Draw]:
+    def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Small ones are made several at a time, since handing one over from a thread costs more than making
         it."""
         walk, count = (
@@ -119,10 +124,10 @@ class ShuffledFeed(Feed):
             for group in groups:
                 yield from group
 
-    def _draw(self, position: Position, following: Position) -> Draw:
+    def _draw(self, position: Position, following: Position) -> StepBatch:
         rows = self.order.rows(position)
         batches = [self.windows.batch(rows[part], self._part_size) for part in self._parts]
-        return draw_of(batches, following, ends_pass=following.epoch > position.epoch)
+        return step_batch_of(batches, following, ends_epoch=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:
         return sha256_of_rows(
@@ -130,15 +135,15 @@ class ShuffledFeed(Feed):
         )
 
 
-def draw_of(batches: list[Batch], position: Position, *, ends_pass: bool = False) -> Draw:
-    return Draw(
+def step_batch_of(batches: list[Batch], position: Position, *, ends_epoch: bool = False) -> StepBatch:
+    return StepBatch(
         batches,
         sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches),
         position,
-        ends_pass,
+        ends_epoch,
     )
 
 
-def sha256_of_rows(rows: Sequence[list[Piece]], batch_size: int, seq_len: int) -> str:
+def sha256_of_rows(rows: Sequence[list[Segment]], batch_size: int, seq_len: int) -> str:
     batch = batch_of(rows, batch_size, seq_len, isolated=False)
     return hashlib.sha256(np.stack([batch["input_ids"], batch["labels"]]).astype("<i4").tobytes()).hexdigest()

@@ -20,12 +20,12 @@ from unified_trainer.data.chats.messages import (
     tools_of,
 )
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.formats.base import NAME_IT
-from unified_trainer.data.packing import Piece
-from unified_trainer.data.records import Record
-from unified_trainer.dataflow.trees import describe
+from unified_trainer.data.packing.bins import Segment
+from unified_trainer.data.readers.base import NAME_IT
+from unified_trainer.data.readers.records import Record
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.trees import describe
 
 CHATS = ("messages", "conversations", "conversation")
 _IDS = ("token_ids", "input_ids")
@@ -53,7 +53,7 @@ class Pair(Conversation):
     """A conversation that was given as a prompt's text and a response's, so it needs no template."""
 
 
-Content = str | Piece | Conversation
+Content = str | Segment | Conversation
 
 
 class Layouts:
@@ -160,7 +160,7 @@ class Layouts:
         layout = "ShareGPT" if value[0].get("from") else "messages"
         return layout, self._conversation(messages, Conversation)
 
-    def _tokens(self, values: list[Any], name: str) -> tuple[str, Piece]:
+    def _tokens(self, values: list[Any], name: str) -> tuple[str, Segment]:
         if not all(type(one) is int and 0 <= one < self._vocabulary for one in values):
             raise InputError(
                 f"`{name}` holds more than ids below {self._vocabulary:,}. Check `data.tokenizer`."
@@ -181,7 +181,7 @@ class Layouts:
         trained = np.logical_and.reduce(masks)[kept] if masks else None
         if len(ids[kept]) < len(ids) or (trained is not None and not trained.all()):
             self._findings.notes["with labels or masks that leave tokens out"] += 1
-        return "token ids" if trained is None else "token ids with labels", Piece(ids[kept], trained)
+        return "token ids" if trained is None else "token ids with labels", Segment(ids[kept], trained)
 
     def _per_token(self, name: str, ids: NDArray[Any], of: str) -> Any:
         """Return a column that has a number for each token. A class's label is none, and stays unused."""

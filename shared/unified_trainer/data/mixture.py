@@ -11,19 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from unified_trainer.data.feed import Feed, Place, draw_of, sha256_of_rows
+from unified_trainer.data.feed import Feed, Place, sha256_of_rows, step_batch_of
 from unified_trainer.data.order import Position, rows_at
-from unified_trainer.data.packing import Piece, batch_of
-from unified_trainer.data.prefetch import prefetch
+from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.data.stream import START, Stream
-from unified_trainer.data.windows import Counts, TokenRows
-from unified_trainer.engine.protocol import Draw
-from unified_trainer.errors import InputError
-from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.engine.protocol import StepBatch
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)
 
-Rows = list[list[Piece]]
+Rows = list[list[Segment]]
 
 
 class Ingredient(NamedTuple):
@@ -46,10 +46,10 @@ class MixedFeed(Feed):
         seed: int,
         batch_size: int,
         micro_batch_size: int,
-        share: Share = WHOLE,
+        assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> None:
         self._sources, self._seed, self._batch_size = sources, seed, batch_size
-        self._parts, self._micro = share.parts(batch_size, micro_batch_size)
+        self._parts, self._micro = assignment.micro_batches(batch_size, micro_batch_size)
         self._seq_len, self._isolated = sources[0].sample.seq_len, any(one.rows.isolated for one in sources)
         # A weight is a share of tokens, so a source whose rows hold more padding gets more rows.
         rates = [Fraction(str(one.weight)) * len(one.sample) / one.sample.counts.places for one in sources]
@@ -94,16 +94,16 @@ class MixedFeed(Feed):
     def steps_until(self, position: Position, epoch: int) -> int:
         raise InputError("A mixture or a stream has no epochs. Set `training.max_steps`.")
 
-    def draws(self, position: Position) -> Iterator[Draw]:
+    def step_batches(self, position: Position) -> Iterator[StepBatch]:
         return prefetch(self._draws(position))
 
-    def _draws(self, position: Position) -> Iterator[Draw]:
+    def _draws(self, position: Position) -> Iterator[StepBatch]:
         """One step ahead of its draws, so that a save need not open a stream again to hash the next batch."""
         for (rows, end), (coming, _) in itertools.pairwise(self._walk(position, reports=True)):
             self._coming[end.row] = coming
             self._coming.pop(end.row - 8 * self._batch_size, None)
             parts = (rows[part] for part in self._parts)
-            yield draw_of(
+            yield step_batch_of(
                 [batch_of(part, self._micro, self._seq_len, isolated=self._isolated) for part in parts], end
             )
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.seeds import derive_seed
 
 ORDER_VERSION = 1
 _ROUNDS, _BLOCK = 8, 4096

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.checkpoint.source_files import template_files, write_files
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.reading import Reader
-from unified_trainer.data.store import VERSION, Store, read_versioned
-from unified_trainer.disk import whole_folder
-from unified_trainer.errors import InputError, write_failure
+from unified_trainer.data.store import VERSION, TokenStore, read_versioned
+from unified_trainer.models.source_files import template_files, write_files
+from unified_trainer.utils.errors import InputError, write_failure
+from unified_trainer.utils.files import atomic_folder
 
 _INDEX = "store.json"
 _FIELDS = {
@@ -30,7 +30,7 @@ FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date", "
 RECORD_FIELDS = RecordFields._fields
 """What a config takes from its store, so that `eval` and an export know them too."""
 
-Stored = tuple[SourceConfig, Store]
+Stored = tuple[SourceConfig, TokenStore]
 
 
 def is_portable(path: Path) -> bool:
@@ -47,7 +47,7 @@ def check_free(folder: Path) -> None:
 def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[Stored]]) -> None:
     config, index = reader.config, {}
     try:
-        with whole_folder(folder.resolve()) as scratch:
+        with atomic_folder(folder.resolve()) as scratch:
             for role, sources in roles.items():
                 index[role] = [source.model_dump(include={"name", "weight"}) for source, _ in sources]
                 for at, (_, store) in enumerate(sources):
@@ -98,6 +98,6 @@ def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored
         )
     own = given.model_dump(include={"name", "weight"}, exclude_none=True)
     return [
-        (SourceConfig(path=folder, **(source | own)), Store.open(folder / f"{role}-{at}", verify=True))
+        (SourceConfig(path=folder, **(source | own)), TokenStore.open(folder / f"{role}-{at}", verify=True))
         for at, source in enumerate(sources)
     ]

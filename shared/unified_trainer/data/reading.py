@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.cache import cache_folder
 from unified_trainer.config.data import DataConfig, SourceConfig
-from unified_trainer.data.documents import Block, Documents
-from unified_trainer.data.files import data_files, files_of, is_hub_name, is_saved_dataset, kind_of
-from unified_trainer.data.formats.base import Reading, encoding_fix
-from unified_trainer.data.prefetch import prefetch
-from unified_trainer.data.records import Record, read_records, record_of, table_records
-from unified_trainer.data.store import Store, cached, write_store
-from unified_trainer.data.text import open_text
-from unified_trainer.data.tokenizer import ByteTokenizer, Tokenizer
-from unified_trainer.decoding import DecodedFile
-from unified_trainer.disk import sha256_of
-from unified_trainer.errors import InputError
-from unified_trainer.loggers.progress import byte_progress
-from unified_trainer.parts import load_part
+from unified_trainer.data.readers.base import Reading, encoding_fix
+from unified_trainer.data.readers.datasets import DATASETS
+from unified_trainer.data.readers.files import data_files, files_of, is_hub_name, is_saved_dataset, kind_of
+from unified_trainer.data.readers.records import Record, read_records, record_of, table_records
+from unified_trainer.data.readers.text import open_text
+from unified_trainer.data.store import TokenStore, cached, write_store
+from unified_trainer.data.tokenizing.documents import Block, Documents
+from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer, Tokenizer
+from unified_trainer.utils.cache import cache_folder
+from unified_trainer.utils.console import byte_progress
+from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import sha256_of
+from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Reader:
             "drop": sorted(set(config.drop)),
         }
 
-    def check_ids(self, store: Store) -> None:
+    def check_ids(self, store: TokenStore) -> None:
         """Refuse data with an id that the tokenizer has and the model lacks."""
         if self.vocab_size is None or self.tokenizer.size <= self.vocab_size:
             return
@@ -88,7 +88,7 @@ class Reader:
             kind_of(file, self.config.encoding) not in ("text", "tokens") for file in files
         )
 
-    def store(self, source: SourceConfig, role: str, field: str) -> Store:
+    def store(self, source: SourceConfig, role: str, field: str) -> TokenStore:
         documents, reading, encoding = self.documents(source), Reading(), self.config.encoding
         if _is_dataset(source):
             tables, data = self._dataset(source, role)
@@ -106,7 +106,7 @@ class Reader:
             if is_one_text and isinstance(self.tokenizer, ByteTokenizer):  # It is its own store.
                 text = open_text(files[0], encoding, field=field, encoding_field=self.encoding_field)
                 ends, findings = np.array([len(text.tokens)]), documents.findings
-                return Store(text.tokens, ends, text.sha256, findings=findings, check=text.check)
+                return TokenStore(text.tokens, ends, text.sha256, findings=findings, check=text.check)
         before = [_stamp(file) for file in hashed]
 
         def counts() -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Reader:
             documents.turns.tool_template,
             _READING_VERSION,
         ]
-        return Store.open(cached(self.cache, key, write)).named(files)
+        return TokenStore.open(cached(self.cache, key, write)).named(files)
 
     def _files(self, source: SourceConfig, role: str) -> tuple[list[Path], int]:
         files, left_out = files_of(source.path, self.config.encoding, role)
@@ -154,7 +154,7 @@ class Reader:
                 "`subset`, `split` and `revision` are for a data set's folder or Hub name, not "
                 f"{source.path}."
             )
-        tables = load_part("tables", "hf", f"The data set {source.path}")
+        tables = DATASETS.load(f"The data set {source.path}")
         if not source.path.exists():
             log.info("%s is no local path, so it is read from the Hugging Face Hub.", source.path)
         where = source.model_dump(include={"subset", "split", "revision", "streaming"})

@@ -13,11 +13,11 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from unified_trainer.data.documents import Block, Documents
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.formats.base import place_of
-from unified_trainer.disk import remove_folder, sha256_of, whole_folder
-from unified_trainer.errors import InputError, listed, write_failure
+from unified_trainer.data.readers.base import place_of
+from unified_trainer.data.tokenizing.documents import Block, Documents
+from unified_trainer.utils.errors import InputError, listed, write_failure
+from unified_trainer.utils.files import atomic_folder, remove_folder, sha256_of
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class DamagedStore(InputError):
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenStore:
     tokens: NDArray[Any]
     ends: NDArray[Any]
     """Of each document, in `tokens`."""
@@ -49,7 +49,7 @@ class Store:
     """Raises if the tokens lie in a user's file that has changed."""
 
     @classmethod
-    def open(cls, folder: Path, *, verify: bool = False) -> "Store":
+    def open(cls, folder: Path, *, verify: bool = False) -> "TokenStore":
         arrays, facts = read_arrays(folder, verify=verify)
         digests = [facts["sha256"][name] for name in ("tokens", "ends", "trained") if name in arrays]
         is_one_text = len(arrays["ends"]) == 1 and "trained" not in arrays
@@ -60,7 +60,7 @@ class Store:
         return cls(arrays["tokens"], arrays["ends"], sha256, arrays.get("trained"), origins, **known)
 
     @classmethod
-    def in_memory(cls, blocks: Iterable[Block], files: list[Path], documents: Documents) -> "Store":
+    def in_memory(cls, blocks: Iterable[Block], files: list[Path], documents: Documents) -> "TokenStore":
         parts = list(_parts(blocks, "<u4", files))
         arrays = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[-1]}
         sha256 = hashlib.sha256(arrays["tokens"].tobytes() + arrays["ends"].tobytes()).hexdigest()
@@ -88,7 +88,7 @@ class Store:
         file, line = self.origins[document].tolist()
         return place_of(Path(self.files[file]), line)
 
-    def named(self, files: list[Path]) -> "Store":
+    def named(self, files: list[Path]) -> "TokenStore":
         """The same content may lie elsewhere now."""
         return replace(self, files=list(map(str, files)))
 
@@ -182,7 +182,7 @@ def cached(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
                 if folder.exists():
                     log.warning("%s is damaged, so it is made anew.", folder)
                     remove_folder(folder)
-                with whole_folder(folder) as scratch:
+                with atomic_folder(folder) as scratch:
                     write(scratch)
     except OSError as error:
         failure = write_failure(cache, error)

@@ -9,14 +9,14 @@ import numpy as np
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.packed import check_few_are_dropped, lay_out
-from unified_trainer.data.packing import Piece
+from unified_trainer.data.packing.bins import Segment
+from unified_trainer.data.packing.packed import check_few_are_dropped, lay_out
+from unified_trainer.data.packing.windows import Counts, TokenRows
+from unified_trainer.data.readers.records import Record
 from unified_trainer.data.reading import Reader
-from unified_trainer.data.records import Record
-from unified_trainer.data.store import Store
-from unified_trainer.data.windows import Counts, TokenRows
-from unified_trainer.errors import InputError
-from unified_trainer.seeds import derive_seed
+from unified_trainer.data.store import TokenStore
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.seeds import derive_seed
 
 State = dict[str, Any]
 """`epoch`; the number of the `buffer` in it, and where its `records` and its `documents` start; its rows
@@ -41,7 +41,7 @@ class Stream:
 
     def rows(
         self, state: State, on_buffer: Callable[[Counts], None] | None = None
-    ) -> Iterator[tuple[list[Piece], State]]:
+    ) -> Iterator[tuple[list[Segment], State]]:
         """For ever, each with the state after it."""
         for rows, _, start in self._buffers(state):
             if on_buffer and not start["taken"]:
@@ -51,7 +51,7 @@ class Stream:
             for taken, pieces in enumerate(rows.pieces(order), start["taken"] + 1):
                 yield pieces, start | {"taken": taken}
 
-    def _buffers(self, state: State) -> Iterator[tuple[TokenRows, Store, State]]:
+    def _buffers(self, state: State) -> Iterator[tuple[TokenRows, TokenStore, State]]:
         unreported, seen = Counter[str](), Counts()
         while True:
             (records, where), is_barren = self._open(state["records"]), not state["buffer"]
@@ -79,11 +79,11 @@ class Stream:
                 )
             state = START | {"epoch": state["epoch"] + 1}
 
-    def _tokenized(self, records: list[Record], number: int) -> tuple[Store, int]:
+    def _tokenized(self, records: list[Record], number: int) -> tuple[TokenStore, int]:
         documents = self._reader.documents(self._source)
         documents.number = number
         blocks = list(documents.of_records(records))
         files = list(dict.fromkeys(record.file for record in records))
-        store = Store.in_memory(blocks, files, documents)
+        store = TokenStore.in_memory(blocks, files, documents)
         self._reader.check_ids(store)
         return store, documents.number

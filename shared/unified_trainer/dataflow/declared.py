@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unified_trainer.dataflow.loss import Loss
 from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
-from unified_trainer.dataflow.split import Split
-from unified_trainer.errors import DataflowError
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.user_loss import Loss
+from unified_trainer.utils.errors import DataflowError
 
 
 def declared_splits(
     values: Mapping[str, Any], loss: Loss, function_named: Callable[[str], Callable[..., Any]]
-) -> dict[str, Split]:
+) -> dict[str, SplitOptions]:
     """`values` are a trainer's options, with `collates` and `batch_schema` for the registries.
 
     A text with a colon names a function, except as a selector, where it is a key.

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.prefetch import prefetch
-from unified_trainer.dataflow.callables import EPOCH_KEYS, with_context
 from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.dataflow.trees import describe, stack
-from unified_trainer.errors import DataflowError, locate
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.callables import EPOCH_KEYS, with_context
+from unified_trainer.utils.errors import DataflowError, locate
+from unified_trainer.utils.prefetch import prefetch
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.trees import describe, stack
 
 _ITEM_KEYS = ("item", "index")
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from unified_trainer.dataflow.loss import Loss
+from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS
 from unified_trainer.dataflow.specs import BUILT_IN, Spec, compile_spec
-from unified_trainer.dataflow.split import OPTIONS, Split
-from unified_trainer.errors import DataflowError, Origin, check_choice
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.user_loss import Loss
+from unified_trainer.utils.errors import DataflowError, Origin, check_choice
 
-DATAFLOW_OPTIONS = tuple(option for names in OPTIONS.values() for option in names.values())
 _UNSET: Any = object()
 _ANY_LOSS = Loss(lambda *args, **kwargs: None)
 
@@ -23,7 +23,7 @@ class Dataflow:
 
     def __init__(self) -> None:
         self._collates: dict[str, Spec] = {}
-        self._schemas: dict[str, Spec | None] = dict.fromkeys(OPTIONS)
+        self._schemas: dict[str, Spec | None] = dict.fromkeys(STAGE_OPTIONS)
         self._profiles: dict[str, dict[str, Any]] = {}
 
     def register_collate(self, name: str, spec: Spec, extends: Bases = None) -> Self:
@@ -47,12 +47,14 @@ class Dataflow:
     ) -> Any:
         """Set what `collate="auto"` does, for both splits or for each. With no argument, return a copy."""
         given = {
-            kind: one for kind, one in zip(OPTIONS, (train, validation), strict=True) if one is not _UNSET
+            kind: one
+            for kind, one in zip(STAGE_OPTIONS, (train, validation), strict=True)
+            if one is not _UNSET
         }
         if spec is not _UNSET:
             if given:
                 raise DataflowError("`batch_schema` takes one spec, or `train` and `validation`, not both.")
-            given = dict.fromkeys(OPTIONS, spec)
+            given = dict.fromkeys(STAGE_OPTIONS, spec)
         if not given:
             return _copied(self._schemas)
         for one in given.values():
@@ -95,24 +97,26 @@ class Dataflow:
         **options: Any,
     ) -> Any:
         """Show what these options make of one batch. `bind="auto"` reads the names of `loss_fn`."""
-        check_choice("`kind`", kind, OPTIONS, DataflowError)
+        check_choice("`kind`", kind, STAGE_OPTIONS, DataflowError)
         splits = self._splits(flat_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
         return splits[kind].prepare(batch, Origin(kind, epoch, batch_index))
 
-    def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, Split]:
+    def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
         options = self._filled_in(options)
         if not _names_its_own_parts(options):
             options |= {f"validation_{key}": options.get(key) for key in ("collate", "bind")}
         if options.get("validation_reduce") is None:
             options["validation_reduce"] = options.get("reduce")
         return {
-            kind: Split(kind, loss, trainer, **{key: options.get(option) for key, option in names.items()})
-            for kind, names in OPTIONS.items()
+            kind: SplitOptions(
+                kind, loss, trainer, **{key: options.get(option) for key, option in names.items()}
+            )
+            for kind, names in STAGE_OPTIONS.items()
         }
 
     def _filled_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
         filled = dict(options)
-        for kind, names in OPTIONS.items():
+        for kind, names in STAGE_OPTIONS.items():
             for key in ("collate", "bind"):
                 if isinstance(spec := options.get(names[key]), str) and (key, spec) != ("bind", "auto"):
                     filled[names[key]] = self._look_up(spec, kind, names[key])
@@ -140,7 +144,9 @@ class Dataflow:
         return spec
 
 
-def make_splits(flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, Split]:
+def make_splits(
+    flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any
+) -> dict[str, SplitOptions]:
     """The training and the validation split, with all their options checked."""
     return flow._splits(options, loss, trainer)
 
@@ -148,7 +154,7 @@ def make_splits(flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer:
 def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Flat options, with those that are given as `train` and `validation` mappings beneath them."""
     options = {}
-    for kind, names in OPTIONS.items():
+    for kind, names in STAGE_OPTIONS.items():
         split = given.get(kind)
         if not isinstance(split, Mapping | None):
             raise DataflowError(f"`{kind}` is {split!r}. Give a mapping, as in {{'collate': 'xy'}}.")
@@ -156,11 +162,11 @@ def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
             check_choice(f"`{kind}` key", key, names, DataflowError)
             options[names[key]] = value
     for option, value in given.items():
-        if option not in OPTIONS:
+        if option not in STAGE_OPTIONS:
             check_choice("dataflow option", option, DATAFLOW_OPTIONS, DataflowError)
             options[option] = value
-    for kind, names in OPTIONS.items():
-        Split(kind, _ANY_LOSS, **{key: options.get(option) for key, option in names.items()})
+    for kind, names in STAGE_OPTIONS.items():
+        SplitOptions(kind, _ANY_LOSS, **{key: options.get(option) for key, option in names.items()})
     return _copied(options)
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from unified_trainer.dataflow.loss import is_scalar
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.engine.protocol import Outcome
-from unified_trainer.errors import DataflowError, check_choice
+from unified_trainer.engine.protocol import LossOutput
+from unified_trainer.engine.user_loss import is_scalar
+from unified_trainer.utils.errors import DataflowError, check_choice
+from unified_trainer.utils.trees import describe
 
 Reduce = str | Callable[[list[float]], Any]
 
@@ -32,17 +32,17 @@ def reduce_values(values: Sequence[float], weights: Sequence[float], reduce: Red
     return float(result)
 
 
-class Tally:
+class LossAccumulator:
     """The outcomes of a pass, on the host."""
 
-    def __init__(self, outcomes: Iterable[Outcome] = ()) -> None:
+    def __init__(self, outcomes: Iterable[LossOutput] = ()) -> None:
         self.losses: list[float] = []
         self.weights: list[float] = []
         self._metrics: dict[str, tuple[list[float], list[float]]] = {}
         for outcome in outcomes:
             self.add(outcome)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: LossOutput) -> None:
         """This waits for the device."""
         weight = float(outcome.weight)
         if not 0 <= weight < math.inf:

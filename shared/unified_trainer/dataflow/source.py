@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow import ambient
-from unified_trainer.dataflow.callables import EPOCH_KEYS, with_context
+from unified_trainer.dataflow import global_rng
 from unified_trainer.dataflow.pipeline import (
     check_source,
     is_factory,
@@ -16,21 +15,22 @@ from unified_trainer.dataflow.pipeline import (
     loader_of,
     may_be_endless,
 )
-from unified_trainer.dataflow.split import Split
-from unified_trainer.errors import DataflowError, Origin, locate
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.utils.callables import EPOCH_KEYS, with_context
+from unified_trainer.utils.errors import DataflowError, Origin, locate
 
 _END = object()
 
 
 @dataclass
-class Pass:
+class Epoch:
     """An epoch's raw batches, with their origins."""
 
     batches: Iterator[tuple[Any, Origin]]
     limit: int | None
 
 
-class Source:
+class BatchSource:
     """A re-iterable, a function that gives an iterable for each epoch, or a one-shot iterator.
 
     A one-shot iterator goes on where it stopped. If it has nothing left, that is an error when `strict`.
@@ -38,7 +38,7 @@ class Source:
     only after its end.
     """
 
-    def __init__(self, data: Any, split: Split, name: str, *, seed: int, strict: bool = True) -> None:
+    def __init__(self, data: Any, split: SplitOptions, name: str, *, seed: int, strict: bool = True) -> None:
         self.name = f"`{name}`"
         check_source(data, self.name)
         self.data, self.split, self._seed, self._strict = data, split, seed, strict
@@ -66,22 +66,22 @@ class Source:
                 f"makes it anew, as in `lambda: batches()`.{fix}"
             )
 
-    def take_over(self, earlier: "Source") -> None:
+    def take_over(self, earlier: "BatchSource") -> None:
         """Go on where an earlier run has left the same stream."""
         if self._is_stream and earlier.data is self.data:
             self.iterator, self.taken, self._opened = earlier.iterator, earlier.taken, earlier._opened
 
     def replay_state(self) -> dict[str, Any]:
         """Return what `open` needs, in another process, to start the next pass as it would start here."""
-        state = {"random": ambient.capture(self.data), "taken": self.taken}
+        state = {"random": global_rng.capture(self.data), "taken": self.taken}
         return state | {"opened": self._opened} if self._is_stream and self.taken else state
 
-    def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> Pass:
+    def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> Epoch:
         """Start a pass. `saved` is what a checkpoint holds of it, and `used` how many batches are done."""
         saved, previous = saved or {}, self.iterator
         try:
             if "random" in saved:
-                ambient.restore(saved["random"], self.data)
+                global_rng.restore(saved["random"], self.data)
             limit = self.split.limit(epoch)
             if "iterator" in saved:
                 self._begin(epoch, self._seed)
@@ -95,13 +95,13 @@ class Source:
                 self._find_start(epoch, saved)
                 self._discard(epoch, used)
             if "random_now" in saved:
-                ambient.restore(saved["random_now"], self.data)
+                global_rng.restore(saved["random_now"], self.data)
         except Exception as error:
             locate(error, f"the start of {self.split.kind} epoch {epoch}")
             raise
         indices = itertools.count(used) if limit is None else range(used, limit)
         is_reused = self.is_one_shot or (self.iterator is previous and not self.taken)
-        return Pass(self._read(epoch, indices, is_reused), limit)
+        return Epoch(self._read(epoch, indices, is_reused), limit)
 
     def _find_start(self, epoch: int, saved: dict[str, Any]) -> None:
         """Bring the iterator to the pass's first batch. A resumed stream is read again up to there."""
@@ -110,16 +110,16 @@ class Source:
             self._begin(epoch, self._seed)
         elif (opened := saved.get("opened", self._opened)) is not self._opened or taken != self.taken:
             assert opened is not None
-            now = ambient.capture(self.data)
-            ambient.restore(opened["random"], self.data)
+            now = global_rng.capture(self.data)
+            global_rng.restore(opened["random"], self.data)
             self._begin(opened["epoch"], opened["seed"])
             self._discard(epoch, taken)
-            ambient.restore(now, self.data)
+            global_rng.restore(now, self.data)
 
     def _begin(self, epoch: int, seed: int) -> None:
         context, data = self.split.epoch_context(epoch), self.data
         if self._is_stream:
-            self.taken, self._opened = 0, {"epoch": epoch, "seed": seed, "random": ambient.capture(data)}
+            self.taken, self._opened = 0, {"epoch": epoch, "seed": seed, "random": global_rng.capture(data)}
         if self._make:
             check_source(data := self._make(context), f"What {self.name} returned")
         if self.split.kind == "train":

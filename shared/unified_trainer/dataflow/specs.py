@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
-from unified_trainer.dataflow.callables import BATCH_KEYS, Context, with_context
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import DataflowError
+from unified_trainer.utils.callables import BATCH_KEYS, Context, with_context
+from unified_trainer.utils.errors import DataflowError
+from unified_trainer.utils.trees import describe
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
 Namer = Callable[[Context], Any]

@@ -3,27 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unified_trainer.dataflow.callables import BATCH_KEYS, EPOCH_KEYS, with_context
-from unified_trainer.dataflow.loss import Call, Loss
+from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.dataflow.reduce import Reduce, check_reduce
 from unified_trainer.dataflow.specs import Namer, compile_spec, is_whole_number
-from unified_trainer.dataflow.trees import leading_size
-from unified_trainer.errors import DataflowError, Origin, locate
-
-OPTIONS = {
-    "train": {
-        "collate": "collate",
-        "bind": "bind",
-        "transform": "train_transform",
-        "limit": "limit",
-        "reduce": "reduce",
-    },
-    "validation": {key: f"validation_{key}" for key in ("collate", "bind", "transform", "limit", "reduce")},
-}
-"""For each split, the keys of a profile and their names as options of a trainer."""
+from unified_trainer.engine.user_loss import Call, Loss
+from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, with_context
+from unified_trainer.utils.errors import DataflowError, Origin, locate
+from unified_trainer.utils.trees import leading_size
 
 
-class Split:
+class SplitOptions:
     """`collate` and `bind` hold no registered name."""
 
     def __init__(
@@ -38,7 +27,7 @@ class Split:
         limit: Any = None,
         reduce: Any = None,
     ) -> None:
-        self.kind, self.loss, self.trainer, self.options = kind, loss, trainer, OPTIONS[kind]
+        self.kind, self.loss, self.trainer, self.options = kind, loss, trainer, STAGE_OPTIONS[kind]
         self._name: Namer | None = None
         if bind is True or (isinstance(bind, str) and bind == "auto"):
             self._name = lambda context: loss.bind(context["batch"])

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.engine.recurrent import places_in_torch, second_bias_of
-from unified_trainer.errors import InputError, listed
+from unified_trainer.engine.recurrent import second_bias_of, torch_locations
+from unified_trainer.utils.errors import InputError, listed
 
 Shape = tuple[int, ...]
 Names = Mapping[str, Any]
@@ -17,13 +17,13 @@ Names = Mapping[str, Any]
 any of `name`, `transpose` (true, or an order of axes) and `reshape`."""
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: Shape
     dtype: str
 
 
 @dataclass(frozen=True)
-class Form:
+class StoredForm:
     """How one of a framework's tensors is stored: transposed, then flipped, then reshaped."""
 
     name: str
@@ -33,10 +33,10 @@ class Form:
     part: int | None = None
     """Tensors that are parts of one name are joined along the first axis, in this order."""
     may_recur: bool = False
-    """Whether it may belong to a stock LSTM or GRU, which `Layout.with_cells` then converts."""
+    """Whether it may belong to a stock LSTM or GRU, which `TensorLayout.with_cells` then converts."""
     folded_rows: int = 0
     """For a recurrent layer's first bias, how many stored rows stand for torch's second bias too."""
-    plain: "Form | None" = None
+    plain: "StoredForm | None" = None
     """For a converted recurrent layer, the form without that conversion, which earlier releases stored."""
     copies: tuple[str, ...] = ()
     """Further names under which earlier releases stored a layer that is used twice. The last was trained."""
@@ -48,7 +48,7 @@ class Form:
         return self.turned(own) if self.shape is None else self.shape
 
 
-def without_clashes(forms: Mapping[str, Form], trained: Collection[str]) -> dict[str, Form]:
+def without_clashes(forms: Mapping[str, StoredForm], trained: Collection[str]) -> dict[str, StoredForm]:
     """Tensors keep their own names if two would be stored under one, or if only some of one's parts train."""
     alike = defaultdict(list)
     for name, form in forms.items():
@@ -58,10 +58,10 @@ def without_clashes(forms: Mapping[str, Form], trained: Collection[str]) -> dict
         parts = {forms[name].part for name in names} - {None}
         return len(names) == 1 or (len(parts) == len(names) and len({name in trained for name in names}) == 1)
 
-    return {name: form if fits(alike[form.name]) else Form(name) for name, form in forms.items()}
+    return {name: form if fits(alike[form.name]) else StoredForm(name) for name, form in forms.items()}
 
 
-class Fold(NamedTuple):
+class BiasFold(NamedTuple):
     """torch's two biases of a recurrent layer, whose first `rows` a framework has only as their sum."""
 
     first: str
@@ -69,27 +69,31 @@ class Fold(NamedTuple):
     rows: int
 
 
-class Layout:
+class TensorLayout:
     """With `of_gradients` it is for gradients or their moments, which both biases of a fold have in full."""
 
     def __init__(
-        self, own: Mapping[str, Spec], forms: Mapping[str, Form] = {}, *, of_gradients: bool = False
+        self,
+        own: Mapping[str, TensorSpec],
+        forms: Mapping[str, StoredForm] = {},
+        *,
+        of_gradients: bool = False,
     ) -> None:
         self.own, self.of_gradients = dict(own), of_gradients
-        self.forms = {name: forms.get(name) or Form(name) for name in own}
+        self.forms = {name: forms.get(name) or StoredForm(name) for name in own}
         self._parts: dict[str, list[str]] = defaultdict(list)
         for name, form in self.forms.items():
             self._parts[form.name].append(name)
         self.stored = {name: self._joined(name, parts) for name, parts in self._parts.items()}
         self.folds = {
-            second_bias_of(form.name): Fold(form.name, second_bias_of(form.name), form.folded_rows)
+            second_bias_of(form.name): BiasFold(form.name, second_bias_of(form.name), form.folded_rows)
             for form in self.forms.values()
             if form.folded_rows
         }
         """By the name of the second bias."""
         self.stored |= {second: self.stored[fold.first] for second, fold in self.folds.items()}
 
-    def _joined(self, name: str, parts: list[str]) -> Spec:
+    def _joined(self, name: str, parts: list[str]) -> TensorSpec:
         if len(parts) > 1 and len({self.forms[part].part for part in parts} - {None}) < len(parts):
             raise InputError(
                 f"{listed(parts)} would all be stored as `{name}`. Give them names of their own."
@@ -97,34 +101,36 @@ class Layout:
         parts.sort(key=lambda part: self.forms[part].part or 0)
         shapes = [self.forms[part].stored(self.own[part].shape) for part in parts]
         shape = shapes[0] if len(parts) == 1 else (sum(one[0] for one in shapes), *shapes[0][1:])
-        return Spec(shape, self.own[parts[0]].dtype)
+        return TensorSpec(shape, self.own[parts[0]].dtype)
 
     def parts_of(self, name: str) -> list[str]:
         """The own names of a stored tensor."""
         return self._parts[name]
 
-    def only(self, names: Iterable[str]) -> "Layout":
+    def only(self, names: Iterable[str]) -> "TensorLayout":
         """For some of the own names."""
-        return Layout({name: self.own[name] for name in names}, self.forms, of_gradients=self.of_gradients)
+        return TensorLayout(
+            {name: self.own[name] for name in names}, self.forms, of_gradients=self.of_gradients
+        )
 
-    def for_gradients(self) -> "Layout":
-        return Layout(self.own, self.forms, of_gradients=True)
+    def for_gradients(self) -> "TensorLayout":
+        return TensorLayout(self.own, self.forms, of_gradients=True)
 
-    def with_cells(self) -> "Layout":
+    def with_cells(self) -> "TensorLayout":
         """Return the layout with its stock LSTM and GRU cells under torch's names."""
         shapes = {form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_recur}
-        places, forms = places_in_torch(shapes, self.stored), dict(self.forms)
+        places, forms = torch_locations(shapes, self.stored), dict(self.forms)
         for own_name, form in self.forms.items():
             if place := places.get(form.name):
                 forms[own_name] = replace(form, **place._asdict(), plain=form)
         converted = without_clashes(forms, ())
-        return Layout(self.own, forms) if places and converted == forms else self
+        return TensorLayout(self.own, forms) if places and converted == forms else self
 
-    def without_cells(self) -> "Layout":
+    def without_cells(self) -> "TensorLayout":
         """Return the layout without converted cells, whose outputs no two frameworks divide alike."""
         return self.only(name for name, form in self.forms.items() if form.plain is None)
 
-    def lacking_rows(self) -> list[Fold]:
+    def lacking_rows(self) -> list[BiasFold]:
         """Return the folds whose second bias has further rows that the framework lacks."""
         folds = self.folds.values()
         return [
@@ -172,7 +178,7 @@ class Layout:
             value = np.flip(value, form.flip) if form.flip else value
             yield own_name, value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
 
-    def renamed(self, names: Names | None, field: str = "names") -> "Layout":
+    def renamed(self, names: Names | None, field: str = "names") -> "TensorLayout":
         """With a user's mapping. A key may be a name as the model has it, or as it would be stored."""
         if not isinstance(names, Mapping | None):
             raise InputError(f"`{field}` is {names!r}. Give a mapping from the model's names to stored ones.")
@@ -189,10 +195,10 @@ class Layout:
                 f"`{field}` has {listed(unused)}, but the model has no such tensor or layer. It has: "
                 f"{listed(dict.fromkeys(form.name for form in plain.values()))}."
             )
-        return Layout(self.own, forms).with_cells()
+        return TensorLayout(self.own, forms).with_cells()
 
 
-def folded(folds: Iterable[Fold], tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def folded(folds: Iterable[BiasFold], tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """Yield the weights of the same model, with each fold's sum in its first bias and zeros in its second."""
     fold_of = {name: fold for fold in folds for name in (fold.first, fold.second)}
     waiting = {}
@@ -218,7 +224,7 @@ def _within(name: str, key: object) -> bool:
     return name == key or name.startswith(f"{key}.")
 
 
-def _mapped(own_name: str, own: Shape, form: Form, key: str, target: Any, field: str) -> Form:
+def _mapped(own_name: str, own: Shape, form: StoredForm, key: str, target: Any, field: str) -> StoredForm:
     is_tensor = key in (own_name, form.name)
     if isinstance(target, str):
         if is_tensor:
@@ -241,7 +247,7 @@ def _mapped(own_name: str, own: Shape, form: Form, key: str, target: Any, field:
                 f"`{field}` transposes `{key}` by {order!r}, but its shape is {own}. Give true, or an order "
                 f"of its {len(own)} axes."
             )
-        form = Form(form.name, tuple(axes), part=form.part)
+        form = StoredForm(form.name, tuple(axes), part=form.part)
     if (shape := target.get("reshape")) is not None:
         if not _are_numbers(shape) or math.prod(shape) != math.prod(own):
             raise InputError(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 """Of the odd quintic that each iteration applies to the singular values."""
@@ -37,7 +37,7 @@ class Muon:
     matmul: Callable[[Any, Any], Any] = operator.matmul
 
     def directions(
-        self, layout: Layout, gradient: Callable[[str], Any], momenta: Mapping[str, Any]
+        self, layout: TensorLayout, gradient: Callable[[str], Any], momenta: Mapping[str, Any]
     ) -> Iterator[tuple[str, Any, Any]]:
         """Each own tensor's name, what to subtract from it at rate 1, and its new momentum."""
         new: dict[str, Any] = {}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.update_rule import Counters, Scalar
-from unified_trainer.errors import Origin, locate
+from unified_trainer.utils.errors import Origin, locate
 
 Array = NDArray[Any]
 
@@ -27,7 +27,7 @@ OPTIMIZER = "optimizer"
 
 
 @dataclass(slots=True)
-class Draw:
+class StepBatch:
     """The data of one step."""
 
     micro_batches: Sequence[Batch]
@@ -37,12 +37,12 @@ class Draw:
     infinite in a process that has no rows and computes others' only to keep in step."""
     position: Any = None
     """Where the data stands after this step, in the terms of the feed that gave it."""
-    ends_pass: bool = False
+    ends_epoch: bool = False
     origin: Origin | None = None
     """Of the first micro-batch, for an error in a user's loss."""
 
 
-class PassEnd(NamedTuple):
+class EpochEnd(NamedTuple):
     """From a feed that learns only after a pass's last step that it was the last."""
 
     position: Any
@@ -53,13 +53,13 @@ class Step(NamedTuple):
     """One attempt at an update, counted from 1."""
 
     number: int
-    draw: Draw
+    batch: StepBatch
     learning_rate: float
     dropout_seeds: Sequence[int]
     """An unsigned 64-bit seed for each micro-batch."""
 
 
-class Outcome(NamedTuple):
+class LossOutput(NamedTuple):
     """The loss of one batch."""
 
     mean: Scalar
@@ -78,21 +78,21 @@ class StepResult(NamedTuple):
     """Those of a user's loss, averaged as the loss is."""
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """A box of a stored tensor."""
 
     start: tuple[int, ...]
     value: Array
 
 
-class Driven(Protocol):
+class DrivenLoop(Protocol):
     """The loop, as the one who drives it sees it."""
 
     @property
     def done(self) -> bool: ...
 
     def steps(self) -> Iterator[Step]:
-        """The steps to come. A driver may read ahead, unless the feed yields `PassEnd`."""
+        """The steps to come. A driver may read ahead, unless the feed yields `EpochEnd`."""
 
     def after_step(self, step: Step, result: StepResult) -> None: ...
 
@@ -103,23 +103,23 @@ class Stepper(Protocol):
     def step(self, step: Step) -> StepResult:
         """Start one step, without waiting for the device."""
 
-    def drive(self, loop: Driven) -> None:
+    def drive(self, loop: DrivenLoop) -> None:
         """Run the loop's steps until it is done."""
         for step in loop.steps():
             try:
                 result = self.step(step)
             except Exception as error:
-                locate(error, step.draw.origin)
+                locate(error, step.batch.origin)
                 raise
             loop.after_step(step, result)
             if loop.done:
                 break
 
 
-class Holder(Protocol):
+class TensorState(Protocol):
     """Gives and takes tensors one at a time. `read` and `write` use torch's names and layouts."""
 
-    def layouts(self) -> Mapping[str, Layout]:
+    def layouts(self) -> Mapping[str, TensorLayout]:
         """By group."""
 
     def get(self, group: str, own_name: str) -> Array:
@@ -135,26 +135,26 @@ class Holder(Protocol):
         for own_name, part in self.layouts()[group].scatter(name, value):
             self.put(group, own_name, part)
 
-    def piece(self, group: str, name: str, device: int) -> Piece | None:
+    def piece(self, group: str, name: str, device: int) -> TensorSlice | None:
         """A copy of what one of this process's devices is to save of a stored tensor."""
-        return None if device else Piece((0,) * (value := self.read(group, name)).ndim, value)
+        return None if device else TensorSlice((0,) * (value := self.read(group, name)).ndim, value)
 
     def rows(self, group: str, name: str) -> range | None:
         """The only rows of a stored tensor that `write` looks at, if it is sharded by them."""
         return None
 
 
-class Engine(Stepper, Holder, Protocol):
+class Engine(Stepper, TensorState, Protocol):
     """A model with its loss and optimizer, on a device.
 
     The loss of a micro-batch is a mean with a weight. The engine adds up weight x gradient in fp32, and
-    `UpdateRule.judge` tells it what to divide the sum by and whether to apply it.
+    `UpdateRule.clip_and_check` tells it what to divide the sum by and whether to apply it.
 
-    Where `Recipe.share` has several devices, `step` and `evaluate` take this process's rows and give the
+    Where `Recipe.assignment` has several devices, `step` and `evaluate` take this process's rows and give the
     results of all, so every process must call them. So must it `get` a tensor that is sharded.
     """
 
-    def evaluate(self, batch: Batch) -> Outcome:
+    def evaluate(self, batch: Batch) -> LossOutput:
         """In evaluation mode."""
 
     def gradients(self, batch: Batch) -> dict[str, Array]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from unified_trainer.config.schema import OptimizerConfig, Precision, RunConfig, TrainingConfig
-from unified_trainer.config.section import is_named
-from unified_trainer.engine.layout import Layout
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.muon import DEFAULT_MOMENTUM, Muon, is_inner_matrix
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
-from unified_trainer.errors import InputError, listed
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.parameter import Parameter
-from unified_trainer.parallel.share import WHOLE, Share
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.names import is_named
 
 FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
     "optimizer.exp_avg",
@@ -50,7 +50,7 @@ class Recipe:
     activation_checkpointing: bool = False
     dropout: bool = True
     """False trains a user's model in evaluation mode, but for its batch norms."""
-    share: Share = WHOLE
+    assignment: DeviceAssignment = SINGLE_DEVICE
 
     @classmethod
     def create(
@@ -58,7 +58,7 @@ class Recipe:
         parameters: Iterable[Parameter],
         optimizer: OptimizerConfig,
         training: TrainingConfig,
-        share: Share = WHOLE,
+        assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> "Recipe":
         groups = defaultdict(list)
         for parameter, name in _assigned(list(parameters), optimizer):
@@ -78,7 +78,7 @@ class Recipe:
             jit_compile=training.jit_compile,
             ema_decay=training.ema_decay,
             activation_checkpointing=training.activation_checkpointing,
-            share=share,
+            assignment=assignment,
         )
 
     @classmethod
@@ -91,7 +91,7 @@ class Recipe:
     def for_inference(cls, model: ModelConfig) -> "Recipe":
         return cls.create(model.trained(), *INFERENCE)
 
-    def in_own_names(self, layout: Layout) -> "Recipe":
+    def in_own_names(self, layout: TensorLayout) -> "Recipe":
         """For a model whose framework names its parameters otherwise than they are stored."""
         groups = (
             replace(group, names=tuple(own for name in group.names for own in layout.parts_of(name)))
@@ -121,7 +121,7 @@ class Recipe:
         momentum = self.optimizer.momentum
         return Muon(xp, DEFAULT_MOMENTUM if momentum is None else momentum, self.precision == "bf16")
 
-    def layouts(self, model: Layout) -> dict[str, Layout]:
+    def layouts(self, model: TensorLayout) -> dict[str, TensorLayout]:
         """Of each group, from that of all the model's tensors."""
         trained = dict.fromkeys(self.names)
         weights = model.only(name for name in model.own if name in trained)

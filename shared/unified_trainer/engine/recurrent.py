@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 FIRST_BIAS, SECOND_BIAS = "bias_ih", "bias_hh"
 
 
-class Place(NamedTuple):
+class TorchLocation(NamedTuple):
     """Where one of a layer's tensors lies among torch's."""
 
     name: str
@@ -67,7 +67,9 @@ _OF_TORCH = re.compile(r"(?:(.*)\.)?((?:weight|bias)_(?:ih|hh|hr))(?:_l(\d+))?(_
 _OF_OTHERS = re.compile(r"(?:(.*)\.)?(?:Wh|Whh|(?:dense_h|h|hh|hf|hn)\.weight)")
 
 
-def places_in_torch(shapes: Mapping[str, tuple[int, ...]], all_names: Collection[str]) -> dict[str, Place]:
+def torch_locations(
+    shapes: Mapping[str, tuple[int, ...]], all_names: Collection[str]
+) -> dict[str, TorchLocation]:
     """Find the stock cells among some of a model's tensors, and return the places of their tensors."""
     places = {}
     for layer in {found[1] or "" for name in shapes if (found := _OF_OTHERS.fullmatch(name))}:
@@ -79,7 +81,7 @@ def places_in_torch(shapes: Mapping[str, tuple[int, ...]], all_names: Collection
         folded_rows = width * (_LSTM if cell.gates == _LSTM else 2)
         for stem, names in cell.tensors.items():
             for part, name in enumerate(names):
-                places[prefix + name] = Place(
+                places[prefix + name] = TorchLocation(
                     ".".join([*outer, stem + suffix]),
                     part if len(names) > 1 else None,
                     folded_rows if stem == FIRST_BIAS else 0,

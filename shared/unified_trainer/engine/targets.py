@@ -30,7 +30,7 @@ def trimmed(batch: Batch, multiple: int) -> Batch:
     return {name: array[:, :length].copy() if name in _OF_TOKENS else array for name, array in batch.items()}
 
 
-def sharing_starts(batch: Batch, model: ModelConfig) -> Batch:
+def deduplicate_prefix(batch: Batch, model: ModelConfig) -> Batch:
     """Where all documents of a row start alike, as with a system prompt, the row has that start only once.
 
     What becomes free lies at the row's end. A sliding window would miscount, since it goes by place.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-MAX_LOSS_SCALE = 2.0**64
-"""Far beyond what is useful, and well inside fp32."""
+from unified_trainer.schema.types import MAX_LOSS_SCALE
+
 INITIAL_LOSS_SCALE, GROWTH_INTERVAL = 32768.0, 2000
 """The defaults of a dynamic loss scale."""
 
@@ -18,7 +18,7 @@ FLOATS = SimpleNamespace(
     where=lambda holds, yes, no: yes if holds else no,
     clip=lambda value, low, high: min(max(value, low or -math.inf), high or math.inf),
 )
-"""The array functions that `UpdateRule.judge` needs, for Python's floats, on which NumPy's are slow."""
+"""The array functions that `UpdateRule` needs, for Python's floats, on which NumPy's are slow."""
 
 
 class Counters(NamedTuple):
@@ -34,7 +34,7 @@ class Counters(NamedTuple):
         return Counters(int(self.updates), float(self.loss_scale), int(self.streak))
 
 
-class Verdict(NamedTuple):
+class UpdateDecision(NamedTuple):
     loss: Scalar
     grad_norm: Scalar
     apply: Scalar
@@ -55,17 +55,19 @@ class UpdateRule:
     def initial_counters(self) -> Counters:
         return Counters(updates=0, loss_scale=self.initial_scale, streak=0)
 
-    def judge(self, xp: Any, counters: Counters, *, loss: Scalar, share: Scalar, norm: Scalar) -> Verdict:
+    def clip_and_check(
+        self, xp: Any, counters: Counters, *, loss: Scalar, fraction: Scalar, norm: Scalar
+    ) -> UpdateDecision:
         """Decide on a step with array operations alone, so that the host need not wait.
 
         `xp` is the framework's array module. Each micro-batch has a share, its weight over `Draw.weight`.
-        `share` is their sum, `loss` the sum of share x mean loss, and `norm` the L2 norm of the summed
+        `fraction` is their sum, `loss` the sum of share x mean loss, and `norm` the L2 norm of the summed
         gradients of loss scale x share x mean loss.
         """
-        divisor = counters.loss_scale * share
-        loss, norm = loss / share, norm / divisor
+        divisor = counters.loss_scale * fraction
+        loss, norm = loss / fraction, norm / divisor
         finite = xp.isfinite(loss) & xp.isfinite(norm)
-        apply = finite if self.skip_non_finite else share > 0
+        apply = finite if self.skip_non_finite else fraction > 0
         if self.max_grad_norm is not None:
             divisor = divisor * xp.clip((norm + 1e-6) / self.max_grad_norm, 1.0, None)
         scale, streak = counters.loss_scale, counters.streak
@@ -74,4 +76,4 @@ class UpdateRule:
             doubled, halved = xp.clip(scale * 2, None, MAX_LOSS_SCALE), xp.clip(scale / 2, 1.0, None)
             scale = xp.where(finite, xp.where(grow, doubled, scale), halved)
             streak = xp.where(grow, 0, xp.where(finite, streak + 1, 0))
-        return Verdict(loss, norm, apply, divisor, Counters(counters.updates + apply, scale, streak))
+        return UpdateDecision(loss, norm, apply, divisor, Counters(counters.updates + apply, scale, streak))

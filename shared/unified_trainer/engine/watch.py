@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from unified_trainer.dataflow.trees import is_array, leaves
-from unified_trainer.engine.layout import Layout
+from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.utils.trees import is_array, leaves
 
 LOSS = "the loss"
 
 
 @contextmanager
-def watching(layers: Mapping[str, Any], weights: Layout) -> Iterator[dict[str, Any]]:
+def watching(layers: Mapping[str, Any], weights: TensorLayout) -> Iterator[dict[str, Any]]:
     """Yields a dict that fills with the first output of each layer that has weights, by its stored name.
 
     `layers` are by their own names. For the while, each gets a subclass, as works in every framework.

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.config.section import as_user_path
-from unified_trainer.dataflow.callables import name_of
-from unified_trainer.dataflow.trees import describe, is_array
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError, write_failure
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.callables import name_of
+from unified_trainer.utils.errors import InputError, write_failure
+from unified_trainer.utils.files import write_atomically
+from unified_trainer.utils.trees import describe, is_array
 
 FORMAT, VERSION = "unified-trainer run bundle", 1
 
@@ -59,7 +59,7 @@ def write_bundle(path: str | os.PathLike[str], bundle: Mapping[str, Any]) -> str
         bundle = {**bundle, "checkpoint": {**checkpoint, "relative_path": relative}}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, json.dumps(bundle, indent=1, allow_nan=False) + "\n")
+        write_atomically(file, json.dumps(bundle, indent=1, allow_nan=False) + "\n")
     except OSError as error:
         raise write_failure(file, error) from error
     return str(file)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from unified_trainer.dataflow.callables import parameters_of, with_context
 from unified_trainer.fit.options import checked_layer
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.trainer import Fitter
+from unified_trainer.utils.callables import parameters_of, with_context
 
 
 class BaseExperiment:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
-from unified_trainer.checkpoint.store import RunFolder, checkpoint_name, supersede
-from unified_trainer.errors import InputError
+from unified_trainer.checkpoint.run_folder import RunFolder, checkpoint_name, supersede
 from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.files import METRICS, read_rows
 from unified_trainer.loggers.starts import STARTS
+from unified_trainer.utils.errors import InputError
 
 NAME = "fit"
 """What `fit` calls itself in a checkpoint."""

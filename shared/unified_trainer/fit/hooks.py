@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow.callables import Context, with_dict
 from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.errors import InputError, check_choice
 from unified_trainer.fit.learner import is_number
+from unified_trainer.utils.callables import Context, with_dict
+from unified_trainer.utils.errors import InputError, check_choice
 
 _STEP = ("epoch", "step", "args", "kwargs")
 _BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")

@@ -7,10 +7,10 @@ from numbers import Real
 from typing import Any, ClassVar, Protocol
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.dataflow.loss import Call, Loss
-from unified_trainer.engine.protocol import Array, Holder, Outcome, StepResult
+from unified_trainer.engine.protocol import Array, LossOutput, StepResult, TensorState
 from unified_trainer.engine.update_rule import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Counters, UpdateRule
-from unified_trainer.errors import InputError, check_choice
+from unified_trainer.engine.user_loss import Call, Loss
+from unified_trainer.utils.errors import InputError, check_choice
 
 
 class Learner(Protocol):
@@ -35,10 +35,10 @@ class Learner(Protocol):
 
     def draw_seed(self) -> int: ...
 
-    def step(self, call: Call) -> tuple[Outcome, StepResult]:
+    def step(self, call: Call) -> tuple[LossOutput, StepResult]:
         """Run `accumulate` and `update` in one, for a step of one batch."""
 
-    def accumulate(self, call: Call, expected: float | None, sums: Any) -> tuple[Outcome, Any]:
+    def accumulate(self, call: Call, expected: float | None, sums: Any) -> tuple[LossOutput, Any]:
         """Add a batch's gradients to a step's sums, which are None at first.
 
         The batch counts by its weight over the `expected` total. That is None for a step of one batch.
@@ -59,9 +59,9 @@ class Learner(Protocol):
 
     def write_counters(self, counters: Counters) -> None: ...
 
-    def evaluate(self, call: Call) -> Outcome: ...
+    def evaluate(self, call: Call) -> LossOutput: ...
 
-    def try_out(self, call: Call) -> Outcome:
+    def try_out(self, call: Call) -> LossOutput:
         """Compute the loss as a step would, but change nothing."""
 
     def are_weights_finite(self) -> bool: ...
@@ -72,7 +72,7 @@ class Learner(Protocol):
     def end_epoch(self, monitor_value: float | None) -> None:
         """The value is None for an epoch that `max_steps` has cut short."""
 
-    def holder(self, **groups: Mapping[str, Any]) -> Holder:
+    def holder(self, **groups: Mapping[str, Any]) -> TensorState:
         """Of the model as it is now, and of further tensors."""
 
     def from_host(self, array: Array) -> Any: ...

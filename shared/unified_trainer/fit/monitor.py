@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from unified_trainer.dataflow.callables import Context, name_of, with_dict
-from unified_trainer.dataflow.loss import is_scalar
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError, check_choice, listed
+from unified_trainer.engine.user_loss import is_scalar
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.loop.best import Best, direction_of
+from unified_trainer.utils.callables import Context, name_of, with_dict
+from unified_trainer.utils.errors import InputError, check_choice, listed
+from unified_trainer.utils.trees import describe
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
+from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS
 from unified_trainer.config.schema import LoggerName, Precision
-from unified_trainer.dataflow.profiles import DATAFLOW_OPTIONS, flat_options
+from unified_trainer.dataflow.profiles import flat_options
 from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.dataflow.split import OPTIONS
-from unified_trainer.errors import InputError, check_choice
 from unified_trainer.fit.learner import is_number
-from unified_trainer.loggers.opening import check_installed
+from unified_trainer.loggers.factory import check_installed
+from unified_trainer.utils.errors import InputError, check_choice
 
 _LEAST = {
     "epochs": 0,
@@ -94,7 +94,7 @@ def is_path_or_function(value: Any) -> bool:
 def checked_layer(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a call, a preset or a task, flat, so that one layer can be laid over another."""
     for name in options:
-        check_choice("option of `fit`", name, (*_OWN, *DATAFLOW_OPTIONS, *OPTIONS))
+        check_choice("option of `fit`", name, (*_OWN, *DATAFLOW_OPTIONS, *STAGE_OPTIONS))
     own = {name: value for name, value in options.items() if name in _OWN}
     FitOptions(**own)
     return own | flat_options({name: value for name, value in options.items() if name not in _OWN})

@@ -5,18 +5,20 @@ from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.config.schema import WandbConfig
-from unified_trainer.dataflow.reduce import Tally
+from unified_trainer.dataflow.reduce import LossAccumulator
 from unified_trainer.engine.protocol import Step, StepResult
+from unified_trainer.evaluation.losses import with_metrics
 from unified_trainer.fit.bundle import json_safe
 from unified_trainer.fit.learner import Learner
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.fit.stepping import FitEngine
-from unified_trainer.loggers.base import Logger, with_metrics
-from unified_trainer.loggers.opening import open_in_folder
-from unified_trainer.loggers.progress import ProgressLogger, shows_progress
+from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.factory import open_in_folder
+from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.rows import KEYS, RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.utils.console import shows_progress
 
 
 def open_loggers(
@@ -53,7 +55,7 @@ class FitRows(RunRows):
 
     def log(self, step: Step, result: StepResult) -> None:
         self._unlogged = None
-        metrics = Tally(self._fit_engine.outcomes).metrics() if self._has_files else {}
+        metrics = LossAccumulator(self._fit_engine.outcomes).metrics() if self._has_files else {}
         rate = self._learner.learning_rate()
         super().log(step._replace(learning_rate=rate), result._replace(metrics=metrics))
 

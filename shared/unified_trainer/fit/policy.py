@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.errors import InputError, check_choice
 from unified_trainer.fit.options import is_path_or_function
+from unified_trainer.utils.errors import InputError, check_choice
 
 _SECTIONS = {
     "checkpoint": {"path": "path", "strategy": "strategy", "every": "every"},

@@ -11,13 +11,13 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.data.order import Position
-from unified_trainer.dataflow import ambient
-from unified_trainer.dataflow.passes import Passes
-from unified_trainer.dataflow.reduce import Tally, or_nan
-from unified_trainer.dataflow.source import Source
-from unified_trainer.dataflow.split import Split
-from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
-from unified_trainer.errors import InputError, Interrupted, Origin, RunError
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.epochs import EpochFeed
+from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.protocol import EpochEnd, Step, StepBatch, StepResult
+from unified_trainer.evaluation.losses import named_for_rows
 from unified_trainer.fit import saving
 from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import Hooks
@@ -29,13 +29,13 @@ from unified_trainer.fit.policy import Policy
 from unified_trainer.fit.report import Report, make_report
 from unified_trainer.fit.shelf import Shelf, entries_of
 from unified_trainer.fit.stepping import FitEngine, validation_metrics
-from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop, Saver
 from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
-from unified_trainer.loop.signals import StopRequest, stop_on_signals, until_cut_off
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.errors import InputError, Interrupted, Origin, RunError
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_cut_off
 
 log = logging.getLogger(__name__)
 
@@ -78,15 +78,17 @@ class FitRun(Listener, Saver):
         """The epochs without a new best, before the latest evaluation."""
         self._checks_monitor = monitor.metric_of_the_loss is not None
 
-    def open_data(self, data: Any, splits: Mapping[str, Split], earlier: Source | None) -> Source:
+    def open_data(
+        self, data: Any, splits: Mapping[str, SplitOptions], earlier: BatchSource | None
+    ) -> BatchSource:
         """Check the data, and return its source. `earlier` is that of the trainer's last run."""
         options, source = self._options, self._source
         self._first_epoch = source.manifest.data.position.epoch if source else 0
         self._seed = self._learner.draw_seed() if options.seed is None else int(options.seed)
         passes = 1 if options.last_epoch is None else options.last_epoch - self._first_epoch
 
-        def opened(data: Any, kind: str, name: str, *, strict: bool) -> Source:
-            opened = Source(data, splits[kind], name, seed=self._seed, strict=strict)
+        def opened(data: Any, kind: str, name: str, *, strict: bool) -> BatchSource:
+            opened = BatchSource(data, splits[kind], name, seed=self._seed, strict=strict)
             opened.refuse_reuse(passes, " With `strict_data_reuse=False`, it goes on where it stopped.")
             return opened
 
@@ -95,7 +97,7 @@ class FitRun(Listener, Saver):
         if earlier and not source and (options.max_steps or splits["train"].has_limit):
             train.take_over(earlier)
         accumulation = options.gradient_accumulation_steps or 1
-        self._passes = Passes(train, self._learner.convert, accumulation=accumulation)
+        self._passes = EpochFeed(train, self._learner.convert, accumulation=accumulation)
         self._validation = None
         if held_out is not None:
             self._validation = opened(held_out, "validation", "validation_data", strict=strict)
@@ -154,7 +156,7 @@ class FitRun(Listener, Saver):
         if starts_anew:
             self._monitor.start_anew()
             state = state._replace(best=self._monitor.no_best_yet())
-        ambient.restore(state.position.state["random"], self._passes.source.data)
+        global_rng.restore(state.position.state["random"], self._passes.source.data)
         self._remember(source.path, line[-1])
         if self._shelf:
             self._shelf.line = line
@@ -221,7 +223,7 @@ class FitRun(Listener, Saver):
             self.save(state)
         return state
 
-    def _feed(self, start: LoopState) -> Iterator[Draw | PassEnd]:
+    def _feed(self, start: LoopState) -> Iterator[StepBatch | EpochEnd]:
         options, position, source = self._options, start.position, self._source
         last_step = options.max_steps or ENDLESS
         owes_validation = source is not None and position.row and entries_of(source)[-1].get("interrupted")
@@ -229,10 +231,10 @@ class FitRun(Listener, Saver):
             if self._loop.state.step >= last_step and not owes_validation:
                 return
             for item in self._up_to(last_step, self._begin_epoch(epoch, position)):
-                is_unbounded = isinstance(item, PassEnd) and options.last_epoch is None
+                is_unbounded = isinstance(item, EpochEnd) and options.last_epoch is None
                 if is_unbounded and self._passes.has_run_dry(self._loop.state.step, start.step):
                     return
-                if isinstance(item, PassEnd):
+                if isinstance(item, EpochEnd):
                     self._log.log_last_step()
                 yield item
             position, owes_validation = Position(), False
@@ -254,15 +256,15 @@ class FitRun(Listener, Saver):
         saved = {key: saved[key] for key in ("taken", "opened", "iterator") if key in saved}
         return Position(epoch, 0, saved or None)
 
-    def _up_to(self, last_step: int, position: Position) -> Iterator[Draw | PassEnd]:
+    def _up_to(self, last_step: int, position: Position) -> Iterator[StepBatch | EpochEnd]:
         """Yield a pass. The last step ends it early, at a position from which a resume goes on."""
         items = self._passes.one(position)
         while self._loop.state.step < last_step or position.row == self._passes.length():
             yield (item := next(items))
-            if isinstance(item, PassEnd):
+            if isinstance(item, EpochEnd):
                 return
             position = item.position
-        yield PassEnd(position)
+        yield EpochEnd(position)
 
     def begin(self, state: LoopState) -> None:
         self._after_last_step = state
@@ -329,10 +331,10 @@ class FitRun(Listener, Saver):
             self._log.evaluated(state, named_for_rows(logged))
         return {best.metric: or_nan(value)}
 
-    def _validate(self) -> tuple[Tally, float | None]:
+    def _validate(self) -> tuple[LossAccumulator, float | None]:
         source, epoch = self._validation, self._epoch
         if source is None:
-            return Tally(), None
+            return LossAccumulator(), None
         self._engine.fire("before_validation", epoch=epoch, monitor_name=self._monitor.name)
         seed = derive_seed(self._seed, "validation", epoch)
         tally = self._engine.validate(self._unless_cut_off(source), source.split, seed)
@@ -342,7 +344,7 @@ class FitRun(Listener, Saver):
         )
         return tally, loss
 
-    def _unless_cut_off(self, source: Source) -> Iterator[tuple[Any, Origin]]:
+    def _unless_cut_off(self, source: BatchSource) -> Iterator[tuple[Any, Origin]]:
         batches = source.open(self._epoch).batches
         try:
             yield from batches
@@ -372,7 +374,7 @@ class FitRun(Listener, Saver):
         is_interrupted = bool(position.row) and state.evaluated != state.step
         if position.row:
             tally = self._engine.tally()
-            now = {"tally": tally.state(), "random_now": ambient.capture(source.data)}
+            now = {"tally": tally.state(), "random_now": global_rng.capture(source.data)}
             position = replace(position, state={**now, **position.state})
         if is_interrupted:
             row = {"epoch": position.epoch, "improved": False, "monitor_value": None}

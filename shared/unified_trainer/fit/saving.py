@@ -7,18 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.backends import find_backend
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
-from unified_trainer.checkpoint.restore import restore
 from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.checkpoint.writer import CheckpointWriter
-from unified_trainer.config.section import as_user_path
-from unified_trainer.dataflow.callables import with_dict
-from unified_trainer.disk import undo_half_replacement
 from unified_trainer.engine.protocol import BUFFERS, OPTIMIZER, WEIGHTS
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.errors import InputError, listed
 from unified_trainer.fit.bundle import checkpoint_of
 from unified_trainer.fit.folder import NAME, FitFolder
 from unified_trainer.fit.learner import Learner
@@ -27,6 +21,12 @@ from unified_trainer.fit.options import FitOptions
 from unified_trainer.fit.shelf import Entry, FolderShelf, Shelf, entries_of
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.model_io.restore import restore
+from unified_trainer.plugins.backends import find_backend
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.callables import with_dict
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.files import undo_half_replacement
 
 log = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ from typing import Any
 from unified_trainer.checkpoint.folder import Checkpoint, foreign_names
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from unified_trainer.checkpoint.retention import steps_to_remove
-from unified_trainer.checkpoint.store import set_aside
+from unified_trainer.checkpoint.run_folder import set_aside
 from unified_trainer.checkpoint.values import decode
-from unified_trainer.config.section import as_user_path
-from unified_trainer.dataflow.callables import with_dict
-from unified_trainer.disk import remove_folder, replaced_path, undo_half_replacement
-from unified_trainer.errors import InputError, check_choice
 from unified_trainer.fit.folder import NAME, FitFolder
 from unified_trainer.loop.best import Best
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.callables import with_dict
+from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.files import remove_folder, replaced_path, undo_half_replacement
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.dataflow import ambient
-from unified_trainer.dataflow.loss import Call
-from unified_trainer.dataflow.reduce import Tally, or_nan
-from unified_trainer.dataflow.split import Split
-from unified_trainer.engine.protocol import Outcome, Step, Stepper, StepResult
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.protocol import LossOutput, Step, Stepper, StepResult
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.errors import Origin
+from unified_trainer.engine.user_loss import Call
+from unified_trainer.evaluation.losses import accumulate_losses
 from unified_trainer.fit.hooks import Hooks
 from unified_trainer.fit.learner import Learner, in_mode
-from unified_trainer.loop.evaluation import tally_of
+from unified_trainer.utils.errors import Origin
 
 _UNREAD = 64
 """The latest batches, whose losses the host does not wait for."""
@@ -26,9 +26,9 @@ class FitEngine(Stepper):
 
     def __init__(self, learner: Learner, hooks: Hooks) -> None:
         self._learner, self._hooks = learner, hooks
-        self._tally = Tally()
-        self._unread: list[Outcome] = []
-        self.outcomes: list[Outcome] = []
+        self._tally = LossAccumulator()
+        self._unread: list[LossOutput] = []
+        self.outcomes: list[LossOutput] = []
         """Those of the latest step's batches."""
 
     def step(self, step: Step) -> StepResult:
@@ -40,23 +40,25 @@ class FitEngine(Stepper):
         return result
 
     def _plain_step(self, step: Step) -> StepResult:
-        if len(calls := step.draw.micro_batches) > 1:
+        if len(calls := step.batch.micro_batches) > 1:
             return self._learner.update(self._accumulate(step))
         outcome, result = self._learner.step(calls[0])
         self.outcomes = [outcome]
         return result
 
     def _accumulate(self, step: Step) -> Any:
-        calls, sums, self.outcomes = step.draw.micro_batches, None, []
+        calls, sums, self.outcomes = step.batch.micro_batches, None, []
         for index, (call, seed) in enumerate(zip(calls, step.dropout_seeds, strict=True)):
             if index:
                 self._learner.seed(seed)
-            outcome, sums = self._learner.accumulate(call, step.draw.weight if len(calls) > 1 else None, sums)
+            outcome, sums = self._learner.accumulate(
+                call, step.batch.weight if len(calls) > 1 else None, sums
+            )
             self.outcomes.append(outcome)
         return sums
 
     def _step_with_hooks(self, step: Step) -> StepResult:
-        learner, first, origin = self._learner, step.draw.micro_batches[0], step.draw.origin
+        learner, first, origin = self._learner, step.batch.micro_batches[0], step.batch.origin
         assert origin is not None
         about = {"epoch": origin.epoch, "step": step.number, "args": first.args, "kwargs": first.kwargs}
         self.fire("before_step", **about)
@@ -74,11 +76,11 @@ class FitEngine(Stepper):
             self._fire_batch("after_batch", origin._replace(batch_index=index), outcome)
         return result
 
-    def start_epoch(self) -> Tally:
-        self._tally = Tally()
+    def start_epoch(self) -> LossAccumulator:
+        self._tally = LossAccumulator()
         return self._tally
 
-    def tally(self) -> Tally:
+    def tally(self) -> LossAccumulator:
         """Return the epoch's outcomes so far. A batch whose loss was not finite has no weight among them."""
         self._read(len(self._unread))
         return self._tally
@@ -86,29 +88,31 @@ class FitEngine(Stepper):
     def _read(self, count: int) -> None:
         for mean, weight, metrics in self._unread[:count]:
             loss = float(mean)
-            self._tally.add(Outcome(loss, weight if math.isfinite(loss) else 0, metrics))
+            self._tally.add(LossOutput(loss, weight if math.isfinite(loss) else 0, metrics))
         del self._unread[:count]
 
     def read_counters(self) -> Counters:
         return self._learner.read_counters()
 
-    def evaluate(self, batch: Call) -> Outcome:
+    def evaluate(self, batch: Call) -> LossOutput:
         """Score a training batch again, for `Health`. The loss need not work in eval mode."""
         return self._learner.try_out(batch)
 
-    def validate(self, batches: Iterable[tuple[Any, Origin]], split: Split, seed: int | None) -> Tally:
+    def validate(
+        self, batches: Iterable[tuple[Any, Origin]], split: SplitOptions, seed: int | None
+    ) -> LossAccumulator:
         """Score batches in eval mode. Training draws the same random numbers afterwards as without it."""
         learner = self._learner
 
-        def evaluate(call: Call, origin: Origin) -> Outcome:
+        def evaluate(call: Call, origin: Origin) -> LossOutput:
             outcome = learner.evaluate(call)
             self._fire_batch("after_validation_batch", origin, outcome)
             return outcome
 
-        with ambient.undisturbed(), in_mode(learner.model, training=False):
+        with global_rng.undisturbed(), in_mode(learner.model, training=False):
             if seed is not None:
                 learner.seed(seed)
-            return tally_of(batches, split, evaluate, learner.convert)
+            return accumulate_losses(batches, split, evaluate, learner.convert)
 
     def fire(self, event: str, **context: Any) -> dict[str, Any]:
         """Call an event's hooks, and return the dict that they may have changed."""
@@ -118,20 +122,20 @@ class FitEngine(Stepper):
             self._hooks.fire(event, context)
         return context
 
-    def _fire_batch(self, event: str, origin: Origin, outcome: Outcome) -> None:
+    def _fire_batch(self, event: str, origin: Origin, outcome: LossOutput) -> None:
         if event in self._hooks:
             metrics = {name: float(value) for name, value in outcome.metrics.items()}
             where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
             self.fire(event, **where, loss=outcome.mean, loss_value=float(outcome.mean), metrics=metrics)
 
 
-def validation_metrics(tally: Tally, split: Split) -> dict[str, float]:
+def validation_metrics(tally: LossAccumulator, split: SplitOptions) -> dict[str, float]:
     """Return the loss, and then its metrics."""
     metrics = {name: mean for name, mean in tally.metrics().items() if name != "loss"}
     return {"loss": or_nan(tally.loss(split.reduce)), **metrics}
 
 
-def _mean_loss(outcomes: list[Outcome]) -> Any:
+def _mean_loss(outcomes: list[LossOutput]) -> Any:
     """Return a step's loss as the framework's scalar."""
     counted = [outcome for outcome in outcomes if len(outcomes) > 1 and outcome.weight] or outcomes[:1]
     if len(counted) == 1:

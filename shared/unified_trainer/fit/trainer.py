@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from unified_trainer.config.section import as_user_path
 from unified_trainer.dataflow.profiles import Dataflow, flat_options
-from unified_trainer.dataflow.source import Source
-from unified_trainer.errors import DataflowError, InputError, check_choice
+from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.evaluation.losses import named_for_rows
 from unified_trainer.fit import saving
 from unified_trainer.fit.bundle import check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
 from unified_trainer.fit.folder import FitFolder
@@ -23,7 +22,8 @@ from unified_trainer.fit.run import FitRun
 from unified_trainer.fit.shelf import FolderShelf, Shelf, TemplateShelf
 from unified_trainer.fit.stepping import FitEngine, validation_metrics
 from unified_trainer.loggers.tables import Record
-from unified_trainer.loop.evaluation import named_for_rows
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.errors import DataflowError, InputError, check_choice
 
 Function = Callable[..., Any]
 
@@ -64,7 +64,7 @@ class Fitter(Dataflow):
         self._last: tuple[Report, dict[str, Any] | None] | None = None
         self._last_options: dict[str, Any] = {}
         self._is_fitting = False
-        self._data: Source | None = None
+        self._data: BatchSource | None = None
         """The stream in which the latest `fit` has stopped."""
 
     @property
@@ -140,7 +140,7 @@ class Fitter(Dataflow):
         if settings.precision and not self._is_fitting:
             self._learner.prepare(settings.precision)
         split = self._splits(flow, self._learner.loss, self)["validation"]
-        batches = Source(data, split, "data", seed=0).open(0).batches
+        batches = BatchSource(data, split, "data", seed=0).open(0).batches
         tally = FitEngine(self._learner, Hooks()).validate(batches, split, None)
         if not tally.losses:
             raise DataflowError("`data` has no batch to evaluate. Give some, and check `validation_limit`.")

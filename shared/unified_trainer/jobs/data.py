@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.corpus import Part, open_corpus
 from unified_trainer.data.order import Position
+from unified_trainer.data.packing.windows import Counts, Joined, TokenRows
 from unified_trainer.data.portable import check_free, write_portable
-from unified_trainer.data.sources import feed_of, is_mixture, reader_of
 from unified_trainer.data.stream import Stream
-from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.data.windows import Counts, Joined, TokenRows
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.errors import InputError
+from unified_trainer.jobs.run_data import feed_of, is_mixture, reader_of
 from unified_trainer.jobs.settle import settle
+from unified_trainer.utils.errors import InputError
 
 Sample = list[list[tuple[str, bool]]]
 """A row: for each of its documents, runs of text, and whether each is trained on."""
@@ -63,8 +63,8 @@ def describe_data(
     facts["steps_in_an_epoch"] = None if is_mixture(corpus.train) else feed.steps_until(Position(), 1)
     rows = (
         row
-        for draw in feed.draws(Position())
-        for batch in draw.micro_batches
+        for step_batch in feed.step_batches(Position())
+        for batch in step_batch.micro_batches
         for row in _rows(batch, reader.tokenizer)
     )
     return Description(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))

@@ -3,11 +3,11 @@
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from unified_trainer.config.files import parse_config
 from unified_trainer.config.overrides import apply_overrides
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError
+from unified_trainer.jobs.resolve import resolve_config
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import write_atomically
 
 PROMPT = "The "
 _TEXT = "python-reference.txt"
@@ -25,14 +25,14 @@ _SETTINGS = {
 
 def prepare_demo(overrides: list[str]) -> RunConfig:
     """The demo's config. Unless `data.train` is overridden, its text is put into the run folder."""
-    config = parse_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
+    config = resolve_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
     if config.data.train != Path(_UNSET):
         return config
     path = config.output_dir / _TEXT
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, "\n".join(topics[name] for name in sorted(topics)))
+            write_atomically(path, "\n".join(topics[name] for name in sorted(topics)))
         except OSError as error:
             raise InputError(
                 f"`output_dir`: {path} cannot be written: {error.strerror}. Choose another."

@@ -8,24 +8,25 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unified_trainer.backends import choose_backend
-from unified_trainer.checkpoint.model import SavedModel
-from unified_trainer.checkpoint.prompting import chat_settings_of
-from unified_trainer.checkpoint.restore import load_model
-from unified_trainer.checkpoint.saved_model import Opening
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig
 from unified_trainer.config.explain import explain
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.corpus import TextValidation, open_evaluation
+from unified_trainer.data.corpus import open_evaluation
+from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import Reader
-from unified_trainer.data.row_length import row_length_for
-from unified_trainer.data.sources import open_data
-from unified_trainer.data.windows import Windows
-from unified_trainer.decoding import is_encoding
-from unified_trainer.errors import InputError, listed
-from unified_trainer.jobs.opening import load_engine, open_for_command, tokenizer_of
+from unified_trainer.data.seq_len import row_length_for
+from unified_trainer.evaluation.text import TextValidation
+from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
 from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.prompting import chat_settings_of
+from unified_trainer.model_io.restore import load_model
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.plugins.backends import choose_backend
+from unified_trainer.utils.encoding import is_encoding
+from unified_trainer.utils.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def evaluate(
     encoding: str | None = None,
     backend: str = "auto",
     ema: bool = False,
-    how: Opening | None = None,
+    options: LoadOptions | None = None,
     fields: Mapping[str, str] = {},
 ) -> dict[str, float]:
     """Score a text or records, or a user's model on its validation data.
@@ -50,11 +51,11 @@ def evaluate(
     The default window depends only on the data and the model's context, so that a run, its export and its
     base can be compared. What else is not given is as in training.
     """
-    saved = open_for_command(model, how)
+    saved = open_for_command(model, options)
     if saved.is_custom and saved.run:
         given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
         return _evaluate_custom(
-            saved, given, batch_size, backend, ema=ema, trust_code=bool(how and how.trust_code)
+            saved, given, batch_size, backend, ema=ema, trust_code=bool(options and options.trust_code)
         )
     run, config = saved.run, saved.config
     if data is None:
@@ -151,13 +152,13 @@ def _evaluate_custom(
     values["data"] |= data
     if batch_size:
         values["training"] |= {"batch_size": batch_size, "micro_batch_size": None}
-    config = parse_config(values, str(saved.path), resolved=True)
+    config = parse_config(values, str(saved.path))
     chosen = choose_backend(backend, config.backend, config.model)
-    with users_code(config, chosen) as port:
-        if (validation := open_data(config, port).validation) is None:
+    with users_code(config, chosen) as custom_model:
+        if (validation := open_data(config, custom_model).validation) is None:
             raise InputError(
                 f"{saved.path} has no validation data." + " Name `--data`." * (not ports.brings_data)
             )
-        engine = build_engine(config, chosen, port)
+        engine = build_engine(config, chosen, custom_model)
         load_model(engine, saved, ema=ema)
         return validation.metrics(engine, 0)

@@ -3,68 +3,36 @@
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError
 
-from unified_trainer.checkpoint.model import SavedModel, Tensors
-from unified_trainer.checkpoint.rwkv_file import check_writable, write_rwkv_file
-from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
-from unified_trainer.disk import whole_file, whole_folder
-from unified_trainer.dtypes import PRECISIONS, numpy_dtype
-from unified_trainer.errors import InputError, RunError, suggest, write_failure
 from unified_trainer.jobs.memory import in_units
-from unified_trainer.jobs.opening import open_for_command
+from unified_trainer.jobs.model_loading import open_for_command
+from unified_trainer.model_io.export import SHORT_DTYPES, Export, Exporter
+from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
+from unified_trainer.model_io.rwkv_file import check_writable, write_rwkv_file
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
+from unified_trainer.utils.errors import InputError, RunError, suggest, write_failure
+from unified_trainer.utils.files import atomic_file, atomic_folder
 
 log = logging.getLogger(__name__)
 
 _DTYPES = PRECISIONS | {name: name for name in PRECISIONS.values()}
-_SHORT = {name: short for short, name in PRECISIONS.items()}
-
-
-@dataclass(frozen=True)
-class Export:
-    """What is to be written."""
-
-    saved: SavedModel
-    out: Path
-    """Where it will lie once it is whole."""
-    dtype: str
-    """By NumPy's name."""
-    ema: bool
-
-    def converted(self, tensors: Tensors) -> Tensors:
-        """Yield the tensors in `dtype`, and refuse any that is not finite."""
-        for name, tensor in tensors:
-            with np.errstate(over="ignore", invalid="ignore"):
-                converted = tensor.astype(numpy_dtype(self.dtype), copy=False)
-                if not np.isfinite(converted).all():
-                    raise self.not_finite(name, overflows=bool(np.isfinite(tensor).all()))
-            yield name, converted
-
-    def not_finite(self, name: str, *, overflows: bool) -> InputError:
-        if overflows:
-            wider = "bf16 or fp32" if self.dtype == "float16" else "fp32"
-            return InputError(
-                f"`--dtype`: {name} has values too large for {_SHORT[self.dtype]}. Use {wider}."
-            )
-        return InputError(
-            f"{self.saved.path} has weights that are not finite, in {name}. Export a checkpoint from before "
-            "its training diverged."
-        )
-
-
-Exporter = Callable[[Path, Export], None]
-"""What a package registers under `unified_trainer.exporters`: it fills an empty folder."""
 
 
 def export(
-    model: Path, out: Path, *, format: str, dtype: str = "auto", ema: bool = False, how: Opening | None = None
+    model: Path,
+    out: Path,
+    *,
+    format: str,
+    dtype: str = "auto",
+    ema: bool = False,
+    options: LoadOptions | None = None,
 ) -> Path:
     """Write `out`, whole or not at all. Returns the checkpoint or file that it was made from."""
     exporters = entry_points(group="unified_trainer.exporters")
@@ -76,7 +44,7 @@ def export(
         raise InputError(
             f"{out} exists already, and an export never overwrites. Remove it, or give a new name."
         )
-    saved = open_for_command(model, how)
+    saved = open_for_command(model, options)
     config = saved.config
     if (format == "rwkv") != (config.type == "rwkv7"):
         fitting = "rwkv" if config.type == "rwkv7" else "hf"
@@ -95,11 +63,11 @@ def export(
         _check_disk(job, format)
         with _parent_folders(out):
             if config.type == "rwkv7":
-                with whole_file(out) as file:
+                with atomic_file(out) as file:
                     write_rwkv_file(file, out.suffix, config, dict(job.converted(saved.weights(ema=ema))))
             else:
                 write: Exporter = exporters[format].load()
-                with whole_folder(out.resolve()) as folder:
+                with atomic_folder(out.resolve()) as folder:
                     write(folder, job)
     except (OSError, SafetensorError) as error:
         raise write_failure(out, error) from error
@@ -127,10 +95,10 @@ def _check_disk(job: Export, format: str) -> None:
     total, _, free = shutil.disk_usage(folder)
     if total and size > free:  # A mounted bucket may report no size at all.
         raise RunError(
-            f"The export needs {in_units(size)} in {_SHORT[job.dtype]}, but {folder} has {in_units(free)} "
-            f"free. Free some space, or name a place on another disk.{advice}"
+            f"The export needs {in_units(size)} in {SHORT_DTYPES[job.dtype]}, but {folder} has "
+            f"{in_units(free)} free. Free some space, or name a place on another disk.{advice}"
         )
-    log.info("Writing %s in %s.%s", in_units(size), _SHORT[job.dtype], advice)
+    log.info("Writing %s in %s.%s", in_units(size), SHORT_DTYPES[job.dtype], advice)
 
 
 @contextmanager

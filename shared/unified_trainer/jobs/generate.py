@@ -3,63 +3,29 @@
 import codecs
 import itertools
 import logging
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from unified_trainer.checkpoint.model import GENERATION_CONFIG, SavedModel
-from unified_trainer.checkpoint.prompting import chat_settings_of, prompt_template_of, system_prompt_of
-from unified_trainer.checkpoint.saved_model import CheckpointModel, Opening
 from unified_trainer.config.record_fields import columns_in
 from unified_trainer.data.chats.stops import stop_ids
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.layouts import OPTIONAL_COLUMNS
-from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.engine.protocol import Array, LanguageEngine
-from unified_trainer.errors import InputError
-from unified_trainer.jobs.opening import load_engine, open_for_command, tokenizer_of
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
+from unified_trainer.engine.protocol import LanguageEngine
+from unified_trainer.generation.sampling import Sampler
+from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
+from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
+from unified_trainer.model_io.prompting import chat_settings_of, prompt_template_of, system_prompt_of
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _PROMPT_PART = 256
 """Tokens of a prompt that go through the model at a time, since each has logits."""
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """The temperature applies first, then `top_k`, then `top_p`, as in Transformers."""
-
-    temperature: float
-    rng: np.random.Generator
-    top_k: int | None = None
-    top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not (math.isfinite(self.temperature) and self.temperature >= 0):
-            raise InputError(
-                f"`--temperature` is {self.temperature}. Give 0 for the likeliest text, or more."
-            )
-        if (self.top_k or 0) < 0:
-            raise InputError(f"`--top-k` is {self.top_k}. Give a number of tokens, or 0 for all.")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"`--top-p` is {self.top_p}. Give a share above 0, and up to 1.")
-
-    def pick(self, logits: Array) -> int:
-        if not np.isfinite(logits).all():
-            raise InputError(
-                "The model's output is not finite: its training diverged. Name an earlier checkpoint."
-            )
-        # The largest of logit / T + Gumbel noise is a draw from the softmax, and T = 0 needs no special case.
-        noisy = logits + self.temperature * self.rng.gumbel(size=logits.shape)
-        if not self.temperature or not (self.top_k or self.top_p < 1):
-            return int(np.argmax(noisy))
-        best = np.argsort(-logits, kind="stable")[: self.top_k or None]
-        weights = np.exp((logits[best].astype(np.float64) - logits[best[0]]) / self.temperature).cumsum()
-        kept = best[: np.searchsorted(weights, self.top_p * weights[-1]) + 1]
-        return int(kept[np.argmax(noisy[kept])])
 
 
 @dataclass(frozen=True)
@@ -88,11 +54,11 @@ def generate(
     system: str | None = None,
     backend: str = "auto",
     ema: bool = False,
-    how: Opening | None = None,
+    options: LoadOptions | None = None,
 ) -> Sample:
     """Bad input is refused before the first piece is asked for."""
     sampler = Sampler(temperature, np.random.default_rng(seed), top_k, top_p)
-    saved = open_for_command(model, how)
+    saved = open_for_command(model, options)
     context, tokenizer = saved.config.context_length, tokenizer_of(saved)
     turns = Turns(tokenizer, chat_settings_of(saved))
     if template := None if chat is False else prompt_template_of(saved):

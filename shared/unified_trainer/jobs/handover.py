@@ -9,13 +9,13 @@ import numpy as np
 from unified_trainer.checkpoint.manifest import Manifest, Probe
 from unified_trainer.config.changes import changes_in
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.dataflow.loss import Call
+from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import WEIGHTS, Array
 from unified_trainer.engine.recurrent import counterparts
-from unified_trainer.errors import InputError
+from unified_trainer.engine.user_loss import Call
 from unified_trainer.jobs.probe import PROJECTIONS, SEEDS, Prober
 from unified_trainer.jobs.start import Start
-from unified_trainer.parallel.world import World
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from unified_trainer.config.json_schema import json_schema
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError, check_choice, write_failure
+from unified_trainer.utils.errors import InputError, check_choice, write_failure
+from unified_trainer.utils.files import write_atomically
 
 KINDS = ("pretrain", "finetune", "rwkv", "experiment")
 SCHEMA = "unified-trainer.schema.json"
@@ -22,8 +22,8 @@ def write_template(kind: str, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if kind != "experiment":
-            write_whole(path.with_name(SCHEMA), json_schema())
+            write_atomically(path.with_name(SCHEMA), json_schema())
             text = f"# yaml-language-server: $schema={SCHEMA}\n{text}"
-        write_whole(path, text)
+        write_atomically(path, text)
     except OSError as error:
         raise write_failure(path, error) from error

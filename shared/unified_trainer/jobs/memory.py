@@ -10,8 +10,8 @@ from pathlib import Path
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.targets import chunk_size
-from unified_trainer.errors import InputError
 from unified_trainer.models import ModelConfig
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unified_trainer.backends import Backend, backends_for, check_runs, find_backend
-from unified_trainer.checkpoint.restore import (
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.engine.layout import BiasFold, TensorSpec, folded
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Step, StepResult, TensorState
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.recurrent import counterparts
+from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.settle import settle
+from unified_trainer.jobs.start import branch, start_afresh
+from unified_trainer.loop.events import Listener
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import Plan
+from unified_trainer.model_io.restore import (
     check_fit,
     missing_bias,
     model_specs,
@@ -17,20 +28,9 @@ from unified_trainer.checkpoint.restore import (
     spelled_as,
     write_model,
 )
-from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.sources import open_data
-from unified_trainer.engine.layout import Fold, Spec, folded
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Holder, Step, StepResult
-from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.recurrent import counterparts
-from unified_trainer.errors import InputError, install_command
-from unified_trainer.jobs.prepare import build_engine, users_code
-from unified_trainer.jobs.settle import settle
-from unified_trainer.jobs.start import branch, start_afresh
-from unified_trainer.loop.events import Listener
-from unified_trainer.loop.loop import Loop
-from unified_trainer.loop.plan import Plan
 from unified_trainer.models import ModelConfig
+from unified_trainer.plugins.backends import Backend, backends_for, check_runs, find_backend
+from unified_trainer.utils.errors import InputError, install_command
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +64,14 @@ class _Trace:
     """What one backend computed. Gradients run from the last layer back."""
 
     backend: str
-    specs: dict[str, Spec]
+    specs: dict[str, TensorSpec]
     outputs: dict[str, Array]
     gradients: dict[str, Array]
     before: dict[str, Array]
     after: dict[str, dict[str, Array]]
     """Each group of tensors after one update."""
     losses: dict[int, float]
-    folds: dict[str, Fold]
+    folds: dict[str, BiasFold]
     lacking: list[str]
     """The second biases of the GRUs that have none inside their reset gate."""
     rows: int
@@ -128,11 +128,11 @@ def _comparable(config: RunConfig) -> RunConfig:
 
 def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None) -> _Trace:
     log.info("Running %s.", backend.name)
-    with users_code(config, backend, dropout=False) as port:
-        data = open_data(config, port)
+    with users_code(config, backend, dropout=False) as custom_model:
+        data = open_data(config, custom_model)
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
-        engine, recipe = build_engine(config, backend, port, start.saved), Recipe.for_run(config)
+        engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
         holder = spelled_as(engine, first.specs) if first else engine
         if first:
             _check_comparable(holder, backend.name, first)
@@ -157,26 +157,26 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
                 start.load_into(engine, config)
 
         reset()
-        draws = list(itertools.islice(data.feed.draws(state.position), steps))
-        batch = draws[0].micro_batches[0]
+        step_batches = list(itertools.islice(data.feed.step_batches(state.position), steps))
+        batch = step_batches[0].micro_batches[0]
         outputs, spelling = engine.outputs(batch), counterparts(model_specs(engine), model_specs(holder))
         gradients = {spelling.get(name, name): value for name, value in engine.gradients(batch).items()}
-        if port:
+        if custom_model:
             outputs["the loss in evaluation mode"] = np.array(float(engine.evaluate(batch).mean))
         # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
         at_peak = replace(plan, schedule=lambda _: config.optimizer.learning_rate)
-        Loop(engine, [replace(draws[0], micro_batches=[batch])], at_peak, state).run()
+        Loop(engine, [replace(step_batches[0], micro_batches=[batch])], at_peak, state).run()
         after = {group: _read(holder, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
         reset()
         losses = _Losses()
-        Loop(engine, draws, plan, state, listener=losses).run()
+        Loop(engine, step_batches, plan, state, listener=losses).run()
     order = (
         [one.name for one in config.model.trained()]
         if isinstance(config.model, ModelConfig)
         else _as_called(gradients, outputs)
     )
     gradients = {name: gradients[name] for name in reversed(order)}
-    weights, rows = holder.layouts()[WEIGHTS], batch.size if port else 1
+    weights, rows = holder.layouts()[WEIGHTS], batch.size if custom_model else 1
     lacking = [fold.second for fold in weights.lacking_rows()]
     specs = model_specs(holder)
     return _Trace(
@@ -184,7 +184,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
     )
 
 
-def _check_comparable(holder: Holder, backend: str, first: _Trace) -> None:
+def _check_comparable(holder: TensorState, backend: str, first: _Trace) -> None:
     check_fit(model_specs(holder), first.specs, f"The model on {first.backend}", f"that on {backend}")
     trained = holder.layouts()[WEIGHTS]
     check_fit(
@@ -197,11 +197,11 @@ def _check_comparable(holder: Holder, backend: str, first: _Trace) -> None:
         raise missing_bias(name, f"The model on {backend if name in first.lacking else first.backend}")
 
 
-def _read(holder: Holder, group: str) -> dict[str, Array]:
+def _read(holder: TensorState, group: str) -> dict[str, Array]:
     return {name: holder.read(group, name) for name in holder.layouts()[group].stored}
 
 
-def _with_sums_of_biases(trace: _Trace, folds: Collection[Fold]) -> _Trace:
+def _with_sums_of_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
     """Return the trace with the sum of torch's two recurrent biases, which is all that others have."""
     after = {
         group: tensors if group.startswith("optimizer") else dict(folded(folds, tensors.items()))

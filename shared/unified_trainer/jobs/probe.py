@@ -17,17 +17,25 @@ import numpy as np
 
 from unified_trainer.checkpoint.manifest import DataPosition, Probe
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.custom import RowFeed
 from unified_trainer.data.feed import Feed
 from unified_trainer.data.order import Position
-from unified_trainer.dataflow import ambient
-from unified_trainer.dataflow.loss import Call
-from unified_trainer.dataflow.trees import is_array, leaves
-from unified_trainer.dtypes import numpy_dtype
-from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, WEIGHTS, Array, CustomEngine, Draw, Engine
-from unified_trainer.errors import Origin
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.feeds import RowFeed
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.engine.protocol import (
+    BUFFERS,
+    NO_TARGET,
+    WEIGHTS,
+    Array,
+    CustomEngine,
+    Engine,
+    StepBatch,
+)
+from unified_trainer.engine.user_loss import Call
 from unified_trainer.models import ModelConfig
-from unified_trainer.parallel.share import Share
+from unified_trainer.utils.dtypes import numpy_dtype
+from unified_trainer.utils.errors import Origin
+from unified_trainer.utils.trees import is_array, leaves
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +49,12 @@ SEEDS = 8
 class Prober:
     """Gives a run its draws, and each of its checkpoints a probe. Every process must make each call."""
 
-    def __init__(self, engine: Engine, config: RunConfig, feed: Feed, share: Share) -> None:
-        self.engine, self._config, self._feed, self._share = engine, config, feed, share
+    def __init__(self, engine: Engine, config: RunConfig, feed: Feed, assignment: DeviceAssignment) -> None:
+        self.engine, self._config, self._feed, self._assignment = engine, config, feed, assignment
         self._is_of_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
-        self._recent: deque[tuple[Position, Draw]] = deque(maxlen=3)
+        self._recent: deque[tuple[Position, StepBatch]] = deque(maxlen=3)
         """The latest draws of ready batches, with where each began. A driver may read ahead."""
-        self._begun: Iterator[Draw] | None = None
+        self._begun: Iterator[StepBatch] | None = None
         self._rows: dict[int, Call] = {}
         self._has_warned = False
         self._is_random: bool | None = None
@@ -55,18 +63,20 @@ class Prober:
             with suppress(Exception):  # The first step reports what is wrong with the data.
                 self.rows(self._count)
 
-    def draws(self, position: Position) -> Iterator[Draw]:
+    def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Return the feed's draws from this position on."""
-        draws = self._begun or self._feed.draws(position)
-        return self._remembering(draws, position) if self._is_of_batches else draws
+        step_batches = self._begun or self._feed.step_batches(position)
+        return self._remembering(step_batches, position) if self._is_of_batches else step_batches
 
-    def _remembering(self, draws: Any, position: Position) -> Iterator[Draw]:
-        position = Position(position.epoch, position.row, position.state or {"random": ambient.capture(None)})
-        with closing(draws):
-            for draw in draws:
-                self._recent.append((position, draw))
-                position = draw.position
-                yield draw
+    def _remembering(self, step_batches: Any, position: Position) -> Iterator[StepBatch]:
+        position = Position(
+            position.epoch, position.row, position.state or {"random": global_rng.capture(None)}
+        )
+        with closing(step_batches):
+            for step_batch in step_batches:
+                self._recent.append((position, step_batch))
+                position = step_batch.position
+                yield step_batch
 
     def record(self, position: Position) -> Probe | None:
         """Return the probe of the model as it is, with the data at this position, if there can be one."""
@@ -78,10 +88,10 @@ class Prober:
         try:
             if not self._is_of_batches:
                 return _if_finite(self._with_all_seeds(self.rows(self._count)))
-            start, draw = next(recent for recent in self._recent if recent[1].position is position)
+            start, step_batch = next(recent for recent in self._recent if recent[1].position is position)
             place = DataPosition.at(start).sources["train"]
             return _if_finite(
-                self._with_all_seeds(draw.micro_batches[0]).model_copy(update={"position": place})
+                self._with_all_seeds(step_batch.micro_batches[0]).model_copy(update={"position": place})
             )
         except Exception as error:  # It runs a user's code, and no save may be lost to that.
             if not self._has_warned:
@@ -101,13 +111,13 @@ class Prober:
         return probe.model_copy(update={"losses": (*probe.losses, *more)})
 
     def batch_of(self, probe: Probe) -> Call:
-        """Return the batch of a user's data that another backend probed. Call this before `draws`.
+        """Return the batch of a user's data that another backend probed. Call this before `step_batches`.
 
         A ready batch is the one before the checkpoint's position, so the data goes on from there afterwards.
         """
         if probe.position is None:
             return self.rows(probe.size)
-        self._begun = self._feed.draws(probe.position.position)
+        self._begun = self._feed.step_batches(probe.position.position)
         return next(self._begun).micro_batches[0]
 
     def can_repeat(self, probe: Probe) -> bool:
@@ -118,8 +128,8 @@ class Prober:
         if count not in self._rows:
             feed = cast(RowFeed, self._feed)
             numbers = np.linspace(0, feed._rows.count - 1, min(count, feed._rows.count)).astype(np.int64)
-            with ambient.undisturbed():
-                ambient.seed(0)  # The data may augment at random.
+            with global_rng.undisturbed():
+                global_rng.seed(0)  # The data may augment at random.
                 call = feed._split.call(feed._rows.take(numbers), Origin("train", 0, 0))
             self._rows[count] = call._replace(size=count)
         return self._rows[count]
@@ -129,7 +139,7 @@ class Prober:
         model, losses = self._config.model, []
         assert isinstance(model, ModelConfig)
         for row in np.random.RandomState(0).randint(model.vocab_size, size=(2, length + 1)).astype(np.int32):
-            tokens = np.tile(row, (self._share.own, 1))
+            tokens = np.tile(row, (self._assignment.local, 1))
             labels = np.where(np.arange(length) < length - 1, NO_TARGET, tokens[:, 1:]).astype(np.int32)
             losses.append(self.engine.evaluate({"input_ids": tokens[:, :-1].copy(), "labels": labels}).mean)
         is_half = self._config.training.precision != "fp32"
@@ -138,8 +148,8 @@ class Prober:
     def of_batch(self, batch: Call, seed: int = 0) -> Probe:
         """Return a user's loss on a batch, and a summary of each gradient."""
         engine = cast(CustomEngine, self.engine)
-        with ambient.undisturbed():
-            ambient.seed(seed)
+        with global_rng.undisturbed():
+            global_rng.seed(seed)
             loss, gradient_of = engine.try_out(copy.deepcopy(batch), seed)  # A loss may work in place.
         layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}
         is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].own.values())

@@ -5,8 +5,8 @@ from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.mixture import in_words
 from unified_trainer.data.order import ORDER_VERSION
-from unified_trainer.data.sources import RunData
-from unified_trainer.errors import InputError
+from unified_trainer.jobs.run_data import RunData
+from unified_trainer.utils.errors import InputError
 
 
 def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where: object) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.row_length import row_length_for
-from unified_trainer.data.sources import reader_of
-from unified_trainer.errors import InputError
+from unified_trainer.data.seq_len import row_length_for
+from unified_trainer.jobs.run_data import reader_of
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def checked(config: RunConfig, **data: Any) -> RunConfig:
             values[section].pop(name, None)  # So that it is derived again
     if data:
         values["data"] |= data
-    return parse_config(values, "The config", resolved=True)
+    return parse_config(values, "The config")
 
 
 def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = False) -> RunConfig:

@@ -8,20 +8,8 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, Manifest, Parent
-from unified_trainer.checkpoint.model import SavedModel
 from unified_trainer.checkpoint.pins import BASE_COPY, keep_base
-from unified_trainer.checkpoint.pretrained import opening_of
-from unified_trainer.checkpoint.restore import (
-    load_model,
-    restart_average,
-    restore,
-    restore_state,
-    write_model,
-)
-from unified_trainer.checkpoint.saved_model import CheckpointModel, base_record, open_model
-from unified_trainer.checkpoint.saver import Lineage
-from unified_trainer.checkpoint.store import RunFolder
-from unified_trainer.checkpoint.texts import inherited_files
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import (
     BRANCH_ADVICE,
     changes_in,
@@ -31,18 +19,30 @@ from unified_trainer.config.changes import (
 )
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import Position
-from unified_trainer.data.sources import RunData
-from unified_trainer.disk import sha256_of
 from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import InputError
-from unified_trainer.jobs.opening import check_tokenizer_fits, load_language_model
+from unified_trainer.jobs.model_files import inherited_files
+from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
+from unified_trainer.jobs.resolve_pretrained import load_options_of
+from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.same_data import check_same_data
+from unified_trainer.jobs.saving import Lineage
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.schedule import Schedule
+from unified_trainer.model_io.loading import CheckpointModel, base_record, open_model
+from unified_trainer.model_io.restore import (
+    load_model,
+    restart_average,
+    restore,
+    restore_state,
+    write_model,
+)
+from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.lora import LoraConfig, factor
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import sha256_of
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +91,8 @@ class Start:
         optimizer = config.optimizer.model_copy(update={"schedule_steps": self.schedule.length})
         return config.model_copy(update={"backend": backend, "optimizer": optimizer})
 
-    def lineage(self, config: RunConfig, *, leads: bool) -> Lineage:
-        """Return what the checkpoints keep of the run's origin. The process that `leads` pins a LoRA base."""
+    def lineage(self, config: RunConfig, *, is_main: bool) -> Lineage:
+        """Return what the checkpoints keep of the run's origin. The main process pins a LoRA base."""
         saved, base = self.saved, None
         continued = self.source.manifest if self.source and self.is_continued else None
         identity = next_identity(config, continued, self.state.step + 1)
@@ -104,7 +104,7 @@ class Start:
             base = base_record(saved, config.output_dir, brought_adapter=brought)
             whole = saved.base or saved
             if (
-                leads
+                is_main
                 and isinstance(whole, CheckpointModel)
                 and keep_base(whole.checkpoint, config.output_dir)
             ):
@@ -199,7 +199,7 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
     start = _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
     if config.model.pretrained is None:
         return start
-    pretrained = open_model(config.model.pretrained, opening_of(dict(config.model)))
+    pretrained = open_model(config.model.pretrained, load_options_of(dict(config.model)))
     if config.model.type != "custom":
         check_pretrained(pretrained.config, config.model)
         _check_same_scale(pretrained, config.model.lora)
@@ -349,5 +349,7 @@ def _start(
 def _model_of(source: Checkpoint, config: RunConfig) -> SavedModel:
     """An adapter's base is the one that it has recorded, unless the config now names another."""
     now, before = ((one.model.pretrained, one.model.revision) for one in (config, source.config))
-    how = opening_of(dict(config.model))
-    return CheckpointModel(source, how if now == before else replace(how, base=config.model.pretrained))
+    options = load_options_of(dict(config.model))
+    return CheckpointModel(
+        source, options if now == before else replace(options, base=config.model.pretrained)
+    )

@@ -11,43 +11,45 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from unified_trainer.backends import Backend, choose_backend
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoint
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.saver import Bystander, RunSaver, writer_for
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.files import arguments_of
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.sources import RunData, open_data
-from unified_trainer.engine.port import Port
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.distributed.launch import launch
+from unified_trainer.distributed.setup import log_only_on_main
+from unified_trainer.distributed.world import RankInfo, World, launched_rank
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.errors import InputError, Interrupted, RunError
+from unified_trainer.evaluation.losses import named_for_rows
 from unified_trainer.jobs.handover import check_handover, parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.prepare import build_engine, users_code
 from unified_trainer.jobs.probe import Prober
+from unified_trainer.jobs.ranks import init_distributed, owning, with_total_weights
+from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.run_data import RunData, open_data
+from unified_trainer.jobs.saving import Bystander, RunSaver, writer_for
 from unified_trainer.jobs.settle import checked, settle
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.earlier import keep_logs_aside
-from unified_trainer.loggers.opening import check_loggers, open_loggers
+from unified_trainer.loggers.factory import check_loggers, open_loggers
+from unified_trainer.loggers.mfu import MfuMeter
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.rows import RunRows
 from unified_trainer.loggers.starts import StartRecord, record_start
 from unified_trainer.loggers.tables import html_table
-from unified_trainer.loggers.utilisation import Utilisation
-from unified_trainer.loop.evaluation import named_for_rows
 from unified_trainer.loop.health import Health
 from unified_trainer.loop.loop import Loop, Ranks, Saver
 from unified_trainer.loop.plan import LoopState, Plan
-from unified_trainer.loop.signals import stop_on_signals, until_cut_off
-from unified_trainer.parallel.launch import launch
-from unified_trainer.parallel.share import WHOLE, Share
-from unified_trainer.parallel.together import meet, owning, quiet_unless, with_total_weights
-from unified_trainer.parallel.world import Place, World, launched_place
+from unified_trainer.plugins.backends import Backend, choose_backend
+from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.signals import stop_on_signals, until_cut_off
 
 log = logging.getLogger(__name__)
 
@@ -82,32 +84,38 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
     parity = parity_command(arguments_of(config))
-    config = checked(config)
+    config = checked(resolved(config))
     deadline, devices = time.monotonic() + (config.training.max_time or math.inf), config.parallel.devices
     check_fits_in_memory(config)  # Before the data is read
-    backend, place, share = None, launched_place() if devices > 1 else None, WHOLE
-    leads = place is None or place.rank == 0
-    with quiet_unless(leads):
-        config = settle(config, config_to_continue(config), progress=progress and leads)
+    backend, rank_info, assignment = None, launched_rank() if devices > 1 else None, SINGLE_DEVICE
+    is_main = rank_info is None or rank_info.rank == 0
+    with log_only_on_main(is_main):
+        config = settle(config, config_to_continue(config), progress=progress and is_main)
         if config.model.type == "custom" or devices > 1:  # Even the data may depend on the backend.
             backend = choose_backend(
                 config.backend, RunFolder(config.output_dir).last_backend(), config.model
             )
             if shards := config.parallel.shards:
                 backend.check_can_train(config)
-            if devices > 1 and backend.process_for_each_device and place is None:
+            if devices > 1 and backend.process_for_each_device and rank_info is None:
                 return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
-            share = (place or Place()).share(devices, one_each=backend.process_for_each_device, shards=shards)
+            assignment = (rank_info or RankInfo()).assignment(
+                devices, one_each=backend.process_for_each_device, shards=shards
+            )
         # Before a user's code, which may use a device.
-        world = meet(backend, place or Place(), share) if backend and devices > 1 else World()
-        with users_code(config, backend) as port:
-            data = open_data(config, port, progress=progress and leads, share=share)
+        world = (
+            init_distributed(backend, rank_info or RankInfo(), assignment)
+            if backend and devices > 1
+            else World()
+        )
+        with users_code(config, backend) as custom_model:
+            data = open_data(config, custom_model, progress=progress and is_main, assignment=assignment)
             if config.backend != "auto":
                 choose_backend(config.backend, model=config.model)  # Before the folder is made
             check_loggers(config)
             with owning(config, world, partial(check_fetchable, config, data)) as (own, mirror):
-                run = _Run(config, data, port, world, share, deadline, mirror, parity)
-                return _train(run, own, backend, stop_at, progress and leads)
+                run = _Run(config, data, custom_model, world, assignment, deadline, mirror, parity)
+                return _train(run, own, backend, stop_at, progress and is_main)
 
 
 def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:
@@ -122,9 +130,9 @@ def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str)
 class _Run(NamedTuple):
     config: RunConfig
     data: RunData
-    port: Port | None
+    custom_model: CustomModel | None
     world: World
-    share: Share
+    assignment: DeviceAssignment
     deadline: float
     mirror: Mirror | None
     parity: str
@@ -152,7 +160,7 @@ def _train(
         log.info("Nothing to do: %s is at step %d already.", folder.path, state.step)
         if changes := changes_that_need_a_step(own.config, config):
             log.warning("Without a further step, this has no effect: %s.", changes)
-        if run.world.leads:
+        if run.world.is_main:
             folder.prune(state.best, config.checkpoint.save_total_limit, config.checkpoint.keep_every)
         if run.mirror:
             run.mirror.finish(state.step)
@@ -175,26 +183,26 @@ def _naming_failed_writes(folder: Path) -> Iterator[None]:
 
 
 def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) -> LoopState:
-    (config, data, port, world, share, deadline, mirror, parity), state = run, start.state
+    (config, data, custom_model, world, assignment, deadline, mirror, parity), state = run, start.state
     environment = backend.load().describe()
     if environment["device"] == "cpu":
         check_fits_in_memory(config, with_state=True)
     profile = Profile(config, backend, range(state.step + 1, plan.end + 1), plan.last_step)
-    port = port and replace(port, keeps_single_biases=start.keeps_single_biases)
-    engine = build_engine(config, backend, port, start.saved, share)
-    if share.devices > 1:
-        environment |= {"devices": str(share.devices), "strategy": config.parallel.strategy}
+    custom_model = custom_model and replace(custom_model, keeps_single_biases=start.keeps_single_biases)
+    engine = build_engine(config, backend, custom_model, start.saved, assignment)
+    if assignment.devices > 1:
+        environment |= {"devices": str(assignment.devices), "strategy": config.parallel.strategy}
     start.load_into(engine, config)
-    prober = Prober(engine, config, data.feed, share)
+    prober = Prober(engine, config, data.feed, assignment)
     check_handover(prober, config, start, world, parity)
-    lineage = start.lineage(config, leads=world.leads)
+    lineage = start.lineage(config, is_main=world.is_main)
     _announce(config, data, start, engine, environment)
-    if world.leads:
+    if world.is_main:
         if not start.is_continued:
             keep_logs_aside(config.output_dir)
         RunFolder(config.output_dir).write_config(config)
         after = start.source.manifest.backend if start.source else None
-        record = StartRecord(step=state.step, backend=backend.name, devices=share.devices, after=after)
+        record = StartRecord(step=state.step, backend=backend.name, devices=assignment.devices, after=after)
         record_start(config.output_dir, record)
 
     def evaluate(state: LoopState) -> dict[str, float]:
@@ -204,35 +212,48 @@ def _run(run: _Run, backend: Backend, start: Start, plan: Plan, progress: bool) 
         )
 
     with ExitStack() as stack:
-        opened = open_loggers(config, state.step) if world.leads else ()
+        opened = open_loggers(config, state.step) if world.is_main else ()
         loggers = [stack.enter_context(closing(logger)) for logger in opened]
         if progress:
-            bar = ProgressLogger(state.step, plan.end, "rows" if port else "tokens")
+            bar = ProgressLogger(state.step, plan.end, "rows" if custom_model else "tokens")
             loggers.append(stack.enter_context(closing(bar)))
-        utilisation = Utilisation.of_run(config, environment["device"], world.place.processes)
+        utilisation = MfuMeter.of_run(config, environment["device"], world.rank_info.processes)
         stack.callback(profile.close)
-        rows = RunRows(engine, backend.name, loggers, utilisation, profile if world.leads else None)
-        request, draws = stack.enter_context(stop_on_signals()), rows.timing(prober.draws(state.position))
-        if world.place.processes == 1:
-            draws = until_cut_off(draws, request)
+        rows = RunRows(engine, backend.name, loggers, utilisation, profile if world.is_main else None)
+        request, step_batches = (
+            stack.enter_context(stop_on_signals()),
+            rows.timing(prober.step_batches(state.position)),
+        )
+        if world.rank_info.processes == 1:
+            step_batches = until_cut_off(step_batches, request)
         saver: Saver = Bystander(prober.record)
-        if writer := writer_for(config, world, share):
+        if writer := writer_for(config, world, assignment):
             saving = RunSaver(
-                engine, config, data, environment, lineage, mirror, writer, prober.record, leads=world.leads
+                engine,
+                config,
+                data,
+                environment,
+                lineage,
+                mirror,
+                writer,
+                prober.record,
+                is_main=world.is_main,
             )
             saver = stack.enter_context(closing(saving))
         rule = Recipe.for_run(config).rule
         health = Health(engine, rule, state.step, is_language_model=config.model.type != "custom")
         state = Loop(
             engine,
-            with_total_weights(draws, world) if world.place.processes > 1 and not port else draws,
+            with_total_weights(step_batches, world)
+            if world.rank_info.processes > 1 and not custom_model
+            else step_batches,
             plan,
             state,
             evaluate=evaluate if data.validation else None,
             saver=saver,
             listener=rows,
             stop_requested=lambda: request() or time.monotonic() > deadline,
-            ranks=Ranks(world.place.rank, world.place.processes, world.any),
+            ranks=Ranks(world.rank_info.rank, world.rank_info.processes, world.any),
             health=health,
         ).run()
         number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from unified_trainer.errors import DataflowError, listed
-
 Row = Mapping[str, Any]
 """A training row has `step` and `loss`; an evaluation row has `step` and names that start with `eval_`."""
 
@@ -24,13 +22,6 @@ class Logger:
 
     def close(self) -> None:
         """Called once, however the run ends."""
-
-
-def with_metrics(row: Row, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """A row, and the metrics of a user's code, which may not replace any of its keys."""
-    if taken := [name for name in metrics if name in row]:
-        raise DataflowError(f"A metric is named {listed(taken)}, but the log keeps {listed(row)}. Rename it.")
-    return {**row, **{name: float(value) for name, value in metrics.items()}}
 
 
 def finite_or_null(row: Row) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, scalars
+from unified_trainer.utils.errors import InputError
 
 Naming = Callable[[Row], dict[str, float]]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Logger, Row, finite_or_null
+from unified_trainer.utils.errors import InputError
 
 METRICS = "metrics.jsonl"
 SUPERSEDED_METRICS = "metrics.superseded.jsonl"

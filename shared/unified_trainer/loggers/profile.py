@@ -4,9 +4,9 @@ import logging
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
-from unified_trainer.backends import Backend
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.errors import InputError
+from unified_trainer.plugins.backends import Backend
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -1,57 +1,15 @@
 """Progress: a live bar on a terminal or in a notebook, and plain lines on standard error elsewhere."""
 
-import logging
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import IO, TextIO, cast
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from unified_trainer.dataflow.reduce import or_nan
 from unified_trainer.loggers.base import Logger, Row
 from unified_trainer.loggers.notebook import NotebookProgress
-from unified_trainer.loop.signals import guarded
-from unified_trainer.terminal import visible
+from unified_trainer.utils.console import console, tell
 
 _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
-
-
-class _Console(Console):
-    @property
-    def file(self) -> IO[str]:
-        return guarded(cast(TextIO, super().file))
-
-    @file.setter
-    def file(self, new_file: IO[str]) -> None:
-        self._file = new_file
-
-
-console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def tell(message: str) -> None:
-    """Print a message on standard error, above the bar, with its control characters written out."""
-    console.print(visible(message))
-
-
-class _ConsoleHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
-
-
-def log_to_console(level: int) -> None:
-    """Send our log to standard error. Only a process that we started may call this."""
-    log = logging.getLogger("unified_trainer")
-    log.handlers, log.propagate = [_ConsoleHandler()], False
-    log.setLevel(level)
-
-
-def shows_progress(asked: bool | None) -> bool:
-    """Return whether a `Trainer` shows progress. Unless asked, it does so only where someone is watching."""
-    return console.is_interactive or console.is_jupyter if asked is None else asked
 
 
 class ProgressLogger(Logger):
@@ -115,28 +73,3 @@ class ProgressLogger(Logger):
 def _evaluation_text(row: Row) -> str:
     names = (name for name in row if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS)
     return "eval " + "  ".join(f"{name.removeprefix('eval_')} {or_nan(row[name]):.4f}" for name in names)
-
-
-@contextmanager
-def byte_progress() -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function to call with the bytes done, and with their total if that is known."""
-    columns = (BarColumn(), TextColumn("{task.description}"))
-    bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
-    task, start = bar.add_task("starting", total=None), time.perf_counter()
-    shown = start
-
-    def show(done: int, total: int | None) -> None:
-        nonlocal shown
-        now = time.perf_counter()
-        if done != total and now - shown < (0.1 if console.is_interactive else 5):
-            return
-        shown, rate = now, max(done, 1) / (now - start)
-        text = f"{done:,} bytes  {rate:,.0f} bytes/s"
-        if total:
-            text = f"{done / total:.0%}  {text}  {timedelta(seconds=round(max(0, total - done) / rate))} left"
-        bar.update(task, completed=done, total=total, description=text)
-        if not console.is_interactive:
-            console.print(text)
-
-    with bar if console.is_interactive else nullcontext():
-        yield show

@@ -8,9 +8,10 @@ from contextlib import closing, nullcontext
 from typing import Any, TypeVar
 
 from unified_trainer.engine.protocol import Step, StepResult
-from unified_trainer.loggers.base import Logger, Row, with_metrics
+from unified_trainer.evaluation.losses import with_metrics
+from unified_trainer.loggers.base import Logger, Row
+from unified_trainer.loggers.mfu import MfuMeter
 from unified_trainer.loggers.profile import Profile
-from unified_trainer.loggers.utilisation import Utilisation
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.health import Watched
 from unified_trainer.loop.plan import LoopState
@@ -32,7 +33,7 @@ class RunRows(Listener):
         engine: Watched,
         backend: str,
         loggers: Sequence[Logger],
-        utilisation: Utilisation | None = None,
+        utilisation: MfuMeter | None = None,
         profile: Profile | None = None,
     ) -> None:
         self._engine = engine
@@ -41,13 +42,13 @@ class RunRows(Listener):
         self._utilisation, self._profile = utilisation, profile
         self._tokens = self._waited = self._at_peak = 0.0
 
-    def timing(self, draws: Iterator[T]) -> Iterator[T]:
+    def timing(self, step_batches: Iterator[T]) -> Iterator[T]:
         """The same draws. The wait for each goes into `data_wait`."""
-        with closing(draws) if isinstance(draws, Generator) else nullcontext():
+        with closing(step_batches) if isinstance(step_batches, Generator) else nullcontext():
             start = time.perf_counter()
-            for draw in draws:
+            for step_batch in step_batches:
                 self._waited += time.perf_counter() - start
-                yield draw
+                yield step_batch
                 start = time.perf_counter()
 
     def begin(self, state: LoopState) -> None:
@@ -56,11 +57,11 @@ class RunRows(Listener):
             self._profile.turn(state.step)
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
-        self._tokens += step.draw.weight
+        self._tokens += step.batch.weight
         for logger in self._loggers:
-            logger.advance(step.number, step.draw.weight)
+            logger.advance(step.number, step.batch.weight)
         if self._utilisation:
-            self._at_peak += self._utilisation.seconds_at_peak(step.draw)
+            self._at_peak += self._utilisation.seconds_at_peak(step.batch)
         if self._profile and self._profile.turns_after(step.number):
             float(result.loss)
             with self.off_the_clock():

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from unified_trainer.disk import write_whole
+from unified_trainer.utils.files import write_atomically
 
 STARTS = "starts.jsonl"
 
@@ -32,4 +32,4 @@ def read_starts(folder: Path) -> list[StartRecord]:
 def record_start(folder: Path, start: StartRecord) -> None:
     """It replaces those whose steps have been lost."""
     starts = [*(one for one in read_starts(folder) if one.step < start.step), start]
-    write_whole(folder / STARTS, "".join(f"{one.model_dump_json()}\n" for one in starts))
+    write_atomically(folder / STARTS, "".join(f"{one.model_dump_json()}\n" for one in starts))

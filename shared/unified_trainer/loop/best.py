@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from unified_trainer.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, listed
 
 _FALLS = re.compile(
     r".*(loss|perplexity)\d*|losses|ppl|bits|bp[bcd]|nll|x?ce|xent|crossentropy|kld?|divergence|deviance|brier"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from unified_trainer.engine.protocol import Batch, Outcome, Step, StepResult
+from unified_trainer.engine.protocol import Batch, LossOutput, Step, StepResult
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 
 WINDOW = 40
@@ -22,7 +22,7 @@ class Watched(Protocol):
 
     def read_counters(self) -> Counters: ...
 
-    def evaluate(self, batch: Batch) -> Outcome: ...
+    def evaluate(self, batch: Batch) -> LossOutput: ...
 
 
 class Health:
@@ -91,7 +91,7 @@ class Health:
         self._failures.extend([False] * (steps - failed) + [True] * failed)
         self._reads_next = is_ruined or (not is_finite and failed > 0)
         if not self._reads_next:
-            self.sound_step, self._good_batch = step.number - 1, step.draw.micro_batches[0]
+            self.sound_step, self._good_batch = step.number - 1, step.batch.micro_batches[0]
         self._step, self._counters = step.number, counters
         if math.isnan(norm) and not self._rule.skip_non_finite:
             self.cause_of_death = "a gradient was NaN, and with `skip_non_finite` off, so are the weights"

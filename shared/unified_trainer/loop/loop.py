@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from unified_trainer.config.schema import Period
-from unified_trainer.engine.protocol import Draw, PassEnd, Step, Stepper, StepResult
+from unified_trainer.engine.protocol import EpochEnd, Step, StepBatch, Stepper, StepResult
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.health import Health
 from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Loop:
     def __init__(
         self,
         engine: Stepper | None,
-        feed: Iterable[Draw | PassEnd],
+        feed: Iterable[StepBatch | EpochEnd],
         plan: Plan,
         state: LoopState,
         *,
@@ -98,7 +98,7 @@ class Loop:
     def steps(self) -> Iterator[Step]:
         plan, rank, number = self._plan, self._ranks.rank, self.state.step
         for item in self._feed:
-            if isinstance(item, PassEnd):
+            if isinstance(item, EpochEnd):
                 self.end_of_pass(item)
             else:
                 number += 1
@@ -111,11 +111,11 @@ class Loop:
     def after_step(self, step: Step, result: StepResult) -> None:
         """Log, evaluate, update the best, save, prune, and decide whether to stop."""
         is_last = step.number == self._plan.last_step
-        self.state = LoopState(step.number, step.draw.position, *self.state[2:])
+        self.state = LoopState(step.number, step.batch.position, *self.state[2:])
         self._listener.stepped(self.state, step, result)
         if self._health:
             self._health.stepped(step, result)
-        if is_last or step.draw.ends_pass or step.number % self._period == 0:
+        if is_last or step.batch.ends_epoch or step.number % self._period == 0:
             self._do_what_is_due(step, result, is_last=is_last)
         if (seconds := self._plan.save_seconds) and self._ranks.any(
             self._ranks.rank == 0 and time.monotonic() - self._saved_at >= seconds  # Others may never save.
@@ -133,7 +133,7 @@ class Loop:
             float(result.loss)  # The steps that are still on the device count as training time.
             self._evaluate_and_save(evaluates, saves)
 
-    def end_of_pass(self, end: PassEnd) -> None:
+    def end_of_pass(self, end: EpochEnd) -> None:
         plan, self.state = self._plan, self.state._replace(position=end.position)
         is_news = end.is_empty or self.state.evaluated != self.state.step
         saves = plan.save_steps == "epoch" and end.position.epoch % plan.save_epochs == 0
@@ -192,5 +192,5 @@ class Loop:
 
 def _is_due(period: Period, step: Step) -> bool:
     if period == "epoch":
-        return step.draw.ends_pass
+        return step.batch.ends_epoch
     return period is not None and step.number % period == 0

@@ -11,8 +11,10 @@ ModelConfig = LlamaConfig | GPT2Config | RWKV7Config
 TextModelConfig = ModelConfig | TransformersConfig
 """Those that `eval`, `generate` and `export` take."""
 AnyModelConfig = TextModelConfig | CustomConfig
+DEFAULT_TYPE = "llama"
 
 __all__ = [
+    "DEFAULT_TYPE",
     "AnyModelConfig",
     "CustomConfig",
     "GPT2Config",

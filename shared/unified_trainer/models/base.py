@@ -1,7 +1,8 @@
 """The settings that all language models share."""
 
-from unified_trainer.config.section import Count, Probability, Section, UserPath
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.schema.section import Section
+from unified_trainer.schema.types import Count, Probability, UserPath
 
 
 class LanguageModelConfig(Section):

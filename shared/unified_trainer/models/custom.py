@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from unified_trainer.config.section import FREE, Reference, Section, UserPath, refuse
 from unified_trainer.models.lora import NotAdaptable
+from unified_trainer.schema.section import FREE, Section, refuse
+from unified_trainer.schema.types import Reference, UserPath
 
 
 class CodeConfig(Section):

@@ -5,11 +5,12 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from unified_trainer.config.section import Count, refuse
-from unified_trainer.errors import InputError
 from unified_trainer.models.base import LanguageModelConfig
 from unified_trainer.models.lora import Adaptable, Layers
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.schema.section import refuse
+from unified_trainer.schema.types import Count
+from unified_trainer.utils.errors import InputError
 
 INIT_STD = 0.02
 

@@ -5,9 +5,9 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from unified_trainer.config.section import Count, Positive
 from unified_trainer.models.decoder import INIT_STD, DecoderConfig
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.schema.types import Count, Positive
 
 
 class GPT2Config(DecoderConfig):

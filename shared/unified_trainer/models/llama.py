@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from unified_trainer.config.section import Count, Positive, Section, refuse
 from unified_trainer.models.decoder import INIT_STD, DecoderConfig
 from unified_trainer.models.parameter import Parameter
+from unified_trainer.schema.section import Section, refuse
+from unified_trainer.schema.types import Count, Positive
 
 
 class RopeScaling(Section):

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
-from unified_trainer.config.section import Count, Positive, refuse
 from unified_trainer.models.base import LanguageModelConfig
 from unified_trainer.models.lora import NotAdaptable
 from unified_trainer.models.parameter import Initializer, Parameter
+from unified_trainer.schema.section import refuse
+from unified_trainer.schema.types import Count, Positive
 
 
 def _rank(factor: float) -> Callable[[dict[str, Any]], int]:

@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from unified_trainer.config.section import FREE, Count, UserPath
 from unified_trainer.models.lora import Adaptable
+from unified_trainer.schema.section import FREE
+from unified_trainer.schema.types import Count, UserPath
 
 
 class TransformersConfig(Adaptable):

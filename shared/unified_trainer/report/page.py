@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.disk import write_whole
-from unified_trainer.errors import InputError, write_failure
 from unified_trainer.report.plots import color_of, draw
 from unified_trainer.report.reading import Experiment, Run, Series, read_folder
 from unified_trainer.report.scores import LEGEND, score_tables
+from unified_trainer.utils.errors import InputError, write_failure
+from unified_trainer.utils.files import write_atomically
 
 _TITLES = {
     "loss": "Training loss",
@@ -57,7 +57,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     parts += [part for one in found if isinstance(one, Experiment) for part in _experiment(one)]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(output, (_HEAD + "\n".join(parts)).encode(errors="replace").decode())
+        write_atomically(output, (_HEAD + "\n".join(parts)).encode(errors="replace").decode())
     except OSError as error:
         raise write_failure(output, error) from error
 

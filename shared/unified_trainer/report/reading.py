@@ -16,10 +16,10 @@ from unified_trainer.config.fields import flatten
 from unified_trainer.config.files import read_config
 from unified_trainer.config.stored import CONFIG
 from unified_trainer.engine.protocol import Array
-from unified_trainer.errors import InputError
 from unified_trainer.loggers.base import Row
 from unified_trainer.loggers.files import METRICS, parse_row
 from unified_trainer.loggers.starts import read_starts
+from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.errors import InputError, listed, suggest
+from unified_trainer.utils.errors import InputError, listed, suggest
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural.loading import TableDataModule

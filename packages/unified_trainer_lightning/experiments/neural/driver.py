@@ -11,11 +11,11 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from unified_trainer.data.order import Position
-from unified_trainer.engine.protocol import Draw, PassEnd, Step, StepResult
+from unified_trainer.engine.protocol import EpochEnd, Step, StepBatch, StepResult
 from unified_trainer.loop.loop import Loop, Ranks, Saver
 from unified_trainer.loop.plan import LoopState, Plan
-from unified_trainer.loop.signals import stop_on_signals
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.signals import stop_on_signals
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.metrics import named_metrics, rows_within
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
@@ -121,7 +121,7 @@ class Driver(Checkpoint, Saver):
         # Lightning hands over the loss that it has divided for the accumulation.
         self._rows.add(loss := math.nan if loss is None else loss.float() * trainer.accumulate_grad_batches)
         if (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
-            draw = Draw((), 1, Position(trainer.current_epoch, index + 1))
+            draw = StepBatch((), 1, Position(trainer.current_epoch, index + 1))
             step = Step(self._loop.state.step + 1, draw, self._rows.rate, ())
             self._loop.after_step(step, StepResult(loss, math.nan))
             if self._loop.done and not trainer.is_last_batch:
@@ -130,7 +130,7 @@ class Driver(Checkpoint, Saver):
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.fit_loop.restarting = False  # Or a continued epoch would not step its plateau schedulers.
         if not self._is_over:
-            self._loop.end_of_pass(PassEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
+            self._loop.end_of_pass(EpochEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
             if self._loop.done or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
                 self._end()
 

@@ -20,9 +20,9 @@ from torch.multiprocessing import ProcessExitedException
 
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.data.order import Position
-from unified_trainer.errors import InputError, Interrupted
 from unified_trainer.loop.plan import LoopState, Plan
-from unified_trainer.loop.signals import Stopped, stop_signals
+from unified_trainer.utils.errors import InputError, Interrupted
+from unified_trainer.utils.signals import Stopped, stop_signals
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints

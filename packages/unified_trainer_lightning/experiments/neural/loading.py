@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from unified_trainer.data.order import Position
-from unified_trainer.errors import InputError
-from unified_trainer.seeds import derive_seed
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.sampling import epoch_order
 from unified_trainer_lightning.experiments.task import Part
 from unified_trainer_lightning.experiments.trainers import BaseTrainer

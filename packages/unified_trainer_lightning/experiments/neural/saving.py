@@ -11,13 +11,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import DataPosition, LoopRecord, RunState, TrainerRecord
-from unified_trainer.checkpoint.store import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.checkpoint.writer import CheckpointWriter
 from unified_trainer.engine.protocol import OPTIMIZER, WEIGHTS
 from unified_trainer.loop.plan import LoopState
 from unified_trainer_torch import backend
-from unified_trainer_torch.tensors import ModuleHolder, from_numpy
+from unified_trainer_torch.tensors import ModuleState, from_numpy
 
 NAME = "unified_trainer_lightning.experiment"
 OURS = "unified_trainer"
@@ -83,7 +83,7 @@ class Store(TorchCheckpointIO):
                 data=DataPosition.at(state.position),
                 trainer=TrainerRecord(name=NAME, prefers_best=True, state=own),
             )
-            holder = ModuleHolder(torch.nn.Module(), None, **{WEIGHTS: weights, OPTIMIZER: tensors})
+            holder = ModuleState(torch.nn.Module(), None, **{WEIGHTS: weights, OPTIMIZER: tensors})
             CheckpointWriter(quiet=True).save(
                 self.folder.checkpoint_path(step), described, holder, (WEIGHTS, OPTIMIZER), replace=True
             )

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import RandomSampler
 
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments.neural.building import as_logits
 from unified_trainer_lightning.experiments.scores import Floats
 

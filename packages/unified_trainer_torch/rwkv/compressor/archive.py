@@ -9,10 +9,11 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError
+from unified_trainer.jobs.compress import MAX_SEGMENT_BYTES
+from unified_trainer.utils.errors import InputError
 
 MAGIC, VERSION = b"UTRZ", 1
-SEGMENT_BYTES, MAX_SEGMENT_BYTES, MAX_SEGMENTS = 2048, 1 << 20, 64
+MAX_SEGMENTS = 64
 DIGEST_BYTES = 16
 
 _HEADER = struct.Struct("<4sB8s")

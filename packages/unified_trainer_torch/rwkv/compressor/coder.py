@@ -10,16 +10,10 @@ import constriction
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError
+from unified_trainer.jobs.compress import SEGMENT_BYTES
 from unified_trainer.models import RWKV7Config
-from unified_trainer_torch.rwkv.compressor.archive import (
-    DIGEST_BYTES,
-    SEGMENT_BYTES,
-    Layout,
-    Reader,
-    Writer,
-    plain_blocks,
-)
+from unified_trainer.utils.errors import InputError
+from unified_trainer_torch.rwkv.compressor.archive import DIGEST_BYTES, Layout, Reader, Writer, plain_blocks
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats
 from unified_trainer_torch.rwkv.compressor.native import fastest_predictor
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.errors import InputError
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.rwkv.compressor import arithmetic as fixed
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats, Rounded, product, sigmoid
 

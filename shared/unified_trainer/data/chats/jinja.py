@@ -6,7 +6,7 @@ A continued run renders its data again, so a change to the text that these give 
 import json
 import re
 
-from unified_trainer.data.tokenizer import Tokenizer
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 
 _TOOLS_AS_TEXT = r"""{#- Writes tools and their calls into the messages' text. -#}
 {%- set written = namespace(messages=[], rest=messages, text='') -%}

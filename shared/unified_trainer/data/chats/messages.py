@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unified_trainer.dataflow.trees import describe
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.trees import describe
 
 Message = dict[str, Any]
 Render = Callable[[Sequence[Message], bool], str]

@@ -6,8 +6,8 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from unified_trainer.data.chats.messages import Message, Render
-from unified_trainer.data.packing import Marked
-from unified_trainer.errors import InputError
+from unified_trainer.data.packing.bins import Marked
+from unified_trainer.utils.errors import InputError
 
 _PROBE = "\ue000"
 """A character that starts no real reply."""

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from unified_trainer.data.chats.messages import Message
-from unified_trainer.data.tokenizer import Tokenizer
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 
 _REPLY, _NEXT = "\ue000", "\ue001"
 _REPLIED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]

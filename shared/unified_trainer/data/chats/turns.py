@@ -2,11 +2,11 @@
 
 import datetime
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
 from unified_trainer.data.chats import jinja
@@ -16,10 +16,10 @@ from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_re
 from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
 from unified_trainer.data.chats.stops import Stops
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.packing import Marked
-from unified_trainer.data.tokenizer import Tokenizer
-from unified_trainer.errors import InputError
-from unified_trainer.parts import load_part
+from unified_trainer.data.packing.bins import Marked
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.errors import InputError
 
 _LONGEST_PROMPT_END = 100
 """Characters. A longer difference between two prompts lies in the messages, not in how they ask."""
@@ -27,6 +27,16 @@ _SOME_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}},
 }
+
+
+class TemplatePlugin(Protocol):
+    def renderer(
+        self, template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
+    ) -> Render:
+        """Return a function that renders conversations with this Jinja template."""
+
+
+CHAT_TEMPLATES = Plugin[TemplatePlugin]("template", extra="hf")
 
 
 class Unrenderable(InputError):
@@ -138,7 +148,7 @@ class Turns:
 
     @cached_property
     def _engine(self) -> Any:
-        return load_part("template", "hf", "A chat template")
+        return CHAT_TEMPLATES.load("A chat template")
 
     def _renderer(self, template: str, tools: Any) -> Render:
         date = self._config.chat_date or datetime.date.today()

@@ -7,7 +7,7 @@ from unified_trainer.data.chats.guard import Part, Tagged, without_python_argume
 from unified_trainer.data.chats.messages import Conversation, Render, is_trained
 from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
 from unified_trainer.data.chats.turns import Unrenderable
-from unified_trainer.errors import InputError
+from unified_trainer.utils.errors import InputError
 
 
 def whole_texts(conversation: Conversation, template: str, renderer: Callable[[Any], Render]) -> list[str]:

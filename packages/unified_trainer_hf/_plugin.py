@@ -1,0 +1,18 @@
+"""What this package offers the core. Importing this imports no framework."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
+    from unified_trainer.data.chats.turns import TemplatePlugin
+    from unified_trainer.data.corpus import ImagesPlugin
+    from unified_trainer.data.readers.datasets import DatasetsPlugin
+    from unified_trainer.data.tokenizing.loading import TokenizerPlugin
+    from unified_trainer.model_io.loading import HubModelsPlugin
+    from unified_trainer_hf import images, tables, template, tokenizer
+    from unified_trainer_hf.models import loading
+
+    _images: ImagesPlugin = images
+    _datasets: DatasetsPlugin = tables
+    _templates: TemplatePlugin = template
+    _tokenizers: TokenizerPlugin = tokenizer
+    _models: HubModelsPlugin = loading

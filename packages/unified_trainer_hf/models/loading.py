@@ -1,0 +1,19 @@
+"""What the core calls for a Hub name, or for a folder of Transformers or PEFT."""
+
+from pathlib import Path
+
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.models.adapter import SETTINGS, Adapter
+from unified_trainer_hf.models.files import Files
+from unified_trainer_hf.models.pretrained import open_whole
+
+
+def open_model(path: Path, options: LoadOptions) -> SavedModel:
+    files = Files.open(path, options.revision)
+    if files.has(SETTINGS):
+        return Adapter(files, options)
+    if not files.has("config.json"):
+        raise InputError(f"{path} has no config.json. Name a model for Transformers, or an adapter for PEFT.")
+    return open_whole(files, options)

@@ -1,0 +1,171 @@
+"""A whole model as `save_pretrained` writes it."""
+
+import json
+import logging
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.engine.protocol import Array
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.restore import check_fit
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.model_io.transformers_model import transformers_plugin
+from unified_trainer.models import GPT2Config, LlamaConfig, TransformersConfig
+from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.models.files import Files, Stored, quantized
+from unified_trainer_hf.models.settings import is_built_in, is_transposed, read_settings
+
+log = logging.getLogger("unified_trainer.hf")
+
+_DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
+"""Masks and frequencies, which older versions stored."""
+_HEAD = "lm_head.weight"
+
+
+def open_whole(files: Files, options: LoadOptions) -> "Whole":
+    settings = files.json("config.json")
+    for name in ("quantization_config", "quantization"):
+        if settings.get(name):
+            raise quantized(files.path, f"its config.json has `{name}`")
+    if options.in_transformers is None and not is_built_in(settings):
+        log.info("%s is no built-in model, so Transformers builds it.", files.path)
+    elif not options.in_transformers:
+        return BuiltIn(files, settings)
+    return InTransformers(files, settings, options.trust_code)
+
+
+class Whole(SavedModel):
+    def __init__(self, files: Files, settings: dict[str, Any]) -> None:
+        self._files, self._settings = files, settings
+        self.path, self.commit, self.tokenizer = files.path, files.commit, files.tokenizer
+        name = files.path.as_posix() if files.commit else settings.get("base_model")
+        self.hub_name = name if name and isinstance(name, str) else None
+
+    @property
+    def folder(self) -> Path:
+        return self._files.folder
+
+    def texts(self) -> dict[str, str]:
+        ids = {
+            key: one
+            for key, one in self._settings.items()
+            if re.fullmatch("(bos|eos|pad)_token_id", key) and one is not None
+        }
+        own = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
+        return {GENERATION_CONFIG: json.dumps(ids | own, indent=2)}
+
+    def source_files(self) -> dict[str, bytes]:
+        return self._files.source_files()
+
+
+class BuiltIn(Whole):
+    @cached_property
+    def config(self) -> LlamaConfig | GPT2Config:
+        return read_settings(self._settings, self.path / "config.json")
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        """By our names, in the order of the forward pass."""
+        config, found = self.config, self._files.tensors("model")
+        expected = {
+            one.name: TensorSpec(one.shape[:: -1 if is_transposed(config, one.name) else 1], "")
+            for one in config.parameters()
+        }
+        embedding = next(iter(expected))
+        body = embedding.partition(".")[0]  # A model that was saved without its head lacks this prefix.
+        found = {
+            f"{body}.{name}" if f"{body}.{name}" in expected else name: one
+            for name, one in found.items()
+            if not _DERIVED.search(name)
+        }
+        if config.tie_embeddings and (head := found.pop(_HEAD, None)):
+            tied = found.setdefault(embedding, head)
+            if tied is not head and not np.array_equal(tied.read(), head.read()):
+                raise InputError(
+                    f"{self.path} has a `{_HEAD}` of its own, but `tie_word_embeddings` is true in its "
+                    f"config.json. Set that to false."
+                )
+        for name, one in found.items():
+            if "float" not in one.spec.dtype:
+                raise quantized(self.path, f"`{name}` is {one.spec.dtype}")
+        specs = {name: one.spec for name, one in found.items()}
+        check_fit(
+            expected, specs, self.path, "its own config.json", fix="Name a whole causal language model."
+        )
+        return {name: found[name] for name in expected}
+
+    def own_specs(self) -> dict[str, TensorSpec]:
+        return {
+            one.name: TensorSpec(one.shape, self._stored[one.name].spec.dtype)
+            for one in self.config.parameters()
+        }
+
+    def _own_tensors(self) -> Tensors:
+        return (
+            (name, one.read().T if is_transposed(self.config, name) else one.read())
+            for name, one in self._stored.items()
+        )
+
+
+class InTransformers(Whole):
+    """Its tensors have the names of its files, which the library may change as it loads them."""
+
+    def __init__(self, files: Files, settings: dict[str, Any], trust_code: bool) -> None:
+        super().__init__(files, settings)
+        self._trust_code = trust_code
+        if trust_code:
+            files.fetch_code()
+
+    @cached_property
+    def config(self) -> TransformersConfig:
+        library = transformers_plugin()
+        text = library.read_config(self, self._trust_code).get_text_config()
+        context = getattr(text, "max_position_embeddings", None)
+        return TransformersConfig(
+            pretrained=self.path,
+            trust_code=self._trust_code,
+            vocab_size=text.vocab_size,
+            context_length=context if isinstance(context, int) and context > 0 else None,
+        )
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        return self._files.tensors("model")
+
+    def folder_to_load(self) -> Path:
+        self.own_specs()  # This downloads and checks the files.
+        return self.folder
+
+    def own_specs(self) -> dict[str, TensorSpec]:
+        return {name: one.spec for name, one in self._stored.items()}
+
+    def _own_tensors(self) -> Tensors:
+        return ((name, one.read()) for name, one in self._stored.items())
+
+    def unused_tensors(self) -> dict[str, Array]:
+        """Return the layers for multi-token prediction, which Transformers drops as it loads a model.
+
+        They lie under `mtp`, as in Qwen3.5, or follow the last block, as in DeepSeek-V3 and GLM.
+        """
+        text = self._settings.get("text_config") or self._settings
+        first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
+        blocks = [rf"model\.layers\.{number}\." for number in range(first, first + count)]
+        pattern = re.compile("|".join([r"(^|\.)mtp[._]", *blocks]))
+        return {name: one.read() for name, one in self._stored.items() if pattern.search(name)}
+
+    def texts(self) -> dict[str, str]:
+        patterns = [
+            "config.json",
+            "*processor_config.json",
+            "chat_template.json",
+            *["*.py"] * self._trust_code,
+        ]
+        names = {file.name for pattern in patterns for file in self.folder.glob(pattern)}
+        return super().texts() | {
+            name: self._files.text(name) for name in names if re.fullmatch(r"\w[\w.-]*", name)
+        }

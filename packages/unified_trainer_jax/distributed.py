@@ -1,0 +1,77 @@
+"""The devices of a run, as a mesh of one axis. One process serves all devices of a machine."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.utils.errors import InputError
+
+AXIS = "data"
+WHOLE, ROWS = PartitionSpec(), PartitionSpec(AXIS)
+_HEARTBEAT_SECONDS = 30
+
+
+def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World:
+    with suppress(RuntimeError):  # Too late if JAX has been used. The count is checked below.
+        jax.config.update("jax_num_cpu_devices", assignment.local)
+    if rank_info.processes > 1:
+        host, port = rendezvous_address()
+        address = f"{host}:{port + ('TORCHELASTIC_RUN_ID' in os.environ)}"  # torchrun's store has the port.
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
+        jax.distributed.initialize(
+            address,
+            rank_info.processes,
+            rank_info.rank,
+            local_device_ids=list(rank_info.gpus(assignment.local)),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
+            initialization_timeout=TIMEOUT_SECONDS,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            # A process that fails alone waits this long as it exits, and the others wait for it.
+            shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+    if (count := jax.local_device_count()) < assignment.local:
+        fix = "Train before anything else uses JAX" if jax.default_backend() == "cpu" else "Lower it"
+        raise InputError(
+            f"`parallel.devices` needs {assignment.local} in this process, but JAX has {count}. {fix}."
+        )
+    if rank_info.processes == 1:
+        return World(rank_info)
+    return World(rank_info, partial(_gather, rank_info.rank), jax.distributed.shutdown)
+
+
+def _gather(position: int, number: int) -> list[int]:
+    """By position. On TPUs, JAX numbers the processes by their wiring, whatever their ranks."""
+    pairs = multihost_utils.process_allgather(np.array([position, number], np.int32)).tolist()
+    return [number for _, number in sorted(pairs)]
+
+
+def mesh_for(recipe: Recipe) -> Mesh:
+    if not recipe.jit_compile:
+        raise InputError("`training.jit_compile` is false, but JAX needs it on several devices. Remove it.")
+    processes = _gather(recipe.assignment.first, jax.process_index())
+    each = (jax.local_devices(process)[: recipe.assignment.local] for process in processes)
+    return Mesh(np.array([device for own in each for device in own]), (AXIS,))
+
+
+def by_rows(tree: Any, mesh: Mesh) -> Any:
+    """This process's rows, as its part of arrays that span all devices."""
+    sharding = NamedSharding(mesh, ROWS)
+    return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), tree)
+
+
+def gathered(variable: Any) -> Any:
+    """Within `shard_map`, a variable with the whole of a matrix that is `cut_along` an axis."""
+    if (axis := variable.get_metadata().get("cut_along")) is None:
+        return variable
+    whole = jax.lax.all_gather(variable.get_value(), AXIS, axis=axis, tiled=True)
+    return variable.replace(value=whole)

@@ -1,0 +1,96 @@
+"""Arrays between the host and their devices. A typed random key crosses as its integers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.engine.protocol import Array
+from unified_trainer.utils.errors import InputError
+
+Tensors = dict[str, jax.Array]
+
+
+def is_key(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_numbers(value: Any) -> Any:
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+def spec_of(value: Any) -> TensorSpec:
+    plain = jax.eval_shape(as_numbers, value) if is_key(value) else value
+    return TensorSpec(tuple(plain.shape), plain.dtype.name)
+
+
+def wide(dtype: Any) -> Any:
+    """At least fp32."""
+    return jnp.promote_types(dtype, jnp.float32) if jnp.dtype(dtype).itemsize > 1 else jnp.dtype("float32")
+
+
+def to_host(value: Any) -> Array:
+    """A copy. Of an array that spans processes, all of them must ask for it."""
+    if isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated):
+        value = multihost_utils.process_allgather(as_numbers(value), tiled=True)
+    return np.array(as_numbers(value) if isinstance(value, jax.Array) else value)
+
+
+def placed_like(value: Array, old: Any) -> Any:
+    """With the type and on the devices of `old`."""
+    value, dtype = np.asarray(value), np.dtype(np.uint32 if is_key(old) else old.dtype)
+
+    def part(index: Any) -> Array:
+        """On a CPU the device array may share memory with its source, which a later step would overwrite."""
+        return np.array(value[index], dtype, order="C")
+
+    if getattr(old, "committed", False):
+        new = jax.make_array_from_callback(value.shape, as_numbers(old).sharding, part, dtype)
+    else:
+        new = jax.device_put(part(...))
+    return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
+
+
+def zeros_like(tree: Any, shardings: Any = None) -> Any:
+    """Each device allocates only its own part."""
+    options = {"out_shardings": shardings} if shardings else {}
+    return jax.jit(lambda: jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), tree), **options)()
+
+
+def mesh_of(tensors: Mapping[str, Any]) -> Mesh | None:
+    shardings = (getattr(tensor, "sharding", None) for tensor in tensors.values())
+    meshes = {one.mesh for one in shardings if isinstance(one, NamedSharding) and isinstance(one.mesh, Mesh)}
+    if len(meshes) > 1:
+        raise InputError(f"The model's arrays lie on {len(meshes)} meshes: {meshes}. Put them on one.")
+    return meshes.pop() if meshes else None
+
+
+def on_mesh(tree: Any, mesh: Mesh | None) -> Any:
+    """Replicates what has no place on the mesh yet."""
+
+    def place(value: Any) -> Any:
+        if mesh is None or isinstance(getattr(value, "sharding", None), NamedSharding):
+            return value
+        return jax.device_put(
+            value if is_key(value) else np.asarray(value), NamedSharding(mesh, PartitionSpec())
+        )
+
+    return jax.tree.map(place, tree)
+
+
+@jax.jit
+def _copied(tree: Any) -> Any:
+    return jax.tree.map(lambda value: value.copy() if is_key(value) else jnp.array(value, value.dtype), tree)
+
+
+def copied(tree: Any, mesh: Mesh | None = None) -> Any:
+    """Buffers of their own, which a step may donate."""
+    tree = on_mesh(tree, mesh)
+    if mesh is None:
+        return _copied(tree)
+    return jax.device_put(_copied(tree), jax.tree.map(lambda value: value.sharding, tree))

@@ -1,0 +1,107 @@
+"""The loss and a user's metrics over the validation loader."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.engine.protocol import WEIGHTS, Array, LossOutput
+from unified_trainer.engine.user_loss import Call, Loss, is_scalar
+from unified_trainer.evaluation.losses import accumulate_losses, named_for_rows, with_metrics
+from unified_trainer.utils.errors import DataflowError, Origin, listed
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
+from unified_trainer_jax._plugin import LOSS_EXTRAS
+from unified_trainer_jax.custom import extras_for
+from unified_trainer_jax.engine import JaxEngine
+from unified_trainer_jax.tensors import to_host
+
+Function = Callable[..., Any]
+
+
+class Evaluator:
+    """Averages the loss's metrics and other scalars by its weights. Gathers arrays for `finalize_metrics`."""
+
+    def __init__(
+        self, source: BatchSource, ahead: int, compute: Function | None, finalize: Function | None
+    ) -> None:
+        self.source, self._ahead, self._finalize = source, ahead, finalize
+        self._compute = compute and Loss(
+            compute, takes_model=True, extras=LOSS_EXTRAS, any_name=True, role="`compute_metrics`"
+        )
+
+    def __call__(
+        self, engine: JaxEngine, place: Function, seed: int, step: int, epoch: int
+    ) -> dict[str, float]:
+        arrays: dict[str, list[Array]] = defaultdict(list)
+        forms: list[dict[str, bool]] = []
+
+        def evaluate(call: Call, origin: Origin) -> LossOutput:
+            key = derive_seed(seed, "evaluation", step, origin.batch_index)
+            mean, weight, own = engine.evaluate(call, key)
+            values = self._computed(engine, call, key)
+            forms.append({name: is_scalar(value) for name, value in values.items()})
+            if forms[-1] != forms[0]:
+                raise DataflowError(
+                    f"`compute_metrics` gave {listed(forms[-1])}, but for the first batch "
+                    f"{listed(forms[0])}. Give the same names each time, each always a scalar or always an "
+                    "array."
+                )
+            for name in [name for name, scalar in forms[0].items() if not scalar]:
+                arrays[name].append(to_host(values.pop(name)))
+            return LossOutput(mean, weight, {**own, **values})
+
+        with global_rng.undisturbed():
+            tally = accumulate_losses(
+                self.source.open(epoch).batches, self.source.split, evaluate, place, self._ahead
+            )
+        if not tally.losses:
+            raise DataflowError(
+                "`validation_dataloader` has no batch. Give some, and check `validation_limit`."
+            )
+        metrics = tally.metrics()
+        if self._finalize:
+            gathered = {name: np.concatenate(parts) for name, parts in arrays.items()}
+            means = {name: metrics[name] for name in forms[0] if name in metrics}
+            metrics |= _checked(self._finalize(means | gathered), "finalize_metrics", arrays=False)
+        loss = {"loss": or_nan(tally.loss(self.source.split.reduce))}
+        return named_for_rows(with_metrics(loss, metrics))
+
+    def _computed(self, engine: JaxEngine, call: Call, seed: int) -> dict[str, Any]:
+        if self._compute is None:
+            return {}
+        batch = call.kwargs or (call.args[0] if len(call.args) == 1 else call.args)
+        batch = map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, batch)
+        own, key = (
+            self._compute.arguments(batch, call.size, named=bool(call.kwargs)),
+            jax.random.key(seed >> 33),
+        )
+        with engine.mesh_context():
+            model = engine.parts.merge(engine.tensors[WEIGHTS] | engine.buffers, "evaluate", key)
+            values = self._compute.invoke(model, own, **extras_for(self._compute, model, key, False))
+        return _checked(values, "compute_metrics", arrays=self._finalize is not None)
+
+
+def _checked(values: Any, function: str, *, arrays: bool) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"`{function}` must return a mapping from names to values, but it gave {describe(values)}."
+        )
+    for name, value in values.items():
+        if not isinstance(name, str) or name in ("loss", "eval_loss"):
+            raise DataflowError(
+                f"`{function}` gave a metric named {name!r}. Give it a text other than `loss`."
+            )
+        if not (is_scalar(value) or (arrays and is_array(value))):
+            fix = " To gather rows, give `finalize_metrics` too." * (
+                function == "compute_metrics" and not arrays
+            )
+            raise DataflowError(
+                f"`{function}` gave {describe(value)} as `{name}`, which must be a scalar.{fix}"
+            )
+    return dict(values)

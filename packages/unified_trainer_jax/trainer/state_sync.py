@@ -1,0 +1,64 @@
+"""Keeps a user's model and the engine's tensors in step."""
+
+from typing import Any
+
+from unified_trainer.engine.protocol import EMA, WEIGHTS
+from unified_trainer.utils.errors import InputError
+from unified_trainer_jax.engine import JaxEngine
+from unified_trainer_jax.model_state import split_model
+from unified_trainer_jax.tensors import Tensors, copied, spec_of
+
+_CHANGED = (
+    "The model's arrays have changed in name, shape or type, or in which of them train. Make a new `Trainer`."
+)
+
+
+class StateSync:
+    """The model gets copies, since a step donates the engine's arrays.
+
+    What a user puts into it is taken up.
+    """
+
+    def __init__(self, engine: JaxEngine, model: Any) -> None:
+        self._engine = engine
+        self._lent: Tensors = engine.parts.leaves(model)
+        self._version: Any = engine.version
+        self._structure = engine.parts.structure(model)
+
+    def lend(self, model: Any) -> Any:
+        """Returns the model, which is another object only if its containers cannot change."""
+        engine = self._engine
+        if self._version != engine.version:
+            model = engine.parts.update(model, copied(engine.tensors[WEIGHTS], engine.mesh) | engine.buffers)
+            self._lent, self._version = engine.parts.leaves(model), engine.version
+        return model
+
+    def take_back(self, model: Any, *, restarts_average: bool) -> None:
+        self._follow_structure(model)
+        engine, now = self._engine, self._engine.parts.leaves(model)
+        if now.keys() == self._lent.keys() and all(now[name] is old for name, old in self._lent.items()):
+            return
+        tensors = engine.parts.tensors(model)
+        if {name: spec_of(value) for name, value in tensors.items()} != engine.parts.layout.own:
+            raise InputError(_CHANGED)
+        changed = {name: tensors[name] for name, old in self._lent.items() if now[name] is not old}
+        engine.take(engine.tensors[WEIGHTS] | engine.buffers | changed)
+        if restarts_average and EMA in engine.tensors:
+            engine.restart_average()
+        self._lent = now
+
+    def _follow_structure(self, model: Any) -> None:
+        """A setting such as a dropout rate may change.
+
+        A mode needs no new program, since each step sets its own.
+        """
+        old = self._engine.parts
+        if (structure := old.structure(model)) == self._structure:
+            return
+        new = split_model(model)
+        if (new.trained, new.layout.own) != (old.trained, old.layout.own):
+            raise InputError(_CHANGED)
+        before, after = (parts.structure(parts.merge(new.tensors(model), "train")) for parts in (old, new))
+        if before != after:
+            self._engine.use(new)
+        self._structure = structure

@@ -1,0 +1,369 @@
+"""`Trainer`: runs the core's loop on a user's model, and tells callbacks what happens."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import jax
+import optax
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.config.schema import Storage
+from unified_trainer.data.order import Position
+from unified_trainer.dataflow.epochs import EpochFeed
+from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
+from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.engine.protocol import EMA, EpochEnd, StepBatch
+from unified_trainer.engine.user_loss import Loss
+from unified_trainer.fit.folder import TrainerFolder
+from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.earlier import keep_logs_aside
+from unified_trainer.loggers.files import JsonLinesLogger
+from unified_trainer.loggers.progress import ProgressLogger
+from unified_trainer.loggers.tables import Record
+from unified_trainer.loop.best import Best
+from unified_trainer.loop.health import Health
+from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.plan import ENDLESS, LoopState
+from unified_trainer.model_io.restore import restore
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.console import shows_progress
+from unified_trainer.utils.errors import InputError, Interrupted, RunError, check_choice
+from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_cut_off
+from unified_trainer_jax._plugin import LOSS_EXTRAS
+from unified_trainer_jax.custom import adapt
+from unified_trainer_jax.model_state import split_model
+from unified_trainer_jax.optimizer import UserOptimizer
+from unified_trainer_jax.tensors import copied
+from unified_trainer_jax.trainer import saving
+from unified_trainer_jax.trainer.batches import Placer, feed
+from unified_trainer_jax.trainer.callbacks import HOOKS, Reporter, check_callback, has_hook
+from unified_trainer_jax.trainer.config import (
+    DatasetConfig,
+    TrainingConfig,
+    check_arguments,
+    plan_of,
+    saves,
+    update_rule,
+    without_effect,
+)
+from unified_trainer_jax.trainer.evaluation import Evaluator
+from unified_trainer_jax.trainer.history import History
+from unified_trainer_jax.trainer.multi_step import MultiStepEngine
+from unified_trainer_jax.trainer.state import TrainerState
+from unified_trainer_jax.trainer.state_sync import StateSync
+from unified_trainer_jax.trainer.stopping import SharedStop
+
+log = logging.getLogger("unified_trainer.jax")
+
+Function = Callable[..., Any]
+
+
+class Trainer(TrainerState):
+    """Trains an NNX module, Linen's variables or a pytree, in place as far as its containers allow.
+
+    `loss_fn(model, batch)` returns a scalar or `(scalar, metrics)`, and gets `rng`, `rngs` and `train` if it
+    names them. `compute_metrics` is called like it for each validation batch. With `finalize_metrics` it may
+    give arrays, which that function gets joined over all batches. `patience` stops after so many evaluations
+    in a row without a new best. `progress` shows a bar; None does so in a terminal or a notebook. `options`
+    are those of the dataflow, and `dataflow` holds the names that they use.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        training_config: TrainingConfig,
+        dataset_config: DatasetConfig,
+        *,
+        loss_fn: Function,
+        loss_has_aux: bool = False,
+        callbacks: Any = None,
+        compute_metrics: Function | None = None,
+        finalize_metrics: Function | None = None,
+        patience: int | None = None,
+        checkpoint_format: Storage = "orbax",
+        dataflow: Dataflow | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> None:
+        check_arguments(
+            training_config,
+            dataset_config,
+            loss_has_aux,
+            patience,
+            compute_metrics,
+            finalize_metrics,
+            progress,
+        )
+        check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
+        for sentence in without_effect(training_config):
+            log.warning("%s", sentence)
+        self.model = model
+        self._config, self._data = config, data = training_config, dataset_config
+        self._patience, self._storage, self._progress = patience, checkpoint_format, progress
+        self._callbacks: list[Any] = []
+        self._listeners: dict[str, list[Any]] = {}
+        for callback in (
+            callbacks if isinstance(callbacks, Sequence) else [callbacks] * (callbacks is not None)
+        ):
+            self.add_callback(callback)
+        loss = Loss(loss_fn, takes_model=True, extras=LOSS_EXTRAS, any_name=True)
+        self._loss = adapt(loss, needs_metrics=loss_has_aux)
+        splits = make_splits(dataflow or Dataflow(), flat_options(options), loss, self)
+        self._source = BatchSource(
+            data.train_dataloader, splits["train"], "train_dataloader", seed=config.seed, strict=False
+        )
+        self._evaluator = None
+        if data.validation_dataloader is not None:
+            source = BatchSource(
+                data.validation_dataloader, splits["validation"], "validation_dataloader", seed=config.seed
+            )
+            self._evaluator = Evaluator(source, data.prefetch_size, compute_metrics, finalize_metrics)
+        self._folder = (
+            None if config.output_dir is None else TrainerFolder(as_user_path(Path(config.output_dir)))
+        )
+        self._history = History(config, splits["train"].reduce, self._notify, self._listeners.__contains__)
+        self._no_best = Best.of(
+            f"eval_{config.metric_for_best_model.removeprefix('eval_')}", config.greater_is_better
+        )
+        self._history.state = LoopState(position=Position(), best=self._no_best)
+        self._lender: StateSync | None = None
+        self._is_training = False
+        self._calling: set[tuple[int, str]] = set()
+
+    @property
+    def training_config(self) -> TrainingConfig:
+        return self._config
+
+    @property
+    def dataset_config(self) -> DatasetConfig:
+        return self._data
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(self._callbacks)
+
+    def add_callback(self, callback: Any) -> None:
+        check_callback(callback)
+        self._set_callbacks([*self._callbacks, callback])
+
+    def remove_callback(self, callback: Any) -> None:
+        if not any(one is callback for one in self._callbacks):
+            raise InputError(f"{callback!r} is not among the trainer's callbacks.")
+        self._set_callbacks([one for one in self._callbacks if one is not callback])
+
+    def _set_callbacks(self, callbacks: list[Any]) -> None:
+        self._callbacks = callbacks
+        self._listeners.clear()
+        for hook in HOOKS:
+            if listeners := [callback for callback in callbacks if has_hook(callback, hook)]:
+                self._listeners[hook] = listeners
+
+    @property
+    def ema(self) -> Any:
+        """A new model with a copy of the averaged weights, which are fp32."""
+        if not (self._config.ema_decay and self._has_trained):
+            why = "before `train`" if self._config.ema_decay else "without `ema_decay`"
+            raise RuntimeError(f"There is no EMA of the weights {why}.")
+        engine = self._history.engine
+        return engine.parts.merge(copied(engine.tensors[EMA] | engine.buffers, engine.mesh))
+
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | None = None) -> None:
+        """Go on to `max_steps`, or through one pass. It resumes from the path of a checkpoint, or `"latest"`.
+
+        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`, and a run that has
+        died raises `RunError` and keeps its last sound checkpoint.
+        """
+        config, history = self._config, self._history
+        if config.eval_strategy != "no":
+            self._require_evaluator()
+        self._prepare()
+        with ExitStack() as stack:
+            stack.enter_context(self._working())
+            folder = self._folder if saves(config) else None
+            if folder and jax.process_index() == 0:
+                stack.enter_context(folder.own())
+            self._start(resume_from_checkpoint, folder)
+            self._has_trained = self._is_training = True
+            stack.callback(setattr, self, "_is_training", False)
+            request = self._run(stack, folder, is_resumed=resume_from_checkpoint is not None)
+            if request.signal_number is not None:
+                raise Interrupted(request.signal_number, history.state.step)
+            if config.load_best_model_at_end:
+                self._load_best()
+            self._notify("on_train_end")
+
+    def evaluate(self) -> dict[str, float]:
+        """`eval_loss` and the metrics, for the weights as they are.
+
+        It is logged, but never becomes the best.
+        """
+        self._require_evaluator()
+        self._prepare()
+        with self._working():
+            metrics = self._evaluate(self._history.state)
+            self._history.evaluated(self._history.state, metrics)
+        return Record(metrics)
+
+    def _prepare(self) -> None:
+        if self._lender:
+            self._lender.take_back(self.model, restarts_average=not self._has_trained)
+            return
+        config, parts = self._config, split_model(self.model)
+        if not parts.trained:
+            raise InputError("The model has no floating-point parameter to train.")
+        optimizer = config.optimizer or optax.adamw(
+            config.schedule or config.learning_rate, weight_decay=config.weight_decay
+        )
+        engine = MultiStepEngine(
+            parts,
+            self.model,
+            self._loss,
+            UserOptimizer(optimizer, parts),
+            rule=update_rule(config),
+            ema_decay=config.ema_decay,
+            jit_compile=bool(config.jit_compile),
+        )
+        self._place = Placer(self._data.batch_sharding, engine.mesh, jit_compile=bool(config.jit_compile))
+        self._history.engine, self._lender = engine, StateSync(engine, self.model)
+        self._passes = EpochFeed(
+            self._source,
+            self._place,
+            accumulation=config.gradient_accumulation_steps,
+            ahead=self._data.prefetch_size,
+        )
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """However the work ends, the model has the newest weights, and reporters have closed what they
+        opened."""
+        assert self._lender is not None
+        try:
+            yield
+        finally:
+            self.model = self._lender.lend(self.model)
+            for callback in () if self._is_training else self._callbacks:
+                if isinstance(callback, Reporter):
+                    callback.close()
+
+    def _start(self, source: Any, folder: TrainerFolder | None) -> None:
+        history = self._history
+        if source is not None:
+            checkpoint = saving.find(source, self._folder)
+            if folder and folder.saved_steps() and checkpoint.path.resolve().parent != folder.path.resolve():
+                raise FileExistsError(
+                    f"{folder.path} holds checkpoints, but {checkpoint.path} is not among them. Go on from "
+                    "its own with `train('latest')`, or choose another `output_dir`."
+                )
+            history.read()
+            history.state, history.progress = saving.resume(
+                checkpoint, history.engine, self._config, self._no_best
+            )
+            self._resumed = checkpoint
+        elif folder and not history.state.step and (steps := folder.saved_steps()):
+            raise FileExistsError(
+                f"{folder.checkpoint_path(steps[-1])} is there already. Go on from it with "
+                "`train('latest')`, or choose another `output_dir`."
+            )
+
+    def _run(self, stack: ExitStack, folder: TrainerFolder | None, *, is_resumed: bool) -> StopRequest:
+        config, history, state = self._config, self._history, self._history.state
+        has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
+        if has_had_its_pass or state.step >= (config.max_steps or ENDLESS):
+            folder = None  # With no step to run, nothing in it changes.
+        saver, health, request = None, None, StopRequest()
+        if folder:
+            on_save = lambda path: self._notify("on_save", checkpoint_path=str(path))  # noqa: E731
+            saver = saving.Saver(folder, history, config, self._storage, self._passes.pinned, on_save)
+            stack.callback(saver.close)
+            # A user's optimizer may skip steps itself, so one NaN does not prove that the weights are lost.
+            rule = replace(
+                update_rule(config), skip_non_finite=config.skip_non_finite or bool(config.optimizer)
+            )
+            health = Health(
+                history.engine,
+                rule,
+                state.step,
+                most_unread=256,  # Its steps may take microseconds.
+                read=lambda result: history.engine.request([result])()[1:],
+            )
+            if jax.process_index() == 0:
+                if not (is_resumed or state.step):
+                    keep_logs_aside(folder.path)
+                history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
+                stack.callback(setattr, history, "file", Logger())
+                stack.callback(history.catch_up)
+            request = stack.enter_context(stop_on_signals())
+        if jax.process_index() == 0 and shows_progress(self._progress):
+            history.bar = stack.enter_context(closing(ProgressLogger(state.step, config.max_steps, "rows")))
+            stack.callback(setattr, history, "bar", Logger())
+        items: Iterable[StepBatch | EpochEnd] = ()
+        if not has_had_its_pass:
+            items = feed(self._passes, state.position, state.step, repeats=bool(config.max_steps))
+        ranks = Ranks()
+        if folder and jax.process_count() > 1:
+            shared = SharedStop(request, history.engine.mesh)
+            request, ranks = shared.request, Ranks(size=jax.process_count(), any=shared.agree)
+        else:
+            items = until_cut_off(items, request)
+        loop = Loop(
+            history.engine,
+            items,
+            plan_of(config, self._patience),
+            state,
+            evaluate=self._evaluate,
+            saver=saver,
+            listener=history,
+            stop_requested=request,
+            ranks=ranks,
+            health=health,
+        )
+        history.state = loop.run()
+        if folder and health and health.cause_of_death:
+            raise RunError(
+                f"The run has died by step {history.state.step}: {health.cause_of_death}. Its sound "
+                f"checkpoints stay in {folder.path}. Check the loss and the data, or lower the learning rate."
+            )
+        if folder and health and saver and saver.has_saved and jax.process_index() == 0:
+            folder.prune(history.state.best, config.save_total_limit, up_to=health.sound_step)
+        return request
+
+    def _load_best(self) -> None:
+        if (path := self.best_model_checkpoint) is None:
+            raise InputError(
+                f"`load_best_model_at_end` finds no best checkpoint: `{self._no_best.metric}` was never "
+                "evaluated to a finite value, or that checkpoint is gone. The model has the last step's "
+                "weights."
+            )
+        restore(self._history.engine, Checkpoint(Path(path)), [EMA] * bool(self._config.ema_decay))
+
+    def _require_evaluator(self) -> Evaluator:
+        if self._evaluator is None:
+            raise InputError("Evaluation needs a `validation_dataloader`. Give one in `DatasetConfig`.")
+        return self._evaluator
+
+    def _evaluate(self, state: LoopState) -> dict[str, float]:
+        epoch = max(0, state.position.epoch - (not state.position.row))
+        return self._require_evaluator()(
+            self._history.engine, self._place, self._config.seed, state.step, epoch
+        )
+
+    def _notify(self, hook: str, **arguments: Any) -> None:
+        assert self._lender is not None
+        for callback in self._listeners.get(hook, ()):
+            if (id(callback), hook) in self._calling:  # It has called `evaluate`, which logs.
+                continue
+            reads_model = type(callback).__module__ != Reporter.__module__
+            if reads_model:
+                self.model = self._lender.lend(self.model)
+            self._calling.add((id(callback), hook))
+            try:
+                getattr(callback, hook)(self, **arguments)
+            finally:
+                self._calling.remove((id(callback), hook))
+            if reads_model:
+                self._lender.take_back(self.model, restarts_average=not self.global_step)

@@ -1,0 +1,48 @@
+"""Data parallel, through mlx.distributed."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import RankInfo, World
+from unified_trainer.utils.errors import InputError
+from unified_trainer_mlx.tensors import Tensors
+
+
+def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World:
+    group = mx.distributed.init()
+    if (group.rank(), group.size()) != (rank_info.rank, rank_info.processes):
+        raise InputError(
+            "MLX does not find the other processes. Start them with `mlx.launch --backend ring`."
+        )
+    return World(rank_info, _gather)
+
+
+def mean_over_ranks(tree: Any) -> Any:
+    """At once, so that all ranks keep one order. MLX gets a list, as it takes a name's dots for nesting."""
+    leaves: list[mx.array] = []
+    tree_map(leaves.append, tree)
+    mx.eval(means := nn.average_gradients(leaves))
+    remaining = iter(means)
+    return tree_map(lambda _: next(remaining), tree)
+
+
+def from_first(tensors: Tensors) -> Tensors:
+    """Rank 0's. MLX has no broadcast, so the others add zeros."""
+    is_main = mx.distributed.init().rank() == 0
+    found = {}
+    for name, tensor in tensors.items():
+        summand = tensor.astype(mx.uint8) if tensor.dtype == mx.bool_ else tensor
+        found[name] = mx.distributed.all_sum(summand if is_main else mx.zeros_like(summand)).astype(
+            tensor.dtype
+        )
+        mx.eval(found[name])
+    return found
+
+
+def _gather(number: int) -> list[int]:
+    found: Any = mx.distributed.all_gather(mx.array([number], mx.int32), stream=mx.cpu).tolist()
+    return found

@@ -1,0 +1,198 @@
+"""Builds, loads and saves a model with Transformers."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from unified_trainer.jobs.memory import is_out_of_memory
+from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.restore import load_model
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models.lora import DOWN, UP
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer_torch.device import DTYPES
+from unified_trainer_torch.frozen import narrow_layers
+from unified_trainer_torch.tensors import ModuleState, from_numpy
+from unified_trainer_torch.transformers_model.layers import make_plain
+
+_KERNEL_ON_THE_HUB = re.compile(r'_implementation\w*": (\{[^}]*)?"[^"]*/')
+_ASK = (
+    "would run on this machine. If you trust whoever made them, set `model.trust_code: true`, or pass "
+    "`--trust-code`."
+)
+
+
+def read_config(saved: SavedModel, trust_code: bool) -> Any:
+    settings = json.loads(saved.texts()["config.json"])
+    if (kind := str(settings.get("model_type"))) not in transformers.CONFIG_MAPPING:
+        if not settings.get("auto_map"):
+            raise InputError(f"{saved.path} is a `{kind}`, which this Transformers lacks. Upgrade that.")
+        if not trust_code:
+            raise InputError(f"{saved.path} is a `{kind}`, which comes as Python files, and those {_ASK}")
+    if not trust_code and _KERNEL_ON_THE_HUB.search(json.dumps(settings)):
+        raise InputError(f"The config.json of {saved.path} names kernels on the Hub, and those {_ASK}")
+    with _explaining(saved):
+        config = transformers.AutoConfig.from_pretrained(saved.folder, trust_remote_code=trust_code)
+    _auto_class(config, saved)
+    return config
+
+
+def _auto_class(config: Any, saved: SavedModel) -> Any:
+    own = getattr(config, "auto_map", None) or ()
+    if not config.is_encoder_decoder:
+        for auto, known in (
+            (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+            (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        ):
+            if type(config) in known or auto.__name__ in own:
+                return auto
+    raise InputError(f"{saved.path} is a `{config.model_type}`, which is no causal language model. Name one.")
+
+
+def auto_class_name(saved: SavedModel, trust_code: bool) -> str:
+    """Return the name of the `AutoModel` class that builds the model as it is trained."""
+    return _auto_class(read_config(saved, trust_code), saved).__name__
+
+
+def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+    """On the CPU, in eval mode. It has its weights only if the library can read them.
+
+    It is in fp32, unless all its tensors are stored in `dtype`, so that nothing is rounded.
+    """
+    config, folder = read_config(saved, trust_code), saved.folder_to_load()
+    auto = _auto_class(config, saved)
+    if {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype} != {_name(dtype)}:
+        dtype = torch.float32
+
+    def new() -> Any:
+        return auto.from_config(copy.deepcopy(config), trust_remote_code=trust_code, dtype=torch.float32)
+
+    with _explaining(saved):
+        if folder is None:
+            model = new().eval()
+            make_plain(model)
+            return model
+        model, report = auto.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=trust_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if dtype != torch.float32:
+            with torch.device("meta"):
+                wide = new()
+            _widen_constants(model, wide)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{saved.path} lacks {listed(missing, 5)}. Name a whole causal language model.")
+    make_plain(model)
+    return model
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _widen_constants(model: Any, wide: nn.Module) -> None:
+    """A constant such as Gemma's scale is made in the type of the weights. This makes it as `wide` has it."""
+    dtypes = {name: buffer.dtype for name, buffer in wide.named_buffers(remove_duplicate=False)}
+    for path, layer in model.named_modules():
+        narrow = {
+            name: buffer.float()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if name in layer._non_persistent_buffers_set
+            and buffer.dtype != dtypes.get(f"{path}.{name}".lstrip("."), buffer.dtype)
+        }
+        if narrow:
+            layer._buffers.update(narrow)
+            own = dict(layer._parameters)
+            layer._parameters.update(
+                {name: nn.Parameter(one.to("meta")) for name, one in own.items() if one is not None}
+            )
+            for part in model.modules():
+                if isinstance(part, transformers.PreTrainedModel) and layer in part.modules():
+                    owner = part  # The innermost comes last.
+            owner._init_weights(layer)
+            layer._parameters.update(own)
+
+
+def save_merged(folder: Path, job: Export) -> None:
+    """`save_pretrained` gives the tensors the names that the model's own files have."""
+    saved, config = job.saved, job.saved.config
+    assert config.type == "transformers"
+    whole = saved.base or saved
+    model = load(whole, config.trust_code)
+    if not whole.folder_to_load():
+        load_model(ModuleState(model), whole, ema=job.ema and not config.lora)
+    adapter = (
+        {name: from_numpy(one).float() for name, one in saved.own_tensors(ema=job.ema)} if config.lora else {}
+    )
+    with torch.no_grad():
+        for layer in narrow_layers(model).values() if config.frozen_dtype in DTYPES else ():
+            layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
+        for name, layer in model.named_modules():
+            if config.lora and name + DOWN in adapter:
+                change = config.lora.scale * adapter.pop(name + UP) @ adapter.pop(name + DOWN)
+                layer.weight += change if isinstance(layer, nn.Linear) else change.T
+    if adapter:
+        raise InputError(
+            f"{saved.path} has {listed(adapter, 3)}, without a place in {whole.path}. Name its own base."
+        )
+    _convert(model, job)
+    # The base's own file takes this one's place. The library refuses to save some that it loads.
+    model.generation_config = transformers.GenerationConfig()
+    with _quiet():
+        model.save_pretrained(folder)
+
+
+def _convert(model: nn.Module, job: Export) -> None:
+    """Give the model the export's type, and refuse weights that are not finite, before or after that."""
+    dtype = getattr(torch, job.dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not tensor.is_floating_point():
+            continue
+        finite = tensor.isfinite()
+        # A buffer may be infinite on purpose, as a bound for clipping is.
+        if not finite.all() and (isinstance(tensor, nn.Parameter) or tensor.isnan().any()):
+            raise job.not_finite(name, overflows=False)
+        if tensor.dtype != dtype and (finite != tensor.to(dtype).isfinite()).any():
+            raise job.not_finite(name, overflows=True)
+    model.to(dtype)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The library's bars and reports would repeat what we say."""
+    logs = transformers.logging
+    level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(level)
+        if has_bars:
+            logs.enable_progress_bar()
+
+
+@contextmanager
+def _explaining(saved: SavedModel) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except Exception as error:  # Its checks of a config raise kinds of their own.
+        if is_out_of_memory(error):
+            raise
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"Transformers cannot load {saved.path}: {reason}. Check that `from_pretrained` can."
+        ) from None

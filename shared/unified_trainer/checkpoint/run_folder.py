@@ -1,0 +1,234 @@
+"""A run folder: who owns it, and which checkpoints it holds."""
+
+import itertools
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.identity import may_be_same_run
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
+from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.config.files import config_as_yaml
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.stored import CONFIG, header_for, is_stored_config
+from unified_trainer.loop.best import Best
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import remove_folder, scratch_path, write_atomically
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+PIN = "adapters.txt"
+"""In a checkpoint, it lists the runs whose adapters need it. No retention removes such a checkpoint."""
+_PRUNED = ".{}.pruned"
+"""The manifest of a pruned checkpoint whose folder stays, because a user has put files into it."""
+_CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+
+
+def step_of(name: str) -> int | None:
+    return int(found[1]) if (found := _CHECKPOINT.fullmatch(name)) else None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / checkpoint_name(step)
+
+    def free_path(self, step: int) -> Path:
+        """Return where to save a step, after renaming a folder in which pruning has left a user's files."""
+        if _is_pruned(path := self.checkpoint_path(step)):
+            if path.exists():
+                log.warning("%s holds only files of yours. Renamed it to %s.", path, set_aside(path, "kept"))
+            _pruned_path(path).unlink()
+        return path
+
+    def saved_steps(self) -> list[int]:
+        """Return the steps of the checkpoints, whole or not, from one listing of the folder."""
+        try:
+            with os.scandir(self.path) as listing:
+                entries = {entry.name: entry for entry in listing}
+        except OSError:
+            return []
+        return sorted(
+            step
+            for name, entry in entries.items()
+            if (step := step_of(name)) is not None
+            and entry.is_dir()
+            and not (_PRUNED.format(name) in entries and _is_pruned(self.path / name))
+        )
+
+    @contextmanager
+    def own(self) -> Iterator[None]:
+        """Create the folder and be its only writer. The system frees the lock of a process that dies."""
+        lock = FileLock(self.path / LOCK, blocking=False)
+        try:
+            self.refuse_foreign_files()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or choose another `output_dir`."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"`output_dir`: {self.path} cannot be used as a folder: {error.strerror}. Choose another."
+            ) from None
+        try:
+            for leftover in self.path.glob(scratch_path(Path("checkpoint-*")).name):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def refuse_foreign_files(self) -> None:
+        """A run overwrites and removes files with these names, so they must be its own."""
+        for folder in (resolved := self.path.resolve(), *resolved.parents):
+            if (folder / MANIFEST).exists() and (folder == resolved or _CHECKPOINT.fullmatch(folder.name)):
+                raise InputError(
+                    f"`output_dir`: {folder} holds a {MANIFEST}, as a checkpoint does, and no run may lie "
+                    "in one. To continue a run, name the run's folder. To go on from this checkpoint, name "
+                    "it in `checkpoint.branch_from` and choose a new `output_dir`."
+                )
+        self._refuse_foreign_newest()
+        config = self.path / CONFIG
+        if config.is_file() and is_stored_config(config.read_bytes()):
+            return
+        if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
+            return
+        for pattern in (CONFIG, "metrics.jsonl", "metrics.csv", "checkpoint-[0-9]*"):
+            for path in self.path.glob(pattern):
+                raise InputError(
+                    f"`output_dir` holds {path}, which no run of unified-trainer wrote, and a run would "
+                    "replace it. Choose another folder."
+                )
+
+    def write_config(self, config: RunConfig) -> None:
+        write_atomically(self.path / CONFIG, header_for(config.output_dir) + config_as_yaml(config))
+
+    def newest_manifest(self, steps: list[int] | None = None) -> Manifest | None:
+        """Return the newest readable manifest, of these steps or of all. Nothing is verified or changed."""
+        for step in reversed(self.saved_steps() if steps is None else steps):
+            with suppress(DamagedCheckpoint):
+                return read_manifest(self.checkpoint_path(step))
+        return None
+
+    def last_backend(self) -> str | None:
+        return manifest.backend if (manifest := self.newest_manifest()) else None
+
+    def _refuse_foreign_newest(self) -> None:
+        """Refuse to go on from a checkpoint that was copied here from another run."""
+        newest = self.newest_manifest()
+        if not (newest and newest.config) or newest.config.output_dir == self.path:
+            return
+        for step in self.saved_steps():
+            with suppress(DamagedCheckpoint):
+                own = read_manifest(self.checkpoint_path(step))
+                if own.config and own.config.output_dir == self.path and not may_be_same_run(own, newest):
+                    raise InputError(
+                        f"{self.checkpoint_path(newest.step)} is from another run than "
+                        f"{checkpoint_name(step)} beside it: from {newest.config.output_dir}. Move one of "
+                        "them out of the folder."
+                    )
+
+    def newest_whole(self) -> Checkpoint | None:
+        """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
+        for step in reversed(self.saved_steps()):
+            if checkpoint := self.whole(step):
+                return checkpoint
+        if damaged := sorted(path.name for path in self.path.glob("checkpoint-*.damaged*")):
+            raise InputError(
+                f"{self.path} has no whole checkpoint left, only {', '.join(damaged)}. Restore one from a "
+                "copy, or choose a new `output_dir` to start afresh."
+            )
+        return None
+
+    def whole(self, step: int) -> Checkpoint | None:
+        """A checkpoint, unless it is gone or damaged. A damaged one is set aside."""
+        if not self.checkpoint_path(step).is_dir() or _is_pruned(self.checkpoint_path(step)):
+            return None
+        try:
+            checkpoint = Checkpoint(self.checkpoint_path(step))
+            checkpoint.verify()
+        except DamagedCheckpoint as damage:
+            path = self.checkpoint_path(step)
+            log.warning(
+                "%s is damaged: %s. Renamed it to %s.", path, damage.reason, set_aside(path, "damaged")
+            )
+            return None
+        return checkpoint
+
+    def prune(
+        self, best: Best | None, limit: int | None, keep_every: int | None = None, *, up_to: float = math.inf
+    ) -> list[int]:
+        """Remove the checkpoints beyond the limit, and return the steps that stay.
+
+        Those after the step `up_to` are left out: they neither count nor go.
+        """
+        steps = [step for step in self.saved_steps() if step <= up_to]
+        best_step = best.step if best else None
+        for step in steps_to_remove(steps, best=best_step, limit=limit, keep_every=keep_every):
+            if not self._is_spared(step, steps[-1]) and (checkpoint := self.whole(step)):
+                remove_checkpoint(checkpoint)
+                steps.remove(step)
+        return steps
+
+    def _is_spared(self, step: int, newest: int) -> bool:
+        """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
+        if (self.checkpoint_path(step) / PIN).exists():
+            return True
+        with suppress(DamagedCheckpoint):
+            return not may_be_same_run(*(read_manifest(self.checkpoint_path(one)) for one in (step, newest)))
+        return False
+
+
+def remove_checkpoint(checkpoint: Checkpoint) -> None:
+    """Remove the files that a checkpoint's manifest lists. Any others stay where they are."""
+    path = checkpoint.path
+    files = {path / name for name in (MANIFEST, *checkpoint.manifest.files)}
+    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(path)}
+    if path.is_symlink() or all(
+        one in files or (one.is_dir() and (one in folders or one.parent != path)) for one in path.rglob("*")
+    ):
+        remove_folder(path)
+        return
+    (path / MANIFEST).replace(_pruned_path(path))
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _pruned_path(checkpoint: Path) -> Path:
+    return checkpoint.with_name(_PRUNED.format(checkpoint.name))
+
+
+def _is_pruned(checkpoint: Path) -> bool:
+    return _pruned_path(checkpoint).exists() and not (checkpoint / MANIFEST).exists()
+
+
+def set_aside(path: Path, why: str) -> str:
+    """Give a checkpoint a name under which no run finds or prunes it, and return that name."""
+    names = (f"{path.name}.{why}" + f".{number}" * (number > 1) for number in itertools.count(1))
+    return path.rename(next(free for name in names if not (free := path.with_name(name)).exists())).name
+
+
+def supersede(path: Path) -> None:
+    """For a checkpoint that is ahead of the one that a run has gone on from."""
+    log.warning(
+        "%s is from a later step than the run. Renamed it to %s.", path, set_aside(path, "superseded")
+    )

@@ -1,0 +1,1 @@
+"""From documents of token ids to rows of one length."""

@@ -1,0 +1,199 @@
+"""All columns of a table, through the parsers in `formats`. Text stays text."""
+
+import itertools
+import warnings
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.data.readers.base import (
+    Reading,
+    chunks_of,
+    encoding_fix,
+    format_of,
+    matching_names,
+    place_of,
+)
+from unified_trainer.data.readers.datasets import DATASETS
+from unified_trainer.data.readers.delimited import HEADER_WITHIN, Cells, delimited_cells, header_among
+from unified_trainer.data.readers.json_text import json_values
+from unified_trainer.utils.errors import InputError, check_choice, listed, suggest
+
+_WORKBOOKS = (".xlsx", ".xlsm")
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    """What a message calls the table."""
+    columns: dict[str, list[Any]]
+    """A column that was asked for has the spelling that was asked for."""
+    count: int
+    place: Callable[[int], str]
+    """Says where a row is, for a message."""
+    format: str
+    delimiter: str | None = None
+    sheet: str | None = None
+    categorical: Collection[str] = ()
+    """The columns that the table itself declares to be categories."""
+
+
+def table_format(path: Path) -> str | None:
+    return "xlsx" if path.suffix.lower() in _WORKBOOKS else format_of(path)
+
+
+def read_table(
+    path: Path,
+    needed: Mapping[str, str],
+    *,
+    optional: Iterable[str] = (),
+    encoding: str | None = None,
+    sheet: str | None = None,
+    usual_sheet: str | None = None,
+    option: str = "data.",
+) -> Table:
+    """Read a file. `needed` has columns, each with what names it.
+
+    `usual_sheet` serves as `sheet` if the workbook has it. `option` precedes a setting's name in a message.
+    """
+    if not path.is_file():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {problem}. Name a table's file; a relative path starts at {Path.cwd()}.")
+    if (kind := table_format(path)) is None:
+        raise InputError(
+            f"{path} is in a format that is not read. Save it as CSV, TSV, Parquet, JSONL or xlsx."
+        )
+    for name, value, applies in (
+        ("sheet", sheet, kind == "xlsx"),
+        ("encoding", encoding, kind not in ("xlsx", "parquet")),
+    ):
+        if value and not applies:
+            raise InputError(f"`{option}{name}` has no effect on {path}. Remove it.")
+    fields = list(dict.fromkeys([*needed, *optional]))
+    reading = Reading(name_it=f"Check {next(iter(needed.values()), 'the file')}.", is_table=True)
+    if kind == "xlsx":
+        with _workbook(path) as book:
+            if sheet is None and usual_sheet in book.sheetnames:
+                sheet = usual_sheet
+            title, cells = _sheet(book, path, fields, sheet, reading)
+            return replace(_table(cells, path, needed, fields), sheet=title)
+    if kind == "parquet":
+        rows = replace(DATASETS, extra="lightning").load(f"Reading {path}").parquet_rows(path, list)
+        return _table(
+            _of_objects((row, number) for number, (row, _) in enumerate(rows, 1)), path, needed, fields
+        )
+    chunks = chunks_of(path, encoding, reading, f"{encoding_fix(f'{option}encoding')}.")
+    if kind in ("csv", "tsv"):
+        return _table(delimited_cells(chunks, path, fields, reading), path, needed, fields)
+    return _table(_of_objects(json_values(chunks, path, fields), path), path, needed, fields)
+
+
+def _table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence[str]) -> Table:
+    lines, by_place = array("q"), list[list[Any]]()
+    while some := list(itertools.islice(cells.rows, 4096)):
+        by_place += [[None] * len(lines) for _ in cells.header[len(by_place) :]]
+        found = itertools.zip_longest(*(row for _, row in some))
+        for column in by_place:
+            column += next(found, [None] * len(some))
+        lines.extend(line for line, _ in some)
+    if not lines:
+        raise InputError(f"{path} has no rows. Name a table that has a header and rows below it.")
+    return Table(
+        str(path),
+        named_columns(str(path), cells.header, by_place, needed, fields),
+        len(lines),
+        lambda row: place_of(path, lines[row]),
+        str(table_format(path)),
+        cells.delimiter,
+    )
+
+
+def named_columns(
+    source: str,
+    header: Sequence[str],
+    by_place: Sequence[list[Any]],
+    needed: Mapping[str, str],
+    fields: Sequence[str],
+) -> dict[str, list[Any]]:
+    """Return the columns by name. One that is among `fields`, but for spaces or letter case, is spelt so."""
+    names = [" ".join(name.strip("\ufeff").split()) for name in header]
+    matches = matching_names(names, [" ".join(name.split()) for name in fields], source)
+    asked = {own: name for name in fields if (own := matches.get(" ".join(name.split())))}
+    columns: dict[str, list[Any]] = {}
+    for number, (name, column) in enumerate(zip(names, by_place, strict=True), 1):
+        if name in columns:
+            raise InputError(f"{source} has two columns `{name}`. Rename one.")
+        if name or any(cell is not None and str(cell).strip() for cell in column):
+            columns[asked.get(name, name or f"column {number}")] = column
+    for name in needed.keys() - columns.keys():
+        raise InputError(
+            f"{source} has no column `{name}`, which {needed[name]} names. {suggest(name, columns)}"
+        )
+    return columns
+
+
+def _of_objects(objects: Iterable[tuple[Any, int]], path: Path = Path()) -> Cells:
+    """The header grows as keys turn up."""
+    header: list[str] = []
+    known: set[str] = set()
+
+    def rows() -> Iterator[tuple[int, Sequence[Any]]]:
+        for values, line in objects:
+            if not isinstance(values, dict):
+                raise InputError(
+                    f"{place_of(path, line)}: a row is no object. Give it a key for each column."
+                )
+            if not known.issuperset(values):
+                header.extend(name for name in values if name not in known)
+                known.update(values)
+            yield line, [values.get(name) for name in header]
+
+    return Cells(header, None, rows())
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # Of styles and the like
+            yield openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # It has many kinds, from zip and XML.
+        raise InputError(
+            f"{path} cannot be read ({error}). Save it again as xlsx, without a password."
+        ) from None
+
+
+def _sheet(
+    book: Any, path: Path, fields: Sequence[str], name: str | None, reading: Reading
+) -> tuple[str, Cells]:
+    """Return the title and the cells of the named sheet, or of the only one with such a header."""
+    sheets, found, errors = {sheet.title: sheet for sheet in book.worksheets}, {}, []
+    if name is not None:
+        check_choice("sheet", name, sheets)
+    for title in [name] if name else sheets:
+        sheets[title].reset_dimensions()  # Some programs state them wrongly.
+        head = itertools.islice(sheets[title].iter_rows(values_only=True), HEADER_WITHIN)
+        texts = [["" if cell is None else str(cell) for cell in row] for row in head]
+        try:
+            found[title] = header_among({"": texts}, path, fields, reading)
+        except InputError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    if len(found) > 1:
+        raise InputError(f"{path} has such a table in the sheets {listed(found)}. Name one as `sheet`.")
+    [(title, (above, _, header))] = found.items()
+
+    def rows() -> Iterator[tuple[int, Sequence[Any]]]:
+        for line, row in enumerate(sheets[title].iter_rows(min_row=above + 2, values_only=True), above + 2):
+            if any(cell is not None and str(cell).strip() for cell in row):
+                header.extend([""] * (len(row) - len(header)))
+                yield line, row
+
+    return title, Cells(header, None, rows())

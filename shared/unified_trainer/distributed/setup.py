@@ -1,0 +1,37 @@
+"""Connects the processes of a run."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+@contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads that start within this do not push others off a core when they wake.
+
+    Gloo's would, and would then spin on a lock that the other holds, which halves the speed of a busy CPU.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextmanager
+def log_only_on_main(is_main: bool) -> Iterator[None]:
+    """So that each message comes once."""
+    log = logging.getLogger("unified_trainer")
+    level = log.level
+    log.setLevel(level if is_main else logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

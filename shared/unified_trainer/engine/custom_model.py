@@ -1,0 +1,156 @@
+"""A user's model and loss for one backend. Only this module imports code that a config names."""
+
+import importlib
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.user_loss import Loss
+from unified_trainer.models.custom import CodeConfig, CustomConfig
+from unified_trainer.models.parameter import Parameter
+from unified_trainer.utils.callables import parameters_of
+from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+def import_module(reference: str, field: str) -> ModuleType:
+    """Of `module` or `module:function`. The working folder comes first, as with `python -m`."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(reference.partition(":")[0])
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"`{field}` is {reference}, which cannot be imported: {error}. Install it, or run from the "
+            f"folder that holds it; this is {folder}."
+        ) from None
+
+
+def import_function(reference: str, field: str) -> Callable[..., Any]:
+    module_name, _, name = reference.partition(":")
+    function: Any = (module := import_module(reference, field))
+    for part in name.split("."):
+        function = getattr(function, part, None)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
+        raise InputError(
+            f"`{field}` is {reference}, but the module has no such function. It has: {listed(own)}."
+        )
+    return function
+
+
+def call_with_args(
+    reference: str, field: str, args: Mapping[str, Any], args_field: str, offered: Mapping[str, Any]
+) -> Any:
+    """The function gets all of `args`, and those of `offered` that it names."""
+    function = import_function(reference, field)
+    parameters = parameters_of(function.__init__ if inspect.isclass(function) else function)
+    if parameters is None:
+        return function(**args)
+    parameters = parameters[inspect.isclass(function) :]
+    given = {one.name: offered[one.name] for one in parameters if one.name in offered} | dict(args)
+    try:
+        inspect.Signature(parameters).bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"`{args_field}` does not fit {reference}: {error}. It takes "
+            f"{listed(one.name for one in parameters)}."
+        ) from None
+    return function(**given)
+
+
+@dataclass(frozen=True)
+class CustomModel:
+    config: RunConfig
+    model: CustomConfig
+    name: str
+    """The backend under which `model.custom` has this code."""
+    loss: Loss
+    dropout: bool = True
+    vocab_size: int | None = None
+    """Of the tokenizer, if the data is text."""
+    assignment: DeviceAssignment = SINGLE_DEVICE
+    keeps_single_biases: bool = False
+    """Whether a recurrent layer's biases train as the framework has them, even beside a torch port."""
+
+    @classmethod
+    def load(
+        cls, config: RunConfig, backend: str, code_of: str | None, loss_extras: tuple[str, ...]
+    ) -> "CustomModel":
+        assert config.model.type == "custom"
+        ports = config.model.custom
+        if (name := ports.find(backend, code_of)) is None:
+            raise InputError(
+                f"The backend is {backend}, but `model.custom` has code only for {listed(ports.backends)}. "
+                f"Add `model.custom.{code_of or backend}`, or choose one of these."
+            )
+        function = import_function(getattr(ports, name).loss, f"model.custom.{name}.loss")
+        return cls(config, config.model, name, Loss(function, takes_model=True, extras=loss_extras))
+
+    @property
+    def code(self) -> CodeConfig:
+        return getattr(self.model.custom, self.name)
+
+    @property
+    def seed(self) -> int:
+        """For the initial weights. Every framework takes 31 bits."""
+        return derive_seed(self.config.seed, "init") >> 33
+
+    def build_model(self, kind: type = object, **offered: Any) -> Any:
+        field = f"model.custom.{self.name}.model"
+        offered |= {"vocab_size": self.vocab_size} if self.vocab_size else {}
+        model = call_with_args(
+            self.code.model, field, self.model.args, "model.args", offered | {"seed": self.seed}
+        )
+        if model is None or not isinstance(model, kind):
+            raise InputError(f"`{field}` returned a {type(model).__name__}. Return a model of {self.name}.")
+        return model
+
+    def layout(self, automatic: TensorLayout) -> TensorLayout:
+        return automatic.renamed(self.code.names, f"model.custom.{self.name}.names")
+
+    def doubled_rows(self, layout: TensorLayout, trained: Collection[str]) -> dict[str, int]:
+        """Return the leading rows of recurrent biases that are to train as torch's two do.
+
+        That holds where the config has a torch port, so that the run is the same on every backend.
+        """
+        if self.keeps_single_biases or not self.model.custom.find("torch", "lightning"):
+            return {}
+        if rows := layout.only(trained).doubled_rows():
+            log.info(
+                "A recurrent gate has one bias on %s and two in the torch port, so it trains as their sum "
+                "does: it takes twice the update, and counts twice in the gradient's norm.",
+                self.name,
+            )
+        return rows
+
+    def recipe(self, layout: TensorLayout, trained: Collection[str]) -> Recipe:
+        if not trained:
+            raise InputError(f"The model of `model.custom.{self.name}` has no parameter to train.")
+        if other := [name for name in trained if layout.own[name].dtype != "float32"]:
+            raise InputError(
+                f"{listed(other)} must be float32 to train in a config's run. Build the model so."
+            )
+        layout = layout.only(trained)
+        parameters = [Parameter(name, spec.shape) for name, spec in layout.stored.items()]
+        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training).in_own_names(layout)
+        return replace(recipe, dropout=self.dropout, assignment=self.assignment)
+
+    def refuse_mixed_precision(self) -> None:
+        if (precision := self.config.training.precision) != "fp32":
+            raise InputError(
+                f"`training.precision` is {precision}, but on {self.name} a model of your own chooses the "
+                "type that it computes in. Pass that in `model.args`, and leave this field at fp32."
+            )

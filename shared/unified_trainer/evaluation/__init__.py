@@ -1,0 +1,1 @@
+"""Losses and metrics over a whole data set."""

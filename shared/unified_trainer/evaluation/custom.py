@@ -1,0 +1,45 @@
+"""Evaluates a user's model on the validation data of a config."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.rows import Rows
+from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.protocol import Engine
+from unified_trainer.evaluation.losses import accumulate_losses, with_metrics
+from unified_trainer.utils.errors import DataflowError, InputError, Origin
+
+
+class CustomValidation:
+    def __init__(self, data: Rows | BatchSource, split: SplitOptions, batch_size: int) -> None:
+        self._data, self._split, self._batch_size = data, split, batch_size
+        self.identity = "batches"
+        if isinstance(data, Rows):
+            if not data.count:
+                raise InputError("There is no row to evaluate on. Give some, or no validation data.")
+            self.identity = (
+                data.identity or f"{data.count} rows {data.sha256(np.arange(min(data.count, 16)))}"
+            )
+
+    def metrics(self, engine: Engine, epoch: int) -> dict[str, float]:
+        with global_rng.undisturbed():
+            tally = accumulate_losses(
+                self._batches(epoch), self._split, lambda call, _: engine.evaluate(call)
+            )
+        if not tally.losses:
+            raise DataflowError("The validation data has no batch. Check the data function, and `limit`.")
+        return with_metrics({"loss": or_nan(tally.loss(self._split.reduce))}, tally.metrics())
+
+    def _batches(self, epoch: int) -> Iterator[tuple[Any, Origin]]:
+        if isinstance(self._data, BatchSource):
+            yield from self._data.open(epoch).batches
+            return
+        count, size = self._data.count, self._batch_size
+        for index, at in enumerate(itertools.islice(range(0, count, size), self._split.fixed_limit)):
+            yield self._data.take(np.arange(at, min(at + size, count))), Origin("validation", epoch, index)

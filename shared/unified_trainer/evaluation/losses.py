@@ -1,0 +1,64 @@
+"""The loss over a whole data set."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unified_trainer.dataflow.epochs import ahead_of
+from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.engine.protocol import Batch, Engine, LossOutput
+from unified_trainer.engine.user_loss import Call
+from unified_trainer.utils.errors import DataflowError, Origin, listed, locate
+from unified_trainer.utils.prefetch import prefetch
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    """The mean over all targets, in nats."""
+    tokens: int
+    bytes: int
+    """Of the text that the targets stand for."""
+
+    def metrics(self) -> dict[str, float]:
+        perplexity = math.inf if self.loss > 700 else math.exp(self.loss)
+        bits_per_byte = self.loss / math.log(2) * (self.tokens / self.bytes) if self.bytes else math.nan
+        return {"loss": self.loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
+
+
+def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:
+    """Weigh each batch by its targets, so that the batch size changes only rounding."""
+    tally = LossAccumulator(map(engine.evaluate, prefetch(batches)))
+    return Score(or_nan(tally.loss()), round(sum(tally.weights)), target_bytes)
+
+
+def accumulate_losses(
+    batches: Iterable[tuple[Any, Origin]],
+    split: SplitOptions,
+    evaluate: Callable[[Call, Origin], LossOutput],
+    convert: Callable[[Any], Any] | None = None,
+    ahead: int = 0,
+) -> LossAccumulator:
+    """Of a user's loss over raw batches."""
+    tally = LossAccumulator()
+    calls = ((split.call(batch, origin, convert), origin) for batch, origin in batches)
+    for call, origin in ahead_of(calls, ahead):
+        try:
+            tally.add(evaluate(call, origin))
+        except Exception as error:
+            locate(error, origin)
+            raise
+    return tally
+
+
+def named_for_rows(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"eval_{name.removeprefix('eval_')}": value for name, value in metrics.items()}
+
+
+def with_metrics(row: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A row, and the metrics of a user's code, which may not replace any of its keys."""
+    if taken := [name for name in metrics if name in row]:
+        raise DataflowError(f"A metric is named {listed(taken)}, but the log keeps {listed(row)}. Rename it.")
+    return {**row, **{name: float(value) for name, value in metrics.items()}}

@@ -1,0 +1,115 @@
+"""From a saved model to an engine that holds it, and to its tokenizer."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from unified_trainer.config.schema import TOKENIZER_SIZES, OptimizerConfig, TrainingConfig
+from unified_trainer.data.tokenizing.loading import load_tokenizer
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.engine.protocol import WEIGHTS, LanguageEngine, TensorState
+from unified_trainer.engine.recipe import INFERENCE, Recipe
+from unified_trainer.model_io.loading import CheckpointModel, LoadOptions, open_model
+from unified_trainer.model_io.restore import check_fit, load_model, write_model
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models import TextModelConfig
+from unified_trainer.plugins.backends import Backend, choose_backend
+from unified_trainer.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def open_for_command(model: Path, options: LoadOptions | None) -> SavedModel:
+    saved = open_model(model, options)
+    if options and options.base and not saved.config.lora:
+        raise InputError(f"`--base` is for an adapter, but {saved.path} is a whole model. Leave it out.")
+    return saved
+
+
+def language_engine(
+    model: TextModelConfig,
+    backend: Backend,
+    saved: SavedModel | None,
+    optimizer: OptimizerConfig,
+    training: TrainingConfig,
+    assignment: DeviceAssignment = SINGLE_DEVICE,
+) -> LanguageEngine:
+    """Ready for the tensors of `saved`."""
+    whole = saved and (saved.base or saved)
+    if whole and model.lora and model.frozen_dtype == "auto":
+        model = model.model_copy(update={"frozen_dtype": whole.stored_in})
+    recipe_for = partial(Recipe.create, optimizer=optimizer, training=training, assignment=assignment)
+    if model.type != "transformers":
+        return backend.load().build_engine(model, recipe_for(model.trained()))
+    assert whole is not None
+    return backend.load().build_transformers(model, whole, recipe_for)  # type: ignore[attr-defined]
+
+
+def load_language_model(
+    engine: TensorState, model: TextModelConfig, saved: SavedModel, *, ema: bool = False
+) -> None:
+    """An engine with LoRA gets the base, and the adapter if there is one. Any other gets them merged."""
+    whole = (saved.base or saved) if model.lora else saved
+    if not whole.folder_to_load():  # Or the engine has read it already.
+        if model.lora:
+            write_model(engine, whole.own_tensors())
+        else:
+            load_model(engine, saved, ema=ema)
+    if model.lora and saved.base:
+        check_fit(
+            engine.layouts()[WEIGHTS].stored,
+            saved.own_specs(),
+            saved.path,
+            "`model.lora`",
+            fix="Remove its `rank`, `targets` and `layers`: they follow from the adapter.",
+        )
+        write_model(engine, saved.own_tensors(ema=ema))
+
+
+def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine:
+    """To compute in fp32."""
+    if ema:
+        saved.own_tensors(ema=True)  # It refuses at once if there are none.
+    chosen = choose_backend(backend, saved.run.backend if saved.run else None, saved.config)
+    engine = language_engine(saved.config, chosen, saved, *INFERENCE)
+    load_language_model(engine, saved.config, saved, ema=ema)
+    log.info("Opened %s on %s.", saved.path, chosen.name)
+    return engine
+
+
+def tokenizer_of(saved: SavedModel) -> Tokenizer:
+    """Of a model that brings none, the number of ids may tell it."""
+    if isinstance(saved, CheckpointModel) and saved.tokenizer:
+        saved.checkpoint.tokenizer_files()  # This verifies them.
+        return load_tokenizer(saved.tokenizer, [saved.path], only_near=True)
+    size = saved.config.vocab_size
+    if saved.tokenizer:
+        if (tokenizer := load_tokenizer(saved.tokenizer)).size_without_added > size:
+            raise InputError(
+                f"The tokenizer of {saved.path} does not fit it: it has {tokenizer.size:,} ids, and the "
+                f"model {size:,}. Put the model's own tokenizer beside it."
+            )
+        return tokenizer
+    for name, sizes in TOKENIZER_SIZES.items():
+        if size in sizes:
+            log.info(
+                "%s has %s token ids, so its tokenizer is taken to be %s.", saved.path, f"{size:,}", name
+            )
+            return load_tokenizer(name)
+    fix = "Name a byte model or a World model." if saved.path.is_file() else "Save its tokenizer beside it."
+    raise InputError(f"{saved.path} has {size:,} token ids, for which this version has no tokenizer. {fix}")
+
+
+def check_tokenizer_fits(tokenizer: Tokenizer, name: str, saved: SavedModel) -> None:
+    """Another than the model's own may add tokens, and rename special ones."""
+    if saved.is_custom or saved.tokenizer in (None, name):
+        return
+    own = tokenizer_of(saved)
+    pairs = enumerate(zip(own.pieces, tokenizer.pieces, strict=False))
+    if (first := next((at for at, (mine, theirs) in pairs if mine != theirs), None)) is not None:
+        raise InputError(
+            f"`data.tokenizer` is {name}, which does not fit {saved.path}: id {first} is "
+            f"{tokenizer.decode([first])!r} in it, but {own.decode([first])!r} to the model. Remove the "
+            f"field, and the model's own tokenizer is used."
+        )

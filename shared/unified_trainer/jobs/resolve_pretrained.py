@@ -1,0 +1,112 @@
+"""Fills in what follows from `model.pretrained`, before a config is checked."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unified_trainer.checkpoint.manifest import DamagedCheckpoint, read_manifest
+from unified_trainer.checkpoint.run_folder import RunFolder
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.model_io.loading import LoadOptions, open_model
+from unified_trainer.models import TextModelConfig
+from unified_trainer.schema.section import refuse
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.errors import InputError
+
+LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
+
+_NOT_FOLLOWED = {"dropout", "revision", "trust_code"}
+"""These are the new run's own choices."""
+_OF_THE_CHAT = {"chat_template", "chat_template_kwargs"}
+"""What a run has put in place of its tokenizer's template. The model has learned that form."""
+
+
+class _Known(NamedTuple):
+    model: TextModelConfig
+    tokenizer: str | None
+    brings_adapter: bool
+    run: RunConfig | None
+
+
+def load_options_of(model: Mapping[str, Any]) -> LoadOptions:
+    """For the `model` of a config, checked or not. Only its own `type` lets Transformers build it."""
+    revision, family = model.get("revision"), model.get("type")
+    return LoadOptions(
+        revision=revision if isinstance(revision, str) else None,
+        in_transformers=None if family == "custom" else family == "transformers",
+        trust_code=model.get("trust_code") is True,
+    )
+
+
+def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The raw values of a config, with defaults from the model at `path`."""
+    given, named = values["model"], values.get("output_dir")
+    output_dir = as_user_path(Path(named)) if isinstance(named, str | Path) else None
+    saved, tokenizer, brings_adapter, run = _continued(output_dir, path) or _opened(path, given, output_dir)
+    if (given.get("type") or saved.type) != saved.type:
+        raise refuse(
+            "model.type", f"is {given['type']}, but {path} is {saved.type}. Remove the type and sizes."
+        )
+    context, most = given.get("context_length"), saved.context_length
+    if saved.type == "transformers" and most and isinstance(context, int) and context > most:
+        raise refuse("model.context_length", f"is {context}, but {path} has {most} positions. Remove it.")
+    follows_adapter = brings_adapter and given.get("lora", {}) is not None
+    model = saved.model_dump(exclude=_NOT_FOLLOWED | (set() if follows_adapter else {"lora", "frozen_dtype"}))
+    for name, value in given.items():
+        if isinstance(value, Mapping) and model.get(name):
+            model[name] = {**model[name], **value}
+        elif value is not None or name in ("rope_scaling", "sliding_window"):
+            model[name] = value
+    defaults: dict[str, dict[str, Any]] = {
+        "data": ({"tokenizer": tokenizer} if tokenizer else {})
+        | (run.data.model_dump(include=_OF_THE_CHAT, exclude_defaults=True) if run else {}),
+        "optimizer": {"learning_rate": LEARNING_RATE if model.get("lora") is None else LORA_LEARNING_RATE},
+    }
+    filled = {**values, "model": model}
+    for name, section in defaults.items():
+        if isinstance(own := filled.get(name) or {}, Mapping):
+            filled[name] = {**section, **own}
+    if isinstance(filled["data"], Mapping) and "tokenizer" not in filled["data"] and saved.vocab_size != 256:
+        problem = f"is missing: {path} has {saved.vocab_size:,} token ids and brings no tokenizer."
+        fix = (
+            "For a World model, set it to rwkv_world."
+            if saved.type == "rwkv7"
+            else "Name its folder or Hub name."
+        )
+        raise refuse("data.tokenizer", f"{problem} {fix}")
+    return filled
+
+
+def _opened(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _Known:
+    if output_dir and (weights := next(output_dir.glob("*model*.safetensors"), None)):
+        problem = f"holds a model, {weights}, which a run in that folder would hide."
+        raise refuse("output_dir", f"{problem} Choose another.")
+    try:
+        saved = open_model(path, load_options_of(given))
+        if not saved.is_custom:
+            return _Known(saved.config, saved.tokenizer, saved.config.lora is not None, saved.run)
+    except InputError as error:
+        raise refuse("model.pretrained", f"cannot be opened: {error}") from None
+    # Its code is never taken over from it.
+    problem = "holds a user's own model. Set `model.type: custom`, and name the code in `model.custom`."
+    raise refuse("model.pretrained", problem)
+
+
+def _continued(output_dir: Path | None, path: Path) -> _Known | None:
+    """A run that has started knows its sizes, so the pretrained model need not move along with it.
+
+    The base of an adapter has to, but it may get another name.
+    """
+    if output_dir is None:
+        return None
+    folder = RunFolder(output_dir)
+    for step in reversed(folder.saved_steps()):
+        try:
+            manifest = read_manifest(folder.checkpoint_path(step))
+        except DamagedCheckpoint:
+            continue  # `train` reports it.
+        run, base = manifest.config, manifest.base
+        if run is None or run.model.type == "custom" or (run.model.pretrained != path and not base):
+            return None
+        return _Known(run.model, run.data.tokenizer, bool(base and base.brought_adapter), run)
+    return None

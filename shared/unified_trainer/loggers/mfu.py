@@ -1,0 +1,74 @@
+"""The share of the devices' peak that a built-in model's own arithmetic takes."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.engine.protocol import NO_TARGET, StepBatch
+from unified_trainer.models import ModelConfig
+
+_PEAKS = {
+    "MIG": (None, None),
+    "B200": (2250, None),
+    "H200 NVL|H100 NVL": (835, 60),
+    "H100 PCIe": (756, 51),
+    "H200|H100": (989, 67),
+    "A100": (312, 19.5),
+    "L40S": (362, 91.6),
+    "L4": (121, 30.3),
+    "TPU v4 lite": (137, None),
+    "TPU v4": (275, None),
+    "TPU v5 lite|TPU v5e": (197, None),
+    "TPU v5p?": (459, None),
+    "TPU v6 lite|TPU v6e": (918, None),
+}
+"""The makers' dense TFLOP/s, in half precision and in true fp32. The first name that fits counts."""
+
+
+def known_peak(device: str, precision: str) -> float | None:
+    found = (peaks for name, peaks in _PEAKS.items() if re.search(rf"\b({name})\b", device))
+    return next(found, (None, None))[precision == "fp32"]
+
+
+def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
+    """For each token in the blocks, and for each target in the head. Nothing that is computed twice counts.
+
+    A matrix's element costs 2 forward, 2 for its input's gradient, and 2 for its own if it trains.
+    """
+    sizes = {one.name: math.prod(one.shape) for one in model.parameters() if len(one.shape) == 2}
+    inner = sum(size for name, size in sizes.items() if re.search(r"\.\d", name))
+    if model.type == "rwkv7":  # Four multiply-adds for each element of the state
+        mixing = 8 * model.width * model.head_size * model.layers
+    else:  # Scores and their sum, over the whole row, as is the custom
+        mixing = (
+            4 * model.heads * model.head_size * min(seq_len, model.sliding_window or seq_len) * model.layers
+        )
+    head = 2 * model.vocab_size * model.width
+    if not model.lora:
+        return 3 * (2 * inner + mixing), 3 * head
+    backward = (2 * inner + 2 * mixing) * min(model.lora.layers or model.layers, model.layers) // model.layers
+    return 2 * inner + mixing + backward + 6 * sum(math.prod(one.shape) for one in model.trained()), 2 * head
+
+
+@dataclass(frozen=True)
+class MfuMeter:
+    of_token: int
+    of_target: int
+    peak: float
+    """FLOP/s of all devices."""
+    processes: int
+
+    @classmethod
+    def of_run(cls, config: RunConfig, device: str, processes: int) -> "MfuMeter | None":
+        peak = config.training.peak_tflops or known_peak(device, config.training.precision)
+        if not (peak and isinstance(config.model, ModelConfig)):
+            return None
+        flops = training_flops(config.model, config.data.seq_len)
+        return cls(*flops, peak * 1e12 * config.parallel.devices, processes)
+
+    def seconds_at_peak(self, step_batch: StepBatch) -> float:
+        """A row counts up to its last target. Other processes are taken to have as many tokens as this."""
+        ahead = ((batch["labels"] != NO_TARGET)[:, ::-1].cumsum(1) for batch in step_batch.micro_batches)
+        tokens = self.processes * sum(int((counts > 0).sum()) for counts in ahead)
+        return (tokens * self.of_token + step_batch.weight * self.of_target) / self.peak

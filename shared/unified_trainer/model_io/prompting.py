@@ -1,0 +1,69 @@
+"""How a saved model was prompted in training. An export keeps that in a file of its own."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from unified_trainer.config.data import DataConfig
+from unified_trainer.model_io.loading import CheckpointModel
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models.source_files import CHAT_TEMPLATE
+from unified_trainer.schema.section import RESOLVED
+from unified_trainer.utils.errors import InputError
+
+_FILE = "prompting.json"
+_VERSION = 1
+_OF_THE_TEMPLATE = {"chat_template_kwargs", "chat_date"}
+
+
+def chat_settings_of(saved: SavedModel) -> DataConfig:
+    """Return a `data` section with the chat template as trained, and with that template's variables."""
+    settings = {name: value for name, value in _prompting(saved).items() if name in _OF_THE_TEMPLATE}
+    if isinstance(saved, CheckpointModel) and saved.run:
+        own = saved.checkpoint.tokenizer_files().get(CHAT_TEMPLATE)
+        settings["chat_template"] = own or saved.run.data.chat_template
+    try:
+        return DataConfig.model_validate(settings, context=RESOLVED)
+    except ValidationError:
+        raise _damaged(saved) from None
+
+
+def prompt_template_of(saved: SavedModel) -> str | None:
+    return str(_prompting(saved).get("prompt_template") or "") or None
+
+
+def system_prompt_of(saved: SavedModel) -> str | None:
+    return str(_prompting(saved).get("system_prompt") or "") or None
+
+
+def prompting_files(saved: SavedModel) -> dict[str, bytes]:
+    """Return the file for an export. A model that was prompted in the default way needs none."""
+    if not (settings := _prompting(saved)):
+        return {}
+    return {_FILE: json.dumps({"format_version": _VERSION, **settings}, indent=2).encode()}
+
+
+def _prompting(saved: SavedModel) -> dict[str, Any]:
+    if saved.run:
+        data = saved.run.data
+        settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
+        templates = {data.fields_of(source).prompt_template for source in data.sources("train")}
+        if len(templates) == 1 and all(templates):
+            settings["prompt_template"] = templates.pop()
+        if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):
+            settings["system_prompt"] = system
+        return settings
+    if not (file := saved.path / _FILE).is_file():
+        return {}
+    try:
+        settings = json.loads(file.read_bytes())
+        if settings.pop("format_version") == _VERSION:
+            return settings
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise _damaged(saved)
+
+
+def _damaged(saved: SavedModel) -> InputError:
+    return InputError(f"{saved.path / _FILE} is damaged, or from a later release. Export the model again.")

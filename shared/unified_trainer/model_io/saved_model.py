@@ -1,0 +1,129 @@
+"""A saved model, wherever it lies. Nothing here writes."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.engine.protocol import Array
+from unified_trainer.models import TextModelConfig
+from unified_trainer.models.lora import DOWN, UP
+from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
+from unified_trainer.utils.errors import InputError
+
+Tensors = Iterator[tuple[str, Array]]
+GENERATION_CONFIG = "generation_config.json"
+
+
+class SavedModel:
+    """A subclass gives `config`, `own_specs` and `_own_tensors`. An adapter also has a `base`."""
+
+    path: Path
+    """As the user knows it: a file, a folder or a Hub name."""
+    run: RunConfig | None = None
+    """How it was trained, if it says."""
+    is_custom = is_adapter = False
+    hub_name: str | None = None
+    """Of the model on the Hub that it is, or was trained from."""
+    commit: str | None = None
+    """If it is itself on the Hub."""
+    tokenizer: str | None = None
+    """The one that it brings, as `data.tokenizer` would name it."""
+
+    @property
+    def config(self) -> TextModelConfig:
+        raise NotImplementedError
+
+    @property
+    def base(self) -> "SavedModel | None":
+        """It is opened, and checked against its fingerprint, when it is first asked for."""
+        return None
+
+    @property
+    def folder(self) -> Path:
+        """Where its settings lie."""
+        return self.path
+
+    def own_specs(self) -> dict[str, TensorSpec]:
+        raise NotImplementedError
+
+    def _own_tensors(self) -> Tensors:
+        raise NotImplementedError
+
+    def texts(self) -> dict[str, str]:
+        """Return the settings files that are needed to run it, besides the tokenizer's."""
+        return {}
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the settings and tokenizer files of the model that it descends from, byte for byte."""
+        return {}
+
+    def unused_tensors(self) -> dict[str, Array]:
+        """Return the pretrained tensors that training never loads but other tools need, such as MTP's."""
+        return self.base.unused_tensors() if self.base else {}
+
+    def folder_to_load(self) -> Path | None:
+        """Where the library finds all the weights of a `model.type: transformers`, if it can read them."""
+        return None
+
+    def own_tensors(self, *, ema: bool = False) -> Tensors:
+        """With the buffers, and without the base's."""
+        if ema:
+            raise InputError(
+                f"{self.path} has no averaged weights, because it is a plain weights file. Leave out `--ema`."
+            )
+        return self._own_tensors()
+
+    def specs(self) -> dict[str, TensorSpec]:
+        """Of what `weights` gives."""
+        return (self.base or self).own_specs()
+
+    def weights(self, *, ema: bool = False) -> Tensors:
+        """Those of the whole model, one at a time. An adapter is merged into its base."""
+        own = self.own_tensors(ema=ema)
+        if self.base and self.config.type == "transformers":
+            raise InputError(
+                f"{self.path} is an adapter that only Transformers can merge. Write the merged model with "
+                "`unified-trainer export --format hf`, and name that."
+            )
+        return self._merged(self.base, dict(own)) if self.base else own
+
+    def _merged(self, base: "SavedModel", adapter: dict[str, Array]) -> Tensors:
+        lora, kept_in = self.config.lora, PRECISIONS.get(self.config.frozen_dtype)
+        assert lora is not None
+        for name, tensor in base.own_tensors():
+            if kept_in and tensor.ndim == 2:
+                tensor = tensor.astype(numpy_dtype(kept_in), copy=False)
+            layer = name.removesuffix(".weight")
+            if layer + DOWN in adapter:
+                tensor = lora.merged(tensor, adapter[layer + DOWN], adapter[layer + UP])
+            yield name, tensor
+
+    @property
+    def stored_in(self) -> str:
+        """The narrowest precision that holds all its matrices as they are."""
+        dtypes = {spec.dtype for spec in self.own_specs().values() if len(spec.shape) == 2}
+        return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
+
+    @property
+    def original_dtype(self) -> str:
+        """`stored_in` of the model that it descends from."""
+        return self.base.original_dtype if self.base else self.stored_in
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its tensors, however they are spread over files. Checkpoints store it."""
+        digests = {
+            name: [
+                tensor.dtype.name,
+                tensor.shape,
+                hashlib.sha256(np.ravel(tensor).view(np.uint8).data).hexdigest(),
+            ]
+            for name, tensor in self.own_tensors()
+        }
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

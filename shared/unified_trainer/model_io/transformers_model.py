@@ -1,0 +1,23 @@
+"""What only the Transformers library can do for a `model.type: transformers`. It needs torch."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.plugins.optional import Plugin
+
+
+class TransformersPlugin(Protocol):
+    def read_config(self, saved: SavedModel, trust_code: bool) -> Any:
+        """Return the model's `PretrainedConfig`."""
+
+    def auto_class_name(self, saved: SavedModel, trust_code: bool) -> str:
+        """Return the name of the `AutoModel` class that builds the model as it is trained."""
+
+    def save_merged(self, folder: Path, job: Export) -> None:
+        """Save the model with `save_pretrained`, with any adapter merged in."""
+
+
+def transformers_plugin() -> TransformersPlugin:
+    return Plugin[TransformersPlugin]("transformers", extra="torch,hf").load("`model.type: transformers`")

@@ -1,0 +1,165 @@
+"""Finds the backends through entry points, without importing a framework until one is used."""
+
+import importlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol, cast
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import RankInfo, World
+from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.protocol import Engine, LanguageEngine
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.models import AnyModelConfig, ModelConfig
+from unified_trainer.utils.errors import InputError, install_command, suggest
+
+log = logging.getLogger(__name__)
+
+
+class BackendModule(Protocol):
+    """What the module of a backend offers."""
+
+    def build_engine(self, model: ModelConfig, recipe: Recipe) -> LanguageEngine:
+        """An engine for a built-in model. The core writes its weights next."""
+
+    def build_custom(self, custom_model: CustomModel) -> Engine:
+        """An engine for a user's model, with the initial weights that their code gives it."""
+
+    def init_distributed(self, rank_info: RankInfo, assignment: DeviceAssignment) -> World:
+        """Meet the other processes, and take this one's devices. No engine has been built yet."""
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        """It records while it is entered, and then writes into the folder."""
+
+    def describe(self) -> dict[str, str]:
+        """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
+
+    def describe_kernels(self) -> dict[str, str]:
+        """More for `doctor` alone, since finding it out may build them."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a package registers under `unified_trainer.backends`. Creating it imports no framework."""
+
+    name: str
+    module: str
+    """The `BackendModule`, by name."""
+    requires: tuple[str, ...]
+    """The top-level modules that the extra of the same name installs."""
+    preference: Callable[[], int]
+    """`backend: auto` takes the installed backend that gives the highest number on this machine."""
+    code_of: str | None = None
+    """The backend whose `model.custom` code it runs if it has none of its own."""
+    formats: tuple[str, ...] = ("safetensors",)
+    """The values of `checkpoint.format` that it writes."""
+    loss_extras: tuple[str, ...] = ()
+    """What a user's loss may ask for by name, besides the model and the batch."""
+
+    runs_transformers: bool = False
+    """Whether its module has `build_transformers`, for `model.type: transformers`."""
+    process_for_each_device: bool = True
+    sharded_optimizers: tuple[str, ...] = ()
+    """Those with which it can do `parallel.strategy: fsdp`."""
+
+    def check_can_train(self, config: RunConfig) -> None:
+        if config.checkpoint.format not in self.formats:
+            raise InputError(
+                f"`checkpoint.format` is {config.checkpoint.format}, which {self.name} does not write. "
+                "Set it to safetensors; the run's earlier checkpoints are still read."
+            )
+        if config.parallel.shards and not self.sharded_optimizers:
+            raise InputError(
+                f"`parallel.strategy` is fsdp, which {self.name} lacks. Set it to data, or use one device."
+            )
+        if config.parallel.shards and config.optimizer.name not in self.sharded_optimizers:
+            raise InputError(
+                f"`optimizer.name` is {config.optimizer.name}, which {self.name} cannot shard. Set "
+                "`parallel.strategy` to data, or choose jax."
+            )
+
+    def missing(self) -> list[str]:
+        return [module for module in self.requires if find_spec(module) is None]
+
+    def load(self) -> BackendModule:
+        try:
+            return cast(BackendModule, importlib.import_module(self.module))
+        except ImportError as error:
+            raise InputError(
+                f"The backend `{self.name}` is installed but does not load: {error}. "
+                f"Repair it with {install_command(self.name)}."
+            ) from error
+
+
+def all_backends() -> dict[str, Backend]:
+    return {point.name: point.load() for point in entry_points(group="unified_trainer.backends")}
+
+
+def installed_backends() -> list[Backend]:
+    """The backends that can run here, the preferred one first."""
+    usable = [backend for backend in all_backends().values() if not backend.missing()]
+    return sorted(usable, key=lambda backend: -backend.preference())
+
+
+def find_backend(name: str) -> Backend:
+    backends = all_backends()
+    if name not in backends:
+        raise InputError(f"`backend` is {name!r}, which is no backend. {suggest(name, ['auto', *backends])}")
+    if missing := backends[name].missing():
+        others = ", ".join(backend.name for backend in installed_backends())
+        raise InputError(
+            f"The backend `{name}` is not installed (missing: {', '.join(missing)}). "
+            f"Run {install_command(name)}" + (f", or choose from: {others}." if others else ".")
+        )
+    return backends[name]
+
+
+def backends_for(model: AnyModelConfig | None) -> list[Backend]:
+    """The installed backends. For a user's model, those that it has code for."""
+    if model and model.type == "transformers":
+        usable = [backend for backend in installed_backends() if backend.runs_transformers]
+        return usable or [find_backend("torch")]
+    if model is None or model.type != "custom":
+        return installed_backends()
+    usable = [backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_of)]
+    if not usable:
+        raise InputError(
+            f"`model.custom` has code for {', '.join(model.custom.backends)}, but none of these is "
+            f"installed. Run {install_command(model.custom.backends[0])}."
+        )
+    return usable
+
+
+def check_runs(backend: Backend, model: AnyModelConfig | None) -> Backend:
+    if model and model.type == "transformers" and not backend.runs_transformers:
+        raise InputError(
+            f"`backend` is {backend.name}, but `model.type: transformers` is torch code. Choose torch or "
+            f"lightning."
+        )
+    return backend
+
+
+def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
+    """The named backend. `auto` keeps a run's `own` if it is installed, and else picks the best."""
+    if name != "auto":
+        return check_runs(find_backend(name), model)
+    installed = {backend.name: backend for backend in backends_for(model)}
+    if own in installed:
+        return installed[own]
+    if not installed:
+        raise InputError(
+            f"No backend is installed. Run {install_command('jax')}, or likewise torch, lightning or mlx."
+        )
+    best = next(iter(installed.values()))
+    present = [backend.name for backend in installed_backends()]
+    lack = "cannot run this model" if own in present else "is not installed"
+    reason = f"The run's own backend, {own}, {lack}. " if own else ""
+    among = "installed" if len(installed) == len(present) else "able to run this model"
+    log.info("%sChose the backend %s (%s: %s).", reason, best.name, among, ", ".join(installed))
+    return best

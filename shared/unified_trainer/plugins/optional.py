@@ -1,0 +1,37 @@
+"""Reaches the modules of optional packages through entry points.
+
+A module that needs one declares a `Protocol` and a `Plugin` of it. The package's `_plugin.py` shows mypy that
+its module follows that protocol.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from typing import Generic, TypeVar
+
+from unified_trainer.utils.errors import InputError, install_command
+
+Interface = TypeVar("Interface")
+
+
+@cache
+def _entry_points() -> EntryPoints:
+    """Return ours, once: finding them reads a file of every installed distribution."""
+    return entry_points(group="unified_trainer.plugins")
+
+
+@dataclass(frozen=True)
+class Plugin(Generic[Interface]):
+    name: str
+    """Its entry point in `pyproject.toml`."""
+    extra: str
+    """The extra that installs what it imports."""
+
+    def load(self, purpose: str) -> Interface:
+        """Import the module. If the extra is missing, the error starts with `purpose`."""
+        try:
+            return _entry_points()[self.name].load()
+        except ImportError as error:
+            raise InputError(
+                f"{purpose} needs the {self.extra} extra ({error}). Run {install_command(self.extra)}."
+            ) from error
