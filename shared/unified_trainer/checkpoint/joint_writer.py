@@ -60,9 +60,9 @@ class JointWriter:
                 self._unfinished.enter_context(atomic_folder(path))
             self._world.gather(0)  # The folder is there now, and empty.
             self._world.check_sees(folder)
-            write: Callable[[], Any]
+
             if self._storage == "orbax":
-                write = ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, holder, groups)
+                write: Any = ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, holder, groups)
             else:
                 write = shards.start_writing(
                     folder, holder, groups, self._assignment, copies=self._background
