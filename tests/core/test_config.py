@@ -168,6 +168,7 @@ def test_a_bad_value_gives_one_line_that_names_it(load, override, message):
         ("a.yaml", "model:\n\tlayers: 1", r"a.yaml, line 2: .*spaces"),
         ("a.yaml", YAML + "data: {}", r'line 7: found duplicate key "data"'),
         ("a.yaml", YAML + "training.epochs: 2", "put `epochs` inside the section `training`"),
+        ("a.yaml", YAML + "model.lora: {rank: 2}", "put `lora` inside the section `model`"),
         ("a.yaml", YAML + "7: 2", "`7` is not a setting"),
         ("a.yaml", "seed: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
         ("a.yaml", b"seed: 1\n# caf\xe9\n", "line 2: not valid UTF-8"),

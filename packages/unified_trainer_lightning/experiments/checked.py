@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from unified_trainer.config.explain import should
+from unified_trainer.schema.checking import describe_problem
 from unified_trainer.utils.errors import InputError, suggest
 
 MISSING: Any = "???"
@@ -67,7 +67,7 @@ class Checked:
             try:
                 setattr(self, name, _adapter(cls, name).validate_python(value))
             except ValidationError as error:
-                raise self.refuse(name, should(value, error.errors())) from None
+                raise self.refuse(name, describe_problem(value, error.errors())) from None
 
     def refuse(self, name: str, problem: str) -> InputError:
         return InputError(f"`{self.section}{name}` {problem}")

@@ -1,7 +1,6 @@
 """Turns pydantic's findings into one message that names each field, its value and the fix."""
 
 import difflib
-import reprlib
 from collections import defaultdict
 from typing import get_args
 
@@ -9,18 +8,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from unified_trainer.config.data import DATAFLOW_OPTIONS
-from unified_trainer.config.fields import find_leaf, leaves
+from unified_trainer.config.fields import find_leaf, is_section, leaves
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.models import AnyModelConfig
+from unified_trainer.schema.checking import describe_problem, short_repr
 from unified_trainer.utils.errors import suggest
 
 _FAMILIES = [family.model_fields["type"].default for family in get_args(AnyModelConfig)]
-_DEPTHS = {"model.custom": 4, "model.lora": 3, "model.rope_scaling": 3}
-_SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring = 2, 80
 
 
 def explain(error: ValidationError, source: str) -> str:
+    """Return the message for all that is wrong with a run's config, which came from `source`."""
     by_field: dict[str, list[ErrorDetails]] = defaultdict(list)
     for finding in error.errors():
         if finding["type"] != "default_factory_not_called":
@@ -34,19 +32,21 @@ def explain(error: ValidationError, source: str) -> str:
 
 
 def _field_name(finding: ErrorDetails) -> str:
-    """The dotted name, without the labels that pydantic gives to the members of a union."""
-    parts = [str(part) for part in finding["loc"]]
-    if parts[:1] == ["model"]:
-        del parts[1:2]
+    """Return the dotted name of a field, without a list's indices or pydantic's labels for a union."""
+    keys = [str(key) for key in finding["loc"]]
+    if keys[:1] == ["model"]:
+        del keys[1:2]  # The family
     if finding["type"] == "refused":
-        return ".".join([*parts, finding["ctx"]["field"]])
-    depth = 1 if parts[:1] == ["loggers"] else _DEPTHS.get(".".join(parts[:2]), 2)
-    return ".".join(parts[:depth])
+        return ".".join([*keys, finding["ctx"]["field"]])
+    depth = 1
+    while depth < len(keys) and is_section(".".join(keys[:depth])):
+        depth += 1
+    return ".".join(keys[:depth])
 
 
 def _describe(name: str, findings: list[ErrorDetails]) -> str:
     first = findings[0]
-    value = _SHORT.repr(first["input"])
+    value = short_repr(first["input"])
     match first["type"]:
         case "refused":
             return f"`{name}` {first['ctx']['problem']}"
@@ -66,23 +66,16 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
             return f"`{name}` is {value}, which is too large. Lower it."
         case _ if name == "version":
             return f"`version` is {value}, but this release reads version 1. Upgrade unified-trainer."
-    return f"`{name}` {should(first['input'], findings)}"
-
-
-def should(value: object, findings: list[ErrorDetails]) -> str:
-    """Goes on from a field's name."""
-    wanted = dict.fromkeys(
-        finding["msg"].removeprefix("Value error, ").removeprefix("Input should ").split(", unable to")[0]
-        for finding in findings
-    )
-    return f"is {_SHORT.repr(value)}, but it should {', or '.join(wanted)}."
+    return f"`{name}` {describe_problem(first['input'], findings)}"
 
 
 def _unknown_key(name: str, finding: ErrorDetails) -> str:
-    if find_leaf(name) and len(finding["loc"]) == 1:
+    """Return the message for a key that the schema lacks, with the setting that was probably meant."""
+    is_known = find_leaf(name) or is_section(name)
+    if is_known and len(finding["loc"]) == 1:
         section, key = name.rsplit(".", 1)
         return f"`{name}` is written as one key. In a file, put `{key}` inside the section `{section}`."
-    if find_leaf(name) or name in _DEPTHS:
+    if is_known:
         return f"`{name}` is not a setting of `model.type: {finding['loc'][1]}`. Remove it."
     section, _, key = name.rpartition(".")
     names = list(dict.fromkeys([*(leaf.name for leaf in leaves()), *RunConfig.model_fields]))

@@ -10,6 +10,8 @@ from unified_trainer.schema.section import FREE, Section
 
 
 class Leaf(NamedTuple):
+    """A field that holds a value, as opposed to a section."""
+
     name: str
     info: FieldInfo
     section: type[Section]
@@ -17,12 +19,12 @@ class Leaf(NamedTuple):
 
 
 def types_in(annotation: Any) -> list[Any]:
-    """The annotation and all that is nested in it."""
-    return [annotation, *(inner for part in get_args(annotation) for inner in types_in(part))]
+    """Return the annotation and all that is nested in it."""
+    return [annotation, *(inner for argument in get_args(annotation) for inner in types_in(argument))]
 
 
 def leaves(section: type[Section] = RunConfig, prefix: str = "", free: bool = False) -> Iterator[Leaf]:
-    """Every field that holds a value. One that several model families share comes once for each."""
+    """Yield every field that holds a value. One that several model families share comes once for each."""
     for name, info in section.model_fields.items():
         is_free = free or FREE in info.metadata
         nested = [
@@ -40,10 +42,16 @@ def find_leaf(name: str) -> Leaf | None:
     return next((leaf for leaf in leaves() if leaf.name == name), None)
 
 
+def is_section(name: str) -> bool:
+    return any(leaf.name.startswith(f"{name}.") for leaf in leaves())
+
+
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By leaf. A free-form mapping is one value."""
+    """Return nested values by their dotted names. A free-form mapping is one value."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        is_section = isinstance(value, dict) and not find_leaf(prefix + name)
-        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+        if isinstance(value, dict) and not find_leaf(prefix + name):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
     return flat

@@ -1,4 +1,4 @@
-"""The base of every section of the config, and the types of its fields."""
+"""The base class of every section of a config."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -13,7 +13,7 @@ RESOLVED = "resolved"
 
 
 def refuse(field: str, problem: str) -> PydanticCustomError:
-    """An error about a field of the section being checked. `problem` goes on from the field's name."""
+    """Return an error about a field of the section being checked. `problem` follows the field's name."""
     return PydanticCustomError("refused", "`{field}` {problem}", {"field": field, "problem": problem})
 
 
@@ -42,7 +42,9 @@ class Section(BaseModel):
 
     def _refuse_unused(self, *names: str, unless: bool, needs: str) -> None:
         """Refuse fields that were changed from their defaults but would have no effect."""
-        for name in () if unless else names:
+        if unless:
+            return
+        for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise refuse(name, f"has no effect without {needs}. Set that, or remove this field.")
 

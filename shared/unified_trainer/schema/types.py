@@ -1,18 +1,58 @@
 """The types of settings, each with its range and the forms in which it may be written."""
 
+import os
 import re
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 MAX_LOSS_SCALE = 2.0**64
-"""Far beyond what is useful, and well inside fp32."""
+"""A limit that is far beyond what is useful, and well inside fp32."""
+
+
+def expecting(description: str) -> WrapValidator:
+    """Return an annotation that words every error of its type as "should be `description`"."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"Input should be {description}") from None
+
+    return WrapValidator(validate)
 
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
+    return value
+
+
+def _only_integer(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError("Input should be a whole number")
+    return int(value)
+
+
+def _only_number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError("Input should be a number")
+    return float(value)
+
+
+def _only_path(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError("Input should be a path")
     return value
 
 
@@ -24,31 +64,31 @@ def _path_text(value: Any) -> Any:
     return value
 
 
-def _reference(value: str) -> str:
+def _check_reference(value: str) -> str:
     module, _, function = value.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), *function.split(".")]):
+    if not all(name.isidentifier() for name in [*module.split("."), *function.split(".")]):
         raise ValueError("Input should be `module:function`, as in `my_project.models:build`")
     return value
 
 
-def _seconds(value: Any) -> Any:
-    """As in `90s`, `1h30m`, `2d` or `01:30:00`."""
+def _parse_duration(value: Any) -> Any:
+    """Return the seconds in a text such as `90s`, `1h30m`, `2d` or `01:30:00`."""
     if not isinstance(value, str):
         return _no_bool(value)
     clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)
     units = re.fullmatch("".join(rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in "dhms"), value)
-    if not (found := clock or units):
+    if not (match := clock or units):
         raise ValueError("Input should be seconds, or a time such as 90s, 1h30m or 01:30:00")
-    return sum(
-        float(part or 0) * each for part, each in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
-    )
+    counts = map(float, match.groups(default=0))
+    return sum(count * seconds for count, seconds in zip(counts, (86400, 3600, 60, 1), strict=True))
 
 
 def split_names(names: Any) -> Any:
-    """An override of a text stays as typed, with or without a list's brackets."""
+    """Split a text at its commas. An override arrives as it was typed, with or without a list's brackets."""
     if not isinstance(names, str):
         return names
-    return [name for part in names.strip("[]").split(",") if (name := part.strip(" '\""))]
+    stripped = (name.strip(" '\"") for name in names.strip("[]").split(","))
+    return [name for name in stripped if name]
 
 
 def as_user_path(path: Path) -> Path:
@@ -58,40 +98,29 @@ def as_user_path(path: Path) -> Path:
         return path
 
 
+# Values from files and overrides. A number may come as text, and a whole number as `1e3`.
 NonNegativeInt = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_no_bool)]
-
-
-Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_bool)]
-
-
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
-
-
+Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
-
-
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
-
-
 LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
-
-
 Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
-
-
 Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
-
-
 Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
-
-
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
-
-
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration, json_schema_input_type=float | str)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_input_type=list[str] | str)]
-
-
-Reference = Annotated[str, AfterValidator(_reference)]
-
-
+Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
+
+# Arguments in Python. NumPy's numbers count, but a text or a bool is no number, and 1.0 is no whole number.
+StrictInteger = Annotated[int, BeforeValidator(_only_integer)]
+StrictNonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_only_integer)]
+StrictCount = Annotated[int, Field(ge=1), BeforeValidator(_only_integer)]
+StrictNonNegative = Annotated[NonNegative, BeforeValidator(_only_number)]
+StrictPositive = Annotated[Positive, BeforeValidator(_only_number)]
+StrictLossScale = Annotated[LossScale, BeforeValidator(_only_number)]
+StrictRate = Annotated[Rate, BeforeValidator(_only_number)]
+StrictFraction = Annotated[Fraction, BeforeValidator(_only_number)]
+StrictPath = Annotated[str | os.PathLike[str], PlainValidator(_only_path)]
+Flag = Annotated[bool, Field(strict=True), expecting("True or False")]

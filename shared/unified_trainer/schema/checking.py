@@ -1,0 +1,70 @@
+"""Checks settings with pydantic, and turns its findings into messages that name the field, value and fix.
+
+A type from `schema.types` states what a setting takes:
+
+    rows = check_value("micro_batch_size", micro_batch_size, StrictCount)
+    seed = check_value("shuffle_seed", shuffle_seed, StrictInteger | None)
+
+A dataclass states it in its annotations, and calls `check_fields` from `__post_init__`.
+"""
+
+import dataclasses
+import reprlib
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from unified_trainer.utils.errors import InputError
+
+TYPE_ERROR = "raises TypeError"
+"""Marks a dataclass's field whose bad values raise `TypeError` rather than `InputError`."""
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel = 2
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def check_value(name: str, value: Any, annotation: Any, error: type[Exception] = InputError) -> Any:
+    """Return `value` converted to the type `annotation`, or raise `error` with a message about `name`."""
+    try:
+        return _adapter(annotation).validate_python(value)
+    except ValidationError as failure:
+        raise error(f"`{name}` {describe_problem(value, failure.errors())}") from None
+
+
+def check_fields(settings: Any, declared_by: Any) -> None:
+    """Check a dataclass's values against the annotations of `declared_by`, and leave them as they are.
+
+    The class is named so that the fields that a user's subclass adds or redeclares need no types of ours.
+    """
+    for field in dataclasses.fields(declared_by):
+        error = TypeError if is_marked(field.type, TYPE_ERROR) else InputError
+        check_value(field.name, getattr(settings, field.name), field.type, error)
+
+
+def is_marked(annotation: Any, marker: str) -> bool:
+    """Return whether an `Annotated` type carries a marker, such as `FREE`."""
+    return marker in getattr(annotation, "__metadata__", ())
+
+
+def describe_problem(value: object, findings: list[ErrorDetails]) -> str:
+    """Return the rest of a sentence that starts with a field's name: its value, and what that should be."""
+    wanted = dict.fromkeys(map(requirement, findings))
+    return f"is {short_repr(value)}, but it should {', or '.join(wanted)}."
+
+
+def requirement(finding: ErrorDetails) -> str:
+    """Return what a finding asks for, in words that follow "should", such as "be greater than 0"."""
+    message = finding["msg"].removeprefix("Value error, ").split(", unable to")[0]
+    return message.split(" should ", 1)[-1]
+
+
+def short_repr(value: object) -> str:
+    return _SHORT.repr(value)
+
+
+@lru_cache(512)
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
