@@ -46,7 +46,7 @@ class TrainModelConfig:
 
     vocab_size: Literal[256] = 256
     hidden_size: Count = 256
-    """`num_heads` x `head_dim`."""
+    """The width, which must equal `num_heads` x `head_dim`."""
     num_heads: Count = 4
     head_dim: Count = 64
     num_layers: Count = 6
@@ -79,16 +79,16 @@ def is_unset(sizes: object) -> bool:
 
 @dataclass(config=_STRICT, kw_only=True)
 class TrainConfig:
-    """AdamW at a constant rate, without clipping. A bad value raises a `ValueError` that names its field."""
+    """A run of AdamW at a constant learning rate, without clipping. A bad value raises a `ValueError`."""
 
     dataset_path: UserPath = Path("files/enwik8")
-    """Any file. Its bytes are taken as they are."""
+    """The file to train on, whose bytes are taken as they are."""
     output_model_path: UserPath = Path("out/rwkv7_byte_small.safetensors")
     """The fp32 export, `.safetensors` or `.pth`. The run folder lies beside it, with the suffix `.run`."""
     resume_model_path: UserPath | None = None
     """Continues the run beside this file. If it has none, the file only gives the starting weights."""
     steps: NonNegativeInt = 2000
-    """Updates; with `resume_model_path`, further ones."""
+    """The number of updates; with `resume_model_path`, of further ones."""
     batch_size: Count = 32
     """Rows in a micro-batch."""
     seq_len: Count = 128
@@ -101,11 +101,11 @@ class TrainConfig:
     adam_eps: Positive = 1e-8
     seed: Seed = 42
     device: Literal["cpu", "cuda", "gpu"] | None = None
-    """`gpu` is `cuda`. None takes an accelerator if there is one."""
+    """The device, where `gpu` means `cuda`. None takes an accelerator if there is one."""
     validate_roundtrip_path: UserPath | None = None
     """A file to compress and restore with the export, after training."""
     model_cfg: TrainModelConfig = field(default_factory=_default_sizes)
-    """Left out, it follows from the model in `resume_model_path`, if there is one."""
+    """The model's sizes. Left out, they follow from the model in `resume_model_path`, if there is one."""
 
     @field_validator("model_cfg", mode="wrap")
     @classmethod

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from unified_trainer.config.record_fields import ColumnTemplate, RecordFields
+from unified_trainer.schema.checking import describe_problem, requirement
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse
 from unified_trainer.schema.types import (
     Count,
@@ -26,6 +27,7 @@ from unified_trainer.schema.types import (
     Positive,
     Rate,
     UserPath,
+    expecting,
     split_names,
 )
 from unified_trainer.utils.encoding import is_encoding
@@ -44,17 +46,19 @@ STAGE_OPTIONS = {
 """The option that sets each stage of the dataflow, for each split."""
 DATAFLOW_OPTIONS = tuple(option for names in STAGE_OPTIONS.values() for option in names.values())
 
-_OURS = ("messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template")
-"""Of a chat template's variables, those that a user may not set."""
+_RESERVED = {"messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template"}
+"""The variables of a chat template that a user may not set."""
+_BUFFER_SIZE = 4096
+_SourceName = Annotated[str, Field(pattern=r"^\w[\w.-]*$"), expecting("letters, digits, `_`, `.` and `-`")]
 
 
 class SourceConfig(BaseModel):
-    """To the rest of the config, a source is one value. docs/data.md describes these fields."""
+    """One source of data, described in docs/data.md. It is no `Section`, since it counts as one value."""
 
     model_config = Section.model_config
 
     path: UserPath
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    name: _SourceName | None = None
     weight: Positive | None = None
     subset: str | None = None
     split: str | None = None
@@ -65,7 +69,7 @@ class SourceConfig(BaseModel):
     prompt_template: ColumnTemplate | None = None
     response_template: ColumnTemplate | None = None
     streaming: bool = False
-    buffer_size: Count = 4096
+    buffer_size: Count = _BUFFER_SIZE
     dtype: Literal["uint16", "uint32"] | None = None
 
 
@@ -73,6 +77,8 @@ Sources = UserPath | SourceConfig | tuple[UserPath | SourceConfig, ...] | None
 
 
 class DataConfig(Section):
+    """What a run trains and evaluates on, and how that becomes rows of tokens."""
+
     either: ClassVar = ("validation", "validation_fraction")
 
     train: Annotated[Sources, FREE] = None
@@ -144,15 +150,17 @@ class DataConfig(Section):
     """For `model.type: custom`, [how a batch reaches the loss](dataflow.md#in-a-config)."""
 
     def sources(self, role: str) -> list[SourceConfig]:
-        given = getattr(self, role)
-        listed = () if given is None else given if isinstance(given, tuple) else (given,)
-        return [one if isinstance(one, SourceConfig) else SourceConfig(path=one) for one in listed]
+        """Return the sources of `train` or of `validation`, in whichever form they were given."""
+        if (given := getattr(self, role)) is None:
+            return []
+        items = given if isinstance(given, tuple) else (given,)
+        return [item if isinstance(item, SourceConfig) else SourceConfig(path=item) for item in items]
 
     def evaluated_sources(self) -> list[SourceConfig]:
         return self.sources("train" if self.validation_fraction else "validation")
 
     def fields_of(self, source: SourceConfig) -> RecordFields:
-        return RecordFields.of(source).under(RecordFields.of(self))
+        return RecordFields.of(source).with_defaults(RecordFields.of(self))
 
     def changed(self) -> dict[str, Any]:
         """Return the fields that ask for more than plain text gets anyway."""
@@ -166,16 +174,16 @@ class DataConfig(Section):
     @field_validator("train", "validation", mode="before")
     @classmethod
     def _parse_sources(cls, given: Any) -> Any:
-        """Before pydantic would list what each of the forms makes of it."""
+        """Parse the sources here, since pydantic would report an error for each form that they may have."""
         if not isinstance(given, list | tuple):
-            return None if given is None else _source(given, "")
+            return None if given is None else _parse_source(given, "")
         if not given:
             raise ValueError("Input should be at least one source")
-        return tuple(_source(one, f"{at}.") for at, one in enumerate(given))
+        return tuple(_parse_source(source, f"{index}.") for index, source in enumerate(given))
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, name: str) -> str:
+    def _check_encoding(cls, name: str) -> str:
         if name != "raw" and not is_encoding(name):
             raise ValueError("Input should be `raw` or an encoding, such as utf-8 or cp1252")
         return name
@@ -183,7 +191,7 @@ class DataConfig(Section):
     @field_validator("chat_template")
     @classmethod
     def _check_template(cls, template: str | None, info: ValidationInfo) -> str | None:
-        """A resolved config holds the template's text, so that a run does not depend on the file."""
+        """Require the template's text in a resolved config, so that a run does not depend on the file."""
         if template is not None and info.context == RESOLVED and not is_chat_template(template):
             raise ValueError(
                 "Input should be `chatml`, `none`, a Jinja template, or a UTF-8 file of up to 1 MiB with one"
@@ -199,24 +207,22 @@ class DataConfig(Section):
             raise refuse(
                 "encoding", f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
             )
-        for name in self.chat_template_kwargs.keys() & _OURS:
-            raise refuse("chat_template_kwargs", f"sets `{name}`, which comes with each record. Remove it.")
+        if reserved := self.chat_template_kwargs.keys() & _RESERVED:
+            problem = f"sets `{min(reserved)}`, which comes with each record. Remove it."
+            raise refuse("chat_template_kwargs", problem)
         self._check_sources()
         return self
 
     def _check_sources(self) -> None:
         for role in ("train", "validation"):
             sources = self.sources(role)
-            for at, source in enumerate(sources):
-                prefix = f"{role}.{at}." if isinstance(getattr(self, role), tuple) else f"{role}."
+            for index, source in enumerate(sources):
+                prefix = f"{role}.{index}." if isinstance(getattr(self, role), tuple) else f"{role}."
                 self.fields_of(source).check(prefix, where="")
             names = [source.name for source in sources if source.name]
             if len(set(names)) < len(names):
                 raise refuse(role, "has two sources of one name. Rename one.")
-            if any(
-                source.buffer_size != SourceConfig(path=source.path).buffer_size and not source.streaming
-                for source in sources
-            ):
+            if any(source.buffer_size != _BUFFER_SIZE and not source.streaming for source in sources):
                 raise refuse(role, "has a `buffer_size`, which has no effect without `streaming`. Remove it.")
         if any(source.weight or source.streaming for source in self.sources("validation")):
             raise refuse(
@@ -240,23 +246,21 @@ def is_chat_template(text: str) -> bool:
     return text in (CHATML, NO_TEMPLATE) or bool(re.search(r"\{[{%]", text))
 
 
-def _source(given: Any, prefix: str) -> Path | SourceConfig:
+def _parse_source(given: Any, prefix: str) -> Path | SourceConfig:
+    """Check a path, or a mapping of a source's fields. `prefix` is its index in a list, for messages."""
     if isinstance(given, SourceConfig):
         return given
     try:
-        source = SourceConfig.model_validate(given if isinstance(given, Mapping) else {"path": given})
+        if isinstance(given, Mapping):
+            return SourceConfig.model_validate(given)
+        return SourceConfig(path=given).path
     except ValidationError as error:
-        finding = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
-        name, wanted = str(finding["loc"][0]), finding["msg"].removeprefix("Value error, ")
-        if not isinstance(given, Mapping):
-            raise ValueError(f"{wanted}, or a source or a list of them") from None
-        problems = {
-            "extra_forbidden": f"is not a setting of a source. {suggest(name, SourceConfig.model_fields)}",
-            "missing": "is missing. Name a file, a folder, a glob or a data set on the Hub.",
-            "string_pattern_mismatch": f"is {finding['input']!r}. Use letters, digits, `_`, `.` and `-`.",
-        }
-        problem = problems.get(
-            finding["type"], f"is {finding['input']!r}, but it {wanted.removeprefix('Input ')}."
-        )
-        raise refuse(prefix + name, problem) from None
-    return source if isinstance(given, Mapping) else source.path
+        finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    if not isinstance(given, Mapping):
+        raise ValueError(f"Input should {requirement(finding)}, or a source or a list of them")
+    name = str(finding["loc"][0])
+    problems = {
+        "extra_forbidden": f"is not a setting of a source. {suggest(name, SourceConfig.model_fields)}",
+        "missing": "is missing. Name a file, a folder, a glob or a data set on the Hub.",
+    }
+    raise refuse(prefix + name, problems.get(finding["type"], describe_problem(finding["input"], [finding])))

@@ -12,14 +12,16 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
 from unified_trainer.config.explain import explain
-from unified_trainer.config.overrides import apply_overrides
+from unified_trainer.config.overrides import apply_overrides, parse_yaml
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.config.stored import CONFIG, is_stored_config, relocated, upgraded
+from unified_trainer.config.stored import CONFIG, is_stored_config, relocate, upgrade
 from unified_trainer.schema.section import RESOLVED
 from unified_trainer.utils.encoding import DecodedFile
 from unified_trainer.utils.errors import InputError
 
-MAX_CONFIG_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 1 << 20, 100
+MAX_CONFIG_BYTES = 1 << 20
+_MAX_VALUES = 1 << 20
+_MAX_DEPTH = 100
 
 
 def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
@@ -27,7 +29,7 @@ def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any
     is_folder = path.is_dir()
     file = _config_in(path) if is_folder else path
     source = f"{file} with its overrides" if overrides else str(file)
-    values = relocated(upgraded(read_config(file), file), file, always=is_folder)
+    values = relocate(upgrade(read_config(file), file), file, always=is_folder)
     return _within_limits(apply_overrides(values, overrides), source), source
 
 
@@ -48,7 +50,7 @@ def _config_in(folder: Path) -> Path:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The raw values of any command's config."""
+    """Return the raw values in the config file of any command."""
     return _within_limits(_read(path), str(path))
 
 
@@ -70,18 +72,18 @@ def config_as_yaml(config: RunConfig) -> str:
 
 
 def _within_limits(values: dict[str, Any], source: str) -> dict[str, Any]:
-    """YAML's aliases can make a short file stand for a huge or endless value."""
+    """Return the values, unless there are too many. YAML's aliases can make a short file endless."""
     level: list[Any] = [values]
     total = 0
     for _ in range(_MAX_DEPTH):
-        nests = [
-            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
-        ]
-        if not nests:
+        containers: list[Any] = [value.values() for value in level if isinstance(value, dict)]
+        containers += [value for value in level if isinstance(value, list)]
+        if not containers:
             return values
-        if (total := total + sum(map(len, nests))) > _MAX_VALUES:
+        total += sum(map(len, containers))
+        if total > _MAX_VALUES:
             break
-        level = [one for nest in nests for one in nest]
+        level = [value for container in containers for value in container]
     raise InputError(
         f"{source} has over a million values or {_MAX_DEPTH} levels, the limits for a config. Check it."
     )
@@ -96,13 +98,9 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _parse_yaml(text: str) -> Any:
-    return YAML(typ="safe", pure=True).load(text)
-
-
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
+    ".yaml": parse_yaml,
+    ".yml": parse_yaml,
     ".toml": tomllib.loads,
     ".json": lambda text: json.loads(text, object_pairs_hook=_without_duplicates),
 }

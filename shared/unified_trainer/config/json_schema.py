@@ -7,7 +7,7 @@ from unified_trainer.config.schema import RunConfig
 
 
 def json_schema() -> str:
-    """It checks names and types. Rules between fields are left to `load_config`."""
+    """Return the schema of names and types. Rules between fields are left to `load_config`."""
     schema = RunConfig.model_json_schema()
     schema["properties"]["model"]["anyOf"] = schema["properties"]["model"].pop("oneOf")  # `type` is optional.
     for section in (schema, *schema["$defs"].values()):

@@ -1,4 +1,4 @@
-"""`key=value` overrides."""
+"""Applies the command line's `key=value` overrides to a config's raw values."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,11 +11,11 @@ from unified_trainer.utils.errors import InputError
 
 _SOURCES = ("data.train", "data.validation")
 _LAYOUT_OPTIONS = ("name", "transpose", "reshape")
-"""What `model.custom.<backend>.names` may say of one tensor."""
+"""The options that `model.custom.<backend>.names` may give for one tensor."""
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """A copy of a config's raw values with the overrides set, left to right."""
+    """Return a copy of a config's raw values with the overrides set, left to right."""
     for name, text in map(split_override, overrides):
         values = _set(values, name, _parse(name, text))
     return values
@@ -29,8 +29,8 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def _parse(name: str, text: str) -> Any:
-    """A value is YAML, except that a path or a name stays as typed: `007` and `a#b` are good file names."""
-    leaf, (field, in_names, _) = find_leaf(name), name.partition(".names.")
+    """Parse a value as YAML. A path or a name stays as typed, since `007` and `a#b` are good file names."""
+    field, in_names, _ = name.partition(".names.")
     is_layout = name.endswith((".transpose", ".reshape")) or text.strip()[:1] in ("", "{", "'", '"')
     if in_names and _has_free_keys(f"{field}.names") and not is_layout:
         return text
@@ -45,6 +45,7 @@ def _parse(name: str, text: str) -> Any:
         return text
     if name.endswith(("prompt_template", "response_template")) and text != "null":
         return with_line_ends(text)
+    leaf = find_leaf(name)
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
     return parse_value(name, text)
@@ -59,16 +60,21 @@ def with_line_ends(text: str) -> str:
     return text.replace("\\n", "\n")
 
 
+def parse_yaml(text: str) -> Any:
+    return YAML(typ="safe", pure=True).load(text)
+
+
 def parse_value(name: str, text: str) -> Any:
     if not text.strip():
         raise InputError(f"The override `{name}=` has no value. Give one, or write `{name}=null`.")
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        return parse_yaml(text)
     except (YAMLError, ValueError, TypeError, RecursionError):
         raise InputError(f"The value in `{name}={text}` is not valid YAML. Check its brackets.") from None
 
 
 def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dict[str, Any]:
+    """Return a copy of the section at `prefix`, with the value set under its dotted name."""
     key, _, rest = name.partition(".")
     current = values.get(key)
     section = current if isinstance(current, dict) else {}
@@ -108,7 +114,7 @@ def _free_keys(mapping: Any, path: str, *, are_names: bool) -> list[str]:
 
 
 def _merged(old: Any, new: Any, *, are_names: bool) -> Any:
-    """Lay a value over another. The keys of a mapping stay whole, as in a file."""
+    """Merge a value into another. Keys are not split at their dots, just as in a file."""
     if not isinstance(new, dict):
         return new
     if not isinstance(old, dict):

@@ -16,12 +16,12 @@ def columns_in(template: str) -> list[tuple[str, str]]:
     """Split a template into pairs of a literal text and the column that follows it, which may be empty."""
     advice = "name columns as in {question}, and double any other brace, as in {{"
     try:
-        parts = list(string.Formatter().parse(template))
+        parsed = list(string.Formatter().parse(template))
     except ValueError:
         raise ValueError(f"Input should {advice}") from None
-    if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
+    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
         raise ValueError(f"Input should {advice}")
-    return [(literal, name or "") for literal, name, _, _ in parts]
+    return [(literal, name or "") for literal, name, _, _ in parsed]
 
 
 def _check_template(template: str) -> str:
@@ -34,6 +34,8 @@ ColumnTemplate = Annotated[str, AfterValidator(_check_template)]
 
 
 class RecordFields(NamedTuple):
+    """The settings that name a record's content, or the two sides of a pair: a prompt and its response."""
+
     content_field: str | None = None
     prompt_field: str | None = None
     response_field: str | None = None
@@ -48,37 +50,37 @@ class RecordFields(NamedTuple):
     def pair_columns(self) -> list[str]:
         """The columns of the prompt and then of the response, if those are named."""
         columns = []
-        for field, template in (
-            (self.prompt_field, self.prompt_template),
-            (self.response_field, self.response_template),
-        ):
-            columns += (
-                [name for _, name in columns_in(template) if name] if template else [field] if field else []
-            )
+        for side in _SIDES:
+            field, template = (getattr(self, name) for name in side)
+            if template:
+                columns += [name for _, name in columns_in(template) if name]
+            elif field:
+                columns.append(field)
         return columns
 
-    def under(self, shared: "RecordFields") -> "RecordFields":
+    def with_defaults(self, shared: "RecordFields") -> "RecordFields":
         """Return a source's fields, with those of `data` for the side of a pair that it does not name."""
         if self.content_field and not self.pair_columns:
             return self
         if not self.pair_columns:
             return shared._replace(content_field=None) if shared.pair_columns else shared
-        own = self._asdict()
+        values = self._asdict()
         for side in _SIDES:
-            own |= {} if any(own[name] for name in side) else {name: getattr(shared, name) for name in side}
-        return RecordFields(**own)
+            if not any(values[name] for name in side):
+                values |= {name: getattr(shared, name) for name in side}
+        return RecordFields(**values)
 
     def check(self, prefix: str = "", where: str = "data.") -> None:
         """Refuse half of a pair, and two fields for one thing."""
         values = self._asdict()
         given = [[name for name in side if values[name] is not None] for side in _SIDES]
-        for own, other, other_side in zip(given, given[::-1], _SIDES[::-1], strict=True):
-            if len(own) > 1:
-                raise refuse(prefix + own[0], f"and `{own[1]}` are both set. Keep one of them.")
-            if own and not other:
+        for names, other, other_side in zip(given, given[::-1], _SIDES[::-1], strict=True):
+            if len(names) > 1:
+                raise refuse(prefix + names[0], f"and `{names[1]}` are both set. Keep one of them.")
+            if names and not other:
                 needs = f"`{where}{other_side[0]}` or `{where}{other_side[1]}`"
                 raise refuse(
-                    prefix + own[0], f"has no effect without {needs}. Set one, or remove this field."
+                    prefix + names[0], f"has no effect without {needs}. Set one, or remove this field."
                 )
         if given[0] and self.content_field not in (None, "text"):
             problem = f"and `{given[0][0]}` are both set. Keep one, or give a source its own."

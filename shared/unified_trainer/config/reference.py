@@ -37,7 +37,8 @@ def config_reference() -> str:
         if section == "model":
             title += f" with `type: {leaf.section.model_fields['type'].default}`"
         meaning = " ".join((leaf.info.description or "").split())
-        cells = (f"`{key}`", _values(leaf.info.annotation), _default(leaf), "free" * leaf.free, meaning)
+        on_resume = "free" if leaf.free else ""
+        cells = (f"`{key}`", _values(leaf.info.annotation), _default(leaf), on_resume, meaning)
         tables[title][f"| {' | '.join(cells)} |\n"] = None  # Families share some sections.
     head = "| Field | Values | Default | On resume | Meaning |\n|---|---|---|---|---|\n"
     body = "".join(f"\n## {title}\n\n{head}{''.join(rows)}" for title, rows in tables.items())
@@ -57,7 +58,9 @@ def _values(annotation: Any) -> str:
             names.append(_TYPE_NAMES[kind.__name__])
         elif kind is type(None):
             names.append("null")
-    return "a list of " * any(get_origin(kind) is tuple for kind in types_in(annotation)) + ", ".join(names)
+    if any(get_origin(kind) is tuple for kind in types_in(annotation)):
+        return f"a list of {', '.join(names)}"
+    return ", ".join(names)
 
 
 def _default(leaf: Leaf) -> str:
@@ -66,11 +69,8 @@ def _default(leaf: Leaf) -> str:
     if leaf.info.default_factory:
         empty: dict[object, str] = {tuple: "`[]`", dict: "`{}`"}
         return empty.get(leaf.info.default_factory, "derived")
-    return f"`{_plain(leaf.info.default)}`"
-
-
-def _plain(value: object) -> str:
-    return json.dumps(value).strip('"')
+    default = json.dumps(leaf.info.default).strip('"')
+    return f"`{default}`"
 
 
 if __name__ == "__main__":

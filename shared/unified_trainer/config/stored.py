@@ -19,7 +19,7 @@ def is_stored_config(content: bytes) -> bool:
     return content.startswith(_HEADER.encode())
 
 
-def upgraded(values: dict[str, Any], file: Path) -> dict[str, Any]:
+def upgrade(values: dict[str, Any], file: Path) -> dict[str, Any]:
     """Return the raw values of a config file, without the `content_field: text` that format 1 stored unasked.
 
     With it, a run would go on with a `text` column although the records have messages.
@@ -31,8 +31,8 @@ def upgraded(values: dict[str, Any], file: Path) -> dict[str, Any]:
     return values
 
 
-def relocated(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
-    """Return the raw values of a config file. Those of a run folder's own are made to name that folder.
+def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
+    """Return the raw values of a config file. In a run folder's config, paths follow where the folder is.
 
     Unless `always` is set, an `output_dir` that a user has edited in the file stays.
     """
@@ -45,12 +45,11 @@ def relocated(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, 
     before = Path(stored)
     if os.path.realpath(before) == os.path.realpath(folder):
         return values
-    values, start = values | {"output_dir": str(folder)}, _working_folder(before, folder)
+    values = values | {"output_dir": str(folder)}
+    start = _working_folder(before, folder)
     if isinstance(data := values.get("data"), dict):
-        sources = {
-            key: _found(data[key], before, folder, start) for key in data.keys() & {"train", "validation"}
-        }
-        values["data"] = data | sources
+        roles = data.keys() & {"train", "validation"}
+        values["data"] = data | {role: _relocate_source(data[role], before, folder, start) for role in roles}
     checkpoint = values.get("checkpoint")
     mirror = checkpoint.get("mirror") if isinstance(checkpoint, dict) else None
     if start and isinstance(mirror, str) and ":" not in mirror and not mirror.startswith("~"):
@@ -76,12 +75,12 @@ def _working_folder(before: Path, folder: Path) -> Path | None:
     return next((parent for parent in folder.parents if parent / before == folder != before), None)
 
 
-def _found(source: Any, before: Path, folder: Path, start: Path | None) -> Any:
+def _relocate_source(source: Any, before: Path, folder: Path, start: Path | None) -> Any:
     """Return a data source, whose paths follow the run folder or the earlier working folder if they must."""
     if isinstance(source, list):
-        return [_found(one, before, folder, start) for one in source]
+        return [_relocate_source(item, before, folder, start) for item in source]
     if isinstance(source, dict) and "path" in source:
-        return source | {"path": _found(source["path"], before, folder, start)}
+        return source | {"path": _relocate_source(source["path"], before, folder, start)}
     if not isinstance(source, str):
         return source
     if Path(source).is_relative_to(before) and (inside := folder / Path(source).relative_to(before)).exists():

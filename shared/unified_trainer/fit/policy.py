@@ -1,12 +1,12 @@
-"""What a trainer saves, keeps and resumes from, unless a call of `fit` says otherwise."""
+"""The artifact policy: what a trainer saves, keeps and resumes from, unless a call of `fit` overrides it."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
-from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.fit.options import is_path_or_function
+from unified_trainer.fit.options import CheckpointPath
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import Flag, StrictCount, StrictPath
 from unified_trainer.utils.errors import InputError, check_choice
 
 _SECTIONS = {
@@ -14,53 +14,52 @@ _SECTIONS = {
     "retention": {"keep_last_n": "keep_last_n"},
     "run_bundle": {"enabled": "bundles", "path": "bundle_path", "config": "bundle_config"},
 }
+"""The field of `Policy` for each key of each argument of `artifact_policy`."""
 
 
 @dataclass(frozen=True)
 class Policy:
-    path: Any = None
+    """The arguments of `artifact_policy`, flattened. docs/mlx.md says what each means."""
+
+    path: CheckpointPath = None
     strategy: str = "latest"
-    every: int | None = None
-    keep_last_n: int | None = None
+    every: StrictCount | None = None
+    keep_last_n: StrictCount | None = None
     resume: Any = None
-    bundles: bool = False
+    bundles: Flag = False
     bundle_path: Any = None
-    bundle_config: Mapping[str, Any] | None = None
+    bundle_config: Any = None
 
     def __post_init__(self) -> None:
         check_choice("`strategy`", self.strategy, ("latest", "best", "every"))
-        for name, value in (("every", self.every), ("keep_last_n", self.keep_last_n)):
-            if value is not None and not (is_whole_number(value) and value >= 1):
-                raise InputError(f"`{name}` is {value!r}. Give a whole number from 1 on, or None.")
+        for section, keys in _SECTIONS.items():
+            for key, field in keys.items():
+                check_value(f"{section}.{key}", getattr(self, field), Policy.__annotations__[field])
         if self.every is not None and self.strategy != "every":
             raise InputError(
                 f"`every` has no effect with the strategy {self.strategy!r}. Set that to 'every'."
             )
-        if not is_path_or_function(self.path):
-            raise InputError(f"The `path` of `checkpoint` is {self.path!r}. Give a path or a function.")
-        if not isinstance(self.bundles, bool):
-            raise InputError(f"`enabled` is {self.bundles!r}. Give True or False.")
-        if self.bundles and not isinstance(self.bundle_path, str | os.PathLike):
-            raise InputError(f"The `path` of `run_bundle` is {self.bundle_path!r}. Name the file to write.")
+        if self.bundles:
+            check_value("run_bundle.path", self.bundle_path, StrictPath)
 
-    def changed(self, given: Mapping[str, Any]) -> "Policy":
-        """A section that is given replaces the earlier one."""
-        values = {name: value for name, value in given.items() if name == "resume"}
-        for section in given.keys() & _SECTIONS.keys():
-            keys, own = _SECTIONS[section], given[section] or {}
-            if not isinstance(own, Mapping):
-                raise InputError(f"`{section}` is {own!r}. Give a mapping with any of {', '.join(keys)}.")
-            for key in own:
+    def changed(self, arguments: Mapping[str, Any]) -> Self:
+        """Return a copy in which each given argument of `artifact_policy` replaces the earlier one."""
+        values = {name: value for name, value in arguments.items() if name == "resume"}
+        for section in arguments.keys() & _SECTIONS.keys():
+            keys, given = _SECTIONS[section], arguments[section] or {}
+            if not isinstance(given, Mapping):
+                raise InputError(f"`{section}` is {given!r}. Give a mapping with any of {', '.join(keys)}.")
+            for key in given:
                 check_choice(f"key of `{section}`", key, keys)
-            values |= {field: own.get(key, getattr(Policy, field)) for key, field in keys.items()}
+            values |= {field: given.get(key, getattr(Policy, field)) for key, field in keys.items()}
             if section == "run_bundle":
-                values["bundles"] = own.get("enabled", bool(own))
-            elif "every" in own:
-                values["strategy"] = own.get("strategy", "every")
+                values["bundles"] = given.get("enabled", bool(given))
+            elif "every" in given:
+                values["strategy"] = given.get("strategy", "every")
         return replace(self, **values)
 
-    def under(self, options: Mapping[str, Any]) -> "Policy":
-        """With the options that a call has set."""
+    def under(self, options: Mapping[str, Any]) -> Self:
+        """Return the policy of one call of `fit`, whose options take precedence."""
         policy = replace(self, path=options.get("checkpoint_path", self.path))
         if options.get("save_best"):
             policy = replace(policy, strategy="best", every=None)
@@ -80,6 +79,7 @@ class Policy:
         return policy
 
     def described(self) -> dict[str, Any]:
+        """Return the policy as the arguments of `artifact_policy`."""
         sections = {
             section: {key: getattr(self, field) for key, field in keys.items()}
             for section, keys in _SECTIONS.items()

@@ -13,7 +13,7 @@ import reprlib
 from functools import lru_cache
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from unified_trainer.utils.errors import InputError
@@ -21,6 +21,7 @@ from unified_trainer.utils.errors import InputError
 TYPE_ERROR = "raises TypeError"
 """Marks a dataclass's field whose bad values raise `TypeError` rather than `InputError`."""
 
+_adapter = lru_cache(512)(TypeAdapter)
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel = 2
 _SHORT.maxstring = _SHORT.maxother = 80
@@ -63,8 +64,3 @@ def requirement(finding: ErrorDetails) -> str:
 
 def short_repr(value: object) -> str:
     return _SHORT.repr(value)
-
-
-@lru_cache(512)
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))

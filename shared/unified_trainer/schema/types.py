@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    FiniteFloat,
     PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -74,7 +75,7 @@ def _check_reference(value: str) -> str:
 def _parse_duration(value: Any) -> Any:
     """Return the seconds in a text such as `90s`, `1h30m`, `2d` or `01:30:00`."""
     if not isinstance(value, str):
-        return _no_bool(value)
+        return value
     clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)
     units = re.fullmatch("".join(rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in "dhms"), value)
     if not (match := clock or units):
@@ -102,13 +103,13 @@ def as_user_path(path: Path) -> Path:
 NonNegativeInt = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_no_bool)]
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_bool)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
-LossScale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
-Probability = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
-Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_bool)]
-Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration, json_schema_input_type=float | str)]
+NonNegative = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(_no_bool)]
+Positive = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_no_bool)]
+LossScale = Annotated[FiniteFloat, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]
+Probability = Annotated[FiniteFloat, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
+Rate = Annotated[FiniteFloat, Field(ge=0, le=1), BeforeValidator(_no_bool)]
+Fraction = Annotated[FiniteFloat, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
+Duration = Annotated[Positive, BeforeValidator(_parse_duration, json_schema_input_type=float | str)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_input_type=list[str] | str)]
 Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
