@@ -9,18 +9,17 @@ BACKEND = Backend(
     "unified_trainer_lightning.backend",
     requires=("torch", "lightning"),
     preference=lambda: 0,
-    code_of="torch",
+    code_fallback="torch",
     runs_transformers=True,
     sharded_optimizers=("adamw", "sgd"),
 )
 
 if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
-    from unified_trainer.cli.experiment import ExperimentPlugin
-    from unified_trainer.cli.predict import PredictPlugin
-    from unified_trainer.plugins.backends import BackendModule
+    from unified_trainer.cli.experiment import ExperimentPlugin, PredictPlugin
+    from unified_trainer.plugins.backends import TransformersBackendModule
     from unified_trainer_lightning import backend
     from unified_trainer_lightning.experiments import run, scoring
 
-    _backend: BackendModule = backend
+    _backend: TransformersBackendModule = backend
     _experiments: ExperimentPlugin = run
     _predictions: PredictPlugin = scoring

@@ -1,4 +1,4 @@
-"""What the core calls."""
+"""The Lightning backend: torch's engines, with their loop driven by a `lightning.Trainer`."""
 
 from typing import Any
 
@@ -10,14 +10,15 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_lightning.fit import fit
 from unified_trainer_torch import backend as torch_backend
+from unified_trainer_torch.backend import describe_kernels as describe_kernels
 from unified_trainer_torch.backend import profiler as profiler
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 
 
-def _driven_by_lightning(kind: type) -> Any:
-    """torch's models and state, trained by a `lightning.Trainer`."""
-    return type(f"Lightning{kind.__name__}", (kind,), {"drive": fit})
+def _driven_by_lightning(engine_class: type) -> Any:
+    """Return a subclass of one of torch's engines whose `drive` goes through Lightning."""
+    return type(f"Lightning{engine_class.__name__}", (engine_class,), {"drive": fit})
 
 
 def build_custom(custom_model: CustomModel) -> Engine:
@@ -34,7 +35,3 @@ def build_transformers(*arguments: Any) -> LanguageEngine:
 
 def describe() -> dict[str, str]:
     return {"lightning": lightning.__version__, **torch_backend.describe()}
-
-
-def describe_kernels() -> dict[str, str]:
-    return torch_backend.describe_kernels()

@@ -17,13 +17,13 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from unified_trainer.engine.protocol import DrivenLoop, Step, StepResult
 from unified_trainer.utils.errors import locate
-from unified_trainer_lightning.strategies import placement
+from unified_trainer_lightning.strategies import trainer_arguments
 from unified_trainer_torch.driver import Driver
 from unified_trainer_torch.engine import TorchEngine
 
 
 class _Item:
-    """Lightning looks inside tuples and dataclasses."""
+    """A step as a loader's item. It is a plain class, since Lightning looks inside tuples and dataclasses."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -37,7 +37,7 @@ class _Module(LightningModule):
         self._engine = engine
 
     def configure_model(self) -> None:
-        """`ModelParallelStrategy` asks for this hook. The engine has sharded the model before loading it."""
+        """Do nothing: the engine has sharded the model already. `ModelParallelStrategy` needs this hook."""
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._engine.optimizer
@@ -77,7 +77,7 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
         trainer = Trainer(
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
-            **placement(engine.assignment),
+            **trainer_arguments(engine.assignment),
             callbacks=[_AdvanceLoop(loop)],
             max_epochs=1,
             barebones=True,  # Logging, saving and the progress bar are the core's.

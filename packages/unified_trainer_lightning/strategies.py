@@ -1,4 +1,4 @@
-"""Lightning's strategies, for processes that have been started and have met already."""
+"""Lightning's strategies, for processes that have been started and are connected already."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer_torch.driver import DDP_OPTIONS
 
 
-class _Met(LightningEnvironment):
-    """Each process counts as a machine with one device. Left to find Slurm, Lightning would requeue jobs."""
+class _ExternalEnvironment(LightningEnvironment):
+    """A cluster in which each process is a one-device machine. If it found Slurm, Lightning would requeue."""
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -27,14 +27,15 @@ class _Met(LightningEnvironment):
         return self._rank
 
     def teardown(self) -> None:
-        """The inherited one removes WORLD_SIZE from the environment."""
+        """Do nothing. The inherited method removes WORLD_SIZE from the environment."""
 
 
-def placement(assignment: DeviceAssignment) -> dict[str, Any]:
-    """Arguments of `lightning.Trainer`."""
+def trainer_arguments(assignment: DeviceAssignment) -> dict[str, Any]:
+    """Return the arguments that tell a `lightning.Trainer` about the run's devices."""
     strategy: Any = "auto"
     if assignment.sharded:
         strategy = ModelParallelStrategy(data_parallel_size=assignment.devices, tensor_parallel_size=1)
     elif assignment.devices > 1:
         strategy = DDPStrategy(**DDP_OPTIONS)
-    return {"strategy": strategy, "num_nodes": assignment.devices, "plugins": [_Met(assignment.first)]}
+    environment = _ExternalEnvironment(assignment.first)
+    return {"strategy": strategy, "num_nodes": assignment.devices, "plugins": [environment]}

@@ -154,7 +154,7 @@ def test_parity_names_the_layer_of_a_wrong_port(examples):
     port = examples / "ported" / "for_jax.py"
     port.write_text(port.read_text().replace("epsilon=1e-5", "epsilon=1e-2"))
     [found] = compare_backends(load_config("examples/ported.yaml"), ["torch", "jax"], 2)
-    assert (found.difference.place, found.difference.too_large) == ("the output of norm", True)
+    assert (found.difference.where, found.difference.too_large) == ("the output of norm", True)
 
 
 def test_opening_a_run_imports_none_of_its_code(examples, tmp_path):
@@ -190,4 +190,4 @@ def test_parity_compares_the_running_variance_of_a_batch_norm(tmp_path, monkeypa
 
     monkeypatch.setattr(nn.BatchNorm1d, "forward", with_a_wrong_variance)
     *_, found = compare_backends(config, ["torch", "jax"], 1)
-    assert (found.difference.place, found.difference.too_large) == ("the buffer 1.running_var", True)
+    assert (found.difference.where, found.difference.too_large) == ("the buffer 1.running_var", True)

@@ -7,14 +7,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from unified_trainer.dataflow.specs import is_whole_number
 from unified_trainer.utils.callables import with_context
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.numbers import is_whole_number
 
 Layer = Callable[..., Any]
 
 
-def _checked(owner: nn.Module, layers: tuple[Layer, ...]) -> list[Layer]:
+def _check_layers(owner: nn.Module, layers: tuple[Layer, ...]) -> list[Layer]:
     if not layers or not all(callable(layer) and not isinstance(layer, type) for layer in layers):
         raise TypeError(f"`{type(owner).__name__}` takes one or more modules or functions, not {layers!r}.")
     return list(layers)
@@ -25,31 +25,31 @@ class Residual(nn.Module):
 
     def __init__(self, *modules: Layer) -> None:
         super().__init__()
-        self.module = nn.Sequential(*modules) if len(_checked(self, modules)) > 1 else modules[0]
+        self.module = nn.Sequential(*modules) if len(_check_layers(self, modules)) > 1 else modules[0]
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         return x + self.module(x, *args, **kwargs)
 
 
 class Branch(nn.Module):
-    """The list of what each module makes of the same input."""
+    """A module that returns the list of what each of its modules makes of the same input."""
 
     def __init__(self, *modules: Layer) -> None:
         super().__init__()
-        self.branches = _checked(self, modules)
+        self.branches = _check_layers(self, modules)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return [branch(*args, **kwargs) for branch in self.branches]
 
 
 class _Join(nn.Module):
-    """Of its own modules' outputs or, if it has none, of the list that it is given, as by a `Branch`."""
+    """The base of modules that join their modules' outputs or, if they have none, a `Branch`'s list."""
 
     def __init__(self, *modules: Layer) -> None:
         super().__init__()
-        self.branches = _checked(self, modules) if modules else []
+        self.branches = _check_layers(self, modules) if modules else []
 
-    def _parts(self, *args: Any, **kwargs: Any) -> list[mx.array]:
+    def _inputs(self, *args: Any, **kwargs: Any) -> list[mx.array]:
         if self.branches:
             return [branch(*args, **kwargs) for branch in self.branches]
         return list(args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args)
@@ -63,18 +63,18 @@ class Concat(_Join):
         self.axis = axis
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
-        return mx.concatenate(self._parts(*args, **kwargs), self.axis)
+        return mx.concatenate(self._inputs(*args, **kwargs), self.axis)
 
 
 class Sum(_Join):
     """Adds up its modules' outputs or, if it has none, the list that it is given."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
-        return functools.reduce(mx.add, self._parts(*args, **kwargs))
+        return functools.reduce(mx.add, self._inputs(*args, **kwargs))
 
 
 def stack(n: int, factory: Callable[..., nn.Module]) -> nn.Sequential:
-    """`n` modules in a row, each with weights of its own. `factory` may take the `index`."""
+    """Return `n` modules in a row, each with weights of its own. `factory` may take the `index`."""
     if not (is_whole_number(n) and n >= 0):
         raise InputError(f"`stack` takes a whole number from 0 on, not {n!r}.")
     if isinstance(factory, nn.Module):

@@ -10,10 +10,10 @@ from mlx.utils import tree_map
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array, LossOutput, StepResult
-from unified_trainer.engine.update_rule import Counters, Scalar, UpdateRule
+from unified_trainer.engine.update_rule import Counters, Scalar
 from unified_trainer.engine.user_loss import Call, Loss
-from unified_trainer.fit.learner import Learner, check_instance, check_step_options, rule_for
-from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.fit.learner import Learner, StepOptions, check_instance
+from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe, map_leaves
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot, start_computing
@@ -31,7 +31,7 @@ from unified_trainer_mlx.tensors import (
 
 
 class Sums(NamedTuple):
-    """A step's totals over its batches so far, each times its share."""
+    """A step's totals over its batches so far, each times its fraction of the step's weight."""
 
     gradients: Any
     loss: mx.array
@@ -44,32 +44,19 @@ class MlxLearner(Learner):
     backend = "mlx"
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: optim.Optimizer,
-        loss_fn: Callable[..., Any],
-        clip_grad_norm: float | None,
-        compile: bool | Mapping[str, Any],
-        sync: str,
+        self, model: nn.Module, optimizer: optim.Optimizer, loss_fn: Callable[..., Any], options: StepOptions
     ) -> None:
         check_instance("model", model, nn.Module, "MLX")
         check_instance("optimizer", optimizer, optim.Optimizer, "MLX")
-        check_step_options(clip_grad_norm, compile, sync)
-        self._options = dict(compile) if isinstance(compile, Mapping) else {} if compile else None
-        for key in self._options or ():
-            check_choice("key of `compile`", key, ("inputs", "outputs", "shapeless"))
+        self._compile_options = options.compile_options(("inputs", "outputs", "shapeless"))
         warn_of_slow_blas()
         refuse_shared_arrays(model)
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
-        self._rule, self._sync = rule_for(clip_grad_norm, "fp32"), sync
+        self.options, self.rule = options, options.update_rule("fp32")
         self._counts = {"updates": mx.array(0)}
         self._cache = CacheKeeper()
         self._layers: list[nn.Module] = model.modules()
         self._built: dict[Any, tuple[Any, Callable[..., Any]]] = {}
-
-    @property
-    def rule(self) -> UpdateRule:
-        return self._rule
 
     def prepare(self, precision: Precision) -> None:
         if precision != "fp32":
@@ -78,7 +65,7 @@ class MlxLearner(Learner):
                 "types, as with `model.set_dtype(mx.bfloat16)`."
             )
         refuse_shared_arrays(self.model)
-        self.write_counters(self._rule.initial_counters())
+        self.write_counters(self.rule.initial_counters())
 
     def convert(self, batch: Any) -> Any:
         return map_leaves(as_input, batch)
@@ -91,79 +78,72 @@ class MlxLearner(Learner):
 
     def step(self, call: Call) -> tuple[LossOutput, StepResult]:
         self._cache.see((*call.args, *call.kwargs.values()))
-        mean, metrics, norm = self._function(self._step)(call.args, call.kwargs)
-        self._start(mean, metrics, norm)
-        return LossOutput(mean, metrics.pop("weight", call.size), metrics), StepResult(mean, norm)
+        mean, metrics, norm = self._compiled(self._step)(call.args, call.kwargs)
+        self._start_computing(mean, metrics, norm)
+        return _loss_output(mean, metrics, call), StepResult(mean, norm)
 
     def accumulate(self, call: Call, expected: float | None, sums: Sums | None) -> tuple[LossOutput, Sums]:
         self._cache.see((*call.args, *call.kwargs.values()))
         if sums is not None:
             start_computing(sums)  # Left lazy, all of a step's batches could be in memory at once.
         sizes = None if expected is None else mx.array([call.size, expected], mx.float32)
-        add = self._function(self._accumulate)
+        add = self._compiled(self._accumulate)
         mean, metrics, more = add(call.args, call.kwargs, sizes, sums and tuple(sums))
-        return LossOutput(mean, metrics.pop("weight", call.size), metrics), Sums(*more)
+        return _loss_output(mean, metrics, call), Sums(*more)
 
     def gradients(self, sums: Sums) -> tuple[Any, Sums]:
-        gradients = tree_map(
-            lambda gradient: (gradient / sums.fraction).astype(gradient.dtype), sums.gradients
-        )
+        divisor = self.rule.mean_divisor(self.rule.initial_counters(), sums.fraction)
+        gradients = tree_map(lambda grad: (grad / divisor).astype(grad.dtype), sums.gradients)
         return gradients, Sums(gradients, sums.loss / sums.fraction, 1.0, sums.buffers)
 
     def update(self, sums: Sums, gradients: Any = None) -> StepResult:
         if gradients is None:
-            loss, norm = self._function(self._update)(*sums)
+            loss, norm = self._compiled(self._update)(*sums)
         else:  # A hook may have changed anything, so nothing is compiled.
             loss, norm = self._update(gradients, *sums[1:])
-        self._start(loss, norm)
+        self._start_computing(loss, norm)
         return StepResult(loss, norm)
-
-    def settle(self) -> None:
-        """MLX keeps nothing of the optimizer on the host."""
 
     def learning_rate(self) -> float:
         return float(self._optimizers()[0].state.get("learning_rate", 0))
 
     def read_counters(self) -> Counters:
-        return self._rule.initial_counters()._replace(updates=int(self._counts["updates"]))
+        return self.rule.initial_counters()._replace(updates=int(self._counts["updates"]))
 
     def write_counters(self, counters: Counters) -> None:
         self._counts["updates"] = mx.array(counters.updates)
 
     def evaluate(self, call: Call) -> LossOutput:
-        mean, metrics = self._function(self._returned)(call.args, call.kwargs)
-        if self._sync != "none":
+        mean, metrics = self._compiled(self._mean_and_metrics)(call.args, call.kwargs)
+        if self.options.sync != "none":
             start_computing(mean, metrics)
-        return LossOutput(mean, metrics.pop("weight", call.size), metrics)
+        return _loss_output(mean, metrics, call)
 
-    def try_out(self, call: Call) -> LossOutput:
+    def training_loss(self, call: Call) -> LossOutput:
         before = snapshot(self.model.state)
-        mean, metrics = self._returned(call.args, call.kwargs)
+        mean, metrics = self._mean_and_metrics(call.args, call.kwargs)
         put_back(self.model.state, before)
-        return LossOutput(mean, metrics.pop("weight", call.size), metrics)
+        return _loss_output(mean, metrics, call)
 
     def are_weights_finite(self) -> bool:
         return all(mx.isfinite(weight).all() for weight in flat(self.model.trainable_parameters()).values())
 
-    def check_monitor(self, greater_is_better: bool) -> None:
-        """No optimizer of MLX reads the monitor."""
-
     def end_epoch(self, monitor_value: float | None) -> None:
         self._layers = self.model.modules()
-        if self._sync != "none":
+        if self.options.sync != "none":
             start_computing(self.model.state, self.optimizer.state, self._counts)
             mx.eval(self.model.state, self.optimizer.state)
 
     def holder(self, **groups: Mapping[str, Any]) -> ModuleState:
-        holder = ModuleState(self.model, **{group: dict(tensors) for group, tensors in groups.items()})
-        holder.adopts_buffer_types = True
-        return holder
+        state = ModuleState(self.model, **{group: dict(tensors) for group, tensors in groups.items()})
+        state.adopts_buffer_types = True
+        return state
 
     def from_host(self, array: Array) -> mx.array:
         return from_numpy(array)
 
     def optimizer_kind(self) -> list[str]:
-        return [type(one).__name__ for one in self._optimizers()]
+        return [type(optimizer).__name__ for optimizer in self._optimizers()]
 
     def optimizer_state(self) -> Any:
         return self.optimizer.state
@@ -172,12 +152,9 @@ class MlxLearner(Learner):
         self.optimizer.state = state
 
     def extra_state(self) -> dict[str, Any]:
-        """The arrays whose names start with an underscore."""
-        return {
-            name: one
-            for name, one in flat(self.model.state).items()
-            if isinstance(one, mx.array) and "._" in f".{name}"
-        }
+        """Return the arrays whose names start with an underscore."""
+        state = flat(self.model.state)
+        return {name: x for name, x in state.items() if isinstance(x, mx.array) and "._" in f".{name}"}
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
         layers = dict(self.model.named_modules())
@@ -189,42 +166,44 @@ class MlxLearner(Learner):
     def _optimizers(self) -> list[optim.Optimizer]:
         return getattr(self.optimizer, "optimizers", None) or [self.optimizer]
 
-    def _start(self, *results: Any) -> None:
-        if self._sync == "step":  # The next batch is prepared meanwhile.
+    def _start_computing(self, *results: Any) -> None:
+        if self.options.sync == "step":  # The next batch is prepared meanwhile.
             start_computing(self.model.state, self.optimizer.state, self._counts, results)
 
-    def _function(self, pure: Callable[..., Any]) -> Callable[..., Any]:
-        """A compiled function keeps the modes, the frozen weights and the state's containers that it saw."""
-        states = [one.state for one in self._optimizers()]
+    def _compiled(self, pure: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a method, compiled if the user asks for that.
+
+        A compiled function keeps the modes, the frozen weights and the state's containers that it saw, so it
+        is built again when one of them changes.
+        """
+        states = [optimizer.state for optimizer in self._optimizers()]
         seen = [(layer._training, *layer._no_grad) for layer in self._layers], [*map(id, states)]
         if pure not in self._built or self._built[pure][0] != seen:
             refuse_shared_arrays(self.model)
             self.optimizer.init(self.model.trainable_parameters())
-            if self._options is None:
+            if self._compile_options is None:
                 self._built[pure] = seen, pure
             else:
                 updated = [*states, self._counts] if pure in (self._step, self._update) else []
                 state = [self.model.state, *updated]
-                self._built[pure] = seen, compiled(pure, state, **self._options)
+                self._built[pure] = seen, compiled(pure, state, **self._compile_options)
         return self._built[pure][1]
 
-    def _returned(self, args: Any, kwargs: Any) -> tuple[mx.array, dict[str, mx.array]]:
+    def _mean_and_metrics(self, args: Any, kwargs: Any) -> tuple[mx.array, dict[str, mx.array]]:
         mean, metrics = self.loss.returned(self.model, Call(args, kwargs, 1))
         self.loss.outcome(mean, dict(metrics), 1)
         if not isinstance(mean, mx.array):
             raise TypeError(
                 f"The loss must return an `mx.array`, but it gave {describe(mean)} of another kind."
             )
-        return mean, {
-            name: value if isinstance(value, mx.array) else mx.array(value) for name, value in metrics.items()
-        }
+        return mean, {name: x if isinstance(x, mx.array) else mx.array(x) for name, x in metrics.items()}
 
     def _accumulate(self, args: Any, kwargs: Any, sizes: mx.array | None, sums: Any) -> Any:
         """Return a batch's mean and metrics, and the sums with it. `sizes` has its rows and the step's."""
 
         def objective(weights: Any) -> Any:
             self.model.update(weights)
-            return self._returned(args, kwargs)
+            return self._mean_and_metrics(args, kwargs)
 
         weights, before = self.model.trainable_parameters(), flat(self.model.state)
         try:
@@ -237,36 +216,32 @@ class MlxLearner(Learner):
             fraction = (metrics["weight"] != 0).astype(mx.float32) if "weight" in metrics else 1.0
             return mean, metrics, (gradients, mean, fraction, buffers)
         fraction = metrics.get("weight", sizes[0]) / sizes[1]
-        parts = tree_map(lambda part: mx.where(fraction == 0, 0, part * fraction), [gradients, mean])
+        scaled = tree_map(lambda x: mx.where(fraction == 0, 0, x * fraction), [gradients, mean])
         if sums is None:
-            return mean, metrics, (*parts, fraction, buffers)
-        return mean, metrics, (*tree_map(mx.add, list(sums[:3]), [*parts, fraction]), buffers | sums[3])
+            return mean, metrics, (*scaled, fraction, buffers)
+        return mean, metrics, (*tree_map(mx.add, list(sums[:3]), [*scaled, fraction]), buffers | sums[3])
 
     def _update(self, gradients: Any, loss: mx.array, fraction: Scalar, buffers: Tensors) -> Any:
-        """Apply the summed gradients unless the step is to be skipped. Returns its loss and their norm."""
-        counters = self._rule.initial_counters()._replace(updates=self._counts["updates"])
-        decision = self._rule.clip_and_check(
-            mx, counters, loss=loss, fraction=fraction, norm=_norm(gradients)
-        )
+        """Apply the summed gradients unless the step is to be skipped. Return its loss and their norm."""
+        counters = self.rule.initial_counters()._replace(updates=self._counts["updates"])
+        decision = self.rule.clip_and_check(mx, counters, loss=loss, fraction=fraction, norm=_norm(gradients))
         if isinstance(decision.divisor, mx.array):
             factor, weights = 1 / decision.divisor, self.model.trainable_parameters()
-            gradients = tree_map(
-                lambda part, weight: (part * factor).astype(weight.dtype), gradients, weights
-            )
+            gradients = tree_map(lambda grad, like: (grad * factor).astype(like.dtype), gradients, weights)
 
-        def chosen(old: mx.array, new: mx.array) -> mx.array:
+        def select(old: mx.array, new: mx.array) -> mx.array:
             return mx.where(decision.apply, new, old.astype(new.dtype)) if _is_replaced(old, new) else new
 
         now = flat(self.model.state) if buffers else {}
-        assign(self.model, {name: chosen(old, now[name]) for name, old in buffers.items()})
+        assign(self.model, {name: select(old, now[name]) for name, old in buffers.items()})
         states = [optimizer.state for optimizer in self._optimizers()]
         weights, before = flat(self.model.trainable_parameters()), snapshot(states)
         self.optimizer.update(self.model, gradients)
-        put_back(states, before, chosen)
-        if self._options is not None:
-            weights = _after_their_states(weights, states, decision.apply)
+        put_back(states, before, select)
+        if self._compile_options is not None:
+            weights = _depending_on_states(weights, states, decision.apply)
         now = flat(self.model.trainable_parameters())
-        assign(self.model, {name: chosen(old, now[name]) for name, old in weights.items()})
+        assign(self.model, {name: select(old, now[name]) for name, old in weights.items()})
         self._counts["updates"] = decision.counters.updates
         return decision.loss, decision.grad_norm
 
@@ -275,7 +250,11 @@ class MlxLearner(Learner):
         return mean, metrics, self._update(*sums)[1]
 
 
-def _after_their_states(weights: Tensors, states: list[Any], apply: mx.array) -> Tensors:
+def _loss_output(mean: mx.array, metrics: dict[str, mx.array], call: Call) -> LossOutput:
+    return LossOutput(mean, metrics.pop("weight", call.size), metrics)
+
+
+def _depending_on_states(weights: Tensors, states: list[Any], apply: mx.array) -> Tensors:
     """Return what each weight stays if the step is skipped, as an expression of its optimizer states.
 
     Where `apply` is true, the result is never used. The dependency is there for `mx.compile`, which fuses
@@ -283,7 +262,8 @@ def _after_their_states(weights: Tensors, states: list[Any], apply: mx.array) ->
     """
     weights = dict(weights)
     for path, moment in (item for state in states for item in flat(state).items()):
-        weight = weights.get(name := path.rpartition(".")[0])
+        name = path.rpartition(".")[0]
+        weight = weights.get(name)
         if weight is not None and isinstance(moment, mx.array) and spec_of(moment) == spec_of(weight):
             weights[name] = mx.where(apply, moment, weight)
     return weights
@@ -291,13 +271,12 @@ def _after_their_states(weights: Tensors, states: list[Any], apply: mx.array) ->
 
 def _norm(gradients: Any) -> mx.array:
     """Return the L2 norm of all gradients, in fp32. Keeping the sums' axes spares an operation for each."""
-    parts = (mx.abs(part) if part.dtype == mx.complex64 else part for part in flat(gradients).values())
-    squares = (mx.square(part.astype(mx.float32)).sum(keepdims=True) for part in parts)
+    grads = (mx.abs(grad) if grad.dtype == mx.complex64 else grad for grad in flat(gradients).values())
+    squares = (mx.square(grad.astype(mx.float32)).sum(keepdims=True) for grad in grads)
     return mx.sqrt(sum(squares, mx.array(0.0))).squeeze()
 
 
 def _is_replaced(old: Any, new: Any) -> bool:
     """Return whether an array has given way to another of its shape, so that either could be kept."""
-    return (
-        isinstance(old, mx.array) and isinstance(new, mx.array) and new is not old and new.shape == old.shape
-    )
+    are_arrays = isinstance(old, mx.array) and isinstance(new, mx.array)
+    return are_arrays and new is not old and new.shape == old.shape

@@ -13,7 +13,7 @@ from unified_trainer.utils.errors import InputError, listed
 from unified_trainer_mlx.tensors import Module, flat
 
 Pattern = str | re.Pattern[str] | Callable[[str], Any]
-"""A glob for a whole path or for a layer above it, a compiled regex to search for, or a predicate."""
+"""A glob for a parameter's path or for a layer above it, a compiled regex to search for, or a predicate."""
 
 
 def _matcher(pattern: Pattern | Iterable[Pattern]) -> Callable[[str], Any]:
@@ -25,13 +25,14 @@ def _matcher(pattern: Pattern | Iterable[Pattern]) -> Callable[[str], Any]:
         return pattern
     if not isinstance(pattern, list | tuple | set):
         raise TypeError(f"{pattern!r} is no pattern. Give a glob, a compiled regex or a function of a path.")
-    matchers = [_matcher(one) for one in pattern]
+    matchers = [_matcher(item) for item in pattern]
     return lambda path: any(matches(path) for matches in matchers)
 
 
 def _owners(model: nn.Module, patterns: tuple[Any, ...]) -> list[tuple[nn.Module, str]]:
-    """For each parameter that matches, its layer and its key there."""
-    layers, paths, found = dict(model.named_modules()), flat(model.parameters()), []
+    """Return the layer and the key in it of each parameter that matches."""
+    layers, paths = dict(model.named_modules()), flat(model.parameters())
+    found = []
     for pattern in patterns:
         if not (matching := list(filter(_matcher(pattern), paths))):
             raise InputError(f"{pattern!r} matches no parameter. The model has: {listed(paths)}.")
@@ -49,14 +50,14 @@ def freeze_paths(model: Module, pattern: Pattern | Iterable[Pattern], *more: Pat
 
 
 def unfreeze_paths(model: Module, pattern: Pattern | Iterable[Pattern], *more: Pattern) -> Module:
-    """A batch norm's statistics stay out of training."""
+    """Let the parameters that match train again. A batch norm's statistics stay out of training."""
     for layer, key in _owners(model, (pattern, *more)):
         layer.unfreeze(recurse=False, keys=key)
     return model
 
 
 def summary(model: nn.Module) -> dict[str, int]:
-    """The numbers of `total`, `trainable` and `frozen` values. A tied array counts once."""
+    """Return the numbers of `total`, `trainable` and `frozen` values. A tied array counts once."""
     total, trainable = (
         sum({id(array): array.size for array in flat(tree).values()}.values())
         for tree in (model.parameters(), model.trainable_parameters())
@@ -65,7 +66,7 @@ def summary(model: nn.Module) -> dict[str, int]:
 
 
 class _Groups(optim.MultiOptimizer):
-    """Unlike its base, it gives each optimizer flat paths, so that a group may skip layers of a list."""
+    """A `MultiOptimizer` that gives each optimizer flat paths, so that a group may skip layers of a list."""
 
     def __init__(self, groups: list[tuple[Any, optim.Optimizer]]) -> None:
         self._patterns = [pattern for pattern, _ in groups]
@@ -73,17 +74,15 @@ class _Groups(optim.MultiOptimizer):
         super().__init__([optimizer for _, optimizer in groups], self._matchers[:-1])
 
     def _split_dictionary(self, gradients: dict[str, Any]) -> list[dict[str, Any]]:
-        parts: list[dict[str, Any]] = [{} for _ in self.optimizers]
+        groups: list[dict[str, Any]] = [{} for _ in self.optimizers]
         for path, value in flat(gradients).items():
-            part = next(
-                (part for part, matches in zip(parts, self._matchers, strict=True) if matches(path)), None
-            )
-            if part is None:
+            index = next((index for index, matches in enumerate(self._matchers) if matches(path)), None)
+            if index is None:
                 raise InputError(
                     f"No group of `optimizer_groups` matches `{path}`. Give a `default`, or freeze it."
                 )
-            part[path] = value
-        return parts
+            groups[index][path] = value
+        return groups
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
         weights = flat(parameters)
@@ -93,8 +92,8 @@ class _Groups(optim.MultiOptimizer):
                     f"{pattern!r} in `optimizer_groups` matches no parameter. There are: {listed(weights)}."
                 )
         new: dict[str, Any] = {}
-        for optimizer, part in zip(self.optimizers, self._split_dictionary(gradients), strict=True):
-            new |= optimizer.apply_gradients(part, weights)
+        for optimizer, group in zip(self.optimizers, self._split_dictionary(gradients), strict=True):
+            new |= optimizer.apply_gradients(group, weights)
         return tree_map_with_path(lambda path, _: new[path], gradients)
 
 
@@ -102,17 +101,12 @@ def optimizer_groups(
     groups: Mapping[Any, optim.Optimizer] | Iterable[tuple[Any, optim.Optimizer]],
     default: optim.Optimizer | None = None,
 ) -> optim.Optimizer:
-    """One optimizer from pairs of a pattern and an optimizer.
-
-    The first match wins, and `default` gets the rest.
-    """
-    pairs = [
-        *(groups.items() if isinstance(groups, Mapping) else groups),
-        *([("*", default)] if default else ()),
-    ]
-    if not pairs or not all(
-        isinstance(pair, tuple | list) and isinstance(pair[-1], optim.Optimizer) for pair in pairs
-    ):
+    """Combine pairs of a pattern and an optimizer. The first match wins, and `default` gets the rest."""
+    pairs = list(groups.items() if isinstance(groups, Mapping) else groups)
+    if default:
+        pairs.append(("*", default))
+    are_pairs = (isinstance(pair, tuple | list) and isinstance(pair[-1], optim.Optimizer) for pair in pairs)
+    if not pairs or not all(are_pairs):
         raise TypeError(
             "`optimizer_groups` takes pairs of a pattern and an optimizer, as in {'head': SGD(0.1)}."
         )

@@ -1,4 +1,4 @@
-"""The MLX door: `Trainer`, `train_step` and `Experiment`."""
+"""`Trainer`, `train_step` and `Experiment` for MLX."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from unified_trainer.fit.experiment import BaseExperiment
-from unified_trainer.fit.learner import bare_step
+from unified_trainer.fit.learner import StepOptions, build_train_step
 from unified_trainer.fit.trainer import Fitter
 from unified_trainer_mlx.trainer.learner import MlxLearner
 
@@ -31,7 +31,7 @@ class Trainer(Fitter):
         compile: bool | Mapping[str, Any] = False,
         sync: str = "step",
     ) -> None:
-        super().__init__(MlxLearner(model, optimizer, loss_fn, clip_grad_norm, compile, sync))
+        super().__init__(MlxLearner(model, optimizer, loss_fn, StepOptions(clip_grad_norm, compile, sync)))
 
 
 def train_step(
@@ -42,8 +42,8 @@ def train_step(
     compile: bool | Mapping[str, Any] = False,
     sync: str = "step",
 ) -> Callable[..., mx.array]:
-    """A function of the loss's arguments that differentiates, clips, updates, and returns the loss."""
-    return bare_step(MlxLearner(model, optimizer, loss_fn, clip_grad_norm, compile, sync), sync)
+    """Return a function of the loss's arguments that differentiates, clips, updates, and returns the loss."""
+    return build_train_step(MlxLearner(model, optimizer, loss_fn, StepOptions(clip_grad_norm, compile, sync)))
 
 
 class Experiment(BaseExperiment):

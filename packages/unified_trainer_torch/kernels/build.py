@@ -28,7 +28,7 @@ class Unavailable(Exception):
 
 
 def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
-    """The shared library that a compiler's command makes of the sources."""
+    """Load the shared library that a compiler's command makes of the sources, building it if need be."""
     name = f"{sources[0].stem}-{_digest(command, sources)}.so"
     cache = cache_folder() / "kernels"
     try:
@@ -43,24 +43,24 @@ def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL
 
 
 def pack(*arguments: Argument) -> bytes:
-    """The arguments as a C struct of pointers, `int64_t` and `double`. The caller keeps the tensors alive."""
+    """Pack arguments as a C struct of pointers, `int64_t` and `double`. The tensors must outlive its use."""
     assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
     values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
     return struct.pack("".join("d" if isinstance(value, float) else "Q" for value in values), *values)
 
 
 def _digest(command: Sequence[str], sources: Sequence[Path]) -> str:
-    """Covers all that the library depends on, since machines may share a home folder."""
+    """Hash all that the library depends on, since machines may share a home folder."""
     facts = [*command, _run([command[0], "--version"]), platform.machine(), *platform.libc_ver()]
     texts = [path.read_text(encoding="utf-8") for path in [*sources, *sorted(SOURCES.glob("*.h"))]]
     return hashlib.sha256("\0".join(facts + texts).encode()).hexdigest()[:20]
 
 
 def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
-    if not _is_whole(path):
+    if not _is_intact(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # The system frees the lock of a process that dies.
-            if not _is_whole(path):
+            if not _is_intact(path):
                 log.info("Compiling %s, once.", " and ".join(source.name for source in sources))
                 with atomic_file(path) as scratch:
                     _run([*command, f"-I{SOURCES}", *map(str, sources), "-o", str(scratch)])
@@ -68,8 +68,8 @@ def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) 
     return ctypes.CDLL(str(path))
 
 
-def _is_whole(path: Path) -> bool:
-    """Loading a damaged library can kill the process."""
+def _is_intact(path: Path) -> bool:
+    """Return whether a library matches its checksum. Loading a damaged one can kill the process."""
     checksum = path.with_suffix(".sha256")
     return path.is_file() and checksum.is_file() and checksum.read_bytes() == sha256_of(path).encode()
 
@@ -89,7 +89,6 @@ def _run(command: Sequence[str]) -> str:
     if done.returncode:
         log.debug("%s\n%s", " ".join(command), done.stderr)
         lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
-        raise Unavailable(
-            f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}"
-        )
+        reason = next((line for line in lines if "error" in line), lines[0])
+        raise Unavailable(f"{command[0]} failed: {reason}")
     return done.stdout

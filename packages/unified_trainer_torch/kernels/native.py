@@ -29,10 +29,10 @@ VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mprefer-vector-width=512"),
     "AVX2": ("-mavx2", "-mfma"),
 }
-"""By torch's name for what the CPU can do. NEON and SSE need no flag."""
+"""The compiler's flags, by torch's name for what the CPU can do. NEON and SSE need none."""
 
 Library = Callable[..., None]
-"""Calls a function by its name, with the fields of its argument struct."""
+"""A loaded library: it takes a function's name, and the fields of that function's argument struct."""
 
 
 def cpu_command(*flags: str) -> list[str]:
@@ -46,7 +46,7 @@ def vector_flags() -> tuple[str, ...]:
 
 
 def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
-    """Its functions run on torch's threads, so `torch.set_num_threads` applies."""
+    """Load a C++ library. Its functions run on torch's threads, so `torch.set_num_threads` applies."""
     try:
         # A library's handle also finds the symbols of those that it links to.
         threads = ctypes.CDLL(torch._C.__file__).torch_parallel_for
@@ -72,7 +72,7 @@ def cpu_kernels(head_size: int, dtype: torch.dtype) -> Library:
 
 
 def decoder_kernels(dtype: torch.dtype) -> Library | None:
-    """With the matrix product. None if they are off, or cannot be built."""
+    """Return the decoders' kernels and the matrix product, or None if they are off or cannot be built."""
     if dtype not in CPU_TYPES or not fast_matmul_allowed():
         return None
     if isinstance(library := _decoder_library(dtype), Unavailable):
@@ -99,18 +99,11 @@ def decoder_flags(dtype: torch.dtype) -> list[str]:
 
 
 def find_nvcc() -> str | None:
-    """In `CUDA_HOME`, on the path, from NVIDIA's wheel, or in the usual place."""
-    wheels = find_spec("nvidia")
-    folders = [
-        *(Path(os.environ[name], "bin") for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)),
-        *os.get_exec_path(),
-        *(
-            path
-            for root in (wheels and wheels.submodule_search_locations) or ()
-            for path in Path(root).glob("cu*/bin")
-        ),
-        "/usr/local/cuda/bin",
-    ]
+    """Look for nvcc in `CUDA_HOME`, on the path, in NVIDIA's wheel and in the usual folder."""
+    homes = [Path(os.environ[name], "bin") for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    roots = getattr(find_spec("nvidia"), "submodule_search_locations", None) or ()
+    wheels = [path for root in roots for path in Path(root).glob("cu*/bin")]
+    folders = [*homes, *os.get_exec_path(), *wheels, "/usr/local/cuda/bin"]
     return shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))
 
 
@@ -133,7 +126,7 @@ def on_stream(library: ctypes.CDLL, device: int, stream: int, name: str, *argume
 def cuda_kernels(
     head_size: int, dtype: torch.dtype, device: torch.device, source: Path = SOURCES / "wkv7.cu"
 ) -> Library:
-    """They run on the stream that is torch's current one at each call."""
+    """Load the CUDA kernels. They run on the stream that is torch's current one at each call."""
     if torch.version.hip:
         raise Unavailable("this torch is for ROCm")
     major, minor = torch.cuda.get_device_capability(device)

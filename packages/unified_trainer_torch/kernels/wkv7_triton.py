@@ -1,6 +1,6 @@
 """WKV7 in chunks, as matrix products on tensor cores. `unified_trainer.models.wkv7` has the algebra.
 
-One program is one head of one row. The large products take operands of the type `PRODUCT`, and add in fp32.
+One program is one head of one row. The large products take operands of dtype `PRODUCT`, and add in fp32.
 The state, the decays and the triangular solve stay in fp32.
 """
 
@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 CHUNK = tl.constexpr(16)
-"""As in `wkv7.h`, whose layouts and argument order these kernels share."""
+"""The chunk length of `wkv7.h`, whose layouts and argument order these kernels share."""
 _UNSPECIALIZED = ["tokens", "heads", "has_resets"]
-"""One program then serves every call, so the one that passed its trial is the one that runs."""
+"""The arguments that cause no recompiling, so the program that passed its trial is the one that runs."""
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _product(x: tl.tensor, y: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _solve(x: tl.tensor, y: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    """A product of fp32 operands. Beside bf16 it runs on tensor cores too, as three TF32 products."""
+    """Multiply fp32 operands. Beside bf16, this runs on tensor cores too, as three TF32 products."""
     if tl.float32 == PRODUCT:
         result = tl.dot(x, y, input_precision="ieee")
     else:
@@ -41,7 +41,7 @@ def _locate(
     index: tl.tensor, tokens: tl.tensor, heads: tl.tensor, reset: tl.tensor, has_resets: tl.tensor,
     N: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Where a chunk lies, which of its steps exist, and how many resets each step has behind it."""
+    """Return a chunk's offsets, which of its steps exist, and how many resets precede each step."""
     task, steps = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK) + index * CHUNK
     token = task // heads * tokens + steps
     at = (token[:, None] * heads + task % heads) * N + tl.arange(0, N)[None, :]
@@ -51,7 +51,7 @@ def _locate(
 
 @triton.jit
 def _saved(index: tl.tensor, tokens: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Where a chunk's state and its u lie."""
+    """Return the offsets of a chunk's saved state and of its u."""
     start = (tl.program_id(0).to(tl.int64) * tl.cdiv(tokens, CHUNK) + index) * ((N + CHUNK) * N)
     first_row = tl.arange(0, N)[None, :] + start
     return first_row + tl.arange(0, N)[:, None] * N, first_row + (tl.arange(0, CHUNK)[:, None] + N) * N
@@ -59,7 +59,7 @@ def _saved(index: tl.tensor, tokens: tl.tensor, N: tl.constexpr) -> tuple[tl.ten
 
 @triton.jit
 def _masks(document: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Pairs of steps in one document, with and without the diagonal; the steps of the first and the last."""
+    """Mask the pairs in one document, with and without the diagonal, and the first and last document."""
     steps, same = tl.arange(0, CHUNK), document[:, None] == document[None, :]
     upto, before = same & (steps[:, None] >= steps[None, :]), same & (steps[:, None] > steps[None, :])
     return upto, before, (document == 0)[:, None], (document == tl.max(document, 0))[:, None]
@@ -89,7 +89,7 @@ def _pairs(
 
 @triton.jit
 def _invert(lower: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    """(I - lower)^-1, in blocks that double."""
+    """Return (I - lower)^-1, computed in blocks that double."""
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, lower, 0.0))
     for level in tl.static_range(1, 4):
@@ -103,7 +103,7 @@ def _through_pairs(
     V: tl.tensor, K: tl.tensor, A: tl.tensor, R: tl.tensor, H: tl.tensor, dY: tl.tensor, G: tl.tensor,
     upto: tl.tensor, before: tl.tensor, last: tl.tensor, PRODUCT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """What writing V at K adds to the gradients of K, A and R. U is written at B in the same way."""
+    """Return what writing V at K adds to the gradients of K, A and R. U is written at B likewise."""
     dAK = tl.where(before, _product(H, tl.trans(V), PRODUCT), 0.0)
     dRK = tl.where(upto, _product(dY, tl.trans(V), PRODUCT), 0.0)
     dK = tl.where(last, _product(V, G, PRODUCT), 0.0)
@@ -169,7 +169,7 @@ def wkv7_backward(
         dV += _product(tl.trans(RK), dY, PRODUCT) + _product(tl.trans(AK), H, PRODUCT)
         tl.store(dv + at, dV, mask=inside)
 
-        # Each gradient is stored as soon as it is whole, since registers are scarce.
+        # Each gradient is stored as soon as it is complete, since registers are scarce.
         state_at, u_at = _saved(index, tokens, N)
         U, V = tl.load(saved + u_at), _load(v, at, inside)
         dB, dA, dR = _through_pairs(U, B, A, R, H, dY, G, upto, before, last, PRODUCT)
@@ -194,16 +194,16 @@ def wkv7_backward(
 
 
 def options(head_size: int) -> dict[str, int]:
-    """One stage: prefetching a saved state would not fit the shared memory of smaller cards."""
+    """Return the launch options. A second stage would not fit the shared memory of smaller cards."""
     return {"num_warps": 8 if head_size > 64 else 4, "num_stages": 1}
 
 
 def call(name: str, rows: int, tokens: int, heads: int, *tensors: Any) -> None:
-    """Takes what the C++ libraries take."""
+    """Launch a kernel, with the arguments that the C++ libraries take."""
     r, w, k, v, a, b, reset, *rest, last = tensors
     product = tl.bfloat16 if r.dtype == torch.bfloat16 and r.is_cuda else tl.float32
     constants = {"N": r.shape[-1], "PRODUCT": product, **options(r.shape[-1])}
-    # A pointer that is not used still needs its type.
+    # A pointer that is not used still needs its dtype.
     resets = r.new_empty(1, dtype=torch.bool) if reset is None else reset
     inputs, has_resets = (tokens, heads, r, w, k, v, a, b, resets, *rest), int(reset is not None)
     with torch.cuda.device(r.device if r.is_cuda else -1):

@@ -20,12 +20,12 @@ def run_beside(export: Path) -> Path:
 
 
 def exported_step(export: Path) -> int | None:
-    """The step of the run beside it at which this very file was written."""
+    """Return the step of the run beside an export at which this very file was written."""
     return exported_steps(export).get(sha256_of(export))
 
 
 def exported_steps(export: Path) -> dict[str, int]:
-    """By the SHA-256 of each export."""
+    """Return the step of each export of that run, by the file's SHA-256."""
     path = run_beside(export) / _RECORD
     if not path.exists():
         return {}
@@ -42,7 +42,7 @@ def exported_steps(export: Path) -> dict[str, int]:
 
 
 def write_export(export: Path, step: int, model: RWKV7Config, weights: Mapping[str, Array]) -> None:
-    """The record is written first, so that it knows whichever file a kill leaves."""
+    """Write an export. Its record is written first, so that it knows whichever file a kill leaves."""
     try:
         run_beside(export).mkdir(parents=True, exist_ok=True)
         with atomic_file(export) as scratch:

@@ -22,11 +22,11 @@ def wkv7(
     reset: Tensor | None = None,
     clamped: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """For each head and token, `S = S diag(exp(-exp(w))) + (S a) b^T + v k^T` and `y = S r`.
+    """Compute `S = S diag(exp(-exp(w))) + (S a) b^T + v k^T` and `y = S r` for each head and token.
 
     Returns y and the last state, both differentiable. The six inputs and y are [rows, tokens, heads, head
     size]. The state is [rows, heads, value channel, key channel], zero by default, and fp32 unless the
-    inputs are float64. y has the type of r, k, v, a and b, or autocast's; w is never rounded down to it.
+    inputs are float64. y has the dtype of r, k, v, a and b, or autocast's; w is never rounded down to it.
 
     `reset` is a boolean [rows, tokens], true at each token that starts from a zero state.
 
@@ -38,8 +38,9 @@ def wkv7(
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in (r, k, v, a, b)])
     if torch.is_autocast_enabled(r.device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(r.device.type)
-    wide = torch.promote_types(dtype, torch.float32)
-    state = r.new_zeros(rows, heads, size, size, dtype=wide) if state is None else state.to(wide)
+    state_dtype = torch.promote_types(dtype, torch.float32)
+    shape = (rows, heads, size, size)
+    state = r.new_zeros(shape, dtype=state_dtype) if state is None else state.to(state_dtype)
     inputs = [r.to(dtype), w, k.to(dtype), v.to(dtype), a.to(dtype), b.to(dtype)]
     if r.numel() == 0:
         return inputs[0].clone(), state.clone()
@@ -51,7 +52,7 @@ def wkv7(
 
 
 def _check(r: Tensor, others: dict[str, Tensor], state: Tensor | None, reset: Tensor | None) -> None:
-    """The kernels take bare pointers, so nothing may reach them unchecked."""
+    """Check shapes and devices. The kernels take bare pointers, so nothing may reach them unchecked."""
     if r.ndim != 4 or not r.is_floating_point():
         raise ValueError(
             f"wkv7: `r` is {r.dtype} {list(r.shape)}. Give floats as [rows, tokens, heads, head size]."

@@ -30,9 +30,9 @@ PATHS = {
     "reference": "the token-by-token reference",
 }
 CHUNKED_PATHS = ("triton", "chunked")
-"""These hold only for w up to `MAX_W`."""
+"""The paths that hold only for w up to `MAX_W`."""
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 3e-2}
-"""Of the largest error in a tensor, over its largest value."""
+"""The limits for the largest error in a tensor, over its largest value."""
 FAILED = "it failed its trial"
 
 
@@ -52,21 +52,19 @@ def run_path(
     with torch.autocast(state.device.type, enabled=False):
         if path == "reference":
             return plain.reference(inputs, state, reset)
-        return (
-            plain.chunked(inputs, state, reset)
-            if path == "chunked"
-            else run_kernel(path, inputs, state, reset)
-        )
+        if path == "chunked":
+            return plain.chunked(inputs, state, reset)
+        return run_kernel(path, inputs, state, reset)
 
 
 def choose(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
-    """The fastest path that works here. `steep` is for a w above `MAX_W`."""
+    """Return the fastest path that works here. `steep` is for a w above `MAX_W`."""
     return _choose(device, dtype, head_size, steep, os.environ.get(PATH_SWITCH) or None)
 
 
 @torch.compiler.assume_constant_result
 def chosen_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> str:
-    """The same, and the log says so once."""
+    """Return the name of the path that `choose` gives, and log the choice once."""
     choice = choose(device, dtype, head_size, steep)
     level = logging.WARNING if choice.passed_over and not os.environ.get(PATH_SWITCH) else logging.INFO
     _log_once(level, f"WKV7 in {str(dtype).removeprefix('torch.')} on {device} runs {choice}.")
@@ -77,7 +75,7 @@ _log_once = functools.cache(log.log)
 
 
 def kernel_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The fastest first. Triton's kernel is fast only where it can use tensor cores."""
+    """Return a device's kernels, the fastest first. Triton's is fast only where it can use tensor cores."""
     if device.type == "cuda":
         return ["triton", "cuda"] if dtype == torch.bfloat16 else ["cuda", "triton"]
     return ["cpu"] if device.type == "cpu" else []
@@ -103,7 +101,7 @@ def _choose(device: torch.device, dtype: torch.dtype, size: int, steep: bool, on
 def why_not(
     path: str, device: torch.device, dtype: torch.dtype, size: int, steep: bool = False
 ) -> str | None:
-    """Builds a kernel if need be, and compares it with the reference on the device itself."""
+    """Return why a path cannot run, or None. A kernel is built and checked against the reference."""
     if steep and path in CHUNKED_PATHS:
         return "w is too large for chunks"
     if path in ("chunked", "reference"):
@@ -128,7 +126,7 @@ def why_not(
 
 
 def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """r, w, k, v, a and b, in the ranges that the model gives them."""
+    """Return r, w, k, v, a and b, in the ranges that the model gives them."""
     generator = torch.Generator(device).manual_seed(0)
     r, z, k, v, key, rate = (
         torch.randn(*shape, generator=generator, dtype=torch.float32, device=device) for _ in range(6)
@@ -139,7 +137,7 @@ def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 
 def error_of(path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37) -> float:
-    """The worst relative error in the outputs and gradients, with and without resets and saved states."""
+    """Return the worst relative error of outputs and gradients, with and without resets and saved states."""
     errors = []
     with true_fp32():
         inputs = random_inputs((2, tokens, 2, size), dtype, device)

@@ -9,7 +9,7 @@ from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, scan_by_loop
 
 
 def reference(inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The definition, one token at a time."""
+    """Compute the recurrence by its definition, one token at a time."""
     outputs = []
     for t, (r, w, k, v, a, b) in enumerate(zip(*(x.to(state.dtype).unbind(1) for x in inputs), strict=True)):
         if reset is not None:

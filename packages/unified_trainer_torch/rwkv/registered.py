@@ -21,13 +21,13 @@ KERNELS: dict[str, Callable[[Tensor], Library]] = {
     "cuda": lambda r: cuda_kernels(r.shape[-1], r.dtype, r.device),
     "triton": _triton_kernels,
 }
-"""By path, the library for inputs like r. All take the arguments of `kernels/wkv7.h`."""
+"""Each path's function from an input r to its library. All take the arguments of `kernels/wkv7.h`."""
 
 
 def run_kernel(
     path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """w goes in as fp32, since exp(-exp(w)) would magnify its rounding."""
+    """Run a path's kernel. w goes in as fp32, since exp(-exp(w)) would magnify its rounding."""
     dtype = inputs[0].dtype
     inner = torch.float32 if path == "cpu" and dtype == torch.float16 else dtype
     r, w, k, v, a, b = (x.to(torch.float32 if index == 1 else inner) for index, x in enumerate(inputs))
@@ -44,7 +44,7 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
-def _results(r: Tensor, state: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate_outputs(r: Tensor, state: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     rows, tokens, heads, size = r.shape
     chunks = (tokens + CHUNK - 1) // CHUNK if save else 0
     y, end_state = _empty_like(r, state)
@@ -56,7 +56,7 @@ def _forward(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, reset: Tensor | None,
     state: Tensor, path: str, save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    y, end_state, saved = _results(r, state, save)
+    y, end_state, saved = _allocate_outputs(r, state, save)
     inputs = _contiguous(r, w, k, v, a, b, reset, state)
     KERNELS[path](r)("wkv7_forward", *r.shape[:3], *inputs, y, end_state, saved if save else None)
     return y, end_state, saved
@@ -76,7 +76,7 @@ def _backward(
     return gradients
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *tensors, state, ctx.path, _ = inputs
     ctx.save_for_backward(*tensors, output[2])
     ctx.state_shape = state.shape
@@ -92,6 +92,6 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_end_state: Tensor | None, _: N
     return *gradients, None, d_state, None, None
 
 
-_forward.register_fake(lambda r, *rest: _results(r, rest[-3], rest[-1]))
+_forward.register_fake(lambda r, *rest: _allocate_outputs(r, rest[-3], rest[-1]))
 _backward.register_fake(lambda *inputs: _empty_like(*inputs[:6], inputs[-2]))
-_forward.register_autograd(_differentiate, setup_context=_keep)
+_forward.register_autograd(_differentiate, setup_context=_setup_context)

@@ -29,7 +29,7 @@ _TOKENS_AT_A_TIME = 64
 def validate_roundtrip(
     export: Path, model: RWKV7Config, weights: Mapping[str, Array], path: Path
 ) -> tuple[float | None, float | None]:
-    """The coded bits per byte of a file under the export, and its cross-entropy under the trained weights.
+    """Return a file's bits per byte as the export codes it, and by the trained weights' cross-entropy.
 
     Any predictor is lossless, a wrong one too. So the two must also agree, within 1% and 0.01.
     """
@@ -40,7 +40,7 @@ def validate_roundtrip(
             file = RWKVFile.open(export)
             coder = Coder(file.config, dict(file.weights()))
             with path.open("rb") as source:
-                tally = coder.compress(source, archive)
+                stats = coder.compress(source, archive)
             archive.seek(0)
             with restored.open("wb") as sink:
                 coder.decompress(archive, sink)
@@ -48,28 +48,26 @@ def validate_roundtrip(
             raise RunError(f"{failed} {error}") from error
         if sha256_of(restored) != sha256_of(path):
             raise RunError(f"{failed} the restored bytes differ.")
-    if not (size := tally.plain_bytes):
+    if not (size := stats.plain_bytes):
         return None, None
-    coded, expected = 8 * tally.payload_bytes / size, _bits(model, weights, path) / size
+    coded, expected = 8 * stats.payload_bytes / size, _cross_entropy_bits(model, weights, path) / size
     figures = f"it is coded in {coded:.4f} bits per byte, and the trained model's loss is {expected:.4f}"
-    if not abs(coded - expected) <= 0.01 * expected + 0.01 + _CODER_OVERHEAD * tally.blocks / size:
+    if not abs(coded - expected) <= 0.01 * expected + 0.01 + _CODER_OVERHEAD * stats.blocks / size:
         raise RunError(f"{failed} {figures}. The export is not the model that was trained.")
     log.info("%s came back whole: %s.", path, figures)
     return coded, expected
 
 
 @torch.no_grad()
-def _bits(config: RWKV7Config, weights: Mapping[str, Array], path: Path) -> float:
-    """Through the training path, on the segments that the compressor makes."""
+def _cross_entropy_bits(config: RWKV7Config, weights: Mapping[str, Array], path: Path) -> float:
+    """Return a file's cross-entropy through the training path, on the segments that the compressor makes."""
     model, nats = RWKV7._with_weights(config, weights), 0.0
     with path.open("rb") as source:
         for layout, data in plain_blocks(source, SEGMENT_BYTES):
             labels = torch.from_numpy(layout.rows(data, NO_TARGET)).long()
             inputs, cache = F.pad(labels[:, :-1].clamp(min=0), (1, 0)), model.new_cache()
-            for part, targets in zip(
-                inputs.split(_TOKENS_AT_A_TIME, 1), labels.split(_TOKENS_AT_A_TIME, 1), strict=True
-            ):
-                nats += F.cross_entropy(
-                    model(part, cache).flatten(0, 1), targets.flatten(), reduction="sum"
-                ).item()
+            chunks = (tokens.split(_TOKENS_AT_A_TIME, 1) for tokens in (inputs, labels))
+            for tokens, targets in zip(*chunks, strict=True):
+                logits = model(tokens, cache).flatten(0, 1)
+                nats += F.cross_entropy(logits, targets.flatten(), reduction="sum").item()
     return nats / math.log(2)

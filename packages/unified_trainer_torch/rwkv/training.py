@@ -1,7 +1,6 @@
-"""`train`: a thin door from a `TrainConfig` to the common loop."""
+"""`train`: runs a `TrainConfig` through the common loop."""
 
 import dataclasses
-import json
 import logging
 import statistics
 from contextlib import nullcontext
@@ -16,6 +15,7 @@ from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import check_pretrained
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.loggers.files import METRICS, read_rows
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.rwkv_file import check_writable
 from unified_trainer.models import RWKV7Config
@@ -36,16 +36,16 @@ _OUR_NAMES = {
     "training.batch_size": "batch_size x grad_accum_steps",
     "output_dir": "output_model_path",
 }
-"""For the core's messages."""
+"""The name in `TrainConfig` of each field that the core's messages may mention."""
 
 
 @dataclass(frozen=True)
 class TrainReport:
-    """What one call of `train` did."""
+    """The results of one call of `train`."""
 
     device: str
     steps: int
-    """Those that this call ran."""
+    """The steps that this call ran."""
     total_steps: int
     tokens_per_step: int
     last_loss: float | None
@@ -55,7 +55,7 @@ class TrainReport:
     output_model_path: Path
     run_folder: Path
     coded_bits_per_byte: float | None
-    """Of `validate_roundtrip_path`, without the archive's headers."""
+    """The coded size of `validate_roundtrip_path`, without the archive's headers."""
     model_bits_per_byte: float | None
     """The trained model's cross-entropy on the same segments."""
 
@@ -98,12 +98,12 @@ def train(config: TrainConfig, *, progress: bool = True) -> TrainReport:
     coded, expected = validate_roundtrip(out, model, weights, path) if path else (None, None)
 
     first_step, tokens = max([first_step, *before]), run.training.batch_size * config.seq_len
-    rows = _training_rows(folder.path) if folder.saved_steps() else []
-    rate = statistics.median([row["tokens_per_second"] for row in rows if row["step"] > first_step] or [0.0])
+    rows = list(read_rows(folder.path)) if folder.saved_steps() and (folder.path / METRICS).exists() else []
+    speed = statistics.median([row["tokens_per_second"] for row in rows if row["step"] > first_step] or [0.0])
     loss = rows[-1]["loss"] if rows else None
     steps = last_step - first_step
     return TrainReport(
-        device, steps, last_step, tokens, loss, rate / tokens, rate, out, folder.path, coded, expected
+        device, steps, last_step, tokens, loss, speed / tokens, speed, out, folder.path, coded, expected
     )
 
 
@@ -135,30 +135,32 @@ def _may_replace(out: Path, start: Path | None) -> bool:
 
 
 def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
-    """The core's config, the step that `steps` counts from, and what holds the weights of that step."""
+    """Return the core's config, the step that `steps` counts from, and the file with that step's weights."""
     optimizer = {core: getattr(config, ours) for ours, core in OPTIMIZER_FIELDS.items()}
     start, folder = config.resume_model_path, run_beside(config.output_model_path)
     step, pretrained, branch_from = 0, None, None
     with RunFolder(folder).own() if RunFolder(folder).saved_steps() else nullcontext():
         newest = RunFolder(folder).newest_whole()
-    own = newest.config if newest else None
+    continued = newest.config if newest else None
     if start:
         step, parent = exported_step(start) or 0, RunFolder(run_beside(start))
-        if step and own and parent.path.resolve() == folder.resolve():
-            pretrained, branch_from = own.model.pretrained, own.checkpoint.branch_from
-        elif step and (parent.checkpoint_path(step).is_dir() or (own and own.checkpoint.branch_from)):
+        if step and continued and parent.path.resolve() == folder.resolve():
+            pretrained, branch_from = continued.model.pretrained, continued.checkpoint.branch_from
+        elif step and (
+            parent.checkpoint_path(step).is_dir() or (continued and continued.checkpoint.branch_from)
+        ):
             branch_from = parent.checkpoint_path(step)
         else:
             step, pretrained = 0, start
-    if pretrained == start and start and not own:
+    if pretrained == start and start and not continued:
         log.warning("%s has no checkpoint beside it, so the optimizer starts afresh.", start)
-    elif start and own and not step:
+    elif start and continued and not step:
         log.warning("%s has started already, so it does not take the weights of %s again.", folder, start)
     values = {
         "backend": "torch",
         "output_dir": folder,
         "seed": config.seed,
-        "model": {"type": "rwkv7", "pretrained": pretrained, **_sizes(config, own)},
+        "model": {"type": "rwkv7", "pretrained": pretrained, **_sizes(config, continued)},
         "data": {"train": config.dataset_path, "encoding": "raw", "seq_len": config.seq_len},
         "optimizer": {"schedule": "constant", "warmup_steps": 0, "max_grad_norm": None, **optimizer},
         "training": {
@@ -177,8 +179,8 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     return run, step, start
 
 
-def _sizes(config: TrainConfig, own: RunConfig | None) -> dict[str, Any]:
-    """Return the model's fields under the core's names. `own` is the config of the run that goes on."""
+def _sizes(config: TrainConfig, continued: RunConfig | None) -> dict[str, Any]:
+    """Return the model's fields under the core's names. `continued` is the config of a run that goes on."""
     start = config.resume_model_path
     if start is None or not is_unset(config.model_cfg):
         return {core: getattr(config.model_cfg, ours) for ours, core in MODEL_FIELDS.items()}
@@ -190,13 +192,6 @@ def _sizes(config: TrainConfig, own: RunConfig | None) -> dict[str, Any]:
         )
     # A .pth file has no place for the epsilons, so the run that it came from is asked first.
     parent = RunFolder(run_beside(start)).newest_manifest() if exported_step(start) else None
-    run = own or (parent.config if parent else None)
+    run = continued or (parent.config if parent else None)
     source = run.model if run and run.model.type == "rwkv7" else model
     return {core: getattr(source, core) for core in MODEL_FIELDS.values()}
-
-
-def _training_rows(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    return (
-        [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
-    )

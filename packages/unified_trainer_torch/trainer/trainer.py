@@ -1,4 +1,4 @@
-"""The torch door: `Trainer`, `train_step` and `Experiment`, as MLX has them."""
+"""`Trainer`, `train_step` and `Experiment` for torch, as MLX has them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from unified_trainer.fit.experiment import BaseExperiment
-from unified_trainer.fit.learner import bare_step
+from unified_trainer.fit.learner import StepOptions, build_train_step
 from unified_trainer.fit.trainer import Fitter
 from unified_trainer_torch.trainer.learner import TorchLearner
 
@@ -17,7 +17,7 @@ class Trainer(Fitter):
     """Trains a torch module in place, on the device that it is on.
 
     `loss_fn` may take `model` first, and returns a scalar or `(scalar, metrics)`. `compile` is a bool, or the
-    options of `torch.compile`. torch is never lazy, so it meets every `sync`. A `scheduler` advances with
+    options of `torch.compile`. torch is never lazy, so `sync` changes nothing. A `scheduler` advances with
     each update, or, for `ReduceLROnPlateau`, with each epoch's monitor value.
     """
 
@@ -32,7 +32,8 @@ class Trainer(Fitter):
         *,
         scheduler: LRScheduler | None = None,
     ) -> None:
-        super().__init__(TorchLearner(model, optimizer, loss_fn, clip_grad_norm, compile, sync, scheduler))
+        options = StepOptions(clip_grad_norm, compile, sync)
+        super().__init__(TorchLearner(model, optimizer, loss_fn, options, scheduler))
 
 
 def train_step(
@@ -43,8 +44,9 @@ def train_step(
     compile: bool | Mapping[str, Any] = False,
     sync: str = "step",
 ) -> Callable[..., Tensor]:
-    """A function of the loss's arguments that differentiates, clips, updates, and returns the loss."""
-    return bare_step(TorchLearner(model, optimizer, loss_fn, clip_grad_norm, compile, sync, None), sync)
+    """Return a function of the loss's arguments that differentiates, clips, updates, and returns the loss."""
+    options = StepOptions(clip_grad_norm, compile, sync)
+    return build_train_step(TorchLearner(model, optimizer, loss_fn, options))
 
 
 class Experiment(BaseExperiment):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,31 +21,27 @@ _HALF = (torch.float16, torch.bfloat16)
 class BufferCopies:
     """A model's buffers as they were before a step. A layer may change one in place, or assign another."""
 
-    def __init__(self, places: Iterable[tuple[dict[str, Any], str]]) -> None:
+    def __init__(self, slots: Iterable[tuple[dict[str, Any], str]]) -> None:
         self._copies = [
             (owner, name, buffer.detach().clone())
-            for owner, name in places
+            for owner, name in slots
             if (buffer := owner.get(name)) is not None and not nn.parameter.is_lazy(buffer)
         ]
 
     def restore(self) -> None:
         for owner, name, before in self._copies:
-            if _fits(owner[name], before):
+            if _same_spec(owner[name], before):
                 owner[name].detach().copy_(before)
             else:
                 owner[name] = before
 
     def restore_unless(self, apply: Tensor) -> None:
         pairs = ((owner[name], before) for owner, name, before in self._copies)
-        _keep_unless(apply, [(now, before) for now, before in pairs if _fits(now, before)])
+        _keep_unless(apply, [(now, before) for now, before in pairs if _same_spec(now, before)])
 
 
-def _fits(now: Tensor | None, before: Tensor) -> bool:
-    return now is not None and (now.shape, now.dtype, now.device) == (
-        before.shape,
-        before.dtype,
-        before.device,
-    )
+def _same_spec(now: Tensor | None, old: Tensor) -> bool:
+    return now is not None and (now.shape, now.dtype, now.device) == (old.shape, old.dtype, old.device)
 
 
 class Sums(NamedTuple):
@@ -76,24 +73,24 @@ def total_norm(gradients: list[Tensor]) -> Tensor:
 
 
 class Updater:
-    """Decides on the host, which costs nothing on a CPU. `scheduler` advances with each update."""
+    """Runs the rule on the host, which costs nothing on a CPU. `scheduler` advances with each update."""
 
     def __init__(self, optimizer: Optimizer, scheduler: LRScheduler | None, rule: UpdateRule) -> None:
         self._optimizer, self._scheduler, self.rule = optimizer, scheduler, rule
         self.learning_rate: Scalar = 0.0
-        """That of the latest step."""
+        """The learning rate of the latest step."""
         self.write_counters(rule.initial_counters())
 
     def write_counters(self, counters: Counters) -> None:
         self.counters = counters
 
-    def number(self, value: Scalar) -> Scalar:
+    def as_scalar(self, value: Scalar) -> Scalar:
         """Return a loss or a weight in the form in which this updater computes with it."""
         return float(value)
 
     @contextmanager
     def unless_zero(self, fraction: Scalar) -> Iterator[bool]:
-        """Yield whether to run a backward pass. One with a share of zero must add nothing, not even NaN."""
+        """Yield whether to run a backward pass. A fraction of zero must add nothing, not even NaN."""
         yield bool(fraction)
 
     def update(self, sums: Sums, recompute: Callable[[], Tensor] | None = None) -> StepResult:
@@ -103,8 +100,7 @@ class Updater:
         if not decision.apply:
             sums.buffers.restore()
         elif recompute:
-            closure: Any = lambda: (recompute(), self._prepare_gradients(sums))[0]  # noqa: E731
-            self._optimizer.step(closure)
+            self._optimizer.step(partial(self._closure, recompute, sums))
         else:
             self._optimizer.step()
         if decision.apply and self._scheduler:
@@ -114,9 +110,14 @@ class Updater:
     def settle(self) -> None:
         """Bring the optimizer and the scheduler up to date with the latest step."""
 
+    def _closure(self, recompute: Callable[[], Tensor], sums: Sums) -> Any:
+        loss = recompute()
+        self._prepare_gradients(sums)
+        return loss
+
     def _prepare_gradients(self, sums: Sums) -> UpdateDecision:
         gradients = gradients_of(self._optimizer)
-        norm = self.number(total_norm(gradients))
+        norm = self.as_scalar(total_norm(gradients))
         decision = self.rule.clip_and_check(
             FLOATS, self.counters, loss=sums.loss, fraction=sums.fraction or math.nan, norm=norm
         )
@@ -125,28 +126,28 @@ class Updater:
         return decision
 
 
-class _Unsettled(NamedTuple):
+class _PendingStep(NamedTuple):
     applied: Tensor
-    """On the host, where it arrives with `event`."""
+    """The decision as a host tensor, which is valid once `event` has happened."""
     event: Any
     state: dict[Tensor, Any]
     """The optimizer's state as it has to be if the step was skipped."""
 
 
 class DeviceUpdater(Updater):
-    """Decides on a GPU, so that the host runs ahead of it.
+    """Runs the rule on a GPU, so that the host runs ahead of it.
 
     The GPU itself keeps its tensors from a step that is not finite. What lies on the host, such as the
     scheduler, is put right just before the next update, when the GPU has the next backward pass to work on.
     """
 
-    _unsettled: _Unsettled | None = None
+    _pending: _PendingStep | None = None
 
     def write_counters(self, counters: Counters) -> None:
         self._device = weights_of(self._optimizer)[0].device
         self.counters = Counters(*(torch.tensor(value, device=self._device) for value in counters))
 
-    def number(self, value: Scalar) -> Tensor:
+    def as_scalar(self, value: Scalar) -> Tensor:
         if isinstance(value, Tensor) and value.device == self._device:
             return value.float()
         return torch.full((), float(value), device=self._device)
@@ -167,23 +168,23 @@ class DeviceUpdater(Updater):
     def update(self, sums: Sums, recompute: Callable[[], Tensor] | None = None) -> StepResult:
         self.settle()
         optimizer, gradients = self._optimizer, gradients_of(self._optimizer)
-        norm = self.number(total_norm(gradients))
+        norm = self.as_scalar(total_norm(gradients))
         decision = self.rule.clip_and_check(
             torch, self.counters, loss=sums.loss, fraction=sums.fraction, norm=norm
         )
         self.counters, self.learning_rate = decision.counters, optimizer.param_groups[0].get("lr", 0.0)
-        step = self._step_fused if self._fuse(gradients) else self._step_and_choose
+        step = self._step_fused if self._fuse(gradients) else self._step_revertibly
         state = step(decision, gradients)
         sums.buffers.restore_unless(decision.apply)
         applied = decision.apply.to("cpu", non_blocking=True)
         event = torch.cuda.current_stream(self._device).record_event() if decision.apply.is_cuda else None
-        self._unsettled = _Unsettled(applied, event, state)
+        self._pending = _PendingStep(applied, event, state)
         return StepResult(decision.loss, decision.grad_norm, decision.apply)
 
     def settle(self) -> None:
-        if (step := self._unsettled) is None:
+        step, self._pending = self._pending, None
+        if step is None:
             return
-        self._unsettled = None
         if step.event:
             step.event.synchronize()
         if not step.applied:
@@ -217,12 +218,11 @@ class DeviceUpdater(Updater):
             del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
         return before
 
-    def _step_and_choose(self, decision: UpdateDecision, gradients: list[Tensor]) -> dict[Tensor, Any]:
+    def _step_revertibly(self, decision: UpdateDecision, gradients: list[Tensor]) -> dict[Tensor, Any]:
         """Step any optimizer, and take the step back from copies unless it is to apply."""
         optimizer = self._optimizer
-        copies = [
-            (weight, weight.detach().clone()) for weight in weights_of(optimizer) if weight.grad is not None
-        ]
+        trained = (weight for weight in weights_of(optimizer) if weight.grad is not None)
+        copies = [(weight, weight.detach().clone()) for weight in trained]
 
         def remember(value: Any) -> Any:
             if isinstance(value, Tensor) and value.ndim and value.device == self._device:
@@ -247,7 +247,7 @@ def _keep_unless(apply: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
 
 def updater_for(optimizer: Optimizer, takes_closure: bool) -> type[Updater]:
     """Return the device's updater for a plain model on one CUDA device, and else the host's."""
-    places = {(type(parameter), parameter.device) for parameter in weights_of(optimizer)}
-    kind, device = places.pop()
-    is_on_one_gpu = not places and kind is nn.Parameter and device.type == "cuda"
+    kinds = {(type(parameter), parameter.device) for parameter in weights_of(optimizer)}
+    kind, device = kinds.pop()
+    is_on_one_gpu = not kinds and kind is nn.Parameter and device.type == "cuda"
     return DeviceUpdater if is_on_one_gpu and not takes_closure else Updater

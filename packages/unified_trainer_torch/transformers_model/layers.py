@@ -17,9 +17,9 @@ from unified_trainer_torch.frozen import is_linear, shape_of
 
 def adapted_layers(model: Any, lora: LoraConfig) -> Layers:
     head = model.get_output_embeddings()
-    linear = {name: one for name, one in model.named_modules() if is_linear(one) and one is not head}
-    called, bypassed = _uses(model, linear)
-    layers = {name: shape_of(one) for name, one in linear.items() if name not in bypassed}
+    linear = {name: layer for name, layer in model.named_modules() if is_linear(layer) and layer is not head}
+    called, bypassed = _trace_layers(model, linear)
+    layers = {name: shape_of(layer) for name, layer in linear.items() if name not in bypassed}
     for target in lora.targets or ():
         if name := next((name for name in bypassed if is_named(name, [target])), None):
             raise InputError(
@@ -29,42 +29,46 @@ def adapted_layers(model: Any, lora: LoraConfig) -> Layers:
     if not layers:
         raise InputError("`model.lora` is set, but the model has no plain linear layer to adapt. Remove it.")
     if lora.layers:  # An encoder may come before the language model or after it, but text never reaches it.
-        stacks = {block[0] for name in called if (block := block_of(name))}
-        layers = {name: one for name, one in layers.items() if (block_of(name) or [None])[0] in stacks}
+        stacks = {_stack_of(name) for name in called} - {None}
+        layers = {name: shape for name, shape in layers.items() if _stack_of(name) in stacks}
     return lora.choose(layers)
 
 
+def _stack_of(name: str) -> str | None:
+    block = block_of(name)
+    return block[0] if block else None
+
+
 @torch.no_grad()
-def make_plain(model: nn.Module) -> None:
-    """A subclass of `nn.Linear` that computes nothing else, as Falcon's, becomes an `nn.Linear`."""
+def simplify_linears(model: nn.Module) -> None:
+    """Turn each subclass of `nn.Linear` that computes nothing else into an `nn.Linear`."""
     for layer in model.modules():
         if not isinstance(layer, nn.Linear) or is_linear(layer) or layer.forward.__code__.co_argcount != 2:
             continue
         if type(layer).forward is not nn.Linear.forward and layer.state_dict().keys() <= {"weight", "bias"}:
             x = torch.linspace(-100, 100, 2 * layer.in_features).view(1, 2, -1).to(layer.weight)
-            own, plain = layer(x), F.linear(x, layer.weight, layer.bias)
+            actual, plain = layer(x), F.linear(x, layer.weight, layer.bias)
             rounding = 8 * torch.finfo(plain.dtype).eps * plain.abs().max()
-            if getattr(own, "shape", None) == plain.shape and (own - plain).abs().max() < rounding:
+            if getattr(actual, "shape", None) == plain.shape and (actual - plain).abs().max() < rounding:
                 layer.__class__ = nn.Linear
 
 
-def _uses(model: Any, linear: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """The layers that are called on a text, and those whose matrix is used without them."""
+def _trace_layers(model: Any, linear: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the layers that are called on a text, and those whose matrix is used without calling them."""
     called: set[nn.Module] = set()
     with ExitStack() as stack, torch.no_grad():
         for layer in linear.values():
-            stack.enter_context(layer.register_forward_pre_hook(lambda one, _: called.add(one)))
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
         with _Operands() as operands:
             model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False)
     # On a GPU, Mamba's fused kernel takes over this one too.
-    fused = [
-        getattr(one, "out_proj", 0) for one in model.modules() if hasattr(one, "A_log") and hasattr(one, "D")
-    ]
-    return [name for name, one in linear.items() if one in called], [
-        name
-        for name, one in linear.items()
-        if one in fused or (id(one.weight) in operands.ids and one not in called)
-    ]
+    mixers = [layer for layer in model.modules() if hasattr(layer, "A_log") and hasattr(layer, "D")]
+    bypassed = {getattr(mixer, "out_proj", None) for mixer in mixers}
+    bypassed |= {layer for layer in linear.values() if id(layer.weight) in operands.ids} - called
+    return (
+        [name for name, layer in linear.items() if layer in called],
+        [name for name, layer in linear.items() if layer in bypassed],
+    )
 
 
 class _Operands(TorchFunctionMode):
@@ -76,7 +80,8 @@ class _Operands(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self.ids.update(id(one) for one in (*args, *kwargs.values()) if isinstance(one, nn.Parameter))
+            self.ids.update(id(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, nn.Parameter))
         return result

@@ -21,7 +21,7 @@ from unified_trainer.utils.errors import InputError, listed
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import narrow_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy
-from unified_trainer_torch.transformers_model.layers import make_plain
+from unified_trainer_torch.transformers_model.layers import simplify_linears
 
 _KERNEL_ON_THE_HUB = re.compile(r'_implementation\w*": (\{[^}]*)?"[^"]*/')
 _ASK = (
@@ -39,20 +39,20 @@ def read_config(saved: SavedModel, trust_code: bool) -> Any:
             raise InputError(f"{saved.path} is a `{kind}`, which comes as Python files, and those {_ASK}")
     if not trust_code and _KERNEL_ON_THE_HUB.search(json.dumps(settings)):
         raise InputError(f"The config.json of {saved.path} names kernels on the Hub, and those {_ASK}")
-    with _explaining(saved):
+    with _as_input_error(saved):
         config = transformers.AutoConfig.from_pretrained(saved.folder, trust_remote_code=trust_code)
     _auto_class(config, saved)
     return config
 
 
 def _auto_class(config: Any, saved: SavedModel) -> Any:
-    own = getattr(config, "auto_map", None) or ()
+    auto_map = getattr(config, "auto_map", None) or ()
     if not config.is_encoder_decoder:
         for auto, known in (
             (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
             (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
         ):
-            if type(config) in known or auto.__name__ in own:
+            if type(config) in known or auto.__name__ in auto_map:
                 return auto
     raise InputError(f"{saved.path} is a `{config.model_type}`, which is no causal language model. Name one.")
 
@@ -63,22 +63,22 @@ def auto_class_name(saved: SavedModel, trust_code: bool) -> str:
 
 
 def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32) -> Any:
-    """On the CPU, in eval mode. It has its weights only if the library can read them.
+    """Load a model on the CPU, in eval mode. It has its weights only if the library can read them.
 
     It is in fp32, unless all its tensors are stored in `dtype`, so that nothing is rounded.
     """
     config, folder = read_config(saved, trust_code), saved.folder_to_load()
     auto = _auto_class(config, saved)
-    if {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype} != {_name(dtype)}:
+    if {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype} != {_dtype_name(dtype)}:
         dtype = torch.float32
 
     def new() -> Any:
         return auto.from_config(copy.deepcopy(config), trust_remote_code=trust_code, dtype=torch.float32)
 
-    with _explaining(saved):
+    with _as_input_error(saved):
         if folder is None:
             model = new().eval()
-            make_plain(model)
+            simplify_linears(model)
             return model
         model, report = auto.from_pretrained(
             folder,
@@ -90,62 +90,61 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
         )
         if dtype != torch.float32:
             with torch.device("meta"):
-                wide = new()
-            _widen_constants(model, wide)
+                in_fp32 = new()
+            _upcast_constants(model, in_fp32)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{saved.path} lacks {listed(missing, 5)}. Name a whole causal language model.")
-    make_plain(model)
+    simplify_linears(model)
     return model
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _widen_constants(model: Any, wide: nn.Module) -> None:
-    """A constant such as Gemma's scale is made in the type of the weights. This makes it as `wide` has it."""
-    dtypes = {name: buffer.dtype for name, buffer in wide.named_buffers(remove_duplicate=False)}
+def _upcast_constants(model: Any, in_fp32: nn.Module) -> None:
+    """Recompute in fp32 the constants, such as an embedding's scale, that were made in the weights' dtype."""
+    dtypes = {name: buffer.dtype for name, buffer in in_fp32.named_buffers(remove_duplicate=False)}
     for path, layer in model.named_modules():
-        narrow = {
+        upcast = {
             name: buffer.float()
             for name, buffer in layer.named_buffers(recurse=False)
             if name in layer._non_persistent_buffers_set
             and buffer.dtype != dtypes.get(f"{path}.{name}".lstrip("."), buffer.dtype)
         }
-        if narrow:
-            layer._buffers.update(narrow)
-            own = dict(layer._parameters)
-            layer._parameters.update(
-                {name: nn.Parameter(one.to("meta")) for name, one in own.items() if one is not None}
-            )
-            for part in model.modules():
-                if isinstance(part, transformers.PreTrainedModel) and layer in part.modules():
-                    owner = part  # The innermost comes last.
+        if upcast:
+            layer._buffers.update(upcast)
+            parameters = dict(layer._parameters)
+            on_meta = {name: nn.Parameter(p.to("meta")) for name, p in parameters.items() if p is not None}
+            layer._parameters.update(on_meta)
+            for module in model.modules():
+                if isinstance(module, transformers.PreTrainedModel) and layer in module.modules():
+                    owner = module  # The innermost comes last.
             owner._init_weights(layer)
-            layer._parameters.update(own)
+            layer._parameters.update(parameters)
 
 
 def save_merged(folder: Path, job: Export) -> None:
-    """`save_pretrained` gives the tensors the names that the model's own files have."""
+    """Save a model with its adapter merged. `save_pretrained` gives the tensors their original names."""
     saved, config = job.saved, job.saved.config
     assert config.type == "transformers"
-    whole = saved.base or saved
-    model = load(whole, config.trust_code)
-    if not whole.folder_to_load():
-        load_model(ModuleState(model), whole, ema=job.ema and not config.lora)
-    adapter = (
-        {name: from_numpy(one).float() for name, one in saved.own_tensors(ema=job.ema)} if config.lora else {}
-    )
+    base = saved.base or saved
+    model = load(base, config.trust_code)
+    if not base.folder_to_load():
+        load_model(ModuleState(model), base, ema=job.ema and not config.lora)
+    tensors = saved.own_tensors(ema=job.ema) if config.lora else ()
+    adapter = {name: from_numpy(array).float() for name, array in tensors}
     with torch.no_grad():
-        for layer in narrow_layers(model).values() if config.frozen_dtype in DTYPES else ():
-            layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
+        if config.frozen_dtype in DTYPES:
+            for layer in narrow_layers(model).values():
+                layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
         for name, layer in model.named_modules():
             if config.lora and name + DOWN in adapter:
                 change = config.lora.scale * adapter.pop(name + UP) @ adapter.pop(name + DOWN)
                 layer.weight += change if isinstance(layer, nn.Linear) else change.T
     if adapter:
         raise InputError(
-            f"{saved.path} has {listed(adapter, 3)}, without a place in {whole.path}. Name its own base."
+            f"{saved.path} has {listed(adapter, 3)}, without a place in {base.path}. Name its own base."
         )
     _convert(model, job)
     # The base's own file takes this one's place. The library refuses to save some that it loads.
@@ -155,7 +154,7 @@ def save_merged(folder: Path, job: Export) -> None:
 
 
 def _convert(model: nn.Module, job: Export) -> None:
-    """Give the model the export's type, and refuse weights that are not finite, before or after that."""
+    """Give the model the export's dtype, and refuse weights that are not finite, before or after that."""
     dtype = getattr(torch, job.dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not tensor.is_floating_point():
@@ -171,7 +170,7 @@ def _convert(model: nn.Module, job: Export) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The library's bars and reports would repeat what we say."""
+    """Hide the library's bars and reports, which would repeat what we say."""
     logs = transformers.logging
     level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
@@ -185,7 +184,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _explaining(saved: SavedModel) -> Iterator[None]:
+def _as_input_error(saved: SavedModel) -> Iterator[None]:
     try:
         with _quiet():
             yield

@@ -11,19 +11,15 @@ from typer.main import get_command
 
 from unified_trainer.cli import (
     compress,
+    config,
     data,
-    decompress,
-    demo,
     doctor,
     evaluate,
     experiment,
     export,
     generate,
-    init,
     parity,
-    predict,
     report,
-    schema,
     train,
 )
 from unified_trainer.jobs import memory
@@ -53,25 +49,25 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("demo")(demo.command)
-app.command("init")(init.command)
-app.command("train")(train.command)
+app.command("demo")(train.demo_command)
+app.command("init")(config.init_command)
+app.command("train")(train.train_command)
 app.command("data")(data.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
 app.command("parity")(parity.command)
 app.command("export")(export.command)
-app.command("compress")(compress.command)
-app.command("decompress")(decompress.command)
-app.command("experiment")(experiment.command)
-app.command("predict")(predict.command)
+app.command("compress")(compress.compress_command)
+app.command("decompress")(compress.decompress_command)
+app.command("experiment")(experiment.experiment_command)
+app.command("predict")(experiment.predict_command)
 app.command("report")(report.command)
-app.command("schema")(schema.command)
+app.command("schema")(config.schema_command)
 app.command("doctor")(doctor.command)
 
 
 def main() -> None:
-    """Exit codes: 0 done, 2 bad config or input, 128 + the signal after saving on one, and else 1."""
+    """Run a command. Exit with 0 if done, 2 for bad input, 128 + the signal after saving on one, or 1."""
     keep_freed_memory()
     collect_old_objects_rarely()
     escape_tracebacks_and_warnings()
@@ -92,7 +88,8 @@ def main() -> None:
                 tell(f"Stopped by {name} without a new checkpoint ({type(error).__name__}: {cause}).")
                 raise Stopped(request.signal_number) from None
             if isinstance(error, OSError):
-                tell(f"Error: {error}" + f". {memory.ADVICE}" * memory.is_out_of_memory(error))
+                advice = f". {memory.ADVICE}" if memory.is_out_of_memory(error) else ""
+                tell(f"Error: {error}{advice}")
             elif memory.is_out_of_memory(error):
                 tell(f"Error: Out of memory ({cause}). {memory.ADVICE}")
             else:

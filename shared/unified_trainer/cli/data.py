@@ -1,3 +1,5 @@
+"""The command `data`."""
+
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,9 +28,9 @@ def command(
     samples: Annotated[int, Option(min=0, help="How many of the first rows to show.")] = 2,
 ) -> None:
     """Prepare a config's data, and show what will be trained on."""
-    lacks_folder = config.is_file() and not read_config(config).get("output_dir")
-    # Nothing is written there, and an override still comes later.
-    given = [*[f"output_dir={_NO_RUN}"] * lacks_folder, *(overrides or ())]
+    given = list(overrides or ())
+    if config.is_file() and not read_config(config).get("output_dir"):
+        given.insert(0, f"output_dir={_NO_RUN}")  # Nothing is written there, and an override still wins.
     found = describe_data(load_config(config, *given), out, samples=samples)
     if as_json:
         rows = [
@@ -37,25 +39,20 @@ def command(
         ]
         show(json.dumps(found.facts | {"samples": rows}))
         return
-    for role, facts in (("Training", found.facts), ("Validation", found.facts["validation"])):
-        for source in facts["sources"] if facts else ():
+    for role, facts in (("Training", found.facts), ("Validation", found.facts["validation"] or {})):
+        for source in facts.get("sources", ()):
             _print_source(role, source)
     show(f"{found.summary}.")
     for number, row in enumerate(found.samples, 1):
         show(f"\nRow {number}, with what is trained on between [[ and ]]:\n{_marked(row)}")
     if out:
-        show(
-            f"\nWrote {out}. Give it as `data.train`"
-            + " and `data.validation`" * (out / "validation-0").exists()
-            + "."
-        )
+        also = " and `data.validation`" if (out / "validation-0").exists() else ""
+        show(f"\nWrote {out}. Give it as `data.train`{also}.")
 
 
 def _print_source(role: str, facts: dict[str, Any]) -> None:
-    show(
-        f"{role}: {on_one_line(facts['name'])}"
-        + " (a stream; these figures are of its first buffer)" * facts["first_buffer_only"]
-    )
+    caveat = " (a stream; these figures are of its first buffer)" if facts["first_buffer_only"] else ""
+    show(f"{role}: {on_one_line(facts['name'])}{caveat}")
     layouts = facts["layouts"]
     lines = {
         "layout": next(iter(layouts)) if len(layouts) == 1 else in_words(layouts),
@@ -63,7 +60,8 @@ def _print_source(role: str, facts: dict[str, Any]) -> None:
         "notes": in_words(facts["notes"]),
     }
     lines |= {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
-    lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})" * bool(facts["dropped"])
+    if facts["dropped"]:
+        lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})"
     lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
     lines["padding"] = f"{facts['padding']:.1%}"
     lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in facts.get("lengths", {}).items())

@@ -1,3 +1,5 @@
+"""The command `doctor`."""
+
 import platform
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -5,6 +7,9 @@ from importlib.util import find_spec
 from unified_trainer.plugins.backends import Backend, all_backends, installed_backends
 from unified_trainer.utils.errors import install_command
 from unified_trainer.utils.terminal import show
+
+_EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
+"""The extras that are not named after their module."""
 
 
 def command() -> None:
@@ -14,19 +19,9 @@ def command() -> None:
     for name, backend in all_backends().items():
         show(f"\n{name}: {_report(backend)}")
     show()
-    for module, extra in (
-        ("transformers", "hf"),
-        ("tensorboard", "tensorboard"),
-        ("wandb", "wandb"),
-        ("rwkv", "rwkv"),
-        ("matplotlib", "report"),
-        ("s3fs", "s3"),
-        ("xgboost", "xgboost"),
-    ):
-        show(
-            f"{module}: "
-            + ("installed" if find_spec(module) else f"not installed. Run {install_command(extra)}.")
-        )
+    for module in ("transformers", "tensorboard", "wandb", "rwkv", "matplotlib", "s3fs", "xgboost"):
+        fix = install_command(_EXTRAS.get(module, module))
+        show(f"{module}: installed" if find_spec(module) else f"{module}: not installed. Run {fix}.")
     if installed := installed_backends():
         show(f"\n`backend: auto` starts a new run on {installed[0].name}.")
 

@@ -1,6 +1,8 @@
+"""The command `eval`."""
+
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -43,15 +45,16 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
-    options: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "encoding": encoding}
     fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
     fields |= {"prompt_template": prompt_template, "response_template": response_template, "drop": drop}
     fields |= {name: with_line_ends(text) for name, text in fields.items() if text and "template" in name}
-    options["fields"] = {name: value for name, value in fields.items() if value is not None}
     scores = evaluate(
         model,
         data,
-        **options,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        encoding=encoding,
+        fields={name: value for name, value in fields.items() if value is not None},
         backend=backend,
         ema=ema,
         options=LoadOptions(base=base, trust_code=trust_code),

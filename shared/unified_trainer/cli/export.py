@@ -1,3 +1,5 @@
+"""The command `export`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The command `generate`."""
+
 import itertools
 import sys
 from collections.abc import Iterable
@@ -49,9 +51,9 @@ def command(
     print_sample("" if sample.is_reply else sample.prompt, sample)
 
 
-def print_sample(prompt: str, pieces: Iterable[str]) -> None:
+def print_sample(prompt: str, chunks: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    for piece in itertools.chain([prompt], pieces, ["\n"]):
+    for chunk in itertools.chain([prompt], chunks, ["\n"]):
         # A model can write any byte. A terminal would obey it, and a file or a program needs it as it is.
-        text = visible(piece) if sys.stdout.isatty() else piece
+        text = visible(chunk) if sys.stdout.isatty() else chunk
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)  # noqa: T201

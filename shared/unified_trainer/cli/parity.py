@@ -1,3 +1,5 @@
+"""The command `parity`."""
+
 from typing import Annotated
 
 from typer import Exit, Option
@@ -21,12 +23,10 @@ def command(
     failures = []
     for comparison in compare_backends(load_config(config, *overrides or ()), names, steps):
         pair, found = " and ".join(comparison.backends), comparison.difference
-        decision = "DIFFERENT" if found.too_large else "same"
-        show(
-            f"{pair:<20} {comparison.phase:<10} {decision:<10} {found.size:.1e} (limit {found.tolerance:.0e})"
-        )
+        status = "DIFFERENT" if found.too_large else "same"
+        show(f"{pair:<20} {comparison.phase:<10} {status:<10} {found.size:.1e} (limit {found.tolerance:.0e})")
         if found.too_large:
-            failures.append(f"{pair} first differ in {found.place} ({comparison.phase}).")
+            failures.append(f"{pair} first differ in {found.where} ({comparison.phase}).")
     show("\n".join(failures) or "The backends agree.")
     if failures:
         raise Exit(1)

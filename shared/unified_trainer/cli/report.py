@@ -1,3 +1,5 @@
+"""The command `report`."""
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Protocol
@@ -13,13 +15,12 @@ class ReportPlugin(Protocol):
 
 
 REPORTS = Plugin[ReportPlugin]("report", extra="report")
+_PAGE = Path("report.html")
 
 
 def command(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of runs or experiments.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = _PAGE,
 ) -> None:
     """Write one HTML page with the curves, configs and results of runs."""
     REPORTS.load("`report`").write_report(runs, output)

@@ -1,29 +1,34 @@
+"""The commands `train` and `demo`."""
+
 from typing import Annotated
 
 from typer import Option
 
+from unified_trainer.cli.generate import print_sample
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
+from unified_trainer.jobs.demo import PROMPT, prepare_demo
 from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
 from unified_trainer.utils.terminal import show
 
 
-def command(
+def train_command(
     config: Config,
     overrides: Overrides = None,
     stop_at: Annotated[
         int | None, Option(metavar="STEP", help="Save and exit at this step, without changing the schedule.")
     ] = None,
-    only_show: Annotated[
+    is_dry_run: Annotated[
         bool, Option("--dry-run", help="Print the run's sizes and its resolved config, and do not train.")
     ] = False,
 ) -> None:
     """Start a run, or continue it on any backend."""
     run = load_config(config, *overrides or ())
-    if only_show:
+    if is_dry_run:
         show(dry_run(run, stop_at), end="")
         return
     result = train(run, stop_at=stop_at)
@@ -32,7 +37,20 @@ def command(
 
 
 def summary(result: TrainResult, config: RunConfig) -> str:
-    outcome = "Ran out of patience" if result.stopped_early else "Finished" if result.finished else "Paused"
+    status = "Finished" if result.finished else "Paused"
+    if result.stopped_early:
+        status = "Ran out of patience"
     metric = config.evaluation.metric_for_best_model
     best = f" Best {metric}: {result.best_metric:.4f} at step {result.best_step}." if result.best_step else ""
-    return f"{outcome} at step {result.step}.{best} Model: {result.checkpoint}"
+    return f"{status} at step {result.step}.{best} Model: {result.checkpoint}"
+
+
+def demo_command(overrides: Overrides = None) -> None:
+    """Train a small model on Python's reference manual, and print a sample."""
+    config = prepare_demo(overrides or [])
+    result = train(config)
+    show(summary(result, config))
+    sample = generate(
+        result.checkpoint, PROMPT, max_tokens=300, temperature=0.7, seed=config.seed, backend=config.backend
+    )
+    print_sample(PROMPT, sample)

@@ -1,1 +1,1 @@
-"""From a source of batches to the arguments of a loss: limit, collate or bind, transform."""
+"""A user's own batches, from their source to the arguments of a loss: limit, collate or bind, transform."""

@@ -12,9 +12,9 @@ from unified_trainer.utils.errors import DataflowError
 def declared_splits(
     values: Mapping[str, Any], loss: Loss, function_named: Callable[[str], Callable[..., Any]]
 ) -> dict[str, SplitOptions]:
-    """`values` are a trainer's options, with `collates` and `batch_schema` for the registries.
+    """Build the splits from a trainer's options, with `collates` and `batch_schema` for the registries.
 
-    A text with a colon names a function, except as a selector, where it is a key.
+    A string with a colon names a function, except as a selector, where it is a key.
     """
 
     def with_functions(options: Any) -> Any:
@@ -31,12 +31,13 @@ def declared_splits(
     if not isinstance(collates, Mapping):
         raise DataflowError(f"`collates` is {collates!r}. Give a mapping from names to specs.")
     for name, spec in collates.items():
-        own = (
-            {key: one for key, one in spec.items() if key != "extends"} if isinstance(spec, Mapping) else spec
-        )
-        if isinstance(own, str) and ":" in own:
-            own = function_named(own)
-        flow.register_collate(name, own, spec.get("extends") if isinstance(spec, Mapping) else None)
+        extends = None
+        if isinstance(spec, Mapping):
+            spec = dict(spec)
+            extends = spec.pop("extends", None)
+        elif isinstance(spec, str) and ":" in spec:
+            spec = function_named(spec)
+        flow.register_collate(name, spec, extends)
     if isinstance(schema, Mapping) and schema and schema.keys() <= {"train", "validation"}:
         flow.batch_schema(**schema)
     else:

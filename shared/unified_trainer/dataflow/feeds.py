@@ -1,8 +1,10 @@
-"""The feed and the validation data of a config's run with a user's model."""
+"""The feeds of a config's run with a user's model: one for rows, and one for ready batches."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from unified_trainer.data.feed import Feed, RowOrder
 from unified_trainer.data.order import Position
@@ -13,12 +15,13 @@ from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
+from unified_trainer.engine.user_loss import Call
 from unified_trainer.utils.errors import DataflowError, InputError, Origin, locate
 from unified_trainer.utils.seeds import derive_seed
 
 
 class RowFeed(Feed):
-    """Shuffled as a text's rows are. No row can be given a weight of zero, so a last batch stays short."""
+    """A user's rows, shuffled as a text's are. No row can get a weight of zero, so a last batch is short."""
 
     def __init__(
         self,
@@ -52,32 +55,34 @@ class RowFeed(Feed):
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         if position.state:
             global_rng.restore(position.state["random"], None)
-        assignment, is_random = (
-            self._assignment,
-            self._split.runs_code or not self._rows.is_fixed,
-        )  # It may augment.
+        assignment = self._assignment
+        may_augment = self._split.runs_code or not self._rows.is_fixed
         is_alone = assignment.local == assignment.devices
         for start, end in self._order.walk(position):
-            rows, origin = (
-                self._order.rows(start),
-                Origin("train", start.epoch, start.row // self._order.batch_size),
-            )
-            parts, size = assignment.micro_batches(len(rows), self._micro_batch_size)
-            own = [rows[part] for part in parts if part.start < len(rows)]
-            if is_random and not is_alone:  # Only rank 0's state would be saved.
-                global_rng.seed(
-                    derive_seed(self._seed, "data", start.epoch, start.row, assignment.first) >> 32
-                )
+            rows = self._order.rows(start)
+            origin = Origin("train", start.epoch, start.row // self._order.batch_size)
+            slices, size = assignment.micro_batches(len(rows), self._micro_batch_size)
+            local = [rows[span] for span in slices if span.start < len(rows)]
+            if may_augment and not is_alone:  # Only rank 0's state would be saved.
+                seed = derive_seed(self._seed, "data", start.epoch, start.row, assignment.first)
+                global_rng.seed(seed >> 32)
             try:
-                batches = [self._rows.take(numbers) for numbers in own or [rows[:size]]]
+                batches = [self._rows.take(numbers) for numbers in local or [rows[:size]]]
             except Exception as error:
                 locate(error, origin)
                 raise
             calls = [self._split.call(batch, origin) for batch in batches]
-            if is_random and is_alone:
+            if may_augment and is_alone:
                 end = replace(end, state={"random": global_rng.capture(None)})
-            weight = sum(call.size for call in calls) if is_alone else len(rows) if own else math.inf
+            weight = len(rows) if local else math.inf
+            if is_alone:
+                weight = sum(call.size for call in calls)
             yield StepBatch(calls, weight or 1, end, end.epoch > start.epoch, origin)
+
+    def evenly_spaced_rows(self, count: int) -> Call:
+        """Return one batch of up to `count` rows from all over the data, whatever the order of training."""
+        numbers = np.linspace(0, self._rows.count - 1, min(count, self._rows.count)).astype(np.int64)
+        return self._split.call(self._rows.take(numbers), Origin("train", 0, 0))
 
     def next_batch_sha256(self, position: Position) -> str:
         return self._rows.sha256(self._order.rows(position))
@@ -87,7 +92,7 @@ class BatchFeed(Feed):
     """A user's ready batches, in their order."""
 
     def __init__(self, source: BatchSource) -> None:
-        self._passes = EpochFeed(source)
+        self._epochs = EpochFeed(source)
         length, limit = source.length, source.split.fixed_limit
         self._length = length if length is None or limit is None else min(length, limit)
 
@@ -109,21 +114,20 @@ class BatchFeed(Feed):
         return position.steps_until(epoch, self._length, 1)
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        """One batch behind the source, so that a draw can say whether it ends its pass."""
+        """Yield steps one batch behind the source, so that each can say whether it ends its epoch."""
         while True:
             held = None
-            for item in self._passes.one(position):
-                position = self._passes.pinned(item.position)
-                if isinstance(item, EpochEnd):
-                    if held is None:
-                        raise DataflowError(
-                            f"{self._passes.source.name} has no batch in epoch {position.epoch - 1}."
-                        )
-                    yield replace(held, position=position, ends_epoch=True)
-                else:
+            for item in self._epochs.one(position):
+                position = self._epochs.pinned(item.position)
+                if not isinstance(item, EpochEnd):
                     if held:
                         yield held
                     held = replace(item, position=position)
+                elif held:
+                    yield replace(held, position=position, ends_epoch=True)
+                else:
+                    name = self._epochs.source.name
+                    raise DataflowError(f"{name} has no batch in epoch {position.epoch - 1}.")
             position = Position(position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:

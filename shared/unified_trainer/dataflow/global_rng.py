@@ -1,6 +1,6 @@
-"""The random generators that a user's loader draws from without being told a seed.
+"""The global random generators of Python, NumPy and torch, which a user's loader may use unseeded.
 
-A pass records them as it starts, so that a resumed run can replay it with the same shuffle.
+An epoch records them as it starts, so that a resumed run can replay it with the same shuffle.
 """
 
 import random
@@ -16,7 +16,7 @@ from unified_trainer.dataflow.pipeline import loader_of
 
 
 def _torch_generators(loader: Any) -> dict[str, Any]:
-    """A `DataLoader` may feed any backend. Where there is one, its framework has been imported already."""
+    """Return torch's and a `DataLoader`'s generators, on any backend. This never imports torch itself."""
     torch = sys.modules.get("torch")
     if torch is None:
         return {}
@@ -26,9 +26,8 @@ def _torch_generators(loader: Any) -> dict[str, Any]:
         "sampler": getattr(loader, "sampler", None),
         "batch_sampler": getattr(getattr(loader, "batch_sampler", None), "sampler", None),
     }
-    found = {"torch": torch.default_generator} | {
-        name: getattr(owner, "generator", None) for name, owner in owners.items()
-    }
+    found = {"torch": torch.default_generator}
+    found |= {name: getattr(owner, "generator", None) for name, owner in owners.items()}
     return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
 
 
@@ -37,11 +36,10 @@ def capture(loader: Any) -> dict[str, Any]:
     numpy: Any = np.random.get_state(legacy=False)
     if numpy["bit_generator"] == "MT19937":
         numpy["state"]["key"] = numpy["state"]["key"].astype("<u4").tobytes()
-    return {
-        "python": (version, struct.pack(f"<{len(words)}I", *words), gauss),
-        "numpy": numpy,
-        **{name: one.get_state().numpy().tobytes() for name, one in _torch_generators(loader).items()},
-    }
+    states = {"python": (version, struct.pack(f"<{len(words)}I", *words), gauss), "numpy": numpy}
+    for name, generator in _torch_generators(loader).items():
+        states[name] = generator.get_state().numpy().tobytes()
+    return states
 
 
 def restore(states: Mapping[str, Any], loader: Any) -> None:
@@ -66,7 +64,7 @@ def seed(value: int) -> None:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """For evaluation, which must not change what training draws next."""
+    """Restore the generators afterwards, so that training gets the same random numbers as without this."""
     states = capture(None)
     try:
         yield

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.dataflow.specs import is_whole_number
 from unified_trainer.utils.callables import EPOCH_KEYS, with_context
 from unified_trainer.utils.errors import DataflowError, locate
+from unified_trainer.utils.numbers import is_whole_number
 from unified_trainer.utils.prefetch import prefetch
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe, stack
@@ -20,8 +20,8 @@ from unified_trainer.utils.trees import describe, stack
 _ITEM_KEYS = ("item", "index")
 
 
-class _Round(NamedTuple):
-    """All that one run through a pipeline depends on."""
+class _Run(NamedTuple):
+    """The inputs of one run through a pipeline, which decide its items and their order."""
 
     context: Mapping[str, Any]
     seed: int
@@ -62,20 +62,20 @@ def is_one_shot(source: Any) -> bool:
 
 
 def loader_of(source: Any) -> Any:
-    """What a pipeline starts from."""
+    """Return the iterable that a pipeline starts from, or any other source as it is."""
     return source._loader if isinstance(source, Data) else source
 
 
 def iterate(source: Any, context: Mapping[str, Any], seed: int) -> Iterator[Any]:
-    """A `Data` learns the epoch, and the seed for a shuffle that has none."""
-    return iter(source._items(_Round(context, seed)) if isinstance(source, Data) else source)
+    """Start an epoch of any source. A `Data` learns its number, and the seed for a shuffle that has none."""
+    return iter(source._items(_Run(context, seed)) if isinstance(source, Data) else source)
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Each method returns a new pipeline, and nothing is read until one is iterated. Start with `from_`."""
+    """A lazy pipeline, started with `from_`. Each method returns a new one, and reads nothing yet."""
 
-    _items: Callable[[_Round], Iterable[Any]] = field(repr=False)
+    _items: Callable[[_Run], Iterable[Any]] = field(repr=False)
     _length: int | None = None
     _one_shot: bool = False
     _endless: bool = False
@@ -84,23 +84,23 @@ class Data:
 
     @classmethod
     def from_(cls, source: Iterable[Any] | Callable[..., Iterable[Any]]) -> "Data":
-        """Over an iterable, or over what a function returns for each epoch."""
+        """Start a pipeline from an iterable, or from a function that returns one for each epoch."""
         check_source(source, "The source of `Data.from_`")
         if isinstance(source, Data):
             return source
         if is_factory(source):
             assert callable(source)
             make = with_context(source, EPOCH_KEYS, "The source of `Data.from_`", subject_is_optional=True)
-            return cls(lambda round: iterate(make(round.context), round.context, round.seed))
+            return cls(lambda run: iterate(make(run.context), run.context, run.seed))
         uses = itertools.count()
 
-        def items(round: _Round) -> Iterator[Any]:
+        def items(run: _Run) -> Iterator[Any]:
             if isinstance(source, Iterator) and next(uses):
                 raise DataflowError(
                     f"The source of `Data.from_`, a {type(source).__name__}, is spent: it can be read only "
                     "once. Give a list, or a function that makes it anew."
                 )
-            yield from iterate(source, round.context, round.seed)
+            yield from iterate(source, run.context, run.seed)
 
         length = known_length(source)
         return cls(items, length, is_one_shot(source), _is_stream=length is None, _loader=source)
@@ -109,26 +109,24 @@ class Data:
         return self.epoch(0)
 
     def epoch(self, epoch: int) -> Iterator[Any]:
-        """The items of an epoch. Plain iteration gives those of epoch 0; a trainer asks for each in turn."""
+        """Iterate over one epoch. Plain iteration gives epoch 0, and a trainer asks for each in turn."""
         return iterate(self, {"epoch": epoch, "kind": "train", "trainer": None}, secrets.randbits(64))
 
     def map(self, function: Callable[..., Any]) -> "Data":
-        """`function` may name `item` and `index`."""
+        """Replace each item with the result of a function, which may name `item` and `index`."""
         results = self._results(function, "map")
-        return replace(self, _items=lambda round: (result for _, result in results(round)))
+        return replace(self, _items=lambda run: (result for _, result in results(run)))
 
     def filter(self, predicate: Callable[..., Any]) -> "Data":
-        """`predicate` may name `item` and `index`."""
+        """Keep the items for which a predicate is true. It may name `item` and `index`."""
         results = self._results(predicate, "filter")
-        return replace(
-            self, _items=lambda round: (item for item, keep in results(round) if keep), _length=None
-        )
+        return replace(self, _items=lambda run: (item for item, keep in results(run) if keep), _length=None)
 
-    def _results(self, function: Callable[..., Any], method: str) -> Callable[[_Round], Iterator[Any]]:
+    def _results(self, function: Callable[..., Any], method: str) -> Callable[[_Run], Iterator[Any]]:
         call = with_context(function, _ITEM_KEYS, f"The function of `{method}`")
 
-        def results(round: _Round) -> Iterator[Any]:
-            for index, item in enumerate(self._items(round)):
+        def results(run: _Run) -> Iterator[Any]:
+            for index, item in enumerate(self._items(run)):
                 try:
                     result = call({"item": item, "index": index})
                 except Exception as error:
@@ -139,11 +137,11 @@ class Data:
         return results
 
     def batch(self, size: int, drop_last: bool = False) -> "Data":
-        """Stacks samples with NumPy, and keeps their tuples and mappings."""
-        _check_count(size, "batch", least=1)
+        """Stack samples into batches with NumPy, keeping their tuples and mappings."""
+        _check_count(size, "batch", minimum=1)
 
-        def batches(round: _Round) -> Iterator[Any]:
-            samples = iter(self._items(round))
+        def batches(run: _Run) -> Iterator[Any]:
+            samples = iter(self._items(run))
             while (group := list(itertools.islice(samples, size))) and not (drop_last and len(group) < size):
                 yield stack(group)
 
@@ -151,25 +149,21 @@ class Data:
         return replace(self, _items=batches, _length=length)
 
     def take(self, count: int) -> "Data":
+        """Keep the first `count` items of each epoch."""
         _check_count(count, "take")
         length = count if self._endless else self._length and min(self._length, count)
-        return replace(
-            self,
-            _items=lambda round: itertools.islice(self._items(round), count),
-            _length=length,
-            _endless=False,
-            _is_stream=False,
-        )
+        finite = replace(self, _length=length, _endless=False, _is_stream=False)
+        return replace(finite, _items=lambda run: itertools.islice(self._items(run), count))
 
     def repeat(self, times: int | None = None) -> "Data":
-        """Without `times`, for ever. An earlier `shuffle` gives each repeat an order of its own."""
+        """Repeat the items, by default for ever. An earlier `shuffle` orders each repeat anew."""
         if times is not None:
             _check_count(times, "repeat")
 
-        def repeated(round: _Round) -> Iterator[Any]:
-            for index in itertools.count() if times is None else range(times):
+        def repeated(run: _Run) -> Iterator[Any]:
+            for index in itertools.islice(itertools.count(), times):
                 is_empty = True
-                for item in self._items(round._replace(repeats=(*round.repeats, index))):
+                for item in self._items(run._replace(repeats=(*run.repeats, index))):
                     is_empty = False
                     yield item
                 if is_empty:
@@ -179,29 +173,29 @@ class Data:
         return replace(self, _items=repeated, _length=length, _endless=self._endless or times is None)
 
     def shuffle(self, seed: int | None = None) -> "Data":
-        """Holds an epoch's items in memory. Their order follows from the seed and the epoch.
+        """Shuffle an epoch's items in memory. Their order follows from the seed and the epoch.
 
-        Without a seed, a trainer lends its own, and plain iteration gives a new order each time.
+        Without a seed, a trainer uses its own, and plain iteration gives a new order each time.
         """
         if seed is not None:
             _check_count(seed, "shuffle")
         if self._endless:
             raise DataflowError("`shuffle` cannot hold an endless `repeat`. Shuffle first, then repeat.")
 
-        def shuffled(round: _Round) -> Iterator[Any]:
-            items = list(self._items(round))
-            key = derive_seed(round.seed if seed is None else int(seed), "shuffle", *round.repeats)
-            order = shuffled_rows(np.arange(len(items)), len(items), key, round.context["epoch"])
+        def shuffled(run: _Run) -> Iterator[Any]:
+            items = list(self._items(run))
+            key = derive_seed(run.seed if seed is None else int(seed), "shuffle", *run.repeats)
+            order = shuffled_rows(np.arange(len(items)), len(items), key, run.context["epoch"])
             yield from (items[row] for row in order.tolist())
 
         return replace(self, _items=shuffled, _is_stream=False)
 
     def prefetch(self, size: int = 1) -> "Data":
-        """Makes up to `size` items ahead, on a thread."""
-        _check_count(size, "prefetch", least=1)
-        return replace(self, _items=lambda round: prefetch(self._items(round), size))
+        """Make up to `size` items ahead, on a thread."""
+        _check_count(size, "prefetch", minimum=1)
+        return replace(self, _items=lambda run: prefetch(self._items(run), size))
 
 
-def _check_count(value: Any, method: str, least: int = 0) -> None:
-    if not is_whole_number(value) or value < least:
-        raise DataflowError(f"`{method}` takes a whole number from {least} on, not {value!r}.")
+def _check_count(value: Any, method: str, minimum: int = 0) -> None:
+    if not is_whole_number(value) or value < minimum:
+        raise DataflowError(f"`{method}` takes a whole number from {minimum} on, not {value!r}.")

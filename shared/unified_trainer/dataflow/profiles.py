@@ -16,7 +16,7 @@ Bases = str | Sequence[str] | None
 
 
 class Dataflow:
-    """How batches reach a loss, in terms that hold on every backend. Setters return the instance.
+    """Named collates, schemas and profiles that hold on every backend. Setters return the instance.
 
     The MLX and torch trainers have all these methods themselves.
     """
@@ -34,33 +34,30 @@ class Dataflow:
         compile_spec(spec, f"the collate {name}")
         if bases := _bases(extends, self._collates, "collate"):
             merged: dict[str, Any] = {}
-            for label, part in [*((base, self._collates[base]) for base in bases), (name, spec)]:
-                if not isinstance(part, Mapping):
-                    raise DataflowError(f"`extends` merges mappings, but the collate `{label}` is {part!r}.")
-                merged |= part
+            for label, layer in [*((base, self._collates[base]) for base in bases), (name, spec)]:
+                if not isinstance(layer, Mapping):
+                    raise DataflowError(f"`extends` merges mappings, but the collate `{label}` is {layer!r}.")
+                merged |= layer
             spec = merged
-        self._collates[name] = _copied(spec)
+        self._collates[name] = _copy_spec(spec)
         return self
 
     def batch_schema(
         self, spec: Spec | None = _UNSET, *, train: Spec | None = _UNSET, validation: Spec | None = _UNSET
     ) -> Any:
         """Set what `collate="auto"` does, for both splits or for each. With no argument, return a copy."""
-        given = {
-            kind: one
-            for kind, one in zip(STAGE_OPTIONS, (train, validation), strict=True)
-            if one is not _UNSET
-        }
+        by_split = {"train": train, "validation": validation}
+        given = {kind: schema for kind, schema in by_split.items() if schema is not _UNSET}
         if spec is not _UNSET:
             if given:
                 raise DataflowError("`batch_schema` takes one spec, or `train` and `validation`, not both.")
             given = dict.fromkeys(STAGE_OPTIONS, spec)
         if not given:
-            return _copied(self._schemas)
-        for one in given.values():
-            if one is not None:
-                compile_spec(one, "batch_schema")
-        self._schemas |= _copied(given)
+            return _copy_spec(self._schemas)
+        for schema in given.values():
+            if schema is not None:
+                compile_spec(schema, "batch_schema")
+        self._schemas |= _copy_spec(given)
         return self
 
     def register_dataflow(
@@ -79,12 +76,12 @@ class Dataflow:
         return self
 
     def use_dataflow(self, name: str, **overrides: Any) -> dict[str, Any]:
-        """A profile as the options of any trainer. Flat overrides win over `train=` and `validation=`.
+        """Return a profile as a trainer's options. Flat overrides win over `train=` and `validation=`.
 
         Registered names and schemas are filled in, so the options do not depend on this instance.
         """
         check_choice("dataflow", name, self._profiles, DataflowError)
-        return self._filled_in(self._profiles[name] | flat_options(overrides))
+        return self._resolve_names(self._profiles[name] | flat_options(overrides))
 
     def prepare(
         self,
@@ -102,29 +99,24 @@ class Dataflow:
         return splits[kind].prepare(batch, Origin(kind, epoch, batch_index))
 
     def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
-        options = self._filled_in(options)
-        if not _names_its_own_parts(options):
+        options = self._resolve_names(options)
+        if not _validation_has_spec(options):
             options |= {f"validation_{key}": options.get(key) for key in ("collate", "bind")}
         if options.get("validation_reduce") is None:
             options["validation_reduce"] = options.get("reduce")
-        return {
-            kind: SplitOptions(
-                kind, loss, trainer, **{key: options.get(option) for key, option in names.items()}
-            )
-            for kind, names in STAGE_OPTIONS.items()
-        }
+        return _build_splits(options, loss, trainer)
 
-    def _filled_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        filled = dict(options)
+    def _resolve_names(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        resolved = dict(options)
         for kind, names in STAGE_OPTIONS.items():
             for key in ("collate", "bind"):
                 if isinstance(spec := options.get(names[key]), str) and (key, spec) != ("bind", "auto"):
-                    filled[names[key]] = self._look_up(spec, kind, names[key])
-        if isinstance(inherited := options.get("collate"), str) and not _names_its_own_parts(options):
-            own = self._look_up(inherited, "validation", "collate")
-            if own is not filled["collate"]:
-                filled["validation_collate"] = own
-        return _copied(filled)
+                    resolved[names[key]] = self._look_up(spec, kind, names[key])
+        if isinstance(inherited := options.get("collate"), str) and not _validation_has_spec(options):
+            for_validation = self._look_up(inherited, "validation", "collate")
+            if for_validation is not resolved["collate"]:
+                resolved["validation_collate"] = for_validation
+        return _copy_spec(resolved)
 
     def _look_up(self, name: str, kind: str, option: str) -> Spec:
         schema = self._schemas["train"] if self._schemas[kind] is None else self._schemas[kind]
@@ -147,12 +139,12 @@ class Dataflow:
 def make_splits(
     flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any
 ) -> dict[str, SplitOptions]:
-    """The training and the validation split, with all their options checked."""
+    """Build the training and the validation split, and check all their options."""
     return flow._splits(options, loss, trainer)
 
 
 def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat options, with those that are given as `train` and `validation` mappings beneath them."""
+    """Return checked, flat options. Those under `train` and `validation` give way to flat ones."""
     options = {}
     for kind, names in STAGE_OPTIONS.items():
         split = given.get(kind)
@@ -165,12 +157,18 @@ def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
         if option not in STAGE_OPTIONS:
             check_choice("dataflow option", option, DATAFLOW_OPTIONS, DataflowError)
             options[option] = value
-    for kind, names in STAGE_OPTIONS.items():
-        SplitOptions(kind, _ANY_LOSS, **{key: options.get(option) for key, option in names.items()})
-    return _copied(options)
+    _build_splits(options, _ANY_LOSS, None)  # This checks their values.
+    return _copy_spec(options)
 
 
-def _names_its_own_parts(options: Mapping[str, Any]) -> bool:
+def _build_splits(options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
+    return {
+        kind: SplitOptions(kind, loss, trainer, **{key: options.get(option) for key, option in names.items()})
+        for kind, names in STAGE_OPTIONS.items()
+    }
+
+
+def _validation_has_spec(options: Mapping[str, Any]) -> bool:
     return "validation_collate" in options or "validation_bind" in options
 
 
@@ -180,14 +178,16 @@ def _check_name(name: Any, what: str) -> None:
 
 
 def _bases(extends: Bases, known: Mapping[str, Any], what: str) -> list[str]:
-    bases: Any = [] if extends is None else list(extends) if isinstance(extends, list | tuple) else [extends]
+    if extends is None:
+        return []
+    bases: Any = list(extends) if isinstance(extends, list | tuple) else [extends]
     for base in bases:
         check_choice(f"{what} in `extends`", base, known, DataflowError)
     return bases
 
 
-def _copied(value: Any) -> Any:
-    """Mappings and paths are copied. Functions are not, even those that are mappings too."""
+def _copy_spec(value: Any) -> Any:
+    """Copy mappings and lists deeply. Functions are not copied, even those that are mappings too."""
     if isinstance(value, Mapping) and not callable(value):
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: _copy_spec(item) for key, item in value.items()}
     return list(value) if isinstance(value, list) else value

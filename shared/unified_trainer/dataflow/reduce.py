@@ -1,4 +1,4 @@
-"""From the losses of batches to one number. All weighting on the host is done here."""
+"""Reduces the losses of batches to one number. All weighting on the host is done here."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ def check_reduce(reduce: Any, option: str) -> None:
 
 
 def reduce_values(values: Sequence[float], weights: Sequence[float], reduce: Reduce = "mean") -> float | None:
-    """None if there is nothing to reduce. A batch of weight zero adds nothing, not even a NaN."""
+    """Return one number, or None if nothing counts. A batch of weight zero adds nothing, not even a NaN."""
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     if not counted:
         return None
@@ -33,23 +33,23 @@ def reduce_values(values: Sequence[float], weights: Sequence[float], reduce: Red
 
 
 class LossAccumulator:
-    """The outcomes of a pass, on the host."""
+    """The losses and metrics of an epoch's batches, on the host."""
 
-    def __init__(self, outcomes: Iterable[LossOutput] = ()) -> None:
+    def __init__(self, outputs: Iterable[LossOutput] = ()) -> None:
         self.losses: list[float] = []
         self.weights: list[float] = []
         self._metrics: dict[str, tuple[list[float], list[float]]] = {}
-        for outcome in outcomes:
-            self.add(outcome)
+        for output in outputs:
+            self.add(output)
 
-    def add(self, outcome: LossOutput) -> None:
-        """This waits for the device."""
-        weight = float(outcome.weight)
+    def add(self, output: LossOutput) -> None:
+        """Add a batch's loss, which waits for the device."""
+        weight = float(output.weight)
         if not 0 <= weight < math.inf:
             raise DataflowError(f"The loss reported a `weight` of {weight}. Give a finite number, 0 or more.")
-        self.losses.append(float(outcome.mean))
+        self.losses.append(float(output.mean))
         self.weights.append(weight)
-        for name, value in outcome.metrics.items():
+        for name, value in output.metrics.items():
             values, weights = self._metrics.setdefault(name, ([], []))
             values.append(float(value))
             weights.append(weight)
@@ -59,7 +59,7 @@ class LossAccumulator:
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.losses, self.weights = list(state["losses"]), list(state["weights"])
-        self._metrics = {name: (list(one[0]), list(one[1])) for name, one in state["metrics"].items()}
+        self._metrics = {name: (list(pair[0]), list(pair[1])) for name, pair in state["metrics"].items()}
 
     def loss(self, reduce: Reduce = "mean") -> float | None:
         return reduce_values(self.losses, self.weights, reduce)

@@ -1,20 +1,11 @@
-"""A user's batches, one pass at a time."""
+"""A user's batches, one epoch at a time."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.pipeline import (
-    check_source,
-    is_factory,
-    is_one_shot,
-    iterate,
-    known_length,
-    loader_of,
-    may_be_endless,
-)
+from unified_trainer.dataflow import global_rng, pipeline
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.utils.callables import EPOCH_KEYS, with_context
 from unified_trainer.utils.errors import DataflowError, Origin, locate
@@ -40,14 +31,15 @@ class BatchSource:
 
     def __init__(self, data: Any, split: SplitOptions, name: str, *, seed: int, strict: bool = True) -> None:
         self.name = f"`{name}`"
-        check_source(data, self.name)
-        self.data, self.split, self._seed, self._strict = data, split, seed, strict
+        pipeline.check_source(data, self.name)
+        self.data, self.split = data, split
+        self._seed, self._strict = seed, strict
         self._make = None
-        if is_factory(data):
+        if pipeline.is_factory(data):
             self._make = with_context(data, EPOCH_KEYS, self.name, subject_is_optional=True)
-        self.length = None if self._make else known_length(data)
-        self.is_one_shot = is_one_shot(data)
-        self._is_stream = split.kind == "train" and not self.is_one_shot and may_be_endless(data)
+        self.length = None if self._make else pipeline.known_length(data)
+        self.is_one_shot = pipeline.is_one_shot(data)
+        self._is_stream = split.kind == "train" and not self.is_one_shot and pipeline.may_be_endless(data)
         self.taken = 0
         """The batches that a stream or a one-shot iterator has given since it last ran out."""
         self.iterator: Any = None
@@ -58,11 +50,12 @@ class BatchSource:
     def is_stateful(self) -> bool:
         return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
-    def refuse_reuse(self, passes: int, fix: str = "") -> None:
-        if self.is_one_shot and self._strict and passes > 1:
+    def refuse_reuse(self, epochs: int, fix: str = "") -> None:
+        """Refuse to read a one-shot iterator for several epochs, if `strict`."""
+        if self.is_one_shot and self._strict and epochs > 1:
             raise DataflowError(
                 f"{self.name} is a {type(self.data).__name__} that can be read only once, so it would be "
-                f"spent after the first of {passes} epochs. Give a list, or a factory: a function that "
+                f"spent after the first of {epochs} epochs. Give a list, or a factory: a function that "
                 f"makes it anew, as in `lambda: batches()`.{fix}"
             )
 
@@ -72,12 +65,12 @@ class BatchSource:
             self.iterator, self.taken, self._opened = earlier.iterator, earlier.taken, earlier._opened
 
     def replay_state(self) -> dict[str, Any]:
-        """Return what `open` needs, in another process, to start the next pass as it would start here."""
+        """Return what `open` needs, in another process, to start the next epoch as it would start here."""
         state = {"random": global_rng.capture(self.data), "taken": self.taken}
         return state | {"opened": self._opened} if self._is_stream and self.taken else state
 
     def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> Epoch:
-        """Start a pass. `saved` is what a checkpoint holds of it, and `used` how many batches are done."""
+        """Start an epoch. `saved` is what a checkpoint holds of it, and `used` how many batches are done."""
         saved, previous = saved or {}, self.iterator
         try:
             if "random" in saved:
@@ -104,7 +97,7 @@ class BatchSource:
         return Epoch(self._read(epoch, indices, is_reused), limit)
 
     def _find_start(self, epoch: int, saved: dict[str, Any]) -> None:
-        """Bring the iterator to the pass's first batch. A resumed stream is read again up to there."""
+        """Bring the iterator to the epoch's first batch. A resumed stream is read again up to there."""
         taken = saved.get("taken", self.taken) if self._is_stream else 0
         if not taken:
             self._begin(epoch, self._seed)
@@ -121,19 +114,12 @@ class BatchSource:
         if self._is_stream:
             self.taken, self._opened = 0, {"epoch": epoch, "seed": seed, "random": global_rng.capture(data)}
         if self._make:
-            check_source(data := self._make(context), f"What {self.name} returned")
+            data = self._make(context)
+            pipeline.check_source(data, f"What {self.name} returned")
         if self.split.kind == "train":
-            batches = getattr(loader := loader_of(data), "batch_sampler", None)
-            owners: Any = (
-                loader,
-                getattr(loader, "sampler", None),
-                batches,
-                getattr(batches, "sampler", None),
-            )
-            if announce := next((owner.set_epoch for owner in owners if hasattr(owner, "set_epoch")), None):
-                announce(epoch)
+            _set_epoch(pipeline.loader_of(data), epoch)
         if self.iterator is None or not self.is_one_shot:
-            self.iterator = iterate(data, context, seed)
+            self.iterator = pipeline.iterate(data, context, seed)
 
     def _set_state(self, state: Any) -> None:
         if not hasattr(self.iterator, "set_state"):
@@ -145,10 +131,13 @@ class BatchSource:
 
     def _next(self, epoch: int, index: int) -> Any:
         batch = next(self.iterator, _END)
-        if batch is _END and index == 0 and self._is_stream and self.taken:  # It ended with the last pass.
+        if batch is _END and index == 0 and self._is_stream and self.taken:  # It ended with the last epoch.
             self._begin(epoch, self._seed)
             batch = next(self.iterator, _END)
-        self.taken = 0 if batch is _END else self.taken + (self.is_one_shot or self._is_stream)
+        if batch is _END:
+            self.taken = 0
+        elif self.is_one_shot or self._is_stream:
+            self.taken += 1
         return batch
 
     def _discard(self, epoch: int, count: int) -> None:
@@ -175,3 +164,12 @@ class BatchSource:
             if batch is _END:
                 return
             yield batch, origin
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    """Tell the epoch to the first that takes it: the loader, or one of its samplers."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+    owners: list[Any] = [owner for owner in (loader, *samplers) if hasattr(owner, "set_epoch")]
+    if owners:
+        owners[0].set_epoch(epoch)

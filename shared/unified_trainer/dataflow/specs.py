@@ -1,15 +1,15 @@
 """Turns a collate or bind spec into a function of a batch's context."""
 
 from collections.abc import Callable, Mapping
-from numbers import Integral
 from typing import Any
 
 from unified_trainer.utils.callables import BATCH_KEYS, Context, with_context
 from unified_trainer.utils.errors import DataflowError
+from unified_trainer.utils.numbers import is_whole_number
 from unified_trainer.utils.trees import describe
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
-Namer = Callable[[Context], Any]
+Collate = Callable[[Context], Any]
 
 
 def _x(batch: Any) -> Any:
@@ -36,8 +36,8 @@ def _auto(batch: Any) -> Any:
 BUILT_IN = {"x": _x, "xy": _xy, "auto": _auto}
 
 
-def compile_spec(spec: Any, option: str) -> Namer:
-    """Checks the whole spec. A name is built in, or left for a `Dataflow` to look up before this."""
+def compile_spec(spec: Any, option: str) -> Collate:
+    """Check a spec and return its function. A `Dataflow` has looked up any name that is not built in."""
     if isinstance(spec, str):
         return lambda context: BUILT_IN[spec](context["batch"])
     if isinstance(spec, Mapping) and not callable(spec):
@@ -50,11 +50,7 @@ def compile_spec(spec: Any, option: str) -> Namer:
     )
 
 
-def is_whole_number(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _selector(name: Any, selector: Any, option: str) -> Namer:
+def _selector(name: Any, selector: Any, option: str) -> Collate:
     if not isinstance(name, str):
         raise DataflowError(f"`{option}` has the key {name!r}, but its keys name arguments. Give a text.")
     if callable(selector):
@@ -69,10 +65,10 @@ def _selector(name: Any, selector: Any, option: str) -> Namer:
     def select(context: Context) -> Any:
         value = context["batch"]
         for depth, key in enumerate(path):
-            if not _holds(value, key):
-                place = "batch" + "".join(f"[{step!r}]" for step in path[:depth])
+            if not _contains(value, key):
+                reached = "batch" + "".join(f"[{step!r}]" for step in path[:depth])
                 raise DataflowError(
-                    f"`{option}` selects `{name}` with {selector!r}, but {place} has no "
+                    f"`{option}` selects `{name}` with {selector!r}, but {reached} has no "
                     f"{'key' if isinstance(key, str) else 'index'} {key!r}: it is {describe(value)}."
                 )
             value = value[key]
@@ -81,7 +77,7 @@ def _selector(name: Any, selector: Any, option: str) -> Namer:
     return select
 
 
-def _holds(value: Any, key: Any) -> bool:
+def _contains(value: Any, key: Any) -> bool:
     if isinstance(key, str):
         return isinstance(value, Mapping) and key in value
     return isinstance(value, tuple | list) and -len(value) <= key < len(value)

@@ -1,19 +1,21 @@
 """The checked dataflow options of the training or the validation data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.dataflow.reduce import Reduce, check_reduce
-from unified_trainer.dataflow.specs import Namer, compile_spec, is_whole_number
+from unified_trainer.dataflow.specs import Collate, compile_spec
 from unified_trainer.engine.user_loss import Call, Loss
 from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, with_context
 from unified_trainer.utils.errors import DataflowError, Origin, locate
+from unified_trainer.utils.numbers import is_whole_number
+from unified_trainer.utils.prefetch import read_ahead
 from unified_trainer.utils.trees import leading_size
 
 
 class SplitOptions:
-    """`collate` and `bind` hold no registered name."""
+    """The steps from one split's batches to the loss. Registered names have been looked up already."""
 
     def __init__(
         self,
@@ -27,24 +29,22 @@ class SplitOptions:
         limit: Any = None,
         reduce: Any = None,
     ) -> None:
-        self.kind, self.loss, self.trainer, self.options = kind, loss, trainer, STAGE_OPTIONS[kind]
-        self._name: Namer | None = None
+        self.kind, self.loss, self.trainer = kind, loss, trainer
+        self.options = STAGE_OPTIONS[kind]
+        self._collate: Collate | None = None
         if bind is True or (isinstance(bind, str) and bind == "auto"):
-            self._name = lambda context: loss.bind(context["batch"])
+            self._collate = lambda context: loss.bind(context["batch"])
         elif bind is not None:
-            self._name = compile_spec(bind, self.options["bind"])
+            self._collate = compile_spec(bind, self.options["bind"])
         if collate is not None:
-            self._name = compile_spec(collate, self.options["collate"])
+            self._collate = compile_spec(collate, self.options["collate"])
         self._transform = None
         if transform is not None:
             self._transform = with_context(transform, BATCH_KEYS, f"`{self.options['transform']}`")
-        self.runs_code = any(
-            callable(part)
-            for spec in (collate, bind, transform)
-            for part in (spec.values() if isinstance(spec, Mapping) else [spec])
-        )
-        self.fixed_limit = None if callable(limit) else self._checked(limit, "is")
-        self.has_limit, self._limit = limit is not None, None
+        self.runs_code = any(map(_has_function, (collate, bind, transform)))
+        self.fixed_limit = None if callable(limit) else self._check_limit(limit, "is")
+        self.has_limit = limit is not None
+        self._limit = None
         if callable(limit):
             role = f"`{self.options['limit']}`"
             self._limit = with_context(limit, EPOCH_KEYS, role, subject_is_optional=True)
@@ -55,12 +55,12 @@ class SplitOptions:
         return {"epoch": epoch, "kind": self.kind, "trainer": self.trainer}
 
     def limit(self, epoch: int) -> int | None:
-        """The batches of an epoch, at most."""
+        """Return the largest number of batches in an epoch."""
         if self._limit is None:
             return self.fixed_limit
-        return self._checked(self._limit(self.epoch_context(epoch)), "gave")
+        return self._check_limit(self._limit(self.epoch_context(epoch)), "gave")
 
-    def _checked(self, limit: Any, verb: str) -> int | None:
+    def _check_limit(self, limit: Any, verb: str) -> int | None:
         if limit is not None and not (is_whole_number(limit) and limit >= 0):
             raise DataflowError(
                 f"`{self.options['limit']}` {verb} {limit!r}, but a limit is a number of batches: a whole "
@@ -70,12 +70,12 @@ class SplitOptions:
 
     def prepare(self, batch: Any, origin: Origin) -> Any:
         """Collate or bind, then transform."""
-        if self._name is None and self._transform is None:
+        if self._collate is None and self._transform is None:
             return batch
         context = {"batch": batch, "batch_index": origin.batch_index, **self.epoch_context(origin.epoch)}
         try:
-            if self._name:
-                context["batch"] = self._name(context)
+            if self._collate:
+                context["batch"] = self._collate(context)
             if self._transform:
                 context["batch"] = self._transform(context)
                 if context["batch"] is None:
@@ -86,11 +86,22 @@ class SplitOptions:
         return context["batch"]
 
     def call(self, batch: Any, origin: Origin, convert: Callable[[Any], Any] | None = None) -> Call:
-        """A batch from the source as the loss's arguments. `convert` moves it to a framework."""
+        """Turn a batch from the source into the loss's arguments. `convert` moves it to a framework."""
         batch = self.prepare(batch, origin)
         try:
             size = leading_size(batch)
-            return self.loss.arguments(convert(batch) if convert else batch, size, named=bool(self._name))
+            return self.loss.arguments(convert(batch) if convert else batch, size, named=bool(self._collate))
         except Exception as error:
             locate(error, origin)
             raise
+
+    def calls(
+        self, batches: Iterable[tuple[Any, Origin]], convert: Callable[[Any], Any] | None, ahead: int
+    ) -> Iterator[tuple[Call, Origin]]:
+        """Apply `call` to each batch, `ahead` batches before it is needed."""
+        calls = ((self.call(batch, origin, convert), origin) for batch, origin in batches)
+        return read_ahead(calls, ahead) if ahead else calls
+
+
+def _has_function(spec: Any) -> bool:
+    return any(map(callable, spec.values())) if isinstance(spec, Mapping) else callable(spec)

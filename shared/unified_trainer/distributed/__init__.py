@@ -1,1 +1,1 @@
-"""A run on several devices: who the processes are, which rows each has, and how they are started."""
+"""Training on several devices: the ranks, the rows that each reads, and the launcher that starts them."""

@@ -5,24 +5,23 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DeviceAssignment:
-    """Of `devices` in all, the process has `own`, from number `first` on."""
+    """The devices of one process: of the run's `devices`, it has `local` many, from number `first` on."""
 
     devices: int = 1
     first: int = 0
     local: int = 1
     sharded: bool = False
-    """Whether each device holds only its slices of the state."""
+    """True if each device holds only its slices of the state."""
 
-    def micro_batches(self, rows: int, at_a_time: int) -> tuple[list[slice], int]:
-        """Its micro-batches of so many rows, and the size to which each is filled up.
+    def micro_batches(self, rows: int, rows_per_device: int) -> tuple[list[slice], int]:
+        """Return this process's slices of a global batch, and the size to which each is padded.
 
         All processes get equally many, of one size, so a batch need not divide by the devices.
         """
-        each = min(at_a_time, -(-rows // self.devices))
-        starts = (start + self.first * each for start in range(0, rows, self.devices * each))
-        return [
-            slice(min(start, rows), min(start + self.local * each, rows)) for start in starts
-        ], self.local * each
+        per_device = min(rows_per_device, -(-rows // self.devices))
+        size = self.local * per_device
+        starts = (start + self.first * per_device for start in range(0, rows, self.devices * per_device))
+        return [slice(min(start, rows), min(start + size, rows)) for start in starts], size
 
 
 SINGLE_DEVICE = DeviceAssignment()

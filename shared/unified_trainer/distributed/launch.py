@@ -19,53 +19,53 @@ from unified_trainer.utils.signals import Stopped, StopRequest, signals_held, st
 
 JOB = "job.json"
 _GRACE_SECONDS = 5.0
-"""After one process has failed, the others have this long to say why they end."""
+"""The time that the other processes have to report why they end, after one has failed."""
 
 
 def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
-    """Runs `worker` so many times. Returns the result of rank 0, or raises what ended the first."""
+    """Run `jobs.worker` in `count` processes. Return rank 0's result, or raise the error that ended them."""
     with tempfile.TemporaryDirectory() as scratch, stop_on_signals() as request:
-        (folder := Path(scratch)).joinpath(JOB).write_text(json.dumps(job))
-        with _started(folder, count) as processes:
+        folder = Path(scratch)
+        (folder / JOB).write_text(json.dumps(job))
+        with _start_workers(folder, count) as processes:
             failed = _supervise(processes, request)
-        files = [outcome_path(folder, rank) for rank in range(count)]
-        outcomes: list[dict[str, Any]] = [
-            json.loads(file.read_text()) if file.exists() else {} for file in files
-        ]
-    if failed is None and "result" in outcomes[0]:
-        return outcomes[0]["result"]
-    for kind in (InputError, RunError):
-        for outcome in outcomes:
-            if kind.__name__ in outcome:
-                raise kind(outcome[kind.__name__])
-    if stop := outcomes[0].get(Interrupted.__name__):  # Also if the signal's copy ended them after the save
-        raise Interrupted(request.signal_number or stop[0], stop[1])
+        files = [report_path(folder, rank) for rank in range(count)]
+        reports: list[Any] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+    if failed is None and "result" in reports[0]:
+        return reports[0]["result"]
+    for error_type in (InputError, RunError):
+        for report in reports:
+            if error_type.__name__ in report:
+                raise error_type(report[error_type.__name__])
+    if Interrupted.__name__ in reports[0]:  # Also if a second copy of the signal ended them after the save
+        number, step = reports[0][Interrupted.__name__]
+        raise Interrupted(request.signal_number or number, step)
     if failed is None:
         raise RunError("Rank 0 has ended without a result. Check your code for a call of `exit`.")
-    if number := request.signal_number or outcomes[failed].get(Stopped.__name__):
+    if number := request.signal_number or reports[failed].get(Stopped.__name__):
         raise Stopped(number)  # It came before the first step, so there was nothing to save.
     code = processes[failed].returncode
-    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"failed with the code {code}"
+    cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"failed with the code {code}"
     raise RunError(
-        f"The process of rank {failed} {how}. Checkpoints are untouched; run it again to continue."
+        f"The process of rank {failed} {cause}. Checkpoints are untouched; run it again to continue."
     )
 
 
-def outcome_path(folder: Path, rank: int) -> Path:
-    return folder / f"outcome-{rank}.json"
+def report_path(folder: Path, rank: int) -> Path:
+    """Return the file in which a worker leaves its result or its error, keyed by the error's class."""
+    return folder / f"report-{rank}.json"
 
 
 @contextmanager
-def _started(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]"]]:
-    """Each holds a pipe from this process, and ends when that closes, so a kill leaves no orphan."""
-    (hosts := folder / "hosts.json").write_text(
-        json.dumps([[f"127.0.0.1:{one}"] for one in _free_ports(count)])
-    )
+def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]"]]:
+    """Start the workers. Each ends when its pipe from this process closes, so a kill leaves no orphan."""
+    hosts = folder / "hosts.json"
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in _free_ports(count)]))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = loopback
-    shared = {
+    common = {
         **defaults,
         **os.environ,
         RENDEZVOUS: str(folder),
@@ -76,7 +76,7 @@ def _started(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for rank in range(count):
-            environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
+            environment = common | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
             command = [sys.executable, "-P", "-m", "unified_trainer.jobs.worker"]
             with signals_held():  # Until the worker has its handlers
                 processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
@@ -89,8 +89,9 @@ def _started(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]
 
 
 def _supervise(processes: Sequence["subprocess.Popen[bytes]"], request: StopRequest) -> int | None:
-    """Until all have ended, or the grace is over. Returns the rank that was first seen to fail."""
-    failed, deadline, is_forwarded = None, float("inf"), False
+    """Wait until all have ended, or the grace period is over. Return the first rank that was seen to fail."""
+    failed, deadline = None, float("inf")
+    is_forwarded = False
     while True:
         codes = [process.poll() for process in processes]
         if failed is None and any(codes):  # A kill is the cause, if others have failed in the same moment.

@@ -1,4 +1,4 @@
-"""Connects the processes of a run."""
+"""Settings of one process while it works with others: thread scheduling and logging."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def batch_scheduling() -> Iterator[None]:
-    """Threads that start within this do not push others off a core when they wake.
+    """Keep the threads that start within this block from pushing others off a core when they wake.
 
     Gloo's would, and would then spin on a lock that the other holds, which halves the speed of a busy CPU.
     """
@@ -27,7 +27,7 @@ def batch_scheduling() -> Iterator[None]:
 
 @contextmanager
 def log_only_on_main(is_main: bool) -> Iterator[None]:
-    """So that each message comes once."""
+    """Silence all but errors on the other ranks, so that each message appears once."""
     log = logging.getLogger("unified_trainer")
     level = log.level
     log.setLevel(level if is_main else logging.ERROR)

@@ -25,8 +25,9 @@ log = logging.getLogger(__name__)
 
 
 def import_module(reference: str, field: str) -> ModuleType:
-    """Of `module` or `module:function`. The working folder comes first, as with `python -m`."""
-    if (folder := str(Path.cwd())) not in sys.path:
+    """Import `module` or the module of `module:function`. The working folder comes first on the path."""
+    folder = str(Path.cwd())
+    if folder not in sys.path:
         sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
@@ -39,14 +40,16 @@ def import_module(reference: str, field: str) -> ModuleType:
 
 
 def import_function(reference: str, field: str) -> Callable[..., Any]:
+    """Import `module:function`. Errors name `field`, the config field that holds the reference."""
     module_name, _, name = reference.partition(":")
-    function: Any = (module := import_module(reference, field))
-    for part in name.split("."):
-        function = getattr(function, part, None)
+    module = import_module(reference, field)
+    function: Any = module
+    for attribute in name.split("."):
+        function = getattr(function, attribute, None)
     if not callable(function):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
+        has = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise InputError(
-            f"`{field}` is {reference}, but the module has no such function. It has: {listed(own)}."
+            f"`{field}` is {reference}, but the module has no such function. It has: {listed(has)}."
         )
     return function
 
@@ -54,25 +57,28 @@ def import_function(reference: str, field: str) -> Callable[..., Any]:
 def call_with_args(
     reference: str, field: str, args: Mapping[str, Any], args_field: str, offered: Mapping[str, Any]
 ) -> Any:
-    """The function gets all of `args`, and those of `offered` that it names."""
+    """Import a function and call it with all of `args`, and with those of `offered` that it names."""
     function = import_function(reference, field)
     parameters = parameters_of(function.__init__ if inspect.isclass(function) else function)
     if parameters is None:
         return function(**args)
-    parameters = parameters[inspect.isclass(function) :]
-    given = {one.name: offered[one.name] for one in parameters if one.name in offered} | dict(args)
+    if inspect.isclass(function):
+        parameters = parameters[1:]  # Without `self`
+    names = [parameter.name for parameter in parameters]
+    given = {name: offered[name] for name in names if name in offered} | dict(args)
     try:
         inspect.Signature(parameters).bind(**given)
     except TypeError as error:
         raise InputError(
-            f"`{args_field}` does not fit {reference}: {error}. It takes "
-            f"{listed(one.name for one in parameters)}."
+            f"`{args_field}` does not fit {reference}: {error}. It takes {listed(names)}."
         ) from None
     return function(**given)
 
 
 @dataclass(frozen=True)
 class CustomModel:
+    """The code of `model.type: custom` for one backend, from which that backend builds an engine."""
+
     config: RunConfig
     model: CustomConfig
     name: str
@@ -80,21 +86,21 @@ class CustomModel:
     loss: Loss
     dropout: bool = True
     vocab_size: int | None = None
-    """Of the tokenizer, if the data is text."""
+    """The size of the tokenizer, if the data is text."""
     assignment: DeviceAssignment = SINGLE_DEVICE
     keeps_single_biases: bool = False
-    """Whether a recurrent layer's biases train as the framework has them, even beside a torch port."""
+    """True to train a recurrent layer's biases as the framework has them, even beside a torch port."""
 
     @classmethod
     def load(
-        cls, config: RunConfig, backend: str, code_of: str | None, loss_extras: tuple[str, ...]
+        cls, config: RunConfig, backend: str, code_fallback: str | None, loss_extras: tuple[str, ...]
     ) -> "CustomModel":
         assert config.model.type == "custom"
         ports = config.model.custom
-        if (name := ports.find(backend, code_of)) is None:
+        if (name := ports.find(backend, code_fallback)) is None:
             raise InputError(
                 f"The backend is {backend}, but `model.custom` has code only for {listed(ports.backends)}. "
-                f"Add `model.custom.{code_of or backend}`, or choose one of these."
+                f"Add `model.custom.{code_fallback or backend}`, or choose one of these."
             )
         function = import_function(getattr(ports, name).loss, f"model.custom.{name}.loss")
         return cls(config, config.model, name, Loss(function, takes_model=True, extras=loss_extras))
@@ -105,15 +111,16 @@ class CustomModel:
 
     @property
     def seed(self) -> int:
-        """For the initial weights. Every framework takes 31 bits."""
+        """The seed of the initial weights. It has 31 bits, which every framework takes."""
         return derive_seed(self.config.seed, "init") >> 33
 
     def build_model(self, kind: type = object, **offered: Any) -> Any:
+        """Call the user's model function, and check that it returns an instance of `kind`."""
         field = f"model.custom.{self.name}.model"
-        offered |= {"vocab_size": self.vocab_size} if self.vocab_size else {}
-        model = call_with_args(
-            self.code.model, field, self.model.args, "model.args", offered | {"seed": self.seed}
-        )
+        offered["seed"] = self.seed
+        if self.vocab_size:
+            offered["vocab_size"] = self.vocab_size
+        model = call_with_args(self.code.model, field, self.model.args, "model.args", offered)
         if model is None or not isinstance(model, kind):
             raise InputError(f"`{field}` returned a {type(model).__name__}. Return a model of {self.name}.")
         return model

@@ -1,4 +1,9 @@
-"""Between a framework's own names and layouts of tensors, and torch's, which checkpoints use."""
+"""Converts tensors between a framework's native form and the stored form, which is torch's.
+
+Checkpoints use torch's names and axis orders on every backend. A `TensorLayout` knows, for each native
+tensor, its `StoredForm`: the stored name, and the transposition, flip, reshape or concatenation between the
+two.
+"""
 
 import math
 from collections import defaultdict
@@ -13,8 +18,11 @@ from unified_trainer.utils.errors import InputError, listed
 
 Shape = tuple[int, ...]
 Names = Mapping[str, Any]
-"""A user's mapping. A key is a tensor or a layer. A value is its stored name, or for a tensor a mapping with
-any of `name`, `transpose` (true, or an order of axes) and `reshape`."""
+"""A user's renaming of tensors and layers.
+
+A value is the stored name or, for a tensor, a mapping with any of `name`, `transpose` (true, or an order of
+axes) and `reshape`.
+"""
 
 
 class TensorSpec(NamedTuple):
@@ -24,45 +32,48 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredForm:
-    """How one of a framework's tensors is stored: transposed, then flipped, then reshaped."""
+    """The conversion of one native tensor to its stored form: transposed, then flipped, then reshaped."""
 
     name: str
     axes: Shape | None = None
     flip: Shape = ()
     shape: Shape | None = None
     part: int | None = None
-    """Tensors that are parts of one name are joined along the first axis, in this order."""
+    """The position among several native tensors that are concatenated along the first axis."""
     may_recur: bool = False
-    """Whether it may belong to a stock LSTM or GRU, which `TensorLayout.with_cells` then converts."""
+    """True if it may belong to a stock LSTM or GRU, which `TensorLayout.with_cells` then converts."""
     folded_rows: int = 0
-    """For a recurrent layer's first bias, how many stored rows stand for torch's second bias too."""
+    """The stored rows of a recurrent layer's first bias that stand for torch's second bias too."""
     plain: "StoredForm | None" = None
-    """For a converted recurrent layer, the form without that conversion, which earlier releases stored."""
+    """The form of a converted recurrent layer without that conversion, which earlier releases stored."""
     copies: tuple[str, ...] = ()
     """Further names under which earlier releases stored a layer that is used twice. The last was trained."""
 
-    def turned(self, own: Shape) -> Shape:
-        return own if self.axes is None else tuple(own[axis] for axis in self.axes)
+    def transposed_shape(self, native: Shape) -> Shape:
+        return native if self.axes is None else tuple(native[axis] for axis in self.axes)
 
-    def stored(self, own: Shape) -> Shape:
-        return self.turned(own) if self.shape is None else self.shape
+    def stored_shape(self, native: Shape) -> Shape:
+        return self.transposed_shape(native) if self.shape is None else self.shape
 
 
 def without_clashes(forms: Mapping[str, StoredForm], trained: Collection[str]) -> dict[str, StoredForm]:
-    """Tensors keep their own names if two would be stored under one, or if only some of one's parts train."""
-    alike = defaultdict(list)
+    """Fall back to native names where two tensors would get one name, or only some parts of one train."""
+    by_stored_name = defaultdict(list)
     for name, form in forms.items():
-        alike[form.name].append(name)
+        by_stored_name[form.name].append(name)
 
-    def fits(names: list[str]) -> bool:
+    def can_join(names: list[str]) -> bool:
         parts = {forms[name].part for name in names} - {None}
         return len(names) == 1 or (len(parts) == len(names) and len({name in trained for name in names}) == 1)
 
-    return {name: form if fits(alike[form.name]) else StoredForm(name) for name, form in forms.items()}
+    return {
+        name: form if can_join(by_stored_name[form.name]) else StoredForm(name)
+        for name, form in forms.items()
+    }
 
 
 class BiasFold(NamedTuple):
-    """torch's two biases of a recurrent layer, whose first `rows` a framework has only as their sum."""
+    """The two biases of torch's recurrent layer, whose first `rows` a framework has only as their sum."""
 
     first: str
     second: str
@@ -70,7 +81,7 @@ class BiasFold(NamedTuple):
 
 
 class TensorLayout:
-    """With `of_gradients` it is for gradients or their moments, which both biases of a fold have in full."""
+    """The tensors of one group, such as the weights, in their native and their stored forms."""
 
     def __init__(
         self,
@@ -79,39 +90,41 @@ class TensorLayout:
         *,
         of_gradients: bool = False,
     ) -> None:
-        self.own, self.of_gradients = dict(own), of_gradients
+        self.own = dict(own)
+        """The shapes and dtypes of the framework's tensors, by native name."""
+        self.of_gradients = of_gradients
+        """True for gradients and their moments, which both biases of a fold have in full."""
         self.forms = {name: forms.get(name) or StoredForm(name) for name in own}
         self._parts: dict[str, list[str]] = defaultdict(list)
+        self.folds: dict[str, BiasFold] = {}
+        """The folded biases, by the stored name of the second."""
         for name, form in self.forms.items():
             self._parts[form.name].append(name)
-        self.stored = {name: self._joined(name, parts) for name, parts in self._parts.items()}
-        self.folds = {
-            second_bias_of(form.name): BiasFold(form.name, second_bias_of(form.name), form.folded_rows)
-            for form in self.forms.values()
-            if form.folded_rows
-        }
-        """By the name of the second bias."""
+            if form.folded_rows:
+                second = second_bias_of(form.name)
+                self.folds[second] = BiasFold(form.name, second, form.folded_rows)
+        self.stored = {name: self._stored_spec(name, parts) for name, parts in self._parts.items()}
+        """The shapes and dtypes in a checkpoint, by stored name."""
         self.stored |= {second: self.stored[fold.first] for second, fold in self.folds.items()}
 
-    def _joined(self, name: str, parts: list[str]) -> TensorSpec:
+    def _stored_spec(self, name: str, parts: list[str]) -> TensorSpec:
         if len(parts) > 1 and len({self.forms[part].part for part in parts} - {None}) < len(parts):
             raise InputError(
                 f"{listed(parts)} would all be stored as `{name}`. Give them names of their own."
             )
         parts.sort(key=lambda part: self.forms[part].part or 0)
-        shapes = [self.forms[part].stored(self.own[part].shape) for part in parts]
-        shape = shapes[0] if len(parts) == 1 else (sum(one[0] for one in shapes), *shapes[0][1:])
+        shapes = [self.forms[part].stored_shape(self.own[part].shape) for part in parts]
+        shape = shapes[0] if len(parts) == 1 else (sum(size[0] for size in shapes), *shapes[0][1:])
         return TensorSpec(shape, self.own[parts[0]].dtype)
 
     def parts_of(self, name: str) -> list[str]:
-        """The own names of a stored tensor."""
+        """Return the names of the native tensors that make up a stored one."""
         return self._parts[name]
 
     def only(self, names: Iterable[str]) -> "TensorLayout":
-        """For some of the own names."""
-        return TensorLayout(
-            {name: self.own[name] for name in names}, self.forms, of_gradients=self.of_gradients
-        )
+        """Return the layout of the tensors with these native names."""
+        specs = {name: self.own[name] for name in names}
+        return TensorLayout(specs, self.forms, of_gradients=self.of_gradients)
 
     def for_gradients(self) -> "TensorLayout":
         return TensorLayout(self.own, self.forms, of_gradients=True)
@@ -119,12 +132,12 @@ class TensorLayout:
     def with_cells(self) -> "TensorLayout":
         """Return the layout with its stock LSTM and GRU cells under torch's names."""
         shapes = {form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_recur}
-        places, forms = torch_locations(shapes, self.stored), dict(self.forms)
+        locations, forms = torch_locations(shapes, self.stored), dict(self.forms)
         for own_name, form in self.forms.items():
-            if place := places.get(form.name):
-                forms[own_name] = replace(form, **place._asdict(), plain=form)
+            if location := locations.get(form.name):
+                forms[own_name] = replace(form, **location._asdict(), plain=form)
         converted = without_clashes(forms, ())
-        return TensorLayout(self.own, forms) if places and converted == forms else self
+        return TensorLayout(self.own, forms) if locations and converted == forms else self
 
     def without_cells(self) -> "TensorLayout":
         """Return the layout without converted cells, whose outputs no two frameworks divide alike."""
@@ -132,15 +145,11 @@ class TensorLayout:
 
     def lacking_rows(self) -> list[BiasFold]:
         """Return the folds whose second bias has further rows that the framework lacks."""
-        folds = self.folds.values()
-        return [
-            fold
-            for fold in folds
-            if fold.rows < self.stored[fold.first].shape[0] and not self._parts[fold.second]
-        ]
+        without_second = (fold for fold in self.folds.values() if not self._parts[fold.second])
+        return [fold for fold in without_second if fold.rows < self.stored[fold.first].shape[0]]
 
     def doubled_rows(self) -> dict[str, int]:
-        """Return how many leading rows of each own bias stand for two of torch's."""
+        """Return how many leading rows of each native bias stand for two of torch's."""
         doubled = {}
         for fold in self.folds.values():
             left = fold.rows
@@ -150,7 +159,7 @@ class TensorLayout:
         return doubled
 
     def gather(self, name: str, get: Callable[[str], Any], xp: Any = np) -> Any:
-        """A stored tensor from the own ones. `xp` is their array module."""
+        """Build a stored tensor from the native ones, which `get` returns. `xp` is their array module."""
         parts = []
         if fold := self.folds.get(name):
             first = self.gather(fold.first, get, xp)
@@ -166,34 +175,36 @@ class TensorLayout:
         return parts[0] if len(parts) == 1 else xp.concatenate(parts)
 
     def scatter(self, name: str, stored: Any) -> Iterator[tuple[str, Any]]:
-        """Yield the own tensors that a stored one holds. Biases must have gone through `folded`."""
+        """Yield the native tensors that a stored one holds. Biases must have gone through `folded`."""
         start = 0
         if name in self.folds:
             stored = stored[self.folds[name].rows :]
         for own_name in self._parts[name]:
-            form, own, value = self.forms[own_name], self.own[own_name].shape, stored
+            form, shape = self.forms[own_name], self.own[own_name].shape
+            value = stored
             if len(self._parts[name]) > 1:
-                value = stored[start : (start := start + form.stored(own)[0])]
-            value = value.reshape(form.turned(own))
+                value = stored[start : start + form.stored_shape(shape)[0]]
+                start += len(value)
+            value = value.reshape(form.transposed_shape(shape))
             value = np.flip(value, form.flip) if form.flip else value
             yield own_name, value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
 
     def renamed(self, names: Names | None, field: str = "names") -> "TensorLayout":
-        """With a user's mapping. A key may be a name as the model has it, or as it would be stored."""
+        """Return the layout under a user's renaming. A key may be a native name or a stored one."""
         if not isinstance(names, Mapping | None):
             raise InputError(f"`{field}` is {names!r}. Give a mapping from the model's names to stored ones.")
-        plain = {own_name: form.plain or form for own_name, form in self.forms.items()}
-        forms, used = dict(plain), set()
-        for own_name, form in plain.items():
-            keys = [key for key in names or () if _within(form.name, key) or _within(own_name, key)]
-            used.update(keys)
-            if names and keys:
-                key = max(keys, key=len)
-                forms[own_name] = _mapped(own_name, self.own[own_name].shape, form, key, names[key], field)
-        if unused := [key for key in names or () if key not in used]:
+        names = names or {}
+        unconverted = {own_name: form.plain or form for own_name, form in self.forms.items()}
+        forms, used = dict(unconverted), set()
+        for own_name, form in unconverted.items():
+            if keys := [key for key in names if _within(form.name, key) or _within(own_name, key)]:
+                used.update(keys)
+                key, shape = max(keys, key=len), self.own[own_name].shape
+                forms[own_name] = _rename(own_name, shape, form, key, names[key], field)
+        if unused := [key for key in names if key not in used]:
             raise InputError(
                 f"`{field}` has {listed(unused)}, but the model has no such tensor or layer. It has: "
-                f"{listed(dict.fromkeys(form.name for form in plain.values()))}."
+                f"{listed(dict.fromkeys(form.name for form in unconverted.values()))}."
             )
         return TensorLayout(self.own, forms).with_cells()
 
@@ -216,7 +227,7 @@ def folded(folds: Iterable[BiasFold], tensors: Iterable[tuple[str, Any]]) -> Ite
 
 
 def _permuted(value: Any, axes: Iterable[int]) -> Any:
-    """torch's `transpose` only swaps two axes."""
+    """Reorder the axes of any framework's array. torch's `transpose` only swaps two."""
     return (value.permute if hasattr(value, "permute") else value.transpose)(tuple(axes))
 
 
@@ -224,14 +235,15 @@ def _within(name: str, key: object) -> bool:
     return name == key or name.startswith(f"{key}.")
 
 
-def _mapped(own_name: str, own: Shape, form: StoredForm, key: str, target: Any, field: str) -> StoredForm:
+def _rename(own_name: str, shape: Shape, form: StoredForm, key: str, target: Any, field: str) -> StoredForm:
+    """Return a tensor's form under the entry `key: target` of a user's renaming."""
     is_tensor = key in (own_name, form.name)
     if isinstance(target, str):
         if is_tensor:
             return replace(form, name=target)
         if _within(form.name, key):
             rest = form.name.removeprefix(key)
-        else:  # The layer's own name differs from its stored one, and the tensor's last word may too.
+        else:  # The layer's native name differs from its stored one, and the tensor's last word may too.
             rest = f"{own_name.rpartition('.')[0].removeprefix(key)}.{form.name.rpartition('.')[2]}"
         return replace(form, name=(target + rest).removeprefix("."))
     if not (is_tensor and isinstance(target, Mapping) and set(target) <= {"name", "transpose", "reshape"}):
@@ -241,21 +253,23 @@ def _mapped(own_name: str, own: Shape, form: StoredForm, key: str, target: Any, 
         )
     form = replace(form, name=str(target.get("name", form.name)))
     if (order := target.get("transpose")) is not None:
-        axes = range(len(own))[:: -1 if order else 1] if isinstance(order, bool) else order
-        if not _are_numbers(axes) or sorted(axes) != list(range(len(own))):
+        axes = order
+        if isinstance(order, bool):
+            axes = range(len(shape))[::-1] if order else range(len(shape))
+        if not _are_sizes(axes) or sorted(axes) != list(range(len(shape))):
             raise InputError(
-                f"`{field}` transposes `{key}` by {order!r}, but its shape is {own}. Give true, or an order "
-                f"of its {len(own)} axes."
+                f"`{field}` transposes `{key}` by {order!r}, but its shape is {shape}. Give true, or an "
+                f"order of its {len(shape)} axes."
             )
         form = StoredForm(form.name, tuple(axes), part=form.part)
-    if (shape := target.get("reshape")) is not None:
-        if not _are_numbers(shape) or math.prod(shape) != math.prod(own):
+    if (new_shape := target.get("reshape")) is not None:
+        if not _are_sizes(new_shape) or math.prod(new_shape) != math.prod(shape):
             raise InputError(
-                f"`{field}` reshapes `{key}` to {shape!r}, which its shape, {own}, does not fill."
+                f"`{field}` reshapes `{key}` to {new_shape!r}, which its shape, {shape}, does not fill."
             )
-        form = replace(form, shape=tuple(shape))
+        form = replace(form, shape=tuple(new_shape))
     return form
 
 
-def _are_numbers(values: Any) -> bool:
-    return isinstance(values, list | tuple | range) and all(type(one) is int and one >= 0 for one in values)
+def _are_sizes(values: Any) -> bool:
+    return isinstance(values, list | tuple | range) and all(type(n) is int and n >= 0 for n in values)

@@ -14,18 +14,18 @@ from typing import Any
 from unified_trainer.engine.layout import TensorLayout
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-"""Of the odd quintic that each iteration applies to the singular values."""
+"""The odd quintic that each iteration applies to the singular values."""
 ITERATIONS = 5
 DEFAULT_MOMENTUM = 0.95
 UPDATE_SIZE = 0.2
-"""The root mean square of an update, which is about AdamW's. So one rate and one decay serve both."""
+"""The root mean square of an update. It is about AdamW's, so one learning rate and decay serve both."""
 
-_AT_AN_END = re.compile(r"embed|(^|\.)(emb|wte|wpe|(lm_)?head)(\.|$)")
+_EMBEDDING_OR_HEAD = re.compile(r"embed|(^|\.)(emb|wte|wpe|(lm_)?head)(\.|$)")
 
 
 def is_inner_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Embeddings and heads are left to AdamW. They are told by the stored name, which all backends share."""
-    return len(shape) == 2 and min(shape) > 1 and not _AT_AN_END.search(name)
+    """Return whether Muon updates the tensor of this stored name. AdamW keeps embeddings and heads."""
+    return len(shape) == 2 and min(shape) > 1 and not _EMBEDDING_OR_HEAD.search(name)
 
 
 @dataclass(frozen=True)
@@ -39,23 +39,24 @@ class Muon:
     def directions(
         self, layout: TensorLayout, gradient: Callable[[str], Any], momenta: Mapping[str, Any]
     ) -> Iterator[tuple[str, Any, Any]]:
-        """Each own tensor's name, what to subtract from it at rate 1, and its new momentum."""
+        """Yield each native tensor's name, its update at a learning rate of 1, and its new momentum."""
         new: dict[str, Any] = {}
 
-        def looking_ahead(name: str) -> Any:
-            now = gradient(name)
-            new[name] = momenta[name] + (1 - self.momentum) * (now - momenta[name])
-            return now + self.momentum * (new[name] - now)
+        def nesterov(name: str) -> Any:
+            grad = gradient(name)
+            new[name] = momenta[name] + (1 - self.momentum) * (grad - momenta[name])
+            return grad + self.momentum * (new[name] - grad)
 
         for stored in layout.stored:
-            matrix = layout.gather(stored, looking_ahead, self.xp)
-            scaled = self._orthogonal(matrix) * (UPDATE_SIZE * math.sqrt(max(matrix.shape)))
+            matrix = layout.gather(stored, nesterov, self.xp)
+            scaled = self._orthogonalize(matrix) * (UPDATE_SIZE * math.sqrt(max(matrix.shape)))
             for name, direction in layout.scatter(stored, scaled):
                 yield name, direction, new.pop(name)
 
-    def _orthogonal(self, matrix: Any) -> Any:
-        """Newton-Schulz iterations on the wide form, whose Gram matrix is the smaller."""
-        xp, (a, b, c), is_tall = self.xp, COEFFICIENTS, matrix.shape[0] > matrix.shape[1]
+    def _orthogonalize(self, matrix: Any) -> Any:
+        """Run the Newton-Schulz iterations. A tall matrix is transposed, for a smaller Gram matrix."""
+        xp, is_tall = self.xp, matrix.shape[0] > matrix.shape[1]
+        a, b, c = COEFFICIENTS
         x = matrix / xp.clip(xp.sqrt((matrix * matrix).sum()), 1e-7, None)
         x = xp.asarray(x.T if is_tall else x, dtype=xp.bfloat16 if self.in_bf16 else xp.float32)
         for _ in range(ITERATIONS):

@@ -1,4 +1,8 @@
-"""What a backend does: it computes gradients and applies updates. The core decides everything else."""
+"""The interface of an engine, which computes gradients and applies updates. The core decides the rest.
+
+The loop hands a `Step` to a `Stepper`, and gets a `StepResult`. Checkpoints read and write a `TensorState`.
+An `Engine` is both, and each backend has one for built-in language models and one for users' models.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +17,20 @@ from unified_trainer.utils.errors import Origin, locate
 Array = NDArray[Any]
 
 Batch = Any
-"""For a language model, a mapping: `input_ids` and already shifted `labels`, both [rows, tokens], and where a
-row holds several documents also `position_ids` and `segment_ids`. For a user's loss, a `Call`."""
+"""One micro-batch. That of a user's loss is a `Call`.
+
+That of a language model is a mapping: `input_ids` and already shifted `labels`, both [rows, tokens], and
+where a row holds several documents also `position_ids` and `segment_ids`.
+"""
 
 NO_TARGET = -100
 """The label of a token that does not count in the loss."""
 
 WEIGHTS, BUFFERS, EMA = "weights", "buffers", "ema"
-"""Groups of tensors: those that train, the rest of the model, and the average of the first. Each slot of a
-config's optimizer is a group too; see `Recipe.slots`."""
+"""The groups of tensors: those that train, the rest of the model, and the moving average of the first.
+
+Each slot of a config's optimizer is a group too; see `Recipe.slots`.
+"""
 OPTIMIZER = "optimizer"
 """The group for the state of an optimizer that a user made, in its framework's own terms."""
 
@@ -32,18 +41,20 @@ class StepBatch:
 
     micro_batches: Sequence[Batch]
     weight: float
-    """The total weight that the loss is expected to report: for a language model, its targets. Engines
-    divide by it early, to keep half-precision gradients in range, and correct for the true total. It is
-    infinite in a process that has no rows and computes others' only to keep in step."""
+    """The total weight that the loss is expected to report: for a language model, its target count.
+
+    Engines divide by it early, to keep half-precision gradients in range, and correct for the true total. It
+    is infinite in a process that has no rows, and computes others' only to stay in step.
+    """
     position: Any = None
-    """Where the data stands after this step, in the terms of the feed that gave it."""
+    """The data's position after this step, in the terms of the feed that gave it."""
     ends_epoch: bool = False
     origin: Origin | None = None
-    """Of the first micro-batch, for an error in a user's loss."""
+    """The origin of the first micro-batch, for an error in a user's loss."""
 
 
 class EpochEnd(NamedTuple):
-    """From a feed that learns only after a pass's last step that it was the last."""
+    """The end of an epoch, from a feed that learns only after a step that it was the last."""
 
     position: Any
     is_empty: bool = False
@@ -60,7 +71,7 @@ class Step(NamedTuple):
 
 
 class LossOutput(NamedTuple):
-    """The loss of one batch."""
+    """The loss of one batch: a mean, the weight by which it counts among batches, and further metrics."""
 
     mean: Scalar
     weight: Scalar
@@ -68,37 +79,37 @@ class LossOutput(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """Stays on the device until it is read."""
+    """The numbers of one step. They stay on the device until they are read."""
 
     loss: Scalar
     grad_norm: Scalar
-    """Before clipping, and without the loss scale."""
+    """The norm of the gradients before clipping, and without the loss scale."""
     applied: Scalar = True
     metrics: Mapping[str, Scalar] = {}
-    """Those of a user's loss, averaged as the loss is."""
+    """The metrics of a user's loss, averaged as the loss is."""
 
 
 class TensorSlice(NamedTuple):
-    """A box of a stored tensor."""
+    """A rectangular block of a stored tensor, with the index of its first element."""
 
     start: tuple[int, ...]
     value: Array
 
 
 class DrivenLoop(Protocol):
-    """The loop, as the one who drives it sees it."""
+    """The training loop, as seen by whoever runs its steps: `Stepper.drive`, or Lightning."""
 
     @property
     def done(self) -> bool: ...
 
     def steps(self) -> Iterator[Step]:
-        """The steps to come. A driver may read ahead, unless the feed yields `EpochEnd`."""
+        """Yield the steps to come. A driver may read ahead, unless the feed yields `EpochEnd`."""
 
     def after_step(self, step: Step, result: StepResult) -> None: ...
 
 
 class Stepper(Protocol):
-    """All that the loop needs."""
+    """Something that runs training steps, which is all that the loop needs."""
 
     def step(self, step: Step) -> StepResult:
         """Start one step, without waiting for the device."""
@@ -117,30 +128,36 @@ class Stepper(Protocol):
 
 
 class TensorState(Protocol):
-    """Gives and takes tensors one at a time. `read` and `write` use torch's names and layouts."""
+    """Access to groups of tensors, one tensor at a time.
+
+    `get` and `put` use the framework's native names and forms, and `read` and `write` the stored ones.
+    """
 
     def layouts(self) -> Mapping[str, TensorLayout]:
-        """By group."""
+        """Return the layout of each group."""
 
     def get(self, group: str, own_name: str) -> Array:
-        """A copy of a tensor as the framework has it."""
+        """Return a copy of a native tensor."""
 
     def put(self, group: str, own_name: str, value: Array) -> None:
-        """Replace a tensor with a copy of `value`, in the type that it has now."""
+        """Replace a native tensor with a copy of `value`. It keeps its dtype."""
 
     def read(self, group: str, name: str) -> Array:
         return self.layouts()[group].gather(name, lambda own_name: self.get(group, own_name))
 
     def write(self, group: str, name: str, value: Array) -> None:
-        for own_name, part in self.layouts()[group].scatter(name, value):
-            self.put(group, own_name, part)
+        for own_name, native_value in self.layouts()[group].scatter(name, value):
+            self.put(group, own_name, native_value)
 
     def piece(self, group: str, name: str, device: int) -> TensorSlice | None:
-        """A copy of what one of this process's devices is to save of a stored tensor."""
-        return None if device else TensorSlice((0,) * (value := self.read(group, name)).ndim, value)
+        """Return a copy of what one of this process's devices is to save of a stored tensor."""
+        if device:
+            return None
+        value = self.read(group, name)
+        return TensorSlice((0,) * value.ndim, value)
 
     def rows(self, group: str, name: str) -> range | None:
-        """The only rows of a stored tensor that `write` looks at, if it is sharded by them."""
+        """Return the only rows of a stored tensor that `write` looks at, if it is sharded by rows."""
         return None
 
 
@@ -155,25 +172,25 @@ class Engine(Stepper, TensorState, Protocol):
     """
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        """In evaluation mode."""
+        """Return the loss of a batch in evaluation mode."""
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        """The mean loss's gradient as a step without dropout has it, by parameter. Nothing is updated."""
+        """Return the mean loss's gradient by parameter, as in a step without dropout. Update nothing."""
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
-        """What the model's parts compute on the way to that gradient, in order, for `parity`."""
+        """Return the layers' outputs on the way to that gradient, in order, for `parity`."""
 
     def read_counters(self) -> Counters: ...
 
     def write_counters(self, counters: Counters) -> None:
-        """Also sets the optimizer's own count of updates, which Adam's bias correction follows."""
+        """Set the counters, and the optimizer's count of updates, which Adam's bias correction follows."""
 
 
 class CustomEngine(Engine, Protocol):
     """An engine for a user's model."""
 
     def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
-        """Return the loss in evaluation mode, and a function that gives a weight's gradient by its own name.
+        """Return the loss in evaluation mode, and a function from a weight's native name to its gradient.
 
         It computes without autocast, and leaves the model and the framework's generator as they were.
         """
@@ -183,7 +200,7 @@ class LanguageEngine(Engine, Protocol):
     """An engine for a built-in language model. Its outputs are the embedding, each block and the logits."""
 
     def logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
-        """The logits of tokens that follow those in `cache`, and the cache to pass in next time.
+        """Return the logits of tokens that follow those in `cache`, and the cache to pass in next time.
 
         The caller keeps the total within the model's context length, if it has one.
         """

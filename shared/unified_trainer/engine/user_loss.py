@@ -23,14 +23,15 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     size: int
-    """Its weight, unless the loss reports one."""
+    """The batch's rows, which are its weight unless the loss reports one."""
 
 
 class Loss:
-    """`takes_model`: the first parameter is the model, whatever its name. Otherwise it is if it says so.
+    """A user's loss function, with what its signature says about how to call it.
 
-    `extras` are given to a function that names them, and the first of them also to `**kwargs`.
-    `any_name`: a lone parameter gets the whole batch, as otherwise only one named `batch` does.
+    With `takes_model`, the first parameter gets the model whatever its name; otherwise only one named `model`
+    does. `extras` are given to a function that names them, and the first of them also to `**kwargs`. With
+    `any_name`, a lone parameter gets the entire batch; otherwise only one named `batch` does.
     """
 
     def __init__(
@@ -50,39 +51,39 @@ class Loss:
         named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
         kinds = {parameter.kind for parameter in parameters}
         names = [parameter.name for parameter in named]
-        leads = bool(named) and named[0].kind in POSITIONAL
-        self._model_first = takes_model or (leads and names[0] == "model")
+        starts_positional = bool(named) and named[0].kind in POSITIONAL
+        self._model_first = takes_model or (starts_positional and names[0] == "model")
+        after_model = 1 if self._model_first and starts_positional else 0
         self._title = f"{role}, `{name_of(function)}({', '.join(names)})`,"
         self._any_args, self._any_kwargs = (kind in kinds for kind in VARIADIC)
-        self.extras = [
-            name
-            for index, name in enumerate([*extras, *([] if self._model_first else ["model"])])
-            if name in names or (self._any_kwargs and index == 0 and name != "model")
+        self.extras = [name for name in extras if name in names or (self._any_kwargs and name == extras[0])]
+        if "model" in names and not self._model_first:
+            self.extras.append("model")
+        inputs = [parameter for parameter in named[after_model:] if parameter.name not in self.extras]
+        self._names = [parameter.name for parameter in inputs]
+        self._required = [parameter.name for parameter in inputs if parameter.default is parameter.empty]
+        self._positional = [parameter.name for parameter in inputs if parameter.kind in POSITIONAL]
+        self._positional_only = [
+            parameter.name for parameter in inputs if parameter.kind is parameter.POSITIONAL_ONLY
         ]
-        own = [one for one in named[self._model_first and leads :] if one.name not in self.extras]
-        self._names = [parameter.name for parameter in own]
-        self._required = [parameter.name for parameter in own if parameter.default is parameter.empty]
-        self._positional = [parameter.name for parameter in own if parameter.kind in POSITIONAL]
-        self._unnamed = [parameter.name for parameter in own if parameter.kind is parameter.POSITIONAL_ONLY]
         # After a parameter that we fill by name, the batch's parts can only be passed by name too.
-        self._in_order = names[self._model_first and leads :][: len(self._positional)] == self._positional
+        self._in_order = names[after_model:][: len(self._positional)] == self._positional
         first = self._positional[:1]
         is_lone = self._required in ([], first) and (first == ["batch"] or (any_name and self._required))
-        self._whole = first[0] if is_lone else None
+        self._batch_parameter = first[0] if is_lone else None
         self._accepted: set[tuple[int, tuple[str, ...]]] = set()
 
     def bind(self, batch: Any) -> Any:
-        """What `bind="auto"` makes of a batch."""
-        if not self._names or (self._whole == "batch" and not _has(batch, "batch")):
+        """Return the batch by the names of the loss's parameters, for `bind="auto"`."""
+        if not self._names or (self._batch_parameter == "batch" and not _has_key(batch, "batch")):
             return batch
         if isinstance(batch, Mapping):
             keys = {name: (name, *_ALIASES.get(name, ())) for name in self._names}
             found = {name: [key for key in keys[name] if key in batch] for name in keys}
             bound = {name: batch[found[name][0]] for name in keys if found[name]}
         else:
-            bound = dict(
-                zip(self._names, batch if isinstance(batch, tuple | list) else [batch], strict=False)
-            )
+            values = batch if isinstance(batch, tuple | list) else [batch]
+            bound = dict(zip(self._names, values, strict=False))
         for name in self._required:
             if name not in bound:
                 aliases = f" (or {listed(_ALIASES[name])})" if name in _ALIASES else ""
@@ -93,20 +94,22 @@ class Loss:
         return bound
 
     def arguments(self, batch: Any, size: int, *, named: bool) -> Call:
-        """`named`: a collate or a bind has made the batch, so its keys are meant as parameters."""
+        """Return a batch as checked arguments. `named` says that a collate or a bind chose its keys."""
         args: tuple[Any, ...] = ()
         kwargs: dict[str, Any] = {}
-        if self._whole and not ((named or self._whole == "batch") and _has(batch, self._whole)):
+        lone = self._batch_parameter
+        if lone and not ((named or lone == "batch") and _has_key(batch, lone)):
             args = (batch,)
         elif isinstance(batch, tuple | list):
             args = tuple(batch)
         elif isinstance(batch, Mapping):
             kwargs = dict(batch)
-            if self._unnamed:
-                args = tuple(kwargs.pop(name) for name in self._unnamed if name in kwargs)
+            if self._positional_only:
+                args = tuple(kwargs.pop(name) for name in self._positional_only if name in kwargs)
         else:
             args = (batch,)
-        if (form := (len(args), tuple(kwargs))) not in self._accepted:
+        form = (len(args), tuple(kwargs))
+        if form not in self._accepted:
             self._check(*form, batch)
             self._accepted.add(form)
         return Call(args, kwargs, size)
@@ -118,8 +121,9 @@ class Loss:
         ]
         if missing := [name for name in self._required if name not in given]:
             problem = f"needs {listed(missing)}"
-            if missing[-1:] == self._positional[-1:] and count + 1 == len(self._required) > 1:
-                problem += "" if self._model_first else " (it gets the model only by the name `model`)"
+            is_one_short = missing[-1:] == self._positional[-1:] and count + 1 == len(self._required) > 1
+            if is_one_short and not self._model_first:
+                problem += " (it gets the model only by the name `model`)"
         elif unknown:
             problem = f"does not take {listed(unknown)}"
         elif count > len(self._positional) and not self._any_args:
@@ -157,11 +161,10 @@ class Loss:
         return result, {}
 
     def outcome(self, mean: Any, metrics: dict[str, Any], size: Any) -> LossOutput:
+        """Check what the loss returned. Its metric `weight`, if it has one, replaces the batch's `size`."""
         if not is_array(mean) or len(mean.shape):
-            fix = (
-                "Take its mean." if is_array(mean) else "Return a scalar array, or (scalar, {name: scalar})."
-            )
-            raise DataflowError(f"{self._title} must return a scalar, but it gave {describe(mean)}. {fix}")
+            fix = "Take its mean" if is_array(mean) else "Return a scalar array, or (scalar, {name: scalar})"
+            raise DataflowError(f"{self._title} must return a scalar, but it gave {describe(mean)}. {fix}.")
         for name, value in metrics.items():
             if not isinstance(name, str) or not is_scalar(value):
                 raise DataflowError(
@@ -178,5 +181,5 @@ def is_scalar(value: Any) -> bool:
     return not len(value.shape) if is_array(value) else isinstance(value, Real)
 
 
-def _has(batch: Any, key: str) -> bool:
+def _has_key(batch: Any, key: str) -> bool:
     return isinstance(batch, Mapping) and key in batch

@@ -12,32 +12,32 @@ LOSS = "the loss"
 
 @contextmanager
 def watching(layers: Mapping[str, Any], weights: TensorLayout) -> Iterator[dict[str, Any]]:
-    """Yields a dict that fills with the first output of each layer that has weights, by its stored name.
+    """Yield a dict that fills with the first output of each layer that has weights, by its stored name.
 
-    `layers` are by their own names. For the while, each gets a subclass, as works in every framework.
+    `layers` are by their native names. Each gets a subclass meanwhile, which works in every framework.
     """
     outputs: dict[str, Any] = {}
-    stored = {
-        own.rpartition(".")[0]: form.name.rpartition(".")[0]
-        for own, form in weights.forms.items()
+    stored_names = {
+        native.rpartition(".")[0]: form.name.rpartition(".")[0]
+        for native, form in weights.forms.items()
         if form.part is None
     }
-    watched = {id(layers[own]): (layers[own], name) for own, name in stored.items() if name and own in layers}
-    classes = [(layer, type(layer), name) for layer, name in watched.values() if callable(layer)]
-    for layer, kind, name in classes:
-        object.__setattr__(layer, "__class__", _recording(kind, name, outputs))
+    named = [(layers.get(native), name) for native, name in stored_names.items() if name]
+    watched = {id(layer): (layer, type(layer), name) for layer, name in named if callable(layer)}
+    for layer, cls, name in watched.values():
+        object.__setattr__(layer, "__class__", _recording_subclass(cls, name, outputs))
     try:
         yield outputs
     finally:
-        for layer, kind, _ in classes:
-            object.__setattr__(layer, "__class__", kind)
+        for layer, cls, _ in watched.values():
+            object.__setattr__(layer, "__class__", cls)
 
 
-def _recording(kind: Any, name: str, outputs: dict[str, Any]) -> type:
+def _recording_subclass(cls: Any, name: str, outputs: dict[str, Any]) -> type:
     def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = kind.__call__(layer, *args, **kwargs)
+        result = cls.__call__(layer, *args, **kwargs)
         if (first := next(filter(is_array, leaves(result)), None)) is not None:
             outputs.setdefault(name, first * 1)  # A copy, since an activation may work in place.
         return result
 
-    return type(kind)(kind.__name__, (kind,), {"__call__": call})
+    return type(cls)(cls.__name__, (cls,), {"__call__": call})

@@ -1,1 +1,1 @@
-"""Losses and metrics over a whole data set."""
+"""Losses and metrics over a data set."""

@@ -23,23 +23,24 @@ class CustomValidation:
         if isinstance(data, Rows):
             if not data.count:
                 raise InputError("There is no row to evaluate on. Give some, or no validation data.")
-            self.identity = (
-                data.identity or f"{data.count} rows {data.sha256(np.arange(min(data.count, 16)))}"
-            )
+            first_rows = np.arange(min(data.count, 16))
+            self.identity = data.identity or f"{data.count} rows {data.sha256(first_rows)}"
 
     def metrics(self, engine: Engine, epoch: int) -> dict[str, float]:
         with global_rng.undisturbed():
-            tally = accumulate_losses(
-                self._batches(epoch), self._split, lambda call, _: engine.evaluate(call)
-            )
-        if not tally.losses:
+            batches = self._batches(epoch)
+            losses = accumulate_losses(batches, self._split, lambda call, _: engine.evaluate(call))
+        if not losses.losses:
             raise DataflowError("The validation data has no batch. Check the data function, and `limit`.")
-        return with_metrics({"loss": or_nan(tally.loss(self._split.reduce))}, tally.metrics())
+        return with_metrics({"loss": or_nan(losses.loss(self._split.reduce))}, losses.metrics())
 
     def _batches(self, epoch: int) -> Iterator[tuple[Any, Origin]]:
         if isinstance(self._data, BatchSource):
             yield from self._data.open(epoch).batches
             return
         count, size = self._data.count, self._batch_size
-        for index, at in enumerate(itertools.islice(range(0, count, size), self._split.fixed_limit)):
-            yield self._data.take(np.arange(at, min(at + size, count))), Origin("validation", epoch, index)
+        for index, start in enumerate(itertools.islice(range(0, count, size), self._split.fixed_limit)):
+            yield (
+                self._data.take(np.arange(start, min(start + size, count))),
+                Origin("validation", epoch, index),
+            )

@@ -1,11 +1,10 @@
-"""The loss over a whole data set."""
+"""The loss over a data set."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow.epochs import ahead_of
 from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.protocol import Batch, Engine, LossOutput
@@ -20,7 +19,7 @@ class Score:
     """The mean over all targets, in nats."""
     tokens: int
     bytes: int
-    """Of the text that the targets stand for."""
+    """The length of the text that the targets stand for."""
 
     def metrics(self) -> dict[str, float]:
         perplexity = math.inf if self.loss > 700 else math.exp(self.loss)
@@ -29,9 +28,9 @@ class Score:
 
 
 def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:
-    """Weigh each batch by its targets, so that the batch size changes only rounding."""
-    tally = LossAccumulator(map(engine.evaluate, prefetch(batches)))
-    return Score(or_nan(tally.loss()), round(sum(tally.weights)), target_bytes)
+    """Return a language model's loss. Batches count by their targets, so their size changes only rounding."""
+    losses = LossAccumulator(map(engine.evaluate, prefetch(batches)))
+    return Score(or_nan(losses.loss()), round(sum(losses.weights)), target_bytes)
 
 
 def accumulate_losses(
@@ -41,16 +40,15 @@ def accumulate_losses(
     convert: Callable[[Any], Any] | None = None,
     ahead: int = 0,
 ) -> LossAccumulator:
-    """Of a user's loss over raw batches."""
-    tally = LossAccumulator()
-    calls = ((split.call(batch, origin, convert), origin) for batch, origin in batches)
-    for call, origin in ahead_of(calls, ahead):
+    """Evaluate a user's loss on each of a source's raw batches."""
+    losses = LossAccumulator()
+    for call, origin in split.calls(batches, convert, ahead):
         try:
-            tally.add(evaluate(call, origin))
+            losses.add(evaluate(call, origin))
         except Exception as error:
             locate(error, origin)
             raise
-    return tally
+    return losses
 
 
 def named_for_rows(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -58,7 +56,7 @@ def named_for_rows(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def with_metrics(row: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """A row, and the metrics of a user's code, which may not replace any of its keys."""
+    """Return a log row with the metrics of a user's code, which may not replace any of its keys."""
     if taken := [name for name in metrics if name in row]:
         raise DataflowError(f"A metric is named {listed(taken)}, but the log keeps {listed(row)}. Rename it.")
     return {**row, **{name: float(value) for name, value in metrics.items()}}

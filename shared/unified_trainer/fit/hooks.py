@@ -5,22 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow.specs import is_whole_number
-from unified_trainer.fit.learner import is_number
 from unified_trainer.utils.callables import Context, with_dict
 from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.numbers import is_number, is_whole_number
 
 _STEP = ("epoch", "step", "args", "kwargs")
 _BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")
-_ROW = (
-    "batches",
-    "epoch_loss",
-    "val_loss",
-    "validation_batches",
-    "monitor_value",
-    "improved",
-    "stale_epochs",
-)
+_LOSSES = ("batches", "epoch_loss", "val_loss", "validation_batches")
+_ROW = (*_LOSSES, "monitor_value", "improved", "stale_epochs")
 
 EVENTS = {
     "before_fit": ("epochs", "start_epoch", "resume_from", "best_metric", "dataset_size", "validation_size"),
@@ -36,7 +28,7 @@ EVENTS = {
     "after_epoch": ("epoch", *_ROW, "metrics", "val_metrics", "best_metric", "checkpoint_saved"),
     "after_fit": ("report", "best_metric", "stopped_early"),
 }
-"""In their order, each with the keys of its dict besides `model`."""
+"""The events in their order, each with the keys of its dict besides `model`."""
 
 
 @dataclass
@@ -50,14 +42,15 @@ class _Hook:
     is_spent: bool = False
 
     def fire(self, context: Context) -> None:
-        is_due, self.occurrences = self.occurrences % self.every == 0, self.occurrences + 1
+        is_due = self.occurrences % self.every == 0
+        self.occurrences += 1
         if is_due and not self.is_spent and (self.when is None or self.when(context)):
             self.is_spent = self.once
             self.call(context)
 
 
 class Hooks(dict[str, list[_Hook]]):
-    """By event. An event without a hook has no entry."""
+    """The hooks of each event, by priority. An event without a hook has no entry."""
 
     def add(
         self,

@@ -1,9 +1,8 @@
 """What `fit` needs of a framework: a user's own module and optimizer, stepped in place."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Real
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from unified_trainer.config.schema import Precision
@@ -11,18 +10,22 @@ from unified_trainer.engine.protocol import Array, LossOutput, StepResult, Tenso
 from unified_trainer.engine.update_rule import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Counters, UpdateRule
 from unified_trainer.engine.user_loss import Call, Loss
 from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.numbers import is_number
 
 
 class Learner(Protocol):
-    """A step that is not finite, or whose weight is zero, changes no weight, buffer or optimizer state."""
+    """A user's module, optimizer and loss in one framework.
+
+    `rule` decides on each step. One that is not finite, or whose weight is zero, changes no weight, buffer or
+    optimizer state.
+    """
 
     backend: ClassVar[str]
     model: Any
     optimizer: Any
     loss: Loss
-
-    @property
-    def rule(self) -> UpdateRule: ...
+    options: "StepOptions"
+    rule: UpdateRule
 
     def prepare(self, precision: Precision) -> None:
         """Get ready for a run in this precision, with new counters."""
@@ -36,7 +39,9 @@ class Learner(Protocol):
     def draw_seed(self) -> int: ...
 
     def step(self, call: Call) -> tuple[LossOutput, StepResult]:
-        """Run `accumulate` and `update` in one, for a step of one batch."""
+        """Run a step of one batch."""
+        output, sums = self.accumulate(call, None, None)
+        return output, self.update(sums)
 
     def accumulate(self, call: Call, expected: float | None, sums: Any) -> tuple[LossOutput, Any]:
         """Add a batch's gradients to a step's sums, which are None at first.
@@ -51,9 +56,10 @@ class Learner(Protocol):
 
     def settle(self) -> None:
         """Bring what the host holds of the optimizer up to date, before anyone else sees it."""
+        return
 
     def learning_rate(self) -> float:
-        """Return the rate of the latest step."""
+        """Return the learning rate of the latest step."""
 
     def read_counters(self) -> Counters: ...
 
@@ -61,37 +67,66 @@ class Learner(Protocol):
 
     def evaluate(self, call: Call) -> LossOutput: ...
 
-    def try_out(self, call: Call) -> LossOutput:
+    def training_loss(self, call: Call) -> LossOutput:
         """Compute the loss as a step would, but change nothing."""
 
     def are_weights_finite(self) -> bool: ...
 
     def check_monitor(self, greater_is_better: bool) -> None:
-        """Refuse a direction that the optimizer's scheduler does not share."""
+        """Refuse a direction that differs from that of the optimizer's scheduler."""
+        return
 
     def end_epoch(self, monitor_value: float | None) -> None:
-        """The value is None for an epoch that `max_steps` has cut short."""
+        """Finish an epoch. The monitor's value is None for one that `max_steps` has cut short."""
 
     def holder(self, **groups: Mapping[str, Any]) -> TensorState:
-        """Of the model as it is now, and of further tensors."""
+        """Return access to the model's tensors as they are, and to further groups of tensors."""
 
     def from_host(self, array: Array) -> Any: ...
 
     def optimizer_kind(self) -> Any:
-        """Plain values that must be equal for a saved state to fit."""
+        """Return plain values that must be equal for a saved optimizer state to fit."""
 
     def optimizer_state(self) -> Any: ...
 
     def load_optimizer_state(self, state: Any) -> None: ...
 
     def extra_state(self) -> dict[str, Any]:
-        """What the model keeps besides its weights and buffers."""
+        """Return what the model keeps besides its weights and buffers."""
 
     def load_extra_state(self, state: dict[str, Any]) -> None: ...
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+@dataclass(frozen=True)
+class StepOptions:
+    """The checked arguments that `Trainer` and `train_step` take on every framework."""
+
+    clip_grad_norm: float | None
+    compile: bool | Mapping[str, Any]
+    sync: str
+
+    def __post_init__(self) -> None:
+        clip = self.clip_grad_norm
+        if clip is not None and not (is_number(clip) and clip > 0):
+            raise InputError(f"`clip_grad_norm` is {clip!r}. Give a number above 0, or None.")
+        if not isinstance(self.compile, bool | Mapping):
+            raise InputError(f"`compile` is {self.compile!r}. Give True, False or a mapping of its options.")
+        check_choice("`sync`", self.sync, ("step", "epoch", "none"))
+
+    def compile_options(self, known: Collection[str]) -> dict[str, Any] | None:
+        """Return the arguments for the framework's compiler, or None if nothing is to be compiled."""
+        if isinstance(self.compile, bool):
+            return {} if self.compile else None
+        for key in self.compile:
+            check_choice("key of `compile`", key, known)
+        return dict(self.compile)
+
+    def update_rule(self, precision: Precision) -> UpdateRule:
+        """Return the update rule of `fit`. In fp16 it has a dynamic loss scale."""
+        clip = self.clip_grad_norm
+        if precision == "fp16":
+            return UpdateRule(clip, initial_scale=INITIAL_LOSS_SCALE, growth_interval=GROWTH_INTERVAL)
+        return UpdateRule(clip)
 
 
 def check_instance(name: str, value: Any, kind: type, framework: str) -> None:
@@ -100,24 +135,9 @@ def check_instance(name: str, value: Any, kind: type, framework: str) -> None:
         raise TypeError(f"`{name}` is {given}. Give an instance of {framework}'s `{kind.__name__}`.")
 
 
-def check_step_options(clip_grad_norm: Any, compile: Any, sync: Any) -> None:
-    if clip_grad_norm is not None and not (is_number(clip_grad_norm) and clip_grad_norm > 0):
-        raise InputError(f"`clip_grad_norm` is {clip_grad_norm!r}. Give a number above 0, or None.")
-    if not isinstance(compile, bool | Mapping):
-        raise InputError(f"`compile` is {compile!r}. Give True, False or a mapping of its options.")
-    check_choice("`sync`", sync, ("step", "epoch", "none"))
-
-
-def rule_for(clip_grad_norm: float | None, precision: Precision) -> UpdateRule:
-    """Return the update rule of `fit`. In fp16 it has a dynamic loss scale."""
-    if precision == "fp16":
-        return UpdateRule(clip_grad_norm, initial_scale=INITIAL_LOSS_SCALE, growth_interval=GROWTH_INTERVAL)
-    return UpdateRule(clip_grad_norm)
-
-
-def bare_step(learner: Learner, sync: str) -> Callable[..., Any]:
-    """For a user's own loop."""
-    if sync == "epoch":
+def build_train_step(learner: Learner) -> Callable[..., Any]:
+    """Return a function that runs one step on the loss's arguments, for a user's own loop."""
+    if learner.options.sync == "epoch":
         raise InputError("`sync` is 'epoch', but `train_step` knows of no epochs. Give 'step' or 'none'.")
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -128,13 +148,13 @@ def bare_step(learner: Learner, sync: str) -> Callable[..., Any]:
 
 
 def frozen_layers(model: Any) -> list[Any]:
-    """Those that a user has put in eval mode, in a model that trains."""
+    """Return the layers that a user has put in eval mode, in a model that trains."""
     return [layer for layer in model.modules() if not layer.training] if model.training else []
 
 
 @contextmanager
 def in_mode(model: Any, *, training: bool) -> Iterator[None]:
-    """Each layer gets its mode back. In a model that trains already, a layer that was frozen stays so."""
+    """Set a torch or MLX model's mode for this block. If it trains already, frozen layers stay frozen."""
     before = [(layer, layer.training) for layer in model.modules()]
     if training and model.training:
         yield
@@ -143,6 +163,6 @@ def in_mode(model: Any, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer, was in before:  # Parents come first.
-            if layer.training != was:
-                layer.train(was)
+        for layer, was_training in before:  # Parents come first.
+            if layer.training != was_training:
+                layer.train(was_training)

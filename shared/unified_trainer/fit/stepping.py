@@ -17,8 +17,8 @@ from unified_trainer.fit.hooks import Hooks
 from unified_trainer.fit.learner import Learner, in_mode
 from unified_trainer.utils.errors import Origin
 
-_UNREAD = 64
-"""The latest batches, whose losses the host does not wait for."""
+_MAX_UNREAD = 64
+"""The number of latest batches whose losses the host does not wait for."""
 
 
 class FitEngine(Stepper):
@@ -26,69 +26,70 @@ class FitEngine(Stepper):
 
     def __init__(self, learner: Learner, hooks: Hooks) -> None:
         self._learner, self._hooks = learner, hooks
-        self._tally = LossAccumulator()
+        self._losses = LossAccumulator()
         self._unread: list[LossOutput] = []
         self.outcomes: list[LossOutput] = []
-        """Those of the latest step's batches."""
+        """The losses of the latest step's batches."""
 
     def step(self, step: Step) -> StepResult:
         self._learner.seed(step.dropout_seeds[0])
         result = self._step_with_hooks(step) if self._hooks else self._plain_step(step)
         self._unread += self.outcomes
-        if len(self._unread) >= 2 * _UNREAD:
-            self._read(len(self._unread) - _UNREAD)
+        if len(self._unread) >= 2 * _MAX_UNREAD:
+            self._read(len(self._unread) - _MAX_UNREAD)
         return result
 
     def _plain_step(self, step: Step) -> StepResult:
-        if len(calls := step.batch.micro_batches) > 1:
+        calls = step.batch.micro_batches
+        if len(calls) > 1:
             return self._learner.update(self._accumulate(step))
-        outcome, result = self._learner.step(calls[0])
-        self.outcomes = [outcome]
+        output, result = self._learner.step(calls[0])
+        self.outcomes = [output]
         return result
 
     def _accumulate(self, step: Step) -> Any:
-        calls, sums, self.outcomes = step.batch.micro_batches, None, []
+        calls = step.batch.micro_batches
+        expected = step.batch.weight if len(calls) > 1 else None
+        sums, self.outcomes = None, []
         for index, (call, seed) in enumerate(zip(calls, step.dropout_seeds, strict=True)):
             if index:
                 self._learner.seed(seed)
-            outcome, sums = self._learner.accumulate(
-                call, step.batch.weight if len(calls) > 1 else None, sums
-            )
-            self.outcomes.append(outcome)
+            output, sums = self._learner.accumulate(call, expected, sums)
+            self.outcomes.append(output)
         return sums
 
     def _step_with_hooks(self, step: Step) -> StepResult:
         learner, first, origin = self._learner, step.batch.micro_batches[0], step.batch.origin
         assert origin is not None
-        about = {"epoch": origin.epoch, "step": step.number, "args": first.args, "kwargs": first.kwargs}
-        self.fire("before_step", **about)
+        context = {"epoch": origin.epoch, "step": step.number, "args": first.args, "kwargs": first.kwargs}
+        self.fire("before_step", **context)
         if "after_backward" in self._hooks or "after_step" in self._hooks:
             gradients, sums = learner.gradients(self._accumulate(step))
             loss = _mean_loss(self.outcomes)
-            gradients = self.fire("after_backward", **about, loss=loss, grads=gradients)["grads"]
+            gradients = self.fire("after_backward", **context, loss=loss, grads=gradients)["grads"]
             result = learner.update(sums, gradients)
             norm = result.grad_norm
             norm = learner.convert(np.float64(norm)) if isinstance(norm, float) else norm
-            self.fire("after_step", **about, loss=loss, grads=gradients, grad_norm=norm)
+            self.fire("after_step", **context, loss=loss, grads=gradients, grad_norm=norm)
         else:
             result = self._plain_step(step)
-        for index, outcome in enumerate(self.outcomes, origin.batch_index):
-            self._fire_batch("after_batch", origin._replace(batch_index=index), outcome)
+        for index, output in enumerate(self.outcomes, origin.batch_index):
+            self._fire_batch("after_batch", origin._replace(batch_index=index), output)
         return result
 
     def start_epoch(self) -> LossAccumulator:
-        self._tally = LossAccumulator()
-        return self._tally
+        self._losses = LossAccumulator()
+        return self._losses
 
     def tally(self) -> LossAccumulator:
-        """Return the epoch's outcomes so far. A batch whose loss was not finite has no weight among them."""
+        """Return the epoch's losses so far. A batch whose loss was not finite has no weight among them."""
         self._read(len(self._unread))
-        return self._tally
+        return self._losses
 
     def _read(self, count: int) -> None:
         for mean, weight, metrics in self._unread[:count]:
             loss = float(mean)
-            self._tally.add(LossOutput(loss, weight if math.isfinite(loss) else 0, metrics))
+            self._losses.add(LossOutput(loss, weight if math.isfinite(loss) else 0, metrics))
         del self._unread[:count]
 
     def read_counters(self) -> Counters:
@@ -96,18 +97,18 @@ class FitEngine(Stepper):
 
     def evaluate(self, batch: Call) -> LossOutput:
         """Score a training batch again, for `Health`. The loss need not work in eval mode."""
-        return self._learner.try_out(batch)
+        return self._learner.training_loss(batch)
 
     def validate(
         self, batches: Iterable[tuple[Any, Origin]], split: SplitOptions, seed: int | None
     ) -> LossAccumulator:
-        """Score batches in eval mode. Training draws the same random numbers afterwards as without it."""
+        """Score batches in eval mode. Training gets the same random numbers afterwards as without it."""
         learner = self._learner
 
         def evaluate(call: Call, origin: Origin) -> LossOutput:
-            outcome = learner.evaluate(call)
-            self._fire_batch("after_validation_batch", origin, outcome)
-            return outcome
+            output = learner.evaluate(call)
+            self._fire_batch("after_validation_batch", origin, output)
+            return output
 
         with global_rng.undisturbed(), in_mode(learner.model, training=False):
             if seed is not None:
@@ -122,22 +123,22 @@ class FitEngine(Stepper):
             self._hooks.fire(event, context)
         return context
 
-    def _fire_batch(self, event: str, origin: Origin, outcome: LossOutput) -> None:
+    def _fire_batch(self, event: str, origin: Origin, output: LossOutput) -> None:
         if event in self._hooks:
-            metrics = {name: float(value) for name, value in outcome.metrics.items()}
+            metrics = {name: float(value) for name, value in output.metrics.items()}
             where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
-            self.fire(event, **where, loss=outcome.mean, loss_value=float(outcome.mean), metrics=metrics)
+            self.fire(event, **where, loss=output.mean, loss_value=float(output.mean), metrics=metrics)
 
 
-def validation_metrics(tally: LossAccumulator, split: SplitOptions) -> dict[str, float]:
+def validation_metrics(losses: LossAccumulator, split: SplitOptions) -> dict[str, float]:
     """Return the loss, and then its metrics."""
-    metrics = {name: mean for name, mean in tally.metrics().items() if name != "loss"}
-    return {"loss": or_nan(tally.loss(split.reduce)), **metrics}
+    metrics = {name: mean for name, mean in losses.metrics().items() if name != "loss"}
+    return {"loss": or_nan(losses.loss(split.reduce)), **metrics}
 
 
-def _mean_loss(outcomes: list[LossOutput]) -> Any:
+def _mean_loss(outputs: list[LossOutput]) -> Any:
     """Return a step's loss as the framework's scalar."""
-    counted = [outcome for outcome in outcomes if len(outcomes) > 1 and outcome.weight] or outcomes[:1]
+    counted = [output for output in outputs if len(outputs) > 1 and output.weight] or outputs[:1]
     if len(counted) == 1:
         return counted[0].mean
-    return sum(mean * weight for mean, weight, _ in counted) / sum(outcome.weight for outcome in counted)
+    return sum(mean * weight for mean, weight, _ in counted) / sum(output.weight for output in counted)

@@ -11,7 +11,7 @@ from unified_trainer.utils.errors import InputError
 
 @dataclass(frozen=True)
 class Sampler:
-    """The temperature applies first, then `top_k`, then `top_p`, as in Transformers."""
+    """A sampling rule. The temperature applies first, then `top_k`, then `top_p`, as in Transformers."""
 
     temperature: float
     rng: np.random.Generator
@@ -33,7 +33,7 @@ class Sampler:
             raise InputError(
                 "The model's output is not finite: its training diverged. Name an earlier checkpoint."
             )
-        # The largest of logit / T + Gumbel noise is a draw from the softmax, and T = 0 needs no special case.
+        # The largest of logit / T + Gumbel noise is a sample of the softmax. T = 0 needs no special case.
         noisy = logits + self.temperature * self.rng.gumbel(size=logits.shape)
         if not self.temperature or not (self.top_k or self.top_p < 1):
             return int(np.argmax(noisy))

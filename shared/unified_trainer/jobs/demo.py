@@ -24,7 +24,7 @@ _SETTINGS = {
 
 
 def prepare_demo(overrides: list[str]) -> RunConfig:
-    """The demo's config. Unless `data.train` is overridden, its text is put into the run folder."""
+    """Return the demo's config. Unless `data.train` is overridden, its text is put into the run folder."""
     config = resolve_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
     if config.data.train != Path(_UNSET):
         return config

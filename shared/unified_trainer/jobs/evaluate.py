@@ -1,4 +1,4 @@
-"""Evaluating a saved model. It runs in fp32, however it was trained."""
+"""`eval`: scores a saved model. It runs in fp32, however it was trained."""
 
 import logging
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ from unified_trainer.utils.errors import InputError, listed
 log = logging.getLogger(__name__)
 
 _LONGEST_EXAMPLE = 1 << 15
-"""Tokens of the longest example that the default window grows for."""
+"""The tokens of the longest example that the default window grows for."""
 
 
 def evaluate(
@@ -54,13 +54,13 @@ def evaluate(
     saved = open_for_command(model, options)
     if saved.is_custom and saved.run:
         given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
-        return _evaluate_custom(
-            saved, given, batch_size, backend, ema=ema, trust_code=bool(options and options.trust_code)
-        )
+        trust_code = bool(options and options.trust_code)
+        return _evaluate_custom(saved, given, batch_size, backend, ema=ema, trust_code=trust_code)
     run, config = saved.run, saved.config
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
-    if seq_len and (context := config.context_length) and seq_len > context:
+    context = config.context_length
+    if seq_len and config.context_length and seq_len > config.context_length:
         if not config.extrapolates:
             raise InputError(
                 f"`--seq-len` is {seq_len}, but the model has {context} positions. Use {context} or less."
@@ -80,23 +80,20 @@ def evaluate(
         vocab_size=config.vocab_size,
     )
     try:
-        seq_len = seq_len or row_length_for(reader, config.context_length, _LONGEST_EXAMPLE)
+        seq_len = seq_len or row_length_for(reader, context, _LONGEST_EXAMPLE)
         reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))
         parts = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
     except InputError as error:
-        raise InputError(_in_options(str(error))) from None
+        raise InputError(_with_option_names(str(error))) from None
     log.info("Scoring in windows of %d tokens. `--seq-len` sets another length.", seq_len)
     for rows in (part.rows for part in parts if isinstance(part.rows, Windows)):
         rows.seq_len = min(seq_len, len(rows.tokens))  # A short text needs no long row.
     if batch_size is None:  # As many tokens at a time as the run had, at most
-        batch_size = (
-            max(1, run.training.rows_at_a_time * min(run.data.seq_len, seq_len) // seq_len) if run else 1
-        )
+        tokens = run.training.rows_at_a_time * min(run.data.seq_len, seq_len) if run else 0
+        batch_size = max(1, tokens // seq_len)
     validation = TextValidation(parts, batch_size, reader.tokenizer)
-    return {
-        **validation.metrics(load_engine(saved, backend, ema=ema)),
-        "tokens": validation.windows.counts.targets,
-    }
+    metrics = validation.metrics(load_engine(saved, backend, ema=ema))
+    return {**metrics, "tokens": validation.windows.counts.targets}
 
 
 def _data_settings(
@@ -105,11 +102,11 @@ def _data_settings(
     """Return the `data` section that reads a file as the model's training data was read."""
     trained = saved.run.data if saved.run else chat_settings_of(saved)
     settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
-    own = {trained.fields_of(source) for source in trained.sources("train")}
+    trained_fields = {trained.fields_of(source) for source in trained.sources("train")}
     if given.keys() & RecordFields._fields:
         settings |= RecordFields()._asdict()
-    elif len(own) == 1:
-        settings |= own.pop()._asdict()
+    elif len(trained_fields) == 1:
+        settings |= trained_fields.pop()._asdict()
     settings |= {**given, "validation": data, "encoding": encoding or trained.encoding}
     try:
         return DataConfig.model_validate(settings | {"seq_len": PRETRAINED_SEQ_LEN})
@@ -117,7 +114,7 @@ def _data_settings(
         raise InputError(explain(error, "The fields")) from None
 
 
-def _in_options(message: str) -> str:
+def _with_option_names(message: str) -> str:
     """Name the command's options where a message names a config's fields."""
     message = message.replace("`data.validation`", "`--data`").replace("`data.drop=", "`--drop ")
     for name in ("seq_len", *RecordFields._fields):
@@ -126,13 +123,7 @@ def _in_options(message: str) -> str:
 
 
 def _evaluate_custom(
-    saved: SavedModel,
-    data: dict[str, Any],
-    batch_size: int | None,
-    backend: str,
-    *,
-    ema: bool,
-    trust_code: bool,
+    saved: SavedModel, data: dict[str, Any], batch_size: int | None, backend: str, ema: bool, trust_code: bool
 ) -> dict[str, float]:
     assert saved.run is not None and saved.run.model.type == "custom"
     ports = saved.run.model.custom
@@ -142,7 +133,8 @@ def _evaluate_custom(
             f"{saved.path} names code, such as {listed(code)}, and scoring it would import and run that. If "
             "you trust whoever made it, pass `--trust-code`."
         )
-    values, data = saved.run.model_dump(), {name: value for name, value in data.items() if value is not None}
+    values = saved.run.model_dump()
+    data = {name: value for name, value in data.items() if value is not None}
     if data and ports.brings_data:
         raise InputError(
             f"{saved.path} has a data function, so leave out `--data`, `--seq-len` and `--encoding`."
@@ -155,10 +147,10 @@ def _evaluate_custom(
     config = parse_config(values, str(saved.path))
     chosen = choose_backend(backend, config.backend, config.model)
     with users_code(config, chosen) as custom_model:
-        if (validation := open_data(config, custom_model).validation) is None:
-            raise InputError(
-                f"{saved.path} has no validation data." + " Name `--data`." * (not ports.brings_data)
-            )
+        validation = open_data(config, custom_model).validation
+        if validation is None:
+            fix = "" if ports.brings_data else " Name `--data`."
+            raise InputError(f"{saved.path} has no validation data.{fix}")
         engine = build_engine(config, chosen, custom_model)
         load_model(engine, saved, ema=ema)
         return validation.metrics(engine, 0)

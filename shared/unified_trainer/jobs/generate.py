@@ -1,9 +1,7 @@
-"""Sampling a saved model. It runs in fp32, however it was trained."""
+"""`generate`: samples a saved model. It runs in fp32, however it was trained."""
 
-import codecs
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from unified_trainer.data.chats.stops import stop_ids
 from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.layouts import OPTIONAL_COLUMNS
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.engine.protocol import LanguageEngine
+from unified_trainer.generation.decoding import sample, stream_text, until
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
@@ -24,21 +22,18 @@ from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_PROMPT_PART = 256
-"""Tokens of a prompt that go through the model at a time, since each has logits."""
-
 
 @dataclass(frozen=True)
 class Sample:
-    """The text that follows a prompt, in pieces."""
+    """The text that follows a prompt, in chunks that are computed as they are asked for."""
 
-    pieces: Iterator[str]
+    chunks: Iterator[str]
     is_reply: bool
     prompt: str = ""
     """The prompt, within the run's `data.prompt_template` if it has one."""
 
     def __iter__(self) -> Iterator[str]:
-        return self.pieces
+        return self.chunks
 
 
 def generate(
@@ -56,56 +51,56 @@ def generate(
     ema: bool = False,
     options: LoadOptions | None = None,
 ) -> Sample:
-    """Bad input is refused before the first piece is asked for."""
+    """Start a sample from a saved model. Bad input is refused before the first chunk is asked for."""
     sampler = Sampler(temperature, np.random.default_rng(seed), top_k, top_p)
     saved = open_for_command(model, options)
     context, tokenizer = saved.config.context_length, tokenizer_of(saved)
     turns = Turns(tokenizer, chat_settings_of(saved))
-    if template := None if chat is False else prompt_template_of(saved):
-        prompt = _as_in_training(prompt, template)
-    if is_reply := _chats(saved, turns, chat, system):
+    template = None if chat is False else prompt_template_of(saved)
+    if template:
+        prompt = _apply_template(prompt, template)
+    if is_reply := _uses_chat(saved, turns, chat, system):
         system = system_prompt_of(saved) if system is None else system or None
         tokens, end = turns.asking(prompt, system), turns.end
     else:
-        prompt = _before_the_replys_space(prompt, tokenizer) if template else prompt
-        tokens, end = _plain(prompt, tokenizer), ""
-    choices = min(tokenizer.size, saved.config.vocab_size or tokenizer.size)
-    if max(tokens) >= choices:
+        prompt = _strip_reply_space(prompt, tokenizer) if template else prompt
+        tokens, end = _encode(prompt, tokenizer), ""
+    id_count = min(tokenizer.size, saved.config.vocab_size or tokenizer.size)
+    if max(tokens) >= id_count:
         raise InputError(
             f"`--prompt` has {tokenizer.decode([max(tokens)])!r}, which the model lacks. Remove it."
         )
     if context and len(tokens) > context:
         log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), context)
     stops = stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end)
-    sampled = sample(load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, choices)
-    pieces = (tokenizer.pieces[one] for one in itertools.takewhile(lambda one: one not in stops, sampled))
-    text = codecs.iterdecode(pieces, "utf-8", errors="replace")
+    sampled = sample(load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, id_count)
+    text = stream_text(sampled, tokenizer, stops)
     return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
 
 
-def _as_in_training(prompt: str, template: str) -> str:
+def _apply_template(prompt: str, template: str) -> str:
     """Put a prompt into `data.prompt_template`, unless it has that form already."""
-    parts = columns_in(template)
-    start, end = parts[0][0], "" if parts[-1][1] else parts[-1][0]
+    fields = columns_in(template)
+    start, end = fields[0][0], "" if fields[-1][1] else fields[-1][0]
     if (start or end) and prompt.startswith(start) and prompt.rstrip().endswith(end.rstrip()):
         return prompt.rstrip() + end[len(end.rstrip()) :] if end else prompt
-    columns = list(dict.fromkeys(name for _, name in parts if name))
+    columns = list(dict.fromkeys(name for _, name in fields if name))
     if set(columns[1:]) - set(OPTIONAL_COLUMNS):
         log.warning("The model was trained on prompts of the form %r. Write yours so.", template)
         return prompt
-    return "".join(literal + (prompt if name == columns[0] else "") for literal, name in parts)
+    return "".join(literal + (prompt if name == columns[0] else "") for literal, name in fields)
 
 
-def _before_the_replys_space(prompt: str, tokenizer: Tokenizer) -> str:
+def _strip_reply_space(prompt: str, tokenizer: Tokenizer) -> str:
     """Remove a space at the end if it belongs to the next word's token, as it did in training."""
     if not prompt.endswith(" "):
         return prompt
-    alone, followed = (_plain(prompt + word, tokenizer) for word in ("", "a"))
+    alone, followed = (_encode(prompt + word, tokenizer) for word in ("", "a"))
     return prompt if followed[: len(alone)] == alone else prompt[:-1]
 
 
-def _chats(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:
-    """Unasked, a model that has learned only plain text does not, even if its tokenizer has a template."""
+def _uses_chat(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:
+    """Return whether to apply the chat template. Unasked, a model trained on plain text does not."""
     if chat is False and system is not None:
         raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")
     if (chat or system is not None) and not turns.template:
@@ -115,47 +110,10 @@ def _chats(saved: SavedModel, turns: Turns, chat: bool | None, system: str | Non
     return bool(turns.template) and chat is not False
 
 
-def _plain(prompt: str, tokenizer: Tokenizer) -> list[int]:
-    parts = tokenizer.encode(np.frombuffer(prompt.encode(errors="surrogateescape"), np.uint8))
-    if tokens := [*tokenizer.beginning, *(token for part in parts for token in part.tolist())]:
+def _encode(prompt: str, tokenizer: Tokenizer) -> list[int]:
+    chunks = tokenizer.encode(np.frombuffer(prompt.encode(errors="surrogateescape"), np.uint8))
+    if tokens := [*tokenizer.beginning, *(token for chunk in chunks for token in chunk.tolist())]:
         return tokens
     if tokenizer.end_of_document is None:
         raise InputError("`--prompt` is empty, and the byte tokenizer has no start token. Give some text.")
     return [tokenizer.end_of_document]
-
-
-def until(end: str, pieces: Iterable[str]) -> Iterator[str]:
-    """Without the white space before `end`. What may be the start of that is held back."""
-    held = ""
-    for piece in pieces:
-        held, found, _ = (held + piece).partition(end)
-        if found:
-            held = held.rstrip()
-            break
-        safe = next(at for at in range(len(held) + 1) if end.startswith(held[at:].lstrip()))
-        yield held[:safe]
-        held = held[safe:]
-    yield held
-
-
-def sample(
-    engine: LanguageEngine,
-    prompt: list[int],
-    context: int | None,
-    count: int,
-    sampler: Sampler,
-    choices: int | None = None,
-) -> Iterator[int]:
-    """When the context is full, the cache starts again from its later half. Ids stay below `choices`."""
-    unseen = prompt[-context:] if context else prompt
-    window, cache = list(unseen), None
-    for _ in range(count):
-        for start in range(0, len(unseen), _PROMPT_PART):
-            logits, cache = engine.logits(np.array([unseen[start : start + _PROMPT_PART]], np.int32), cache)
-        token = sampler.pick(logits[0, -1, :choices])
-        yield token
-        window.append(token)
-        unseen = [token]
-        if context and len(window) > context:
-            window = window[-max(1, context // 2) :]
-            unseen, cache = list(window), None

@@ -20,17 +20,17 @@ from unified_trainer.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 1e-2
-"""Of a user's model, relative to the loss and to each gradient's norm."""
+"""The tolerances for a user's model, relative to the loss and to each gradient's norm."""
 LOSS_ROUNDING = 1e-5
 """A cross-entropy near zero is the difference of two large numbers, which leaves this much in doubt."""
 TOKENS_TOLERANCE, TOKENS_TOLERANCE_IN_HALF = 1e-4, 5e-2
-"""Of a built-in model's loss."""
+"""The tolerances for a built-in model's loss, in fp32 and in half precision."""
 JITTER, JITTER_IN_HALF = 2.0**-20, 2.0**-8
 """A change of each weight, relative to it, that disturbs a model at least as much as rounding does."""
 TRIALS, DEVIATIONS = 16, 5
-"""How many trials measure the noise, and how many times that noise a difference may be."""
+"""The number of trials that measure the noise, and the multiple of that noise that a difference may be."""
 
-_THE_LOSS = "the loss"
+_LOSS = "the loss"
 
 
 class _UncheckedError(Exception):
@@ -49,7 +49,8 @@ def check_handover(prober: Prober, config: RunConfig, start: Start, world: World
     saved = start.source.manifest
     if saved.backend == config.backend:
         return
-    parity, difference = f"{parity} --backends {saved.backend},{config.backend}", None
+    parity = f"{parity} --backends {saved.backend},{config.backend}"
+    difference = None
     try:
         difference = _difference(prober, config, start, saved)
     except _UncheckedError as reason:
@@ -76,109 +77,110 @@ def _difference(prober: Prober, config: RunConfig, start: Start, saved: Manifest
     if saved.probe is None:
         raise _UncheckedError("the checkpoint has no probe")
     if config.model.type != "custom":
-        difference = _of_tokens(saved.probe, prober.of_tokens(saved.probe.size))
+        difference = _compare_built_in(saved.probe, prober.probe_tokens(saved.probe.size))
     else:
         now, then = start.state.position, saved.data.position
         is_elsewhere = saved.probe.position and (now.epoch, now.row) != (then.epoch, then.row)
         if is_elsewhere or not prober.can_repeat(saved.probe):
             raise _UncheckedError("the data does not give the probe's batch again")
-        difference = _of_own_model(prober, saved.probe)
-    if difference and (changes := _changes_to_the_model(config, saved)):
+        difference = _compare_custom(prober, saved.probe)
+    if difference and (changes := _model_changes(config, saved)):
         raise _UncheckedError(f"the config changes the model too: {changes}")
     return difference
 
 
-def _changes_to_the_model(config: RunConfig, saved: Manifest) -> str:
+def _model_changes(config: RunConfig, saved: Manifest) -> str:
     assert saved.config is not None
     fields = ["model.args", "model.rope_theta", "model.frozen_dtype", "model.rope_scaling"]
-    fields += [
-        f"model.rope_scaling.{name}" for name in dict(getattr(config.model, "rope_scaling", None) or {})
-    ]
+    scaling = dict(getattr(config.model, "rope_scaling", None) or {})
+    fields += [f"model.rope_scaling.{name}" for name in scaling]
     if saved.config.model.type == "custom":
         code = saved.config.model.custom.find(saved.backend, "torch")
         fields += [f"model.custom.{code}.model", f"model.custom.{code}.loss"]
     return changes_in(saved.config, config, fields)
 
 
-def _of_tokens(saved: Probe, own: Probe) -> str | None:
-    tolerance = TOKENS_TOLERANCE_IN_HALF if saved.half_precision or own.half_precision else TOKENS_TOLERANCE
-    for then, now in zip(saved.losses, own.losses, strict=True):
+def _compare_built_in(saved: Probe, here: Probe) -> str | None:
+    is_half = saved.half_precision or here.half_precision
+    tolerance = TOKENS_TOLERANCE_IN_HALF if is_half else TOKENS_TOLERANCE
+    for then, now in zip(saved.losses, here.losses, strict=True):
         if not abs(now - then) <= tolerance * max(then, 1):
             return f"the loss was {then:.6g} and is now {now:.6g}"
     return None
 
 
-def _of_own_model(prober: Prober, saved: Probe) -> str | None:
+def _compare_custom(prober: Prober, saved: Probe) -> str | None:
     batch = prober.batch_of(saved)
     try:
-        own = prober.of_batch(batch)
+        here = prober.probe_batch(batch)
     except Exception as error:
         raise _UncheckedError(f"the loss fails on the probe, in evaluation mode: {error!r}") from None
-    spelling = counterparts(saved.gradients, own.gradients)
-    then = {spelling.get(name, name): values for name, values in _values(saved).items()}
-    now = _values(own)
-    limits = _limits(saved, own, then, LOSS_ROUNDING)
-    gaps = {name: _size(now[name] - then[name]) for name in limits}
+    renamed = counterparts(saved.gradients, here.gradients)
+    then = {renamed.get(name, name): values for name, values in _values(saved).items()}
+    now = _values(here)
+    limits = _limits(saved, here, then, LOSS_ROUNDING)
+    gaps = {name: _rms(now[name] - then[name]) for name in limits}
     if all(gaps[name] <= limit for name, limit in limits.items()):
-        is_tiny = max(abs(saved.losses[0]), abs(own.losses[0])) < 10 * LOSS_ROUNDING
-        if is_tiny and any(gaps[name] > limit for name, limit in _limits(saved, own, then, 0).items()):
+        is_tiny = max(abs(saved.losses[0]), abs(here.losses[0])) < 10 * LOSS_ROUNDING
+        if is_tiny and any(gaps[name] > limit for name, limit in _limits(saved, here, then, 0).items()):
             raise _UncheckedError(
-                f"the loss was {saved.losses[0]:.3g} and is now {own.losses[0]:.3g}, which is too small to "
+                f"the loss was {saved.losses[0]:.3g} and is now {here.losses[0]:.3g}, which is too small to "
                 "tell a fault from rounding"
             )
         return None
-    if own.inputs_sha256 != saved.inputs_sha256:
+    if here.inputs_sha256 != saved.inputs_sha256:
         raise _UncheckedError("the data gives other values for the probe here")
-    trials = _trials(prober, batch, JITTER_IN_HALF if saved.half_precision or own.half_precision else JITTER)
-    noise = {name: _size(np.stack([trial[name] for trial in trials]) - now[name]) for name in limits}
+    is_half = saved.half_precision or here.half_precision
+    trials = _trials(prober, batch, JITTER_IN_HALF if is_half else JITTER)
+    noise = {name: _rms(np.stack([trial[name] for trial in trials]) - now[name]) for name in limits}
     differing = [name for name, limit in limits.items() if not gaps[name] <= limit + DEVIATIONS * noise[name]]
     # A wrong model may be noisy enough to hide in that allowance, but its losses then lie apart from these.
-    losses = [trial[_THE_LOSS][0] for trial in trials]
+    losses = [trial[_LOSS][0] for trial in trials]
     apart = max(min(losses) - max(saved.losses), min(saved.losses) - max(losses))
-    if len(saved.losses) == SEEDS and apart > limits[_THE_LOSS] + noise[_THE_LOSS]:
-        differing.append(_THE_LOSS)
+    if len(saved.losses) == SEEDS and apart > limits[_LOSS] + noise[_LOSS]:
+        differing.append(_LOSS)
     if not differing:
         log.info(
             "The loss draws random numbers or rounds coarsely, so the probe is compared within that noise."
         )
         return None
-    if _THE_LOSS in differing:
-        return f"the loss was {saved.losses[0]:.6g} and is now {own.losses[0]:.6g}"
+    if _LOSS in differing:
+        return f"the loss was {saved.losses[0]:.6g} and is now {here.losses[0]:.6g}"
     return f"the loss is alike, but the gradient of `{max(differing, key=gaps.__getitem__)}` is another"
 
 
 def _values(probe: Probe) -> dict[str, Array]:
     """Return the loss, and the projections of each gradient."""
     projections = {name: np.array(summary[-PROJECTIONS:]) for name, summary in probe.gradients.items()}
-    return {_THE_LOSS: np.array(probe.losses[:1]), **projections}
+    return {_LOSS: np.array(probe.losses[:1]), **projections}
 
 
-def _size(values: Array) -> float:
+def _rms(values: Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
-def _limits(saved: Probe, own: Probe, then: dict[str, Array], rounding: float) -> dict[str, float]:
+def _limits(saved: Probe, here: Probe, then: dict[str, Array], rounding: float) -> dict[str, float]:
     """Return the difference that is allowed in any case, for each value that both probes have."""
-    loss = max(abs(saved.losses[0]), abs(own.losses[0]))
-    limits = {_THE_LOSS: LOSS_TOLERANCE * loss + rounding}
-    norms = {name: summary[0] for name, summary in own.gradients.items() if name in then}
-    largest = max((summary[0] for probe in (saved, own) for summary in probe.gradients.values()), default=0)
+    loss = max(abs(saved.losses[0]), abs(here.losses[0]))
+    limits = {_LOSS: LOSS_TOLERANCE * loss + rounding}
+    norms = {name: summary[0] for name, summary in here.gradients.items() if name in then}
+    largest = max((summary[0] for probe in (saved, here) for summary in probe.gradients.values()), default=0)
     doubt = rounding / max(loss, 1e-30)  # The gradients of a loss near zero are as uncertain as it is.
     # A gradient that is zero in theory is all rounding, so its own size is no measure for it.
-    return limits | {
-        name: GRADIENT_TOLERANCE * norm + (1e-4 + doubt) * largest for name, norm in norms.items()
-    }
+    floor = (1e-4 + doubt) * largest
+    return limits | {name: GRADIENT_TOLERANCE * norm + floor for name, norm in norms.items()}
 
 
 def _trials(prober: Prober, batch: Call, jitter: float) -> list[dict[str, Array]]:
     """Return the probe's values with other random numbers and slightly other weights."""
-    engine, random, trials = prober.engine, np.random.default_rng(0), []
+    engine, random = prober.engine, np.random.default_rng(0)
+    trials = []
     weights = {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].own}
     for seed in range(1, TRIALS + 1):
         for name, weight in weights.items():
             factor = 1 + jitter * random.standard_normal(weight.shape, np.float32)
             engine.put(WEIGHTS, name, np.asarray(weight * factor))
-        trials.append(_values(prober.of_batch(batch, seed)))
+        trials.append(_values(prober.probe_batch(batch, seed)))
     for name, weight in weights.items():
         engine.put(WEIGHTS, name, weight)
     return trials

@@ -12,7 +12,7 @@ SCHEMA = "unified-trainer.schema.json"
 
 
 def write_template(kind: str, path: Path) -> None:
-    """A run's config gets the schema beside it, for editors."""
+    """Write the template of a kind. A run's config gets the JSON Schema beside it, for editors."""
     check_choice("KIND", kind, KINDS)
     if path.suffix not in (".yaml", ".yml"):
         raise InputError(f"{path} would hold YAML. Give a name that ends in .yaml.")

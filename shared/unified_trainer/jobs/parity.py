@@ -1,4 +1,4 @@
-"""Finds the first place where backends differ, from the same weights and rows."""
+"""`parity`: finds the first difference between backends, from the same weights and rows."""
 
 import itertools
 import logging
@@ -29,19 +29,19 @@ from unified_trainer.model_io.restore import (
     write_model,
 )
 from unified_trainer.models import ModelConfig
-from unified_trainer.plugins.backends import Backend, backends_for, check_runs, find_backend
+from unified_trainer.plugins.backends import Backend, backends_for, check_supports, find_backend
 from unified_trainer.utils.errors import InputError, install_command
 
 log = logging.getLogger(__name__)
 
 TENSOR_TOLERANCE = 2e-4
-"""Of a tensor's largest magnitude. Rounding in fp32 stays about a hundred times below it."""
+"""The tolerance relative to a tensor's largest magnitude. Rounding in fp32 is about a hundredth of it."""
 LOSS_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Difference:
-    place: str
+    where: str
     size: float
     tolerance: float
 
@@ -61,7 +61,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Trace:
-    """What one backend computed. Gradients run from the last layer back."""
+    """The values that one backend computed. Gradients run from the last layer back."""
 
     backend: str
     specs: dict[str, TensorSpec]
@@ -75,7 +75,7 @@ class _Trace:
     lacking: list[str]
     """The second biases of the GRUs that have none inside their reset gate."""
     rows: int
-    """Those of the batch of that update, for a user's model."""
+    """The size of the batch of that update, for a user's model."""
 
 
 class _Losses(Listener):
@@ -88,18 +88,17 @@ class _Losses(Listener):
 
 def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int) -> Iterator[Comparison]:
     """Compare each backend with the first, up to its first difference. Nothing is written."""
-    backends = (
-        backends_for(config.model)
-        if names is None
-        else [check_runs(find_backend(name), config.model) for name in dict.fromkeys(names)]
-    )
+    if names is None:
+        backends = backends_for(config.model)
+    else:
+        backends = [check_supports(find_backend(name), config.model) for name in dict.fromkeys(names)]
     if len(backends) < 2:
-        code = ", and give each its code in `model.custom`" * (config.model.type == "custom")
+        code = ", and give each its code in `model.custom`" if config.model.type == "custom" else ""
         raise InputError(
             "`parity` needs two backends. Name them, as in `--backends torch,jax`. Install them with "
             f"{install_command('torch,jax')}{code}."
         )
-    config = _comparable(config)
+    config = _in_fp32_without_dropout(config)
     for backend in backends:
         backend.load()  # Before a user's module imports a framework
     first = _trace(backends[0], config, steps, None)
@@ -114,7 +113,7 @@ def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int)
                 break
 
 
-def _comparable(config: RunConfig) -> RunConfig:
+def _in_fp32_without_dropout(config: RunConfig) -> RunConfig:
     model, lora = config.model, config.model.lora
     if getattr(model, "dropout", 0) or (lora and lora.dropout) or config.training.precision != "fp32":
         log.info("Comparing in fp32 and without dropout: frameworks round and draw masks in their own ways.")
@@ -133,16 +132,12 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
-        holder = spelled_as(engine, first.specs) if first else engine
+        tensors = spelled_as(engine, first.specs) if first else engine
         if first:
-            _check_comparable(holder, backend.name, first)
+            _check_comparable(tensors, backend.name, first)
         start.load_into(engine, config)
         buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
-        before = (
-            first.before
-            if first
-            else {name: one for group in (WEIGHTS, *buffers) for name, one in _read(holder, group).items()}
-        )
+        before = first.before if first else _read(tensors, WEIGHTS, *buffers)
         state = start.state._replace(best=None)
         plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
 
@@ -151,7 +146,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
                 for name, spec in engine.layouts()[group].stored.items():
                     engine.write(group, name, np.zeros(spec.shape, spec.dtype))
             engine.write_counters(recipe.rule.initial_counters())
-            write_model(holder, before.items())
+            write_model(tensors, before.items())
             restart_average(engine)
             if start.source:
                 start.load_into(engine, config)
@@ -159,49 +154,46 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         reset()
         step_batches = list(itertools.islice(data.feed.step_batches(state.position), steps))
         batch = step_batches[0].micro_batches[0]
-        outputs, spelling = engine.outputs(batch), counterparts(model_specs(engine), model_specs(holder))
-        gradients = {spelling.get(name, name): value for name, value in engine.gradients(batch).items()}
+        outputs = engine.outputs(batch)
+        renamed = counterparts(model_specs(engine), model_specs(tensors))
+        gradients = {renamed.get(name, name): value for name, value in engine.gradients(batch).items()}
         if custom_model:
             outputs["the loss in evaluation mode"] = np.array(float(engine.evaluate(batch).mean))
-        # One update from that same batch, at the peak rate: early in a warm-up it would drown in rounding.
+        # One update from that same batch, at the peak learning rate: in a warm-up it would drown in rounding.
         at_peak = replace(plan, schedule=lambda _: config.optimizer.learning_rate)
         Loop(engine, [replace(step_batches[0], micro_batches=[batch])], at_peak, state).run()
-        after = {group: _read(holder, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
+        after = {group: _read(tensors, group) for group in (*recipe.weight_groups, *recipe.slots, *buffers)}
         reset()
         losses = _Losses()
         Loop(engine, step_batches, plan, state, listener=losses).run()
-    order = (
-        [one.name for one in config.model.trained()]
-        if isinstance(config.model, ModelConfig)
-        else _as_called(gradients, outputs)
-    )
+    if isinstance(config.model, ModelConfig):
+        order = [parameter.name for parameter in config.model.trained()]
+    else:
+        order = _in_call_order(gradients, outputs)
     gradients = {name: gradients[name] for name in reversed(order)}
-    weights, rows = holder.layouts()[WEIGHTS], batch.size if custom_model else 1
+    weights, rows = tensors.layouts()[WEIGHTS], batch.size if custom_model else 1
     lacking = [fold.second for fold in weights.lacking_rows()]
-    specs = model_specs(holder)
+    specs = model_specs(tensors)
     return _Trace(
         backend.name, specs, outputs, gradients, before, after, losses.by_step, weights.folds, lacking, rows
     )
 
 
-def _check_comparable(holder: TensorState, backend: str, first: _Trace) -> None:
-    check_fit(model_specs(holder), first.specs, f"The model on {first.backend}", f"that on {backend}")
-    trained = holder.layouts()[WEIGHTS]
-    check_fit(
-        trained.stored,
-        {name: first.specs[name] for name in first.gradients},
-        f"What trains on {first.backend}",
-        f"what trains on {backend}",
-    )
-    for name in sorted({fold.second for fold in trained.lacking_rows()} ^ set(first.lacking)):
+def _check_comparable(tensors: TensorState, backend: str, first: _Trace) -> None:
+    check_fit(model_specs(tensors), first.specs, f"The model on {first.backend}", f"that on {backend}")
+    trained = tensors.layouts()[WEIGHTS]
+    expected = {name: first.specs[name] for name in first.gradients}
+    check_fit(trained.stored, expected, f"What trains on {first.backend}", f"what trains on {backend}")
+    if differing := {fold.second for fold in trained.lacking_rows()} ^ set(first.lacking):
+        name = min(differing)
         raise missing_bias(name, f"The model on {backend if name in first.lacking else first.backend}")
 
 
-def _read(holder: TensorState, group: str) -> dict[str, Array]:
-    return {name: holder.read(group, name) for name in holder.layouts()[group].stored}
+def _read(tensors: TensorState, *groups: str) -> dict[str, Array]:
+    return {name: tensors.read(group, name) for group in groups for name in tensors.layouts()[group].stored}
 
 
-def _with_sums_of_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
+def _with_folded_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
     """Return the trace with the sum of torch's two recurrent biases, which is all that others have."""
     after = {
         group: tensors if group.startswith("optimizer") else dict(folded(folds, tensors.items()))
@@ -210,33 +202,32 @@ def _with_sums_of_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
     return replace(trace, before=dict(folded(folds, trace.before.items())), after=after)
 
 
-def _as_called(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:
-    """Parameters in the order in which their layers ran."""
-    places = {layer: place for place, layer in enumerate(outputs)}
-    return sorted(names, key=lambda name: places.get(name.rpartition(".")[0], -1))
+def _in_call_order(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:
+    """Sort parameters by the order in which their layers ran."""
+    indices = {layer: index for index, layer in enumerate(outputs)}
+    return sorted(names, key=lambda name: indices.get(name.rpartition(".")[0], -1))
 
 
-def _relative(place: str, error: Array, scale: Array, floor: float = 0.0) -> Difference:
+def _relative(where: str, error: Array, scale: Array, floor: float = 0.0) -> Difference:
     size = float(np.abs(error).max(initial=0))
-    return Difference(place, size and size / max(float(np.abs(scale).max()), floor, 1e-30), TENSOR_TOLERANCE)
+    relative = size / max(float(np.abs(scale).max()), floor, 1e-30) if size else 0.0
+    return Difference(where, relative, TENSOR_TOLERANCE)
 
 
 def _forward(a: _Trace, b: _Trace) -> Iterator[Difference]:
     for name, output in a.outputs.items():
-        place = name if name.startswith("the ") else f"the output of {name}"
-        found = [
-            _relative(place, other - output, output) for other in _like(b.outputs.get(name), output.shape)
-        ]
-        if found:
+        where = name if name.startswith("the ") else f"the output of {name}"
+        candidates = _rearrangements(b.outputs.get(name), output.shape)
+        if found := [_relative(where, other - output, output) for other in candidates]:
             yield min(found, key=lambda difference: difference.size)
 
 
-def _like(output: Array | None, shape: tuple[int, ...]) -> list[Array]:
-    """Ports may keep their channels first or last, their steps before their rows, or some axes as one."""
+def _rearrangements(output: Array | None, shape: tuple[int, ...]) -> list[Array]:
+    """Return an output in each axis order that a port may use: channels first or last, time first, merged."""
     if output is None or output.size != math.prod(shape):
         return []
-    turned = [np.moveaxis(output, *axes) for axes in ((-1, 1), (1, -1), (0, 1))] if output.ndim > 2 else []
-    return [one.reshape(shape) for one in [output, *turned] if one.shape == shape or one.ndim != len(shape)]
+    moved = [np.moveaxis(output, *axes) for axes in ((-1, 1), (1, -1), (0, 1))] if output.ndim > 2 else []
+    return [x.reshape(shape) for x in [output, *moved] if x.shape == shape or x.ndim != len(shape)]
 
 
 def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
@@ -249,17 +240,19 @@ def _backward(a: _Trace, b: _Trace) -> Iterator[Difference]:
 
 
 def _optimizer(a: _Trace, b: _Trace) -> Iterator[Difference]:
-    a, b = (_with_sums_of_biases(trace, (a.folds | b.folds).values()) for trace in (a, b))
+    a, b = (_with_folded_biases(trace, (a.folds | b.folds).values()) for trace in (a, b))
     for group, tensors in a.after.items():
-        for name in filter(tensors.__contains__, a.gradients) if group != BUFFERS else ():
+        if group == BUFFERS:
+            continue
+        for name in (name for name in a.gradients if name in tensors):
             tensor = tensors[name]
             # Adam scales even a gradient that is mere rounding to a full step, so leave those elements out.
             size, gap = np.abs(a.gradients[name]), np.abs(b.gradients[name] - a.gradients[name])
-            sound = ((gap <= 1e-4 * size) & (size >= 1e-4 * size.max())) | (size + gap == 0)
+            reliable = ((gap <= 1e-4 * size) & (size >= 1e-4 * size.max())) | (size + gap == 0)
             error = np.maximum(np.abs(b.after[group][name] - tensor) - 4 * np.spacing(np.abs(tensor)), 0)
             change = tensor if group.startswith("optimizer") else tensor - a.before[name]
-            place = f"the update of {name}" if group == WEIGHTS else f"{group} of {name}"
-            yield _relative(place, error[sound], change)
+            where = f"the update of {name}" if group == WEIGHTS else f"{group} of {name}"
+            yield _relative(where, error[reliable], change)
     for name, tensor in a.after.get(BUFFERS, {}).items():
         if name in b.after[BUFFERS]:
             error = np.abs(b.after[BUFFERS][name].astype(np.float64) - tensor)

@@ -1,4 +1,4 @@
-"""What `train`, `parity` and `eval` need of a config on one backend."""
+"""Builds a config's engine on one backend, for `train`, `parity` and `eval`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +20,13 @@ from unified_trainer.utils.seeds import derive_seed
 def users_code(
     config: RunConfig, backend: Backend | None, *, dropout: bool = True
 ) -> Iterator[CustomModel | None]:
-    """None for a built-in model. Within this, the global generators follow from the run's seed."""
+    """Yield a user's model code, or None for any other model. The global generators are seeded meanwhile."""
     if config.model.type != "custom":
         yield None
         return
     assert backend is not None
     backend.load()  # MLX has to be set up before the user's module imports it.
-    custom_model = CustomModel.load(config, backend.name, backend.code_of, backend.loss_extras)
+    custom_model = CustomModel.load(config, backend.name, backend.code_fallback, backend.loss_extras)
     with global_rng.undisturbed():
         global_rng.seed(derive_seed(config.seed, "data") >> 32)
         size = reader_of(config).tokenizer.size if config.data.train else None
@@ -42,6 +42,6 @@ def build_engine(
 ) -> Engine:
     if config.model.type == "custom":
         assert custom_model is not None
-        with global_rng.undisturbed():  # What it draws must not move the data.
+        with global_rng.undisturbed():  # Its random numbers must not change those of the data.
             return backend.load().build_custom(replace(custom_model, assignment=assignment))
     return language_engine(config.model, backend, saved, config.optimizer, config.training, assignment)

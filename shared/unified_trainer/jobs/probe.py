@@ -11,6 +11,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -34,7 +35,6 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.user_loss import Call
 from unified_trainer.models import ModelConfig
 from unified_trainer.utils.dtypes import numpy_dtype
-from unified_trainer.utils.errors import Origin
 from unified_trainer.utils.trees import is_array, leaves
 
 log = logging.getLogger(__name__)
@@ -43,18 +43,19 @@ ROWS, TOKENS = 32, 16
 """The largest probe of a user's rows, and of a built-in model."""
 PROJECTIONS = 4
 SEEDS = 8
-"""How often a loss that draws random numbers is computed."""
+"""The number of seeds with which a loss that uses random numbers is computed."""
 
 
 class Prober:
-    """Gives a run its draws, and each of its checkpoints a probe. Every process must make each call."""
+    """Makes the probe of each checkpoint of a run. Every process must make each call."""
 
     def __init__(self, engine: Engine, config: RunConfig, feed: Feed, assignment: DeviceAssignment) -> None:
-        self.engine, self._config, self._feed, self._assignment = engine, config, feed, assignment
-        self._is_of_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
+        self.engine, self._feed = engine, feed
+        self._config, self._assignment = config, assignment
+        self._has_ready_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
         self._recent: deque[tuple[Position, StepBatch]] = deque(maxlen=3)
-        """The latest draws of ready batches, with where each began. A driver may read ahead."""
-        self._begun: Iterator[StepBatch] | None = None
+        """The latest steps of ready batches, each with its position before. A driver may read ahead."""
+        self._started: Iterator[StepBatch] | None = None
         self._rows: dict[int, Call] = {}
         self._has_warned = False
         self._is_random: bool | None = None
@@ -64,14 +65,12 @@ class Prober:
                 self.rows(self._count)
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        """Return the feed's draws from this position on."""
-        step_batches = self._begun or self._feed.step_batches(position)
-        return self._remembering(step_batches, position) if self._is_of_batches else step_batches
+        """Return the feed's steps from this position on, and remember those that a probe may need."""
+        step_batches = self._started or self._feed.step_batches(position)
+        return self._remember(step_batches, position) if self._has_ready_batches else step_batches
 
-    def _remembering(self, step_batches: Any, position: Position) -> Iterator[StepBatch]:
-        position = Position(
-            position.epoch, position.row, position.state or {"random": global_rng.capture(None)}
-        )
+    def _remember(self, step_batches: Any, position: Position) -> Iterator[StepBatch]:
+        position = replace(position, state=position.state or {"random": global_rng.capture(None)})
         with closing(step_batches):
             for step_batch in step_batches:
                 self._recent.append((position, step_batch))
@@ -82,32 +81,29 @@ class Prober:
         """Return the probe of the model as it is, with the data at this position, if there can be one."""
         model = self._config.model
         if isinstance(model, ModelConfig):
-            return _if_finite(self.of_tokens(min(TOKENS, self._config.data.seq_len)))
+            return _if_finite(self.probe_tokens(min(TOKENS, self._config.data.seq_len)))
         if model.type != "custom":  # Transformers' code is the same on every backend that runs it.
             return None
         try:
-            if not self._is_of_batches:
-                return _if_finite(self._with_all_seeds(self.rows(self._count)))
+            if not self._has_ready_batches:
+                return _if_finite(self._probe_all_seeds(self.rows(self._count)))
             start, step_batch = next(recent for recent in self._recent if recent[1].position is position)
-            place = DataPosition.at(start).sources["train"]
-            return _if_finite(
-                self._with_all_seeds(step_batch.micro_batches[0]).model_copy(update={"position": place})
-            )
+            probe = self._probe_all_seeds(step_batch.micro_batches[0])
+            return _if_finite(probe.model_copy(update={"position": DataPosition.at(start).sources["train"]}))
         except Exception as error:  # It runs a user's code, and no save may be lost to that.
             if not self._has_warned:
-                log.warning(
-                    "The loss fails in evaluation mode, so no hand-over can be checked: %r",
-                    error,
-                )
+                log.warning("The loss fails in evaluation mode, so no hand-over can be checked: %r", error)
             self._has_warned = True
             return None
 
-    def _with_all_seeds(self, batch: Call) -> Probe:
+    def _probe_all_seeds(self, batch: Call) -> Probe:
         """Return the probe of a batch, with the losses of further seeds if those differ."""
-        probe = self.of_batch(batch)
+        probe = self.probe_batch(batch)
         if self._is_random is None:
-            self._is_random = self.of_batch(batch, 1).losses != probe.losses
-        more = [self.of_batch(batch, seed).losses[0] for seed in range(1, SEEDS)] if self._is_random else []
+            self._is_random = self.probe_batch(batch, 1).losses != probe.losses
+        more = (
+            [self.probe_batch(batch, seed).losses[0] for seed in range(1, SEEDS)] if self._is_random else []
+        )
         return probe.model_copy(update={"losses": (*probe.losses, *more)})
 
     def batch_of(self, probe: Probe) -> Call:
@@ -117,24 +113,23 @@ class Prober:
         """
         if probe.position is None:
             return self.rows(probe.size)
-        self._begun = self._feed.step_batches(probe.position.position)
-        return next(self._begun).micro_batches[0]
+        self._started = self._feed.step_batches(probe.position.position)
+        return next(self._started).micro_batches[0]
 
     def can_repeat(self, probe: Probe) -> bool:
-        return (probe.position is not None) == self._is_of_batches
+        return (probe.position is not None) == self._has_ready_batches
 
     def rows(self, count: int) -> Call:
         """Return rows from all over the training data, whatever the batch size and the devices are."""
         if count not in self._rows:
-            feed = cast(RowFeed, self._feed)
-            numbers = np.linspace(0, feed._rows.count - 1, min(count, feed._rows.count)).astype(np.int64)
+            assert isinstance(self._feed, RowFeed)
             with global_rng.undisturbed():
                 global_rng.seed(0)  # The data may augment at random.
-                call = feed._split.call(feed._rows.take(numbers), Origin("train", 0, 0))
+                call = self._feed.evenly_spaced_rows(count)
             self._rows[count] = call._replace(size=count)
         return self._rows[count]
 
-    def of_tokens(self, length: int) -> Probe:
+    def probe_tokens(self, length: int) -> Probe:
         """Return a built-in model's loss on the last of some made-up tokens, for two rows."""
         model, losses = self._config.model, []
         assert isinstance(model, ModelConfig)
@@ -145,7 +140,7 @@ class Prober:
         is_half = self._config.training.precision != "fp32"
         return Probe(size=length, losses=tuple(map(float, losses)), half_precision=is_half)
 
-    def of_batch(self, batch: Call, seed: int = 0) -> Probe:
+    def probe_batch(self, batch: Call, seed: int = 0) -> Probe:
         """Return a user's loss on a batch, and a summary of each gradient."""
         engine = cast(CustomEngine, self.engine)
         with global_rng.undisturbed():
@@ -156,7 +151,8 @@ class Prober:
         for name, spec in layout.stored.items():
             if gradient_of and name not in layout.folds and all(spec.shape):
                 gradient = layout.gather(name, gradient_of)
-                summaries[name], is_half = _summary(gradient), is_half or _came_in_half_precision(gradient)
+                summaries[name] = _summary(gradient)
+                is_half = is_half or _came_in_half_precision(gradient)
         return Probe(
             size=batch.size,
             inputs_sha256=_sha256(batch),
@@ -188,8 +184,8 @@ def _came_in_half_precision(gradient: Array) -> bool:
 
 
 def _sha256(batch: Call) -> str:
-    """Hash a batch's values to eight bits each, whatever their names, types and order of axes."""
-    parts = []
+    """Hash a batch's values to eight bits each, whatever their names, dtypes and order of axes."""
+    chunks = []
     for leaf in filter(is_array, leaves(batch)):
         try:
             array = np.asarray(leaf)
@@ -197,5 +193,5 @@ def _sha256(batch: Call) -> str:
             array = np.array(leaf.tolist())
         if array.dtype.kind in "fiub":
             rounded = array.astype(np.float32).astype(numpy_dtype("bfloat16")).astype("<f4")
-            parts.append(np.sort(rounded, axis=None).tobytes())
-    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+            chunks.append(np.sort(rounded, axis=None).tobytes())
+    return hashlib.sha256(b"".join(sorted(chunks))).hexdigest()

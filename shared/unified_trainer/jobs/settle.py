@@ -20,8 +20,7 @@ def checked(config: RunConfig, **data: Any) -> RunConfig:
     for section, name in (("data", "seq_len"), ("model", "context_length")):
         if name not in getattr(getattr(config, section), "model_fields_set", (name,)):
             values[section].pop(name, None)  # So that it is derived again
-    if data:
-        values["data"] |= data
+    values["data"] |= data
     return parse_config(values, "The config")
 
 
@@ -30,17 +29,19 @@ def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = F
 
     `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
     """
-    is_open = "seq_len" not in config.data.model_fields_set
+    is_unset = "seq_len" not in config.data.model_fields_set
     if continued:
-        seq_len = (continued if is_open else config).data.seq_len
+        seq_len = (continued if is_unset else config).data.seq_len
         return checked(config, seq_len=seq_len, overlong=config.data.overlong or continued.data.overlong)
-    if not is_open or config.data.train is None:
+    if not is_unset or config.data.train is None:
         return config
-    model, least = config.model, 0
+    model = config.model
+    minimum = 0
     context = getattr(model, "context_length", None) if "context_length" in model.model_fields_set else None
     if parent := _parent_of(config):  # Rows of its length let a branch go on where its parent stood.
-        least, context = parent.data.seq_len, context or getattr(parent.model, "context_length", None)
-    seq_len = max(row_length_for(reader_of(config, progress=progress), context), min(least, context or least))
+        context = context or getattr(parent.model, "context_length", None)
+        minimum = min(parent.data.seq_len, context or parent.data.seq_len)
+    seq_len = max(row_length_for(reader_of(config, progress=progress), context), minimum)
     if seq_len != config.data.seq_len:
         log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
     return checked(config, seq_len=seq_len)

@@ -1,4 +1,4 @@
-"""One of the processes that `launch` starts. It tells its outcome in a file."""
+"""One of the processes that `launch` starts. It reports its result or its error in a file."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.config.files import parse_config
-from unified_trainer.distributed.launch import JOB, outcome_path
+from unified_trainer.distributed.launch import JOB, report_path
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.jobs import memory
 from unified_trainer.jobs.train import train
@@ -36,14 +36,14 @@ def main() -> None:
     log_to_console(logging.ERROR if rank else job["log_level"])
     try:
         with exit_on_signals() as request:
-            outcome = _outcome_of(job, rank, request)
+            report = _train(job, rank, request)
     except Stopped as stop:
-        outcome = {Stopped.__name__: stop.signal_number}
-    outcome_path(folder, rank).write_text(json.dumps(outcome, default=str))
-    sys.exit(0 if "result" in outcome or Interrupted.__name__ in outcome else 1)
+        report = {Stopped.__name__: stop.signal_number}
+    report_path(folder, rank).write_text(json.dumps(report, default=str))
+    sys.exit(0 if "result" in report or Interrupted.__name__ in report else 1)
 
 
-def _outcome_of(job: dict[str, Any], rank: int, request: StopRequest) -> dict[str, Any]:
+def _train(job: dict[str, Any], rank: int, request: StopRequest) -> dict[str, Any]:
     try:
         config = parse_config(job["config"], "The config")
         return {"result": asdict(train(config, stop_at=job["stop_at"], progress=job["progress"]))}

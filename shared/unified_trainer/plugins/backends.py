@@ -2,13 +2,13 @@
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import DeviceAssignment
@@ -16,57 +16,66 @@ from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.models import AnyModelConfig, ModelConfig
+from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
+from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError, install_command, suggest
 
 log = logging.getLogger(__name__)
 
 
 class BackendModule(Protocol):
-    """What the module of a backend offers."""
+    """The functions through which the core uses a backend."""
 
     def build_engine(self, model: ModelConfig, recipe: Recipe) -> LanguageEngine:
-        """An engine for a built-in model. The core writes its weights next."""
+        """Build an engine for a built-in model. The core writes its weights next."""
 
     def build_custom(self, custom_model: CustomModel) -> Engine:
-        """An engine for a user's model, with the initial weights that their code gives it."""
+        """Build an engine for a user's model, with the initial weights that their code gives it."""
 
     def init_distributed(self, rank_info: RankInfo, assignment: DeviceAssignment) -> World:
-        """Meet the other processes, and take this one's devices. No engine has been built yet."""
+        """Connect to the other processes, and select this one's devices. No engine has been built yet."""
 
     def profiler(self, folder: Path) -> AbstractContextManager[object]:
-        """It records while it is entered, and then writes into the folder."""
+        """Return a context that records while it is entered, and then writes into the folder."""
 
     def describe(self) -> dict[str, str]:
-        """Versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
+        """Return versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
 
     def describe_kernels(self) -> dict[str, str]:
-        """More for `doctor` alone, since finding it out may build them."""
+        """Return further facts for `doctor` alone, since finding them out may compile kernels."""
+
+
+class TransformersBackendModule(BackendModule, Protocol):
+    """A backend that also runs `model.type: transformers`."""
+
+    def build_transformers(
+        self, model: TransformersConfig, saved: Any, recipe_for: Callable[[Iterable[Parameter]], Recipe], /
+    ) -> LanguageEngine:
+        """Build an engine from a `SavedModel`. Only the built model can tell `recipe_for` what trains."""
 
 
 @dataclass(frozen=True)
 class Backend:
-    """What a package registers under `unified_trainer.backends`. Creating it imports no framework."""
+    """The entry that a package registers under `unified_trainer.backends`. It imports no framework."""
 
     name: str
     module: str
-    """The `BackendModule`, by name."""
+    """The name of the `BackendModule`."""
     requires: tuple[str, ...]
     """The top-level modules that the extra of the same name installs."""
     preference: Callable[[], int]
-    """`backend: auto` takes the installed backend that gives the highest number on this machine."""
-    code_of: str | None = None
+    """The backend's priority on this machine. `backend: auto` takes the highest."""
+    code_fallback: str | None = None
     """The backend whose `model.custom` code it runs if it has none of its own."""
     formats: tuple[str, ...] = ("safetensors",)
     """The values of `checkpoint.format` that it writes."""
     loss_extras: tuple[str, ...] = ()
-    """What a user's loss may ask for by name, besides the model and the batch."""
-
+    """The arguments that a user's loss may ask for by name, besides the model and the batch."""
     runs_transformers: bool = False
-    """Whether its module has `build_transformers`, for `model.type: transformers`."""
+    """True if its module is a `TransformersBackendModule`."""
     process_for_each_device: bool = True
     sharded_optimizers: tuple[str, ...] = ()
-    """Those with which it can do `parallel.strategy: fsdp`."""
+    """The optimizers with which it can do `parallel.strategy: fsdp`."""
 
     def check_can_train(self, config: RunConfig) -> None:
         if config.checkpoint.format not in self.formats:
@@ -96,13 +105,16 @@ class Backend:
                 f"Repair it with {install_command(self.name)}."
             ) from error
 
+    def load_for_transformers(self) -> TransformersBackendModule:
+        return cast(TransformersBackendModule, self.load())
+
 
 def all_backends() -> dict[str, Backend]:
     return {point.name: point.load() for point in entry_points(group="unified_trainer.backends")}
 
 
 def installed_backends() -> list[Backend]:
-    """The backends that can run here, the preferred one first."""
+    """Return the backends that can run here, the preferred one first."""
     usable = [backend for backend in all_backends().values() if not backend.missing()]
     return sorted(usable, key=lambda backend: -backend.preference())
 
@@ -113,21 +125,24 @@ def find_backend(name: str) -> Backend:
         raise InputError(f"`backend` is {name!r}, which is no backend. {suggest(name, ['auto', *backends])}")
     if missing := backends[name].missing():
         others = ", ".join(backend.name for backend in installed_backends())
+        alternative = f", or choose from: {others}" if others else ""
         raise InputError(
             f"The backend `{name}` is not installed (missing: {', '.join(missing)}). "
-            f"Run {install_command(name)}" + (f", or choose from: {others}." if others else ".")
+            f"Run {install_command(name)}{alternative}."
         )
     return backends[name]
 
 
 def backends_for(model: AnyModelConfig | None) -> list[Backend]:
-    """The installed backends. For a user's model, those that it has code for."""
+    """Return the installed backends that can run a model, the preferred one first."""
     if model and model.type == "transformers":
         usable = [backend for backend in installed_backends() if backend.runs_transformers]
         return usable or [find_backend("torch")]
     if model is None or model.type != "custom":
         return installed_backends()
-    usable = [backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_of)]
+    usable = [
+        backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_fallback)
+    ]
     if not usable:
         raise InputError(
             f"`model.custom` has code for {', '.join(model.custom.backends)}, but none of these is "
@@ -136,7 +151,7 @@ def backends_for(model: AnyModelConfig | None) -> list[Backend]:
     return usable
 
 
-def check_runs(backend: Backend, model: AnyModelConfig | None) -> Backend:
+def check_supports(backend: Backend, model: AnyModelConfig | None) -> Backend:
     if model and model.type == "transformers" and not backend.runs_transformers:
         raise InputError(
             f"`backend` is {backend.name}, but `model.type: transformers` is torch code. Choose torch or "
@@ -146,9 +161,9 @@ def check_runs(backend: Backend, model: AnyModelConfig | None) -> Backend:
 
 
 def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
-    """The named backend. `auto` keeps a run's `own` if it is installed, and else picks the best."""
+    """Return the named backend. `auto` keeps `own`, the run's backend so far, and else picks the best."""
     if name != "auto":
-        return check_runs(find_backend(name), model)
+        return check_supports(find_backend(name), model)
     installed = {backend.name: backend for backend in backends_for(model)}
     if own in installed:
         return installed[own]

@@ -10,7 +10,7 @@ from unified_trainer.utils.errors import install_command
 def lazy_names(
     package: str, extra: str, names: Sequence[str], modules: Sequence[str], first: str = "backend"
 ) -> Callable[[str], Any]:
-    """A `__getattr__` for the package, which finds each of `names` in one of its `modules`.
+    """Return a `__getattr__` for the package, which finds each of `names` in one of its `modules`.
 
     The module `first` is imported before them, and fails if the extra is missing.
     """

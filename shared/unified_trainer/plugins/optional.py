@@ -16,14 +16,16 @@ Interface = TypeVar("Interface")
 
 @cache
 def _entry_points() -> EntryPoints:
-    """Return ours, once: finding them reads a file of every installed distribution."""
+    """Return our entry points. They are cached, since finding them reads every installed distribution."""
     return entry_points(group="unified_trainer.plugins")
 
 
 @dataclass(frozen=True)
 class Plugin(Generic[Interface]):
+    """A module of an optional package, which follows the protocol `Interface`."""
+
     name: str
-    """Its entry point in `pyproject.toml`."""
+    """The name of its entry point in `pyproject.toml`."""
     extra: str
     """The extra that installs what it imports."""
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.report.plots import color_of, draw
-from unified_trainer.report.reading import Experiment, Run, Series, read_folder
+from unified_trainer.report.plots import color_of, plot_svg
+from unified_trainer.report.reading import ExperimentLog, RunLog, Series, read_folder
 from unified_trainer.report.scores import LEGEND, score_tables
 from unified_trainer.utils.errors import InputError, write_failure
 from unified_trainer.utils.files import write_atomically
@@ -24,8 +24,8 @@ _TITLES = {
     "data_wait": "Share of time waiting for data",
     "mfu": "FLOP utilisation",
 }
-_IF_THEY_MOVE = ("loss_scale", "skipped_steps")
-_NEVER = ("eval_perplexity", "eval_bits_per_byte", "epoch")
+_PLOTTED_IF_CHANGING = ("loss_scale", "skipped_steps")
+_NOT_PLOTTED = ("eval_perplexity", "eval_bits_per_byte", "epoch")
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="generator" content="unified-trainer">
@@ -51,10 +51,10 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     if output.exists() and not (output.is_file() and _is_a_report(output)):
         raise InputError(f"{output} exists, and is no report. Name another file with `-o`.")
     found = [read_folder(folder) for folder in dict.fromkeys(folders)]
-    runs = [one for one in found if isinstance(one, Run)]
-    parts = [_tag("title", ", ".join(one.name for one in found)), _tag("h1", "Report")]
-    parts += _runs(runs) if runs else ()
-    parts += [part for one in found if isinstance(one, Experiment) for part in _experiment(one)]
+    parts = [_tag("title", ", ".join(log.name for log in found)), _tag("h1", "Report")]
+    if runs := [log for log in found if isinstance(log, RunLog)]:
+        parts += _runs_section(runs)
+    parts += [part for log in found if isinstance(log, ExperimentLog) for part in _experiment_section(log)]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(output, (_HEAD + "\n".join(parts)).encode(errors="replace").decode())
@@ -67,79 +67,66 @@ def _is_a_report(path: Path) -> bool:
         return b'name="generator" content="unified-trainer"' in file.read(400)
 
 
-def _runs(runs: Sequence[Run]) -> Iterator[_Html]:
-    labels = [
-        _tag("span", _tag("span", "■ ", style=f"color: {color_of(at)}"), run.name)
-        for at, run in enumerate(runs)
-    ]
-    yield _table(
-        ["Run", "Step", "Last loss", "Last evaluation", "Backends"],
-        ([label, *_summary(run)] for label, run in zip(labels, runs, strict=True)),
-        style="white-space: nowrap",
+def _runs_section(runs: Sequence[RunLog]) -> Iterator[_Html]:
+    swatches = (_tag("span", "■ ", style=f"color: {color_of(index)}") for index in range(len(runs)))
+    labelled = [(_tag("span", swatch, run.name), run) for swatch, run in zip(swatches, runs, strict=True)]
+    head = ["Run", "Step", "Last loss", "Last evaluation", "Backends"]
+    yield _table(head, ([label, *_summary(run)] for label, run in labelled), style="white-space: nowrap")
+    plots = (
+        _figure(_TITLES.get(name, name), "svg+xml", plot_svg(runs, name)) for name in _names_to_plot(runs)
     )
-    plots = (_figure(_TITLES.get(name, name), "svg+xml", draw(runs, name)) for name in _plotted(runs))
     yield _tag("section", *plots)
     yield _tag(
         "p",
         "A dashed line marks a change of backend, and a dotted one any other resume. Of a long run, the "
         "line is the mean and the band the range.",
     )
-    marks = [
-        [label, f"{mark.step:,}", mark.text]
-        for label, run in zip(labels, runs, strict=True)
-        for mark in run.marks
-    ]
-    if marks:
+    if marks := [[label, f"{mark.step:,}", mark.text] for label, run in labelled for mark in run.marks]:
         yield from (_tag("h2", "Resumes"), _table(["Run", "After step", "Event"], marks))
-    yield from _configs([(label, run.config) for label, run in zip(labels, runs, strict=True) if run.config])
+    yield from _configs_section([(label, run.config) for label, run in labelled if run.config])
 
 
-def _summary(run: Run) -> list[str]:
-    step = max((int(one.steps[-1]) for one in run.series.values()), default=0)
-    losses = (_last(run.series[name]) if name in run.series else "" for name in ("loss", "eval_loss"))
+def _summary(run: RunLog) -> list[str]:
+    step = max((int(series.steps[-1]) for series in run.series.values()), default=0)
+    losses = (_last_value(run.series[name]) if name in run.series else "" for name in ("loss", "eval_loss"))
     return [f"{step:,}", *losses, " → ".join(run.backends)]
 
 
-def _last(series: Series) -> str:
-    """A run that has diverged must not show the last good value, since its curve shows nothing else."""
+def _last_value(series: Series) -> str:
+    """Format the last value, or say since when a run has diverged, which its curve cannot show."""
     since = np.flatnonzero(np.isfinite(series.values)).max(initial=-1) + 1
     if since < len(series.steps):
         return f"not finite since step {series.steps[since]:,.0f}"
     return f"{series.values[-1]:.4f}"
 
 
-def _plotted(runs: Sequence[Run]) -> list[str]:
-    known = (name for run in runs for name, one in run.series.items() if np.isfinite(one.values).any())
-    names = dict.fromkeys(name for name in known if name not in _NEVER)
-    for name in _IF_THEY_MOVE:
+def _names_to_plot(runs: Sequence[RunLog]) -> list[str]:
+    known = (name for run in runs for name, (_, values) in run.series.items() if np.isfinite(values).any())
+    names = dict.fromkeys(name for name in known if name not in _NOT_PLOTTED)
+    for name in _PLOTTED_IF_CHANGING:
         if len({value for run in runs if name in run.series for value in set(run.series[name].values)}) < 2:
             names.pop(name, None)
     return [name for name in _TITLES if name in names] + [name for name in names if name not in _TITLES]
 
 
-def _configs(configs: Sequence[tuple[_Html, dict[str, Any]]]) -> Iterator[_Html]:
+def _configs_section(configs: Sequence[tuple[_Html, dict[str, Any]]]) -> Iterator[_Html]:
     names = dict.fromkeys(name for _, config in configs for name in config if name != "output_dir")
-    rows = [
-        [name, *(_shown(config[name]) if name in config else "" for _, config in configs)] for name in names
-    ]
+    rows = [[name, *(_format_value(config.get(name, "")) for _, config in configs)] for name in names]
     if len(configs) > 1:
         yield _tag("h2", "Differences between the configs")
         differing = [row for row in rows if len(set(row[1:])) > 1]
-        yield (
-            _table(["Field", *(label for label, _ in configs)], differing)
-            if differing
-            else _tag("p", "None.")
-        )
+        head = ["Field", *(label for label, _ in configs)]
+        yield _table(head, differing) if differing else _tag("p", "None.")
     if shared := [row[:2] for row in rows if len(set(row[1:])) == 1]:
         title = "What the configs share" if len(configs) > 1 else "The config"
         yield _tag("details", _tag("summary", title), _table(["Field", "Value"], shared))
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _experiment(experiment: Experiment) -> Iterator[_Html]:
+def _experiment_section(experiment: ExperimentLog) -> Iterator[_Html]:
     yield _tag("h2", experiment.name)
     yield from (_tag("p", text) for text in (LEGEND, *experiment.notes))
     for title, (head, *body) in score_tables(experiment.results, ("test", "val")):

@@ -10,38 +10,39 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from unified_trainer.report.reading import Run, Series
+from unified_trainer.report.reading import RunLog, Series
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b")
 _BUCKETS, _FEW = 600, 40
 
 
 def color_of(index: int) -> str:
-    """Past the palette, hues step by the golden ratio, so that none comes twice."""
+    """Return a run's colour. Past the palette, hues step by the golden ratio, so that none comes twice."""
     if index < len(_COLORS):
         return _COLORS[index]
     return to_hex(colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.85, 0.65))
 
 
 def condensed(series: Series) -> tuple[Series, Series, Series]:
-    """The mean, least and greatest of each stretch of steps, so that a spike stays visible."""
+    """Return the mean, minimum and maximum of each bucket of steps, so that a spike stays visible."""
     steps, values = series
     starts = np.unique(np.linspace(0, len(steps), _BUCKETS, endpoint=False).astype(int))
     finite = np.isfinite(values)
-    places = np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps))
+    centres = np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps))
     with np.errstate(invalid="ignore"):
         means = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(finite * 1, starts)
-    low, high = (Series(places, pick.reduceat(values, starts)) for pick in (np.fmin, np.fmax))
-    return Series(places, means), low, high
+    low, high = (Series(centres, pick.reduceat(values, starts)) for pick in (np.fmin, np.fmax))
+    return Series(centres, means), low, high
 
 
-def draw(runs: Sequence[Run], name: str) -> bytes:
+def plot_svg(runs: Sequence[RunLog], name: str) -> bytes:
     figure = Figure((5.6, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="step")
     for index, run in enumerate(runs):
         if name not in run.series:
             continue
-        color, (mean, low, high) = color_of(index), condensed(series := run.series[name])
+        color, series = color_of(index), run.series[name]
+        mean, low, high = condensed(series)
         axes.plot(*mean, color=color, linewidth=1.3, marker="." if len(mean.steps) <= _FEW else "")
         if len(series.steps) > _BUCKETS:
             axes.fill_between(*low, high.values, color=color, alpha=0.25, linewidth=0.8)
@@ -55,10 +56,11 @@ def draw(runs: Sequence[Run], name: str) -> bytes:
         axes.set_yscale("log")
     elif name in ("tokens_per_second", "data_wait", "mfu"):
         axes.set_ylim(0, 1.1 * values.max(initial=0) or 1)
-    whole_steps = MaxNLocator(6, integer=True, min_n_ticks=1)
-    axes.xaxis.set(major_locator=whole_steps, major_formatter=EngFormatter(sep=""))
+    integer_ticks = MaxNLocator(6, integer=True, min_n_ticks=1)
+    axes.xaxis.set(major_locator=integer_ticks, major_formatter=EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+    file = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "report"}):
-        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()

@@ -39,17 +39,17 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Run:
+class RunLog:
     name: str
     series: dict[str, Series]
     marks: list[Mark]
     backends: list[str]
     config: dict[str, Any] = field(default_factory=dict)
-    """By dotted name. A `Trainer`'s folder has none."""
+    """The config's values by dotted name. A `Trainer`'s folder has none."""
 
 
 @dataclass
-class Experiment:
+class ExperimentLog:
     name: str
     results: list[dict[str, Any]]
     notes: list[str]
@@ -57,7 +57,7 @@ class Experiment:
     """PNG files, by name."""
 
 
-def read_folder(folder: Path) -> Run | Experiment:
+def read_folder(folder: Path) -> RunLog | ExperimentLog:
     if (folder / METRICS).is_file():
         return _read_run(folder)
     if not (folder / RESULTS).is_file():
@@ -68,7 +68,7 @@ def read_folder(folder: Path) -> Run | Experiment:
     return _read_experiment(folder)
 
 
-def _read_run(folder: Path) -> Run:
+def _read_run(folder: Path) -> RunLog:
     columns: dict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
     backends: list[str] = []
     changes: dict[int, Mark] = {}
@@ -81,12 +81,13 @@ def _read_run(folder: Path) -> Run:
                 steps.append(step)
                 values.append(math.nan if value is None else value)
         if (backend := row.get("backend")) and [backend] != backends[-1:]:
-            changes |= {step: Mark(before, f"Went on with {backend}", True)} if backends else {}
+            if backends:
+                changes[step] = Mark(before, f"Went on with {backend}", True)
             backends.append(backend)
         before = step
     series = {name: Series(*map(np.array, pair)) for name, pair in columns.items() if name != "step"}
     config = flatten(read_config(folder / CONFIG)) if (folder / CONFIG).is_file() else {}
-    return Run(str(folder), series, _marks(folder, changes), backends, config)
+    return RunLog(str(folder), series, _marks(folder, changes), backends, config)
 
 
 def _rows(path: Path) -> Iterator[Row]:
@@ -103,20 +104,20 @@ def _rows(path: Path) -> Iterator[Row]:
 
 
 def _marks(folder: Path, changes: dict[int, Mark]) -> list[Mark]:
-    """`changes` are those that the rows show, by the first row after each. They may predate the starts."""
+    """Return the resumes. `changes`, which the rows show by step, count only before the recorded starts."""
     starts = read_starts(folder)
     first = starts[0].step if starts else math.inf
     marks = [mark for step, mark in changes.items() if step <= first]
     for start in starts:
         if start.after:
-            devices = f" on {start.devices} devices" * (start.devices > 1)
+            devices = f" on {start.devices} devices" if start.devices > 1 else ""
             is_other = start.after != start.backend
             verb = f"Changed from {start.after} to" if is_other else "Resumed with"
             marks.append(Mark(start.step, f"{verb} {start.backend}{devices}", is_other))
     return marks
 
 
-def _read_experiment(folder: Path) -> Experiment:
+def _read_experiment(folder: Path) -> ExperimentLog:
     needed = {"model", "split", "regime", "metric", "mean", "stderr", "folds"}
     needed |= {"values", "missing_folds", "rows", "groups"}
     try:
@@ -132,4 +133,4 @@ def _read_experiment(folder: Path) -> Experiment:
             f"{folder} holds no experiment's {RESULTS} and {NOTES}. Run the experiment again to write them."
         )
     plots = {path.stem: path.read_bytes() for path in sorted(folder.glob("*.png"))}
-    return Experiment(str(folder), rows, notes, plots)
+    return ExperimentLog(str(folder), rows, notes, plots)

@@ -12,16 +12,16 @@ Cells = list[list[str]]
 LEGEND = "Each cell is the mean over folds ± its standard error."
 _WITHOUT_A_UNIT = ("balanced_accuracy", "accuracy", "auroc", "f1", "precision", "recall", "r2")
 _ROUNDING_ERROR = 1e-9
-"""A score this much smaller than its rivals' is shown as the zero that it stands for."""
+"""A score this much smaller than the others of its column is shown as the zero that it stands for."""
 
 
-def summarise(rivals: Sequence[Row]) -> None:
+def summarise(column: Sequence[Row]) -> None:
     """Set the mean and the standard error in each model's row of one metric.
 
-    All means are over the same folds. A model that lacks a value in a fold where a rival has one gets none.
+    All means are over the same folds. A model that lacks a value in a fold where another has one gets none.
     """
-    compared = {fold for row in rivals for fold, value in enumerate(row["values"]) if value is not None}
-    for row in rivals:
+    compared = {fold for row in column for fold, value in enumerate(row["values"]) if value is not None}
+    for row in column:
         known = [value for value in row["values"] if value is not None]
         row["folds"] = len(known)
         if len(known) < len(compared):
@@ -36,30 +36,24 @@ def score_tables(rows: Sequence[Row], splits: Sequence[str]) -> Iterator[tuple[s
     for row in rows:
         by_set[row["split"], row["regime"]].append(row)
     for split in splits:
-        regimes = [regime for own, regime in by_set if own == split]
+        regimes = [regime for name, regime in by_set if name == split]
         if len(regimes) == 2:  # The one regime is all rows.
             regimes.remove("all")
         for regime in regimes:
-            own = by_set[split, regime]
-            fullest = min(own, key=lambda row: len(row["missing_folds"]))
-            sizes = {"rows": fullest["rows"]} | {
-                f"groups of {name}": one for name, one in fullest["groups"].items()
-            }
-            counts = ", ".join(
-                f"{_span([one for one in each if one])} {name}" for name, each in sizes.items()
-            )
-            yield f"{split}, {regime}: {counts} in a fold", _cells(own, _mean, folds=True)
-            if shared := _on_shared_folds(own):
-                yield (
-                    f"{split}, {regime}: only the folds that all models have",
-                    _cells(shared, _mean, folds=True),
-                )
-            if compared := [row for row in own if "difference" in row]:
-                baseline = compared[0]["difference"]["baseline"]
-                yield (
-                    f"{split}, {regime}: the difference from {baseline}, with its 95% interval",
-                    _cells(compared, difference_text),
-                )
+            for title, cells in _tables_of_set(by_set[split, regime]):
+                yield f"{split}, {regime}: {title}", cells
+
+
+def _tables_of_set(rows: Sequence[Row]) -> Iterator[tuple[str, Cells]]:
+    fullest = min(rows, key=lambda row: len(row["missing_folds"]))
+    sizes = [f"{_span(fullest['rows'])} rows"]
+    sizes += [f"{_span(counts)} groups of {name}" for name, counts in fullest["groups"].items()]
+    yield f"{', '.join(sizes)} in a fold", _cells(rows, _mean, folds=True)
+    if shared := _on_shared_folds(rows):
+        yield "only the folds that all models have", _cells(shared, _mean, folds=True)
+    if compared := [row for row in rows if "difference" in row]:
+        baseline = compared[0]["difference"]["baseline"]
+        yield f"the difference from {baseline}, with its 95% interval", _cells(compared, difference_text)
 
 
 def _on_shared_folds(rows: Sequence[Row]) -> list[Row]:
@@ -72,8 +66,8 @@ def _on_shared_folds(rows: Sequence[Row]) -> list[Row]:
     for row in rows:
         values = [None if fold in missing else value for fold, value in enumerate(row["values"])]
         shared.append(row | {"values": values, "missing_folds": missing})
-    for rivals in _grouped(shared, "metric").values():
-        summarise(rivals)
+    for column in _grouped(shared, "metric").values():
+        summarise(column)
     return shared
 
 
@@ -86,12 +80,10 @@ def _grouped(rows: Sequence[Row], name: str) -> dict[str, list[Row]]:
 
 def _cells(rows: Sequence[Row], show: Callable[[Row, Sequence[Row]], str], *, folds: bool = False) -> Cells:
     by_metric = _grouped(rows, "metric")
-    cells = [["model", *by_metric, *["folds"] * folds]]
-    for model, own in _grouped(rows, "model").items():
-        cells.append(
-            [model, *(show(row, by_metric[row["metric"]]) for row in own), *[_folds(own[0])] * folds]
-        )
-    return cells
+    cells = [["model", *by_metric, "folds"]]
+    for model, scores in _grouped(rows, "model").items():
+        cells.append([model, *(show(row, by_metric[row["metric"]]) for row in scores), _folds(scores[0])])
+    return cells if folds else [line[:-1] for line in cells]
 
 
 def _folds(row: Row) -> str:
@@ -100,37 +92,38 @@ def _folds(row: Row) -> str:
     return f"{count} (without {', '.join(map(str, missing))})" if missing else str(count)
 
 
-def _mean(row: Row, rivals: Sequence[Row]) -> str:
+def _mean(row: Row, column: Sequence[Row]) -> str:
     is_partial = 0 < row["folds"] < len(row["values"]) - len(row["missing_folds"])
-    return mean_text(row, rivals) + f" ({row['folds']} folds)" * is_partial
+    return mean_text(row, column) + (f" ({row['folds']} folds)" if is_partial else "")
 
 
 def _span(counts: Sequence[int]) -> str:
-    return " to ".join(f"{one:,}" for one in sorted({min(counts), max(counts)}))
+    counts = [count for count in counts if count]
+    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
 
 
-def mean_text(row: Row, rivals: Sequence[Row]) -> str:
-    """Return a mean and its standard error, as in `0.857 ± 0.012`. `rivals` has the rows of its column."""
-    size = _size(row, rivals)
+def mean_text(row: Row, column: Sequence[Row]) -> str:
+    """Return a mean and its standard error, as in `0.857 ± 0.012`. `column` has every model's row."""
+    size = _size(row, column)
     spread = "" if row["stderr"] is None else f" ± {_number(row['stderr'], size)}"
     return _number(row["mean"], size) + spread
 
 
-def difference_text(row: Row, rivals: Sequence[Row]) -> str:
+def difference_text(row: Row, column: Sequence[Row]) -> str:
     """Return the difference from the baseline and its interval, as in `0.071 [0.020, 0.122]`."""
     numbers = [row["difference"][name] for name in ("mean", "low", "high")]
     if numbers[0] is None:
         return "n/a"
-    size = max(_size(row, rivals), abs(numbers[0]))
+    size = max(_size(row, column), abs(numbers[0]))
     return "{} [{}, {}]".format(*(_number(number, size) for number in numbers))
 
 
-def _size(row: Row, rivals: Sequence[Row]) -> float:
+def _size(row: Row, column: Sequence[Row]) -> float:
     """Return the magnitude that decides how many decimals a cell has."""
     size = abs(row["mean"] or 0)
     if row["metric"] in _WITHOUT_A_UNIT:
         return max(size, 1)
-    largest = max(abs(rival["mean"] or 0) for rival in (row, *rivals))
+    largest = max(abs(other["mean"] or 0) for other in (row, *column))
     size = max(size, row["stderr"] or 0)
     return size if size > _ROUNDING_ERROR * largest else largest or 1
 

@@ -6,21 +6,21 @@ import gc
 import os
 import platform
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8  # malloc.h
 _is_tuned = False
 
 
 def keep_freed_memory() -> None:
-    """Reuse the large buffers that each step frees, instead of faulting their pages in again.
+    """Make glibc reuse the large buffers that each step frees, instead of faulting their pages in again.
 
     The user's own `MALLOC_*` or `GLIBC_TUNABLES` settings win.
     """
     global _is_tuned
-    if platform.libc_ver()[0] != "glibc" or any(
-        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
-    ):
+    is_tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] != "glibc" or is_tuned_by_user:
         return
-    mallopt, _is_tuned = ctypes.CDLL(None).mallopt, True
+    _is_tuned = True
+    mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas map anything above 64 MiB, whatever the settings.
@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
 
 
 def give_back_large_blocks() -> None:
-    """For a sharded run. In the heap, each layer that it gathers would leave a hole of its own."""
+    """Keep large blocks off the heap, where each layer that a sharded run gathers would leave a hole."""
     if _is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 65536)
@@ -36,6 +36,6 @@ def give_back_large_blocks() -> None:
 
 
 def collect_old_objects_rarely() -> None:
-    """Walking a framework's objects again and again, as it loads and at the exit, is a third of a start."""
+    """Keep the collector from walking a framework's objects over and over, which is a third of startup."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)

@@ -1,4 +1,4 @@
-"""Where what can be made again is kept."""
+"""The cache folder, which holds only what can be made again."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ def cache_folder() -> Path:
 
 
 def compiled_programs(framework: str) -> Path | None:
-    """A folder for a framework's own cache, unless it cannot be written."""
+    """Return a folder for a framework's compilation cache, or None if it cannot be written."""
     folder = cache_folder() / "compiled" / framework
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Gives a user's function the parts of a context that it names. Its signature is read once."""
+"""Calls a user's function with the arguments that its signature names. The signature is read once."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
-    """None if they cannot be read. A torch module takes anything, and passes it to its `forward`."""
+    """Return the parameters of a function or of a module's `forward`, or None if they cannot be read."""
     target = function if inspect.isclass(function) else getattr(function, "forward", function)
     try:
         return list(inspect.signature(target).parameters.values())
@@ -31,10 +31,11 @@ def name_of(function: Callable[..., Any]) -> str:
 def with_context(
     function: Callable[..., Any], keys: Sequence[str], role: str, *, subject_is_optional: bool = False
 ) -> Callable[[Context], Any]:
-    """A function of a context with these keys, the first of which is its subject.
+    """Return a function that takes a context with these keys, and calls `function` with those that it names.
 
-    A parameter that is named after a key gets it, and `**kwargs` gets the rest. The subject, if no parameter
-    has its name, goes to the first other positional one; an optional subject, only if that has no default.
+    The first key is the subject. A parameter that is named after a key gets it, and `**kwargs` gets the rest.
+    If no parameter has the subject's name, the first other positional one gets the subject; an optional
+    subject only if that parameter has no default. `role` names the function in errors.
     """
     if not callable(function):
         raise DataflowError(f"{role} is {function!r}, but it must be a function.")
@@ -45,9 +46,10 @@ def with_context(
     kinds = {parameter.kind for parameter in parameters}
     given = {parameter.name: parameter.name for parameter in named if parameter.name in keys}
     positional = [parameter for parameter in named if parameter.kind in POSITIONAL]
-    other = next((parameter for parameter in positional if parameter.name not in given), None)
-    if subject not in given and other and not (subject_is_optional and other.default is not other.empty):
-        given[other.name] = subject
+    unmatched = next((parameter for parameter in positional if parameter.name not in given), None)
+    needs_value = unmatched is not None and unmatched.default is Parameter.empty
+    if subject not in given and unmatched and (needs_value or not subject_is_optional):
+        given[unmatched.name] = subject
     for parameter in named:
         if parameter.name not in given and parameter.default is parameter.empty:
             raise DataflowError(
@@ -72,7 +74,7 @@ def with_context(
 
 
 def with_dict(function: Callable[..., Any], keys: Sequence[str], role: str) -> Callable[[Context], Any]:
-    """For a function that takes one dict with these keys, or those of them that it names."""
+    """Adapt a function that takes either one dict with these keys, or some of the keys by name."""
     call = with_context(function, ("context", *keys), role, subject_is_optional=True)
     absent = dict.fromkeys(keys)
     return lambda context: call({**absent, **context, "context": context})

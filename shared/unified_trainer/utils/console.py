@@ -10,14 +10,17 @@ from typing import IO, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from unified_trainer.utils.signals import guarded
+from unified_trainer.utils.signals import guard_stream
 from unified_trainer.utils.terminal import visible
+
+ByteProgress = Callable[[int, int | None], None]
+"""A function to call with the bytes that are done, and with their total if that is known."""
 
 
 class _Console(Console):
     @property
     def file(self) -> IO[str]:
-        return guarded(cast(TextIO, super().file))
+        return guard_stream(cast(TextIO, super().file))
 
     @file.setter
     def file(self, new_file: IO[str]) -> None:
@@ -34,7 +37,8 @@ def tell(message: str) -> None:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tell("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tell(prefix + record.getMessage())
 
 
 def log_to_console(level: int) -> None:
@@ -46,26 +50,28 @@ def log_to_console(level: int) -> None:
 
 def shows_progress(asked: bool | None) -> bool:
     """Return whether a `Trainer` shows progress. Unless asked, it does so only where someone is watching."""
-    return console.is_interactive or console.is_jupyter if asked is None else asked
+    return (console.is_interactive or console.is_jupyter) if asked is None else asked
 
 
 @contextmanager
-def byte_progress() -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function to call with the bytes done, and with their total if that is known."""
+def byte_progress() -> Iterator[ByteProgress]:
+    """Show a progress bar while the block runs, and yield the function that advances it."""
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
     task, start = bar.add_task("starting", total=None), time.perf_counter()
-    shown = start
+    last_shown = start
 
     def show(done: int, total: int | None) -> None:
-        nonlocal shown
+        nonlocal last_shown
         now = time.perf_counter()
-        if done != total and now - shown < (0.1 if console.is_interactive else 5):
+        if done != total and now - last_shown < (0.1 if console.is_interactive else 5):
             return
-        shown, rate = now, max(done, 1) / (now - start)
-        text = f"{done:,} bytes  {rate:,.0f} bytes/s"
+        last_shown, speed = now, max(done, 1) / (now - start)
+        text = f"{done:,} bytes  {speed:,.0f} bytes/s"
         if total:
-            text = f"{done / total:.0%}  {text}  {timedelta(seconds=round(max(0, total - done) / rate))} left"
+            text = (
+                f"{done / total:.0%}  {text}  {timedelta(seconds=round(max(0, total - done) / speed))} left"
+            )
         bar.update(task, completed=done, total=total, description=text)
         if not console.is_interactive:
             console.print(text)

@@ -1,4 +1,4 @@
-"""NumPy's types by name. bf16 and fp8 come from a library that takes most of a second to import."""
+"""NumPy's dtypes by name. bf16 and fp8 come from `ml_dtypes`, which takes most of a second to import."""
 
 import importlib
 from typing import Any
@@ -13,7 +13,7 @@ def is_exotic(name: str) -> bool:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Afterwards, NumPy and safetensors know the name too."""
+    """Return the dtype of this name. Afterwards, NumPy and safetensors know the name too."""
     if is_exotic(name):
         importlib.import_module("ml_dtypes")
     return np.dtype(name)

@@ -30,7 +30,7 @@ class Interrupted(SystemExit):
 
 
 class Origin(NamedTuple):
-    """Where a batch comes from. Epochs and batches count from 0."""
+    """The split, epoch and index of a batch, for error messages. Epochs and batches count from 0."""
 
     kind: str
     epoch: int
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
 
 def locate(error: Exception, where: object) -> None:
-    """Say where an error arose: ours in their message, and any other in a note, so that it keeps its type."""
+    """Add to an error where it arose: to the message of a `DataflowError`, and as a note to any other."""
     if where is None:
         return
     if isinstance(error, DataflowError):
@@ -51,7 +51,7 @@ def locate(error: Exception, where: object) -> None:
 
 
 def write_failure(path: os.PathLike[str], error: Exception) -> InputError | RunError:
-    """A path that can never be written is bad input, and a full or failing disk is not."""
+    """Return the error for a failed write. An unwritable path is bad input, and a full disk is not."""
     bad_path = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
     if isinstance(error, OSError) and error.errno in bad_path:
         return InputError(f"{path} cannot be written: {error}. Name another place.")
@@ -59,7 +59,7 @@ def write_failure(path: os.PathLike[str], error: Exception) -> InputError | RunE
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a wrong word, or else lists them all."""
+    """Return a sentence that offers the choice nearest to a wrong word, or else lists them all."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean `{nearest[0]}`?"
@@ -67,20 +67,21 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:
-    """What was available, for a message."""
+    """Return the names in backticks and with commas, for a message."""
     shown = [f"`{name}`" for name in names]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + more or "none"
+    return ", ".join(shown[:most]) + more if shown else "none"
 
 
 def check_choice(what: str, word: object, choices: Iterable[str], kind: type[Exception] = InputError) -> None:
     """Refuse a word that is not among the choices, and list them all."""
-    if word not in (choices := list(choices)):
+    choices = list(choices)
+    if word not in choices:
         nearest = difflib.get_close_matches(str(word), choices, n=1)
         hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
         raise kind(f"Unknown {what} {word!r}.{hint} Available: {listed(choices, 40)}.")
 
 
 def install_command(extra: str) -> str:
-    """How to add an extra. The distribution is on no index, so it is named by its folder."""
+    """Return the command that adds an extra. The distribution is on no index, so a folder names it."""
     return f'`pip install ".[{extra}]"` in your checkout of unified-trainer'

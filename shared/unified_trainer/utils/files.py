@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all, also after a power cut."""
+"""Atomic writes: a file or a folder appears complete or not at all, also after a power cut."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ def sync(path: Path) -> None:
 
 
 def scratch_path(path: Path) -> Path:
-    """Where `path` lies while it is being written or removed."""
+    """Return the name that `path` has while it is being written or removed."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -41,7 +41,7 @@ def replaced_path(path: Path) -> Path:
 
 
 def undo_half_replacement(path: Path) -> None:
-    """After a kill between the two moves of `atomic_folder`, put the earlier folder back."""
+    """Put the earlier folder back if a kill came between the two moves of `atomic_folder`."""
     if path.name and not path.exists() and replaced_path(path).is_dir():
         replaced_path(path).rename(path)
 
@@ -86,8 +86,10 @@ def atomic_folder(path: Path, *, replace: bool = False, keep: Sequence[str] = ()
                 file.chmod(file_mode)
             sync(file)
         if keep:
-            skip = {os.fspath(path): [one.name for one in path.iterdir() if one.name not in keep]}
-            shutil.copytree(path, scratch, True, lambda at, _: skip.get(at, ()), _link, dirs_exist_ok=True)
+            skip = {os.fspath(path): [entry.name for entry in path.iterdir() if entry.name not in keep]}
+            shutil.copytree(
+                path, scratch, True, lambda folder, _: skip.get(folder, ()), _link, dirs_exist_ok=True
+            )
         sync(scratch)
         if replace and path.is_dir():
             shutil.rmtree(replaced_path(path), ignore_errors=True)
@@ -101,7 +103,7 @@ def atomic_folder(path: Path, *, replace: bool = False, keep: Sequence[str] = ()
 
 
 def _link(source: str, target: str) -> None:
-    """So that whoever has the file open goes on writing to the one that stays."""
+    """Hard-link a file if possible, so that whoever has it open goes on writing to the one that stays."""
     try:
         os.link(source, target)
     except OSError:

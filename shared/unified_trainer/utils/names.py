@@ -4,5 +4,5 @@ from collections.abc import Iterable
 
 
 def is_named(name: str, ends: Iterable[str]) -> bool:
-    """Whether a dotted name ends in one of these."""
+    """Return whether the last components of a dotted name are one of `ends`."""
     return any(f".{name}".endswith(f".{end}") for end in ends)

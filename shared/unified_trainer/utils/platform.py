@@ -9,12 +9,11 @@ GET_A_COMPILER = "Install one, as with `apt install g++` or `xcode-select --inst
 
 
 def fast_matmul_allowed() -> bool:
-    """Whether a backend may replace its framework's CPU matrix product with a faster one."""
+    """Return whether a backend may replace its framework's CPU matrix product with a faster one."""
     return os.environ.get(FAST_MATMUL_SWITCH, "1").lower() not in ("0", "false", "no", "off")
 
 
 def cxx_compiler() -> str | None:
-    """The C++ compiler, by the rule that `torch.compile` follows too."""
-    return shutil.which(
-        os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    )
+    """Return the path of the C++ compiler, found as `torch.compile` finds it."""
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX") or default)

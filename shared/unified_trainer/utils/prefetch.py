@@ -1,7 +1,7 @@
 """Prepares batches ahead of the device."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,10 +9,24 @@ T = TypeVar("T")
 
 
 def prefetch(items: Iterable[T], ahead: int = 2) -> Generator[T, None, None]:
-    """The same items, made on another thread. An error is raised where its item would have come."""
+    """Yield the items, which another thread makes ahead. An error is raised where its item would come."""
     source = ((item,) for item in items)
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as worker:
-        coming = deque(worker.submit(next, source, None) for _ in range(ahead))
-        while (boxed := coming.popleft().result()) is not None:
-            coming.append(worker.submit(next, source, None))
+        futures = deque(worker.submit(next, source, None) for _ in range(ahead))
+        while (boxed := futures.popleft().result()) is not None:
+            futures.append(worker.submit(next, source, None))
             yield boxed[0]
+
+
+def read_ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Do what `prefetch` does, but on this thread, which suits work that a device does in the background."""
+    waiting: deque[T] = deque()
+    try:
+        for item in items:
+            waiting.append(item)
+            if len(waiting) > count:
+                yield waiting.popleft()
+    except Exception:
+        yield from waiting
+        raise
+    yield from waiting

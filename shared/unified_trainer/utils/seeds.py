@@ -1,9 +1,9 @@
-"""Every random draw of a run follows from its seed and a few labels, so no generator state is stored."""
+"""Every random number of a run follows from its seed and a few labels, so no generator state is stored."""
 
 import hashlib
 
 
 def derive_seed(seed: int, *labels: str | int) -> int:
-    """An unsigned 64-bit seed for one purpose. Stored runs depend on this function never changing."""
+    """Return an unsigned 64-bit seed for one purpose. Stored runs depend on this never changing."""
     text = "/".join(map(str, (seed, *labels)))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")

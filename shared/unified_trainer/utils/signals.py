@@ -32,12 +32,14 @@ class Stopped(SystemExit):
 
 @dataclass
 class StopRequest:
+    """A signal handler that remembers the first signal. Calling it returns whether one has come."""
+
     signal_number: int | None = None
     exits: bool = False
-    """Whether a signal raises `Stopped` at once, since there is no loop to ask."""
+    """True if there is no loop to ask, so that a signal raises `Stopped` at once."""
     since: float = 0.0
     count: int = 0
-    """How many signals have come."""
+    """The number of signals so far."""
     replaced: dict[int, Any] = field(default_factory=dict)
     """The handlers to put back, by signal."""
 
@@ -87,7 +89,7 @@ def stop_on_signals() -> Iterator[StopRequest]:
     outer = _requests[-1] if _requests else StopRequest()
     request = StopRequest(outer.signal_number, since=outer.since)  # A library may have caught `Stopped`.
     try:
-        with _listening(request):
+        with _handlers_installed(request):
             yield request
     finally:
         outer.signal_number, outer.since = request.signal_number, request.since
@@ -95,39 +97,39 @@ def stop_on_signals() -> Iterator[StopRequest]:
 
 @contextmanager
 def exit_on_signals() -> Iterator[StopRequest]:
-    """Make a signal raise `Stopped`, so that scratch files are removed. Use it around a whole process."""
-    request, report = StopRequest(exits=True), sys.unraisablehook
+    """Make a signal raise `Stopped`, so that scratch files are removed. Wrap a process's `main` in it."""
+    request, previous_hook = StopRequest(exits=True), sys.unraisablehook
 
-    def send_again(lost: "sys.UnraisableHookArgs") -> None:
-        """Python drops an exception that is raised in a destructor or a callback of the garbage collector."""
-        if not isinstance(lost.exc_value, Stopped):
-            report(lost)
+    def send_again(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Repeat the signal if Python has dropped its `Stopped`, as in a destructor or the collector."""
+        if not isinstance(unraisable.exc_value, Stopped):
+            previous_hook(unraisable)
             return
         request.signal_number = None
-        timer = threading.Timer(0.05, os.kill, (os.getpid(), lost.exc_value.signal_number))
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), unraisable.exc_value.signal_number))
         timer.daemon = True
         timer.start()
 
     sys.unraisablehook = send_again
     try:
-        with _listening(request):
+        with _handlers_installed(request):
             if hasattr(signal, "pthread_sigmask"):  # The launcher starts its processes with signals held.
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
             yield request
     finally:
-        sys.unraisablehook = report
+        sys.unraisablehook = previous_hook
         if request():  # A copy of the signal must not change the exit code.
             for number in stop_signals():
                 signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager
-def _listening(request: StopRequest) -> Iterator[None]:
+def _handlers_installed(request: StopRequest) -> Iterator[None]:
     _requests.append(request)
     try:
         for number in stop_signals():
             request.replaced[number] = signal.signal(number, request.handle)
-        with redirect_stdout(guarded(sys.stdout)), redirect_stderr(guarded(sys.stderr)):
+        with redirect_stdout(guard_stream(sys.stdout)), redirect_stderr(guard_stream(sys.stderr)):
             yield
     finally:
         _requests.pop()
@@ -183,7 +185,7 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def guarded(stream: TextIO) -> TextIO:
+def guard_stream(stream: TextIO) -> TextIO:
     """Return a stream that survives the loss of its reader: from then on it writes to nowhere.
 
     A broken pipe counts as the signal SIGPIPE. A closed terminal does not count, since it sends SIGHUP to the

@@ -19,7 +19,7 @@ def visible(text: str) -> str:
 
 def on_one_line(text: str) -> str:
     """Return the text with all that cannot be seen written out, newlines and tabs too."""
-    return "".join(one if one.isprintable() else _escaped(one) for one in text)
+    return "".join(character if character.isprintable() else _escaped(character) for character in text)
 
 
 def _escaped(character: str) -> str:
@@ -27,7 +27,7 @@ def _escaped(character: str) -> str:
 
 
 def show(result: object = "", *, end: str = "\n") -> None:
-    """Print a command's result on standard output. Commands use this in the place of `print`."""
+    """Print a command's result on standard output. Commands use this instead of `print`."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     text = visible(str(result)).encode(encoding, "backslashreplace").decode(encoding)
     print(text, end=end, flush=True)  # noqa: T201

@@ -15,30 +15,31 @@ def is_array(value: Any) -> bool:
 
 
 def is_numpy(value: Any) -> bool:
-    """Whether a framework can take it as an array. Texts, dates and objects are left to the loss."""
+    """Return whether a value is a NumPy array that a framework can take: no text, dates or objects."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUTMm"
 
 
-def _fields(tree: Any) -> list[str]:
+def _field_names(tree: Any) -> list[str]:
     is_instance = hasattr(type(tree), "__dataclass_fields__")
     return [field.name for field in dataclasses.fields(tree)] if is_instance else []
 
 
-def _like(sequence: Sequence[Any], items: list[Any]) -> Any:
+def _rebuild(sequence: Sequence[Any], items: list[Any]) -> Any:
     kind: Any = type(sequence)
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return a tree of the same structure, with the function applied to each leaf."""
     if type(tree) is np.ndarray:  # The usual cases, before the slower tests
         return function(tree)
     if type(tree) is tuple:
         return tuple([map_leaves(function, item) for item in tree])
     if isinstance(tree, tuple | list):
-        return _like(tree, [map_leaves(function, item) for item in tree])
+        return _rebuild(tree, [map_leaves(function, item) for item in tree])
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item) for key, item in tree.items()}
-    if names := _fields(tree):
+    if names := _field_names(tree):
         tree = copy.copy(tree)
         for name in names:
             object.__setattr__(tree, name, map_leaves(function, getattr(tree, name)))
@@ -51,14 +52,16 @@ def leaves(tree: Any) -> Iterator[Any]:
         children: Any = tree
     elif isinstance(tree, Mapping):
         children = tree.values()
-    elif not (children := [getattr(tree, name) for name in _fields(tree)]):
-        yield tree
+    else:
+        children = [getattr(tree, name) for name in _field_names(tree)]
+        if not children:
+            yield tree
     for child in children:
         yield from leaves(child)
 
 
 def leading_size(batch: Any) -> int:
-    """The rows of the first array that has any axis, or else 1."""
+    """Return a batch's size: the rows of its first array that has any axis, or else 1."""
     if type(batch) is tuple and batch and type(batch[0]) is np.ndarray and batch[0].ndim:
         return len(batch[0])
     for leaf in leaves(batch):
@@ -68,7 +71,7 @@ def leading_size(batch: Any) -> int:
 
 
 def describe(value: Any) -> str:
-    """What a value offers, for a message."""
+    """Describe a value's keys, length or shape, for a message."""
     if isinstance(value, Mapping):
         return f"a mapping with the keys {listed(value)}"
     if isinstance(value, tuple | list):
@@ -79,17 +82,21 @@ def describe(value: Any) -> str:
 
 
 def stack(samples: Sequence[Any], path: str = "") -> Any:
-    """One batch in the samples' own structure. A list of numbers is one leaf."""
+    """Stack samples into one batch of the same structure. A list of numbers is one leaf."""
     first = samples[0]
     if isinstance(first, Mapping):
-        _check_alike(samples, path, lambda one: isinstance(one, Mapping) and one.keys() == first.keys())
-        return {key: stack([one[key] for one in samples], f"{path}[{key!r}]") for key in first}
+        _check_same_form(
+            samples, path, lambda item: isinstance(item, Mapping) and item.keys() == first.keys()
+        )
+        return {key: stack([item[key] for item in samples], f"{path}[{key!r}]") for key in first}
     if isinstance(first, tuple) or (isinstance(first, list) and not _only_numbers(first)):
-        _check_alike(samples, path, lambda one: isinstance(one, tuple | list) and len(one) == len(first))
-        parts = zip(*samples, strict=True)
-        return _like(first, [stack(part, f"{path}[{index}]") for index, part in enumerate(parts)])
-    arrays = [np.asarray(one) for one in samples]
-    _check_alike(arrays, path, lambda one: one.shape == arrays[0].shape)
+        _check_same_form(
+            samples, path, lambda item: isinstance(item, tuple | list) and len(item) == len(first)
+        )
+        columns = zip(*samples, strict=True)
+        return _rebuild(first, [stack(column, f"{path}[{index}]") for index, column in enumerate(columns)])
+    arrays = [np.asarray(item) for item in samples]
+    _check_same_form(arrays, path, lambda item: item.shape == arrays[0].shape)
     return np.stack(arrays)
 
 
@@ -97,7 +104,7 @@ def _only_numbers(items: list[Any]) -> bool:
     return all(_only_numbers(item) if isinstance(item, list) else np.isscalar(item) for item in items)
 
 
-def _check_alike(samples: Sequence[Any], path: str, is_like_first: Callable[[Any], bool]) -> None:
+def _check_same_form(samples: Sequence[Any], path: str, is_like_first: Callable[[Any], bool]) -> None:
     for index, sample in enumerate(samples):
         if not is_like_first(sample):
             raise DataflowError(

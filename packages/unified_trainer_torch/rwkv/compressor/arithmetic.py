@@ -13,20 +13,22 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 NORM = 32000
-"""Each vector of a product is scaled to this length and rounded. Then each element fits 16 bits, and by
-Cauchy-Schwarz every partial sum fits 31."""
+"""The length to which each vector of a product is scaled before it is rounded.
+
+Each element then fits 16 bits, and by Cauchy-Schwarz every partial sum fits 31.
+"""
 TOTAL = (1 << 24) - 256
-"""What the frequencies add up to. The coder adds 1 to each, and reaches its 24 bits."""
+"""The sum of the frequencies. The coder adds 1 to each, and reaches its 24 bits."""
 
 
 def in_order(terms: Floats, axis: int) -> Floats:
-    """A sum from the first term to the last. `np.sum` may choose its own order."""
+    """Sum from the first term to the last. `np.sum` may choose its own order."""
     first, *rest = np.moveaxis(terms, axis, 0)
     return sum(rest, first)
 
 
 def total(x: Floats) -> Floats:
-    """Over the last axis, which it keeps: 16 running sums side by side, then folded in halves."""
+    """Sum over the last axis, and keep it: 16 running sums side by side, then folded in halves."""
     padded = np.concatenate([x, np.zeros((*x.shape[:-1], -x.shape[-1] % 16), np.float32)], -1)
     lanes = in_order(padded.reshape(*x.shape[:-1], -1, 16), -2)
     for half in (8, 4, 2, 1):
@@ -35,7 +37,7 @@ def total(x: Floats) -> Floats:
 
 
 def exp(x: Floats) -> Floats:
-    """As 2^n times a series. The bounds keep every result far from the subnormal numbers."""
+    """Compute exp as 2^n times a series. The bounds keep every result far from the subnormal numbers."""
     x = np.clip(x, np.float32(-30), np.float32(30))
     n = np.rint(x * np.float32(1.442695))
     rest = x - n * np.float32(0.6931472)
@@ -71,20 +73,20 @@ class Rounded:
     scales: Floats
 
     @classmethod
-    def of(cls, rows: Floats) -> "Rounded":
+    def from_floats(cls, rows: Floats) -> "Rounded":
         length = np.sqrt(total(rows * rows) + np.float32(1e-20))
         return cls(np.rint(rows * (NORM / length)).astype(np.int16), length / NORM)
 
 
 def product(x: Floats, matrix: Rounded) -> Floats:
-    """x times the transposed matrix. In float64, any BLAS gets these integers exactly."""
-    rows = Rounded.of(x)
+    """Multiply x by the transposed matrix. In float64, any BLAS gets these integers exactly."""
+    rows = Rounded.from_floats(x)
     exact = rows.integers.astype(np.float64) @ matrix.integers.astype(np.float64).T
     return exact.astype(np.float32) * rows.scales * matrix.scales.T
 
 
 def frequencies(logits: Floats) -> NDArray[Any]:
-    """Whole numbers as float64 that add up to `TOTAL` in each row. The likeliest byte gets the rest."""
+    """Return integers, as float64, that add up to `TOTAL` in each row. The likeliest byte gets the rest."""
     odds = exp(logits - logits.max(-1, keepdims=True))
     counts = np.floor(odds * ((TOTAL - 256) / total(odds))).astype(np.float64)
     counts[np.arange(len(counts)), logits.argmax(-1)] += TOTAL - counts.sum(-1)

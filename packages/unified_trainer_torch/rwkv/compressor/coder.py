@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
@@ -12,33 +12,32 @@ from numpy.typing import NDArray
 
 from unified_trainer.jobs.compress import SEGMENT_BYTES
 from unified_trainer.models import RWKV7Config
+from unified_trainer.utils.console import ByteProgress
 from unified_trainer.utils.errors import InputError
-from unified_trainer_torch.rwkv.compressor.archive import DIGEST_BYTES, Layout, Reader, Writer, plain_blocks
+from unified_trainer_torch.rwkv.compressor import archive
+from unified_trainer_torch.rwkv.compressor.archive import ArchiveReader, ArchiveWriter, BlockLayout
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats
 from unified_trainer_torch.rwkv.compressor.native import fastest_predictor
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel
-
-Progress = Callable[[int, int | None], None]
-"""Is told the plain bytes that are done, and their total if that is known."""
 
 # It scales its input to 2^24 - 256 and adds 1 to each. Ours add up to just that, so it rounds nothing.
 _FREQUENCIES = constriction.stream.model.Categorical(perfect=False)
 
 
 @dataclass
-class Tally:
+class CodingStats:
     plain_bytes: int = 0
     payload_bytes: int = 0
     archive_bytes: int = 0
     blocks: int = 0
 
-    def add(self, layout: Layout, payload: bytes) -> None:
+    def add(self, layout: BlockLayout, payload: bytes) -> None:
         self.plain_bytes += layout.size
         self.payload_bytes += len(payload)
         self.blocks += 1
 
 
-def _quiet(done: int, total: int | None) -> None:
+def _no_progress(done: int, total: int | None) -> None:
     pass
 
 
@@ -53,33 +52,36 @@ class Coder:
         sink: IO[bytes],
         *,
         segment_bytes: int = SEGMENT_BYTES,
-        progress: Progress = _quiet,
-    ) -> Tally:
+        progress: ByteProgress = _no_progress,
+    ) -> CodingStats:
         total = None
         if source.seekable():
             total = source.seek(0, os.SEEK_END)
             source.seek(0)
-        writer, digest, tally = Writer(sink, self._fingerprint), hashlib.sha256(), Tally()
-        for layout, data in plain_blocks(source, segment_bytes):
+        writer = ArchiveWriter(sink, self._fingerprint)
+        digest, stats = hashlib.sha256(), CodingStats()
+        for layout, data in archive.plain_blocks(source, segment_bytes):
             encoder, rows = constriction.stream.queue.RangeEncoder(), layout.rows(data, 0)
             for symbols, frequencies, done in self._steps(layout, rows):
                 encoder.encode(symbols, _FREQUENCIES, frequencies)
-                progress(tally.plain_bytes + done, total)
+                progress(stats.plain_bytes + done, total)
             payload = encoder.get_compressed().astype("<u4").tobytes()
             writer.block(layout, payload)
             digest.update(data)
-            tally.add(layout, payload)
+            stats.add(layout, payload)
         writer.end(digest.digest())
-        tally.archive_bytes = writer.size
-        return tally
+        stats.archive_bytes = writer.size
+        return stats
 
-    def decompress(self, source: IO[bytes], sink: IO[bytes], *, progress: Progress = _quiet) -> Tally:
-        """If this raises, discard what the sink got."""
+    def decompress(
+        self, source: IO[bytes], sink: IO[bytes], *, progress: ByteProgress = _no_progress
+    ) -> CodingStats:
+        """Restore an archive's file. If this raises, discard what the sink got."""
         total = None
         if source.seekable():  # Find any damage before the slow part.
             total = sum(layout.size for layout, _ in self._open(source).blocks())
             source.seek(0)
-        reader, digest, tally = self._open(source), hashlib.sha256(), Tally()
+        reader, digest, stats = self._open(source), hashlib.sha256(), CodingStats()
         wrong = InputError("it does not decode to the file that it was made from. Restore it from a copy.")
         for layout, payload in reader.blocks():
             decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(payload, "<u4").astype(np.uint32))
@@ -89,17 +91,18 @@ class Coder:
                     symbols[:] = decoder.decode(_FREQUENCIES, frequencies)
                 except AssertionError:  # How constriction reports words that no encoder writes
                     raise wrong from None
-                progress(tally.plain_bytes + done, total)
-            digest.update(data := rows.astype(np.uint8).tobytes()[: layout.size])
+                progress(stats.plain_bytes + done, total)
+            data = rows.astype(np.uint8).tobytes()[: layout.size]
+            digest.update(data)
             sink.write(data)
-            tally.add(layout, payload)
-        if reader.digest != digest.digest()[:DIGEST_BYTES]:
+            stats.add(layout, payload)
+        if reader.digest != digest.digest()[: archive.DIGEST_BYTES]:
             raise wrong
-        tally.archive_bytes = reader.size
-        return tally
+        stats.archive_bytes = reader.size
+        return stats
 
-    def _open(self, source: IO[bytes]) -> Reader:
-        reader = Reader(source)
+    def _open(self, source: IO[bytes]) -> ArchiveReader:
+        reader = ArchiveReader(source)
         if reader.fingerprint != self._fingerprint:
             raise InputError(
                 f"it was made with another model, whose fingerprint is {reader.fingerprint.hex()}, and not "
@@ -108,10 +111,11 @@ class Coder:
         return reader
 
     def _steps(
-        self, layout: Layout, rows: NDArray[np.int32]
+        self, layout: BlockLayout, rows: NDArray[np.int32]
     ) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float64], int]]:
-        """Each column, as a view that a decoder fills, with its frequencies and the bytes done."""
-        predict, previous, done = self._new_predictor(layout.segments), np.zeros(layout.segments, np.int32), 0
+        """Yield each column, as a view that a decoder fills, with its frequencies and the bytes done."""
+        predict = self._new_predictor(layout.segments)
+        previous, done = np.zeros(layout.segments, np.int32), 0
         for step in range(layout.length):
             active = layout.active(step)
             frequencies = predict(previous)[:active]

@@ -21,7 +21,7 @@ _COLUMNS = 16
 _VECTORS = ("x_r", "x_w", "x_k", "x_v", "x_a", "x_g", "w0", "a0", "v0", "k_k", "k_a", "r_k")
 _MATRICES = [f"{name}.weight" for name in ("receptance", "key", "value", "output")]
 _MATRICES += [f"{name}{factor}" for name in "wavg" for factor in "12"]
-"""In the order of `struct Layer`."""
+"""The names of a layer's tensors, in the order of `struct Layer`."""
 
 
 def compiler_flags(head_size: int) -> list[str]:
@@ -29,7 +29,7 @@ def compiler_flags(head_size: int) -> list[str]:
 
 
 def fastest_predictor(model: FixedModel) -> Callable[[int], Predictor]:
-    """Makes a predictor for so many segments. The kernel is used only if it gives NumPy's bits here."""
+    """Return a factory of predictors. The kernel is used only if it gives NumPy's bits on this machine."""
     try:
         native = NativeModel(model, VECTOR_FLAGS["AVX2"] if vector_flags() else ())
         ours, definition = native.predictor(5), NumpyPredictor(model, 5)
@@ -49,7 +49,7 @@ class NativeModel:
         self._layers: list[Argument] = []  # The table below points into these.
         for layer in range(config.layers):
             p = model.within(f"blocks.{layer}.")
-            vectors = [f"{norm}.{part}" for norm in ("ln1", "ln2", "att.ln_x") for part in ("weight", "bias")]
+            vectors = [f"{norm}.{leaf}" for norm in ("ln1", "ln2", "att.ln_x") for leaf in ("weight", "bias")]
             vectors += [*(f"att.{name}" for name in _VECTORS), "ffn.x_k"]
             self._layers += [torch.tensor(p[name]) if name in p else None for name in vectors]
             for name in (*(f"att.{name}" for name in _MATRICES), "ffn.key.weight", "ffn.value.weight"):
@@ -58,16 +58,15 @@ class NativeModel:
             *(config.layers, config.width, config.norm_eps, config.group_norm_eps),
             torch.tensor(np.ascontiguousarray(model.embeddings)),
             torch.frombuffer(bytearray(pack(*self._layers)), dtype=torch.int64),
-            *(torch.tensor(model.tensors[f"ln_out.{part}"]) for part in ("weight", "bias")),
+            *(torch.tensor(model.tensors[f"ln_out.{leaf}"]) for leaf in ("weight", "bias")),
             *_matrix(model.tensors["head.weight"]),
         ]
 
     def predictor(self, segments: int) -> Predictor:
         config, per_task = self._config, -(-segments // torch.get_num_threads())
-        inputs = torch.from_numpy(np.zeros((config.layers, 2, segments, config.width), np.float32))
-        states = torch.from_numpy(
-            np.zeros((config.layers, segments, config.width, config.head_size), np.float32)
-        )
+        zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
+        inputs = zeros(config.layers, 2, segments, config.width)
+        states = zeros(config.layers, segments, config.width, config.head_size)
 
         def predict(tokens: NDArray[np.int32]) -> NDArray[np.float64]:
             counts = np.empty((segments, 256))

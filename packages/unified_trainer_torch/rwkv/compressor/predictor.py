@@ -13,13 +13,13 @@ from unified_trainer_torch.rwkv.compressor import arithmetic as fixed
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats, Rounded, product, sigmoid
 
 Predictor = Callable[[NDArray[np.int32]], NDArray[np.float64]]
-"""Takes each segment's last byte, advances its state, and gives the frequencies of its next."""
+"""A function that takes each segment's last byte, advances its state, and gives the next's frequencies."""
 
 _LOW_RANK = ("w1", "w2", "a1", "a2", "v1", "v2", "g1", "g2")
 
 
 class FixedModel:
-    """Matrices are rounded, as [out, in], and all other tensors are flat."""
+    """The weights in fixed arithmetic. Matrices are rounded, as [out, in], and all other tensors are flat."""
 
     def __init__(self, config: RWKV7Config, weights: Mapping[str, Floats]) -> None:
         self.config = config
@@ -30,13 +30,12 @@ class FixedModel:
                 raise InputError(
                     f"The model's {name} is not finite: its training diverged. Name an earlier one."
                 )
-            digest.update(
-                f"{name} {' '.join(map(str, tensor.shape))}\n".encode() + tensor.astype("<f4").tobytes()
-            )
+            digest.update(f"{name} {' '.join(map(str, tensor.shape))}\n".encode())
+            digest.update(tensor.astype("<f4").tobytes())
             if name.endswith(_LOW_RANK):
-                self.tensors[name] = Rounded.of(tensor.T)
+                self.tensors[name] = Rounded.from_floats(tensor.T)
             elif name.endswith(".weight") and tensor.ndim == 2 and name != "emb.weight":
-                self.tensors[name] = Rounded.of(tensor)
+                self.tensors[name] = Rounded.from_floats(tensor)
             else:
                 self.tensors[name] = tensor.ravel()
         self.fingerprint = digest.digest()[:8]
@@ -51,7 +50,7 @@ class FixedModel:
 
 
 class NumpyPredictor:
-    """`predictor.cpp` gives the same bits, much faster."""
+    """The predictor that defines the format. `predictor.cpp` gives the same bits, much faster."""
 
     def __init__(self, model: FixedModel, segments: int) -> None:
         config = model.config
@@ -85,8 +84,8 @@ class NumpyPredictor:
         else:
             v = v + (first - v) * sigmoid(p["v0"] + product(product(xv, p["v1"]), p["v2"]))
         k = key * (1 + (rate - 1) * p["k_a"])
-        r, d, k, v, rate, scaled, own = (
-            part.reshape(self._by_head) for part in (r, d, k, v, rate, key * p["k_k"], r * k * p["r_k"])
+        r, d, k, v, rate, scaled, bonus = (
+            y.reshape(self._by_head) for y in (r, d, k, v, rate, key * p["k_k"], r * k * p["r_k"])
         )
         unit, state = fixed.unit_length(scaled), self._states[layer]
         u = fixed.in_order(state * -unit[..., None], -2)
@@ -94,7 +93,9 @@ class NumpyPredictor:
             state * d[..., None] + (unit * rate)[..., None] * u[..., None, :] + k[..., None] * v[..., None, :]
         )
         y = fixed.standardize(fixed.in_order(state * r[..., None], -2), self._model.config.group_norm_eps)
-        out = y.reshape(x.shape) * p["ln_x.weight"] + p["ln_x.bias"] + (fixed.total(own) * v).reshape(x.shape)
+        out = (
+            y.reshape(x.shape) * p["ln_x.weight"] + p["ln_x.bias"] + (fixed.total(bonus) * v).reshape(x.shape)
+        )
         return product(out * g, p["output.weight"]), first
 
     def _channel_mix(self, layer: int, x: Floats) -> Floats:

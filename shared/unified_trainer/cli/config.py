@@ -1,14 +1,17 @@
+"""The commands `init` and `schema`, which help to write a config."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
+from unified_trainer.config.json_schema import json_schema
 from unified_trainer.jobs.init import KINDS, write_template
 from unified_trainer.utils.terminal import show
 
 
-def command(
+def init_command(
     kind: Annotated[
         str,
         Argument(metavar="[KIND]", help=f"One of {', '.join(KINDS)}.", autocompletion=lambda: list(KINDS)),
@@ -16,6 +19,12 @@ def command(
     file: Annotated[Path | None, Argument(metavar="[FILE]", help="By default, KIND.yaml.")] = None,
 ) -> None:
     """Write a commented config to start from."""
-    write_template(kind, file := file or Path(f"{kind}.yaml"))
-    then = f"unified-trainer {'experiment' if kind == 'experiment' else 'train'} {shlex.quote(str(file))}"
+    file = file or Path(f"{kind}.yaml")
+    write_template(kind, file)
+    then = shlex.join(["unified-trainer", "experiment" if kind == "experiment" else "train", str(file)])
     show(f"Wrote {file}. Name your data in it, then run `{then}`.")
+
+
+def schema_command() -> None:
+    """Print the JSON Schema of a run's config, for editors."""
+    show(json_schema(), end="")
