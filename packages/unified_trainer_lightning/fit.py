@@ -1,6 +1,6 @@
 """Drives the core's loop from inside `lightning.Trainer.fit`.
 
-One loader item is one whole step, under manual optimization: Lightning's own accumulation would average
+One loader item is one entire step, under manual optimization: Lightning's own accumulation would average
 the micro-batches' means, which misweights uneven ones. Autocast and the loss scale stay with the engine,
 so that they follow the same rule as on every other backend, also for fp16 on a CPU.
 """
@@ -16,7 +16,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from unified_trainer.engine.protocol import DrivenLoop, Step, StepResult
-from unified_trainer.utils.errors import locate
+from unified_trainer.utils.console import log_level
+from unified_trainer.utils.errors import add_context
 from unified_trainer_lightning.strategies import trainer_arguments
 from unified_trainer_torch.driver import Driver
 from unified_trainer_torch.engine import TorchEngine
@@ -50,7 +51,7 @@ class _Module(LightningModule):
             driver = Driver(self.objective, self.manual_backward, optimizer.step, no_sync)
             return self._engine.step_with(step, driver)._asdict()
         except Exception as error:
-            locate(error, step.batch.origin)
+            add_context(error, step.batch.origin)
             raise
 
     def transfer_batch_to_device(self, batch: _Item, device: torch.device, dataloader_idx: int) -> _Item:
@@ -92,16 +93,12 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide Lightning's notes on settings that a config cannot reach."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")  # Lightning's own use of torch
-            warnings.filterwarnings("ignore", "You passed (in a `val_dataloader`|.*precision='16-mixed')")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with (
+        log_level("lightning.pytorch", logging.WARNING),
+        log_level("lightning.fabric", logging.WARNING),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")  # Lightning's own use of torch
+        warnings.filterwarnings("ignore", "You passed (in a `val_dataloader`|.*precision='16-mixed')")
+        yield

@@ -105,7 +105,7 @@ def test_the_fixed_exponential_is_accurate():
 
 def test_products_cannot_overflow_at_their_worst():
     for row in (np.ones((1, 4096), np.float32), np.eye(1, 4096, dtype=np.float32) * 1e15):
-        assert (arithmetic.Rounded.of(row).integers.astype(np.int64) ** 2).sum() < 2**30
+        assert (arithmetic.Rounded.from_floats(row).integers.astype(np.int64) ** 2).sum() < 2**30
 
 
 @needs_compiler

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from unified_trainer.utils.callables import with_context
+from unified_trainer.utils.callables import bind_context
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.numbers import is_whole_number
 
@@ -79,7 +79,7 @@ def stack(n: int, factory: Callable[..., nn.Module]) -> nn.Sequential:
         raise InputError(f"`stack` takes a whole number from 0 on, not {n!r}.")
     if isinstance(factory, nn.Module):
         raise TypeError("`stack` needs a new module each time. Give a function, as in `lambda: Block()`.")
-    make = with_context(factory, ("index",), "The factory of `stack`", subject_is_optional=True)
+    make = bind_context(factory, ("index",), "The factory of `stack`", subject_is_optional=True)
     layers = [make({"index": index}) for index in range(n)]
     if len({id(layer) for layer in layers}) < n:
         raise InputError("The factory of `stack` gave one module twice. Make a new one in each call.")

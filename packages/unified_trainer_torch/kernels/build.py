@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 from torch import Tensor
 
-from unified_trainer.utils.cache import CACHE_SWITCH, cache_folder
+from unified_trainer.utils.cache import CACHE_ENV, cache_folder
 from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 
 log = logging.getLogger("unified_trainer.torch")
@@ -34,7 +34,7 @@ def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL
     try:
         return _load_or_build(cache / name, command, sources)
     except OSError as error:
-        log.warning("Cannot keep kernels in %s: %s. Set %s to another folder.", cache, error, CACHE_SWITCH)
+        log.warning("Cannot keep kernels in %s: %s. Set %s to another folder.", cache, error, CACHE_ENV)
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return _load_or_build(Path(folder, name), command, sources)

@@ -128,11 +128,11 @@ def why_not(
 def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Return r, w, k, v, a and b, in the ranges that the model gives them."""
     generator = torch.Generator(device).manual_seed(0)
-    r, z, k, v, key, rate = (
+    r, z, k, v, key, gate = (
         torch.randn(*shape, generator=generator, dtype=torch.float32, device=device) for _ in range(6)
     )
     unit = F.normalize(key, dim=-1)
-    inputs = (r, F.logsigmoid(3 * z) - 0.5, k, v, -unit, unit * rate.sigmoid())
+    inputs = (r, F.logsigmoid(3 * z) - 0.5, k, v, -unit, unit * gate.sigmoid())
     return [x.to(dtype).requires_grad_() for x in inputs]
 
 

@@ -190,7 +190,7 @@ def _sizes(config: TrainConfig, continued: RunConfig | None) -> dict[str, Any]:
             f"`resume_model_path`: {start} has {model.vocab_size:,} token ids, but this trains on bytes. "
             "Name a byte model, or train it with `unified-trainer train` and its tokenizer."
         )
-    # A .pth file has no place for the epsilons, so the run that it came from is asked first.
+    # A .pth file cannot hold the epsilons, so the run that it came from is asked first.
     parent = RunFolder(run_beside(start)).newest_manifest() if exported_step(start) else None
     run = continued or (parent.config if parent else None)
     source = run.model if run and run.model.type == "rwkv7" else model

@@ -91,9 +91,9 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         states: list[Tensor] = []
         aux_losses: list[Tensor] = []
 
-        def keep(places: Tensor, x: Tensor) -> Tensor:
+        def keep(positions: Tensor, x: Tensor) -> Tensor:
             """Keep the hidden states that have a target, and give the head only one token of each row."""
-            states.append(x.flatten(0, -2)[places])
+            states.append(x.flatten(0, -2)[positions])
             return x[..., :1, :]
 
         for rows in batches:

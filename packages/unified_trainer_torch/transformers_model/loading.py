@@ -147,7 +147,7 @@ def save_merged(folder: Path, job: Export) -> None:
             f"{saved.path} has {listed(adapter, 3)}, without a place in {base.path}. Name its own base."
         )
     _convert(model, job)
-    # The base's own file takes this one's place. The library refuses to save some that it loads.
+    # The base's own file replaces this one. The library refuses to save some that it loads.
     model.generation_config = transformers.GenerationConfig()
     with _quiet():
         model.save_pretrained(folder)

@@ -16,7 +16,7 @@ from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
 from unified_trainer.engine.user_loss import Call
-from unified_trainer.utils.errors import DataflowError, InputError, Origin, locate
+from unified_trainer.utils.errors import DataflowError, InputError, Origin, add_context
 from unified_trainer.utils.seeds import derive_seed
 
 
@@ -69,7 +69,7 @@ class RowFeed(Feed):
             try:
                 batches = [self._rows.take(numbers) for numbers in local or [rows[:size]]]
             except Exception as error:
-                locate(error, origin)
+                add_context(error, origin)
                 raise
             calls = [self._split.call(batch, origin) for batch in batches]
             if may_augment and is_alone:

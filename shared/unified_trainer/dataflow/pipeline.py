@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.utils.callables import EPOCH_KEYS, with_context
-from unified_trainer.utils.errors import DataflowError, locate
+from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
+from unified_trainer.utils.errors import DataflowError, add_context
 from unified_trainer.utils.numbers import is_whole_number
 from unified_trainer.utils.prefetch import prefetch
 from unified_trainer.utils.seeds import derive_seed
@@ -90,7 +90,7 @@ class Data:
             return source
         if is_factory(source):
             assert callable(source)
-            make = with_context(source, EPOCH_KEYS, "The source of `Data.from_`", subject_is_optional=True)
+            make = bind_context(source, EPOCH_KEYS, "The source of `Data.from_`", subject_is_optional=True)
             return cls(lambda run: iterate(make(run.context), run.context, run.seed))
         uses = itertools.count()
 
@@ -123,14 +123,14 @@ class Data:
         return replace(self, _items=lambda run: (item for item, keep in results(run) if keep), _length=None)
 
     def _results(self, function: Callable[..., Any], method: str) -> Callable[[_Run], Iterator[Any]]:
-        call = with_context(function, _ITEM_KEYS, f"The function of `{method}`")
+        call = bind_context(function, _ITEM_KEYS, f"The function of `{method}`")
 
         def results(run: _Run) -> Iterator[Any]:
             for index, item in enumerate(self._items(run)):
                 try:
                     result = call({"item": item, "index": index})
                 except Exception as error:
-                    locate(error, f"`{method}`, at item {index}")
+                    add_context(error, f"`{method}`, at item {index}")
                     raise
                 yield item, result
 

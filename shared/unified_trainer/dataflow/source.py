@@ -7,8 +7,8 @@ from typing import Any
 
 from unified_trainer.dataflow import global_rng, pipeline
 from unified_trainer.dataflow.split import SplitOptions
-from unified_trainer.utils.callables import EPOCH_KEYS, with_context
-from unified_trainer.utils.errors import DataflowError, Origin, locate
+from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
+from unified_trainer.utils.errors import DataflowError, Origin, add_context
 
 _END = object()
 
@@ -36,7 +36,7 @@ class BatchSource:
         self._seed, self._strict = seed, strict
         self._make = None
         if pipeline.is_factory(data):
-            self._make = with_context(data, EPOCH_KEYS, self.name, subject_is_optional=True)
+            self._make = bind_context(data, EPOCH_KEYS, self.name, subject_is_optional=True)
         self.length = None if self._make else pipeline.known_length(data)
         self.is_one_shot = pipeline.is_one_shot(data)
         self._is_stream = split.kind == "train" and not self.is_one_shot and pipeline.may_be_endless(data)
@@ -90,7 +90,7 @@ class BatchSource:
             if "random_now" in saved:
                 global_rng.restore(saved["random_now"], self.data)
         except Exception as error:
-            locate(error, f"the start of {self.split.kind} epoch {epoch}")
+            add_context(error, f"the start of {self.split.kind} epoch {epoch}")
             raise
         indices = itertools.count(used) if limit is None else range(used, limit)
         is_reused = self.is_one_shot or (self.iterator is previous and not self.taken)
@@ -159,7 +159,7 @@ class BatchSource:
                         "list, or a factory: a function that makes a new iterator each time."
                     )
             except Exception as error:
-                locate(error, origin)
+                add_context(error, origin)
                 raise
             if batch is _END:
                 return

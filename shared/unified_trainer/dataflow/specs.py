@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unified_trainer.utils.callables import BATCH_KEYS, Context, with_context
+from unified_trainer.utils.callables import BATCH_KEYS, Context, bind_context
 from unified_trainer.utils.errors import DataflowError
 from unified_trainer.utils.numbers import is_whole_number
 from unified_trainer.utils.trees import describe
@@ -44,7 +44,7 @@ def compile_spec(spec: Any, option: str) -> Collate:
         selectors = {name: _selector(name, selector, option) for name, selector in spec.items()}
         return lambda context: {name: select(context) for name, select in selectors.items()}
     if callable(spec):
-        return with_context(spec, BATCH_KEYS, f"`{option}`")
+        return bind_context(spec, BATCH_KEYS, f"`{option}`")
     raise DataflowError(
         f"`{option}` is {spec!r}. Give `x`, `xy`, `auto`, a registered name, a mapping or a function."
     )
@@ -54,7 +54,7 @@ def _selector(name: Any, selector: Any, option: str) -> Collate:
     if not isinstance(name, str):
         raise DataflowError(f"`{option}` has the key {name!r}, but its keys name arguments. Give a text.")
     if callable(selector):
-        return with_context(selector, BATCH_KEYS, f"The selector for `{name}` in `{option}`")
+        return bind_context(selector, BATCH_KEYS, f"The selector for `{name}` in `{option}`")
     path = tuple(selector) if isinstance(selector, tuple | list) else (selector,)
     if not path or not all(isinstance(key, str) or is_whole_number(key) for key in path):
         raise DataflowError(

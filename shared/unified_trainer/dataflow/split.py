@@ -7,8 +7,8 @@ from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.dataflow.reduce import Reduce, check_reduce
 from unified_trainer.dataflow.specs import Collate, compile_spec
 from unified_trainer.engine.user_loss import Call, Loss
-from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, with_context
-from unified_trainer.utils.errors import DataflowError, Origin, locate
+from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, bind_context
+from unified_trainer.utils.errors import DataflowError, Origin, add_context
 from unified_trainer.utils.numbers import is_whole_number
 from unified_trainer.utils.prefetch import read_ahead
 from unified_trainer.utils.trees import leading_size
@@ -40,14 +40,14 @@ class SplitOptions:
             self._collate = compile_spec(collate, self.options["collate"])
         self._transform = None
         if transform is not None:
-            self._transform = with_context(transform, BATCH_KEYS, f"`{self.options['transform']}`")
+            self._transform = bind_context(transform, BATCH_KEYS, f"`{self.options['transform']}`")
         self.runs_code = any(map(_has_function, (collate, bind, transform)))
         self.fixed_limit = None if callable(limit) else self._check_limit(limit, "is")
         self.has_limit = limit is not None
         self._limit = None
         if callable(limit):
             role = f"`{self.options['limit']}`"
-            self._limit = with_context(limit, EPOCH_KEYS, role, subject_is_optional=True)
+            self._limit = bind_context(limit, EPOCH_KEYS, role, subject_is_optional=True)
         self.reduce: Reduce = "mean" if reduce is None else reduce
         check_reduce(self.reduce, self.options["reduce"])
 
@@ -81,7 +81,7 @@ class SplitOptions:
                 if context["batch"] is None:
                     raise DataflowError(f"`{self.options['transform']}` returned None. Return the batch.")
         except Exception as error:
-            locate(error, origin)
+            add_context(error, origin)
             raise
         return context["batch"]
 
@@ -92,7 +92,7 @@ class SplitOptions:
             size = leading_size(batch)
             return self.loss.arguments(convert(batch) if convert else batch, size, named=bool(self._collate))
         except Exception as error:
-            locate(error, origin)
+            add_context(error, origin)
             raise
 
     def calls(

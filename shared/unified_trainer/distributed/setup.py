@@ -4,7 +4,9 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from unified_trainer.utils.console import log_level
 
 
 @contextmanager
@@ -25,13 +27,6 @@ def batch_scheduling() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-@contextmanager
-def log_only_on_main(is_main: bool) -> Iterator[None]:
+def log_only_on_main(is_main: bool) -> AbstractContextManager[None]:
     """Silence all but errors on the other ranks, so that each message appears once."""
-    log = logging.getLogger("unified_trainer")
-    level = log.level
-    log.setLevel(level if is_main else logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
+    return nullcontext() if is_main else log_level("unified_trainer", logging.ERROR)

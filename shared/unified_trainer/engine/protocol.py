@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.update_rule import Counters, Scalar
-from unified_trainer.utils.errors import Origin, locate
+from unified_trainer.utils.errors import Origin, add_context
 
 Array = NDArray[Any]
 
@@ -120,7 +120,7 @@ class Stepper(Protocol):
             try:
                 result = self.step(step)
             except Exception as error:
-                locate(error, step.batch.origin)
+                add_context(error, step.batch.origin)
                 raise
             loop.after_step(step, result)
             if loop.done:

@@ -9,7 +9,7 @@ from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.protocol import Batch, Engine, LossOutput
 from unified_trainer.engine.user_loss import Call
-from unified_trainer.utils.errors import DataflowError, Origin, listed, locate
+from unified_trainer.utils.errors import DataflowError, Origin, add_context, listed
 from unified_trainer.utils.prefetch import prefetch
 
 
@@ -46,7 +46,7 @@ def accumulate_losses(
         try:
             losses.add(evaluate(call, origin))
         except Exception as error:
-            locate(error, origin)
+            add_context(error, origin)
             raise
     return losses
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from unified_trainer.fit.options import checked_layer
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.trainer import Fitter
-from unified_trainer.utils.callables import parameters_of, with_context
+from unified_trainer.utils.callables import bind_context, parameters_of
 
 
 class BaseExperiment:
@@ -45,7 +45,7 @@ class BaseExperiment:
         if isinstance(model, type) or (callable(model) and not hasattr(model, "parameters")):
             model = model()
         if callable(optimizer):
-            factory = with_context(optimizer, ("model",), "`optimizer`", subject_is_optional=True)
+            factory = bind_context(optimizer, ("model",), "`optimizer`", subject_is_optional=True)
             optimizer = factory({"model": model})
         return type(self)._trainer_class(model, optimizer, loss_fn, **self._trainer_options)
 

@@ -82,16 +82,16 @@ def evaluate(
     try:
         seq_len = seq_len or row_length_for(reader, context, _LONGEST_EXAMPLE)
         reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))
-        parts = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
+        sources = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
     except InputError as error:
         raise InputError(_with_option_names(str(error))) from None
     log.info("Scoring in windows of %d tokens. `--seq-len` sets another length.", seq_len)
-    for rows in (part.rows for part in parts if isinstance(part.rows, Windows)):
+    for rows in (source.rows for source in sources if isinstance(source.rows, Windows)):
         rows.seq_len = min(seq_len, len(rows.tokens))  # A short text needs no long row.
     if batch_size is None:  # As many tokens at a time as the run had, at most
         tokens = run.training.rows_at_a_time * min(run.data.seq_len, seq_len) if run else 0
         batch_size = max(1, tokens // seq_len)
-    validation = TextValidation(parts, batch_size, reader.tokenizer)
+    validation = TextValidation(sources, batch_size, reader.tokenizer)
     metrics = validation.metrics(load_engine(saved, backend, ema=ema))
     return {**metrics, "tokens": validation.windows.counts.targets}
 

@@ -9,11 +9,11 @@ from platformdirs import user_cache_path
 
 log = logging.getLogger(__name__)
 
-CACHE_SWITCH = "UNIFIED_TRAINER_CACHE"
+CACHE_ENV = "UNIFIED_TRAINER_CACHE"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_SWITCH) or user_cache_path("unified-trainer"))
+    return Path(os.environ.get(CACHE_ENV) or user_cache_path("unified-trainer"))
 
 
 def compiled_programs(framework: str) -> Path | None:
@@ -23,5 +23,5 @@ def compiled_programs(framework: str) -> Path | None:
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
         return folder
-    log.warning("Cannot keep compiled programs in %s. Set %s to another folder.", folder, CACHE_SWITCH)
+    log.warning("Cannot keep compiled programs in %s. Set %s to another folder.", folder, CACHE_ENV)
     return None

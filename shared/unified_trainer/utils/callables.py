@@ -28,7 +28,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def with_context(
+def bind_context(
     function: Callable[..., Any], keys: Sequence[str], role: str, *, subject_is_optional: bool = False
 ) -> Callable[[Context], Any]:
     """Return a function that takes a context with these keys, and calls `function` with those that it names.
@@ -75,6 +75,6 @@ def with_context(
 
 def with_dict(function: Callable[..., Any], keys: Sequence[str], role: str) -> Callable[[Context], Any]:
     """Adapt a function that takes either one dict with these keys, or some of the keys by name."""
-    call = with_context(function, ("context", *keys), role, subject_is_optional=True)
+    call = bind_context(function, ("context", *keys), role, subject_is_optional=True)
     absent = dict.fromkeys(keys)
     return lambda context: call({**absent, **context, "context": context})

@@ -48,6 +48,18 @@ def log_to_console(level: int) -> None:
     log.setLevel(level)
 
 
+@contextmanager
+def log_level(name: str, level: int) -> Iterator[None]:
+    """Set a logger's level while the block runs."""
+    log = logging.getLogger(name)
+    before = log.level
+    log.setLevel(level)
+    try:
+        yield
+    finally:
+        log.setLevel(before)
+
+
 def shows_progress(asked: bool | None) -> bool:
     """Return whether a `Trainer` shows progress. Unless asked, it does so only where someone is watching."""
     return (console.is_interactive or console.is_jupyter) if asked is None else asked

@@ -40,7 +40,7 @@ class Origin(NamedTuple):
         return f"{self.kind} batch {self.batch_index} of epoch {self.epoch}"
 
 
-def locate(error: Exception, where: object) -> None:
+def add_context(error: Exception, where: object) -> None:
     """Add to an error where it arose: to the message of a `DataflowError`, and as a note to any other."""
     if where is None:
         return

@@ -1,4 +1,4 @@
-"""Tests for the numbers that users pass as options. A bool is none, though Python counts it as an int."""
+"""Tests for the numbers that users pass as options. They refuse a bool, which Python counts as an int."""
 
 import math
 from numbers import Integral, Real

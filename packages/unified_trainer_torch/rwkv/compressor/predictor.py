@@ -76,21 +76,21 @@ class NumpyPredictor:
         r, key = product(xr, p["receptance.weight"]), product(xk, p["key.weight"])
         z = p["w0"] + product(fixed.tanh(product(xw, p["w1"])), p["w2"])
         d = fixed.exp(np.float32(-0.60653066) * sigmoid(z))
-        rate = sigmoid(p["a0"] + product(product(xa, p["a1"]), p["a2"]))
+        a = sigmoid(p["a0"] + product(product(xa, p["a1"]), p["a2"]))
         g = product(sigmoid(product(xg, p["g1"])), p["g2"])
         v = product(xv, p["value.weight"])
         if first is None:
             first = v
         else:
             v = v + (first - v) * sigmoid(p["v0"] + product(product(xv, p["v1"]), p["v2"]))
-        k = key * (1 + (rate - 1) * p["k_a"])
-        r, d, k, v, rate, scaled, bonus = (
-            y.reshape(self._by_head) for y in (r, d, k, v, rate, key * p["k_k"], r * k * p["r_k"])
+        k = key * (1 + (a - 1) * p["k_a"])
+        r, d, k, v, a, scaled, bonus = (
+            y.reshape(self._by_head) for y in (r, d, k, v, a, key * p["k_k"], r * k * p["r_k"])
         )
         unit, state = fixed.unit_length(scaled), self._states[layer]
         u = fixed.in_order(state * -unit[..., None], -2)
         state[...] = (
-            state * d[..., None] + (unit * rate)[..., None] * u[..., None, :] + k[..., None] * v[..., None, :]
+            state * d[..., None] + (unit * a)[..., None] * u[..., None, :] + k[..., None] * v[..., None, :]
         )
         y = fixed.standardize(fixed.in_order(state * r[..., None], -2), self._model.config.group_norm_eps)
         out = (
