@@ -161,7 +161,7 @@ def check_supports(backend: Backend, model: AnyModelConfig | None) -> Backend:
 
 
 def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
-    """Return the named backend. `auto` keeps `own`, the run's backend so far, and else picks the best."""
+    """Return the named backend. `auto` keeps `own`, the run's backend, and else picks the best."""
     if name != "auto":
         return check_supports(find_backend(name), model)
     installed = {backend.name: backend for backend in backends_for(model)}

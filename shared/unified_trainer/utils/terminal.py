@@ -14,15 +14,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 def visible(text: str) -> str:
     r"""Return the text with each character that a terminal would obey written out, as in `\x1b`."""
-    return _CONTROL.sub(lambda match: _escaped(match[0]), text)
+    return _CONTROL.sub(lambda match: _escape_code(match[0]), text)
 
 
 def on_one_line(text: str) -> str:
     """Return the text with all that cannot be seen written out, newlines and tabs too."""
-    return "".join(character if character.isprintable() else _escaped(character) for character in text)
+    return "".join(character if character.isprintable() else _escape_code(character) for character in text)
 
 
-def _escaped(character: str) -> str:
+def _escape_code(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
