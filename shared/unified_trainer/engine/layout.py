@@ -187,7 +187,8 @@ class TensorLayout:
                 start += len(value)
             value = value.reshape(form.transposed_shape(shape))
             value = np.flip(value, form.flip) if form.flip else value
-            yield own_name, value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
+            value = value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
+            yield own_name, value
 
     def renamed(self, names: Names | None, field: str = "names") -> "TensorLayout":
         """Return the layout under a user's renaming. A key may be a native name or a stored one."""
