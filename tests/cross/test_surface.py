@@ -14,7 +14,7 @@ from unified_trainer.cli import app
 from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS, SourceConfig
 from unified_trainer.config.fields import leaves
 from unified_trainer.fit.options import FitOptions
-from unified_trainer_lightning.experiments.config import Experiment
+from unified_trainer_lightning.experiments.config import ExperimentConfig
 
 FROZEN = Path(__file__).with_name("surface.txt")
 PACKAGES = (
@@ -27,7 +27,8 @@ PACKAGES = (
     "unified_trainer_torch.rwkv",
 )
 INTERNAL = {
-    *("changed", "check", "label", "max_seconds", "names", "of", "plain", "refuse", "refuse_unused", "roles"),
+    *("check", "from_dict", "label", "max_seconds", "names", "plain", "refuse", "refuse_unused", "roles"),
+    "with_values",
     *("ends", "last_state", "logits_of", "run_block", "states"),
 }
 """Members of an experiment's configs, and of `RWKV7`, that are there for the project's other modules."""
@@ -91,7 +92,7 @@ def config_lines():
         family = f" ({leaf.section.model_fields['type'].default})" if is_of_a_family else ""
         yield f"config: {leaf.name}{family}"
     yield from (f"config of a source: {name}" for name in SourceConfig.model_fields)
-    yield from (f"config of an experiment: {name}" for name in Experiment.names())
+    yield from (f"config of an experiment: {name}" for name in ExperimentConfig.names())
 
 
 def surface():

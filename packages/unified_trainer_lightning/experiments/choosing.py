@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer_lightning.experiments.config import Experiment
+from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.folds import ALL, Split
 from unified_trainer_lightning.experiments.metrics import CLASSIFICATION, REGRESSION, Scorer, rows_by_regime
 from unified_trainer_lightning.experiments.own_metrics import OwnMetric
@@ -20,7 +20,7 @@ log = logging.getLogger("unified_trainer.experiments")
 _WITHOUT_A_LOSS = f"balanced_accuracy/val_{ALL}"
 
 
-def own_metrics_of(config: Experiment, study: Study) -> list[OwnMetric]:
+def own_metrics_of(config: ExperimentConfig, study: Study) -> list[OwnMetric]:
     """Return those of `metrics` and of the monitor that are not built in."""
     references = dict.fromkeys(config.metrics, "`metrics`")
     if (monitor := _reference(config.trainer)) and monitor not in map(_name, references):

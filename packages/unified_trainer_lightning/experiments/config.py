@@ -4,9 +4,9 @@ import importlib.util
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -19,23 +19,23 @@ from unified_trainer.engine.custom_model import import_module
 from unified_trainer.schema.types import UserPath
 from unified_trainer.utils.errors import InputError, check_choice, install_command, listed
 from unified_trainer_lightning.experiments import registry
-from unified_trainer_lightning.experiments.checked import (
+from unified_trainer_lightning.experiments.base_config import (
     MISSING,
-    Checked,
+    BaseConfig,
     MetricName,
+    OneOrMany,
+    Seed32,
     Text,
     as_list,
-    many,
-    setting,
+    validated_as,
 )
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
-from unified_trainer_lightning.experiments.model_config import STOPPING, ModelConfig, ModelDL, ModelML
+from unified_trainer_lightning.experiments.model_config import STOPPING, BaseModelConfig, ModelDL, ModelML
 from unified_trainer_lightning.experiments.trainers import (
     NEURAL_ONLY,
     WANDB_FIELDS,
     BaseTrainer,
-    Seed,
     TrainerDL,
 )
 
@@ -47,23 +47,25 @@ _AS_TYPED = {
 }
 _DATA_DEFAULTS = {"fold_index": None, "stratify": True}
 _TRAINER_DEFAULTS = {"num_workers": 0}
-"""For a section that is a mapping. The table lies in memory, where workers only slow it down."""
+"""The defaults of sections that are mappings. The table lies in memory, where workers only slow it down."""
 
 
 @dataclass
-class Experiment(Checked):
-    output_dir: Path = setting(MISSING, UserPath)
-    data: DataConfig = setting(MISSING, Any)
-    models: list[ModelConfig] = setting(MISSING, Annotated[many(Any), Field(min_length=1)])
-    trainer: BaseTrainer = setting({}, Any)
-    seeds: list[int] = setting([], many(Seed))
-    baseline: str | None = setting(None, Text | None)
-    metrics: list[str] = setting([], many(MetricName))
-    refit: bool = setting(False, bool)
-    loggers: list[str] = setting([], many(Literal["csv", "tensorboard", "wandb"]))
-    imports: list[str] = setting([], many(Text))
-    eval_path: Path | None = setting(None, UserPath | None)
-    version: int = setting(1, Literal[1])
+class ExperimentConfig(BaseConfig):
+    """All settings of an experiment. `check` turns the names and mappings in its sections into configs."""
+
+    output_dir: UserPath = MISSING
+    data: Annotated[DataConfig, validated_as(Any)] = MISSING
+    models: Annotated[list[BaseModelConfig], validated_as(OneOrMany[Any]), Field(min_length=1)] = MISSING
+    trainer: Annotated[BaseTrainer, validated_as(Any)] = field(default_factory=cast(Any, dict))
+    seeds: OneOrMany[Seed32] = field(default_factory=list)
+    baseline: Text | None = None
+    metrics: OneOrMany[MetricName] = field(default_factory=list)
+    refit: bool = False
+    loggers: OneOrMany[Literal["csv", "tensorboard", "wandb"]] = field(default_factory=list)
+    imports: OneOrMany[Text] = field(default_factory=list)
+    eval_path: UserPath | None = None
+    version: Literal[1] = 1
 
     def check(self) -> None:
         super().check()
@@ -72,18 +74,17 @@ class Experiment(Checked):
         given = self.trainer if isinstance(self.trainer, Mapping) else {}
         if given.get("monitor") and given.get("optimize_for_loss"):
             raise self.refuse("trainer.monitor", "and `trainer.optimize_for_loss` are both set. Keep one.")
-        self.data = _section(self.data, ConfigName.DATA, DataConfig, _DATA_DEFAULTS)
-        self.trainer = _section(self.trainer, ConfigName.TRAINER, TrainerDL, _TRAINER_DEFAULTS, BaseTrainer)
-        self.models = [_model(one) for one in self.models]
+        self.data = _build_section(self.data, ConfigName.DATA, DataConfig, _DATA_DEFAULTS)
+        self.trainer = _build_section(self.trainer, ConfigName.TRAINER, TrainerDL, _TRAINER_DEFAULTS)
+        self.models = [_build_model(model) for model in self.models]
         self.seeds = list(dict.fromkeys(self.seeds or [self.trainer.seed]))
         self._check_models()
         if "wandb" not in self.loggers:
             self.trainer.refuse_unused(WANDB_FIELDS, "`loggers: [wandb]`")
         for name in set(self.loggers) - {"csv"}:
             if importlib.util.find_spec(name) is None:
-                raise self.refuse(
-                    "loggers", f"names {name}, which is not installed. Run {install_command(name)}."
-                )
+                problem = f"names {name}, which is not installed. Run {install_command(name)}."
+                raise self.refuse("loggers", problem)
         if self.trainer.run_mode != RunModes.TEST:
             self.refuse_unused(["eval_path"], "`trainer.run_mode: test`")
 
@@ -103,26 +104,29 @@ class Experiment(Checked):
             raise self.refuse("trainer", f"is no `TrainerDL`, which {listed(neural)} needs. Choose one.")
 
 
-def load_experiment(config: Any, *overrides: str) -> Experiment:
+def load_experiment(config: Any, *overrides: str) -> ExperimentConfig:
+    """Return the checked config of a file, a mapping or Hydra, with `key=value` overrides applied."""
     if isinstance(config, str | os.PathLike):
-        source, values = f"{config}{' with its overrides' * bool(overrides)}: ", read_config(Path(config))
+        source = f"{config} with its overrides: " if overrides else f"{config}: "
+        values = read_config(Path(config))
     elif isinstance(config, Mapping):
-        source, values = "", _composed(config) if isinstance(config, DictConfig) else dict(config)
+        source = ""
+        values = _from_hydra(config) if isinstance(config, DictConfig) else dict(config)
     else:
         raise TypeError(f"An experiment is a path, a mapping or Hydra's config, not {type(config).__name__}.")
     try:
         if "model" in values and "models" not in values:
             values["models"] = [values.pop("model")]
-        for name, text in sorted(map(split_override, overrides), key=lambda one: one[0] != "imports"):
+        for name, text in sorted(map(split_override, overrides), key=lambda pair: pair[0] != "imports"):
             value = text if name in _AS_TYPED and text != "null" else parse_value(name, text)
-            values = _overridden(values, name, value)
-        return Experiment.of(values)
+            values = _apply_override(values, name, value)
+        return ExperimentConfig.from_dict(values)
     except InputError as error:
         raise InputError(f"{source}{error}") from None
 
 
-def _composed(config: DictConfig) -> dict[str, Any]:
-    """Hydra has made the folder of one fold, and the experiment's is the one above."""
+def _from_hydra(config: DictConfig) -> dict[str, Any]:
+    """Return the values that Hydra has composed. Its folder is one fold's, inside the experiment's."""
     try:
         values: Any = OmegaConf.to_object(config)
     except OmegaConfBaseException as error:
@@ -131,14 +135,13 @@ def _composed(config: DictConfig) -> dict[str, Any]:
         raise InputError(f"`{name}`: {str(error).splitlines()[0]}.{fix}") from None
     values = dict(values if isinstance(values, dict) else vars(values))
     if not values.get("output_dir") and HydraConfig.initialized():
-        hydra = HydraConfig.get()
-        folder = Path(hydra.runtime.output_dir)
+        folder = Path(HydraConfig.get().runtime.output_dir)
         values["output_dir"] = folder.parent if folder.name.startswith("fold_index=") else folder
     return {name: value for name, value in values.items() if value is not None and name != "hydra"}
 
 
-def _overridden(values: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
-    """A registered config's name stands for its fields, and a model is found by its label."""
+def _apply_override(values: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """Return the values with one override. It finds a model by its label, and expands a registered name."""
     section, *keys = name.split(".")
     given = values.get(section)
     if keys or isinstance(value, Mapping):
@@ -147,7 +150,7 @@ def _overridden(values: dict[str, Any], name: str, value: Any) -> dict[str, Any]
         if section in (ConfigName.DATA, ConfigName.TRAINER) and isinstance(given, str):
             given = _registered(ConfigName(section), given)
     if section == "models" and keys:
-        named = {model.label: model for model in map(_model, as_list(given))}
+        named = {model.label: model for model in map(_build_model, as_list(given))}
         check_choice("model", keys[0], named)
         if not isinstance(change := _set(None, keys[1:], value), Mapping):
             raise InputError(f"Name a setting of `{keys[0]}`, as in `models.{keys[0]}.SETTING=VALUE`.")
@@ -157,34 +160,29 @@ def _overridden(values: dict[str, Any], name: str, value: Any) -> dict[str, Any]
 
 
 def _set(values: Any, keys: list[str], value: Any) -> Any:
-    if not keys and isinstance(values, Checked) and isinstance(value, Mapping):
-        return values.changed(value)
+    """Return a copy of a config or a mapping, with the value set under the nested `keys`."""
+    if not keys and isinstance(values, BaseConfig) and isinstance(value, Mapping):
+        return values.with_values(value)
     if not keys:
         return {**values, **value} if isinstance(values, Mapping) and isinstance(value, Mapping) else value
-    if isinstance(values, Checked):
-        return values.changed({keys[0]: _set(getattr(values, keys[0], None), keys[1:], value)})
+    if isinstance(values, BaseConfig):
+        return values.with_values({keys[0]: _set(getattr(values, keys[0], None), keys[1:], value)})
     if isinstance(values, list):
         raise InputError(f"An override names `{keys[0]}` inside a list. Give the whole list, as in `[a,b]`.")
     section = values if isinstance(values, Mapping) else {}
     return {**section, keys[0]: _set(section.get(keys[0]), keys[1:], value)}
 
 
-def _section(
-    given: Any,
-    group: ConfigName,
-    kind: type[Checked],
-    defaults: Mapping[str, Any],
-    base: type[Checked] | None = None,
-) -> Any:
-    """A config object, a registered one's name, or a mapping of fields."""
-    if isinstance(given, base or kind):
+def _build_section(given: Any, group: ConfigName, cls: type[BaseConfig], defaults: Mapping[str, Any]) -> Any:
+    """Return the config for a config object, a registered one's name, or a mapping of the fields of `cls`."""
+    if isinstance(given, str):
+        given = _registered(group, given)
+    if isinstance(given, BaseTrainer if group == ConfigName.TRAINER else cls):
         given.check()
         return given
-    if isinstance(given, str):
-        return _section(_registered(group, given), group, kind, defaults, base)
     if not isinstance(given, Mapping | None):
-        raise InputError(f"`{group}` is {given!r}. Give it fields, or a subclass of `{kind.__name__}`.")
-    return kind.of({**defaults, **(given or {})})
+        raise InputError(f"`{group}` is {given!r}. Give it fields, or a subclass of `{cls.__name__}`.")
+    return cls.from_dict({**defaults, **(given or {})})
 
 
 def _registered(group: ConfigName, name: str) -> Any:
@@ -192,34 +190,31 @@ def _registered(group: ConfigName, name: str) -> Any:
     return registry.CONFIGS[group][name]()
 
 
-def _model(given: Any) -> ModelConfig:
-    """A name, a config object, or a mapping whose other keys are settings."""
+def _build_model(given: Any) -> BaseModelConfig:
+    """Return the config for a name, a config object, or a mapping whose other keys are settings."""
     if isinstance(given, ModelDL | ModelML):
         given.check()
         return given
     settings = dict(given) if isinstance(given, Mapping) else {"type": given}
     if len(settings) == 1 and isinstance(inner := next(iter(settings.values())), Mapping | None):
         settings = {"type": next(iter(settings)), **(inner or {})}  # `- mlp: {width: 64}`
-    kind = settings.pop("type", None) or (
-        "pipeline" if "pipeline" in settings else settings.pop("name", None)
-    )
-    if not isinstance(kind, str):
+    if not (model_type := settings.pop("type", None)):
+        model_type = "pipeline" if "pipeline" in settings else settings.pop("name", None)
+    if not isinstance(model_type, str):
         raise InputError(f"`models` has {given!r}. Give a model's name, or a mapping with its `type`.")
-    if kind in registry.MODELS or ":" in kind:
-        return with_settings(ModelDL.of({"type": kind, **STOPPING}), settings)
-    if kind == "pipeline" or "." in kind:
-        return with_settings(ModelML(kind, pipeline=settings.pop("pipeline", [])), settings)
-    configs = {name: one for name, one in registry.CONFIGS[ConfigName.MODEL].items() if one not in _BASES}
-    check_choice("model", kind, [*configs, *registry.MODELS])
-    config = configs[kind]
-    return with_settings(config() if isinstance(config, type) else config, {"name": kind} | settings)
+    if model_type in registry.MODELS or ":" in model_type:
+        return with_settings(ModelDL.from_dict({"type": model_type, **STOPPING}), settings)
+    if model_type == "pipeline" or "." in model_type:
+        return with_settings(ModelML(model_type, pipeline=settings.pop("pipeline", [])), settings)
+    configs = registry.CONFIGS[ConfigName.MODEL]
+    names = [name for name, config in configs.items() if config not in (ModelDL, ModelML)]
+    check_choice("model", model_type, [*names, *registry.MODELS])
+    config = configs[model_type]
+    return with_settings(config() if isinstance(config, type) else config, {"name": model_type} | settings)
 
 
-_BASES = (ModelDL, ModelML)
-
-
-def with_settings(model: ModelConfig, settings: Mapping[str, Any]) -> ModelConfig:
-    """A name that the config lacks is the trainer's, or else a parameter of the estimator or module."""
+def with_settings(model: BaseModelConfig, settings: Mapping[str, Any]) -> BaseModelConfig:
+    """Return a changed copy. A name that is no field goes to the trainer, or else to the model's `params`."""
     values: dict[str, Any] = {"params": dict(model.params), "trainer": dict(model.trainer)}
     for key, value in settings.items():
         section, _, name = str(key).partition(".")
@@ -234,6 +229,6 @@ def with_settings(model: ModelConfig, settings: Mapping[str, Any]) -> ModelConfi
     if model.type == "dummy" and settings.get("use_class_weighted_loss"):
         log.warning("`dummy` is never weighted. For equally likely classes, set `strategy: uniform`.")
     try:
-        return model.changed(values)
+        return model.with_values(values)
     except InputError as error:
         raise InputError(f"In the model `{model.label}`, {error}") from None

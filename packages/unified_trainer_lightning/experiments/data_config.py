@@ -1,72 +1,82 @@
-"""Which table an experiment reads, and how it is cut into folds."""
+"""The `data` section of an experiment: its table, the roles of the columns, and the folds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
+from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import NonNegativeInt
 from unified_trainer.utils.encoding import is_encoding
-from unified_trainer_lightning.experiments.checked import MISSING, Checked, Text, many, setting
+from unified_trainer_lightning.experiments.base_config import (
+    MISSING,
+    BaseConfig,
+    OneOrMany,
+    Seed32,
+    Text,
+    validated_as,
+)
 from unified_trainer_lightning.experiments.enums import TaskTypes
-from unified_trainer_lightning.experiments.trainers import Seed
 
 Kind = Literal["number", "category", "date", "text"]
+_Texts = Annotated[Any, validated_as(OneOrMany[Text])]
+_FOLD_FIELDS = ("fold_column", "split_column", "time_column")
 
 
 @dataclass
-class DataConfig(Checked):
+class DataConfig(BaseConfig):
+    """An experiment's data. docs/experiments.md and docs/tables.md describe the fields."""
+
     section: ClassVar[str] = "data."
 
-    path: str | None = setting(None, Text | None, free=True)
-    target: str = setting(MISSING, Text)
-    features: Any = setting(None, None | many(Text))
-    drop: Any = setting([], many(Text))
-    id: str | None = setting(None, Text | None)
-    groups: Any = setting([], Annotated[many(Text), Field(max_length=2)])
-    within: str | None = setting(None, Text | None)
-    stratify: Any = setting(None, StrictBool | Text | None)
-    n_folds: int = setting(4, Annotated[NonNegativeInt, Field(ge=3, le=100)])
-    fold_index: int | None = setting(0, NonNegativeInt | None, free=True)
-    fold_column: str | None = setting(None, Text | None)
-    split_column: str | None = setting(None, Text | None)
-    split_seed: int | None = setting(None, Seed | None)
-    task: TaskTypes | str | None = setting(None, TaskTypes | None)
-    positive: Any = setting(None, Text | None)
-    types: dict[str, str] = setting({}, dict[Text, Kind])
-    decimal: str | None = setting(None, Literal[".", ","] | None, free=True)
-    day_first: bool | None = setting(None, bool | None, free=True)
-    encoding: str | None = setting(None, Text | None, free=True)
-    sheet: str | None = setting(None, Text | None, free=True)
-    datamodule: str | None = setting(None, Text | None)
-    time_column: str | None = setting(None, Text | None)
-    missing: Any = setting([], many(Text), free=True)
-    not_missing: Any = setting([], many(Text), free=True)
+    path: Annotated[Text | None, FREE] = None
+    target: Text = MISSING
+    features: Annotated[Any, validated_as(OneOrMany[Text] | None)] = None
+    drop: _Texts = field(default_factory=list)
+    id: Text | None = None
+    groups: Annotated[_Texts, Field(max_length=2)] = field(default_factory=list)
+    within: Text | None = None
+    stratify: Annotated[Any, validated_as(StrictBool | Text | None)] = None
+    n_folds: Annotated[NonNegativeInt, Field(ge=3, le=100)] = 4
+    fold_index: Annotated[NonNegativeInt | None, FREE] = 0
+    fold_column: Text | None = None
+    split_column: Text | None = None
+    split_seed: Seed32 | None = None
+    task: Annotated[TaskTypes | str | None, validated_as(TaskTypes | None)] = None
+    positive: Annotated[Any, validated_as(Text | None)] = None
+    types: Annotated[dict[str, str], validated_as(dict[Text, Kind])] = field(default_factory=dict)
+    decimal: Annotated[str | None, validated_as(Literal[".", ","] | None), FREE] = None
+    day_first: Annotated[bool | None, FREE] = None
+    encoding: Annotated[Text | None, FREE] = None
+    sheet: Annotated[Text | None, FREE] = None
+    datamodule: Text | None = None
+    time_column: Text | None = None
+    missing: Annotated[_Texts, FREE] = field(default_factory=list)
+    not_missing: Annotated[_Texts, FREE] = field(default_factory=list)
 
     def check(self) -> None:
         super().check()
-        cuts = [name for name in ("fold_column", "split_column", "time_column") if getattr(self, name)]
-        if len(cuts) > 1:
-            raise self.refuse(cuts[0], f"and `data.{cuts[1]}` are both set. Keep one of them.")
+        given = [name for name in _FOLD_FIELDS if getattr(self, name)]
+        if len(given) > 1:
+            raise self.refuse(given[0], f"and `data.{given[1]}` are both set. Keep one of them.")
         if self.features is not None and self.drop:
             raise self.refuse("features", "and `data.drop` are both set. Keep one of them.")
         if len(set(self.groups)) < len(self.groups):
             raise self.refuse("groups", f"has `{self.groups[0]}` twice. Name it once.")
-        for word in set(self.missing) & set(self.not_missing):
-            raise self.refuse(
-                "missing", f"and `data.not_missing` both have `{word}`. Keep it in one of them."
-            )
+        if words := set(self.missing) & set(self.not_missing):
+            problem = f"and `data.not_missing` both have `{min(words)}`. Keep it in one of them."
+            raise self.refuse("missing", problem)
         if self.encoding and not is_encoding(self.encoding):
             raise self.refuse("encoding", f"is {self.encoding!r}. Name an encoding, such as cp1252.")
 
     def roles(self) -> dict[str, str]:
-        """The columns that are named here, each with the first field that names it."""
-        named: dict[str, str] = {}
+        """Return the columns that are named here, each with the first field that names it."""
+        roles: dict[str, str] = {}
         lists = ("features", "groups", "drop", "types")
-        cuts = ("fold_column", "split_column", "time_column")
-        for field in ("target", "id", "within", "stratify", *cuts, *lists):
-            value = getattr(self, field)
-            for name in (value or ()) if field in lists else [value]:
+        for role in ("target", "id", "within", "stratify", *_FOLD_FIELDS, *lists):
+            value = getattr(self, role)
+            names = value if isinstance(value, list | dict) else [value]
+            for name in names:
                 if isinstance(name, str):
-                    named.setdefault(name, f"`data.{field}`")
-        return named
+                    roles.setdefault(name, f"`data.{role}`")
+        return roles

@@ -65,7 +65,7 @@ class NormalizationModes(_Choice):
 
 
 class SetNames(_Choice):
-    """The regimes are those of the group columns `subject` and `item`. Other columns give other names."""
+    """The splits, and the regimes of the group columns `subject` and `item`. Others give other names."""
 
     TRAIN = "train"
     VAL = "val"

@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from unified_trainer.utils.files import atomic_file, atomic_folder
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
-from unified_trainer_lightning.experiments.model_config import ModelConfig
+from unified_trainer_lightning.experiments.model_config import BaseModelConfig
 from unified_trainer_lightning.experiments.scaling import fit_scaling, scaled
 from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.study import Rows, Study
@@ -33,7 +33,7 @@ _CATEGORIES, _WORDS, _TOPICS, _ROWS_AT_A_TIME = 100, 10_000, 100, 50_000
 _MATRIX = "matrix.npy"
 
 
-def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: ModelConfig) -> Fitted:
+def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModelConfig) -> Fitted:
     fitted: Fitted = {
         "kinds": dict(kinds),
         "mode": str(model.normalization_mode),
@@ -151,7 +151,7 @@ class FeatureCache:
         if overwrite:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def get(self, rows: Rows, model: ModelConfig, trial: Path) -> Matrix:
+    def get(self, rows: Rows, model: BaseModelConfig, trial: Path) -> Matrix:
         """Return the matrix, fitted on `rows`. What was fitted is copied to the folder `trial`."""
         study, share = self._study, model.pca_explained_variance_ratio_threshold
         settings = VERSION, study.kinds, model.normalization_type, model.normalization_mode, share

@@ -15,9 +15,9 @@ import pandas as pd
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer_lightning.experiments import features
-from unified_trainer_lightning.experiments.checked import plain
+from unified_trainer_lightning.experiments.base_config import to_json
 from unified_trainer_lightning.experiments.choosing import monitor_of
-from unified_trainer_lightning.experiments.config import Experiment
+from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache, Matrix, features_of, saved_features
 from unified_trainer_lightning.experiments.folds import Split
@@ -77,7 +77,7 @@ class _Trained:
 
 @dataclass(frozen=True)
 class FoldRun:
-    config: Experiment
+    config: ExperimentConfig
     study: Study
     split: Split
     trials: Sequence[Trial]
@@ -146,7 +146,9 @@ class FoldRun:
             is_alone = len(self.trials) == 1 and not trained.record["is_neural"]
             chosen = trained if best.improved or is_alone else chosen
             if trial.point:
-                log.info("%s, %s: %s is %s.", self._title(), plain(trial.point), self.monitor, _shown(value))
+                log.info(
+                    "%s, %s: %s is %s.", self._title(), to_json(trial.point), self.monitor, _shown(value)
+                )
         if chosen is None:
             raise RunError(
                 f"{self._title()}: `{self.monitor}` is never a finite number, so no model can be chosen. "
@@ -236,7 +238,7 @@ class FoldRun:
         )
         is_neural = isinstance(trial.model, ModelDL)
         predictor, metrics, more = family(is_neural=is_neural).fit(task)
-        record = {"is_neural": is_neural, "point": plain(trial.point), "metrics": finite_or_null(metrics)}
+        record = {"is_neural": is_neural, "point": to_json(trial.point), "metrics": finite_or_null(metrics)}
         record |= {"model": trial.model.plain(), "trainer": trial.trainer.plain(), "code": trial.code, **more}
         write_record(folder / TRIAL, record)
         return _Trained(folder, record, (predictor, whole.x))
@@ -263,7 +265,7 @@ class FoldRun:
         with self._logs(trial).open(self.folder) as logger:
             logger.log({"step": 0, **metrics})
         names = {"chosen": chosen.folder.name, "final": final.folder.name}
-        write_record(self.folder / RESULT, {"key": self.key, **names, "point": plain(trial.point)})
+        write_record(self.folder / RESULT, {"key": self.key, **names, "point": to_json(trial.point)})
 
 
 def _shown(value: float | None) -> str:

@@ -1,33 +1,39 @@
-"""A model of an experiment, with its settings."""
+"""The configs of an experiment's models. docs/experiments.md describes the fields."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import Count, NonNegativeInt, Positive
-from unified_trainer_lightning.experiments.checked import MISSING, Checked, Text, setting
+from unified_trainer_lightning.experiments.base_config import MISSING, BaseConfig, Text, validated_as
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 
 MAX_TRIALS = 250
+_Clock = Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$")]
 
 
 @dataclass
-class ModelConfig(Checked):
+class BaseModelConfig(BaseConfig):
+    """The settings that classical and neural models share."""
+
     section: ClassVar[str] = "model."
 
-    type: str = setting(MISSING, Text)
-    name: str | None = setting(None, Text | None, free=True)
-    params: dict[str, Any] = setting({}, dict[str, Any])
-    use_class_weighted_loss: bool = setting(True, bool)
-    normalization_type: Scaler | str = setting(Scaler.ROBUST_SCALER, Scaler)
-    normalization_mode: NormalizationModes | str = setting(NormalizationModes.ALL, NormalizationModes)
-    pca_explained_variance_ratio_threshold: float = setting(1.0, Annotated[Positive, Field(le=1)])
-    trainer: dict[str, Any] = setting({}, dict[str, Any], free=True)
-    search: dict[str, Any] = setting({}, dict[str, Any], free=True)
-    search_method: str = setting("grid", Literal["grid", "random"], free=True)
-    trials: int = setting(20, Annotated[Count, Field(le=MAX_TRIALS)], free=True)
+    type: Text = MISSING
+    name: Annotated[Text | None, FREE] = None
+    params: dict[str, Any] = field(default_factory=dict)
+    use_class_weighted_loss: bool = True
+    normalization_type: Annotated[Scaler | str, validated_as(Scaler)] = Scaler.ROBUST_SCALER
+    normalization_mode: Annotated[NormalizationModes | str, validated_as(NormalizationModes)] = (
+        NormalizationModes.ALL
+    )
+    pca_explained_variance_ratio_threshold: Annotated[Positive, Field(le=1)] = 1.0
+    trainer: Annotated[dict[str, Any], FREE] = field(default_factory=dict)
+    search: Annotated[dict[str, Any], FREE] = field(default_factory=dict)
+    search_method: Annotated[str, validated_as(Literal["grid", "random"]), FREE] = "grid"
+    trials: Annotated[Count, Field(le=MAX_TRIALS), FREE] = 20
 
     def check(self) -> None:
         super().check()
@@ -44,16 +50,16 @@ class ModelConfig(Checked):
 
     @property
     def label(self) -> str:
-        """In results and folders."""
+        """The model's name in results and folders."""
         return self.name or re.split("[.:]", self.type)[-1]
 
 
 @dataclass
-class ModelML(ModelConfig):
+class ModelML(BaseModelConfig):
     """A classical model: a built-in one, an estimator's class path, or `pipeline`."""
 
-    type: str = "pipeline"
-    pipeline: Any = setting([], list[tuple[Text, Text]])
+    type: Text = "pipeline"
+    pipeline: Annotated[Any, validated_as(list[tuple[Text, Text]])] = field(default_factory=list)
 
     def check(self) -> None:
         super().check()
@@ -64,26 +70,26 @@ class ModelML(ModelConfig):
 
 
 @dataclass
-class ModelDL(ModelConfig):
-    """`mlp`, or a module that `register_model` has named."""
+class ModelDL(BaseModelConfig):
+    """A neural model: `mlp`, or a module that `register_model` has named."""
 
-    batch_size: int | None = setting(None, Count | None)
-    accumulate_grad_batches: int = setting(1, Count)
-    max_epochs: int | None = setting(None, Count | None)
-    early_stopping_patience: int | None = setting(None, NonNegativeInt | None)
-    max_time: Any = setting(None, Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$")] | Positive | None)
+    batch_size: Count | None = None
+    accumulate_grad_batches: Count = 1
+    max_epochs: Count | None = None
+    early_stopping_patience: NonNegativeInt | None = None
+    max_time: Annotated[Any, validated_as(_Clock | Positive | None)] = None
 
     @property
     def max_seconds(self) -> float | None:
-        """`max_time` is seconds, HH:MM:SS or DD:HH:MM:SS."""
+        """The seconds in `max_time`, which is a number, HH:MM:SS or DD:HH:MM:SS."""
         if not isinstance(self.max_time, str):
             return self.max_time
-        parts = zip(reversed(self.max_time.split(":")), (1, 60, 3600, 86400), strict=False)
-        return sum(int(count) * seconds for count, seconds in parts)
+        pairs = zip(reversed(self.max_time.split(":")), (1, 60, 3600, 86400), strict=False)
+        return sum(int(count) * seconds for count, seconds in pairs)
 
 
 STOPPING = {"max_epochs": 100, "early_stopping_patience": 10}
-"""For a neural model that comes without a config class of its own."""
+"""The defaults of a neural model that comes without a config class of its own."""
 
 CLASSICAL: dict[str, tuple[str | None, str | None, dict[str, Any]]] = {
     "logistic": ("sklearn.linear_model.LogisticRegression", None, {"max_iter": 1000}),

@@ -1,4 +1,4 @@
-"""Configs by name, in Hydra's ConfigStore, and a user's modules by name."""
+"""The registries of configs, which Hydra's ConfigStore gets too, and of a user's modules."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 
 from unified_trainer.engine.custom_model import import_function
 from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer_lightning.experiments.checked import MISSING
+from unified_trainer_lightning.experiments.base_config import MISSING
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, STOPPING, ModelDL, ModelML
@@ -28,7 +28,7 @@ BUILT_IN = ("mlp", *CLASSICAL)
 
 
 def register_config(group: ConfigName | str) -> Callable[[Class], Class]:
-    """A decorator that files a dataclass in Hydra's ConfigStore, under its name, and returns it unchanged."""
+    """Return a decorator that files a dataclass in Hydra's ConfigStore by its name, and returns it."""
     check_choice("config group", str(group).lower(), ConfigName)
 
     def register(cls: Class) -> Class:
@@ -46,14 +46,14 @@ register_data = register_config(ConfigName.DATA)
 
 
 def register_model(cls: Class) -> Class:
-    """Lets `models` name a `LightningModule` by its class's name."""
+    """Let `models` name a `LightningModule` by its class's name."""
     if cls.__name__ in BUILT_IN:
         raise InputError(f"`{cls.__name__}` is a built-in model. Give your class another name.")
     return _add(MODELS, "model", cls.__name__, cls)
 
 
 def register_datamodule(cls: Class) -> Class:
-    """Lets `data.datamodule` name a `LightningDataModule` by its class's name."""
+    """Let `data.datamodule` name a `LightningDataModule` by its class's name."""
     return _add(DATAMODULES, "data module", cls.__name__, cls)
 
 
@@ -62,7 +62,7 @@ def reference_of(cls: type) -> str:
 
 
 def find_class(registered: dict[str, type], name: str, field: str) -> type:
-    """A registered name, or `module:Class`."""
+    """Return the class for a registered name, or for `module:Class`."""
     if ":" not in name:
         check_choice(f"`{field}`", name, registered)
     found = registered.get(name) or import_function(name, field)
@@ -72,7 +72,7 @@ def find_class(registered: dict[str, type], name: str, field: str) -> type:
 
 
 def _add(registered: dict[str, Any], kind: str, name: str, value: Any) -> Any:
-    """Register a value. A class that is defined again, as in a notebook, takes its own earlier place."""
+    """Register a value. A class that is defined again, as in a notebook, replaces its earlier self."""
     earlier = registered.get(name)
     is_redefined = (
         isinstance(earlier, type) and earlier is not value and reference_of(earlier) == reference_of(value)
@@ -94,7 +94,7 @@ def _store_built_ins() -> None:
     register_data(DataConfig)
     register_model_config(ModelDL)
     register_model_config(ModelML)
-    _store(ConfigName.MODEL, "mlp", ModelDL.of({"type": "mlp", **STOPPING}))
+    _store(ConfigName.MODEL, "mlp", ModelDL.from_dict({"type": "mlp", **STOPPING}))
     for name in CLASSICAL:
         _store(ConfigName.MODEL, name, ModelML(name))
     folder = "${hydra.job.override_dirname}/fold_index=${data.fold_index}"
@@ -103,15 +103,8 @@ def _store_built_ins() -> None:
         "sweep": {"dir": "cross_validation_runs", "subdir": f"./{folder}"},
         "job": {"config": {"override_dirname": {"exclude_keys": ["data.fold_index", "trainer.devices"]}}},
     }
-    others: dict[str, Any] = {
-        "eval_path": None,
-        "output_dir": None,
-        "seeds": None,
-        "metrics": [],
-        "refit": False,
-        "loggers": [],
-    }
-    root = {**dict.fromkeys(map(str, ConfigName), MISSING), **others, "hydra": hydra}
+    root = dict.fromkeys(map(str, ConfigName), MISSING) | dict.fromkeys(("eval_path", "output_dir", "seeds"))
+    root |= {"metrics": [], "refit": False, "loggers": [], "hydra": hydra}
     ConfigStore.instance().store("unified_trainer", root)
 
 

@@ -24,7 +24,7 @@ from unified_trainer_lightning.experiments.choosing import (
     monitor_of,
     own_metrics_of,
 )
-from unified_trainer_lightning.experiments.config import Experiment, load_experiment
+from unified_trainer_lightning.experiments.config import ExperimentConfig, load_experiment
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
@@ -64,7 +64,7 @@ def run_experiment(
         raise write_failure(root, error) from error
 
 
-def _run(config: Experiment, study: Study, root: Path, code: Fingerprints) -> ExperimentResult:
+def _run(config: ExperimentConfig, study: Study, root: Path, code: Fingerprints) -> ExperimentResult:
     source, mode = config.eval_path or root, config.trainer.run_mode
     parts, cut_key = _parts(config, study, source)
     splits = splits_of(study, config.data, parts, refit=config.refit)
@@ -101,7 +101,7 @@ def _run(config: Experiment, study: Study, root: Path, code: Fingerprints) -> Ex
 
 
 def _units(
-    config: Experiment,
+    config: ExperimentConfig,
     study: Study,
     splits: Sequence[Split],
     own: Sequence[Split],
@@ -137,7 +137,7 @@ def _units(
     return units
 
 
-def _parts(config: Experiment, study: Study, source: Path) -> tuple[NDArray[np.int64], str]:
+def _parts(config: ExperimentConfig, study: Study, source: Path) -> tuple[NDArray[np.int64], str]:
     """The saved ones, if they are of this table: another scikit-learn might cut it otherwise."""
     data = config.data
     seed = config.trainer.seed if data.split_seed is None else data.split_seed
@@ -154,7 +154,7 @@ def _parts(config: Experiment, study: Study, source: Path) -> tuple[NDArray[np.i
     return parts, key
 
 
-def _check_models(config: Experiment, study: Study, trials: Sequence[Trial]) -> None:
+def _check_models(config: ExperimentConfig, study: Study, trials: Sequence[Trial]) -> None:
     warnings: dict[str, None] = {}
     for trial in trials:
         model, trainer, is_neural = trial.model, trial.trainer, isinstance(trial.model, ModelDL)
@@ -177,7 +177,7 @@ def _check_models(config: Experiment, study: Study, trials: Sequence[Trial]) -> 
         log.warning("%s", warning)
 
 
-def _record(config: Experiment, study: Study, units: Sequence[FoldRun]) -> dict[str, Any]:
+def _record(config: ExperimentConfig, study: Study, units: Sequence[FoldRun]) -> dict[str, Any]:
     """Return `experiment.json`, but for the folds."""
     keys: dict[str, list[str]] = defaultdict(list)
     for unit in units:

@@ -9,7 +9,7 @@ from typing import Any
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.config import with_settings
-from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, ModelConfig, ModelDL
+from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, BaseModelConfig, ModelDL
 from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer
 
@@ -19,7 +19,7 @@ _MONITOR = ("optimize_for_loss", "monitor")
 
 @dataclass(frozen=True)
 class Trial:
-    model: ModelConfig
+    model: BaseModelConfig
     trainer: BaseTrainer
     point: Mapping[str, Any]
     """Its place in the search space."""
@@ -35,7 +35,7 @@ class Trial:
         return digest(self.model.plain(free=False), trainer)
 
 
-def trials_of(model: ModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial]:
+def trials_of(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial]:
     """Each is checked as a config of its own is. The points are the same for every fold and seed."""
     trials = {}
     for point in _drawn(model) if model.search_method == "random" else _grid(model):
@@ -44,14 +44,14 @@ def trials_of(model: ModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial
         for name in own.trainer.keys() & shared:
             raise _refuse(model, f"`trainer.{name}` cannot be set for it alone. Remove it there.")
         try:
-            trial = Trial(own, trainer.changed({**own.trainer, "seed": seed}), point)
+            trial = Trial(own, trainer.with_values({**own.trainer, "seed": seed}), point)
         except InputError as error:
             raise _refuse(model, str(error)) from None
         trials[trial.key] = trial
     return list(trials.values())
 
 
-def _grid(model: ModelConfig) -> Iterator[dict[str, Any]]:
+def _grid(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
     for name, values in model.search.items():
         if not (values and isinstance(values, list)):
             raise _refuse(model, f"`search.{name}` is no list. Give one, or set `search_method: random`.")
@@ -63,7 +63,7 @@ def _grid(model: ModelConfig) -> Iterator[dict[str, Any]]:
         yield dict(zip(model.search, values, strict=True))
 
 
-def _drawn(model: ModelConfig) -> Iterator[dict[str, Any]]:
+def _drawn(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
     """Distinct ones, if the space has so many. More trials keep the earlier ones."""
     seen: list[dict[str, Any]] = []
     for number in range(20 * model.trials):
@@ -73,7 +73,7 @@ def _drawn(model: ModelConfig) -> Iterator[dict[str, Any]]:
             yield point
 
 
-def _draw(model: ModelConfig, name: str, bits: int) -> Any:
+def _draw(model: BaseModelConfig, name: str, bits: int) -> Any:
     space, share = model.search[name], bits / 2**64
     if space and isinstance(space, list):
         return space[bits % len(space)]
@@ -94,5 +94,5 @@ def _draw(model: ModelConfig, name: str, bits: int) -> Any:
     return min(math.floor(value), high) if is_whole else float(f"{value:.4g}")
 
 
-def _refuse(model: ModelConfig, problem: str) -> InputError:
+def _refuse(model: BaseModelConfig, problem: str) -> InputError:
     return InputError(f"In the model `{model.label}`, {problem}")

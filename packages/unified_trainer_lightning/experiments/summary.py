@@ -14,7 +14,7 @@ import pandas as pd
 from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer.utils.errors import listed
 from unified_trainer.utils.files import write_atomically
-from unified_trainer_lightning.experiments.config import Experiment
+from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.fold_run import FoldRun
 from unified_trainer_lightning.experiments.folder import MARKDOWN
@@ -75,7 +75,7 @@ class ExperimentResult:
 
 
 def report(
-    config: Experiment, study: Study, units: Sequence[FoldRun], folds: int, root: Path
+    config: ExperimentConfig, study: Study, units: Sequence[FoldRun], folds: int, root: Path
 ) -> ExperimentResult:
     """Write the tables and the plots of all that is finished, whichever process did it."""
     seeds: dict[tuple[str, int], list[FoldRun]] = defaultdict(list)

@@ -1,12 +1,19 @@
-"""The trainer configs. docs/experiments.md has their table."""
+"""The configs of an experiment's trainers. docs/experiments.md describes the fields."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import Count, NonNegativeInt, Positive
-from unified_trainer_lightning.experiments.checked import Checked, MetricName, Text, setting
+from unified_trainer_lightning.experiments.base_config import (
+    BaseConfig,
+    MetricName,
+    Seed32,
+    Text,
+    validated_as,
+)
 from unified_trainer_lightning.experiments.enums import (
     Accelerators,
     MatmulPrecisionLevel,
@@ -14,36 +21,36 @@ from unified_trainer_lightning.experiments.enums import (
     RunModes,
 )
 
-Seed = Annotated[NonNegativeInt, Field(lt=2**32)]
 _Devices = Count | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)]
+_Profiler = Literal["simple", "advanced", "pytorch"]
 
 WANDB_FIELDS = ("wandb_job_type", "wandb_project", "wandb_entity", "wandb_notes", "wandb_mode")
 
 
 @dataclass
-class BaseTrainer(Checked):
-    """What classical and neural models share. An enum's field takes text too, so that Hydra passes values."""
+class BaseTrainer(BaseConfig):
+    """The settings that classical and neural models share. An enum's field takes text too, for Hydra."""
 
     section: ClassVar[str] = "trainer."
 
-    num_workers: int = setting(4, NonNegativeInt, free=True)
-    profiler: str | None = setting(None, Literal["simple", "advanced", "pytorch"] | None, free=True)
-    precision: Precision | str = setting(Precision.THIRTY_TWO_TRUE, Precision)
-    float32_matmul_precision: MatmulPrecisionLevel | str = setting(
-        MatmulPrecisionLevel.HIGH, MatmulPrecisionLevel
+    num_workers: Annotated[NonNegativeInt, FREE] = 4
+    profiler: Annotated[str | None, validated_as(_Profiler | None), FREE] = None
+    precision: Annotated[Precision | str, validated_as(Precision)] = Precision.THIRTY_TWO_TRUE
+    float32_matmul_precision: Annotated[MatmulPrecisionLevel | str, validated_as(MatmulPrecisionLevel)] = (
+        MatmulPrecisionLevel.HIGH
     )
-    seed: int = setting(42, Seed)
-    devices: Any = setting(1, _Devices, free=True)
-    run_mode: RunModes | str = setting(RunModes.TRAIN, RunModes, free=True)
-    wandb_job_type: str | None = setting(None, Text | None, free=True)
-    wandb_project: str = setting("unified-trainer", Text, free=True)
-    wandb_entity: str | None = setting(None, Text | None, free=True)
-    wandb_notes: str = setting("", Text | Literal[""], free=True)
-    wandb_mode: str | None = setting(None, Literal["offline", "online"] | None, free=True)
-    sample_m_per_class: bool = setting(False, bool)
-    m_per_class: int = setting(1, Count)
-    samples_per_epoch: int | None = setting(None, Count | None)
-    overwrite_data: bool = setting(False, bool, free=True)
+    seed: Seed32 = 42
+    devices: Annotated[Any, validated_as(_Devices), FREE] = 1
+    run_mode: Annotated[RunModes | str, validated_as(RunModes), FREE] = RunModes.TRAIN
+    wandb_job_type: Annotated[Text | None, FREE] = None
+    wandb_project: Annotated[Text, FREE] = "unified-trainer"
+    wandb_entity: Annotated[Text | None, FREE] = None
+    wandb_notes: Annotated[str, validated_as(Text | Literal[""]), FREE] = ""
+    wandb_mode: Annotated[str | None, validated_as(Literal["offline", "online"] | None), FREE] = None
+    sample_m_per_class: bool = False
+    m_per_class: Count = 1
+    samples_per_epoch: Count | None = None
+    overwrite_data: Annotated[bool, FREE] = False
 
     def check(self) -> None:
         super().check()
@@ -55,26 +62,28 @@ class BaseTrainer(Checked):
 
 @dataclass
 class TrainerML(BaseTrainer):
-    """For scikit-learn's estimators."""
+    """The trainer of scikit-learn's estimators."""
 
 
 @dataclass
 class TrainerDL(BaseTrainer):
-    """For Lightning's modules. It serves the classical models of the same experiment too."""
+    """The trainer of Lightning's modules. It serves the classical models of the same experiment too."""
 
-    learning_rate: float = setting(3e-4, Positive)
-    gradient_clip_val: float | None = setting(1.0, Positive | None)
-    accelerator: Accelerators | str = setting(Accelerators.AUTO, Accelerators, free=True)
-    log_gradients: bool = setting(False, bool, free=True)
-    optimize_for_loss: bool = setting(True, bool)
-    monitor: str | None = setting(None, MetricName | None)
-    use_torch_compile: bool = setting(False, bool, free=True)
+    learning_rate: Positive = 3e-4
+    gradient_clip_val: Positive | None = 1.0
+    accelerator: Annotated[Accelerators | str, validated_as(Accelerators), FREE] = Accelerators.AUTO
+    log_gradients: Annotated[bool, FREE] = False
+    optimize_for_loss: bool = True
+    monitor: MetricName | None = None
+    use_torch_compile: Annotated[bool, FREE] = False
 
 
 @dataclass
 class SamplingTrainerDL(TrainerDL):
+    """A `TrainerDL` that samples all classes equally often."""
+
     sample_m_per_class: bool = True
-    samples_per_epoch: int | None = 7133
+    samples_per_epoch: Count | None = 7133
 
 
 NEURAL_ONLY = (
