@@ -28,10 +28,10 @@ PACKAGES = (
 )
 INTERNAL = {
     *("check", "from_dict", "label", "max_seconds", "names", "plain", "refuse", "refuse_unused", "roles"),
-    "with_values",
+    *("fold_columns", "with_values", "check_best_metric"),
     *("ends", "last_state", "logits_of", "run_block", "states"),
 }
-"""Members of an experiment's configs, and of `RWKV7`, that are there for the project's other modules."""
+"""Members of the configs, and of `RWKV7`, that are there for the project's other modules."""
 
 
 def shown(parameter):

@@ -21,7 +21,7 @@ from unified_trainer_lightning import (
     run_experiment,
 )
 from unified_trainer_lightning.experiments.config import load_experiment
-from unified_trainer_lightning.experiments.search import trials_of
+from unified_trainer_lightning.experiments.search import build_trials
 
 APP = """\
 from dataclasses import dataclass
@@ -139,7 +139,7 @@ def test_a_random_search_stays_in_its_space_and_keeps_its_points_as_it_grows(lab
         config = load_experiment(
             lab.config([{"type": "svm", "search": space, "search_method": "random", "trials": count}])
         )
-        points.append([trial.model.params for trial in trials_of(config.models[0], config.trainer, count)])
+        points.append([trial.model.params for trial in build_trials(config.models[0], config.trainer, count)])
     assert points[0] == points[1][:5] and len(points[1]) == 100
     assert {one["degree"] for one in points[1]} == {1, 2, 3}
     assert (

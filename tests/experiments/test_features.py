@@ -9,16 +9,16 @@ from sklearn.preprocessing import RobustScaler
 from saved_tables import save
 from studies import QUICK, row_of
 from unified_trainer_lightning import DataConfig, ModelML, predict, run_experiment
-from unified_trainer_lightning.experiments.features import features_of, fit_features
-from unified_trainer_lightning.experiments.leaks import telltale_features
-from unified_trainer_lightning.experiments.study import open_study
+from unified_trainer_lightning.experiments.dataset import read_dataset
+from unified_trainer_lightning.experiments.features import fit_features, transform_features
+from unified_trainer_lightning.experiments.leaks import find_leaks
 
 SCALERS = ["robust", "standard", "min_max"]
 
 
 def matrix(table, training_rows, kind="number", **settings):
     kinds, model = dict.fromkeys(table, kind), ModelML("linear", **settings)
-    return features_of(table, fit_features(table[:training_rows], kinds, model)).astype(float)
+    return transform_features(table, fit_features(table[:training_rows], kinds, model)).astype(float)
 
 
 def worst_prediction(x, random):
@@ -26,8 +26,8 @@ def worst_prediction(x, random):
     return abs(LinearRegression().fit(x[:100], random.normal(size=100)).predict(x)).max()
 
 
-def study_of(table, **settings):
-    return open_study(DataConfig(target="y", **settings), table)
+def dataset_of(table, **settings):
+    return read_dataset(DataConfig(target="y", **settings), table)
 
 
 def test_timestamps_that_are_nearly_all_at_one_hour(lab):
@@ -121,7 +121,7 @@ def test_noise_scores_at_chance_in_a_sorted_and_filtered_table(lab, suffix):
     path = save(table, lab.folder / f"saved.{suffix}", index=True)
     rows = lab.run(["logistic"], table, data={"path": str(path), "fold_index": 0})
     assert row_of(rows, "logistic", "accuracy")["mean"] == pytest.approx(0.5, abs=0.15)
-    assert list(open_study(DataConfig(str(path), "y")).kinds) == ["a", "b"]
+    assert list(read_dataset(DataConfig(str(path), "y")).kinds) == ["a", "b"]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -133,9 +133,9 @@ def test_row_numbers_are_no_feature_however_the_rows_are_filtered_and_ordered(se
             if start and kept.k.diff().nunique() == 1:
                 continue  # Even steps from far above 0 are a scale, such as wavelengths.
             for rows in (kept, kept[::-1], kept.sort_values("a"), kept.assign(y=kept.k**0.5)):
-                assert list(study_of(rows).kinds) == ["a", "b"], (share, start)
+                assert list(dataset_of(rows).kinds) == ["a", "b"], (share, start)
     joined = sorted_noise(random, 200).assign(k=[*range(100), *range(60), *range(80, 120)])
-    assert list(study_of(joined).kinds) == ["a", "b"]
+    assert list(dataset_of(joined).kinds) == ["a", "b"]
 
 
 def test_repeated_row_numbers_and_those_of_a_table_sorted_twice_are_no_feature(lab):
@@ -147,7 +147,7 @@ def test_repeated_row_numbers_and_those_of_a_table_sorted_twice_are_no_feature(l
         sparse.assign(y=sparse.y.mask(np.arange(200) == 30, 1)),
         some.assign(patient_id=some.k // 3).drop(columns="k"),
     ):
-        assert list(study_of(rows).kinds) == ["a", "b"]
+        assert list(dataset_of(rows).kinds) == ["a", "b"]
     [note] = run_experiment(lab.config(["dummy"], some, data={"fold_index": 0})).notes
     assert note.startswith("Left out as ids or row numbers: `k`.")
 
@@ -156,7 +156,7 @@ def test_repeated_row_numbers_and_those_of_a_table_sorted_twice_are_no_feature(l
 def test_a_measurement_whose_name_ends_like_a_count_stays(name):
     random = np.random.default_rng(0)
     table = pd.DataFrame({name: random.choice(9000, 80, replace=False), "y": random.normal(size=80)})
-    assert list(study_of(table).kinds) == [name]
+    assert list(dataset_of(table).kinds) == [name]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -172,9 +172,9 @@ def test_a_measurement_by_which_the_table_is_sorted_stays(seed):
     ):
         x = np.sort(values)
         for y in (x > np.median(x), x + random.normal(0, x.std(), 200)):
-            assert list(study_of(pd.DataFrame({"x": x, "y": y})).kinds) == ["x"]
+            assert list(dataset_of(pd.DataFrame({"x": x, "y": y})).kinds) == ["x"]
     hours = pd.DataFrame({"hour": np.arange(240) % 24, "y": random.integers(2, size=240)})
-    assert list(study_of(hours).kinds) == ["hour"]
+    assert list(dataset_of(hours).kinds) == ["hour"]
 
 
 @pytest.mark.parametrize("classes", [2, 5, 0])
@@ -191,8 +191,8 @@ def test_features_that_give_the_target_away_are_named(classes):
         "constant": 1,
     }
     leaks = {"wave": wave, "name": names, "note": names + [f" was seen on visit {at}" for at in range(400)]}
-    study = study_of(pd.DataFrame(honest | leaks | {"y": level}), types={"code": "category"})
-    assert [sentence.split("`")[1] for sentence in telltale_features(study)] == list(leaks)
+    dataset = dataset_of(pd.DataFrame(honest | leaks | {"y": level}), types={"code": "category"})
+    assert [sentence.split("`")[1] for sentence in find_leaks(dataset)] == list(leaks)
 
 
 def test_gaps_can_give_the_target_away_but_neither_a_rare_class_nor_a_group_raises_an_alarm():
@@ -201,8 +201,8 @@ def test_gaps_can_give_the_target_away_but_neither_a_rare_class_nor_a_group_rais
     table = pd.DataFrame(
         {"y": rare, "paid": np.where(rare, 1.5, np.nan), "town": random.choice(["a", "b"], 1000)}
     )
-    [sentence] = telltale_features(study_of(table))
+    [sentence] = find_leaks(dataset_of(table))
     assert "`paid` alone" in sentence and "balanced accuracy of 1.000" in sentence
     table = pd.DataFrame({"y": subject % 2, "height": random.normal(size=50)[subject], "subject": subject})
-    assert telltale_features(study_of(table, groups="subject")) == []
-    assert len(telltale_features(study_of(table, drop="subject"))) == 1
+    assert find_leaks(dataset_of(table, groups="subject")) == []
+    assert len(find_leaks(dataset_of(table, drop="subject"))) == 1

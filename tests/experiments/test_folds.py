@@ -10,8 +10,8 @@ from sklearn.preprocessing import RobustScaler
 from studies import QUICK, looms, row_of
 from unified_trainer import InputError
 from unified_trainer_lightning import DataConfig
-from unified_trainer_lightning.experiments.folds import cut, splits_of
-from unified_trainer_lightning.experiments.study import open_study
+from unified_trainer_lightning.experiments.dataset import read_dataset
+from unified_trainer_lightning.experiments.folds import assign_folds, build_folds
 
 
 def test_a_label_that_only_the_group_explains_is_at_chance_unless_groups_leak(lab):
@@ -157,8 +157,8 @@ def test_a_quantity_that_is_no_feature_is_stratified_by_its_deciles(lab):
 
 def forward_folds(table, **settings):
     config = DataConfig(target="y", time_column="when", **settings)
-    study = open_study(config, table)
-    return splits_of(study, config, cut(study, config, 0), refit=False)
+    dataset = read_dataset(config, table)
+    return build_folds(dataset, config, assign_folds(dataset, config, 0), refit=False)
 
 
 @pytest.mark.parametrize("refit", [False, True])

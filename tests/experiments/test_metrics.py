@@ -13,8 +13,8 @@ from sklearn import metrics
 from studies import QUICK, looms, row_of
 from unified_trainer import InputError
 from unified_trainer_lightning import run_experiment
-from unified_trainer_lightning.experiments.metrics import Scorer
-from unified_trainer_lightning.experiments.own_metrics import OwnMetric
+from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
+from unified_trainer_lightning.experiments.metrics import WeightedMetrics
 from unified_trainer_lightning.experiments.scores import Scores
 
 
@@ -46,15 +46,17 @@ def test_weighted_metrics_with_ties(seed, classes):
         y, counts = np.arange(20) % classes, random.randint(3, size=(20, classes)) + np.eye(classes)[0]
         scores = counts / counts.sum(1, keepdims=True)
     weights = random.randint(1, 4, size=(2, 20)).astype(float)
-    ours = {name: values[1] for name, values in Scorer(y, Scores.of(scores))(weights).items()}
+    ours = {name: values[1] for name, values in WeightedMetrics(y, Scores.of(scores))(weights).items()}
     assert ours == pytest.approx(theirs(y, scores, weights[1]), nan_ok=True)
 
 
 def test_log_loss_is_of_probabilities_and_a_half_is_class_0():
     chances = np.array([0.1, 0.9, 0.4, 0.1])
-    found = Scorer(np.array([0, 1, 1, 0]), Scores.of(np.stack([1 - chances, chances], 1))).plain()
+    found = WeightedMetrics(
+        np.array([0, 1, 1, 0]), Scores.of(np.stack([1 - chances, chances], 1))
+    ).unweighted()
     assert found["loss"] == pytest.approx(0.308, abs=5e-4)
-    undefined = Scorer(np.array([0, 0]), Scores.of(np.full((2, 2), 0.5))).plain()
+    undefined = WeightedMetrics(np.array([0, 0]), Scores.of(np.full((2, 2), 0.5))).unweighted()
     assert undefined["accuracy"] == 1 and np.isnan([undefined[name] for name in ("auroc", "precision")]).all()
 
 
@@ -250,11 +252,11 @@ def test_own_metrics_get_what_they_ask_for_and_agree_on_the_positive_class(lab):
 
 
 def test_a_functions_values_give_its_direction():
-    assert not OwnMetric("alarms", f"{__name__}:alarms", ["0", "1"]).greater_is_better
-    assert OwnMetric("area", f"{__name__}:area", ["no", "yes"]).greater_is_better
-    assert not OwnMetric("mean_pinball", "sklearn.metrics:mean_pinball_loss", []).greater_is_better
+    assert not CustomMetric("alarms", f"{__name__}:alarms", ["0", "1"]).greater_is_better
+    assert CustomMetric("area", f"{__name__}:area", ["no", "yes"]).greater_is_better
+    assert not CustomMetric("mean_pinball", "sklearn.metrics:mean_pinball_loss", []).greater_is_better
     with pytest.raises(InputError, match="end its name in `_score` or in `_loss`"):
-        _ = OwnMetric("level", f"{__name__}:level", []).greater_is_better
+        _ = CustomMetric("level", f"{__name__}:level", []).greater_is_better
 
 
 def test_an_own_metric_has_the_interval_of_its_built_in_twin(lab, caplog):

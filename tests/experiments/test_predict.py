@@ -14,7 +14,7 @@ from studies import looms
 from support import ROOT
 from unified_trainer import InputError
 from unified_trainer_lightning import DataConfig, predict, run_experiment
-from unified_trainer_lightning.experiments.study import open_study
+from unified_trainer_lightning.experiments.dataset import read_dataset
 
 GERMAN = "x;day;y\n" + "".join(
     f"{8 + at % 2}.{at * 37 % 1000:03};0{1 + at % 9}.0{1 + at % 7}.2024;{'aä'[at % 2]}\n" for at in range(48)
@@ -61,12 +61,12 @@ def untidy_frame():
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_frame_is_the_same_table_as_its_file(tmp_path, suffix):
     frame, path = untidy_frame(), tmp_path / f"t.{suffix}"
-    study = open_study(DataConfig(target="y"), frame)
-    saved = open_study(DataConfig(str(save(frame.rename(columns=str), path, False)), "y"))
-    pd.testing.assert_frame_equal(study.table, saved.table)
-    assert study.key == saved.key
-    assert "".join(kind[0] for kind in study.kinds.values()) == "nnnccccddnn"
-    assert study.table.loc[1, ["when", "wait", "price"]].tolist() == pytest.approx(
+    dataset = read_dataset(DataConfig(target="y"), frame)
+    saved = read_dataset(DataConfig(str(save(frame.rename(columns=str), path, False)), "y"))
+    pd.testing.assert_frame_equal(dataset.table, saved.table)
+    assert dataset.key == saved.key
+    assert "".join(kind[0] for kind in dataset.kinds.values()) == "nnnccccddnn"
+    assert dataset.table.loc[1, ["when", "wait", "price"]].tolist() == pytest.approx(
         [19783 + 28 / 24, 10_800, looms(48).price[1]], abs=1e-9
     )
 
@@ -90,7 +90,7 @@ def test_a_frames_own_categories_and_column_levels_count():
     frame = pd.DataFrame(
         {("zip", ""): pd.Categorical([10115, 80331] * 4), ("mass", "mean"): 0.5, ("y", ""): list("ab" * 4)}
     )
-    assert open_study(DataConfig(target="y"), frame).kinds == {"zip": "category", "mass_mean": "number"}
+    assert read_dataset(DataConfig(target="y"), frame).kinds == {"zip": "category", "mass_mean": "number"}
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_frames_own_categories_and_column_levels_count():
 )
 def test_a_frame_that_cannot_serve(table, settings, message):
     with pytest.raises(InputError, match=message):
-        open_study(DataConfig(target="y", **settings), table)
+        read_dataset(DataConfig(target="y", **settings), table)
 
 
 @pytest.mark.parametrize("has_reading", [True, False])

@@ -13,7 +13,7 @@ from saved_tables import save
 from studies import looms, row_of
 from unified_trainer import InputError
 from unified_trainer_lightning import DataConfig, predict
-from unified_trainer_lightning.experiments.study import open_study
+from unified_trainer_lightning.experiments.dataset import read_dataset
 
 ROWS = [
     ("wool", 1.5, 3750, "Oslo", datetime(2024, 1, 31)),
@@ -34,8 +34,8 @@ TEXTS = {
 }
 
 
-def study_of(path, **settings):
-    return open_study(DataConfig(str(path), "cloth", **settings))
+def dataset_of(path, **settings):
+    return read_dataset(DataConfig(str(path), "cloth", **settings))
 
 
 @pytest.mark.parametrize("name", [*TEXTS, "book.xlsx", "rows.jsonl", "rows.parquet"])
@@ -53,10 +53,10 @@ def test_every_form_gives_the_same_values(tmp_path, name):
         frame.to_json(path, orient="records", lines=True, date_format="iso")
     else:
         frame.to_parquet(path)
-    study = study_of(path)
-    assert list(study.kinds.values()) == ["number", "number", "category", "date"]
-    assert (study.classes, study.y.tolist()) == (["silk", "wool"], [1, 0, 1, 0])
-    width, price, town, day = (column.tolist() for _, column in study.table.items())
+    dataset = dataset_of(path)
+    assert list(dataset.kinds.values()) == ["number", "number", "category", "date"]
+    assert (dataset.classes, dataset.y.tolist()) == (["silk", "wool"], [1, 0, 1, 0])
+    width, price, town, day = (column.tolist() for _, column in dataset.table.items())
     assert town == ["Oslo", "Köln", "", "Oslo"] and price == [3750, 12000, 800, 5]
     np.testing.assert_equal([width, day], [[1.5, -0.125, np.nan, 2], [19753, 19391, np.nan, 10926]])
 
@@ -87,8 +87,8 @@ def test_a_doubtful_cell_is_named(tmp_path, cells, message, fix, value):
         "x,cloth\n" + "".join(f"{cell},{at % 2}\n" for at, cell in enumerate(cells * 2))
     )
     with pytest.raises(InputError, match=message):
-        study_of(path)
-    assert study_of(path, **fix).table.x[0] == value
+        dataset_of(path)
+    assert dataset_of(path, **fix).table.x[0] == value
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_doubtful_cell_is_named(tmp_path, cells, message, fix, value):
 def test_a_bad_file(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        study_of(tmp_path / name)
+        dataset_of(tmp_path / name)
 
 
 @pytest.mark.parametrize("column", ["note", "day", "town"])
@@ -152,12 +152,15 @@ def test_a_far_date_beside_nanoseconds(tmp_path):
     (path := tmp_path / "t.csv").write_text(
         "x,cloth\n" + "9999-12-31,a\n1970-01-02 12:00:00.000000001,b\n" * 2
     )
-    assert study_of(path).table.x[:2].tolist() == [(datetime(9999, 12, 31) - datetime(1970, 1, 1)).days, 1.5]
+    assert dataset_of(path).table.x[:2].tolist() == [
+        (datetime(9999, 12, 31) - datetime(1970, 1, 1)).days,
+        1.5,
+    ]
 
 
 def test_the_target_is_no_column_of_a_data_modules_table(tmp_path):
     (path := tmp_path / "t.csv").write_text(TEXTS["clean.csv"], "utf-8")
-    assert list(study_of(path, stratify="cloth", datamodule="Shuffling").table) == NAMES[1:]
+    assert list(dataset_of(path, stratify="cloth", datamodule="Shuffling").table) == NAMES[1:]
 
 
 def test_a_column_of_mostly_zeros_counts_alike_in_any_unit(lab):
@@ -182,11 +185,11 @@ def test_doubtful_values_are_warned_of(lab, caplog):
     assert "`pattern` has a value that no model has learnt, and is ignored: `P1`" in caplog.text
 
 
-def study_with(folder, cells, **settings):
-    """Return the study of a table whose column `x` has these cells."""
+def dataset_with(folder, cells, **settings):
+    """Return the data set of a table whose column `x` has these cells."""
     table = pd.DataFrame({"x": cells, "cloth": np.resize(["a", "b"], len(cells))})
     table.to_csv(folder / "t.csv", index=False, sep=";")
-    return study_of(folder / "t.csv", **settings)
+    return dataset_of(folder / "t.csv", **settings)
 
 
 AMOUNTS = (np.random.RandomState(0).permutation(60) * 8 + 401) / 4
@@ -196,8 +199,8 @@ AMOUNTS = (np.random.RandomState(0).permutation(60) * 8 + 401) / 4
     "form", ["₹{}", "{} ₽", "R$ {}", "Rs. {}", "CHF {}", "{} zł", "₩{}", "{} kg", "{}mm", "{} °C", "{} m2"]
 )
 def test_amounts_with_a_currency_or_a_unit_are_numbers(tmp_path, form):
-    study = study_with(tmp_path, [form.format(amount) for amount in AMOUNTS])
-    assert study.kinds == {"x": "number"} and study.table.x.tolist() == AMOUNTS.tolist()
+    dataset = dataset_with(tmp_path, [form.format(amount) for amount in AMOUNTS])
+    assert dataset.kinds == {"x": "number"} and dataset.table.x.tolist() == AMOUNTS.tolist()
 
 
 @pytest.mark.parametrize(
@@ -212,7 +215,7 @@ def test_amounts_with_a_currency_or_a_unit_are_numbers(tmp_path, form):
     ],
 )
 def test_other_ways_to_write_numbers(tmp_path, cells, values):
-    assert study_with(tmp_path, cells).table.x.tolist() == values
+    assert dataset_with(tmp_path, cells).table.x.tolist() == values
 
 
 @pytest.mark.parametrize(
@@ -228,7 +231,9 @@ def test_other_ways_to_write_numbers(tmp_path, cells, values):
 def test_other_ways_to_write_dates(tmp_path, form, step):
     dates = pd.date_range("2020-01-13" if step != "MS" else "2020", periods=60, freq=step)
     days = (dates - pd.Timestamp(0)) / pd.Timedelta(days=1)
-    assert study_with(tmp_path, list(dates.strftime(form))).table.x.tolist() == pytest.approx(days, abs=1e-9)
+    assert dataset_with(tmp_path, list(dates.strftime(form))).table.x.tolist() == pytest.approx(
+        days, abs=1e-9
+    )
 
 
 @pytest.mark.parametrize(("step", "kind"), [("Q", str), ("Q", None), ("W", None)])
@@ -236,18 +241,18 @@ def test_a_period_is_its_start(step, kind):
     periods = pd.period_range("2020", periods=60, freq=step)
     table = pd.DataFrame({"x": periods.astype(kind) if kind else periods, "y": AMOUNTS})
     days = (periods.start_time - pd.Timestamp(0)).days
-    assert open_study(DataConfig(target="y"), table).table.x.tolist() == days.tolist()
+    assert read_dataset(DataConfig(target="y"), table).table.x.tolist() == days.tolist()
 
 
 def test_a_year_that_may_lie_in_either_century_is_refused(tmp_path):
     with pytest.raises(
         InputError, match="line 4: `x` is '01-Jan-55', which can lie in either of two centuries"
     ):
-        study_with(tmp_path, ["01-Jan-04", "01-Jan-70", "01-Jan-55", "01-Jan-99"])
+        dataset_with(tmp_path, ["01-Jan-04", "01-Jan-70", "01-Jan-55", "01-Jan-99"])
 
 
 def test_a_leading_zero_makes_a_category_with_a_warning(tmp_path, caplog):
-    assert study_with(tmp_path, ["007", "123", "45", "123"]).kinds == {"x": "category"}
+    assert dataset_with(tmp_path, ["007", "123", "45", "123"]).kinds == {"x": "category"}
     assert "codes such as '007'" in caplog.text
 
 
@@ -255,16 +260,16 @@ def test_a_leading_zero_makes_a_category_with_a_warning(tmp_path, caplog):
 def test_a_class_beside_numbers_may_look_like_a_gap(tmp_path, marker):
     table = pd.DataFrame({"x": AMOUNTS, "cloth": ["0", "1", marker] * 20})
     expected = sorted(["0", "1", marker])
-    assert study_of(save(table, tmp_path / "t.parquet")).classes == expected
-    assert study_of(path := save(table, tmp_path / "t.csv"), not_missing=marker).classes == expected
-    assert study_of(path).classes == ["0", "1"]
+    assert dataset_of(save(table, tmp_path / "t.parquet")).classes == expected
+    assert dataset_of(path := save(table, tmp_path / "t.csv"), not_missing=marker).classes == expected
+    assert dataset_of(path).classes == ["0", "1"]
 
 
 @pytest.mark.parametrize("codes", ["w{}", "room {}", "SKU{}", "[{}.5, 20.5)", "{}A {}C", "{}st {}nd"])
 def test_codes_with_digits_stay_categories(tmp_path, codes):
     forms = codes.split() if codes.count("{") > 1 else [codes]
     cells = [form.format(number) for form in forms for number in range(15)] * 2
-    assert study_with(tmp_path, cells).kinds == {"x": "category"}
+    assert dataset_with(tmp_path, cells).kinds == {"x": "category"}
 
 
 @pytest.mark.parametrize(
@@ -281,8 +286,8 @@ def test_codes_with_digits_stay_categories(tmp_path, codes):
 def test_a_remark_or_another_unit_among_numbers_is_named(tmp_path, form, odd, step, problem):
     cells = [odd if at % step == 1 else form.format(amount) for at, amount in enumerate(AMOUNTS)]
     with pytest.raises(InputError, match=f"line 3: `x` is '{odd}', but that column {problem}"):
-        study_with(tmp_path, cells)
-    found = study_with(tmp_path, cells, missing=odd).table.x
+        dataset_with(tmp_path, cells)
+    found = dataset_with(tmp_path, cells, missing=odd).table.x
     assert found.isna().tolist() == [cell == odd for cell in cells] and found[0] == pytest.approx(
         AMOUNTS[0], 0.01
     )
@@ -291,8 +296,8 @@ def test_a_remark_or_another_unit_among_numbers_is_named(tmp_path, form, odd, st
 def test_a_remark_among_dates_is_named_and_a_number_may_stand_for_a_gap(tmp_path):
     days = [f"2024-03-{day + 1:02}" if day % 3 else "not yet" for day in range(30)]
     with pytest.raises(InputError, match="line 2: `x` is 'not yet', but that column holds dates"):
-        study_with(tmp_path, days)
-    found = study_with(tmp_path, ["1.5", "-999.0", "2", "-999"], missing=-999).table.x
+        dataset_with(tmp_path, days)
+    found = dataset_with(tmp_path, ["1.5", "-999.0", "2", "-999"], missing=-999).table.x
     np.testing.assert_equal(found.to_numpy(), [1.5, np.nan, 2, np.nan])
 
 
@@ -307,31 +312,31 @@ def test_a_remark_among_dates_is_named_and_a_number_may_stand_for_a_gap(tmp_path
 def test_a_typed_file_keeps_a_class_that_looks_like_a_gap(tmp_path, suffix, classes):
     table = pd.DataFrame({"x": AMOUNTS, "cloth": classes * 20})
     table.loc[0, "cloth"] = None
-    study = study_of(save(table, tmp_path / f"t.{suffix}"))
-    assert study.classes == classes and np.bincount(study.y).tolist() == [19, 20, 20]
+    dataset = dataset_of(save(table, tmp_path / f"t.{suffix}"))
+    assert dataset.classes == classes and np.bincount(dataset.y).tolist() == [19, 20, 20]
 
 
 @pytest.mark.parametrize("classes", [["EU", "NA", "SA"], ["no", "N/A", "yes"], ["1", "none", "2"]])
 def test_a_text_file_asks_about_such_a_class(tmp_path, classes):
     path, marker = save(pd.DataFrame({"x": AMOUNTS, "cloth": classes * 20}), tmp_path / "t.csv"), classes[1]
     with pytest.raises(InputError, match=f"line 3: `cloth` is '{marker}', which can be a class or a missing"):
-        study_of(path, missing="not taken")
-    assert study_of(path, not_missing=marker).classes == sorted(classes)
-    assert study_of(path, missing=marker).classes == classes[::2]
+        dataset_of(path, missing="not taken")
+    assert dataset_of(path, not_missing=marker).classes == sorted(classes)
+    assert dataset_of(path, missing=marker).classes == classes[::2]
 
 
 def test_gaps_among_numbers_settle_what_na_means_unless_it_is_among_codes(tmp_path):
     table = pd.DataFrame({"x": ["NA", *AMOUNTS[1:]], "cloth": ["female", "NA", "male"] * 20})
     table = table.assign(region=["EU", "NA", "SA"] * 20, town=["Oslo", "NA", "Bern"] * 20)
-    study = study_of(path := save(table, tmp_path / "t.csv"))
-    assert study.classes == ["female", "male"] and len(study.y) == 40
+    dataset = dataset_of(path := save(table, tmp_path / "t.csv"))
+    assert dataset.classes == ["female", "male"] and len(dataset.y) == 40
     with pytest.raises(InputError, match="can be a class"):
-        open_study(DataConfig(str(path), "region"))
-    study = open_study(DataConfig(str(path), "x"))
-    assert study.table.loc[1, ["region", "town"]].tolist() == ["NA", ""]
+        read_dataset(DataConfig(str(path), "region"))
+    dataset = read_dataset(DataConfig(str(path), "x"))
+    assert dataset.table.loc[1, ["region", "town"]].tolist() == ["NA", ""]
 
 
 def test_a_row_of_totals_is_refused(tmp_path):
     table = pd.DataFrame({"x": [*"ab" * 30, "Total"], "cloth": [*AMOUNTS, AMOUNTS.sum()]})
     with pytest.raises(InputError, match="row 62: `cloth` is the sum of all rows above"):
-        study_of(save(table, tmp_path / "t.xlsx"))
+        dataset_of(save(table, tmp_path / "t.xlsx"))

@@ -33,7 +33,7 @@ _SAVING_FIELDS = ("save_steps", "save_at_end", "load_best_model_at_end")
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """How `Trainer` trains. A step is one attempted update, and an epoch is one run through the loader."""
+    """The settings of a run. A step is one attempted update, and an epoch is one run through the loader."""
 
     max_steps: StrictCount | None = None
     """The step to stop at, with as many epochs as that takes. None is one epoch."""

@@ -5,7 +5,6 @@ marked `FREE` changes no result, so finished trials stay valid.
 """
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -63,7 +62,7 @@ class BaseConfig:
 
     def check(self) -> None:
         """Convert each field to its type, or raise `InputError`."""
-        for name, annotation in _annotations(self.__class__).items():
+        for name, annotation in _annotations(type(self)).items():
             if (value := getattr(self, name)) == MISSING:
                 raise self.refuse(name, "is missing. Set it.")
             setattr(self, name, check_value(self.section + name, value, annotation))
@@ -95,7 +94,7 @@ class BaseConfig:
 
     def plain(self, *, free: bool = True) -> dict[str, Any]:
         """Return the fields as JSON values, with or without the `FREE` ones."""
-        annotations = _annotations(self.__class__)
+        annotations = _annotations(type(self))
         names = (name for name in self.names() if free or not is_marked(annotations.get(name), FREE))
         return {name: to_json(getattr(self, name)) for name in names}
 
@@ -113,7 +112,6 @@ def to_json(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-@functools.cache
 def _annotations(cls: Any) -> dict[str, Any]:
     """Return the types of the built-in fields. A user's subclass that redeclares one keeps its check."""
     built_in = [base for base in reversed(cls.__mro__) if base.__module__.startswith(f"{__package__}.")]

@@ -13,20 +13,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer_lightning.experiments.dates import days_of, looks_like_a_date
-from unified_trainer_lightning.experiments.numerals import PLAIN, is_currency, number_of, split_unit
-
-Floats = NDArray[np.float64]
+from unified_trainer_lightning.experiments.dates import looks_like_a_date, parse_dates
+from unified_trainer_lightning.experiments.numerals import PLAIN, is_currency, parse_number, split_unit
+from unified_trainer_lightning.experiments.scores import Floats
 
 MARKERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?")
-"""What may stand for a gap in a column of any kind."""
+"""The labels that may stand for a missing value in a column of any kind."""
 _NO_VALUE = re.compile(
     r"(?i)|n\.?/?a\.?|<na>|none|nan|nat|null|missing|\?|[-.\u2013\u2014]{1,3}|#N/A|#[A-Z/0]+[!?]"
 )
-"""What stands for a gap among numbers or dates."""
+"""The labels that stand for a missing value among numbers or dates."""
 
 
-def label_of(cell: Any) -> str:
+def to_label(cell: Any) -> str:
     """Return one spelling of a cell, whatever type the file gave it."""
     if isinstance(cell, str):
         text = cell.strip()
@@ -34,7 +33,7 @@ def label_of(cell: Any) -> str:
         return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
-    return "" if cell is None or cell != cell else label_of(str(cell))
+    return "" if cell is None or cell != cell else to_label(str(cell))
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,28 @@ class Column:
 
     name: str
     codes: NDArray[np.intp]
-    """For each row, the place of its label."""
+    """Each row's index into `labels`."""
     labels: list[str]
     is_typed: NDArray[np.bool_]
-    """For each label, whether the file holds it as a number, to which no decimal comma applies."""
+    """A mask of the labels that the file holds as numbers, to which no decimal comma applies."""
     missing: Sequence[str] = ()
-    """The user's own words for a gap."""
+    """The user's own words for a missing value."""
     known_unit: str = ""
     """The unit that the column had when the models were trained."""
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[Any], missing: Sequence[str] = (), unit: str = "") -> "Column":
-        plain = (cell if isinstance(cell, str) or type(cell) is float else _plain(cell) for cell in cells)
+    def from_cells(
+        cls, name: str, cells: Sequence[Any], missing: Sequence[str] = (), unit: str = ""
+    ) -> "Column":
+        plain = (cell if isinstance(cell, str) or type(cell) is float else _coerce(cell) for cell in cells)
         codes, distinct = pd.factorize(np.fromiter(plain, object, len(cells)), use_na_sentinel=False)
-        merged, labels = pd.factorize(np.array([label_of(cell) for cell in distinct], object))
+        merged, labels = pd.factorize(np.array([to_label(cell) for cell in distinct], object))
         is_typed = np.zeros(len(labels), bool)
         is_typed[merged[[not isinstance(cell, str) for cell in distinct]]] = True
         return cls(name, merged[codes], list(labels), is_typed, missing, unit)
+
+    def first_label(self, mask: NDArray[np.bool_]) -> str:
+        return self.labels[int(mask.argmax())]
 
     def texts(self, gaps: Sequence[str] = ()) -> NDArray[np.object_]:
         """Return each row's label, or an empty one where it is among `gaps`."""
@@ -67,26 +71,26 @@ class Column:
 
     @cached_property
     def counts(self) -> NDArray[np.intp]:
-        """The rows of each label."""
+        """The number of rows with each label."""
         return np.bincount(self.codes, minlength=len(self.labels))
 
     @cached_property
     def has_value(self) -> NDArray[np.bool_]:
-        """Whether each label is no gap, if the column holds numbers or dates."""
-        found = np.array([not (label in self.missing or _NO_VALUE.fullmatch(label)) for label in self.labels])
+        """A mask of the labels that are not missing, if the column holds numbers or dates."""
+        mask = np.array([not (label in self.missing or _NO_VALUE.fullmatch(label)) for label in self.labels])
         if codes := [float(word) for word in self.missing if PLAIN.fullmatch(word)]:  # -999 is also -999.0.
             for mark in ".,":
-                found &= ~np.isin([number_of(label, mark) for label in self.labels], codes)
-        return found
+                mask &= ~np.isin([parse_number(label, mark) for label in self.labels], codes)
+        return mask
 
     @cached_property
     def has_units(self) -> bool:
-        """Whether the labels are quantities such as `12 kg`, and no codes such as the seats 12A and 14C."""
+        """Tell quantities such as `12 kg` from codes such as the seats 12A and 14C."""
         if self.known_unit:
             return True
         labels = list(compress(self.labels[:1000], self.has_value))
-        parts = {label: split_unit(label) for label in labels}
-        units = {label: unit for label, (_, unit) in parts.items() if unit and not is_currency(unit)}
+        splits = {label: split_unit(label) for label in labels}
+        units = {label: unit for label, (_, unit) in splits.items() if unit and not is_currency(unit)}
         bare = sum(bool(PLAIN.fullmatch(label)) for label in labels)
         if len(units) <= 10 or len(units) + bare < 0.8 * len(labels):
             return False
@@ -96,40 +100,40 @@ class Column:
 
     @cached_property
     def amounts(self) -> tuple[Sequence[str], Sequence[str]]:
-        """The labels without their currencies or units, and those."""
+        """The labels without their currencies or units, and the currency or unit of each."""
         texts, units = list(self.labels), [""] * len(self.labels)
-        for at, label in enumerate(self.labels):
+        for index, label in enumerate(self.labels):
             if not (label.lstrip("-")[:1].isdigit() and label[-1].isdigit()) or self.has_units:
                 text, unit = split_unit(label)
                 if unit and (self.has_units or is_currency(unit)):
-                    texts[at], units[at] = text, unit
+                    texts[index], units[index] = text, unit
         return texts, units
 
     @cached_property
     def numbers(self) -> dict[str, Floats]:
-        """Each label's number, under each decimal mark."""
+        """The labels as numbers, under each decimal mark."""
         texts = self.amounts[0]
-        point = np.array([number_of(text, ".") for text in texts])
+        point = np.array([parse_number(text, ".") for text in texts])
         comma = point.copy()
-        for at, text in enumerate(texts):
-            if ("," in text or "." in text) and not self.is_typed[at] and ":" not in text:
+        for index, text in enumerate(texts):
+            if ("," in text or "." in text) and not self.is_typed[index] and ":" not in text:
                 is_possible = "," in text or text.rstrip(" %)")[-4:-3] == "."
-                comma[at] = number_of(text, ",") if is_possible else np.nan
+                comma[index] = parse_number(text, ",") if is_possible else np.nan
         point[~self.has_value] = comma[~self.has_value] = np.nan
         return {".": point, ",": comma}
 
     @cached_property
     def dates(self) -> dict[bool, Floats]:
-        """Each label's date, by whether the day comes before the month."""
+        """The labels as dates, by whether the day comes before the month."""
         first = self._dates(day_first=True)
-        is_open = any(not label[:4].isdigit() for label in compress(self.labels, self.has_value))
-        return {True: first, False: self._dates(day_first=False) if is_open else first}
+        is_order_open = any(not label[:4].isdigit() for label in compress(self.labels, self.has_value))
+        return {True: first, False: self._dates(day_first=False) if is_order_open else first}
 
     def _dates(self, *, day_first: bool) -> Floats:
-        return np.where(self.has_value, days_of(self.labels, day_first=day_first), np.nan)
+        return np.where(self.has_value, parse_dates(self.labels, day_first=day_first), np.nan)
 
-    def share_read(self, values: Floats) -> float:
-        """Return the share of the rows with a value whose label is not NaN in `values`."""
+    def parsed_fraction(self, values: Floats) -> float:
+        """Return the fraction of the non-missing rows whose label is not NaN in `values`."""
         counts = self.counts[self.has_value]
         return float(counts[~np.isnan(values[self.has_value])].sum() / max(1, counts.sum()))
 
@@ -137,10 +141,10 @@ class Column:
         return any(map(looks_like_a_date, self.labels[:20]))
 
 
-def _plain(cell: Any) -> Any:
-    """Return a cell as text, unless it is a fraction."""
+def _coerce(cell: Any) -> Any:
+    """Return a cell as text, unless it is a float or a `Decimal`."""
     if isinstance(cell, float | np.floating):
         return float(cell)
     if isinstance(cell, Decimal):
         return cell
-    return label_of(cell.tolist() if isinstance(cell, np.ndarray) else cell)
+    return to_label(cell.tolist() if isinstance(cell, np.ndarray) else cell)

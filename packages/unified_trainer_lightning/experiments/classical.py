@@ -24,24 +24,25 @@ from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 
-_PREDICT_THE_LIKELIEST = ("RandomForestClassifier", "XGBClassifier")
-"""For these, `predict` would only walk all trees a second time."""
-_LOSSES_IN_ANY_UNIT = (
+_PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
+"""Estimators whose `predict` would only walk all trees a second time."""
+_SCALE_FREE_LOSSES = (
     *("squared_error", "absolute_error", "friedman_mse"),
     *("reg:squarederror", "reg:absoluteerror", "reg:quantileerror"),
 )
 
 
 def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
-    """Refuses what cannot work, and returns any warnings."""
-    pipeline = _build(trial, classes)
+    """Refuse what cannot work, and return any warnings."""
+    pipeline = _build_pipeline(trial, classes)
     if not _wants_weights(trial, classes, pipeline):
         return []
     if not _takes_weights(pipeline):
         return ["takes no sample weights, so its classes are not weighted"]
-    settings = pipeline.steps[-1][1].get_params()
-    for name in filter(settings.get, ("class_weight", "scale_pos_weight")):
-        return [f"has `{name}` and `use_class_weighted_loss`, which both weigh classes. Turn one off"]
+    settings = pipeline[-1].get_params()
+    for name in ("class_weight", "scale_pos_weight"):
+        if settings.get(name):
+            return [f"has `{name}` and `use_class_weighted_loss`, which both weigh classes. Turn one off"]
     return []
 
 
@@ -51,22 +52,24 @@ def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
     assert isinstance(model, ModelML)
     paths = [] if model.type in CLASSICAL else [path for _, path in model.pipeline] or [model.type]
     objects = [value for value in model.params.values() if not isinstance(value, str | int | float | None)]
-    with _naming(model.label):
+    with _as_input_error(model.label):
         return [*map(_estimator_class, paths), *objects]
 
 
 def outputs_of(trial: Trial, classes: Sequence[str]) -> list[str]:
     """Return which field of `Scores` the model fills beside its predictions, if any."""
-    return _outputs(_build(trial, classes), len(classes))
+    return _outputs(_build_pipeline(trial, classes), len(classes))
 
 
 def fit(task: Task) -> Fit:
     model, trainer, train = task.trial.model, task.trial.trainer, task.train
-    pipeline, weights, scale = _build(task.trial, task.classes), {}, TargetScale()
+    pipeline = _build_pipeline(task.trial, task.classes)
     rows = epoch_order(train.y, trainer, 0) if trainer.sample_m_per_class else slice(None)
+    weights = {}
     if _wants_weights(task.trial, task.classes, pipeline) and _takes_weights(pipeline):
         balanced = class_weights(train.y, len(task.classes)) / len(task.classes)
         weights = {f"{pipeline.steps[-1][0]}__sample_weight": balanced[train.y[rows]]}
+    scale = TargetScale()
     if not task.classes and _standardises(task.trial):
         scale = TargetScale.of(train.y)
         train = scale.standardised(train)
@@ -74,10 +77,11 @@ def fit(task: Task) -> Fit:
     relations = None
     if model.type == "linear":  # In float32, it takes the rounding errors of collinear columns for signal.
         x = x.astype(float)
-        save_fitted(task.folder / RELATIONS, relations := find_relations(x))
-    with _naming(model.label):
+        relations = find_relations(x)
+        save_fitted(task.folder / RELATIONS, relations)
+    with _as_input_error(model.label):
         pipeline.fit(x, train.y[rows], **weights)
-        predictor = partial(_scores, pipeline, len(task.classes), scale, relations)
+        predictor = partial(_predict, pipeline, len(task.classes), scale, relations)
         scores = predictor(task.val) if len(task.val) else None
         save_fitted(task.folder / ESTIMATOR, pipeline)
     metrics = named_metrics("val", task.val.y, scores, task.regimes, task.own_metrics) if scores else {}
@@ -89,26 +93,27 @@ def fit(task: Task) -> Fit:
 def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, trust_code: bool) -> Predictor:
     pipeline = load_fitted(folder / ESTIMATOR, trust_code=trust_code)
     relations = load_fitted(folder / RELATIONS, trust_code=False) if record.get("has_relations") else None
-    return partial(_scores, pipeline, len(classes), TargetScale(*record.get("target", ())), relations)
+    return partial(_predict, pipeline, len(classes), TargetScale(*record.get("target", ())), relations)
 
 
-def _scores(
-    pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, part: Part
+def _predict(
+    pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, subset: Part
 ) -> Scores:
     if not classes:
-        x = restore_relations(part.x.astype(float), relations) if relations else part.x
-        return Scores(scale.restored(np.asarray(pipeline.predict(x), float).reshape(len(part))))
-    outputs, probabilities, decisions = _outputs(pipeline, classes), None, None
+        x = restore_relations(subset.x.astype(float), relations) if relations else subset.x
+        return Scores(scale.restored(np.asarray(pipeline.predict(x), float).reshape(len(subset))))
+    outputs = _outputs(pipeline, classes)
+    probabilities = decisions = None
     if "probabilities" in outputs:
-        probabilities = np.asarray(pipeline.predict_proba(part.x), float)
+        probabilities = np.asarray(pipeline.predict_proba(subset.x), float)
         probabilities = probabilities / probabilities.sum(1, keepdims=True)
-        if type(pipeline.steps[-1][1]).__name__ in _PREDICT_THE_LIKELIEST:
+        if type(pipeline[-1]).__name__ in _PREDICTS_ARGMAX:
             return Scores.of(probabilities)
     elif "decisions" in outputs:
-        decisions = np.asarray(pipeline.decision_function(part.x), float).reshape(len(part), -1)
+        decisions = np.asarray(pipeline.decision_function(subset.x), float).reshape(len(subset), -1)
         if decisions.shape[1] == 1:
             decisions = decisions * [-1, 1]
-    predicted = np.asarray(pipeline.predict(part.x)).reshape(len(part))
+    predicted = np.asarray(pipeline.predict(subset.x)).reshape(len(subset))
     return Scores(one_hot(predicted, classes), probabilities, decisions)
 
 
@@ -116,13 +121,13 @@ def _outputs(pipeline: Pipeline, classes: int) -> list[str]:
     if hasattr(pipeline, "predict_proba"):
         return ["probabilities"]
     # A score for each pair of classes ranks no single class.
-    is_by_pairs = classes > 2 and getattr(pipeline.steps[-1][1], "decision_function_shape", "") == "ovo"
+    is_by_pairs = classes > 2 and getattr(pipeline[-1], "decision_function_shape", "") == "ovo"
     return ["decisions"] if hasattr(pipeline, "decision_function") and not is_by_pairs else []
 
 
 def _wants_weights(trial: Trial, classes: Sequence[str], pipeline: Pipeline) -> bool:
-    """With weights a dummy would find all classes equally common, and so miss the commonest."""
-    is_dummy = isinstance(pipeline.steps[-1][1], DummyClassifier)
+    """Return whether to weight the classes. With weights, a dummy would miss the commonest class."""
+    is_dummy = isinstance(pipeline[-1], DummyClassifier)
     return bool(classes) and trial.model.use_class_weighted_loss and not is_dummy
 
 
@@ -130,31 +135,35 @@ def _standardises(trial: Trial) -> bool:
     """Return whether it is a built-in regressor without a setting that needs the target's own values."""
     model, settings = trial.model, trial.model.params
     loss = settings.get("objective") or settings.get("criterion") or "squared_error"
-    is_any_unit = loss in _LOSSES_IN_ANY_UNIT and settings.get("base_score") is None
-    return model.type in CLASSICAL and model.type != "dummy" and is_any_unit
+    is_scale_free = loss in _SCALE_FREE_LOSSES and settings.get("base_score") is None
+    return model.type in CLASSICAL and model.type != "dummy" and is_scale_free
 
 
-def _build(trial: Trial, classes: Sequence[str]) -> Pipeline:
+def _build_pipeline(trial: Trial, classes: Sequence[str]) -> Pipeline:
     model = trial.model
     assert isinstance(model, ModelML)
-    steps, defaults = model.pipeline or [("model", model.type)], dict[str, Any]()
+    steps = model.pipeline or [("model", model.type)]
+    defaults: dict[str, Any] = {}
     if model.type in CLASSICAL:
         classifier, regressor, defaults = CLASSICAL[model.type]
-        if (path := classifier if classes else regressor) is None:
+        path = classifier if classes else regressor
+        if path is None:
             other = "`logistic` is for classes" if classes else "`linear` is for a regression"
             raise InputError(f"The model `{model.type}` does not fit the task: {other}. Or set `data.task`.")
         if model.type == "xgboost" and find_spec("xgboost") is None:
             raise InputError(f"The model `xgboost` is not installed. Run {install_command('xgboost')}.")
         steps = [("model", path)]
-    with _naming(model.label):
+    with _as_input_error(model.label):
         pipeline = Pipeline([(name, _estimator_class(path)()) for name, path in steps])
-        prefix, known = "" if model.pipeline else "model__", pipeline.get_params()
+        prefix = "" if model.pipeline else "model__"
+        known = pipeline.get_params()
         for name in model.params:
             if prefix + name not in known:
-                own = [one.removeprefix(prefix) for one in known if "__" in one]
-                raise InputError(f"`{name}` is none of its settings. {suggest(name, own + model.names())}")
+                params = [key.removeprefix(prefix) for key in known if "__" in key]
+                raise InputError(f"`{name}` is none of its settings. {suggest(name, params + model.names())}")
+        settings = defaults | model.params
         seeds = {name: trial.trainer.seed for name in known if name.endswith("__random_state")}
-        pipeline.set_params(**seeds | {prefix + name: one for name, one in (defaults | model.params).items()})
+        pipeline.set_params(**seeds | {prefix + name: value for name, value in settings.items()})
         needed = "classifier" if classes else "regressor"
         if get_tags(pipeline).estimator_type not in (needed, None) or not hasattr(pipeline, "predict"):
             raise InputError(f"it is no {needed}. Name one, or set `data.task`.")
@@ -162,21 +171,21 @@ def _build(trial: Trial, classes: Sequence[str]) -> Pipeline:
 
 
 def _estimator_class(path: str) -> type:
-    kind = import_function(":".join(path.rsplit(".", 1)), "type")
-    if not (isinstance(kind, type) and hasattr(kind, "fit") and hasattr(kind, "get_params")):
+    cls = import_function(":".join(path.rsplit(".", 1)), "type")
+    if not (isinstance(cls, type) and hasattr(cls, "fit") and hasattr(cls, "get_params")):
         raise InputError(
             f"{path} is no estimator of scikit-learn's kind. For a module, write `module:Class`."
         )
-    return kind
+    return cls
 
 
 def _takes_weights(pipeline: Pipeline) -> bool:
-    return has_fit_parameter(pipeline.steps[-1][1], "sample_weight")
+    return has_fit_parameter(pipeline[-1], "sample_weight")
 
 
 @contextmanager
-def _naming(label: str) -> Iterator[None]:
-    """An estimator checks the values of its settings only as it fits."""
+def _as_input_error(label: str) -> Iterator[None]:
+    """Turn an estimator's errors into `InputError`. It checks the values of its settings only as it fits."""
     try:
         yield
     except (ValueError, TypeError) as error:

@@ -32,12 +32,7 @@ from unified_trainer_lightning.experiments.base_config import (
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
 from unified_trainer_lightning.experiments.model_config import STOPPING, BaseModelConfig, ModelDL, ModelML
-from unified_trainer_lightning.experiments.trainers import (
-    NEURAL_ONLY,
-    WANDB_FIELDS,
-    BaseTrainer,
-    TrainerDL,
-)
+from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer, TrainerDL
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -52,7 +47,7 @@ _TRAINER_DEFAULTS = {"num_workers": 0}
 
 @dataclass
 class ExperimentConfig(BaseConfig):
-    """All settings of an experiment. `check` turns the names and mappings in its sections into configs."""
+    """The settings of an experiment. `check` turns the names and mappings in its sections into configs."""
 
     output_dir: UserPath = MISSING
     data: Annotated[DataConfig, validated_as(Any)] = MISSING

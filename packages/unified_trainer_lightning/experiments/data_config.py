@@ -69,6 +69,10 @@ class DataConfig(BaseConfig):
         if self.encoding and not is_encoding(self.encoding):
             raise self.refuse("encoding", f"is {self.encoding!r}. Name an encoding, such as cp1252.")
 
+    def fold_columns(self) -> list[str]:
+        """Return the column from which the folds follow, if there is one."""
+        return [getattr(self, name) for name in _FOLD_FIELDS if getattr(self, name)]
+
     def roles(self) -> dict[str, str]:
         """Return the columns that are named here, each with the first field that names it."""
         roles: dict[str, str] = {}

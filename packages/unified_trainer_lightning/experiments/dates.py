@@ -14,12 +14,12 @@ _MONTH_NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _PERIOD = re.compile(
     rf"(?i)({_MONTH_NAME})[- ](\d{{4}})|(\d{{4}})[- ]?Q([1-4])|(\d\d)({_MONTH_NAME})(\d{{4}})"
 )
-"""As in Jan 2000, 2000Q1 and SAS's 01JAN2000."""
+"""Periods such as Jan 2000, 2000Q1 and SAS's 01JAN2000."""
 _NANOSECONDS = re.compile(r"(?<=:\d\d\.\d{6})\d+")
 _SHORT_YEAR = re.compile(r"^(\d\d?([-/. ])\w+\2)(\d\d)\b")
 _HALF_DAY = re.compile(r"(?i)\b\d\d?(:\d\d(?::\d\d)? ?)[AP]M")
 _DOUBTFUL_YEARS = range(30, 69)
-"""Excel puts these in the 1900s, and most other programs in the 2000s."""
+"""Years that Excel puts in the 1900s, and most other programs in the 2000s."""
 
 
 def looks_like_a_date(label: str) -> bool:
@@ -27,34 +27,36 @@ def looks_like_a_date(label: str) -> bool:
 
 
 def has_doubtful_century(label: str) -> bool:
-    return bool((found := _SHORT_YEAR.match(label)) and int(found[3]) in _DOUBTFUL_YEARS)
+    match = _SHORT_YEAR.match(label)
+    return match is not None and int(match[3]) in _DOUBTFUL_YEARS
 
 
-def days_of(labels: Sequence[str], *, day_first: bool) -> NDArray[np.float64]:
+def parse_dates(labels: Sequence[str], *, day_first: bool) -> NDArray[np.float64]:
     """Return each label's days since 1970, or NaN. A year that comes first is followed by its month."""
-    texts = pd.Series([_regular(label) if looks_like_a_date(label) else None for label in labels])
-    found = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+    texts = pd.Series([_normalise(label) if looks_like_a_date(label) else None for label in labels])
+    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
     for _ in range(8):  # A column has few formats.
-        if (left := texts[found.isna() & texts.notna()]).empty:
+        left = texts[dates.isna() & texts.notna()]
+        if left.empty:
             break
         sample = _HALF_DAY.sub(r"11\1AM", left.iloc[0])  # pandas finds the format only in the morning.
         with warnings.catch_warnings(action="ignore"):
             form = guess_datetime_format(sample, day_first and not sample[:4].isdigit())
         if form and not re.match("%m.%d" if day_first else "%d.%m", form):
-            found = found.fillna(pd.to_datetime(left, format=form, errors="coerce", utc=True))
+            dates = dates.fillna(pd.to_datetime(left, format=form, errors="coerce", utc=True))
         texts[left.index[0]] = None
-    return ((found - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
+    return ((dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
 
 
-def _regular(label: str) -> str:
+def _normalise(label: str) -> str:
     """Return a form that pandas reads. With nanoseconds it has no room for a far date such as 9999-12-31."""
-    if found := _PERIOD.fullmatch(label):
-        if found[4]:
-            return f"{found[3]}-{3 * int(found[4]) - 2:02}-01"
-        day, month, year = ("01", found[1], found[2]) if found[1] else found.groups()[4:]
+    if match := _PERIOD.fullmatch(label):
+        if match[4]:
+            return f"{match[3]}-{3 * int(match[4]) - 2:02}-01"
+        day, month, year = ("01", match[1], match[2]) if match[1] else match.groups()[4:]
         return f"{day} {month.title()} {year}"
     return _NANOSECONDS.sub("", _SHORT_YEAR.sub(_with_century, label))
 
 
-def _with_century(found: re.Match[str]) -> str:
-    return f"{found[1]}{20 if int(found[3]) < _DOUBTFUL_YEARS.stop else 19}{found[3]}"
+def _with_century(match: re.Match[str]) -> str:
+    return f"{match[1]}{20 if int(match[3]) < _DOUBTFUL_YEARS.stop else 19}{match[3]}"

@@ -1,4 +1,4 @@
-"""From a table's columns to a matrix. All that is fitted is fitted on the rows that `fit` gets."""
+"""Turns a table's columns into a matrix of features, with transformers fitted on the training rows."""
 
 import shutil
 import warnings
@@ -13,11 +13,11 @@ from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from unified_trainer.utils.files import atomic_file, atomic_folder
+from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 from unified_trainer_lightning.experiments.model_config import BaseModelConfig
-from unified_trainer_lightning.experiments.scaling import fit_scaling, scaled
+from unified_trainer_lightning.experiments.scaling import apply_scaling, fit_scaling
 from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
-from unified_trainer_lightning.experiments.study import Rows, Study
 
 VERSION = 2
 """Raised whenever the same rows give other features, so that no earlier cache or trial passes as current."""
@@ -27,9 +27,12 @@ Fitted = dict[str, Any]
 """Plain values and scikit-learn's transformers, so that skops stores it without any class of ours."""
 
 _PERIODS = (365.2425, 7, 1)
-"""In days."""
+"""The days in a year, a week and a day."""
 _MILLISECONDS_A_DAY = 86_400_000
-_CATEGORIES, _WORDS, _TOPICS, _ROWS_AT_A_TIME = 100, 10_000, 100, 50_000
+_MAX_CATEGORIES = 100
+_MAX_WORDS = 10_000
+_MAX_TOPICS = 100
+_ROWS_AT_A_TIME = 50_000
 _MATRIX = "matrix.npy"
 
 
@@ -50,36 +53,39 @@ def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModel
     for name, kind in kinds.items():
         if kind == "category":
             counts = table[name].value_counts().sort_index().sort_values(ascending=False, kind="stable")
-            fitted["categories"][name] = sorted(counts.index[:_CATEGORIES])
+            fitted["categories"][name] = sorted(counts.index[:_MAX_CATEGORIES])
         elif kind == "text":
             fitted["texts"][name] = _fit_text(table[name])
-    if (share := model.pca_explained_variance_ratio_threshold) < 1:
-        fitted["pca"] = PCA(share, svd_solver="covariance_eigh").fit(features_of(table, fitted).astype(float))
+    if model.pca_explained_variance_ratio_threshold < 1:
+        pca = PCA(model.pca_explained_variance_ratio_threshold, svd_solver="covariance_eigh")
+        fitted["pca"] = pca.fit(transform_features(table, fitted).astype(float))
     return fitted
 
 
-def features_of(table: pd.DataFrame, fitted: Fitted) -> Matrix:
-    parts = (table.iloc[start : start + _ROWS_AT_A_TIME] for start in range(0, len(table), _ROWS_AT_A_TIME))
-    return np.concatenate([_transformed(part, fitted) for part in parts])
+def transform_features(table: pd.DataFrame, fitted: Fitted) -> Matrix:
+    chunks = (table.iloc[start : start + _ROWS_AT_A_TIME] for start in range(0, len(table), _ROWS_AT_A_TIME))
+    return np.concatenate([_transform_chunk(chunk, fitted) for chunk in chunks])
 
 
 def beyond_bounds(table: pd.DataFrame, fitted: Fitted) -> dict[str, NDArray[np.bool_]]:
     """Return, for each number or date, the rows that lie so far out that the models see a nearer value."""
     if "bounds" not in fitted:
         return {}
-    found, at = {}, 0
+    is_beyond = {}
+    column = 0
     for name, kind in fitted["kinds"].items():
         if kind in ("number", "date"):
-            (low, high), values = fitted["bounds"][:, at], table[name].to_numpy(float)
-            found[name] = ((values < low) | (values > high)) & (low < high)
-            at += 1 + len(fitted["waves"].get(name, ()))
-    return found
+            low, high = fitted["bounds"][:, column]
+            values = table[name].to_numpy(float)
+            is_beyond[name] = ((values < low) | (values > high)) & (low < high)
+            column += 1 + len(fitted["waves"].get(name, ()))
+    return is_beyond
 
 
-def _transformed(table: pd.DataFrame, fitted: Fitted) -> Matrix:
+def _transform_chunk(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     numbers = _numbers(table, fitted)
     gaps = np.isnan(numbers)
-    numbers = scaled(np.where(gaps, fitted["medians"], numbers), fitted)
+    numbers = apply_scaling(np.where(gaps, fitted["medians"], numbers), fitted)
     blocks = [numbers, gaps[:, fitted["has_gaps"]]]
     for name, known in fitted["categories"].items():  # A rare or new one is all zeros.
         blocks.append(pd.Index(known).get_indexer(table[name])[:, None] == np.arange(len(known)))
@@ -91,11 +97,13 @@ def _transformed(table: pd.DataFrame, fitted: Fitted) -> Matrix:
 
 
 def _numbers(table: pd.DataFrame, fitted: Fitted) -> NDArray[np.float64]:
-    """Return the numbers and dates. A date is its day, and its place on the circle of each period."""
+    """Return the numbers and dates. A date is its day, and its phase in each period."""
     columns = []
     for name, kind in fitted["kinds"].items():
-        if kind in ("number", "date"):
-            columns.append(values := table[name].to_numpy(float))
+        if kind not in ("number", "date"):
+            continue
+        values = table[name].to_numpy(float)
+        columns.append(values)
         if kind == "date" and "waves" not in fitted:  # Version 1
             angles = [2 * np.pi * (values % period) / period for period in _PERIODS]
             columns += [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
@@ -121,53 +129,59 @@ def _choose_waves(column: pd.Series) -> list[int]:
     if len(days) < 2 or not np.ptp(days):
         return []
     scatter = np.cov([(days - days.mean()) / days.std(), *_waves(days)], bias=True) * len(days)
-    least, kept = np.array([len(days) / 10, *[0.25] * 2 * len(_PERIODS)]), [0]
+    least = np.array([len(days) / 10, *[0.25] * 2 * len(_PERIODS)])
+    kept = [0]
     for wave in range(1, len(least)):
-        own = [*kept, wave]
-        residuals = 1 / np.linalg.inv(scatter[np.ix_(own, own)] + 1e-6 * np.eye(len(own))).diagonal()
-        if (residuals >= least[own]).all():
-            kept = own
+        candidate = [*kept, wave]
+        regularised = scatter[np.ix_(candidate, candidate)] + 1e-6 * np.eye(len(candidate))
+        residuals = 1 / np.linalg.inv(regularised).diagonal()
+        if (residuals >= least[candidate]).all():
+            kept = candidate
     return [wave - 1 for wave in kept[1:]]
 
 
 def _fit_text(texts: pd.Series) -> list[Any]:
     """Fit the TF-IDF of the words, and their main directions if there are many."""
-    words = TfidfVectorizer(max_features=_WORDS, sublinear_tf=True, token_pattern=r"\w+|^$", dtype=np.float32)
+    words = TfidfVectorizer(
+        max_features=_MAX_WORDS, sublinear_tf=True, token_pattern=r"\w+|^$", dtype=np.float32
+    )
     weights = words.fit_transform([*texts, ""])
-    words.vocabulary_ = {word: int(place) for word, place in words.vocabulary_.items()}  # Or skops is slow.
-    if weights.shape[1] <= _TOPICS:
+    # skops is slow with NumPy's integers.
+    words.vocabulary_ = {word: int(index) for word, index in words.vocabulary_.items()}
+    if weights.shape[1] <= _MAX_TOPICS:
         return [words, None]
-    topics = TruncatedSVD(min(_TOPICS, len(texts)), random_state=0).fit(weights)
+    topics = TruncatedSVD(min(_MAX_TOPICS, len(texts)), random_state=0).fit(weights)
     is_noise = topics.singular_values_ < 1e-4 * topics.singular_values_[0]  # Of few distinct texts
     topics.components_[is_noise] = 0
     return [words, topics]
 
 
 class FeatureCache:
-    """The matrix of all rows, by the table's content, the rows that it is fitted on, and the settings."""
+    """Caches the matrix of all rows, by the table's content, the training rows and the settings."""
 
-    def __init__(self, folder: Path, study: Study, *, overwrite: bool) -> None:
-        self._folder, self._study = folder, study
+    def __init__(self, folder: Path, dataset: TabularData, *, overwrite: bool) -> None:
+        self._folder, self._dataset = folder, dataset
         if overwrite:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def get(self, rows: Rows, model: BaseModelConfig, trial: Path) -> Matrix:
+    def get(self, rows: Indices, model: BaseModelConfig, trial: Path) -> Matrix:
         """Return the matrix, fitted on `rows`. What was fitted is copied to the folder `trial`."""
-        study, share = self._study, model.pca_explained_variance_ratio_threshold
-        settings = VERSION, study.kinds, model.normalization_type, model.normalization_mode, share
-        entry = self._folder / digest(study.key, rows.astype("<i8"), settings)
+        dataset, ratio = self._dataset, model.pca_explained_variance_ratio_threshold
+        settings = VERSION, dataset.kinds, model.normalization_type, model.normalization_mode, ratio
+        entry = self._folder / digest(dataset.key, rows.astype("<i8"), settings)
         try:
             matrix = np.load(entry / _MATRIX)
             (entry / FEATURES).stat()
         except (OSError, ValueError, EOFError):
-            fitted = fit_features(study.table.iloc[rows], study.kinds, model)
+            fitted = fit_features(dataset.table.iloc[rows], dataset.kinds, model)
+            matrix = transform_features(dataset.table, fitted)
             with atomic_folder(entry, replace=True) as scratch:
-                np.save(scratch / _MATRIX, matrix := features_of(study.table, fitted))
+                np.save(scratch / _MATRIX, matrix)
                 save_fitted(scratch / FEATURES, fitted)
         with atomic_file(trial / FEATURES) as copy:
             shutil.copyfile(entry / FEATURES, copy)
         return matrix
 
 
-def saved_features(trial: Path) -> Fitted:
+def load_features(trial: Path) -> Fitted:
     return load_fitted(trial / FEATURES, trust_code=False)

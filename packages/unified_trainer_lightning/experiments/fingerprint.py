@@ -30,12 +30,13 @@ _FRAMEWORKS = ("sklearn", "xgboost", "lightning", "pytorch_lightning", "torch", 
 _OURS = ("unified_trainer", "unified_trainer_lightning", "unified_trainer_torch")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _METHODS = (FunctionType, classmethod, staticmethod, property)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _NO_EFFECT = ("NOP", "EXTENDED_ARG")
 
 _BEFORE_A_RUN: dict[str, str] = {}
-"""Code may change its own globals as it runs, as a counter does. Maps the digest after to that before."""
+"""Maps a digest after a run to that before it, since code may change its own globals, as a counter does."""
 _FILE_TIMES: dict[int, tuple[object, int]] = {}
-"""When a module's file had last been changed as we first saw the module, by the id of its spec."""
+"""The modification time of each module's file when it was first seen, by the id of the module's spec."""
 
 
 class Fingerprints:
@@ -49,8 +50,8 @@ class Fingerprints:
         """Return a digest of a class, a function or any other object, with all that it uses."""
         if id(root) not in self._known:
             walk = _Walk(root)
-            found = walk.digest()
-            self._known[id(root)] = root, _BEFORE_A_RUN.get(found, found)
+            digest = walk.digest()
+            self._known[id(root)] = root, _BEFORE_A_RUN.get(digest, digest)
             for name in sorted(walk.modules - self._modules):
                 _warn_if_edited(name)
             self._modules |= walk.modules
@@ -58,7 +59,7 @@ class Fingerprints:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What the code does to its own state in this block is no change to the code."""
+        """Disregard whatever the code does to its own state within this block."""
         try:
             yield
         finally:
@@ -67,6 +68,8 @@ class Fingerprints:
 
 
 class _Walk:
+    """Hashes all that can be reached from one object. Any change here makes stored trials run again."""
+
     def __init__(self, root: object) -> None:
         self._root = root
         owner = root if isinstance(root, type | FunctionType) else type(root)
@@ -75,25 +78,26 @@ class _Walk:
         """The names of the user's modules that it came through."""
 
     def digest(self) -> str:
-        """Walk without recursion, since a user's objects may nest deeply."""
-        found, stack = hashlib.sha256(), [self._root]
+        """Return the hash. The walk keeps its own stack, since a user's objects may nest deeply."""
+        hasher = hashlib.sha256()
+        stack = [self._root]
         seen: dict[int, tuple[int, object]] = {}  # It keeps each object alive, so that no id is used twice.
         while stack:
             value = stack.pop()
             if type(value) in _ATOMS:
-                found.update(value if type(value) is bytes else ascii(value).encode())
+                hasher.update(value if type(value) is bytes else ascii(value).encode())
             elif id(value) in seen:
-                found.update(f"@{seen[id(value)][0]}".encode())
+                hasher.update(f"@{seen[id(value)][0]}".encode())
             else:
                 if type(value) not in (tuple, frozenset):  # Whether equal ones are shared is up to Python.
                     seen[id(value)] = len(seen), value
-                parts = self._parts(value)
-                found.update(f"{type(value).__name__}({len(parts)}".encode())
-                stack += parts
-            found.update(b",")
-        return found.hexdigest()[:16]
+                children = self._children(value)
+                hasher.update(f"{type(value).__name__}({len(children)}".encode())
+                stack += children
+            hasher.update(b",")
+        return hasher.hexdigest()[:16]
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _children(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind in (tuple, list):
             return list(value)
@@ -106,9 +110,9 @@ class _Walk:
         if kind is CodeType:
             return _code(value)
         if issubclass(kind, ModuleType):
-            return _members(vars(value)) if self._is_users(value.__name__) else [value.__name__]
+            return _members(vars(value)) if self._is_user_module(value.__name__) else [value.__name__]
         if issubclass(kind, type):
-            if self._is_users(value.__module__):
+            if self._is_user_module(value.__module__):
                 return [value.__bases__, *_members(vars(value))]
             return [value.__qualname__]
         return _instance(value)
@@ -118,42 +122,45 @@ class _Walk:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
                 closure.append(cell.cell_contents)
-        if self._is_users(function.__globals__.get("__name__", "__main__")):
-            used = [value for code in _nested(function.__code__) for value in self._used(code, function)]
+        if self._is_user_module(function.__globals__.get("__name__", "__main__")):
+            used = [
+                value for code in _nested(function.__code__) for value in self._references(code, function)
+            ]
             defaults = function.__defaults__, function.__kwdefaults__
             return [function.__code__, *defaults, vars(function), *closure, *used]
         # A library's decorator holds the user's function, and maybe settings, beside state of its own.
-        held = [value for value in closure if type(value) in (*_ATOMS, FunctionType)]
-        return [function.__qualname__, vars(function).get("__wrapped__"), *held]
+        captured = [value for value in closure if type(value) in (*_ATOMS, FunctionType)]
+        return [function.__qualname__, vars(function).get("__wrapped__"), *captured]
 
-    def _used(self, code: CodeType, function: FunctionType) -> Iterator[Any]:
+    def _references(self, code: CodeType, function: FunctionType) -> Iterator[Any]:
         """Yield the globals that the code reads, and the user's modules that it imports as it runs."""
         steps, names = _instructions(code), function.__globals__
-        for at, step in enumerate(steps):
+        for index, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
-                level, members = steps[at - 2].argval, steps[at - 1].argval
+                level, members = steps[index - 2].argval, steps[index - 1].argval
                 yield from self._imported("." * level + step.argval, members or (), names.get("__package__"))
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in names:
                 value = names[step.argval]
-                following = map(steps.__getitem__, range(at + 1, len(steps)))
-                for attribute in takewhile(lambda one: one.opname in ("LOAD_ATTR", "LOAD_METHOD"), following):
+                following = map(steps.__getitem__, range(index + 1, len(steps)))
+                for attribute in takewhile(lambda step: step.opname in _ATTRIBUTE_LOADS, following):
                     # Of `settings.width`, only the width counts, and not all else in `settings`.
-                    is_library = isinstance(value, ModuleType) and not self._is_users(value.__name__)
-                    own = {} if is_library or isinstance(value, type) else getattr(value, "__dict__", {})
-                    if attribute.argval not in own:
+                    is_library = isinstance(value, ModuleType) and not self._is_user_module(value.__name__)
+                    members = {} if is_library or isinstance(value, type) else getattr(value, "__dict__", {})
+                    if attribute.argval not in members:
                         break
-                    value = own[attribute.argval]
+                    value = members[attribute.argval]
                 yield value
             elif step.opname == "LOAD_GLOBAL" and step.argval in ("globals", "eval"):
                 yield _members({name: value for name, value in names.items() if not name.startswith("_")})
 
     def _imported(self, name: str, members: tuple[str, ...], package: str | None) -> Iterator[Any]:
         with suppress(Exception):  # The code may never reach this import, and if it does, it fails there.
-            if self._is_users(name := resolve_name(name, package)):
+            name = resolve_name(name, package)
+            if self._is_user_module(name):
                 module = importlib.__import__(name, fromlist=members or ("__name__",))
                 yield [getattr(module, member, None) for member in members] or module
 
-    def _is_users(self, module: str) -> bool:
+    def _is_user_module(self, module: str) -> bool:
         """Return whether a module is the user's. The root's own package is, even where it is installed."""
         package = str(module).partition(".")[0]
         if package in (*_OURS, *_FRAMEWORKS) or (package != self._package and _is_installed(package)):
@@ -166,7 +173,7 @@ class _Walk:
 
 @cache
 def _is_installed(package: str) -> bool:
-    """Return whether it is part of Python or lies in a folder of installed packages."""
+    """Return whether a package belongs to Python or lies in a folder of installed packages."""
     try:
         spec = None if package == "__main__" else find_spec(package)
     except (ImportError, ValueError):  # A module that was made by hand has no spec.
@@ -175,9 +182,9 @@ def _is_installed(package: str) -> bool:
         return False
     if spec.origin in ("built-in", "frozen"):
         return True
-    place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+    location = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
     folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return "site-packages" in place.parts or any(map(place.is_relative_to, folders))
+    return "site-packages" in location.parts or any(map(location.is_relative_to, folders))
 
 
 def _members(names: Mapping[str, Any]) -> list[Any]:
@@ -197,10 +204,8 @@ def _code(code: CodeType) -> list[Any]:
     """Return what the code does. Its file, its line numbers, its comments and its docstring do not count."""
     steps = []
     for step in _instructions(code):
-        is_constant = step.opcode in dis.hasconst
-        steps.append(
-            (step.opname, code.co_consts[step.arg or 0] if is_constant else step.argrepr or step.arg)
-        )
+        operand = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argrepr or step.arg
+        steps.append((step.opname, operand))
     arguments = code.co_varnames, code.co_argcount, code.co_kwonlyargcount
     return [*arguments, code.co_exceptiontable, *steps]
 
@@ -228,11 +233,8 @@ def _instance(value: Any) -> list[Any]:
     with suppress(Exception):  # Any object may refuse, each in its own way.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return [str(value.dtype), value.detach().cpu().double().numpy()]
-        if (
-            callable(value)
-            and "__wrapped__" in getattr(value, "__dict__", ())
-            and _is_installed(kind.__module__)
-        ):
+        is_wrapper = callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
+        if is_wrapper and _is_installed(kind.__module__):
             return [kind, value.__wrapped__]  # As `functools.cache` makes
         reduce = copyreg.dispatch_table.get(kind)
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)

@@ -16,33 +16,25 @@ from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer_lightning.experiments import features
 from unified_trainer_lightning.experiments.base_config import to_json
-from unified_trainer_lightning.experiments.choosing import monitor_of
 from unified_trainer_lightning.experiments.config import ExperimentConfig
+from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
+from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.features import FeatureCache, Matrix, features_of, saved_features
-from unified_trainer_lightning.experiments.folds import Split
+from unified_trainer_lightning.experiments.features import FeatureCache, Matrix
+from unified_trainer_lightning.experiments.folds import FoldIndices
 from unified_trainer_lightning.experiments.logs import Logs, epoch_rows
 from unified_trainer_lightning.experiments.metrics import best_of, named_metrics, rows_by_regime
-from unified_trainer_lightning.experiments.model_config import ModelDL
-from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.predictions import (
     PREDICTIONS,
-    Predicted,
+    Predictions,
     held_out_columns,
-    with_columns,
+    join_table_columns,
     write_csv,
 )
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.stored import (
-    RESULT,
-    TRIAL,
-    digest,
-    read_record,
-    unit_folder,
-    write_record,
-)
-from unified_trainer_lightning.experiments.study import Rows, Study
+from unified_trainer_lightning.experiments.selection import monitor_key
+from unified_trainer_lightning.experiments.stored import RESULT, TRIAL, digest, read_record, write_record
 from unified_trainer_lightning.experiments.task import Part, Predictor, Task
 
 log = logging.getLogger("unified_trainer.experiments")
@@ -51,8 +43,8 @@ _MODELS_VERSION = 2
 """Raised whenever the same settings give another model, so that no earlier trial passes as current."""
 
 
-def family(*, is_neural: bool) -> Any:
-    """Return the module with `check`, `code_of`, `outputs_of`, `fit` and `load`.
+def fitting_module(is_neural: bool) -> Any:
+    """Return the module that has `check`, `code_of`, `outputs_of`, `fit` and `load` for a kind of model.
 
     Lightning takes seconds to import, so that waits until it is needed.
     """
@@ -60,31 +52,38 @@ def family(*, is_neural: bool) -> Any:
 
 
 @dataclass(frozen=True)
-class _Trained:
+class _FittedModel:
+    """A finished trial or refit."""
+
     folder: Path
     record: Mapping[str, Any]
     in_memory: tuple[Predictor, Matrix] | None = None
+    """The predictor and the features of all rows, if this process has just fitted them."""
 
-    def scores(self, study: Study, rows: Rows) -> Scores:
-        table = study.table.iloc[rows]
+    def scores(self, dataset: TabularData, rows: Indices) -> Scores:
+        table = dataset.table.iloc[rows]
         if self.in_memory:
-            return self.in_memory[0](Part(self.in_memory[1][rows], study.y[rows], table))
+            predictor, x = self.in_memory
+            return predictor(Part(x[rows], dataset.y[rows], table))
         # Its config names the same code, which has been imported already.
-        load = family(is_neural=self.record["is_neural"]).load
-        predictor = load(self.folder, self.record, study.classes, trust_code=self.record["trust_code"])
-        return predictor(Part(features_of(table, saved_features(self.folder)), study.y[rows], table))
+        load = fitting_module(self.record["is_neural"]).load
+        predictor = load(self.folder, self.record, dataset.classes, trust_code=self.record["trust_code"])
+        x = features.transform_features(table, features.load_features(self.folder))
+        return predictor(Part(x, dataset.y[rows], table))
 
 
 @dataclass(frozen=True)
 class FoldRun:
+    """The work in one folder `fold_index=F/MODEL/seed=S`. It skips whatever is stored under the same key."""
+
     config: ExperimentConfig
-    study: Study
-    split: Split
+    dataset: TabularData
+    fold: FoldIndices
     trials: Sequence[Trial]
     root: Path
     monitor: str
-    """The key of the metric that chooses. It is not the config's if the model cannot give that."""
-    own_metrics: Sequence[OwnMetric]
+    """The metric that selects a trial. It differs from the config's if the model cannot give that."""
+    custom_metrics: Sequence[CustomMetric]
     monitor_code: str
     """A digest of the monitor's code, if that is the user's."""
 
@@ -98,36 +97,35 @@ class FoldRun:
 
     @property
     def folder(self) -> Path:
-        return unit_folder(self.root, self.split.index, self.name, self.seed)
+        return self._folder_in(self.root)
 
     @cached_property
     def key(self) -> str:
-        """Return a key that differs where the predictions could: one part for the settings, one for the code.
+        """A key that differs wherever the predictions could: a digest of the settings, and one of the code.
 
         `run_mode: test` scores the saved models of these settings, whatever code has trained them.
         """
         if self.config.trainer.run_mode == RunModes.TEST:
-            folder = unit_folder(self.config.eval_path or self.root, self.split.index, self.name, self.seed)
-            if (saved := read_record(folder / RESULT).get("key", "")).startswith(self._settings_key):
+            saved = read_record(self._folder_in(self.config.eval_path or self.root) / RESULT).get("key", "")
+            if saved.startswith(self._settings_key):
                 return saved
         return self.current_key
 
     @cached_property
     def current_key(self) -> str:
-        return f"{self._settings_key}-{digest(list(map(self._code_of, self.trials)), self.monitor_code)[:8]}"
+        return f"{self._settings_key}-{digest(list(map(self._code_key, self.trials)), self.monitor_code)[:8]}"
 
     @cached_property
     def _settings_key(self) -> str:
-        """Return the whole key as format 1 had it."""
-        trials = [self._key_of(trial) for trial in self.trials]
-        monitor = monitor_of(self.config.trainer, is_regression=not self.study.classes)
-        data, records = self.config.data, self.study.table.index.to_numpy("<i8")
+        """The digest of the settings, which was the entire key in format 1."""
+        trials = [self._trial_key(trial) for trial in self.trials]
+        monitor = monitor_key(self.config.trainer, is_regression=not self.dataset.classes)
+        data, records = self.config.data, self.dataset.table.index.to_numpy("<i8")
         return digest(trials, monitor, self.config.refit, data.id, data.groups, records)
 
     def result(self, root: Path | None = None) -> dict[str, Any]:
-        """Empty unless it has been finished, with these settings."""
-        folder = unit_folder(root or self.root, self.split.index, self.name, self.seed)
-        record = read_record(folder / RESULT)
+        """Return the stored result, which is empty unless it was finished with these settings."""
+        record = read_record(self._folder_in(root or self.root) / RESULT)
         return record if record.get("key") == self.key else {}
 
     def is_done(self) -> bool:
@@ -135,138 +133,146 @@ class FoldRun:
         return self.result().get("format_version", 1) > 1 and (self.folder / PREDICTIONS).exists()
 
     def run(self, cache: FeatureCache) -> None:
+        """Fit each trial, choose the best, refit it if asked to, and write its predictions."""
         if not self.result():
             (self.folder / RESULT).unlink(missing_ok=True)
-        best, chosen = best_of(self.monitor, self.own_metrics), None
+        best = best_of(self.monitor, self.custom_metrics)
+        chosen = None
         for number, trial in enumerate(self.trials):
-            trained = self._train(trial, cache)
-            value = self._monitored(trained)
+            fitted = self._train(trial, cache)
+            value = self._monitor_value(fitted)
             best = best.after(number, {self.monitor: value})
             # A lone estimator needs no choice, but a neural model's best epoch is one.
-            is_alone = len(self.trials) == 1 and not trained.record["is_neural"]
-            chosen = trained if best.improved or is_alone else chosen
+            if best.improved or (len(self.trials) == 1 and not trial.is_neural):
+                chosen = fitted
             if trial.point:
-                log.info(
-                    "%s, %s: %s is %s.", self._title(), to_json(trial.point), self.monitor, _shown(value)
-                )
+                log.info("%s, %s: %s.", self._title(), to_json(trial.point), self._describe(value))
         if chosen is None:
             raise RunError(
                 f"{self._title()}: `{self.monitor}` is never a finite number, so no model can be chosen. "
                 "Lower `trainer.learning_rate`, or monitor a metric that this fold's rows define."
             )
         trial = self.trials[best.step or 0]
-        self._finish(chosen, self._train(trial, cache, chosen) if self.config.refit else chosen, trial)
-        log.info("%s: %s is %s.", self._title(), self.monitor, _shown(best.value))
+        final = self._train(trial, cache, refit_of=chosen) if self.config.refit else chosen
+        self._finish(chosen, final, trial)
+        log.info("%s: %s.", self._title(), self._describe(best.value))
 
     def check_saved(self, source: Path) -> None:
         if not self.result(source):
-            folder = unit_folder(source, self.split.index, self.name, self.seed)
+            folder = self._folder_in(source)
             raise InputError(
                 f"`trainer.run_mode` is test, but {folder} holds no finished model of this data and these "
                 "settings. Train it first, or check `eval_path`. `unified-trainer predict` scores other rows."
             )
 
     def rescore(self, source: Path) -> None:
-        """With the models that were saved under `source`."""
-        folder, result = unit_folder(source, self.split.index, self.name, self.seed), self.result(source)
-        chosen, final = (
-            _Trained(folder / result[name], self._read(folder / result[name])) for name in ("chosen", "final")
-        )
-        trial = next(one for one in self.trials if self._key_of(one) in result["chosen"])
+        """Write the predictions of the models that were saved under `source`."""
+        result = self.result(source)
+        folders = (self._folder_in(source) / result[name] for name in ("chosen", "final"))
+        chosen, final = (_FittedModel(folder, self._read_trial(folder)) for folder in folders)
+        trial = next(trial for trial in self.trials if self._trial_key(trial) in result["chosen"])
         self._finish(chosen, final, trial)
 
-    def _monitored(self, trained: _Trained) -> float:
+    def _folder_in(self, root: Path) -> Path:
+        return root / f"fold_index={self.fold.index}" / self.name / f"seed={self.seed}"
+
+    def _monitor_value(self, fitted: _FittedModel) -> float:
         """Return a trial's value of the monitor. An estimator may be older than the monitor's code."""
-        name, val = self.monitor.partition("/")[0], self.split.val
-        own = [metric for metric in self.own_metrics if metric.name == name]
-        metrics = trained.record["metrics"]
-        if own and not (trained.record["is_neural"] or trained.in_memory):
-            regimes = rows_by_regime(self.split.regimes[val])
-            metrics = named_metrics("val", self.study.y[val], trained.scores(self.study, val), regimes, own)
+        name, val = self.monitor.partition("/")[0], self.fold.val
+        custom = [metric for metric in self.custom_metrics if metric.name == name]
+        metrics = fitted.record["metrics"]
+        if custom and not (fitted.record["is_neural"] or fitted.in_memory):
+            regimes = rows_by_regime(self.fold.regimes[val])
+            scores = fitted.scores(self.dataset, val)
+            metrics = named_metrics("val", self.dataset.y[val], scores, regimes, custom)
         return math.nan if metrics.get(self.monitor) is None else metrics[self.monitor]
 
-    def _key_of(self, trial: Trial) -> str:
-        datamodule = self.config.data.datamodule if isinstance(trial.model, ModelDL) else None
-        return digest(self.study.key, self.study.kinds, self.split.key, trial.key, datamodule)
+    def _trial_key(self, trial: Trial) -> str:
+        datamodule = self.config.data.datamodule if trial.is_neural else None
+        return digest(self.dataset.key, self.dataset.kinds, self.fold.key, trial.key, datamodule)
 
-    def _code_of(self, trial: Trial) -> str:
-        """Return a digest of what trains it. A neural model's monitor picks its epoch, and so counts."""
-        monitor = self.monitor_code if isinstance(trial.model, ModelDL) else ""
+    def _code_key(self, trial: Trial) -> str:
+        """Return a digest of what trains a trial. A neural model's monitor picks its epoch, and so counts."""
+        monitor = self.monitor_code if trial.is_neural else ""
         is_debug = self.config.trainer.run_mode == RunModes.DEBUG
         return digest(_MODELS_VERSION, features.VERSION, trial.code, monitor, is_debug)[:8]
 
     def _title(self) -> str:
-        return f"Fold {self.split.index}, {self.name}" + f", seed {self.seed}" * (len(self.config.seeds) > 1)
+        title = f"Fold {self.fold.index}, {self.name}"
+        return f"{title}, seed {self.seed}" if len(self.config.seeds) > 1 else title
 
-    def _read(self, folder: Path) -> dict[str, Any]:
-        """A model that the config names by its class may be opened with that code.
+    def _describe(self, value: float | None) -> str:
+        shown = "undefined" if value is None or math.isnan(value) else f"{value:.4g}"
+        return f"{self.monitor} is {shown}"
 
-        The keys have compared the code already, so `load` need not.
+    def _read_trial(self, folder: Path) -> dict[str, Any]:
+        """Return a trial's stored record, or an empty one.
+
+        A model that the config names by its class may be opened with that code. The keys have compared the
+        code already, so `load` need not.
         """
-        model = self.trials[0].model
-        trusts = isinstance(model, ModelDL) or "." in model.type or model.type == "pipeline"
-        return (record := read_record(folder / TRIAL)) and record | {"trust_code": trusts, "code": None}
+        if not (record := read_record(folder / TRIAL)):
+            return {}
+        trial = self.trials[0]
+        names_code = trial.is_neural or "." in trial.model.type or trial.model.type == "pipeline"
+        return record | {"trust_code": names_code, "code": None}
 
     def _logs(self, trial: Trial) -> Logs:
-        own = {"model": trial.model.plain(), "trainer": trial.trainer.plain(), "fold_index": self.split.index}
-        return Logs(self.config.loggers, trial.trainer, self.root, {"data": self.config.data.plain(), **own})
+        settings = {"data": self.config.data.plain(), **trial.settings(), "fold_index": self.fold.index}
+        return Logs(self.config.loggers, trial.trainer, self.root, settings)
 
-    def _train(self, trial: Trial, cache: FeatureCache, follows: _Trained | None = None) -> _Trained:
-        """A refit `follows` the chosen model, on the validation rows too."""
-        study, train, val = self.study, self.split.train, self.split.val
-        if follows:
+    def _train(self, trial: Trial, cache: FeatureCache, refit_of: _FittedModel | None = None) -> _FittedModel:
+        """Fit a trial, unless it is stored. A refit of the chosen one trains on the validation rows too."""
+        train, val = self.fold.train, self.fold.val
+        if refit_of:
             train, val = np.union1d(train, val), val[:0]
-        folder = (
-            self.folder / f"{'refit' if follows else 'trial'}-{self._key_of(trial)}-{self._code_of(trial)}"
-        )
-        if record := self._read(folder):
-            return _Trained(folder, record)
+        prefix = "refit" if refit_of else "trial"
+        folder = self.folder / f"{prefix}-{self._trial_key(trial)}-{self._code_key(trial)}"
+        if record := self._read_trial(folder):
+            return _FittedModel(folder, record)
         folder.mkdir(parents=True, exist_ok=True)
-        whole = Part(cache.get(train, trial.model, folder), study.y, study.table)
+        all_rows = Part(cache.get(train, trial.model, folder), self.dataset.y, self.dataset.table)
         task = Task(
             trial=trial,
             folder=folder,
-            train=whole.only(train),
-            val=whole.only(val),
-            regimes=rows_by_regime(self.split.regimes[val]),
-            classes=study.classes,
+            train=all_rows.only(train),
+            val=all_rows.only(val),
+            regimes=rows_by_regime(self.fold.regimes[val]),
+            classes=self.dataset.classes,
             monitor=self.monitor,
-            own_metrics=self.own_metrics,
+            own_metrics=self.custom_metrics,
             logs=self._logs(trial),
             datamodule=self.config.data.datamodule,
-            history=epoch_rows(follows.folder)[: follows.record.get("epochs")] if follows else (),
+            history=epoch_rows(refit_of.folder)[: refit_of.record.get("epochs")] if refit_of else (),
         )
-        is_neural = isinstance(trial.model, ModelDL)
-        predictor, metrics, more = family(is_neural=is_neural).fit(task)
-        record = {"is_neural": is_neural, "point": to_json(trial.point), "metrics": finite_or_null(metrics)}
-        record |= {"model": trial.model.plain(), "trainer": trial.trainer.plain(), "code": trial.code, **more}
+        predictor, metrics, details = fitting_module(trial.is_neural).fit(task)
+        record = {"is_neural": trial.is_neural, "point": to_json(trial.point)}
+        record |= {"metrics": finite_or_null(metrics), **trial.settings(), "code": trial.code, **details}
         write_record(folder / TRIAL, record)
-        return _Trained(folder, record, (predictor, whole.x))
+        return _FittedModel(folder, record, (predictor, all_rows.x))
 
-    def _finish(self, chosen: _Trained, final: _Trained, trial: Trial) -> None:
-        """The test rows meet only the final model, and only here."""
-        study, data, frames, metrics = self.study, self.config.data, [], dict[str, float]()
-        for name, rows, trained in (("val", self.split.val, chosen), ("test", self.split.test, final)):
-            scores = trained.scores(study, rows)
-            if scores.rows < len(rows):  # A trial run sees only some batches.
+    def _finish(self, chosen: _FittedModel, final: _FittedModel, trial: Trial) -> None:
+        """Write the predictions and the result. Only the final model sees the test rows, and only here."""
+        dataset, data = self.dataset, self.config.data
+        frames = []
+        metrics: dict[str, float] = {}
+        for split, rows, fitted in (("val", self.fold.val, chosen), ("test", self.fold.test, final)):
+            scores = fitted.scores(dataset, rows)
+            if scores.rows < len(rows):  # A debug run sees only some batches.
                 assert self.config.trainer.run_mode in (RunModes.DEBUG, RunModes.FAST_DEV_RUN)
                 rows = rows[: scores.rows]
             if not scores.is_finite():
                 raise RunError(
-                    f"{self._title()}: some {name} scores are not finite. Check the features' range."
+                    f"{self._title()}: some {split} scores are not finite. Check the features' range."
                 )
-            y, regimes = study.y[rows], self.split.regimes[rows]
-            predicted = Predicted(study.table.index.to_numpy()[rows], y, scores, regimes)
-            own = held_out_columns(predicted, study.classes, name, self.split.index, self.seed)
-            frames.append(with_columns(own, study.table.iloc[rows], [data.id, *data.groups]))
-            metrics |= named_metrics(name, y, scores, rows_by_regime(regimes), self.own_metrics)
+            y, regimes = dataset.y[rows], self.fold.regimes[rows]
+            predictions = Predictions(dataset.table.index.to_numpy()[rows], y, scores, regimes)
+            columns = held_out_columns(predictions, dataset.classes, split, self.fold.index, self.seed)
+            frames.append(join_table_columns(columns, dataset.table.iloc[rows], [data.id, *data.groups]))
+            metrics |= named_metrics(split, y, scores, rows_by_regime(regimes), self.custom_metrics)
         self.folder.mkdir(parents=True, exist_ok=True)
         write_csv(self.folder / PREDICTIONS, pd.concat(frames))
         with self._logs(trial).open(self.folder) as logger:
             logger.log({"step": 0, **metrics})
         names = {"chosen": chosen.folder.name, "final": final.folder.name}
         write_record(self.folder / RESULT, {"key": self.key, **names, "point": to_json(trial.point)})
-
-
-def _shown(value: float | None) -> str:
-    return "undefined" if value is None or math.isnan(value) else f"{value:.4g}"

@@ -33,30 +33,28 @@ _REPORT = (RESULTS, MARKDOWN, NOTES, *PLOTS)
 _EARLIER, _DEBUG_STAMP = "earlier", ".debug"
 
 
-def holds_any(root: Path, patterns: Sequence[str]) -> bool:
+def contains_any(root: Path, patterns: Sequence[str]) -> bool:
     return any(any(root.glob(pattern)) for pattern in patterns)
 
 
-def begin(root: Path, record: Mapping[str, Any], folds: pd.DataFrame) -> None:
+def prepare_folder(root: Path, record: Mapping[str, Any], folds: pd.DataFrame) -> None:
     """Write the experiment's record and its folds. Models that only the earlier record names stay in it."""
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
-        before = read_record(root / EXPERIMENT)
-        if not before and holds_any(root, (FOLDS, RESULTS, MARKDOWN, NOTES, "*.png")):
+        previous = read_record(root / EXPERIMENT)
+        if not previous and contains_any(root, (FOLDS, RESULTS, MARKDOWN, NOTES, "*.png")):
             raise InputError(
                 f"`output_dir` {root} holds results that no experiment wrote. Choose another folder."
             )
-        is_same = all(before.get(name) == record[name] for name in ("data", "features"))
-        models = (before["models"] if is_same else {}) | record["models"]
-        finished = _finished(root, before.get("models", {}))
-        is_replaced = (
-            result["key"] not in models.get(unit.parent.name, ()) for unit, result in finished.items()
-        )
-        if finished and (any(is_replaced) or before["format_version"] < FORMAT_VERSION):
+        is_same = all(previous.get(name) == record[name] for name in ("data", "features"))
+        models = (previous["models"] if is_same else {}) | record["models"]
+        finished = _finished_runs(root, previous.get("models", {}))
+        replaced = [run for run in finished if finished[run]["key"] not in models.get(run.parent.name, ())]
+        if replaced or (finished and previous["format_version"] < FORMAT_VERSION):
             log.warning(
                 "The data, the settings, your code or unified-trainer has changed, so what depends on that "
                 "is done anew. The earlier results and models are kept in %s.",
-                _keep(root, finished),
+                _archive(root, finished),
             )
             for name in _REPORT:
                 (root / name).unlink(missing_ok=True)
@@ -64,34 +62,32 @@ def begin(root: Path, record: Mapping[str, Any], folds: pd.DataFrame) -> None:
         write_csv(root / FOLDS, folds)
 
 
-def _finished(root: Path, keys: Mapping[str, Sequence[str]]) -> dict[Path, dict[str, Any]]:
+def _finished_runs(root: Path, keys: Mapping[str, Sequence[str]]) -> dict[Path, dict[str, Any]]:
     """Return the result of each fit that is finished under one of these keys, by its folder."""
     results = {file.parent: read_record(file) for file in root.glob(f"fold_index=*/*/seed=*/{RESULT}")}
-    return {
-        unit: result for unit, result in results.items() if result["key"] in keys.get(unit.parent.name, ())
-    }
+    return {run: result for run, result in results.items() if result["key"] in keys.get(run.parent.name, ())}
 
 
-def _keep(root: Path, finished: Mapping[Path, Mapping[str, Any]]) -> Path:
+def _archive(root: Path, finished: Mapping[Path, Mapping[str, Any]]) -> Path:
     """Copy the experiment as it is to a new folder, which `predict` and `report` can open."""
     paths = (root / _EARLIER / str(number) for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())
     files = [root / name for name in (EXPERIMENT, FOLDS, *_REPORT)]
     with atomic_folder(path) as scratch:
-        for unit, result in finished.items():
-            files += [unit / RESULT, unit / PREDICTIONS]
-            own = scratch / unit.relative_to(root)
-            own.mkdir(parents=True)
+        for run, result in finished.items():
+            files += [run / RESULT, run / PREDICTIONS]
+            copy = scratch / run.relative_to(root)
+            copy.mkdir(parents=True)
             for name in {Path(result[role]).name for role in ("chosen", "final")}:
-                if (unit / name).is_dir():
-                    shutil.copytree(unit / name, own / name, copy_function=_link)
+                if (run / name).is_dir():
+                    shutil.copytree(run / name, copy / name, copy_function=_link)
         for file in filter(Path.is_file, files):
             shutil.copyfile(file, scratch / file.relative_to(root))
     return path
 
 
 def _link(source: str, target: str) -> None:
-    """Share a finished model's file, which never changes, so that keeping it takes no space."""
+    """Hard-link a finished model's file, which never changes, so that keeping it takes no space."""
     try:
         os.link(source, target)
     except OSError:
@@ -99,16 +95,16 @@ def _link(source: str, target: str) -> None:
 
 
 @contextmanager
-def owning(folder: Path) -> Iterator[Path]:
+def lock_fold(folder: Path) -> Iterator[Path]:
     """Hold the lock of one fold. The jobs of a multirun each have their own, and so run side by side."""
     folder.mkdir(exist_ok=True)
     try:
-        held = FileLock(folder / ".lock", blocking=False).acquire()
+        lock = FileLock(folder / ".lock", blocking=False).acquire()
     except Timeout:
         raise InputError(
             f"Another process is working in {folder}. Stop it, or choose another `output_dir`."
         ) from None
-    with held:
+    with lock:
         yield folder
 
 
@@ -144,9 +140,6 @@ def _is_free(folder: Path) -> bool:
 
 def _stamp(folder: Path) -> str:
     """Return a digest of the name, the size and the time of each file."""
-    files = {
-        path: path.lstat() for path in folder.rglob("*") if path.name != _DEBUG_STAMP and not path.is_dir()
-    }
-    return digest(
-        {str(path.relative_to(folder)): (one.st_size, one.st_mtime_ns) for path, one in files.items()}
-    )
+    files = (path for path in folder.rglob("*") if path.name != _DEBUG_STAMP and not path.is_dir())
+    stats = {str(path.relative_to(folder)): path.lstat() for path in files}
+    return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})

@@ -12,30 +12,31 @@ from unified_trainer.utils.errors import InputError
 _SOURCE = "The frame"
 
 
-def frame_table(frame: pd.DataFrame, needed: Mapping[str, str], optional: Iterable[str] = ()) -> Table:
+def table_from_frame(frame: pd.DataFrame, needed: Mapping[str, str], optional: Iterable[str] = ()) -> Table:
     """Copy a frame's columns. A level of its index is among them only if it is asked for by name."""
     if not isinstance(frame, pd.DataFrame):
         raise InputError(f"The table is a {type(frame).__name__}. Give a pandas DataFrame.")
     if not len(frame):
         raise InputError(f"{_SOURCE} has no rows. Give one that has some.")
     fields = list(dict.fromkeys([*needed, *optional]))
-    header, series = [_name(key) for key in frame.columns], [column for _, column in frame.items()]
+    header = [_name(key) for key in frame.columns]
+    series = [column for _, column in frame.items()]
     absent = set(map(folded, fields)) - set(map(folded, header))
     for level, key in enumerate(frame.index.names):
         if folded(_name(key)) in absent:
             header.append(_name(key))
             series.append(pd.Series(frame.index.get_level_values(level)))
-    series = [own.dt.start_time if isinstance(own.dtype, pd.PeriodDtype) else own for own in series]
+    series = [item.dt.start_time if isinstance(item.dtype, pd.PeriodDtype) else item for item in series]
     cells = [column.astype(object).where(column.notna(), None).tolist() for column in series]
     columns = named_columns(_SOURCE, header, cells, needed, fields)
-    declared = {id(own) for own, column in zip(cells, series, strict=True) if _is_nominal(column.dtype)}
+    nominal = {id(values) for values, column in zip(cells, series, strict=True) if _is_nominal(column.dtype)}
     return Table(
         _SOURCE,
         columns,
         len(frame),
         lambda row: f"{_SOURCE}, at index {frame.index[row : row + 1].tolist()[0]}",
         "frame",
-        categorical={name for name, own in columns.items() if id(own) in declared},
+        categorical={name for name, values in columns.items() if id(values) in nominal},
     )
 
 

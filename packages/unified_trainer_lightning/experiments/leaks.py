@@ -8,59 +8,63 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import CountVectorizer
 
-from unified_trainer_lightning.experiments.study import Rows, Study
+from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 
 _ALMOST_PERFECT = 0.95
-"""A balanced accuracy, or an R²."""
+"""The balanced accuracy, or the R², from which a feature counts as a leak."""
 _FOLDS = 5
-_FEWEST_ROWS = 20
-_MOST_ROWS = 3000
+_MIN_ROWS = 20
+_MAX_ROWS = 3000
 
 Guess = Callable[[Any, NDArray[Any], Any, bool], NDArray[Any]]
-"""From a feature's training values, their targets, its held-out values, and whether targets are classes."""
+"""Predicts from a feature's training values, their targets, new values, and whether targets are classes."""
 
 
-def telltale_features(study: Study) -> list[str]:
+def find_leaks(dataset: TabularData) -> list[str]:
     """Return a sentence for each feature that alone predicts the target almost perfectly.
 
     A feature is scored on held-out rows, or groups, of a sample of the table.
     """
     random = np.random.default_rng(0)
-    if len(rows := _sample(study, random)) < _FEWEST_ROWS:
+    rows = _sample(dataset, random)
+    if len(rows) < _MIN_ROWS:
         return []
-    table, y, has_classes = study.table.iloc[rows], study.y[rows], bool(study.classes)
-    units = [pd.factorize(table[name])[0] for name in study.groups] or [np.arange(len(rows))]
-    cuts = [random.permutation(own.max() + 1)[own] % _FOLDS for own in units]
+    table, y = dataset.table.iloc[rows], dataset.y[rows]
+    has_classes = bool(dataset.classes)
+    group_codes = [pd.factorize(table[name])[0] for name in dataset.groups] or [np.arange(len(rows))]
+    partitions = [random.permutation(codes.max() + 1)[codes] % _FOLDS for codes in group_codes]
     targets = [y] if has_classes else [y, pd.Series(y).rank().to_numpy()]  # Ranks tame a long tail.
-    found = []
-    for name, kind in study.kinds.items():
+    notes = []
+    for name, kind in dataset.kinds.items():
         score, is_ranked = max(
-            (min(_score(guess, values, target, parts, has_classes) for parts in cuts), target is not y)
-            for guess, values in _views(table[name], kind)
+            (min(_score(guess, values, target, ids, has_classes) for ids in partitions), target is not y)
+            for guess, values in _guessers(table[name], kind)
             for target in targets
         )
         if score >= _ALMOST_PERFECT:
-            metric = "a balanced accuracy" if has_classes else "an R² of ranks" if is_ranked else "an R²"
-            found.append(
+            r2 = "an R² of ranks" if is_ranked else "an R²"
+            metric = "a balanced accuracy" if has_classes else r2
+            notes.append(
                 f"The feature `{name}` alone predicts the target almost perfectly, with {metric} of "
                 f"{score:.3f} on held-out rows. If it is not known before the target is, leave it out."
             )
-    return found
+    return notes
 
 
-def _sample(study: Study, random: np.random.Generator) -> Rows:
+def _sample(dataset: TabularData, random: np.random.Generator) -> Indices:
     """Return some rows. Classes get equal room, and one too rare to be learnt gets none."""
-    rows = random.permutation(len(study.y))
-    if not study.classes:
-        return rows[:_MOST_ROWS]
-    y, is_common = study.y[rows], np.bincount(study.y) >= _FOLDS
-    place = pd.Series(y).groupby(y).cumcount().to_numpy()
-    is_taken = is_common[y] & (place < max(_FEWEST_ROWS, _MOST_ROWS // len(study.classes)))
+    rows = random.permutation(len(dataset.y))
+    if not dataset.classes:
+        return rows[:_MAX_ROWS]
+    y = dataset.y[rows]
+    is_common = np.bincount(dataset.y) >= _FOLDS
+    rank_in_class = pd.Series(y).groupby(y).cumcount().to_numpy()
+    is_taken = is_common[y] & (rank_in_class < max(_MIN_ROWS, _MAX_ROWS // len(dataset.classes)))
     return rows[is_taken] if is_common.sum() > 1 else rows[:0]
 
 
-def _views(column: pd.Series, kind: str) -> Iterator[tuple[Guess, Any]]:
-    """Yield each way in which a feature may tell the target, with its values for that."""
+def _guessers(column: pd.Series, kind: str) -> Iterator[tuple[Guess, Any]]:
+    """Yield each way to guess the target from a feature, with the values that it takes."""
     if kind in ("number", "date"):  # A gap is a value of its own, far from all others.
         yield _by_nearest, np.nan_to_num(column.to_numpy(float), nan=1e300)
         return
@@ -70,10 +74,12 @@ def _views(column: pd.Series, kind: str) -> Iterator[tuple[Guess, Any]]:
         yield _by_words, words.fit_transform([*column.str[:2000], ""])[:-1]
 
 
-def _score(guess: Guess, values: Any, y: NDArray[Any], parts: NDArray[Any], has_classes: bool) -> float:
+def _score(guess: Guess, values: Any, y: NDArray[Any], fold_ids: NDArray[Any], has_classes: bool) -> float:
+    """Return the cross-validated balanced accuracy or R² of one way to guess the target."""
     guessed = np.empty(len(y))
-    for part in np.unique(parts):
-        if (held_out := parts == part).all():
+    for fold_id in np.unique(fold_ids):
+        held_out = fold_ids == fold_id
+        if held_out.all():
             return 0.0
         guessed[held_out] = guess(values[~held_out], y[~held_out], values[held_out], has_classes)
     if not has_classes:
@@ -101,8 +107,8 @@ def _by_nearest(train: NDArray[Any], y: NDArray[Any], new: NDArray[Any], has_cla
 
 def _by_label(train: NDArray[Any], y: NDArray[Any], new: NDArray[Any], has_classes: bool) -> NDArray[Any]:
     distinct, typical = _typical(train, y, has_classes)
-    at = np.searchsorted(distinct, new).clip(max=len(distinct) - 1)
-    return np.where(distinct[at] == new, typical[at], -1 if has_classes else y.mean())
+    index = np.searchsorted(distinct, new).clip(max=len(distinct) - 1)
+    return np.where(distinct[index] == new, typical[index], -1 if has_classes else y.mean())
 
 
 def _by_words(train: Any, y: NDArray[Any], new: Any, has_classes: bool) -> NDArray[Any]:

@@ -17,7 +17,7 @@ def epoch_rows(folder: Path) -> list[Row]:
     return [row for row in read_rows(folder) if "epoch" in row] if (folder / METRICS).exists() else []
 
 
-class _All(Logger):
+class _LoggerList(Logger):
     def __init__(self, loggers: Sequence[Logger]) -> None:
         self._loggers = loggers
 
@@ -32,19 +32,23 @@ class _All(Logger):
 
 @dataclass(frozen=True)
 class Logs:
+    """The settings of a trial's loggers. Lightning's other processes get a copy."""
+
     names: Sequence[str]
-    """Besides `metrics.jsonl`."""
+    """The loggers besides `metrics.jsonl`."""
     trainer: BaseTrainer
     root: Path
     config: Mapping[str, Any]
 
     @contextmanager
     def open(self, folder: Path, step: int = -1) -> Iterator[Logger]:
-        """Going on after `step`."""
+        """Yield one logger that writes to all of them, and continues their files after `step`."""
         with ExitStack() as stack:
-            yield _All([stack.enter_context(closing(one)) for one in self._opened(folder, step)])
+            yield _LoggerList(
+                [stack.enter_context(closing(logger)) for logger in self._open_each(folder, step)]
+            )
 
-    def _opened(self, folder: Path, step: int) -> Iterator[Logger]:
+    def _open_each(self, folder: Path, step: int) -> Iterator[Logger]:
         trainer = self.trainer
         if trainer.run_mode == RunModes.FAST_DEV_RUN:
             return

@@ -30,11 +30,11 @@ def split_unit(text: str) -> tuple[str, str]:
     """Return the number's own text, and its currency or unit. `12 kg` gives `12` and `kg`."""
     if PLAIN.fullmatch(text):
         return text, ""
-    if (power := _POWERS.get(text[-1:])) and (found := _BEFORE.fullmatch(text[:-1])):  # $12.5M
-        return f"{found[1]}{found[3]}e{power}", found[2]
-    if found := _BEFORE.fullmatch(text) or _AFTER.fullmatch(text):
-        unit = found[2]
-        return found[1] + found[3], unit.removesuffix("s") if len(unit) > 3 else unit  # 1 year, 2 years
+    if (power := _POWERS.get(text[-1:])) and (match := _BEFORE.fullmatch(text[:-1])):  # $12.5M
+        return f"{match[1]}{match[3]}e{power}", match[2]
+    if match := _BEFORE.fullmatch(text) or _AFTER.fullmatch(text):
+        unit = match[2]
+        return match[1] + match[3], unit.removesuffix("s") if len(unit) > 3 else unit  # 1 year, 2 years
     return text, ""
 
 
@@ -42,14 +42,14 @@ def is_currency(unit: str) -> bool:
     return bool(_CURRENCY.fullmatch(unit))
 
 
-def number_of(text: str, decimal: str) -> float:
+def parse_number(text: str, decimal: str) -> float:
     """Return the number that a text without a unit spells, or NaN. A duration is counted in seconds."""
     if (decimal == "." and PLAIN.fullmatch(text)) or _INFINITE.fullmatch(text):
         return float(text)
     if text[:1].isalpha():
         return np.nan
-    if found := _DURATION.fullmatch(text):
-        days, hours, minutes, seconds = map(float, found.groups("0"))
+    if match := _DURATION.fullmatch(text):
+        days, hours, minutes, seconds = map(float, match.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     text = text.translate(_SIGNS).strip()
     if is_percent := text.endswith("%"):

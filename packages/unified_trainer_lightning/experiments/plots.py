@@ -15,18 +15,20 @@ from sklearn.metrics import roc_curve
 
 from unified_trainer.loggers.base import Row
 from unified_trainer.utils.files import atomic_file
-from unified_trainer_lightning.experiments.labels import Labels
 from unified_trainer_lightning.experiments.logs import epoch_rows
-from unified_trainer_lightning.experiments.predictions import Predicted
+from unified_trainer_lightning.experiments.plot_labels import PlotLabels
+from unified_trainer_lightning.experiments.predictions import Predictions
 from unified_trainer_lightning.experiments.results import Finished
 from unified_trainer_lightning.experiments.scores import Floats
 
 PLOTS = ("confusion.png", "roc.png", "predicted.png", "learning-curves.png")
-_MOST_POINTS, _MOST_NAMED, _MOST_ROC_PANELS = 5000, 12, 8
+_MAX_POINTS = 5000
+_MAX_NAMED_CLASSES = 12
+_MAX_ROC_PANELS = 8
 _FALSE_POSITIVE_RATES = np.linspace(0, 1, 501)
 
-Tests = Mapping[str, Sequence[Sequence[Predicted]]]
-"""By model, fold and seed."""
+Tests = Mapping[str, Sequence[Sequence[Predictions]]]
+"""The test predictions by model, fold and seed."""
 
 
 def draw_plots(
@@ -39,7 +41,8 @@ def draw_plots(
     for name in PLOTS:
         (folder / name).unlink(missing_ok=True)
     shared = sorted(set.intersection(*map(set, finished.values())))
-    labels = Labels({"model": list(finished), "class": classes if len(classes) <= _MOST_NAMED else []})
+    named_classes = classes if len(classes) <= _MAX_NAMED_CLASSES else []
+    labels = PlotLabels({"model": list(finished), "class": named_classes})
     titles = dict(zip(finished, labels.shown["model"], strict=True))
     tests = {
         titles[model]: [[seed["test"] for seed in by_fold[fold]] for fold in shared]
@@ -55,18 +58,19 @@ def draw_plots(
         if curves := {title: folds for title, folds in curves.items() if any(folds)}:
             with _panels(folder / "learning-curves.png", list(curves)) as panels:
                 for axes, folds in zip(panels, curves.values(), strict=True):
-                    _curves(axes, folds)
+                    _draw_curves(axes, folds)
     return labels.notes
 
 
 @contextmanager
 def _panels(path: Path, titles: Sequence[str]) -> Iterator[list[Any]]:
-    across = 2 if len(titles) == 4 else min(3, len(titles))
-    down = math.ceil(len(titles) / across)
+    """Yield an axes for each title, and then save their figure."""
+    columns = 2 if len(titles) == 4 else min(3, len(titles))
+    rows = math.ceil(len(titles) / columns)
     with atomic_file(path) as scratch:
-        figure = Figure((4 * across, 3.8 * down), dpi=120)
+        figure = Figure((4 * columns, 3.8 * rows), dpi=120)
         FigureCanvasAgg(figure)
-        yield [figure.add_subplot(down, across, at, title=title) for at, title in enumerate(titles, 1)]
+        yield [figure.add_subplot(rows, columns, index, title=title) for index, title in enumerate(titles, 1)]
         TightLayoutEngine().execute(figure)  # A figure with an engine of its own is drawn twice.
         figure.savefig(scratch, format="png", pil_kwargs={"compress_level": 3})
 
@@ -78,33 +82,33 @@ def _draw_pooled(folder: Path, tests: Tests, names: Sequence[str], classes: int)
             y = np.concatenate([seeds[0].y for seeds in folds])
             predicted = np.concatenate([seeds[0].scores.predicted for seeds in folds])
             if classes:
-                _confusion(axes, y, predicted, names, classes)
+                _draw_confusion(axes, y, predicted, names, classes)
             else:
-                _predicted(axes, y, predicted)
+                _draw_scatter(axes, y, predicted)
 
 
-def _confusion(axes: Any, y: Any, predicted: Any, names: Sequence[str], classes: int) -> None:
+def _draw_confusion(axes: Any, y: Any, predicted: Any, names: Sequence[str], classes: int) -> None:
     counts = np.bincount(y * classes + predicted, minlength=classes**2).reshape(classes, classes)
-    shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    fractions = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     axes.set(xlabel="predicted", ylabel="true")
     if names:
         axes.set_xticks(range(classes), names, rotation=30, ha="right")
         axes.set_yticks(range(classes), names)
-        for (true, said), rows in np.ndenumerate(counts):
-            color = "white" if shares[true, said] > 0.5 else "black"
-            axes.text(said, true, rows, ha="center", va="center", color=color)
+        for (true, guess), rows in np.ndenumerate(counts):
+            color = "white" if fractions[true, guess] > 0.5 else "black"
+            axes.text(guess, true, rows, ha="center", va="center", color=color)
 
 
-def _predicted(axes: Any, y: Any, predicted: Any) -> None:
-    some = slice(None, None, math.ceil(len(y) / _MOST_POINTS))
+def _draw_scatter(axes: Any, y: Any, predicted: Any) -> None:
+    some = slice(None, None, math.ceil(len(y) / _MAX_POINTS))
     axes.scatter(y[some], predicted[some], s=6, alpha=0.5)
     axes.axline((y.mean(), y.mean()), slope=1, linestyle=":", color="gray")
     axes.set(xlabel="true", ylabel="predicted")
 
 
 def _draw_roc(path: Path, tests: Tests, names: Sequence[str], classes: int) -> None:
-    """Overlay the models that rank rows. Over two classes get their macro mean, then a panel each."""
+    """Overlay the models that rank rows. More than two classes get their macro mean, then a panel each."""
     ranked = {
         title: [seed for seeds in folds for seed in seeds]
         for title, folds in tests.items()
@@ -113,22 +117,23 @@ def _draw_roc(path: Path, tests: Tests, names: Sequence[str], classes: int) -> N
     if not ranked:
         return
     panels = {f"ROC of {names[1]}": [1]} if classes == 2 else {"ROC, macro mean": list(range(classes))}
-    if 2 < classes <= _MOST_ROC_PANELS:
-        panels |= {f"{name} against the rest": [at] for at, name in enumerate(names)}
+    if 2 < classes <= _MAX_ROC_PANELS:
+        panels |= {f"{name} against the rest": [index] for index, name in enumerate(names)}
     with _panels(path, list(panels)) as all_axes:
-        for axes, places in zip(all_axes, panels.values(), strict=True):
+        for axes, class_ids in zip(all_axes, panels.values(), strict=True):
             lines, legend = [], []
-            for at, (title, fits) in enumerate(ranked.items()):
-                if found := _mean_roc(fits, places):
-                    style = ("-", "--", "-.")[at // 10 % 3]  # There are ten colours.
-                    lines += axes.plot([0, *_FALSE_POSITIVE_RATES], [0, *found[0]], f"C{at}", linestyle=style)
-                    legend.append(f"{title} ({found[1]:.3f})")
+            for index, (title, fits) in enumerate(ranked.items()):
+                if roc := _mean_roc(fits, class_ids):
+                    rates, area = roc
+                    style = ("-", "--", "-.")[index // 10 % 3]  # There are ten colours.
+                    lines += axes.plot([0, *_FALSE_POSITIVE_RATES], [0, *rates], f"C{index}", linestyle=style)
+                    legend.append(f"{title} ({area:.3f})")
             axes.plot([0, 1], [0, 1], ":", color="gray")
             axes.set(xlabel="false positive rate", ylabel="true positive rate")
             axes.legend(lines, legend, loc="lower right", title="AUROC")
 
 
-def _mean_roc(fits: Sequence[Predicted], places: Sequence[int]) -> tuple[Floats, float] | None:
+def _mean_roc(fits: Sequence[Predictions], class_ids: Sequence[int]) -> tuple[Floats, float] | None:
     """Return the mean true positive rates over the fits and these classes, and the mean area.
 
     Scores of different folds are on different scales, so one curve of them all would lie too low.
@@ -137,22 +142,18 @@ def _mean_roc(fits: Sequence[Predicted], places: Sequence[int]) -> tuple[Floats,
     for fit in fits:
         ranking = fit.scores.ranking
         assert ranking is not None
-        if all(0 < (fit.y == at).sum() < len(fit.y) for at in places):
-            for at in places:
-                false, true, _ = roc_curve(fit.y == at, ranking[:, at])
+        if all(0 < (fit.y == index).sum() < len(fit.y) for index in class_ids):
+            for index in class_ids:
+                false, true, _ = roc_curve(fit.y == index, ranking[:, index])
                 rates.append(np.interp(_FALSE_POSITIVE_RATES, false, true))
                 areas.append(np.trapezoid(true, false))
     return (np.mean(rates, 0), float(np.mean(areas))) if rates else None
 
 
-def _curves(axes: Any, folds: Sequence[Sequence[Row]]) -> None:
+def _draw_curves(axes: Any, folds: Sequence[Sequence[Row]]) -> None:
     for rows in folds:
         for key, color in (("loss/train", "C0"), ("loss/val_all", "C1")):
-            axes.plot(
-                [row["epoch"] for row in rows],
-                np.array([row[key] for row in rows], float),
-                color,
-                linewidth=1,
-            )
+            losses = np.array([row[key] for row in rows], float)
+            axes.plot([row["epoch"] for row in rows], losses, color, linewidth=1)
     axes.legend(axes.lines[:2], ["training", "validation"], loc="upper right")
     axes.set(xlabel="epoch", ylabel="loss, with a line for each fold")

@@ -16,15 +16,15 @@ from unified_trainer.utils.files import atomic_file
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
 
 PREDICTIONS = "trial_level_test_results.csv"
-_OWN = ("row", "label", "prediction", "prediction_prob", "eval_regime", "eval_type", "fold_index", "seed")
+_TAKEN = ("row", "label", "prediction", "prediction_prob", "eval_regime", "eval_type", "fold_index", "seed")
 
 
 @dataclass(frozen=True)
-class Predicted:
-    """The rows of one split of one fold."""
+class Predictions:
+    """The targets and the scores of one split of one fold."""
 
     rows: NDArray[np.int64]
-    """Their places among the file's records."""
+    """The rows' indices among the file's records."""
     y: NDArray[Any]
     scores: Scores
     regimes: NDArray[np.object_]
@@ -37,21 +37,21 @@ def score_columns(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
     """
     if not classes:
         return {"prediction": scores.predicted, "prediction_prob": scores.predicted}
-    chances = (
-        np.full((scores.rows, len(classes)), np.nan) if scores.probabilities is None else scores.probabilities
-    )
+    probs = scores.probabilities
+    if probs is None:
+        probs = np.full((scores.rows, len(classes)), np.nan)
     columns = {
         "prediction": np.array(classes, object)[scores.predicted],
-        "prediction_prob": chances[np.arange(scores.rows), 1 if len(classes) == 2 else scores.predicted],
-        **{f"prob_{name}": chances[:, at] for at, name in enumerate(classes)},
+        "prediction_prob": probs[np.arange(scores.rows), 1 if len(classes) == 2 else scores.predicted],
+        **{f"prob_{name}": probs[:, index] for index, name in enumerate(classes)},
     }
     if scores.decisions is not None:
-        columns |= {f"decision_{name}": scores.decisions[:, at] for at, name in enumerate(classes)}
+        columns |= {f"decision_{name}": scores.decisions[:, index] for index, name in enumerate(classes)}
     return columns
 
 
 def held_out_columns(
-    predicted: Predicted, classes: Sequence[str], split: str, fold: int, seed: int
+    predicted: Predictions, classes: Sequence[str], split: str, fold: int, seed: int
 ) -> dict[str, Any]:
     """Return the columns of a predictions file, but for those that come from the table."""
     return {
@@ -64,13 +64,15 @@ def held_out_columns(
     }
 
 
-def with_columns(own: Mapping[str, Any], table: pd.DataFrame, names: Sequence[str | None]) -> pd.DataFrame:
-    """Adds some of the table's, under other names where ours are in the way."""
-    theirs = {}
+def join_table_columns(
+    columns: Mapping[str, Any], table: pd.DataFrame, names: Sequence[str | None]
+) -> pd.DataFrame:
+    """Return a frame of `columns` and the table's columns `names`, which get a prefix where names clash."""
+    added = {}
     for name in filter(None, names):
-        is_taken = name in (*own, *_OWN) or re.sub("^decision_", "prob_", name) in own
-        theirs[f"data_{name}" if is_taken else name] = table[name].to_numpy()
-    return pd.DataFrame({"row": table.index.to_numpy(), **own, **theirs})
+        is_taken = name in (*columns, *_TAKEN) or re.sub("^decision_", "prob_", name) in columns
+        added[f"data_{name}" if is_taken else name] = table[name].to_numpy()
+    return pd.DataFrame({"row": table.index.to_numpy(), **columns, **added})
 
 
 def write_csv(path: Path, frame: pd.DataFrame) -> None:
@@ -81,45 +83,42 @@ def write_csv(path: Path, frame: pd.DataFrame) -> None:
 
 def _as_texts(column: pd.Series) -> NDArray[np.object_]:
     codes, distinct = pd.factorize(column)
-    return np.array([as_text(one) for one in distinct], object)[codes]
+    return np.array([as_text(text) for text in distinct], object)[codes]
 
 
-def read_predictions(path: Path, classes: Sequence[str]) -> dict[str, Predicted]:
+def read_predictions(path: Path, classes: Sequence[str]) -> dict[str, Predictions]:
     """Return the rows of each split."""
     names = {kind: [f"{kind}_{name}" for name in classes] for kind in ("prob", "decision")}
-    types = {"row": np.int64, "eval_regime": str, "eval_type": str}
-    types |= dict.fromkeys(("label", "prediction"), str if classes else float)
-    types |= dict.fromkeys((*names["prob"], *names["decision"]), float)
+    dtypes = {"row": np.int64, "eval_regime": str, "eval_type": str}
+    dtypes |= dict.fromkeys(("label", "prediction"), str if classes else float)
+    dtypes |= dict.fromkeys((*names["prob"], *names["decision"]), float)
     try:
         frame = pd.read_csv(
             path,
-            usecols=types.__contains__,
-            dtype=types,
+            usecols=dtypes.__contains__,
+            dtype=dtypes,
             keep_default_na=False,
             na_values=dict.fromkeys(names["prob"], ("",)),
         )
-        y, predicted = (_places(frame[name], classes) for name in ("label", "prediction"))
+        y, predicted = (_encode_labels(frame[name], classes) for name in ("label", "prediction"))
         scores = Scores(predicted)
         if classes:
-            chances = frame[names["prob"]].to_numpy()
+            probs = frame[names["prob"]].to_numpy()
             decisions = frame[names["decision"]].to_numpy() if names["decision"][0] in frame else None
-            scores = Scores(
-                one_hot(predicted, len(classes)), None if np.isnan(chances).all() else chances, decisions
-            )
+            has_probs = not np.isnan(probs).all()
+            scores = Scores(one_hot(predicted, len(classes)), probs if has_probs else None, decisions)
         rows, regimes = frame["row"].to_numpy(), frame["eval_regime"].to_numpy(object)
         splits = frame.groupby("eval_type").indices
     except (ValueError, KeyError, OSError) as error:
         raise InputError(f"{path} cannot be read ({error}). Remove it, and it is made anew.") from None
-    return {
-        split: Predicted(rows[own], y[own], scores.only(own), regimes[own]) for split, own in splits.items()
-    }
+    return {name: Predictions(rows[i], y[i], scores.only(i), regimes[i]) for name, i in splits.items()}
 
 
-def _places(column: pd.Series, classes: Sequence[str]) -> NDArray[Any]:
-    """Return the place of each class, or the quantities of a regression."""
+def _encode_labels(column: pd.Series, classes: Sequence[str]) -> NDArray[Any]:
+    """Return the index of each class, or the quantities of a regression."""
     if not classes:
         return column.to_numpy()
-    places = pd.Index(map(as_text, classes)).get_indexer(column.to_numpy())
-    if (places < 0).any():
+    indices = pd.Index(map(as_text, classes)).get_indexer(column.to_numpy())
+    if (indices < 0).any():
         raise ValueError(f"a {column.name} is no class")
-    return places
+    return indices

@@ -14,14 +14,14 @@ from unified_trainer.utils.encoding import DecodedFile
 from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig
-from unified_trainer_lightning.experiments.frames import frame_table
+from unified_trainer_lightning.experiments.frames import table_from_frame
 
 log = logging.getLogger("unified_trainer.experiments")
 
 _SETTINGS = ("decimal", "day_first", "missing", "not_missing", "encoding", "sheet")
 
 
-def open_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Columns, dict[str, Any]]:
+def read_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Columns, dict[str, Any]]:
     """Return the columns of the frame, or else of `config.path`, and the settings that they were read by."""
     settings = {name: getattr(config, name) for name in _SETTINGS}
     if frame is not None:
@@ -29,7 +29,7 @@ def open_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Column
             config.refuse_unused(["encoding", "sheet"], "`data.path`")
         else:
             log.info("The frame takes the place of `data.path`, %s, which is not read.", config.path)
-        table = frame_table(frame, config.roles())
+        table = table_from_frame(frame, config.roles())
         settings["encoding"] = None
     elif config.path is None:
         raise config.refuse("path", "is missing. Set it, or give `run_experiment` a frame as `table`.")
@@ -71,7 +71,7 @@ def _new_table(
     if not isinstance(data, Path):
         if encoding or sheet:
             raise InputError(f"`{'encoding' if encoding else 'sheet'}` has no effect on a frame. Remove it.")
-        return frame_table(data, needed, optional)
+        return table_from_frame(data, needed, optional)
     is_text = data.is_file() and table_format(data) not in ("xlsx", "parquet", None)
     if is_text and earlier["encoding"] and not encoding:
         if earlier.get("is_also_utf8") or not _is_utf8(data):

@@ -1,107 +1,105 @@
-"""From the files of predictions to means over folds, and to paired differences."""
+"""Turns the predictions into metrics: their means over folds, and paired differences from a baseline."""
 
 import logging
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from unified_trainer.report.scores import Row, summarise
 from unified_trainer.utils.errors import listed
-from unified_trainer_lightning.experiments.metrics import Scorer, rows_by_regime
-from unified_trainer_lightning.experiments.own_metrics import OwnMetric
-from unified_trainer_lightning.experiments.predictions import Predicted
+from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
+from unified_trainer_lightning.experiments.metrics import WeightedMetrics, rows_by_regime
+from unified_trainer_lightning.experiments.predictions import Predictions
 from unified_trainer_lightning.experiments.scores import Floats
 from unified_trainer_lightning.experiments.stored import RESULTS_VERSION, digest
 
 log = logging.getLogger("unified_trainer.experiments")
 
-Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predicted]]]]
-"""By model, fold, seed and split."""
+Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predictions]]]]
+"""The finished predictions by model, fold, seed and split."""
 
-RESAMPLES, _CELLS_AT_A_TIME = 1000, 2**21
-OWN_RESAMPLES = 200
-"""For the user's metrics, which take a call each. So few give a deviation, but no good percentile."""
-
-
-@dataclass(frozen=True)
-class _Cell:
-    """One model on one fold, split and regime."""
-
-    rows: NDArray[np.int64]
-    scorers: list[Scorer]
-    """One for each seed."""
-
-    def __call__(self, weights: Floats, most_own: int | None = None) -> dict[str, Floats]:
-        found = [scorer(weights, most_own) for scorer in self.scorers]
-        return {name: np.mean([one[name] for one in found], 0) for name in found[0]}
+_WEIGHTS_AT_A_TIME = 2**21
+RESAMPLES = 1000
+CUSTOM_RESAMPLES = 200
+"""The user's metrics take a call for each resample. So few give a deviation, but no good percentile."""
 
 
-def results_of(
+class _FoldMetrics:
+    """The metrics of one model on one fold, split and regime, as a mean over the seeds."""
+
+    def __init__(self, seeds: Sequence[Predictions], mask: Any, custom: Sequence[CustomMetric]) -> None:
+        self.rows = seeds[0].rows[mask]
+        self.seed_metrics = [WeightedMetrics(seed.y[mask], seed.scores.only(mask), custom) for seed in seeds]
+
+    def __call__(self, weights: Floats, max_custom: int | None = None) -> dict[str, Floats]:
+        by_seed = [metrics(weights, max_custom) for metrics in self.seed_metrics]
+        return {name: np.mean([values[name] for values in by_seed], 0) for name in by_seed[0]}
+
+
+def compute_results(
     finished: Finished,
     folds: int,
     groups: pd.DataFrame,
     baseline: str | None,
-    own_metrics: Sequence[OwnMetric],
+    custom_metrics: Sequence[CustomMetric],
 ) -> list[Row]:
     """Return the rows of `results.json`. A fold's value is its mean over the seeds.
 
     `groups` has the group columns, by the file's records.
     """
-    cells: dict[tuple[str, str], dict[str, dict[int, _Cell]]] = defaultdict(lambda: defaultdict(dict))
+    cells: dict[tuple[str, str], dict[str, dict[int, _FoldMetrics]]] = defaultdict(lambda: defaultdict(dict))
     for model, by_fold in finished.items():
         for split in ("test", "val"):
             for fold, seeds in by_fold.items():
-                each = [seed[split] for seed in seeds]
-                for regime, own in rows_by_regime(each[0].regimes).items():
-                    scorers = [Scorer(seed.y[own], seed.scores.only(own), own_metrics) for seed in each]
-                    cells[split, regime][model][fold] = _Cell(each[0].rows[own], scorers)
-    if baseline and own_metrics:
-        log.info("Resampling your metrics %d times, for the intervals of the differences.", OWN_RESAMPLES)
+                predictions = [seed[split] for seed in seeds]
+                for regime, mask in rows_by_regime(predictions[0].regimes).items():
+                    cells[split, regime][model][fold] = _FoldMetrics(predictions, mask, custom_metrics)
+    if baseline and custom_metrics:
+        log.info("Resampling your metrics %d times, for the intervals of the differences.", CUSTOM_RESAMPLES)
     rows: list[Row] = []
     bootstraps: dict[str, _Bootstrap] = {}
     for (split, regime), by_model in cells.items():
-        found = {model: _rows(own_cells, folds, groups) for model, own_cells in by_model.items()}
-        for rivals in zip(*found.values(), strict=True):
-            summarise(rivals)
+        model_rows = {model: _metric_rows(by_fold, folds, groups) for model, by_fold in by_model.items()}
+        for same_metric in zip(*model_rows.values(), strict=True):
+            summarise(same_metric)
         if split == "test" and baseline in by_model:
             # A regime often has the same rows as `all`.
-            key = digest(*(cell.rows for own_cells in by_model.values() for cell in own_cells.values()))
+            key = digest(*(cell.rows for by_fold in by_model.values() for cell in by_fold.values()))
             bootstrap = bootstraps.setdefault(key, _Bootstrap(by_model, groups))
-            for model in filter(lambda model: model != baseline, by_model):
-                for row, theirs in zip(found[model], found[baseline], strict=True):
-                    lead = bootstrap.difference(model, row, baseline, theirs)
-                    row["difference"] = {"baseline": baseline, **lead}
-        for model, own_rows in found.items():
-            place = {"model": model, "split": split, "regime": regime}
-            rows += [place | row | {"format_version": RESULTS_VERSION} for row in own_rows]
-    _warn_of_gaps(rows, finished, own_metrics)
+            for model in (model for model in by_model if model != baseline):
+                for row, baseline_row in zip(model_rows[model], model_rows[baseline], strict=True):
+                    difference = bootstrap.difference(model, row, baseline, baseline_row)
+                    row["difference"] = {"baseline": baseline, **difference}
+        for model, metric_rows in model_rows.items():
+            labels = {"model": model, "split": split, "regime": regime}
+            rows += [labels | row | {"format_version": RESULTS_VERSION} for row in metric_rows]
+    _warn_of_gaps(rows, finished, custom_metrics)
     return sorted(rows, key=lambda row: list(finished).index(row["model"]))
 
 
-def _rows(by_fold: Mapping[int, _Cell], folds: int, groups: pd.DataFrame) -> list[Row]:
+def _metric_rows(by_fold: Mapping[int, _FoldMetrics], folds: int, groups: pd.DataFrame) -> list[Row]:
+    """Return a row for each metric of one model, with its value in each fold."""
     values = {fold: cell(np.ones((1, len(cell.rows)))) for fold, cell in by_fold.items()}
-    places: list[Any] = [by_fold[fold].rows if fold in by_fold else [] for fold in range(folds)]
+    fold_rows: list[Any] = [by_fold[fold].rows if fold in by_fold else [] for fold in range(folds)]
     sizes = {
-        "rows": [len(rows) for rows in places],
-        "groups": {name: [int(column[rows].nunique()) for rows in places] for name, column in groups.items()},
-        "seeds": len(next(iter(by_fold.values())).scorers),
+        "rows": [len(rows) for rows in fold_rows],
+        "groups": {name: [int(groups[name][rows].nunique()) for rows in fold_rows] for name in groups},
+        "seeds": len(next(iter(by_fold.values())).seed_metrics),
         "missing_folds": [fold for fold in range(folds) if fold not in by_fold],
     }
     rows = []
     for metric in next(iter(values.values())):
-        each = [_finite(values[fold][metric][0]) if fold in values else None for fold in range(folds)]
-        rows.append({"metric": metric, "mean": None, "stderr": None, "folds": 0, "values": each, **sizes})
+        by_index = [_finite(values[fold][metric][0]) if fold in values else None for fold in range(folds)]
+        rows.append({"metric": metric, "mean": None, "stderr": None, "folds": 0, "values": by_index, **sizes})
     return rows
 
 
-def _warn_of_gaps(rows: Sequence[Row], finished: Finished, own_metrics: Sequence[OwnMetric]) -> None:
+def _warn_of_gaps(rows: Sequence[Row], finished: Finished, custom_metrics: Sequence[CustomMetric]) -> None:
     """Name the metrics that some rows do not define. What a model never gives is among the notes."""
     without = without_probabilities(finished)
     undefined = dict.fromkeys(
@@ -112,45 +110,45 @@ def _warn_of_gaps(rows: Sequence[Row], finished: Finished, own_metrics: Sequence
     )
     if undefined:
         log.warning("In some folds these are undefined, and so null: %s.", listed(undefined, 8))
-    for metric in own_metrics:
+    for metric in custom_metrics:
         if metric.problem and any(f": {metric.name}/" in name for name in undefined):
             log.warning("The metric `%s` said: %s", metric.name, metric.problem)
 
 
 def without_probabilities(finished: Finished) -> list[str]:
     """Return the classifiers that give none in some fold."""
-    found = []
+    models = []
     for model, by_fold in finished.items():
-        each = [seed["test"].scores for seeds in by_fold.values() for seed in seeds]
-        if any(scores.classes and scores.probabilities is None for scores in each):
-            found.append(model)
-    return found
+        tests = [seed["test"].scores for seeds in by_fold.values() for seed in seeds]
+        if any(scores.classes and scores.probabilities is None for scores in tests):
+            models.append(model)
+    return models
 
 
 class _Bootstrap:
-    """Finds the 95% interval of a model's lead, as a mean over folds.
+    """Finds the 95% interval of a model's difference from the baseline, as a mean over folds.
 
-    Each resample draws whole groups, the same for all models and folds. Two group columns are drawn apart,
-    and a row counts by the product. Without groups, rows are drawn.
+    Each resample takes entire groups, the same for all models and folds. Two group columns are resampled
+    independently, and a row counts by the product. Without groups, the rows are resampled.
     """
 
-    def __init__(self, cells: Mapping[str, Mapping[int, _Cell]], groups: pd.DataFrame) -> None:
+    def __init__(self, cells: Mapping[str, Mapping[int, _FoldMetrics]], groups: pd.DataFrame) -> None:
         self._cells, self._groups = cells, groups
-        self._records = np.unique(
-            np.concatenate([cell.rows for own in cells.values() for cell in own.values()])
-        )
-        self._known: dict[str, dict[int, dict[str, Floats]]] = {}
+        rows = [cell.rows for by_fold in cells.values() for cell in by_fold.values()]
+        self._records = np.unique(np.concatenate(rows))
+        self._cache: dict[str, dict[int, dict[str, Floats]]] = {}
 
-    def difference(self, model: str, row: Row, baseline: str, theirs: Row) -> Row:
-        """Return the lead of a model's `row` over the baseline's. It is null if either has no mean."""
-        if row["mean"] is None or theirs["mean"] is None:
+    def difference(self, model: str, row: Row, baseline: str, baseline_row: Row) -> Row:
+        """Return how a model's `row` differs from the baseline's. It is null if either has no mean."""
+        if row["mean"] is None or baseline_row["mean"] is None:
             return dict.fromkeys(("mean", "low", "high"))
-        ours, others = self._resampled(model), self._resampled(baseline)
+        values, baseline_values = self._resampled(model), self._resampled(baseline)
+        metric = row["metric"]
         folds = [fold for fold, value in enumerate(row["values"]) if value is not None]
-        leads = [ours[fold][row["metric"]] - others[fold][row["metric"]] for fold in folds]
-        mean = row["mean"] - theirs["mean"]
+        differences = [values[fold][metric] - baseline_values[fold][metric] for fold in folds]
+        mean = row["mean"] - baseline_row["mean"]
         with warnings.catch_warnings(action="ignore"):  # A resample may not define the metric.
-            resampled = np.nanmean(leads, 0)
+            resampled = np.nanmean(differences, 0)
             if len(resampled) == RESAMPLES:
                 low, high = np.nanpercentile(resampled, [2.5, 97.5])
             else:
@@ -159,33 +157,34 @@ class _Bootstrap:
 
     def _resampled(self, model: str) -> dict[int, dict[str, Floats]]:
         """Return each metric in each resample, by fold."""
-        if model not in self._known:
+        if model not in self._cache:
             cells = self._cells[model]
-            parts: dict[int, list[dict[str, Floats]]] = defaultdict(list)
-            places = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
-            left = OWN_RESAMPLES
+            chunks: dict[int, list[dict[str, Floats]]] = defaultdict(list)
+            columns = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
+            left = CUSTOM_RESAMPLES
             for weights in self._weights():
                 for fold, cell in cells.items():
-                    parts[fold].append(cell(weights[:, places[fold]], left))
+                    chunks[fold].append(cell(weights[:, columns[fold]], left))
                 left = max(0, left - len(weights))
-            self._known[model] = {
-                fold: {name: np.concatenate([part[name] for part in own]) for name in own[0]}
-                for fold, own in parts.items()
-            }
-        return self._known[model]
+            self._cache[model] = {fold: _concatenate(chunks[fold]) for fold in chunks}
+        return self._cache[model]
 
     def _weights(self) -> Iterator[Floats]:
         """Yield the weights of the records as [resamples, records], the same at each call."""
         records, random = self._records, np.random.default_rng(0)
-        units = [pd.factorize(column[records], sort=True)[0] for _, column in self._groups.items()]
-        step = max(1, _CELLS_AT_A_TIME // len(records))
+        group_codes = [pd.factorize(column[records], sort=True)[0] for _, column in self._groups.items()]
+        step = max(1, _WEIGHTS_AT_A_TIME // len(records))
         for start in range(0, RESAMPLES, step):
             weights = np.ones((min(step, RESAMPLES - start), len(records)))
-            for codes in units or [np.arange(len(records))]:
+            for codes in group_codes or [np.arange(len(records))]:
                 size = codes.max() + 1
-                drawn = [np.bincount(random.integers(size, size=size), minlength=size) for _ in weights]
-                weights *= np.array(drawn)[:, codes]
+                counts = [np.bincount(random.integers(size, size=size), minlength=size) for _ in weights]
+                weights *= np.array(counts)[:, codes]
             yield weights
+
+
+def _concatenate(chunks: Sequence[Mapping[str, Floats]]) -> dict[str, Floats]:
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
 def _finite(value: float) -> float | None:

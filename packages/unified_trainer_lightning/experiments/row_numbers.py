@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer_lightning.experiments.cells import Floats
+from unified_trainer_lightning.experiments.scores import Floats
 
 _NAME_OF_AN_ID = re.compile(
     r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(idx|row|line|no|nr)\.?$"
     r"|^(row|line|record|obs|case|sample|serial)?[\W_]?(num|number|names?|#)?_?$)|[a-z]I[Dd]$"
 )
 _NAME_OF_A_COUNT = re.compile(r"(?i).*[\W_](idx|index|row|line|no|nr)\.?")
-"""It may be a measurement's too, as `price_index` is."""
+"""A name that may be a measurement's too, as `price_index` is."""
 _NAME_OF_AN_INDEX = re.compile(r"(?i)(unnamed: |column |level_|\.\.\.)[\d.]+|__index_level_\d+__|index")
 """What pandas, R and our own reader call the index that was saved with a table."""
 _DEVIATIONS = 4.5
@@ -24,11 +24,12 @@ _DEVIATIONS = 4.5
 def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: bool) -> bool:
     """Return whether a column numbers the rows, whichever of them were kept and however they are ordered.
 
-    Whole measurements that often lie 1 apart are also often equal: there is about one tie for every two such
+    Integer measurements that often lie 1 apart are also often equal: there is about one tie for two such
     steps, or more. Row numbers have the steps without the ties. After a filter that kept few rows they have
     neither, and then show by running from about 0 through a target that is sorted.
     """
-    values, y = values[present := ~np.isnan(values)], y[present]
+    present = ~np.isnan(values)
+    values, y = values[present], y[present]
     if len(values) < 10 or (values % 1).any():
         return False
     order = np.argsort(values, kind="stable")
@@ -56,6 +57,7 @@ def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: 
 
 
 def _is_counting(steps: Floats) -> bool:
+    """Return whether the differences between sorted values are those of a counter."""
     ones, ties = int((steps == 1).sum()), int((steps == 0).sum())
     enough = min(30, max(12, len(steps) / 4), 0.95 * len(steps))
     # A join repeats some rows, but by chance a third of the short steps would be ties.

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,25 +17,37 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from unified_trainer.utils.errors import InputError, write_failure
-from unified_trainer_lightning.experiments.choosing import (
-    check_metrics,
-    check_monitor,
-    monitor_for,
-    monitor_of,
-    own_metrics_of,
-)
 from unified_trainer_lightning.experiments.config import ExperimentConfig, load_experiment
+from unified_trainer_lightning.experiments.dataset import TabularData, read_dataset
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
-from unified_trainer_lightning.experiments.fold_run import FoldRun, family
-from unified_trainer_lightning.experiments.folder import FOLDS, begin, debug_folder, holds_any, owning
-from unified_trainer_lightning.experiments.folds import Split, check_split, cut, cut_settings, splits_of
-from unified_trainer_lightning.experiments.model_config import ModelDL
-from unified_trainer_lightning.experiments.search import Trial, trials_of
+from unified_trainer_lightning.experiments.fold_run import FoldRun, fitting_module
+from unified_trainer_lightning.experiments.folder import (
+    FOLDS,
+    contains_any,
+    debug_folder,
+    lock_fold,
+    prepare_folder,
+)
+from unified_trainer_lightning.experiments.folds import (
+    FoldIndices,
+    assign_folds,
+    build_folds,
+    check_fold,
+    fold_settings,
+)
+from unified_trainer_lightning.experiments.sampling import check_sampling
+from unified_trainer_lightning.experiments.search import Trial, build_trials
+from unified_trainer_lightning.experiments.selection import (
+    check_metrics,
+    check_monitor,
+    load_custom_metrics,
+    monitor_for_model,
+    monitor_key,
+)
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, digest, read_record
-from unified_trainer_lightning.experiments.study import Study, open_study
-from unified_trainer_lightning.experiments.summary import ExperimentResult, report
+from unified_trainer_lightning.experiments.summary import ExperimentResult, write_summary
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -45,150 +57,156 @@ def run_experiment(
 ) -> ExperimentResult:
     """Run a config file, a mapping, or what Hydra has composed. Finished folds and trials are skipped.
 
-    The frame `table` stands in the place of `data.path`.
+    The frame `table` replaces `data.path`.
     Raises `InputError` for a bad config or table, and `Interrupted` after saving a neural model on a signal.
     """
     experiment = load_experiment(config, *overrides)
-    study = open_study(experiment.data, table)
+    dataset = read_dataset(experiment.data, table)
     mode, root = experiment.trainer.run_mode, experiment.output_dir
-    code = Fingerprints()
+    fingerprints = Fingerprints()
     if mode == RunModes.FAST_DEV_RUN:
-        with tempfile.TemporaryDirectory() as scratch, code.running():
-            return replace(_run(experiment, study, Path(scratch), code), output_dir=None)
+        with tempfile.TemporaryDirectory() as scratch, fingerprints.running():
+            return replace(_run(experiment, dataset, Path(scratch), fingerprints), output_dir=None)
+    output = debug_folder(root) if mode == RunModes.DEBUG else nullcontext(root)
     try:
-        with debug_folder(root) if mode == RunModes.DEBUG else nullcontext(root) as folder, code.running():
-            return _run(experiment, study, folder, code)
+        with output as folder, fingerprints.running():
+            return _run(experiment, dataset, folder, fingerprints)
     except OSError as error:
         if error.errno is None or (error.filename and not Path(error.filename).is_relative_to(root)):
             raise
         raise write_failure(root, error) from error
 
 
-def _run(config: ExperimentConfig, study: Study, root: Path, code: Fingerprints) -> ExperimentResult:
-    source, mode = config.eval_path or root, config.trainer.run_mode
-    parts, cut_key = _parts(config, study, source)
-    splits = splits_of(study, config.data, parts, refit=config.refit)
-    if (only := config.data.fold_index) is not None and only >= len(splits):
-        raise config.data.refuse("fold_index", f"is {only}, but the folds are 0 to {len(splits) - 1}.")
-    if only is None and mode == RunModes.FAST_DEV_RUN:
-        only = 0
-    own = splits if only is None else [splits[only]]
-    for split in own:
-        check_split(study, config.data, split)
-    units = _units(config, study, splits, own, code, root)
-    to_do = [unit for unit in units if any(unit.split is one for one in own)]
-    if done := [unit for unit in to_do if mode != RunModes.TEST and unit.is_done()]:
-        log.info("%d of %d fits are finished already, and are skipped.", len(done), len(to_do))
-    if mode == RunModes.TEST and source != root and holds_any(root, ("fold_index=*/*/seed=*/trial-*",)):
-        raise InputError(
-            f"`output_dir` {root} holds models of its own. For `eval_path`'s scores, name another."
-        )
-    for unit in to_do if mode == RunModes.TEST else ():
-        unit.check_saved(source)  # Before the folder's record is replaced
-    cuts = {f"part_{at}": column for at, column in enumerate(parts.T)}
-    record = _record(config, study, units) | {"folds": {"key": cut_key, "parts": digest(parts)}}
-    begin(root, record, pd.DataFrame({"row": study.table.index, **cuts}))
-    for split in own:
-        with owning(root / f"fold_index={split.index}") as folder:
-            cache = FeatureCache(folder / ".cache", study, overwrite=config.trainer.overwrite_data)
-            for unit in (unit for unit in to_do if unit.split is split):
-                if mode == RunModes.TEST:
-                    unit.rescore(source)
-                elif not unit.is_done():
-                    unit.run(cache)
+def _run(config: ExperimentConfig, dataset: TabularData, root: Path, code: Fingerprints) -> ExperimentResult:
+    source = config.eval_path or root
+    only_tests = config.trainer.run_mode == RunModes.TEST
+    fold_ids, folds_key = _fold_ids(config, dataset, source)
+    folds = build_folds(dataset, config.data, fold_ids, refit=config.refit)
+    selected = _select_folds(config, folds)
+    for fold in selected:
+        check_fold(dataset, config.data, fold)
+    runs = _plan_runs(config, dataset, folds, selected, code, root)
+    to_do = [run for run in runs if any(run.fold is fold for fold in selected)]
+    if only_tests:
+        if source != root and contains_any(root, ("fold_index=*/*/seed=*/trial-*",)):
+            raise InputError(
+                f"`output_dir` {root} holds models of its own. For `eval_path`'s scores, name another."
+            )
+        for run in to_do:
+            run.check_saved(source)  # Before the folder's record is replaced
+    elif done := sum(run.is_done() for run in to_do):
+        log.info("%d of %d fits are finished already, and are skipped.", done, len(to_do))
+    record = _record(config, dataset, runs) | {"folds": {"key": folds_key, "parts": digest(fold_ids)}}
+    columns = {f"part_{index}": column for index, column in enumerate(fold_ids.T)}
+    prepare_folder(root, record, pd.DataFrame({"row": dataset.table.index, **columns}))
+    for fold in selected:
+        with lock_fold(root / f"fold_index={fold.index}") as folder:
+            cache = FeatureCache(folder / ".cache", dataset, overwrite=config.trainer.overwrite_data)
+            for run in (run for run in to_do if run.fold is fold):
+                if only_tests:
+                    run.rescore(source)
+                elif not run.is_done():
+                    run.run(cache)
     with FileLock(root / ".lock"):
-        return report(config, study, units, len(splits), root)
+        return write_summary(config, dataset, runs, len(folds), root)
 
 
-def _units(
+def _fold_ids(config: ExperimentConfig, dataset: TabularData, source: Path) -> tuple[NDArray[np.int64], str]:
+    """Return each row's fold, and a digest of the table and the settings that decide it.
+
+    Saved folds of the same table come first, since another scikit-learn might assign the rows otherwise.
+    """
+    data = config.data
+    seed = config.trainer.seed if data.split_seed is None else data.split_seed
+    key = digest(dataset.key, seed, fold_settings(data))
+    fold_ids = assign_folds(dataset, data, seed)
+    saved = read_record(source / EXPERIMENT).get("folds", {})
+    if saved.get("key") == key:
+        with suppress(OSError, ValueError):
+            stored = pd.read_csv(source / FOLDS, dtype=np.int64).to_numpy()[:, 1:]
+            if digest(stored) == saved["parts"]:
+                return stored, key
+        log.warning("%s is missing or was changed, so the folds are cut anew.", source / FOLDS)
+    return fold_ids, key
+
+
+def _select_folds(config: ExperimentConfig, folds: list[FoldIndices]) -> list[FoldIndices]:
+    """Return the folds that this process runs."""
+    index = config.data.fold_index
+    if index is None:
+        return folds[:1] if config.trainer.run_mode == RunModes.FAST_DEV_RUN else folds
+    if index >= len(folds):
+        raise config.data.refuse("fold_index", f"is {index}, but the folds are 0 to {len(folds) - 1}.")
+    return [folds[index]]
+
+
+def _plan_runs(
     config: ExperimentConfig,
-    study: Study,
-    splits: Sequence[Split],
-    own: Sequence[Split],
+    dataset: TabularData,
+    folds: Sequence[FoldIndices],
+    selected: Sequence[FoldIndices],
     code: Fingerprints,
     root: Path,
 ) -> list[FoldRun]:
-    """Return a unit for each fold, model and seed, after checking all that can be known before training."""
+    """Return a run for each fold, model and seed, after checking all that can be known before training."""
 
     def with_code(trial: Trial) -> Trial:
-        named = family(is_neural=isinstance(trial.model, ModelDL)).code_of(trial, config.data.datamodule)
-        return replace(trial, code=list(map(code.of, named)))
+        objects = fitting_module(trial.is_neural).code_of(trial, config.data.datamodule)
+        return replace(trial, code=list(map(code.of, objects)))
 
     # The digests come first, since the checks call the user's code, which may change its own state.
     searches = [
-        [list(map(with_code, trials_of(model, config.trainer, seed))) for seed in config.seeds]
+        [list(map(with_code, build_trials(model, config.trainer, seed))) for seed in config.seeds]
         for model in config.models
     ]
-    metrics = own_metrics_of(config, study)
-    monitor = monitor_of(config.trainer, is_regression=not study.classes)
+    metrics = load_custom_metrics(config, dataset)
+    monitor = monitor_key(config.trainer, is_regression=not dataset.classes)
     monitor_code = "".join(
         code.of(metric.function) for metric in metrics if monitor.startswith(f"{metric.name}/")
     )
-    _check_models(config, study, [trial for seeds in searches for trial in seeds[0]])
-    check_metrics(metrics, study)
-    check_monitor(monitor, study, own, metrics)
-    units = []
-    for model, seeds in zip(config.models, searches, strict=True):
-        kind = family(is_neural=isinstance(model, ModelDL))
-        outputs = [kind.outputs_of(trial, study.classes) for trial in seeds[0]]
-        chooses = monitor_for(model.label, outputs, config.trainer, study, metrics)
-        for trials, split in itertools.product(seeds, splits):
-            units.append(FoldRun(config, study, split, trials, root, chooses, metrics, monitor_code))
-    return units
+    _check_models(config, dataset, [trial for by_seed in searches for trial in by_seed[0]])
+    check_metrics(metrics, dataset)
+    check_monitor(monitor, dataset, selected, metrics)
+    runs = []
+    for model, by_seed in zip(config.models, searches, strict=True):
+        outputs = [fitting_module(trial.is_neural).outputs_of(trial, dataset.classes) for trial in by_seed[0]]
+        model_monitor = monitor_for_model(model.label, outputs, config.trainer, dataset, metrics)
+        for trials, fold in itertools.product(by_seed, folds):
+            runs.append(FoldRun(config, dataset, fold, trials, root, model_monitor, metrics, monitor_code))
+    return runs
 
 
-def _parts(config: ExperimentConfig, study: Study, source: Path) -> tuple[NDArray[np.int64], str]:
-    """The saved ones, if they are of this table: another scikit-learn might cut it otherwise."""
-    data = config.data
-    seed = config.trainer.seed if data.split_seed is None else data.split_seed
-    key = digest(study.key, seed, cut_settings(data))
-    parts = cut(study, data, seed)
-    if (saved := read_record(source / EXPERIMENT).get("folds", {})).get("key") == key:
-        try:
-            stored = pd.read_csv(source / FOLDS, dtype=np.int64).to_numpy()[:, 1:]
-        except (OSError, ValueError):
-            stored = parts[:0]
-        if digest(stored) == saved["parts"]:
-            return stored, key
-        log.warning("%s is missing or was changed, so the folds are cut anew.", source / FOLDS)
-    return parts, key
-
-
-def _check_models(config: ExperimentConfig, study: Study, trials: Sequence[Trial]) -> None:
+def _check_models(config: ExperimentConfig, dataset: TabularData, trials: Sequence[Trial]) -> None:
+    """Refuse a model that cannot train, and log each distinct warning about the others."""
     warnings: dict[str, None] = {}
     for trial in trials:
-        model, trainer, is_neural = trial.model, trial.trainer, isinstance(trial.model, ModelDL)
-        if not (study.kinds or is_neural):
+        model, trainer = trial.model, trial.trainer
+        if not (dataset.kinds or trial.is_neural):
             raise InputError(f"The model `{model.label}` needs features, but `data.features` has none.")
-        own = family(is_neural=is_neural).check(trial, study.classes, config.data.datamodule)
+        problems = fitting_module(trial.is_neural).check(trial, dataset.classes, config.data.datamodule)
         if trainer.sample_m_per_class:
-            if not study.classes:
-                raise trainer.refuse(
-                    "sample_m_per_class", "needs classes, but the task is a regression. Remove it."
-                )
-            if (trainer.samples_per_epoch or 0) < (least := trainer.m_per_class * len(study.classes)):
-                raise trainer.refuse(
-                    "samples_per_epoch", f"is below one round of all classes. Give {least} or more."
-                )
+            check_sampling(trainer, len(dataset.classes))
             if model.use_class_weighted_loss:
-                own.append("has class weights and sampling, which both favour rare classes. Turn one off")
-        warnings |= dict.fromkeys(f"The model `{model.label}` {one}." for one in own)
+                problems.append(
+                    "has class weights and sampling, which both favour rare classes. Turn one off"
+                )
+        warnings |= dict.fromkeys(f"The model `{model.label}` {problem}." for problem in problems)
     for warning in warnings:
         log.warning("%s", warning)
 
 
-def _record(config: ExperimentConfig, study: Study, units: Sequence[FoldRun]) -> dict[str, Any]:
-    """Return `experiment.json`, but for the folds."""
+def _record(config: ExperimentConfig, dataset: TabularData, runs: Sequence[FoldRun]) -> dict[str, Any]:
+    """Return the content of `experiment.json`, except for the folds."""
     keys: dict[str, list[str]] = defaultdict(list)
-    for unit in units:
-        keys[unit.name].append(unit.key)
+    for run in runs:
+        keys[run.name].append(run.key)
     return {
         "config": config.plain() | {"data": config.data.plain()},
-        "data": study.key,
-        "task": study.task,
-        "classes": study.classes,
-        "features": study.kinds,
-        "columns": list(study.table),
-        "reading": study.reading,
+        "data": dataset.key,
+        "task": dataset.task,
+        "classes": dataset.classes,
+        "features": dataset.kinds,
+        "columns": list(dataset.table),
+        "reading": dataset.reading,
         "models": keys,
     }

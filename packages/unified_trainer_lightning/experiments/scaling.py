@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn import preprocessing
 
-from unified_trainer_lightning.experiments.cells import Floats
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
+from unified_trainer_lightning.experiments.scores import Floats
 
 _SCALERS = {
     Scaler.MIN_MAX_SCALER: preprocessing.MinMaxScaler,
@@ -15,9 +15,9 @@ _SCALERS = {
     Scaler.STANDARD_SCALER: preprocessing.StandardScaler,
 }
 _ROUNDING = 1e-12
-"""A difference below this share of a value is a rounding error."""
+"""A difference below this fraction of a value is a rounding error."""
 _JUMP = 30
-"""Values are stray if they lie this many times as far from the median as all others."""
+"""Values are outliers if they lie this many times as far from the median as all others."""
 _REACH = 3
 """How far a new value may lie from the mean, in units of the root of the training rows' squared deviations.
 
@@ -28,13 +28,14 @@ about three times the target's spread.
 
 def fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict[str, Any]:
     """Fit on training rows without gaps. The result has the `scaler`, and each column's `bounds`."""
-    scaler, medians = _SCALERS[kind](), np.median(numbers, 0)
+    scaler = _SCALERS[kind]()
+    medians = np.median(numbers, 0)
     is_constant = np.ptp(numbers, 0) <= _ROUNDING * abs(medians)
     numbers = np.where(is_constant, medians, numbers)
     is_robust = kind == Scaler.ROBUST_SCALER and mode == NormalizationModes.ALL
-    is_stray = _strays(numbers, medians) if is_robust else np.zeros(numbers.shape, bool)
-    is_few = is_stray.sum(0) <= max(2, 0.02 * len(numbers))
-    usual = ~(is_stray & is_few)
+    is_outlier = _find_outliers(numbers, medians) if is_robust else np.zeros(numbers.shape, bool)
+    is_few = is_outlier.sum(0) <= max(2, 0.02 * len(numbers))
+    usual = ~(is_outlier & is_few)
     reach = _REACH * np.sqrt(usual.sum(0)) * numbers.std(0, where=usual)
     bounds = np.where(is_constant, medians, numbers.mean(0, where=usual) + np.stack([-reach, reach]))
     fitted = {"scaler": scaler, "bounds": bounds}
@@ -43,11 +44,11 @@ def fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict
         # scikit-learn takes a spread below 2e-15 for none. A power of two changes no digit of its results.
         sizes = np.where(is_constant, medians, np.ptp(numbers, 0))
         fitted["units"] = units = np.ldexp(1.0, np.frexp(sizes)[1])
-        _fit(scaler, numbers / units, is_stray.any(0) & ~is_few)
+        _fit(scaler, numbers / units, is_outlier.any(0) & ~is_few)
     return fitted
 
 
-def scaled(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
+def apply_scaling(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
     """Apply what was fitted. Features of version 1 have no bounds and no units."""
     if not numbers.size:
         return numbers
@@ -59,7 +60,7 @@ def scaled(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
         scaler = type(fitted["scaler"])()
         if "bounds" not in fitted:
             return scaler.fit_transform(numbers.T).T
-        _fit(scaler, numbers.T, _spread(numbers.T) <= 1e-6 * np.ptp(numbers, 1))
+        _fit(scaler, numbers.T, _iqr(numbers.T) <= 1e-6 * np.ptp(numbers, 1))
         return scaler.transform(numbers.T).T
     return numbers
 
@@ -69,21 +70,25 @@ def _fit(scaler: Any, numbers: Floats, is_sparse: Any) -> None:
     scaler.fit(numbers)
     if isinstance(scaler, preprocessing.RobustScaler):
         ranges = np.ptp(numbers, 0)
-        is_sparse = (is_sparse | (_spread(numbers) <= _ROUNDING * abs(scaler.center_))) & (ranges > 0)
+        is_sparse = (is_sparse | (_iqr(numbers) <= _ROUNDING * abs(scaler.center_))) & (ranges > 0)
         scaler.scale_[is_sparse] = ranges[is_sparse]
 
 
-def _spread(numbers: Floats) -> Floats:
+def _iqr(numbers: Floats) -> Floats:
+    """Return each column's interquartile range."""
     low, high = np.percentile(numbers, (25, 75), 0)
     return high - low
 
 
-def _strays(numbers: Floats, medians: Floats) -> Any:
-    """Mark the values beyond a void, such as a typing error. A long tail has no void, and stays as it is."""
-    is_stray, spreads = np.zeros(numbers.shape, bool), _spread(numbers)
-    for at in np.flatnonzero((spreads > _ROUNDING * abs(medians)) & (np.ptp(numbers, 0) > _JUMP * spreads)):
-        distances = abs(numbers[:, at] - medians[at])
-        rungs = np.concatenate([spreads[[at]], np.sort(distances[distances > spreads[at]])])
-        if (jumps := rungs[1:] > _JUMP * rungs[:-1]).any():
-            is_stray[:, at] = distances > rungs[jumps.argmax()]
-    return is_stray
+def _find_outliers(numbers: Floats, medians: Floats) -> Any:
+    """Mark the values beyond a wide gap, such as a typing error. A long tail has none, and stays as it is."""
+    is_outlier = np.zeros(numbers.shape, bool)
+    spreads = _iqr(numbers)
+    may_have_outliers = (spreads > _ROUNDING * abs(medians)) & (np.ptp(numbers, 0) > _JUMP * spreads)
+    for column in np.flatnonzero(may_have_outliers):
+        distances = abs(numbers[:, column] - medians[column])
+        levels = np.concatenate([spreads[[column]], np.sort(distances[distances > spreads[column]])])
+        jumps = levels[1:] > _JUMP * levels[:-1]
+        if jumps.any():
+            is_outlier[:, column] = distances > levels[jumps.argmax()]
+    return is_outlier

@@ -1,4 +1,4 @@
-"""What a model says about some rows."""
+"""A model's outputs for some rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +12,12 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Scores:
-    """What a model cannot give is None. Scores add and divide, so several models have a mean."""
+    """A model's outputs, with None for what it cannot give. They add and divide, for a mean over models."""
 
     predictions: Floats
-    """Quantities as [rows], or the share of the votes for each class as [rows, classes]."""
+    """Quantities as [rows], or the fraction of the votes for each class as [rows, classes]."""
     probabilities: Floats | None = None
-    """As [rows, classes]."""
+    """The probabilities, as [rows, classes]."""
     decisions: Floats | None = None
     """The `decision_function` of a model without probabilities, as [rows, classes]."""
 
@@ -34,17 +34,17 @@ class Scores:
 
     @property
     def classes(self) -> int:
-        """Return the number of classes, which is 0 for a regression."""
+        """The number of classes, which is 0 for a regression."""
         return self.predictions.shape[1] if self.predictions.ndim == 2 else 0
 
     @property
     def ranking(self) -> Floats | None:
-        """Return what orders the rows for each class, as a ROC curve needs it."""
+        """The scores that order the rows for each class, as a ROC curve needs them."""
         return self.decisions if self.probabilities is None else self.probabilities
 
     @cached_property
     def predicted(self) -> NDArray[Any]:
-        """Return each row's quantity, or its class. Where models disagree, their mean ranking decides."""
+        """The predicted quantity or class of each row. Where models disagree, their mean ranking decides."""
         if not self.classes:
             return self.predictions
         voted = self.predictions.argmax(1)
@@ -53,29 +53,29 @@ class Scores:
         return np.where(self.predictions.max(1) == 1, voted, self.ranking.argmax(1))
 
     def is_finite(self) -> bool:
-        return all(np.isfinite(part).all() for part in self._parts if part is not None)
+        return all(np.isfinite(array).all() for array in self._arrays if array is not None)
 
     def only(self, rows: Any) -> "Scores":
-        others = (None if part is None else part[rows] for part in self._parts[1:])
+        others = (None if array is None else array[rows] for array in self._arrays[1:])
         return Scores(self.predictions[rows], *others)
 
     def __add__(self, other: "Scores | float") -> "Scores":
         if not isinstance(other, Scores):  # The 0 that a sum starts with
             return self if other == 0 else NotImplemented
-        pairs = zip(self._parts[1:], other._parts[1:], strict=True)
-        others = (None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs)
+        pairs = zip(self._arrays[1:], other._arrays[1:], strict=True)
+        others = (None if left is None or right is None else left + right for left, right in pairs)
         return Scores(self.predictions + other.predictions, *others)
 
     __radd__ = __add__
 
     def __truediv__(self, count: float) -> "Scores":
-        others = (None if part is None else part / count for part in self._parts[1:])
+        others = (None if array is None else array / count for array in self._arrays[1:])
         return Scores(self.predictions / count, *others)
 
     @property
-    def _parts(self) -> tuple[Floats | None, ...]:
+    def _arrays(self) -> tuple[Floats | None, ...]:
         return self.predictions, self.probabilities, self.decisions
 
 
-def one_hot(places: NDArray[Any], classes: int) -> Floats:
-    return (places[:, None] == np.arange(classes)).astype(float)
+def one_hot(labels: NDArray[Any], classes: int) -> Floats:
+    return (labels[:, None] == np.arange(classes)).astype(float)

@@ -13,10 +13,15 @@ import pandas as pd
 from unified_trainer.engine.custom_model import import_module
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError, check_choice, listed, write_failure
-from unified_trainer_lightning.experiments.features import Fitted, beyond_bounds, features_of, saved_features
-from unified_trainer_lightning.experiments.fold_run import family
+from unified_trainer_lightning.experiments.features import (
+    Fitted,
+    beyond_bounds,
+    load_features,
+    transform_features,
+)
+from unified_trainer_lightning.experiments.fold_run import fitting_module
 from unified_trainer_lightning.experiments.folder import FOLDS
-from unified_trainer_lightning.experiments.predictions import score_columns, with_columns, write_csv
+from unified_trainer_lightning.experiments.predictions import join_table_columns, score_columns, write_csv
 from unified_trainer_lightning.experiments.reading import read_new_rows
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, RESULT, TRIAL, read_record
 from unified_trainer_lightning.experiments.task import Part, Predictor
@@ -26,7 +31,7 @@ log = logging.getLogger("unified_trainer.experiments")
 PathLike = str | os.PathLike[str]
 
 _HEADER = b"row,prediction,prediction_prob"
-"""How a file that `predict` wrote starts."""
+"""The start of a file that `predict` wrote."""
 
 
 def predict(
@@ -48,7 +53,8 @@ def predict(
     imported only with `trust_code`. `data` is read as the experiment's table was, unless the last four
     arguments say otherwise.
     """
-    run, source = Path(run), Path(data) if isinstance(data, str | os.PathLike) else data
+    run = Path(run)
+    source = Path(data) if isinstance(data, str | os.PathLike) else data
     if not (record := read_record(run / EXPERIMENT)):
         raise InputError(f"{run} holds no {EXPERIMENT}. Name the `output_dir` of an experiment.")
     classes, config = record["classes"], record["config"]["data"]
@@ -56,30 +62,32 @@ def predict(
         _check_output(Path(output), source, config["path"])
     if decimal is not None:
         check_choice("`--decimal`", decimal, ".,")
-    folders = _models(run, record["models"], model, fold)
+    folders = _model_folders(run, record["models"], model, fold)
     options = {"decimal": decimal, "day_first": day_first, "encoding": encoding, "sheet": sheet}
     frame = read_new_rows(record, source, options)
     total: Any = 0
-    targets, preprocessing = np.zeros(len(frame), np.int64 if classes else float), []
+    targets = np.zeros(len(frame), np.int64 if classes else float)
+    preprocessing = []
     for folder in folders:
-        predictor = _predictor(folder, classes, trust_code=trust_code)
-        preprocessing.append(fitted := saved_features(folder))
-        total = total + predictor(Part(features_of(frame, fitted), targets, frame))
+        predictor = _load_predictor(folder, classes, trust_code=trust_code)
+        fitted = load_features(folder)
+        preprocessing.append(fitted)
+        total = total + predictor(Part(transform_features(frame, fitted), targets, frame))
     _warn_of_new_values(frame, preprocessing)
     shown = [name for name in (config["id"], *config["groups"]) if name in frame]
-    found = with_columns(score_columns(total / len(folders), classes), frame, shown)
+    predictions = join_table_columns(score_columns(total / len(folders), classes), frame, shown)
     if output is not None:
         try:
             Path(output).parent.mkdir(parents=True, exist_ok=True)
-            write_csv(Path(output), found)
+            write_csv(Path(output), predictions)
         except OSError as error:
             raise write_failure(Path(output), error) from error
     log.info("Scored %s rows with %d saved models.", f"{len(frame):,}", len(folders))
-    return found.set_axis(source.index) if isinstance(source, pd.DataFrame) else found
+    return predictions.set_axis(source.index) if isinstance(source, pd.DataFrame) else predictions
 
 
 def _check_output(output: Path, data: Path | pd.DataFrame, trained_on: str | None) -> None:
-    """Refuse a place in an experiment's own files, and any file that `predict` did not write."""
+    """Refuse a path among an experiment's own files, and any file that `predict` did not write."""
     if output.suffix.lower() != ".csv" or (isinstance(data, Path) and output.resolve() == data.resolve()):
         raise InputError(f"The output is {output}. Name a .csv file, and another than the data.")
     if trained_on and output.resolve() == as_user_path(Path(trained_on)).resolve():
@@ -103,12 +111,12 @@ def _check_output(output: Path, data: Path | pd.DataFrame, trained_on: str | Non
         )
 
 
-def _predictor(folder: Path, classes: Sequence[str], *, trust_code: bool) -> Predictor:
+def _load_predictor(folder: Path, classes: Sequence[str], *, trust_code: bool) -> Predictor:
     if not (trial := read_record(folder / TRIAL)):
         raise InputError(f"{folder} is missing. Name the experiment that trained the models.")
     if trust_code and not trial["is_neural"]:
         _import_estimators(trial["model"])
-    return family(is_neural=trial["is_neural"]).load(folder, trial, classes, trust_code=trust_code)
+    return fitting_module(trial["is_neural"]).load(folder, trial, classes, trust_code=trust_code)
 
 
 def _import_estimators(model: Mapping[str, Any]) -> None:
@@ -127,7 +135,8 @@ def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) ->
         for name, rows in beyond_bounds(frame, fitted).items():
             is_far[name] |= rows
     for name, categories in learnt.items():
-        if len(new := frame[name][~frame[name].isin([*categories, ""])]):
+        new = frame[name][~frame[name].isin([*categories, ""])]
+        if len(new):
             problem = f"In {len(new):,} of {len(frame):,} rows, `{name}` has a value that no model has learnt"
             log.warning("%s, and is ignored: %s.", problem, listed(new.unique(), 5))
     for name, rows in is_far.items():
@@ -136,12 +145,15 @@ def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) ->
             log.warning("%s, and counts as the nearest value within bounds. Check its unit.", problem)
 
 
-def _models(run: Path, keys: dict[str, list[str]], model: str | None, fold: int | None) -> list[Path]:
+def _model_folders(run: Path, keys: dict[str, list[str]], model: str | None, fold: int | None) -> list[Path]:
+    """Return the folders of a model's final fits, in one fold or in all."""
     if model is None and len(keys) > 1:
         raise InputError(f"{run} has several models. Give `--model`, with one of {listed(keys)}.")
-    check_choice("model", model := model or next(iter(keys)), keys)
+    model = model or next(iter(keys))
+    check_choice("model", model, keys)
     files = sorted(run.glob(f"fold_index={'*' if fold is None else fold}/{model}/seed=*/{RESULT}"))
-    results = {file.parent: result for file in files if (result := read_record(file))["key"] in keys[model]}
+    results = {file.parent: read_record(file) for file in files}
+    results = {folder: result for folder, result in results.items() if result["key"] in keys[model]}
     if not results:
         where = "" if fold is None else f" for fold {fold}"
         raise InputError(f"{run} has no finished `{model}`{where}. Check `--fold`, or finish the experiment.")

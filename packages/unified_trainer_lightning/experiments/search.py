@@ -1,4 +1,4 @@
-"""From a model's search space to the trials that are to be run."""
+"""Expands a model's hyperparameter search into trials."""
 
 import itertools
 import math
@@ -13,45 +13,55 @@ from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, BaseM
 from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer
 
-_OF_THE_EXPERIMENT = ("seed", "run_mode", "overwrite_data", *WANDB_FIELDS)
 _MONITOR = ("optimize_for_loss", "monitor")
+_SHARED: tuple[str, ...] = ("seed", "run_mode", "overwrite_data", *WANDB_FIELDS, *_MONITOR)
+"""The trainer's fields that no single model may override."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A model and a trainer, with the settings of one point in the search space."""
+
     model: BaseModelConfig
     trainer: BaseTrainer
     point: Mapping[str, Any]
-    """Its place in the search space."""
     code: Sequence[str] = ()
     """A digest of each class of the user's that it names, with all that the class uses."""
 
     @property
+    def is_neural(self) -> bool:
+        return isinstance(self.model, ModelDL)
+
+    @property
     def key(self) -> str:
-        """Return a digest of the settings on which the result depends."""
+        """A digest of the settings on which the result depends."""
         trainer = self.trainer.plain(free=False)
-        if not isinstance(self.model, ModelDL):
+        if not self.is_neural:
             trainer = {name: trainer[name] for name in trainer if name not in (*NEURAL_ONLY, *_MONITOR)}
         return digest(self.model.plain(free=False), trainer)
 
+    def settings(self) -> dict[str, Any]:
+        return {"model": self.model.plain(), "trainer": self.trainer.plain()}
 
-def trials_of(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial]:
-    """Each is checked as a config of its own is. The points are the same for every fold and seed."""
+
+def build_trials(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial]:
+    """Return a checked trial for each point. The points are the same for every fold and seed."""
     trials = {}
-    for point in _drawn(model) if model.search_method == "random" else _grid(model):
-        own = with_settings(model, point)
-        shared = (*_OF_THE_EXPERIMENT, *_MONITOR, *(() if isinstance(own, ModelDL) else NEURAL_ONLY))
-        for name in own.trainer.keys() & shared:
-            raise _refuse(model, f"`trainer.{name}` cannot be set for it alone. Remove it there.")
+    points = _random_points(model) if model.search_method == "random" else _grid_points(model)
+    shared = _SHARED if isinstance(model, ModelDL) else _SHARED + NEURAL_ONLY
+    for point in points:
+        config = with_settings(model, point)
+        if names := config.trainer.keys() & shared:
+            raise _refuse(model, f"`trainer.{min(names)}` cannot be set for it alone. Remove it there.")
         try:
-            trial = Trial(own, trainer.with_values({**own.trainer, "seed": seed}), point)
+            trial = Trial(config, trainer.with_values({**config.trainer, "seed": seed}), point)
         except InputError as error:
             raise _refuse(model, str(error)) from None
         trials[trial.key] = trial
     return list(trials.values())
 
 
-def _grid(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
+def _grid_points(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
     for name, values in model.search.items():
         if not (values and isinstance(values, list)):
             raise _refuse(model, f"`search.{name}` is no list. Give one, or set `search_method: random`.")
@@ -63,35 +73,31 @@ def _grid(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
         yield dict(zip(model.search, values, strict=True))
 
 
-def _drawn(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
-    """Distinct ones, if the space has so many. More trials keep the earlier ones."""
+def _random_points(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
+    """Yield distinct points, as far as the space has enough. More trials keep the earlier points."""
     seen: list[dict[str, Any]] = []
     for number in range(20 * model.trials):
-        point = {name: _draw(model, name, derive_seed(0, "search", name, number)) for name in model.search}
+        point = {name: _sample(model, name, derive_seed(0, "search", name, number)) for name in model.search}
         if point not in seen and len(seen) < model.trials:
             seen.append(point)
             yield point
 
 
-def _draw(model: BaseModelConfig, name: str, bits: int) -> Any:
-    space, share = model.search[name], bits / 2**64
+def _sample(model: BaseModelConfig, name: str, bits: int) -> Any:
+    """Return the value of one hyperparameter that 64 random bits select."""
+    space, fraction = model.search[name], bits / 2**64
     if space and isinstance(space, list):
         return space[bits % len(space)]
-    given = space if isinstance(space, Mapping) and space.keys() <= {"low", "high", "log"} else {}
-    low, high, is_log = given.get("low"), given.get("high"), given.get("log")
-    if not (
-        isinstance(low, int | float)
-        and isinstance(high, int | float)
-        and (low > 0 or not is_log)
-        and low < high
-    ):
-        raise _refuse(
-            model, f"`search.{name}` should be a list, or as in {{low: 0.1, high: 10.0, log: true}}."
-        )
-    is_whole = isinstance(low, int) and isinstance(high, int)
-    top = high + is_whole
-    value = low * (top / low) ** share if is_log else low + (top - low) * share
-    return min(math.floor(value), high) if is_whole else float(f"{value:.4g}")
+    bounds: Any = space if isinstance(space, Mapping) and space.keys() <= {"low", "high", "log"} else {}
+    low, high, is_log = bounds.get("low"), bounds.get("high"), bounds.get("log")
+    is_range = isinstance(low, int | float) and isinstance(high, int | float) and low < high
+    if not is_range or (is_log and low <= 0):
+        example = "{low: 0.1, high: 10.0, log: true}"
+        raise _refuse(model, f"`search.{name}` should be a list, or as in {example}.")
+    is_integer = isinstance(low, int) and isinstance(high, int)
+    top = high + 1 if is_integer else high
+    value = low * (top / low) ** fraction if is_log else low + (top - low) * fraction
+    return min(math.floor(value), high) if is_integer else float(f"{value:.4g}")
 
 
 def _refuse(model: BaseModelConfig, problem: str) -> InputError:

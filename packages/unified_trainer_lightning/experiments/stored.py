@@ -1,4 +1,4 @@
-"""An experiment's files. This is a stored format, described in docs/experiments.md. None is a pickle."""
+"""Reads and writes an experiment's files, none of which is a pickle. docs/experiments.md has the format."""
 
 import hashlib
 import importlib
@@ -17,7 +17,7 @@ from unified_trainer.utils.files import atomic_file, write_atomically
 
 FORMAT_VERSION = 2
 RESULTS_VERSION = 1
-"""That of the rows of `results.json`."""
+"""The format version of the rows of `results.json`."""
 EXPERIMENT, RESULT, TRIAL = "experiment.json", "result.json", "trial.json"
 FEATURES, ESTIMATOR, RELATIONS = "features.skops", "estimator.skops", "relations.skops"
 
@@ -27,29 +27,24 @@ _HARMLESS = re.compile(
 )
 
 
-def digest(*parts: Any) -> str:
-    """Of arrays of numbers, and of what JSON holds."""
-    found = hashlib.sha256()
-    for part in parts:
-        content = (
-            part.tobytes() if isinstance(part, np.ndarray) else json.dumps(part, sort_keys=True).encode()
-        )
-        found.update(hashlib.sha256(content).digest())
-    return found.hexdigest()[:16]
-
-
-def unit_folder(root: Path, fold: int, model: str, seed: int) -> Path:
-    return root / f"fold_index={fold}" / model / f"seed={seed}"
+def digest(*items: Any) -> str:
+    """Return a short hash of arrays of numbers and of JSON values."""
+    hasher = hashlib.sha256()
+    for item in items:
+        is_array = isinstance(item, np.ndarray)
+        content = item.tobytes() if is_array else json.dumps(item, sort_keys=True).encode()
+        hasher.update(hashlib.sha256(content).digest())
+    return hasher.hexdigest()[:16]
 
 
 def write_record(path: Path, values: Mapping[str, Any]) -> None:
-    """Strict JSON has no NaN or infinity, so a setting such as `C: .inf` is noted as text."""
+    """Write strict JSON. That has no NaN or infinity, so a setting such as `C: .inf` becomes text."""
     record = json.loads(json.dumps({"format_version": FORMAT_VERSION, **values}), parse_constant=str)
     write_atomically(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Return the record in a JSON file, or an empty one if there is no file."""
     try:
         record = json.loads(path.read_bytes())
         is_newer = record["format_version"] > FORMAT_VERSION
@@ -68,7 +63,7 @@ def save_fitted(path: Path, fitted: Any) -> None:
 
 
 def load_fitted(path: Path, *, trust_code: bool) -> Any:
-    """Without `trust_code`, it may name only what skops trusts, and scikit-learn's and XGBoost's classes."""
+    """Load a skops file. Without `trust_code`, it may add only scikit-learn's and XGBoost's classes."""
     try:
         named = skops.io.get_untrusted_types(file=path)
         if foreign := [name for name in named if not (trust_code or _is_known(name))]:
@@ -83,7 +78,7 @@ def load_fitted(path: Path, *, trust_code: bool) -> Any:
 def _is_known(name: str) -> bool:
     if not _KNOWN.fullmatch(name):
         return bool(_HARMLESS.fullmatch(name))
-    module, _, own = name.rpartition(".")
-    found = getattr(importlib.import_module(module), own, None)
+    module, _, attribute = name.rpartition(".")
+    found = getattr(importlib.import_module(module), attribute, None)
     is_class = isinstance(found, type) or _HARMLESS.fullmatch(name)
     return bool(is_class and getattr(found, "__module__", None) == module)

@@ -15,24 +15,25 @@ from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer.utils.errors import listed
 from unified_trainer.utils.files import write_atomically
 from unified_trainer_lightning.experiments.config import ExperimentConfig
+from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.fold_run import FoldRun
 from unified_trainer_lightning.experiments.folder import MARKDOWN
-from unified_trainer_lightning.experiments.leaks import telltale_features
+from unified_trainer_lightning.experiments.leaks import find_leaks
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.plots import draw_plots
 from unified_trainer_lightning.experiments.predictions import (
     PREDICTIONS,
     held_out_columns,
+    join_table_columns,
     read_predictions,
-    with_columns,
 )
-from unified_trainer_lightning.experiments.results import Finished, results_of, without_probabilities
+from unified_trainer_lightning.experiments.result_tables import as_html, as_markdown, as_plain_text
+from unified_trainer_lightning.experiments.results import Finished, compute_results, without_probabilities
 from unified_trainer_lightning.experiments.stored import write_record
-from unified_trainer_lightning.experiments.study import Study
-from unified_trainer_lightning.experiments.tables import as_html, as_markdown, as_plain_text
 
 _UNLIMITED = 1 << 20
+_COLUMNS = ("model", "split", "regime", "metric", "mean", "stderr", "folds")
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,31 +41,29 @@ class ExperimentResult:
     """The results of an experiment. `print` and a notebook show the tables of the test split."""
 
     rows: list[dict[str, Any]]
-    """Those of `results.json`."""
+    """The rows of `results.json`."""
     output_dir: Path | None
-    """None after a `fast_dev_run`, which keeps nothing."""
+    """The experiment's folder, or None after a `fast_dev_run`, which keeps nothing."""
     notes: list[str] = field(default_factory=list)
     """What a reader of the scores has to know, such as a feature that gives the target away."""
     _predictions: Callable[[], pd.DataFrame] = field(default=pd.DataFrame, compare=False)
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        """Return a frame with a row for each model, split, regime and metric. What is null is NaN."""
+        """A frame with a row for each model, split, regime and metric. What is null is NaN."""
         lines = []
         for row in self.rows:
-            line = {
-                name: row[name] for name in ("model", "split", "regime", "metric", "mean", "stderr", "folds")
-            }
+            line = {name: row[name] for name in _COLUMNS}
             line |= {f"fold_{fold}": value for fold, value in enumerate(row["values"])}
-            if lead := row.get("difference"):
-                line |= {"difference": lead["mean"], "low": lead["low"], "high": lead["high"]}
+            if interval := row.get("difference"):
+                line |= {"difference": interval["mean"], "low": interval["low"], "high": interval["high"]}
             lines.append(line)
         frame = pd.DataFrame(lines)
         return frame.astype(dict.fromkeys(frame.columns[4:].drop("folds"), float))
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """Return a frame of the validation and test predictions of every model, fold and seed."""
+        """A frame of the validation and test predictions of every model, fold and seed."""
         return self._predictions()
 
     def __repr__(self) -> str:
@@ -74,65 +73,69 @@ class ExperimentResult:
         return as_html(self.rows, self.notes)
 
 
-def report(
-    config: ExperimentConfig, study: Study, units: Sequence[FoldRun], folds: int, root: Path
+def write_summary(
+    config: ExperimentConfig, dataset: TabularData, runs: Sequence[FoldRun], folds: int, root: Path
 ) -> ExperimentResult:
     """Write the tables and the plots of all that is finished, whichever process did it."""
-    seeds: dict[tuple[str, int], list[FoldRun]] = defaultdict(list)
-    for unit in units:
-        seeds[unit.name, unit.split.index].append(unit)
+    by_model_and_fold: dict[tuple[str, int], list[FoldRun]] = defaultdict(list)
+    for run in runs:
+        by_model_and_fold[run.name, run.fold.index].append(run)
     finished: dict[str, dict[int, Any]] = {model.label: {} for model in config.models}
     curves: dict[str, list[Path]] = {model.label: [] for model in config.models if isinstance(model, ModelDL)}
-    for (name, fold), own in seeds.items():
-        if all(unit.is_done() for unit in own):
-            finished[name][fold] = [
-                read_predictions(unit.folder / PREDICTIONS, study.classes) for unit in own
-            ]
-            curves.get(name, []).append(own[0].folder / own[0].result()["chosen"])
-    mode, groups, metrics = config.trainer.run_mode, study.table[config.data.groups], units[0].own_metrics
-    predictions = partial(_predictions, finished, config.seeds, study, [config.data.id, *config.data.groups])
+    for (name, fold), seed_runs in by_model_and_fold.items():
+        if all(run.is_done() for run in seed_runs):
+            files = (run.folder / PREDICTIONS for run in seed_runs)
+            finished[name][fold] = [read_predictions(file, dataset.classes) for file in files]
+            if name in curves:
+                curves[name].append(seed_runs[0].folder / seed_runs[0].result()["chosen"])
+    mode = config.trainer.run_mode
+    groups = dataset.table[config.data.groups]
+    metrics = runs[0].custom_metrics
+    predictions = partial(_predictions_frame, finished, config, dataset)
     if mode == RunModes.FAST_DEV_RUN:
-        only = {name: {0: next(iter(by_fold.values()))} for name, by_fold in finished.items()}
-        rows = results_of(only, 1, groups, None, metrics)
-        return ExperimentResult(rows, root, list(_notes(study, units, only)), predictions)
-    rows = results_of(finished, folds, groups, None if mode == RunModes.DEBUG else config.baseline, metrics)
-    notes = list(_notes(study, units, finished))
+        first_fold = {name: {0: next(iter(by_fold.values()))} for name, by_fold in finished.items()}
+        rows = compute_results(first_fold, 1, groups, None, metrics)
+        return ExperimentResult(rows, root, list(_collect_notes(dataset, runs, first_fold)), predictions)
+    baseline = None if mode == RunModes.DEBUG else config.baseline
+    rows = compute_results(finished, folds, groups, baseline, metrics)
+    notes = list(_collect_notes(dataset, runs, finished))
     lines = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
     write_atomically(root / RESULTS, f"[\n{lines}\n]\n")
-    notes += draw_plots(root, finished, study.classes, curves)
+    notes += draw_plots(root, finished, dataset.classes, curves)
     write_atomically(root / MARKDOWN, as_markdown(rows, notes))
     write_record(root / NOTES, {"notes": notes})
     return ExperimentResult(rows, root, notes, predictions)
 
 
-def _notes(study: Study, units: Sequence[FoldRun], finished: Finished) -> Iterator[str]:
-    yield from telltale_features(study)
-    if study.ids:
-        yield f"Left out as ids or row numbers: {listed(study.ids, 50)}. To use one, name it in `data.types`."
+def _collect_notes(dataset: TabularData, runs: Sequence[FoldRun], finished: Finished) -> Iterator[str]:
+    yield from find_leaks(dataset)
+    if dataset.ids:
+        ids = listed(dataset.ids, 50)
+        yield f"Left out as ids or row numbers: {ids}. To use one, name it in `data.types`."
     for model in without_probabilities(finished):
         yield f"`{model}` gives no probabilities, so the metrics that need them are n/a."
-    run = {fold for by_fold in finished.values() for fold in by_fold}
+    folds = {fold for by_fold in finished.values() for fold in by_fold}
     for model, by_fold in finished.items():
-        if missing := sorted(run - set(by_fold)):
+        if missing := sorted(folds - set(by_fold)):
             yield (
                 f"`{model}` lacks the folds {', '.join(map(str, missing))}, so it has no mean to set "
                 "beside the others'. Run those folds too."
             )
-    if stale := dict.fromkeys(unit.name for unit in units if unit.key != unit.current_key):
+    if stale := dict.fromkeys(run.name for run in runs if run.key != run.current_key):
         yield (
             f"{listed(stale)}: these saved models were trained with other code, yours or an earlier "
             "unified-trainer's. For current scores, run the experiment without `run_mode: test`."
         )
 
 
-def _predictions(
-    finished: Finished, seeds: Sequence[int], study: Study, shown: Sequence[str | None]
-) -> pd.DataFrame:
+def _predictions_frame(finished: Finished, config: ExperimentConfig, dataset: TabularData) -> pd.DataFrame:
+    names = [config.data.id, *config.data.groups]
     frames = []
     for model, by_fold in finished.items():
         for fold, by_seed in by_fold.items():
-            for seed, splits in zip(seeds, by_seed, strict=True):
+            for seed, splits in zip(config.seeds, by_seed, strict=True):
                 for split in ("val", "test"):
-                    own = {"model": model} | held_out_columns(splits[split], study.classes, split, fold, seed)
-                    frames.append(with_columns(own, study.table.loc[splits[split].rows], shown))
+                    columns = held_out_columns(splits[split], dataset.classes, split, fold, seed)
+                    table = dataset.table.loc[splits[split].rows]
+                    frames.append(join_table_columns({"model": model} | columns, table, names))
     return pd.concat(frames, ignore_index=True)

@@ -10,9 +10,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.loggers.base import Row
+from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.features import Matrix
 from unified_trainer_lightning.experiments.logs import Logs
-from unified_trainer_lightning.experiments.own_metrics import OwnMetric
 from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.search import Trial
 
@@ -22,11 +22,11 @@ class Part:
     """Some rows of the table."""
 
     x: Matrix
-    """Their features, as [rows, features]."""
+    """The features, as [rows, features]."""
     y: NDArray[Any]
     """Each row's class, counted from 0, or its quantity. Zeros for new rows."""
     table: pd.DataFrame
-    """Their columns."""
+    """The rows as the table has them."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -37,20 +37,22 @@ class Part:
 
 @dataclass(frozen=True)
 class Task:
+    """The data and the settings for fitting one trial."""
+
     trial: Trial
     folder: Path
     train: Part
     val: Part
-    """Empty in a refit."""
+    """The validation rows, of which a refit has none."""
     regimes: Mapping[str, Any]
-    """Of the validation rows."""
+    """An index into the validation rows for each regime."""
     classes: list[str]
     monitor: str
-    own_metrics: Sequence[OwnMetric]
+    own_metrics: Sequence[CustomMetric]
     logs: Logs
     datamodule: str | None = None
     history: Sequence[Row] = ()
-    """For a refit, the row of each epoch that the chosen model had."""
+    """The chosen model's log row for each epoch, if this is a refit."""
 
 
 class TargetScale(NamedTuple):
@@ -63,9 +65,9 @@ class TargetScale(NamedTuple):
     def of(cls, y: Floats) -> "TargetScale":
         return cls(float(y.mean()), float(y.std()) or 1.0)
 
-    def standardised(self, part: Part) -> Part:
-        """Round the target too, so that it is the same in any unit: trees and SVMs amplify the last bit."""
-        return replace(part, y=np.round((part.y - self.mean) / self.std, 7))
+    def standardised(self, subset: Part) -> Part:
+        """Standardise the target. Rounding makes it equal in any unit, as trees amplify the last bit."""
+        return replace(subset, y=np.round((subset.y - self.mean) / self.std, 7))
 
     def restored(self, outputs: Floats) -> Floats:
         """Return a model's outputs in the target's unit. The default scale leaves them as they are."""
@@ -76,8 +78,10 @@ Predictor = Callable[[Part], Scores]
 
 
 class Fit(NamedTuple):
+    """The result of fitting one trial."""
+
     predictor: Predictor
     metrics: Mapping[str, float]
-    """On the validation rows."""
+    """The metrics on the validation rows."""
     record: Mapping[str, Any]
-    """What opening it again takes, besides its files."""
+    """The values that loading the model needs, besides its files."""

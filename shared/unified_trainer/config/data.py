@@ -77,7 +77,7 @@ Sources = UserPath | SourceConfig | tuple[UserPath | SourceConfig, ...] | None
 
 
 class DataConfig(Section):
-    """What a run trains and evaluates on, and how that becomes rows of tokens."""
+    """The data that a run trains and evaluates on, and how it becomes rows of tokens."""
 
     either: ClassVar = ("validation", "validation_fraction")
 

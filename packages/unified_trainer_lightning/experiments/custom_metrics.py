@@ -20,13 +20,13 @@ from unified_trainer.utils.errors import InputError, suggest
 from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
 
 
-class OwnMetric:
-    """A scorer's name, or `module:function` for a function or for what `make_scorer` returns."""
+class CustomMetric:
+    """A metric given by a scorer's name, or by `module:function` for a function or a `make_scorer`."""
 
     def __init__(self, name: str, reference: str, classes: Sequence[str]) -> None:
         self.name, self.reference, self._classes = name, reference, classes
         self.problem: str | None = None
-        """Why it was last undefined, if it raised an error."""
+        """The last error that the function raised."""
         if ":" in reference:
             self.function = import_function(reference, "metrics")
         elif reference in get_scorer_names():
@@ -45,16 +45,18 @@ class OwnMetric:
             self.function = _with_positive(self.function, self._labels[1].item())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Lightning's other processes import the function anew, since it may be a lambda."""
-        return OwnMetric, (self.name, self.reference, self._classes)
+        """Let Lightning's other processes import the function anew, since it may be a lambda."""
+        return CustomMetric, (self.name, self.reference, self._classes)
 
     @cached_property
     def greater_is_better(self) -> bool:
-        """Return the direction. A scorer rises, and a function is best where right predictions put it."""
+        """The direction. A scorer rises, and a function is best where right predictions put it."""
         if self._is_scorer:
             return True
         y = np.tile(np.arange(len(self._classes)), 4) if self._classes else np.arange(1.0, 21)
-        right, wrong = (self(y, _sure_of(said, len(self._classes))) for said in (y, _spoilt(y)))
+        right, wrong = (
+            self(y, _confident_scores(guess, len(self._classes))) for guess in (y, _half_wrong(y))
+        )
         if right > wrong or right < wrong:
             return right > wrong
         if (direction := direction_of(self.name)) is None:
@@ -65,7 +67,7 @@ class OwnMetric:
         return direction
 
     def __call__(self, y: NDArray[Any], scores: Scores) -> float:
-        """Return NaN where the model cannot give the metric, or these rows do not define it."""
+        """Return the metric, or NaN where the model cannot give it or these rows do not define it."""
         try:
             return self.compute(y, scores)
         except (ValueError, ArithmeticError) as error:
@@ -75,9 +77,9 @@ class OwnMetric:
     def compute(self, y: NDArray[Any], scores: Scores) -> float:
         """Return the metric, and let its errors through."""
         with warnings.catch_warnings(action="ignore"), config_context(skip_parameter_validation=True):
-            return float(self._by_scorer(y, scores) if self._is_scorer else self._by_function(y, scores))
+            return float(self._call_scorer(y, scores) if self._is_scorer else self._call_function(y, scores))
 
-    def _by_scorer(self, y: NDArray[Any], scores: Scores) -> Any:
+    def _call_scorer(self, y: NDArray[Any], scores: Scores) -> Any:
         if not scores.classes:
             return self.function(_Regressor(scores), None, y)
         try:
@@ -87,14 +89,14 @@ class OwnMetric:
                 return math.nan
             raise
 
-    def _by_function(self, y: NDArray[Any], scores: Scores) -> Any:
-        """Give the function copies, since it may sort or change them in place."""
+    def _call_function(self, y: NDArray[Any], scores: Scores) -> Any:
+        """Call the function. It gets copies, since it may sort or change them in place."""
         if not scores.classes:
             return self.function(y.copy(), scores.predicted.copy())
         wanted = next(iter(self._parameters[1:]), "").lower()
         if "prob" in wanted or "score" in wanted:
             values = scores.probabilities if "prob" in wanted else scores.ranking
-            return math.nan if values is None else self.function(y.copy(), _narrowed(values).copy())
+            return math.nan if values is None else self.function(y.copy(), _positive_column(values).copy())
         options = {}
         if scores.classes == 2 and "pos_label" in self._parameters:
             options["pos_label"] = self._labels[1].item()
@@ -110,12 +112,12 @@ def _with_positive(scorer: Any, label: Any) -> Any:
     return scorer
 
 
-def _spoilt(y: NDArray[Any]) -> NDArray[Any]:
+def _half_wrong(y: NDArray[Any]) -> NDArray[Any]:
     """Return predictions of which half are wrong."""
     return np.concatenate([y[: len(y) // 2], np.roll(y[len(y) // 2 :], 1)])
 
 
-def _sure_of(predicted: NDArray[Any], classes: int) -> Scores:
+def _confident_scores(predicted: NDArray[Any], classes: int) -> Scores:
     """Return the scores of a model that makes these predictions with high probability."""
     return Scores.of(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
 
@@ -134,13 +136,13 @@ def _labels(classes: Sequence[str]) -> NDArray[Any]:
     return np.array(classes)
 
 
-def _narrowed(values: Floats) -> Floats:
+def _positive_column(values: Floats) -> Floats:
     """Return only the second column of two, as scikit-learn's metrics take it."""
     return values[:, 1] if values.shape[1] == 2 else values
 
 
 class _Regressor(RegressorMixin, BaseEstimator):
-    """Shows a scorer the predictions that a model has made already."""
+    """A stand-in estimator that shows a scorer the predictions that a model has made already."""
 
     def __init__(self, scores: Scores) -> None:
         self.scores = scores
@@ -150,22 +152,24 @@ class _Regressor(RegressorMixin, BaseEstimator):
 
 
 class _Classifier(ClassifierMixin, BaseEstimator):
-    """Shows a scorer the predictions that a model has made already, with the classes in sorted order."""
+    """A stand-in like `_Regressor`, with the classes in the sorted order that scikit-learn expects."""
 
     def __init__(self, scores: Scores, labels: NDArray[Any]) -> None:
         self.scores, self.labels = scores, labels
         order = labels.argsort()
         self.classes_ = labels[order]
         if (probabilities := scores.probabilities) is not None:
-            self.predict_proba = _named("predict_proba", probabilities[:, order])
+            self.predict_proba = _constant_method("predict_proba", probabilities[:, order])
         if (decisions := scores.decisions) is not None:
-            self.decision_function = _named("decision_function", _narrowed(decisions[:, order]))
+            self.decision_function = _constant_method(
+                "decision_function", _positive_column(decisions[:, order])
+            )
 
     def predict(self, _: None) -> NDArray[Any]:
         return self.labels[self.scores.predicted]
 
 
-def _named(name: str, values: Floats) -> Any:
+def _constant_method(name: str, values: Floats) -> Any:
     """Return a method that gives these values. scikit-learn tells methods apart by their names."""
 
     def method(_: None) -> Floats:
