@@ -54,7 +54,7 @@ def write_copies(text: Path, folder: Path, megabytes: float) -> dict[str, Path]:
 
 def ours_first(path: Path) -> float:
     """With a tokenizer that has seen no word yet."""
-    our_tokenizer._loaded.cache_clear()
+    our_tokenizer._load_cached.cache_clear()
     with tempfile.TemporaryDirectory() as cache:
         config, start = config_of(path, cache), time.perf_counter()
         return open_data(config).feed.windows.counts.tokens / (time.perf_counter() - start) / 1e6
@@ -118,8 +118,8 @@ def compare(path: Path, name: str, rounds: int) -> None:
                 "stored": open_data(config_of(path, cache, isolate_documents=False)).feed,
                 "stored, isolated": feed,
             }
-        for work, one in feeds.items():
-            readers = {"ours": partial(one.draws, Position())} | {
+        for work, stored in feeds.items():
+            readers = {"ours": partial(stored.step_batches, Position())} | {
                 peer: loader.__iter__ for peer, loader in loaders.items()
             }
             show(

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
         prepare_multimodal_validation_dataloader,
         prepare_validation_dataloader,
     )
-    from unified_trainer_hf.loaders.chats import prepare_automodel_text_validation_batches
+    from unified_trainer_hf.loaders.batches import create_padded_tensor
     from unified_trainer_hf.loaders.constant_length import ConstantLengthDataset
-    from unified_trainer_hf.loaders.multimodal import prepare_multimodal_validation_batches
-    from unified_trainer_hf.loaders.padding import create_padded_tensor
     from unified_trainer_hf.loaders.plain import create_train_batches, create_validation_batches
-    from unified_trainer_hf.loaders.prepared import prepare_validation_batches
+    from unified_trainer_hf.loaders.prepared import (
+        prepare_automodel_text_validation_batches,
+        prepare_multimodal_validation_batches,
+        prepare_validation_batches,
+    )
     from unified_trainer_hf.loaders.sources import load_from_disk_fn, load_streaming_fn
     from unified_trainer_hf.loaders.token_cache import build_packed_token_cache
 
@@ -42,5 +44,5 @@ __all__ = [
     "prepare_validation_batches",
     "prepare_validation_dataloader",
 ]
-_MODULES = [f"loaders.{name}" for name in ("api", "sources", "token_cache", "padding", "constant_length")]
+_MODULES = [f"loaders.{name}" for name in ("api", "sources", "token_cache", "batches", "constant_length")]
 __getattr__ = lazy_names(__name__, "hf", __all__, _MODULES, first=_MODULES[0])

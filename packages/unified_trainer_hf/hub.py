@@ -12,24 +12,24 @@ from unified_trainer.utils.errors import InputError, install_command
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.py"]
-"""These are not fetched, which leaves the files of `additional_chat_templates/`."""
+"""The files that are not fetched, which leaves those of `additional_chat_templates/`."""
 
 
 @lru_cache(16)
 def fetch_settings(name: str, revision: str | None = None, *, code: bool = False) -> Path:
-    """The folder with a model's small files. Its name is the commit."""
-    with _explaining(name, revision):
+    """Fetch a model's small files, and return their folder, whose name is the commit."""
+    with _explain_hub_errors(name, revision):
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import tqdm
 
-        class Hidden(tqdm):
+        class HiddenProgress(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **options | {"disable": True})
 
         wanted: Any = {
-            "allow_patterns": _SETTINGS + ["*.py"] * code,
+            "allow_patterns": [*_SETTINGS, "*.py"] if code else _SETTINGS,
             "ignore_patterns": _IN_SUBFOLDERS,
-            "tqdm_class": Hidden,
+            "tqdm_class": HiddenProgress,
         }
         if revision and re.fullmatch("[0-9a-f]{40}", revision) and not code:  # A commit never changes.
             with suppress(OSError):
@@ -50,15 +50,15 @@ def cached_settings(name: str, revision: str | None) -> Path | None:
 
 
 def fetch_file(name: str, commit: str, file: str) -> None:
-    """Into the folder of `fetch_settings`."""
-    with _explaining(name, commit, file):
+    """Fetch a file into the folder of `fetch_settings`."""
+    with _explain_hub_errors(name, commit, file):
         from huggingface_hub import hf_hub_download
 
         hf_hub_download(name, file, revision=commit)
 
 
 @contextmanager
-def _explaining(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+def _explain_hub_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     if find_spec("huggingface_hub") is None:
         raise InputError(
             f"{name} does not exist. Name a run folder or a model's. For a Hub name, run "
@@ -71,11 +71,8 @@ def _explaining(name: str, revision: str | None, file: str | None = None) -> Ite
         while cause and not hasattr(getattr(cause, "response", None), "status_code"):
             cause = cause.__cause__ or cause.__context__
         status = cause.response.status_code if cause else None  # type: ignore[attr-defined]
-        if (
-            isinstance(error, OSError)
-            and error.errno
-            and not isinstance(error, ConnectionError | TimeoutError)
-        ):
+        is_network = isinstance(error, ConnectionError | TimeoutError)
+        if isinstance(error, OSError) and error.errno and not is_network:
             raise InputError(
                 f"{name} cannot be kept in the Hub's cache: {error}. Free some space, or set HF_HOME."
             ) from None

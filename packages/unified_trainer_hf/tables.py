@@ -1,5 +1,6 @@
-"""Records from Parquet files, from `save_to_disk` folders and from the Hub."""
+"""Reads Parquet files, `save_to_disk` folders and data sets of the Hub, as `DatasetsPlugin` describes."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,25 +10,24 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from unified_trainer.data.errors import first_line
+from unified_trainer.data.readers.datasets import PickColumns, Row
+from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.utils.errors import InputError, listed
-
-Wanted = Callable[[Sequence[str]], list[str]]
-"""Picks the columns to read."""
 
 _ROWS_AT_A_TIME = 256
 
 
-def parquet_rows(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], float]]:
-    """Each with the share of the file that is done."""
-    with _reading(path), pq.ParquetFile(path) as file:
+def parquet_rows(path: Path, wanted: PickColumns) -> Iterator[tuple[Row, float]]:
+    with explain_read_errors(path), pq.ParquetFile(path) as file:
         done = 0
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=wanted(file.schema_arrow.names)):
             done += len(batch)
-            yield from ((row, done / file.metadata.num_rows) for row in _rows(batch))
+            yield from ((row, done / file.metadata.num_rows) for row in _to_rows(batch))
 
 
 def validation_split(names: Sequence[str]) -> str:
-    """The one whose name starts with `val`, or else with `test`."""
+    """Return the split whose name starts with `val`, or else with `test`."""
     for start in ("val", "test"):
         if found := [name for name in names if name.lower().startswith(start)]:
             break
@@ -41,27 +41,20 @@ def validation_split(names: Sequence[str]) -> str:
 def open_dataset(
     path: Path, *, subset: str | None, split: str | None, revision: str | None, streaming: bool, role: str
 ) -> Any:
-    """Without a `split`, that of its `role`."""
     import datasets
 
-    with _reading(path):
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+    with explain_read_errors(path):
+        if is_saved_dataset(path):
             if subset or revision:
                 raise InputError(f"{path} was written by `save_to_disk`, and has no `subset` or `revision`.")
             data = datasets.load_from_disk(str(path))
         else:
             name = str(path.resolve()) if path.exists() else path.as_posix()
             options: dict[str, Any] = {"revision": revision}
-            if (
-                datasets.load_dataset_builder(name, subset, **options).name == "csv"
-            ):  # Or `007` would become 7.
-                first = next(
-                    iter(next(iter(datasets.load_dataset(name, subset, streaming=True, **options).values())))
-                )
-                options |= {
-                    "features": datasets.Features(dict.fromkeys(first, datasets.Value("string"))),
-                    "na_filter": False,
-                }
+            if datasets.load_dataset_builder(name, subset, **options).name == "csv":  # Or `007` would be 7.
+                first_split, *_ = datasets.load_dataset(name, subset, streaming=True, **options).values()
+                texts = dict.fromkeys(next(iter(first_split)), datasets.Value("string"))
+                options |= {"features": datasets.Features(texts), "na_filter": False}
             data = datasets.load_dataset(name, subset, split=split, streaming=streaming, **options)
             split = None
     if isinstance(data, Mapping):
@@ -78,77 +71,71 @@ def dataset_files(data: Any) -> list[Path]:
     return [Path(file["filename"]) for file in data.cache_files]
 
 
-def dataset_rows(data: Any, path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Any], float]]:
-    """Each with the share of the data set that is done."""
-    with _reading(path):
-        done = 0
-        for batch in (
-            data.select_columns(wanted(data.column_names)).with_format("arrow").iter(_ROWS_AT_A_TIME)
-        ):
-            for row in _rows(batch):
-                yield row, (done := done + 1) / len(data)
+def dataset_rows(data: Any, path: Path, wanted: PickColumns) -> Iterator[tuple[Row, float]]:
+    with explain_read_errors(path):
+        batches = data.select_columns(wanted(data.column_names)).with_format("arrow").iter(_ROWS_AT_A_TIME)
+        for done, row in enumerate(itertools.chain.from_iterable(map(_to_rows, batches)), 1):
+            yield row, done / len(data)
 
 
-def stream_rows(data: Any, path: Path, state: Any) -> tuple[Iterator[dict[str, Any]], Callable[[], Any]]:
-    """From a state on, and a function that gives the state after the last row that was read."""
-    data = data.with_format(None)  # A copy, with a state of its own
+def stream_rows(data: Any, path: Path, state: Any) -> tuple[Iterator[Row], Callable[[], Any]]:
+    data = data.with_format(None)  # A copy, which has a separate state
     if state is not None:
         data.load_state_dict(state)
 
-    def rows() -> Iterator[dict[str, Any]]:
-        with _reading(path):
+    def rows() -> Iterator[Row]:
+        with explain_read_errors(path):
             yield from map(_without_nulls, data)
 
     return rows(), data.state_dict
 
 
-def _rows(batch: Any) -> list[dict[str, Any]]:
+def _to_rows(batch: Any) -> list[Row]:
     """Return the rows of an Arrow table as the JSON that they were made from."""
     rows = list(map(_without_nulls, batch.to_pylist()))
     for column in batch.schema:
         if "arrow.json" in str(column.type):
             for row in rows:
-                row[column.name] = _decoded(row[column.name], column.type)
+                row[column.name] = _parse_json_values(row[column.name], column.type)
     return rows
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """`datasets` gives values of mixed form, such as messages with and without calls, the type JSON."""
+def _parse_json_values(value: Any, kind: Any) -> Any:
+    """Parse the values of the type JSON, which `datasets` uses for those of mixed form, such as messages."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
         return json.loads(value)
     if pa.types.is_struct(kind):
-        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
-    return [_decoded(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
+        return {key: _parse_json_values(item, kind.field(key).type) for key, item in value.items()}
+    return (
+        [_parse_json_values(item, kind.value_type) for item in value]
+        if hasattr(kind, "value_type")
+        else value
+    )
 
 
 def _without_nulls(value: Any, depth: int = 0) -> Any:
-    """Arrow gives each object the keys of all the others in its column."""
+    """Remove the nulls in nested objects. Arrow gives each object the keys of all others in its column."""
     if isinstance(value, dict):
-        return {
-            key: _without_nulls(item, depth + 1)
-            for key, item in value.items()
-            if item is not None or not depth
-        }
+        items = value.items()
+        return {key: _without_nulls(item, depth + 1) for key, item in items if item is not None or not depth}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_nulls(item, depth + 1) for item in value]
     return value
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def explain_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:  # `datasets` has many kinds, from the network, the Hub and Arrow.
-        reason = str(error.__cause__ if isinstance(error.__cause__, pa.ArrowException) else error).strip()
+        reason = first_line(error.__cause__ if isinstance(error.__cause__, pa.ArrowException) else error)
         fix = (
             "Check that it is whole."
             if path.exists()
             else "It is no local path; check the name and the network."
         )
-        raise InputError(
-            f"{path} cannot be read: {reason.partition(chr(10))[0].rstrip('.')}. {fix}"
-        ) from None
+        raise InputError(f"{path} cannot be read: {reason}. {fix}") from error

@@ -25,8 +25,8 @@ _FAILURES = (
 
 
 @lru_cache(8)
-def _dated(template: str, date: datetime.date) -> str:
-    """The sandbox takes no function from outside, so each call is replaced by what it gives."""
+def _fix_date(template: str, date: datetime.date) -> str:
+    """Replace each call of `strftime_now` by its result, since the sandbox takes no function from outside."""
     dated = re.sub(
         r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template
     )
@@ -39,7 +39,7 @@ def _dated(template: str, date: datetime.date) -> str:
 
 @lru_cache(8)
 def _needs_parts(template: str) -> bool:
-    """The template of an image-and-text model may leave out a content that is a plain text."""
+    """Tell whether a template shows content only in parts, as that of an image-and-text model may."""
 
     def shows(content: Any) -> bool:
         chat = [{"role": "user", "content": content}]
@@ -51,7 +51,7 @@ def _needs_parts(template: str) -> bool:
     return not shows("\ue000") and shows([{"type": "text", "text": "\ue000"}])
 
 
-def _in_parts(message: Message) -> Message:
+def _with_content_parts(message: Message) -> Message:
     text = message.get("content")
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
@@ -59,14 +59,14 @@ def _in_parts(message: Message) -> Message:
 def renderer(
     template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
 ) -> Render:
-    """`variables` are the special tokens and the user's own."""
-    template = _dated(template, date) if date else template
+    """Return a function that renders conversations. `variables` are the special tokens and the user's."""
+    template = _fix_date(template, date) if date else template
     variables = {name: value for name, value in variables.items() if name in template}  # Each costs a copy.
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
             rendered: Any = render_jinja_template(
-                [list(map(_in_parts, messages) if _needs_parts(template) else messages)],
+                [list(map(_with_content_parts, messages) if _needs_parts(template) else messages)],
                 tools,
                 chat_template=template,
                 add_generation_prompt=prompt,

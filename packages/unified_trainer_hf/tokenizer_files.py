@@ -11,8 +11,8 @@ from unified_trainer.utils.errors import InputError
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that reads `tokenizer.json` as it is, by the name that Transformers 4 and 5 both know."""
-_HOLDERS_OF_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_template.json")
-_OF_ONE_LOADING = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
+_FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_template.json")
+_LOAD_TIME_KEYS = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
 
 
 def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def as_json(settings: Mapping[str, Any]) -> bytes:
 def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Respell what `save_pretrained` of Transformers 5 wrote, so that version 4 reads it too."""
     saved = settings_in(files, TOKENIZER_CONFIG)
-    settings = {key: value for key, value in saved.items() if key not in _OF_ONE_LOADING}
+    settings = {key: value for key, value in saved.items() if key not in _LOAD_TIME_KEYS}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if named := settings.pop("model_specific_special_tokens", None):
@@ -60,17 +60,17 @@ def templates_in(files: Mapping[str, bytes]) -> dict[str, str]:
     }
     if not templates and (given := settings_in(files, TOKENIZER_CONFIG).get("chat_template")):
         if isinstance(given, list):
-            templates = {one["name"]: one["template"] for one in given}
+            templates = {entry["name"]: entry["template"] for entry in given}
         else:
             templates = given if isinstance(given, dict) else {"default": given}
     return {name: text.replace("\r\n", "\n").replace("\r", "\n") for name, text in templates.items()}
 
 
 def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> dict[str, bytes]:
-    """Put these chat templates in every place where the files have one, since tools differ in which wins."""
+    """Put these chat templates wherever the files have one, since tools differ in which they read."""
     result = {name: content for name, content in files.items() if not _is_template(name)}
     result |= {name: text.encode() for name, text in template_files(templates).items()}
-    for name in _HOLDERS_OF_A_TEMPLATE:
+    for name in _FILES_WITH_A_TEMPLATE:
         if "chat_template" not in (settings := settings_in(files, name)):
             continue
         if templates.keys() == {"default"}:

@@ -17,8 +17,8 @@ from unified_trainer import InputError
 from unified_trainer.checkpoint.manifest import DataPosition
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.data.order import Position
-from unified_trainer.data.packing.bins import batch_of, pack_tightly
-from unified_trainer.data.tokenizing.fim import Draws, Sentinels
+from unified_trainer.data.packing.bins import collate_rows, pack_tightly
+from unified_trainer.data.tokenizing.fim import Augmenter, Sentinels
 from unified_trainer.jobs.data import describe_data
 
 PAIRS = {"prompt_field": "q", "response_field": "a"}
@@ -77,7 +77,7 @@ def test_each_token_of_a_document_but_its_first_is_a_target_once(tmp_path_factor
     assert sorted(labels[labels != -100]) == [token for one in documents for token in one[1:]]
     assert (inputs + 1 == labels)[labels != -100].all()
     rows = np.arange(len(windows := data.feed.windows))[::-1]
-    one_by_one = batch_of(windows.pieces(rows), 99, seq_len, isolated=packing)
+    one_by_one = collate_rows(windows.segments(rows), 99, seq_len, isolated=packing)
     np.testing.assert_equal(windows.batch(rows, 99), one_by_one)
     assert data.feed.windows.counts.targets == (labels != -100).sum()
 
@@ -114,7 +114,7 @@ def test_fill_in_the_middle():
     sentinels, tokens = Sentinels((90,), (91,), (92,)), np.arange(10, 15)
     assert sentinels.arrange(tokens, 1, 3, spm=False).tolist() == [90, 10, 92, 13, 14, 91, 11, 12]
     assert sentinels.arrange(tokens, 1, 3, spm=True).tolist() == [90, 92, 13, 14, 91, 10, 11, 12]
-    drawn = [Draws(0, 10, 0.25, sentinels, 0.5)(tokens, number).tolist() for number in range(2000)]
+    drawn = [Augmenter(0, 10, 0.25, sentinels, 0.5)(tokens, number).tolist() for number in range(2000)]
     assert [np.mean([one in ids for ids in drawn]) for one in (10, 90)] == pytest.approx(
         [0.25, 0.5], abs=0.04
     )

@@ -96,10 +96,12 @@ def test_a_later_epoch_resumes_with_the_same_rows():
         (CLEAN.replace("\n", "\r").encode(), "utf-8"),
         (CLEAN.replace("\n", "\r\n").encode("utf-16"), "utf-8"),
         (codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), "cp1252"),
-        (CLEAN.encode("utf-32"), "utf-8"),
+        (CLEAN.encode("utf-32"), "utf-32"),
+        (codecs.BOM_UTF32_BE + CLEAN.encode("utf-32-be"), "utf-32"),
+        (codecs.BOM_UTF32_LE + CLEAN.encode("utf-32-le"), "utf-32-le"),
+        (CLEAN.encode("utf-32-le"), "utf-32-le"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
         (CLEAN.encode("cp1252"), "cp1252"),
-        (CLEAN.encode() + "é".encode()[:1], "utf-8"),
     ],
 )
 @pytest.mark.parametrize("chunk", [1, 1 << 22])
@@ -118,6 +120,8 @@ def test_a_file_gives_the_same_tokens_however_it_is_saved(tmp_path, monkeypatch,
     [
         ("a.txt", b"one\r\ntwo\r\ncaf\xe9 au lait", r"a.txt, line 3: not valid UTF-8.*data.encoding=cp1252"),
         ("a.txt", "no mark".encode("utf-16-le"), "UTF-16 without a mark"),
+        ("a.txt", "\U0001f600\U0001f600".encode("utf-32"), "UTF-32.*data.encoding=utf-32"),
+        ("a.txt", CLEAN.encode() + "é".encode()[:1], r"line 5: not valid UTF-8 \(unexpected end"),
         ("a.txt", codecs.BOM_UTF8, "is empty"),
         ("a.txt", b" \r\n\r\n", "is empty"),
     ],
@@ -126,6 +130,12 @@ def test_an_ambiguous_file_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         open_text(tmp_path / name, "utf-8", field="data.train")
+
+
+@pytest.mark.parametrize(("content", "encoding"), [(b"a\x80", "latin-1"), (b"a few\0 words", "utf-8")])
+def test_no_character_is_reinterpreted(tmp_path, content, encoding):
+    (path := tmp_path / "[a]*.TXT").write_bytes(content)
+    assert open_text(path, encoding, field="data.train").tokens.tobytes() == content.decode(encoding).encode()
 
 
 def test_validation_is_the_end_of_the_text(runs):

@@ -37,7 +37,9 @@ def test_a_folder_with_splits_gives_each_role_its_own(train, validation, others)
         texts(Path("data", name), name, name)
     assert stored("data")[::2] == train
     if validation:
-        assert opened("data", validation="data").validation.parts[0].store.files == [f"data/{validation[0]}"]
+        assert opened("data", validation="data").validation.sources[0].store.files == [
+            f"data/{validation[0]}"
+        ]
 
 
 def test_text_files_have_splits_too_but_code_keeps_its_tests():

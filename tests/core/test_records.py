@@ -12,8 +12,13 @@ import pytest
 
 from documents import opened, stored, texts, write_jsonl
 from unified_trainer import InputError
+from unified_trainer.config.data import DataConfig
+from unified_trainer.data.corpus import open_corpus
 from unified_trainer.data.readers import base, delimited, json_text
 from unified_trainer.data.readers.records import read_records
+from unified_trainer.data.reading import Reader
+from unified_trainer.data.seq_len import row_length_for
+from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.utils import encoding
 
 TEXTS = ["null", "NA", "None", "007", "1e3", 'Ça, "va";\tbien\nmerci\u2028!', " two "]
@@ -128,6 +133,23 @@ def test_a_record_has_a_limit(name, start, monkeypatch):
     Path(name).write_text(start + "a" * 2**23)
     with pytest.raises(InputError, match="line 2: a record is longer than 1 million characters"):
         opened(name)
+
+
+def test_a_slip_in_a_large_json_file_is_no_long_record(monkeypatch):
+    monkeypatch.setattr(json_text, "MAX_RECORD", 1 << 20)
+    Path("a.json").write_text('["ab",\n{"text": "a"\n"id": 1},\n' + '"ab",' * 2**20 + "]")
+    with pytest.raises(InputError, match="line 3: not valid JSON"):
+        opened("a.json")
+
+
+def test_left_out_files_are_named_once(caplog):
+    Path("splits").mkdir()
+    for split in ("train", "test"):
+        write_jsonl(Path(f"splits/{split}.jsonl"), [{"prompt": "a", "response": "b"}])
+    reader = Reader(DataConfig(train="splits"), ByteTokenizer(), seed=0)
+    row_length_for(reader, None)
+    open_corpus(reader)
+    assert caplog.text.count("these are left out") == 1
 
 
 def test_folders_and_globs(caplog):

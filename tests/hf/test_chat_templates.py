@@ -12,8 +12,9 @@ from toy_tokenizer import CHATML, CUTS_REASONING, JOINS_ARGUMENTS, MARKERS, NO_E
 from unified_trainer import InputError
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chats import replies
-from unified_trainer.data.chats.messages import Conversation, messages_of
-from unified_trainer.data.chats.turns import Turns, Unrenderable
+from unified_trainer.data.chats.guard import Unrenderable
+from unified_trainer.data.chats.messages import Conversation, parse_messages
+from unified_trainer.data.chats.turns import Turns
 from unified_trainer_hf import template as engine
 from unified_trainer_hf.tokenizer import HfTokenizer
 
@@ -192,7 +193,7 @@ def test_chatml_shows_tools_and_ends_a_reply_with_eos_where_it_has_no_token():
 )
 def test_each_word_is_shown_and_only_those_of_replies_are_trained(template, kind, seed):
     record, turns = conversation(kind, seed), Turns(ENCODER, DataConfig(chat_template=template))
-    given = Conversation(messages_of(record["messages"]), record.get("tools"))
+    given = Conversation(parse_messages(record["messages"]), record.get("tools"))
     try:
         examples = turns.examples(given)
     except Unrenderable:
@@ -208,7 +209,7 @@ def test_each_word_is_shown_and_only_those_of_replies_are_trained(template, kind
     "template", [CHATML, NO_END_OF_TURN, CHATML.replace("<s>{{", "<s>{{ loop.index }}{{")]
 )
 def test_a_long_chat_gets_the_marks_that_rendering_every_start_of_it_gives(template, monkeypatch):
-    given = Conversation(messages_of(conversation("many turns", 0)["messages"]))
+    given = Conversation(parse_messages(conversation("many turns", 0)["messages"]))
     quick = Turns(ENCODER, DataConfig(chat_template=template)).examples(given)
     monkeypatch.setattr(replies, "_SHORT", 10**6)
     assert Turns(ENCODER, DataConfig(chat_template=template)).examples(given) == quick

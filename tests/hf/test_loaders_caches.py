@@ -10,7 +10,7 @@ import pytest
 import unified_trainer_hf as hf
 from loader_kit import BARE, CASE_9, A, chat, numbers, pairs, take, training, validation
 from support import FIXTURES, flip_a_byte, snapshot
-from unified_trainer_hf.loaders.encoding import Encoder
+from unified_trainer_hf.loaders.encoding import DocumentEncoder
 
 FROZEN = FIXTURES / "loaders-v1"
 TOKENIZER = numbers()
@@ -137,7 +137,7 @@ def test_a_realized_cache_with_two_bos_is_built_again(tmp_path, monkeypatch):
     tokenizer, rows = numbers(template="<s> " + BARE), [{"text": chat("10 11 12 13 14", "15 16 17")}]
     read = lambda: realized(tokenizer, "A", tmp_path, load_dataset_fn=lambda *_: rows)  # noqa: E731
     with monkeypatch.context() as patch:  # As the first release tokenized
-        patch.setattr(Encoder, "_adds_bos", False)
+        patch.setattr(DocumentEncoder, "_adds_bos", False)
         assert read()[0]["input_ids"][0][:3] == [1, 1, 10]
     assert read()[0]["input_ids"][0][:3] == [1, 10, 11]
 

@@ -10,7 +10,7 @@ from transformers import CLIPImageProcessor, LlavaProcessor
 import unified_trainer_hf as hf
 from loader_kit import BARE, WITH_IMAGES, chat, numbers, save_processor, take, write_samples
 from toy_tokenizer import byte_pairs
-from unified_trainer_hf.loaders.layouts import pack_evenly
+from unified_trainer.data.packing.bins import pack_evenly
 
 TOKENIZER = numbers(template=BARE)
 CHATS = [{"messages": chat("10 11", "12")}, {"messages": chat("20", "21")}]

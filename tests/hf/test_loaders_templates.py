@@ -9,7 +9,9 @@ import unified_trainer_hf as hf
 from conversations import KINDS, WORD, conversation, words
 from loader_kit import WITH_IMAGES, chat, numbers, save_processor, take, training, write_samples
 from toy_tokenizer import CHATML, byte_pairs
-from unified_trainer_hf.loaders.windows import Place, Windows
+from unified_trainer.data.packing.constant_length import WindowPosition
+from unified_trainer_hf.loaders.arguments import WindowOptions
+from unified_trainer_hf.loaders.windows import DatasetWindows
 
 PLAIN = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
 CUTS_REASONING = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
@@ -20,10 +22,16 @@ CALL = {"type": "function", "function": {"name": "weave", "arguments": '{"rows":
 
 def joined(tokenizer, data):
     """The text of one pass, in its order."""
-    windows = Windows(
-        tokenizer, data, 1, "messages", infinite=False, seed=0, label_shift=False, shuffle_windows=False
+    options = WindowOptions(
+        seq_length=1,
+        content_field="messages",
+        infinite=False,
+        seed=0,
+        label_shift=False,
+        shuffle_windows=False,
     )
-    return tokenizer.decode([window["input_ids"][0] for window, _ in windows.read(Place())])
+    windows = DatasetWindows(tokenizer, data, options)
+    return tokenizer.decode([window["input_ids"][0] for window, _ in windows.read(WindowPosition())])
 
 
 def replies(tokenizer, data):

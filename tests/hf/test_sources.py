@@ -23,7 +23,7 @@ from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
-from unified_trainer_hf import cutting, words
+from unified_trainer_hf import long_text, word_cache
 
 TURNS = [
     ("system", "Be brief."),
@@ -68,7 +68,7 @@ def test_only_replies_train_with_their_end_of_turn_in_every_form():
     )
     assert shown(chats({"messages": CHAT}), chat_template=tagged) == expected
     assert shown(chats({"messages": CHAT}), chat_template=CHATML.partition("{% if add_gen")[0]) == expected
-    [ids] = opened(chats({"messages": CHAT}), **TOY).feed.windows.pieces(np.array([0]))[0]
+    [ids] = opened(chats({"messages": CHAT}), **TOY).feed.windows.segments(np.array([0]))[0]
     assert ids.tokens.tolist() == byte_pairs().apply_chat_template(CHAT)["input_ids"]
 
 
@@ -193,10 +193,10 @@ def sentence_piece():
 def test_a_long_text_gets_the_ids_that_it_would_whole(tokenizer, parts):
     text = "".join(parts) * 300
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "_PART", 256)
-        patch.setattr(cutting, "_BLOCK", 1001)
+        patch.setattr(long_text, "_CHUNK", 256)
+        patch.setattr(long_text, "_BLOCK", 1001)
         parts = list(
-            cutting.encode_long(
+            long_text.encode_long(
                 tokenizer,
                 lambda texts: [np.array(one.ids) for one in tokenizer.encode_batch(texts)],
                 np.frombuffer(text.encode(), np.uint8),
@@ -205,7 +205,7 @@ def test_a_long_text_gets_the_ids_that_it_would_whole(tokenizer, parts):
     assert np.concatenate(parts).tolist() == tokenizer.encode(text).ids
 
 
-@pytest.mark.parametrize("pattern", [None, *sorted(words._SPLITS)], ids=["gpt2", "llama3", "qwen2"])
+@pytest.mark.parametrize("pattern", [None, *sorted(word_cache._SPLITS)], ids=["gpt2", "llama3", "qwen2"])
 @given(
     parts=st.lists(st.sampled_from([*" \t\n\r\xa0\x1c\0'.1é\u0301", " ", "the", "s", "</s>"]), max_size=40)
 )
@@ -218,8 +218,10 @@ def test_a_text_gets_the_same_ids_word_by_word(pattern, parts):
     )
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.train_from_iterator([text], trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
-    assert words.ends_tokens_at_spaces(tokenizer) and not words.ends_tokens_at_spaces(sentence_piece())
-    assert [ids.tolist() for ids in words.Words(tokenizer).encode([text] * 2)] == [
+    assert word_cache.ends_tokens_at_spaces(tokenizer) and not word_cache.ends_tokens_at_spaces(
+        sentence_piece()
+    )
+    assert [ids.tolist() for ids in word_cache.WordCache(tokenizer).encode([text] * 2)] == [
         tokenizer.encode(text).ids
     ] * 2
 

@@ -6,33 +6,36 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from unified_trainer.utils.errors import install_command
-from unified_trainer_hf.loaders.chats import prepare_automodel_text_validation_batches
-from unified_trainer_hf.loaders.feed import Feed
-from unified_trainer_hf.loaders.layouts import Batches
-from unified_trainer_hf.loaders.multimodal import prepare_multimodal_validation_batches
+from unified_trainer_hf.loaders.batches import ValidationBatches
+from unified_trainer_hf.loaders.feed import ResumableBatches
 from unified_trainer_hf.loaders.plain import create_train_batches, create_validation_batches
-from unified_trainer_hf.loaders.prepared import prepare_validation_batches
+from unified_trainer_hf.loaders.prepared import (
+    prepare_automodel_text_validation_batches,
+    prepare_multimodal_validation_batches,
+    prepare_validation_batches,
+)
 
-Arguments = ParamSpec("Arguments")
+P = ParamSpec("P")
 
 
-def _with_torch(twin: Callable[Arguments, Feed | Batches]) -> Callable[Arguments, Any]:
+def _with_torch(twin: Callable[P, ResumableBatches | ValidationBatches]) -> Callable[P, Any]:
     name = twin.__name__.replace("_batches", "_dataloader")
 
     @functools.wraps(twin)
-    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         try:
-            from unified_trainer_hf.loaders.torch_loaders import loader_of
+            from unified_trainer_hf.loaders.torch_loaders import to_dataloader
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"`{name}` needs torch. Run {install_command('hf,torch')}, or call `{twin.__name__}`, which "
                 "gives NumPy arrays.",
                 name=error.name,
             ) from error
-        return loader_of(twin(*args, **kwargs))
+        return to_dataloader(twin(*args, **kwargs))
 
     function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = __name__, f"A torch `DataLoader`. {twin.__doc__}"
+    function.__module__ = __name__
+    function.__doc__ = f"{twin.__doc__}\n\nThe batches are torch tensors, from a `DataLoader`."
     vars(function)["__signature__"] = inspect.signature(twin).replace(return_annotation="DataLoader")
     return function
 

@@ -3,17 +3,37 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
+from pydantic import AfterValidator, Field
+
+from unified_trainer.data.errors import first_line
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import (
+    Flag,
+    StrictCount,
+    StrictInteger,
+    StrictNonNegativeInt,
+    StrictPositive,
+    StrictRate,
+)
 from unified_trainer.utils.errors import InputError, check_choice
 
 PADDED, PACKED = "padded_varlen", "packed_varlen"
+TOKENS = "token_ids"
+
+ExampleLength = Annotated[StrictCount, Field(ge=2)]
+"""A number of tokens that leaves room for an input and a target."""
 
 
-def setting(args: Any, *keys: str, default: Any = None) -> Any:
-    """The first of `keys` that a mapping or an object has. A dot leads one level down, and None is unset."""
+def _sort_names(names: Any) -> list[str]:
+    return sorted([names] if isinstance(names, str) else names or ())
+
+
+def get_setting(args: Any, *keys: str, default: Any = None) -> Any:
+    """Return the first of `keys` that a mapping or an object has. A dot goes a level down; None is unset."""
     for key in keys:
         value = args
         for name in key.split("."):
@@ -23,42 +43,30 @@ def setting(args: Any, *keys: str, default: Any = None) -> Any:
     return default
 
 
-def required(args: Any, *keys: str) -> Any:
-    value = setting(args, *keys)
+def require_setting(args: Any, *keys: str) -> Any:
+    value = get_setting(args, *keys)
     if value is None or (isinstance(value, str) and not value):
         raise InputError(f"`args` has no {' or '.join(f'`{key}`' for key in keys)}. Set one.")
     return value
 
 
-def whole(name: str, value: Any, least: int | None = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or (least is not None and value < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise InputError(f"`{name}` is {value!r}. Give a whole number{bound}.")
-    return int(value)
+def read_setting(args: Any, annotation: Any, *keys: str, default: Any = None) -> Any:
+    """Return `get_setting`, checked against a type. An error names the last of `keys`."""
+    return check_value(keys[-1], get_setting(args, *keys, default=default), annotation)
 
 
-def optional_whole(name: str, value: Any, least: int | None = 1) -> int | None:
-    return None if value is None else whole(name, value, least)
-
-
-def share(name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-        raise InputError(f"`{name}` is {value!r}. Give a number from 0 to 1.")
-    return float(value)
-
-
-def layout_of(data_layout: Any, choices: Sequence[str]) -> str:
-    """From a text or a member of an enum."""
+def parse_layout(data_layout: Any, choices: Sequence[str]) -> str:
+    """Return the name of a layout, which is given as a text or as a member of an enum."""
     layout = getattr(data_layout, "value", data_layout)
     check_choice("`data_layout`", layout, choices)
     return layout
 
 
-def sizes(args: Any) -> tuple[int, int, int | None]:
+def read_sizes(args: Any) -> tuple[int, int, int | None]:
     return (
-        whole("micro_batch_size", setting(args, "micro_batch_size", default=1)),
-        whole("block_size", setting(args, "block_size", default=4096)),
-        optional_whole("eval_samples", setting(args, "eval_samples")),
+        read_setting(args, StrictCount, "micro_batch_size", default=1),
+        read_setting(args, StrictCount, "block_size", default=4096),
+        read_setting(args, StrictCount | None, "eval_samples"),
     )
 
 
@@ -68,8 +76,8 @@ def warn_if_short(eval_samples: int | None, available: int, what: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def local_or_hub(name: str, value: Any) -> str:
-    """Refuses what can only be a mistyped path, so that the Hub is not asked for it."""
+def check_local_or_hub(name: str, value: Any) -> str:
+    """Refuse what can only be a mistyped path, so that the Hub is not asked for it."""
     if not isinstance(value, str | Path):
         raise InputError(f"`{name}` is a {type(value).__name__}. Give a path, or a name on the Hub.")
     path = Path(value)
@@ -86,16 +94,45 @@ def local_or_hub(name: str, value: Any) -> str:
     return str(value)
 
 
-def pretrained(kind: Any, name: str, value: Any, args: Any) -> Any:
-    """A tokenizer or a processor. Remote code runs only if `args` says so."""
-    source, trusted = local_or_hub(name, value), setting(args, "trust_remote_code", default=False)
-    if not isinstance(trusted, bool):
-        raise InputError(f"`trust_remote_code` is {trusted!r}. Give True or False.")
+def load_pretrained(kind: Any, name: str, value: Any, args: Any) -> Any:
+    """Load a tokenizer or a processor. Remote code runs only if `args` says so."""
+    source = check_local_or_hub(name, value)
+    trusted = read_setting(args, Flag, "trust_remote_code", default=False)
     try:
         return kind.from_pretrained(source, trust_remote_code=trusted)
     except Exception as error:  # The libraries below raise many kinds.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"`{name}` is {source}, which cannot be loaded: {reason}. Name a folder that `save_pretrained` "
-            "wrote, or a model on the Hub."
+            f"`{name}` is {source}, which cannot be loaded: {first_line(error)}. Name a folder that "
+            "`save_pretrained` wrote, or a model on the Hub."
         ) from error
+
+
+@dataclass(frozen=True)
+class WindowOptions:
+    """The options that decide the windows of joined documents, named as the loaders' arguments are."""
+
+    seq_length: StrictCount
+    content_field: Any
+    infinite: Any
+    seed: StrictInteger
+    shuffle_seed: StrictInteger | None = None
+    fim_rate: StrictRate = 0.0
+    fim_spm_rate: StrictRate = 0.0
+    bos_rate: StrictRate = 1.0
+    source_datasets_to_discard: Annotated[Any, AfterValidator(_sort_names)] = ()
+    num_of_sequences: StrictCount = 1024
+    chars_per_token: StrictPositive = 3.6
+    label_shift: Annotated[Any, AfterValidator(bool)] = True
+    max_sample_length: StrictCount | None = None
+    tokens_field: Any = TOKENS
+    return_cu_seqlens: Any = False
+    seqlen_cap: StrictCount | None = None
+    shuffle_windows: bool = True
+    num_workers: StrictNonNegativeInt = 0
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], **others: Any) -> Self:
+        """Return the options among a loader's `arguments` and the `others`, checked and as plain values."""
+        given = {**arguments, **others}
+        types = {field.name: field.type for field in fields(cls) if field.name in given}
+        return cls(**{name: check_value(name, given[name], annotation) for name, annotation in types.items()})

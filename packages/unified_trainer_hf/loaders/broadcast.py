@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.utils.errors import InputError, RunError
-from unified_trainer_hf.loaders.windows import Arrays
+from unified_trainer_hf.loaders.batches import Arrays
 
 
-def from_the_main_process(accelerator: Any, build: Callable[[], Arrays]) -> Arrays:
-    """If it fails there, all processes raise, so that none is left waiting."""
+def build_on_main_process(accelerator: Any, build: Callable[[], Arrays]) -> Arrays:
+    """Return what `build` gives on the main process. If it fails, all raise, so that none is left waiting."""
     if accelerator is None or accelerator.num_processes == 1:
         return build()
     if not accelerator.is_main_process:
-        arrays = _exchange(accelerator, {})
+        arrays = _broadcast(accelerator, {})
         if "error" in arrays:
             kind = InputError if arrays["bad_input"] else RunError
             raise kind(f"The main process could not build the validation data: {arrays['error']}")
@@ -23,17 +23,18 @@ def from_the_main_process(accelerator: Any, build: Callable[[], Arrays]) -> Arra
     try:
         arrays = build()
     except Exception as error:
-        _exchange(accelerator, {"error": str(error), "bad_input": isinstance(error, ValueError)})
+        _broadcast(accelerator, {"error": str(error), "bad_input": isinstance(error, ValueError)})
         raise
-    return _exchange(accelerator, arrays)
+    return _broadcast(accelerator, arrays)
 
 
-def _exchange(accelerator: Any, arrays: Arrays) -> Arrays:
-    """As bytes in a tensor, since objects would be pickled."""
+def _broadcast(accelerator: Any, arrays: Arrays) -> Arrays:
+    """Send the main process's arrays to all, as bytes in a tensor, since objects would be pickled."""
     import torch
     from accelerate.utils import broadcast
 
-    np.savez(file := io.BytesIO(), **arrays)
+    file = io.BytesIO()
+    np.savez(file, **arrays)
     size = int(broadcast(torch.tensor([file.tell()], device=accelerator.device)))
     if accelerator.is_main_process:
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)

@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from unified_trainer.data.packing.constant_length import WindowPosition
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.loaders.feed import Feed
-from unified_trainer_hf.loaders.ranks import Shard, process_group
-from unified_trainer_hf.loaders.windows import Arrays, Place, Windows
+from unified_trainer_hf.loaders.arguments import WindowOptions
+from unified_trainer_hf.loaders.batches import Arrays
+from unified_trainer_hf.loaders.feed import ResumableBatches, Shard, process_group
+from unified_trainer_hf.loaders.windows import DatasetWindows
 
 try:
     import torch
@@ -20,9 +22,12 @@ else:
     _Base = torch.utils.data.IterableDataset if torch else object
 
 
-class ConstantLengthDataset(Feed, _Base):
-    """Windows of `seq_length` tokens of joined documents, as NumPy arrays: `input_ids`, `targets`, which run
-    one token ahead, and on request `cu_seqlens`. It needs no torch, and also fits a `DataLoader`."""
+class ConstantLengthDataset(ResumableBatches, _Base):
+    """Windows of `seq_length` tokens of joined documents. It needs no torch, and also fits a `DataLoader`.
+
+    A window has the NumPy arrays `input_ids`, `targets`, which run one token ahead, and on request
+    `cu_seqlens`.
+    """
 
     def __init__(
         self,
@@ -44,50 +49,31 @@ class ConstantLengthDataset(Feed, _Base):
         return_cu_seqlens: bool = False,
         seqlen_cap: int | None = None,
     ) -> None:
-        windows = Windows(
-            tokenizer,
-            dataset,
-            seq_length,
-            content_field,
-            infinite=infinite,
-            seed=seed,
-            fim_rate=fim_rate,
-            fim_spm_rate=fim_spm_rate,
-            bos_rate=bos_rate,
-            discard=source_datasets_to_discard,
-            num_of_sequences=num_of_sequences,
-            chars_per_token=chars_per_token,
-            label_shift=label_shift,
-            max_sample_length=max_sample_length,
-            tokens_field=tokens_field,
-            boundaries=return_cu_seqlens,
-            seqlen_cap=seqlen_cap,
-        )
-        super().__init__(windows, None)
-        self._shard_of_parent: Shard | None = None
+        super().__init__(DatasetWindows(tokenizer, dataset, WindowOptions.from_arguments(locals())), None)
+        self._parent_shard: Shard | None = None
         # Whether a DataLoader's workers have read on from the state, and the seed of that iteration.
-        self._workers_note = torch.zeros(2, dtype=torch.int64).share_memory_() if torch else None
+        self._worker_state = torch.zeros(2, dtype=torch.int64).share_memory_() if torch else None
 
     def __iter__(self) -> Iterator[Arrays]:
         worker = torch.utils.data.get_worker_info() if torch else None
-        if worker is None or self._workers_note is None:
+        if worker is None or self._worker_state is None:
             if self._was_read_by_workers:
-                self._start = Place()
+                self._start = WindowPosition()
             self._forget_workers()
             return super().__iter__()
         seed = worker.seed - worker.id
         if not self._was_read_by_workers:
-            self._workers_note[1] = seed
-            self._workers_note[0] = True
-        elif self._workers_note[1] != seed:  # A loaded state is for one iteration only.
-            self._start = Place()
-        return self._of_worker(super().__iter__(), worker.id, worker.num_workers)
+            self._worker_state[1] = seed
+            self._worker_state[0] = True
+        elif self._worker_state[1] != seed:  # A loaded state is for one iteration only.
+            self._start = WindowPosition()
+        return self._worker_windows(super().__iter__(), worker.id, worker.num_workers)
 
     @staticmethod
-    def _of_worker(windows: Iterator[Arrays], index: int, count: int) -> Iterator[Arrays]:
+    def _worker_windows(windows: Iterator[Arrays], index: int, count: int) -> Iterator[Arrays]:
         """Read one window for each worker before yielding, so that a worker's own state fits all of them."""
-        while turn := list(itertools.islice(windows, count)):
-            yield from turn[index : index + 1]
+        while group := list(itertools.islice(windows, count)):
+            yield from group[index : index + 1]
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain JSON values. The process that owns a `DataLoader` with workers cannot give them."""
@@ -104,17 +90,17 @@ class ConstantLengthDataset(Feed, _Base):
 
     @property
     def _was_read_by_workers(self) -> bool:
-        return self._workers_note is not None and bool(self._workers_note[0])
+        return self._worker_state is not None and bool(self._worker_state[0])
 
     def _forget_workers(self) -> None:
-        if self._workers_note is not None:
-            self._workers_note.zero_()
+        if self._worker_state is not None:
+            self._worker_state.zero_()
 
     def __getstate__(self) -> dict[str, Any]:
         """Add the shard, since a worker that is spawned has no process group to ask."""
-        return vars(self) | {"_shard_of_parent": self._shard()}
+        return vars(self) | {"_parent_shard": self._shard()}
 
     def _shard(self) -> Shard:
-        if self._shard_of_parent and torch and torch.utils.data.get_worker_info() and not process_group():
-            return self._shard_of_parent
+        if self._parent_shard and torch and torch.utils.data.get_worker_info() and not process_group():
+            return self._parent_shard
         return super()._shard()

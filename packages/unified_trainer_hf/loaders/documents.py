@@ -1,106 +1,104 @@
-"""From a row to its text or its tokens."""
+"""Reads a row of a data set as texts or as token ids."""
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from unified_trainer.data.chats.messages import check_is_text
 from unified_trainer.data.layouts import CHATS, is_chat
+from unified_trainer.data.packing.constant_length import Document
 from unified_trainer.data.tokenizing.fim import Tokens
 from unified_trainer.engine.protocol import NO_TARGET
 from unified_trainer.utils.errors import InputError, listed
 from unified_trainer.utils.trees import describe
-from unified_trainer_hf.loaders.conversations import (
-    ConversationReader,
-    check_is_text,
-    documents_of,
-    naming_the_row,
-)
+from unified_trainer_hf.loaders.arguments import WindowOptions
+from unified_trainer_hf.loaders.conversations import ConversationReader, explain_row_errors, render_documents
 from unified_trainer_hf.loaders.sources import SOURCE
 
 
-class Reader:
-    def __init__(
-        self,
-        tokenizer: Any,
-        content_field: str,
-        tokens_field: str,
-        discard: Iterable[str] | None,
-        longest: int | None,
-    ) -> None:
-        self.tokenizer, self.content_field, self.tokens_field = tokenizer, content_field, tokens_field
-        self.discard = sorted([discard] if isinstance(discard, str) else discard or ())
-        self.longest = longest
+class RowReader:
+    """Reads rows, and counts those that are discarded, empty or cut."""
+
+    def __init__(self, tokenizer: Any, options: WindowOptions) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
         self.counts: Counter[str] = Counter()
-        self._conversations = ConversationReader(content_field)
+        self._conversations = ConversationReader(options.content_field)
         self._warned: set[str] = set()
 
-    def __call__(self, index: int, row: Any) -> list[str | Tokens]:
+    def read(self, index: int, row: Any) -> list[Document]:
         """Return a row's documents: none if it is skipped, and several only for some conversations."""
+        options = self._options
         if not isinstance(row, Mapping):
-            raise InputError(f"Row {index} is {describe(row)}. Give a mapping with `{self.content_field}`.")
-        if self.discard and SOURCE not in row:
-            self._warn(f"`source_datasets_to_discard` has no effect on rows without the column `{SOURCE}`.")
-        elif self.discard and row[SOURCE] in self.discard:
-            self.counts["discarded"] += 1
-            return []
-        with naming_the_row(f"Row {index}"):
-            documents = [content for content in self._contents(row) if len(content)]
+            raise InputError(
+                f"Row {index} is {describe(row)}. Give a mapping with `{options.content_field}`."
+            )
+        if options.source_datasets_to_discard:
+            if SOURCE not in row:
+                self._warn(
+                    f"`source_datasets_to_discard` has no effect on rows without the column `{SOURCE}`."
+                )
+            elif row[SOURCE] in options.source_datasets_to_discard:
+                self.counts["discarded"] += 1
+                return []
+        with explain_row_errors(f"Row {index}"):
+            documents = [document for document in self._read_documents(row) if len(document)]
+        longest = options.max_sample_length
         if not documents:
             self.counts["empty"] += 1
-        if self.longest is not None and any(len(content) > self.longest for content in documents):
+        elif longest is not None and max(map(len, documents)) > longest:
             self.counts["cut"] += 1
-        return [content[: self.longest] for content in documents]
+        return [document[:longest] for document in documents]
 
-    def _contents(self, row: Mapping[str, Any]) -> Sequence[str | Tokens]:
-        if row.get(self.tokens_field) is not None:
-            tokens, labels = self._tokens(row[self.tokens_field]), np.asarray(row.get("labels"))
-            if labels.shape == tokens.shape and np.any(labels[1:] == NO_TARGET):
-                raise InputError(
-                    "Its `labels` leave tokens out, but in joined documents every token is a target. Remove "
-                    "that column, or train with a config's `data.train`."
-                )
-            return [tokens]
-        if self.content_field not in row and self.tokens_field not in row:
+    def _read_documents(self, row: Mapping[str, Any]) -> Sequence[Document]:
+        field, tokens_field = self._options.content_field, self._options.tokens_field
+        if row.get(tokens_field) is not None:
+            return [_read_tokens(row, tokens_field)]
+        if field not in row and tokens_field not in row:
             raise InputError(
-                f"It has no column `{self.content_field}` or `{self.tokens_field}`, only {listed(row)}. Name "
-                "the column in `content_field`."
+                f"It has no column `{field}` or `{tokens_field}`, only {listed(row)}. Name the column in "
+                "`content_field`."
             )
-        value = row.get(self.content_field)
-        if isinstance(value, str) and self.content_field in CHATS and is_chat(value):  # As JSON text
-            return self._conversation(row)
+        value = row.get(field)
+        if isinstance(value, str) and field in CHATS and is_chat(value):  # As JSON text
+            return self._read_conversation(row)
         if value is None or isinstance(value, str):
             return [value or ""]
         if not isinstance(value, list | tuple):
-            raise InputError(
-                f"`{self.content_field}` is {describe(value)}. Give a text or a list of messages."
-            )
-        return self._conversation({**row, self.content_field: list(value)})
+            raise InputError(f"`{field}` is {describe(value)}. Give a text or a list of messages.")
+        return self._read_conversation({**row, field: list(value)})
 
-    def _tokens(self, value: Any) -> Tokens:
-        try:
-            tokens = np.asarray(value)
-        except ValueError:  # Lists of unequal lengths
-            tokens = np.asarray(None)
-        if tokens.ndim != 1 or (len(tokens) and (tokens.dtype.kind not in "iu" or tokens.min() < 0)):
-            raise InputError(f"`{self.tokens_field}` is {describe(value)}. Give whole numbers from 0 up.")
-        return tokens.astype(np.int64)
-
-    def _conversation(self, row: Mapping[str, Any]) -> list[str]:
-        check_is_text(conversation := self._conversations.read(row))
+    def _read_conversation(self, row: Mapping[str, Any]) -> list[str]:
+        conversation = self._conversations.read(row)
+        check_is_text(conversation)
         messages, tools = conversation
-        is_only_text = not tools and not any(
-            one.keys() & {"tool_calls", "reasoning_content"} for one in messages
-        )
-        if not messages or (len(messages) == 1 and is_only_text):
+        has_more = tools or any(message.keys() & {"tool_calls", "reasoning_content"} for message in messages)
+        if not messages or (len(messages) == 1 and not has_more):
             return [message["content"] for message in messages]
-        if not getattr(self.tokenizer, "chat_template", None):
+        if not getattr(self._tokenizer, "chat_template", None):
             self._warn("The tokenizer has no chat template, so conversations become `role: content` lines.")
-        return documents_of(conversation, self.tokenizer)
+        return render_documents(conversation, self._tokenizer)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
+
+
+def _read_tokens(row: Mapping[str, Any], field: str) -> Tokens:
+    try:
+        tokens = np.asarray(row[field])
+    except ValueError:  # Lists of unequal lengths
+        tokens = np.asarray(None)
+    if tokens.ndim != 1 or (len(tokens) and (tokens.dtype.kind not in "iu" or tokens.min() < 0)):
+        raise InputError(f"`{field}` is {describe(row[field])}. Give whole numbers from 0 up.")
+    labels = np.asarray(row.get("labels"))
+    if labels.shape == tokens.shape and np.any(labels[1:] == NO_TARGET):
+        raise InputError(
+            "Its `labels` leave tokens out, but in joined documents every token is a target. Remove that "
+            "column, or train with a config's `data.train`."
+        )
+    return tokens.astype(np.int64)

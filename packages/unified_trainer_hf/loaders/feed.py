@@ -1,44 +1,46 @@
-"""Shares windows out among ranks, and says how far they have been read."""
+"""Batches windows, divides the batches among ranks, and saves how far they have been read."""
 
 import itertools
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from unified_trainer.data.packing.constant_length import WindowPosition
+from unified_trainer.data.tokenizing.documents import TokenBlock
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import StrictCount, StrictNonNegativeInt
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.loaders.arguments import whole
-from unified_trainer_hf.loaders.encoding import Run
-from unified_trainer_hf.loaders.ranks import Shard, is_read_by_accelerate, process_group
-from unified_trainer_hf.loaders.windows import Arrays, Place
+from unified_trainer_hf.loaders.batches import Arrays
+from unified_trainer_hf.loaders.token_cache import TokenCache
+from unified_trainer_hf.loaders.windows import DatasetWindows
 
 STATE_VERSION = 1
 
 
-class Source(Protocol):
-    counts: Counter[str]
-    shards_by_default: bool
-    """Whether it is training data that all ranks read alike."""
-
-    @property
-    def settings(self) -> dict[str, Any]: ...
-
-    def read(self, place: Place) -> Iterator[tuple[Arrays, Place]]: ...
+class Shard(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
 
 
-class Feed:
-    """Batches, or single windows if `batch_size` is None. An iteration starts at the beginning, unless a
-    state has been loaded since the last one."""
+class ResumableBatches:
+    """Batches, or single windows if `batch_size` is None.
 
-    def __init__(self, source: Source, batch_size: int | None) -> None:
-        self._source, self._batch_size = source, batch_size
-        self._start = self._place = Place()
-        self._chosen: Shard | None = None
+    An iteration starts at the beginning, unless a state has been loaded since the last one.
+    """
+
+    def __init__(self, source: DatasetWindows | TokenCache, batch_size: int | None) -> None:
+        self._source = source
+        self._batch_size = batch_size
+        self._start = self._position = WindowPosition()
+        self._chosen_shard: Shard | None = None
 
     @property
     def counts(self) -> Counter[str]:
-        """Of the rows read so far, those `discarded`, `empty` or `cut`, and the windows `left_over`."""
+        """The rows so far that were `discarded`, `empty` or `cut`, and the windows `left_over`."""
         return self._source.counts
 
     def shard(self, rank: int, world_size: int) -> Self:
@@ -46,33 +48,40 @@ class Feed:
 
         Without this call, endless batches follow `torch.distributed`. `shard(0, 1)` gives each rank all.
         """
-        if whole("rank", rank, 0) >= whole("world_size", world_size):
+        if check_value("rank", rank, StrictNonNegativeInt) >= check_value(
+            "world_size", world_size, StrictCount
+        ):
             raise InputError(f"`rank` is {rank}. Give one below `world_size`, which is {world_size}.")
-        self._chosen = Shard(rank, world_size)
+        self._chosen_shard = Shard(rank, world_size)
         return self
 
     def _shard(self) -> Shard:
         """Decide on the shard as an iteration starts, since a process group may begin after the loader."""
         group = process_group()
         default = group if group and self._source.shards_by_default else Shard()
-        shard = self._chosen or default
-        return Shard() if shard == group and is_read_by_accelerate() else shard
+        shard = self._chosen_shard or default
+        return Shard() if shard == group and _is_read_by_accelerate() else shard
 
     def __iter__(self) -> Iterator[Arrays]:
-        self._place, self._start = self._start, Place()
-        return self._steps(self._source.read(self._place), self._shard())
+        self._position, self._start = self._start, WindowPosition()
+        return self._batches(self._source.read(self._position), self._shard())
 
-    def _steps(self, windows: Iterator[tuple[Arrays, Place]], shard: Shard) -> Iterator[Arrays]:
+    def _batches(self, windows: Iterator[tuple[Arrays, WindowPosition]], shard: Shard) -> Iterator[Arrays]:
         size = self._batch_size or 1
         total = size * shard.world_size
         while len(step := list(itertools.islice(windows, total))) == total:
-            own, self._place = [window for window, _ in step[shard.rank * size :][:size]], step[-1][1]
-            yield {key: np.stack([one[key] for one in own]) for key in own[0]} if self._batch_size else own[0]
+            self._position = step[-1][1]
+            rows = [window for window, _ in step[shard.rank * size :][:size]]
+            yield (
+                {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+                if self._batch_size
+                else rows[0]
+            )
         self.counts["left_over"] += len(step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values. All ranks have the same, and it holds at another batch size or world size."""
-        epoch, row, window, tail = self._place
+        """Return plain JSON values, which are the same on all ranks and hold at any batch or world size."""
+        epoch, row, window, tail = self._position
         return {
             "version": STATE_VERSION,
             "settings": dict(self._source.settings),
@@ -91,8 +100,11 @@ class Feed:
             )
         try:
             saved = dict(state["settings"])
-            epoch, row, window = (whole(key, state[key], 0) for key in ("epoch", "row", "window"))
-            tail = Run(*(np.fromiter(state[key], np.int64) for key in ("tail_tokens", "tail_ends")))
+            counters = (
+                check_value(key, state[key], StrictNonNegativeInt) for key in ("epoch", "row", "window")
+            )
+            epoch, row, window = counters
+            tokens, ends = (np.fromiter(state[key], np.int64) for key in ("tail_tokens", "tail_ends"))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"The state is not whole: {error!r}. Give what `state_dict` returned.") from None
         for key, value in self._source.settings.items():
@@ -101,4 +113,21 @@ class Feed:
                     f"The state was saved with `{key}` {saved.get(key)!r}, and it is {value!r} now. Change "
                     "it back, or start without the state."
                 )
-        self._start = self._place = Place(epoch, row, window, tail)
+        self._start = self._position = WindowPosition(epoch, row, window, TokenBlock(tokens, ends))
+
+
+def process_group() -> Shard | None:
+    """Return this process's rank in `torch.distributed`, or None if that has not been started."""
+    group = sys.modules.get("torch.distributed")
+    if group is None or not (group.is_available() and group.is_initialized()):
+        return None
+    return Shard(group.get_rank(), group.get_world_size())
+
+
+def _is_read_by_accelerate() -> bool:
+    """Tell whether a loader from `Accelerator.prepare`, which divides what it reads, is among the callers.
+
+    `prepare` puts the data set into a new loader and leaves no mark on it, so only the call stack can tell.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame, _ in frames)

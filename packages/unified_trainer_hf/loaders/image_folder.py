@@ -13,22 +13,24 @@ from unified_trainer.data.chats.messages import Conversation, Message
 from unified_trainer.data.findings import Findings
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe
-from unified_trainer_hf.loaders.arguments import setting
-from unified_trainer_hf.loaders.conversations import ConversationReader, naming_the_row
+from unified_trainer_hf.loaders.arguments import get_setting
+from unified_trainer_hf.loaders.conversations import ConversationReader, explain_row_errors
 
 IMAGE_FILES = "image_files"
 """The key under which a sample's message lists its images. No template gets to see it."""
 
 
-class Sample(NamedTuple):
+class ImageSample(NamedTuple):
     where: str
     conversation: Conversation
-    """Its image parts name no file, so that no library fetches one."""
+    """The conversation, whose image parts name no file, so that no library fetches one."""
 
 
-def read_samples(folder: Path, wanted: int | None, findings: Findings | None = None) -> list[Sample]:
-    """The sources take turns, so that a few samples cover them all."""
-    manifest, samples = _json(folder / "manifest.json", dict), _json(file := folder / "samples.json", list)
+def read_samples(folder: Path, wanted: int | None, findings: Findings | None = None) -> list[ImageSample]:
+    """Return the first `wanted` samples of a folder. Its sources alternate, so that a few cover them all."""
+    file = folder / "samples.json"
+    manifest = _read_json(folder / "manifest.json", dict)
+    samples = _read_json(file, list)
     if manifest.get("sample_count") != len(samples):
         raise InputError(
             f"`sample_count` is {manifest.get('sample_count')!r} in {folder / 'manifest.json'}, but {file} "
@@ -40,12 +42,14 @@ def read_samples(folder: Path, wanted: int | None, findings: Findings | None = N
         raise InputError(f"`eval_samples` is {wanted}, but {file} has {len(samples)} samples. Lower it.")
     sources = defaultdict(list)
     for index, sample in enumerate(samples):
-        sources[str(setting(sample, "source.dataset")), str(setting(sample, "source.revision"))].append(index)
-    order = [
-        index for turn in itertools.zip_longest(*sources.values()) for index in turn if index is not None
-    ]
+        source = str(get_setting(sample, "source.dataset")), str(get_setting(sample, "source.revision"))
+        sources[source].append(index)
+    rounds = itertools.zip_longest(*sources.values())
+    order = [index for index in itertools.chain.from_iterable(rounds) if index is not None]
     reader = ConversationReader("conversation", findings)
-    return [_sample(reader, samples[index], folder, f"Sample {index} of {file}") for index in order[:wanted]]
+    return [
+        _read_sample(reader, samples[index], folder, f"Sample {index} of {file}") for index in order[:wanted]
+    ]
 
 
 def open_image(path: Path) -> Image.Image:
@@ -58,7 +62,7 @@ def open_image(path: Path) -> Image.Image:
         ) from None
 
 
-def _json(path: Path, kind: type) -> Any:
+def _read_json(path: Path, kind: type) -> Any:
     if not path.is_file():
         raise FileNotFoundError(
             f"{path} does not exist. Name a folder with `manifest.json` and `samples.json`."
@@ -68,23 +72,23 @@ def _json(path: Path, kind: type) -> Any:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}. Write it again.") from None
     if not isinstance(value, kind):
-        raise InputError(
-            f"{path} holds {describe(value)}. Give a JSON {'list' if kind is list else 'object'}."
-        )
+        name = "list" if kind is list else "object"
+        raise InputError(f"{path} holds {describe(value)}. Give a JSON {name}.")
     return value
 
 
-def _sample(reader: ConversationReader, sample: Any, folder: Path, where: str) -> Sample:
-    with naming_the_row(where):
+def _read_sample(reader: ConversationReader, sample: Any, folder: Path, where: str) -> ImageSample:
+    with explain_row_errors(where):
         if not (isinstance(sample, Mapping) and "conversation" in sample):
             raise InputError(f"It is {describe(sample)}. Give it a `conversation`.")
         conversation = reader.read(sample)
         for message in conversation.messages:
             message[IMAGE_FILES] = _take_images(message, folder, where)
-    return Sample(where, conversation)
+    return ImageSample(where, conversation)
 
 
 def _take_images(message: Message, folder: Path, where: str) -> list[Path]:
+    """Remove the paths from a message's image parts, and return them."""
     if isinstance(message["content"], str):
         return []
     parts, paths = [], []
@@ -94,7 +98,8 @@ def _take_images(message: Message, folder: Path, where: str) -> list[Path]:
             continue
         if part.get("type") != "image" or not isinstance(part.get("image"), str):
             raise InputError(f"A part is {describe(part)}. Give a `text`, or an `image` with its path.")
-        if (name := Path(part["image"])).is_absolute() or ".." in name.parts:
+        name = Path(part["image"])
+        if name.is_absolute() or ".." in name.parts:
             raise InputError(f"The image {name} is outside {folder}. Give a path within that folder.")
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{where}: The image {folder / name} does not exist. Restore it.")

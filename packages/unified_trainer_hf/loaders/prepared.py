@@ -1,54 +1,225 @@
-"""Validation batches from a config."""
+"""Validation batches from a config: of joined documents, or of conversations with or without images."""
 
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.messages import check_is_text
+from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.packing.bins import Segment, pack_evenly
+from unified_trainer.data.readers.files import is_saved_dataset
+from unified_trainer.data.readers.records import read_records
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import StrictCount, StrictInteger, StrictRate
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import (
     PACKED,
     PADDED,
-    layout_of,
-    pretrained,
-    required,
-    setting,
-    sizes,
+    ExampleLength,
+    check_local_or_hub,
+    get_setting,
+    load_pretrained,
+    parse_layout,
+    read_setting,
+    read_sizes,
+    require_setting,
+    warn_if_short,
 )
-from unified_trainer_hf.loaders.chats import prepare_automodel_text_validation_batches
-from unified_trainer_hf.loaders.layouts import Batches
+from unified_trainer_hf.loaders.batches import Arrays, ValidationBatches, packed_batch, pad_id, padded_batch
+from unified_trainer_hf.loaders.conversations import ConversationReader, explain_row_errors
+from unified_trainer_hf.loaders.image_folder import read_samples
 from unified_trainer_hf.loaders.plain import create_validation_batches
-from unified_trainer_hf.loaders.sources import AUTO, find_load_function
+from unified_trainer_hf.loaders.processing import ImageChatProcessor, ImageExample
+from unified_trainer_hf.loaders.sources import (
+    AUTO,
+    as_rows,
+    find_load_function,
+    load_from_disk_fn,
+    open_split,
+    read_epoch,
+)
+from unified_trainer_hf.tables import open_dataset
+from unified_trainer_hf.tokenizer import HfTokenizer
 
 _TOKENIZER_KEYS = ("tokenizer_name", "model_name_or_path", "teacher_dir")
 
 
-def prepare_validation_batches(args: Any, tokenizer: Any = None, *, data_layout: Any = None) -> Batches:
-    """In any layout, from a mapping or an object. Without a layout, `varlen` decides."""
-    layout = None if data_layout is None else layout_of(data_layout, ("fixed", PADDED, PACKED))
-    size, length, eval_samples = sizes(args)
+def prepare_validation_batches(
+    args: Any, tokenizer: Any = None, *, data_layout: Any = None
+) -> ValidationBatches:
+    """Return a validation set in any layout, from a mapping or an object. By default, `varlen` decides."""
+    layout = None if data_layout is None else parse_layout(data_layout, ("fixed", PADDED, PACKED))
+    size, length, eval_samples = read_sizes(args)
     if tokenizer is None:
-        name = required(args, *_TOKENIZER_KEYS)
+        name = require_setting(args, *_TOKENIZER_KEYS)
         from transformers import AutoTokenizer
 
-        key = next(key for key in _TOKENIZER_KEYS if setting(args, key) is not None)
-        tokenizer = pretrained(AutoTokenizer, key, name, args)
+        key = next(key for key in _TOKENIZER_KEYS if get_setting(args, key) is not None)
+        tokenizer = load_pretrained(AutoTokenizer, key, name, args)
     if layout in (PADDED, PACKED):
         return prepare_automodel_text_validation_batches(args, tokenizer=tokenizer, data_layout=layout)
-    token_cache = setting(args, "packed_token_cache_path")
+    token_cache = get_setting(args, "packed_token_cache_path")
     return create_validation_batches(
         accelerator=None,
-        seed=setting(args, "seed", default=42),
+        seed=get_setting(args, "seed", default=42),
         tokenizer=tokenizer,
         block_size=length,
-        dataset=None if token_cache else required(args, "dataset_path", "dataset"),
-        content_field=setting(args, "data_column", default="messages"),
-        fim_rate=setting(args, "fim_rate", default=0),
-        fim_spm_rate=setting(args, "fim_spm_rate", default=0),
+        dataset=None if token_cache else require_setting(args, "dataset_path", "dataset"),
+        content_field=get_setting(args, "data_column", default="messages"),
+        fim_rate=get_setting(args, "fim_rate", default=0),
+        fim_spm_rate=get_setting(args, "fim_spm_rate", default=0),
         micro_batch_size=size,
         eval_samples=eval_samples,
-        load_dataset_fn=find_load_function(setting(args, "load_dataset_fn", default="disk")),
-        dataset_name=setting(args, "val_dataset_name", default=AUTO),
-        source_datasets_to_discard=setting(args, "source_datasets_to_discard", default=()),
-        bos_rate=setting(args, "bos_rate", default=1),
-        varlen=layout is None and setting(args, "varlen", default=True),
-        shuffle_seed=setting(args, "shuffle_seed"),
-        realized_cache_dir=setting(args, "realized_dataset_cache_dir"),
+        load_dataset_fn=find_load_function(get_setting(args, "load_dataset_fn", default="disk")),
+        dataset_name=get_setting(args, "val_dataset_name", default=AUTO),
+        source_datasets_to_discard=get_setting(args, "source_datasets_to_discard", default=()),
+        bos_rate=get_setting(args, "bos_rate", default=1),
+        varlen=layout is None and get_setting(args, "varlen", default=True),
+        shuffle_seed=get_setting(args, "shuffle_seed"),
+        realized_cache_dir=get_setting(args, "realized_dataset_cache_dir"),
         packed_token_cache_path=token_cache,
     )
+
+
+def prepare_multimodal_validation_batches(
+    args: Any, *, checkpoint_dir: str | Path, data_layout: Any
+) -> ValidationBatches:
+    """Return conversations with images through the processor of `checkpoint_dir`, padded or packed.
+
+    `labels` are already shifted, and -100 outside the replies.
+    """
+    is_packed = parse_layout(data_layout, (PADDED, PACKED)) == PACKED
+    size, block_size, wanted = read_sizes(args)
+    longest = read_setting(args, ExampleLength, "max_sample_length", default=block_size)
+    pack_size = read_setting(args, StrictCount, "packing.pack_size", "pack_size", default=longest)
+    ratio = read_setting(args, StrictRate, "packing.packing_ratio", "packing_ratio", default=1.0)
+    samples = read_samples(Path(require_setting(args, "path", "dataset_path")), wanted)
+    from transformers import AutoProcessor
+
+    loaded = load_pretrained(AutoProcessor, "checkpoint_dir", checkpoint_dir, args)
+    processor = ImageChatProcessor(loaded, DataConfig(), token_types=is_packed)
+    length = pack_size if is_packed else longest - 1
+    longest = min(longest, length + 1)
+    counts = Counter[str]()
+    examples = []
+    for sample in samples:
+        with explain_row_errors(sample.where, "processor"):
+            found = processor.examples(sample)
+        fitting = [example for example in found if len(example.segment.tokens) <= longest]
+        counts["without_reply"] += not found
+        counts["overlong"] += len(found) - len(fitting)
+        examples += fitting
+    skipped = (
+        f"{counts['overlong']} samples have more than {longest} tokens, and {counts['without_reply']} have "
+        "no reply."
+    )
+    fix = "`max_sample_length` and `pack_size`" if is_packed else "`max_sample_length`"
+    if not examples:
+        raise InputError(f"No sample is left: {skipped} Raise {fix}, or check the roles.")
+    if counts.total():
+        warnings.warn(f"{skipped} They are skipped.", stacklevel=2)
+    if is_packed:
+        plan = pack_evenly([len(example.segment.tokens) - 1 for example in examples], int(pack_size * ratio))
+        rows = [[examples[index] for index in pack] for pack in plan]
+    else:
+        rows = [[example] for example in examples]
+    return ValidationBatches(rows, size, partial(_collate_images, processor, is_packed, length), counts)
+
+
+def _collate_images(
+    processor: ImageChatProcessor, is_packed: bool, length: int, rows: Sequence[Sequence[ImageExample]]
+) -> Arrays:
+    segments = [[example.segment for example in row] for row in rows]
+    batch = (packed_batch if is_packed else padded_batch)(segments, length, pad_id(processor.tokenizer))
+    pixels, per_token = processor.extra_inputs(rows, length)
+    return pixels | batch | per_token
+
+
+def prepare_automodel_text_validation_batches(
+    args: Any, *, tokenizer: Any, data_layout: Any
+) -> ValidationBatches:
+    """Return conversations under the chat template, one (`padded_varlen`) or several (`packed_varlen`) a row.
+
+    `labels` are already shifted, and -100 outside the replies.
+    """
+    layout = parse_layout(data_layout, (PADDED, PACKED))
+    size, length, wanted = read_sizes(args)
+    check_value("block_size", length, ExampleLength)
+    source = require_setting(args, "dataset_path", "dataset")
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError(f"`{layout}` needs a chat template. Set the tokenizer's `chat_template`.")
+    pad = pad_id(tokenizer)
+    counts = Counter[str]()
+    seed = read_setting(args, StrictInteger, "seed", default=42)
+    rows = _shuffled_rows(source, get_setting(args, "val_dataset_name", default="validation"), seed)
+    tokenized = _tokenize_conversations(rows, tokenizer, length, counts)
+    conversations = list(itertools.islice(tokenized, wanted if layout == PADDED else None))
+    segments = list(itertools.chain.from_iterable(conversations))
+    if not segments:
+        raise InputError(
+            "The validation data has no conversation with a reply. Check the split and the roles."
+        )
+    if counts.total():
+        warnings.warn(
+            f"{counts['without_reply']} conversations have no reply and are skipped. {counts['cut']} are cut "
+            f"to `block_size`, which is {length}, and {counts['without_target']} of those before any reply.",
+            stacklevel=2,
+        )
+    if layout == PADDED:
+        warn_if_short(wanted, len(conversations), "conversations")
+        return ValidationBatches(segments, size, partial(_collate_padded, pad=pad), counts)
+    plan = pack_evenly([len(segment.tokens) - 1 for segment in segments], length)
+    warn_if_short(wanted, len(plan), "packs")
+    packs = [[segments[index] for index in pack] for pack in plan[:wanted]]
+    return ValidationBatches(packs, size, partial(packed_batch, length=length, pad=pad), counts)
+
+
+def _shuffled_rows(source: Any, split: str, seed: int) -> Iterator[tuple[str, Any]]:
+    """Return the rows shuffled, each with where it is."""
+    columns = ConversationReader()
+    if isinstance(source, str | Path) and not is_saved_dataset(Path(source)):
+        path = Path(check_local_or_hub("dataset_path", source))
+        if path.is_file():
+            records = list(read_records(path, columns.fields, side_fields=columns.side_fields))
+            return ((record.location, record.values) for _, record in read_epoch(records, seed))
+        named = None if split == AUTO else split
+        source = open_dataset(path, subset=None, split=named, revision=None, streaming=False, role="eval")
+    data = open_split(source, split, "messages", load_from_disk_fn)
+    data = as_rows(data, columns.fields, columns.side_fields)
+    return ((f"Row {index}", row) for index, row in read_epoch(data, seed))
+
+
+def _tokenize_conversations(
+    rows: Iterator[tuple[str, Any]], tokenizer: Any, length: int, counts: Counter[str]
+) -> Iterator[list[Segment]]:
+    """Yield each conversation's examples. It has several if the template rewrites earlier turns."""
+    encoder = HfTokenizer(tokenizer)
+    chat = Turns(encoder, DataConfig())
+    reader = ConversationReader()
+    for where, row in rows:
+        with explain_row_errors(where):
+            conversation = reader.read(row)
+            check_is_text(conversation)
+            segments = encoder.encode_marked(chat.examples(conversation))
+        kept = []
+        for tokens, trained in segments:
+            assert trained is not None
+            counts["cut"] += len(tokens) > length
+            counts["without_target"] += not trained[1:length].any()
+            if len(tokens) > 1:
+                kept.append(Segment(tokens[:length], trained[:length]))
+        if kept:
+            yield kept
+        else:
+            counts["without_reply"] += 1
+
+
+def _collate_padded(segments: Sequence[Segment], pad: int) -> Arrays:
+    length = max(len(segment.tokens) for segment in segments) - 1
+    batch = padded_batch([[segment] for segment in segments], length, pad)
+    return batch | {"padding_mask": batch["attention_mask"] == 0}

@@ -1,4 +1,4 @@
-"""Opens data sets, picks a split, and reads its rows in the order of a pass."""
+"""Opens data sets, picks a split, and reads its rows in the order of an epoch."""
 
 import itertools
 import pkgutil
@@ -8,29 +8,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unified_trainer.data.layouts import CHAT_SIDE
-from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.order import epoch_chunks, shuffle_stream
+from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import read_records
 from unified_trainer.utils.errors import InputError, listed
-from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe
-from unified_trainer_hf.loaders.arguments import local_or_hub
-from unified_trainer_hf.tables import validation_split
+from unified_trainer_hf.loaders.arguments import TOKENS, check_local_or_hub
+from unified_trainer_hf.tables import explain_read_errors, validation_split
 
-Load = Callable[[str, str, bool], Any]
-AUTO, SOURCE, TOKENS = "__auto__", "dataset_name", "token_ids"
+LoadDataset = Callable[[str, str, bool], Any]
+AUTO = "__auto__"
+SOURCE = "dataset_name"
 SIDE_COLUMNS = (SOURCE, "labels", *CHAT_SIDE)
-"""What is read beside the content: its source, and a conversation's system prompt and tools."""
+"""The columns that are read beside the content: its source, its labels, its system prompt and its tools."""
 SHUFFLE_BUFFER = 1000
-"""Rows of a stream. Saved states depend on it."""
-_AT_A_TIME = 256
+"""The number of rows through which a stream is shuffled. Saved states depend on it."""
 
 
 @dataclass(frozen=True)
 class FileRows:
-    """A stream that can be read again."""
+    """The records of a file, as a stream that can be read again."""
 
     path: Path
     fields: Sequence[str]
@@ -39,61 +37,51 @@ class FileRows:
         for record in read_records(self.path, self.fields[:1], side_fields=self.fields[1:]):
             if self.fields[0] not in record.values:
                 raise InputError(
-                    f"{record.place} has no `{self.fields[0]}`, only {listed(record.keys)}. Name the column "
-                    "in `content_field`."
+                    f"{record.location} has no `{self.fields[0]}`, only {listed(record.keys)}. Name the "
+                    "column in `content_field`."
                 )
             yield record.values
-
-
-def is_saved(path: str | Path) -> bool:
-    return any((Path(path) / name).is_file() for name in ("state.json", "dataset_dict.json"))
 
 
 def load_from_disk_fn(dataset_path: str, content_field: str, keep_in_memory: bool = False) -> Any:
     """Open a folder that `save_to_disk` wrote."""
     if not Path(dataset_path).exists():
         raise FileNotFoundError(f"{dataset_path} does not exist. Check the path; it starts at {Path.cwd()}.")
-    if not is_saved(dataset_path):
+    if not is_saved_dataset(Path(dataset_path)):
         raise InputError(
             f"{dataset_path} is no folder that `save_to_disk` wrote. For files, set `load_dataset_fn` to "
             "`load_streaming_fn`."
         )
     import datasets
 
-    return _opened(datasets.load_from_disk, dataset_path, keep_in_memory=keep_in_memory)
+    with explain_read_errors(Path(dataset_path)):
+        return datasets.load_from_disk(str(dataset_path), keep_in_memory=keep_in_memory)
 
 
 def load_streaming_fn(dataset_path: str, content_field: str, keep_in_memory: bool = False) -> Any:
     """Stream one column of a file, a folder or a data set on the Hub, with the columns that go with it."""
     fields = list(dict.fromkeys((content_field, *SIDE_COLUMNS)))
-    if Path(local_or_hub("dataset_path", dataset_path)).is_file():
+    if Path(check_local_or_hub("dataset_path", dataset_path)).is_file():
         return FileRows(Path(dataset_path), fields)
     import datasets
 
-    def narrowed(split: Any) -> Any:
+    def select_columns(split: Any) -> Any:
         if content_field in (split.column_names or ()):
             split = split.select_columns([name for name in fields if name in split.column_names])
         return split.to_iterable_dataset() if isinstance(split, datasets.Dataset) else split
 
-    if is_saved(dataset_path):
+    if is_saved_dataset(Path(dataset_path)):
         data = load_from_disk_fn(dataset_path, content_field, keep_in_memory)
     else:
-        data = _opened(datasets.load_dataset, dataset_path, streaming=True)
+        with explain_read_errors(Path(dataset_path)):
+            data = datasets.load_dataset(str(dataset_path), streaming=True)
     if not isinstance(data, Mapping):
-        return narrowed(data)
-    return datasets.IterableDatasetDict({name: narrowed(split) for name, split in data.items()})
+        return select_columns(data)
+    return datasets.IterableDatasetDict({name: select_columns(split) for name, split in data.items()})
 
 
-def _opened(load: Callable[..., Any], path: str, **options: Any) -> Any:
-    try:
-        return load(str(path), **options)
-    except Exception as error:  # `datasets` has many kinds, from the network, the Hub and Arrow.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"{path} cannot be read: {reason}. Check its name, and that it is whole.") from error
-
-
-def find_load_function(given: Any) -> Load:
-    """From a callable, a short name or a dotted path."""
+def find_load_function(given: Any) -> LoadDataset:
+    """Return the function that a callable, a short name or a dotted path stands for."""
     if callable(given):
         return given
     if given in ("disk", "load_from_disk", "load_from_disk_fn"):
@@ -112,7 +100,7 @@ def find_load_function(given: Any) -> Load:
 
 
 def open_split(data: Any, name: str, content_field: str, load: Any, keep_in_memory: bool = False) -> Any:
-    """Data that has no splits is taken whole."""
+    """Return the split `name` of a path or a mapping, or all of any data that has no splits."""
     if isinstance(data, str | Path):
         data = find_load_function(load)(str(data), content_field, keep_in_memory)
     if not isinstance(data, Mapping) or (name not in data and (content_field in data or TOKENS in data)):
@@ -124,13 +112,12 @@ def open_split(data: Any, name: str, content_field: str, load: Any, keep_in_memo
 
 
 def as_rows(data: Any, fields: Sequence[str], side_fields: Sequence[str]) -> Any:
-    """Something to index or to iterate, from that or from a mapping of columns."""
-    if _is(data, "Dataset") and data.format["type"] != "custom":
+    """Return rows to index or to iterate, with only the wanted columns if they are a `Dataset`."""
+    if _is_instance(data, "Dataset") and data.format["type"] != "custom":
         wanted = [name for name in dict.fromkeys((*fields, *side_fields)) if name in data.column_names]
-        # If the content is missing, the message about it lists all columns.
-        return data.with_format(None).select_columns(
-            wanted if set(wanted) & set(fields) else data.column_names
-        )
+        if not set(wanted) & set(fields):  # The message about the missing content will list all columns.
+            wanted = data.column_names
+        return data.with_format(None).select_columns(wanted)
     if isinstance(data, Mapping) and any(name in data for name in fields):
         if len({len(column) for column in data.values()}) > 1:
             raise InputError(f"The columns {listed(data)} differ in length. Give each a value for each row.")
@@ -141,44 +128,33 @@ def as_rows(data: Any, fields: Sequence[str], side_fields: Sequence[str]) -> Any
 
 
 def row_count(data: Any) -> int | None:
-    """None for a stream."""
+    """Return the number of rows, or None for a stream."""
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     streams = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
     return len(data) if indexed and not streams else None
 
 
-def rows_of(data: Any, seed: int | None, epoch: int = 0, start: int = 0) -> Iterator[tuple[int, Any]]:
-    """One pass from its `start`-th row on, each row with its index. Without a seed, in the stored order."""
-    if (count := row_count(data)) is None:
-        # Unlike `__iter__`, `iter` does not share the stream out among a DataLoader's workers.
-        if _is(data, "IterableDataset"):
-            data = itertools.chain.from_iterable(map(_rows_in, data.iter(_AT_A_TIME)))
-        rows = enumerate(data) if seed is None else _mixed(enumerate(data), seed, epoch)
-        yield from itertools.islice(rows, start, None)
+def read_epoch(data: Any, seed: int | None, epoch: int = 0, start: int = 0) -> Iterator[tuple[int, Any]]:
+    """Yield an epoch's rows from the `start`-th on, each with its index. Without a seed they are in order."""
+    if (count := row_count(data)) is not None:
+        for indices in epoch_chunks(count, seed, epoch, start):
+            chunk = (
+                _rows_in(data[indices])
+                if _is_instance(data, "Dataset")
+                else (data[index] for index in indices)
+            )
+            yield from zip(indices, chunk, strict=True)
         return
-    for first in range(start, count, _AT_A_TIME):
-        places = np.arange(first, min(first + _AT_A_TIME, count))
-        indices = (places if seed is None else shuffled_rows(places, count, seed, epoch)).tolist()
-        chunk = _rows_in(data[indices]) if _is(data, "Dataset") else (data[index] for index in indices)
-        yield from zip(indices, chunk, strict=True)
-
-
-def _mixed(rows: Iterable[tuple[int, Any]], seed: int, epoch: int) -> Iterator[tuple[int, Any]]:
-    """The draws follow from the rows' indices, so reading a pass again restores the buffer."""
-    waiting: list[tuple[int, Any]] = []
-    for row in rows:
-        if len(waiting) < SHUFFLE_BUFFER:
-            waiting.append(row)
-        else:
-            slot = derive_seed(seed, "stream", epoch, row[0]) % SHUFFLE_BUFFER
-            yield waiting[slot]
-            waiting[slot] = row
-    yield from (waiting[slot] for slot in shuffled_rows(np.arange(len(waiting)), len(waiting), seed, epoch))
+    if _is_instance(data, "IterableDataset"):  # Unlike `__iter__`, `iter` gives each DataLoader worker all.
+        data = itertools.chain.from_iterable(map(_rows_in, data.iter(256)))
+    rows = enumerate(data) if seed is None else shuffle_stream(enumerate(data), SHUFFLE_BUFFER, seed, epoch)
+    yield from itertools.islice(rows, start, None)
 
 
 def _rows_in(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
-def _is(data: Any, kind: str) -> bool:
+def _is_instance(data: Any, kind: str) -> bool:
+    """Tell whether data is of a class of `datasets`, without importing that."""
     return "datasets" in sys.modules and isinstance(data, getattr(sys.modules["datasets"], kind))

@@ -11,16 +11,20 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.order import epoch_chunks
+from unified_trainer.data.packing.constant_length import WindowPosition
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import StrictCount
 from unified_trainer.utils.errors import InputError, RunError, write_failure
 from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
-from unified_trainer_hf.loaders.arguments import whole
-from unified_trainer_hf.loaders.encoding import meaning_sha256
-from unified_trainer_hf.loaders.sources import Load, load_from_disk_fn, open_split
-from unified_trainer_hf.loaders.windows import Arrays, Place, Windows
+from unified_trainer_hf.loaders.arguments import WindowOptions
+from unified_trainer_hf.loaders.batches import Arrays
+from unified_trainer_hf.loaders.encoding import vocabulary_sha256
+from unified_trainer_hf.loaders.sources import LoadDataset, load_from_disk_fn, open_split
+from unified_trainer_hf.loaders.windows import DatasetWindows
 
 TOKEN_CACHE_VERSION = 1
-_DTYPE, _AT_A_TIME = np.dtype("<u4"), 1024
+_DTYPE = np.dtype("<u4")
 _REBUILD = "Build it again with `build_packed_token_cache`."
 
 
@@ -33,42 +37,35 @@ def build_packed_token_cache(
     seq_length: int,
     content_field: str = "messages",
     dataset_name: str = "train",
-    load_dataset_fn: Load = load_from_disk_fn,
+    load_dataset_fn: LoadDataset = load_from_disk_fn,
     shuffle_seed: int | None = 444,
     source_datasets_to_discard: Iterable[str] | None = (),
     num_workers: int = 0,
 ) -> Path:
     """Write `path` and then `<path>.json`. Each document ends with EOS, and the data repeats to fill it."""
-    path, num_samples = Path(path), whole("num_samples", num_samples)
-    windows = Windows(
-        tokenizer,
-        open_split(dataset, dataset_name, content_field, load_dataset_fn),
-        seq_length,
-        content_field,
-        infinite=True,
-        seed=0,
-        shuffle_seed=shuffle_seed,
-        discard=source_datasets_to_discard,
-        shuffle_windows=False,
-        num_workers=num_workers,
-    )
+    path = Path(path)
+    num_samples = check_value("num_samples", num_samples, StrictCount)
+    options = WindowOptions.from_arguments(locals(), infinite=True, seed=0, shuffle_windows=False)
+    split = open_split(dataset, dataset_name, content_field, load_dataset_fn)
+    windows = DatasetWindows(tokenizer, split, options)
     sidecar = {
         "version": TOKEN_CACHE_VERSION,
         "status": "complete",
         "num_samples": num_samples,
-        "seq_length": windows.length,
-        "tokenizer_sha256": meaning_sha256(tokenizer),
+        "seq_length": options.seq_length,
+        "tokenizer_sha256": vocabulary_sha256(tokenizer),
     }
     digest = hashlib.sha256()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_of(path):
             with atomic_file(path) as scratch, scratch.open("wb") as file:
-                for window, _ in itertools.islice(windows.read(Place()), num_samples):
+                for window, _ in itertools.islice(windows.read(WindowPosition()), num_samples):
                     row = np.append(window["input_ids"], window["targets"][-1])
                     if row.max() > np.iinfo(_DTYPE).max:
                         raise InputError(f"The token {row.max()} does not fit 32 bits. Check `token_ids`.")
-                    file.write(data := row.astype(_DTYPE).tobytes())
+                    data = row.astype(_DTYPE).tobytes()
+                    file.write(data)
                     digest.update(data)
                 _sidecar_of(path).unlink(missing_ok=True)
             sidecar["sha256"] = digest.hexdigest()
@@ -87,7 +84,7 @@ def _sidecar_of(path: Path) -> Path:
 
 
 class TokenCache:
-    """The first `block_size` + 1 tokens of each row. `read` is endless, with a new order in each pass."""
+    """The first `block_size` + 1 tokens of each row of a packed token cache."""
 
     shards_by_default = True
 
@@ -98,12 +95,14 @@ class TokenCache:
                 raise FileNotFoundError(f"The token cache's file {file} does not exist. {_REBUILD}")
         sidecar = _read_sidecar(_sidecar_of(path))
         rows, length = sidecar["num_samples"], sidecar["seq_length"]
-        if (size := path.stat().st_size) != (expected := rows * (length + 1) * _DTYPE.itemsize):
+        size = path.stat().st_size
+        expected = rows * (length + 1) * _DTYPE.itemsize
+        if size != expected:
             raise RunError(f"{path} has a size of {size} bytes, and its sidecar says {expected}. {_REBUILD}")
         if block_size > length:
             raise InputError(f"`block_size` is {block_size}, but {path} has rows of {length}. Lower it.")
         built_with = sidecar.get("tokenizer_sha256")
-        if built_with and tokenizer is not None and built_with != meaning_sha256(tokenizer):
+        if built_with and tokenizer is not None and built_with != vocabulary_sha256(tokenizer):
             raise InputError(f"{path} was built with another tokenizer. Use that one. Or: {_REBUILD}")
         if "sha256" in sidecar and sha256_of(path) != sidecar["sha256"]:
             raise RunError(f"{path} is damaged: its checksum is not that in its sidecar. {_REBUILD}")
@@ -112,15 +111,15 @@ class TokenCache:
         self.settings = {"token_cache": [rows, length, built_with], "seq_length": block_size, "seed": seed}
         self.counts: Counter[str] = Counter()
 
-    def read(self, place: Place) -> Iterator[tuple[Arrays, Place]]:
-        count = len(self.rows)
-        for epoch in itertools.count(place.epoch):
-            for first in range(place.row if epoch == place.epoch else 0, count, _AT_A_TIME):
-                places = np.arange(first, min(first + _AT_A_TIME, count))
-                for done, index in enumerate(shuffled_rows(places, count, self.seed, epoch), first + 1):
-                    row = self.rows[index]
-                    window = {"input_ids": row[:-1].astype(np.int64), "targets": row[1:].astype(np.int64)}
-                    yield window, Place(epoch, done)
+    def read(self, start: WindowPosition) -> Iterator[tuple[Arrays, WindowPosition]]:
+        """Yield windows for ever, in a new order in each epoch, each with the position after it."""
+        for epoch in itertools.count(start.epoch):
+            first = start.row if epoch == start.epoch else 0
+            order = itertools.chain.from_iterable(epoch_chunks(len(self.rows), self.seed, epoch, first))
+            for done, index in enumerate(order, first + 1):
+                row = self.rows[index]
+                window = {"input_ids": row[:-1].astype(np.int64), "targets": row[1:].astype(np.int64)}
+                yield window, WindowPosition(epoch, done)
 
 
 def _read_sidecar(path: Path) -> dict[str, Any]:

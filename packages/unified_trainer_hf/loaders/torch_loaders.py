@@ -6,41 +6,40 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from unified_trainer_hf.loaders.feed import Feed
-from unified_trainer_hf.loaders.layouts import Batches
-from unified_trainer_hf.loaders.windows import Arrays
+from unified_trainer_hf.loaders.batches import Arrays, ValidationBatches
+from unified_trainer_hf.loaders.feed import ResumableBatches
 
 
-class _Stream(IterableDataset[Arrays]):
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+class _BatchDataset(IterableDataset[Arrays]):
+    def __init__(self, batches: ResumableBatches) -> None:
+        self.batches = batches
 
     def __iter__(self) -> Iterator[Arrays]:
-        return iter(self.feed)
+        return iter(self.batches)
 
     @property
     def counts(self) -> Mapping[str, int]:
-        return self.feed.counts
+        return self.batches.counts
 
 
 class TrainLoader(DataLoader[Arrays]):
-    """The feed has workers of its own, so its state is in this process, and is that of the last batch."""
+    """A `DataLoader` that can be sharded and resumed. Its state is that of the last batch that it gave."""
 
-    dataset: _Stream
+    dataset: _BatchDataset
 
     def shard(self, rank: int, world_size: int) -> Self:
-        self.dataset.feed.shard(rank, world_size)
+        self.dataset.batches.shard(rank, world_size)
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        return self.dataset.feed.state_dict()
+        return self.dataset.batches.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.dataset.feed.load_state_dict(state)
+        self.dataset.batches.load_state_dict(state)
 
 
-def loader_of(batches: Feed | Batches) -> DataLoader[Arrays]:
+def to_dataloader(batches: ResumableBatches | ValidationBatches) -> DataLoader[Arrays]:
     # With a generator of its own, starting an iteration leaves torch's random state alone.
-    if isinstance(batches, Feed):
-        return TrainLoader(_Stream(batches), batch_size=None, generator=torch.Generator())
+    if isinstance(batches, ResumableBatches):
+        return TrainLoader(_BatchDataset(batches), batch_size=None, generator=torch.Generator())
     return DataLoader(batches, batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]

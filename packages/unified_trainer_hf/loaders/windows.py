@@ -1,166 +1,126 @@
-"""Joins documents and cuts them into windows of one length. Saved states depend on the order."""
+"""Passes a data set's rows through the core's stages, which make windows of joined documents of them."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.packing.constant_length import (
+    DocumentBuffer,
+    WindowPosition,
+    cut_windows,
+    fill_buffers,
+)
+from unified_trainer.data.tokenizing.documents import TokenBlock
+from unified_trainer.data.tokenizing.workers import parallel_map
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.seeds import derive_seed
-from unified_trainer_hf.loaders.arguments import optional_whole, whole
-from unified_trainer_hf.loaders.documents import Reader
-from unified_trainer_hf.loaders.encoding import NOTHING, Document, Encoder, Run, meaning_sha256
-from unified_trainer_hf.loaders.ranks import is_split_by_node
-from unified_trainer_hf.loaders.sources import SIDE_COLUMNS, TOKENS, as_rows, row_count, rows_of
-from unified_trainer_hf.loaders.workers import in_order
+from unified_trainer_hf.loaders.arguments import WindowOptions
+from unified_trainer_hf.loaders.batches import Arrays
+from unified_trainer_hf.loaders.documents import RowReader
+from unified_trainer_hf.loaders.encoding import DocumentEncoder, vocabulary_sha256
+from unified_trainer_hf.loaders.sources import SIDE_COLUMNS, as_rows, read_epoch, row_count
 
-Arrays = dict[str, Any]
-
-
-class Place(NamedTuple):
-    """Before a window of the buffer that starts at a row of a pass."""
-
-    epoch: int = 0
-    row: int = 0
-    window: int = 0
-    tail: Run = NOTHING
-    """What the buffers before it left over."""
+_UNSAVED_OPTIONS = (
+    "infinite",
+    "tokens_field",
+    "return_cu_seqlens",
+    "seqlen_cap",
+    "shuffle_windows",
+    "num_workers",
+)
 
 
-class Buffer(NamedTuple):
-    epoch: int
-    row: int
-    documents: list[Document]
-    ends_the_pass: bool
+class DatasetWindows:
+    """The windows of a data set, from any position on."""
 
-
-class Windows:
-    def __init__(
-        self,
-        tokenizer: Any,
-        data: Any,
-        seq_length: int,
-        content_field: str,
-        *,
-        infinite: bool,
-        seed: int,
-        shuffle_seed: int | None = None,
-        fim_rate: float = 0.0,
-        fim_spm_rate: float = 0.0,
-        bos_rate: float = 1.0,
-        discard: Iterable[str] | None = (),
-        num_of_sequences: int = 1024,
-        chars_per_token: float = 3.6,
-        label_shift: bool = True,
-        max_sample_length: int | None = None,
-        tokens_field: str = TOKENS,
-        boundaries: bool = False,
-        seqlen_cap: int | None = None,
-        shuffle_windows: bool = True,
-        num_workers: int = 0,
-    ) -> None:
-        if not (isinstance(chars_per_token, int | float) and chars_per_token > 0):
-            raise InputError(f"`chars_per_token` is {chars_per_token!r}. Give a number above 0.")
-        self.data = as_rows(data, (content_field, tokens_field), SIDE_COLUMNS)
-        self.length, self.shift = whole("seq_length", seq_length), int(bool(label_shift))
-        self.seed = whole("seed", seed, None)
-        self.shuffle_seed = optional_whole("shuffle_seed", shuffle_seed, None)
-        self.sequences, self.chars_per_token = whole("num_of_sequences", num_of_sequences), chars_per_token
-        self.infinite, self.boundaries, self.shuffle_windows = infinite, boundaries, shuffle_windows
-        self.cap = optional_whole("seqlen_cap", seqlen_cap) or self.length
-        self.workers = whole("num_workers", num_workers, 0)
-        self.encoder = Encoder(tokenizer, self.seed, bos_rate, fim_rate, fim_spm_rate)
-        longest = optional_whole("max_sample_length", max_sample_length)
-        self.reader = Reader(tokenizer, content_field, tokens_field, discard, longest)
-        self.counts = self.reader.counts
-        self.shards_by_default = infinite and not is_split_by_node(data)
+    def __init__(self, tokenizer: Any, data: Any, options: WindowOptions) -> None:
+        self.options = options
+        self._data = as_rows(data, (options.content_field, options.tokens_field), SIDE_COLUMNS)
+        self.encoder = DocumentEncoder(tokenizer, options)
+        self._reader = RowReader(tokenizer, options)
+        self.counts = self._reader.counts
+        is_split_by_node = getattr(data, "_distributed", None) is not None  # Then `datasets` divides it.
+        self.shards_by_default = options.infinite and not is_split_by_node
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What a place's meaning depends on."""
-        draws, reader = self.encoder.draws, self.reader
+        """The settings that a position's meaning depends on. Saved states and cache names hold them."""
         settings = {
-            "tokenizer": meaning_sha256(reader.tokenizer),
-            "rows": row_count(self.data),
-            "content_field": reader.content_field,
-            "seq_length": self.length,
-            "seed": self.seed,
-            "shuffle_seed": self.shuffle_seed,
-            "fim_rate": draws.fim_rate,
-            "fim_spm_rate": draws.fim_spm_rate,
-            "bos_rate": draws.bos_rate,
-            "source_datasets_to_discard": list(reader.discard),
-            "num_of_sequences": self.sequences,
-            "chars_per_token": self.chars_per_token,
-            "label_shift": bool(self.shift),
+            name: value for name, value in asdict(self.options).items() if name not in _UNSAVED_OPTIONS
         }
-        if reader.longest is not None:
-            settings["max_sample_length"] = reader.longest
-        return settings
-
-    def read(self, place: Place) -> Iterator[tuple[Arrays, Place]]:
-        """Each window with the place after it."""
-        return self.cut(self.buffers(place), place)
-
-    def buffers(self, place: Place) -> Iterator[Buffer]:
-        """None spans two passes, and the last of a pass may be empty."""
-        start = place.row
-        for epoch in itertools.count(place.epoch) if self.infinite else [place.epoch]:
-            documents, size = [], 0.0
-            for number, row in enumerate(rows_of(self.data, self.shuffle_seed, epoch, start), start):
-                for content in self.reader(*row):
-                    documents.append((number, content))
-                    size += len(content) / (self.chars_per_token if isinstance(content, str) else 1)
-                if size >= self.length * self.sequences:
-                    yield Buffer(epoch, start, documents, False)
-                    documents, size, start = [], 0.0, number + 1
-            yield Buffer(epoch, start, documents, True)
-            start = 0
-
-    def cut(self, buffers: Iterable[Buffer], place: Place) -> Iterator[tuple[Arrays, Place]]:
-        skipped, tail, has_content = place.window, place.tail, place.row > 0
-        for buffer, run in in_order(partial(_tokenize, self.encoder), buffers, self.workers):
-            has_content = has_content or len(run.tokens) > 0
-            if buffer.ends_the_pass:
-                if not has_content:
-                    raise self._no_content(buffer.epoch)
-                has_content = False
-            tokens = np.concatenate([tail.tokens, run.tokens])
-            ends = np.concatenate([tail.ends, run.ends + len(tail.tokens)])
-            count = max(len(tokens) - self.shift, 0) // self.length
-            starts = self._order(count, buffer, continues=len(tail.tokens) > 0) * self.length
-            for done, start in enumerate(starts[skipped:].tolist(), skipped + 1):
-                yield self._window(tokens, ends, start), Place(buffer.epoch, buffer.row, done, tail)
-            used = count * self.length
-            skipped, tail = 0, Run(tokens[used:].copy(), ends[ends > used] - used)
-
-    def _order(self, count: int, buffer: Buffer, *, continues: bool) -> NDArray[np.int64]:
-        """The window that finishes the last buffer stays first, so that passes do not mix."""
-        order, kept = np.arange(count), int(continues)
-        if self.shuffle_windows and count > kept + 1:
-            seed = derive_seed(self.seed, "windows", buffer.row)
-            order[kept:] = kept + shuffled_rows(np.arange(count - kept), count - kept, seed, buffer.epoch)
-        return order
-
-    def _window(self, tokens: NDArray[Any], ends: NDArray[Any], start: int) -> Arrays:
-        end = start + self.length
-        window = {
-            "input_ids": tokens[start:end].copy(),
-            "targets": tokens[start + self.shift : end + self.shift].copy(),
+        if settings["max_sample_length"] is None:
+            del settings["max_sample_length"]
+        return {
+            "tokenizer": vocabulary_sha256(self.encoder.tokenizer),
+            "rows": row_count(self._data),
+            **settings,
         }
-        if self.boundaries:
-            inside = ends[np.searchsorted(ends, start, "right") : np.searchsorted(ends, end)] - start
-            segments = itertools.pairwise([0, *inside.tolist(), self.length])
-            cuts = [cut for first, last in segments for cut in range(first, last, self.cap)]
-            window["cu_seqlens"] = np.array([*cuts, self.length], np.int32)
-        return window
 
-    def _no_content(self, epoch: int) -> InputError:
-        if epoch and isinstance(self.data, Iterator):
+    def read(self, start: WindowPosition) -> Iterator[tuple[Arrays, WindowPosition]]:
+        """Yield each window with the position after it."""
+        return self.cut(self.buffers(start), start)
+
+    def buffers(self, start: WindowPosition) -> Iterator[DocumentBuffer]:
+        options = self.options
+        size = options.seq_length * options.num_of_sequences
+        for epoch in itertools.count(start.epoch):
+            first = start.row if epoch == start.epoch else 0
+            rows = itertools.starmap(
+                self._reader.read, read_epoch(self._data, options.shuffle_seed, epoch, first)
+            )
+            yield from fill_buffers(rows, epoch, first, size, options.chars_per_token)
+            if not options.infinite:
+                return
+
+    def cut(
+        self, buffers: Iterable[DocumentBuffer], start: WindowPosition
+    ) -> Iterator[tuple[Arrays, WindowPosition]]:
+        """Yield the windows of `buffers`, which begin at `start`, each with the position after it."""
+        options = self.options
+        length = options.seq_length
+        shift = int(options.label_shift)
+        seed = options.seed if options.shuffle_windows else None
+        for block, offset, position in cut_windows(
+            self._tokenize(buffers, start), start, length, shift, seed
+        ):
+            window = {
+                "input_ids": block.tokens[offset : offset + length].copy(),
+                "targets": block.tokens[offset + shift : offset + length + shift].copy(),
+            }
+            if options.return_cu_seqlens:
+                window["cu_seqlens"] = self._cu_seqlens(block.ends, offset)
+            yield window, position
+
+    def _tokenize(
+        self, buffers: Iterable[DocumentBuffer], start: WindowPosition
+    ) -> Iterator[tuple[DocumentBuffer, TokenBlock]]:
+        """Yield each buffer with its tokens, and refuse an epoch that has none."""
+        has_tokens = start.row > 0
+        for buffer, block in parallel_map(self.encoder, buffers, self.options.num_workers):
+            has_tokens = has_tokens or len(block.tokens) > 0
+            if buffer.ends_epoch:
+                if not has_tokens:
+                    raise self._empty_epoch_error(buffer.epoch)
+                has_tokens = False
+            yield buffer, block
+
+    def _cu_seqlens(self, ends: Any, offset: int) -> Any:
+        """Return the bounds of a window's documents, which are also cut every `seqlen_cap` tokens."""
+        length = self.options.seq_length
+        inside = (
+            ends[np.searchsorted(ends, offset, "right") : np.searchsorted(ends, offset + length)] - offset
+        )
+        documents = itertools.pairwise([0, *inside.tolist(), length])
+        cuts = [
+            cut for first, last in documents for cut in range(first, last, self.options.seqlen_cap or length)
+        ]
+        return np.array([*cuts, length], np.int32)
+
+    def _empty_epoch_error(self, epoch: int) -> InputError:
+        if epoch and isinstance(self._data, Iterator):
             return InputError(
                 "The data can be read only once. Give a list, or a stream that can start again."
             )
@@ -169,7 +129,3 @@ class Windows:
             f"{self.counts['discarded']} discarded. Check the split, `content_field` and "
             "`source_datasets_to_discard`."
         )
-
-
-def _tokenize(encoder: Encoder, buffer: Buffer) -> tuple[Buffer, Run]:
-    return buffer._replace(documents=[]), encoder(buffer.documents, buffer.epoch)

@@ -1,20 +1,18 @@
 """The files of a model's folder, or of its repository on the Hub."""
 
 import json
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import ml_dtypes  # noqa: F401  It teaches NumPy the name `bfloat16`.
 from safetensors import SafetensorError, safe_open
 
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.models.source_files import MODEL_FILES, TOKENIZER_FILES, read_files
-from unified_trainer.utils.dtypes import numpy_dtype
-from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import fetch_file, fetch_settings
 
@@ -25,23 +23,24 @@ _DTYPES |= {
 
 
 class Stored(NamedTuple):
-    """Where a tensor lies."""
+    """A tensor in a safetensors file."""
 
     file: Path
-    start: int
+    name: str
     spec: TensorSpec
 
     def read(self) -> Array:
-        """Straight into its array: the pages of a memory map would be a second copy."""
-        shape, dtype = self.spec.shape, numpy_dtype(self.spec.dtype)
-        raw = np.fromfile(self.file, np.uint8, math.prod(shape) * dtype.itemsize, offset=self.start)
-        return raw.view(dtype).reshape(shape)
+        # The pages of a memory map would be a second copy.
+        with safe_open(self.file, "numpy", backend="pread") as file:
+            return file.get_tensor(self.name)
 
 
 @dataclass(frozen=True)
 class Files:
+    """A model's files, in a local folder or in the Hub's cache."""
+
     path: Path
-    """As the user named it."""
+    """The folder or the Hub name that the user gave."""
     folder: Path
     revision: str | None = None
 
@@ -55,9 +54,8 @@ class Files:
 
     @property
     def tokenizer(self) -> str | None:
-        if not any(
-            (self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-        ):
+        """The value of `data.tokenizer` that names the model's tokenizer, if it has one."""
+        if not any(map(self.has, ("tokenizer.json", "vocab.json", "tokenizer.model"))):
             return None
         return f"{self.path.as_posix()}@{self.revision}" if self.revision else self.path.as_posix()
 
@@ -66,7 +64,7 @@ class Files:
 
     def text(self, name: str) -> str:
         try:
-            return "".join(DecodedFile(self.folder / name))
+            return read_text(self.folder / name)
         except OSError as error:
             raise InputError(f"{self.path / name} cannot be read: {error.strerror}. Restore it.") from None
 
@@ -87,7 +85,7 @@ class Files:
 
     def source_files(self) -> dict[str, bytes]:
         """Return the settings, the tokenizer, and any Python files that these name. None is imported."""
-        files = read_files(self.folder, MODEL_FILES + TOKENIZER_FILES * bool(self.tokenizer))
+        files = read_files(self.folder, MODEL_FILES + TOKENIZER_FILES if self.tokenizer else MODEL_FILES)
         if not any(b'"auto_map"' in content for name, content in files.items() if "config" in name):
             return files
         with suppress(InputError):  # Offline, the model still works with the library's own code.
@@ -95,8 +93,9 @@ class Files:
         return files | read_files(self.folder, ["*.py"])
 
     def tensors(self, stem: str) -> dict[str, Stored]:
-        """Of one safetensors file, or of the shards that its index lists. They are downloaded now."""
-        names, index = [f"{stem}.safetensors"], f"{stem}.safetensors.index.json"
+        """Return the tensors of one safetensors file, or of the shards that its index lists, once fetched."""
+        names = [f"{stem}.safetensors"]
+        index = f"{stem}.safetensors.index.json"
         if self.has(index) and not self.has(names[0]):
             shards = self.json(index).get("weight_map")
             names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
@@ -104,46 +103,36 @@ class Files:
                 raise InputError(
                     f"{self.path / index} needs a `weight_map` of files beside it. Fetch it again."
                 )
-        return {key: one for name in names for key, one in self._listed(name).items()}
+        tensors = {}
+        for name in names:
+            with self._open_safetensors(name) as file:
+                for key in file.offset_keys():
+                    view = file.get_slice(key)
+                    if view.get_dtype() not in _DTYPES:
+                        raise quantized(self.path, f"`{key}` is {view.get_dtype()}")
+                    spec = TensorSpec(tuple(view.get_shape()), _DTYPES[view.get_dtype()])
+                    tensors[key] = Stored(self.folder / name, key, spec)
+        return tensors
 
     def metadata(self, stem: str) -> dict[str, str]:
-        return self._header(f"{stem}.safetensors")[0].get("__metadata__") or {}
+        with self._open_safetensors(f"{stem}.safetensors") as file:
+            return file.metadata() or {}
 
-    def _listed(self, name: str) -> dict[str, Stored]:
-        header, start = self._header(name)
-        header.pop("__metadata__", None)
-        for key, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
-                raise quantized(self.path, f"`{key}` is {entry['dtype']}")
-        return {
-            key: Stored(
-                self.folder / name,
-                start + one["data_offsets"][0],
-                TensorSpec(tuple(one["shape"]), _DTYPES[one["dtype"]]),
-            )
-            for key, one in header.items()
-        }
-
-    def _header(self, name: str) -> tuple[dict[str, Any], int]:
-        """And where the tensors start."""
+    def _open_safetensors(self, name: str) -> Any:
         file = self.folder / name
         if self.commit and not file.is_file():
             fetch_file(self.path.as_posix(), self.commit, name)
         if not file.is_file():
             pickled = next(self.folder.glob("*model*.bin"), None)
-            fix = (
-                f"{pickled.name} is a pickle, which is not read: save it again with `save_pretrained`."
-                if pickled
-                else "Fetch it."
-            )
+            fix = "Fetch it."
+            if pickled:
+                fix = f"{pickled.name} is a pickle, which is not read: save it again with `save_pretrained`."
             raise InputError(f"{self.path} has no {name}. {fix}")
         try:
             with file.open("rb") as opened:
-                if (head := opened.read(8)) == b"version ":
+                if opened.read(8) == b"version ":
                     raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-                with safe_open(file, "numpy"):  # It checks the header against the file.
-                    size = int.from_bytes(head, "little")
-                return json.loads(opened.read(size)), 8 + size
+            return safe_open(file, "numpy", backend="pread")
         except (SafetensorError, OSError) as error:
             raise InputError(f"{file} is damaged or cut short: {error}. Fetch it again.") from None
 

@@ -1,30 +1,22 @@
-"""The text data that a config names, as rows for training and for evaluation."""
+"""Opens the text data that a config names, as rows for training and for evaluation."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from fractions import Fraction
-from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from unified_trainer.config.data import DataConfig, SourceConfig
-from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data import checks
+from unified_trainer.data.errors import prefix_errors
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.mixture import in_words
-from unified_trainer.data.packing.packed import check_few_are_dropped, lay_out
-from unified_trainer.data.packing.windows import Joined, TokenRows, Windows
+from unified_trainer.data.holdout import end_of_training
+from unified_trainer.data.packing.packed import build_rows
+from unified_trainer.data.packing.windows import ConcatRows, TokenRows, Windows
 from unified_trainer.data.portable import is_portable, open_portable
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.store import TokenStore
 from unified_trainer.data.stream import Stream
 from unified_trainer.plugins.optional import Plugin
-from unified_trainer.utils.errors import InputError, listed
-
-log = logging.getLogger(__name__)
+from unified_trainer.utils.errors import InputError
 
 
 class ImagesPlugin(Protocol):
@@ -35,251 +27,144 @@ class ImagesPlugin(Protocol):
 IMAGES = Plugin[ImagesPlugin]("images", extra="hf")
 
 
-class Part(NamedTuple):
-    """A source, or what is held out of one."""
+class SourceRows(NamedTuple):
+    """The rows of a source, or of what is held out of it."""
 
     source: SourceConfig
     store: TokenStore | None
-    """None for a stream, and for images."""
+    """The tokens behind the rows. Streams and images have no store."""
     rows: TokenRows | Stream
     span: slice = slice(None)
-    """Which of the store's tokens it has."""
+    """The range of the store's tokens that the rows hold."""
 
     @property
-    def label(self) -> str:
-        return self.source.name or str(self.source.path)
+    def known_rows(self) -> TokenRows:
+        """The rows, or those of a stream's first buffer."""
+        return self.rows.first if isinstance(self.rows, Stream) else self.rows
 
     @property
     def has_replies(self) -> bool:
-        return self._sample is None or self._sample.trained is not None
+        return self._known_store is None or self._known_store.trained is not None
 
     @property
     def findings(self) -> Findings:
-        return self._sample.findings if self._sample else getattr(self.rows, "findings", Findings())
+        return self._known_store.findings if self._known_store else getattr(self.rows, "findings", Findings())
 
     @property
-    def _sample(self) -> TokenStore | None:
+    def _known_store(self) -> TokenStore | None:
         return self.rows.first_store if isinstance(self.rows, Stream) else self.store
 
 
-class Corpus(NamedTuple):
-    train: list[Part]
-    validation: list[Part]
+def open_corpus(reader: Reader) -> tuple[list[SourceRows], list[SourceRows]]:
+    """Return the training sources and the validation sources."""
+    config = reader.config
+    has_images = have_images(config.sources("train"))
+    with prefix_errors("`data.train`"):
+        open_training = _open_images if has_images else _open_texts
+        train, held_out = open_training(reader, config.sources("train"))
+    if not has_images:
+        sources = [*(opened.source for opened in train), *config.sources("validation")]
+        is_plain_text = all(opened.store and not opened.has_replies for opened in train)
+        checks.check_settings_apply(reader, sources, is_plain_text=is_plain_text)
+    if held_out:
+        return train, held_out
+    validation = open_evaluation(reader, config.sources("validation"), "data.validation")
+    with prefix_errors("`data.validation`"):
+        for opened in validation:
+            checks.check_few_are_dropped(opened.source.path, opened.known_rows.counts, config)
+    return train, validation
 
 
-def open_corpus(reader: Reader) -> Corpus:
-    config, train, held_out = reader.config, [], []
-    if have_images(config.sources("train")):
-        return _open_images(reader)
-    with naming("data.train"):
-        for source, store in open_stores(reader, config.sources("train"), "train", "data.train"):
-            if store is None:
-                train.append(Part(source, None, Stream(reader, source)))
-                continue
-            end = _end_of_training(store, reader)
-            if not end and store.trained is not None and len(store.ends):
-                raise InputError(
-                    f"{source.path} has nothing to learn from: all is held out. Give more records, or set "
-                    "`data.validation_fraction=null`."
-                )
-            rows = lay_out(store, config, reader.cache, 0, end)
-            train.append(Part(source, store, rows, slice(end)))
-            _check_trainable(source, store, rows, reader)
-            rest = [lay_out(store, config, reader.cache, end)] if end < len(store.tokens) else []
-            for held in rest:
-                _check_held_out(source, store, held)
-                held_out.append(Part(source, store, held, slice(end, None)))
-            check_few_are_dropped(source.path, sum((one.counts for one in rest), rows.counts), config)
-    _refuse_idle_fields(reader, train)
-    return Corpus(train, held_out or _open_validation(reader))
+def _open_texts(reader: Reader, sources: Sequence[SourceConfig]) -> tuple[list[SourceRows], list[SourceRows]]:
+    """Return the rows of each source for training, and those that it holds out."""
+    config = reader.config
+    train, held_out = [], []
+    for source, store in open_stores(reader, sources, "train", "data.train"):
+        if store is None:
+            train.append(SourceRows(source, None, Stream(reader, source)))
+            continue
+        end = end_of_training(store, config.validation_fraction, config.seq_len)
+        if not end and store.trained is not None and len(store.ends):
+            raise InputError(
+                f"{source.path} has nothing to learn from: all is held out. Give more records, or set "
+                "`data.validation_fraction=null`."
+            )
+        rows = build_rows(store, config, reader.cache, 0, end)
+        checks.check_text_fills_a_row(source, store, rows, reader)
+        checks.check_not_empty(source.path, store, rows)
+        train.append(SourceRows(source, store, rows, slice(end)))
+        counts = rows.counts
+        if end < len(store.tokens):
+            rest = build_rows(store, config, reader.cache, end)
+            checks.check_held_out(source.path, store, rest)
+            held_out.append(SourceRows(source, store, rest, slice(end, None)))
+            counts += rest.counts
+        checks.check_few_are_dropped(source.path, counts, config)
+    return train, held_out
 
 
-def _open_validation(reader: Reader) -> list[Part]:
-    parts = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
-    with naming("data.validation"):
-        for part in parts:
-            check_few_are_dropped(part.source.path, joined([part]).counts, reader.config)
-    return parts
+def _open_images(
+    reader: Reader, sources: Sequence[SourceConfig]
+) -> tuple[list[SourceRows], list[SourceRows]]:
+    """Return the rows of all image folders together for training, and those that they hold out."""
+    rows = _image_rows(reader, sources)
+    checks.check_few_are_dropped(sources[0].path, rows.counts, reader.config)
+    if not reader.config.validation_fraction:
+        return [SourceRows(sources[0], None, rows)], []
+    train, held_out = rows.split(reader.config.validation_fraction)
+    return [SourceRows(sources[0], None, train)], [SourceRows(sources[0], None, held_out)]
 
 
-def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[Part]:
-    parts = []
-    with naming(field):
+def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[SourceRows]:
+    """Return all the rows of each source. `field` is the setting that names them, for messages."""
+    opened = []
+    with prefix_errors(f"`{field}`"):
         if have_images(sources):
-            return [Part(source, None, _image_rows(reader, [source])) for source in sources]
+            return [SourceRows(source, None, _image_rows(reader, [source])) for source in sources]
         for source, store in open_stores(reader, sources, "validation", field):
             assert store is not None
-            rows = lay_out(store, reader.config, reader.cache)
+            rows = build_rows(store, reader.config, reader.cache)
             if isinstance(rows, Windows) and len(store.tokens) == 1:
                 raise InputError(
                     f"{source.path} is too short: one token predicts nothing. Use a longer file."
                 )
-            _check_not_empty(source, store, rows)
-            parts.append(Part(source, store, rows))
-    return parts
+            checks.check_not_empty(source.path, store, rows)
+            opened.append(SourceRows(source, store, rows))
+    return opened
+
+
+def open_stores(
+    reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
+) -> Iterator[tuple[SourceConfig, TokenStore | None]]:
+    """Yield each source with its store, or with None if it streams. A portable store may hold several."""
+    for given in sources:
+        if is_portable(given.path):
+            stores = open_portable(given, role, reader)
+        elif given.streaming:
+            yield given, None
+            continue
+        else:
+            stores = [(given, reader.open_store(given, role, field))]
+        for source, store in stores:
+            reader.check_ids(store)
+            yield source, store
 
 
 def have_images(sources: Sequence[SourceConfig]) -> bool:
-    return any(
-        all((one.path / name).is_file() for name in ("manifest.json", "samples.json")) for one in sources
-    )
+    names = ("manifest.json", "samples.json")
+    return any(all((source.path / name).is_file() for name in names) for source in sources)
 
 
 def _image_rows(reader: Reader, sources: Sequence[SourceConfig]) -> Any:
     if reader.model_folder is None:
         raise InputError(
             f"{sources[0].path} holds conversations with images. They need `model.type: transformers`, and "
-            f"an image-and-text model."
+            "an image-and-text model."
         )
     return IMAGES.load("Images").open_rows(sources, reader.model_folder(), reader.config)
 
 
-def _open_images(reader: Reader) -> Corpus:
-    config, sources = reader.config, reader.config.sources("train")
-    with naming("data.train"):
-        rows = _image_rows(reader, sources)
-        check_few_are_dropped(sources[0].path, rows.counts, config)
-    if not config.validation_fraction:
-        return Corpus([Part(sources[0], None, rows)], _open_validation(reader))
-    train, held_out = ([Part(sources[0], None, one)] for one in rows.split(config.validation_fraction))
-    return Corpus(train, held_out)
-
-
-def joined(parts: Sequence[Part]) -> TokenRows:
-    rows = [part.rows for part in parts if isinstance(part.rows, TokenRows)]
-    return rows[0] if len(rows) == 1 else Joined(rows)
-
-
-@contextmanager
-def naming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"`{field}`: {error}") from None
-
-
-def kept_of(total: int, fraction: float | None) -> int:
-    """The split is a stored format. Exact fractions keep it from depending on how a product is rounded."""
-    return total - ceil(total * Fraction(str(fraction or 0)))
-
-
-def open_stores(
-    reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
-) -> Iterator[tuple[SourceConfig, TokenStore | None]]:
-    for source in sources:
-        if is_portable(source.path):
-            compared = {"path", "name", "weight", *RecordFields._fields}
-            for name in source.model_dump(exclude_defaults=True, exclude=compared):
-                raise InputError(
-                    f"{source.path} is a token store, on which `{name}` has no effect. Remove it."
-                )
-            stores = open_portable(source, role, reader)
-        elif source.streaming:
-            yield source, None
-            continue
-        else:
-            stores = [(source, reader.store(source, role, field))]
-        for own, store in stores:
-            reader.check_ids(store)
-            yield own, store
-
-
-def _end_of_training(store: TokenStore, reader: Reader) -> int:
-    """The last examples are held out, or the last tokens, with all of their first document if that is
-    short."""
-    fraction, total = reader.config.validation_fraction, len(store.tokens)
-    if store.trained is not None:
-        kept = kept_of(len(store.ends), fraction)
-        assert store.origins is not None
-        while (
-            0 < kept < len(store.ends)
-            and (store.origins[kept] == store.origins[kept - 1]).all()
-            and _has_lines(store)
-        ):
-            kept -= 1
-        return int(store.ends[kept - 1]) if kept else 0
-    end = kept_of(total, fraction)
-    whole = int(np.searchsorted(store.ends, end, "right"))
-    start = int(store.ends[whole - 1]) if whole else 0
-    return start if start and end - start <= max(total - end, reader.config.seq_len) else end
-
-
-def _has_lines(store: TokenStore) -> bool:
-    """Whether examples of one line come from one record. A JSON array may lie on one line."""
-    assert store.origins is not None
-    return bool((store.origins[0] != store.origins[-1]).any())
-
-
-def _check_trainable(source: SourceConfig, store: TokenStore, rows: TokenRows, reader: Reader) -> None:
-    seq_len, total = reader.config.seq_len, len(store.tokens)
-    if (
-        len(store.ends) == 1
-        and store.trained is None
-        and rows.counts.tokens <= seq_len
-        and not reader.has_records(source)
-    ):
-        held_out = f", and {total - rows.counts.tokens} of them are held out" * (rows.counts.tokens < total)
-        raise InputError(
-            f"{source.path} is too short. One row needs {seq_len + 1} tokens, but it has {total}{held_out}. "
-            "Use a longer file, or lower `data.seq_len`."
-        )
-    _check_not_empty(source, store, rows)
-
-
-def _check_held_out(source: SourceConfig, store: TokenStore, held: TokenRows) -> None:
-    if not len(held):
-        is_text = isinstance(held, Windows)
-        what = f"only 1 of the {len(store.tokens)} tokens" if is_text else "no example that fits a row"
-        fix = "Raise it" + ", or `data.seq_len`" * any("row" in why for why in held.counts.dropped)
-        raise InputError(f"`data.validation_fraction` holds out {what} of {source.path}. {fix}.")
-    if dropped := held.counts.dropped:
-        log.warning("Of what %s holds out, dropped: %s.", source.path, in_words(dropped))
-
-
-def _check_not_empty(source: SourceConfig, store: TokenStore, rows: TokenRows) -> None:
-    dropped = rows.counts.dropped
-    if not len(rows):
-        fix = (
-            "Raise `data.seq_len`."
-            if any("row" in why for why in dropped)
-            else "Check the data and its fields."
-        )
-        found = (
-            f"dropped {in_words(dropped)}"
-            if dropped
-            else "all is held out"
-            if len(store.ends)
-            else "it has no record"
-        )
-        raise InputError(f"{source.path} has nothing to learn from: {found}. {fix}")
-    if dropped:
-        log.warning("Of %s, dropped: %s.", source.path, in_words(dropped))
-    if count := rows.counts.cut["short"]:
-        log.warning("Of %s, cut %s examples short.", source.path, f"{count:,}")
-    if skipped := {why: count for why, count in store.skipped.items() if why != "files"}:
-        log.info("Of %s, skipped: %s.", source.path, in_words(skipped))
-    if store.trained is not None and (unused := store.findings.unused_columns):
-        log.info("Of %s, these columns are not used: %s.", source.path, listed(unused))
-
-
-def _refuse_idle_fields(reader: Reader, train: list[Part]) -> None:
-    config, tokenizer = reader.config, reader.tokenizer
-    changed = config.changed()
-    sources = [*(part.source for part in train), *config.sources("validation")]
-    for name in (name for name in changed if name in (*RecordFields._fields, "overlong", "drop")):
-        if not any(is_portable(source.path) or reader.has_records(source) for source in sources):
-            raise InputError(
-                f"`data.{name}` is for records, but the data is plain text. Remove it, or name a .jsonl file."
-            )
-    for source in sources:
-        for name in source.model_dump(exclude_none=True, include=set(RecordFields._fields)):
-            if not (is_portable(source.path) or reader.has_records(source)):
-                raise InputError(f"{source.path} is plain text, on which `{name}` has no effect. Remove it.")
-    if "overlong" in changed and all(part.store and part.store.trained is None for part in train):
-        log.warning("`data.overlong` is for examples with replies. Plain text is cut into windows.")
-    if config.bos_rate != 1 and not tokenizer.beginning:
-        raise InputError(f"`data.bos_rate` has no effect, since `{config.tokenizer}` adds no BOS. Remove it.")
-    if config.chat_template_kwargs and not Turns(tokenizer, config).template:
-        raise InputError(
-            "`data.chat_template_kwargs` has no effect without a chat template. Set one, or remove it."
-        )
+def concat_rows(sources: Sequence[SourceRows]) -> TokenRows:
+    """Return the rows of sources that do not stream, one after another."""
+    rows = [opened.rows for opened in sources if isinstance(opened.rows, TokenRows)]
+    return rows[0] if len(rows) == 1 else ConcatRows(rows)

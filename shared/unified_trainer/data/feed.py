@@ -11,14 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.data.order import Position, rows_at
-from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.windows import TokenRows
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import NO_TARGET, Batch, StepBatch
 from unified_trainer.utils.prefetch import prefetch
-
-Place = tuple[str, Position]
-"""The identity of a source, and where it stands."""
 
 
 class Feed(Protocol):
@@ -26,7 +23,7 @@ class Feed(Protocol):
 
     @property
     def identity(self) -> str:
-        """Differs for other data."""
+        """A text that differs for other data."""
 
     def summary(self) -> str: ...
 
@@ -35,23 +32,23 @@ class Feed(Protocol):
     def steps_until(self, position: Position, epoch: int) -> int: ...
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        """Endless epochs."""
+        """Yield the batch of each step from `position` on, through endless epochs."""
 
     def next_batch_sha256(self, position: Position) -> str:
-        """Lets a resume prove that it would read what an unbroken run would."""
+        """Return the next batch's hash, by which a resume proves that it reads what an unbroken run would."""
 
-    def places(self, position: Position) -> dict[str, Place]:
-        """Of each source of a mixture, by name."""
+    def places(self, position: Position) -> dict[str, tuple[str, Position]]:
+        """Return the identity and the position of each source of a mixture, by name."""
         return {}
 
-    def going_on_from(self, places: Mapping[str, Position]) -> Position | None:
-        """For a branch, whose parent has these places by identity. None if it shares no source with it."""
-        return places.get(self.identity)
+    def going_on_from(self, positions: Mapping[str, Position]) -> Position | None:
+        """Return where a branch starts, given its parent's positions by identity, or None if none applies."""
+        return positions.get(self.identity)
 
 
 @dataclass(frozen=True)
 class RowOrder:
-    """Which of `count` rows each step has. An epoch is the first `used` of an order of its own."""
+    """The rows of each step. An epoch takes the first `used` of a new permutation of `count` rows."""
 
     count: int
     used: int
@@ -65,19 +62,16 @@ class RowOrder:
         return position.steps_until(epoch, self.used, self.batch_size)
 
     def rows(self, position: Position) -> NDArray[np.int64]:
-        """The rows of the batch that starts at `position`. An epoch's last batch may have fewer."""
-        return rows_at(
-            position.row,
-            min(position.row + self.batch_size, self.used),
-            self.count,
-            self.seed,
-            position.epoch,
-        )
+        """Return the rows of the batch that starts at `position`. An epoch's last batch may have fewer."""
+        end = min(position.row + self.batch_size, self.used)
+        return rows_at(position.row, end, self.count, self.seed, position.epoch)
 
     def walk(self, position: Position) -> Iterator[tuple[Position, Position]]:
-        """Where each step starts and ends."""
+        """Yield the positions at which each step starts and ends."""
         while True:
-            yield position, (position := self.after(position, 1))
+            end = self.after(position, 1)
+            yield position, end
+            position = end
 
 
 class ShuffledFeed(Feed):
@@ -93,16 +87,19 @@ class ShuffledFeed(Feed):
     ) -> None:
         self.windows = windows
         self.order = RowOrder(len(windows), len(windows), seed, batch_size)
-        self._parts, self._part_size = assignment.micro_batches(batch_size, micro_batch_size)
+        self._micro_batches, self._micro_batch_size = assignment.micro_batches(batch_size, micro_batch_size)
 
     @property
     def identity(self) -> str:
         return self.windows.identity
 
     def summary(self) -> str:
-        counts, steps = self.windows.counts, self.steps_until(Position(), 1)
-        examples = f" in {counts.documents:,} examples, about {counts.documents / steps:,.1f} in a step"
-        return f"{counts.tokens:,} tokens{examples * (counts.documents > 1)}, {steps} steps in an epoch"
+        counts = self.windows.counts
+        steps = self.steps_until(Position(), 1)
+        size = f"{counts.tokens:,} tokens"
+        if counts.documents > 1:
+            size += f" in {counts.documents:,} examples, about {counts.documents / steps:,.1f} in a step"
+        return f"{size}, {steps} steps in an epoch"
 
     def after(self, position: Position, steps: int) -> Position:
         return self.order.after(position, steps)
@@ -111,39 +108,28 @@ class ShuffledFeed(Feed):
         return self.order.steps_until(position, epoch)
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        """Small ones are made several at a time, since handing one over from a thread costs more than making
-        it."""
-        walk, count = (
-            self.order.walk(position),
-            min(16, 1 + 2**18 // (self.order.batch_size * self.windows.seq_len)),
-        )
-        groups = prefetch(
-            [self._draw(*ends) for ends in itertools.islice(walk, count)] for _ in itertools.count()
-        )
-        with closing(groups):
+        batches = itertools.starmap(self._step_batch, self.order.walk(position))
+        # Small batches are made several at a time, since handing one over from a thread costs more than that.
+        count = min(16, 1 + 2**18 // (self.order.batch_size * self.windows.seq_len))
+        with closing(prefetch(list(itertools.islice(batches, count)) for _ in itertools.count())) as groups:
             for group in groups:
                 yield from group
 
-    def _draw(self, position: Position, following: Position) -> StepBatch:
+    def _step_batch(self, position: Position, following: Position) -> StepBatch:
         rows = self.order.rows(position)
-        batches = [self.windows.batch(rows[part], self._part_size) for part in self._parts]
+        batches = [self.windows.batch(rows[span], self._micro_batch_size) for span in self._micro_batches]
         return step_batch_of(batches, following, ends_epoch=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:
-        return sha256_of_rows(
-            self.windows.pieces(self.order.rows(position)), self.order.batch_size, self.windows.seq_len
-        )
+        rows = self.windows.segments(self.order.rows(position))
+        return sha256_of_rows(rows, self.order.batch_size, self.windows.seq_len)
 
 
 def step_batch_of(batches: list[Batch], position: Position, *, ends_epoch: bool = False) -> StepBatch:
-    return StepBatch(
-        batches,
-        sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches),
-        position,
-        ends_epoch,
-    )
+    targets = sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches)
+    return StepBatch(batches, targets, position, ends_epoch)
 
 
 def sha256_of_rows(rows: Sequence[list[Segment]], batch_size: int, seq_len: int) -> str:
-    batch = batch_of(rows, batch_size, seq_len, isolated=False)
+    batch = collate_rows(rows, batch_size, seq_len, isolated=False)
     return hashlib.sha256(np.stack([batch["input_ids"], batch["labels"]]).astype("<i4").tobytes()).hexdigest()

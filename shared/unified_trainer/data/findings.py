@@ -8,10 +8,12 @@ from typing import Any
 
 @dataclass
 class Findings:
+    """Counts and facts about the records of a source."""
+
     layouts: Counter[str] = field(default_factory=Counter)
     """The number of records of each layout."""
     columns: dict[str, bool] = field(default_factory=dict)
-    """For each column, whether any record's value was used."""
+    """The columns, each with whether any record's value was used."""
     notes: Counter[str] = field(default_factory=Counter)
     """The number of records that needed more than to be rendered as they are, by what was done."""
     prompts: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -21,12 +23,12 @@ class Findings:
     systems: set[str] = field(default_factory=set)
     """The system messages that conversations start with, empty for none. Two show that they differ."""
     wrote_tools: bool = False
-    """Whether a template that has no tools was given those of `chatml`."""
+    """True if a template that has no tools was given those of `chatml`."""
 
     @property
     def system_prompt(self) -> str | None:
         """The system message that every conversation starts with, if there is one."""
-        return next(iter(self.systems)) or None if len(self.systems) == 1 else None
+        return (next(iter(self.systems)) or None) if len(self.systems) == 1 else None
 
     @property
     def unused_columns(self) -> list[str]:
@@ -39,7 +41,7 @@ class Findings:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Findings":
-        """A store need not have any."""
+        """Return the findings that a store keeps. Any of them may be missing."""
         return cls(
             Counter(values.get("layouts")),
             values.get("columns", {}),
@@ -51,14 +53,14 @@ class Findings:
         )
 
     @classmethod
-    def joined(cls, several: Iterable["Findings"]) -> "Findings":
+    def merge(cls, several: Iterable["Findings"]) -> "Findings":
         """Return what holds for a run's sources together. Columns belong to one source, and are left out."""
         total = cls()
-        for one in several:
-            total.layouts += one.layouts
-            total.notes += one.notes
-            total.prompts += one.prompts
-            total.stop_ids |= one.stop_ids
-            total.systems |= one.systems
-            total.wrote_tools |= one.wrote_tools
+        for findings in several:
+            total.layouts += findings.layouts
+            total.notes += findings.notes
+            total.prompts += findings.prompts
+            total.stop_ids |= findings.stop_ids
+            total.systems |= findings.systems
+            total.wrote_tools |= findings.wrote_tools
         return total

@@ -1,7 +1,4 @@
-"""Training rows from weighted sources, each of which repeats when it is spent.
-
-The order is a stored format.
-"""
+"""Training rows from weighted sources, which repeat when they are spent. The order is a stored format."""
 
 import itertools
 import logging
@@ -9,11 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
-from unified_trainer.data.feed import Feed, Place, sha256_of_rows, step_batch_of
+from unified_trainer.data.corpus import SourceRows
+from unified_trainer.data.errors import in_words
+from unified_trainer.data.feed import Feed, sha256_of_rows, step_batch_of
 from unified_trainer.data.order import Position, rows_at
-from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.data.stream import START, Stream
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
@@ -23,71 +22,63 @@ from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)
 
-Rows = list[list[Segment]]
-
-
-class Ingredient(NamedTuple):
-    name: str
-    weight: float
-    rows: TokenRows | Stream
-
-    @property
-    def sample(self) -> TokenRows:
-        return self.rows.first if isinstance(self.rows, Stream) else self.rows
+SegmentRows = list[list[Segment]]
 
 
 class MixedFeed(Feed):
-    """A position's `row` counts the rows of all sources. Its `state` has, for each source, the rows that a
-    parent run had taken, or a stream's state. So only a stream has to be read to find a step's rows."""
+    """The rows of several sources in proportion to their weights, or those of a stream.
+
+    A position's `row` counts the rows of all sources. Its `state` has, for each source, the rows that a
+    parent run had taken, or a stream's state. So only a stream has to be read to find a step's rows.
+    """
 
     def __init__(
         self,
-        sources: Sequence[Ingredient],
+        sources: Sequence[SourceRows],
         seed: int,
         batch_size: int,
         micro_batch_size: int,
         assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> None:
-        self._sources, self._seed, self._batch_size = sources, seed, batch_size
-        self._parts, self._micro = assignment.micro_batches(batch_size, micro_batch_size)
-        self._seq_len, self._isolated = sources[0].sample.seq_len, any(one.rows.isolated for one in sources)
-        # A weight is a share of tokens, so a source whose rows hold more padding gets more rows.
-        rates = [Fraction(str(one.weight)) * len(one.sample) / one.sample.counts.places for one in sources]
-        self._shares = [rate / sum(rates[at:]) for at, rate in enumerate(rates)]
-        self._coming: dict[int, Rows] = {}
+        self._seed = seed
+        self._batch_size = batch_size
+        self._micro_batches, self._micro_batch_size = assignment.micro_batches(batch_size, micro_batch_size)
+        self._sources = [opened.rows for opened in sources]
+        self._samples = [opened.known_rows for opened in sources]
+        self._names = [opened.source.name or str(index) for index, opened in enumerate(sources)]
+        weights = [Fraction(str(opened.source.weight or 1)) for opened in sources]
+        self._weights = [weight / sum(weights) for weight in weights]
+        # A weight is a fraction of the tokens, so a source whose rows hold more padding gets more rows.
+        rates = [
+            weight * len(rows) / rows.counts.positions
+            for weight, rows in zip(weights, self._samples, strict=True)
+        ]
+        self._fractions = [rate / sum(rates[index:]) for index, rate in enumerate(rates)]
+        self._seq_len = self._samples[0].seq_len
+        self._upcoming: dict[int, SegmentRows] = {}
         self._dropped: Counter[str] = Counter()
 
     @property
     def identity(self) -> str:
-        total = sum(Fraction(str(one.weight)) for one in self._sources)
-        return " + ".join(
-            f"{Fraction(str(one.weight)) / total} x {one.rows.identity}" for one in self._sources
-        )
+        weighted = zip(self._weights, self._sources, strict=True)
+        return " + ".join(f"{weight} x {source.identity}" for weight, source in weighted)
 
     def summary(self) -> str:
-        total, parts = sum(one.weight for one in self._sources), []
-        for source, rows in zip(self._sources, self.taken(10**9), strict=True):
-            per_step, sample = rows / 10**9 * self._batch_size, source.sample
+        lines = []
+        for index, rows in enumerate(self._rows_taken(10**9)):
+            sample = self._samples[index]
+            per_step = rows / 10**9 * self._batch_size
             size = (
                 f"{sample.counts.tokens:,} tokens, {len(sample) / max(per_step, 1e-9):,.0f} steps in an epoch"
             )
+            if isinstance(self._sources[index], Stream):
+                size = "a stream"
             examples = f"about {per_step * sample.counts.documents / len(sample):,.1f} examples in a step"
-            parts.append(
-                f"{source.name}: {source.weight / total:.0%}, "
-                f"{size if sample is source.rows else 'a stream'}, {examples}"
-            )
-        return "; ".join(parts)
-
-    def taken(self, rows: int) -> list[int]:
-        """Of so many rows, each source takes its share of what those before it leave."""
-        counts = []
-        for share in self._shares:
-            counts.append(math.floor(rows * share + Fraction(1, 2)))
-            rows -= counts[-1]
-        return counts
+            lines.append(f"{self._names[index]}: {float(self._weights[index]):.0%}, {size}, {examples}")
+        return "; ".join(lines)
 
     def after(self, position: Position, steps: int) -> Position:
-        if steps and any(isinstance(one.rows, Stream) for one in self._sources):
+        if steps and any(isinstance(source, Stream) for source in self._sources):
             return next(itertools.islice(self._walk(position), steps - 1, None))[1]
         return Position(0, position.row + steps * self._batch_size, position.state)
 
@@ -95,83 +86,99 @@ class MixedFeed(Feed):
         raise InputError("A mixture or a stream has no epochs. Set `training.max_steps`.")
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        return prefetch(self._draws(position))
+        return prefetch(self._step_batches(position))
 
-    def _draws(self, position: Position) -> Iterator[StepBatch]:
-        """One step ahead of its draws, so that a save need not open a stream again to hash the next batch."""
-        for (rows, end), (coming, _) in itertools.pairwise(self._walk(position, reports=True)):
-            self._coming[end.row] = coming
-            self._coming.pop(end.row - 8 * self._batch_size, None)
-            parts = (rows[part] for part in self._parts)
-            yield step_batch_of(
-                [batch_of(part, self._micro, self._seq_len, isolated=self._isolated) for part in parts], end
-            )
+    def _step_batches(self, position: Position) -> Iterator[StepBatch]:
+        """Yield batches while reading one step ahead, so that a save can hash the next without a stream."""
+        isolated = any(source.isolated for source in self._sources)
+        for (rows, end), (upcoming, _) in itertools.pairwise(self._walk(position, warns=True)):
+            self._upcoming[end.row] = upcoming
+            self._upcoming.pop(end.row - 8 * self._batch_size, None)
+            batches = [
+                collate_rows(rows[span], self._micro_batch_size, self._seq_len, isolated=isolated)
+                for span in self._micro_batches
+            ]
+            yield step_batch_of(batches, end)
 
     def next_batch_sha256(self, position: Position) -> str:
-        rows = self._coming.get(position.row) or next(self._walk(position))[0]
+        rows = self._upcoming.get(position.row) or next(self._walk(position))[0]
         return sha256_of_rows(rows, self._batch_size, self._seq_len)
 
-    def places(self, position: Position) -> dict[str, Place]:
-        places = {}
-        for source, state, taken in zip(
-            self._sources, self._states(position), self.taken(position.row), strict=True
+    def places(self, position: Position) -> dict[str, tuple[str, Position]]:
+        positions = {}
+        taken = self._rows_taken(position.row)
+        for name, source, state, rows in zip(
+            self._names, self._sources, self._states(position), taken, strict=True
         ):
-            own = (
-                Position(state["epoch"], 0, state)
-                if isinstance(source.rows, Stream)
-                else Position(*divmod(state + taken, len(source.rows)))
-            )
-            places[source.name] = source.rows.identity, own
-        return places
+            if isinstance(source, Stream):
+                positions[name] = source.identity, Position(state["epoch"], 0, state)
+            else:
+                positions[name] = source.identity, Position(*divmod(state + rows, len(source)))
+        return positions
 
-    def going_on_from(self, places: Mapping[str, Position]) -> Position | None:
-        if self.identity in places:
-            return places[self.identity]
+    def going_on_from(self, positions: Mapping[str, Position]) -> Position | None:
+        if self.identity in positions:
+            return positions[self.identity]
+        if not any(source.identity in positions for source in self._sources):
+            return None
         states = self._states(Position())
-        for at, (_, _, rows) in enumerate(self._sources):
-            if own := places.get(rows.identity):
-                states[at] = own.state if isinstance(rows, Stream) else own.epoch * len(rows) + own.row
-        return Position(0, 0, states) if any(one.rows.identity in places for one in self._sources) else None
+        for index, source in enumerate(self._sources):
+            if start := positions.get(source.identity):
+                states[index] = (
+                    start.state if isinstance(source, Stream) else start.epoch * len(source) + start.row
+                )
+        return Position(0, 0, states)
+
+    def _rows_taken(self, total: int) -> list[int]:
+        """Divide a number of rows among the sources. Each takes its fraction of what earlier ones leave."""
+        counts = []
+        for fraction in self._fractions:
+            counts.append(math.floor(total * fraction + Fraction(1, 2)))
+            total -= counts[-1]
+        return counts
 
     def _states(self, position: Position) -> list[Any]:
-        return list(position.state or (START if isinstance(one.rows, Stream) else 0 for one in self._sources))
+        return list(
+            position.state or (START if isinstance(source, Stream) else 0 for source in self._sources)
+        )
 
-    def _walk(self, position: Position, *, reports: bool = False) -> Iterator[tuple[Rows, Position]]:
-        """Each step's rows, and the position after it."""
-        states, before = self._states(position), self.taken(position.row)
+    def _walk(self, position: Position, *, warns: bool = False) -> Iterator[tuple[SegmentRows, Position]]:
+        """Yield each step's rows, and the position after it."""
+        states = self._states(position)
+        before = self._rows_taken(position.row)
         streams = {
-            at: one.rows.rows(states[at], self._report if reports else None)
-            for at, one in enumerate(self._sources)
-            if isinstance(one.rows, Stream)
+            index: source.rows(states[index], self._warn_of_dropped if warns else None)
+            for index, source in enumerate(self._sources)
+            if isinstance(source, Stream)
         }
         for end in itertools.count(position.row + self._batch_size, self._batch_size):
-            rows, after = [], self.taken(end)
-            for at, (_, _, source) in enumerate(self._sources):
+            rows = []
+            after = self._rows_taken(end)
+            for index, source in enumerate(self._sources):
                 if isinstance(source, Stream):
-                    for pieces, state in itertools.islice(streams[at], after[at] - before[at]):
-                        rows.append(pieces)
-                        states[at] = state
+                    for segments, state in itertools.islice(streams[index], after[index] - before[index]):
+                        rows.append(segments)
+                        states[index] = state
                 else:
-                    rows += self._indexed(source, states[at] + before[at], states[at] + after[at])
+                    rows += self._read_rows(
+                        source, states[index] + before[index], states[index] + after[index]
+                    )
             yield rows, Position(0, end, list(states))
             before = after
 
-    def _indexed(self, source: TokenRows, start: int, end: int) -> Rows:
-        rows: Rows = []
+    def _read_rows(self, source: TokenRows, start: int, end: int) -> SegmentRows:
+        """Return a source's rows from `start` to `end`, counted through its shuffled epochs."""
+        rows: SegmentRows = []
         while start < end:
-            epoch, place = divmod(start, len(source))
-            count = min(end - start, len(source) - place)
-            rows += source.pieces(rows_at(place, place + count, len(source), self._seed, epoch))
+            epoch, first = divmod(start, len(source))
+            count = min(end - start, len(source) - first)
+            rows += source.segments(rows_at(first, first + count, len(source), self._seed, epoch))
             start += count
         return rows
 
-    def _report(self, counts: Counts) -> None:
-        """Each time that the number has doubled."""
+    def _warn_of_dropped(self, counts: Counts) -> None:
+        """Log what streams have dropped or cut, each time that the number has doubled."""
         before = self._dropped.total()
         self._dropped += counts.dropped + Counter({"cut short": counts.cut["short"]})
         if self._dropped.total().bit_length() > before.bit_length():
             log.warning("Streams have dropped or cut so far: %s.", in_words(self._dropped))
-
-
-def in_words(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())

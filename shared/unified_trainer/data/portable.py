@@ -1,7 +1,4 @@
-"""A folder that holds a config's tokenized data and its tokenizer, and can take their place.
-
-A stored format.
-"""
+"""A folder with a config's tokenized data and its tokenizer, which stands in for them. A stored format."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -27,10 +24,10 @@ _FIELDS = {
 }
 
 FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date", "drop")
+"""The settings that a config takes from its store, with `RECORD_FIELDS`, so that `eval` knows them."""
 RECORD_FIELDS = RecordFields._fields
-"""What a config takes from its store, so that `eval` and an export know them too."""
 
-Stored = tuple[SourceConfig, TokenStore]
+StoredSource = tuple[SourceConfig, TokenStore]
 
 
 def is_portable(path: Path) -> bool:
@@ -44,25 +41,27 @@ def check_free(folder: Path) -> None:
         )
 
 
-def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[Stored]]) -> None:
-    config, index = reader.config, {}
+def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[StoredSource]]) -> None:
+    index = {}
     try:
         with atomic_folder(folder.resolve()) as scratch:
             for role, sources in roles.items():
                 index[role] = [source.model_dump(include={"name", "weight"}) for source, _ in sources]
-                for at, (_, store) in enumerate(sources):
-                    store.copy_to(scratch / f"{role}-{at}")
+                for number, (_, store) in enumerate(sources):
+                    store.copy_to(scratch / f"{role}-{number}")
             templates = Turns(reader.tokenizer, DataConfig()).templates_as_trained(Findings())
             write_files(scratch, reader.tokenizer.files(None) | template_files(templates))
-            described = {
+            description = {
                 "format_version": VERSION,
-                "config": {"data": config.model_dump(mode="json", include={*FOLLOWED, *RECORD_FIELDS})},
+                "config": {
+                    "data": reader.config.model_dump(mode="json", include={*FOLLOWED, *RECORD_FIELDS})
+                },
                 "vocabulary_sha256": reader.tokenizer.vocabulary_sha256,
                 "options": reader.options(roles["train"][0][0]),
                 "shared_options": reader.options(SourceConfig(path=folder)),
                 **index,
             }
-            (scratch / _INDEX).write_text(json.dumps(described, indent=1) + "\n", encoding="utf-8")
+            (scratch / _INDEX).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
     except OSError as error:
         raise write_failure(folder, error) from error
 
@@ -71,20 +70,24 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / _INDEX)["config"]["data"]
 
 
-def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored]:
-    """An option that the config leaves at its default is the store's. One that it sets must be."""
-    folder, index = given.path, read_versioned(given.path / _INDEX)
+def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[StoredSource]:
+    """Return a store's sources for a role. Options that the config sets must be those of the store."""
+    folder = given.path
+    allowed = {"path", "name", "weight", *RECORD_FIELDS}
+    if unused := list(given.model_dump(exclude_defaults=True, exclude=allowed)):
+        raise InputError(f"{folder} is a token store, on which `{unused[0]}` has no effect. Remove it.")
+    index = read_versioned(folder / _INDEX)
     if index["vocabulary_sha256"] != reader.tokenizer.vocabulary_sha256:
         raise InputError(
             f"{folder} was tokenized with `{index['config']['data']['tokenizer']}`, whose ids are not those "
             f"of `{reader.config.tokenizer}`. Set `data.tokenizer` to that."
         )
-    plain = Reader(DataConfig(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
+    defaults = Reader(DataConfig(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
     for name, value in json.loads(json.dumps(reader.options(given))).items():
         stored = [index[kind].get(name) for kind in ("options", "shared_options")]
         if name == "fields":  # A store may list further columns after the named ones.
             stored = [fields[: len(value)] for fields in stored]
-        if value not in (plain[name], *stored):
+        if value not in (defaults[name], *stored):
             raise InputError(
                 f"{folder} was made with another {_FIELDS[name]}. Give the same, or make it anew."
             )
@@ -96,8 +99,11 @@ def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored
         raise InputError(
             f"{folder} holds several sources, with names and weights of their own. List it alone."
         )
-    own = given.model_dump(include={"name", "weight"}, exclude_none=True)
+    overrides = given.model_dump(include={"name", "weight"}, exclude_none=True)
     return [
-        (SourceConfig(path=folder, **(source | own)), TokenStore.open(folder / f"{role}-{at}", verify=True))
-        for at, source in enumerate(sources)
+        (
+            SourceConfig(path=folder, **(source | overrides)),
+            TokenStore.open(folder / f"{role}-{number}", verify=True),
+        )
+        for number, source in enumerate(sources)
     ]

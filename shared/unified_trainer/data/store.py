@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.readers.base import place_of
-from unified_trainer.data.tokenizing.documents import Block, Documents
+from unified_trainer.data.readers.base import format_location
+from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
 from unified_trainer.utils.errors import InputError, listed, write_failure
 from unified_trainer.utils.files import atomic_folder, remove_folder, sha256_of
 
@@ -26,123 +26,133 @@ DESCRIPTION = "arrays.json"
 
 
 class DamagedStore(InputError):
-    pass
+    """A file of a store is missing, or is not what its description says."""
 
 
 @dataclass(frozen=True)
 class TokenStore:
+    """The tokens of a source's documents, one after another."""
+
     tokens: NDArray[Any]
     ends: NDArray[Any]
-    """Of each document, in `tokens`."""
+    """The index in `tokens` after each document."""
     sha256: str
-    """Of the tokens alone if they are one plain document, and else also of where they end and which train."""
+    """The hash of the tokens and, unless they are one plain document, of `ends` and `trained`."""
     trained: NDArray[Any] | None = None
+    """A flag for each token that is a target. Plain text has none."""
     origins: NDArray[Any] | None = None
-    """With `trained`, for each document its file's place in `files`, and its line."""
+    """Each document's index in `files` and its line, if `trained` is given."""
     files: list[str] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
-    """Records, by reason."""
+    """The number of dropped records, by reason."""
     skipped: dict[str, int] = field(default_factory=dict)
-    """What was no record."""
+    """The number of lines and files that held no record, by kind."""
     findings: Findings = field(default_factory=Findings)
     check: Callable[[], None] = lambda: None
-    """Raises if the tokens lie in a user's file that has changed."""
+    """A function that raises if the tokens lie in a user's file that has changed."""
 
     @classmethod
     def open(cls, folder: Path, *, verify: bool = False) -> "TokenStore":
-        arrays, facts = read_arrays(folder, verify=verify)
-        digests = [facts["sha256"][name] for name in ("tokens", "ends", "trained") if name in arrays]
+        arrays, metadata = read_arrays(folder, verify=verify)
+        digests = [metadata["sha256"][name] for name in ("tokens", "ends", "trained") if name in arrays]
         is_one_text = len(arrays["ends"]) == 1 and "trained" not in arrays
         sha256 = digests[0] if is_one_text else hashlib.sha256("".join(digests).encode()).hexdigest()
-        known = {name: facts[name] for name in ("files", "dropped", "skipped")}
-        known["findings"] = Findings.from_json(facts.get("findings", {}))
+        known = {name: metadata[name] for name in ("files", "dropped", "skipped")}
+        known["findings"] = Findings.from_json(metadata.get("findings", {}))
         origins = arrays["origins"].reshape(-1, 2) if "origins" in arrays else None
         return cls(arrays["tokens"], arrays["ends"], sha256, arrays.get("trained"), origins, **known)
 
     @classmethod
-    def in_memory(cls, blocks: Iterable[Block], files: list[Path], documents: Documents) -> "TokenStore":
-        parts = list(_parts(blocks, "<u4", files))
-        arrays = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[-1]}
+    def in_memory(
+        cls, blocks: Iterable[TokenBlock], files: list[Path], documents: DocumentTokenizer
+    ) -> "TokenStore":
+        chunks = list(_array_chunks(blocks, "<u4", files))
+        arrays = {
+            name: np.concatenate([chunk[name] for chunk in chunks if name in chunk]) for name in chunks[-1]
+        }
         sha256 = hashlib.sha256(arrays["tokens"].tobytes() + arrays["ends"].tobytes()).hexdigest()
-        names, trained, origins = list(map(str, files)), arrays.get("trained"), arrays.get("origins")
-        origins = origins if origins is None else origins.reshape(-1, 2)
-        tokens, ends, dropped = arrays["tokens"], arrays["ends"], +documents.dropped
-        return cls(tokens, ends, sha256, trained, origins, names, dropped, {}, documents.findings)
+        if "origins" in arrays:
+            arrays["origins"] = arrays["origins"].reshape(-1, 2)
+        known: dict[str, Any] = {"dropped": +documents.dropped, "findings": documents.findings, **arrays}
+        return cls(sha256=sha256, files=list(map(str, files)), **known)
 
     def copy_to(self, folder: Path) -> None:
         arrays = {name: getattr(self, name) for name in ("tokens", "ends", "trained", "origins")}
         flat = {name: array.reshape(-1) for name, array in arrays.items() if array is not None}
-        parts = (
-            {name: array[at : at + 2**24]}
+        chunks = (
+            {name: array[start : start + 2**24]}
             for name, array in flat.items()
-            for at in range(0, len(array), 2**24)
+            for start in range(0, len(array), 2**24)
         )
         folder.mkdir()
-        facts = {"files": self.files, "dropped": self.dropped, "skipped": self.skipped}
-        write_arrays(folder, parts, lambda: facts | {"findings": self.findings.as_json()})
+        metadata = {"files": self.files, "dropped": self.dropped, "skipped": self.skipped}
+        write_arrays(folder, chunks, lambda: metadata | {"findings": self.findings.as_json()})
 
-    def place_of(self, document: int) -> str:
+    def locate(self, document: int) -> str:
         """Say where a document comes from. Only examples know their file and line."""
         if self.origins is None:
             return f"Document {document + 1:,} of {listed(self.files, 3)}"
         file, line = self.origins[document].tolist()
-        return place_of(Path(self.files[file]), line)
-
-    def named(self, files: list[Path]) -> "TokenStore":
-        """The same content may lie elsewhere now."""
-        return replace(self, files=list(map(str, files)))
+        return format_location(Path(self.files[file]), line)
 
 
 def write_store(
     folder: Path,
-    blocks: Iterable[Block],
-    vocabulary: int,
+    blocks: Iterable[TokenBlock],
+    vocab_size: int,
     files: list[Path],
-    counts: Callable[[], dict[str, Any]],
+    metadata: Callable[[], dict[str, Any]],
 ) -> None:
-    dtype = "<u1" if vocabulary <= 2**8 else "<u2" if vocabulary <= 2**16 else "<u4"
+    dtype = "<u1" if vocab_size <= 2**8 else "<u2" if vocab_size <= 2**16 else "<u4"
     write_arrays(
-        folder, _parts(blocks, dtype, files), lambda: {"files": [file.name for file in files], **counts()}
+        folder,
+        _array_chunks(blocks, dtype, files),
+        lambda: {"files": [file.name for file in files], **metadata()},
     )
 
 
-def _parts(blocks: Iterable[Block], dtype: str, files: list[Path]) -> Iterable[dict[str, NDArray[Any]]]:
+def _array_chunks(
+    blocks: Iterable[TokenBlock], dtype: str, files: list[Path]
+) -> Iterable[dict[str, NDArray[Any]]]:
     yield {"tokens": np.empty(0, dtype), "ends": np.empty(0, "<i8")}
-    total, places = 0, {file: at for at, file in enumerate(files)}
+    total = 0
+    indices = {file: index for index, file in enumerate(files)}
     for tokens, ends, trained, origins in blocks:
-        part = {"tokens": tokens.astype(dtype), "ends": (ends + total).astype("<i8")}
+        chunk = {"tokens": tokens.astype(dtype), "ends": (ends + total).astype("<i8")}
         if trained is not None:
-            part["trained"] = trained.astype("<u1")
-            part["origins"] = np.array([(places[file], line) for file, line in origins], "<i8")
+            chunk["trained"] = trained.astype("<u1")
+            chunk["origins"] = np.array([(indices[file], line) for file, line in origins], "<i8")
         total += len(tokens)
-        yield part
+        yield chunk
 
 
 def write_arrays(
-    folder: Path, parts: Iterable[Mapping[str, NDArray[Any]]], facts: Callable[[], dict[str, Any]]
+    folder: Path, chunks: Iterable[Mapping[str, NDArray[Any]]], metadata: Callable[[], dict[str, Any]]
 ) -> None:
-    """Each array is the headerless file `<name>.bin`, which grows part by part."""
+    """Append each chunk of an array to the headerless file `<name>.bin`, and then write the description."""
     files: dict[str, Any] = {}
     digests: dict[str, Any] = {}
-    types: dict[str, str] = {}
+    dtypes: dict[str, str] = {}
     with ExitStack() as stack:
-        for part in parts:
-            for name, array in part.items():
+        for chunk in chunks:
+            for name, array in chunk.items():
                 if name not in files:
                     files[name] = stack.enter_context((folder / f"{name}.bin").open("wb"))
-                    digests[name], types[name] = hashlib.sha256(), array.dtype.name
-                files[name].write(data := array.tobytes())
+                    digests[name] = hashlib.sha256()
+                    dtypes[name] = array.dtype.name
+                data = array.tobytes()
+                files[name].write(data)
                 digests[name].update(data)
         sizes = {name: file.tell() for name, file in files.items()}
     hashes = {name: digest.hexdigest() for name, digest in digests.items()}
-    described = {"format_version": VERSION, "dtype": types, "bytes": sizes, "sha256": hashes, **facts()}
-    (folder / DESCRIPTION).write_text(json.dumps(described, indent=1) + "\n", encoding="utf-8")
+    description = {"format_version": VERSION, "dtype": dtypes, "bytes": sizes, "sha256": hashes, **metadata()}
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
 
 
 def read_versioned(file: Path) -> dict[str, Any]:
     try:
-        facts = json.loads(file.read_bytes())
-        version = facts["format_version"]
+        metadata = json.loads(file.read_bytes())
+        version = metadata["format_version"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise DamagedStore(f"{file} is missing or damaged. Copy the store again, or make it anew.") from None
     if version != VERSION:
@@ -150,35 +160,36 @@ def read_versioned(file: Path) -> dict[str, Any]:
             f"{file} has format version {version!r}, but this release reads {VERSION}. Upgrade "
             "unified-trainer."
         )
-    return facts
+    return metadata
 
 
 def read_arrays(folder: Path, *, verify: bool = False) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    facts, arrays = read_versioned(folder / DESCRIPTION), {}
-    for name, dtype in facts["dtype"].items():
+    """Map the arrays of a folder, and return them with its description. `verify` checks their hashes."""
+    metadata = read_versioned(folder / DESCRIPTION)
+    arrays = {}
+    for name, dtype in metadata["dtype"].items():
         file = folder / f"{name}.bin"
-        is_whole = name.isalpha() and dtype in ("uint8", "uint16", "uint32", "int64") and file.is_file()
-        if not (is_whole and file.stat().st_size == facts["bytes"][name]) or (
-            verify and sha256_of(file) != facts["sha256"][name]
-        ):
+        exists = name.isalpha() and dtype in ("uint8", "uint16", "uint32", "int64") and file.is_file()
+        is_complete = exists and file.stat().st_size == metadata["bytes"][name]
+        if not is_complete or (verify and sha256_of(file) != metadata["sha256"][name]):
             raise DamagedStore(f"{file} is missing or damaged. Copy the store again, or make it anew.")
-        little = np.dtype(dtype).newbyteorder("<")
-        # A plain view, since slicing a `memmap` is slow.
-        arrays[name] = (
-            np.asarray(np.memmap(file, little, "r")) if facts["bytes"][name] else np.empty(0, little)
+        little_endian = np.dtype(dtype).newbyteorder("<")
+        mapped = (
+            np.memmap(file, little_endian, "r") if metadata["bytes"][name] else np.empty(0, little_endian)
         )
-    return arrays, facts
+        arrays[name] = np.asarray(mapped)  # A plain view, since slicing a `memmap` is slow
+    return arrays, metadata
 
 
-def cached(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
-    """The folder for a key. Of several processes one writes it, whole or not at all, and the others wait."""
+def cached_folder(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
+    """Return the folder for a key. If it is missing, one process writes it atomically and the others wait."""
     folder = cache / hashlib.sha256(json.dumps([VERSION, key], sort_keys=True).encode()).hexdigest()[:32]
-    if _is_whole(folder):
+    if _is_intact(folder):
         return folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
+            if not _is_intact(folder):
                 if folder.exists():
                     log.warning("%s is damaged, so it is made anew.", folder)
                     remove_folder(folder)
@@ -190,7 +201,7 @@ def cached(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         read_arrays(folder, verify=True)
     except (DamagedStore, KeyError, TypeError, AttributeError):

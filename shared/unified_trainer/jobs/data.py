@@ -1,7 +1,6 @@
-"""What a config's data comes to, before any model sees it."""
+"""Describes a config's data as a model will get it, for the `data` command."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,14 @@ import numpy as np
 
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.corpus import Part, open_corpus
+from unified_trainer.data.corpus import SourceRows, open_corpus
 from unified_trainer.data.order import Position
-from unified_trainer.data.packing.windows import Counts, Joined, TokenRows
-from unified_trainer.data.portable import check_free, write_portable
+from unified_trainer.data.packing.windows import ConcatRows, TokenRows
+from unified_trainer.data.portable import StoredSource, check_free, write_portable
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.jobs.run_data import feed_of, is_mixture, reader_of
+from unified_trainer.jobs.run_data import build_feed, is_mixture, reader_of
 from unified_trainer.jobs.settle import settle
 from unified_trainer.utils.errors import InputError
 
@@ -27,17 +26,17 @@ Sample = list[list[tuple[str, bool]]]
 
 
 @dataclass(frozen=True)
-class Description:
+class DataDescription:
     facts: dict[str, Any]
-    """Strict JSON."""
+    """The counts and lengths, as strict JSON."""
     summary: str
     samples: list[Sample]
 
 
 def describe_data(
     config: RunConfig, out: Path | None = None, *, samples: int = 2, progress: bool = True
-) -> Description:
-    """Prepares the data. With `out`, it also writes a portable store."""
+) -> DataDescription:
+    """Tokenize a config's data and describe it. With `out`, also write a portable store there."""
     if config.data.train is None:
         raise InputError("`data` describes what `data.train` names, but here a function gives the data.")
     if out:
@@ -47,39 +46,37 @@ def describe_data(
     newest = RunFolder(config.output_dir).newest_manifest()
     config = settle(config, newest.config if newest else None, progress=progress)
     reader = reader_of(config, progress=progress)
-    corpus = open_corpus(reader)
+    train, validation = open_corpus(reader)
     if out:
-        if not all(part.store for part in corpus.train + corpus.validation):
+        if not all(opened.store for opened in train + validation):
             raise InputError("`-o` writes tokens, so it takes no images. Copy their folder as it is.")
-        roles = {"train": corpus.train, "validation": corpus.validation if config.data.validation else []}
-        write_portable(
-            out,
-            reader,
-            {role: [(one.source, one.store) for one in parts if one.store] for role, parts in roles.items()},
-        )
-    feed, facts = feed_of(corpus.train, config), _facts(corpus.train)
+        named = validation if config.data.validation else []
+        write_portable(out, reader, {"train": _stores(train), "validation": _stores(named)})
+    feed = build_feed(train, config)
+    facts = _split_facts(train)
     facts["seq_len"] = config.data.seq_len
-    facts["validation"] = _facts(corpus.validation) if corpus.validation else None
-    facts["steps_in_an_epoch"] = None if is_mixture(corpus.train) else feed.steps_until(Position(), 1)
+    facts["validation"] = _split_facts(validation) if validation else None
+    facts["steps_in_an_epoch"] = None if is_mixture(train) else feed.steps_until(Position(), 1)
     rows = (
         row
         for step_batch in feed.step_batches(Position())
         for batch in step_batch.micro_batches
-        for row in _rows(batch, reader.tokenizer)
+        for row in _decode_rows(batch, reader.tokenizer)
     )
-    return Description(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
+    return DataDescription(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
 
 
-def _sample(part: Part) -> TokenRows:
-    return part.rows.first if isinstance(part.rows, Stream) else part.rows
+def _stores(sources: list[SourceRows]) -> list[StoredSource]:
+    return [(opened.source, opened.store) for opened in sources if opened.store]
 
 
-def _facts(parts: list[Part]) -> dict[str, Any]:
-    return _totals(Joined(list(map(_sample, parts)))) | {"sources": [_of_source(part) for part in parts]}
+def _split_facts(sources: list[SourceRows]) -> dict[str, Any]:
+    totals = _totals(ConcatRows([opened.known_rows for opened in sources]))
+    return totals | {"sources": list(map(_source_facts, sources))}
 
 
 def _totals(rows: TokenRows) -> dict[str, Any]:
-    counts: Counts = rows.counts
+    counts = rows.counts
     return {
         "documents": counts.documents,
         "tokens": counts.tokens,
@@ -88,50 +85,45 @@ def _totals(rows: TokenRows) -> dict[str, Any]:
         "dropped_by_reason": dict(counts.dropped),
         "cut": dict(counts.cut),
         "rows": len(rows),
-        "padding": 1 - counts.places / (len(rows) * rows.seq_len),
+        "padding": 1 - counts.positions / (len(rows) * rows.seq_len),
     }
 
 
-def _of_source(part: Part) -> dict[str, Any]:
+def _source_facts(opened: SourceRows) -> dict[str, Any]:
     facts = {
-        "name": part.label,
-        "weight": part.source.weight,
-        "first_buffer_only": isinstance(part.rows, Stream),
-        "layouts": dict(part.findings.layouts),
-        "unused_columns": part.findings.unused_columns,
-        "notes": dict(+part.findings.notes),
-        **_totals(_sample(part)),
+        "name": opened.source.name or str(opened.source.path),
+        "weight": opened.source.weight,
+        "first_buffer_only": isinstance(opened.rows, Stream),
+        "layouts": dict(opened.findings.layouts),
+        "unused_columns": opened.findings.unused_columns,
+        "notes": dict(+opened.findings.notes),
+        **_totals(opened.known_rows),
     }
-    if part.store:
-        start, end, _ = part.span.indices(len(part.store.tokens))
-        lengths = np.diff(np.clip(part.store.ends, start, end), prepend=start)
+    if opened.store:
+        start, end, _ = opened.span.indices(len(opened.store.tokens))
+        lengths = np.diff(np.clip(opened.store.ends, start, end), prepend=start)
         lengths = lengths[lengths > 0]
-        shares = {"min": 0, "median": 50, "p95": 95, "max": 100}
+        percentiles = {"min": 0, "median": 50, "p95": 95, "max": 100}
         facts["lengths"] = {
-            name: int(np.percentile(lengths, share, method="nearest")) for name, share in shares.items()
+            name: int(np.percentile(lengths, percent, method="nearest"))
+            for name, percent in percentiles.items()
         }
-        facts["skipped"] = dict(Counter(part.store.skipped))
+        facts["skipped"] = dict(opened.store.skipped)
     return facts
 
 
-def _rows(batch: Any, tokenizer: Tokenizer) -> Iterator[Sample]:
-    """From the very batches that a model gets."""
+def _decode_rows(batch: Any, tokenizer: Tokenizer) -> Iterator[Sample]:
+    """Yield the text of each row of a batch that a model gets, up to each document's last target."""
     for index, (inputs, labels) in enumerate(zip(batch["input_ids"], batch["labels"], strict=True)):
         segments = batch["segment_ids"][index] if "segment_ids" in batch else np.ones(len(inputs), int)
         documents = []
         for segment in range(1, segments.max() + 1):
-            own, targets = inputs[segments == segment], labels[segments == segment]
-            if not len(places := np.flatnonzero(targets != NO_TARGET)):
-                continue
-            trained = np.append(False, targets != NO_TARGET)[: places[-1] + 2]
-            tokens = np.where(
-                trained, np.append(0, targets)[: len(trained)], np.append(own, 0)[: len(trained)]
-            )
-            runs = itertools.groupby(
-                zip(tokens.tolist(), trained.tolist(), strict=True), lambda pair: pair[1]
-            )
-            documents.append(
-                [(tokenizer.decode([token for token, _ in run]), is_trained) for is_trained, run in runs]
-            )
+            targets = np.append(NO_TARGET, labels[segments == segment])
+            trained = np.trim_zeros(targets != NO_TARGET, "b")
+            tokens = np.where(targets != NO_TARGET, targets, np.append(inputs[segments == segment], 0))
+            pairs = zip(tokens.tolist(), trained.tolist(), strict=False)
+            runs = itertools.groupby(pairs, lambda pair: pair[1])
+            if texts := [(tokenizer.decode([token for token, _ in run]), flag) for flag, run in runs]:
+                documents.append(texts)
         if documents:
             yield documents

@@ -11,12 +11,12 @@ import numpy as np
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.config.schema import RunConfig, TrainingConfig
-from unified_trainer.data.corpus import Part, joined, kept_of, open_corpus
+from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.mixture import Ingredient, MixedFeed
+from unified_trainer.data.holdout import train_size
+from unified_trainer.data.mixture import MixedFeed
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.packing.windows import TokenRows
 from unified_trainer.data.reading import Reader
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
@@ -37,6 +37,8 @@ from unified_trainer.utils.seeds import derive_seed
 
 
 class Validation(Protocol):
+    """The validation data of a run, which can score an engine."""
+
     @property
     def identity(self) -> str: ...
 
@@ -45,6 +47,8 @@ class Validation(Protocol):
 
 @dataclass(frozen=True)
 class RunData:
+    """The data of a run."""
+
     feed: Feed
     validation: Validation | None
     tokenizer: Tokenizer | None
@@ -60,58 +64,67 @@ def open_data(
     progress: bool = False,
     assignment: DeviceAssignment = SINGLE_DEVICE,
 ) -> RunData:
-    """`custom_model` is the code of a user's model."""
-    seed, batch_size, micro = config.seed, config.training.batch_size, config.training.rows_at_a_time
-    if custom_model is None:
-        train, validation = open_corpus(reader := reader_of(config, progress=progress))
-        held = TextValidation(validation, micro, reader.tokenizer, assignment) if validation else None
-        has_replies, findings = any(part.has_replies for part in train), _findings(train)
-        return RunData(feed_of(train, config, assignment), held, reader.tokenizer, has_replies, findings)
-    splits = splits_of(custom_model)
-    own, held_out, own_tokenizer, findings = (
-        _call_data_function(custom_model) if config.data.train is None else _open_text(config, progress)
-    )
-    parts = {"train": own, "validation": held_out}
-    own, held_out = (_as_rows_or_batches(parts[kind], splits[kind], custom_model) for kind in STAGE_OPTIONS)
-    if config.data.train is None and config.data.validation_fraction:
-        own, held_out = _hold_out(own, held_out, config)
-    if held_out is None:
-        for name in config.evaluation.decisions():
-            raise InputError(
-                f"`evaluation.{name}` needs validation data. Return some from the data function, or set "
-                "`data.validation_fraction`."
-            )
-    elif isinstance(held_out, BatchSource):
-        held_out.refuse_reuse(2)
-    if isinstance(own, BatchSource):
-        _refuse_batch_sizes(config.training)
-        if assignment.local < assignment.devices:
-            raise InputError(
-                "`parallel.devices` is above 1, but the data function gives ready batches, which processes "
-                "cannot divide. Return rows, or use one device."
-            )
-        own.refuse_reuse(config.training.epochs or 1)
-    assert own is not None
+    """Open the training and validation data of a run. `custom_model` is the code of a user's model."""
+    if custom_model is not None:
+        return _open_custom_data(config, custom_model, progress, assignment)
+    reader = reader_of(config, progress=progress)
+    train, held_out = open_corpus(reader)
+    validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
     return RunData(
-        BatchFeed(own)
-        if isinstance(own, BatchSource)
-        else RowFeed(own, splits["train"], seed, batch_size, micro, assignment),
-        None if held_out is None else CustomValidation(held_out, splits["validation"], micro),
-        own_tokenizer,
-        findings=findings,
+        build_feed(train, config, assignment),
+        validation if held_out else None,
+        reader.tokenizer,
+        any(opened.has_replies for opened in train),
+        Findings.merge(opened.findings for opened in train),
     )
 
 
-def splits_of(custom_model: CustomModel) -> dict[str, SplitOptions]:
-    return declared_splits(
+def _open_custom_data(
+    config: RunConfig, custom_model: CustomModel, progress: bool, assignment: DeviceAssignment
+) -> RunData:
+    """Open the data of a user's model: what its data function returns, or the text of `data.train`."""
+    splits = declared_splits(
         custom_model.config.data.dataflow,
         custom_model.loss,
         lambda name: import_function(name, "data.dataflow"),
     )
+    if config.data.train is None:
+        data, tokenizer, findings = _call_data_function(custom_model), None, Findings()
+    else:
+        data, tokenizer, findings = _open_text(config, progress)
+    train, held_out = (
+        _as_rows_or_batches(data.get(kind), splits[kind], custom_model) for kind in STAGE_OPTIONS
+    )
+    if config.data.train is None and config.data.validation_fraction:
+        train, held_out = _hold_out(train, held_out, config)
+    if held_out is None and (needing := list(config.evaluation.decisions())):
+        raise InputError(
+            f"`evaluation.{needing[0]}` needs validation data. Return some from the data function, or set "
+            "`data.validation_fraction`."
+        )
+    if isinstance(held_out, BatchSource):
+        held_out.refuse_reuse(2)
+    micro_batch_size = config.training.rows_at_a_time
+    feed: Feed
+    if isinstance(train, BatchSource):
+        _check_ready_batches(config.training, assignment)
+        train.refuse_reuse(config.training.epochs or 1)
+        feed = BatchFeed(train)
+    else:
+        assert train is not None
+        feed = RowFeed(
+            train, splits["train"], config.seed, config.training.batch_size, micro_batch_size, assignment
+        )
+    validation = (
+        None if held_out is None else CustomValidation(held_out, splits["validation"], micro_batch_size)
+    )
+    return RunData(feed, validation, tokenizer, findings=findings)
 
 
-def _call_data_function(custom_model: CustomModel) -> tuple[Any, Any, None, Findings]:
-    reference, config = custom_model.model.custom.data_of(custom_model.name), custom_model.config
+def _call_data_function(custom_model: CustomModel) -> Mapping[str, Any]:
+    """Return what a user's data function gives, by split."""
+    config = custom_model.config
+    reference = custom_model.model.custom.data_of(custom_model.name)
     assert reference is not None
     setting = f"model.custom.{custom_model.name}.data" if custom_model.code.data else "model.custom.data"
     data = call_with_args(reference, setting, config.data.args, "data.args", {"seed": config.seed})
@@ -121,7 +134,7 @@ def _call_data_function(custom_model: CustomModel) -> tuple[Any, Any, None, Find
         check_choice(f"split from {reference}:", key, STAGE_OPTIONS)
     if data["train"] is None:
         raise InputError(f"`{setting}` returned no training data. Return rows or batches.")
-    return data["train"], data.get("validation"), None, Findings()
+    return data
 
 
 def _as_rows_or_batches(
@@ -134,20 +147,26 @@ def _as_rows_or_batches(
 
 
 def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows]:
-    """At random, since a table is often sorted by its label."""
+    """Split rows for `data.validation_fraction`, at random, since a table is often sorted by its label."""
     if validation is not None or not isinstance(rows, Rows):
         why = "batches, not rows" if validation is None else "validation data itself"
         raise InputError(f"`data.validation_fraction` is set, but the data function gives {why}. Remove it.")
     order = shuffled_rows(np.arange(rows.count), rows.count, derive_seed(config.seed, "validation"), 0)
-    end = kept_of(rows.count, config.data.validation_fraction)
+    end = train_size(rows.count, config.data.validation_fraction)
     return rows.pick(np.sort(order[:end])), rows.pick(np.sort(order[end:]))
 
 
-def _refuse_batch_sizes(training: TrainingConfig) -> None:
-    for name in training.model_dump(exclude_defaults=True, include={"batch_size", "micro_batch_size"}):
+def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment) -> None:
+    """Refuse the settings that need rows, for a data function that gives batches."""
+    if sizes := list(training.model_dump(exclude_defaults=True, include={"batch_size", "micro_batch_size"})):
         raise InputError(
-            f"`training.{name}` has no effect, since the data function gives batches. Remove it, or return "
-            "rows: a tuple or mapping of arrays, or an indexed data set."
+            f"`training.{sizes[0]}` has no effect, since the data function gives batches. Remove it, or "
+            "return rows: a tuple or mapping of arrays, or an indexed data set."
+        )
+    if assignment.local < assignment.devices:
+        raise InputError(
+            "`parallel.devices` is above 1, but the data function gives ready batches, which processes "
+            "cannot divide. Return rows, or use one device."
         )
 
 
@@ -165,53 +184,40 @@ def reader_of(config: RunConfig, *, progress: bool = False) -> Reader:
 
 
 def _model_folder(config: RunConfig) -> Path:
-    """A run that has started has its own copy of the model's settings."""
+    """Return the folder with the model's settings. A run that has started has a copy of them."""
     folder = RunFolder(config.output_dir)
-    if own := next(
-        (
-            path
-            for path in map(folder.checkpoint_path, folder.saved_steps()[::-1])
-            if (path / "config.json").exists()
-        ),
-        None,
-    ):
-        return own
+    for path in map(folder.checkpoint_path, folder.saved_steps()[::-1]):
+        if (path / "config.json").exists():
+            return path
     assert config.model.pretrained is not None
     return open_model(config.model.pretrained, load_options_of(dict(config.model))).folder
 
 
-def feed_of(parts: list[Part], config: RunConfig, assignment: DeviceAssignment = SINGLE_DEVICE) -> Feed:
-    """Sources without weights are read as one."""
+def build_feed(
+    sources: list[SourceRows], config: RunConfig, assignment: DeviceAssignment = SINGLE_DEVICE
+) -> Feed:
+    """Return the feed of the training sources. Sources without weights are read as one."""
     sizes = config.seed, config.training.batch_size, config.training.rows_at_a_time, assignment
-    if not is_mixture(parts):
-        return ShuffledFeed(joined(parts), *sizes)
+    if not is_mixture(sources):
+        return ShuffledFeed(concat_rows(sources), *sizes)
     if "epoch" in (config.evaluation.eval_steps, config.checkpoint.save_steps):
         raise InputError(
             "A mixture or a stream has no epochs. Give `eval_steps` and `save_steps` as numbers."
         )
-    names = [part.source.name or str(at) for at, part in enumerate(parts)]
-    return MixedFeed(
-        [
-            Ingredient(name, part.source.weight or 1, part.rows)
-            for name, part in zip(names, parts, strict=True)
-        ],
-        *sizes,
-    )
+    return MixedFeed(sources, *sizes)
 
 
-def is_mixture(parts: list[Part]) -> bool:
-    return any(part.source.streaming or (part.source.weight and len(parts) > 1) for part in parts)
+def is_mixture(sources: list[SourceRows]) -> bool:
+    return any(opened.source.streaming or (opened.source.weight and len(sources) > 1) for opened in sources)
 
 
-def _open_text(config: RunConfig, progress: bool) -> tuple[TokenRows, TokenRows | None, Tokenizer, Findings]:
-    """For a user's model."""
-    train, validation = open_corpus(reader := reader_of(config, progress=progress))
+def _open_text(config: RunConfig, progress: bool) -> tuple[Mapping[str, Any], Tokenizer, Findings]:
+    """Return the rows of a config's text for a user's model, by split."""
+    reader = reader_of(config, progress=progress)
+    train, validation = open_corpus(reader)
     if is_mixture(train):
         raise InputError(
             "`data.train` has a `weight` or `streaming`, which `model.type: custom` lacks. Remove them."
         )
-    return joined(train), joined(validation) if validation else None, reader.tokenizer, _findings(train)
-
-
-def _findings(parts: list[Part]) -> Findings:
-    return Findings.joined(part.findings for part in parts)
+    rows = {"train": concat_rows(train), "validation": concat_rows(validation) if validation else None}
+    return rows, reader.tokenizer, Findings.merge(opened.findings for opened in train)

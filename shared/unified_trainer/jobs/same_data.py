@@ -3,7 +3,7 @@
 from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.mixture import in_words
+from unified_trainer.data.errors import in_words
 from unified_trainer.data.order import ORDER_VERSION
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.utils.errors import InputError
@@ -12,15 +12,19 @@ from unified_trainer.utils.errors import InputError
 def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where: object) -> None:
     """Refuse data other than what the checkpoint at `where` was trained on."""
     assert manifest.config is not None
-    saved, is_text = manifest.data, config.data.train is not None
-    if (identity := saved.sources["train"].identity) != data.feed.identity:
+    saved = manifest.data
+    is_text = config.data.train is not None
+    identity = saved.sources["train"].identity
+    if identity != data.feed.identity:
         _refuse_earlier_reading(config, data, manifest.config, where)
+        if is_text:
+            raise InputError(
+                f"`data.train`: the text of {config.data.shown('train')} is not what {where} was "
+                f"trained on, which was in {manifest.config.data.shown('train')}. Name that text, with the "
+                f"same tokenizer and weights, or {BRANCH_ADVICE}."
+            )
         raise InputError(
-            f"`data.train`: the text of {config.data.shown('train')} is not what {where} was "
-            f"trained on, which was in {manifest.config.data.shown('train')}. Name that text, with the "
-            f"same tokenizer and weights, or {BRANCH_ADVICE}."
-            if is_text
-            else f"The data function gives {data.feed.identity}, but {where} was trained on "
+            f"The data function gives {data.feed.identity}, but {where} was trained on "
             f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
         )
     expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))

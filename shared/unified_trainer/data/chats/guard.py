@@ -1,131 +1,182 @@
-"""Finds what a chat template leaves out of a conversation.
+"""Finds what a chat template leaves out of a conversation, and a way to render it that loses nothing.
 
-A copy of the conversation gets a numbered tag at both ends of each of its parts, and is rendered as the real
-one is. A tag that is missing from the text stands for a part that is lost, however the template quotes, trims
-or rearranges the rest. Tags are digits, which no escaping changes.
+A copy of the conversation gets a numbered tag at both ends of each of its elements, and is rendered as the
+real one is. A tag that is missing from the text stands for an element that is lost, however the template
+quotes, trims or rearranges the rest. Tags are digits, which no escaping changes.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from unified_trainer.data.chats.messages import (
     END_OF_REASONING,
-    SYSTEM_ROLES,
     Arguments,
     Conversation,
     Message,
     is_trained,
 )
+from unified_trainer.data.chats.rewrites import Rewrite, drop_kind, rewrite_sets
+from unified_trainer.utils.errors import InputError
 
 _TAG = re.compile(r"7319(\d{8})9137")
 _MARKUP = re.compile(r"(<[^<>\s]{1,40}>)")
-"""Templates cut texts at such markup, as at `</think>`, so what lies between gets tags of its own."""
+"""Markup at which templates cut texts, such as `</think>`. What lies between is tagged separately."""
+
+T = TypeVar("T")
 
 
-class Part(NamedTuple):
+class Unrenderable(InputError):
+    """A template fails on a conversation, or leaves a part of it out."""
+
+    def __init__(self, problem: str, kind: str | None = None) -> None:
+        self.problem = problem
+        self.drop_fix = f"`data.drop={kind}` to drop such parts, or " if kind else ""
+        super().__init__(
+            f"{problem}. Give another `data.chat_template`, such as `chatml`. Or set {self.drop_fix}"
+            "`data.drop=records` to drop such records."
+        )
+
+
+class Element(NamedTuple):
+    """Something that a conversation says, such as a message's text or a call's argument."""
+
     message: int | None
-    """Its place in the conversation. None for a tool's definition."""
+    """The index of its message, or None for a tool's definition."""
     name: str
     """What to call it in an error."""
     kind: str | None = None
     """The value of `data.drop` that removes it."""
 
 
-class Tagged:
+def render_without_loss(
+    conversation: Conversation, template: str, attempt: Callable[[Sequence[Rewrite]], tuple[T, list[Element]]]
+) -> T:
+    """Return the result of the first set of rewrites for which `attempt` finds no lost element."""
+    failure = None
+    fewest: list[Element] = []
+    for rewrites in rewrite_sets(conversation, template):
+        try:
+            result, lost = attempt(rewrites)
+        except InputError as error:
+            failure = failure or error
+            continue
+        if not lost:
+            return result
+        fewest = min(fewest or lost, lost, key=len)
+    if fewest:
+        raise Unrenderable(f"The chat template leaves out {fewest[0].name}", fewest[0].kind)
+    raise Unrenderable(str(failure))
+
+
+class TaggedConversation:
+    """A copy of a conversation in which each element carries tags."""
+
     def __init__(self, conversation: Conversation) -> None:
-        self._parts: list[Part] = []
-        self._of_message: dict[int, range] = {}
+        self._elements: list[Element] = []
+        self._tags_of_message: dict[int, range] = {}
         self._optional: set[int] = set()
         messages, tools = conversation
         self.conversation = Conversation(
-            [self._message(message, place) for place, message in enumerate(messages)],
-            tools and [self._tool(tool) for tool in tools],
+            [self._tag_message(message, index) for index, message in enumerate(messages)],
+            tools and [self._tag_tool(tool) for tool in tools],
         )
 
-    def lost(self, examples: Iterable[tuple[str, Iterable[int]]]) -> list[Part]:
-        """Return the lost parts, given each example's text and the places of the replies that it trains."""
-        shown, lost = set(self._optional), set[int]()
+    def lost(self, examples: Iterable[tuple[str, Iterable[int]]]) -> list[Element]:
+        """Return the lost elements, given each example's text and the indices of its trained replies."""
+        shown = set(self._optional)
+        lost: set[int] = set()
         for text, replies in examples:
             found = set(map(int, _TAG.findall(text)))
             shown |= found
-            lost.update(tag for place in replies for tag in self._of_message[place] if tag not in found)
-        lost |= set(range(len(self._parts))) - shown
-        return list(dict.fromkeys(self._parts[tag] for tag in sorted(lost)))
+            lost.update(tag for index in replies for tag in self._tags_of_message[index] if tag not in found)
+        lost |= set(range(len(self._elements))) - shown
+        return list(dict.fromkeys(self._elements[tag] for tag in sorted(lost)))
 
-    def _tag(self, part: Part) -> str:
-        self._parts.append(part)
-        return f"7319{len(self._parts) - 1:08}9137"
+    def _new_tag(self, element: Element) -> str:
+        self._elements.append(element)
+        return f"7319{len(self._elements) - 1:08}9137"
 
-    def _text(self, text: str, part: Part) -> str:
-        pieces = _MARKUP.split(text)
-        for at in range(0, len(pieces), 2):
-            if core := pieces[at].strip():
-                pieces[at] = pieces[at].replace(core, f"{self._tag(part)} {core} {self._tag(part)}", 1)
-        tagged = "".join(pieces)
-        return tagged + self._tag(part) if tagged == text and text.strip() else tagged
+    def _tag_text(self, text: str, element: Element) -> str:
+        texts = _MARKUP.split(text)
+        for position in range(0, len(texts), 2):
+            if core := texts[position].strip():
+                texts[position] = texts[position].replace(
+                    core, f"{self._new_tag(element)} {core} {self._new_tag(element)}", 1
+                )
+        tagged = "".join(texts)
+        return tagged + self._new_tag(element) if tagged == text and text.strip() else tagged
 
-    def _message(self, message: Message, place: int) -> Message:
-        role, content, number = message["role"], message["content"], place + 1
-        first, tagged, thoughts = len(self._parts), dict(message), ""
-        reasoning = Part(place, f"the reasoning of message {number}", "reasoning")
+    def _tag_message(self, message: Message, index: int) -> Message:
+        role, content = message["role"], message["content"]
+        first = len(self._elements)
+        tagged = dict(message)
+        thoughts = ""
+        reasoning = Element(index, f"the reasoning of message {index + 1}", "reasoning")
         if "reasoning_content" in message:
-            text = self._text(message["reasoning_content"], reasoning)
+            text = self._tag_text(message["reasoning_content"], reasoning)
             tagged |= {"reasoning_content": text, "thinking": text}
         if isinstance(message.get("tool_plan"), str):
-            tagged["tool_plan"] = self._text(message["tool_plan"], reasoning)
+            tagged["tool_plan"] = self._tag_text(message["tool_plan"], reasoning)
         if role == "assistant" and isinstance(content, str) and END_OF_REASONING in content:
             thoughts, end, content = content.rpartition(END_OF_REASONING)
             is_blank = not _MARKUP.sub("", thoughts).strip()
-            thoughts = (thoughts if is_blank else self._text(thoughts, reasoning)) + end
+            thoughts = (thoughts if is_blank else self._tag_text(thoughts, reasoning)) + end
         if not is_trained(message):  # A template may remove the reasoning of earlier turns.
-            self._optional.update(range(first, len(self._parts)))
-        part = _content_part(message, place)
+            self._optional.update(range(first, len(self._elements)))
+        element = _content_element(message, index)
         if isinstance(content, str):
-            tagged["content"] = thoughts + self._text(content, part)
+            tagged["content"] = thoughts + self._tag_text(content, element)
         else:
             tagged["content"] = [
-                {**one, "text": self._text(one["text"], part)} if isinstance(one.get("text"), str) else one
-                for one in content
+                {**part, "text": self._tag_text(part["text"], element)}
+                if isinstance(part.get("text"), str)
+                else part
+                for part in content
             ]
         if "tool_calls" in message:
-            tagged["tool_calls"] = [self._call(call, place) for call in message["tool_calls"]]
-        self._of_message[place] = range(first, len(self._parts))
+            tagged["tool_calls"] = [self._tag_call(call, index) for call in message["tool_calls"]]
+        self._tags_of_message[index] = range(first, len(self._elements))
         return tagged
 
-    def _call(self, call: Mapping[str, Any], place: int) -> dict[str, Any]:
+    def _tag_call(self, call: Mapping[str, Any], index: int) -> dict[str, Any]:
         function = call["function"]
-        which = f"the call of `{function['name']}` in message {place + 1}"
-        name = function["name"] + self._tag(Part(place, which, "tool_calls"))
-        arguments = self._value(function["arguments"], Part(place, f"an argument of {which}", "tool_calls"))
+        label = f"the call of `{function['name']}` in message {index + 1}"
+        name = function["name"] + self._new_tag(Element(index, label, "tool_calls"))
+        arguments = self._tag_value(
+            function["arguments"], Element(index, f"an argument of {label}", "tool_calls")
+        )
         if isinstance(function["arguments"], Arguments):
             arguments = Arguments(arguments)
         return {**call, "function": {**function, "name": name, "arguments": arguments}}
 
-    def _value(self, value: Any, part: Part) -> Any:
+    def _tag_value(self, value: Any, element: Element) -> Any:
         if isinstance(value, Mapping):
-            return {f"{key}{self._tag(part)}": self._value(item, part) for key, item in value.items()}
+            return {
+                f"{key}{self._new_tag(element)}": self._tag_value(item, element)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self._value(item, part) for item in value]
+            return [self._tag_value(item, element) for item in value]
         if isinstance(value, str):
-            return self._text(value, part)
-        return int(self._tag(part)) if type(value) in (int, float) else value
+            return self._tag_text(value, element)
+        return int(self._new_tag(element)) if type(value) in (int, float) else value
 
-    def _tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+    def _tag_tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
         """Tag its name, its description and the names of its parameters. Templates respell the rest."""
         if isinstance(tool.get("function"), Mapping):
-            return {**tool, "function": self._tool(tool["function"])}
-        tagged, which = dict(tool), f"the tool `{tool.get('name')}`"
+            return {**tool, "function": self._tag_tool(tool["function"])}
+        tagged = dict(tool)
+        label = f"the tool `{tool.get('name')}`"
         if isinstance(tool.get("name"), str):
-            tagged["name"] += self._tag(Part(None, which, "tools"))
+            tagged["name"] += self._new_tag(Element(None, label, "tools"))
         if isinstance(tool.get("description"), str):
-            tagged["description"] = self._text(
-                tool["description"], Part(None, f"the description of {which}", "tools")
-            )
+            description = Element(None, f"the description of {label}", "tools")
+            tagged["description"] = self._tag_text(tool["description"], description)
         schema = tool.get("parameters")
         if isinstance(schema, Mapping) and isinstance(schema.get("properties"), Mapping):
             properties = {
-                f"{name}{self._tag(Part(None, f'the parameter `{name}` of {which}', 'tools'))}": value
+                f"{name}{self._new_tag(Element(None, f'the parameter `{name}` of {label}', 'tools'))}": value
                 for name, value in schema["properties"].items()
             }
             tagged["parameters"] = {**schema, "properties": properties}
@@ -144,9 +195,7 @@ def without_python_arguments(text: str, messages: Iterable[Message]) -> str:
     return text
 
 
-def _content_part(message: Message, place: int) -> Part:
-    role, number = message["role"], place + 1
+def _content_element(message: Message, index: int) -> Element:
     if "tool_calls" in message:
-        return Part(place, f"the text beside the call in message {number}", "text_beside_calls")
-    kind = "system" if role in SYSTEM_ROLES else "tool_calls" if role == "tool" else None
-    return Part(place, f"message {number}, whose role is `{role}`", kind)
+        return Element(index, f"the text beside the call in message {index + 1}", "text_beside_calls")
+    return Element(index, f"message {index + 1}, whose role is `{message['role']}`", drop_kind(message))

@@ -1,4 +1,4 @@
-"""The Jinja that we write: the built-in `chatml`, and what training adds to a model's own template.
+"""The Jinja that we write: the built-in `chatml`, and what training adds to a model's template.
 
 A continued run renders its data again, so a change to the text that these give is a change of stored data.
 """
@@ -60,9 +60,8 @@ def chatml(tokenizer: Tokenizer) -> str:
     """Return ChatML with tools. If the tokenizer has no `<|im_end|>`, a reply ends with its EOS."""
     lacks_end = tokenizer.id_of("<|im_end|>") is None and "eos_token" in tokenizer.special_tokens
     adds_bos = tokenizer.beginning and "bos_token" in tokenizer.special_tokens
-    return (
-        _TOOLS_AS_TEXT + "{{- bos_token -}}\n" * bool(adds_bos) + (_CHATML_WITH_EOS if lacks_end else _CHATML)
-    )
+    bos = "{{- bos_token -}}\n" if adds_bos else ""
+    return _TOOLS_AS_TEXT + bos + (_CHATML_WITH_EOS if lacks_end else _CHATML)
 
 
 def with_tools(template: str) -> str:
@@ -81,7 +80,7 @@ def with_prompt(template: str, asked: str, shown: str) -> str:
 
 
 def without_prompt(template: str) -> str:
-    """Undo `with_prompt`, since other data may show the template's own prompt again."""
+    """Undo `with_prompt`, since other data may show the template's original prompt again."""
     if not template.startswith(_PROMPT_START):
         return template
     return template.removeprefix(_PROMPT_START).rpartition(_PROMPT_END)[0] + "\n"

@@ -1,6 +1,6 @@
 """Other ways to hand a conversation to a template that fails on it or leaves a part out, and `data.drop`.
 
-Each rewrite keeps all that the conversation says, and changes only where or in which type a part stands.
+Each rewrite keeps all that the conversation says, and changes only where or in which form a part stands.
 """
 
 import itertools
@@ -15,21 +15,21 @@ from unified_trainer.data.chats.messages import (
     Conversation,
     Message,
     Render,
-    as_json,
     as_tool,
+    to_json,
 )
 
 _HIDDEN_END = "\ue002"
-"""Stands for the end of reasoning while a template that cuts there renders a reply."""
+"""A stand-in for the end of reasoning while a template that cuts there renders a reply."""
 
 
 class Rewrite(NamedTuple):
     note: str
-    """Goes on from a number of conversations, as `data` reports it."""
+    """The words that follow a number of conversations in the report of `data`."""
     apply: Callable[[Conversation], Conversation]
 
 
-def _each(change: Callable[[Message], Message]) -> Callable[[Conversation], Conversation]:
+def _for_each_message(change: Callable[[Message], Message]) -> Callable[[Conversation], Conversation]:
     return lambda conversation: conversation._replace(messages=list(map(change, conversation.messages)))
 
 
@@ -39,7 +39,7 @@ def _arguments_as_text(message: Message) -> Message:
     calls = []
     for call in message["tool_calls"]:
         arguments = call["function"]["arguments"]
-        text = getattr(arguments, "text", None) or as_json(arguments)
+        text = getattr(arguments, "text", None) or to_json(arguments)
         calls.append(call | {"function": call["function"] | {"arguments": text}})
     return message | {"tool_calls": calls}
 
@@ -68,31 +68,29 @@ def _reasoning_in_content(message: Message) -> Message:
 
 
 def _hide_end_of_reasoning(message: Message) -> Message:
-    """Mark a reply for `keeping_reasoning`."""
+    """Mark a reply for `protect_reasoning`."""
     has_reasoning = message["role"] == "assistant" and END_OF_REASONING in (message["content"] or "")
     return message | {_HIDDEN_END: True} if has_reasoning else message
 
 
-def keeping_reasoning(render: Render) -> Render:
+def protect_reasoning(render: Render) -> Render:
     """Wrap `render`, so that it cannot cut the reasoning out of a marked reply that comes last."""
 
     def wrapped(messages: Sequence[Message], prompt: bool) -> str:
-        if prompt or _HIDDEN_END not in (last := messages[-1]):
+        if prompt or _HIDDEN_END not in messages[-1]:
             return render(messages, prompt)
+        last = messages[-1]
         hidden = last | {"content": last["content"].replace(END_OF_REASONING, _HIDDEN_END)}
         return render([*messages[:-1], hidden], False).replace(_HIDDEN_END, END_OF_REASONING)
 
     return wrapped
 
 
-def _systems_joined(conversation: Conversation) -> Conversation:
+def _join_system_messages(conversation: Conversation) -> Conversation:
     messages: list[Message] = []
     for message in conversation.messages:
-        if (
-            messages
-            and message["role"] == messages[-1]["role"] == "system"
-            and _are_texts(message, messages[-1])
-        ):
+        follows_system = bool(messages) and messages[-1]["role"] == "system"
+        if follows_system and message["role"] == "system" and _are_texts(message, messages[-1]):
             messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{message['content']}"}
         else:
             messages.append(message)
@@ -100,7 +98,7 @@ def _systems_joined(conversation: Conversation) -> Conversation:
 
 
 def _system_in_user(conversation: Conversation, first: int) -> Conversation:
-    """Put each system message from place `first` on before the text of the user's message that follows it."""
+    """Move each system message from the index `first` on into the user's message that follows it."""
     messages: list[Message] = []
     for message in conversation.messages:
         while (
@@ -117,53 +115,61 @@ def _are_texts(*messages: Message) -> bool:
     return all(isinstance(message["content"], str) for message in messages)
 
 
-_REASONING_IN_CONTENT = Rewrite("with reasoning between <think> tags", _each(_reasoning_in_content))
+_REASONING_IN_CONTENT = Rewrite(
+    "with reasoning between <think> tags", _for_each_message(_reasoning_in_content)
+)
 _REWRITES = (
-    Rewrite("with arguments as JSON text", _each(_arguments_as_text)),
-    Rewrite("with null content beside calls", _each(_null_beside_calls)),
+    Rewrite("with arguments as JSON text", _for_each_message(_arguments_as_text)),
+    Rewrite("with null content beside calls", _for_each_message(_null_beside_calls)),
     Rewrite("with tools in OpenAI's form", _wrapped_tools),
-    Rewrite("with `developer` as `system`", _each(_developer_as_system)),
+    Rewrite("with `developer` as `system`", _for_each_message(_developer_as_system)),
     _REASONING_IN_CONTENT,
-    Rewrite("with reasoning that the template would cut", _each(_hide_end_of_reasoning)),
-    Rewrite("with system messages joined", _systems_joined),
+    Rewrite("with reasoning that the template would cut", _for_each_message(_hide_end_of_reasoning)),
+    Rewrite("with system messages joined", _join_system_messages),
     Rewrite("with a later system message in the user's", lambda given: _system_in_user(given, 1)),
     Rewrite("with the system message in the user's", lambda given: _system_in_user(given, 0)),
 )
 
 
-def ways_to_render(conversation: Conversation, template: str) -> Iterator[tuple[Rewrite, ...]]:
+def rewrite_sets(conversation: Conversation, template: str) -> Iterator[tuple[Rewrite, ...]]:
     """Yield the sets of rewrites that would change a conversation, from none to all."""
     yield ()
     # A model that reasons in a form of its own must not be taught a second one.
-    has_own_form = END_OF_REASONING not in template and re.search("think|thought|reason", template)
+    has_other_form = END_OF_REASONING not in template and re.search("think|thought|reason", template)
     useful = []
     changed = conversation
     for rewrite in _REWRITES:
-        if not (has_own_form and rewrite is _REASONING_IN_CONTENT):
+        if not (has_other_form and rewrite is _REASONING_IN_CONTENT):
             before, changed = changed, rewrite.apply(changed)
-            useful += [rewrite] if changed != before else []
+            if changed != before:
+                useful.append(rewrite)
     for size in range(1, len(useful) + 1):
         yield from itertools.combinations(useful, size)
 
 
-def rewritten(conversation: Conversation, way: Sequence[Rewrite]) -> Conversation:
-    for rewrite in way:
+def apply_rewrites(conversation: Conversation, rewrites: Sequence[Rewrite]) -> Conversation:
+    for rewrite in rewrites:
         conversation = rewrite.apply(conversation)
     return conversation
 
 
-def without(kinds: Collection[str], conversation: Conversation) -> Conversation:
+def drop_parts(kinds: Collection[str], conversation: Conversation) -> Conversation:
     """Return a conversation without the parts that `data.drop` names."""
     messages = []
     for message in conversation.messages:
-        role, is_call = message["role"], "tool_calls" in message
-        if "reasoning" in kinds and role == "assistant":
+        if "reasoning" in kinds and message["role"] == "assistant":
             message = _without_reasoning_fields(message)
             if END_OF_REASONING in message["content"]:
                 message["content"] = message["content"].rpartition(END_OF_REASONING)[2].lstrip()
-        if "text_beside_calls" in kinds and is_call:
+        if "text_beside_calls" in kinds and "tool_calls" in message:
             message = message | {"content": ""}
-        is_dropped = "tool_calls" if is_call or role == "tool" else "system" if role in SYSTEM_ROLES else None
-        if is_dropped not in kinds:
+        if drop_kind(message) not in kinds:
             messages.append(message)
     return Conversation(messages, None if "tools" in kinds else conversation.tools)
+
+
+def drop_kind(message: Message) -> str | None:
+    """Return the value of `data.drop` that removes all of a message, if there is one."""
+    if "tool_calls" in message or message["role"] == "tool":
+        return "tool_calls"
+    return "system" if message["role"] in SYSTEM_ROLES else None

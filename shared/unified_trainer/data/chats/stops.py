@@ -16,10 +16,12 @@ _MARKUP = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
 class Stop(NamedTuple):
+    """The end of a reply."""
+
     token: int | None
-    """None if only a text ends the reply, as with the byte tokenizer."""
+    """The stop token, or None if only a text ends the reply, as with the byte tokenizer."""
     endings: tuple[str, ...]
-    """A reply that ends with one of these, but for white space, has its stop."""
+    """The texts that show a reply to have its stop, if it ends with one but for white space."""
     text: str
     """What any other reply gets appended."""
     spelling: str = ""
@@ -27,10 +29,14 @@ class Stop(NamedTuple):
 
 
 class Stops:
-    """`probe` returns the text of a short conversation that shows a wanted text, or else an empty one."""
+    """The stops of one template.
+
+    `probe` renders a short conversation so that it shows a wanted text, or else returns an empty text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, probe: Callable[[list[Message], str], str]) -> None:
-        self._tokenizer, self._probe = tokenizer, probe
+        self._tokenizer = tokenizer
+        self._probe = probe
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
     @cached_property
@@ -41,10 +47,10 @@ class Stops:
         """
         closing, opening = self._around_reply
         token = self._closing_token if closing.strip() else next(iter(self._tokens_in(opening)), None)
-        return closing.strip() or opening.strip() if token is None else token
+        return token if token is not None else (closing.strip() or opening.strip())
 
     @cached_property
-    def of_reply(self) -> Stop:
+    def after_reply(self) -> Stop:
         closing, opening = self._around_reply
         eos = (self._eos,) if self._eos else ()
         if isinstance(self.end, int):
@@ -56,28 +62,30 @@ class Stops:
         return Stop(None, (closing.strip(),), "") if closing.strip() else Stop(None, (), opening.rstrip())
 
     @cached_property
-    def of_call(self) -> Stop:
-        """A reply with calls may end with a token of its own, or with what opens the tool's turn."""
-        plain, one_call = self.of_reply, self._probe(_calls(1), _REPLY)
-        after = (self._probe(_calls(2), _REPLY) or one_call).partition(_REPLY)[2].rstrip()
+    def after_calls(self) -> Stop:
+        """The stop of a reply with calls, which may be another token, or what opens the tool's turn."""
+        plain = self.after_reply
+        single_call = self._probe(_reply_with_calls(1), _REPLY)
+        after = (self._probe(_reply_with_calls(2), _REPLY) or single_call).partition(_REPLY)[2].rstrip()
         if after.endswith(plain.endings):
             return plain
-        tokens = [one for one in self._tokenizer.encode_chat(after) if one in self._tokenizer.special_ids]
-        # What ends each of two calls does not end the reply.
-        if tokens and tokens.count(tokens[-1]) == 1 and after.endswith(own := self._spelling(tokens[-1])):
-            return Stop(tokens[-1], (own, *plain.endings), plain.text, own)
+        tokens = self._special_tokens_in(after)
+        if tokens and tokens.count(tokens[-1]) == 1:  # What ends each of two calls does not end the reply.
+            spelling = self._spelling(tokens[-1])
+            if after.endswith(spelling):
+                return Stop(tokens[-1], (spelling, *plain.endings), plain.text, spelling)
         result = {"role": "tool", "name": "f", "tool_call_id": "0" * 9, "content": _NEXT}
-        answered = self._probe([*_calls(1), result], _NEXT)
-        if one_call and answered.startswith(one_call) and not self._around_reply[0].strip():
-            opening = answered.removeprefix(one_call).partition(_NEXT)[0]
-            for token in self._tokens_in(opening)[:1]:
-                own = self._spelling(token)
-                return Stop(token, plain.endings, "".join(opening.partition(own)[:2]), own)
+        answered = self._probe([*_reply_with_calls(1), result], _NEXT)
+        if single_call and answered.startswith(single_call) and not self._around_reply[0].strip():
+            opening = answered.removeprefix(single_call).partition(_NEXT)[0]
+            if tokens := self._tokens_in(opening):
+                spelling = self._spelling(tokens[0])
+                return Stop(tokens[0], plain.endings, "".join(opening.partition(spelling)[:2]), spelling)
         return plain
 
     @cached_property
     def _around_reply(self) -> tuple[str, str]:
-        """What closes a last reply, and what then opens the user's turn."""
+        """The text that closes a last reply, and the text that then opens the user's turn."""
         closing = self._probe(_REPLIED, _REPLY).rpartition(_REPLY)[2]
         return closing, self._between_turns.removeprefix(closing)
 
@@ -88,9 +96,9 @@ class Stops:
 
     @cached_property
     def _closing_token(self) -> int | None:
-        """Of several tokens after a reply, the last that also comes before another turn.
+        """The last of the tokens after a reply that also comes before another turn.
 
-        An earlier one may only end a part of the reply, and a later one the whole conversation.
+        An earlier one may only end a part of the reply, and a later one the conversation.
         """
         tokens = self._tokens_in(self._around_reply[0])
         both = commonprefix([tokens, self._tokens_in(self._between_turns)]) or tokens  # noqa: RUF071
@@ -100,30 +108,32 @@ class Stops:
 
     def _tokens_in(self, text: str) -> list[int]:
         """Return the special tokens of a text, or else its markup that is one token, such as `<|end|>`."""
-        special = [one for one in self._tokenizer.encode_chat(text) if one in self._tokenizer.special_ids]
-        return special or [
-            one for one in map(self._tokenizer.id_of, _MARKUP.findall(text)) if one is not None
-        ]
+        markup = map(self._tokenizer.id_of, _MARKUP.findall(text))
+        return self._special_tokens_in(text) or [token for token in markup if token is not None]
+
+    def _special_tokens_in(self, text: str) -> list[int]:
+        return [token for token in self._tokenizer.encode_chat(text) if token in self._tokenizer.special_ids]
 
     def _spelling(self, token: int) -> str:
         return self._tokenizer.decode([token]).strip() or self._eos
 
 
-def _calls(count: int) -> list[Message]:
+def _reply_with_calls(count: int) -> list[Message]:
     function = {"name": "f", "arguments": {"x": _REPLY}}
-    calls = [{"type": "function", "id": f"{at:09}", "function": function} for at in range(count)]
+    calls = [{"type": "function", "id": f"{index:09}", "function": function} for index in range(count)]
     return [_REPLIED[0], {"role": "assistant", "content": "", "tool_calls": calls}]
 
 
 def stop_ids(generation_config: str | None, *more: object) -> list[int]:
     """Return the stop tokens of a `generation_config.json`, and then those of `more` that are ids."""
-    own: Any = json.loads(generation_config or "{}").get("eos_token_id")
-    return list(
-        dict.fromkeys(one for one in [*(own if isinstance(own, list) else [own]), *more] if type(one) is int)
-    )
+    listed: Any = json.loads(generation_config or "{}").get("eos_token_id")
+    candidates = [*listed, *more] if isinstance(listed, list) else [listed, *more]
+    return list(dict.fromkeys(token for token in candidates if type(token) is int))
 
 
 def with_stop_ids(generation_config: str | None, *more: object) -> str:
-    settings, ids = json.loads(generation_config or "{}"), stop_ids(generation_config, *more)
+    """Return a `generation_config.json` whose stop tokens include those of `more`."""
+    settings = json.loads(generation_config or "{}")
+    ids = stop_ids(generation_config, *more)
     settings.pop("_from_model_config", None)  # With it, Transformers may prefer the ids of config.json.
     return json.dumps(settings | {"eos_token_id": ids[0] if len(ids) == 1 else ids or None}, indent=2)

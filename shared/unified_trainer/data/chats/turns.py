@@ -1,4 +1,4 @@
-"""A tokenizer's chat template at work: the examples of a conversation, and the prompt for a reply."""
+"""Applies a chat template: to a conversation for its examples, and to a question for its prompt."""
 
 import datetime
 import re
@@ -10,19 +10,25 @@ from typing import Any, NamedTuple, Protocol
 
 from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
 from unified_trainer.data.chats import jinja
-from unified_trainer.data.chats.guard import Part, Tagged, without_python_arguments
+from unified_trainer.data.chats.guard import (
+    Element,
+    TaggedConversation,
+    Unrenderable,
+    render_without_loss,
+    without_python_arguments,
+)
 from unified_trainer.data.chats.messages import SYSTEM_ROLES, Conversation, Message, Render, is_trained
 from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
-from unified_trainer.data.chats.rewrites import Rewrite, keeping_reasoning, rewritten, ways_to_render
+from unified_trainer.data.chats.rewrites import Rewrite, apply_rewrites, protect_reasoning, rewrite_sets
 from unified_trainer.data.chats.stops import Stops
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.packing.bins import Marked
+from unified_trainer.data.packing.bins import MarkedText
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.errors import InputError
 
 _LONGEST_PROMPT_END = 100
-"""Characters. A longer difference between two prompts lies in the messages, not in how they ask."""
+"""The most characters in which two prompts may differ. A longer difference lies in the messages."""
 _SOME_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}},
@@ -39,30 +45,20 @@ class TemplatePlugin(Protocol):
 CHAT_TEMPLATES = Plugin[TemplatePlugin]("template", extra="hf")
 
 
-class Unrenderable(InputError):
-    """A template fails on a conversation, or leaves a part of it out."""
-
-    def __init__(self, problem: str, kind: str | None = None) -> None:
-        drops = f"`data.drop={kind}` to drop such parts, or " if kind else ""
-        super().__init__(
-            f"{problem}. Give another `data.chat_template`, such as `chatml`. Or set {drops}"
-            "`data.drop=records` to drop such records."
-        )
-        self.problem, self.kind = problem, kind
-
-
 class _Rendered(NamedTuple):
-    way: Sequence[Rewrite]
-    examples: list[Marked]
+    rewrites: Sequence[Rewrite]
+    examples: list[MarkedText]
     replies: dict[int, Reply]
-    """At least the first and the last."""
+    """The replies that were rendered in full, by index: at least the first and the last."""
 
 
 class Turns:
-    """It notes in `findings` what it did to the conversations that it was given."""
+    """Renders conversations with a config's chat template, and notes in `findings` what that took."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, findings: Findings | None = None) -> None:
-        self._tokenizer, self._config, self.findings = tokenizer, config, findings or Findings()
+        self._tokenizer = tokenizer
+        self._config = config
+        self.findings = findings or Findings()
         self._variables = tokenizer.special_tokens | config.chat_template_kwargs
         self._stops: dict[str, Stops] = {}
         self._asks: dict[str, bool] = {}
@@ -81,7 +77,7 @@ class Turns:
     @property
     def end(self) -> int | str:
         """The token that ends a reply, or else the text, which may be empty."""
-        return self._stops_of(self._plain).end
+        return self._stops_of(self._base_template).end
 
     def templates_as_trained(self, findings: Findings) -> dict[str, str]:
         """Return the run's templates by name. A `data.chat_template` replaces all of the tokenizer's."""
@@ -93,7 +89,7 @@ class Turns:
         """Return the template that asks for a reply as the examples of `findings` did."""
         if not (self.template and (findings.prompts or findings.wrote_tools)):
             return self.template
-        template = self._with_tools if findings.wrote_tools else self._plain
+        template = self._template_with_tools if findings.wrote_tools else self._base_template
         asked, shown = max(findings.prompts, key=findings.prompts.__getitem__, default=("", ""))
         if asked or shown:
             return jinja.with_prompt(template, asked, shown)
@@ -106,35 +102,35 @@ class Turns:
             [{"role": role, "content": text} for role, text in said.items() if text is not None]
         )
         try:
-            way = self._rendered(given, self._plain).way
+            rewrites = self._render(given, self._base_template).rewrites
         except Unrenderable as error:
             raise InputError(f"{error.problem}. Pass `--no-chat`, or change the messages.") from None
         assert self.template is not None
-        text = self._renderer(self.template, None)(rewritten(given, way).messages[:-1], True)
-        return self._tokenizer.encode_chat(
-            text.encode(errors="replace").decode()
-        )  # A shell passes any bytes.
+        text = self._renderer(self.template, None)(apply_rewrites(given, rewrites).messages[:-1], True)
+        text = text.encode(errors="replace").decode()  # A shell passes any bytes.
+        return self._tokenizer.encode_chat(text)
 
-    def examples(self, conversation: Conversation) -> list[Marked]:
-        """Return texts that hold all of a conversation, and train each reply whole, with a stop.
+    def examples(self, conversation: Conversation) -> list[MarkedText]:
+        """Return texts that hold all of a conversation, and train all of each reply, with a stop.
 
         What follows the last reply is left out, as nothing is learned from it. Raises `Unrenderable`.
         """
         messages, tools = conversation
-        plain = (tools and self.tool_template) or self._plain
-        if not (places := _replies(messages)):
+        template = self.tool_template if tools and self.tool_template else self._base_template
+        if not (indices := _reply_indices(messages)):
             return []
-        uses_tools = tools or any("tool_calls" in message for message in messages[: places[-1] + 1])
-        template = self._with_tools if uses_tools and plain is not self.tool_template else plain
-        rendered = self._rendered(Conversation(messages[: places[-1] + 1], tools), template)
-        self._note(rendered, template, has_calls=any("tool_calls" in messages[place] for place in places))
+        uses_tools = tools or any("tool_calls" in message for message in messages[: indices[-1] + 1])
+        if uses_tools and template is not self.tool_template:
+            template = self._template_with_tools
+        rendered = self._render(Conversation(messages[: indices[-1] + 1], tools), template)
+        self._note(rendered, template, has_calls=any("tool_calls" in messages[index] for index in indices))
         if len(self.findings.systems) < 2:
             system = messages[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
             self.findings.systems.add(system if isinstance(system, str) else "")
         return rendered.examples
 
     @cached_property
-    def _plain(self) -> str:
+    def _base_template(self) -> str:
         if self.template is None:
             raise InputError(
                 "a conversation needs a chat template, and there is none. Set `data.chat_template` to "
@@ -143,55 +139,53 @@ class Turns:
         return jinja.without_prompt(self.template)
 
     @cached_property
-    def _with_tools(self) -> str:
-        return jinja.with_tools(self._plain)
+    def _template_with_tools(self) -> str:
+        return jinja.with_tools(self._base_template)
 
     @cached_property
-    def _engine(self) -> Any:
+    def _plugin(self) -> Any:
         return CHAT_TEMPLATES.load("A chat template")
 
     def _renderer(self, template: str, tools: Any) -> Render:
         date = self._config.chat_date or datetime.date.today()
-        return keeping_reasoning(self._engine.renderer(template, self._variables, date, tools))
+        return protect_reasoning(self._plugin.renderer(template, self._variables, date, tools))
 
-    def _rendered(self, conversation: Conversation, template: str) -> _Rendered:
-        """Render a conversation in the first way that loses nothing."""
-        tagged, trained = Tagged(conversation), _replies(conversation.messages)
-        failure, fewest = None, list[Part]()
-        for way in ways_to_render(conversation, template):
-            try:
-                changed = rewritten(conversation, way)
-                examples, replies = self._marked(changed, template)
-                texts = self._texts(rewritten(tagged.conversation, way), template, len(examples))
-                places = [trained] if len(examples) == 1 else [[place] for place in trained]
-                lost = tagged.lost(zip(texts, places, strict=True))
-            except InputError as error:
-                failure = failure or error
-                continue
-            if not lost:
-                return _Rendered(way, examples, replies)
-            fewest = lost if not fewest or len(lost) < len(fewest) else fewest
-        if fewest:
-            raise Unrenderable(f"The chat template leaves out {fewest[0].name}", fewest[0].kind)
-        raise Unrenderable(str(failure))
+    def _render(self, conversation: Conversation, template: str) -> _Rendered:
+        tagged = TaggedConversation(conversation)
+        trained = _reply_indices(conversation.messages)
 
-    def _marked(self, conversation: Conversation, template: str) -> tuple[list[Marked], dict[int, Reply]]:
+        def attempt(rewrites: Sequence[Rewrite]) -> tuple[_Rendered, list[Element]]:
+            examples, replies = self._mark_replies(apply_rewrites(conversation, rewrites), template)
+            texts = self._example_texts(
+                apply_rewrites(tagged.conversation, rewrites), template, len(examples)
+            )
+            indices = [trained] if len(examples) == 1 else [[index] for index in trained]
+            return _Rendered(rewrites, examples, replies), tagged.lost(zip(texts, indices, strict=True))
+
+        return render_without_loss(conversation, template, attempt)
+
+    def _mark_replies(
+        self, conversation: Conversation, template: str
+    ) -> tuple[list[MarkedText], dict[int, Reply]]:
         messages, tools = conversation
         if template not in self._asks:
             self._asks[template] = asks_after_a_user(self._renderer(template, None))
-        render, stops, asks = self._renderer(template, tools), self._stops_of(template), self._asks[template]
+        render = self._renderer(template, tools)
+        stops = self._stops_of(template)
 
-        def reply_of(some: list[Message]) -> Reply:
-            return _with_stop(last_reply(some, render, asks_after_a_user=asks), some[-1], stops)
+        def render_reply(prefix: list[Message]) -> Reply:
+            reply = last_reply(prefix, render, asks_after_a_user=self._asks[template])
+            return _with_stop(reply, prefix[-1], stops)
 
-        return mark_replies(messages, _replies(messages), reply_of)
+        return mark_replies(messages, _reply_indices(messages), render_reply)
 
-    def _texts(self, conversation: Conversation, template: str, count: int) -> Iterator[str]:
+    def _example_texts(self, conversation: Conversation, template: str, count: int) -> Iterator[str]:
         """Yield the text of each of `count` examples."""
-        messages, render = conversation.messages, self._renderer(template, conversation.tools)
-        for place in _replies(messages)[-count:]:
-            text = render(messages[: place + 1], False)
-            yield without_python_arguments(text, messages[place : place + 1] if count > 1 else messages)
+        messages, tools = conversation
+        render = self._renderer(template, tools)
+        for index in _reply_indices(messages)[-count:]:
+            text = render(messages[: index + 1], False)
+            yield without_python_arguments(text, messages[index : index + 1] if count > 1 else messages)
 
     def _stops_of(self, template: str) -> Stops:
         if template not in self._stops:
@@ -199,53 +193,55 @@ class Turns:
         return self._stops[template]
 
     def _probe(self, template: str, messages: list[Message], wanted: str) -> str:
-        """Some templates insist on a system message or on tools."""
+        """Render messages so that they show `wanted`. Some templates insist on tools or a system message."""
         for start, tools in (([], None), ([], [_SOME_TOOL]), ([{"role": "system", "content": "?"}], None)):
             conversation = Conversation([*start, *messages], tools)
-            for way in ways_to_render(conversation, template):
+            for rewrites in rewrite_sets(conversation, template):
                 with suppress(InputError):
-                    changed = rewritten(conversation, way)
-                    if wanted in (text := self._renderer(template, changed.tools)(changed.messages, False)):
+                    changed = apply_rewrites(conversation, rewrites)
+                    text = self._renderer(template, changed.tools)(changed.messages, False)
+                    if wanted in text:
                         return text
         return ""
 
     def _note(self, rendered: _Rendered, template: str, *, has_calls: bool) -> None:
-        findings, stops = self.findings, self._stops_of(template)
-        for rewrite in rendered.way:
+        findings = self.findings
+        stops = self._stops_of(template)
+        for rewrite in rendered.rewrites:
             findings.notes[rewrite.note] += 1
-        if template is not self.tool_template and template != self._plain:
+        if template is not self.tool_template and template != self._base_template:
             findings.wrote_tools = True
         if any(reply.added_stop for reply in rendered.replies.values()):
             findings.notes["with a stop that the template lacks"] += 1
-        for stop in (stops.of_reply, stops.of_call) if has_calls else (stops.of_reply,):
-            findings.stop_ids.update(() if stop.token is None else (stop.token,))
+        used = [stops.after_reply, stops.after_calls] if has_calls else [stops.after_reply]
+        findings.stop_ids.update(stop.token for stop in used if stop.token is not None)
         findings.prompts[_prompt_ends(rendered.replies[min(rendered.replies)])] += 1
 
 
-def joined_as_they_are(conversation: Conversation) -> list[Marked]:
+def render_without_template(conversation: Conversation) -> list[MarkedText]:
     """Return the example of one prompt and its reply under no template. A system prompt comes first."""
     messages, tools = conversation
-    if not (places := _replies(messages)):
+    if not (indices := _reply_indices(messages)):
         return []
-    *before, reply = messages[: places[-1] + 1]
+    *before, reply = messages[: indices[-1] + 1]
     if tools or "tool_calls" in reply:
-        raise Unrenderable(
-            "Without a chat template, tools cannot be shown", "tools" if tools else "tool_calls"
-        )
+        kind = "tools" if tools else "tool_calls"
+        raise Unrenderable("Without a chat template, tools cannot be shown", kind)
     if "reasoning_content" in reply:
         raise Unrenderable("Without a chat template, a reply's reasoning cannot be shown", "reasoning")
     if [message["role"] for message in before] not in ([], ["user"], ["system", "user"]):
         raise Unrenderable("Without a chat template, only one prompt and its reply can be shown")
     prompt = "\n\n".join(message["content"] for message in before)
-    return [Marked(prompt + reply["content"], [(len(prompt), len(prompt) + len(reply["content"]))])]
+    return [MarkedText(prompt + reply["content"], [(len(prompt), len(prompt) + len(reply["content"]))])]
 
 
-def _replies(messages: Sequence[Message]) -> list[int]:
-    return [place for place, message in enumerate(messages) if is_trained(message)]
+def _reply_indices(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if is_trained(message)]
 
 
 def _with_stop(reply: Reply, message: Message, stops: Stops) -> Reply:
-    stop = stops.of_call if "tool_calls" in message else stops.of_reply
+    """Append the stop to a reply that lacks it."""
+    stop = stops.after_calls if "tool_calls" in message else stops.after_reply
     if not reply.text.rstrip().endswith(stop.endings, reply.start):
         reply = reply._replace(text=reply.text + stop.text, added_stop=True)
     count = reply.text.count(stop.spelling, reply.start) if stop.spelling else 0

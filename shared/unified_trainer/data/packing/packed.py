@@ -13,24 +13,25 @@ from numpy.typing import NDArray
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.packing.bins import PACKING_VERSION, Segment, pack_tightly
 from unified_trainer.data.packing.windows import Counts, TokenRows, Windows
-from unified_trainer.data.store import TokenStore, cached, read_arrays, write_arrays
+from unified_trainer.data.store import TokenStore, cached_folder, read_arrays, write_arrays
 from unified_trainer.engine.protocol import NO_TARGET, Batch
 from unified_trainer.utils.errors import InputError
 
 TOO_LONG = "longer than a row"
-MOST_DROPPED = 0.05
-"""The share of a source's examples that may be too long for a row, unless `data.overlong` is set."""
-_TOGETHER = 1 << 14
-"""Documents that are packed with each other, so that memory does not grow with the data."""
+_STORED_COUNTS = ("documents", "tokens", "targets", "places")
+_PACKED_TOGETHER = 1 << 14
+"""The number of documents that are packed with each other, so that memory does not grow with the data."""
 
-Plan = dict[str, NDArray[np.int64]]
-"""`pieces` has the start and the end of each, flat, and `rows` the number of pieces up to each row's end."""
+RowPlan = dict[str, NDArray[np.int64]]
+"""The arrays `pieces`, with each segment's start and end, and `rows`, with the segments up to a row's end."""
 
 
 @dataclass(frozen=True)
-class Packed(TokenRows):
+class PackedRows(TokenRows):
+    """Rows that hold the segments which a plan names."""
+
     store: TokenStore
-    plan: Plan
+    plan: RowPlan
     seq_len: int
     identity: str
     isolated: bool
@@ -39,8 +40,9 @@ class Packed(TokenRows):
     def __len__(self) -> int:
         return len(self.plan["rows"])
 
-    def pieces(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
-        tokens, trained, bounds = self.store.tokens, self.store.trained, self.plan["pieces"].reshape(-1, 2)
+    def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
+        tokens, trained = self.store.tokens, self.store.trained
+        bounds = self.plan["pieces"].reshape(-1, 2)
         lasts = self.plan["rows"][rows].tolist()
         firsts = np.where(rows > 0, self.plan["rows"][rows - 1], 0).tolist()
         return [
@@ -52,31 +54,37 @@ class Packed(TokenRows):
         ]
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
-        """The same as from `pieces`, without a step for each: a row may hold hundreds."""
+        """Return the given rows without a loop over their segments, of which a row may hold hundreds."""
         if not len(rows):
             return super().batch(rows, size)
-        lasts, store = self.plan["rows"][rows], self.store
+        lasts = self.plan["rows"][rows]
         counts = lasts - np.where(rows > 0, self.plan["rows"][rows - 1], 0)
-        owners, firsts = np.repeat(np.arange(len(rows)), counts), np.cumsum(counts) - counts
-        numbers = np.arange(len(owners)) - firsts[owners]
-        starts, ends = self.plan["pieces"].reshape(-1, 2)[(lasts - counts)[owners] + numbers].T
-        # Each row's pieces are followed by a run of padding, and the last row's fills the batch.
-        runs, places = np.zeros((3, len(owners) + len(rows)), np.int64), np.arange(len(owners)) + owners
-        (lengths, sources, segments), paddings = runs, firsts + counts + np.arange(len(rows))
-        runs[:, places] = ends - starts - 1, starts, numbers + 1
-        lengths[paddings] = self.seq_len - np.add.reduceat(ends - starts - 1, firsts)
-        lengths[-1] += (size - len(rows)) * self.seq_len
-        offsets, flat = np.cumsum(lengths) - lengths, np.arange(size * self.seq_len)
-        at, segment_ids = (
-            flat + np.repeat(sources - offsets, lengths),
-            np.repeat(segments.astype(np.int32), lengths),
+        firsts = np.cumsum(counts) - counts
+        row_of_segment = np.repeat(np.arange(len(rows)), counts)
+        numbers = np.arange(len(row_of_segment)) - firsts[row_of_segment]
+        starts, ends = self.plan["pieces"].reshape(-1, 2)[(lasts - counts)[row_of_segment] + numbers].T
+
+        # The flat batch is a series of runs: each row's segments, then its padding. The last fills the batch.
+        runs = np.zeros((3, len(numbers) + len(rows)), np.int64)
+        runs[:, np.arange(len(numbers)) + row_of_segment] = ends - starts - 1, starts, numbers + 1
+        lengths, run_starts, run_ids = runs
+        lengths[firsts + counts + np.arange(len(rows))] = self.seq_len - np.add.reduceat(
+            ends - starts - 1, firsts
         )
+        lengths[-1] += (size - len(rows)) * self.seq_len
+        offsets = np.cumsum(lengths) - lengths
+        flat = np.arange(size * self.seq_len)
+        indices = flat + np.repeat(run_starts - offsets, lengths)
+        segment_ids = np.repeat(run_ids.astype(np.int32), lengths)
         padding = np.flatnonzero(segment_ids == 0)
-        at[padding] = 0
-        input_ids, labels = store.tokens.take(at).astype(np.int32), store.tokens[1:].take(at).astype(np.int32)
-        if store.trained is not None:
-            labels[store.trained[1:].take(at) == 0] = NO_TARGET
-        input_ids[padding], labels[padding] = 0, NO_TARGET
+        indices[padding] = 0
+
+        input_ids = self.store.tokens.take(indices).astype(np.int32)
+        labels = self.store.tokens[1:].take(indices).astype(np.int32)
+        if self.store.trained is not None:
+            labels[self.store.trained[1:].take(indices) == 0] = NO_TARGET
+        input_ids[padding] = 0
+        labels[padding] = NO_TARGET
         batch = {"input_ids": input_ids, "labels": labels}
         if self.isolated:
             positions = flat.astype(np.int32) - np.repeat(offsets.astype(np.int32), lengths)
@@ -85,95 +93,85 @@ class Packed(TokenRows):
         return {name: array.reshape(size, self.seq_len) for name, array in batch.items()}
 
 
-def lay_out(
+def build_rows(
     store: TokenStore, config: DataConfig, cache: Path | None, start: int = 0, end: int | None = None
 ) -> TokenRows:
-    """The rows of the tokens from `start` to `end`. Without a cache, their plan stays in memory."""
-    end, seq_len = len(store.tokens) if end is None else end, config.seq_len
-    first, last = int(np.searchsorted(store.ends, start, "right")), int(np.searchsorted(store.ends, end)) + 1
-    identity, dropped = (
-        f"{store.sha256}[{start}:{end}]/{seq_len}",
-        Counter(store.dropped if start == 0 else {}),
-    )
-    count = min(last, len(store.ends)) - first
-    if store.trained is None and (count <= 1 or (config.packing and not config.isolate_documents)):
-        return Windows(store.tokens[start:end], seq_len, identity, store.check, count, dropped)
-    cuts = store.trained is not None and config.overlong == "truncate"
-    identity += f"/{'packed' if config.packing else 'padded'}-{PACKING_VERSION}" + "/truncated" * cuts
+    """Return the rows of the tokens from `start` to `end`. Without a cache, their plan stays in memory."""
+    end = len(store.tokens) if end is None else end
+    first = int(np.searchsorted(store.ends, start, "right"))
+    count = min(int(np.searchsorted(store.ends, end)) + 1, len(store.ends)) - first
+    identity = f"{store.sha256}[{start}:{end}]/{config.seq_len}"
+    dropped = Counter(store.dropped if start == 0 else {})
+    is_open = config.packing and not config.isolate_documents
+    if store.trained is None and (count <= 1 or is_open):
+        return Windows(store.tokens[start:end], config.seq_len, identity, store.check, count, dropped)
+    identity += f"/{'packed' if config.packing else 'padded'}-{PACKING_VERSION}"
+    if store.trained is not None and config.overlong == "truncate":
+        identity += "/truncated"
     planner = _Planner(store, config)
-    parts = planner.parts(range(first, first + count), start, end)
+    chunks = planner.plan(range(first, first + count), start, end)
     if cache is None:
-        made = list(parts)
-        plan, facts = (
-            {name: np.concatenate([part[name] for part in made]) for name in made[0]},
-            planner.facts(),
-        )
+        made = list(chunks)
+        plan = {name: np.concatenate([chunk[name] for chunk in made]) for name in made[0]}
+        metadata = planner.metadata()
     else:
-        plan, facts = read_arrays(
-            cached(cache, [identity, config.overlong], lambda at: write_arrays(at, parts, planner.facts))
-        )
-    counts = Counts(**facts["counts"], dropped=dropped + Counter(facts["dropped"]), cut=Counter(facts["cut"]))
-    isolated = config.packing and config.isolate_documents
-    return Packed(
-        store, plan, seq_len, identity + "/open" * (config.packing and not isolated), isolated, counts
-    )
-
-
-def check_few_are_dropped(path: Path, counts: Counts, config: DataConfig) -> None:
-    total = counts.documents + (dropped := counts.dropped[TOO_LONG])
-    if config.overlong is None and dropped > MOST_DROPPED * total:
-        raise InputError(
-            f"{dropped:,} of the {total:,} examples of {path} ({dropped / total:.0%}) are longer than a row "
-            f"of {config.seq_len:,} tokens. Raise `data.seq_len` if the model's context allows it, or set "
-            "`data.overlong` to drop or truncate."
-        )
+        key = [identity, config.overlong]
+        folder = cached_folder(cache, key, lambda scratch: write_arrays(scratch, chunks, planner.metadata))
+        plan, metadata = read_arrays(folder)
+    documents, tokens, targets, positions = (metadata["counts"][name] for name in _STORED_COUNTS)
+    dropped += Counter(metadata["dropped"])
+    counts = Counts(documents, tokens, targets, positions, dropped, Counter(metadata["cut"]))
+    if is_open:
+        identity += "/open"
+    return PackedRows(store, plan, config.seq_len, identity, config.packing and not is_open, counts)
 
 
 class _Planner:
-    """A plain document is cut into the windows that it would have alone, and an example is kept whole."""
+    """Plans rows. A plain document is cut into the windows that it would have alone; an example is not."""
 
     def __init__(self, store: TokenStore, config: DataConfig) -> None:
-        self._store, self._config = store, config
-        self._counts = dict.fromkeys(("documents", "tokens", "targets", "places"), 0)
+        self._store = store
+        self._config = config
+        self._counts = dict.fromkeys(_STORED_COUNTS, 0)
         self._dropped: Counter[str] = Counter()
         self._cut: Counter[str] = Counter()
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {"counts": self._counts, "dropped": +self._dropped, "cut": +self._cut}
 
-    def parts(self, documents: range, start: int, end: int) -> Iterator[Plan]:
+    def plan(self, documents: range, start: int, end: int) -> Iterator[RowPlan]:
+        """Yield the plan in chunks: for each group of documents, its full windows and then what is left."""
         yield {name: np.empty(0, "<i8") for name in ("pieces", "rows")}
-        done, seq_len = 0, self._config.seq_len
-        for first in documents[::_TOGETHER]:
-            ends = np.minimum(self._store.ends[first : min(first + _TOGETHER, documents.stop)], end)
-            starts, start = np.concatenate([[start], ends[:-1]]), int(ends[-1])
-            starts, ends, targets = self._kept(starts, ends, first)
-            sizes = {"documents": len(ends), "tokens": (ends - starts).sum(), "targets": targets.sum()}
-            for name, size in (sizes | {"places": (ends - starts - 1).sum()}).items():
+        seq_len = self._config.seq_len
+        done = 0
+        for first in documents[::_PACKED_TOGETHER]:
+            ends = np.minimum(self._store.ends[first : min(first + _PACKED_TOGETHER, documents.stop)], end)
+            starts = np.concatenate([[start], ends[:-1]])
+            start = int(ends[-1])
+            starts, ends, targets = self._filter(starts, ends, first)
+            sizes = len(ends), (ends - starts).sum(), targets.sum(), (ends - starts - 1).sum()
+            for name, size in zip(_STORED_COUNTS, sizes, strict=True):
                 self._counts[name] += int(size)
-            whole = (ends - starts - 1) // seq_len
-            for piece_starts in _whole_windows(starts, whole, seq_len):
-                rows = done + 1 + np.arange(len(piece_starts))
-                yield {
-                    "pieces": np.stack([piece_starts, piece_starts + seq_len + 1], 1).astype("<i8").ravel(),
-                    "rows": rows.astype("<i8"),
-                }
-                done += len(piece_starts)
-            rests = np.stack([starts + whole * seq_len, ends], 1)[starts + whole * seq_len < ends - 1]
-            lengths = (rests[:, 1] - rests[:, 0] - 1).tolist()
-            groups = (
-                pack_tightly(lengths, seq_len) if self._config.packing else [[at] for at in range(len(rests))]
-            )
-            order, sizes_of_rows = (
-                list(itertools.chain.from_iterable(groups)),
-                np.array(list(map(len, groups)), "<i8"),
-            )
-            yield {"pieces": rests[order].astype("<i8").ravel(), "rows": done + np.cumsum(sizes_of_rows)}
+            full = (ends - starts - 1) // seq_len
+            for window_starts in _window_starts(starts, full, seq_len):
+                bounds = np.stack([window_starts, window_starts + seq_len + 1], 1)
+                rows = done + 1 + np.arange(len(bounds))
+                yield {"pieces": bounds.astype("<i8").ravel(), "rows": rows.astype("<i8")}
+                done += len(bounds)
+            rests = np.stack([starts + full * seq_len, ends], 1)[starts + full * seq_len < ends - 1]
+            if self._config.packing:
+                groups = pack_tightly((rests[:, 1] - rests[:, 0] - 1).tolist(), seq_len)
+            else:
+                groups = [[index] for index in range(len(rests))]
+            order = list(itertools.chain.from_iterable(groups))
+            row_sizes = np.array(list(map(len, groups)), "<i8")
+            yield {"pieces": rests[order].astype("<i8").ravel(), "rows": done + np.cumsum(row_sizes)}
             done += len(order)
 
-    def _kept(self, starts: NDArray[Any], ends: NDArray[Any], first: int) -> tuple[NDArray[Any], ...]:
-        """With the number of targets of each."""
-        trained, seq_len = self._store.trained, self._config.seq_len
+    def _filter(self, starts: NDArray[Any], ends: NDArray[Any], first: int) -> tuple[NDArray[Any], ...]:
+        """Return the starts, the ends and the numbers of targets of the documents that are kept."""
+        trained = self._store.trained
+        seq_len = self._config.seq_len
         overlong = ends - starts - 1 > seq_len
         if trained is None:
             targets = np.maximum(ends - starts - 1, 0)
@@ -181,37 +179,32 @@ class _Planner:
             self._cut["into windows"] += int(overlong.sum())
             return starts[targets > 0], ends[targets > 0], targets[targets > 0]
         if self._config.overlong == "error" and overlong.any():
-            raise self._overlong(first + (at := int(overlong.argmax())), int(ends[at] - starts[at]))
+            index = int(overlong.argmax())
+            raise InputError(
+                f"{self._store.locate(first + index)}: an example has {ends[index] - starts[index]:,} "
+                f"tokens, and a row holds {seq_len + 1:,}. Raise `data.seq_len`, or set `data.overlong` to "
+                "drop or truncate."
+            )
         ends = np.minimum(ends, starts + seq_len + 1)
-        targets = np.array(
-            [
-                np.count_nonzero(trained[at + 1 : end])
-                for at, end in zip(starts.tolist(), ends.tolist(), strict=True)
-            ]
-        )
+        bounds = zip(starts.tolist(), ends.tolist(), strict=True)
+        targets = np.array([np.count_nonzero(trained[start + 1 : end]) for start, end in bounds])
         if self._config.overlong == "truncate":
-            why = "with no reply within a row"
+            reason = "with no reply within a row"
         else:
-            targets[overlong], why = 0, TOO_LONG
+            reason = TOO_LONG
+            targets[overlong] = 0
         kept = targets > 0
-        self._dropped.update(
-            {why: int((overlong & ~kept).sum()), "without a reply": int((~overlong & ~kept).sum())}
-        )
+        self._dropped[reason] += int((overlong & ~kept).sum())
+        self._dropped["without a reply"] += int((~overlong & ~kept).sum())
         self._cut["short"] += int((overlong & kept).sum())
         return starts[kept], ends[kept], targets[kept]
 
-    def _overlong(self, document: int, length: int) -> InputError:
-        return InputError(
-            f"{self._store.place_of(document)}: an example has {length:,} tokens, and a row "
-            f"holds {self._config.seq_len + 1:,}. Raise `data.seq_len`, or set `data.overlong` to drop or "
-            "truncate."
-        )
 
-
-def _whole_windows(starts: NDArray[Any], counts: NDArray[Any], seq_len: int) -> Iterator[NDArray[Any]]:
-    """Where they start, some at a time."""
+def _window_starts(starts: NDArray[Any], counts: NDArray[Any], seq_len: int) -> Iterator[NDArray[Any]]:
+    """Yield, in chunks, the starts of the `counts[i]` consecutive windows from each `starts[i]`."""
     totals = np.cumsum(counts)
-    for at in range(0, total := int(counts.sum()), 1 << 18):
-        numbers = np.arange(at, min(at + (1 << 18), total))
-        owners = np.searchsorted(totals, numbers, "right")
-        yield starts[owners] + (numbers - totals[owners] + counts[owners]) * seq_len
+    total = int(counts.sum())
+    for first in range(0, total, 1 << 18):
+        numbers = np.arange(first, min(first + (1 << 18), total))
+        documents = np.searchsorted(totals, numbers, "right")
+        yield starts[documents] + (numbers - totals[documents] + counts[documents]) * seq_len

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,55 +12,55 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.packing.bins import Segment, batch_of
+from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import Batch
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Of what is trained on."""
+    """The sizes of what is trained on, and what was lost on the way."""
 
     documents: int = 0
     tokens: int = 0
     targets: int = 0
-    places: int = 0
-    """Those of the rows that are no padding."""
+    positions: int = 0
+    """The positions in the rows that are no padding."""
     dropped: Counter[str] = field(default_factory=Counter)
-    """Records and examples, by reason."""
+    """The number of dropped records and examples, by reason."""
     cut: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(
-            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Counts(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 class TokenRows:
+    """Rows of `seq_len` positions that can be read by index."""
+
     seq_len: int
     identity: str
-    """Equal for two only if their rows are."""
+    """A text that differs for other rows."""
     isolated: bool
-    """Whether a batch says where its documents are."""
+    """True if a batch says where its documents are."""
     counts: Counts
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def pieces(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
+    def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
         raise NotImplementedError
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
-        """The given rows, filled up to `size` with rows that have no targets."""
-        return batch_of(self.pieces(rows), size, self.seq_len, isolated=self.isolated)
+        """Return the given rows, filled up to `size` with rows that have no targets."""
+        return collate_rows(self.segments(rows), size, self.seq_len, isolated=self.isolated)
 
     def in_order(self, batch_size: int, assignment: DeviceAssignment = SINGLE_DEVICE) -> Iterator[Batch]:
-        parts, size = assignment.micro_batches(len(self), batch_size)
-        return (self.batch(np.arange(part.start, part.stop), size) for part in parts)
+        spans, size = assignment.micro_batches(len(self), batch_size)
+        return (self.batch(np.arange(span.start, span.stop), size) for span in spans)
 
 
 class Windows(TokenRows):
-    """The short last one included: each token but the first is a target once."""
+    """Consecutive windows of a text, with a short last one. Each token but the first is a target once."""
 
     isolated = False
 
@@ -72,46 +73,52 @@ class Windows(TokenRows):
         documents: int = 1,
         dropped: Counter[str] | None = None,
     ) -> None:
-        self.tokens, self.seq_len, self.identity, self._check = np.asarray(tokens), seq_len, identity, check
+        self.tokens = np.asarray(tokens)
+        self.seq_len = seq_len
+        self.identity = identity
+        self._check = check
         targets = max(0, len(tokens) - 1)
         self.counts = Counts(documents, len(tokens), targets, targets, dropped or Counter())
 
     def __len__(self) -> int:
         return -(-self.counts.targets // self.seq_len)
 
-    def pieces(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
+    def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
         self._check()
-        return [
-            [Segment(self.tokens[start : start + self.seq_len + 1])]
-            for start in (rows * self.seq_len).tolist()
-        ]
+        starts = (rows * self.seq_len).tolist()
+        return [[Segment(self.tokens[start : start + self.seq_len + 1])] for start in starts]
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
-        """Whole rows are taken in one go."""
+        """Return the given rows, in one indexing operation if all of them are full."""
         starts = rows * self.seq_len
         if len(rows) < size or starts.max() + self.seq_len >= len(self.tokens):
             return super().batch(rows, size)
         self._check()
-        windows = self._from_each_token[starts]
+        windows = self._sliding_windows[starts]
         return {"input_ids": windows[:, :-1].astype(np.int32), "labels": windows[:, 1:].astype(np.int32)}
 
     @cached_property
-    def _from_each_token(self) -> NDArray[Any]:
+    def _sliding_windows(self) -> NDArray[Any]:
         return np.lib.stride_tricks.sliding_window_view(self.tokens, self.seq_len + 1)
 
 
-class Joined(TokenRows):
+class ConcatRows(TokenRows):
     """The rows of several sources, one after another."""
 
-    def __init__(self, parts: Sequence[TokenRows]) -> None:
-        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
-        self.seq_len, self.isolated = parts[0].seq_len, any(part.isolated for part in parts)
-        self.identity = "+".join(part.identity for part in parts)
-        self.counts = sum((part.counts for part in parts), Counts())
+    def __init__(self, sources: Sequence[TokenRows]) -> None:
+        self._sources = sources
+        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self.seq_len = sources[0].seq_len
+        self.isolated = any(source.isolated for source in sources)
+        self.identity = "+".join(source.identity for source in sources)
+        self.counts = sum((source.counts for source in sources), Counts())
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def pieces(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
-        owners = ((bisect.bisect_right(self._starts, row) - 1, row) for row in rows.tolist())
-        return [self._parts[at].pieces(np.array([row - self._starts[at]]))[0] for at, row in owners]
+    def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
+        found = []
+        for row in rows.tolist():
+            index = bisect.bisect_right(self._starts, row) - 1
+            found += self._sources[index].segments(np.array([row - self._starts[index]]))
+        return found

@@ -1,1 +1,1 @@
-"""The parsers of JSON and of delimited text, which `records` and `table` share."""
+"""Reads files and data sets as text, records, tables or token ids."""

@@ -1,7 +1,7 @@
-"""What every parser needs: a file's format, its lines, and which of its names are the wanted fields."""
+"""What every parser needs: a file's format, its text and lines, and the names that match wanted fields."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from unified_trainer.utils.encoding import COMPRESSED, DecodedFile
 from unified_trainer.utils.errors import InputError, listed
 
 MAX_RECORD = 1 << 26
-"""In characters."""
+"""The most characters that a record may have."""
 FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -18,96 +18,101 @@ FORMATS = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-NAME_IT = (
+NAME_THE_FIELD = (
     "Name yours in `data.content_field`, or in `data.prompt_field` and `data.response_field`. "
     "`data.prompt_template` joins several."
 )
 
 
-Chunks = Callable[[], Iterator[str]]
-"""Starts a pass over a file's text."""
+OpenChunks = Callable[[], Iterator[str]]
+"""A function that reads a file's text from its start."""
 
 
 @dataclass
-class Reading:
-    """What a reader has to know and to tell, besides the records."""
+class ReadContext:
+    """A parser's options, and what it reports beside the records."""
 
     skipped: Counter[str] = field(default_factory=Counter)
-    """Lines that hold no record, by kind."""
-    advance: Callable[[float], None] = lambda share: None
-    """Called with the share of the file that is done."""
-    name_it: str = NAME_IT
-    """The fix if no line names a field."""
+    """The number of lines that hold no record, by kind."""
+    report_progress: Callable[[float], None] = lambda fraction: None
+    missing_field_fix: str = NAME_THE_FIELD
+    """The advice if no line names a wanted field."""
     is_table: bool = False
-    """Whether all columns are wanted. Of two lines that name as many fields, the header is then the wider."""
+    """True if all columns are wanted. The wider of two lines that name as many fields is then the header."""
 
 
-def format_of(path: Path) -> str | None:
+def file_format(path: Path) -> str | None:
     return FORMATS.get(bare_suffix(path))
 
 
 def bare_suffix(path: Path) -> str:
-    """Without that of a compression."""
+    """Return a file's suffix in lower case, ignoring that of a compression."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def place_of(file: Path, line: int) -> str:
+def format_location(file: Path, line: int) -> str:
+    """Say where a record is. A negative `line` counts the items of a list that a JSON object wraps."""
     if line < 0:
         return f"{file}, item {-line}"
-    return f"{file}, {'row' if format_of(file) in (None, 'parquet') else 'line'} {line}"
+    return f"{file}, {'row' if file_format(file) in (None, 'parquet') else 'line'} {line}"
 
 
 def encoding_fix(field: str = "data.encoding") -> str:
-    return f"Name its encoding, as in `{field}=cp1252` or `{field}=utf-16-le`"
+    return f"Name its encoding, as in `{field}=cp1252`, `{field}=utf-16-le` or `{field}=utf-32`"
 
 
-def chunks_of(path: Path, encoding: str | None, reading: Reading, fix: str) -> Chunks:
+def read_chunks(
+    path: Path, encoding: str | None, fix: str, context: ReadContext | None = None
+) -> Iterator[str]:
+    """Yield the text of a data file in chunks. `fix` ends the message about a file that is no text."""
     file = DecodedFile(path, encoding=encoding or "utf-8", fix=fix)
+    size = path.stat().st_size or 1
+    for index, chunk in enumerate(file):
+        # Scraped text has a stray NUL now and then, which is trained like any other character.
+        if index == 0 and (chunk.startswith("\0") or chunk.count("\0", 0, 4096) > min(len(chunk), 4096) // 4):
+            raise InputError(
+                f"{path} is full of NUL characters: it is binary, UTF-32, or UTF-16 without a mark. {fix}"
+            )
+        if context:
+            context.report_progress(file.bytes_read / size)
+        yield chunk
 
-    def chunks() -> Iterator[str]:
-        size = path.stat().st_size or 1
-        for chunk in file:
-            reading.advance(file.done / size)
-            yield chunk
 
-    return chunks
-
-
-def lines_of(chunks: Iterable[str], path: Path) -> Iterator[str]:
-    """Only LF ends one: a text may hold Unicode's other separators."""
+def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:
+    """Yield the lines of a text. Only LF ends a line, since a record may hold Unicode's other separators."""
     started: list[str] = []
     number = 1
     for chunk in chunks:
         *ended, rest = chunk.split("\n")
         if ended:
-            ended[0], started = "".join([*started, ended[0]]), []
+            ended[0] = "".join([*started, ended[0]])
+            started = []
             number += len(ended)
             yield from ended
         started.append(rest)
         if sum(map(len, started)) > MAX_RECORD:
-            raise too_large(path, number)
+            raise record_too_large(path, number)
     if last := "".join(started):
         yield last
 
 
-def too_large(path: Path, line: int) -> InputError:
+def record_too_large(path: Path, line: int) -> InputError:
     return InputError(
         f"{path}, line {line}: a record is longer than {MAX_RECORD >> 20} million characters, the limit. "
         "Check its quotes and line ends, or save it as a text file of its own."
     )
 
 
-def matching_names(names: Iterable[str], fields: Sequence[str], place: str) -> dict[str, str]:
-    """For each field, the name that is it, exactly or but for letter case and spaces around."""
-    names, found = list(names), {}
+def matching_names(names: Collection[str], fields: Sequence[str], where: str) -> dict[str, str]:
+    """Map each field to the name that equals it, or else differs only in letter case and spaces."""
+    found = {}
     for wanted in fields:
-        alike = [name for name in names if name == wanted] or [
-            name for name in names if folded(name) == folded(wanted)
-        ]
-        if len(alike) > 1:
-            raise InputError(f"{place}: {listed(alike)} could each be `{wanted}`. Rename all but one.")
-        if alike:
-            found[wanted] = alike[0]
+        matches = [name for name in names if name == wanted]
+        matches = matches or [name for name in names if folded(name) == folded(wanted)]
+        if len(matches) > 1:
+            raise InputError(f"{where}: {listed(matches)} could each be `{wanted}`. Rename all but one.")
+        if matches:
+            found[wanted] = matches[0]
     return found
 
 
@@ -115,5 +120,5 @@ def folded(name: str) -> str:
     return " ".join(name.strip("\ufeff").split()).casefold()
 
 
-def either(fields: Sequence[str]) -> str:
+def list_alternatives(fields: Sequence[str]) -> str:
     return " or ".join(f"`{name}`" for name in fields[:3] if name != "tools")

@@ -8,7 +8,7 @@ from unified_trainer.plugins.optional import Plugin
 
 Row = dict[str, Any]
 PickColumns = Callable[[Sequence[str]], list[str]]
-"""Is given a table's column names, and returns those to read."""
+"""A function that takes a table's column names and returns those to read."""
 
 
 class DatasetsPlugin(Protocol):

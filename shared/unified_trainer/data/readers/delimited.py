@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from unified_trainer.data.readers.base import (
     MAX_RECORD,
-    Chunks,
-    Reading,
-    either,
+    OpenChunks,
+    ReadContext,
+    file_format,
     folded,
-    format_of,
-    lines_of,
-    too_large,
+    list_alternatives,
+    record_too_large,
+    split_lines,
 )
 from unified_trainer.utils.errors import InputError, listed
 
@@ -24,17 +24,29 @@ HEADER_WITHIN = 50
 
 
 class Cells(NamedTuple):
+    """A table's header and the rows below it."""
+
     header: list[str]
     delimiter: str | None
     rows: Iterator[tuple[int, Sequence[Any]]]
-    """Each with its line."""
+    """The line number and the cells of each row."""
 
 
-def delimited_cells(chunks: Chunks, path: Path, fields: Sequence[str], reading: Reading) -> Cells:
+class _Candidate(NamedTuple):
+    """A row that may be the header."""
+
+    matches: int
+    filled: int
+    number: int
+    delimiter: str
+    names: list[str]
+
+
+def read_cells(chunks: OpenChunks, path: Path, fields: Sequence[str], context: ReadContext) -> Cells:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    head = list(itertools.islice(lines_of(chunks(), path), HEADER_WITHIN))
-    skipped, delimiter, header = _header(head, path, fields, reading)
-    reading.skipped["lines above a header"] += skipped
+    head = list(itertools.islice(split_lines(chunks(), path), HEADER_WITHIN))
+    skipped, delimiter, header = _sniff_header(head, path, fields, context)
+    context.skipped["lines above a header"] += skipped
     is_spaced = (
         f"{delimiter} " in head[skipped]
         and delimiter != "\t"
@@ -42,12 +54,13 @@ def delimited_cells(chunks: Chunks, path: Path, fields: Sequence[str], reading: 
     )
 
     def reader(quoting: Any) -> Any:
-        body = (line + "\n" for line in itertools.islice(lines_of(chunks(), path), skipped + 1, None))
+        body = (line + "\n" for line in itertools.islice(split_lines(chunks(), path), skipped + 1, None))
         return csv.reader(body, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=is_spaced)
 
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t":  # Many TSV files know no quoting, so that a quotation mark is only text.
-        quoted, plain = (_shape(reader(way)) for way in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE))
+        quoted = _row_widths(reader(csv.QUOTE_MINIMAL))
+        plain = _row_widths(reader(csv.QUOTE_NONE))
         if quoted is None:
             quoting = csv.QUOTE_NONE
         elif plain and len(header) > 1 and plain.keys() == {len(header)} and plain.total() > quoted.total():
@@ -55,11 +68,11 @@ def delimited_cells(chunks: Chunks, path: Path, fields: Sequence[str], reading: 
                 f"{path} has {plain.total()} records if its quotes are text, and {quoted.total()} if they "
                 "join lines. Save it as CSV or JSONL."
             )
-    return Cells(header, delimiter, _checked_rows(reader(quoting), header, skipped, path, reading))
+    return Cells(header, delimiter, _body_rows(reader(quoting), header, skipped, path, context))
 
 
-def _checked_rows(
-    rows: Any, header: list[str], skipped: int, path: Path, reading: Reading
+def _body_rows(
+    rows: Any, header: list[str], skipped: int, path: Path, context: ReadContext
 ) -> Iterator[tuple[int, list[str]]]:
     delimiter = rows.dialect.delimiter
     needed = max(index for index, name in enumerate(header) if name.strip()) + 1
@@ -69,7 +82,7 @@ def _checked_rows(
             cells = next(rows, None)
         except csv.Error as error:
             if "field limit" in str(error):
-                raise too_large(path, line) from None
+                raise record_too_large(path, line) from None
             raise InputError(
                 f"{path}, line {line}: its quotes do not pair up ({error}). Put the cell in quotes, and "
                 "double each quote in it."
@@ -79,7 +92,7 @@ def _checked_rows(
         if not "".join(cells).strip(" \t\x1a"):
             continue
         if cells == header:
-            reading.skipped["repeated headers"] += 1
+            context.skipped["repeated headers"] += 1
         elif len(cells) < needed or any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"{path}, line {line}: it has {len(cells)} cells, but the header has {len(header)}. Put a "
@@ -89,55 +102,54 @@ def _checked_rows(
             yield line, cells
 
 
-def _shape(rows: Iterable[list[str]]) -> Counter[int] | None:
-    """How many rows have each number of cells, if they can be read."""
+def _row_widths(rows: Iterable[list[str]]) -> Counter[int] | None:
+    """Count the rows by their number of cells, or return None if they cannot be parsed."""
     try:
         return Counter(len(cells) for cells in rows if cells)
     except csv.Error:
         return None
 
 
-def _header(
-    lines: list[str], path: Path, fields: Sequence[str], reading: Reading
+def _sniff_header(
+    lines: list[str], path: Path, fields: Sequence[str], context: ReadContext
 ) -> tuple[int, str, list[str]]:
     rows = {
         delimiter: [
             next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), []) for line in lines
         ]
-        for delimiter in ("\t,;|" if format_of(path) == "tsv" else ",;\t|")
+        for delimiter in ("\t,;|" if file_format(path) == "tsv" else ",;\t|")
     }
-    number, delimiter, names = header_among(rows, path, fields, reading)
+    number, delimiter, names = find_header(rows, path, fields, context)
     if len(names) == 1 and number and (declared := re.fullmatch("sep=(.)", lines[0])):
         delimiter = declared[1]
     return number, delimiter, names
 
 
-def header_among(
-    rows: Mapping[str, list[list[str]]], path: Path, fields: Sequence[str], reading: Reading
+def find_header(
+    rows: Mapping[str, list[list[str]]], path: Path, fields: Sequence[str], context: ReadContext
 ) -> tuple[int, str, list[str]]:
-    """Of the first rows under each delimiter, the first that names the most fields.
+    """Return the index, the delimiter and the names of the first row that names the most fields.
 
-    Returns how many lie above it, its delimiter, and its names.
+    `rows` has a file's first rows as each possible delimiter splits them, the likeliest delimiter first.
     """
-    wanted = set(map(folded, fields)) - (set() if reading.is_table else {"tools"})
+    wanted = set(map(folded, fields)) - (set() if context.is_table else {"tools"})
     candidates = []
-    for rank, (delimiter, own) in enumerate(rows.items()):
+    for delimiter, split_rows in rows.items():
         widest = 0
-        for number, names in enumerate(own):
-            # Below a line that is as full, it is a record, whatever it says. A title is narrower.
+        for index, names in enumerate(split_rows):
+            # A row below one that is as full is a record, whatever it says. A title is narrower.
             filled = sum(bool(name.strip()) for name in names)
-            count = 0 if widest >= max(2, filled) else len(wanted & set(map(folded, names)))
-            candidates.append((count, filled * reading.is_table, -number, -rank, delimiter, names))
+            matches = 0 if widest >= max(2, filled) else len(wanted & set(map(folded, names)))
+            candidates.append(_Candidate(matches, filled if context.is_table else 0, index, delimiter, names))
             widest = max(widest, filled)
     if not candidates:
         raise InputError(f"{path} is empty. Name a file that holds a header and records.")
-    count, _, number, _, delimiter, names = max(candidates, key=lambda one: one[:4])
-    if not count:
-        names = max(candidates, key=lambda one: (one[1], len(one[-1]), one[2]) if one[2] > -4 else (0, 0, 0))[
-            -1
-        ]
+    best = max(candidates, key=lambda row: (row.matches, row.filled, -row.number))
+    if not best.matches:
+        top_rows = (row for row in candidates if row.number < 4)
+        names = max(top_rows, key=lambda row: (row.filled, len(row.names), -row.number)).names
         raise InputError(
-            f"{path} has no column {either(fields)}, only {listed(name[:40] for name in names)}. "
-            + reading.name_it
+            f"{path} has no column {list_alternatives(fields)}, only {listed(name[:40] for name in names)}. "
+            + context.missing_field_fix
         )
-    return -number, delimiter, names
+    return best.number, best.delimiter, best.names

@@ -1,31 +1,18 @@
-"""From the path of a source to the files that it stands for."""
+"""Finds the files that the path of a source stands for."""
 
 import glob
-import logging
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from unified_trainer.data.readers.base import bare_suffix, format_of
-from unified_trainer.utils.encoding import DecodedFile
-from unified_trainer.utils.errors import InputError, listed
-
-log = logging.getLogger(__name__)
+from unified_trainer.data.readers.base import bare_suffix, file_format
+from unified_trainer.utils.encoding import DecodedFile, is_utf32
+from unified_trainer.utils.errors import InputError
 
 TOKEN_FILES = {".bin": None, ".u16": "uint16", ".uint16": "uint16", ".u32": "uint32", ".uint32": "uint32"}
-_UNREADABLE = {
-    ".arrow",
-    ".zip",
-    ".tar",
-    ".bz2",
-    ".xz",
-    ".xlsx",
-    ".xls",
-    ".docx",
-    ".pdf",
-    ".npy",
-    ".npz",
-    ".pkl",
-}
+_ARCHIVES = {".zip", ".tar", ".bz2", ".xz"}
+_UNREADABLE = {*_ARCHIVES, ".arrow", ".xlsx", ".xls", ".docx", ".pdf", ".npy", ".npz", ".pkl"}
+_TEXT_FILES = {".txt", ".md", ".py", ".rst", ".html"}
 _OTHER_FILES = {".txt", ".md", ".yaml", ".yml", ".pth", ".pt", ".safetensors", ".gguf"}
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
@@ -36,46 +23,56 @@ _ONLY_A_SPLIT = re.compile(rf"({'|'.join(_SPLITS)})([-_]\d+(-of-\d+)?)?[./]", re
 _ENDS_IN_A_SPLIT = re.compile(rf"[-_.]({'|'.join(_SPLITS)})(?=\.)", re.IGNORECASE)
 
 
-def kind_of(file: Path, encoding: str) -> str:
-    """`text`, `tokens`, or the format of its records."""
+class SourceFiles(NamedTuple):
+    """The files of a source, for training or for validation."""
+
+    taken: list[Path]
+    left_out: list[Path]
+    in_other_splits: int
+    """The number of those left out that hold data, but of another split."""
+
+
+def file_kind(file: Path, encoding: str) -> str:
+    """Return `text`, `tokens`, or the format of a file's records."""
     if encoding == "raw":
         return "text"
-    return "tokens" if file.suffix.lower() in TOKEN_FILES else format_of(file) or "text"
+    return "tokens" if file.suffix.lower() in TOKEN_FILES else file_format(file) or "text"
 
 
 def is_hub_name(path: Path, *, needs_owner: bool = True) -> bool:
-    """A mistyped local path is none, if its folder exists or its name is that of a file or a run."""
+    """Tell whether a path can be a name on the Hub.
+
+    A mistyped local path cannot, if its folder exists or its name is that of a file or a run.
+    """
     form = re.fullmatch(r"(?!runs/)(?:(\w[\w.-]*)/)?(?!checkpoint-\d+$)\w[\w.-]*", path.as_posix())
-    if not form or bare_suffix(path) in {*_OTHER_FILES, *TOKEN_FILES, *_UNREADABLE} or format_of(path):
+    if not form or bare_suffix(path) in {*_OTHER_FILES, *TOKEN_FILES, *_UNREADABLE} or file_format(path):
         return False
     # Not `exists`, which on some disks takes a folder `qwen` for the owner `Qwen`.
-    return not any(one.name == form[1] for one in Path().iterdir()) if form[1] else not needs_owner
+    return not any(entry.name == form[1] for entry in Path().iterdir()) if form[1] else not needs_owner
 
 
 def is_saved_dataset(path: Path) -> bool:
+    """Tell whether a folder was written by `save_to_disk`."""
     return (path / "dataset_dict.json").exists() or (
         (path / "state.json").exists() and any(path.glob("*.arrow"))
     )
 
 
-def files_of(path: Path, encoding: str, role: str) -> tuple[list[Path], int]:
-    """Return the files to read for `train` or `validation`, and how many of a folder's are left out."""
-    taken, files = data_files(path, encoding)
-    if path.is_dir():
-        taken = _of_split(path, taken, encoding, role)
-    if left_out := sorted(set(files) - set(taken)):
-        log.warning("Of %s, these are left out: %s. A glob picks files exactly.", path, listed(left_out, 5))
-    return taken, len(left_out)
+def source_files(path: Path, encoding: str, role: str) -> SourceFiles:
+    """Return the files of a path for the role `train` or `validation`."""
+    readable, files = data_files(path, encoding)
+    taken = _files_of_split(path, readable, encoding, role) if path.is_dir() else readable
+    return SourceFiles(taken, sorted(set(files) - set(taken)), len(readable) - len(taken))
 
 
-def _of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list[Path]:
+def _files_of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list[Path]:
     """Return the split for a role, if the names in a folder show that it holds several."""
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         split = next(filter(None, map(_split_named_by, file.relative_to(folder).parts)), None)
         splits.setdefault(split, []).append(file)
-    others = [file for file in splits.get(None, ()) if file.stem.lower() not in ("readme", "license")]
-    is_corpus = any(kind_of(file, encoding) == "text" for file in others)  # Such as code, with its tests
+    others = [file for file in splits.get(None, ()) if not _is_readme(file)]
+    is_corpus = any(file_kind(file, encoding) == "text" for file in others)  # Such as code, with its tests
     held_out = splits.get("validation") or splits.get("test")
     if is_corpus or not held_out:
         return files
@@ -85,15 +82,12 @@ def _of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list
         return splits["train"]
     # Beside files of no split, `unit_test_talks.jsonl` is just a name, but `data_test` beside `data` is none.
     plain = set(others)
-    return [
-        file
-        for file in files
-        if file in plain
-        or not (
-            _ONLY_A_SPLIT.match(str(file.relative_to(folder)))
-            or file.with_name(_ENDS_IN_A_SPLIT.sub("", file.name)) in plain
-        )
-    ] or files
+
+    def is_held_out(file: Path) -> bool:
+        has_twin = file.with_name(_ENDS_IN_A_SPLIT.sub("", file.name)) in plain
+        return has_twin or bool(_ONLY_A_SPLIT.match(str(file.relative_to(folder))))
+
+    return [file for file in files if file in plain or not is_held_out(file)] or files
 
 
 def _split_named_by(name: str) -> str | None:
@@ -116,28 +110,23 @@ def data_files(path: Path, encoding: str) -> tuple[list[Path], list[Path]]:
         return [path], [path]
     if path.is_dir():
         below = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # noqa: PTH207  It follows links.
-        found = [one for one in map(Path, below) if not any(map(_is_hidden, one.relative_to(path).parts))]
+        found = [file for file in map(Path, below) if not any(map(_is_hidden, file.relative_to(path).parts))]
     elif path.exists():
         raise InputError(f"{path} is neither a file nor a folder. Save it as a file first.")
     elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         problem = "matches no file" if re.search(r"[*?[]", str(path)) else "does not exist"
         hint = "" if path.is_absolute() else f"; it starts at {Path.cwd()}"
         raise InputError(f"{path} {problem}. Check the path{hint}.")
-    files = taken = sorted((one for one in found if one.is_file()), key=lambda one: one.parts)
+    files = taken = sorted((file for file in found if file.is_file()), key=lambda file: file.parts)
     if path.is_dir():
-        structured = [one for one in files if kind_of(one, encoding) != "text"]
-        texts = [
-            one
-            for one in files
-            if bare_suffix(one) in (".txt", ".md", ".py", ".rst", ".html")
-            and one.stem.lower() not in ("readme", "license")
-        ]
+        structured = [file for file in files if file_kind(file, encoding) != "text"]
+        texts = [file for file in files if bare_suffix(file) in _TEXT_FILES and not _is_readme(file)]
         # A corpus of texts often comes with one file that describes it.
         is_corpus = len(texts) > len(structured) or not structured
-        plain = (one for one in files if kind_of(one, encoding) == "text" and _is_text(one, encoding))
+        plain = (file for file in files if file_kind(file, encoding) == "text" and _is_text(file, encoding))
         taken = list(plain) if is_corpus else structured
     elif encoding != "raw":
-        taken = [one for one in files if bare_suffix(one) not in _UNREADABLE]
+        taken = [file for file in files if bare_suffix(file) not in _UNREADABLE]
     if not taken:
         raise InputError(
             f"{path} holds no data file. Name text, JSONL, JSON, CSV, TSV, Parquet or token files."
@@ -145,17 +134,20 @@ def data_files(path: Path, encoding: str) -> tuple[list[Path], list[Path]]:
     return taken, files
 
 
+def _is_readme(file: Path) -> bool:
+    return file.stem.lower() in ("readme", "license")
+
+
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
 def _is_text(file: Path, encoding: str) -> bool:
-    """A .txt file is taken to be, so that a wrong encoding is an error."""
+    """Tell text from binary data. A .txt file always counts as text, so that a wrong encoding is an error."""
     if encoding == "raw" or bare_suffix(file) in (".txt", ".md"):
         return True
+    chunks = iter(DecodedFile(file, encoding=encoding if is_utf32(encoding) else "latin-1"))
     try:
-        return bare_suffix(file) not in _UNREADABLE and "\0" not in next(
-            iter(DecodedFile(file, encoding="latin-1"))
-        )
+        return bare_suffix(file) not in _UNREADABLE and "\0" not in next(chunks)
     except InputError:
         return False

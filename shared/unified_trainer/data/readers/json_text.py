@@ -9,123 +9,162 @@ from typing import Any
 
 from unified_trainer.data.readers.base import (
     MAX_RECORD,
-    Chunks,
-    format_of,
-    lines_of,
+    OpenChunks,
+    file_format,
     matching_names,
-    too_large,
+    record_too_large,
+    split_lines,
 )
 from unified_trainer.utils.errors import InputError
 
 MAX_DEPTH = 100
-"""In levels of lists and objects."""
+"""The most levels of lists and objects that a record may have."""
+_DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def json_values(chunks: Chunks, path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
-    """Each with its line."""
-    if format_of(path) == "jsonl":
-        return _json_lines(lines_of(chunks(), path), path)
-    return _json_values(chunks(), path, fields)
+def json_values(chunks: OpenChunks, path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
+    """Yield each value of a file with its line."""
+    if file_format(path) == "jsonl":
+        return _json_lines(split_lines(chunks(), path), path)
+    return _json_file(chunks(), path, fields)
 
 
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[Any, int]]:
-    decode = json.JSONDecoder(strict=False).decode
+
     for number, line in enumerate(lines, 1):
-        if not (line := line.strip().lstrip("\ufeff")) or line == "\x1a":
+        line = line.strip().lstrip("\ufeff")  # Joining files leaves their marks at the starts of lines.
+        if line in ("", "\x1a"):
             continue
         try:
-            value = decode(line)
+            value = _DECODER.decode(line)
         except RecursionError:
-            raise _too_deep(path, number) from None
+            raise _too_deep_error(path, number) from None
         except ValueError as error:
             where = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
             raise InputError(
                 f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)}{where}). Give one "
                 "record on each line, or name the file .json if records span lines."
             ) from None
-        yield (
-            _checked_depth(value, path, number) if line.count("[") + line.count("{") > MAX_DEPTH else value,
-            number,
-        )
+        if line.count("[") + line.count("{") > MAX_DEPTH:
+            _check_depth(value, path, number)
+        yield value, number
 
 
-def _json_values(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
-    """The items of an array, or values in a row, or the one list of objects that an object wraps."""
-    decode = json.JSONDecoder(strict=False).raw_decode
-    text, at, line, in_array, is_first, expects = "", 0, 1, False, True, "value"
-
-    def more() -> bool:
-        """Doubles what is at hand, so that a long record is not parsed again for each chunk."""
-        nonlocal text, at
-        parts, size = [text[at:]], 0
-        if len(parts[0]) > MAX_RECORD:
-            raise too_large(path, line)
-        while size <= len(parts[0]) and (chunk := next(chunks, None)) is not None:
-            parts.append(chunk)
-            size += len(chunk)
-        text, at = "".join(parts), 0
-        return size > 0
-
-    while True:
-        start, at = at, _SPACE.match(text, at).end()  # type: ignore[union-attr]
-        line += text.count("\n", start, at)
-        if at == len(text):
-            if more():
-                continue
-            if in_array:
-                raise InputError(
-                    f"{path}, line {line}: the array has no end, so the file is cut off. Save it again."
-                )
-            return
-        if (is_first and text[at] == "[") or (in_array and text[at] == "]"):
-            in_array, is_first, expects, at = is_first, False, "value", at + 1
-        elif expects == "comma":
-            if text[at] != ",":
-                raise InputError(
-                    f"{path}, line {line}: not valid JSON (a comma is missing). Correct it there."
-                )
-            expects, at = "value", at + 1
+def _json_file(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
+    """Yield the items of an array, those of a list that an object wraps, or else the values in a row."""
+    cursor = _Cursor(chunks, path)
+    if cursor.skip("["):
+        while (character := cursor.peek()) != "]":
+            if not character:
+                raise cursor.error("the array has no end, so the file is cut off. Save it again.")
+            yield cursor.read_value()
+            if not cursor.skip(",") and cursor.peek() not in ("]", ""):
+                raise cursor.error("not valid JSON (a comma is missing). Correct it there.")
+        cursor.skip("]")
+    elif cursor.peek():
+        value, line = cursor.read_value()
+        if items := _wrapped_list(value, fields, path):
+            yield from ((item, -number) for number, item in enumerate(items, 1))
         else:
+            yield value, line
+    while cursor.peek():
+        yield cursor.read_value()
+
+
+class _Cursor:
+    """A position in a JSON file. Only the text from there to the end of the next value is held."""
+
+    def __init__(self, chunks: Iterator[str], path: Path) -> None:
+        self._chunks = chunks
+        self._path = path
+        self._text = ""
+        self._offset = 0
+        self._line = 1
+
+    def peek(self) -> str:
+        """Move past white space, and return the next character, or an empty text at the end of the file."""
+        while True:
+            self._move_to(_SPACE.match(self._text, self._offset).end())  # type: ignore[union-attr]
+            if self._offset < len(self._text) or not self._read_more():
+                return self._text[self._offset : self._offset + 1]
+
+    def skip(self, character: str) -> bool:
+        """Move past `character` if it comes next, and tell whether it did."""
+        found = self.peek() == character
+        self._offset += found
+        return found
+
+    def read_value(self) -> tuple[Any, int]:
+        """Return the next value and its line. Text is added until it parses, up to the limit of a record."""
+        while True:
             try:
-                value, end = decode(text, at)
+                value, end = _DECODER.raw_decode(self._text, self._offset)
+                break
             except RecursionError:
-                raise _too_deep(path, line) from None
+                raise _too_deep_error(self._path, self._line) from None
             except ValueError as error:
-                position, problem = getattr(error, "pos", at), getattr(error, "msg", str(error))
-                bad_line = line + text.count("\n", at, position)
-                if (len(text) - position < 16 or problem.startswith("Unterminated")) and more():
-                    continue
-                raise InputError(
-                    f"{path}, line {bad_line}: not valid JSON ({problem}). Correct it there."
-                ) from None
-            _checked_depth(value, path, line)
-            inner = _unwrapped(value, fields, path) if is_first else None
-            yield from (
-                [(value, line)] if inner is None else ((one, -number) for number, one in enumerate(inner, 1))
-            )
-            line, at, is_first = line + text.count("\n", at, end), end, False
-            expects = "comma" if in_array else "value"
+                is_at_limit = len(self._text) - self._offset > MAX_RECORD
+                if is_at_limit and self._is_valid_so_far():
+                    raise record_too_large(self._path, self._line) from None
+                if is_at_limit or not self._read_more():
+                    self._move_to(getattr(error, "pos", self._offset))
+                    problem = getattr(error, "msg", error)
+                    raise self.error(f"not valid JSON ({problem}). Correct it there.") from None
+        line = self._line
+        _check_depth(value, self._path, line)
+        self._move_to(end)
+        return value, line
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self._path}, line {self._line}: {problem}")
+
+    def _move_to(self, offset: int) -> None:
+        self._line += self._text.count("\n", self._offset, offset)
+        self._offset = offset
+
+    def _read_more(self) -> bool:
+        """Double the text at hand, so that a long record is not parsed again for each chunk."""
+        parts = [self._text[self._offset :]]
+        added = 0
+        while added <= len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
+            parts.append(chunk)
+            added += len(chunk)
+        if added:
+            self._text = "".join(parts)
+            self._offset = 0
+        return added > 0
+
+    def _is_valid_so_far(self) -> bool:
+        """Tell whether the next value parses up to the end of the text at hand, with any string closed."""
+        try:
+            _DECODER.raw_decode(self._text + ' "', self._offset)
+        except ValueError as error:
+            return getattr(error, "pos", 0) > len(self._text) - 16
+        return True
 
 
-def _unwrapped(value: Any, fields: Sequence[str], path: Path) -> list[Any] | None:
+def _wrapped_list(value: Any, fields: Sequence[str], path: Path) -> list[Any] | None:
+    """Return the only list of objects in an object that is no record itself, as in `{"data": [...]}`."""
     if not isinstance(value, dict) or matching_names(value, fields, str(path)):
         return None
-    lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 else None
 
 
-def _checked_depth(value: Any, path: Path, line: int) -> Any:
+def _check_depth(value: Any, path: Path, line: int) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nests = [one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)]
-        if not nests:
-            return value
-        level = list(itertools.chain.from_iterable(nests))
-    raise _too_deep(path, line)
+        nested = [
+            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
+        ]
+        if not nested:
+            return
+        level = list(itertools.chain.from_iterable(nested))
+    raise _too_deep_error(path, line)
 
 
-def _too_deep(path: Path, line: int) -> InputError:
+def _too_deep_error(path: Path, line: int) -> InputError:
     return InputError(
         f"{path}, line {line}: a record is nested more than {MAX_DEPTH} levels deep, the limit. Flatten it."
     )

@@ -1,4 +1,4 @@
-"""All columns of a table, through the parsers in `formats`. Text stays text."""
+"""Reads all columns of a table, from a workbook or any format of records. Text stays text."""
 
 import itertools
 import warnings
@@ -6,19 +6,20 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.data.readers.base import (
-    Reading,
-    chunks_of,
+    ReadContext,
     encoding_fix,
-    format_of,
+    file_format,
+    format_location,
     matching_names,
-    place_of,
+    read_chunks,
 )
 from unified_trainer.data.readers.datasets import DATASETS
-from unified_trainer.data.readers.delimited import HEADER_WITHIN, Cells, delimited_cells, header_among
+from unified_trainer.data.readers.delimited import HEADER_WITHIN, Cells, find_header, read_cells
 from unified_trainer.data.readers.json_text import json_values
 from unified_trainer.utils.errors import InputError, check_choice, listed, suggest
 
@@ -27,13 +28,15 @@ _WORKBOOKS = (".xlsx", ".xlsm")
 
 @dataclass(frozen=True)
 class Table:
+    """The columns of a table, with what is known of where they came from."""
+
     source: str
     """What a message calls the table."""
     columns: dict[str, list[Any]]
-    """A column that was asked for has the spelling that was asked for."""
+    """The cells by column name. A column that was asked for has the spelling that was asked for."""
     count: int
     place: Callable[[int], str]
-    """Says where a row is, for a message."""
+    """A function that says where a row is, for a message."""
     format: str
     delimiter: str | None = None
     sheet: str | None = None
@@ -42,7 +45,7 @@ class Table:
 
 
 def table_format(path: Path) -> str | None:
-    return "xlsx" if path.suffix.lower() in _WORKBOOKS else format_of(path)
+    return "xlsx" if path.suffix.lower() in _WORKBOOKS else file_format(path)
 
 
 def read_table(
@@ -55,7 +58,7 @@ def read_table(
     usual_sheet: str | None = None,
     option: str = "data.",
 ) -> Table:
-    """Read a file. `needed` has columns, each with what names it.
+    """Read a table's file. `needed` maps each column that it must have to the setting that names it.
 
     `usual_sheet` serves as `sheet` if the workbook has it. `option` precedes a setting's name in a message.
     """
@@ -66,46 +69,46 @@ def read_table(
         raise InputError(
             f"{path} is in a format that is not read. Save it as CSV, TSV, Parquet, JSONL or xlsx."
         )
-    for name, value, applies in (
-        ("sheet", sheet, kind == "xlsx"),
-        ("encoding", encoding, kind not in ("xlsx", "parquet")),
-    ):
-        if value and not applies:
-            raise InputError(f"`{option}{name}` has no effect on {path}. Remove it.")
+    if sheet and kind != "xlsx":
+        raise InputError(f"`{option}sheet` has no effect on {path}. Remove it.")
+    if encoding and kind in ("xlsx", "parquet"):
+        raise InputError(f"`{option}encoding` has no effect on {path}. Remove it.")
     fields = list(dict.fromkeys([*needed, *optional]))
-    reading = Reading(name_it=f"Check {next(iter(needed.values()), 'the file')}.", is_table=True)
+    context = ReadContext(
+        missing_field_fix=f"Check {next(iter(needed.values()), 'the file')}.", is_table=True
+    )
     if kind == "xlsx":
-        with _workbook(path) as book:
+        with _open_workbook(path) as book:
             if sheet is None and usual_sheet in book.sheetnames:
                 sheet = usual_sheet
-            title, cells = _sheet(book, path, fields, sheet, reading)
-            return replace(_table(cells, path, needed, fields), sheet=title)
+            title, cells = _read_sheet(book, path, fields, sheet, context)
+            return replace(_build_table(cells, path, needed, fields), sheet=title)
     if kind == "parquet":
         rows = replace(DATASETS, extra="lightning").load(f"Reading {path}").parquet_rows(path, list)
-        return _table(
-            _of_objects((row, number) for number, (row, _) in enumerate(rows, 1)), path, needed, fields
-        )
-    chunks = chunks_of(path, encoding, reading, f"{encoding_fix(f'{option}encoding')}.")
+        cells = _cells_of_objects(((row, number) for number, (row, _) in enumerate(rows, 1)), path)
+        return _build_table(cells, path, needed, fields)
+    chunks = partial(read_chunks, path, encoding, f"{encoding_fix(f'{option}encoding')}.")
     if kind in ("csv", "tsv"):
-        return _table(delimited_cells(chunks, path, fields, reading), path, needed, fields)
-    return _table(_of_objects(json_values(chunks, path, fields), path), path, needed, fields)
+        return _build_table(read_cells(chunks, path, fields, context), path, needed, fields)
+    return _build_table(_cells_of_objects(json_values(chunks, path, fields), path), path, needed, fields)
 
 
-def _table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence[str]) -> Table:
-    lines, by_place = array("q"), list[list[Any]]()
-    while some := list(itertools.islice(cells.rows, 4096)):
-        by_place += [[None] * len(lines) for _ in cells.header[len(by_place) :]]
-        found = itertools.zip_longest(*(row for _, row in some))
-        for column in by_place:
-            column += next(found, [None] * len(some))
-        lines.extend(line for line, _ in some)
+def _build_table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence[str]) -> Table:
+    lines = array("q")
+    by_index: list[list[Any]] = []
+    while chunk := list(itertools.islice(cells.rows, 4096)):
+        by_index += [[None] * len(lines) for _ in cells.header[len(by_index) :]]
+        found = itertools.zip_longest(*(row for _, row in chunk))
+        for column in by_index:
+            column += next(found, [None] * len(chunk))
+        lines.extend(line for line, _ in chunk)
     if not lines:
         raise InputError(f"{path} has no rows. Name a table that has a header and rows below it.")
     return Table(
         str(path),
-        named_columns(str(path), cells.header, by_place, needed, fields),
+        named_columns(str(path), cells.header, by_index, needed, fields),
         len(lines),
-        lambda row: place_of(path, lines[row]),
+        lambda row: format_location(path, lines[row]),
         str(table_format(path)),
         cells.delimiter,
     )
@@ -114,29 +117,30 @@ def _table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence
 def named_columns(
     source: str,
     header: Sequence[str],
-    by_place: Sequence[list[Any]],
+    by_index: Sequence[list[Any]],
     needed: Mapping[str, str],
     fields: Sequence[str],
 ) -> dict[str, list[Any]]:
     """Return the columns by name. One that is among `fields`, but for spaces or letter case, is spelt so."""
     names = [" ".join(name.strip("\ufeff").split()) for name in header]
     matches = matching_names(names, [" ".join(name.split()) for name in fields], source)
-    asked = {own: name for name in fields if (own := matches.get(" ".join(name.split())))}
+    asked = {match: name for name in fields if (match := matches.get(" ".join(name.split())))}
     columns: dict[str, list[Any]] = {}
-    for number, (name, column) in enumerate(zip(names, by_place, strict=True), 1):
+    for number, (name, column) in enumerate(zip(names, by_index, strict=True), 1):
         if name in columns:
             raise InputError(f"{source} has two columns `{name}`. Rename one.")
         if name or any(cell is not None and str(cell).strip() for cell in column):
             columns[asked.get(name, name or f"column {number}")] = column
-    for name in needed.keys() - columns.keys():
+    if missing := [name for name in needed if name not in columns]:
+        name = missing[0]
         raise InputError(
             f"{source} has no column `{name}`, which {needed[name]} names. {suggest(name, columns)}"
         )
     return columns
 
 
-def _of_objects(objects: Iterable[tuple[Any, int]], path: Path = Path()) -> Cells:
-    """The header grows as keys turn up."""
+def _cells_of_objects(objects: Iterable[tuple[Any, int]], path: Path) -> Cells:
+    """Return objects as the rows of a table, whose header grows as new keys turn up."""
     header: list[str] = []
     known: set[str] = set()
 
@@ -144,7 +148,7 @@ def _of_objects(objects: Iterable[tuple[Any, int]], path: Path = Path()) -> Cell
         for values, line in objects:
             if not isinstance(values, dict):
                 raise InputError(
-                    f"{place_of(path, line)}: a row is no object. Give it a key for each column."
+                    f"{format_location(path, line)}: a row is no object. Give it a key for each column."
                 )
             if not known.issuperset(values):
                 header.extend(name for name in values if name not in known)
@@ -155,33 +159,35 @@ def _of_objects(objects: Iterable[tuple[Any, int]], path: Path = Path()) -> Cell
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _open_workbook(path: Path) -> Iterator[Any]:
     import openpyxl
 
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # Of styles and the like
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # About styles, say
             yield openpyxl.load_workbook(file, read_only=True, data_only=True)
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # It has many kinds, from zip and XML.
+    except Exception as error:  # openpyxl raises many kinds, from zip and XML.
         raise InputError(
             f"{path} cannot be read ({error}). Save it again as xlsx, without a password."
         ) from None
 
 
-def _sheet(
-    book: Any, path: Path, fields: Sequence[str], name: str | None, reading: Reading
+def _read_sheet(
+    book: Any, path: Path, fields: Sequence[str], name: str | None, context: ReadContext
 ) -> tuple[str, Cells]:
     """Return the title and the cells of the named sheet, or of the only one with such a header."""
-    sheets, found, errors = {sheet.title: sheet for sheet in book.worksheets}, {}, []
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    found, errors = {}, []
     if name is not None:
         check_choice("sheet", name, sheets)
-    for title in [name] if name else sheets:
+    candidates = [name] if name else list(sheets)
+    for title in candidates:
         sheets[title].reset_dimensions()  # Some programs state them wrongly.
         head = itertools.islice(sheets[title].iter_rows(values_only=True), HEADER_WITHIN)
         texts = [["" if cell is None else str(cell) for cell in row] for row in head]
         try:
-            found[title] = header_among({"": texts}, path, fields, reading)
+            found[title] = find_header({"": texts}, path, fields, context)
         except InputError as error:
             errors.append(error)
     if not found:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.readers.base import encoding_fix
-from unified_trainer.utils.encoding import DecodedFile, is_encoding
+from unified_trainer.data.readers.base import encoding_fix, read_chunks
 from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer.utils.files import sha256_of
 
@@ -20,15 +19,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Text:
+class MappedText:
+    """The bytes of a text, mapped into memory."""
+
     tokens: NDArray[Any]
     sha256: str
-    """Of the tokens, so it is the same however the file was saved and wherever it lies."""
+    """The hash of the tokens, which is the same however the file was saved and wherever it lies."""
     check: Callable[[], None] = lambda: None
-    """Call before reading tokens. Raises `RunError` if they are no longer those that were hashed."""
+    """A function to call before reading tokens. It raises `RunError` if they have changed."""
 
 
-def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> Text:
+def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> MappedText:
     """Map a file into memory. `field` and `encoding_field` are what the user set, for messages."""
     try:
         if path.stat().st_size == 0:
@@ -40,15 +41,16 @@ def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "d
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _map(path: Path, sha256: str, field: str) -> Text:
-    """A mapping follows its file, and reading past a shortened file's end would kill the process."""
-    tokens, seen = np.memmap(path, np.uint8, mode="r"), path.stat()
-    whole_path = path.resolve()
+def _map(path: Path, sha256: str, field: str) -> MappedText:
+    """Map a file as it is, and watch it: reading past a shortened file's end would kill the process."""
+    tokens = np.memmap(path, np.uint8, mode="r")
+    seen = path.stat()
+    resolved = path.resolve()
 
     def check() -> None:
         nonlocal seen
         try:
-            now = whole_path.stat()
+            now = resolved.stat()
         except OSError:
             return  # The mapping outlives a file that is removed or replaced.
         if now.st_ino != seen.st_ino or (now.st_size, now.st_mtime_ns) == (seen.st_size, seen.st_mtime_ns):
@@ -60,24 +62,27 @@ def _map(path: Path, sha256: str, field: str) -> Text:
             )
         seen = now
 
-    return Text(tokens, sha256, check)
+    return MappedText(tokens, sha256, check)
 
 
-def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> Text:
-    if not is_encoding(encoding):
-        raise InputError(f"`{encoding_field}` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
+def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> MappedText:
+    """Map the file itself if it is UTF-8 with LF line ends, and else a temporary copy that is."""
     fix = f"{encoding_fix(encoding_field)}, or set `{encoding_field}=raw` to take its bytes as they are."
-    decoded = DecodedFile(path, encoding=encoding, fix=fix)
-    digest, blank = hashlib.sha256(), True
-    for chunk in decoded:
-        digest.update(chunk.encode())
-        blank = blank and not chunk.strip()
-    if blank:
+    digest = hashlib.sha256()
+    is_blank = is_unchanged = True
+    with path.open("rb") as stored:
+        for chunk in read_chunks(path, encoding, fix):
+            encoded = chunk.encode()
+            digest.update(encoded)
+            is_blank = is_blank and not chunk.strip()
+            is_unchanged = is_unchanged and stored.read(len(encoded)) == encoded
+        is_unchanged = is_unchanged and not stored.read(1)
+    if is_blank:
         raise InputError(f"{path} is empty but for white space. Name a file that holds text.")
-    if not decoded.changes:
+    if is_unchanged:
         return _map(path, digest.hexdigest(), field)
-    log.info("Reading %s: %s. `%s=raw` keeps its bytes.", path, ", ".join(decoded.changes), encoding_field)
+    log.info("Converting %s to UTF-8 with LF line ends. `%s=raw` keeps its bytes.", path, encoding_field)
     with tempfile.TemporaryFile() as clean:  # The mapping outlives the file, and nothing is left behind.
-        clean.writelines(chunk.encode() for chunk in decoded)
+        clean.writelines(chunk.encode() for chunk in read_chunks(path, encoding, fix))
         clean.flush()
-        return Text(np.memmap(clean, np.uint8, mode="r"), digest.hexdigest())
+        return MappedText(np.memmap(clean, np.uint8, mode="r"), digest.hexdigest())

@@ -1,4 +1,4 @@
-"""What is drawn once for each document: whether it keeps its BOS, and fill-in-the-middle."""
+"""Random changes to a document: dropping its BOS, and fill-in-the-middle (FIM)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _CODEGEN = ("<mask_1>", "<|endoftext|>", "<sep>")
 
 
 class Sentinels(NamedTuple):
-    """What goes before each of the three parts."""
+    """The tokens that go before each of the three parts of a FIM document."""
 
     prefix: tuple[int, ...]
     middle: tuple[int, ...]
@@ -34,7 +34,7 @@ class Sentinels(NamedTuple):
             if len(ids) < len(spelling):
                 continue
             if spelling is not _CODEGEN:
-                return cls(*((one,) for one in ids))
+                return cls(*((token,) for token in ids))
             if spm_rate:
                 raise InputError(
                     f"`fim_spm_rate` is {spm_rate}, but CodeGen's form has no SPM order. Set it to 0."
@@ -46,17 +46,21 @@ class Sentinels(NamedTuple):
         )
 
     def arrange(self, tokens: Tokens, first: int, second: int, *, spm: bool) -> Tokens:
-        """With the middle between the two cuts."""
+        """Return a document in FIM order. Its middle lies between the cuts `first` and `second`."""
         before, middle, after = tokens[:first], tokens[first:second], tokens[second:]
-        parts = (
-            [self.suffix, after, self.middle, before] if spm else [before, self.suffix, after, self.middle]
-        )
+        if spm:
+            parts = [self.suffix, after, self.middle, before]
+        else:
+            parts = [before, self.suffix, after, self.middle]
         return np.concatenate([np.asarray(part, np.int64) for part in (self.prefix, *parts, middle)])
 
 
 @dataclass(frozen=True)
-class Draws:
-    """They follow from the seed and a document's labels, such as its number. This is a stored format."""
+class Augmenter:
+    """Drops a document's BOS and applies FIM, each at its rate.
+
+    The choices follow from the seed and a document's keys, such as its number. They are a stored format.
+    """
 
     seed: int
     bos: int | None = None
@@ -66,14 +70,14 @@ class Draws:
     fim_spm_rate: float = 0.0
 
     @property
-    def change_nothing(self) -> bool:
+    def is_identity(self) -> bool:
         return not self.fim_rate and (self.bos_rate == 1 or self.bos is None)
 
-    def __call__(self, tokens: Tokens, *labels: int) -> Tokens:
-        """Of a document that has no EOS yet."""
+    def __call__(self, tokens: Tokens, *keys: int) -> Tokens:
+        """Return the augmented tokens of a document that has no EOS yet."""
 
         def uniform(purpose: str) -> float:
-            return (derive_seed(self.seed, purpose, *labels) >> 11) / 2**53
+            return (derive_seed(self.seed, purpose, *keys) >> 11) / 2**53
 
         if self.bos_rate < 1 and len(tokens) and tokens[0] == self.bos and uniform("bos") >= self.bos_rate:
             tokens = tokens[1:]

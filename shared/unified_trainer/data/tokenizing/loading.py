@@ -21,9 +21,10 @@ HF_TOKENIZERS = Plugin[TokenizerPlugin]("tokenizer", extra="hf")
 
 
 def load_tokenizer(name: str, near: Iterable[Path] = (), *, only_near: bool = False) -> Tokenizer:
-    """`near` are runs, checkpoints or portable stores. Their copy is taken before the Hub is asked.
+    """Return the tokenizer that `data.tokenizer` names.
 
-    A folder that `name` names comes first, unless `only_near`: a saved model is opened with its own copy.
+    A folder of that name comes first, then a copy in the runs, checkpoints or portable stores `near`, and
+    then the Hub. With `only_near`, a saved model is opened with its copy alone.
     """
     if name == "bytes":
         return ByteTokenizer()
@@ -37,9 +38,12 @@ def load_tokenizer(name: str, near: Iterable[Path] = (), *, only_near: bool = Fa
 
 
 def _copies(name: str, near: Iterable[Path]) -> Iterator[Path]:
-    for place in near:
-        for file in [*place.glob("tokenizer.json"), *sorted(place.glob("checkpoint-*[0-9]/tokenizer.json"))]:
-            for described in (file.with_name("manifest.json"), file.with_name("store.json")):
+    for folder in near:
+        for file in [
+            *folder.glob("tokenizer.json"),
+            *sorted(folder.glob("checkpoint-*[0-9]/tokenizer.json")),
+        ]:
+            for description in (file.with_name("manifest.json"), file.with_name("store.json")):
                 with suppress(OSError, ValueError, KeyError, TypeError):
-                    if json.loads(described.read_bytes())["config"]["data"]["tokenizer"] == name:
+                    if json.loads(description.read_bytes())["config"]["data"]["tokenizer"] == name:
                         yield file.parent

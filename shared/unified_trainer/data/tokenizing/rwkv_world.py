@@ -1,4 +1,4 @@
-"""The tokenizer of RWKV's World models: at each place, the longest piece of the vocabulary that fits."""
+"""The tokenizer of RWKV's World models, which always takes the longest piece of the vocabulary that fits."""
 
 import ast
 import functools
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.utils.errors import InputError, install_command
 
-_IN_A_CHECKPOINT, _IN_THE_PACKAGE = "tokenizer_rwkv_world.txt", "rwkv_vocab_v20230424.txt"
+_IN_A_CHECKPOINT = "tokenizer_rwkv_world.txt"
+_IN_THE_PACKAGE = "rwkv_vocab_v20230424.txt"
 _SHA256 = "e6dee3d4e31b4d5c40ac99508ac6c701ceef4bed681bf2167ce9a908552bca89"
-"""Of the vocabulary with LF line ends. Stored runs depend on its ids, so no other will do."""
+"""The hash of the vocabulary with LF line ends. Stored runs depend on its ids, so no other will do."""
 _BLOCK_BYTES = 1 << 20
 
 
@@ -31,10 +32,11 @@ class WorldTokenizer(Tokenizer):
         self._vocabulary = vocabulary
         # A line is an id, counted from 1, then a Python literal, then its length in bytes.
         lines = vocabulary.split("\n")[:-1]
-        literals = ast.literal_eval(
-            f"[{','.join(line[line.index(' ') : line.rindex(' ')] for line in lines)}]"
-        )
-        self.pieces: Sequence[bytes] = [b"", *(x.encode() if isinstance(x, str) else x for x in literals)]
+        literals = ",".join(line[line.index(" ") : line.rindex(" ")] for line in lines)
+        pieces = [b"", *ast.literal_eval(f"[{literals}]")]
+        self.pieces: Sequence[bytes] = [
+            piece.encode() if isinstance(piece, str) else piece for piece in pieces
+        ]
         self._ids = {piece: index for index, piece in enumerate(self.pieces)}
         lengths: dict[bytes, set[int]] = defaultdict(set)
         for piece in self.pieces[1:]:
@@ -44,17 +46,12 @@ class WorldTokenizer(Tokenizer):
 
     @staticmethod
     def find(near: Iterable[Path]) -> "WorldTokenizer":
-        """From the `rwkv` package, which is not imported, or else from a checkpoint."""
+        """Load the vocabulary from the `rwkv` package, without importing that, or else from a checkpoint."""
         package = find_spec("rwkv")
-        installed = [
-            Path(folder, _IN_THE_PACKAGE) for folder in (package and package.submodule_search_locations) or ()
-        ]
-        copies = (
-            path
-            for folder in near
-            for where in ("", "checkpoint-*/")
-            for path in folder.glob(where + _IN_A_CHECKPOINT)
-        )
+        locations = package.submodule_search_locations if package else None
+        installed = [Path(folder, _IN_THE_PACKAGE) for folder in locations or ()]
+        patterns = (_IN_A_CHECKPOINT, f"checkpoint-*/{_IN_A_CHECKPOINT}")
+        copies = (path for folder in near for pattern in patterns for path in folder.glob(pattern))
         for path in itertools.chain(installed, copies):
             text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
             if hashlib.sha256(text.encode()).hexdigest() == _SHA256:
@@ -64,17 +61,20 @@ class WorldTokenizer(Tokenizer):
         )
 
     def encode(self, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
-        ids, lengths, start = self._ids, self._lengths, 0
+        ids, lengths = self._ids, self._lengths
+        start = 0
         while start < len(text):
-            block, tokens, at = text[start : start + _BLOCK_BYTES + self._longest].tobytes(), [], 0
+            block = text[start : start + _BLOCK_BYTES + self._longest].tobytes()
+            tokens = []
+            offset = 0
             end = min(_BLOCK_BYTES, len(block))
-            while at < end:
-                for length in lengths.get(block[at : at + 2], (1,)):
-                    if (piece := block[at : at + length]) in ids:
+            while offset < end:
+                for length in lengths.get(block[offset : offset + 2], (1,)):
+                    if (piece := block[offset : offset + length]) in ids:
                         break
                 tokens.append(ids[piece])
-                at += len(piece)
-            start += at
+                offset += len(piece)
+            start += offset
             yield np.array(tokens, "<u2")
 
     def files(self, context_length: int | None) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.data.packing.bins import Marked, Segment
+from unified_trainer.data.packing.bins import MarkedText, Segment
 
 _HIDDEN = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
 BYTE_LEVEL = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
@@ -18,20 +18,23 @@ BYTE_LEVEL = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte 
 
 
 class Tokenizer:
-    """A subclass gives `pieces`, `encode` and `files`. No method adds special tokens."""
+    """The base of all tokenizers. A subclass gives `pieces`, `encode` and `files`.
+
+    No method adds special tokens.
+    """
 
     pieces: Sequence[bytes]
     """The bytes that each id stands for."""
     end_of_document: int | None = None
     beginning: tuple[int, ...] = ()
-    """What it puts before a plain text."""
+    """The ids that go before a plain text, such as BOS."""
     chat_template: str | None = None
     tool_template: str | None = None
     """The template named `tool_use`, which Transformers prefers for a conversation with tools."""
     other_templates: dict[str, str] = {}  # noqa: RUF012
     """All its chat templates but the default one, by name."""
     special_tokens: dict[str, str] = {}  # noqa: RUF012
-    """By the names under which a chat template asks for them."""
+    """The special tokens, by the names under which a chat template asks for them."""
     special_ids: frozenset[int] = frozenset()
     """The ids that stand for no text."""
 
@@ -46,20 +49,20 @@ class Tokenizer:
 
     @cached_property
     def vocabulary_sha256(self) -> str:
-        """Of what its ids mean."""
+        """The hash of what the ids mean."""
         return hashlib.sha256(repr(list(self.pieces)).encode()).hexdigest()
 
     @property
     def sha256(self) -> str:
-        """Of all that decides which ids a text gets."""
+        """The hash of all that decides which ids a text gets."""
         return self.vocabulary_sha256
 
     def encode(self, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
-        """The ids of one text of any length, in parts."""
+        """Yield the ids of one text of any length, in parts."""
         raise NotImplementedError
 
     def files(self, context_length: int | None) -> dict[str, str]:
-        """What a checkpoint keeps of it. Each name starts with `tokenizer`."""
+        """Return the files that a checkpoint keeps of the tokenizer. Each name starts with `tokenizer`."""
         raise NotImplementedError
 
     def source_files(self) -> dict[str, bytes]:
@@ -72,19 +75,20 @@ class Tokenizer:
 
     def encode_chat(self, text: str) -> list[int]:
         """Return the ids of a template's text, which spells its special tokens out."""
-        return self.encode_marked([Marked(text, [])])[0].tokens.tolist()
+        return self.encode_marked([MarkedText(text, [])])[0].tokens.tolist()
 
-    def encode_marked(self, examples: Sequence[Marked]) -> list[Segment]:
-        """A token is trained on if it has a character of a reply."""
-        pieces = []
+    def encode_marked(self, examples: Sequence[MarkedText]) -> list[Segment]:
+        """Return the ids of examples. A token is a target if it has a character of a reply."""
+        segments = []
         for text, spans in examples:
             cuts = itertools.pairwise([0, *itertools.chain.from_iterable(spans), len(text)])
-            parts = [self._with_eos(text[start:end]) for start, end in cuts]
+            parts = [self._encode_with_eos(text[start:end]) for start, end in cuts]
             trained = np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
-            pieces.append(Segment(np.concatenate(parts), trained))
-        return pieces
+            segments.append(Segment(np.concatenate(parts), trained))
+        return segments
 
-    def _with_eos(self, text: str) -> NDArray[Any]:
+    def _encode_with_eos(self, text: str) -> NDArray[Any]:
+        """Return the ids of a text in which EOS may be spelled out."""
         eos = self.special_tokens.get("eos_token")
         first, *others = self.encode_texts(text.split(eos) if eos else [text])
         return np.concatenate([first, *(part for ids in others for part in ([self.end_of_document], ids))])
@@ -93,18 +97,20 @@ class Tokenizer:
         return None
 
     def decode(self, ids: Iterable[int]) -> str:
-        """With the special tokens."""
-        return b"".join(self.pieces[one] for one in ids).decode(errors="replace")
+        """Return the text of ids, with the special tokens."""
+        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
 
 class ByteTokenizer(Tokenizer):
+    """The tokenizer whose ids are the 256 bytes."""
+
     pieces = tuple(bytes([byte]) for byte in range(256))
 
     def encode(self, text: NDArray[np.uint8]) -> Iterator[NDArray[Any]]:
         yield text
 
     def files(self, context_length: int | None) -> dict[str, str]:
-        """For `tokenizers` and Transformers: a byte-level BPE with no merges, where an id is its byte."""
+        """Return a byte-level BPE with no merges for Transformers, in which an id is its byte."""
         byte_level = {
             "type": "ByteLevel",
             "add_prefix_space": False,

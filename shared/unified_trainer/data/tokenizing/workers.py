@@ -15,11 +15,12 @@ Result = TypeVar("Result")
 _function: Callable[[Any], Any]
 
 
-def in_order(function: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
+def parallel_map(function: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
+    """Yield the result for each job, in order. `function` is sent to each process once."""
     if not workers:
         yield from map(function, jobs)
         return
-    pool = ProcessPoolExecutor(workers, initializer=_start, initargs=(function,))
+    pool = ProcessPoolExecutor(workers, initializer=_init_worker, initargs=(function,))
     pending: deque[Future[Result]] = deque()
     try:
         for job in jobs:
@@ -32,7 +33,7 @@ def in_order(function: Callable[[Job], Result], jobs: Iterable[Job], workers: in
         pool.shutdown(cancel_futures=True)
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _init_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork.

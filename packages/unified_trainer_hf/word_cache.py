@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_WORDS, _LONGEST_WORD = 1 << 18, 40
+_MAX_WORDS = 1 << 18
+_LONGEST_WORD = 40
 _AFTER_SPACE = re.compile(r"\0(?<=\s\0)")
 _SPLITS = {
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -19,20 +20,18 @@ _SPLITS = {
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in ("", "{1,3}")
 }
-"""Qwen2's and Llama 3's. As with GPT-2's, no match runs on from a visible character into a space."""
+"""Widespread pre-tokenizer patterns in which, as in ByteLevel's, no match runs from a word into a space."""
 
 
 def ends_tokens_at_spaces(tokenizer: Any) -> bool:
+    """Tell whether a text gets the same ids word by word. A tokenizer that is not recognised does not."""
     spec = json.loads(tokenizer.to_str())
     steps = (spec["pre_tokenizer"] or {}).get("pretokenizers") or [spec["pre_tokenizer"] or {"type": None}]
 
     def splits(step: dict[str, Any]) -> bool:
         if step["type"] == "Split":
-            return (
-                step["pattern"].get("Regex") in _SPLITS
-                and step["behavior"] == "Isolated"
-                and not step["invert"]
-            )
+            is_known = step["pattern"].get("Regex") in _SPLITS
+            return is_known and step["behavior"] == "Isolated" and not step["invert"]
         return step["type"] == "ByteLevel" and step["use_regex"]
 
     return (
@@ -45,8 +44,8 @@ def ends_tokens_at_spaces(tokenizer: Any) -> bool:
     )
 
 
-class Words:
-    """A word is what lies between two places where a space follows a visible character."""
+class WordCache:
+    """The ids of the words seen so far. A word ends wherever a space follows a visible character."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -60,7 +59,7 @@ class Words:
         ]
         with self._lock:
             known = self._known
-            if len(known) > _MOST_WORDS:
+            if len(known) > _MAX_WORDS:
                 known.clear()
             new = list(set(itertools.filterfalse(known.__contains__, itertools.chain.from_iterable(split))))
             for word, encoding in zip(new, self._tokenizer.encode_batch_fast(new), strict=True):
