@@ -233,10 +233,10 @@ def changed(folder, **settings):
     return folder
 
 
-def commands(runs, model, how):
-    yield lambda: evaluate(model, runs.text, how=how, seq_len=16, batch_size=64)["loss"]
-    yield lambda: "".join(generate(model, "the", max_tokens=3, temperature=0, how=how))
-    yield lambda: export(model, runs.folder / f"{model.name}.hf", format="hf", how=how)
+def commands(runs, model, options):
+    yield lambda: evaluate(model, runs.text, options=options, seq_len=16, batch_size=64)["loss"]
+    yield lambda: "".join(generate(model, "the", max_tokens=3, temperature=0, options=options))
+    yield lambda: export(model, runs.folder / f"{model.name}.hf", format="hf", options=options)
 
 
 @pytest.mark.parametrize("more", [[], [LORA]], ids=["full", "lora"])
