@@ -11,7 +11,7 @@ from unified_trainer.engine.layout import TensorLayout, TensorSpec
 from unified_trainer.engine.protocol import WEIGHTS, LossOutput, StepBatch, TensorState
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.loggers.base import Logger
-from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loggers.recorder import RunRecorder
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.models.parameter import Parameter
@@ -142,7 +142,7 @@ class Toy:
         plan = Plan(0, schedule, self.state.step + len(draws), log_interval=log_interval)
         rows = Rows()
         self.state = Loop(
-            self.engine, draws, plan, self.state, listener=RunRows(self.engine, "toy", [rows])
+            self.engine, draws, plan, self.state, listener=RunRecorder(self.engine, "toy", [rows])
         ).run()
         return rows.rows
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors in Orbax's format: one item for each group, under torch's names and layouts."""
+"""Stores a checkpoint's tensors in Orbax's format: one item a group, under torch's names and layouts."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,12 +17,13 @@ from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.tensors import Tensors, as_numbers
 
 _READ_AT_A_TIME = 1 << 26
-"""Elements."""
+"""The elements of the tensors that one call of Orbax reads."""
 
 
 def start_saving(folder: Path, engine: JaxEngine, groups: Sequence[str]) -> Callable[[], Records]:
-    """Returns once the host has this process's shards. The function that it returns waits for the files."""
-    items = {group: ocp.args.StandardSave(tensors) for group in groups if (tensors := _stored(engine, group))}
+    """Copy this process's shards to the host, and return a function that waits for the files."""
+    stored = {group: _stored_tensors(engine, group) for group in groups}
+    items = {group: ocp.args.StandardSave(tensors) for group, tensors in stored.items() if tensors}
     checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
     checkpointer.save(folder.resolve(), args=ocp.args.Composite(**items))
     records = {
@@ -43,14 +44,14 @@ def start_saving(folder: Path, engine: JaxEngine, groups: Sequence[str]) -> Call
     return finish
 
 
-def _stored(engine: JaxEngine, group: str) -> Tensors:
-    layout, own = engine.layouts()[group], engine.on_device(group)
+def _stored_tensors(engine: JaxEngine, group: str) -> Tensors:
+    layout, on_device = engine.layouts()[group], engine.on_device(group)
     tensors = {}
     for name, spec in layout.stored.items():
         if math.prod(spec.shape):  # Orbax refuses an empty array.
             with engine.mesh_context():
-                tensor = layout.gather(name, lambda own_name: as_numbers(own[own_name]), jnp)
-            if tensor is not own.get(name) and jax.default_backend() != "cpu":
+                tensor = layout.gather(name, lambda own_name: as_numbers(on_device[own_name]), jnp)
+            if tensor is not on_device.get(name) and jax.default_backend() != "cpu":
                 # The device should not hold a second copy of every kernel.
                 tensor = jax.device_put(tensor, tensor.sharding.with_memory_kind("pinned_host"))
             tensors[_key(name)] = tensor
@@ -58,32 +59,28 @@ def _stored(engine: JaxEngine, group: str) -> Tensors:
 
 
 def read_group(folder: Path, records: Mapping[str, TensorRecord]) -> Iterator[tuple[str, Array]]:
-    some: dict[str, TensorRecord] = {}
+    chunk: dict[str, TensorRecord] = {}
     for name, record in records.items():
-        some[name] = record
-        if sum(math.prod(one.shape) for one in some.values()) >= _READ_AT_A_TIME:
-            yield from _read(folder, some).items()
-            some = {}
-    yield from _read(folder, some).items()
+        chunk[name] = record
+        if sum(math.prod(record.shape) for record in chunk.values()) >= _READ_AT_A_TIME:
+            yield from _read(folder, chunk).items()
+            chunk = {}
+    yield from _read(folder, chunk).items()
 
 
 def _read(folder: Path, records: Mapping[str, TensorRecord]) -> dict[str, Array]:
-    wanted = {
-        _key(name): ocp.RestoreArgs(restore_type=np.ndarray)
-        for name, one in records.items()
-        if all(one.shape)
-    }
-    # The handler alone: a checkpointer would wait for other processes to read too.
-    found = wanted and ocp.PyTreeCheckpointHandler().restore(
-        epath.Path(folder.resolve()),
-        args=ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True),
-    )
+    names = [name for name, record in records.items() if all(record.shape)]
+    found = {}
+    if wanted := {_key(name): ocp.RestoreArgs(restore_type=np.ndarray) for name in names}:
+        args = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+        # The handler alone: a checkpointer would wait for other processes to read too.
+        found = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder.resolve()), args=args)
     return {
-        name: np.asarray(found[_key(name)]) if all(one.shape) else np.empty(one.shape, one.dtype)
-        for name, one in records.items()
+        name: np.asarray(found[_key(name)]) if all(record.shape) else np.empty(record.shape, record.dtype)
+        for name, record in records.items()
     }
 
 
 def _key(name: str) -> str:
-    """Orbax makes a path of each name."""
+    """Return the name escaped, since Orbax makes a path of it."""
     return quote(name, safe="")

@@ -15,9 +15,9 @@ from unified_trainer import InputError, load_config, load_weights, train
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import RunState, write_manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
-from unified_trainer.checkpoint.writer import CheckpointWriter
+from unified_trainer.checkpoint.writer import CheckpointWriter, WriteOptions
 from unified_trainer.jobs.export import export
-from unified_trainer.loggers.starts import StartRecord, read_starts, record_start
+from unified_trainer.loggers.starts import read_starts, record_start
 from unified_trainer.utils.files import sync
 
 RUN, SAVED = Path("run"), Path("run/checkpoint-8")
@@ -36,7 +36,7 @@ def test_the_frozen_starts_open_and_a_new_one_replaces_those_whose_steps_are_los
     shutil.copy(FIXTURES / "starts-v1" / "starts.jsonl", RUN)
     starts = [(one.step, one.backend, one.devices, one.after) for one in read_starts(RUN)]
     assert starts == [(0, "mlx", 1, None), (8, "torch", 3, "mlx"), (9, "torch", 1, "torch")]
-    record_start(RUN, StartRecord(step=8, backend="jax", devices=1, after="mlx"))
+    record_start(RUN, 8, "jax", 1, after="mlx")
     assert [(one.step, one.backend) for one in read_starts(RUN)] == [(0, "mlx"), (8, "jax")]
 
 
@@ -67,6 +67,14 @@ def test_a_transposed_array_is_stored_by_its_values_and_readable_like_other_file
     np.testing.assert_equal(load_weights("copy"), {"m": matrix})
     Path("plain").touch()
     assert {path.stat().st_mode for path in Path("copy").iterdir()} == {Path("plain").stat().st_mode}
+
+
+def test_a_process_that_does_not_commit_leaves_the_safetensors_files_to_the_one_that_does():
+    manifest = Checkpoint(SAVED).manifest
+    state = RunState(**{name: getattr(manifest, name) for name in RunState.model_fields})
+    (scratch := Path(".copy.partial")).mkdir()
+    CheckpointWriter(WriteOptions(is_main=False)).save(Path("copy"), state, Arrays(m=np.ones(2)), ["weights"])
+    assert not list(scratch.iterdir())
 
 
 def edit_manifest(**changes):

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 
 from toys import Rows
 from unified_trainer.checkpoint.retention import steps_to_remove
-from unified_trainer.engine.protocol import Engine, StepBatch, StepResult
+from unified_trainer.data.order import Position
+from unified_trainer.engine.protocol import Engine, EpochEnd, StepBatch, StepResult
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.loggers.files import JsonLinesLogger
-from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loggers.recorder import RunRecorder
 from unified_trainer.loop.best import Best
-from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.bookkeeper import Bookkeeper, Ranks
+from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils import signals
 from unified_trainer.utils.errors import InputError
@@ -51,11 +53,6 @@ class Keeper:
         gone = steps_to_remove(self.saved, best=state.best and state.best.step, limit=self.limit)
         self.saved = [step for step in self.saved if step not in gone]
 
-    def check(self):
-        pass
-
-    wait = check
-
 
 def run(losses=(), *, steps=100, engine=None, plan=PLAN, loggers=(), **options):
     state, values = LoopState(), iter(losses)
@@ -63,7 +60,7 @@ def run(losses=(), *, steps=100, engine=None, plan=PLAN, loggers=(), **options):
         state, plan = LoopState(best=Best("eval_loss", False, "")), replace(plan, eval_steps=1)
         options["evaluate"] = lambda _: {"eval_loss": next(values)}
     engine, draws = engine or IdleEngine(), (StepBatch([{}], 1.0) for _ in range(steps))
-    return Loop(engine, draws, plan, state, listener=RunRows(engine, "idle", loggers), **options).run()
+    return Loop(engine, draws, plan, state, listener=RunRecorder(engine, "idle", loggers), **options).run()
 
 
 def test_the_host_waits_only_at_log_steps():
@@ -84,7 +81,7 @@ def test_the_host_waits_only_at_log_steps():
 )
 def test_the_best_and_the_newest_survive(losses, best, kept):
     keeper = Keeper(limit=2)
-    assert run(losses, plan=replace(PLAN, save_steps=1), saver=keeper).best.step == best
+    assert run(losses, plan=replace(PLAN, save_steps=1), save=keeper.save).best.step == best
     assert keeper.saved == kept
 
 
@@ -104,15 +101,25 @@ def test_retention_removes_the_oldest_and_no_more_than_it_must(saved, best, limi
 @pytest.mark.parametrize(("patience", "last"), [(0, 3), (1, 3), (2, 4), (3, 5), (None, 5)])
 def test_patience_counts_evaluations_in_a_row(patience, last):
     keeper = Keeper()
-    assert run([3, 2, 2.5, 2.4, 1], plan=replace(PLAN, patience=patience), saver=keeper).step == last
+    assert run([3, 2, 2.5, 2.4, 1], plan=replace(PLAN, patience=patience), save=keeper.save).step == last
     assert keeper.saved == [1, 2, last]
+
+
+def test_an_epoch_that_is_cut_short_uses_up_no_patience_and_is_no_new_best():
+    keeper, plan = Keeper(), replace(PLAN, eval_steps="epoch", patience=1)
+    state = LoopState(3, best=Best("eval_loss", False, "", value=1.0, step=2))
+    for position, stale in ((Position(1, 1), 0), (Position(2, 0), 1)):
+        bookkeeper = Bookkeeper(plan, state, evaluate=lambda _: {"eval_loss": 2.0}, save=keeper.save)
+        bookkeeper.end_epoch(EpochEnd(position))
+        assert (bookkeeper.state.best.stale, bookkeeper.done) == (stale, bool(stale))
+        assert not bookkeeper.has_improved and not keeper.saved
 
 
 def test_a_pause_saves_but_adds_no_row():
     keeper, rows = Keeper(), Rows()
     run(
         plan=replace(PLAN, stop_at=3, log_interval=2),
-        saver=keeper,
+        save=keeper.save,
         loggers=[rows],
         evaluate=lambda _: {"eval_loss": 1},
     )
@@ -121,16 +128,18 @@ def test_a_pause_saves_but_adds_no_row():
 
 def test_a_run_ends_with_its_iterable():
     keeper = Keeper()
-    assert run(steps=2, saver=keeper).step == 2
+    assert run(steps=2, save=keeper.save).step == 2
     assert keeper.saved == [2]
 
 
 def test_another_rank_logs_nothing_draws_its_own_masks_and_stops_with_the_rest():
     keeper, rows, first, second = Keeper(), Rows(), IdleEngine(), IdleEngine()
-    ranks = Ranks(1, 2, any=lambda flag: flag or len(second.steps) == 3)
+    ranks = Ranks(1, any=lambda flag: flag or len(second.steps) == 3)
     run(engine=first)
     assert (
-        run(engine=second, plan=replace(PLAN, log_interval=1), saver=keeper, loggers=[rows], ranks=ranks).step
+        run(
+            engine=second, plan=replace(PLAN, log_interval=1), save=keeper.save, loggers=[rows], ranks=ranks
+        ).step
         == 3
     )
     assert (keeper.saved, rows.rows) == ([3], [])
@@ -139,7 +148,7 @@ def test_another_rank_logs_nothing_draws_its_own_masks_and_stops_with_the_rest()
 
 def test_a_rank_without_a_saver_asks_for_no_save_by_the_clock():
     flags = []
-    run(plan=replace(PLAN, save_seconds=1e-9), ranks=Ranks(1, 2, any=lambda flag: flags.append(flag) or flag))
+    run(plan=replace(PLAN, save_seconds=1e-9), ranks=Ranks(1, any=lambda flag: flags.append(flag) or flag))
     assert flags == [False] * 9 + [True]  # The last is the end of the run.
 
 

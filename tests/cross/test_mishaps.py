@@ -11,7 +11,7 @@ from unified_trainer.jobs.demo import prepare_demo
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.loggers.files import read_rows
 from unified_trainer.loggers.progress import ProgressLogger
-from unified_trainer.loggers.rows import RunRows
+from unified_trainer.loggers.recorder import RunRecorder
 
 FIRST_IS_BEST = ("data.validation_fraction=0.1", "evaluation={eval_steps: 4, greater_is_better: true}")
 
@@ -108,7 +108,7 @@ def test_a_run_without_a_near_end_shows_its_progress(capsys):
 
 
 def test_a_slow_step_keeps_the_digits_of_its_rate(runs, monkeypatch):
-    monkeypatch.setattr(RunRows, "lap", lambda self: 3000.0)
+    monkeypatch.setattr(RunRecorder, "lap", lambda self: 3000.0)
     runs.train("run", "backend=torch", stop_at=1)
     [row] = read_rows(runs.folder / "run")
     assert row["tokens_per_second"] == pytest.approx(8 * 16 / 3000, rel=1e-5)

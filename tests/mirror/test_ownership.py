@@ -127,7 +127,7 @@ def during_step(monkeypatch, step, action):
 
     def saving(self, state):
         if state.step == step and actions:
-            self._mirror._thread.submit(int).result()
+            self.checkpoints.mirror._thread.submit(int).result()
             actions.pop()()
         save(self, state)
 

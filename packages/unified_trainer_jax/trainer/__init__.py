@@ -1,1 +1,1 @@
-"""`Trainer`: the door for a JAX model, an Optax optimizer and a loader of the user's own."""
+"""`Trainer`: the interface for a user's own JAX model, Optax optimizer and loader."""

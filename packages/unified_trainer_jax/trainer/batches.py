@@ -15,24 +15,24 @@ from unified_trainer.utils.trees import describe, is_numpy, map_leaves
 from unified_trainer_jax.custom import as_jax_input, check_traceable
 
 
-class Placer:
-    """The batch is copied, since a loader may fill the same arrays again while a step still reads them."""
+class BatchTransfer:
+    """Puts a copy of a batch on the devices. A loader may refill its arrays while a step reads them."""
 
     def __init__(self, sharding: Any, mesh: Mesh | None, *, jit_compile: bool) -> None:
-        for one in jax.tree.leaves(sharding):
-            _check_sharding(one, mesh)
+        for leaf in jax.tree.leaves(sharding):
+            _check_sharding(leaf, mesh)
         if mesh is None and jax.process_count() > 1:
             raise InputError(
                 "There are several processes, but the model lies on no mesh. Put it on one of them all."
             )
         self._sharding, self._jit_compile = sharding, jit_compile
-        self._whole = mesh and NamedSharding(mesh, PartitionSpec())
+        self._replicated = mesh and NamedSharding(mesh, PartitionSpec())
         # On a CPU, a compiled function takes NumPy's arrays faster than `device_put` does.
         self._is_plain = sharding is None and mesh is None and jit_compile and jax.default_backend() == "cpu"
 
     def __call__(self, batch: Any) -> Any:
         try:
-            batch = map_leaves(self._own, batch)
+            batch = map_leaves(self._copy, batch)
         except DataflowError:
             check_traceable(map_leaves(as_jax_input, batch), "jit_compile")  # For a message about all of it
             raise
@@ -45,9 +45,9 @@ class Placer:
                 f"`batch_sharding` is {describe(self._sharding)}, but the batch is {describe(batch)}. Give "
                 "one sharding, or a tree like the batch that the loss gets."
             ) from None
-        return jax.tree.map(self._place, batch, shardings)
+        return jax.tree.map(self._to_device, batch, shardings)
 
-    def _own(self, leaf: Any) -> Any:
+    def _copy(self, leaf: Any) -> Any:
         if type(leaf) is np.ndarray and leaf.dtype.kind in "fiub":
             return leaf.copy()
         leaf = as_jax_input(leaf)
@@ -55,13 +55,16 @@ class Placer:
             check_traceable(leaf, "jit_compile")
         return leaf.copy() if is_numpy(leaf) else leaf
 
-    def _place(self, leaf: Any, sharding: Any) -> Any:
+    def _to_device(self, leaf: Any, sharding: Any) -> Any:
         if not (is_numpy(leaf) or isinstance(leaf, jax.Array)):
             return leaf
-        if sharding is None or (not leaf.ndim and self._whole):
-            if self._whole and getattr(getattr(leaf, "sharding", None), "mesh", None) == self._whole.mesh:
+        if sharding is None or (not leaf.ndim and self._replicated):
+            if (
+                self._replicated
+                and getattr(getattr(leaf, "sharding", None), "mesh", None) == self._replicated.mesh
+            ):
                 return leaf
-            sharding = self._whole
+            sharding = self._replicated
         if len(getattr(sharding, "spec", ())) > leaf.ndim:
             raise DataflowError(
                 f"`batch_sharding` is {sharding.spec}, with more axes than {describe(leaf)}. Name fewer."
@@ -95,18 +98,18 @@ def _check_sharding(sharding: Any, mesh: Mesh | None) -> None:
 
 
 def feed(
-    passes: EpochFeed, position: Position, step: int, *, repeats: bool
+    epochs: EpochFeed, position: Position, step: int, *, repeats: bool
 ) -> Iterator[StepBatch | EpochEnd]:
-    """Yield the rest of one pass or, with `repeats`, pass after pass. `step` is the last that is done."""
+    """Yield the rest of one epoch or, with `repeats`, epoch after epoch. `step` is the last that is done."""
     start = step
     while True:
-        for item in passes.one(position):
+        for item in epochs.one(position):
             if isinstance(item, StepBatch):
                 step += 1
             elif item.is_empty and not repeats:
-                passes.report_no_batch(step, start)
+                epochs.report_no_batch(step, start)
                 return
-            elif passes.has_run_dry(step, start):
+            elif epochs.has_run_dry(step, start):
                 return
             yield item
         if not repeats:

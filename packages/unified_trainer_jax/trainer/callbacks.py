@@ -1,4 +1,4 @@
-"""What a user's code is told of a run, and two reporters."""
+"""The callbacks of the JAX `Trainer`: their base, and those for TensorBoard and Weights & Biases."""
 
 import os
 from collections.abc import Mapping
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 
 
 class TrainerCallback:
-    """Override what you need; any object with one of these methods will do. `trainer.model` is up to date."""
+    """The hooks of a callback. Any object with one of them will do. In each, `trainer.model` is current."""
 
     def on_train_begin(self, trainer: "Trainer") -> None: ...
 
     def on_step_end(self, trainer: "Trainer", logs: dict[str, Any]) -> None:
-        """With this hook, the host waits for the device at each step."""
+        """Handle any step. With this hook, the host waits for the device each time."""
 
     def on_log(self, trainer: "Trainer", logs: dict[str, Any]) -> None: ...
 
     def on_evaluate(self, trainer: "Trainer", metrics: dict[str, Any]) -> None: ...
 
     def on_save(self, trainer: "Trainer", checkpoint_path: str) -> None:
-        """On process 0, once the checkpoint is whole."""
+        """Handle a checkpoint once it is complete, on process 0."""
 
     def on_train_end(self, trainer: "Trainer") -> None: ...
 
@@ -51,12 +51,12 @@ def has_hook(callback: Any, hook: str) -> bool:
 
 
 class Reporter(TrainerCallback):
-    """Process 0 reports. Only what it has opened itself is closed."""
+    """A callback that reports from process 0, and closes only what it has opened itself."""
 
-    _own: Logger | None = None
+    _logger: Logger | None = None
 
     def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
-        """None if the user gave it something to write to."""
+        """Open a logger, or return None if the user gave the callback something to write to."""
         raise NotImplementedError
 
     def _write(self, values: dict[str, float], step: int) -> None:
@@ -64,13 +64,13 @@ class Reporter(TrainerCallback):
 
     def on_train_begin(self, trainer: "Trainer") -> None:
         if jax.process_index() == 0:
-            self._own = self._own or self._open(trainer, trains=True)
+            self._logger = self._logger or self._open(trainer, trains=True)
 
     def on_log(self, trainer: "Trainer", logs: dict[str, Any]) -> None:
         if jax.process_index() == 0:
-            self._own = self._own or self._open(trainer, trains=False)
-        if self._own:
-            self._own.log(logs)
+            self._logger = self._logger or self._open(trainer, trains=False)
+        if self._logger:
+            self._logger.log(logs)
         elif jax.process_index() == 0:
             self._write(scalars(logs), logs["step"])
 
@@ -78,9 +78,9 @@ class Reporter(TrainerCallback):
         self.close()
 
     def close(self) -> None:
-        own, self._own = self._own, None
-        if own:
-            own.close()
+        logger, self._logger = self._logger, None
+        if logger:
+            logger.close()
 
 
 def _require(module: str, callback: object) -> None:
@@ -89,19 +89,18 @@ def _require(module: str, callback: object) -> None:
 
 
 class TensorBoardCallback(Reporter):
-    """Writes `train/*` and `eval/*` to `log_dir`, by default `<output_dir>/runs`, or to a `writer`'s
-    `add_scalar`."""
+    """Writes `train/*` and `eval/*` to `log_dir` (by default `<output_dir>/runs`) or to a `writer`."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, writer: Any = None) -> None:
         self._log_dir, self._writer = log_dir, writer
-        self._own_folder = Path("runs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S-%f"))
+        self._default_folder = Path("runs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S-%f"))
 
     def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
         if self._writer is not None:
             return None
         _require("tensorboard", self)
         root = trainer.training_config.output_dir
-        folder = self._log_dir or (Path(root, "runs") if root else self._own_folder)
+        folder = self._log_dir or (Path(root, "runs") if root else self._default_folder)
         return TensorBoardLogger(Path(folder).expanduser(), trainer.global_step if trains else None)
 
     def _write(self, values: dict[str, float], step: int) -> None:
@@ -126,7 +125,8 @@ class WandbCallback(Reporter):
         run: Any = None,
         mode: str | None = None,
     ) -> None:
-        self._run, self._settings = run, {"project": project, "name": name, "config": config, "mode": mode}
+        self._run = run
+        self._settings: dict[str, Any] = {"project": project, "name": name, "config": config, "mode": mode}
 
     def _open(self, trainer: "Trainer", *, trains: bool) -> Logger | None:
         if self._run is not None:

@@ -36,58 +36,55 @@ class Evaluator:
         )
 
     def __call__(
-        self, engine: JaxEngine, place: Function, seed: int, step: int, epoch: int
+        self, engine: JaxEngine, to_device: Function, seed: int, step: int, epoch: int
     ) -> dict[str, float]:
         arrays: dict[str, list[Array]] = defaultdict(list)
-        forms: list[dict[str, bool]] = []
+        kinds: list[dict[str, bool]] = []
 
         def evaluate(call: Call, origin: Origin) -> LossOutput:
             key = derive_seed(seed, "evaluation", step, origin.batch_index)
-            mean, weight, own = engine.evaluate(call, key)
-            values = self._computed(engine, call, key)
-            forms.append({name: is_scalar(value) for name, value in values.items()})
-            if forms[-1] != forms[0]:
+            mean, weight, loss_metrics = engine.evaluate(call, key)
+            values = self._compute_metrics(engine, call, key)
+            kinds.append({name: is_scalar(value) for name, value in values.items()})
+            if kinds[-1] != kinds[0]:
                 raise DataflowError(
-                    f"`compute_metrics` gave {listed(forms[-1])}, but for the first batch "
-                    f"{listed(forms[0])}. Give the same names each time, each always a scalar or always an "
+                    f"`compute_metrics` gave {listed(kinds[-1])}, but for the first batch "
+                    f"{listed(kinds[0])}. Give the same names each time, each always a scalar or always an "
                     "array."
                 )
-            for name in [name for name, scalar in forms[0].items() if not scalar]:
+            for name in [name for name, scalar in kinds[0].items() if not scalar]:
                 arrays[name].append(to_host(values.pop(name)))
-            return LossOutput(mean, weight, {**own, **values})
+            return LossOutput(mean, weight, {**loss_metrics, **values})
 
         with global_rng.undisturbed():
-            tally = accumulate_losses(
-                self.source.open(epoch).batches, self.source.split, evaluate, place, self._ahead
-            )
-        if not tally.losses:
+            batches = self.source.open(epoch).batches
+            losses = accumulate_losses(batches, self.source.split, evaluate, to_device, self._ahead)
+        if not losses.losses:
             raise DataflowError(
                 "`validation_dataloader` has no batch. Give some, and check `validation_limit`."
             )
-        metrics = tally.metrics()
+        metrics = losses.metrics()
         if self._finalize:
-            gathered = {name: np.concatenate(parts) for name, parts in arrays.items()}
-            means = {name: metrics[name] for name in forms[0] if name in metrics}
-            metrics |= _checked(self._finalize(means | gathered), "finalize_metrics", arrays=False)
-        loss = {"loss": or_nan(tally.loss(self.source.split.reduce))}
+            gathered = {name: np.concatenate(chunks) for name, chunks in arrays.items()}
+            means = {name: metrics[name] for name in kinds[0] if name in metrics}
+            metrics |= _check_metrics(self._finalize(means | gathered), "finalize_metrics", arrays=False)
+        loss = {"loss": or_nan(losses.loss(self.source.split.reduce))}
         return named_for_rows(with_metrics(loss, metrics))
 
-    def _computed(self, engine: JaxEngine, call: Call, seed: int) -> dict[str, Any]:
+    def _compute_metrics(self, engine: JaxEngine, call: Call, seed: int) -> dict[str, Any]:
         if self._compute is None:
             return {}
         batch = call.kwargs or (call.args[0] if len(call.args) == 1 else call.args)
         batch = map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, batch)
-        own, key = (
-            self._compute.arguments(batch, call.size, named=bool(call.kwargs)),
-            jax.random.key(seed >> 33),
-        )
+        arguments = self._compute.arguments(batch, call.size, named=bool(call.kwargs))
+        key = jax.random.key(seed >> 33)
         with engine.mesh_context():
             model = engine.parts.merge(engine.tensors[WEIGHTS] | engine.buffers, "evaluate", key)
-            values = self._compute.invoke(model, own, **extras_for(self._compute, model, key, False))
-        return _checked(values, "compute_metrics", arrays=self._finalize is not None)
+            values = self._compute.invoke(model, arguments, **extras_for(self._compute, model, key, False))
+        return _check_metrics(values, "compute_metrics", arrays=self._finalize is not None)
 
 
-def _checked(values: Any, function: str, *, arrays: bool) -> dict[str, Any]:
+def _check_metrics(values: Any, function: str, *, arrays: bool) -> dict[str, Any]:
     if not isinstance(values, Mapping):
         raise TypeError(
             f"`{function}` must return a mapping from names to values, but it gave {describe(values)}."
@@ -98,9 +95,8 @@ def _checked(values: Any, function: str, *, arrays: bool) -> dict[str, Any]:
                 f"`{function}` gave a metric named {name!r}. Give it a text other than `loss`."
             )
         if not (is_scalar(value) or (arrays and is_array(value))):
-            fix = " To gather rows, give `finalize_metrics` too." * (
-                function == "compute_metrics" and not arrays
-            )
+            could_gather = function == "compute_metrics" and not arrays
+            fix = " To gather rows, give `finalize_metrics` too." if could_gather else ""
             raise DataflowError(
                 f"`{function}` gave {describe(value)} as `{name}`, which must be a scalar.{fix}"
             )

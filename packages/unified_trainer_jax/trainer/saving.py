@@ -1,8 +1,7 @@
-"""The checkpoints of a `Trainer`: Orbax's or safetensors, in a run folder, under the core's manifest."""
+"""Says what a checkpoint of the JAX `Trainer` holds, and goes on from one."""
 
 import json
 import os
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +12,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
-from unified_trainer.checkpoint.pruner import Pruner
-from unified_trainer.checkpoint.run_folder import supersede
+from unified_trainer.checkpoint.manager import CheckpointManager
+from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, RunState, TrainerRecord
+from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.values import decode, encode
-from unified_trainer.checkpoint.writer import CheckpointWriter
+from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import Storage
-from unified_trainer.data.order import Position
+from unified_trainer.dataflow.epochs import EpochFeed
 from unified_trainer.engine.protocol import BUFFERS, EMA, OPTIMIZER, WEIGHTS
-from unified_trainer.engine.update_rule import Counters
 from unified_trainer.fit.folder import TrainerFolder
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState
@@ -29,15 +27,14 @@ from unified_trainer.model_io.restore import restore
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError
 from unified_trainer_jax.backend import describe
-from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.trainer.config import TrainingConfig
-from unified_trainer_jax.trainer.history import History, Progress
+from unified_trainer_jax.trainer.history import HistoryRecorder, LogState
 
 NAME = "unified_trainer_jax.Trainer"
 
 
 def find(source: Any, folder: TrainerFolder | None) -> Checkpoint:
-    """What `resume_from_checkpoint` means. A run's folder stands for its newest checkpoint."""
+    """Return the checkpoint that `resume_from_checkpoint` names. A run's folder stands for its newest."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"`resume_from_checkpoint` is {source!r}. Give the path of a checkpoint, or 'latest'."
@@ -50,164 +47,130 @@ def find(source: Any, folder: TrainerFolder | None) -> Checkpoint:
         raise InputError(
             "`resume_from_checkpoint` is 'latest', but `output_dir` is None. Name the run's folder."
         )
-    if (found := folder.newest_whole()) is None:
+    found = CheckpointManager(folder).resume()
+    if found is None:
         raise FileNotFoundError(f"`resume_from_checkpoint`: there is no checkpoint in {folder.path}.")
     return found
 
 
-def resume(
-    checkpoint: Checkpoint, engine: JaxEngine, config: TrainingConfig, like: Best
-) -> tuple[LoopState, Progress]:
-    """Nothing changes unless all of it fits."""
-    own, manifest, path = checkpoint.trainer_state(NAME), checkpoint.manifest, checkpoint.path
-    if not own["has_optimizer_state"]:
+def best_to_continue(checkpoint: Checkpoint, config: TrainingConfig, wanted: Best) -> Best:
+    """Return the best with which the run goes on, or refuse a config that cannot continue the checkpoint."""
+    stored, best, path = checkpoint.trainer_state(NAME), checkpoint.manifest.loop.best, checkpoint.path
+    if not stored["has_optimizer_state"]:
         raise FileNotFoundError(
             f"{path} has no optimizer state, because `save_optimizer_state` was off. Take only its weights, "
             "with `load_into`."
         )
-    for name, now in _fixed(config).items():
-        if own[name] != now:
-            raise InputError(f"{path} was saved with `{name}` {own[name]}, but it is {now} now. Set it back.")
-    if config.greater_is_better is None and manifest.loop.best and manifest.loop.best.metric == like.metric:
-        like = replace(like, greater_is_better=manifest.loop.best.greater_is_better)
-    best = manifest.loop.best if manifest.loop.best and manifest.loop.best.measures_like(like) else like
-    if best is like and manifest.loop.best and manifest.loop.best.value is not None:
+    for name, now in _fixed_settings(config).items():
+        if stored[name] != now:
+            raise InputError(
+                f"{path} was saved with `{name}` {stored[name]}, but it is {now} now. Set it back."
+            )
+    if best and best.metric == wanted.metric and config.greater_is_better is None:
+        wanted = replace(wanted, greater_is_better=best.greater_is_better)
+    if best and best.measures_like(wanted):
+        return best
+    if best and best.value is not None:
         raise InputError(
-            f"{path} has a best model by `{manifest.loop.best.metric}`, but `metric_for_best_model` or "
-            "`greater_is_better` has changed. Set it back."
+            f"{path} has a best model by `{best.metric}`, but `metric_for_best_model` or `greater_is_better` "
+            "has changed. Set it back."
         )
+    return wanted
+
+
+def load_state(checkpoint: Checkpoint, recorder: HistoryRecorder, config: TrainingConfig, best: Best) -> None:
+    """Load the engine's tensors and counters, and the recorder's state. Nothing changes unless all fit."""
+    stored, manifest, engine = checkpoint.trainer_state(NAME), checkpoint.manifest, recorder.engine
     checkpoint.verify()
-    restore(engine, checkpoint, [OPTIMIZER, *[EMA] * bool(config.ema_decay)], dtypes=True)
-    loop, scale = manifest.loop, engine.read_counters().loss_scale
-    dynamic = config.loss_scale == "dynamic" and own["dynamic_loss_scale"]
-    engine.write_counters(
-        Counters(manifest.updates, loop.loss_scale if dynamic else scale, loop.loss_scale_streak)
-    )
-    position = (
-        DataPosition.model_validate(own["positions"][jax.process_index()])
-        if own["positions"]
-        else manifest.data
-    )
-    return LoopState(manifest.step, position.position, best, own["evaluated"]), Progress(
-        **decode(own["progress"])
-    )
+    restore(engine, checkpoint, [OPTIMIZER, *ema_groups(config)], dtypes=True)
+    is_dynamic = config.loss_scale == "dynamic" and stored["dynamic_loss_scale"]
+    current = engine.read_counters()._replace(streak=manifest.loop.loss_scale_streak)
+    engine.write_counters(manifest.counters(current, keeps_loss_scale=is_dynamic))
+    data = manifest.data
+    if stored["positions"]:
+        data = DataPosition.model_validate(stored["positions"][jax.process_index()])
+    recorder.state = LoopState(manifest.step, data.position, best, stored["evaluated"])
+    recorder.logs = LogState(**decode(stored["progress"]))
 
 
-def _fixed(config: TrainingConfig) -> dict[str, int]:
-    return {
-        "gradient_accumulation_steps": int(config.gradient_accumulation_steps),
-        "process_count": jax.process_count(),
-    }
+def ema_groups(config: TrainingConfig) -> list[str]:
+    return [EMA] if config.ema_decay else []
 
 
-class Saver:
-    """The loop's `Saver`, on every process. `on_save` is called on the loop's thread."""
+def _fixed_settings(config: TrainingConfig) -> dict[str, int]:
+    accumulation = int(config.gradient_accumulation_steps)
+    return {"gradient_accumulation_steps": accumulation, "process_count": jax.process_count()}
+
+
+class TrainerSaver:
+    """Gives the manager the tensors and the state of each save, on every process."""
 
     def __init__(
         self,
         folder: TrainerFolder,
-        history: History,
+        recorder: HistoryRecorder,
         config: TrainingConfig,
         storage: Storage,
-        pinned: Callable[[Position], Position],
+        epochs: EpochFeed,
         on_save: Callable[[Path], None],
     ) -> None:
-        self._folder, self._history, self._config = folder, history, config
-        self._pinned, self._on_save, self._leads = pinned, on_save, jax.process_index() == 0
-        self._writer = CheckpointWriter(storage, background=config.save_async, is_main=self._leads)
-        self._pruner = Pruner(
+        self._folder, self._recorder = folder, recorder
+        self._config, self._epochs = config, epochs
+        self._is_main = jax.process_index() == 0
+        self.checkpoints = CheckpointManager(
             folder,
-            lambda state: folder.prune(state.best, config.save_total_limit, up_to=state.step),
-            background=config.save_async,
+            Retention(config.save_total_limit),
+            WriteOptions(storage, background=config.save_async, is_main=self._is_main),
+            awaits_confirmation=True,
+            on_save=on_save,
+            barrier=_barrier,
         )
         self.has_saved = False
-        self._whole: deque[Path] = deque()
-        self._start = history.state.step
-        steps = folder.saved_steps()
-        self._steps = {step for step in steps if step <= self._start}
-        wait_for_all()
-        for step in set(steps) - self._steps if self._leads else ():
-            supersede(folder.checkpoint_path(step))
+        self._last_step = recorder.state.step
+        self._saved_steps = {step for step in folder.saved_steps() if step <= self._last_step}
+        _barrier()
+        if self._is_main:
+            folder.supersede_after(self._last_step)
 
     def save(self, state: LoopState) -> None:
-        self.wait()
-        config, path = self._config, self._folder.checkpoint_path(state.step)
-        is_old, self._start = state.step == self._start, state.step
-        if state.step in self._steps:
-            self._writer.amend(path, self._describe(state))
+        self.checkpoints.wait()
+        path = self._folder.checkpoint_path(state.step)
+        has_stepped, self._last_step = state.step != self._last_step, state.step
+        if state.step in self._saved_steps:
+            self.checkpoints.amend(path, self._describe(state))
             return
-        if is_old and not (state.best and state.best.step == state.step):
+        if not (has_stepped or (state.best and state.best.step == state.step)):
             return
-        if self._leads and os.path.lexists(self._folder.free_path(state.step)):
+        if self._is_main and os.path.lexists(self._folder.free_path(state.step)):
             raise FileExistsError(f"{path} is there already, and no run wrote it. Move it away.")
-        self._steps.add(state.step)
+        self._saved_steps.add(state.step)
         self.has_saved = True
-        groups = [
-            WEIGHTS,
-            BUFFERS,
-            *[EMA] * bool(config.ema_decay),
-            *[OPTIMIZER] * config.save_optimizer_state,
-        ]
-
-        def committed() -> None:
-            self._pruner.written(state)
-            self._whole.append(path)
-
-        self._writer.save(path, self._describe(state), self._history.engine, groups, then=committed)
-
-    def confirm(self, step: int) -> None:
-        self._pruner.sound_step = step
-
-    def discard_unconfirmed(self) -> None:
-        self.wait()
-        self._pruner.discard_unconfirmed()
-
-    def check(self) -> None:
-        self._writer.check()
-        self._pruner.check()
-        while self._whole:
-            self._on_save(self._whole.popleft())
-
-    def wait(self) -> None:
-        self._writer.wait()
-        self._pruner.wait()
-        wait_for_all()
-        self.check()
-
-    def close(self) -> None:
-        self._writer.close()
-        self._pruner.close()
+        groups = [WEIGHTS, BUFFERS, *ema_groups(self._config)]
+        if self._config.save_optimizer_state:
+            groups.append(OPTIMIZER)
+        self.checkpoints.save(path, self._describe(state), self._recorder.engine, groups)
 
     def _describe(self, state: LoopState) -> RunState:
-        config, counters = self._config, self._history.engine.read_counters()
-        data = DataPosition.at(self._pinned(state.position))
-        own = {
-            **_fixed(config),
+        config, counters = self._config, self._recorder.engine.read_counters()
+        data = DataPosition.at(self._epochs.pinned(state.position))
+        stored = {
+            **_fixed_settings(config),
             "has_optimizer_state": config.save_optimizer_state,
             "dynamic_loss_scale": config.loss_scale == "dynamic",
             "evaluated": state.evaluated,
-            "progress": encode(vars(self._history.to_store()), "the log"),
-            "positions": _of_all_processes(data.model_dump(mode="json")) if jax.process_count() > 1 else None,
+            "progress": encode(vars(self._recorder.logs_to_store()), "the log"),
+            "positions": _all_gather(data.model_dump(mode="json")) if jax.process_count() > 1 else None,
         }
-        return RunState(
-            step=state.step,
-            updates=counters.updates,
-            backend="jax",
-            environment=describe(),
-            loop=LoopRecord(
-                loss_scale=counters.loss_scale, loss_scale_streak=counters.streak, best=state.best
-            ),
-            data=data,
-            trainer=TrainerRecord(name=NAME, prefers_best=config.load_best_model_at_end, state=own),
-        )
+        record = TrainerRecord(name=NAME, prefers_best=config.load_best_model_at_end, state=stored)
+        return RunState.at(state, counters, data, backend="jax", environment=describe(), trainer=record)
 
 
-def wait_for_all() -> None:
+def _barrier() -> None:
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(NAME)
 
 
-def _of_all_processes(value: Any) -> list[Any]:
+def _all_gather(value: Any) -> list[Any]:
     text = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))

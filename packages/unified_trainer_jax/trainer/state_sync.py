@@ -14,46 +14,41 @@ _CHANGED = (
 
 
 class StateSync:
-    """The model gets copies, since a step donates the engine's arrays.
-
-    What a user puts into it is taken up.
-    """
+    """Copies the engine's tensors into the model, since a step donates them, and a user's changes back."""
 
     def __init__(self, engine: JaxEngine, model: Any) -> None:
         self._engine = engine
-        self._lent: Tensors = engine.parts.leaves(model)
+        self._given: Tensors = engine.parts.leaves(model)
         self._version: Any = engine.version
         self._structure = engine.parts.structure(model)
 
-    def lend(self, model: Any) -> Any:
-        """Returns the model, which is another object only if its containers cannot change."""
+    def update_model(self, model: Any) -> Any:
+        """Return the model with the newest weights: another object if its containers are frozen."""
         engine = self._engine
         if self._version != engine.version:
             model = engine.parts.update(model, copied(engine.tensors[WEIGHTS], engine.mesh) | engine.buffers)
-            self._lent, self._version = engine.parts.leaves(model), engine.version
+            self._given, self._version = engine.parts.leaves(model), engine.version
         return model
 
-    def take_back(self, model: Any, *, restarts_average: bool) -> None:
+    def update_engine(self, model: Any, *, restarts_average: bool) -> None:
         self._follow_structure(model)
         engine, now = self._engine, self._engine.parts.leaves(model)
-        if now.keys() == self._lent.keys() and all(now[name] is old for name, old in self._lent.items()):
+        if now.keys() == self._given.keys() and all(now[name] is old for name, old in self._given.items()):
             return
         tensors = engine.parts.tensors(model)
         if {name: spec_of(value) for name, value in tensors.items()} != engine.parts.layout.own:
             raise InputError(_CHANGED)
-        changed = {name: tensors[name] for name, old in self._lent.items() if now[name] is not old}
+        changed = {name: tensors[name] for name, old in self._given.items() if now[name] is not old}
         engine.take(engine.tensors[WEIGHTS] | engine.buffers | changed)
         if restarts_average and EMA in engine.tensors:
             engine.restart_average()
-        self._lent = now
+        self._given = now
 
     def _follow_structure(self, model: Any) -> None:
-        """A setting such as a dropout rate may change.
-
-        A mode needs no new program, since each step sets its own.
-        """
+        """Trace again if a setting, such as the dropout rate, has changed. Each step sets its own mode."""
         old = self._engine.parts
-        if (structure := old.structure(model)) == self._structure:
+        structure = old.structure(model)
+        if structure == self._structure:
             return
         new = split_model(model)
         if (new.trained, new.layout.own) != (old.trained, old.layout.own):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -20,14 +20,13 @@ from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.engine.protocol import EMA, EpochEnd, StepBatch
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.fit.folder import TrainerFolder
-from unified_trainer.loggers.base import Logger
 from unified_trainer.loggers.earlier import keep_logs_aside
-from unified_trainer.loggers.files import JsonLinesLogger
-from unified_trainer.loggers.progress import ProgressLogger
+from unified_trainer.loggers.factory import open_loggers
 from unified_trainer.loggers.tables import Record
 from unified_trainer.loop.best import Best
+from unified_trainer.loop.bookkeeper import Ranks
 from unified_trainer.loop.health import Health
-from unified_trainer.loop.loop import Loop, Ranks
+from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import ENDLESS, LoopState
 from unified_trainer.model_io.restore import restore
 from unified_trainer.schema.types import as_user_path
@@ -40,7 +39,7 @@ from unified_trainer_jax.model_state import split_model
 from unified_trainer_jax.optimizer import UserOptimizer
 from unified_trainer_jax.tensors import copied
 from unified_trainer_jax.trainer import saving
-from unified_trainer_jax.trainer.batches import Placer, feed
+from unified_trainer_jax.trainer.batches import BatchTransfer, feed
 from unified_trainer_jax.trainer.callbacks import HOOKS, Reporter, check_callback, has_hook
 from unified_trainer_jax.trainer.config import (
     DatasetConfig,
@@ -52,7 +51,7 @@ from unified_trainer_jax.trainer.config import (
     without_effect,
 )
 from unified_trainer_jax.trainer.evaluation import Evaluator
-from unified_trainer_jax.trainer.history import History
+from unified_trainer_jax.trainer.history import HistoryRecorder
 from unified_trainer_jax.trainer.multi_step import MultiStepEngine
 from unified_trainer_jax.trainer.state import TrainerState
 from unified_trainer_jax.trainer.state_sync import StateSync
@@ -90,26 +89,19 @@ class Trainer(TrainerState):
         progress: bool | None = None,
         **options: Any,
     ) -> None:
-        check_arguments(
-            training_config,
-            dataset_config,
-            loss_has_aux,
-            patience,
-            compute_metrics,
-            finalize_metrics,
-            progress,
-        )
+        config, data = training_config, dataset_config
+        check_arguments(config, data, loss_has_aux, patience, compute_metrics, finalize_metrics, progress)
         check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
-        for sentence in without_effect(training_config):
+        for sentence in without_effect(config):
             log.warning("%s", sentence)
         self.model = model
-        self._config, self._data = config, data = training_config, dataset_config
+        self._config, self._data = config, data
         self._patience, self._storage, self._progress = patience, checkpoint_format, progress
         self._callbacks: list[Any] = []
-        self._listeners: dict[str, list[Any]] = {}
-        for callback in (
-            callbacks if isinstance(callbacks, Sequence) else [callbacks] * (callbacks is not None)
-        ):
+        self._by_hook: dict[str, list[Any]] = {}
+        if not isinstance(callbacks, Sequence):
+            callbacks = [] if callbacks is None else [callbacks]
+        for callback in callbacks:
             self.add_callback(callback)
         loss = Loss(loss_fn, takes_model=True, extras=LOSS_EXTRAS, any_name=True)
         self._loss = adapt(loss, needs_metrics=loss_has_aux)
@@ -123,15 +115,12 @@ class Trainer(TrainerState):
                 data.validation_dataloader, splits["validation"], "validation_dataloader", seed=config.seed
             )
             self._evaluator = Evaluator(source, data.prefetch_size, compute_metrics, finalize_metrics)
-        self._folder = (
-            None if config.output_dir is None else TrainerFolder(as_user_path(Path(config.output_dir)))
-        )
-        self._history = History(config, splits["train"].reduce, self._notify, self._listeners.__contains__)
-        self._no_best = Best.of(
-            f"eval_{config.metric_for_best_model.removeprefix('eval_')}", config.greater_is_better
-        )
-        self._history.state = LoopState(position=Position(), best=self._no_best)
-        self._lender: StateSync | None = None
+        self._folder = TrainerFolder(as_user_path(Path(config.output_dir))) if config.output_dir else None
+        self._recorder = HistoryRecorder(config, splits["train"].reduce, self._notify, self._by_hook)
+        metric = f"eval_{config.metric_for_best_model.removeprefix('eval_')}"
+        self._no_best = Best.of(metric, config.greater_is_better)
+        self._recorder.state = LoopState(position=Position(), best=self._no_best)
+        self._sync: StateSync | None = None
         self._is_training = False
         self._calling: set[tuple[int, str]] = set()
 
@@ -152,16 +141,16 @@ class Trainer(TrainerState):
         self._set_callbacks([*self._callbacks, callback])
 
     def remove_callback(self, callback: Any) -> None:
-        if not any(one is callback for one in self._callbacks):
+        if not any(added is callback for added in self._callbacks):
             raise InputError(f"{callback!r} is not among the trainer's callbacks.")
-        self._set_callbacks([one for one in self._callbacks if one is not callback])
+        self._set_callbacks([added for added in self._callbacks if added is not callback])
 
     def _set_callbacks(self, callbacks: list[Any]) -> None:
         self._callbacks = callbacks
-        self._listeners.clear()
+        self._by_hook.clear()
         for hook in HOOKS:
             if listeners := [callback for callback in callbacks if has_hook(callback, hook)]:
-                self._listeners[hook] = listeners
+                self._by_hook[hook] = listeners
 
     @property
     def ema(self) -> Any:
@@ -169,21 +158,21 @@ class Trainer(TrainerState):
         if not (self._config.ema_decay and self._has_trained):
             why = "before `train`" if self._config.ema_decay else "without `ema_decay`"
             raise RuntimeError(f"There is no EMA of the weights {why}.")
-        engine = self._history.engine
+        engine = self._recorder.engine
         return engine.parts.merge(copied(engine.tensors[EMA] | engine.buffers, engine.mesh))
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | None = None) -> None:
-        """Go on to `max_steps`, or through one pass. It resumes from the path of a checkpoint, or `"latest"`.
+        """Go on to `max_steps`, or through one epoch. It resumes from a checkpoint's path, or `"latest"`.
 
-        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`, and a run that has
-        died raises `RunError` and keeps its last sound checkpoint.
+        If the run saves, SIGTERM and Ctrl-C save first and then raise `Interrupted`, and a run that has died
+        raises `RunError` and keeps its last sound checkpoint.
         """
-        config, history = self._config, self._history
+        config, recorder = self._config, self._recorder
         if config.eval_strategy != "no":
             self._require_evaluator()
         self._prepare()
         with ExitStack() as stack:
-            stack.enter_context(self._working())
+            stack.enter_context(self._syncing())
             folder = self._folder if saves(config) else None
             if folder and jax.process_index() == 0:
                 stack.enter_context(folder.own())
@@ -192,33 +181,30 @@ class Trainer(TrainerState):
             stack.callback(setattr, self, "_is_training", False)
             request = self._run(stack, folder, is_resumed=resume_from_checkpoint is not None)
             if request.signal_number is not None:
-                raise Interrupted(request.signal_number, history.state.step)
+                raise Interrupted(request.signal_number, recorder.state.step)
             if config.load_best_model_at_end:
                 self._load_best()
             self._notify("on_train_end")
 
     def evaluate(self) -> dict[str, float]:
-        """`eval_loss` and the metrics, for the weights as they are.
-
-        It is logged, but never becomes the best.
-        """
+        """Return `eval_loss` and the metrics of the current weights. They are logged, but never the best."""
         self._require_evaluator()
         self._prepare()
-        with self._working():
-            metrics = self._evaluate(self._history.state)
-            self._history.evaluated(self._history.state, metrics)
+        with self._syncing():
+            metrics = self._evaluate(self._recorder.state)
+            self._recorder.evaluated(self._recorder.state, metrics)
         return Record(metrics)
 
     def _prepare(self) -> None:
-        if self._lender:
-            self._lender.take_back(self.model, restarts_average=not self._has_trained)
+        if self._sync:
+            self._sync.update_engine(self.model, restarts_average=not self._has_trained)
             return
         config, parts = self._config, split_model(self.model)
         if not parts.trained:
             raise InputError("The model has no floating-point parameter to train.")
-        optimizer = config.optimizer or optax.adamw(
-            config.schedule or config.learning_rate, weight_decay=config.weight_decay
-        )
+        jit_compile = bool(config.jit_compile)
+        learning_rate = config.schedule or config.learning_rate
+        optimizer = config.optimizer or optax.adamw(learning_rate, weight_decay=config.weight_decay)
         engine = MultiStepEngine(
             parts,
             self.model,
@@ -226,32 +212,31 @@ class Trainer(TrainerState):
             UserOptimizer(optimizer, parts),
             rule=update_rule(config),
             ema_decay=config.ema_decay,
-            jit_compile=bool(config.jit_compile),
+            jit_compile=jit_compile,
         )
-        self._place = Placer(self._data.batch_sharding, engine.mesh, jit_compile=bool(config.jit_compile))
-        self._history.engine, self._lender = engine, StateSync(engine, self.model)
-        self._passes = EpochFeed(
+        self._to_device = BatchTransfer(self._data.batch_sharding, engine.mesh, jit_compile=jit_compile)
+        self._recorder.engine, self._sync = engine, StateSync(engine, self.model)
+        self._epochs = EpochFeed(
             self._source,
-            self._place,
+            self._to_device,
             accumulation=config.gradient_accumulation_steps,
             ahead=self._data.prefetch_size,
         )
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """However the work ends, the model has the newest weights, and reporters have closed what they
-        opened."""
-        assert self._lender is not None
+    def _syncing(self) -> Iterator[None]:
+        """Give the model the newest weights and close the reporters, however the block ends."""
+        assert self._sync is not None
         try:
             yield
         finally:
-            self.model = self._lender.lend(self.model)
-            for callback in () if self._is_training else self._callbacks:
-                if isinstance(callback, Reporter):
+            self.model = self._sync.update_model(self.model)
+            for callback in self._callbacks:
+                if isinstance(callback, Reporter) and not self._is_training:
                     callback.close()
 
     def _start(self, source: Any, folder: TrainerFolder | None) -> None:
-        history = self._history
+        recorder = self._recorder
         if source is not None:
             checkpoint = saving.find(source, self._folder)
             if folder and folder.saved_steps() and checkpoint.path.resolve().parent != folder.path.resolve():
@@ -259,87 +244,94 @@ class Trainer(TrainerState):
                     f"{folder.path} holds checkpoints, but {checkpoint.path} is not among them. Go on from "
                     "its own with `train('latest')`, or choose another `output_dir`."
                 )
-            history.read()
-            history.state, history.progress = saving.resume(
-                checkpoint, history.engine, self._config, self._no_best
-            )
+            recorder.read()
+            best = saving.best_to_continue(checkpoint, self._config, self._no_best)
+            saving.load_state(checkpoint, recorder, self._config, best)
             self._resumed = checkpoint
-        elif folder and not history.state.step and (steps := folder.saved_steps()):
+        elif folder and not recorder.state.step and (steps := folder.saved_steps()):
             raise FileExistsError(
                 f"{folder.checkpoint_path(steps[-1])} is there already. Go on from it with "
                 "`train('latest')`, or choose another `output_dir`."
             )
 
     def _run(self, stack: ExitStack, folder: TrainerFolder | None, *, is_resumed: bool) -> StopRequest:
-        config, history, state = self._config, self._history, self._history.state
-        has_had_its_pass = is_resumed and config.max_steps is None and not state.position.row
-        if has_had_its_pass or state.step >= (config.max_steps or ENDLESS):
+        config, recorder, state = self._config, self._recorder, self._recorder.state
+        has_had_its_epoch = is_resumed and config.max_steps is None and not state.position.row
+        if has_had_its_epoch or state.step >= (config.max_steps or ENDLESS):
             folder = None  # With no step to run, nothing in it changes.
-        saver, health, request = None, None, StopRequest()
+        saver = health = None
+        request, ranks = StopRequest(), Ranks()
         if folder:
-            on_save = lambda path: self._notify("on_save", checkpoint_path=str(path))  # noqa: E731
-            saver = saving.Saver(folder, history, config, self._storage, self._passes.pinned, on_save)
-            stack.callback(saver.close)
-            # A user's optimizer may skip steps itself, so one NaN does not prove that the weights are lost.
-            rule = replace(
-                update_rule(config), skip_non_finite=config.skip_non_finite or bool(config.optimizer)
-            )
-            health = Health(
-                history.engine,
-                rule,
-                state.step,
-                most_unread=256,  # Its steps may take microseconds.
-                read=lambda result: history.engine.request([result])()[1:],
-            )
-            if jax.process_index() == 0:
-                if not (is_resumed or state.step):
-                    keep_logs_aside(folder.path)
-                history.file = stack.enter_context(closing(JsonLinesLogger(folder.path, state.step)))
-                stack.callback(setattr, history, "file", Logger())
-                stack.callback(history.catch_up)
+            saver = saving.TrainerSaver(folder, recorder, config, self._storage, self._epochs, self._on_save)
+            stack.callback(saver.checkpoints.close)
+            health = self._build_health()
             request = stack.enter_context(stop_on_signals())
-        if jax.process_index() == 0 and shows_progress(self._progress):
-            history.bar = stack.enter_context(closing(ProgressLogger(state.step, config.max_steps, "rows")))
-            stack.callback(setattr, history, "bar", Logger())
+        if jax.process_index() == 0:
+            self._open_logs(stack, folder.path if folder else None, is_new=not (is_resumed or state.step))
         items: Iterable[StepBatch | EpochEnd] = ()
-        if not has_had_its_pass:
-            items = feed(self._passes, state.position, state.step, repeats=bool(config.max_steps))
-        ranks = Ranks()
+        if not has_had_its_epoch:
+            items = feed(self._epochs, state.position, state.step, repeats=bool(config.max_steps))
         if folder and jax.process_count() > 1:
-            shared = SharedStop(request, history.engine.mesh)
-            request, ranks = shared.request, Ranks(size=jax.process_count(), any=shared.agree)
+            shared = SharedStop(request, recorder.engine.mesh)
+            request, ranks = shared.request, Ranks(any=shared.agree)
         else:
             items = until_cut_off(items, request)
-        loop = Loop(
-            history.engine,
+        recorder.state = Loop(
+            recorder.engine,
             items,
             plan_of(config, self._patience),
             state,
             evaluate=self._evaluate,
-            saver=saver,
-            listener=history,
+            save=saver.save if saver else None,
+            checkpoints=saver.checkpoints if saver else None,
+            listener=recorder,
             stop_requested=request,
             ranks=ranks,
             health=health,
-        )
-        history.state = loop.run()
+        ).run()
         if folder and health and health.cause_of_death:
             raise RunError(
-                f"The run has died by step {history.state.step}: {health.cause_of_death}. Its sound "
+                f"The run has died by step {recorder.state.step}: {health.cause_of_death}. Its sound "
                 f"checkpoints stay in {folder.path}. Check the loss and the data, or lower the learning rate."
             )
-        if folder and health and saver and saver.has_saved and jax.process_index() == 0:
-            folder.prune(history.state.best, config.save_total_limit, up_to=health.sound_step)
+        if saver and saver.has_saved and health:
+            saver.checkpoints.prune(recorder.state.best, up_to=health.sound_step)
         return request
 
+    def _build_health(self) -> Health:
+        config, engine = self._config, self._recorder.engine
+        # A user's optimizer may skip steps itself, so one NaN does not prove that the weights are lost.
+        rule = replace(update_rule(config), skip_non_finite=config.skip_non_finite or bool(config.optimizer))
+        return Health(
+            engine,
+            rule,
+            self.global_step,
+            most_unread=256,  # Its steps may take microseconds.
+            read=lambda result: engine.request([result])()[1:],
+        )
+
+    def _open_logs(self, stack: ExitStack, folder: Path | None, *, is_new: bool) -> None:
+        if folder and is_new:
+            keep_logs_aside(folder)
+        progress = (self._config.max_steps, "rows") if shows_progress(self._progress) else None
+        loggers = open_loggers(folder, self.global_step, progress=progress, constants={"backend": "jax"})
+        self._recorder.loggers = stack.enter_context(loggers)
+        stack.callback(setattr, self._recorder, "loggers", ())
+        if folder:
+            stack.callback(self._recorder.catch_up)
+
+    def _on_save(self, path: Path) -> None:
+        self._notify("on_save", checkpoint_path=str(path))
+
     def _load_best(self) -> None:
-        if (path := self.best_model_checkpoint) is None:
+        path = self.best_model_checkpoint
+        if path is None:
             raise InputError(
                 f"`load_best_model_at_end` finds no best checkpoint: `{self._no_best.metric}` was never "
                 "evaluated to a finite value, or that checkpoint is gone. The model has the last step's "
                 "weights."
             )
-        restore(self._history.engine, Checkpoint(Path(path)), [EMA] * bool(self._config.ema_decay))
+        restore(self._recorder.engine, Checkpoint(Path(path)), saving.ema_groups(self._config))
 
     def _require_evaluator(self) -> Evaluator:
         if self._evaluator is None:
@@ -347,23 +339,21 @@ class Trainer(TrainerState):
         return self._evaluator
 
     def _evaluate(self, state: LoopState) -> dict[str, float]:
-        epoch = max(0, state.position.epoch - (not state.position.row))
-        return self._require_evaluator()(
-            self._history.engine, self._place, self._config.seed, state.step, epoch
-        )
+        evaluator = self._require_evaluator()
+        return evaluator(self._recorder.engine, self._to_device, self._config.seed, state.step, state.epoch)
 
     def _notify(self, hook: str, **arguments: Any) -> None:
-        assert self._lender is not None
-        for callback in self._listeners.get(hook, ()):
+        assert self._sync is not None
+        for callback in self._by_hook.get(hook, ()):
             if (id(callback), hook) in self._calling:  # It has called `evaluate`, which logs.
                 continue
             reads_model = type(callback).__module__ != Reporter.__module__
             if reads_model:
-                self.model = self._lender.lend(self.model)
+                self.model = self._sync.update_model(self.model)
             self._calling.add((id(callback), hook))
             try:
                 getattr(callback, hook)(self, **arguments)
             finally:
                 self._calling.remove((id(callback), hook))
             if reads_model:
-                self._lender.take_back(self.model, restarts_average=not self.global_step)
+                self._sync.update_engine(self.model, restarts_average=not self.global_step)

@@ -1,1 +1,1 @@
-"""Checkpoints: their manifest, tensor files, atomic store and retention."""
+"""Checkpoints: their stored format, and the manager that saves, finds, resumes and prunes them."""

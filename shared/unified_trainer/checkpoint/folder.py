@@ -12,6 +12,7 @@ from unified_trainer.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpoint,
     FileRecord,
+    Records,
     Slice,
     TensorRecord,
     read_manifest,
@@ -26,14 +27,12 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
 
 ORBAX = "orbax"
-"""The folder, in a checkpoint of that format, that is Orbax's."""
-_OF_THE_TOKENIZER = ("tokenizer", "chat_template", MORE_TEMPLATES)
+"""The subfolder that Orbax writes, in a checkpoint of that format."""
+_TOKENIZER_PREFIXES = ("tokenizer", "chat_template", MORE_TEMPLATES)
 
 
 class OrbaxPlugin(Protocol):
-    def start_saving(
-        self, folder: Path, state: Any, groups: Sequence[str], /
-    ) -> Callable[[], dict[str, dict[str, TensorRecord]]]:
+    def start_saving(self, folder: Path, state: Any, groups: Sequence[str], /) -> Callable[[], Records]:
         """Start to write a JAX engine's tensors, and return a function that waits for the files."""
 
     def read_group(self, folder: Path, records: Mapping[str, TensorRecord]) -> Iterator[tuple[str, Array]]:
@@ -70,18 +69,18 @@ def file_records(folder: Path, files: Iterable[Path]) -> dict[str, FileRecord]:
 
 
 def foreign_names(folder: Path) -> list[str]:
-    """What someone has put into a checkpoint since it was written."""
+    """Return the names that someone has put into a checkpoint since it was written."""
     if not (folder / MANIFEST).exists():
         return []
-    own = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(folder).files)}
-    return [path.name for path in folder.iterdir() if path.name not in own]
+    written = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(folder).files)}
+    return [path.name for path in folder.iterdir() if path.name not in written]
 
 
 class Checkpoint:
     """A checkpoint opened for reading. No file is used before its checksum has been verified."""
 
     def __init__(self, path: Path, *, verified: bool = False) -> None:
-        """`verified` says that another process has just checked all files."""
+        """Read the manifest. `verified` says that another process has just checked all files."""
         self.path = path
         self.manifest = read_manifest(path)
         self._verified = set(self.manifest.files if verified else ())
@@ -96,7 +95,7 @@ class Checkpoint:
         return self.manifest.config
 
     def trainer_state(self, name: str) -> Any:
-        """What the `Trainer` of this name stored, still encoded."""
+        """Return what the `Trainer` of this name stored, still encoded."""
         record = self.manifest.trainer
         if record is None or record.name != name:
             writer = f"`{record.name}`" if record else "a config's run"
@@ -121,19 +120,17 @@ class Checkpoint:
     def verify_groups(self, *groups: str) -> None:
         records = [record for group in groups for record in self.manifest.tensors.get(group, {}).values()]
         folders = tuple(f"{ORBAX}/{group}/" for group in groups)
-        self.verify(part.file for record in records for part in record.slices)
+        self.verify(shard.file for record in records for shard in record.slices)
         self.verify(name for name in self.manifest.files if name.startswith(folders))
 
     def specs(self, group: str) -> dict[str, TensorSpec]:
-        return {
-            name: TensorSpec(one.shape, one.dtype)
-            for name, one in self.manifest.tensors.get(group, {}).items()
-        }
+        records = self.manifest.tensors.get(group, {})
+        return {name: TensorSpec(record.shape, record.dtype) for name, record in records.items()}
 
     def tensors(
         self, group: str, rows_of: Callable[[str], range | None] = lambda name: None
     ) -> Iterator[tuple[str, Array]]:
-        """The tensors of a group by name, one at a time. Rows outside `rows_of` may be left as zeros."""
+        """Yield a group's tensors with their names. Rows outside `rows_of` may be left as zeros."""
         records = self.manifest.tensors.get(group, {})
         self.verify_groups(group)
         if self.manifest.storage == "orbax" and records:
@@ -141,17 +138,18 @@ class Checkpoint:
             yield from orbax.read_group(self.path / ORBAX / group, records)
             return
         for name, record in records.items():
-            tensor, rows = np.zeros(record.shape, numpy_dtype(record.dtype)), rows_of(name)
-            for part in record.slices:
-                if rows is not None and not rows.start - part.shape[0] < part.start[0] < rows.stop:
+            tensor = np.zeros(record.shape, numpy_dtype(record.dtype))
+            rows = rows_of(name)
+            for shard in record.slices:
+                if rows is not None and not rows.start - shard.shape[0] < shard.start[0] < rows.stop:
                     continue
-                box = tuple(slice(at, at + size) for at, size in zip(part.start, part.shape, strict=True))
-                with safe_open(self.path / part.file, "numpy") as file:
+                box = tuple(slice(at, at + size) for at, size in zip(shard.start, shard.shape, strict=True))
+                with safe_open(self.path / shard.file, "numpy") as file:
                     tensor[box] = file.get_tensor(name)
             yield name, tensor
 
     def tokenizer_files(self) -> dict[str, str]:
-        return self._texts([name for name in self.manifest.files if name.startswith(_OF_THE_TOKENIZER)])
+        return self._texts([name for name in self.manifest.files if name.startswith(_TOKENIZER_PREFIXES)])
 
     def other_texts(self) -> dict[str, str]:
         beside = (name for name in self.manifest.files if "/" not in name and name.endswith((".json", ".py")))
@@ -159,7 +157,8 @@ class Checkpoint:
 
     def source_files(self) -> dict[str, bytes]:
         """Return the unchanged files of the pretrained model and the tokenizer, if it keeps them."""
-        self.verify(names := [name for name in self.manifest.files if name.startswith(f"{SOURCE_FILES}/")])
+        names = [name for name in self.manifest.files if name.startswith(f"{SOURCE_FILES}/")]
+        self.verify(names)
         return {name.partition("/")[2]: (self.path / name).read_bytes() for name in names}
 
     def _texts(self, names: list[str]) -> dict[str, str]:

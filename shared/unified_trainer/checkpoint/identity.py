@@ -1,7 +1,7 @@
 """Gives each run an identity, and tells whether two checkpoints are from one run."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from unified_trainer.checkpoint.manifest import Manifest, RunIdentity, Stage
@@ -9,25 +9,25 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.loggers.files import parse_row
 
 
-def next_identity(config: RunConfig, own: Manifest | None, first_step: int) -> RunIdentity:
-    """Return the identity of a run that starts now with a resolved config, going on from `own` if given."""
-    stage = _stage(config, first_step)
-    if own is None:
-        return RunIdentity(id=uuid.uuid4().hex, stages=(stage,))
-    identity = own.identity or RunIdentity(id=uuid.uuid4().hex, began_in_format_1=True, stages=_stages(own))
+def next_identity(config: RunConfig, resumed: Manifest | None, first_step: int) -> RunIdentity:
+    """Return the identity of a run that starts with a resolved config, going on from `resumed` if given."""
+    stage, new_id = _stage(config, first_step), uuid.uuid4().hex
+    if resumed is None:
+        return RunIdentity(id=new_id, stages=(stage,))
+    identity = resumed.identity or RunIdentity(id=new_id, began_in_format_1=True, stages=_stages(resumed))
     if identity.stages[-1].settings == stage.settings:
         return identity
     return identity.model_copy(update={"stages": (*identity.stages, stage)})
 
 
-def is_proven_same_run(one: Manifest, other: Manifest) -> bool:
-    return one.identity is not None and other.identity is not None and one.identity.id == other.identity.id
+def is_proven_same_run(first: Manifest, second: Manifest) -> bool:
+    return bool(first.identity and second.identity and first.identity.id == second.identity.id)
 
 
-def may_be_same_run(one: Manifest, other: Manifest) -> bool:
+def may_be_same_run(first: Manifest, second: Manifest) -> bool:
     """Return whether the ids agree, or say nothing because both runs began in format 1."""
-    began_in_format_1 = (each.identity is None or each.identity.began_in_format_1 for each in (one, other))
-    return is_proven_same_run(one, other) or all(began_in_format_1)
+    began_in_format_1 = (run.identity is None or run.identity.began_in_format_1 for run in (first, second))
+    return is_proven_same_run(first, second) or all(began_in_format_1)
 
 
 def is_finished_elsewhere(manifest: Manifest, folder: Path) -> bool:
@@ -39,31 +39,38 @@ def is_finished_elsewhere(manifest: Manifest, folder: Path) -> bool:
     return manifest.data.position.epoch >= (config.training.epochs or 1)
 
 
-def history_agrees(one: Manifest, other: Manifest, rows: Iterable[bytes], others: Iterable[bytes]) -> bool:
+def history_agrees(
+    first: Manifest, second: Manifest, first_lines: Iterable[bytes], second_lines: Iterable[bytes]
+) -> bool:
     """Return whether two runs that began in format 1 are one, given the lines of their `metrics.jsonl`.
 
-    A training row holds a timing, which no two runs share. Without a common row, the settings have to do.
+    A training row holds a timing, which differs between runs. Without a common row, the settings have to do.
     """
-    last = min(one.step, other.step)
-    first, second = (
+    last = min(first.step, second.step)
+    ours, theirs = (
         {row["step"]: row for row in map(parse_row, lines) if row and row["step"] <= last and "loss" in row}
-        for lines in (rows, others)
+        for lines in (first_lines, second_lines)
     )
-    if common := first.keys() & second.keys():
-        return first[min(common)] == second[min(common)]
-    return _stages(one)[0].settings | {"backend": None} == _stages(other)[0].settings | {"backend": None}
+    if common := ours.keys() & theirs.keys():
+        return ours[min(common)] == theirs[min(common)]
+    any_backend = {"backend": None}
+    return _stages(first)[0].settings | any_backend == _stages(second)[0].settings | any_backend
 
 
-def divergence(one: Manifest, other: Manifest) -> str | None:
+def divergence(first: Manifest, second: Manifest) -> str | None:
     """Say at which step two copies of a run first computed with different settings, or return None."""
-    both = _stages(one), _stages(other)
-    known = range(max(stages[0].first_step for stages in both), min(one.step, other.step) + 1)
+    both = _stages(first), _stages(second)
+    known = range(max(stages[0].first_step for stages in both), min(first.step, second.step) + 1)
     for step in sorted(stage.first_step for stages in both for stage in stages if stage.first_step in known):
-        first, second = ([each for each in stages if each.first_step <= step][-1].settings for stages in both)
-        for name, value in first.items():
-            if second.get(name, value) != value:
-                return f"at step {step}, `{name}` was {value} in one and {second[name]} in the other"
+        ours, theirs = (_settings_at(stages, step) for stages in both)
+        for name, value in ours.items():
+            if theirs.get(name, value) != value:
+                return f"at step {step}, `{name}` was {value} in one and {theirs[name]} in the other"
     return None
+
+
+def _settings_at(stages: Iterable[Stage], step: int) -> Mapping[str, object]:
+    return [stage for stage in stages if stage.first_step <= step][-1].settings
 
 
 def _stages(manifest: Manifest) -> tuple[Stage, ...]:

@@ -13,7 +13,7 @@ from unified_trainer.utils.errors import InputError, listed
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """A checkpoint, or a run's newest one, or its best one if it set `load_best_model_at_end`."""
+    """Open a checkpoint, or a run's newest one, or its best one if it set `load_best_model_at_end`."""
     path = Path(model)
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
@@ -30,15 +30,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
             raise InputError(f"{path} is no run folder. Name one of the checkpoints in it: {listed(inside)}.")
         raise InputError(f"{path} holds no checkpoint. {fix}")
     newest = Checkpoint(run.checkpoint_path(steps[-1]))
-    best = newest.manifest.loop.best
-    if not newest.manifest.prefers_best or best is None or best.step is None:
-        return newest
-    if best.step not in steps:
-        raise InputError(
-            f"The best checkpoint of the run, {run.checkpoint_path(best.step)}, is gone. Restore it, or name "
-            f"another, such as {newest.path}."
-        )
-    return Checkpoint(run.checkpoint_path(best.step))
+    return (run.best() or newest) if newest.manifest.prefers_best else newest
 
 
 def config_to_continue(config: RunConfig) -> RunConfig | None:

@@ -1,4 +1,4 @@
-"""`manifest.json`. This is a stored format, described in docs/checkpoints.md."""
+"""The stored format of `manifest.json`, which docs/checkpoints.md describes."""
 
 import hashlib
 import json
@@ -12,7 +12,9 @@ from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig, Storage
 from unified_trainer.data.order import ORDER_VERSION, Position
+from unified_trainer.engine.update_rule import Counters
 from unified_trainer.loop.best import Best
+from unified_trainer.loop.plan import LoopState
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import write_atomically
 
@@ -21,7 +23,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
-"""A manifest names only files that lie beside it, or below."""
+"""The name of a file that lies beside the manifest, or below."""
 
 
 class DamagedCheckpoint(InputError):
@@ -56,7 +58,7 @@ class TensorRecord(_Record):
 
 
 Records = dict[str, dict[str, TensorRecord]]
-"""By group and name."""
+"""The records of tensors, by group and name."""
 
 
 class SourcePosition(_Record):
@@ -64,7 +66,7 @@ class SourcePosition(_Record):
     epoch: int
     row: int
     state: Any = None
-    """For a plain iterable, as `values.encode` writes it."""
+    """The state of a plain iterable, as `values.encode` writes it."""
 
     @property
     def position(self) -> Position:
@@ -82,15 +84,15 @@ class DataPosition(_Record):
         position: Position,
         identity: str = "",
         next_batch_sha256: str = "",
-        places: Mapping[str, tuple[str, Position]] = {},
+        of_sources: Mapping[str, tuple[str, Position]] = {},
     ) -> "DataPosition":
-        """`train` is all the training data, and `train/<name>` a source of a mixture."""
-        named = {"train": (identity, position)} | {f"train/{name}": place for name, place in places.items()}
+        """Return the record of a position. `train` is all the data, and `train/<name>` a source in it."""
+        named = {"train": (identity, position)} | {f"train/{name}": at for name, at in of_sources.items()}
         sources = {
             name: SourcePosition(
-                identity=own, epoch=at.epoch, row=at.row, state=encode(at.state, "the data's state")
+                identity=source_id, epoch=at.epoch, row=at.row, state=encode(at.state, "the data's state")
             )
-            for name, (own, at) in named.items()
+            for name, (source_id, at) in named.items()
         }
         return cls(order_version=ORDER_VERSION, sources=sources, next_batch_sha256=next_batch_sha256)
 
@@ -115,21 +117,21 @@ class Base(_Record):
     """The model on which an adapter was trained."""
 
     path: str
-    """Or its Hub name."""
+    """Its path, or its name on the Hub."""
     from_run: str | None = None
-    """For a folder, the way to it from the run's."""
+    """Its path relative to the run's folder, if it is a folder."""
     revision: str | None = None
     sha256: str | None = None
     """`SavedModel.fingerprint`. Only another tool's adapter lacks it."""
     brought_adapter: bool = False
-    """Whether `model.pretrained` was an adapter itself, from which `model.lora` followed."""
+    """True if `model.pretrained` was an adapter itself, from which `model.lora` followed."""
 
 
 class TrainerRecord(_Record):
     name: str
     prefers_best: bool = False
     state: Any
-    """That trainer's own, as `values.encode` writes it."""
+    """The trainer's own state, as `values.encode` writes it."""
 
 
 class Stage(_Record):
@@ -140,59 +142,74 @@ class Stage(_Record):
 
 
 class RunIdentity(_Record):
-    """What tells a run from all others, and a copy of it from one that has gone another way."""
+    """The id that tells a run from all others, and the stages that tell its copies apart."""
 
     id: str
     began_in_format_1: bool = False
-    """If so, it got its id later, and its copies may have got others."""
+    """True if the run got its id later, so that its copies may have got others."""
     stages: tuple[Stage, ...]
 
 
 class Probe(_Record):
-    """What the model computed on a small input, which another backend checks before it goes on."""
+    """The results of the model on a small input, which another backend checks before it goes on."""
 
     size: int
     """The rows of a user's data, or the tokens in a row for a built-in model."""
     position: SourcePosition | None = None
-    """Where the batch begins, if the user's data is ready batches."""
+    """The position of the batch, if the user's data is ready batches."""
     inputs_sha256: str = ""
     losses: tuple[float, ...]
-    """Of each row for a built-in model, and of each seed for a user's loss that draws random numbers."""
+    """The loss of each row for a built-in model, and of each seed for a user's loss that is random."""
     gradients: dict[str, tuple[float, ...]] = {}
-    """For each weight of a user's model, its gradient's norm and a few random projections."""
+    """The norm and a few random projections of each gradient of a user's model."""
     half_precision: bool
 
 
 class RunState(_Record):
-    """All of a run's state that is not a tensor."""
+    """The part of a run's state that is not a tensor."""
 
     step: int
     updates: int
     backend: str
     environment: dict[str, str]
     config: RunConfig | None = None
-    """None if a `Trainer` wrote it."""
+    """The run's config, which a checkpoint of a `Trainer` lacks."""
     identity: RunIdentity | None = None
-    """None in format 1, and if a `Trainer` wrote it."""
+    """The run's identity, which format 1 and a checkpoint of a `Trainer` lack."""
     loop: LoopRecord
     data: DataPosition
     probe: Probe | None = None
     parent: Parent | None = None
     trainer: TrainerRecord | None = None
     base: Base | None = None
-    """With it, the tensors are only the adapter's."""
+    """The base model, if the tensors are only an adapter's."""
     hub_name: str | None = None
-    """Of the model on the Hub that the weights descend from."""
+    """The name of the model on the Hub that the weights descend from."""
     original_dtype: str = "fp32"
-    """That of the pretrained model's matrices, which an export returns to."""
+    """The dtype of the pretrained model's matrices, which an export returns to."""
     has_replies: bool = False
-    """Whether it was trained on examples with replies."""
+    """True if the model was trained on examples with replies."""
     system_prompt: str | None = None
     """The system message that all of its conversations started with."""
 
+    @classmethod
+    def at(cls, state: LoopState, counters: Counters, data: DataPosition, **fields: Any) -> "RunState":
+        loop = LoopRecord(loss_scale=counters.loss_scale, loss_scale_streak=counters.streak, best=state.best)
+        return cls(step=state.step, updates=counters.updates, loop=loop, data=data, **fields)
+
+    def counters(self, initial: Counters, *, keeps_loss_scale: bool) -> Counters:
+        """Return the counters with which a run goes on: the saved updates, and the saved or initial scale."""
+        if keeps_loss_scale:
+            return Counters(self.updates, self.loop.loss_scale, self.loop.loss_scale_streak)
+        return initial._replace(updates=self.updates)
+
+    @property
+    def best_step(self) -> int | None:
+        return self.loop.best.step if self.loop.best else None
+
     @property
     def prefers_best(self) -> bool:
-        """Whether the run's folder stands for its best checkpoint."""
+        """Return whether the run's folder stands for its best checkpoint."""
         if self.config:
             return self.config.evaluation.load_best_model_at_end
         return self.trainer is not None and self.trainer.prefers_best

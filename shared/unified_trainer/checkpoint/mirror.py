@@ -1,4 +1,4 @@
-"""A copy of a run folder at an fsspec URL. A checkpoint's manifest goes last, and says that it is whole."""
+"""A copy of a run folder at an fsspec URL. A checkpoint's manifest goes last, and marks it as complete."""
 
 import logging
 import uuid
@@ -42,13 +42,18 @@ class Mirror:
     """Fetches from the mirror and sends to it, in the process that owns the run folder.
 
     It lists the mirror at the start and then keeps track, so that the cost of a save stays level.
+    `check_fetchable` gets the newest manifest and the mirror's name if the run would go on from there.
     """
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(
+        self, config: RunConfig, check_fetchable: Callable[[Manifest, str], None] = lambda *_: None
+    ) -> None:
         assert config.checkpoint.mirror is not None
+        self._check_fetchable = check_fetchable
         self._config, self._folder = config, RunFolder(config.output_dir)
         self._remote = RemoteFolder(config.checkpoint.mirror)
-        if (path := self._remote.local_path) and path.resolve() == config.output_dir.resolve():
+        path = self._remote.local_path
+        if path and path.resolve() == config.output_dir.resolve():
             raise InputError("`checkpoint.mirror` is `output_dir` itself. Name another place.")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mirror")
         self._request: Future[None] | None = None
@@ -57,7 +62,7 @@ class Mirror:
         """The marker as this process found it."""
         self._has_claimed = False
         self._names: set[str] = set()
-        self._whole: set[int] = set()
+        self._complete: set[int] = set()
         self._pending: set[int] = set()
         self._spared: set[int] = set()
         """Steps that are neither sent nor pruned: another run's, a copy's finished model, or pinned there."""
@@ -65,37 +70,34 @@ class Mirror:
 
     def newest_manifest(self) -> Manifest | None:
         """Return the newest manifest that can be read. Nothing is changed."""
-        with self._reaching(InputError, _MUST_BE_READ):
-            self._survey()
+        with self._reporting(InputError, _MUST_BE_READ):
+            self._list_remote()
             return self._newest()
 
-    def check(self, check_fetchable: Callable[[Manifest, str], None]) -> Manifest | None:
-        """Refuse a mirror that is not this run's, and return its newest manifest. Nothing is changed.
-
-        `check_fetchable` gets the manifest and the mirror's name if the run would go on from there.
-        """
-        with self._reaching(InputError, _MUST_BE_READ):
-            self._survey()
+    def check(self) -> Manifest | None:
+        """Refuse a mirror that is not this run's, and return its newest manifest. Nothing is changed."""
+        with self._reporting(InputError, _MUST_BE_READ):
+            self._list_remote()
             self._marker = self._remote.read(MARKER) if MARKER in self._names else b""
-            newest, own = self._newest(), self._folder.newest_manifest()
+            newest, local = self._newest(), self._folder.newest_manifest()
             check_is_a_mirror(self._remote, self._names, newest)
             if newest:
-                check_same_run(self._remote, newest, own, self._config)
-                if own is None or own.step < newest.step:
-                    check_fetchable(newest, f"the mirror {self._remote.url}")
-            elif self._whole and own and not Marker.may_name(self._marker, own):
+                check_same_run(self._remote, newest, local, self._config)
+                if local is None or local.step < newest.step:
+                    self._check_fetchable(newest, f"the mirror {self._remote.url}")
+            elif self._complete and local and not Marker.may_belong_to(self._marker, local):
                 raise InputError(f"The mirror {self._remote.url} holds another run. Name another place.")
             return newest
 
-    def fetch(self, check_fetchable: Callable[[Manifest, str], None]) -> None:
-        """Check the mirror, then bring the folder up to its newest whole checkpoint and that one's best."""
-        newest, damaged = self.check(check_fetchable), []
-        with self._reaching(InputError, _MUST_BE_READ):
-            own = next(filter(None, map(self._folder.whole, reversed(self._folder.saved_steps()))), None)
-            for step in sorted(self._whole, reverse=True):
+    def fetch(self) -> None:
+        """Check the mirror, then bring the folder up to its newest intact checkpoint and that one's best."""
+        newest, damaged = self.check(), []
+        with self._reporting(InputError, _MUST_BE_READ):
+            local = self._folder.first_intact(reversed(self._folder.saved_steps()))
+            for step in sorted(self._complete, reverse=True):
                 try:
                     manifest = self._manifest(step)
-                    if own and own.manifest.step >= step:
+                    if local and local.manifest.step >= step:
                         break
                     if newest and may_be_same_run(manifest, newest):
                         self._fetch_with_its_best(manifest)
@@ -119,53 +121,54 @@ class Mirror:
     def finish(self, sound_step: int) -> None:
         """Send all that is missing, and prune up to this step."""
         self._thread.submit(lambda: None).result()
-        with self._reaching(
-            RunError, "The run's folder has its checkpoints, and the same command sends them"
-        ):
+        outlook = "The run's folder has its checkpoints, and the same command sends them"
+        with self._reporting(RunError, outlook):
             self._send(self._folder.saved_steps(), sound_step)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _survey(self) -> None:
+    def _list_remote(self) -> None:
         self._names = self._remote.names()
         if not self._names:
             self._remote.check_bucket_exists()
         holding = defaultdict(set)
-        for path in self._remote.all_files() if any(step_of(one) is not None for one in self._names) else ():
+        has_checkpoints = any(step_of(name) is not None for name in self._names)
+        paths = self._remote.all_files() if has_checkpoints else []
+        for path in paths:
             folder, _, name = path.partition("/")
             if name in (MANIFEST, _PENDING, PIN) and (step := step_of(folder)) is not None:
                 holding[name].add(step)
-        self._whole, self._pending, self._pinned = holding[MANIFEST], holding[_PENDING], holding[PIN]
+        self._complete, self._pending, self._pinned = holding[MANIFEST], holding[_PENDING], holding[PIN]
 
     def _manifest(self, step: int, name: str = MANIFEST) -> Manifest:
-        place = f"{self._remote.url}/{checkpoint_name(step)}"
-        manifest = parse_manifest(self._remote.read(_file(step, name)), place)
+        url = f"{self._remote.url}/{checkpoint_name(step)}"
+        manifest = parse_manifest(self._remote.read(_file(step, name)), url)
         if manifest.config is None or manifest.step != step:
-            raise InputError(f"`checkpoint.mirror`: no config's run wrote {place}. Name another place.")
+            raise InputError(f"`checkpoint.mirror`: no config's run wrote {url}. Name another place.")
         return manifest
 
     def _newest(self) -> Manifest | None:
-        for step in sorted(self._whole, reverse=True):
+        for step in sorted(self._complete, reverse=True):
             with suppress(DamagedCheckpoint):
                 return self._manifest(step)
         return None
 
     def _mark_damaged(self, step: int) -> None:
-        """Make a checkpoint no longer count as whole, so that it is sent again and never pruned."""
-        self._whole.discard(step)
+        """Make a checkpoint no longer count as complete, so that it is sent again and never pruned."""
+        self._complete.discard(step)
         with suppress(FileNotFoundError):
             self._remote.rename(_file(step, MANIFEST), _file(step, _DAMAGED))
 
     def _fetch_with_its_best(self, manifest: Manifest) -> None:
-        """Adapters' bases come too. The newest appears last, so a fetch that was cut off is made again."""
+        """Download the logs, the best and pinned checkpoints, and last this one, which ends the fetch."""
         if not self._folder.saved_steps():
             keep_logs_aside(self._folder.path)
         self._folder.write_config(self._config)
         for name in self._names & {METRICS, STARTS}:
             with atomic_file(self._folder.path / name) as file:
                 self._remote.download(name, file)
-        needed = self._whole & {_best_step(manifest), *self._pinned}
+        needed = self._complete & {manifest.best_step, *self._pinned}
         for step in needed - {manifest.step, *self._folder.saved_steps()}:
             with suppress(DamagedCheckpoint):  # The run or the adapter then reports that it is lost.
                 self._download(step)
@@ -185,25 +188,25 @@ class Mirror:
 
     def _try_sending(self, steps: list[int], sound_step: int) -> None:
         try:
-            with self._reaching(RunError, "It is tried again after the next save"):
+            with self._reporting(RunError, "It is tried again after the next save"):
                 self._send(steps, sound_step)
         except RunError as error:
             log.warning("%s", error)
 
     def _send(self, steps: list[int], sound_step: int) -> None:
-        """What fails holds up nothing else. The first failure is raised at the end."""
-        if (own := self._folder.newest_manifest(steps)) is None:
+        """Upload the missing steps and prune. A failure holds up nothing else, and is raised at the end."""
+        if (local := self._folder.newest_manifest(steps)) is None:
             return
-        missing = set(steps) - self._whole - self._spared
+        missing = set(steps) - self._complete - self._spared
         if not (missing or (self._has_claimed and self._pending) or self._beyond_the_limit(sound_step)):
             return  # A process that has only fetched does not take the mirror from a run that is going.
-        self._claim(own)
-        missing = set(steps) - self._whole - self._spared
-        best_then_newest = sorted(missing, key=lambda step: (step != _best_step(own), -step))
+        self._claim(local)
+        missing = set(steps) - self._complete - self._spared
+        best_then_newest = sorted(missing, key=lambda step: (step != local.best_step, -step))
         tasks = [partial(self._remove_left_over, step) for step in self._pending - missing]
-        tasks += [partial(self._send_one, step, own) for step in best_then_newest]
+        tasks += [partial(self._send_checkpoint, step, local) for step in best_then_newest]
         failures = []
-        for task in (*tasks, partial(self._prune, sound_step, own)):
+        for task in (*tasks, partial(self._prune, sound_step, local)):
             try:
                 task()
             except Exception as error:
@@ -211,28 +214,33 @@ class Mirror:
         if failures:
             raise failures[0]
 
-    def _claim(self, own: Manifest) -> None:
-        """Write the marker, unless another process has begun to use the place since this one checked it."""
-        known = set(self._whole)
+    def _claim(self, local: Manifest) -> None:
+        """Write the marker, unless another process has begun to use the mirror since this one checked it."""
+        known = set(self._complete)
         found = self._remote.read(MARKER) if self._has_claimed else b""
-        if not found:  # At the first upload, or after someone has emptied the place
+        if not found:  # At the first upload, or after someone has emptied the mirror
             if self._has_claimed or self._remote.names() != self._names:  # A full listing is slow.
-                self._survey()
+                self._list_remote()
             found = self._remote.read(MARKER) if MARKER in self._names else b""
-        is_taken = found not in (b"", self._marker) and Marker.writer_of(found) != self._writer_id
-        if is_taken or self._whole - known or (not self._remote.in_bucket and self._remote.exists(LOCK)):
-            self._whole = known
+        marker = Marker.parse(found)
+        is_taken = found not in (b"", self._marker) and not (marker and marker.writer_id == self._writer_id)
+        if is_taken or self._complete - known or (not self._remote.in_bucket and self._remote.exists(LOCK)):
+            self._complete = known
             raise RunError(
                 f"Another process has begun to write to the mirror {self._remote.url}, so this run leaves it "
                 f"alone. Its checkpoints are in {self._folder.path}. Give it a new `checkpoint.mirror`."
             )
-        if METRICS in self._names and not (self._has_claimed or self._whole or Marker.may_name(found, own)):
+        if METRICS in self._names and not (
+            self._has_claimed or self._complete or Marker.may_belong_to(found, local)
+        ):
             earlier = free_earlier_name(self._names)
-            self._remote.write_whole(f"{earlier}/{METRICS}", self._remote.read(METRICS))
-        self._remote.write_whole(MARKER, Marker.of(own, self._writer_id).model_dump_json().encode())
+            self._remote.write_atomically(f"{earlier}/{METRICS}", self._remote.read(METRICS))
+        run_id = local.identity.id if local.identity else None
+        marker = Marker(run_id=run_id, writer_id=self._writer_id, step=local.step)
+        self._remote.write_atomically(MARKER, marker.model_dump_json().encode())
         self._has_claimed = True
 
-    def _send_one(self, step: int, own: Manifest) -> None:
+    def _send_checkpoint(self, step: int, local: Manifest) -> None:
         folder = self._folder.checkpoint_path(step)
         with ExitStack() as stack:
             try:
@@ -242,49 +250,52 @@ class Mirror:
                 files = {name: stack.enter_context((folder / name).open("rb")) for name in manifest.files}
             except (FileNotFoundError, DamagedCheckpoint):  # It has been pruned.
                 return
-            if may_be_same_run(manifest, own):
+            if may_be_same_run(manifest, local):
                 self._upload(step, content, files)
             else:
                 self._spared.add(step)
 
     def _upload(self, step: int, manifest: bytes, files: Mapping[str, IO[bytes]]) -> None:
         for name in (CONFIG, METRICS, STARTS):
-            if (path := self._folder.path / name).exists():
+            path = self._folder.path / name
+            if path.exists():
                 with path.open("rb") as record:
-                    self._remote.write_whole(name, record)
+                    self._remote.write_atomically(name, record)
         self._pending.add(step)
-        self._remote.write_whole(_file(step, _PENDING), manifest)
+        self._remote.write_atomically(_file(step, _PENDING), manifest)
         for name, file in files.items():
             self._remote.write(_file(step, name), file)
-        self._remote.write_whole(_file(step, MANIFEST), manifest)
-        self._whole.add(step)
+        self._remote.write_atomically(_file(step, MANIFEST), manifest)
+        self._complete.add(step)
         self._remote.remove([_file(step, _DAMAGED), _file(step, _PENDING)])
         self._pending.remove(step)
 
     def _beyond_the_limit(self, sound_step: int) -> list[int]:
         """Return the steps to prune, by the mirror's own newest checkpoint: a newer may not have arrived."""
         limit, keep_every = self._config.checkpoint.save_total_limit, self._config.checkpoint.keep_every
-        if not (limit and (steps := [step for step in self._whole if step <= sound_step])):
+        if not (limit and (steps := [step for step in self._complete if step <= sound_step])):
             return []
-        best = _best_step(self._manifest(max(steps)))
+        best = self._manifest(max(steps)).best_step
         beyond = steps_to_remove(steps, best=best, limit=limit, keep_every=keep_every)
         return [step for step in beyond if step not in self._spared]
 
-    def _prune(self, sound_step: int, own: Manifest) -> None:
+    def _prune(self, sound_step: int, local: Manifest) -> None:
+        run_path = self._folder.path
         for step in self._beyond_the_limit(sound_step):
             try:
                 manifest = self._manifest(step)
             except DamagedCheckpoint:
                 self._mark_damaged(step)
                 continue
-            if (pin := self._folder.checkpoint_path(step) / PIN).exists():
-                self._remote.write_whole(_file(step, PIN), pin.read_bytes())
-            is_own = may_be_same_run(manifest, own) and not is_finished_elsewhere(manifest, self._folder.path)
-            if not is_own or PIN in self._remote.names(checkpoint_name(step)):
+            pin = self._folder.checkpoint_path(step) / PIN
+            if pin.exists():
+                self._remote.write_atomically(_file(step, PIN), pin.read_bytes())
+            is_foreign = not may_be_same_run(manifest, local) or is_finished_elsewhere(manifest, run_path)
+            if is_foreign or PIN in self._remote.names(checkpoint_name(step)):
                 self._spared.add(step)
                 continue
             self._remote.rename(_file(step, MANIFEST), _file(step, _PENDING))
-            self._whole.remove(step)
+            self._complete.remove(step)
             self._pending.add(step)
             self._remove_left_over(step)
 
@@ -298,18 +309,17 @@ class Mirror:
         self._pending.remove(step)
 
     @contextmanager
-    def _reaching(self, kind: type[Exception], outlook: str) -> Iterator[None]:
+    def _reporting(self, error_type: type[Exception], outlook: str) -> Iterator[None]:
+        """Raise any failure of the remote store as this type of error, with a sentence on what follows."""
         try:
             yield
         except Exception as error:  # Each store's client has kinds of its own.
-            if isinstance(error, kind):
+            if isinstance(error, error_type):
                 raise
-            raise kind(f"`checkpoint.mirror`: {self._remote.url} has failed ({error}). {outlook}.") from error
+            raise error_type(
+                f"`checkpoint.mirror`: {self._remote.url} has failed ({error}). {outlook}."
+            ) from error
 
 
 def _file(step: int, name: str) -> str:
     return f"{checkpoint_name(step)}/{name}"
-
-
-def _best_step(manifest: Manifest) -> int | None:
-    return manifest.loop.best.step if manifest.loop.best else None

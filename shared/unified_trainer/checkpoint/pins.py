@@ -10,12 +10,12 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.checkpoint.run_folder import PIN, RunFolder, step_of
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.files import atomic_folder
+from unified_trainer.utils.files import atomic_folder, sha256_of
 
 log = logging.getLogger(__name__)
 
 BASE_COPY = "base-checkpoint"
-"""In an adapter's run folder, the copy of a base that could not be pinned."""
+"""The copy, in an adapter's run folder, of a base that could not be pinned."""
 
 
 def keep_base(base: Checkpoint, run_folder: Path) -> bool:
@@ -25,29 +25,28 @@ def keep_base(base: Checkpoint, run_folder: Path) -> bool:
     try:
         _pin(base.path, run_folder)
     except OSError:
-        if not (copy := run_folder / BASE_COPY).exists():
+        copy = run_folder / BASE_COPY
+        if not copy.exists():
             log.info("%s is read-only, and its run might prune it, so it is copied to %s.", base.path, copy)
             with atomic_folder(copy) as folder:
                 for name in (MANIFEST, *base.manifest.files):
                     if not name.removeprefix("orbax/").startswith("optimizer"):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         shutil.copyfile(base.path / name, folder / name)
-        return (copy / MANIFEST).is_file() and (copy / MANIFEST).read_bytes() == (
-            base.path / MANIFEST
-        ).read_bytes()
+        return (copy / MANIFEST).is_file() and sha256_of(copy / MANIFEST) == sha256_of(base.path / MANIFEST)
     return False
 
 
 def pin_for_neighbours(folder: RunFolder) -> None:
     """Pin the folder's checkpoints for the adapters in the folders beside it. Format 1 had no pins."""
-    own = folder.path.resolve()
+    path = folder.path.resolve()
     with suppress(OSError):
-        for neighbour in own.parent.iterdir():
+        for neighbour in path.parent.iterdir():
             with suppress(InputError, OSError):
                 manifest = RunFolder(neighbour).newest_manifest()
                 if manifest and manifest.base and manifest.base.from_run:
                     base = (neighbour / manifest.base.from_run).resolve()
-                    if base.parent == own and (base / MANIFEST).exists():
+                    if base.parent == path and (base / MANIFEST).exists():
                         _pin(base, neighbour)
 
 

@@ -36,7 +36,7 @@ class RemoteFolder:
         if self.local_path and self.local_path.is_file():
             raise InputError(f"`checkpoint.mirror` is {url}, which is a file. Name a folder.")
         self.in_bucket = not (self.local_path or self._root.startswith("/"))
-        """If so, there are no real folders, `makedirs` would create the bucket, and writes are atomic."""
+        """True for a bucket: it has no real folders, `makedirs` would create it, and writes are atomic."""
 
     def names(self, folder: str = "") -> set[str]:
         """Return the names directly in a folder, or none if it is missing."""
@@ -80,14 +80,15 @@ class RemoteFolder:
         with self._files.open(self._path(name), "wb") as target:
             shutil.copyfileobj(source, target, 1 << 22)
 
-    def write_whole(self, name: str, source: IO[bytes] | bytes) -> None:
+    def write_atomically(self, name: str, source: IO[bytes] | bytes) -> None:
         """Write a file so that no reader sees a part of it."""
         source = io.BytesIO(source) if isinstance(source, bytes) else source
         if self.in_bucket:
             self.write(name, source)
             return
         path = PurePosixPath(name)
-        self.write(scratch := str(path.with_name(f".{path.name}.partial")), source)
+        scratch = str(path.with_name(f".{path.name}.partial"))
+        self.write(scratch, source)
         self.rename(scratch, name)
 
     def rename(self, name: str, new_name: str) -> None:

@@ -1,6 +1,13 @@
-"""Which checkpoints stay."""
+"""Decides which checkpoints stay."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Retention:
+    limit: int | None = None
+    keep_every: int | None = None
 
 
 def steps_to_remove(
@@ -11,7 +18,7 @@ def steps_to_remove(
     keep_every: int | None = None,
     best_counts: bool = True,
 ) -> list[int]:
-    """Keep the newest and the best, then fill up to the limit, newest first.
+    """Return the oldest steps beyond the limit. The newest and the best always stay.
 
     Multiples of `keep_every` stay too, and do not count. Without `best_counts`, nor does an old best.
     """

@@ -1,12 +1,11 @@
-"""A run folder: who owns it, and which checkpoints it holds."""
+"""A run's folder: its lock, and the checkpoints in it."""
 
 import itertools
 import logging
-import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,10 +14,11 @@ from filelock import FileLock, Timeout
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.identity import may_be_same_run
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
-from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.checkpoint.retention import Retention, steps_to_remove
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, header_for, is_stored_config
+from unified_trainer.loggers.files import METRICS, METRICS_CSV
 from unified_trainer.loop.best import Best
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import remove_folder, scratch_path, write_atomically
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 PIN = "adapters.txt"
-"""In a checkpoint, it lists the runs whose adapters need it. No retention removes such a checkpoint."""
+"""The file in a checkpoint that lists the runs whose adapters need it. It protects it from pruning."""
 _PRUNED = ".{}.pruned"
 """The manifest of a pruned checkpoint whose folder stays, because a user has put files into it."""
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
@@ -42,6 +42,8 @@ def checkpoint_name(step: int) -> str:
 
 
 class RunFolder:
+    """A `CheckpointStore` whose checkpoints are named `checkpoint-<step>`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -50,14 +52,15 @@ class RunFolder:
 
     def free_path(self, step: int) -> Path:
         """Return where to save a step, after renaming a folder in which pruning has left a user's files."""
-        if _is_pruned(path := self.checkpoint_path(step)):
+        path = self.checkpoint_path(step)
+        if _is_pruned(path):
             if path.exists():
                 log.warning("%s holds only files of yours. Renamed it to %s.", path, set_aside(path, "kept"))
             _pruned_path(path).unlink()
         return path
 
     def saved_steps(self) -> list[int]:
-        """Return the steps of the checkpoints, whole or not, from one listing of the folder."""
+        """Return the steps of the checkpoints, intact or not, from one listing of the folder."""
         try:
             with os.scandir(self.path) as listing:
                 entries = {entry.name: entry for entry in listing}
@@ -73,7 +76,7 @@ class RunFolder:
 
     @contextmanager
     def own(self) -> Iterator[None]:
-        """Create the folder and be its only writer. The system frees the lock of a process that dies."""
+        """Create the folder and lock it. The system frees the lock of a process that dies."""
         lock = FileLock(self.path / LOCK, blocking=False)
         try:
             self.refuse_foreign_files()
@@ -95,8 +98,9 @@ class RunFolder:
             lock.release()
 
     def refuse_foreign_files(self) -> None:
-        """A run overwrites and removes files with these names, so they must be its own."""
-        for folder in (resolved := self.path.resolve(), *resolved.parents):
+        """Refuse a folder in which a run would overwrite or remove someone else's files."""
+        resolved = self.path.resolve()
+        for folder in (resolved, *resolved.parents):
             if (folder / MANIFEST).exists() and (folder == resolved or _CHECKPOINT.fullmatch(folder.name)):
                 raise InputError(
                     f"`output_dir`: {folder} holds a {MANIFEST}, as a checkpoint does, and no run may lie "
@@ -109,8 +113,8 @@ class RunFolder:
             return
         if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
             return
-        for pattern in (CONFIG, "metrics.jsonl", "metrics.csv", "checkpoint-[0-9]*"):
-            for path in self.path.glob(pattern):
+        for pattern in (CONFIG, METRICS, METRICS_CSV, "checkpoint-[0-9]*"):
+            if path := next(self.path.glob(pattern), None):
                 raise InputError(
                     f"`output_dir` holds {path}, which no run of unified-trainer wrote, and a run would "
                     "replace it. Choose another folder."
@@ -136,8 +140,12 @@ class RunFolder:
             return
         for step in self.saved_steps():
             with suppress(DamagedCheckpoint):
-                own = read_manifest(self.checkpoint_path(step))
-                if own.config and own.config.output_dir == self.path and not may_be_same_run(own, newest):
+                local = read_manifest(self.checkpoint_path(step))
+                if (
+                    local.config
+                    and local.config.output_dir == self.path
+                    and not may_be_same_run(local, newest)
+                ):
                     raise InputError(
                         f"{self.checkpoint_path(newest.step)} is from another run than "
                         f"{checkpoint_name(step)} beside it: from {newest.config.output_dir}. Move one of "
@@ -145,10 +153,9 @@ class RunFolder:
                     )
 
     def newest_whole(self) -> Checkpoint | None:
-        """The checkpoint to continue from, or None for a new run. Damaged ones are set aside."""
-        for step in reversed(self.saved_steps()):
-            if checkpoint := self.whole(step):
-                return checkpoint
+        """Return the newest intact checkpoint, or None for a new run. Damaged ones are set aside."""
+        if checkpoint := self.first_intact(reversed(self.saved_steps())):
+            return checkpoint
         if damaged := sorted(path.name for path in self.path.glob("checkpoint-*.damaged*")):
             raise InputError(
                 f"{self.path} has no whole checkpoint left, only {', '.join(damaged)}. Restore one from a "
@@ -156,43 +163,65 @@ class RunFolder:
             )
         return None
 
-    def whole(self, step: int) -> Checkpoint | None:
-        """A checkpoint, unless it is gone or damaged. A damaged one is set aside."""
-        if not self.checkpoint_path(step).is_dir() or _is_pruned(self.checkpoint_path(step)):
-            return None
-        try:
-            checkpoint = Checkpoint(self.checkpoint_path(step))
-            checkpoint.verify()
-        except DamagedCheckpoint as damage:
-            path = self.checkpoint_path(step)
-            log.warning(
-                "%s is damaged: %s. Renamed it to %s.", path, damage.reason, set_aside(path, "damaged")
-            )
-            return None
-        return checkpoint
+    def first_intact(self, steps: Iterable[int]) -> Checkpoint | None:
+        return next(filter(None, (open_intact(self.checkpoint_path(step)) for step in steps)), None)
 
-    def prune(
-        self, best: Best | None, limit: int | None, keep_every: int | None = None, *, up_to: float = math.inf
-    ) -> list[int]:
+    def best(self) -> Checkpoint | None:
+        """Return the checkpoint that the newest one names as the run's best, if it names any."""
+        steps = self.saved_steps()
+        newest = self.newest_manifest(steps)
+        if newest is None or newest.best_step is None:
+            return None
+        path = self.checkpoint_path(newest.best_step)
+        if newest.best_step not in steps:
+            raise InputError(
+                f"The best checkpoint of the run, {path}, is gone. Restore it, or name another, such as "
+                f"{self.checkpoint_path(steps[-1])}."
+            )
+        return Checkpoint(path)
+
+    def supersede_after(self, step: int) -> None:
+        """Set aside the checkpoints that are ahead of the step from which the run goes on."""
+        for later in self.saved_steps():
+            if later > step:
+                path = self.checkpoint_path(later)
+                name = set_aside(path, "superseded")
+                log.warning("%s is from a later step than the run. Renamed it to %s.", path, name)
+
+    def prune(self, best: Best | None, retention: Retention, up_to: float) -> list[int]:
         """Remove the checkpoints beyond the limit, and return the steps that stay.
 
         Those after the step `up_to` are left out: they neither count nor go.
         """
         steps = [step for step in self.saved_steps() if step <= up_to]
-        best_step = best.step if best else None
-        for step in steps_to_remove(steps, best=best_step, limit=limit, keep_every=keep_every):
-            if not self._is_spared(step, steps[-1]) and (checkpoint := self.whole(step)):
+        for step in steps_to_remove(steps, best=best.step if best else None, **vars(retention)):
+            path = self.checkpoint_path(step)
+            if not _is_spared(path, self.checkpoint_path(steps[-1])) and (checkpoint := open_intact(path)):
                 remove_checkpoint(checkpoint)
                 steps.remove(step)
         return steps
 
-    def _is_spared(self, step: int, newest: int) -> bool:
-        """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
-        if (self.checkpoint_path(step) / PIN).exists():
-            return True
-        with suppress(DamagedCheckpoint):
-            return not may_be_same_run(*(read_manifest(self.checkpoint_path(one)) for one in (step, newest)))
-        return False
+
+def _is_spared(path: Path, newest: Path) -> bool:
+    """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
+    if (path / PIN).exists():
+        return True
+    with suppress(DamagedCheckpoint):
+        return not may_be_same_run(read_manifest(path), read_manifest(newest))
+    return False
+
+
+def open_intact(path: Path) -> Checkpoint | None:
+    """Return a verified checkpoint, or None if it is gone or damaged. A damaged one is set aside."""
+    if not path.is_dir() or _is_pruned(path):
+        return None
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify()
+    except DamagedCheckpoint as damage:
+        log.warning("%s is damaged: %s. Renamed it to %s.", path, damage.reason, set_aside(path, "damaged"))
+        return None
+    return checkpoint
 
 
 def remove_checkpoint(checkpoint: Checkpoint) -> None:
@@ -200,9 +229,11 @@ def remove_checkpoint(checkpoint: Checkpoint) -> None:
     path = checkpoint.path
     files = {path / name for name in (MANIFEST, *checkpoint.manifest.files)}
     folders = {folder for file in files for folder in file.parents if folder.is_relative_to(path)}
-    if path.is_symlink() or all(
-        one in files or (one.is_dir() and (one in folders or one.parent != path)) for one in path.rglob("*")
-    ):
+
+    def is_ours(entry: Path) -> bool:
+        return entry in files or (entry.is_dir() and (entry in folders or entry.parent != path))
+
+    if path.is_symlink() or all(map(is_ours, path.rglob("*"))):
         remove_folder(path)
         return
     (path / MANIFEST).replace(_pruned_path(path))
@@ -223,12 +254,10 @@ def _is_pruned(checkpoint: Path) -> bool:
 
 def set_aside(path: Path, why: str) -> str:
     """Give a checkpoint a name under which no run finds or prunes it, and return that name."""
-    names = (f"{path.name}.{why}" + f".{number}" * (number > 1) for number in itertools.count(1))
-    return path.rename(next(free for name in names if not (free := path.with_name(name)).exists())).name
+    return path.rename(first_free(lambda number: path.with_name(f"{path.name}.{why}{number}"))).name
 
 
-def supersede(path: Path) -> None:
-    """For a checkpoint that is ahead of the one that a run has gone on from."""
-    log.warning(
-        "%s is from a later step than the run. Renamed it to %s.", path, set_aside(path, "superseded")
-    )
+def first_free(path_with: Callable[[str], Path]) -> Path:
+    """Return the first path that does not exist, of those with no number, with `.2`, with `.3` and so on."""
+    numbers = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+    return next(path for path in map(path_with, numbers) if not path.exists())

@@ -1,5 +1,6 @@
-"""Sharded state: each device's slices are files of their own, which its process writes."""
+"""Writes sharded state: each device's slices are files of their own, which its process writes."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -15,65 +16,64 @@ _RECEIPT = "receipt-{}.json"
 
 
 class _Receipt(BaseModel):
-    """What a process has written. The manifest takes its place."""
+    """The list of what one process has written, until the manifest replaces it."""
 
     slices: dict[str, dict[str, list[Slice]]] = {}
     files: dict[str, FileRecord] = {}
 
 
 def start_writing(
-    folder: Path, holder: TensorState, groups: Sequence[str], assignment: DeviceAssignment, *, copies: bool
-) -> Callable[[], None]:
-    """The function that it returns writes the files. With `copies`, the holder may change before that."""
+    folder: Path, tensors: TensorState, groups: Sequence[str], assignment: DeviceAssignment, copies: bool
+) -> Callable[[], Records]:
+    """Return the function that writes this process's files. With `copies`, the tensors may change first."""
 
-    def pieces_of(group: str, device: int) -> dict[str, TensorSlice]:
-        found = {name: holder.piece(group, name, device) for name in holder.layouts()[group].stored}
-        return {name: piece for name, piece in found.items() if piece and piece.value.size}
+    def shards_of(group: str, device: int) -> dict[str, TensorSlice]:
+        found = {name: tensors.piece(group, name, device) for name in tensors.layouts()[group].stored}
+        return {name: shard for name, shard in found.items() if shard and shard.value.size}
 
-    keys = [
-        (group, device)
-        for group in groups
-        for device in range(assignment.first, assignment.first + assignment.local)
-    ]
-    held = {key: pieces_of(*key) for key in keys if copies}
+    keys = list(itertools.product(groups, range(assignment.first, assignment.first + assignment.local)))
+    copied = {key: shards_of(*key) for key in keys if copies}
 
     def write_file(receipt: _Receipt, group: str, device: int) -> None:
-        if not (pieces := held.pop((group, device)) if copies else pieces_of(group, device)):
+        shards = copied.pop((group, device)) if copies else shards_of(group, device)
+        if not shards:
             return
         path = folder / f"{group}.shard-{device}.safetensors"
-        save_tensors(path, {name: piece.value for name, piece in pieces.items()})
+        save_tensors(path, {name: shard.value for name, shard in shards.items()})
         sync(path)
         receipt.files |= file_records(folder, [path])
-        for name, (start, value) in pieces.items():
-            part = Slice(file=path.name, start=start, shape=value.shape)
-            receipt.slices.setdefault(group, {}).setdefault(name, []).append(part)
+        for name, (start, value) in shards.items():
+            record = Slice(file=path.name, start=start, shape=value.shape)
+            receipt.slices.setdefault(group, {}).setdefault(name, []).append(record)
 
-    def write() -> None:
+    def write() -> Records:
         receipt = _Receipt()
         for key in keys:
             write_file(receipt, *key)
         (folder / _RECEIPT.format(assignment.first)).write_text(receipt.model_dump_json(), encoding="utf-8")
+        return {}  # The records need all receipts, so `collect` makes them.
 
     return write
 
 
 def collect(
-    folder: Path, holder: TensorState, groups: Iterable[str], assignment: DeviceAssignment
+    folder: Path, tensors: TensorState, groups: Iterable[str], assignment: DeviceAssignment
 ) -> tuple[Records, dict[str, FileRecord]]:
-    """Once every process has written."""
+    """Return the records of all tensors and files once every process has written, and remove the receipts."""
     receipts = []
     for first in range(0, assignment.devices, assignment.local):
-        receipts.append(_Receipt.model_validate_json((path := folder / _RECEIPT.format(first)).read_bytes()))
+        path = folder / _RECEIPT.format(first)
+        receipts.append(_Receipt.model_validate_json(path.read_bytes()))
         path.unlink()
 
     def slices_of(group: str, name: str) -> tuple[Slice, ...]:
-        return tuple(part for one in receipts for part in one.slices.get(group, {}).get(name, ()))
+        return tuple(record for receipt in receipts for record in receipt.slices.get(group, {}).get(name, ()))
 
-    tensors = {
+    records = {
         group: {
             name: TensorRecord(shape=spec.shape, dtype=spec.dtype, slices=slices_of(group, name))
-            for name, spec in holder.layouts()[group].stored.items()
+            for name, spec in tensors.layouts()[group].stored.items()
         }
         for group in groups
     }
-    return tensors, {name: record for one in receipts for name, record in one.files.items()}
+    return records, {name: record for receipt in receipts for name, record in receipt.files.items()}

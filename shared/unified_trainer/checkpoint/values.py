@@ -1,4 +1,4 @@
-"""Python's plain values as strict JSON, and back. This is a stored format; nothing in it names code."""
+"""Encodes Python's plain values as strict JSON. This is a stored format, and nothing in it names code."""
 
 import base64
 import math
@@ -15,7 +15,10 @@ _TAG = "$"
 
 
 def encode(value: Any, path: str, keep_tensor: Callable[[str, Any], None] | None = None) -> Any:
-    """What JSON lacks becomes `{"$": [kind, content]}`. Arrays go to `keep_tensor`, under their paths."""
+    """Return a value as JSON, with `{"$": [kind, content]}` for what JSON lacks.
+
+    Arrays go to `keep_tensor`, under their paths.
+    """
 
     def inner(key: object, item: Any) -> Any:
         return encode(item, f"{path}.{key}".removeprefix("."), keep_tensor)

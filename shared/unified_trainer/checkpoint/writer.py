@@ -1,13 +1,15 @@
-"""Writes checkpoints that appear whole or not at all, in the background on request."""
+"""Writes checkpoints atomically, in one process or in several, and in the background on request."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from safetensors import SafetensorError
-
+from unified_trainer.checkpoint import shards
+from unified_trainer.checkpoint.failures import disk_failure, reporting_failed_save
 from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES, file_records, foreign_names, write_group
 from unified_trainer.checkpoint.manifest import (
     FileRecord,
@@ -18,126 +20,163 @@ from unified_trainer.checkpoint.manifest import (
     write_manifest,
 )
 from unified_trainer.config.schema import Storage
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import Array, TensorState
-from unified_trainer.models.source_files import FileContents, write_files
+from unified_trainer.models.source_files import write_files
 from unified_trainer.utils.errors import RunError
 from unified_trainer.utils.files import atomic_folder, scratch_path
 
 log = logging.getLogger(__name__)
 
+_WRITTEN, _WRITING, _FAILED = range(3)
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    storage: Storage = "safetensors"
+    background: bool = False
+    quiet: bool = False
+    is_main: bool = True
+    """True in the one process that commits checkpoints and prunes them."""
+    writers: World | None = None
+    """The processes, if each writes its shards and the main one must wait for them all."""
+    assignment: DeviceAssignment = SINGLE_DEVICE
+
+
+class _JointSave(NamedTuple):
+    path: Path
+    written: Future[Records]
+    commit: Callable[[], None]
+    scratch: ExitStack
+
 
 class CheckpointWriter:
-    """One save is under way at a time. Of several processes, all give Orbax their shards, and one commits."""
+    """Writes one checkpoint at a time: the tensors into a scratch folder, which a commit then renames.
 
-    def __init__(
-        self,
-        storage: Storage = "safetensors",
-        *,
-        background: bool = False,
-        is_main: bool = True,
-        quiet: bool = False,
-    ) -> None:
-        self._storage: Storage = storage
-        self._leads = is_main
-        self._level = logging.DEBUG if quiet else logging.INFO
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="save") if background else None
-        self._pending: Future[None] | None = None
+    If there are several `writers`, all make each call. They agree only on the calling thread, between steps,
+    where that cannot cross a step's own collectives.
+    """
+
+    def __init__(self, options: WriteOptions = WriteOptions()) -> None:
+        self._options = options
+        self._writes_shards = options.assignment.sharded and options.storage != "orbax"
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="save")
+        self._joint: _JointSave | None = None
+        self._committing: Future[None] | None = None
 
     def save(
         self,
         path: Path,
         state: RunState,
-        holder: TensorState,
+        tensors: TensorState,
         groups: Sequence[str],
         *,
         texts: Mapping[str, str | bytes] = {},
         replace: bool = False,
         then: Callable[[], object] = lambda: None,
     ) -> None:
-        """When this returns, the holder may change. `then` is called once the checkpoint is whole."""
+        """Start a save. The main process calls `then` once the checkpoint is complete."""
         self.wait()
-        groups = [group for group in groups if holder.layouts()[group].stored]
-        with naming_failures(path), ExitStack() as stack:
-            folder = (
-                stack.enter_context(
-                    atomic_folder(path, replace=replace, keep=foreign_names(path) if replace else ())
-                )
-                if self._leads
-                else scratch_path(path)
-            )
-            finish = self._start(folder, holder, groups)
-            unfinished = stack.pop_all()
+        options, folder = self._options, scratch_path(path)
+        groups = [group for group in groups if tensors.layouts()[group].stored]
+        with reporting_failed_save(path), ExitStack() as stack:
+            if options.is_main:
+                keep = foreign_names(path) if replace else ()
+                stack.enter_context(atomic_folder(path, replace=replace, keep=keep))
+            if options.writers:
+                options.writers.gather(0)  # The folder is there now, and empty.
+                options.writers.check_sees(folder)
+            write = self._start_writing(folder, tensors, groups)
+            scratch = stack.pop_all()
 
-        def commit() -> None:
-            with naming_failures(path), unfinished:
-                tensors = finish()
-                if not self._leads:
+        def commit(finish_writing: Callable[[], Records]) -> None:
+            with reporting_failed_save(path), scratch:
+                records = finish_writing()
+                if not options.is_main:
                     return
-                finish_folder(folder, state, self._storage, texts, tensors)
-            log.log(self._level, "Saved %s", path)
+                files: dict[str, FileRecord] = {}
+                if self._writes_shards:
+                    records, files = shards.collect(folder, tensors, groups, options.assignment)
+                write_files(folder, texts)
+                unhashed = (file for file in sorted(folder.rglob("*")) if file.name not in files)
+                files |= file_records(folder, filter(Path.is_file, unhashed))
+                manifest = Manifest(**dict(state), storage=options.storage, tensors=records, files=files)
+                write_manifest(folder, manifest)
+            log.log(logging.DEBUG if options.quiet else logging.INFO, "Saved %s", path)
             then()
 
-        if self._thread:
-            self._pending = self._thread.submit(commit)
+        if options.writers:
+            written = self._thread.submit(write)
+            self._joint = _JointSave(path, written, lambda: commit(written.result), scratch)
+        elif options.background:
+            self._committing = self._thread.submit(commit, write)
         else:
-            commit()
+            commit(write)
+        if not options.background:
+            self.wait()
 
     def amend(self, path: Path, state: RunState) -> None:
-        """For a step that is saved already, when its pass has ended since. The tensors stay."""
         self.wait()
-        if self._leads:
-            with naming_failures(path):
+        if self._options.is_main:
+            with reporting_failed_save(path):
                 write_manifest(path, read_manifest(path).model_copy(update=dict(state)))
 
     def check(self) -> None:
-        if self._pending and self._pending.done():
+        """Commit a joint save once all have written, and raise the error of a save that has failed."""
+        if self._joint:
+            self._agree(self._joint)
+        if self._committing and self._committing.done():
             self.wait()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        if self._joint:
+            wait([self._joint.written])
+            self._agree(self._joint)
+        committing, self._committing = self._committing, None
+        if committing:
+            committing.result()
 
     def close(self) -> None:
-        """Lets a background save end."""
-        if self._thread:
-            self._thread.shutdown()
+        """Let a commit end. A joint save that has not come so far is dropped."""
+        self._thread.shutdown()
+        if self._joint:
+            self._joint.scratch.__exit__(RunError, RunError("The run has ended."), None)
 
-    def _start(self, folder: Path, holder: TensorState, groups: Sequence[str]) -> Callable[[], Records]:
-        if self._storage == "orbax":
-            return ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, holder, groups)
+    def _start_writing(self, folder: Path, tensors: TensorState, groups: list[str]) -> Callable[[], Records]:
+        """Take what a background save needs of the tensors, and return the function that writes them."""
+        options = self._options
+        if options.storage == "orbax":
+            return ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, tensors, groups)
+        if self._writes_shards:
+            return shards.start_writing(folder, tensors, groups, options.assignment, options.background)
 
         def copy(group: str) -> dict[str, Array]:
-            return {name: holder.read(group, name) for name in holder.layouts()[group].stored}
+            return {name: tensors.read(group, name) for name in tensors.layouts()[group].stored}
 
+        if not options.is_main:
+            for group in groups:
+                copy(group)  # The main process cannot read a sharded tensor alone.
+            return dict
         # A blocking save has one group in host memory at a time.
-        copies = {group: copy(group) for group in groups if self._thread}
+        copies = {group: copy(group) for group in groups if options.background}
         return lambda: {
             group: write_group(folder, group, copies.pop(group, {}) or copy(group)) for group in groups
         }
 
-
-def finish_folder(
-    folder: Path,
-    state: RunState,
-    storage: Storage,
-    texts: FileContents,
-    tensors: Records,
-    known: Mapping[str, FileRecord] = {},
-) -> None:
-    """Once the tensors are written. The files in `known` are not read again."""
-    write_files(folder, texts)
-    others = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name not in known)
-    files = {**known, **file_records(folder, others)}
-    write_manifest(folder, Manifest(**dict(state), storage=storage, tensors=tensors, files=files))
-
-
-@contextmanager
-def naming_failures(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Could not save {path}: {error}. Earlier checkpoints are untouched. Free some space or "
-            "repair the disk, then run the same command again."
-        ) from error
+    def _agree(self, save: _JointSave) -> None:
+        assert self._options.writers is not None
+        status = _WRITING
+        if save.written.done():
+            status = _FAILED if save.written.exception() else _WRITTEN
+        statuses = self._options.writers.gather(status)
+        if status == _FAILED:
+            with reporting_failed_save(save.path):
+                save.written.result()
+        if _FAILED in statuses:
+            raise disk_failure(
+                f"save {save.path}", f"rank {statuses.index(_FAILED)} could not write its part"
+            )
+        if _WRITING not in statuses:
+            self._joint = None
+            self._committing = self._thread.submit(save.commit)

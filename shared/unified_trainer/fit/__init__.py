@@ -1,1 +1,1 @@
-"""The front of `fit`, which the MLX and torch trainers share."""
+"""The `fit` interface, which the MLX and torch trainers have in common."""

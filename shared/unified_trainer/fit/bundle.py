@@ -1,6 +1,5 @@
-"""Run bundles: a config, a report and the place of the last checkpoint. This is a stored format."""
+"""Run bundles: a config, a report and the path of the last checkpoint. This is a stored format."""
 
-import itertools
 import json
 import math
 import os
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from unified_trainer.checkpoint.run_folder import first_free
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.callables import name_of
 from unified_trainer.utils.errors import InputError, write_failure
@@ -20,7 +20,7 @@ FORMAT, VERSION = "unified-trainer run bundle", 1
 
 
 def json_safe(value: Any) -> Any:
-    """What is not finite becomes None, and what JSON has no form for is described."""
+    """Return a value as strict JSON: None for what is not finite, and a description for what JSON lacks."""
     if isinstance(value, np.generic) or (is_array(value) and not len(value.shape)):
         value = value.item()
     if isinstance(value, float):
@@ -39,20 +39,20 @@ def json_safe(value: Any) -> Any:
 def make_bundle(
     config: Any, report: Mapping[str, Any], checkpoint: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    parts = {"config": config or {}, "report": report, "checkpoint": checkpoint}
-    return {"format": FORMAT, "format_version": VERSION, **json_safe(parts)}
+    sections = {"config": config or {}, "report": report, "checkpoint": checkpoint}
+    return {"format": FORMAT, "format_version": VERSION, **json_safe(sections)}
 
 
 def check_bundle_path(path: str | os.PathLike[str]) -> Path:
-    """Only an earlier bundle is replaced."""
+    """Return the path, or refuse it if anything but an earlier bundle would be replaced."""
     file = as_user_path(Path(path))
-    if file.exists() and not (file.is_file() and (not file.stat().st_size or _is_bundle(_parsed(file)))):
+    if file.exists() and not (file.is_file() and (not file.stat().st_size or _is_bundle(_read_json(file)))):
         raise InputError(f"{file} is there already, and it is no run bundle. Name another file.")
     return file
 
 
 def write_bundle(path: str | os.PathLike[str], bundle: Mapping[str, Any]) -> str:
-    """The file also says where the checkpoint lies from its own folder, so the two can move together."""
+    """Write a bundle, with its checkpoint's relative path too, so that the two can move together."""
     file = check_bundle_path(path)
     if checkpoint := bundle["checkpoint"]:
         relative = Path(os.path.relpath(checkpoint["path"], file.resolve().parent)).as_posix()
@@ -68,21 +68,20 @@ def write_bundle(path: str | os.PathLike[str], bundle: Mapping[str, Any]) -> str
 def keep_bundle_aside(path: str | os.PathLike[str], moved: Mapping[Path, Path]) -> None:
     """Give an earlier run's bundle another name. `moved` says where that run's checkpoints went."""
     file = as_user_path(Path(path))
-    if not (file.is_file() and _is_bundle(bundle := _parsed(file))):
+    bundle: Any = _read_json(file) if file.is_file() else None
+    if not _is_bundle(bundle):
         return
     if checkpoint := bundle.get("checkpoint"):
         was = (file.resolve().parent / checkpoint["relative_path"]).resolve()
         checkpoint["path"] = str(moved.get(was, was).resolve())
-    names = (
-        file.with_stem(f"{file.stem}.earlier" + f".{count}" * (count > 1)) for count in itertools.count(1)
-    )
-    write_bundle(next(name for name in names if not name.exists()), bundle)
+    write_bundle(first_free(lambda number: file.with_stem(f"{file.stem}.earlier{number}")), bundle)
     file.unlink()
 
 
 def checkpoint_of(source: Path | Mapping[str, Any]) -> tuple[Path, Any]:
-    """The checkpoint that a bundle names, and its epoch."""
-    bundle, name = (_parsed(source), str(source)) if isinstance(source, Path) else (source, "The mapping")
+    """Return the path of the checkpoint that a bundle names, and its epoch."""
+    bundle = _read_json(source) if isinstance(source, Path) else source
+    name = source if isinstance(source, Path) else "The mapping"
     if not _is_bundle(bundle):
         raise InputError(
             f"{name} in `resume_from` is no run bundle. Give one that `save_run_bundle` wrote, or the folder "
@@ -96,15 +95,14 @@ def checkpoint_of(source: Path | Mapping[str, Any]) -> tuple[Path, Any]:
     checkpoint = bundle.get("checkpoint")
     if not (isinstance(checkpoint, Mapping) and isinstance(checkpoint.get("path"), str)):
         raise InputError(f"{name} names no checkpoint to resume. Its run needed a `checkpoint_path`.")
-    beside = (
-        source.resolve().parent / str(checkpoint.get("relative_path")) if isinstance(source, Path) else None
-    )
-    return beside.resolve() if beside and beside.is_dir() else Path(checkpoint["path"]), checkpoint.get(
-        "epoch"
-    )
+    if isinstance(source, Path):
+        beside = source.resolve().parent / str(checkpoint.get("relative_path"))
+        if beside.is_dir():
+            return beside.resolve(), checkpoint.get("epoch")
+    return Path(checkpoint["path"]), checkpoint.get("epoch")
 
 
-def _parsed(file: Path) -> Any:
+def _read_json(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
     except (ValueError, RecursionError):

@@ -4,15 +4,13 @@ import hashlib
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.ledger import FIT
 from unified_trainer.checkpoint.manifest import MANIFEST
-from unified_trainer.checkpoint.run_folder import RunFolder, checkpoint_name, supersede
+from unified_trainer.checkpoint.run_folder import RunFolder, checkpoint_name
 from unified_trainer.loggers.earlier import keep_logs_aside
-from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.loggers.files import METRICS, METRICS_CSV, read_rows
 from unified_trainer.loggers.starts import STARTS
 from unified_trainer.utils.errors import InputError
-
-NAME = "fit"
-"""What `fit` calls itself in a checkpoint."""
 
 
 class TrainerFolder(RunFolder):
@@ -36,11 +34,12 @@ class FitFolder(TrainerFolder):
             raise InputError(
                 f"`output_dir`: {self.path} is a checkpoint. Name the folder around it, or another."
             )
-        if (newest := self.newest_manifest()) and not (newest.trainer and newest.trainer.name == NAME):
+        newest = self.newest_manifest()
+        if newest and not (newest.trainer and newest.trainer.name == FIT):
             raise InputError(
                 f"`output_dir`: {self.path} holds a run that `fit` did not write. Choose another."
             )
-        table = self.path / "metrics.csv"
+        table = self.path / METRICS_CSV
         if table.exists() and not (self.path / METRICS).exists():
             raise InputError(f"`output_dir` holds {table}, which a run would replace. Choose another folder.")
 
@@ -52,11 +51,9 @@ class FitFolder(TrainerFolder):
     def make_room(self, source: Checkpoint | None) -> dict[Path, Path]:
         """Set aside what a run that starts from `source` would overwrite. Returns where checkpoints went."""
         steps = self.saved_steps()
-        has_its_logs = source and not steps and source.trainer_state(NAME).get("log") == self.log_identity()
+        has_its_logs = source and not steps and source.trainer_state(FIT).get("log") == self.log_identity()
         if source and (has_its_logs or source.path.resolve().parent == self.path.resolve()):
-            for step in steps:
-                if step > source.manifest.step:
-                    supersede(self.checkpoint_path(step))
+            self.supersede_after(source.manifest.step)
             return {}
         names = [checkpoint_name(step) for step in steps]
         aside = keep_logs_aside(self.path, names)

@@ -23,13 +23,16 @@ _METRIC_KEYS = (
 
 def perplexity(epoch_loss: float | None, val_loss: float | None) -> float | None:
     loss = epoch_loss if val_loss is None else val_loss
-    return None if loss is None else math.inf if loss > 700 else math.exp(loss)
+    if loss is None:
+        return None
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 class Monitor:
-    """`registered` has the trainer's named metrics, and `stored` the best of a run that is continued.
+    """The value that picks the best epoch. `registered` has the trainer's named metrics.
 
-    Such a run keeps its monitor and its direction, unless the options name them.
+    `stored` is the best of a run that is continued. Such a run keeps its monitor and its direction, unless
+    the options name them.
     """
 
     def __init__(
@@ -54,10 +57,10 @@ class Monitor:
         for word in (name if function else self.name, options.metric, function and name_of(function)):
             if self._direction is None and isinstance(word, str):
                 self._direction = direction_of(word)
-        self._is_settled = stored is not None
+        self._is_defined = stored is not None
         self.has_mode = options.monitor_mode is not None
         self.needs_function = function is not None
-        """Whether a resume needs the function, because the monitor's name alone gives another value."""
+        """True if a resume needs the function, because the monitor's name alone gives another value."""
 
     def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
         if not self.name.startswith("val_"):
@@ -70,19 +73,18 @@ class Monitor:
 
     @property
     def is_computed(self) -> bool:
-        """Whether a function gives the value."""
         return self._function is not None
 
     @property
-    def metric_of_the_loss(self) -> str | None:
+    def loss_metric(self) -> str | None:
         """The name that `val_<metric>` asks for among the loss's own metrics."""
         return None if self._function or self.name in _LOSSES else self.name.removeprefix("val_")
 
     def check_reported(self, names: Collection[str]) -> None:
-        if self.metric_of_the_loss not in names:
+        if self.loss_metric not in names:
             raise InputError(
                 f"`monitor` is {self.name!r}, but in validation the loss reports these metrics: "
-                f"{listed(names)}. Return `(loss, {{{self.metric_of_the_loss!r}: value}})`, or name another."
+                f"{listed(names)}. Return `(loss, {{{self.loss_metric!r}: value}})`, or name another."
             )
 
     def start_anew(self) -> None:
@@ -95,10 +97,10 @@ class Monitor:
         return Best.of(_LOSSES.get(self.name, self.name), direction)
 
     def value(self, epoch: Context) -> float | None:
-        """Return an epoch's value. The first one may settle the monitor's name and direction."""
+        """Return an epoch's value. The first one may define the monitor's name and direction."""
         if self._function:
             value = self._function(epoch)
-        elif name := self.metric_of_the_loss:
+        elif name := self.loss_metric:
             if epoch["validation_batches"]:
                 self.check_reported(epoch["val_metrics"])
             value = epoch["val_metrics"].get(name)
@@ -110,15 +112,16 @@ class Monitor:
             )
         numbers = {name: epoch[name] for name in ("epoch_loss", "val_loss")} | epoch["metrics"]
         numbers |= {f"val_{name}": number for name, number in epoch["val_metrics"].items()}
-        if value is not None and not self._is_settled:
-            self._settle(value, numbers)
+        if value is not None and not self._is_defined:
+            self._define(value, numbers)
         self.needs_function = self.is_computed and numbers.get(self.name) is not value
         return None if value is None else float(value)
 
-    def _settle(self, value: Any, numbers: Mapping[str, Any]) -> None:
-        """A function that hands back one of the epoch's numbers as it is, monitors that number."""
-        self._is_settled = True
-        if self._function and (name := next((name for name in numbers if numbers[name] is value), None)):
+    def _define(self, value: Any, numbers: Mapping[str, Any]) -> None:
+        """Take the name and the direction of one of the epoch's numbers, if the function hands that back."""
+        self._is_defined = True
+        name = next((name for name in numbers if numbers[name] is value), None)
+        if self._function and name:
             self.name = self.name if self._is_named else name
             self._direction = direction_of(name) if self._direction is None else self._direction
         if self._direction is None:

@@ -1,168 +1,95 @@
-"""Saves a `fit` after an epoch or on a signal, and goes on from such a save."""
+"""Says what a checkpoint of `fit` holds, after an epoch or on a signal."""
 
-import logging
-import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, DataPosition, LoopRecord, RunState, TrainerRecord
-from unified_trainer.checkpoint.values import decode, encode
-from unified_trainer.checkpoint.writer import CheckpointWriter
+from unified_trainer.checkpoint.ledger import FIT, Entry
+from unified_trainer.checkpoint.manifest import DataPosition, RunState, TrainerRecord
+from unified_trainer.checkpoint.values import encode
+from unified_trainer.dataflow import global_rng
+from unified_trainer.dataflow.reduce import or_nan
 from unified_trainer.engine.protocol import BUFFERS, OPTIMIZER, WEIGHTS
-from unified_trainer.engine.update_rule import Counters
-from unified_trainer.fit.bundle import checkpoint_of
-from unified_trainer.fit.folder import NAME, FitFolder
+from unified_trainer.fit.call import FitCall
+from unified_trainer.fit.epochs import FitRecorder
+from unified_trainer.fit.feed import FitFeed
 from unified_trainer.fit.learner import Learner
-from unified_trainer.fit.monitor import Monitor
-from unified_trainer.fit.options import FitOptions
-from unified_trainer.fit.shelf import Entry, FolderShelf, Shelf, entries_of
-from unified_trainer.loop.best import Best
+from unified_trainer.fit.locations import FitCheckpoints, check_replaceable
+from unified_trainer.fit.resuming import KEPT_OPTIONS
+from unified_trainer.loop.health import Health
 from unified_trainer.loop.plan import LoopState
-from unified_trainer.model_io.restore import restore
 from unified_trainer.plugins.backends import find_backend
-from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.callables import with_dict
-from unified_trainer.utils.errors import InputError, listed
-from unified_trainer.utils.files import undo_half_replacement
-
-log = logging.getLogger(__name__)
-
-_KEPT = ("gradient_accumulation_steps", "precision")
 
 
 def check_storable(learner: Learner, metadata: Any) -> None:
-    """Before the first step, so that no epoch is lost to it."""
+    """Refuse what no checkpoint can hold before the first step, so that no epoch is lost to it."""
     encode(metadata, "metadata")
     learner.holder()
     encode(learner.extra_state(), "model", lambda name, tensor: None)
     encode(learner.optimizer_state(), OPTIMIZER, lambda name, tensor: None)
 
 
-def save(
-    learner: Learner,
-    path: Path,
-    state: LoopState,
-    options: FitOptions,
-    line: list[Entry],
-    for_a_resume: Mapping[str, Any],
-    *,
-    prefers_best: bool,
-) -> None:
-    """Write a checkpoint. `for_a_resume` has further plain values for its trainer's state."""
-    tensors: dict[str, Any] = {}
-    plain = {name: getattr(options, name) for name in ("seed", "metadata", *_KEPT)}
-    own = {
-        **for_a_resume,
-        **encode(plain | {"line": line, "kind": learner.optimizer_kind()}, ""),
-        "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
-        "extra": encode(learner.extra_state(), "model", tensors.__setitem__),
-    }
-    counters = learner.read_counters()
-    described = RunState(
-        step=state.step,
-        updates=counters.updates,
-        backend=learner.backend,
-        environment=find_backend(learner.backend).load().describe(),
-        loop=LoopRecord(loss_scale=counters.loss_scale, loss_scale_streak=counters.streak, best=state.best),
-        data=DataPosition.at(state.position),
-        trainer=TrainerRecord(name=NAME, prefers_best=prefers_best, state=own),
-    )
-    holder = learner.holder(**{OPTIMIZER: tensors})
-    CheckpointWriter().save(path.resolve(), described, holder, (WEIGHTS, BUFFERS, OPTIMIZER), replace=True)
+class FitSaver:
+    """Gives the manager the path, the tensors and the state of each save."""
 
+    def __init__(
+        self, checkpoints: FitCheckpoints, call: FitCall, feed: FitFeed, recorder: FitRecorder, health: Health
+    ) -> None:
+        self._checkpoints, self._call = checkpoints, call
+        self._feed, self._recorder, self._health = feed, recorder, health
+        self.latest: tuple[Path, Entry] | None = None
 
-def find(source: Any, shelf: Shelf | None, trainer: Any, *, required: bool) -> Checkpoint | None:
-    """What `resume_from` means. Unless it is `required`, there may be no latest or best one yet."""
-    if callable(source):
-        source = with_dict(source, ("trainer", "model"), "`resume_from`")(
-            {"trainer": trainer, "model": trainer.model}
-        )
-    if source is None:
-        return None
-    if isinstance(source, str) and source in ("latest", "best"):
-        if shelf is None:
-            raise InputError(
-                f"`resume_from` is {source!r}, but where? Give `checkpoint_path` or `output_dir`."
-            )
-        found = shelf.find(source)
-        if found is None and required:
-            raise FileNotFoundError(
-                f"`resume_from` is {source!r}, but there is no such checkpoint where this call saves. To "
-                f"start afresh in that case, use `artifact_policy(resume={source!r})`."
-            )
-        return found
-    if not isinstance(source, str | os.PathLike | Mapping):
-        raise InputError(
-            f"`resume_from` is {source!r}. Give a checkpoint, a run bundle, 'latest', 'best' or a function."
-        )
-    place = source if isinstance(source, Mapping) else as_user_path(Path(source))
-    path, epoch = (place, None) if isinstance(place, Path) and not place.is_file() else checkpoint_of(place)
-    undo_half_replacement(path)
-    if not (path / MANIFEST).exists() and (latest := FolderShelf(FitFolder(path)).find("latest")):
-        return latest
-    if not (path / MANIFEST).exists():
-        inside = sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}"))
-        hint = f" It holds {listed(inside)}." if inside else ""
-        raise FileNotFoundError(f"`resume_from`: there is no checkpoint at {path}.{hint}")
-    found = Checkpoint(path)
-    if epoch not in (None, now := entries_of(found)[-1]["epoch"]):
-        log.warning("The run bundle ends with epoch %s, but %s now holds epoch %d.", epoch, path, now)
-    return found
+    def save(self, state: LoopState) -> None:
+        learner, ledger = self._call.learner, self._checkpoints.store
+        learner.settle()
+        self._health.check_before_replacing(are_weights_finite=learner.are_weights_finite())
+        if self._health.cause_of_death:
+            return
+        position, row = self._feed.epochs.pinned(state.position), self._recorder.row
+        is_interrupted = bool(position.row) and state.evaluated != state.step
+        if position.row:
+            losses, train = self._call.engine.tally(), self._feed.train
+            in_epoch = {"tally": losses.state(), "random_now": global_rng.capture(train.data)}
+            position = replace(position, state={**in_epoch, **position.state})
+            if is_interrupted:
+                loss = losses.loss(train.split.reduce)
+                row = {"epoch": position.epoch, "improved": False, "monitor_value": None, "epoch_loss": loss}
+        entry = self._entry(state, row, is_interrupted=is_interrupted)
+        path = ledger.path_of(entry)
+        check_replaceable(path)
+        ledger.add(path, entry)
 
+        tensors: dict[str, Any] = {}
+        described = self._describe(state._replace(position=position), tensors)
+        groups, all_tensors = (WEIGHTS, BUFFERS, OPTIMIZER), learner.holder(**{OPTIMIZER: tensors})
+        self._checkpoints.save(path.resolve(), described, all_tensors, groups, replace=True)
+        self.latest, self._recorder.saved_epoch = (path.resolve(), entry), self._feed.epoch
+        about = {key: row[key] for key in ("epoch", "monitor_value", "improved")}
+        self._call.engine.fire("checkpoint", path=str(path), **about)
 
-def continued(options: FitOptions, checkpoint: Checkpoint) -> FitOptions:
-    """Return the options of a resumed run, which keeps its stored values for those that are not given."""
-    stored = checkpoint.trainer_state(NAME)
-    if options.seed not in (None, stored["seed"]):
-        raise InputError(f"`seed` is {options.seed}, but the checkpoint's is {stored['seed']}. Leave it out.")
-    kept = {name: getattr(options, name) or stored.get(name) for name in _KEPT}
-    return replace(options, seed=stored["seed"], **kept)
+    def _entry(self, state: LoopState, row: dict[str, Any], *, is_interrupted: bool) -> Entry:
+        assert state.best is not None
+        entry = {"epoch": row["epoch"], "improved": row["improved"], "next_epoch": row["epoch"] + 1}
+        entry |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": self._call.monitor.name}
+        might_replace_best = self._call.policy.strategy == "best" and not row["improved"]
+        goes_aside = might_replace_best and (is_interrupted or state.best.value is not None)
+        if is_interrupted or goes_aside:
+            entry |= {"interrupted": True, "aside": goes_aside}
+        return entry | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step}
 
-
-def best_of(checkpoint: Checkpoint) -> Best | None:
-    """Return the best of a checkpoint's run, or None if no epoch of it has ended."""
-    best = checkpoint.manifest.loop.best
-    return best if best and (best.value is not None or best.stale) else None
-
-
-def lacks_its_metric(checkpoint: Checkpoint, monitor: Monitor) -> bool:
-    """Return whether a function gave the checkpoint's best under a loss's name, and is now left out."""
-    if (best := best_of(checkpoint)) is None or monitor.is_computed:
-        return False
-    is_rising_loss = best.greater_is_better and not (monitor.metric_of_the_loss or monitor.has_mode)
-    return checkpoint.trainer_state(NAME).get("needs_metric", is_rising_loss)  # Format 1 does not say.
-
-
-def resume(learner: Learner, checkpoint: Checkpoint, like: Best) -> tuple[LoopState, list[Entry]]:
-    """Load a checkpoint, and return where its run stood. Nothing changes unless all of it fits."""
-    own, manifest, path = checkpoint.trainer_state(NAME), checkpoint.manifest, checkpoint.path
-    best = best_of(checkpoint) or like
-    if not best.measures_like(like):
-        saved, now = (
-            f"`{each.metric}` ({'max' if each.greater_is_better else 'min'})" for each in (best, like)
-        )
-        raise InputError(f"{path} monitored {saved}, but `monitor` is {now}. Give the same one, or none.")
-    if manifest.backend != learner.backend or decode(own["kind"]) != learner.optimizer_kind():
-        raise InputError(
-            f"{path} holds the state of {manifest.backend}'s {decode(own['kind'])}, which does not fit "
-            f"{learner.backend}'s {learner.optimizer_kind()}. Build the optimizer as it was, or take only "
-            "the weights, with `load_into`."
-        )
-    checkpoint.verify()
-    restore(learner.holder(), checkpoint, (), dtypes=True)
-    tensors = dict(checkpoint.tensors(OPTIMIZER))
-    optimizer, extra = decode(
-        [own["optimizer"], own.get("extra", {})], lambda name: learner.from_host(tensors[name])
-    )
-    learner.load_optimizer_state(optimizer)
-    learner.load_extra_state(extra)
-    counters = learner.rule.initial_counters()._replace(updates=manifest.updates)
-    if learner.rule.growth_interval and own.get("precision") == "fp16":
-        counters = Counters(manifest.updates, manifest.loop.loss_scale, manifest.loop.loss_scale_streak)
-    learner.write_counters(counters)
-    position = manifest.data.position
-    state = LoopState(manifest.step, position, best, evaluated=None if position.row else manifest.step)
-    return state, entries_of(checkpoint)
+    def _describe(self, state: LoopState, tensors: dict[str, Any]) -> RunState:
+        """Return the run's plain state. The tensors of the optimizer and the extra state go to `tensors`."""
+        call, learner = self._call, self._call.learner
+        plain = {"seed": self._feed.seed, "metadata": call.options.metadata}
+        plain |= {name: getattr(call.options, name) for name in KEPT_OPTIONS}
+        stored = {
+            "needs_metric": call.monitor.needs_function,
+            "log": call.folder and call.folder.log_identity(),
+            **encode(plain | {"line": self._checkpoints.store.entries, "kind": learner.optimizer_kind()}, ""),
+            "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
+            "extra": encode(learner.extra_state(), "model", tensors.__setitem__),
+        }
+        record = TrainerRecord(name=FIT, prefers_best=call.policy.strategy == "best", state=stored)
+        counters, data, backend = learner.read_counters(), DataPosition.at(state.position), learner.backend
+        environment = find_backend(backend).load().describe()
+        return RunState.at(state, counters, data, backend=backend, environment=environment, trainer=record)

@@ -9,17 +9,20 @@ from typing import Any, Self
 from unified_trainer.dataflow.profiles import Dataflow, flat_options
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.evaluation.losses import named_for_rows
-from unified_trainer.fit import saving
+from unified_trainer.fit import resuming
 from unified_trainer.fit.bundle import check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
+from unified_trainer.fit.call import FitCall
+from unified_trainer.fit.feed import FitFeed
 from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import EVENTS, Hooks
 from unified_trainer.fit.learner import Learner
+from unified_trainer.fit.locations import build_manager
 from unified_trainer.fit.monitor import Monitor, perplexity
-from unified_trainer.fit.options import FitOptions, checked_layer, take_apart
+from unified_trainer.fit.options import checked_layer, take_apart
 from unified_trainer.fit.policy import Policy
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.run import FitRun
-from unified_trainer.fit.shelf import FolderShelf, Shelf, TemplateShelf
+from unified_trainer.fit.saving import check_storable
 from unified_trainer.fit.stepping import FitEngine, validation_metrics
 from unified_trainer.loggers.tables import Record
 from unified_trainer.schema.types import as_user_path
@@ -48,7 +51,7 @@ def _decorator(event: str) -> Function:
 
 
 class Fitter(Dataflow):
-    """Setters return the trainer.
+    """The base of the MLX and torch trainers. Its setters return the trainer.
 
     A call's options win over a preset's or a task's, and those over the defaults.
     """
@@ -65,7 +68,7 @@ class Fitter(Dataflow):
         self._last_options: dict[str, Any] = {}
         self._is_fitting = False
         self._data: BatchSource | None = None
-        """The stream in which the latest `fit` has stopped."""
+        """The data in which the latest `fit` has stopped."""
 
     @property
     def model(self) -> Any:
@@ -80,48 +83,53 @@ class Fitter(Dataflow):
         return self._learner.loss.function
 
     def fit(self, data: Any, **options: Any) -> list[float]:
-        """Train on a re-iterable of batches, or on what a function gives for each epoch.
-
-        Returns each batch's loss.
-        """
+        """Train on a re-iterable of batches, or on a function of the epoch, and return each batch's loss."""
         return self._fit(data, options)[0]
 
     def fit_report(self, data: Any, **options: Any) -> Report:
-        """As `fit`, but returns a report that is strict JSON."""
+        """Train as `fit` does, and return a report that is strict JSON."""
         return self._fit(data, options)[1]
 
     def _fit(
-        self, data: Any, call: Mapping[str, Any], preset: Mapping[str, Any] = {}
+        self, data: Any, arguments: Mapping[str, Any], preset: Mapping[str, Any] = {}
     ) -> tuple[list[float], Report]:
-        given = {**self._defaults, **preset, **checked_layer(call)}
-        (options, flow), policy = take_apart(given), self._policy.under(given)
-        splits = self._splits(flow, self._learner.loss, self)
+        learner, hooks = self._learner, self._hooks
+        given = {**self._defaults, **preset, **checked_layer(arguments)}
+        options, flow = take_apart(given)
+        policy = self._policy.under(given)
+        splits = self._splits(flow, learner.loss, self)
         if policy.bundles:
             check_bundle_path(policy.bundle_path)
         folder = None if options.output_dir is None else FitFolder(as_user_path(Path(options.output_dir)))
-        shelf = _shelf_for(options, policy, folder)
-        source = saving.find(
-            given.get("resume_from", policy.resume), shelf, self, required="resume_from" in given
-        )
-        options = saving.continued(options, source) if source else options
-        monitor = Monitor(options, self._metrics, saving.best_of(source) if source else None)
-        run = FitRun(self._learner, self._hooks, options, policy, monitor, shelf, source)
-        opened = run.open_data(data, splits, self._data)
+        checkpoints = build_manager(options, policy, folder)
+        resume_from = given.get("resume_from", policy.resume)
+        source = resuming.find(resume_from, checkpoints, self, required="resume_from" in given)
+        if source:
+            options = resuming.options_to_continue(options, source)
+        monitor = Monitor(options, self._metrics, resuming.stored_best(source) if source else None)
+        learner.prepare(options.precision or "fp32")
+        learner.check_monitor(monitor.no_best_yet().greater_is_better)
+        if checkpoints:
+            check_storable(learner, options.metadata)
+        call = FitCall(learner, FitEngine(learner, hooks), hooks, options, policy, monitor, folder, source)
+        feed = FitFeed(call, data, splits, self._data)
+        run = FitRun(call, feed, checkpoints)
+
         self._data, self._last_options = None, given
         self._is_fitting = True
         try:
-            report = run.run(folder)
+            report = run.run()
         finally:
             self._is_fitting = False
             if policy.bundles and not source and run.has_begun:
-                keep_bundle_aside(policy.bundle_path, shelf.moved if shelf else {})
-        self._data = opened if opened.taken else None
+                keep_bundle_aside(policy.bundle_path, checkpoints.store.moved if checkpoints else {})
+        self._data = feed.train if feed.train.taken else None
         self._last = report, run.checkpoint
         if policy.bundles:
             report["run_bundle_path"] = self.save_run_bundle(policy.bundle_path, config=policy.bundle_config)
-        outcome = {key: report[key] for key in ("best_metric", "stopped_early")}
-        self._hooks.fire("after_fit", {"model": self.model, "report": report, **outcome})
-        return run.losses, report
+        summary = {key: report[key] for key in ("best_metric", "stopped_early")}
+        hooks.fire("after_fit", {"model": self.model, "report": report, **summary})
+        return run.recorder.losses, report
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:
         """Return `eval_loss` and the loss's metrics on batches, in eval mode.
@@ -129,11 +137,12 @@ class Fitter(Dataflow):
         `options` are the dataflow's, and apply as they do to `validation_data`. Without `data`, it takes the
         latest `fit`'s validation data and options.
         """
-        call = flat_options(options)
-        if "limit" in call and not any(name.startswith("validation_") for name in call):
+        given = flat_options(options)
+        if "limit" in given and not any(name.startswith("validation_") for name in given):
             raise InputError("`limit` is for training data. Give `validation_limit`, which may be None.")
-        settings, flow = take_apart(self._defaults | (self._last_options if data is None else {}) | call)
-        if (data := settings.validation_data if data is None else data) is None:
+        settings, flow = take_apart(self._defaults | (self._last_options if data is None else {}) | given)
+        data = settings.validation_data if data is None else data
+        if data is None:
             raise InputError(
                 "`evaluate` has no batches. Give some, or call `fit` with `validation_data` first."
             )
@@ -141,10 +150,10 @@ class Fitter(Dataflow):
             self._learner.prepare(settings.precision)
         split = self._splits(flow, self._learner.loss, self)["validation"]
         batches = BatchSource(data, split, "data", seed=0).open(0).batches
-        tally = FitEngine(self._learner, Hooks()).validate(batches, split, None)
-        if not tally.losses:
+        losses = FitEngine(self._learner, Hooks()).validate(batches, split, None)
+        if not losses.losses:
             raise DataflowError("`data` has no batch to evaluate. Give some, and check `validation_limit`.")
-        return Record(named_for_rows(validation_metrics(tally, split)))
+        return Record(named_for_rows(validation_metrics(losses, split)))
 
     def on(
         self,
@@ -155,10 +164,7 @@ class Fitter(Dataflow):
         once: bool = False,
         when: Function | None = None,
     ) -> Any:
-        """Call `fn` with the event's dict, or with those of its keys that `fn` names.
-
-        Without `fn`, a decorator.
-        """
+        """Call `fn` with the event's dict, or the keys that it names. Without `fn`, return a decorator."""
         check_choice("event", event, EVENTS)
         registered = getattr(self, event)(fn, priority=priority, every=every, once=once, when=when)
         return registered if fn is None else self
@@ -177,20 +183,22 @@ class Fitter(Dataflow):
     after_fit = _decorator("after_fit")
 
     def register_hook_pack(self, name: str, pack: Function | Mapping[str, Function]) -> Self:
-        """A function of the trainer and of options that installs hooks, or a mapping from events to hooks."""
+        """Name a function of the trainer and options that installs hooks, or a mapping of events to hooks."""
         if not (callable(pack) or isinstance(pack, Mapping)):
             raise InputError(
                 f"The hook pack `{name}` is {pack!r}. Give a function of the trainer, or a mapping."
             )
-        for event in () if callable(pack) else pack:
-            check_choice("event", event, EVENTS)
+        if not callable(pack):
+            for event in pack:
+                check_choice("event", event, EVENTS)
         self._packs[name] = pack
         return self
 
     def use_hook_pack(self, name: str, **options: Any) -> Self:
-        """The options go to a pack's function, or to `on` for each hook of a mapping."""
+        """Install a pack. The options go to its function, or to `on` for each hook of a mapping."""
         check_choice("hook pack", name, self._packs)
-        if callable(pack := self._packs[name]):
+        pack = self._packs[name]
+        if callable(pack):
             pack(self, **options)
         else:
             for event, hook in pack.items():
@@ -198,14 +206,14 @@ class Fitter(Dataflow):
         return self
 
     def register_metric(self, name: str, fn: Function) -> Self:
-        """A name for `metric` or `monitor`."""
+        """Name a function for `metric` or `monitor`."""
         if not callable(fn):
             raise InputError(f"The metric `{name}` is {fn!r}. Give a function of an epoch's dict.")
         self._metrics[name] = fn
         return self
 
     def with_fit_defaults(self, **options: Any) -> Self:
-        """A trainer of the same model and optimizer, with its own copy of all that is registered."""
+        """Return a trainer of the same model and optimizer, with its own copy of all that is registered."""
         other = copy.copy(self)
         vars(other).update(
             {name: value.copy() for name, value in vars(self).items() if type(value) in (dict, Hooks)}
@@ -218,21 +226,21 @@ class Fitter(Dataflow):
         return self
 
     def fit_with(self, name: str, data: Any, **options: Any) -> list[float]:
-        return self._fit(data, options, _named("preset", name, self._presets))[0]
+        return self._fit(data, options, _look_up("preset", name, self._presets))[0]
 
     def fit_report_with(self, name: str, data: Any, **options: Any) -> Report:
-        return self._fit(data, options, _named("preset", name, self._presets))[1]
+        return self._fit(data, options, _look_up("preset", name, self._presets))[1]
 
     def register_task(self, name: str, **options: Any) -> Self:
         self._tasks[name] = checked_layer(options)
         return self
 
     def fit_task(self, name: str, data: Any, **options: Any) -> list[float]:
-        """`classification`, `regression`, `language_modeling`, or a registered task."""
-        return self._fit(data, options, _named("task", name, self._tasks))[0]
+        """Train as a task says: `classification`, `regression`, `language_modeling` or a registered one."""
+        return self._fit(data, options, _look_up("task", name, self._tasks))[0]
 
     def fit_task_report(self, name: str, data: Any, **options: Any) -> Report:
-        return self._fit(data, options, _named("task", name, self._tasks))[1]
+        return self._fit(data, options, _look_up("task", name, self._tasks))[1]
 
     def artifact_policy(
         self,
@@ -249,7 +257,8 @@ class Fitter(Dataflow):
             "resume": resume,
             "run_bundle": run_bundle,
         }
-        if not (given := {name: value for name, value in sections.items() if value is not _UNSET}):
+        given = {name: value for name, value in sections.items() if value is not _UNSET}
+        if not given:
             return self._policy.described()
         self._policy = self._policy.changed(given)
         return self
@@ -257,7 +266,7 @@ class Fitter(Dataflow):
     def run_bundle(
         self, report: Report | None = None, config: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """A config, the report and the last checkpoint of the latest `fit`, which `resume_from` takes."""
+        """Return a config, the report and the last checkpoint of the latest `fit`, for `resume_from`."""
         if self._last is None:
             raise InputError("A run bundle describes a run, and this trainer has had none. Call `fit` first.")
         return make_bundle(config, self._last[0] if report is None else report, self._last[1])
@@ -272,12 +281,6 @@ class Fitter(Dataflow):
         return write_bundle(path, self.run_bundle(report, config))
 
 
-def _shelf_for(options: FitOptions, policy: Policy, folder: FitFolder | None) -> Shelf | None:
-    if policy.path is not None:
-        return TemplateShelf(policy.path, options.monitor, options.last_epoch or options.max_steps or 0)
-    return FolderShelf(folder) if folder else None
-
-
-def _named(what: str, name: str, known: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def _look_up(what: str, name: str, known: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     check_choice(what, name, known)
     return known[name]

@@ -29,7 +29,7 @@ def inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
     return files
 
 
-def texts_of(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
+def checkpoint_files(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
     """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
     if (tokenizer := data.tokenizer) is None:
         return inherited

@@ -1,13 +1,15 @@
-"""Where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
+"""Decides where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, Manifest, Parent
+from unified_trainer.checkpoint.manifest import MANIFEST, Base, Manifest, Parent, RunIdentity
 from unified_trainer.checkpoint.pins import BASE_COPY, keep_base
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import (
@@ -26,7 +28,6 @@ from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_langua
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.same_data import check_same_data
-from unified_trainer.jobs.saving import Lineage
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.loop.schedule import Schedule
@@ -47,8 +48,21 @@ from unified_trainer.utils.files import sha256_of
 log = logging.getLogger(__name__)
 
 
+class Lineage(NamedTuple):
+    """The record of where a run came from, which each of its checkpoints keeps."""
+
+    identity: RunIdentity
+    parent: Parent | None
+    base: Base | None = None
+    hub_name: str | None = None
+    original_dtype: str = "fp32"
+    files: Mapping[str, str | bytes] = {}
+
+
 @dataclass(frozen=True)
 class Start:
+    """The step, the schedule and the tensors with which a run starts."""
+
     state: LoopState
     last_step: int
     schedule: Schedule
@@ -56,22 +70,24 @@ class Start:
     """The checkpoint that gives the tensors."""
     parent: Parent | None = None
     saved: SavedModel | None = None
-    """What gives the weights: the source, or else the pretrained model."""
+    """The model that gives the weights: the source, or else the pretrained model."""
     is_continued: bool = False
-    """Whether the source is the run's own checkpoint."""
+    """True if the source is the run's own checkpoint."""
+
+    @property
+    def last_backend(self) -> str | None:
+        return self.source.manifest.backend if self.source else None
 
     @property
     def keeps_single_biases(self) -> bool:
-        """Whether the run began on JAX or MLX in format 1, when recurrent biases did not follow torch's."""
+        """Return whether the run began on JAX or MLX in format 1, whose recurrent biases are not torch's."""
         if self.source is None or not self.is_continued:
             return False
         saved = self.source.manifest
         if saved.identity and not saved.identity.began_in_format_1:
             return False
-        return (saved.identity.stages[0].settings["backend"] if saved.identity else saved.backend) in (
-            "jax",
-            "mlx",
-        )
+        first_backend = saved.identity.stages[0].settings["backend"] if saved.identity else saved.backend
+        return first_backend in ("jax", "mlx")
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
@@ -99,19 +115,18 @@ class Start:
         if saved is None or config.model.type == "custom":
             return Lineage(identity, self.parent)
         if config.model.lora:
-            own = self.source.manifest.base if self.source else None
-            brought = own.brought_adapter if own else saved.base is not None
+            recorded = self.source.manifest.base if self.source else None
+            brought = recorded.brought_adapter if recorded else saved.base is not None
             base = base_record(saved, config.output_dir, brought_adapter=brought)
-            whole = saved.base or saved
+            model = saved.base or saved
             if (
                 is_main
-                and isinstance(whole, CheckpointModel)
-                and keep_base(whole.checkpoint, config.output_dir)
+                and isinstance(model, CheckpointModel)
+                and keep_base(model.checkpoint, config.output_dir)
             ):
                 base = base.model_copy(update={"from_run": BASE_COPY})
-        return Lineage(
-            identity, self.parent, base, saved.hub_name, saved.original_dtype, inherited_files(saved, config)
-        )
+        files = inherited_files(saved, config)
+        return Lineage(identity, self.parent, base, saved.hub_name, saved.original_dtype, files)
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
         if self.source is None:
@@ -119,7 +134,7 @@ class Start:
             restart_average(engine)
             return
         recipe, saved = Recipe.for_run(config), self.source.manifest
-        groups = [one for one in recipe.weight_groups[1:] + recipe.slots if engine.layouts()[one].stored]
+        groups = [name for name in recipe.weight_groups[1:] + recipe.slots if engine.layouts()[name].stored]
         for group in set(groups) - set(saved.tensors):  # Only in a branch that adds an EMA or momentum.
             log.info("The parent has no %s, so it starts anew.", group)
         groups = [group for group in groups if group in saved.tensors]
@@ -129,15 +144,11 @@ class Start:
             restore_state(engine, self.source, [WEIGHTS, *groups], lambda: None)
         else:
             restore_state(engine, self.source, groups, lambda: self._load_model(engine, config))
-        counters = recipe.rule.initial_counters()._replace(updates=saved.updates)
-        if config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale:
-            counters = counters._replace(
-                loss_scale=saved.loop.loss_scale, streak=saved.loop.loss_scale_streak
-            )
-        engine.write_counters(counters)
+        is_dynamic = config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale
+        engine.write_counters(saved.counters(recipe.rule.initial_counters(), keeps_loss_scale=is_dynamic))
 
     def _load_model(self, engine: Engine, config: RunConfig) -> None:
-        """A user's model keeps the weights that it was built with, unless there are saved ones."""
+        """Load the saved weights, and initialise the new ones. A user's model comes with its own."""
         model, saved = config.model, self.saved
         if model.type == "custom":
             if saved:
@@ -151,7 +162,7 @@ class Start:
             load_language_model(engine, model, saved)
             if model.lora and not saved.base:
                 new = [factor(name, spec.shape) for name, spec in engine.layouts()[WEIGHTS].stored.items()]
-        write_model(engine, ((one.name, one.initial_value(config.seed)) for one in new))
+        write_model(engine, ((parameter.name, parameter.initial_value(config.seed)) for parameter in new))
 
     def check_can_go_on(self, config: RunConfig) -> None:
         """Refuse what is wrong only if there are steps left to run."""
@@ -209,10 +220,10 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
 
 
 def _check_same_scale(pretrained: SavedModel, lora: LoraConfig | None) -> None:
-    """Its tensors show an adapter's other settings."""
-    if lora and (own := pretrained.config.lora) and lora.alpha != own.alpha:
+    """Refuse another `alpha` than a pretrained adapter's. Its tensors show its other settings."""
+    if lora and (saved := pretrained.config.lora) and lora.alpha != saved.alpha:
         raise InputError(
-            f"`model.lora.alpha` is {lora.alpha:g}, but {pretrained.path} has {own.alpha:g}. Remove it and "
+            f"`model.lora.alpha` is {lora.alpha:g}, but {pretrained.path} has {saved.alpha:g}. Remove it and "
             "`rank`: they follow from the adapter."
         )
 
@@ -244,16 +255,14 @@ def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where:
             "files opens as a run folder."
         ) from None
     state = LoopState(manifest.step, manifest.data.position)
-    start, then = (
-        _start(one, data, state, saved_schedule_steps=before.optimizer.schedule_steps)
-        for one in (config, before)
-    )
+    start = _start(config, data, state, saved_schedule_steps=before.optimizer.schedule_steps)
+    earlier = _start(before, data, state)
     changed = ["training.precision"]
-    if start.last_step < then.last_step or (
+    if start.last_step < earlier.last_step or (
         not config.training.max_steps and (config.training.epochs or 1) < manifest.data.position.epoch
     ):
         changed += ["training.max_steps", "training.epochs"]
-    if start.last_step <= then.last_step and config.optimizer.schedule_steps:
+    if start.last_step <= earlier.last_step and config.optimizer.schedule_steps:
         changed += ["optimizer.schedule_steps"]
     if changes := changes_in(before, config, changed):
         raise InputError(
@@ -275,19 +284,15 @@ def branch(config: RunConfig, data: RunData) -> Start:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None
     saved = checkpoint.manifest
     check_branch(parent_config, config)
-    position = data.feed.going_on_from({one.identity: one.position for one in saved.data.sources.values()})
-    if position is None or (parent_config.seed, parent_config.data.dataflow) != (
-        config.seed,
-        config.data.dataflow,
-    ):
+    position = data.feed.going_on_from({at.identity: at.position for at in saved.data.sources.values()})
+    has_same_order = parent_config.seed == config.seed and parent_config.data.dataflow == config.data.dataflow
+    if position is None or not has_same_order:
         log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")
         position = Position()
-    state = LoopState(
-        saved.step, data.feed.after(position, config.data.skip_steps), _no_best_yet(config, data)
-    )
-    parent = Parent(
-        path=str(checkpoint.path), step=saved.step, manifest_sha256=sha256_of(checkpoint.path / MANIFEST)
-    )
+    position = data.feed.after(position, config.data.skip_steps)
+    state = LoopState(saved.step, position, _no_best_yet(config, data))
+    digest = sha256_of(checkpoint.path / MANIFEST)
+    parent = Parent(path=str(checkpoint.path), step=saved.step, manifest_sha256=digest)
     return _start(config, data, state, checkpoint, parent)
 
 
@@ -302,8 +307,8 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
     saved, none_yet = checkpoint.manifest.loop.best, _no_best_yet(config, data)
     if saved is None:
         return none_yet
-    is_open = config.evaluation.greater_is_better is None
-    if none_yet and is_open and none_yet.metric == saved.metric:  # Its name may mean otherwise today.
+    is_unset = config.evaluation.greater_is_better is None
+    if none_yet and is_unset and none_yet.metric == saved.metric:  # Its name may mean otherwise today.
         if none_yet.greater_is_better != saved.greater_is_better:
             log.warning(
                 "The run goes on taking the %s `%s` as its best. To change that, set "
@@ -340,16 +345,15 @@ def _start(
 ) -> Start:
     training = config.training
     last_step = training.max_steps or state.step + data.feed.steps_until(state.position, training.epochs or 1)
-    schedule = Schedule(
-        config.optimizer, config.optimizer.schedule_steps or saved_schedule_steps or last_step
-    )
-    return Start(state, last_step, schedule, source, parent, _model_of(source, config) if source else None)
+    length = config.optimizer.schedule_steps or saved_schedule_steps or last_step
+    saved = _model_of(source, config) if source else None
+    return Start(state, last_step, Schedule(config.optimizer, length), source, parent, saved)
 
 
 def _model_of(source: Checkpoint, config: RunConfig) -> SavedModel:
-    """An adapter's base is the one that it has recorded, unless the config now names another."""
-    now, before = ((one.model.pretrained, one.model.revision) for one in (config, source.config))
-    options = load_options_of(dict(config.model))
-    return CheckpointModel(
-        source, options if now == before else replace(options, base=config.model.pretrained)
-    )
+    """Return the checkpoint's model. An adapter has its recorded base, unless the config names another."""
+    model, before = config.model, source.config.model
+    options = load_options_of(dict(model))
+    if (model.pretrained, model.revision) != (before.pretrained, before.revision):
+        options = replace(options, base=model.pretrained)
+    return CheckpointModel(source, options)

@@ -1,1 +1,1 @@
-"""Where the rows of metrics go."""
+"""The recorder of metrics, and the files, dashboards and progress bars to which its rows go."""

@@ -1,4 +1,4 @@
-"""What the loop asks of a logger."""
+"""The interface of a logger, and the forms of a row."""
 
 import math
 from collections.abc import Mapping
@@ -9,23 +9,23 @@ Row = Mapping[str, Any]
 
 
 class Logger:
-    """A subclass overrides what it needs."""
+    """A destination for rows. A subclass overrides what it needs."""
 
     def log(self, row: Row) -> None:
-        """Called at each log step and after each evaluation."""
+        """Take the row of a log step or of an evaluation."""
 
     def advance(self, step: int, weight: float) -> None:
-        """Called after every step, logged or not, with its tokens or rows."""
+        """Note any step, logged or not, with its tokens or rows."""
 
     def flush(self) -> None:
-        """Called before each save."""
+        """Make the rows so far durable, before a save."""
 
     def close(self) -> None:
-        """Called once, however the run ends."""
+        """Release all resources, however the run has ended."""
 
 
 def finite_or_null(row: Row) -> dict[str, Any]:
-    """Strict JSON has no NaN or infinity."""
+    """Return the row with None for NaN and infinity, which strict JSON lacks."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in row.items()
@@ -37,7 +37,7 @@ def numbers(row: Row) -> dict[str, float]:
 
 
 def scalars(row: Row) -> dict[str, float]:
-    """A row's numbers under the names that dashboards group by: `train/loss`, `eval/loss`."""
+    """Return a row's numbers under the names that dashboards group by: `train/loss`, `eval/loss`."""
     return {
         name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
         for name, value in numbers(row).items()

@@ -38,9 +38,9 @@ class TensorBoardLogger(Logger):
 
 
 class WandbLogger(Logger):
-    """`settings` go to `wandb.init`."""
+    """A run of Weights & Biases. `settings` go to `wandb.init`."""
 
-    def __init__(self, mode: Any = None, naming: Any = scalars, **settings: Any) -> None:
+    def __init__(self, mode: Any = None, naming: Naming = scalars, **settings: Any) -> None:
         self._naming = naming
         mode = mode or os.environ.get("WANDB_MODE", "offline")
         if mode != "online":  # Offline, W&B would still send its crash reports.

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from unified_trainer.config.stored import CONFIG
-from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.loggers.files import METRICS, METRICS_CSV, read_rows
 from unified_trainer.loggers.starts import STARTS
 
 log = logging.getLogger(__name__)
 
-_LOGS = ("metrics.csv", "tensorboard", "profile", STARTS, METRICS)
+_LOGS = (METRICS_CSV, "tensorboard", "profile", STARTS, METRICS)
 """The metrics go last, so that a move that was cut off is made again. W&B has a folder for each process."""
 
 
@@ -27,7 +27,8 @@ def keep_logs_aside(folder: Path, checkpoints: Collection[str] = ()) -> Path | N
     """
     if not checkpoints and not ((folder / METRICS).is_file() and next(read_rows(folder), None)):
         return None
-    (aside := folder / free_earlier_name([path.name for path in folder.iterdir()])).mkdir()
+    aside = folder / free_earlier_name([path.name for path in folder.iterdir()])
+    aside.mkdir()
     if (folder / CONFIG).exists():
         shutil.copyfile(folder / CONFIG, aside / CONFIG)
     for name in (*checkpoints, *_LOGS):

@@ -1,19 +1,17 @@
-"""Opens the loggers that a config or a call of `fit` asks for."""
+"""Opens the loggers of a run."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.config.schema import RunConfig, WandbConfig
-from unified_trainer.loggers.base import Logger
-from unified_trainer.loggers.dashboards import TensorBoardLogger, WandbLogger
-from unified_trainer.loggers.files import CsvLogger, JsonLinesLogger
+from unified_trainer.config.schema import WandbConfig
+from unified_trainer.loggers.base import Logger, scalars
+from unified_trainer.loggers.dashboards import Naming, TensorBoardLogger, WandbLogger
+from unified_trainer.loggers.files import CSV_COLUMNS, CsvLogger, JsonLinesLogger
+from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.utils.errors import InputError, install_command
-
-
-def check_loggers(config: RunConfig) -> None:
-    check_installed(config.loggers)
 
 
 def check_installed(names: Collection[str]) -> None:
@@ -22,34 +20,43 @@ def check_installed(names: Collection[str]) -> None:
             raise InputError(f"`loggers` names {name}, which is not installed. Run {install_command(name)}.")
 
 
-def open_loggers(config: RunConfig, step: int) -> Iterator[Logger]:
-    settings = config.model_dump(mode="json")
-    return open_in_folder(config.output_dir, config.loggers, step, config.backend, config.wandb, settings)
-
-
-def open_in_folder(
-    folder: Path,
-    names: Collection[str],
+@contextmanager
+def open_loggers(
+    folder: Path | None,
     step: int,
-    backend: str,
-    wandb: WandbConfig,
-    settings: Mapping[str, Any],
-) -> Iterator[Logger]:
-    """Yield loggers that go on after `step`. They open one by one, so the caller can close those it got."""
-    yield JsonLinesLogger(folder, step)
-    if "csv" in names:
-        yield CsvLogger(folder)
-    if "tensorboard" in names:
-        yield TensorBoardLogger(folder / "tensorboard", step)
-    if "wandb" in names:
-        # Each process is one W&B run, in a group named after the folder: W&B cannot take rows back.
-        name = folder.resolve().name
-        yield WandbLogger(
-            wandb.mode,
-            project=wandb.project,
-            entity=wandb.entity,
-            dir=folder,
-            group=name,
-            name=f"{name}-{backend}-from-{step}",
-            config=settings,
-        )
+    names: Collection[str] = (),
+    *,
+    wandb: Mapping[str, Any] = {},
+    progress: tuple[int | None, str] | None = None,
+    naming: Naming = scalars,
+    csv_columns: Sequence[str] = CSV_COLUMNS,
+    constants: Mapping[str, str] = {},
+) -> Iterator[list[Logger]]:
+    """Yield loggers that go on after `step`: `metrics.jsonl` and the named ones, if there is a folder.
+
+    `progress` has the last step and the unit of a progress bar. `constants` end each row of `metrics.jsonl`.
+    """
+    with ExitStack() as stack:
+        loggers: list[Logger] = []
+
+        def add(logger: Logger) -> None:
+            loggers.append(stack.enter_context(closing(logger)))
+
+        if folder:
+            add(JsonLinesLogger(folder, step, constants))
+            if "csv" in names:
+                add(CsvLogger(folder, csv_columns))
+            if "tensorboard" in names:
+                add(TensorBoardLogger(folder / "tensorboard", step, naming))
+            if "wandb" in names:
+                add(WandbLogger(naming=naming, dir=folder, **wandb))
+        if progress:
+            add(ProgressLogger(step, *progress))
+        yield loggers
+
+
+def wandb_run(folder: Path, step: int, backend: str, wandb: WandbConfig, config: Any) -> dict[str, Any]:
+    """Return W&B's settings. It cannot take rows back, so each process is a run in the folder's group."""
+    group = folder.resolve().name
+    settings = {"mode": wandb.mode, "project": wandb.project, "entity": wandb.entity}
+    return settings | {"group": group, "name": f"{group}-{backend}-from-{step}", "config": config}

@@ -1,11 +1,11 @@
-"""`metrics.jsonl`, and `metrics.csv` on request."""
+"""Writes and reads `metrics.jsonl`, and writes `metrics.csv` on request."""
 
 import codecs
 import csv
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -15,13 +15,18 @@ from unified_trainer.loggers.base import Logger, Row, finite_or_null
 from unified_trainer.utils.errors import InputError
 
 METRICS = "metrics.jsonl"
+METRICS_CSV = "metrics.csv"
 SUPERSEDED_METRICS = "metrics.superseded.jsonl"
+CSV_COLUMNS = (
+    *("step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "backend"),
+    *("loss_scale", "skipped_steps", "eval_loss", "eval_perplexity", "eval_bits_per_byte"),
+)
 
 
 def as_text(cell: str) -> str:
-    """For a spreadsheet, which would run a cell that starts like a formula. A number stays as it is."""
+    """Return a cell that no spreadsheet runs as a formula. A number stays as it is."""
     is_formula = cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
-    return "'" * is_formula + cell
+    return f"'{cell}" if is_formula else cell
 
 
 def parse_row(line: bytes) -> Row | None:
@@ -38,8 +43,9 @@ def read_rows(folder: Path) -> Iterator[Row]:
 
 
 def _refuse_if_foreign(folder: Path) -> None:
-    """Whole lines, but no row: no kill leaves that, and going on would empty the file."""
-    if not (path := folder / METRICS).is_file() or next(read_rows(folder), None):
+    """Refuse a file with complete lines but no row. No kill leaves that, and going on would empty it."""
+    path = folder / METRICS
+    if not path.is_file() or next(read_rows(folder), None):
         return
     if path.read_bytes().rpartition(b"\n")[0].strip(b"\0 \r\n"):
         raise InputError(
@@ -48,10 +54,11 @@ def _refuse_if_foreign(folder: Path) -> None:
 
 
 class JsonLinesLogger(Logger):
-    """Goes on after `step`. Later rows move to `SUPERSEDED_METRICS`, and a half-written line is removed."""
+    """Appends rows after `step`. Later ones move to `SUPERSEDED_METRICS`, and a half-written line goes."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, constants: Mapping[str, str] = {}) -> None:
         _refuse_if_foreign(folder)
+        self._constants = constants
         self._file = (folder / METRICS).open("a+b")
         self._file.seek(0)
         end = offset = 0
@@ -73,7 +80,8 @@ class JsonLinesLogger(Logger):
         self._file.flush()
 
     def log(self, row: Row) -> None:
-        self._file.write(json.dumps(finite_or_null(row), allow_nan=False).encode() + b"\n")
+        line = json.dumps(finite_or_null({**row, **self._constants}), allow_nan=False)
+        self._file.write(line.encode() + b"\n")
         self._file.flush()
 
     def flush(self) -> None:
@@ -84,16 +92,11 @@ class JsonLinesLogger(Logger):
 
 
 class CsvLogger(Logger):
-    """A copy of `metrics.jsonl`, so it is whole also after a resume that first asks for it."""
+    """A copy of `metrics.jsonl`, so it is complete also after a resume that first asks for it."""
 
-    _COLUMNS = (
-        *("step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "backend"),
-        *("loss_scale", "skipped_steps", "eval_loss", "eval_perplexity", "eval_bits_per_byte"),
-    )
-
-    def __init__(self, folder: Path, first: Sequence[str] = _COLUMNS) -> None:
+    def __init__(self, folder: Path, first: Sequence[str] = CSV_COLUMNS) -> None:
         self._folder, self._first = folder, first
-        self._file = (folder / "metrics.csv").open("w", newline="", encoding="utf-8")
+        self._file = (folder / METRICS_CSV).open("w", newline="", encoding="utf-8")
         self._copy()
 
     def _copy(self) -> None:

@@ -1,4 +1,4 @@
-"""`training.profile`: a framework's profiler, around some steps of rank 0."""
+"""Runs a framework's profiler around the steps of `training.profile`, on rank 0."""
 
 import logging
 from contextlib import AbstractContextManager, ExitStack
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 class Profile:
     def __init__(self, config: RunConfig, backend: Backend, steps: range, last_step: int) -> None:
-        """`steps` are those that this process is going to run."""
+        """Check the setting. `steps` are those that this process is going to run."""
         first, last = config.training.profile or (0, -1)
         if first > last_step:
             raise InputError(
@@ -28,11 +28,11 @@ class Profile:
         elif config.training.profile:
             log.info("The steps of `training.profile` are not among those that run now.")
 
-    def turns_after(self, step: int) -> bool:
+    def toggles_after(self, step: int) -> bool:
         return bool(self._steps) and step + 1 in (self._steps.start, self._steps.stop)
 
-    def turn(self, step: int) -> None:
-        """On or off. The device must have finished that step."""
+    def toggle(self, step: int) -> None:
+        """Start or stop the profiler after a step, which the device must have finished."""
         if self._profiler and step + 1 == self._steps.start:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._running.callback(log.info, "The profile is in %s.", self._folder)

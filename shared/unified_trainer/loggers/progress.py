@@ -13,7 +13,7 @@ _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
 
 
 class ProgressLogger(Logger):
-    """`end` is the last step, or None if that is not known."""
+    """Shows the progress toward the step `end`, which is None if it is not known."""
 
     def __init__(self, step: int, end: int | None, unit: str = "tokens") -> None:
         self._unit = unit
@@ -49,11 +49,11 @@ class ProgressLogger(Logger):
 
     def _training_text(self, row: Row) -> str:
         parts = [f"loss {or_nan(row['loss']):.4f}"]
-        if (rate := row.get("tokens_per_second")) is None:
+        if (throughput := row.get("tokens_per_second")) is None:
             seconds_per_step = row["seconds_per_step"]
         else:
-            seconds_per_step = self._weight / max(rate, 1e-9)
-            parts.append(f"{rate:,.0f} {self._unit}/s")
+            seconds_per_step = self._weight / max(throughput, 1e-9)
+            parts.append(f"{throughput:,.0f} {self._unit}/s")
         if "mfu" in row:
             parts.append(f"{row['mfu']:.0%} of peak")
         if row.get("data_wait", 0) >= 0.05:

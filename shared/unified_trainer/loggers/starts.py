@@ -1,4 +1,4 @@
-"""`starts.jsonl`: where a run began and went on. The metrics themselves show no trace of a resume."""
+"""The file `starts.jsonl`: where a run began and went on. The metrics show no trace of a resume."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +29,8 @@ def read_starts(folder: Path) -> list[StartRecord]:
     return starts
 
 
-def record_start(folder: Path, start: StartRecord) -> None:
-    """It replaces those whose steps have been lost."""
-    starts = [*(one for one in read_starts(folder) if one.step < start.step), start]
-    write_atomically(folder / STARTS, "".join(f"{one.model_dump_json()}\n" for one in starts))
+def record_start(folder: Path, step: int, backend: str, devices: int, *, after: str | None) -> None:
+    """Add a start to the file. It replaces those whose steps have been lost."""
+    starts = [start for start in read_starts(folder) if start.step < step]
+    starts.append(StartRecord(step=step, backend=backend, devices=devices, after=after))
+    write_atomically(folder / STARTS, "".join(f"{start.model_dump_json()}\n" for start in starts))

@@ -1,1 +1,1 @@
-"""The one training loop, and the parts that it orders."""
+"""The one training loop, with its plan, its health check and the best evaluation."""

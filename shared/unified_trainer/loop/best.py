@@ -22,12 +22,13 @@ _RISES = re.compile(
 def direction_of(name: str) -> bool | None:
     """Return whether greater is better for a metric of this name, or None if the name does not say.
 
-    The word `loss` decides, or else the last known one, and `neg` turns it round: `loss_dice` and
+    The word `loss` decides, or else the last known one, and `neg` reverses it: `loss_dice` and
     `val_error_rate` fall, and `neg_mse` rises.
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall(r"[a-z]+\d*", re.sub(r"cross.entropy", "crossentropy", spaced))
-    for word in ["loss"] if "loss" in words else reversed(words):
+    deciding = ["loss"] if "loss" in words else words[::-1]
+    for word in deciding:
         if _RISES.fullmatch(word):
             return "neg" not in words
         if _FALLS.fullmatch(word):
@@ -44,7 +45,7 @@ class Best:
     value: float | None = None
     step: int | None = None
     stale: int = 0
-    """Evaluations in a row without a new best."""
+    """The evaluations in a row without a new best."""
 
     @classmethod
     def of(cls, metric: str, greater_is_better: bool | None, data: str = "") -> "Best":
@@ -55,17 +56,18 @@ class Best:
 
     @property
     def improved(self) -> bool:
-        """Whether the latest evaluation is the best."""
+        """Return whether the latest evaluation is the best."""
         return self.value is not None and not self.stale
 
     def after(self, step: int, metrics: Mapping[str, float], min_delta: float = 0.0) -> "Best":
-        """A value that is not finite is never the best, and a tie keeps the earlier one."""
+        """Return the best after an evaluation. A value that is not finite never wins, and nor does a tie."""
         if self.metric not in metrics:
             raise InputError(
                 f"`metric_for_best_model` is `{self.metric}`, but the evaluation at step {step} gave only "
                 f"{listed(metrics)}. Name one of these."
             )
-        value, sign = metrics[self.metric], 1 if self.greater_is_better else -1
+        value = metrics[self.metric]
+        sign = 1 if self.greater_is_better else -1
         if math.isfinite(value) and (self.value is None or sign * (value - self.value) > min_delta):
             return replace(self, value=value, step=step, stale=0)
         return replace(self, stale=self.stale + 1)
@@ -74,4 +76,5 @@ class Best:
         return patience is not None and self.stale >= max(1, patience)
 
     def measures_like(self, other: "Best") -> bool:
-        return replace(self, value=other.value, step=other.step, stale=other.stale) == other
+        """Return whether both have the same metric, direction and data."""
+        return replace(other, value=self.value, step=self.step, stale=self.stale) == self

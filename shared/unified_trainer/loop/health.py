@@ -1,4 +1,4 @@
-"""Tells a run that has died from one with a bad batch, or with a loss scale that is still settling."""
+"""Tells a run that has died from one with a bad batch, or with a loss scale that is still adjusting."""
 
 import itertools
 import math
@@ -12,13 +12,13 @@ from unified_trainer.engine.update_rule import Counters, UpdateRule
 WINDOW = 40
 """A run has died if over half of so many steps in a row have failed."""
 LAST_STEPS = 5
-"""It has also died if it ends or pauses with so many such steps in a row."""
+"""A run has also died if it ends or pauses with so many such steps in a row."""
 _HIGHEST_LOSS = 100.0
-"""Of a language model, in nats a token. A uniform guess among a million tokens has 14."""
+"""The highest sound loss of a language model, in nats a token. A uniform guess among a million has 14."""
 
 
 class Watched(Protocol):
-    """What `Health` needs of an engine."""
+    """The methods of an engine that `Health` needs."""
 
     def read_counters(self) -> Counters: ...
 
@@ -78,14 +78,16 @@ class Health:
         (step, result), self._unread = self._unread, None
         result, counters = self._read(result)
         loss, norm = float(result.loss), float(result.grad_norm)
-        is_finite, steps = math.isfinite(loss) and math.isfinite(norm), step.number - self._step
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        steps = step.number - self._step
         failed = max(int(not is_finite), steps - int(counters.updates - self._counters.updates))
-        if self._rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale settles.
+        if self._rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale adjusts.
             failed = max(0, failed - math.ceil(math.log2(max(1, self._counters.loss_scale))))
         if step.number == 1 and is_finite:  # A model may start out worse than that.
             self._highest_loss = max(self._highest_loss, 2 * loss)
         has_collapsed = self._is_language_model and norm == 0 and loss > 1
-        if is_ruined := has_collapsed or self._highest_loss < loss < math.inf:
+        is_ruined = has_collapsed or self._highest_loss < loss < math.inf
+        if is_ruined:
             failed = max(1, failed)
             self._failure = f"the loss was over {self._highest_loss:g}, or the gradient zero or not finite"
         self._failures.extend([False] * (steps - failed) + [True] * failed)
@@ -99,14 +101,14 @@ class Health:
             self._count_failures(WINDOW)
 
     def check_before_replacing(self, *, are_weights_finite: bool) -> None:
-        """Judge the weights now, since a save that replaces the last one cannot await the next step."""
+        """Check the weights now, since a save that replaces the last one cannot await the next step."""
         self.check()
         is_suspect = not are_weights_finite or (self._failures and self._failures[-1])
         if is_suspect and not self.cause_of_death and self._fails_on_a_good_batch():
             self.cause_of_death = "the loss is no longer finite on a batch on which it was"
 
     def conclude(self, *, is_finished: bool) -> None:
-        """Judge the weights with which the run ends or pauses, since no further step will."""
+        """Check the weights with which the run ends or pauses, since no further step will."""
         self.check()
         if self.cause_of_death or self._step == self._first_step:
             return
@@ -129,5 +131,6 @@ class Health:
         return not math.isfinite(loss) or loss > self._highest_loss
 
     def _count_failures(self, window: int) -> None:
-        if 2 * (count := sum(self._failures)) > window:
+        count = sum(self._failures)
+        if 2 * count > window:
             self.cause_of_death = f"{self._failure} at {count} of its last {len(self._failures)} steps"

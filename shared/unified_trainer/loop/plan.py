@@ -1,4 +1,4 @@
-"""What happens at which step, and where a run stands."""
+"""The plan of what happens at which step, and the state of the loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ ENDLESS = 10**18
 
 
 class LoopState(NamedTuple):
-    """What the loop needs to go on. The rest of a run's state is in the engine."""
+    """The state that the loop needs to go on. The rest of a run's state is in the engine."""
 
     step: int = 0
     position: Any = None
@@ -21,24 +21,29 @@ class LoopState(NamedTuple):
     evaluated: int | None = None
     """The step of the latest evaluation."""
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest step. At the end of an epoch, the position is in the next already."""
+        return self.position.epoch if self.position.row else max(0, self.position.epoch - 1)
 
-def _no_rate(step: int) -> float:
+
+def _no_schedule(step: int) -> float:
     return 0.0
 
 
 @dataclass(frozen=True)
 class Plan:
     seed: int
-    schedule: Callable[[int], float] = _no_rate
-    """For an engine whose optimizer has no rate of its own."""
+    schedule: Callable[[int], float] = _no_schedule  # Not a lambda, since Lightning pickles the plan.
+    """The learning rate of each step, for an engine whose optimizer has none of its own."""
     last_step: int = ENDLESS
     stop_at: int | None = None
-    """A pause. Unlike the last step, it adds no row and no evaluation to those of an unbroken run."""
+    """The step of a pause. Unlike the last step, it adds no row and no evaluation of its own."""
     log_interval: int | None = 10
     eval_steps: Period = None
     save_steps: Period = None
     save_epochs: int = 1
-    """With `save_steps: epoch` and a feed that yields `PassEnd`, only every so many."""
+    """The epochs between two saves, with `save_steps: epoch` and a feed that yields `EpochEnd`."""
     save_seconds: float | None = None
     keep_every: int | None = None
     patience: int | None = None

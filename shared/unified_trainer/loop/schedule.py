@@ -13,7 +13,7 @@ class Schedule:
     """The resolved `schedule_steps`."""
 
     def __call__(self, step: int) -> float:
-        """The rate of a step, counted from 1. The first step of a decay still has the peak rate."""
+        """Return the learning rate of a step, counted from 1. A decay has the peak at its first step."""
         settings = self.optimizer
         peak, floor, warmup = settings.learning_rate, settings.min_learning_rate, settings.warmup_steps
         if step <= warmup:

@@ -17,7 +17,7 @@ _TORCH_ONLY = "num_batches_tracked"
 
 
 def check_fit(
-    own: Mapping[str, TensorSpec],
+    expected: Mapping[str, TensorSpec],
     saved: Mapping[str, TensorSpec],
     source: Path | str,
     what: str,
@@ -25,73 +25,67 @@ def check_fit(
     dtypes: bool = False,
     fix: str | None = None,
 ) -> None:
+    """Refuse saved tensors whose names or shapes, or on request dtypes, are not the expected ones."""
+    missing = {name: spec.shape for name, spec in expected.items() if name not in saved}
+    unexpected = {name: spec.shape for name, spec in saved.items() if name not in expected}
     problems = []
-    unmatched = {
-        name: spec.shape for name, spec in {**own, **saved}.items() if (name in own) != (name in saved)
-    }
-    for names, others, words in (
-        (own, saved, "It lacks {}."),
-        (saved, own, "It has {}, without a place here."),
-    ):
-        if alone := [name for name in names if name not in others and not name.endswith(_TORCH_ONLY)]:
-            problems.append(words.format(listed(alone)))
-    for name in own.keys() & saved.keys():
-        if own[name].shape != saved[name].shape:
-            problems.append(f"Its `{name}` has the shape {saved[name].shape}, not {own[name].shape}.")
-        elif dtypes and own[name].dtype != saved[name].dtype:
-            problems.append(f"Its `{name}` is {saved[name].dtype}, not {own[name].dtype}.")
+    for shapes, words in ((missing, "It lacks {}."), (unexpected, "It has {}, without a place here.")):
+        if names := [name for name in shapes if not name.endswith(_TORCH_ONLY)]:
+            problems.append(words.format(listed(names)))
+    for name in expected.keys() & saved.keys():
+        if expected[name].shape != saved[name].shape:
+            problems.append(f"Its `{name}` has the shape {saved[name].shape}, not {expected[name].shape}.")
+        elif dtypes and expected[name].dtype != saved[name].dtype:
+            problems.append(f"Its `{name}` is {saved[name].dtype}, not {expected[name].dtype}.")
     if problems:
-        fix = (
-            fix
-            or f"Build it as it was saved{'' if dtypes else ', or map its names and layouts with `names`'}."
-        )
-        reason = why_unmatched(unmatched)
-        raise InputError(
-            " ".join([f"{source} does not fit {what}.", *problems[:6], *filter(None, [reason]), fix])
-        )
+        or_map = "" if dtypes else ", or map its names and layouts with `names`"
+        sentences = [f"{source} does not fit {what}.", *problems[:6], why_unmatched(missing | unexpected)]
+        raise InputError(" ".join([*filter(None, sentences), fix or f"Build it as it was saved{or_map}."]))
 
 
-class _Respelled(TensorState):
-    def __init__(self, holder: TensorState, forms: Mapping[str, StoredForm]) -> None:
-        self._holder = holder
+class _Renamed(TensorState):
+    """A view of a state in which some tensors have other stored names."""
+
+    def __init__(self, state: TensorState, forms: Mapping[str, StoredForm]) -> None:
+        self._state = state
         self._layouts = {
             group: TensorLayout(layout.own, {**layout.forms, **forms}, of_gradients=layout.of_gradients)
-            for group, layout in holder.layouts().items()
+            for group, layout in state.layouts().items()
         }
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
     def get(self, group: str, own_name: str) -> Array:
-        return self._holder.get(group, own_name)
+        return self._state.get(group, own_name)
 
     def put(self, group: str, own_name: str, value: Array) -> None:
-        self._holder.put(group, own_name, value)
+        self._state.put(group, own_name, value)
 
 
-def spelled_as(holder: TensorState, saved: Collection[str], stale: Collection[str] = ()) -> TensorState:
-    """Return the holder with the names that another model, or an earlier release, has for its tensors."""
-    other_names, forms = counterparts(model_specs(holder), saved), {}
-    for own_name, form in _forms(holder).items():
+def spelled_as(state: TensorState, saved: Collection[str], stale: Collection[str] = ()) -> TensorState:
+    """Return a view of the state under the names that another model, or an earlier release, stored."""
+    other_names, forms = counterparts(model_specs(state), saved), {}
+    for own_name, form in _forms(state).items():
         if form.plain and form.plain.name in saved:
             forms[own_name] = form.plain
         elif form.copies and form.name in stale:
             forms[own_name] = replace(form, name=form.copies[-1])
         elif form.name in other_names:
             forms[own_name] = replace(form, name=other_names[form.name])
-    return _Respelled(holder, forms) if forms else holder
+    return _Renamed(state, forms) if forms else state
 
 
-def _forms(holder: TensorState) -> dict[str, StoredForm]:
-    return holder.layouts()[WEIGHTS].forms | holder.layouts()[BUFFERS].forms
+def _forms(state: TensorState) -> dict[str, StoredForm]:
+    return state.layouts()[WEIGHTS].forms | state.layouts()[BUFFERS].forms
 
 
-def _stale_copies(holder: TensorState, saved: SavedModel) -> set[str]:
+def _stale_copies(state: TensorState, saved: SavedModel) -> set[str]:
     """Return the names under which MLX once stored a layer that is used twice, without training them."""
     if not (isinstance(saved, CheckpointModel) and saved.checkpoint.manifest.backend == "mlx"):
         return set()
     names = saved.specs()
-    shared = (form for form in _forms(holder).values() if form.copies and form.copies[-1] in names)
+    shared = (form for form in _forms(state).values() if form.copies and form.copies[-1] in names)
     return {name for form in shared for name in (form.name, *form.copies[:-1])}
 
 
@@ -99,12 +93,12 @@ def _without(specs: Mapping[str, TensorSpec], names: Collection[str]) -> dict[st
     return {name: spec for name, spec in specs.items() if name not in names}
 
 
-def _fitted(holder: TensorState, saved: SavedModel) -> TensorState:
-    """Return the holder with the saved model's names, or refuse a model that does not fit."""
-    stale, specs = _stale_copies(holder, saved), saved.specs()
-    holder = spelled_as(holder, specs, stale)
-    check_fit(model_specs(holder), _without(specs, stale), saved.path, "the model")
-    return holder
+def _match_names(state: TensorState, saved: SavedModel) -> TensorState:
+    """Return a view of the state under the saved model's names, or refuse a model that does not fit."""
+    stale, specs = _stale_copies(state, saved), saved.specs()
+    state = spelled_as(state, specs, stale)
+    check_fit(model_specs(state), _without(specs, stale), saved.path, "the model")
+    return state
 
 
 def missing_bias(second_bias: str, source: object) -> InputError:
@@ -114,42 +108,44 @@ def missing_bias(second_bias: str, source: object) -> InputError:
     )
 
 
-def model_specs(holder: TensorState) -> dict[str, TensorSpec]:
-    return holder.layouts()[WEIGHTS].stored | holder.layouts()[BUFFERS].stored
+def model_specs(state: TensorState) -> dict[str, TensorSpec]:
+    return state.layouts()[WEIGHTS].stored | state.layouts()[BUFFERS].stored
 
 
-def write_model(holder: TensorState, tensors: Iterable[tuple[str, Array]]) -> None:
-    """Whether a tensor trains here need not be as it was where it was saved."""
-    groups = {name: group for group in (WEIGHTS, BUFFERS) for name in holder.layouts()[group].stored}
-    folds = holder.layouts()[WEIGHTS].folds | holder.layouts()[BUFFERS].folds
+def write_model(state: TensorState, tensors: Iterable[tuple[str, Array]]) -> None:
+    """Write tensors into the weights or the buffers, wherever this model has each of them."""
+    groups = {name: group for group in (WEIGHTS, BUFFERS) for name in state.layouts()[group].stored}
+    folds = state.layouts()[WEIGHTS].folds | state.layouts()[BUFFERS].folds
     for name, tensor in folded(folds.values(), tensors):
         if name in groups:
-            holder.write(groups[name], name, tensor)
+            state.write(groups[name], name, tensor)
 
 
-def load_model(holder: TensorState, saved: SavedModel, *, ema: bool = False) -> None:
-    tensors, holder = saved.weights(ema=ema), _fitted(holder, saved)
-    layouts = (holder.layouts()[group] for group in (WEIGHTS, BUFFERS))
+def load_model(state: TensorState, saved: SavedModel, *, ema: bool = False) -> None:
+    tensors = saved.weights(ema=ema)
+    state = _match_names(state, saved)
+    layouts = (state.layouts()[group] for group in (WEIGHTS, BUFFERS))
     lacking = {fold.second: fold.rows for layout in layouts for fold in layout.lacking_rows()}
-    for name, tensor in saved.weights(ema=ema) if lacking else ():
-        if name in lacking and tensor[lacking[name] :].any():
-            raise missing_bias(name, saved.path)
-    write_model(holder, tensors)
+    if lacking:
+        for name, tensor in saved.weights(ema=ema):
+            if name in lacking and tensor[lacking[name] :].any():
+                raise missing_bias(name, saved.path)
+    write_model(state, tensors)
 
 
 def restore(
-    holder: TensorState, checkpoint: Checkpoint, groups: Iterable[str], *, dtypes: bool = False
+    state: TensorState, checkpoint: Checkpoint, groups: Iterable[str], *, dtypes: bool = False
 ) -> None:
-    """The model and these groups. An average that the checkpoint lacks starts from its weights."""
+    """Restore the model and these groups. An EMA that the checkpoint lacks starts from its weights."""
     saved = CheckpointModel(checkpoint)
-    fitted, stale = _fitted(holder, saved), _stale_copies(holder, saved)
+    fitted, stale = _match_names(state, saved), _stale_copies(state, saved)
     weights, specs = fitted.layouts()[WEIGHTS].stored, saved.specs()
     check_fit(weights, {name: specs[name] for name in weights}, saved.path, "the model", dtypes=dtypes)
-    restore_state(fitted, checkpoint, groups, lambda: load_model(holder, saved), dtypes=dtypes, stale=stale)
+    restore_state(fitted, checkpoint, groups, lambda: load_model(state, saved), dtypes=dtypes, stale=stale)
 
 
 def restore_state(
-    holder: TensorState,
+    state: TensorState,
     checkpoint: Checkpoint,
     groups: Iterable[str],
     load: Callable[[], None],
@@ -157,29 +153,30 @@ def restore_state(
     dtypes: bool = False,
     stale: Collection[str] = (),
 ) -> None:
-    """Restore these groups, but for their `stale` tensors. `load` puts the model in place."""
+    """Restore these groups, but for their `stale` tensors. `load` restores the model, after the checks."""
     groups = [group for group in groups if group != EMA or EMA in checkpoint.manifest.tensors]
     for group in groups:
-        own, saved = holder.layouts()[group].stored, _without(checkpoint.specs(group), stale)
-        check_fit(own, saved, checkpoint.path, f"the state `{group}`", dtypes=dtypes)
+        expected, saved = state.layouts()[group].stored, _without(checkpoint.specs(group), stale)
+        check_fit(expected, saved, checkpoint.path, f"the state `{group}`", dtypes=dtypes)
     load()
     for group in groups:
-        load_group(holder, checkpoint, group)
+        _load_group(state, checkpoint, group)
     if EMA not in groups:
-        restart_average(holder)
+        restart_average(state)
 
 
-def load_group(holder: TensorState, checkpoint: Checkpoint, group: str) -> None:
-    """A sharded holder reads only the files that have its rows."""
-    layout, tensors = (
-        holder.layouts()[group],
-        checkpoint.tensors(group, lambda name: holder.rows(group, name)),
-    )
-    for name, tensor in tensors if layout.of_gradients else folded(layout.folds.values(), tensors):
+def _load_group(state: TensorState, checkpoint: Checkpoint, group: str) -> None:
+    """Load one group of tensors. A sharded state reads only the files that have its rows."""
+    layout = state.layouts()[group]
+    tensors: Iterable[tuple[str, Array]] = checkpoint.tensors(group, lambda name: state.rows(group, name))
+    if not layout.of_gradients:
+        tensors = folded(layout.folds.values(), tensors)
+    for name, tensor in tensors:
         if name in layout.stored:
-            holder.write(group, name, tensor)
+            state.write(group, name, tensor)
 
 
-def restart_average(holder: TensorState) -> None:
-    for name in holder.layouts()[EMA].own if EMA in holder.layouts() else ():
-        holder.put(EMA, name, holder.get(WEIGHTS, name))
+def restart_average(state: TensorState) -> None:
+    if EMA in state.layouts():
+        for name in state.layouts()[EMA].own:
+            state.put(EMA, name, state.get(WEIGHTS, name))

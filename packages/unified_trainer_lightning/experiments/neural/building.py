@@ -23,7 +23,7 @@ from unified_trainer_lightning.experiments.trainers import TrainerDL
 OFFERED = ("n_features", "n_outputs", "loss", "class_weights", "learning_rate", "target_mean", "target_std")
 
 
-class Loss:
+class TaskLoss:
     """The mean cross-entropy with class weights, or the mean squared error."""
 
     def __init__(self, weights: Tensor | None) -> None:
@@ -37,15 +37,14 @@ class Loss:
 
 
 def as_logits(outputs: Tensor) -> Tensor:
-    """A single one is that of the positive class."""
+    """Return a logit for each class. A single output is the positive class's."""
     outputs = outputs.reshape(len(outputs), -1)
     return F.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
 
 
 def module_class(name: str) -> type[LightningModule]:
-    return _subclass(
-        Mlp if name == "mlp" else registry.find_class(registry.MODELS, name, "type"), LightningModule
-    )
+    found = Mlp if name == "mlp" else registry.find_class(registry.MODELS, name, "type")
+    return _subclass(found, LightningModule)
 
 
 def datamodule_class(name: str | None) -> Any:
@@ -60,7 +59,7 @@ def _subclass(found: type, base: Any) -> Any:
 
 
 def check_methods(kind: type[LightningModule], data_kind: type[LightningDataModule]) -> None:
-    """Those that are first called after training."""
+    """Refuse classes that lack a method which would first be missed after training."""
     if kind.forward is LightningModule.forward and kind.predict_step is LightningModule.predict_step:
         raise InputError(f"`{kind.__name__}` gives no scores. Add `forward` or `predict_step`.")
     for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
@@ -73,15 +72,15 @@ def takes(kind: type, name: str) -> bool:
 
 
 def arguments_of(model: ModelDL, trainer: TrainerDL, train: Part, classes: int) -> dict[str, Any]:
-    """All that is fitted on the training rows, and the settings, as JSON holds them."""
+    """Return the values that are fitted on the training rows, and the settings, as JSON holds them."""
     weights = class_weights(train.y, classes).tolist() if classes and model.use_class_weighted_loss else None
-    spread = (0.0, 1.0) if classes else (float(np.mean(train.y)), float(np.std(train.y)) or 1.0)
-    values = train.x.shape[1], classes or 1, None, weights, trainer.learning_rate, *spread
+    mean_and_std = (0.0, 1.0) if classes else (float(np.mean(train.y)), float(np.std(train.y)) or 1.0)
+    values = train.x.shape[1], classes or 1, None, weights, trainer.learning_rate, *mean_and_std
     return {"offered": dict(zip(OFFERED, values, strict=True)), "settings": settings_of(model)}
 
 
 def settings_of(model: ModelDL) -> dict[str, Any]:
-    """`params`, and the fields that a subclass of the config has added."""
+    """Return `params`, and the fields that a subclass of the config has added."""
     added = {name: value for name, value in model.plain().items() if name not in ModelDL.names()}
     return added | model.params
 
@@ -99,24 +98,21 @@ def check_settings(kind: type, model: ModelDL) -> None:
     try:
         signature.bind(**{name: None for name in OFFERED if takes(kind, name)} | settings)
     except TypeError as error:
-        own = [name for name in signature.parameters if name not in OFFERED]
+        settable = [name for name in signature.parameters if name not in OFFERED]
         unknown = [name for name in settings if name not in signature.parameters]
-        fix = (
-            suggest(unknown[0], own + model.names())
-            if unknown
-            else f"Set it, or take one of {listed(OFFERED)}."
-        )
+        fix = f"Set it, or take one of {listed(OFFERED)}."
+        if unknown:
+            fix = suggest(unknown[0], settable + model.names())
         raise InputError(f"In the model `{model.label}`: {kind.__name__} {error}. {fix}") from None
 
 
 def build_module(kind: type[LightningModule], arguments: Mapping[str, Any]) -> LightningModule:
     offered = dict(arguments["offered"])
     weights = offered["class_weights"] and torch.tensor(offered["class_weights"])
-    offered |= {"class_weights": weights, "loss": Loss(weights)}
+    offered |= {"class_weights": weights, "loss": TaskLoss(weights)}
+    taken = {name: value for name, value in offered.items() if takes(kind, name)}
     try:
-        return kind(
-            **{name: one for name, one in offered.items() if takes(kind, name)} | arguments["settings"]
-        )
+        return kind(**taken | arguments["settings"])
     except (ValueError, TypeError) as error:
         if kind is not Mlp:
             raise

@@ -1,4 +1,4 @@
-"""Advances the core's loop from inside `lightning.Trainer.fit`, in each of its processes."""
+"""Calls the core's bookkeeping from inside `lightning.Trainer.fit`, in each of its processes."""
 
 import logging
 import math
@@ -12,16 +12,16 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from unified_trainer.data.order import Position
 from unified_trainer.engine.protocol import EpochEnd, Step, StepBatch, StepResult
-from unified_trainer.loop.loop import Loop, Ranks, Saver
+from unified_trainer.loop.bookkeeper import Bookkeeper, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import stop_on_signals
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.metrics import named_metrics, rows_within
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
-from unified_trainer_lightning.experiments.neural.rows import EpochRows
-from unified_trainer_lightning.experiments.neural.saving import OURS, Store
-from unified_trainer_lightning.experiments.neural.scoring import scores_of
+from unified_trainer_lightning.experiments.neural.recorder import EpochRecorder
+from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO
+from unified_trainer_lightning.experiments.neural.scoring import compute_scores
 from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.task import TargetScale, Task
 from unified_trainer_lightning.experiments.trainers import TrainerDL
@@ -30,62 +30,67 @@ from unified_trainer_torch.device import default_generator, keep_compiled_progra
 log = logging.getLogger("unified_trainer.experiments")
 
 SIGNAL = "unified_trainer/signal"
-"""Among `callback_metrics`, which Lightning hands back from its processes."""
+"""The key of a stop signal among `callback_metrics`, which Lightning hands back from its processes."""
 LIMITS = {RunModes.DEBUG: 5, RunModes.FAST_DEV_RUN: 1}
 """The batches of each kind that a trial run sees."""
 
 
-class Driver(Checkpoint, Saver):
-    """It is the loop's saver too, and as such Lightning calls it after the module's own hooks.
+class Driver(Checkpoint):
+    """The callback that logs, evaluates and saves. As a `Checkpoint` it runs after the module's own hooks.
 
-    Lightning may pickle it, so most parts are made as it runs.
+    Lightning may pickle it, so most attributes are made as it runs.
     """
 
     def __init__(
-        self, task: Task, plan: Plan, start: LoopState, store: Store, batches: Batches, scale: TargetScale
+        self,
+        task: Task,
+        plan: Plan,
+        start: LoopState,
+        checkpoint_io: BufferedCheckpointIO,
+        batches: Batches,
+        scale: TargetScale,
     ) -> None:
         assert isinstance(task.trial.trainer, TrainerDL)
-        self._task, self._config, self._plan, self._start = task, task.trial.trainer, plan, start
-        self._store, self._batches, self._rows = store, batches, EpochRows(scale.std**2)
-        self._scale = scale
+        self._task, self._config = task, task.trial.trainer
+        self._plan, self._start = plan, start
+        self._checkpoint_io, self._batches = checkpoint_io, batches
+        self._scale, self._recorder = scale, EpochRecorder(scale.std**2)
         self._factor, self._is_over = 1.0, False
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         torch.set_float32_matmul_precision(str(self._config.float32_matmul_precision))
         self._trainer = trainer
         self._data: LightningDataModule = trainer.datamodule  # type: ignore[attr-defined]
-        own, given = self._data.train_dataloader, (self._batches, trainer, self._config, self._start.position)
-        vars(self._data)["train_dataloader"] = lambda: Resumable(own(), *given)
+        make_loader = self._data.train_dataloader
+        arguments = self._batches, trainer, self._config, self._start.position
+        vars(self._data)["train_dataloader"] = lambda: Resumable(make_loader(), *arguments)
         if self._config.use_torch_compile:  # The method, so that the weights keep their names
             # The next replay of a CUDA graph overwrites the gradients that are being accumulated.
-            mode = (
-                "reduce-overhead"
-                if trainer.accumulate_grad_batches == 1 and module.automatic_optimization
-                else "default"
-            )
+            can_use_graphs = trainer.accumulate_grad_batches == 1 and module.automatic_optimization
+            mode = "reduce-overhead" if can_use_graphs else "default"
             keep_compiled_programs()
             vars(module)["training_step"] = torch.compile(module.training_step, mode=mode)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._stack, task, start = ExitStack(), self._task, self._start
-        self._request = self._stack.enter_context(stop_on_signals())  # In the place of Lightning's handler
+        task, start = self._task, self._start
+        self._stack = ExitStack()
+        self._request = self._stack.enter_context(stop_on_signals())  # Instead of Lightning's handler
         if trainer.is_global_zero:
-            self._rows.logger = self._stack.enter_context(task.logs.open(task.folder, start.step or -1))
+            logger = self._stack.enter_context(task.logs.open(task.folder, start.step or -1))
+            self._recorder.loggers = [logger]
         self._val = self._data.val_dataloader() if len(task.val) else None
         self._is_ours = getattr(trainer.train_dataloader, "is_ours", False)
-        self._loop = Loop(
-            None,
-            (),
+        self._bookkeeper = Bookkeeper(
             self._plan,
             start,
             evaluate=self._evaluate,
-            saver=self,
-            listener=self._rows,
+            save=self._save,
+            listener=self._recorder,
             stop_requested=self._request,
             # Each rank acts as the first, since Lightning's saving needs them all.
             ranks=Ranks(any=lambda flag: trainer.strategy.reduce_boolean_decision(flag, all=False)),
         )
-        self._loop.begin()
+        self._bookkeeper.begin()
         if self._val is None:  # A refit has no validation metrics to monitor.
             for scheduler in trainer.lr_scheduler_configs:
                 scheduler.strict = False
@@ -99,7 +104,8 @@ class Driver(Checkpoint, Saver):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         seed = derive_seed(self._config.seed, "dropout", trainer.current_epoch, index, trainer.global_rank)
         default_generator(module.device).manual_seed(seed)
-        self._rows.rate = next((float(one.param_groups[0]["lr"]) for one in trainer.optimizers), math.nan)
+        optimizers = trainer.optimizers
+        self._recorder.learning_rate = float(optimizers[0].param_groups[0]["lr"]) if optimizers else math.nan
         if self._is_ours and trainer.accumulate_grad_batches * trainer.world_size > 1:
             self._factor = self._batches.correction(index, trainer.accumulate_grad_batches)
 
@@ -108,30 +114,33 @@ class Driver(Checkpoint, Saver):
             loss.register_hook(lambda gradient: gradient * factor)
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
-        number = self._loop.state.step + 1
-        if self._config.log_gradients and (
-            trainer.is_last_batch or number % (self._plan.log_interval or 1) == 0
-        ):
-            self._rows.measure_gradients(module)
+        is_log_step = (self._bookkeeper.state.step + 1) % (self._plan.log_interval or 1) == 0
+        if self._config.log_gradients and (is_log_step or trainer.is_last_batch):
+            self._recorder.measure_gradients(module)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         # Lightning hands over the loss that it has divided for the accumulation.
-        self._rows.add(loss := math.nan if loss is None else loss.float() * trainer.accumulate_grad_batches)
+        loss = math.nan if loss is None else loss.float() * trainer.accumulate_grad_batches
+        self._recorder.add_loss(loss)
         if (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
-            draw = StepBatch((), 1, Position(trainer.current_epoch, index + 1))
-            step = Step(self._loop.state.step + 1, draw, self._rows.rate, ())
-            self._loop.after_step(step, StepResult(loss, math.nan))
-            if self._loop.done and not trainer.is_last_batch:
+            step_batch = StepBatch((), 1, Position(trainer.current_epoch, index + 1))
+            step = Step(self._bookkeeper.state.step + 1, step_batch, self._recorder.learning_rate, ())
+            self._bookkeeper.after_step(step, StepResult(loss, math.nan))
+            if self._bookkeeper.done and not trainer.is_last_batch:
                 self._end()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.fit_loop.restarting = False  # Or a continued epoch would not step its plateau schedulers.
         if not self._is_over:
-            self._loop.end_of_pass(EpochEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
-            if self._loop.done or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
+            self._bookkeeper.end_epoch(EpochEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
+            if (
+                self._bookkeeper.done
+                or trainer.should_stop
+                or trainer.current_epoch + 1 == trainer.max_epochs
+            ):
                 self._end()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
@@ -146,28 +155,27 @@ class Driver(Checkpoint, Saver):
         vars(self).pop("_stack", ExitStack()).close()
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
-        checkpoint[OURS] = self._rows.state_dict()
+        checkpoint[OURS] = self._recorder.state_dict()
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
-        self._rows.load_state_dict(checkpoint[OURS])
+        self._recorder.load_state_dict(checkpoint[OURS])
 
-    def save(self, state: LoopState) -> None:
-        self._store.state = state
-        self._trainer.save_checkpoint(self._store.folder.checkpoint_path(state.step), weights_only=False)
-        if self._store.is_due():
-            self.wait()
+    def _save(self, state: LoopState) -> None:
+        self._checkpoint_io.state = state
+        path = self._checkpoint_io.folder.checkpoint_path(state.step)
+        self._trainer.save_checkpoint(path, weights_only=False)
+        if self._checkpoint_io.is_due():
+            self._write()
             if self._trainer.is_global_zero and (best := state.best) and best.value is not None:
                 log.info("Epoch %d: the best %s is %.4g.", state.position.epoch, best.metric, best.value)
 
-    def check(self) -> None:
-        """No save runs in the background."""
-
-    def wait(self) -> None:
-        self._rows.logger.flush()  # A checkpoint is never ahead of the rows.
-        self._store.write()
+    def _write(self) -> None:
+        self._recorder.flush()  # A checkpoint is never ahead of the rows.
+        self._checkpoint_io.write()
 
     def _end(self) -> None:
-        self._loop.finish()
+        self._bookkeeper.finish()
+        self._write()
         trainer, strategy = self._trainer, self._trainer.strategy
         number = torch.tensor(float(self._request.signal_number or 0), device=strategy.root_device)
         trainer.callback_metrics[SIGNAL] = strategy.reduce(number, reduce_op="max")
@@ -175,27 +183,26 @@ class Driver(Checkpoint, Saver):
 
     def _scores(self, limit: int | None) -> Floats:
         trainer, task = self._trainer, self._task
-        shape, precision = (len(task.val), len(task.classes)), trainer.precision_plugin
+        module, precision = trainer.lightning_module, trainer.precision_plugin
+        shape = len(task.val), len(task.classes)
         with precision.predict_step_context():
-            return scores_of(
-                trainer.lightning_module, self._data, self._val, shape, limit, precision.convert_input
-            )
+            return compute_scores(module, self._data, self._val, shape, limit, precision.convert_input)
 
     def _evaluate(self, state: LoopState) -> Mapping[str, float]:
         task, metrics = self._task, {}
         if self._val is not None and self._trainer.is_global_zero:
-            scores = Scores.of(
-                self._scale.restored(self._scores(LIMITS.get(RunModes(self._config.run_mode))))
-            )
+            limit = LIMITS.get(RunModes(self._config.run_mode))
+            scores = Scores.of(self._scale.restored(self._scores(limit)))
             regimes = rows_within(task.regimes, scores.rows)
             metrics = named_metrics("val", task.val.y[: scores.rows], scores, regimes, task.own_metrics)
         metrics = self._trainer.strategy.broadcast(metrics)
-        self._rows.end_epoch(self._trainer, state, metrics, task.history)
+        self._recorder.end_epoch(self._trainer, state, metrics, task.history)
         return {task.monitor: math.nan} | metrics
 
     def _catch_up_plateaus(self) -> None:
-        """Lightning steps these schedulers after the epoch's last hook, and so after the save."""
-        for one in self._trainer.lr_scheduler_configs:
-            is_due = one.interval == "epoch" and self._start.position.epoch % one.frequency == 0
-            if one.reduce_on_plateau and is_due and one.monitor in self._rows.monitored:
-                one.scheduler.step(torch.tensor(self._rows.monitored[one.monitor]))  # type: ignore[arg-type]
+        """Make the step of the plateau schedulers that a checkpoint lacks, since it follows the save."""
+        monitored = self._recorder.monitored
+        for config in self._trainer.lr_scheduler_configs:
+            is_due = config.interval == "epoch" and self._start.position.epoch % config.frequency == 0
+            if config.reduce_on_plateau and is_due and config.monitor in monitored:
+                config.scheduler.step(torch.tensor(monitored[config.monitor]))  # type: ignore[arg-type]

@@ -32,8 +32,8 @@ from unified_trainer_lightning.experiments.neural import building
 from unified_trainer_lightning.experiments.neural.driver import LIMITS, SIGNAL, Driver
 from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
-from unified_trainer_lightning.experiments.neural.saving import OURS, Store, read_state
-from unified_trainer_lightning.experiments.neural.scoring import looks_squashed, scores_of
+from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO, read_state
+from unified_trainer_lightning.experiments.neural.scoring import compute_scores, looks_squashed
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
@@ -48,25 +48,26 @@ _PROFILERS = {
     "advanced": profilers.AdvancedProfiler,
     "pytorch": profilers.PyTorchProfiler,
 }
-_LIGHTNINGS_EPOCHS = 1000
+_DEFAULT_EPOCHS = 1000
 _WORTH_THREADS = 1 << 22
-"""In a batch's multiplications. Below it threads only wait for each other, and for long on a busy machine."""
+"""The multiplications of a batch below which threads only wait for each other, long on a busy machine."""
 
 
 def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
-    """Refuses what cannot work, and returns any warnings."""
-    (model, config), warnings = _configs(trial), []
+    """Refuse what cannot work, and return any warnings."""
+    model, config = _configs(trial)
+    warnings = []
     kind = building.module_class(model.type)
     building.check_methods(kind, building.datamodule_class(datamodule))
     building.check_settings(kind, model)
     if not building.takes(kind, "learning_rate"):
         config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{kind.__name__}`")
-    if classes and model.use_class_weighted_loss and not _weighs(kind):
+    if classes and model.use_class_weighted_loss and not _weighs_classes(kind):
         warnings.append("takes neither `loss` nor `class_weights`, so its classes are not weighted")
     if config.precision == "bf16-true" and not (classes or _standardises(kind, datamodule)):
         warnings.append("sees its targets rounded to two or three digits in bf16-true. Prefer bf16-mixed")
-    with _process_wide():
-        trainer = _trainer(config)
+    with _restoring_globals():
+        trainer = _build_trainer(config)
     if config.precision == "16-mixed" and trainer.precision != "16-mixed":
         warnings.append("trains in bf16-mixed, as Lightning has no 16-mixed on a CPU")
     return warnings
@@ -95,8 +96,9 @@ def fit(task: Task) -> Fit:
         "target": scale,
         "batch_size": size,
     }
-    store, limit = Store(task.folder), LIMITS.get(RunModes(config.run_mode))
-    epochs = 1 if limit else len(task.history) or model.max_epochs or _LIGHTNINGS_EPOCHS
+    checkpoint_io = BufferedCheckpointIO(task.folder)
+    limit = LIMITS.get(RunModes(config.run_mode))
+    epochs = 1 if limit else len(task.history) or model.max_epochs or _DEFAULT_EPOCHS
     every = 5 if config.run_mode == RunModes.DEBUG else 250
     plan = Plan(
         config.seed,
@@ -107,24 +109,24 @@ def fit(task: Task) -> Fit:
     )
     best = best_of(task.monitor, task.own_metrics) if len(task.val) else None
     state = LoopState(position=Position(), best=best)
-    if newest := store.folder.newest_whole():
+    if newest := checkpoint_io.manager().resume():
         state = LoopState(newest.manifest.step, newest.manifest.data.position, newest.manifest.loop.best)
     if not (plan.is_over(state) or state.position.epoch >= epochs):
-        with _process_wide():
+        with _restoring_globals():
             seed_everything(config.seed, workers=True, verbose=False)
             module = building.build_module(kind, record["arguments"])
-            weights = record["arguments"]["offered"]["class_weights"] if _weighs(kind) else None
+            weights = record["arguments"]["offered"]["class_weights"] if _weighs_classes(kind) else None
             batches = Batches(task.train.y, config, size, weights)
             workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
             data = data_kind(Fold(train, val, val.only(slice(0)), size, workers, batches))
-            if kind is Mlp and size * sum(one.numel() for one in module.parameters()) < _WORTH_THREADS:
+            if kind is Mlp and size * sum(weight.numel() for weight in module.parameters()) < _WORTH_THREADS:
                 torch.set_num_threads(1)
-            driver = Driver(task, plan, state, store, batches, scale)
-            _fit(task, module, data, driver, store, epochs, newest.path if newest else None)
+            driver = Driver(task, plan, state, checkpoint_io, batches, scale)
+            _fit(task, module, data, driver, checkpoint_io, epochs, newest.path if newest else None)
     last = read_state(open_checkpoint(task.folder))[OURS]["last"]
     stored = record | {"trainer": config.plain()}
     predictor = load(task.folder, stored, task.classes, trust_code=True, limit=limit)
-    metrics = {name: one for name, one in last.items() if "/val_" in name}
+    metrics = {name: value for name, value in last.items() if "/val_" in name}
     return Fit(predictor, metrics, record | {"epochs": last["epoch"]})
 
 
@@ -136,9 +138,9 @@ def load(
     trust_code: bool,
     limit: int | None = None,
 ) -> Predictor:
-    """It computes in fp32, in one process."""
-    name = _trusted(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
-    data_name = _trusted(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
+    """Return the predictor of a fitted model. It computes in fp32, in one process."""
+    name = _trusted_name(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
+    data_name = _trusted_name(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
     module_kind, kind = building.module_class(name), building.datamodule_class(data_name)
     code = Fingerprints()
     if record.get("code") and record["code"] != [code.of(module_kind), code.of(kind)]:
@@ -170,7 +172,7 @@ def load(
             data.load_state_dict(saved)
         data.prepare_data()
         data.setup("test")
-        scores = scores_of(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
+        scores = compute_scores(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
         if name != "mlp" and looks_squashed(scores):
             log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
         return Scores.of(TargetScale(*record.get("target", ())).restored(scores))
@@ -178,8 +180,8 @@ def load(
     return predictor
 
 
-def _trusted(folder: Path, stored: Sequence[Any], known: Sequence[str | None], trust_code: bool) -> Any:
-    """A name that is registered needs no import."""
+def _trusted_name(folder: Path, stored: Sequence[Any], known: Sequence[str | None], trust_code: bool) -> Any:
+    """Return a registered name, or else the reference to import if the user trusts the code."""
     name, reference = stored
     if name in known:
         return name
@@ -198,7 +200,7 @@ def _standardises(kind: type, datamodule: str | None) -> bool:
     return kind is Mlp and datamodule is None
 
 
-def _weighs(kind: type) -> bool:
+def _weighs_classes(kind: type) -> bool:
     return building.takes(kind, "loss") or building.takes(kind, "class_weights")
 
 
@@ -207,7 +209,7 @@ def _fit(
     module: LightningModule,
     data: LightningDataModule,
     driver: Driver,
-    store: Store,
+    checkpoint_io: BufferedCheckpointIO,
     epochs: int,
     start: Path | None,
 ) -> None:
@@ -221,9 +223,9 @@ def _fit(
     if config.run_mode == RunModes.FAST_DEV_RUN:
         options = {"fast_dev_run": True}
     timers = [Timer(timedelta(seconds=model.max_seconds), verbose=False)] if model.max_seconds else []
-    trainer = _trainer(
+    trainer = _build_trainer(
         config,
-        store,
+        checkpoint_io,
         callbacks=[*timers, driver],
         max_epochs=epochs,
         accumulate_grad_batches=model.accumulate_grad_batches,
@@ -236,14 +238,15 @@ def _fit(
         with _forwarding_signals(trainer):
             trainer.fit(module, datamodule=data, ckpt_path=start)
     except MisconfigurationException as error:
-        fix = " Here that is `trainer.gradient_clip_val: null`." * ("gradient_clip_val" in str(error))
+        fix = " Here that is `trainer.gradient_clip_val: null`." if "gradient_clip_val" in str(error) else ""
         raise InputError(f"Lightning cannot train `{model.label}`: {error}{fix}") from None
     if number := int(trainer.callback_metrics.get(SIGNAL, 0)):
-        raise Interrupted(number, store.folder.saved_steps()[-1])
+        raise Interrupted(number, checkpoint_io.folder.saved_steps()[-1])
 
 
-def _trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
-    """Logging, saving and stopping are the core's. Under Slurm, Lightning would take over signals."""
+def _build_trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
+    """Return a trainer that leaves logging, saving and signals to the core, even under Slurm."""
+    is_tpu = config.accelerator == Accelerators.TPU
 
     def build(strategy: str) -> Trainer:
         return Trainer(
@@ -252,7 +255,7 @@ def _trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
             strategy=strategy,
             precision=str(config.precision),  # type: ignore[arg-type]
             deterministic=True,
-            plugins=[*plugins, *[LightningEnvironment()] * (config.accelerator != Accelerators.TPU)],
+            plugins=list(plugins) if is_tpu else [*plugins, LightningEnvironment()],
             use_distributed_sampler=False,
             logger=False,
             enable_progress_bar=False,
@@ -263,8 +266,7 @@ def _trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
     try:
         trainer = build("auto")
         # Lightning's usual launcher would run the whole experiment again in each process.
-        spawns = trainer.num_devices > 1 and config.accelerator != Accelerators.TPU
-        return build("ddp_spawn") if spawns else trainer
+        return build("ddp_spawn") if trainer.num_devices > 1 and not is_tpu else trainer
     except (MisconfigurationException, ValueError, TypeError, ModuleNotFoundError) as error:
         raise InputError(
             f"Lightning cannot use `trainer.accelerator: {config.accelerator}` with `trainer.devices: "
@@ -284,7 +286,7 @@ def _forwarding_signals(trainer: Trainer) -> Iterator[None]:
         received.append(number)
         launcher.kill(number)
 
-    previous = {one: signal.signal(one, forward) for one in numbers}
+    previous = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
     except ProcessExitedException:
@@ -297,8 +299,8 @@ def _forwarding_signals(trainer: Trainer) -> Iterator[None]:
 
 
 @contextmanager
-def _process_wide() -> Iterator[None]:
-    """Lightning changes torch and the environment for good, so they are put back."""
+def _restoring_globals() -> Iterator[None]:
+    """Put back the settings of torch and the environment, which Lightning changes for good."""
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmarks, threads = torch.backends.cudnn.benchmark, torch.get_num_threads()

@@ -20,13 +20,12 @@ from unified_trainer_lightning.experiments.trainers import BaseTrainer
 
 
 class Batches:
-    """The rows of each training batch of the current epoch, and of those this rank's."""
+    """The sampler of this rank's rows in each training batch. `weights` are the loss's class weights."""
 
     epoch = skip = rank = 0
     ranks = 1
 
     def __init__(self, y: NDArray[Any], trainer: BaseTrainer, size: int, weights: Any = None) -> None:
-        """`weights` are the classes', if the module's loss has them."""
         self._weights = weights and np.array(weights)
         self._y, self._trainer, self._size = y, trainer, size
         self._order: tuple[int, NDArray[Any]] = (-1, np.empty(0))
@@ -40,26 +39,26 @@ class Batches:
             yield (rows[self.rank :: self.ranks] if self.rank < len(rows) else rows[:1]).tolist()
 
     def rows(self, start: int, end: int) -> NDArray[Any]:
-        """Of these batches, over all ranks."""
+        """Return the rows of these batches, over all ranks."""
         if self._order[0] != self.epoch:
             self._order = self.epoch, epoch_order(self._y, self._trainer, self.epoch)
         return self._order[1][start * self._size : end * self._size]
 
     def correction(self, index: int, together: int) -> float:
-        """Lightning gives equal shares to the batches and ranks of a step. This factor weighs their rows."""
-        first, weights = index - index % together, self._weights
-        own, whole = self.rows(index, index + 1)[self.rank :: self.ranks], self.rows(first, first + together)
-        share = (
-            len(own) / len(whole)
-            if weights is None
-            else weights[self._y[own]].sum() / weights[self._y[whole]].sum()
-        )
-        return float(share * together * self.ranks)
+        """Return the factor that weighs a batch by its rows. Lightning weighs all batches of a step alike."""
+        first = index - index % together
+        local = self.rows(index, index + 1)[self.rank :: self.ranks]
+        in_step = self.rows(first, first + together)
+        if self._weights is None:
+            fraction = len(local) / len(in_step)
+        else:
+            fraction = self._weights[self._y[local]].sum() / self._weights[self._y[in_step]].sum()
+        return float(fraction * together * self.ranks)
 
 
 @dataclass(frozen=True)
 class Fold:
-    """What a `LightningDataModule` is built with. For new rows, only `test` has any."""
+    """The data with which a `LightningDataModule` is built. For new rows, only `test` has any."""
 
     train: Part
     val: Part
@@ -69,11 +68,9 @@ class Fold:
     _batches: Batches
 
     def loader(self, dataset: Dataset[Any], *, train: bool = False, **options: Any) -> DataLoader[Any]:
-        """Of a data set with an item for each row of a part. For training, it shuffles or samples."""
-        options = {
-            "num_workers": self.num_workers,
-            "persistent_workers": train and self.num_workers > 0,
-        } | options
+        """Return a loader of a data set with one item a row. For training, it shuffles or samples."""
+        workers = self.num_workers
+        options = {"num_workers": workers, "persistent_workers": train and workers > 0} | options
         if not train:
             return DataLoader(dataset, self.batch_size, **options)
         if isinstance(dataset, Sized) and len(dataset) != len(self.train):
@@ -91,9 +88,8 @@ class _Rows(Dataset[Any]):
         return len(self._y)
 
     def __getitems__(self, rows: list[int]) -> list[torch.Tensor]:
-        """A whole batch at once."""
-        places = np.array(rows)
-        return [torch.from_numpy(self._x[places]), torch.from_numpy(self._y[places])]
+        indices = np.array(rows)
+        return [torch.from_numpy(self._x[indices]), torch.from_numpy(self._y[indices])]
 
 
 class TableDataModule(LightningDataModule):
@@ -138,9 +134,10 @@ class Resumable:
         batches.epoch, batches.skip = epoch, skip
         batches.rank, batches.ranks = trainer.global_rank, trainer.world_size
         items = iter(self._loader)
-        for index in itertools.count(skip * self.is_ours):
+        for index in itertools.count(skip if self.is_ours else 0):
             torch.default_generator.manual_seed(derive_seed(self._seed, "batch", epoch, index, batches.rank))
-            if (item := next(items, _END)) is _END:
+            item = next(items, _END)
+            if item is _END:
                 return
             if index >= skip:
                 yield item

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Mlp(LightningModule):
-    """For a regression, its layers see a standardised target, so that one rate suits any unit."""
+    """A multilayer perceptron. Its layers see a standardised target, so one learning rate suits any unit."""
 
     target_mean: Tensor
     target_std: Tensor
@@ -52,12 +52,9 @@ class Mlp(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = [
-            {"params": [one for one in self.parameters() if one.ndim == rank], "weight_decay": decay}
+            {"params": [weight for weight in self.parameters() if weight.ndim == rank], "weight_decay": decay}
             for rank, decay in ((2, self.weight_decay), (1, 0.0))
         ]
         # Lightning cannot clip for a fused optimizer under a loss scale.
-        return torch.optim.AdamW(
-            groups,
-            self.learning_rate,
-            fused=self.trainer.precision == "32-true" and self.device.type != "xla",
-        )
+        fused = self.trainer.precision == "32-true" and self.device.type != "xla"
+        return torch.optim.AdamW(groups, self.learning_rate, fused=fused)

@@ -14,7 +14,7 @@ from unified_trainer_lightning.experiments.neural.building import as_logits
 from unified_trainer_lightning.experiments.scores import Floats
 
 
-def scores_of(
+def compute_scores(
     module: LightningModule,
     data: LightningDataModule,
     loader: Any,
@@ -22,23 +22,24 @@ def scores_of(
     limit: int | None,
     convert: Callable[[Any], Any] = lambda batch: batch,
 ) -> Floats:
-    """`shape` is the rows and the classes."""
-    name, (rows, classes) = type(module).__name__, shape
+    """Return the probabilities or values for a loader's rows. `shape` is the rows and the classes."""
+    name = type(module).__name__
+    rows, classes = shape
     if isinstance(getattr(loader, "sampler", None), RandomSampler):
         raise InputError("A loader for validation or testing shuffles, but scores go to rows by their place.")
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
     with torch.no_grad():
         batches = (_on_device(module, data, convert(batch)) for batch in itertools.islice(loader, limit))
-        parts = [_outputs(module, batch, index) for index, batch in enumerate(batches)]
+        chunks = [_outputs(module, batch, index) for index, batch in enumerate(batches)]
     for layer, mode in modes:
         layer.training = mode
-    if not all(isinstance(part, torch.Tensor) and part.is_floating_point() for part in parts):
+    if not all(isinstance(chunk, torch.Tensor) and chunk.is_floating_point() for chunk in chunks):
         raise InputError(
             f"`{name}` should give a tensor of logits or values, in `predict_step` or `forward`."
         )
-    width = next((part.shape[1:] for part in parts[:1] if part.ndim), ())  # `squeeze` may spoil the last.
-    outputs = torch.cat([part.reshape(-1, *width) for part in parts]).cpu().double()
+    width = next((chunk.shape[1:] for chunk in chunks[:1] if chunk.ndim), ())  # `squeeze` may spoil the last.
+    outputs = torch.cat([chunk.reshape(-1, *width) for chunk in chunks]).cpu().double()
     outputs = as_logits(outputs) if classes else outputs.reshape(len(outputs), -1)
     if outputs.shape[1] != (classes or 1) or (len(outputs) > rows if limit else len(outputs) != rows):
         raise InputError(
@@ -51,13 +52,13 @@ def scores_of(
 
 
 def looks_squashed(scores: Floats) -> bool:
-    """Whether the probabilities of two classes are what a second sigmoid makes of probabilities."""
+    """Return whether the probabilities of two classes are what a second sigmoid makes of probabilities."""
     is_testable = scores.shape[1:] == (2,) and len(scores) >= 20
     return is_testable and bool(((scores[:, 1] >= 0.5) & (scores[:, 1] < 0.7311)).all())
 
 
 def _ends_in_a_softmax(outputs: torch.Tensor) -> bool:
-    """Enough distinct rows, so that logits do not sum to 1 by chance. The tolerance is for bfloat16."""
+    """Return whether enough distinct rows sum to 1, within bfloat16's rounding, to rule out chance."""
     is_normalised = (outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 0.01).all()
     return bool(is_normalised and outputs[:, 0].any()) and len(outputs.unique(dim=0)) >= 5
 
@@ -66,16 +67,15 @@ def _outputs(module: LightningModule, batch: Any, index: int) -> Any:
     if type(module).predict_step is LightningModule.predict_step:
         return module(batch[0] if isinstance(batch, list | tuple) else batch)
     takes_index = is_param_in_hook_signature(module.predict_step, "batch_idx", min_args=2)
-    return module.predict_step(batch, *[index] * takes_index)
+    return module.predict_step(batch, index) if takes_index else module.predict_step(batch)
 
 
 def _on_device(module: LightningModule, data: LightningDataModule, batch: Any) -> Any:
-    """By Lightning's three hooks, each the data module's if it has one."""
+    """Move a batch with Lightning's three hooks, each the data module's if it has one."""
 
     def hook(name: str) -> Any:
-        return getattr(
-            module if getattr(type(data), name) is getattr(LightningDataModule, name) else data, name
-        )
+        is_overridden = getattr(type(data), name) is not getattr(LightningDataModule, name)
+        return getattr(data if is_overridden else module, name)
 
     batch = hook("on_before_batch_transfer")(batch, 0)
     return hook("on_after_batch_transfer")(hook("transfer_batch_to_device")(batch, module.device, 0), 0)

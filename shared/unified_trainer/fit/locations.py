@@ -1,0 +1,135 @@
+"""Where the checkpoints of `fit` lie: in its `output_dir`, or wherever `checkpoint_path` puts them."""
+
+import glob
+import os
+import string
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.ledger import Ledger, entries_of
+from unified_trainer.checkpoint.manager import CheckpointManager
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from unified_trainer.checkpoint.retention import Retention
+from unified_trainer.checkpoint.run_folder import open_intact
+from unified_trainer.fit.folder import FitFolder
+from unified_trainer.fit.options import FitOptions
+from unified_trainer.fit.policy import Policy
+from unified_trainer.schema.types import as_user_path
+from unified_trainer.utils.callables import with_dict
+from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.files import replaced_path, undo_half_replacement
+
+_FIELDS = ("epoch", "next_epoch", "monitor", "monitor_name", "epoch_loss", "improved")
+
+FitCheckpoints = CheckpointManager[Ledger]
+
+
+def build_manager(options: FitOptions, policy: Policy, folder: FitFolder | None) -> FitCheckpoints | None:
+    retention = Retention(policy.keep_last_n)
+    if policy.path is not None:
+        epochs = options.last_epoch or options.max_steps or 0
+        return CheckpointManager(TemplateLedger(policy.path, options.monitor, epochs), retention)
+    return CheckpointManager(FolderLedger(folder), retention) if folder else None
+
+
+class FolderLedger(Ledger):
+    """Checkpoints named `checkpoint-<step>`, in an `output_dir`."""
+
+    def __init__(self, folder: FitFolder) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def path_of(self, entry: Mapping[str, Any]) -> Path:
+        return self._folder.checkpoint_path(entry.get("step", 0))
+
+    def scan(self) -> Iterator[Checkpoint]:
+        for path in map(self._folder.checkpoint_path, self._folder.saved_steps()):
+            try:
+                yield Checkpoint(path)
+            except DamagedCheckpoint:
+                open_intact(path)  # It warns, and sets the checkpoint aside.
+
+
+class TemplateLedger(Ledger):
+    """Checkpoints that lie wherever a format string or a function puts them."""
+
+    def __init__(self, template: Any, monitor_name: str | None, epochs: int) -> None:
+        super().__init__()
+        self._monitor_name, self._epochs = monitor_name, epochs
+        self._is_function = callable(template)
+        if self._is_function:
+            self._render = with_dict(template, _FIELDS, "`checkpoint_path`")
+            return
+        text = os.fspath(template)
+        self._render = text.format_map
+        try:
+            for _, field, _, _ in string.Formatter().parse(text):
+                if field is not None:
+                    check_choice("field in `checkpoint_path`", field, _FIELDS)
+            self._sample_path(0)
+        except InputError:
+            raise
+        except (ValueError, KeyError, IndexError) as error:
+            raise InputError(f"`checkpoint_path` is {text!r}, which cannot be filled in: {error}.") from None
+
+    def check_first_save(self, epoch: int) -> None:
+        if not self._is_function:  # A function is not asked early, since it may count its calls.
+            check_replaceable(self._sample_path(epoch))
+
+    def path_of(self, entry: Mapping[str, Any]) -> Path:
+        path = self._render({key: entry[key] for key in _FIELDS})
+        if not isinstance(path, str | os.PathLike) or path == "":
+            raise InputError(f"`checkpoint_path` gave {path!r}. Return the path of a folder.")
+        path = as_user_path(Path(path))
+        return path.with_name(f"{path.name}-interrupted") if entry.get("aside") else path
+
+    def scan(self) -> Iterator[Checkpoint]:
+        """Yield the checkpoints that lie where the template would put them, given their own entries."""
+        epochs = {0, 1, self._epochs // 2, max(0, self._epochs - 1)}
+        samples = [self._sample_path(epoch).absolute() for epoch in sorted(epochs)]
+        columns = zip(*(sample.parts for sample in samples), strict=False)
+        pattern = [glob.escape(column[0]) if len(set(column)) == 1 else "*" for column in columns]
+        root, folders = Path(samples[0].anchor), Path(*pattern[1:-1])
+        for replaced in root.glob(str(replaced_path(folders / "*"))):
+            undo_half_replacement(replaced.with_name(replaced.name[1:].rpartition(".")[0]))
+        found = False
+        for manifest in root.glob(str(folders / "*" / MANIFEST)):
+            with suppress(InputError, OSError):
+                entry = entries_of(Checkpoint(manifest.parent))[-1]
+                path = self.path_of(entry | {"monitor_name": self._monitor_name or entry["monitor_name"]})
+                if path.resolve() == manifest.parent.resolve():
+                    found = True
+                    yield Checkpoint(path)
+        if not found and (samples[0] / MANIFEST).exists():
+            entries_of(Checkpoint(samples[0]))  # This raises what is wrong with it.
+
+    def _sample_path(self, epoch: int) -> Path:
+        """Return the path of an epoch with made-up values, which differ between epochs wherever they can."""
+        name = self._monitor_name or ("val_loss" if epoch else "epoch_loss")
+        values = (epoch, epoch + 1, epoch + 0.25, name, epoch + 0.25, not epoch)
+        return self.path_of(dict(zip(_FIELDS, values, strict=True)))
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse a path at which a save would fail, or would replace anything but a checkpoint of `fit`."""
+    undo_half_replacement(path)
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise InputError(
+            f"`checkpoint_path`: {nearest} is a file, but a checkpoint is a folder. Name another."
+        )
+    if path.resolve() in (Path.cwd(), *Path.cwd().parents):
+        raise InputError(
+            f"`checkpoint_path`: a save would replace the working folder. Try {path / 'checkpoint'}."
+        )
+    if nearest == path and any(path.iterdir()):
+        with suppress(InputError):
+            entries_of(Checkpoint(path))
+            return
+        raise InputError(
+            f"`checkpoint_path`: {path} holds files, but no checkpoint of `fit`, and a save would replace "
+            f"it. Name a folder of its own, such as {path / 'epoch-{epoch}'}."
+        )
