@@ -9,19 +9,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from unified_trainer.cli import (
-    compress,
-    config,
-    data,
-    doctor,
-    evaluate,
-    experiment,
-    export,
-    generate,
-    parity,
-    report,
-    train,
-)
+from unified_trainer.cli import checks, compress, config, data, experiment, models, report, train
 from unified_trainer.jobs import memory
 from unified_trainer.utils.allocator import collect_old_objects_rarely, keep_freed_memory
 from unified_trainer.utils.console import log_to_console, tell
@@ -52,18 +40,18 @@ app = typer.Typer(
 app.command("demo")(train.demo_command)
 app.command("init")(config.init_command)
 app.command("train")(train.train_command)
-app.command("data")(data.command)
-app.command("eval")(evaluate.command)
-app.command("generate")(generate.command)
-app.command("parity")(parity.command)
-app.command("export")(export.command)
+app.command("data")(data.data_command)
+app.command("eval")(models.eval_command)
+app.command("generate")(models.generate_command)
+app.command("parity")(checks.parity_command)
+app.command("export")(models.export_command)
 app.command("compress")(compress.compress_command)
 app.command("decompress")(compress.decompress_command)
 app.command("experiment")(experiment.experiment_command)
 app.command("predict")(experiment.predict_command)
-app.command("report")(report.command)
+app.command("report")(report.report_command)
 app.command("schema")(config.schema_command)
-app.command("doctor")(doctor.command)
+app.command("doctor")(checks.doctor_command)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from unified_trainer.utils.terminal import on_one_line, show
 _NO_RUN = "runs/not-started"
 
 
-def command(
+def data_command(
     config: Config,
     overrides: Overrides = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,

@@ -18,7 +18,7 @@ REPORTS = Plugin[ReportPlugin]("report", extra="report")
 _PAGE = Path("report.html")
 
 
-def command(
+def report_command(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of runs or experiments.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = _PAGE,
 ) -> None:

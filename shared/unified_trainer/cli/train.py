@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from unified_trainer.cli.generate import print_sample
+from unified_trainer.cli.models import print_sample
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
