@@ -85,8 +85,7 @@ def fit(task: Task) -> Fit:
         scores = predictor(task.val) if len(task.val) else None
         save_fitted(task.folder / ESTIMATOR, pipeline)
     metrics = named_metrics("val", task.val.y, scores, task.regimes, task.own_metrics) if scores else {}
-    with task.logs.open(task.folder) as logger:
-        logger.log({"step": 0, **metrics})
+    task.logs.write_metrics(task.folder, metrics)
     return Fit(predictor, metrics, {"target": scale, "has_relations": relations is not None})
 
 

@@ -1,6 +1,5 @@
 """An experiment's config, from a file, a mapping or Hydra."""
 
-import importlib.util
 import logging
 import os
 from collections.abc import Mapping
@@ -16,8 +15,9 @@ from pydantic import Field
 from unified_trainer.config.files import read_config
 from unified_trainer.config.overrides import parse_value, split_override
 from unified_trainer.engine.custom_model import import_module
+from unified_trainer.loggers.factory import check_installed
 from unified_trainer.schema.types import UserPath
-from unified_trainer.utils.errors import InputError, check_choice, install_command, listed
+from unified_trainer.utils.errors import InputError, check_choice, listed
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.base_config import (
     MISSING,
@@ -76,10 +76,7 @@ class ExperimentConfig(BaseConfig):
         self._check_models()
         if "wandb" not in self.loggers:
             self.trainer.refuse_unused(WANDB_FIELDS, "`loggers: [wandb]`")
-        for name in set(self.loggers) - {"csv"}:
-            if importlib.util.find_spec(name) is None:
-                problem = f"names {name}, which is not installed. Run {install_command(name)}."
-                raise self.refuse("loggers", problem)
+        check_installed(self.loggers)
         if self.trainer.run_mode != RunModes.TEST:
             self.refuse_unused(["eval_path"], "`trainer.run_mode: test`")
 

@@ -272,7 +272,6 @@ class FoldRun:
             metrics |= named_metrics(split, y, scores, rows_by_regime(regimes), self.custom_metrics)
         self.folder.mkdir(parents=True, exist_ok=True)
         write_csv(self.folder / PREDICTIONS, pd.concat(frames))
-        with self._logs(trial).open(self.folder) as logger:
-            logger.log({"step": 0, **metrics})
+        self._logs(trial).write_metrics(self.folder, metrics)
         names = {"chosen": chosen.folder.name, "final": final.folder.name}
         write_record(self.folder / RESULT, {"key": self.key, **names, "point": to_json(trial.point)})

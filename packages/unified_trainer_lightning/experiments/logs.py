@@ -1,14 +1,14 @@
 """The loggers of one trial."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.loggers.base import Logger, Row, numbers
-from unified_trainer.loggers.dashboards import TensorBoardLogger, WandbLogger
-from unified_trainer.loggers.files import METRICS, CsvLogger, JsonLinesLogger, read_rows
+from unified_trainer.loggers.factory import open_loggers
+from unified_trainer.loggers.files import METRICS, read_rows
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.trainers import BaseTrainer
 
@@ -43,30 +43,27 @@ class Logs:
     @contextmanager
     def open(self, folder: Path, step: int = -1) -> Iterator[Logger]:
         """Yield one logger that writes to all of them, and continues their files after `step`."""
-        with ExitStack() as stack:
-            yield _LoggerList(
-                [stack.enter_context(closing(logger)) for logger in self._open_each(folder, step)]
-            )
+        with self._open_all(folder, step) as loggers:
+            yield _LoggerList(loggers)
 
-    def _open_each(self, folder: Path, step: int) -> Iterator[Logger]:
+    def write_metrics(self, folder: Path, metrics: Mapping[str, float]) -> None:
+        """Log the only row of an estimator, or of a finished fold."""
+        with self._open_all(folder) as loggers:
+            for logger in loggers:
+                logger.log({"step": 0, **metrics})
+
+    def _open_all(self, folder: Path, step: int = -1) -> AbstractContextManager[list[Logger]]:
+        """Open the loggers, which continue their files after `step`. A `fast_dev_run` has none."""
         trainer = self.trainer
-        if trainer.run_mode == RunModes.FAST_DEV_RUN:
-            return
-        yield JsonLinesLogger(folder, step)
-        if "csv" in self.names:
-            yield CsvLogger(folder, ("step",))
-        if "tensorboard" in self.names:
-            yield TensorBoardLogger(folder / "tensorboard", step, numbers)
-        if "wandb" in self.names:
-            yield WandbLogger(
-                trainer.wandb_mode,
-                numbers,
-                project=trainer.wandb_project,
-                entity=trainer.wandb_entity,
-                notes=trainer.wandb_notes,
-                job_type="debug" if trainer.run_mode == RunModes.DEBUG else trainer.wandb_job_type,
-                dir=folder,
-                group=self.root.resolve().name,
-                name=folder.relative_to(self.root).as_posix(),
-                config=dict(self.config),
-            )
+        wandb = {
+            "mode": trainer.wandb_mode,
+            "project": trainer.wandb_project,
+            "entity": trainer.wandb_entity,
+            "notes": trainer.wandb_notes,
+            "job_type": "debug" if trainer.run_mode == RunModes.DEBUG else trainer.wandb_job_type,
+            "group": self.root.resolve().name,
+            "name": folder.relative_to(self.root).as_posix(),
+            "config": dict(self.config),
+        }
+        output = None if trainer.run_mode == RunModes.FAST_DEV_RUN else folder
+        return open_loggers(output, step, self.names, wandb=wandb, naming=numbers, csv_columns=("step",))
