@@ -41,19 +41,23 @@ def config_of(path: Path, cache: str, **data: Any) -> RunConfig:
     return resolved(RunConfig(output_dir="unused", model=model, data=data, training={"batch_size": ROWS}))
 
 
-def write_copies(text: Path, folder: Path, megabytes: float) -> dict[str, Path]:
-    """The text again and again: as one file, and with each line that is not blank as a record."""
-    content = text.read_text(encoding="utf-8")
+def write_data(text: Path, folder: Path, megabytes: float, *, repeat: bool) -> dict[str, Path]:
+    """Write the text as one file, and with each line that is not blank as a record.
+
+    It is cut to the size or, with `repeat`, repeated to fill it. Repeats flatter the cache of words.
+    """
+    content = text.read_text(encoding="utf-8")[: int(megabytes * 1e6)]
+    copies = round(megabytes * 1e6 / len(content)) if repeat else 1
     records = "".join(json.dumps({"text": line}) + "\n" for line in content.splitlines(True) if line.strip())
     paths = {"One text file": folder / f"{megabytes}.txt", "JSONL": folder / f"{megabytes}.jsonl"}
     for path, once in zip(paths.values(), (content, records), strict=True):
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(itertools.repeat(once, max(1, round(megabytes * 1e6 / len(content)))))
+            file.writelines(itertools.repeat(once, copies))
     return paths
 
 
 def ours_first(path: Path) -> float:
-    """With a tokenizer that has seen no word yet."""
+    """Return the first pass's million tokens a second, with a tokenizer that has seen no word yet."""
     our_tokenizer._load_cached.cache_clear()
     with tempfile.TemporaryDirectory() as cache:
         config, start = config_of(path, cache), time.perf_counter()
@@ -170,7 +174,7 @@ def scale(path: Path) -> list[str]:
         return [
             f"{seconds / tokens * 1e6:.2f}",
             str(max(seen) - seen[0]),
-            *(f"{statistics.median(one):.2f}" for one in resumes),
+            *(f"{statistics.median(times):.2f}" for times in resumes),
         ]
 
 
@@ -179,7 +183,9 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--pairs", type=Path, help="JSONL with `question` and `answer`")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compare-megabytes", type=float, default=20)
+    parser.add_argument(
+        "--compare-megabytes", type=float, default=20, help="the most of the text to compare on"
+    )
     parser.add_argument("--megabytes", type=float, nargs="*", default=[50, 500])
     parser.add_argument("--scale", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -189,15 +195,13 @@ def main() -> None:
     print_heading("datasets", "transformers", "tokenizers")
     with tempfile.TemporaryDirectory() as folder:
         print_table("Work", "Million tokens/s", "Peer", "Its rate", "Ratio")
-        for name, path in (
-            write_copies(options.text, Path(folder), options.compare_megabytes).items()
-            if options.rounds
-            else ()
-        ):
-            compare(path, name, options.rounds)
+        if options.rounds:
+            paths = write_data(options.text, Path(folder), options.compare_megabytes, repeat=False)
+            for name, path in paths.items():
+                compare(path, name, options.rounds)
         print_table("Data", "MB", "µs a token", "Private MB", "Resume at step 10, s", "At step 1,000,000, s")
         for megabytes in options.megabytes:
-            for name, path in write_copies(options.text, Path(folder), megabytes).items():
+            for name, path in write_data(options.text, Path(folder), megabytes, repeat=True).items():
                 output, _ = run(__file__, path, "--scale")
                 print_row(name, f"{megabytes:g}", *json.loads(output))
                 path.unlink()
