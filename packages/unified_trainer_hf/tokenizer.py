@@ -82,6 +82,8 @@ def _load_cached(name: str, _content: tuple[str, ...]) -> "HfTokenizer":
 
 
 class HfTokenizer(Tokenizer):
+    """A fast tokenizer of Transformers, used through a copy of its `tokenizers` backend."""
+
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError(

@@ -71,7 +71,7 @@ class ConstantLengthDataset(ResumableBatches, _Base):
 
     @staticmethod
     def _worker_windows(windows: Iterator[Arrays], index: int, count: int) -> Iterator[Arrays]:
-        """Read one window for each worker before yielding, so that a worker's own state fits all of them."""
+        """Read one window for each worker before yielding, so that any worker's state fits all of them."""
         while group := list(itertools.islice(windows, count)):
             yield from group[index : index + 1]
 

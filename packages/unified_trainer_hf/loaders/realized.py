@@ -15,7 +15,7 @@ from unified_trainer.utils.errors import write_failure
 from unified_trainer.utils.files import atomic_file
 from unified_trainer_hf.loaders.batches import Arrays
 from unified_trainer_hf.loaders.encoding import sha256_of_json, tokenizer_sha256, vocabulary
-from unified_trainer_hf.loaders.token_cache import lock_of
+from unified_trainer_hf.loaders.token_cache import file_lock
 from unified_trainer_hf.loaders.windows import DatasetWindows
 
 REALIZED_VERSION = 1
@@ -91,7 +91,7 @@ def realize_cached(
     rows = realize(windows, count)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with lock_of(path), atomic_file(path) as scratch, scratch.open("wb") as file:
+        with file_lock(path), atomic_file(path) as scratch, scratch.open("wb") as file:
             np.savez(file, version=REALIZED_VERSION, **rows)
     except OSError as error:
         raise write_failure(path, error) from error

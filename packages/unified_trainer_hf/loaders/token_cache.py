@@ -58,7 +58,7 @@ def build_packed_token_cache(
     digest = hashlib.sha256()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with lock_of(path):
+        with file_lock(path):
             with atomic_file(path) as scratch, scratch.open("wb") as file:
                 for window, _ in itertools.islice(windows.read(WindowPosition()), num_samples):
                     row = np.append(window["input_ids"], window["targets"][-1])
@@ -67,19 +67,19 @@ def build_packed_token_cache(
                     data = row.astype(_DTYPE).tobytes()
                     file.write(data)
                     digest.update(data)
-                _sidecar_of(path).unlink(missing_ok=True)
+                _sidecar_path(path).unlink(missing_ok=True)
             sidecar["sha256"] = digest.hexdigest()
-            write_atomically(_sidecar_of(path), json.dumps(sidecar, indent=2) + "\n")
+            write_atomically(_sidecar_path(path), json.dumps(sidecar, indent=2) + "\n")
     except OSError as error:
         raise write_failure(path, error) from error
     return path
 
 
-def lock_of(path: Path) -> FileLock:
+def file_lock(path: Path) -> FileLock:
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
-def _sidecar_of(path: Path) -> Path:
+def _sidecar_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
@@ -90,10 +90,10 @@ class TokenCache:
 
     def __init__(self, path: str | Path, block_size: int, tokenizer: Any, seed: int = 0) -> None:
         path = Path(path)
-        for file in (path, _sidecar_of(path)):
+        for file in (path, _sidecar_path(path)):
             if not file.is_file():
                 raise FileNotFoundError(f"The token cache's file {file} does not exist. {_REBUILD}")
-        sidecar = _read_sidecar(_sidecar_of(path))
+        sidecar = _read_sidecar(_sidecar_path(path))
         rows, length = sidecar["num_samples"], sidecar["seq_length"]
         size = path.stat().st_size
         expected = rows * (length + 1) * _DTYPE.itemsize

@@ -39,7 +39,7 @@ class TrainLoader(DataLoader[Arrays]):
 
 
 def to_dataloader(batches: ResumableBatches | ValidationBatches) -> DataLoader[Arrays]:
-    # With a generator of its own, starting an iteration leaves torch's random state alone.
+    # With a separate generator, starting an iteration leaves torch's random state alone.
     if isinstance(batches, ResumableBatches):
         return TrainLoader(_BatchDataset(batches), batch_size=None, generator=torch.Generator())
     return DataLoader(batches, batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]

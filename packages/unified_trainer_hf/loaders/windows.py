@@ -23,14 +23,14 @@ from unified_trainer_hf.loaders.documents import RowReader
 from unified_trainer_hf.loaders.encoding import DocumentEncoder, vocabulary_sha256
 from unified_trainer_hf.loaders.sources import SIDE_COLUMNS, as_rows, read_epoch, row_count
 
-_UNSAVED_OPTIONS = (
+_UNSAVED_OPTIONS = {
     "infinite",
     "tokens_field",
     "return_cu_seqlens",
     "seqlen_cap",
     "shuffle_windows",
     "num_workers",
-)
+}
 
 
 class DatasetWindows:

@@ -70,12 +70,8 @@ class Stream:
                     unreported = Counter()
                     is_empty = False
                     yield rows, store, state
-                state = state | {
-                    "buffer": state["buffer"] + 1,
-                    "records": tell(),
-                    "documents": next_number,
-                    "taken": 0,
-                }
+                following = {"buffer": state["buffer"] + 1, "records": tell(), "documents": next_number}
+                state = state | following | {"taken": 0}
             if is_empty:
                 raise InputError(
                     f"{self._source.path} has nothing to train on. `unified-trainer data` without "

@@ -44,7 +44,7 @@ class Element(NamedTuple):
     message: int | None
     """The index of its message, or None for a tool's definition."""
     name: str
-    """What to call it in an error."""
+    """Its description in an error."""
     kind: str | None = None
     """The value of `data.drop` that removes it."""
 
@@ -99,11 +99,10 @@ class TaggedConversation:
 
     def _tag_text(self, text: str, element: Element) -> str:
         texts = _MARKUP.split(text)
-        for position in range(0, len(texts), 2):
-            if core := texts[position].strip():
-                texts[position] = texts[position].replace(
-                    core, f"{self._new_tag(element)} {core} {self._new_tag(element)}", 1
-                )
+        for index in range(0, len(texts), 2):
+            if core := texts[index].strip():
+                first, last = self._new_tag(element), self._new_tag(element)
+                texts[index] = texts[index].replace(core, f"{first} {core} {last}", 1)
         tagged = "".join(texts)
         return tagged + self._new_tag(element) if tagged == text and text.strip() else tagged
 
@@ -143,9 +142,8 @@ class TaggedConversation:
         function = call["function"]
         label = f"the call of `{function['name']}` in message {index + 1}"
         name = function["name"] + self._new_tag(Element(index, label, "tool_calls"))
-        arguments = self._tag_value(
-            function["arguments"], Element(index, f"an argument of {label}", "tool_calls")
-        )
+        argument = Element(index, f"an argument of {label}", "tool_calls")
+        arguments = self._tag_value(function["arguments"], argument)
         if isinstance(function["arguments"], Arguments):
             arguments = Arguments(arguments)
         return {**call, "function": {**function, "name": name, "arguments": arguments}}
@@ -163,7 +161,7 @@ class TaggedConversation:
         return int(self._new_tag(element)) if type(value) in (int, float) else value
 
     def _tag_tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
-        """Tag its name, its description and the names of its parameters. Templates respell the rest."""
+        """Tag a tool's name, its description and its parameters' names. Templates respell the rest."""
         if isinstance(tool.get("function"), Mapping):
             return {**tool, "function": self._tag_tool(tool["function"])}
         tagged = dict(tool)
@@ -175,10 +173,10 @@ class TaggedConversation:
             tagged["description"] = self._tag_text(tool["description"], description)
         schema = tool.get("parameters")
         if isinstance(schema, Mapping) and isinstance(schema.get("properties"), Mapping):
-            properties = {
-                f"{name}{self._new_tag(Element(None, f'the parameter `{name}` of {label}', 'tools'))}": value
-                for name, value in schema["properties"].items()
-            }
+            properties = {}
+            for name, value in schema["properties"].items():
+                parameter = Element(None, f"the parameter `{name}` of {label}", "tools")
+                properties[f"{name}{self._new_tag(parameter)}"] = value
             tagged["parameters"] = {**schema, "properties": properties}
         return tagged
 

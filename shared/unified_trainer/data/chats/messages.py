@@ -114,7 +114,8 @@ def _parse_message(given: Any, number: int) -> Message:
     if isinstance(role, str):
         role = role.strip().lower()
     if role in _CALLERS:
-        message["function_call"], content = content, None
+        message["function_call"] = content
+        content = None
     if role == "assistant" and not content:  # Null is an empty reply, unless the key is missing too.
         content = message.pop("refusal", "" if "content" in given else content)
     calls = _parse_objects(message.pop("tool_calls", None), "tool_calls")

@@ -23,7 +23,7 @@ class Reply(NamedTuple):
     start: int
     """The index in `text` at which the reply begins."""
     prompt: str
-    """What the template gives when it is asked for this reply. The text need not start with it."""
+    """The template's prompt for this reply. The text need not start with it."""
     added_stop: bool = False
 
 

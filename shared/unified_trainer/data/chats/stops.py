@@ -23,7 +23,7 @@ class Stop(NamedTuple):
     endings: tuple[str, ...]
     """The texts that show a reply to have its stop, if it ends with one but for white space."""
     text: str
-    """What any other reply gets appended."""
+    """The text that is appended to any other reply."""
     spelling: str = ""
     """The token's text."""
 

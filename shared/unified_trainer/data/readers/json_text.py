@@ -1,6 +1,5 @@
-"""The values of a JSON or JSONL file, without holding the whole file."""
+"""Reads the values of a JSON or JSONL file, in bounded memory."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +30,6 @@ def json_values(chunks: OpenChunks, path: Path, fields: Sequence[str]) -> Iterat
 
 
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[Any, int]]:
-
     for number, line in enumerate(lines, 1):
         line = line.strip().lstrip("\ufeff")  # Joining files leaves their marks at the starts of lines.
         if line in ("", "\x1a"):
@@ -155,12 +153,10 @@ def _wrapped_list(value: Any, fields: Sequence[str], path: Path) -> list[Any] | 
 def _check_depth(value: Any, path: Path, line: int) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nested = [
-            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
-        ]
+        nested = [item for item in level if type(item) in (dict, list)]
         if not nested:
             return
-        level = list(itertools.chain.from_iterable(nested))
+        level = [child for item in nested for child in (item.values() if type(item) is dict else item)]
     raise _too_deep_error(path, line)
 
 

@@ -31,17 +31,16 @@ class FileTokenizer:
         total = sum(sizes.values()) or 1
         done = size = 0
 
-        def kind_of(file: Path) -> str:
+        def group_kind(file: Path) -> str:
             kind = file_kind(file, self.encoding)
-            return (
-                "small" if kind == "text" and self.encoding != "raw" and sizes[file] <= _SMALL_FILE else kind
-            )
+            is_small = self.encoding != "raw" and sizes[file] <= _SMALL_FILE
+            return "small" if kind == "text" and is_small else kind
 
         def report_progress(fraction: float) -> None:
             context.report_progress((done + fraction * size) / total)
 
         file_context = replace(context, report_progress=report_progress)
-        for kind, group in itertools.groupby(files, kind_of):
+        for kind, group in itertools.groupby(files, group_kind):
             while batch := list(itertools.islice(group, 128 if kind == "small" else 1)):
                 size = sum(sizes[file] for file in batch)
                 if kind == "small":
@@ -51,12 +50,9 @@ class FileTokenizer:
                 elif kind == "tokens":
                     yield from self.documents.encode_token_file(batch[0], self.token_dtype)
                 else:
-                    layouts = self.documents.layouts
-                    yield from self.documents.encode_records(
-                        read_records(
-                            batch[0], layouts.fields, self.encoding, file_context, layouts.side_fields
-                        )
-                    )
+                    fields, side_fields = self.documents.layouts.fields, self.documents.layouts.side_fields
+                    records = read_records(batch[0], fields, self.encoding, file_context, side_fields)
+                    yield from self.documents.encode_records(records)
                 report_progress(1)
                 done += size
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,10 +33,8 @@ class WorldTokenizer(Tokenizer):
         # A line is an id, counted from 1, then a Python literal, then its length in bytes.
         lines = vocabulary.split("\n")[:-1]
         literals = ",".join(line[line.index(" ") : line.rindex(" ")] for line in lines)
-        pieces = [b"", *ast.literal_eval(f"[{literals}]")]
-        self.pieces: Sequence[bytes] = [
-            piece.encode() if isinstance(piece, str) else piece for piece in pieces
-        ]
+        parsed = ast.literal_eval(f"[{literals}]")
+        self.pieces = [b"", *(piece.encode() if isinstance(piece, str) else piece for piece in parsed)]
         self._ids = {piece: index for index, piece in enumerate(self.pieces)}
         lengths: dict[bytes, set[int]] = defaultdict(set)
         for piece in self.pieces[1:]:
