@@ -111,8 +111,8 @@ def load_pretrained(kind: Any, name: str, value: Any, args: Any) -> Any:
 class WindowOptions:
     """The options that decide the windows of joined documents, named as the loaders' arguments are."""
 
-    seq_length: StrictCount
     content_field: Any
+    seq_length: StrictCount
     infinite: Any
     seed: StrictInteger
     shuffle_seed: StrictInteger | None = None
