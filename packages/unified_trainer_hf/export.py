@@ -10,10 +10,10 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import write_files
 from unified_trainer_hf.export_files import model_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.settings import is_transposed
 
 SHARD_BYTES = 2**32
 """No more than a shard is in memory at a time."""
@@ -21,23 +21,22 @@ SHARD_BYTES = 2**32
 
 def write_folder(folder: Path, job: Export) -> None:
     saved, model = job.saved, job.saved.config
-    assert model.type != "rwkv7"
     files = model_files(saved, job.dtype)
-    if model.type == "transformers":
+    if isinstance(model, DecoderConfig):
+        _write_shards(folder, _in_hf_layout(job, model))
+    else:
         transformers_plugin().save_merged(folder, job)
         _add_unused_tensors(folder, job)
-    else:
-        # mlx-lm reads a GPT-2 only under the names of the original's file, which Transformers reads too.
-        is_original = model.type == "gpt2" and model.tie_embeddings and (model.pretrained or not saved.run)
-        tensors = (
-            (
-                name.removeprefix("transformer." * bool(is_original)),
-                tensor.T if is_transposed(model, name) else tensor,
-            )
-            for name, tensor in job.converted(saved.weights(ema=job.ema))
-        )
-        _write_shards(folder, tensors)
     write_files(folder, {**files, "README.md": model_card(job, is_adapter=False)})
+
+
+def _in_hf_layout(job: Export, model: DecoderConfig) -> Tensors:
+    architecture, hf_format = model.architecture(), model.hf_format
+    is_published = bool(model.pretrained) or not job.saved.run
+    drops_body = hf_format.published_without_head and architecture.head is None and is_published
+    prefix = f"{architecture.body_name}." if drops_body else ""
+    for name, tensor in job.converted(job.saved.weights(ema=job.ema)):
+        yield name.removeprefix(prefix), tensor.T if name.endswith(hf_format.transposed) else tensor
 
 
 def _write_shards(folder: Path, tensors: Tensors) -> None:

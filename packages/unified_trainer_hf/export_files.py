@@ -11,10 +11,11 @@ from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, open_model
 from unified_trainer.model_io.prompting import prompting_files
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import cached_settings
-from unified_trainer_hf.models.settings import update_settings, write_settings
+from unified_trainer_hf.models.settings import update_settings
 from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
     as_json,
@@ -32,14 +33,13 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     """Return the small files of a whole model whose tensors are in `dtype`."""
     files, model = _trained_files(saved), saved.config
-    assert model.type != "rwkv7"
     original = settings_in(files, _CONFIG)
-    if model.type == "transformers":
+    if not isinstance(model, DecoderConfig):
         settings = original
     elif original:
         settings = update_settings(original, model)
     else:
-        settings = write_settings(model) | _special_ids(files | _tokenizer_in_use(saved))
+        settings = model.to_hf() | _special_ids(files | _tokenizer_in_use(saved))
     settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
     if saved.hub_name:
         settings |= {"_name_or_path": settings.get("_name_or_path", saved.hub_name)}

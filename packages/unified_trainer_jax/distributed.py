@@ -69,7 +69,7 @@ def by_rows(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), tree)
 
 
-def gathered(variable: Any) -> Any:
+def all_gather(variable: Any) -> Any:
     """Within `shard_map`, a variable with the whole of a matrix that is `cut_along` an axis."""
     if (axis := variable.get_metadata().get("cut_along")) is None:
         return variable

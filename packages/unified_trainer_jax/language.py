@@ -10,60 +10,68 @@ from flax import nnx
 
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size
+from unified_trainer.engine.targets import chunk_size, with_aux_loss
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.forward import ModelCache
 from unified_trainer_jax.engine import RecipeEngine
-from unified_trainer_jax.layers import build_model
-from unified_trainer_jax.layers.base import LanguageModel
-from unified_trainer_jax.layers.decoder import LayerCache
+from unified_trainer_jax.layers.dispatch import KVCache
+from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
 from unified_trainer_jax.model_state import split_model
 from unified_trainer_jax.tensors import Tensors
 
 
 def next_token_loss(
-    size: int, head_trains: bool, model: LanguageModel, batch: Mapping[str, Any], key: jax.Array, train: bool
+    chunk_tokens: int,
+    head_trains: bool,
+    model: LanguageModel,
+    batch: Mapping[str, Any],
+    key: jax.Array,
+    train: bool,
 ) -> LossOutput:
-    *_, state = model.states(batch, rngs=nnx.Rngs(key) if train else None)
-    x, labels = model.ends()[0](state).reshape(-1, state.shape[-1]), batch["labels"].ravel()
-    return chunked_loss(x, labels, model.head_matrix(), model.dtype, size, trains=head_trains)
+    *_, (hidden, _, aux_loss) = model.hidden_states(batch, rngs=nnx.Rngs(key) if train else None)
+    norm, head = model.norm_and_head()
+    hidden = norm(hidden).reshape(-1, hidden.shape[-1])
+    loss = chunked_loss(hidden, batch["labels"].ravel(), head, model.dtype, chunk_tokens, trains=head_trains)
+    return with_aux_loss(loss, aux_loss, jax.lax.stop_gradient)
 
 
 class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     _is_built_in = True
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
-        parts = split_model(model := build_model(config, recipe))
-        size = chunk_size(config.vocab_size, recipe.precision, on_cpu=jax.default_backend() == "cpu")
-        loss = partial(next_token_loss, size, config.lora is None)
+        model = build_model(config, recipe)
+        parts = split_model(model)
+        chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=jax.default_backend() == "cpu")
+        loss = partial(next_token_loss, chunk_tokens, config.lora is None)
         super().__init__(parts, model, loss, recipe.in_own_names(parts.layout))
-        self._config = config
+        self._output_names = model.spec.output_names()
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
-        def stages(tensors: Tensors, batch: Batch) -> list[jax.Array]:
+        def all_outputs(tensors: Tensors, batch: Batch) -> list[jax.Array]:
             model = self.parts.merge(tensors)
-            states = list(model.states(batch))
-            return [*states, model.logits_of(states[-1])]
+            states = [output.hidden for output in model.hidden_states(batch)]
+            return [*states, model.to_logits(states[-1])]
 
-        outputs = self._compile(stages)(self.tensors[WEIGHTS] | self.buffers, batch)
+        outputs = self._compile(all_outputs)(self.tensors[WEIGHTS] | self.buffers, batch)
         return {
-            name: np.array(one, np.float32)
-            for name, one in zip(self._config.stage_names(), outputs, strict=True)
+            name: np.array(value, np.float32) for name, value in zip(self._output_names, outputs, strict=True)
         }
 
-    def logits(self, input_ids: Array, cache: list[Any] | None = None) -> tuple[Array, list[Any]]:
+    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         tensors = self.tensors[WEIGHTS] | self.buffers
         cache = cache or self.parts.merge(tensors).new_cache()
-        if isinstance(cache[0], LayerCache):
-            length = int(cache[0].length) + input_ids.shape[1]
-            cache = [one.with_room_for(length) for one in cache]
-        logits, cache = self._extend(tensors, input_ids, cache)
-        return np.array(logits, np.float32), cache
+        length = int(cache.length) + input_ids.shape[1]
+        for block in cache.blocks:
+            if isinstance(block.mixer, KVCache):
+                block.mixer.reserve(length)
+        logits, advanced = self._extend(tensors, input_ids, cache)
+        return np.array(logits, np.float32), advanced
 
     def _pure_logits(
-        self, tensors: Tensors, input_ids: jax.Array, cache: list[Any]
-    ) -> tuple[jax.Array, list[Any]]:
+        self, tensors: Tensors, input_ids: jax.Array, cache: ModelCache
+    ) -> tuple[jax.Array, ModelCache]:
         model = self.parts.merge(tensors)
-        *_, state = model.states({"input_ids": input_ids}, cache)
-        return model.logits_of(state), cache
+        *_, last = model.hidden_states({"input_ids": input_ids}, cache)
+        return model.to_logits(last.hidden), cache

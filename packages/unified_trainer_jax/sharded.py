@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput, TensorSlice
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer_jax.distributed import AXIS, ROWS, WHOLE, by_rows, gathered, mesh_for
+from unified_trainer_jax.distributed import AXIS, ROWS, WHOLE, all_gather, by_rows, mesh_for
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
 from unified_trainer_jax.model_state import Mode, ModelState
@@ -60,12 +60,12 @@ class ShardedEngine(JaxLanguageEngine):
         if not self._assignment.sharded:
             return super()._run(tensors, batch, key, mode)
         model = self.parts.merge(tensors, mode, key)
-        in_blocks = {id(one) for block in model.blocks for _, one in nnx.iter_graph(block)}
+        in_blocks = {id(one) for block in model.block_list() for _, one in nnx.iter_graph(block)}
         for path, one in nnx.iter_graph(model):
             if (name := self._name_of(path, one)) in self._axes:
                 one.set_metadata(cut_along=self._axes[name])
                 if id(one) not in in_blocks:
-                    one.set_value(gathered(one).get_value())
+                    one.set_value(all_gather(one).get_value())
         model.gathers_blocks = True
         return self._loss(model, batch, key, mode == "train"), model
 

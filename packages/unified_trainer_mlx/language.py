@@ -8,11 +8,17 @@ import mlx.core as mx
 
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, deduplicate_prefix, trimmed, with_targets
+from unified_trainer.engine.targets import (
+    chunk_size,
+    deduplicate_prefix,
+    trimmed,
+    with_aux_loss,
+    with_targets,
+)
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.forward import ModelCache
 from unified_trainer_mlx.engine import MlxEngine, to_host
-from unified_trainer_mlx.layers import build_model
-from unified_trainer_mlx.layers.base import LanguageModel
+from unified_trainer_mlx.layers.model import LanguageModel, build_model
 from unified_trainer_mlx.loss import chunked_loss
 from unified_trainer_mlx.tensors import Tensors
 
@@ -21,34 +27,48 @@ _SHAPES = 8
 
 
 class MlxLanguageEngine(MlxEngine, LanguageEngine):
+    _model: LanguageModel
+
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
-        super().__init__(build_model(config, recipe), partial(self._next_token_loss, learns=True), recipe)
-        self._config = config
+        super().__init__(build_model(config, recipe), partial(self._next_token_loss, training=True), recipe)
+        self._head_trains = config.lora is None
+        self._chunk_tokens = chunk_size(
+            config.vocab_size, recipe.precision, on_cpu=mx.default_device() == mx.cpu
+        )
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
-            states = list(model.states(super()._on_device(batch)))
-            outputs = map(to_host, [*states, model.logits_of(states[-1])])
-            return dict(zip(self._config.stage_names(), outputs, strict=True))
+            states = [output.hidden for output in model.hidden_states(super()._on_device(batch))]
+            outputs = map(to_host, [*states, model.to_logits(states[-1])])
+            return dict(zip(model.spec.output_names(), outputs, strict=True))
 
-    def logits(self, input_ids: Array, cache: list[Any] | None = None) -> tuple[Array, list[Any]]:
+    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
+        cache = cache or self._model.new_cache()
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
-            cache = cache or model.new_cache()
-            *_, state = model.states({"input_ids": mx.array(input_ids)}, cache)
-            return to_host(model.logits_of(state)), cache
+            *_, last = model.hidden_states({"input_ids": mx.array(input_ids)}, cache)
+            return to_host(model.to_logits(last.hidden)), cache
 
     def _on_device(self, batch: Batch) -> Any:
-        batch = trimmed(deduplicate_prefix(batch, self._config), max(32, batch["labels"].shape[1] // _SHAPES))
+        batch = deduplicate_prefix(batch, self._model.spec)
+        batch = trimmed(batch, max(32, batch["labels"].shape[1] // _SHAPES))
         return super()._on_device(with_targets(batch, max(32, batch["labels"].size // _SHAPES)))
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
         with self._module(tensors) as model:
-            return tuple(self._next_token_loss(model, batch, learns=False))
+            return tuple(self._next_token_loss(model, batch, training=False))
 
     def _next_token_loss(
-        self, model: LanguageModel, batch: Mapping[str, mx.array], *, learns: bool
+        self, model: LanguageModel, batch: Mapping[str, mx.array], *, training: bool
     ) -> LossOutput:
-        config, (norm, matrix), (*_, state) = self._config, model.ends(), model.states(batch)
-        x = norm(state.flatten(0, 1)[batch["places"]]).astype(model.dtype)
-        size = chunk_size(config.vocab_size, self._recipe.precision, on_cpu=mx.default_device() == mx.cpu)
-        return chunked_loss(x, batch["targets"], matrix, size, learns=learns, head_trains=not config.lora)
+        *_, (hidden, _, aux_loss) = model.hidden_states(batch)
+        norm, head = model.norm_and_head()
+        hidden = norm(hidden.flatten(0, 1)[batch["places"]]).astype(model.dtype)
+        loss = chunked_loss(
+            hidden,
+            batch["targets"],
+            head,
+            self._chunk_tokens,
+            training=training,
+            head_trains=self._head_trains,
+        )
+        return with_aux_loss(loss, aux_loss, mx.stop_gradient)

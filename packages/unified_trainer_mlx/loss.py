@@ -9,9 +9,12 @@ from unified_trainer_mlx.frozen import upcast
 
 
 def chunked_loss(
-    x: mx.array, targets: mx.array, matrix: mx.array, size: int, *, learns: bool, head_trains: bool
+    x: mx.array, targets: mx.array, matrix: mx.array, size: int, *, training: bool, head_trains: bool
 ) -> LossOutput:
-    """Of states [tokens, width], in their type, with a head [ids, width]. `learns` prepares the gradients."""
+    """Return the mean cross-entropy of hidden states [tokens, width] under a head [ids, width].
+
+    It computes in the dtype of `x`, `size` tokens at a time. `training` prepares the gradients too.
+    """
     states = mx.stop_gradient(x)
     head, total = upcast(mx.stop_gradient(matrix), states), mx.array(0.0)
     of_states: list[mx.array] = []
@@ -28,14 +31,14 @@ def chunked_loss(
         chances, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
         norms = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(chances, best, 1))
         total += mx.where(counts, norms - mx.take_along_axis(logits, labels, 1), 0).sum()
-        if learns:
+        if training:
             missed = mx.take_along_axis(chances, labels, 1) - 1
             errors = mx.put_along_axis(chances, labels, missed, 1).astype(x.dtype)
             of_states.append((errors @ head) * counts)
             if head_trains:
                 more = (errors.T @ (own * counts)).astype(mx.float32)
                 of_head = more if of_head is None else of_head + more
-    if learns:
+    if training:
         total += _with_gradient(x, mx.concatenate(of_states))
         total += 0 if of_head is None else _with_gradient(matrix, of_head)
     count = mx.not_equal(targets, NO_TARGET).sum()

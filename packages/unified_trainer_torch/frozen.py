@@ -24,7 +24,7 @@ def computed_in(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
 
 
-def remakeable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+def recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     """Marks a result that is quick to compute again from tensors that the backward pass keeps anyway.
 
     An adapter that takes it then does not keep it.

@@ -2,39 +2,48 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, deduplicate_prefix, trimmed, with_targets
+from unified_trainer.engine.targets import (
+    chunk_size,
+    deduplicate_prefix,
+    trimmed,
+    with_aux_loss,
+    with_targets,
+)
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.forward import ModelCache
 from unified_trainer_torch.device import best_device, to_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import project
-from unified_trainer_torch.language_model import LanguageModel
-from unified_trainer_torch.layers import build_model
+from unified_trainer_torch.layers.model import LanguageModel, build_model
 from unified_trainer_torch.loss import chunked_loss
 from unified_trainer_torch.tensors import model_tensors
 
 
-def next_token_loss(size: int, model: Any, batch: Mapping[str, Tensor]) -> LossOutput:
-    norm, head = model.ends()
-    x = norm(model.last_state(batch).flatten(0, 1).index_select(0, batch["places"]))
-    return chunked_loss(x, batch["targets"], partial(project, layer=head), list(head.parameters()), size)
+def next_token_loss(chunk_tokens: int, model: Any, batch: Mapping[str, Tensor]) -> LossOutput:
+    norm, head = model.norm_and_head()
+    hidden, _, aux_loss = model.last_output(batch)
+    hidden = norm(hidden.flatten(0, 1).index_select(0, batch["places"]))
+    loss = chunked_loss(
+        hidden, batch["targets"], partial(project, layer=head), list(head.parameters()), chunk_tokens
+    )
+    return with_aux_loss(loss, aux_loss, Tensor.detach)
 
 
 class TorchLanguageEngine(TorchEngine, LanguageEngine):
     model: LanguageModel
     _is_built_in = True
+    _has_static_shapes = False
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
-        device = best_device()
-        size = chunk_size(config.vocab_size, recipe.precision, on_cpu=device.type == "cpu")
-        super().__init__(build_model(config), partial(next_token_loss, size), recipe)
-        self._config = config
+        chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=best_device().type == "cpu")
+        super().__init__(build_model(config), partial(next_token_loss, chunk_tokens), recipe)
         if recipe.activation_checkpointing:
             self.model.run_block = partial(checkpoint, **self._checkpointing())
 
@@ -42,23 +51,23 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         return model_tensors(self.model.to_empty(device=self.device))
 
     def _compile(self) -> None:
-        """Blocks that are alike share one compiled program, which is much quicker to build."""
-        self.model.is_compiled = True
-        for block in cast(nn.ModuleList, self.model.blocks):
+        """Compile each block. Those that are alike share one program, which is much quicker to build."""
+        self._has_static_shapes = True
+        for block in self.model.block_list():
             block.compile(dynamic=False)
 
     def _on_device(self, batch: Batch) -> Any:
-        if not self.model.is_compiled:
-            batch = trimmed(deduplicate_prefix(batch, self._config), 8)
+        if not self._has_static_shapes:
+            batch = trimmed(deduplicate_prefix(batch, self.model.spec), 8)
         return super()._on_device(with_targets(batch))
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._inferring():
-            states = list(self.model.states(super()._on_device(batch)))
-            outputs = map(to_host, [*states, self.model.logits_of(states[-1])])
-            return dict(zip(self._config.stage_names(), outputs, strict=True))
+            states = [output.hidden for output in self.model.hidden_states(super()._on_device(batch))]
+            outputs = map(to_host, [*states, self.model.to_logits(states[-1])])
+            return dict(zip(self.model.spec.output_names(), outputs, strict=True))
 
-    def logits(self, input_ids: Array, cache: list[Any] | None = None) -> tuple[Array, list[Any]]:
+    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         cache = cache or self.model.new_cache()
         with self._inferring():
             return to_host(self.model({"input_ids": to_device(input_ids, self.device)}, cache)), cache

@@ -23,19 +23,19 @@ def chunked_loss(x: Tensor, targets: Tensor, head: Head, weights: Sequence[Tenso
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: Head, targets: Tensor, size: int, learns: bool, x: Tensor, *weights: Tensor
+        ctx: Any, head: Head, targets: Tensor, size: int, training: bool, x: Tensor, *weights: Tensor
     ) -> Tensor:
         total = x.new_zeros((), dtype=torch.float32)
         of_states: list[Tensor] = []
         of_weights: list[Tensor] = []
         for states, labels in zip(x.split(size), targets[:, None].split(size), strict=True):
-            with torch.set_grad_enabled(learns):
-                logits = head(states := states.detach().requires_grad_(learns))
+            with torch.set_grad_enabled(training):
+                logits = head(states := states.detach().requires_grad_(training))
             counts, labels = labels != NO_TARGET, labels.clamp(min=0)
             logs = logits.detach().float()
             torch.log_softmax(logs, -1, out=logs)  # In place: such large blocks break up a CPU's heap.
             total -= logs.gather(1, labels).where(counts, 0).sum()
-            if not learns:
+            if not training:
                 continue
             errors = logs.exp_().scatter_add_(1, labels, logs.new_full(labels.shape, -1))
             with torch.autocast(x.device.type, enabled=False):
@@ -45,7 +45,7 @@ class _Total(torch.autograd.Function):
             of_states.append(first)
             of_weights = list(map(Tensor.add_, of_weights, others)) if of_weights else others
             del logits, logs, errors, others
-        if learns:
+        if training:
             ctx.save_for_backward(torch.cat(of_states), *of_weights)
         return total
 

@@ -26,14 +26,13 @@ class ShardedEngine(TorchLanguageEngine):
 
     def _place(self) -> dict[str, Tensor]:
         self._mesh = init_device_mesh(self.device.type, (self.assignment.devices,))
-        layers = dict(self.model.named_modules())
-        for layer in layers.values():
+        for layer in self.model.modules():
             if isinstance(layer, FrozenLayer):
                 layer.keep_as_parameter()
-        # RWKV-7 runs this part of its first block before the block.
-        early = [layer for name, layer in layers.items() if name.endswith(".ln0")]
-        for part in (*early, *cast(nn.ModuleList, self.model.blocks), self.objective):
-            fully_shard(part, mesh=self._mesh)
+        # The embedding's norm lies in the first block but runs before it, so it is gathered by itself.
+        for unit in (self.model.embedding_norm(), *self.model.block_list(), self.objective):
+            if unit is not None:
+                fully_shard(unit, mesh=self._mesh)
         self._whole = cast(dict[str, DTensor], model_tensors(self.model.to_empty(device=self.device)))
         return dict(self._whole)
 

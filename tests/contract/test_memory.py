@@ -61,7 +61,9 @@ def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, si
         for start, prompt in ((1, 12), (1, 9), (1, 14), (30, 12), (50, 12))
     ]
     batch = packed(documents[:3], documents[3:], length=3 * size)
-    lengths = [(one["segment_ids"] > 0).sum(1) for one in (batch, deduplicate_prefix(batch, model))]
+    lengths = [
+        (one["segment_ids"] > 0).sum(1) for one in (batch, deduplicate_prefix(batch, model.architecture()))
+    ]
     assert (lengths[0] - lengths[1]).tolist() == [27 * is_shared, 0]
 
     engine = language_engine(backend, model)

@@ -51,4 +51,4 @@ def test_the_page_has_figures_from_every_benchmark():
         r"^python benchmarks/(\w+)\.py.*\n```\n\n<!-- measured -->\n\d{4}-", page, re.MULTILINE
     )
     scripts = {path.stem for path in (ROOT / "benchmarks").glob("*.py") if "__main__" in path.read_text()}
-    assert set(measured) == scripts - {"all"}
+    assert set(measured) == scripts - {"all", "compare_commits"}

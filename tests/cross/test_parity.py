@@ -6,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from unified_trainer.cli import app
-from unified_trainer_jax.layers import llama as jax_llama
+from unified_trainer_jax.layers.model import LanguageModel
 from unified_trainer_torch import language as torch_language
 
 
@@ -29,13 +29,13 @@ def test_all_four_agree(runs, settings):
 
 
 def test_a_forward_fault(runs, monkeypatch):
-    build = jax_llama.Body.__init__
+    build = LanguageModel.__init__
 
-    def with_a_wrong_epsilon(self, *arguments):
-        build(self, *arguments)
-        self.layers[1].post_attention_layernorm.eps = 1e-4
+    def with_a_wrong_epsilon(self, *arguments, **options):
+        build(self, *arguments, **options)
+        self.block_list()[1].post_attention_layernorm.eps = 1e-4
 
-    monkeypatch.setattr(jax_llama.Body, "__init__", with_a_wrong_epsilon)
+    monkeypatch.setattr(LanguageModel, "__init__", with_a_wrong_epsilon)
     expected = "torch and jax first differ in the output of block 1 (forward)."
     assert parity(runs, "--backends", "torch,jax") == (1, expected)
 
@@ -45,7 +45,9 @@ def test_a_backward_fault(runs, monkeypatch):
 
     def with_a_wrong_gradient(*arguments):
         model = build(*arguments)
-        model.blocks[1].mlp.down_proj.register_full_backward_hook(lambda _, grads, __: (grads[0] * 1.01,))
+        model.block_list()[1].mlp.down_proj.register_full_backward_hook(
+            lambda _, grads, __: (grads[0] * 1.01,)
+        )
         return model
 
     monkeypatch.setattr(torch_language, "build_model", with_a_wrong_gradient)

@@ -58,10 +58,10 @@ def assert_same_function(ours, reference, inputs):
 def test_the_norm_and_the_gate(build):
     kernels, dtype = build
     reference = lambda x, weight: F.rms_norm(x, [96], weight, 0.5)  # noqa: E731
-    assert_same_function(partial(fused.Norm.apply, kernels, 0.5), reference, drawn((3, 23, 96), 96))
+    assert_same_function(partial(fused.FusedNorm.apply, kernels, 0.5), reference, drawn((3, 23, 96), 96))
     gate, up = drawn((3, 23, 96), (3, 23, 96), dtype=dtype)
     gate[0, 0, :2] = torch.tensor([-100, 100])
-    assert_same_function(partial(fused.Gate.apply, kernels), lambda a, b: F.silu(a) * b, [gate, up])
+    assert_same_function(partial(fused.FusedGate.apply, kernels), lambda a, b: F.silu(a) * b, [gate, up])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_attention(build, tokens, kv_heads, size, rotations):
         return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
 
     inputs = drawn(*[(2, tokens, heads, size) for heads in (4, kv_heads, kv_heads)], dtype=dtype)
-    assert_same_function(lambda *qkv: fused.Attention.apply(kernels, *qkv, *rotation), reference, inputs)
+    assert_same_function(lambda *qkv: fused.FusedAttention.apply(kernels, *qkv, *rotation), reference, inputs)
 
 
 SIZES = st.sampled_from([1, 5, 6, 17, 64, 97, 257, 530])

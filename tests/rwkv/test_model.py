@@ -17,9 +17,9 @@ from kernel_paths import PATHS, needs_compiler
 from support import cli, run_python
 from unified_trainer import InputError, load_weights
 from unified_trainer.jobs.export import export
+from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
+from unified_trainer_torch.layers.rwkv7_fused import Fused
 from unified_trainer_torch.rwkv import RWKV7
-from unified_trainer_torch.rwkv.elementwise import Elementwise
-from unified_trainer_torch.rwkv.fused import Fused
 
 IDS = torch.tensor(TOKENS).long()
 

@@ -19,6 +19,7 @@ from unified_trainer.model_io.restore import check_fit
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import TextModelConfig
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.lora import DOWN, UP, LoraConfig
 from unified_trainer.models.source_files import model_part, write_files
 from unified_trainer.utils.errors import InputError
@@ -110,7 +111,7 @@ class Adapter(SavedModel):
         if settings.get("use_rslora"):
             lora = lora.model_copy(update={"alpha": lora.alpha * math.sqrt(lora.rank)})
         adapted = [name.removesuffix(DOWN) for name in self._stored if name.endswith(DOWN)]
-        if base.type == "rwkv7" or base.type == "transformers":
+        if not isinstance(base, DecoderConfig):
             return base.model_copy(update={"lora": lora.describing(adapted, {})})
         layers = base.linear_layers()
         if other := [name for name in adapted if name not in layers]:
@@ -183,7 +184,7 @@ def write_adapter(folder: Path, job: Export) -> None:
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "target_modules": adapted,
-        "fan_in_fan_out": model.type == "gpt2",
+        "fan_in_fan_out": isinstance(model, DecoderConfig) and bool(model.hf_format.transposed),
         "bias": "none",
         "inference_mode": True,
     }

@@ -5,7 +5,7 @@ import logging
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.restore import check_fit
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
-from unified_trainer.models import GPT2Config, LlamaConfig, TransformersConfig
+from unified_trainer.models import ModelConfig, TransformersConfig
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.files import Files, Stored, quantized
-from unified_trainer_hf.models.settings import is_built_in, is_transposed, read_settings
+from unified_trainer_hf.models.settings import read_settings, unsupported_setting
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -32,8 +33,8 @@ def open_whole(files: Files, options: LoadOptions) -> "Whole":
     for name in ("quantization_config", "quantization"):
         if settings.get(name):
             raise quantized(files.path, f"its config.json has `{name}`")
-    if options.in_transformers is None and not is_built_in(settings):
-        log.info("%s is no built-in model, so Transformers builds it.", files.path)
+    if options.in_transformers is None and (unsupported := unsupported_setting(settings)):
+        log.info("%s is no built-in model (%s), so Transformers builds it.", files.path, unsupported)
     elif not options.in_transformers:
         return BuiltIn(files, settings)
     return InTransformers(files, settings, options.trust_code)
@@ -65,15 +66,21 @@ class Whole(SavedModel):
 
 class BuiltIn(Whole):
     @cached_property
-    def config(self) -> LlamaConfig | GPT2Config:
+    def _decoder(self) -> DecoderConfig:
         return read_settings(self._settings, self.path / "config.json")
+
+    @property
+    def config(self) -> ModelConfig:
+        return cast(ModelConfig, self._decoder)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
         """By our names, in the order of the forward pass."""
-        config, found = self.config, self._files.tensors("model")
+        config, found = self._decoder, self._files.tensors("model")
         expected = {
-            one.name: TensorSpec(one.shape[:: -1 if is_transposed(config, one.name) else 1], "")
+            one.name: TensorSpec(
+                one.shape[:: -1 if one.name.endswith(config.hf_format.transposed) else 1], ""
+            )
             for one in config.parameters()
         }
         embedding = next(iter(expected))
@@ -83,7 +90,7 @@ class BuiltIn(Whole):
             for name, one in found.items()
             if not _DERIVED.search(name)
         }
-        if config.tie_embeddings and (head := found.pop(_HEAD, None)):
+        if config.architecture().head is None and (head := found.pop(_HEAD, None)):
             tied = found.setdefault(embedding, head)
             if tied is not head and not np.array_equal(tied.read(), head.read()):
                 raise InputError(
@@ -107,7 +114,7 @@ class BuiltIn(Whole):
 
     def _own_tensors(self) -> Tensors:
         return (
-            (name, one.read().T if is_transposed(self.config, name) else one.read())
+            (name, one.read().T if name.endswith(self._decoder.hf_format.transposed) else one.read())
             for name, one in self._stored.items()
         )
 

@@ -1,29 +1,50 @@
-"""What the engine needs of a built-in language model, and the layers that all of them use."""
+"""The base class of a block's layers, and the plain modules that they are made of."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
+from unified_trainer.models import specs
+from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lora import LoraConfig
-from unified_trainer_jax.distributed import gathered
 from unified_trainer_jax.frozen import frozen_product
+
+Rngs = nnx.Rngs | None
+"""The keys for dropout. None turns it off."""
+
+
+class Layer(nnx.Module):
+    """A mixer or a feed-forward layer, as `models.forward` describes them. A call also takes `Rngs`."""
+
+    def prepare(self, context: BatchContext, cache: Any) -> Any:
+        return None
+
+    def new_cache(self) -> Any:
+        return None
 
 
 class Linear(nnx.Linear):
-    """Multiplies plain matrices. XLA transposes whole activations for the gradient of a batched product."""
+    """A linear layer that can take a LoRA adapter.
+
+    It multiplies plain matrices: for the gradient of a batched product, XLA transposes whole activations.
+    """
 
     is_frozen = False
     scale: float | None = None
 
-    def adapt(self, lora: LoraConfig) -> None:
-        options: dict[str, Any] = {"use_bias": False, "dtype": self.dtype, "rngs": nnx.Rngs(0)}
+    def __init__(self, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
+        zeros = nnx.initializers.zeros_init()  # The core writes the weights.
+        super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=zeros, rngs=nnx.Rngs(0))
+
+    def add_adapter(self, lora: LoraConfig) -> None:
         self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
-        self.lora_A = nnx.Linear(self.in_features, lora.rank, **options)
-        self.lora_B = nnx.Linear(lora.rank, self.out_features, **options)
+        self.lora_A = Linear(self.in_features, lora.rank, self.dtype)
+        self.lora_B = Linear(lora.rank, self.out_features, self.dtype)
 
     def __call__(self, inputs: Array, rngs: Any = None) -> Array:
         x = inputs.reshape(-1, self.in_features)
@@ -37,62 +58,40 @@ class Linear(nnx.Linear):
         return y.reshape(*inputs.shape[:-1], -1)
 
 
-class Embed(nnx.Embed):
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        """In fp32, however the table is kept."""
-        return super().__call__(inputs).astype(jnp.float32)
+class RMSNorm(nnx.Module):
+    """An RMS norm. Flax's own multiplies in another order, which makes a whole step 5% slower on a CPU."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = nnx.Param(jnp.ones(width))
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.weight[...]
 
 
-def drop(dropout: nnx.Dropout, x: Array, rngs: nnx.Rngs | None) -> Array:
+def drop(dropout: nnx.Dropout, x: Array, rngs: Rngs) -> Array:
     return dropout(x, deterministic=rngs is None, rngs=rngs)
 
 
-def _keeps(operation: Any, *inputs: Any, **settings: Any) -> bool:
-    """Only results of products are kept for the backward pass, since anything else may be a whole matrix."""
-    return operation.name == "dot_general"
+def build_linear(spec: specs.Linear, dtype: DTypeLike) -> nnx.Module:
+    return Linear(spec.inputs, spec.outputs, dtype, bias=spec.bias)
 
 
-class LanguageModel(nnx.Module):
-    dtype: Any
-    """What its linear layers compute in."""
-    checkpoints_blocks = False
-    gathers_blocks = False
-    """Whether they are sharded. The backward pass then gathers each again, so none stays whole."""
+def build_norm(spec: specs.Norm, dtype: DTypeLike) -> nnx.Module:
+    if spec.kind == "rms":
+        return RMSNorm(spec.width, spec.eps)
+    # Flax's fast variance, E[x²] - E[x]², loses digits that torch's keeps.
+    return nnx.LayerNorm(spec.width, epsilon=spec.eps, use_fast_variance=False, rngs=nnx.Rngs(0))
 
-    def states(
-        self, batch: Mapping[str, Any], cache: Sequence[Any] | None = None, rngs: nnx.Rngs | None = None
-    ) -> Iterator[Array]:
-        """The outputs of the embedding and of each block. It advances the cache in place."""
-        raise NotImplementedError
 
-    def ends(self) -> tuple[Callable[[Array], Array], nnx.Linear | nnx.Embed]:
-        """The last norm, and the layer whose matrix then gives the logits."""
-        raise NotImplementedError
+def build_embedding(spec: specs.Embedding, dtype: DTypeLike) -> nnx.Module:
+    return nnx.Embed(spec.count, spec.width, rngs=nnx.Rngs(0))
 
-    def new_cache(self) -> list[Any]:
-        """What each block keeps of earlier tokens, before there are any."""
-        raise NotImplementedError
 
-    def run_block(self, block: Any, inputs: tuple[Any, ...], cache: Any, rngs: nnx.Rngs | None) -> Any:
-        """Each block draws from a key of its own, so that a second pass repeats its masks."""
+def token_indices(context: BatchContext) -> Any:
+    """Return each token's index in its row, cached tokens included. Without a cache, they are constants."""
+    return np.arange(context.length, dtype=np.int32) + context.past
 
-        def run(inputs: tuple[Any, ...], key: Array | None) -> Any:
-            whole = block
-            if self.gathers_blocks:
-                graph, state = nnx.split(block)
-                whole = nnx.merge(graph, nnx.map_state(lambda _, one: gathered(one), state))
-            return whole(*inputs, cache, None if key is None else nnx.Rngs(key))
 
-        key = None if rngs is None else rngs()
-        if self.checkpoints_blocks and cache is None:
-            return jax.checkpoint(run)(inputs, key)
-        return (jax.checkpoint(run, policy=_keeps) if self.gathers_blocks else run)(inputs, key)
-
-    def head_matrix(self) -> Array:
-        """As [ids, width]."""
-        head = self.ends()[1]
-        return head.embedding[...] if isinstance(head, nnx.Embed) else head.kernel[...].T
-
-    def logits_of(self, state: Array) -> Array:
-        x = self.ends()[0](state).reshape(-1, state.shape[-1]).astype(self.dtype)
-        return (x @ self.head_matrix().astype(self.dtype).T).reshape(*state.shape[:-1], -1)
+def position_ids(context: BatchContext) -> Any:
+    return token_indices(context)[None] if context.position_ids is None else context.position_ids

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from unified_trainer_torch.frozen import remakeable
+from unified_trainer_torch.frozen import recomputable
 from unified_trainer_torch.layers import fused
 
 Rotation = tuple[Tensor, Tensor]
@@ -47,13 +47,13 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return turned.to(x.dtype)
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`. The first factor is computed again for the backward pass, not kept."""
     if torch.compiler.is_compiling():
         return F.silu(gate) * up
     kernels = fused.kernels_for(gate)
-    function = partial(fused.Gate.apply, kernels) if kernels else _Gated.apply
-    return remakeable(function(gate, up), function, gate, up)
+    function = partial(fused.FusedGate.apply, kernels) if kernels else _Gated.apply
+    return recomputable(function(gate, up), function, gate, up)
 
 
 class _Gated(torch.autograd.Function):
@@ -77,5 +77,5 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or not (kernels := fused.kernels_for(x)):
             return super().forward(x)
-        norm, sources = partial(fused.Norm.apply, kernels, self.eps), (x.contiguous(), self.weight)
-        return remakeable(norm(*sources), norm, *sources)
+        norm, sources = partial(fused.FusedNorm.apply, kernels, self.eps), (x.contiguous(), self.weight)
+        return recomputable(norm(*sources), norm, *sources)

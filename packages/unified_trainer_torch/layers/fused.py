@@ -30,7 +30,7 @@ def attention_kernels_for(keys: Tensor) -> Library | None:
     )
 
 
-class Norm(torch.autograd.Function):
+class FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Library, eps: float, x: Tensor, weight: Tensor) -> Tensor:
         ctx.call, ctx.constants = call, (x.shape[:-1].numel(), x.shape[-1], float(eps))
@@ -47,7 +47,7 @@ class Norm(torch.autograd.Function):
         return None, None, of_x, sums.sum(0)
 
 
-class Gate(torch.autograd.Function):
+class FusedGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Library, gate: Tensor, up: Tensor) -> Tensor:
         ctx.call, gate, up = call, gate.contiguous(), up.to(gate.dtype).contiguous()
@@ -64,7 +64,7 @@ class Gate(torch.autograd.Function):
         return None, *gradients
 
 
-class Attention(torch.autograd.Function):
+class FusedAttention(torch.autograd.Function):
     """Of q, k and v as [rows, tokens, heads, head size], and the cosines and sines of a rotation or None."""
 
     @staticmethod

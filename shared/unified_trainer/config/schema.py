@@ -20,6 +20,7 @@ from pydantic.json_schema import SkipJsonSchema
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
 from unified_trainer.models import (
     DEFAULT_TYPE,
+    FAMILIES,
     AnyModelConfig,
     ModelConfig,
 )
@@ -319,12 +320,13 @@ class RunConfig(Section):
         tokenizer = info.data["data"].tokenizer
         if (sizes := TOKENIZER_SIZES.get(tokenizer)) is None:
             return model  # `resolve_tokenizer` sees to it.
-        if tokenizer != "bytes" and model.type != "rwkv7":
-            problem = f"is {model.type}, but `data.tokenizer: {tokenizer}` is for rwkv7."
+        if tokenizer not in ("bytes", model.own_tokenizer):
+            suited = [name for name, family in FAMILIES.items() if family.own_tokenizer == tokenizer]
+            problem = f"is {model.type}, but `data.tokenizer: {tokenizer}` is for {', '.join(suited)}."
             raise refuse("type", f"{problem} Change one of them.")
         if "vocab_size" not in model.model_fields_set:
             return model.model_copy(update={"vocab_size": sizes[-1]})
-        if model.vocab_size not in sizes and model.pretrained and model.type != "rwkv7":
+        if model.vocab_size not in sizes and model.pretrained and not model.own_tokenizer:
             problem = f"has {model.vocab_size:,} token ids, so `data.tokenizer: {tokenizer}` does not fit it."
             raise refuse("pretrained", f"{problem} Name the model's own tokenizer, or remove that field.")
         if model.vocab_size not in sizes:
@@ -393,9 +395,8 @@ class RunConfig(Section):
         if self.parallel.strategy == "fsdp" and not is_built_in:
             problem = f"is fsdp, which shards only built-in models, not `model.type: {self.model.type}`."
             raise refuse("parallel.strategy", f"{problem} Set it to data.")
-        if self.model.type == "rwkv7" and self.training.precision == "fp16":
-            problem = "is fp16, whose range RWKV-7's projections can exceed. Set it to bf16 or fp32."
-            raise refuse("training.precision", problem)
+        if self.model.type != "custom" and self.model.fp16_problem and self.training.precision == "fp16":
+            raise refuse("training.precision", f"is fp16, {self.model.fp16_problem}. Set it to bf16 or fp32.")
         if self.evaluation.patience is not None and self.evaluation.eval_steps is None:
             raise refuse(
                 "evaluation.patience", "has no effect without `evaluation.eval_steps`. Set that too."

@@ -1,11 +1,13 @@
 """What a language model's loss may leave out of a batch, and how much of the rest it takes at a time."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import NO_TARGET, Array, Batch
-from unified_trainer.models import ModelConfig
-from unified_trainer.models.decoder import DecoderConfig
+from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
+from unified_trainer.models.specs import Architecture
 
 _OF_TOKENS = ("input_ids", "labels", "position_ids", "segment_ids")
 
@@ -30,13 +32,13 @@ def trimmed(batch: Batch, multiple: int) -> Batch:
     return {name: array[:, :length].copy() if name in _OF_TOKENS else array for name, array in batch.items()}
 
 
-def deduplicate_prefix(batch: Batch, model: ModelConfig) -> Batch:
+def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
     """Where all documents of a row start alike, as with a system prompt, the row has that start only once.
 
     What becomes free lies at the row's end. A sliding window would miscount, since it goes by place.
     """
     length = batch["labels"].shape[1]
-    is_possible = isinstance(model, DecoderConfig) and (model.sliding_window or length) >= length
+    is_possible = all(block.mixer.can_share_prefix(length) for block in model.blocks)
     if not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
         return batch
     new = {name: array.copy() if name in _OF_TOKENS else array for name, array in batch.items()}
@@ -67,6 +69,13 @@ def with_targets(batch: Batch, multiple: int = 1) -> Batch:
     count = _rounded_up(max(1, len(labels) - int(lacks.sum())), multiple)
     places = np.argsort(lacks, kind="stable")[:count].astype(np.int32)
     return {**batch, "places": places, "targets": labels[places]}
+
+
+def with_aux_loss(loss: LossOutput, aux_loss: Any, stop_gradient: Callable[[Any], Any]) -> LossOutput:
+    """Add the gradient of the blocks' auxiliary loss, but not its value, which would enter the log."""
+    if aux_loss is None:
+        return loss
+    return loss._replace(mean=loss.mean + (aux_loss - stop_gradient(aux_loss)))
 
 
 def document_lengths(segment_ids: Array) -> list[int]:

@@ -14,11 +14,11 @@ from unified_trainer.jobs.memory import in_units
 from unified_trainer.jobs.model_loading import open_for_command
 from unified_trainer.model_io.export import SHORT_DTYPES, Export, Exporter
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
-from unified_trainer.model_io.rwkv_file import check_writable, write_rwkv_file
+from unified_trainer.model_io.rwkv_file import check_rwkv_export, export_rwkv_file
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 from unified_trainer.utils.errors import InputError, RunError, suggest, write_failure
-from unified_trainer.utils.files import atomic_file, atomic_folder
+from unified_trainer.utils.files import atomic_folder
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ def export(
         )
     saved = open_for_command(model, options)
     config = saved.config
-    if (format == "rwkv") != (config.type == "rwkv7"):
-        fitting = "rwkv" if config.type == "rwkv7" else "hf"
+    if (format == "rwkv") != (config.export_format == "rwkv"):
         raise InputError(
-            f"`--format` is {format}, but {saved.path} is {config.type}. Use `--format {fitting}`."
+            f"`--format` is {format}, but {saved.path} is {config.type}. "
+            f"Use `--format {config.export_format}`."
         )
     if format == "peft" and not config.lora:
         raise InputError(
@@ -58,13 +58,12 @@ def export(
     saved.own_tensors(ema=ema)  # What is missing or damaged is refused before a folder is made.
     job = Export(saved, out, _exact_dtype(saved, format) if dtype == "auto" else _DTYPES[dtype], ema)
     try:
-        if config.type == "rwkv7":
-            check_writable(out, config, "OUT")
+        if format == "rwkv":
+            check_rwkv_export(job)
         _check_disk(job, format)
         with _parent_folders(out):
-            if config.type == "rwkv7":
-                with atomic_file(out) as file:
-                    write_rwkv_file(file, out.suffix, config, dict(job.converted(saved.weights(ema=ema))))
+            if format == "rwkv":
+                export_rwkv_file(job)
             else:
                 write: Exporter = exporters[format].load()
                 with atomic_folder(out.resolve()) as folder:

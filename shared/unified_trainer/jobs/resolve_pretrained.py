@@ -68,11 +68,9 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             filled[name] = {**section, **own}
     if isinstance(filled["data"], Mapping) and "tokenizer" not in filled["data"] and saved.vocab_size != 256:
         problem = f"is missing: {path} has {saved.vocab_size:,} token ids and brings no tokenizer."
-        fix = (
-            "For a World model, set it to rwkv_world."
-            if saved.type == "rwkv7"
-            else "Name its folder or Hub name."
-        )
+        fix = "Name its folder or Hub name."
+        if saved.own_tokenizer:
+            fix = f"If it has its family's own vocabulary, set it to {saved.own_tokenizer}."
         raise refuse("data.tokenizer", f"{problem} {fix}")
     return filled
 

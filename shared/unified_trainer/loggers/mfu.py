@@ -36,14 +36,11 @@ def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
 
     A matrix's element costs 2 forward, 2 for its input's gradient, and 2 for its own if it trains.
     """
-    sizes = {one.name: math.prod(one.shape) for one in model.parameters() if len(one.shape) == 2}
-    inner = sum(size for name, size in sizes.items() if re.search(r"\.\d", name))
-    if model.type == "rwkv7":  # Four multiply-adds for each element of the state
-        mixing = 8 * model.width * model.head_size * model.layers
-    else:  # Scores and their sum, over the whole row, as is the custom
-        mixing = (
-            4 * model.heads * model.head_size * min(seq_len, model.sliding_window or seq_len) * model.layers
-        )
+    architecture = model.architecture()
+    inner = sum(
+        math.prod(matrix.shape) for matrix in architecture.block_parameters() if len(matrix.shape) == 2
+    )
+    mixing = sum(block.mixer.mixing_flops(seq_len) for block in architecture.blocks)
     head = 2 * model.vocab_size * model.width
     if not model.lora:
         return 3 * (2 * inner + mixing), 3 * head

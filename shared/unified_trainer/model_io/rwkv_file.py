@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,11 +12,13 @@ from safetensors import SafetensorError, safe_open
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
+from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import RWKV7Config
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.files import atomic_file
 
 FILE_VERSION = 1
 SUFFIXES = (".pth", ".safetensors")
@@ -116,7 +118,7 @@ def _config(path: Path, shapes: Mapping[str, tuple[int, ...]], settings: dict[st
         if name not in shapes or [n for n in shapes[name] if n != 1] != [n for n in shape if n != 1]:
             found = f"is {list(shapes[name])}" if name in shapes else "is missing"
             raise InputError(f"{path}: {name} {found}, but the other tensors need it as {list(shape)}.")
-    if unknown := sorted(shapes.keys() - expected.keys() - {unused.name for unused in config.value_blend(0)}):
+    if unknown := sorted(shapes.keys() - expected.keys() - config.unused_shapes().keys()):
         raise InputError(
             f"{path} has {unknown[0]}, which plain RWKV-7 lacks. This version reads no variants."
         )
@@ -137,9 +139,19 @@ def check_writable(path: Path, config: RWKV7Config, field: str) -> None:
 def write_rwkv_file(path: Path, suffix: str, config: RWKV7Config, weights: Mapping[str, Array]) -> None:
     """With the first layer's unused tensors, as zeros, for tools that load strictly."""
     dtype = weights["emb.weight"].dtype
-    tensors = {**weights, **{unused.name: np.zeros(unused.shape, dtype) for unused in config.value_blend(0)}}
+    tensors = {**weights, **{name: np.zeros(shape, dtype) for name, shape in config.unused_shapes().items()}}
     if suffix == ".pth":
         PTH_FILES.load("Writing a .pth file").write(path, tensors)
     else:
         settings = {"version": FILE_VERSION, **config.model_dump(include=set(_SETTINGS))}
         save_tensors(path, tensors, {_METADATA: json.dumps(settings)})
+
+
+def check_rwkv_export(job: Export) -> None:
+    check_writable(job.out, cast(RWKV7Config, job.saved.config), "OUT")
+
+
+def export_rwkv_file(job: Export) -> None:
+    weights = dict(job.converted(job.saved.weights(ema=job.ema)))
+    with atomic_file(job.out) as file:
+        write_rwkv_file(file, job.out.suffix, cast(RWKV7Config, job.saved.config), weights)

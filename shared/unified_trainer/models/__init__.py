@@ -1,20 +1,22 @@
-"""Each model family's settings, parameter names and shapes, and initial values."""
+"""Describes each model as plain data: its settings, its blocks, its parameters and their initial values."""
+
+from typing import get_args
 
 from unified_trainer.models.custom import CustomConfig
-from unified_trainer.models.gpt2 import GPT2Config
-from unified_trainer.models.llama import LlamaConfig
-from unified_trainer.models.rwkv7 import RWKV7Config
+from unified_trainer.models.families import DEFAULT_TYPE, GPT2Config, LlamaConfig, ModelConfig, RWKV7Config
 from unified_trainer.models.transformers import TransformersConfig
 
-ModelConfig = LlamaConfig | GPT2Config | RWKV7Config
-"""The built-in models."""
+FAMILIES: dict[str, type[ModelConfig]] = {
+    family.model_fields["type"].default: family for family in get_args(ModelConfig)
+}
+"""The settings class of each built-in family, by its `model.type`."""
 TextModelConfig = ModelConfig | TransformersConfig
-"""Those that `eval`, `generate` and `export` take."""
+"""The models that `eval`, `generate` and `export` take."""
 AnyModelConfig = TextModelConfig | CustomConfig
-DEFAULT_TYPE = "llama"
 
 __all__ = [
     "DEFAULT_TYPE",
+    "FAMILIES",
     "AnyModelConfig",
     "CustomConfig",
     "GPT2Config",

@@ -4,12 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from unified_trainer.models.family import TextModel
 from unified_trainer.models.lora import Adaptable
 from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import Count, UserPath
 
 
-class TransformersConfig(Adaptable):
+class TransformersConfig(Adaptable, TextModel):
     extrapolates: ClassVar = False
 
     type: Literal["transformers"] = "transformers"

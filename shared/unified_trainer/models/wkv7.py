@@ -17,7 +17,7 @@ chunk. A reset cuts the pairs of steps that it parts.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 CHUNK = 16
 MAX_W = 1.0
@@ -26,24 +26,27 @@ MAX_W = 1.0
 Array = Any
 Scan = Callable[[Callable[[Array, Any], tuple[Array, Any]], Array, Any], tuple[Array, Any]]
 """Like `jax.lax.scan`, over a tuple of arrays."""
-Native = TypeVar("Native")
 
 
 @dataclass
-class LayerState(Generic[Native]):
-    """The last input of each half of a block, and each head's matrix. None is zero."""
+class RecurrentState:
+    """The cache of one of RWKV-7's layers. None stands for zeros."""
 
-    att_input: Native | None = None
-    ffn_input: Native | None = None
-    matrix: Native | None = None
-    segment: Native | None = None
-    """On torch, the last token's segment id, in the first layer's state."""
+    last_input: Array | None = None
+    matrix: Array | None = None
+    """The time mix's state S, as [rows, heads, head size, head size]."""
+
+
+def token_shift(xp: Any, x: Array, before: Array | None, reset: Array | None) -> Array:
+    """Return each token's predecessor minus itself. `before` precedes the first, and a reset gives zero."""
+    previous = xp.concatenate([xp.zeros_like(x[:, :1]) if before is None else before, x[:, :-1]], 1)
+    return (previous if reset is None else xp.where(reset[..., None], 0, previous)) - x
 
 
 def chunked_wkv7(
     xp: Any, scan: Scan, steps: Array, inputs: Sequence[Array], state: Array, reset: Array | None
 ) -> tuple[Array, Array]:
-    """y and the last state. `xp` is the framework's array module, and `steps` its `arange(CHUNK)`.
+    """Return y and the last state. `xp` is the framework's array module, and `steps` its `arange(CHUNK)`.
 
     `inputs` are r, w, k, v, a and b, as [rows, tokens, heads, head size] and of the state's type.
     `reset` is [rows, tokens], and true where a step starts from a zero state.
@@ -72,8 +75,8 @@ def chunked_wkv7(
     inverse = _invert(ab, steps)
 
     def advance(state: Array, chunk: Sequence[Array]) -> tuple[Array, tuple[Array, Array]]:
-        r, a, u_own, b, k, v, decay = chunk
-        u = a @ _t(state) + u_own
+        r, a, u_local, b, k, v, decay = chunk
+        u = a @ _t(state) + u_local
         return state * decay + _t(u) @ b + _t(v) @ k, (r @ _t(state), u)
 
     state, (y, u) = scan(advance, state, (r, inverse @ a, inverse @ ak @ v, b, k, v, decay))
@@ -82,7 +85,7 @@ def chunked_wkv7(
 
 
 def scan_by_loop(stack: Callable[[list[Array]], Array], unstack: Callable[[Array], Sequence[Array]]) -> Scan:
-    """For a framework that has no scan of its own."""
+    """Return a scan for a framework that has none of its own."""
 
     def scan(advance: Callable[..., Any], state: Array, chunks: Sequence[Array]) -> tuple[Array, Any]:
         outputs = []
@@ -95,7 +98,7 @@ def scan_by_loop(stack: Callable[[list[Array]], Array], unstack: Callable[[Array
 
 
 def _in_chunks(xp: Any, x: Array) -> Array:
-    """As [chunks, rows, heads, CHUNK, head size]. The zeros at the end leave the state as it is."""
+    """Reshape to [chunks, rows, heads, CHUNK, head size]. The padding leaves the state as it is."""
     rows, tokens, heads, size = x.shape
     if tokens % CHUNK:
         x = xp.concatenate(
@@ -105,7 +108,7 @@ def _in_chunks(xp: Any, x: Array) -> Array:
 
 
 def _invert(lower: Array, steps: Array) -> Array:
-    """(I - lower)^-1, in blocks that double. A power series would cancel badly where keys repeat."""
+    """Return (I - lower)^-1, in blocks that double. A power series would cancel badly where keys repeat."""
     apart = steps[:, None] ^ steps
     inverse = (apart == 0) + lower * (apart == 1)
     for level in range(1, CHUNK.bit_length() - 1):

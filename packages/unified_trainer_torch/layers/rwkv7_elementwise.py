@@ -1,6 +1,6 @@
 """RWKV-7's element-wise stretches, as plain formulas. Sequences are [rows, tokens, width].
 
-On a CPU, `fused.py` replaces each with one kernel. On a GPU, `torch.compile` fuses them.
+On a CPU, `rwkv7_fused.py` replaces each with one kernel. On a GPU, `torch.compile` fuses them.
 """
 
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from unified_trainer.models.wkv7 import token_shift
 
 
 class Elementwise:
@@ -18,12 +20,11 @@ class Elementwise:
         return x.unflatten(-1, (-1, self.head_size))
 
     def mix(
-        self, x: Tensor, before: Tensor | None, reset: Tensor | None, *shares: Tensor
+        self, x: Tensor, before: Tensor | None, reset: Tensor | None, *ratios: Tensor
     ) -> Sequence[Tensor]:
         """Blends of each token with the one before it. `before` precedes the first, and None is zero."""
-        previous = torch.cat([torch.zeros_like(x[:, :1]) if before is None else before, x[:, :-1]], 1)
-        change = (previous if reset is None else previous.masked_fill(reset[..., None], 0)) - x
-        return [torch.addcmul(x, share, change) for share in shares]
+        change = token_shift(torch, x, before, reset)
+        return [torch.addcmul(x, ratio, change) for ratio in ratios]
 
     def keys(
         self, key: Tensor, decay: Tensor, rate: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor

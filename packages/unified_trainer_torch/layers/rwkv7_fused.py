@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from unified_trainer_torch.kernels.native import CPU_TYPES, Library, cpu_kernels
-from unified_trainer_torch.rwkv.elementwise import Elementwise
+from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
 from unified_trainer_torch.rwkv.paths import chosen_path
 
 _BLOCK, _MAX_MIXES = 32, 6
@@ -31,11 +31,11 @@ class Fused(Elementwise):
         self._call = cpu_kernels(head_size, dtype)
 
     def mix(
-        self, x: Tensor, before: Tensor | None, reset: Tensor | None, *shares: Tensor
+        self, x: Tensor, before: Tensor | None, reset: Tensor | None, *ratios: Tensor
     ) -> Sequence[Tensor]:
         if before is not None:
-            return super().mix(x, before, reset, *shares)
-        return _Mix.apply(self._call, self._dtype, x.contiguous(), reset, *_laid_out(torch.float32, shares))
+            return super().mix(x, before, reset, *ratios)
+        return _Mix.apply(self._call, self._dtype, x.contiguous(), reset, *_laid_out(torch.float32, ratios))
 
     def keys(self, key: Tensor, decay: Tensor, rate: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
         return self._stretch("keys", [], [key, decay, rate], parameters, [torch.float32] + [self._dtype] * 3)
@@ -109,21 +109,21 @@ class _Stretch(torch.autograd.Function):
 class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Library, dtype: torch.dtype, x: Tensor, reset: Tensor | None, *shares: Tensor
+        ctx: Any, call: Library, dtype: torch.dtype, x: Tensor, reset: Tensor | None, *ratios: Tensor
     ) -> tuple[Tensor, ...]:
-        mixes = tuple(torch.empty_like(x, dtype=dtype) for _ in shares)
-        call("mix_forward", *x.shape, x, reset, *_padded(shares), *_padded(mixes))
-        ctx.save_for_backward(x, reset, *shares)
+        mixes = tuple(torch.empty_like(x, dtype=dtype) for _ in ratios)
+        call("mix_forward", *x.shape, x, reset, *_padded(ratios), *_padded(mixes))
+        ctx.save_for_backward(x, reset, *ratios)
         ctx.call = call
         return mixes
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, reset, *shares = ctx.saved_tensors
+        x, reset, *ratios = ctx.saved_tensors
         given, dx, sums = [x.contiguous() for x in upstream], torch.empty_like(x), _sums(x, _MAX_MIXES)
-        ctx.call("mix_backward", *x.shape, x, reset, *_padded(shares), *_padded(given), dx, sums)
-        return None, None, dx, None, *_totals(sums, shares)
+        ctx.call("mix_backward", *x.shape, x, reset, *_padded(ratios), *_padded(given), dx, sums)
+        return None, None, dx, None, *_totals(sums, ratios)
 
 
 class _SquaredRelu(torch.autograd.Function):

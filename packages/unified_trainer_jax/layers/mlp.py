@@ -1,0 +1,23 @@
+"""The feed-forward layer of a transformer."""
+
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from unified_trainer.models import specs
+from unified_trainer_jax.layers.base import Layer, Linear, Rngs, build_linear
+
+
+class MLP(Layer):
+    gate_proj: Linear
+
+    def __init__(self, spec: specs.MLP, dtype: DTypeLike) -> None:
+        self.spec = spec
+        for projection in spec.projections():
+            setattr(self, projection.name, build_linear(projection, dtype))
+
+    def __call__(self, x: Array, inputs: None, cache: None, rngs: Rngs) -> tuple[Array, None]:
+        up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
+        if self.spec.gated:
+            return down(nnx.silu(self.gate_proj(x, rngs)) * up(x, rngs), rngs), None
+        return down(nnx.gelu(up(x, rngs), approximate=True), rngs), None

@@ -1,0 +1,21 @@
+"""The feed-forward layer of a transformer."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from unified_trainer.models import specs
+from unified_trainer_mlx.layers.base import Layer, build_linear
+
+
+class MLP(Layer):
+    def __init__(self, spec: specs.MLP, dtype: mx.Dtype) -> None:
+        super().__init__()
+        self.spec = spec
+        for projection in spec.projections():
+            self[projection.name] = build_linear(projection, dtype)
+
+    def __call__(self, x: mx.array, inputs: None, cache: None) -> tuple[mx.array, None]:
+        up, down = self[self.spec.up_name], self[self.spec.down_name]
+        if self.spec.gated:
+            return down(nn.silu(self.gate_proj(x)) * up(x)), None
+        return down(nn.gelu_approx(up(x))), None

@@ -1,0 +1,24 @@
+"""The feed-forward layer of a transformer."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from unified_trainer.models import specs
+from unified_trainer_torch.layers.base import Layer, build_linear
+from unified_trainer_torch.layers.elementwise import swiglu
+
+
+class MLP(Layer):
+    gate_proj: nn.Module
+
+    def __init__(self, spec: specs.MLP) -> None:
+        super().__init__()
+        self.spec = spec
+        for projection in spec.projections():
+            self.add_module(projection.name, build_linear(projection))
+
+    def forward(self, x: Tensor, inputs: None, cache: None) -> tuple[Tensor, None]:
+        up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
+        if self.spec.gated:
+            return down(swiglu(self.gate_proj(x), up(x))), None
+        return down(F.gelu(up(x), approximate="tanh")), None

@@ -1,0 +1,122 @@
+"""The base classes of a model family: the settings that all share, and what generic code may ask of one."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from unified_trainer.models.hf_format import HfFormat
+from unified_trainer.models.lora import Adaptable, Layers
+from unified_trainer.models.parameter import Parameter
+from unified_trainer.models.specs import Architecture
+from unified_trainer.schema.section import Section, refuse
+from unified_trainer.schema.types import Count, Probability, UserPath
+from unified_trainer.utils.errors import InputError
+
+
+class TextModel(Section):
+    """What differs between models of text, apart from their layers."""
+
+    export_format: ClassVar[str] = "hf"
+    """The `export --format` that writes the whole model."""
+    own_tokenizer: ClassVar[str | None] = None
+    """A built-in `data.tokenizer` that only this family can use."""
+    fp16_problem: ClassVar[str | None] = None
+    """Why it cannot compute in fp16, as a clause that follows that word."""
+
+
+class FamilyConfig(TextModel):
+    """The settings of a built-in model. A family adds its own, and describes its `architecture`."""
+
+    type: str
+    pretrained: UserPath | None = None
+    """Start with a model of the Hub, a folder, a PEFT adapter, a run or an RWKV-7 file. The type, sizes and
+    tokenizer follow from it. `optimizer.learning_rate` defaults to 2e-5, or 2e-4 with LoRA."""
+    layers: Count
+    """The number of blocks."""
+    width: Count
+    """The size of the residual stream."""
+    dropout: Probability = 0.0
+    """Dropout on the embeddings, and on each output that a block adds to the residual stream."""
+
+    def architecture(self) -> Architecture:
+        raise NotImplementedError
+
+    def parameters(self) -> list[Parameter]:
+        """Return the parameters in the order of the forward pass, without adapters or a tied head."""
+        return self.architecture().parameters()
+
+    def trained(self) -> list[Parameter]:
+        return self.parameters()
+
+
+class DecoderConfig(Adaptable, FamilyConfig):
+    """A decoder-only transformer. It can take LoRA, and is read and written in Transformers' format."""
+
+    hf_formats: ClassVar[Mapping[str, HfFormat]]
+    """The formats that it reads, by their `model_type`."""
+
+    heads: Count
+    """Attention heads."""
+    vocab_size: Count = 256
+    """The number of token ids. By default, the tokenizer's."""
+    context_length: Count = Field(default_factory=lambda: 128)
+    """The most tokens that the model sees at once. By default, `data.seq_len`."""
+
+    @property
+    def extrapolates(self) -> bool:
+        """True if the model can compute positions beyond `context_length` at all."""
+        return self.architecture().position_embedding is None
+
+    def linear_layers(self) -> Layers:
+        """Return the linear layers of the blocks, which LoRA can adapt."""
+        parameters = self.architecture().block_parameters()
+        return {
+            matrix.name.removesuffix(".weight"): matrix.shape
+            for matrix in parameters
+            if len(matrix.shape) == 2
+        }
+
+    def trained(self) -> list[Parameter]:
+        return self.lora.parameters(self.linear_layers()) if self.lora else self.parameters()
+
+    @property
+    def hf_type(self) -> str:
+        return self.type
+
+    @property
+    def hf_format(self) -> HfFormat:
+        return self.hf_formats[self.hf_type]
+
+    @classmethod
+    def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields that a `config.json` gives, unchecked. Raises `UnsupportedSetting`."""
+        return cls.hf_formats[settings["model_type"]].read_fields(settings)
+
+    def to_hf(self) -> dict[str, Any]:
+        """Return the model's `config.json`."""
+        settings = {"model_type": self.hf_type, "architectures": [self.hf_format.class_name]}
+        return settings | {key: getattr(self, field) for field, key in self.hf_format.keys.items()}
+
+    def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+        """Finish a base's `config.json` into which the keys `changed` have been written.
+
+        A family adds the older keys that mlx-lm and Transformers 4 need, and updates their newer twins.
+        """
+        return settings
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        try:
+            if self.lora:
+                self.trained()
+        except InputError as error:
+            field, _, problem = str(error).removeprefix("`model.").partition("` ")
+            raise refuse(field, problem) from None
+        return self
+
+    def _check_heads_divide(self) -> None:
+        if self.width % self.heads:
+            problem = f"is {self.heads}, which does not divide `model.width`, {self.width}."
+            wider = self.width + -self.width % self.heads
+            raise refuse("heads", f"{problem} Change it, or set the width to {wider}.")

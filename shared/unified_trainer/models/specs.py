@@ -1,0 +1,217 @@
+"""A model's layers and blocks as plain data. Each backend builds a native module from each of these.
+
+A layer's `name` is that of its module within its parent, so the tensors get their upstream names.
+"""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, Protocol
+
+from unified_trainer.models.parameter import Initializer, Parameter
+from unified_trainer.models.rope import Rope
+
+INIT_STD = 0.02
+
+
+class Layer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def parameters(self) -> list[Parameter]:
+        """Return the parameters in the order of the forward pass, named relative to this layer."""
+
+
+class FeedForward(Layer, Protocol):
+    def saved_activations(self) -> float:
+        """Return how many arrays of the residual stream's size it keeps for the backward pass."""
+
+
+class Mixer(FeedForward, Protocol):
+    """A layer through which tokens see each other."""
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Return the forward operations for each token, beyond those of its matrices."""
+
+    def can_share_prefix(self, seq_len: int) -> bool:
+        """Return whether the documents of a row can all read one copy of their common start."""
+
+
+def parameters_of(*layers: Layer | None, within: str = "") -> list[Parameter]:
+    """Return the parameters of these layers, each under its layer's name and the path `within`."""
+    return [
+        replace(parameter, name=f"{within}.{layer.name}.{parameter.name}".removeprefix("."))
+        for layer in layers
+        if layer is not None
+        for parameter in layer.parameters()
+    ]
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    inputs: int
+    outputs: int
+    bias: bool = False
+    std: float = INIT_STD
+    initializer: Initializer | None = None
+
+    def parameters(self) -> list[Parameter]:
+        weight = Parameter("weight", (self.outputs, self.inputs), std=self.std, initializer=self.initializer)
+        return [weight, Parameter("bias", (self.outputs,))] if self.bias else [weight]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    name: str
+    count: int
+    width: int
+    std: float = INIT_STD
+    initializer: Initializer | None = None
+
+    def parameters(self) -> list[Parameter]:
+        return [Parameter("weight", (self.count, self.width), std=self.std, initializer=self.initializer)]
+
+
+@dataclass(frozen=True)
+class Norm:
+    name: str
+    width: int
+    eps: float
+    kind: Literal["rms", "layer"] = "rms"
+    initial_scale: float = 1.0
+
+    def parameters(self) -> list[Parameter]:
+        weight = Parameter("weight", (self.width,), mean=self.initial_scale)
+        return [weight] if self.kind == "rms" else [weight, Parameter("bias", (self.width,))]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal self-attention, in which a group of query heads may share one head of keys and values."""
+
+    name: str
+    width: int
+    _: KW_ONLY
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope | None = None
+    window: int | None = None
+    """How many tokens each one sees, itself included. None is all before it."""
+    qk_norm_eps: float | None = None
+    """If set, each head's queries and keys go through an RMS norm."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    output_std: float = INIT_STD
+    fused_name: str | None = None
+    """If set, one projection of this name gives the queries, keys and values."""
+    output_name: str = "o_proj"
+
+    def projections(self) -> list[Linear]:
+        """Return the projections into the heads, and then the one out of them."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        if self.fused_name:
+            sizes = {self.fused_name: sum(sizes.values())}
+        inputs = [Linear(name, self.width, size, self.qkv_bias) for name, size in sizes.items()]
+        return [*inputs, Linear(self.output_name, queries, self.width, self.output_bias, self.output_std)]
+
+    def norms(self) -> list[Norm]:
+        if self.qk_norm_eps is None:
+            return []
+        return [Norm(name, self.head_size, self.qk_norm_eps) for name in ("q_norm", "k_norm")]
+
+    def parameters(self) -> list[Parameter]:
+        *inputs, output = self.projections()
+        return parameters_of(*inputs, *self.norms(), output)
+
+    def saved_activations(self) -> float:
+        return 9
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Count the scores and their weighted sum over the whole window, as is the custom."""
+        return 4 * self.heads * self.head_size * min(seq_len, self.window or seq_len)
+
+    def can_share_prefix(self, seq_len: int) -> bool:
+        return self.window is None or self.window >= seq_len  # A window would count other documents' tokens.
+
+
+@dataclass(frozen=True)
+class MLP:
+    """`down(gelu(up(x)))`, or if it is `gated`, `down(silu(gate(x)) * up(x))`."""
+
+    name: str
+    width: int
+    inner_width: int
+    _: KW_ONLY
+    gated: bool
+    bias: bool = False
+    down_std: float = INIT_STD
+    up_name: str = "up_proj"
+    down_name: str = "down_proj"
+
+    def projections(self) -> list[Linear]:
+        names = ["gate_proj", self.up_name] if self.gated else [self.up_name]
+        inputs = [Linear(name, self.width, self.inner_width, self.bias) for name in names]
+        return [*inputs, Linear(self.down_name, self.inner_width, self.width, self.bias, self.down_std)]
+
+    def parameters(self) -> list[Parameter]:
+        return parameters_of(*self.projections())
+
+    def saved_activations(self) -> float:
+        return 3 * self.inner_width / self.width
+
+
+@dataclass(frozen=True)
+class Block:
+    """`x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`."""
+
+    mixer_norm: Norm
+    mixer: Mixer
+    ffn_norm: Norm
+    ffn: FeedForward
+    embedding_norm: Norm | None = None
+    """A norm of the embeddings whose tensors lie in this block, the first. It runs before the block."""
+
+    def layers(self) -> list[Layer]:
+        layers = (self.embedding_norm, self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)
+        return [layer for layer in layers if layer is not None]
+
+    def layer_names(self) -> tuple[str, ...]:
+        """Return the names of the four layers that the block runs, in order."""
+        return self.mixer_norm.name, self.mixer.name, self.ffn_norm.name, self.ffn.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A whole language model: embeddings, a stack of blocks, a last norm and the head."""
+
+    body_name: str
+    """The module that holds all but the head. If it is empty, the model holds them itself."""
+    embedding: Embedding
+    position_embedding: Embedding | None = None
+    blocks_name: str
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+    head: Linear | None
+    """None ties the head to the embedding."""
+    dropout: float
+
+    def block_parameters(self) -> list[Parameter]:
+        path = f"{self.body_name}.{self.blocks_name}"
+        return [
+            parameter
+            for index, block in enumerate(self.blocks)
+            for parameter in parameters_of(*block.layers(), within=f"{path}.{index}")
+        ]
+
+    def parameters(self) -> list[Parameter]:
+        return [
+            *parameters_of(self.embedding, self.position_embedding, within=self.body_name),
+            *self.block_parameters(),
+            *parameters_of(self.final_norm, within=self.body_name),
+            *parameters_of(self.head),
+        ]
+
+    def output_names(self) -> list[str]:
+        """Return the names of `LanguageEngine.outputs`, in order."""
+        return ["embedding", *(f"block {index}" for index in range(len(self.blocks))), "logits"]
