@@ -56,6 +56,9 @@ class LlamaLikeConfig(DecoderConfig):
     rope_theta: Positive = 10000.0
     """The base of the rotary position embedding."""
     rope_scaling: RopeScaling | None = None
+    sliding_window: Count | None = None
+    """How many tokens each one sees, itself included, in `variant: mistral` and in SmolLM3's `nope_layers`.
+    Null is all before it."""
     attention_bias: bool = False
     """The four layers of attention have biases. The variants `mistral` and `qwen2` lack this."""
     mlp_bias: bool = False
@@ -122,8 +125,9 @@ class LlamaLikeConfig(DecoderConfig):
         return super().to_hf() | {"hidden_act": "silu", "rope_scaling": scaling}
 
     def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-        theta, scaling = {"rope_theta": self.rope_theta}, self.to_hf()["rope_scaling"]
-        if {"model_type", "sliding_window"}.intersection(changed):
+        written = self.to_hf()
+        theta, scaling = {"rope_theta": self.rope_theta}, written["rope_scaling"]
+        if {"model_type", "sliding_window"}.intersection(changed) and "layer_types" not in written:
             settings.pop("layer_types", None)  # It follows from these.
         if {"rope_theta", "rope_scaling", "max_position_embeddings"}.intersection(changed):
             settings |= theta | {"rope_scaling": scaling}
@@ -136,7 +140,9 @@ class LlamaLikeConfig(DecoderConfig):
         return settings
 
 
-class LlamaConfig(LlamaLikeConfig):
+class _Variants(DecoderConfig):
+    """The models that Transformers has a class for, but that differ from Llama only in options."""
+
     hf_formats: ClassVar = {
         "llama": llama_format("LlamaForCausalLM", "attention_bias", "mlp_bias", context=2048),
         "mistral": llama_format(
@@ -148,17 +154,18 @@ class LlamaConfig(LlamaLikeConfig):
         ),
     }
 
-    type: Literal["llama"] = "llama"
-    """The model family."""
     variant: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
     """Its type in Transformers. `qwen2` adds biases to queries, keys and values, and `qwen3` norms each
     head's queries and keys."""
-    sliding_window: Count | None = None
-    """For `mistral`: how many tokens each one sees, itself included. Null is all before it."""
 
     @property
     def hf_type(self) -> str:
         return self.variant
+
+
+class LlamaConfig(LlamaLikeConfig, _Variants):
+    type: Literal["llama"] = "llama"
+    """The model family."""
 
     @model_validator(mode="after")
     def _check_variant(self) -> Self:
