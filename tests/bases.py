@@ -41,6 +41,7 @@ BASES = {
     "mistral": ("mistral", torch.float16, {**_GATED, "sliding_window": 5, "head_dim": 6}),
     "qwen2": ("qwen2", torch.float32, {**_GATED, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", torch.bfloat16, {**_GATED, "head_dim": 12}),
+    "smollm3": ("smollm3", torch.bfloat16, {**_GATED, "no_rope_layers": [1, 0], "pad_token_id": None}),
     "gpt2": ("gpt2", torch.float32, _NO_DROPOUT),
     "gpt2-untied": ("gpt2", torch.bfloat16, {**_NO_DROPOUT, "tie_word_embeddings": False, "n_inner": 40}),
 }

@@ -2,11 +2,30 @@
 
 import torch
 from torch.nn import functional as F
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from unified_trainer.data.order import Position
 from unified_trainer.jobs.run_data import open_data
+
+
+def _llama(model):
+    rope = {"rope_type": "default", "rope_theta": model.rope_theta}
+    sizes = {"intermediate_size": model.ffn_width, "num_key_value_heads": model.kv_heads}
+    return sizes | {"rms_norm_eps": model.norm_eps, "rope_parameters": rope}
+
+
+def _smollm3(model):
+    window = {"use_sliding_window": bool(model.sliding_window), "sliding_window": model.sliding_window}
+    has_rope = model.nope_layers and [int(index not in model.nope_layers) for index in range(model.layers)]
+    return _llama(model) | window | {"no_rope_layers": has_rope, "pad_token_id": None}
+
+
+_SETTINGS = {
+    "llama": _llama,
+    "smollm3": _smollm3,
+    "gpt2": lambda model: {"n_inner": model.ffn_width, "layer_norm_epsilon": model.norm_eps},
+}
 
 
 def transformers_model(model, weights):
@@ -18,16 +37,8 @@ def transformers_model(model, weights):
         "num_attention_heads": model.heads,
     }
     shared |= {"max_position_embeddings": model.context_length, "bos_token_id": None, "eos_token_id": None}
-    if model.type == "llama":
-        rope = {"rope_type": "default", "rope_theta": model.rope_theta}
-        own = {"intermediate_size": model.ffn_width, "num_key_value_heads": model.kv_heads}
-        built = LlamaForCausalLM(
-            LlamaConfig(**shared, **own, rms_norm_eps=model.norm_eps, rope_parameters=rope)
-        )
-    else:
-        built = GPT2LMHeadModel(
-            GPT2Config(**shared, n_inner=model.ffn_width, layer_norm_epsilon=model.norm_eps)
-        )
+    config = AutoConfig.for_model(model.type, **shared, **_SETTINGS[model.type](model))
+    built = AutoModelForCausalLM.from_config(config)
     assert set(weights) == {name for name, _ in built.named_parameters()}
     for name, parameter in built.named_parameters():
         parameter.data.copy_(as_linear(built, name, torch.from_numpy(weights[name])))

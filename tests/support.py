@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from unified_trainer import load_config, train
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.models import GPT2Config, LlamaConfig
+from unified_trainer.models import FAMILIES, GPT2Config, LlamaConfig
 from unified_trainer.plugins.backends import find_backend
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,13 +26,19 @@ DEADLINE = 300
 TIMINGS = ("tokens_per_second", "data_wait", "mfu")
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context_length": 16}
 MODELS = {
-    "llama": LlamaConfig(**SIZES),
+    **{
+        name: family(**{key: SIZES[key] for key in SIZES.keys() & family.model_fields})
+        for name, family in FAMILIES.items()
+    },
     "llama-grouped-tied": LlamaConfig(
         **SIZES, kv_heads=2, tie_embeddings=True, rope_theta=500, norm_eps=1e-3
     ),
-    "gpt2": GPT2Config(**SIZES),
     "gpt2-untied": GPT2Config(**SIZES, tie_embeddings=False, ffn_width=48, norm_eps=1e-3),
+    "smollm3-unlike": FAMILIES["smollm3"](
+        **SIZES, kv_heads=2, rope_theta=500, nope_layers=[0], sliding_window=5
+    ),
 }
+"""Every registered family under its `model.type`, and some with options."""
 
 TINY = """\
 model: {layers: 1, width: 16, heads: 2}

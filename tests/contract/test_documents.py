@@ -4,17 +4,17 @@ import pytest
 
 from documents import texts, write_jsonl
 from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.models import FAMILIES
 
 WORDS = ["the loom", "weaves a long red thread at dawn.", "a", "red", "at dawn the", "long", "thread"]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "rwkv7"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_document_scores_the_same_packed_as_alone(runs, family):
     path = texts(runs.folder / "a.jsonl", *WORDS)
-    sizes = ["model={type: rwkv7, width: 32, heads: 1}"] if family == "rwkv7" else [f"model.type={family}"]
     settings = (
         f"data.train={path}",
-        *sizes,
+        f"model={{type: {family}, width: 32, heads: 1}}",
         "training.max_steps=3",
         "training.batch_size=8",
         "optimizer.learning_rate=0.05",

@@ -7,13 +7,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 from support import MODELS, cross_entropy, language_engine, lively_weights, random_batch
+from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.generate import sample
+from unified_trainer.models import FAMILIES
 
 
-@pytest.fixture(params=["llama-grouped-tied", "gpt2"], scope="module")
+@pytest.fixture(params=[*FAMILIES, "llama-grouped-tied", "smollm3-unlike"], scope="module")
 def model(request):
     return MODELS[request.param]
 
@@ -71,8 +73,13 @@ def test_greedy_sampling_goes_on_past_the_context(engine):
         assert logits.argmax(-1)[first_sampled:].tolist() == tokens[start + first_sampled + 1 : end + 1]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
 def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, model, precision, tolerance):
+    """bf16 rounds each product's inputs by up to 2^-8 and fp16 by 2^-11. This allows ten times that."""
+    if precision == "fp16" and model.fp16_problem:
+        with pytest.raises(ValueError, match="is fp16"):
+            RunConfig(output_dir="run", model=model, data={"train": "a.txt"}, training={"precision": "fp16"})
+        return
     mixed = language_engine(backend, model, replace(Recipe.for_inference(model), precision=precision))
     exact, rounded = (list(one.outputs(random_batch()).values()) for one in (engine, mixed))
     assert np.array_equal(exact[0], rounded[0])

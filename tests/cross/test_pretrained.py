@@ -103,6 +103,10 @@ _SLIDING = {"use_sliding_window": True, "sliding_window": 4, "layer_types": None
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 4, "layer_types": None, "max_window_layers": 0}),
         ("qwen2", {**_SLIDING, "max_window_layers": 70}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 1}),
+        ("smollm3", {"no_rope_layers": None, "sliding_window": 4, "rope_parameters": None}),
+        ("smollm3", _SLIDING),
+        ("smollm3", {**_SLIDING, "layer_types": ["full_attention"] * 2}),
         ("gpt2", {"activation_function": "gelu_pytorch_tanh", "reorder_and_upcast_attn": True}),
     ],
 )
@@ -129,12 +133,22 @@ def test_other_spellings_mean_what_they_do_to_transformers(bases, tmp_path, name
         ("qwen2", {"layer_types": 2}, "`layer_types`: 2"),
         ("qwen3", {"tie_word_embeddings": True}, "`lm_head.weight` of its own"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types`"),
+        ("smollm3", {**_SLIDING, "layer_types": ["sliding_attention"] * 2}, "`layer_types`"),
+        ("smollm3", {"no_rope_layers": [1]}, "`no_rope_layers`"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "`scale_attn_by_inverse_layer_idx`: True"),
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(bases, tunes, name, settings, cause):
     with pytest.raises(InputError, match=cause):
         tunes.train("run", f"model.pretrained={bases.copy(name, tunes.folder / 'base', **settings)}")
+
+
+def test_a_command_falls_to_transformers_for_a_setting_that_we_lack(bases, tmp_path, caplog):
+    yarn = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 32}
+    base = bases.copy("smollm3", tmp_path / "base", rope_parameters=yarn)
+    with caplog.at_level("INFO", "unified_trainer"):
+        assert_allclose(our_logits(base), their_logits(in_transformers(base)), **CLOSE)
+    assert "'yarn'), so Transformers builds it" in caplog.text
 
 
 def _pickle(base, shard):

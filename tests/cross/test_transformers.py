@@ -24,7 +24,7 @@ from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.export_format == "hf"])
 def test_logits_and_gradients(backend, name):
     """1e-4 of the largest magnitude leaves room for rounding, and none for a wrong epsilon or GELU."""
     model, batch = MODELS[name], random_batch()
@@ -63,8 +63,9 @@ def test_the_frozen_losses_are_those_of_a_plain_loop(monkeypatch):
         ("model.tie_embeddings=true",),
         ("model.type=gpt2", "model.norm_eps=0.01", "model.dropout=0.1"),
         ("model.type=gpt2", "model.tie_embeddings=false", "model.ffn_width=16"),
+        ("model.type=smollm3", "model.layers=4", "model.rope_theta=50"),
     ],
-    ids=["llama", "llama-tied", "gpt2", "gpt2-untied"],
+    ids=["llama", "llama-tied", "gpt2", "gpt2-untied", "smollm3"],
 )
 def test_an_export_gives_the_loss_that_eval_prints(runs, settings):
     runs.train("run", "backend=torch", "training.max_steps=40", *settings)

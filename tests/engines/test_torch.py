@@ -63,7 +63,9 @@ def always_fast(monkeypatch):
 @pytest.mark.parametrize("name", ["llama-grouped-tied", "gpt2", "rwkv7"])
 @pytest.mark.parametrize("built_in", [False, pytest.param(True, marks=needs_compiler)])
 def test_the_fast_product_changes_only_rounding(name, built_in, request, monkeypatch):
-    engine = language_engine("torch", MODELS.get(name) or RWKV7Config(layers=2, width=32, head_size=32))
+    engine = language_engine(
+        "torch", RWKV7Config(layers=2, width=32, head_size=32) if name == "rwkv7" else MODELS[name]
+    )
     engine._is_built_in = built_in
     monkeypatch.setenv("UNIFIED_TRAINER_FAST_MATMUL", "0")
     assert "is off" in cpu_matmul.describe_cpu_matmul()
