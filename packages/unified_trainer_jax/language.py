@@ -30,9 +30,10 @@ def next_token_loss(
     train: bool,
 ) -> LossOutput:
     *_, (hidden, _, aux_loss) = model.hidden_states(batch, rngs=nnx.Rngs(key) if train else None)
-    norm, head = model.norm_and_head()
+    norm, _ = model.norm_and_head()
+    labels, head = batch["labels"].ravel(), model.head_matrix()
     hidden = norm(hidden).reshape(-1, hidden.shape[-1])
-    loss = chunked_loss(hidden, batch["labels"].ravel(), head, model.dtype, chunk_tokens, trains=head_trains)
+    loss = chunked_loss(hidden, labels, head, model.dtype, chunk_tokens, trains=head_trains)
     return with_aux_loss(loss, aux_loss, jax.lax.stop_gradient)
 
 

@@ -66,7 +66,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         loss = chunked_loss(
             hidden,
             batch["targets"],
-            head,
+            head.weight,
             self._chunk_tokens,
             training=training,
             head_trains=self._head_trains,

@@ -45,7 +45,7 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=best_device().type == "cpu")
         super().__init__(build_model(config), partial(next_token_loss, chunk_tokens), recipe)
         if recipe.activation_checkpointing:
-            self.model.run_block = partial(checkpoint, **self._checkpointing())
+            self.model.checkpoint = partial(checkpoint, **self._checkpointing())
 
     def _place(self) -> dict[str, Tensor]:
         return model_tensors(self.model.to_empty(device=self.device))

@@ -30,7 +30,8 @@ class ShardedEngine(TorchLanguageEngine):
             if isinstance(layer, FrozenLayer):
                 layer.keep_as_parameter()
         # The embedding's norm lies in the first block but runs before it, so it is gathered by itself.
-        for unit in (self.model.embedding_norm(), *self.model.block_list(), self.objective):
+        *_, embedding_norm = self.model.embeddings()
+        for unit in (embedding_norm, *self.model.block_list(), self.objective):
             if unit is not None:
                 fully_shard(unit, mesh=self._mesh)
         self._whole = cast(dict[str, DTensor], model_tensors(self.model.to_empty(device=self.device)))

@@ -29,7 +29,7 @@ PACKAGES = (
 INTERNAL = {
     *("check", "from_dict", "label", "max_seconds", "names", "plain", "refuse", "refuse_unused", "roles"),
     *("fold_columns", "with_values", "check_best_metric"),
-    *("ends", "last_state", "logits_of", "run_block", "states"),
+    *("block_list", "body", "embeddings", "hidden_states", "last_output", "norm_and_head", "to_logits"),
 }
 """Members of the configs, and of `RWKV7`, that are there for the project's other modules."""
 

@@ -1,6 +1,6 @@
 """Builds a language model from its `Architecture`. The modules get their upstream names."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, rwkv7_specs, specs
 from unified_trainer.models.forward import BatchContext, BlockOutput, ModelCache, PerLayer
 from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.modules import BlockMixin, ModelMixin, add_layers
 from unified_trainer_jax.distributed import all_gather
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
@@ -41,40 +42,28 @@ _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 jax.tree_util.register_dataclass(ModelCache)
 
 
-def _add_layers(parent: nnx.Module, dtype: DTypeLike, *layers: specs.Layer | None) -> None:
-    for spec in filter(None, layers):
-        setattr(parent, spec.name, BUILDERS[type(spec)](spec, dtype))
+def _builder(dtype: DTypeLike) -> Callable[[specs.Layer], nnx.Module]:
+    return lambda spec: BUILDERS[type(spec)](spec, dtype)
 
 
-class Block(nnx.Module):
+class Block(BlockMixin, nnx.Module):
     def __init__(self, spec: specs.Block, dropout: float, dtype: DTypeLike) -> None:
         self.spec = spec
-        _add_layers(self, dtype, *spec.layers())
+        add_layers(self, _builder(dtype), *spec.layers())
         self.dropout = nnx.Dropout(dropout)
-
-    def prepare(self, context: BatchContext, cache: PerLayer) -> PerLayer:
-        _, mixer, _, ffn = self._layers()
-        return PerLayer(mixer.prepare(context, cache.mixer), ffn.prepare(context, cache.ffn))
-
-    def new_cache(self) -> PerLayer:
-        _, mixer, _, ffn = self._layers()
-        return PerLayer(mixer.new_cache(), ffn.new_cache())
 
     def __call__(
         self, x: Array, carry: Array | None, inputs: PerLayer, cache: PerLayer, rngs: Rngs
     ) -> BlockOutput:
-        mixer_norm, mixer, ffn_norm, ffn = self._layers()
+        mixer_norm, mixer, ffn_norm, ffn = self.sublayers()
         y, carry = mixer(mixer_norm(x), carry, inputs.mixer, cache.mixer, rngs)
         x = x + drop(self.dropout, y, rngs)
         y, aux_loss = ffn(ffn_norm(x), inputs.ffn, cache.ffn, rngs)
         return BlockOutput(x + drop(self.dropout, y, rngs), carry, aux_loss)
 
-    def _layers(self) -> list[Any]:
-        return [getattr(self, name) for name in self.spec.layer_names()]
 
-
-class LanguageModel(nnx.Module):
-    """Its linear layers compute in `dtype`, and the residual stream stays in fp32."""
+class LanguageModel(ModelMixin, nnx.Module):
+    """A model whose linear layers compute in `dtype`, while the residual stream stays in fp32."""
 
     gathers_blocks = False
     """True if the blocks are sharded. The backward pass then gathers each again, so none stays whole."""
@@ -83,75 +72,54 @@ class LanguageModel(nnx.Module):
         self.spec, self.dtype, self.checkpoints_blocks = spec, dtype, checkpoints_blocks
         if spec.body_name:
             setattr(self, spec.body_name, nnx.Module())
-        body = self._body()
-        _add_layers(body, dtype, spec.embedding, spec.position_embedding, spec.final_norm)
+        body = self.body()
+        add_layers(body, _builder(dtype), spec.embedding, spec.position_embedding, spec.final_norm)
         setattr(
             body, spec.blocks_name, nnx.List([Block(block, spec.dropout, dtype) for block in spec.blocks])
         )
-        _add_layers(self, dtype, spec.head)
+        add_layers(self, _builder(dtype), spec.head)
         self.dropout = nnx.Dropout(spec.dropout)
 
-    def block_list(self) -> list[Block]:
-        return list(getattr(self._body(), self.spec.blocks_name))
-
-    def norm_and_head(self) -> tuple[Callable[[Array], Array], Array]:
-        """Return the last norm, and the matrix [ids, width] that then gives the logits."""
-        spec, body = self.spec, self._body()
-        norm = getattr(body, spec.final_norm.name)
-        if spec.head:
-            return norm, getattr(self, spec.head.name).kernel[...].T
-        return norm, getattr(body, spec.embedding.name).embedding[...]
-
-    def new_cache(self) -> ModelCache:
-        return ModelCache([block.new_cache() for block in self.block_list()])
-
-    def hidden_states(
-        self, batch: Mapping[str, Any], cache: ModelCache | None = None, rngs: Rngs = None
-    ) -> Iterator[BlockOutput]:
-        """Yield the output of the embedding, and then that of each block. The cache advances in place."""
-        context = BatchContext(batch, cache)
-        output = BlockOutput(drop(self.dropout, self._embed(context), rngs))
-        yield output
-        for index, block in enumerate(self.block_list()):
-            block_cache = cache.blocks[index] if cache else PerLayer()
-            inputs = (output.hidden, output.carry, block.prepare(context, block_cache))
-            output = self._run_block(block, inputs, block_cache, rngs).after(output)
-            yield output
+    def head_matrix(self) -> Array:
+        """Return the matrix [ids, width] that gives the logits."""
+        _, head = self.norm_and_head()
+        return head.embedding[...] if isinstance(head, nnx.Embed) else head.kernel[...].T
 
     def to_logits(self, hidden: Array) -> Array:
-        norm, matrix = self.norm_and_head()
+        norm, _ = self.norm_and_head()
         x = norm(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
-        return (x @ matrix.astype(self.dtype).T).reshape(*hidden.shape[:-1], -1)
+        return (x @ self.head_matrix().astype(self.dtype).T).reshape(*hidden.shape[:-1], -1)
 
-    def _body(self) -> nnx.Module:
-        return getattr(self, self.spec.body_name) if self.spec.body_name else self
-
-    def _embed(self, context: BatchContext) -> Array:
-        spec, body = self.spec, self._body()
-        x = getattr(body, spec.embedding.name)(context.input_ids).astype(jnp.float32)
-        if spec.position_embedding:
-            x = x + getattr(body, spec.position_embedding.name)(position_ids(context)).astype(jnp.float32)
-        norm = spec.blocks[0].embedding_norm
-        return getattr(self.block_list()[0], norm.name)(x) if norm else x
+    def _embed(self, context: BatchContext, rngs: Rngs = None) -> Array:
+        tokens, positions, norm = self.embeddings()
+        x = tokens(context.input_ids).astype(jnp.float32)
+        if positions is not None:
+            x = x + positions(position_ids(context)).astype(jnp.float32)
+        return drop(self.dropout, x if norm is None else norm(x), rngs)
 
     def _run_block(
-        self, block: Block, inputs: tuple[Any, Any, PerLayer], cache: PerLayer, rngs: Rngs
+        self,
+        block: Block,
+        x: Array,
+        carry: Array | None,
+        inputs: PerLayer,
+        cache: PerLayer,
+        rngs: Rngs = None,
     ) -> BlockOutput:
         """Run a block with a dropout key of its own, so that a second pass repeats its masks."""
 
-        def run(inputs: tuple[Any, Any, PerLayer], key: Array | None) -> BlockOutput:
+        def run(x: Array, carry: Array | None, inputs: PerLayer, key: Array | None) -> BlockOutput:
             unsharded = block
             if self.gathers_blocks:
                 graph, state = nnx.split(block)
                 unsharded = nnx.merge(graph, nnx.map_state(lambda _, variable: all_gather(variable), state))
-            return unsharded(*inputs, cache, None if key is None else nnx.Rngs(key))
+            return unsharded(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
 
-        key = None if rngs is None else rngs()
         if self.checkpoints_blocks and cache.mixer is None:
-            return jax.checkpoint(run)(inputs, key)
-        if self.gathers_blocks:
-            return jax.checkpoint(run, policy=_is_product)(inputs, key)
-        return run(inputs, key)
+            run = jax.checkpoint(run)
+        elif self.gathers_blocks:
+            run = jax.checkpoint(run, policy=_is_product)
+        return run(x, carry, inputs, None if rngs is None else rngs())
 
 
 def _is_product(operation: Any, *inputs: Any, **settings: Any) -> bool:

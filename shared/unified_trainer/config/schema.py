@@ -349,7 +349,7 @@ class RunConfig(Section):
             fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
             raise refuse("model.context_length", f"is {context}, below `data.seq_len`. {fix}")
 
-    def check_best_metric(self) -> None:
+    def _check_best_metric(self) -> None:
         """Refuse a `metric_for_best_model` that a language model's evaluation will not give."""
         named = [f"eval_{source.name}_loss" for source in self.data.evaluated_sources() if source.name]
         metrics = ["eval_loss", "eval_perplexity", "eval_bits_per_byte", *named]
@@ -370,7 +370,7 @@ class RunConfig(Section):
         if self.data.args:
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.validation is None and self.data.validation_fraction is None:
-            self.check_best_metric()
+            self._check_best_metric()
             for name in self.evaluation.decisions():
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{name}", problem)

@@ -61,7 +61,7 @@ def resolve_config(values: dict[str, Any], source: str, *, has_sizes: bool = Fal
         config = parse_config(values, source)
         _check_dataflow(config)
         if not any(is_portable(source.path) for source in config.data.evaluated_sources()):
-            config.check_best_metric()  # A portable store brings the names of its own sources.
+            config._check_best_metric()  # A portable store brings the names of its own sources.
     except PydanticCustomError as error:
         raise InputError(f"{source}: {error.message()}") from None
     return config

@@ -29,13 +29,6 @@ class BlockOutput(NamedTuple):
     aux_loss: Array | None = None
     """A scalar whose gradient is added to that of the loss. The loss that is logged stays without it."""
 
-    def after(self, earlier: "BlockOutput") -> "BlockOutput":
-        """Return this output with the auxiliary loss of the blocks before it added in."""
-        if earlier.aux_loss is None:
-            return self
-        total = earlier.aux_loss if self.aux_loss is None else earlier.aux_loss + self.aux_loss
-        return self._replace(aux_loss=total)
-
 
 @dataclass
 class ModelCache:

@@ -176,10 +176,6 @@ class Block:
         layers = (self.embedding_norm, self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)
         return [layer for layer in layers if layer is not None]
 
-    def layer_names(self) -> tuple[str, ...]:
-        """Return the names of the four layers that the block runs, in order."""
-        return self.mixer_norm.name, self.mixer.name, self.ffn_norm.name, self.ffn.name
-
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
