@@ -22,7 +22,7 @@ from unified_trainer.jobs.compress import SEGMENT_BYTES
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
-from unified_trainer.utils.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 
 PEER_BYTES = 500
@@ -84,7 +84,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    keep_freed_memory()
+    tune_malloc()
     saved, data = open_model(options.model), options.file.read_bytes()
     weights = dict(saved.weights())
     print_heading("torch", "rwkv", "constriction")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
-from unified_trainer.utils.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
 from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
 from unified_trainer_torch.rwkv import paths, registered
@@ -40,8 +40,8 @@ def check_paths(device: torch.device) -> bool:
         for path in (*paths.kernel_paths(device, dtype), "chunked"):
             cells = []
             for size in HEAD_SIZES:
-                reason = paths.why_not(path, device, dtype, size)
-                error = 0.0 if reason else paths.error_of(path, device, dtype, size, tokens=200)
+                reason = paths.why_unavailable(path, device, dtype, size)
+                error = 0.0 if reason else paths.reference_error(path, device, dtype, size, tokens=200)
                 right &= error <= paths.TOLERANCES[dtype] and not (reason or "").startswith(paths.FAILED)
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
@@ -98,7 +98,9 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
     inputs = paths.random_inputs(shape, dtype, device)
     names = [*paths.kernel_paths(device, dtype), "chunked", *["reference"] * (device.type == "cpu")]
     operators = {
-        name: partial(ours, name) for name in names if not paths.why_not(name, device, dtype, shape[-1])
+        name: partial(ours, name)
+        for name in names
+        if not paths.why_unavailable(name, device, dtype, shape[-1])
     }
     own, errors = list(operators), {}
     for name, operator in (operators | peers(device, dtype, shape[-1])).items():
@@ -127,7 +129,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=DTYPES, default="bf16" if on_gpu else "fp32")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    keep_freed_memory()
+    tune_malloc()
     print_heading("torch", *["fla-core"] * bool(find_spec("fla")))
     if on_gpu:
         print(f"On {torch.cuda.get_device_name(device)}.")

@@ -20,9 +20,9 @@ pytest.register_assert_rewrite("support", "golden")
 
 from support import Runs, write_text
 from unified_trainer.plugins.backends import all_backends, installed_backends
-from unified_trainer.utils.allocator import collect_old_objects_rarely
+from unified_trainer.utils.allocator import tune_gc
 
-collect_old_objects_rarely()
+tune_gc()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from unified_trainer.utils.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import tune_malloc
 
 MODEL, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
 RANK, ALPHA, RATE = 8, 16, 1e-3
@@ -17,4 +17,4 @@ CHATS = [
     for row in map(json.loads, Path(sys.argv[1]).read_text().splitlines())
 ]
 
-keep_freed_memory()  # The allocator settings of our command line, so that they give us no edge.
+tune_malloc()  # The allocator settings of our command line, so that they give us no edge.

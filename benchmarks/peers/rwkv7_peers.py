@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unified_trainer.models import RWKV7Config
-from unified_trainer.utils.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 
 PEER, TEXT, STEPS = sys.argv[1], sys.argv[2], int(sys.argv[3])
 CONFIG = RWKV7Config(layers=6, width=256)
 BATCH, SEQ_LEN, HEADS = 4 if PEER == "hf" else 8, 128, 4
 
-keep_freed_memory()  # The allocator settings of our command line, so that they give us no edge.
+tune_malloc()  # The allocator settings of our command line, so that they give us no edge.
 
 
 def per_token_loop(*inputs: Tensor) -> Tensor:

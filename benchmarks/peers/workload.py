@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unified_trainer.utils.allocator import keep_freed_memory
+from unified_trainer.utils.allocator import tune_malloc
 
 LAYERS, WIDTH, HEADS, FFN, VOCAB = 4, 256, 4, 704, 256
 BATCH, SEQ_LEN = 16, 128
@@ -16,7 +16,7 @@ LOG_INTERVAL = 10
 
 TEXT, STEPS, PRECISION = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 
-keep_freed_memory()  # The allocator settings of our command line, so that they give us no edge.
+tune_malloc()  # The allocator settings of our command line, so that they give us no edge.
 
 
 def windows() -> np.ndarray:

@@ -20,10 +20,10 @@ from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
     as_json,
     for_transformers_4,
-    naming_class,
-    settings_in,
-    templates_in,
+    read_settings,
+    read_templates,
     with_templates,
+    with_tokenizer_class,
 )
 
 _CONFIG = "config.json"
@@ -33,7 +33,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     """Return the small files of a whole model whose tensors are in `dtype`."""
     files, model = _trained_files(saved), saved.config
-    original = settings_in(files, _CONFIG)
+    original = read_settings(files, _CONFIG)
     if not isinstance(model, DecoderConfig):
         settings = original
     elif original:
@@ -51,8 +51,8 @@ def adapter_files(saved: SavedModel) -> dict[str, bytes]:
     """Return the small files of an adapter. With a `config.json`, tools would take it for a whole model."""
     files = _trained_files(saved)
     files.pop(_CONFIG, None)
-    if loaded_as := settings_in(_tokenizer_in_use(saved), TOKENIZER_CONFIG).get("tokenizer_class"):
-        return naming_class(files, loaded_as)
+    if loaded_as := read_settings(_tokenizer_in_use(saved), TOKENIZER_CONFIG).get("tokenizer_class"):
+        return with_tokenizer_class(files, loaded_as)
     return files
 
 
@@ -63,7 +63,7 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
         in_use = _tokenizer_in_use(saved)
         if not tokenizer_part(files):
             files = (_files_of_base(saved) or for_transformers_4(in_use)) | files
-        original, templates = templates_in(files), templates_in(in_use)
+        original, templates = read_templates(files), read_templates(in_use)
         if saved.run and saved.run.data.chat_template is not None:
             files = with_templates(files, templates)
         elif original | templates != original:
@@ -71,7 +71,7 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
     generation_config = saved.texts().get(GENERATION_CONFIG)
     if saved.tokenizer and not isinstance(saved, CheckpointModel):
         generation_config = with_stop_ids(generation_config, tokenizer_of(saved).end_of_document)
-    original_stops = stop_ids(json.dumps(settings_in(files, GENERATION_CONFIG)))
+    original_stops = stop_ids(json.dumps(read_settings(files, GENERATION_CONFIG)))
     if generation_config and (
         GENERATION_CONFIG not in files or original_stops != stop_ids(generation_config)
     ):
@@ -117,7 +117,7 @@ def _in_dtype(settings: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 def _special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
     """Return the ids of BOS, EOS and pad. Left out, they would default to ids that mean other things here."""
     names, tokenizer, generation = (
-        settings_in(files, name) for name in (TOKENIZER_CONFIG, "tokenizer.json", GENERATION_CONFIG)
+        read_settings(files, name) for name in (TOKENIZER_CONFIG, "tokenizer.json", GENERATION_CONFIG)
     )
     ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
     return {

@@ -88,7 +88,7 @@ class ImageRows(TokenRows):
 
 def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig) -> ImageRows:
     """Open conversations with images, for the processor of the model in `folder`."""
-    unsupported = [f"data.{name}" for name in config.changed() if name not in _SUPPORTED]
+    unsupported = [f"data.{name}" for name in config.non_default_fields() if name not in _SUPPORTED]
     for source in sources:
         unsupported += source.model_dump(exclude_defaults=True, exclude={"path", "name"})
     if config.overlong == "truncate":

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from unified_trainer.data.errors import first_line
 from unified_trainer.data.readers.datasets import PickColumns, Row
 from unified_trainer.data.readers.files import is_saved_dataset
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 _ROWS_AT_A_TIME = 256
 
@@ -33,7 +33,7 @@ def validation_split(names: Sequence[str]) -> str:
             break
     if len(found) != 1:
         raise InputError(
-            f"Among the splits {listed(names)}, no single one is for validation. Name the split."
+            f"Among the splits {quoted(names)}, no single one is for validation. Name the split."
         )
     return found[0]
 
@@ -60,7 +60,7 @@ def open_dataset(
     if isinstance(data, Mapping):
         split = split or ("train" if role == "train" else validation_split(list(data)))
         if split not in data:
-            raise InputError(f"{path} has no split `{split}`, only {listed(data)}. Name one in `split`.")
+            raise InputError(f"{path} has no split `{split}`, only {quoted(data)}. Name one in `split`.")
         data = data[split]
     elif split:
         raise InputError(f"{path} has no splits. Remove `split`.")

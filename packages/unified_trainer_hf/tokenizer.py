@@ -31,7 +31,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.hub import fetch_settings
 from unified_trainer_hf.long_text import Encode, encode_long
-from unified_trainer_hf.tokenizer_files import naming_class
+from unified_trainer_hf.tokenizer_files import with_tokenizer_class
 from unified_trainer_hf.word_cache import WordCache, ends_tokens_at_spaces
 
 _LONG = 1 << 15
@@ -194,4 +194,4 @@ class HfTokenizer(Tokenizer):
         if (folder / MANIFEST).exists():
             return tokenizer_part(Checkpoint(folder).source_files())
         files = {} if (folder / "store.json").exists() else read_files(folder, TOKENIZER_FILES)
-        return files and naming_class(files, type(self._original).__name__)
+        return files and with_tokenizer_class(files, type(self._original).__name__)

@@ -15,7 +15,7 @@ _FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_templ
 _LOAD_TIME_KEYS = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
 
 
-def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+def read_settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(files.get(name, b"{}")))
     except (ValueError, TypeError) as error:
@@ -28,7 +28,7 @@ def as_json(settings: Mapping[str, Any]) -> bytes:
 
 def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Respell what `save_pretrained` of Transformers 5 wrote, so that version 4 reads it too."""
-    saved = settings_in(files, TOKENIZER_CONFIG)
+    saved = read_settings(files, TOKENIZER_CONFIG)
     settings = {key: value for key, value in saved.items() if key not in _LOAD_TIME_KEYS}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -39,9 +39,9 @@ def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return dict(files) if settings == saved else {**files, TOKENIZER_CONFIG: as_json(settings)}
 
 
-def naming_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str, bytes]:
+def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str, bytes]:
     """Name the tokenizer's class, which Transformers otherwise takes from a `config.json` beside it."""
-    settings = settings_in(files, TOKENIZER_CONFIG)
+    settings = read_settings(files, TOKENIZER_CONFIG)
     named, wanted = (
         _GENERIC_CLASS if name == "TokenizersBackend" else name
         for name in (str(settings.get("tokenizer_class")), loaded_as)
@@ -51,14 +51,14 @@ def naming_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str, bytes]
     return {**files, TOKENIZER_CONFIG: as_json(settings | {"tokenizer_class": wanted})}
 
 
-def templates_in(files: Mapping[str, bytes]) -> dict[str, str]:
+def read_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Return the chat templates by name, as Transformers reads them: Jinja files come first."""
     templates = {
         "default" if name == CHAT_TEMPLATE else PurePosixPath(name).stem: content.decode()
         for name, content in files.items()
         if _is_template(name)
     }
-    if not templates and (given := settings_in(files, TOKENIZER_CONFIG).get("chat_template")):
+    if not templates and (given := read_settings(files, TOKENIZER_CONFIG).get("chat_template")):
         if isinstance(given, list):
             templates = {entry["name"]: entry["template"] for entry in given}
         else:
@@ -71,7 +71,7 @@ def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> 
     result = {name: content for name, content in files.items() if not _is_template(name)}
     result |= {name: text.encode() for name, text in template_files(templates).items()}
     for name in _FILES_WITH_A_TEMPLATE:
-        if "chat_template" not in (settings := settings_in(files, name)):
+        if "chat_template" not in (settings := read_settings(files, name)):
             continue
         if templates.keys() == {"default"}:
             settings["chat_template"] = templates["default"]

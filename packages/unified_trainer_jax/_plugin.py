@@ -21,7 +21,7 @@ BACKEND = Backend(
     preference=_preference,
     formats=("safetensors", "orbax"),
     loss_extras=LOSS_EXTRAS,
-    process_for_each_device=False,
+    process_per_device=False,
     sharded_optimizers=("adamw", "sgd", "muon"),
 )
 

@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer.utils.cache import compiled_programs
+from unified_trainer.utils.cache import compile_cache_dir
 from unified_trainer_jax.custom import custom_engine
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
@@ -39,7 +39,7 @@ def _keep_compiled_programs() -> None:
     # Processes on GPUs tune their kernels together, so a hit in one cache would leave the others waiting.
     if jax.process_count() > 1 and jax.default_backend() == "gpu":
         return
-    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := compiled_programs("jax")):
+    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := compile_cache_dir("jax")):
         _remove_unfinished_programs(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -42,11 +42,11 @@ def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
 
     def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> LossOutput:
         extras = extras_for(loss, model, key, train)
-        mean, metrics = loss.returned(model, call, needs_metrics=needs_metrics, **extras)
+        mean, metrics = loss.mean_and_metrics(model, call, needs_metrics=needs_metrics, **extras)
         if isinstance(model, dict):
             for name in [name for name in metrics if name in model and isinstance(metrics[name], Mapping)]:
                 model[name] = metrics.pop(name)
-        return loss.outcome(mean, metrics, call.size)
+        return loss.to_output(mean, metrics, call.size)
 
     return adapted
 
@@ -81,7 +81,7 @@ class CustomEngine(RecipeEngine):
     def outputs(self, batch: Call) -> dict[str, Array]:
         return super().outputs(self._converted(batch))
 
-    def try_out(self, batch: Call, seed: int) -> tuple[float, Callable[[str], Array]]:
+    def loss_and_gradients(self, batch: Call, seed: int) -> tuple[float, Callable[[str], Array]]:
         arguments = self.tensors[WEIGHTS], self.buffers, self._converted(batch), np.uint32(seed)
         loss, gradients = self._evaluate_with_gradients(*arguments)
         return float(loss), lambda name: to_host(gradients[name])
@@ -110,7 +110,7 @@ class DataParallelCustomEngine(CustomEngine):
         super().__init__(parts, model, loss, recipe)
 
     def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
-        return dict.fromkeys(parts.layout.own, NamedSharding(self._mesh, WHOLE))
+        return dict.fromkeys(parts.layout.native, NamedSharding(self._mesh, WHOLE))
 
     def _converted(self, call: Call) -> Call:
         def placed(leaf: Any) -> Any:
@@ -145,11 +145,11 @@ class _Model(TensorState):
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_host(self.tensors[own_name])
+    def get(self, group: str, native_name: str) -> Array:
+        return to_host(self.tensors[native_name])
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
-        self.tensors[own_name] = placed_like(value, self.tensors[own_name])
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        self.tensors[native_name] = placed_like(value, self.tensors[native_name])
 
 
 def load_into(

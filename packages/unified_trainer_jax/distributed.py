@@ -31,7 +31,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
             address,
             rank_info.processes,
             rank_info.rank,
-            local_device_ids=list(rank_info.gpus(assignment.local)),
+            local_device_ids=list(rank_info.local_gpus(assignment.local)),
             cluster_detection_method="deactivate",
             coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
             initialization_timeout=TIMEOUT_SECONDS,

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import Sharding
 
+from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
@@ -26,9 +27,8 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.recurrent import moved_twice
+from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
-from unified_trainer.engine.watch import LOSS, watching
 from unified_trainer_jax.model_state import Mode, ModelState
 from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
 from unified_trainer_jax.tensors import (
@@ -169,7 +169,7 @@ class JaxEngine(Engine):
 
         def watched(tensors: Tensors, batch: Batch) -> list[jax.Array]:
             model = self.parts.merge(tensors, "train without dropout", jax.random.key(0))
-            with watching(self.parts.layers(model), self._layouts[WEIGHTS].without_cells()) as outputs:
+            with record_outputs(self.parts.layers(model), self._layouts[WEIGHTS].without_cells()) as outputs:
                 outputs[LOSS] = self._loss(model, batch, jax.random.key(0), False).mean
             names.extend(outputs)
             return list(outputs.values())
@@ -183,12 +183,12 @@ class JaxEngine(Engine):
     def on_device(self, group: str) -> Tensors:
         return self.buffers if group == BUFFERS else self.tensors[group]
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_host(self.on_device(group)[own_name])
+    def get(self, group: str, native_name: str) -> Array:
+        return to_host(self.on_device(group)[native_name])
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
+    def put(self, group: str, native_name: str, value: Array) -> None:
         tensors = self.on_device(group)
-        tensors[own_name] = placed_like(value, tensors[own_name])
+        tensors[native_name] = placed_like(value, tensors[native_name])
         self.version += 1
 
     def read_counters(self) -> Counters:
@@ -210,7 +210,7 @@ class JaxEngine(Engine):
             group: TensorLayout(
                 {name: spec_of(value) for name, value in tensors.items()},
                 {} if group == OPTIMIZER else self.parts.layout.forms,
-                of_gradients=group not in (WEIGHTS, BUFFERS, EMA),
+                holds_gradients=group not in (WEIGHTS, BUFFERS, EMA),
             )
             for group, tensors in groups.items()
         }
@@ -290,7 +290,7 @@ class JaxEngine(Engine):
         def updated(old: Groups) -> Groups:
             gradients = {name: gradient * factor for name, gradient in sums.gradients.items()}
             weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
-            weights = moved_twice(jnp, self.doubled_rows, old[WEIGHTS], weights)
+            weights = double_bias_updates(jnp, self.doubled_rows, old[WEIGHTS], weights)
             new[WEIGHTS] = weights = _typed(weights, old[WEIGHTS])
             if self._ema_decay:
                 pull = 1 - self._ema_decay

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr, tree_flatten_with_path
 
-from unified_trainer.engine.layout import StoredForm, TensorLayout, TensorSpec, without_clashes
-from unified_trainer.utils.errors import listed
+from unified_trainer.engine.layout import StoredForm, TensorLayout, TensorSpec, resolve_name_clashes
+from unified_trainer.utils.errors import quoted
 from unified_trainer.utils.trees import is_numpy
 from unified_trainer_jax.layout import Path, is_stock_cell, linen_form, nnx_form
 from unified_trainer_jax.tensors import Tensors, is_key, spec_of
@@ -65,7 +65,7 @@ class ModelState:
         if len(specs) < len(tensors):
             raise ValueError("Two of the model's arrays have the same dotted path. Rename one.")
         self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
-        forms = without_clashes(self._forms(model, tensors, specs), set(self.trained))
+        forms = resolve_name_clashes(self._forms(model, tensors, specs), set(self.trained))
         self.layout = TensorLayout(specs, forms).with_cells()
         idle = {
             leaf.path[0]
@@ -74,7 +74,7 @@ class ModelState:
         }
         if idle := idle - _LINEN_STATE:
             log.warning(
-                "The model is taken for Linen's variables, so %s does not train.", listed(sorted(idle))
+                "The model is taken for Linen's variables, so %s does not train.", quoted(sorted(idle))
             )
         # Without the arrays, which would be kept alive.
         self._slots = [leaf._replace(value=None) if leaf.name in specs else leaf for leaf in leaves]
@@ -84,7 +84,9 @@ class ModelState:
     def tensors(self, model: Any) -> Tensors:
         """The model's weights and buffers as they are now."""
         return {
-            leaf.name: _as_array(leaf.value) for leaf in self._leaves(model) if leaf.name in self.layout.own
+            leaf.name: _as_array(leaf.value)
+            for leaf in self._leaves(model)
+            if leaf.name in self.layout.native
         }
 
     def leaves(self, model: Any) -> dict[str, Any]:
@@ -153,7 +155,7 @@ class ModelState:
         paths = inner if self._is_linen else {leaf.name: leaf.path for leaf in leaves}
         shapes = {path: specs[name].shape for name, path in paths.items()}
         return {
-            name: replace(linen_form(path, specs[name].shape, shapes), may_recur=True)
+            name: replace(linen_form(path, specs[name].shape, shapes), may_be_recurrent=True)
             for name, path in paths.items()
         }
 
@@ -222,7 +224,7 @@ class NnxState(ModelState):
         for cell in (path for path, layer in layers.items() if is_stock_cell(layer)):
             inside = [leaf for leaf in leaves if leaf.path[: len(cell)] == cell]
             if len({leaf.role for leaf in inside}) == 1:  # Or it is partly frozen.
-                forms |= {leaf.name: replace(forms[leaf.name], may_recur=True) for leaf in inside}
+                forms |= {leaf.name: replace(forms[leaf.name], may_be_recurrent=True) for leaf in inside}
         return forms
 
 

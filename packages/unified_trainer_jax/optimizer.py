@@ -80,7 +80,7 @@ class RecipeOptimizer(Optimizer):
         self, gradients: Any, state: Any, weights: Any = None
     ) -> tuple[Tensors, optax.TraceState]:
         found = list(
-            self._recipe.muon(jnp).directions(self._layout.only(gradients), gradients.get, state.trace)
+            self._recipe.muon(jnp).directions(self._layout.subset(gradients), gradients.get, state.trace)
         )
         return {name: one for name, one, _ in found}, optax.TraceState({name: one for name, _, one in found})
 

@@ -50,7 +50,7 @@ def _stored_tensors(engine: JaxEngine, group: str) -> Tensors:
     for name, spec in layout.stored.items():
         if math.prod(spec.shape):  # Orbax refuses an empty array.
             with engine.mesh_context():
-                tensor = layout.gather(name, lambda own_name: as_numbers(on_device[own_name]), jnp)
+                tensor = layout.gather(name, lambda native_name: as_numbers(on_device[native_name]), jnp)
             if tensor is not on_device.get(name) and jax.default_backend() != "cpu":
                 # The device should not hold a second copy of every kernel.
                 tensor = jax.device_put(tensor, tensor.sharding.with_memory_kind("pinned_host"))

@@ -37,7 +37,7 @@ class ShardedEngine(JaxLanguageEngine):
     def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
         """A matrix is cut by its stored rows if the devices divide them, or else by its columns."""
         left = 0
-        for name, spec in parts.layout.own.items():
+        for name, spec in parts.layout.native.items():
             if self._assignment.sharded and len(spec.shape) == 2:
                 axes = parts.layout.forms[name].axes or (0, 1)
                 fitting = [axis for axis in axes if spec.shape[axis] % self._assignment.devices == 0]
@@ -51,7 +51,7 @@ class ShardedEngine(JaxLanguageEngine):
                 "Choose a divisor of `model.width`.",
                 f"{left:,}",
             )
-        return {name: NamedSharding(self._mesh, self._spec(name)) for name in parts.layout.own}
+        return {name: NamedSharding(self._mesh, self._spec(name)) for name in parts.layout.native}
 
     def _spec(self, name: str) -> PartitionSpec:
         return PartitionSpec(*[None] * self._axes[name], AXIS) if name in self._axes else WHOLE
@@ -136,8 +136,8 @@ class ShardedEngine(JaxLanguageEngine):
     def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
         return self._scores(self.tensors[WEIGHTS] | self.buffers, by_rows(batch, self._mesh))
 
-    def piece(self, group: str, name: str, device: int) -> TensorSlice | None:
-        [own] = self._layouts[group].parts_of(name)
+    def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
+        [own] = self._layouts[group].native_names(name)
         tensor = self.on_device(group)[own]
         [shard] = (one for one in tensor.addressable_shards if one.device == self._mesh.devices[device])
         axes = self._layouts[group].forms[own].axes or range(tensor.ndim)
@@ -148,7 +148,7 @@ class ShardedEngine(JaxLanguageEngine):
 
     def rows(self, group: str, name: str) -> range | None:
         layout, assignment = self._layouts[group], self._assignment
-        [own] = layout.parts_of(name)
+        [own] = layout.native_names(name)
         if self._axes.get(own) != (layout.forms[own].axes or (0,))[0]:
             return None
         each = layout.stored[name].shape[0] // assignment.devices

@@ -74,7 +74,7 @@ class _AdvanceLoop(Callback):
 
 
 def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
-    with quiet():
+    with quiet_lightning():
         trainer = Trainer(
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
@@ -91,7 +91,7 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's notes on settings that a config cannot reach."""
     with (
         log_level("lightning.pytorch", logging.WARNING),

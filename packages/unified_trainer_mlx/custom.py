@@ -29,7 +29,7 @@ class MlxCustomEngine(MlxEngine):
             assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())
         layout = custom_model.layout(layout_of(model, trained))
-        once = [name for name in trained if name in layout.own]
+        once = [name for name in trained if name in layout.native]
         super().__init__(
             model,
             custom_model.loss,
@@ -42,7 +42,7 @@ class MlxCustomEngine(MlxEngine):
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
 
-    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array]]:
+    def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array]]:
         def mean(weights: Tensors) -> mx.array:
             with self._module(weights | self._buffers) as model:
                 return self._loss(model, self._on_device(batch)).mean

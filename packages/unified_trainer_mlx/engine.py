@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
+from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
@@ -22,10 +23,9 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.recurrent import moved_twice
+from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.engine.watch import LOSS, watching
-from unified_trainer.fit.learner import frozen_layers
+from unified_trainer.utils.modes import frozen_layers
 from unified_trainer.utils.trees import map_leaves
 from unified_trainer_mlx import optimizer
 from unified_trainer_mlx.compiling import compiled, start_computing
@@ -60,8 +60,8 @@ class MlxEngine(Engine):
         self._layouts |= {slot: self._layouts[slot].for_gradients() for slot in recipe.slots}
         self._doubled_rows = doubled_rows
         tensors = flat(model.parameters())
-        weights = {name: tensors[name] for name in self._layouts[WEIGHTS].own}
-        self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].own}
+        weights = {name: tensors[name] for name in self._layouts[WEIGHTS].native}
+        self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].native}
         self._tensors: dict[str, Tensors] = {group: dict(weights) for group in recipe.weight_groups}
         self._tensors |= {
             slot: {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
@@ -124,7 +124,7 @@ class MlxEngine(Engine):
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (
             self._module(self._tensors[WEIGHTS] | self._buffers, training=True, dropout=False) as model,
-            watching(dict(model.named_modules()), self._layouts[WEIGHTS].without_cells()) as outputs,
+            record_outputs(dict(model.named_modules()), self._layouts[WEIGHTS].without_cells()) as outputs,
         ):
             outputs[LOSS] = self._loss(model, self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
@@ -132,12 +132,12 @@ class MlxEngine(Engine):
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_numpy((self._buffers if group == BUFFERS else self._tensors[group])[own_name])
+    def get(self, group: str, native_name: str) -> Array:
+        return to_numpy((self._buffers if group == BUFFERS else self._tensors[group])[native_name])
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
+    def put(self, group: str, native_name: str, value: Array) -> None:
         tensors = self._buffers if group == BUFFERS else self._tensors[group]
-        tensors[own_name] = from_numpy(value, tensors[own_name].dtype)
+        tensors[native_name] = from_numpy(value, tensors[native_name].dtype)
 
     def read_counters(self) -> Counters:
         return self._counters.on_host()
@@ -203,7 +203,7 @@ class MlxEngine(Engine):
         weights, new = optimizer.update(
             recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, rate, counters.updates
         )
-        new[WEIGHTS] = weights = moved_twice(mx, self._doubled_rows, old[WEIGHTS], weights)
+        new[WEIGHTS] = weights = double_bias_updates(mx, self._doubled_rows, old[WEIGHTS], weights)
         if recipe.ema_decay:
             pull = 1 - recipe.ema_decay
             new[EMA] = {

@@ -32,7 +32,7 @@ def update(
     new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
     for group in recipe.groups:
         if group.optimizer == "muon":
-            own, step = layout.only(group.names), rate * group.rate_factor
+            own, step = layout.subset(group.names), rate * group.rate_factor
             for name, direction, momentum in recipe.muon(mx).directions(own, gradients.get, slots[MOMENTUM]):
                 new_weights[name] = weights[name] * (1 - step * group.weight_decay) - step * direction
                 new_slots[MOMENTUM][name] = momentum

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import mlx  # Only the folder: `mlx.core` is what loads the library.
 
-from unified_trainer.utils.platform import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
 from unified_trainer_mlx.linking import load_with
 
 _OPENBLAS = "libopenblas.so.0"
@@ -31,7 +31,7 @@ def prepare_mlx() -> Blas:
     if sys.platform != "linux":
         return Blas("Accelerate")
     if not fast_matmul_allowed():
-        return Blas(f"MLX's own, since {FAST_MATMUL_SWITCH} is off")
+        return Blas(f"MLX's own, since {FAST_MATMUL_ENV} is off")
     if "mlx.core" in sys.modules:
         return Blas(
             "MLX's own",

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-from unified_trainer.engine.layout import Names, StoredForm, TensorLayout, TensorSpec, without_clashes
+from unified_trainer.engine.layout import Names, StoredForm, TensorLayout, TensorSpec, resolve_name_clashes
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, TensorState
 from unified_trainer.engine.recurrent import second_bias_of
 from unified_trainer.model_io.loading import open_model
@@ -77,9 +77,9 @@ def layout_of(model: nn.Module, trained: Collection[str] = ()) -> TensorLayout:
         form, *copies = (_form(name.split("."), tensors[name].ndim, layers) for name in names)
         owner = layers.get(names[0].rpartition(".")[0])
         is_cell = isinstance(owner, nn.LSTM | nn.GRU) and not (trained and _is_partly_frozen(owner))
-        forms[names[0]] = replace(form, may_recur=is_cell, copies=tuple(copy.name for copy in copies))
+        forms[names[0]] = replace(form, may_be_recurrent=is_cell, copies=tuple(copy.name for copy in copies))
     return TensorLayout(
-        {name: spec_of(tensors[name]) for name in forms}, without_clashes(forms, trained)
+        {name: spec_of(tensors[name]) for name in forms}, resolve_name_clashes(forms, trained)
     ).with_cells()
 
 
@@ -157,8 +157,8 @@ class ModuleState(TensorState):
         trained = dict.fromkeys(name for name in units if units[name] in trains)
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
         self._layouts = {
-            WEIGHTS: layout.only(trained),
-            BUFFERS: layout.only(name for name in units if name not in trained),
+            WEIGHTS: layout.subset(trained),
+            BUFFERS: layout.subset(name for name in units if name not in trained),
             **{
                 group: TensorLayout({name: spec_of(one) for name, one in own.items()})
                 for group, own in groups.items()
@@ -168,14 +168,14 @@ class ModuleState(TensorState):
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_numpy(self._tensors[group][own_name])
+    def get(self, group: str, native_name: str) -> Array:
+        return to_numpy(self._tensors[group][native_name])
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
+    def put(self, group: str, native_name: str, value: Array) -> None:
         tensors = self._tensors[group]
         keeps_type = group != BUFFERS or not self.adopts_buffer_types
-        tensors[own_name] = from_numpy(value, tensors[own_name].dtype if keeps_type else None)
-        assign(self._model, {own_name: tensors[own_name]})
+        tensors[native_name] = from_numpy(value, tensors[native_name].dtype if keeps_type else None)
+        assign(self._model, {native_name: tensors[native_name]})
 
 
 def load_into(

@@ -17,12 +17,12 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer.jobs.compress import CompressorPlugin
     from unified_trainer.model_io.rwkv_file import PthPlugin
     from unified_trainer.model_io.transformers_model import TransformersPlugin
-    from unified_trainer.plugins.backends import BackendModule
+    from unified_trainer.plugins.backends import TransformersBackendModule
     from unified_trainer_torch import backend, pth
     from unified_trainer_torch.rwkv.compressor import coder
     from unified_trainer_torch.transformers_model import loading
 
-    _backend: BackendModule = backend
+    _backend: TransformersBackendModule = backend
     _pth: PthPlugin = pth
     _compressor: CompressorPlugin = coder
     _transformers: TransformersPlugin = loading

@@ -18,7 +18,7 @@ from unified_trainer_torch.device import DTYPES, best_device
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.language import TorchLanguageEngine
-from unified_trainer_torch.rwkv.paths import choose
+from unified_trainer_torch.rwkv.paths import select_path
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
@@ -74,5 +74,7 @@ def describe() -> dict[str, str]:
 
 def describe_kernels() -> dict[str, str]:
     """WKV7's are for the official head size."""
-    paths = {f"WKV7 in {name}": str(choose(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")}
+    paths = {
+        f"WKV7 in {name}": str(select_path(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")
+    }
     return paths | ({"Decoders": describe_decoder_kernels()} if best_device().type == "cpu" else {})

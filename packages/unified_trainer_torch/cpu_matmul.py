@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from unified_trainer.utils.platform import FAST_MATMUL_SWITCH, fast_matmul_allowed
+from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
 from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _MIN_MULTIPLICATIONS = 1 << 24
@@ -94,7 +94,7 @@ class _WithLinear(TorchFunctionMode):
 
 def _why_not() -> str | None:
     if not fast_matmul_allowed():
-        return f"{FAST_MATMUL_SWITCH} is off"
+        return f"{FAST_MATMUL_ENV} is off"
     capabilities = torch.cpu.get_capabilities()
     if not (capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", "")):
         return "others are faster only on AMD with AVX-512"

@@ -42,7 +42,7 @@ class TorchCustomEngine(TorchEngine):
         """Each process scores all rows, since a user's `reduce` may need every batch."""
         return self._evaluate_here(batch)
 
-    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
+    def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
         with self._borrowed(), self._seeded(seed), torch.compiler.set_stance("force_eager"), true_fp32():
             mean = self.objective(self._on_device(batch)).mean
             try:

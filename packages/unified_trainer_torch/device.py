@@ -15,7 +15,7 @@ import torch
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
-from unified_trainer.utils.cache import compiled_programs
+from unified_trainer.utils.cache import compile_cache_dir
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.platform import GET_A_COMPILER, cxx_compiler
 
@@ -98,7 +98,7 @@ def keep_compiled_programs() -> None:
     is_torchs = not chosen or (
         Path(chosen).parent == Path(tempfile.gettempdir()) and Path(chosen).name.startswith("torchinductor_")
     )
-    if is_torchs and (folder := compiled_programs("torch")):
+    if is_torchs and (folder := compile_cache_dir("torch")):
         os.environ[name] = str(folder)
 
 

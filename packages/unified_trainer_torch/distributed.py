@@ -21,7 +21,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
     if best_device().type == "mps":
         raise InputError("`parallel.devices` is above 1, but torch has no collectives on MPS. Choose mlx.")
     if has_cuda := best_device().type == "cuda":
-        [index] = rank_info.gpus(1)
+        [index] = rank_info.local_gpus(1)
         if (count := torch.cuda.device_count()) <= index:
             raise InputError(
                 f"`parallel.devices` needs more GPUs than the {count} that are visible. Lower it."

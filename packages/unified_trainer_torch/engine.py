@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import (
     BUFFERS,
@@ -23,9 +24,8 @@ from unified_trainer.engine.protocol import (
 )
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.engine.watch import LOSS, watching
-from unified_trainer.fit.learner import frozen_layers
-from unified_trainer.utils.signals import signals_held
+from unified_trainer.utils.modes import frozen_layers
+from unified_trainer.utils.signals import signals_blocked
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 from unified_trainer_torch.device import (
     DTYPES,
@@ -65,15 +65,15 @@ class TorchEngine(Engine):
         frozen = {f"{name}.weight" for name, one in model.named_modules() if isinstance(one, FrozenLayer)}
         self._changing = {name for name, _ in model.named_buffers()} & self._layouts[
             BUFFERS
-        ].own.keys() - frozen
-        self._parameters = {name: self._own_part(tensors[name]) for name in self._layouts[WEIGHTS].own}
+        ].native.keys() - frozen
+        self._parameters = {name: self._own_part(tensors[name]) for name in self._layouts[WEIGHTS].native}
         self.optimizer = build_optimizer(self._parameters, recipe, self._layouts[WEIGHTS])
         self._ema = (
             {name: p.detach().clone() for name, p in self._parameters.items()} if recipe.ema_decay else {}
         )
         self.write_counters(recipe.rule.initial_counters())
         is_compiled = should_compile(recipe.jit_compile, self.device)
-        self._sparing_compilers = signals_held if is_compiled else nullcontext
+        self._sparing_compilers = signals_blocked if is_compiled else nullcontext
         if is_compiled:
             keep_compiled_programs()
             self._compile()
@@ -181,21 +181,26 @@ class TorchEngine(Engine):
                 mean = self.objective(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
         own, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
-        return {name: layout.gather(name, lambda own_name: to_host(own[own_name])) for name in layout.stored}
+        return {
+            name: layout.gather(name, lambda native_name: to_host(own[native_name])) for name in layout.stored
+        }
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
-        with self._trying(), watching(dict(self.model.named_modules()), self._layouts[WEIGHTS]) as outputs:
+        with (
+            self._trying(),
+            record_outputs(dict(self.model.named_modules()), self._layouts[WEIGHTS]) as outputs,
+        ):
             outputs[LOSS] = self.objective(self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_numpy(self._tensor(group, own_name))
+    def get(self, group: str, native_name: str) -> Array:
+        return to_numpy(self._tensor(group, native_name))
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
-        self._tensor(group, own_name).copy_(from_numpy(value))
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        self._tensor(group, native_name).copy_(from_numpy(value))
 
     def read_counters(self) -> Counters:
         return self._counters.on_host()

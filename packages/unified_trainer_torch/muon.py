@@ -37,7 +37,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         divisor = 1 if self.grad_scale is None else self.grad_scale
         momenta = {name: self.state[weight]["momentum_buffer"] for name, weight in weights.items()}
         for name, direction, momentum in self._muon.directions(
-            self._layout.only(weights), lambda name: weights[name].grad / divisor, momenta
+            self._layout.subset(weights), lambda name: weights[name].grad / divisor, momenta
         ):
             moved = direction.mul_(-group["lr"]).add_(
                 weights[name], alpha=1 - group["lr"] * group["weight_decay"]

@@ -61,17 +61,17 @@ class ShardedEngine(TorchLanguageEngine):
         cast(FSDPModule, self.objective).reshard()  # Only a backward pass does that by itself.
         return outcome
 
-    def get(self, group: str, own_name: str) -> Array:
-        whole = self._whole[own_name]
+    def get(self, group: str, native_name: str) -> Array:
+        whole = self._whole[native_name]
         like: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
-        own = self._tensor(group, own_name)
+        own = self._tensor(group, native_name)
         return to_numpy(DTensor.from_local(own, self._mesh, [Shard(0)], **like).full_tensor())
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
-        rows = self.rows(group, own_name)
-        super().put(group, own_name, value[rows.start : rows.stop])
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        rows = self.rows(group, native_name)
+        super().put(group, native_name, value[rows.start : rows.stop])
 
-    def piece(self, group: str, name: str, device: int) -> TensorSlice:
+    def local_slice(self, group: str, name: str, device: int) -> TensorSlice:
         own = to_numpy(self._tensor(group, name))
         return TensorSlice((self.rows(group, name).start, *[0] * (own.ndim - 1)), own)
 

@@ -12,7 +12,7 @@ from unified_trainer.engine.layout import Names, TensorLayout, TensorSpec
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, TensorState
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.restore import load_model
-from unified_trainer.utils.dtypes import is_exotic, numpy_dtype
+from unified_trainer.utils.dtypes import is_ml_dtype, numpy_dtype
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import is_numpy
 from unified_trainer_torch.device import to_device
@@ -31,7 +31,7 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 def to_numpy(tensor: Tensor) -> Array:
     """A copy, in the same type."""
     tensor, name = tensor.detach().to("cpu", copy=True), spec_of(tensor).dtype
-    if is_exotic(name):
+    if is_ml_dtype(name):
         return tensor.view(_BITS[tensor.itemsize][0]).numpy().view(numpy_dtype(name))
     return tensor.numpy()
 
@@ -39,7 +39,7 @@ def to_numpy(tensor: Tensor) -> Array:
 def from_numpy(array: Array) -> Tensor:
     """It may share the array's memory."""
     array = np.require(array, requirements=["C", "W"])
-    if is_exotic(array.dtype.name):
+    if is_ml_dtype(array.dtype.name):
         return torch.from_numpy(array.view(_BITS[array.itemsize][1])).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
@@ -88,19 +88,19 @@ class ModuleState(TensorState):
         )
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
         self._layouts = {
-            WEIGHTS: layout.only(name for name in tensors if name in trained),
-            BUFFERS: layout.only(name for name in tensors if name not in trained),
+            WEIGHTS: layout.subset(name for name in tensors if name in trained),
+            BUFFERS: layout.subset(name for name in tensors if name not in trained),
             **{group: layout_of(tensors) for group, tensors in groups.items()},
         }
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return to_numpy(self._tensors[group][own_name])
+    def get(self, group: str, native_name: str) -> Array:
+        return to_numpy(self._tensors[group][native_name])
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
-        self._tensors[group][own_name].detach().copy_(from_numpy(value))
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        self._tensors[group][native_name].detach().copy_(from_numpy(value))
 
 
 def load_into(

@@ -10,8 +10,8 @@ from support import MODELS, cross_entropy, language_engine, lively_weights, rand
 from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.generation.decoding import generate_tokens
 from unified_trainer.generation.sampling import Sampler
-from unified_trainer.jobs.generate import sample
 from unified_trainer.models import FAMILIES
 
 
@@ -65,7 +65,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(engine):
 
 
 def test_greedy_sampling_goes_on_past_the_context(engine):
-    tokens = [1, 2, 3, *sample(engine, [1, 2, 3], 16, 16, Sampler(0.0, np.random.default_rng(0)))]
+    tokens = [1, 2, 3, *generate_tokens(engine, [1, 2, 3], 16, 16, Sampler(0.0, np.random.default_rng(0)))]
     assert len(tokens) == 19
     # The 17th token overfills the context, which then starts again from the last 8.
     for start, end, first_sampled in ((0, 16, 2), (9, 18, 7)):

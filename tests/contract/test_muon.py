@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from support import MODELS, language_engine, lively_weights, random_batch
 from unified_trainer import InputError
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
-from unified_trainer.data.feed import step_batch_of
+from unified_trainer.data.feed import make_step_batch
 from unified_trainer.engine.protocol import WEIGHTS, Step
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, Recipe
 
@@ -35,7 +35,7 @@ def test_inner_matrices_follow_muon_and_the_rest_adamw(backend, family, left_out
     assert set(engine.layouts()[FIRST_MOMENT].stored) == set(weights) - set(momenta)
     for number in (1, 2):
         gradients = engine.gradients(batch)
-        engine.step(Step(number, step_batch_of([batch], None), RATE, [0]))
+        engine.step(Step(number, make_step_batch([batch], None), RATE, [0]))
         for name in momenta:
             momenta[name] = MOMENTUM_FACTOR * momenta[name] + gradients[name].astype(np.float64)
             direction = orthogonal(gradients[name] + MOMENTUM_FACTOR * momenta[name])

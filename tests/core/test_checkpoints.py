@@ -108,7 +108,7 @@ def test_with_no_whole_checkpoint_a_run_never_starts_afresh(damage):
 def test_a_second_damaged_copy_does_not_replace_the_first():
     for _ in range(2):
         (RUN / "checkpoint-9").mkdir()
-        assert RunFolder(RUN).newest_whole().path == SAVED
+        assert RunFolder(RUN).newest_intact().path == SAVED
     assert sorted(path.name for path in RUN.glob("*damaged*")) == [
         "checkpoint-9.damaged",
         "checkpoint-9.damaged.2",
@@ -149,7 +149,7 @@ def test_a_step_that_is_reached_needs_no_backend():
 
 
 def test_one_process_owns_a_run():
-    with RunFolder(RUN).own():
+    with RunFolder(RUN).lock():
         second = cli("train", "run/config.yaml", "backend=auto")
     assert second.returncode == 2
     assert "Another process is training in run" in second.stderr

@@ -108,8 +108,8 @@ def test_auto_keeps_a_runs_own_backend_or_says_what_it_chose(monkeypatch, caplog
     }
     monkeypatch.setattr("unified_trainer.plugins.backends.all_backends", lambda: backends)
     caplog.set_level("INFO", "unified_trainer")
-    assert choose_backend("auto", own="slow").name == "slow"
-    assert choose_backend("auto", own="absent").name == "fast"
+    assert choose_backend("auto", previous="slow").name == "slow"
+    assert choose_backend("auto", previous="absent").name == "fast"
     assert "absent, is not installed. Chose the backend fast" in caplog.text
 
 
@@ -118,7 +118,7 @@ def test_auto_does_not_call_a_backend_missing_that_a_model_has_no_code_for(monke
     monkeypatch.setattr("unified_trainer.plugins.backends.all_backends", lambda: backends)
     caplog.set_level("INFO", "unified_trainer")
     model = load_config(ROOT / "examples" / "ported.yaml", "model.custom.jax=null").model
-    assert choose_backend("auto", own="jax", model=model).name == "torch"
+    assert choose_backend("auto", previous="jax", model=model).name == "torch"
     assert (
         "jax, cannot run this model. Chose the backend torch (able to run this model: torch)" in caplog.text
     )

@@ -244,11 +244,13 @@ def test_sources_without_weights_are_one_and_a_new_mixture_goes_on_in_each():
     ]
     alone = opened(upper, seq_len=8).feed
     mixed = opened([{"path": path, "weight": 1} for path in (lower, upper)], seq_len=8).feed
-    start = mixed.going_on_from({alone.identity: Position(0, 3)})
+    start = mixed.branch_position({alone.identity: Position(0, 3)})
     assert [byte for byte in first_bytes(draws(mixed, 10, start)) if byte < 97] == first_bytes(
         draws(alone, 8)
     )[3:]
-    assert alone.going_on_from(dict(mixed.places(mixed.after(start, 4)).values())) == Position(0, 5)
+    assert alone.branch_position(dict(mixed.source_positions(mixed.after(start, 4)).values())) == Position(
+        0, 5
+    )
 
 
 @pytest.mark.parametrize("stop", [3, 8, 12, 13])

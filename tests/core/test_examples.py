@@ -9,7 +9,7 @@ from unified_trainer import InputError
 from unified_trainer.config.changes import check_resume
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.resolve import resolve_config
-from unified_trainer.jobs.settle import settle
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def with_lengths(lengths, model=(), **data):
     ],
 )
 def test_a_new_runs_rows_follow_its_examples(lengths, model, data, expected):
-    config = settle(with_lengths(lengths, model, **data), None)
+    config = resolve_data_defaults(with_lengths(lengths, model, **data), None)
     assert (config.data.seq_len, config.model.context_length) == (
         expected,
         model.get("context_length", expected),
@@ -82,7 +82,7 @@ def test_a_new_runs_rows_follow_its_examples(lengths, model, data, expected):
 
 def test_a_continued_run_keeps_its_rows_whatever_the_examples_need():
     earlier = with_lengths([5], seq_len=16, overlong="drop")
-    config = settle(with_lengths([5, 321]), earlier)
+    config = resolve_data_defaults(with_lengths([5, 321]), earlier)
     assert (config.data.seq_len, config.model.context_length, config.data.overlong) == (16, 16, "drop")
 
 

@@ -16,8 +16,8 @@ from unified_trainer.config.data import DataConfig
 from unified_trainer.data.corpus import open_corpus
 from unified_trainer.data.readers import base, delimited, json_text
 from unified_trainer.data.readers.records import read_records
-from unified_trainer.data.reading import Reader
-from unified_trainer.data.seq_len import row_length_for
+from unified_trainer.data.reading import SourceReader
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.utils import encoding
 
@@ -146,8 +146,8 @@ def test_left_out_files_are_named_once(caplog):
     Path("splits").mkdir()
     for split in ("train", "test"):
         write_jsonl(Path(f"splits/{split}.jsonl"), [{"prompt": "a", "response": "b"}])
-    reader = Reader(DataConfig(train="splits"), ByteTokenizer(), seed=0)
-    row_length_for(reader, None)
+    reader = SourceReader(DataConfig(train="splits"), ByteTokenizer(), seed=0)
+    choose_seq_len(reader, None)
     open_corpus(reader)
     assert caplog.text.count("these are left out") == 1
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support import run_python
-from unified_trainer.utils.signals import signals_held, stop_on_signals
+from unified_trainer.utils.signals import signals_blocked, stop_on_signals
 
 COMMAND = """
 import signal, time
@@ -70,7 +70,7 @@ def test_a_signal_during_start_up_is_a_clean_exit(moment, code, output):
 
 def test_a_held_signal_spares_a_program_and_still_reaches_the_loop():
     with stop_on_signals() as request:
-        with signals_held():
+        with signals_blocked():
             subprocess.run([sys.executable, "-c", "import os; os.kill(os.getpid(), 15)"], check=True)
             signal.raise_signal(signal.SIGTERM)
         assert request.signal_number == signal.SIGTERM

@@ -9,7 +9,7 @@ import pytest
 
 from support import ROOT, cli, run_python
 from unified_trainer.cli.models import print_sample
-from unified_trainer.utils.terminal import visible
+from unified_trainer.utils.terminal import escaped
 
 ESCAPE, SHOWN = "\x1b]0;owned\x07", r"\x1b]0;owned\x07"
 CONFIG = ROOT / "examples" / "llama.yaml"
@@ -30,9 +30,9 @@ main()
 
 
 def test_control_characters_are_written_out_and_other_text_is_kept():
-    assert visible("a\x1b[2J\r\x08\x7f\x9b\u202e\udc9b") == r"a\x1b[2J\r\x08\x7f\x9b\u202e\udc9b"
+    assert escaped("a\x1b[2J\r\x08\x7f\x9b\u202e\udc9b") == r"a\x1b[2J\r\x08\x7f\x9b\u202e\udc9b"
     text = "größe\t日本語\n👩\u200d🔬 C:\\data"
-    assert visible(text) == text
+    assert escaped(text) == text
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,10 @@ from loader_kit import chat
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer.cli import app
+from unified_trainer.generation.decoding import until_stop_string
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.export import export
-from unified_trainer.jobs.generate import generate, until
+from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError
 
 TEMPLATES = {
@@ -51,7 +52,7 @@ def test_draws_follow_the_warpers_of_transformers(temperature, top_k, top_p):
     ("pieces", "text"), [(["a#", "#", "#b"], "a"), (["a#", "#b#"], "a##b#"), (["a###b###"], "a"), ([], "")]
 )
 def test_a_stop_text_is_found_across_pieces(pieces, text):
-    assert "".join(until("###", pieces)) == text
+    assert "".join(until_stop_string("###", pieces)) == text
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)

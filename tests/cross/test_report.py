@@ -15,7 +15,7 @@ from support import DEADLINE, FIXTURES, snapshot
 from unified_trainer import InputError, load_config, load_weights
 from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.report.page import write_report
-from unified_trainer.report.plots import color_of, condensed
+from unified_trainer.report.plots import color_of, downsample
 from unified_trainer.report.reading import Mark, Series, read_folder
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp;$\\frac$'
@@ -97,7 +97,7 @@ def test_the_page_has_marks_differences_and_results_and_a_users_text_stays_text(
 def test_a_long_series_keeps_its_spike_and_its_mean():
     values = np.ones(1_200_000)
     values[[5, 777_777]] = np.nan, 2001
-    mean, low, high = condensed(Series(np.arange(len(values)), values))
+    mean, low, high = downsample(Series(np.arange(len(values)), values))
     assert (len(mean.values), mean.values.max(), low.values.min(), high.values.max()) == (600, 2, 1, 2001)
 
 

@@ -27,7 +27,17 @@ PACKAGES = (
     "unified_trainer_torch.rwkv",
 )
 INTERNAL = {
-    *("check", "from_dict", "label", "max_seconds", "names", "plain", "refuse", "refuse_unused", "roles"),
+    *(
+        "check",
+        "from_dict",
+        "label",
+        "max_seconds",
+        "field_names",
+        "to_dict",
+        "refuse",
+        "refuse_unused",
+        "roles",
+    ),
     *("fold_columns", "with_values", "check_best_metric"),
     *("block_list", "body", "embeddings", "hidden_states", "last_output", "norm_and_head", "to_logits"),
 }
@@ -92,7 +102,7 @@ def config_lines():
         family = f" ({leaf.section.model_fields['type'].default})" if is_of_a_family else ""
         yield f"config: {leaf.name}{family}"
     yield from (f"config of a source: {name}" for name in SourceConfig.model_fields)
-    yield from (f"config of an experiment: {name}" for name in ExperimentConfig.names())
+    yield from (f"config of an experiment: {name}" for name in ExperimentConfig.field_names())
 
 
 def surface():

@@ -59,7 +59,7 @@ def test_a_sampler_within_a_pipeline_hears_of_each_epoch():
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(learner, "updater_for", lambda *_: DeviceUpdater)
+    monkeypatch.setattr(learner, "select_updater", lambda *_: DeviceUpdater)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -125,7 +125,7 @@ def test_a_gpus_step_reads_no_value_but_the_verdict_of_the_step_before(as_on_a_g
 @pytest.mark.parametrize("updater", [Updater, DeviceUpdater])
 def test_fp16_finds_its_loss_scale_and_a_resume_keeps_it(tmp_path, monkeypatch, updater):
     """The gradient is 8, and fp16 ends below 65536, so the scales 32768, 16384 and 8192 overflow."""
-    monkeypatch.setattr(learner, "updater_for", lambda *_: updater)
+    monkeypatch.setattr(learner, "select_updater", lambda *_: updater)
 
     def fit(**options):
         trainer = KIT.linear(lambda model, x: model(x[None]).mean(), rate=1 / 64)
@@ -149,7 +149,7 @@ def test_a_buffer_that_a_layer_assigns_anew_survives_a_nan_batch():
 
 @pytest.mark.parametrize("updater", [Updater, DeviceUpdater])
 def test_sparse_gradients_train(monkeypatch, updater):
-    monkeypatch.setattr(learner, "updater_for", lambda *_: updater)
+    monkeypatch.setattr(learner, "select_updater", lambda *_: updater)
     model = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
     trainer = Trainer(model, KIT.optimizer(model), lambda model, rows: model(rows).mean())
     trainer.fit([torch.tensor([0, 0]), torch.tensor([0, 2])], gradient_accumulation_steps=2)

@@ -123,7 +123,7 @@ def write(tmp_path, monkeypatch):
 
 def test_each_edit_that_a_class_can_reach_changes_its_digest_and_no_other_does(write):
     def digest(*edit):
-        return Fingerprints().of(write(*edit).Net)
+        return Fingerprints().digest(write(*edit).Net)
 
     edits = [(f"{number}.5", f"{number}.75") for number in range(1, 11) if number != 4]
     edits += [
@@ -159,7 +159,7 @@ def test_a_digest_is_the_same_in_another_process(tmp_path):
     code = code.replace("from sklearn.linear_model import LogisticRegression", "LogisticRegression = object")
     code = code.replace("torch.tensor([2.5]), torch.nn.LeakyReLU(0.01)", "0, 0").replace("@torch", "# ")
     (tmp_path / "own_helpers.py").write_text(HELPERS)
-    lines = f"from {Fingerprints.__module__} import Fingerprints\nprint(Fingerprints().of(Net))"
+    lines = f"from {Fingerprints.__module__} import Fingerprints\nprint(Fingerprints().digest(Net))"
     (tmp_path / "script.py").write_text(code + lines)
     first, second = (
         run_python("script.py", cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"

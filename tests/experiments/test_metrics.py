@@ -46,17 +46,19 @@ def test_weighted_metrics_with_ties(seed, classes):
         y, counts = np.arange(20) % classes, random.randint(3, size=(20, classes)) + np.eye(classes)[0]
         scores = counts / counts.sum(1, keepdims=True)
     weights = random.randint(1, 4, size=(2, 20)).astype(float)
-    ours = {name: values[1] for name, values in WeightedMetrics(y, Scores.of(scores))(weights).items()}
+    ours = {
+        name: values[1] for name, values in WeightedMetrics(y, Scores.from_outputs(scores))(weights).items()
+    }
     assert ours == pytest.approx(theirs(y, scores, weights[1]), nan_ok=True)
 
 
 def test_log_loss_is_of_probabilities_and_a_half_is_class_0():
     chances = np.array([0.1, 0.9, 0.4, 0.1])
     found = WeightedMetrics(
-        np.array([0, 1, 1, 0]), Scores.of(np.stack([1 - chances, chances], 1))
+        np.array([0, 1, 1, 0]), Scores.from_outputs(np.stack([1 - chances, chances], 1))
     ).unweighted()
     assert found["loss"] == pytest.approx(0.308, abs=5e-4)
-    undefined = WeightedMetrics(np.array([0, 0]), Scores.of(np.full((2, 2), 0.5))).unweighted()
+    undefined = WeightedMetrics(np.array([0, 0]), Scores.from_outputs(np.full((2, 2), 0.5))).unweighted()
     assert undefined["accuracy"] == 1 and np.isnan([undefined[name] for name in ("auroc", "precision")]).all()
 
 

@@ -48,7 +48,7 @@ def trained(template, record, *overrides, stop_at=None):
 @pytest.fixture
 def prompts(monkeypatch):
     """A function that gives the text that `generate` shows to the run and to its export."""
-    real, seen = generating.sample, []
+    real, seen = generating.generate_tokens, []
 
     def watching(engine, tokens, *more):
         seen.append(byte_pairs(extra=MARKERS).decode(tokens))
@@ -60,7 +60,7 @@ def prompts(monkeypatch):
             generate(Path(model), prompt, max_tokens=1, temperature=0, backend="mlx", **options)
         return list(seen)
 
-    monkeypatch.setattr(generating, "sample", watching)
+    monkeypatch.setattr(generating, "generate_tokens", watching)
     return both
 
 

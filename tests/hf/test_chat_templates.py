@@ -12,9 +12,9 @@ from toy_tokenizer import CHATML, CUTS_REASONING, JOINS_ARGUMENTS, MARKERS, NO_E
 from unified_trainer import InputError
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.chats import replies
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.chats.messages import Conversation, parse_messages
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer_hf import template as engine
 from unified_trainer_hf.tokenizer import HfTokenizer
 
@@ -57,7 +57,7 @@ def test_a_template_without_any_stop_token_gets_eos_after_each_reply():
 
 def test_the_stop_is_the_token_that_ends_the_turn_and_none_that_ends_a_part():
     template = PLAIN.replace("<close>", "<close>{{ '<|end|>' * (message.role == 'assistant') }}")
-    assert Turns(ENCODER, DataConfig(chat_template=template)).end == ENCODER.id_of("<|end|>")
+    assert ChatFormatter(ENCODER, DataConfig(chat_template=template)).end == ENCODER.id_of("<|end|>")
     twice = PLAIN.replace("{{ message.content }}", "{{ message.content | replace('.', '<close>.') }}")
     with pytest.raises(InputError, match="puts the stop `<close>` into the middle of a reply"):
         shown(chat(ASKED, ANSWERED), chat_template=twice)
@@ -90,9 +90,10 @@ def test_a_system_message_goes_into_the_users_if_the_template_has_no_place_for_i
     assert shown(path, chat_template=SKIPS_SYSTEM) == [
         "<open>user\nTide?\n\nTide?<close><open>assistant\n[Low.<close>]"
     ]
-    turns = Turns(ENCODER, DataConfig(chat_template=SKIPS_SYSTEM))
+    turns = ChatFormatter(ENCODER, DataConfig(chat_template=SKIPS_SYSTEM))
     assert (
-        ENCODER.decode(turns.asking("Tide?", "Hush.")) == "<open>user\nHush.\n\nTide?<close><open>assistant\n"
+        ENCODER.decode(turns.prompt_tokens("Tide?", "Hush."))
+        == "<open>user\nHush.\n\nTide?<close><open>assistant\n"
     )
 
 
@@ -192,7 +193,7 @@ def test_chatml_shows_tools_and_ends_a_reply_with_eos_where_it_has_no_token():
     st.integers(0, 99),
 )
 def test_each_word_is_shown_and_only_those_of_replies_are_trained(template, kind, seed):
-    record, turns = conversation(kind, seed), Turns(ENCODER, DataConfig(chat_template=template))
+    record, turns = conversation(kind, seed), ChatFormatter(ENCODER, DataConfig(chat_template=template))
     given = Conversation(parse_messages(record["messages"]), record.get("tools"))
     try:
         examples = turns.examples(given)
@@ -210,9 +211,9 @@ def test_each_word_is_shown_and_only_those_of_replies_are_trained(template, kind
 )
 def test_a_long_chat_gets_the_marks_that_rendering_every_start_of_it_gives(template, monkeypatch):
     given = Conversation(parse_messages(conversation("many turns", 0)["messages"]))
-    quick = Turns(ENCODER, DataConfig(chat_template=template)).examples(given)
+    quick = ChatFormatter(ENCODER, DataConfig(chat_template=template)).examples(given)
     monkeypatch.setattr(replies, "_SHORT", 10**6)
-    assert Turns(ENCODER, DataConfig(chat_template=template)).examples(given) == quick
+    assert ChatFormatter(ENCODER, DataConfig(chat_template=template)).examples(given) == quick
 
 
 def test_ten_times_the_turns_render_ten_times_the_messages(monkeypatch):

@@ -134,7 +134,7 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
     monkeypatch.setitem(registered.KERNELS, "cuda", partial(cuda_on_the_cpu, source=tmp_path / "wrong.cu"))
     monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["cuda"])
     assert "not the CUDA kernel, since it failed its trial: it is off" in str(
-        paths.choose(CPU, torch.float32, 32)
+        paths.select_path(CPU, torch.float32, 32)
     )
 
 
@@ -197,7 +197,9 @@ def test_triton_would_pass_its_trial_with_products_in_bf16(monkeypatch):
         return ((x.to(tl.int32, bitcast=True) + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
 
     monkeypatch.setattr(wkv7_triton, "_product", lambda x, y, _: tl.dot(rounded(x), rounded(y)))
-    assert 1e-3 < paths.error_of("triton", CPU, torch.float32, 64) < paths.TOLERANCES[torch.bfloat16] / 2
+    assert (
+        1e-3 < paths.reference_error("triton", CPU, torch.float32, 64) < paths.TOLERANCES[torch.bfloat16] / 2
+    )
 
 
 @needs_compiler
@@ -207,7 +209,7 @@ def test_the_vector_widths_of_other_cpus_give_the_same_numbers(monkeypatch, lane
     flags = [*native.cpu_flags(32, dtype), f"-DLANES={lanes}", "-O1", "-w"]
     library = native.cpu_library(CPU_SOURCES, flags)
     monkeypatch.setitem(registered.KERNELS, "cpu", lambda r: library)
-    assert paths.error_of("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
+    assert paths.reference_error("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
 
 
 def assembly(compiler, source, flags):

@@ -188,7 +188,7 @@ def test_the_first_call_may_come_from_within_anything(fresh_choice, context):
     else:
         module = type("Module", (torch.nn.Module,), {"forward": lambda self, *x: wkv7(*x)})()
         torch.export.export(module, tuple(inputs))
-    assert fresh_choice.choose(CPU, torch.float32, 32).path == "cpu"
+    assert fresh_choice.select_path(CPU, torch.float32, 32).path == "cpu"
 
 
 @needs_compiler

@@ -242,7 +242,7 @@ def exit_codes(runs, *settings, **first):
 
 @pytest.mark.parametrize("backend_name", ["torch", "jax"])
 def test_a_folder_that_rank_0_refuses_ends_all_without_a_traceback(runs, backend_name):
-    with RunFolder(runs.folder / "run").own():
+    with RunFolder(runs.folder / "run").lock():
         assert exit_codes(runs, f"backend={backend_name}") == [2, 2]
     log = (runs.folder / "log").read_text()
     assert "Another process is training" in log and "Traceback" not in log

@@ -13,9 +13,9 @@ import pytest
 from conversations import ALTERNATING, KINDS, WORD, conversation, words
 from toy_tokenizer import byte_pairs
 from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.chats.messages import Conversation, parse_messages
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer_hf.tokenizer import HfTokenizer
 
 TEMPLATES = sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
@@ -50,7 +50,7 @@ def in_transformers(tokenizer, messages, tools):
 def check(tokenizer, encoder, record):
     """Return how the conversation was rendered, after checking its examples."""
     messages, tools = record["messages"], record.get("tools")
-    turns = Turns(encoder, DataConfig(chat_date=datetime.date.today()))
+    turns = ChatFormatter(encoder, DataConfig(chat_date=datetime.date.today()))
     try:
         examples = turns.examples(Conversation(parse_messages(messages), tools))
     except Unrenderable as error:

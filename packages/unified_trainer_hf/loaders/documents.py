@@ -12,7 +12,7 @@ from unified_trainer.data.layouts import CHATS, is_chat
 from unified_trainer.data.packing.constant_length import Document
 from unified_trainer.data.tokenizing.fim import Tokens
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.arguments import WindowOptions
 from unified_trainer_hf.loaders.conversations import ConversationReader, explain_row_errors, render_documents
@@ -59,7 +59,7 @@ class RowReader:
             return [_read_tokens(row, tokens_field)]
         if field not in row and tokens_field not in row:
             raise InputError(
-                f"It has no column `{field}` or `{tokens_field}`, only {listed(row)}. Name the column in "
+                f"It has no column `{field}` or `{tokens_field}`, only {quoted(row)}. Name the column in "
                 "`content_field`."
             )
         value = row.get(field)

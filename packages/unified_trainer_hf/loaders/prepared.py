@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.messages import check_is_text
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.packing.bins import Segment, pack_evenly
 from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import read_records
@@ -199,7 +199,7 @@ def _tokenize_conversations(
 ) -> Iterator[list[Segment]]:
     """Yield each conversation's examples. It has several if the template rewrites earlier turns."""
     encoder = HfTokenizer(tokenizer)
-    chat = Turns(encoder, DataConfig())
+    chat = ChatFormatter(encoder, DataConfig())
     reader = ConversationReader()
     for where, row in rows:
         with explain_row_errors(where):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.config.data import DataConfig
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.messages import Conversation, is_trained
 from unified_trainer.data.chats.rewrites import drop_parts
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.batches import Arrays
@@ -48,7 +48,7 @@ class ImageChatProcessor:
         self._encoder.chat_template = templates["default"]
         self._encoder.tool_template = templates.get("tool_use")
         self._drop = config.drop
-        self._chat = Turns(self._encoder, config)
+        self._chat = ChatFormatter(self._encoder, config)
         self.findings = self._chat.findings
 
     def examples(self, sample: ImageSample) -> list[ImageExample]:

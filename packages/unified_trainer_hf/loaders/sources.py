@@ -12,7 +12,7 @@ from unified_trainer.data.layouts import CHAT_SIDE
 from unified_trainer.data.order import epoch_chunks, shuffle_stream
 from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import read_records
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.arguments import TOKENS, check_local_or_hub
 from unified_trainer_hf.tables import explain_read_errors, validation_split
@@ -37,7 +37,7 @@ class FileRows:
         for record in read_records(self.path, self.fields[:1], side_fields=self.fields[1:]):
             if self.fields[0] not in record.values:
                 raise InputError(
-                    f"{record.location} has no `{self.fields[0]}`, only {listed(record.keys)}. Name the "
+                    f"{record.location} has no `{self.fields[0]}`, only {quoted(record.keys)}. Name the "
                     "column in `content_field`."
                 )
             yield record.values
@@ -107,7 +107,7 @@ def open_split(data: Any, name: str, content_field: str, load: Any, keep_in_memo
         return data
     name = validation_split(list(data)) if name == AUTO else name
     if name not in data:
-        raise InputError(f"The data has no split `{name}`, only {listed(data)}. Name one of these.")
+        raise InputError(f"The data has no split `{name}`, only {quoted(data)}. Name one of these.")
     return data[name]
 
 
@@ -120,7 +120,7 @@ def as_rows(data: Any, fields: Sequence[str], side_fields: Sequence[str]) -> Any
         return data.with_format(None).select_columns(wanted)
     if isinstance(data, Mapping) and any(name in data for name in fields):
         if len({len(column) for column in data.values()}) > 1:
-            raise InputError(f"The columns {listed(data)} differ in length. Give each a value for each row.")
+            raise InputError(f"The columns {quoted(data)} differ in length. Give each a value for each row.")
         return list(_rows_in(data))
     if isinstance(data, Mapping | str | Path) or not (isinstance(data, Iterable) or row_count(data)):
         raise InputError(f"The data is {describe(data)}. Give one split, a list of rows or a stream.")

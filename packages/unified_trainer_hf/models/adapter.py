@@ -26,7 +26,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.files import Files, Stored
+from unified_trainer_hf.models.files import ModelFiles, StoredTensor
 from unified_trainer_hf.models.pretrained import Whole, open_whole
 
 log = logging.getLogger("unified_trainer.hf")
@@ -68,7 +68,7 @@ _ONLY = {
 class Adapter(SavedModel):
     is_adapter = True
 
-    def __init__(self, files: Files, options: LoadOptions) -> None:
+    def __init__(self, files: ModelFiles, options: LoadOptions) -> None:
         self._files, self._options, self._settings = files, options, files.json(SETTINGS)
         for name, value in self._settings.items():
             if value not in _ONLY[name] if name in _ONLY else value and name not in _PLAIN:
@@ -127,7 +127,7 @@ class Adapter(SavedModel):
         return base.model_copy(update={"lora": lora})
 
     @cached_property
-    def _stored(self) -> dict[str, Stored]:
+    def _stored(self) -> dict[str, StoredTensor]:
         stored = {name.removeprefix(_PREFIX): one for name, one in self._files.tensors(_STEM).items()}
         if other := [name for name in stored if not name.endswith((DOWN, UP))]:
             raise self._not_plain(f"the tensor `{other[0]}`")
@@ -200,7 +200,7 @@ def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
     model = base.config
     trust_code = model.type == "transformers" and model.trust_code
     options = LoadOptions(in_transformers=model.type == "transformers", trust_code=trust_code)
-    return open_whole(Files.open(folder / _OWN_BASE, None), options)
+    return open_whole(ModelFiles.open(folder / _OWN_BASE, None), options)
 
 
 def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]:

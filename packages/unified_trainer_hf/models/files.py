@@ -22,7 +22,7 @@ _DTYPES |= {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a safetensors file."""
 
     file: Path
@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Files:
+class ModelFiles:
     """A model's files, in a local folder or in the Hub's cache."""
 
     path: Path
@@ -45,7 +45,7 @@ class Files:
     revision: str | None = None
 
     @classmethod
-    def open(cls, path: Path, revision: str | None) -> "Files":
+    def open(cls, path: Path, revision: str | None) -> "ModelFiles":
         return cls(path, path if path.is_dir() else fetch_settings(path.as_posix(), revision), revision)
 
     @property
@@ -92,7 +92,7 @@ class Files:
             self.fetch_code()
         return files | read_files(self.folder, ["*.py"])
 
-    def tensors(self, stem: str) -> dict[str, Stored]:
+    def tensors(self, stem: str) -> dict[str, StoredTensor]:
         """Return the tensors of one safetensors file, or of the shards that its index lists, once fetched."""
         names = [f"{stem}.safetensors"]
         index = f"{stem}.safetensors.index.json"
@@ -109,9 +109,9 @@ class Files:
                 for key in file.offset_keys():
                     view = file.get_slice(key)
                     if view.get_dtype() not in _DTYPES:
-                        raise quantized(self.path, f"`{key}` is {view.get_dtype()}")
+                        raise quantized_error(self.path, f"`{key}` is {view.get_dtype()}")
                     spec = TensorSpec(tuple(view.get_shape()), _DTYPES[view.get_dtype()])
-                    tensors[key] = Stored(self.folder / name, key, spec)
+                    tensors[key] = StoredTensor(self.folder / name, key, spec)
         return tensors
 
     def metadata(self, stem: str) -> dict[str, str]:
@@ -137,7 +137,7 @@ class Files:
             raise InputError(f"{file} is damaged or cut short: {error}. Fetch it again.") from None
 
 
-def quantized(path: Path, sign: str) -> InputError:
+def quantized_error(path: Path, sign: str) -> InputError:
     return InputError(
         f"{path} is quantized ({sign}), and cannot be a base here. Name the model in bf16, fp16 or fp32."
     )

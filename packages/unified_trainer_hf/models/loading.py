@@ -6,12 +6,12 @@ from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.adapter import SETTINGS, Adapter
-from unified_trainer_hf.models.files import Files
+from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import open_whole
 
 
 def open_model(path: Path, options: LoadOptions) -> SavedModel:
-    files = Files.open(path, options.revision)
+    files = ModelFiles.open(path, options.revision)
     if files.has(SETTINGS):
         return Adapter(files, options)
     if not files.has("config.json"):

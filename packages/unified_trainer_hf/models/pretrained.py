@@ -18,7 +18,7 @@ from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig, TransformersConfig
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.models.files import Files, Stored, quantized
+from unified_trainer_hf.models.files import ModelFiles, StoredTensor, quantized_error
 from unified_trainer_hf.models.settings import read_settings, unsupported_setting
 
 log = logging.getLogger("unified_trainer.hf")
@@ -28,11 +28,11 @@ _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 _HEAD = "lm_head.weight"
 
 
-def open_whole(files: Files, options: LoadOptions) -> "Whole":
+def open_whole(files: ModelFiles, options: LoadOptions) -> "Whole":
     settings = files.json("config.json")
     for name in ("quantization_config", "quantization"):
         if settings.get(name):
-            raise quantized(files.path, f"its config.json has `{name}`")
+            raise quantized_error(files.path, f"its config.json has `{name}`")
     if options.in_transformers is None and (unsupported := unsupported_setting(settings)):
         log.info("%s is no built-in model (%s), so Transformers builds it.", files.path, unsupported)
     elif not options.in_transformers:
@@ -41,7 +41,7 @@ def open_whole(files: Files, options: LoadOptions) -> "Whole":
 
 
 class Whole(SavedModel):
-    def __init__(self, files: Files, settings: dict[str, Any]) -> None:
+    def __init__(self, files: ModelFiles, settings: dict[str, Any]) -> None:
         self._files, self._settings = files, settings
         self.path, self.commit, self.tokenizer = files.path, files.commit, files.tokenizer
         name = files.path.as_posix() if files.commit else settings.get("base_model")
@@ -74,7 +74,7 @@ class BuiltIn(Whole):
         return cast(ModelConfig, self._decoder)
 
     @cached_property
-    def _stored(self) -> dict[str, Stored]:
+    def _stored(self) -> dict[str, StoredTensor]:
         """By our names, in the order of the forward pass."""
         config, found = self._decoder, self._files.tensors("model")
         expected = {
@@ -99,7 +99,7 @@ class BuiltIn(Whole):
                 )
         for name, one in found.items():
             if "float" not in one.spec.dtype:
-                raise quantized(self.path, f"`{name}` is {one.spec.dtype}")
+                raise quantized_error(self.path, f"`{name}` is {one.spec.dtype}")
         specs = {name: one.spec for name, one in found.items()}
         check_fit(
             expected, specs, self.path, "its own config.json", fix="Name a whole causal language model."
@@ -122,7 +122,7 @@ class BuiltIn(Whole):
 class InTransformers(Whole):
     """Its tensors have the names of its files, which the library may change as it loads them."""
 
-    def __init__(self, files: Files, settings: dict[str, Any], trust_code: bool) -> None:
+    def __init__(self, files: ModelFiles, settings: dict[str, Any], trust_code: bool) -> None:
         super().__init__(files, settings)
         self._trust_code = trust_code
         if trust_code:
@@ -141,7 +141,7 @@ class InTransformers(Whole):
         )
 
     @cached_property
-    def _stored(self) -> dict[str, Stored]:
+    def _stored(self) -> dict[str, StoredTensor]:
         return self._files.tensors("model")
 
     def folder_to_load(self) -> Path:

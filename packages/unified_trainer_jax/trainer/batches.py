@@ -103,13 +103,13 @@ def feed(
     """Yield the rest of one epoch or, with `repeats`, epoch after epoch. `step` is the last that is done."""
     start = step
     while True:
-        for item in epochs.one(position):
+        for item in epochs.epoch_steps(position):
             if isinstance(item, StepBatch):
                 step += 1
             elif item.is_empty and not repeats:
                 epochs.report_no_batch(step, start)
                 return
-            elif epochs.has_run_dry(step, start):
+            elif epochs.is_exhausted(step, start):
                 return
             yield item
         if not repeats:

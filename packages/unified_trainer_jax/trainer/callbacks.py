@@ -11,7 +11,7 @@ import jax
 
 from unified_trainer.loggers.base import Logger, scalars
 from unified_trainer.loggers.dashboards import TensorBoardLogger, WandbLogger
-from unified_trainer.utils.errors import install_command, listed
+from unified_trainer.utils.errors import install_command, quoted
 
 if TYPE_CHECKING:
     from unified_trainer_jax.trainer.trainer import Trainer
@@ -42,7 +42,7 @@ def check_callback(callback: Any) -> None:
     if isinstance(callback, type):
         raise TypeError(f"The callback {callback.__name__} is a class. Give an instance.")
     if not any(callable(getattr(callback, hook, None)) for hook in HOOKS):
-        raise TypeError(f"The callback {callback!r} has no hook. Give it any of: {listed(HOOKS)}.")
+        raise TypeError(f"The callback {callback!r} has no hook. Give it any of: {quoted(HOOKS)}.")
 
 
 def has_hook(callback: Any, hook: str) -> bool:

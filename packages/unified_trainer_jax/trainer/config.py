@@ -110,11 +110,11 @@ class TrainingConfig:
                 raise InputError(f"`{name}` is set, but `output_dir` is None. Name a folder for checkpoints.")
 
 
-def saves(config: TrainingConfig) -> bool:
+def saves_checkpoints(config: TrainingConfig) -> bool:
     return any(getattr(config, name) for name in _SAVING_FIELDS)
 
 
-def plan_of(config: TrainingConfig, patience: int | None) -> Plan:
+def build_plan(config: TrainingConfig, patience: int | None) -> Plan:
     return Plan(
         config.seed,
         last_step=config.max_steps or ENDLESS,
@@ -139,7 +139,7 @@ def update_rule(config: TrainingConfig) -> UpdateRule:
     )
 
 
-def without_effect(config: TrainingConfig) -> list[str]:
+def unused_field_warnings(config: TrainingConfig) -> list[str]:
     """Return a warning for each field that is set, but has no effect because of other fields."""
     reasons = {}
     if config.optimizer or config.schedule:
@@ -148,7 +148,7 @@ def without_effect(config: TrainingConfig) -> list[str]:
         reasons["weight_decay"] = "beside an `optimizer`"
     if config.eval_strategy != "steps":
         reasons["eval_steps"] = "unless `eval_strategy` is 'steps'"
-    if not saves(config):
+    if not saves_checkpoints(config):
         reasons["save_total_limit"] = reasons["save_async"] = "while nothing is saved"
     if config.loss_scale != "dynamic":
         for name in ("initial_loss_scale", "loss_scale_growth_interval"):

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.engine.protocol import WEIGHTS, Array, LossOutput
 from unified_trainer.engine.user_loss import Call, Loss, is_scalar
-from unified_trainer.evaluation.losses import accumulate_losses, named_for_rows, with_metrics
-from unified_trainer.utils.errors import DataflowError, Origin, listed
+from unified_trainer.evaluation.losses import accumulate_losses, merge_metrics, with_eval_prefix
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, quoted
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
 from unified_trainer_jax._plugin import LOSS_EXTRAS
@@ -41,22 +41,22 @@ class Evaluator:
         arrays: dict[str, list[Array]] = defaultdict(list)
         kinds: list[dict[str, bool]] = []
 
-        def evaluate(call: Call, origin: Origin) -> LossOutput:
+        def evaluate(call: Call, origin: BatchOrigin) -> LossOutput:
             key = derive_seed(seed, "evaluation", step, origin.batch_index)
             mean, weight, loss_metrics = engine.evaluate(call, key)
             values = self._compute_metrics(engine, call, key)
             kinds.append({name: is_scalar(value) for name, value in values.items()})
             if kinds[-1] != kinds[0]:
                 raise DataflowError(
-                    f"`compute_metrics` gave {listed(kinds[-1])}, but for the first batch "
-                    f"{listed(kinds[0])}. Give the same names each time, each always a scalar or always an "
+                    f"`compute_metrics` gave {quoted(kinds[-1])}, but for the first batch "
+                    f"{quoted(kinds[0])}. Give the same names each time, each always a scalar or always an "
                     "array."
                 )
             for name in [name for name, scalar in kinds[0].items() if not scalar]:
                 arrays[name].append(to_host(values.pop(name)))
             return LossOutput(mean, weight, {**loss_metrics, **values})
 
-        with global_rng.undisturbed():
+        with global_rng.preserved():
             batches = self.source.open(epoch).batches
             losses = accumulate_losses(batches, self.source.split, evaluate, to_device, self._ahead)
         if not losses.losses:
@@ -68,8 +68,8 @@ class Evaluator:
             gathered = {name: np.concatenate(chunks) for name, chunks in arrays.items()}
             means = {name: metrics[name] for name in kinds[0] if name in metrics}
             metrics |= _check_metrics(self._finalize(means | gathered), "finalize_metrics", arrays=False)
-        loss = {"loss": or_nan(losses.loss(self.source.split.reduce))}
-        return named_for_rows(with_metrics(loss, metrics))
+        loss = {"loss": nan_if_none(losses.loss(self.source.split.reduce))}
+        return with_eval_prefix(merge_metrics(loss, metrics))
 
     def _compute_metrics(self, engine: JaxEngine, call: Call, seed: int) -> dict[str, Any]:
         if self._compute is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from unified_trainer.dataflow.reduce import Reduce, reduce_values
 from unified_trainer.engine.protocol import Step, StepResult
-from unified_trainer.evaluation.losses import with_metrics
+from unified_trainer.evaluation.losses import merge_metrics
 from unified_trainer.loggers.base import Row, finite_or_null
 from unified_trainer.loggers.recorder import MetricsRecorder
 from unified_trainer.loop.plan import LoopState
@@ -120,7 +120,7 @@ class HistoryRecorder(MetricsRecorder):
             "loss_scale": float(counters.loss_scale),
             "skipped_update": not result.applied,
         }
-        self.logs.last = finite_or_null(with_metrics(row, result.metrics))
+        self.logs.last = finite_or_null(merge_metrics(row, result.metrics))
 
     def record(self, row: Row) -> None:
         self.logs.history.append(dict(row))

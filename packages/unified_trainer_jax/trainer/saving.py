@@ -152,7 +152,7 @@ class TrainerSaver:
 
     def _describe(self, state: LoopState) -> RunState:
         config, counters = self._config, self._recorder.engine.read_counters()
-        data = DataPosition.at(self._epochs.pinned(state.position))
+        data = DataPosition.at(self._epochs.resumable_position(state.position))
         stored = {
             **_fixed_settings(config),
             "has_optimizer_state": config.save_optimizer_state,

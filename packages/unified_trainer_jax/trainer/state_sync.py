@@ -36,7 +36,7 @@ class StateSync:
         if now.keys() == self._given.keys() and all(now[name] is old for name, old in self._given.items()):
             return
         tensors = engine.parts.tensors(model)
-        if {name: spec_of(value) for name, value in tensors.items()} != engine.parts.layout.own:
+        if {name: spec_of(value) for name, value in tensors.items()} != engine.parts.layout.native:
             raise InputError(_CHANGED)
         changed = {name: tensors[name] for name, old in self._given.items() if now[name] is not old}
         engine.take(engine.tensors[WEIGHTS] | engine.buffers | changed)
@@ -51,7 +51,7 @@ class StateSync:
         if structure == self._structure:
             return
         new = split_model(model)
-        if (new.trained, new.layout.own) != (old.trained, old.layout.own):
+        if (new.trained, new.layout.native) != (old.trained, old.layout.native):
             raise InputError(_CHANGED)
         before, after = (parts.structure(parts.merge(new.tensors(model), "train")) for parts in (old, new))
         if before != after:

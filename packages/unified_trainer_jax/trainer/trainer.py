@@ -15,7 +15,7 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.config.schema import Storage
 from unified_trainer.data.order import Position
 from unified_trainer.dataflow.epochs import EpochFeed
-from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
+from unified_trainer.dataflow.profiles import Dataflow, flatten_options, make_splits
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.engine.protocol import EMA, EpochEnd, StepBatch
 from unified_trainer.engine.user_loss import Loss
@@ -32,7 +32,7 @@ from unified_trainer.model_io.restore import restore
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.console import shows_progress
 from unified_trainer.utils.errors import InputError, Interrupted, RunError, check_choice
-from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_cut_off
+from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_stopped
 from unified_trainer_jax._plugin import LOSS_EXTRAS
 from unified_trainer_jax.custom import adapt
 from unified_trainer_jax.model_state import split_model
@@ -44,11 +44,11 @@ from unified_trainer_jax.trainer.callbacks import HOOKS, Reporter, check_callbac
 from unified_trainer_jax.trainer.config import (
     DatasetConfig,
     TrainingConfig,
+    build_plan,
     check_arguments,
-    plan_of,
-    saves,
+    saves_checkpoints,
+    unused_field_warnings,
     update_rule,
-    without_effect,
 )
 from unified_trainer_jax.trainer.evaluation import Evaluator
 from unified_trainer_jax.trainer.history import HistoryRecorder
@@ -92,7 +92,7 @@ class Trainer(TrainerState):
         config, data = training_config, dataset_config
         check_arguments(config, data, loss_has_aux, patience, compute_metrics, finalize_metrics, progress)
         check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
-        for sentence in without_effect(config):
+        for sentence in unused_field_warnings(config):
             log.warning("%s", sentence)
         self.model = model
         self._config, self._data = config, data
@@ -105,7 +105,7 @@ class Trainer(TrainerState):
             self.add_callback(callback)
         loss = Loss(loss_fn, takes_model=True, extras=LOSS_EXTRAS, any_name=True)
         self._loss = adapt(loss, needs_metrics=loss_has_aux)
-        splits = make_splits(dataflow or Dataflow(), flat_options(options), loss, self)
+        splits = make_splits(dataflow or Dataflow(), flatten_options(options), loss, self)
         self._source = BatchSource(
             data.train_dataloader, splits["train"], "train_dataloader", seed=config.seed, strict=False
         )
@@ -173,9 +173,9 @@ class Trainer(TrainerState):
         self._prepare()
         with ExitStack() as stack:
             stack.enter_context(self._syncing())
-            folder = self._folder if saves(config) else None
+            folder = self._folder if saves_checkpoints(config) else None
             if folder and jax.process_index() == 0:
-                stack.enter_context(folder.own())
+                stack.enter_context(folder.lock())
             self._start(resume_from_checkpoint, folder)
             self._has_trained = self._is_training = True
             stack.callback(setattr, self, "_is_training", False)
@@ -275,11 +275,11 @@ class Trainer(TrainerState):
             shared = SharedStop(request, recorder.engine.mesh)
             request, ranks = shared.request, Ranks(any=shared.agree)
         else:
-            items = until_cut_off(items, request)
+            items = until_stopped(items, request)
         recorder.state = Loop(
             recorder.engine,
             items,
-            plan_of(config, self._patience),
+            build_plan(config, self._patience),
             state,
             evaluate=self._evaluate,
             save=saver.save if saver else None,

@@ -79,23 +79,25 @@ class BaseConfig:
                 raise self.refuse(field.name, problem)
 
     @classmethod
-    def names(cls) -> list[str]:
+    def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         for name in values:
-            if name not in cls.names():
-                raise InputError(f"`{cls.section}{name}` is not a setting. {suggest(str(name), cls.names())}")
+            if name not in cls.field_names():
+                raise InputError(
+                    f"`{cls.section}{name}` is not a setting. {suggest(str(name), cls.field_names())}"
+                )
         return cls(**values)
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        return self.from_dict({name: getattr(self, name) for name in self.names()} | dict(values))
+        return self.from_dict({name: getattr(self, name) for name in self.field_names()} | dict(values))
 
-    def plain(self, *, free: bool = True) -> dict[str, Any]:
+    def to_dict(self, *, free: bool = True) -> dict[str, Any]:
         """Return the fields as JSON values, with or without the `FREE` ones."""
         annotations = _annotations(type(self))
-        names = (name for name in self.names() if free or not is_marked(annotations.get(name), FREE))
+        names = (name for name in self.field_names() if free or not is_marked(annotations.get(name), FREE))
         return {name: to_json(getattr(self, name)) for name in names}
 
 

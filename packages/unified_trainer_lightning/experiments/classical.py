@@ -13,16 +13,22 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
-from unified_trainer.engine.custom_model import import_function
 from unified_trainer.utils.errors import InputError, install_command, suggest
+from unified_trainer.utils.user_code import import_function
 from unified_trainer_lightning.experiments.collinearity import Relations, find_relations, restore_relations
+from unified_trainer_lightning.experiments.fit_inputs import (
+    FitInputs,
+    FitResult,
+    Predictor,
+    Subset,
+    TargetScale,
+)
 from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
-from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 
 _PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
 """Estimators whose `predict` would only walk all trees a second time."""
@@ -46,7 +52,7 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
     return []
 
 
-def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
+def user_code(trial: Trial, datamodule: str | None) -> list[Any]:
     """Return the classes that the config names, and those settings that are objects."""
     model = trial.model
     assert isinstance(model, ModelML)
@@ -56,37 +62,39 @@ def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
         return [*map(_estimator_class, paths), *objects]
 
 
-def outputs_of(trial: Trial, classes: Sequence[str]) -> list[str]:
+def output_kinds(trial: Trial, classes: Sequence[str]) -> list[str]:
     """Return which field of `Scores` the model fills beside its predictions, if any."""
     return _outputs(_build_pipeline(trial, classes), len(classes))
 
 
-def fit(task: Task) -> Fit:
-    model, trainer, train = task.trial.model, task.trial.trainer, task.train
-    pipeline = _build_pipeline(task.trial, task.classes)
+def fit(inputs: FitInputs) -> FitResult:
+    model, trainer, train = inputs.trial.model, inputs.trial.trainer, inputs.train
+    pipeline = _build_pipeline(inputs.trial, inputs.classes)
     rows = epoch_order(train.y, trainer, 0) if trainer.sample_m_per_class else slice(None)
     weights = {}
-    if _wants_weights(task.trial, task.classes, pipeline) and _takes_weights(pipeline):
-        balanced = class_weights(train.y, len(task.classes)) / len(task.classes)
+    if _wants_weights(inputs.trial, inputs.classes, pipeline) and _takes_weights(pipeline):
+        balanced = class_weights(train.y, len(inputs.classes)) / len(inputs.classes)
         weights = {f"{pipeline.steps[-1][0]}__sample_weight": balanced[train.y[rows]]}
     scale = TargetScale()
-    if not task.classes and _standardises(task.trial):
-        scale = TargetScale.of(train.y)
-        train = scale.standardised(train)
+    if not inputs.classes and _standardises(inputs.trial):
+        scale = TargetScale.fit(train.y)
+        train = scale.standardise(train)
     x: Any = train.x[rows]
     relations = None
     if model.type == "linear":  # In float32, it takes the rounding errors of collinear columns for signal.
         x = x.astype(float)
         relations = find_relations(x)
-        save_fitted(task.folder / RELATIONS, relations)
+        save_fitted(inputs.folder / RELATIONS, relations)
     with _as_input_error(model.label):
         pipeline.fit(x, train.y[rows], **weights)
-        predictor = partial(_predict, pipeline, len(task.classes), scale, relations)
-        scores = predictor(task.val) if len(task.val) else None
-        save_fitted(task.folder / ESTIMATOR, pipeline)
-    metrics = named_metrics("val", task.val.y, scores, task.regimes, task.own_metrics) if scores else {}
-    task.logs.write_metrics(task.folder, metrics)
-    return Fit(predictor, metrics, {"target": scale, "has_relations": relations is not None})
+        predictor = partial(_predict, pipeline, len(inputs.classes), scale, relations)
+        scores = predictor(inputs.val) if len(inputs.val) else None
+        save_fitted(inputs.folder / ESTIMATOR, pipeline)
+    metrics = (
+        named_metrics("val", inputs.val.y, scores, inputs.regimes, inputs.custom_metrics) if scores else {}
+    )
+    inputs.logs.write_metrics(inputs.folder, metrics)
+    return FitResult(predictor, metrics, {"target": scale, "has_relations": relations is not None})
 
 
 def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, trust_code: bool) -> Predictor:
@@ -96,18 +104,18 @@ def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, tru
 
 
 def _predict(
-    pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, subset: Part
+    pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, subset: Subset
 ) -> Scores:
     if not classes:
         x = restore_relations(subset.x.astype(float), relations) if relations else subset.x
-        return Scores(scale.restored(np.asarray(pipeline.predict(x), float).reshape(len(subset))))
+        return Scores(scale.restore(np.asarray(pipeline.predict(x), float).reshape(len(subset))))
     outputs = _outputs(pipeline, classes)
     probabilities = decisions = None
     if "probabilities" in outputs:
         probabilities = np.asarray(pipeline.predict_proba(subset.x), float)
         probabilities = probabilities / probabilities.sum(1, keepdims=True)
         if type(pipeline[-1]).__name__ in _PREDICTS_ARGMAX:
-            return Scores.of(probabilities)
+            return Scores.from_outputs(probabilities)
     elif "decisions" in outputs:
         decisions = np.asarray(pipeline.decision_function(subset.x), float).reshape(len(subset), -1)
         if decisions.shape[1] == 1:
@@ -159,7 +167,9 @@ def _build_pipeline(trial: Trial, classes: Sequence[str]) -> Pipeline:
         for name in model.params:
             if prefix + name not in known:
                 params = [key.removeprefix(prefix) for key in known if "__" in key]
-                raise InputError(f"`{name}` is none of its settings. {suggest(name, params + model.names())}")
+                raise InputError(
+                    f"`{name}` is none of its settings. {suggest(name, params + model.field_names())}"
+                )
         settings = defaults | model.params
         seeds = {name: trial.trainer.seed for name in known if name.endswith("__random_state")}
         pipeline.set_params(**seeds | {prefix + name: value for name, value in settings.items()})

@@ -106,7 +106,7 @@ class Columns:
     def locate(self, column: Column, label: str) -> str:
         """Say where a label first occurs, as the start of a message."""
         row = int((column.codes == column.labels.index(label)).argmax())
-        return f"{self.table.place(row)}: `{column.name}` is {label[:60]!r}"
+        return f"{self.table.locate(row)}: `{column.name}` is {label[:60]!r}"
 
     def _recall(self, name: str, field: str) -> Any:
         """Return what the experiment decided for a column, or else what its config said."""

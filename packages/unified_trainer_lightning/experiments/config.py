@@ -14,10 +14,10 @@ from pydantic import Field
 
 from unified_trainer.config.files import read_config
 from unified_trainer.config.overrides import parse_value, split_override
-from unified_trainer.engine.custom_model import import_module
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.schema.types import UserPath
-from unified_trainer.utils.errors import InputError, check_choice, listed
+from unified_trainer.utils.errors import InputError, check_choice, quoted
+from unified_trainer.utils.user_code import import_module
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.base_config import (
     MISSING,
@@ -93,7 +93,7 @@ class ExperimentConfig(BaseConfig):
             if self.trainer.num_workers:
                 self.trainer.refuse_unused(["num_workers"], "a neural model")
         elif not isinstance(self.trainer, TrainerDL):
-            raise self.refuse("trainer", f"is no `TrainerDL`, which {listed(neural)} needs. Choose one.")
+            raise self.refuse("trainer", f"is no `TrainerDL`, which {quoted(neural)} needs. Choose one.")
 
 
 def load_experiment(config: Any, *overrides: str) -> ExperimentConfig:
@@ -212,7 +212,7 @@ def with_settings(model: BaseModelConfig, settings: Mapping[str, Any]) -> BaseMo
         section, _, name = str(key).partition(".")
         if section in ("params", "trainer") and (name or isinstance(value, Mapping)):
             values[section] |= {name: value} if name else value
-        elif key in model.names():
+        elif key in model.field_names():
             values[key] = value
         elif key in ("learning_rate", "gradient_clip_val") and isinstance(model, ModelDL):
             values["trainer"][key] = value

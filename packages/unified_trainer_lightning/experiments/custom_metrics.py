@@ -14,9 +14,9 @@ from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import get_scorer, get_scorer_names
 
-from unified_trainer.engine.custom_model import import_function
 from unified_trainer.loop.best import direction_of
 from unified_trainer.utils.errors import InputError, suggest
+from unified_trainer.utils.user_code import import_function
 from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
 
 
@@ -119,7 +119,7 @@ def _half_wrong(y: NDArray[Any]) -> NDArray[Any]:
 
 def _confident_scores(predicted: NDArray[Any], classes: int) -> Scores:
     """Return the scores of a model that makes these predictions with high probability."""
-    return Scores.of(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
+    return Scores.from_outputs(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
 
 
 def _labels(classes: Sequence[str]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig, Kind
 from unified_trainer_lightning.experiments.enums import TaskTypes
@@ -76,7 +76,7 @@ def read_dataset(config: DataConfig, table: pd.DataFrame | None = None) -> Tabul
         blank = (pd.isna(values[name]) | (values[name] == "")) & target.present
         if blank.any():
             problem = f"`{name}` is empty, but {config.roles()[name]} needs it in every row. Fill it in."
-            raise InputError(f"{columns.table.place(int(blank.argmax()))}: {problem}")
+            raise InputError(f"{columns.table.locate(int(blank.argmax()))}: {problem}")
     for name in config.groups:
         warn_of_spellings(f"values of `{name}`", columns.all[name].labels)
     series = {name: pd.Series(cells, dtype=cells.dtype) for name, cells in values.items()}
@@ -175,7 +175,7 @@ def _log_overview(dataset: TabularData, config: DataConfig) -> None:
     task = f"{dataset.task} of `{config.target}`"
     if dataset.classes:
         counts = zip(dataset.classes, np.bincount(dataset.y), strict=True)
-        task += ": " + listed(f"{name} ({count:,})" for name, count in counts).replace("`", "")
+        task += ": " + quoted(f"{name} ({count:,})" for name, count in counts).replace("`", "")
     if dataset.task == TaskTypes.BINARY:
         task += f"; the positive class is {dataset.classes[1]}"
     log.info("%s rows. The task is %s.", f"{len(dataset.y):,}", task)
@@ -183,4 +183,4 @@ def _log_overview(dataset: TabularData, config: DataConfig) -> None:
     for name, kind in dataset.kinds.items():
         by_kind[kind].append(name)
     for kind, names in by_kind.items():
-        log.info("Features of the kind %s: %s.", kind, listed(names, 50))
+        log.info("Features of the kind %s: %s.", kind, quoted(names, 50))

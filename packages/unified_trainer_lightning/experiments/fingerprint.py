@@ -46,7 +46,7 @@ class Fingerprints:
         self._known: dict[int, tuple[object, str]] = {}
         self._modules: set[str] = set()
 
-    def of(self, root: object) -> str:
+    def digest(self, root: object) -> str:
         """Return a digest of a class, a function or any other object, with all that it uses."""
         if id(root) not in self._known:
             walk = _Walk(root)

@@ -21,9 +21,10 @@ from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import FeatureCache, Matrix
+from unified_trainer_lightning.experiments.fit_inputs import FitInputs, Predictor, Subset
 from unified_trainer_lightning.experiments.folds import FoldIndices
 from unified_trainer_lightning.experiments.logs import Logs, epoch_rows
-from unified_trainer_lightning.experiments.metrics import best_of, named_metrics, rows_by_regime
+from unified_trainer_lightning.experiments.metrics import initial_best, named_metrics, rows_by_regime
 from unified_trainer_lightning.experiments.predictions import (
     PREDICTIONS,
     Predictions,
@@ -35,7 +36,6 @@ from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.selection import monitor_key
 from unified_trainer_lightning.experiments.stored import RESULT, TRIAL, digest, read_record, write_record
-from unified_trainer_lightning.experiments.task import Part, Predictor, Task
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -44,7 +44,7 @@ _MODELS_VERSION = 2
 
 
 def fitting_module(is_neural: bool) -> Any:
-    """Return the module that has `check`, `code_of`, `outputs_of`, `fit` and `load` for a kind of model.
+    """Return the module that has `check`, `user_code`, `output_kinds`, `fit` and `load` for a kind of model.
 
     Lightning takes seconds to import, so that waits until it is needed.
     """
@@ -64,12 +64,12 @@ class _FittedModel:
         table = dataset.table.iloc[rows]
         if self.in_memory:
             predictor, x = self.in_memory
-            return predictor(Part(x[rows], dataset.y[rows], table))
+            return predictor(Subset(x[rows], dataset.y[rows], table))
         # Its config names the same code, which has been imported already.
         load = fitting_module(self.record["is_neural"]).load
         predictor = load(self.folder, self.record, dataset.classes, trust_code=self.record["trust_code"])
         x = features.transform_features(table, features.load_features(self.folder))
-        return predictor(Part(x, dataset.y[rows], table))
+        return predictor(Subset(x, dataset.y[rows], table))
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class FoldRun:
         """Fit each trial, choose the best, refit it if asked to, and write its predictions."""
         if not self.result():
             (self.folder / RESULT).unlink(missing_ok=True)
-        best = best_of(self.monitor, self.custom_metrics)
+        best = initial_best(self.monitor, self.custom_metrics)
         chosen = None
         for number, trial in enumerate(self.trials):
             fitted = self._train(trial, cache)
@@ -218,7 +218,7 @@ class FoldRun:
         return record | {"trust_code": names_code, "code": None}
 
     def _logs(self, trial: Trial) -> Logs:
-        settings = {"data": self.config.data.plain(), **trial.settings(), "fold_index": self.fold.index}
+        settings = {"data": self.config.data.to_dict(), **trial.settings(), "fold_index": self.fold.index}
         return Logs(self.config.loggers, trial.trainer, self.root, settings)
 
     def _train(self, trial: Trial, cache: FeatureCache, refit_of: _FittedModel | None = None) -> _FittedModel:
@@ -231,21 +231,21 @@ class FoldRun:
         if record := self._read_trial(folder):
             return _FittedModel(folder, record)
         folder.mkdir(parents=True, exist_ok=True)
-        all_rows = Part(cache.get(train, trial.model, folder), self.dataset.y, self.dataset.table)
-        task = Task(
+        all_rows = Subset(cache.get(train, trial.model, folder), self.dataset.y, self.dataset.table)
+        inputs = FitInputs(
             trial=trial,
             folder=folder,
-            train=all_rows.only(train),
-            val=all_rows.only(val),
+            train=all_rows.take(train),
+            val=all_rows.take(val),
             regimes=rows_by_regime(self.fold.regimes[val]),
             classes=self.dataset.classes,
             monitor=self.monitor,
-            own_metrics=self.custom_metrics,
+            custom_metrics=self.custom_metrics,
             logs=self._logs(trial),
             datamodule=self.config.data.datamodule,
             history=epoch_rows(refit_of.folder)[: refit_of.record.get("epochs")] if refit_of else (),
         )
-        predictor, metrics, details = fitting_module(trial.is_neural).fit(task)
+        predictor, metrics, details = fitting_module(trial.is_neural).fit(inputs)
         record = {"is_neural": trial.is_neural, "point": to_json(trial.point)}
         record |= {"metrics": finite_or_null(metrics), **trial.settings(), "code": trial.code, **details}
         write_record(folder / TRIAL, record)

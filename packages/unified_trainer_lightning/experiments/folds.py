@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.stored import digest
@@ -122,7 +122,7 @@ def check_fold(dataset: TabularData, config: DataConfig, fold: FoldIndices) -> N
             raise InputError(f"Fold {fold.index} has no {role} rows. Check {causes} and `data.n_folds`.")
         present = set(np.unique(dataset.y[rows]).tolist())
         if absent := [name for index, name in enumerate(dataset.classes) if index not in present]:
-            problem = f"The class {listed(absent)} is absent from the {role} rows of fold {fold.index}"
+            problem = f"The class {quoted(absent)} is absent from the {role} rows of fold {fold.index}"
             if rows is fold.train:
                 raise InputError(f"{problem}, so no model could learn it. {fix}")
             log.warning("%s, so some metrics are undefined there. %s", problem, fix)
@@ -132,9 +132,9 @@ def check_fold(dataset: TabularData, config: DataConfig, fold: FoldIndices) -> N
         if config.fold_column or config.split_column:
             if leaks := sorted(regimes & {regime_names(config)[0]}):
                 problem = f"In fold {fold.index}, the given {role} rows share groups with training"
-                log.warning("%s: %s.", problem, listed(leaks))
+                log.warning("%s: %s.", problem, quoted(leaks))
         elif empty := [name for name in regime_names(config)[1:] if name not in regimes]:
-            log.warning("Fold %d has no %s rows in %s, which is skipped.", fold.index, role, listed(empty))
+            log.warning("Fold %d has no %s rows in %s, which is skipped.", fold.index, role, quoted(empty))
 
 
 def _unseen_groups(dataset: TabularData, config: DataConfig, train: Indices) -> NDArray[np.bool_]:
@@ -224,7 +224,7 @@ def _given_split(dataset: TabularData, config: DataConfig, seed: int) -> NDArray
     column = dataset.table[config.split_column].astype(str).str.lower()
     unknown = sorted(set(column) - set(_SPLIT_IDS))
     if unknown or not {_TEST, _TRAIN} <= set(column.map(_SPLIT_IDS)):
-        problem = f"has {listed(unknown or set(column))}. It should have train, test and maybe val."
+        problem = f"has {quoted(unknown or set(column))}. It should have train, test and maybe val."
         raise config.refuse("split_column", problem)
     fold_ids = column.map(_SPLIT_IDS).to_numpy(np.int64, copy=True)
     if (fold_ids == _VAL).any():

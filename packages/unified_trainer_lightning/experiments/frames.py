@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from unified_trainer.data.readers.base import folded
+from unified_trainer.data.readers.base import normalize_name
 from unified_trainer.data.readers.table import Table, named_columns
 from unified_trainer.utils.errors import InputError
 
@@ -21,9 +21,9 @@ def table_from_frame(frame: pd.DataFrame, needed: Mapping[str, str], optional: I
     fields = list(dict.fromkeys([*needed, *optional]))
     header = [_name(key) for key in frame.columns]
     series = [column for _, column in frame.items()]
-    absent = set(map(folded, fields)) - set(map(folded, header))
+    absent = set(map(normalize_name, fields)) - set(map(normalize_name, header))
     for level, key in enumerate(frame.index.names):
-        if folded(_name(key)) in absent:
+        if normalize_name(_name(key)) in absent:
             header.append(_name(key))
             series.append(pd.Series(frame.index.get_level_values(level)))
     series = [item.dt.start_time if isinstance(item.dtype, pd.PeriodDtype) else item for item in series]

@@ -1,7 +1,7 @@
 """The loggers of one trial."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,6 @@ def epoch_rows(folder: Path) -> list[Row]:
     return [row for row in read_rows(folder) if "epoch" in row] if (folder / METRICS).exists() else []
 
 
-class _LoggerList(Logger):
-    def __init__(self, loggers: Sequence[Logger]) -> None:
-        self._loggers = loggers
-
-    def log(self, row: Row) -> None:
-        for logger in self._loggers:
-            logger.log(row)
-
-    def flush(self) -> None:
-        for logger in self._loggers:
-            logger.flush()
-
-
 @dataclass(frozen=True)
 class Logs:
     """The settings of a trial's loggers. Lightning's other processes get a copy."""
@@ -40,19 +27,13 @@ class Logs:
     root: Path
     config: Mapping[str, Any]
 
-    @contextmanager
-    def open(self, folder: Path, step: int = -1) -> Iterator[Logger]:
-        """Yield one logger that writes to all of them, and continues their files after `step`."""
-        with self._open_all(folder, step) as loggers:
-            yield _LoggerList(loggers)
-
     def write_metrics(self, folder: Path, metrics: Mapping[str, float]) -> None:
         """Log the only row of an estimator, or of a finished fold."""
-        with self._open_all(folder) as loggers:
+        with self.open(folder) as loggers:
             for logger in loggers:
                 logger.log({"step": 0, **metrics})
 
-    def _open_all(self, folder: Path, step: int = -1) -> AbstractContextManager[list[Logger]]:
+    def open(self, folder: Path, step: int = -1) -> AbstractContextManager[list[Logger]]:
         """Open the loggers, which continue their files after `step`. A `fast_dev_run` has none."""
         trainer = self.trainer
         wandb = {

@@ -18,7 +18,7 @@ CLASSIFICATION = ("balanced_accuracy", "accuracy", "auroc", "f1", "precision", "
 REGRESSION = ("rmse", "mae", "r2", "loss")
 
 
-def best_of(monitor: str, custom: Sequence[CustomMetric]) -> Best:
+def initial_best(monitor: str, custom: Sequence[CustomMetric]) -> Best:
     """Return the start of a search for the best value of `<metric>/val_<regime>`."""
     name = monitor.partition("/")[0]
     directions = (metric.greater_is_better for metric in custom if metric.name == name)
@@ -62,7 +62,7 @@ class WeightedMetrics:
         for index, counts in enumerate(weights):
             rows = np.repeat(np.arange(len(counts)), counts.astype(int))
             if len(rows):
-                y, scores = self._y[rows], self._scores.only(rows)
+                y, scores = self._y[rows], self._scores.take(rows)
                 for metric in self._custom:
                     values[metric.name][index] = metric(y, scores)
         return values
@@ -115,7 +115,7 @@ def rows_by_regime(regimes: NDArray[np.object_]) -> Mapping[str, Any]:
     return {ALL: slice(None)} | {name: regimes == name for name in sorted(set(regimes) - {ALL})}
 
 
-def rows_within(regimes: Mapping[str, Any], count: int) -> Mapping[str, Any]:
+def truncate_regimes(regimes: Mapping[str, Any], count: int) -> Mapping[str, Any]:
     """Restrict the regimes' indices to the first `count` rows."""
     masks = {name: mask[:count] for name, mask in regimes.items() if name != ALL and mask[:count].any()}
     return {ALL: slice(None)} | masks
@@ -128,5 +128,5 @@ def named_metrics(
     return {
         f"{name}/{split}_{regime}": value
         for regime, rows in regimes.items()
-        for name, value in WeightedMetrics(y[rows], scores.only(rows), custom).unweighted().items()
+        for name, value in WeightedMetrics(y[rows], scores.take(rows), custom).unweighted().items()
     }

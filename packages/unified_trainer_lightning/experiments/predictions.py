@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.loggers.files import as_text
+from unified_trainer.loggers.files import escape_formula
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import atomic_file
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
@@ -78,12 +78,12 @@ def join_table_columns(
 def write_csv(path: Path, frame: pd.DataFrame) -> None:
     texts = {name: _as_texts(column) for name, column in frame.items() if column.dtype.kind == "O"}
     with atomic_file(path) as scratch:
-        frame.assign(**texts).rename(columns=as_text).to_csv(scratch, index=False, lineterminator="\n")
+        frame.assign(**texts).rename(columns=escape_formula).to_csv(scratch, index=False, lineterminator="\n")
 
 
 def _as_texts(column: pd.Series) -> NDArray[np.object_]:
     codes, distinct = pd.factorize(column)
-    return np.array([as_text(text) for text in distinct], object)[codes]
+    return np.array([escape_formula(text) for text in distinct], object)[codes]
 
 
 def read_predictions(path: Path, classes: Sequence[str]) -> dict[str, Predictions]:
@@ -111,14 +111,14 @@ def read_predictions(path: Path, classes: Sequence[str]) -> dict[str, Prediction
         splits = frame.groupby("eval_type").indices
     except (ValueError, KeyError, OSError) as error:
         raise InputError(f"{path} cannot be read ({error}). Remove it, and it is made anew.") from None
-    return {name: Predictions(rows[i], y[i], scores.only(i), regimes[i]) for name, i in splits.items()}
+    return {name: Predictions(rows[i], y[i], scores.take(i), regimes[i]) for name, i in splits.items()}
 
 
 def _encode_labels(column: pd.Series, classes: Sequence[str]) -> NDArray[Any]:
     """Return the index of each class, or the quantities of a regression."""
     if not classes:
         return column.to_numpy()
-    indices = pd.Index(map(as_text, classes)).get_indexer(column.to_numpy())
+    indices = pd.Index(map(escape_formula, classes)).get_indexer(column.to_numpy())
     if (indices < 0).any():
         raise ValueError(f"a {column.name} is no class")
     return indices

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from hydra.core.config_store import ConfigStore
 
-from unified_trainer.engine.custom_model import import_function
 from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.user_code import import_function
 from unified_trainer_lightning.experiments.base_config import MISSING
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName
@@ -57,7 +57,7 @@ def register_datamodule(cls: Class) -> Class:
     return _add(DATAMODULES, "data module", cls.__name__, cls)
 
 
-def reference_of(cls: type) -> str:
+def class_reference(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
@@ -75,7 +75,9 @@ def _add(registered: dict[str, Any], kind: str, name: str, value: Any) -> Any:
     """Register a value. A class that is defined again, as in a notebook, replaces its earlier self."""
     earlier = registered.get(name)
     is_redefined = (
-        isinstance(earlier, type) and earlier is not value and reference_of(earlier) == reference_of(value)
+        isinstance(earlier, type)
+        and earlier is not value
+        and class_reference(earlier) == class_reference(value)
     )
     if earlier is not None and not is_redefined:
         raise InputError(f"The {kind} `{name}` is registered already. Give one of the two another name.")

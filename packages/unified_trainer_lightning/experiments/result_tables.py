@@ -7,7 +7,7 @@ from html import escape
 from rich.cells import cell_len
 
 from unified_trainer.report.scores import LEGEND, Row, score_tables
-from unified_trainer.utils.terminal import on_one_line
+from unified_trainer.utils.terminal import escape_unprintable
 
 _GAP = "  "
 _MARKUP = re.compile(r"([\\`*<>|&$~!]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_]))")
@@ -54,8 +54,8 @@ def as_plain_text(rows: Sequence[Row], notes: Sequence[str], width: int) -> str:
                 blocks.append([names])
             blocks[-1].append(column)
         texts = ("\n".join(map(_GAP.join, zip(*block, strict=True))) for block in blocks)
-        sections.append(on_one_line(title) + "\n" + "\n\n".join(texts))
-    return "\n\n".join([*sections, *map(on_one_line, notes)])
+        sections.append(escape_unprintable(title) + "\n" + "\n\n".join(texts))
+    return "\n\n".join([*sections, *map(escape_unprintable, notes)])
 
 
 def _pad(column: Sequence[str], *, left: bool) -> list[str]:
@@ -71,4 +71,4 @@ def _note_in_markdown(note: str) -> str:
 
 
 def _escape_markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\1", on_one_line(" ".join(text.split())))
+    return _MARKUP.sub(r"\\\1", escape_unprintable(" ".join(text.split())))

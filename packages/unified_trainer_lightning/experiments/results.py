@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from unified_trainer.report.scores import Row, summarise
-from unified_trainer.utils.errors import listed
+from unified_trainer.utils.errors import quoted
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.metrics import WeightedMetrics, rows_by_regime
 from unified_trainer_lightning.experiments.predictions import Predictions
@@ -34,7 +34,7 @@ class _FoldMetrics:
 
     def __init__(self, seeds: Sequence[Predictions], mask: Any, custom: Sequence[CustomMetric]) -> None:
         self.rows = seeds[0].rows[mask]
-        self.seed_metrics = [WeightedMetrics(seed.y[mask], seed.scores.only(mask), custom) for seed in seeds]
+        self.seed_metrics = [WeightedMetrics(seed.y[mask], seed.scores.take(mask), custom) for seed in seeds]
 
     def __call__(self, weights: Floats, max_custom: int | None = None) -> dict[str, Floats]:
         by_seed = [metrics(weights, max_custom) for metrics in self.seed_metrics]
@@ -109,7 +109,7 @@ def _warn_of_gaps(rows: Sequence[Row], finished: Finished, custom_metrics: Seque
         and (row["folds"] or row["model"] not in without)
     )
     if undefined:
-        log.warning("In some folds these are undefined, and so null: %s.", listed(undefined, 8))
+        log.warning("In some folds these are undefined, and so null: %s.", quoted(undefined, 8))
     for metric in custom_metrics:
         if metric.problem and any(f": {metric.name}/" in name for name in undefined):
             log.warning("The metric `%s` said: %s", metric.name, metric.problem)

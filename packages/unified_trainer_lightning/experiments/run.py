@@ -151,8 +151,8 @@ def _plan_runs(
     """Return a run for each fold, model and seed, after checking all that can be known before training."""
 
     def with_code(trial: Trial) -> Trial:
-        objects = fitting_module(trial.is_neural).code_of(trial, config.data.datamodule)
-        return replace(trial, code=list(map(code.of, objects)))
+        objects = fitting_module(trial.is_neural).user_code(trial, config.data.datamodule)
+        return replace(trial, code=list(map(code.digest, objects)))
 
     # The digests come first, since the checks call the user's code, which may change its own state.
     searches = [
@@ -162,14 +162,16 @@ def _plan_runs(
     metrics = load_custom_metrics(config, dataset)
     monitor = monitor_key(config.trainer, is_regression=not dataset.classes)
     monitor_code = "".join(
-        code.of(metric.function) for metric in metrics if monitor.startswith(f"{metric.name}/")
+        code.digest(metric.function) for metric in metrics if monitor.startswith(f"{metric.name}/")
     )
     _check_models(config, dataset, [trial for by_seed in searches for trial in by_seed[0]])
     check_metrics(metrics, dataset)
     check_monitor(monitor, dataset, selected, metrics)
     runs = []
     for model, by_seed in zip(config.models, searches, strict=True):
-        outputs = [fitting_module(trial.is_neural).outputs_of(trial, dataset.classes) for trial in by_seed[0]]
+        outputs = [
+            fitting_module(trial.is_neural).output_kinds(trial, dataset.classes) for trial in by_seed[0]
+        ]
         model_monitor = monitor_for_model(model.label, outputs, config.trainer, dataset, metrics)
         for trials, fold in itertools.product(by_seed, folds):
             runs.append(FoldRun(config, dataset, fold, trials, root, model_monitor, metrics, monitor_code))
@@ -201,7 +203,7 @@ def _record(config: ExperimentConfig, dataset: TabularData, runs: Sequence[FoldR
     for run in runs:
         keys[run.name].append(run.key)
     return {
-        "config": config.plain() | {"data": config.data.plain()},
+        "config": config.to_dict() | {"data": config.data.to_dict()},
         "data": dataset.key,
         "task": dataset.task,
         "classes": dataset.classes,

@@ -22,7 +22,7 @@ class Scores:
     """The `decision_function` of a model without probabilities, as [rows, classes]."""
 
     @classmethod
-    def of(cls, outputs: Floats) -> "Scores":
+    def from_outputs(cls, outputs: Floats) -> "Scores":
         """Return the scores of quantities as [rows], or of probabilities as [rows, classes]."""
         if outputs.ndim == 1:
             return cls(outputs)
@@ -55,7 +55,7 @@ class Scores:
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in self._arrays if array is not None)
 
-    def only(self, rows: Any) -> "Scores":
+    def take(self, rows: Any) -> "Scores":
         others = (None if array is None else array[rows] for array in self._arrays[1:])
         return Scores(self.predictions[rows], *others)
 

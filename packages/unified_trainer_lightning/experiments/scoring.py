@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unified_trainer.engine.custom_model import import_module
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.errors import InputError, check_choice, listed, write_failure
+from unified_trainer.utils.errors import InputError, check_choice, quoted, write_failure
+from unified_trainer.utils.user_code import import_module
 from unified_trainer_lightning.experiments.features import (
     Fitted,
     beyond_bounds,
     load_features,
     transform_features,
 )
+from unified_trainer_lightning.experiments.fit_inputs import Predictor, Subset
 from unified_trainer_lightning.experiments.fold_run import fitting_module
 from unified_trainer_lightning.experiments.folder import FOLDS
 from unified_trainer_lightning.experiments.predictions import join_table_columns, score_columns, write_csv
 from unified_trainer_lightning.experiments.reading import read_new_rows
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, RESULT, TRIAL, read_record
-from unified_trainer_lightning.experiments.task import Part, Predictor
 
 log = logging.getLogger("unified_trainer.experiments")
 
@@ -72,7 +72,7 @@ def predict(
         predictor = _load_predictor(folder, classes, trust_code=trust_code)
         fitted = load_features(folder)
         preprocessing.append(fitted)
-        total = total + predictor(Part(transform_features(frame, fitted), targets, frame))
+        total = total + predictor(Subset(transform_features(frame, fitted), targets, frame))
     _warn_of_new_values(frame, preprocessing)
     shown = [name for name in (config["id"], *config["groups"]) if name in frame]
     predictions = join_table_columns(score_columns(total / len(folders), classes), frame, shown)
@@ -138,7 +138,7 @@ def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) ->
         new = frame[name][~frame[name].isin([*categories, ""])]
         if len(new):
             problem = f"In {len(new):,} of {len(frame):,} rows, `{name}` has a value that no model has learnt"
-            log.warning("%s, and is ignored: %s.", problem, listed(new.unique(), 5))
+            log.warning("%s, and is ignored: %s.", problem, quoted(new.unique(), 5))
     for name, rows in is_far.items():
         if rows.any():
             problem = f"In {rows.sum():,} of {len(frame):,} rows, `{name}` lies far outside the training rows"
@@ -148,7 +148,7 @@ def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) ->
 def _model_folders(run: Path, keys: dict[str, list[str]], model: str | None, fold: int | None) -> list[Path]:
     """Return the folders of a model's final fits, in one fold or in all."""
     if model is None and len(keys) > 1:
-        raise InputError(f"{run} has several models. Give `--model`, with one of {listed(keys)}.")
+        raise InputError(f"{run} has several models. Give `--model`, with one of {quoted(keys)}.")
     model = model or next(iter(keys))
     check_choice("model", model, keys)
     files = sorted(run.glob(f"fold_index={'*' if fold is None else fold}/{model}/seed=*/{RESULT}"))

@@ -35,13 +35,13 @@ class Trial:
     @property
     def key(self) -> str:
         """A digest of the settings on which the result depends."""
-        trainer = self.trainer.plain(free=False)
+        trainer = self.trainer.to_dict(free=False)
         if not self.is_neural:
             trainer = {name: trainer[name] for name in trainer if name not in (*NEURAL_ONLY, *_MONITOR)}
-        return digest(self.model.plain(free=False), trainer)
+        return digest(self.model.to_dict(free=False), trainer)
 
     def settings(self) -> dict[str, Any]:
-        return {"model": self.model.plain(), "trainer": self.trainer.plain()}
+        return {"model": self.model.to_dict(), "trainer": self.trainer.to_dict()}
 
 
 def build_trials(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> list[Trial]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import skops.io  # It searches all loaded modules, so it is quicker before torch.
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.files import atomic_file, write_atomically
 
 FORMAT_VERSION = 2
@@ -67,7 +67,7 @@ def load_fitted(path: Path, *, trust_code: bool) -> Any:
     try:
         named = skops.io.get_untrusted_types(file=path)
         if foreign := [name for name in named if not (trust_code or _is_known(name))]:
-            raise InputError(f"{path} names the code {listed(foreign)}. If you trust it, add `--trust-code`.")
+            raise InputError(f"{path} names the code {quoted(foreign)}. If you trust it, add `--trust-code`.")
         return skops.io.load(path, trusted=named)
     except ImportError as error:
         raise InputError(f"{path} needs code that cannot be imported: {error}. Install it.") from None

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from unified_trainer.report.reading import NOTES, RESULTS
-from unified_trainer.utils.errors import listed
+from unified_trainer.utils.errors import quoted
 from unified_trainer.utils.files import write_atomically
 from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.dataset import TabularData
@@ -110,7 +110,7 @@ def write_summary(
 def _collect_notes(dataset: TabularData, runs: Sequence[FoldRun], finished: Finished) -> Iterator[str]:
     yield from find_leaks(dataset)
     if dataset.ids:
-        ids = listed(dataset.ids, 50)
+        ids = quoted(dataset.ids, 50)
         yield f"Left out as ids or row numbers: {ids}. To use one, name it in `data.types`."
     for model in without_probabilities(finished):
         yield f"`{model}` gives no probabilities, so the metrics that need them are n/a."
@@ -123,7 +123,7 @@ def _collect_notes(dataset: TabularData, runs: Sequence[FoldRun], finished: Fini
             )
     if stale := dict.fromkeys(run.name for run in runs if run.key != run.current_key):
         yield (
-            f"{listed(stale)}: these saved models were trained with other code, yours or an earlier "
+            f"{quoted(stale)}: these saved models were trained with other code, yours or an earlier "
             "unified-trainer's. For current scores, run the experiment without `run_mode: test`."
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.utils.errors import InputError, check_choice, listed
+from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, to_label
 from unified_trainer_lightning.experiments.columns import Columns, is_among_codes
 from unified_trainer_lightning.experiments.data_config import DataConfig
@@ -44,7 +44,7 @@ def read_target(columns: Columns, config: DataConfig) -> Target:
     values, is_quantity = _parse_target(columns, config)
     present = ~np.isnan(values) if values.dtype.kind == "f" else values != ""
     if missing := columns.table.count - int(present.sum()):
-        first = columns.table.place(int(present.argmin()))
+        first = columns.table.locate(int(present.argmin()))
         problem = f"The target `{name}` is missing in {missing} rows"
         log.warning("%s, which are left out. The first is %s.", problem, first)
     distinct = np.sort(pd.unique(values[present]))
@@ -76,14 +76,14 @@ def read_target(columns: Columns, config: DataConfig) -> Target:
 def warn_of_spellings(what: str, labels: list[str]) -> None:
     counts = Counter(label.casefold() for label in labels)
     if alike := [label for label in labels if counts[label.casefold()] > 1]:
-        log.warning("Some %s differ only in letter case, and count apart: %s.", what, listed(alike))
+        log.warning("Some %s differ only in letter case, and count apart: %s.", what, quoted(alike))
 
 
 def _refuse_a_total(columns: Columns, name: str, values: NDArray[Any]) -> None:
     """Refuse a spreadsheet's last row of sums, which would outweigh all others."""
     others, last = values[:-1], values[-1]
     if abs(last) > 2 * np.nanmax(abs(others)) and np.isclose(last, np.nansum(others), rtol=1e-4, atol=0):
-        last_row = columns.table.place(columns.table.count - 1)
+        last_row = columns.table.locate(columns.table.count - 1)
         raise InputError(f"{last_row}: `{name}` is the sum of all rows above. Remove this row.")
 
 

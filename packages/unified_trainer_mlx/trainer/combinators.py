@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from unified_trainer.utils.callables import bind_context
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.numbers import is_whole_number
+from unified_trainer.utils.numbers import is_integer
 
 Layer = Callable[..., Any]
 
@@ -75,7 +75,7 @@ class Sum(_Join):
 
 def stack(n: int, factory: Callable[..., nn.Module]) -> nn.Sequential:
     """Return `n` modules in a row, each with weights of its own. `factory` may take the `index`."""
-    if not (is_whole_number(n) and n >= 0):
+    if not (is_integer(n) and n >= 0):
         raise InputError(f"`stack` takes a whole number from 0 on, not {n!r}.")
     if isinstance(factory, nn.Module):
         raise TypeError("`stack` needs a new module each time. Give a function, as in `lambda: Block()`.")

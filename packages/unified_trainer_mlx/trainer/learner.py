@@ -73,7 +73,7 @@ class MlxLearner(Learner):
     def seed(self, seed: int) -> None:
         mx.random.seed(seed)
 
-    def draw_seed(self) -> int:
+    def random_seed(self) -> int:
         return int(mx.random.randint(0, 2**31 - 1))
 
     def step(self, call: Call) -> tuple[LossOutput, StepResult]:
@@ -134,7 +134,7 @@ class MlxLearner(Learner):
             start_computing(self.model.state, self.optimizer.state, self._counts)
             mx.eval(self.model.state, self.optimizer.state)
 
-    def holder(self, **groups: Mapping[str, Any]) -> ModuleState:
+    def tensor_state(self, **groups: Mapping[str, Any]) -> ModuleState:
         state = ModuleState(self.model, **{group: dict(tensors) for group, tensors in groups.items()})
         state.adopts_buffer_types = True
         return state
@@ -190,8 +190,8 @@ class MlxLearner(Learner):
         return self._built[pure][1]
 
     def _mean_and_metrics(self, args: Any, kwargs: Any) -> tuple[mx.array, dict[str, mx.array]]:
-        mean, metrics = self.loss.returned(self.model, Call(args, kwargs, 1))
-        self.loss.outcome(mean, dict(metrics), 1)
+        mean, metrics = self.loss.mean_and_metrics(self.model, Call(args, kwargs, 1))
+        self.loss.to_output(mean, dict(metrics), 1)
         if not isinstance(mean, mx.array):
             raise TypeError(
                 f"The loss must return an `mx.array`, but it gave {describe(mean)} of another kind."

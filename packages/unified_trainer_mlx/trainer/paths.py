@@ -9,7 +9,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx.utils import tree_map_with_path
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_mlx.tensors import Module, flat
 
 Pattern = str | re.Pattern[str] | Callable[[str], Any]
@@ -35,7 +35,7 @@ def _owners(model: nn.Module, patterns: tuple[Any, ...]) -> list[tuple[nn.Module
     found = []
     for pattern in patterns:
         if not (matching := list(filter(_matcher(pattern), paths))):
-            raise InputError(f"{pattern!r} matches no parameter. The model has: {listed(paths)}.")
+            raise InputError(f"{pattern!r} matches no parameter. The model has: {quoted(paths)}.")
         for path in matching:
             owner = max((name for name in layers if not name or path.startswith(f"{name}.")), key=len)
             found.append((layers[owner], path.removeprefix(f"{owner}." if owner else "")))
@@ -89,7 +89,7 @@ class _Groups(optim.MultiOptimizer):
         for pattern, matches in zip(self._patterns, self._matchers, strict=True):
             if not any(map(matches, weights)):
                 raise InputError(
-                    f"{pattern!r} in `optimizer_groups` matches no parameter. There are: {listed(weights)}."
+                    f"{pattern!r} in `optimizer_groups` matches no parameter. There are: {quoted(weights)}."
                 )
         new: dict[str, Any] = {}
         for optimizer, group in zip(self.optimizers, self._split_dictionary(gradients), strict=True):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from unified_trainer.utils.platform import (
-    FAST_MATMUL_SWITCH,
+    FAST_MATMUL_ENV,
     GET_A_COMPILER,
     cxx_compiler,
     fast_matmul_allowed,
@@ -82,7 +82,7 @@ def decoder_kernels(dtype: torch.dtype) -> Library | None:
 
 
 def describe_decoder_kernels() -> str:
-    library = _decoder_library(torch.float32) if fast_matmul_allowed() else f"{FAST_MATMUL_SWITCH} is off"
+    library = _decoder_library(torch.float32) if fast_matmul_allowed() else f"{FAST_MATMUL_ENV} is off"
     return "C++ kernels" if callable(library) else f"torch's own operators, since {library}"
 
 

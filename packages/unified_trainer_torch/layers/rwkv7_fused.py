@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from unified_trainer_torch.kernels.native import CPU_TYPES, Library, cpu_kernels
 from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
-from unified_trainer_torch.rwkv.paths import chosen_path
+from unified_trainer_torch.rwkv.paths import select_path_name
 
 _BLOCK, _MAX_MIXES = 32, 6
 """As in the kernels."""
@@ -19,7 +19,7 @@ def elementwise_for(x: Tensor, head_size: int) -> Elementwise:
     """Fused wherever the operator's C++ kernel runs on fp32 weights, unless `torch.compile` is at work."""
     if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        if dtype in CPU_TYPES and chosen_path(x.device, dtype, head_size) == "cpu":
+        if dtype in CPU_TYPES and select_path_name(x.device, dtype, head_size) == "cpu":
             return Fused(head_size, dtype)
     return Elementwise(head_size)
 

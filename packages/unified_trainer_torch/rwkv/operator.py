@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unified_trainer.models.wkv7 import MAX_W
-from unified_trainer_torch.rwkv.paths import CHUNKED_PATHS, chosen_path, run_path
+from unified_trainer_torch.rwkv.paths import CHUNKED_PATHS, run_path, select_path_name
 
 
 def wkv7(
@@ -45,9 +45,9 @@ def wkv7(
     if r.numel() == 0:
         return inputs[0].clone(), state.clone()
     size = operator.index(size)  # To `torch.compile`, a constant from here on
-    path = chosen_path(r.device, dtype, size)
+    path = select_path_name(r.device, dtype, size)
     if path in CHUNKED_PATHS and not clamped and w.max() > MAX_W:
-        path = chosen_path(r.device, dtype, size, True)
+        path = select_path_name(r.device, dtype, size, True)
     return run_path(path, inputs, state, reset)
 
 

@@ -21,7 +21,7 @@ from unified_trainer_torch.rwkv.registered import run_kernel
 
 log = logging.getLogger("unified_trainer.torch")
 
-PATH_SWITCH = "UNIFIED_TRAINER_WKV7"
+PATH_ENV = "UNIFIED_TRAINER_WKV7"
 PATHS = {
     "triton": "the Triton kernel",
     "cuda": "the CUDA kernel",
@@ -57,16 +57,16 @@ def run_path(
         return run_kernel(path, inputs, state, reset)
 
 
-def choose(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
+def select_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
     """Return the fastest path that works here. `steep` is for a w above `MAX_W`."""
-    return _choose(device, dtype, head_size, steep, os.environ.get(PATH_SWITCH) or None)
+    return _choose(device, dtype, head_size, steep, os.environ.get(PATH_ENV) or None)
 
 
 @torch.compiler.assume_constant_result
-def chosen_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> str:
-    """Return the name of the path that `choose` gives, and log the choice once."""
-    choice = choose(device, dtype, head_size, steep)
-    level = logging.WARNING if choice.passed_over and not os.environ.get(PATH_SWITCH) else logging.INFO
+def select_path_name(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> str:
+    """Return the name of the path that `select_path` gives, and log the choice once."""
+    choice = select_path(device, dtype, head_size, steep)
+    level = logging.WARNING if choice.passed_over and not os.environ.get(PATH_ENV) else logging.INFO
     _log_once(level, f"WKV7 in {str(dtype).removeprefix('torch.')} on {device} runs {choice}.")
     return choice.path
 
@@ -85,20 +85,20 @@ def kernel_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
 def _choose(device: torch.device, dtype: torch.dtype, size: int, steep: bool, only: str | None) -> Choice:
     paths, passed_over = [*kernel_paths(device, dtype), "chunked", "reference"], {}
     if only and only not in paths:
-        raise InputError(f"{PATH_SWITCH} is {only!r}, which is no path on {device}. {suggest(only, paths)}")
+        raise InputError(f"{PATH_ENV} is {only!r}, which is no path on {device}. {suggest(only, paths)}")
     for path in paths:
         if only not in (None, path):
-            passed_over[path] = f"{PATH_SWITCH} is {only}"
-        elif reason := why_not(path, device, dtype, size, steep):
+            passed_over[path] = f"{PATH_ENV} is {only}"
+        elif reason := why_unavailable(path, device, dtype, size, steep):
             if only:
-                raise InputError(f"{PATH_SWITCH} asks for {PATHS[path]}, but {reason}. Or unset it.")
+                raise InputError(f"{PATH_ENV} asks for {PATHS[path]}, but {reason}. Or unset it.")
             passed_over[path] = reason
         else:
             break
     return Choice(path, passed_over)
 
 
-def why_not(
+def why_unavailable(
     path: str, device: torch.device, dtype: torch.dtype, size: int, steep: bool = False
 ) -> str | None:
     """Return why a path cannot run, or None. A kernel is built and checked against the reference."""
@@ -117,7 +117,7 @@ def why_not(
     try:
         # A new thread has none of the caller's hooks, modes and transforms.
         with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(error_of, path, device, dtype, size).result()
+            error = thread.submit(reference_error, path, device, dtype, size).result()
     except Unavailable as reason:
         return str(reason)
     except Exception as failure:  # A compiler or a driver can raise anything.
@@ -136,7 +136,9 @@ def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device
     return [x.to(dtype).requires_grad_() for x in inputs]
 
 
-def error_of(path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37) -> float:
+def reference_error(
+    path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37
+) -> float:
     """Return the worst relative error of outputs and gradients, with and without resets and saved states."""
     errors = []
     with true_fp32():

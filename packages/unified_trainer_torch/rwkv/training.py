@@ -139,8 +139,8 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     optimizer = {core: getattr(config, ours) for ours, core in OPTIMIZER_FIELDS.items()}
     start, folder = config.resume_model_path, run_beside(config.output_model_path)
     step, pretrained, branch_from = 0, None, None
-    with RunFolder(folder).own() if RunFolder(folder).saved_steps() else nullcontext():
-        newest = RunFolder(folder).newest_whole()
+    with RunFolder(folder).lock() if RunFolder(folder).saved_steps() else nullcontext():
+        newest = RunFolder(folder).newest_intact()
     continued = newest.config if newest else None
     if start:
         step, parent = exported_step(start) or 0, RunFolder(run_beside(start))

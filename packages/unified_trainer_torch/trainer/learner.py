@@ -21,7 +21,7 @@ from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import map_leaves
 from unified_trainer_torch.device import DTYPES, check_precision, default_generator
 from unified_trainer_torch.tensors import ModuleState, as_input, from_numpy, model_tensors
-from unified_trainer_torch.trainer.updates import BufferCopies, Sums, gradients_of, updater_for, weights_of
+from unified_trainer_torch.trainer.updates import BufferCopies, Sums, gradients_of, select_updater, weights_of
 
 
 class TorchLearner(Learner):
@@ -63,7 +63,7 @@ class TorchLearner(Learner):
         self._autocast = None if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
         per_update = None if isinstance(self._scheduler, ReduceLROnPlateau) else self._scheduler
         self.rule = self.options.update_rule(precision)
-        updater_class = updater_for(self.optimizer, self._takes_closure)
+        updater_class = select_updater(self.optimizer, self._takes_closure)
         self._updater = updater_class(self.optimizer, per_update, self.rule)
         self._find_buffers()
 
@@ -91,7 +91,7 @@ class TorchLearner(Learner):
         if not self._first_weight().is_cpu:
             default_generator(self._first_weight().device).manual_seed(seed)
 
-    def draw_seed(self) -> int:
+    def random_seed(self) -> int:
         return int(torch.randint(2**31 - 1, (), device="cpu"))
 
     def accumulate(self, call: Call, expected: float | None, sums: Sums | None) -> tuple[LossOutput, Sums]:
@@ -129,8 +129,8 @@ class TorchLearner(Learner):
                 parameter.grad = gradients.get(name)
         return self._updater.update(sums, self._recompute if self._takes_closure else None)
 
-    def settle(self) -> None:
-        self._updater.settle()
+    def synchronize(self) -> None:
+        self._updater.synchronize()
 
     def learning_rate(self) -> float:
         return float(self._updater.learning_rate or 0)
@@ -167,7 +167,7 @@ class TorchLearner(Learner):
         if monitor_value is not None and isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(monitor_value)
 
-    def holder(self, **groups: Mapping[str, Any]) -> ModuleState:
+    def tensor_state(self, **groups: Mapping[str, Any]) -> ModuleState:
         return ModuleState(self.model, None, **groups)
 
     def from_host(self, array: Array) -> Tensor:

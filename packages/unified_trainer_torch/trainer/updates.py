@@ -107,7 +107,7 @@ class Updater:
             self._scheduler.step()
         return StepResult(decision.loss, decision.grad_norm, decision.apply)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Bring the optimizer and the scheduler up to date with the latest step."""
 
     def _closure(self, recompute: Callable[[], Tensor], sums: Sums) -> Any:
@@ -166,7 +166,7 @@ class DeviceUpdater(Updater):
                 hook.remove()
 
     def update(self, sums: Sums, recompute: Callable[[], Tensor] | None = None) -> StepResult:
-        self.settle()
+        self.synchronize()
         optimizer, gradients = self._optimizer, gradients_of(self._optimizer)
         norm = self.as_scalar(total_norm(gradients))
         decision = self.rule.clip_and_check(
@@ -181,7 +181,7 @@ class DeviceUpdater(Updater):
         self._pending = _PendingStep(applied, event, state)
         return StepResult(decision.loss, decision.grad_norm, decision.apply)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         step, self._pending = self._pending, None
         if step is None:
             return
@@ -245,7 +245,7 @@ def _keep_unless(apply: Tensor, copies: list[tuple[Tensor, Tensor]]) -> None:
         torch.where(apply.to(tensor.device), tensor.detach(), before, out=tensor.detach())
 
 
-def updater_for(optimizer: Optimizer, takes_closure: bool) -> type[Updater]:
+def select_updater(optimizer: Optimizer, takes_closure: bool) -> type[Updater]:
     """Return the device's updater for a plain model on one CUDA device, and else the host's."""
     kinds = {(type(parameter), parameter.device) for parameter in weights_of(optimizer)}
     kind, device = kinds.pop()

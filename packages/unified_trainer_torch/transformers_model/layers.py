@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from unified_trainer.models.lora import Layers, LoraConfig, block_of
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.names import is_named
+from unified_trainer.utils.names import has_dotted_suffix
 from unified_trainer_torch.frozen import is_linear, shape_of
 
 
@@ -21,7 +21,7 @@ def adapted_layers(model: Any, lora: LoraConfig) -> Layers:
     called, bypassed = _trace_layers(model, linear)
     layers = {name: shape_of(layer) for name, layer in linear.items() if name not in bypassed}
     for target in lora.targets or ():
-        if name := next((name for name in bypassed if is_named(name, [target])), None):
+        if name := next((name for name in bypassed if has_dotted_suffix(name, [target])), None):
             raise InputError(
                 f"`model.lora.targets` has `{target}`, but the model reads the matrix of `{name}` without "
                 f"calling the layer, so an adapter there would do nothing. Remove it, or give longer names."

@@ -17,7 +17,7 @@ from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.restore import load_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.lora import DOWN, UP
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import narrow_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy
@@ -93,7 +93,7 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
                 in_fp32 = new()
             _upcast_constants(model, in_fp32)
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{saved.path} lacks {listed(missing, 5)}. Name a whole causal language model.")
+        raise InputError(f"{saved.path} lacks {quoted(missing, 5)}. Name a whole causal language model.")
     simplify_linears(model)
     return model
 
@@ -144,7 +144,7 @@ def save_merged(folder: Path, job: Export) -> None:
                 layer.weight += change if isinstance(layer, nn.Linear) else change.T
     if adapter:
         raise InputError(
-            f"{saved.path} has {listed(adapter, 3)}, without a place in {base.path}. Name its own base."
+            f"{saved.path} has {quoted(adapter, 3)}, without a place in {base.path}. Name its own base."
         )
     _convert(model, job)
     # The base's own file replaces this one. The library refuses to save some that it loads.

@@ -7,14 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unified_trainer.utils.errors import RunError
-
-
-def disk_failure(action: str, reason: object) -> RunError:
-    return RunError(
-        f"Could not {action}: {reason}. Earlier checkpoints are untouched. Free some space or repair the "
-        "disk, then run the same command again."
-    )
+from unified_trainer.utils.errors import disk_failure
 
 
 @contextmanager

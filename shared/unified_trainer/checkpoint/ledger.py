@@ -66,7 +66,7 @@ class Ledger(ABC):
         self._paths[serial] = path
         self.entries = [*kept, {**values, "serial": serial}]
 
-    def newest_whole(self) -> Checkpoint | None:
+    def newest_intact(self) -> Checkpoint | None:
         """Return the intact checkpoint that was written last. If all are damaged, that is an error."""
         found = sorted(self.scan(), key=_serial)
         for checkpoint in reversed(found):

@@ -9,7 +9,7 @@ from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
@@ -27,7 +27,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         if any(path.glob("checkpoint-*.diverged*")):
             raise InputError(f"{path} died before it had a sound checkpoint. Train it anew, in a new folder.")
         if inside := sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}")):
-            raise InputError(f"{path} is no run folder. Name one of the checkpoints in it: {listed(inside)}.")
+            raise InputError(f"{path} is no run folder. Name one of the checkpoints in it: {quoted(inside)}.")
         raise InputError(f"{path} holds no checkpoint. {fix}")
     newest = Checkpoint(run.checkpoint_path(steps[-1]))
     return (run.best() or newest) if newest.manifest.prefers_best else newest

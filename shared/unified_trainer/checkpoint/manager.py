@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class CheckpointStore(Protocol):
     """The locations of a run's checkpoints: a `RunFolder` names them by step, a `Ledger` lists any paths."""
 
-    def newest_whole(self) -> Checkpoint | None: ...
+    def newest_intact(self) -> Checkpoint | None: ...
 
     def best(self) -> Checkpoint | None: ...
 
@@ -65,7 +65,7 @@ class CheckpointManager(Generic[Store]):
         """Return the newest intact checkpoint, fetched from the mirror if that is ahead, or None."""
         if self.mirror:
             self.mirror.fetch()
-        return self.store.newest_whole()
+        return self.store.newest_intact()
 
     def best(self) -> Checkpoint | None:
         return self.store.best()

@@ -75,7 +75,7 @@ class RunFolder:
         )
 
     @contextmanager
-    def own(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """Create the folder and lock it. The system frees the lock of a process that dies."""
         lock = FileLock(self.path / LOCK, blocking=False)
         try:
@@ -152,7 +152,7 @@ class RunFolder:
                         "them out of the folder."
                     )
 
-    def newest_whole(self) -> Checkpoint | None:
+    def newest_intact(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None for a new run. Damaged ones are set aside."""
         if checkpoint := self.first_intact(reversed(self.saved_steps())):
             return checkpoint

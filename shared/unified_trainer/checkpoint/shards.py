@@ -28,7 +28,7 @@ def start_writing(
     """Return the function that writes this process's files. With `copies`, the tensors may change first."""
 
     def shards_of(group: str, device: int) -> dict[str, TensorSlice]:
-        found = {name: tensors.piece(group, name, device) for name in tensors.layouts()[group].stored}
+        found = {name: tensors.local_slice(group, name, device) for name in tensors.layouts()[group].stored}
         return {name: shard for name, shard in found.items() if shard and shard.value.size}
 
     keys = list(itertools.product(groups, range(assignment.first, assignment.first + assignment.local)))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unified_trainer.checkpoint import shards
-from unified_trainer.checkpoint.failures import disk_failure, reporting_failed_save
+from unified_trainer.checkpoint.failures import reporting_failed_save
 from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES, file_records, foreign_names, write_group
 from unified_trainer.checkpoint.manifest import (
     FileRecord,
@@ -24,7 +24,7 @@ from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignme
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import Array, TensorState
 from unified_trainer.models.source_files import write_files
-from unified_trainer.utils.errors import RunError
+from unified_trainer.utils.errors import RunError, disk_failure
 from unified_trainer.utils.files import atomic_folder, scratch_path
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class CheckpointWriter:
                 stack.enter_context(atomic_folder(path, replace=replace, keep=keep))
             if options.writers:
                 options.writers.gather(0)  # The folder is there now, and empty.
-                options.writers.check_sees(folder)
+                options.writers.check_shared_folder(folder)
             write = self._start_writing(folder, tensors, groups)
             scratch = stack.pop_all()
 

@@ -11,11 +11,11 @@ from typer.main import get_command
 
 from unified_trainer.cli import checks, compress, config, data, experiment, models, report, train
 from unified_trainer.jobs import memory
-from unified_trainer.utils.allocator import collect_old_objects_rarely, keep_freed_memory
-from unified_trainer.utils.console import log_to_console, tell
+from unified_trainer.utils.allocator import tune_gc, tune_malloc
+from unified_trainer.utils.console import log_to_console, print_message
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
 from unified_trainer.utils.signals import Stopped, exit_on_signals
-from unified_trainer.utils.terminal import escape_tracebacks_and_warnings, visible
+from unified_trainer.utils.terminal import escape_tracebacks_and_warnings, escaped
 
 
 class _Commands(TyperGroup):
@@ -25,7 +25,7 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except Exception as error:
             if hasattr(error, "format_message"):  # Typer's releases differ in where they keep the class.
-                vars(error)["message"] = visible(vars(error)["message"])
+                vars(error)["message"] = escaped(vars(error)["message"])
             raise
 
 
@@ -56,30 +56,34 @@ app.command("doctor")(checks.doctor_command)
 
 def main() -> None:
     """Run a command. Exit with 0 if done, 2 for bad input, 128 + the signal after saving on one, or 1."""
-    keep_freed_memory()
-    collect_old_objects_rarely()
+    tune_malloc()
+    tune_gc()
     escape_tracebacks_and_warnings()
     log_to_console(logging.INFO)
     with exit_on_signals() as request:
         try:
             get_command(app)(prog_name="unified-trainer")  # `app()` would replace our `excepthook`.
         except Interrupted as stop:
-            tell(f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue.")
+            print_message(
+                f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue."
+            )
             raise
         except (InputError, RunError) as error:
-            tell(f"Error: {error}")
+            print_message(f"Error: {error}")
             sys.exit(2 if isinstance(error, InputError) else 1)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if request.signal_number:  # It has also killed a helper process, or has cut an import short.
                 name = signal.Signals(request.signal_number).name
-                tell(f"Stopped by {name} without a new checkpoint ({type(error).__name__}: {cause}).")
+                print_message(
+                    f"Stopped by {name} without a new checkpoint ({type(error).__name__}: {cause})."
+                )
                 raise Stopped(request.signal_number) from None
             if isinstance(error, OSError):
                 advice = f". {memory.ADVICE}" if memory.is_out_of_memory(error) else ""
-                tell(f"Error: {error}{advice}")
+                print_message(f"Error: {error}{advice}")
             elif memory.is_out_of_memory(error):
-                tell(f"Error: Out of memory ({cause}). {memory.ADVICE}")
+                print_message(f"Error: Out of memory ({cause}). {memory.ADVICE}")
             else:
                 raise
             sys.exit(1)

@@ -8,11 +8,11 @@ from typer import Option
 
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.files import read_config
-from unified_trainer.data.mixture import in_words
-from unified_trainer.jobs.data import Sample, describe_data
+from unified_trainer.data.errors import in_words
+from unified_trainer.jobs.data import DecodedRow, describe_data
 from unified_trainer.jobs.resolve import load_config
-from unified_trainer.utils.errors import listed
-from unified_trainer.utils.terminal import on_one_line, show
+from unified_trainer.utils.errors import quoted
+from unified_trainer.utils.terminal import escape_unprintable, show
 
 _NO_RUN = "runs/not-started"
 
@@ -52,11 +52,13 @@ def data_command(
 
 def _print_source(role: str, facts: dict[str, Any]) -> None:
     caveat = " (a stream; these figures are of its first buffer)" if facts["first_buffer_only"] else ""
-    show(f"{role}: {on_one_line(facts['name'])}{caveat}")
+    show(f"{role}: {escape_unprintable(facts['name'])}{caveat}")
     layouts = facts["layouts"]
     lines = {
         "layout": next(iter(layouts)) if len(layouts) == 1 else in_words(layouts),
-        "not used": on_one_line(listed(facts["unused_columns"], 50)) if facts["unused_columns"] else "",
+        "not used": escape_unprintable(quoted(facts["unused_columns"], 50))
+        if facts["unused_columns"]
+        else "",
         "notes": in_words(facts["notes"]),
     }
     lines |= {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
@@ -68,6 +70,6 @@ def _print_source(role: str, facts: dict[str, Any]) -> None:
     show("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))
 
 
-def _marked(row: Sample) -> str:
+def _marked(row: DecodedRow) -> str:
     documents = ("".join(f"[[{text}]]" if trained else text for text, trained in runs) for runs in row)
-    return "\n".join(f"  {on_one_line(document)}" for document in documents)
+    return "\n".join(f"  {escape_unprintable(document)}" for document in documents)

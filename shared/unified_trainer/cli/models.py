@@ -10,13 +10,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
-from unified_trainer.config.overrides import with_line_ends
+from unified_trainer.config.overrides import unescape_newlines
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.model_io.loading import LoadOptions
-from unified_trainer.utils.terminal import show, visible
+from unified_trainer.utils.terminal import escaped, show
 
 
 def eval_command(
@@ -52,7 +52,7 @@ def eval_command(
     """Print a model's loss, perplexity and bits per byte on a text, or your own model's metrics."""
     fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
     fields |= {"prompt_template": prompt_template, "response_template": response_template, "drop": drop}
-    fields |= {name: with_line_ends(text) for name, text in fields.items() if text and "template" in name}
+    fields |= {name: unescape_newlines(text) for name, text in fields.items() if text and "template" in name}
     scores = evaluate(
         model,
         data,
@@ -113,7 +113,7 @@ def print_sample(prompt: str, chunks: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for chunk in itertools.chain([prompt], chunks, ["\n"]):
         # A model can write any byte. A terminal would obey it, and a file or a program needs it as it is.
-        text = visible(chunk) if sys.stdout.isatty() else chunk
+        text = escaped(chunk) if sys.stdout.isatty() else chunk
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)  # noqa: T201
 
 

@@ -159,16 +159,16 @@ class DataConfig(Section):
     def evaluated_sources(self) -> list[SourceConfig]:
         return self.sources("train" if self.validation_fraction else "validation")
 
-    def fields_of(self, source: SourceConfig) -> RecordFields:
-        return RecordFields.of(source).with_defaults(RecordFields.of(self))
+    def record_fields(self, source: SourceConfig) -> RecordFields:
+        return RecordFields.from_settings(source).with_defaults(RecordFields.from_settings(self))
 
-    def changed(self) -> dict[str, Any]:
+    def non_default_fields(self) -> dict[str, Any]:
         """Return the fields that ask for more than plain text gets anyway."""
         plain = {"content_field": "text", "overlong": "drop"}
         given = self.model_dump(exclude_defaults=True)
         return {name: value for name, value in given.items() if plain.get(name) != value}
 
-    def shown(self, role: str) -> str:
+    def paths(self, role: str) -> str:
         return ", ".join(str(source.path) for source in self.sources(role))
 
     @field_validator("train", "validation", mode="before")
@@ -202,7 +202,7 @@ class DataConfig(Section):
     def _check(self) -> Self:
         self._refuse_unused("fim_spm_rate", unless=self.fim_rate > 0, needs="`data.fim_rate`")
         self._refuse_unused("isolate_documents", unless=self.packing, needs="`data.packing`")
-        RecordFields.of(self).check()
+        RecordFields.from_settings(self).check()
         if self.encoding == "raw" and self.tokenizer not in ("bytes", "rwkv_world"):
             raise refuse(
                 "encoding", f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
@@ -218,7 +218,7 @@ class DataConfig(Section):
             sources = self.sources(role)
             for index, source in enumerate(sources):
                 prefix = f"{role}.{index}." if isinstance(getattr(self, role), tuple) else f"{role}."
-                self.fields_of(source).check(prefix, where="")
+                self.record_fields(source).check(prefix, where="")
             names = [source.name for source in sources if source.name]
             if len(set(names)) < len(names):
                 raise refuse(role, "has two sources of one name. Rename one.")

@@ -16,7 +16,7 @@ from unified_trainer.config.overrides import apply_overrides, parse_yaml
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, is_stored_config, relocate, upgrade
 from unified_trainer.schema.section import RESOLVED
-from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import InputError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any
     return _within_limits(apply_overrides(values, overrides), source), source
 
 
-def arguments_of(config: RunConfig) -> list[str]:
+def command_arguments(config: RunConfig) -> list[str]:
     """Return what names a config on the command line. One that was built in Python has its run's folder."""
     arguments = [argument for argument in config._provenance.arguments if not argument.startswith("backend=")]
     return arguments or [str(config.output_dir)]
@@ -117,7 +117,7 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a config. Check that it is one.")
     try:
-        text = "".join(DecodedFile(path))
+        text = read_text(path)
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from None
     try:

@@ -44,7 +44,7 @@ def _parse(name: str, text: str) -> Any:
     ):
         return text
     if name.endswith(("prompt_template", "response_template")) and text != "null":
-        return with_line_ends(text)
+        return unescape_newlines(text)
     leaf = find_leaf(name)
     if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
         return text
@@ -55,7 +55,7 @@ def _has_free_keys(name: str) -> bool:
     return (leaf := find_leaf(name)) is not None and get_origin(leaf.info.annotation) is dict
 
 
-def with_line_ends(text: str) -> str:
+def unescape_newlines(text: str) -> str:
     """Read a backslash and an n as a line end, which is hard to type in a shell."""
     return text.replace("\\n", "\n")
 

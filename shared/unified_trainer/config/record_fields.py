@@ -12,7 +12,7 @@ _SIDES = (("prompt_field", "prompt_template"), ("response_field", "response_temp
 
 
 @lru_cache(64)
-def columns_in(template: str) -> list[tuple[str, str]]:
+def split_template(template: str) -> list[tuple[str, str]]:
     """Split a template into pairs of a literal text and the column that follows it, which may be empty."""
     advice = "name columns as in {question}, and double any other brace, as in {{"
     try:
@@ -25,7 +25,7 @@ def columns_in(template: str) -> list[tuple[str, str]]:
 
 
 def _check_template(template: str) -> str:
-    if not any(name for _, name in columns_in(template)):
+    if not any(name for _, name in split_template(template)):
         raise ValueError("Input should name at least one column, as in {question}")
     return template
 
@@ -43,7 +43,7 @@ class RecordFields(NamedTuple):
     response_template: str | None = None
 
     @classmethod
-    def of(cls, settings: Any) -> "RecordFields":
+    def from_settings(cls, settings: Any) -> "RecordFields":
         return cls(*(getattr(settings, name) for name in cls._fields))
 
     @property
@@ -53,7 +53,7 @@ class RecordFields(NamedTuple):
         for side in _SIDES:
             field, template = (getattr(self, name) for name in side)
             if template:
-                columns += [name for _, name in columns_in(template) if name]
+                columns += [name for _, name in split_template(template) if name]
             elif field:
                 columns.append(field)
         return columns

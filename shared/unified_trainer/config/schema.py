@@ -358,7 +358,7 @@ class RunConfig(Section):
             raise refuse("evaluation.metric_for_best_model", problem)
 
     def _check_data(self) -> None:
-        changed = self.data.changed()
+        changed = self.data.non_default_fields()
         if self.model.type == "custom" and self.model.custom.brings_data:
             for name in changed.keys() - {"validation_fraction", "skip_steps", "args", "dataflow"}:
                 problem = "is for text files, but a function in `model.custom` gives the data."

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.errors import in_words
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows, Windows
 from unified_trainer.data.portable import is_portable
-from unified_trainer.data.reading import Reader
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ def check_few_are_dropped(path: Path, counts: Counts, config: DataConfig) -> Non
         )
 
 
-def check_text_fills_a_row(source: SourceConfig, store: TokenStore, rows: TokenRows, reader: Reader) -> None:
+def check_text_fills_a_row(
+    source: SourceConfig, store: TokenStore, rows: TokenRows, reader: SourceReader
+) -> None:
     is_one_text = len(store.ends) == 1 and store.trained is None
     if is_one_text and rows.counts.tokens <= rows.seq_len and not reader.has_records(source):
         held_out = len(store.tokens) - rows.counts.tokens
@@ -69,21 +71,23 @@ def check_not_empty(path: Path, store: TokenStore, rows: TokenRows) -> None:
     if skipped := {reason: count for reason, count in store.skipped.items() if reason != "files"}:
         log.info("Of %s, skipped: %s.", path, in_words(skipped))
     if store.trained is not None and store.findings.unused_columns:
-        log.info("Of %s, these columns are not used: %s.", path, listed(store.findings.unused_columns))
+        log.info("Of %s, these columns are not used: %s.", path, quoted(store.findings.unused_columns))
 
 
 def _dropped_for_length(rows: TokenRows) -> bool:
     return any("row" in reason for reason in rows.counts.dropped)
 
 
-def check_settings_apply(reader: Reader, sources: Sequence[SourceConfig], *, is_plain_text: bool) -> None:
+def check_settings_apply(
+    reader: SourceReader, sources: Sequence[SourceConfig], *, is_plain_text: bool
+) -> None:
     """Refuse settings that have no effect on these sources. `is_plain_text` speaks of the training data."""
     config = reader.config
 
     def has_records(source: SourceConfig) -> bool:
         return is_portable(source.path) or reader.has_records(source)
 
-    for name in config.changed():
+    for name in config.non_default_fields():
         if name in (*RecordFields._fields, "overlong", "drop") and not any(map(has_records, sources)):
             raise InputError(
                 f"`data.{name}` is for records, but the data is plain text. Remove it, or name a .jsonl file."
@@ -92,11 +96,11 @@ def check_settings_apply(reader: Reader, sources: Sequence[SourceConfig], *, is_
         named = list(source.model_dump(exclude_none=True, include=set(RecordFields._fields)))
         if named and not has_records(source):
             raise InputError(f"{source.path} is plain text, on which `{named[0]}` has no effect. Remove it.")
-    if "overlong" in config.changed() and is_plain_text:
+    if "overlong" in config.non_default_fields() and is_plain_text:
         log.warning("`data.overlong` is for examples with replies. Plain text is cut into windows.")
     if config.bos_rate != 1 and not reader.tokenizer.beginning:
         raise InputError(f"`data.bos_rate` has no effect, since `{config.tokenizer}` adds no BOS. Remove it.")
-    if config.chat_template_kwargs and not Turns(reader.tokenizer, config).template:
+    if config.chat_template_kwargs and not ChatFormatter(reader.tokenizer, config).template:
         raise InputError(
             "`data.chat_template_kwargs` has no effect without a chat template. Set one, or remove it."
         )

@@ -12,7 +12,7 @@ from unified_trainer.data.holdout import end_of_training
 from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows, Windows
 from unified_trainer.data.portable import is_portable, open_portable
-from unified_trainer.data.reading import Reader
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
 from unified_trainer.data.stream import Stream
 from unified_trainer.plugins.optional import Plugin
@@ -55,7 +55,7 @@ class SourceRows(NamedTuple):
         return self.rows.first_store if isinstance(self.rows, Stream) else self.store
 
 
-def open_corpus(reader: Reader) -> tuple[list[SourceRows], list[SourceRows]]:
+def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the training sources and the validation sources."""
     config = reader.config
     has_images = have_images(config.sources("train"))
@@ -75,7 +75,9 @@ def open_corpus(reader: Reader) -> tuple[list[SourceRows], list[SourceRows]]:
     return train, validation
 
 
-def _open_texts(reader: Reader, sources: Sequence[SourceConfig]) -> tuple[list[SourceRows], list[SourceRows]]:
+def _open_texts(
+    reader: SourceReader, sources: Sequence[SourceConfig]
+) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the rows of each source for training, and those that it holds out."""
     config = reader.config
     train, held_out = [], []
@@ -104,7 +106,7 @@ def _open_texts(reader: Reader, sources: Sequence[SourceConfig]) -> tuple[list[S
 
 
 def _open_images(
-    reader: Reader, sources: Sequence[SourceConfig]
+    reader: SourceReader, sources: Sequence[SourceConfig]
 ) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the rows of all image folders together for training, and those that they hold out."""
     rows = _image_rows(reader, sources)
@@ -115,7 +117,7 @@ def _open_images(
     return [SourceRows(sources[0], None, train)], [SourceRows(sources[0], None, held_out)]
 
 
-def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str) -> list[SourceRows]:
+def open_evaluation(reader: SourceReader, sources: Sequence[SourceConfig], field: str) -> list[SourceRows]:
     """Return all the rows of each source. `field` is the setting that names them, for messages."""
     opened = []
     with prefix_errors(f"`{field}`"):
@@ -134,7 +136,7 @@ def open_evaluation(reader: Reader, sources: Sequence[SourceConfig], field: str)
 
 
 def open_stores(
-    reader: Reader, sources: Sequence[SourceConfig], role: str, field: str
+    reader: SourceReader, sources: Sequence[SourceConfig], role: str, field: str
 ) -> Iterator[tuple[SourceConfig, TokenStore | None]]:
     """Yield each source with its store, or with None if it streams. A portable store may hold several."""
     for given in sources:
@@ -155,7 +157,7 @@ def have_images(sources: Sequence[SourceConfig]) -> bool:
     return any(all((source.path / name).is_file() for name in names) for source in sources)
 
 
-def _image_rows(reader: Reader, sources: Sequence[SourceConfig]) -> Any:
+def _image_rows(reader: SourceReader, sources: Sequence[SourceConfig]) -> Any:
     if reader.model_folder is None:
         raise InputError(
             f"{sources[0].path} holds conversations with images. They need `model.type: transformers`, and "

@@ -37,11 +37,11 @@ class Feed(Protocol):
     def next_batch_sha256(self, position: Position) -> str:
         """Return the next batch's hash, by which a resume proves that it reads what an unbroken run would."""
 
-    def places(self, position: Position) -> dict[str, tuple[str, Position]]:
+    def source_positions(self, position: Position) -> dict[str, tuple[str, Position]]:
         """Return the identity and the position of each source of a mixture, by name."""
         return {}
 
-    def going_on_from(self, positions: Mapping[str, Position]) -> Position | None:
+    def branch_position(self, positions: Mapping[str, Position]) -> Position | None:
         """Return where a branch starts, given its parent's positions by identity, or None if none applies."""
         return positions.get(self.identity)
 
@@ -118,14 +118,14 @@ class ShuffledFeed(Feed):
     def _step_batch(self, position: Position, following: Position) -> StepBatch:
         rows = self.order.rows(position)
         batches = [self.windows.batch(rows[span], self._micro_batch_size) for span in self._micro_batches]
-        return step_batch_of(batches, following, ends_epoch=following.epoch > position.epoch)
+        return make_step_batch(batches, following, ends_epoch=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:
         rows = self.windows.segments(self.order.rows(position))
         return sha256_of_rows(rows, self.order.batch_size, self.windows.seq_len)
 
 
-def step_batch_of(batches: list[Batch], position: Position, *, ends_epoch: bool = False) -> StepBatch:
+def make_step_batch(batches: list[Batch], position: Position, *, ends_epoch: bool = False) -> StepBatch:
     targets = sum(int(np.count_nonzero(batch["labels"] != NO_TARGET)) for batch in batches)
     return StepBatch(batches, targets, position, ends_epoch)
 

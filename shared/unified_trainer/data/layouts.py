@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from unified_trainer.config.record_fields import RecordFields, columns_in
+from unified_trainer.config.record_fields import RecordFields, split_template
 from unified_trainer.data.chats.messages import (
     Conversation,
     Message,
@@ -21,7 +21,7 @@ from unified_trainer.data.packing.bins import Segment
 from unified_trainer.data.readers.base import NAME_THE_FIELD
 from unified_trainer.data.readers.records import Record
 from unified_trainer.data.readers.token_ids import MASKS, read_token_column
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 
 CHATS = ("messages", "conversations", "conversation")
@@ -135,7 +135,7 @@ class LayoutReader:
         if singles := [name for name in present if name in (named, "text", *CHATS, *_IDS)]:
             return self._read_column(next(filter(self._has, singles), singles[0]))
         raise InputError(
-            f"the record has no `{self.fields[0]}`, only {listed(record.keys)}. {NAME_THE_FIELD}"
+            f"the record has no `{self.fields[0]}`, only {quoted(record.keys)}. {NAME_THE_FIELD}"
         )
 
     def _check_text_repeats(self, pair: tuple[str, str]) -> None:
@@ -182,7 +182,7 @@ class LayoutReader:
         for name in self.fields:
             is_optional = name in OPTIONAL_COLUMNS and name not in (named.prompt_field, named.response_field)
             if name not in self._values and not is_optional:
-                raise InputError(f"the record has no `{name}`, only {listed(record.keys)}. {NAME_THE_FIELD}")
+                raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
         prompt: str | list[Message]
         if named.prompt_template:
             prompt = self._fill_template(named.prompt_template)
@@ -197,7 +197,7 @@ class LayoutReader:
 
     def _fill_template(self, template: str) -> str:
         """Return a template with its columns' values. If all of them are empty, so is the result."""
-        parts = columns_in(template)
+        parts = split_template(template)
         values = {name: self._take(name) for _, name in parts if name}
         texts = {
             name: as_text(value, name) if value is None or isinstance(value, str) else to_json(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 from unified_trainer.data.corpus import SourceRows
 from unified_trainer.data.errors import in_words
-from unified_trainer.data.feed import Feed, sha256_of_rows, step_batch_of
+from unified_trainer.data.feed import Feed, make_step_batch, sha256_of_rows
 from unified_trainer.data.order import Position, rows_at
 from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.windows import Counts, TokenRows
@@ -98,13 +98,13 @@ class MixedFeed(Feed):
                 collate_rows(rows[span], self._micro_batch_size, self._seq_len, isolated=isolated)
                 for span in self._micro_batches
             ]
-            yield step_batch_of(batches, end)
+            yield make_step_batch(batches, end)
 
     def next_batch_sha256(self, position: Position) -> str:
         rows = self._upcoming.get(position.row) or next(self._walk(position))[0]
         return sha256_of_rows(rows, self._batch_size, self._seq_len)
 
-    def places(self, position: Position) -> dict[str, tuple[str, Position]]:
+    def source_positions(self, position: Position) -> dict[str, tuple[str, Position]]:
         positions = {}
         taken = self._rows_taken(position.row)
         for name, source, state, rows in zip(
@@ -116,7 +116,7 @@ class MixedFeed(Feed):
                 positions[name] = source.identity, Position(*divmod(state + rows, len(source)))
         return positions
 
-    def going_on_from(self, positions: Mapping[str, Position]) -> Position | None:
+    def branch_position(self, positions: Mapping[str, Position]) -> Position | None:
         if self.identity in positions:
             return positions[self.identity]
         if not any(source.identity in positions for source in self._sources):

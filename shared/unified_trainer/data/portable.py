@@ -7,9 +7,9 @@ from typing import Any
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.chats.turns import Turns
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.reading import Reader
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import VERSION, TokenStore, read_versioned
 from unified_trainer.models.source_files import template_files, write_files
 from unified_trainer.utils.errors import InputError, write_failure
@@ -23,7 +23,7 @@ _FIELDS = {
     "draws": "`fim_rate`, `fim_spm_rate`, `bos_rate` or `seed`",
 }
 
-FOLLOWED = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date", "drop")
+INHERITED_SETTINGS = ("tokenizer", "chat_template", "chat_template_kwargs", "chat_date", "drop")
 """The settings that a config takes from its store, with `RECORD_FIELDS`, so that `eval` knows them."""
 RECORD_FIELDS = RecordFields._fields
 
@@ -41,7 +41,7 @@ def check_free(folder: Path) -> None:
         )
 
 
-def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[StoredSource]]) -> None:
+def write_portable(folder: Path, reader: SourceReader, roles: Mapping[str, Sequence[StoredSource]]) -> None:
     index = {}
     try:
         with atomic_folder(folder.resolve()) as scratch:
@@ -49,12 +49,14 @@ def write_portable(folder: Path, reader: Reader, roles: Mapping[str, Sequence[St
                 index[role] = [source.model_dump(include={"name", "weight"}) for source, _ in sources]
                 for number, (_, store) in enumerate(sources):
                     store.copy_to(scratch / f"{role}-{number}")
-            templates = Turns(reader.tokenizer, DataConfig()).templates_as_trained(Findings())
+            templates = ChatFormatter(reader.tokenizer, DataConfig()).templates_as_trained(Findings())
             write_files(scratch, reader.tokenizer.files(None) | template_files(templates))
             description = {
                 "format_version": VERSION,
                 "config": {
-                    "data": reader.config.model_dump(mode="json", include={*FOLLOWED, *RECORD_FIELDS})
+                    "data": reader.config.model_dump(
+                        mode="json", include={*INHERITED_SETTINGS, *RECORD_FIELDS}
+                    )
                 },
                 "vocabulary_sha256": reader.tokenizer.vocabulary_sha256,
                 "options": reader.options(roles["train"][0][0]),
@@ -70,7 +72,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / _INDEX)["config"]["data"]
 
 
-def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[StoredSource]:
+def open_portable(given: SourceConfig, role: str, reader: SourceReader) -> list[StoredSource]:
     """Return a store's sources for a role. Options that the config sets must be those of the store."""
     folder = given.path
     allowed = {"path", "name", "weight", *RECORD_FIELDS}
@@ -82,7 +84,7 @@ def open_portable(given: SourceConfig, role: str, reader: Reader) -> list[Stored
             f"{folder} was tokenized with `{index['config']['data']['tokenizer']}`, whose ids are not those "
             f"of `{reader.config.tokenizer}`. Set `data.tokenizer` to that."
         )
-    defaults = Reader(DataConfig(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
+    defaults = SourceReader(DataConfig(), reader.tokenizer, reader.seed).options(SourceConfig(path=folder))
     for name, value in json.loads(json.dumps(reader.options(given))).items():
         stored = [index[kind].get(name) for kind in ("options", "shared_options")]
         if name == "fields":  # A store may list further columns after the named ones.

@@ -29,7 +29,7 @@ from unified_trainer.data.tokenizing.files import FileTokenizer
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer, Tokenizer
 from unified_trainer.utils.cache import cache_folder
 from unified_trainer.utils.console import byte_progress
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.files import sha256_of
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ _READING_VERSION = 3
 
 
 @dataclass(frozen=True)
-class Reader:
+class SourceReader:
     """Reads the sources of a config with one tokenizer."""
 
     config: DataConfig
@@ -61,13 +61,13 @@ class Reader:
         return self.config.cache_dir or cache_folder() / "tokens"
 
     def document_tokenizer(self, source: SourceConfig) -> DocumentTokenizer:
-        return DocumentTokenizer(self.config, self.config.fields_of(source), self.tokenizer, self.seed)
+        return DocumentTokenizer(self.config, self.config.record_fields(source), self.tokenizer, self.seed)
 
     def options(self, source: SourceConfig) -> dict[str, Any]:
         """Return the settings that decide a source's documents, as a portable store compares them."""
         config = self.config
         documents = self.document_tokenizer(source)
-        named = config.fields_of(source)
+        named = config.record_fields(source)
         date = config.chat_date and config.chat_date.isoformat()
         pair = [named.prompt_field or named.prompt_template, named.response_field or named.response_template]
         augmentation = [self.seed, config.bos_rate, config.fim_rate, config.fim_spm_rate]
@@ -100,7 +100,7 @@ class Reader:
     def list_files(self, source: SourceConfig, role: str) -> SourceFiles:
         files = source_files(source.path, self.config.encoding, role)
         if files.left_out and self.warns_of_files:
-            names = listed(files.left_out, 5)
+            names = quoted(files.left_out, 5)
             log.warning("Of %s, these are left out: %s. A glob picks files exactly.", source.path, names)
         if source.dtype and all(file_kind(file, self.config.encoding) != "tokens" for file in files.taken):
             raise InputError(
@@ -162,7 +162,7 @@ class Reader:
             context.skipped,
             self.tokenizer.sha256,
             self.options(source),
-            self.config.fields_of(source),
+            self.config.record_fields(source),
             documents.chat.tool_template,
             _READING_VERSION,
         ]

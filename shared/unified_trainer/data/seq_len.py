@@ -10,14 +10,14 @@ from unified_trainer.data.checks import MAX_DROPPED
 from unified_trainer.data.corpus import have_images, open_stores
 from unified_trainer.data.errors import prefix_errors
 from unified_trainer.data.portable import is_portable
-from unified_trainer.data.reading import Reader
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.stream import Stream
 
 _STEP = 64
 """A chosen length is a multiple of this, which suits accelerators."""
 
 
-def row_length_for(reader: Reader, context: int | None, longest: int = LONGEST_SEQ_LEN) -> int:
+def choose_seq_len(reader: SourceReader, context: int | None, longest: int = LONGEST_SEQ_LEN) -> int:
     """Return the shortest row for a config's examples, up to `context` and `longest`.
 
     A few that are longer still do not count, as they will be dropped.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.readers.base import format_location
 from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
-from unified_trainer.utils.errors import InputError, listed, write_failure
+from unified_trainer.utils.errors import InputError, quoted, write_failure
 from unified_trainer.utils.files import atomic_folder, remove_folder, sha256_of
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class TokenStore:
     def locate(self, document: int) -> str:
         """Say where a document comes from. Only examples know their file and line."""
         if self.origins is None:
-            return f"Document {document + 1:,} of {listed(self.files, 3)}"
+            return f"Document {document + 1:,} of {quoted(self.files, 3)}"
         file, line = self.origins[document].tolist()
         return format_location(Path(self.files[file]), line)
 

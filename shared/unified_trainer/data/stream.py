@@ -15,7 +15,7 @@ from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.data.readers.files import file_kind
 from unified_trainer.data.readers.records import Record, make_record, read_records
-from unified_trainer.data.reading import Reader, is_dataset, open_dataset
+from unified_trainer.data.reading import SourceReader, is_dataset, open_dataset
 from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
@@ -31,7 +31,7 @@ RecordStream = tuple[Iterator[Record], Callable[[], Any]]
 class Stream:
     """Packs and shuffles one buffer of records at a time. A resume reads its buffer again."""
 
-    def __init__(self, reader: Reader, source: SourceConfig) -> None:
+    def __init__(self, reader: SourceReader, source: SourceConfig) -> None:
         self._reader = reader
         self._source = source
         self._open_records = _record_opener(reader, source)
@@ -89,7 +89,7 @@ class Stream:
         return store, documents.next_number
 
 
-def _record_opener(reader: Reader, source: SourceConfig) -> Callable[[Any], RecordStream]:
+def _record_opener(reader: SourceReader, source: SourceConfig) -> Callable[[Any], RecordStream]:
     """Return a function that opens a source's records at a position, or with None at their start."""
     layouts = reader.document_tokenizer(source).layouts
     encoding = reader.config.encoding

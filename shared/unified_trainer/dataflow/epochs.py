@@ -38,7 +38,7 @@ class EpochFeed:
         self._epoch: Epoch | None = None
         self._empty_epochs = 0
 
-    def one(self, position: Position) -> Iterator[StepBatch | EpochEnd]:
+    def epoch_steps(self, position: Position) -> Iterator[StepBatch | EpochEnd]:
         """Yield the remaining steps of the position's epoch, and then its end."""
         source, epoch, used = self.source, position.epoch, position.row
         saved = position.state or {}
@@ -56,7 +56,7 @@ class EpochFeed:
         self._empty_epochs = 0 if used else self._empty_epochs + 1
         yield EpochEnd(Position(epoch + 1), is_empty=not used)
 
-    def has_run_dry(self, step: int, first_step: int) -> bool:
+    def is_exhausted(self, step: int, first_step: int) -> bool:
         """Return whether the latest epoch shows that no further one will have a batch, and report that."""
         if not self._empty_epochs or (self._is_limit_zero and self._empty_epochs < _MAX_EMPTY_EPOCHS):
             return False
@@ -82,7 +82,7 @@ class EpochFeed:
         known = (self.source.length, self._epoch.limit if self._epoch else None)
         return min((count for count in known if count is not None), default=None)
 
-    def pinned(self, position: Position) -> Position:
+    def resumable_position(self, position: Position) -> Position:
         """Return the latest position with the state that another process needs to resume from it."""
         if self._epoch is None:
             return position

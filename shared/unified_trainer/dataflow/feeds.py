@@ -16,7 +16,7 @@ from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
 from unified_trainer.engine.user_loss import Call
-from unified_trainer.utils.errors import DataflowError, InputError, Origin, add_context
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, InputError, add_context
 from unified_trainer.utils.seeds import derive_seed
 
 
@@ -60,7 +60,7 @@ class RowFeed(Feed):
         is_alone = assignment.local == assignment.devices
         for start, end in self._order.walk(position):
             rows = self._order.rows(start)
-            origin = Origin("train", start.epoch, start.row // self._order.batch_size)
+            origin = BatchOrigin("train", start.epoch, start.row // self._order.batch_size)
             slices, size = assignment.micro_batches(len(rows), self._micro_batch_size)
             local = [rows[span] for span in slices if span.start < len(rows)]
             if may_augment and not is_alone:  # Only rank 0's state would be saved.
@@ -82,7 +82,7 @@ class RowFeed(Feed):
     def evenly_spaced_rows(self, count: int) -> Call:
         """Return one batch of up to `count` rows from all over the data, whatever the order of training."""
         numbers = np.linspace(0, self._rows.count - 1, min(count, self._rows.count)).astype(np.int64)
-        return self._split.call(self._rows.take(numbers), Origin("train", 0, 0))
+        return self._split.call(self._rows.take(numbers), BatchOrigin("train", 0, 0))
 
     def next_batch_sha256(self, position: Position) -> str:
         return self._rows.sha256(self._order.rows(position))
@@ -117,8 +117,8 @@ class BatchFeed(Feed):
         """Yield steps one batch behind the source, so that each can say whether it ends its epoch."""
         while True:
             held = None
-            for item in self._epochs.one(position):
-                position = self._epochs.pinned(item.position)
+            for item in self._epochs.epoch_steps(position):
+                position = self._epochs.resumable_position(item.position)
                 if not isinstance(item, EpochEnd):
                     if held:
                         yield held

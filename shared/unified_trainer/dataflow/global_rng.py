@@ -63,7 +63,7 @@ def seed(value: int) -> None:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Restore the generators afterwards, so that training gets the same random numbers as without this."""
     states = capture(None)
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
 from unified_trainer.utils.errors import DataflowError, add_context
-from unified_trainer.utils.numbers import is_whole_number
+from unified_trainer.utils.numbers import is_integer
 from unified_trainer.utils.prefetch import prefetch
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe, stack
@@ -197,5 +197,5 @@ class Data:
 
 
 def _check_count(value: Any, method: str, minimum: int = 0) -> None:
-    if not is_whole_number(value) or value < minimum:
+    if not is_integer(value) or value < minimum:
         raise DataflowError(f"`{method}` takes a whole number from {minimum} on, not {value!r}.")

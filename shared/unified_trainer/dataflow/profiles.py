@@ -7,7 +7,7 @@ from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS
 from unified_trainer.dataflow.specs import BUILT_IN, Spec, compile_spec
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.user_loss import Loss
-from unified_trainer.utils.errors import DataflowError, Origin, check_choice
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, check_choice
 
 _UNSET: Any = object()
 _ANY_LOSS = Loss(lambda *args, **kwargs: None)
@@ -72,7 +72,7 @@ class Dataflow:
         options: dict[str, Any] = {}
         for base in _bases(extends, self._profiles, "dataflow"):
             options |= self._profiles[base]
-        self._profiles[name] = options | flat_options({"train": train, "validation": validation})
+        self._profiles[name] = options | flatten_options({"train": train, "validation": validation})
         return self
 
     def use_dataflow(self, name: str, **overrides: Any) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Dataflow:
         Registered names and schemas are filled in, so the options do not depend on this instance.
         """
         check_choice("dataflow", name, self._profiles, DataflowError)
-        return self._resolve_names(self._profiles[name] | flat_options(overrides))
+        return self._resolve_names(self._profiles[name] | flatten_options(overrides))
 
     def prepare(
         self,
@@ -95,8 +95,8 @@ class Dataflow:
     ) -> Any:
         """Show what these options make of one batch. `bind="auto"` reads the names of `loss_fn`."""
         check_choice("`kind`", kind, STAGE_OPTIONS, DataflowError)
-        splits = self._splits(flat_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
-        return splits[kind].prepare(batch, Origin(kind, epoch, batch_index))
+        splits = self._splits(flatten_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
+        return splits[kind].prepare(batch, BatchOrigin(kind, epoch, batch_index))
 
     def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
         options = self._resolve_names(options)
@@ -143,7 +143,7 @@ def make_splits(
     return flow._splits(options, loss, trainer)
 
 
-def flat_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return checked, flat options. Those under `train` and `validation` give way to flat ones."""
     options = {}
     for kind, names in STAGE_OPTIONS.items():

@@ -65,8 +65,8 @@ class LossAccumulator:
         return reduce_values(self.losses, self.weights, reduce)
 
     def metrics(self) -> dict[str, float]:
-        return {name: or_nan(reduce_values(*series)) for name, series in self._metrics.items()}
+        return {name: nan_if_none(reduce_values(*series)) for name, series in self._metrics.items()}
 
 
-def or_nan(value: float | None) -> float:
+def nan_if_none(value: float | None) -> float:
     return math.nan if value is None else value

@@ -25,7 +25,7 @@ class Rows:
     """A hash of all the content, if that is the same on every backend."""
 
     @classmethod
-    def of(cls, data: Any, what: str) -> "Rows | None":
+    def from_data(cls, data: Any, what: str) -> "Rows | None":
         """Return the data as rows, or None if it can only be iterated or is a list, which holds batches."""
         if isinstance(data, TokenRows):
             return cls(len(data), lambda rows: data.batch(rows, len(rows)), identity=data.identity)
@@ -44,7 +44,7 @@ class Rows:
             return cls(len(data), lambda rows: stack([data[row] for row in rows.tolist()]), is_fixed=False)
         return None
 
-    def pick(self, chosen: NDArray[np.int64]) -> "Rows":
+    def subset(self, chosen: NDArray[np.int64]) -> "Rows":
         return Rows(len(chosen), lambda rows: self.take(chosen[rows]), self.is_fixed)
 
     def sha256(self, rows: NDArray[np.int64]) -> str:

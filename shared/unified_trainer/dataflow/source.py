@@ -8,7 +8,7 @@ from typing import Any
 from unified_trainer.dataflow import global_rng, pipeline
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
-from unified_trainer.utils.errors import DataflowError, Origin, add_context
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context
 
 _END = object()
 
@@ -17,7 +17,7 @@ _END = object()
 class Epoch:
     """An epoch's raw batches, with their origins."""
 
-    batches: Iterator[tuple[Any, Origin]]
+    batches: Iterator[tuple[Any, BatchOrigin]]
     limit: int | None
 
 
@@ -50,7 +50,7 @@ class BatchSource:
     def is_stateful(self) -> bool:
         return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
-    def refuse_reuse(self, epochs: int, fix: str = "") -> None:
+    def check_reusable(self, epochs: int, fix: str = "") -> None:
         """Refuse to read a one-shot iterator for several epochs, if `strict`."""
         if self.is_one_shot and self._strict and epochs > 1:
             raise DataflowError(
@@ -59,7 +59,7 @@ class BatchSource:
                 f"makes it anew, as in `lambda: batches()`.{fix}"
             )
 
-    def take_over(self, earlier: "BatchSource") -> None:
+    def continue_from(self, earlier: "BatchSource") -> None:
         """Go on where an earlier run has left the same stream."""
         if self._is_stream and earlier.data is self.data:
             self.iterator, self.taken, self._opened = earlier.iterator, earlier.taken, earlier._opened
@@ -148,9 +148,11 @@ class BatchSource:
                     "with the same data."
                 )
 
-    def _read(self, epoch: int, indices: Iterable[int], may_be_spent: bool) -> Iterator[tuple[Any, Origin]]:
+    def _read(
+        self, epoch: int, indices: Iterable[int], may_be_spent: bool
+    ) -> Iterator[tuple[Any, BatchOrigin]]:
         for index in indices:
-            origin = Origin(self.split.kind, epoch, index)
+            origin = BatchOrigin(self.split.kind, epoch, index)
             try:
                 batch = self._next(epoch, index)
                 if batch is _END and index == 0 and may_be_spent and self._strict:

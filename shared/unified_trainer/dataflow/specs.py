@@ -5,7 +5,7 @@ from typing import Any
 
 from unified_trainer.utils.callables import BATCH_KEYS, Context, bind_context
 from unified_trainer.utils.errors import DataflowError
-from unified_trainer.utils.numbers import is_whole_number
+from unified_trainer.utils.numbers import is_integer
 from unified_trainer.utils.trees import describe
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
@@ -56,7 +56,7 @@ def _selector(name: Any, selector: Any, option: str) -> Collate:
     if callable(selector):
         return bind_context(selector, BATCH_KEYS, f"The selector for `{name}` in `{option}`")
     path = tuple(selector) if isinstance(selector, tuple | list) else (selector,)
-    if not path or not all(isinstance(key, str) or is_whole_number(key) for key in path):
+    if not path or not all(isinstance(key, str) or is_integer(key) for key in path):
         raise DataflowError(
             f"`{option}` selects `{name}` with {selector!r}. Give a key, an index, a path of at least one of "
             "them, or a function."

@@ -8,8 +8,8 @@ from unified_trainer.dataflow.reduce import Reduce, check_reduce
 from unified_trainer.dataflow.specs import Collate, compile_spec
 from unified_trainer.engine.user_loss import Call, Loss
 from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, bind_context
-from unified_trainer.utils.errors import DataflowError, Origin, add_context
-from unified_trainer.utils.numbers import is_whole_number
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context
+from unified_trainer.utils.numbers import is_integer
 from unified_trainer.utils.prefetch import read_ahead
 from unified_trainer.utils.trees import leading_size
 
@@ -61,14 +61,14 @@ class SplitOptions:
         return self._check_limit(self._limit(self.epoch_context(epoch)), "gave")
 
     def _check_limit(self, limit: Any, verb: str) -> int | None:
-        if limit is not None and not (is_whole_number(limit) and limit >= 0):
+        if limit is not None and not (is_integer(limit) and limit >= 0):
             raise DataflowError(
                 f"`{self.options['limit']}` {verb} {limit!r}, but a limit is a number of batches: a whole "
                 "number from 0 on, or None."
             )
         return None if limit is None else int(limit)
 
-    def prepare(self, batch: Any, origin: Origin) -> Any:
+    def prepare(self, batch: Any, origin: BatchOrigin) -> Any:
         """Collate or bind, then transform."""
         if self._collate is None and self._transform is None:
             return batch
@@ -85,7 +85,7 @@ class SplitOptions:
             raise
         return context["batch"]
 
-    def call(self, batch: Any, origin: Origin, convert: Callable[[Any], Any] | None = None) -> Call:
+    def call(self, batch: Any, origin: BatchOrigin, convert: Callable[[Any], Any] | None = None) -> Call:
         """Turn a batch from the source into the loss's arguments. `convert` moves it to a framework."""
         batch = self.prepare(batch, origin)
         try:
@@ -96,8 +96,8 @@ class SplitOptions:
             raise
 
     def calls(
-        self, batches: Iterable[tuple[Any, Origin]], convert: Callable[[Any], Any] | None, ahead: int
-    ) -> Iterator[tuple[Call, Origin]]:
+        self, batches: Iterable[tuple[Any, BatchOrigin]], convert: Callable[[Any], Any] | None, ahead: int
+    ) -> Iterator[tuple[Call, BatchOrigin]]:
         """Apply `call` to each batch, `ahead` batches before it is needed."""
         calls = ((self.call(batch, origin, convert), origin) for batch, origin in batches)
         return read_ahead(calls, ahead) if ahead else calls

@@ -15,7 +15,7 @@ from typing import Any
 
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
-from unified_trainer.utils.signals import Stopped, StopRequest, signals_held, stop_on_signals
+from unified_trainer.utils.signals import Stopped, StopRequest, signals_blocked, stop_on_signals
 
 JOB = "job.json"
 _GRACE_SECONDS = 5.0
@@ -78,7 +78,7 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
         for rank in range(count):
             environment = common | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
             command = [sys.executable, "-P", "-m", "unified_trainer.jobs.worker"]
-            with signals_held():  # Until the worker has its handlers
+            with signals_blocked():  # Until the worker has its handlers
                 processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
         yield processes
     finally:

@@ -29,17 +29,17 @@ class RankInfo:
     local_rank: int = 0
     """The rank among the processes on this machine."""
 
-    def assignment(self, devices: int, *, one_each: bool, shards: bool) -> DeviceAssignment:
-        """Divide the devices among the processes. With `one_each`, a process can drive only one."""
-        if devices % self.processes or (one_each and devices != self.processes):
+    def assignment(self, devices: int, *, one_device_each: bool, shards: bool) -> DeviceAssignment:
+        """Divide the devices among the processes. With `one_device_each`, a process can drive only one."""
+        if devices % self.processes or (one_device_each and devices != self.processes):
             raise InputError(
                 f"`parallel.devices` is {devices}, but the launcher has started {self.processes} processes. "
-                f"Set it to {self.processes}{'' if one_each else ', or a multiple'}."
+                f"Set it to {self.processes}{'' if one_device_each else ', or a multiple'}."
             )
         local = devices // self.processes
         return DeviceAssignment(devices, self.rank * local, local, shards)
 
-    def gpus(self, count: int, environment: Mapping[str, str] = os.environ) -> range:
+    def local_gpus(self, count: int, environment: Mapping[str, str] = os.environ) -> range:
         """Return this process's GPUs among the visible ones. Slurm's `--gpus-per-task` hides all others."""
         visible = environment.get("CUDA_VISIBLE_DEVICES", "")
         is_task = "SLURM_LOCALID" in environment and "LOCAL_RANK" not in environment
@@ -54,7 +54,7 @@ class World:
     rank_info: RankInfo = RankInfo()
     gather: Callable[[int], list[int]] = lambda number: [number]
     """An all-gather of one 32-bit integer from each process, by rank."""
-    leave: Callable[[], None] = lambda: None
+    shutdown: Callable[[], None] = lambda: None
     """The shutdown after a run that has ended well. After a failure, the others may never answer."""
 
     @property
@@ -64,7 +64,7 @@ class World:
     def any(self, flag: bool) -> bool:
         return any(self.gather(int(flag)))
 
-    def check_sees(self, folder: Path) -> None:
+    def check_shared_folder(self, folder: Path) -> None:
         """Refuse a run in which this rank does not see a folder that rank 0 has made."""
         if not folder.is_dir():
             raise InputError(

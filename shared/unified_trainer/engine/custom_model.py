@@ -1,13 +1,8 @@
-"""A user's model and loss for one backend. Only this module imports code that a config names."""
+"""A user's model and loss for one backend."""
 
-import importlib
-import inspect
 import logging
-import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from unified_trainer.config.schema import RunConfig
@@ -17,62 +12,11 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.models.custom import CodeConfig, CustomConfig
 from unified_trainer.models.parameter import Parameter
-from unified_trainer.utils.callables import parameters_of
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.user_code import call_with_args, import_function
 
 log = logging.getLogger(__name__)
-
-
-def import_module(reference: str, field: str) -> ModuleType:
-    """Import `module` or the module of `module:function`. The working folder comes first on the path."""
-    folder = str(Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(reference.partition(":")[0])
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"`{field}` is {reference}, which cannot be imported: {error}. Install it, or run from the "
-            f"folder that holds it; this is {folder}."
-        ) from None
-
-
-def import_function(reference: str, field: str) -> Callable[..., Any]:
-    """Import `module:function`. Errors name `field`, the config field that holds the reference."""
-    module_name, _, name = reference.partition(":")
-    module = import_module(reference, field)
-    function: Any = module
-    for attribute in name.split("."):
-        function = getattr(function, attribute, None)
-    if not callable(function):
-        has = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
-        raise InputError(
-            f"`{field}` is {reference}, but the module has no such function. It has: {listed(has)}."
-        )
-    return function
-
-
-def call_with_args(
-    reference: str, field: str, args: Mapping[str, Any], args_field: str, offered: Mapping[str, Any]
-) -> Any:
-    """Import a function and call it with all of `args`, and with those of `offered` that it names."""
-    function = import_function(reference, field)
-    parameters = parameters_of(function.__init__ if inspect.isclass(function) else function)
-    if parameters is None:
-        return function(**args)
-    if inspect.isclass(function):
-        parameters = parameters[1:]  # Without `self`
-    names = [parameter.name for parameter in parameters]
-    given = {name: offered[name] for name in names if name in offered} | dict(args)
-    try:
-        inspect.Signature(parameters).bind(**given)
-    except TypeError as error:
-        raise InputError(
-            f"`{args_field}` does not fit {reference}: {error}. It takes {listed(names)}."
-        ) from None
-    return function(**given)
 
 
 @dataclass(frozen=True)
@@ -99,7 +43,7 @@ class CustomModel:
         ports = config.model.custom
         if (name := ports.find(backend, code_fallback)) is None:
             raise InputError(
-                f"The backend is {backend}, but `model.custom` has code only for {listed(ports.backends)}. "
+                f"The backend is {backend}, but `model.custom` has code only for {quoted(ports.backends)}. "
                 f"Add `model.custom.{code_fallback or backend}`, or choose one of these."
             )
         function = import_function(getattr(ports, name).loss, f"model.custom.{name}.loss")
@@ -135,7 +79,7 @@ class CustomModel:
         """
         if self.keeps_single_biases or not self.model.custom.find("torch", "lightning"):
             return {}
-        if rows := layout.only(trained).doubled_rows():
+        if rows := layout.subset(trained).doubled_rows():
             log.info(
                 "A recurrent gate has one bias on %s and two in the torch port, so it trains as their sum "
                 "does: it takes twice the update, and counts twice in the gradient's norm.",
@@ -146,11 +90,11 @@ class CustomModel:
     def recipe(self, layout: TensorLayout, trained: Collection[str]) -> Recipe:
         if not trained:
             raise InputError(f"The model of `model.custom.{self.name}` has no parameter to train.")
-        if other := [name for name in trained if layout.own[name].dtype != "float32"]:
+        if other := [name for name in trained if layout.native[name].dtype != "float32"]:
             raise InputError(
-                f"{listed(other)} must be float32 to train in a config's run. Build the model so."
+                f"{quoted(other)} must be float32 to train in a config's run. Build the model so."
             )
-        layout = layout.only(trained)
+        layout = layout.subset(trained)
         parameters = [Parameter(name, spec.shape) for name, spec in layout.stored.items()]
         recipe = Recipe.create(parameters, self.config.optimizer, self.config.training).in_own_names(layout)
         return replace(recipe, dropout=self.dropout, assignment=self.assignment)

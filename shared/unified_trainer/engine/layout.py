@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.engine.recurrent import second_bias_of, torch_locations
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 Shape = tuple[int, ...]
 Names = Mapping[str, Any]
@@ -40,11 +40,11 @@ class StoredForm:
     shape: Shape | None = None
     part: int | None = None
     """The position among several native tensors that are concatenated along the first axis."""
-    may_recur: bool = False
+    may_be_recurrent: bool = False
     """True if it may belong to a stock LSTM or GRU, which `TensorLayout.with_cells` then converts."""
     folded_rows: int = 0
     """The stored rows of a recurrent layer's first bias that stand for torch's second bias too."""
-    plain: "StoredForm | None" = None
+    unconverted: "StoredForm | None" = None
     """The form of a converted recurrent layer without that conversion, which earlier releases stored."""
     copies: tuple[str, ...] = ()
     """Further names under which earlier releases stored a layer that is used twice. The last was trained."""
@@ -56,7 +56,7 @@ class StoredForm:
         return self.transposed_shape(native) if self.shape is None else self.shape
 
 
-def without_clashes(forms: Mapping[str, StoredForm], trained: Collection[str]) -> dict[str, StoredForm]:
+def resolve_name_clashes(forms: Mapping[str, StoredForm], trained: Collection[str]) -> dict[str, StoredForm]:
     """Fall back to native names where two tensors would get one name, or only some parts of one train."""
     by_stored_name = defaultdict(list)
     for name, form in forms.items():
@@ -85,16 +85,16 @@ class TensorLayout:
 
     def __init__(
         self,
-        own: Mapping[str, TensorSpec],
+        native: Mapping[str, TensorSpec],
         forms: Mapping[str, StoredForm] = {},
         *,
-        of_gradients: bool = False,
+        holds_gradients: bool = False,
     ) -> None:
-        self.own = dict(own)
+        self.native = dict(native)
         """The shapes and dtypes of the framework's tensors, by native name."""
-        self.of_gradients = of_gradients
+        self.holds_gradients = holds_gradients
         """True for gradients and their moments, which both biases of a fold have in full."""
-        self.forms = {name: forms.get(name) or StoredForm(name) for name in own}
+        self.forms = {name: forms.get(name) or StoredForm(name) for name in native}
         self._parts: dict[str, list[str]] = defaultdict(list)
         self.folds: dict[str, BiasFold] = {}
         """The folded biases, by the stored name of the second."""
@@ -110,40 +110,42 @@ class TensorLayout:
     def _stored_spec(self, name: str, parts: list[str]) -> TensorSpec:
         if len(parts) > 1 and len({self.forms[part].part for part in parts} - {None}) < len(parts):
             raise InputError(
-                f"{listed(parts)} would all be stored as `{name}`. Give them names of their own."
+                f"{quoted(parts)} would all be stored as `{name}`. Give them names of their own."
             )
         parts.sort(key=lambda part: self.forms[part].part or 0)
-        shapes = [self.forms[part].stored_shape(self.own[part].shape) for part in parts]
+        shapes = [self.forms[part].stored_shape(self.native[part].shape) for part in parts]
         shape = shapes[0] if len(parts) == 1 else (sum(size[0] for size in shapes), *shapes[0][1:])
-        return TensorSpec(shape, self.own[parts[0]].dtype)
+        return TensorSpec(shape, self.native[parts[0]].dtype)
 
-    def parts_of(self, name: str) -> list[str]:
+    def native_names(self, name: str) -> list[str]:
         """Return the names of the native tensors that make up a stored one."""
         return self._parts[name]
 
-    def only(self, names: Iterable[str]) -> "TensorLayout":
+    def subset(self, names: Iterable[str]) -> "TensorLayout":
         """Return the layout of the tensors with these native names."""
-        specs = {name: self.own[name] for name in names}
-        return TensorLayout(specs, self.forms, of_gradients=self.of_gradients)
+        specs = {name: self.native[name] for name in names}
+        return TensorLayout(specs, self.forms, holds_gradients=self.holds_gradients)
 
     def for_gradients(self) -> "TensorLayout":
-        return TensorLayout(self.own, self.forms, of_gradients=True)
+        return TensorLayout(self.native, self.forms, holds_gradients=True)
 
     def with_cells(self) -> "TensorLayout":
         """Return the layout with its stock LSTM and GRU cells under torch's names."""
-        shapes = {form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_recur}
+        shapes = {
+            form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_be_recurrent
+        }
         locations, forms = torch_locations(shapes, self.stored), dict(self.forms)
-        for own_name, form in self.forms.items():
+        for native_name, form in self.forms.items():
             if location := locations.get(form.name):
-                forms[own_name] = replace(form, **location._asdict(), plain=form)
-        converted = without_clashes(forms, ())
-        return TensorLayout(self.own, forms) if locations and converted == forms else self
+                forms[native_name] = replace(form, **location._asdict(), unconverted=form)
+        converted = resolve_name_clashes(forms, ())
+        return TensorLayout(self.native, forms) if locations and converted == forms else self
 
     def without_cells(self) -> "TensorLayout":
         """Return the layout without converted cells, whose outputs no two frameworks divide alike."""
-        return self.only(name for name, form in self.forms.items() if form.plain is None)
+        return self.subset(name for name, form in self.forms.items() if form.unconverted is None)
 
-    def lacking_rows(self) -> list[BiasFold]:
+    def incomplete_folds(self) -> list[BiasFold]:
         """Return the folds whose second bias has further rows that the framework lacks."""
         without_second = (fold for fold in self.folds.values() if not self._parts[fold.second])
         return [fold for fold in without_second if fold.rows < self.stored[fold.first].shape[0]]
@@ -153,9 +155,9 @@ class TensorLayout:
         doubled = {}
         for fold in self.folds.values():
             left = fold.rows
-            for own_name in self._parts[fold.first]:
-                doubled[own_name] = min(left, self.own[own_name].shape[0])
-                left -= doubled[own_name]
+            for native_name in self._parts[fold.first]:
+                doubled[native_name] = min(left, self.native[native_name].shape[0])
+                left -= doubled[native_name]
         return doubled
 
     def gather(self, name: str, get: Callable[[str], Any], xp: Any = np) -> Any:
@@ -164,23 +166,23 @@ class TensorLayout:
         if fold := self.folds.get(name):
             first = self.gather(fold.first, get, xp)
             zeros = xp.zeros_like(first)
-            parts.append((first if self.of_gradients else zeros)[: fold.rows])
+            parts.append((first if self.holds_gradients else zeros)[: fold.rows])
             if not self._parts[name]:
                 parts.append(zeros[fold.rows :])
-        for own_name in self._parts[name]:
-            form, value = self.forms[own_name], get(own_name)
+        for native_name in self._parts[name]:
+            form, value = self.forms[native_name], get(native_name)
             value = value if form.axes is None else _permuted(value, form.axes)
             value = xp.flip(value, form.flip) if form.flip else value
             parts.append(value if form.shape is None else value.reshape(form.shape))
         return parts[0] if len(parts) == 1 else xp.concatenate(parts)
 
     def scatter(self, name: str, stored: Any) -> Iterator[tuple[str, Any]]:
-        """Yield the native tensors that a stored one holds. Biases must have gone through `folded`."""
+        """Yield the native tensors that a stored one holds. Biases must have gone through `fold_biases`."""
         start = 0
         if name in self.folds:
             stored = stored[self.folds[name].rows :]
-        for own_name in self._parts[name]:
-            form, shape = self.forms[own_name], self.own[own_name].shape
+        for native_name in self._parts[name]:
+            form, shape = self.forms[native_name], self.native[native_name].shape
             value = stored
             if len(self._parts[name]) > 1:
                 value = stored[start : start + form.stored_shape(shape)[0]]
@@ -188,29 +190,29 @@ class TensorLayout:
             value = value.reshape(form.transposed_shape(shape))
             value = np.flip(value, form.flip) if form.flip else value
             value = value if form.axes is None else _permuted(value, np.argsort(form.axes).tolist())
-            yield own_name, value
+            yield native_name, value
 
     def renamed(self, names: Names | None, field: str = "names") -> "TensorLayout":
         """Return the layout under a user's renaming. A key may be a native name or a stored one."""
         if not isinstance(names, Mapping | None):
             raise InputError(f"`{field}` is {names!r}. Give a mapping from the model's names to stored ones.")
         names = names or {}
-        unconverted = {own_name: form.plain or form for own_name, form in self.forms.items()}
+        unconverted = {native_name: form.unconverted or form for native_name, form in self.forms.items()}
         forms, used = dict(unconverted), set()
-        for own_name, form in unconverted.items():
-            if keys := [key for key in names if _within(form.name, key) or _within(own_name, key)]:
+        for native_name, form in unconverted.items():
+            if keys := [key for key in names if _within(form.name, key) or _within(native_name, key)]:
                 used.update(keys)
-                key, shape = max(keys, key=len), self.own[own_name].shape
-                forms[own_name] = _rename(own_name, shape, form, key, names[key], field)
+                key, shape = max(keys, key=len), self.native[native_name].shape
+                forms[native_name] = _rename(native_name, shape, form, key, names[key], field)
         if unused := [key for key in names if key not in used]:
             raise InputError(
-                f"`{field}` has {listed(unused)}, but the model has no such tensor or layer. It has: "
-                f"{listed(dict.fromkeys(form.name for form in unconverted.values()))}."
+                f"`{field}` has {quoted(unused)}, but the model has no such tensor or layer. It has: "
+                f"{quoted(dict.fromkeys(form.name for form in unconverted.values()))}."
             )
-        return TensorLayout(self.own, forms).with_cells()
+        return TensorLayout(self.native, forms).with_cells()
 
 
-def folded(folds: Iterable[BiasFold], tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def fold_biases(folds: Iterable[BiasFold], tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """Yield the weights of the same model, with each fold's sum in its first bias and zeros in its second."""
     fold_of = {name: fold for fold in folds for name in (fold.first, fold.second)}
     waiting = {}
@@ -236,16 +238,18 @@ def _within(name: str, key: object) -> bool:
     return name == key or name.startswith(f"{key}.")
 
 
-def _rename(own_name: str, shape: Shape, form: StoredForm, key: str, target: Any, field: str) -> StoredForm:
+def _rename(
+    native_name: str, shape: Shape, form: StoredForm, key: str, target: Any, field: str
+) -> StoredForm:
     """Return a tensor's form under the entry `key: target` of a user's renaming."""
-    is_tensor = key in (own_name, form.name)
+    is_tensor = key in (native_name, form.name)
     if isinstance(target, str):
         if is_tensor:
             return replace(form, name=target)
         if _within(form.name, key):
             rest = form.name.removeprefix(key)
         else:  # The layer's native name differs from its stored one, and the tensor's last word may too.
-            rest = f"{own_name.rpartition('.')[0].removeprefix(key)}.{form.name.rpartition('.')[2]}"
+            rest = f"{native_name.rpartition('.')[0].removeprefix(key)}.{form.name.rpartition('.')[2]}"
         return replace(form, name=(target + rest).removeprefix("."))
     if not (is_tensor and isinstance(target, Mapping) and set(target) <= {"name", "transpose", "reshape"}):
         raise InputError(

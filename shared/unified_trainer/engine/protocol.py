@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.update_rule import Counters, Scalar
-from unified_trainer.utils.errors import Origin, add_context
+from unified_trainer.utils.errors import BatchOrigin, add_context
 
 Array = NDArray[Any]
 
@@ -49,7 +49,7 @@ class StepBatch:
     position: Any = None
     """The data's position after this step, in the terms of the feed that gave it."""
     ends_epoch: bool = False
-    origin: Origin | None = None
+    origin: BatchOrigin | None = None
     """The origin of the first micro-batch, for an error in a user's loss."""
 
 
@@ -136,20 +136,20 @@ class TensorState(Protocol):
     def layouts(self) -> Mapping[str, TensorLayout]:
         """Return the layout of each group."""
 
-    def get(self, group: str, own_name: str) -> Array:
+    def get(self, group: str, native_name: str) -> Array:
         """Return a copy of a native tensor."""
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
+    def put(self, group: str, native_name: str, value: Array) -> None:
         """Replace a native tensor with a copy of `value`. It keeps its dtype."""
 
     def read(self, group: str, name: str) -> Array:
-        return self.layouts()[group].gather(name, lambda own_name: self.get(group, own_name))
+        return self.layouts()[group].gather(name, lambda native_name: self.get(group, native_name))
 
     def write(self, group: str, name: str, value: Array) -> None:
-        for own_name, native_value in self.layouts()[group].scatter(name, value):
-            self.put(group, own_name, native_value)
+        for native_name, native_value in self.layouts()[group].scatter(name, value):
+            self.put(group, native_name, native_value)
 
-    def piece(self, group: str, name: str, device: int) -> TensorSlice | None:
+    def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
         """Return a copy of what one of this process's devices is to save of a stored tensor."""
         if device:
             return None
@@ -189,7 +189,7 @@ class Engine(Stepper, TensorState, Protocol):
 class CustomEngine(Engine, Protocol):
     """An engine for a user's model."""
 
-    def try_out(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
+    def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
         """Return the loss in evaluation mode, and a function from a weight's native name to its gradient.
 
         It computes without autocast, and leaves the model and the framework's generator as they were.

@@ -13,8 +13,8 @@ from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.parameter import Parameter
-from unified_trainer.utils.errors import InputError, listed
-from unified_trainer.utils.names import is_named
+from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.names import has_dotted_suffix
 
 FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
     "optimizer.exp_avg",
@@ -94,7 +94,7 @@ class Recipe:
     def in_own_names(self, layout: TensorLayout) -> "Recipe":
         """For a model whose framework names its parameters otherwise than they are stored."""
         groups = (
-            replace(group, names=tuple(own for name in group.names for own in layout.parts_of(name)))
+            replace(group, names=tuple(own for name in group.names for own in layout.native_names(name)))
             for group in self.groups
         )
         return replace(self, groups=tuple(groups))
@@ -124,9 +124,9 @@ class Recipe:
     def layouts(self, model: TensorLayout) -> dict[str, TensorLayout]:
         """Of each group, from that of all the model's tensors."""
         trained = dict.fromkeys(self.names)
-        weights = model.only(name for name in model.own if name in trained)
-        buffers = model.only(name for name in model.own if name not in trained)
-        slots = {slot: weights.only(self.names_in(slot)) for slot in self.slots}
+        weights = model.subset(name for name in model.native if name in trained)
+        buffers = model.subset(name for name in model.native if name not in trained)
+        slots = {slot: weights.subset(self.names_in(slot)) for slot in self.slots}
         return {**dict.fromkeys(self.weight_groups, weights), **slots, BUFFERS: buffers}
 
     @property
@@ -138,12 +138,14 @@ def _assigned(parameters: list[Parameter], settings: OptimizerConfig) -> Iterato
     """Each with the name of its optimizer."""
     layers = [one.name.rpartition(".")[0] for one in parameters]
     for end in settings.adamw_layers if parameters else ():
-        if not any(is_named(layer, [end]) for layer in layers):
+        if not any(has_dotted_suffix(layer, [end]) for layer in layers):
             raise InputError(
                 f"`optimizer.adamw_layers` has `{end}`, but the name of no layer that trains ends so. They "
-                f"are {listed(dict.fromkeys(layers))}."
+                f"are {quoted(dict.fromkeys(layers))}."
             )
     for one, layer in zip(parameters, layers, strict=True):
         suits = one.decays and is_inner_matrix(one.name, one.shape)
-        is_left_out = settings.name == "muon" and (not suits or is_named(layer, settings.adamw_layers))
+        is_left_out = settings.name == "muon" and (
+            not suits or has_dotted_suffix(layer, settings.adamw_layers)
+        )
         yield one, "adamw" if is_left_out else settings.name

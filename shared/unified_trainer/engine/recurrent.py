@@ -109,7 +109,7 @@ def second_bias_of(first: str) -> str:
     return SECOND_BIAS.join(first.rsplit(FIRST_BIAS, 1))
 
 
-def moved_twice(
+def double_bias_updates(
     xp: Any, doubled_rows: Mapping[str, int], old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the updated weights, with twice the update in the rows that stand for two of torch's biases.
@@ -122,7 +122,7 @@ def moved_twice(
     }
 
 
-def counterparts(names: Iterable[str], others: Iterable[str]) -> dict[str, str]:
+def recurrent_renames(names: Iterable[str], others: Iterable[str]) -> dict[str, str]:
     """Return the other model's name for each recurrent tensor that it spells differently.
 
     `lstm.1.weight_ih_l0`, of a list of layers, is `lstm.weight_ih_l1` of a stack, and a cell's has no `_l0`.
@@ -145,7 +145,7 @@ def _canonical_name(match: re.Match[str]) -> tuple[object, ...]:
     return *path, match[2], is_reverse
 
 
-def why_unmatched(specs: Mapping[str, tuple[int, ...]]) -> str | None:
+def explain_unmatched(specs: Mapping[str, tuple[int, ...]]) -> str | None:
     """Say why a recurrent layer among these tensors, which have no counterpart, cannot be converted."""
     matches = [(match, shape) for name, shape in specs.items() if (match := _TORCH_NAME.fullmatch(name))]
     for match, _ in matches:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from unified_trainer.engine.protocol import LossOutput
 from unified_trainer.utils.callables import POSITIONAL, VARIADIC, name_of, parameters_of
-from unified_trainer.utils.errors import DataflowError, listed
+from unified_trainer.utils.errors import DataflowError, quoted
 from unified_trainer.utils.trees import describe, is_array
 
 _ALIASES = {
@@ -86,7 +86,7 @@ class Loss:
             bound = dict(zip(self._names, values, strict=False))
         for name in self._required:
             if name not in bound:
-                aliases = f" (or {listed(_ALIASES[name])})" if name in _ALIASES else ""
+                aliases = f" (or {quoted(_ALIASES[name])})" if name in _ALIASES else ""
                 raise DataflowError(
                     f"{self._title} needs `{name}`{aliases}, but the batch is {describe(batch)}. "
                     f"Say where it is, as in bind={{'{name}': KEY, ...}}."
@@ -120,12 +120,12 @@ class Loss:
             key for key in keys if not (self._any_kwargs and isinstance(key, str)) and key not in self._names
         ]
         if missing := [name for name in self._required if name not in given]:
-            problem = f"needs {listed(missing)}"
+            problem = f"needs {quoted(missing)}"
             is_one_short = missing[-1:] == self._positional[-1:] and count + 1 == len(self._required) > 1
             if is_one_short and not self._model_first:
                 problem += " (it gets the model only by the name `model`)"
         elif unknown:
-            problem = f"does not take {listed(unknown)}"
+            problem = f"does not take {quoted(unknown)}"
         elif count > len(self._positional) and not self._any_args:
             problem = f"takes {len(self._positional)} parts of a batch"
         else:
@@ -144,7 +144,7 @@ class Loss:
             kwargs = {name: extras[name] for name in self.extras} | kwargs
         return self.function(model, *args, **kwargs) if self._model_first else self.function(*args, **kwargs)
 
-    def returned(
+    def mean_and_metrics(
         self, model: Any, call: Call, *, needs_metrics: bool = False, **extras: Any
     ) -> tuple[Any, dict[str, Any]]:
         """Return the mean and the metrics, not yet checked. Of `(mean, logits)`, the logits are not kept."""
@@ -160,7 +160,7 @@ class Loss:
             )
         return result, {}
 
-    def outcome(self, mean: Any, metrics: dict[str, Any], size: Any) -> LossOutput:
+    def to_output(self, mean: Any, metrics: dict[str, Any], size: Any) -> LossOutput:
         """Check what the loss returned. Its metric `weight`, if it has one, replaces the batch's `size`."""
         if not is_array(mean) or len(mean.shape):
             fix = "Take its mean" if is_array(mean) else "Return a scalar array, or (scalar, {name: scalar})"
@@ -168,13 +168,13 @@ class Loss:
         for name, value in metrics.items():
             if not isinstance(name, str) or not is_scalar(value):
                 raise DataflowError(
-                    f"{self._title} gave {describe(value)} as the metric {name!r}, among {listed(metrics)}. "
+                    f"{self._title} gave {describe(value)} as the metric {name!r}, among {quoted(metrics)}. "
                     "Metrics are scalars with names."
                 )
         return LossOutput(mean, metrics.pop("weight", size), metrics)
 
     def __call__(self, model: Any, call: Call, **extras: Any) -> LossOutput:
-        return self.outcome(*self.returned(model, call, **extras), call[2])
+        return self.to_output(*self.mean_and_metrics(model, call, **extras), call[2])
 
 
 def is_scalar(value: Any) -> bool:

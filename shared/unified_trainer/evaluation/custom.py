@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.dataflow.rows import Rows
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.protocol import Engine
-from unified_trainer.evaluation.losses import accumulate_losses, with_metrics
-from unified_trainer.utils.errors import DataflowError, InputError, Origin
+from unified_trainer.evaluation.losses import accumulate_losses, merge_metrics
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, InputError
 
 
 class CustomValidation:
@@ -27,14 +27,14 @@ class CustomValidation:
             self.identity = data.identity or f"{data.count} rows {data.sha256(first_rows)}"
 
     def metrics(self, engine: Engine, epoch: int) -> dict[str, float]:
-        with global_rng.undisturbed():
+        with global_rng.preserved():
             batches = self._batches(epoch)
             losses = accumulate_losses(batches, self._split, lambda call, _: engine.evaluate(call))
         if not losses.losses:
             raise DataflowError("The validation data has no batch. Check the data function, and `limit`.")
-        return with_metrics({"loss": or_nan(losses.loss(self._split.reduce))}, losses.metrics())
+        return merge_metrics({"loss": nan_if_none(losses.loss(self._split.reduce))}, losses.metrics())
 
-    def _batches(self, epoch: int) -> Iterator[tuple[Any, Origin]]:
+    def _batches(self, epoch: int) -> Iterator[tuple[Any, BatchOrigin]]:
         if isinstance(self._data, BatchSource):
             yield from self._data.open(epoch).batches
             return
@@ -42,5 +42,5 @@ class CustomValidation:
         for index, start in enumerate(itertools.islice(range(0, count, size), self._split.fixed_limit)):
             yield (
                 self._data.take(np.arange(start, min(start + size, count))),
-                Origin("validation", epoch, index),
+                BatchOrigin("validation", epoch, index),
             )

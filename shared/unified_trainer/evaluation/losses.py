@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.protocol import Batch, Engine, LossOutput
 from unified_trainer.engine.user_loss import Call
-from unified_trainer.utils.errors import DataflowError, Origin, add_context, listed
+from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context, quoted
 from unified_trainer.utils.prefetch import prefetch
 
 
@@ -30,13 +30,13 @@ class Score:
 def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:
     """Return a language model's loss. Batches count by their targets, so their size changes only rounding."""
     losses = LossAccumulator(map(engine.evaluate, prefetch(batches)))
-    return Score(or_nan(losses.loss()), round(sum(losses.weights)), target_bytes)
+    return Score(nan_if_none(losses.loss()), round(sum(losses.weights)), target_bytes)
 
 
 def accumulate_losses(
-    batches: Iterable[tuple[Any, Origin]],
+    batches: Iterable[tuple[Any, BatchOrigin]],
     split: SplitOptions,
-    evaluate: Callable[[Call, Origin], LossOutput],
+    evaluate: Callable[[Call, BatchOrigin], LossOutput],
     convert: Callable[[Any], Any] | None = None,
     ahead: int = 0,
 ) -> LossAccumulator:
@@ -51,12 +51,12 @@ def accumulate_losses(
     return losses
 
 
-def named_for_rows(metrics: Mapping[str, float]) -> dict[str, float]:
+def with_eval_prefix(metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"eval_{name.removeprefix('eval_')}": value for name, value in metrics.items()}
 
 
-def with_metrics(row: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+def merge_metrics(row: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Return a log row with the metrics of a user's code, which may not replace any of its keys."""
     if taken := [name for name in metrics if name in row]:
-        raise DataflowError(f"A metric is named {listed(taken)}, but the log keeps {listed(row)}. Rename it.")
+        raise DataflowError(f"A metric is named {quoted(taken)}, but the log keeps {quoted(row)}. Rename it.")
     return {**row, **{name: float(value) for name, value in metrics.items()}}

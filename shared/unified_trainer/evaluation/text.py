@@ -9,7 +9,7 @@ import numpy as np
 from unified_trainer.data.corpus import SourceRows, concat_rows
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.dataflow.reduce import or_nan, reduce_values
+from unified_trainer.dataflow.reduce import nan_if_none, reduce_values
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import NO_TARGET, Engine
 from unified_trainer.evaluation.losses import Score, score
@@ -46,5 +46,5 @@ class TextValidation:
             counts.append(result.tokens)
             if opened.source.name:
                 named[f"{opened.source.name}_loss"] = result.loss
-        loss = losses[0] if len(losses) == 1 else or_nan(reduce_values(losses, counts))
+        loss = losses[0] if len(losses) == 1 else nan_if_none(reduce_values(losses, counts))
         return Score(loss, sum(counts), self._target_bytes).metrics() | named

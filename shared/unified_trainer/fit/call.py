@@ -8,7 +8,7 @@ from unified_trainer.fit.hooks import Hooks
 from unified_trainer.fit.learner import Learner
 from unified_trainer.fit.monitor import Monitor
 from unified_trainer.fit.options import FitOptions
-from unified_trainer.fit.policy import Policy
+from unified_trainer.fit.policy import ArtifactPolicy
 from unified_trainer.fit.stepping import FitEngine
 
 
@@ -18,7 +18,7 @@ class FitCall:
     engine: FitEngine
     hooks: Hooks
     options: FitOptions
-    policy: Policy
+    policy: ArtifactPolicy
     monitor: Monitor
     folder: FitFolder | None
     source: Checkpoint | None

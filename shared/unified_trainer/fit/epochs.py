@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.engine.protocol import Step, StepResult
-from unified_trainer.evaluation.losses import named_for_rows, with_metrics
+from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
 from unified_trainer.fit.call import FitCall
 from unified_trainer.fit.feed import FitFeed
 from unified_trainer.fit.hooks import Hooks
@@ -18,7 +18,7 @@ from unified_trainer.fit.stepping import FitEngine, validation_metrics
 from unified_trainer.loggers.recorder import RunRecorder
 from unified_trainer.loop.bookkeeper import Bookkeeper
 from unified_trainer.loop.plan import LoopState
-from unified_trainer.utils.errors import Origin
+from unified_trainer.utils.errors import BatchOrigin
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import StopRequest
 
@@ -61,9 +61,9 @@ class FitRecorder(RunRecorder):
     def _check_metric_names(self, step: Step) -> None:
         """Refuse a metric that a row could not hold and a wrong `val_<metric>`, long before either is due."""
         call, validation = self._call, self._feed.validation
-        metrics, monitored = call.engine.outcomes[0].metrics, call.monitor.loss_metric
+        metrics, monitored = call.engine.step_losses[0].metrics, call.monitor.loss_metric
         if call.folder:
-            with_metrics(self.training_row(step, 0, 0, call.learner.rule.initial_counters(), 1), metrics)
+            merge_metrics(self.training_row(step, 0, 0, call.learner.rule.initial_counters(), 1), metrics)
         # A loss may report a metric in eval mode alone.
         if monitored is not None and monitored not in metrics and validation and not validation.is_one_shot:
             batches = itertools.islice(validation.open(self._feed.epoch).batches, 1)
@@ -72,7 +72,7 @@ class FitRecorder(RunRecorder):
 
     def log(self, step: Step, result: StepResult) -> None:
         call, self._unlogged = self._call, None
-        metrics = LossAccumulator(call.engine.outcomes).metrics() if call.folder else {}
+        metrics = LossAccumulator(call.engine.step_losses).metrics() if call.folder else {}
         step = step._replace(learning_rate=call.learner.learning_rate())
         super().log(step, result._replace(metrics=metrics))
 
@@ -83,8 +83,8 @@ class FitRecorder(RunRecorder):
     def evaluate(self, state: LoopState) -> dict[str, float]:
         """Validate, fill in the epoch's row, and return the monitor's value under its name."""
         call, feed = self._call, self._feed
-        call.learner.settle()
-        train = call.engine.tally()
+        call.learner.synchronize()
+        train = call.engine.epoch_losses()
         validation, val_loss = self._validate()
         if call.options.keep_losses:
             self.losses += train.losses
@@ -103,13 +103,13 @@ class FitRecorder(RunRecorder):
         if state.best and not state.best.measures_like(best):  # Its first value has defined the monitor.
             call.learner.check_monitor(best.greater_is_better)
             self.loop.state = state._replace(best=replace(best, stale=state.best.stale))
-        call.learner.end_epoch(None if state.position.row else or_nan(value))
+        call.learner.end_epoch(None if state.position.row else nan_if_none(value))
         logged = validation_metrics(validation, feed.validation.split) if feed.validation else {}
         if call.monitor.is_computed:
-            logged["monitor"] = or_nan(value)
+            logged["monitor"] = nan_if_none(value)
         if logged and state.step:
-            super().evaluated(state, named_for_rows(logged))
-        return {best.metric: or_nan(value)}
+            super().evaluated(state, with_eval_prefix(logged))
+        return {best.metric: nan_if_none(value)}
 
     def _monitor_value(self, state: LoopState, epoch: dict[str, Any]) -> float | None:
         learner = self._call.learner
@@ -132,7 +132,7 @@ class FitRecorder(RunRecorder):
         engine.fire("after_validation", epoch=epoch, val_loss=loss, validation_batches=len(losses.losses))
         return losses, loss
 
-    def _validation_batches(self, source: BatchSource) -> Iterator[tuple[Any, Origin]]:
+    def _validation_batches(self, source: BatchSource) -> Iterator[tuple[Any, BatchOrigin]]:
         batches = source.open(self._feed.epoch).batches
         try:
             yield from batches

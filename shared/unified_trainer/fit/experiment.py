@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from unified_trainer.fit.options import checked_layer
+from unified_trainer.fit.options import check_options
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.trainer import Fitter
 from unified_trainer.utils.callables import bind_context, parameters_of
@@ -34,7 +34,7 @@ class BaseExperiment:
         self._arguments = model, optimizer, loss_fn
         names = [parameter.name for parameter in parameters_of(type(self)._trainer_class) or ()]
         self._trainer_options = {key: options.pop(key) for key in names if key in options}
-        self._options = dict(checked_layer(options))
+        self._options = dict(check_options(options))
         if validation is not None:
             self._options["validation_data"] = validation
         self._latest: tuple[Report, dict[str, Any]] | None = None

@@ -24,18 +24,18 @@ class FitFeed:
         self, call: FitCall, data: Any, splits: Mapping[str, SplitOptions], earlier: BatchSource | None
     ) -> None:
         self._call, options = call, call.options
-        self.seed = call.learner.draw_seed() if options.seed is None else int(options.seed)
+        self.seed = call.learner.random_seed() if options.seed is None else int(options.seed)
         epochs = 1 if options.last_epoch is None else options.last_epoch - call.first_epoch
 
         def open_source(data: Any, split: str, name: str, *, strict: bool) -> BatchSource:
             source = BatchSource(data, splits[split], name, seed=self.seed, strict=strict)
-            source.refuse_reuse(epochs, " With `strict_data_reuse=False`, it goes on where it stopped.")
+            source.check_reusable(epochs, " With `strict_data_reuse=False`, it goes on where it stopped.")
             return source
 
         strict, held_out = options.strict_data_reuse, options.validation_data
         self.train = open_source(data, "train", "data", strict=strict and options.last_epoch is not None)
         if earlier and not call.source and (options.max_steps or splits["train"].has_limit):
-            self.train.take_over(earlier)
+            self.train.continue_from(earlier)
         self._accumulation = options.gradient_accumulation_steps or 1
         self.epochs = EpochFeed(self.train, call.learner.convert, accumulation=self._accumulation)
         self.validation = None
@@ -61,7 +61,7 @@ class FitFeed:
             if step >= last_step and not owes_validation:
                 return
             position = self._begin_epoch(epoch, position)
-            items = self.epochs.one(position)
+            items = self.epochs.epoch_steps(position)
             while True:
                 is_cut_short = step >= last_step and position.row != self.epochs.length()
                 item = EpochEnd(position) if is_cut_short else next(items)
@@ -69,7 +69,7 @@ class FitFeed:
                     break
                 yield item
                 step, position = step + 1, item.position
-            if options.last_epoch is None and self.epochs.has_run_dry(step, start.step):
+            if options.last_epoch is None and self.epochs.is_exhausted(step, start.step):
                 return
             yield item
             position, owes_validation = Position(), False

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unified_trainer.utils.callables import Context, with_dict
+from unified_trainer.utils.callables import Context, bind_dict
 from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer.utils.numbers import is_number, is_whole_number
+from unified_trainer.utils.numbers import is_integer, is_number
 
 _STEP = ("epoch", "step", "args", "kwargs")
 _BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")
@@ -64,13 +64,13 @@ class Hooks(dict[str, list[_Hook]]):
         check_choice("event", event, EVENTS)
         if not is_number(priority):
             raise InputError(f"A hook's `priority` is {priority!r}. Give a number: the lowest runs first.")
-        if every is not None and not (is_whole_number(every) and every >= 1):
+        if every is not None and not (is_integer(every) and every >= 1):
             raise InputError(f"A hook's `every` is {every!r}. Give a whole number from 1 on, or None.")
         if not isinstance(once, bool):
             raise InputError(f"A hook's `once` is {once!r}. Give True or False.")
         keys = ("model", *EVENTS[event])
-        call = with_dict(function, keys, f"The hook for `{event}`")
-        when = None if when is None else with_dict(when, keys, "A hook's `when`")
+        call = bind_dict(function, keys, f"The hook for `{event}`")
+        when = None if when is None else bind_dict(when, keys, "A hook's `when`")
         hooks = [*self.get(event, ()), _Hook(call, priority, every or 1, once, when)]
         self[event] = sorted(hooks, key=lambda hook: hook.priority)
 

@@ -1,7 +1,6 @@
 """What `fit` needs of a framework: a user's own module and optimizer, stepped in place."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -36,7 +35,7 @@ class Learner(Protocol):
     def seed(self, seed: int) -> None:
         """Seed the framework's global generator."""
 
-    def draw_seed(self) -> int: ...
+    def random_seed(self) -> int: ...
 
     def step(self, call: Call) -> tuple[LossOutput, StepResult]:
         """Run a step of one batch."""
@@ -54,7 +53,7 @@ class Learner(Protocol):
 
     def update(self, sums: Any, gradients: Any = None) -> StepResult: ...
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Bring what the host holds of the optimizer up to date, before anyone else sees it."""
         return
 
@@ -79,7 +78,7 @@ class Learner(Protocol):
     def end_epoch(self, monitor_value: float | None) -> None:
         """Finish an epoch. The monitor's value is None for one that `max_steps` has cut short."""
 
-    def holder(self, **groups: Mapping[str, Any]) -> TensorState:
+    def tensor_state(self, **groups: Mapping[str, Any]) -> TensorState:
         """Return access to the model's tensors as they are, and to further groups of tensors."""
 
     def from_host(self, array: Array) -> Any: ...
@@ -145,24 +144,3 @@ def build_train_step(learner: Learner) -> Callable[..., Any]:
         return learner.step(call)[0].mean
 
     return step
-
-
-def frozen_layers(model: Any) -> list[Any]:
-    """Return the layers that a user has put in eval mode, in a model that trains."""
-    return [layer for layer in model.modules() if not layer.training] if model.training else []
-
-
-@contextmanager
-def in_mode(model: Any, *, training: bool) -> Iterator[None]:
-    """Set a torch or MLX model's mode for this block. If it trains already, frozen layers stay frozen."""
-    before = [(layer, layer.training) for layer in model.modules()]
-    if training and model.training:
-        yield
-        return
-    model.train(training)
-    try:
-        yield
-    finally:
-        for layer, was_training in before:  # Parents come first.
-            if layer.training != was_training:
-                layer.train(was_training)

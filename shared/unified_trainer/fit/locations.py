@@ -16,18 +16,20 @@ from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import open_intact
 from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.options import FitOptions
-from unified_trainer.fit.policy import Policy
+from unified_trainer.fit.policy import ArtifactPolicy
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.callables import with_dict
+from unified_trainer.utils.callables import bind_dict
 from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer.utils.files import replaced_path, undo_half_replacement
+from unified_trainer.utils.files import replaced_path, restore_replaced_folder
 
 _FIELDS = ("epoch", "next_epoch", "monitor", "monitor_name", "epoch_loss", "improved")
 
 FitCheckpoints = CheckpointManager[Ledger]
 
 
-def build_manager(options: FitOptions, policy: Policy, folder: FitFolder | None) -> FitCheckpoints | None:
+def build_manager(
+    options: FitOptions, policy: ArtifactPolicy, folder: FitFolder | None
+) -> FitCheckpoints | None:
     retention = Retention(policy.keep_last_n)
     if policy.path is not None:
         epochs = options.last_epoch or options.max_steps or 0
@@ -61,7 +63,7 @@ class TemplateLedger(Ledger):
         self._monitor_name, self._epochs = monitor_name, epochs
         self._is_function = callable(template)
         if self._is_function:
-            self._render = with_dict(template, _FIELDS, "`checkpoint_path`")
+            self._render = bind_dict(template, _FIELDS, "`checkpoint_path`")
             return
         text = os.fspath(template)
         self._render = text.format_map
@@ -94,7 +96,7 @@ class TemplateLedger(Ledger):
         pattern = [glob.escape(column[0]) if len(set(column)) == 1 else "*" for column in columns]
         root, folders = Path(samples[0].anchor), Path(*pattern[1:-1])
         for replaced in root.glob(str(replaced_path(folders / "*"))):
-            undo_half_replacement(replaced.with_name(replaced.name[1:].rpartition(".")[0]))
+            restore_replaced_folder(replaced.with_name(replaced.name[1:].rpartition(".")[0]))
         found = False
         for manifest in root.glob(str(folders / "*" / MANIFEST)):
             with suppress(InputError, OSError):
@@ -115,7 +117,7 @@ class TemplateLedger(Ledger):
 
 def check_replaceable(path: Path) -> None:
     """Refuse a path at which a save would fail, or would replace anything but a checkpoint of `fit`."""
-    undo_half_replacement(path)
+    restore_replaced_folder(path)
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not nearest.is_dir():
         raise InputError(

@@ -8,8 +8,8 @@ from typing import Any
 from unified_trainer.engine.user_loss import is_scalar
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.loop.best import Best, direction_of
-from unified_trainer.utils.callables import Context, name_of, with_dict
-from unified_trainer.utils.errors import InputError, check_choice, listed
+from unified_trainer.utils.callables import Context, bind_dict, name_of
+from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer.utils.trees import describe
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Monitor:
         self.name: str = name or ("val_loss" if has_validation and function is None else "epoch_loss")
         if function is None and self.name not in _LOSSES:
             function = registered.get(self.name)
-        self._function = None if function is None else with_dict(function, _METRIC_KEYS, "`metric`")
+        self._function = None if function is None else bind_dict(function, _METRIC_KEYS, "`metric`")
         if function is None:
             self._check_name(registered, has_validation)
         self._direction = None if options.monitor_mode is None else options.monitor_mode == "max"
@@ -84,7 +84,7 @@ class Monitor:
         if self.loss_metric not in names:
             raise InputError(
                 f"`monitor` is {self.name!r}, but in validation the loss reports these metrics: "
-                f"{listed(names)}. Return `(loss, {{{self.loss_metric!r}: value}})`, or name another."
+                f"{quoted(names)}. Return `(loss, {{{self.loss_metric!r}: value}})`, or name another."
             )
 
     def start_anew(self) -> None:

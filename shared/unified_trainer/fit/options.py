@@ -8,7 +8,7 @@ from pydantic import InstanceOf, StrictStr
 
 from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS
 from unified_trainer.config.schema import LoggerName, Precision
-from unified_trainer.dataflow.profiles import flat_options
+from unified_trainer.dataflow.profiles import flatten_options
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.schema.checking import check_fields
 from unified_trainer.schema.types import (
@@ -73,16 +73,16 @@ class FitOptions:
 _FIELDS = tuple(field.name for field in fields(FitOptions))
 
 
-def checked_layer(options: Mapping[str, Any]) -> dict[str, Any]:
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options of a call, a preset or a task, and flatten them, so that they can override others."""
     for name in options:
         check_choice("option of `fit`", name, (*_FIELDS, *DATAFLOW_OPTIONS, *STAGE_OPTIONS))
     fit_options, dataflow_options = _partition(options)
     FitOptions(**fit_options)
-    return fit_options | flat_options(dataflow_options)
+    return fit_options | flatten_options(dataflow_options)
 
 
-def take_apart(options: Mapping[str, Any]) -> tuple[FitOptions, dict[str, Any]]:
+def split_options(options: Mapping[str, Any]) -> tuple[FitOptions, dict[str, Any]]:
     """Return the options of one call, and those of its dataflow."""
     values, dataflow_options = _partition(options)
     fit_options = FitOptions(**values)

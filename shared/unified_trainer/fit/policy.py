@@ -14,11 +14,11 @@ _SECTIONS = {
     "retention": {"keep_last_n": "keep_last_n"},
     "run_bundle": {"enabled": "bundles", "path": "bundle_path", "config": "bundle_config"},
 }
-"""The field of `Policy` for each key of each argument of `artifact_policy`."""
+"""The field of `ArtifactPolicy` for each key of each argument of `artifact_policy`."""
 
 
 @dataclass(frozen=True)
-class Policy:
+class ArtifactPolicy:
     """The arguments of `artifact_policy`, flattened. docs/mlx.md says what each means."""
 
     path: CheckpointPath = None
@@ -34,7 +34,7 @@ class Policy:
         check_choice("`strategy`", self.strategy, ("latest", "best", "every"))
         for section, keys in _SECTIONS.items():
             for key, field in keys.items():
-                check_value(f"{section}.{key}", getattr(self, field), Policy.__annotations__[field])
+                check_value(f"{section}.{key}", getattr(self, field), ArtifactPolicy.__annotations__[field])
         if self.every is not None and self.strategy != "every":
             raise InputError(
                 f"`every` has no effect with the strategy {self.strategy!r}. Set that to 'every'."
@@ -42,7 +42,7 @@ class Policy:
         if self.bundles:
             check_value("run_bundle.path", self.bundle_path, StrictPath)
 
-    def changed(self, arguments: Mapping[str, Any]) -> Self:
+    def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
         """Return a copy in which each given argument of `artifact_policy` replaces the earlier one."""
         values = {name: value for name, value in arguments.items() if name == "resume"}
         for section in arguments.keys() & _SECTIONS.keys():
@@ -51,14 +51,14 @@ class Policy:
                 raise InputError(f"`{section}` is {given!r}. Give a mapping with any of {', '.join(keys)}.")
             for key in given:
                 check_choice(f"key of `{section}`", key, keys)
-            values |= {field: given.get(key, getattr(Policy, field)) for key, field in keys.items()}
+            values |= {field: given.get(key, getattr(ArtifactPolicy, field)) for key, field in keys.items()}
             if section == "run_bundle":
                 values["bundles"] = given.get("enabled", bool(given))
             elif "every" in given:
                 values["strategy"] = given.get("strategy", "every")
         return replace(self, **values)
 
-    def under(self, options: Mapping[str, Any]) -> Self:
+    def for_call(self, options: Mapping[str, Any]) -> Self:
         """Return the policy of one call of `fit`, whose options take precedence."""
         policy = replace(self, path=options.get("checkpoint_path", self.path))
         if options.get("save_best"):
@@ -78,7 +78,7 @@ class Policy:
                 )
         return policy
 
-    def described(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Return the policy as the arguments of `artifact_policy`."""
         sections = {
             section: {key: getattr(self, field) for key, field in keys.items()}

@@ -43,7 +43,7 @@ def make_report(call: FitCall, state: LoopState, rows: list[dict[str, Any]], los
         "start_epoch": start,
         "resume_from": source and str(source.path),
         "resumed_from_epoch": start - 1 if source else None,
-        "artifact_policy": call.policy.described(),
+        "artifact_policy": call.policy.to_dict(),
     }
     if options.max_steps:
         report["steps"] = state.step

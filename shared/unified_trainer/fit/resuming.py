@@ -24,9 +24,9 @@ from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import ENDLESS
 from unified_trainer.model_io.restore import restore
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.callables import with_dict
-from unified_trainer.utils.errors import InputError, listed
-from unified_trainer.utils.files import undo_half_replacement
+from unified_trainer.utils.callables import bind_dict
+from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.files import restore_replaced_folder
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def find(
     """Return the checkpoint that `resume_from` names. Unless `required`, there may be no latest or best."""
     if callable(source):
         context = {"trainer": trainer, "model": trainer.model}
-        source = with_dict(source, tuple(context), "`resume_from`")(context)
+        source = bind_dict(source, tuple(context), "`resume_from`")(context)
     if source is None:
         return None
     if not (isinstance(source, str) and source in ("latest", "best")):
@@ -63,12 +63,12 @@ def _open_named(source: Any) -> Checkpoint:
         )
     named = source if isinstance(source, Mapping) else as_user_path(Path(source))
     path, epoch = (named, None) if isinstance(named, Path) and not named.is_file() else checkpoint_of(named)
-    undo_half_replacement(path)
+    restore_replaced_folder(path)
     if not (path / MANIFEST).exists():
         if latest := CheckpointManager(FolderLedger(FitFolder(path))).resume():
             return latest
         inside = sorted(file.parent for file in path.glob(f"[!.]*/{MANIFEST}"))
-        hint = f" It holds {listed(inside)}." if inside else ""
+        hint = f" It holds {quoted(inside)}." if inside else ""
         raise FileNotFoundError(f"`resume_from`: there is no checkpoint at {path}.{hint}")
     found = Checkpoint(path)
     saved_epoch = entries_of(found)[-1]["epoch"]
@@ -133,7 +133,7 @@ def load_state(learner: Learner, checkpoint: Checkpoint) -> None:
             "only the weights, with `load_into`."
         )
     checkpoint.verify()
-    restore(learner.holder(), checkpoint, (), dtypes=True)
+    restore(learner.tensor_state(), checkpoint, (), dtypes=True)
     tensors = dict(checkpoint.tensors(OPTIMIZER))
     encoded = [stored["optimizer"], stored.get("extra", {})]
     optimizer, extra = decode(encoded, lambda name: learner.from_host(tensors[name]))

@@ -12,7 +12,6 @@ from unified_trainer.fit.bundle import json_safe
 from unified_trainer.fit.call import FitCall
 from unified_trainer.fit.epochs import FitRecorder, ValidationCutOff
 from unified_trainer.fit.feed import FitFeed
-from unified_trainer.fit.learner import in_mode
 from unified_trainer.fit.locations import FitCheckpoints
 from unified_trainer.fit.report import Report, make_report
 from unified_trainer.fit.saving import FitSaver
@@ -23,7 +22,8 @@ from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.console import shows_progress
 from unified_trainer.utils.errors import Interrupted, RunError
-from unified_trainer.utils.signals import stop_on_signals, until_cut_off
+from unified_trainer.utils.modes import module_mode
+from unified_trainer.utils.signals import stop_on_signals, until_stopped
 
 
 class FitRun:
@@ -52,7 +52,7 @@ class FitRun:
         call, recorder, health = self._call, self.recorder, None
         with ExitStack() as stack:
             if call.folder:
-                stack.enter_context(call.folder.own())
+                stack.enter_context(call.folder.lock())
             state = self._start()
             if call.folder and self._checkpoints:
                 self._checkpoints.store.moved |= call.folder.make_room(call.source)
@@ -62,8 +62,8 @@ class FitRun:
                 recorder.stop_request = stack.enter_context(stop_on_signals())
                 health = Health(call.engine, call.learner.rule, state.step, most_unread=256)
                 self._saver = FitSaver(self._checkpoints, call, self._feed, recorder, health)
-            stack.enter_context(in_mode(call.learner.model, training=True))
-            stack.callback(call.learner.settle)
+            stack.enter_context(module_mode(call.learner.model, training=True))
+            stack.callback(call.learner.synchronize)
             state = self._run_loop(state, health)
         if health and health.cause_of_death:
             kept = f" Its last checkpoint is {self.checkpoint['path']}." if self.checkpoint else ""
@@ -129,7 +129,7 @@ class FitRun:
         )
         recorder.loop = loop = Loop(
             self._call.engine,
-            until_cut_off(recorder.timed(self._feed.items(state)), recorder.stop_request),
+            until_stopped(recorder.timed(self._feed.items(state)), recorder.stop_request),
             plan,
             state,
             evaluate=recorder.evaluate,

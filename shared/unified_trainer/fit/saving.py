@@ -8,7 +8,7 @@ from unified_trainer.checkpoint.ledger import FIT, Entry
 from unified_trainer.checkpoint.manifest import DataPosition, RunState, TrainerRecord
 from unified_trainer.checkpoint.values import encode
 from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.engine.protocol import BUFFERS, OPTIMIZER, WEIGHTS
 from unified_trainer.fit.call import FitCall
 from unified_trainer.fit.epochs import FitRecorder
@@ -24,7 +24,7 @@ from unified_trainer.plugins.backends import find_backend
 def check_storable(learner: Learner, metadata: Any) -> None:
     """Refuse what no checkpoint can hold before the first step, so that no epoch is lost to it."""
     encode(metadata, "metadata")
-    learner.holder()
+    learner.tensor_state()
     encode(learner.extra_state(), "model", lambda name, tensor: None)
     encode(learner.optimizer_state(), OPTIMIZER, lambda name, tensor: None)
 
@@ -41,14 +41,14 @@ class FitSaver:
 
     def save(self, state: LoopState) -> None:
         learner, ledger = self._call.learner, self._checkpoints.store
-        learner.settle()
+        learner.synchronize()
         self._health.check_before_replacing(are_weights_finite=learner.are_weights_finite())
         if self._health.cause_of_death:
             return
-        position, row = self._feed.epochs.pinned(state.position), self._recorder.row
+        position, row = self._feed.epochs.resumable_position(state.position), self._recorder.row
         is_interrupted = bool(position.row) and state.evaluated != state.step
         if position.row:
-            losses, train = self._call.engine.tally(), self._feed.train
+            losses, train = self._call.engine.epoch_losses(), self._feed.train
             in_epoch = {"tally": losses.state(), "random_now": global_rng.capture(train.data)}
             position = replace(position, state={**in_epoch, **position.state})
             if is_interrupted:
@@ -61,7 +61,7 @@ class FitSaver:
 
         tensors: dict[str, Any] = {}
         described = self._describe(state._replace(position=position), tensors)
-        groups, all_tensors = (WEIGHTS, BUFFERS, OPTIMIZER), learner.holder(**{OPTIMIZER: tensors})
+        groups, all_tensors = (WEIGHTS, BUFFERS, OPTIMIZER), learner.tensor_state(**{OPTIMIZER: tensors})
         self._checkpoints.save(path.resolve(), described, all_tensors, groups, replace=True)
         self.latest, self._recorder.saved_epoch = (path.resolve(), entry), self._feed.epoch
         about = {key: row[key] for key in ("epoch", "monitor_value", "improved")}
@@ -70,12 +70,12 @@ class FitSaver:
     def _entry(self, state: LoopState, row: dict[str, Any], *, is_interrupted: bool) -> Entry:
         assert state.best is not None
         entry = {"epoch": row["epoch"], "improved": row["improved"], "next_epoch": row["epoch"] + 1}
-        entry |= {"monitor": or_nan(row["monitor_value"]), "monitor_name": self._call.monitor.name}
+        entry |= {"monitor": nan_if_none(row["monitor_value"]), "monitor_name": self._call.monitor.name}
         might_replace_best = self._call.policy.strategy == "best" and not row["improved"]
         goes_aside = might_replace_best and (is_interrupted or state.best.value is not None)
         if is_interrupted or goes_aside:
             entry |= {"interrupted": True, "aside": goes_aside}
-        return entry | {"epoch_loss": or_nan(row["epoch_loss"]), "step": state.step}
+        return entry | {"epoch_loss": nan_if_none(row["epoch_loss"]), "step": state.step}
 
     def _describe(self, state: LoopState, tensors: dict[str, Any]) -> RunState:
         """Return the run's plain state. The tensors of the optimizer and the extra state go to `tensors`."""

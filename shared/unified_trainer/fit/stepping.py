@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.reduce import LossAccumulator, or_nan
+from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.protocol import LossOutput, Step, Stepper, StepResult
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.user_loss import Call
 from unified_trainer.evaluation.losses import accumulate_losses
 from unified_trainer.fit.hooks import Hooks
-from unified_trainer.fit.learner import Learner, in_mode
-from unified_trainer.utils.errors import Origin
+from unified_trainer.fit.learner import Learner
+from unified_trainer.utils.errors import BatchOrigin
+from unified_trainer.utils.modes import module_mode
 
 _MAX_UNREAD = 64
 """The number of latest batches whose losses the host does not wait for."""
@@ -28,13 +29,13 @@ class FitEngine(Stepper):
         self._learner, self._hooks = learner, hooks
         self._losses = LossAccumulator()
         self._unread: list[LossOutput] = []
-        self.outcomes: list[LossOutput] = []
+        self.step_losses: list[LossOutput] = []
         """The losses of the latest step's batches."""
 
     def step(self, step: Step) -> StepResult:
         self._learner.seed(step.dropout_seeds[0])
         result = self._step_with_hooks(step) if self._hooks else self._plain_step(step)
-        self._unread += self.outcomes
+        self._unread += self.step_losses
         if len(self._unread) >= 2 * _MAX_UNREAD:
             self._read(len(self._unread) - _MAX_UNREAD)
         return result
@@ -44,18 +45,18 @@ class FitEngine(Stepper):
         if len(calls) > 1:
             return self._learner.update(self._accumulate(step))
         output, result = self._learner.step(calls[0])
-        self.outcomes = [output]
+        self.step_losses = [output]
         return result
 
     def _accumulate(self, step: Step) -> Any:
         calls = step.batch.micro_batches
         expected = step.batch.weight if len(calls) > 1 else None
-        sums, self.outcomes = None, []
+        sums, self.step_losses = None, []
         for index, (call, seed) in enumerate(zip(calls, step.dropout_seeds, strict=True)):
             if index:
                 self._learner.seed(seed)
             output, sums = self._learner.accumulate(call, expected, sums)
-            self.outcomes.append(output)
+            self.step_losses.append(output)
         return sums
 
     def _step_with_hooks(self, step: Step) -> StepResult:
@@ -65,7 +66,7 @@ class FitEngine(Stepper):
         self.fire("before_step", **context)
         if "after_backward" in self._hooks or "after_step" in self._hooks:
             gradients, sums = learner.gradients(self._accumulate(step))
-            loss = _mean_loss(self.outcomes)
+            loss = _mean_loss(self.step_losses)
             gradients = self.fire("after_backward", **context, loss=loss, grads=gradients)["grads"]
             result = learner.update(sums, gradients)
             norm = result.grad_norm
@@ -73,7 +74,7 @@ class FitEngine(Stepper):
             self.fire("after_step", **context, loss=loss, grads=gradients, grad_norm=norm)
         else:
             result = self._plain_step(step)
-        for index, output in enumerate(self.outcomes, origin.batch_index):
+        for index, output in enumerate(self.step_losses, origin.batch_index):
             self._fire_batch("after_batch", origin._replace(batch_index=index), output)
         return result
 
@@ -81,7 +82,7 @@ class FitEngine(Stepper):
         self._losses = LossAccumulator()
         return self._losses
 
-    def tally(self) -> LossAccumulator:
+    def epoch_losses(self) -> LossAccumulator:
         """Return the epoch's losses so far. A batch whose loss was not finite has no weight among them."""
         self._read(len(self._unread))
         return self._losses
@@ -100,17 +101,17 @@ class FitEngine(Stepper):
         return self._learner.training_loss(batch)
 
     def validate(
-        self, batches: Iterable[tuple[Any, Origin]], split: SplitOptions, seed: int | None
+        self, batches: Iterable[tuple[Any, BatchOrigin]], split: SplitOptions, seed: int | None
     ) -> LossAccumulator:
         """Score batches in eval mode. Training gets the same random numbers afterwards as without it."""
         learner = self._learner
 
-        def evaluate(call: Call, origin: Origin) -> LossOutput:
+        def evaluate(call: Call, origin: BatchOrigin) -> LossOutput:
             output = learner.evaluate(call)
             self._fire_batch("after_validation_batch", origin, output)
             return output
 
-        with global_rng.undisturbed(), in_mode(learner.model, training=False):
+        with global_rng.preserved(), module_mode(learner.model, training=False):
             if seed is not None:
                 learner.seed(seed)
             return accumulate_losses(batches, split, evaluate, learner.convert)
@@ -118,12 +119,12 @@ class FitEngine(Stepper):
     def fire(self, event: str, **context: Any) -> dict[str, Any]:
         """Call an event's hooks, and return the dict that they may have changed."""
         if event in self._hooks:
-            self._learner.settle()
+            self._learner.synchronize()
             context["model"] = self._learner.model
             self._hooks.fire(event, context)
         return context
 
-    def _fire_batch(self, event: str, origin: Origin, output: LossOutput) -> None:
+    def _fire_batch(self, event: str, origin: BatchOrigin, output: LossOutput) -> None:
         if event in self._hooks:
             metrics = {name: float(value) for name, value in output.metrics.items()}
             where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
@@ -133,7 +134,7 @@ class FitEngine(Stepper):
 def validation_metrics(losses: LossAccumulator, split: SplitOptions) -> dict[str, float]:
     """Return the loss, and then its metrics."""
     metrics = {name: mean for name, mean in losses.metrics().items() if name != "loss"}
-    return {"loss": or_nan(losses.loss(split.reduce)), **metrics}
+    return {"loss": nan_if_none(losses.loss(split.reduce)), **metrics}
 
 
 def _mean_loss(outputs: list[LossOutput]) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from unified_trainer.dataflow.profiles import Dataflow, flat_options
+from unified_trainer.dataflow.profiles import Dataflow, flatten_options
 from unified_trainer.dataflow.source import BatchSource
-from unified_trainer.evaluation.losses import named_for_rows
+from unified_trainer.evaluation.losses import with_eval_prefix
 from unified_trainer.fit import resuming
 from unified_trainer.fit.bundle import check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
 from unified_trainer.fit.call import FitCall
@@ -18,8 +18,8 @@ from unified_trainer.fit.hooks import EVENTS, Hooks
 from unified_trainer.fit.learner import Learner
 from unified_trainer.fit.locations import build_manager
 from unified_trainer.fit.monitor import Monitor, perplexity
-from unified_trainer.fit.options import checked_layer, take_apart
-from unified_trainer.fit.policy import Policy
+from unified_trainer.fit.options import check_options, split_options
+from unified_trainer.fit.policy import ArtifactPolicy
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.run import FitRun
 from unified_trainer.fit.saving import check_storable
@@ -58,7 +58,7 @@ class Fitter(Dataflow):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self._learner, self._hooks, self._policy = learner, Hooks(), Policy()
+        self._learner, self._hooks, self._policy = learner, Hooks(), ArtifactPolicy()
         self._defaults: dict[str, Any] = {}
         self._presets: dict[str, dict[str, Any]] = {}
         self._tasks: dict[str, dict[str, Any]] = dict(_TASKS)
@@ -94,9 +94,9 @@ class Fitter(Dataflow):
         self, data: Any, arguments: Mapping[str, Any], preset: Mapping[str, Any] = {}
     ) -> tuple[list[float], Report]:
         learner, hooks = self._learner, self._hooks
-        given = {**self._defaults, **preset, **checked_layer(arguments)}
-        options, flow = take_apart(given)
-        policy = self._policy.under(given)
+        given = {**self._defaults, **preset, **check_options(arguments)}
+        options, flow = split_options(given)
+        policy = self._policy.for_call(given)
         splits = self._splits(flow, learner.loss, self)
         if policy.bundles:
             check_bundle_path(policy.bundle_path)
@@ -137,10 +137,10 @@ class Fitter(Dataflow):
         `options` are the dataflow's, and apply as they do to `validation_data`. Without `data`, it takes the
         latest `fit`'s validation data and options.
         """
-        given = flat_options(options)
+        given = flatten_options(options)
         if "limit" in given and not any(name.startswith("validation_") for name in given):
             raise InputError("`limit` is for training data. Give `validation_limit`, which may be None.")
-        settings, flow = take_apart(self._defaults | (self._last_options if data is None else {}) | given)
+        settings, flow = split_options(self._defaults | (self._last_options if data is None else {}) | given)
         data = settings.validation_data if data is None else data
         if data is None:
             raise InputError(
@@ -153,7 +153,7 @@ class Fitter(Dataflow):
         losses = FitEngine(self._learner, Hooks()).validate(batches, split, None)
         if not losses.losses:
             raise DataflowError("`data` has no batch to evaluate. Give some, and check `validation_limit`.")
-        return Record(named_for_rows(validation_metrics(losses, split)))
+        return Record(with_eval_prefix(validation_metrics(losses, split)))
 
     def on(
         self,
@@ -218,11 +218,11 @@ class Fitter(Dataflow):
         vars(other).update(
             {name: value.copy() for name, value in vars(self).items() if type(value) in (dict, Hooks)}
         )
-        other._defaults |= checked_layer(options)
+        other._defaults |= check_options(options)
         return other
 
     def register_fit_preset(self, name: str, **options: Any) -> Self:
-        self._presets[name] = checked_layer(options)
+        self._presets[name] = check_options(options)
         return self
 
     def fit_with(self, name: str, data: Any, **options: Any) -> list[float]:
@@ -232,7 +232,7 @@ class Fitter(Dataflow):
         return self._fit(data, options, _look_up("preset", name, self._presets))[1]
 
     def register_task(self, name: str, **options: Any) -> Self:
-        self._tasks[name] = checked_layer(options)
+        self._tasks[name] = check_options(options)
         return self
 
     def fit_task(self, name: str, data: Any, **options: Any) -> list[float]:
@@ -259,8 +259,8 @@ class Fitter(Dataflow):
         }
         given = {name: value for name, value in sections.items() if value is not _UNSET}
         if not given:
-            return self._policy.described()
-        self._policy = self._policy.changed(given)
+            return self._policy.to_dict()
+        self._policy = self._policy.with_arguments(given)
         return self
 
     def run_bundle(

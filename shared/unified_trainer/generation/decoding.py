@@ -14,7 +14,7 @@ _PREFILL_CHUNK = 256
 """The tokens of a prompt that go through the model at a time, since each has logits."""
 
 
-def sample(
+def generate_tokens(
     engine: LanguageEngine,
     prompt: list[int],
     context: int | None,
@@ -43,7 +43,7 @@ def stream_text(tokens: Iterable[int], tokenizer: Tokenizer, stop_ids: Collectio
     return codecs.iterdecode((tokenizer.pieces[token] for token in before_stop), "utf-8", errors="replace")
 
 
-def until(stop: str, chunks: Iterable[str]) -> Iterator[str]:
+def until_stop_string(stop: str, chunks: Iterable[str]) -> Iterator[str]:
     """Yield the text before a stop string and its leading white space. What may start one is held back."""
     held = ""
     for chunk in chunks:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def announce_start(
     config: RunConfig, data: RunData, start: Start, engine: Engine, environment: dict[str, str]
 ) -> None:
-    count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].own.values())
+    count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].native.values())
     log.info(
         "Training %s with %s parameters in %s on %s (%s).",
         f"{config.model.type}'s LoRA adapter" if config.model.lora else config.model.type,

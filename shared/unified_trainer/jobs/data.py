@@ -17,11 +17,11 @@ from unified_trainer.data.portable import StoredSource, check_free, write_portab
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
-from unified_trainer.jobs.run_data import build_feed, is_mixture, reader_of
-from unified_trainer.jobs.settle import settle
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.run_data import build_feed, build_reader, is_mixture
 from unified_trainer.utils.errors import InputError
 
-Sample = list[list[tuple[str, bool]]]
+DecodedRow = list[list[tuple[str, bool]]]
 """A row: for each of its documents, runs of text, and whether each is trained on."""
 
 
@@ -30,7 +30,7 @@ class DataDescription:
     facts: dict[str, Any]
     """The counts and lengths, as strict JSON."""
     summary: str
-    samples: list[Sample]
+    samples: list[DecodedRow]
 
 
 def describe_data(
@@ -44,8 +44,8 @@ def describe_data(
         if any(source.streaming for source in config.data.sources("train")):
             raise InputError("`-o` writes all of the data, so it takes no stream. Remove `streaming`.")
     newest = RunFolder(config.output_dir).newest_manifest()
-    config = settle(config, newest.config if newest else None, progress=progress)
-    reader = reader_of(config, progress=progress)
+    config = resolve_data_defaults(config, newest.config if newest else None, progress=progress)
+    reader = build_reader(config, progress=progress)
     train, validation = open_corpus(reader)
     if out:
         if not all(opened.store for opened in train + validation):
@@ -112,7 +112,7 @@ def _source_facts(opened: SourceRows) -> dict[str, Any]:
     return facts
 
 
-def _decode_rows(batch: Any, tokenizer: Tokenizer) -> Iterator[Sample]:
+def _decode_rows(batch: Any, tokenizer: Tokenizer) -> Iterator[DecodedRow]:
     """Yield the text of each row of a batch that a model gets, up to each document's last target."""
     for index, (inputs, labels) in enumerate(zip(batch["input_ids"], batch["labels"], strict=True)):
         segments = batch["segment_ids"][index] if "segment_ids" in batch else np.ones(len(inputs), int)

@@ -11,10 +11,10 @@ from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
+from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.memory import estimate_memory, in_units, parameter_count
-from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import open_data
-from unified_trainer.jobs.settle import settle
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
@@ -27,11 +27,11 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     check_stop_at(stop_at)
     folder = RunFolder(config.output_dir)
     folder.refuse_foreign_files()
-    config = settle(config, config_to_continue(config), progress=True)
+    config = resolve_data_defaults(config, config_to_continue(config), progress=True)
     backend = choose_backend(config.backend, folder.last_backend(), config.model)
     backend.check_can_train(config)
     check_installed(config.loggers)
-    with users_code(config, backend) as custom_model:
+    with custom_model_scope(config, backend) as custom_model:
         data = open_data(config, custom_model, progress=True)
         saved, fetched = folder.saved_steps(), None
         if config.checkpoint.mirror:
@@ -79,6 +79,6 @@ def _count_parameters(
         return sum(math.prod(spec.shape) for spec in start.saved.own_specs().values()), 0
     layouts = build_engine(config, backend, custom_model, start.saved).layouts()
     trained, frozen = (
-        sum(math.prod(spec.shape) for spec in layouts[group].own.values()) for group in (WEIGHTS, BUFFERS)
+        sum(math.prod(spec.shape) for spec in layouts[group].native.values()) for group in (WEIGHTS, BUFFERS)
     )
     return trained, frozen

@@ -14,11 +14,11 @@ from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.corpus import open_evaluation
 from unified_trainer.data.packing.windows import Windows
-from unified_trainer.data.reading import Reader
-from unified_trainer.data.seq_len import row_length_for
+from unified_trainer.data.reading import SourceReader
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.evaluation.text import TextValidation
+from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
-from unified_trainer.jobs.prepare import build_engine, users_code
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.prompting import chat_settings_of
@@ -26,7 +26,7 @@ from unified_trainer.model_io.restore import load_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.plugins.backends import choose_backend
 from unified_trainer.utils.encoding import is_encoding
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def evaluate(
         )
     if encoding and encoding != "raw" and not is_encoding(encoding):
         raise InputError(f"`--encoding` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
-    reader = Reader(
+    reader = SourceReader(
         _data_settings(saved, data, fields, encoding),
         tokenizer_of(saved),
         run.seed if run else 0,
@@ -80,7 +80,7 @@ def evaluate(
         vocab_size=config.vocab_size,
     )
     try:
-        seq_len = seq_len or row_length_for(reader, context, _LONGEST_EXAMPLE)
+        seq_len = seq_len or choose_seq_len(reader, context, _LONGEST_EXAMPLE)
         reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))
         sources = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
     except InputError as error:
@@ -102,7 +102,7 @@ def _data_settings(
     """Return the `data` section that reads a file as the model's training data was read."""
     trained = saved.run.data if saved.run else chat_settings_of(saved)
     settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
-    trained_fields = {trained.fields_of(source) for source in trained.sources("train")}
+    trained_fields = {trained.record_fields(source) for source in trained.sources("train")}
     if given.keys() & RecordFields._fields:
         settings |= RecordFields()._asdict()
     elif len(trained_fields) == 1:
@@ -130,7 +130,7 @@ def _evaluate_custom(
     if not trust_code:
         code = [getattr(ports, name).model for name in ports.backends]
         raise InputError(
-            f"{saved.path} names code, such as {listed(code)}, and scoring it would import and run that. If "
+            f"{saved.path} names code, such as {quoted(code)}, and scoring it would import and run that. If "
             "you trust whoever made it, pass `--trust-code`."
         )
     values = saved.run.model_dump()
@@ -146,7 +146,7 @@ def _evaluate_custom(
         values["training"] |= {"batch_size": batch_size, "micro_batch_size": None}
     config = parse_config(values, str(saved.path))
     chosen = choose_backend(backend, config.backend, config.model)
-    with users_code(config, chosen) as custom_model:
+    with custom_model_scope(config, chosen) as custom_model:
         validation = open_data(config, custom_model).validation
         if validation is None:
             fix = "" if ports.brings_data else " Name `--data`."

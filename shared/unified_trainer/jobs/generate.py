@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from unified_trainer.config.record_fields import columns_in
+from unified_trainer.config.record_fields import split_template
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.stops import stop_ids
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.layouts import OPTIONAL_COLUMNS
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.generation.decoding import sample, stream_text, until
+from unified_trainer.generation.decoding import generate_tokens, stream_text, until_stop_string
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
@@ -55,13 +55,13 @@ def generate(
     sampler = Sampler(temperature, np.random.default_rng(seed), top_k, top_p)
     saved = open_for_command(model, options)
     context, tokenizer = saved.config.context_length, tokenizer_of(saved)
-    turns = Turns(tokenizer, chat_settings_of(saved))
+    turns = ChatFormatter(tokenizer, chat_settings_of(saved))
     template = None if chat is False else prompt_template_of(saved)
     if template:
         prompt = _apply_template(prompt, template)
     if is_reply := _uses_chat(saved, turns, chat, system):
         system = system_prompt_of(saved) if system is None else system or None
-        tokens, end = turns.asking(prompt, system), turns.end
+        tokens, end = turns.prompt_tokens(prompt, system), turns.end
     else:
         prompt = _strip_reply_space(prompt, tokenizer) if template else prompt
         tokens, end = _encode(prompt, tokenizer), ""
@@ -73,14 +73,16 @@ def generate(
     if context and len(tokens) > context:
         log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), context)
     stops = stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end)
-    sampled = sample(load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, id_count)
+    sampled = generate_tokens(
+        load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, id_count
+    )
     text = stream_text(sampled, tokenizer, stops)
-    return Sample(until(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
+    return Sample(until_stop_string(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
 
 
 def _apply_template(prompt: str, template: str) -> str:
     """Put a prompt into `data.prompt_template`, unless it has that form already."""
-    fields = columns_in(template)
+    fields = split_template(template)
     start, end = fields[0][0], "" if fields[-1][1] else fields[-1][0]
     if (start or end) and prompt.startswith(start) and prompt.rstrip().endswith(end.rstrip()):
         return prompt.rstrip() + end[len(end.rstrip()) :] if end else prompt
@@ -99,7 +101,7 @@ def _strip_reply_space(prompt: str, tokenizer: Tokenizer) -> str:
     return prompt if followed[: len(alone)] == alone else prompt[:-1]
 
 
-def _uses_chat(saved: SavedModel, turns: Turns, chat: bool | None, system: str | None) -> bool:
+def _uses_chat(saved: SavedModel, turns: ChatFormatter, chat: bool | None, system: str | None) -> bool:
     """Return whether to apply the chat template. Unasked, a model trained on plain text does not."""
     if chat is False and system is not None:
         raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")

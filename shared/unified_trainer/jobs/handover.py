@@ -11,7 +11,7 @@ from unified_trainer.config.changes import changes_in
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import WEIGHTS, Array
-from unified_trainer.engine.recurrent import counterparts
+from unified_trainer.engine.recurrent import recurrent_renames
 from unified_trainer.engine.user_loss import Call
 from unified_trainer.jobs.probe import PROJECTIONS, SEEDS, Prober
 from unified_trainer.jobs.start import Start
@@ -115,7 +115,7 @@ def _compare_custom(prober: Prober, saved: Probe) -> str | None:
         here = prober.probe_batch(batch)
     except Exception as error:
         raise _UncheckedError(f"the loss fails on the probe, in evaluation mode: {error!r}") from None
-    renamed = counterparts(saved.gradients, here.gradients)
+    renamed = recurrent_renames(saved.gradients, here.gradients)
     then = {renamed.get(name, name): values for name, values in _values(saved).items()}
     now = _values(here)
     limits = _limits(saved, here, then, LOSS_ROUNDING)
@@ -175,7 +175,7 @@ def _trials(prober: Prober, batch: Call, jitter: float) -> list[dict[str, Array]
     """Return the probe's values with other random numbers and slightly other weights."""
     engine, random = prober.engine, np.random.default_rng(0)
     trials = []
-    weights = {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].own}
+    weights = {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].native}
     for seed in range(1, TRIALS + 1):
         for name, weight in weights.items():
             factor = 1 + jitter * random.standard_normal(weight.shape, np.float32)

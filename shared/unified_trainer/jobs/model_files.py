@@ -3,8 +3,8 @@
 from safetensors.numpy import save
 
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
-from unified_trainer.data.chats.turns import Turns
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
@@ -33,7 +33,7 @@ def checkpoint_files(data: RunData, config: RunConfig, inherited: FileContents) 
     """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
     if (tokenizer := data.tokenizer) is None:
         return inherited
-    turns = Turns(tokenizer, config.data)
+    turns = ChatFormatter(tokenizer, config.data)
     files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
     files |= template_files(turns.templates_as_trained(data.findings))
     if config.model.type != "custom":

@@ -43,7 +43,7 @@ def language_engine(
     if model.type != "transformers":
         return backend.load().build_engine(model, recipe_for(model.trained()))
     assert whole is not None
-    return backend.load().build_transformers(model, whole, recipe_for)  # type: ignore[attr-defined]
+    return backend.load_for_transformers().build_transformers(model, whole, recipe_for)
 
 
 def load_language_model(

@@ -9,23 +9,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.engine.layout import BiasFold, TensorSpec, folded
+from unified_trainer.engine.layout import BiasFold, TensorSpec, fold_biases
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Step, StepResult, TensorState
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.recurrent import counterparts
-from unified_trainer.jobs.prepare import build_engine, users_code
+from unified_trainer.engine.recurrent import recurrent_renames
+from unified_trainer.jobs.engines import build_engine, custom_model_scope
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import open_data
-from unified_trainer.jobs.settle import settle
 from unified_trainer.jobs.start import branch, start_afresh
 from unified_trainer.loop.events import Listener
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import Plan
 from unified_trainer.model_io.restore import (
     check_fit,
-    missing_bias,
+    missing_bias_error,
     model_specs,
     restart_average,
-    spelled_as,
+    with_saved_names,
     write_model,
 )
 from unified_trainer.models import ModelConfig
@@ -122,17 +122,17 @@ def _in_fp32_without_dropout(config: RunConfig) -> RunConfig:
     if lora:
         model = model.model_copy(update={"lora": lora.model_copy(update={"dropout": 0.0})})
     training = config.training.model_copy(update={"precision": "fp32"})
-    return settle(config.model_copy(update={"model": model, "training": training}), None)
+    return resolve_data_defaults(config.model_copy(update={"model": model, "training": training}), None)
 
 
 def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None) -> _Trace:
     log.info("Running %s.", backend.name)
-    with users_code(config, backend, dropout=False) as custom_model:
+    with custom_model_scope(config, backend, dropout=False) as custom_model:
         data = open_data(config, custom_model)
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
-        tensors = spelled_as(engine, first.specs) if first else engine
+        tensors = with_saved_names(engine, first.specs) if first else engine
         if first:
             _check_comparable(tensors, backend.name, first)
         start.load_into(engine, config)
@@ -155,7 +155,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         step_batches = list(itertools.islice(data.feed.step_batches(state.position), steps))
         batch = step_batches[0].micro_batches[0]
         outputs = engine.outputs(batch)
-        renamed = counterparts(model_specs(engine), model_specs(tensors))
+        renamed = recurrent_renames(model_specs(engine), model_specs(tensors))
         gradients = {renamed.get(name, name): value for name, value in engine.gradients(batch).items()}
         if custom_model:
             outputs["the loss in evaluation mode"] = np.array(float(engine.evaluate(batch).mean))
@@ -172,7 +172,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         order = _in_call_order(gradients, outputs)
     gradients = {name: gradients[name] for name in reversed(order)}
     weights, rows = tensors.layouts()[WEIGHTS], batch.size if custom_model else 1
-    lacking = [fold.second for fold in weights.lacking_rows()]
+    lacking = [fold.second for fold in weights.incomplete_folds()]
     specs = model_specs(tensors)
     return _Trace(
         backend.name, specs, outputs, gradients, before, after, losses.by_step, weights.folds, lacking, rows
@@ -184,9 +184,9 @@ def _check_comparable(tensors: TensorState, backend: str, first: _Trace) -> None
     trained = tensors.layouts()[WEIGHTS]
     expected = {name: first.specs[name] for name in first.gradients}
     check_fit(trained.stored, expected, f"What trains on {first.backend}", f"what trains on {backend}")
-    if differing := {fold.second for fold in trained.lacking_rows()} ^ set(first.lacking):
+    if differing := {fold.second for fold in trained.incomplete_folds()} ^ set(first.lacking):
         name = min(differing)
-        raise missing_bias(name, f"The model on {backend if name in first.lacking else first.backend}")
+        raise missing_bias_error(name, f"The model on {backend if name in first.lacking else first.backend}")
 
 
 def _read(tensors: TensorState, *groups: str) -> dict[str, Array]:
@@ -196,10 +196,10 @@ def _read(tensors: TensorState, *groups: str) -> dict[str, Array]:
 def _with_folded_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
     """Return the trace with the sum of torch's two recurrent biases, which is all that others have."""
     after = {
-        group: tensors if group.startswith("optimizer") else dict(folded(folds, tensors.items()))
+        group: tensors if group.startswith("optimizer") else dict(fold_biases(folds, tensors.items()))
         for group, tensors in trace.after.items()
     }
-    return replace(trace, before=dict(folded(folds, trace.before.items())), after=after)
+    return replace(trace, before=dict(fold_biases(folds, trace.before.items())), after=after)
 
 
 def _in_call_order(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:

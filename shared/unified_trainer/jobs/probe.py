@@ -123,7 +123,7 @@ class Prober:
         """Return rows from all over the training data, whatever the batch size and the devices are."""
         if count not in self._rows:
             assert isinstance(self._feed, RowFeed)
-            with global_rng.undisturbed():
+            with global_rng.preserved():
                 global_rng.seed(0)  # The data may augment at random.
                 call = self._feed.evenly_spaced_rows(count)
             self._rows[count] = call._replace(size=count)
@@ -143,11 +143,13 @@ class Prober:
     def probe_batch(self, batch: Call, seed: int = 0) -> Probe:
         """Return a user's loss on a batch, and a summary of each gradient."""
         engine = cast(CustomEngine, self.engine)
-        with global_rng.undisturbed():
+        with global_rng.preserved():
             global_rng.seed(seed)
-            loss, gradient_of = engine.try_out(copy.deepcopy(batch), seed)  # A loss may work in place.
+            loss, gradient_of = engine.loss_and_gradients(
+                copy.deepcopy(batch), seed
+            )  # A loss may work in place.
         layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}
-        is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].own.values())
+        is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].native.values())
         for name, spec in layout.stored.items():
             if gradient_of and name not in layout.folds and all(spec.shape):
                 gradient = layout.gather(name, gradient_of)

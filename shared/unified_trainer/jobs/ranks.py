@@ -11,7 +11,7 @@ from unified_trainer.distributed.setup import batch_scheduling
 from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.protocol import StepBatch
 from unified_trainer.plugins.backends import Backend, choose_backend
-from unified_trainer.utils.allocator import give_back_large_blocks
+from unified_trainer.utils.allocator import mmap_large_blocks
 
 
 def early_backend(config: RunConfig) -> Backend | None:
@@ -31,11 +31,11 @@ def init_distributed(
     if backend is None:
         return World(), SINGLE_DEVICE
     devices, shards = config.parallel.devices, config.parallel.shards
-    assignment = rank_info.assignment(devices, one_each=backend.process_for_each_device, shards=shards)
+    assignment = rank_info.assignment(devices, one_device_each=backend.process_per_device, shards=shards)
     if devices == 1:
         return World(), assignment
     if assignment.sharded:
-        give_back_large_blocks()
+        mmap_large_blocks()
     with batch_scheduling() if rank_info.processes > 1 else nullcontext():
         return backend.load().init_distributed(rank_info, assignment), assignment
 

@@ -13,13 +13,13 @@ from unified_trainer.config.data import is_chat_template
 from unified_trainer.config.files import parse_config, read_run_config
 from unified_trainer.config.schema import RunConfig, UnresolvedModel, model_type_of, names_pretrained
 from unified_trainer.data.portable import is_portable
-from unified_trainer.dataflow.declared import declared_splits
+from unified_trainer.dataflow.from_config import splits_from_config
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.jobs.resolve_pretrained import resolve_pretrained
 from unified_trainer.jobs.resolve_tokenizer import resolve_tokenizer
 from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.encoding import DecodedFile
+from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import DataflowError, InputError
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -75,7 +75,7 @@ def _with_template_text(values: dict[str, Any]) -> dict[str, Any]:
         with suppress(OSError, InputError):
             file = as_user_path(Path(name))
             if file.is_file() and file.stat().st_size <= _MAX_TEMPLATE_BYTES:
-                text = "".join(DecodedFile(file))
+                text = read_text(file)
                 if is_chat_template(text):
                     return values | {"data": {**values["data"], "chat_template": text}}
     return values
@@ -84,6 +84,6 @@ def _with_template_text(values: dict[str, Any]) -> dict[str, Any]:
 def _check_dataflow(config: RunConfig) -> None:
     """Check `data.dataflow` with stand-ins for the functions that it names, so that no code is imported."""
     try:
-        declared_splits(config.data.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
+        splits_from_config(config.data.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
     except DataflowError as error:
         raise refuse("data.dataflow", f"is wrong: {error}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.data.portable import FOLLOWED, RECORD_FIELDS, is_portable, stored_settings
+from unified_trainer.data.portable import INHERITED_SETTINGS, RECORD_FIELDS, is_portable, stored_settings
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import as_user_path
@@ -19,7 +19,7 @@ def resolve_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dic
     data, model = dict(values["data"]), dict(values["model"])
     if isinstance(train := data.get("train"), str | Path) and is_portable(store := as_user_path(Path(train))):
         # Not the tokenizer, since whoever made the store does not choose what is downloaded.
-        taken = (*FOLLOWED, *(() if data.keys() & RECORD_FIELDS else RECORD_FIELDS))
+        taken = (*INHERITED_SETTINGS, *(() if data.keys() & RECORD_FIELDS else RECORD_FIELDS))
         with suppress(InputError):  # Opening the data reports it.
             data = {
                 name: value

@@ -17,16 +17,16 @@ from unified_trainer.data.findings import Findings
 from unified_trainer.data.holdout import train_size
 from unified_trainer.data.mixture import MixedFeed
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.data.reading import Reader
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.dataflow.declared import declared_splits
 from unified_trainer.dataflow.feeds import BatchFeed, RowFeed
+from unified_trainer.dataflow.from_config import splits_from_config
 from unified_trainer.dataflow.rows import Rows
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
-from unified_trainer.engine.custom_model import CustomModel, call_with_args, import_function
+from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.text import TextValidation
@@ -34,6 +34,7 @@ from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.utils.errors import InputError, check_choice
 from unified_trainer.utils.seeds import derive_seed
+from unified_trainer.utils.user_code import call_with_args, import_function
 
 
 class Validation(Protocol):
@@ -67,7 +68,7 @@ def open_data(
     """Open the training and validation data of a run. `custom_model` is the code of a user's model."""
     if custom_model is not None:
         return _open_custom_data(config, custom_model, progress, assignment)
-    reader = reader_of(config, progress=progress)
+    reader = build_reader(config, progress=progress)
     train, held_out = open_corpus(reader)
     validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
     return RunData(
@@ -83,7 +84,7 @@ def _open_custom_data(
     config: RunConfig, custom_model: CustomModel, progress: bool, assignment: DeviceAssignment
 ) -> RunData:
     """Open the data of a user's model: what its data function returns, or the text of `data.train`."""
-    splits = declared_splits(
+    splits = splits_from_config(
         custom_model.config.data.dataflow,
         custom_model.loss,
         lambda name: import_function(name, "data.dataflow"),
@@ -103,12 +104,12 @@ def _open_custom_data(
             "`data.validation_fraction`."
         )
     if isinstance(held_out, BatchSource):
-        held_out.refuse_reuse(2)
+        held_out.check_reusable(2)
     micro_batch_size = config.training.rows_at_a_time
     feed: Feed
     if isinstance(train, BatchSource):
         _check_ready_batches(config.training, assignment)
-        train.refuse_reuse(config.training.epochs or 1)
+        train.check_reusable(config.training.epochs or 1)
         feed = BatchFeed(train)
     else:
         assert train is not None
@@ -143,7 +144,7 @@ def _as_rows_or_batches(
     if data is None:
         return None
     name = f"{custom_model.model.custom.data_of(custom_model.name)}()[{split.kind!r}]"
-    return Rows.of(data, f"`{name}`") or BatchSource(data, split, name, seed=custom_model.config.seed)
+    return Rows.from_data(data, f"`{name}`") or BatchSource(data, split, name, seed=custom_model.config.seed)
 
 
 def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows]:
@@ -153,7 +154,7 @@ def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows
         raise InputError(f"`data.validation_fraction` is set, but the data function gives {why}. Remove it.")
     order = shuffled_rows(np.arange(rows.count), rows.count, derive_seed(config.seed, "validation"), 0)
     end = train_size(rows.count, config.data.validation_fraction)
-    return rows.pick(np.sort(order[:end])), rows.pick(np.sort(order[end:]))
+    return rows.subset(np.sort(order[:end])), rows.subset(np.sort(order[end:]))
 
 
 def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment) -> None:
@@ -170,10 +171,10 @@ def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment)
         )
 
 
-def reader_of(config: RunConfig, *, progress: bool = False) -> Reader:
+def build_reader(config: RunConfig, *, progress: bool = False) -> SourceReader:
     stores = [source.path for source in config.data.sources("train")]
     near = (config.output_dir, config.checkpoint.branch_from, config.model.pretrained, *stores)
-    return Reader(
+    return SourceReader(
         config.data,
         load_tokenizer(config.data.tokenizer, [path for path in near if path]),
         config.seed,
@@ -213,7 +214,7 @@ def is_mixture(sources: list[SourceRows]) -> bool:
 
 def _open_text(config: RunConfig, progress: bool) -> tuple[Mapping[str, Any], Tokenizer, Findings]:
     """Return the rows of a config's text for a user's model, by split."""
-    reader = reader_of(config, progress=progress)
+    reader = build_reader(config, progress=progress)
     train, validation = open_corpus(reader)
     if is_mixture(train):
         raise InputError(

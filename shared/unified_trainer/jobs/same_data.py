@@ -19,8 +19,8 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
         _refuse_earlier_reading(config, data, manifest.config, where)
         if is_text:
             raise InputError(
-                f"`data.train`: the text of {config.data.shown('train')} is not what {where} was "
-                f"trained on, which was in {manifest.config.data.shown('train')}. Name that text, with the "
+                f"`data.train`: the text of {config.data.paths('train')} is not what {where} was "
+                f"trained on, which was in {manifest.config.data.paths('train')}. Name that text, with the "
                 f"same tokenizer and weights, or {BRANCH_ADVICE}."
             )
         raise InputError(
@@ -40,7 +40,7 @@ def _refuse_earlier_reading(config: RunConfig, data: RunData, saved: RunConfig, 
     is_earlier = "drop" not in saved.data.model_fields_set  # Since then, a stored config has this field.
     if is_earlier and (notes := +data.findings.notes):
         raise InputError(
-            f"`data.train`: {config.data.shown('train')} does not give the examples that {where} was trained "
+            f"`data.train`: {config.data.paths('train')} does not give the examples that {where} was trained "
             "on. If the data has changed, name it as it was. If not, the earlier release that wrote the run "
             f"lost content or trained the wrong part. Today the data is read so: {in_words(notes)}. The run "
             f"can still be evaluated and exported. To train on from it, {BRANCH_ADVICE}."

@@ -39,7 +39,7 @@ def open_checkpoints(
         try:
             checkpoints = _build_manager(config, data, world, assignment)
             if world.is_main:
-                stack.enter_context(folder.own())
+                stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
                 if resumed:
                     _check_related_checkpoints(folder, resumed)
@@ -50,7 +50,7 @@ def open_checkpoints(
         if step == _REFUSED:
             raise InputError(f"Rank 0 cannot start the run in {folder.path}. Its message says why.")
         if step != _NEW and not world.is_main:
-            world.check_sees(folder.checkpoint_path(step))
+            world.check_shared_folder(folder.checkpoint_path(step))
             resumed = Checkpoint(folder.checkpoint_path(step), verified=True)
         yield checkpoints, resumed
 
@@ -110,7 +110,9 @@ class RunSaver:
         return RunState.at(
             state,
             self.engine.read_counters(),
-            DataPosition.at(position, feed.identity, feed.next_batch_sha256(position), feed.places(position)),
+            DataPosition.at(
+                position, feed.identity, feed.next_batch_sha256(position), feed.source_positions(position)
+            ),
             backend=self.config.backend,
             environment=self.environment,
             config=self.config,

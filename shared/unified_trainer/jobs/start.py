@@ -284,7 +284,7 @@ def branch(config: RunConfig, data: RunData) -> Start:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None
     saved = checkpoint.manifest
     check_branch(parent_config, config)
-    position = data.feed.going_on_from({at.identity: at.position for at in saved.data.sources.values()})
+    position = data.feed.branch_position({at.identity: at.position for at in saved.data.sources.values()})
     has_same_order = parent_config.seed == config.seed and parent_config.data.dataflow == config.data.dataflow
     if position is None or not has_same_order:
         log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")

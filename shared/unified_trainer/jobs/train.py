@@ -14,7 +14,7 @@ from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoin
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
-from unified_trainer.config.files import arguments_of
+from unified_trainer.config.files import command_arguments
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.launch import launch
@@ -23,17 +23,17 @@ from unified_trainer.distributed.world import RankInfo, World, launched_rank
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine, StepBatch
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.evaluation.losses import named_for_rows
+from unified_trainer.evaluation.losses import with_eval_prefix
 from unified_trainer.jobs.announcements import announce_start, death_error
+from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.handover import check_handover, parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
-from unified_trainer.jobs.prepare import build_engine, users_code
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.ranks import early_backend, init_distributed, with_total_weights
 from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.resolve_data import resolve_data_defaults, revalidate
 from unified_trainer.jobs.run_data import RunData, open_data
 from unified_trainer.jobs.saving import RunSaver, open_checkpoints
-from unified_trainer.jobs.settle import checked, settle
 from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
 from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.factory import check_installed, open_loggers, wandb_run
@@ -48,7 +48,7 @@ from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.errors import InputError, Interrupted
-from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_cut_off
+from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_stopped
 
 log = logging.getLogger(__name__)
 
@@ -82,21 +82,21 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
-    parity = parity_command(arguments_of(config))
-    config = checked(resolved(config))
+    parity = parity_command(command_arguments(config))
+    config = revalidate(resolved(config))
     deadline = time.monotonic() + (config.training.max_time or math.inf)
     check_fits_in_memory(config)  # Before the data is read
     rank_info = launched_rank() if config.parallel.devices > 1 else None
     is_main = rank_info is None or rank_info.rank == 0
     progress = progress and is_main
     with log_only_on_main(is_main), ExitStack() as stack:
-        config = settle(config, config_to_continue(config), progress=progress)
+        config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
         backend = early_backend(config)
-        if backend and backend.process_for_each_device and config.parallel.devices > 1 and not rank_info:
+        if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
             return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
         # A user's code may use a device, so the processes connect first.
         world, assignment = init_distributed(config, backend, rank_info or RankInfo())
-        custom_model = stack.enter_context(users_code(config, backend))
+        custom_model = stack.enter_context(custom_model_scope(config, backend))
         data = open_data(config, custom_model, progress=progress, assignment=assignment)
         if config.backend != "auto":
             choose_backend(config.backend, model=config.model)  # Before the folder is made
@@ -169,7 +169,7 @@ class _Run:
                 health=health,
             ).run()
             signal_number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.
-            world.leave()
+            world.shutdown()
 
         if health.cause_of_death:
             raise death_error(config, health, start.state.step, state.step)
@@ -212,12 +212,12 @@ class _Run:
 
     def _feed(self, step_batches: Iterator[StepBatch], request: StopRequest) -> Iterator[StepBatch]:
         if self.world.rank_info.processes == 1:
-            return until_cut_off(step_batches, request)
+            return until_stopped(step_batches, request)
         return step_batches if self.custom_model else with_total_weights(step_batches, self.world)
 
     def _evaluate(self, engine: Engine, state: LoopState) -> dict[str, float]:
         assert self.data.validation is not None
-        return named_for_rows(self.data.validation.metrics(engine, state.epoch))
+        return with_eval_prefix(self.data.validation.metrics(engine, state.epoch))
 
 
 def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:
@@ -225,7 +225,7 @@ def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str)
     try:
         result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
     except InputError as error:  # The processes do not know the config's file.
-        raise InputError(str(error).replace(parity_command(arguments_of(config)), parity)) from None
+        raise InputError(str(error).replace(parity_command(command_arguments(config)), parity)) from None
     return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 
@@ -242,7 +242,7 @@ def _finish_without_steps(
     checkpoints.confirm(state.step)
     checkpoints.finish()
     world.gather(0)  # Nobody opens the folder while it is being pruned.
-    world.leave()
+    world.shutdown()
     return state
 
 

@@ -14,7 +14,7 @@ from unified_trainer.distributed.launch import JOB, report_path
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.jobs import memory
 from unified_trainer.jobs.train import train
-from unified_trainer.utils.allocator import collect_old_objects_rarely, keep_freed_memory
+from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
 from unified_trainer.utils.signals import Stopped, StopRequest, exit_on_signals
@@ -28,8 +28,8 @@ def _end_with_the_launcher() -> None:
 
 def main() -> None:
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
-    keep_freed_memory()
-    collect_old_objects_rarely()
+    tune_malloc()
+    tune_gc()
     folder, rank = Path(os.environ[RENDEZVOUS]), int(os.environ["RANK"])
     job = json.loads((folder / JOB).read_text())
     escape_tracebacks_and_warnings()

@@ -23,7 +23,7 @@ CSV_COLUMNS = (
 )
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Return a cell that no spreadsheet runs as a formula. A number stays as it is."""
     is_formula = cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
     return f"'{cell}" if is_formula else cell
@@ -104,7 +104,7 @@ class CsvLogger(Logger):
         self._file.seek(0)
         self._file.truncate()
         self._writer = csv.DictWriter(self._file, list(columns))
-        self._writer.writerow({name: as_text(name) for name in columns})
+        self._writer.writerow({name: escape_formula(name) for name in columns})
         self._writer.writerows(read_rows(self._folder))
 
     def log(self, row: Row) -> None:

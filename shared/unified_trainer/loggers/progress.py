@@ -4,10 +4,10 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from unified_trainer.dataflow.reduce import or_nan
+from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.loggers.base import Logger, Row
 from unified_trainer.loggers.notebook import NotebookProgress
-from unified_trainer.utils.console import console, tell
+from unified_trainer.utils.console import console, print_message
 
 _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
 
@@ -45,10 +45,10 @@ class ProgressLogger(Logger):
         elif self._live and not is_evaluation:
             self._bar.update(self._task, description=text)
         else:
-            tell(f"step {row['step']}/{self._end or '?'}  {text}")
+            print_message(f"step {row['step']}/{self._end or '?'}  {text}")
 
     def _training_text(self, row: Row) -> str:
-        parts = [f"loss {or_nan(row['loss']):.4f}"]
+        parts = [f"loss {nan_if_none(row['loss']):.4f}"]
         if (throughput := row.get("tokens_per_second")) is None:
             seconds_per_step = row["seconds_per_step"]
         else:
@@ -72,4 +72,4 @@ class ProgressLogger(Logger):
 
 def _evaluation_text(row: Row) -> str:
     names = (name for name in row if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS)
-    return "eval " + "  ".join(f"{name.removeprefix('eval_')} {or_nan(row[name]):.4f}" for name in names)
+    return "eval " + "  ".join(f"{name.removeprefix('eval_')} {nan_if_none(row[name]):.4f}" for name in names)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from unified_trainer.engine.protocol import Step, StepResult
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.evaluation.losses import with_metrics
+from unified_trainer.evaluation.losses import merge_metrics
 from unified_trainer.loggers.base import Logger, Row
 from unified_trainer.loggers.mfu import MfuMeter
 from unified_trainer.loggers.profile import Profile
@@ -89,7 +89,7 @@ class RunRecorder(MetricsRecorder):
     def log(self, step: Step, result: StepResult) -> None:
         loss, grad_norm = float(result.loss), float(result.grad_norm)  # Here the host waits for the device.
         row = self.training_row(step, loss, grad_norm, self._engine.read_counters(), self.lap())
-        self.record(with_metrics(row, result.metrics))
+        self.record(merge_metrics(row, result.metrics))
         newly_skipped = row["skipped_steps"] - self._skipped
         if newly_skipped > 0:
             log.warning("Skipped %d more non-finite steps by step %d.", newly_skipped, step.number)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 _FALLS = re.compile(
     r".*(loss|perplexity)\d*|losses|ppl|bits|bp[bcd]|nll|x?ce|xent|crossentropy|kld?|divergence|deviance|brier"
@@ -64,7 +64,7 @@ class Best:
         if self.metric not in metrics:
             raise InputError(
                 f"`metric_for_best_model` is `{self.metric}`, but the evaluation at step {step} gave only "
-                f"{listed(metrics)}. Name one of these."
+                f"{quoted(metrics)}. Name one of these."
             )
         value = metrics[self.metric]
         sign = 1 if self.greater_is_better else -1

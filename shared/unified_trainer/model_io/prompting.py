@@ -48,7 +48,7 @@ def _prompting(saved: SavedModel) -> dict[str, Any]:
     if saved.run:
         data = saved.run.data
         settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
-        templates = {data.fields_of(source).prompt_template for source in data.sources("train")}
+        templates = {data.record_fields(source).prompt_template for source in data.sources("train")}
         if len(templates) == 1 and all(templates):
             settings["prompt_template"] = templates.pop()
         if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):

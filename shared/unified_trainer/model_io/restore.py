@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.engine.layout import StoredForm, TensorLayout, TensorSpec, folded
+from unified_trainer.engine.layout import StoredForm, TensorLayout, TensorSpec, fold_biases
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS, Array, TensorState
-from unified_trainer.engine.recurrent import counterparts, why_unmatched
+from unified_trainer.engine.recurrent import explain_unmatched, recurrent_renames
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 _TORCH_ONLY = "num_batches_tracked"
 """A batch norm's count, which the other frameworks do without."""
@@ -31,7 +31,7 @@ def check_fit(
     problems = []
     for shapes, words in ((missing, "It lacks {}."), (unexpected, "It has {}, without a place here.")):
         if names := [name for name in shapes if not name.endswith(_TORCH_ONLY)]:
-            problems.append(words.format(listed(names)))
+            problems.append(words.format(quoted(names)))
     for name in expected.keys() & saved.keys():
         if expected[name].shape != saved[name].shape:
             problems.append(f"Its `{name}` has the shape {saved[name].shape}, not {expected[name].shape}.")
@@ -39,7 +39,7 @@ def check_fit(
             problems.append(f"Its `{name}` is {saved[name].dtype}, not {expected[name].dtype}.")
     if problems:
         or_map = "" if dtypes else ", or map its names and layouts with `names`"
-        sentences = [f"{source} does not fit {what}.", *problems[:6], why_unmatched(missing | unexpected)]
+        sentences = [f"{source} does not fit {what}.", *problems[:6], explain_unmatched(missing | unexpected)]
         raise InputError(" ".join([*filter(None, sentences), fix or f"Build it as it was saved{or_map}."]))
 
 
@@ -49,30 +49,32 @@ class _Renamed(TensorState):
     def __init__(self, state: TensorState, forms: Mapping[str, StoredForm]) -> None:
         self._state = state
         self._layouts = {
-            group: TensorLayout(layout.own, {**layout.forms, **forms}, of_gradients=layout.of_gradients)
+            group: TensorLayout(
+                layout.native, {**layout.forms, **forms}, holds_gradients=layout.holds_gradients
+            )
             for group, layout in state.layouts().items()
         }
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
 
-    def get(self, group: str, own_name: str) -> Array:
-        return self._state.get(group, own_name)
+    def get(self, group: str, native_name: str) -> Array:
+        return self._state.get(group, native_name)
 
-    def put(self, group: str, own_name: str, value: Array) -> None:
-        self._state.put(group, own_name, value)
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        self._state.put(group, native_name, value)
 
 
-def spelled_as(state: TensorState, saved: Collection[str], stale: Collection[str] = ()) -> TensorState:
+def with_saved_names(state: TensorState, saved: Collection[str], stale: Collection[str] = ()) -> TensorState:
     """Return a view of the state under the names that another model, or an earlier release, stored."""
-    other_names, forms = counterparts(model_specs(state), saved), {}
-    for own_name, form in _forms(state).items():
-        if form.plain and form.plain.name in saved:
-            forms[own_name] = form.plain
+    other_names, forms = recurrent_renames(model_specs(state), saved), {}
+    for native_name, form in _forms(state).items():
+        if form.unconverted and form.unconverted.name in saved:
+            forms[native_name] = form.unconverted
         elif form.copies and form.name in stale:
-            forms[own_name] = replace(form, name=form.copies[-1])
+            forms[native_name] = replace(form, name=form.copies[-1])
         elif form.name in other_names:
-            forms[own_name] = replace(form, name=other_names[form.name])
+            forms[native_name] = replace(form, name=other_names[form.name])
     return _Renamed(state, forms) if forms else state
 
 
@@ -96,12 +98,12 @@ def _without(specs: Mapping[str, TensorSpec], names: Collection[str]) -> dict[st
 def _match_names(state: TensorState, saved: SavedModel) -> TensorState:
     """Return a view of the state under the saved model's names, or refuse a model that does not fit."""
     stale, specs = _stale_copies(state, saved), saved.specs()
-    state = spelled_as(state, specs, stale)
+    state = with_saved_names(state, specs, stale)
     check_fit(model_specs(state), _without(specs, stale), saved.path, "the model")
     return state
 
 
-def missing_bias(second_bias: str, source: object) -> InputError:
+def missing_bias_error(second_bias: str, source: object) -> InputError:
     return InputError(
         f"{source} has a GRU with a bias inside its reset gate, the last third of `{second_bias}`, which "
         "`nnx.GRUCell` lacks. Port that layer with Linen's `GRUCell`, which has it, or use an LSTM."
@@ -116,7 +118,7 @@ def write_model(state: TensorState, tensors: Iterable[tuple[str, Array]]) -> Non
     """Write tensors into the weights or the buffers, wherever this model has each of them."""
     groups = {name: group for group in (WEIGHTS, BUFFERS) for name in state.layouts()[group].stored}
     folds = state.layouts()[WEIGHTS].folds | state.layouts()[BUFFERS].folds
-    for name, tensor in folded(folds.values(), tensors):
+    for name, tensor in fold_biases(folds.values(), tensors):
         if name in groups:
             state.write(groups[name], name, tensor)
 
@@ -125,11 +127,11 @@ def load_model(state: TensorState, saved: SavedModel, *, ema: bool = False) -> N
     tensors = saved.weights(ema=ema)
     state = _match_names(state, saved)
     layouts = (state.layouts()[group] for group in (WEIGHTS, BUFFERS))
-    lacking = {fold.second: fold.rows for layout in layouts for fold in layout.lacking_rows()}
+    lacking = {fold.second: fold.rows for layout in layouts for fold in layout.incomplete_folds()}
     if lacking:
         for name, tensor in saved.weights(ema=ema):
             if name in lacking and tensor[lacking[name] :].any():
-                raise missing_bias(name, saved.path)
+                raise missing_bias_error(name, saved.path)
     write_model(state, tensors)
 
 
@@ -169,8 +171,8 @@ def _load_group(state: TensorState, checkpoint: Checkpoint, group: str) -> None:
     """Load one group of tensors. A sharded state reads only the files that have its rows."""
     layout = state.layouts()[group]
     tensors: Iterable[tuple[str, Array]] = checkpoint.tensors(group, lambda name: state.rows(group, name))
-    if not layout.of_gradients:
-        tensors = folded(layout.folds.values(), tensors)
+    if not layout.holds_gradients:
+        tensors = fold_biases(layout.folds.values(), tensors)
     for name, tensor in tensors:
         if name in layout.stored:
             state.write(group, name, tensor)
@@ -178,5 +180,5 @@ def _load_group(state: TensorState, checkpoint: Checkpoint, group: str) -> None:
 
 def restart_average(state: TensorState) -> None:
     if EMA in state.layouts():
-        for name in state.layouts()[EMA].own:
+        for name in state.layouts()[EMA].native:
             state.put(EMA, name, state.get(WEIGHTS, name))

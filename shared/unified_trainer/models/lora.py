@@ -12,8 +12,8 @@ from pydantic import Field, model_validator
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.schema.section import FREE, Section, refuse
 from unified_trainer.schema.types import Count, Names, Positive, Probability
-from unified_trainer.utils.errors import InputError, listed
-from unified_trainer.utils.names import is_named
+from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.names import has_dotted_suffix
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 """What follows a layer's name in those of its two factors, as in PEFT."""
@@ -47,13 +47,15 @@ class LoraConfig(Section):
 
     def choose(self, layers: Layers) -> dict[str, tuple[int, ...]]:
         for target in self.targets or ():
-            if not any(is_named(name, [target]) for name in layers):
+            if not any(has_dotted_suffix(name, [target]) for name in layers):
                 ends = dict.fromkeys(name.rpartition(".")[2] for name in layers)
                 raise InputError(
                     f"`model.lora.targets` has `{target}`, which is no linear layer of the model's blocks. "
-                    f"Choose from: {listed(ends)}."
+                    f"Choose from: {quoted(ends)}."
                 )
-        named = {name: shape for name, shape in layers.items() if is_named(name, self.targets or [name])}
+        named = {
+            name: shape for name, shape in layers.items() if has_dotted_suffix(name, self.targets or [name])
+        }
         if self.layers is None:
             return named
         blocks = [block for name in layers if (block := block_of(name))]

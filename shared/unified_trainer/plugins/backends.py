@@ -73,7 +73,7 @@ class Backend:
     """The arguments that a user's loss may ask for by name, besides the model and the batch."""
     runs_transformers: bool = False
     """True if its module is a `TransformersBackendModule`."""
-    process_for_each_device: bool = True
+    process_per_device: bool = True
     sharded_optimizers: tuple[str, ...] = ()
     """The optimizers with which it can do `parallel.strategy: fsdp`."""
 
@@ -160,21 +160,21 @@ def check_supports(backend: Backend, model: AnyModelConfig | None) -> Backend:
     return backend
 
 
-def choose_backend(name: str, own: str | None = None, model: AnyModelConfig | None = None) -> Backend:
-    """Return the named backend. `auto` keeps `own`, the run's backend, and else picks the best."""
+def choose_backend(name: str, previous: str | None = None, model: AnyModelConfig | None = None) -> Backend:
+    """Return the named backend. `auto` keeps `previous`, the run's backend, and else picks the best."""
     if name != "auto":
         return check_supports(find_backend(name), model)
     installed = {backend.name: backend for backend in backends_for(model)}
-    if own in installed:
-        return installed[own]
+    if previous in installed:
+        return installed[previous]
     if not installed:
         raise InputError(
             f"No backend is installed. Run {install_command('jax')}, or likewise torch, lightning or mlx."
         )
     best = next(iter(installed.values()))
     present = [backend.name for backend in installed_backends()]
-    lack = "cannot run this model" if own in present else "is not installed"
-    reason = f"The run's own backend, {own}, {lack}. " if own else ""
+    lack = "cannot run this model" if previous in present else "is not installed"
+    reason = f"The run's own backend, {previous}, {lack}. " if previous else ""
     among = "installed" if len(installed) == len(present) else "able to run this model"
     log.info("%sChose the backend %s (%s: %s).", reason, best.name, among, ", ".join(installed))
     return best

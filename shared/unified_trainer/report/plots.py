@@ -23,7 +23,7 @@ def color_of(index: int) -> str:
     return to_hex(colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.85, 0.65))
 
 
-def condensed(series: Series) -> tuple[Series, Series, Series]:
+def downsample(series: Series) -> tuple[Series, Series, Series]:
     """Return the mean, minimum and maximum of each bucket of steps, so that a spike stays visible."""
     steps, values = series
     starts = np.unique(np.linspace(0, len(steps), _BUCKETS, endpoint=False).astype(int))
@@ -42,7 +42,7 @@ def plot_svg(runs: Sequence[RunLog], name: str) -> bytes:
         if name not in run.series:
             continue
         color, series = color_of(index), run.series[name]
-        mean, low, high = condensed(series)
+        mean, low, high = downsample(series)
         axes.plot(*mean, color=color, linewidth=1.3, marker="." if len(mean.steps) <= _FEW else "")
         if len(series.steps) > _BUCKETS:
             axes.fill_between(*low, high.values, color=color, alpha=0.25, linewidth=0.8)

@@ -10,7 +10,7 @@ _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, 
 _is_tuned = False
 
 
-def keep_freed_memory() -> None:
+def tune_malloc() -> None:
     """Make glibc reuse the large buffers that each step frees, instead of faulting their pages in again.
 
     The user's own `MALLOC_*` or `GLIBC_TUNABLES` settings win.
@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
     mallopt(_M_MXFAST, 0)  # The scraps that aligning leaves would keep free buffers from joining.
 
 
-def give_back_large_blocks() -> None:
+def mmap_large_blocks() -> None:
     """Keep large blocks off the heap, where each layer that a sharded run gathers would leave a hole."""
     if _is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
@@ -35,7 +35,7 @@ def give_back_large_blocks() -> None:
         mallopt(_M_MMAP_THRESHOLD, 2**21)
 
 
-def collect_old_objects_rarely() -> None:
+def tune_gc() -> None:
     """Keep the collector from walking a framework's objects over and over, which is a third of startup."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)

@@ -16,7 +16,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_ENV) or user_cache_path("unified-trainer"))
 
 
-def compiled_programs(framework: str) -> Path | None:
+def compile_cache_dir(framework: str) -> Path | None:
     """Return a folder for a framework's compilation cache, or None if it cannot be written."""
     folder = cache_folder() / "compiled" / framework
     with suppress(OSError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
-from unified_trainer.utils.errors import DataflowError, listed
+from unified_trainer.utils.errors import DataflowError, quoted
 
 Context = Mapping[str, Any]
 
@@ -54,7 +54,7 @@ def bind_context(
         if parameter.name not in given and parameter.default is parameter.empty:
             raise DataflowError(
                 f"{role}, `{name_of(function)}`, needs an argument `{parameter.name}`, which nothing "
-                f"provides. Give it a default, or name it after one of: {listed(keys)}."
+                f"provides. Give it a default, or name it after one of: {quoted(keys)}."
             )
     slots = [(given.get(parameter.name), parameter.default) for parameter in positional]
     if subject not in given.values() and Parameter.VAR_POSITIONAL in kinds:
@@ -73,7 +73,7 @@ def bind_context(
     return call
 
 
-def with_dict(function: Callable[..., Any], keys: Sequence[str], role: str) -> Callable[[Context], Any]:
+def bind_dict(function: Callable[..., Any], keys: Sequence[str], role: str) -> Callable[[Context], Any]:
     """Adapt a function that takes either one dict with these keys, or some of the keys by name."""
     call = bind_context(function, ("context", *keys), role, subject_is_optional=True)
     absent = dict.fromkeys(keys)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from unified_trainer.utils.signals import guard_stream
-from unified_trainer.utils.terminal import visible
+from unified_trainer.utils.terminal import escaped
 
 ByteProgress = Callable[[int, int | None], None]
 """A function to call with the bytes that are done, and with their total if that is known."""
@@ -30,15 +30,15 @@ class _Console(Console):
 console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def tell(message: str) -> None:
+def print_message(message: str) -> None:
     """Print a message on standard error, above the bar, with its control characters written out."""
-    console.print(visible(message))
+    console.print(escaped(message))
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tell(prefix + record.getMessage())
+        print_message(prefix + record.getMessage())
 
 
 def log_to_console(level: int) -> None:

@@ -29,7 +29,7 @@ class Interrupted(SystemExit):
         self.step = step
 
 
-class Origin(NamedTuple):
+class BatchOrigin(NamedTuple):
     """The split, epoch and index of a batch, for error messages. Epochs and batches count from 0."""
 
     kind: str
@@ -58,6 +58,14 @@ def write_failure(path: os.PathLike[str], error: Exception) -> InputError | RunE
     return RunError(f"Could not write {path}: {error}. Free some space, and try again.")
 
 
+def disk_failure(action: str, reason: object) -> RunError:
+    """Return the error for a failed write during a run, which a resume can make up for."""
+    return RunError(
+        f"Could not {action}: {reason}. Earlier checkpoints are untouched. Free some space or repair the "
+        "disk, then run the same command again."
+    )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the choice nearest to a wrong word, or else lists them all."""
     choices = list(choices)
@@ -66,7 +74,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}."
 
 
-def listed(names: Iterable[object], most: int = 20) -> str:
+def quoted(names: Iterable[object], most: int = 20) -> str:
     """Return the names in backticks and with commas, for a message."""
     shown = [f"`{name}`" for name in names]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
@@ -79,7 +87,7 @@ def check_choice(what: str, word: object, choices: Iterable[str], kind: type[Exc
     if word not in choices:
         nearest = difflib.get_close_matches(str(word), choices, n=1)
         hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
-        raise kind(f"Unknown {what} {word!r}.{hint} Available: {listed(choices, 40)}.")
+        raise kind(f"Unknown {what} {word!r}.{hint} Available: {quoted(choices, 40)}.")
 
 
 def install_command(extra: str) -> str:

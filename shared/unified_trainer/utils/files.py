@@ -40,7 +40,7 @@ def replaced_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.replaced")
 
 
-def undo_half_replacement(path: Path) -> None:
+def restore_replaced_folder(path: Path) -> None:
     """Put the earlier folder back if a kill came between the two moves of `atomic_folder`."""
     if path.name and not path.exists() and replaced_path(path).is_dir():
         replaced_path(path).rename(path)

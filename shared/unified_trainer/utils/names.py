@@ -3,6 +3,6 @@
 from collections.abc import Iterable
 
 
-def is_named(name: str, ends: Iterable[str]) -> bool:
+def has_dotted_suffix(name: str, ends: Iterable[str]) -> bool:
     """Return whether the last components of a dotted name are one of `ends`."""
     return any(f".{name}".endswith(f".{end}") for end in ends)

@@ -4,13 +4,13 @@ import os
 import shutil
 import sys
 
-FAST_MATMUL_SWITCH = "UNIFIED_TRAINER_FAST_MATMUL"
+FAST_MATMUL_ENV = "UNIFIED_TRAINER_FAST_MATMUL"
 GET_A_COMPILER = "Install one, as with `apt install g++` or `xcode-select --install`, or name it in `CXX`"
 
 
 def fast_matmul_allowed() -> bool:
     """Return whether a backend may replace its framework's CPU matrix product with a faster one."""
-    return os.environ.get(FAST_MATMUL_SWITCH, "1").lower() not in ("0", "false", "no", "off")
+    return os.environ.get(FAST_MATMUL_ENV, "1").lower() not in ("0", "false", "no", "off")
 
 
 def cxx_compiler() -> str | None:

@@ -138,7 +138,7 @@ def _handlers_installed(request: StopRequest) -> Iterator[None]:
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
+def signals_blocked() -> Iterator[None]:
     """Block the stop signals in this thread, and so in the programs that it starts meanwhile.
 
     A terminal and a scheduler signal the whole process group, which would kill a compiler in the middle of a
@@ -157,7 +157,7 @@ def signals_held() -> Iterator[None]:
 def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
     """Call the function, and again if it raises `RuntimeError` as a stop signal arrives.
 
-    This is for work that starts a compiler through a shell, which undoes `signals_held`.
+    This is for work that starts a compiler through a shell, which undoes `signals_blocked`.
     """
     while True:
         before = _signal_count()
@@ -168,7 +168,7 @@ def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
                 raise
 
 
-def until_cut_off(feed: Iterable[T], request: StopRequest) -> Iterator[T]:
+def until_stopped(feed: Iterable[T], request: StopRequest) -> Iterator[T]:
     """Yield the feed's items, and end early if the signal that asks for a stop has killed its workers."""
     try:
         yield from feed

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_trainer.utils.errors import DataflowError, listed
+from unified_trainer.utils.errors import DataflowError, quoted
 
 
 def is_array(value: Any) -> bool:
@@ -73,7 +73,7 @@ def leading_size(batch: Any) -> int:
 def describe(value: Any) -> str:
     """Describe a value's keys, length or shape, for a message."""
     if isinstance(value, Mapping):
-        return f"a mapping with the keys {listed(value)}"
+        return f"a mapping with the keys {quoted(value)}"
     if isinstance(value, tuple | list):
         return f"a {'list' if isinstance(value, list) else 'tuple'} of {len(value)}"
     if is_array(value):

@@ -11,13 +11,13 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.utils.errors import InputError, listed, suggest
+from unified_trainer.utils.errors import InputError, quoted, suggest
 from unified_trainer_lightning.experiments import registry
+from unified_trainer_lightning.experiments.fit_inputs import Subset
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural.loading import TableDataModule
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
 from unified_trainer_lightning.experiments.sampling import class_weights
-from unified_trainer_lightning.experiments.task import Part
 from unified_trainer_lightning.experiments.trainers import TrainerDL
 
 OFFERED = ("n_features", "n_outputs", "loss", "class_weights", "learning_rate", "target_mean", "target_std")
@@ -71,7 +71,7 @@ def takes(kind: type, name: str) -> bool:
     return name in inspect.signature(kind).parameters
 
 
-def arguments_of(model: ModelDL, trainer: TrainerDL, train: Part, classes: int) -> dict[str, Any]:
+def arguments_of(model: ModelDL, trainer: TrainerDL, train: Subset, classes: int) -> dict[str, Any]:
     """Return the values that are fitted on the training rows, and the settings, as JSON holds them."""
     weights = class_weights(train.y, classes).tolist() if classes and model.use_class_weighted_loss else None
     mean_and_std = (0.0, 1.0) if classes else (float(np.mean(train.y)), float(np.std(train.y)) or 1.0)
@@ -81,7 +81,7 @@ def arguments_of(model: ModelDL, trainer: TrainerDL, train: Part, classes: int) 
 
 def settings_of(model: ModelDL) -> dict[str, Any]:
     """Return `params`, and the fields that a subclass of the config has added."""
-    added = {name: value for name, value in model.plain().items() if name not in ModelDL.names()}
+    added = {name: value for name, value in model.to_dict().items() if name not in ModelDL.field_names()}
     return added | model.params
 
 
@@ -100,9 +100,9 @@ def check_settings(kind: type, model: ModelDL) -> None:
     except TypeError as error:
         settable = [name for name in signature.parameters if name not in OFFERED]
         unknown = [name for name in settings if name not in signature.parameters]
-        fix = f"Set it, or take one of {listed(OFFERED)}."
+        fix = f"Set it, or take one of {quoted(OFFERED)}."
         if unknown:
-            fix = suggest(unknown[0], settable + model.names())
+            fix = suggest(unknown[0], settable + model.field_names())
         raise InputError(f"In the model `{model.label}`: {kind.__name__} {error}. {fix}") from None
 
 

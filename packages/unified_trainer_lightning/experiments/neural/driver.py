@@ -17,13 +17,13 @@ from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import stop_on_signals
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.metrics import named_metrics, rows_within
+from unified_trainer_lightning.experiments.fit_inputs import FitInputs, TargetScale
+from unified_trainer_lightning.experiments.metrics import named_metrics, truncate_regimes
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
 from unified_trainer_lightning.experiments.neural.recorder import EpochRecorder
 from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO
 from unified_trainer_lightning.experiments.neural.scoring import compute_scores
 from unified_trainer_lightning.experiments.scores import Floats, Scores
-from unified_trainer_lightning.experiments.task import TargetScale, Task
 from unified_trainer_lightning.experiments.trainers import TrainerDL
 from unified_trainer_torch.device import default_generator, keep_compiled_programs
 
@@ -43,15 +43,15 @@ class Driver(Checkpoint):
 
     def __init__(
         self,
-        task: Task,
+        inputs: FitInputs,
         plan: Plan,
         start: LoopState,
         checkpoint_io: BufferedCheckpointIO,
         batches: Batches,
         scale: TargetScale,
     ) -> None:
-        assert isinstance(task.trial.trainer, TrainerDL)
-        self._task, self._config = task, task.trial.trainer
+        assert isinstance(inputs.trial.trainer, TrainerDL)
+        self._inputs, self._config = inputs, inputs.trial.trainer
         self._plan, self._start = plan, start
         self._checkpoint_io, self._batches = checkpoint_io, batches
         self._scale, self._recorder = scale, EpochRecorder(scale.std**2)
@@ -72,13 +72,14 @@ class Driver(Checkpoint):
             vars(module)["training_step"] = torch.compile(module.training_step, mode=mode)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        task, start = self._task, self._start
+        inputs, start = self._inputs, self._start
         self._stack = ExitStack()
         self._request = self._stack.enter_context(stop_on_signals())  # Instead of Lightning's handler
         if trainer.is_global_zero:
-            logger = self._stack.enter_context(task.logs.open(task.folder, start.step or -1))
-            self._recorder.loggers = [logger]
-        self._val = self._data.val_dataloader() if len(task.val) else None
+            self._recorder.loggers = self._stack.enter_context(
+                inputs.logs.open(inputs.folder, start.step or -1)
+            )
+        self._val = self._data.val_dataloader() if len(inputs.val) else None
         self._is_ours = getattr(trainer.train_dataloader, "is_ours", False)
         self._bookkeeper = Bookkeeper(
             self._plan,
@@ -182,22 +183,24 @@ class Driver(Checkpoint):
         self._is_over = trainer.should_stop = True
 
     def _scores(self, limit: int | None) -> Floats:
-        trainer, task = self._trainer, self._task
+        trainer, inputs = self._trainer, self._inputs
         module, precision = trainer.lightning_module, trainer.precision_plugin
-        shape = len(task.val), len(task.classes)
+        shape = len(inputs.val), len(inputs.classes)
         with precision.predict_step_context():
             return compute_scores(module, self._data, self._val, shape, limit, precision.convert_input)
 
     def _evaluate(self, state: LoopState) -> Mapping[str, float]:
-        task, metrics = self._task, {}
+        inputs, metrics = self._inputs, {}
         if self._val is not None and self._trainer.is_global_zero:
             limit = LIMITS.get(RunModes(self._config.run_mode))
-            scores = Scores.of(self._scale.restored(self._scores(limit)))
-            regimes = rows_within(task.regimes, scores.rows)
-            metrics = named_metrics("val", task.val.y[: scores.rows], scores, regimes, task.own_metrics)
+            scores = Scores.from_outputs(self._scale.restore(self._scores(limit)))
+            regimes = truncate_regimes(inputs.regimes, scores.rows)
+            metrics = named_metrics(
+                "val", inputs.val.y[: scores.rows], scores, regimes, inputs.custom_metrics
+            )
         metrics = self._trainer.strategy.broadcast(metrics)
-        self._recorder.end_epoch(self._trainer, state, metrics, task.history)
-        return {task.monitor: math.nan} | metrics
+        self._recorder.end_epoch(self._trainer, state, metrics, inputs.history)
+        return {inputs.monitor: math.nan} | metrics
 
     def _catch_up_plateaus(self) -> None:
         """Make the step of the plateau schedulers that a checkpoint lacks, since it follows the save."""

@@ -26,7 +26,14 @@ from unified_trainer.utils.signals import Stopped, stop_signals
 from unified_trainer_lightning.experiments import registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
-from unified_trainer_lightning.experiments.metrics import best_of
+from unified_trainer_lightning.experiments.fit_inputs import (
+    FitInputs,
+    FitResult,
+    Predictor,
+    Subset,
+    TargetScale,
+)
+from unified_trainer_lightning.experiments.metrics import initial_best
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural import building
 from unified_trainer_lightning.experiments.neural.driver import LIMITS, SIGNAL, Driver
@@ -36,9 +43,8 @@ from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCh
 from unified_trainer_lightning.experiments.neural.scoring import compute_scores, looks_squashed
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.task import Fit, Part, Predictor, TargetScale, Task
 from unified_trainer_lightning.experiments.trainers import TrainerDL
-from unified_trainer_lightning.fit import quiet
+from unified_trainer_lightning.fit import quiet_lightning
 from unified_trainer_torch.device import best_device, restoring_fp32_settings
 
 log = logging.getLogger("unified_trainer.experiments")
@@ -73,32 +79,32 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
     return warnings
 
 
-def code_of(trial: Trial, datamodule: str | None) -> list[Any]:
+def user_code(trial: Trial, datamodule: str | None) -> list[Any]:
     return [building.module_class(trial.model.type), building.datamodule_class(datamodule)]
 
 
-def outputs_of(trial: Trial, classes: Sequence[str]) -> list[str]:
+def output_kinds(trial: Trial, classes: Sequence[str]) -> list[str]:
     return ["probabilities"]
 
 
-def fit(task: Task) -> Fit:
-    model, config = _configs(task.trial)
-    kind, data_kind = building.module_class(model.type), building.datamodule_class(task.datamodule)
-    size = model.batch_size or min(1024, max(32, len(task.train) // 64))
-    train, val, scale = task.train, task.val, TargetScale()
-    if not task.classes and _standardises(kind, task.datamodule):
-        scale = TargetScale.of(train.y)
-        train, val = scale.standardised(train), scale.standardised(val)
+def fit(inputs: FitInputs) -> FitResult:
+    model, config = _configs(inputs.trial)
+    kind, data_kind = building.module_class(model.type), building.datamodule_class(inputs.datamodule)
+    size = model.batch_size or min(1024, max(32, len(inputs.train) // 64))
+    train, val, scale = inputs.train, inputs.val, TargetScale()
+    if not inputs.classes and _standardises(kind, inputs.datamodule):
+        scale = TargetScale.fit(train.y)
+        train, val = scale.standardise(train), scale.standardise(val)
     record: dict[str, Any] = {
-        "module": [model.type, registry.reference_of(kind)],
-        "datamodule": [task.datamodule, registry.reference_of(data_kind)],
-        "arguments": building.arguments_of(model, config, train, len(task.classes)),
+        "module": [model.type, registry.class_reference(kind)],
+        "datamodule": [inputs.datamodule, registry.class_reference(data_kind)],
+        "arguments": building.arguments_of(model, config, train, len(inputs.classes)),
         "target": scale,
         "batch_size": size,
     }
-    checkpoint_io = BufferedCheckpointIO(task.folder)
+    checkpoint_io = BufferedCheckpointIO(inputs.folder)
     limit = LIMITS.get(RunModes(config.run_mode))
-    epochs = 1 if limit else len(task.history) or model.max_epochs or _DEFAULT_EPOCHS
+    epochs = 1 if limit else len(inputs.history) or model.max_epochs or _DEFAULT_EPOCHS
     every = 5 if config.run_mode == RunModes.DEBUG else 250
     plan = Plan(
         config.seed,
@@ -107,7 +113,7 @@ def fit(task: Task) -> Fit:
         save_steps="epoch",
         patience=model.early_stopping_patience,
     )
-    best = best_of(task.monitor, task.own_metrics) if len(task.val) else None
+    best = initial_best(inputs.monitor, inputs.custom_metrics) if len(inputs.val) else None
     state = LoopState(position=Position(), best=best)
     if newest := checkpoint_io.manager().resume():
         state = LoopState(newest.manifest.step, newest.manifest.data.position, newest.manifest.loop.best)
@@ -116,18 +122,18 @@ def fit(task: Task) -> Fit:
             seed_everything(config.seed, workers=True, verbose=False)
             module = building.build_module(kind, record["arguments"])
             weights = record["arguments"]["offered"]["class_weights"] if _weighs_classes(kind) else None
-            batches = Batches(task.train.y, config, size, weights)
+            batches = Batches(inputs.train.y, config, size, weights)
             workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
-            data = data_kind(Fold(train, val, val.only(slice(0)), size, workers, batches))
+            data = data_kind(Fold(train, val, val.take(slice(0)), size, workers, batches))
             if kind is Mlp and size * sum(weight.numel() for weight in module.parameters()) < _WORTH_THREADS:
                 torch.set_num_threads(1)
-            driver = Driver(task, plan, state, checkpoint_io, batches, scale)
-            _fit(task, module, data, driver, checkpoint_io, epochs, newest.path if newest else None)
-    last = read_state(open_checkpoint(task.folder))[OURS]["last"]
-    stored = record | {"trainer": config.plain()}
-    predictor = load(task.folder, stored, task.classes, trust_code=True, limit=limit)
+            driver = Driver(inputs, plan, state, checkpoint_io, batches, scale)
+            _fit(inputs, module, data, driver, checkpoint_io, epochs, newest.path if newest else None)
+    last = read_state(open_checkpoint(inputs.folder))[OURS]["last"]
+    stored = record | {"trainer": config.to_dict()}
+    predictor = load(inputs.folder, stored, inputs.classes, trust_code=True, limit=limit)
     metrics = {name: value for name, value in last.items() if "/val_" in name}
-    return Fit(predictor, metrics, record | {"epochs": last["epoch"]})
+    return FitResult(predictor, metrics, record | {"epochs": last["epoch"]})
 
 
 def load(
@@ -143,7 +149,7 @@ def load(
     data_name = _trusted_name(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
     module_kind, kind = building.module_class(name), building.datamodule_class(data_name)
     code = Fingerprints()
-    if record.get("code") and record["code"] != [code.of(module_kind), code.of(kind)]:
+    if record.get("code") and record["code"] != [code.digest(module_kind), code.digest(kind)]:
         log.warning(
             "The code of `%s` has changed since %s was trained, so its scores may differ from the "
             "experiment's. Restore the code, or train anew.",
@@ -165,8 +171,8 @@ def load(
     module.to(torch.device("cpu") if on_cpu else best_device())
 
     @code.running()
-    def predictor(part: Part) -> Scores:
-        none, size = part.only(slice(0)), record["batch_size"]
+    def predictor(part: Subset) -> Scores:
+        none, size = part.take(slice(0)), record["batch_size"]
         data = kind(Fold(none, none, part, size, 0, Batches(none.y, TrainerDL(), size)))
         if saved := state.get(kind.__qualname__):
             data.load_state_dict(saved)
@@ -175,7 +181,7 @@ def load(
         scores = compute_scores(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
         if name != "mlp" and looks_squashed(scores):
             log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
-        return Scores.of(TargetScale(*record.get("target", ())).restored(scores))
+        return Scores.from_outputs(TargetScale(*record.get("target", ())).restore(scores))
 
     return predictor
 
@@ -205,7 +211,7 @@ def _weighs_classes(kind: type) -> bool:
 
 
 def _fit(
-    task: Task,
+    inputs: FitInputs,
     module: LightningModule,
     data: LightningDataModule,
     driver: Driver,
@@ -213,12 +219,12 @@ def _fit(
     epochs: int,
     start: Path | None,
 ) -> None:
-    model, config = _configs(task.trial)
+    model, config = _configs(inputs.trial)
     options: dict[str, Any] = {"num_sanity_val_steps": 0}
     if config.run_mode == RunModes.DEBUG:
         options = {"limit_train_batches": 5, "limit_val_batches": 5}
         options |= {"num_sanity_val_steps": 2, "detect_anomaly": True}
-    if not (len(task.val) and is_overridden("validation_step", module)):
+    if not (len(inputs.val) and is_overridden("validation_step", module)):
         options["limit_val_batches"] = 0
     if config.run_mode == RunModes.FAST_DEV_RUN:
         options = {"fast_dev_run": True}
@@ -230,8 +236,8 @@ def _fit(
         max_epochs=epochs,
         accumulate_grad_batches=model.accumulate_grad_batches,
         gradient_clip_val=config.gradient_clip_val,
-        profiler=config.profiler and _PROFILERS[config.profiler](task.folder, "profile"),
-        default_root_dir=task.folder,  # For a module's own callbacks
+        profiler=config.profiler and _PROFILERS[config.profiler](inputs.folder, "profile"),
+        default_root_dir=inputs.folder,  # For a module's own callbacks
         **options,
     )
     try:
@@ -306,7 +312,7 @@ def _restoring_globals() -> Iterator[None]:
     benchmarks, threads = torch.backends.cudnn.benchmark, torch.get_num_threads()
     environment = set(os.environ)
     try:
-        with quiet(), restoring_fp32_settings():
+        with quiet_lightning(), restoring_fp32_settings():
             yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warns)

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from unified_trainer.data.order import Position
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
+from unified_trainer_lightning.experiments.fit_inputs import Subset
 from unified_trainer_lightning.experiments.sampling import epoch_order
-from unified_trainer_lightning.experiments.task import Part
 from unified_trainer_lightning.experiments.trainers import BaseTrainer
 
 
@@ -60,9 +60,9 @@ class Batches:
 class Fold:
     """The data with which a `LightningDataModule` is built. For new rows, only `test` has any."""
 
-    train: Part
-    val: Part
-    test: Part
+    train: Subset
+    val: Subset
+    test: Subset
     batch_size: int
     num_workers: int
     _batches: Batches
@@ -81,7 +81,7 @@ class Fold:
 
 
 class _Rows(Dataset[Any]):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Subset) -> None:
         self._x, self._y = part.x, part.y.astype(np.float32) if part.y.dtype.kind == "f" else part.y
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 
 Message = dict[str, Any]
@@ -99,7 +99,7 @@ def check_is_text(conversation: Conversation) -> None:
     for message in conversation.messages:
         if not isinstance(message["content"], str):
             others = (part for part in message["content"] if not isinstance(part.get("text"), str))
-            kinds = listed(dict.fromkeys(str(part.get("type")) for part in others))
+            kinds = quoted(dict.fromkeys(str(part.get("type")) for part in others))
             raise InputError(
                 f"a message holds more than text: parts of the type {kinds} have no `text`. Give calls in "
                 "`tool_calls`. Images need `prepare_multimodal_validation_dataloader`."

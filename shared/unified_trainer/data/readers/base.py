@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unified_trainer.utils.encoding import COMPRESSED, DecodedFile
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 MAX_RECORD = 1 << 26
 """The most characters that a record may have."""
@@ -108,15 +108,15 @@ def matching_names(names: Collection[str], fields: Sequence[str], where: str) ->
     found = {}
     for wanted in fields:
         matches = [name for name in names if name == wanted]
-        matches = matches or [name for name in names if folded(name) == folded(wanted)]
+        matches = matches or [name for name in names if normalize_name(name) == normalize_name(wanted)]
         if len(matches) > 1:
-            raise InputError(f"{where}: {listed(matches)} could each be `{wanted}`. Rename all but one.")
+            raise InputError(f"{where}: {quoted(matches)} could each be `{wanted}`. Rename all but one.")
         if matches:
             found[wanted] = matches[0]
     return found
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return " ".join(name.strip("\ufeff").split()).casefold()
 
 

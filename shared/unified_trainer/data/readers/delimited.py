@@ -13,12 +13,12 @@ from unified_trainer.data.readers.base import (
     OpenChunks,
     ReadContext,
     file_format,
-    folded,
     list_alternatives,
+    normalize_name,
     record_too_large,
     split_lines,
 )
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 
 HEADER_WITHIN = 50
 
@@ -59,13 +59,15 @@ def read_cells(chunks: OpenChunks, path: Path, fields: Sequence[str], context: R
 
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t":  # Many TSV files know no quoting, so that a quotation mark is only text.
-        quoted = _row_widths(reader(csv.QUOTE_MINIMAL))
+        in_quotes = _row_widths(reader(csv.QUOTE_MINIMAL))
         plain = _row_widths(reader(csv.QUOTE_NONE))
-        if quoted is None:
+        if in_quotes is None:
             quoting = csv.QUOTE_NONE
-        elif plain and len(header) > 1 and plain.keys() == {len(header)} and plain.total() > quoted.total():
+        elif (
+            plain and len(header) > 1 and plain.keys() == {len(header)} and plain.total() > in_quotes.total()
+        ):
             raise InputError(
-                f"{path} has {plain.total()} records if its quotes are text, and {quoted.total()} if they "
+                f"{path} has {plain.total()} records if its quotes are text, and {in_quotes.total()} if they "
                 "join lines. Save it as CSV or JSONL."
             )
     return Cells(header, delimiter, _body_rows(reader(quoting), header, skipped, path, context))
@@ -132,14 +134,14 @@ def find_header(
 
     `rows` has a file's first rows as each possible delimiter splits them, the likeliest delimiter first.
     """
-    wanted = set(map(folded, fields)) - (set() if context.is_table else {"tools"})
+    wanted = set(map(normalize_name, fields)) - (set() if context.is_table else {"tools"})
     candidates = []
     for delimiter, split_rows in rows.items():
         widest = 0
         for index, names in enumerate(split_rows):
             # A row below one that is as full is a record, whatever it says. A title is narrower.
             filled = sum(bool(name.strip()) for name in names)
-            matches = 0 if widest >= max(2, filled) else len(wanted & set(map(folded, names)))
+            matches = 0 if widest >= max(2, filled) else len(wanted & set(map(normalize_name, names)))
             candidates.append(_Candidate(matches, filled if context.is_table else 0, index, delimiter, names))
             widest = max(widest, filled)
     if not candidates:
@@ -149,7 +151,7 @@ def find_header(
         top_rows = (row for row in candidates if row.number < 4)
         names = max(top_rows, key=lambda row: (row.filled, len(row.names), -row.number)).names
         raise InputError(
-            f"{path} has no column {list_alternatives(fields)}, only {listed(name[:40] for name in names)}. "
+            f"{path} has no column {list_alternatives(fields)}, only {quoted(name[:40] for name in names)}. "
             + context.missing_field_fix
         )
     return best.number, best.delimiter, best.names

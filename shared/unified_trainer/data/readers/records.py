@@ -18,7 +18,7 @@ from unified_trainer.data.readers.base import (
 from unified_trainer.data.readers.datasets import DATASETS, PickColumns, Row
 from unified_trainer.data.readers.delimited import read_cells
 from unified_trainer.data.readers.json_text import json_values
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 
 
@@ -84,7 +84,7 @@ def table_records(
     def columns(names: Sequence[str]) -> list[str]:
         if not matching_names(names, fields, str(path)).keys() - {"tools"}:
             raise InputError(
-                f"{path} has no column {list_alternatives(fields)}, only {listed(names)}. {NAME_THE_FIELD}"
+                f"{path} has no column {list_alternatives(fields)}, only {quoted(names)}. {NAME_THE_FIELD}"
             )
         keys[:] = names
         return list(dict.fromkeys(matching_names(names, wanted, str(path)).values()))

@@ -21,7 +21,7 @@ from unified_trainer.data.readers.base import (
 from unified_trainer.data.readers.datasets import DATASETS
 from unified_trainer.data.readers.delimited import HEADER_WITHIN, Cells, find_header, read_cells
 from unified_trainer.data.readers.json_text import json_values
-from unified_trainer.utils.errors import InputError, check_choice, listed, suggest
+from unified_trainer.utils.errors import InputError, check_choice, quoted, suggest
 
 _WORKBOOKS = (".xlsx", ".xlsm")
 
@@ -35,7 +35,7 @@ class Table:
     columns: dict[str, list[Any]]
     """The cells by column name. A column that was asked for has the spelling that was asked for."""
     count: int
-    place: Callable[[int], str]
+    locate: Callable[[int], str]
     """A function that says where a row is, for a message."""
     format: str
     delimiter: str | None = None
@@ -193,7 +193,7 @@ def _read_sheet(
     if not found:
         raise errors[0]
     if len(found) > 1:
-        raise InputError(f"{path} has such a table in the sheets {listed(found)}. Name one as `sheet`.")
+        raise InputError(f"{path} has such a table in the sheets {quoted(found)}. Name one as `sheet`.")
     [(title, (above, _, header))] = found.items()
 
     def rows() -> Iterator[tuple[int, Sequence[Any]]]:

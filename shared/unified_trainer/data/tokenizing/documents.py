@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig
 from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.data.chats.formatter import ChatFormatter, render_without_template
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.chats.messages import Conversation, check_is_text
 from unified_trainer.data.chats.rewrites import drop_parts
-from unified_trainer.data.chats.turns import Turns, render_without_template
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.layouts import LayoutReader, Pair, as_text
 from unified_trainer.data.packing.bins import MarkedText, Segment
@@ -61,7 +61,7 @@ class DocumentTokenizer:
         self.next_number = 0
         self._has_replies: bool | None = None
         self.layouts = LayoutReader(fields, tokenizer.size, self.findings)
-        self.chat = Turns(tokenizer, config, self.findings)
+        self.chat = ChatFormatter(tokenizer, config, self.findings)
         sentinels = Sentinels.find(tokenizer.id_of, config.fim_spm_rate) if config.fim_rate else None
         bos = tokenizer.beginning[0] if tokenizer.beginning else None
         self.augment = Augmenter(seed, bos, config.bos_rate, sentinels, config.fim_rate, config.fim_spm_rate)

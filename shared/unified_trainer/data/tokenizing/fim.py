@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.utils.errors import InputError, listed
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.seeds import derive_seed
 
 Tokens = NDArray[Any]
@@ -41,7 +41,7 @@ class Sentinels(NamedTuple):
                 )
             return cls((), (ids[1], ids[2], ids[0]), (ids[0],))
         raise InputError(
-            f"`fim_rate` needs a tokenizer with {listed(_SPELLINGS[0])}, or with their hyphen spellings. Add "
+            f"`fim_rate` needs a tokenizer with {quoted(_SPELLINGS[0])}, or with their hyphen spellings. Add "
             "these tokens, or set `fim_rate` to 0."
         )
 

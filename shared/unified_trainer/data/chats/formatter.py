@@ -52,7 +52,7 @@ class _Rendered(NamedTuple):
     """The replies that were rendered in full, by index: at least the first and the last."""
 
 
-class Turns:
+class ChatFormatter:
     """Renders conversations with a config's chat template, and notes in `findings` what that took."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, findings: Findings | None = None) -> None:
@@ -95,7 +95,7 @@ class Turns:
             return jinja.with_prompt(template, asked, shown)
         return template
 
-    def asking(self, prompt: str, system: str | None = None) -> list[int]:
+    def prompt_tokens(self, prompt: str, system: str | None = None) -> list[int]:
         """Return the tokens that ask for a reply, with a system message where training would put it."""
         said = {"system": system, "user": prompt, "assistant": "?"}
         given = Conversation(

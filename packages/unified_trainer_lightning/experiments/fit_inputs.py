@@ -18,7 +18,7 @@ from unified_trainer_lightning.experiments.search import Trial
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     """Some rows of the table."""
 
     x: Matrix
@@ -31,24 +31,24 @@ class Part:
     def __len__(self) -> int:
         return len(self.y)
 
-    def only(self, rows: Any) -> "Part":
-        return Part(self.x[rows], self.y[rows], self.table.iloc[rows])
+    def take(self, rows: Any) -> "Subset":
+        return Subset(self.x[rows], self.y[rows], self.table.iloc[rows])
 
 
 @dataclass(frozen=True)
-class Task:
+class FitInputs:
     """The data and the settings for fitting one trial."""
 
     trial: Trial
     folder: Path
-    train: Part
-    val: Part
+    train: Subset
+    val: Subset
     """The validation rows, of which a refit has none."""
     regimes: Mapping[str, Any]
     """An index into the validation rows for each regime."""
     classes: list[str]
     monitor: str
-    own_metrics: Sequence[CustomMetric]
+    custom_metrics: Sequence[CustomMetric]
     logs: Logs
     datamodule: str | None = None
     history: Sequence[Row] = ()
@@ -62,22 +62,22 @@ class TargetScale(NamedTuple):
     std: float = 1.0
 
     @classmethod
-    def of(cls, y: Floats) -> "TargetScale":
+    def fit(cls, y: Floats) -> "TargetScale":
         return cls(float(y.mean()), float(y.std()) or 1.0)
 
-    def standardised(self, subset: Part) -> Part:
+    def standardise(self, subset: Subset) -> Subset:
         """Standardise the target. Rounding makes it equal in any unit, as trees amplify the last bit."""
         return replace(subset, y=np.round((subset.y - self.mean) / self.std, 7))
 
-    def restored(self, outputs: Floats) -> Floats:
+    def restore(self, outputs: Floats) -> Floats:
         """Return a model's outputs in the target's unit. The default scale leaves them as they are."""
         return outputs * self.std + self.mean
 
 
-Predictor = Callable[[Part], Scores]
+Predictor = Callable[[Subset], Scores]
 
 
-class Fit(NamedTuple):
+class FitResult(NamedTuple):
     """The result of fitting one trial."""
 
     predictor: Predictor

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unified_trainer.dataflow.profiles import Dataflow, flat_options, make_splits
+from unified_trainer.dataflow.profiles import Dataflow, flatten_options, make_splits
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.utils.errors import DataflowError
 
 
-def declared_splits(
+def splits_from_config(
     values: Mapping[str, Any], loss: Loss, function_named: Callable[[str], Callable[..., Any]]
 ) -> dict[str, SplitOptions]:
     """Build the splits from a trainer's options, with `collates` and `batch_schema` for the registries.
@@ -43,4 +43,4 @@ def declared_splits(
     else:
         flow.batch_schema(schema)
     options |= {kind: with_functions(options.get(kind)) for kind in ("train", "validation")}
-    return make_splits(flow, flat_options(options), loss, None)
+    return make_splits(flow, flatten_options(options), loss, None)

@@ -11,7 +11,7 @@ LOSS = "the loss"
 
 
 @contextmanager
-def watching(layers: Mapping[str, Any], weights: TensorLayout) -> Iterator[dict[str, Any]]:
+def record_outputs(layers: Mapping[str, Any], weights: TensorLayout) -> Iterator[dict[str, Any]]:
     """Yield a dict that fills with the first output of each layer that has weights, by its stored name.
 
     `layers` are by their native names. Each gets a subclass meanwhile, which works in every framework.

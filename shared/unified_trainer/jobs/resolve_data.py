@@ -7,14 +7,14 @@ from typing import Any
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.seq_len import row_length_for
-from unified_trainer.jobs.run_data import reader_of
+from unified_trainer.data.seq_len import choose_seq_len
+from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def checked(config: RunConfig, **data: Any) -> RunConfig:
+def revalidate(config: RunConfig, **data: Any) -> RunConfig:
     """Check a config again, with some fields of `data` replaced. `model_copy` checks nothing."""
     values = config.model_dump(warnings=False)
     for section, name in (("data", "seq_len"), ("model", "context_length")):
@@ -24,7 +24,9 @@ def checked(config: RunConfig, **data: Any) -> RunConfig:
     return parse_config(values, "The config")
 
 
-def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = False) -> RunConfig:
+def resolve_data_defaults(
+    config: RunConfig, continued: RunConfig | None, *, progress: bool = False
+) -> RunConfig:
     """Decide `data.seq_len` and `data.overlong` where the user has not.
 
     `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
@@ -32,7 +34,7 @@ def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = F
     is_unset = "seq_len" not in config.data.model_fields_set
     if continued:
         seq_len = (continued if is_unset else config).data.seq_len
-        return checked(config, seq_len=seq_len, overlong=config.data.overlong or continued.data.overlong)
+        return revalidate(config, seq_len=seq_len, overlong=config.data.overlong or continued.data.overlong)
     if not is_unset or config.data.train is None:
         return config
     model = config.model
@@ -41,10 +43,10 @@ def settle(config: RunConfig, continued: RunConfig | None, *, progress: bool = F
     if parent := _parent_of(config):  # Rows of its length let a branch go on where its parent stood.
         context = context or getattr(parent.model, "context_length", None)
         minimum = min(parent.data.seq_len, context or parent.data.seq_len)
-    seq_len = max(row_length_for(reader_of(config, progress=progress), context), minimum)
+    seq_len = max(choose_seq_len(build_reader(config, progress=progress), context), minimum)
     if seq_len != config.data.seq_len:
         log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
-    return checked(config, seq_len=seq_len)
+    return revalidate(config, seq_len=seq_len)
 
 
 def _parent_of(config: RunConfig) -> RunConfig | None:

@@ -10,14 +10,14 @@ from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignme
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.jobs.model_loading import language_engine
-from unified_trainer.jobs.run_data import reader_of
+from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.plugins.backends import Backend
 from unified_trainer.utils.seeds import derive_seed
 
 
 @contextmanager
-def users_code(
+def custom_model_scope(
     config: RunConfig, backend: Backend | None, *, dropout: bool = True
 ) -> Iterator[CustomModel | None]:
     """Yield a user's model code, or None for any other model. The global generators are seeded meanwhile."""
@@ -27,9 +27,9 @@ def users_code(
     assert backend is not None
     backend.load()  # MLX has to be set up before the user's module imports it.
     custom_model = CustomModel.load(config, backend.name, backend.code_fallback, backend.loss_extras)
-    with global_rng.undisturbed():
+    with global_rng.preserved():
         global_rng.seed(derive_seed(config.seed, "data") >> 32)
-        size = reader_of(config).tokenizer.size if config.data.train else None
+        size = build_reader(config).tokenizer.size if config.data.train else None
         yield replace(custom_model, dropout=dropout, vocab_size=size)
 
 
@@ -42,6 +42,6 @@ def build_engine(
 ) -> Engine:
     if config.model.type == "custom":
         assert custom_model is not None
-        with global_rng.undisturbed():  # Its random numbers must not change those of the data.
+        with global_rng.preserved():  # Its random numbers must not change those of the data.
             return backend.load().build_custom(replace(custom_model, assignment=assignment))
     return language_engine(config.model, backend, saved, config.optimizer, config.training, assignment)
