@@ -49,7 +49,7 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and tensor.nbytes + sum(one.nbytes for one in shard.values()) > SHARD_BYTES:
+        if shard and tensor.nbytes + sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
             flush()
         shard[name] = tensor
     flush()
@@ -60,9 +60,9 @@ def _add_unused_tensors(folder: Path, job: Export) -> None:
     """Add a shard with those tensors of the base that Transformers did not load, and so has not saved."""
     shards = sorted(folder.glob("model*.safetensors"))
     written = {name for shard in shards for name in _names_in(shard)}
-    unused = {name: one for name, one in job.saved.unused_tensors().items() if name not in written}
+    unused = {name: tensor for name, tensor in job.saved.unused_tensors().items() if name not in written}
     if unused:
-        floats = ((name, one) for name, one in unused.items() if "float" in one.dtype.name)
+        floats = ((name, tensor) for name, tensor in unused.items() if "float" in tensor.dtype.name)
         save_tensors(folder / "unused", unused | dict(job.converted(floats)))
         _name_shards(folder, [*shards, folder / "unused"])
 
@@ -72,12 +72,12 @@ def _name_shards(folder: Path, shards: list[Path]) -> None:
     if len(shards) == 1:
         shards[0].rename(folder / "model.safetensors")
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     size = sum(shard.stat().st_size for shard in shards)
     for number, shard in enumerate(shards, 1):
         named = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
-        places |= dict.fromkeys(_names_in(named), named.name)
-    index = {"metadata": {"total_size": size}, "weight_map": places}
+        weight_map |= dict.fromkeys(_names_in(named), named.name)
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 

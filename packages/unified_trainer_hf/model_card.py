@@ -82,7 +82,9 @@ def _settings(run: RunConfig, hub_name: str | None) -> dict[str, Any]:
     shown = run.model_dump(mode="json", include={"seed", "model", "optimizer", "training"}, exclude_none=True)
     if pretrained := run.model.pretrained:
         shown["model"]["pretrained"] = hub_name if pretrained.as_posix() == hub_name else _name(pretrained)
-    data = {role: [_name(one.path) for one in run.data.sources(role)] for role in ("train", "validation")}
+    data = {
+        role: [_name(source.path) for source in run.data.sources(role)] for role in ("train", "validation")
+    }
     data |= run.data.model_dump(mode="json", include=_DATA_SETTINGS)
     return shown | {"data": {name: value for name, value in data.items() if value not in (None, [], {})}}
 

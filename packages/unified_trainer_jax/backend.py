@@ -35,7 +35,7 @@ def profiler(folder: Path) -> AbstractContextManager[object]:
 
 
 def _keep_compiled_programs() -> None:
-    """A user's own cache wins."""
+    """Turn on JAX's persistent compilation cache, unless the user has one."""
     # Processes on GPUs tune their kernels together, so a hit in one cache would leave the others waiting.
     if jax.process_count() > 1 and jax.default_backend() == "gpu":
         return

@@ -1,4 +1,4 @@
-"""A user's own model and loss."""
+"""The engine for a user's model and loss in a config's run."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.restore import load_model
 from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
-from unified_trainer_jax.distributed import ROWS, WHOLE, mesh_for
+from unified_trainer_jax.distributed import REPLICATED, ROWS, mesh_for
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
 from unified_trainer_jax.model_state import ModelState, split_model
 from unified_trainer_jax.tensors import Tensors, placed_like, to_host
@@ -31,14 +31,14 @@ def extras_for(loss: Loss, model: Any, key: jax.Array, train: bool) -> dict[str,
     """Return what a loss may name besides its batch. Linen's `apply` takes its streams as a dict."""
     extras = {"rng": key, "train": train}
     if "rngs" in loss.extras:
-        own = jax.random.fold_in(key, 2**31)  # The model's own streams fold in small numbers.
-        keys = dict(zip(("params", "dropout"), jax.random.split(own), strict=True))
-        extras["rngs"] = keys if isinstance(model, Mapping) else nnx.Rngs(own)
+        stream_key = jax.random.fold_in(key, 2**31)  # The model's own streams fold in small numbers.
+        keys = dict(zip(("params", "dropout"), jax.random.split(stream_key), strict=True))
+        extras["rngs"] = keys if isinstance(model, Mapping) else nnx.Rngs(stream_key)
     return extras
 
 
 def adapt(loss: Loss, *, needs_metrics: bool = False) -> LossFunction:
-    """With Linen's variables, the collections that `apply` has changed may come back among the metrics."""
+    """Return a user's loss as the engine calls it. Linen's changed collections may come back as metrics."""
 
     def adapted(model: Any, call: Call, key: jax.Array, train: bool) -> LossOutput:
         extras = extras_for(loss, model, key, train)
@@ -61,7 +61,7 @@ def check_traceable(batch: Any, switch: str) -> None:
 
 
 def as_jax_input(leaf: Any) -> Any:
-    """Another framework's tensor, as from a torch `DataLoader`, becomes NumPy's."""
+    """Convert another framework's tensor, as from a torch `DataLoader`, to NumPy's."""
     if not is_array(leaf) or isinstance(leaf, jax.Array):
         return leaf
     return jnp.from_dlpack(leaf).copy() if str(leaf.dtype).endswith(".bfloat16") else np.asarray(leaf)
@@ -103,19 +103,19 @@ class CustomEngine(RecipeEngine):
 
 
 class DataParallelCustomEngine(CustomEngine):
-    """The compiler divides the work, so the loss sees whole batches, as on one device."""
+    """An engine whose work the compiler divides, so the loss sees whole batches, as on one device."""
 
     def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         self._mesh = mesh_for(recipe)
         super().__init__(parts, model, loss, recipe)
 
     def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
-        return dict.fromkeys(parts.layout.native, NamedSharding(self._mesh, WHOLE))
+        return dict.fromkeys(parts.layout.native, NamedSharding(self._mesh, REPLICATED))
 
     def _converted(self, call: Call) -> Call:
         def placed(leaf: Any) -> Any:
             divides = np.ndim(leaf) and len(leaf) % self._mesh.size == 0
-            return jax.device_put(leaf, NamedSharding(self._mesh, ROWS if divides else WHOLE))
+            return jax.device_put(leaf, NamedSharding(self._mesh, ROWS if divides else REPLICATED))
 
         return map_leaves(lambda leaf: placed(leaf) if is_array(leaf) else leaf, super()._converted(call))
 
@@ -130,13 +130,15 @@ def custom_engine(custom_model: CustomModel) -> CustomEngine:
     model = custom_model.build_model(rngs=nnx.Rngs(custom_model.seed))
     parts = split_model(model)
     parts.layout = custom_model.layout(parts.layout)
-    kind = DataParallelCustomEngine if custom_model.assignment.devices > 1 else CustomEngine
-    engine = kind(parts, model, adapt(custom_model.loss), custom_model.recipe(parts.layout, parts.trained))
+    engine_class = DataParallelCustomEngine if custom_model.assignment.devices > 1 else CustomEngine
+    engine = engine_class(
+        parts, model, adapt(custom_model.loss), custom_model.recipe(parts.layout, parts.trained)
+    )
     engine.doubled_rows = custom_model.doubled_rows(parts.layout, parts.trained)
     return engine
 
 
-class _Model(TensorState):
+class _ModelTensors(TensorState):
     def __init__(self, model: Any, names: Names | None) -> None:
         self.parts = split_model(model)
         self.tensors = self.parts.tensors(model)
@@ -159,6 +161,6 @@ def load_into(
 
     The model changes in place, as far as its containers allow, and is returned. No code is imported.
     """
-    holder = _Model(model, names)
-    load_model(holder, open_model(saved), ema=ema)
-    return holder.parts.update(model, holder.tensors)
+    state = _ModelTensors(model, names)
+    load_model(state, open_model(saved), ema=ema)
+    return state.parts.update(model, state.tensors)

@@ -16,7 +16,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.utils.errors import InputError
 
 AXIS = "data"
-WHOLE, ROWS = PartitionSpec(), PartitionSpec(AXIS)
+REPLICATED, ROWS = PartitionSpec(), PartitionSpec(AXIS)
 _HEARTBEAT_SECONDS = 30
 
 
@@ -50,7 +50,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
 
 
 def _gather(position: int, number: int) -> list[int]:
-    """By position. On TPUs, JAX numbers the processes by their wiring, whatever their ranks."""
+    """Return each process's number, ordered by `position`: on TPUs, JAX's own order follows the wiring."""
     pairs = multihost_utils.process_allgather(np.array([position, number], np.int32)).tolist()
     return [number for _, number in sorted(pairs)]
 
@@ -59,19 +59,19 @@ def mesh_for(recipe: Recipe) -> Mesh:
     if not recipe.jit_compile:
         raise InputError("`training.jit_compile` is false, but JAX needs it on several devices. Remove it.")
     processes = _gather(recipe.assignment.first, jax.process_index())
-    each = (jax.local_devices(process)[: recipe.assignment.local] for process in processes)
-    return Mesh(np.array([device for own in each for device in own]), (AXIS,))
+    by_process = (jax.local_devices(process)[: recipe.assignment.local] for process in processes)
+    return Mesh(np.array([device for devices in by_process for device in devices]), (AXIS,))
 
 
 def by_rows(tree: Any, mesh: Mesh) -> Any:
-    """This process's rows, as its part of arrays that span all devices."""
+    """Return global arrays, sharded by rows, to which this process gives the rows in `tree`."""
     sharding = NamedSharding(mesh, ROWS)
     return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), tree)
 
 
 def all_gather(variable: Any) -> Any:
-    """Within `shard_map`, a variable with the whole of a matrix that is `cut_along` an axis."""
+    """Gather the shards of a variable that is `cut_along` an axis. Call it within `shard_map`."""
     if (axis := variable.get_metadata().get("cut_along")) is None:
         return variable
-    whole = jax.lax.all_gather(variable.get_value(), AXIS, axis=axis, tiled=True)
-    return variable.replace(value=whole)
+    gathered = jax.lax.all_gather(variable.get_value(), AXIS, axis=axis, tiled=True)
+    return variable.replace(value=gathered)

@@ -30,7 +30,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 from unified_trainer_jax.model_state import Mode, ModelState
-from unified_trainer_jax.optimizer import Groups, Occasion, Optimizer, RecipeOptimizer
+from unified_trainer_jax.optimizer import Groups, Optimizer, RecipeOptimizer, UpdateContext
 from unified_trainer_jax.tensors import (
     Tensors,
     copied,
@@ -45,11 +45,11 @@ from unified_trainer_jax.tensors import (
 )
 
 LossFunction = Callable[[Any, Batch, jax.Array, bool], LossOutput]
-"""Of a model, a batch, a random key, and whether this is training."""
+"""Takes a model, a batch, a random key, and whether this is training."""
 
 
 class Sums(NamedTuple):
-    """Over a step's batches so far, each times its share of the expected weight."""
+    """Totals over a step's batches so far, each times its fraction of the expected weight."""
 
     gradients: Tensors
     loss: jax.Array
@@ -58,13 +58,16 @@ class Sums(NamedTuple):
 
 
 class JaxEngine(Engine):
-    """It copies the model's weights, since a step donates its own. Buffers are shared until they change."""
+    """Trains a copy of the model's weights, since a step donates them.
+
+    Buffers are shared until they change.
+    """
 
     counters: Counters
     _is_built_in = False
-    """Such a model changes no buffer, and its mean over no target is 0."""
+    """A built-in model changes no buffer, and its mean over no target is 0."""
     doubled_rows: Mapping[str, int] = {}
-    """The leading rows of biases that train as two of torch's; see `Port.doubled_rows`."""
+    """The leading rows of biases that train as two of torch's; see `CustomModel.doubled_rows`."""
 
     def __init__(
         self,
@@ -79,7 +82,8 @@ class JaxEngine(Engine):
         matmul_precision: str | None = None,
         mode: Mode = "train",
     ) -> None:
-        self.parts, self._loss, self._optimizer, self._mode = parts, loss, optimizer, mode
+        self.parts, self._mode = parts, mode
+        self._loss, self._optimizer = loss, optimizer
         self._rule, self._ema_decay = rule, ema_decay
         self._jit_compile, self._matmul_precision = jit_compile, matmul_precision
         tensors = parts.tensors(model)
@@ -91,7 +95,7 @@ class JaxEngine(Engine):
         self.mesh = mesh_of(tensors)
         self.tensors: Groups = {}
         self.version = 0
-        """It grows whenever a step or `put` changes the tensors."""
+        """A count that grows whenever a step or `put` changes the tensors."""
         self.take(tensors, copy=not is_abstract)
         self.tensors |= optimizer.init(self.tensors[WEIGHTS], self.mesh)
         if ema_decay:
@@ -101,19 +105,16 @@ class JaxEngine(Engine):
         self.use(parts)
 
     def _shardings(self, parts: ModelState) -> Mapping[str, Sharding] | None:
-        """None leaves the tensors where they are."""
+        """Return where each tensor is to lie, or None to leave them where they are."""
         return None
 
     def use(self, parts: ModelState) -> None:
         """Compile anew, for a model that has the same tensors."""
         self.parts = parts
-        # Left to choose, XLA may shard the new state otherwise than the old.
-        kept = self.mesh and (
-            *jax.tree.map(lambda value: value.sharding, (self.tensors, self.counters)),
-            None,
-            None,
-        )
-        options: dict[str, Any] = {"donate_argnums": (0, 1)} | ({"out_shardings": kept} if kept else {})
+        options: dict[str, Any] = {"donate_argnums": (0, 1)}
+        if self.mesh:  # Left to choose, XLA may shard the new state otherwise than the old.
+            shardings = jax.tree.map(lambda value: value.sharding, (self.tensors, self.counters))
+            options["out_shardings"] = (*shardings, None, None)
         self._step = self._compile(self._pure_step, **options)
         self._update = self._compile(self._pure_update, **options)
         self._gradients = self._compile(self._pure_gradients)
@@ -121,17 +122,15 @@ class JaxEngine(Engine):
         self._evaluate = self._compile(self._pure_evaluate)
 
     def take(self, tensors: Tensors, *, copy: bool = True) -> None:
-        """All of a model's weights and buffers."""
+        """Take all of a model's weights and buffers."""
         weights = {name: tensors[name] for name in self.parts.trained}
         self.tensors[WEIGHTS] = copied(weights, self.mesh) if copy else on_mesh(weights, self.mesh)
         others = {name: value for name, value in tensors.items() if name not in self.tensors[WEIGHTS]}
         self.buffers: Tensors = on_mesh(others, self.mesh)
 
     def restart_average(self) -> None:
-        weights = self.tensors[WEIGHTS]
-        self.tensors[EMA] = copied(
-            {name: one.astype(wide(one.dtype)) for name, one in weights.items()}, self.mesh
-        )
+        weights = {name: value.astype(wide(value.dtype)) for name, value in self.tensors[WEIGHTS].items()}
+        self.tensors[EMA] = copied(weights, self.mesh)
 
     def step(self, step: Step) -> StepResult:
         batches, controls = step.batch.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
@@ -162,7 +161,9 @@ class JaxEngine(Engine):
 
         gradients = self._compile(jax.grad(mean))(self.tensors[WEIGHTS], self.buffers, batch)
         layout = self._layouts[WEIGHTS].for_gradients()
-        return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
+        return {
+            name: layout.gather(name, lambda native: to_host(gradients[native])) for name in layout.stored
+        }
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         names: list[str] = []
@@ -218,11 +219,8 @@ class JaxEngine(Engine):
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         @functools.wraps(function)
         def precise(*args: Any) -> Any:
-            with (
-                jax.default_matmul_precision(self._matmul_precision)
-                if self._matmul_precision
-                else nullcontext()
-            ):
+            precision = self._matmul_precision
+            with jax.default_matmul_precision(precision) if precision else nullcontext():
                 return function(*args)
 
         def on_its_mesh(*args: Any) -> Any:
@@ -242,32 +240,31 @@ class JaxEngine(Engine):
     def _pure_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, control: jax.Array, scale: jax.Array
     ) -> tuple[Sums, Tensors]:
-        """A batch's part of the sums, and the buffers that it has changed."""
+        """Return one batch's part of the sums, and the buffers that it has changed."""
 
         def objective(weights: Tensors) -> tuple[jax.Array, Any]:
-            outcome, model = self._run(weights | buffers, batch, _key(control), self._mode)
-            fraction = jax.lax.stop_gradient(jnp.float32(outcome.weight) / _number(control[2]))
+            output, model = self._run(weights | buffers, batch, _key(control), self._mode)
+            fraction = jax.lax.stop_gradient(jnp.float32(output.weight) / _as_float(control[2]))
             now = self.parts.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
-            # A share below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
+            # A fraction below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
             # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
-            is_capped = outcome.mean.dtype == jnp.float16 and self._rule.growth_interval is None
+            is_capped = output.mean.dtype == jnp.float16 and self._rule.growth_interval is None
             inner = jnp.minimum(fraction, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
             outer = jnp.maximum(fraction, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)
-            return outcome.mean * inner, (outcome, fraction, outer, changed)
+            return output.mean * inner, (output, fraction, outer, changed)
 
-        gradients, (outcome, fraction, outer, changed) = jax.grad(objective, has_aux=True)(weights)
+        gradients, (output, fraction, outer, changed) = jax.grad(objective, has_aux=True)(weights)
 
         def weighted(value: Any, factor: jax.Array = fraction) -> jax.Array:
-            """A batch of weight zero adds nothing, though its mean is often 0 / 0."""
+            """Scale a value. A batch of weight zero adds nothing, though its mean is often 0 / 0."""
             value = jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor
             return value if self._is_built_in else jnp.where(fraction == 0, 0, value)
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
-        metrics = {name: weighted(value) for name, value in outcome.metrics.items()}
-        return Sums(gradients, weighted(outcome.mean), fraction, metrics), _chosen(
-            fraction != 0, changed, buffers
-        )
+        metrics = {name: weighted(value) for name, value in output.metrics.items()}
+        sums = Sums(gradients, weighted(output.mean), fraction, metrics)
+        return sums, _select(fraction != 0, changed, buffers)
 
     def _pure_update(
         self,
@@ -279,40 +276,33 @@ class JaxEngine(Engine):
         control: jax.Array,
         loss_at: Callable[[Tensors], jax.Array] | None = None,
     ) -> tuple[Groups, Counters, Tensors, StepResult]:
-        twice = [sums.gradients[name][:rows] for name, rows in self.doubled_rows.items()]
-        norm = optax.tree.norm([sums.gradients, twice])
+        doubled = [sums.gradients[name][:rows] for name, rows in self.doubled_rows.items()]
+        norm = optax.tree.norm([sums.gradients, doubled])
         decision = self._rule.clip_and_check(jnp, counters, loss=sums.loss, fraction=sums.fraction, norm=norm)
-        now, factor = (
-            Occasion(_number(control[3]), counters.updates, decision.loss, loss_at),
-            1 / decision.divisor,
-        )
+        context = UpdateContext(_as_float(control[3]), counters.updates, decision.loss, loss_at)
+        factor = 1 / decision.divisor
 
         def updated(old: Groups) -> Groups:
             gradients = {name: gradient * factor for name, gradient in sums.gradients.items()}
-            weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, now)
+            weights, new = self._optimizer.update(gradients, old[WEIGHTS], old, context)
             weights = double_bias_updates(jnp, self.doubled_rows, old[WEIGHTS], weights)
-            new[WEIGHTS] = weights = _typed(weights, old[WEIGHTS])
+            new[WEIGHTS] = weights = _cast_like(weights, old[WEIGHTS])
             if self._ema_decay:
-                pull = 1 - self._ema_decay
-                new[EMA] = {name: mean + pull * (weights[name] - mean) for name, mean in old[EMA].items()}
-            return {group: _typed(tensors, old[group]) for group, tensors in new.items()}
+                ema_rate = 1 - self._ema_decay
+                new[EMA] = {name: mean + ema_rate * (weights[name] - mean) for name, mean in old[EMA].items()}
+            return {group: _cast_like(tensors, old[group]) for group, tensors in new.items()}
 
         # Choosing by element makes XLA copy the state on a CPU, and a branch makes a GPU wait for its host.
         if self._jit_compile and jax.default_backend() == "cpu":
             new = jax.lax.cond(decision.apply, updated, lambda old: old, old)
         else:
             new = {
-                group: _chosen(decision.apply, tensors, old[group]) for group, tensors in updated(old).items()
+                group: _select(decision.apply, tensors, old[group]) for group, tensors in updated(old).items()
             }
         metrics = {name: total / sums.fraction for name, total in sums.metrics.items()}
-        return (
-            new,
-            Counters(
-                *(value.astype(was.dtype) for value, was in zip(decision.counters, counters, strict=True))
-            ),
-            _chosen(decision.apply, changed, buffers),
-            StepResult(decision.loss, decision.grad_norm, decision.apply, metrics),
-        )
+        result = StepResult(decision.loss, decision.grad_norm, decision.apply, metrics)
+        counters = jax.tree.map(lambda value, was: value.astype(was.dtype), decision.counters, counters)
+        return new, counters, _select(decision.apply, changed, buffers), result
 
     def _pure_step(
         self, old: Groups, counters: Counters, buffers: Tensors, batch: Batch, control: jax.Array
@@ -325,7 +315,7 @@ class JaxEngine(Engine):
 
 
 class RecipeEngine(JaxEngine):
-    """For a config's run. The model may be abstract: its weights then start as zeros."""
+    """The engine of a config's run. The model may be abstract: its weights then start as zeros."""
 
     def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         super().__init__(
@@ -343,7 +333,7 @@ class RecipeEngine(JaxEngine):
 
 
 def control_of(step: Step, seed: int) -> Array:
-    """A key, the expected weight and the rate as one array, since each argument is a transfer of its own."""
+    """Pack a key, the expected weight and the learning rate into one array, to save transfers."""
     packed = struct.pack("=2I2f", *divmod(seed, 2**32), step.batch.weight, step.learning_rate)
     return np.frombuffer(packed, np.uint32)
 
@@ -352,21 +342,22 @@ def _key(control: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(control[:2], impl="threefry2x32")
 
 
-def _number(word: jax.Array) -> jax.Array:
+def _as_float(word: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(word, jnp.float32)
 
 
-def _typed(new: Tensors, old: Tensors) -> Tensors:
-    def typed(value: jax.Array, was: jax.Array) -> jax.Array:
-        value, sharding = value if is_key(was) else jnp.asarray(value, was.dtype), jax.typeof(was).sharding
-        return (
-            value
-            if jax.typeof(value).sharding.spec == sharding.spec or not sharding.mesh.explicit_axes
-            else jax.sharding.reshard(value, sharding)
-        )
+def _cast_like(new: Tensors, old: Tensors) -> Tensors:
+    """Return the new tensors with the dtypes and the explicit shardings of the old ones."""
 
-    return {name: typed(value, old[name]) for name, value in new.items()}
+    def cast(value: jax.Array, was: jax.Array) -> jax.Array:
+        value = value if is_key(was) else jnp.asarray(value, was.dtype)
+        sharding = jax.typeof(was).sharding
+        if sharding.mesh.explicit_axes and jax.typeof(value).sharding.spec != sharding.spec:
+            return jax.sharding.reshard(value, sharding)
+        return value
+
+    return {name: cast(value, old[name]) for name, value in new.items()}
 
 
-def _chosen(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
-    return {name: jnp.where(apply, value, old[name]) for name, value in _typed(new, old).items()}
+def _select(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
+    return {name: jnp.where(apply, value, old[name]) for name, value in _cast_like(new, old).items()}

@@ -1,4 +1,4 @@
-"""Products with a matrix that is frozen in a narrow type."""
+"""Products with a matrix that is frozen in low precision."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,9 @@ from jax import Array
 
 
 def upcast(matrix: Array, after: Array) -> Array:
-    """In the type of `after`, and not before that exists.
+    """Cast a matrix to the dtype of `after`, and not before `after` has been computed.
 
-    XLA would widen all matrices at the start and keep them for the backward pass. It cannot see through this
+    XLA would cast all matrices at the start and keep them for the backward pass. It cannot see through this
     choice, which changes only a product that is NaN anyway.
     """
     if matrix.dtype == after.dtype:
@@ -19,7 +19,7 @@ def upcast(matrix: Array, after: Array) -> Array:
 
 @jax.custom_vjp
 def frozen_product(x: Array, kernel: Array) -> Array:
-    """`x @ kernel`. The kernel is widened for each pass, so no wide copy of the base outlives a layer."""
+    """Return `x @ kernel`, casting the kernel in each pass so that no fp32 copy outlives the layer."""
     return x @ upcast(kernel, x)
 
 

@@ -34,9 +34,9 @@ def is_stock_cell(layer: Any) -> bool:
 
 
 def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> StoredForm:
-    """`layers` has each module of the model by its path. A `Sequential` has no `layers` in torch."""
+    """Return how an NNX tensor is stored. `layers` has each module of the model by its path."""
     owner, parent = layers.get(path[:-1]), layers.get(path[:-2]) if len(path) > 1 else None
-    path = tuple(
+    path = tuple(  # A `Sequential` has no `layers` in torch.
         key
         for depth, key in enumerate(path)
         if not (key == "layers" and isinstance(layers.get(path[:depth]), nnx.Sequential))
@@ -46,15 +46,13 @@ def nnx_form(path: Path, shape: Shape, layers: Mapping[Path, Any]) -> StoredForm
     if isinstance(owner, nnx.ConvTranspose) and owner.transpose_kernel:
         return _form(path, shape, "conv")  # Its kernel is that of the convolution that it undoes.
     kind = next((name for layer, name in _KINDS.items() if isinstance(owner, layer)), None)
-    return (
-        _form(path, shape, kind or "other")
-        if kind or isinstance(owner, _NORMS)
-        else StoredForm(".".join(path))
-    )
+    if kind or isinstance(owner, _NORMS):
+        return _form(path, shape, kind or "other")
+    return StoredForm(".".join(path))
 
 
 def linen_form(path: Path, shape: Shape, shapes: Mapping[Path, Shape]) -> StoredForm:
-    """Variables do not say what made them, so this goes by Linen's names. `path` has no collection."""
+    """Return how a Linen variable is stored, judging by its names. `path` has no collection."""
     kernels = [shapes.get((*path[:-2], name, "kernel"), ()) for name in (*_PROJECTIONS, "out")]
     if len(path) > 1 and len(kernels[0]) == 3 and kernels[0] == kernels[1] == kernels[2] and kernels[3]:
         return _attention_form(path, shape)
@@ -84,7 +82,7 @@ def _is_like_torchs(attention: Any) -> bool:
 
 
 def _attention_form(path: Path, shape: Shape) -> StoredForm:
-    """torch joins the three projections, and has no axis for the heads."""
+    """Return the form in torch's attention, which joins the projections and has no axis for the heads."""
     *parents, layer, leaf = path
     prefix = "".join(f"{parent}." for parent in parents)
     if layer in _PROJECTIONS:

@@ -39,10 +39,7 @@ def split_model(model: Any) -> "ModelState":
         raise TypeError("A Linen module holds no weights. Give the variables that its `init` returns.")
     if isinstance(model, nnx.Module):
         return NnxState(model)
-    if any(
-        isinstance(node, nnx.Module)
-        for node in jax.tree.leaves(model, lambda node: isinstance(node, nnx.Module))
-    ):
+    if any(map(_is_module, jax.tree.leaves(model, _is_module))):
         raise TypeError(
             f"The model is a {type(model).__name__} of NNX modules. Hold them in `nnx.Dict` or `nnx.List`."
         )
@@ -50,14 +47,11 @@ def split_model(model: Any) -> "ModelState":
 
 
 class ModelState:
-    """Of a pytree. In Linen's variables, only the collection `params` trains."""
+    """The structure of a pytree model, apart from its arrays. Of Linen's variables, only `params` trains."""
 
     def __init__(self, model: Any) -> None:
-        self._is_linen = (
-            isinstance(model, Mapping)
-            and "params" in model
-            and all(isinstance(v, Mapping) for v in model.values())
-        )
+        has_params = isinstance(model, Mapping) and "params" in model
+        self._is_linen = has_params and all(isinstance(collection, Mapping) for collection in model.values())
         self._treedef: Any = jax.tree.structure(self._tree(model))
         leaves = list(self._leaves(model))
         tensors = [leaf for leaf in leaves if leaf.role in ("weight", "buffer")]
@@ -67,22 +61,19 @@ class ModelState:
         self.trained = [leaf.name for leaf in leaves if leaf.role == "weight"]
         forms = resolve_name_clashes(self._forms(model, tensors, specs), set(self.trained))
         self.layout = TensorLayout(specs, forms).with_cells()
-        idle = {
-            leaf.path[0]
-            for leaf in tensors
-            if self._is_linen and leaf.role == "buffer" and _may_train(leaf.value)
-        }
-        if idle := idle - _LINEN_STATE:
+        idle = {leaf.path[0] for leaf in tensors if leaf.role == "buffer" and _may_train(leaf.value)}
+        if self._is_linen and (collections := sorted(idle - _LINEN_STATE)):
             log.warning(
-                "The model is taken for Linen's variables, so %s does not train.", quoted(sorted(idle))
+                "The model is taken for Linen's variables, so %s does not train.", quoted(collections)
             )
         # Without the arrays, which would be kept alive.
         self._slots = [leaf._replace(value=None) if leaf.name in specs else leaf for leaf in leaves]
-        self._order = jax.tree.leaves(names := self._names_for_optimizer())
+        names = self._names_for_optimizer()
+        self._order = jax.tree.leaves(names)
         self._trained_treedef: Any = jax.tree.structure(names)
 
     def tensors(self, model: Any) -> Tensors:
-        """The model's weights and buffers as they are now."""
+        """Return the model's weights and buffers as they are now."""
         return {
             leaf.name: _as_array(leaf.value)
             for leaf in self._leaves(model)
@@ -90,26 +81,26 @@ class ModelState:
         }
 
     def leaves(self, model: Any) -> dict[str, Any]:
-        """As `tensors`, but the very objects that the model holds."""
+        """Return what `tensors` does, but as the very objects that the model holds."""
         return {leaf.name: leaf.value for leaf in self._leaves(model) if leaf.role in ("weight", "buffer")}
 
     def merge(self, tensors: Tensors, mode: Mode | None = None, key: jax.Array | None = None) -> Any:
-        """A new model. The random streams of NNX start from `key`."""
+        """Return a new model with these tensors. The random streams of NNX start from `key`."""
         return self._treedef.unflatten([tensors.get(slot.name, slot.value) for slot in self._slots])
 
     def update(self, model: Any, tensors: Tensors) -> Any:
-        """In place, as far as the model's containers allow. Returns it."""
+        """Put the tensors into the model, in place as far as its containers allow, and return it."""
         return _assigned(model, self.merge(self.tensors(model) | tensors))
 
     def layers(self, model: Any) -> dict[str, Any]:
         return {}
 
     def structure(self, model: Any) -> Any:
-        """All of a model but its arrays, to compare."""
+        """Return all of a model but its arrays, for comparing."""
         return jax.tree.structure(model)
 
     def as_tree(self, weights: Tensors) -> Any:
-        """In the model's own structure, which an optimizer's masks and labels refer to."""
+        """Return the weights in the model's own structure, which an optimizer's masks and labels refer to."""
         return self._trained_treedef.unflatten([weights[name] for name in self._order])
 
     def from_tree(self, tree: Any) -> Tensors:
@@ -139,11 +130,8 @@ class ModelState:
             if not (_is_tensor(value) or is_number):
                 yield _Leaf(path, value, "static")
             else:
-                trains = (
-                    _may_train(value)
-                    and not (is_quantised or is_state)
-                    and (path[0] == "params" or not self._is_linen)
-                )
+                is_frozen = is_quantised or is_state or (self._is_linen and path[0] != "params")
+                trains = _may_train(value) and not is_frozen
                 yield _Leaf(path, value, "weight" if trains else "buffer")
 
     def _forms(
@@ -161,7 +149,7 @@ class ModelState:
 
 
 class NnxState(ModelState):
-    """An `nnx.Param` trains unless it has `trainable=False`."""
+    """The structure of an NNX module, in which an `nnx.Param` trains unless it has `trainable=False`."""
 
     def __init__(self, model: nnx.Module) -> None:
         self._graph, self._frozen = nnx.graphdef(model), _frozen_norms(model)
@@ -175,11 +163,12 @@ class NnxState(ModelState):
                 slot.name: _restarted(slot.value, key, at) for at, slot in enumerate(streams)
             }
         model = nnx.merge(self._graph, super().merge(tensors), copy=True)
-        if mode:
-            model.train() if mode == "train" else model.eval()
+        if mode is None:
+            return model
+        model.train() if mode == "train" else model.eval()
         if mode == "train without dropout":
             model.set_attributes(use_running_average=False, raise_if_not_found=False)
-        for name in self._frozen if mode else ():
+        for name in self._frozen:
             self.layers(model)[name].use_running_average = True
         return model
 
@@ -228,13 +217,16 @@ class NnxState(ModelState):
         return forms
 
 
+def _is_module(node: Any) -> bool:
+    return isinstance(node, nnx.Module)
+
+
 def _is_parameter(variable: Any) -> bool:
     return isinstance(variable, nnx.Param) and variable.get_metadata().get("trainable", True)
 
 
 def _frozen_norms(model: nnx.Module) -> list[str]:
-    """Batch norms that use their running averages, unless that is only because all of the model is in eval
-    mode."""
+    """Return the batch norms that use running averages for another reason than the model's eval mode."""
     layers = {".".join(path): layer for path, layer in _modules(model).items()}
     trains = any(
         getattr(layer, flag, None) is False
@@ -254,16 +246,13 @@ def _frozen_norms(model: nnx.Module) -> list[str]:
 
 
 def _modules(model: nnx.Module) -> dict[Path, Any]:
-    return {
-        tuple(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)
-    }
+    return {tuple(map(str, path)): node for path, node in nnx.iter_graph(model) if _is_module(node)}
 
 
 def _flatten(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any, bool]]:
-    """Each leaf with its keys, and whether it is part of a quantised array, as Qwix and AQT have them."""
-    for keys, node in tree_flatten_with_path(tree, lambda node: node is not tree and hasattr(node, "qvalue"))[
-        0
-    ]:
+    """Yield each leaf with its keys, and whether it is part of a quantised array of Qwix or AQT."""
+    nodes, _ = tree_flatten_with_path(tree, lambda node: node is not tree and hasattr(node, "qvalue"))
+    for keys, node in nodes:
         for inner, leaf in tree_flatten_with_path(node)[0]:
             yield (*keys, *inner), leaf, hasattr(node, "qvalue")
 

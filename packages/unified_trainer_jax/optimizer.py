@@ -17,28 +17,28 @@ from unified_trainer_jax.tensors import Tensors, copied, wide, zeros_like
 Groups = dict[str, Tensors]
 
 
-class Occasion(NamedTuple):
-    """What an update may depend on besides the gradients."""
+class UpdateContext(NamedTuple):
+    """The values on which an update may depend besides the gradients."""
 
-    rate: jax.Array
+    learning_rate: jax.Array
     updates: jax.Array
-    """So far."""
+    """The updates so far."""
     loss: jax.Array
     loss_at: Callable[[Tensors], jax.Array] | None
-    """Of the same batch with other weights, if the step has only one."""
+    """Gives the loss of the same batch with other weights, if the step has only one batch."""
 
 
 class Optimizer(Protocol):
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups: ...
 
     def update(
-        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+        self, gradients: Tensors, weights: Tensors, old: Groups, context: UpdateContext
     ) -> tuple[Tensors, Groups]:
-        """New weights and state."""
+        """Return the new weights and the new state."""
 
 
 class RecipeOptimizer(Optimizer):
-    """With torch's definitions, one chain for each parameter group."""
+    """A config's optimizer, with torch's definitions and one chain for each parameter group."""
 
     def __init__(self, recipe: Recipe, layout: TensorLayout) -> None:
         self._recipe, self._layout = recipe, layout
@@ -46,60 +46,63 @@ class RecipeOptimizer(Optimizer):
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
         recipe = self._recipe
         slots = {slot: {name: weights[name] for name in recipe.names_in(slot)} for slot in recipe.slots}
-        return zeros_like(slots, mesh and jax.tree.map(lambda one: one.sharding, slots)) if slots else {}
+        return zeros_like(slots, mesh and jax.tree.map(lambda slot: slot.sharding, slots)) if slots else {}
 
     def update(
-        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+        self, gradients: Tensors, weights: Tensors, old: Groups, context: UpdateContext
     ) -> tuple[Tensors, Groups]:
         new_weights: Tensors = {}
         new: Groups = {slot: {} for slot in self._recipe.slots}
         for group in self._recipe.groups:
-            chain, own = self._chain(group, now.rate), _of(group, weights)
-            slots = {slot: _of(group, old[slot]) for slot in self._recipe.slots_of(group.optimizer)}
-            state = tuple(_filled(part, slots, now.updates) for part in jax.eval_shape(chain.init, own))
-            updates, state = chain.update(_of(group, gradients), state, own)
-            new_weights |= optax.apply_updates(own, updates)
+            chain, params = self._chain(group, context.learning_rate), _in_group(group, weights)
+            slots = {slot: _in_group(group, old[slot]) for slot in self._recipe.slots_of(group.optimizer)}
+            state = tuple(
+                _with_slots(part, slots, context.updates) for part in jax.eval_shape(chain.init, params)
+            )
+            updates, state = chain.update(_in_group(group, gradients), state, params)
+            new_weights |= optax.apply_updates(params, updates)
             for slot in slots:
                 new[slot] |= next(
                     getattr(part, _FIELDS[slot]) for part in state if hasattr(part, _FIELDS[slot])
                 )
         return new_weights, new
 
-    def _chain(self, group: ParameterGroup, rate: jax.Array) -> optax.GradientTransformation:
+    def _chain(self, group: ParameterGroup, learning_rate: jax.Array) -> optax.GradientTransformation:
         settings = self._recipe.optimizer
         decay = optax.add_decayed_weights(group.weight_decay) if group.weight_decay else optax.identity()
         if group.optimizer == "adamw":
-            parts = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
+            steps = [optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps), decay]
         elif group.optimizer == "muon":
-            parts = [optax.GradientTransformation(optax.trace(0).init, self._orthogonalise), decay]
+            steps = [optax.GradientTransformation(optax.trace(0).init, self._orthogonalise), decay]
         else:
-            parts = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
-        return optax.chain(*parts, optax.scale_by_learning_rate(rate * group.rate_factor))
+            steps = [decay, optax.trace(settings.momentum) if settings.momentum else optax.identity()]
+        return optax.chain(*steps, optax.scale_by_learning_rate(learning_rate * group.rate_factor))
 
     def _orthogonalise(
         self, gradients: Any, state: Any, weights: Any = None
     ) -> tuple[Tensors, optax.TraceState]:
-        found = list(
-            self._recipe.muon(jnp).directions(self._layout.subset(gradients), gradients.get, state.trace)
-        )
-        return {name: one for name, one, _ in found}, optax.TraceState({name: one for name, _, one in found})
+        directions, momenta = {}, {}
+        muon, layout = self._recipe.muon(jnp), self._layout.subset(gradients)
+        for name, direction, momentum in muon.directions(layout, gradients.get, state.trace):
+            directions[name], momenta[name] = direction, momentum
+        return directions, optax.TraceState(momenta)
 
 
 _FIELDS = {FIRST_MOMENT: "mu", SECOND_MOMENT: "nu", MOMENTUM: "trace"}
 
 
-def _of(group: ParameterGroup, tensors: Tensors) -> Tensors:
+def _in_group(group: ParameterGroup, tensors: Tensors) -> Tensors:
     return {name: tensors[name] for name in group.names}
 
 
-def _filled(part: Any, slots: Groups, updates: jax.Array) -> Any:
+def _with_slots(part: Any, slots: Groups, updates: jax.Array) -> Any:
     if isinstance(part, optax.ScaleByAdamState):
         return optax.ScaleByAdamState(updates, slots[FIRST_MOMENT], slots[SECOND_MOMENT])
     return optax.TraceState(slots[MOMENTUM]) if isinstance(part, optax.TraceState) else part
 
 
 class UserOptimizer(Optimizer):
-    """Any transformation. It sees the weights in the model's structure, and in fp32 if they have less."""
+    """A user's Optax optimizer. It sees the weights in the model's structure, and in at least fp32."""
 
     _treedef: Any
 
@@ -109,7 +112,7 @@ class UserOptimizer(Optimizer):
 
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
         def init(weights: Tensors) -> Any:
-            return jax.tree.map(jnp.asarray, self._transformation.init(self._widened(weights)))
+            return jax.tree.map(jnp.asarray, self._transformation.init(self._upcast(weights)))
 
         # Only outside `jit` do zeros take over the weights' shardings.
         state, self._treedef = jax.tree.flatten_with_path(init(weights) if mesh else jax.jit(init)(weights))
@@ -117,11 +120,14 @@ class UserOptimizer(Optimizer):
         return {OPTIMIZER: copied(dict(zip(self._names, (value for _, value in state), strict=True)), mesh)}
 
     def update(
-        self, gradients: Tensors, weights: Tensors, old: Groups, now: Occasion
+        self, gradients: Tensors, weights: Tensors, old: Groups, context: UpdateContext
     ) -> tuple[Tensors, Groups]:
-        parts, before, loss_at = self._parts, self._widened(weights), now.loss_at
+        parts, before, loss_at = self._parts, self._upcast(weights), context.loss_at
         tree = parts.as_tree(gradients)
-        extras = {"value": now.loss, "grad": tree}  # For line searches and plateaus; the others ignore them.
+        extras = {
+            "value": context.loss,
+            "grad": tree,
+        }  # For line searches and plateaus; the others ignore them.
         if loss_at:
             extras["value_fn"] = lambda weights: loss_at(parts.from_tree(weights))
         state = self._treedef.unflatten([old[OPTIMIZER][name] for name in self._names])
@@ -129,5 +135,5 @@ class UserOptimizer(Optimizer):
         flat = dict(zip(self._names, self._treedef.flatten_up_to(state), strict=True))
         return parts.from_tree(optax.apply_updates(before, updates)), {OPTIMIZER: flat}
 
-    def _widened(self, weights: Tensors) -> Any:
+    def _upcast(self, weights: Tensors) -> Any:
         return self._parts.as_tree({name: value.astype(wide(value.dtype)) for name, value in weights.items()})

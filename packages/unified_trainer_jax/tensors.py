@@ -30,48 +30,52 @@ def spec_of(value: Any) -> TensorSpec:
 
 
 def wide(dtype: Any) -> Any:
-    """At least fp32."""
+    """Return the dtype, or fp32 if that has more bits."""
     return jnp.promote_types(dtype, jnp.float32) if jnp.dtype(dtype).itemsize > 1 else jnp.dtype("float32")
 
 
 def to_host(value: Any) -> Array:
-    """A copy. Of an array that spans processes, all of them must ask for it."""
+    """Return a copy on the host. If the array spans processes, all of them must ask for it."""
     if isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated):
         value = multihost_utils.process_allgather(as_numbers(value), tiled=True)
     return np.array(as_numbers(value) if isinstance(value, jax.Array) else value)
 
 
 def placed_like(value: Array, old: Any) -> Any:
-    """With the type and on the devices of `old`."""
+    """Return the value with the dtype and on the devices of `old`."""
     value, dtype = np.asarray(value), np.dtype(np.uint32 if is_key(old) else old.dtype)
 
-    def part(index: Any) -> Array:
-        """On a CPU the device array may share memory with its source, which a later step would overwrite."""
+    def shard(index: Any) -> Array:
+        """Copy a shard. On a CPU the device array may share memory with it, which a step would overwrite."""
         return np.array(value[index], dtype, order="C")
 
     if getattr(old, "committed", False):
-        new = jax.make_array_from_callback(value.shape, as_numbers(old).sharding, part, dtype)
+        new = jax.make_array_from_callback(value.shape, as_numbers(old).sharding, shard, dtype)
     else:
-        new = jax.device_put(part(...))
+        new = jax.device_put(shard(...))
     return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
 
 
 def zeros_like(tree: Any, shardings: Any = None) -> Any:
-    """Each device allocates only its own part."""
+    """Return zeros of these shapes, of which each device allocates only its own shard."""
     options = {"out_shardings": shardings} if shardings else {}
-    return jax.jit(lambda: jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), tree), **options)()
+    return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree), **options)()
 
 
 def mesh_of(tensors: Mapping[str, Any]) -> Mesh | None:
     shardings = (getattr(tensor, "sharding", None) for tensor in tensors.values())
-    meshes = {one.mesh for one in shardings if isinstance(one, NamedSharding) and isinstance(one.mesh, Mesh)}
+    meshes = {
+        sharding.mesh
+        for sharding in shardings
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    }
     if len(meshes) > 1:
         raise InputError(f"The model's arrays lie on {len(meshes)} meshes: {meshes}. Put them on one.")
     return meshes.pop() if meshes else None
 
 
 def on_mesh(tree: Any, mesh: Mesh | None) -> Any:
-    """Replicates what has no place on the mesh yet."""
+    """Replicate the arrays that do not lie on the mesh yet."""
 
     def place(value: Any) -> Any:
         if mesh is None or isinstance(getattr(value, "sharding", None), NamedSharding):
@@ -89,7 +93,7 @@ def _copied(tree: Any) -> Any:
 
 
 def copied(tree: Any, mesh: Mesh | None = None) -> Any:
-    """Buffers of their own, which a step may donate."""
+    """Return copies with buffers of their own, which a step may donate."""
     tree = on_mesh(tree, mesh)
     if mesh is None:
         return _copied(tree)

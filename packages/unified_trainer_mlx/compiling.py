@@ -23,7 +23,7 @@ def compiled(
     outputs: Any = (),
     shapeless: bool = False,
 ) -> Callable[..., Any]:
-    """It captures `state` and the random state, without which dropout would keep its first masks.
+    """Compile a function that captures `state` and the random state, which dropout needs for new masks.
 
     An error while MLX traces would leave placeholders in all that is captured, so the weights would be lost.
     Here the trace ends as if nothing had happened, and the error is raised after it.
@@ -58,14 +58,14 @@ def compiled(
 
 
 def snapshot(tree: Any) -> Any:
-    """Plain containers of the same arrays."""
+    """Return plain containers of the same arrays."""
     if isinstance(tree, dict):
         return {key: snapshot(item) for key, item in tree.items()}
     return [snapshot(item) for item in tree] if isinstance(tree, list) else tree
 
 
 def put_back(tree: Any, before: Any, choose: Callable[[mx.array, mx.array], mx.array] | None = None) -> None:
-    """In place. With `choose`, an array that has changed becomes `choose(old, new)`."""
+    """Restore a snapshot in place. With `choose`, an array that has changed becomes `choose(old, new)`."""
     for key, old in before.items() if isinstance(before, dict) else enumerate(before):
         if isinstance(old, dict | list):
             put_back(tree[key], old, choose)

@@ -23,31 +23,25 @@ class MlxCustomEngine(MlxEngine):
         model = custom_model.build_model(nn.Module)
         mx.eval(model.state)
         refuse_shared_arrays(model)
-        if (
-            custom_model.assignment.devices > 1
-        ):  # The model's function may draw from a generator that has no seed.
+        if custom_model.assignment.devices > 1:  # The model may have drawn from a generator without a seed.
             assign(model, from_first(flat(model.parameters())))
         trained = flat(model.trainable_parameters())
         layout = custom_model.layout(layout_of(model, trained))
-        once = [name for name in trained if name in layout.native]
-        super().__init__(
-            model,
-            custom_model.loss,
-            custom_model.recipe(layout, once),
-            layout,
-            custom_model.doubled_rows(layout, once),
-        )
+        names = [name for name in trained if name in layout.native]  # A layer that is used twice counts once.
+        recipe, doubled_rows = custom_model.recipe(layout, names), custom_model.doubled_rows(layout, names)
+        super().__init__(model, custom_model.loss, recipe, layout, doubled_rows)
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        """Each process scores all rows, since a user's `reduce` may need every batch."""
-        return self._evaluate_here(batch)
+        """Score all rows in each process, since a user's `reduce` may need every batch."""
+        return self._evaluate_locally(batch)
 
     def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array]]:
         def mean(weights: Tensors) -> mx.array:
             with self._module(weights | self._buffers) as model:
                 return self._loss(model, self._on_device(batch)).mean
 
-        state, (high, low) = snapshot(self._model.state), np.array(cast(Any, mx.random.state)[0]).tolist()
+        state = snapshot(self._model.state)
+        high, low = np.array(cast(Any, mx.random.state)[0]).tolist()
         mx.random.seed(seed)
         try:
             loss, gradients = mx.value_and_grad(mean)(self._tensors[WEIGHTS])
@@ -58,5 +52,5 @@ class MlxCustomEngine(MlxEngine):
         return float(loss), lambda name: to_host(gradients[name])
 
     def _counted(self, parts: Any, fraction: mx.array) -> Any:
-        """A user's mean over nothing is often NaN."""
+        """Leave out a batch of weight zero, since a user's mean over nothing is often NaN."""
         return tree_map(lambda part: mx.where(fraction == 0, 0, part), parts)

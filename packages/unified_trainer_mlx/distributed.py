@@ -22,8 +22,8 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
 
 
 def mean_over_ranks(tree: Any) -> Any:
-    """At once, so that all ranks keep one order. MLX gets a list, as it takes a name's dots for nesting."""
-    leaves: list[mx.array] = []
+    """Average a tree over the ranks, at once so that all keep one order."""
+    leaves: list[mx.array] = []  # In a dict, MLX would take the dots of a name for nesting.
     tree_map(leaves.append, tree)
     mx.eval(means := nn.average_gradients(leaves))
     remaining = iter(means)
@@ -31,14 +31,13 @@ def mean_over_ranks(tree: Any) -> Any:
 
 
 def from_first(tensors: Tensors) -> Tensors:
-    """Rank 0's. MLX has no broadcast, so the others add zeros."""
+    """Return rank 0's tensors. MLX has no broadcast, so the others add zeros."""
     is_main = mx.distributed.init().rank() == 0
     found = {}
     for name, tensor in tensors.items():
         summand = tensor.astype(mx.uint8) if tensor.dtype == mx.bool_ else tensor
-        found[name] = mx.distributed.all_sum(summand if is_main else mx.zeros_like(summand)).astype(
-            tensor.dtype
-        )
+        total = mx.distributed.all_sum(summand if is_main else mx.zeros_like(summand))
+        found[name] = total.astype(tensor.dtype)
         mx.eval(found[name])
     return found
 

@@ -37,9 +37,9 @@ LossFunction = Callable[[Any, Any], LossOutput]
 
 
 class MlxEngine(Engine):
-    """The engine holds the tensors, and lends them to the module for each call.
+    """Holds the tensors, and puts them into the module for the time of each call.
 
-    `doubled_rows` are the leading rows of biases that train as two of torch's; see `Port.doubled_rows`.
+    `doubled_rows` are the leading rows of biases that train as two of torch's; see `CustomModel`.
     """
 
     _counters: Counters
@@ -55,7 +55,7 @@ class MlxEngine(Engine):
         self._model = model
         self._loss = loss
         self._frozen = frozen_layers(model)
-        self._recipe, self._is_spread = recipe, recipe.assignment.devices > 1
+        self._recipe, self._is_distributed = recipe, recipe.assignment.devices > 1
         self._layouts = recipe.layouts(layout or layout_of(model))
         self._layouts |= {slot: self._layouts[slot].for_gradients() for slot in recipe.slots}
         self._doubled_rows = doubled_rows
@@ -77,7 +77,8 @@ class MlxEngine(Engine):
     def step(self, step: Step) -> StepResult:
         batches = [self._on_device(batch) for batch in step.batch.micro_batches]
         self._cache.see(batches[0])
-        expected, sums, scale = mx.array(step.batch.weight, mx.float32), None, self._counters.loss_scale
+        expected, scale = mx.array(step.batch.weight, mx.float32), self._counters.loss_scale
+        sums = None
         changed: Tensors = {}
         for batch, seed in zip(batches, step.dropout_seeds, strict=True):
             if sums is not None:
@@ -86,11 +87,11 @@ class MlxEngine(Engine):
             sums, changed = self._differentiate(
                 self._tensors[WEIGHTS], self._buffers | changed, batch, scale, expected, sums
             )
-        if self._is_spread:  # The update divides by the share, so means serve as sums.
+        if self._is_distributed:  # The update divides by the fraction, so means serve as sums.
             start_computing(sums, changed)
             sums, changed = mean_over_ranks(sums), from_first(changed)
-        rate = mx.array(step.learning_rate, mx.float32)
-        self._tensors, counters, result = self._update(self._tensors, tuple(self._counters), sums, rate)
+        lr = mx.array(step.learning_rate, mx.float32)
+        self._tensors, counters, result = self._update(self._tensors, tuple(self._counters), sums, lr)
         self._counters, result = Counters(*counters), StepResult(*result)
         self._buffers |= {
             name: mx.where(result.applied, new, self._buffers[name]) for name, new in changed.items()
@@ -100,13 +101,13 @@ class MlxEngine(Engine):
         return result
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        outcome = self._evaluate_here(batch)
-        if not self._is_spread:
-            return outcome
-        mx.eval(sums := mx.distributed.all_sum(mx.stack([outcome.mean * outcome.weight, outcome.weight])))
+        output = self._evaluate_locally(batch)
+        if not self._is_distributed:
+            return output
+        mx.eval(sums := mx.distributed.all_sum(mx.stack([output.mean * output.weight, output.weight])))
         return LossOutput(sums[0] / mx.maximum(sums[1], 1), sums[1])
 
-    def _evaluate_here(self, batch: Batch) -> LossOutput:
+    def _evaluate_locally(self, batch: Batch) -> LossOutput:
         mx.random.seed(0)
         results = self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch))
         start_computing(results)
@@ -119,7 +120,9 @@ class MlxEngine(Engine):
 
         gradients, layout = mx.grad(mean)(self._tensors[WEIGHTS]), self._layouts[WEIGHTS].for_gradients()
         mx.eval(gradients)
-        return {name: layout.gather(name, lambda own: to_host(gradients[own])) for name in layout.stored}
+        return {
+            name: layout.gather(name, lambda native: to_host(gradients[native])) for name in layout.stored
+        }
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (
@@ -150,11 +153,12 @@ class MlxEngine(Engine):
 
     @contextmanager
     def _module(self, tensors: Tensors, *, training: bool = False, dropout: bool = True) -> Iterator[Any]:
-        """The module with these tensors. Afterwards it holds none, so they are not kept alive twice."""
+        """Yield the module with these tensors. Afterwards it holds none, so they are not kept alive twice."""
         self._model.train(training and dropout)
-        for layer in self._model.modules() if training and not dropout else ():
-            if isinstance(layer, nn.BatchNorm):
-                layer.train()
+        if training and not dropout:
+            for layer in self._model.modules():
+                if isinstance(layer, nn.BatchNorm):
+                    layer.train()
         for layer in self._frozen:
             layer.eval()
         assign(self._model, tensors)
@@ -171,7 +175,10 @@ class MlxEngine(Engine):
     def _pure_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Any, scale: mx.array, expected: mx.array, sums: Any
     ) -> Any:
-        """The sums of gradients, loss, share and metrics with a micro-batch, and the changed buffers."""
+        """Add a micro-batch to the sums of gradients, loss, fraction and metrics.
+
+        Return changed buffers too.
+        """
 
         def objective(weights: Tensors) -> tuple[Any, ...]:
             with self._module(weights | buffers, training=True, dropout=self._recipe.dropout) as model:
@@ -188,27 +195,25 @@ class MlxEngine(Engine):
         return (more if sums is None else tree_map(mx.add, sums, more)), changed
 
     def _counted(self, parts: Any, fraction: mx.array) -> Any:
-        """What a batch adds. One without weight does no harm if its mean is 0."""
+        """Return what a batch adds to the sums. A batch without weight does no harm if its mean is 0."""
         return parts
 
-    def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, rate: mx.array) -> Any:
-        (gradients, loss, fraction, metrics), counters, recipe = sums, Counters(*counters), self._recipe
-        twice = [gradients[name][:rows] for name, rows in self._doubled_rows.items()]
-        norm = mx.sqrt(
-            mx.stack([gradient.square().sum() for gradient in (*gradients.values(), *twice)]).sum()
-        )
+    def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, lr: mx.array) -> Any:
+        gradients, loss, fraction, metrics = sums
+        counters, recipe = Counters(*counters), self._recipe
+        doubled = [gradients[name][:rows] for name, rows in self._doubled_rows.items()]
+        squares = [gradient.square().sum() for gradient in (*gradients.values(), *doubled)]
+        norm = mx.sqrt(mx.stack(squares).sum())
         decision = recipe.rule.clip_and_check(mx, counters, loss=loss, fraction=fraction, norm=norm)
         gradients = {name: gradient / decision.divisor for name, gradient in gradients.items()}
         slots = {slot: old[slot] for slot in recipe.slots}
         weights, new = optimizer.update(
-            recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, rate, counters.updates
+            recipe, self._layouts[WEIGHTS], old[WEIGHTS], slots, gradients, lr, counters.updates
         )
         new[WEIGHTS] = weights = double_bias_updates(mx, self._doubled_rows, old[WEIGHTS], weights)
         if recipe.ema_decay:
-            pull = 1 - recipe.ema_decay
-            new[EMA] = {
-                name: average + pull * (weights[name] - average) for name, average in old[EMA].items()
-            }
+            ema_rate = 1 - recipe.ema_decay
+            new[EMA] = {name: mean + ema_rate * (weights[name] - mean) for name, mean in old[EMA].items()}
         kept = tree_map(lambda before, after: mx.where(decision.apply, after, before), old, new)
         metrics = {name: total / fraction for name, total in metrics.items()}
         return kept, tuple(decision.counters), (decision.loss, decision.grad_norm, decision.apply, metrics)

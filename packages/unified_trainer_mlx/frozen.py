@@ -1,4 +1,4 @@
-"""Products with a matrix that is frozen in a narrow type."""
+"""Products with a matrix that is frozen in low precision."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import mlx.core as mx
 
 
 def upcast(matrix: mx.array, after: mx.array) -> mx.array:
-    """In the type of `after`, and not before that exists. MLX would keep one copy for both passes."""
+    """Cast a matrix to the dtype of `after`, once that exists. MLX would keep one copy for both passes."""
     if matrix.dtype == after.dtype:
         return matrix
     waiting: Any = mx.depends(matrix, after)
@@ -14,7 +14,7 @@ def upcast(matrix: mx.array, after: mx.array) -> mx.array:
 
 
 def frozen_product(x: mx.array, matrix: mx.array) -> mx.array:
-    """`x @ matrix.T`. The matrix is widened for each pass, so no wide copy of the base outlives a layer."""
+    """Return `x @ matrix.T`, casting the matrix in each pass so that no fp32 copy outlives the layer."""
     if matrix.dtype == x.dtype:
         return x @ matrix.T
     product: Any = mx.custom_function(lambda x: x @ upcast(matrix, x).T)

@@ -26,7 +26,7 @@ def load_with(library: Path, provider: str) -> None:
 
 
 def _stub(identity: bytes, first: bytes, second: bytes) -> bytes:
-    """In order: the header, three segment headers, six dynamic entries, the null symbol and the names."""
+    """Return an ELF file: the header, three segment headers, six dynamic entries, a null symbol, names."""
     names = b"\0".join([b"", first, second, b""])
     dynamic = 64 + 3 * 56
     symbols = dynamic + 6 * 16

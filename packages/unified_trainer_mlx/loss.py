@@ -17,36 +17,35 @@ def chunked_loss(
     """
     states = mx.stop_gradient(x)
     head, total = upcast(mx.stop_gradient(matrix), states), mx.array(0.0)
-    of_states: list[mx.array] = []
-    of_head: Any = None
+    grad_states: list[mx.array] = []
+    grad_head: Any = None
     for start in range(0, len(targets), size):
         # Left lazy, all chunks could be in memory at once.
-        own: Any = mx.depends(
-            states[start : start + size], [total, *of_states[-1:], *[of_head] * (of_head is not None)]
-        )
+        earlier = [total, *grad_states[-1:]] if grad_head is None else [total, grad_states[-1], grad_head]
+        chunk: Any = mx.depends(states[start : start + size], earlier)
         labels = targets[start : start + size, None]
-        counts, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
-        logits = (own @ head.T).astype(mx.float32)
+        has_target, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
+        logits = (chunk @ head.T).astype(mx.float32)
         # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
-        chances, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
-        norms = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(chances, best, 1))
-        total += mx.where(counts, norms - mx.take_along_axis(logits, labels, 1), 0).sum()
+        probs, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
+        log_sum = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(probs, best, 1))
+        total += mx.where(has_target, log_sum - mx.take_along_axis(logits, labels, 1), 0).sum()
         if training:
-            missed = mx.take_along_axis(chances, labels, 1) - 1
-            errors = mx.put_along_axis(chances, labels, missed, 1).astype(x.dtype)
-            of_states.append((errors @ head) * counts)
+            missed = mx.take_along_axis(probs, labels, 1) - 1
+            grad_logits = mx.put_along_axis(probs, labels, missed, 1).astype(x.dtype)
+            grad_states.append((grad_logits @ head) * has_target)
             if head_trains:
-                more = (errors.T @ (own * counts)).astype(mx.float32)
-                of_head = more if of_head is None else of_head + more
+                more = (grad_logits.T @ (chunk * has_target)).astype(mx.float32)
+                grad_head = more if grad_head is None else grad_head + more
     if training:
-        total += _with_gradient(x, mx.concatenate(of_states))
-        total += 0 if of_head is None else _with_gradient(matrix, of_head)
+        total += _with_gradient(x, mx.concatenate(grad_states))
+        total += 0 if grad_head is None else _with_gradient(matrix, grad_head)
     count = mx.not_equal(targets, NO_TARGET).sum()
     return LossOutput(total / mx.maximum(count, 1), count)
 
 
 def _with_gradient(x: mx.array, gradient: mx.array) -> mx.array:
-    """A zero, whose gradient with respect to `x` is the given one."""
+    """Return a zero whose gradient with respect to `x` is the given one."""
     zero: Any = mx.custom_function(lambda _x: mx.array(0.0))
     zero.vjp(lambda _x, grad, _zero: (gradient * grad).astype(x.dtype))
     return zero(x)

@@ -24,24 +24,26 @@ def update(
     weights: Tensors,
     slots: dict[str, Tensors],
     gradients: Tensors,
-    rate: mx.array,
+    lr: mx.array,
     updates: mx.array,
 ) -> tuple[Tensors, dict[str, Tensors]]:
-    """New weights and slots. The optimizers are made anew from the arguments, so nothing is captured."""
+    """Return new weights and slots. The optimizers are made anew each time, so nothing is captured."""
     new_weights: Tensors = {}
     new_slots: dict[str, Tensors] = {slot: {} for slot in slots}
     for group in recipe.groups:
         if group.optimizer == "muon":
-            own, step = layout.subset(group.names), rate * group.rate_factor
-            for name, direction, momentum in recipe.muon(mx).directions(own, gradients.get, slots[MOMENTUM]):
+            muon_layout, step = layout.subset(group.names), lr * group.rate_factor
+            for name, direction, momentum in recipe.muon(mx).directions(
+                muon_layout, gradients.get, slots[MOMENTUM]
+            ):
                 new_weights[name] = weights[name] * (1 - step * group.weight_decay) - step * direction
                 new_slots[MOMENTUM][name] = momentum
             continue
-        optimizer, kept = _optimizer(recipe, group), recipe.slots_of(group.optimizer)
-        optimizer.state.update(step=updates, learning_rate=rate * group.rate_factor)
+        optimizer, group_slots = _optimizer(recipe, group), recipe.slots_of(group.optimizer)
+        optimizer.state.update(step=updates, learning_rate=lr * group.rate_factor)
         for name in group.names:
-            optimizer.state[name] = {_SLOT_KEYS[slot]: slots[slot][name] for slot in kept}
+            optimizer.state[name] = {_SLOT_KEYS[slot]: slots[slot][name] for slot in group_slots}
         new_weights |= optimizer.apply_gradients({name: gradients[name] for name in group.names}, weights)
-        for slot in kept:
+        for slot in group_slots:
             new_slots[slot] |= {name: optimizer.state[name][_SLOT_KEYS[slot]] for name in group.names}
     return new_weights, new_slots

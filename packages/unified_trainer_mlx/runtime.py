@@ -26,7 +26,7 @@ class Blas(NamedTuple):
 
 @functools.cache
 def prepare_mlx() -> Blas:
-    """Returns the BLAS that MLX will use on the CPU."""
+    """Set MLX up, and return the BLAS that it will use on the CPU."""
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Or fp32 products would use fewer bits on newer GPUs.
     if sys.platform != "linux":
         return Blas("Accelerate")

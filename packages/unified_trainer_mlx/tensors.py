@@ -22,6 +22,7 @@ from unified_trainer.utils.trees import is_array, is_numpy
 Tensors = dict[str, mx.array]
 Module = TypeVar("Module", bound=nn.Module)
 
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PROJECTIONS = ("query_proj", "key_proj", "value_proj")
 
 
@@ -39,14 +40,14 @@ def spec_of(tensor: mx.array) -> TensorSpec:
 
 
 def to_numpy(tensor: mx.array) -> Array:
-    """A copy, in the same type."""
+    """Return a copy in the same dtype."""
     if tensor.dtype == mx.bfloat16:
         return np.array(tensor.astype(mx.float32)).astype(numpy_dtype("bfloat16"))
     return np.array(tensor)
 
 
 def from_numpy(array: Array, dtype: mx.Dtype | None = None) -> mx.array:
-    if array.dtype.name == "bfloat16" and (dtype or mx.bfloat16) == mx.bfloat16:  # With no wide copy
+    if array.dtype.name == "bfloat16" and (dtype or mx.bfloat16) == mx.bfloat16:  # With no fp32 copy
         mx.eval(tensor := mx.array(array.view(np.uint16)).view(mx.bfloat16))
         return tensor
     if array.dtype.kind == "V":  # bf16 and fp8
@@ -55,7 +56,7 @@ def from_numpy(array: Array, dtype: mx.Dtype | None = None) -> mx.array:
 
 
 def as_input(leaf: Any) -> Any:
-    """A leaf of a user's batch. Another framework's tensor, as from a torch `DataLoader`, converts too."""
+    """Convert a leaf of a user's batch, which may be another framework's tensor."""
     if type(leaf) is np.ndarray and leaf.dtype.kind in "fiub":
         return mx.array(leaf)
     if isinstance(leaf, mx.array) or not is_array(leaf):
@@ -109,9 +110,7 @@ def _form(path: list[str], rank: int, layers: Mapping[str, nn.Module]) -> Stored
     name, window = ".".join(kept), range(1, rank - 1)  # A convolution's weight is [out, *window, in].
     if path[-1] == "weight" and isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return StoredForm(name, (0, rank - 1, *window))
-    if path[-1] == "weight" and isinstance(
-        owner, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
-    ):
+    if path[-1] == "weight" and isinstance(owner, _TRANSPOSED_CONVOLUTIONS):
         return StoredForm(name, (rank - 1, 0, *window))
     return StoredForm(name)
 
@@ -156,14 +155,10 @@ class ModuleState(TensorState):
         trains = {units[name] for name in flat(model.trainable_parameters()) if name in units}
         trained = dict.fromkeys(name for name in units if units[name] in trains)
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
-        self._layouts = {
-            WEIGHTS: layout.subset(trained),
-            BUFFERS: layout.subset(name for name in units if name not in trained),
-            **{
-                group: TensorLayout({name: spec_of(one) for name, one in own.items()})
-                for group, own in groups.items()
-            },
-        }
+        buffers = layout.subset(name for name in units if name not in trained)
+        self._layouts = {WEIGHTS: layout.subset(trained), BUFFERS: buffers}
+        for group, arrays in groups.items():
+            self._layouts[group] = TensorLayout({name: spec_of(array) for name, array in arrays.items()})
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts

@@ -26,7 +26,7 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:
 
 
 def language_engine(recipe: Recipe) -> type[TorchLanguageEngine]:
-    """Its class. FSDP2 takes a second to import."""
+    """Return the class of the engine. FSDP2 takes a second to import."""
     if not recipe.assignment.sharded:
         return TorchLanguageEngine
     from unified_trainer_torch.sharded import ShardedEngine
@@ -43,7 +43,7 @@ def build_transformers(*arguments: Any) -> LanguageEngine:
 
 
 def transformers_engine() -> Any:
-    """Its class. The library takes seconds to import, and is an extra."""
+    """Return the class of the engine. Transformers takes seconds to import, and is an extra."""
     transformers_plugin()
     from unified_trainer_torch.transformers_model.engine import TransformersEngine
 
@@ -73,7 +73,7 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    """WKV7's are for the official head size."""
+    """Name the kernels in use. Those of WKV7 are for the official head size."""
     paths = {
         f"WKV7 in {name}": str(select_path(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")
     }

@@ -47,7 +47,7 @@ def _linear_by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for two matrices, by the same rule, where no gradient is taken."""
+    """Return `a @ b` for two matrices, by the same rule, where no gradient is taken."""
     kernels = _kernels_for(a, b, b.shape[1])
     return _product(kernels, a, b) if kernels else a @ b
 
@@ -78,8 +78,8 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (_, wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        of_x = _product(ctx.kernels, grad, weight) if wants_x else None
-        return None, of_x, _product(ctx.kernels, grad.T, x) if wants_weight else None
+        grad_x = _product(ctx.kernels, grad, weight) if wants_x else None
+        return None, grad_x, _product(ctx.kernels, grad.T, x) if wants_weight else None
 
 
 class _WithLinear(TorchFunctionMode):
@@ -106,9 +106,6 @@ def describe_cpu_matmul() -> str:
 
 
 def fast_cpu_matmul(*, built_in: bool = False) -> AbstractContextManager[object]:
-    """For a forward pass whose linear layers are all fp32 on the CPU."""
-    return (
-        nullcontext()
-        if _why_not()
-        else _WithLinear(_linear_by_kernel if built_in else _linear_as_convolution)
-    )
+    """Return the context for a forward pass whose linear layers are all fp32 on the CPU."""
+    linear = _linear_by_kernel if built_in else _linear_as_convolution
+    return nullcontext() if _why_not() else _WithLinear(linear)

@@ -33,27 +33,32 @@ class TorchCustomEngine(TorchEngine):
                 if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                     layer.sparse = False  # The update takes dense gradients anyway.
 
-    def _add_up_with_others(self, step: Step, driver: Driver) -> Sums:
-        sums = super()._add_up_with_others(step, driver)
+    def _accumulate_over_ranks(self, step: Step, driver: Driver) -> Sums:
+        sums = super()._accumulate_over_ranks(step, driver)
         take_from_first(self._buffers().values())
         return sums._replace(metrics=mean_metrics(sums.metrics, self.device))
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        """Each process scores all rows, since a user's `reduce` may need every batch."""
-        return self._evaluate_here(batch)
+        """Score all rows in each process, since a user's `reduce` may need every batch."""
+        return self._evaluate_locally(batch)
 
     def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
-        with self._borrowed(), self._seeded(seed), torch.compiler.set_stance("force_eager"), true_fp32():
+        with (
+            self._preserving_model(),
+            self._seeded(seed),
+            torch.compiler.set_stance("force_eager"),
+            true_fp32(),
+        ):
             mean = self.objective(self._on_device(batch)).mean
             try:
                 gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
             except RuntimeError:  # As with reentrant activation checkpoints
                 return float(mean.detach()), None
-        own = dict(zip(self._parameters, gradients, strict=True))
-        return float(mean.detach()), lambda name: to_host(own[name].to_dense())
+        by_name = dict(zip(self._parameters, gradients, strict=True))
+        return float(mean.detach()), lambda name: to_host(by_name[name].to_dense())
 
     @contextmanager
-    def _borrowed(self) -> Iterator[None]:
+    def _preserving_model(self) -> Iterator[None]:
         """Put the model in evaluation mode, and afterwards undo what a forward pass has changed in it."""
         layers = list(self.model.modules())
         attributes: list[tuple[Any, Any]] = [
@@ -78,6 +83,9 @@ class TorchCustomEngine(TorchEngine):
     def _on_device(self, batch: Batch) -> Any:
         return map_leaves(lambda leaf: as_input(leaf, self.device), batch)
 
-    def _counts(self, outcome: LossOutput) -> bool:
-        """A user's mean over nothing is often NaN. Only a weight from the loss makes the host wait."""
-        return bool(outcome.weight != 0)
+    def _counts(self, output: LossOutput) -> bool:
+        """Leave out a batch of weight zero, whose mean is often NaN.
+
+        A weight from the loss makes the host wait.
+        """
+        return bool(output.weight != 0)

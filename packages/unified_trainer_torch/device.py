@@ -33,7 +33,7 @@ _only_cpu = ContextVar("only_cpu", default=False)
 
 @contextmanager
 def only_cpu() -> Iterator[None]:
-    """Engines that are built within this stay on the CPU."""
+    """Keep the engines that are built within this block on the CPU."""
     token = _only_cpu.set(True)
     try:
         yield
@@ -68,7 +68,10 @@ def check_precision(precision: Precision, device: torch.device, field: str = "tr
 
 
 def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) -> bool:
-    """On a CPU, compiling costs more than a short run gains, so `auto` leaves it out."""
+    """Decide on `torch.compile`.
+
+    `auto` leaves a CPU out, where compiling costs more than a short run gains.
+    """
     missing = _missing_for_triton(device) if device.type == "cuda" else None
     if device.type == "cpu" and cxx_compiler() is None:
         missing = f"a C++ compiler. {GET_A_COMPILER}"
@@ -93,8 +96,9 @@ def _missing_for_triton(device: torch.device) -> str | None:
 
 
 def keep_compiled_programs() -> None:
-    """torch's own folder is temporary, and it writes that into the variable too. A user's choice wins."""
-    chosen = os.environ.get(name := "TORCHINDUCTOR_CACHE_DIR")
+    """Point Inductor's cache, which is temporary by default, at ours, unless the user has chosen one."""
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    chosen = os.environ.get(name)  # torch writes its default there too.
     is_torchs = not chosen or (
         Path(chosen).parent == Path(tempfile.gettempdir()) and Path(chosen).name.startswith("torchinductor_")
     )
@@ -121,7 +125,10 @@ def _fp32_settings() -> list[Any]:
 
 @contextmanager
 def restoring_fp32_settings() -> Iterator[None]:
-    """torch has older and newer switches for TF32. Reading an older one raises while the two disagree."""
+    """Restore torch's older and newer switches for TF32 afterwards.
+
+    Reading one raises while they disagree.
+    """
     with ExitStack() as stack:
         for setting in _fp32_settings():
             stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)

@@ -29,10 +29,10 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
         torch.cuda.set_device(index)
     if folder := os.environ.get(RENDEZVOUS):
         method = unquote(Path(folder, "store").as_uri())  # torch takes the path as it is written.
-    else:  # torchrun has a store of its own at that address.
-        method = (
-            "env://" if "TORCHELASTIC_RUN_ID" in os.environ else "tcp://{}:{}".format(*rendezvous_address())
-        )
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        method = "env://"  # torchrun has a store of its own at that address.
+    else:
+        method = "tcp://{}:{}".format(*rendezvous_address())
     backend = "cpu:gloo,cuda:nccl" if has_cuda else "gloo"
     distributed.init_process_group(
         backend, method, timedelta(seconds=TIMEOUT_SECONDS), rank_info.processes, rank_info.rank
@@ -42,7 +42,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
 
 
 def _gather(number: int) -> list[int]:
-    """On the host, so that nobody waits for a device."""
+    """Return each rank's number. This runs on the host, so that nobody waits for a device."""
     numbers = torch.zeros(distributed.get_world_size(), dtype=torch.int64)
     numbers[distributed.get_rank()] = number
     distributed.all_reduce(numbers)
@@ -50,18 +50,18 @@ def _gather(number: int) -> list[int]:
 
 
 def mean_over_ranks(*numbers: Tensor) -> tuple[Tensor, ...]:
-    """A mean, as DDP and FSDP2 take of the gradients."""
+    """Return the means over the ranks, as DDP and FSDP2 take them of the gradients."""
     distributed.all_reduce(sums := torch.stack([number.float() for number in numbers]))
     return (sums / distributed.get_world_size()).unbind()
 
 
-def mean_metrics(own: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """A process that had nothing to count does not know their names."""
-    found: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(found, {name: float(value) for name, value in own.items()})
-    names = dict.fromkeys(name for one in found for name in one)
+def mean_metrics(local: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Average metrics over the ranks, though one that had nothing to count does not know their names."""
+    by_rank: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(by_rank, {name: float(value) for name, value in local.items()})
+    names = dict.fromkeys(name for metrics in by_rank for name in metrics)
     return {
-        name: torch.tensor(sum(one.get(name, 0.0) for one in found) / len(found), device=device)
+        name: torch.tensor(sum(metrics.get(name, 0.0) for metrics in by_rank) / len(by_rank), device=device)
         for name in names
     }
 

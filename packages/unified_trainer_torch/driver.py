@@ -10,11 +10,7 @@ from unified_trainer.engine.protocol import LossOutput
 
 LossFunction = Callable[[nn.Module, Any], LossOutput]
 
-DDP_OPTIONS: dict[str, Any] = {
-    "gradient_as_bucket_view": True,
-    "forward_sync_buffers": False,
-    "init_sync": False,
-}
+DDP_OPTIONS: Any = {"gradient_as_bucket_view": True, "forward_sync_buffers": False, "init_sync": False}
 
 
 class Objective(nn.Module):
@@ -25,11 +21,10 @@ class Objective(nn.Module):
         self.model, self.loss = model, loss
 
     def forward(self, batch: Any) -> LossOutput:
-        """Without a batch it is zero, but depends on every weight."""
+        """Return the loss. Without a batch it is zero, but depends on every weight."""
         if batch is None:
-            return LossOutput(
-                sum(one.flatten()[:0].sum() for one in self.parameters() if one.requires_grad), 0
-            )
+            trained = (parameter for parameter in self.parameters() if parameter.requires_grad)
+            return LossOutput(sum(parameter.flatten()[:0].sum() for parameter in trained), 0)
         return self.loss(self.model, batch)
 
 
@@ -41,12 +36,12 @@ class Driver(NamedTuple):
     """Around passes whose gradients are not to be reduced yet."""
 
     def reduce(self) -> None:
-        """Makes DDP reduce all gradients, without adding to them."""
+        """Make DDP reduce all gradients, without adding to them."""
         self.backward(self.forward(None).mean)
 
 
 class Sums(NamedTuple):
-    """Over micro-batches: share x loss, the shares, and share x each metric."""
+    """Totals over micro-batches: of fraction x loss, of the fractions, and of fraction x each metric."""
 
     loss: Tensor
     fraction: Tensor

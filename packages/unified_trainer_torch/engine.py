@@ -49,40 +49,39 @@ class TorchEngine(Engine):
     _counters: Counters
     _has_buckets = _is_built_in = False
     has_unused_weights = False
-    """A weight that a batch does not use then gets zeros, so that it decays as on the other backends."""
+    """If true, a weight that a batch does not use gets zero gradients, so that it decays as elsewhere."""
 
     def __init__(
         self, model: nn.Module, loss: LossFunction, recipe: Recipe, layout: TensorLayout | None = None
     ) -> None:
         self.device = best_device()
         check_precision(recipe.precision, self.device)
-        self.model, self.objective, self.assignment = model, Objective(model, loss), recipe.assignment
+        self.model, self.objective = model, Objective(model, loss)
+        self.assignment = recipe.assignment
         self._is_replicated = recipe.assignment.devices > 1 and not recipe.assignment.sharded
         self._frozen = frozen_layers(model)
         self._recipe = recipe
         tensors = self._place()
         self._layouts = recipe.layouts(layout or layout_of(tensors))
-        frozen = {f"{name}.weight" for name, one in model.named_modules() if isinstance(one, FrozenLayer)}
-        self._changing = {name for name, _ in model.named_buffers()} & self._layouts[
-            BUFFERS
-        ].native.keys() - frozen
-        self._parameters = {name: self._own_part(tensors[name]) for name in self._layouts[WEIGHTS].native}
+        frozen = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, FrozenLayer)}
+        stored_buffers = self._layouts[BUFFERS].native.keys() - frozen
+        self._changing = {name for name, _ in model.named_buffers() if name in stored_buffers}
+        self._parameters = {name: self._local_shard(tensors[name]) for name in self._layouts[WEIGHTS].native}
         self.optimizer = build_optimizer(self._parameters, recipe, self._layouts[WEIGHTS])
-        self._ema = (
-            {name: p.detach().clone() for name, p in self._parameters.items()} if recipe.ema_decay else {}
-        )
+        averaged = self._parameters if recipe.ema_decay else {}
+        self._ema = {name: parameter.detach().clone() for name, parameter in averaged.items()}
         self.write_counters(recipe.rule.initial_counters())
         is_compiled = should_compile(recipe.jit_compile, self.device)
-        self._sparing_compilers = signals_blocked if is_compiled else nullcontext
+        self._shielding_compiler = signals_blocked if is_compiled else nullcontext
         if is_compiled:
             keep_compiled_programs()
             self._compile()
 
     def _place(self) -> dict[str, Tensor]:
-        """Puts the model on the device, and returns its tensors."""
+        """Put the model on the device, and return its tensors."""
         return model_tensors(self.model.to(self.device))
 
-    def _own_part(self, tensor: Tensor) -> Tensor:
+    def _local_shard(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def _compile(self) -> None:
@@ -101,9 +100,9 @@ class TorchEngine(Engine):
     def step_with(self, step: Step, driver: Driver) -> StepResult:
         self._train(dropout=self._recipe.dropout)
         before = self._copy_buffers()
-        add_up = self._add_up_with_others if self._is_replicated else self._add_up_gradients
-        with self._sparing_compilers():
-            (loss, fraction, metrics), gradients, norm = self._total(add_up(step, driver))
+        accumulate = self._accumulate_over_ranks if self._is_replicated else self._accumulate
+        with self._shielding_compiler():
+            (loss, fraction, metrics), gradients, norm = self._total(accumulate(step, driver))
         decision = self._recipe.rule.clip_and_check(
             torch, self._counters, loss=loss, fraction=fraction, norm=norm
         )
@@ -113,13 +112,13 @@ class TorchEngine(Engine):
         self._counters = decision.counters
         self._restore_buffers(before, unless=decision.apply)
         if self._recipe.ema_decay:
-            pull = decision.apply * (1 - self._recipe.ema_decay)
+            ema_rate = decision.apply * (1 - self._recipe.ema_decay)
             for name, average in self._ema.items():
-                average.lerp_(self._parameters[name].detach(), pull)
+                average.lerp_(self._parameters[name].detach(), ema_rate)
         metrics = {name: total / fraction for name, total in metrics.items()}
         return StepResult(decision.loss, decision.grad_norm, decision.apply, metrics)
 
-    def _add_up_with_others(self, step: Step, driver: Driver) -> Sums:
+    def _accumulate_over_ranks(self, step: Step, driver: Driver) -> Sums:
         if not self._has_buckets:
             # DDP regroups its buckets after its first pass. Were that a step, it would round otherwise in a
             # continued run than in an unbroken one.
@@ -127,52 +126,52 @@ class TorchEngine(Engine):
             self.optimizer.zero_grad()
             self._has_buckets = True
         if not self.has_unused_weights:
-            return self._add_up_gradients(step, driver)
+            return self._accumulate(step, driver)
         with driver.no_sync():  # DDP would wait for a gradient that never comes.
-            sums = self._add_up_gradients(step, driver._replace(no_sync=nullcontext))
+            sums = self._accumulate(step, driver._replace(no_sync=nullcontext))
         driver.reduce()
         return sums
 
-    def _add_up_gradients(self, step: Step, driver: Driver) -> Sums:
+    def _accumulate(self, step: Step, driver: Driver) -> Sums:
         loss = total_fraction = zero = torch.zeros((), device=self.device)
         metrics: dict[str, Tensor] = {}
         batches = step.batch.micro_batches
         for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
             with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
                 with self._seeded(seed), self._computing():
-                    outcome = driver.forward(self._on_device(batch))
-                if self._counts(outcome):
-                    fraction = (zero + outcome.weight).detach() / step.batch.weight
-                    driver.backward(outcome.mean * (fraction * self._counters.loss_scale))
-                    loss, total_fraction = loss + outcome.mean.detach() * fraction, total_fraction + fraction
-                    for name, value in outcome.metrics.items():
+                    output = driver.forward(self._on_device(batch))
+                if self._counts(output):
+                    fraction = (zero + output.weight).detach() / step.batch.weight
+                    driver.backward(output.mean * (fraction * self._counters.loss_scale))
+                    loss, total_fraction = loss + output.mean.detach() * fraction, total_fraction + fraction
+                    for name, value in output.metrics.items():
                         metrics[name] = metrics.get(name, zero) + (fraction * value).detach()
         return Sums(loss, total_fraction, metrics)
 
-    def _counts(self, outcome: LossOutput) -> bool:
-        """Whether to add the batch. One without weight does no harm if its mean is 0."""
+    def _counts(self, output: LossOutput) -> bool:
+        """Return whether to add the batch. One without weight does no harm if its mean is 0."""
         return True
 
     def _total(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
-        """Over all processes, with the gradients and their norm. The update divides by the share, so means
-        serve as sums."""
-        for weight in self._parameters.values() if self.has_unused_weights else ():
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        """Return the sums over all processes, the gradients, and their norm."""
+        if self.has_unused_weights:
+            for weight in self._parameters.values():
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
         gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        if self.assignment.devices > 1:
+        if self.assignment.devices > 1:  # The update divides by the fraction, so means serve as sums.
             loss, fraction = mean_over_ranks(sums.loss, sums.fraction)
             sums = Sums(loss, fraction, sums.metrics)
         return sums, gradients, nn.utils.get_total_norm(gradients).to(self.device)
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        outcome = self._evaluate_here(batch)
+        output = self._evaluate_locally(batch)
         if (devices := self.assignment.devices) == 1:
-            return outcome
-        total, weight = mean_over_ranks(outcome.mean * outcome.weight * devices, outcome.weight * devices)
+            return output
+        total, weight = mean_over_ranks(output.mean * output.weight * devices, output.weight * devices)
         return LossOutput(total / weight.clamp(min=1), weight.round())
 
-    def _evaluate_here(self, batch: Batch) -> LossOutput:
-        with self._inferring(), self._sparing_compilers():
+    def _evaluate_locally(self, batch: Batch) -> LossOutput:
+        with self._inferring(), self._shielding_compiler():
             return self.objective(self._on_device(batch))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
@@ -180,9 +179,10 @@ class TorchEngine(Engine):
             with self._computing():
                 mean = self.objective(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
-        own, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
+        by_name, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
         return {
-            name: layout.gather(name, lambda native_name: to_host(own[native_name])) for name in layout.stored
+            name: layout.gather(name, lambda native_name: to_host(by_name[native_name]))
+            for name in layout.stored
         }
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
@@ -216,9 +216,9 @@ class TorchEngine(Engine):
             return self._parameters[name].detach()
         if group == BUFFERS:
             return self._buffer(name)
-        return (
-            self._ema[name] if group == EMA else self.optimizer.state[self._parameters[name]][slot_key(group)]
-        )
+        if group == EMA:
+            return self._ema[name]
+        return self.optimizer.state[self._parameters[name]][slot_key(group)]
 
     def _buffer(self, name: str) -> Tensor:
         path, _, leaf = name.rpartition(".")
@@ -231,14 +231,15 @@ class TorchEngine(Engine):
 
     def _train(self, *, dropout: bool) -> None:
         self.model.train(dropout)
-        for layer in () if dropout else self.model.modules():
-            if isinstance(layer, nn.modules.batchnorm._NormBase):
-                layer.train()
+        if not dropout:
+            for layer in self.model.modules():
+                if isinstance(layer, nn.modules.batchnorm._NormBase):
+                    layer.train()
         for layer in self._frozen:
             layer.training = False
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Looked up each time, since moving a model to a device replaces them."""
+        """Return the buffers that a step may change. Moving a model replaces them, so they are not kept."""
         names = self._changing
         return {name: buffer for name, buffer in self.model.named_buffers() if name in names} if names else {}
 
@@ -253,7 +254,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _trying(self) -> Iterator[None]:
-        """As in a step without dropout, but the buffers stay as they are."""
+        """Compute as in a step without dropout, and then restore the buffers."""
         self._train(dropout=False)
         before = self._copy_buffers()
         with torch.compiler.set_stance("force_eager"), true_fp32():
@@ -262,7 +263,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
-        """Dropout draws from the device's global generator, which is put back as it was."""
+        """Seed the device's global generator, from which dropout draws, and then restore it."""
         generator = default_generator(self.device)
         state = generator.get_state()
         generator.manual_seed(seed)
@@ -273,26 +274,23 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with self._fast() if self._recipe.precision == "fp32" else self._autocast():
+        with self._fast_matmul() if self._recipe.precision == "fp32" else self._autocast():
             yield
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, DTYPES[self._recipe.precision])
 
-    def _fast(self) -> AbstractContextManager[object]:
-        return (
-            fast_cpu_matmul(built_in=self._is_built_in)
-            if (self.device.type, self._recipe.precision) == ("cpu", "fp32")
-            else nullcontext()
-        )
+    def _fast_matmul(self) -> AbstractContextManager[object]:
+        applies = self.device.type == "cpu" and self._recipe.precision == "fp32"
+        return fast_cpu_matmul(built_in=self._is_built_in) if applies else nullcontext()
 
     def _checkpointing(self) -> dict[str, Any]:
-        """Options for `torch.utils.checkpoint`. The second pass must take the products of the first."""
-        return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast())}
+        """Return options for `torch.utils.checkpoint`, whose second pass must multiply as the first did."""
+        return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast_matmul())}
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:
-        """Not compiled: each new shape would cost more than it saves."""
+        """Compute without gradients and uncompiled: each new shape would cost more than it saves."""
         self.model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), true_fp32(), self._computing():
             yield

@@ -1,6 +1,6 @@
-"""Layers whose matrices are frozen in a narrow type, with LoRA adapters on some.
+"""Layers whose matrices are frozen in low precision, with LoRA adapters on some.
 
-A matrix is widened for each product, forward and backward, so no wide copy of the base outlives a layer.
+A matrix is upcast for each product, forward and backward, so no fp32 copy of the base outlives a layer.
 """
 
 import mmap
@@ -15,68 +15,71 @@ from torch.nn import functional as F
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer_torch.cpu_matmul import matmul
 
-_WIDENED_AT_A_TIME = {True: 1 << 20, False: 1 << 26}
-"""Elements, by whether they are on a CPU, whose caches should hold them."""
+CPU_UPCAST_ELEMENTS = 1 << 20
+"""Small enough to stay in the cache."""
+GPU_UPCAST_ELEMENTS = 1 << 26
 
 
-def computed_in(x: Tensor) -> torch.dtype:
+def compute_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Marks a result that is quick to compute again from tensors that the backward pass keeps anyway.
+    """Mark a result as quick to compute again from tensors that the backward pass keeps anyway.
 
-    An adapter that takes it then does not keep it.
+    An adapter that takes it as its input then does not keep it.
     """
     if result.requires_grad:
-        vars(result)["remake"] = function, [source.detach() for source in sources]
+        vars(result)["recompute"] = function, [source.detach() for source in sources]
     return result
 
 
-def frozen_product(x: Tensor, matrix: Tensor, *factors: Tensor, remake: Any = None) -> Tensor:
-    """`x @ matrix.T`, for [tokens, in] and [out, in]. Two factors A and B add `x @ A.T @ B.T`."""
-    dtype = computed_in(x)
+def frozen_product(x: Tensor, matrix: Tensor, *factors: Tensor, recompute: Any = None) -> Tensor:
+    """Return `x @ matrix.T`, for [tokens, in] and [out, in]. Two factors A and B add `x @ A.T @ B.T`."""
+    dtype = compute_dtype(x)
     down, up = [factor.to(dtype) for factor in factors] or (None, None)
-    return _FrozenProduct.apply(x.to(dtype), matrix, down, up, remake)
+    return _FrozenProduct.apply(x.to(dtype), matrix, down, up, recompute)
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """The adapter's part is added in place, which saves a pass over the result in each direction."""
+    """The product, to which the adapter's part is added in place to save a pass over the result."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, down: Any, up: Any, remake: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, down: Any, up: Any, recompute: Any) -> Tensor:
         if _fits(matrix, x.dtype):
             y = matmul(x, matrix.to(x.dtype).T)
         else:
-            y = _result_for(x, len(matrix))
-            for places, rows in _widened(matrix, x.dtype):
-                y[:, places] = matmul(x, rows.T)
+            y = _empty_result(x, len(matrix))
+            for columns, rows in _upcast_rows(matrix, x.dtype):
+                y[:, columns] = matmul(x, rows.T)
         if down is None:
             ctx.save_for_backward(matrix)
             return y
-        ctx.remake, sources = remake or (None, [x])
-        ctx.save_for_backward(matrix, low := x @ down.T, down, up, *sources)
+        ctx.recompute, sources = recompute or (None, [x])
+        low = x @ down.T
+        ctx.save_for_backward(matrix, low, down, up, *sources)
         return y.addmm_(low, up.T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (matrix, *adapter), of_x = ctx.saved_tensors, None
-        for places, rows in _widened(matrix, grad.dtype) if ctx.needs_input_grad[0] else ():
-            part = matmul(grad[:, places], rows)
-            of_x = part if of_x is None else of_x.add_(part)
+        (matrix, *adapter), grad_x = ctx.saved_tensors, None
+        if ctx.needs_input_grad[0]:
+            for columns, rows in _upcast_rows(matrix, grad.dtype):
+                part = matmul(grad[:, columns], rows)
+                grad_x = part if grad_x is None else grad_x.add_(part)
         if not adapter:
-            return of_x, None, None, None, None
+            return grad_x, None, None, None, None
         low, down, up, *sources = adapter
-        x = ctx.remake(*sources).flatten(0, -2).to(grad.dtype) if ctx.remake else sources[0]
-        of_low = grad @ up
-        of_x = None if of_x is None else of_x.addmm_(of_low, down)
-        return of_x, None, of_low.T @ x, (low.T @ grad).T, None
+        x = ctx.recompute(*sources).flatten(0, -2).to(grad.dtype) if ctx.recompute else sources[0]
+        grad_low = grad @ up
+        grad_x = None if grad_x is None else grad_x.addmm_(grad_low, down)
+        return grad_x, None, grad_low.T @ x, (low.T @ grad).T, None
 
 
-def _result_for(x: Tensor, width: int) -> Tensor:
-    """A CPU's large ones, such as logits, stay out of the heap, where each would leave a hole of its own."""
+def _empty_result(x: Tensor, width: int) -> Tensor:
+    """Allocate a result. A CPU's large ones stay out of the heap, where each would leave a hole."""
     size = len(x) * width * x.itemsize
     if not x.is_cpu or size < 1 << 23 or torch.compiler.is_compiling():
         return x.new_empty(len(x), width)
@@ -84,23 +87,27 @@ def _result_for(x: Tensor, width: int) -> Tensor:
     return torch.frombuffer(pages, dtype=x.dtype).view(-1, width).detach()
 
 
+def _upcast_elements(matrix: Tensor) -> int:
+    return CPU_UPCAST_ELEMENTS if matrix.is_cpu else GPU_UPCAST_ELEMENTS
+
+
 def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
-    return matrix.dtype == dtype or matrix.numel() <= _WIDENED_AT_A_TIME[matrix.is_cpu]
+    return matrix.dtype == dtype or matrix.numel() <= _upcast_elements(matrix)
 
 
-def _widened(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, each in the place of those before."""
+def _upcast_rows(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the matrix in `dtype`, some rows at a time, each over those before."""
     if _fits(matrix, dtype):
         yield slice(None), matrix.to(dtype)
         return
-    count = max(256, _WIDENED_AT_A_TIME[matrix.is_cpu] // matrix.shape[1] // 256 * 256)
-    room = torch.empty_like(matrix[:count], dtype=dtype)
+    count = max(256, _upcast_elements(matrix) // matrix.shape[1] // 256 * 256)
+    buffer = torch.empty_like(matrix[:count], dtype=dtype)
     for start in range(0, len(matrix), count):
-        yield slice(start, start + count), room[: len(matrix) - start].copy_(matrix[start : start + count])
+        yield slice(start, start + count), buffer[: len(matrix) - start].copy_(matrix[start : start + count])
 
 
 class FrozenLayer(nn.Module):
-    """The state dict has the narrow matrix as `weight`. Code that reads the attribute gets it in fp32."""
+    """A layer whose state dict has the stored matrix as `weight`, while the attribute gives it in fp32."""
 
     def __init__(self, stored: Tensor) -> None:
         super().__init__()
@@ -113,7 +120,7 @@ class FrozenLayer(nn.Module):
         return stored
 
     def keep_as_parameter(self) -> None:
-        """FSDP2 shards no buffer."""
+        """Turn the buffer into a parameter, since FSDP2 shards no buffer."""
         self._parameters["weight"] = nn.Parameter(self.stored, requires_grad=False)
         del self._buffers["weight"]
 
@@ -131,7 +138,7 @@ class FrozenLinear(FrozenLayer):
     def __init__(self, layer: Any, stored: Tensor, lora: LoraConfig | None) -> None:
         super().__init__(stored)
         self.bias: Tensor | None = layer.bias
-        self.is_turned = not isinstance(layer, nn.Linear)
+        self.is_transposed = not isinstance(layer, nn.Linear)
         self.out_features, self.in_features = shape_of(layer)
         self.scale = lora and lora.scale
         if lora:
@@ -140,7 +147,7 @@ class FrozenLinear(FrozenLayer):
             self.lora_B = nn.Linear(lora.rank, self.out_features, bias=False, device=stored.device)
 
     def forward(self, input: Tensor) -> Tensor:
-        x, matrix = input.reshape(-1, self.in_features), self.stored.T if self.is_turned else self.stored
+        x, matrix = input.reshape(-1, self.in_features), self.stored.T if self.is_transposed else self.stored
         if not self.scale:
             y = frozen_product(x, matrix)
         elif self.training and self.lora_dropout.p:
@@ -148,38 +155,40 @@ class FrozenLinear(FrozenLayer):
             y = torch.addmm(frozen_product(x, matrix), low, self.lora_B.weight.T)
         else:
             factors = self.lora_A.weight * self.scale, self.lora_B.weight
-            y = frozen_product(x, matrix, *factors, remake=getattr(input, "remake", None))
+            y = frozen_product(x, matrix, *factors, recompute=getattr(input, "recompute", None))
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
         return y.view(*input.shape[:-1], self.out_features)
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """Transformers' `Conv1D` is one too, with its matrix as [in, out]. A subclass may compute anything."""
+    """Return whether this is exactly `nn.Linear` or Transformers' `Conv1D`, whose matrix is [in, out]."""
     return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
 
 
 def shape_of(layer: Any) -> tuple[int, ...]:
-    """[out, in]"""
+    """Return a linear layer's size as [out, in]."""
     return tuple(layer.weight.shape)[:: 1 if isinstance(layer, nn.Linear) else -1]
 
 
 def narrow_layers(model: nn.Module) -> dict[str, Any]:
-    """The linear layers and embeddings that share their matrix with no other kind of layer."""
+    """Return the linear layers and embeddings that share their matrix with no other kind of layer."""
     layers: dict[str, Any] = dict(model.named_modules())
-    plain = {name: one for name, one in layers.items() if is_linear(one) or type(one) is nn.Embedding}
-    wide = {id(p) for name, one in layers.items() if name not in plain for p in one.parameters(recurse=False)}
-    return {name: one for name, one in plain.items() if id(one.weight) not in wide}
+    plain = {name: layer for name, layer in layers.items() if is_linear(layer) or type(layer) is nn.Embedding}
+    others = {
+        id(p) for name, layer in layers.items() if name not in plain for p in layer.parameters(recurse=False)
+    }
+    return {name: layer for name, layer in plain.items() if id(layer.weight) not in others}
 
 
 def freeze(model: nn.Module, lora: LoraConfig, adapted: Collection[str], dtype: torch.dtype) -> None:
-    """In place. Linear layers and embeddings keep their matrices in `dtype`, and all else is in fp32."""
+    """Freeze a model in place. Linear layers and embeddings keep `dtype`, and all else is in fp32."""
     model.requires_grad_(False)
-    narrow = narrow_layers(model)
+    castable = narrow_layers(model)
     matrices: dict[Tensor, Tensor] = {}  # A tied one stays one.
-    for name in dict.fromkeys([*narrow, *adapted]):
+    for name in dict.fromkeys([*castable, *adapted]):
         layer: Any = model.get_submodule(name)
-        layer.weight.data = layer.weight.data.to(dtype if name in narrow else torch.float32)
+        layer.weight.data = layer.weight.data.to(dtype if name in castable else torch.float32)
         stored = matrices.setdefault(layer.weight, layer.weight.data)
         adapter = lora if name in adapted else None
         new = FrozenLinear(layer, stored, adapter) if is_linear(layer) else FrozenEmbedding(stored)
@@ -190,7 +199,7 @@ def freeze(model: nn.Module, lora: LoraConfig, adapted: Collection[str], dtype: 
 
 
 def project(x: Tensor, layer: Any) -> Tensor:
-    """By the matrix of a head without a bias, or of an embedding that serves as one."""
+    """Multiply by the matrix of a head without a bias, or of an embedding that serves as one."""
     if not isinstance(layer, FrozenLayer):
         return F.linear(x, layer.weight)
     return frozen_product(x.flatten(0, -2), layer.stored).unflatten(0, x.shape[:-1])

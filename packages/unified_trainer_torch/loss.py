@@ -12,41 +12,45 @@ from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 Head = Callable[[Tensor], Tensor]
 
 
-def chunked_loss(x: Tensor, targets: Tensor, head: Head, weights: Sequence[Tensor], size: int) -> LossOutput:
-    """Of states [tokens, width]. `weights` are those of the head."""
-    trained = [weight for weight in weights if weight.requires_grad]
-    total = _Total.apply(head, targets.long(), size, torch.is_grad_enabled(), x, *trained)
+def chunked_loss(
+    x: Tensor, targets: Tensor, head: Head, head_weights: Sequence[Tensor], size: int
+) -> LossOutput:
+    """Return the mean cross-entropy of hidden states [tokens, width], `size` tokens' logits at a time."""
+    trained = [weight for weight in head_weights if weight.requires_grad]
+    total = _ChunkedLoss.apply(head, targets.long(), size, torch.is_grad_enabled(), x, *trained)
     count = (targets != NO_TARGET).sum()
     return LossOutput(total / count.clamp(min=1), count)
 
 
-class _Total(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, head: Head, targets: Tensor, size: int, training: bool, x: Tensor, *weights: Tensor
     ) -> Tensor:
         total = x.new_zeros((), dtype=torch.float32)
-        of_states: list[Tensor] = []
-        of_weights: list[Tensor] = []
+        grad_states: list[Tensor] = []
+        grad_weights: list[Tensor] = []
         for states, labels in zip(x.split(size), targets[:, None].split(size), strict=True):
             with torch.set_grad_enabled(training):
                 logits = head(states := states.detach().requires_grad_(training))
-            counts, labels = labels != NO_TARGET, labels.clamp(min=0)
-            logs = logits.detach().float()
-            torch.log_softmax(logs, -1, out=logs)  # In place: such large blocks break up a CPU's heap.
-            total -= logs.gather(1, labels).where(counts, 0).sum()
+            has_target, labels = labels != NO_TARGET, labels.clamp(min=0)
+            log_probs = logits.detach().float()
+            torch.log_softmax(
+                log_probs, -1, out=log_probs
+            )  # In place: such large blocks break up a CPU's heap.
+            total -= log_probs.gather(1, labels).where(has_target, 0).sum()
             if not training:
                 continue
-            errors = logs.exp_().scatter_add_(1, labels, logs.new_full(labels.shape, -1))
+            grad_logits = log_probs.exp_().scatter_add_(1, labels, log_probs.new_full(labels.shape, -1))
             with torch.autocast(x.device.type, enabled=False):
-                # A place without a target comes only alone, in a batch that has none at all.
-                errors = (errors * counts if len(x) == 1 else errors).to(logits.dtype)
-                first, *others = torch.autograd.grad(logits, [states, *weights], errors)
-            of_states.append(first)
-            of_weights = list(map(Tensor.add_, of_weights, others)) if of_weights else others
-            del logits, logs, errors, others
+                # A token without a target comes only alone, in a batch that has none at all.
+                grad_logits = (grad_logits * has_target if len(x) == 1 else grad_logits).to(logits.dtype)
+                first, *others = torch.autograd.grad(logits, [states, *weights], grad_logits)
+            grad_states.append(first)
+            grad_weights = list(map(Tensor.add_, grad_weights, others)) if grad_weights else others
+            del logits, log_probs, grad_logits, others
         if training:
-            ctx.save_for_backward(torch.cat(of_states), *of_weights)
+            ctx.save_for_backward(torch.cat(grad_states), *grad_weights)
         return total
 
     @staticmethod

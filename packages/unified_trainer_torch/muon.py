@@ -16,7 +16,7 @@ from unified_trainer_torch.device import true_fp32
 class MuonWithAdamW(torch.optim.Optimizer):
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
-    """As for a fused optimizer: what to divide the gradients by, and whether to skip."""
+    """What to divide the gradients by, and whether to skip, as a fused optimizer is told."""
 
     def __init__(self, groups: list[dict[str, Any]], recipe: Recipe, layout: TensorLayout) -> None:
         super().__init__(groups, {})
@@ -26,12 +26,12 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         if closure:  # Lightning passes one that does nothing.
             closure()
-        for group, own in zip(self.param_groups, self._recipe.groups, strict=True):
+        for group, planned in zip(self.param_groups, self._recipe.groups, strict=True):
             weights = {
-                name: p for name, p in zip(own.names, group["params"], strict=True) if p.grad is not None
+                name: p for name, p in zip(planned.names, group["params"], strict=True) if p.grad is not None
             }
             with true_fp32():
-                (self._step_muon if own.optimizer == "muon" else self._step_adamw)(group, weights)
+                (self._step_muon if planned.optimizer == "muon" else self._step_adamw)(group, weights)
 
     def _step_muon(self, group: dict[str, Any], weights: dict[str, Any]) -> None:
         divisor = 1 if self.grad_scale is None else self.grad_scale
@@ -47,7 +47,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def _step_adamw(self, group: dict[str, Any], weights: dict[str, Any]) -> None:
         settings, states = self._recipe.optimizer, [self.state[weight] for weight in weights.values()]
-        first, second, steps = ([one[key] for one in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+        first, second, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
         adamw(
             list(weights.values()),
             [weight.grad for weight in weights.values()],

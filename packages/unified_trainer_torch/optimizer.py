@@ -14,7 +14,7 @@ from unified_trainer_torch.muon import MuonWithAdamW
 def build_optimizer(
     parameters: Mapping[str, Tensor], recipe: Recipe, layout: TensorLayout
 ) -> torch.optim.Optimizer:
-    """With its state already allocated, so that a checkpoint can be written into it."""
+    """Build the optimizer with its state allocated, so that a checkpoint can be written into it."""
     settings = recipe.optimizer
     groups = [
         {

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import ml_dtypes
-import numpy as np
 import torch
 
 from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import InputError
+from unified_trainer_torch.tensors import from_numpy
 
 _WRAPPERS = ("_forward_module.", "_orig_mod.", "module.")
 """What DeepSpeed, `torch.compile` and `DistributedDataParallel` put before each name."""
 
 
 def read(path: Path) -> dict[str, Array]:
-    """The arrays are views of the mapped file."""
+    """Return the tensors of a file, as views of it where it can be mapped."""
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
@@ -40,14 +40,9 @@ def read(path: Path) -> dict[str, Array]:
 
 
 def write(path: Path, tensors: Mapping[str, Array]) -> None:
-    def as_tensor(array: Array) -> torch.Tensor:
-        if array.dtype == ml_dtypes.bfloat16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
-
     try:
         with path.open("wb") as file:
-            torch.save({name: as_tensor(array) for name, array in tensors.items()}, file)
+            torch.save({name: from_numpy(array) for name, array in tensors.items()}, file)
     except RuntimeError as error:  # How torch reports a full disk
         raise OSError(str(error)) from error
 

@@ -19,9 +19,10 @@ from unified_trainer_torch.tensors import model_tensors, to_numpy
 
 
 class ShardedEngine(TorchLanguageEngine):
-    """The optimizer and the average work on this process's rows, as plain tensors.
+    """An engine whose optimizer and average work on this process's rows, as plain tensors.
 
-    Gradients are reduced after each micro-batch. To wait for the last, FSDP2 would have to keep them whole.
+    Gradients are reduced after each micro-batch. To wait for the last, FSDP2 would have to keep them
+    unsharded.
     """
 
     def _place(self) -> dict[str, Tensor]:
@@ -34,52 +35,52 @@ class ShardedEngine(TorchLanguageEngine):
         for unit in (embedding_norm, *self.model.block_list(), self.objective):
             if unit is not None:
                 fully_shard(unit, mesh=self._mesh)
-        self._whole = cast(dict[str, DTensor], model_tensors(self.model.to_empty(device=self.device)))
-        return dict(self._whole)
+        self._sharded = cast(dict[str, DTensor], model_tensors(self.model.to_empty(device=self.device)))
+        return dict(self._sharded)
 
-    def _own_part(self, tensor: Tensor) -> Tensor:
+    def _local_shard(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()
 
     def _total(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
         gradients = []
-        for name, own in self._parameters.items():
-            whole = self._whole[name]
-            own.data = self._own_part(whole)  # FSDP2 may have moved it, to pad it.
-            own.grad = torch.zeros_like(own) if whole.grad is None else self._own_part(whole.grad)
-            whole.grad = None
-            gradients.append(own.grad)
+        for name, local in self._parameters.items():
+            sharded = self._sharded[name]
+            local.data = self._local_shard(sharded)  # FSDP2 may have moved it, to pad it.
+            local.grad = torch.zeros_like(local) if sharded.grad is None else self._local_shard(sharded.grad)
+            sharded.grad = None
+            gradients.append(local.grad)
         square = nn.utils.get_total_norm(gradients).square() * self.assignment.devices
         loss, fraction, square = mean_over_ranks(sums.loss, sums.fraction, square)
         return Sums(loss, fraction, {}), gradients, square.sqrt()
 
     def _autocast(self) -> AbstractContextManager[object]:
-        """Its cache would keep every block's matrices."""
+        """Autocast without its cache, which would keep every block's matrices."""
         return torch.autocast(self.device.type, DTYPES[self._recipe.precision], cache_enabled=False)
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        outcome = super().evaluate(batch)
+        output = super().evaluate(batch)
         cast(FSDPModule, self.objective).reshard()  # Only a backward pass does that by itself.
-        return outcome
+        return output
 
     def get(self, group: str, native_name: str) -> Array:
-        whole = self._whole[native_name]
-        like: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
-        own = self._tensor(group, native_name)
-        return to_numpy(DTensor.from_local(own, self._mesh, [Shard(0)], **like).full_tensor())
+        sharded = self._sharded[native_name]
+        like: dict[str, Any] = {"shape": sharded.shape, "stride": sharded.stride()}
+        local = self._tensor(group, native_name)
+        return to_numpy(DTensor.from_local(local, self._mesh, [Shard(0)], **like).full_tensor())
 
     def put(self, group: str, native_name: str, value: Array) -> None:
         rows = self.rows(group, native_name)
         super().put(group, native_name, value[rows.start : rows.stop])
 
     def local_slice(self, group: str, name: str, device: int) -> TensorSlice:
-        own = to_numpy(self._tensor(group, name))
-        return TensorSlice((self.rows(group, name).start, *[0] * (own.ndim - 1)), own)
+        local = to_numpy(self._tensor(group, name))
+        return TensorSlice((self.rows(group, name).start, *[0] * (local.ndim - 1)), local)
 
     def rows(self, group: str, name: str) -> range:
-        """As `torch.chunk` cuts, so the last processes may have fewer, or none."""
-        count = len(self._whole[name])
-        each = -(-count // self.assignment.devices)
-        return range(count)[self.assignment.first * each :][:each]
+        """Return this process's rows as `torch.chunk` cuts them, so the last may have fewer, or none."""
+        count = len(self._sharded[name])
+        per_device = -(-count // self.assignment.devices)
+        return range(count)[self.assignment.first * per_device :][:per_device]
 
     def _buffer(self, name: str) -> Tensor:
-        return self._own_part(self._whole[name])
+        return self._local_shard(self._sharded[name])

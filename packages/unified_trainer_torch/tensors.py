@@ -20,8 +20,9 @@ from unified_trainer_torch.device import to_device
 Module = TypeVar("Module", bound=nn.Module)
 
 _BITS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
-"""What bf16 and fp8 cross as, since `Tensor.numpy` does not know them."""
-_AS_THEY_ARE, _CPU = {np.dtype(np.float32), np.dtype(np.int64)}, torch.device("cpu")
+"""The integers as which bf16 and fp8 are converted, since `Tensor.numpy` does not know them."""
+_AS_THEY_ARE = {np.dtype(np.float32), np.dtype(np.int64)}
+_CPU = torch.device("cpu")
 
 
 def spec_of(tensor: Tensor) -> TensorSpec:
@@ -29,7 +30,7 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """A copy, in the same type."""
+    """Return a copy in the same dtype."""
     tensor, name = tensor.detach().to("cpu", copy=True), spec_of(tensor).dtype
     if is_ml_dtype(name):
         return tensor.view(_BITS[tensor.itemsize][0]).numpy().view(numpy_dtype(name))
@@ -37,7 +38,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def from_numpy(array: Array) -> Tensor:
-    """It may share the array's memory."""
+    """Return a tensor, which may share the array's memory."""
     array = np.require(array, requirements=["C", "W"])
     if is_ml_dtype(array.dtype.name):
         return torch.from_numpy(array.view(_BITS[array.itemsize][1])).view(getattr(torch, array.dtype.name))
@@ -45,7 +46,7 @@ def from_numpy(array: Array) -> Tensor:
 
 
 def as_input(leaf: Any, device: torch.device, *, double: bool = False) -> Any:
-    """A leaf of a user's batch. NumPy's usual types become those that torch's layers and losses want."""
+    """Convert a leaf of a user's batch. NumPy's usual dtypes become those that torch's layers want."""
     if type(leaf) is np.ndarray and leaf.dtype in _AS_THEY_ARE and leaf.flags.carray and device == _CPU:
         return torch.from_numpy(leaf)
     if isinstance(leaf, Tensor):
@@ -63,7 +64,7 @@ def as_input(leaf: Any, device: torch.device, *, double: bool = False) -> Any:
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What `state_dict` has, a tied tensor once, and without the names that `torch.compile` adds."""
+    """Return the `state_dict` with a tied tensor only once, and without `torch.compile`'s prefixes."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if nn.parameter.is_lazy(tensor):
@@ -82,10 +83,8 @@ class ModuleState(TensorState):
 
     def __init__(self, model: nn.Module, names: Names | None = None, **groups: Mapping[str, Tensor]) -> None:
         tensors = model_tensors(model)
-        layout, trained = (
-            layout_of(tensors).renamed(names),
-            {name for name in tensors if tensors[name].requires_grad},
-        )
+        layout = layout_of(tensors).renamed(names)
+        trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
         self._tensors = {WEIGHTS: tensors, BUFFERS: tensors, **groups}
         self._layouts = {
             WEIGHTS: layout.subset(name for name in tensors if name in trained),

@@ -27,7 +27,7 @@ from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
 from unified_trainer_hf.models.files import ModelFiles, StoredTensor
-from unified_trainer_hf.models.pretrained import Whole, open_whole
+from unified_trainer_hf.models.pretrained import PretrainedModel, open_pretrained
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -36,25 +36,10 @@ _STEM, _PREFIX, _FINGERPRINT = "adapter_model", "base_model.model.", "unified_tr
 _OWN_BASE = "base"
 """The folder, in an adapter's, that holds its base if that was a run."""
 _PLAIN = {
-    *(
-        "r",
-        "lora_alpha",
-        "lora_dropout",
-        "use_rslora",
-        "base_model_name_or_path",
-        "revision",
-        "fan_in_fan_out",
-    ),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "task_type"),
-    *(
-        "auto_mapping",
-        "inference_mode",
-        "peft_version",
-        "megatron_core",
-        "qalora_group_size",
-        "runtime_config",
-    ),
-    *("eva_config", "ensure_weight_tying"),
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path", "revision"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("task_type", "auto_mapping", "inference_mode", "peft_version", "megatron_core", "qalora_group_size"),
+    *("runtime_config", "eva_config", "ensure_weight_tying"),
 }
 """Settings that we follow, or that the tensors tell, or that change nothing. Any other must be off."""
 _ONLY = {
@@ -62,7 +47,7 @@ _ONLY = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
-"""The other ways to start change the base."""
+"""Settings with the only values that we take. The other ways to initialise change the base."""
 
 
 class Adapter(SavedModel):
@@ -71,7 +56,8 @@ class Adapter(SavedModel):
     def __init__(self, files: ModelFiles, options: LoadOptions) -> None:
         self._files, self._options, self._settings = files, options, files.json(SETTINGS)
         for name, value in self._settings.items():
-            if value not in _ONLY[name] if name in _ONLY else value and name not in _PLAIN:
+            is_plain = value in _ONLY[name] if name in _ONLY else name in _PLAIN or not value
+            if not is_plain:
                 raise self._not_plain(f"`{name}`: {value!r}")
         self.path, self.commit = files.path, files.commit
 
@@ -102,8 +88,8 @@ class Adapter(SavedModel):
     def config(self) -> TextModelConfig:
         base, settings = self.base.config, self._settings
         try:
-            own = {"rank": settings.get("r", 8), "alpha": settings.get("lora_alpha", 8)}
-            lora = LoraConfig.model_validate(own | {"dropout": settings.get("lora_dropout") or 0})
+            sizes = {"rank": settings.get("r", 8), "alpha": settings.get("lora_alpha", 8)}
+            lora = LoraConfig.model_validate(sizes | {"dropout": settings.get("lora_dropout") or 0})
         except ValidationError:
             raise InputError(
                 f"{self.path / SETTINGS} has no usable `r`, `lora_alpha` or `lora_dropout`. Correct it."
@@ -120,7 +106,7 @@ class Adapter(SavedModel):
                 f"Name its own base, or merge it with PEFT first."
             )
         lora = lora.describing(adapted, layers)
-        expected = {one.name: TensorSpec(one.shape, "") for one in lora.parameters(layers)}
+        expected = {factor.name: TensorSpec(factor.shape, "") for factor in lora.parameters(layers)}
         check_fit(
             expected, self.own_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
         )
@@ -128,7 +114,7 @@ class Adapter(SavedModel):
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:
-        stored = {name.removeprefix(_PREFIX): one for name, one in self._files.tensors(_STEM).items()}
+        stored = {name.removeprefix(_PREFIX): tensor for name, tensor in self._files.tensors(_STEM).items()}
         if other := [name for name in stored if not name.endswith((DOWN, UP))]:
             raise self._not_plain(f"the tensor `{other[0]}`")
         if not any(name.endswith(DOWN) for name in stored):
@@ -136,20 +122,22 @@ class Adapter(SavedModel):
         return stored
 
     def own_specs(self) -> dict[str, TensorSpec]:
-        return {name: one.spec for name, one in self._stored.items()}
+        return {name: tensor.spec for name, tensor in self._stored.items()}
 
     def _own_tensors(self) -> Tensors:
-        return ((name, one.read()) for name, one in self._stored.items())
+        return ((name, tensor.read()) for name, tensor in self._stored.items())
 
     def texts(self) -> dict[str, str]:
-        own = [GENERATION_CONFIG] * self._files.has(GENERATION_CONFIG)
-        return self.base.texts() | {name: json.dumps(self._files.json(name), indent=2) for name in own}
+        texts = self.base.texts()
+        if self._files.has(GENERATION_CONFIG):
+            texts[GENERATION_CONFIG] = json.dumps(self._files.json(GENERATION_CONFIG), indent=2)
+        return texts
 
     def source_files(self) -> dict[str, bytes]:
         """Return those of its base, but for the ones that it brings itself."""
-        of_base, own = self.base.source_files(), self._files.source_files()
-        own.pop("config.json", None)
-        return (model_part(of_base) if self._files.tokenizer else of_base) | own
+        base_files, files = self.base.source_files(), self._files.source_files()
+        files.pop("config.json", None)
+        return (model_part(base_files) if self._files.tokenizer else base_files) | files
 
     def _not_plain(self, sign: str) -> InputError:
         return InputError(
@@ -173,7 +161,7 @@ def write_adapter(folder: Path, job: Export) -> None:
             "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
             model.frozen_dtype,
         )
-    if not isinstance(base, Whole):
+    if not isinstance(base, PretrainedModel):
         base, base_name = _export_base(folder, job, base), (job.out.resolve() / _OWN_BASE).as_posix()
     settings: dict[str, Any] = {
         "peft_type": "LORA",
@@ -200,7 +188,7 @@ def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
     model = base.config
     trust_code = model.type == "transformers" and model.trust_code
     options = LoadOptions(in_transformers=model.type == "transformers", trust_code=trust_code)
-    return open_whole(ModelFiles.open(folder / _OWN_BASE, None), options)
+    return open_pretrained(ModelFiles.open(folder / _OWN_BASE, None), options)
 
 
 def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]:
@@ -217,9 +205,9 @@ def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]
 
 
 def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:
-    own = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
-    theirs = base.config.model_dump(exclude=own)
-    for name, value in model.model_dump(exclude=own).items():
+    free = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
+    theirs = base.config.model_dump(exclude=free)
+    for name, value in model.model_dump(exclude=free).items():
         if value != theirs[name]:
             raise InputError(
                 f"The adapter was trained with `model.{name}`: {value}, but {base.path} has {theirs[name]}, "

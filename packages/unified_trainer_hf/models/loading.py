@@ -7,7 +7,7 @@ from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.adapter import SETTINGS, Adapter
 from unified_trainer_hf.models.files import ModelFiles
-from unified_trainer_hf.models.pretrained import open_whole
+from unified_trainer_hf.models.pretrained import open_pretrained
 
 
 def open_model(path: Path, options: LoadOptions) -> SavedModel:
@@ -16,4 +16,4 @@ def open_model(path: Path, options: LoadOptions) -> SavedModel:
         return Adapter(files, options)
     if not files.has("config.json"):
         raise InputError(f"{path} has no config.json. Name a model for Transformers, or an adapter for PEFT.")
-    return open_whole(files, options)
+    return open_pretrained(files, options)

@@ -1,4 +1,4 @@
-"""A whole model as `save_pretrained` writes it."""
+"""A complete model, as `save_pretrained` writes it."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 _HEAD = "lm_head.weight"
 
 
-def open_whole(files: ModelFiles, options: LoadOptions) -> "Whole":
+def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel":
     settings = files.json("config.json")
     for name in ("quantization_config", "quantization"):
         if settings.get(name):
@@ -36,11 +36,11 @@ def open_whole(files: ModelFiles, options: LoadOptions) -> "Whole":
     if options.in_transformers is None and (unsupported := unsupported_setting(settings)):
         log.info("%s is no built-in model (%s), so Transformers builds it.", files.path, unsupported)
     elif not options.in_transformers:
-        return BuiltIn(files, settings)
-    return InTransformers(files, settings, options.trust_code)
+        return BuiltInModel(files, settings)
+    return TransformersModel(files, settings, options.trust_code)
 
 
-class Whole(SavedModel):
+class PretrainedModel(SavedModel):
     def __init__(self, files: ModelFiles, settings: dict[str, Any]) -> None:
         self._files, self._settings = files, settings
         self.path, self.commit, self.tokenizer = files.path, files.commit, files.tokenizer
@@ -52,19 +52,16 @@ class Whole(SavedModel):
         return self._files.folder
 
     def texts(self) -> dict[str, str]:
-        ids = {
-            key: one
-            for key, one in self._settings.items()
-            if re.fullmatch("(bos|eos|pad)_token_id", key) and one is not None
-        }
-        own = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
-        return {GENERATION_CONFIG: json.dumps(ids | own, indent=2)}
+        keys = (key for key in self._settings if re.fullmatch("(bos|eos|pad)_token_id", key))
+        ids = {key: self._settings[key] for key in keys if self._settings[key] is not None}
+        generation = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
+        return {GENERATION_CONFIG: json.dumps(ids | generation, indent=2)}
 
     def source_files(self) -> dict[str, bytes]:
         return self._files.source_files()
 
 
-class BuiltIn(Whole):
+class BuiltInModel(PretrainedModel):
     @cached_property
     def _decoder(self) -> DecoderConfig:
         return read_settings(self._settings, self.path / "config.json")
@@ -75,19 +72,19 @@ class BuiltIn(Whole):
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:
-        """By our names, in the order of the forward pass."""
+        """The tensors by our names, in the order of the forward pass."""
         config, found = self._decoder, self._files.tensors("model")
         expected = {
-            one.name: TensorSpec(
-                one.shape[:: -1 if one.name.endswith(config.hf_format.transposed) else 1], ""
+            tensor.name: TensorSpec(
+                tensor.shape[:: -1 if tensor.name.endswith(config.hf_format.transposed) else 1], ""
             )
-            for one in config.parameters()
+            for tensor in config.parameters()
         }
         embedding = next(iter(expected))
         body = embedding.partition(".")[0]  # A model that was saved without its head lacks this prefix.
         found = {
-            f"{body}.{name}" if f"{body}.{name}" in expected else name: one
-            for name, one in found.items()
+            f"{body}.{name}" if f"{body}.{name}" in expected else name: tensor
+            for name, tensor in found.items()
             if not _DERIVED.search(name)
         }
         if config.architecture().head is None and (head := found.pop(_HEAD, None)):
@@ -97,10 +94,10 @@ class BuiltIn(Whole):
                     f"{self.path} has a `{_HEAD}` of its own, but `tie_word_embeddings` is true in its "
                     f"config.json. Set that to false."
                 )
-        for name, one in found.items():
-            if "float" not in one.spec.dtype:
-                raise quantized_error(self.path, f"`{name}` is {one.spec.dtype}")
-        specs = {name: one.spec for name, one in found.items()}
+        for name, tensor in found.items():
+            if "float" not in tensor.spec.dtype:
+                raise quantized_error(self.path, f"`{name}` is {tensor.spec.dtype}")
+        specs = {name: tensor.spec for name, tensor in found.items()}
         check_fit(
             expected, specs, self.path, "its own config.json", fix="Name a whole causal language model."
         )
@@ -108,19 +105,19 @@ class BuiltIn(Whole):
 
     def own_specs(self) -> dict[str, TensorSpec]:
         return {
-            one.name: TensorSpec(one.shape, self._stored[one.name].spec.dtype)
-            for one in self.config.parameters()
+            parameter.name: TensorSpec(parameter.shape, self._stored[parameter.name].spec.dtype)
+            for parameter in self.config.parameters()
         }
 
     def _own_tensors(self) -> Tensors:
         return (
-            (name, one.read().T if name.endswith(self._decoder.hf_format.transposed) else one.read())
-            for name, one in self._stored.items()
+            (name, tensor.read().T if name.endswith(self._decoder.hf_format.transposed) else tensor.read())
+            for name, tensor in self._stored.items()
         )
 
 
-class InTransformers(Whole):
-    """Its tensors have the names of its files, which the library may change as it loads them."""
+class TransformersModel(PretrainedModel):
+    """A model that Transformers builds. Its tensors have the names of its files, which loading may change."""
 
     def __init__(self, files: ModelFiles, settings: dict[str, Any], trust_code: bool) -> None:
         super().__init__(files, settings)
@@ -149,10 +146,10 @@ class InTransformers(Whole):
         return self.folder
 
     def own_specs(self) -> dict[str, TensorSpec]:
-        return {name: one.spec for name, one in self._stored.items()}
+        return {name: tensor.spec for name, tensor in self._stored.items()}
 
     def _own_tensors(self) -> Tensors:
-        return ((name, one.read()) for name, one in self._stored.items())
+        return ((name, tensor.read()) for name, tensor in self._stored.items())
 
     def unused_tensors(self) -> dict[str, Array]:
         """Return the layers for multi-token prediction, which Transformers drops as it loads a model.
@@ -163,15 +160,12 @@ class InTransformers(Whole):
         first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
         blocks = [rf"model\.layers\.{number}\." for number in range(first, first + count)]
         pattern = re.compile("|".join([r"(^|\.)mtp[._]", *blocks]))
-        return {name: one.read() for name, one in self._stored.items() if pattern.search(name)}
+        return {name: tensor.read() for name, tensor in self._stored.items() if pattern.search(name)}
 
     def texts(self) -> dict[str, str]:
-        patterns = [
-            "config.json",
-            "*processor_config.json",
-            "chat_template.json",
-            *["*.py"] * self._trust_code,
-        ]
+        patterns = ["config.json", "*processor_config.json", "chat_template.json"]
+        if self._trust_code:
+            patterns.append("*.py")
         names = {file.name for pattern in patterns for file in self.folder.glob(pattern)}
         return super().texts() | {
             name: self._files.text(name) for name in names if re.fullmatch(r"\w[\w.-]*", name)

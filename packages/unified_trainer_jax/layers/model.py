@@ -11,9 +11,16 @@ from jax.typing import DTypeLike
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, rwkv7_specs, specs
-from unified_trainer.models.forward import BatchContext, BlockOutput, ModelCache, PerLayer
+from unified_trainer.models.forward import (
+    BatchContext,
+    BlockMixin,
+    BlockOutput,
+    ModelCache,
+    ModelMixin,
+    PerLayer,
+    add_layers,
+)
 from unified_trainer.models.lora import LoraConfig
-from unified_trainer.models.modules import BlockMixin, ModelMixin, add_layers
 from unified_trainer_jax.distributed import all_gather
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (

@@ -8,8 +8,14 @@ import mlx.nn as nn
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, rwkv7_specs, specs
-from unified_trainer.models.forward import BatchContext, BlockOutput, PerLayer
-from unified_trainer.models.modules import BlockMixin, ModelMixin, add_layers
+from unified_trainer.models.forward import (
+    BatchContext,
+    BlockMixin,
+    BlockOutput,
+    ModelMixin,
+    PerLayer,
+    add_layers,
+)
 from unified_trainer_mlx.layers.attention import Attention
 from unified_trainer_mlx.layers.base import Dropout, Linear, build_embedding, build_linear, build_norm
 from unified_trainer_mlx.layers.mlp import MLP

@@ -44,7 +44,7 @@ class _Documents(NamedTuple):
 
 @dataclass
 class Mask:
-    """Each token sees up to `window` tokens, itself included, of its own document and its row's prefix."""
+    """A mask in which a token sees up to `window` tokens, of its document and its row's prefix."""
 
     length: int
     past: int

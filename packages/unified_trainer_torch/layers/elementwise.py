@@ -1,4 +1,4 @@
-"""Llama's element-wise steps, with backward passes that go over memory fewer times than autograd's.
+"""Element-wise steps, with backward passes that go over memory fewer times than autograd's.
 
 Large ones on a CPU go to `fused.py`. Under `torch.compile` the plain formulas are used, and it fuses them.
 """
@@ -19,7 +19,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Turn each pair of channels i and i + head size / 2 by its angle."""
+    """Rotate each pair of channels i and i + head size / 2 by its angle."""
     if not torch.compiler.is_compiling():
         return _Rotate.apply(x, *rotation)
     (cos, sin), (first, second) = rotation, x.chunk(2, -1)
@@ -30,33 +30,33 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return _rotate(x, cos, sin, 1)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, -1), None, None
+        return _rotate(grad, cos, sin, -1), None, None
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    turned = x * torch.cat([cos, cos], -1)
-    (first, second), (new_first, new_second) = x.chunk(2, -1), turned.chunk(2, -1)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    rotated = x * torch.cat([cos, cos], -1)
+    (first, second), (new_first, new_second) = x.chunk(2, -1), rotated.chunk(2, -1)
     new_first.addcmul_(second, sin, value=-direction)
     new_second.addcmul_(first, sin, value=direction)
-    return turned.to(x.dtype)
+    return rotated.to(x.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`. The first factor is computed again for the backward pass, not kept."""
+    """Return `silu(gate) * up`. The first factor is computed again for the backward pass, not kept."""
     if torch.compiler.is_compiling():
         return F.silu(gate) * up
     kernels = fused.kernels_for(gate)
-    function = partial(fused.FusedGate.apply, kernels) if kernels else _Gated.apply
+    function = partial(fused.FusedGate.apply, kernels) if kernels else _SwiGLU.apply
     return recomputable(function(gate, up), function, gate, up)
 
 
-class _Gated(torch.autograd.Function):
+class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -66,13 +66,13 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        of_gate = grad * up
-        torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
-        return of_gate, F.silu(gate).mul_(grad)
+        grad_gate = grad * up
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, F.silu(gate).mul_(grad)
 
 
 class RMSNorm(nn.RMSNorm):
-    """torch has a fused kernel for this on GPUs, but not on CPUs."""
+    """An RMS norm with our kernel on a CPU, where torch has no fused one."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or not (kernels := fused.kernels_for(x)):

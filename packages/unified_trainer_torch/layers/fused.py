@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _BLOCK = 32
-"""As in the kernels."""
+"""The size of a block in the kernels."""
 _MIN_ELEMENTS = 1 << 15
 """Below this, a call costs more than it gains."""
 _MAX_TOKENS = 2048
@@ -23,11 +23,9 @@ def kernels_for(x: Tensor) -> Library | None:
 
 
 def attention_kernels_for(keys: Tensor) -> Library | None:
-    """One task is one head of keys in one row, so there must be enough of them for all threads."""
+    """Return the kernels if they apply. Each thread needs tasks, and one is a head of keys in one row."""
     kernels, (rows, tokens, heads, _) = kernels_for(keys), keys.shape
-    return (
-        kernels if kernels and tokens <= _MAX_TOKENS and rows * heads >= 2 * torch.get_num_threads() else None
-    )
+    return kernels if tokens <= _MAX_TOKENS and rows * heads >= 2 * torch.get_num_threads() else None
 
 
 class FusedNorm(torch.autograd.Function):
@@ -42,9 +40,9 @@ class FusedNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (tokens, width, _) = ctx.saved_tensors, ctx.constants
-        of_x, sums = torch.empty_like(x), x.new_zeros(-(-tokens // _BLOCK), width)
-        ctx.call("norm_backward", *ctx.constants, x, weight, grad.contiguous(), of_x, sums)
-        return None, None, of_x, sums.sum(0)
+        grad_x, sums = torch.empty_like(x), x.new_zeros(-(-tokens // _BLOCK), width)
+        ctx.call("norm_backward", *ctx.constants, x, weight, grad.contiguous(), grad_x, sums)
+        return None, None, grad_x, sums.sum(0)
 
 
 class FusedGate(torch.autograd.Function):
@@ -65,7 +63,7 @@ class FusedGate(torch.autograd.Function):
 
 
 class FusedAttention(torch.autograd.Function):
-    """Of q, k and v as [rows, tokens, heads, head size], and the cosines and sines of a rotation or None."""
+    """Causal attention over [rows, tokens, heads, head size], rotated if `cos` and `sin` are given."""
 
     @staticmethod
     def forward(ctx: Any, call: Library, q: Tensor, k: Tensor, v: Tensor, cos: Any, sin: Any) -> Tensor:

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from unified_trainer.models import ModelConfig, rwkv7_specs, specs
-from unified_trainer.models.forward import BatchContext, BlockOutput, ModelCache, PerLayer
-from unified_trainer.models.modules import BlockMixin, ModelMixin, add_layers
+from unified_trainer.models.forward import (
+    BatchContext,
+    BlockMixin,
+    BlockOutput,
+    ModelCache,
+    ModelMixin,
+    PerLayer,
+    add_layers,
+)
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import FrozenEmbedding, freeze, project
 from unified_trainer_torch.layers.attention import Attention

@@ -1,4 +1,4 @@
-"""RWKV-7's element-wise stretches, as plain formulas. Sequences are [rows, tokens, width].
+"""RWKV-7's element-wise steps, as plain formulas. Sequences are [rows, tokens, width].
 
 On a CPU, `rwkv7_fused.py` replaces each with one kernel. On a GPU, `torch.compile` fuses them.
 """
@@ -22,31 +22,31 @@ class Elementwise:
     def mix(
         self, x: Tensor, before: Tensor | None, reset: Tensor | None, *ratios: Tensor
     ) -> Sequence[Tensor]:
-        """Blends of each token with the one before it. `before` precedes the first, and None is zero."""
+        """Blend each token with the one before it, once for each ratio. `before` precedes the first."""
         change = token_shift(torch, x, before, reset)
         return [torch.addcmul(x, ratio, change) for ratio in ratios]
 
     def keys(
         self, key: Tensor, decay: Tensor, rate: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor
     ) -> Sequence[Tensor]:
-        """The operator's w, k, a and b."""
+        """Return the operator's w, k, a and b."""
         w = F.logsigmoid(decay.float() + w0) - 0.5
         rate = torch.sigmoid(rate + a0)
         unit = F.normalize(self.by_head(key * k_k), dim=-1, eps=1e-12).flatten(-2)
         return w, key * (1 + (rate - 1) * k_a), -unit, unit * rate
 
     def values(self, value: Tensor, first: Tensor, gate: Tensor, v0: Tensor) -> Tensor:
-        """A layer's values, drawn towards those of the first layer."""
+        """Return a layer's values, blended with those of the first layer."""
         return value + (first - value) * torch.sigmoid(gate + v0)
 
     def readout(
         self, eps: float, y: Tensor, r: Tensor, k: Tensor, v: Tensor, g: Tensor,
         weight: Tensor, bias: Tensor, r_k: Tensor,
     ) -> Tensor:  # fmt: skip
-        """The group norm of y, plus the current token's own value, gated."""
+        """Return the group norm of y plus the current token's bonus, gated."""
         normal = F.layer_norm(self.by_head(y).to(weight.dtype), [self.head_size], eps=eps).flatten(-2)
-        own = (self.by_head(r) * r_k * self.by_head(k)).sum(-1, keepdim=True) * self.by_head(v)
-        return (normal * weight + bias + own.flatten(-2)) * g
+        bonus = (self.by_head(r) * r_k * self.by_head(k)).sum(-1, keepdim=True) * self.by_head(v)
+        return (normal * weight + bias + bonus.flatten(-2)) * g
 
     def squared_relu(self, x: Tensor) -> Tensor:
         return torch.relu(x).square()

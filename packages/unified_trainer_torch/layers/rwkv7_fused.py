@@ -1,4 +1,4 @@
-"""The stretches of `Elementwise` through `kernels/rwkv7_cpu.cpp`, forward and backward."""
+"""The steps of `Elementwise` through `kernels/rwkv7_cpu.cpp`, forward and backward."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,11 @@ from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
 from unified_trainer_torch.rwkv.paths import select_path_name
 
 _BLOCK, _MAX_MIXES = 32, 6
-"""As in the kernels."""
+"""The same constants as in the kernels."""
 
 
 def elementwise_for(x: Tensor, head_size: int) -> Elementwise:
-    """Fused wherever the operator's C++ kernel runs on fp32 weights, unless `torch.compile` is at work."""
+    """Return the fused steps where the C++ kernel runs on fp32 weights, and else the plain formulas."""
     if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         if dtype in CPU_TYPES and select_path_name(x.device, dtype, head_size) == "cpu":
@@ -35,23 +35,25 @@ class Fused(Elementwise):
     ) -> Sequence[Tensor]:
         if before is not None:
             return super().mix(x, before, reset, *ratios)
-        return _Mix.apply(self._call, self._dtype, x.contiguous(), reset, *_laid_out(torch.float32, ratios))
+        return _Mix.apply(self._call, self._dtype, x.contiguous(), reset, *_contiguous(torch.float32, ratios))
 
     def keys(self, key: Tensor, decay: Tensor, rate: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
-        return self._stretch("keys", [], [key, decay, rate], parameters, [torch.float32] + [self._dtype] * 3)
+        return self._run_kernel(
+            "keys", [], [key, decay, rate], parameters, [torch.float32] + [self._dtype] * 3
+        )
 
     def values(self, value: Tensor, first: Tensor, gate: Tensor, v0: Tensor) -> Tensor:
-        return self._stretch("values", [], [value, first, gate], [v0], [self._dtype])[0]
+        return self._run_kernel("values", [], [value, first, gate], [v0], [self._dtype])[0]
 
     def readout(self, eps: float, *tensors: Tensor) -> Tensor:
-        return self._stretch("readout", [float(eps)], tensors[:5], tensors[5:], [self._dtype])[0]
+        return self._run_kernel("readout", [float(eps)], tensors[:5], tensors[5:], [self._dtype])[0]
 
     def squared_relu(self, x: Tensor) -> Tensor:
         if x.shape[-1] % self.head_size:
             return super().squared_relu(x)
-        return _SquaredRelu.apply(self._call, *_laid_out(self._dtype, [x]))
+        return _SquaredRelu.apply(self._call, *_contiguous(self._dtype, [x]))
 
-    def _stretch(
+    def _run_kernel(
         self,
         name: str,
         constants: list[float],
@@ -59,11 +61,11 @@ class Fused(Elementwise):
         parameters: Sequence[Tensor],
         output_types: list[torch.dtype],
     ) -> Sequence[Tensor]:
-        tensors = _laid_out(self._dtype, sequences) + _laid_out(torch.float32, parameters)
-        return _Stretch.apply(self._call, name, constants, len(sequences), output_types, *tensors)
+        tensors = _contiguous(self._dtype, sequences) + _contiguous(torch.float32, parameters)
+        return _Kernel.apply(self._call, name, constants, len(sequences), output_types, *tensors)
 
 
-def _laid_out(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _contiguous(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.to(dtype).contiguous() for x in tensors]
 
 
@@ -80,7 +82,7 @@ def _padded(tensors: Sequence[Tensor]) -> list[Tensor | None]:
     return [*tensors, *[None] * (_MAX_MIXES - len(tensors))]
 
 
-class _Stretch(torch.autograd.Function):
+class _Kernel(torch.autograd.Function):
     """A kernel whose fields are the shape, constants, sequences, parameters, outputs, gradients and sums."""
 
     @staticmethod
@@ -97,10 +99,8 @@ class _Stretch(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (call, name, constants, count), tensors = ctx.kernel, ctx.saved_tensors
-        gradients, sums = (
-            [torch.empty_like(x) for x in tensors[:count]],
-            _sums(tensors[0], len(tensors) - count),
-        )
+        gradients = [torch.empty_like(x) for x in tensors[:count]]
+        sums = _sums(tensors[0], len(tensors) - count)
         given = [x.contiguous() for x in upstream]
         call(f"{name}_backward", *tensors[0].shape, *constants, *tensors, *given, *gradients, sums)
         return *[None] * 5, *gradients, *_totals(sums, tensors[count:])

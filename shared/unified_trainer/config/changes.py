@@ -22,7 +22,7 @@ _FREE_IN_A_BRANCH = (
     "model.custom",
     "model.args",
 )
-"""A user's model is checked by its tensors, once it is built."""
+"""The model's fields that a branch may change. A user's model is checked by its tensors, once built."""
 
 
 def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) -> None:
@@ -42,7 +42,7 @@ def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) 
 
 
 def changes_that_need_a_step(saved: RunConfig, config: RunConfig) -> str:
-    """What a user may hope to see from a run that is over, but that only further steps would bring."""
+    """Describe the changes that a user may hope to see in a finished run, but that need further steps."""
     return _changes(saved, config, lambda name: name.startswith(("evaluation.", "loggers", "wandb.")))
 
 
@@ -52,7 +52,7 @@ def changes_in(saved: RunConfig, config: RunConfig, names: Collection[str]) -> s
 
 
 def check_branch(parent: RunConfig, config: RunConfig) -> None:
-    """A branch may change all but what gives the saved tensors their meaning."""
+    """Refuse a change to what gives the saved tensors their meaning. A branch may change all else."""
 
     def is_fixed(name: str) -> bool:
         return name in ("optimizer.name", "optimizer.adamw_layers") or (
@@ -72,10 +72,10 @@ def check_branch(parent: RunConfig, config: RunConfig) -> None:
 def check_pretrained(
     saved: TextModelConfig, model: TextModelConfig, fix: str = "Remove these fields: they follow from it."
 ) -> None:
-    """Settings that give no tensor its shape may differ, but for the heads, which give it its meaning."""
+    """Refuse settings that change the shapes of the pretrained tensors, or the size of their heads."""
     if _shapes(saved) != _shapes(model):
-        own = ("model.pretrained", "model.dropout", "model.revision", "model.lora", "model.frozen_dtype")
-        changes = _changes(saved, model, lambda name: not name.startswith(own), "model.")
+        free = ("model.pretrained", "model.dropout", "model.revision", "model.lora", "model.frozen_dtype")
+        changes = _changes(saved, model, lambda name: not name.startswith(free), "model.")
         raise InputError(
             f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. {fix}"
         )

@@ -53,7 +53,7 @@ class OptimizerConfig(Section):
     """The first two follow torch's definitions, on every backend. [`muon`](training.md#muon) is for the inner
     matrices, and leaves all other parameters to AdamW."""
     learning_rate: NonNegative = 1e-3
-    """The peak rate."""
+    """The peak learning rate."""
     weight_decay: NonNegative = 0.0
     """Applies to matrices, never to biases, norm scales and RWKV-7's low-rank factors and `r_k`. AdamW
     shrinks the weights by rate x decay; SGD adds decay x weight to the gradient."""
@@ -66,7 +66,7 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     """AdamW adds this to the root of the corrected second moment."""
     momentum: Probability | None = None
-    """Of SGD, where null is none, and of Muon, where it is 0.95."""
+    """The momentum of SGD, where null is none, and of Muon, where null is 0.95."""
     adamw_layers: Names = Field(default_factory=tuple)
     """With `muon`, further layers that AdamW trains, by the ends of their stored names."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
@@ -179,7 +179,7 @@ class EvaluationConfig(Section):
         return f"eval_{name.removeprefix('eval_')}" if isinstance(name, str) else name
 
     def decisions(self) -> list[str]:
-        """The fields that are set and need validation data. For `eval_steps`, `train` only says so."""
+        """Return the fields that are set and need validation data. For `eval_steps`, `train` only says so."""
         return list(self.model_dump(exclude_defaults=True, exclude={"eval_steps"}))
 
 
@@ -210,7 +210,7 @@ class CheckpointConfig(Section):
 
 class ParallelConfig(Section):
     devices: Annotated[Count, Field(le=2**16)] = 1
-    """Over all machines. Each gets its part of each batch. On a CPU they are CPU devices. See
+    """The number of devices over all machines, which divide each batch. On a CPU they are CPU devices. See
     [Many devices](devices.md)."""
     strategy: Literal["data", "fsdp"] = "data"
     """With `data`, each device holds the whole model. `fsdp` shards the weights, gradients and optimizer
@@ -258,7 +258,7 @@ class UnresolvedModel(BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Where a config came from. Equal configs may differ in this."""
+    """A config's origin. Equal configs may differ in this."""
 
     arguments: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """The path and the overrides that gave it, for messages."""
@@ -280,7 +280,7 @@ else:
 
 
 class RunConfig(Section):
-    """All that describes a training run. Building one opens no file; `load_config` and `train` do."""
+    """The settings of a training run. Building one opens no file; `load_config` and `train` do."""
 
     version: Literal[1] = 1
     """The version of the config format."""
@@ -335,7 +335,7 @@ class RunConfig(Section):
         return model
 
     def _fit_rows_and_context(self) -> None:
-        """Derive each of the two from the other. `settle` has the last word, once the data is known."""
+        """Derive `data.seq_len` and `model.context_length` from each other. The data has the last word."""
         model, seq_len = self.model, self.data.seq_len
         if model.type == "custom":
             return
@@ -360,20 +360,20 @@ class RunConfig(Section):
     def _check_data(self) -> None:
         changed = self.data.non_default_fields()
         if self.model.type == "custom" and self.model.custom.brings_data:
-            for name in changed.keys() - {"validation_fraction", "skip_steps", "args", "dataflow"}:
+            if unused := changed.keys() - {"validation_fraction", "skip_steps", "args", "dataflow"}:
                 problem = "is for text files, but a function in `model.custom` gives the data."
-                raise refuse(f"data.{name}", f"{problem} Pass what it needs in `data.args`.")
+                raise refuse(f"data.{min(unused)}", f"{problem} Pass what it needs in `data.args`.")
             return
         if self.data.train is None:
-            also = ", or a function in `model.custom.data`" * (self.model.type == "custom")
+            also = ", or a function in `model.custom.data`" if self.model.type == "custom" else ""
             raise refuse("data.train", f"is missing. Name a file{also}, as with `data.train=FILE`.")
         if self.data.args:
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.validation is None and self.data.validation_fraction is None:
             self._check_best_metric()
-            for name in self.evaluation.decisions():
+            if names := self.evaluation.decisions():
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
-                raise refuse(f"evaluation.{name}", problem)
+                raise refuse(f"evaluation.{names[0]}", problem)
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
@@ -401,8 +401,7 @@ class RunConfig(Section):
             raise refuse(
                 "evaluation.patience", "has no effect without `evaluation.eval_steps`. Set that too."
             )
-        for name in () if "wandb" in self.loggers else self.wandb.model_dump(exclude_defaults=True):
-            raise refuse(
-                f"wandb.{name}", "has no effect without `wandb` in `loggers`. Add that, or remove this."
-            )
+        if "wandb" not in self.loggers and (changed := list(self.wandb.model_dump(exclude_defaults=True))):
+            problem = "has no effect without `wandb` in `loggers`. Add that, or remove this."
+            raise refuse(f"wandb.{changed[0]}", problem)
         return self

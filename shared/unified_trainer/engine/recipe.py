@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 from unified_trainer.config.schema import OptimizerConfig, Precision, RunConfig, TrainingConfig
@@ -16,15 +17,12 @@ from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.names import has_dotted_suffix
 
-FIRST_MOMENT, SECOND_MOMENT, MOMENTUM = (
-    "optimizer.exp_avg",
-    "optimizer.exp_avg_sq",
-    "optimizer.momentum_buffer",
-)
+FIRST_MOMENT, SECOND_MOMENT = "optimizer.exp_avg", "optimizer.exp_avg_sq"
+MOMENTUM = "optimizer.momentum_buffer"
 """The optimizers' slots, under torch's names."""
 
 INFERENCE = OptimizerConfig(name="sgd"), TrainingConfig()
-"""fp32, with an optimizer that has no state to allocate."""
+"""Settings for inference: fp32, with an optimizer that has no state to allocate."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +33,15 @@ class ParameterGroup:
     weight_decay: float
     rate_factor: float
     optimizer: str
-    """Its name. A run with Muon has groups of AdamW too."""
+    """The optimizer's name. A run with Muon has groups of AdamW too."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The optimizer with its parameter groups, the update rule, the precision and the devices of a run."""
+
     optimizer: OptimizerConfig
-    """For its name and coefficients. The rate comes with each step, and the rest with each group."""
+    """Gives the name and coefficients. The learning rate comes with each step, the decay with each group."""
     groups: tuple[ParameterGroup, ...]
     rule: UpdateRule
     precision: Precision
@@ -61,7 +61,7 @@ class Recipe:
         assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> "Recipe":
         groups = defaultdict(list)
-        for parameter, name in _assigned(list(parameters), optimizer):
+        for parameter, name in _assign_optimizers(list(parameters), optimizer):
             decay = optimizer.weight_decay * parameter.decays
             groups[decay, parameter.rate_factor, name].append(parameter.name)
         dynamic = training.dynamic_loss_scale
@@ -83,7 +83,7 @@ class Recipe:
 
     @classmethod
     def for_run(cls, config: RunConfig) -> "Recipe":
-        """Only a built-in model has its groups. The parameters of another are known once it is built."""
+        """Return a run's recipe. Only a built-in model gets its groups, since another must be built first."""
         parameters = config.model.trained() if isinstance(config.model, ModelConfig) else ()
         return cls.create(parameters, config.optimizer, config.training)
 
@@ -92,9 +92,9 @@ class Recipe:
         return cls.create(model.trained(), *INFERENCE)
 
     def in_own_names(self, layout: TensorLayout) -> "Recipe":
-        """For a model whose framework names its parameters otherwise than they are stored."""
+        """Return the recipe with the framework's names for the parameters, in place of the stored ones."""
         groups = (
-            replace(group, names=tuple(own for name in group.names for own in layout.native_names(name)))
+            replace(group, names=tuple(chain.from_iterable(map(layout.native_names, group.names))))
             for group in self.groups
         )
         return replace(self, groups=tuple(groups))
@@ -115,14 +115,15 @@ class Recipe:
         return (MOMENTUM,) if self.optimizer.momentum or optimizer == "muon" else ()
 
     def names_in(self, slot: str) -> list[str]:
-        return [name for one in self.groups if slot in self.slots_of(one.optimizer) for name in one.names]
+        groups = (group for group in self.groups if slot in self.slots_of(group.optimizer))
+        return [name for group in groups for name in group.names]
 
     def muon(self, xp: Any) -> Muon:
         momentum = self.optimizer.momentum
         return Muon(xp, DEFAULT_MOMENTUM if momentum is None else momentum, self.precision == "bf16")
 
     def layouts(self, model: TensorLayout) -> dict[str, TensorLayout]:
-        """Of each group, from that of all the model's tensors."""
+        """Return the layout of each group of tensors, given that of the whole model."""
         trained = dict.fromkeys(self.names)
         weights = model.subset(name for name in model.native if name in trained)
         buffers = model.subset(name for name in model.native if name not in trained)
@@ -134,18 +135,18 @@ class Recipe:
         return (WEIGHTS, EMA) if self.ema_decay else (WEIGHTS,)
 
 
-def _assigned(parameters: list[Parameter], settings: OptimizerConfig) -> Iterator[tuple[Parameter, str]]:
-    """Each with the name of its optimizer."""
-    layers = [one.name.rpartition(".")[0] for one in parameters]
-    for end in settings.adamw_layers if parameters else ():
-        if not any(has_dotted_suffix(layer, [end]) for layer in layers):
+def _assign_optimizers(
+    parameters: list[Parameter], settings: OptimizerConfig
+) -> Iterator[tuple[Parameter, str]]:
+    """Yield each parameter with the name of its optimizer."""
+    layers = [parameter.name.rpartition(".")[0] for parameter in parameters]
+    for end in settings.adamw_layers:
+        if layers and not any(has_dotted_suffix(layer, [end]) for layer in layers):
             raise InputError(
                 f"`optimizer.adamw_layers` has `{end}`, but the name of no layer that trains ends so. They "
                 f"are {quoted(dict.fromkeys(layers))}."
             )
-    for one, layer in zip(parameters, layers, strict=True):
-        suits = one.decays and is_inner_matrix(one.name, one.shape)
-        is_left_out = settings.name == "muon" and (
-            not suits or has_dotted_suffix(layer, settings.adamw_layers)
-        )
-        yield one, "adamw" if is_left_out else settings.name
+    for parameter, layer in zip(parameters, layers, strict=True):
+        is_inner = parameter.decays and is_inner_matrix(parameter.name, parameter.shape)
+        suits_muon = is_inner and not has_dotted_suffix(layer, settings.adamw_layers)
+        yield parameter, "adamw" if settings.name == "muon" and not suits_muon else settings.name

@@ -9,66 +9,70 @@ from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.models.specs import Architecture
 
-_OF_TOKENS = ("input_ids", "labels", "position_ids", "segment_ids")
+_TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "segment_ids")
 
 SHARED = -1
 """The segment of tokens that every later document of their row sees."""
-_WORTH_SHARING = 8
+_MIN_PREFIX = 8
 
 
 def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
-    """The tokens whose logits exist at one time. An accelerator needs more of them to be kept busy."""
+    """Return how many tokens' logits exist at one time. An accelerator needs more to be kept busy."""
     size = max(64, (2**23 if on_cpu else 2**27) // vocab_size // 32 * 32)
     # A chunk's gradients are summed before the loss scale applies, so the sum must fit fp16 as it is.
     return min(size, 256 if precision == "fp16" else 4096)
 
 
 def trimmed(batch: Batch, multiple: int) -> Batch:
-    """Without the tokens after the last target of any row, which no loss depends on."""
+    """Return the batch without the tokens after the last target of any row, which no loss depends on."""
     used = np.flatnonzero((batch["labels"] != NO_TARGET).any(0))
     length = _rounded_up(int(used.max(initial=0)) + 1, multiple)
     if length >= batch["labels"].shape[1]:
         return batch
-    return {name: array[:, :length].copy() if name in _OF_TOKENS else array for name, array in batch.items()}
+    return {
+        name: array[:, :length].copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()
+    }
 
 
 def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
-    """Where all documents of a row start alike, as with a system prompt, the row has that start only once.
+    """Keep only one copy of a start that all documents of a row have, such as a system prompt.
 
-    What becomes free lies at the row's end. A sliding window would miscount, since it goes by place.
+    The copy gets the segment `SHARED`, and the tokens that are saved become padding at the row's end.
     """
     length = batch["labels"].shape[1]
     is_possible = all(block.mixer.can_share_prefix(length) for block in model.blocks)
     if not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
         return batch
-    new = {name: array.copy() if name in _OF_TOKENS else array for name, array in batch.items()}
-    for row, (ids, labels, positions, segments) in enumerate(zip(*map(batch.get, _OF_TOKENS), strict=True)):
+    new = {name: array.copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()}
+    for row, (ids, labels, positions, segments) in enumerate(
+        zip(*map(batch.get, _TOKEN_FIELDS), strict=True)
+    ):
         cuts = np.cumsum(document_lengths(segments[None]))[:-1]
-        documents = [one for one in np.split(np.arange(length), cuts) if (labels[one] != NO_TARGET).any()]
+        documents = [span for span in np.split(np.arange(length), cuts) if (labels[span] != NO_TARGET).any()]
         if len(documents) < 2:
             continue
-        starts = np.stack([one[: min(map(len, documents))] for one in documents])
+        starts = np.stack([span[: min(map(len, documents))] for span in documents])
         is_alike = (ids[starts] == ids[starts[0]]) & (positions[starts] == positions[starts[0]])
-        if (count := (is_alike & (labels[starts] == NO_TARGET)).all(0).argmin()) >= _WORTH_SHARING:
-            kept = np.concatenate([documents[0], *(one[count:] for one in documents[1:])])
-            for name, filler in zip(_OF_TOKENS, (0, NO_TARGET, 0, SHARED - 1), strict=True):
-                new[name][row] = np.pad(
-                    batch[name][row, kept], (0, length - len(kept)), constant_values=filler
-                )
+        count = (is_alike & (labels[starts] == NO_TARGET)).all(0).argmin()
+        if count >= _MIN_PREFIX:
+            kept = np.concatenate([documents[0], *(span[count:] for span in documents[1:])])
+            for name, filler in zip(_TOKEN_FIELDS, (0, NO_TARGET, 0, SHARED - 1), strict=True):
+                new[name][row] = filler
+                new[name][row, : len(kept)] = batch[name][row, kept]
             new["segment_ids"][row, :count] = SHARED
     return new
 
 
 def with_targets(batch: Batch, multiple: int = 1) -> Batch:
-    """Adds `places`, the flat index of each target, and `targets`, its label.
+    """Add `target_indices`, the flat index of each target, and `targets`, its label.
 
-    They are filled up to a multiple with places that have no target.
+    Both are filled up to a `multiple` with tokens that have no target.
     """
     labels: Array = batch["labels"].ravel()
-    lacks = labels == NO_TARGET
-    count = _rounded_up(max(1, len(labels) - int(lacks.sum())), multiple)
-    places = np.argsort(lacks, kind="stable")[:count].astype(np.int32)
-    return {**batch, "places": places, "targets": labels[places]}
+    is_ignored = labels == NO_TARGET
+    count = _rounded_up(max(1, len(labels) - int(is_ignored.sum())), multiple)
+    indices = np.argsort(is_ignored, kind="stable")[:count].astype(np.int32)
+    return {**batch, "places": indices, "targets": labels[indices]}
 
 
 def with_aux_loss(loss: LossOutput, aux_loss: Any, stop_gradient: Callable[[Any], Any]) -> LossOutput:
@@ -79,14 +83,14 @@ def with_aux_loss(loss: LossOutput, aux_loss: Any, stop_gradient: Callable[[Any]
 
 
 def document_lengths(segment_ids: Array) -> list[int]:
-    """Of all rows, one after another. Padding counts as a document."""
+    """Return the lengths of the documents of all rows, in order. Padding counts as a document."""
     starts = np.ones(segment_ids.shape, bool)
     starts[:, 1:] = segment_ids[:, 1:] != segment_ids[:, :-1]
     return np.diff(np.flatnonzero(starts), append=starts.size).tolist()
 
 
 def unpacked(batch: Batch) -> list[Batch]:
-    """Batches with one document in each row, of like lengths. Documents without a target are left out."""
+    """Return batches of like lengths, with one document in each row and none that lacks a target."""
     if "segment_ids" not in batch:
         return [batch if "attention_mask" in batch else trimmed(batch, 1)]
     cuts = np.cumsum(document_lengths(batch["segment_ids"]))[:-1]

@@ -31,36 +31,35 @@ _STATES_IN_A_BLOCK = 10
 
 
 def check_fits_in_memory(config: RunConfig, *, with_state: bool = False) -> None:
-    """On any device, the weights and a whole batch pass through the host. On a CPU, all state stays there."""
+    """Refuse a model or a batch that the host cannot hold.
+
+    On any device, the weights and a whole batch pass through the host. `with_state` is for a CPU run, whose
+    optimizer state and activations stay there too.
+    """
     if not isinstance(model := config.model, ModelConfig):
         return
     batch = 8 * config.training.batch_size * config.data.seq_len
     _require(batch, "`training.batch_size` and `data.seq_len` make a batch", "Lower them.")
     # By arithmetic, since even a list of the parameters could be too long.
     two, three = (parameter_count(model.model_copy(update={"layers": count})) for count in (2, 3))
-    each = bytes_to_train(config.optimizer.name) if with_state else 4
+    per_parameter = bytes_to_train(config.optimizer.name) if with_state else 4
     if model.lora:
-        each = 4 if model.frozen_dtype == "fp32" else 2
-    needs = each * (two + (model.layers - 2) * (three - two))
+        per_parameter = 4 if model.frozen_dtype == "fp32" else 2
+    needs = per_parameter * (two + (model.layers - 2) * (three - two))
     if config.parallel.shards:  # This machine may have only one of the shards.
         needs //= config.parallel.devices
     if model.pretrained:
         check_pretrained_fits(needs)
     _require(needs, "`model.layers` and `model.width` make a model", "Lower them.")
     # The system ends a process without a word, and MLX on a CPU crashes. Short rows may need less.
-    if with_state and (needs := needs + _activations(config, model, _STATES_IN_A_BLOCK)) > (
-        memory := _memory()
-    ):
-        log.warning(
-            "A step of full rows needs over %s, but this machine has %s, so the run may be killed. %s",
-            in_units(needs),
-            in_units(memory),
-            ADVICE,
-        )
+    needs += _activations(config, model, _STATES_IN_A_BLOCK)
+    if with_state and needs > _memory():
+        message = "A step of full rows needs over %s, but this machine has %s, so the run may be killed. %s"
+        log.warning(message, in_units(needs), in_units(_memory()), ADVICE)
 
 
 def bytes_to_train(optimizer: str) -> int:
-    """For each parameter: itself, its gradient and the optimizer's state."""
+    """Return the bytes that a parameter takes with its gradient and the optimizer's state."""
     return 4 * (2 + {"adamw": 2, "muon": 1, "sgd": 0}[optimizer])
 
 
@@ -74,22 +73,21 @@ def parameter_count(model: ModelConfig) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Each framework has an error and a wording of its own."""
+    """Return whether an error says so, in the wording of any framework."""
     return isinstance(error, MemoryError) or bool(_EXHAUSTED.search(str(error)))
 
 
 def estimate_memory(config: RunConfig, trained: int, frozen: int) -> tuple[int, int]:
-    """The bytes on one device, of the state and of a built-in model's activations."""
+    """Return the bytes on one device: those of the state, and those of a built-in model's activations."""
     model, training = config.model, config.training
-    narrow = model.lora and getattr(model, "frozen_dtype", "fp32") != "fp32"
-    each = (
-        bytes_to_train(config.optimizer.name)
-        + 4 * bool(training.ema_decay)
-        + 4 * bool(config.optimizer.momentum and config.optimizer.name == "sgd")
-    )
-    state = (each * trained + (2 if narrow else 4) * frozen) // (
-        config.parallel.devices if config.parallel.shards else 1
-    )
+    per_trained = bytes_to_train(config.optimizer.name)
+    if training.ema_decay:
+        per_trained += 4
+    if config.optimizer.momentum and config.optimizer.name == "sgd":
+        per_trained += 4
+    per_frozen = 2 if model.lora and model.frozen_dtype != "fp32" else 4
+    shards = config.parallel.devices if config.parallel.shards else 1
+    state = (per_trained * trained + per_frozen * frozen) // shards
     if not isinstance(model, ModelConfig):
         return state, 0
     blocks = model.architecture().blocks
@@ -104,7 +102,7 @@ def _tokens_at_a_time(config: RunConfig) -> int:
 
 
 def _activations(config: RunConfig, model: ModelConfig, states: float) -> int:
-    """In bytes, if a block keeps so many arrays of the residual stream's size."""
+    """Return the bytes of activations, if a block keeps `states` arrays of the residual stream's size."""
     training, blocks = config.training, (model.lora and model.lora.layers) or model.layers
     kept = blocks + states if training.activation_checkpointing else blocks * states
     return round((4 if training.precision == "fp32" else 2) * kept * _tokens_at_a_time(config) * model.width)
@@ -122,7 +120,7 @@ def in_units(size: float) -> str:
 
 
 def _memory() -> float:
-    """The bytes of the machine, or those that a container or `ulimit` leaves to this process."""
+    """Return the machine's memory in bytes, or what a container or `ulimit` leaves to this process."""
     if sys.platform == "win32":
         return math.inf
     import resource

@@ -35,25 +35,25 @@ def language_engine(
     training: TrainingConfig,
     assignment: DeviceAssignment = SINGLE_DEVICE,
 ) -> LanguageEngine:
-    """Ready for the tensors of `saved`."""
-    whole = saved and (saved.base or saved)
-    if whole and model.lora and model.frozen_dtype == "auto":
-        model = model.model_copy(update={"frozen_dtype": whole.stored_in})
+    """Build an engine that is ready for the tensors of `saved`."""
+    base = saved and (saved.base or saved)
+    if base and model.lora and model.frozen_dtype == "auto":
+        model = model.model_copy(update={"frozen_dtype": base.stored_in})
     recipe_for = partial(Recipe.create, optimizer=optimizer, training=training, assignment=assignment)
     if model.type != "transformers":
         return backend.load().build_engine(model, recipe_for(model.trained()))
-    assert whole is not None
-    return backend.load_for_transformers().build_transformers(model, whole, recipe_for)
+    assert base is not None
+    return backend.load_for_transformers().build_transformers(model, base, recipe_for)
 
 
 def load_language_model(
     engine: TensorState, model: TextModelConfig, saved: SavedModel, *, ema: bool = False
 ) -> None:
-    """An engine with LoRA gets the base, and the adapter if there is one. Any other gets them merged."""
-    whole = (saved.base or saved) if model.lora else saved
-    if not whole.folder_to_load():  # Or the engine has read it already.
+    """Write the weights: base and adapter apart if the engine has LoRA, and else merged."""
+    base = (saved.base or saved) if model.lora else saved
+    if not base.folder_to_load():  # Or the engine has read it already.
         if model.lora:
-            write_model(engine, whole.own_tensors())
+            write_model(engine, base.own_tensors())
         else:
             load_model(engine, saved, ema=ema)
     if model.lora and saved.base:
@@ -68,7 +68,7 @@ def load_language_model(
 
 
 def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine:
-    """To compute in fp32."""
+    """Return an engine that holds the model and computes in fp32."""
     if ema:
         saved.own_tensors(ema=True)  # It refuses at once if there are none.
     chosen = choose_backend(backend, saved.run.backend if saved.run else None, saved.config)
@@ -79,7 +79,7 @@ def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine
 
 
 def tokenizer_of(saved: SavedModel) -> Tokenizer:
-    """Of a model that brings none, the number of ids may tell it."""
+    """Return the model's tokenizer. If it brings none, the number of its ids may tell which it is."""
     if isinstance(saved, CheckpointModel) and saved.tokenizer:
         saved.checkpoint.tokenizer_files()  # This verifies them.
         return load_tokenizer(saved.tokenizer, [saved.path], only_near=True)
@@ -102,14 +102,14 @@ def tokenizer_of(saved: SavedModel) -> Tokenizer:
 
 
 def check_tokenizer_fits(tokenizer: Tokenizer, name: str, saved: SavedModel) -> None:
-    """Another than the model's own may add tokens, and rename special ones."""
+    """Refuse a tokenizer whose ids differ from the model's. It may add tokens, and rename special ones."""
     if saved.is_custom or saved.tokenizer in (None, name):
         return
-    own = tokenizer_of(saved)
-    pairs = enumerate(zip(own.pieces, tokenizer.pieces, strict=False))
+    original = tokenizer_of(saved)
+    pairs = enumerate(zip(original.pieces, tokenizer.pieces, strict=False))
     if (first := next((at for at, (mine, theirs) in pairs if mine != theirs), None)) is not None:
         raise InputError(
             f"`data.tokenizer` is {name}, which does not fit {saved.path}: id {first} is "
-            f"{tokenizer.decode([first])!r} in it, but {own.decode([first])!r} to the model. Remove the "
+            f"{tokenizer.decode([first])!r} in it, but {original.decode([first])!r} to the model. Remove the "
             f"field, and the model's own tokenizer is used."
         )

@@ -15,13 +15,13 @@ from unified_trainer.utils.errors import InputError
 
 LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 
-_NOT_FOLLOWED = {"dropout", "revision", "trust_code"}
-"""These are the new run's own choices."""
-_OF_THE_CHAT = {"chat_template", "chat_template_kwargs"}
+_NOT_INHERITED = {"dropout", "revision", "trust_code"}
+"""The fields that a new run chooses for itself."""
+_CHAT_FIELDS = {"chat_template", "chat_template_kwargs"}
 """What a run has put in place of its tokenizer's template. The model has learned that form."""
 
 
-class _Known(NamedTuple):
+class _Pretrained(NamedTuple):
     model: TextModelConfig
     tokenizer: str | None
     brings_adapter: bool
@@ -29,7 +29,10 @@ class _Known(NamedTuple):
 
 
 def load_options_of(model: Mapping[str, Any]) -> LoadOptions:
-    """For the `model` of a config, checked or not. Only its own `type` lets Transformers build it."""
+    """Return the options for a `model` section, checked or not.
+
+    Only its `type` lets Transformers build it.
+    """
     revision, family = model.get("revision"), model.get("type")
     return LoadOptions(
         revision=revision if isinstance(revision, str) else None,
@@ -39,19 +42,20 @@ def load_options_of(model: Mapping[str, Any]) -> LoadOptions:
 
 
 def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The raw values of a config, with defaults from the model at `path`."""
+    """Return the raw values of a config, with defaults from the model at `path`."""
     given, named = values["model"], values.get("output_dir")
     output_dir = as_user_path(Path(named)) if isinstance(named, str | Path) else None
-    saved, tokenizer, brings_adapter, run = _continued(output_dir, path) or _opened(path, given, output_dir)
+    known = _from_run(output_dir, path) or _from_model(path, given, output_dir)
+    saved, tokenizer, brings_adapter, run = known
     if (given.get("type") or saved.type) != saved.type:
         raise refuse(
             "model.type", f"is {given['type']}, but {path} is {saved.type}. Remove the type and sizes."
         )
-    context, most = given.get("context_length"), saved.context_length
-    if saved.type == "transformers" and most and isinstance(context, int) and context > most:
-        raise refuse("model.context_length", f"is {context}, but {path} has {most} positions. Remove it.")
-    follows_adapter = brings_adapter and given.get("lora", {}) is not None
-    model = saved.model_dump(exclude=_NOT_FOLLOWED | (set() if follows_adapter else {"lora", "frozen_dtype"}))
+    context, limit = given.get("context_length"), saved.context_length
+    if saved.type == "transformers" and limit and isinstance(context, int) and context > limit:
+        raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
+    keeps_adapter = brings_adapter and given.get("lora", {}) is not None
+    model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else {"lora", "frozen_dtype"}))
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
             model[name] = {**model[name], **value}
@@ -59,13 +63,13 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             model[name] = value
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
-        | (run.data.model_dump(include=_OF_THE_CHAT, exclude_defaults=True) if run else {}),
+        | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),
         "optimizer": {"learning_rate": LEARNING_RATE if model.get("lora") is None else LORA_LEARNING_RATE},
     }
     filled = {**values, "model": model}
     for name, section in defaults.items():
-        if isinstance(own := filled.get(name) or {}, Mapping):
-            filled[name] = {**section, **own}
+        if isinstance(explicit := filled.get(name) or {}, Mapping):
+            filled[name] = {**section, **explicit}
     if isinstance(filled["data"], Mapping) and "tokenizer" not in filled["data"] and saved.vocab_size != 256:
         problem = f"is missing: {path} has {saved.vocab_size:,} token ids and brings no tokenizer."
         fix = "Name its folder or Hub name."
@@ -75,14 +79,14 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return filled
 
 
-def _opened(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _Known:
+def _from_model(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _Pretrained:
     if output_dir and (weights := next(output_dir.glob("*model*.safetensors"), None)):
         problem = f"holds a model, {weights}, which a run in that folder would hide."
         raise refuse("output_dir", f"{problem} Choose another.")
     try:
         saved = open_model(path, load_options_of(given))
         if not saved.is_custom:
-            return _Known(saved.config, saved.tokenizer, saved.config.lora is not None, saved.run)
+            return _Pretrained(saved.config, saved.tokenizer, saved.config.lora is not None, saved.run)
     except InputError as error:
         raise refuse("model.pretrained", f"cannot be opened: {error}") from None
     # Its code is never taken over from it.
@@ -90,10 +94,10 @@ def _opened(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _K
     raise refuse("model.pretrained", problem)
 
 
-def _continued(output_dir: Path | None, path: Path) -> _Known | None:
-    """A run that has started knows its sizes, so the pretrained model need not move along with it.
+def _from_run(output_dir: Path | None, path: Path) -> _Pretrained | None:
+    """Return what a run that has started knows of its model, which then need not move along with it.
 
-    The base of an adapter has to, but it may get another name.
+    The base of an adapter has to move along, but it may get another name.
     """
     if output_dir is None:
         return None
@@ -106,5 +110,5 @@ def _continued(output_dir: Path | None, path: Path) -> _Known | None:
         run, base = manifest.config, manifest.base
         if run is None or run.model.type == "custom" or (run.model.pretrained != path and not base):
             return None
-        return _Known(run.model, run.data.tokenizer, bool(base and base.brought_adapter), run)
+        return _Pretrained(run.model, run.data.tokenizer, bool(base and base.brought_adapter), run)
     return None

@@ -1,4 +1,4 @@
-"""The share of the devices' peak that a built-in model's own arithmetic takes."""
+"""Model FLOP utilisation: the fraction of the devices' peak that a built-in model's arithmetic takes."""
 
 import math
 import re
@@ -28,13 +28,15 @@ _PEAKS = {
 
 def known_peak(device: str, precision: str) -> float | None:
     found = (peaks for name, peaks in _PEAKS.items() if re.search(rf"\b({name})\b", device))
-    return next(found, (None, None))[precision == "fp32"]
+    half, full = next(found, (None, None))
+    return full if precision == "fp32" else half
 
 
 def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
-    """For each token in the blocks, and for each target in the head. Nothing that is computed twice counts.
+    """Return the FLOPs for each token in the blocks, and for each target in the head.
 
-    A matrix's element costs 2 forward, 2 for its input's gradient, and 2 for its own if it trains.
+    A matrix's element costs 2 forward, 2 for its input's gradient, and 2 for its own if it trains. Nothing
+    that is computed twice counts.
     """
     architecture = model.architecture()
     inner = sum(
@@ -45,13 +47,15 @@ def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
     if not model.lora:
         return 3 * (2 * inner + mixing), 3 * head
     backward = (2 * inner + 2 * mixing) * min(model.lora.layers or model.layers, model.layers) // model.layers
-    return 2 * inner + mixing + backward + 6 * sum(math.prod(one.shape) for one in model.trained()), 2 * head
+    return 2 * inner + mixing + backward + 6 * sum(
+        math.prod(factor.shape) for factor in model.trained()
+    ), 2 * head
 
 
 @dataclass(frozen=True)
 class MfuMeter:
-    of_token: int
-    of_target: int
+    flops_per_token: int
+    flops_per_target: int
     peak: float
     """FLOP/s of all devices."""
     processes: int
@@ -65,7 +69,10 @@ class MfuMeter:
         return cls(*flops, peak * 1e12 * config.parallel.devices, processes)
 
     def seconds_at_peak(self, step_batch: StepBatch) -> float:
-        """A row counts up to its last target. Other processes are taken to have as many tokens as this."""
+        """Return the least time that the step could take.
+
+        A row counts up to its last target. Other processes are taken to have as many tokens as this one.
+        """
         ahead = ((batch["labels"] != NO_TARGET)[:, ::-1].cumsum(1) for batch in step_batch.micro_batches)
         tokens = self.processes * sum(int((counts > 0).sum()) for counts in ahead)
-        return (tokens * self.of_token + step_batch.weight * self.of_target) / self.peak
+        return (tokens * self.flops_per_token + step_batch.weight * self.flops_per_target) / self.peak

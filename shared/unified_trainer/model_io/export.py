@@ -15,13 +15,13 @@ SHORT_DTYPES = {name: short for short, name in PRECISIONS.items()}
 
 @dataclass(frozen=True)
 class Export:
-    """What is to be written."""
+    """A model to write, with its destination and dtype."""
 
     saved: SavedModel
     out: Path
     """Where it will lie once it is whole."""
     dtype: str
-    """By NumPy's name."""
+    """The dtype's name in NumPy."""
     ema: bool
 
     def converted(self, tensors: Tensors) -> Tensors:

@@ -31,13 +31,13 @@ _PARTS_OF_A_FOLDER = ("*.json", "model-*-of-*.safetensors", "pytorch_model*.bin"
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """How to open a model."""
+    """The options with which a model is opened."""
 
     revision: str | None = None
     base: Path | None = None
     """Where an adapter's base lies now."""
     in_transformers: bool | None = None
-    """Whether that library is to build a model of its own format. None is only if we lack its type."""
+    """True has Transformers build a model of its format. None does so only if no built-in model can."""
     trust_code: bool = False
 
 
@@ -104,10 +104,10 @@ class CheckpointModel(SavedModel):
         kept = self.checkpoint.source_files()
         if model_part(kept):
             return kept
-        if self.base and (of_base := model_part(self.base.source_files())):
-            return kept | of_base
-        own = self.texts() if self.config.type == "transformers" else {}
-        return kept | {name: text.encode() for name, text in own.items()}
+        if self.base and (base_files := model_part(self.base.source_files())):
+            return kept | base_files
+        texts = self.texts() if self.config.type == "transformers" else {}
+        return kept | {name: text.encode() for name, text in texts.items()}
 
     def unused_tensors(self) -> dict[str, Array]:
         if UNUSED_TENSORS not in self.checkpoint.manifest.files:
@@ -120,7 +120,7 @@ class CheckpointModel(SavedModel):
 def open_model(
     model: str | os.PathLike[str], options: LoadOptions | None = None, *, hub: bool = True
 ) -> SavedModel:
-    """A file or folder comes before a Hub name."""
+    """Open a run, a checkpoint, a folder, a file or a Hub name. A local path comes before a Hub name."""
     path, options = Path(model), options or LoadOptions()
     if (
         path.name in _WEIGHTS_OF_A_FOLDER
@@ -152,18 +152,18 @@ def _is_of_transformers(folder: Path) -> bool:
 
 
 def open_base(record: Base, adapter: Path, options: LoadOptions, setting: str) -> SavedModel:
-    """The model that an adapter was trained on, and no other. `setting` is where a user can name it."""
+    """Open the model that an adapter was trained on, and no other. `setting` is where a user can name it."""
     fix = f"with {setting}, or with `--base` in a command"
     beside = record.from_run and Path(os.path.normpath(adapter.resolve().parent / record.from_run))
-    place = options.base or (beside if beside and beside.exists() else Path(record.path))
+    path = options.base or (beside if beside and beside.exists() else Path(record.path))
     revision = (options.base and options.revision) or (
-        record.revision if place.as_posix() == record.path else None
+        record.revision if path.as_posix() == record.path else None
     )
     try:
-        own = replace(options, base=None, revision=None if place.exists() else revision)
-        base = open_model(place, own, hub=bool(options.base) or not record.from_run)
+        base_options = replace(options, base=None, revision=None if path.exists() else revision)
+        base = open_model(path, base_options, hub=bool(options.base) or not record.from_run)
         if base.is_adapter and not options.base:
-            raise InputError(f"{place} is an adapter itself.")
+            raise InputError(f"{path} is an adapter itself.")
         base = base.base or base
         is_changed = record.sha256 is not None and base.fingerprint != record.sha256
     except InputError as error:
@@ -173,14 +173,14 @@ def open_base(record: Base, adapter: Path, options: LoadOptions, setting: str) -
         ) from None
     if is_changed:
         raise InputError(
-            f"{adapter} is an adapter for another base model: the weights of {place} are not those that it "
+            f"{adapter} is an adapter for another base model: the weights of {path} are not those that it "
             f"was trained on, which were in {record.path}. Name the unchanged model {fix}."
         )
     return base
 
 
 def base_record(saved: SavedModel, run_folder: Path, *, brought_adapter: bool) -> Base:
-    """For an adapter on `saved`, or on its base."""
+    """Return the record that identifies `saved`, or its base, as the base of a new adapter."""
     base = saved.base or saved
     return Base(
         path=base.path.as_posix(),
@@ -194,7 +194,7 @@ def base_record(saved: SavedModel, run_folder: Path, *, brought_adapter: bool) -
 
 
 def load_weights(model: str | os.PathLike[str], *, ema: bool = False) -> dict[str, Array]:
-    """The weights of anything that `model.pretrained` takes, as NumPy arrays in torch's layouts.
+    """Return the weights of anything that `model.pretrained` takes, as NumPy arrays in torch's layouts.
 
     A built-in model has Transformers' names, or official RWKV's, and is in fp32, with any adapter merged in.
     A user's has the names of its torch port, buffers included, and none of its code is imported. A run gives

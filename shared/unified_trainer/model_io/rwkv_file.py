@@ -48,7 +48,7 @@ class RWKVFile(SavedModel):
 
     @classmethod
     def open(cls, path: Path) -> "RWKVFile":
-        """The content decides the format, not the name."""
+        """Open a file, whose content and not its name decides the format."""
         try:
             with path.open("rb") as file:
                 head = file.read(9)
@@ -83,7 +83,9 @@ class RWKVFile(SavedModel):
         return cls(path, config, file.get_tensor)
 
     def own_specs(self) -> dict[str, TensorSpec]:
-        return {one.name: TensorSpec(one.shape, "float32") for one in self.config.parameters()}
+        return {
+            parameter.name: TensorSpec(parameter.shape, "float32") for parameter in self.config.parameters()
+        }
 
     def _own_tensors(self) -> Iterator[tuple[str, Array]]:
         for parameter in self.config.parameters():
@@ -128,8 +130,8 @@ def _config(path: Path, shapes: Mapping[str, tuple[int, ...]], settings: dict[st
 def check_writable(path: Path, config: RWKV7Config, field: str) -> None:
     if path.suffix not in SUFFIXES:
         raise InputError(f"{field} is {path}. Give it a name that ends in {' or '.join(SUFFIXES)}.")
-    for name in _SETTINGS if path.suffix == ".pth" else ():
-        if getattr(config, name) != RWKV7Config.model_fields[name].default:
+    for name in _SETTINGS:
+        if path.suffix == ".pth" and getattr(config, name) != RWKV7Config.model_fields[name].default:
             raise InputError(
                 f"The model's {name} is not the official one, which a .pth file cannot say and other tools "
                 f"would ignore. Give {field} a name that ends in .safetensors."
@@ -137,7 +139,7 @@ def check_writable(path: Path, config: RWKV7Config, field: str) -> None:
 
 
 def write_rwkv_file(path: Path, suffix: str, config: RWKV7Config, weights: Mapping[str, Array]) -> None:
-    """With the first layer's unused tensors, as zeros, for tools that load strictly."""
+    """Write the weights, with the first layer's unused tensors as zeros for tools that load strictly."""
     dtype = weights["emb.weight"].dtype
     tensors = {**weights, **{name: np.zeros(shape, dtype) for name, shape in config.unused_shapes().items()}}
     if suffix == ".pth":

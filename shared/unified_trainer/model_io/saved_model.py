@@ -21,19 +21,19 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 class SavedModel:
-    """A subclass gives `config`, `own_specs` and `_own_tensors`. An adapter also has a `base`."""
+    """A model on disk or on the Hub. A subclass gives `config`, `own_specs` and `_own_tensors`."""
 
     path: Path
-    """As the user knows it: a file, a folder or a Hub name."""
+    """Its name for the user: a file, a folder or a Hub name."""
     run: RunConfig | None = None
-    """How it was trained, if it says."""
+    """The config with which it was trained, if it has one."""
     is_custom = is_adapter = False
     hub_name: str | None = None
-    """Of the model on the Hub that it is, or was trained from."""
+    """The model on the Hub that it is, or was trained from."""
     commit: str | None = None
-    """If it is itself on the Hub."""
+    """Its commit, if it is itself on the Hub."""
     tokenizer: str | None = None
-    """The one that it brings, as `data.tokenizer` would name it."""
+    """The tokenizer that it brings, as `data.tokenizer` would name it."""
 
     @property
     def config(self) -> TextModelConfig:
@@ -41,12 +41,12 @@ class SavedModel:
 
     @property
     def base(self) -> "SavedModel | None":
-        """It is opened, and checked against its fingerprint, when it is first asked for."""
+        """The base of an adapter. It is opened, and checked against its fingerprint, when first asked for."""
         return None
 
     @property
     def folder(self) -> Path:
-        """Where its settings lie."""
+        """The folder that holds its settings."""
         return self.path
 
     def own_specs(self) -> dict[str, TensorSpec]:
@@ -68,11 +68,11 @@ class SavedModel:
         return self.base.unused_tensors() if self.base else {}
 
     def folder_to_load(self) -> Path | None:
-        """Where the library finds all the weights of a `model.type: transformers`, if it can read them."""
+        """Return the folder from which Transformers can load all weights of a `model.type: transformers`."""
         return None
 
     def own_tensors(self, *, ema: bool = False) -> Tensors:
-        """With the buffers, and without the base's."""
+        """Yield the weights and buffers that it stores itself, which for an adapter leaves out the base's."""
         if ema:
             raise InputError(
                 f"{self.path} has no averaged weights, because it is a plain weights file. Leave out `--ema`."
@@ -80,11 +80,11 @@ class SavedModel:
         return self._own_tensors()
 
     def specs(self) -> dict[str, TensorSpec]:
-        """Of what `weights` gives."""
+        """Return the shapes and dtypes of what `weights` yields."""
         return (self.base or self).own_specs()
 
     def weights(self, *, ema: bool = False) -> Tensors:
-        """Those of the whole model, one at a time. An adapter is merged into its base."""
+        """Yield the weights of the whole model, with any adapter merged into its base."""
         own = self.own_tensors(ema=ema)
         if self.base and self.config.type == "transformers":
             raise InputError(
@@ -106,24 +106,20 @@ class SavedModel:
 
     @property
     def stored_in(self) -> str:
-        """The narrowest precision that holds all its matrices as they are."""
+        """The lowest precision that holds all its matrices as they are."""
         dtypes = {spec.dtype for spec in self.own_specs().values() if len(spec.shape) == 2}
         return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
 
     @property
     def original_dtype(self) -> str:
-        """`stored_in` of the model that it descends from."""
+        """The `stored_in` of the model that it descends from."""
         return self.base.original_dtype if self.base else self.stored_in
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of its tensors, however they are spread over files. Checkpoints store it."""
-        digests = {
-            name: [
-                tensor.dtype.name,
-                tensor.shape,
-                hashlib.sha256(np.ravel(tensor).view(np.uint8).data).hexdigest(),
-            ]
-            for name, tensor in self.own_tensors()
-        }
+        """A digest of its tensors, however they are spread over files. Checkpoints store it."""
+        digests = {}
+        for name, tensor in self.own_tensors():
+            content = np.ravel(tensor).view(np.uint8).data
+            digests[name] = [tensor.dtype.name, tensor.shape, hashlib.sha256(content).hexdigest()]
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

@@ -34,7 +34,7 @@ class PortsConfig(Section):
         return [name for name, code in self if isinstance(code, CodeConfig)]
 
     def find(self, *names: str | None) -> str | None:
-        """The first of these backends that has code."""
+        """Return the first of these backends that has code."""
         return next((name for name in names if name in self.backends), None)
 
     def data_of(self, backend: str) -> str | None:

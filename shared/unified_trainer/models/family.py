@@ -15,7 +15,7 @@ from unified_trainer.utils.errors import InputError
 
 
 class TextModel(Section):
-    """What differs between models of text, apart from their layers."""
+    """The traits in which models of text differ, apart from their layers."""
 
     export_format: ClassVar[str] = "hf"
     """The `export --format` that writes the whole model."""
@@ -65,8 +65,7 @@ class DecoderConfig(Adaptable, FamilyConfig):
 
     @property
     def extrapolates(self) -> bool:
-        """True if the model can compute positions beyond `context_length` at all."""
-        return self.architecture().position_embedding is None
+        return self.architecture().position_embedding is None  # Or it has none beyond its context.
 
     def linear_layers(self) -> Layers:
         """Return the linear layers of the blocks, which LoRA can adapt."""

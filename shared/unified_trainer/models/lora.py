@@ -1,5 +1,6 @@
 """LoRA: a frozen linear layer W computes W x + alpha / rank x B A x, and only A and B train."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -59,29 +60,28 @@ class LoraConfig(Section):
         if self.layers is None:
             return named
         blocks = [block for name in layers if (block := block_of(name))]
-        own = list(dict.fromkeys(block for block in blocks if block[0] == blocks[-1][0]))
-        chosen = {name: shape for name, shape in named.items() if block_of(name) in own[-self.layers :]}
-        if self.layers > len(own) or not chosen:
+        stack = list(dict.fromkeys(block for block in blocks if block[0] == blocks[-1][0]))
+        chosen = {name: shape for name, shape in named.items() if block_of(name) in stack[-self.layers :]}
+        if self.layers > len(stack) or not chosen:
             raise InputError(
-                f"`model.lora.layers` is {self.layers}, but the model has {len(own)} blocks"
+                f"`model.lora.layers` is {self.layers}, but the model has {len(stack)} blocks"
                 f"{'' if chosen else ', and the last have none of the targets'}. Change it, or remove it."
             )
         return chosen
 
     def parameters(self, layers: Layers) -> list[Parameter]:
-        return [
-            one
-            for name, (outputs, inputs) in self.choose(layers).items()
-            for one in (factor(name + DOWN, (self.rank, inputs)), factor(name + UP, (outputs, self.rank)))
-        ]
+        factors = []
+        for name, (outputs, inputs) in self.choose(layers).items():
+            factors += [factor(name + DOWN, (self.rank, inputs)), factor(name + UP, (outputs, self.rank))]
+        return factors
 
     def describing(self, adapted: Iterable[str], layers: Layers) -> Self:
-        """With the shortest `targets` and `layers` that choose just these."""
+        """Return the settings with the shortest `targets` and `layers` that choose just `adapted`."""
         adapted = list(adapted)
         blocks = len({block_of(name) for name in adapted})
         ends = [tuple(dict.fromkeys(".".join(name.split(".")[-n:]) for name in adapted)) for n in (1, 2)]
-        for targets in (None, *ends) if set(adapted) <= set(layers) else ():
-            for count in (None, blocks):
+        if set(adapted) <= set(layers):
+            for targets, count in itertools.product((None, *ends), (None, blocks)):
                 short = self.model_copy(update={"targets": targets, "layers": count})
                 if short.choose(layers).keys() == set(adapted):
                     return short
@@ -117,7 +117,7 @@ class NotAdaptable(Section):
 
 
 def factor(name: str, shape: tuple[int, ...]) -> Parameter:
-    """B starts at zero, so the model starts as its base. A is drawn as in PEFT."""
+    """Return A or B. B starts at zero, so the model starts as its base, and A is drawn as in PEFT."""
     if name.endswith(UP):
         return Parameter(name, shape)
     bound = 1 / math.sqrt(shape[1])
@@ -125,6 +125,6 @@ def factor(name: str, shape: tuple[int, ...]) -> Parameter:
 
 
 def block_of(name: str) -> tuple[str, int] | None:
-    """The name of a layer's stack of blocks, and its block's number there."""
+    """Return the name of a layer's stack of blocks, and its block's number there."""
     found = re.match(r"(.*?)\.(\d+)\.", name)
     return (found[1], int(found[2])) if found else None

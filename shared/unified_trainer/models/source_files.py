@@ -26,7 +26,9 @@ FileContents = Mapping[str, str | bytes]
 
 def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
     """Return the files that match, but for hidden ones and copies such as `tokenizer (1).json`."""
-    found = {file.relative_to(folder).as_posix(): file for one in patterns for file in folder.glob(one)}
+    found = {
+        file.relative_to(folder).as_posix(): file for pattern in patterns for file in folder.glob(pattern)
+    }
     try:
         return {
             name: file.read_bytes()
