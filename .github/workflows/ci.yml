@@ -17,6 +17,7 @@ jobs:
         include:
           - {os: ubuntu-latest, python: "3.11", sessions: lint tests-core tests-jax tests-mlx tests-hf package}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-torch}
+          - {os: ubuntu-latest, python: "3.11", sessions: tests-mirror}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-lightning}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-rwkv}
           - {os: ubuntu-latest, python: "3.11", sessions: tests-cross}

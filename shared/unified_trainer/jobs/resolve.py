@@ -11,13 +11,13 @@ from pydantic_core import PydanticCustomError
 
 from unified_trainer.config.data import is_chat_template
 from unified_trainer.config.files import parse_config, read_run_config
-from unified_trainer.config.schema import RunConfig, UnresolvedModel, model_type_of, names_pretrained
+from unified_trainer.config.schema import RunConfig, model_type_of, names_pretrained
 from unified_trainer.data.portable import is_portable
 from unified_trainer.dataflow.from_config import splits_from_config
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.jobs.resolve_pretrained import resolve_pretrained
 from unified_trainer.jobs.resolve_tokenizer import resolve_tokenizer
-from unified_trainer.schema.section import refuse
+from unified_trainer.schema.section import Section, refuse
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import DataflowError, InputError
@@ -41,10 +41,11 @@ def resolved(config: RunConfig) -> RunConfig:
     if config._provenance.is_resolved:
         return config
     values = config.model_dump(exclude_unset=True, warnings=False)
-    if isinstance(config.model, UnresolvedModel):
-        return resolve_config(values, "The config")
-    values["model"]["type"] = config.model.type
-    return resolve_config(values, "The config", has_sizes=True)
+    has_sizes = isinstance(config.model, Section)
+    if has_sizes:  # The tokenizer and the data may still decide these two.
+        undecided = {"vocab_size", "context_length"} - config.model.model_fields_set
+        values["model"] = config.model.model_dump(exclude=undecided)
+    return resolve_config(values, "The config", has_sizes=has_sizes)
 
 
 def resolve_config(values: dict[str, Any], source: str, *, has_sizes: bool = False) -> RunConfig:
