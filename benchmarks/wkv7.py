@@ -20,15 +20,16 @@ from torch import Tensor
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
 from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
+from unified_trainer_torch.kernels import wkv7_paths
 from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
-from unified_trainer_torch.rwkv import paths, registered
+from unified_trainer_torch.rwkv import paths
 
 Operator = Callable[..., Tensor]
 
 
 def ours(path: str, *inputs: Tensor) -> Tensor:
     rows, _, heads, size = inputs[0].shape
-    return paths.run_path(
+    return wkv7_paths.run_path(
         path, inputs, inputs[0].new_zeros(rows, heads, size, size, dtype=torch.float32), None
     )[0]
 
@@ -41,7 +42,7 @@ def check_paths(device: torch.device) -> bool:
             cells = []
             for size in HEAD_SIZES:
                 reason = paths.why_unavailable(path, device, dtype, size)
-                error = 0.0 if reason else paths.reference_error(path, device, dtype, size, tokens=200)
+                error = 0.0 if reason else wkv7_paths.reference_error(path, device, dtype, size, tokens=200)
                 right &= error <= paths.TOLERANCES[dtype] and not (reason or "").startswith(paths.FAILED)
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
@@ -52,7 +53,7 @@ def peers(device: torch.device, dtype: torch.dtype, size: int) -> dict[str, Oper
     found: dict[str, Operator] = {}
     if device.type == "cuda":
         source = HERE / "peers" / "official_design.cu"
-        registered.KERNELS["official"] = lambda r: cuda_kernels(size, dtype, device, source)
+        wkv7_paths.KERNELS["official"] = lambda r: cuda_kernels(size, dtype, device, source)
         found["official design"] = partial(ours, "official")
     if find_spec("fla"):
         found["fla-core"] = fla_on_a_gpu if device.type == "cuda" else fla_on_a_cpu
@@ -95,7 +96,7 @@ def milliseconds(operator: Operator, inputs: Sequence[Tensor], repeats: int = 3)
 
 
 def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], rounds: int) -> bool:
-    inputs = paths.random_inputs(shape, dtype, device)
+    inputs = wkv7_paths.random_inputs(shape, dtype, device)
     names = [*paths.kernel_paths(device, dtype), "chunked", *["reference"] * (device.type == "cpu")]
     operators = {
         name: partial(ours, name)

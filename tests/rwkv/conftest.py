@@ -27,9 +27,10 @@ def fresh_choice(monkeypatch):
 def path(request, monkeypatch):
     """Makes `wkv7` take the path that the test is parametrised with."""
     from kernel_paths import cuda_on_the_cpu
-    from unified_trainer_torch.rwkv import paths, registered
+    from unified_trainer_torch.kernels import wkv7_paths
+    from unified_trainer_torch.rwkv import paths
 
-    monkeypatch.setitem(registered.KERNELS, "cuda", cuda_on_the_cpu)
+    monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", cuda_on_the_cpu)
     monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["triton", "cuda", "cpu"])
     monkeypatch.setenv("UNIFIED_TRAINER_WKV7", request.param)
     return request.param

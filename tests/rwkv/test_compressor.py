@@ -21,7 +21,7 @@ from unified_trainer.jobs.export import export
 from unified_trainer.model_io.rwkv_file import RWKVFile, write_rwkv_file
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.kernels.native import VECTOR_FLAGS, vector_flags
-from unified_trainer_torch.rwkv.compressor import arithmetic, native
+from unified_trainer_torch.rwkv.compressor import arithmetic, predictor
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel, NumpyPredictor
 
@@ -114,7 +114,7 @@ def test_the_kernel_gives_the_bits_of_the_definition(build):
     odd = RWKV7Config(layers=2, width=30, head_size=10, ffn_width=37, a_low_rank=3, norm_eps=1e-3)
     wide = VECTOR_FLAGS["AVX2"] if vector_flags() and platform.machine() == "x86_64" else ()
     for model in (FixedModel(CONFIG, WEIGHTS), FixedModel(odd, lively_weights(odd))):
-        ours = native.NativeModel(model, wide if build == "default" else ["-O0"]).predictor(7)
+        ours = predictor.NativeModel(model, wide if build == "default" else ["-O0"]).predictor(7)
         definition = NumpyPredictor(model, 7)
         for tokens in np.random.RandomState(0).randint(256, size=(60, 7)).astype(np.int32):
             assert np.array_equal(ours(tokens), definition(tokens))
@@ -138,8 +138,8 @@ def test_the_frozen_archive_is_read_and_written_alike_everywhere(how, monkeypatc
 
 @needs_compiler
 def test_a_kernel_that_rounds_otherwise_is_not_used(monkeypatch, tmp_path, caplog):
-    (tmp_path / "other.cpp").write_text(native.SOURCE.read_text().replace("0.6931472f", "0.6931473f"))
-    monkeypatch.setattr(native, "SOURCE", tmp_path / "other.cpp")
+    (tmp_path / "other.cpp").write_text(predictor.SOURCE.read_text().replace("0.6931472f", "0.6931473f"))
+    monkeypatch.setattr(predictor, "SOURCE", tmp_path / "other.cpp")
     assert restored(Coder(CONFIG, WEIGHTS), ARCHIVE.read_bytes()) == PLAIN.read_bytes()
     assert "not those that define the format" in caplog.text
 

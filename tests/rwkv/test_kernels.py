@@ -17,10 +17,10 @@ import torch
 from kernel_paths import cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
 from support import DEADLINE, ROOT, cli, run_python
 from unified_trainer import InputError
-from unified_trainer_torch.kernels import native
+from unified_trainer_torch.kernels import native, wkv7_paths
 from unified_trainer_torch.kernels.build import SOURCES, Unavailable, load_library
-from unified_trainer_torch.rwkv import paths, registered, wkv7
-from unified_trainer_torch.rwkv.compressor import native as coder
+from unified_trainer_torch.rwkv import paths, wkv7
+from unified_trainer_torch.rwkv.compressor import predictor
 
 CPU = torch.device("cpu")
 CPU_SOURCES = [SOURCES / "wkv7_cpu.cpp", SOURCES / "rwkv7_cpu.cpp"]
@@ -105,14 +105,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(source, monkeypatch, cap
 def test_without_a_compiler_the_log_and_doctor_say_why(fresh_choice, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     expected = "the chunked form in plain torch; not the C++ kernel, since there is no C++ compiler. Install"
-    wkv7(*paths.random_inputs((1, 3, 1, 32), torch.float32, CPU))
+    wkv7(*wkv7_paths.random_inputs((1, 3, 1, 32), torch.float32, CPU))
     assert [record.levelno for record in caplog.records if expected in record.message] == [logging.WARNING]
     if not torch.accelerator.is_available():
         assert f"WKV7 in fp32: {expected}" in cli("doctor").stdout
 
 
 def test_another_head_size_runs_and_the_log_lists_the_fast_ones(fresh_choice, caplog):
-    assert wkv7(*paths.random_inputs((1, 3, 1, 48), torch.float32, CPU))[1].shape == (1, 1, 48, 48)
+    assert wkv7(*wkv7_paths.random_inputs((1, 3, 1, 48), torch.float32, CPU))[1].shape == (1, 1, 48, 48)
     assert "head sizes of 32, 64, 128, and not 48" in caplog.text
 
 
@@ -122,7 +122,7 @@ def test_another_head_size_runs_and_the_log_lists_the_fast_ones(fresh_choice, ca
 def test_a_path_that_is_asked_for_never_gives_way(fresh_choice, monkeypatch, name, message):
     monkeypatch.setenv("UNIFIED_TRAINER_WKV7", name)
     with pytest.raises(InputError, match=message):
-        wkv7(*paths.random_inputs((1, 3, 1, 48), torch.float32, CPU))
+        wkv7(*wkv7_paths.random_inputs((1, 3, 1, 48), torch.float32, CPU))
 
 
 @needs_compiler
@@ -131,7 +131,7 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
     text = (SOURCES / "wkv7.cu").read_text()
     assert text.count("running -= r * dr;") == 1
     (tmp_path / "wrong.cu").write_text(text.replace("running -= r * dr;", fault))
-    monkeypatch.setitem(registered.KERNELS, "cuda", partial(cuda_on_the_cpu, source=tmp_path / "wrong.cu"))
+    monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", partial(cuda_on_the_cpu, source=tmp_path / "wrong.cu"))
     monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["cuda"])
     assert "not the CUDA kernel, since it failed its trial: it is off" in str(
         paths.select_path(CPU, torch.float32, 32)
@@ -140,25 +140,25 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
 
 @needs_compiler
 def test_cuda_uses_the_stream_that_it_is_given_and_reports_errors(monkeypatch):
-    library, inputs = shimmed(32, torch.float32), paths.random_inputs((1, 3, 1, 32), torch.float32, CPU)
-    monkeypatch.setitem(registered.KERNELS, "cuda", lambda r: partial(native.on_stream, library, *place))
+    library, inputs = shimmed(32, torch.float32), wkv7_paths.random_inputs((1, 3, 1, 32), torch.float32, CPU)
+    monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", lambda r: partial(native.on_stream, library, *place))
     place = (0, 0x1234)
-    y, _ = registered.run_kernel("cuda", inputs, torch.zeros(1, 1, 32, 32), None)
+    y, _ = wkv7_paths.run_kernel("cuda", inputs, torch.zeros(1, 1, 32, 32), None)
     assert ctypes.c_void_p.in_dll(library, "last_stream").value == 0x1234
     place = (0, 0x5678)
     y.sum().backward()
     assert ctypes.c_void_p.in_dll(library, "last_stream").value == 0x5678
     place = (3, 0)
     with pytest.raises(RuntimeError, match="wkv7_forward: invalid device"):
-        registered.run_kernel("cuda", inputs, torch.zeros(1, 1, 32, 32), None)
+        wkv7_paths.run_kernel("cuda", inputs, torch.zeros(1, 1, 32, 32), None)
 
 
 @needs_compiler
 def test_the_benchmarks_kernel_of_the_official_design_is_right(monkeypatch):
-    monkeypatch.setitem(registered.KERNELS, "official", partial(cuda_on_the_cpu, source=OFFICIAL_DESIGN))
-    inputs, results = paths.random_inputs((1, 32, 2, 32), torch.float32, CPU), []
+    monkeypatch.setitem(wkv7_paths.KERNELS, "official", partial(cuda_on_the_cpu, source=OFFICIAL_DESIGN))
+    inputs, results = wkv7_paths.random_inputs((1, 32, 2, 32), torch.float32, CPU), []
     for name in ("official", "reference"):
-        y, _ = paths.run_path(name, inputs, torch.zeros(1, 2, 32, 32), None)
+        y, _ = wkv7_paths.run_path(name, inputs, torch.zeros(1, 2, 32, 32), None)
         results.append([y, *torch.autograd.grad(y, inputs, inputs[0])])
     for x, y in zip(*results, strict=True):
         assert (x - y).abs().max() < 1e-3 * y.abs().max()
@@ -198,7 +198,9 @@ def test_triton_would_pass_its_trial_with_products_in_bf16(monkeypatch):
 
     monkeypatch.setattr(wkv7_triton, "_product", lambda x, y, _: tl.dot(rounded(x), rounded(y)))
     assert (
-        1e-3 < paths.reference_error("triton", CPU, torch.float32, 64) < paths.TOLERANCES[torch.bfloat16] / 2
+        1e-3
+        < wkv7_paths.reference_error("triton", CPU, torch.float32, 64)
+        < paths.TOLERANCES[torch.bfloat16] / 2
     )
 
 
@@ -208,8 +210,8 @@ def test_the_vector_widths_of_other_cpus_give_the_same_numbers(monkeypatch, lane
     """The compiler splits or joins vectors as it must, so any width runs on any CPU."""
     flags = [*native.cpu_flags(32, dtype), f"-DLANES={lanes}", "-O1", "-w"]
     library = native.cpu_library(CPU_SOURCES, flags)
-    monkeypatch.setitem(registered.KERNELS, "cpu", lambda r: library)
-    assert paths.reference_error("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
+    monkeypatch.setitem(wkv7_paths.KERNELS, "cpu", lambda r: library)
+    assert wkv7_paths.reference_error("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
 
 
 def assembly(compiler, source, flags):
@@ -230,6 +232,6 @@ def test_neon_compiles_to_vectors_and_the_coder_fuses_nothing():
     for source in CPU_SOURCES + native.DECODER_SOURCES:
         code = assembly("aarch64-linux-gnu-g++", source, native.cpu_flags(64, torch.bfloat16))
         assert re.search(r"fmla\s+v\d+\.4s", code)
-    code = assembly("aarch64-linux-gnu-g++", coder.SOURCE, coder.compiler_flags(64))
+    code = assembly("aarch64-linux-gnu-g++", predictor.SOURCE, predictor.compiler_flags(64))
     assert "smull2" in code
     assert not re.search(r"\b(fmla|fmls|fn?madd|fn?msub)\b", code)

@@ -7,8 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from golden import OPERATOR, assert_gradients
 from kernel_paths import PATHS, needs_compiler
-from unified_trainer_torch.rwkv import plain, wkv7
-from unified_trainer_torch.rwkv.paths import random_inputs
+from unified_trainer_torch.kernels import wkv7_paths
+from unified_trainer_torch.kernels.wkv7_paths import random_inputs
+from unified_trainer_torch.rwkv import wkv7
 
 CPU = torch.device("cpu")
 on_every_path = pytest.mark.parametrize("path", PATHS, indirect=True)
@@ -35,7 +36,7 @@ def assert_as_in_float64(inputs, tolerance=1e-5, reset=None):
     """Of each tensor's largest magnitude."""
     found = with_gradients(wkv7(*inputs, reset=reset), inputs)
     exact = with_gradients(
-        plain.reference([x.double() for x in inputs[:6]], inputs[6].double(), reset), inputs
+        wkv7_paths.reference([x.double() for x in inputs[:6]], inputs[6].double(), reset), inputs
     )
     for name, x, y in zip(["y", "state", *"rwkvab", "state in"], found, exact, strict=True):
         assert x.shape == y.shape
@@ -72,7 +73,7 @@ def test_half_inputs_keep_an_fp32_state(path, dtype, tolerance):
     inputs = case(35, dtype=dtype)
     y, state, *_ = assert_as_in_float64(inputs, tolerance)
     assert (y.dtype, state.dtype) == (dtype, torch.float32)
-    assert_allclose(state.detach(), plain.reference(inputs[:6], inputs[6], None)[1].detach(), atol=2e-5)
+    assert_allclose(state.detach(), wkv7_paths.reference(inputs[:6], inputs[6], None)[1].detach(), atol=2e-5)
 
 
 @on_every_path

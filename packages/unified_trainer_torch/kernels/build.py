@@ -29,7 +29,11 @@ class Unavailable(Exception):
 
 def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:
     """Load the shared library that a compiler's command makes of the sources, building it if need be."""
-    name = f"{sources[0].stem}-{_digest(command, sources)}.so"
+    # The name hashes all that the library depends on, since machines may share a home folder.
+    facts = [*command, _run([command[0], "--version"]), platform.machine(), *platform.libc_ver()]
+    facts += [path.read_text(encoding="utf-8") for path in [*sources, *sorted(SOURCES.glob("*.h"))]]
+    digest = hashlib.sha256("\0".join(facts).encode()).hexdigest()
+    name = f"{sources[0].stem}-{digest[:20]}.so"
     cache = cache_folder() / "kernels"
     try:
         return _load_or_build(cache / name, command, sources)
@@ -47,13 +51,6 @@ def pack(*arguments: Argument) -> bytes:
     assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
     values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
     return struct.pack("".join("d" if isinstance(value, float) else "Q" for value in values), *values)
-
-
-def _digest(command: Sequence[str], sources: Sequence[Path]) -> str:
-    """Hash all that the library depends on, since machines may share a home folder."""
-    facts = [*command, _run([command[0], "--version"]), platform.machine(), *platform.libc_ver()]
-    texts = [path.read_text(encoding="utf-8") for path in [*sources, *sorted(SOURCES.glob("*.h"))]]
-    return hashlib.sha256("\0".join(facts + texts).encode()).hexdigest()[:20]
 
 
 def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:

@@ -11,12 +11,7 @@ from pathlib import Path
 
 import torch
 
-from unified_trainer.utils.platform import (
-    FAST_MATMUL_ENV,
-    GET_A_COMPILER,
-    cxx_compiler,
-    fast_matmul_allowed,
-)
+from unified_trainer.utils.platform import FAST_MATMUL_ENV, GET_A_COMPILER, cxx_compiler, fast_matmul_allowed
 from unified_trainer_torch.kernels.build import SOURCES, Argument, Unavailable, load_library, pack
 
 _warn_once = functools.cache(logging.getLogger("unified_trainer.torch").warning)
@@ -62,7 +57,7 @@ def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
 
 
 def cpu_flags(head_size: int, dtype: torch.dtype) -> list[str]:
-    return ["-ffp-contract=fast", *_defines(head_size, CPU_TYPES[dtype])]
+    return ["-ffp-contract=fast", f"-DHEAD_SIZE={head_size}", f"-DSCALAR={CPU_TYPES[dtype]}"]
 
 
 @functools.cache
@@ -113,7 +108,7 @@ def cuda_command(head_size: int, dtype: torch.dtype, *capabilities: int) -> list
     targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in capabilities]
     libraries = f"-L{Path(nvcc).parent.parent / 'lib'}"  # Where NVIDIA's wheels keep them
     options = ["-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC", libraries]
-    return [nvcc, *options, *targets, *_defines(head_size, CUDA_TYPES[dtype])]
+    return [nvcc, *options, *targets, f"-DHEAD_SIZE={head_size}", f"-DSCALAR={CUDA_TYPES[dtype]}"]
 
 
 def on_stream(library: ctypes.CDLL, device: int, stream: int, name: str, *arguments: Argument) -> None:
@@ -138,7 +133,3 @@ def cuda_kernels(
             on_stream(library, stream.device_index, stream.cuda_stream, name, *arguments)
 
     return call
-
-
-def _defines(head_size: int, scalar: str) -> list[str]:
-    return [f"-DHEAD_SIZE={head_size}", f"-DSCALAR={scalar}"]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from unified_trainer.models.wkv7 import MAX_W
-from unified_trainer_torch.rwkv.paths import CHUNKED_PATHS, run_path, select_path_name
+from unified_trainer_torch.kernels.wkv7_paths import run_path
+from unified_trainer_torch.rwkv.paths import CHUNKED_PATHS, select_path_name
 
 
 def wkv7(

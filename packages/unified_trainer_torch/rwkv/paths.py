@@ -3,21 +3,16 @@
 import functools
 import logging
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from unified_trainer.utils.errors import InputError, suggest
-from unified_trainer_torch.device import true_fp32
 from unified_trainer_torch.kernels.build import Unavailable
 from unified_trainer_torch.kernels.native import HEAD_SIZES
-from unified_trainer_torch.rwkv import plain
-from unified_trainer_torch.rwkv.registered import run_kernel
+from unified_trainer_torch.kernels.wkv7_paths import reference_error
 
 log = logging.getLogger("unified_trainer.torch")
 
@@ -44,17 +39,6 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         reasons = "".join(f"; not {PATHS[path]}, since {why}" for path, why in self.passed_over.items())
         return PATHS[self.path] + reasons
-
-
-def run_path(
-    path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    with torch.autocast(state.device.type, enabled=False):
-        if path == "reference":
-            return plain.reference(inputs, state, reset)
-        if path == "chunked":
-            return plain.chunked(inputs, state, reset)
-        return run_kernel(path, inputs, state, reset)
 
 
 def select_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
@@ -123,34 +107,3 @@ def why_unavailable(
     except Exception as failure:  # A compiler or a driver can raise anything.
         return f"{FAILED}: {type(failure).__name__}: {str(failure).strip()[:300]}"
     return None if error <= TOLERANCES[dtype] else f"{FAILED}: it is off the reference by {error:.1e}"
-
-
-def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Return r, w, k, v, a and b, in the ranges that the model gives them."""
-    generator = torch.Generator(device).manual_seed(0)
-    r, z, k, v, key, gate = (
-        torch.randn(*shape, generator=generator, dtype=torch.float32, device=device) for _ in range(6)
-    )
-    unit = F.normalize(key, dim=-1)
-    inputs = (r, F.logsigmoid(3 * z) - 0.5, k, v, -unit, unit * gate.sigmoid())
-    return [x.to(dtype).requires_grad_() for x in inputs]
-
-
-def reference_error(
-    path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37
-) -> float:
-    """Return the worst relative error of outputs and gradients, with and without resets and saved states."""
-    errors = []
-    with true_fp32():
-        inputs = random_inputs((2, tokens, 2, size), dtype, device)
-        state, d_state = random_inputs((2, 2, size, size), torch.float32, device)[2:4]
-        for reset in (None, torch.arange(2 * tokens, device=device).view(2, -1) % 23 == 20):
-            results = []
-            for name in (path, "reference"):
-                outputs = run_path(name, inputs, state, reset)
-                upstream = (inputs[0].flip(1), d_state)
-                gradients = torch.autograd.grad(outputs, [*inputs, state], upstream)
-                with torch.no_grad():
-                    results.append([*outputs, *gradients, *run_path(name, inputs, state, reset)])
-            errors += [(x.float() - y).abs().max() / y.abs().max() for x, y in zip(*results, strict=True)]
-        return torch.stack(errors).max().item()

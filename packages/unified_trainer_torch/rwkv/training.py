@@ -21,8 +21,13 @@ from unified_trainer.model_io.rwkv_file import check_writable
 from unified_trainer.models import RWKV7Config
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import best_device, only_cpu
-from unified_trainer_torch.rwkv.exports import exported_step, exported_steps, run_beside, write_export
-from unified_trainer_torch.rwkv.roundtrip import validate_roundtrip
+from unified_trainer_torch.rwkv.exports import (
+    exported_step,
+    exported_steps,
+    run_beside,
+    validate_roundtrip,
+    write_export,
+)
 from unified_trainer_torch.rwkv.train_config import MODEL_FIELDS, OPTIMIZER_FIELDS, TrainConfig, is_unset
 
 log = logging.getLogger("unified_trainer.torch")
@@ -110,9 +115,8 @@ def train(config: TrainConfig, *, progress: bool = True) -> TrainReport:
 def _check_paths_and_device(config: TrainConfig) -> None:
     for name in ("dataset_path", "resume_model_path", "validate_roundtrip_path"):
         if (path := getattr(config, name)) and not path.is_file():
-            raise InputError(
-                f"`{name}`: {path} {'is not a file' if path.exists() else 'does not exist'}. Check the path."
-            )
+            problem = "is not a file" if path.exists() else "does not exist"
+            raise InputError(f"`{name}`: {path} {problem}. Check the path.")
     if config.device in ("cuda", "gpu") and not torch.cuda.is_available():
         raise InputError(
             f"`device` is {config.device}, but torch finds no CUDA device. Set it to cpu or None."
@@ -142,13 +146,12 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
     with RunFolder(folder).lock() if RunFolder(folder).saved_steps() else nullcontext():
         newest = RunFolder(folder).newest_intact()
     continued = newest.config if newest else None
+    is_branch = continued and continued.checkpoint.branch_from
     if start:
         step, parent = exported_step(start) or 0, RunFolder(run_beside(start))
         if step and continued and parent.path.resolve() == folder.resolve():
             pretrained, branch_from = continued.model.pretrained, continued.checkpoint.branch_from
-        elif step and (
-            parent.checkpoint_path(step).is_dir() or (continued and continued.checkpoint.branch_from)
-        ):
+        elif step and (parent.checkpoint_path(step).is_dir() or is_branch):
             branch_from = parent.checkpoint_path(step)
         else:
             step, pretrained = 0, start

@@ -1,8 +1,7 @@
 """The engine for a model of Transformers, which is used as it is, whatever its layers."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.hooks import RemovableHandle
 
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
@@ -114,10 +114,8 @@ class TransformersEngine(TorchEngine, LanguageEngine):
             token = torch.zeros((1, 1), dtype=torch.long, device=self.device)
             return self.model(input_ids=token, use_cache=False).logits[0]
 
-    @contextmanager
-    def _replace_head_input(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self._head.register_forward_pre_hook(lambda _, arguments: change(arguments[0])):
-            yield
+    def _replace_head_input(self, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+        return self._head.register_forward_pre_hook(lambda _, arguments: change(arguments[0]))
 
     def _inspect_model(self) -> None:
         """Check that the loaded model is causal, and find out whether its head's output is the logits."""

@@ -1,6 +1,5 @@
 """Finds the layers of a model of Transformers that can take an adapter, by what they do."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -40,8 +39,8 @@ def _stack_of(name: str) -> str | None:
 
 
 @torch.no_grad()
-def simplify_linears(model: nn.Module) -> None:
-    """Turn each subclass of `nn.Linear` that computes nothing else into an `nn.Linear`."""
+def simplify_linears(model: nn.Module) -> nn.Module:
+    """Turn each subclass of `nn.Linear` that computes nothing else into an `nn.Linear`, in place."""
     for layer in model.modules():
         if not isinstance(layer, nn.Linear) or is_linear(layer) or layer.forward.__code__.co_argcount != 2:
             continue
@@ -51,6 +50,7 @@ def simplify_linears(model: nn.Module) -> None:
             rounding = 8 * torch.finfo(plain.dtype).eps * plain.abs().max()
             if getattr(actual, "shape", None) == plain.shape and (actual - plain).abs().max() < rounding:
                 layer.__class__ = nn.Linear
+    return model
 
 
 def _trace_layers(model: Any, linear: dict[str, Any]) -> tuple[list[str], list[str]]:
@@ -77,9 +77,7 @@ class _Operands(TorchFunctionMode):
     def __init__(self) -> None:
         self.ids: set[int] = set()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):

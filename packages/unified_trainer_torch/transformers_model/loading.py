@@ -69,7 +69,8 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
     """
     config, folder = read_config(saved, trust_code), saved.folder_to_load()
     auto = _auto_class(config, saved)
-    if {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype} != {_dtype_name(dtype)}:
+    stored_dtypes = {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype}
+    if stored_dtypes != {str(dtype).removeprefix("torch.")}:
         dtype = torch.float32
 
     def new() -> Any:
@@ -77,9 +78,7 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
 
     with _as_input_error(saved):
         if folder is None:
-            model = new().eval()
-            simplify_linears(model)
-            return model
+            return simplify_linears(new().eval())
         model, report = auto.from_pretrained(
             folder,
             config=config,
@@ -94,12 +93,7 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
             _upcast_constants(model, in_fp32)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{saved.path} lacks {quoted(missing, 5)}. Name a whole causal language model.")
-    simplify_linears(model)
-    return model
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return simplify_linears(model)
 
 
 def _upcast_constants(model: Any, in_fp32: nn.Module) -> None:

@@ -49,6 +49,7 @@ DATAFLOW_OPTIONS = tuple(option for names in STAGE_OPTIONS.values() for option i
 _RESERVED = {"messages", "conversations", "tools", "add_generation_prompt", "strftime_now", "chat_template"}
 """The variables of a chat template that a user may not set."""
 _BUFFER_SIZE = 4096
+_SPLIT_AT_COMMAS = BeforeValidator(split_names, json_schema_input_type=list[Droppable] | str)
 _SourceName = Annotated[str, Field(pattern=r"^\w[\w.-]*$"), expecting("letters, digits, `_`, `.` and `-`")]
 
 
@@ -110,11 +111,7 @@ class DataConfig(Section):
     """Instead of `prompt_field`, a text in which each `{column}` is filled in. `{{` is a brace."""
     response_template: ColumnTemplate | None = None
     """The same, instead of `response_field`."""
-    drop: Annotated[
-        tuple[Droppable, ...],
-        BeforeValidator(split_names, json_schema_input_type=list[Droppable] | str),
-        FREE,
-    ] = Field(default_factory=tuple)
+    drop: Annotated[tuple[Droppable, ...], _SPLIT_AT_COMMAS, FREE] = Field(default_factory=tuple)
     """What to remove from conversations [on purpose](chats.md#nothing-is-left-out). `records` drops those
     that the template cannot show."""
     chat_template: str | None = None
@@ -204,9 +201,8 @@ class DataConfig(Section):
         self._refuse_unused("isolate_documents", unless=self.packing, needs="`data.packing`")
         RecordFields.from_settings(self).check()
         if self.encoding == "raw" and self.tokenizer not in ("bytes", "rwkv_world"):
-            raise refuse(
-                "encoding", f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
-            )
+            problem = f"is raw, but `{self.tokenizer}` tokenizes text. Name the text's encoding."
+            raise refuse("encoding", problem)
         if reserved := self.chat_template_kwargs.keys() & _RESERVED:
             problem = f"sets `{min(reserved)}`, which comes with each record. Remove it."
             raise refuse("chat_template_kwargs", problem)
@@ -225,20 +221,16 @@ class DataConfig(Section):
             if any(source.buffer_size != _BUFFER_SIZE and not source.streaming for source in sources):
                 raise refuse(role, "has a `buffer_size`, which has no effect without `streaming`. Remove it.")
         if any(source.weight or source.streaming for source in self.sources("validation")):
-            raise refuse(
-                "validation",
-                "is evaluated whole. Remove `weight` and `streaming`, or name a smaller `split`.",
-            )
+            problem = "is evaluated whole. Remove `weight` and `streaming`, or name a smaller `split`."
+            raise refuse("validation", problem)
         train = self.sources("train")
         mixes = len(train) > 1 and any(source.weight or source.streaming for source in train)
         if mixes and not all(source.weight for source in train):
-            raise refuse(
-                "train", "is a mixture, in which each source needs a `weight`. Add the missing ones."
-            )
+            problem = "is a mixture, in which each source needs a `weight`. Add the missing ones."
+            raise refuse("train", problem)
         if self.validation_fraction and any(source.streaming for source in train):
-            raise refuse(
-                "validation_fraction", "cannot hold out the end of a stream. Name `data.validation`."
-            )
+            problem = "cannot hold out the end of a stream. Name `data.validation`."
+            raise refuse("validation_fraction", problem)
 
 
 def is_chat_template(text: str) -> bool:

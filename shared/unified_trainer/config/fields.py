@@ -27,11 +27,8 @@ def leaves(section: type[Section] = RunConfig, prefix: str = "", free: bool = Fa
     """Yield every field that holds a value. One that several model families share comes once for each."""
     for name, info in section.model_fields.items():
         is_free = free or FREE in info.metadata
-        nested = [
-            kind
-            for kind in types_in(info.annotation)
-            if type(kind) is type(Section) and issubclass(kind, Section)
-        ]
+        models = [kind for kind in types_in(info.annotation) if type(kind) is type(Section)]
+        nested = [model for model in models if issubclass(model, Section)]
         for inner in nested:
             yield from leaves(inner, f"{prefix}{name}.", is_free)
         if not nested:

@@ -29,7 +29,9 @@ def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any
     is_folder = path.is_dir()
     file = _config_in(path) if is_folder else path
     source = f"{file} with its overrides" if overrides else str(file)
-    values = relocate(upgrade(read_config(file), file), file, always=is_folder)
+    values = read_config(file)
+    if file.name == CONFIG and is_stored_config(file.read_bytes()):
+        values = relocate(upgrade(values), file, always=is_folder)
     return _within_limits(apply_overrides(values, overrides), source), source
 
 
@@ -47,11 +49,6 @@ def _config_in(folder: Path) -> Path:
             f"{folder} is a checkpoint. Name its run's folder, or name it in `checkpoint.branch_from`."
         )
     raise InputError(f"{folder} is a folder, but has no run's {CONFIG}. Name a config file or a run folder.")
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Return the raw values in the config file of any command."""
-    return _within_limits(_read(path), str(path))
 
 
 def parse_config(values: dict[str, Any], source: str) -> RunConfig:
@@ -106,7 +103,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
+    """Return the raw values in the config file of any command."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a config file.")
     if not path.is_file():
@@ -132,4 +130,4 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is nested too deeply to be a config. Check that it is one.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no settings. It should have keys such as `model` and `data`.")
-    return values
+    return _within_limits(values, str(path))

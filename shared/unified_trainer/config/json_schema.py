@@ -1,7 +1,6 @@
 """The config as a JSON Schema, with which an editor completes and checks a file."""
 
 import json
-from typing import Any
 
 from unified_trainer.config.schema import RunConfig
 
@@ -13,11 +12,7 @@ def json_schema() -> str:
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)  # An override or a pretrained model may give the value.
         for field in section.get("properties", {}).values():
-            _allow_null_if_derived(field)
+            if "default" not in field:  # Null stands for the derived value.
+                rule = {key: field.pop(key) for key in list(field) if key not in ("title", "description")}
+                field["anyOf"] = [*rule.get("anyOf", [rule]), {"type": "null"}]
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
-
-
-def _allow_null_if_derived(field: dict[str, Any]) -> None:
-    if "default" not in field:
-        rule = {key: field.pop(key) for key in list(field) if key not in ("title", "description")}
-        field["anyOf"] = [*rule.get("anyOf", [rule]), {"type": "null"}]

@@ -10,6 +10,7 @@ from unified_trainer.config.fields import find_leaf, types_in
 from unified_trainer.utils.errors import InputError
 
 _SOURCES = ("data.train", "data.validation")
+_SOURCE_TEXTS = (".path", ".name", ".split", ".subset", ".revision", "_field")
 _LAYOUT_OPTIONS = ("name", "transpose", "reshape")
 """The options that `model.custom.<backend>.names` may give for one tensor."""
 
@@ -34,21 +35,16 @@ def _parse(name: str, text: str) -> Any:
     is_layout = name.endswith((".transpose", ".reshape")) or text.strip()[:1] in ("", "{", "'", '"')
     if in_names and _has_free_keys(f"{field}.names") and not is_layout:
         return text
-    is_mapping = _has_free_keys(name) or (
-        name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists()
-    )
-    if (
-        name.startswith(_SOURCES)
-        and text != "null"
-        and name.endswith((".path", ".name", ".split", ".subset", ".revision", "_field"))
-    ):
-        return text
-    if name.endswith(("prompt_template", "response_template")) and text != "null":
+    if text == "null" or _has_free_keys(name):
+        return parse_value(name, text)
+    if name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists():
+        return parse_value(name, text)
+    if name.endswith(("prompt_template", "response_template")):
         return unescape_newlines(text)
-    leaf = find_leaf(name)
-    if leaf and text != "null" and not is_mapping and {Path, str} & set(types_in(leaf.info.annotation)):
+    if name.startswith(_SOURCES) and name.endswith(_SOURCE_TEXTS):
         return text
-    return parse_value(name, text)
+    leaf = find_leaf(name)
+    return text if leaf and {Path, str} & set(types_in(leaf.info.annotation)) else parse_value(name, text)
 
 
 def _has_free_keys(name: str) -> bool:

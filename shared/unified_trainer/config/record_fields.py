@@ -1,6 +1,7 @@
 """Which columns of a record make an example. `data` names them for all sources, and a source for itself."""
 
 import string
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
@@ -14,14 +15,11 @@ _SIDES = (("prompt_field", "prompt_template"), ("response_field", "response_temp
 @lru_cache(64)
 def split_template(template: str) -> list[tuple[str, str]]:
     """Split a template into pairs of a literal text and the column that follows it, which may be empty."""
-    advice = "name columns as in {question}, and double any other brace, as in {{"
-    try:
+    with suppress(ValueError):  # A lone brace
         parsed = list(string.Formatter().parse(template))
-    except ValueError:
-        raise ValueError(f"Input should {advice}") from None
-    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-        raise ValueError(f"Input should {advice}")
-    return [(literal, name or "") for literal, name, _, _ in parsed]
+        if not any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+            return [(literal, name or "") for literal, name, _, _ in parsed]
+    raise ValueError("Input should name columns as in {question}, and double any other brace, as in {{")
 
 
 def _check_template(template: str) -> str:
@@ -79,9 +77,8 @@ class RecordFields(NamedTuple):
                 raise refuse(prefix + names[0], f"and `{names[1]}` are both set. Keep one of them.")
             if names and not other:
                 needs = f"`{where}{other_side[0]}` or `{where}{other_side[1]}`"
-                raise refuse(
-                    prefix + names[0], f"has no effect without {needs}. Set one, or remove this field."
-                )
+                problem = f"has no effect without {needs}. Set one, or remove this field."
+                raise refuse(prefix + names[0], problem)
         if given[0] and self.content_field not in (None, "text"):
             problem = f"and `{given[0][0]}` are both set. Keep one, or give a source its own."
             raise refuse(prefix + "content_field", problem)

@@ -2,6 +2,8 @@
 
 import json
 from collections import defaultdict
+from datetime import date
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from unified_trainer.config.data import SourceConfig
@@ -15,14 +17,7 @@ A field works on all four backends, unless it says otherwise. A *free* field may
 continued; to change any other, [start a branch](training.md#branch).
 [Training](training.md) explains files and overrides.
 """
-_TYPE_NAMES = {
-    "int": "integer",
-    "float": "number",
-    "bool": "true, false",
-    "str": "text",
-    "Path": "path",
-    "date": "date",
-}
+_TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", Path: "path", date: "date"}
 
 
 def config_reference() -> str:
@@ -54,8 +49,8 @@ def _values(annotation: Any) -> str:
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:
             names += [f"`{value}`" for value in get_args(kind)]
-        elif isinstance(kind, type) and kind.__name__ in _TYPE_NAMES:
-            names.append(_TYPE_NAMES[kind.__name__])
+        elif isinstance(kind, type) and kind in _TYPE_NAMES:
+            names.append(_TYPE_NAMES[kind])
         elif kind is type(None):
             names.append("null")
     if any(get_origin(kind) is tuple for kind in types_in(annotation)):

@@ -19,25 +19,24 @@ def is_stored_config(content: bytes) -> bool:
     return content.startswith(_HEADER.encode())
 
 
-def upgrade(values: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Return the raw values of a config file, without the `content_field: text` that format 1 stored unasked.
+def upgrade(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored config's raw values, without the `content_field: text` that format 1 stored unasked.
 
     With it, a run would go on with a `text` column although the records have messages.
     """
     data = values.get("data")
-    is_format_1 = isinstance(data, dict) and "drop" not in data and data.get("content_field") == "text"
-    if is_format_1 and file.name == CONFIG and is_stored_config(file.read_bytes()):
-        return values | {"data": values["data"] | {"content_field": None}}
+    if isinstance(data, dict) and "drop" not in data and data.get("content_field") == "text":
+        return values | {"data": data | {"content_field": None}}
     return values
 
 
 def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
-    """Return the raw values of a config file. In a run folder's config, paths follow where the folder is.
+    """Return a stored config's raw values, with paths that follow where the run folder now is.
 
     Unless `always` is set, an `output_dir` that a user has edited in the file stays.
     """
     folder, stored = file.parent, values.get("output_dir")
-    if file.name != CONFIG or not isinstance(stored, str) or not is_stored_config(file.read_bytes()):
+    if not isinstance(stored, str):
         return values
     is_in_a_run = (folder / "metrics.jsonl").exists() or any(folder.glob("checkpoint-*"))
     if not always and not (is_in_a_run and _written_output_dir(file) in (stored, None)):
@@ -46,7 +45,9 @@ def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, A
     if os.path.realpath(before) == os.path.realpath(folder):
         return values
     values = values | {"output_dir": str(folder)}
-    start = _working_folder(before, folder)
+    # The working folder from which the stored `output_dir` leads to the run, if there is one
+    absolute = Path(os.path.normpath(folder.absolute()))
+    start = next((parent for parent in absolute.parents if parent / before == absolute != before), None)
     if isinstance(data := values.get("data"), dict):
         roles = data.keys() & {"train", "validation"}
         values["data"] = data | {role: _relocate_source(data[role], before, folder, start) for role in roles}
@@ -67,12 +68,6 @@ def _written_output_dir(file: Path) -> Any:
         newest = max(manifests, key=lambda path: (len(path.parent.name), path.parent.name))
         return json.loads(newest.read_bytes())["config"]["output_dir"]
     return None
-
-
-def _working_folder(before: Path, folder: Path) -> Path | None:
-    """Return the folder from which the stored `output_dir` leads to the run, if there is one."""
-    folder = Path(os.path.normpath(folder.absolute()))
-    return next((parent for parent in folder.parents if parent / before == folder != before), None)
 
 
 def _relocate_source(source: Any, before: Path, folder: Path, start: Path | None) -> Any:

@@ -60,7 +60,9 @@ def report_path(folder: Path, rank: int) -> Path:
 def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]"]]:
     """Start the workers. Each ends when its pipe from this process closes, so a kill leaves no orphan."""
     hosts = folder / "hosts.json"
-    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in _free_ports(count)]))
+    with ExitStack() as stack:  # All are open at once, so that they get different free ports.
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        hosts.write_text(json.dumps([[f"127.0.0.1:{server.getsockname()[1]}"] for server in servers]))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
@@ -104,9 +106,3 @@ def _supervise(processes: Sequence["subprocess.Popen[bytes]"], request: StopRequ
             for process in processes:  # A terminal sends them Ctrl-C too, and a second would skip the save.
                 process.terminate()
         time.sleep(0.05)
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]

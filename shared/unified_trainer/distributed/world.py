@@ -79,9 +79,8 @@ def launched_rank(environment: Mapping[str, str] = os.environ) -> RankInfo | Non
             try:
                 return RankInfo(*(int(environment.get(name, 0)) for name in (rank, size, local)))
             except ValueError:
-                raise InputError(
-                    f"{rank}, {size} and {local} should be whole numbers. Correct them."
-                ) from None
+                message = f"{rank}, {size} and {local} should be whole numbers. Correct them."
+                raise InputError(message) from None
     if "MLX_RANK" in environment and "MLX_HOSTFILE" in environment:
         hosts = json.loads(Path(environment["MLX_HOSTFILE"]).read_text())
         return RankInfo(int(environment["MLX_RANK"]), len(hosts))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
@@ -36,18 +36,17 @@ class CustomModel:
     """True to train a recurrent layer's biases as the framework has them, even beside a torch port."""
 
     @classmethod
-    def load(
-        cls, config: RunConfig, backend: str, code_fallback: str | None, loss_extras: tuple[str, ...]
-    ) -> "CustomModel":
+    def load(cls, config: RunConfig, backend: str, fallback: str | None, extras: tuple[str, ...]) -> Self:
+        """Import a backend's loss. `fallback` and `extras` are its `code_fallback` and `loss_extras`."""
         assert config.model.type == "custom"
         ports = config.model.custom
-        if (name := ports.find(backend, code_fallback)) is None:
+        if (name := ports.find(backend, fallback)) is None:
             raise InputError(
                 f"The backend is {backend}, but `model.custom` has code only for {quoted(ports.backends)}. "
-                f"Add `model.custom.{code_fallback or backend}`, or choose one of these."
+                f"Add `model.custom.{fallback or backend}`, or choose one of these."
             )
         function = import_function(getattr(ports, name).loss, f"model.custom.{name}.loss")
-        return cls(config, config.model, name, Loss(function, takes_model=True, extras=loss_extras))
+        return cls(config, config.model, name, Loss(function, takes_model=True, extras=extras))
 
     @property
     def code(self) -> CodeConfig:

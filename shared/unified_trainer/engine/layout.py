@@ -1,8 +1,7 @@
 """Converts tensors between a framework's native form and the stored form, which is torch's.
 
 Checkpoints use torch's names and axis orders on every backend. A `TensorLayout` knows, for each native
-tensor, its `StoredForm`: the stored name, and the transposition, flip, reshape or concatenation between the
-two.
+tensor, its `StoredForm`: the stored name, and any transposition, flip, reshape or concatenation.
 """
 
 import math
@@ -61,15 +60,12 @@ def resolve_name_clashes(forms: Mapping[str, StoredForm], trained: Collection[st
     by_stored_name = defaultdict(list)
     for name, form in forms.items():
         by_stored_name[form.name].append(name)
-
-    def can_join(names: list[str]) -> bool:
+    resolved = dict(forms)
+    for names in by_stored_name.values():
         parts = {forms[name].part for name in names} - {None}
-        return len(names) == 1 or (len(parts) == len(names) and len({name in trained for name in names}) == 1)
-
-    return {
-        name: form if can_join(by_stored_name[form.name]) else StoredForm(name)
-        for name, form in forms.items()
-    }
+        if len(names) > 1 and (len(parts) < len(names) or len({name in trained for name in names}) > 1):
+            resolved |= {name: StoredForm(name) for name in names}
+    return resolved
 
 
 class BiasFold(NamedTuple):
@@ -87,7 +83,6 @@ class TensorLayout:
         self,
         native: Mapping[str, TensorSpec],
         forms: Mapping[str, StoredForm] = {},
-        *,
         holds_gradients: bool = False,
     ) -> None:
         self.native = dict(native)
@@ -123,21 +118,19 @@ class TensorLayout:
 
     def subset(self, names: Iterable[str]) -> "TensorLayout":
         """Return the layout of the tensors with these native names."""
-        specs = {name: self.native[name] for name in names}
-        return TensorLayout(specs, self.forms, holds_gradients=self.holds_gradients)
+        return TensorLayout({name: self.native[name] for name in names}, self.forms, self.holds_gradients)
 
     def for_gradients(self) -> "TensorLayout":
         return TensorLayout(self.native, self.forms, holds_gradients=True)
 
     def with_cells(self) -> "TensorLayout":
         """Return the layout with its stock LSTM and GRU cells under torch's names."""
-        shapes = {
-            form.name: self.stored[form.name].shape for form in self.forms.values() if form.may_be_recurrent
-        }
-        locations, forms = torch_locations(shapes, self.stored), dict(self.forms)
+        forms = dict(self.forms)
+        shapes = {form.name: self.stored[form.name].shape for form in forms.values() if form.may_be_recurrent}
+        locations = dict(torch_locations(shapes, self.stored))
         for native_name, form in self.forms.items():
             if location := locations.get(form.name):
-                forms[native_name] = replace(form, **location._asdict(), unconverted=form)
+                forms[native_name] = replace(form, **location, unconverted=form)
         converted = resolve_name_clashes(forms, ())
         return TensorLayout(self.native, forms) if locations and converted == forms else self
 
@@ -238,18 +231,16 @@ def _within(name: str, key: object) -> bool:
     return name == key or name.startswith(f"{key}.")
 
 
-def _rename(
-    native_name: str, shape: Shape, form: StoredForm, key: str, target: Any, field: str
-) -> StoredForm:
+def _rename(native: str, shape: Shape, form: StoredForm, key: str, target: Any, field: str) -> StoredForm:
     """Return a tensor's form under the entry `key: target` of a user's renaming."""
-    is_tensor = key in (native_name, form.name)
+    is_tensor = key in (native, form.name)
     if isinstance(target, str):
         if is_tensor:
             return replace(form, name=target)
         if _within(form.name, key):
             rest = form.name.removeprefix(key)
         else:  # The layer's native name differs from its stored one, and the tensor's last word may too.
-            rest = f"{native_name.rpartition('.')[0].removeprefix(key)}.{form.name.rpartition('.')[2]}"
+            rest = f"{native.rpartition('.')[0].removeprefix(key)}.{form.name.rpartition('.')[2]}"
         return replace(form, name=(target + rest).removeprefix("."))
     if not (is_tensor and isinstance(target, Mapping) and set(target) <= {"name", "transpose", "reshape"}):
         raise InputError(

@@ -6,18 +6,10 @@ for each gate. Where it only adds them, the others have one, which is stored as 
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 FIRST_BIAS, SECOND_BIAS = "bias_ih", "bias_hh"
-
-
-class TorchLocation(NamedTuple):
-    """The torch tensor that holds one of a layer's tensors. The fields are those of `StoredForm`."""
-
-    name: str
-    part: int | None
-    folded_rows: int
 
 
 class _Cell(NamedTuple):
@@ -63,9 +55,8 @@ _OTHER_NAME = re.compile(r"(?:(.*)\.)?(?:Wh|Whh|(?:dense_h|h|hh|hf|hn)\.weight)"
 
 def torch_locations(
     shapes: Mapping[str, tuple[int, ...]], all_names: Collection[str]
-) -> dict[str, TorchLocation]:
-    """Find the stock cells among some of a model's tensors, and return their tensors' locations."""
-    locations = {}
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Find the stock cells among some tensors. Yield each of their tensors with its `StoredForm` fields."""
     for layer in {match[1] or "" for name in shapes if (match := _OTHER_NAME.fullmatch(name))}:
         prefix = f"{layer}." if layer else ""
         inside = {name: shapes[prefix + name] for name in _CELL_TENSORS if prefix + name in shapes}
@@ -73,15 +64,13 @@ def torch_locations(
             continue
         cell, width = found_cell
         outer, suffix = _torch_path(layer, all_names)
-        folded_rows = width * (_LSTM if cell.gates == _LSTM else 2)
+        summed_gates = _LSTM if cell.gates == _LSTM else 2  # A GRU's new gate keeps its two biases apart.
         for stem, names in cell.tensors.items():
-            for part, name in enumerate(names):
-                locations[prefix + name] = TorchLocation(
-                    ".".join([*outer, stem + suffix]),
-                    part if len(names) > 1 else None,
-                    folded_rows if stem == FIRST_BIAS else 0,
-                )
-    return locations
+            torch_name = ".".join([*outer, stem + suffix])
+            folded_rows = width * summed_gates if stem == FIRST_BIAS else 0
+            for index, name in enumerate(names):
+                part = index if len(names) > 1 else None
+                yield prefix + name, {"name": torch_name, "part": part, "folded_rows": folded_rows}
 
 
 def _find_cell(shapes: Mapping[str, tuple[int, ...]]) -> tuple[_Cell, int] | None:

@@ -66,7 +66,7 @@ class Loss:
         self._positional_only = [
             parameter.name for parameter in inputs if parameter.kind is parameter.POSITIONAL_ONLY
         ]
-        # After a parameter that we fill by name, the batch's parts can only be passed by name too.
+        # After a parameter that we fill by name, the batch's items can only be passed by name too.
         self._in_order = names[after_model:][: len(self._positional)] == self._positional
         first = self._positional[:1]
         is_lone = self._required in ([], first) and (first == ["batch"] or (any_name and self._required))
@@ -116,9 +116,9 @@ class Loss:
 
     def _check(self, count: int, keys: Sequence[str], batch: Any) -> None:
         given = {*self._positional[:count], *keys}
-        unknown = [
-            key for key in keys if not (self._any_kwargs and isinstance(key, str)) and key not in self._names
-        ]
+        unknown = [key for key in keys if key not in self._names]
+        if self._any_kwargs:
+            unknown = [key for key in unknown if not isinstance(key, str)]
         if missing := [name for name in self._required if name not in given]:
             problem = f"needs {quoted(missing)}"
             is_one_short = missing[-1:] == self._positional[-1:] and count + 1 == len(self._required) > 1
@@ -147,11 +147,12 @@ class Loss:
     def mean_and_metrics(
         self, model: Any, call: Call, *, needs_metrics: bool = False, **extras: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """Return the mean and the metrics, not yet checked. Of `(mean, logits)`, the logits are not kept."""
+        """Return the mean and the metrics, not yet checked. The logits of `(mean, logits)` are dropped."""
         result = self.invoke(model, call, **extras)
-        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if is_pair and isinstance(result[1], Mapping):
             return result[0], dict(result[1])
-        if isinstance(result, tuple) and len(result) == 2 and is_array(result[1]) and len(result[1].shape):
+        if is_pair and is_array(result[1]) and len(result[1].shape):
             return result[0], {}
         if needs_metrics:
             raise DataflowError(

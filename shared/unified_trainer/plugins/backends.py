@@ -135,14 +135,12 @@ def find_backend(name: str) -> Backend:
 
 def backends_for(model: AnyModelConfig | None) -> list[Backend]:
     """Return the installed backends that can run a model, the preferred one first."""
+    installed = installed_backends()
     if model and model.type == "transformers":
-        usable = [backend for backend in installed_backends() if backend.runs_transformers]
-        return usable or [find_backend("torch")]
+        return [backend for backend in installed if backend.runs_transformers] or [find_backend("torch")]
     if model is None or model.type != "custom":
-        return installed_backends()
-    usable = [
-        backend for backend in installed_backends() if model.custom.find(backend.name, backend.code_fallback)
-    ]
+        return installed
+    usable = [backend for backend in installed if model.custom.find(backend.name, backend.code_fallback)]
     if not usable:
         raise InputError(
             f"`model.custom` has code for {', '.join(model.custom.backends)}, but none of these is "
@@ -155,7 +153,7 @@ def check_supports(backend: Backend, model: AnyModelConfig | None) -> Backend:
     if model and model.type == "transformers" and not backend.runs_transformers:
         raise InputError(
             f"`backend` is {backend.name}, but `model.type: transformers` is torch code. Choose torch or "
-            f"lightning."
+            "lightning."
         )
     return backend
 

@@ -12,17 +12,17 @@ def lazy_names(
 ) -> Callable[[str], Any]:
     """Return a `__getattr__` for the package, which finds each of `names` in one of its `modules`.
 
-    The module `first` is imported before them, and fails if the extra is missing.
+    The module `first` is imported before them, and fails if the extra is missing. Names are relative.
     """
 
     def get(name: str) -> Any:
         if name not in names:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         try:
-            importlib.import_module(f"{package}.{first}")
+            importlib.import_module(f".{first}", package)
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(f"{error}. Run {install_command(extra)}.", name=error.name) from error
-        imported = (importlib.import_module(f"{package}.{module}") for module in modules)
+        imported = (importlib.import_module(f".{module}", package) for module in modules)
         return next(getattr(module, name) for module in imported if hasattr(module, name))
 
     return get

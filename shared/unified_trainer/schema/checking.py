@@ -25,6 +25,7 @@ _adapter = lru_cache(512)(TypeAdapter)
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel = 2
 _SHORT.maxstring = _SHORT.maxother = 80
+short_repr = _SHORT.repr
 
 
 def check_value(name: str, value: Any, annotation: Any, error: type[Exception] = InputError) -> Any:
@@ -60,7 +61,3 @@ def requirement(finding: ErrorDetails) -> str:
     """Return what a finding asks for, in words that follow "should", such as "be greater than 0"."""
     message = finding["msg"].removeprefix("Value error, ").split(", unable to")[0]
     return message.split(" should ", 1)[-1]
-
-
-def short_repr(value: object) -> str:
-    return _SHORT.repr(value)

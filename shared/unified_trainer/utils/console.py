@@ -44,7 +44,8 @@ class _ConsoleHandler(logging.Handler):
 def log_to_console(level: int) -> None:
     """Send our log to standard error. Only a process that we started may call this."""
     log = logging.getLogger("unified_trainer")
-    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.handlers = [_ConsoleHandler()]
+    log.propagate = False
     log.setLevel(level)
 
 
@@ -70,10 +71,10 @@ def byte_progress() -> Iterator[ByteProgress]:
     """Show a progress bar while the block runs, and yield the function that advances it."""
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
-    task, start = bar.add_task("starting", total=None), time.perf_counter()
-    last_shown = start
+    task = bar.add_task("starting", total=None)
+    start = last_shown = time.perf_counter()
 
-    def show(done: int, total: int | None) -> None:
+    def advance(done: int, total: int | None) -> None:
         nonlocal last_shown
         now = time.perf_counter()
         if done != total and now - last_shown < (0.1 if console.is_interactive else 5):
@@ -81,12 +82,11 @@ def byte_progress() -> Iterator[ByteProgress]:
         last_shown, speed = now, max(done, 1) / (now - start)
         text = f"{done:,} bytes  {speed:,.0f} bytes/s"
         if total:
-            text = (
-                f"{done / total:.0%}  {text}  {timedelta(seconds=round(max(0, total - done) / speed))} left"
-            )
+            left = timedelta(seconds=round(max(0, total - done) / speed))
+            text = f"{done / total:.0%}  {text}  {left} left"
         bar.update(task, completed=done, total=total, description=text)
         if not console.is_interactive:
             console.print(text)
 
     with bar if console.is_interactive else nullcontext():
-        yield show
+        yield advance

@@ -159,12 +159,13 @@ def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
 
     This is for work that starts a compiler through a shell, which undoes `signals_blocked`.
     """
+    request = _requests[-1] if _requests else StopRequest()
     while True:
-        before = _signal_count()
+        before = request.count
         try:
             return function(*args)
         except RuntimeError:
-            if _signal_count() == before:
+            if request.count == before:
                 raise
 
 
@@ -175,10 +176,6 @@ def until_stopped(feed: Iterable[T], request: StopRequest) -> Iterator[T]:
     except Exception:  # A queue whose writer has died can raise nearly anything.
         if not request():
             raise
-
-
-def _signal_count() -> int:
-    return _requests[-1].count if _requests else 0
 
 
 def _in_main_thread() -> bool:

@@ -5,7 +5,6 @@ import sys
 import threading
 import traceback
 import warnings
-from types import TracebackType
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,10 +35,8 @@ def show(result: object = "", *, end: str = "\n") -> None:
 def escape_tracebacks_and_warnings() -> None:
     """Pass what Python itself reports through `escaped`. Only a process that we started may call this."""
 
-    def print_traceback(
-        kind: type[BaseException], error: BaseException | None, frames: TracebackType | None
-    ) -> None:
-        sys.stderr.write(escaped("".join(traceback.format_exception(kind, error, frames))))
+    def print_traceback(*exc_info: Any) -> None:
+        sys.stderr.write(escaped("".join(traceback.format_exception(*exc_info))))
 
     def print_traceback_of_thread(failure: threading.ExceptHookArgs) -> None:
         if not issubclass(failure.exc_type, SystemExit):

@@ -85,18 +85,16 @@ def stack(samples: Sequence[Any], path: str = "") -> Any:
     """Stack samples into one batch of the same structure. A list of numbers is one leaf."""
     first = samples[0]
     if isinstance(first, Mapping):
-        _check_same_form(
-            samples, path, lambda item: isinstance(item, Mapping) and item.keys() == first.keys()
-        )
+        alike = [isinstance(item, Mapping) and item.keys() == first.keys() for item in samples]
+        _check_alike(samples, path, alike)
         return {key: stack([item[key] for item in samples], f"{path}[{key!r}]") for key in first}
     if isinstance(first, tuple) or (isinstance(first, list) and not _only_numbers(first)):
-        _check_same_form(
-            samples, path, lambda item: isinstance(item, tuple | list) and len(item) == len(first)
-        )
+        alike = [isinstance(item, tuple | list) and len(item) == len(first) for item in samples]
+        _check_alike(samples, path, alike)
         columns = zip(*samples, strict=True)
         return _rebuild(first, [stack(column, f"{path}[{index}]") for index, column in enumerate(columns)])
     arrays = [np.asarray(item) for item in samples]
-    _check_same_form(arrays, path, lambda item: item.shape == arrays[0].shape)
+    _check_alike(arrays, path, [array.shape == arrays[0].shape for array in arrays])
     return np.stack(arrays)
 
 
@@ -104,10 +102,10 @@ def _only_numbers(items: list[Any]) -> bool:
     return all(_only_numbers(item) if isinstance(item, list) else np.isscalar(item) for item in items)
 
 
-def _check_same_form(samples: Sequence[Any], path: str, is_like_first: Callable[[Any], bool]) -> None:
-    for index, sample in enumerate(samples):
-        if not is_like_first(sample):
-            raise DataflowError(
-                f"The samples of a batch cannot be stacked: sample[0]{path} is {describe(samples[0])}, but "
-                f"sample[{index}]{path} is {describe(sample)}. Pad them to one form first."
-            )
+def _check_alike(samples: Sequence[Any], path: str, alike: list[bool]) -> None:
+    if not all(alike):
+        index = alike.index(False)
+        raise DataflowError(
+            f"The samples of a batch cannot be stacked: sample[0]{path} is {describe(samples[0])}, but "
+            f"sample[{index}]{path} is {describe(samples[index])}. Pad them to one form first."
+        )

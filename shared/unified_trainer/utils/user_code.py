@@ -35,10 +35,8 @@ def import_function(reference: str, field: str) -> Callable[..., Any]:
     for attribute in name.split("."):
         function = getattr(function, attribute, None)
     if not callable(function):
-        has = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
-        raise InputError(
-            f"`{field}` is {reference}, but the module has no such function. It has: {quoted(has)}."
-        )
+        has = quoted(key for key, x in vars(module).items() if getattr(x, "__module__", "") == module_name)
+        raise InputError(f"`{field}` is {reference}, but the module has no such function. It has: {has}.")
     return function
 
 
@@ -57,7 +55,6 @@ def call_with_args(
     try:
         inspect.Signature(parameters).bind(**given)
     except TypeError as error:
-        raise InputError(
-            f"`{args_field}` does not fit {reference}: {error}. It takes {quoted(names)}."
-        ) from None
+        message = f"`{args_field}` does not fit {reference}: {error}. It takes {quoted(names)}."
+        raise InputError(message) from None
     return function(**given)

@@ -17,8 +17,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.rwkv.compressor import archive
 from unified_trainer_torch.rwkv.compressor.archive import ArchiveReader, ArchiveWriter, BlockLayout
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats
-from unified_trainer_torch.rwkv.compressor.native import fastest_predictor
-from unified_trainer_torch.rwkv.compressor.predictor import FixedModel
+from unified_trainer_torch.rwkv.compressor.predictor import FixedModel, fastest_predictor
 
 # It scales its input to 2^24 - 256 and adds 1 to each. Ours add up to just that, so it rounds nothing.
 _FREQUENCIES = constriction.stream.model.Categorical(perfect=False)
@@ -37,11 +36,9 @@ class CodingStats:
         self.blocks += 1
 
 
-def _no_progress(done: int, total: int | None) -> None:
-    pass
-
-
 class Coder:
+    """Compresses and restores streams with one model."""
+
     def __init__(self, config: RWKV7Config, weights: Mapping[str, Floats]) -> None:
         model = FixedModel(config, weights)
         self._fingerprint, self._new_predictor = model.fingerprint, fastest_predictor(model)
@@ -52,7 +49,7 @@ class Coder:
         sink: IO[bytes],
         *,
         segment_bytes: int = SEGMENT_BYTES,
-        progress: ByteProgress = _no_progress,
+        progress: ByteProgress = lambda done, total: None,
     ) -> CodingStats:
         total = None
         if source.seekable():
@@ -74,7 +71,7 @@ class Coder:
         return stats
 
     def decompress(
-        self, source: IO[bytes], sink: IO[bytes], *, progress: ByteProgress = _no_progress
+        self, source: IO[bytes], sink: IO[bytes], *, progress: ByteProgress = lambda done, total: None
     ) -> CodingStats:
         """Restore an archive's file. If this raises, discard what the sink got."""
         total = None

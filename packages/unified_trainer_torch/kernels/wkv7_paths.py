@@ -1,13 +1,21 @@
-"""The kernels as one registered operator, which autograd and `torch.compile` know."""
+"""The implementations of WKV7: two in plain torch, and the kernels as one registered operator.
+
+Autograd and `torch.compile` know that operator. `reference_error` checks any path against the definition.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from unified_trainer.models.wkv7 import CHUNK
+from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, scan_by_loop
+from unified_trainer_torch.device import true_fp32
 from unified_trainer_torch.kernels.native import Library, cpu_kernels, cuda_kernels
+
+Outputs = tuple[Tensor, Tensor]
+"""The output y, and the last state."""
 
 
 def _triton_kernels(r: Tensor) -> Library:
@@ -24,9 +32,36 @@ KERNELS: dict[str, Callable[[Tensor], Library]] = {
 """Each path's function from an input r to its library. All take the arguments of `kernels/wkv7.h`."""
 
 
-def run_kernel(
-    path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def run_path(path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> Outputs:
+    with torch.autocast(state.device.type, enabled=False):
+        if path == "reference":
+            return reference(inputs, state, reset)
+        if path == "chunked":
+            return chunked(inputs, state, reset)
+        return run_kernel(path, inputs, state, reset)
+
+
+def reference(inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> Outputs:
+    """Compute the recurrence by its definition, one token at a time."""
+    outputs = []
+    for t, (r, w, k, v, a, b) in enumerate(zip(*(x.to(state.dtype).unbind(1) for x in inputs), strict=True)):
+        if reset is not None:
+            state = state.masked_fill(reset[:, t, None, None, None], 0)
+        decay = torch.exp(-torch.exp(w))
+        removed = state @ a[..., None]
+        state = state * decay[..., None, :] + removed * b[..., None, :] + v[..., None] * k[..., None, :]
+        outputs.append((state @ r[..., None]).squeeze(-1))
+    return torch.stack(outputs, 1).to(inputs[0].dtype), state
+
+
+def chunked(inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> Outputs:
+    """Compute the recurrence in chunks, for where no kernel can be built."""
+    scan, steps = scan_by_loop(torch.stack, torch.unbind), torch.arange(CHUNK, device=state.device)
+    y, state = chunked_wkv7(torch, scan, steps, [x.to(state.dtype) for x in inputs], state, reset)
+    return y.to(inputs[0].dtype), state
+
+
+def run_kernel(path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> Outputs:
     """Run a path's kernel. w goes in as fp32, since exp(-exp(w)) would magnify its rounding."""
     dtype = inputs[0].dtype
     inner = torch.float32 if path == "cpu" and dtype == torch.float16 else dtype
@@ -95,3 +130,34 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_end_state: Tensor | None, _: N
 _forward.register_fake(lambda r, *rest: _allocate_outputs(r, rest[-3], rest[-1]))
 _backward.register_fake(lambda *inputs: _empty_like(*inputs[:6], inputs[-2]))
 _forward.register_autograd(_differentiate, setup_context=_setup_context)
+
+
+def random_inputs(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Return r, w, k, v, a and b, in the ranges that the model gives them."""
+    generator = torch.Generator(device).manual_seed(0)
+    r, z, k, v, key, gate = (
+        torch.randn(*shape, generator=generator, dtype=torch.float32, device=device) for _ in range(6)
+    )
+    unit = F.normalize(key, dim=-1)
+    inputs = (r, F.logsigmoid(3 * z) - 0.5, k, v, -unit, unit * gate.sigmoid())
+    return [x.to(dtype).requires_grad_() for x in inputs]
+
+
+def reference_error(
+    path: str, device: torch.device, dtype: torch.dtype, size: int, tokens: int = 37
+) -> float:
+    """Return the worst relative error of outputs and gradients, with and without resets and saved states."""
+    errors = []
+    with true_fp32():
+        inputs = random_inputs((2, tokens, 2, size), dtype, device)
+        state, d_state = random_inputs((2, 2, size, size), torch.float32, device)[2:4]
+        for reset in (None, torch.arange(2 * tokens, device=device).view(2, -1) % 23 == 20):
+            results = []
+            for name in (path, "reference"):
+                outputs = run_path(name, inputs, state, reset)
+                upstream = (inputs[0].flip(1), d_state)
+                gradients = torch.autograd.grad(outputs, [*inputs, state], upstream)
+                with torch.no_grad():
+                    results.append([*outputs, *gradients, *run_path(name, inputs, state, reset)])
+            errors += [(x.float() - y).abs().max() / y.abs().max() for x, y in zip(*results, strict=True)]
+        return torch.stack(errors).max().item()
