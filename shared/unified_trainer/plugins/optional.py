@@ -6,14 +6,18 @@ its module follows that protocol.
 
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from typing import Generic, TypeVar
 
 from unified_trainer.utils.errors import InputError, install_command
 
 Interface = TypeVar("Interface")
 
-_entry_points = cache(entry_points)  # Finding them reads every installed distribution.
+
+@cache
+def _entry_points() -> EntryPoints:
+    """Return our entry points. They are cached, since finding them reads every installed distribution."""
+    return entry_points(group="unified_trainer.plugins")
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Plugin(Generic[Interface]):
     def load(self, purpose: str) -> Interface:
         """Import the module. If the extra is missing, the error starts with `purpose`."""
         try:
-            return _entry_points(group="unified_trainer.plugins")[self.name].load()
+            return _entry_points()[self.name].load()
         except ImportError as error:
             raise InputError(
                 f"{purpose} needs the {self.extra} extra ({error}). Run {install_command(self.extra)}."
