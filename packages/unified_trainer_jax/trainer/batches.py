@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from unified_trainer.data.order import Position
-from unified_trainer.dataflow.epochs import EpochFeed
+from unified_trainer.dataflow.source import EpochFeed
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
 from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import describe, is_numpy, map_leaves
@@ -59,10 +59,8 @@ class BatchTransfer:
         if not (is_numpy(leaf) or isinstance(leaf, jax.Array)):
             return leaf
         if sharding is None or (not leaf.ndim and self._replicated):
-            if (
-                self._replicated
-                and getattr(getattr(leaf, "sharding", None), "mesh", None) == self._replicated.mesh
-            ):
+            mesh = self._replicated and getattr(getattr(leaf, "sharding", None), "mesh", None)
+            if self._replicated and mesh == self._replicated.mesh:
                 return leaf
             sharding = self._replicated
         if len(getattr(sharding, "spec", ())) > leaf.ndim:
@@ -106,10 +104,7 @@ def feed(
         for item in epochs.epoch_steps(position):
             if isinstance(item, StepBatch):
                 step += 1
-            elif item.is_empty and not repeats:
-                epochs.report_no_batch(step, start)
-                return
-            elif epochs.is_exhausted(step, start):
+            elif epochs.is_exhausted(step, start, repeats=repeats):
                 return
             yield item
         if not repeats:

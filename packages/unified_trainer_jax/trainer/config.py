@@ -1,6 +1,6 @@
 """The settings of `Trainer`, checked as they are made."""
 
-import math
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -24,6 +24,8 @@ from unified_trainer.schema.types import (
 )
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe
+
+log = logging.getLogger("unified_trainer.jax")
 
 _Schedule = Annotated[Callable[[Any], Any], expecting("a function of the count of updates")]
 _MetricName = Annotated[StrictStr, Field(min_length=1), expecting("the name of a metric")]
@@ -97,11 +99,8 @@ class TrainingConfig:
             raise InputError("`eval_strategy` is 'steps', but `eval_steps` is None. Give the period.")
         if self.load_best_model_at_end and self.eval_strategy == "no":
             raise InputError("`load_best_model_at_end` needs evaluation. Set `eval_strategy`.")
-        if (
-            self.load_best_model_at_end
-            and self.eval_strategy == "steps"
-            and (self.eval_steps or 0) > (self.max_steps or math.inf)
-        ):
+        never_evaluates = (self.eval_steps or 0) > (self.max_steps or ENDLESS)
+        if self.load_best_model_at_end and self.eval_strategy == "steps" and never_evaluates:
             raise InputError(
                 "`load_best_model_at_end` needs an evaluation, but `eval_steps` is beyond `max_steps`."
             )
@@ -139,8 +138,8 @@ def update_rule(config: TrainingConfig) -> UpdateRule:
     )
 
 
-def unused_field_warnings(config: TrainingConfig) -> list[str]:
-    """Return a warning for each field that is set, but has no effect because of other fields."""
+def _warn_of_unused_fields(config: TrainingConfig) -> None:
+    """Warn of each field that is set, but has no effect because of other fields."""
     reasons = {}
     if config.optimizer or config.schedule:
         reasons["learning_rate"] = "beside an `optimizer` or a `schedule`"
@@ -153,8 +152,9 @@ def unused_field_warnings(config: TrainingConfig) -> list[str]:
     if config.loss_scale != "dynamic":
         for name in ("initial_loss_scale", "loss_scale_growth_interval"):
             reasons[name] = "unless `loss_scale` is 'dynamic'"
-    changed = (name for name in reasons if getattr(config, name) != getattr(TrainingConfig, name))
-    return [f"`{name}` has no effect {reasons[name]}." for name in changed]
+    for name, reason in reasons.items():
+        if getattr(config, name) != getattr(TrainingConfig, name):
+            log.warning("`%s` has no effect %s.", name, reason)
 
 
 @dataclass(frozen=True)
@@ -175,31 +175,27 @@ class DatasetConfig:
             loader = getattr(self, name)
             is_iterable = hasattr(loader, "__iter__") and not isinstance(loader, str | bytes)
             if not (is_iterable or (loader is None and name != "train_dataloader")):
-                fix = (
-                    "Wrap a factory in `Data.from_`." if callable(loader) else "Give an iterable of batches."
-                )
-                raise TypeError(f"`{name}` is {describe(loader)}. {fix}")
+                fix = "Wrap a factory in `Data.from_`" if callable(loader) else "Give an iterable of batches"
+                raise TypeError(f"`{name}` is {describe(loader)}. {fix}.")
         check_value("prefetch_size", self.prefetch_size, StrictNonNegativeInt)
 
 
 def check_arguments(
     config: Any, data: Any, has_aux: Any, patience: Any, compute: Any, finalize: Any, progress: Any
 ) -> None:
-    """Refuse bad arguments of `Trainer`."""
+    """Refuse bad arguments of `Trainer`, and warn of settings that have no effect."""
     check_value("training_config", config, InstanceOf[TrainingConfig], TypeError)
     check_value("dataset_config", data, InstanceOf[DatasetConfig], TypeError)
     check_value("loss_has_aux", has_aux, Flag, TypeError)
     check_value("progress", progress, Flag | None, TypeError)
     check_value("compute_metrics", compute, _Function | None, TypeError)
     check_value("finalize_metrics", finalize, _Function | None, TypeError)
-    if config.optimizer is not None and not all(
-        hasattr(config.optimizer, name) for name in ("init", "update")
-    ):
-        raise TypeError(
-            f"`optimizer` is {config.optimizer!r}. Give an Optax transformation, as `optax.adam(1e-3)`."
-        )
+    optimizer = config.optimizer
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"`optimizer` is {optimizer!r}. Give an Optax transformation, as `optax.adam(1e-3)`.")
     check_value("patience", patience, StrictNonNegativeInt | None)
     if patience is not None and config.eval_strategy == "no":
         raise InputError("`patience` counts evaluations, but `eval_strategy` is 'no'. Set it.")
     if finalize and not compute:
         raise InputError("`finalize_metrics` gets what `compute_metrics` gives, but that is None. Give both.")
+    _warn_of_unused_fields(config)

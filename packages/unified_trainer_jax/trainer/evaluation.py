@@ -13,6 +13,7 @@ from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.engine.protocol import WEIGHTS, Array, LossOutput
 from unified_trainer.engine.user_loss import Call, Loss, is_scalar
 from unified_trainer.evaluation.losses import accumulate_losses, merge_metrics, with_eval_prefix
+from unified_trainer.loop.plan import LoopState
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, quoted
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
@@ -35,14 +36,12 @@ class Evaluator:
             compute, takes_model=True, extras=LOSS_EXTRAS, any_name=True, role="`compute_metrics`"
         )
 
-    def __call__(
-        self, engine: JaxEngine, to_device: Function, seed: int, step: int, epoch: int
-    ) -> dict[str, float]:
+    def __call__(self, engine: JaxEngine, to_device: Function, state: LoopState) -> dict[str, float]:
         arrays: dict[str, list[Array]] = defaultdict(list)
         kinds: list[dict[str, bool]] = []
 
         def evaluate(call: Call, origin: BatchOrigin) -> LossOutput:
-            key = derive_seed(seed, "evaluation", step, origin.batch_index)
+            key = derive_seed(self.source.seed, "evaluation", state.step, origin.batch_index)
             mean, weight, loss_metrics = engine.evaluate(call, key)
             values = self._compute_metrics(engine, call, key)
             kinds.append({name: is_scalar(value) for name, value in values.items()})
@@ -57,7 +56,7 @@ class Evaluator:
             return LossOutput(mean, weight, {**loss_metrics, **values})
 
         with global_rng.preserved():
-            batches = self.source.open(epoch).batches
+            batches = self.source.open(state.epoch)
             losses = accumulate_losses(batches, self.source.split, evaluate, to_device, self._ahead)
         if not losses.losses:
             raise DataflowError(

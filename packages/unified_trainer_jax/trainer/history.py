@@ -40,8 +40,8 @@ class HistoryRecorder(MetricsRecorder):
     ) -> None:
         self.logs = LogState()
         self.state = LoopState()
-        self._config, self._reduce = config, reduce
-        self._notify, self._hooks = notify, hooks
+        self.config, self._reduce = config, reduce
+        self.notify, self._hooks = notify, hooks
         self._unread: list[StepResult] = []
         self._before_last_log: LogState | None = None
         self._steps_since_log = 0
@@ -49,7 +49,7 @@ class HistoryRecorder(MetricsRecorder):
 
     def begin(self, state: LoopState) -> None:
         self._before_last_log, self._steps_since_log = None, 0
-        self._notify("on_train_begin")
+        self.notify("on_train_begin")
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
         super().stepped(state, step, result)
@@ -58,7 +58,7 @@ class HistoryRecorder(MetricsRecorder):
         self.logs.micro_step += len(step.batch.micro_batches)
         self._unread.append(result)
         if "on_step_end" in self._hooks:
-            self._notify("on_step_end", logs=dict(self.read().last))
+            self.notify("on_step_end", logs=dict(self.read().last))
         elif len(self._unread) >= _MOST_UNREAD:
             self.read()
 
@@ -104,19 +104,18 @@ class HistoryRecorder(MetricsRecorder):
         return self.engine.request(unread)
 
     def _add_results(self, step: int, fetch: Callable[[], HostResults]) -> None:
-        config = self._config
+        config = self.config
         losses, result, counters = fetch()
         self.logs.window += losses
         learning_rate = None if config.optimizer else config.learning_rate
         if config.schedule:
             learning_rate = float(config.schedule(int(counters.updates) - int(result.applied)))
+        logs_grad_norm = config.compute_grad_norm or config.max_grad_norm
         row = {
             "step": step,
             "loss": losses[-1],
             "learning_rate": learning_rate,
-            "grad_norm": float(result.grad_norm)
-            if config.compute_grad_norm or config.max_grad_norm
-            else None,
+            "grad_norm": float(result.grad_norm) if logs_grad_norm else None,
             "loss_scale": float(counters.loss_scale),
             "skipped_update": not result.applied,
         }
@@ -125,13 +124,13 @@ class HistoryRecorder(MetricsRecorder):
     def record(self, row: Row) -> None:
         self.logs.history.append(dict(row))
         super().record(row)
-        self._notify("on_log", logs=dict(row))
+        self.notify("on_log", logs=dict(row))
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         self.state = state
         self.catch_up()
         super().evaluated(state, metrics)
-        self._notify("on_evaluate", metrics=dict(metrics))
+        self.notify("on_evaluate", metrics=dict(metrics))
 
     def saving(self) -> None:
         self.catch_up()

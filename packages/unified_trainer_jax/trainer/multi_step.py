@@ -109,8 +109,8 @@ class MultiStepEngine(JaxEngine):
         group.stacks = []
         sizes: Any = np.full(_STEPS, size, np.int32)
         args, kwargs = structure.unflatten(stacks)
-        batches = Call(args, kwargs, sizes)
-        done = self._run_group(self.tensors, self.counters, self.buffers, batches, controls, group.count)
+        stacked = Call(args, kwargs, sizes), controls
+        done = self._run_group(self.tensors, self.counters, self.buffers, stacked, group.count)
         self.tensors, self.counters, changed, group.losses, group.last = done
         self.buffers |= changed
 
@@ -136,16 +136,12 @@ class MultiStepEngine(JaxEngine):
         return read
 
     def _pure_steps(
-        self,
-        tensors: Groups,
-        counters: Counters,
-        buffers: Tensors,
-        batches: Any,
-        controls: jax.Array,
-        count: jax.Array,
+        self, tensors: Groups, counters: Counters, buffers: Tensors, stacked: Any, count: jax.Array
     ) -> Any:
+        """Run the first `count` steps of `stacked`, which holds their batches and their controls."""
+
         def row(index: Any) -> Any:
-            return jax.tree.map(lambda stack: stack[index], (batches, controls))
+            return jax.tree.map(lambda stack: stack[index], stacked)
 
         def body(index: jax.Array, carry: Any) -> Any:
             tensors, counters, changed, (losses, _) = carry

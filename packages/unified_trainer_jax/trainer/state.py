@@ -4,7 +4,7 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.engine.update_rule import Counters
-from unified_trainer.fit.folder import TrainerFolder
+from unified_trainer.fit.locations import TrainerFolder
 from unified_trainer.loggers.tables import Records
 from unified_trainer_jax.trainer.config import TrainingConfig, update_rule
 from unified_trainer_jax.trainer.history import HistoryRecorder

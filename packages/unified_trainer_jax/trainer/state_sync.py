@@ -8,9 +8,7 @@ from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.model_state import split_model
 from unified_trainer_jax.tensors import Tensors, copied, spec_of
 
-_CHANGED = (
-    "The model's arrays have changed in name, shape or type, or in which of them train. Make a new `Trainer`."
-)
+_CHANGED = "The model's arrays have changed in name, shape, dtype or which ones train. Make a new `Trainer`."
 
 
 class StateSync:

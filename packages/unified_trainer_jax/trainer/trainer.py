@@ -1,6 +1,5 @@
 """`Trainer`: runs the core's loop on a user's model, and tells callbacks what happens."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,12 +13,11 @@ import optax
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.config.schema import Storage
 from unified_trainer.data.order import Position
-from unified_trainer.dataflow.epochs import EpochFeed
 from unified_trainer.dataflow.profiles import Dataflow, flatten_options, make_splits
-from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.dataflow.source import BatchSource, EpochFeed
 from unified_trainer.engine.protocol import EMA, EpochEnd, StepBatch
 from unified_trainer.engine.user_loss import Loss
-from unified_trainer.fit.folder import TrainerFolder
+from unified_trainer.fit.locations import TrainerFolder
 from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.factory import open_loggers
 from unified_trainer.loggers.tables import Record
@@ -47,7 +45,6 @@ from unified_trainer_jax.trainer.config import (
     build_plan,
     check_arguments,
     saves_checkpoints,
-    unused_field_warnings,
     update_rule,
 )
 from unified_trainer_jax.trainer.evaluation import Evaluator
@@ -55,9 +52,6 @@ from unified_trainer_jax.trainer.history import HistoryRecorder
 from unified_trainer_jax.trainer.multi_step import MultiStepEngine
 from unified_trainer_jax.trainer.state import TrainerState
 from unified_trainer_jax.trainer.state_sync import StateSync
-from unified_trainer_jax.trainer.stopping import SharedStop
-
-log = logging.getLogger("unified_trainer.jax")
 
 Function = Callable[..., Any]
 
@@ -92,8 +86,6 @@ class Trainer(TrainerState):
         config, data = training_config, dataset_config
         check_arguments(config, data, loss_has_aux, patience, compute_metrics, finalize_metrics, progress)
         check_choice("`checkpoint_format`", checkpoint_format, get_args(Storage))
-        for sentence in unused_field_warnings(config):
-            log.warning("%s", sentence)
         self.model = model
         self._config, self._data = config, data
         self._patience, self._storage, self._progress = patience, checkpoint_format, progress
@@ -106,14 +98,11 @@ class Trainer(TrainerState):
         loss = Loss(loss_fn, takes_model=True, extras=LOSS_EXTRAS, any_name=True)
         self._loss = adapt(loss, needs_metrics=loss_has_aux)
         splits = make_splits(dataflow or Dataflow(), flatten_options(options), loss, self)
-        self._source = BatchSource(
-            data.train_dataloader, splits["train"], "train_dataloader", seed=config.seed, strict=False
-        )
+        train, held_out = data.train_dataloader, data.validation_dataloader
+        self._source = BatchSource(train, splits["train"], "train_dataloader", seed=config.seed, strict=False)
         self._evaluator = None
-        if data.validation_dataloader is not None:
-            source = BatchSource(
-                data.validation_dataloader, splits["validation"], "validation_dataloader", seed=config.seed
-            )
+        if held_out is not None:
+            source = BatchSource(held_out, splits["validation"], "validation_dataloader", seed=config.seed)
             self._evaluator = Evaluator(source, data.prefetch_size, compute_metrics, finalize_metrics)
         self._folder = TrainerFolder(as_user_path(Path(config.output_dir))) if config.output_dir else None
         self._recorder = HistoryRecorder(config, splits["train"].reduce, self._notify, self._by_hook)
@@ -216,12 +205,8 @@ class Trainer(TrainerState):
         )
         self._to_device = BatchTransfer(self._data.batch_sharding, engine.mesh, jit_compile=jit_compile)
         self._recorder.engine, self._sync = engine, StateSync(engine, self.model)
-        self._epochs = EpochFeed(
-            self._source,
-            self._to_device,
-            accumulation=config.gradient_accumulation_steps,
-            ahead=self._data.prefetch_size,
-        )
+        accumulation = config.gradient_accumulation_steps
+        self._epochs = EpochFeed(self._source, self._to_device, accumulation, ahead=self._data.prefetch_size)
 
     @contextmanager
     def _syncing(self) -> Iterator[None]:
@@ -245,8 +230,7 @@ class Trainer(TrainerState):
                     "its own with `train('latest')`, or choose another `output_dir`."
                 )
             recorder.read()
-            best = saving.best_to_continue(checkpoint, self._config, self._no_best)
-            saving.load_state(checkpoint, recorder, self._config, best)
+            saving.resume(checkpoint, recorder, self._no_best)
             self._resumed = checkpoint
         elif folder and not recorder.state.step and (steps := folder.saved_steps()):
             raise FileExistsError(
@@ -262,7 +246,7 @@ class Trainer(TrainerState):
         saver = health = None
         request, ranks = StopRequest(), Ranks()
         if folder:
-            saver = saving.TrainerSaver(folder, recorder, config, self._storage, self._epochs, self._on_save)
+            saver = saving.TrainerSaver(folder, recorder, self._epochs, self._storage)
             stack.callback(saver.checkpoints.close)
             health = self._build_health()
             request = stack.enter_context(stop_on_signals())
@@ -272,7 +256,7 @@ class Trainer(TrainerState):
         if not has_had_its_epoch:
             items = feed(self._epochs, state.position, state.step, repeats=bool(config.max_steps))
         if folder and jax.process_count() > 1:
-            shared = SharedStop(request, recorder.engine.mesh)
+            shared = saving.SharedStop(request, recorder.engine.mesh)
             request, ranks = shared.request, Ranks(any=shared.agree)
         else:
             items = until_stopped(items, request)
@@ -320,9 +304,6 @@ class Trainer(TrainerState):
         if folder:
             stack.callback(self._recorder.catch_up)
 
-    def _on_save(self, path: Path) -> None:
-        self._notify("on_save", checkpoint_path=str(path))
-
     def _load_best(self) -> None:
         path = self.best_model_checkpoint
         if path is None:
@@ -340,7 +321,7 @@ class Trainer(TrainerState):
 
     def _evaluate(self, state: LoopState) -> dict[str, float]:
         evaluator = self._require_evaluator()
-        return evaluator(self._recorder.engine, self._to_device, self._config.seed, state.step, state.epoch)
+        return evaluator(self._recorder.engine, self._to_device, state)
 
     def _notify(self, hook: str, **arguments: Any) -> None:
         assert self._sync is not None

@@ -9,7 +9,7 @@ import mlx.optimizers as optim
 from mlx.utils import tree_map
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import Array, LossOutput, StepResult
+from unified_trainer.engine.protocol import LossOutput, StepResult
 from unified_trainer.engine.update_rule import Counters, Scalar
 from unified_trainer.engine.user_loss import Call, Loss
 from unified_trainer.fit.learner import Learner, StepOptions, check_instance
@@ -42,6 +42,7 @@ class Sums(NamedTuple):
 
 class MlxLearner(Learner):
     backend = "mlx"
+    from_host = staticmethod(from_numpy)
 
     def __init__(
         self, model: nn.Module, optimizer: optim.Optimizer, loss_fn: Callable[..., Any], options: StepOptions
@@ -62,7 +63,7 @@ class MlxLearner(Learner):
         if precision != "fp32":
             raise InputError(
                 f"`precision` is {precision}, but MLX has no autocast. Leave it out, and give the model its "
-                "types, as with `model.set_dtype(mx.bfloat16)`."
+                "dtypes, as with `model.set_dtype(mx.bfloat16)`."
             )
         refuse_shared_arrays(self.model)
         self.write_counters(self.rule.initial_counters())
@@ -139,26 +140,19 @@ class MlxLearner(Learner):
         state.adopts_buffer_types = True
         return state
 
-    def from_host(self, array: Array) -> mx.array:
-        return from_numpy(array)
-
     def optimizer_kind(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in self._optimizers()]
 
-    def optimizer_state(self) -> Any:
-        return self.optimizer.state
-
-    def load_optimizer_state(self, state: Any) -> None:
-        self.optimizer.state = state
-
-    def extra_state(self) -> dict[str, Any]:
-        """Return the arrays whose names start with an underscore."""
+    def state_dict(self) -> tuple[Any, dict[str, Any]]:
+        """Return the optimizer's state, and the model's arrays whose names start with an underscore."""
         state = flat(self.model.state)
-        return {name: x for name, x in state.items() if isinstance(x, mx.array) and "._" in f".{name}"}
+        extra = {name: x for name, x in state.items() if isinstance(x, mx.array) and "._" in f".{name}"}
+        return self.optimizer.state, extra
 
-    def load_extra_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, optimizer: Any, extra: dict[str, Any]) -> None:
+        self.optimizer.state = optimizer
         layers = dict(self.model.named_modules())
-        for path, array in state.items():
+        for path, array in extra.items():
             owner, _, name = path.rpartition(".")
             if owner in layers:
                 setattr(layers[owner], name, array)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import Array, LossOutput, StepResult
+from unified_trainer.engine.protocol import LossOutput, StepResult
 from unified_trainer.engine.update_rule import Counters, Scalar
 from unified_trainer.engine.user_loss import Call, Loss
 from unified_trainer.fit.learner import Learner, StepOptions, check_instance
@@ -28,6 +28,7 @@ class TorchLearner(Learner):
     """A torch module with its optimizer. The model stays on its device, and batches go there."""
 
     backend = "torch"
+    from_host = staticmethod(from_numpy)
 
     def __init__(
         self,
@@ -41,11 +42,11 @@ class TorchLearner(Learner):
         check_instance("optimizer", optimizer, Optimizer, "torch")
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise InputError(
-                "`scheduler` does not set the rate of this `optimizer`. Build it on the same one."
+                "`scheduler` does not set the learning rate of this `optimizer`. Build it on the same one."
             )
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
         self.options, self._scheduler = options, scheduler
-        if not {*map(id, self._parameters())} & {*map(id, model.parameters())}:
+        if not {*map(id, weights_of(self.optimizer))} & {*map(id, model.parameters())}:
             raise InputError("`optimizer` holds no parameter of `model`. Build it on `model.parameters()`.")
         self._compiled = copy.copy(self.loss)
         known = [parameter.name for parameter in parameters_of(torch.compile) or ()][1:]
@@ -58,7 +59,8 @@ class TorchLearner(Learner):
     def prepare(self, precision: Precision) -> None:
         device = self._first_weight().device
         check_precision(precision, device, "precision")
-        if precision == "fp16" and any(weight.dtype is torch.float16 for weight in self._parameters()):
+        dtypes = {weight.dtype for weight in weights_of(self.optimizer)}
+        if precision == "fp16" and torch.float16 in dtypes:
             raise InputError("`precision` is fp16, which needs fp32 weights. Call `model.float()` first.")
         self._autocast = None if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
         per_update = None if isinstance(self._scheduler, ReduceLROnPlateau) else self._scheduler
@@ -74,9 +76,6 @@ class TorchLearner(Learner):
             for layer in self.model.modules()
             for name in layer._buffers.keys() - getattr(layer, "_non_persistent_buffers_set", set())
         ]
-
-    def _parameters(self) -> list[Tensor]:
-        return weights_of(self.optimizer)
 
     def _first_weight(self) -> Tensor:
         return self.optimizer.param_groups[0]["params"][0]
@@ -152,7 +151,7 @@ class TorchLearner(Learner):
         return output._replace(mean=output.mean.detach())
 
     def are_weights_finite(self) -> bool:
-        return all(weight.isfinite().all() for weight in self._parameters())
+        return all(weight.isfinite().all() for weight in weights_of(self.optimizer))
 
     def check_monitor(self, greater_is_better: bool) -> None:
         mode = "max" if greater_is_better else "min"
@@ -170,40 +169,33 @@ class TorchLearner(Learner):
     def tensor_state(self, **groups: Mapping[str, Any]) -> ModuleState:
         return ModuleState(self.model, None, **groups)
 
-    def from_host(self, array: Array) -> Tensor:
-        return from_numpy(array)
-
     def optimizer_kind(self) -> list[Any]:
         """Return the classes and each group's parameter names, since torch keeps the state by position."""
         names = {id(tensor): name for name, tensor in model_tensors(self.model).items()}
         groups = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
         return [*(type(x).__name__ for x in (self.optimizer, self._scheduler) if x), *groups]
 
-    def optimizer_state(self) -> Any:
-        """Return the state, with the parameters that lie outside the model, such as those of a loss."""
-        return {
+    def state_dict(self) -> tuple[Any, dict[str, Any]]:
+        optimizer = {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "outside": self._outside_model(),
         }
+        return optimizer, {name: x for name, x in self.model.state_dict().items() if not torch.is_tensor(x)}
 
-    def load_optimizer_state(self, state: Any) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+    def load_state_dict(self, optimizer: Any, extra: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(optimizer["optimizer"])
         if self._scheduler:
-            self._scheduler.load_state_dict(state["scheduler"])
-        for parameter, value in zip(self._outside_model(), state["outside"], strict=True):
+            self._scheduler.load_state_dict(optimizer["scheduler"])
+        for parameter, value in zip(self._outside_model(), optimizer["outside"], strict=True):
             parameter.detach().copy_(value)
-
-    def extra_state(self) -> dict[str, Any]:
-        return {name: x for name, x in self.model.state_dict().items() if not isinstance(x, Tensor)}
-
-    def load_extra_state(self, state: dict[str, Any]) -> None:
-        if state:
-            self.model.load_state_dict(self.model.state_dict() | state)
+        if extra:
+            self.model.load_state_dict(self.model.state_dict() | extra)
 
     def _outside_model(self) -> list[Tensor]:
+        """Return the optimizer's parameters that lie outside the model, such as those of a loss."""
         in_model = {*map(id, self.model.parameters())}
-        return [parameter for parameter in self._parameters() if id(parameter) not in in_model]
+        return [parameter for parameter in weights_of(self.optimizer) if id(parameter) not in in_model]
 
     def _forward(self, call: Call) -> LossOutput:
         if self._autocast is None:
@@ -213,7 +205,7 @@ class TorchLearner(Learner):
 
     def _clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is Optimizer.zero_grad:  # The same, without its profiler's cost
-            for parameter in self._parameters():
+            for parameter in weights_of(self.optimizer):
                 parameter.grad = None
         else:
             self.optimizer.zero_grad()

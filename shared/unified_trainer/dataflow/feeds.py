@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from unified_trainer.data.feed import Feed, RowOrder
 from unified_trainer.data.order import Position
 from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.epochs import EpochFeed
 from unified_trainer.dataflow.rows import Rows
-from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.dataflow.source import BatchSource, EpochFeed
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
@@ -20,31 +19,30 @@ from unified_trainer.utils.errors import BatchOrigin, DataflowError, InputError,
 from unified_trainer.utils.seeds import derive_seed
 
 
+@dataclass
 class RowFeed(Feed):
     """A user's rows, shuffled as a text's are. No row can get a weight of zero, so a last batch is short."""
 
-    def __init__(
-        self,
-        rows: Rows,
-        split: SplitOptions,
-        seed: int,
-        batch_size: int,
-        micro_batch_size: int,
-        assignment: DeviceAssignment = SINGLE_DEVICE,
-    ) -> None:
-        self._rows, self._split, self._micro_batch_size = rows, split, micro_batch_size
-        self._seed, self._assignment = seed, assignment
-        used = rows.count if split.fixed_limit is None else min(rows.count, split.fixed_limit * batch_size)
+    rows: Rows
+    split: SplitOptions
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+    assignment: DeviceAssignment = SINGLE_DEVICE
+
+    def __post_init__(self) -> None:
+        count, limit = self.rows.count, self.split.fixed_limit
+        used = count if limit is None else min(count, limit * self.batch_size)
         if not used:
             raise InputError("There is no row to train on. Check the data function, and `limit`.")
-        self._order = RowOrder(rows.count, used, seed, batch_size)
+        self._order = RowOrder(count, used, self.seed, self.batch_size)
 
     @property
     def identity(self) -> str:
-        return self._rows.identity or f"{self._rows.count} rows"
+        return self.rows.identity or f"{self.rows.count} rows"
 
     def summary(self) -> str:
-        return f"{self._rows.count:,} rows, {self.steps_until(Position(), 1)} steps in an epoch"
+        return f"{self.rows.count:,} rows, {self.steps_until(Position(), 1)} steps in an epoch"
 
     def after(self, position: Position, steps: int) -> Position:
         return self._order.after(position, steps)
@@ -55,23 +53,23 @@ class RowFeed(Feed):
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         if position.state:
             global_rng.restore(position.state["random"], None)
-        assignment = self._assignment
-        may_augment = self._split.runs_code or not self._rows.is_fixed
+        assignment = self.assignment
+        may_augment = self.split.runs_code or not self.rows.is_fixed
         is_alone = assignment.local == assignment.devices
         for start, end in self._order.walk(position):
             rows = self._order.rows(start)
-            origin = BatchOrigin("train", start.epoch, start.row // self._order.batch_size)
-            slices, size = assignment.micro_batches(len(rows), self._micro_batch_size)
+            origin = BatchOrigin("train", start.epoch, start.row // self.batch_size)
+            slices, size = assignment.micro_batches(len(rows), self.micro_batch_size)
             local = [rows[span] for span in slices if span.start < len(rows)]
             if may_augment and not is_alone:  # Only rank 0's state would be saved.
-                seed = derive_seed(self._seed, "data", start.epoch, start.row, assignment.first)
+                seed = derive_seed(self.seed, "data", start.epoch, start.row, assignment.first)
                 global_rng.seed(seed >> 32)
             try:
-                batches = [self._rows.take(numbers) for numbers in local or [rows[:size]]]
+                batches = [self.rows.take(numbers) for numbers in local or [rows[:size]]]
             except Exception as error:
                 add_context(error, origin)
                 raise
-            calls = [self._split.call(batch, origin) for batch in batches]
+            calls = [self.split.call(batch, origin) for batch in batches]
             if may_augment and is_alone:
                 end = replace(end, state={"random": global_rng.capture(None)})
             weight = len(rows) if local else math.inf
@@ -81,11 +79,11 @@ class RowFeed(Feed):
 
     def evenly_spaced_rows(self, count: int) -> Call:
         """Return one batch of up to `count` rows from all over the data, whatever the order of training."""
-        numbers = np.linspace(0, self._rows.count - 1, min(count, self._rows.count)).astype(np.int64)
-        return self._split.call(self._rows.take(numbers), BatchOrigin("train", 0, 0))
+        numbers = np.linspace(0, self.rows.count - 1, min(count, self.rows.count)).astype(np.int64)
+        return self.split.call(self.rows.take(numbers), BatchOrigin("train", 0, 0))
 
     def next_batch_sha256(self, position: Position) -> str:
-        return self._rows.sha256(self._order.rows(position))
+        return self.rows.sha256(self._order.rows(position))
 
 
 class BatchFeed(Feed):

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unified_trainer.dataflow.profiles import Dataflow, flatten_options, make_splits
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.profiles import Dataflow, Splits, flatten_options, make_splits
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.utils.errors import DataflowError
 
 
 def splits_from_config(
     values: Mapping[str, Any], loss: Loss, function_named: Callable[[str], Callable[..., Any]]
-) -> dict[str, SplitOptions]:
+) -> Splits:
     """Build the splits from a trainer's options, with `collates` and `batch_schema` for the registries.
 
     A string with a colon names a function, except as a selector, where it is a key.

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from unified_trainer.config.data import DATAFLOW_OPTIONS, STAGE_OPTIONS
-from unified_trainer.dataflow.specs import BUILT_IN, Spec, compile_spec
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.split import BUILT_IN, Spec, SplitOptions, compile_spec
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, check_choice
 
-_UNSET: Any = object()
+UNSET: Any = object()
 _ANY_LOSS = Loss(lambda *args, **kwargs: None)
 
 Bases = str | Sequence[str] | None
+Splits = dict[str, SplitOptions]
 
 
 class Dataflow:
@@ -43,12 +43,12 @@ class Dataflow:
         return self
 
     def batch_schema(
-        self, spec: Spec | None = _UNSET, *, train: Spec | None = _UNSET, validation: Spec | None = _UNSET
+        self, spec: Spec | None = UNSET, *, train: Spec | None = UNSET, validation: Spec | None = UNSET
     ) -> Any:
         """Set what `collate="auto"` does, for both splits or for each. With no argument, return a copy."""
         by_split = {"train": train, "validation": validation}
-        given = {kind: schema for kind, schema in by_split.items() if schema is not _UNSET}
-        if spec is not _UNSET:
+        given = {kind: schema for kind, schema in by_split.items() if schema is not UNSET}
+        if spec is not UNSET:
             if given:
                 raise DataflowError("`batch_schema` takes one spec, or `train` and `validation`, not both.")
             given = dict.fromkeys(STAGE_OPTIONS, spec)
@@ -95,16 +95,8 @@ class Dataflow:
     ) -> Any:
         """Show what these options make of one batch. `bind="auto"` reads the names of `loss_fn`."""
         check_choice("`kind`", kind, STAGE_OPTIONS, DataflowError)
-        splits = self._splits(flatten_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
+        splits = make_splits(self, flatten_options(options), Loss(loss_fn) if loss_fn else _ANY_LOSS, self)
         return splits[kind].prepare(batch, BatchOrigin(kind, epoch, batch_index))
-
-    def _splits(self, options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
-        options = self._resolve_names(options)
-        if not _validation_has_spec(options):
-            options |= {f"validation_{key}": options.get(key) for key in ("collate", "bind")}
-        if options.get("validation_reduce") is None:
-            options["validation_reduce"] = options.get("reduce")
-        return _build_splits(options, loss, trainer)
 
     def _resolve_names(self, options: Mapping[str, Any]) -> dict[str, Any]:
         resolved = dict(options)
@@ -136,11 +128,14 @@ class Dataflow:
         return spec
 
 
-def make_splits(
-    flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any
-) -> dict[str, SplitOptions]:
-    """Build the training and the validation split, and check all their options."""
-    return flow._splits(options, loss, trainer)
+def make_splits(flow: Dataflow, options: Mapping[str, Any], loss: Loss, trainer: Any) -> Splits:
+    """Build the training and the validation split. Validation inherits a collate, a bind and `reduce`."""
+    options = flow._resolve_names(options)
+    if not _validation_has_spec(options):
+        options |= {f"validation_{key}": options.get(key) for key in ("collate", "bind")}
+    if options.get("validation_reduce") is None:
+        options["validation_reduce"] = options.get("reduce")
+    return {kind: SplitOptions(kind, options, loss, trainer) for kind in STAGE_OPTIONS}
 
 
 def flatten_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,15 +152,9 @@ def flatten_options(given: Mapping[str, Any]) -> dict[str, Any]:
         if option not in STAGE_OPTIONS:
             check_choice("dataflow option", option, DATAFLOW_OPTIONS, DataflowError)
             options[option] = value
-    _build_splits(options, _ANY_LOSS, None)  # This checks their values.
+    for kind in STAGE_OPTIONS:
+        SplitOptions(kind, options, _ANY_LOSS, None)  # This checks their values.
     return _copy_spec(options)
-
-
-def _build_splits(options: Mapping[str, Any], loss: Loss, trainer: Any) -> dict[str, SplitOptions]:
-    return {
-        kind: SplitOptions(kind, loss, trainer, **{key: options.get(option) for key, option in names.items()})
-        for kind, names in STAGE_OPTIONS.items()
-    }
 
 
 def _validation_has_spec(options: Mapping[str, Any]) -> bool:

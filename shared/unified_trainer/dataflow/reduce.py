@@ -6,15 +6,10 @@ from typing import Any
 
 from unified_trainer.engine.protocol import LossOutput
 from unified_trainer.engine.user_loss import is_scalar
-from unified_trainer.utils.errors import DataflowError, check_choice
+from unified_trainer.utils.errors import DataflowError
 from unified_trainer.utils.trees import describe
 
 Reduce = str | Callable[[list[float]], Any]
-
-
-def check_reduce(reduce: Any, option: str) -> None:
-    if not callable(reduce):
-        check_choice(f"`{option}`", reduce, ("mean", "sum", "last"), DataflowError)
 
 
 def reduce_values(values: Sequence[float], weights: Sequence[float], reduce: Reduce = "mean") -> float | None:

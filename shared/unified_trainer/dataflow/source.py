@@ -1,24 +1,22 @@
-"""A user's batches, one epoch at a time."""
+"""Reads a user's batches one epoch at a time, in steps, and finds a resumed run's position among them."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+from unified_trainer.data.order import Position
 from unified_trainer.dataflow import global_rng, pipeline
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.split import RawBatches, SplitOptions
+from unified_trainer.engine.protocol import EpochEnd, StepBatch
 from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context
 
 _END = object()
-
-
-@dataclass
-class Epoch:
-    """An epoch's raw batches, with their origins."""
-
-    batches: Iterator[tuple[Any, BatchOrigin]]
-    limit: int | None
+_REPLAY_KEYS = ("random", "taken", "opened")
+_MAX_EMPTY_EPOCHS = 1000
+"""The epochs in a row to which a function as `limit` may give no batch."""
 
 
 class BatchSource:
@@ -33,7 +31,7 @@ class BatchSource:
         self.name = f"`{name}`"
         pipeline.check_source(data, self.name)
         self.data, self.split = data, split
-        self._seed, self._strict = seed, strict
+        self.seed, self._strict = seed, strict
         self._make = None
         if pipeline.is_factory(data):
             self._make = bind_context(data, EPOCH_KEYS, self.name, subject_is_optional=True)
@@ -42,6 +40,8 @@ class BatchSource:
         self._is_stream = split.kind == "train" and not self.is_one_shot and pipeline.may_be_endless(data)
         self.taken = 0
         """The batches that a stream or a one-shot iterator has given since it last ran out."""
+        self.limit: int | None = None
+        """The most batches that the latest epoch may have."""
         self.iterator: Any = None
         self._opened: dict[str, Any] | None = None
         """The epoch, the seed and the random state with which a stream's iterator began."""
@@ -69,19 +69,19 @@ class BatchSource:
         state = {"random": global_rng.capture(self.data), "taken": self.taken}
         return state | {"opened": self._opened} if self._is_stream and self.taken else state
 
-    def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> Epoch:
+    def open(self, epoch: int, *, used: int = 0, saved: dict[str, Any] | None = None) -> RawBatches:
         """Start an epoch. `saved` is what a checkpoint holds of it, and `used` how many batches are done."""
         saved, previous = saved or {}, self.iterator
         try:
             if "random" in saved:
                 global_rng.restore(saved["random"], self.data)
-            limit = self.split.limit(epoch)
+            self.limit = self.split.limit(epoch)
             if "iterator" in saved:
-                self._begin(epoch, self._seed)
+                self._begin(epoch, self.seed)
                 self._set_state(saved["iterator"])
                 self.taken = saved.get("taken", 0) + used if self.is_one_shot or self._is_stream else 0
             elif self.is_one_shot:
-                self._begin(epoch, self._seed)
+                self._begin(epoch, self.seed)
                 if saved and previous is None:
                     self._discard(epoch, saved.get("taken", 0) + used)
             else:
@@ -92,15 +92,15 @@ class BatchSource:
         except Exception as error:
             add_context(error, f"the start of {self.split.kind} epoch {epoch}")
             raise
-        indices = itertools.count(used) if limit is None else range(used, limit)
+        indices = itertools.count(used) if self.limit is None else range(used, self.limit)
         is_reused = self.is_one_shot or (self.iterator is previous and not self.taken)
-        return Epoch(self._read(epoch, indices, is_reused), limit)
+        return self._read(epoch, indices, is_reused)
 
     def _find_start(self, epoch: int, saved: dict[str, Any]) -> None:
         """Bring the iterator to the epoch's first batch. A resumed stream is read again up to there."""
         taken = saved.get("taken", self.taken) if self._is_stream else 0
         if not taken:
-            self._begin(epoch, self._seed)
+            self._begin(epoch, self.seed)
         elif (opened := saved.get("opened", self._opened)) is not self._opened or taken != self.taken:
             assert opened is not None
             now = global_rng.capture(self.data)
@@ -132,7 +132,7 @@ class BatchSource:
     def _next(self, epoch: int, index: int) -> Any:
         batch = next(self.iterator, _END)
         if batch is _END and index == 0 and self._is_stream and self.taken:  # It ended with the last epoch.
-            self._begin(epoch, self._seed)
+            self._begin(epoch, self.seed)
             batch = next(self.iterator, _END)
         if batch is _END:
             self.taken = 0
@@ -148,9 +148,7 @@ class BatchSource:
                     "with the same data."
                 )
 
-    def _read(
-        self, epoch: int, indices: Iterable[int], may_be_spent: bool
-    ) -> Iterator[tuple[Any, BatchOrigin]]:
+    def _read(self, epoch: int, indices: Iterable[int], may_be_spent: bool) -> RawBatches:
         for index in indices:
             origin = BatchOrigin(self.split.kind, epoch, index)
             try:
@@ -175,3 +173,66 @@ def _set_epoch(loader: Any, epoch: int) -> None:
     owners: list[Any] = [owner for owner in (loader, *samplers) if hasattr(owner, "set_epoch")]
     if owners:
         owners[0].set_epoch(epoch)
+
+
+@dataclass
+class EpochFeed:
+    """Groups a source's batches into steps, one epoch at a time.
+
+    A position's `row` counts the batches of its epoch, and its `state` says how to replay them. A step has
+    `accumulation` batches, or the rest of its epoch. `convert` moves a batch to a framework, up to `ahead`
+    batches early. Nothing is read ahead from an iterator that has a state, or from the next epoch.
+    """
+
+    source: BatchSource
+    convert: Callable[[Any], Any] | None = None
+    accumulation: int = 1
+    ahead: int = 0
+    _empty_epochs: int = 0
+
+    def epoch_steps(self, position: Position) -> Iterator[StepBatch | EpochEnd]:
+        """Yield the remaining steps of the position's epoch, and then its end."""
+        source, epoch, used = self.source, position.epoch, position.row
+        saved = position.state or {}
+        replay = source.replay_state() | {key: saved[key] for key in _REPLAY_KEYS if key in saved}
+        raw_batches = source.open(epoch, used=used, saved=position.state)
+        calls = source.split.calls(raw_batches, self.convert, 0 if source.is_stateful else self.ahead)
+        for first, origin in calls:
+            batches, weight = [first], first.size
+            for call, _ in itertools.islice(calls, self.accumulation - 1):
+                batches.append(call)
+                weight += call.size
+            used += len(batches)
+            yield StepBatch(batches, weight or 1, Position(epoch, used, replay), False, origin)
+        self._empty_epochs = 0 if used else self._empty_epochs + 1
+        yield EpochEnd(Position(epoch + 1), is_empty=not used)
+
+    def is_exhausted(self, step: int, first_step: int, *, repeats: bool = True) -> bool:
+        """Return whether the latest epoch shows that no further one will have a batch.
+
+        That is a warning, or an error if the run has made no step since `first_step`.
+        """
+        is_limit_zero = self.source.limit == 0
+        if not self._empty_epochs or (repeats and is_limit_zero and self._empty_epochs < _MAX_EMPTY_EPOCHS):
+            return False
+        problem = f"{self.source.name} has no batch" + (f" left after step {step}" if step else "")
+        fix = "Check `limit`." if is_limit_zero else "Give a list, or another loader that can be read again."
+        if step == first_step:
+            raise DataflowError(f"{problem}. {fix}")
+        warnings.warn(f"{problem}, so training ends before `max_steps`. {fix}", stacklevel=2)
+        return True
+
+    def length(self) -> int | None:
+        """Return the number of batches in the latest epoch, if that is known without reading it."""
+        known = (self.source.length, self.source.limit)
+        return min((count for count in known if count is not None), default=None)
+
+    def resumable_position(self, position: Position) -> Position:
+        """Return the latest position with the state that another process needs to resume from it."""
+        source = self.source
+        if source.iterator is None:  # No epoch has begun in this process.
+            return position
+        state = dict(position.state) if position.row else source.replay_state()
+        if source.is_stateful and (position.row or source.is_one_shot or source.taken):
+            state |= {"iterator": source.iterator.get_state(), "random_now": global_rng.capture(source.data)}
+        return replace(position, state=state)

@@ -1,16 +1,12 @@
 """Evaluates a user's model on the validation data of a config."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
 from unified_trainer.dataflow import global_rng
 from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.dataflow.rows import Rows
 from unified_trainer.dataflow.source import BatchSource
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.split import RawBatches, SplitOptions
 from unified_trainer.engine.protocol import Engine
 from unified_trainer.evaluation.losses import accumulate_losses, merge_metrics
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, InputError
@@ -34,13 +30,11 @@ class CustomValidation:
             raise DataflowError("The validation data has no batch. Check the data function, and `limit`.")
         return merge_metrics({"loss": nan_if_none(losses.loss(self._split.reduce))}, losses.metrics())
 
-    def _batches(self, epoch: int) -> Iterator[tuple[Any, BatchOrigin]]:
+    def _batches(self, epoch: int) -> RawBatches:
         if isinstance(self._data, BatchSource):
-            yield from self._data.open(epoch).batches
+            yield from self._data.open(epoch)
             return
         count, size = self._data.count, self._batch_size
-        for index, start in enumerate(itertools.islice(range(0, count, size), self._split.fixed_limit)):
-            yield (
-                self._data.take(np.arange(start, min(start + size, count))),
-                BatchOrigin("validation", epoch, index),
-            )
+        for index, start in enumerate(range(0, count, size)[: self._split.fixed_limit]):
+            batch = self._data.take(np.arange(start, min(start + size, count)))
+            yield batch, BatchOrigin("validation", epoch, index)

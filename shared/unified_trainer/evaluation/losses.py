@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.split import RawBatches, SplitOptions
 from unified_trainer.engine.protocol import Batch, Engine, LossOutput
 from unified_trainer.engine.user_loss import Call
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context, quoted
@@ -34,7 +34,7 @@ def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:
 
 
 def accumulate_losses(
-    batches: Iterable[tuple[Any, BatchOrigin]],
+    batches: RawBatches,
     split: SplitOptions,
     evaluate: Callable[[Call, BatchOrigin], LossOutput],
     convert: Callable[[Any], Any] | None = None,

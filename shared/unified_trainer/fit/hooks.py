@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import Flag, StrictCount
 from unified_trainer.utils.callables import Context, bind_dict
-from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer.utils.numbers import is_integer, is_number
+from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.numbers import is_number
 
 _STEP = ("epoch", "step", "args", "kwargs")
 _BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")
@@ -53,30 +55,17 @@ class Hooks(dict[str, list[_Hook]]):
     """The hooks of each event, by priority. An event without a hook has no entry."""
 
     def add(
-        self,
-        event: str,
-        function: Any,
-        priority: Any = 0,
-        every: Any = None,
-        once: Any = False,
-        when: Any = None,
+        self, event: str, fn: Any, priority: Any = 0, every: Any = None, once: Any = False, when: Any = None
     ) -> None:
-        check_choice("event", event, EVENTS)
         if not is_number(priority):
             raise InputError(f"A hook's `priority` is {priority!r}. Give a number: the lowest runs first.")
-        if every is not None and not (is_integer(every) and every >= 1):
-            raise InputError(f"A hook's `every` is {every!r}. Give a whole number from 1 on, or None.")
-        if not isinstance(once, bool):
-            raise InputError(f"A hook's `once` is {once!r}. Give True or False.")
+        check_value("every", every, StrictCount | None)
+        check_value("once", once, Flag)
         keys = ("model", *EVENTS[event])
-        call = bind_dict(function, keys, f"The hook for `{event}`")
+        call = bind_dict(fn, keys, f"The hook for `{event}`")
         when = None if when is None else bind_dict(when, keys, "A hook's `when`")
         hooks = [*self.get(event, ()), _Hook(call, priority, every or 1, once, when)]
         self[event] = sorted(hooks, key=lambda hook: hook.priority)
-
-    def fire(self, event: str, context: Context) -> None:
-        for hook in self.get(event, ()):
-            hook.fire(context)
 
     def copy(self) -> "Hooks":
         return Hooks({event: list(map(copy.copy, hooks)) for event, hooks in self.items()})

@@ -8,8 +8,9 @@ from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array, LossOutput, StepResult, TensorState
 from unified_trainer.engine.update_rule import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Counters, UpdateRule
 from unified_trainer.engine.user_loss import Call, Loss
+from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.types import StrictPositive
 from unified_trainer.utils.errors import InputError, check_choice
-from unified_trainer.utils.numbers import is_number
 
 
 class Learner(Protocol):
@@ -86,14 +87,10 @@ class Learner(Protocol):
     def optimizer_kind(self) -> Any:
         """Return plain values that must be equal for a saved optimizer state to fit."""
 
-    def optimizer_state(self) -> Any: ...
+    def state_dict(self) -> tuple[Any, dict[str, Any]]:
+        """Return the optimizer's state, and what the model keeps besides its weights and buffers."""
 
-    def load_optimizer_state(self, state: Any) -> None: ...
-
-    def extra_state(self) -> dict[str, Any]:
-        """Return what the model keeps besides its weights and buffers."""
-
-    def load_extra_state(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, optimizer: Any, extra: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -105,9 +102,7 @@ class StepOptions:
     sync: str
 
     def __post_init__(self) -> None:
-        clip = self.clip_grad_norm
-        if clip is not None and not (is_number(clip) and clip > 0):
-            raise InputError(f"`clip_grad_norm` is {clip!r}. Give a number above 0, or None.")
+        check_value("clip_grad_norm", self.clip_grad_norm, StrictPositive | None)
         if not isinstance(self.compile, bool | Mapping):
             raise InputError(f"`compile` is {self.compile!r}. Give True, False or a mapping of its options.")
         check_choice("`sync`", self.sync, ("step", "epoch", "none"))

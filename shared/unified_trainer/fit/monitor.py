@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.ledger import FIT
 from unified_trainer.engine.user_loss import is_scalar
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.loop.best import Best, direction_of
@@ -31,13 +33,15 @@ def perplexity(epoch_loss: float | None, val_loss: float | None) -> float | None
 class Monitor:
     """The value that picks the best epoch. `registered` has the trainer's named metrics.
 
-    `stored` is the best of a run that is continued. Such a run keeps its monitor and its direction, unless
-    the options name them.
+    A run that goes on from `source` keeps its monitor and its direction, unless the options name them.
     """
 
     def __init__(
-        self, options: FitOptions, registered: Mapping[str, Callable[..., Any]], stored: Best | None
+        self, options: FitOptions, registered: Mapping[str, Callable[..., Any]], source: Checkpoint | None
     ) -> None:
+        stored = source.manifest.loop.best if source else None
+        if stored and stored.value is None and not stored.stale:  # No epoch of that run has ended.
+            stored = None
         function: Any = options.metric
         name = options.monitor or (stored.metric if stored else None)
         if isinstance(function, str):
@@ -57,9 +61,11 @@ class Monitor:
         for word in (name if function else self.name, options.metric, function and name_of(function)):
             if self._direction is None and isinstance(word, str):
                 self._direction = direction_of(word)
+        self._stored = stored
         self._is_defined = stored is not None
-        self.has_mode = options.monitor_mode is not None
-        self.needs_function = function is not None
+        self._has_mode = options.monitor_mode is not None
+        self.is_computed = function is not None
+        self.needs_function = self.is_computed
         """True if a resume needs the function, because the monitor's name alone gives another value."""
 
     def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
@@ -70,10 +76,6 @@ class Monitor:
                 f"`monitor` is {self.name!r}, but there is no `validation_data`. Give some, or monitor "
                 "`epoch_loss`."
             )
-
-    @property
-    def is_computed(self) -> bool:
-        return self._function is not None
 
     @property
     def loss_metric(self) -> str | None:
@@ -87,9 +89,30 @@ class Monitor:
                 f"{quoted(names)}. Return `(loss, {{{self.loss_metric!r}: value}})`, or name another."
             )
 
-    def start_anew(self) -> None:
-        """Let the name give the direction again, in place of the stored one."""
-        self._direction = self._direction if self.has_mode else direction_of(self.name)
+    def best_to_continue(self, source: Checkpoint, *, has_epochs_left: bool, is_required: bool) -> Best:
+        """Return the best with which a run goes on, or refuse a monitor that cannot continue the stored one.
+
+        If a function gave that best and is left out, the best starts anew, unless it `is_required`.
+        """
+        best, wanted = self._stored, self.no_best_yet()
+        if best is None:
+            return wanted
+        is_rising_loss = best.greater_is_better and not (self.loss_metric or self._has_mode)
+        needs_function = source.trainer_state(FIT).get("needs_metric", is_rising_loss)  # Not in format 1
+        starts_anew = has_epochs_left and needs_function and not self.is_computed
+        if starts_anew:
+            problem = f"{source.path} monitored the value of a function"
+            if is_required:
+                raise InputError(f"{problem}. Give it as `metric` again.")
+            log.warning("%s, but there is no `metric` now, so the best starts anew.", problem)
+        if not best.measures_like(wanted):
+            saved, now = (f"`{x.metric}` ({'max' if x.greater_is_better else 'min'})" for x in (best, wanted))
+            raise InputError(
+                f"{source.path} monitored {saved}, but `monitor` is {now}. Give the same one, or none."
+            )
+        if starts_anew and not self._has_mode:
+            self._direction = direction_of(self.name)
+        return self.no_best_yet() if starts_anew else best
 
     def no_best_yet(self) -> Best:
         """Return the best to start from. A function's value falls unless some name says that it rises."""

@@ -1,95 +1,64 @@
-"""Says what a checkpoint of `fit` holds, after an epoch or on a signal."""
+"""The state of a learner and of its options in a checkpoint of `fit`: how it is stored, and loaded."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.ledger import FIT, Entry
-from unified_trainer.checkpoint.manifest import DataPosition, RunState, TrainerRecord
-from unified_trainer.checkpoint.values import encode
-from unified_trainer.dataflow import global_rng
-from unified_trainer.dataflow.reduce import nan_if_none
-from unified_trainer.engine.protocol import BUFFERS, OPTIMIZER, WEIGHTS
-from unified_trainer.fit.call import FitCall
-from unified_trainer.fit.epochs import FitRecorder
-from unified_trainer.fit.feed import FitFeed
+from unified_trainer.checkpoint.values import decode, encode
+from unified_trainer.engine.protocol import OPTIMIZER, TensorState
 from unified_trainer.fit.learner import Learner
-from unified_trainer.fit.locations import FitCheckpoints, check_replaceable
-from unified_trainer.fit.resuming import KEPT_OPTIONS
-from unified_trainer.loop.health import Health
-from unified_trainer.loop.plan import LoopState
-from unified_trainer.plugins.backends import find_backend
+from unified_trainer.fit.options import FitOptions
+from unified_trainer.model_io.restore import restore
+from unified_trainer.utils.errors import InputError
+
+_KEPT_OPTIONS = ("gradient_accumulation_steps", "precision")
 
 
 def check_storable(learner: Learner, metadata: Any) -> None:
     """Refuse what no checkpoint can hold before the first step, so that no epoch is lost to it."""
     encode(metadata, "metadata")
     learner.tensor_state()
-    encode(learner.extra_state(), "model", lambda name, tensor: None)
-    encode(learner.optimizer_state(), OPTIMIZER, lambda name, tensor: None)
+    optimizer, extra = learner.state_dict()
+    encode(extra, "model", lambda name, tensor: None)
+    encode(optimizer, OPTIMIZER, lambda name, tensor: None)
 
 
-class FitSaver:
-    """Gives the manager the path, the tensors and the state of each save."""
+def state_to_store(
+    learner: Learner, options: FitOptions, seed: int, entries: list[Entry]
+) -> tuple[dict[str, Any], TensorState]:
+    """Return the plain values and the tensors from which a run can go on. `entries` are the ledger's."""
+    plain = {"seed": seed} | {name: getattr(options, name) for name in ("metadata", *_KEPT_OPTIONS)}
+    tensors: dict[str, Any] = {}
+    stored = encode(plain | {"line": entries, "kind": learner.optimizer_kind()}, "")
+    optimizer, extra = learner.state_dict()
+    stored["optimizer"] = encode(optimizer, "", tensors.__setitem__)
+    stored["extra"] = encode(extra, "model", tensors.__setitem__)
+    return stored, learner.tensor_state(**{OPTIMIZER: tensors})
 
-    def __init__(
-        self, checkpoints: FitCheckpoints, call: FitCall, feed: FitFeed, recorder: FitRecorder, health: Health
-    ) -> None:
-        self._checkpoints, self._call = checkpoints, call
-        self._feed, self._recorder, self._health = feed, recorder, health
-        self.latest: tuple[Path, Entry] | None = None
 
-    def save(self, state: LoopState) -> None:
-        learner, ledger = self._call.learner, self._checkpoints.store
-        learner.synchronize()
-        self._health.check_before_replacing(are_weights_finite=learner.are_weights_finite())
-        if self._health.cause_of_death:
-            return
-        position, row = self._feed.epochs.resumable_position(state.position), self._recorder.row
-        is_interrupted = bool(position.row) and state.evaluated != state.step
-        if position.row:
-            losses, train = self._call.engine.epoch_losses(), self._feed.train
-            in_epoch = {"tally": losses.state(), "random_now": global_rng.capture(train.data)}
-            position = replace(position, state={**in_epoch, **position.state})
-            if is_interrupted:
-                loss = losses.loss(train.split.reduce)
-                row = {"epoch": position.epoch, "improved": False, "monitor_value": None, "epoch_loss": loss}
-        entry = self._entry(state, row, is_interrupted=is_interrupted)
-        path = ledger.path_of(entry)
-        check_replaceable(path)
-        ledger.add(path, entry)
+def options_to_continue(options: FitOptions, checkpoint: Checkpoint) -> FitOptions:
+    """Return the options of a resumed run, which keeps its stored values for those that are not given."""
+    stored = checkpoint.trainer_state(FIT)
+    if options.seed not in (None, stored["seed"]):
+        raise InputError(f"`seed` is {options.seed}, but the checkpoint's is {stored['seed']}. Leave it out.")
+    kept = {name: getattr(options, name) or stored.get(name) for name in _KEPT_OPTIONS}
+    return replace(options, seed=stored["seed"], **kept)
 
-        tensors: dict[str, Any] = {}
-        described = self._describe(state._replace(position=position), tensors)
-        groups, all_tensors = (WEIGHTS, BUFFERS, OPTIMIZER), learner.tensor_state(**{OPTIMIZER: tensors})
-        self._checkpoints.save(path.resolve(), described, all_tensors, groups, replace=True)
-        self.latest, self._recorder.saved_epoch = (path.resolve(), entry), self._feed.epoch
-        about = {key: row[key] for key in ("epoch", "monitor_value", "improved")}
-        self._call.engine.fire("checkpoint", path=str(path), **about)
 
-    def _entry(self, state: LoopState, row: dict[str, Any], *, is_interrupted: bool) -> Entry:
-        assert state.best is not None
-        entry = {"epoch": row["epoch"], "improved": row["improved"], "next_epoch": row["epoch"] + 1}
-        entry |= {"monitor": nan_if_none(row["monitor_value"]), "monitor_name": self._call.monitor.name}
-        might_replace_best = self._call.policy.strategy == "best" and not row["improved"]
-        goes_aside = might_replace_best and (is_interrupted or state.best.value is not None)
-        if is_interrupted or goes_aside:
-            entry |= {"interrupted": True, "aside": goes_aside}
-        return entry | {"epoch_loss": nan_if_none(row["epoch_loss"]), "step": state.step}
-
-    def _describe(self, state: LoopState, tensors: dict[str, Any]) -> RunState:
-        """Return the run's plain state. The tensors of the optimizer and the extra state go to `tensors`."""
-        call, learner = self._call, self._call.learner
-        plain = {"seed": self._feed.seed, "metadata": call.options.metadata}
-        plain |= {name: getattr(call.options, name) for name in KEPT_OPTIONS}
-        stored = {
-            "needs_metric": call.monitor.needs_function,
-            "log": call.folder and call.folder.log_identity(),
-            **encode(plain | {"line": self._checkpoints.store.entries, "kind": learner.optimizer_kind()}, ""),
-            "optimizer": encode(learner.optimizer_state(), "", tensors.__setitem__),
-            "extra": encode(learner.extra_state(), "model", tensors.__setitem__),
-        }
-        record = TrainerRecord(name=FIT, prefers_best=call.policy.strategy == "best", state=stored)
-        counters, data, backend = learner.read_counters(), DataPosition.at(state.position), learner.backend
-        environment = find_backend(backend).load().describe()
-        return RunState.at(state, counters, data, backend=backend, environment=environment, trainer=record)
+def load_state(learner: Learner, checkpoint: Checkpoint) -> None:
+    """Load the weights, the optimizer's state and the counters. Nothing changes unless all of it fits."""
+    stored, manifest = checkpoint.trainer_state(FIT), checkpoint.manifest
+    if manifest.backend != learner.backend or decode(stored["kind"]) != learner.optimizer_kind():
+        raise InputError(
+            f"{checkpoint.path} holds the state of {manifest.backend}'s {decode(stored['kind'])}, which does "
+            f"not fit {learner.backend}'s {learner.optimizer_kind()}. Build the optimizer as it was, or take "
+            "only the weights, with `load_into`."
+        )
+    checkpoint.verify()
+    restore(learner.tensor_state(), checkpoint, (), dtypes=True)
+    tensors = dict(checkpoint.tensors(OPTIMIZER))
+    encoded = [stored["optimizer"], stored.get("extra", {})]
+    learner.load_state_dict(*decode(encoded, lambda name: learner.from_host(tensors[name])))
+    is_dynamic = bool(learner.rule.growth_interval) and stored.get("precision") == "fp16"
+    learner.write_counters(manifest.counters(learner.rule.initial_counters(), keeps_loss_scale=is_dynamic))

@@ -1,14 +1,13 @@
 """The steps and the validation of `fit`, with their hooks."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from unified_trainer.dataflow import global_rng
 from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
-from unified_trainer.dataflow.split import SplitOptions
+from unified_trainer.dataflow.split import RawBatches, SplitOptions
 from unified_trainer.engine.protocol import LossOutput, Step, Stepper, StepResult
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.user_loss import Call
@@ -26,15 +25,15 @@ class FitEngine(Stepper):
     """The loop's engine for a learner. It keeps the losses of the running epoch."""
 
     def __init__(self, learner: Learner, hooks: Hooks) -> None:
-        self._learner, self._hooks = learner, hooks
+        self.learner, self.hooks = learner, hooks
         self._losses = LossAccumulator()
         self._unread: list[LossOutput] = []
         self.step_losses: list[LossOutput] = []
         """The losses of the latest step's batches."""
 
     def step(self, step: Step) -> StepResult:
-        self._learner.seed(step.dropout_seeds[0])
-        result = self._step_with_hooks(step) if self._hooks else self._plain_step(step)
+        self.learner.seed(step.dropout_seeds[0])
+        result = self._step_with_hooks(step) if self.hooks else self._plain_step(step)
         self._unread += self.step_losses
         if len(self._unread) >= 2 * _MAX_UNREAD:
             self._read(len(self._unread) - _MAX_UNREAD)
@@ -43,8 +42,8 @@ class FitEngine(Stepper):
     def _plain_step(self, step: Step) -> StepResult:
         calls = step.batch.micro_batches
         if len(calls) > 1:
-            return self._learner.update(self._accumulate(step))
-        output, result = self._learner.step(calls[0])
+            return self.learner.update(self._accumulate(step))
+        output, result = self.learner.step(calls[0])
         self.step_losses = [output]
         return result
 
@@ -54,17 +53,17 @@ class FitEngine(Stepper):
         sums, self.step_losses = None, []
         for index, (call, seed) in enumerate(zip(calls, step.dropout_seeds, strict=True)):
             if index:
-                self._learner.seed(seed)
-            output, sums = self._learner.accumulate(call, expected, sums)
+                self.learner.seed(seed)
+            output, sums = self.learner.accumulate(call, expected, sums)
             self.step_losses.append(output)
         return sums
 
     def _step_with_hooks(self, step: Step) -> StepResult:
-        learner, first, origin = self._learner, step.batch.micro_batches[0], step.batch.origin
+        learner, first, origin = self.learner, step.batch.micro_batches[0], step.batch.origin
         assert origin is not None
         context = {"epoch": origin.epoch, "step": step.number, "args": first.args, "kwargs": first.kwargs}
         self.fire("before_step", **context)
-        if "after_backward" in self._hooks or "after_step" in self._hooks:
+        if "after_backward" in self.hooks or "after_step" in self.hooks:
             gradients, sums = learner.gradients(self._accumulate(step))
             loss = _mean_loss(self.step_losses)
             gradients = self.fire("after_backward", **context, loss=loss, grads=gradients)["grads"]
@@ -94,17 +93,15 @@ class FitEngine(Stepper):
         del self._unread[:count]
 
     def read_counters(self) -> Counters:
-        return self._learner.read_counters()
+        return self.learner.read_counters()
 
     def evaluate(self, batch: Call) -> LossOutput:
         """Score a training batch again, for `Health`. The loss need not work in eval mode."""
-        return self._learner.training_loss(batch)
+        return self.learner.training_loss(batch)
 
-    def validate(
-        self, batches: Iterable[tuple[Any, BatchOrigin]], split: SplitOptions, seed: int | None
-    ) -> LossAccumulator:
+    def validate(self, batches: RawBatches, split: SplitOptions, seed: int | None = None) -> LossAccumulator:
         """Score batches in eval mode. Training gets the same random numbers afterwards as without it."""
-        learner = self._learner
+        learner = self.learner
 
         def evaluate(call: Call, origin: BatchOrigin) -> LossOutput:
             output = learner.evaluate(call)
@@ -118,14 +115,15 @@ class FitEngine(Stepper):
 
     def fire(self, event: str, **context: Any) -> dict[str, Any]:
         """Call an event's hooks, and return the dict that they may have changed."""
-        if event in self._hooks:
-            self._learner.synchronize()
-            context["model"] = self._learner.model
-            self._hooks.fire(event, context)
+        if event in self.hooks:
+            self.learner.synchronize()
+            context["model"] = self.learner.model
+            for hook in self.hooks[event]:
+                hook.fire(context)
         return context
 
     def _fire_batch(self, event: str, origin: BatchOrigin, output: LossOutput) -> None:
-        if event in self._hooks:
+        if event in self.hooks:
             metrics = {name: float(value) for name, value in output.metrics.items()}
             where = {"epoch": origin.epoch, "batch_index": origin.batch_index}
             self.fire(event, **where, loss=output.mean, loss_value=float(output.mean), metrics=metrics)

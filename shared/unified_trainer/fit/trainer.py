@@ -1,41 +1,35 @@
 """The methods of the MLX and torch trainers."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from unified_trainer.dataflow.profiles import Dataflow, flatten_options
+from unified_trainer.dataflow.profiles import UNSET, Dataflow, flatten_options, make_splits
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.evaluation.losses import with_eval_prefix
-from unified_trainer.fit import resuming
-from unified_trainer.fit.bundle import check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
-from unified_trainer.fit.call import FitCall
 from unified_trainer.fit.feed import FitFeed
-from unified_trainer.fit.folder import FitFolder
 from unified_trainer.fit.hooks import EVENTS, Hooks
 from unified_trainer.fit.learner import Learner
-from unified_trainer.fit.locations import build_manager
+from unified_trainer.fit.locations import FitFolder, build_manager, find_source
 from unified_trainer.fit.monitor import Monitor, perplexity
-from unified_trainer.fit.options import check_options, split_options
-from unified_trainer.fit.policy import ArtifactPolicy
-from unified_trainer.fit.report import Report
+from unified_trainer.fit.options import ArtifactPolicy, check_options, split_options
+from unified_trainer.fit.report import Report, check_bundle_path, keep_bundle_aside, make_bundle, write_bundle
 from unified_trainer.fit.run import FitRun
-from unified_trainer.fit.saving import check_storable
+from unified_trainer.fit.saving import check_storable, options_to_continue
 from unified_trainer.fit.stepping import FitEngine, validation_metrics
 from unified_trainer.loggers.tables import Record
-from unified_trainer.schema.types import as_user_path
+from unified_trainer.schema.types import StrictPath, as_user_path
 from unified_trainer.utils.errors import DataflowError, InputError, check_choice
 
 Function = Callable[..., Any]
+Options = Mapping[str, Any]
 
 _TASKS = {
     "classification": {"collate": "xy"},
     "regression": {"collate": "xy"},
     "language_modeling": {"collate": "xy", "monitor": "perplexity"},
 }
-_UNSET: Any = object()
 
 
 def _decorator(event: str) -> Function:
@@ -58,7 +52,9 @@ class Fitter(Dataflow):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self._learner, self._hooks, self._policy = learner, Hooks(), ArtifactPolicy()
+        self._learner = learner
+        self._hooks = Hooks()
+        self._policy = ArtifactPolicy()
         self._defaults: dict[str, Any] = {}
         self._presets: dict[str, dict[str, Any]] = {}
         self._tasks: dict[str, dict[str, Any]] = dict(_TASKS)
@@ -90,30 +86,28 @@ class Fitter(Dataflow):
         """Train as `fit` does, and return a report that is strict JSON."""
         return self._fit(data, options)[1]
 
-    def _fit(
-        self, data: Any, arguments: Mapping[str, Any], preset: Mapping[str, Any] = {}
-    ) -> tuple[list[float], Report]:
-        learner, hooks = self._learner, self._hooks
+    def _fit(self, data: Any, arguments: Options, preset: Options = {}) -> tuple[list[float], Report]:
+        learner = self._learner
         given = {**self._defaults, **preset, **check_options(arguments)}
         options, flow = split_options(given)
         policy = self._policy.for_call(given)
-        splits = self._splits(flow, learner.loss, self)
+        splits = make_splits(self, flow, learner.loss, self)
         if policy.bundles:
             check_bundle_path(policy.bundle_path)
         folder = None if options.output_dir is None else FitFolder(as_user_path(Path(options.output_dir)))
         checkpoints = build_manager(options, policy, folder)
         resume_from = given.get("resume_from", policy.resume)
-        source = resuming.find(resume_from, checkpoints, self, required="resume_from" in given)
+        source = find_source(resume_from, checkpoints, self, required="resume_from" in given)
         if source:
-            options = resuming.options_to_continue(options, source)
-        monitor = Monitor(options, self._metrics, resuming.stored_best(source) if source else None)
+            options = options_to_continue(options, source)
+        monitor = Monitor(options, self._metrics, source)
         learner.prepare(options.precision or "fp32")
         learner.check_monitor(monitor.no_best_yet().greater_is_better)
         if checkpoints:
             check_storable(learner, options.metadata)
-        call = FitCall(learner, FitEngine(learner, hooks), hooks, options, policy, monitor, folder, source)
-        feed = FitFeed(call, data, splits, self._data)
-        run = FitRun(call, feed, checkpoints)
+        engine = FitEngine(learner, self._hooks)
+        feed = FitFeed(engine, options, source, data, splits, self._data)
+        run = FitRun(engine, feed, options, policy, monitor, folder, checkpoints, source)
 
         self._data, self._last_options = None, given
         self._is_fitting = True
@@ -124,11 +118,11 @@ class Fitter(Dataflow):
             if policy.bundles and not source and run.has_begun:
                 keep_bundle_aside(policy.bundle_path, checkpoints.store.moved if checkpoints else {})
         self._data = feed.train if feed.train.taken else None
-        self._last = report, run.checkpoint
+        self._last = report, run.latest
         if policy.bundles:
             report["run_bundle_path"] = self.save_run_bundle(policy.bundle_path, config=policy.bundle_config)
         summary = {key: report[key] for key in ("best_metric", "stopped_early")}
-        hooks.fire("after_fit", {"model": self.model, "report": report, **summary})
+        engine.fire("after_fit", report=report, **summary)
         return run.recorder.losses, report
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, float]:
@@ -148,9 +142,9 @@ class Fitter(Dataflow):
             )
         if settings.precision and not self._is_fitting:
             self._learner.prepare(settings.precision)
-        split = self._splits(flow, self._learner.loss, self)["validation"]
-        batches = BatchSource(data, split, "data", seed=0).open(0).batches
-        losses = FitEngine(self._learner, Hooks()).validate(batches, split, None)
+        split = make_splits(self, flow, self._learner.loss, self)["validation"]
+        batches = BatchSource(data, split, "data", seed=0).open(0)
+        losses = FitEngine(self._learner, Hooks()).validate(batches, split)
         if not losses.losses:
             raise DataflowError("`data` has no batch to evaluate. Give some, and check `validation_limit`.")
         return Record(with_eval_prefix(validation_metrics(losses, split)))
@@ -243,12 +237,7 @@ class Fitter(Dataflow):
         return self._fit(data, options, _look_up("task", name, self._tasks))[1]
 
     def artifact_policy(
-        self,
-        *,
-        checkpoint: Any = _UNSET,
-        retention: Any = _UNSET,
-        resume: Any = _UNSET,
-        run_bundle: Any = _UNSET,
+        self, *, checkpoint: Any = UNSET, retention: Any = UNSET, resume: Any = UNSET, run_bundle: Any = UNSET
     ) -> Any:
         """Set what each `fit` saves, keeps and resumes from. With no argument, return a copy."""
         sections = {
@@ -257,25 +246,20 @@ class Fitter(Dataflow):
             "resume": resume,
             "run_bundle": run_bundle,
         }
-        given = {name: value for name, value in sections.items() if value is not _UNSET}
+        given = {name: value for name, value in sections.items() if value is not UNSET}
         if not given:
             return self._policy.to_dict()
         self._policy = self._policy.with_arguments(given)
         return self
 
-    def run_bundle(
-        self, report: Report | None = None, config: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+    def run_bundle(self, report: Report | None = None, config: Options | None = None) -> dict[str, Any]:
         """Return a config, the report and the last checkpoint of the latest `fit`, for `resume_from`."""
         if self._last is None:
             raise InputError("A run bundle describes a run, and this trainer has had none. Call `fit` first.")
         return make_bundle(config, self._last[0] if report is None else report, self._last[1])
 
     def save_run_bundle(
-        self,
-        path: str | os.PathLike[str],
-        report: Report | None = None,
-        config: Mapping[str, Any] | None = None,
+        self, path: StrictPath, report: Report | None = None, config: Options | None = None
     ) -> str:
         """Write `run_bundle` as JSON, and return the path."""
         return write_bundle(path, self.run_bundle(report, config))

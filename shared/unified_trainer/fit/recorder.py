@@ -3,22 +3,23 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.dataflow.source import BatchSource
+from unified_trainer.dataflow.split import RawBatches
 from unified_trainer.engine.protocol import Step, StepResult
 from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
-from unified_trainer.fit.call import FitCall
 from unified_trainer.fit.feed import FitFeed
 from unified_trainer.fit.hooks import Hooks
+from unified_trainer.fit.monitor import Monitor
+from unified_trainer.fit.options import FitOptions
 from unified_trainer.fit.stepping import FitEngine, validation_metrics
 from unified_trainer.loggers.recorder import RunRecorder
 from unified_trainer.loop.bookkeeper import Bookkeeper
 from unified_trainer.loop.plan import LoopState
-from unified_trainer.utils.errors import BatchOrigin
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import StopRequest
 
@@ -33,10 +34,11 @@ class FitRecorder(RunRecorder):
     """The loop's listener. It logs at each interval, and at the last step of an epoch."""
 
     loop: Bookkeeper
+    _engine: FitEngine
 
-    def __init__(self, call: FitCall, feed: FitFeed) -> None:
-        super().__init__(call.engine, call.learner.backend)
-        self._call, self._feed = call, feed
+    def __init__(self, engine: FitEngine, feed: FitFeed, options: FitOptions, monitor: Monitor) -> None:
+        super().__init__(engine, engine.learner.backend)
+        self._feed, self._options, self._monitor = feed, options, monitor
         self.stop_request = StopRequest()
         self.losses: list[float] = []
         self.rows: list[dict[str, Any]] = []
@@ -60,20 +62,20 @@ class FitRecorder(RunRecorder):
 
     def _check_metric_names(self, step: Step) -> None:
         """Refuse a metric that a row could not hold and a wrong `val_<metric>`, long before either is due."""
-        call, validation = self._call, self._feed.validation
-        metrics, monitored = call.engine.step_losses[0].metrics, call.monitor.loss_metric
-        if call.folder:
-            merge_metrics(self.training_row(step, 0, 0, call.learner.rule.initial_counters(), 1), metrics)
+        learner, validation = self._engine.learner, self._feed.validation
+        metrics, monitored = self._engine.step_losses[0].metrics, self._monitor.loss_metric
+        if self._options.output_dir:
+            merge_metrics(self.training_row(step, 0, 0, learner.rule.initial_counters(), 1), metrics)
         # A loss may report a metric in eval mode alone.
         if monitored is not None and monitored not in metrics and validation and not validation.is_one_shot:
-            batches = itertools.islice(validation.open(self._feed.epoch).batches, 1)
-            losses = FitEngine(call.learner, Hooks()).validate(batches, validation.split, None)
-            call.monitor.check_reported(losses.metrics())
+            batches = itertools.islice(validation.open(self._feed.epoch), 1)
+            losses = FitEngine(learner, Hooks()).validate(batches, validation.split)
+            self._monitor.check_reported(losses.metrics())
 
     def log(self, step: Step, result: StepResult) -> None:
-        call, self._unlogged = self._call, None
-        metrics = LossAccumulator(call.engine.step_losses).metrics() if call.folder else {}
-        step = step._replace(learning_rate=call.learner.learning_rate())
+        self._unlogged = None
+        metrics = LossAccumulator(self._engine.step_losses).metrics() if self._options.output_dir else {}
+        step = step._replace(learning_rate=self._engine.learner.learning_rate())
         super().log(step, result._replace(metrics=metrics))
 
     def epoch_ending(self) -> None:
@@ -82,11 +84,11 @@ class FitRecorder(RunRecorder):
 
     def evaluate(self, state: LoopState) -> dict[str, float]:
         """Validate, fill in the epoch's row, and return the monitor's value under its name."""
-        call, feed = self._call, self._feed
-        call.learner.synchronize()
-        train = call.engine.epoch_losses()
+        learner, feed = self._engine.learner, self._feed
+        learner.synchronize()
+        train = self._engine.epoch_losses()
         validation, val_loss = self._validate()
-        if call.options.keep_losses:
+        if self._options.keep_losses:
             self.losses += train.losses
         self.row = {
             "epoch": feed.epoch,
@@ -99,21 +101,21 @@ class FitRecorder(RunRecorder):
         losses = {"epoch_losses": train.losses, "validation_losses": validation.losses, "losses": self.losses}
         value = self._monitor_value(state, self.row | metrics | losses)
         self.row |= {"monitor_value": value} | {name: values for name, values in metrics.items() if values}
-        best = call.monitor.no_best_yet()
+        best = self._monitor.no_best_yet()
         if state.best and not state.best.measures_like(best):  # Its first value has defined the monitor.
-            call.learner.check_monitor(best.greater_is_better)
+            learner.check_monitor(best.greater_is_better)
             self.loop.state = state._replace(best=replace(best, stale=state.best.stale))
-        call.learner.end_epoch(None if state.position.row else nan_if_none(value))
+        learner.end_epoch(None if state.position.row else nan_if_none(value))
         logged = validation_metrics(validation, feed.validation.split) if feed.validation else {}
-        if call.monitor.is_computed:
+        if self._monitor.is_computed:
             logged["monitor"] = nan_if_none(value)
         if logged and state.step:
             super().evaluated(state, with_eval_prefix(logged))
         return {best.metric: nan_if_none(value)}
 
     def _monitor_value(self, state: LoopState, epoch: dict[str, Any]) -> float | None:
-        learner = self._call.learner
-        value = self._call.monitor.value(epoch | {"model": learner.model, "optimizer": learner.optimizer})
+        learner = self._engine.learner
+        value = self._monitor.value(epoch | {"model": learner.model, "optimizer": learner.optimizer})
         if state.position.row and not self._feed.validation:
             return None  # The training loss of a partial epoch does not compare with that of a full one.
         if value is not None and not math.isfinite(value) and not self._has_warned_of_the_monitor:
@@ -122,18 +124,18 @@ class FitRecorder(RunRecorder):
         return value
 
     def _validate(self) -> tuple[LossAccumulator, float | None]:
-        engine, source, epoch = self._call.engine, self._feed.validation, self._feed.epoch
+        engine, source, epoch = self._engine, self._feed.validation, self._feed.epoch
         if source is None:
             return LossAccumulator(), None
-        engine.fire("before_validation", epoch=epoch, monitor_name=self._call.monitor.name)
+        engine.fire("before_validation", epoch=epoch, monitor_name=self._monitor.name)
         seed = derive_seed(self._feed.seed, "validation", epoch)
         losses = engine.validate(self._validation_batches(source), source.split, seed)
         loss = losses.loss(source.split.reduce)
         engine.fire("after_validation", epoch=epoch, val_loss=loss, validation_batches=len(losses.losses))
         return losses, loss
 
-    def _validation_batches(self, source: BatchSource) -> Iterator[tuple[Any, BatchOrigin]]:
-        batches = source.open(self._feed.epoch).batches
+    def _validation_batches(self, source: BatchSource) -> RawBatches:
+        batches = source.open(self._feed.epoch)
         try:
             yield from batches
         except Exception as error:
@@ -147,5 +149,6 @@ class FitRecorder(RunRecorder):
 
     def epoch_ended(self, state: LoopState) -> None:
         self.rows.append(self.row)
-        best_metric, is_saved = state.best and state.best.value, self.saved_epoch == self._feed.epoch
-        self._call.engine.fire("after_epoch", **self.row, best_metric=best_metric, checkpoint_saved=is_saved)
+        best_metric = state.best and state.best.value
+        is_saved = self.saved_epoch == self._feed.epoch
+        self._engine.fire("after_epoch", **self.row, best_metric=best_metric, checkpoint_saved=is_saved)
