@@ -165,8 +165,8 @@ class TrainerSaver:
 class SharedStop:
     """Makes all processes stop at the same step, whichever of them got the signal.
 
-    They vote after each step, and read the result a step later, so that no device waits.
-    `local` is this process's request, and `request` is set on all of them at once.
+    They vote after each step, and read the result a step later, so that no device waits. `local` is this
+    process's request, and `request` is set on all of them at once.
     """
 
     def __init__(self, local: StopRequest, mesh: Mesh | None) -> None:

@@ -53,8 +53,14 @@ class Monitor:
         if function is None and self.name not in _LOSSES:
             function = registered.get(self.name)
         self._function = None if function is None else bind_dict(function, _METRIC_KEYS, "`metric`")
-        if function is None:
-            self._check_name(registered, has_validation)
+        if function is None and not self.name.startswith("val_"):
+            check_choice("`monitor`", self.name, [*_LOSSES, "val_<metric>", *registered])
+        if function is None and self.name != "epoch_loss" and not has_validation:
+            raise InputError(
+                f"`monitor` is {self.name!r}, but there is no `validation_data`. Give some, or monitor "
+                "`epoch_loss`."
+            )
+
         self._direction = None if options.monitor_mode is None else options.monitor_mode == "max"
         if self._direction is None and stored:
             self._direction = stored.greater_is_better
@@ -67,15 +73,6 @@ class Monitor:
         self.is_computed = function is not None
         self.needs_function = self.is_computed
         """True if a resume needs the function, because the monitor's name alone gives another value."""
-
-    def _check_name(self, registered: Collection[str], has_validation: bool) -> None:
-        if not self.name.startswith("val_"):
-            check_choice("`monitor`", self.name, [*_LOSSES, "val_<metric>", *registered])
-        if self.name != "epoch_loss" and not has_validation:
-            raise InputError(
-                f"`monitor` is {self.name!r}, but there is no `validation_data`. Give some, or monitor "
-                "`epoch_loss`."
-            )
 
     @property
     def loss_metric(self) -> str | None:

@@ -80,13 +80,13 @@ class Fitter(Dataflow):
 
     def fit(self, data: Any, **options: Any) -> list[float]:
         """Train on a re-iterable of batches, or on a function of the epoch, and return each batch's loss."""
-        return self._fit(data, options)[0]
+        return self._fit(data, options, {})[0]
 
     def fit_report(self, data: Any, **options: Any) -> Report:
         """Train as `fit` does, and return a report that is strict JSON."""
-        return self._fit(data, options)[1]
+        return self._fit(data, options, {})[1]
 
-    def _fit(self, data: Any, arguments: Options, preset: Options = {}) -> tuple[list[float], Report]:
+    def _fit(self, data: Any, arguments: Options, preset: Options) -> tuple[list[float], Report]:
         learner = self._learner
         given = {**self._defaults, **preset, **check_options(arguments)}
         options, flow = split_options(given)
