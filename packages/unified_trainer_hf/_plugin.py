@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
     from unified_trainer.data.chats.formatter import TemplatePlugin
     from unified_trainer.data.corpus import ImagesPlugin
-    from unified_trainer.data.readers.datasets import DatasetsPlugin
+    from unified_trainer.data.readers.records import DatasetsPlugin
     from unified_trainer.data.tokenizing.loading import TokenizerPlugin
     from unified_trainer.model_io.loading import HubModelsPlugin
     from unified_trainer_hf import images, tables, template, tokenizer

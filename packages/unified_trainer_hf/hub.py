@@ -60,10 +60,8 @@ def fetch_file(name: str, commit: str, file: str) -> None:
 @contextmanager
 def _explain_hub_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     if find_spec("huggingface_hub") is None:
-        raise InputError(
-            f"{name} does not exist. Name a run folder or a model's. For a Hub name, run "
-            f"{install_command('hf')}."
-        )
+        fix = f"Name a run folder or a model's. For a Hub name, run {install_command('hf')}."
+        raise InputError(f"{name} does not exist. {fix}")
     try:
         yield
     except Exception as error:  # The client raises its own kinds, and those of its HTTP library.

@@ -1,9 +1,11 @@
-"""Conversations with images as the rows of a config's run, one example in each."""
+"""Conversations with images as the rows of a config's run, as `ImagesPlugin` describes."""
 
 import hashlib
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,8 @@ from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.chats.guard import Unrenderable
+from unified_trainer.data.corpus import train_size
 from unified_trainer.data.errors import first_line, in_words
-from unified_trainer.data.holdout import train_size
 from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows
@@ -20,8 +22,7 @@ from unified_trainer.engine.protocol import Batch
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.loaders.batches import pad_id
-from unified_trainer_hf.loaders.image_folder import read_samples
-from unified_trainer_hf.loaders.processing import ImageChatProcessor, ImageExample
+from unified_trainer_hf.loaders.image_chats import ImageChatProcessor, ImageExample, read_samples
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -29,23 +30,19 @@ _SUPPORTED = {"train", "validation", "validation_fraction", "tokenizer", "seq_le
 _SUPPORTED |= {"chat_date", "chat_template_kwargs", "drop", "overlong", "packing"}
 
 
+@dataclass(eq=False, repr=False)
 class ImageRows(TokenRows):
     """Rows of one example each, grouped by the sample that they come from."""
 
+    processor: ImageChatProcessor
+    samples: Sequence[list[ImageExample]]
+    seq_len: int
+    dropped: Counter[str]
     isolated = False
 
-    def __init__(
-        self,
-        processor: ImageChatProcessor,
-        samples: Sequence[list[ImageExample]],
-        seq_len: int,
-        dropped: Counter[str],
-    ) -> None:
-        self._processor = processor
-        self._samples = samples
-        self.seq_len = seq_len
-        self.findings = processor.findings
-        self._examples = [example for sample in samples for example in sample]
+    def __post_init__(self) -> None:
+        self.findings = self.processor.findings
+        self._examples = [example for sample in self.samples for example in sample]
         digest = hashlib.sha256()
         targets = 0
         for _, images, (tokens, trained), _ in self._examples:
@@ -55,21 +52,18 @@ class ImageRows(TokenRows):
             digest.update("".join(map(sha256_of, images)).encode())
         size = sum(len(example.segment.tokens) for example in self._examples)
         self.identity = digest.hexdigest()
-        self.counts = Counts(len(self), size, targets, size - len(self), dropped)
+        self.counts = Counts(len(self), size, targets, size - len(self), self.dropped)
 
     def __len__(self) -> int:
         return len(self._examples)
 
     def split(self, fraction: float) -> tuple["ImageRows", "ImageRows"]:
         """Return the rows for training, and those of the last samples, which are held out."""
-        if not (end := train_size(len(self._samples), fraction)):
-            raise InputError(
-                "`data.validation_fraction` holds out all of the samples. Lower it, or add some."
-            )
-        return (
-            ImageRows(self._processor, self._samples[:end], self.seq_len, self.counts.dropped),
-            ImageRows(self._processor, self._samples[end:], self.seq_len, Counter()),
-        )
+        if not (end := train_size(len(self.samples), fraction)):
+            fix = "Lower it, or add some."
+            raise InputError(f"`data.validation_fraction` holds out all of the samples. {fix}")
+        held_out = replace(self, samples=self.samples[end:], dropped=Counter())
+        return replace(self, samples=self.samples[:end]), held_out
 
     def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
         return [[self._examples[row].segment] for row in rows.tolist()]
@@ -79,15 +73,14 @@ class ImageRows(TokenRows):
         examples = [self._examples[row] for row in rows.tolist()]
         lengths = np.array([len(example.segment.tokens) - 1 for example in examples] or [1])
         length = int(lengths.max())
-        pad = pad_id(self._processor.tokenizer)
+        pad = pad_id(self.processor.tokenizer)
         batch = collate_rows(self.segments(rows), len(lengths), length, isolated=False, pad=pad)
         batch["attention_mask"] = (np.arange(length) < lengths[:, None]).astype(np.int64)
-        pixels, per_token = self._processor.extra_inputs([[example] for example in examples], length)
+        pixels, per_token = self.processor.extra_inputs([[example] for example in examples], length)
         return pixels | per_token | batch
 
 
 def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig) -> ImageRows:
-    """Open conversations with images, for the processor of the model in `folder`."""
     unsupported = [f"data.{name}" for name in config.non_default_fields() if name not in _SUPPORTED]
     for source in sources:
         unsupported += source.model_dump(exclude_defaults=True, exclude={"path", "name"})
@@ -97,14 +90,12 @@ def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig)
         raise InputError(f"`{unsupported[0]}` does not work on conversations with images. Remove it.")
     processor = _load_processor(folder, config)
     try:
-        given = [
-            sample for source in sources for sample in read_samples(source.path, None, processor.findings)
-        ]
+        given = [read_samples(source.path, None, processor.findings) for source in sources]
     except FileNotFoundError as error:
         raise InputError(str(error)) from None
     dropped = Counter[str]()
     samples = []
-    for sample in given:
+    for sample in itertools.chain.from_iterable(given):
         try:
             found = processor.examples(sample)
         except Unrenderable as error:

@@ -10,9 +10,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.errors import first_line
-from unified_trainer.data.readers.datasets import PickColumns, Row
 from unified_trainer.data.readers.files import is_saved_dataset
+from unified_trainer.data.readers.records import PickColumns, Row
 from unified_trainer.utils.errors import InputError, quoted
 
 _ROWS_AT_A_TIME = 256
@@ -38,24 +39,23 @@ def validation_split(names: Sequence[str]) -> str:
     return found[0]
 
 
-def open_dataset(
-    path: Path, *, subset: str | None, split: str | None, revision: str | None, streaming: bool, role: str
-) -> Any:
+def open_dataset(source: SourceConfig, role: str) -> Any:
     import datasets
 
+    path, subset, split = source.path, source.subset, source.split
     with explain_read_errors(path):
         if is_saved_dataset(path):
-            if subset or revision:
+            if subset or source.revision:
                 raise InputError(f"{path} was written by `save_to_disk`, and has no `subset` or `revision`.")
             data = datasets.load_from_disk(str(path))
         else:
             name = str(path.resolve()) if path.exists() else path.as_posix()
-            options: dict[str, Any] = {"revision": revision}
+            options: dict[str, Any] = {"revision": source.revision}
             if datasets.load_dataset_builder(name, subset, **options).name == "csv":  # Or `007` would be 7.
                 first_split, *_ = datasets.load_dataset(name, subset, streaming=True, **options).values()
                 texts = dict.fromkeys(next(iter(first_split)), datasets.Value("string"))
                 options |= {"features": datasets.Features(texts), "na_filter": False}
-            data = datasets.load_dataset(name, subset, split=split, streaming=streaming, **options)
+            data = datasets.load_dataset(name, subset, split=split, streaming=source.streaming, **options)
             split = None
     if isinstance(data, Mapping):
         split = split or ("train" if role == "train" else validation_split(list(data)))
@@ -64,7 +64,7 @@ def open_dataset(
         data = data[split]
     elif split:
         raise InputError(f"{path} has no splits. Remove `split`.")
-    return data.to_iterable_dataset() if streaming and isinstance(data, datasets.Dataset) else data
+    return data.to_iterable_dataset() if source.streaming and isinstance(data, datasets.Dataset) else data
 
 
 def dataset_files(data: Any) -> list[Path]:
@@ -108,11 +108,9 @@ def _parse_json_values(value: Any, kind: Any) -> Any:
         return json.loads(value)
     if pa.types.is_struct(kind):
         return {key: _parse_json_values(item, kind.field(key).type) for key, item in value.items()}
-    return (
-        [_parse_json_values(item, kind.value_type) for item in value]
-        if hasattr(kind, "value_type")
-        else value
-    )
+    if hasattr(kind, "value_type"):
+        return [_parse_json_values(item, kind.value_type) for item in value]
+    return value
 
 
 def _without_nulls(value: Any, depth: int = 0) -> Any:
@@ -133,9 +131,7 @@ def explain_read_errors(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # `datasets` has many kinds, from the network, the Hub and Arrow.
         reason = first_line(error.__cause__ if isinstance(error.__cause__, pa.ArrowException) else error)
-        fix = (
-            "Check that it is whole."
-            if path.exists()
-            else "It is no local path; check the name and the network."
-        )
+        fix = "It is no local path; check the name and the network."
+        if path.exists():
+            fix = "Check that it is whole."
         raise InputError(f"{path} cannot be read: {reason}. {fix}") from error

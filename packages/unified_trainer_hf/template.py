@@ -13,23 +13,15 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from unified_trainer.data.chats.messages import Message, Render
 from unified_trainer.utils.errors import InputError
 
-_FAILURES = (
-    TemplateError,
-    TypeError,
-    ValueError,
-    ArithmeticError,
-    LookupError,
-    AttributeError,
-    RecursionError,
-)
+_PYTHON_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError, RecursionError)
+_FAILURES = (TemplateError, *_PYTHON_ERRORS)
 
 
 @lru_cache(8)
 def _fix_date(template: str, date: datetime.date) -> str:
     """Replace each call of `strftime_now` by its result, since the sandbox takes no function from outside."""
-    dated = re.sub(
-        r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template
-    )
+    call_pattern = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    dated = re.sub(call_pattern, lambda call: json.dumps(date.strftime(call[2])), template)
     if re.search(r"strftime_now\s*\(", dated):
         raise InputError(
             "The chat template's date cannot be fixed. Give `strftime_now` its format as a literal text."
@@ -65,12 +57,9 @@ def renderer(
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
+            chat = list(map(_with_content_parts, messages) if _needs_parts(template) else messages)
             rendered: Any = render_jinja_template(
-                [list(map(_with_content_parts, messages) if _needs_parts(template) else messages)],
-                tools,
-                chat_template=template,
-                add_generation_prompt=prompt,
-                **variables,
+                [chat], tools, chat_template=template, add_generation_prompt=prompt, **variables
             )
         except _FAILURES as error:
             raise InputError(f"The chat template fails: {str(error).rstrip('.!')}") from None

@@ -21,30 +21,17 @@ from unified_trainer.data.errors import first_line
 from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
-from unified_trainer.models.source_files import (
-    MORE_TEMPLATES,
-    TOKENIZER_FILES,
-    read_files,
-    tokenizer_part,
-)
+from unified_trainer.models.source_files import MORE_TEMPLATES, TOKENIZER_FILES, read_files, tokenizer_part
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
+from unified_trainer_hf.fast_encoding import Encode, WordCache, encode_long, ends_tokens_at_spaces
 from unified_trainer_hf.hub import fetch_settings
-from unified_trainer_hf.long_text import Encode, encode_long
-from unified_trainer_hf.tokenizer_files import with_tokenizer_class
-from unified_trainer_hf.word_cache import WordCache, ends_tokens_at_spaces
+from unified_trainer_hf.tokenizer_files import templates_by_name, with_tokenizer_class
 
 _LONG = 1 << 15
 """The number of characters beyond which a text is cut, so that all cores work on it."""
-_FILES = (
-    "tokenizer*",
-    "vocab*",
-    "merges*",
-    "*token*.json",
-    "chat_template*",
-    f"{MORE_TEMPLATES}/*",
-    "*.model",
-)
+_VOCABULARY_FILES = ("tokenizer*", "vocab*", "merges*", "*token*.json", "*.model")
+_FILES = (*_VOCABULARY_FILES, "chat_template*", f"{MORE_TEMPLATES}/*")
 
 
 def load(name: str | Path) -> "HfTokenizer":
@@ -103,8 +90,7 @@ class HfTokenizer(Tokenizer):
         self.special_tokens = dict(tokenizer.special_tokens_map)
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
-        given = tokenizer.chat_template
-        templates = given if isinstance(given, dict) else {"default": given}
+        templates = templates_by_name(tokenizer.chat_template)
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
         self.other_templates = {name: text for name, text in templates.items() if name != "default"}
 

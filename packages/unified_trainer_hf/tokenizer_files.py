@@ -51,6 +51,13 @@ def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str
     return {**files, TOKENIZER_CONFIG: as_json(settings | {"tokenizer_class": wanted})}
 
 
+def templates_by_name(given: Any) -> dict[str, Any]:
+    """Return a `chat_template` setting by name. It is one template, a mapping or a list of named ones."""
+    if isinstance(given, list):
+        return {entry["name"]: entry["template"] for entry in given}
+    return given if isinstance(given, dict) else {"default": given}
+
+
 def read_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Return the chat templates by name, as Transformers reads them: Jinja files come first."""
     templates = {
@@ -59,10 +66,7 @@ def read_templates(files: Mapping[str, bytes]) -> dict[str, str]:
         if _is_template(name)
     }
     if not templates and (given := read_settings(files, TOKENIZER_CONFIG).get("chat_template")):
-        if isinstance(given, list):
-            templates = {entry["name"]: entry["template"] for entry in given}
-        else:
-            templates = given if isinstance(given, dict) else {"default": given}
+        templates = templates_by_name(given)
     return {name: text.replace("\r\n", "\n").replace("\r", "\n") for name, text in templates.items()}
 
 

@@ -10,7 +10,7 @@ import pytest
 import unified_trainer_hf as hf
 from loader_kit import BARE, CASE_9, A, chat, numbers, pairs, take, training, validation
 from support import FIXTURES, flip_a_byte, snapshot
-from unified_trainer_hf.loaders.encoding import DocumentEncoder
+from unified_trainer_hf.loaders.windows import DocumentEncoder
 
 FROZEN = FIXTURES / "loaders-v1"
 TOKENIZER = numbers()

@@ -23,7 +23,7 @@ from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
-from unified_trainer_hf import long_text, word_cache
+from unified_trainer_hf import fast_encoding
 
 TURNS = [
     ("system", "Be brief."),
@@ -193,10 +193,10 @@ def sentence_piece():
 def test_a_long_text_gets_the_ids_that_it_would_whole(tokenizer, parts):
     text = "".join(parts) * 300
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(long_text, "_CHUNK", 256)
-        patch.setattr(long_text, "_BLOCK", 1001)
+        patch.setattr(fast_encoding, "_CHUNK", 256)
+        patch.setattr(fast_encoding, "_BLOCK", 1001)
         parts = list(
-            long_text.encode_long(
+            fast_encoding.encode_long(
                 tokenizer,
                 lambda texts: [np.array(one.ids) for one in tokenizer.encode_batch(texts)],
                 np.frombuffer(text.encode(), np.uint8),
@@ -205,7 +205,7 @@ def test_a_long_text_gets_the_ids_that_it_would_whole(tokenizer, parts):
     assert np.concatenate(parts).tolist() == tokenizer.encode(text).ids
 
 
-@pytest.mark.parametrize("pattern", [None, *sorted(word_cache._SPLITS)], ids=["gpt2", "llama3", "qwen2"])
+@pytest.mark.parametrize("pattern", [None, *sorted(fast_encoding._SPLITS)], ids=["gpt2", "llama3", "qwen2"])
 @given(
     parts=st.lists(st.sampled_from([*" \t\n\r\xa0\x1c\0'.1é\u0301", " ", "the", "s", "</s>"]), max_size=40)
 )
@@ -218,10 +218,10 @@ def test_a_text_gets_the_same_ids_word_by_word(pattern, parts):
     )
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.train_from_iterator([text], trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
-    assert word_cache.ends_tokens_at_spaces(tokenizer) and not word_cache.ends_tokens_at_spaces(
+    assert fast_encoding.ends_tokens_at_spaces(tokenizer) and not fast_encoding.ends_tokens_at_spaces(
         sentence_piece()
     )
-    assert [ids.tolist() for ids in word_cache.WordCache(tokenizer).encode([text] * 2)] == [
+    assert [ids.tolist() for ids in fast_encoding.WordCache(tokenizer).encode([text] * 2)] == [
         tokenizer.encode(text).ids
     ] * 2
 

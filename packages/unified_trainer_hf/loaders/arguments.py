@@ -2,30 +2,25 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
-from unified_trainer.data.errors import first_line
-from unified_trainer.schema.checking import check_value
+from unified_trainer.schema.checking import check_value, is_marked
+from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import (
-    Flag,
     StrictCount,
     StrictInteger,
     StrictNonNegativeInt,
     StrictPositive,
     StrictRate,
 )
-from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.errors import InputError
 
-PADDED, PACKED = "padded_varlen", "packed_varlen"
 TOKENS = "token_ids"
-
-ExampleLength = Annotated[StrictCount, Field(ge=2)]
-"""A number of tokens that leaves room for an input and a target."""
 
 
 def _sort_names(names: Any) -> list[str]:
@@ -41,33 +36,6 @@ def get_setting(args: Any, *keys: str, default: Any = None) -> Any:
         if value is not None:
             return value
     return default
-
-
-def require_setting(args: Any, *keys: str) -> Any:
-    value = get_setting(args, *keys)
-    if value is None or (isinstance(value, str) and not value):
-        raise InputError(f"`args` has no {' or '.join(f'`{key}`' for key in keys)}. Set one.")
-    return value
-
-
-def read_setting(args: Any, annotation: Any, *keys: str, default: Any = None) -> Any:
-    """Return `get_setting`, checked against a type. An error names the last of `keys`."""
-    return check_value(keys[-1], get_setting(args, *keys, default=default), annotation)
-
-
-def parse_layout(data_layout: Any, choices: Sequence[str]) -> str:
-    """Return the name of a layout, which is given as a text or as a member of an enum."""
-    layout = getattr(data_layout, "value", data_layout)
-    check_choice("`data_layout`", layout, choices)
-    return layout
-
-
-def read_sizes(args: Any) -> tuple[int, int, int | None]:
-    return (
-        read_setting(args, StrictCount, "micro_batch_size", default=1),
-        read_setting(args, StrictCount, "block_size", default=4096),
-        read_setting(args, StrictCount | None, "eval_samples"),
-    )
 
 
 def warn_if_short(eval_samples: int | None, available: int, what: str) -> None:
@@ -94,26 +62,13 @@ def check_local_or_hub(name: str, value: Any) -> str:
     return str(value)
 
 
-def load_pretrained(kind: Any, name: str, value: Any, args: Any) -> Any:
-    """Load a tokenizer or a processor. Remote code runs only if `args` says so."""
-    source = check_local_or_hub(name, value)
-    trusted = read_setting(args, Flag, "trust_remote_code", default=False)
-    try:
-        return kind.from_pretrained(source, trust_remote_code=trusted)
-    except Exception as error:  # The libraries below raise many kinds.
-        raise InputError(
-            f"`{name}` is {source}, which cannot be loaded: {first_line(error)}. Name a folder that "
-            "`save_pretrained` wrote, or a model on the Hub."
-        ) from error
-
-
 @dataclass(frozen=True)
 class WindowOptions:
     """The options that decide the windows of joined documents, named as the loaders' arguments are."""
 
     content_field: Any
     seq_length: StrictCount
-    infinite: Any
+    infinite: Annotated[Any, FREE]
     seed: StrictInteger
     shuffle_seed: StrictInteger | None = None
     fim_rate: StrictRate = 0.0
@@ -124,11 +79,11 @@ class WindowOptions:
     chars_per_token: StrictPositive = 3.6
     label_shift: Annotated[Any, AfterValidator(bool)] = True
     max_sample_length: StrictCount | None = None
-    tokens_field: Any = TOKENS
-    return_cu_seqlens: Any = False
-    seqlen_cap: StrictCount | None = None
-    shuffle_windows: bool = True
-    num_workers: StrictNonNegativeInt = 0
+    tokens_field: Annotated[Any, FREE] = TOKENS
+    return_cu_seqlens: Annotated[Any, FREE] = False
+    seqlen_cap: Annotated[StrictCount | None, FREE] = None
+    shuffle_windows: Annotated[bool, FREE] = True
+    num_workers: Annotated[StrictNonNegativeInt, FREE] = 0
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], **others: Any) -> Self:
@@ -136,3 +91,10 @@ class WindowOptions:
         given = {**arguments, **others}
         types = {field.name: field.type for field in fields(cls) if field.name in given}
         return cls(**{name: check_value(name, given[name], annotation) for name, annotation in types.items()})
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Return the options that a saved position depends on."""
+        names = [field.name for field in fields(self) if not is_marked(field.type, FREE)]
+        if self.max_sample_length is None:
+            names.remove("max_sample_length")
+        return {name: getattr(self, name) for name in names}

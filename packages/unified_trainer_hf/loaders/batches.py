@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,24 +14,22 @@ from unified_trainer.utils.trees import describe
 Arrays = dict[str, Any]
 
 
+@dataclass(eq=False, repr=False)
 class ValidationBatches:
     """A validation set. The last batch may be short, and each is made anew, so it may be changed."""
 
-    def __init__(
-        self, rows: Any, size: int, collate: Callable[[Any], Arrays], counts: Counter[str] | None = None
-    ) -> None:
-        self._rows = rows
-        self._size = size
-        self._collate = collate
-        self.counts = counts or Counter()
-        """The number of examples that were skipped or cut, by reason."""
+    rows: Any
+    batch_size: int
+    collate: Callable[[Any], Arrays]
+    counts: Counter[str] = field(default_factory=Counter)
+    """The number of examples that were skipped or cut, by reason."""
 
     def __len__(self) -> int:
-        return -(-len(self._rows) // self._size)
+        return -(-len(self.rows) // self.batch_size)
 
     def __getitem__(self, index: int) -> Arrays:
-        start = range(len(self))[index] * self._size
-        return self._collate(self._rows[start : start + self._size])
+        start = range(len(self))[index] * self.batch_size
+        return self.collate(self.rows[start : start + self.batch_size])
 
     def __iter__(self) -> Iterator[Arrays]:
         return map(self.__getitem__, range(len(self)))
@@ -46,11 +45,9 @@ def pad_id(tokenizer: Any) -> int:
 def padded_batch(rows: Sequence[Sequence[Segment]], length: int, pad: int) -> Arrays:
     """Return a batch of one example in each row. The mask follows from its length, as padding may be EOS."""
     batch = _int64_batch(rows, length, pad)
-    return {
-        "input_ids": batch["input_ids"],
-        "labels": batch["labels"],
-        "attention_mask": batch["segment_ids"],
-    }
+    del batch["position_ids"]
+    batch["attention_mask"] = batch.pop("segment_ids")
+    return batch
 
 
 def packed_batch(rows: Sequence[Sequence[Segment]], length: int, pad: int) -> Arrays:
@@ -79,10 +76,8 @@ def create_padded_tensor(tensor: Any, desired_shape: Sequence[int], padding_valu
         raise InputError(f"`tensor` is {describe(tensor)}. Give a torch tensor or a NumPy array.")
     shape, desired = tuple(tensor.shape), tuple(desired_shape)
     if len(shape) != len(desired) or any(new < old for old, new in zip(shape, desired, strict=True)):
-        raise InputError(
-            f"`desired_shape` is {desired}, and the tensor's is {shape}. Give as many axes, none of them "
-            "shorter."
-        )
+        fix = "Give as many axes, none of them shorter."
+        raise InputError(f"`desired_shape` is {desired}, and the tensor's is {shape}. {fix}")
     if shape == desired:
         return tensor
     if isinstance(tensor, np.ndarray):

@@ -52,14 +52,14 @@ class ConstantLengthDataset(ResumableBatches, _Base):
         super().__init__(DatasetWindows(tokenizer, dataset, WindowOptions.from_arguments(locals())), None)
         self._parent_shard: Shard | None = None
         # Whether a DataLoader's workers have read on from the state, and the seed of that iteration.
-        self._worker_state = torch.zeros(2, dtype=torch.int64).share_memory_() if torch else None
+        self._worker_state: Any = torch.zeros(2, dtype=torch.int64).share_memory_() if torch else [False, 0]
 
     def __iter__(self) -> Iterator[Arrays]:
         worker = torch.utils.data.get_worker_info() if torch else None
-        if worker is None or self._worker_state is None:
+        if worker is None:
             if self._was_read_by_workers:
                 self._start = WindowPosition()
-            self._forget_workers()
+            self._worker_state[0] = False
             return super().__iter__()
         seed = worker.seed - worker.id
         if not self._was_read_by_workers:
@@ -86,15 +86,11 @@ class ConstantLengthDataset(ResumableBatches, _Base):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._forget_workers()
+        self._worker_state[0] = False
 
     @property
     def _was_read_by_workers(self) -> bool:
-        return self._worker_state is not None and bool(self._worker_state[0])
-
-    def _forget_workers(self) -> None:
-        if self._worker_state is not None:
-            self._worker_state.zero_()
+        return bool(self._worker_state[0])
 
     def __getstate__(self) -> dict[str, Any]:
         """Add the shard, since a worker that is spawned has no process group to ask."""

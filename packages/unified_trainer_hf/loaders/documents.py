@@ -1,21 +1,28 @@
-"""Reads a row of a data set as texts or as token ids."""
+"""Reads a row of a data set as texts, as token ids or as a conversation, through the core's chat code."""
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
-from unified_trainer.data.chats.messages import check_is_text
-from unified_trainer.data.layouts import CHATS, is_chat
+from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.data.chats import jinja
+from unified_trainer.data.chats.guard import Unrenderable, render_as_texts
+from unified_trainer.data.chats.messages import Conversation, Message, Render, check_is_text
+from unified_trainer.data.findings import Findings
+from unified_trainer.data.layouts import CHATS, LayoutReader, is_chat
 from unified_trainer.data.packing.constant_length import Document
+from unified_trainer.data.readers.records import make_record
 from unified_trainer.data.tokenizing.fim import Tokens
 from unified_trainer.engine.protocol import NO_TARGET
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 from unified_trainer_hf.loaders.arguments import WindowOptions
-from unified_trainer_hf.loaders.conversations import ConversationReader, explain_row_errors, render_documents
 from unified_trainer_hf.loaders.sources import SOURCE
 
 
@@ -31,22 +38,18 @@ class RowReader:
 
     def read(self, index: int, row: Any) -> list[Document]:
         """Return a row's documents: none if it is skipped, and several only for some conversations."""
-        options = self._options
+        field = self._options.content_field
+        discarded = self._options.source_datasets_to_discard
         if not isinstance(row, Mapping):
-            raise InputError(
-                f"Row {index} is {describe(row)}. Give a mapping with `{options.content_field}`."
-            )
-        if options.source_datasets_to_discard:
-            if SOURCE not in row:
-                self._warn(
-                    f"`source_datasets_to_discard` has no effect on rows without the column `{SOURCE}`."
-                )
-            elif row[SOURCE] in options.source_datasets_to_discard:
-                self.counts["discarded"] += 1
-                return []
+            raise InputError(f"Row {index} is {describe(row)}. Give a mapping with `{field}`.")
+        if discarded and SOURCE not in row:
+            self._warn(f"`source_datasets_to_discard` has no effect on rows without the column `{SOURCE}`.")
+        elif discarded and row[SOURCE] in discarded:
+            self.counts["discarded"] += 1
+            return []
         with explain_row_errors(f"Row {index}"):
             documents = [document for document in self._read_documents(row) if len(document)]
-        longest = options.max_sample_length
+        longest = self._options.max_sample_length
         if not documents:
             self.counts["empty"] += 1
         elif longest is not None and max(map(len, documents)) > longest:
@@ -58,10 +61,8 @@ class RowReader:
         if row.get(tokens_field) is not None:
             return [_read_tokens(row, tokens_field)]
         if field not in row and tokens_field not in row:
-            raise InputError(
-                f"It has no column `{field}` or `{tokens_field}`, only {quoted(row)}. Name the column in "
-                "`content_field`."
-            )
+            fix = "Name the column in `content_field`."
+            raise InputError(f"It has no column `{field}` or `{tokens_field}`, only {quoted(row)}. {fix}")
         value = row.get(field)
         if isinstance(value, str) and field in CHATS and is_chat(value):  # As JSON text
             return self._read_conversation(row)
@@ -72,7 +73,7 @@ class RowReader:
         return self._read_conversation({**row, field: list(value)})
 
     def _read_conversation(self, row: Mapping[str, Any]) -> list[str]:
-        conversation = self._conversations.read(row)
+        conversation = self._conversations.read_row(row)
         check_is_text(conversation)
         messages, tools = conversation
         has_more = tools or any(message.keys() & {"tool_calls", "reasoning_content"} for message in messages)
@@ -80,7 +81,7 @@ class RowReader:
             return [message["content"] for message in messages]
         if not getattr(self._tokenizer, "chat_template", None):
             self._warn("The tokenizer has no chat template, so conversations become `role: content` lines.")
-        return render_documents(conversation, self._tokenizer)
+        return _render_documents(conversation, self._tokenizer)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -102,3 +103,67 @@ def _read_tokens(row: Mapping[str, Any], field: str) -> Tokens:
             "column, or train with a config's `data.train`."
         )
     return tokens.astype(np.int64)
+
+
+class ConversationReader(LayoutReader):
+    """Reads the column `field`, or else any layout, together with a row's system prompt and tools."""
+
+    def __init__(self, field: str | None = None, findings: Findings | None = None) -> None:
+        super().__init__(RecordFields(field), 2**32, findings or Findings())
+
+    def read_row(self, row: Any) -> Conversation:
+        values = dict(row) if isinstance(row, Mapping) else row
+        record = make_record(values, (*self.fields, *self.side_fields), Path("the data"), 0)
+        content = self.read(record) if record.values.keys() & set(self.fields) else None
+        if isinstance(content, str) and not content:
+            return Conversation([])
+        if not isinstance(content, Conversation):
+            raise InputError("It has no `messages` or `conversations`, and no prompt with its response.")
+        return content
+
+
+@contextmanager
+def explain_row_errors(where: str, owner: str = "tokenizer") -> Iterator[None]:
+    """Say where an error arose. The core's advice on a template names config fields, so it is replaced."""
+    try:
+        yield
+    except Unrenderable as error:
+        fix = f"Give the {owner} another `chat_template`, or change the data."
+        raise InputError(f"{where}: {error.problem}. {fix}") from None
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _render_documents(conversation: Conversation, tokenizer: Any) -> list[str]:
+    """Return the texts of a conversation under the tokenizer's `apply_chat_template`, or as plain lines."""
+    messages, tools = conversation
+    for number, message in enumerate(messages, 1):
+        if message["role"] == "assistant" and message.get("weight") == 0:
+            raise InputError(
+                f"Reply {number} is marked as not trained, but in joined documents every token is a target. "
+                "Remove the mark or the reply, or train with a config's `data.train`."
+            )
+    if not (original := getattr(tokenizer, "chat_template", None)):
+        return render_as_texts(conversation, "", lambda tools: _as_lines)
+    original = tokenizer.get_chat_template(tools=tools) if isinstance(original, dict) else str(original)
+    uses_tools = tools or any("tool_calls" in message for message in messages)
+    template = jinja.with_tools(original) if uses_tools else original
+
+    def renderer(tools: Any) -> Render:
+        options = {"tools": tools} if tools else {}
+        if template != original:
+            options["chat_template"] = template
+
+        def render(messages: Sequence[Message], _prompt: bool) -> str:
+            try:
+                return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+            except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+                raise InputError(f"The chat template fails: {str(error).rstrip('.!')}") from None
+
+        return render
+
+    return render_as_texts(conversation, template, renderer)
+
+
+def _as_lines(messages: Sequence[Message], _prompt: bool) -> str:
+    return "\n".join(f"{message['role']}: {message['content'] or ''}" for message in messages)

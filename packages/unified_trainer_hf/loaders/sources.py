@@ -36,10 +36,8 @@ class FileRows:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for record in read_records(self.path, self.fields[:1], side_fields=self.fields[1:]):
             if self.fields[0] not in record.values:
-                raise InputError(
-                    f"{record.location} has no `{self.fields[0]}`, only {quoted(record.keys)}. Name the "
-                    "column in `content_field`."
-                )
+                problem = f"{record.location} has no `{self.fields[0]}`, only {quoted(record.keys)}"
+                raise InputError(f"{problem}. Name the column in `content_field`.")
             yield record.values
 
 
@@ -48,10 +46,8 @@ def load_from_disk_fn(dataset_path: str, content_field: str, keep_in_memory: boo
     if not Path(dataset_path).exists():
         raise FileNotFoundError(f"{dataset_path} does not exist. Check the path; it starts at {Path.cwd()}.")
     if not is_saved_dataset(Path(dataset_path)):
-        raise InputError(
-            f"{dataset_path} is no folder that `save_to_disk` wrote. For files, set `load_dataset_fn` to "
-            "`load_streaming_fn`."
-        )
+        fix = "For files, set `load_dataset_fn` to `load_streaming_fn`."
+        raise InputError(f"{dataset_path} is no folder that `save_to_disk` wrote. {fix}")
     import datasets
 
     with explain_read_errors(Path(dataset_path)):
@@ -99,10 +95,10 @@ def find_load_function(given: Any) -> LoadDataset:
     return found
 
 
-def open_split(data: Any, name: str, content_field: str, load: Any, keep_in_memory: bool = False) -> Any:
+def open_split(data: Any, name: str, content_field: str, load: Any = "disk", in_memory: bool = False) -> Any:
     """Return the split `name` of a path or a mapping, or all of any data that has no splits."""
     if isinstance(data, str | Path):
-        data = find_load_function(load)(str(data), content_field, keep_in_memory)
+        data = find_load_function(load)(str(data), content_field, in_memory)
     if not isinstance(data, Mapping) or (name not in data and (content_field in data or TOKENS in data)):
         return data
     name = validation_split(list(data)) if name == AUTO else name
@@ -137,12 +133,9 @@ def row_count(data: Any) -> int | None:
 def read_epoch(data: Any, seed: int | None, epoch: int = 0, start: int = 0) -> Iterator[tuple[int, Any]]:
     """Yield an epoch's rows from the `start`-th on, each with its index. Without a seed they are in order."""
     if (count := row_count(data)) is not None:
+        is_table = _is_instance(data, "Dataset")
         for indices in epoch_chunks(count, seed, epoch, start):
-            chunk = (
-                _rows_in(data[indices])
-                if _is_instance(data, "Dataset")
-                else (data[index] for index in indices)
-            )
+            chunk = _rows_in(data[indices]) if is_table else (data[index] for index in indices)
             yield from zip(indices, chunk, strict=True)
         return
     if _is_instance(data, "IterableDataset"):  # Unlike `__iter__`, `iter` gives each DataLoader worker all.

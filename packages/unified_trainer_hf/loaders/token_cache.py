@@ -1,10 +1,10 @@
 """The packed token cache: little-endian uint32 rows of `seq_length` + 1 without a header, and a sidecar."""
 
-import hashlib
 import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,8 @@ from unified_trainer.schema.types import StrictCount
 from unified_trainer.utils.errors import InputError, RunError, write_failure
 from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 from unified_trainer_hf.loaders.arguments import WindowOptions
-from unified_trainer_hf.loaders.batches import Arrays
-from unified_trainer_hf.loaders.encoding import vocabulary_sha256
 from unified_trainer_hf.loaders.sources import LoadDataset, load_from_disk_fn, open_split
-from unified_trainer_hf.loaders.windows import DatasetWindows
+from unified_trainer_hf.loaders.windows import DatasetWindows, WindowStream, vocabulary_sha256
 
 TOKEN_CACHE_VERSION = 1
 _DTYPE = np.dtype("<u4")
@@ -55,28 +53,28 @@ def build_packed_token_cache(
         "seq_length": options.seq_length,
         "tokenizer_sha256": vocabulary_sha256(tokenizer),
     }
-    digest = hashlib.sha256()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with file_lock(path):
-            with atomic_file(path) as scratch, scratch.open("wb") as file:
-                for window, _ in itertools.islice(windows.read(WindowPosition()), num_samples):
-                    row = np.append(window["input_ids"], window["targets"][-1])
-                    if row.max() > np.iinfo(_DTYPE).max:
-                        raise InputError(f"The token {row.max()} does not fit 32 bits. Check `token_ids`.")
-                    data = row.astype(_DTYPE).tobytes()
-                    file.write(data)
-                    digest.update(data)
-                _sidecar_path(path).unlink(missing_ok=True)
-            sidecar["sha256"] = digest.hexdigest()
-            write_atomically(_sidecar_path(path), json.dumps(sidecar, indent=2) + "\n")
-    except OSError as error:
-        raise write_failure(path, error) from error
+    with locked_for_writing(path):
+        with atomic_file(path) as scratch, scratch.open("wb") as file:
+            for window, _ in itertools.islice(windows.read(WindowPosition()), num_samples):
+                row = np.append(window["input_ids"], window["targets"][-1])
+                if row.max() > np.iinfo(_DTYPE).max:
+                    raise InputError(f"The token {row.max()} does not fit 32 bits. Check `token_ids`.")
+                file.write(row.astype(_DTYPE).tobytes())
+            _sidecar_path(path).unlink(missing_ok=True)
+        sidecar["sha256"] = sha256_of(path)
+        write_atomically(_sidecar_path(path), json.dumps(sidecar, indent=2) + "\n")
     return path
 
 
-def file_lock(path: Path) -> FileLock:
-    return FileLock(path.with_name(f".{path.name}.lock"))
+@contextmanager
+def locked_for_writing(path: Path) -> Iterator[None]:
+    """Make a cache's folder, keep other writers out of its file, and explain a write that fails."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            yield
+    except OSError as error:
+        raise write_failure(path, error) from error
 
 
 def _sidecar_path(path: Path) -> Path:
@@ -111,8 +109,8 @@ class TokenCache:
         self.settings = {"token_cache": [rows, length, built_with], "seq_length": block_size, "seed": seed}
         self.counts: Counter[str] = Counter()
 
-    def read(self, start: WindowPosition) -> Iterator[tuple[Arrays, WindowPosition]]:
-        """Yield windows for ever, in a new order in each epoch, each with the position after it."""
+    def read(self, start: WindowPosition) -> WindowStream:
+        """Yield windows for ever, in a new order in each epoch."""
         for epoch in itertools.count(start.epoch):
             first = start.row if epoch == start.epoch else 0
             order = itertools.chain.from_iterable(epoch_chunks(len(self.rows), self.seed, epoch, first))
@@ -131,10 +129,8 @@ def _read_sidecar(path: Path) -> dict[str, Any]:
     if not isinstance(sidecar, dict):
         raise RunError(f"{path} is no JSON object. {_REBUILD}")
     if sidecar.get("version", TOKEN_CACHE_VERSION) != TOKEN_CACHE_VERSION:
-        raise RunError(
-            f"{path} has version {sidecar['version']!r}, and this release reads {TOKEN_CACHE_VERSION}. "
-            "Upgrade unified-trainer."
-        )
+        problem = f"{path} has version {sidecar['version']!r}, and this release reads {TOKEN_CACHE_VERSION}"
+        raise RunError(f"{problem}. Upgrade unified-trainer.")
     if sidecar.get("status") != "complete":
         raise RunError(f"{path} has the `status` {sidecar.get('status')!r}, not 'complete'. {_REBUILD}")
     for key in ("num_samples", "seq_length"):

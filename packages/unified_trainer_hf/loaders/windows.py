@@ -1,8 +1,9 @@
-"""Passes a data set's rows through the core's stages, which make windows of joined documents of them."""
+"""Passes a data set's rows through a user's tokenizer and the core's stages, which make windows of them."""
 
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,23 +15,19 @@ from unified_trainer.data.packing.constant_length import (
     cut_windows,
     fill_buffers,
 )
-from unified_trainer.data.tokenizing.documents import TokenBlock
+from unified_trainer.data.tokenizing.documents import TokenBlock, join_documents
+from unified_trainer.data.tokenizing.fim import Augmenter, Sentinels, Tokens
 from unified_trainer.data.tokenizing.workers import parallel_map
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.loaders.arguments import WindowOptions
 from unified_trainer_hf.loaders.batches import Arrays
 from unified_trainer_hf.loaders.documents import RowReader
-from unified_trainer_hf.loaders.encoding import DocumentEncoder, vocabulary_sha256
 from unified_trainer_hf.loaders.sources import SIDE_COLUMNS, as_rows, read_epoch, row_count
 
-_UNSAVED_OPTIONS = {
-    "infinite",
-    "tokens_field",
-    "return_cu_seqlens",
-    "seqlen_cap",
-    "shuffle_windows",
-    "num_workers",
-}
+WindowStream = Iterator[tuple[Arrays, WindowPosition]]
+"""Windows, each with the position after it."""
+_BATCH_SIZE = 256
+_PROBE = "A Probe,  of 1234 naïve\n\twords."
 
 
 class DatasetWindows:
@@ -48,19 +45,10 @@ class DatasetWindows:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The settings that a position's meaning depends on. Saved states and cache names hold them."""
-        settings = {
-            name: value for name, value in asdict(self.options).items() if name not in _UNSAVED_OPTIONS
-        }
-        if settings["max_sample_length"] is None:
-            del settings["max_sample_length"]
-        return {
-            "tokenizer": vocabulary_sha256(self.encoder.tokenizer),
-            "rows": row_count(self._data),
-            **settings,
-        }
+        tokenizer = vocabulary_sha256(self.encoder.tokenizer)
+        return {"tokenizer": tokenizer, "rows": row_count(self._data), **self.options.saved_settings()}
 
-    def read(self, start: WindowPosition) -> Iterator[tuple[Arrays, WindowPosition]]:
-        """Yield each window with the position after it."""
+    def read(self, start: WindowPosition) -> WindowStream:
         return self.cut(self.buffers(start), start)
 
     def buffers(self, start: WindowPosition) -> Iterator[DocumentBuffer]:
@@ -68,24 +56,20 @@ class DatasetWindows:
         size = options.seq_length * options.num_of_sequences
         for epoch in itertools.count(start.epoch):
             first = start.row if epoch == start.epoch else 0
-            rows = itertools.starmap(
-                self._reader.read, read_epoch(self._data, options.shuffle_seed, epoch, first)
-            )
-            yield from fill_buffers(rows, epoch, first, size, options.chars_per_token)
+            rows = read_epoch(self._data, options.shuffle_seed, epoch, first)
+            documents = itertools.starmap(self._reader.read, rows)
+            yield from fill_buffers(documents, epoch, first, size, options.chars_per_token)
             if not options.infinite:
                 return
 
-    def cut(
-        self, buffers: Iterable[DocumentBuffer], start: WindowPosition
-    ) -> Iterator[tuple[Arrays, WindowPosition]]:
-        """Yield the windows of `buffers`, which begin at `start`, each with the position after it."""
+    def cut(self, buffers: Iterable[DocumentBuffer], start: WindowPosition) -> WindowStream:
+        """Yield the windows of `buffers`, which begin at `start`."""
         options = self.options
         length = options.seq_length
         shift = int(options.label_shift)
         seed = options.seed if options.shuffle_windows else None
-        for block, offset, position in cut_windows(
-            self._tokenize(buffers, start), start, length, shift, seed
-        ):
+        blocks = self._tokenize(buffers, start)
+        for block, offset, position in cut_windows(blocks, start, length, shift, seed):
             window = {
                 "input_ids": block.tokens[offset : offset + length].copy(),
                 "targets": block.tokens[offset + shift : offset + length + shift].copy(),
@@ -110,22 +94,99 @@ class DatasetWindows:
     def _cu_seqlens(self, ends: Any, offset: int) -> Any:
         """Return the bounds of a window's documents, which are also cut every `seqlen_cap` tokens."""
         length = self.options.seq_length
-        inside = (
-            ends[np.searchsorted(ends, offset, "right") : np.searchsorted(ends, offset + length)] - offset
-        )
-        documents = itertools.pairwise([0, *inside.tolist(), length])
-        cuts = [
-            cut for first, last in documents for cut in range(first, last, self.options.seqlen_cap or length)
-        ]
+        cap = self.options.seqlen_cap or length
+        inside = ends[np.searchsorted(ends, offset, "right") : np.searchsorted(ends, offset + length)]
+        documents = itertools.pairwise([0, *(inside - offset).tolist(), length])
+        cuts = [cut for first, last in documents for cut in range(first, last, cap)]
         return np.array([*cuts, length], np.int32)
 
     def _empty_epoch_error(self, epoch: int) -> InputError:
         if epoch and isinstance(self._data, Iterator):
-            return InputError(
-                "The data can be read only once. Give a list, or a stream that can start again."
-            )
+            fix = "Give a list, or a stream that can start again."
+            return InputError(f"The data can be read only once. {fix}")
         return InputError(
             f"A pass over the data gave no tokens: {self.counts['empty']} rows were empty and "
             f"{self.counts['discarded']} discarded. Check the split, `content_field` and "
             "`source_datasets_to_discard`."
         )
+
+
+class DocumentEncoder:
+    """Tokenizes and augments buffers of documents. It can be sent to a worker process.
+
+    The tokenizer needs only to take a list of texts and to have an `eos_token_id`.
+    """
+
+    def __init__(self, tokenizer: Any, options: WindowOptions) -> None:
+        self.tokenizer = tokenizer
+        if getattr(tokenizer, "eos_token_id", None) is None:
+            raise InputError(
+                "The tokenizer has no `eos_token_id` to end a document with. Set its `eos_token`."
+            )
+        self._eos = np.array([tokenizer.eos_token_id], np.int64)
+        self._bos = getattr(tokenizer, "bos_token_id", None)
+        fim_rate, spm_rate = options.fim_rate, options.fim_spm_rate
+        sentinels = Sentinels.find(vocabulary(tokenizer).get, spm_rate) if fim_rate else None
+        self._augment = Augmenter(options.seed, self._bos, options.bos_rate, sentinels, fim_rate, spm_rate)
+
+    def __call__(self, buffer: DocumentBuffer) -> tuple[DocumentBuffer, TokenBlock]:
+        """Return the buffer without its documents, and their tokens."""
+        documents = []
+        for first in range(0, len(buffer.documents), _BATCH_SIZE):
+            batch = buffer.documents[first : first + _BATCH_SIZE]
+            encoded = iter(_encode(self.tokenizer, [text for _, text in batch if isinstance(text, str)]))
+            for row, content in batch:
+                tokens = self._with_one_bos(content, next(encoded)) if isinstance(content, str) else content
+                if len(tokens):
+                    documents.append([self._augment(tokens, buffer.epoch, row)])
+        return buffer._replace(documents=[]), join_documents(documents, self._eos)
+
+    def would_double_bos(self, text: str) -> bool:
+        """Tell whether the text opens with a BOS, as many chat templates do, and the tokenizer adds one."""
+        bos = getattr(self.tokenizer, "bos_token", None)
+        return bool(bos) and text.lstrip().startswith(str(bos)) and self._adds_bos
+
+    def _with_one_bos(self, text: str, ids: Sequence[int]) -> Tokens:
+        # A tokenizer need not show how its BOS is spelt.
+        is_doubled = list(ids[:2]) == [self._bos] * 2 and self._adds_bos
+        return np.asarray(ids[1:] if is_doubled or self.would_double_bos(text) else ids, np.int64)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return list(_encode(self.tokenizer, [""])[0][:1]) == [self._bos]
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> Sequence[Sequence[int]]:
+    # Transformers warns of texts that are longer than the model's context, which are cut later.
+    quiet = {"verbose": False} if _is_of_transformers(tokenizer) else {}
+    return tokenizer(texts, **quiet)["input_ids"] if texts else []
+
+
+def vocabulary(tokenizer: Any) -> Mapping[str, int]:
+    """Return a tokenizer's vocabulary, which is empty if the tokenizer does not show it."""
+    return tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "vocab", {})
+
+
+def sha256_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def vocabulary_sha256(tokenizer: Any) -> str:
+    """Return a hash of what a tokenizer's ids mean. This is a stored format."""
+    return sha256_of_json([dict(vocabulary(tokenizer)), getattr(tokenizer, "eos_token_id", None)])
+
+
+def tokenizer_sha256(tokenizer: Any) -> str:
+    """Return a hash of the vocabulary, and of all that a tokenizer shows of how it finds a text's ids."""
+    rules: Any = None
+    if hasattr(tokenizer, "backend_tokenizer"):  # Each call sets padding and truncation anew.
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    elif _is_of_transformers(tokenizer):
+        rules = [_encode(tokenizer, [_PROBE]), list(getattr(tokenizer, "bpe_ranks", ()))]
+    names = ("bos_token_id", "chat_template", "split_special_tokens", "add_bos_token", "add_eos_token")
+    shown = [getattr(tokenizer, name, None) for name in names]
+    return sha256_of_json([type(tokenizer).__name__, vocabulary_sha256(tokenizer), rules, shown])
+
+
+def _is_of_transformers(tokenizer: Any) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(tokenizer).__mro__)

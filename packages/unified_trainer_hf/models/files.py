@@ -1,4 +1,4 @@
-"""The files of a model's folder, or of its repository on the Hub."""
+"""The files of a model, in a local folder or in the Hub's cache."""
 
 import json
 from contextlib import suppress
@@ -37,8 +37,6 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model's files, in a local folder or in the Hub's cache."""
-
     path: Path
     """The folder or the Hub name that the user gave."""
     folder: Path

@@ -1,14 +1,17 @@
 """Opens the text data that a config names, as rows for training and for evaluation."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data import checks
 from unified_trainer.data.errors import prefix_errors
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.holdout import end_of_training
 from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows, Windows
 from unified_trainer.data.portable import is_portable, open_portable
@@ -60,8 +63,7 @@ def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
     config = reader.config
     has_images = have_images(config.sources("train"))
     with prefix_errors("`data.train`"):
-        open_training = _open_images if has_images else _open_texts
-        train, held_out = open_training(reader, config.sources("train"))
+        train, held_out = _open_images(reader) if has_images else _open_texts(reader)
     if not has_images:
         sources = [*(opened.source for opened in train), *config.sources("validation")]
         is_plain_text = all(opened.store and not opened.has_replies for opened in train)
@@ -75,22 +77,18 @@ def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
     return train, validation
 
 
-def _open_texts(
-    reader: SourceReader, sources: Sequence[SourceConfig]
-) -> tuple[list[SourceRows], list[SourceRows]]:
+def _open_texts(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the rows of each source for training, and those that it holds out."""
     config = reader.config
     train, held_out = [], []
-    for source, store in open_stores(reader, sources, "train", "data.train"):
+    for source, store in open_stores(reader, config.sources("train"), "train", "data.train"):
         if store is None:
             train.append(SourceRows(source, None, Stream(reader, source)))
             continue
-        end = end_of_training(store, config.validation_fraction, config.seq_len)
+        end = _end_of_training(store, config.validation_fraction, config.seq_len)
         if not end and store.trained is not None and len(store.ends):
-            raise InputError(
-                f"{source.path} has nothing to learn from: all is held out. Give more records, or set "
-                "`data.validation_fraction=null`."
-            )
+            fix = "Give more records, or set `data.validation_fraction=null`."
+            raise InputError(f"{source.path} has nothing to learn from: all is held out. {fix}")
         rows = build_rows(store, config, reader.cache, 0, end)
         checks.check_text_fills_a_row(source, store, rows, reader)
         checks.check_not_empty(source.path, store, rows)
@@ -105,10 +103,9 @@ def _open_texts(
     return train, held_out
 
 
-def _open_images(
-    reader: SourceReader, sources: Sequence[SourceConfig]
-) -> tuple[list[SourceRows], list[SourceRows]]:
+def _open_images(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the rows of all image folders together for training, and those that they hold out."""
+    sources = reader.config.sources("train")
     rows = _image_rows(reader, sources)
     checks.check_few_are_dropped(sources[0].path, rows.counts, reader.config)
     if not reader.config.validation_fraction:
@@ -170,3 +167,28 @@ def concat_rows(sources: Sequence[SourceRows]) -> TokenRows:
     """Return the rows of sources that do not stream, one after another."""
     rows = [opened.rows for opened in sources if isinstance(opened.rows, TokenRows)]
     return rows[0] if len(rows) == 1 else ConcatRows(rows)
+
+
+def train_size(total: int, fraction: float | None) -> int:
+    """Return how many of `total` items are not held out. Exact fractions keep rounding out of it."""
+    return total - ceil(total * Fraction(str(fraction or 0)))
+
+
+def _end_of_training(store: TokenStore, fraction: float | None, seq_len: int) -> int:
+    """Return the index of the first token that is held out. Stored runs depend on it.
+
+    Examples are held out by record. In plain text, the cut moves back to the start of its document, unless
+    that is further than both a row and the held-out length: with 500 tokens held out, by at most 500.
+    """
+    if store.origins is not None:
+        origins = store.origins
+        kept = train_size(len(store.ends), fraction)
+        if (origins[0] != origins[-1]).any():  # The records of a JSON array may all lie on one line.
+            while 0 < kept < len(origins) and (origins[kept] == origins[kept - 1]).all():
+                kept -= 1
+        return int(store.ends[kept - 1]) if kept else 0
+    total = len(store.tokens)
+    end = train_size(total, fraction)
+    complete = int(np.searchsorted(store.ends, end, "right"))
+    start = int(store.ends[complete - 1]) if complete else 0
+    return start if start and end - start <= max(total - end, seq_len) else end

@@ -46,7 +46,7 @@ class Feed(Protocol):
         return positions.get(self.identity)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class RowOrder:
     """The rows of each step. An epoch takes the first `used` of a new permutation of `count` rows."""
 
@@ -74,7 +74,7 @@ class RowOrder:
             position = end
 
 
-class ShuffledFeed(Feed):
+class ShuffledFeed(RowOrder, Feed):
     """The rows of a text, of documents or of examples, for a built-in model."""
 
     def __init__(
@@ -86,7 +86,7 @@ class ShuffledFeed(Feed):
         assignment: DeviceAssignment = SINGLE_DEVICE,
     ) -> None:
         self.windows = windows
-        self.order = RowOrder(len(windows), len(windows), seed, batch_size)
+        super().__init__(len(windows), len(windows), seed, batch_size)
         self._micro_batches, self._micro_batch_size = assignment.micro_batches(batch_size, micro_batch_size)
 
     @property
@@ -101,28 +101,22 @@ class ShuffledFeed(Feed):
             size += f" in {counts.documents:,} examples, about {counts.documents / steps:,.1f} in a step"
         return f"{size}, {steps} steps in an epoch"
 
-    def after(self, position: Position, steps: int) -> Position:
-        return self.order.after(position, steps)
-
-    def steps_until(self, position: Position, epoch: int) -> int:
-        return self.order.steps_until(position, epoch)
-
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
-        batches = itertools.starmap(self._step_batch, self.order.walk(position))
+        batches = itertools.starmap(self._step_batch, self.walk(position))
         # Small batches are made several at a time, since handing one over from a thread costs more than that.
-        count = min(16, 1 + 2**18 // (self.order.batch_size * self.windows.seq_len))
+        count = min(16, 1 + 2**18 // (self.batch_size * self.windows.seq_len))
         with closing(prefetch(list(itertools.islice(batches, count)) for _ in itertools.count())) as groups:
             for group in groups:
                 yield from group
 
     def _step_batch(self, position: Position, following: Position) -> StepBatch:
-        rows = self.order.rows(position)
+        rows = self.rows(position)
         batches = [self.windows.batch(rows[span], self._micro_batch_size) for span in self._micro_batches]
         return make_step_batch(batches, following, ends_epoch=following.epoch > position.epoch)
 
     def next_batch_sha256(self, position: Position) -> str:
-        rows = self.windows.segments(self.order.rows(position))
-        return sha256_of_rows(rows, self.order.batch_size, self.windows.seq_len)
+        rows = self.windows.segments(self.rows(position))
+        return sha256_of_rows(rows, self.batch_size, self.windows.seq_len)
 
 
 def make_step_batch(batches: list[Batch], position: Position, *, ends_epoch: bool = False) -> StepBatch:

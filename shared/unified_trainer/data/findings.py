@@ -8,8 +8,6 @@ from typing import Any
 
 @dataclass
 class Findings:
-    """Counts and facts about the records of a source."""
-
     layouts: Counter[str] = field(default_factory=Counter)
     """The number of records of each layout."""
     columns: dict[str, bool] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from unified_trainer.data.chats.messages import (
 )
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.bins import Segment
-from unified_trainer.data.readers.base import NAME_THE_FIELD
+from unified_trainer.data.readers.base import NAME_THE_FIELD, matching_names
 from unified_trainer.data.readers.records import Record
 from unified_trainer.data.readers.token_ids import MASKS, read_token_column
 from unified_trainer.utils.errors import InputError, quoted
@@ -96,7 +96,7 @@ class LayoutReader:
 
     def _note_columns(self, record: Record, shape: tuple[Any, ...]) -> None:
         columns = self._findings.columns
-        used = {record.spelling(name) for name in self._used}
+        used = matching_names(record.keys, list(self._used), "").values()
         if len(columns) < _MAX_COLUMNS and len(self._seen_shapes) < 2**16:
             self._seen_shapes.add(shape)
             columns.update({name: name in used or columns.get(name, False) for name in record.keys if name})
@@ -134,9 +134,8 @@ class LayoutReader:
             return self._read_pair(*pair)
         if singles := [name for name in present if name in (named, "text", *CHATS, *_IDS)]:
             return self._read_column(next(filter(self._has, singles), singles[0]))
-        raise InputError(
-            f"the record has no `{self.fields[0]}`, only {quoted(record.keys)}. {NAME_THE_FIELD}"
-        )
+        wanted = self.fields[0]
+        raise InputError(f"the record has no `{wanted}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
 
     def _check_text_repeats(self, pair: tuple[str, str]) -> None:
         """Refuse a `text` that is not the pair written out. It may be a passage, or what is to be learned."""
@@ -257,15 +256,14 @@ class LayoutReader:
         if any(not isinstance(turn, list) or len(turn) != 2 for turn in value):
             raise InputError("`history` holds more than pairs. Give a list of [prompt, response].")
         messages = []
-        for turn in value:
-            messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+        for prompt, response in value:
+            messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
         return parse_messages(messages)
 
     def _add_side_columns(self, messages: list[Message], kind: type[Conversation]) -> Conversation:
         """Add the columns that go with a conversation: its system prompt and its tools."""
-        side = {
-            name: self._take(name) for name in self._values if name in CHAT_SIDE and name not in self.fields
-        }
+        present = [name for name in self._values if name in CHAT_SIDE and name not in self.fields]
+        side = {name: self._take(name) for name in present}
         for name in _SYSTEM:
             if system := as_text(side.get(name), name):
                 existing = messages[0]["content"] if messages and messages[0]["role"] == "system" else None

@@ -49,10 +49,8 @@ class MixedFeed(Feed):
         weights = [Fraction(str(opened.source.weight or 1)) for opened in sources]
         self._weights = [weight / sum(weights) for weight in weights]
         # A weight is a fraction of the tokens, so a source whose rows hold more padding gets more rows.
-        rates = [
-            weight * len(rows) / rows.counts.positions
-            for weight, rows in zip(weights, self._samples, strict=True)
-        ]
+        rows_per_token = [Fraction(len(rows), rows.counts.positions) for rows in self._samples]
+        rates = [weight * rows for weight, rows in zip(weights, rows_per_token, strict=True)]
         self._fractions = [rate / sum(rates[index:]) for index, rate in enumerate(rates)]
         self._seq_len = self._samples[0].seq_len
         self._upcoming: dict[int, SegmentRows] = {}
@@ -68,9 +66,8 @@ class MixedFeed(Feed):
         for index, rows in enumerate(self._rows_taken(10**9)):
             sample = self._samples[index]
             per_step = rows / 10**9 * self._batch_size
-            size = (
-                f"{sample.counts.tokens:,} tokens, {len(sample) / max(per_step, 1e-9):,.0f} steps in an epoch"
-            )
+            steps = len(sample) / max(per_step, 1e-9)
+            size = f"{sample.counts.tokens:,} tokens, {steps:,.0f} steps in an epoch"
             if isinstance(self._sources[index], Stream):
                 size = "a stream"
             examples = f"about {per_step * sample.counts.documents / len(sample):,.1f} examples in a step"
@@ -107,9 +104,8 @@ class MixedFeed(Feed):
     def source_positions(self, position: Position) -> dict[str, tuple[str, Position]]:
         positions = {}
         taken = self._rows_taken(position.row)
-        for name, source, state, rows in zip(
-            self._names, self._sources, self._states(position), taken, strict=True
-        ):
+        states = self._states(position)
+        for name, source, state, rows in zip(self._names, self._sources, states, taken, strict=True):
             if isinstance(source, Stream):
                 positions[name] = source.identity, Position(state["epoch"], 0, state)
             else:
@@ -138,9 +134,8 @@ class MixedFeed(Feed):
         return counts
 
     def _states(self, position: Position) -> list[Any]:
-        return list(
-            position.state or (START if isinstance(source, Stream) else 0 for source in self._sources)
-        )
+        fresh = [START if isinstance(source, Stream) else 0 for source in self._sources]
+        return list(position.state or fresh)
 
     def _walk(self, position: Position, *, warns: bool = False) -> Iterator[tuple[SegmentRows, Position]]:
         """Yield each step's rows, and the position after it."""
@@ -160,9 +155,8 @@ class MixedFeed(Feed):
                         rows.append(segments)
                         states[index] = state
                 else:
-                    rows += self._read_rows(
-                        source, states[index] + before[index], states[index] + after[index]
-                    )
+                    start = states[index]
+                    rows += self._read_rows(source, start + before[index], start + after[index])
             yield rows, Position(0, end, list(states))
             before = after
 

@@ -42,6 +42,7 @@ def check_free(folder: Path) -> None:
 
 
 def write_portable(folder: Path, reader: SourceReader, roles: Mapping[str, Sequence[StoredSource]]) -> None:
+    settings = reader.config.model_dump(mode="json", include={*INHERITED_SETTINGS, *RECORD_FIELDS})
     index = {}
     try:
         with atomic_folder(folder.resolve()) as scratch:
@@ -53,11 +54,7 @@ def write_portable(folder: Path, reader: SourceReader, roles: Mapping[str, Seque
             write_files(scratch, reader.tokenizer.files(None) | template_files(templates))
             description = {
                 "format_version": VERSION,
-                "config": {
-                    "data": reader.config.model_dump(
-                        mode="json", include={*INHERITED_SETTINGS, *RECORD_FIELDS}
-                    )
-                },
+                "config": {"data": settings},
                 "vocabulary_sha256": reader.tokenizer.vocabulary_sha256,
                 "options": reader.options(roles["train"][0][0]),
                 "shared_options": reader.options(SourceConfig(path=folder)),
@@ -102,10 +99,6 @@ def open_portable(given: SourceConfig, role: str, reader: SourceReader) -> list[
             f"{folder} holds several sources, with names and weights of their own. List it alone."
         )
     overrides = given.model_dump(include={"name", "weight"}, exclude_none=True)
-    return [
-        (
-            SourceConfig(path=folder, **(source | overrides)),
-            TokenStore.open(folder / f"{role}-{number}", verify=True),
-        )
-        for number, source in enumerate(sources)
-    ]
+    configs = [SourceConfig(path=folder, **(source | overrides)) for source in sources]
+    stores = [TokenStore.open(folder / f"{role}-{number}", verify=True) for number in range(len(sources))]
+    return list(zip(configs, stores, strict=True))

@@ -1,5 +1,6 @@
 """Reads one source of a config into the token store."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -11,26 +12,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from unified_trainer.config.data import DataConfig, SourceConfig
-from unified_trainer.data.readers.base import ReadContext
-from unified_trainer.data.readers.datasets import DATASETS, DatasetsPlugin
-from unified_trainer.data.readers.files import (
-    SourceFiles,
-    data_files,
-    file_kind,
-    is_hub_name,
-    is_saved_dataset,
-    source_files,
-)
-from unified_trainer.data.readers.records import table_records
-from unified_trainer.data.readers.text import open_text
-from unified_trainer.data.store import TokenStore, cached_folder, write_store
-from unified_trainer.data.tokenizing.documents import DocumentTokenizer
-from unified_trainer.data.tokenizing.files import FileTokenizer
+from unified_trainer.data.findings import Findings
+from unified_trainer.data.readers.base import DataFile, ReadReport, encoding_fix
+from unified_trainer.data.readers.files import data_files, file_kind, files_of_split, is_dataset, is_hub_name
+from unified_trainer.data.readers.records import DATASETS, DatasetsPlugin, read_records, table_records
+from unified_trainer.data.store import TokenStore, array_chunks, cached_folder, write_arrays
+from unified_trainer.data.text_store import open_text
+from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer, Tokenizer
 from unified_trainer.utils.cache import cache_folder
 from unified_trainer.utils.console import byte_progress
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.files import sha256_of
+from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +32,8 @@ T = TypeVar("T")
 
 _READING_VERSION = 3
 """Raise it when the same records come to give other tokens, so that no cache holds the earlier ones."""
+_SMALL_FILE = 1 << 15
+"""The size in bytes up to which text files are tokenized together."""
 
 
 @dataclass(frozen=True)
@@ -97,21 +93,28 @@ class SourceReader:
         files, _ = data_files(source.path, self.config.encoding)
         return any(file_kind(file, self.config.encoding) not in ("text", "tokens") for file in files)
 
-    def list_files(self, source: SourceConfig, role: str) -> SourceFiles:
-        files = source_files(source.path, self.config.encoding, role)
-        if files.left_out and self.warns_of_files:
-            names = quoted(files.left_out, 5)
+    def list_files(self, source: SourceConfig, role: str, findings: Findings) -> tuple[list[Path], int]:
+        """Return a source's files for a role, and the number of those that are left out."""
+        encoding = self.config.encoding
+        readable, found = data_files(source.path, encoding)
+        files = files_of_split(source.path, readable, encoding, role) if source.path.is_dir() else readable
+        if in_other_splits := len(readable) - len(files):
+            findings.notes["of the folder's files left out, as no part of the split"] = in_other_splits
+        left_out = sorted(set(found) - set(files))
+        if left_out and self.warns_of_files:
+            names = quoted(left_out, 5)
             log.warning("Of %s, these are left out: %s. A glob picks files exactly.", source.path, names)
-        if source.dtype and all(file_kind(file, self.config.encoding) != "tokens" for file in files.taken):
+        if source.dtype and all(file_kind(file, encoding) != "tokens" for file in files):
             raise InputError(
                 f"`dtype` is for token files, but {source.path} has none. Name them .bin, or remove it."
             )
-        return files
+        return files, len(left_out)
 
     def open_store(self, source: SourceConfig, role: str, field: str) -> TokenStore:
         """Return a source's tokens from the cache, after tokenizing it if they are not there yet."""
         documents = self.document_tokenizer(source)
-        context = ReadContext()
+        findings = documents.findings
+        report = ReadReport()
         encoding = self.config.encoding
         if is_dataset(source):
             tables, data = open_dataset(source, role)
@@ -119,36 +122,29 @@ class SourceReader:
             hashed = tables.dataset_files(data)
             read_rows = partial(tables.dataset_rows, data, source.path)
             layouts = documents.layouts
-            records = table_records(read_rows, source.path, layouts.fields, context, layouts.side_fields)
+            records = table_records(read_rows, source.path, layouts.fields, report, layouts.side_fields)
             blocks = documents.encode_records(records)
         else:
-            files, left_out, in_other_splits = self.list_files(source, role)
+            files, report.skipped["files"] = self.list_files(source, role, findings)
             hashed = files
-            context.skipped["files"] = len(left_out)
-            if in_other_splits:
-                note = "of the folder's files left out, as no part of the split"
-                documents.findings.notes[note] = in_other_splits
             is_one_text = len(files) == 1 and file_kind(files[0], encoding) == "text"
             if is_one_text and isinstance(self.tokenizer, ByteTokenizer):  # The file is its own store.
                 text = open_text(files[0], encoding, field=field, encoding_field=self.encoding_field)
-                ends = np.array([len(text.tokens)])
-                return TokenStore(
-                    text.tokens, ends, text.sha256, findings=documents.findings, check=text.check
-                )
-            tokenizer = FileTokenizer(documents, encoding, source.dtype, field, self.encoding_field)
-            blocks = _reading_files(tokenizer.encode(files, context))
+                return replace(text, findings=findings)
+            tokenizer = _FileTokenizer(documents, encoding, source.dtype, field, self.encoding_field)
+            blocks = _reading_files(tokenizer.encode(files, report))
         stamps = _stamps(hashed)
 
         def metadata() -> dict[str, Any]:
-            findings = documents.findings.as_json()
-            return {"dropped": +documents.dropped, "skipped": +context.skipped, "findings": findings}
+            counts = {"dropped": +documents.dropped, "skipped": +report.skipped}
+            return {"files": [file.name for file in files], **counts, "findings": findings.as_json()}
 
         def write(folder: Path) -> None:
             total = sum(size for size, _ in stamps)
             log.info("Tokenizing %s.", source.path)
             with byte_progress() if self.progress else nullcontext(lambda done, total: None) as show:
-                context.report_progress = lambda fraction: show(min(int(fraction * total), total - 1), total)
-                write_store(folder, blocks, self.tokenizer.size, files, metadata)
+                report.progress = lambda fraction: show(min(int(fraction * total), total - 1), total)
+                write_arrays(folder, array_chunks(blocks, self.tokenizer.size, files), metadata)
             if stamps != _stamps(hashed):
                 raise InputError(f"{source.path} was changed while it was being read. Run the command again.")
 
@@ -159,7 +155,7 @@ class SourceReader:
             source.dtype,
             source.subset,
             source.split,
-            context.skipped,
+            report.skipped,
             self.tokenizer.sha256,
             self.options(source),
             self.config.record_fields(source),
@@ -167,16 +163,7 @@ class SourceReader:
             _READING_VERSION,
         ]
         store = TokenStore.open(cached_folder(self.cache, key, write))
-        return replace(
-            store, files=list(map(str, files))
-        )  # The same content may have moved since it was stored.
-
-
-def is_dataset(source: SourceConfig) -> bool:
-    """Tell whether a source is read through the `datasets` library."""
-    if source.subset or source.split or source.revision or is_saved_dataset(source.path):
-        return True
-    return not source.path.exists() and is_hub_name(source.path)
+        return replace(store, files=list(map(str, files)))  # They may have moved since they were stored.
 
 
 def open_dataset(source: SourceConfig, role: str) -> tuple[DatasetsPlugin, Any]:
@@ -188,8 +175,7 @@ def open_dataset(source: SourceConfig, role: str) -> tuple[DatasetsPlugin, Any]:
     tables = DATASETS.load(f"The data set {source.path}")
     if not source.path.exists():
         log.info("%s is no local path, so it is read from the Hugging Face Hub.", source.path)
-    options = source.model_dump(include={"subset", "split", "revision", "streaming"})
-    return tables, tables.open_dataset(source.path, role=role, **options)
+    return tables, tables.open_dataset(source, role)
 
 
 def _stamps(files: list[Path]) -> list[tuple[int, int]]:
@@ -202,3 +188,64 @@ def _reading_files(items: Iterator[T]) -> Iterator[T]:
         yield from items
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class _FileTokenizer:
+    """Tokenizes files, each by its kind. `field` and `encoding_field` are what the user set, for messages."""
+
+    documents: DocumentTokenizer
+    encoding: str
+    token_dtype: str | None
+    field: str
+    encoding_field: str
+
+    def encode(self, files: list[Path], report: ReadReport) -> Iterator[TokenBlock]:
+        sizes = {file: file.stat().st_size for file in files}
+        total = sum(sizes.values()) or 1
+        done = size = 0
+
+        def group_kind(file: Path) -> str:
+            kind = file_kind(file, self.encoding)
+            is_small = self.encoding != "raw" and sizes[file] <= _SMALL_FILE
+            return "small" if kind == "text" and is_small else kind
+
+        def report_progress(fraction: float) -> None:
+            report.progress((done + fraction * size) / total)
+
+        file_report = ReadReport(report.skipped, report_progress)
+        for kind, group in itertools.groupby(files, group_kind):
+            while batch := list(itertools.islice(group, 128 if kind == "small" else 1)):
+                size = sum(sizes[file] for file in batch)
+                if kind == "small":
+                    yield from self._encode_small_texts(batch)
+                elif kind == "text":
+                    yield from self._encode_large_text(batch[0], file_report)
+                elif kind == "tokens":
+                    yield from self.documents.encode_token_file(batch[0], self.token_dtype)
+                else:
+                    fields, side_fields = self.documents.layouts.fields, self.documents.layouts.side_fields
+                    records = read_records(batch[0], fields, self.encoding, file_report, side_fields)
+                    yield from self.documents.encode_records(records)
+                report_progress(1)
+                done += size
+
+    def _encode_small_texts(self, files: list[Path]) -> Iterator[TokenBlock]:
+        fix = f"{encoding_fix(self.encoding_field)}."
+        texts = ["".join(DataFile(file, self.encoding, fix)) for file in files]
+        kept = [text for text in texts if text.strip()]
+        self.documents.dropped["empty"] += len(texts) - len(kept)
+        if kept:
+            yield self.documents.encode_texts(kept, files[0])
+
+    def _encode_large_text(self, file: Path, report: ReadReport) -> Iterator[TokenBlock]:
+        if not file.stat().st_size:
+            self.documents.dropped["empty"] += 1
+            return
+        text = open_text(file, self.encoding, field=self.field, encoding_field=self.encoding_field)
+        tokens = 0
+        for block in prefetch(self.documents.encode_long_text(text.tokens, file)):
+            text.check()
+            tokens += len(block.tokens)
+            report.progress(min(1, 4 * tokens / len(text.tokens)))  # A token has about four bytes.
+            yield block

@@ -3,8 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.readers.base import format_location
+from unified_trainer.data.readers.records import Record
 from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
 from unified_trainer.utils.errors import InputError, quoted, write_failure
 from unified_trainer.utils.files import atomic_folder, remove_folder, sha256_of
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 DESCRIPTION = "arrays.json"
+
+NamedArrays = dict[str, NDArray[Any]]
 
 
 class DamagedStore(InputError):
@@ -63,30 +65,22 @@ class TokenStore:
         return cls(arrays["tokens"], arrays["ends"], sha256, arrays.get("trained"), origins, **known)
 
     @classmethod
-    def in_memory(
-        cls, blocks: Iterable[TokenBlock], files: list[Path], documents: DocumentTokenizer
-    ) -> "TokenStore":
-        chunks = list(_array_chunks(blocks, "<u4", files))
-        arrays = {
-            name: np.concatenate([chunk[name] for chunk in chunks if name in chunk]) for name in chunks[-1]
-        }
+    def in_memory(cls, records: Sequence[Record], documents: DocumentTokenizer) -> "TokenStore":
+        files = list(dict.fromkeys(record.file for record in records))
+        chunks = list(array_chunks(documents.encode_records(records), 2**32, files))
+        arrays = {}
+        for name in chunks[-1]:
+            arrays[name] = np.concatenate([chunk[name] for chunk in chunks if name in chunk])
         sha256 = hashlib.sha256(arrays["tokens"].tobytes() + arrays["ends"].tobytes()).hexdigest()
-        if "origins" in arrays:
-            arrays["origins"] = arrays["origins"].reshape(-1, 2)
         known: dict[str, Any] = {"dropped": +documents.dropped, "findings": documents.findings, **arrays}
         return cls(sha256=sha256, files=list(map(str, files)), **known)
 
     def copy_to(self, folder: Path) -> None:
         arrays = {name: getattr(self, name) for name in ("tokens", "ends", "trained", "origins")}
         flat = {name: array.reshape(-1) for name, array in arrays.items() if array is not None}
-        chunks = (
-            {name: array[start : start + 2**24]}
-            for name, array in flat.items()
-            for start in range(0, len(array), 2**24)
-        )
         folder.mkdir()
         metadata = {"files": self.files, "dropped": self.dropped, "skipped": self.skipped}
-        write_arrays(folder, chunks, lambda: metadata | {"findings": self.findings.as_json()})
+        write_arrays(folder, [flat], lambda: metadata | {"findings": self.findings.as_json()})
 
     def locate(self, document: int) -> str:
         """Say where a document comes from. Only examples know their file and line."""
@@ -96,24 +90,9 @@ class TokenStore:
         return format_location(Path(self.files[file]), line)
 
 
-def write_store(
-    folder: Path,
-    blocks: Iterable[TokenBlock],
-    vocab_size: int,
-    files: list[Path],
-    metadata: Callable[[], dict[str, Any]],
-) -> None:
+def array_chunks(blocks: Iterable[TokenBlock], vocab_size: int, files: list[Path]) -> Iterator[NamedArrays]:
+    """Yield the arrays of a store, a block at a time."""
     dtype = "<u1" if vocab_size <= 2**8 else "<u2" if vocab_size <= 2**16 else "<u4"
-    write_arrays(
-        folder,
-        _array_chunks(blocks, dtype, files),
-        lambda: {"files": [file.name for file in files], **metadata()},
-    )
-
-
-def _array_chunks(
-    blocks: Iterable[TokenBlock], dtype: str, files: list[Path]
-) -> Iterable[dict[str, NDArray[Any]]]:
     yield {"tokens": np.empty(0, dtype), "ends": np.empty(0, "<i8")}
     total = 0
     indices = {file: index for index, file in enumerate(files)}
@@ -126,25 +105,16 @@ def _array_chunks(
         yield chunk
 
 
-def write_arrays(
-    folder: Path, chunks: Iterable[Mapping[str, NDArray[Any]]], metadata: Callable[[], dict[str, Any]]
-) -> None:
+def write_arrays(folder: Path, chunks: Iterable[NamedArrays], metadata: Callable[[], dict[str, Any]]) -> None:
     """Append each chunk of an array to the headerless file `<name>.bin`, and then write the description."""
-    files: dict[str, Any] = {}
-    digests: dict[str, Any] = {}
     dtypes: dict[str, str] = {}
-    with ExitStack() as stack:
-        for chunk in chunks:
-            for name, array in chunk.items():
-                if name not in files:
-                    files[name] = stack.enter_context((folder / f"{name}.bin").open("wb"))
-                    digests[name] = hashlib.sha256()
-                    dtypes[name] = array.dtype.name
-                data = array.tobytes()
-                files[name].write(data)
-                digests[name].update(data)
-        sizes = {name: file.tell() for name, file in files.items()}
-    hashes = {name: digest.hexdigest() for name, digest in digests.items()}
+    for chunk in chunks:
+        for name, array in chunk.items():
+            dtypes[name] = array.dtype.name
+            with (folder / f"{name}.bin").open("ab") as file:
+                file.write(array.data)
+    sizes = {name: (folder / f"{name}.bin").stat().st_size for name in dtypes}
+    hashes = {name: sha256_of(folder / f"{name}.bin") for name in dtypes}
     description = {"format_version": VERSION, "dtype": dtypes, "bytes": sizes, "sha256": hashes, **metadata()}
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
 
@@ -156,14 +126,12 @@ def read_versioned(file: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise DamagedStore(f"{file} is missing or damaged. Copy the store again, or make it anew.") from None
     if version != VERSION:
-        raise InputError(
-            f"{file} has format version {version!r}, but this release reads {VERSION}. Upgrade "
-            "unified-trainer."
-        )
+        fix = "Upgrade unified-trainer."
+        raise InputError(f"{file} has format version {version!r}, but this release reads {VERSION}. {fix}")
     return metadata
 
 
-def read_arrays(folder: Path, *, verify: bool = False) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+def read_arrays(folder: Path, *, verify: bool = False) -> tuple[NamedArrays, dict[str, Any]]:
     """Map the arrays of a folder, and return them with its description. `verify` checks their hashes."""
     metadata = read_versioned(folder / DESCRIPTION)
     arrays = {}
@@ -174,9 +142,7 @@ def read_arrays(folder: Path, *, verify: bool = False) -> tuple[dict[str, NDArra
         if not is_complete or (verify and sha256_of(file) != metadata["sha256"][name]):
             raise DamagedStore(f"{file} is missing or damaged. Copy the store again, or make it anew.")
         little_endian = np.dtype(dtype).newbyteorder("<")
-        mapped = (
-            np.memmap(file, little_endian, "r") if metadata["bytes"][name] else np.empty(0, little_endian)
-        )
+        mapped = np.memmap(file, little_endian, "r") if file.stat().st_size else np.empty(0, little_endian)
         arrays[name] = np.asarray(mapped)  # A plain view, since slicing a `memmap` is slow
     return arrays, metadata
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.checks import check_few_are_dropped
+from unified_trainer.data.findings import Findings
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.data.packing.bins import Segment
 from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import Counts, TokenRows
-from unified_trainer.data.readers.files import file_kind
+from unified_trainer.data.readers.files import file_kind, is_dataset
 from unified_trainer.data.readers.records import Record, make_record, read_records
-from unified_trainer.data.reading import SourceReader, is_dataset, open_dataset
+from unified_trainer.data.reading import SourceReader, open_dataset
 from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
@@ -60,7 +61,10 @@ class Stream:
             records, tell = self._open_records(state["records"])
             is_empty = not state["buffer"]
             while buffer := list(itertools.islice(records, self._source.buffer_size)):
-                store, next_number = self._tokenize(buffer, state["documents"])
+                documents = self._reader.document_tokenizer(self._source)
+                documents.next_number = state["documents"]
+                store = TokenStore.in_memory(buffer, documents)
+                self._reader.check_ids(store)
                 rows = build_rows(store, self._reader.config, None)
                 total += rows.counts
                 check_few_are_dropped(self._source.path, total, self._reader.config)
@@ -70,23 +74,12 @@ class Stream:
                     unreported = Counter()
                     is_empty = False
                     yield rows, store, state
-                following = {"buffer": state["buffer"] + 1, "records": tell(), "documents": next_number}
-                state = state | following | {"taken": 0}
+                following = {"records": tell(), "documents": documents.next_number, "taken": 0}
+                state = state | following | {"buffer": state["buffer"] + 1}
             if is_empty:
-                raise InputError(
-                    f"{self._source.path} has nothing to train on. `unified-trainer data` without "
-                    "`streaming` says why."
-                )
+                hint = "`unified-trainer data` without `streaming` says why."
+                raise InputError(f"{self._source.path} has nothing to train on. {hint}")
             state = START | {"epoch": state["epoch"] + 1}
-
-    def _tokenize(self, records: list[Record], first_number: int) -> tuple[TokenStore, int]:
-        """Return the records' tokens, and the number of the document after them."""
-        documents = self._reader.document_tokenizer(self._source)
-        documents.next_number = first_number
-        files = list(dict.fromkeys(record.file for record in records))
-        store = TokenStore.in_memory(documents.encode_records(records), files, documents)
-        self._reader.check_ids(store)
-        return store, documents.next_number
 
 
 def _record_opener(reader: SourceReader, source: SourceConfig) -> Callable[[Any], RecordStream]:
@@ -102,7 +95,7 @@ def _record_opener(reader: SourceReader, source: SourceConfig) -> Callable[[Any]
             return (make_record(row, wanted, source.path, line) for line, row in enumerate(rows, 1)), tell
 
         return open_rows
-    files = reader.list_files(source, "train").taken
+    files, _ = reader.list_files(source, "train", Findings())
     if plain := [file for file in files if file_kind(file, encoding) in ("text", "tokens")]:
         raise InputError(
             f"`streaming` is for records, but {plain[0]} has none. Remove it: this file is mapped."

@@ -57,12 +57,8 @@ def describe_data(
     facts["seq_len"] = config.data.seq_len
     facts["validation"] = _split_facts(validation) if validation else None
     facts["steps_in_an_epoch"] = None if is_mixture(train) else feed.steps_until(Position(), 1)
-    rows = (
-        row
-        for step_batch in feed.step_batches(Position())
-        for batch in step_batch.micro_batches
-        for row in _decode_rows(batch, reader.tokenizer)
-    )
+    batches = (batch for step in feed.step_batches(Position()) for batch in step.micro_batches)
+    rows = (row for batch in batches for row in _decode_rows(batch, reader.tokenizer))
     return DataDescription(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
 
 
@@ -103,11 +99,8 @@ def _source_facts(opened: SourceRows) -> dict[str, Any]:
         start, end, _ = opened.span.indices(len(opened.store.tokens))
         lengths = np.diff(np.clip(opened.store.ends, start, end), prepend=start)
         lengths = lengths[lengths > 0]
-        percentiles = {"min": 0, "median": 50, "p95": 95, "max": 100}
-        facts["lengths"] = {
-            name: int(np.percentile(lengths, percent, method="nearest"))
-            for name, percent in percentiles.items()
-        }
+        values = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+        facts["lengths"] = dict(zip(("min", "median", "p95", "max"), values, strict=True))
         facts["skipped"] = dict(opened.store.skipped)
     return facts
 

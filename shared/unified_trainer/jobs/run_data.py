@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.config.schema import RunConfig, TrainingConfig
-from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus
+from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus, train_size
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.holdout import train_size
 from unified_trainer.data.mixture import MixedFeed
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.data.reading import SourceReader
@@ -27,7 +26,6 @@ from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.custom_model import CustomModel
-from unified_trainer.engine.protocol import Engine
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.resolve_pretrained import load_options_of
@@ -37,21 +35,10 @@ from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.user_code import call_with_args, import_function
 
 
-class Validation(Protocol):
-    """The validation data of a run, which can score an engine."""
-
-    @property
-    def identity(self) -> str: ...
-
-    def metrics(self, engine: Engine, epoch: int) -> dict[str, float]: ...
-
-
 @dataclass(frozen=True)
 class RunData:
-    """The data of a run."""
-
     feed: Feed
-    validation: Validation | None
+    validation: TextValidation | CustomValidation | None
     tokenizer: Tokenizer | None
     has_replies: bool = False
     findings: Findings = field(default_factory=Findings)
@@ -70,32 +57,25 @@ def open_data(
         return _open_custom_data(config, custom_model, progress, assignment)
     reader = build_reader(config, progress=progress)
     train, held_out = open_corpus(reader)
+    feed = build_feed(train, config, assignment)
     validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
-    return RunData(
-        build_feed(train, config, assignment),
-        validation if held_out else None,
-        reader.tokenizer,
-        any(opened.has_replies for opened in train),
-        Findings.merge(opened.findings for opened in train),
-    )
+    has_replies = any(opened.has_replies for opened in train)
+    findings = Findings.merge(opened.findings for opened in train)
+    return RunData(feed, validation if held_out else None, reader.tokenizer, has_replies, findings)
 
 
 def _open_custom_data(
     config: RunConfig, custom_model: CustomModel, progress: bool, assignment: DeviceAssignment
 ) -> RunData:
     """Open the data of a user's model: what its data function returns, or the text of `data.train`."""
-    splits = splits_from_config(
-        custom_model.config.data.dataflow,
-        custom_model.loss,
-        lambda name: import_function(name, "data.dataflow"),
-    )
+    find_function = partial(import_function, field="data.dataflow")
+    splits = splits_from_config(custom_model.config.data.dataflow, custom_model.loss, find_function)
     if config.data.train is None:
         data, tokenizer, findings = _call_data_function(custom_model), None, Findings()
     else:
         data, tokenizer, findings = _open_text(config, progress)
-    train, held_out = (
-        _as_rows_or_batches(data.get(kind), splits[kind], custom_model) for kind in STAGE_OPTIONS
-    )
+    train = _as_rows_or_batches(data["train"], splits["train"], custom_model)
+    held_out = _as_rows_or_batches(data.get("validation"), splits["validation"], custom_model)
     if config.data.train is None and config.data.validation_fraction:
         train, held_out = _hold_out(train, held_out, config)
     if held_out is None and (needing := list(config.evaluation.decisions())):
@@ -113,12 +93,11 @@ def _open_custom_data(
         feed = BatchFeed(train)
     else:
         assert train is not None
-        feed = RowFeed(
-            train, splits["train"], config.seed, config.training.batch_size, micro_batch_size, assignment
-        )
-    validation = (
-        None if held_out is None else CustomValidation(held_out, splits["validation"], micro_batch_size)
-    )
+        batch_size = config.training.batch_size
+        feed = RowFeed(train, splits["train"], config.seed, batch_size, micro_batch_size, assignment)
+    validation = None
+    if held_out is not None:
+        validation = CustomValidation(held_out, splits["validation"], micro_batch_size)
     return RunData(feed, validation, tokenizer, findings=findings)
 
 
@@ -138,13 +117,11 @@ def _call_data_function(custom_model: CustomModel) -> Mapping[str, Any]:
     return data
 
 
-def _as_rows_or_batches(
-    data: Any, split: SplitOptions, custom_model: CustomModel
-) -> Rows | BatchSource | None:
+def _as_rows_or_batches(data: Any, split: SplitOptions, model: CustomModel) -> Rows | BatchSource | None:
     if data is None:
         return None
-    name = f"{custom_model.model.custom.data_of(custom_model.name)}()[{split.kind!r}]"
-    return Rows.from_data(data, f"`{name}`") or BatchSource(data, split, name, seed=custom_model.config.seed)
+    name = f"{model.model.custom.data_of(model.name)}()[{split.kind!r}]"
+    return Rows.from_data(data, f"`{name}`") or BatchSource(data, split, name, seed=model.config.seed)
 
 
 def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows]:
@@ -160,10 +137,8 @@ def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows
 def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment) -> None:
     """Refuse the settings that need rows, for a data function that gives batches."""
     if sizes := list(training.model_dump(exclude_defaults=True, include={"batch_size", "micro_batch_size"})):
-        raise InputError(
-            f"`training.{sizes[0]}` has no effect, since the data function gives batches. Remove it, or "
-            "return rows: a tuple or mapping of arrays, or an indexed data set."
-        )
+        fix = "Remove it, or return rows: a tuple or mapping of arrays, or an indexed data set."
+        raise InputError(f"`training.{sizes[0]}` has no effect, since the data function gives batches. {fix}")
     if assignment.local < assignment.devices:
         raise InputError(
             "`parallel.devices` is above 1, but the data function gives ready batches, which processes "

@@ -16,7 +16,15 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
     is_text = config.data.train is not None
     identity = saved.sources["train"].identity
     if identity != data.feed.identity:
-        _refuse_earlier_reading(config, data, manifest.config, where)
+        # A stored config without `drop` is from a release that read some records otherwise.
+        if "drop" not in manifest.config.data.model_fields_set and (notes := +data.findings.notes):
+            raise InputError(
+                f"`data.train`: {config.data.paths('train')} does not give the examples that {where} was "
+                "trained on. If the data has changed, name it as it was. If not, the earlier release that "
+                "wrote the run lost content or trained the wrong part. Today the data is read so: "
+                f"{in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
+                f"{BRANCH_ADVICE}."
+            )
         if is_text:
             raise InputError(
                 f"`data.train`: the text of {config.data.paths('train')} is not what {where} was "
@@ -33,15 +41,3 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
         if is_text:
             why = "it was written with another data order. Continue with the release that wrote it"
         raise InputError(f"The next batch is not the one that {where} expects: {why}, or {BRANCH_ADVICE}.")
-
-
-def _refuse_earlier_reading(config: RunConfig, data: RunData, saved: RunConfig, where: object) -> None:
-    """Name what an earlier release read otherwise, if that release wrote the run."""
-    is_earlier = "drop" not in saved.data.model_fields_set  # Since then, a stored config has this field.
-    if is_earlier and (notes := +data.findings.notes):
-        raise InputError(
-            f"`data.train`: {config.data.paths('train')} does not give the examples that {where} was trained "
-            "on. If the data has changed, name it as it was. If not, the earlier release that wrote the run "
-            f"lost content or trained the wrong part. Today the data is read so: {in_words(notes)}. The run "
-            f"can still be evaluated and exported. To train on from it, {BRANCH_ADVICE}."
-        )

@@ -7,6 +7,7 @@ import itertools
 import sys
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,50 +45,47 @@ def read_text(path: Path) -> str:
     return text
 
 
+@dataclass
 class DecodedFile:
-    """A file's text in chunks, with LF line ends. The mark of UTF-8 or UTF-16 overrules `encoding`.
+    """A file's text in chunks, with LF line ends. The mark of UTF-8 or UTF-16 overrules `encoding`."""
 
-    `fix` ends the message about a file that cannot be decoded.
-    """
-
-    def __init__(self, path: Path, *, encoding: str = "utf-8", fix: str = "Save it as UTF-8.") -> None:
-        self._path = path
-        self._codec = codecs.lookup(encoding)
-        self._fix = fix
-        self.bytes_read = 0
+    path: Path
+    encoding: str = "utf-8"
+    fix: str = "Save it as UTF-8."
+    """The end of the message about a file that cannot be decoded."""
+    bytes_read: int = field(default=0, init=False)
 
     def __iter__(self) -> Iterator[str]:
+        codec = codecs.lookup(self.encoding)
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
         try:
-            for text in map(newlines.decode, self._decode()):
+            for text in map(newlines.decode, self._decode(codec)):
                 line += text.count("\n")
                 yield text
         except UnicodeError as error:
-            problem = self._codec.name.upper()
+            problem = codec.name.upper()
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-                name = self._codec.name if error.encoding == "charmap" else error.encoding
+                name = codec.name if error.encoding == "charmap" else error.encoding
                 problem = f"{name.upper()} ({error.reason})"
-            raise InputError(f"{self._path}, line {line}: not valid {problem}. {self._fix}") from None
+            raise InputError(f"{self.path}, line {line}: not valid {problem}. {self.fix}") from None
         yield newlines.decode("", final=True)
 
-    def _decode(self) -> Iterator[str]:
-        name = self._codec.name
-        if is_utf32(name):  # The web has no UTF-32, so `webencodings` would take its mark for UTF-16's.
-            texts = codecs.iterdecode(self._read(), name)
+    def _decode(self, codec: codecs.CodecInfo) -> Iterator[str]:
+        if is_utf32(codec.name):  # The web has no UTF-32, so `webencodings` would take its mark for UTF-16's.
+            texts = codecs.iterdecode(self._read(), codec.name)
             return itertools.chain([next(texts, "").removeprefix("\ufeff")], texts)
-        return webencodings.iter_decode(self._read(), webencodings.Encoding(name, self._codec), "strict")[0]
+        return webencodings.iter_decode(self._read(), webencodings.Encoding(codec.name, codec), "strict")[0]
 
     def _read(self) -> Iterator[bytes]:
-        decompress = COMPRESSED.get(self._path.suffix.lower())
-        with self._path.open("rb") as stored:
+        decompress = COMPRESSED.get(self.path.suffix.lower())
+        with self.path.open("rb") as stored:
             file = decompress(stored) if decompress else stored
             try:
                 while chunk := file.read(_CHUNK_BYTES):
                     self.bytes_read = stored.tell()
                     yield chunk
             except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-                raise InputError(
-                    f"{self._path} cannot be decompressed: {error}. Copy or download it again."
-                ) from None
+                fix = "Copy or download it again."
+                raise InputError(f"{self.path} cannot be decompressed: {error}. {fix}") from None

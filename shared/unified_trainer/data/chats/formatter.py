@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from os.path import commonprefix
@@ -19,7 +19,7 @@ from unified_trainer.data.chats.guard import (
 )
 from unified_trainer.data.chats.messages import SYSTEM_ROLES, Conversation, Message, Render, is_trained
 from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
-from unified_trainer.data.chats.rewrites import Rewrite, apply_rewrites, protect_reasoning, rewrite_sets
+from unified_trainer.data.chats.rewrites import apply_rewrites, protect_reasoning, rewrite_sets
 from unified_trainer.data.chats.stops import Stops
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.bins import MarkedText
@@ -46,7 +46,7 @@ CHAT_TEMPLATES = Plugin[TemplatePlugin]("template", extra="hf")
 
 
 class _Rendered(NamedTuple):
-    rewrites: Sequence[Rewrite]
+    rewrites: Sequence[str]
     examples: list[MarkedText]
     replies: dict[int, Reply]
     """The replies that were rendered in full, by index: at least the first and the last."""
@@ -82,25 +82,19 @@ class ChatFormatter:
     def templates_as_trained(self, findings: Findings) -> dict[str, str]:
         """Return the run's templates by name. A `data.chat_template` replaces all of the tokenizer's."""
         others = {} if self._config.chat_template else self._tokenizer.other_templates
-        default = self._as_trained(findings)
+        default = self.template
+        if default and (findings.prompts or findings.wrote_tools):  # It asks for a reply as the examples did.
+            default = self._template_with_tools if findings.wrote_tools else self._base_template
+            asked, shown = max(findings.prompts, key=findings.prompts.__getitem__, default=("", ""))
+            if asked or shown:
+                default = jinja.with_prompt(default, asked, shown)
         return {**others, "default": default} if default else {**others}
-
-    def _as_trained(self, findings: Findings) -> str | None:
-        """Return the template that asks for a reply as the examples of `findings` did."""
-        if not (self.template and (findings.prompts or findings.wrote_tools)):
-            return self.template
-        template = self._template_with_tools if findings.wrote_tools else self._base_template
-        asked, shown = max(findings.prompts, key=findings.prompts.__getitem__, default=("", ""))
-        if asked or shown:
-            return jinja.with_prompt(template, asked, shown)
-        return template
 
     def prompt_tokens(self, prompt: str, system: str | None = None) -> list[int]:
         """Return the tokens that ask for a reply, with a system message where training would put it."""
         said = {"system": system, "user": prompt, "assistant": "?"}
-        given = Conversation(
-            [{"role": role, "content": text} for role, text in said.items() if text is not None]
-        )
+        messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
+        given = Conversation(messages)
         try:
             rewrites = self._render(given, self._base_template).rewrites
         except Unrenderable as error:
@@ -132,10 +126,8 @@ class ChatFormatter:
     @cached_property
     def _base_template(self) -> str:
         if self.template is None:
-            raise InputError(
-                "a conversation needs a chat template, and there is none. Set `data.chat_template` to "
-                "`chatml`, or to a Jinja file."
-            )
+            fix = "Set `data.chat_template` to `chatml`, or to a Jinja file."
+            raise InputError(f"a conversation needs a chat template, and there is none. {fix}")
         return jinja.without_prompt(self.template)
 
     @cached_property
@@ -154,38 +146,35 @@ class ChatFormatter:
         tagged = TaggedConversation(conversation)
         trained = _reply_indices(conversation.messages)
 
-        def attempt(rewrites: Sequence[Rewrite]) -> tuple[_Rendered, list[Element]]:
-            examples, replies = self._mark_replies(apply_rewrites(conversation, rewrites), template)
-            texts = self._example_texts(
-                apply_rewrites(tagged.conversation, rewrites), template, len(examples)
-            )
+        def attempt(rewrites: Sequence[str]) -> tuple[_Rendered, list[Element]]:
+            messages, tools = apply_rewrites(conversation, rewrites)
+            render_reply = partial(self._render_reply, template, self._renderer(template, tools))
+            examples, replies = mark_replies(messages, _reply_indices(messages), render_reply)
+
+            messages, tools = apply_rewrites(tagged.conversation, rewrites)
+            render = self._renderer(template, tools)
+            texts = []
+            for index in _reply_indices(messages)[-len(examples) :]:
+                shown = messages if len(examples) == 1 else [messages[index]]
+                texts.append(without_python_arguments(render(messages[: index + 1], False), shown))
             indices = [trained] if len(examples) == 1 else [[index] for index in trained]
             return _Rendered(rewrites, examples, replies), tagged.lost(zip(texts, indices, strict=True))
 
         return render_without_loss(conversation, template, attempt)
 
-    def _mark_replies(
-        self, conversation: Conversation, template: str
-    ) -> tuple[list[MarkedText], dict[int, Reply]]:
-        messages, tools = conversation
+    def _render_reply(self, template: str, render: Render, messages: list[Message]) -> Reply:
+        """Render a conversation that ends with a reply, which gets the stop if it lacks it."""
         if template not in self._asks:
             self._asks[template] = asks_after_a_user(self._renderer(template, None))
-        render = self._renderer(template, tools)
+        reply = last_reply(messages, render, asks_after_a_user=self._asks[template])
         stops = self._stops_of(template)
-
-        def render_reply(prefix: list[Message]) -> Reply:
-            reply = last_reply(prefix, render, asks_after_a_user=self._asks[template])
-            return _with_stop(reply, prefix[-1], stops)
-
-        return mark_replies(messages, _reply_indices(messages), render_reply)
-
-    def _example_texts(self, conversation: Conversation, template: str, count: int) -> Iterator[str]:
-        """Yield the text of each of `count` examples."""
-        messages, tools = conversation
-        render = self._renderer(template, tools)
-        for index in _reply_indices(messages)[-count:]:
-            text = render(messages[: index + 1], False)
-            yield without_python_arguments(text, messages[index : index + 1] if count > 1 else messages)
+        stop = stops.after_calls if "tool_calls" in messages[-1] else stops.after_reply
+        if not reply.text.rstrip().endswith(stop.endings, reply.start):
+            reply = reply._replace(text=reply.text + stop.text, added_stop=True)
+        count = reply.text.count(stop.spelling, reply.start) if stop.spelling else 0
+        if count > 1 and count > 1 + str(messages[-1]).count(stop.spelling):
+            raise InputError(f"The chat template puts the stop `{stop.spelling}` into the middle of a reply")
+        return reply
 
     def _stops_of(self, template: str) -> Stops:
         if template not in self._stops:
@@ -207,8 +196,7 @@ class ChatFormatter:
     def _note(self, rendered: _Rendered, template: str, *, has_calls: bool) -> None:
         findings = self.findings
         stops = self._stops_of(template)
-        for rewrite in rendered.rewrites:
-            findings.notes[rewrite.note] += 1
+        findings.notes.update(rendered.rewrites)
         if template is not self.tool_template and template != self._base_template:
             findings.wrote_tools = True
         if any(reply.added_stop for reply in rendered.replies.values()):
@@ -237,17 +225,6 @@ def render_without_template(conversation: Conversation) -> list[MarkedText]:
 
 def _reply_indices(messages: Sequence[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if is_trained(message)]
-
-
-def _with_stop(reply: Reply, message: Message, stops: Stops) -> Reply:
-    """Append the stop to a reply that lacks it."""
-    stop = stops.after_calls if "tool_calls" in message else stops.after_reply
-    if not reply.text.rstrip().endswith(stop.endings, reply.start):
-        reply = reply._replace(text=reply.text + stop.text, added_stop=True)
-    count = reply.text.count(stop.spelling, reply.start) if stop.spelling else 0
-    if count > 1 and count > 1 + str(message).count(stop.spelling):
-        raise InputError(f"The chat template puts the stop `{stop.spelling}` into the middle of a reply")
-    return reply
 
 
 def _prompt_ends(reply: Reply) -> tuple[str, str]:

@@ -14,9 +14,10 @@ from unified_trainer.data.chats.messages import (
     Arguments,
     Conversation,
     Message,
+    Render,
     is_trained,
 )
-from unified_trainer.data.chats.rewrites import Rewrite, drop_kind, rewrite_sets
+from unified_trainer.data.chats.rewrites import apply_rewrites, drop_kind, protect_reasoning, rewrite_sets
 from unified_trainer.utils.errors import InputError
 
 _TAG = re.compile(r"7319(\d{8})9137")
@@ -50,7 +51,7 @@ class Element(NamedTuple):
 
 
 def render_without_loss(
-    conversation: Conversation, template: str, attempt: Callable[[Sequence[Rewrite]], tuple[T, list[Element]]]
+    conversation: Conversation, template: str, attempt: Callable[[Sequence[str]], tuple[T, list[Element]]]
 ) -> T:
     """Return the result of the first set of rewrites for which `attempt` finds no lost element."""
     failure = None
@@ -76,11 +77,9 @@ class TaggedConversation:
         self._elements: list[Element] = []
         self._tags_of_message: dict[int, range] = {}
         self._optional: set[int] = set()
-        messages, tools = conversation
-        self.conversation = Conversation(
-            [self._tag_message(message, index) for index, message in enumerate(messages)],
-            tools and [self._tag_tool(tool) for tool in tools],
-        )
+        messages = [self._tag_message(message, index) for index, message in enumerate(conversation.messages)]
+        tools = conversation.tools and list(map(self._tag_tool, conversation.tools))
+        self.conversation = Conversation(messages, tools)
 
     def lost(self, examples: Iterable[tuple[str, Iterable[int]]]) -> list[Element]:
         """Return the lost elements, given each example's text and the indices of its trained replies."""
@@ -123,16 +122,16 @@ class TaggedConversation:
             thoughts = (thoughts if is_blank else self._tag_text(thoughts, reasoning)) + end
         if not is_trained(message):  # A template may remove the reasoning of earlier turns.
             self._optional.update(range(first, len(self._elements)))
-        element = _content_element(message, index)
+        element = Element(index, f"message {index + 1}, whose role is `{role}`", drop_kind(message))
+        if "tool_calls" in message:
+            element = Element(index, f"the text beside the call in message {index + 1}", "text_beside_calls")
         if isinstance(content, str):
             tagged["content"] = thoughts + self._tag_text(content, element)
         else:
-            tagged["content"] = [
-                {**part, "text": self._tag_text(part["text"], element)}
-                if isinstance(part.get("text"), str)
-                else part
-                for part in content
-            ]
+            tagged["content"] = [dict(part) for part in content]
+            for part in tagged["content"]:
+                if isinstance(part.get("text"), str):
+                    part["text"] = self._tag_text(part["text"], element)
         if "tool_calls" in message:
             tagged["tool_calls"] = [self._tag_call(call, index) for call in message["tool_calls"]]
         self._tags_of_message[index] = range(first, len(self._elements))
@@ -150,10 +149,8 @@ class TaggedConversation:
 
     def _tag_value(self, value: Any, element: Element) -> Any:
         if isinstance(value, Mapping):
-            return {
-                f"{key}{self._new_tag(element)}": self._tag_value(item, element)
-                for key, item in value.items()
-            }
+            items = value.items()
+            return {f"{key}{self._new_tag(element)}": self._tag_value(item, element) for key, item in items}
         if isinstance(value, list):
             return [self._tag_value(item, element) for item in value]
         if isinstance(value, str):
@@ -193,7 +190,33 @@ def without_python_arguments(text: str, messages: Iterable[Message]) -> str:
     return text
 
 
-def _content_element(message: Message, index: int) -> Element:
-    if "tool_calls" in message:
-        return Element(index, f"the text beside the call in message {index + 1}", "text_beside_calls")
-    return Element(index, f"message {index + 1}, whose role is `{message['role']}`", drop_kind(message))
+def render_as_texts(
+    conversation: Conversation, template: str, renderer: Callable[[Any], Render]
+) -> list[str]:
+    """Return plain texts that hold all of a conversation. `renderer` takes its tools. Raises `Unrenderable`.
+
+    The last text is the full conversation. If the template shortens a reply there, as by removing earlier
+    reasoning, a text that ends with that reply comes before it.
+    """
+    tagged = TaggedConversation(conversation)
+    count = len(conversation.messages)
+    replies = [index for index, message in enumerate(conversation.messages) if is_trained(message)]
+
+    def attempt(rewrites: Sequence[str]) -> tuple[list[str], list[Element]]:
+        def render(given: Conversation, end: int) -> str:
+            messages, tools = apply_rewrites(given._replace(messages=given.messages[:end]), rewrites)
+            text = protect_reasoning(renderer(tools))(messages, False)
+            return without_python_arguments(text, messages) if given is tagged.conversation else text
+
+        full_text = render(tagged.conversation, count)
+        lost = tagged.lost([(full_text, replies)])
+        shortened = {element.message for element in lost} - {count - 1}
+        ends = [index + 1 for index in replies if index in shortened]
+        if ends:
+            texts = [(render(tagged.conversation, end), [end - 1]) for end in ends]
+            lost = tagged.lost([*texts, (full_text, [index for index in replies if index not in shortened])])
+        if lost:
+            return [], lost
+        return [render(conversation, end) for end in [*ends, count]], []
+
+    return render_without_loss(conversation, template, attempt)

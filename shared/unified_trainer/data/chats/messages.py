@@ -54,9 +54,7 @@ def to_json(value: Any) -> str:
 
 def parse_tools(tools: Any, functions: Any = None) -> list[Any] | None:
     """Return a record's `tools` as a list, with OpenAI's earlier `functions` added to them."""
-    found = _parse_objects(tools, "tools") + [
-        as_tool(function) for function in _parse_objects(functions, "functions")
-    ]
+    found = [*_parse_objects(tools, "tools"), *map(as_tool, _parse_objects(functions, "functions"))]
     return found or None
 
 
@@ -134,9 +132,8 @@ def _parse_message(given: Any, number: int) -> Message:
         raise InputError(f"The reasoning of message {number} is no text. Give a text.")
     if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
         message["reasoning_content"] = message["thinking"] = reasoning  # Templates read either.
-    flags = (
-        _parse_flag(message, name, number) == value for name, value in _TRAINED_IF.items() if name in message
-    )
+    marks = (name for name in _TRAINED_IF if name in message)
+    flags = (_parse_flag(message, name, number) == _TRAINED_IF[name] for name in marks)
     if role == "assistant" and not all(flags):
         message["weight"] = 0
     return {"role": role, "content": content, **message}

@@ -6,7 +6,6 @@ Each rewrite keeps all that the conversation says, and changes only where or in 
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
 
 from unified_trainer.data.chats.messages import (
     END_OF_REASONING,
@@ -21,12 +20,6 @@ from unified_trainer.data.chats.messages import (
 
 _HIDDEN_END = "\ue002"
 """A stand-in for the end of reasoning while a template that cuts there renders a reply."""
-
-
-class Rewrite(NamedTuple):
-    note: str
-    """The words that follow a number of conversations in the report of `data`."""
-    apply: Callable[[Conversation], Conversation]
 
 
 def _for_each_message(change: Callable[[Message], Message]) -> Callable[[Conversation], Conversation]:
@@ -101,11 +94,9 @@ def _system_in_user(conversation: Conversation, first: int) -> Conversation:
     """Move each system message from the index `first` on into the user's message that follows it."""
     messages: list[Message] = []
     for message in conversation.messages:
-        while (
-            len(messages) > first
-            and (messages[-1]["role"] in SYSTEM_ROLES and message["role"] == "user")
-            and _are_texts(message, messages[-1])
-        ):
+        while len(messages) > first and messages[-1]["role"] in SYSTEM_ROLES and message["role"] == "user":
+            if not _are_texts(message, messages[-1]):
+                break
             message = message | {"content": f"{messages.pop()['content']}\n\n{message['content']}"}
         messages.append(message)
     return conversation._replace(messages=messages)
@@ -115,41 +106,39 @@ def _are_texts(*messages: Message) -> bool:
     return all(isinstance(message["content"], str) for message in messages)
 
 
-_REASONING_IN_CONTENT = Rewrite(
-    "with reasoning between <think> tags", _for_each_message(_reasoning_in_content)
-)
-_REWRITES = (
-    Rewrite("with arguments as JSON text", _for_each_message(_arguments_as_text)),
-    Rewrite("with null content beside calls", _for_each_message(_null_beside_calls)),
-    Rewrite("with tools in OpenAI's form", _wrapped_tools),
-    Rewrite("with `developer` as `system`", _for_each_message(_developer_as_system)),
-    _REASONING_IN_CONTENT,
-    Rewrite("with reasoning that the template would cut", _for_each_message(_hide_end_of_reasoning)),
-    Rewrite("with system messages joined", _join_system_messages),
-    Rewrite("with a later system message in the user's", lambda given: _system_in_user(given, 1)),
-    Rewrite("with the system message in the user's", lambda given: _system_in_user(given, 0)),
-)
+_REASONING_IN_CONTENT = "with reasoning between <think> tags"
+_REWRITES: dict[str, Callable[[Conversation], Conversation]] = {
+    "with arguments as JSON text": _for_each_message(_arguments_as_text),
+    "with null content beside calls": _for_each_message(_null_beside_calls),
+    "with tools in OpenAI's form": _wrapped_tools,
+    "with `developer` as `system`": _for_each_message(_developer_as_system),
+    _REASONING_IN_CONTENT: _for_each_message(_reasoning_in_content),
+    "with reasoning that the template would cut": _for_each_message(_hide_end_of_reasoning),
+    "with system messages joined": _join_system_messages,
+    "with a later system message in the user's": lambda given: _system_in_user(given, 1),
+    "with the system message in the user's": lambda given: _system_in_user(given, 0),
+}
+"""The rewrites by name. A name follows a number of conversations in the report of `data`."""
 
 
-def rewrite_sets(conversation: Conversation, template: str) -> Iterator[tuple[Rewrite, ...]]:
+def rewrite_sets(conversation: Conversation, template: str) -> Iterator[tuple[str, ...]]:
     """Yield the sets of rewrites that would change a conversation, from none to all."""
     yield ()
     # A model that reasons in a form of its own must not be taught a second one.
     has_other_form = END_OF_REASONING not in template and re.search("think|thought|reason", template)
     useful = []
-    changed = conversation
-    for rewrite in _REWRITES:
-        if not (has_other_form and rewrite is _REASONING_IN_CONTENT):
-            before, changed = changed, rewrite.apply(changed)
-            if changed != before:
-                useful.append(rewrite)
+    for name, rewrite in _REWRITES.items():
+        if not (has_other_form and name == _REASONING_IN_CONTENT):
+            before, conversation = conversation, rewrite(conversation)
+            if conversation != before:
+                useful.append(name)
     for size in range(1, len(useful) + 1):
         yield from itertools.combinations(useful, size)
 
 
-def apply_rewrites(conversation: Conversation, rewrites: Sequence[Rewrite]) -> Conversation:
-    for rewrite in rewrites:
-        conversation = rewrite.apply(conversation)
+def apply_rewrites(conversation: Conversation, rewrites: Sequence[str]) -> Conversation:
+    for name in rewrites:
+        conversation = _REWRITES[name](conversation)
     return conversation
 
 

@@ -72,9 +72,8 @@ def cut_windows(
         fixed = int(len(tail.tokens) > 0)  # The window with the tail stays first, so that epochs do not mix.
         if seed is not None and count > fixed + 1:
             buffer_seed = derive_seed(seed, "windows", buffer.row)
-            order[fixed:] = fixed + shuffled_rows(
-                np.arange(count - fixed), count - fixed, buffer_seed, buffer.epoch
-            )
+            rest = count - fixed
+            order[fixed:] = fixed + shuffled_rows(np.arange(rest), rest, buffer_seed, buffer.epoch)
         for done, index in enumerate(order[skipped:].tolist(), skipped + 1):
             yield block, index * length, WindowPosition(buffer.epoch, buffer.row, done, tail)
         used = count * length

@@ -45,13 +45,10 @@ class PackedRows(TokenRows):
         bounds = self.plan["pieces"].reshape(-1, 2)
         lasts = self.plan["rows"][rows].tolist()
         firsts = np.where(rows > 0, self.plan["rows"][rows - 1], 0).tolist()
-        return [
-            [
-                Segment(tokens[start:end], trained if trained is None else trained[start:end])
-                for start, end in bounds[first:last].tolist()
-            ]
-            for first, last in zip(firsts, lasts, strict=True)
-        ]
+        spans = (bounds[first:last].tolist() for first, last in zip(firsts, lasts, strict=True))
+        if trained is None:
+            return [[Segment(tokens[start:end]) for start, end in row] for row in spans]
+        return [[Segment(tokens[start:end], trained[start:end]) for start, end in row] for row in spans]
 
     def batch(self, rows: NDArray[np.int64], size: int) -> Batch:
         """Return the given rows without a loop over their segments, of which a row may hold hundreds."""
@@ -68,9 +65,8 @@ class PackedRows(TokenRows):
         runs = np.zeros((3, len(numbers) + len(rows)), np.int64)
         runs[:, np.arange(len(numbers)) + row_of_segment] = ends - starts - 1, starts, numbers + 1
         lengths, run_starts, run_ids = runs
-        lengths[firsts + counts + np.arange(len(rows))] = self.seq_len - np.add.reduceat(
-            ends - starts - 1, firsts
-        )
+        filled = np.add.reduceat(ends - starts - 1, firsts)
+        lengths[firsts + counts + np.arange(len(rows))] = self.seq_len - filled
         lengths[-1] += (size - len(rows)) * self.seq_len
         offsets = np.cumsum(lengths) - lengths
         flat = np.arange(size * self.seq_len)

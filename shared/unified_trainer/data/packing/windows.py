@@ -59,32 +59,28 @@ class TokenRows:
         return (self.batch(np.arange(span.start, span.stop), size) for span in spans)
 
 
+@dataclass(eq=False)
 class Windows(TokenRows):
     """Consecutive windows of a text, with a short last one. Each token but the first is a target once."""
 
+    tokens: NDArray[Any]
+    seq_len: int
+    identity: str
+    check: Callable[[], None] = lambda: None
+    documents: int = 1
+    dropped: Counter[str] = field(default_factory=Counter)
     isolated = False
 
-    def __init__(
-        self,
-        tokens: NDArray[Any],
-        seq_len: int,
-        identity: str,
-        check: Callable[[], None] = lambda: None,
-        documents: int = 1,
-        dropped: Counter[str] | None = None,
-    ) -> None:
-        self.tokens = np.asarray(tokens)
-        self.seq_len = seq_len
-        self.identity = identity
-        self._check = check
-        targets = max(0, len(tokens) - 1)
-        self.counts = Counts(documents, len(tokens), targets, targets, dropped or Counter())
+    def __post_init__(self) -> None:
+        self.tokens = np.asarray(self.tokens)
+        targets = max(0, len(self.tokens) - 1)
+        self.counts = Counts(self.documents, len(self.tokens), targets, targets, self.dropped)
 
     def __len__(self) -> int:
         return -(-self.counts.targets // self.seq_len)
 
     def segments(self, rows: NDArray[np.int64]) -> list[list[Segment]]:
-        self._check()
+        self.check()
         starts = (rows * self.seq_len).tolist()
         return [[Segment(self.tokens[start : start + self.seq_len + 1])] for start in starts]
 
@@ -93,7 +89,7 @@ class Windows(TokenRows):
         starts = rows * self.seq_len
         if len(rows) < size or starts.max() + self.seq_len >= len(self.tokens):
             return super().batch(rows, size)
-        self._check()
+        self.check()
         windows = self._sliding_windows[starts]
         return {"input_ids": windows[:, :-1].astype(np.int32), "labels": windows[:, 1:].astype(np.int32)}
 

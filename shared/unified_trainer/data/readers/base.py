@@ -10,39 +10,79 @@ from unified_trainer.utils.errors import InputError, quoted
 
 MAX_RECORD = 1 << 26
 """The most characters that a record may have."""
-FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-}
+_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
 NAME_THE_FIELD = (
     "Name yours in `data.content_field`, or in `data.prompt_field` and `data.response_field`. "
     "`data.prompt_template` joins several."
 )
 
 
-OpenChunks = Callable[[], Iterator[str]]
-"""A function that reads a file's text from its start."""
-
-
 @dataclass
-class ReadContext:
-    """A parser's options, and what it reports beside the records."""
+class ReadReport:
+    """The counts and the progress that a parser reports beside the records."""
 
     skipped: Counter[str] = field(default_factory=Counter)
     """The number of lines that hold no record, by kind."""
-    report_progress: Callable[[float], None] = lambda fraction: None
+    progress: Callable[[float], None] = lambda fraction: None
+
+
+@dataclass
+class DataFile(DecodedFile):
+    """A file of data, with the options of its parser. Each iteration reads its text from the start."""
+
+    report: ReadReport = field(default_factory=ReadReport)
     missing_field_fix: str = NAME_THE_FIELD
     """The advice if no line names a wanted field."""
     is_table: bool = False
     """True if all columns are wanted. The wider of two lines that name as many fields is then the header."""
 
+    @property
+    def format(self) -> str | None:
+        return file_format(self.path)
+
+    def __iter__(self) -> Iterator[str]:
+        size = self.path.stat().st_size or 1
+        for index, chunk in enumerate(super().__iter__()):
+            head = "" if index else chunk[:4096]
+            # Scraped text has a stray NUL now and then, which is trained like any other character.
+            if head.startswith("\0") or head.count("\0") > len(head) // 4:
+                problem = "is full of NUL characters: it is binary, UTF-32, or UTF-16 without a mark"
+                raise InputError(f"{self.path} {problem}. {self.fix}")
+            self.report.progress(self.bytes_read / size)
+            yield chunk
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines. Only LF ends one, since a record may hold Unicode's other separators."""
+        started: list[str] = []
+        number = 1
+        for chunk in self:
+            *ended, rest = chunk.split("\n")
+            if ended:
+                ended[0] = "".join([*started, ended[0]])
+                started = []
+                number += len(ended)
+                yield from ended
+            started.append(rest)
+            if sum(map(len, started)) > MAX_RECORD:
+                raise self.too_large_error(number)
+        if last := "".join(started):
+            yield last
+
+    def locate(self, line: int) -> str:
+        return format_location(self.path, line)
+
+    def error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.locate(line)}: {problem}")
+
+    def too_large_error(self, line: int) -> InputError:
+        problem = f"a record is longer than {MAX_RECORD >> 20} million characters, the limit"
+        fix = "Check its quotes and line ends, or save it as a text file of its own."
+        return self.error(line, f"{problem}. {fix}")
+
 
 def file_format(path: Path) -> str | None:
-    return FORMATS.get(bare_suffix(path))
+    name = bare_suffix(path).removeprefix(".").replace("ndjson", "jsonl")
+    return name if name in _FORMATS else None
 
 
 def bare_suffix(path: Path) -> str:
@@ -59,48 +99,6 @@ def format_location(file: Path, line: int) -> str:
 
 def encoding_fix(field: str = "data.encoding") -> str:
     return f"Name its encoding, as in `{field}=cp1252`, `{field}=utf-16-le` or `{field}=utf-32`"
-
-
-def read_chunks(
-    path: Path, encoding: str | None, fix: str, context: ReadContext | None = None
-) -> Iterator[str]:
-    """Yield the text of a data file in chunks. `fix` ends the message about a file that is no text."""
-    file = DecodedFile(path, encoding=encoding or "utf-8", fix=fix)
-    size = path.stat().st_size or 1
-    for index, chunk in enumerate(file):
-        # Scraped text has a stray NUL now and then, which is trained like any other character.
-        if index == 0 and (chunk.startswith("\0") or chunk.count("\0", 0, 4096) > min(len(chunk), 4096) // 4):
-            raise InputError(
-                f"{path} is full of NUL characters: it is binary, UTF-32, or UTF-16 without a mark. {fix}"
-            )
-        if context:
-            context.report_progress(file.bytes_read / size)
-        yield chunk
-
-
-def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:
-    """Yield the lines of a text. Only LF ends a line, since a record may hold Unicode's other separators."""
-    started: list[str] = []
-    number = 1
-    for chunk in chunks:
-        *ended, rest = chunk.split("\n")
-        if ended:
-            ended[0] = "".join([*started, ended[0]])
-            started = []
-            number += len(ended)
-            yield from ended
-        started.append(rest)
-        if sum(map(len, started)) > MAX_RECORD:
-            raise record_too_large(path, number)
-    if last := "".join(started):
-        yield last
-
-
-def record_too_large(path: Path, line: int) -> InputError:
-    return InputError(
-        f"{path}, line {line}: a record is longer than {MAX_RECORD >> 20} million characters, the limit. "
-        "Check its quotes and line ends, or save it as a text file of its own."
-    )
 
 
 def matching_names(names: Collection[str], fields: Sequence[str], where: str) -> dict[str, str]:
@@ -120,5 +118,6 @@ def normalize_name(name: str) -> str:
     return " ".join(name.strip("\ufeff").split()).casefold()
 
 
-def list_alternatives(fields: Sequence[str]) -> str:
-    return " or ".join(f"`{name}`" for name in fields[:3] if name != "tools")
+def no_column_error(path: Path, fields: Sequence[str], names: Iterable[str], fix: str) -> InputError:
+    wanted = " or ".join(f"`{name}`" for name in fields[:3] if name != "tools")
+    return InputError(f"{path} has no column {wanted}, only {quoted(names)}. {fix}")

@@ -3,8 +3,8 @@
 import glob
 import re
 from pathlib import Path
-from typing import NamedTuple
 
+from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.readers.base import bare_suffix, file_format
 from unified_trainer.utils.encoding import DecodedFile, is_utf32
 from unified_trainer.utils.errors import InputError
@@ -21,15 +21,6 @@ _SPLITS = {
 }
 _ONLY_A_SPLIT = re.compile(rf"({'|'.join(_SPLITS)})([-_]\d+(-of-\d+)?)?[./]", re.IGNORECASE)
 _ENDS_IN_A_SPLIT = re.compile(rf"[-_.]({'|'.join(_SPLITS)})(?=\.)", re.IGNORECASE)
-
-
-class SourceFiles(NamedTuple):
-    """The files of a source, for training or for validation."""
-
-    taken: list[Path]
-    left_out: list[Path]
-    in_other_splits: int
-    """The number of those left out that hold data, but of another split."""
 
 
 def file_kind(file: Path, encoding: str) -> str:
@@ -53,20 +44,19 @@ def is_hub_name(path: Path, *, needs_owner: bool = True) -> bool:
 
 def is_saved_dataset(path: Path) -> bool:
     """Tell whether a folder was written by `save_to_disk`."""
-    return (path / "dataset_dict.json").exists() or (
-        (path / "state.json").exists() and any(path.glob("*.arrow"))
-    )
+    is_one_split = (path / "state.json").exists() and any(path.glob("*.arrow"))
+    return is_one_split or (path / "dataset_dict.json").exists()
 
 
-def source_files(path: Path, encoding: str, role: str) -> SourceFiles:
-    """Return the files of a path for the role `train` or `validation`."""
-    readable, files = data_files(path, encoding)
-    taken = _files_of_split(path, readable, encoding, role) if path.is_dir() else readable
-    return SourceFiles(taken, sorted(set(files) - set(taken)), len(readable) - len(taken))
+def is_dataset(source: SourceConfig) -> bool:
+    """Tell whether a source is read through the `datasets` library."""
+    if source.subset or source.split or source.revision or is_saved_dataset(source.path):
+        return True
+    return not source.path.exists() and is_hub_name(source.path)
 
 
-def _files_of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list[Path]:
-    """Return the split for a role, if the names in a folder show that it holds several."""
+def files_of_split(folder: Path, files: list[Path], encoding: str, role: str) -> list[Path]:
+    """Return the files for the role `train` or `validation`, if a folder's names show several splits."""
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         split = next(filter(None, map(_split_named_by, file.relative_to(folder).parts)), None)

@@ -2,18 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.data.readers.base import (
-    MAX_RECORD,
-    OpenChunks,
-    file_format,
-    matching_names,
-    record_too_large,
-    split_lines,
-)
+from unified_trainer.data.readers.base import MAX_RECORD, DataFile, matching_names
 from unified_trainer.utils.errors import InputError
 
 MAX_DEPTH = 100
@@ -22,36 +15,33 @@ _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def json_values(chunks: OpenChunks, path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
+def json_values(file: DataFile, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
     """Yield each value of a file with its line."""
-    if file_format(path) == "jsonl":
-        return _json_lines(split_lines(chunks(), path), path)
-    return _json_file(chunks(), path, fields)
+    return _json_lines(file) if file.format == "jsonl" else _json_file(file, fields)
 
 
-def _json_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[Any, int]]:
-    for number, line in enumerate(lines, 1):
+def _json_lines(file: DataFile) -> Iterator[tuple[Any, int]]:
+    for number, line in enumerate(file.lines(), 1):
         line = line.strip().lstrip("\ufeff")  # Joining files leaves their marks at the starts of lines.
         if line in ("", "\x1a"):
             continue
         try:
             value = _DECODER.decode(line)
         except RecursionError:
-            raise _too_deep_error(path, number) from None
+            raise _too_deep_error(file, number) from None
         except ValueError as error:
             where = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise InputError(
-                f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)}{where}). Give one "
-                "record on each line, or name the file .json if records span lines."
-            ) from None
+            problem = f"not valid JSON ({getattr(error, 'msg', error)}{where})"
+            fix = "Give one record on each line, or name the file .json if records span lines."
+            raise file.error(number, f"{problem}. {fix}") from None
         if line.count("[") + line.count("{") > MAX_DEPTH:
-            _check_depth(value, path, number)
+            _check_depth(value, file, number)
         yield value, number
 
 
-def _json_file(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
+def _json_file(file: DataFile, fields: Sequence[str]) -> Iterator[tuple[Any, int]]:
     """Yield the items of an array, those of a list that an object wraps, or else the values in a row."""
-    cursor = _Cursor(chunks, path)
+    cursor = _Cursor(file)
     if cursor.skip("["):
         while (character := cursor.peek()) != "]":
             if not character:
@@ -62,7 +52,7 @@ def _json_file(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> Iter
         cursor.skip("]")
     elif cursor.peek():
         value, line = cursor.read_value()
-        if items := _wrapped_list(value, fields, path):
+        if items := _wrapped_list(value, fields, file.path):
             yield from ((item, -number) for number, item in enumerate(items, 1))
         else:
             yield value, line
@@ -73,9 +63,9 @@ def _json_file(chunks: Iterator[str], path: Path, fields: Sequence[str]) -> Iter
 class _Cursor:
     """A position in a JSON file. Only the text from there to the end of the next value is held."""
 
-    def __init__(self, chunks: Iterator[str], path: Path) -> None:
-        self._chunks = chunks
-        self._path = path
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+        self._chunks = iter(file)
         self._text = ""
         self._offset = 0
         self._line = 1
@@ -100,22 +90,22 @@ class _Cursor:
                 value, end = _DECODER.raw_decode(self._text, self._offset)
                 break
             except RecursionError:
-                raise _too_deep_error(self._path, self._line) from None
+                raise _too_deep_error(self._file, self._line) from None
             except ValueError as error:
                 is_at_limit = len(self._text) - self._offset > MAX_RECORD
                 if is_at_limit and self._is_valid_so_far():
-                    raise record_too_large(self._path, self._line) from None
+                    raise self._file.too_large_error(self._line) from None
                 if is_at_limit or not self._read_more():
                     self._move_to(getattr(error, "pos", self._offset))
                     problem = getattr(error, "msg", error)
                     raise self.error(f"not valid JSON ({problem}). Correct it there.") from None
         line = self._line
-        _check_depth(value, self._path, line)
+        _check_depth(value, self._file, line)
         self._move_to(end)
         return value, line
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self._path}, line {self._line}: {problem}")
+        return self._file.error(self._line, problem)
 
     def _move_to(self, offset: int) -> None:
         self._line += self._text.count("\n", self._offset, offset)
@@ -150,17 +140,15 @@ def _wrapped_list(value: Any, fields: Sequence[str], path: Path) -> list[Any] | 
     return lists[0] if len(lists) == 1 else None
 
 
-def _check_depth(value: Any, path: Path, line: int) -> None:
+def _check_depth(value: Any, file: DataFile, line: int) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [item for item in level if type(item) in (dict, list)]
         if not nested:
             return
         level = [child for item in nested for child in (item.values() if type(item) is dict else item)]
-    raise _too_deep_error(path, line)
+    raise _too_deep_error(file, line)
 
 
-def _too_deep_error(path: Path, line: int) -> InputError:
-    return InputError(
-        f"{path}, line {line}: a record is nested more than {MAX_DEPTH} levels deep, the limit. Flatten it."
-    )
+def _too_deep_error(file: DataFile, line: int) -> InputError:
+    return file.error(line, f"a record is nested more than {MAX_DEPTH} levels deep, the limit. Flatten it.")

@@ -1,25 +1,55 @@
-"""The records of a JSON, JSONL, CSV, TSV or Parquet file. Text stays text."""
+"""The records of a JSON, JSONL, CSV, TSV or Parquet file, or of a data set. Text stays text."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from unified_trainer.config.data import SourceConfig
 from unified_trainer.data.readers.base import (
     NAME_THE_FIELD,
-    ReadContext,
+    DataFile,
+    ReadReport,
     encoding_fix,
     file_format,
     format_location,
-    list_alternatives,
     matching_names,
-    read_chunks,
+    no_column_error,
 )
-from unified_trainer.data.readers.datasets import DATASETS, PickColumns, Row
 from unified_trainer.data.readers.delimited import read_cells
 from unified_trainer.data.readers.json_text import json_values
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.plugins.optional import Plugin
+from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe
+
+Row = dict[str, Any]
+PickColumns = Callable[[Sequence[str]], list[str]]
+"""A function that takes a table's column names and returns those to read."""
+
+
+_known_matches = lru_cache(256)(matching_names)
+
+
+class DatasetsPlugin(Protocol):
+    """The `hf` extra's readers of Parquet files, `save_to_disk` folders and Hub data sets."""
+
+    def parquet_rows(self, path: Path, wanted: PickColumns) -> Iterator[tuple[Row, float]]:
+        """Yield each row with the fraction of the file that is done."""
+
+    def open_dataset(self, source: SourceConfig, role: str) -> Any:
+        """Return a `datasets` data set. Without a `split`, it is the one that suits the `role`."""
+
+    def dataset_files(self, data: Any) -> list[Path]:
+        """Return the files that hold a data set which is not streamed."""
+
+    def dataset_rows(self, data: Any, path: Path, wanted: PickColumns) -> Iterator[tuple[Row, float]]:
+        """Yield each row with the fraction of the data set that is done."""
+
+    def stream_rows(self, data: Any, path: Path, state: Any) -> tuple[Iterator[Row], Callable[[], Any]]:
+        """Return the rows from `state` on, and a function that gives the state after the last one read."""
+
+
+DATASETS = Plugin[DatasetsPlugin]("tables", extra="hf")
 
 
 class Record(NamedTuple):
@@ -37,32 +67,28 @@ class Record(NamedTuple):
     def location(self) -> str:
         return format_location(self.file, self.line)
 
-    def spelling(self, field: str) -> str | None:
-        """Return the record's name for one of the wanted fields."""
-        return matching_names(self.keys, [field], "").get(field)
-
 
 def read_records(
     path: Path,
     fields: Sequence[str],
     encoding: str | None = None,
-    context: ReadContext | None = None,
+    report: ReadReport | None = None,
     side_fields: Sequence[str] = (),
 ) -> Iterator[Record]:
     """Yield records with those of `fields` and `side_fields` that they have. A table needs one of `fields`.
 
     A bare text or list in a JSON file counts as the first of `fields`.
     """
-    context = context or ReadContext()
+    report = report or ReadReport()
     wanted = (*fields, *side_fields)
     if file_format(path) == "parquet":
         tables = DATASETS.load(f"Reading {path}")
-        return table_records(partial(tables.parquet_rows, path), path, fields, context, side_fields)
+        return table_records(partial(tables.parquet_rows, path), path, fields, report, side_fields)
     fix = f"{encoding_fix()}." if encoding else "Save it as UTF-8."
-    chunks = partial(read_chunks, path, encoding, fix, context)
-    if file_format(path) not in ("csv", "tsv"):
-        return (make_record(value, wanted, path, line) for value, line in json_values(chunks, path, fields))
-    header, _, rows = read_cells(chunks, path, fields, context)
+    file = DataFile(path, encoding or "utf-8", fix, report)
+    if file.format not in ("csv", "tsv"):
+        return (make_record(value, wanted, path, line) for value, line in json_values(file, fields))
+    header, _, rows = read_cells(file, fields)
     columns = {field: header.index(name) for field, name in matching_names(header, wanted, str(path)).items()}
     return (
         Record({field: cells[column] for field, column in columns.items()}, path, line, header)
@@ -74,8 +100,8 @@ def table_records(
     read_rows: Callable[[PickColumns], Iterable[tuple[Row, float]]],
     path: Path,
     fields: Sequence[str],
-    context: ReadContext,
-    side_fields: Sequence[str] = (),
+    report: ReadReport,
+    side_fields: Sequence[str],
 ) -> Iterator[Record]:
     """Yield the records of a table. `read_rows` takes a function that picks the columns to read."""
     wanted = (*fields, *side_fields)
@@ -83,21 +109,14 @@ def table_records(
 
     def columns(names: Sequence[str]) -> list[str]:
         if not matching_names(names, fields, str(path)).keys() - {"tools"}:
-            raise InputError(
-                f"{path} has no column {list_alternatives(fields)}, only {quoted(names)}. {NAME_THE_FIELD}"
-            )
+            raise no_column_error(path, fields, names, NAME_THE_FIELD)
         keys[:] = names
         return list(dict.fromkeys(matching_names(names, wanted, str(path)).values()))
 
     for number, (row, fraction) in enumerate(read_rows(columns), 1):
         if number % 256 == 0:
-            context.report_progress(fraction)
+            report.progress(fraction)
         yield Record(make_record(row, wanted, path, number).values, path, number, keys)
-
-
-@lru_cache(256)
-def _known_matches(names: tuple[str, ...], fields: tuple[str, ...]) -> dict[str, str]:
-    return matching_names(names, fields, "")
 
 
 def make_record(value: Any, fields: Sequence[str], path: Path, line: int) -> Record:
@@ -105,13 +124,12 @@ def make_record(value: Any, fields: Sequence[str], path: Path, line: int) -> Rec
     if isinstance(value, str | list):
         return Record({fields[0]: value}, path, line)
     if not isinstance(value, dict):
-        raise InputError(
-            f"{format_location(path, line)}: a record is {describe(value)}. Give an object or a text."
-        )
+        location = format_location(path, line)
+        raise InputError(f"{location}: a record is {describe(value)}. Give an object or a text.")
     if len(value) == 1 and fields[0] in value:
         return Record(value, path, line, value)
     try:
-        names = _known_matches(tuple(value), tuple(fields))
+        names = _known_matches(tuple(value), tuple(fields), "")
     except InputError as error:
         raise InputError(f"{format_location(path, line)}{error}") from None
     return Record({wanted: value[name] for wanted, name in names.items()}, path, line, value)

@@ -6,21 +6,13 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.data.readers.base import (
-    ReadContext,
-    encoding_fix,
-    file_format,
-    format_location,
-    matching_names,
-    read_chunks,
-)
-from unified_trainer.data.readers.datasets import DATASETS
+from unified_trainer.data.readers.base import DataFile, encoding_fix, file_format, matching_names
 from unified_trainer.data.readers.delimited import HEADER_WITHIN, Cells, find_header, read_cells
 from unified_trainer.data.readers.json_text import json_values
+from unified_trainer.data.readers.records import DATASETS
 from unified_trainer.utils.errors import InputError, check_choice, quoted, suggest
 
 _WORKBOOKS = (".xlsx", ".xlsm")
@@ -74,26 +66,26 @@ def read_table(
     if encoding and kind in ("xlsx", "parquet"):
         raise InputError(f"`{option}encoding` has no effect on {path}. Remove it.")
     fields = list(dict.fromkeys([*needed, *optional]))
-    context = ReadContext(
-        missing_field_fix=f"Check {next(iter(needed.values()), 'the file')}.", is_table=True
-    )
+    file = DataFile(path, encoding or "utf-8", f"{encoding_fix(f'{option}encoding')}.", is_table=True)
+    file.missing_field_fix = f"Check {next(iter(needed.values()), 'the file')}."
     if kind == "xlsx":
         with _open_workbook(path) as book:
             if sheet is None and usual_sheet in book.sheetnames:
                 sheet = usual_sheet
-            title, cells = _read_sheet(book, path, fields, sheet, context)
-            return replace(_build_table(cells, path, needed, fields), sheet=title)
+            title, cells = _read_sheet(book, file, fields, sheet)
+            return replace(_build_table(cells, file, needed, fields), sheet=title)
     if kind == "parquet":
         rows = replace(DATASETS, extra="lightning").load(f"Reading {path}").parquet_rows(path, list)
-        cells = _cells_of_objects(((row, number) for number, (row, _) in enumerate(rows, 1)), path)
-        return _build_table(cells, path, needed, fields)
-    chunks = partial(read_chunks, path, encoding, f"{encoding_fix(f'{option}encoding')}.")
-    if kind in ("csv", "tsv"):
-        return _build_table(read_cells(chunks, path, fields, context), path, needed, fields)
-    return _build_table(_cells_of_objects(json_values(chunks, path, fields), path), path, needed, fields)
+        cells = _cells_of_objects(((row, number) for number, (row, _) in enumerate(rows, 1)), file)
+    elif kind in ("csv", "tsv"):
+        cells = read_cells(file, fields)
+    else:
+        cells = _cells_of_objects(json_values(file, fields), file)
+    return _build_table(cells, file, needed, fields)
 
 
-def _build_table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Sequence[str]) -> Table:
+def _build_table(cells: Cells, file: DataFile, needed: Mapping[str, str], fields: Sequence[str]) -> Table:
+    path = file.path
     lines = array("q")
     by_index: list[list[Any]] = []
     while chunk := list(itertools.islice(cells.rows, 4096)):
@@ -104,14 +96,9 @@ def _build_table(cells: Cells, path: Path, needed: Mapping[str, str], fields: Se
         lines.extend(line for line, _ in chunk)
     if not lines:
         raise InputError(f"{path} has no rows. Name a table that has a header and rows below it.")
-    return Table(
-        str(path),
-        named_columns(str(path), cells.header, by_index, needed, fields),
-        len(lines),
-        lambda row: format_location(path, lines[row]),
-        str(table_format(path)),
-        cells.delimiter,
-    )
+    columns = named_columns(str(path), cells.header, by_index, needed, fields)
+    kind = str(table_format(path))
+    return Table(str(path), columns, len(lines), lambda row: file.locate(lines[row]), kind, cells.delimiter)
 
 
 def named_columns(
@@ -131,15 +118,15 @@ def named_columns(
             raise InputError(f"{source} has two columns `{name}`. Rename one.")
         if name or any(cell is not None and str(cell).strip() for cell in column):
             columns[asked.get(name, name or f"column {number}")] = column
-    if missing := [name for name in needed if name not in columns]:
-        name = missing[0]
-        raise InputError(
-            f"{source} has no column `{name}`, which {needed[name]} names. {suggest(name, columns)}"
-        )
+    for name, setting in needed.items():
+        if name not in columns:
+            raise InputError(
+                f"{source} has no column `{name}`, which {setting} names. {suggest(name, columns)}"
+            )
     return columns
 
 
-def _cells_of_objects(objects: Iterable[tuple[Any, int]], path: Path) -> Cells:
+def _cells_of_objects(objects: Iterable[tuple[Any, int]], file: DataFile) -> Cells:
     """Return objects as the rows of a table, whose header grows as new keys turn up."""
     header: list[str] = []
     known: set[str] = set()
@@ -147,9 +134,7 @@ def _cells_of_objects(objects: Iterable[tuple[Any, int]], path: Path) -> Cells:
     def rows() -> Iterator[tuple[int, Sequence[Any]]]:
         for values, line in objects:
             if not isinstance(values, dict):
-                raise InputError(
-                    f"{format_location(path, line)}: a row is no object. Give it a key for each column."
-                )
+                raise file.error(line, "a row is no object. Give it a key for each column.")
             if not known.issuperset(values):
                 header.extend(name for name in values if name not in known)
                 known.update(values)
@@ -168,14 +153,11 @@ def _open_workbook(path: Path) -> Iterator[Any]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl raises many kinds, from zip and XML.
-        raise InputError(
-            f"{path} cannot be read ({error}). Save it again as xlsx, without a password."
-        ) from None
+        fix = "Save it again as xlsx, without a password."
+        raise InputError(f"{path} cannot be read ({error}). {fix}") from None
 
 
-def _read_sheet(
-    book: Any, path: Path, fields: Sequence[str], name: str | None, context: ReadContext
-) -> tuple[str, Cells]:
+def _read_sheet(book: Any, file: DataFile, fields: Sequence[str], name: str | None) -> tuple[str, Cells]:
     """Return the title and the cells of the named sheet, or of the only one with such a header."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     found, errors = {}, []
@@ -187,13 +169,13 @@ def _read_sheet(
         head = itertools.islice(sheets[title].iter_rows(values_only=True), HEADER_WITHIN)
         texts = [["" if cell is None else str(cell) for cell in row] for row in head]
         try:
-            found[title] = find_header({"": texts}, path, fields, context)
+            found[title] = find_header({"": texts}, file, fields)
         except InputError as error:
             errors.append(error)
     if not found:
         raise errors[0]
     if len(found) > 1:
-        raise InputError(f"{path} has such a table in the sheets {quoted(found)}. Name one as `sheet`.")
+        raise InputError(f"{file.path} has such a table in the sheets {quoted(found)}. Name one as `sheet`.")
     [(title, (above, _, header))] = found.items()
 
     def rows() -> Iterator[tuple[int, Sequence[Any]]]:

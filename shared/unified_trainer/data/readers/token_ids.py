@@ -22,9 +22,8 @@ def read_token_file(file: Path, dtype: str | None, vocab_size: int) -> Iterator[
     """Yield the ids of a headerless little-endian file in chunks."""
     size = file.stat().st_size
     dtype = dtype or TOKEN_FILES[file.suffix.lower()]
-    if (
-        dtype is None
-    ):  # Two uint16 ids, read as one uint32, exceed any vocabulary unless the second is 0 to 3.
+    if dtype is None:
+        # Two uint16 ids, read as one uint32, exceed any vocabulary unless the second is 0 to 3.
         fits = size % 4 == 0 and np.fromfile(file, "<u4", _CHUNK_TOKENS).max(initial=0) < vocab_size
         dtype = "uint32" if fits else "uint16"
     if size % np.dtype(dtype).itemsize:

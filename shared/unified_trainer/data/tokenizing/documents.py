@@ -45,9 +45,8 @@ class TokenBlock(NamedTuple):
 def join_documents(documents: Sequence[Sequence[NDArray[Any]]], eos: NDArray[Any]) -> TokenBlock:
     """Return plain documents as one block, each followed by `eos`. A document is given in parts."""
     tokens = np.concatenate([eos[:0], *(part for parts in documents for part in (*parts, eos))])
-    return TokenBlock(
-        tokens, np.cumsum([sum(map(len, parts), len(eos)) for parts in documents], dtype=np.int64)
-    )
+    lengths = [sum(map(len, parts), len(eos)) for parts in documents]
+    return TokenBlock(tokens, np.cumsum(lengths, dtype=np.int64))
 
 
 class DocumentTokenizer:
@@ -66,9 +65,8 @@ class DocumentTokenizer:
         bos = tokenizer.beginning[0] if tokenizer.beginning else None
         self.augment = Augmenter(seed, bos, config.bos_rate, sentinels, config.fim_rate, config.fim_spm_rate)
         self._bos = np.array(tokenizer.beginning, np.uint32)
-        self._eos = np.array(
-            [] if tokenizer.end_of_document is None else [tokenizer.end_of_document], np.uint32
-        )
+        eos = tokenizer.end_of_document
+        self._eos = np.array([] if eos is None else [eos], np.uint32)
 
     def encode_long_text(self, text: NDArray[np.uint8], file: Path) -> Iterator[TokenBlock]:
         """Yield the blocks of one document of any length."""
@@ -135,8 +133,12 @@ class DocumentTokenizer:
                 return [content]
             self.dropped["empty"] += 1
             return []
+        check_is_text(content)
+        conversation = drop_parts(self._config.drop, content) if self._config.drop else content
+        needs_template = self.chat.template or not (isinstance(content, Pair) or self._config.chat_template)
+        render = self.chat.examples if needs_template else render_without_template
         try:
-            examples = self._render(content)
+            examples = render(conversation)
         except Unrenderable:
             if "records" not in self._config.drop:
                 raise
@@ -146,13 +148,6 @@ class DocumentTokenizer:
         for example in examples:
             as_text(example.text, "content")  # Refuses half of a surrogate pair.
         return examples
-
-    def _render(self, given: Conversation) -> list[MarkedText]:
-        check_is_text(given)
-        conversation = drop_parts(self._config.drop, given) if self._config.drop else given
-        if self.chat.template or not (isinstance(given, Pair) or self._config.chat_template):
-            return self.chat.examples(conversation)
-        return render_without_template(conversation)
 
     def _check_kind(self, has_replies: bool, where: Record | Path) -> None:
         """Refuse a source that has both plain text and examples with replies."""
@@ -169,27 +164,20 @@ class DocumentTokenizer:
             )
         self._has_replies = has_replies
 
-    def _encode_items(self, items: list[tuple[Any, Record]]) -> TokenBlock:
-        contents = [item for item, _ in items]
+    def _encode_items(self, pairs: list[tuple[Any, Record]]) -> TokenBlock:
+        items = [item for item, _ in pairs]
         if not self._has_replies:
             self._has_replies = False  # A source that starts with ids that are all trained is plain text.
-            texts = iter(self._tokenizer.encode_texts([item for item in contents if isinstance(item, str)]))
-            return self._join_plain(
-                [
-                    (self._bos, next(texts)) if isinstance(item, str) else [self._strip_eos(item)]
-                    for item in contents
-                ]
-            )
-        encoded = iter(
-            self._tokenizer.encode_marked([item for item in contents if isinstance(item, MarkedText)])
-        )
-        segments = [
-            self._add_bos_and_eos(next(encoded)) if isinstance(item, MarkedText) else item
-            for item in contents
-        ]
+            texts = self._tokenizer.encode_texts([item for item in items if isinstance(item, str)])
+            opened = ((self._bos, ids) for ids in texts)
+            plain = [next(opened) if isinstance(item, str) else [self._strip_eos(item)] for item in items]
+            return self._join_plain(plain)
+        marked = self._tokenizer.encode_marked([item for item in items if isinstance(item, MarkedText)])
+        encoded = map(self._add_bos_and_eos, marked)
+        segments = [next(encoded) if isinstance(item, MarkedText) else item for item in items]
         tokens, trained = (np.concatenate(parts) for parts in zip(*segments, strict=True))
         ends = np.cumsum([len(segment.tokens) for segment in segments])
-        return TokenBlock(tokens, ends, trained, [(record.file, record.line) for _, record in items])
+        return TokenBlock(tokens, ends, trained, [(record.file, record.line) for _, record in pairs])
 
     def _strip_eos(self, ids: Segment) -> NDArray[Any]:
         return ids.tokens[:-1] if ids.tokens[-1] == self._tokenizer.end_of_document else ids.tokens

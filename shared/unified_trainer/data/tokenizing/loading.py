@@ -39,10 +39,8 @@ def load_tokenizer(name: str, near: Iterable[Path] = (), *, only_near: bool = Fa
 
 def _copies(name: str, near: Iterable[Path]) -> Iterator[Path]:
     for folder in near:
-        for file in [
-            *folder.glob("tokenizer.json"),
-            *sorted(folder.glob("checkpoint-*[0-9]/tokenizer.json")),
-        ]:
+        in_checkpoints = sorted(folder.glob("checkpoint-*[0-9]/tokenizer.json"))
+        for file in [*folder.glob("tokenizer.json"), *in_checkpoints]:
             for description in (file.with_name("manifest.json"), file.with_name("store.json")):
                 with suppress(OSError, ValueError, KeyError, TypeError):
                     if json.loads(description.read_bytes())["config"]["data"]["tokenizer"] == name:

@@ -111,17 +111,12 @@ class ByteTokenizer(Tokenizer):
 
     def files(self, context_length: int | None) -> dict[str, str]:
         """Return a byte-level BPE with no merges for Transformers, in which an id is its byte."""
-        byte_level = {
-            "type": "ByteLevel",
-            "add_prefix_space": False,
-            "trim_offsets": False,
-            "use_regex": False,
-        }
+        step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         tokenizer = {
             "version": "1.0",
             "added_tokens": [],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
+            "pre_tokenizer": step,
+            "decoder": step,
             "model": {"type": "BPE", "vocab": BYTE_LEVEL, "merges": []},
         }
         settings = {

@@ -4,10 +4,11 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
+
+from unified_trainer.utils.prefetch import read_ahead
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -21,14 +22,9 @@ def parallel_map(function: Callable[[Job], Result], jobs: Iterable[Job], workers
         yield from map(function, jobs)
         return
     pool = ProcessPoolExecutor(workers, initializer=_init_worker, initargs=(function,))
-    pending: deque[Future[Result]] = deque()
     try:
-        for job in jobs:
-            pending.append(pool.submit(_work, job))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        for future in read_ahead((pool.submit(_work, job) for job in jobs), workers):
+            yield future.result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -1,36 +1,25 @@
-"""A text file as memory-mapped UTF-8."""
+"""A text file as a token store whose tokens are its bytes: memory-mapped UTF-8."""
 
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unified_trainer.data.readers.base import encoding_fix, read_chunks
+from unified_trainer.data.readers.base import DataFile, encoding_fix
+from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer.utils.files import sha256_of
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class MappedText:
-    """The bytes of a text, mapped into memory."""
+def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> TokenStore:
+    """Map a file into memory. Its hash is the same however it was saved.
 
-    tokens: NDArray[Any]
-    sha256: str
-    """The hash of the tokens, which is the same however the file was saved and wherever it lies."""
-    check: Callable[[], None] = lambda: None
-    """A function to call before reading tokens. It raises `RunError` if they have changed."""
-
-
-def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "data.encoding") -> MappedText:
-    """Map a file into memory. `field` and `encoding_field` are what the user set, for messages."""
+    `field` and `encoding_field` are what the user set, for messages.
+    """
     try:
         if path.stat().st_size == 0:
             raise InputError(f"{path} is empty. Name a file that holds text.")
@@ -41,7 +30,7 @@ def open_text(path: Path, encoding: str, *, field: str, encoding_field: str = "d
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _map(path: Path, sha256: str, field: str) -> MappedText:
+def _map(path: Path, sha256: str, field: str) -> TokenStore:
     """Map a file as it is, and watch it: reading past a shortened file's end would kill the process."""
     tokens = np.memmap(path, np.uint8, mode="r")
     seen = path.stat()
@@ -62,16 +51,17 @@ def _map(path: Path, sha256: str, field: str) -> MappedText:
             )
         seen = now
 
-    return MappedText(tokens, sha256, check)
+    return TokenStore(tokens, np.array([len(tokens)]), sha256, check=check)
 
 
-def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> MappedText:
+def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) -> TokenStore:
     """Map the file itself if it is UTF-8 with LF line ends, and else a temporary copy that is."""
     fix = f"{encoding_fix(encoding_field)}, or set `{encoding_field}=raw` to take its bytes as they are."
+    file = DataFile(path, encoding, fix)
     digest = hashlib.sha256()
     is_blank = is_unchanged = True
     with path.open("rb") as stored:
-        for chunk in read_chunks(path, encoding, fix):
+        for chunk in file:
             encoded = chunk.encode()
             digest.update(encoded)
             is_blank = is_blank and not chunk.strip()
@@ -83,6 +73,6 @@ def _open_decoded(path: Path, encoding: str, field: str, encoding_field: str) ->
         return _map(path, digest.hexdigest(), field)
     log.info("Converting %s to UTF-8 with LF line ends. `%s=raw` keeps its bytes.", path, encoding_field)
     with tempfile.TemporaryFile() as clean:  # The mapping outlives the file, and nothing is left behind.
-        clean.writelines(chunk.encode() for chunk in read_chunks(path, encoding, fix))
+        clean.writelines(chunk.encode() for chunk in file)
         clean.flush()
-        return MappedText(np.memmap(clean, np.uint8, mode="r"), digest.hexdigest())
+        return TokenStore(np.memmap(clean, np.uint8, mode="r"), np.array([clean.tell()]), digest.hexdigest())
