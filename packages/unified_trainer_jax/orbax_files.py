@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from unified_trainer.checkpoint.manifest import Records, TensorRecord
+from unified_trainer.checkpoint.manifest import TensorRecord
 from unified_trainer.engine.protocol import Array
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.tensors import Tensors, as_numbers
@@ -20,26 +20,18 @@ _READ_AT_A_TIME = 1 << 26
 """The elements of the tensors that one call of Orbax reads."""
 
 
-def start_saving(folder: Path, engine: JaxEngine, groups: Sequence[str]) -> Callable[[], Records]:
+def start_saving(folder: Path, engine: JaxEngine, groups: Sequence[str]) -> Callable[[], None]:
     """Copy this process's shards to the host, and return a function that waits for the files."""
     stored = {group: _stored_tensors(engine, group) for group in groups}
     items = {group: ocp.args.StandardSave(tensors) for group, tensors in stored.items() if tensors}
     checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
     checkpointer.save(folder.resolve(), args=ocp.args.Composite(**items))
-    records = {
-        group: {
-            name: TensorRecord(shape=spec.shape, dtype=spec.dtype, slices=())
-            for name, spec in engine.layouts()[group].stored.items()
-        }
-        for group in groups
-    }
 
-    def finish() -> Records:
+    def finish() -> None:
         try:
             checkpointer.close()
         except ValueError as error:  # TensorStore's word for a failed write
             raise OSError(str(error).partition(" [")[0]) from error
-        return records
 
     return finish
 

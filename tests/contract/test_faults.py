@@ -13,30 +13,30 @@ SETTINGS = ("model.dropout=0.1", "training.ema_decay=0.9")
 
 KILLED_IN_A_SAVE = """
 import os, signal
-from unified_trainer.checkpoint import folder
+from unified_trainer.checkpoint import tensor_files
 from unified_trainer.cli import main
 
-def save_half_and_die(path, arrays, save=folder.save_tensors):
+def save_half_and_die(path, arrays, save=tensor_files.save_tensors):
     save(path, arrays)
     if "checkpoint-4" in path.parent.name and path.name.startswith("ema"):
         os.truncate(path, 100)
         os.kill(os.getpid(), signal.SIGKILL)
 
-folder.save_tensors = save_half_and_die
+tensor_files.save_tensors = save_half_and_die
 main()
 """
 
 OUT_OF_SPACE = """
 import resource
-from unified_trainer.checkpoint import writer
+from unified_trainer.checkpoint import tensor_files
 from unified_trainer.cli import main
 
-def write_with_little_room(path, *rest, write=writer.write_group):
+def write_with_little_room(path, *rest, write=tensor_files.write_group):
     if "checkpoint-4" in path.name:
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     return write(path, *rest)
 
-writer.write_group = write_with_little_room
+tensor_files.write_group = write_with_little_room
 main()
 """
 

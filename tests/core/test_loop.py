@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toys import Rows
-from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.data.order import Position
 from unified_trainer.engine.protocol import Engine, EpochEnd, StepBatch, StepResult
 from unified_trainer.engine.update_rule import Counters
@@ -50,7 +50,7 @@ class Keeper:
 
     def save(self, state):
         self.saved.append(state.step)
-        gone = steps_to_remove(self.saved, best=state.best and state.best.step, limit=self.limit)
+        gone = Retention(self.limit).steps_to_remove(self.saved, state.best and state.best.step)
         self.saved = [step for step in self.saved if step not in gone]
 
 
@@ -92,7 +92,7 @@ def test_the_best_and_the_newest_survive(losses, best, kept):
     st.sampled_from([None, 10]),
 )
 def test_retention_removes_the_oldest_and_no_more_than_it_must(saved, best, limit, keep_every):
-    removed = steps_to_remove(saved, best=best, limit=limit, keep_every=keep_every)
+    removed = Retention(limit, keep_every).steps_to_remove(saved, best)
     counted = {step for step in saved if not keep_every or step % keep_every}
     optional = counted - {best, max(saved)}
     assert removed == sorted(optional)[: max(0, len(counted) - limit)]

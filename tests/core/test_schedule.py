@@ -1,7 +1,7 @@
 import pytest
 
 from unified_trainer.config.schema import OptimizerConfig
-from unified_trainer.loop.schedule import Schedule
+from unified_trainer.loop.plan import Schedule
 
 
 @pytest.mark.parametrize(

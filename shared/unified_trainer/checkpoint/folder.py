@@ -1,4 +1,4 @@
-"""One checkpoint on disk. Unless Orbax holds its tensors, reading and writing it needs NumPy alone."""
+"""One checkpoint on disk. Unless Orbax holds its tensors, reading it needs NumPy alone."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,18 +8,10 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from unified_trainer.checkpoint.manifest import (
-    MANIFEST,
-    DamagedCheckpoint,
-    FileRecord,
-    Records,
-    Slice,
-    TensorRecord,
-    read_manifest,
-)
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, TensorRecord, read_manifest
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.layout import TensorSpec
-from unified_trainer.engine.protocol import WEIGHTS, Array
+from unified_trainer.engine.protocol import Array
 from unified_trainer.models.source_files import MORE_TEMPLATES, SOURCE_FILES
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.dtypes import numpy_dtype
@@ -32,7 +24,7 @@ _TOKENIZER_PREFIXES = ("tokenizer", "chat_template", MORE_TEMPLATES)
 
 
 class OrbaxPlugin(Protocol):
-    def start_saving(self, folder: Path, state: Any, groups: Sequence[str], /) -> Callable[[], Records]:
+    def start_saving(self, folder: Path, state: Any, groups: Sequence[str], /) -> Callable[[], None]:
         """Start to write a JAX engine's tensors, and return a function that waits for the files."""
 
     def read_group(self, folder: Path, records: Mapping[str, TensorRecord]) -> Iterator[tuple[str, Array]]:
@@ -42,30 +34,10 @@ class OrbaxPlugin(Protocol):
 ORBAX_FILES = Plugin[OrbaxPlugin]("orbax", extra="jax")
 
 
-def write_group(folder: Path, group: str, arrays: dict[str, Array]) -> dict[str, TensorRecord]:
-    file = "model.safetensors" if group == WEIGHTS else f"{group}.safetensors"
-    save_tensors(folder / file, arrays)
-    return {
-        name: TensorRecord(
-            shape=array.shape,
-            dtype=array.dtype.name,
-            slices=(Slice(file=file, start=(0,) * array.ndim, shape=array.shape),),
-        )
-        for name, array in arrays.items()
-    }
-
-
 def save_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> None:
     # safetensors stores an array's memory as it lies, whatever its strides say.
     laid_out = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     save_file(laid_out, path, {"format": "pt", **metadata})
-
-
-def file_records(folder: Path, files: Iterable[Path]) -> dict[str, FileRecord]:
-    return {
-        file.relative_to(folder).as_posix(): FileRecord(size=file.stat().st_size, sha256=sha256_of(file))
-        for file in files
-    }
 
 
 def foreign_names(folder: Path) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint, foreign_names
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint
-from unified_trainer.checkpoint.retention import Retention, steps_to_remove
+from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import set_aside
 from unified_trainer.checkpoint.values import decode
 from unified_trainer.loop.best import Best
@@ -61,8 +61,7 @@ class Ledger(ABC):
         kept = [entry for entry in self.entries if entry["serial"] != replaced]
         if replaced is not None and len(kept) == len(self.entries):
             earlier = path.resolve()
-            self.moved[earlier] = earlier.with_name(set_aside(earlier, "earlier"))
-            log.warning("%s is not of this run. Renamed it to %s.", path, self.moved[earlier].name)
+            self.moved[earlier] = set_aside(earlier, "earlier", f"{path} is not of this run")
         self._paths[serial] = path
         self.entries = [*kept, {**values, "serial": serial}]
 
@@ -98,10 +97,10 @@ class Ledger(ABC):
             if entry.get("interrupted"):
                 self._remove(entry)
         if retention.limit is not None and not self.entries[-1].get("interrupted"):
-            by_serial = {entry["serial"]: entry for entry in self.entries}
             spared = _best_serial(self.entries, best)
-            for serial in steps_to_remove(by_serial, best=spared, limit=retention.limit, best_counts=False):
-                self._remove(by_serial[serial])
+            for entry in self.entries[: -retention.limit]:
+                if entry["serial"] != spared:
+                    self._remove(entry)
         return [entry.get("step", 0) for entry in self.entries]
 
     def _open(self, entry: Entry) -> Checkpoint | None:

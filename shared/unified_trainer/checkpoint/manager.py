@@ -1,6 +1,5 @@
 """The checkpoint manager, through which every interface saves, finds, resumes and prunes."""
 
-import logging
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +9,14 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import RunState
+from unified_trainer.checkpoint.manifest import RunState, read_manifest, write_manifest
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import open_intact, remove_checkpoint, set_aside
-from unified_trainer.checkpoint.writer import CheckpointWriter, WriteOptions
+from unified_trainer.checkpoint.writer import CheckpointWriter, WriteOptions, reporting_failed_save
 from unified_trainer.engine.protocol import TensorState
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import ENDLESS
-
-log = logging.getLogger(__name__)
 
 
 class CheckpointStore(Protocol):
@@ -92,7 +89,10 @@ class CheckpointManager(Generic[Store]):
 
     def amend(self, path: Path, state: RunState) -> None:
         """Replace the state of a saved step, as when its epoch has ended since. The tensors stay."""
-        self._writer.amend(path, state)
+        self._writer.wait()
+        if self.options.is_main:
+            with reporting_failed_save(path):
+                write_manifest(path, read_manifest(path).model_copy(update=dict(state)))
 
     def prune(self, best: Best | None, *, up_to: float = math.inf) -> list[int]:
         """Apply the retention to the checkpoints up to a step, and return the steps of those that stay."""
@@ -153,8 +153,7 @@ class CheckpointManager(Generic[Store]):
         while self._unconfirmed:
             path, _ = self._unconfirmed.pop()
             if not self._unconfirmed:
-                name = set_aside(path, "diverged")
-                log.warning("Every step has failed since %s. Renamed it to %s.", path, name)
+                set_aside(path, "diverged", f"Every step has failed since {path}")
             elif checkpoint := open_intact(path):
                 remove_checkpoint(checkpoint)
 

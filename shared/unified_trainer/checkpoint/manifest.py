@@ -28,9 +28,8 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
 class DamagedCheckpoint(InputError):
     def __init__(self, folder: Path | str, reason: str) -> None:
-        super().__init__(
-            f"{folder} is damaged: {reason}. Restore it from a copy, or name another checkpoint."
-        )
+        fix = "Restore it from a copy, or name another checkpoint."
+        super().__init__(f"{folder} is damaged: {reason}. {fix}")
         self.reason = reason
 
 

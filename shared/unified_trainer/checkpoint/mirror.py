@@ -11,17 +11,12 @@ from typing import IO
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.identity import is_finished_elsewhere, may_be_same_run
-from unified_trainer.checkpoint.manifest import (
-    MANIFEST,
-    DamagedCheckpoint,
-    Manifest,
-    parse_manifest,
-    read_manifest,
-)
-from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_mirror, check_same_run
+from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, parse_manifest
+from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_copy, check_is_a_mirror
 from unified_trainer.checkpoint.remote import RemoteFolder
-from unified_trainer.checkpoint.retention import steps_to_remove
+from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import LOCK, PIN, RunFolder, checkpoint_name, step_of
+from unified_trainer.config.changes import check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
 from unified_trainer.loggers.earlier import free_earlier_name, keep_logs_aside
@@ -49,8 +44,8 @@ class Mirror:
         self, config: RunConfig, check_fetchable: Callable[[Manifest, str], None] = lambda *_: None
     ) -> None:
         assert config.checkpoint.mirror is not None
-        self._check_fetchable = check_fetchable
-        self._config, self._folder = config, RunFolder(config.output_dir)
+        self._config, self._check_fetchable = config, check_fetchable
+        self._folder = RunFolder(config.output_dir)
         self._remote = RemoteFolder(config.checkpoint.mirror)
         path = self._remote.local_path
         if path and path.resolve() == config.output_dir.resolve():
@@ -81,8 +76,10 @@ class Mirror:
             self._marker = self._remote.read(MARKER) if MARKER in self._names else b""
             newest, local = self._newest(), self._folder.newest_manifest()
             check_is_a_mirror(self._remote, self._names, newest)
-            if newest:
-                check_same_run(self._remote, newest, local, self._config)
+            if newest and newest.config:
+                if local:
+                    check_is_a_copy(self._remote, newest, local, self._config)
+                check_resume(newest.config, self._config, where=f"The mirror {self._remote.url}")
                 if local is None or local.step < newest.step:
                     self._check_fetchable(newest, f"the mirror {self._remote.url}")
             elif self._complete and local and not Marker.may_belong_to(self._marker, local):
@@ -93,7 +90,7 @@ class Mirror:
         """Check the mirror, then bring the folder up to its newest intact checkpoint and that one's best."""
         newest, damaged = self.check(), []
         with self._reporting(InputError, _MUST_BE_READ):
-            local = self._folder.first_intact(reversed(self._folder.saved_steps()))
+            local = self._folder.first_intact()
             for step in sorted(self._complete, reverse=True):
                 try:
                     manifest = self._manifest(step)
@@ -178,11 +175,12 @@ class Mirror:
     def _download(self, step: int) -> None:
         with atomic_folder(self._folder.free_path(step)) as folder:
             (folder / MANIFEST).write_bytes(self._remote.read(_file(step, MANIFEST)))
-            for name in read_manifest(folder).files:
+            checkpoint = Checkpoint(folder)
+            for name in checkpoint.manifest.files:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):
                     self._remote.download(_file(step, name), folder / name)
-            Checkpoint(folder).verify()
+            checkpoint.verify()
             if step in self._pinned:
                 self._remote.download(_file(step, PIN), folder / PIN)
 
@@ -230,9 +228,8 @@ class Mirror:
                 f"Another process has begun to write to the mirror {self._remote.url}, so this run leaves it "
                 f"alone. Its checkpoints are in {self._folder.path}. Give it a new `checkpoint.mirror`."
             )
-        if METRICS in self._names and not (
-            self._has_claimed or self._complete or Marker.may_belong_to(found, local)
-        ):
+        is_ours = self._has_claimed or self._complete or Marker.may_belong_to(found, local)
+        if METRICS in self._names and not is_ours:
             earlier = free_earlier_name(self._names)
             self._remote.write_atomically(f"{earlier}/{METRICS}", self._remote.read(METRICS))
         run_id = local.identity.id if local.identity else None
@@ -257,8 +254,7 @@ class Mirror:
 
     def _upload(self, step: int, manifest: bytes, files: Mapping[str, IO[bytes]]) -> None:
         for name in (CONFIG, METRICS, STARTS):
-            path = self._folder.path / name
-            if path.exists():
+            if (path := self._folder.path / name).exists():
                 with path.open("rb") as record:
                     self._remote.write_atomically(name, record)
         self._pending.add(step)
@@ -272,11 +268,11 @@ class Mirror:
 
     def _beyond_the_limit(self, sound_step: int) -> list[int]:
         """Return the steps to prune, by the mirror's own newest checkpoint: a newer may not have arrived."""
-        limit, keep_every = self._config.checkpoint.save_total_limit, self._config.checkpoint.keep_every
-        if not (limit and (steps := [step for step in self._complete if step <= sound_step])):
+        retention = Retention(self._config.checkpoint.save_total_limit, self._config.checkpoint.keep_every)
+        steps = [step for step in self._complete if step <= sound_step]
+        if not (retention.limit and steps):
             return []
-        best = self._manifest(max(steps)).best_step
-        beyond = steps_to_remove(steps, best=best, limit=limit, keep_every=keep_every)
+        beyond = retention.steps_to_remove(steps, self._manifest(max(steps)).best_step)
         return [step for step in beyond if step not in self._spared]
 
     def _prune(self, sound_step: int, local: Manifest) -> None:
@@ -313,12 +309,11 @@ class Mirror:
         """Raise any failure of the remote store as this type of error, with a sentence on what follows."""
         try:
             yield
+        except error_type:
+            raise
         except Exception as error:  # Each store's client has kinds of its own.
-            if isinstance(error, error_type):
-                raise
-            raise error_type(
-                f"`checkpoint.mirror`: {self._remote.url} has failed ({error}). {outlook}."
-            ) from error
+            url = self._remote.url
+            raise error_type(f"`checkpoint.mirror`: {url} has failed ({error}). {outlook}.") from error
 
 
 def _file(step: int, name: str) -> str:

@@ -1,23 +1,18 @@
 """Tells whose a mirror is, and refuses one that is not the run's own. Nothing here writes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from unified_trainer.checkpoint.identity import (
-    divergence,
-    history_agrees,
-    is_proven_same_run,
-    may_be_same_run,
-)
+from unified_trainer.checkpoint.identity import is_proven_same_run, may_be_same_run, stages_of
 from unified_trainer.checkpoint.manifest import MANIFEST, Manifest
 from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.run_folder import LOCK, step_of
 from unified_trainer.config.changes import check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, is_stored_config
-from unified_trainer.loggers.files import METRICS
+from unified_trainer.loggers.files import METRICS, parse_row
 from unified_trainer.utils.errors import InputError
 
 MARKER = "mirror.json"
@@ -70,15 +65,8 @@ def check_is_a_mirror(remote: RemoteFolder, names: Collection[str], newest: Mani
         )
 
 
-def check_same_run(remote: RemoteFolder, newest: Manifest, local: Manifest | None, config: RunConfig) -> None:
-    """Refuse a mirror whose newest checkpoint does not fit the config, or `local`, the folder's newest."""
-    assert newest.config is not None
-    if local:
-        _check_is_a_copy(remote, newest, local, config)
-    check_resume(newest.config, config, where=f"The mirror {remote.url}")
-
-
-def _check_is_a_copy(remote: RemoteFolder, newest: Manifest, local: Manifest, config: RunConfig) -> None:
+def check_is_a_copy(remote: RemoteFolder, newest: Manifest, local: Manifest, config: RunConfig) -> None:
+    """Refuse a mirror whose newest checkpoint does not fit `local`, the newest in the run's folder."""
     folder = config.output_dir
     fix = "Choose a new `checkpoint.mirror`, or a new `output_dir` to go on from the mirror."
     if local.config:
@@ -88,10 +76,10 @@ def _check_is_a_copy(remote: RemoteFolder, newest: Manifest, local: Manifest, co
     is_same = is_proven_same_run(local, newest)
     if not is_same and local.config and may_be_same_run(local, newest):
         rows = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
-        is_same = history_agrees(local, newest, rows.splitlines(), remote.read(METRICS).splitlines())
+        is_same = _history_agrees(local, newest, rows, remote.read(METRICS))
     if not is_same:
         raise InputError(f"The mirror {remote.url} holds another run than {folder}. {fix}")
-    if difference := divergence(local, newest):
+    if difference := _divergence(local, newest):
         raise InputError(
             f"{folder} and the mirror {remote.url} hold copies of one run that have gone different ways: "
             f"{difference}. {fix}"
@@ -104,3 +92,35 @@ def _check_is_a_copy(remote: RemoteFolder, newest: Manifest, local: Manifest, co
             f"The mirror {remote.url} holds a copy of {folder} that went on with `optimizer.schedule_steps` "
             f"{theirs}, not {ours}. Give that value to follow it. {fix}"
         )
+
+
+def _history_agrees(first: Manifest, second: Manifest, first_log: bytes, second_log: bytes) -> bool:
+    """Return whether two runs that began in format 1 are one, given the content of their `metrics.jsonl`.
+
+    A training row holds a timing, which differs between runs. Without a common row, the settings have to do.
+    """
+    last = min(first.step, second.step)
+    ours, theirs = (
+        {row["step"]: row for row in map(parse_row, lines) if row and row["step"] <= last and "loss" in row}
+        for lines in (first_log.splitlines(), second_log.splitlines())
+    )
+    if common := ours.keys() & theirs.keys():
+        return ours[min(common)] == theirs[min(common)]
+    any_backend = {"backend": None}
+    return stages_of(first)[0].settings | any_backend == stages_of(second)[0].settings | any_backend
+
+
+def _divergence(first: Manifest, second: Manifest) -> str | None:
+    """Say at which step two copies of a run first computed with different settings, or return None."""
+    both = stages_of(first), stages_of(second)
+    known = range(max(stages[0].first_step for stages in both), min(first.step, second.step) + 1)
+    for step in sorted(stage.first_step for stages in both for stage in stages if stage.first_step in known):
+        ours, theirs = _settings_at(first, step), _settings_at(second, step)
+        for name, value in ours.items():
+            if theirs.get(name, value) != value:
+                return f"at step {step}, `{name}` was {value} in one and {theirs[name]} in the other"
+    return None
+
+
+def _settings_at(manifest: Manifest, step: int) -> Mapping[str, object]:
+    return [stage for stage in stages_of(manifest) if stage.first_step <= step][-1].settings

@@ -8,26 +8,13 @@ from dataclasses import dataclass
 class Retention:
     limit: int | None = None
     keep_every: int | None = None
+    """Multiples of this step stay, and do not count toward the limit."""
 
-
-def steps_to_remove(
-    saved: Collection[int],
-    *,
-    best: int | None,
-    limit: int | None,
-    keep_every: int | None = None,
-    best_counts: bool = True,
-) -> list[int]:
-    """Return the oldest steps beyond the limit. The newest and the best always stay.
-
-    Multiples of `keep_every` stay too, and do not count. Without `best_counts`, nor does an old best.
-    """
-    if limit is None or not saved:
-        return []
-    if not best_counts and best not in sorted(saved)[-limit:]:
-        saved = [step for step in saved if step != best]
-    counted = sorted(step for step in saved if not (keep_every and step % keep_every == 0))
-    always_kept = max(saved), best
-    others = [step for step in counted if step not in always_kept]
-    room = max(0, limit - (len(counted) - len(others)))
-    return others[: max(0, len(others) - room)]
+    def steps_to_remove(self, saved: Collection[int], best: int | None) -> list[int]:
+        """Return the oldest steps beyond the limit. The newest and the best count, but always stay."""
+        if self.limit is None or not saved:
+            return []
+        counted = sorted(step for step in saved if not (self.keep_every and step % self.keep_every == 0))
+        always_kept = max(saved), best
+        removable = [step for step in counted if step not in always_kept]
+        return removable[: max(0, len(counted) - self.limit)]

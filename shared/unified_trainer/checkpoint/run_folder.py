@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.identity import may_be_same_run
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
-from unified_trainer.checkpoint.retention import Retention, steps_to_remove
+from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, header_for, is_stored_config
@@ -55,17 +55,15 @@ class RunFolder:
         path = self.checkpoint_path(step)
         if _is_pruned(path):
             if path.exists():
-                log.warning("%s holds only files of yours. Renamed it to %s.", path, set_aside(path, "kept"))
+                set_aside(path, "kept", f"{path} holds only files of yours")
             _pruned_path(path).unlink()
         return path
 
     def saved_steps(self) -> list[int]:
         """Return the steps of the checkpoints, intact or not, from one listing of the folder."""
-        try:
-            with os.scandir(self.path) as listing:
-                entries = {entry.name: entry for entry in listing}
-        except OSError:
-            return []
+        entries = {}
+        with suppress(OSError), os.scandir(self.path) as listing:
+            entries = {entry.name: entry for entry in listing}
         return sorted(
             step
             for name, entry in entries.items()
@@ -109,9 +107,8 @@ class RunFolder:
                 )
         self._refuse_foreign_newest()
         config = self.path / CONFIG
-        if config.is_file() and is_stored_config(config.read_bytes()):
-            return
-        if any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
+        has_our_config = config.is_file() and is_stored_config(config.read_bytes())
+        if has_our_config or any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
             return
         for pattern in (CONFIG, METRICS, METRICS_CSV, "checkpoint-[0-9]*"):
             if path := next(self.path.glob(pattern), None):
@@ -141,11 +138,8 @@ class RunFolder:
         for step in self.saved_steps():
             with suppress(DamagedCheckpoint):
                 local = read_manifest(self.checkpoint_path(step))
-                if (
-                    local.config
-                    and local.config.output_dir == self.path
-                    and not may_be_same_run(local, newest)
-                ):
+                was_saved_here = local.config and local.config.output_dir == self.path
+                if was_saved_here and not may_be_same_run(local, newest):
                     raise InputError(
                         f"{self.checkpoint_path(newest.step)} is from another run than "
                         f"{checkpoint_name(step)} beside it: from {newest.config.output_dir}. Move one of "
@@ -154,7 +148,7 @@ class RunFolder:
 
     def newest_intact(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None for a new run. Damaged ones are set aside."""
-        if checkpoint := self.first_intact(reversed(self.saved_steps())):
+        if checkpoint := self.first_intact():
             return checkpoint
         if damaged := sorted(path.name for path in self.path.glob("checkpoint-*.damaged*")):
             raise InputError(
@@ -163,8 +157,10 @@ class RunFolder:
             )
         return None
 
-    def first_intact(self, steps: Iterable[int]) -> Checkpoint | None:
-        return next(filter(None, (open_intact(self.checkpoint_path(step)) for step in steps)), None)
+    def first_intact(self) -> Checkpoint | None:
+        """Do as `newest_intact` does, but return None also if all are damaged, as a mirror may have more."""
+        paths = map(self.checkpoint_path, reversed(self.saved_steps()))
+        return next(filter(None, map(open_intact, paths)), None)
 
     def best(self) -> Checkpoint | None:
         """Return the checkpoint that the newest one names as the run's best, if it names any."""
@@ -185,8 +181,7 @@ class RunFolder:
         for later in self.saved_steps():
             if later > step:
                 path = self.checkpoint_path(later)
-                name = set_aside(path, "superseded")
-                log.warning("%s is from a later step than the run. Renamed it to %s.", path, name)
+                set_aside(path, "superseded", f"{path} is from a later step than the run")
 
     def prune(self, best: Best | None, retention: Retention, up_to: float) -> list[int]:
         """Remove the checkpoints beyond the limit, and return the steps that stay.
@@ -194,7 +189,7 @@ class RunFolder:
         Those after the step `up_to` are left out: they neither count nor go.
         """
         steps = [step for step in self.saved_steps() if step <= up_to]
-        for step in steps_to_remove(steps, best=best.step if best else None, **vars(retention)):
+        for step in retention.steps_to_remove(steps, best.step if best else None):
             path = self.checkpoint_path(step)
             if not _is_spared(path, self.checkpoint_path(steps[-1])) and (checkpoint := open_intact(path)):
                 remove_checkpoint(checkpoint)
@@ -219,7 +214,7 @@ def open_intact(path: Path) -> Checkpoint | None:
         checkpoint = Checkpoint(path)
         checkpoint.verify()
     except DamagedCheckpoint as damage:
-        log.warning("%s is damaged: %s. Renamed it to %s.", path, damage.reason, set_aside(path, "damaged"))
+        set_aside(path, "damaged", f"{path} is damaged: {damage.reason}")
         return None
     return checkpoint
 
@@ -252,9 +247,11 @@ def _is_pruned(checkpoint: Path) -> bool:
     return _pruned_path(checkpoint).exists() and not (checkpoint / MANIFEST).exists()
 
 
-def set_aside(path: Path, why: str) -> str:
-    """Give a checkpoint a name under which no run finds or prunes it, and return that name."""
-    return path.rename(first_free(lambda number: path.with_name(f"{path.name}.{why}{number}"))).name
+def set_aside(path: Path, suffix: str, reason: str) -> Path:
+    """Give a checkpoint a name under which no run finds or prunes it, and warn with the reason."""
+    new_path = path.rename(first_free(lambda number: path.with_name(f"{path.name}.{suffix}{number}")))
+    log.warning("%s. Renamed it to %s.", reason, new_path.name)
+    return new_path
 
 
 def first_free(path_with: Callable[[str], Path]) -> Path:

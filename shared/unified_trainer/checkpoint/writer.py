@@ -1,28 +1,22 @@
 """Writes checkpoints atomically, in one process or in several, and in the background on request."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from unified_trainer.checkpoint import shards
-from unified_trainer.checkpoint.failures import reporting_failed_save
-from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES, file_records, foreign_names, write_group
-from unified_trainer.checkpoint.manifest import (
-    FileRecord,
-    Manifest,
-    Records,
-    RunState,
-    read_manifest,
-    write_manifest,
-)
+from safetensors import SafetensorError
+
+from unified_trainer.checkpoint import tensor_files
+from unified_trainer.checkpoint.folder import ORBAX, ORBAX_FILES, foreign_names
+from unified_trainer.checkpoint.manifest import Manifest, Records, RunState, write_manifest
 from unified_trainer.config.schema import Storage
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.world import World
-from unified_trainer.engine.protocol import Array, TensorState
+from unified_trainer.engine.protocol import TensorState
 from unified_trainer.models.source_files import write_files
 from unified_trainer.utils.errors import RunError, disk_failure
 from unified_trainer.utils.files import atomic_folder, scratch_path
@@ -30,6 +24,9 @@ from unified_trainer.utils.files import atomic_folder, scratch_path
 log = logging.getLogger(__name__)
 
 _WRITTEN, _WRITING, _FAILED = range(3)
+
+_Write = Callable[[], Records | None]
+"""A function that writes tensors. It returns their records, unless they are shards or Orbax's."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +41,17 @@ class WriteOptions:
     assignment: DeviceAssignment = SINGLE_DEVICE
 
 
+@contextmanager
+def reporting_failed_save(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise disk_failure(f"save {path}", error) from error
+
+
 class _JointSave(NamedTuple):
     path: Path
-    written: Future[Records]
+    written: Future[Records | None]
     commit: Callable[[], None]
     scratch: ExitStack
 
@@ -79,7 +84,7 @@ class CheckpointWriter:
         """Start a save. The main process calls `then` once the checkpoint is complete."""
         self.wait()
         options, folder = self._options, scratch_path(path)
-        groups = [group for group in groups if tensors.layouts()[group].stored]
+        specs = {group: stored for group in groups if (stored := tensors.layouts()[group].stored)}
         with reporting_failed_save(path), ExitStack() as stack:
             if options.is_main:
                 keep = foreign_names(path) if replace else ()
@@ -87,20 +92,19 @@ class CheckpointWriter:
             if options.writers:
                 options.writers.gather(0)  # The folder is there now, and empty.
                 options.writers.check_shared_folder(folder)
-            write = self._start_writing(folder, tensors, groups)
+            write = self._start_writing(folder, tensors, list(specs))
             scratch = stack.pop_all()
 
-        def commit(finish_writing: Callable[[], Records]) -> None:
+        def commit(finish_writing: _Write) -> None:
             with reporting_failed_save(path), scratch:
                 records = finish_writing()
                 if not options.is_main:
                     return
-                files: dict[str, FileRecord] = {}
-                if self._writes_shards:
-                    records, files = shards.collect(folder, tensors, groups, options.assignment)
+                assignment = options.assignment
+                receipts = tensor_files.take_receipts(folder, assignment) if self._writes_shards else []
+                records = records or tensor_files.tensor_records(specs, receipts)
                 write_files(folder, texts)
-                unhashed = (file for file in sorted(folder.rglob("*")) if file.name not in files)
-                files |= file_records(folder, filter(Path.is_file, unhashed))
+                files = tensor_files.file_records(folder, receipts)
                 manifest = Manifest(**dict(state), storage=options.storage, tensors=records, files=files)
                 write_manifest(folder, manifest)
             log.log(logging.DEBUG if options.quiet else logging.INFO, "Saved %s", path)
@@ -115,12 +119,6 @@ class CheckpointWriter:
             commit(write)
         if not options.background:
             self.wait()
-
-    def amend(self, path: Path, state: RunState) -> None:
-        self.wait()
-        if self._options.is_main:
-            with reporting_failed_save(path):
-                write_manifest(path, read_manifest(path).model_copy(update=dict(state)))
 
     def check(self) -> None:
         """Commit a joint save once all have written, and raise the error of a save that has failed."""
@@ -143,26 +141,14 @@ class CheckpointWriter:
         if self._joint:
             self._joint.scratch.__exit__(RunError, RunError("The run has ended."), None)
 
-    def _start_writing(self, folder: Path, tensors: TensorState, groups: list[str]) -> Callable[[], Records]:
+    def _start_writing(self, folder: Path, tensors: TensorState, groups: list[str]) -> _Write:
         """Take what a background save needs of the tensors, and return the function that writes them."""
         options = self._options
         if options.storage == "orbax":
             return ORBAX_FILES.load("Orbax").start_saving(folder / ORBAX, tensors, groups)
         if self._writes_shards:
-            return shards.start_writing(folder, tensors, groups, options.assignment, options.background)
-
-        def copy(group: str) -> dict[str, Array]:
-            return {name: tensors.read(group, name) for name in tensors.layouts()[group].stored}
-
-        if not options.is_main:
-            for group in groups:
-                copy(group)  # The main process cannot read a sharded tensor alone.
-            return dict
-        # A blocking save has one group in host memory at a time.
-        copies = {group: copy(group) for group in groups if options.background}
-        return lambda: {
-            group: write_group(folder, group, copies.pop(group, {}) or copy(group)) for group in groups
-        }
+            return tensor_files.start_sharded(folder, tensors, groups, options.assignment, options.background)
+        return tensor_files.start_unsharded(folder, tensors, groups, options.is_main, options.background)
 
     def _agree(self, save: _JointSave) -> None:
         assert self._options.writers is not None
@@ -174,9 +160,8 @@ class CheckpointWriter:
             with reporting_failed_save(save.path):
                 save.written.result()
         if _FAILED in statuses:
-            raise disk_failure(
-                f"save {save.path}", f"rank {statuses.index(_FAILED)} could not write its part"
-            )
+            rank = statuses.index(_FAILED)
+            raise disk_failure(f"save {save.path}", f"rank {rank} could not write its part")
         if _WRITING not in statuses:
             self._joint = None
             self._committing = self._thread.submit(save.commit)

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from unified_trainer.cli import checks, compress, config, data, experiment, models, report, train
+from unified_trainer.cli import checks, experiment, models, train
 from unified_trainer.jobs import memory
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console, print_message
@@ -38,19 +38,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("demo")(train.demo_command)
-app.command("init")(config.init_command)
+app.command("init")(train.init_command)
 app.command("train")(train.train_command)
-app.command("data")(data.data_command)
+app.command("data")(checks.data_command)
 app.command("eval")(models.eval_command)
 app.command("generate")(models.generate_command)
 app.command("parity")(checks.parity_command)
 app.command("export")(models.export_command)
-app.command("compress")(compress.compress_command)
-app.command("decompress")(compress.decompress_command)
+app.command("compress")(models.compress_command)
+app.command("decompress")(models.decompress_command)
 app.command("experiment")(experiment.experiment_command)
 app.command("predict")(experiment.predict_command)
-app.command("report")(report.report_command)
-app.command("schema")(config.schema_command)
+app.command("report")(experiment.report_command)
+app.command("schema")(train.schema_command)
 app.command("doctor")(checks.doctor_command)
 
 
@@ -64,9 +64,8 @@ def main() -> None:
         try:
             get_command(app)(prog_name="unified-trainer")  # `app()` would replace our `excepthook`.
         except Interrupted as stop:
-            print_message(
-                f"Stopped by {stop.signal.name} and saved at step {stop.step}. Run it again to continue."
-            )
+            name = stop.signal.name
+            print_message(f"Stopped by {name} and saved at step {stop.step}. Run it again to continue.")
             raise
         except (InputError, RunError) as error:
             print_message(f"Error: {error}")
@@ -74,10 +73,8 @@ def main() -> None:
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if request.signal_number:  # It has also killed a helper process, or has cut an import short.
-                name = signal.Signals(request.signal_number).name
-                print_message(
-                    f"Stopped by {name} without a new checkpoint ({type(error).__name__}: {cause})."
-                )
+                name, kind = signal.Signals(request.signal_number).name, type(error).__name__
+                print_message(f"Stopped by {name} without a new checkpoint ({kind}: {cause}).")
                 raise Stopped(request.signal_number) from None
             if isinstance(error, OSError):
                 advice = f". {memory.ADVICE}" if memory.is_out_of_memory(error) else ""

@@ -1,18 +1,23 @@
-"""The commands that check the backends: `doctor` and `parity`."""
+"""The commands that check the backends and the data before a run: `doctor`, `parity` and `data`."""
 
+import json
 import platform
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from unified_trainer.cli.options import Config, Overrides
+from unified_trainer.config.files import read_config
+from unified_trainer.data.errors import in_words
+from unified_trainer.jobs.data import DecodedRow, describe_data
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.plugins.backends import Backend, all_backends, installed_backends
-from unified_trainer.utils.errors import install_command
-from unified_trainer.utils.terminal import show
+from unified_trainer.utils.errors import install_command, quoted
+from unified_trainer.utils.terminal import escape_unprintable, show
 
 _EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
 """The extras that are not named after their module."""
@@ -62,3 +67,59 @@ def parity_command(
     show("\n".join(failures) or "The backends agree.")
     if failures:
         raise Exit(1)
+
+
+def data_command(
+    config: Config,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="DIR", help="Also write a store that data.train accepts."),
+    ] = None,
+    samples: Annotated[int, Option(min=0, help="How many of the first rows to show.")] = 2,
+) -> None:
+    """Prepare a config's data, and show what will be trained on."""
+    given = list(overrides or ())
+    if config.is_file() and not read_config(config).get("output_dir"):
+        given.insert(0, "output_dir=runs/not-started")  # Nothing is written there. An override still wins.
+    found = describe_data(load_config(config, *given), out, samples=samples)
+    if as_json:
+        rows = [
+            [[{"text": text, "trained": trained} for text, trained in runs] for runs in row]
+            for row in found.samples
+        ]
+        show(json.dumps(found.facts | {"samples": rows}))
+        return
+    for role, facts in (("Training", found.facts), ("Validation", found.facts["validation"] or {})):
+        for source in facts.get("sources", ()):
+            _print_source(role, source)
+    show(f"{found.summary}.")
+    for number, row in enumerate(found.samples, 1):
+        show(f"\nRow {number}, with what is trained on between [[ and ]]:\n{_marked(row)}")
+    if out:
+        also = " and `data.validation`" if (out / "validation-0").exists() else ""
+        show(f"\nWrote {out}. Give it as `data.train`{also}.")
+
+
+def _print_source(role: str, facts: dict[str, Any]) -> None:
+    caveat = " (a stream; these figures are of its first buffer)" if facts["first_buffer_only"] else ""
+    show(f"{role}: {escape_unprintable(facts['name'])}{caveat}")
+    layouts, unused = facts["layouts"], facts["unused_columns"]
+    lines = {
+        "layout": next(iter(layouts)) if len(layouts) == 1 else in_words(layouts),
+        "not used": escape_unprintable(quoted(unused, 50)) if unused else "",
+        "notes": in_words(facts["notes"]),
+    }
+    lines |= {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
+    if facts["dropped"]:
+        lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})"
+    lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
+    lines["padding"] = f"{facts['padding']:.1%}"
+    lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in facts.get("lengths", {}).items())
+    show("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))
+
+
+def _marked(row: DecodedRow) -> str:
+    documents = ("".join(f"[[{text}]]" if trained else text for text, trained in runs) for runs in row)
+    return "\n".join(f"  {escape_unprintable(document)}" for document in documents)

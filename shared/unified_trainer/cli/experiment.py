@@ -1,5 +1,6 @@
-"""The commands `experiment` and `predict`. The Lightning package does their work."""
+"""The commands whose work a plugin does: `experiment`, `predict` and `report`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Protocol
 
@@ -78,4 +79,21 @@ def predict_command(
         encoding=encoding,
         sheet=sheet,
     )
+    show(f"Wrote {output}.")
+
+
+class ReportPlugin(Protocol):
+    def write_report(self, folders: Sequence[Path], output: Path) -> None: ...
+
+
+REPORTS = Plugin[ReportPlugin]("report", extra="report")
+_PAGE = Path("report.html")
+
+
+def report_command(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of runs or experiments.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = _PAGE,
+) -> None:
+    """Write one HTML page with the curves, configs and results of runs."""
+    REPORTS.load("`report`").write_report(runs, output)
     show(f"Wrote {output}.")

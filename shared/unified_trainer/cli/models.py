@@ -1,4 +1,4 @@
-"""The commands that use a saved model: `eval`, `generate` and `export`."""
+"""The commands that use a saved model: `eval`, `generate`, `export`, `compress` and `decompress`."""
 
 import itertools
 import json
@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from unified_trainer.cli.options import Backend, Base, Ema, Model, TrustCode
 from unified_trainer.config.overrides import unescape_newlines
+from unified_trainer.jobs.compress import MAX_SEGMENT_BYTES, SEGMENT_BYTES, code_file
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
@@ -53,17 +54,9 @@ def eval_command(
     fields = {"content_field": content_field, "prompt_field": prompt_field, "response_field": response_field}
     fields |= {"prompt_template": prompt_template, "response_template": response_template, "drop": drop}
     fields |= {name: unescape_newlines(text) for name, text in fields.items() if text and "template" in name}
-    scores = evaluate(
-        model,
-        data,
-        seq_len=seq_len,
-        batch_size=batch_size,
-        encoding=encoding,
-        fields={name: value for name, value in fields.items() if value is not None},
-        backend=backend,
-        ema=ema,
-        options=LoadOptions(base=base, trust_code=trust_code),
-    )
+    given = {name: value for name, value in fields.items() if value is not None}
+    options = LoadOptions(base=base, trust_code=trust_code)
+    scores = evaluate(model, data, seq_len, batch_size, encoding, backend, ema, options, given)
     if as_json:
         show(json.dumps(finite_or_null(scores)))
         return
@@ -92,19 +85,9 @@ def generate_command(
     trust_code: TrustCode = False,
 ) -> None:
     """Stream a sample from a model."""
+    options = LoadOptions(base=base, trust_code=trust_code)
     sample = generate(
-        model,
-        prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        chat=chat,
-        system=system,
-        backend=backend,
-        ema=ema,
-        options=LoadOptions(base=base, trust_code=trust_code),
+        model, prompt, max_tokens, temperature, top_k, top_p, seed, chat, system, backend, ema, options
     )
     print_sample("" if sample.is_reply else sample.prompt, sample)
 
@@ -135,3 +118,34 @@ def export_command(
     """Write a model in another library's format."""
     options = LoadOptions(base=base, trust_code=trust_code)
     show(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, options=options)} to {out}")
+
+
+def compress_command(
+    model: Model,
+    source: Annotated[Path, Argument(metavar="IN", help="Any file. Its bytes are taken as they are.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="A new file, for the archive.")],
+    segment_bytes: Annotated[
+        int,
+        Option(
+            min=16,
+            max=MAX_SEGMENT_BYTES,
+            help="Each segment starts from a zero state; 64 are coded at a time.",
+        ),
+    ] = SEGMENT_BYTES,
+    ema: Ema = False,
+) -> None:
+    """Compress a file without loss, with an RWKV-7 byte model."""
+    plain, archive = code_file("compress", model, source, out, ema=ema, segment_bytes=segment_bytes)
+    ratio = f", {8 * archive / plain:.3f} bits per byte" if plain else ""
+    show(f"Compressed {plain:,} bytes to {archive:,}{ratio}: {out}")
+
+
+def decompress_command(
+    model: Model,
+    source: Annotated[Path, Argument(metavar="IN", help="An archive that was made with this model.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="A new file.")],
+    ema: Ema = False,
+) -> None:
+    """Restore a file from its archive."""
+    plain, _ = code_file("decompress", model, source, out, ema=ema)
+    show(f"Restored {plain:,} bytes: {out}")

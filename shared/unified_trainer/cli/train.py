@@ -1,16 +1,19 @@
-"""The commands `train` and `demo`."""
+"""The commands `train` and `demo`, and `init` and `schema`, which help to write a config."""
 
+import shlex
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from unified_trainer.cli.models import print_sample
 from unified_trainer.cli.options import Config, Overrides
+from unified_trainer.config.json_schema import json_schema
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
-from unified_trainer.jobs.demo import PROMPT, prepare_demo
 from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.generate import generate
+from unified_trainer.jobs.quick_start import KINDS, PROMPT, prepare_demo, write_template
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
 from unified_trainer.utils.terminal import show
@@ -54,3 +57,22 @@ def demo_command(overrides: Overrides = None) -> None:
         result.checkpoint, PROMPT, max_tokens=300, temperature=0.7, seed=config.seed, backend=config.backend
     )
     print_sample(PROMPT, sample)
+
+
+def init_command(
+    kind: Annotated[
+        str,
+        Argument(metavar="[KIND]", help=f"One of {', '.join(KINDS)}.", autocompletion=lambda: list(KINDS)),
+    ] = "pretrain",
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="By default, KIND.yaml.")] = None,
+) -> None:
+    """Write a commented config to start from."""
+    file = file or Path(f"{kind}.yaml")
+    write_template(kind, file)
+    then = shlex.join(["unified-trainer", "experiment" if kind == "experiment" else "train", str(file)])
+    show(f"Wrote {file}. Name your data in it, then run `{then}`.")
+
+
+def schema_command() -> None:
+    """Print the JSON Schema of a run's config, for editors."""
+    show(json_schema(), end="")

@@ -37,7 +37,6 @@ _LONGEST_EXAMPLE = 1 << 15
 def evaluate(
     model: Path,
     data: Path | None,
-    *,
     seq_len: int | None = None,
     batch_size: int | None = None,
     encoding: str | None = None,
@@ -54,20 +53,18 @@ def evaluate(
     saved = open_for_command(model, options)
     if saved.is_custom and saved.run:
         given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
-        trust_code = bool(options and options.trust_code)
-        return _evaluate_custom(saved, given, batch_size, backend, ema=ema, trust_code=trust_code)
+        return _evaluate_custom(saved, given, batch_size, backend, ema, bool(options and options.trust_code))
     run, config = saved.run, saved.config
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
     context = config.context_length
-    if seq_len and config.context_length and seq_len > config.context_length:
+    if seq_len and context and seq_len > context:
         if not config.extrapolates:
             raise InputError(
                 f"`--seq-len` is {seq_len}, but the model has {context} positions. Use {context} or less."
             )
-        log.warning(
-            "`--seq-len` is %d, beyond the %d positions that the model was made for.", seq_len, context
-        )
+        message = "`--seq-len` is %d, beyond the %d positions that the model was made for."
+        log.warning(message, seq_len, context)
     if encoding and encoding != "raw" and not is_encoding(encoding):
         raise InputError(f"`--encoding` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
     reader = SourceReader(

@@ -39,7 +39,6 @@ class Sample:
 def generate(
     model: Path,
     prompt: str,
-    *,
     max_tokens: int,
     temperature: float,
     top_k: int | None = None,
@@ -67,15 +66,13 @@ def generate(
         tokens, end = _encode(prompt, tokenizer), ""
     id_count = min(tokenizer.size, saved.config.vocab_size or tokenizer.size)
     if max(tokens) >= id_count:
-        raise InputError(
-            f"`--prompt` has {tokenizer.decode([max(tokens)])!r}, which the model lacks. Remove it."
-        )
+        unknown = tokenizer.decode([max(tokens)])
+        raise InputError(f"`--prompt` has {unknown!r}, which the model lacks. Remove it.")
     if context and len(tokens) > context:
         log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(tokens), context)
     stops = stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end)
-    sampled = generate_tokens(
-        load_engine(saved, backend, ema=ema), tokens, context, max_tokens, sampler, id_count
-    )
+    engine = load_engine(saved, backend, ema=ema)
+    sampled = generate_tokens(engine, tokens, context, max_tokens, sampler, id_count)
     text = stream_text(sampled, tokenizer, stops)
     return Sample(until_stop_string(end, text) if isinstance(end, str) and end else text, is_reply, prompt)
 

@@ -2,12 +2,12 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
 
 import numpy as np
 
 from unified_trainer.checkpoint.manifest import Manifest, Probe
 from unified_trainer.config.changes import changes_in
+from unified_trainer.config.files import command_arguments
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import WEIGHTS, Array
@@ -37,9 +37,9 @@ class _UncheckedError(Exception):
     """The probe cannot tell. The message says why."""
 
 
-def parity_command(arguments: Sequence[str]) -> str:
-    """Return the start of the command that compares backends, for a config's path and overrides."""
-    return shlex.join(["unified-trainer", "parity", *arguments])
+def parity_command(config: RunConfig) -> str:
+    """Return the start of the command that compares backends, with the config's path and overrides."""
+    return shlex.join(["unified-trainer", "parity", *command_arguments(config)])
 
 
 def check_handover(prober: Prober, config: RunConfig, start: Start, world: World, parity: str) -> None:

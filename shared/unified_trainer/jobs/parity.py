@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.start import branch, start_afresh
-from unified_trainer.loop.events import Listener
+from unified_trainer.loop.bookkeeper import Listener
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import Plan
 from unified_trainer.model_io.restore import (
@@ -168,8 +168,9 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         Loop(engine, step_batches, plan, state, listener=losses).run()
     if isinstance(config.model, ModelConfig):
         order = [parameter.name for parameter in config.model.trained()]
-    else:
-        order = _in_call_order(gradients, outputs)
+    else:  # The order in which their layers ran
+        indices = {layer: index for index, layer in enumerate(outputs)}
+        order = sorted(gradients, key=lambda name: indices.get(name.rpartition(".")[0], -1))
     gradients = {name: gradients[name] for name in reversed(order)}
     weights, rows = tensors.layouts()[WEIGHTS], batch.size if custom_model else 1
     lacking = [fold.second for fold in weights.incomplete_folds()]
@@ -200,12 +201,6 @@ def _with_folded_biases(trace: _Trace, folds: Collection[BiasFold]) -> _Trace:
         for group, tensors in trace.after.items()
     }
     return replace(trace, before=dict(fold_biases(folds, trace.before.items())), after=after)
-
-
-def _in_call_order(names: Iterable[str], outputs: dict[str, Array]) -> list[str]:
-    """Sort parameters by the order in which their layers ran."""
-    indices = {layer: index for index, layer in enumerate(outputs)}
-    return sorted(names, key=lambda name: indices.get(name.rpartition(".")[0], -1))
 
 
 def _relative(where: str, error: Array, scale: Array, floor: float = 0.0) -> Difference:

@@ -101,9 +101,8 @@ class Prober:
         probe = self.probe_batch(batch)
         if self._is_random is None:
             self._is_random = self.probe_batch(batch, 1).losses != probe.losses
-        more = (
-            [self.probe_batch(batch, seed).losses[0] for seed in range(1, SEEDS)] if self._is_random else []
-        )
+        seeds = range(1, SEEDS) if self._is_random else ()
+        more = [self.probe_batch(batch, seed).losses[0] for seed in seeds]
         return probe.model_copy(update={"losses": (*probe.losses, *more)})
 
     def batch_of(self, probe: Probe) -> Call:
@@ -145,9 +144,8 @@ class Prober:
         engine = cast(CustomEngine, self.engine)
         with global_rng.preserved():
             global_rng.seed(seed)
-            loss, gradient_of = engine.loss_and_gradients(
-                copy.deepcopy(batch), seed
-            )  # A loss may work in place.
+            # The batch is copied, since a loss may work in place.
+            loss, gradient_of = engine.loss_and_gradients(copy.deepcopy(batch), seed)
         layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}
         is_half = any(spec.dtype.endswith("float16") for spec in engine.layouts()[BUFFERS].native.values())
         for name, spec in layout.stored.items():
@@ -155,12 +153,9 @@ class Prober:
                 gradient = layout.gather(name, gradient_of)
                 summaries[name] = _summary(gradient)
                 is_half = is_half or _came_in_half_precision(gradient)
+        digest = _sha256(batch)
         return Probe(
-            size=batch.size,
-            inputs_sha256=_sha256(batch),
-            losses=(loss,),
-            gradients=summaries,
-            half_precision=is_half,
+            size=batch.size, inputs_sha256=digest, losses=(loss,), gradients=summaries, half_precision=is_half
         )
 
 

@@ -4,25 +4,40 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+from safetensors.numpy import save
 
 from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.manager import CheckpointManager
-from unified_trainer.checkpoint.manifest import DataPosition, RunState
+from unified_trainer.checkpoint.manifest import Base, DataPosition, RunState
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.pins import pin_for_neighbours
+from unified_trainer.checkpoint.pins import BASE_COPY, keep_base, pin_for_neighbours
 from unified_trainer.checkpoint.retention import Retention
-from unified_trainer.checkpoint.run_folder import RunFolder
+from unified_trainer.checkpoint.run_folder import RunFolder, open_intact
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.chats.formatter import ChatFormatter
+from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import BUFFERS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.model_files import checkpoint_files
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.run_data import RunData
-from unified_trainer.jobs.start import Lineage, check_fetchable
+from unified_trainer.jobs.start import Start, check_fetchable
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.model_io.loading import CheckpointModel, base_record
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.models.source_files import (
+    SOURCE_FILES,
+    UNUSED_TENSORS,
+    FileContents,
+    is_tokenizer_file,
+    model_part,
+    template_files,
+)
 from unified_trainer.utils.errors import InputError
 
 _NEW, _REFUSED = -1, -2
@@ -37,12 +52,14 @@ def open_checkpoints(
     folder, resumed = RunFolder(config.output_dir), None
     with ExitStack() as stack:
         try:
-            checkpoints = _build_manager(config, data, world, assignment)
+            checkpoints = _build_manager(folder, config, data, world, assignment)
             if world.is_main:
                 stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
-                if resumed:
-                    _check_related_checkpoints(folder, resumed)
+            if resumed and resumed.manifest.identity is None:  # Format 1
+                pin_for_neighbours(folder)
+            if resumed and (best := resumed.manifest.best_step) is not None and best != resumed.manifest.step:
+                open_intact(folder.checkpoint_path(best))  # This sets it aside if it is damaged.
         except InputError:
             world.gather(_REFUSED)  # So that nobody waits for rank 0.
             raise
@@ -56,7 +73,7 @@ def open_checkpoints(
 
 
 def _build_manager(
-    config: RunConfig, data: RunData, world: World, assignment: DeviceAssignment
+    folder: RunFolder, config: RunConfig, data: RunData, world: World, assignment: DeviceAssignment
 ) -> CheckpointManager[RunFolder]:
     settings, mirror = config.checkpoint, None
     if settings.mirror and world.is_main:
@@ -64,18 +81,8 @@ def _build_manager(
     options = WriteOptions(settings.format, background=settings.save_async, is_main=world.is_main)
     if assignment.sharded or (settings.format == "orbax" and world.rank_info.processes > 1):
         options = replace(options, writers=world, assignment=assignment)
-    folder = RunFolder(config.output_dir)
     retention = Retention(settings.save_total_limit, settings.keep_every)
     return CheckpointManager(folder, retention, options, awaits_confirmation=True, mirror=mirror)
-
-
-def _check_related_checkpoints(folder: RunFolder, resumed: Checkpoint) -> None:
-    """Pin the adapters' bases in a run of format 1, and set the best checkpoint aside if it is damaged."""
-    manifest = resumed.manifest
-    if manifest.identity is None:
-        pin_for_neighbours(folder)
-    if manifest.best_step is not None and manifest.best_step != manifest.step:
-        folder.first_intact([manifest.best_step])
 
 
 @dataclass
@@ -87,11 +94,29 @@ class RunSaver:
     config: RunConfig
     data: RunData
     environment: dict[str, str]
-    lineage: Lineage
+    start: Start
     prober: Prober
 
     def __post_init__(self) -> None:
-        self._files = checkpoint_files(self.data, self.config, self.lineage.files)
+        config, start = self.config, self.start
+        continued = start.source.manifest if start.source and start.is_continued else None
+        self._fields: dict[str, Any] = {
+            "backend": config.backend,
+            "environment": self.environment,
+            "config": config,
+            "identity": next_identity(config, continued, start.state.step + 1),
+            "parent": start.parent,
+            "has_replies": self.data.has_replies,
+            "system_prompt": self.data.findings.system_prompt,
+        }
+        """The fields of `RunState` that are the same in each checkpoint."""
+        inherited: FileContents = {}
+        if start.saved and config.model.type != "custom":
+            self._fields |= {"hub_name": start.saved.hub_name, "original_dtype": start.saved.original_dtype}
+            if config.model.lora:
+                self._fields["base"] = self._keep_base(start.saved)
+            inherited = _inherited_files(start.saved, config)
+        self._files = _checkpoint_files(self.data, config, inherited)
 
     def save(self, state: LoopState) -> None:
         folder, options = self.checkpoints.store, self.checkpoints.options
@@ -99,29 +124,59 @@ class RunSaver:
             self.prober.record(state.position)  # It writes nothing, but the probe may need all processes.
             return
         recipe = Recipe.for_run(self.config)
-        buffers = () if self.lineage.base else (BUFFERS,)  # Under an adapter, they are the base.
+        buffers = () if "base" in self._fields else (BUFFERS,)  # Under an adapter, they are the base.
         slots = recipe.slots if self.config.checkpoint.save_optimizer_state else ()
         groups = (*recipe.weight_groups, *buffers, *slots)
         path = folder.free_path(state.step) if options.is_main else folder.checkpoint_path(state.step)
         self.checkpoints.save(path, self._describe(state), self.engine, groups, texts=self._files)
 
     def _describe(self, state: LoopState) -> RunState:
-        feed, position, lineage = self.data.feed, state.position, self.lineage
-        return RunState.at(
-            state,
-            self.engine.read_counters(),
-            DataPosition.at(
-                position, feed.identity, feed.next_batch_sha256(position), feed.source_positions(position)
-            ),
-            backend=self.config.backend,
-            environment=self.environment,
-            config=self.config,
-            identity=lineage.identity,
-            probe=self.prober.record(position),
-            parent=lineage.parent,
-            base=lineage.base,
-            hub_name=lineage.hub_name,
-            original_dtype=lineage.original_dtype,
-            has_replies=self.data.has_replies,
-            system_prompt=self.data.findings.system_prompt,
-        )
+        feed, position = self.data.feed, state.position
+        counters, next_batch = self.engine.read_counters(), feed.next_batch_sha256(position)
+        data = DataPosition.at(position, feed.identity, next_batch, feed.source_positions(position))
+        return RunState.at(state, counters, data, probe=self.prober.record(position), **self._fields)
+
+    def _keep_base(self, saved: SavedModel) -> Base:
+        """Return the record of the adapter's base, which the main process protects from pruning."""
+        recorded = self.start.source.manifest.base if self.start.source else None
+        brought = recorded.brought_adapter if recorded else saved.base is not None
+        folder = self.config.output_dir
+        base = base_record(saved, folder, brought_adapter=brought)
+        model, is_main = saved.base or saved, self.checkpoints.options.is_main
+        if is_main and isinstance(model, CheckpointModel) and keep_base(model.checkpoint, folder):
+            return base.model_copy(update={"from_run": BASE_COPY})
+        return base
+
+
+def _inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
+    """Return the files that a run takes over from the model or checkpoint that it starts from."""
+    sources = saved.source_files()
+    if saved.tokenizer != config.data.tokenizer:
+        sources = model_part(sources)
+    files = {**saved.texts(), **_in_their_folder(sources)}
+    if not config.model.lora and (unused := saved.unused_tensors()):  # An adapter's stay with its base.
+        files[UNUSED_TENSORS] = save(unused)
+    return files
+
+
+def _checkpoint_files(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
+    """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
+    if (tokenizer := data.tokenizer) is None:
+        return inherited
+    turns = ChatFormatter(tokenizer, config.data)
+    files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
+    files |= template_files(turns.templates_as_trained(data.findings))
+    brought = (name.removeprefix(f"{SOURCE_FILES}/") for name in inherited if name.startswith(SOURCE_FILES))
+    if config.model.type != "custom" and not any(map(is_tokenizer_file, brought)):
+        files |= _in_their_folder(tokenizer.source_files())
+    ends: list[object] = [tokenizer.end_of_document]
+    if turns.template and data.has_replies:
+        ends += [turns.end, *sorted(data.findings.stop_ids)]
+    generation_config = str(inherited.get(GENERATION_CONFIG, "{}"))
+    if stop_ids(generation_config, *ends):
+        files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
+    return files
+
+
+def _in_their_folder(sources: FileContents) -> FileContents:
+    return {f"{SOURCE_FILES}/{name}": content for name, content in sources.items()}

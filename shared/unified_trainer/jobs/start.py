@@ -1,16 +1,12 @@
 """Decides where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, Base, Manifest, Parent, RunIdentity
-from unified_trainer.checkpoint.pins import BASE_COPY, keep_base
+from unified_trainer.checkpoint.manifest import MANIFEST, Manifest, Parent
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import (
     BRANCH_ADVICE,
@@ -23,22 +19,14 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import Position
 from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.model_files import inherited_files
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.same_data import check_same_data
 from unified_trainer.loop.best import Best
-from unified_trainer.loop.plan import LoopState, Plan
-from unified_trainer.loop.schedule import Schedule
-from unified_trainer.model_io.loading import CheckpointModel, base_record, open_model
-from unified_trainer.model_io.restore import (
-    load_model,
-    restart_average,
-    restore,
-    restore_state,
-    write_model,
-)
+from unified_trainer.loop.plan import LoopState, Plan, Schedule
+from unified_trainer.model_io.loading import CheckpointModel, open_model
+from unified_trainer.model_io.restore import load_model, restart_average, restore, restore_state, write_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.lora import LoraConfig, factor
 from unified_trainer.models.parameter import Parameter
@@ -46,17 +34,6 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
 
 log = logging.getLogger(__name__)
-
-
-class Lineage(NamedTuple):
-    """The record of where a run came from, which each of its checkpoints keeps."""
-
-    identity: RunIdentity
-    parent: Parent | None
-    base: Base | None = None
-    hub_name: str | None = None
-    original_dtype: str = "fp32"
-    files: Mapping[str, str | bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -106,27 +83,6 @@ class Start:
     def resolved(self, config: RunConfig, backend: str) -> RunConfig:
         optimizer = config.optimizer.model_copy(update={"schedule_steps": self.schedule.length})
         return config.model_copy(update={"backend": backend, "optimizer": optimizer})
-
-    def lineage(self, config: RunConfig, *, is_main: bool) -> Lineage:
-        """Return what the checkpoints keep of the run's origin. The main process pins a LoRA base."""
-        saved, base = self.saved, None
-        continued = self.source.manifest if self.source and self.is_continued else None
-        identity = next_identity(config, continued, self.state.step + 1)
-        if saved is None or config.model.type == "custom":
-            return Lineage(identity, self.parent)
-        if config.model.lora:
-            recorded = self.source.manifest.base if self.source else None
-            brought = recorded.brought_adapter if recorded else saved.base is not None
-            base = base_record(saved, config.output_dir, brought_adapter=brought)
-            model = saved.base or saved
-            if (
-                is_main
-                and isinstance(model, CheckpointModel)
-                and keep_base(model.checkpoint, config.output_dir)
-            ):
-                base = base.model_copy(update={"from_run": BASE_COPY})
-        files = inherited_files(saved, config)
-        return Lineage(identity, self.parent, base, saved.hub_name, saved.original_dtype, files)
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
         if self.source is None:
@@ -236,8 +192,8 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
     check_resume(before, config)
     check_same_data(config, data, saved, checkpoint.path)
     state = LoopState(saved.step, saved.data.position, _best_so_far(config, data, checkpoint))
-    start = _start(config, data, state, checkpoint, saved.parent, before.optimizer.schedule_steps)
-    return replace(start, is_continued=True)
+    start = _start(config, data, state, before.optimizer.schedule_steps)
+    return replace(_with_source(start, config, checkpoint), parent=saved.parent, is_continued=True)
 
 
 def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where: str) -> None:
@@ -255,12 +211,11 @@ def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where:
             "files opens as a run folder."
         ) from None
     state = LoopState(manifest.step, manifest.data.position)
-    start = _start(config, data, state, saved_schedule_steps=before.optimizer.schedule_steps)
+    start = _start(config, data, state, before.optimizer.schedule_steps)
     earlier = _start(before, data, state)
     changed = ["training.precision"]
-    if start.last_step < earlier.last_step or (
-        not config.training.max_steps and (config.training.epochs or 1) < manifest.data.position.epoch
-    ):
+    is_past_the_end = not config.training.max_steps and (config.training.epochs or 1) < state.position.epoch
+    if start.last_step < earlier.last_step or is_past_the_end:
         changed += ["training.max_steps", "training.epochs"]
     if start.last_step <= earlier.last_step and config.optimizer.schedule_steps:
         changed += ["optimizer.schedule_steps"]
@@ -293,7 +248,7 @@ def branch(config: RunConfig, data: RunData) -> Start:
     state = LoopState(saved.step, position, _no_best_yet(config, data))
     digest = sha256_of(checkpoint.path / MANIFEST)
     parent = Parent(path=str(checkpoint.path), step=saved.step, manifest_sha256=digest)
-    return _start(config, data, state, checkpoint, parent)
+    return replace(_with_source(_start(config, data, state), config, checkpoint), parent=parent)
 
 
 def _names_the_parent(path: Path | None, parent: Parent | None) -> bool:
@@ -335,25 +290,18 @@ def _no_best_yet(config: RunConfig, data: RunData) -> Best | None:
     return Best.of(settings.metric_for_best_model, settings.greater_is_better, data.validation.identity)
 
 
-def _start(
-    config: RunConfig,
-    data: RunData,
-    state: LoopState,
-    source: Checkpoint | None = None,
-    parent: Parent | None = None,
-    saved_schedule_steps: int | None = None,
-) -> Start:
+def _start(config: RunConfig, data: RunData, state: LoopState, saved_length: int | None = None) -> Start:
+    """Return a start without tensors. `saved_length` is the `schedule_steps` of the run that goes on."""
     training = config.training
     last_step = training.max_steps or state.step + data.feed.steps_until(state.position, training.epochs or 1)
-    length = config.optimizer.schedule_steps or saved_schedule_steps or last_step
-    saved = _model_of(source, config) if source else None
-    return Start(state, last_step, Schedule(config.optimizer, length), source, parent, saved)
+    length = config.optimizer.schedule_steps or saved_length or last_step
+    return Start(state, last_step, Schedule(config.optimizer, length))
 
 
-def _model_of(source: Checkpoint, config: RunConfig) -> SavedModel:
-    """Return the checkpoint's model. An adapter has its recorded base, unless the config names another."""
+def _with_source(start: Start, config: RunConfig, source: Checkpoint) -> Start:
+    """Give a start its tensors. An adapter has its recorded base, unless the config names another."""
     model, before = config.model, source.config.model
     options = load_options_of(dict(model))
     if (model.pretrained, model.revision) != (before.pretrained, before.revision):
         options = replace(options, base=model.pretrained)
-    return CheckpointModel(source, options)
+    return replace(start, source=source, saved=CheckpointModel(source, options))

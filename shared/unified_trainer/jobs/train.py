@@ -1,54 +1,38 @@
 """Starts or continues the run that a config describes."""
 
+import errno
 import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from unified_trainer.checkpoint.failures import reporting_failed_logs
 from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
-from unified_trainer.config.files import command_arguments
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.launch import launch
-from unified_trainer.distributed.setup import log_only_on_main
+from unified_trainer.distributed.setup import batch_scheduling, log_only_on_main
 from unified_trainer.distributed.world import RankInfo, World, launched_rank
-from unified_trainer.engine.custom_model import CustomModel
-from unified_trainer.engine.protocol import Engine, StepBatch
-from unified_trainer.engine.recipe import Recipe
-from unified_trainer.evaluation.losses import with_eval_prefix
-from unified_trainer.jobs.announcements import announce_start, death_error
-from unified_trainer.jobs.engines import build_engine, custom_model_scope
-from unified_trainer.jobs.handover import check_handover, parity_command
+from unified_trainer.jobs.engines import custom_model_scope
+from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
-from unified_trainer.jobs.probe import Prober
-from unified_trainer.jobs.ranks import early_backend, init_distributed, with_total_weights
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults, revalidate
-from unified_trainer.jobs.run_data import RunData, open_data
-from unified_trainer.jobs.saving import RunSaver, open_checkpoints
+from unified_trainer.jobs.run import Run
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.saving import open_checkpoints
 from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
-from unified_trainer.loggers.earlier import keep_logs_aside
-from unified_trainer.loggers.factory import check_installed, open_loggers, wandb_run
-from unified_trainer.loggers.mfu import MfuMeter
-from unified_trainer.loggers.profile import Profile
-from unified_trainer.loggers.recorder import RunRecorder
-from unified_trainer.loggers.starts import record_start
+from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.tables import html_table
-from unified_trainer.loop.bookkeeper import Ranks
-from unified_trainer.loop.health import Health
-from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.plugins.backends import Backend, choose_backend
-from unified_trainer.utils.errors import InputError, Interrupted
-from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_stopped
+from unified_trainer.utils.allocator import mmap_large_blocks
+from unified_trainer.utils.errors import InputError, disk_failure
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +66,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     if not isinstance(config, RunConfig):
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
-    parity = parity_command(command_arguments(config))
+    parity = parity_command(config)
     config = revalidate(resolved(config))
     deadline = time.monotonic() + (config.training.max_time or math.inf)
     check_fits_in_memory(config)  # Before the data is read
@@ -91,11 +75,11 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     progress = progress and is_main
     with log_only_on_main(is_main), ExitStack() as stack:
         config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
-        backend = early_backend(config)
+        backend = _early_backend(config)
         if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
             return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
         # A user's code may use a device, so the processes connect first.
-        world, assignment = init_distributed(config, backend, rank_info or RankInfo())
+        world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
         custom_model = stack.enter_context(custom_model_scope(config, backend))
         data = open_data(config, custom_model, progress=progress, assignment=assignment)
         if config.backend != "auto":
@@ -112,112 +96,36 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         backend = backend or choose_backend(config.backend, start.last_backend, config.model)
         backend.check_can_train(config)
         config = start.resolved(config, backend.name)
-        run = _Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
-        with reporting_failed_logs(config.output_dir):
+        run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
+        with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)
         return _result(config, plan, state)
 
 
-@dataclass(frozen=True)
-class _Run:
-    """A run that has steps left, in one of its processes."""
+def _early_backend(config: RunConfig) -> Backend | None:
+    """Choose the backend if even the data may depend on it: for a user's model, or on several devices."""
+    if config.model.type != "custom" and config.parallel.devices == 1:
+        return None
+    backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
+    if config.parallel.shards:
+        backend.check_can_train(config)
+    return backend
 
-    config: RunConfig
-    backend: Backend
-    custom_model: CustomModel | None
-    data: RunData
-    start: Start
-    plan: Plan
-    checkpoints: CheckpointManager[RunFolder]
-    world: World
-    assignment: DeviceAssignment
 
-    def train(self, deadline: float, parity: str, *, progress: bool) -> LoopState:
-        """Build and restore the engine, then run the loop. `parity` is the command that compares backends."""
-        config, world = self.config, self.world
-        start, plan = self.start, self.plan
-        environment = self._describe_environment()
-        profile = Profile(config, self.backend, range(start.state.step + 1, plan.end + 1), plan.last_step)
-        engine = self._build_engine()
-        prober = Prober(engine, config, self.data.feed, self.assignment)
-        check_handover(prober, config, start, world, parity)
-        lineage = start.lineage(config, is_main=world.is_main)
-        announce_start(config, self.data, start, engine, environment)
-        mfu = MfuMeter.of_run(config, environment["device"], world.rank_info.processes)
-        recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
-
-        with ExitStack() as stack:
-            if world.is_main:
-                self._open_logs(stack, recorder, progress)
-            stack.callback(profile.close)
-            request = stack.enter_context(stop_on_signals())
-            stack.callback(self.checkpoints.close)  # No signal cuts a background save off.
-            saver = RunSaver(self.checkpoints, engine, config, self.data, environment, lineage, prober)
-            rule = Recipe.for_run(config).rule
-            health = Health(engine, rule, start.state.step, is_language_model=config.model.type != "custom")
-            state = Loop(
-                engine,
-                self._feed(recorder.timed(prober.step_batches(start.state.position)), request),
-                plan,
-                start.state,
-                evaluate=partial(self._evaluate, engine) if self.data.validation else None,
-                save=saver.save,
-                checkpoints=self.checkpoints,
-                listener=recorder,
-                stop_requested=lambda: request() or time.monotonic() > deadline,
-                ranks=Ranks(world.rank_info.rank, world.any),
-                health=health,
-            ).run()
-            signal_number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.
-            world.shutdown()
-
-        if health.cause_of_death:
-            raise death_error(config, health, start.state.step, state.step)
-        if signal_number:
-            raise Interrupted(signal_number, state.step)
-        if not plan.is_over(state):
-            log.info("`training.max_time` is up. Run it again to continue.")
-        return state
-
-    def _describe_environment(self) -> dict[str, str]:
-        environment = self.backend.load().describe()
-        if environment["device"] == "cpu":
-            check_fits_in_memory(self.config, with_state=True)
-        if self.assignment.devices > 1:
-            environment |= {
-                "devices": str(self.assignment.devices),
-                "strategy": self.config.parallel.strategy,
-            }
-        return environment
-
-    def _build_engine(self) -> Engine:
-        start, model = self.start, self.custom_model
-        if model:
-            model = replace(model, keeps_single_biases=start.keeps_single_biases)
-        engine = build_engine(self.config, self.backend, model, start.saved, self.assignment)
-        start.load_into(engine, self.config)
-        return engine
-
-    def _open_logs(self, stack: ExitStack, recorder: RunRecorder, progress: bool) -> None:
-        """Write the config and this start into the run's folder, and give the recorder its loggers."""
-        config, folder, step = self.config, self.config.output_dir, self.start.state.step
-        if not self.start.is_continued:
-            keep_logs_aside(folder)
-        RunFolder(folder).write_config(config)
-        record_start(folder, step, config.backend, self.assignment.devices, after=self.start.last_backend)
-        wandb = wandb_run(folder, step, config.backend, config.wandb, config.model_dump(mode="json"))
-        bar = self.plan.end, "rows" if self.custom_model else "tokens"
-        loggers = open_loggers(folder, step, config.loggers, wandb=wandb, progress=bar if progress else None)
-        recorder.loggers = stack.enter_context(loggers)
-
-    def _feed(self, step_batches: Iterator[StepBatch], request: StopRequest) -> Iterator[StepBatch]:
-        if self.world.rank_info.processes == 1:
-            return until_stopped(step_batches, request)
-        return step_batches if self.custom_model else with_total_weights(step_batches, self.world)
-
-    def _evaluate(self, engine: Engine, state: LoopState) -> dict[str, float]:
-        assert self.data.validation is not None
-        return with_eval_prefix(self.data.validation.metrics(engine, state.epoch))
+def _init_distributed(
+    config: RunConfig, backend: Backend | None, rank_info: RankInfo
+) -> tuple[World, DeviceAssignment]:
+    """Connect this process to the others, and return them with the devices of this one."""
+    if backend is None:
+        return World(), SINGLE_DEVICE
+    devices, shards = config.parallel.devices, config.parallel.shards
+    assignment = rank_info.assignment(devices, one_device_each=backend.process_per_device, shards=shards)
+    if devices == 1:
+        return World(), assignment
+    if assignment.sharded:
+        mmap_large_blocks()
+    with batch_scheduling() if rank_info.processes > 1 else nullcontext():
+        return backend.load().init_distributed(rank_info, assignment), assignment
 
 
 def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:
@@ -225,7 +133,7 @@ def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str)
     try:
         result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
     except InputError as error:  # The processes do not know the config's file.
-        raise InputError(str(error).replace(parity_command(command_arguments(config)), parity)) from None
+        raise InputError(str(error).replace(parity_command(config), parity)) from None
     return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 
@@ -257,3 +165,14 @@ def _result(config: RunConfig, plan: Plan, state: LoopState) -> TrainResult:
         best_step=best.step if best else None,
         best_metric=best.value if best else None,
     )
+
+
+@contextmanager
+def _reporting_failed_logs(folder: Path) -> Iterator[None]:
+    """Report a full or failing disk. Any other `OSError` may be a user's own, and passes through."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            raise
+        raise disk_failure(f"write {error.filename or f'the metrics in {folder}'}", error.strerror) from error

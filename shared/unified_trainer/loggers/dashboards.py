@@ -55,10 +55,7 @@ class WandbLogger(Logger):
             raise InputError(
                 f"Weights & Biases did not start: {error} Run `wandb login`, or set `wandb.mode=offline`."
             ) from error
-
-    @property
-    def id(self) -> str:
-        return self._run.id
+        self.id = self._run.id
 
     def log(self, row: Row) -> None:
         self._run.log(self._naming(row), step=row["step"])

@@ -1,15 +1,19 @@
 """Progress: a live bar on a terminal or in a notebook, and plain lines on standard error elsewhere."""
 
+import time
 from datetime import timedelta
+from html import escape
+from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from unified_trainer.dataflow.reduce import nan_if_none
 from unified_trainer.loggers.base import Logger, Row
-from unified_trainer.loggers.notebook import NotebookProgress
+from unified_trainer.loggers.tables import html_table
 from unified_trainer.utils.console import console, print_message
 
 _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
+_SECONDS_BETWEEN_UPDATES = 0.25
 
 
 class ProgressLogger(Logger):
@@ -19,7 +23,7 @@ class ProgressLogger(Logger):
         self._unit = unit
         self._end = end
         self._weight = 0.0
-        self._notebook = NotebookProgress(step, end) if console.is_jupyter else None
+        self._notebook = _NotebookOutput(step, end) if console.is_jupyter else None
         self._live = console.is_interactive and not self._notebook
         columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
@@ -73,3 +77,26 @@ class ProgressLogger(Logger):
 def _evaluation_text(row: Row) -> str:
     names = (name for name in row if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS)
     return "eval " + "  ".join(f"{name.removeprefix('eval_')} {nan_if_none(row[name]):.4f}" for name in names)
+
+
+class _NotebookOutput:
+    """One output of a notebook that is updated in place, with a bar and a table of evaluations."""
+
+    def __init__(self, step: int, end: int | None) -> None:
+        from IPython.display import display
+
+        self.step, self.text = step, "starting"
+        self.evaluations: list[Row] = []
+        self._end, self._shown_at = end, time.monotonic()
+        self._output: Any = display(self._content(), raw=True, display_id=True)
+
+    def show(self, *, at_once: bool = False) -> None:
+        if at_once or time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
+            self._output.update(self._content(), raw=True)
+            self._shown_at = time.monotonic()
+
+    def _content(self) -> dict[str, str]:
+        line = f"step {self.step}/{self._end or '?'}  {self.text}"
+        bar = f'<progress value="{self.step}" max="{self._end}"></progress> ' if self._end else ""
+        table = html_table(self.evaluations) if self.evaluations else ""
+        return {"text/plain": line, "text/html": f"<div>{bar}{escape(line)}</div>{table}"}

@@ -13,7 +13,7 @@ from unified_trainer.evaluation.losses import merge_metrics
 from unified_trainer.loggers.base import Logger, Row
 from unified_trainer.loggers.mfu import MfuMeter
 from unified_trainer.loggers.profile import Profile
-from unified_trainer.loop.events import Listener
+from unified_trainer.loop.bookkeeper import Listener
 from unified_trainer.loop.health import Watched
 from unified_trainer.loop.plan import LoopState
 
@@ -62,7 +62,7 @@ class RunRecorder(MetricsRecorder):
         self._mfu, self._profile = mfu, profile
         self._tokens = self._data_seconds = self._peak_seconds = 0.0
 
-    def timed(self, feed: Iterator[T]) -> Iterator[T]:
+    def timed(self, feed: Iterator[T]) -> Generator[T, None, None]:
         """Yield the feed's items, and count the wait for each as `data_wait`."""
         with closing(feed) if isinstance(feed, Generator) else nullcontext():
             start = time.perf_counter()

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from unified_trainer.engine.protocol import Batch, LossOutput, Step, StepResult
@@ -25,6 +26,7 @@ class Watched(Protocol):
     def evaluate(self, batch: Batch) -> LossOutput: ...
 
 
+@dataclass
 class Health:
     """Follows which steps have failed. All processes see the same numbers, so they agree without talking.
 
@@ -36,34 +38,29 @@ class Health:
     an engine that does not have them at hand.
     """
 
-    def __init__(
-        self,
-        engine: Watched,
-        rule: UpdateRule,
-        step: int,
-        *,
-        is_language_model: bool = False,
-        most_unread: int = 16,
-        read: Callable[[StepResult], tuple[StepResult, Counters]] | None = None,
-    ) -> None:
+    engine: Watched
+    rule: UpdateRule
+    first_step: int
+    is_language_model: bool = False
+    most_unread: int = 16
+    read: Callable[[StepResult], tuple[StepResult, Counters]] | None = None
+
+    def __post_init__(self) -> None:
         self.cause_of_death: str | None = None
         self.sound_step = -1
         """The last step whose weights are known to be sound."""
-        self._engine, self._rule, self._most_unread = engine, rule, most_unread
-        self._read = read or (lambda result: (result, engine.read_counters()))
-        self._step = self._first_step = step
-        self._counters = engine.read_counters()
+        self._step = self.first_step
+        self._counters = self.engine.read_counters()
         self._unread: tuple[Step, StepResult] | None = None
         self._failures: deque[bool] = deque(maxlen=WINDOW)
         self._reads_next = True
         self._good_batch: Batch = None
-        self._is_language_model = is_language_model
-        self._highest_loss = _HIGHEST_LOSS if is_language_model else math.inf
+        self._highest_loss = _HIGHEST_LOSS if self.is_language_model else math.inf
         self._failure = "the loss or the gradient was not finite"
 
     def stepped(self, step: Step, result: StepResult) -> None:
         self._unread = step, result
-        if self._reads_next or step.number - self._step >= self._most_unread:
+        if self._reads_next or step.number - self._step >= self.most_unread:
             self.check()
 
     def saving(self) -> None:
@@ -76,16 +73,16 @@ class Health:
         if self._unread is None or self.cause_of_death:
             return
         (step, result), self._unread = self._unread, None
-        result, counters = self._read(result)
+        result, counters = self.read(result) if self.read else (result, self.engine.read_counters())
         loss, norm = float(result.loss), float(result.grad_norm)
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         steps = step.number - self._step
         failed = max(int(not is_finite), steps - int(counters.updates - self._counters.updates))
-        if self._rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale adjusts.
+        if self.rule.growth_interval and math.isfinite(loss):  # Overflows are how a dynamic scale adjusts.
             failed = max(0, failed - math.ceil(math.log2(max(1, self._counters.loss_scale))))
         if step.number == 1 and is_finite:  # A model may start out worse than that.
             self._highest_loss = max(self._highest_loss, 2 * loss)
-        has_collapsed = self._is_language_model and norm == 0 and loss > 1
+        has_collapsed = self.is_language_model and norm == 0 and loss > 1
         is_ruined = has_collapsed or self._highest_loss < loss < math.inf
         if is_ruined:
             failed = max(1, failed)
@@ -95,7 +92,7 @@ class Health:
         if not self._reads_next:
             self.sound_step, self._good_batch = step.number - 1, step.batch.micro_batches[0]
         self._step, self._counters = step.number, counters
-        if math.isnan(norm) and not self._rule.skip_non_finite:
+        if math.isnan(norm) and not self.rule.skip_non_finite:
             self.cause_of_death = "a gradient was NaN, and with `skip_non_finite` off, so are the weights"
         else:
             self._count_failures(WINDOW)
@@ -110,7 +107,7 @@ class Health:
     def conclude(self, *, is_finished: bool) -> None:
         """Check the weights with which the run ends or pauses, since no further step will."""
         self.check()
-        if self.cause_of_death or self._step == self._first_step:
+        if self.cause_of_death or self._step == self.first_step:
             return
         streak = sum(itertools.takewhile(bool, reversed(self._failures)))
         if is_finished and not self._counters.updates:
@@ -127,7 +124,7 @@ class Health:
     def _fails_on_a_good_batch(self) -> bool:
         if self._good_batch is None:
             return False
-        loss = float(self._engine.evaluate(self._good_batch).mean)
+        loss = float(self.engine.evaluate(self._good_batch).mean)
         return not math.isfinite(loss) or loss > self._highest_loss
 
     def _count_failures(self, window: int) -> None:

@@ -13,14 +13,10 @@ class Loop(Bookkeeper):
     """Runs an engine on a feed that starts at the state's position. If the feed ends, so does the run."""
 
     def __init__(
-        self,
-        engine: Stepper,
-        feed: Iterable[StepBatch | EpochEnd],
-        plan: Plan,
-        state: LoopState,
-        **bookkeeping: Any,
+        self, engine: Stepper, feed: Iterable[StepBatch | EpochEnd], plan: Plan, state: LoopState, **rest: Any
     ) -> None:
-        super().__init__(plan, state, **bookkeeping)
+        """Take the engine and the feed, and then the fields of `Bookkeeper`."""
+        super().__init__(plan, state, **rest)
         self._engine, self._feed = engine, iter(feed)
 
     def run(self) -> LoopState:

@@ -1,11 +1,12 @@
-"""The plan of what happens at which step, and the state of the loop."""
+"""The plan of what happens at which step, the schedule of the learning rate, and the state of the loop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from unified_trainer.config.schema import Period
+from unified_trainer.config.schema import OptimizerConfig, Period
 from unified_trainer.loop.best import Best
 
 ENDLESS = 10**18
@@ -25,6 +26,30 @@ class LoopState(NamedTuple):
     def epoch(self) -> int:
         """The epoch of the latest step. At the end of an epoch, the position is in the next already."""
         return self.position.epoch if self.position.row else max(0, self.position.epoch - 1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    optimizer: OptimizerConfig
+    length: int
+    """The resolved `schedule_steps`."""
+
+    def __call__(self, step: int) -> float:
+        """Return the learning rate of a step, counted from 1. A decay has the peak at its first step."""
+        settings = self.optimizer
+        peak, floor, warmup = settings.learning_rate, settings.min_learning_rate, settings.warmup_steps
+        if step <= warmup:
+            return peak * step / warmup
+        if settings.schedule == "constant":
+            return peak
+        if step > self.length:
+            return floor
+        start = warmup
+        if settings.schedule == "wsd":
+            start = max(warmup, self.length - (settings.decay_steps or math.ceil(self.length / 5)))
+        progress = max(0, step - start - 1) / (self.length - start)
+        left = (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1 - progress
+        return floor + (peak - floor) * left
 
 
 def _no_schedule(step: int) -> float:

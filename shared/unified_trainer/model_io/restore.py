@@ -46,12 +46,10 @@ def check_fit(
 class _Renamed(TensorState):
     """A view of a state in which some tensors have other stored names."""
 
-    def __init__(self, state: TensorState, forms: Mapping[str, StoredForm]) -> None:
+    def __init__(self, state: TensorState, forms: dict[str, StoredForm]) -> None:
         self._state = state
         self._layouts = {
-            group: TensorLayout(
-                layout.native, {**layout.forms, **forms}, holds_gradients=layout.holds_gradients
-            )
+            group: TensorLayout(layout.native, layout.forms | forms, holds_gradients=layout.holds_gradients)
             for group, layout in state.layouts().items()
         }
 

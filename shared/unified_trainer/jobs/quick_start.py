@@ -1,16 +1,19 @@
-"""A small run on text that every Python ships."""
+"""The configs to start from: a demo on text that every Python ships, and commented templates."""
 
+from importlib.resources import files
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from unified_trainer.config.json_schema import json_schema
 from unified_trainer.config.overrides import apply_overrides
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.jobs.resolve import resolve_config
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, check_choice, write_failure
 from unified_trainer.utils.files import write_atomically
 
+KINDS = ("pretrain", "finetune", "rwkv", "experiment")
+SCHEMA = "unified-trainer.schema.json"
 PROMPT = "The "
-_TEXT = "python-reference.txt"
 _UNSET = "<the demo's own text>"
 _SETTINGS = {
     "output_dir": "runs/demo",
@@ -28,7 +31,7 @@ def prepare_demo(overrides: list[str]) -> RunConfig:
     config = resolve_config(apply_overrides(_SETTINGS, overrides), "The demo's config")
     if config.data.train != Path(_UNSET):
         return config
-    path = config.output_dir / _TEXT
+    path = config.output_dir / "python-reference.txt"
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,3 +41,21 @@ def prepare_demo(overrides: list[str]) -> RunConfig:
                 f"`output_dir`: {path} cannot be written: {error.strerror}. Choose another."
             ) from None
     return config.model_copy(update={"data": config.data.model_copy(update={"train": path})})
+
+
+def write_template(kind: str, path: Path) -> None:
+    """Write the template of a kind. A run's config gets the JSON Schema beside it, for editors."""
+    check_choice("KIND", kind, KINDS)
+    if path.suffix not in (".yaml", ".yml"):
+        raise InputError(f"{path} would hold YAML. Give a name that ends in .yaml.")
+    if path.exists():
+        raise InputError(f"{path} exists already. Give another name, as in `init {kind} my-{kind}.yaml`.")
+    text = files("unified_trainer.config").joinpath("templates", f"{kind}.yaml").read_text(encoding="utf-8")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if kind != "experiment":
+            write_atomically(path.with_name(SCHEMA), json_schema())
+            text = f"# yaml-language-server: $schema={SCHEMA}\n{text}"
+        write_atomically(path, text)
+    except OSError as error:
+        raise write_failure(path, error) from error

@@ -1,0 +1,178 @@
+"""Runs the steps of a config's run: it joins the engine, the feed, the loggers and the saver in a loop."""
+
+import logging
+import math
+import time
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from unified_trainer.checkpoint.manager import CheckpointManager
+from unified_trainer.checkpoint.run_folder import RunFolder
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import World
+from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.protocol import WEIGHTS, Engine, StepBatch
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.evaluation.losses import with_eval_prefix
+from unified_trainer.jobs.engines import build_engine
+from unified_trainer.jobs.handover import check_handover
+from unified_trainer.jobs.memory import check_fits_in_memory
+from unified_trainer.jobs.probe import Prober
+from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.saving import RunSaver
+from unified_trainer.jobs.start import Start
+from unified_trainer.loggers.base import Logger
+from unified_trainer.loggers.earlier import keep_logs_aside
+from unified_trainer.loggers.factory import open_loggers, wandb_run
+from unified_trainer.loggers.mfu import MfuMeter
+from unified_trainer.loggers.profile import Profile
+from unified_trainer.loggers.recorder import RunRecorder
+from unified_trainer.loggers.starts import record_start
+from unified_trainer.loop.bookkeeper import Ranks
+from unified_trainer.loop.health import Health
+from unified_trainer.loop.loop import Loop
+from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.plugins.backends import Backend
+from unified_trainer.utils.errors import Interrupted, RunError
+from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_stopped
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has steps left, in one of its processes."""
+
+    config: RunConfig
+    backend: Backend
+    custom_model: CustomModel | None
+    data: RunData
+    start: Start
+    plan: Plan
+    checkpoints: CheckpointManager[RunFolder]
+    world: World
+    assignment: DeviceAssignment
+
+    def train(self, deadline: float, parity: str, *, progress: bool) -> LoopState:
+        """Build and restore the engine, then run the loop. `parity` is the command that compares backends."""
+        config, world = self.config, self.world
+        start, plan = self.start, self.plan
+        environment = self._describe_environment()
+        profile = Profile(config, self.backend, range(start.state.step + 1, plan.end + 1), plan.last_step)
+        if model := self.custom_model:
+            model = replace(model, keeps_single_biases=start.keeps_single_biases)
+        engine = build_engine(config, self.backend, model, start.saved, self.assignment)
+        start.load_into(engine, config)
+        prober = Prober(engine, config, self.data.feed, self.assignment)
+        check_handover(prober, config, start, world, parity)
+        self._announce(engine, environment)
+        saver = RunSaver(self.checkpoints, engine, config, self.data, environment, start, prober)
+        mfu = MfuMeter.of_run(config, environment["device"], world.rank_info.processes)
+        recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
+
+        with ExitStack() as stack:
+            if world.is_main:
+                recorder.loggers = stack.enter_context(self._open_logs(progress))
+            stack.callback(profile.close)
+            request = stack.enter_context(stop_on_signals())
+            stack.callback(self.checkpoints.close)  # No signal cuts a background save off.
+            rule = Recipe.for_run(config).rule
+            health = Health(engine, rule, start.state.step, is_language_model=config.model.type != "custom")
+            state = Loop(
+                engine,
+                self._feed(recorder.timed(prober.step_batches(start.state.position)), request),
+                plan,
+                start.state,
+                evaluate=partial(self._evaluate, engine) if self.data.validation else None,
+                save=saver.save,
+                checkpoints=self.checkpoints,
+                listener=recorder,
+                stop_requested=lambda: request() or time.monotonic() > deadline,
+                ranks=Ranks(world.rank_info.rank, world.any),
+                health=health,
+            ).run()
+            signal_number = max(world.gather(request.signal_number or 0))  # All wait here for the last save.
+            world.shutdown()
+
+        if health.cause_of_death:
+            raise _death_error(config, health, start.state.step, state.step)
+        if signal_number:
+            raise Interrupted(signal_number, state.step)
+        if not plan.is_over(state):
+            log.info("`training.max_time` is up. Run it again to continue.")
+        return state
+
+    def _describe_environment(self) -> dict[str, str]:
+        environment = self.backend.load().describe()
+        if environment["device"] == "cpu":
+            check_fits_in_memory(self.config, with_state=True)
+        if (devices := self.assignment.devices) > 1:
+            environment |= {"devices": str(devices), "strategy": self.config.parallel.strategy}
+        return environment
+
+    def _open_logs(self, progress: bool) -> AbstractContextManager[list[Logger]]:
+        """Write the config and this start into the run's folder, and open the loggers."""
+        config, folder, step = self.config, self.config.output_dir, self.start.state.step
+        if not self.start.is_continued:
+            keep_logs_aside(folder)
+        RunFolder(folder).write_config(config)
+        record_start(folder, step, config.backend, self.assignment.devices, after=self.start.last_backend)
+        wandb = wandb_run(folder, step, config.backend, config.wandb, config.model_dump(mode="json"))
+        bar = self.plan.end, "rows" if self.custom_model else "tokens"
+        return open_loggers(folder, step, config.loggers, wandb=wandb, progress=bar if progress else None)
+
+    def _feed(self, batches: Generator[StepBatch, None, None], request: StopRequest) -> Iterator[StepBatch]:
+        with closing(batches):
+            if self.world.rank_info.processes == 1:
+                yield from until_stopped(batches, request)
+            elif self.custom_model:
+                yield from batches
+            else:  # A step's loss is over the rows of all processes, so a batch gets the weight of them all.
+                for batch in batches:
+                    yield replace(batch, weight=sum(self.world.gather(round(batch.weight))))
+
+    def _evaluate(self, engine: Engine, state: LoopState) -> dict[str, float]:
+        assert self.data.validation is not None
+        return with_eval_prefix(self.data.validation.metrics(engine, state.epoch))
+
+    def _announce(self, engine: Engine, environment: dict[str, str]) -> None:
+        config, data, start = self.config, self.data, self.start
+        count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].native.values())
+        model = f"{config.model.type}'s LoRA adapter" if config.model.lora else config.model.type
+        training = f"{model} with {count:,} parameters in {config.training.precision} on {config.backend}"
+        details = ", ".join(f"{name}: {value}" for name, value in environment.items())
+        log.info("Training %s (%s).", training, details)
+        log.info("%s.", data.feed.summary())
+        if start.source:
+            path = start.source.path
+            log.info("Going on from step %d of %s, saved by %s.", start.state.step, path, start.last_backend)
+        elif start.saved:
+            log.info("Starting with the weights of %s.", start.saved.path)
+        if data.validation is None:
+            log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
+        if config.optimizer.warmup_steps > start.last_step:
+            log.warning("`optimizer.warmup_steps` outlasts the run, so the rate never reaches its peak.")
+        if config.optimizer.schedule == "constant" and start.schedule.length < start.last_step:
+            log.info("The rate is constant, so `optimizer.schedule_steps` ends no decay.")
+        if not config.checkpoint.save_optimizer_state:
+            log.warning("With `checkpoint.save_optimizer_state: false`, this run cannot go on once it stops.")
+
+
+def _death_error(config: RunConfig, health: Health, first_step: int, step: int) -> RunError:
+    """Return the error that says why the run has died, and from which checkpoint to go on."""
+    folder, training = RunFolder(config.output_dir), config.training
+    if config.model.type == "custom":
+        fix = "Check the loss and the data, or lower `optimizer.learning_rate`"
+    elif training.precision == "fp16" or training.loss_scale:
+        fix = "Lower `optimizer.learning_rate` or `training.loss_scale`, or set `training.precision` to bf16"
+    else:
+        fix = "Lower `optimizer.learning_rate`"
+    death = f"The run has died by step {step}: {health.cause_of_death}."
+    if sound := [saved for saved in folder.saved_steps() if saved <= max(health.sound_step, first_step - 1)]:
+        mirror = ", a new `checkpoint.mirror`" if config.checkpoint.mirror else ""
+        branch = f"`checkpoint.branch_from={folder.checkpoint_path(sound[-1])}`"
+        return RunError(f"{death} {fix}, and go on with a new `output_dir`{mirror} and {branch}.")
+    return RunError(f"{death} No checkpoint is known to be sound. {fix}.")
