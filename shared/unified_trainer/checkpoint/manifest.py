@@ -139,6 +139,17 @@ class Stage(_Record):
     first_step: int
     settings: dict[str, str | int | float | None]
 
+    @classmethod
+    def of(cls, config: RunConfig, first_step: int) -> "Stage":
+        """Return a stage with the fields that a continued run may change, and that change its numbers."""
+        settings = {
+            "backend": config.backend,
+            "training.precision": config.training.precision,
+            "training.loss_scale": config.training.loss_scale,
+            "optimizer.schedule_steps": config.optimizer.schedule_steps,
+        }
+        return cls(first_step=first_step, settings=settings)
+
 
 class RunIdentity(_Record):
     """The id that tells a run from all others, and the stages that tell its copies apart."""
@@ -218,6 +229,23 @@ class Manifest(RunState):
     storage: Storage = "safetensors"
     tensors: Records
     files: dict[FileName, FileRecord]
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.identity is None or self.identity.began_in_format_1
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages of a config's run. A checkpoint in format 1 knows only the settings of its own step."""
+        assert self.config is not None
+        return self.identity.stages if self.identity else (Stage.of(self.config, self.step),)
+
+    def is_proven_same_run(self, other: "Manifest") -> bool:
+        return bool(self.identity and other.identity and self.identity.id == other.identity.id)
+
+    def may_be_same_run(self, other: "Manifest") -> bool:
+        """Return whether the ids agree, or say nothing because both runs began in format 1."""
+        return self.is_proven_same_run(other) or (self.began_in_format_1 and other.began_in_format_1)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

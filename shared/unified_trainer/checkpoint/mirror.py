@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.identity import is_finished_elsewhere, may_be_same_run
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, parse_manifest
 from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_copy, check_is_a_mirror
 from unified_trainer.checkpoint.remote import RemoteFolder
@@ -88,7 +88,8 @@ class Mirror:
 
     def fetch(self) -> None:
         """Check the mirror, then bring the folder up to its newest intact checkpoint and that one's best."""
-        newest, damaged = self.check(), []
+        newest = self.check()
+        damaged = []
         with self._reporting(InputError, _MUST_BE_READ):
             local = self._folder.first_intact()
             for step in sorted(self._complete, reverse=True):
@@ -96,7 +97,7 @@ class Mirror:
                     manifest = self._manifest(step)
                     if local and local.manifest.step >= step:
                         break
-                    if newest and may_be_same_run(manifest, newest):
+                    if newest and manifest.may_be_same_run(newest):
                         self._fetch_with_its_best(manifest)
                         break
                 except DamagedCheckpoint as damage:
@@ -247,7 +248,7 @@ class Mirror:
                 files = {name: stack.enter_context((folder / name).open("rb")) for name in manifest.files}
             except (FileNotFoundError, DamagedCheckpoint):  # It has been pruned.
                 return
-            if may_be_same_run(manifest, local):
+            if manifest.may_be_same_run(local):
                 self._upload(step, content, files)
             else:
                 self._spared.add(step)
@@ -286,7 +287,7 @@ class Mirror:
             pin = self._folder.checkpoint_path(step) / PIN
             if pin.exists():
                 self._remote.write_atomically(_file(step, PIN), pin.read_bytes())
-            is_foreign = not may_be_same_run(manifest, local) or is_finished_elsewhere(manifest, run_path)
+            is_foreign = not manifest.may_be_same_run(local) or _is_finished_elsewhere(manifest, run_path)
             if is_foreign or PIN in self._remote.names(checkpoint_name(step)):
                 self._spared.add(step)
                 continue
@@ -314,6 +315,15 @@ class Mirror:
         except Exception as error:  # Each store's client has kinds of its own.
             url = self._remote.url
             raise error_type(f"`checkpoint.mirror`: {url} has failed ({error}). {outlook}.") from error
+
+
+def _is_finished_elsewhere(manifest: Manifest, folder: Path) -> bool:
+    """Return whether a checkpoint is the finished model of a run in another folder, as a copy's original."""
+    if (config := manifest.config) is None or config.output_dir == folder:
+        return False
+    if config.training.max_steps:
+        return manifest.step >= config.training.max_steps
+    return manifest.data.position.epoch >= (config.training.epochs or 1)
 
 
 def _file(step: int, name: str) -> str:

@@ -5,7 +5,6 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from unified_trainer.checkpoint.identity import is_proven_same_run, may_be_same_run, stages_of
 from unified_trainer.checkpoint.manifest import MANIFEST, Manifest
 from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.run_folder import LOCK, step_of
@@ -37,7 +36,7 @@ class Marker(BaseModel):
     @classmethod
     def may_belong_to(cls, content: bytes, local: Manifest) -> bool:
         """Return whether a marker with this content, or the lack of one, may belong to the run of `local`."""
-        if local.identity is None or local.identity.began_in_format_1:
+        if local.identity is None or local.began_in_format_1:
             return True
         return (marker := cls.parse(content)) is not None and marker.run_id == local.identity.id
 
@@ -73,8 +72,8 @@ def check_is_a_copy(remote: RemoteFolder, newest: Manifest, local: Manifest, con
         check_resume(local.config, config)
     if local.data.sources["train"].identity != newest.data.sources["train"].identity:
         raise InputError(f"The mirror {remote.url} holds a run on other data than {folder}. {fix}")
-    is_same = is_proven_same_run(local, newest)
-    if not is_same and local.config and may_be_same_run(local, newest):
+    is_same = local.is_proven_same_run(newest)
+    if not is_same and local.config and local.may_be_same_run(newest):
         rows = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
         is_same = _history_agrees(local, newest, rows, remote.read(METRICS))
     if not is_same:
@@ -107,12 +106,12 @@ def _history_agrees(first: Manifest, second: Manifest, first_log: bytes, second_
     if common := ours.keys() & theirs.keys():
         return ours[min(common)] == theirs[min(common)]
     any_backend = {"backend": None}
-    return stages_of(first)[0].settings | any_backend == stages_of(second)[0].settings | any_backend
+    return first.stages[0].settings | any_backend == second.stages[0].settings | any_backend
 
 
 def _divergence(first: Manifest, second: Manifest) -> str | None:
     """Say at which step two copies of a run first computed with different settings, or return None."""
-    both = stages_of(first), stages_of(second)
+    both = first.stages, second.stages
     known = range(max(stages[0].first_step for stages in both), min(first.step, second.step) + 1)
     for step in sorted(stage.first_step for stages in both for stage in stages if stage.first_step in known):
         ours, theirs = _settings_at(first, step), _settings_at(second, step)
@@ -123,4 +122,4 @@ def _divergence(first: Manifest, second: Manifest) -> str | None:
 
 
 def _settings_at(manifest: Manifest, step: int) -> Mapping[str, object]:
-    return [stage for stage in stages_of(manifest) if stage.first_step <= step][-1].settings
+    return [stage for stage in manifest.stages if stage.first_step <= step][-1].settings

@@ -12,7 +12,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.identity import may_be_same_run
 from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.config.files import config_as_yaml
@@ -139,7 +138,7 @@ class RunFolder:
             with suppress(DamagedCheckpoint):
                 local = read_manifest(self.checkpoint_path(step))
                 was_saved_here = local.config and local.config.output_dir == self.path
-                if was_saved_here and not may_be_same_run(local, newest):
+                if was_saved_here and not local.may_be_same_run(newest):
                     raise InputError(
                         f"{self.checkpoint_path(newest.step)} is from another run than "
                         f"{checkpoint_name(step)} beside it: from {newest.config.output_dir}. Move one of "
@@ -202,7 +201,7 @@ def _is_spared(path: Path, newest: Path) -> bool:
     if (path / PIN).exists():
         return True
     with suppress(DamagedCheckpoint):
-        return not may_be_same_run(read_manifest(path), read_manifest(newest))
+        return not read_manifest(path).may_be_same_run(read_manifest(newest))
     return False
 
 

@@ -69,8 +69,8 @@ def generate_command(
     prompt: Annotated[str, Option(help="What to ask, or the text to go on from.")],
     max_tokens: Annotated[int, Option(min=1, help="How many tokens to add.")] = 256,
     temperature: Annotated[float, Option(help="0 takes the likeliest token each time.")] = 0.8,
-    top_k: Annotated[int | None, Option(min=0, help="Draw only from this many likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Draw only from the likeliest that make up this share.")] = 1.0,
+    top_k: Annotated[int | None, Option(min=0, help="Sample from this many likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Sample from the likeliest tokens with this total mass.")] = 1.0,
     chat: Annotated[
         bool | None,
         Option("--chat/--no-chat", help="Apply the chat template. By default, if the model has one."),

@@ -33,7 +33,8 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     check_installed(config.loggers)
     with custom_model_scope(config, backend) as custom_model:
         data = open_data(config, custom_model, progress=True)
-        saved, fetched = folder.saved_steps(), None
+        saved = folder.saved_steps()
+        fetched = None
         if config.checkpoint.mirror:
             newest = Mirror(config, partial(check_fetchable, config, data)).check()
             fetched = newest.step if newest and newest.step > max(saved, default=-1) else None

@@ -44,23 +44,18 @@ def parity_command(config: RunConfig) -> str:
 
 def check_handover(prober: Prober, config: RunConfig, start: Start, world: World, parity: str) -> None:
     """Refuse a model that computes something else than it did on the backend that saved it."""
-    if start.source is None or config.model.type == "transformers":
+    if start.source is None or start.last_backend == config.backend or config.model.type == "transformers":
         return
     saved = start.source.manifest
-    if saved.backend == config.backend:
-        return
     parity = f"{parity} --backends {saved.backend},{config.backend}"
     difference = None
     try:
         difference = _difference(prober, config, start, saved)
-    except _UncheckedError as reason:
-        log.warning(
-            "The hand-over from %s to %s is unchecked, because %s. To compare them, run `%s`.",
-            *(saved.backend, config.backend, reason, parity),
-        )
-    else:
         if difference is None:
             log.info("On the checkpoint's probe, %s computes what %s did.", config.backend, saved.backend)
+    except _UncheckedError as reason:
+        handover = f"The hand-over from {saved.backend} to {config.backend}"
+        log.warning("%s is unchecked, because %s. To compare them, run `%s`.", handover, reason, parity)
     if world.any(difference is not None):
         raise InputError(
             f"The model on {config.backend} does not compute what it did on {saved.backend}, which saved "
@@ -81,7 +76,7 @@ def _difference(prober: Prober, config: RunConfig, start: Start, saved: Manifest
     else:
         now, then = start.state.position, saved.data.position
         is_elsewhere = saved.probe.position and (now.epoch, now.row) != (then.epoch, then.row)
-        if is_elsewhere or not prober.can_repeat(saved.probe):
+        if is_elsewhere or (saved.probe.position is not None) != prober.has_ready_batches:
             raise _UncheckedError("the data does not give the probe's batch again")
         difference = _compare_custom(prober, saved.probe)
     if difference and (changes := _model_changes(config, saved)):

@@ -52,7 +52,7 @@ class Prober:
     def __init__(self, engine: Engine, config: RunConfig, feed: Feed, assignment: DeviceAssignment) -> None:
         self.engine, self._feed = engine, feed
         self._config, self._assignment = config, assignment
-        self._has_ready_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
+        self.has_ready_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
         self._recent: deque[tuple[Position, StepBatch]] = deque(maxlen=3)
         """The latest steps of ready batches, each with its position before. A driver may read ahead."""
         self._started: Iterator[StepBatch] | None = None
@@ -67,7 +67,7 @@ class Prober:
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Return the feed's steps from this position on, and remember those that a probe may need."""
         step_batches = self._started or self._feed.step_batches(position)
-        return self._remember(step_batches, position) if self._has_ready_batches else step_batches
+        return self._remember(step_batches, position) if self.has_ready_batches else step_batches
 
     def _remember(self, step_batches: Any, position: Position) -> Iterator[StepBatch]:
         position = replace(position, state=position.state or {"random": global_rng.capture(None)})
@@ -85,7 +85,7 @@ class Prober:
         if model.type != "custom":  # Transformers' code is the same on every backend that runs it.
             return None
         try:
-            if not self._has_ready_batches:
+            if not self.has_ready_batches:
                 return _if_finite(self._probe_all_seeds(self.rows(self._count)))
             start, step_batch = next(recent for recent in self._recent if recent[1].position is position)
             probe = self._probe_all_seeds(step_batch.micro_batches[0])
@@ -114,9 +114,6 @@ class Prober:
             return self.rows(probe.size)
         self._started = self._feed.step_batches(probe.position.position)
         return next(self._started).micro_batches[0]
-
-    def can_repeat(self, probe: Probe) -> bool:
-        return (probe.position is not None) == self._has_ready_batches
 
     def rows(self, count: int) -> Call:
         """Return rows from all over the training data, whatever the batch size and the devices are."""

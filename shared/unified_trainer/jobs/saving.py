@@ -1,5 +1,6 @@
 """Opens the checkpoints of a config's run, and says what each of them holds."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -9,9 +10,8 @@ from typing import Any
 from safetensors.numpy import save
 
 from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.identity import next_identity
 from unified_trainer.checkpoint.manager import CheckpointManager
-from unified_trainer.checkpoint.manifest import Base, DataPosition, RunState
+from unified_trainer.checkpoint.manifest import Base, DataPosition, RunIdentity, RunState, Stage
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.pins import BASE_COPY, keep_base, pin_for_neighbours
 from unified_trainer.checkpoint.retention import Retention
@@ -49,11 +49,18 @@ def open_checkpoints(
     config: RunConfig, data: RunData, world: World, assignment: DeviceAssignment
 ) -> Iterator[tuple[CheckpointManager[RunFolder], Checkpoint | None]]:
     """Yield the run's manager, and the checkpoint from which all go on. Rank 0 locks the folder."""
-    folder, resumed = RunFolder(config.output_dir), None
+    folder, settings = RunFolder(config.output_dir), config.checkpoint
+    options = WriteOptions(settings.format, background=settings.save_async, is_main=world.is_main)
+    if assignment.sharded or (settings.format == "orbax" and world.rank_info.processes > 1):
+        options = replace(options, writers=world, assignment=assignment)
+    retention = Retention(settings.save_total_limit, settings.keep_every)
+    checkpoints = CheckpointManager(folder, retention, options, awaits_confirmation=True)
+    resumed = None
     with ExitStack() as stack:
         try:
-            checkpoints = _build_manager(folder, config, data, world, assignment)
             if world.is_main:
+                if settings.mirror:
+                    checkpoints.mirror = Mirror(config, partial(check_fetchable, config, data))
                 stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
             if resumed and resumed.manifest.identity is None:  # Format 1
@@ -72,19 +79,6 @@ def open_checkpoints(
         yield checkpoints, resumed
 
 
-def _build_manager(
-    folder: RunFolder, config: RunConfig, data: RunData, world: World, assignment: DeviceAssignment
-) -> CheckpointManager[RunFolder]:
-    settings, mirror = config.checkpoint, None
-    if settings.mirror and world.is_main:
-        mirror = Mirror(config, partial(check_fetchable, config, data))
-    options = WriteOptions(settings.format, background=settings.save_async, is_main=world.is_main)
-    if assignment.sharded or (settings.format == "orbax" and world.rank_info.processes > 1):
-        options = replace(options, writers=world, assignment=assignment)
-    retention = Retention(settings.save_total_limit, settings.keep_every)
-    return CheckpointManager(folder, retention, options, awaits_confirmation=True, mirror=mirror)
-
-
 @dataclass
 class RunSaver:
     """Gives the manager the tensors, the files and the state of a config's run."""
@@ -99,12 +93,11 @@ class RunSaver:
 
     def __post_init__(self) -> None:
         config, start = self.config, self.start
-        continued = start.source.manifest if start.source and start.is_continued else None
         self._fields: dict[str, Any] = {
             "backend": config.backend,
             "environment": self.environment,
             "config": config,
-            "identity": next_identity(config, continued, start.state.step + 1),
+            "identity": _next_identity(config, start),
             "parent": start.parent,
             "has_replies": self.data.has_replies,
             "system_prompt": self.data.findings.system_prompt,
@@ -146,6 +139,18 @@ class RunSaver:
         if is_main and isinstance(model, CheckpointModel) and keep_base(model.checkpoint, folder):
             return base.model_copy(update={"from_run": BASE_COPY})
         return base
+
+
+def _next_identity(config: RunConfig, start: Start) -> RunIdentity:
+    """Return the identity of a new run, or that of a continued one with the stage that begins."""
+    stage, new_id = Stage.of(config, start.state.step + 1), uuid.uuid4().hex
+    if not (start.source and start.is_continued):
+        return RunIdentity(id=new_id, stages=(stage,))
+    resumed = start.source.manifest
+    identity = resumed.identity or RunIdentity(id=new_id, began_in_format_1=True, stages=resumed.stages)
+    if identity.stages[-1].settings == stage.settings:
+        return identity
+    return identity.model_copy(update={"stages": (*identity.stages, stage)})
 
 
 def _inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:

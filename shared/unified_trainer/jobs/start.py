@@ -61,10 +61,8 @@ class Start:
         if self.source is None or not self.is_continued:
             return False
         saved = self.source.manifest
-        if saved.identity and not saved.identity.began_in_format_1:
-            return False
         first_backend = saved.identity.stages[0].settings["backend"] if saved.identity else saved.backend
-        return first_backend in ("jax", "mlx")
+        return saved.began_in_format_1 and first_backend in ("jax", "mlx")
 
     def plan(self, config: RunConfig, stop_at: int | None) -> Plan:
         return Plan(
@@ -265,12 +263,9 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
     is_unset = config.evaluation.greater_is_better is None
     if none_yet and is_unset and none_yet.metric == saved.metric:  # Its name may mean otherwise today.
         if none_yet.greater_is_better != saved.greater_is_better:
-            log.warning(
-                "The run goes on taking the %s `%s` as its best. To change that, set "
-                "`evaluation.greater_is_better`.",
-                "highest" if saved.greater_is_better else "lowest",
-                saved.metric,
-            )
+            extreme = f"{'highest' if saved.greater_is_better else 'lowest'} `{saved.metric}`"
+            fix = "To change that, set `evaluation.greater_is_better`"
+            log.warning("The run goes on taking the %s as its best. %s.", extreme, fix)
         none_yet = replace(none_yet, greater_is_better=saved.greater_is_better)
     if none_yet and not none_yet.measures_like(saved):
         log.warning("The validation data or metric has changed, so the best model and patience start anew.")

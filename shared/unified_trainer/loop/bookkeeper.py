@@ -85,13 +85,13 @@ class Bookkeeper:
     health: Health | None = None
 
     def __post_init__(self) -> None:
-        plan, self._saved = self.plan, self.state
+        plan = self.plan
+        self._saved, self._saved_at = self.state, time.monotonic()
         self.done = plan.is_over(self.state)
         self.has_improved = False
         """True if the latest evaluation was a new best."""
         if self.ranks.rank:
             self.listener = Listener()
-        self._saved_at = time.monotonic()
         periods = (plan.log_interval, plan.eval_steps, plan.save_steps, plan.keep_every)
         self._period = math.gcd(*(period for period in periods if period and period != "epoch")) or ENDLESS
 
