@@ -87,12 +87,10 @@ class DataPosition(_Record):
     ) -> "DataPosition":
         """Return the record of a position. `train` is all the data, and `train/<name>` a source in it."""
         named = {"train": (identity, position)} | {f"train/{name}": at for name, at in of_sources.items()}
-        sources = {
-            name: SourcePosition(
-                identity=source_id, epoch=at.epoch, row=at.row, state=encode(at.state, "the data's state")
-            )
-            for name, (source_id, at) in named.items()
-        }
+        sources = {}
+        for name, (source_id, at) in named.items():
+            state = encode(at.state, "the data's state")
+            sources[name] = SourcePosition(identity=source_id, epoch=at.epoch, row=at.row, state=state)
         return cls(order_version=ORDER_VERSION, sources=sources, next_batch_sha256=next_batch_sha256)
 
     @property

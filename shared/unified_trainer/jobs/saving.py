@@ -13,9 +13,8 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.manifest import Base, DataPosition, RunIdentity, RunState, Stage
 from unified_trainer.checkpoint.mirror import Mirror
-from unified_trainer.checkpoint.pins import BASE_COPY, keep_base, pin_for_neighbours
 from unified_trainer.checkpoint.retention import Retention
-from unified_trainer.checkpoint.run_folder import RunFolder, open_intact
+from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base, open_intact
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
@@ -64,7 +63,7 @@ def open_checkpoints(
                 stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
             if resumed and resumed.manifest.identity is None:  # Format 1
-                pin_for_neighbours(folder)
+                folder.pin_for_neighbours()
             if resumed and (best := resumed.manifest.best_step) is not None and best != resumed.manifest.step:
                 open_intact(folder.checkpoint_path(best))  # This sets it aside if it is damaged.
         except InputError:
