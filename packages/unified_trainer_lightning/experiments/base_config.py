@@ -86,9 +86,8 @@ class BaseConfig:
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         for name in values:
             if name not in cls.field_names():
-                raise InputError(
-                    f"`{cls.section}{name}` is not a setting. {suggest(str(name), cls.field_names())}"
-                )
+                fix = suggest(str(name), cls.field_names())
+                raise InputError(f"`{cls.section}{name}` is not a setting. {fix}")
         return cls(**values)
 
     def with_values(self, values: Mapping[str, Any]) -> Self:

@@ -1,6 +1,6 @@
 """scikit-learn's estimators, and any that follow its interface."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +23,6 @@ from unified_trainer_lightning.experiments.fit_inputs import (
     Subset,
     TargetScale,
 )
-from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
@@ -32,18 +31,16 @@ from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, l
 
 _PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
 """Estimators whose `predict` would only walk all trees a second time."""
-_SCALE_FREE_LOSSES = (
-    *("squared_error", "absolute_error", "friedman_mse"),
-    *("reg:squarederror", "reg:absoluteerror", "reg:quantileerror"),
-)
+_SCALE_FREE_LOSSES = ("squared_error", "absolute_error", "friedman_mse")
+_SCALE_FREE_OBJECTIVES = ("reg:squarederror", "reg:absoluteerror", "reg:quantileerror")
 
 
-def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
+def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
     """Refuse what cannot work, and return any warnings."""
     pipeline = _build_pipeline(trial, classes)
     if not _wants_weights(trial, classes, pipeline):
         return []
-    if not _takes_weights(pipeline):
+    if not has_fit_parameter(pipeline[-1], "sample_weight"):
         return ["takes no sample weights, so its classes are not weighted"]
     settings = pipeline[-1].get_params()
     for name in ("class_weight", "scale_pos_weight"):
@@ -62,21 +59,22 @@ def user_code(trial: Trial, datamodule: str | None) -> list[Any]:
         return [*map(_estimator_class, paths), *objects]
 
 
-def output_kinds(trial: Trial, classes: Sequence[str]) -> list[str]:
+def output_kinds(trial: Trial, classes: int) -> list[str]:
     """Return which field of `Scores` the model fills beside its predictions, if any."""
-    return _outputs(_build_pipeline(trial, classes), len(classes))
+    return _outputs(_build_pipeline(trial, classes), classes)
 
 
 def fit(inputs: FitInputs) -> FitResult:
-    model, trainer, train = inputs.trial.model, inputs.trial.trainer, inputs.train
-    pipeline = _build_pipeline(inputs.trial, inputs.classes)
+    model, trainer = inputs.trial.model, inputs.trial.trainer
+    train, classes = inputs.train, inputs.classes
+    pipeline = _build_pipeline(inputs.trial, classes)
     rows = epoch_order(train.y, trainer, 0) if trainer.sample_m_per_class else slice(None)
     weights = {}
-    if _wants_weights(inputs.trial, inputs.classes, pipeline) and _takes_weights(pipeline):
-        balanced = class_weights(train.y, len(inputs.classes)) / len(inputs.classes)
+    if _wants_weights(inputs.trial, classes, pipeline) and has_fit_parameter(pipeline[-1], "sample_weight"):
+        balanced = class_weights(train.y, classes) / classes
         weights = {f"{pipeline.steps[-1][0]}__sample_weight": balanced[train.y[rows]]}
     scale = TargetScale()
-    if not inputs.classes and _standardises(inputs.trial):
+    if not classes and _standardises(inputs.trial):
         scale = TargetScale.fit(train.y)
         train = scale.standardise(train)
     x: Any = train.x[rows]
@@ -87,20 +85,18 @@ def fit(inputs: FitInputs) -> FitResult:
         save_fitted(inputs.folder / RELATIONS, relations)
     with _as_input_error(model.label):
         pipeline.fit(x, train.y[rows], **weights)
-        predictor = partial(_predict, pipeline, len(inputs.classes), scale, relations)
+        predictor = partial(_predict, pipeline, classes, scale, relations)
         scores = predictor(inputs.val) if len(inputs.val) else None
         save_fitted(inputs.folder / ESTIMATOR, pipeline)
-    metrics = (
-        named_metrics("val", inputs.val.y, scores, inputs.regimes, inputs.custom_metrics) if scores else {}
-    )
+    metrics = inputs.val_metrics(scores) if scores else {}
     inputs.logs.write_metrics(inputs.folder, metrics)
     return FitResult(predictor, metrics, {"target": scale, "has_relations": relations is not None})
 
 
-def load(folder: Path, record: Mapping[str, Any], classes: Sequence[str], *, trust_code: bool) -> Predictor:
+def load(folder: Path, record: Mapping[str, Any], classes: int, *, trust_code: bool) -> Predictor:
     pipeline = load_fitted(folder / ESTIMATOR, trust_code=trust_code)
     relations = load_fitted(folder / RELATIONS, trust_code=False) if record.get("has_relations") else None
-    return partial(_predict, pipeline, len(classes), TargetScale(*record.get("target", ())), relations)
+    return partial(_predict, pipeline, classes, TargetScale(*record.get("target", ())), relations)
 
 
 def _predict(
@@ -132,7 +128,7 @@ def _outputs(pipeline: Pipeline, classes: int) -> list[str]:
     return ["decisions"] if hasattr(pipeline, "decision_function") and not is_by_pairs else []
 
 
-def _wants_weights(trial: Trial, classes: Sequence[str], pipeline: Pipeline) -> bool:
+def _wants_weights(trial: Trial, classes: int, pipeline: Pipeline) -> bool:
     """Return whether to weight the classes. With weights, a dummy would miss the commonest class."""
     is_dummy = isinstance(pipeline[-1], DummyClassifier)
     return bool(classes) and trial.model.use_class_weighted_loss and not is_dummy
@@ -142,11 +138,11 @@ def _standardises(trial: Trial) -> bool:
     """Return whether it is a built-in regressor without a setting that needs the target's own values."""
     model, settings = trial.model, trial.model.params
     loss = settings.get("objective") or settings.get("criterion") or "squared_error"
-    is_scale_free = loss in _SCALE_FREE_LOSSES and settings.get("base_score") is None
+    is_scale_free = loss in _SCALE_FREE_LOSSES + _SCALE_FREE_OBJECTIVES and settings.get("base_score") is None
     return model.type in CLASSICAL and model.type != "dummy" and is_scale_free
 
 
-def _build_pipeline(trial: Trial, classes: Sequence[str]) -> Pipeline:
+def _build_pipeline(trial: Trial, classes: int) -> Pipeline:
     model = trial.model
     assert isinstance(model, ModelML)
     steps = model.pipeline or [("model", model.type)]
@@ -167,9 +163,8 @@ def _build_pipeline(trial: Trial, classes: Sequence[str]) -> Pipeline:
         for name in model.params:
             if prefix + name not in known:
                 params = [key.removeprefix(prefix) for key in known if "__" in key]
-                raise InputError(
-                    f"`{name}` is none of its settings. {suggest(name, params + model.field_names())}"
-                )
+                fix = suggest(name, params + model.field_names())
+                raise InputError(f"`{name}` is none of its settings. {fix}")
         settings = defaults | model.params
         seeds = {name: trial.trainer.seed for name in known if name.endswith("__random_state")}
         pipeline.set_params(**seeds | {prefix + name: value for name, value in settings.items()})
@@ -182,14 +177,9 @@ def _build_pipeline(trial: Trial, classes: Sequence[str]) -> Pipeline:
 def _estimator_class(path: str) -> type:
     cls = import_function(":".join(path.rsplit(".", 1)), "type")
     if not (isinstance(cls, type) and hasattr(cls, "fit") and hasattr(cls, "get_params")):
-        raise InputError(
-            f"{path} is no estimator of scikit-learn's kind. For a module, write `module:Class`."
-        )
+        fix = "For a module, write `module:Class`."
+        raise InputError(f"{path} is no estimator of scikit-learn's kind. {fix}")
     return cls
-
-
-def _takes_weights(pipeline: Pipeline) -> bool:
-    return has_fit_parameter(pipeline[-1], "sample_weight")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """An experiment's config, from a file, a mapping or Hydra."""
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from unified_trainer.loggers.factory import check_installed
 from unified_trainer.schema.types import UserPath
 from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer.utils.user_code import import_module
-from unified_trainer_lightning.experiments import registry
+from unified_trainer_lightning.experiments import log, registry
 from unified_trainer_lightning.experiments.base_config import (
     MISSING,
     BaseConfig,
@@ -33,8 +32,6 @@ from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
 from unified_trainer_lightning.experiments.model_config import STOPPING, BaseModelConfig, ModelDL, ModelML
 from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer, TrainerDL
-
-log = logging.getLogger("unified_trainer.experiments")
 
 _AS_TYPED = {
     *("output_dir", "eval_path", "baseline", "trainer.wandb_notes", "trainer.wandb_project"),
@@ -223,4 +220,4 @@ def with_settings(model: BaseModelConfig, settings: Mapping[str, Any]) -> BaseMo
     try:
         return model.with_values(values)
     except InputError as error:
-        raise InputError(f"In the model `{model.label}`, {error}") from None
+        raise model.input_error(error) from None

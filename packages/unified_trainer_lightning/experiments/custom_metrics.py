@@ -53,10 +53,11 @@ class CustomMetric:
         """The direction. A scorer rises, and a function is best where right predictions put it."""
         if self._is_scorer:
             return True
-        y = np.tile(np.arange(len(self._classes)), 4) if self._classes else np.arange(1.0, 21)
-        right, wrong = (
-            self(y, _confident_scores(guess, len(self._classes))) for guess in (y, _half_wrong(y))
-        )
+        classes = len(self._classes)
+        y = np.tile(np.arange(classes), 4) if classes else np.arange(1.0, 21)
+        first_half, second_half = np.split(y, 2)
+        half_wrong = np.concatenate([first_half, np.roll(second_half, 1)])
+        right, wrong = (self(y, _confident_scores(guess, classes)) for guess in (y, half_wrong))
         if right > wrong or right < wrong:
             return right > wrong
         if (direction := direction_of(self.name)) is None:
@@ -112,11 +113,6 @@ def _with_positive(scorer: Any, label: Any) -> Any:
     return scorer
 
 
-def _half_wrong(y: NDArray[Any]) -> NDArray[Any]:
-    """Return predictions of which half are wrong."""
-    return np.concatenate([y[: len(y) // 2], np.roll(y[len(y) // 2 :], 1)])
-
-
 def _confident_scores(predicted: NDArray[Any], classes: int) -> Scores:
     """Return the scores of a model that makes these predictions with high probability."""
     return Scores.from_outputs(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
@@ -161,9 +157,8 @@ class _Classifier(ClassifierMixin, BaseEstimator):
         if (probabilities := scores.probabilities) is not None:
             self.predict_proba = _constant_method("predict_proba", probabilities[:, order])
         if (decisions := scores.decisions) is not None:
-            self.decision_function = _constant_method(
-                "decision_function", _positive_column(decisions[:, order])
-            )
+            values = _positive_column(decisions[:, order])
+            self.decision_function = _constant_method("decision_function", values)
 
     def predict(self, _: None) -> NDArray[Any]:
         return self.labels[self.scores.predicted]

@@ -1,6 +1,5 @@
 """The table as an experiment sees it: a target, features of known kinds, and the other columns."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig, Kind
 from unified_trainer_lightning.experiments.enums import TaskTypes
@@ -19,8 +19,6 @@ from unified_trainer_lightning.experiments.reading import read_columns
 from unified_trainer_lightning.experiments.row_numbers import are_row_numbers
 from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.target import Target, read_target, warn_of_spellings
-
-log = logging.getLogger("unified_trainer.experiments")
 
 Indices = NDArray[np.intp]
 
@@ -140,9 +138,8 @@ def _find_features(columns: Columns, config: DataConfig, target: Target) -> tupl
             log.warning("%s, and is used, as you named it.", problem)
         kinds[name] = kind
     if not kinds and not config.datamodule:
-        raise InputError(
-            f"{columns.table.source} has no column left for a feature. Check `data.features` and `data.drop`."
-        )
+        fix = "Check `data.features` and `data.drop`."
+        raise InputError(f"{columns.table.source} has no column left for a feature. {fix}")
     return kinds, ids
 
 
@@ -155,9 +152,8 @@ def _kind_of_feature(columns: Columns, name: str) -> Kind:
         raise InputError(f"{columns.table.source}: `{name}` holds lists of numbers. {fix}")
     kind = columns.infer_kind(name)
     if kind == "category" and (stray := columns.stray_label(name)):
-        log.warning(
-            "The column `%s` has codes such as %r among its numbers, so it is a category.", name, stray[:60]
-        )
+        message = "The column `%s` has codes such as %r among its numbers, so it is a category."
+        log.warning(message, name, stray[:60])
     elif kind == "category" and (padded := columns.padded_label(name)):
         fix = "For a quantity, set it to `number` in `data.types`."
         log.warning("The column `%s` has codes such as %r, so it is a category. %s", name, padded, fix)

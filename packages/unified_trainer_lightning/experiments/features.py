@@ -34,6 +34,8 @@ _MAX_WORDS = 10_000
 _MAX_TOPICS = 100
 _ROWS_AT_A_TIME = 50_000
 _MATRIX = "matrix.npy"
+CACHE = ".cache"
+"""The folder in which the trials of a fold keep their matrices."""
 
 
 def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModelConfig) -> Fitted:
@@ -156,31 +158,25 @@ def _fit_text(texts: pd.Series) -> list[Any]:
     return [words, topics]
 
 
-class FeatureCache:
-    """Caches the matrix of all rows, by the table's content, the training rows and the settings."""
-
-    def __init__(self, folder: Path, dataset: TabularData, *, overwrite: bool) -> None:
-        self._folder, self._dataset = folder, dataset
-        if overwrite:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def get(self, rows: Indices, model: BaseModelConfig, trial: Path) -> Matrix:
-        """Return the matrix, fitted on `rows`. What was fitted is copied to the folder `trial`."""
-        dataset, ratio = self._dataset, model.pca_explained_variance_ratio_threshold
-        settings = VERSION, dataset.kinds, model.normalization_type, model.normalization_mode, ratio
-        entry = self._folder / digest(dataset.key, rows.astype("<i8"), settings)
-        try:
-            matrix = np.load(entry / _MATRIX)
-            (entry / FEATURES).stat()
-        except (OSError, ValueError, EOFError):
-            fitted = fit_features(dataset.table.iloc[rows], dataset.kinds, model)
-            matrix = transform_features(dataset.table, fitted)
-            with atomic_folder(entry, replace=True) as scratch:
-                np.save(scratch / _MATRIX, matrix)
-                save_fitted(scratch / FEATURES, fitted)
-        with atomic_file(trial / FEATURES) as copy:
-            shutil.copyfile(entry / FEATURES, copy)
-        return matrix
+def cached_features(
+    cache: Path, dataset: TabularData, rows: Indices, model: BaseModelConfig, trial: Path
+) -> Matrix:
+    """Return the matrix of all rows, fitted on `rows`, and copy what was fitted to the folder `trial`."""
+    ratio = model.pca_explained_variance_ratio_threshold
+    settings = VERSION, dataset.kinds, model.normalization_type, model.normalization_mode, ratio
+    entry = cache / digest(dataset.key, rows.astype("<i8"), settings)
+    try:
+        matrix = np.load(entry / _MATRIX)
+        (entry / FEATURES).stat()
+    except (OSError, ValueError, EOFError):
+        fitted = fit_features(dataset.table.iloc[rows], dataset.kinds, model)
+        matrix = transform_features(dataset.table, fitted)
+        with atomic_folder(entry, replace=True) as scratch:
+            np.save(scratch / _MATRIX, matrix)
+            save_fitted(scratch / FEATURES, fitted)
+    with atomic_file(trial / FEATURES) as copy:
+        shutil.copyfile(entry / FEATURES, copy)
+    return matrix
 
 
 def load_features(trial: Path) -> Fitted:

@@ -9,7 +9,6 @@ import copyreg
 import dis
 import hashlib
 import importlib
-import logging
 import site
 import sys
 import sysconfig
@@ -24,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-log = logging.getLogger("unified_trainer.experiments")
+from unified_trainer_lightning.experiments import log
 
 _FRAMEWORKS = ("sklearn", "xgboost", "lightning", "pytorch_lightning", "torch", "numpy", "scipy", "pandas")
 _OURS = ("unified_trainer", "unified_trainer_lightning", "unified_trainer_torch")

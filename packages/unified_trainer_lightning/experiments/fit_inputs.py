@@ -1,4 +1,4 @@
-"""What one trial learns from, and what a fitted model offers."""
+"""What passes between an experiment and the fit of one trial: its rows, its loggers and its result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from unified_trainer.loggers.base import Row
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.features import Matrix
 from unified_trainer_lightning.experiments.logs import Logs
+from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.search import Trial
 
@@ -44,15 +45,21 @@ class FitInputs:
     train: Subset
     val: Subset
     """The validation rows, of which a refit has none."""
-    regimes: Mapping[str, Any]
-    """An index into the validation rows for each regime."""
-    classes: list[str]
+    regimes: NDArray[np.object_]
+    """The regime of each validation row."""
+    classes: int
+    """The number of classes, which is 0 for a regression."""
     monitor: str
     custom_metrics: Sequence[CustomMetric]
     logs: Logs
     datamodule: str | None = None
     history: Sequence[Row] = ()
     """The chosen model's log row for each epoch, if this is a refit."""
+
+    def val_metrics(self, scores: Scores) -> dict[str, float]:
+        """Return the metrics of the validation rows, or of as many of the first as have scores."""
+        rows = slice(scores.rows)
+        return named_metrics("val", self.val.y[rows], scores, self.regimes[rows], self.custom_metrics)
 
 
 class TargetScale(NamedTuple):

@@ -1,7 +1,6 @@
 """One model with one seed on one fold: its trials, the choice among them, and its predictions."""
 
 import importlib
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,30 +13,21 @@ import pandas as pd
 
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.errors import InputError, RunError
-from unified_trainer_lightning.experiments import features
+from unified_trainer_lightning.experiments import features, log
 from unified_trainer_lightning.experiments.base_config import to_json
 from unified_trainer_lightning.experiments.config import ExperimentConfig
-from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.features import FeatureCache, Matrix
+from unified_trainer_lightning.experiments.features import CACHE, Matrix
 from unified_trainer_lightning.experiments.fit_inputs import FitInputs, Predictor, Subset
 from unified_trainer_lightning.experiments.folds import FoldIndices
 from unified_trainer_lightning.experiments.logs import Logs, epoch_rows
-from unified_trainer_lightning.experiments.metrics import initial_best, named_metrics, rows_by_regime
-from unified_trainer_lightning.experiments.predictions import (
-    PREDICTIONS,
-    Predictions,
-    held_out_columns,
-    join_table_columns,
-    write_csv,
-)
+from unified_trainer_lightning.experiments.metrics import initial_best, named_metrics
+from unified_trainer_lightning.experiments.predictions import PREDICTIONS, Predictions, write_csv
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.selection import monitor_key
+from unified_trainer_lightning.experiments.selection import MetricSelection
 from unified_trainer_lightning.experiments.stored import RESULT, TRIAL, digest, read_record, write_record
-
-log = logging.getLogger("unified_trainer.experiments")
 
 _MODELS_VERSION = 2
 """Raised whenever the same settings give another model, so that no earlier trial passes as current."""
@@ -67,7 +57,7 @@ class _FittedModel:
             return predictor(Subset(x[rows], dataset.y[rows], table))
         # Its config names the same code, which has been imported already.
         load = fitting_module(self.record["is_neural"]).load
-        predictor = load(self.folder, self.record, dataset.classes, trust_code=self.record["trust_code"])
+        predictor = load(self.folder, self.record, len(dataset.classes), trust_code=self.record["trust_code"])
         x = features.transform_features(table, features.load_features(self.folder))
         return predictor(Subset(x, dataset.y[rows], table))
 
@@ -83,9 +73,7 @@ class FoldRun:
     root: Path
     monitor: str
     """The metric that selects a trial. It differs from the config's if the model cannot give that."""
-    custom_metrics: Sequence[CustomMetric]
-    monitor_code: str
-    """A digest of the monitor's code, if that is the user's."""
+    metrics: MetricSelection
 
     @property
     def name(self) -> str:
@@ -113,15 +101,15 @@ class FoldRun:
 
     @cached_property
     def current_key(self) -> str:
-        return f"{self._settings_key}-{digest(list(map(self._code_key, self.trials)), self.monitor_code)[:8]}"
+        code_keys = list(map(self._code_key, self.trials))
+        return f"{self._settings_key}-{digest(code_keys, self.metrics.monitor_code)[:8]}"
 
     @cached_property
     def _settings_key(self) -> str:
         """The digest of the settings, which was the entire key in format 1."""
         trials = [self._trial_key(trial) for trial in self.trials]
-        monitor = monitor_key(self.config.trainer, is_regression=not self.dataset.classes)
         data, records = self.config.data, self.dataset.table.index.to_numpy("<i8")
-        return digest(trials, monitor, self.config.refit, data.id, data.groups, records)
+        return digest(trials, self.metrics.monitor, self.config.refit, data.id, data.groups, records)
 
     def result(self, root: Path | None = None) -> dict[str, Any]:
         """Return the stored result, which is empty unless it was finished with these settings."""
@@ -132,14 +120,14 @@ class FoldRun:
         """Return whether its predictions are current. Format 1 had one-hot scores for an SVM."""
         return self.result().get("format_version", 1) > 1 and (self.folder / PREDICTIONS).exists()
 
-    def run(self, cache: FeatureCache) -> None:
+    def run(self) -> None:
         """Fit each trial, choose the best, refit it if asked to, and write its predictions."""
         if not self.result():
             (self.folder / RESULT).unlink(missing_ok=True)
-        best = initial_best(self.monitor, self.custom_metrics)
+        best = initial_best(self.monitor, self.metrics.custom)
         chosen = None
         for number, trial in enumerate(self.trials):
-            fitted = self._train(trial, cache)
+            fitted = self._train(trial)
             value = self._monitor_value(fitted)
             best = best.after(number, {self.monitor: value})
             # A lone estimator needs no choice, but a neural model's best epoch is one.
@@ -153,7 +141,7 @@ class FoldRun:
                 "Lower `trainer.learning_rate`, or monitor a metric that this fold's rows define."
             )
         trial = self.trials[best.step or 0]
-        final = self._train(trial, cache, refit_of=chosen) if self.config.refit else chosen
+        final = self._train(trial, refit_of=chosen) if self.config.refit else chosen
         self._finish(chosen, final, trial)
         log.info("%s: %s.", self._title(), self._describe(best.value))
 
@@ -179,12 +167,11 @@ class FoldRun:
     def _monitor_value(self, fitted: _FittedModel) -> float:
         """Return a trial's value of the monitor. An estimator may be older than the monitor's code."""
         name, val = self.monitor.partition("/")[0], self.fold.val
-        custom = [metric for metric in self.custom_metrics if metric.name == name]
+        custom = [metric for metric in self.metrics.custom if metric.name == name]
         metrics = fitted.record["metrics"]
         if custom and not (fitted.record["is_neural"] or fitted.in_memory):
-            regimes = rows_by_regime(self.fold.regimes[val])
             scores = fitted.scores(self.dataset, val)
-            metrics = named_metrics("val", self.dataset.y[val], scores, regimes, custom)
+            metrics = named_metrics("val", self.dataset.y[val], scores, self.fold.regimes[val], custom)
         return math.nan if metrics.get(self.monitor) is None else metrics[self.monitor]
 
     def _trial_key(self, trial: Trial) -> str:
@@ -193,7 +180,7 @@ class FoldRun:
 
     def _code_key(self, trial: Trial) -> str:
         """Return a digest of what trains a trial. A neural model's monitor picks its epoch, and so counts."""
-        monitor = self.monitor_code if trial.is_neural else ""
+        monitor = self.metrics.monitor_code if trial.is_neural else ""
         is_debug = self.config.trainer.run_mode == RunModes.DEBUG
         return digest(_MODELS_VERSION, features.VERSION, trial.code, monitor, is_debug)[:8]
 
@@ -221,7 +208,7 @@ class FoldRun:
         settings = {"data": self.config.data.to_dict(), **trial.settings(), "fold_index": self.fold.index}
         return Logs(self.config.loggers, trial.trainer, self.root, settings)
 
-    def _train(self, trial: Trial, cache: FeatureCache, refit_of: _FittedModel | None = None) -> _FittedModel:
+    def _train(self, trial: Trial, refit_of: _FittedModel | None = None) -> _FittedModel:
         """Fit a trial, unless it is stored. A refit of the chosen one trains on the validation rows too."""
         train, val = self.fold.train, self.fold.val
         if refit_of:
@@ -231,16 +218,17 @@ class FoldRun:
         if record := self._read_trial(folder):
             return _FittedModel(folder, record)
         folder.mkdir(parents=True, exist_ok=True)
-        all_rows = Subset(cache.get(train, trial.model, folder), self.dataset.y, self.dataset.table)
+        x = features.cached_features(self.folder.parents[1] / CACHE, self.dataset, train, trial.model, folder)
+        all_rows = Subset(x, self.dataset.y, self.dataset.table)
         inputs = FitInputs(
             trial=trial,
             folder=folder,
             train=all_rows.take(train),
             val=all_rows.take(val),
-            regimes=rows_by_regime(self.fold.regimes[val]),
-            classes=self.dataset.classes,
+            regimes=self.fold.regimes[val],
+            classes=len(self.dataset.classes),
             monitor=self.monitor,
-            custom_metrics=self.custom_metrics,
+            custom_metrics=self.metrics.custom,
             logs=self._logs(trial),
             datamodule=self.config.data.datamodule,
             history=epoch_rows(refit_of.folder)[: refit_of.record.get("epochs")] if refit_of else (),
@@ -249,7 +237,7 @@ class FoldRun:
         record = {"is_neural": trial.is_neural, "point": to_json(trial.point)}
         record |= {"metrics": finite_or_null(metrics), **trial.settings(), "code": trial.code, **details}
         write_record(folder / TRIAL, record)
-        return _FittedModel(folder, record, (predictor, all_rows.x))
+        return _FittedModel(folder, record, (predictor, x))
 
     def _finish(self, chosen: _FittedModel, final: _FittedModel, trial: Trial) -> None:
         """Write the predictions and the result. Only the final model sees the test rows, and only here."""
@@ -262,14 +250,12 @@ class FoldRun:
                 assert self.config.trainer.run_mode in (RunModes.DEBUG, RunModes.FAST_DEV_RUN)
                 rows = rows[: scores.rows]
             if not scores.is_finite():
-                raise RunError(
-                    f"{self._title()}: some {split} scores are not finite. Check the features' range."
-                )
+                fix = "Check the features' range."
+                raise RunError(f"{self._title()}: some {split} scores are not finite. {fix}")
             y, regimes = dataset.y[rows], self.fold.regimes[rows]
             predictions = Predictions(dataset.table.index.to_numpy()[rows], y, scores, regimes)
-            columns = held_out_columns(predictions, dataset.classes, split, self.fold.index, self.seed)
-            frames.append(join_table_columns(columns, dataset.table.iloc[rows], [data.id, *data.groups]))
-            metrics |= named_metrics(split, y, scores, rows_by_regime(regimes), self.custom_metrics)
+            frames.append(predictions.to_frame(dataset, data.id, split, self.fold.index, self.seed))
+            metrics |= named_metrics(split, y, scores, regimes, self.metrics.custom)
         self.folder.mkdir(parents=True, exist_ok=True)
         write_csv(self.folder / PREDICTIONS, pd.concat(frames))
         self._logs(trial).write_metrics(self.folder, metrics)

@@ -1,11 +1,10 @@
 """An experiment's folder: its record, its locks, and what is kept of earlier runs."""
 
 import itertools
-import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,42 +14,29 @@ from filelock import FileLock, Timeout
 from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import atomic_folder, remove_folder, write_atomically
+from unified_trainer_lightning.experiments import log, stored
 from unified_trainer_lightning.experiments.plots import PLOTS
 from unified_trainer_lightning.experiments.predictions import PREDICTIONS, write_csv
-from unified_trainer_lightning.experiments.stored import (
-    EXPERIMENT,
-    FORMAT_VERSION,
-    RESULT,
-    digest,
-    read_record,
-    write_record,
-)
+from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, RESULT
 
-log = logging.getLogger("unified_trainer.experiments")
-
-FOLDS, MARKDOWN = "folds.csv", "results.md"
+MARKDOWN = "results.md"
 _REPORT = (RESULTS, MARKDOWN, NOTES, *PLOTS)
 _EARLIER, _DEBUG_STAMP = "earlier", ".debug"
-
-
-def contains_any(root: Path, patterns: Sequence[str]) -> bool:
-    return any(any(root.glob(pattern)) for pattern in patterns)
 
 
 def prepare_folder(root: Path, record: Mapping[str, Any], folds: pd.DataFrame) -> None:
     """Write the experiment's record and its folds. Models that only the earlier record names stay in it."""
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
-        previous = read_record(root / EXPERIMENT)
-        if not previous and contains_any(root, (FOLDS, RESULTS, MARKDOWN, NOTES, "*.png")):
-            raise InputError(
-                f"`output_dir` {root} holds results that no experiment wrote. Choose another folder."
-            )
+        previous = stored.read_record(root / EXPERIMENT)
+        if not previous and any(any(root.glob(name)) for name in (FOLDS, RESULTS, MARKDOWN, NOTES, "*.png")):
+            fix = "Choose another folder."
+            raise InputError(f"`output_dir` {root} holds results that no experiment wrote. {fix}")
         is_same = all(previous.get(name) == record[name] for name in ("data", "features"))
         models = (previous["models"] if is_same else {}) | record["models"]
-        finished = _finished_runs(root, previous.get("models", {}))
+        finished = finished_runs(root, previous.get("models", {}))
         replaced = [run for run in finished if finished[run]["key"] not in models.get(run.parent.name, ())]
-        if replaced or (finished and previous["format_version"] < FORMAT_VERSION):
+        if replaced or (finished and previous["format_version"] < stored.FORMAT_VERSION):
             log.warning(
                 "The data, the settings, your code or unified-trainer has changed, so what depends on that "
                 "is done anew. The earlier results and models are kept in %s.",
@@ -58,13 +44,14 @@ def prepare_folder(root: Path, record: Mapping[str, Any], folds: pd.DataFrame) -
             )
             for name in _REPORT:
                 (root / name).unlink(missing_ok=True)
-        write_record(root / EXPERIMENT, {**record, "models": models})
+        stored.write_record(root / EXPERIMENT, {**record, "models": models})
         write_csv(root / FOLDS, folds)
 
 
-def _finished_runs(root: Path, keys: Mapping[str, Sequence[str]]) -> dict[Path, dict[str, Any]]:
-    """Return the result of each fit that is finished under one of these keys, by its folder."""
-    results = {file.parent: read_record(file) for file in root.glob(f"fold_index=*/*/seed=*/{RESULT}")}
+def finished_runs(root: Path, keys: Mapping[str, Sequence[str]], pattern: str = "*/*") -> dict[Path, Any]:
+    """Return the result of each fit that is finished under its model's keys. `pattern` is `FOLD/MODEL`."""
+    files = sorted(root.glob(f"fold_index={pattern}/seed=*/{RESULT}"))
+    results = {file.parent: stored.read_record(file) for file in files}
     return {run: result for run, result in results.items() if result["key"] in keys.get(run.parent.name, ())}
 
 
@@ -94,18 +81,14 @@ def _link(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-@contextmanager
-def lock_fold(folder: Path) -> Iterator[Path]:
-    """Hold the lock of one fold. The jobs of a multirun each have their own, and so run side by side."""
+def lock_fold(folder: Path) -> AbstractContextManager[Any]:
+    """Take the lock of one fold. The jobs of a multirun each have their own, and so run side by side."""
     folder.mkdir(exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock", blocking=False).acquire()
+        return FileLock(folder / ".lock", blocking=False).acquire()
     except Timeout:
-        raise InputError(
-            f"Another process is working in {folder}. Stop it, or choose another `output_dir`."
-        ) from None
-    with lock:
-        yield folder
+        fix = "Stop it, or choose another `output_dir`."
+        raise InputError(f"Another process is working in {folder}. {fix}") from None
 
 
 @contextmanager
@@ -117,9 +100,8 @@ def debug_folder(root: Path) -> Iterator[Path]:
     names = itertools.chain(["debug"], (f"debug-{number}" for number in itertools.count(2)))
     folder = next(root / name for name in names if _is_free(root / name))
     if folder.name != "debug":
-        log.warning(
-            "%s is not as a debug run left it, so it stays, and this one uses %s.", root / "debug", folder
-        )
+        message = "%s is not as a debug run left it, so it stays, and this one uses %s."
+        log.warning(message, root / "debug", folder)
     if folder.exists():
         remove_folder(folder)
     try:
@@ -142,4 +124,4 @@ def _stamp(folder: Path) -> str:
     """Return a digest of the name, the size and the time of each file."""
     files = (path for path in folder.rglob("*") if path.name != _DEBUG_STAMP and not path.is_dir())
     stats = {str(path.relative_to(folder)): path.lstat() for path in files}
-    return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})
+    return stored.digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})

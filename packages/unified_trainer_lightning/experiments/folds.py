@@ -1,9 +1,10 @@
 """Which rows each fold trains, validates and tests on, and under which regime."""
 
-import logging
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,10 @@ from numpy.typing import NDArray
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
-from unified_trainer_lightning.experiments.stored import digest
-
-log = logging.getLogger("unified_trainer.experiments")
+from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, digest, read_record
 
 ALL = "all"
 _VAL, _TEST, _TRAIN = range(3)
@@ -27,6 +27,8 @@ _SPLIT_IDS = {
     **dict.fromkeys(("train", "training"), _TRAIN),
 }
 _BINS = 10
+
+FoldIds = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,28 @@ class FoldIndices:
         return digest(*(rows.astype("<i8") for rows in (self.train, self.val, self.test)))
 
 
-def fold_settings(config: DataConfig) -> list[Any]:
-    """Return the settings on which the folds depend. Stored folds are found by a digest of this list."""
+def find_fold_ids(dataset: TabularData, config: DataConfig, seed: int, source: Path) -> tuple[FoldIds, str]:
+    """Return each row's fold, and a digest of the table and the settings that decide it.
+
+    The folds saved in `source` come first, since another scikit-learn might assign the rows otherwise.
+    """
+    seed = seed if config.split_seed is None else config.split_seed
     names = ["groups", "within", "stratify", "n_folds", "fold_column", "split_column"]
     if config.time_column:
         names.append("time_column")
-    return [getattr(config, name) for name in names]
+    key = digest(dataset.key, seed, [getattr(config, name) for name in names])
+    fold_ids = assign_folds(dataset, config, seed)
+    saved = read_record(source / EXPERIMENT).get("folds", {})
+    if saved.get("key") == key:
+        with suppress(OSError, ValueError):
+            stored = pd.read_csv(source / FOLDS, dtype=np.int64).to_numpy()[:, 1:]
+            if digest(stored) == saved["parts"]:
+                return stored, key
+        log.warning("%s is missing or was changed, so the folds are cut anew.", source / FOLDS)
+    return fold_ids, key
 
 
-def assign_folds(dataset: TabularData, config: DataConfig, seed: int) -> NDArray[np.int64]:
+def assign_folds(dataset: TabularData, config: DataConfig, seed: int) -> FoldIds:
     """Return each row's fold id, as [rows, partitions]: a partition for each group column, or a single one.
 
     With a time column, the periods are the last partition, or the only one.
@@ -73,7 +88,7 @@ def assign_folds(dataset: TabularData, config: DataConfig, seed: int) -> NDArray
 
 
 def build_folds(
-    dataset: TabularData, config: DataConfig, fold_ids: NDArray[np.int64], *, refit: bool
+    dataset: TabularData, config: DataConfig, fold_ids: FoldIds, *, refit: bool
 ) -> list[FoldIndices]:
     """Return the folds. Fold k validates on the rows with the id k, and tests on those with the next.
 
@@ -143,9 +158,7 @@ def _unseen_groups(dataset: TabularData, config: DataConfig, train: Indices) -> 
     return np.array(columns, bool).reshape(len(columns), len(dataset.y)).T
 
 
-def _k_fold(
-    dataset: TabularData, config: DataConfig, seed: int, name: str | None, rows: Indices
-) -> NDArray[np.int64]:
+def _k_fold(dataset: TabularData, config: DataConfig, seed: int, name: str | None, rows: Indices) -> FoldIds:
     """Return the fold id of each of these rows. The values of the group column `name` stay together."""
     table, count = dataset.table.iloc[rows], config.n_folds
     strata = _strata(dataset, config)
@@ -176,7 +189,7 @@ def _k_fold(
     return fold_ids
 
 
-def _periods(dataset: TabularData, config: DataConfig) -> NDArray[np.int64]:
+def _periods(dataset: TabularData, config: DataConfig) -> FoldIds:
     """Return each row's period, among `n_folds` + 2 of about equal size. Equal times stay together."""
     _, codes, counts = np.unique(dataset.table[config.time_column], return_inverse=True, return_counts=True)
     needed = config.n_folds + 2
@@ -208,7 +221,7 @@ def _refuse_k_fold(config: DataConfig, *more: str, needs: str = "folds of our ma
     config.refuse_unused(["within", "split_seed", *named, *more], needs)
 
 
-def _given_folds(dataset: TabularData, config: DataConfig) -> NDArray[np.int64]:
+def _given_folds(dataset: TabularData, config: DataConfig) -> FoldIds:
     column = dataset.table[config.fold_column]
     numbers = pd.to_numeric(column, errors="coerce")
     fold_ids, names = pd.factorize(column if numbers.isna().any() else numbers, sort=True)
@@ -220,7 +233,7 @@ def _given_folds(dataset: TabularData, config: DataConfig) -> NDArray[np.int64]:
     return fold_ids.astype(np.int64)
 
 
-def _given_split(dataset: TabularData, config: DataConfig, seed: int) -> NDArray[np.int64]:
+def _given_split(dataset: TabularData, config: DataConfig, seed: int) -> FoldIds:
     column = dataset.table[config.split_column].astype(str).str.lower()
     unknown = sorted(set(column) - set(_SPLIT_IDS))
     if unknown or not {_TEST, _TRAIN} <= set(column.map(_SPLIT_IDS)):

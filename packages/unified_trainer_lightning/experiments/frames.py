@@ -30,14 +30,12 @@ def table_from_frame(frame: pd.DataFrame, needed: Mapping[str, str], optional: I
     cells = [column.astype(object).where(column.notna(), None).tolist() for column in series]
     columns = named_columns(_SOURCE, header, cells, needed, fields)
     nominal = {id(values) for values, column in zip(cells, series, strict=True) if _is_nominal(column.dtype)}
-    return Table(
-        _SOURCE,
-        columns,
-        len(frame),
-        lambda row: f"{_SOURCE}, at index {frame.index[row : row + 1].tolist()[0]}",
-        "frame",
-        categorical={name for name, values in columns.items() if id(values) in nominal},
-    )
+    categorical = {name for name, values in columns.items() if id(values) in nominal}
+
+    def locate(row: int) -> str:
+        return f"{_SOURCE}, at index {frame.index[row : row + 1].tolist()[0]}"
+
+    return Table(_SOURCE, columns, len(frame), locate, "frame", categorical=categorical)
 
 
 def _name(key: Any) -> str:

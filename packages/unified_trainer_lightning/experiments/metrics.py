@@ -115,18 +115,12 @@ def rows_by_regime(regimes: NDArray[np.object_]) -> Mapping[str, Any]:
     return {ALL: slice(None)} | {name: regimes == name for name in sorted(set(regimes) - {ALL})}
 
 
-def truncate_regimes(regimes: Mapping[str, Any], count: int) -> Mapping[str, Any]:
-    """Restrict the regimes' indices to the first `count` rows."""
-    masks = {name: mask[:count] for name, mask in regimes.items() if name != ALL and mask[:count].any()}
-    return {ALL: slice(None)} | masks
-
-
 def named_metrics(
-    split: str, y: NDArray[Any], scores: Scores, regimes: Mapping[str, Any], custom: Sequence[CustomMetric]
+    split: str, y: NDArray[Any], scores: Scores, regimes: NDArray[Any], custom: Sequence[CustomMetric]
 ) -> dict[str, float]:
-    """Return each metric as `<metric>/<split>_<regime>`."""
+    """Return each metric as `<metric>/<split>_<regime>`. `regimes` has each row's regime."""
     return {
         f"{name}/{split}_{regime}": value
-        for regime, rows in regimes.items()
+        for regime, rows in rows_by_regime(regimes).items()
         for name, value in WeightedMetrics(y[rows], scores.take(rows), custom).unweighted().items()
     }

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import Count, NonNegativeInt, Positive
+from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments.base_config import MISSING, BaseConfig, Text, validated_as
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
 
@@ -38,15 +39,17 @@ class BaseModelConfig(BaseConfig):
     def check(self) -> None:
         super().check()
         if not re.fullmatch(r"\w[\w +-]{0,79}(?<! )", self.label):
-            raise self.refuse(
-                "name", f"is {self.label!r}, but it names a folder. Use letters, digits, _ or -."
-            )
+            fix = "Use letters, digits, _ or -."
+            raise self.refuse("name", f"is {self.label!r}, but it names a folder. {fix}")
         if not self.search:
             self.refuse_unused(["search_method"], "`search`")
         if self.search_method != "random":
             self.refuse_unused(["trials"], "`search_method: random`")
         if self.normalization_mode == NormalizationModes.NONE:
             self.refuse_unused(["normalization_type"], "a `normalization_mode`")
+
+    def input_error(self, problem: object) -> InputError:
+        return InputError(f"In the model `{self.label}`, {problem}")
 
     @property
     def label(self) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from unified_trainer.loggers.files import escape_formula
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import atomic_file
+from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
 
 PREDICTIONS = "trial_level_test_results.csv"
@@ -28,6 +29,15 @@ class Predictions:
     y: NDArray[Any]
     scores: Scores
     regimes: NDArray[np.object_]
+
+    def to_frame(
+        self, dataset: TabularData, id_column: str | None, split: str, fold: int, seed: int, **first: str
+    ) -> pd.DataFrame:
+        """Return the lines of a predictions file, with the columns `first` in front of the labels."""
+        label = np.array(dataset.classes, object)[self.y] if dataset.classes else self.y
+        columns = {**first, "label": label, **score_columns(self.scores, dataset.classes)}
+        columns |= {"eval_regime": self.regimes, "eval_type": split, "fold_index": fold, "seed": seed}
+        return join_table_columns(columns, dataset.table.loc[self.rows], [id_column, *dataset.groups])
 
 
 def score_columns(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
@@ -48,20 +58,6 @@ def score_columns(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
     if scores.decisions is not None:
         columns |= {f"decision_{name}": scores.decisions[:, index] for index, name in enumerate(classes)}
     return columns
-
-
-def held_out_columns(
-    predicted: Predictions, classes: Sequence[str], split: str, fold: int, seed: int
-) -> dict[str, Any]:
-    """Return the columns of a predictions file, but for those that come from the table."""
-    return {
-        "label": np.array(classes, object)[predicted.y] if classes else predicted.y,
-        **score_columns(predicted.scores, classes),
-        "eval_regime": predicted.regimes,
-        "eval_type": split,
-        "fold_index": fold,
-        "seed": seed,
-    }
 
 
 def join_table_columns(

@@ -1,6 +1,5 @@
 """Opens a table for an experiment, notes how it was read, and reads new rows in the same way."""
 
-import logging
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,15 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from unified_trainer.data.readers.table import Table, read_table, table_format
+from unified_trainer.data.readers.table import read_table, table_format
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.encoding import DecodedFile
 from unified_trainer.utils.errors import InputError
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.columns import Columns
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.frames import table_from_frame
-
-log = logging.getLogger("unified_trainer.experiments")
 
 _SETTINGS = ("decimal", "day_first", "missing", "not_missing", "encoding", "sheet")
 
@@ -48,7 +46,18 @@ def read_new_rows(
     config, kinds = record["config"]["data"], dict(record["features"])
     earlier = record.get("reading") or {name: config.get(name) for name in _SETTINGS}
     optional = [name for name in (config["id"], *config["groups"], *record["columns"]) if name]
-    table = _new_table(data, dict.fromkeys(kinds, "the experiment"), optional, earlier, options)
+    needed = dict.fromkeys(kinds, "the experiment")
+    encoding, sheet = options["encoding"], options["sheet"]
+    if isinstance(data, Path):
+        encoding = encoding or _earlier_encoding(data, earlier)
+        sheets = {"sheet": sheet, "usual_sheet": earlier["sheet"]}
+        table = read_table(data, needed, optional=optional, encoding=encoding, option="--", **sheets)
+    elif encoding or sheet:
+        raise InputError(f"`{'encoding' if encoding else 'sheet'}` has no effect on a frame. Remove it.")
+    else:
+        table = table_from_frame(data, needed, optional)
+    if table.sheet:
+        log.info("The rows are those of the sheet `%s`.", table.sheet)
     columns = Columns(table, options, {**earlier, "features": record["features"]})
     if config["datamodule"]:  # It may read any column.
         decisions = earlier.get("columns", {})
@@ -60,36 +69,15 @@ def read_new_rows(
     return pd.DataFrame({name: pd.Series(cells, dtype=cells.dtype) for name, cells in values.items()})
 
 
-def _new_table(
-    data: Path | pd.DataFrame,
-    needed: Mapping[str, str],
-    optional: list[str],
-    earlier: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> Table:
-    encoding, sheet = options["encoding"], options["sheet"]
-    if not isinstance(data, Path):
-        if encoding or sheet:
-            raise InputError(f"`{'encoding' if encoding else 'sheet'}` has no effect on a frame. Remove it.")
-        return table_from_frame(data, needed, optional)
-    is_text = data.is_file() and table_format(data) not in ("xlsx", "parquet", None)
-    if is_text and earlier["encoding"] and not encoding:
-        if earlier.get("is_also_utf8") or not _is_utf8(data):
-            encoding = earlier["encoding"]
-        else:
-            log.info("%s is UTF-8, while the experiment's table was %s.", data, earlier["encoding"])
-    table = read_table(
-        data,
-        needed,
-        optional=optional,
-        encoding=encoding,
-        sheet=sheet,
-        usual_sheet=earlier["sheet"],
-        option="--",
-    )
-    if table.sheet:
-        log.info("The rows are those of the sheet `%s`.", table.sheet)
-    return table
+def _earlier_encoding(path: Path, earlier: Mapping[str, Any]) -> str | None:
+    """Return the encoding that the experiment was given, unless this file is plainly in another."""
+    is_text = path.is_file() and table_format(path) not in ("xlsx", "parquet", None)
+    if not (is_text and earlier["encoding"]):
+        return None
+    if earlier.get("is_also_utf8") or not _is_utf8(path):
+        return earlier["encoding"]
+    log.info("%s is UTF-8, while the experiment's table was %s.", path, earlier["encoding"])
+    return None
 
 
 def _is_utf8(path: Path) -> bool:

@@ -24,7 +24,6 @@ Class = TypeVar("Class", bound=type)
 CONFIGS: dict[ConfigName, dict[str, Any]] = {group: {} for group in ConfigName}
 MODELS: dict[str, type] = {}
 DATAMODULES: dict[str, type] = {}
-BUILT_IN = ("mlp", *CLASSICAL)
 
 
 def register_config(group: ConfigName | str) -> Callable[[Class], Class]:
@@ -47,7 +46,7 @@ register_data = register_config(ConfigName.DATA)
 
 def register_model(cls: Class) -> Class:
     """Let `models` name a `LightningModule` by its class's name."""
-    if cls.__name__ in BUILT_IN:
+    if cls.__name__ in ("mlp", *CLASSICAL):
         raise InputError(f"`{cls.__name__}` is a built-in model. Give your class another name.")
     return _add(MODELS, "model", cls.__name__, cls)
 
@@ -61,24 +60,23 @@ def class_reference(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def find_class(registered: dict[str, type], name: str, field: str) -> type:
-    """Return the class for a registered name, or for `module:Class`."""
+def find_class(registered: dict[str, type], name: str, field: str, base: type) -> Any:
+    """Return the subclass of `base` that a registered name, or `module:Class`, stands for."""
     if ":" not in name:
         check_choice(f"`{field}`", name, registered)
     found = registered.get(name) or import_function(name, field)
     if not isinstance(found, type):
         raise InputError(f"`{field}` is {name}, which is no class. Name one.")
+    if not issubclass(found, base):
+        raise InputError(f"`{found.__name__}` is no `{base.__name__}`. Derive it from that.")
     return found
 
 
 def _add(registered: dict[str, Any], kind: str, name: str, value: Any) -> Any:
     """Register a value. A class that is defined again, as in a notebook, replaces its earlier self."""
     earlier = registered.get(name)
-    is_redefined = (
-        isinstance(earlier, type)
-        and earlier is not value
-        and class_reference(earlier) == class_reference(value)
-    )
+    is_other_class = isinstance(earlier, type) and earlier is not value
+    is_redefined = is_other_class and class_reference(registered[name]) == class_reference(value)
     if earlier is not None and not is_redefined:
         raise InputError(f"The {kind} `{name}` is registered already. Give one of the two another name.")
     registered[name] = value

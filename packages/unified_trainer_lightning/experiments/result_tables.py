@@ -15,13 +15,14 @@ _MARKUP = re.compile(r"([\\`*<>|&$~!]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_]))")
 
 
 def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
-    sections = [f"# Results\n\n{LEGEND}\n", *(f"> {_note_in_markdown(note)}\n" for note in notes)]
+    # A name in backticks may hold a backtick, so all of a note is escaped, and the names get quotes instead.
+    notes = [_escape_markdown(note.replace("`", '"')) for note in notes]
+    sections = [f"# Results\n\n{LEGEND}\n", *(f"> {note}\n" for note in notes)]
     for title, (head, *body) in score_tables(rows, ("test", "val")):
         rule = ["---", *["---:"] * (len(head) - 1)]
         lines = [map(_escape_markdown, head), rule, *(map(_escape_markdown, line) for line in body)]
-        sections.append(
-            f"## {_escape_markdown(title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        )
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        sections.append(f"## {_escape_markdown(title)}\n\n{table}")
     return "\n".join(sections)
 
 
@@ -63,11 +64,6 @@ def _pad(column: Sequence[str], *, left: bool) -> list[str]:
     width = max(map(cell_len, column))
     spaces = [" " * (width - cell_len(cell)) for cell in column]
     return [cell + pad if left else pad + cell for cell, pad in zip(column, spaces, strict=True)]
-
-
-def _note_in_markdown(note: str) -> str:
-    """Escape all of a note, since a name in backticks may hold a backtick. The names get quotes instead."""
-    return _escape_markdown(note.replace("`", '"'))
 
 
 def _escape_markdown(text: str) -> str:

@@ -1,6 +1,5 @@
 """Turns the predictions into metrics: their means over folds, and paired differences from a baseline."""
 
-import logging
 import math
 import warnings
 from collections import defaultdict
@@ -12,13 +11,12 @@ import pandas as pd
 
 from unified_trainer.report.scores import Row, summarise
 from unified_trainer.utils.errors import quoted
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.metrics import WeightedMetrics, rows_by_regime
 from unified_trainer_lightning.experiments.predictions import Predictions
 from unified_trainer_lightning.experiments.scores import Floats
 from unified_trainer_lightning.experiments.stored import RESULTS_VERSION, digest
-
-log = logging.getLogger("unified_trainer.experiments")
 
 Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predictions]]]]
 """The finished predictions by model, fold, seed and split."""
@@ -42,11 +40,7 @@ class _FoldMetrics:
 
 
 def compute_results(
-    finished: Finished,
-    folds: int,
-    groups: pd.DataFrame,
-    baseline: str | None,
-    custom_metrics: Sequence[CustomMetric],
+    finished: Finished, folds: int, groups: pd.DataFrame, baseline: str | None, custom: Sequence[CustomMetric]
 ) -> list[Row]:
     """Return the rows of `results.json`. A fold's value is its mean over the seeds.
 
@@ -58,8 +52,8 @@ def compute_results(
             for fold, seeds in by_fold.items():
                 predictions = [seed[split] for seed in seeds]
                 for regime, mask in rows_by_regime(predictions[0].regimes).items():
-                    cells[split, regime][model][fold] = _FoldMetrics(predictions, mask, custom_metrics)
-    if baseline and custom_metrics:
+                    cells[split, regime][model][fold] = _FoldMetrics(predictions, mask, custom)
+    if baseline and custom:
         log.info("Resampling your metrics %d times, for the intervals of the differences.", CUSTOM_RESAMPLES)
     rows: list[Row] = []
     bootstraps: dict[str, _Bootstrap] = {}
@@ -78,7 +72,7 @@ def compute_results(
         for model, metric_rows in model_rows.items():
             labels = {"model": model, "split": split, "regime": regime}
             rows += [labels | row | {"format_version": RESULTS_VERSION} for row in metric_rows]
-    _warn_of_gaps(rows, finished, custom_metrics)
+    _warn_of_gaps(rows, finished, custom)
     return sorted(rows, key=lambda row: list(finished).index(row["model"]))
 
 
@@ -99,7 +93,7 @@ def _metric_rows(by_fold: Mapping[int, _FoldMetrics], folds: int, groups: pd.Dat
     return rows
 
 
-def _warn_of_gaps(rows: Sequence[Row], finished: Finished, custom_metrics: Sequence[CustomMetric]) -> None:
+def _warn_of_gaps(rows: Sequence[Row], finished: Finished, custom: Sequence[CustomMetric]) -> None:
     """Name the metrics that some rows do not define. What a model never gives is among the notes."""
     without = without_probabilities(finished)
     undefined = dict.fromkeys(
@@ -110,7 +104,7 @@ def _warn_of_gaps(rows: Sequence[Row], finished: Finished, custom_metrics: Seque
     )
     if undefined:
         log.warning("In some folds these are undefined, and so null: %s.", quoted(undefined, 8))
-    for metric in custom_metrics:
+    for metric in custom:
         if metric.problem and any(f": {metric.name}/" in name for name in undefined):
             log.warning("The metric `%s` said: %s", metric.name, metric.problem)
 
@@ -136,7 +130,7 @@ class _Bootstrap:
         self._cells, self._groups = cells, groups
         rows = [cell.rows for by_fold in cells.values() for cell in by_fold.values()]
         self._records = np.unique(np.concatenate(rows))
-        self._cache: dict[str, dict[int, dict[str, Floats]]] = {}
+        self._cache: dict[str, dict[tuple[int, str], Floats]] = {}
 
     def difference(self, model: str, row: Row, baseline: str, baseline_row: Row) -> Row:
         """Return how a model's `row` differs from the baseline's. It is null if either has no mean."""
@@ -145,7 +139,7 @@ class _Bootstrap:
         values, baseline_values = self._resampled(model), self._resampled(baseline)
         metric = row["metric"]
         folds = [fold for fold, value in enumerate(row["values"]) if value is not None]
-        differences = [values[fold][metric] - baseline_values[fold][metric] for fold in folds]
+        differences = [values[fold, metric] - baseline_values[fold, metric] for fold in folds]
         mean = row["mean"] - baseline_row["mean"]
         with warnings.catch_warnings(action="ignore"):  # A resample may not define the metric.
             resampled = np.nanmean(differences, 0)
@@ -155,18 +149,19 @@ class _Bootstrap:
                 low, high = mean + np.array([-1.96, 1.96]) * np.nanstd(resampled, ddof=1)
         return {"mean": mean, "low": _finite(low), "high": _finite(high)}
 
-    def _resampled(self, model: str) -> dict[int, dict[str, Floats]]:
-        """Return each metric in each resample, by fold."""
+    def _resampled(self, model: str) -> dict[tuple[int, str], Floats]:
+        """Return the value in each resample, by fold and metric."""
         if model not in self._cache:
             cells = self._cells[model]
-            chunks: dict[int, list[dict[str, Floats]]] = defaultdict(list)
+            chunks: dict[tuple[int, str], list[Floats]] = defaultdict(list)
             columns = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
             left = CUSTOM_RESAMPLES
             for weights in self._weights():
                 for fold, cell in cells.items():
-                    chunks[fold].append(cell(weights[:, columns[fold]], left))
+                    for metric, values in cell(weights[:, columns[fold]], left).items():
+                        chunks[fold, metric].append(values)
                 left = max(0, left - len(weights))
-            self._cache[model] = {fold: _concatenate(chunks[fold]) for fold in chunks}
+            self._cache[model] = {key: np.concatenate(values) for key, values in chunks.items()}
         return self._cache[model]
 
     def _weights(self) -> Iterator[Floats]:
@@ -181,10 +176,6 @@ class _Bootstrap:
                 counts = [np.bincount(random.integers(size, size=size), minlength=size) for _ in weights]
                 weights *= np.array(counts)[:, codes]
             yield weights
-
-
-def _concatenate(chunks: Sequence[Mapping[str, Floats]]) -> dict[str, Floats]:
-    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
 def _finite(value: float) -> float | None:

@@ -39,9 +39,9 @@ def are_row_numbers(name: str, values: Floats, y: NDArray[Any], *, has_classes: 
         return True
     is_in_order = (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all()
     is_a_count = is_in_order and _NAME_OF_A_COUNT.fullmatch(name)
-    has_dotted_suffix = is_a_count or _NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)
+    is_named_as_id = is_a_count or _NAME_OF_AN_ID.search(name) or _NAME_OF_AN_INDEX.fullmatch(name)
     # An id repeats where a subject has a few rows.
-    if has_dotted_suffix and distinct >= min(0.95 * len(values), max(21, len(values) / 5)):
+    if is_named_as_id and distinct >= min(0.95 * len(values), max(21, len(values) / 5)):
         return True
     if _is_counting(steps):
         return True

@@ -1,55 +1,34 @@
 """Runs an experiment, or what is left of it."""
 
 import itertools
-import logging
 import os
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from filelock import FileLock
-from numpy.typing import NDArray
 
 from unified_trainer.utils.errors import InputError, write_failure
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.config import ExperimentConfig, load_experiment
 from unified_trainer_lightning.experiments.dataset import TabularData, read_dataset
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.features import FeatureCache
+from unified_trainer_lightning.experiments.features import CACHE
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
 from unified_trainer_lightning.experiments.fold_run import FoldRun, fitting_module
-from unified_trainer_lightning.experiments.folder import (
-    FOLDS,
-    contains_any,
-    debug_folder,
-    lock_fold,
-    prepare_folder,
-)
-from unified_trainer_lightning.experiments.folds import (
-    FoldIndices,
-    assign_folds,
-    build_folds,
-    check_fold,
-    fold_settings,
-)
+from unified_trainer_lightning.experiments.folder import debug_folder, lock_fold, prepare_folder
+from unified_trainer_lightning.experiments.folds import FoldIndices, build_folds, check_fold, find_fold_ids
 from unified_trainer_lightning.experiments.sampling import check_sampling
 from unified_trainer_lightning.experiments.search import Trial, build_trials
-from unified_trainer_lightning.experiments.selection import (
-    check_metrics,
-    check_monitor,
-    load_custom_metrics,
-    monitor_for_model,
-    monitor_key,
-)
-from unified_trainer_lightning.experiments.stored import EXPERIMENT, digest, read_record
+from unified_trainer_lightning.experiments.selection import MetricSelection
+from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.summary import ExperimentResult, write_summary
-
-log = logging.getLogger("unified_trainer.experiments")
 
 
 def run_experiment(
@@ -80,18 +59,15 @@ def run_experiment(
 def _run(config: ExperimentConfig, dataset: TabularData, root: Path, code: Fingerprints) -> ExperimentResult:
     source = config.eval_path or root
     only_tests = config.trainer.run_mode == RunModes.TEST
-    fold_ids, folds_key = _fold_ids(config, dataset, source)
+    fold_ids, folds_key = find_fold_ids(dataset, config.data, config.trainer.seed, source)
     folds = build_folds(dataset, config.data, fold_ids, refit=config.refit)
-    selected = _select_folds(config, folds)
-    for fold in selected:
-        check_fold(dataset, config.data, fold)
-    runs = _plan_runs(config, dataset, folds, selected, code, root)
-    to_do = [run for run in runs if any(run.fold is fold for fold in selected)]
+    runs = _plan_runs(config, dataset, folds, code, root)
+    selected = [fold.index for fold in _select_folds(config, folds)]
+    to_do = [run for run in runs if run.fold.index in selected]
     if only_tests:
-        if source != root and contains_any(root, ("fold_index=*/*/seed=*/trial-*",)):
-            raise InputError(
-                f"`output_dir` {root} holds models of its own. For `eval_path`'s scores, name another."
-            )
+        if source != root and any(root.glob("fold_index=*/*/seed=*/trial-*")):
+            fix = "For `eval_path`'s scores, name another."
+            raise InputError(f"`output_dir` {root} holds models of its own. {fix}")
         for run in to_do:
             run.check_saved(source)  # Before the folder's record is replaced
     elif done := sum(run.is_done() for run in to_do):
@@ -99,35 +75,18 @@ def _run(config: ExperimentConfig, dataset: TabularData, root: Path, code: Finge
     record = _record(config, dataset, runs) | {"folds": {"key": folds_key, "parts": digest(fold_ids)}}
     columns = {f"part_{index}": column for index, column in enumerate(fold_ids.T)}
     prepare_folder(root, record, pd.DataFrame({"row": dataset.table.index, **columns}))
-    for fold in selected:
-        with lock_fold(root / f"fold_index={fold.index}") as folder:
-            cache = FeatureCache(folder / ".cache", dataset, overwrite=config.trainer.overwrite_data)
-            for run in (run for run in to_do if run.fold is fold):
+    for index in selected:
+        folder = root / f"fold_index={index}"
+        with lock_fold(folder):
+            if config.trainer.overwrite_data:
+                shutil.rmtree(folder / CACHE, ignore_errors=True)
+            for run in (run for run in to_do if run.fold.index == index):
                 if only_tests:
                     run.rescore(source)
                 elif not run.is_done():
-                    run.run(cache)
+                    run.run()
     with FileLock(root / ".lock"):
         return write_summary(config, dataset, runs, len(folds), root)
-
-
-def _fold_ids(config: ExperimentConfig, dataset: TabularData, source: Path) -> tuple[NDArray[np.int64], str]:
-    """Return each row's fold, and a digest of the table and the settings that decide it.
-
-    Saved folds of the same table come first, since another scikit-learn might assign the rows otherwise.
-    """
-    data = config.data
-    seed = config.trainer.seed if data.split_seed is None else data.split_seed
-    key = digest(dataset.key, seed, fold_settings(data))
-    fold_ids = assign_folds(dataset, data, seed)
-    saved = read_record(source / EXPERIMENT).get("folds", {})
-    if saved.get("key") == key:
-        with suppress(OSError, ValueError):
-            stored = pd.read_csv(source / FOLDS, dtype=np.int64).to_numpy()[:, 1:]
-            if digest(stored) == saved["parts"]:
-                return stored, key
-        log.warning("%s is missing or was changed, so the folds are cut anew.", source / FOLDS)
-    return fold_ids, key
 
 
 def _select_folds(config: ExperimentConfig, folds: list[FoldIndices]) -> list[FoldIndices]:
@@ -141,12 +100,7 @@ def _select_folds(config: ExperimentConfig, folds: list[FoldIndices]) -> list[Fo
 
 
 def _plan_runs(
-    config: ExperimentConfig,
-    dataset: TabularData,
-    folds: Sequence[FoldIndices],
-    selected: Sequence[FoldIndices],
-    code: Fingerprints,
-    root: Path,
+    config: ExperimentConfig, dataset: TabularData, folds: list[FoldIndices], code: Fingerprints, root: Path
 ) -> list[FoldRun]:
     """Return a run for each fold, model and seed, after checking all that can be known before training."""
 
@@ -154,27 +108,24 @@ def _plan_runs(
         objects = fitting_module(trial.is_neural).user_code(trial, config.data.datamodule)
         return replace(trial, code=list(map(code.digest, objects)))
 
+    selected = _select_folds(config, folds)
+    for fold in selected:
+        check_fold(dataset, config.data, fold)
     # The digests come first, since the checks call the user's code, which may change its own state.
     searches = [
         [list(map(with_code, build_trials(model, config.trainer, seed))) for seed in config.seeds]
         for model in config.models
     ]
-    metrics = load_custom_metrics(config, dataset)
-    monitor = monitor_key(config.trainer, is_regression=not dataset.classes)
-    monitor_code = "".join(
-        code.digest(metric.function) for metric in metrics if monitor.startswith(f"{metric.name}/")
-    )
+    metrics = MetricSelection(config, dataset, code)
     _check_models(config, dataset, [trial for by_seed in searches for trial in by_seed[0]])
-    check_metrics(metrics, dataset)
-    check_monitor(monitor, dataset, selected, metrics)
+    metrics.check(selected)
+    classes = len(dataset.classes)
     runs = []
     for model, by_seed in zip(config.models, searches, strict=True):
-        outputs = [
-            fitting_module(trial.is_neural).output_kinds(trial, dataset.classes) for trial in by_seed[0]
-        ]
-        model_monitor = monitor_for_model(model.label, outputs, config.trainer, dataset, metrics)
+        outputs = [fitting_module(trial.is_neural).output_kinds(trial, classes) for trial in by_seed[0]]
+        monitor = metrics.monitor_for_model(model.label, outputs)
         for trials, fold in itertools.product(by_seed, folds):
-            runs.append(FoldRun(config, dataset, fold, trials, root, model_monitor, metrics, monitor_code))
+            runs.append(FoldRun(config, dataset, fold, trials, root, monitor, metrics))
     return runs
 
 
@@ -185,13 +136,11 @@ def _check_models(config: ExperimentConfig, dataset: TabularData, trials: Sequen
         model, trainer = trial.model, trial.trainer
         if not (dataset.kinds or trial.is_neural):
             raise InputError(f"The model `{model.label}` needs features, but `data.features` has none.")
-        problems = fitting_module(trial.is_neural).check(trial, dataset.classes, config.data.datamodule)
+        problems = fitting_module(trial.is_neural).check(trial, len(dataset.classes), config.data.datamodule)
         if trainer.sample_m_per_class:
             check_sampling(trainer, len(dataset.classes))
             if model.use_class_weighted_loss:
-                problems.append(
-                    "has class weights and sampling, which both favour rare classes. Turn one off"
-                )
+                problems += ["has class weights and sampling, which both favour rare classes. Turn one off"]
         warnings |= dict.fromkeys(f"The model `{model.label}` {problem}." for problem in problems)
     for warning in warnings:
         log.warning("%s", warning)

@@ -59,14 +59,10 @@ class Scores:
         others = (None if array is None else array[rows] for array in self._arrays[1:])
         return Scores(self.predictions[rows], *others)
 
-    def __add__(self, other: "Scores | float") -> "Scores":
-        if not isinstance(other, Scores):  # The 0 that a sum starts with
-            return self if other == 0 else NotImplemented
+    def __add__(self, other: "Scores") -> "Scores":
         pairs = zip(self._arrays[1:], other._arrays[1:], strict=True)
         others = (None if left is None or right is None else left + right for left, right in pairs)
         return Scores(self.predictions + other.predictions, *others)
-
-    __radd__ = __add__
 
     def __truediv__(self, count: float) -> "Scores":
         others = (None if array is None else array / count for array in self._arrays[1:])

@@ -1,9 +1,8 @@
 """Scores new rows with an experiment's saved models."""
 
-import logging
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,13 @@ import pandas as pd
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError, check_choice, quoted, write_failure
 from unified_trainer.utils.user_code import import_module
-from unified_trainer_lightning.experiments.features import (
-    Fitted,
-    beyond_bounds,
-    load_features,
-    transform_features,
-)
+from unified_trainer_lightning.experiments import features, log
 from unified_trainer_lightning.experiments.fit_inputs import Predictor, Subset
 from unified_trainer_lightning.experiments.fold_run import fitting_module
-from unified_trainer_lightning.experiments.folder import FOLDS
+from unified_trainer_lightning.experiments.folder import finished_runs
 from unified_trainer_lightning.experiments.predictions import join_table_columns, score_columns, write_csv
 from unified_trainer_lightning.experiments.reading import read_new_rows
-from unified_trainer_lightning.experiments.stored import EXPERIMENT, RESULT, TRIAL, read_record
-
-log = logging.getLogger("unified_trainer.experiments")
+from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, TRIAL, read_record
 
 PathLike = str | os.PathLike[str]
 
@@ -65,14 +57,15 @@ def predict(
     folders = _model_folders(run, record["models"], model, fold)
     options = {"decimal": decimal, "day_first": day_first, "encoding": encoding, "sheet": sheet}
     frame = read_new_rows(record, source, options)
-    total: Any = 0
+    total: Any = None
     targets = np.zeros(len(frame), np.int64 if classes else float)
     preprocessing = []
     for folder in folders:
-        predictor = _load_predictor(folder, classes, trust_code=trust_code)
-        fitted = load_features(folder)
+        predictor = _load_predictor(folder, len(classes), trust_code=trust_code)
+        fitted = features.load_features(folder)
         preprocessing.append(fitted)
-        total = total + predictor(Subset(transform_features(frame, fitted), targets, frame))
+        scores = predictor(Subset(features.transform_features(frame, fitted), targets, frame))
+        total = scores if total is None else total + scores
     _warn_of_new_values(frame, preprocessing)
     shown = [name for name in (config["id"], *config["groups"]) if name in frame]
     predictions = join_table_columns(score_columns(total / len(folders), classes), frame, shown)
@@ -95,9 +88,8 @@ def _check_output(output: Path, data: Path | pd.DataFrame, trained_on: str | Non
     for root in output.resolve().parents:
         first = output.resolve().relative_to(root).parts[0]
         if (first == FOLDS or first.startswith("fold_index=")) and (root / EXPERIMENT).exists():
-            raise InputError(
-                f"The output {output} lies among the files of the experiment {root}. Name another."
-            )
+            problem = f"The output {output} lies among the files of the experiment {root}"
+            raise InputError(f"{problem}. Name another.")
     try:
         with output.open("rb") as file:
             start = file.read(len(_HEADER))
@@ -106,33 +98,28 @@ def _check_output(output: Path, data: Path | pd.DataFrame, trained_on: str | Non
     except OSError as error:
         raise write_failure(output, error) from error
     if start not in (b"", _HEADER):
-        raise InputError(
-            f"The output {output} exists, and `predict` did not write it. Name another, or remove it."
-        )
+        fix = "Name another, or remove it."
+        raise InputError(f"The output {output} exists, and `predict` did not write it. {fix}")
 
 
-def _load_predictor(folder: Path, classes: Sequence[str], *, trust_code: bool) -> Predictor:
+def _load_predictor(folder: Path, classes: int, *, trust_code: bool) -> Predictor:
     if not (trial := read_record(folder / TRIAL)):
         raise InputError(f"{folder} is missing. Name the experiment that trained the models.")
     if trust_code and not trial["is_neural"]:
-        _import_estimators(trial["model"])
+        # As in `experiment`, the modules that the config names may lie in the working folder.
+        for path in (trial["model"]["type"], *(path for _, path in trial["model"]["pipeline"])):
+            if "." in path:
+                import_module(path.rpartition(".")[0], "type")
     return fitting_module(trial["is_neural"]).load(folder, trial, classes, trust_code=trust_code)
 
 
-def _import_estimators(model: Mapping[str, Any]) -> None:
-    """Import the modules that a model's config names as `experiment` does, also from the working folder."""
-    for path in (model["type"], *(path for _, path in model["pipeline"])):
-        if "." in path:
-            import_module(path.rpartition(".")[0], "type")
-
-
-def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[Fitted]) -> None:
+def _warn_of_new_values(frame: pd.DataFrame, preprocessing: Sequence[features.Fitted]) -> None:
     learnt: dict[str, set[str]] = defaultdict(set)
     is_far: dict[str, Any] = defaultdict(bool)
     for fitted in preprocessing:
         for name, categories in fitted["categories"].items():
             learnt[name].update(categories)
-        for name, rows in beyond_bounds(frame, fitted).items():
+        for name, rows in features.beyond_bounds(frame, fitted).items():
             is_far[name] |= rows
     for name, categories in learnt.items():
         new = frame[name][~frame[name].isin([*categories, ""])]
@@ -151,9 +138,7 @@ def _model_folders(run: Path, keys: dict[str, list[str]], model: str | None, fol
         raise InputError(f"{run} has several models. Give `--model`, with one of {quoted(keys)}.")
     model = model or next(iter(keys))
     check_choice("model", model, keys)
-    files = sorted(run.glob(f"fold_index={'*' if fold is None else fold}/{model}/seed=*/{RESULT}"))
-    results = {file.parent: read_record(file) for file in files}
-    results = {folder: result for folder, result in results.items() if result["key"] in keys[model]}
+    results = finished_runs(run, keys, f"{'*' if fold is None else fold}/{model}")
     if not results:
         where = "" if fold is None else f" for fold {fold}"
         raise InputError(f"{run} has no finished `{model}`{where}. Check `--fold`, or finish the experiment.")

@@ -52,11 +52,11 @@ def build_trials(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> lis
     for point in points:
         config = with_settings(model, point)
         if names := config.trainer.keys() & shared:
-            raise _refuse(model, f"`trainer.{min(names)}` cannot be set for it alone. Remove it there.")
+            raise model.input_error(f"`trainer.{min(names)}` cannot be set for it alone. Remove it there.")
         try:
             trial = Trial(config, trainer.with_values({**config.trainer, "seed": seed}), point)
         except InputError as error:
-            raise _refuse(model, str(error)) from None
+            raise model.input_error(error) from None
         trials[trial.key] = trial
     return list(trials.values())
 
@@ -64,11 +64,10 @@ def build_trials(model: BaseModelConfig, trainer: BaseTrainer, seed: int) -> lis
 def _grid_points(model: BaseModelConfig) -> Iterator[dict[str, Any]]:
     for name, values in model.search.items():
         if not (values and isinstance(values, list)):
-            raise _refuse(model, f"`search.{name}` is no list. Give one, or set `search_method: random`.")
+            raise model.input_error(f"`search.{name}` is no list. Give one, or set `search_method: random`.")
     if (count := math.prod(map(len, model.search.values()))) > MAX_TRIALS:
-        raise _refuse(
-            model, f"the grid has {count:,} points, over {MAX_TRIALS}. Set `search_method: random`."
-        )
+        fix = "Set `search_method: random`."
+        raise model.input_error(f"the grid has {count:,} points, over {MAX_TRIALS}. {fix}")
     for values in itertools.product(*model.search.values()):
         yield dict(zip(model.search, values, strict=True))
 
@@ -93,12 +92,8 @@ def _sample(model: BaseModelConfig, name: str, bits: int) -> Any:
     is_range = isinstance(low, int | float) and isinstance(high, int | float) and low < high
     if not is_range or (is_log and low <= 0):
         example = "{low: 0.1, high: 10.0, log: true}"
-        raise _refuse(model, f"`search.{name}` should be a list, or as in {example}.")
+        raise model.input_error(f"`search.{name}` should be a list, or as in {example}.")
     is_integer = isinstance(low, int) and isinstance(high, int)
     top = high + 1 if is_integer else high
     value = low * (top / low) ** fraction if is_log else low + (top - low) * fraction
     return min(math.floor(value), high) if is_integer else float(f"{value:.4g}")
-
-
-def _refuse(model: BaseModelConfig, problem: str) -> InputError:
-    return InputError(f"In the model `{model.label}`, {problem}")

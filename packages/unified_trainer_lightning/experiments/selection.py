@@ -1,15 +1,16 @@
 """Which metrics an experiment reports, and which of them chooses epochs and trials."""
 
-import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.dataset import TabularData
+from unified_trainer_lightning.experiments.fingerprint import Fingerprints
 from unified_trainer_lightning.experiments.folds import ALL, FoldIndices
 from unified_trainer_lightning.experiments.metrics import (
     CLASSIFICATION,
@@ -18,98 +19,82 @@ from unified_trainer_lightning.experiments.metrics import (
     rows_by_regime,
 )
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
-from unified_trainer_lightning.experiments.trainers import BaseTrainer, TrainerDL
+from unified_trainer_lightning.experiments.trainers import TrainerDL
 
-log = logging.getLogger("unified_trainer.experiments")
-
-_FALLBACK_MONITOR = f"balanced_accuracy/val_{ALL}"
+_FALLBACK = "balanced_accuracy"
 
 
-def load_custom_metrics(config: ExperimentConfig, dataset: TabularData) -> list[CustomMetric]:
-    """Return the metrics in `metrics` and `trainer.monitor` that are not built in."""
-    references = dict.fromkeys(config.metrics, "`metrics`")
-    monitor = _monitor_reference(config.trainer)
-    if monitor and monitor not in map(_metric_name, references):
-        references.setdefault(monitor, "`trainer.monitor`")
-    metrics: dict[str, CustomMetric] = {}
-    for reference, field in references.items():
-        built_in = CLASSIFICATION if dataset.classes else REGRESSION
-        if reference in (*CLASSIFICATION, *REGRESSION):
-            check_choice(field, reference, built_in)
-            continue
-        if (name := _metric_name(reference)) in metrics:
-            raise InputError(f"{field} has two metrics called `{name}`. Rename one of them.")
-        try:
-            metrics[name] = CustomMetric(name, reference, dataset.classes)
-        except InputError as error:
-            raise InputError(f"In {field}, {error}") from None
-    return list(metrics.values())
+class MetricSelection:
+    """The custom metrics, and the `monitor`: the key of the metric that picks epochs and trials."""
 
+    def __init__(self, config: ExperimentConfig, dataset: TabularData, code: Fingerprints) -> None:
+        self._dataset = dataset
+        self._built_in = CLASSIFICATION if dataset.classes else REGRESSION
+        trainer = config.trainer if isinstance(config.trainer, TrainerDL) else TrainerDL()
+        self._is_monitor_given = bool(trainer.monitor)
+        best_score = "balanced_accuracy" if dataset.classes else "rmse"
+        default = "loss" if trainer.optimize_for_loss else best_score
+        reference, _, rows = (trainer.monitor or default).partition("/")
+        self._name = _metric_name(reference)
+        self.monitor = f"{self._name}/{rows or f'val_{ALL}'}"
+        references = dict.fromkeys(config.metrics, "`metrics`")
+        if reference and reference not in map(_metric_name, references):
+            references.setdefault(reference, "`trainer.monitor`")
+        self.custom = self._load(references)
+        self._monitored = [metric for metric in self.custom if metric.name == self._name]
+        self.monitor_code = "".join(code.digest(metric.function) for metric in self._monitored)
+        """A digest of the monitor's code, if that is the user's."""
 
-def check_metrics(custom: Sequence[CustomMetric], dataset: TabularData) -> None:
-    """Try each metric on made-up scores, so that none fails after the training."""
-    for metric in custom:
-        try:
-            metric.compute(*_fake_predictions(dataset, ["probabilities"]))
-        except ArithmeticError:
-            continue  # The real predictions may still define it.
-        except (ValueError, TypeError, AttributeError, IndexError) as error:
-            raise InputError(
-                f"The metric `{metric.reference}` fails on a {dataset.task}: {str(error).rstrip('.')}. Name "
-                "one for this task. A function takes `(y_true, y_pred)` and returns one number."
-            ) from None
+    def _load(self, references: Mapping[str, str]) -> list[CustomMetric]:
+        """Return the metrics that are not built in. Each reference comes with the field that holds it."""
+        metrics: dict[str, CustomMetric] = {}
+        for reference, field in references.items():
+            if reference in (*CLASSIFICATION, *REGRESSION):
+                check_choice(field, reference, self._built_in)
+                continue
+            if (name := _metric_name(reference)) in metrics:
+                raise InputError(f"{field} has two metrics called `{name}`. Rename one of them.")
+            try:
+                metrics[name] = CustomMetric(name, reference, self._dataset.classes)
+            except InputError as error:
+                raise InputError(f"In {field}, {error}") from None
+        return list(metrics.values())
 
-
-def monitor_key(trainer: BaseTrainer, *, is_regression: bool) -> str:
-    """Return the key of the metric that picks epochs and trials."""
-    if not isinstance(trainer, TrainerDL) or (trainer.optimize_for_loss and not trainer.monitor):
-        return f"loss/val_{ALL}"
-    default = "rmse" if is_regression else "balanced_accuracy"
-    reference, _, rows = (trainer.monitor or default).partition("/")
-    return f"{_metric_name(reference)}/{rows or f'val_{ALL}'}"
-
-
-def check_monitor(
-    monitor: str, dataset: TabularData, folds: Sequence[FoldIndices], custom: Sequence[CustomMetric]
-) -> None:
-    names = [*(CLASSIFICATION if dataset.classes else REGRESSION), *(metric.name for metric in custom)]
-    for fold in folds:
-        regimes = rows_by_regime(fold.regimes[fold.val])
-        keys = [f"{name}/val_{regime}" for regime in regimes for name in names]
-        check_choice("`trainer.monitor`", monitor, keys)
-    for metric in custom:
-        if monitor.startswith(f"{metric.name}/"):
+    def check(self, folds: Sequence[FoldIndices]) -> None:
+        """Try each metric on made-up scores, and find the monitor, so that none fails after the training."""
+        for metric in self.custom:
+            try:
+                metric.compute(*_fake_predictions(self._dataset, ["probabilities"]))
+            except ArithmeticError:
+                continue  # The real predictions may still define it.
+            except (ValueError, TypeError, AttributeError, IndexError) as error:
+                problem = f"The metric `{metric.reference}` fails on a {self._dataset.task}"
+                fix = "Name one for this task. A function takes `(y_true, y_pred)` and returns one number."
+                raise InputError(f"{problem}: {str(error).rstrip('.')}. {fix}") from None
+        names = [*self._built_in, *(metric.name for metric in self.custom)]
+        for fold in folds:
+            regimes = rows_by_regime(fold.regimes[fold.val])
+            keys = [f"{name}/val_{regime}" for regime in regimes for name in names]
+            check_choice("`trainer.monitor`", self.monitor, keys)
+        for metric in self._monitored:
             direction = "highest" if metric.greater_is_better else "lowest"
             log.info("The %s `%s` counts as the best.", direction, metric.name)
 
-
-def monitor_for_model(
-    label: str,
-    outputs: Sequence[Collection[str]],
-    trainer: BaseTrainer,
-    dataset: TabularData,
-    custom: Sequence[CustomMetric],
-) -> str:
-    """Return the monitor of a model whose trials each give these `outputs` beside their predictions."""
-    monitor = monitor_key(trainer, is_regression=not dataset.classes)
-    name = monitor.partition("/")[0]
-    lacking = {tuple(kinds) for kinds in outputs if dataset.classes and "probabilities" not in kinds}
-    probes = (WeightedMetrics(*_fake_predictions(dataset, kinds), custom) for kinds in lacking)
-    if not any(math.isnan(probe.unweighted()[name]) for probe in probes):
-        return monitor
-    if len(outputs) > 1:
-        if _monitor_reference(trainer):
-            raise InputError(
-                f"`trainer.monitor` is `{name}`, which `{label}` cannot give, as it has no probabilities. "
-                "Monitor another metric, or remove its `search`."
-            )
-        log.warning("`%s` gives no probabilities, so `balanced_accuracy` chooses among its trials.", label)
-    return _FALLBACK_MONITOR
-
-
-def _monitor_reference(trainer: BaseTrainer) -> str:
-    """Return the metric that `trainer.monitor` names, or an empty text."""
-    return (trainer.monitor or "").partition("/")[0] if isinstance(trainer, TrainerDL) else ""
+    def monitor_for_model(self, label: str, outputs: Sequence[Collection[str]]) -> str:
+        """Return the monitor of a model whose trials each give these `outputs` beside their predictions."""
+        dataset = self._dataset
+        lacking = {tuple(kinds) for kinds in outputs if dataset.classes and "probabilities" not in kinds}
+        probes = (WeightedMetrics(*_fake_predictions(dataset, kinds), self.custom) for kinds in lacking)
+        if not any(math.isnan(probe.unweighted()[self._name]) for probe in probes):
+            return self.monitor
+        if len(outputs) > 1:
+            if self._is_monitor_given:
+                raise InputError(
+                    f"`trainer.monitor` is `{self._name}`, which `{label}` cannot give, as it has no "
+                    "probabilities. Monitor another metric, or remove its `search`."
+                )
+            log.warning("`%s` gives no probabilities, so `%s` chooses among its trials.", label, _FALLBACK)
+        return f"{_FALLBACK}/val_{ALL}"
 
 
 def _metric_name(reference: str) -> str:

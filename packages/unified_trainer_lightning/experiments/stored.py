@@ -18,7 +18,7 @@ from unified_trainer.utils.files import atomic_file, write_atomically
 FORMAT_VERSION = 2
 RESULTS_VERSION = 1
 """The format version of the rows of `results.json`."""
-EXPERIMENT, RESULT, TRIAL = "experiment.json", "result.json", "trial.json"
+EXPERIMENT, FOLDS, RESULT, TRIAL = "experiment.json", "folds.csv", "result.json", "trial.json"
 FEATURES, ESTIMATOR, RELATIONS = "features.skops", "estimator.skops", "relations.skops"
 
 _KNOWN = re.compile(r"(sklearn|xgboost)(\.(?!__|tests?\b|conftest|externals)\w+)+")

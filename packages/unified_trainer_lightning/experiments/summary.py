@@ -22,12 +22,7 @@ from unified_trainer_lightning.experiments.folder import MARKDOWN
 from unified_trainer_lightning.experiments.leaks import find_leaks
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.plots import draw_plots
-from unified_trainer_lightning.experiments.predictions import (
-    PREDICTIONS,
-    held_out_columns,
-    join_table_columns,
-    read_predictions,
-)
+from unified_trainer_lightning.experiments.predictions import PREDICTIONS, read_predictions
 from unified_trainer_lightning.experiments.result_tables import as_html, as_markdown, as_plain_text
 from unified_trainer_lightning.experiments.results import Finished, compute_results, without_probabilities
 from unified_trainer_lightning.experiments.stored import write_record
@@ -90,7 +85,7 @@ def write_summary(
                 curves[name].append(seed_runs[0].folder / seed_runs[0].result()["chosen"])
     mode = config.trainer.run_mode
     groups = dataset.table[config.data.groups]
-    metrics = runs[0].custom_metrics
+    metrics = runs[0].metrics.custom
     predictions = partial(_predictions_frame, finished, config, dataset)
     if mode == RunModes.FAST_DEV_RUN:
         first_fold = {name: {0: next(iter(by_fold.values()))} for name, by_fold in finished.items()}
@@ -129,13 +124,11 @@ def _collect_notes(dataset: TabularData, runs: Sequence[FoldRun], finished: Fini
 
 
 def _predictions_frame(finished: Finished, config: ExperimentConfig, dataset: TabularData) -> pd.DataFrame:
-    names = [config.data.id, *config.data.groups]
+    id_column = config.data.id
     frames = []
     for model, by_fold in finished.items():
         for fold, by_seed in by_fold.items():
             for seed, splits in zip(config.seeds, by_seed, strict=True):
                 for split in ("val", "test"):
-                    columns = held_out_columns(splits[split], dataset.classes, split, fold, seed)
-                    table = dataset.table.loc[splits[split].rows]
-                    frames.append(join_table_columns({"model": model} | columns, table, names))
+                    frames.append(splits[split].to_frame(dataset, id_column, split, fold, seed, model=model))
     return pd.concat(frames, ignore_index=True)

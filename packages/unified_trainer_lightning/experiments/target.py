@@ -1,6 +1,5 @@
 """Reads the target column, as classes or as a quantity."""
 
-import logging
 from collections import Counter
 from itertools import compress
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unified_trainer.utils.errors import InputError, check_choice, quoted
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, to_label
 from unified_trainer_lightning.experiments.columns import Columns, is_among_codes
 from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import TaskTypes
-
-log = logging.getLogger("unified_trainer.experiments")
 
 _MAX_CLASSES = 1000
 _MAX_INTEGER_CLASSES = 20
@@ -57,11 +55,9 @@ def read_target(columns: Columns, config: DataConfig) -> Target:
         return Target(values, [], present)
     contradicts_task = task and (task == TaskTypes.BINARY) != (len(distinct) == 2)
     if contradicts_task or len(distinct) > min(_MAX_CLASSES, present.sum() / 2):
-        raise config.refuse(
-            "target",
-            f"is `{name}`, which has {len(distinct):,} classes in {present.sum():,} rows. That is no "
-            f"{task or 'classification'}: check the column, and `data.task`.",
-        )
+        problem = f"is `{name}`, which has {len(distinct):,} classes in {present.sum():,} rows."
+        fix = f"That is no {task or 'classification'}: check the column, and `data.task`."
+        raise config.refuse("target", f"{problem} {fix}")
     classes = [to_label(value) for value in distinct.tolist()]
     if len(classes) > 2:
         config.refuse_unused(["positive"], "two classes")
@@ -122,15 +118,11 @@ def _is_missing(columns: Columns, column: Column, marker: str) -> bool:
         return False
     if marker in _WRITTEN_BY_PROGRAMS or column.counts[column.labels.index(marker)] < _MIN_CLASS_ROWS:
         return True
+    others = [name for name, other in columns.all.items() if other is not column and marker in other.labels]
     if is_among_codes(column, marker):
         if columns.table.format == "xlsx":  # Its gaps are empty cells.
             return False
-    elif any(
-        other is not column
-        and marker in other.labels
-        and columns.infer_kind(other.name) in ("number", "date")
-        for other in columns.all.values()
-    ):
+    elif any(columns.infer_kind(name) in ("number", "date") for name in others):
         return True
     raise InputError(
         f"{columns.locate(column, marker)}, which can be a class or a missing value. For a class, set "

@@ -1,6 +1,5 @@
 """Calls the core's bookkeeping from inside `lightning.Trainer.fit`, in each of its processes."""
 
-import logging
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -16,9 +15,11 @@ from unified_trainer.loop.bookkeeper import Bookkeeper, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import stop_on_signals
+from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.fit_inputs import FitInputs, TargetScale
-from unified_trainer_lightning.experiments.metrics import named_metrics, truncate_regimes
+from unified_trainer_lightning.experiments.metrics import initial_best
+from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
 from unified_trainer_lightning.experiments.neural.recorder import EpochRecorder
 from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO
@@ -27,35 +28,46 @@ from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.trainers import TrainerDL
 from unified_trainer_torch.device import default_generator, keep_compiled_programs
 
-log = logging.getLogger("unified_trainer.experiments")
-
 SIGNAL = "unified_trainer/signal"
 """The key of a stop signal among `callback_metrics`, which Lightning hands back from its processes."""
-LIMITS = {RunModes.DEBUG: 5, RunModes.FAST_DEV_RUN: 1}
-"""The batches of each kind that a trial run sees."""
+_DEFAULT_EPOCHS = 1000
+_BATCH_LIMITS = {RunModes.DEBUG: 5, RunModes.FAST_DEV_RUN: 1}
+"""The batches of each kind that a run in these modes sees."""
 
 
-class Driver(Checkpoint):
+class LoopCallback(Checkpoint):
     """The callback that logs, evaluates and saves. As a `Checkpoint` it runs after the module's own hooks.
 
     Lightning may pickle it, so most attributes are made as it runs.
     """
 
     def __init__(
-        self,
-        inputs: FitInputs,
-        plan: Plan,
-        start: LoopState,
-        checkpoint_io: BufferedCheckpointIO,
-        batches: Batches,
-        scale: TargetScale,
+        self, inputs: FitInputs, model: ModelDL, config: TrainerDL, batches: Batches, scale: TargetScale
     ) -> None:
-        assert isinstance(inputs.trial.trainer, TrainerDL)
-        self._inputs, self._config = inputs, inputs.trial.trainer
-        self._plan, self._start = plan, start
-        self._checkpoint_io, self._batches = checkpoint_io, batches
-        self._scale, self._recorder = scale, EpochRecorder(scale.std**2)
-        self._factor, self._is_over = 1.0, False
+        self._inputs, self._config = inputs, config
+        self._batches, self._scale = batches, scale
+        self._recorder = EpochRecorder(scale.std**2)
+        self._factor = 1.0
+        self._is_over = False
+        self.batch_limit = _BATCH_LIMITS.get(RunModes(config.run_mode))
+        self.epochs = 1 if self.batch_limit else len(inputs.history) or model.max_epochs or _DEFAULT_EPOCHS
+        every = 5 if config.run_mode == RunModes.DEBUG else 250
+        patience = model.early_stopping_patience
+        self._plan = Plan(
+            config.seed, log_interval=every, eval_steps="epoch", save_steps="epoch", patience=patience
+        )
+        best = initial_best(inputs.monitor, inputs.custom_metrics) if len(inputs.val) else None
+        self._start = LoopState(position=Position(), best=best)
+        self.checkpoint_io = BufferedCheckpointIO(inputs.folder)
+        newest = self.checkpoint_io.manager().resume()
+        self.resume_from = newest.path if newest else None
+        if newest:
+            manifest = newest.manifest
+            self._start = LoopState(manifest.step, manifest.data.position, manifest.loop.best)
+
+    def is_finished(self) -> bool:
+        """Return whether an earlier process has saved the end of the training already."""
+        return self._plan.is_over(self._start) or self._start.position.epoch >= self.epochs
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         torch.set_float32_matmul_precision(str(self._config.float32_matmul_precision))
@@ -76,9 +88,8 @@ class Driver(Checkpoint):
         self._stack = ExitStack()
         self._request = self._stack.enter_context(stop_on_signals())  # Instead of Lightning's handler
         if trainer.is_global_zero:
-            self._recorder.loggers = self._stack.enter_context(
-                inputs.logs.open(inputs.folder, start.step or -1)
-            )
+            loggers = inputs.logs.open(inputs.folder, start.step or -1)
+            self._recorder.loggers = self._stack.enter_context(loggers)
         self._val = self._data.val_dataloader() if len(inputs.val) else None
         self._is_ours = getattr(trainer.train_dataloader, "is_ours", False)
         self._bookkeeper = Bookkeeper(
@@ -137,11 +148,8 @@ class Driver(Checkpoint):
         trainer.fit_loop.restarting = False  # Or a continued epoch would not step its plateau schedulers.
         if not self._is_over:
             self._bookkeeper.end_epoch(EpochEnd(Position(trainer.current_epoch + 1, 0), is_empty=True))
-            if (
-                self._bookkeeper.done
-                or trainer.should_stop
-                or trainer.current_epoch + 1 == trainer.max_epochs
-            ):
+            is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+            if self._bookkeeper.done or trainer.should_stop or is_last_epoch:
                 self._end()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
@@ -162,17 +170,17 @@ class Driver(Checkpoint):
         self._recorder.load_state_dict(checkpoint[OURS])
 
     def _save(self, state: LoopState) -> None:
-        self._checkpoint_io.state = state
-        path = self._checkpoint_io.folder.checkpoint_path(state.step)
+        self.checkpoint_io.state = state
+        path = self.checkpoint_io.folder.checkpoint_path(state.step)
         self._trainer.save_checkpoint(path, weights_only=False)
-        if self._checkpoint_io.is_due():
+        if self.checkpoint_io.is_due():
             self._write()
             if self._trainer.is_global_zero and (best := state.best) and best.value is not None:
                 log.info("Epoch %d: the best %s is %.4g.", state.position.epoch, best.metric, best.value)
 
     def _write(self) -> None:
         self._recorder.flush()  # A checkpoint is never ahead of the rows.
-        self._checkpoint_io.write()
+        self.checkpoint_io.write()
 
     def _end(self) -> None:
         self._bookkeeper.finish()
@@ -185,19 +193,15 @@ class Driver(Checkpoint):
     def _scores(self, limit: int | None) -> Floats:
         trainer, inputs = self._trainer, self._inputs
         module, precision = trainer.lightning_module, trainer.precision_plugin
-        shape = len(inputs.val), len(inputs.classes)
+        shape = len(inputs.val), inputs.classes
         with precision.predict_step_context():
             return compute_scores(module, self._data, self._val, shape, limit, precision.convert_input)
 
     def _evaluate(self, state: LoopState) -> Mapping[str, float]:
         inputs, metrics = self._inputs, {}
         if self._val is not None and self._trainer.is_global_zero:
-            limit = LIMITS.get(RunModes(self._config.run_mode))
-            scores = Scores.from_outputs(self._scale.restore(self._scores(limit)))
-            regimes = truncate_regimes(inputs.regimes, scores.rows)
-            metrics = named_metrics(
-                "val", inputs.val.y[: scores.rows], scores, regimes, inputs.custom_metrics
-            )
+            outputs = self._scale.restore(self._scores(self.batch_limit))
+            metrics = inputs.val_metrics(Scores.from_outputs(outputs))
         metrics = self._trainer.strategy.broadcast(metrics)
         self._recorder.end_epoch(self._trainer, state, metrics, inputs.history)
         return {inputs.monitor: math.nan} | metrics

@@ -1,6 +1,5 @@
 """Fits a neural model, and opens a fitted one."""
 
-import logging
 import os
 import signal
 import threading
@@ -19,11 +18,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.multiprocessing import ProcessExitedException
 
 from unified_trainer.checkpoint.locate import open_checkpoint
-from unified_trainer.data.order import Position
-from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.errors import InputError, Interrupted
 from unified_trainer.utils.signals import Stopped, stop_signals
-from unified_trainer_lightning.experiments import registry
+from unified_trainer_lightning.experiments import log, registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
 from unified_trainer_lightning.experiments.fit_inputs import (
@@ -33,13 +30,12 @@ from unified_trainer_lightning.experiments.fit_inputs import (
     Subset,
     TargetScale,
 )
-from unified_trainer_lightning.experiments.metrics import initial_best
 from unified_trainer_lightning.experiments.model_config import ModelDL
 from unified_trainer_lightning.experiments.neural import building
-from unified_trainer_lightning.experiments.neural.driver import LIMITS, SIGNAL, Driver
+from unified_trainer_lightning.experiments.neural.driver import SIGNAL, LoopCallback
 from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
-from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO, read_state
+from unified_trainer_lightning.experiments.neural.saving import OURS, read_state
 from unified_trainer_lightning.experiments.neural.scoring import compute_scores, looks_squashed
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
@@ -47,30 +43,27 @@ from unified_trainer_lightning.experiments.trainers import TrainerDL
 from unified_trainer_lightning.fit import quiet_lightning
 from unified_trainer_torch.device import best_device, restoring_fp32_settings
 
-log = logging.getLogger("unified_trainer.experiments")
-
 _PROFILERS = {
     "simple": profilers.SimpleProfiler,
     "advanced": profilers.AdvancedProfiler,
     "pytorch": profilers.PyTorchProfiler,
 }
-_DEFAULT_EPOCHS = 1000
 _WORTH_THREADS = 1 << 22
 """The multiplications of a batch below which threads only wait for each other, long on a busy machine."""
 
 
-def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[str]:
+def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
     """Refuse what cannot work, and return any warnings."""
     model, config = _configs(trial)
     warnings = []
-    kind = building.module_class(model.type)
-    building.check_methods(kind, building.datamodule_class(datamodule))
-    building.check_settings(kind, model)
-    if not building.takes(kind, "learning_rate"):
-        config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{kind.__name__}`")
-    if classes and model.use_class_weighted_loss and not _weighs_classes(kind):
+    cls = building.find_module(model.type)
+    building.check_methods(cls, building.find_datamodule(datamodule))
+    building.check_settings(cls, model)
+    if not building.takes(cls, "learning_rate"):
+        config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{cls.__name__}`")
+    if classes and model.use_class_weighted_loss and not _weighs_classes(cls):
         warnings.append("takes neither `loss` nor `class_weights`, so its classes are not weighted")
-    if config.precision == "bf16-true" and not (classes or _standardises(kind, datamodule)):
+    if config.precision == "bf16-true" and not (classes or _standardises(cls, datamodule)):
         warnings.append("sees its targets rounded to two or three digits in bf16-true. Prefer bf16-mixed")
     with _restoring_globals():
         trainer = _build_trainer(config)
@@ -80,83 +73,60 @@ def check(trial: Trial, classes: Sequence[str], datamodule: str | None) -> list[
 
 
 def user_code(trial: Trial, datamodule: str | None) -> list[Any]:
-    return [building.module_class(trial.model.type), building.datamodule_class(datamodule)]
+    return [building.find_module(trial.model.type), building.find_datamodule(datamodule)]
 
 
-def output_kinds(trial: Trial, classes: Sequence[str]) -> list[str]:
+def output_kinds(trial: Trial, classes: int) -> list[str]:
     return ["probabilities"]
 
 
 def fit(inputs: FitInputs) -> FitResult:
     model, config = _configs(inputs.trial)
-    kind, data_kind = building.module_class(model.type), building.datamodule_class(inputs.datamodule)
+    cls, data_class = building.find_module(model.type), building.find_datamodule(inputs.datamodule)
     size = model.batch_size or min(1024, max(32, len(inputs.train) // 64))
     train, val, scale = inputs.train, inputs.val, TargetScale()
-    if not inputs.classes and _standardises(kind, inputs.datamodule):
+    if not inputs.classes and _standardises(cls, inputs.datamodule):
         scale = TargetScale.fit(train.y)
         train, val = scale.standardise(train), scale.standardise(val)
     record: dict[str, Any] = {
-        "module": [model.type, registry.class_reference(kind)],
-        "datamodule": [inputs.datamodule, registry.class_reference(data_kind)],
-        "arguments": building.arguments_of(model, config, train, len(inputs.classes)),
+        "module": [model.type, registry.class_reference(cls)],
+        "datamodule": [inputs.datamodule, registry.class_reference(data_class)],
+        "arguments": building.module_arguments(model, config, train, inputs.classes),
         "target": scale,
         "batch_size": size,
     }
-    checkpoint_io = BufferedCheckpointIO(inputs.folder)
-    limit = LIMITS.get(RunModes(config.run_mode))
-    epochs = 1 if limit else len(inputs.history) or model.max_epochs or _DEFAULT_EPOCHS
-    every = 5 if config.run_mode == RunModes.DEBUG else 250
-    plan = Plan(
-        config.seed,
-        log_interval=every,
-        eval_steps="epoch",
-        save_steps="epoch",
-        patience=model.early_stopping_patience,
-    )
-    best = initial_best(inputs.monitor, inputs.custom_metrics) if len(inputs.val) else None
-    state = LoopState(position=Position(), best=best)
-    if newest := checkpoint_io.manager().resume():
-        state = LoopState(newest.manifest.step, newest.manifest.data.position, newest.manifest.loop.best)
-    if not (plan.is_over(state) or state.position.epoch >= epochs):
+    weights = record["arguments"]["offered"]["class_weights"] if _weighs_classes(cls) else None
+    batches = Batches(inputs.train.y, config, size, weights)
+    loop = LoopCallback(inputs, model, config, batches, scale)
+    if not loop.is_finished():
         with _restoring_globals():
             seed_everything(config.seed, workers=True, verbose=False)
-            module = building.build_module(kind, record["arguments"])
-            weights = record["arguments"]["offered"]["class_weights"] if _weighs_classes(kind) else None
-            batches = Batches(inputs.train.y, config, size, weights)
+            module = building.build_module(cls, record["arguments"])
             workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
-            data = data_kind(Fold(train, val, val.take(slice(0)), size, workers, batches))
-            if kind is Mlp and size * sum(weight.numel() for weight in module.parameters()) < _WORTH_THREADS:
+            data = data_class(Fold(train, val, val.take(slice(0)), size, workers, batches))
+            if cls is Mlp and size * sum(weight.numel() for weight in module.parameters()) < _WORTH_THREADS:
                 torch.set_num_threads(1)
-            driver = Driver(inputs, plan, state, checkpoint_io, batches, scale)
-            _fit(inputs, module, data, driver, checkpoint_io, epochs, newest.path if newest else None)
+            _fit(inputs, module, data, loop)
     last = read_state(open_checkpoint(inputs.folder))[OURS]["last"]
     stored = record | {"trainer": config.to_dict()}
-    predictor = load(inputs.folder, stored, inputs.classes, trust_code=True, limit=limit)
+    predictor = load(inputs.folder, stored, inputs.classes, trust_code=True, limit=loop.batch_limit)
     metrics = {name: value for name, value in last.items() if "/val_" in name}
     return FitResult(predictor, metrics, record | {"epochs": last["epoch"]})
 
 
 def load(
-    folder: Path,
-    record: Mapping[str, Any],
-    classes: Sequence[str],
-    *,
-    trust_code: bool,
-    limit: int | None = None,
+    folder: Path, record: Mapping[str, Any], classes: int, *, trust_code: bool, limit: int | None = None
 ) -> Predictor:
     """Return the predictor of a fitted model. It computes in fp32, in one process."""
     name = _trusted_name(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
     data_name = _trusted_name(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
-    module_kind, kind = building.module_class(name), building.datamodule_class(data_name)
+    cls, data_class = building.find_module(name), building.find_datamodule(data_name)
     code = Fingerprints()
-    if record.get("code") and record["code"] != [code.digest(module_kind), code.digest(kind)]:
-        log.warning(
-            "The code of `%s` has changed since %s was trained, so its scores may differ from the "
-            "experiment's. Restore the code, or train anew.",
-            module_kind.__name__,
-            folder,
-        )
-    module = building.build_module(module_kind, record["arguments"])
+    if record.get("code") and record["code"] != [code.digest(cls), code.digest(data_class)]:
+        problem = f"The code of `{cls.__name__}` has changed since {folder} was trained"
+        fix = "Restore the code, or train anew."
+        log.warning("%s, so its scores may differ from the experiment's. %s", problem, fix)
+    module = building.build_module(cls, record["arguments"])
     state = read_state(open_checkpoint(folder))
     module.configure_model()
     module.on_load_checkpoint(state)
@@ -171,14 +141,14 @@ def load(
     module.to(torch.device("cpu") if on_cpu else best_device())
 
     @code.running()
-    def predictor(part: Subset) -> Scores:
-        none, size = part.take(slice(0)), record["batch_size"]
-        data = kind(Fold(none, none, part, size, 0, Batches(none.y, TrainerDL(), size)))
-        if saved := state.get(kind.__qualname__):
+    def predictor(subset: Subset) -> Scores:
+        empty, size = subset.take(slice(0)), record["batch_size"]
+        data = data_class(Fold(empty, empty, subset, size, 0, Batches(empty.y, TrainerDL(), size)))
+        if saved := state.get(data_class.__qualname__):
             data.load_state_dict(saved)
         data.prepare_data()
         data.setup("test")
-        scores = compute_scores(module, data, data.test_dataloader(), (len(part), len(classes)), limit)
+        scores = compute_scores(module, data, data.test_dataloader(), (len(subset), classes), limit)
         if name != "mlp" and looks_squashed(scores):
             log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
         return Scores.from_outputs(TargetScale(*record.get("target", ())).restore(scores))
@@ -201,24 +171,16 @@ def _configs(trial: Trial) -> tuple[ModelDL, TrainerDL]:
     return trial.model, trial.trainer
 
 
-def _standardises(kind: type, datamodule: str | None) -> bool:
+def _standardises(cls: type, datamodule: str | None) -> bool:
     """Return whether the batches are ours alone. They hold float32, too coarse for a target like 1e9 ± 10."""
-    return kind is Mlp and datamodule is None
+    return cls is Mlp and datamodule is None
 
 
-def _weighs_classes(kind: type) -> bool:
-    return building.takes(kind, "loss") or building.takes(kind, "class_weights")
+def _weighs_classes(cls: type) -> bool:
+    return building.takes(cls, "loss") or building.takes(cls, "class_weights")
 
 
-def _fit(
-    inputs: FitInputs,
-    module: LightningModule,
-    data: LightningDataModule,
-    driver: Driver,
-    checkpoint_io: BufferedCheckpointIO,
-    epochs: int,
-    start: Path | None,
-) -> None:
+def _fit(inputs: FitInputs, module: LightningModule, data: LightningDataModule, loop: LoopCallback) -> None:
     model, config = _configs(inputs.trial)
     options: dict[str, Any] = {"num_sanity_val_steps": 0}
     if config.run_mode == RunModes.DEBUG:
@@ -231,9 +193,9 @@ def _fit(
     timers = [Timer(timedelta(seconds=model.max_seconds), verbose=False)] if model.max_seconds else []
     trainer = _build_trainer(
         config,
-        checkpoint_io,
-        callbacks=[*timers, driver],
-        max_epochs=epochs,
+        loop.checkpoint_io,
+        callbacks=[*timers, loop],
+        max_epochs=loop.epochs,
         accumulate_grad_batches=model.accumulate_grad_batches,
         gradient_clip_val=config.gradient_clip_val,
         profiler=config.profiler and _PROFILERS[config.profiler](inputs.folder, "profile"),
@@ -242,12 +204,12 @@ def _fit(
     )
     try:
         with _forwarding_signals(trainer):
-            trainer.fit(module, datamodule=data, ckpt_path=start)
+            trainer.fit(module, datamodule=data, ckpt_path=loop.resume_from)
     except MisconfigurationException as error:
         fix = " Here that is `trainer.gradient_clip_val: null`." if "gradient_clip_val" in str(error) else ""
         raise InputError(f"Lightning cannot train `{model.label}`: {error}{fix}") from None
     if number := int(trainer.callback_metrics.get(SIGNAL, 0)):
-        raise Interrupted(number, checkpoint_io.folder.saved_steps()[-1])
+        raise Interrupted(number, loop.checkpoint_io.folder.saved_steps()[-1])
 
 
 def _build_trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:

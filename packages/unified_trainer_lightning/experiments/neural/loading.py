@@ -44,16 +44,16 @@ class Batches:
             self._order = self.epoch, epoch_order(self._y, self._trainer, self.epoch)
         return self._order[1][start * self._size : end * self._size]
 
-    def correction(self, index: int, together: int) -> float:
+    def correction(self, index: int, per_step: int) -> float:
         """Return the factor that weighs a batch by its rows. Lightning weighs all batches of a step alike."""
-        first = index - index % together
+        first = index - index % per_step
         local = self.rows(index, index + 1)[self.rank :: self.ranks]
-        in_step = self.rows(first, first + together)
+        in_step = self.rows(first, first + per_step)
         if self._weights is None:
             fraction = len(local) / len(in_step)
         else:
             fraction = self._weights[self._y[local]].sum() / self._weights[self._y[in_step]].sum()
-        return float(fraction * together * self.ranks)
+        return float(fraction * per_step * self.ranks)
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,15 @@ class Fold:
         if not train:
             return DataLoader(dataset, self.batch_size, **options)
         if isinstance(dataset, Sized) and len(dataset) != len(self.train):
-            raise InputError(
-                f"The training data set has {len(dataset)} items, for {len(self.train)} rows. Give one a row."
-            )
+            problem = f"The training data set has {len(dataset)} items, for {len(self.train)} rows"
+            raise InputError(f"{problem}. Give one a row.")
         return DataLoader(dataset, batch_sampler=self._batches, **options)
 
 
 class _Rows(Dataset[Any]):
-    def __init__(self, part: Subset) -> None:
-        self._x, self._y = part.x, part.y.astype(np.float32) if part.y.dtype.kind == "f" else part.y
+    def __init__(self, subset: Subset) -> None:
+        self._x = subset.x
+        self._y = subset.y.astype(np.float32) if subset.y.dtype.kind == "f" else subset.y
 
     def __len__(self) -> int:
         return len(self._y)
@@ -120,9 +120,8 @@ class Resumable:
         self.is_ours = getattr(loader, "batch_sampler", None) is batches
         if not self.is_ours and (config.sample_m_per_class or trainer.world_size > 1):
             field = "sample_m_per_class" if config.sample_m_per_class else "devices"
-            raise config.refuse(
-                field, "needs a training loader from `fold.loader(dataset, train=True)`. Return one."
-            )
+            problem = "needs a training loader from `fold.loader(dataset, train=True)`. Return one."
+            raise config.refuse(field, problem)
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]  # Lightning takes a `TypeError` for no length.
@@ -136,11 +135,9 @@ class Resumable:
         items = iter(self._loader)
         for index in itertools.count(skip if self.is_ours else 0):
             torch.default_generator.manual_seed(derive_seed(self._seed, "batch", epoch, index, batches.rank))
-            item = next(items, _END)
-            if item is _END:
+            try:
+                item = next(items)
+            except StopIteration:
                 return
             if index >= skip:
                 yield item
-
-
-_END = object()
