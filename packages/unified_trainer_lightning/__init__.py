@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from unified_trainer.plugins.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from unified_trainer_lightning.experiments.data_config import DataConfig
     from unified_trainer_lightning.experiments.enums import (
         Accelerators,
         ConfigName,
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
         SetNames,
         TaskTypes,
     )
-    from unified_trainer_lightning.experiments.model_config import ModelDL, ModelML
     from unified_trainer_lightning.experiments.neural.loading import Fold
     from unified_trainer_lightning.experiments.registry import (
         register_config,
@@ -32,13 +30,16 @@ if TYPE_CHECKING:
     )
     from unified_trainer_lightning.experiments.run import run_experiment
     from unified_trainer_lightning.experiments.scoring import predict
-    from unified_trainer_lightning.experiments.summary import ExperimentResult
-    from unified_trainer_lightning.experiments.trainers import (
+    from unified_trainer_lightning.experiments.sections import (
         BaseTrainer,
+        DataConfig,
+        ModelDL,
+        ModelML,
         SamplingTrainerDL,
         TrainerDL,
         TrainerML,
     )
+    from unified_trainer_lightning.experiments.summary import ExperimentResult
 
 __all__ = [
     "Accelerators",

@@ -15,24 +15,27 @@ from sklearn.utils.validation import has_fit_parameter
 
 from unified_trainer.utils.errors import InputError, install_command, suggest
 from unified_trainer.utils.user_code import import_function
-from unified_trainer_lightning.experiments.collinearity import Relations, find_relations, restore_relations
-from unified_trainer_lightning.experiments.fit_inputs import (
-    FitInputs,
-    FitResult,
-    Predictor,
-    Subset,
-    TargetScale,
-)
-from unified_trainer_lightning.experiments.model_config import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
-from unified_trainer_lightning.experiments.scores import Scores, one_hot
+from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
 from unified_trainer_lightning.experiments.search import Trial
+from unified_trainer_lightning.experiments.sections import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
+from unified_trainer_lightning.experiments.trial import FitInputs, FitResult, Predictor, Subset, TargetScale
 
 _PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
 """Estimators whose `predict` would only walk all trees a second time."""
 _SCALE_FREE_LOSSES = ("squared_error", "absolute_error", "friedman_mse")
 _SCALE_FREE_OBJECTIVES = ("reg:squarederror", "reg:absoluteerror", "reg:quantileerror")
+
+Relations = dict[str, Floats]
+"""The features' `mean` and `scale`, the nearly constant `directions` among them, and the `reach` of each."""
+
+_NEARLY_CONSTANT = 0.1
+"""A combination's deviation, where each feature's is 1."""
+_CONSTANT = 1e-10
+"""Least squares gives such a combination no weight, as with the sum of a category's columns."""
+_REACH = 3
+"""How many times as far as any training row a row may depart from a relation."""
 
 
 def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
@@ -189,3 +192,26 @@ def _as_input_error(label: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise InputError(f"In the model `{label}`: {error}") from None
+
+
+def find_relations(x: Floats) -> Relations:
+    """Find the combinations of features that hardly vary in the training rows.
+
+    Of a weight in kg and in lb, the difference is nearly constant, and least squares gives it a huge
+    coefficient that fits its rounding errors. A row with a gap in one of the two, or a typing error, would be
+    off by thousands.
+    """
+    mean, scale = x.mean(0), np.where(np.ptp(x, 0) > 0, x.std(0), 1)
+    scaled = (x - mean) / scale
+    _, sizes, directions = np.linalg.svd(np.linalg.qr(scaled, mode="r"), full_matrices=False)
+    deviations = sizes / np.sqrt(len(x))
+    directions = directions[(deviations > _CONSTANT) & (deviations < _NEARLY_CONSTANT)]
+    reach = _REACH * abs(scaled @ directions.T).max(0)
+    return {"mean": mean, "scale": scale, "directions": directions, "reach": reach}
+
+
+def restore_relations(x: Floats, relations: Relations) -> Floats:
+    """Move each row that breaks a relation to the nearest point that keeps it. Other rows stay."""
+    scale, directions = relations["scale"], relations["directions"]
+    departures = (x - relations["mean"]) / scale @ directions.T
+    return x - np.where(abs(departures) > relations["reach"], departures, 0) @ directions * scale

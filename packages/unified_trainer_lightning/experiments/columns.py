@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 
 from unified_trainer.data.readers.table import Table
 from unified_trainer.utils.errors import InputError
-from unified_trainer_lightning.experiments.cells import MARKERS, Column, to_label
-from unified_trainer_lightning.experiments.data_config import Kind
-from unified_trainer_lightning.experiments.dates import has_doubtful_century
-from unified_trainer_lightning.experiments.numerals import is_currency
+from unified_trainer_lightning.experiments.cells import (
+    MARKERS,
+    Column,
+    has_doubtful_century,
+    is_currency,
+    to_label,
+)
 from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments.sections import Kind
 
 _MOSTLY = 0.8
 """The fraction of numbers or dates from which any other cell is taken for a typing error."""

@@ -28,10 +28,18 @@ from unified_trainer_lightning.experiments.base_config import (
     as_list,
     validated_as,
 )
-from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
-from unified_trainer_lightning.experiments.model_config import STOPPING, BaseModelConfig, ModelDL, ModelML
-from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer, TrainerDL
+from unified_trainer_lightning.experiments.sections import (
+    NEURAL_ONLY,
+    STOPPING,
+    WANDB_FIELDS,
+    BaseModelConfig,
+    BaseTrainer,
+    DataConfig,
+    ModelDL,
+    ModelML,
+    TrainerDL,
+)
 
 _AS_TYPED = {
     *("output_dir", "eval_path", "baseline", "trainer.wandb_notes", "trainer.wandb_project"),

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.columns import Columns
-from unified_trainer_lightning.experiments.data_config import DataConfig, Kind
 from unified_trainer_lightning.experiments.enums import TaskTypes
 from unified_trainer_lightning.experiments.reading import read_columns
 from unified_trainer_lightning.experiments.row_numbers import are_row_numbers
+from unified_trainer_lightning.experiments.sections import DataConfig, Kind
 from unified_trainer_lightning.experiments.stored import digest
 from unified_trainer_lightning.experiments.target import Target, read_target, warn_of_spellings
 

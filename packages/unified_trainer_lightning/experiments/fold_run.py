@@ -19,15 +19,14 @@ from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import CACHE, Matrix
-from unified_trainer_lightning.experiments.fit_inputs import FitInputs, Predictor, Subset
 from unified_trainer_lightning.experiments.folds import FoldIndices
-from unified_trainer_lightning.experiments.logs import Logs, epoch_rows
 from unified_trainer_lightning.experiments.metrics import initial_best, named_metrics
 from unified_trainer_lightning.experiments.predictions import PREDICTIONS, Predictions, write_csv
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.selection import MetricSelection
 from unified_trainer_lightning.experiments.stored import RESULT, TRIAL, digest, read_record, write_record
+from unified_trainer_lightning.experiments.trial import FitInputs, Logs, Predictor, Subset, epoch_rows
 
 _MODELS_VERSION = 2
 """Raised whenever the same settings give another model, so that no earlier trial passes as current."""

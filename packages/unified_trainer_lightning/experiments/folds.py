@@ -14,8 +14,8 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, Str
 
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_lightning.experiments import log
-from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.dataset import Indices, TabularData
+from unified_trainer_lightning.experiments.sections import DataConfig
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, digest, read_record
 
 ALL = "all"

@@ -9,11 +9,14 @@ from hydra.core.config_store import ConfigStore
 from unified_trainer.utils.errors import InputError, check_choice
 from unified_trainer.utils.user_code import import_function
 from unified_trainer_lightning.experiments.base_config import MISSING
-from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import ConfigName
-from unified_trainer_lightning.experiments.model_config import CLASSICAL, STOPPING, ModelDL, ModelML
-from unified_trainer_lightning.experiments.trainers import (
+from unified_trainer_lightning.experiments.sections import (
+    CLASSICAL,
+    STOPPING,
     BaseTrainer,
+    DataConfig,
+    ModelDL,
+    ModelML,
     SamplingTrainerDL,
     TrainerDL,
     TrainerML,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from unified_trainer.data.order import shuffled_rows
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.dataset import Indices
-from unified_trainer_lightning.experiments.trainers import BaseTrainer
+from unified_trainer_lightning.experiments.sections import BaseTrainer
 
 
 def check_sampling(trainer: BaseTrainer, classes: int) -> None:

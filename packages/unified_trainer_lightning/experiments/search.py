@@ -9,9 +9,15 @@ from typing import Any
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer_lightning.experiments.config import with_settings
-from unified_trainer_lightning.experiments.model_config import MAX_TRIALS, BaseModelConfig, ModelDL
+from unified_trainer_lightning.experiments.sections import (
+    MAX_TRIALS,
+    NEURAL_ONLY,
+    WANDB_FIELDS,
+    BaseModelConfig,
+    BaseTrainer,
+    ModelDL,
+)
 from unified_trainer_lightning.experiments.stored import digest
-from unified_trainer_lightning.experiments.trainers import NEURAL_ONLY, WANDB_FIELDS, BaseTrainer
 
 _MONITOR = ("optimize_for_loss", "monitor")
 _SHARED: tuple[str, ...] = ("seed", "run_mode", "overwrite_data", *WANDB_FIELDS, *_MONITOR)

@@ -19,7 +19,7 @@ from unified_trainer_lightning.experiments.metrics import (
     rows_by_regime,
 )
 from unified_trainer_lightning.experiments.scores import Scores, one_hot
-from unified_trainer_lightning.experiments.trainers import TrainerDL
+from unified_trainer_lightning.experiments.sections import TrainerDL
 
 _FALLBACK = "balanced_accuracy"
 

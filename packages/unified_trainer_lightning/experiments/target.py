@@ -12,8 +12,8 @@ from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer_lightning.experiments import log
 from unified_trainer_lightning.experiments.cells import MARKERS, Column, to_label
 from unified_trainer_lightning.experiments.columns import Columns, is_among_codes
-from unified_trainer_lightning.experiments.data_config import DataConfig
 from unified_trainer_lightning.experiments.enums import TaskTypes
+from unified_trainer_lightning.experiments.sections import DataConfig
 
 _MAX_CLASSES = 1000
 _MAX_INTEGER_CLASSES = 20

@@ -23,23 +23,15 @@ from unified_trainer.utils.signals import Stopped, stop_signals
 from unified_trainer_lightning.experiments import log, registry
 from unified_trainer_lightning.experiments.enums import Accelerators, RunModes
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
-from unified_trainer_lightning.experiments.fit_inputs import (
-    FitInputs,
-    FitResult,
-    Predictor,
-    Subset,
-    TargetScale,
-)
-from unified_trainer_lightning.experiments.model_config import ModelDL
-from unified_trainer_lightning.experiments.neural import building
+from unified_trainer_lightning.experiments.neural import modules
 from unified_trainer_lightning.experiments.neural.driver import SIGNAL, LoopCallback
 from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
 from unified_trainer_lightning.experiments.neural.saving import OURS, read_state
-from unified_trainer_lightning.experiments.neural.scoring import compute_scores, looks_squashed
 from unified_trainer_lightning.experiments.scores import Scores
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.trainers import TrainerDL
+from unified_trainer_lightning.experiments.sections import ModelDL, TrainerDL
+from unified_trainer_lightning.experiments.trial import FitInputs, FitResult, Predictor, Subset, TargetScale
 from unified_trainer_lightning.fit import quiet_lightning
 from unified_trainer_torch.device import best_device, restoring_fp32_settings
 
@@ -56,10 +48,10 @@ def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
     """Refuse what cannot work, and return any warnings."""
     model, config = _configs(trial)
     warnings = []
-    cls = building.find_module(model.type)
-    building.check_methods(cls, building.find_datamodule(datamodule))
-    building.check_settings(cls, model)
-    if not building.takes(cls, "learning_rate"):
+    cls = modules.find_module(model.type)
+    modules.check_methods(cls, modules.find_datamodule(datamodule))
+    modules.check_settings(cls, model)
+    if not modules.takes(cls, "learning_rate"):
         config.refuse_unused(["learning_rate"], f"a parameter `learning_rate` of `{cls.__name__}`")
     if classes and model.use_class_weighted_loss and not _weighs_classes(cls):
         warnings.append("takes neither `loss` nor `class_weights`, so its classes are not weighted")
@@ -73,7 +65,7 @@ def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
 
 
 def user_code(trial: Trial, datamodule: str | None) -> list[Any]:
-    return [building.find_module(trial.model.type), building.find_datamodule(datamodule)]
+    return [modules.find_module(trial.model.type), modules.find_datamodule(datamodule)]
 
 
 def output_kinds(trial: Trial, classes: int) -> list[str]:
@@ -82,7 +74,7 @@ def output_kinds(trial: Trial, classes: int) -> list[str]:
 
 def fit(inputs: FitInputs) -> FitResult:
     model, config = _configs(inputs.trial)
-    cls, data_class = building.find_module(model.type), building.find_datamodule(inputs.datamodule)
+    cls, data_class = modules.find_module(model.type), modules.find_datamodule(inputs.datamodule)
     size = model.batch_size or min(1024, max(32, len(inputs.train) // 64))
     train, val, scale = inputs.train, inputs.val, TargetScale()
     if not inputs.classes and _standardises(cls, inputs.datamodule):
@@ -91,7 +83,7 @@ def fit(inputs: FitInputs) -> FitResult:
     record: dict[str, Any] = {
         "module": [model.type, registry.class_reference(cls)],
         "datamodule": [inputs.datamodule, registry.class_reference(data_class)],
-        "arguments": building.module_arguments(model, config, train, inputs.classes),
+        "arguments": modules.module_arguments(model, config, train, inputs.classes),
         "target": scale,
         "batch_size": size,
     }
@@ -101,7 +93,7 @@ def fit(inputs: FitInputs) -> FitResult:
     if not loop.is_finished():
         with _restoring_globals():
             seed_everything(config.seed, workers=True, verbose=False)
-            module = building.build_module(cls, record["arguments"])
+            module = modules.build_module(cls, record["arguments"])
             workers = 0 if config.run_mode == RunModes.DEBUG else config.num_workers
             data = data_class(Fold(train, val, val.take(slice(0)), size, workers, batches))
             if cls is Mlp and size * sum(weight.numel() for weight in module.parameters()) < _WORTH_THREADS:
@@ -120,13 +112,13 @@ def load(
     """Return the predictor of a fitted model. It computes in fp32, in one process."""
     name = _trusted_name(folder, record["module"], ["mlp", *registry.MODELS], trust_code)
     data_name = _trusted_name(folder, record["datamodule"], [None, *registry.DATAMODULES], trust_code)
-    cls, data_class = building.find_module(name), building.find_datamodule(data_name)
+    cls, data_class = modules.find_module(name), modules.find_datamodule(data_name)
     code = Fingerprints()
     if record.get("code") and record["code"] != [code.digest(cls), code.digest(data_class)]:
         problem = f"The code of `{cls.__name__}` has changed since {folder} was trained"
         fix = "Restore the code, or train anew."
         log.warning("%s, so its scores may differ from the experiment's. %s", problem, fix)
-    module = building.build_module(cls, record["arguments"])
+    module = modules.build_module(cls, record["arguments"])
     state = read_state(open_checkpoint(folder))
     module.configure_model()
     module.on_load_checkpoint(state)
@@ -148,8 +140,8 @@ def load(
             data.load_state_dict(saved)
         data.prepare_data()
         data.setup("test")
-        scores = compute_scores(module, data, data.test_dataloader(), (len(subset), classes), limit)
-        if name != "mlp" and looks_squashed(scores):
+        scores = modules.compute_scores(module, data, data.test_dataloader(), (len(subset), classes), limit)
+        if name != "mlp" and modules.looks_squashed(scores):
             log.warning("All logits of `%s` lie in 0 to 1. If it ends in a sigmoid, remove that.", name)
         return Scores.from_outputs(TargetScale(*record.get("target", ())).restore(scores))
 
@@ -177,7 +169,7 @@ def _standardises(cls: type, datamodule: str | None) -> bool:
 
 
 def _weighs_classes(cls: type) -> bool:
-    return building.takes(cls, "loss") or building.takes(cls, "class_weights")
+    return modules.takes(cls, "loss") or modules.takes(cls, "class_weights")
 
 
 def _fit(inputs: FitInputs, module: LightningModule, data: LightningDataModule, loop: LoopCallback) -> None:

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 from unified_trainer.data.order import Position
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
-from unified_trainer_lightning.experiments.fit_inputs import Subset
 from unified_trainer_lightning.experiments.sampling import epoch_order
-from unified_trainer_lightning.experiments.trainers import BaseTrainer
+from unified_trainer_lightning.experiments.sections import BaseTrainer
+from unified_trainer_lightning.experiments.trial import Subset
 
 
 class Batches:

@@ -1,6 +1,7 @@
 """What passes between an experiment and the fit of one trial: its rows, its loggers and its result."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from unified_trainer.loggers.base import Row
+from unified_trainer.loggers.base import Logger, Row, numbers
+from unified_trainer.loggers.factory import open_loggers
+from unified_trainer.loggers.files import METRICS, read_rows
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
+from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import Matrix
-from unified_trainer_lightning.experiments.logs import Logs
 from unified_trainer_lightning.experiments.metrics import named_metrics
 from unified_trainer_lightning.experiments.scores import Floats, Scores
 from unified_trainer_lightning.experiments.search import Trial
+from unified_trainer_lightning.experiments.sections import BaseTrainer
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,39 @@ class Subset:
 
     def take(self, rows: Any) -> "Subset":
         return Subset(self.x[rows], self.y[rows], self.table.iloc[rows])
+
+
+@dataclass(frozen=True)
+class Logs:
+    """The settings of a trial's loggers. Lightning's other processes get a copy."""
+
+    names: Sequence[str]
+    """The loggers besides `metrics.jsonl`."""
+    trainer: BaseTrainer
+    root: Path
+    config: Mapping[str, Any]
+
+    def write_metrics(self, folder: Path, metrics: Mapping[str, float]) -> None:
+        """Log the only row of an estimator, or of a finished fold."""
+        with self.open(folder) as loggers:
+            for logger in loggers:
+                logger.log({"step": 0, **metrics})
+
+    def open(self, folder: Path, step: int = -1) -> AbstractContextManager[list[Logger]]:
+        """Open the loggers, which continue their files after `step`. A `fast_dev_run` has none."""
+        trainer = self.trainer
+        wandb = {
+            "mode": trainer.wandb_mode,
+            "project": trainer.wandb_project,
+            "entity": trainer.wandb_entity,
+            "notes": trainer.wandb_notes,
+            "job_type": "debug" if trainer.run_mode == RunModes.DEBUG else trainer.wandb_job_type,
+            "group": self.root.resolve().name,
+            "name": folder.relative_to(self.root).as_posix(),
+            "config": dict(self.config),
+        }
+        output = None if trainer.run_mode == RunModes.FAST_DEV_RUN else folder
+        return open_loggers(output, step, self.names, wandb=wandb, naming=numbers, csv_columns=("step",))
 
 
 @dataclass(frozen=True)
@@ -92,3 +129,7 @@ class FitResult(NamedTuple):
     """The metrics on the validation rows."""
     record: Mapping[str, Any]
     """The values that loading the model needs, besides its files."""
+
+
+def epoch_rows(folder: Path) -> list[Row]:
+    return [row for row in read_rows(folder) if "epoch" in row] if (folder / METRICS).exists() else []
