@@ -69,7 +69,6 @@ __all__ = [
     "register_trainer",
     "run_experiment",
 ]
-_MODULES = ("enums", "registry", "run", "scoring", "neural.loading")
-__getattr__ = lazy_names(
-    __name__, "lightning", __all__, [f"experiments.{name}" for name in _MODULES], first="experiments.registry"
-)
+_NAMES = ("enums", "sections", "registry", "run", "scoring", "neural.loading")
+_MODULES = [f"experiments.{name}" for name in _NAMES]
+__getattr__ = lazy_names(__name__, "lightning", __all__, _MODULES, first="experiments.registry")

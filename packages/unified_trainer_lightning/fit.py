@@ -80,7 +80,7 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
         trainer = Trainer(
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
-            **trainer_arguments(engine.assignment),
+            **_device_arguments(engine.assignment),
             callbacks=[_AdvanceLoop(loop)],
             max_epochs=1,
             barebones=True,  # Logging, saving and the progress bar are the core's.
@@ -127,7 +127,7 @@ class _ExternalEnvironment(LightningEnvironment):
         """Do nothing. The inherited method removes WORLD_SIZE from the environment."""
 
 
-def trainer_arguments(assignment: DeviceAssignment) -> dict[str, Any]:
+def _device_arguments(assignment: DeviceAssignment) -> dict[str, Any]:
     """Return the arguments that tell a `lightning.Trainer` about the run's devices."""
     strategy: Any = "auto"
     if assignment.sharded:

@@ -15,7 +15,7 @@ from unified_trainer import InputError
 from unified_trainer_lightning import run_experiment
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.metrics import WeightedMetrics
-from unified_trainer_lightning.experiments.scores import Scores
+from unified_trainer_lightning.experiments.predictions import Scores
 
 
 def theirs(y, scores, weights=None):

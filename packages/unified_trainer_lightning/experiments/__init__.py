@@ -2,4 +2,10 @@
 
 import logging
 
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
 log = logging.getLogger("unified_trainer.experiments")

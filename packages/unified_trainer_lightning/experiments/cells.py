@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.tseries.api import guess_datetime_format
 
-from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments import Floats
 
 MARKERS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?")
 """The labels that may stand for a missing value in a column of any kind."""
@@ -27,7 +27,7 @@ _NO_VALUE = re.compile(
 )
 """The labels that stand for a missing value among numbers or dates."""
 
-PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _INFINITE = re.compile(r"(?i)[+-]?inf(inity)?")
 _GROUPED = {  # In threes, or as in India's 1,00,000
     mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{others}]\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})(\{mark}\d*)?")
@@ -114,9 +114,9 @@ class Column:
     def has_value(self) -> NDArray[np.bool_]:
         """A mask of the labels that are not missing, if the column holds numbers or dates."""
         mask = np.array([not (label in self.missing or _NO_VALUE.fullmatch(label)) for label in self.labels])
-        if codes := [float(word) for word in self.missing if PLAIN.fullmatch(word)]:  # -999 is also -999.0.
+        if codes := [float(word) for word in self.missing if _PLAIN.fullmatch(word)]:  # -999 is also -999.0.
             for mark in ".,":
-                mask &= ~np.isin([parse_number(label, mark) for label in self.labels], codes)
+                mask &= ~np.isin([_parse_number(label, mark) for label in self.labels], codes)
         return mask
 
     @cached_property
@@ -125,9 +125,9 @@ class Column:
         if self.known_unit:
             return True
         labels = list(compress(self.labels[:1000], self.has_value))
-        splits = {label: split_unit(label) for label in labels}
+        splits = {label: _split_unit(label) for label in labels}
         units = {label: unit for label, (_, unit) in splits.items() if unit and not is_currency(unit)}
-        bare = sum(bool(PLAIN.fullmatch(label)) for label in labels)
+        bare = sum(bool(_PLAIN.fullmatch(label)) for label in labels)
         if len(units) <= 10 or len(units) + bare < 0.8 * len(labels):
             return False
         fractions = sum("." in label or "," in label for label in units)
@@ -140,7 +140,7 @@ class Column:
         texts, units = list(self.labels), [""] * len(self.labels)
         for index, label in enumerate(self.labels):
             if not (label.lstrip("-")[:1].isdigit() and label[-1].isdigit()) or self.has_units:
-                text, unit = split_unit(label)
+                text, unit = _split_unit(label)
                 if unit and (self.has_units or is_currency(unit)):
                     texts[index], units[index] = text, unit
         return texts, units
@@ -149,12 +149,12 @@ class Column:
     def numbers(self) -> dict[str, Floats]:
         """The labels as numbers, under each decimal mark."""
         texts = self.amounts[0]
-        point = np.array([parse_number(text, ".") for text in texts])
+        point = np.array([_parse_number(text, ".") for text in texts])
         comma = point.copy()
         for index, text in enumerate(texts):
             if ("," in text or "." in text) and not self.is_typed[index] and ":" not in text:
                 is_possible = "," in text or text.rstrip(" %)")[-4:-3] == "."
-                comma[index] = parse_number(text, ",") if is_possible else np.nan
+                comma[index] = _parse_number(text, ",") if is_possible else np.nan
         point[~self.has_value] = comma[~self.has_value] = np.nan
         return {".": point, ",": comma}
 
@@ -166,7 +166,7 @@ class Column:
         return {True: first, False: self._dates(day_first=False) if is_order_open else first}
 
     def _dates(self, *, day_first: bool) -> Floats:
-        return np.where(self.has_value, parse_dates(self.labels, day_first=day_first), np.nan)
+        return np.where(self.has_value, _parse_dates(self.labels, day_first=day_first), np.nan)
 
     def parsed_fraction(self, values: Floats) -> float:
         """Return the fraction of the non-missing rows whose label is not NaN in `values`."""
@@ -174,7 +174,12 @@ class Column:
         return float(counts[~np.isnan(values[self.has_value])].sum() / max(1, counts.sum()))
 
     def looks_like_dates(self) -> bool:
-        return any(map(looks_like_a_date, self.labels[:20]))
+        return any(map(_looks_like_a_date, self.labels[:20]))
+
+    def has_doubtful_century(self) -> NDArray[np.bool_]:
+        """Return a mask of the dates whose year has two digits, and may lie in either of two centuries."""
+        years = [int(match[3]) if match else -1 for match in map(_SHORT_YEAR.match, self.labels)]
+        return np.isin(years, _DOUBTFUL_YEARS) & self.has_value
 
 
 def _coerce(cell: Any) -> Any:
@@ -186,9 +191,9 @@ def _coerce(cell: Any) -> Any:
     return to_label(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
-def split_unit(text: str) -> tuple[str, str]:
+def _split_unit(text: str) -> tuple[str, str]:
     """Return the number's own text, and its currency or unit. `12 kg` gives `12` and `kg`."""
-    if PLAIN.fullmatch(text):
+    if _PLAIN.fullmatch(text):
         return text, ""
     if (power := _POWERS.get(text[-1:])) and (match := _BEFORE.fullmatch(text[:-1])):  # $12.5M
         return f"{match[1]}{match[3]}e{power}", match[2]
@@ -202,9 +207,9 @@ def is_currency(unit: str) -> bool:
     return bool(_CURRENCY.fullmatch(unit))
 
 
-def parse_number(text: str, decimal: str) -> float:
+def _parse_number(text: str, decimal: str) -> float:
     """Return the number that a text without a unit spells, or NaN. A duration is counted in seconds."""
-    if (decimal == "." and PLAIN.fullmatch(text)) or _INFINITE.fullmatch(text):
+    if (decimal == "." and _PLAIN.fullmatch(text)) or _INFINITE.fullmatch(text):
         return float(text)
     if text[:1].isalpha():
         return np.nan
@@ -220,25 +225,20 @@ def parse_number(text: str, decimal: str) -> float:
         text = re.sub(rf"[^-\d{decimal}]", "", text)
     elif decimal == "," and "." in text:
         return np.nan
-    if not PLAIN.fullmatch(text := text.replace(decimal, ".")):
+    if not _PLAIN.fullmatch(text := text.replace(decimal, ".")):
         return np.nan
     if not is_percent:
         return float(text)
     return float(text) / 100 if "e" in text.lower() else float(f"{text}e-2")
 
 
-def looks_like_a_date(label: str) -> bool:
+def _looks_like_a_date(label: str) -> bool:
     return bool(_DATE.match(label) or _PERIOD.fullmatch(label))
 
 
-def has_doubtful_century(label: str) -> bool:
-    match = _SHORT_YEAR.match(label)
-    return match is not None and int(match[3]) in _DOUBTFUL_YEARS
-
-
-def parse_dates(labels: Sequence[str], *, day_first: bool) -> NDArray[np.float64]:
+def _parse_dates(labels: Sequence[str], *, day_first: bool) -> Floats:
     """Return each label's days since 1970, or NaN. A year that comes first is followed by its month."""
-    texts = pd.Series([_normalise(label) if looks_like_a_date(label) else None for label in labels])
+    texts = pd.Series([_normalise_date(label) if _looks_like_a_date(label) else None for label in labels])
     dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
     for _ in range(8):  # A column has few formats.
         left = texts[dates.isna() & texts.notna()]
@@ -253,15 +253,14 @@ def parse_dates(labels: Sequence[str], *, day_first: bool) -> NDArray[np.float64
     return ((dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
 
 
-def _normalise(label: str) -> str:
+def _normalise_date(label: str) -> str:
     """Return a form that pandas reads. With nanoseconds it has no room for a far date such as 9999-12-31."""
     if match := _PERIOD.fullmatch(label):
         if match[4]:
             return f"{match[3]}-{3 * int(match[4]) - 2:02}-01"
         day, month, year = ("01", match[1], match[2]) if match[1] else match.groups()[4:]
         return f"{day} {month.title()} {year}"
-    return _NANOSECONDS.sub("", _SHORT_YEAR.sub(_with_century, label))
-
-
-def _with_century(match: re.Match[str]) -> str:
-    return f"{match[1]}{20 if int(match[3]) < _DOUBTFUL_YEARS.stop else 19}{match[3]}"
+    if match := _SHORT_YEAR.match(label):
+        century = 20 if int(match[3]) < _DOUBTFUL_YEARS.stop else 19
+        label = f"{match[1]}{century}{label[match.start(3) :]}"
+    return _NANOSECONDS.sub("", label)

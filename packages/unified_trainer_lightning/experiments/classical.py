@@ -15,13 +15,15 @@ from sklearn.utils.validation import has_fit_parameter
 
 from unified_trainer.utils.errors import InputError, install_command, suggest
 from unified_trainer.utils.user_code import import_function
-from unified_trainer_lightning.experiments.sampling import class_weights, epoch_order
-from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
+from unified_trainer_lightning.experiments import Floats
+from unified_trainer_lightning.experiments.predictions import Scores, one_hot
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.sections import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
 from unified_trainer_lightning.experiments.trial import FitInputs, FitResult, Predictor, Subset, TargetScale
 
+_DEFAULTS = {"logistic": {"max_iter": 1000}}
+"""The settings in which a built-in model differs from its library's."""
 _PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
 """Estimators whose `predict` would only walk all trees a second time."""
 _SCALE_FREE_LOSSES = ("squared_error", "absolute_error", "friedman_mse")
@@ -71,10 +73,10 @@ def fit(inputs: FitInputs) -> FitResult:
     model, trainer = inputs.trial.model, inputs.trial.trainer
     train, classes = inputs.train, inputs.classes
     pipeline = _build_pipeline(inputs.trial, classes)
-    rows = epoch_order(train.y, trainer, 0) if trainer.sample_m_per_class else slice(None)
+    rows = train.epoch_order(trainer, 0) if trainer.sample_m_per_class else slice(None)
     weights = {}
     if _wants_weights(inputs.trial, classes, pipeline) and has_fit_parameter(pipeline[-1], "sample_weight"):
-        balanced = class_weights(train.y, classes) / classes
+        balanced = train.class_weights(classes) / classes
         weights = {f"{pipeline.steps[-1][0]}__sample_weight": balanced[train.y[rows]]}
     scale = TargetScale()
     if not classes and _standardises(inputs.trial):
@@ -84,7 +86,7 @@ def fit(inputs: FitInputs) -> FitResult:
     relations = None
     if model.type == "linear":  # In float32, it takes the rounding errors of collinear columns for signal.
         x = x.astype(float)
-        relations = find_relations(x)
+        relations = _find_relations(x)
         save_fitted(inputs.folder / RELATIONS, relations)
     with _as_input_error(model.label):
         pipeline.fit(x, train.y[rows], **weights)
@@ -106,7 +108,7 @@ def _predict(
     pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, subset: Subset
 ) -> Scores:
     if not classes:
-        x = restore_relations(subset.x.astype(float), relations) if relations else subset.x
+        x = _restore_relations(subset.x.astype(float), relations) if relations else subset.x
         return Scores(scale.restore(np.asarray(pipeline.predict(x), float).reshape(len(subset))))
     outputs = _outputs(pipeline, classes)
     probabilities = decisions = None
@@ -149,9 +151,8 @@ def _build_pipeline(trial: Trial, classes: int) -> Pipeline:
     model = trial.model
     assert isinstance(model, ModelML)
     steps = model.pipeline or [("model", model.type)]
-    defaults: dict[str, Any] = {}
     if model.type in CLASSICAL:
-        classifier, regressor, defaults = CLASSICAL[model.type]
+        classifier, regressor = CLASSICAL[model.type]
         path = classifier if classes else regressor
         if path is None:
             other = "`logistic` is for classes" if classes else "`linear` is for a regression"
@@ -168,7 +169,7 @@ def _build_pipeline(trial: Trial, classes: int) -> Pipeline:
                 params = [key.removeprefix(prefix) for key in known if "__" in key]
                 fix = suggest(name, params + model.field_names())
                 raise InputError(f"`{name}` is none of its settings. {fix}")
-        settings = defaults | model.params
+        settings = _DEFAULTS.get(model.type, {}) | model.params
         seeds = {name: trial.trainer.seed for name in known if name.endswith("__random_state")}
         pipeline.set_params(**seeds | {prefix + name: value for name, value in settings.items()})
         needed = "classifier" if classes else "regressor"
@@ -194,7 +195,7 @@ def _as_input_error(label: str) -> Iterator[None]:
         raise InputError(f"In the model `{label}`: {error}") from None
 
 
-def find_relations(x: Floats) -> Relations:
+def _find_relations(x: Floats) -> Relations:
     """Find the combinations of features that hardly vary in the training rows.
 
     Of a weight in kg and in lb, the difference is nearly constant, and least squares gives it a huge
@@ -210,7 +211,7 @@ def find_relations(x: Floats) -> Relations:
     return {"mean": mean, "scale": scale, "directions": directions, "reach": reach}
 
 
-def restore_relations(x: Floats, relations: Relations) -> Floats:
+def _restore_relations(x: Floats, relations: Relations) -> Floats:
     """Move each row that breaks a relation to the nearest point that keeps it. Other rows stay."""
     scale, directions = relations["scale"], relations["directions"]
     departures = (x - relations["mean"]) / scale @ directions.T

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any
 
@@ -12,14 +12,8 @@ from numpy.typing import NDArray
 
 from unified_trainer.data.readers.table import Table
 from unified_trainer.utils.errors import InputError
-from unified_trainer_lightning.experiments.cells import (
-    MARKERS,
-    Column,
-    has_doubtful_century,
-    is_currency,
-    to_label,
-)
-from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments import Floats
+from unified_trainer_lightning.experiments.cells import MARKERS, Column, is_currency, to_label
 from unified_trainer_lightning.experiments.sections import Kind
 
 _MOSTLY = 0.8
@@ -55,9 +49,10 @@ class Columns:
 
     def infer_kind(self, name: str) -> Kind:
         column = self.all[name]
-        if column.looks_like_dates() and _parses_somehow(column, "day_first"):
+        is_parsed = partial(_is_mostly_parsed, column)
+        if column.looks_like_dates() and any(map(is_parsed, column.dates.values())):
             return "date"
-        if column.has_units or _parses_somehow(column, "decimal"):
+        if column.has_units or any(map(is_parsed, column.numbers.values())):
             return "category" if self.padded_label(name) else "number"
         words = np.mean([label.count(" ") + 1 for label in column.labels[:10_000]])
         is_varied = len(column.labels) > min(100, self.table.count / 2)
@@ -101,7 +96,7 @@ class Columns:
         if kind == "number":
             self._check_unit(column, parsed)
         elif self._is_training or "columns" in self._earlier:  # Format 1 took the later century.
-            is_bad = np.array([*map(has_doubtful_century, column.labels)]) & column.has_value
+            is_bad = column.has_doubtful_century()
             if is_bad.any():
                 problem = "which can lie in either of two centuries. Save the table with years of four digits"
                 raise InputError(f"{self.locate(column, column.first_label(is_bad))}, {problem}.")
@@ -186,20 +181,16 @@ class Columns:
 
     def _ambiguity_error(self, column: Column, field: str) -> InputError:
         option = f"data.{field}" if self._is_training else f"--{field.replace('_', '-')}"
-        return InputError(
-            f"{self.locate(column, str(_ambiguous_label(column, field)))}, which can be read in two ways. "
-            f"Set `{option}` to {_CHOICES[field]}."
-        )
+        cell = self.locate(column, str(_ambiguous_label(column, field)))
+        return InputError(f"{cell}, which can be read in two ways. Set `{option}` to {_CHOICES[field]}.")
 
 
 def is_among_codes(column: Column, marker: str) -> bool:
     """Return whether most other labels are spelt like the marker, as `EU` and `SA` are like `NA`."""
     others = list(compress(column.labels, column.has_value))
     shape = len(marker), marker.isupper(), marker.islower()
-    alike = sum(
-        label.isalpha() and (len(label), label.isupper(), label.islower()) == shape for label in others
-    )
-    return marker.isalpha() and alike >= max(1, len(others) / 2)
+    shapes = [(len(label), label.isupper(), label.islower()) for label in others if label.isalpha()]
+    return marker.isalpha() and shapes.count(shape) >= max(1, len(others) / 2)
 
 
 def _is_mostly_parsed(column: Column, values: Floats) -> bool:
@@ -219,10 +210,6 @@ def _is_mostly_parsed(column: Column, values: Floats) -> bool:
     codes = sum(bool(re.search(r"\d", label)) for label in compress(column.labels, is_other))
     has_fractions = np.count_nonzero(np.modf(values[is_read])[0]) > read / 2
     return bool(has_fractions or (fraction > 0.5 and read >= 4 * codes))
-
-
-def _parses_somehow(column: Column, field: str) -> bool:
-    return any(_is_mostly_parsed(column, values) for values in _parsed_values(column, field).values())
 
 
 def _parsed_values(column: Column, field: str) -> Mapping[Any, Floats]:

@@ -17,7 +17,7 @@ from unified_trainer.loggers.factory import check_installed
 from unified_trainer.schema.types import UserPath
 from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer.utils.user_code import import_module
-from unified_trainer_lightning.experiments import log, registry
+from unified_trainer_lightning.experiments import log, registry, sections
 from unified_trainer_lightning.experiments.base_config import (
     MISSING,
     BaseConfig,
@@ -29,18 +29,8 @@ from unified_trainer_lightning.experiments.base_config import (
     validated_as,
 )
 from unified_trainer_lightning.experiments.enums import ConfigName, RunModes
-from unified_trainer_lightning.experiments.sections import (
-    NEURAL_ONLY,
-    STOPPING,
-    WANDB_FIELDS,
-    BaseModelConfig,
-    BaseTrainer,
-    DataConfig,
-    ModelDL,
-    ModelML,
-    TrainerDL,
-)
 
+_Models = Annotated[list[sections.BaseModelConfig], validated_as(OneOrMany[Any])]
 _AS_TYPED = {
     *("output_dir", "eval_path", "baseline", "trainer.wandb_notes", "trainer.wandb_project"),
     *(f"data.{name}" for name in ("path", "target", "id", "positive", "decimal", "sheet")),
@@ -55,9 +45,9 @@ class ExperimentConfig(BaseConfig):
     """The settings of an experiment. `check` turns the names and mappings in its sections into configs."""
 
     output_dir: UserPath = MISSING
-    data: Annotated[DataConfig, validated_as(Any)] = MISSING
-    models: Annotated[list[BaseModelConfig], validated_as(OneOrMany[Any]), Field(min_length=1)] = MISSING
-    trainer: Annotated[BaseTrainer, validated_as(Any)] = field(default_factory=cast(Any, dict))
+    data: Annotated[sections.DataConfig, validated_as(Any)] = MISSING
+    models: Annotated[_Models, Field(min_length=1)] = MISSING
+    trainer: Annotated[sections.BaseTrainer, validated_as(Any)] = field(default_factory=cast(Any, dict))
     seeds: OneOrMany[Seed32] = field(default_factory=list)
     baseline: Text | None = None
     metrics: OneOrMany[MetricName] = field(default_factory=list)
@@ -74,13 +64,13 @@ class ExperimentConfig(BaseConfig):
         given = self.trainer if isinstance(self.trainer, Mapping) else {}
         if given.get("monitor") and given.get("optimize_for_loss"):
             raise self.refuse("trainer.monitor", "and `trainer.optimize_for_loss` are both set. Keep one.")
-        self.data = _build_section(self.data, ConfigName.DATA, DataConfig, _DATA_DEFAULTS)
-        self.trainer = _build_section(self.trainer, ConfigName.TRAINER, TrainerDL, _TRAINER_DEFAULTS)
+        self.data = _build_section(self.data, ConfigName.DATA, sections.DataConfig, _DATA_DEFAULTS)
+        self.trainer = _build_section(self.trainer, ConfigName.TRAINER, sections.TrainerDL, _TRAINER_DEFAULTS)
         self.models = [_build_model(model) for model in self.models]
         self.seeds = list(dict.fromkeys(self.seeds or [self.trainer.seed]))
         self._check_models()
         if "wandb" not in self.loggers:
-            self.trainer.refuse_unused(WANDB_FIELDS, "`loggers: [wandb]`")
+            self.trainer.refuse_unused(sections.WANDB_FIELDS, "`loggers: [wandb]`")
         check_installed(self.loggers)
         if self.trainer.run_mode != RunModes.TEST:
             self.refuse_unused(["eval_path"], "`trainer.run_mode: test`")
@@ -92,12 +82,12 @@ class ExperimentConfig(BaseConfig):
                 raise self.refuse("models", f"has `{label}` twice. Give each a `name`, beside its `type`.")
         if self.baseline is not None:
             check_choice("`baseline`", self.baseline, labels)
-        if not (neural := [model.label for model in self.models if isinstance(model, ModelDL)]):
-            self.trainer.refuse_unused(NEURAL_ONLY, "a neural model")
+        if not (neural := [model.label for model in self.models if isinstance(model, sections.ModelDL)]):
+            self.trainer.refuse_unused(sections.NEURAL_ONLY, "a neural model")
             self.data.refuse_unused(["datamodule"], "a neural model")
             if self.trainer.num_workers:
                 self.trainer.refuse_unused(["num_workers"], "a neural model")
-        elif not isinstance(self.trainer, TrainerDL):
+        elif not isinstance(self.trainer, sections.TrainerDL):
             raise self.refuse("trainer", f"is no `TrainerDL`, which {quoted(neural)} needs. Choose one.")
 
 
@@ -174,7 +164,7 @@ def _build_section(given: Any, group: ConfigName, cls: type[BaseConfig], default
     """Return the config for a config object, a registered one's name, or a mapping of the fields of `cls`."""
     if isinstance(given, str):
         given = _registered(group, given)
-    if isinstance(given, BaseTrainer if group == ConfigName.TRAINER else cls):
+    if isinstance(given, sections.BaseTrainer if group == ConfigName.TRAINER else cls):
         given.check()
         return given
     if not isinstance(given, Mapping | None):
@@ -187,9 +177,9 @@ def _registered(group: ConfigName, name: str) -> Any:
     return registry.CONFIGS[group][name]()
 
 
-def _build_model(given: Any) -> BaseModelConfig:
+def _build_model(given: Any) -> sections.BaseModelConfig:
     """Return the config for a name, a config object, or a mapping whose other keys are settings."""
-    if isinstance(given, ModelDL | ModelML):
+    if isinstance(given, sections.ModelDL | sections.ModelML):
         given.check()
         return given
     settings = dict(given) if isinstance(given, Mapping) else {"type": given}
@@ -200,17 +190,17 @@ def _build_model(given: Any) -> BaseModelConfig:
     if not isinstance(model_type, str):
         raise InputError(f"`models` has {given!r}. Give a model's name, or a mapping with its `type`.")
     if model_type in registry.MODELS or ":" in model_type:
-        return with_settings(ModelDL.from_dict({"type": model_type, **STOPPING}), settings)
+        return with_settings(sections.ModelDL.from_dict({"type": model_type, **sections.STOPPING}), settings)
     if model_type == "pipeline" or "." in model_type:
-        return with_settings(ModelML(model_type, pipeline=settings.pop("pipeline", [])), settings)
+        return with_settings(sections.ModelML(model_type, pipeline=settings.pop("pipeline", [])), settings)
     configs = registry.CONFIGS[ConfigName.MODEL]
-    names = [name for name, config in configs.items() if config not in (ModelDL, ModelML)]
+    names = [name for name, config in configs.items() if config not in (sections.ModelDL, sections.ModelML)]
     check_choice("model", model_type, [*names, *registry.MODELS])
     config = configs[model_type]
     return with_settings(config() if isinstance(config, type) else config, {"name": model_type} | settings)
 
 
-def with_settings(model: BaseModelConfig, settings: Mapping[str, Any]) -> BaseModelConfig:
+def with_settings(model: sections.BaseModelConfig, settings: Mapping[str, Any]) -> sections.BaseModelConfig:
     """Return a changed copy. A name that is no field goes to the trainer, or else to the model's `params`."""
     values: dict[str, Any] = {"params": dict(model.params), "trainer": dict(model.trainer)}
     for key, value in settings.items():
@@ -219,7 +209,7 @@ def with_settings(model: BaseModelConfig, settings: Mapping[str, Any]) -> BaseMo
             values[section] |= {name: value} if name else value
         elif key in model.field_names():
             values[key] = value
-        elif key in ("learning_rate", "gradient_clip_val") and isinstance(model, ModelDL):
+        elif key in ("learning_rate", "gradient_clip_val") and isinstance(model, sections.ModelDL):
             values["trainer"][key] = value
         else:
             values["params"][str(key)] = value

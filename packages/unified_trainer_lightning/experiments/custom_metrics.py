@@ -17,7 +17,8 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from unified_trainer.loop.best import direction_of
 from unified_trainer.utils.errors import InputError, suggest
 from unified_trainer.utils.user_code import import_function
-from unified_trainer_lightning.experiments.scores import Floats, Scores, one_hot
+from unified_trainer_lightning.experiments import Floats
+from unified_trainer_lightning.experiments.predictions import Scores, one_hot
 
 
 class CustomMetric:
@@ -32,17 +33,19 @@ class CustomMetric:
         elif reference in get_scorer_names():
             self.function = get_scorer(reference)
         else:
-            raise InputError(
-                f"`{reference}` is no scorer of scikit-learn's, and not of the form `module:function`. "
-                f"{suggest(reference, get_scorer_names())}"
-            )
+            problem = f"`{reference}` is no scorer of scikit-learn's, and not of the form `module:function`"
+            raise InputError(f"{problem}. {suggest(reference, get_scorer_names())}")
         self._is_scorer = isinstance(self.function, type(get_scorer("accuracy")))
         self._parameters = [] if self._is_scorer else list(inspect.signature(self.function).parameters)
         self._labels = _labels(classes)
         if ":" not in reference and (len(classes) == 2 or self._labels.dtype.kind == "U"):
             self._labels = np.arange(len(classes))  # A named scorer takes 1 for the positive class.
         elif self._is_scorer and len(classes) == 2:
-            self.function = _with_positive(self.function, self._labels[1].item())
+            scorer: Any = copy.copy(self.function)
+            if "pos_label" in inspect.signature(scorer._score_func).parameters:
+                # The scorer learns the positive class, unless it was given one.
+                scorer._kwargs = {"pos_label": self._labels[1].item()} | scorer._kwargs
+                self.function = scorer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Let Lightning's other processes import the function anew, since it may be a lambda."""
@@ -57,7 +60,10 @@ class CustomMetric:
         y = np.tile(np.arange(classes), 4) if classes else np.arange(1.0, 21)
         first_half, second_half = np.split(y, 2)
         half_wrong = np.concatenate([first_half, np.roll(second_half, 1)])
-        right, wrong = (self(y, _confident_scores(guess, classes)) for guess in (y, half_wrong))
+        guesses = [y, half_wrong]
+        if classes:  # A confident model's probabilities
+            guesses = [0.9 * one_hot(guess, classes) + 0.1 / classes for guess in guesses]
+        right, wrong = (self(y, Scores.from_outputs(guess)) for guess in guesses)
         if right > wrong or right < wrong:
             return right > wrong
         if (direction := direction_of(self.name)) is None:
@@ -102,20 +108,6 @@ class CustomMetric:
         if scores.classes == 2 and "pos_label" in self._parameters:
             options["pos_label"] = self._labels[1].item()
         return self.function(self._labels[y], self._labels[scores.predicted], **options)
-
-
-def _with_positive(scorer: Any, label: Any) -> Any:
-    """Return a scorer that knows the positive class, if its function takes one and it was given none."""
-    if "pos_label" not in inspect.signature(scorer._score_func).parameters:
-        return scorer
-    scorer = copy.copy(scorer)
-    scorer._kwargs = {"pos_label": label} | scorer._kwargs
-    return scorer
-
-
-def _confident_scores(predicted: NDArray[Any], classes: int) -> Scores:
-    """Return the scores of a model that makes these predictions with high probability."""
-    return Scores.from_outputs(0.9 * one_hot(predicted, classes) + 0.1 / classes if classes else predicted)
 
 
 def _labels(classes: Sequence[str]) -> NDArray[Any]:

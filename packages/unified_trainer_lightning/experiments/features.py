@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn import preprocessing
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
 
 from unified_trainer.utils.files import atomic_file, atomic_folder
-from unified_trainer_lightning.experiments.dataset import Indices, TabularData
+from unified_trainer_lightning.experiments import Floats, Indices
+from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
-from unified_trainer_lightning.experiments.scores import Floats
 from unified_trainer_lightning.experiments.sections import BaseModelConfig
 from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
 
@@ -34,6 +34,7 @@ _PERIODS = (365.2425, 7, 1)
 """The days in a year, a week and a day."""
 _MILLISECONDS_A_DAY = 86_400_000
 _MAX_CATEGORIES = 100
+_WORD = r"\w+|^$"
 _MAX_WORDS = 10_000
 _MAX_TOPICS = 100
 _ROWS_AT_A_TIME = 50_000
@@ -42,9 +43,9 @@ CACHE = ".cache"
 """The folder in which the trials of a fold keep their matrices."""
 
 _SCALERS = {
-    Scaler.MIN_MAX_SCALER: preprocessing.MinMaxScaler,
-    Scaler.ROBUST_SCALER: preprocessing.RobustScaler,
-    Scaler.STANDARD_SCALER: preprocessing.StandardScaler,
+    Scaler.MIN_MAX_SCALER: MinMaxScaler,
+    Scaler.ROBUST_SCALER: RobustScaler,
+    Scaler.STANDARD_SCALER: StandardScaler,
 }
 _ROUNDING = 1e-12
 """A difference below this fraction of a value is a rounding error."""
@@ -71,7 +72,7 @@ def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModel
         fitted["medians"] = np.nan_to_num(np.nanmedian(numbers, 0))
     fitted["has_gaps"] = np.isnan(numbers).any(0)
     filled = np.where(np.isnan(numbers), fitted["medians"], numbers)
-    fitted |= fit_scaling(filled, Scaler(model.normalization_type), NormalizationModes(fitted["mode"]))
+    fitted |= _fit_scaling(filled, Scaler(model.normalization_type), NormalizationModes(fitted["mode"]))
     for name, kind in kinds.items():
         if kind == "category":
             counts = table[name].value_counts().sort_index().sort_values(ascending=False, kind="stable")
@@ -107,7 +108,7 @@ def beyond_bounds(table: pd.DataFrame, fitted: Fitted) -> dict[str, NDArray[np.b
 def _transform_chunk(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     numbers = _numbers(table, fitted)
     gaps = np.isnan(numbers)
-    numbers = apply_scaling(np.where(gaps, fitted["medians"], numbers), fitted)
+    numbers = _apply_scaling(np.where(gaps, fitted["medians"], numbers), fitted)
     blocks = [numbers, gaps[:, fitted["has_gaps"]]]
     for name, known in fitted["categories"].items():  # A rare or new one is all zeros.
         blocks.append(pd.Index(known).get_indexer(table[name])[:, None] == np.arange(len(known)))
@@ -118,7 +119,7 @@ def _transform_chunk(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     return fitted["pca"].transform(matrix).astype(np.float32) if "pca" in fitted else matrix
 
 
-def _numbers(table: pd.DataFrame, fitted: Fitted) -> NDArray[np.float64]:
+def _numbers(table: pd.DataFrame, fitted: Fitted) -> Floats:
     """Return the numbers and dates. A date is its day, and its phase in each period."""
     columns = []
     for name, kind in fitted["kinds"].items():
@@ -134,7 +135,7 @@ def _numbers(table: pd.DataFrame, fitted: Fitted) -> NDArray[np.float64]:
     return np.array(columns).reshape(len(columns), len(table)).T
 
 
-def _waves(days: NDArray[np.float64]) -> NDArray[np.float64]:
+def _waves(days: Floats) -> Floats:
     """Return each period's sine and cosine, as [6, rows]. Rounding makes equal what is so in theory."""
     lengths = np.rint(np.array(_PERIODS)[:, None] * _MILLISECONDS_A_DAY)
     angles = 2 * np.pi * (np.rint(days * _MILLISECONDS_A_DAY) % lengths) / lengths
@@ -164,9 +165,7 @@ def _choose_waves(column: pd.Series) -> list[int]:
 
 def _fit_text(texts: pd.Series) -> list[Any]:
     """Fit the TF-IDF of the words, and their main directions if there are many."""
-    words = TfidfVectorizer(
-        max_features=_MAX_WORDS, sublinear_tf=True, token_pattern=r"\w+|^$", dtype=np.float32
-    )
+    words = TfidfVectorizer(max_features=_MAX_WORDS, sublinear_tf=True, token_pattern=_WORD, dtype=np.float32)
     weights = words.fit_transform([*texts, ""])
     # skops is slow with NumPy's integers.
     words.vocabulary_ = {word: int(index) for word, index in words.vocabulary_.items()}
@@ -179,12 +178,12 @@ def _fit_text(texts: pd.Series) -> list[Any]:
 
 
 def cached_features(
-    cache: Path, dataset: TabularData, rows: Indices, model: BaseModelConfig, trial: Path
+    fold_folder: Path, dataset: TabularData, rows: Indices, model: BaseModelConfig, trial: Path
 ) -> Matrix:
     """Return the matrix of all rows, fitted on `rows`, and copy what was fitted to the folder `trial`."""
     ratio = model.pca_explained_variance_ratio_threshold
     settings = VERSION, dataset.kinds, model.normalization_type, model.normalization_mode, ratio
-    entry = cache / digest(dataset.key, rows.astype("<i8"), settings)
+    entry = fold_folder / CACHE / digest(dataset.key, rows.astype("<i8"), settings)
     try:
         matrix = np.load(entry / _MATRIX)
         (entry / FEATURES).stat()
@@ -203,7 +202,7 @@ def load_features(trial: Path) -> Fitted:
     return load_fitted(trial / FEATURES, trust_code=False)
 
 
-def fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict[str, Any]:
+def _fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict[str, Any]:
     """Fit on training rows without gaps. The result has the `scaler`, and each column's `bounds`."""
     scaler = _SCALERS[kind]()
     medians = np.median(numbers, 0)
@@ -221,11 +220,11 @@ def fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict
         # scikit-learn takes a spread below 2e-15 for none. A power of two changes no digit of its results.
         sizes = np.where(is_constant, medians, np.ptp(numbers, 0))
         fitted["units"] = units = np.ldexp(1.0, np.frexp(sizes)[1])
-        _fit(scaler, numbers / units, is_outlier.any(0) & ~is_few)
+        _fit_scaler(scaler, numbers / units, is_outlier.any(0) & ~is_few)
     return fitted
 
 
-def apply_scaling(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
+def _apply_scaling(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
     """Apply what was fitted. Features of version 1 have no bounds and no units."""
     if not numbers.size:
         return numbers
@@ -237,15 +236,15 @@ def apply_scaling(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
         scaler = type(fitted["scaler"])()
         if "bounds" not in fitted:
             return scaler.fit_transform(numbers.T).T
-        _fit(scaler, numbers.T, _iqr(numbers.T) <= 1e-6 * np.ptp(numbers, 1))
+        _fit_scaler(scaler, numbers.T, _iqr(numbers.T) <= 1e-6 * np.ptp(numbers, 1))
         return scaler.transform(numbers.T).T
     return numbers
 
 
-def _fit(scaler: Any, numbers: Floats, is_sparse: Any) -> None:
+def _fit_scaler(scaler: Any, numbers: Floats, is_sparse: Any) -> None:
     """Fit a scaler. The robust one gets a column's range where its quartiles say nothing of its spread."""
     scaler.fit(numbers)
-    if isinstance(scaler, preprocessing.RobustScaler):
+    if isinstance(scaler, RobustScaler):
         ranges = np.ptp(numbers, 0)
         is_sparse = (is_sparse | (_iqr(numbers) <= _ROUNDING * abs(scaler.center_))) & (ranges > 0)
         scaler.scale_[is_sparse] = ranges[is_sparse]

@@ -122,9 +122,8 @@ class _Walk:
             with suppress(ValueError):  # The cell is empty.
                 closure.append(cell.cell_contents)
         if self._is_user_module(function.__globals__.get("__name__", "__main__")):
-            used = [
-                value for code in _nested(function.__code__) for value in self._references(code, function)
-            ]
+            codes = _nested(function.__code__)
+            used = [value for code in codes for value in self._references(code, function)]
             defaults = function.__defaults__, function.__kwdefaults__
             return [function.__code__, *defaults, vars(function), *closure, *used]
         # A library's decorator holds the user's function, and maybe settings, beside state of its own.
@@ -249,8 +248,6 @@ def _warn_if_edited(name: str) -> None:
         if spec and spec.has_location:
             changed = Path(spec.origin).stat().st_mtime_ns
             if _FILE_TIMES.setdefault(id(spec), (spec, changed))[1] != changed:
-                log.warning(
-                    "%s has changed since it was imported, and Python still runs the earlier code. Reload it "
-                    "with `importlib.reload`, or restart Python.",
-                    spec.origin,
-                )
+                problem = "has changed since it was imported, and Python still runs the earlier code"
+                fix = "Reload it with `importlib.reload`, or restart Python."
+                log.warning("%s %s. %s", spec.origin, problem, fix)

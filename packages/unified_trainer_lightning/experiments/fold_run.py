@@ -13,19 +13,16 @@ import pandas as pd
 
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.errors import InputError, RunError
-from unified_trainer_lightning.experiments import features, log
+from unified_trainer_lightning.experiments import Indices, features, log, stored
 from unified_trainer_lightning.experiments.base_config import to_json
 from unified_trainer_lightning.experiments.config import ExperimentConfig
-from unified_trainer_lightning.experiments.dataset import Indices, TabularData
+from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
-from unified_trainer_lightning.experiments.features import CACHE, Matrix
 from unified_trainer_lightning.experiments.folds import FoldIndices
-from unified_trainer_lightning.experiments.metrics import initial_best, named_metrics
-from unified_trainer_lightning.experiments.predictions import PREDICTIONS, Predictions, write_csv
-from unified_trainer_lightning.experiments.scores import Scores
+from unified_trainer_lightning.experiments.metrics import MetricSelection, initial_best, named_metrics
+from unified_trainer_lightning.experiments.predictions import Predictions, Scores, write_csv
 from unified_trainer_lightning.experiments.search import Trial
-from unified_trainer_lightning.experiments.selection import MetricSelection
-from unified_trainer_lightning.experiments.stored import RESULT, TRIAL, digest, read_record, write_record
+from unified_trainer_lightning.experiments.stored import PREDICTIONS, RESULT, TRIAL, digest
 from unified_trainer_lightning.experiments.trial import FitInputs, Logs, Predictor, Subset, epoch_rows
 
 _MODELS_VERSION = 2
@@ -46,7 +43,7 @@ class _FittedModel:
 
     folder: Path
     record: Mapping[str, Any]
-    in_memory: tuple[Predictor, Matrix] | None = None
+    in_memory: tuple[Predictor, features.Matrix] | None = None
     """The predictor and the features of all rows, if this process has just fitted them."""
 
     def scores(self, dataset: TabularData, rows: Indices) -> Scores:
@@ -84,7 +81,12 @@ class FoldRun:
 
     @property
     def folder(self) -> Path:
-        return self._folder_in(self.root)
+        return self.root / f"fold_index={self.fold.index}" / self.name / f"seed={self.seed}"
+
+    @property
+    def _saved_folder(self) -> Path:
+        """The folder of the models that `run_mode: test` scores."""
+        return (self.config.eval_path or self.root) / self.folder.relative_to(self.root)
 
     @cached_property
     def key(self) -> str:
@@ -93,7 +95,7 @@ class FoldRun:
         `run_mode: test` scores the saved models of these settings, whatever code has trained them.
         """
         if self.config.trainer.run_mode == RunModes.TEST:
-            saved = read_record(self._folder_in(self.config.eval_path or self.root) / RESULT).get("key", "")
+            saved = stored.read_record(self._saved_folder / RESULT).get("key", "")
             if saved.startswith(self._settings_key):
                 return saved
         return self.current_key
@@ -110,9 +112,9 @@ class FoldRun:
         data, records = self.config.data, self.dataset.table.index.to_numpy("<i8")
         return digest(trials, self.metrics.monitor, self.config.refit, data.id, data.groups, records)
 
-    def result(self, root: Path | None = None) -> dict[str, Any]:
+    def result(self, folder: Path | None = None) -> dict[str, Any]:
         """Return the stored result, which is empty unless it was finished with these settings."""
-        record = read_record(self._folder_in(root or self.root) / RESULT)
+        record = stored.read_record((folder or self.folder) / RESULT)
         return record if record.get("key") == self.key else {}
 
     def is_done(self) -> bool:
@@ -144,24 +146,21 @@ class FoldRun:
         self._finish(chosen, final, trial)
         log.info("%s: %s.", self._title(), self._describe(best.value))
 
-    def check_saved(self, source: Path) -> None:
-        if not self.result(source):
-            folder = self._folder_in(source)
+    def check_saved(self) -> None:
+        folder = self._saved_folder
+        if not self.result(folder):
             raise InputError(
                 f"`trainer.run_mode` is test, but {folder} holds no finished model of this data and these "
                 "settings. Train it first, or check `eval_path`. `unified-trainer predict` scores other rows."
             )
 
-    def rescore(self, source: Path) -> None:
-        """Write the predictions of the models that were saved under `source`."""
-        result = self.result(source)
-        folders = (self._folder_in(source) / result[name] for name in ("chosen", "final"))
+    def rescore(self) -> None:
+        """Write the predictions of the saved models."""
+        result = self.result(self._saved_folder)
+        folders = (self._saved_folder / result[name] for name in ("chosen", "final"))
         chosen, final = (_FittedModel(folder, self._read_trial(folder)) for folder in folders)
         trial = next(trial for trial in self.trials if self._trial_key(trial) in result["chosen"])
         self._finish(chosen, final, trial)
-
-    def _folder_in(self, root: Path) -> Path:
-        return root / f"fold_index={self.fold.index}" / self.name / f"seed={self.seed}"
 
     def _monitor_value(self, fitted: _FittedModel) -> float:
         """Return a trial's value of the monitor. An estimator may be older than the monitor's code."""
@@ -197,7 +196,7 @@ class FoldRun:
         A model that the config names by its class may be opened with that code. The keys have compared the
         code already, so `load` need not.
         """
-        if not (record := read_record(folder / TRIAL)):
+        if not (record := stored.read_record(folder / TRIAL)):
             return {}
         trial = self.trials[0]
         names_code = trial.is_neural or "." in trial.model.type or trial.model.type == "pipeline"
@@ -217,7 +216,7 @@ class FoldRun:
         if record := self._read_trial(folder):
             return _FittedModel(folder, record)
         folder.mkdir(parents=True, exist_ok=True)
-        x = features.cached_features(self.folder.parents[1] / CACHE, self.dataset, train, trial.model, folder)
+        x = features.cached_features(self.folder.parents[1], self.dataset, train, trial.model, folder)
         all_rows = Subset(x, self.dataset.y, self.dataset.table)
         inputs = FitInputs(
             trial=trial,
@@ -235,7 +234,7 @@ class FoldRun:
         predictor, metrics, details = fitting_module(trial.is_neural).fit(inputs)
         record = {"is_neural": trial.is_neural, "point": to_json(trial.point)}
         record |= {"metrics": finite_or_null(metrics), **trial.settings(), "code": trial.code, **details}
-        write_record(folder / TRIAL, record)
+        stored.write_record(folder / TRIAL, record)
         return _FittedModel(folder, record, (predictor, x))
 
     def _finish(self, chosen: _FittedModel, final: _FittedModel, trial: Trial) -> None:
@@ -259,4 +258,4 @@ class FoldRun:
         write_csv(self.folder / PREDICTIONS, pd.concat(frames))
         self._logs(trial).write_metrics(self.folder, metrics)
         names = {"chosen": chosen.folder.name, "final": final.folder.name}
-        write_record(self.folder / RESULT, {"key": self.key, **names, "point": to_json(trial.point)})
+        stored.write_record(self.folder / RESULT, {"key": self.key, **names, "point": to_json(trial.point)})

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer_lightning.experiments import log
-from unified_trainer_lightning.experiments.dataset import Indices, TabularData
+from unified_trainer_lightning.experiments import Indices, log
+from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.sections import DataConfig
 from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, digest, read_record
 

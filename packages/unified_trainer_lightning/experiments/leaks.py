@@ -8,7 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import CountVectorizer
 
-from unified_trainer_lightning.experiments.dataset import Indices, TabularData
+from unified_trainer_lightning.experiments import Indices
+from unified_trainer_lightning.experiments.dataset import TabularData
 
 _ALMOST_PERFECT = 0.95
 """The balanced accuracy, or the R², from which a feature counts as a leak."""

@@ -17,12 +17,12 @@ from sklearn.metrics import roc_curve
 
 from unified_trainer.loggers.base import Row
 from unified_trainer.utils.files import atomic_file
+from unified_trainer_lightning.experiments import Floats
 from unified_trainer_lightning.experiments.predictions import Predictions
 from unified_trainer_lightning.experiments.results import Finished
-from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments.stored import PLOTS
 from unified_trainer_lightning.experiments.trial import epoch_rows
 
-PLOTS = ("confusion.png", "roc.png", "predicted.png", "learning-curves.png")
 _MAX_POINTS = 5000
 _MAX_NAMED_CLASSES = 12
 _MAX_ROC_PANELS = 8
@@ -31,7 +31,7 @@ _FALSE_POSITIVE_RATES = np.linspace(0, 1, 501)
 Tests = Mapping[str, Sequence[Sequence[Predictions]]]
 """The test predictions by model, fold and seed."""
 
-_LONGEST = 24
+_MAX_LABEL_LENGTH = 24
 
 
 def draw_plots(
@@ -45,7 +45,7 @@ def draw_plots(
         (folder / name).unlink(missing_ok=True)
     shared = sorted(set.intersection(*map(set, finished.values())))
     named_classes = classes if len(classes) <= _MAX_NAMED_CLASSES else []
-    labels = PlotLabels({"model": list(finished), "class": named_classes})
+    labels = _PlotLabels({"model": list(finished), "class": named_classes})
     titles = dict(zip(finished, labels.shown["model"], strict=True))
     tests = {
         titles[model]: [[seed["test"] for seed in by_fold[fold]] for fold in shared]
@@ -162,7 +162,7 @@ def _draw_curves(axes: Any, folds: Sequence[Sequence[Row]]) -> None:
     axes.set(xlabel="epoch", ylabel="loss, with a line for each fold")
 
 
-class PlotLabels:
+class _PlotLabels:
     """Finds fonts for the names. A name that none can draw becomes a number, which a note explains."""
 
     def __init__(self, names: Mapping[str, Sequence[str]]) -> None:
@@ -185,7 +185,7 @@ class PlotLabels:
 
 def _shorten(name: str) -> str:
     name = " ".join(name.split())
-    return name if len(name) <= _LONGEST else name[: _LONGEST - 1] + "…"
+    return name if len(name) <= _MAX_LABEL_LENGTH else name[: _MAX_LABEL_LENGTH - 1] + "…"
 
 
 def _find_fonts(characters: set[str]) -> tuple[list[str], set[str]]:

@@ -1,8 +1,9 @@
-"""Files of predictions. They are meant for spreadsheets too, so text in them stays text."""
+"""A model's outputs for some rows, and their files. Those are for spreadsheets too, so text stays text."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,77 @@ from numpy.typing import NDArray
 from unified_trainer.loggers.files import escape_formula
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import atomic_file
+from unified_trainer_lightning.experiments import Floats
 from unified_trainer_lightning.experiments.dataset import TabularData
-from unified_trainer_lightning.experiments.scores import Scores, one_hot
 
-PREDICTIONS = "trial_level_test_results.csv"
 _TAKEN = ("row", "label", "prediction", "prediction_prob", "eval_regime", "eval_type", "fold_index", "seed")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A model's outputs, with None for what it cannot give. They add and divide, for a mean over models."""
+
+    predictions: Floats
+    """Quantities as [rows], or the fraction of the votes for each class as [rows, classes]."""
+    probabilities: Floats | None = None
+    """The probabilities, as [rows, classes]."""
+    decisions: Floats | None = None
+    """The `decision_function` of a model without probabilities, as [rows, classes]."""
+
+    @classmethod
+    def from_outputs(cls, outputs: Floats) -> "Scores":
+        """Return the scores of quantities as [rows], or of probabilities as [rows, classes]."""
+        if outputs.ndim == 1:
+            return cls(outputs)
+        return cls(one_hot(outputs.argmax(1), outputs.shape[1]), outputs)
+
+    @property
+    def rows(self) -> int:
+        return len(self.predictions)
+
+    @property
+    def classes(self) -> int:
+        """The number of classes, which is 0 for a regression."""
+        return self.predictions.shape[1] if self.predictions.ndim == 2 else 0
+
+    @property
+    def ranking(self) -> Floats | None:
+        """The scores that order the rows for each class, as a ROC curve needs them."""
+        return self.decisions if self.probabilities is None else self.probabilities
+
+    @cached_property
+    def predicted(self) -> NDArray[Any]:
+        """The predicted quantity or class of each row. Where models disagree, their mean ranking decides."""
+        if not self.classes:
+            return self.predictions
+        voted = self.predictions.argmax(1)
+        if self.ranking is None:
+            return voted
+        return np.where(self.predictions.max(1) == 1, voted, self.ranking.argmax(1))
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(array).all() for array in self._arrays if array is not None)
+
+    def take(self, rows: Any) -> "Scores":
+        others = (None if array is None else array[rows] for array in self._arrays[1:])
+        return Scores(self.predictions[rows], *others)
+
+    def __add__(self, other: "Scores") -> "Scores":
+        pairs = zip(self._arrays[1:], other._arrays[1:], strict=True)
+        others = (None if left is None or right is None else left + right for left, right in pairs)
+        return Scores(self.predictions + other.predictions, *others)
+
+    def __truediv__(self, count: float) -> "Scores":
+        others = (None if array is None else array / count for array in self._arrays[1:])
+        return Scores(self.predictions / count, *others)
+
+    @property
+    def _arrays(self) -> tuple[Floats | None, ...]:
+        return self.predictions, self.probabilities, self.decisions
+
+
+def one_hot(labels: NDArray[Any], classes: int) -> Floats:
+    return (labels[:, None] == np.arange(classes)).astype(float)
 
 
 @dataclass(frozen=True)

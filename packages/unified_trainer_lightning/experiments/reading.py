@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from unified_trainer_lightning.experiments.sections import DataConfig
 
 _SETTINGS = ("decimal", "day_first", "missing", "not_missing", "encoding", "sheet")
 
-_SOURCE = "The frame"
+_FRAME = "The frame"
 
 
 def read_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Columns, dict[str, Any]]:
@@ -29,7 +30,7 @@ def read_columns(config: DataConfig, frame: pd.DataFrame | None) -> tuple[Column
             config.refuse_unused(["encoding", "sheet"], "`data.path`")
         else:
             log.info("The frame takes the place of `data.path`, %s, which is not read.", config.path)
-        table = table_from_frame(frame, config.roles())
+        table = _table_from_frame(frame, config.roles())
         settings["encoding"] = None
     elif config.path is None:
         raise config.refuse("path", "is missing. Set it, or give `run_experiment` a frame as `table`.")
@@ -57,7 +58,7 @@ def read_new_rows(
     elif encoding or sheet:
         raise InputError(f"`{'encoding' if encoding else 'sheet'}` has no effect on a frame. Remove it.")
     else:
-        table = table_from_frame(data, needed, optional)
+        table = _table_from_frame(data, needed, optional)
     if table.sheet:
         log.info("The rows are those of the sheet `%s`.", table.sheet)
     columns = Columns(table, options, {**earlier, "features": record["features"]})
@@ -90,38 +91,35 @@ def _is_utf8(path: Path) -> bool:
     return True
 
 
-def table_from_frame(frame: pd.DataFrame, needed: Mapping[str, str], optional: Iterable[str] = ()) -> Table:
+def _table_from_frame(frame: pd.DataFrame, needed: Mapping[str, str], optional: Iterable[str] = ()) -> Table:
     """Return the table that a file of the frame would hold. A level of its index counts only if named."""
     if not isinstance(frame, pd.DataFrame):
         raise InputError(f"The table is a {type(frame).__name__}. Give a pandas DataFrame.")
     if not len(frame):
-        raise InputError(f"{_SOURCE} has no rows. Give one that has some.")
+        raise InputError(f"{_FRAME} has no rows. Give one that has some.")
     fields = list(dict.fromkeys([*needed, *optional]))
-    header = [_name(key) for key in frame.columns]
+    header = [_column_name(key) for key in frame.columns]
     series = [column for _, column in frame.items()]
     absent = set(map(normalize_name, fields)) - set(map(normalize_name, header))
     for level, key in enumerate(frame.index.names):
-        if normalize_name(_name(key)) in absent:
-            header.append(_name(key))
+        if normalize_name(_column_name(key)) in absent:
+            header.append(_column_name(key))
             series.append(pd.Series(frame.index.get_level_values(level)))
     series = [item.dt.start_time if isinstance(item.dtype, pd.PeriodDtype) else item for item in series]
     cells = [column.astype(object).where(column.notna(), None).tolist() for column in series]
-    columns = named_columns(_SOURCE, header, cells, needed, fields)
-    nominal = {id(values) for values, column in zip(cells, series, strict=True) if _is_nominal(column.dtype)}
+    columns = named_columns(_FRAME, header, cells, needed, fields)
+    is_nominal = [column.dtype.name == "category" and not column.cat.ordered for column in series]
+    nominal = set(map(id, compress(cells, is_nominal)))
     categorical = {name for name, values in columns.items() if id(values) in nominal}
 
     def locate(row: int) -> str:
-        return f"{_SOURCE}, at index {frame.index[row : row + 1].tolist()[0]}"
+        return f"{_FRAME}, at index {frame.index[row : row + 1].tolist()[0]}"
 
-    return Table(_SOURCE, columns, len(frame), locate, "frame", categorical=categorical)
+    return Table(_FRAME, columns, len(frame), locate, "frame", categorical=categorical)
 
 
-def _name(key: Any) -> str:
+def _column_name(key: Any) -> str:
     """Spell a column's key. The levels of `("mass", "mean")` give `mass_mean`."""
     if isinstance(key, tuple):
-        return "_".join(filter(None, map(_name, key)))
+        return "_".join(filter(None, map(_column_name, key)))
     return "" if key is None else str(key)
-
-
-def _is_nominal(dtype: Any) -> bool:
-    return isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered

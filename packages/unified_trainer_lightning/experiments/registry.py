@@ -8,19 +8,9 @@ from hydra.core.config_store import ConfigStore
 
 from unified_trainer.utils.errors import InputError, check_choice
 from unified_trainer.utils.user_code import import_function
+from unified_trainer_lightning.experiments import sections
 from unified_trainer_lightning.experiments.base_config import MISSING
 from unified_trainer_lightning.experiments.enums import ConfigName
-from unified_trainer_lightning.experiments.sections import (
-    CLASSICAL,
-    STOPPING,
-    BaseTrainer,
-    DataConfig,
-    ModelDL,
-    ModelML,
-    SamplingTrainerDL,
-    TrainerDL,
-    TrainerML,
-)
 
 Class = TypeVar("Class", bound=type)
 
@@ -49,7 +39,7 @@ register_data = register_config(ConfigName.DATA)
 
 def register_model(cls: Class) -> Class:
     """Let `models` name a `LightningModule` by its class's name."""
-    if cls.__name__ in ("mlp", *CLASSICAL):
+    if cls.__name__ in ("mlp", *sections.CLASSICAL):
         raise InputError(f"`{cls.__name__}` is a built-in model. Give your class another name.")
     return _add(MODELS, "model", cls.__name__, cls)
 
@@ -92,14 +82,14 @@ def _store(group: ConfigName, name: str, node: Any) -> None:
 
 
 def _store_built_ins() -> None:
-    for trainer in (BaseTrainer, TrainerDL, TrainerML, SamplingTrainerDL):
+    for trainer in (sections.BaseTrainer, sections.TrainerDL, sections.TrainerML, sections.SamplingTrainerDL):
         register_trainer(trainer)
-    register_data(DataConfig)
-    register_model_config(ModelDL)
-    register_model_config(ModelML)
-    _store(ConfigName.MODEL, "mlp", ModelDL.from_dict({"type": "mlp", **STOPPING}))
-    for name in CLASSICAL:
-        _store(ConfigName.MODEL, name, ModelML(name))
+    register_data(sections.DataConfig)
+    register_model_config(sections.ModelDL)
+    register_model_config(sections.ModelML)
+    _store(ConfigName.MODEL, "mlp", sections.ModelDL.from_dict({"type": "mlp", **sections.STOPPING}))
+    for name in sections.CLASSICAL:
+        _store(ConfigName.MODEL, name, sections.ModelML(name))
     folder = "${hydra.job.override_dirname}/fold_index=${data.fold_index}"
     hydra = {  # Without overrides `folder` starts with a slash, so it never stands alone.
         "run": {"dir": f"outputs/{folder}"},

@@ -4,19 +4,20 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from unified_trainer.report.reading import RESULTS_VERSION
 from unified_trainer.report.scores import Row, summarise
 from unified_trainer.utils.errors import quoted
-from unified_trainer_lightning.experiments import log
+from unified_trainer_lightning.experiments import Floats, log
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.metrics import WeightedMetrics, rows_by_regime
 from unified_trainer_lightning.experiments.predictions import Predictions
-from unified_trainer_lightning.experiments.scores import Floats
-from unified_trainer_lightning.experiments.stored import RESULTS_VERSION, digest
+from unified_trainer_lightning.experiments.stored import digest
 
 Finished = Mapping[str, Mapping[int, Sequence[Mapping[str, Predictions]]]]
 """The finished predictions by model, fold, seed and split."""
@@ -130,7 +131,7 @@ class _Bootstrap:
         self._cells, self._groups = cells, groups
         rows = [cell.rows for by_fold in cells.values() for cell in by_fold.values()]
         self._records = np.unique(np.concatenate(rows))
-        self._cache: dict[str, dict[tuple[int, str], Floats]] = {}
+        self._resampled = cache(self._resample)
 
     def difference(self, model: str, row: Row, baseline: str, baseline_row: Row) -> Row:
         """Return how a model's `row` differs from the baseline's. It is null if either has no mean."""
@@ -149,20 +150,18 @@ class _Bootstrap:
                 low, high = mean + np.array([-1.96, 1.96]) * np.nanstd(resampled, ddof=1)
         return {"mean": mean, "low": _finite(low), "high": _finite(high)}
 
-    def _resampled(self, model: str) -> dict[tuple[int, str], Floats]:
+    def _resample(self, model: str) -> dict[tuple[int, str], Floats]:
         """Return the value in each resample, by fold and metric."""
-        if model not in self._cache:
-            cells = self._cells[model]
-            chunks: dict[tuple[int, str], list[Floats]] = defaultdict(list)
-            columns = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
-            left = CUSTOM_RESAMPLES
-            for weights in self._weights():
-                for fold, cell in cells.items():
-                    for metric, values in cell(weights[:, columns[fold]], left).items():
-                        chunks[fold, metric].append(values)
-                left = max(0, left - len(weights))
-            self._cache[model] = {key: np.concatenate(values) for key, values in chunks.items()}
-        return self._cache[model]
+        cells = self._cells[model]
+        chunks: dict[tuple[int, str], list[Floats]] = defaultdict(list)
+        columns = {fold: np.searchsorted(self._records, cell.rows) for fold, cell in cells.items()}
+        left = CUSTOM_RESAMPLES
+        for weights in self._weights():
+            for fold, cell in cells.items():
+                for metric, values in cell(weights[:, columns[fold]], left).items():
+                    chunks[fold, metric].append(values)
+            left = max(0, left - len(weights))
+        return {key: np.concatenate(values) for key, values in chunks.items()}
 
     def _weights(self) -> Iterator[Floats]:
         """Yield the weights of the records as [resamples, records], the same at each call."""

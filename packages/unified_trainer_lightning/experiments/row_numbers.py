@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer_lightning.experiments.scores import Floats
+from unified_trainer_lightning.experiments import Floats
 
 _NAME_OF_AN_ID = re.compile(
     r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(idx|row|line|no|nr)\.?$"

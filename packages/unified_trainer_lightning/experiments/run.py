@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,12 +21,10 @@ from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import CACHE
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
 from unified_trainer_lightning.experiments.fold_run import FoldRun, fitting_module
-from unified_trainer_lightning.experiments.folder import debug_folder, lock_fold, prepare_folder
 from unified_trainer_lightning.experiments.folds import FoldIndices, build_folds, check_fold, find_fold_ids
-from unified_trainer_lightning.experiments.sampling import check_sampling
+from unified_trainer_lightning.experiments.metrics import MetricSelection
 from unified_trainer_lightning.experiments.search import Trial, build_trials
-from unified_trainer_lightning.experiments.selection import MetricSelection
-from unified_trainer_lightning.experiments.stored import digest
+from unified_trainer_lightning.experiments.stored import debug_folder, digest, lock_fold, prepare_folder
 from unified_trainer_lightning.experiments.summary import ExperimentResult, write_summary
 
 
@@ -69,7 +66,7 @@ def _run(config: ExperimentConfig, dataset: TabularData, root: Path, code: Finge
             fix = "For `eval_path`'s scores, name another."
             raise InputError(f"`output_dir` {root} holds models of its own. {fix}")
         for run in to_do:
-            run.check_saved(source)  # Before the folder's record is replaced
+            run.check_saved()  # Before the folder's record is replaced
     elif done := sum(run.is_done() for run in to_do):
         log.info("%d of %d fits are finished already, and are skipped.", done, len(to_do))
     record = _record(config, dataset, runs) | {"folds": {"key": folds_key, "parts": digest(fold_ids)}}
@@ -82,7 +79,7 @@ def _run(config: ExperimentConfig, dataset: TabularData, root: Path, code: Finge
                 shutil.rmtree(folder / CACHE, ignore_errors=True)
             for run in (run for run in to_do if run.fold.index == index):
                 if only_tests:
-                    run.rescore(source)
+                    run.rescore()
                 elif not run.is_done():
                     run.run()
     with FileLock(root / ".lock"):
@@ -131,26 +128,24 @@ def _plan_runs(
 
 def _check_models(config: ExperimentConfig, dataset: TabularData, trials: Sequence[Trial]) -> None:
     """Refuse a model that cannot train, and log each distinct warning about the others."""
-    warnings: dict[str, None] = {}
+    warnings = []
     for trial in trials:
         model, trainer = trial.model, trial.trainer
         if not (dataset.kinds or trial.is_neural):
             raise InputError(f"The model `{model.label}` needs features, but `data.features` has none.")
         problems = fitting_module(trial.is_neural).check(trial, len(dataset.classes), config.data.datamodule)
         if trainer.sample_m_per_class:
-            check_sampling(trainer, len(dataset.classes))
+            trainer.check_sampling(len(dataset.classes))
             if model.use_class_weighted_loss:
                 problems += ["has class weights and sampling, which both favour rare classes. Turn one off"]
-        warnings |= dict.fromkeys(f"The model `{model.label}` {problem}." for problem in problems)
-    for warning in warnings:
+        warnings += [f"The model `{model.label}` {problem}." for problem in problems]
+    for warning in dict.fromkeys(warnings):
         log.warning("%s", warning)
 
 
 def _record(config: ExperimentConfig, dataset: TabularData, runs: Sequence[FoldRun]) -> dict[str, Any]:
     """Return the content of `experiment.json`, except for the folds."""
-    keys: dict[str, list[str]] = defaultdict(list)
-    for run in runs:
-        keys[run.name].append(run.key)
+    keys = {model.label: [run.key for run in runs if run.name == model.label] for model in config.models}
     return {
         "config": config.to_dict() | {"data": config.data.to_dict()},
         "data": dataset.key,

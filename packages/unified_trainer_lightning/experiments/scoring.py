@@ -14,10 +14,9 @@ from unified_trainer.utils.errors import InputError, check_choice, quoted, write
 from unified_trainer.utils.user_code import import_module
 from unified_trainer_lightning.experiments import features, log
 from unified_trainer_lightning.experiments.fold_run import fitting_module
-from unified_trainer_lightning.experiments.folder import finished_runs
 from unified_trainer_lightning.experiments.predictions import join_table_columns, score_columns, write_csv
 from unified_trainer_lightning.experiments.reading import read_new_rows
-from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, TRIAL, read_record
+from unified_trainer_lightning.experiments.stored import EXPERIMENT, FOLDS, TRIAL, finished_runs, read_record
 from unified_trainer_lightning.experiments.trial import Predictor, Subset
 
 PathLike = str | os.PathLike[str]

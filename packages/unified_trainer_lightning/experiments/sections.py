@@ -35,26 +35,21 @@ from unified_trainer_lightning.experiments.enums import (
 Kind = Literal["number", "category", "date", "text"]
 _Texts = Annotated[Any, validated_as(OneOrMany[Text])]
 _FOLD_FIELDS = ("fold_column", "split_column", "time_column")
-
 MAX_TRIALS = 250
 _Clock = Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$")]
 
 STOPPING = {"max_epochs": 100, "early_stopping_patience": 10}
 """The defaults of a neural model that comes without a config class of its own."""
 
-CLASSICAL: dict[str, tuple[str | None, str | None, dict[str, Any]]] = {
-    "logistic": ("sklearn.linear_model.LogisticRegression", None, {"max_iter": 1000}),
-    "linear": (None, "sklearn.linear_model.LinearRegression", {}),
-    "svm": ("sklearn.svm.SVC", "sklearn.svm.SVR", {}),
-    "random_forest": (
-        "sklearn.ensemble.RandomForestClassifier",
-        "sklearn.ensemble.RandomForestRegressor",
-        {},
-    ),
-    "xgboost": ("xgboost.XGBClassifier", "xgboost.XGBRegressor", {}),
-    "dummy": ("sklearn.dummy.DummyClassifier", "sklearn.dummy.DummyRegressor", {}),
+CLASSICAL = {
+    "logistic": ("sklearn.linear_model.LogisticRegression", None),
+    "linear": (None, "sklearn.linear_model.LinearRegression"),
+    "svm": ("sklearn.svm.SVC", "sklearn.svm.SVR"),
+    "random_forest": ("sklearn.ensemble.RandomForestClassifier", "sklearn.ensemble.RandomForestRegressor"),
+    "xgboost": ("xgboost.XGBClassifier", "xgboost.XGBRegressor"),
+    "dummy": ("sklearn.dummy.DummyClassifier", "sklearn.dummy.DummyRegressor"),
 }
-"""The classifier, the regressor, and where our defaults differ from theirs."""
+"""The classifier and the regressor of each built-in model."""
 
 _Devices = Count | Literal[-1, "auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)]
 _Profiler = Literal["simple", "advanced", "pytorch"]
@@ -235,6 +230,14 @@ class BaseTrainer(BaseConfig):
             raise self.refuse("sample_m_per_class", "needs `trainer.samples_per_epoch`. Set that too.")
         if not self.sample_m_per_class:
             self.refuse_unused(["m_per_class", "samples_per_epoch"], "`trainer.sample_m_per_class`")
+
+    def check_sampling(self, classes: int) -> None:
+        if not classes:
+            raise self.refuse("sample_m_per_class", "needs classes, but the task is a regression. Remove it.")
+        least = self.m_per_class * classes
+        if (self.samples_per_epoch or 0) < least:
+            fix = f"Give {least} or more."
+            raise self.refuse("samples_per_epoch", f"is below one round of all classes. {fix}")
 
 
 @dataclass

@@ -23,13 +23,12 @@ from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.fold_run import FoldRun
-from unified_trainer_lightning.experiments.folder import MARKDOWN
 from unified_trainer_lightning.experiments.leaks import find_leaks
 from unified_trainer_lightning.experiments.plots import draw_plots
-from unified_trainer_lightning.experiments.predictions import PREDICTIONS, read_predictions
+from unified_trainer_lightning.experiments.predictions import read_predictions
 from unified_trainer_lightning.experiments.results import Finished, compute_results, without_probabilities
 from unified_trainer_lightning.experiments.sections import ModelDL
-from unified_trainer_lightning.experiments.stored import write_record
+from unified_trainer_lightning.experiments.stored import MARKDOWN, PREDICTIONS, write_record
 
 _UNLIMITED = 1 << 20
 _COLUMNS = ("model", "split", "regime", "metric", "mean", "stderr", "folds")
@@ -70,10 +69,10 @@ class ExperimentResult:
         return self._predictions()
 
     def __repr__(self) -> str:
-        return as_plain_text(self.rows, self.notes, shutil.get_terminal_size((_UNLIMITED, 0)).columns)
+        return _as_plain_text(self.rows, self.notes, shutil.get_terminal_size((_UNLIMITED, 0)).columns)
 
     def _repr_html_(self) -> str:
-        return as_html(self.rows, self.notes)
+        return _as_html(self.rows, self.notes)
 
 
 def write_summary(
@@ -105,7 +104,7 @@ def write_summary(
     lines = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
     write_atomically(root / RESULTS, f"[\n{lines}\n]\n")
     notes += draw_plots(root, finished, dataset.classes, curves)
-    write_atomically(root / MARKDOWN, as_markdown(rows, notes))
+    write_atomically(root / MARKDOWN, _as_markdown(rows, notes))
     write_record(root / NOTES, {"notes": notes})
     return ExperimentResult(rows, root, notes, predictions)
 
@@ -142,7 +141,7 @@ def _predictions_frame(finished: Finished, config: ExperimentConfig, dataset: Ta
     return pd.concat(frames, ignore_index=True)
 
 
-def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
+def _as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
     # A name in backticks may hold a backtick, so all of a note is escaped, and the names get quotes instead.
     notes = [_escape_markdown(note.replace("`", '"')) for note in notes]
     sections = [f"# Results\n\n{LEGEND}\n", *(f"> {note}\n" for note in notes)]
@@ -154,7 +153,7 @@ def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
     return "\n".join(sections)
 
 
-def as_html(rows: Sequence[Row], notes: Sequence[str]) -> str:
+def _as_html(rows: Sequence[Row], notes: Sequence[str]) -> str:
     """Return the test tables. The classes keep a notebook from reading dollar signs as formulas."""
 
     def line(tag: str, cells: Sequence[str]) -> str:
@@ -170,7 +169,7 @@ def as_html(rows: Sequence[Row], notes: Sequence[str]) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x: auto">{"".join(sections)}</div>'
 
 
-def as_plain_text(rows: Sequence[Row], notes: Sequence[str], width: int) -> str:
+def _as_plain_text(rows: Sequence[Row], notes: Sequence[str], width: int) -> str:
     """Return the test tables. Columns beyond the `width` go on below, so that no line wraps."""
     sections = []
     for title, cells in score_tables(rows, ("test",)):

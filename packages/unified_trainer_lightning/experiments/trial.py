@@ -10,14 +10,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from unified_trainer.data.order import shuffled_rows
 from unified_trainer.loggers.base import Logger, Row, numbers
 from unified_trainer.loggers.factory import open_loggers
 from unified_trainer.loggers.files import METRICS, read_rows
+from unified_trainer.utils.seeds import derive_seed
+from unified_trainer_lightning.experiments import Floats, Indices
 from unified_trainer_lightning.experiments.custom_metrics import CustomMetric
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.features import Matrix
 from unified_trainer_lightning.experiments.metrics import named_metrics
-from unified_trainer_lightning.experiments.scores import Floats, Scores
+from unified_trainer_lightning.experiments.predictions import Scores
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.sections import BaseTrainer
 
@@ -38,6 +41,31 @@ class Subset:
 
     def take(self, rows: Any) -> "Subset":
         return Subset(self.x[rows], self.y[rows], self.table.iloc[rows])
+
+    def class_weights(self, classes: int) -> Floats:
+        """Return the inverse of each class's frequency."""
+        return len(self) / np.bincount(self.y, minlength=classes)
+
+    def epoch_order(self, trainer: BaseTrainer, epoch: int) -> Indices:
+        """Return all rows, shuffled by the seed and the epoch alone.
+
+        Sampling takes rounds of m rows of each class instead, so that rare ones repeat.
+        """
+        if not trainer.sample_m_per_class:
+            return shuffled_rows(np.arange(len(self)), len(self), trainer.seed, epoch)
+        assert trainer.samples_per_epoch is not None
+        classes, m = np.unique(self.y), trainer.m_per_class
+        rounds = -(-trainer.samples_per_epoch // (m * len(classes)))
+        samples = np.empty((rounds, len(classes), m), np.intp)
+        for index, label in enumerate(classes):
+            rows = np.flatnonzero(self.y == label)
+            seed = derive_seed(trainer.seed, "class", index)
+            shuffled = shuffled_rows(np.arange(rounds * m) % len(rows), len(rows), seed, epoch)
+            samples[:, index] = rows[shuffled].reshape(-1, m)
+        count = rounds * len(classes)
+        keys = shuffled_rows(np.arange(count), count, derive_seed(trainer.seed, "classes"), epoch)
+        order = keys.reshape(rounds, -1).argsort(1)
+        return np.take_along_axis(samples, order[..., None], 1).ravel()[: trainer.samples_per_epoch]
 
 
 @dataclass(frozen=True)
@@ -75,8 +103,6 @@ class Logs:
 
 @dataclass(frozen=True)
 class FitInputs:
-    """The data and the settings for fitting one trial."""
-
     trial: Trial
     folder: Path
     train: Subset
@@ -122,8 +148,6 @@ Predictor = Callable[[Subset], Scores]
 
 
 class FitResult(NamedTuple):
-    """The result of fitting one trial."""
-
     predictor: Predictor
     metrics: Mapping[str, float]
     """The metrics on the validation rows."""

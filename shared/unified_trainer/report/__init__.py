@@ -1,1 +1,1 @@
-"""One HTML page about runs and experiments: `reading` gathers, `plots` draws, and `page` writes."""
+"""One HTML page about runs and experiments: `reading` gathers, `scores` tabulates, and `page` writes."""

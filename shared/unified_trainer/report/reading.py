@@ -24,6 +24,8 @@ from unified_trainer.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 RESULTS, NOTES = "results.json", "notes.json"
+RESULTS_VERSION = 1
+"""The format version of the rows of `results.json`."""
 
 
 class Series(NamedTuple):
@@ -126,11 +128,10 @@ def _read_experiment(folder: Path) -> ExperimentLog:
     except (ValueError, KeyError, TypeError):
         results, notes = None, []
     rows = [row for row in results if isinstance(row, dict)] if isinstance(results, list) else []
-    if later := [row["format_version"] for row in rows if row.get("format_version", 1) != 1]:
+    if later := [row["format_version"] for row in rows if row.get("format_version", 1) != RESULTS_VERSION]:
         raise InputError(f"{folder / RESULTS} has format version {later[0]}. Upgrade unified-trainer.")
     if rows != results or not all(needed <= row.keys() for row in rows):
-        raise InputError(
-            f"{folder} holds no experiment's {RESULTS} and {NOTES}. Run the experiment again to write them."
-        )
+        fix = "Run the experiment again to write them."
+        raise InputError(f"{folder} holds no experiment's {RESULTS} and {NOTES}. {fix}")
     plots = {path.stem: path.read_bytes() for path in sorted(folder.glob("*.png"))}
     return ExperimentLog(str(folder), rows, notes, plots)

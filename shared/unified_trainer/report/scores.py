@@ -32,15 +32,12 @@ def summarise(column: Sequence[Row]) -> None:
 
 def score_tables(rows: Sequence[Row], splits: Sequence[str]) -> Iterator[tuple[str, Cells]]:
     """Yield the title and the cells of each table, from the rows of `results.json`."""
-    by_set: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        by_set[row["split"], row["regime"]].append(row)
     for split in splits:
-        regimes = [regime for name, regime in by_set if name == split]
-        if len(regimes) == 2:  # The one regime is all rows.
-            regimes.remove("all")
-        for regime in regimes:
-            for title, cells in _tables_of_set(by_set[split, regime]):
+        by_regime = _grouped([row for row in rows if row["split"] == split], "regime")
+        if len(by_regime) == 2:  # The one regime is all rows.
+            del by_regime["all"]
+        for regime, regime_rows in by_regime.items():
+            for title, cells in _tables_of_set(regime_rows):
                 yield f"{split}, {regime}: {title}", cells
 
 

@@ -17,13 +17,13 @@ from unified_trainer.loop.bookkeeper import Bookkeeper, Ranks
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.signals import stop_on_signals
-from unified_trainer_lightning.experiments import log
+from unified_trainer_lightning.experiments import Floats, log
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.metrics import initial_best
 from unified_trainer_lightning.experiments.neural.loading import Batches, Resumable
 from unified_trainer_lightning.experiments.neural.modules import compute_scores
 from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCheckpointIO
-from unified_trainer_lightning.experiments.scores import Floats, Scores
+from unified_trainer_lightning.experiments.predictions import Scores
 from unified_trainer_lightning.experiments.sections import ModelDL, TrainerDL
 from unified_trainer_lightning.experiments.trial import FitInputs, TargetScale
 from unified_trainer_torch.device import default_generator, keep_compiled_programs
@@ -46,7 +46,7 @@ class LoopCallback(Checkpoint):
     ) -> None:
         self._inputs, self._config = inputs, config
         self._batches, self._scale = batches, scale
-        self._recorder = EpochRecorder(scale.std**2)
+        self._recorder = _EpochRecorder(scale.std**2)
         self._factor = 1.0
         self._is_over = False
         self.batch_limit = _BATCH_LIMITS.get(RunModes(config.run_mode))
@@ -104,10 +104,9 @@ class LoopCallback(Checkpoint):
         )
         self._bookkeeper.begin()
         if self._val is None:  # A refit has no validation metrics to monitor.
-            for scheduler in trainer.lr_scheduler_configs:
-                scheduler.strict = False
-            for stopping in trainer.early_stopping_callbacks:
-                stopping.strict = False
+            watchers: list[Any] = [*trainer.lr_scheduler_configs, *trainer.early_stopping_callbacks]
+            for watcher in watchers:
+                watcher.strict = False
         if start.step and not start.position.row:
             self._catch_up_plateaus()
         if self._val is not None and self._config.run_mode == RunModes.DEBUG:
@@ -215,7 +214,7 @@ class LoopCallback(Checkpoint):
                 config.scheduler.step(torch.tensor(monitored[config.monitor]))  # type: ignore[arg-type]
 
 
-class EpochRecorder(MetricsRecorder):
+class _EpochRecorder(MetricsRecorder):
     """The recorder of an experiment. `loss_factor` takes the training loss back to the target's unit."""
 
     def __init__(self, loss_factor: float) -> None:

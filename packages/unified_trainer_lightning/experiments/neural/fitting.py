@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer, profilers, seed_everything
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import AdvancedProfiler, PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.multiprocessing import ProcessExitedException
@@ -28,18 +29,14 @@ from unified_trainer_lightning.experiments.neural.driver import SIGNAL, LoopCall
 from unified_trainer_lightning.experiments.neural.loading import Batches, Fold
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
 from unified_trainer_lightning.experiments.neural.saving import OURS, read_state
-from unified_trainer_lightning.experiments.scores import Scores
+from unified_trainer_lightning.experiments.predictions import Scores
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.sections import ModelDL, TrainerDL
 from unified_trainer_lightning.experiments.trial import FitInputs, FitResult, Predictor, Subset, TargetScale
 from unified_trainer_lightning.fit import quiet_lightning
 from unified_trainer_torch.device import best_device, restoring_fp32_settings
 
-_PROFILERS = {
-    "simple": profilers.SimpleProfiler,
-    "advanced": profilers.AdvancedProfiler,
-    "pytorch": profilers.PyTorchProfiler,
-}
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 _WORTH_THREADS = 1 << 22
 """The multiplications of a batch below which threads only wait for each other, long on a busy machine."""
 
@@ -88,7 +85,7 @@ def fit(inputs: FitInputs) -> FitResult:
         "batch_size": size,
     }
     weights = record["arguments"]["offered"]["class_weights"] if _weighs_classes(cls) else None
-    batches = Batches(inputs.train.y, config, size, weights)
+    batches = Batches(train, config, size, weights)
     loop = LoopCallback(inputs, model, config, batches, scale)
     if not loop.is_finished():
         with _restoring_globals():
@@ -135,7 +132,7 @@ def load(
     @code.running()
     def predictor(subset: Subset) -> Scores:
         empty, size = subset.take(slice(0)), record["batch_size"]
-        data = data_class(Fold(empty, empty, subset, size, 0, Batches(empty.y, TrainerDL(), size)))
+        data = data_class(Fold(empty, empty, subset, size, 0, Batches(empty, TrainerDL(), size)))
         if saved := state.get(data_class.__qualname__):
             data.load_state_dict(saved)
         data.prepare_data()

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 from unified_trainer.data.order import Position
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed
-from unified_trainer_lightning.experiments.sampling import epoch_order
 from unified_trainer_lightning.experiments.sections import BaseTrainer
 from unified_trainer_lightning.experiments.trial import Subset
 
@@ -25,13 +24,13 @@ class Batches:
     epoch = skip = rank = 0
     ranks = 1
 
-    def __init__(self, y: NDArray[Any], trainer: BaseTrainer, size: int, weights: Any = None) -> None:
+    def __init__(self, train: Subset, trainer: BaseTrainer, size: int, weights: Any = None) -> None:
         self._weights = weights and np.array(weights)
-        self._y, self._trainer, self._size = y, trainer, size
+        self._train, self._trainer, self._size = train, trainer, size
         self._order: tuple[int, NDArray[Any]] = (-1, np.empty(0))
 
     def __len__(self) -> int:
-        return -(-(self._trainer.samples_per_epoch or len(self._y)) // self._size)
+        return -(-(self._trainer.samples_per_epoch or len(self._train)) // self._size)
 
     def __iter__(self) -> Iterator[list[int]]:
         for index in range(self.skip, len(self)):
@@ -41,7 +40,7 @@ class Batches:
     def rows(self, start: int, end: int) -> NDArray[Any]:
         """Return the rows of these batches, over all ranks."""
         if self._order[0] != self.epoch:
-            self._order = self.epoch, epoch_order(self._y, self._trainer, self.epoch)
+            self._order = self.epoch, self._train.epoch_order(self._trainer, self.epoch)
         return self._order[1][start * self._size : end * self._size]
 
     def correction(self, index: int, per_step: int) -> float:
@@ -52,7 +51,8 @@ class Batches:
         if self._weights is None:
             fraction = len(local) / len(in_step)
         else:
-            fraction = self._weights[self._y[local]].sum() / self._weights[self._y[in_step]].sum()
+            y = self._train.y
+            fraction = self._weights[y[local]].sum() / self._weights[y[in_step]].sum()
         return float(fraction * per_step * self.ranks)
 
 

@@ -15,26 +15,24 @@ from torch.nn import functional as F
 from torch.utils.data import RandomSampler
 
 from unified_trainer.utils.errors import InputError, quoted, suggest
-from unified_trainer_lightning.experiments import registry
+from unified_trainer_lightning.experiments import Floats, registry
 from unified_trainer_lightning.experiments.neural.loading import TableDataModule
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
-from unified_trainer_lightning.experiments.sampling import class_weights
-from unified_trainer_lightning.experiments.scores import Floats
 from unified_trainer_lightning.experiments.sections import ModelDL, TrainerDL
 from unified_trainer_lightning.experiments.trial import Subset, TargetScale
 
-OFFERED = ("n_features", "n_outputs", "loss", "class_weights", "learning_rate", "target_mean", "target_std")
+_OFFERED = ("n_features", "n_outputs", "loss", "class_weights", "learning_rate", "target_mean", "target_std")
 
 
-def task_loss(weights: Tensor | None, outputs: Tensor, targets: Tensor) -> Tensor:
+def _task_loss(weights: Tensor | None, outputs: Tensor, targets: Tensor) -> Tensor:
     """Return the mean cross-entropy with class weights, or the mean squared error."""
     if targets.is_floating_point():
         return F.mse_loss(outputs.float().reshape(targets.shape), targets.float())
     weights = None if weights is None else weights.to(outputs.device)
-    return F.cross_entropy(as_logits(outputs.float()), targets, weights)
+    return F.cross_entropy(_as_logits(outputs.float()), targets, weights)
 
 
-def as_logits(outputs: Tensor) -> Tensor:
+def _as_logits(outputs: Tensor) -> Tensor:
     """Return a logit for each class. A single output is the positive class's."""
     outputs = outputs.reshape(len(outputs), -1)
     return F.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
@@ -65,10 +63,10 @@ def takes(cls: type, name: str) -> bool:
 
 def module_arguments(model: ModelDL, trainer: TrainerDL, train: Subset, classes: int) -> dict[str, Any]:
     """Return the values that are fitted on the training rows, and the settings, as JSON holds them."""
-    weights = class_weights(train.y, classes).tolist() if classes and model.use_class_weighted_loss else None
+    weights = train.class_weights(classes).tolist() if classes and model.use_class_weighted_loss else None
     scale = TargetScale() if classes else TargetScale.fit(train.y)
     values = train.x.shape[1], classes or 1, None, weights, trainer.learning_rate, *scale
-    return {"offered": dict(zip(OFFERED, values, strict=True)), "settings": _user_settings(model)}
+    return {"offered": dict(zip(_OFFERED, values, strict=True)), "settings": _user_settings(model)}
 
 
 def _user_settings(model: ModelDL) -> dict[str, Any]:
@@ -86,11 +84,11 @@ def check_settings(cls: type, model: ModelDL) -> None:
             fix = "Give finite numbers, texts, lists or mappings."
             raise model.input_error(f"`{name}` is {value!r}, which cannot be saved with it. {fix}") from None
     try:
-        signature.bind(**{name: None for name in OFFERED if takes(cls, name)} | settings)
+        signature.bind(**{name: None for name in _OFFERED if takes(cls, name)} | settings)
     except TypeError as error:
-        settable = [name for name in signature.parameters if name not in OFFERED]
+        settable = [name for name in signature.parameters if name not in _OFFERED]
         unknown = [name for name in settings if name not in signature.parameters]
-        fix = f"Set it, or take one of {quoted(OFFERED)}."
+        fix = f"Set it, or take one of {quoted(_OFFERED)}."
         if unknown:
             fix = suggest(unknown[0], settable + model.field_names())
         raise InputError(f"In the model `{model.label}`: {cls.__name__} {error}. {fix}") from None
@@ -99,7 +97,7 @@ def check_settings(cls: type, model: ModelDL) -> None:
 def build_module(cls: type[LightningModule], arguments: Mapping[str, Any]) -> LightningModule:
     offered = dict(arguments["offered"])
     weights = offered["class_weights"] and torch.tensor(offered["class_weights"])
-    offered |= {"class_weights": weights, "loss": partial(task_loss, weights)}
+    offered |= {"class_weights": weights, "loss": partial(_task_loss, weights)}
     taken = {name: value for name, value in offered.items() if takes(cls, name)}
     try:
         return cls(**taken | arguments["settings"])
@@ -130,12 +128,11 @@ def compute_scores(
     for layer, mode in modes:
         layer.training = mode
     if not all(isinstance(chunk, torch.Tensor) and chunk.is_floating_point() for chunk in chunks):
-        raise InputError(
-            f"`{name}` should give a tensor of logits or values, in `predict_step` or `forward`."
-        )
+        problem = "should give a tensor of logits or values, in `predict_step` or `forward`"
+        raise InputError(f"`{name}` {problem}.")
     width = next((chunk.shape[1:] for chunk in chunks[:1] if chunk.ndim), ())  # `squeeze` may spoil the last.
     outputs = torch.cat([chunk.reshape(-1, *width) for chunk in chunks]).cpu().double()
-    outputs = as_logits(outputs) if classes else outputs.reshape(len(outputs), -1)
+    outputs = _as_logits(outputs) if classes else outputs.reshape(len(outputs), -1)
     if outputs.shape[1] != (classes or 1) or (len(outputs) > rows if limit else len(outputs) != rows):
         raise InputError(
             f"`{name}` gave scores of the shape {tuple(outputs.shape)}, not ({rows}, {classes or 1}). Give "
