@@ -47,9 +47,8 @@ def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
         return []
     if not has_fit_parameter(pipeline[-1], "sample_weight"):
         return ["takes no sample weights, so its classes are not weighted"]
-    settings = pipeline[-1].get_params()
     for name in ("class_weight", "scale_pos_weight"):
-        if settings.get(name):
+        if pipeline[-1].get_params().get(name):
             return [f"has `{name}` and `use_class_weighted_loss`, which both weigh classes. Turn one off"]
     return []
 

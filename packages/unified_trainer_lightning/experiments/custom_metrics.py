@@ -60,7 +60,7 @@ class CustomMetric:
         y = np.tile(np.arange(classes), 4) if classes else np.arange(1.0, 21)
         first_half, second_half = np.split(y, 2)
         half_wrong = np.concatenate([first_half, np.roll(second_half, 1)])
-        guesses = [y, half_wrong]
+        guesses: list[NDArray[Any]] = [y, half_wrong]
         if classes:  # A confident model's probabilities
             guesses = [0.9 * one_hot(guess, classes) + 0.1 / classes for guess in guesses]
         right, wrong = (self(y, Scores.from_outputs(guess)) for guess in guesses)
