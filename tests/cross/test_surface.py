@@ -38,7 +38,7 @@ INTERNAL = {
         "refuse_unused",
         "roles",
     ),
-    *("fold_columns", "with_values", "check_best_metric"),
+    *("fold_columns", "with_values", "check_best_metric", "check_sampling", "input_error"),
     *("block_list", "body", "embeddings", "hidden_states", "last_output", "norm_and_head", "to_logits"),
 }
 """Members of the configs, and of `RWKV7`, that are there for the project's other modules."""
