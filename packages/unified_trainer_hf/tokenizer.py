@@ -1,8 +1,6 @@
 """A tokenizer of Transformers, for the core's pipeline."""
 
-import hashlib
 import itertools
-import json
 import os
 import re
 import tempfile
@@ -20,6 +18,7 @@ from unified_trainer.checkpoint.manifest import MANIFEST
 from unified_trainer.data.errors import first_line
 from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.data.readers.files import is_hub_name
+from unified_trainer.data.store import sha256_of_json
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
 from unified_trainer.models.source_files import MORE_TEMPLATES, TOKENIZER_FILES, read_files, tokenizer_part
 from unified_trainer.utils.errors import InputError
@@ -108,12 +107,12 @@ class HfTokenizer(Tokenizer):
 
     @cached_property
     def vocabulary_sha256(self) -> str:
-        return hashlib.sha256(json.dumps(self._vocabulary, sort_keys=True).encode()).hexdigest()
+        return sha256_of_json(self._vocabulary)
 
     @cached_property
     def sha256(self) -> str:
         parts = self._backend.to_str(), self.beginning, self.end_of_document, self.special_tokens
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        return sha256_of_json(parts)
 
     @cached_property
     def pieces(self) -> Sequence[bytes]:  # type: ignore[override]

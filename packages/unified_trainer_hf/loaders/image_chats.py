@@ -73,9 +73,8 @@ def _open_image(path: Path) -> Image.Image:
 
 def _read_json(path: Path, kind: type) -> Any:
     if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} does not exist. Name a folder with `manifest.json` and `samples.json`."
-        )
+        fix = "Name a folder with `manifest.json` and `samples.json`."
+        raise FileNotFoundError(f"{path} does not exist. {fix}")
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

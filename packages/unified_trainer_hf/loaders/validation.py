@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.data.packing.constant_length import DocumentBuffer, WindowPosition
+from unified_trainer.data.store import sha256_of_json
 from unified_trainer.schema.checking import check_value
 from unified_trainer.schema.types import StrictCount
 from unified_trainer.utils.errors import InputError, RunError
@@ -22,7 +23,7 @@ from unified_trainer_hf.loaders.arguments import WindowOptions, warn_if_short
 from unified_trainer_hf.loaders.batches import Arrays, ValidationBatches
 from unified_trainer_hf.loaders.sources import LoadDataset, load_from_disk_fn, open_split
 from unified_trainer_hf.loaders.token_cache import TokenCache, locked_for_writing
-from unified_trainer_hf.loaders.windows import DatasetWindows, sha256_of_json, tokenizer_sha256, vocabulary
+from unified_trainer_hf.loaders.windows import DatasetWindows, tokenizer_sha256, vocabulary
 
 REALIZED_VERSION = 1
 

@@ -1,6 +1,5 @@
 """Passes a data set's rows through a user's tokenizer and the core's stages, which make windows of them."""
 
-import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from unified_trainer.data.packing.constant_length import (
     cut_windows,
     fill_buffers,
 )
+from unified_trainer.data.store import sha256_of_json
 from unified_trainer.data.tokenizing.documents import TokenBlock, join_documents
 from unified_trainer.data.tokenizing.fim import Augmenter, Sentinels, Tokens
 from unified_trainer.data.tokenizing.workers import parallel_map
@@ -165,10 +165,6 @@ def _encode(tokenizer: Any, texts: list[str]) -> Sequence[Sequence[int]]:
 def vocabulary(tokenizer: Any) -> Mapping[str, int]:
     """Return a tokenizer's vocabulary, which is empty if the tokenizer does not show it."""
     return tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "vocab", {})
-
-
-def sha256_of_json(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def vocabulary_sha256(tokenizer: Any) -> str:

@@ -32,9 +32,7 @@ def check_few_are_dropped(path: Path, counts: Counts, config: DataConfig) -> Non
         )
 
 
-def check_text_fills_a_row(
-    source: SourceConfig, store: TokenStore, rows: TokenRows, reader: SourceReader
-) -> None:
+def check_fills_a_row(source: SourceConfig, store: TokenStore, rows: TokenRows, reader: SourceReader) -> None:
     is_one_text = len(store.ends) == 1 and store.trained is None
     if is_one_text and rows.counts.tokens <= rows.seq_len and not reader.has_records(source):
         held_out = len(store.tokens) - rows.counts.tokens
@@ -78,11 +76,10 @@ def _dropped_for_length(rows: TokenRows) -> bool:
     return any("row" in reason for reason in rows.counts.dropped)
 
 
-def check_settings_apply(
-    reader: SourceReader, sources: Sequence[SourceConfig], *, is_plain_text: bool
-) -> None:
-    """Refuse settings that have no effect on these sources. `is_plain_text` speaks of the training data."""
+def check_settings_apply(reader: SourceReader, train: Sequence[SourceConfig], *, is_plain_text: bool) -> None:
+    """Refuse settings that have no effect on the data. `is_plain_text` speaks of the sources in `train`."""
     config = reader.config
+    sources = [*train, *config.sources("validation")]
 
     def has_records(source: SourceConfig) -> bool:
         return is_portable(source.path) or reader.has_records(source)

@@ -65,9 +65,8 @@ def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
     with prefix_errors("`data.train`"):
         train, held_out = _open_images(reader) if has_images else _open_texts(reader)
     if not has_images:
-        sources = [*(opened.source for opened in train), *config.sources("validation")]
         is_plain_text = all(opened.store and not opened.has_replies for opened in train)
-        checks.check_settings_apply(reader, sources, is_plain_text=is_plain_text)
+        checks.check_settings_apply(reader, [opened.source for opened in train], is_plain_text=is_plain_text)
     if held_out:
         return train, held_out
     validation = open_evaluation(reader, config.sources("validation"), "data.validation")
@@ -90,7 +89,7 @@ def _open_texts(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
             fix = "Give more records, or set `data.validation_fraction=null`."
             raise InputError(f"{source.path} has nothing to learn from: all is held out. {fix}")
         rows = build_rows(store, config, reader.cache, 0, end)
-        checks.check_text_fills_a_row(source, store, rows, reader)
+        checks.check_fills_a_row(source, store, rows, reader)
         checks.check_not_empty(source.path, store, rows)
         train.append(SourceRows(source, store, rows, slice(end)))
         counts = rows.counts

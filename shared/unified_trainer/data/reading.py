@@ -218,7 +218,9 @@ class _FileTokenizer:
             while batch := list(itertools.islice(group, 128 if kind == "small" else 1)):
                 size = sum(sizes[file] for file in batch)
                 if kind == "small":
-                    yield from self._encode_small_texts(batch)
+                    fix = f"{encoding_fix(self.encoding_field)}."
+                    texts = ["".join(DataFile(file, self.encoding, fix)) for file in batch]
+                    yield from self.documents.encode_texts(texts, batch[0])
                 elif kind == "text":
                     yield from self._encode_large_text(batch[0], file_report)
                 elif kind == "tokens":
@@ -229,14 +231,6 @@ class _FileTokenizer:
                     yield from self.documents.encode_records(records)
                 report_progress(1)
                 done += size
-
-    def _encode_small_texts(self, files: list[Path]) -> Iterator[TokenBlock]:
-        fix = f"{encoding_fix(self.encoding_field)}."
-        texts = ["".join(DataFile(file, self.encoding, fix)) for file in files]
-        kept = [text for text in texts if text.strip()]
-        self.documents.dropped["empty"] += len(texts) - len(kept)
-        if kept:
-            yield self.documents.encode_texts(kept, files[0])
 
     def _encode_large_text(self, file: Path, report: ReadReport) -> Iterator[TokenBlock]:
         if not file.stat().st_size:

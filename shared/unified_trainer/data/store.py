@@ -147,9 +147,13 @@ def read_arrays(folder: Path, *, verify: bool = False) -> tuple[NamedArrays, dic
     return arrays, metadata
 
 
+def sha256_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
 def cached_folder(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
     """Return the folder for a key. If it is missing, one process writes it atomically and the others wait."""
-    folder = cache / hashlib.sha256(json.dumps([VERSION, key], sort_keys=True).encode()).hexdigest()[:32]
+    folder = cache / sha256_of_json([VERSION, key])[:32]
     if _is_intact(folder):
         return folder
     try:

@@ -15,8 +15,6 @@ from unified_trainer.data.readers.json_text import json_values
 from unified_trainer.data.readers.records import DATASETS
 from unified_trainer.utils.errors import InputError, check_choice, quoted, suggest
 
-_WORKBOOKS = (".xlsx", ".xlsm")
-
 
 @dataclass(frozen=True)
 class Table:
@@ -37,7 +35,7 @@ class Table:
 
 
 def table_format(path: Path) -> str | None:
-    return "xlsx" if path.suffix.lower() in _WORKBOOKS else file_format(path)
+    return "xlsx" if path.suffix.lower() in (".xlsx", ".xlsm") else file_format(path)
 
 
 def read_table(

@@ -80,9 +80,13 @@ class DocumentTokenizer:
                 yield TokenBlock(part[start : start + _BLOCK_SIZE], np.empty(0, np.int64))
         yield TokenBlock(self._eos, np.array([len(self._eos)]))
 
-    def encode_texts(self, texts: Sequence[str], file: Path) -> TokenBlock:
-        self._check_kind(False, file)
-        return self._join_plain([(self._bos, ids) for ids in self._tokenizer.encode_texts(texts)])
+    def encode_texts(self, texts: Sequence[str], file: Path) -> Iterator[TokenBlock]:
+        """Yield one block of short documents, unless all of them are empty."""
+        kept = [text for text in texts if text.strip()]
+        self.dropped["empty"] += len(texts) - len(kept)
+        if kept:
+            self._check_kind(False, file)
+            yield self._join_plain([(self._bos, ids) for ids in self._tokenizer.encode_texts(kept)])
 
     def encode_token_file(self, file: Path, dtype: str | None) -> Iterator[TokenBlock]:
         """Yield a file's ids as they are. The tokenizer's EOS ends a document, and so does the file's end."""

@@ -125,7 +125,5 @@ class ByteTokenizer(Tokenizer):
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
-        return {
-            "tokenizer.json": json.dumps(tokenizer),
-            "tokenizer_config.json": json.dumps(settings, indent=2),
-        }
+        config = json.dumps(settings, indent=2)
+        return {"tokenizer.json": json.dumps(tokenizer), "tokenizer_config.json": config}
