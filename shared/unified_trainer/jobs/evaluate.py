@@ -58,7 +58,7 @@ def evaluate(
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
     context = config.context_length
-    if seq_len and context and seq_len > context:
+    if seq_len and config.context_length and seq_len > config.context_length:
         if not config.extrapolates:
             raise InputError(
                 f"`--seq-len` is {seq_len}, but the model has {context} positions. Use {context} or less."
