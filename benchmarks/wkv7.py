@@ -20,9 +20,8 @@ from torch import Tensor
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
 from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
-from unified_trainer_torch.kernels import wkv7_paths
+from unified_trainer_torch.kernels import wkv7_operator, wkv7_paths
 from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
-from unified_trainer_torch.rwkv import paths
 
 Operator = Callable[..., Tensor]
 
@@ -38,12 +37,14 @@ def check_paths(device: torch.device) -> bool:
     print_table("Path", "Type", *(f"Error at head size {size}" for size in HEAD_SIZES))
     right = True
     for name, dtype in DTYPES.items():
-        for path in (*paths.kernel_paths(device, dtype), "chunked"):
+        for path in (*wkv7_operator.kernel_paths(device, dtype), "chunked"):
             cells = []
             for size in HEAD_SIZES:
-                reason = paths.why_unavailable(path, device, dtype, size)
+                reason = wkv7_operator.why_unavailable(path, device, dtype, size)
                 error = 0.0 if reason else wkv7_paths.reference_error(path, device, dtype, size, tokens=200)
-                right &= error <= paths.TOLERANCES[dtype] and not (reason or "").startswith(paths.FAILED)
+                right &= error <= wkv7_operator.TOLERANCES[dtype] and not (reason or "").startswith(
+                    wkv7_operator.FAILED
+                )
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
     return right
@@ -97,11 +98,11 @@ def milliseconds(operator: Operator, inputs: Sequence[Tensor], repeats: int = 3)
 
 def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], rounds: int) -> bool:
     inputs = wkv7_paths.random_inputs(shape, dtype, device)
-    names = [*paths.kernel_paths(device, dtype), "chunked", *["reference"] * (device.type == "cpu")]
+    names = [*wkv7_operator.kernel_paths(device, dtype), "chunked", *["reference"] * (device.type == "cpu")]
     operators = {
         name: partial(ours, name)
         for name in names
-        if not paths.why_unavailable(name, device, dtype, shape[-1])
+        if not wkv7_operator.why_unavailable(name, device, dtype, shape[-1])
     }
     own, errors = list(operators), {}
     for name, operator in (operators | peers(device, dtype, shape[-1])).items():
@@ -118,7 +119,9 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
         print_row(
             name, f"{statistics.median(measured):.1f}", ratio(times[peer], measured), f"{errors[name]:.0e}"
         )
-    return all(name in times and errors[name] <= paths.TOLERANCES[dtype] for name in own if name != "chunked")
+    return all(
+        name in times and errors[name] <= wkv7_operator.TOLERANCES[dtype] for name in own if name != "chunked"
+    )
 
 
 def main() -> None:

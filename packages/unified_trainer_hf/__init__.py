@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Only the `*_dataloader` functio
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.plugins.lazy import lazy_names
+from unified_trainer.plugins.optional import lazy_names
 
 if TYPE_CHECKING:
     from unified_trainer_hf.loaders.api import (

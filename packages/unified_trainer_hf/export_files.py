@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
+from unified_trainer.data.chats.replies import stop_ids, with_stop_ids
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, open_model
 from unified_trainer.model_io.prompting import prompting_files

@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.corpus import train_size
-from unified_trainer.data.errors import first_line, in_words
 from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.engine.protocol import Batch
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, first_line, in_words
 from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.loaders.batches import pad_id
 from unified_trainer_hf.loaders.image_chats import ImageChatProcessor, ImageExample, read_samples

@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from unified_trainer.config.data import SourceConfig
-from unified_trainer.data.errors import first_line
 from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import PickColumns, Row
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.errors import InputError, first_line, quoted
 
 _ROWS_AT_A_TIME = 256
 

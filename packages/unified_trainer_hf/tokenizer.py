@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST
-from unified_trainer.data.errors import first_line
 from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.data.store import sha256_of_json
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
 from unified_trainer.models.source_files import MORE_TEMPLATES, TOKENIZER_FILES, read_files, tokenizer_part
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, first_line
 from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.fast_encoding import Encode, WordCache, encode_long, ends_tokens_at_spaces
 from unified_trainer_hf.hub import fetch_settings

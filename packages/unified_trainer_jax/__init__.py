@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Every submodule is private to t
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.plugins.lazy import lazy_names
+from unified_trainer.plugins.optional import lazy_names
 
 if TYPE_CHECKING:
     from unified_trainer_jax.custom import load_into

@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer.utils.cache import compile_cache_dir
+from unified_trainer.utils.platform import compile_cache_dir
 from unified_trainer_jax.custom import custom_engine
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine

@@ -6,7 +6,7 @@ fast BLAS.
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.plugins.lazy import lazy_names
+from unified_trainer.plugins.optional import lazy_names
 
 if TYPE_CHECKING:
     from unified_trainer_mlx.tensors import load_into

@@ -5,7 +5,7 @@ The names in `__all__`, and those in that of `rwkv`, are the public interface.
 
 from typing import TYPE_CHECKING
 
-from unified_trainer.plugins.lazy import lazy_names
+from unified_trainer.plugins.optional import lazy_names
 
 if TYPE_CHECKING:
     from unified_trainer_torch.tensors import load_into

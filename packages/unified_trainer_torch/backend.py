@@ -17,8 +17,8 @@ from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
+from unified_trainer_torch.kernels.wkv7_operator import select_path
 from unified_trainer_torch.language import TorchLanguageEngine
-from unified_trainer_torch.rwkv.paths import select_path
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:

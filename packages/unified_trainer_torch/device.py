@@ -15,9 +15,8 @@ import torch
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
-from unified_trainer.utils.cache import compile_cache_dir
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.platform import GET_A_COMPILER, cxx_compiler
+from unified_trainer.utils.platform import GET_A_COMPILER, compile_cache_dir, cxx_compiler
 
 log = logging.getLogger("unified_trainer.torch")
 

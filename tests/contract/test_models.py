@@ -10,8 +10,7 @@ from support import MODELS, cross_entropy, language_engine, lively_weights, rand
 from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.generation.decoding import generate_tokens
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.decoding import Sampler, generate_tokens
 from unified_trainer.models import FAMILIES
 
 

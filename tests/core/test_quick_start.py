@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, cli
 from unified_trainer import InputError, load_config
 from unified_trainer.config.files import read_config
-from unified_trainer.config.json_schema import json_schema
+from unified_trainer.config.reference import json_schema
 from unified_trainer.jobs.quick_start import SCHEMA, write_template
 from unified_trainer.loggers.mfu import known_peak, training_flops
 from unified_trainer.models import LlamaConfig

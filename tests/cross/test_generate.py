@@ -18,8 +18,7 @@ from loader_kit import chat
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer.cli import app
-from unified_trainer.generation.decoding import until_stop_string
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.decoding import Sampler, until_stop_string
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError

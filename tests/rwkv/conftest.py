@@ -12,13 +12,12 @@ def pytest_pycollect_makemodule(module_path, parent):
 @pytest.fixture
 def fresh_choice(monkeypatch):
     """The choice of a path is made anew, with whatever the test has changed, and forgotten afterwards."""
-    from unified_trainer_torch.kernels import native
-    from unified_trainer_torch.rwkv import paths
+    from unified_trainer_torch.kernels import native, wkv7_operator
 
-    caches = (paths._choose, paths._log_once, native.cpu_kernels)
+    caches = (wkv7_operator._choose, wkv7_operator._log_once, native.cpu_kernels)
     for cache in caches:
         cache.cache_clear()
-    yield paths
+    yield wkv7_operator
     for cache in caches:
         cache.cache_clear()
 
@@ -27,10 +26,9 @@ def fresh_choice(monkeypatch):
 def path(request, monkeypatch):
     """Makes `wkv7` take the path that the test is parametrised with."""
     from kernel_paths import cuda_on_the_cpu
-    from unified_trainer_torch.kernels import wkv7_paths
-    from unified_trainer_torch.rwkv import paths
+    from unified_trainer_torch.kernels import wkv7_operator, wkv7_paths
 
     monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", cuda_on_the_cpu)
-    monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["triton", "cuda", "cpu"])
+    monkeypatch.setattr(wkv7_operator, "kernel_paths", lambda device, dtype: ["triton", "cuda", "cpu"])
     monkeypatch.setenv("UNIFIED_TRAINER_WKV7", request.param)
     return request.param

@@ -17,9 +17,9 @@ import torch
 from kernel_paths import cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
 from support import DEADLINE, ROOT, cli, run_python
 from unified_trainer import InputError
-from unified_trainer_torch.kernels import native, wkv7_paths
+from unified_trainer_torch.kernels import native, wkv7_operator, wkv7_paths
 from unified_trainer_torch.kernels.build import SOURCES, Unavailable, load_library
-from unified_trainer_torch.rwkv import paths, wkv7
+from unified_trainer_torch.rwkv import wkv7
 from unified_trainer_torch.rwkv.compressor import predictor
 
 CPU = torch.device("cpu")
@@ -132,9 +132,9 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
     assert text.count("running -= r * dr;") == 1
     (tmp_path / "wrong.cu").write_text(text.replace("running -= r * dr;", fault))
     monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", partial(cuda_on_the_cpu, source=tmp_path / "wrong.cu"))
-    monkeypatch.setattr(paths, "kernel_paths", lambda device, dtype: ["cuda"])
+    monkeypatch.setattr(wkv7_operator, "kernel_paths", lambda device, dtype: ["cuda"])
     assert "not the CUDA kernel, since it failed its trial: it is off" in str(
-        paths.select_path(CPU, torch.float32, 32)
+        wkv7_operator.select_path(CPU, torch.float32, 32)
     )
 
 
@@ -200,7 +200,7 @@ def test_triton_would_pass_its_trial_with_products_in_bf16(monkeypatch):
     assert (
         1e-3
         < wkv7_paths.reference_error("triton", CPU, torch.float32, 64)
-        < paths.TOLERANCES[torch.bfloat16] / 2
+        < wkv7_operator.TOLERANCES[torch.bfloat16] / 2
     )
 
 

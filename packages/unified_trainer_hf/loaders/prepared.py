@@ -13,13 +13,12 @@ from pydantic import Field
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.messages import check_is_text
-from unified_trainer.data.errors import first_line
 from unified_trainer.data.packing.bins import Segment, pack_evenly
 from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import read_records
 from unified_trainer.schema.checking import check_value
 from unified_trainer.schema.types import Flag, StrictCount, StrictInteger, StrictRate
-from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.errors import InputError, check_choice, first_line
 from unified_trainer_hf.loaders.arguments import check_local_or_hub, get_setting, warn_if_short
 from unified_trainer_hf.loaders.batches import Arrays, ValidationBatches, packed_batch, pad_id, padded_batch
 from unified_trainer_hf.loaders.documents import ConversationReader, explain_row_errors

@@ -7,7 +7,6 @@ import hashlib
 import importlib
 import itertools
 import json
-import os
 import re
 import shutil
 import zipfile
@@ -23,7 +22,13 @@ from filelock import FileLock, Timeout
 
 from unified_trainer.report.reading import NOTES, RESULTS
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.files import atomic_file, atomic_folder, remove_folder, write_atomically
+from unified_trainer.utils.files import (
+    atomic_file,
+    atomic_folder,
+    link_or_copy,
+    remove_folder,
+    write_atomically,
+)
 from unified_trainer_lightning.experiments import log
 
 FORMAT_VERSION = 2
@@ -129,7 +134,10 @@ def finished_runs(root: Path, keys: Mapping[str, Sequence[str]], pattern: str = 
 
 
 def _archive(root: Path, finished: Mapping[Path, Mapping[str, Any]]) -> Path:
-    """Copy the experiment as it is to a new folder, which `predict` and `report` can open."""
+    """Copy the experiment as it is to a new folder, which `predict` and `report` can open.
+
+    A finished model's files never change, so they are hard-linked, and take no space.
+    """
     paths = (root / _EARLIER / str(number) for number in itertools.count(1))
     path = next(path for path in paths if not path.exists())
     files = [root / name for name in (EXPERIMENT, FOLDS, *_REPORT)]
@@ -140,18 +148,10 @@ def _archive(root: Path, finished: Mapping[Path, Mapping[str, Any]]) -> Path:
             copy.mkdir(parents=True)
             for name in {Path(result[role]).name for role in ("chosen", "final")}:
                 if (run / name).is_dir():
-                    shutil.copytree(run / name, copy / name, copy_function=_link)
+                    shutil.copytree(run / name, copy / name, copy_function=link_or_copy)
         for file in filter(Path.is_file, files):
             shutil.copyfile(file, scratch / file.relative_to(root))
     return path
-
-
-def _link(source: str, target: str) -> None:
-    """Hard-link a finished model's file, which never changes, so that keeping it takes no space."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
 
 
 def lock_fold(folder: Path) -> AbstractContextManager[Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from unified_trainer.utils.callables import bind_context
+from unified_trainer.schema.types import is_integer
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.numbers import is_integer
+from unified_trainer.utils.user_code import bind_context
 
 Layer = Callable[..., Any]
 

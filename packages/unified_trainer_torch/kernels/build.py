@@ -13,8 +13,8 @@ from pathlib import Path
 from filelock import FileLock
 from torch import Tensor
 
-from unified_trainer.utils.cache import CACHE_ENV, cache_folder
 from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
+from unified_trainer.utils.platform import CACHE_ENV, cache_folder
 
 log = logging.getLogger("unified_trainer.torch")
 

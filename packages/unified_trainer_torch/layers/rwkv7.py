@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.wkv7 import RecurrentState
+from unified_trainer_torch.kernels.wkv7_operator import wkv7
 from unified_trainer_torch.layers.base import Layer
 from unified_trainer_torch.layers.rwkv7_fused import elementwise_for
-from unified_trainer_torch.rwkv.operator import wkv7
 
 
 def _parameter(*shape: int) -> nn.Parameter:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from unified_trainer_torch.kernels.native import CPU_TYPES, Library, cpu_kernels
+from unified_trainer_torch.kernels.wkv7_operator import select_path_name
 from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
-from unified_trainer_torch.rwkv.paths import select_path_name
 
 _BLOCK, _MAX_MIXES = 32, 6
 """The same constants as in the kernels."""

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from unified_trainer.models.lora import Layers, LoraConfig, block_of
+from unified_trainer.models.parameter import has_dotted_suffix
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.names import has_dotted_suffix
 from unified_trainer_torch.frozen import is_linear, shape_of
 
 

@@ -11,12 +11,11 @@ from typer import Exit, Option
 
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.files import read_config
-from unified_trainer.data.errors import in_words
 from unified_trainer.jobs.data import DecodedRow, describe_data
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.plugins.backends import Backend, all_backends, installed_backends
-from unified_trainer.utils.errors import install_command, quoted
+from unified_trainer.utils.errors import in_words, install_command, quoted
 from unified_trainer.utils.terminal import escape_unprintable, show
 
 _EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from unified_trainer.cli.models import print_sample
 from unified_trainer.cli.options import Config, Overrides
-from unified_trainer.config.json_schema import json_schema
+from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
 from unified_trainer.jobs.dry_run import dry_run

@@ -1,4 +1,7 @@
-"""Generates docs/config-reference.md from the schema: `python -m unified_trainer.config.reference`."""
+"""Describes the schema: as a JSON Schema, with which an editor checks a file, and as a page of the docs.
+
+`python -m unified_trainer.config.reference` prints docs/config-reference.md.
+"""
 
 import json
 from collections import defaultdict
@@ -8,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.fields import Leaf, leaves, types_in
+from unified_trainer.config.schema import RunConfig
 
 _INTRODUCTION = """\
 # Config reference
@@ -18,6 +22,19 @@ continued; to change any other, [start a branch](training.md#branch).
 [Training](training.md) explains files and overrides.
 """
 _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", Path: "path", date: "date"}
+
+
+def json_schema() -> str:
+    """Return the JSON Schema of names and types. Rules between fields are left to `load_config`."""
+    schema = RunConfig.model_json_schema()
+    schema["properties"]["model"]["anyOf"] = schema["properties"]["model"].pop("oneOf")  # `type` is optional.
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)  # An override or a pretrained model may give the value.
+        for field in section.get("properties", {}).values():
+            if "default" not in field:  # Null stands for the derived value.
+                rule = {key: field.pop(key) for key in list(field) if key not in ("title", "description")}
+                field["anyOf"] = [*rule.get("anyOf", [rule]), {"type": "null"}]
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
 
 
 def config_reference() -> str:

@@ -7,13 +7,12 @@ from pathlib import Path
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.formatter import ChatFormatter
-from unified_trainer.data.errors import in_words
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows, Windows
 from unified_trainer.data.portable import is_portable
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.errors import InputError, in_words, quoted
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Any
 
 from unified_trainer.data.corpus import SourceRows
-from unified_trainer.data.errors import in_words
 from unified_trainer.data.feed import Feed, make_step_batch, sha256_of_rows
 from unified_trainer.data.order import Position, rows_at
 from unified_trainer.data.packing.bins import Segment, collate_rows
@@ -17,7 +16,7 @@ from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.data.stream import START, Stream
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import StepBatch
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, in_words
 from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)

@@ -20,10 +20,10 @@ from unified_trainer.data.store import TokenStore, array_chunks, cached_folder, 
 from unified_trainer.data.text_store import open_text
 from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer, Tokenizer
-from unified_trainer.utils.cache import cache_folder
 from unified_trainer.utils.console import byte_progress
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.files import sha256_of
+from unified_trainer.utils.platform import cache_folder
 from unified_trainer.utils.prefetch import prefetch
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.data.order import shuffled_rows
-from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
+from unified_trainer.schema.types import is_integer
 from unified_trainer.utils.errors import DataflowError, add_context
-from unified_trainer.utils.numbers import is_integer
 from unified_trainer.utils.prefetch import prefetch
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.trees import describe, stack
+from unified_trainer.utils.user_code import EPOCH_KEYS, bind_context
 
 _ITEM_KEYS = ("item", "index")
 

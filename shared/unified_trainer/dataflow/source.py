@@ -10,8 +10,8 @@ from unified_trainer.data.order import Position
 from unified_trainer.dataflow import global_rng, pipeline
 from unified_trainer.dataflow.split import RawBatches, SplitOptions
 from unified_trainer.engine.protocol import EpochEnd, StepBatch
-from unified_trainer.utils.callables import EPOCH_KEYS, bind_context
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context
+from unified_trainer.utils.user_code import EPOCH_KEYS, bind_context
 
 _END = object()
 _REPLAY_KEYS = ("random", "taken", "opened")

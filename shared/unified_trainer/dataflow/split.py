@@ -6,11 +6,11 @@ from typing import Any
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.dataflow.reduce import Reduce
 from unified_trainer.engine.user_loss import Call, Loss
-from unified_trainer.utils.callables import BATCH_KEYS, EPOCH_KEYS, Context, bind_context
+from unified_trainer.schema.types import is_integer
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context, check_choice
-from unified_trainer.utils.numbers import is_integer
 from unified_trainer.utils.prefetch import read_ahead
 from unified_trainer.utils.trees import describe, leading_size
+from unified_trainer.utils.user_code import BATCH_KEYS, EPOCH_KEYS, Context, bind_context
 
 Spec = str | Mapping[str, Any] | Callable[..., Any]
 Collate = Callable[[Context], Any]

@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,3 +98,21 @@ def rendezvous_address(environment: Mapping[str, str] = os.environ) -> tuple[str
     if not (host and port.isdigit()):
         raise InputError("The processes have no place to meet. Set MASTER_ADDR and MASTER_PORT to rank 0's.")
     return host, int(port)
+
+
+@contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Keep the threads that start within this block from pushing others off a core when they wake.
+
+    Gloo's would, and would then spin on a lock that the other holds, which halves the speed of a busy CPU.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

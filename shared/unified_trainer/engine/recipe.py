@@ -13,9 +13,8 @@ from unified_trainer.engine.muon import DEFAULT_MOMENTUM, Muon, is_inner_matrix
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.models import ModelConfig
-from unified_trainer.models.parameter import Parameter
+from unified_trainer.models.parameter import Parameter, has_dotted_suffix
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.names import has_dotted_suffix
 
 FIRST_MOMENT, SECOND_MOMENT = "optimizer.exp_avg", "optimizer.exp_avg_sq"
 MOMENTUM = "optimizer.momentum_buffer"

@@ -6,9 +6,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from unified_trainer.engine.protocol import LossOutput
-from unified_trainer.utils.callables import POSITIONAL, VARIADIC, name_of, parameters_of
 from unified_trainer.utils.errors import DataflowError, quoted
 from unified_trainer.utils.trees import describe, is_array
+from unified_trainer.utils.user_code import POSITIONAL, VARIADIC, name_of, parameters_of
 
 _ALIASES = {
     "x": ("input", "inputs", "feature", "features", "token", "tokens", "input_ids"),

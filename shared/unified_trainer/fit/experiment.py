@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from unified_trainer.fit.options import check_options
 from unified_trainer.fit.report import Report
 from unified_trainer.fit.trainer import Fitter
-from unified_trainer.utils.callables import bind_context, parameters_of
+from unified_trainer.utils.user_code import bind_context, parameters_of
 
 
 class BaseExperiment:

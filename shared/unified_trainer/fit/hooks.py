@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from unified_trainer.schema.checking import check_value
-from unified_trainer.schema.types import Flag, StrictCount
-from unified_trainer.utils.callables import Context, bind_dict
+from unified_trainer.schema.types import Flag, StrictCount, is_number
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.numbers import is_number
+from unified_trainer.utils.user_code import Context, bind_dict
 
 _STEP = ("epoch", "step", "args", "kwargs")
 _BATCH = ("epoch", "batch_index", "loss", "loss_value", "metrics")

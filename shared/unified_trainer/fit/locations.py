@@ -22,9 +22,9 @@ from unified_trainer.loggers.earlier import keep_logs_aside
 from unified_trainer.loggers.files import METRICS, METRICS_CSV, read_rows
 from unified_trainer.loggers.starts import STARTS
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.callables import bind_dict
 from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer.utils.files import replaced_path, restore_replaced_folder
+from unified_trainer.utils.user_code import bind_dict
 
 log = logging.getLogger(__name__)
 

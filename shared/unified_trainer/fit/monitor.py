@@ -10,9 +10,9 @@ from unified_trainer.checkpoint.ledger import FIT
 from unified_trainer.engine.user_loss import is_scalar
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.loop.best import Best, direction_of
-from unified_trainer.utils.callables import Context, bind_dict, name_of
 from unified_trainer.utils.errors import InputError, check_choice, quoted
 from unified_trainer.utils.trees import describe
+from unified_trainer.utils.user_code import Context, bind_dict, name_of
 
 log = logging.getLogger(__name__)
 

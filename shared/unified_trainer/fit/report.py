@@ -12,10 +12,10 @@ import numpy as np
 from unified_trainer.checkpoint.run_folder import first_free
 from unified_trainer.loggers.tables import Record, html_table
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.callables import name_of
 from unified_trainer.utils.errors import InputError, write_failure
 from unified_trainer.utils.files import write_atomically
 from unified_trainer.utils.trees import describe, is_array
+from unified_trainer.utils.user_code import name_of
 
 FORMAT, VERSION = "unified-trainer run bundle", 1
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from unified_trainer.config.record_fields import split_template
 from unified_trainer.data.chats.formatter import ChatFormatter
-from unified_trainer.data.chats.stops import stop_ids
+from unified_trainer.data.chats.replies import stop_ids
 from unified_trainer.data.layouts import OPTIONAL_COLUMNS
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.generation.decoding import generate_tokens, stream_text, until_stop_string
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.decoding import Sampler, generate_tokens, stream_text, until_stop_string
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
 from unified_trainer.model_io.prompting import chat_settings_of, prompt_template_of, system_prompt_of

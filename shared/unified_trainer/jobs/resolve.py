@@ -13,7 +13,7 @@ from unified_trainer.config.data import is_chat_template
 from unified_trainer.config.files import parse_config, read_run_config
 from unified_trainer.config.schema import RunConfig, model_type_of, names_pretrained
 from unified_trainer.data.portable import is_portable
-from unified_trainer.dataflow.from_config import splits_from_config
+from unified_trainer.dataflow.profiles import splits_from_config
 from unified_trainer.engine.user_loss import Loss
 from unified_trainer.jobs.resolve_pretrained import resolve_pretrained
 from unified_trainer.jobs.resolve_tokenizer import resolve_tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.seq_len import choose_seq_len
+from unified_trainer.data.corpus import choose_seq_len
 from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.utils.errors import InputError
 

@@ -1,4 +1,4 @@
-"""Opens the data that a config names."""
+"""Opens the data that a config names, and checks that a continued run gets the data that it began with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
+from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.config.schema import RunConfig, TrainingConfig
 from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus, train_size
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import MixedFeed
-from unified_trainer.data.order import shuffled_rows
+from unified_trainer.data.order import ORDER_VERSION, shuffled_rows
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.dataflow.feeds import BatchFeed, RowFeed
-from unified_trainer.dataflow.from_config import splits_from_config
+from unified_trainer.dataflow.profiles import splits_from_config
 from unified_trainer.dataflow.rows import Rows
 from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
@@ -30,7 +32,7 @@ from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.model_io.loading import open_model
-from unified_trainer.utils.errors import InputError, check_choice
+from unified_trainer.utils.errors import InputError, check_choice, in_words
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.user_code import call_with_args, import_function
 
@@ -197,3 +199,37 @@ def _open_text(config: RunConfig, progress: bool) -> tuple[Mapping[str, Any], To
         )
     rows = {"train": concat_rows(train), "validation": concat_rows(validation) if validation else None}
     return rows, reader.tokenizer, Findings.merge(opened.findings for opened in train)
+
+
+def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where: object) -> None:
+    """Refuse data other than what the checkpoint at `where` was trained on."""
+    assert manifest.config is not None
+    saved = manifest.data
+    is_text = config.data.train is not None
+    identity = saved.sources["train"].identity
+    if identity != data.feed.identity:
+        # A stored config without `drop` is from a release that read some records otherwise.
+        if "drop" not in manifest.config.data.model_fields_set and (notes := +data.findings.notes):
+            raise InputError(
+                f"`data.train`: {config.data.paths('train')} does not give the examples that {where} was "
+                "trained on. If the data has changed, name it as it was. If not, the earlier release that "
+                "wrote the run lost content or trained the wrong part. Today the data is read so: "
+                f"{in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
+                f"{BRANCH_ADVICE}."
+            )
+        if is_text:
+            raise InputError(
+                f"`data.train`: the text of {config.data.paths('train')} is not what {where} was "
+                f"trained on, which was in {manifest.config.data.paths('train')}. Name that text, with the "
+                f"same tokenizer and weights, or {BRANCH_ADVICE}."
+            )
+        raise InputError(
+            f"The data function gives {data.feed.identity}, but {where} was trained on "
+            f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
+        )
+    expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))
+    if (saved.order_version, saved.next_batch_sha256) != expected:
+        why = "the data function gives other values. Give it the same data"
+        if is_text:
+            why = "it was written with another data order. Continue with the release that wrote it"
+        raise InputError(f"The next batch is not the one that {where} expects: {why}, or {BRANCH_ADVICE}.")

@@ -18,7 +18,7 @@ from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_bas
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
-from unified_trainer.data.chats.stops import stop_ids, with_stop_ids
+from unified_trainer.data.chats.replies import stop_ids, with_stop_ids
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import BUFFERS, Engine

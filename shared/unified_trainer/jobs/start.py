@@ -21,8 +21,7 @@ from unified_trainer.engine.protocol import WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
 from unified_trainer.jobs.resolve_pretrained import load_options_of
-from unified_trainer.jobs.run_data import RunData
-from unified_trainer.jobs.same_data import check_same_data
+from unified_trainer.jobs.run_data import RunData, check_same_data
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan, Schedule
 from unified_trainer.model_io.loading import CheckpointModel, open_model

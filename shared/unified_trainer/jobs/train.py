@@ -16,8 +16,7 @@ from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.launch import launch
-from unified_trainer.distributed.setup import batch_scheduling, log_only_on_main
-from unified_trainer.distributed.world import RankInfo, World, launched_rank
+from unified_trainer.distributed.world import RankInfo, World, batch_scheduling, launched_rank
 from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
@@ -32,6 +31,7 @@ from unified_trainer.loggers.tables import html_table
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.allocator import mmap_large_blocks
+from unified_trainer.utils.console import log_only_on_main
 from unified_trainer.utils.errors import InputError, disk_failure
 
 log = logging.getLogger(__name__)

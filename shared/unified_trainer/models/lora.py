@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from unified_trainer.models.parameter import Parameter
+from unified_trainer.models.parameter import Parameter, has_dotted_suffix
 from unified_trainer.schema.section import FREE, Section, refuse
 from unified_trainer.schema.types import Count, Names, Positive, Probability
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.names import has_dotted_suffix
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 """What follows a layer's name in those of its two factors, as in PEFT."""

@@ -1,5 +1,6 @@
 """The types of settings, each with its range and the forms in which it may be written."""
 
+import math
 import os
 import re
 from numbers import Integral, Real
@@ -21,6 +22,15 @@ MAX_LOSS_SCALE = 2.0**64
 """A limit that is far beyond what is useful, and well inside fp32."""
 
 
+def is_number(value: Any) -> bool:
+    """Return whether a value is a finite number. A bool is none, although Python counts it as an int."""
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def expecting(description: str) -> WrapValidator:
     """Return an annotation that words every error of its type as "should be `description`"."""
 
@@ -40,7 +50,7 @@ def _no_bool(value: Any) -> Any:
 
 
 def _only_integer(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if not is_integer(value):
         raise ValueError("Input should be a whole number")
     return int(value)
 

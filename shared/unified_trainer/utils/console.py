@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import IO, TextIO, cast
 
@@ -90,3 +90,8 @@ def byte_progress() -> Iterator[ByteProgress]:
 
     with bar if console.is_interactive else nullcontext():
         yield advance
+
+
+def log_only_on_main(is_main: bool) -> AbstractContextManager[None]:
+    """Silence all but errors on the other ranks, so that each message appears once."""
+    return nullcontext() if is_main else log_level("unified_trainer", logging.ERROR)

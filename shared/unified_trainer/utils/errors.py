@@ -4,7 +4,8 @@ import difflib
 import errno
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -93,3 +94,22 @@ def check_choice(what: str, word: object, choices: Iterable[str], kind: type[Exc
 def install_command(extra: str) -> str:
     """Return the command that adds an extra. The distribution is on no index, so a folder names it."""
     return f'`pip install ".[{extra}]"` in your checkout of unified-trainer'
+
+
+@contextmanager
+def prefix_errors(where: str) -> Iterator[None]:
+    """Start the message of any `InputError` with `where`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error, to quote it within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def in_words(counts: Mapping[str, int]) -> str:
+    """Return counts by reason as a list, as in `2 empty, 1 without a reply`."""
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())

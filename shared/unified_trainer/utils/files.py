@@ -88,7 +88,7 @@ def atomic_folder(path: Path, *, replace: bool = False, keep: Sequence[str] = ()
         if keep:
             skip = {os.fspath(path): [entry.name for entry in path.iterdir() if entry.name not in keep]}
             shutil.copytree(
-                path, scratch, True, lambda folder, _: skip.get(folder, ()), _link, dirs_exist_ok=True
+                path, scratch, True, lambda folder, _: skip.get(folder, ()), link_or_copy, dirs_exist_ok=True
             )
         sync(scratch)
         if replace and path.is_dir():
@@ -102,7 +102,7 @@ def atomic_folder(path: Path, *, replace: bool = False, keep: Sequence[str] = ()
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _link(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     """Hard-link a file if possible, so that whoever has it open goes on writing to the one that stays."""
     try:
         os.link(source, target)

@@ -1,11 +1,34 @@
-"""What this machine offers, and the one switch for machine-specific matrix products."""
+"""What this machine offers: a cache for what can be made again, a compiler, and fast matrix products."""
 
+import logging
 import os
 import shutil
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+from platformdirs import user_cache_path
+
+log = logging.getLogger(__name__)
+
+CACHE_ENV = "UNIFIED_TRAINER_CACHE"
 FAST_MATMUL_ENV = "UNIFIED_TRAINER_FAST_MATMUL"
 GET_A_COMPILER = "Install one, as with `apt install g++` or `xcode-select --install`, or name it in `CXX`"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get(CACHE_ENV) or user_cache_path("unified-trainer"))
+
+
+def compile_cache_dir(framework: str) -> Path | None:
+    """Return a folder for a framework's compilation cache, or None if it cannot be written."""
+    folder = cache_folder() / "compiled" / framework
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    log.warning("Cannot keep compiled programs in %s. Set %s to another folder.", folder, CACHE_ENV)
+    return None
 
 
 def fast_matmul_allowed() -> bool:

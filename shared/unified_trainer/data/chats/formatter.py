@@ -18,9 +18,8 @@ from unified_trainer.data.chats.guard import (
     without_python_arguments,
 )
 from unified_trainer.data.chats.messages import SYSTEM_ROLES, Conversation, Message, Render, is_trained
-from unified_trainer.data.chats.replies import Reply, asks_after_a_user, last_reply, mark_replies
+from unified_trainer.data.chats.replies import Reply, Stops, asks_after_a_user, last_reply, mark_replies
 from unified_trainer.data.chats.rewrites import apply_rewrites, protect_reasoning, rewrite_sets
-from unified_trainer.data.chats.stops import Stops
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.bins import MarkedText
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
