@@ -118,8 +118,10 @@ def add_backend_session(backend: str) -> None:
         """The contract suite on one backend, and its `Trainer`, with no other backend installed."""
         extra = "lightning,xgboost" if backend == "lightning" else backend
         install(session, extra, "test", *(USERS_LIBRARIES if backend == "jax" else ()))
-        doors = "tests/experiments" if backend == "lightning" else "tests/doors"
-        pytest(session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", doors)
+        trainers = "tests/experiments" if backend == "lightning" else "tests/trainers"
+        pytest(
+            session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", trainers
+        )
 
 
 for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:

@@ -12,8 +12,8 @@ INSTALLED = [name for name in ("jax", "mlx", "torch") if find_spec(name)]
 
 class Kit:
     def __init__(self, name):
-        self.name, self.door = name, importlib.import_module(f"unified_trainer_{name}")
-        self.Trainer = self.door.Trainer
+        self.name, self.package = name, importlib.import_module(f"unified_trainer_{name}")
+        self.Trainer = self.package.Trainer
         self.is_mlx = name == "mlx"
         self.xp = importlib.import_module("mlx.core" if self.is_mlx else "torch")
         self.nn = importlib.import_module(f"{name}.nn")

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from unified_trainer import load_config, train
 from unified_trainer.engine.protocol import WEIGHTS
-from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.models import FAMILIES, GPT2Config, LlamaConfig
 from unified_trainer.plugins.backends import find_backend
 
@@ -181,8 +181,12 @@ def lively_weights(model):
     return {p.name: random.normal(p.mean, 0.2, p.shape).astype(np.float32) for p in model.parameters()}
 
 
+def inference_recipe(model):
+    return Recipe.create(model.trained(), *INFERENCE)
+
+
 def language_engine(backend, model, recipe=None):
-    engine = find_backend(backend).load().build_engine(model, recipe or Recipe.for_inference(model))
+    engine = find_backend(backend).load().build_engine(model, recipe or inference_recipe(model))
     for name, value in lively_weights(model).items():
         engine.write(WEIGHTS, name, value)
     return engine

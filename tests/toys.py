@@ -55,7 +55,7 @@ def _jax(recipe, dropout):
     from flax import nnx
 
     from unified_trainer_jax.engine import RecipeEngine
-    from unified_trainer_jax.model_state import split_model
+    from unified_trainer_jax.model_graph import split_model
 
     class Model(nnx.Module):
         def __init__(self):
@@ -67,7 +67,7 @@ def _jax(recipe, dropout):
         return _mean(jnp, outputs, batch, model.odd_gain[...])
 
     parts = split_model(model := Model())
-    return RecipeEngine(parts, model, loss, recipe.in_own_names(parts.layout))
+    return RecipeEngine(parts, model, loss, recipe.with_native_names(parts.layout))
 
 
 def _mlx(recipe, dropout):

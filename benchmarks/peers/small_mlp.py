@@ -1,4 +1,4 @@
-"""The workload of `doors.py`: an MLP of 64, 128, 128 and 10 with Adam and clipping, on NumPy batches of
+"""The workload of `trainers.py`: an MLP of 64, 128, 128 and 10 with Adam and clipping, on NumPy batches of
 32."""
 
 import json

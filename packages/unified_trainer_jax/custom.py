@@ -23,7 +23,7 @@ from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
 from unified_trainer_jax.distributed import REPLICATED, ROWS, mesh_for
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
-from unified_trainer_jax.model_state import ModelState, split_model
+from unified_trainer_jax.model_graph import ModelGraph, split_model
 from unified_trainer_jax.tensors import Tensors, placed_like, to_host
 
 
@@ -67,7 +67,7 @@ def as_jax_input(leaf: Any) -> Any:
     return jnp.from_dlpack(leaf).copy() if str(leaf.dtype).endswith(".bfloat16") else np.asarray(leaf)
 
 
-class CustomEngine(RecipeEngine):
+class JaxCustomEngine(RecipeEngine):
     def step(self, step: Step) -> StepResult:
         batches = [self._converted(call) for call in step.batch.micro_batches]
         return super().step(step._replace(batch=replace(step.batch, micro_batches=batches)))
@@ -102,15 +102,15 @@ class CustomEngine(RecipeEngine):
         return map_leaves(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, call)
 
 
-class DataParallelCustomEngine(CustomEngine):
+class DataParallelCustomEngine(JaxCustomEngine):
     """An engine whose work the compiler divides, so the loss sees whole batches, as on one device."""
 
-    def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+    def __init__(self, graph: ModelGraph, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         self._mesh = mesh_for(recipe)
-        super().__init__(parts, model, loss, recipe)
+        super().__init__(graph, model, loss, recipe)
 
-    def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
-        return dict.fromkeys(parts.layout.native, NamedSharding(self._mesh, REPLICATED))
+    def _shardings(self, graph: ModelGraph) -> dict[str, NamedSharding]:
+        return dict.fromkeys(graph.layout.native, NamedSharding(self._mesh, REPLICATED))
 
     def _converted(self, call: Call) -> Call:
         def placed(leaf: Any) -> Any:
@@ -120,7 +120,7 @@ class DataParallelCustomEngine(CustomEngine):
         return map_leaves(lambda leaf: placed(leaf) if is_array(leaf) else leaf, super()._converted(call))
 
 
-def custom_engine(custom_model: CustomModel) -> CustomEngine:
+def custom_engine(custom_model: CustomModel) -> JaxCustomEngine:
     custom_model.refuse_mixed_precision()
     if custom_model.assignment.local < custom_model.assignment.devices:
         raise InputError(
@@ -128,21 +128,21 @@ def custom_engine(custom_model: CustomModel) -> CustomEngine:
             "devices of one machine, or `unified_trainer_jax.Trainer`."
         )
     model = custom_model.build_model(rngs=nnx.Rngs(custom_model.seed))
-    parts = split_model(model)
-    parts.layout = custom_model.layout(parts.layout)
-    engine_class = DataParallelCustomEngine if custom_model.assignment.devices > 1 else CustomEngine
+    graph = split_model(model)
+    graph.layout = custom_model.layout(graph.layout)
+    engine_class = DataParallelCustomEngine if custom_model.assignment.devices > 1 else JaxCustomEngine
     engine = engine_class(
-        parts, model, adapt(custom_model.loss), custom_model.recipe(parts.layout, parts.trained)
+        graph, model, adapt(custom_model.loss), custom_model.recipe(graph.layout, graph.trained)
     )
-    engine.doubled_rows = custom_model.doubled_rows(parts.layout, parts.trained)
+    engine.doubled_rows = custom_model.doubled_rows(graph.layout, graph.trained)
     return engine
 
 
 class _ModelTensors(TensorState):
     def __init__(self, model: Any, names: Names | None) -> None:
-        self.parts = split_model(model)
-        self.tensors = self.parts.tensors(model)
-        self._layouts = {WEIGHTS: self.parts.layout.renamed(names), BUFFERS: TensorLayout({})}
+        self.graph = split_model(model)
+        self.tensors = self.graph.tensors(model)
+        self._layouts = {WEIGHTS: self.graph.layout.renamed(names), BUFFERS: TensorLayout({})}
 
     def layouts(self) -> Mapping[str, TensorLayout]:
         return self._layouts
@@ -163,4 +163,4 @@ def load_into(
     """
     state = _ModelTensors(model, names)
     load_model(state, open_model(saved), ema=ema)
-    return state.parts.update(model, state.tensors)
+    return state.graph.update(model, state.tensors)

@@ -29,10 +29,11 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
-from unified_trainer_jax.model_state import Mode, ModelState
+from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.optimizer import Groups, Optimizer, RecipeOptimizer, UpdateContext
 from unified_trainer_jax.tensors import (
     Tensors,
+    at_least_fp32,
     copied,
     is_key,
     mesh_of,
@@ -40,7 +41,6 @@ from unified_trainer_jax.tensors import (
     placed_like,
     spec_of,
     to_host,
-    wide,
     zeros_like,
 )
 
@@ -71,7 +71,7 @@ class JaxEngine(Engine):
 
     def __init__(
         self,
-        parts: ModelState,
+        graph: ModelGraph,
         model: Any,
         loss: LossFunction,
         optimizer: Optimizer,
@@ -82,12 +82,12 @@ class JaxEngine(Engine):
         matmul_precision: str | None = None,
         mode: Mode = "train",
     ) -> None:
-        self.parts, self._mode = parts, mode
+        self.graph, self._mode = graph, mode
         self._loss, self._optimizer = loss, optimizer
         self._rule, self._ema_decay = rule, ema_decay
         self._jit_compile, self._matmul_precision = jit_compile, matmul_precision
-        tensors = parts.tensors(model)
-        shardings = self._shardings(parts)
+        tensors = graph.tensors(model)
+        shardings = self._shardings(graph)
         if is_abstract := any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
             tensors = zeros_like(tensors, shardings)
         elif shardings:
@@ -102,15 +102,15 @@ class JaxEngine(Engine):
             self.restart_average()
         self.write_counters(rule.initial_counters())
         self._layouts = self._make_layouts()
-        self.use(parts)
+        self.use(graph)
 
-    def _shardings(self, parts: ModelState) -> Mapping[str, Sharding] | None:
+    def _shardings(self, graph: ModelGraph) -> Mapping[str, Sharding] | None:
         """Return where each tensor is to lie, or None to leave them where they are."""
         return None
 
-    def use(self, parts: ModelState) -> None:
+    def use(self, graph: ModelGraph) -> None:
         """Compile anew, for a model that has the same tensors."""
-        self.parts = parts
+        self.graph = graph
         options: dict[str, Any] = {"donate_argnums": (0, 1)}
         if self.mesh:  # Left to choose, XLA may shard the new state otherwise than the old.
             shardings = jax.tree.map(lambda value: value.sharding, (self.tensors, self.counters))
@@ -123,13 +123,15 @@ class JaxEngine(Engine):
 
     def take(self, tensors: Tensors, *, copy: bool = True) -> None:
         """Take all of a model's weights and buffers."""
-        weights = {name: tensors[name] for name in self.parts.trained}
+        weights = {name: tensors[name] for name in self.graph.trained}
         self.tensors[WEIGHTS] = copied(weights, self.mesh) if copy else on_mesh(weights, self.mesh)
         others = {name: value for name, value in tensors.items() if name not in self.tensors[WEIGHTS]}
         self.buffers: Tensors = on_mesh(others, self.mesh)
 
     def restart_average(self) -> None:
-        weights = {name: value.astype(wide(value.dtype)) for name, value in self.tensors[WEIGHTS].items()}
+        weights = {
+            name: value.astype(at_least_fp32(value.dtype)) for name, value in self.tensors[WEIGHTS].items()
+        }
         self.tensors[EMA] = copied(weights, self.mesh)
 
     def step(self, step: Step) -> StepResult:
@@ -169,8 +171,8 @@ class JaxEngine(Engine):
         names: list[str] = []
 
         def watched(tensors: Tensors, batch: Batch) -> list[jax.Array]:
-            model = self.parts.merge(tensors, "train without dropout", jax.random.key(0))
-            with record_outputs(self.parts.layers(model), self._layouts[WEIGHTS].without_cells()) as outputs:
+            model = self.graph.merge(tensors, "train without dropout", jax.random.key(0))
+            with record_outputs(self.graph.layers(model), self._layouts[WEIGHTS].without_cells()) as outputs:
                 outputs[LOSS] = self._loss(model, batch, jax.random.key(0), False).mean
             names.extend(outputs)
             return list(outputs.values())
@@ -210,7 +212,7 @@ class JaxEngine(Engine):
         return {
             group: TensorLayout(
                 {name: spec_of(value) for name, value in tensors.items()},
-                {} if group == OPTIMIZER else self.parts.layout.forms,
+                {} if group == OPTIMIZER else self.graph.layout.forms,
                 holds_gradients=group not in (WEIGHTS, BUFFERS, EMA),
             )
             for group, tensors in groups.items()
@@ -231,7 +233,7 @@ class JaxEngine(Engine):
         return on_its_mesh if self.mesh else compiled
 
     def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
-        model = self.parts.merge(tensors, mode, key)
+        model = self.graph.merge(tensors, mode, key)
         return self._loss(model, batch, key, mode == "train"), model
 
     def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> LossOutput:
@@ -245,7 +247,7 @@ class JaxEngine(Engine):
         def objective(weights: Tensors) -> tuple[jax.Array, Any]:
             output, model = self._run(weights | buffers, batch, _key(control), self._mode)
             fraction = jax.lax.stop_gradient(jnp.float32(output.weight) / _as_float(control[2]))
-            now = self.parts.tensors(model) if buffers and not self._is_built_in else buffers
+            now = self.graph.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
             # A fraction below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
             # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
@@ -258,7 +260,7 @@ class JaxEngine(Engine):
 
         def weighted(value: Any, factor: jax.Array = fraction) -> jax.Array:
             """Scale a value. A batch of weight zero adds nothing, though its mean is often 0 / 0."""
-            value = jnp.asarray(value, wide(jnp.result_type(value, 1.0))) * factor
+            value = jnp.asarray(value, at_least_fp32(jnp.result_type(value, 1.0))) * factor
             return value if self._is_built_in else jnp.where(fraction == 0, 0, value)
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
@@ -317,12 +319,12 @@ class JaxEngine(Engine):
 class RecipeEngine(JaxEngine):
     """The engine of a config's run. The model may be abstract: its weights then start as zeros."""
 
-    def __init__(self, parts: ModelState, model: Any, loss: LossFunction, recipe: Recipe) -> None:
+    def __init__(self, graph: ModelGraph, model: Any, loss: LossFunction, recipe: Recipe) -> None:
         super().__init__(
-            parts,
+            graph,
             model,
             loss,
-            RecipeOptimizer(recipe, parts.layout),
+            RecipeOptimizer(recipe, graph.layout),
             rule=recipe.rule,
             ema_decay=recipe.ema_decay,
             jit_compile=bool(recipe.jit_compile),

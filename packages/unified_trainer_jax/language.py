@@ -17,7 +17,7 @@ from unified_trainer_jax.engine import RecipeEngine
 from unified_trainer_jax.layers.dispatch import KVCache
 from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
-from unified_trainer_jax.model_state import split_model
+from unified_trainer_jax.model_graph import split_model
 from unified_trainer_jax.tensors import Tensors
 
 
@@ -42,16 +42,16 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         model = build_model(config, recipe)
-        parts = split_model(model)
+        graph = split_model(model)
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=jax.default_backend() == "cpu")
         loss = partial(next_token_loss, chunk_tokens, config.lora is None)
-        super().__init__(parts, model, loss, recipe.in_own_names(parts.layout))
+        super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
         self._output_names = model.spec.output_names()
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         def all_outputs(tensors: Tensors, batch: Batch) -> list[jax.Array]:
-            model = self.parts.merge(tensors)
+            model = self.graph.merge(tensors)
             states = [output.hidden for output in model.hidden_states(batch)]
             return [*states, model.to_logits(states[-1])]
 
@@ -62,7 +62,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
 
     def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         tensors = self.tensors[WEIGHTS] | self.buffers
-        cache = cache or self.parts.merge(tensors).new_cache()
+        cache = cache or self.graph.merge(tensors).new_cache()
         length = int(cache.length) + input_ids.shape[1]
         for block in cache.blocks:
             if isinstance(block.mixer, KVCache):
@@ -73,6 +73,6 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     def _pure_logits(
         self, tensors: Tensors, input_ids: jax.Array, cache: ModelCache
     ) -> tuple[jax.Array, ModelCache]:
-        model = self.parts.merge(tensors)
+        model = self.graph.merge(tensors)
         *_, last = model.hidden_states({"input_ids": input_ids}, cache)
         return model.to_logits(last.hidden), cache

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.protocol import OPTIMIZER
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, ParameterGroup, Recipe
-from unified_trainer_jax.model_state import ModelState
-from unified_trainer_jax.tensors import Tensors, copied, wide, zeros_like
+from unified_trainer_jax.model_graph import ModelGraph
+from unified_trainer_jax.tensors import Tensors, at_least_fp32, copied, zeros_like
 
 Groups = dict[str, Tensors]
 
@@ -106,9 +106,9 @@ class UserOptimizer(Optimizer):
 
     _treedef: Any
 
-    def __init__(self, transformation: optax.GradientTransformation, parts: ModelState) -> None:
+    def __init__(self, transformation: optax.GradientTransformation, graph: ModelGraph) -> None:
         self._transformation = optax.with_extra_args_support(transformation)
-        self._parts = parts
+        self._graph = graph
 
     def init(self, weights: Tensors, mesh: Mesh | None) -> Groups:
         def init(weights: Tensors) -> Any:
@@ -122,18 +122,18 @@ class UserOptimizer(Optimizer):
     def update(
         self, gradients: Tensors, weights: Tensors, old: Groups, context: UpdateContext
     ) -> tuple[Tensors, Groups]:
-        parts, before, loss_at = self._parts, self._upcast(weights), context.loss_at
-        tree = parts.as_tree(gradients)
-        extras = {
-            "value": context.loss,
-            "grad": tree,
-        }  # For line searches and plateaus; the others ignore them.
+        graph, before, loss_at = self._graph, self._upcast(weights), context.loss_at
+        tree = graph.as_tree(gradients)
+        # Line searches and plateau schedules take these, and other optimizers ignore them.
+        extras = {"value": context.loss, "grad": tree}
         if loss_at:
-            extras["value_fn"] = lambda weights: loss_at(parts.from_tree(weights))
+            extras["value_fn"] = lambda weights: loss_at(graph.from_tree(weights))
         state = self._treedef.unflatten([old[OPTIMIZER][name] for name in self._names])
         updates, state = self._transformation.update(tree, state, before, **extras)
         flat = dict(zip(self._names, self._treedef.flatten_up_to(state), strict=True))
-        return parts.from_tree(optax.apply_updates(before, updates)), {OPTIMIZER: flat}
+        return graph.from_tree(optax.apply_updates(before, updates)), {OPTIMIZER: flat}
 
     def _upcast(self, weights: Tensors) -> Any:
-        return self._parts.as_tree({name: value.astype(wide(value.dtype)) for name, value in weights.items()})
+        return self._graph.as_tree(
+            {name: value.astype(at_least_fp32(value.dtype)) for name, value in weights.items()}
+        )

@@ -16,7 +16,7 @@ from unified_trainer.models import ModelConfig
 from unified_trainer_jax.distributed import AXIS, REPLICATED, ROWS, all_gather, by_rows, mesh_for
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
-from unified_trainer_jax.model_state import Mode, ModelState
+from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.tensors import Tensors
 
 log = logging.getLogger("unified_trainer.jax")
@@ -35,12 +35,12 @@ class ShardedEngine(JaxLanguageEngine):
         """The axis along which each sharded matrix is cut."""
         super().__init__(config, recipe)
 
-    def _shardings(self, parts: ModelState) -> dict[str, NamedSharding]:
+    def _shardings(self, graph: ModelGraph) -> dict[str, NamedSharding]:
         """Shard each matrix by its stored rows if the devices divide them, or else by its columns."""
         unsharded = 0
-        for name, spec in parts.layout.native.items():
+        for name, spec in graph.layout.native.items():
             if self._assignment.sharded and len(spec.shape) == 2:
-                axes = parts.layout.forms[name].axes or (0, 1)
+                axes = graph.layout.forms[name].axes or (0, 1)
                 fitting = [axis for axis in axes if spec.shape[axis] % self._assignment.devices == 0]
                 if fitting:
                     self._axes[name] = fitting[0]
@@ -52,7 +52,7 @@ class ShardedEngine(JaxLanguageEngine):
                 "Choose a divisor of `model.width`.",
                 f"{unsharded:,}",
             )
-        return {name: NamedSharding(self._mesh, self._spec(name)) for name in parts.layout.native}
+        return {name: NamedSharding(self._mesh, self._spec(name)) for name in graph.layout.native}
 
     def _spec(self, name: str) -> PartitionSpec:
         return PartitionSpec(*[None] * self._axes[name], AXIS) if name in self._axes else REPLICATED
@@ -60,7 +60,7 @@ class ShardedEngine(JaxLanguageEngine):
     def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
         if not self._assignment.sharded:
             return super()._run(tensors, batch, key, mode)
-        model = self.parts.merge(tensors, mode, key)
+        model = self.graph.merge(tensors, mode, key)
         in_blocks = {id(node) for block in model.block_list() for _, node in nnx.iter_graph(block)}
         for path, node in nnx.iter_graph(model):
             if (name := self._name_of(path, node)) in self._axes:
@@ -74,8 +74,8 @@ class ShardedEngine(JaxLanguageEngine):
     def _name_of(path: tuple[Any, ...], node: Any) -> str:
         return ".".join(map(str, path)) if isinstance(node, nnx.Param) else ""
 
-    def use(self, parts: ModelState) -> None:
-        super().use(parts)
+    def use(self, graph: ModelGraph) -> None:
+        super().use(graph)
         weights, buffers = (
             {name: self._spec(name) for name in group} for group in (self.tensors[WEIGHTS], self.buffers)
         )

@@ -29,7 +29,7 @@ def spec_of(value: Any) -> TensorSpec:
     return TensorSpec(tuple(plain.shape), plain.dtype.name)
 
 
-def wide(dtype: Any) -> Any:
+def at_least_fp32(dtype: Any) -> Any:
     """Return the dtype, or fp32 if that has more bits."""
     return jnp.promote_types(dtype, jnp.float32) if jnp.dtype(dtype).itemsize > 1 else jnp.dtype("float32")
 
@@ -64,11 +64,8 @@ def zeros_like(tree: Any, shardings: Any = None) -> Any:
 
 def mesh_of(tensors: Mapping[str, Any]) -> Mesh | None:
     shardings = (getattr(tensor, "sharding", None) for tensor in tensors.values())
-    meshes = {
-        sharding.mesh
-        for sharding in shardings
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    }
+    named = (sharding for sharding in shardings if isinstance(sharding, NamedSharding))
+    meshes = {sharding.mesh for sharding in named if isinstance(sharding.mesh, Mesh)}
     if len(meshes) > 1:
         raise InputError(f"The model's arrays lie on {len(meshes)} meshes: {meshes}. Put them on one.")
     return meshes.pop() if meshes else None

@@ -63,10 +63,8 @@ class MlxEngine(Engine):
         weights = {name: tensors[name] for name in self._layouts[WEIGHTS].native}
         self._buffers = {name: tensors[name] for name in self._layouts[BUFFERS].native}
         self._tensors: dict[str, Tensors] = {group: dict(weights) for group in recipe.weight_groups}
-        self._tensors |= {
-            slot: {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
-            for slot in recipe.slots
-        }
+        for slot in recipe.slots:
+            self._tensors[slot] = {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
         self.write_counters(recipe.rule.initial_counters())
         self._cache = CacheKeeper()
         pure: list[Callable[..., Any]] = [self._pure_gradients, self._pure_update, self._pure_evaluate]

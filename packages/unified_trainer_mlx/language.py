@@ -62,13 +62,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
     ) -> LossOutput:
         *_, (hidden, _, aux_loss) = model.hidden_states(batch)
         norm, head = model.norm_and_head()
-        hidden = norm(hidden.flatten(0, 1)[batch["places"]]).astype(model.dtype)
-        loss = chunked_loss(
-            hidden,
-            batch["targets"],
-            head.weight,
-            self._chunk_tokens,
-            training=training,
-            head_trains=self._head_trains,
-        )
+        hidden = norm(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
+        options = {"training": training, "head_trains": self._head_trains}
+        loss = chunked_loss(hidden, batch["targets"], head.weight, self._chunk_tokens, **options)
         return with_aux_loss(loss, aux_loss, mx.stop_gradient)

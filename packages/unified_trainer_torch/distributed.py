@@ -60,10 +60,8 @@ def mean_metrics(local: Mapping[str, Tensor], device: torch.device) -> dict[str,
     by_rank: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(by_rank, {name: float(value) for name, value in local.items()})
     names = dict.fromkeys(name for metrics in by_rank for name in metrics)
-    return {
-        name: torch.tensor(sum(metrics.get(name, 0.0) for metrics in by_rank) / len(by_rank), device=device)
-        for name in names
-    }
+    totals = {name: sum(metrics.get(name, 0.0) for metrics in by_rank) for name in names}
+    return {name: torch.tensor(total / len(by_rank), device=device) for name, total in totals.items()}
 
 
 def take_from_first(tensors: Iterable[Tensor]) -> None:

@@ -61,7 +61,7 @@ class TorchEngine(Engine):
         self._is_replicated = recipe.assignment.devices > 1 and not recipe.assignment.sharded
         self._frozen = frozen_layers(model)
         self._recipe = recipe
-        tensors = self._place()
+        tensors = self._materialize()
         self._layouts = recipe.layouts(layout or layout_of(tensors))
         frozen = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, FrozenLayer)}
         stored_buffers = self._layouts[BUFFERS].native.keys() - frozen
@@ -77,7 +77,7 @@ class TorchEngine(Engine):
             keep_compiled_programs()
             self._compile()
 
-    def _place(self) -> dict[str, Tensor]:
+    def _materialize(self) -> dict[str, Tensor]:
         """Put the model on the device, and return its tensors."""
         return model_tensors(self.model.to(self.device))
 
@@ -180,10 +180,7 @@ class TorchEngine(Engine):
                 mean = self.objective(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
         by_name, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
-        return {
-            name: layout.gather(name, lambda native_name: to_host(by_name[native_name]))
-            for name in layout.stored
-        }
+        return {name: layout.gather(name, lambda native: to_host(by_name[native])) for name in layout.stored}
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (

@@ -171,7 +171,7 @@ def shape_of(layer: Any) -> tuple[int, ...]:
     return tuple(layer.weight.shape)[:: 1 if isinstance(layer, nn.Linear) else -1]
 
 
-def narrow_layers(model: nn.Module) -> dict[str, Any]:
+def castable_layers(model: nn.Module) -> dict[str, Any]:
     """Return the linear layers and embeddings that share their matrix with no other kind of layer."""
     layers: dict[str, Any] = dict(model.named_modules())
     plain = {name: layer for name, layer in layers.items() if is_linear(layer) or type(layer) is nn.Embedding}
@@ -184,7 +184,7 @@ def narrow_layers(model: nn.Module) -> dict[str, Any]:
 def freeze(model: nn.Module, lora: LoraConfig, adapted: Collection[str], dtype: torch.dtype) -> None:
     """Freeze a model in place. Linear layers and embeddings keep `dtype`, and all else is in fp32."""
     model.requires_grad_(False)
-    castable = narrow_layers(model)
+    castable = castable_layers(model)
     matrices: dict[Tensor, Tensor] = {}  # A tied one stays one.
     for name in dict.fromkeys([*castable, *adapted]):
         layer: Any = model.get_submodule(name)

@@ -29,7 +29,7 @@ from unified_trainer_torch.tensors import model_tensors
 def next_token_loss(chunk_tokens: int, model: Any, batch: Mapping[str, Tensor]) -> LossOutput:
     norm, head = model.norm_and_head()
     hidden, _, aux_loss = model.last_output(batch)
-    hidden = norm(hidden.flatten(0, 1).index_select(0, batch["places"]))
+    hidden = norm(hidden.flatten(0, 1).index_select(0, batch["target_indices"]))
     loss = chunked_loss(
         hidden, batch["targets"], partial(project, layer=head), list(head.parameters()), chunk_tokens
     )
@@ -47,7 +47,7 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
 
-    def _place(self) -> dict[str, Tensor]:
+    def _materialize(self) -> dict[str, Tensor]:
         return model_tensors(self.model.to_empty(device=self.device))
 
     def _compile(self) -> None:

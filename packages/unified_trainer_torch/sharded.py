@@ -25,7 +25,7 @@ class ShardedEngine(TorchLanguageEngine):
     unsharded.
     """
 
-    def _place(self) -> dict[str, Tensor]:
+    def _materialize(self) -> dict[str, Tensor]:
         self._mesh = init_device_mesh(self.device.type, (self.assignment.devices,))
         for layer in self.model.modules():
             if isinstance(layer, FrozenLayer):

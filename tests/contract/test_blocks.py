@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support import SIZES, language_engine, lively_weights, random_batch
-from unified_trainer.engine.recipe import Recipe
+from support import SIZES, inference_recipe, language_engine, lively_weights, random_batch
 from unified_trainer.models import LlamaConfig, specs
 
 
@@ -45,7 +44,7 @@ def test_an_auxiliary_loss_adds_its_gradient_but_not_its_value(backend, penalize
         Penalized(**SIZES, mlp_bias=True),
         random_batch(),
     )
-    recipe = replace(Recipe.for_inference(model), activation_checkpointing=checkpointing)
+    recipe = replace(inference_recipe(model), activation_checkpointing=checkpointing)
     without, engine = language_engine(backend, plain), language_engine(backend, model, recipe)
     assert float(engine.evaluate(batch).mean) == pytest.approx(float(without.evaluate(batch).mean), rel=1e-6)
     expected, weights = without.gradients(batch), lively_weights(model)

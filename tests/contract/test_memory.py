@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support import MODELS, SIZES, cross_entropy, language_engine, random_batch
-from unified_trainer.engine.recipe import Recipe
+from support import MODELS, SIZES, cross_entropy, inference_recipe, language_engine, random_batch
 from unified_trainer.engine.targets import chunk_size, deduplicate_prefix
 from unified_trainer.models import LlamaConfig
 
@@ -101,7 +100,7 @@ def test_activation_checkpointing_trains_the_same_with_dropout_too(runs, backend
 
 def test_activation_checkpointing_keeps_less(backend):
     model = LlamaConfig(layers=6, width=32, heads=4, context_length=64)
-    plain, batch = Recipe.for_inference(model), random_batch(8, 64)
+    plain, batch = inference_recipe(model), random_batch(8, 64)
     sizes = [
         KEPT[backend](language_engine(backend, model, recipe), batch)
         for recipe in (plain, replace(plain, activation_checkpointing=True))

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support import MODELS, cross_entropy, language_engine, lively_weights, random_batch
+from support import MODELS, cross_entropy, inference_recipe, language_engine, lively_weights, random_batch
 from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
-from unified_trainer.engine.recipe import Recipe
 from unified_trainer.generation.decoding import Sampler, generate_tokens
 from unified_trainer.models import FAMILIES
 
@@ -79,7 +78,7 @@ def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, m
         with pytest.raises(ValueError, match="is fp16"):
             RunConfig(output_dir="run", model=model, data={"train": "a.txt"}, training={"precision": "fp16"})
         return
-    mixed = language_engine(backend, model, replace(Recipe.for_inference(model), precision=precision))
+    mixed = language_engine(backend, model, replace(inference_recipe(model), precision=precision))
     exact, rounded = (list(one.outputs(random_batch()).values()) for one in (engine, mixed))
     assert np.array_equal(exact[0], rounded[0])
     assert 1e-4 < np.abs(exact[-1] - rounded[-1]).max() < tolerance * np.abs(exact[-1]).max()

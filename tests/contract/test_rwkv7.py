@@ -7,9 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from golden import BATCH, EXPECTED, TOKENS, WEIGHTS_FILE, assert_gradients
-from support import language_engine, random_batch
+from support import inference_recipe, language_engine, random_batch
 from unified_trainer import load_weights
-from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.models import RWKV7Config
@@ -58,7 +57,7 @@ def test_each_epsilon_is_used(backend, name):
 def test_bf16_rounds_but_stays_close(backend):
     model = RWKV7Config(layers=2, width=32, head_size=32)
     exact, rounded = (
-        language_engine(backend, model, replace(Recipe.for_inference(model), precision=precision)).gradients(
+        language_engine(backend, model, replace(inference_recipe(model), precision=precision)).gradients(
             random_batch()
         )
         for precision in ("fp32", "bf16")

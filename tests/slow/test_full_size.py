@@ -131,7 +131,7 @@ def test_the_rwkv7_benchmarks_measure_us_beside_the_peers(folder):
 
 
 def test_the_trainers_are_measured_beside_their_peers(folder):
-    table = shell("python benchmarks/doors.py --rounds 1", folder, HALF_AN_HOUR)
+    table = shell("python benchmarks/trainers.py --rounds 1", folder, HALF_AN_HOUR)
     measured = re.findall(r"^\| (\w+) \|.*\| \d\.\d\d \(", table, re.MULTILINE)
     assert set(measured) == {"jax", "mlx", "torch", "orbax", "safetensors"}
 

@@ -108,7 +108,7 @@ class Adapter(SavedModel):
         lora = lora.describing(adapted, layers)
         expected = {factor.name: TensorSpec(factor.shape, "") for factor in lora.parameters(layers)}
         check_fit(
-            expected, self.own_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
+            expected, self.stored_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
         )
         return base.model_copy(update={"lora": lora})
 
@@ -121,10 +121,10 @@ class Adapter(SavedModel):
             raise self._not_plain("no `lora_A`")
         return stored
 
-    def own_specs(self) -> dict[str, TensorSpec]:
+    def stored_specs(self) -> dict[str, TensorSpec]:
         return {name: tensor.spec for name, tensor in self._stored.items()}
 
-    def _own_tensors(self) -> Tensors:
+    def _read_tensors(self) -> Tensors:
         return ((name, tensor.read()) for name, tensor in self._stored.items())
 
     def texts(self) -> dict[str, str]:
@@ -151,8 +151,8 @@ def write_adapter(folder: Path, job: Export) -> None:
     base, lora = saved.base, model.lora
     assert base is not None and lora is not None
     _check_same_settings(model, base)
-    tensors = {_PREFIX + name: tensor for name, tensor in job.converted(saved.own_tensors(ema=job.ema))}
-    adapted = [name.removesuffix(DOWN) for name in saved.own_specs() if name.endswith(DOWN)]
+    tensors = {_PREFIX + name: tensor for name, tensor in job.converted(saved.stored_tensors(ema=job.ema))}
+    adapted = [name.removesuffix(DOWN) for name in saved.stored_specs() if name.endswith(DOWN)]
     if model.type != "transformers" and not lora.layers:
         adapted = list(lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in adapted))
     base_name = (base.path if base.commit else base.path.resolve()).as_posix()

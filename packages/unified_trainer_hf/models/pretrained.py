@@ -74,12 +74,12 @@ class BuiltInModel(PretrainedModel):
     def _stored(self) -> dict[str, StoredTensor]:
         """The tensors by our names, in the order of the forward pass."""
         config, found = self._decoder, self._files.tensors("model")
-        expected = {
-            tensor.name: TensorSpec(
-                tensor.shape[:: -1 if tensor.name.endswith(config.hf_format.transposed) else 1], ""
+        expected = {}
+        for parameter in config.parameters():
+            is_transposed = parameter.name.endswith(config.hf_format.transposed)
+            expected[parameter.name] = TensorSpec(
+                parameter.shape[::-1] if is_transposed else parameter.shape, ""
             )
-            for tensor in config.parameters()
-        }
         embedding = next(iter(expected))
         body = embedding.partition(".")[0]  # A model that was saved without its head lacks this prefix.
         found = {
@@ -103,17 +103,13 @@ class BuiltInModel(PretrainedModel):
         )
         return {name: found[name] for name in expected}
 
-    def own_specs(self) -> dict[str, TensorSpec]:
-        return {
-            parameter.name: TensorSpec(parameter.shape, self._stored[parameter.name].spec.dtype)
-            for parameter in self.config.parameters()
-        }
+    def stored_specs(self) -> dict[str, TensorSpec]:
+        shapes = {parameter.name: parameter.shape for parameter in self.config.parameters()}
+        return {name: TensorSpec(shapes[name], tensor.spec.dtype) for name, tensor in self._stored.items()}
 
-    def _own_tensors(self) -> Tensors:
-        return (
-            (name, tensor.read().T if name.endswith(self._decoder.hf_format.transposed) else tensor.read())
-            for name, tensor in self._stored.items()
-        )
+    def _read_tensors(self) -> Tensors:
+        tensors, transposed = self._stored.items(), self._decoder.hf_format.transposed
+        return ((name, x.read().T if name.endswith(transposed) else x.read()) for name, x in tensors)
 
 
 class TransformersModel(PretrainedModel):
@@ -142,13 +138,13 @@ class TransformersModel(PretrainedModel):
         return self._files.tensors("model")
 
     def folder_to_load(self) -> Path:
-        self.own_specs()  # This downloads and checks the files.
+        self.stored_specs()  # This downloads and checks the files.
         return self.folder
 
-    def own_specs(self) -> dict[str, TensorSpec]:
+    def stored_specs(self) -> dict[str, TensorSpec]:
         return {name: tensor.spec for name, tensor in self._stored.items()}
 
-    def _own_tensors(self) -> Tensors:
+    def _read_tensors(self) -> Tensors:
         return ((name, tensor.read()) for name, tensor in self._stored.items())
 
     def unused_tensors(self) -> dict[str, Array]:

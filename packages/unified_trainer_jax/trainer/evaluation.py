@@ -78,7 +78,7 @@ class Evaluator:
         arguments = self._compute.arguments(batch, call.size, named=bool(call.kwargs))
         key = jax.random.key(seed >> 33)
         with engine.mesh_context():
-            model = engine.parts.merge(engine.tensors[WEIGHTS] | engine.buffers, "evaluate", key)
+            model = engine.graph.merge(engine.tensors[WEIGHTS] | engine.buffers, "evaluate", key)
             values = self._compute.invoke(model, arguments, **extras_for(self._compute, model, key, False))
         return _check_metrics(values, "compute_metrics", arrays=self._finalize is not None)
 

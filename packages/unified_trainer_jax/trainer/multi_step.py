@@ -12,7 +12,7 @@ from unified_trainer.engine.protocol import WEIGHTS, Array, Step, StepResult
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.engine.user_loss import Call
 from unified_trainer_jax.engine import JaxEngine, control_of
-from unified_trainer_jax.model_state import ModelState
+from unified_trainer_jax.model_graph import ModelGraph
 from unified_trainer_jax.optimizer import Groups
 from unified_trainer_jax.tensors import Tensors
 
@@ -70,9 +70,9 @@ class MultiStepEngine(JaxEngine):
         is_small = sum(weight.nbytes for weight in self.tensors[WEIGHTS].values()) <= _SMALL_MODEL
         self.groups_steps = is_small and self._jit_compile and not self.mesh
 
-    def use(self, parts: ModelState) -> None:
+    def use(self, graph: ModelGraph) -> None:
         self.flush()
-        super().use(parts)
+        super().use(graph)
         self._run_group = jax.jit(functools.partial(self._pure_steps), donate_argnums=(0, 1))
         self._traced: set[Any] = set()
 

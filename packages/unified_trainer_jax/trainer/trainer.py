@@ -33,7 +33,7 @@ from unified_trainer.utils.errors import InputError, Interrupted, RunError, chec
 from unified_trainer.utils.signals import StopRequest, stop_on_signals, until_stopped
 from unified_trainer_jax._plugin import LOSS_EXTRAS
 from unified_trainer_jax.custom import adapt
-from unified_trainer_jax.model_state import split_model
+from unified_trainer_jax.model_graph import split_model
 from unified_trainer_jax.optimizer import UserOptimizer
 from unified_trainer_jax.tensors import copied
 from unified_trainer_jax.trainer import saving
@@ -148,7 +148,7 @@ class Trainer(TrainerState):
             why = "before `train`" if self._config.ema_decay else "without `ema_decay`"
             raise RuntimeError(f"There is no EMA of the weights {why}.")
         engine = self._recorder.engine
-        return engine.parts.merge(copied(engine.tensors[EMA] | engine.buffers, engine.mesh))
+        return engine.graph.merge(copied(engine.tensors[EMA] | engine.buffers, engine.mesh))
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | None = None) -> None:
         """Go on to `max_steps`, or through one epoch. It resumes from a checkpoint's path, or `"latest"`.
@@ -188,17 +188,17 @@ class Trainer(TrainerState):
         if self._sync:
             self._sync.update_engine(self.model, restarts_average=not self._has_trained)
             return
-        config, parts = self._config, split_model(self.model)
-        if not parts.trained:
+        config, graph = self._config, split_model(self.model)
+        if not graph.trained:
             raise InputError("The model has no floating-point parameter to train.")
         jit_compile = bool(config.jit_compile)
         learning_rate = config.schedule or config.learning_rate
         optimizer = config.optimizer or optax.adamw(learning_rate, weight_decay=config.weight_decay)
         engine = MultiStepEngine(
-            parts,
+            graph,
             self.model,
             self._loss,
-            UserOptimizer(optimizer, parts),
+            UserOptimizer(optimizer, graph),
             rule=update_rule(config),
             ema_decay=config.ema_decay,
             jit_compile=jit_compile,

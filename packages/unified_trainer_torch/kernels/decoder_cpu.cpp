@@ -1,4 +1,4 @@
-// A decoder's work between its matrix products, on a CPU. models/elementwise.py has the plain formulas.
+// A decoder's work between its matrix products, on a CPU. layers/elementwise.py has the plain formulas.
 // Widths are multiples of BLOCK. A backward pass computes the forward values again.
 #include <algorithm>
 #include <cmath>

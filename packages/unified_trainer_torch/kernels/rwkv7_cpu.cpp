@@ -1,4 +1,4 @@
-// RWKV-7's element-wise work on a CPU, each stretch in one pass over memory. rwkv/elementwise.py has the
+// RWKV-7's element-wise work on a CPU, each stretch in one pass over memory. layers/rwkv7_elementwise.py has the
 // plain formulas. A backward pass computes the forward values again, which is cheaper than reading them.
 //
 // One task is BLOCK tokens. It adds its part of the parameters' gradients to its own row of `sums`, which

@@ -55,13 +55,8 @@ class Mask:
     @classmethod
     def of(cls, context: BatchContext, window: int | None) -> "Mask":
         seen = context.past + context.length
-        return cls(
-            context.length,
-            context.past,
-            min(window or seen, seen),
-            context.segment_ids,
-            context.input_ids.device,
-        )
+        window = min(window or seen, seen)
+        return cls(context.length, context.past, window, context.segment_ids, context.input_ids.device)
 
     def build_dense(self) -> Tensor | None:
         """Return the mask as booleans, or None if it is the plain causal one."""

@@ -27,7 +27,7 @@ from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.layers import adapted_layers
 from unified_trainer_torch.transformers_model.loading import load
 
-_LOSS_FIELDS = ("labels", "places", "targets")
+_LOSS_FIELDS = ("labels", "target_indices", "targets")
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """The names under which a model may give and take its cache, which differ by version and kind."""
 
@@ -98,10 +98,10 @@ class TransformersEngine(TorchEngine, LanguageEngine):
 
         for rows in batches:
             inputs = {name: tensor for name, tensor in rows.items() if name not in _LOSS_FIELDS}
-            with self._replace_head_input(partial(keep, rows["places"])):
+            with self._replace_head_input(partial(keep, rows["target_indices"])):
                 output = model(**inputs, use_cache=False)
             if self._aux_loss_coef and model.training and output.get("aux_loss") is not None:
-                aux_losses.append(self._aux_loss_coef * output.aux_loss * len(rows["places"]))
+                aux_losses.append(self._aux_loss_coef * output.aux_loss * len(rows["target_indices"]))
         head = self._head if self._head_is_last else self._logits_from_states
         targets = torch.cat([rows["targets"] for rows in batches])
         weights = list(self._head.parameters())
@@ -169,7 +169,7 @@ def _check_memory(saved: SavedModel, recipe: Recipe, frozen: torch.dtype | None)
     trains_here = recipe.slots and best_device().type == "cpu"
     in_fp32 = bytes_to_train(recipe.optimizer.name) if trains_here else 4
     itemsize = frozen.itemsize if frozen else in_fp32
-    check_pretrained_fits(itemsize * sum(math.prod(spec.shape) for spec in saved.own_specs().values()))
+    check_pretrained_fits(itemsize * sum(math.prod(spec.shape) for spec in saved.stored_specs().values()))
 
 
 def _aux_loss_coef(model: Any) -> float:

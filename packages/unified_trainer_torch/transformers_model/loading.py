@@ -19,7 +19,7 @@ from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.lora import DOWN, UP
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_torch.device import DTYPES
-from unified_trainer_torch.frozen import narrow_layers
+from unified_trainer_torch.frozen import castable_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy
 from unified_trainer_torch.transformers_model.layers import simplify_linears
 
@@ -69,7 +69,7 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
     """
     config, folder = read_config(saved, trust_code), saved.folder_to_load()
     auto = _auto_class(config, saved)
-    stored_dtypes = {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype}
+    stored_dtypes = {spec.dtype for spec in saved.stored_specs().values() if "float" in spec.dtype}
     if stored_dtypes != {str(dtype).removeprefix("torch.")}:
         dtype = torch.float32
 
@@ -126,11 +126,11 @@ def save_merged(folder: Path, job: Export) -> None:
     model = load(base, config.trust_code)
     if not base.folder_to_load():
         load_model(ModuleState(model), base, ema=job.ema and not config.lora)
-    tensors = saved.own_tensors(ema=job.ema) if config.lora else ()
+    tensors = saved.stored_tensors(ema=job.ema) if config.lora else ()
     adapter = {name: from_numpy(array).float() for name, array in tensors}
     with torch.no_grad():
         if config.frozen_dtype in DTYPES:
-            for layer in narrow_layers(model).values():
+            for layer in castable_layers(model).values():
                 layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
         for name, layer in model.named_modules():
             if config.lora and name + DOWN in adapter:

@@ -269,13 +269,9 @@ class Provenance:
 if TYPE_CHECKING:  # Only `jobs.resolve` ever meets an `UnresolvedModel`.
     ModelSection = AnyModelConfig
 else:
-    _MODEL_TYPES = [
-        *(
-            Annotated[section, Tag(section.model_fields["type"].default)]
-            for section in get_args(AnyModelConfig)
-        ),
-        Annotated[SkipJsonSchema[UnresolvedModel], Tag(_UNRESOLVED)],
-    ]
+    _SECTIONS = {section.model_fields["type"].default: section for section in get_args(AnyModelConfig)}
+    _SECTIONS[_UNRESOLVED] = SkipJsonSchema[UnresolvedModel]
+    _MODEL_TYPES = [Annotated[section, Tag(name)] for name, section in _SECTIONS.items()]
     ModelSection = Annotated[Union[*_MODEL_TYPES], Discriminator(model_type_of)]
 
 

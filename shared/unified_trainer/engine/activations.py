@@ -17,11 +17,8 @@ def record_outputs(layers: Mapping[str, Any], weights: TensorLayout) -> Iterator
     `layers` are by their native names. Each gets a subclass meanwhile, which works in every framework.
     """
     outputs: dict[str, Any] = {}
-    stored_names = {
-        native.rpartition(".")[0]: form.name.rpartition(".")[0]
-        for native, form in weights.forms.items()
-        if form.part is None
-    }
+    forms = {native: form for native, form in weights.forms.items() if form.part is None}
+    stored_names = {native.rpartition(".")[0]: form.name.rpartition(".")[0] for native, form in forms.items()}
     named = [(layers.get(native), name) for native, name in stored_names.items() if name]
     watched = {id(layer): (layer, type(layer), name) for layer, name in named if callable(layer)}
     for layer, cls, name in watched.values():

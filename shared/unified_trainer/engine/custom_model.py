@@ -95,7 +95,9 @@ class CustomModel:
             )
         layout = layout.subset(trained)
         parameters = [Parameter(name, spec.shape) for name, spec in layout.stored.items()]
-        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training).in_own_names(layout)
+        recipe = Recipe.create(parameters, self.config.optimizer, self.config.training).with_native_names(
+            layout
+        )
         return replace(recipe, dropout=self.dropout, assignment=self.assignment)
 
     def refuse_mixed_precision(self) -> None:

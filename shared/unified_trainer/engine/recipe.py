@@ -86,11 +86,7 @@ class Recipe:
         parameters = config.model.trained() if isinstance(config.model, ModelConfig) else ()
         return cls.create(parameters, config.optimizer, config.training)
 
-    @classmethod
-    def for_inference(cls, model: ModelConfig) -> "Recipe":
-        return cls.create(model.trained(), *INFERENCE)
-
-    def in_own_names(self, layout: TensorLayout) -> "Recipe":
+    def with_native_names(self, layout: TensorLayout) -> "Recipe":
         """Return the recipe with the framework's names for the parameters, in place of the stored ones."""
         groups = (
             replace(group, names=tuple(chain.from_iterable(map(layout.native_names, group.names))))

@@ -72,7 +72,7 @@ def with_targets(batch: Batch, multiple: int = 1) -> Batch:
     is_ignored = labels == NO_TARGET
     count = _rounded_up(max(1, len(labels) - int(is_ignored.sum())), multiple)
     indices = np.argsort(is_ignored, kind="stable")[:count].astype(np.int32)
-    return {**batch, "places": indices, "targets": labels[indices]}
+    return {**batch, "target_indices": indices, "targets": labels[indices]}
 
 
 def with_aux_loss(loss: LossOutput, aux_loss: Any, stop_gradient: Callable[[Any], Any]) -> LossOutput:

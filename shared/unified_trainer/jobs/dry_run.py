@@ -77,7 +77,7 @@ def _count_parameters(
         trained = sum(math.prod(parameter.shape) for parameter in model.trained())
         return trained, parameter_count(model) if model.lora else 0
     if model.type == "transformers" and not model.lora and start.saved:
-        return sum(math.prod(spec.shape) for spec in start.saved.own_specs().values()), 0
+        return sum(math.prod(spec.shape) for spec in start.saved.stored_specs().values()), 0
     layouts = build_engine(config, backend, custom_model, start.saved).layouts()
     trained, frozen = (
         sum(math.prod(spec.shape) for spec in layouts[group].native.values()) for group in (WEIGHTS, BUFFERS)

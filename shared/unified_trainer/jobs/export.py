@@ -55,7 +55,7 @@ def export(
         raise InputError(
             f"`--format` is peft, but {saved.path} was not trained with LoRA. Use `--format hf`."
         )
-    saved.own_tensors(ema=ema)  # What is missing or damaged is refused before a folder is made.
+    saved.stored_tensors(ema=ema)  # What is missing or damaged is refused before a folder is made.
     job = Export(saved, out, _exact_dtype(saved, format) if dtype == "auto" else _DTYPES[dtype], ema)
     try:
         if format == "rwkv":
@@ -75,7 +75,7 @@ def export(
 
 def _exact_dtype(saved: SavedModel, format: str) -> str:
     """Return the narrowest type that rounds nothing. A merge is computed in fp32."""
-    stored = {spec.dtype for spec in saved.own_specs().values() if "float" in spec.dtype}
+    stored = {spec.dtype for spec in saved.stored_specs().values() if "float" in spec.dtype}
     is_copy = format == "hf" and not saved.is_adapter
     return stored.pop() if is_copy and stored in ({"bfloat16"}, {"float16"}) else "float32"
 
@@ -83,9 +83,9 @@ def _exact_dtype(saved: SavedModel, format: str) -> str:
 def _check_disk(job: Export, format: str) -> None:
     """Say how large the export will be, and refuse it if the disk has less room."""
     saved = job.saved
-    specs = [*(saved.own_specs() if format == "peft" else saved.specs()).values()]
+    specs = [*(saved.stored_specs() if format == "peft" else saved.specs()).values()]
     if format == "peft" and isinstance(saved.base, CheckpointModel):  # It is exported along.
-        specs += saved.base.own_specs().values()
+        specs += saved.base.stored_specs().values()
     weights = sum(math.prod(spec.shape) for spec in specs) * numpy_dtype(job.dtype).itemsize
     size = weights + sum(map(len, saved.source_files().values()))
     halved = f"`--dtype bf16` takes {in_units(size - weights / 2)}, but rounds the weights."

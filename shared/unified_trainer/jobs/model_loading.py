@@ -53,24 +53,19 @@ def load_language_model(
     base = (saved.base or saved) if model.lora else saved
     if not base.folder_to_load():  # Or the engine has read it already.
         if model.lora:
-            write_model(engine, base.own_tensors())
+            write_model(engine, base.stored_tensors())
         else:
             load_model(engine, saved, ema=ema)
     if model.lora and saved.base:
-        check_fit(
-            engine.layouts()[WEIGHTS].stored,
-            saved.own_specs(),
-            saved.path,
-            "`model.lora`",
-            fix="Remove its `rank`, `targets` and `layers`: they follow from the adapter.",
-        )
-        write_model(engine, saved.own_tensors(ema=ema))
+        fix = "Remove its `rank`, `targets` and `layers`: they follow from the adapter."
+        check_fit(engine.layouts()[WEIGHTS].stored, saved.stored_specs(), saved.path, "`model.lora`", fix=fix)
+        write_model(engine, saved.stored_tensors(ema=ema))
 
 
 def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine:
     """Return an engine that holds the model and computes in fp32."""
     if ema:
-        saved.own_tensors(ema=True)  # It refuses at once if there are none.
+        saved.stored_tensors(ema=True)  # It refuses at once if there are none.
     chosen = choose_backend(backend, saved.run.backend if saved.run else None, saved.config)
     engine = language_engine(saved.config, chosen, saved, *INFERENCE)
     load_language_model(engine, saved.config, saved, ema=ema)

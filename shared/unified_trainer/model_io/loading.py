@@ -66,11 +66,9 @@ class CheckpointModel(SavedModel):
             )
         model = self.run.model
         # That its maker trusted the code says nothing about whoever opens it.
-        return (
-            model.model_copy(update={"trust_code": self._options.trust_code})
-            if model.type == "transformers"
-            else model
-        )
+        if model.type == "transformers":
+            return model.model_copy(update={"trust_code": self._options.trust_code})
+        return model
 
     @cached_property
     def base(self) -> SavedModel | None:
@@ -83,10 +81,10 @@ class CheckpointModel(SavedModel):
     def original_dtype(self) -> str:
         return self.checkpoint.manifest.original_dtype
 
-    def own_specs(self) -> dict[str, TensorSpec]:
+    def stored_specs(self) -> dict[str, TensorSpec]:
         return self.checkpoint.specs(WEIGHTS) | self.checkpoint.specs(BUFFERS)
 
-    def own_tensors(self, *, ema: bool = False) -> Tensors:
+    def stored_tensors(self, *, ema: bool = False) -> Tensors:
         if ema and EMA not in self.checkpoint.manifest.tensors:
             field = "`training.ema_decay`" if self.run else "`ema_decay`"
             raise InputError(

@@ -82,12 +82,12 @@ class RWKVFile(SavedModel):
             numpy_dtype("bfloat16" if part.get_dtype() == "BF16" else "float32")
         return cls(path, config, file.get_tensor)
 
-    def own_specs(self) -> dict[str, TensorSpec]:
+    def stored_specs(self) -> dict[str, TensorSpec]:
         return {
             parameter.name: TensorSpec(parameter.shape, "float32") for parameter in self.config.parameters()
         }
 
-    def _own_tensors(self) -> Iterator[tuple[str, Array]]:
+    def _read_tensors(self) -> Iterator[tuple[str, Array]]:
         for parameter in self.config.parameters():
             yield parameter.name, self._read(parameter.name).astype(np.float32).reshape(parameter.shape)
 

@@ -21,7 +21,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 class SavedModel:
-    """A model on disk or on the Hub. A subclass gives `config`, `own_specs` and `_own_tensors`."""
+    """A model on disk or on the Hub. A subclass gives `config`, `stored_specs` and `_read_tensors`."""
 
     path: Path
     """Its name for the user: a file, a folder or a Hub name."""
@@ -49,10 +49,10 @@ class SavedModel:
         """The folder that holds its settings."""
         return self.path
 
-    def own_specs(self) -> dict[str, TensorSpec]:
+    def stored_specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
 
-    def _own_tensors(self) -> Tensors:
+    def _read_tensors(self) -> Tensors:
         raise NotImplementedError
 
     def texts(self) -> dict[str, str]:
@@ -71,21 +71,21 @@ class SavedModel:
         """Return the folder from which Transformers can load all weights of a `model.type: transformers`."""
         return None
 
-    def own_tensors(self, *, ema: bool = False) -> Tensors:
+    def stored_tensors(self, *, ema: bool = False) -> Tensors:
         """Yield the weights and buffers that it stores itself, which for an adapter leaves out the base's."""
         if ema:
             raise InputError(
                 f"{self.path} has no averaged weights, because it is a plain weights file. Leave out `--ema`."
             )
-        return self._own_tensors()
+        return self._read_tensors()
 
     def specs(self) -> dict[str, TensorSpec]:
         """Return the shapes and dtypes of what `weights` yields."""
-        return (self.base or self).own_specs()
+        return (self.base or self).stored_specs()
 
     def weights(self, *, ema: bool = False) -> Tensors:
         """Yield the weights of the whole model, with any adapter merged into its base."""
-        own = self.own_tensors(ema=ema)
+        own = self.stored_tensors(ema=ema)
         if self.base and self.config.type == "transformers":
             raise InputError(
                 f"{self.path} is an adapter that only Transformers can merge. Write the merged model with "
@@ -96,7 +96,7 @@ class SavedModel:
     def _merged(self, base: "SavedModel", adapter: dict[str, Array]) -> Tensors:
         lora, kept_in = self.config.lora, PRECISIONS.get(self.config.frozen_dtype)
         assert lora is not None
-        for name, tensor in base.own_tensors():
+        for name, tensor in base.stored_tensors():
             if kept_in and tensor.ndim == 2:
                 tensor = tensor.astype(numpy_dtype(kept_in), copy=False)
             layer = name.removesuffix(".weight")
@@ -107,7 +107,7 @@ class SavedModel:
     @property
     def stored_in(self) -> str:
         """The lowest precision that holds all its matrices as they are."""
-        dtypes = {spec.dtype for spec in self.own_specs().values() if len(spec.shape) == 2}
+        dtypes = {spec.dtype for spec in self.stored_specs().values() if len(spec.shape) == 2}
         return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
 
     @property
@@ -119,7 +119,7 @@ class SavedModel:
     def fingerprint(self) -> str:
         """A digest of its tensors, however they are spread over files. Checkpoints store it."""
         digests = {}
-        for name, tensor in self.own_tensors():
+        for name, tensor in self.stored_tensors():
             content = np.ravel(tensor).view(np.uint8).data
             digests[name] = [tensor.dtype.name, tensor.shape, hashlib.sha256(content).hexdigest()]
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

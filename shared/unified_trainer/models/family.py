@@ -70,11 +70,8 @@ class DecoderConfig(Adaptable, FamilyConfig):
     def linear_layers(self) -> Layers:
         """Return the linear layers of the blocks, which LoRA can adapt."""
         parameters = self.architecture().block_parameters()
-        return {
-            matrix.name.removesuffix(".weight"): matrix.shape
-            for matrix in parameters
-            if len(matrix.shape) == 2
-        }
+        matrices = (parameter for parameter in parameters if len(parameter.shape) == 2)
+        return {matrix.name.removesuffix(".weight"): matrix.shape for matrix in matrices}
 
     def trained(self) -> list[Parameter]:
         return self.lora.parameters(self.linear_layers()) if self.lora else self.parameters()

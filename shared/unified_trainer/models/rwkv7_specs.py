@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -104,13 +104,8 @@ def _vector(
     name: str, width: int, values: Callable[[np.ndarray], ArrayLike], rate_factor: float = 1
 ) -> Parameter:
     """Return a parameter whose initial values are a function of the channels' indices."""
-    return Parameter(
-        name,
-        (1, 1, width),
-        initializer=lambda _: values(np.arange(width)),
-        no_decay=True,
-        rate_factor=rate_factor,
-    )
+    vector = Parameter(name, (1, 1, width), no_decay=True, rate_factor=rate_factor)
+    return replace(vector, initializer=lambda _: values(np.arange(width)))
 
 
 def _slope(channel: np.ndarray) -> np.ndarray:

@@ -30,11 +30,8 @@ def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
         file.relative_to(folder).as_posix(): file for pattern in patterns for file in folder.glob(pattern)
     }
     try:
-        return {
-            name: file.read_bytes()
-            for name, file in sorted(found.items())
-            if _STORABLE.fullmatch(name) and file.is_file()
-        }
+        names = sorted(name for name, file in found.items() if _STORABLE.fullmatch(name) and file.is_file())
+        return {name: found[name].read_bytes() for name in names}
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}. Restore it.") from None
 

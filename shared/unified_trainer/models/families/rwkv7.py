@@ -88,16 +88,11 @@ class RWKV7Config(NotAdaptable, FamilyConfig):
         norm = partial(Norm, width=self.width, eps=self.norm_eps, kind="layer")
         shape = (self.vocab_size, self.width)
         head_gain = 0.5 * math.sqrt(max(1, self.vocab_size / self.width))
-        blocks = (
-            Block(
-                norm("ln1"),
-                self.time_mix(index),
-                norm("ln2"),
-                ChannelMix("ffn", self.width, self.ffn_width, index, self.layers, self.head_size),
-                embedding_norm=None if index else norm("ln0"),
-            )
-            for index in range(self.layers)
-        )
+        blocks = []
+        for index in range(self.layers):
+            channel_mix = ChannelMix("ffn", self.width, self.ffn_width, index, self.layers, self.head_size)
+            embedding_norm = None if index else norm("ln0")
+            blocks.append(Block(norm("ln1"), self.time_mix(index), norm("ln2"), channel_mix, embedding_norm))
         return Architecture(
             body_name="",
             embedding=Embedding("emb", *shape, initializer=lambda random: random.uniform(-1e-4, 1e-4, shape)),

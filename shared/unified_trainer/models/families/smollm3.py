@@ -56,10 +56,8 @@ class SmolLM3Config(LlamaLikeConfig):
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Read `no_rope_layers`, in which 1 means that a layer does have rotary positions."""
         fields = super().fields_from_hf(settings)
-        has_rope, interval = (
-            settings.get("no_rope_layers"),
-            settings.get("no_rope_layer_interval", _NOPE_INTERVAL),
-        )
+        has_rope = settings.get("no_rope_layers")
+        interval = settings.get("no_rope_layer_interval", _NOPE_INTERVAL)
         if not isinstance(layers := fields.get("layers"), int):
             return fields  # The schema refuses it.
         if has_rope is None:

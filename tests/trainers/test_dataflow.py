@@ -8,7 +8,7 @@ from kits import INSTALLED, Kit, batches
 from unified_trainer import Data, Dataflow
 
 
-class Door:
+class Interface:
     """`loss` gets the weight in place of the model. The rate is 0, so that weight stays 1."""
 
     def __init__(self, name):
@@ -37,8 +37,8 @@ class Door:
 
 
 @pytest.fixture(params=INSTALLED)
-def door(request):
-    return Door(request.param)
+def interface(request):
+    return Interface(request.param)
 
 
 def mean_of_x(weight):
@@ -46,7 +46,7 @@ def mean_of_x(weight):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_loss_gets_what_the_table_says(door, name):
+def test_the_loss_gets_what_the_table_says(interface, name):
     case, seen = CASES[name], []
 
     def loss(weight):
@@ -68,13 +68,13 @@ def test_the_loss_gets_what_the_table_says(door, name):
         # Only the last epoch has batches, since an uncompiled step of JAX is slow.
         options = {"limit": lambda epoch: 6 * (epoch == 2)} | case.options
         if case.kind == "train":
-            return door.run(loss, [case.batch] * 6, 3, 6, setup=case.setup, **options)
+            return interface.run(loss, [case.batch] * 6, 3, 6, setup=case.setup, **options)
         if "validation_bind" in options:  # The names are read from the loss, which training has to meet too.
             options["train_transform"] = lambda batch: (0, 0)
             named = lambda weight: lambda model, x, y: seen.append({"x": x, "y": y}) or weight(model)  # noqa: E731
-            return door.run(named, [0], 3, 1, [case.batch], **options)
+            return interface.run(named, [0], 3, 1, [case.batch], **options)
         own = (0, 0, 0, 0) if options["collate"] == "auto" else (0, 0)
-        return door.run(loss, [own], 3, 1, [case.batch], case.setup, **options)
+        return interface.run(loss, [own], 3, 1, [case.batch], case.setup, **options)
 
     if case.expected is ERR:
         with pytest.raises(ERR):
@@ -85,21 +85,21 @@ def test_the_loss_gets_what_the_table_says(door, name):
         assert seen[-1] == case.expected
 
 
-def test_a_function_limits_each_epoch(door):
+def test_a_function_limits_each_epoch(interface):
     epochs = []
     note = {"train_transform": lambda batch, epoch: epochs.append(epoch) or batch}
-    door.run(mean_of_x, batches(1, 1, 1), 4, 8, limit=lambda e: e * 2, **note)
+    interface.run(mean_of_x, batches(1, 1, 1), 4, 8, limit=lambda e: e * 2, **note)
     assert [epochs.count(epoch) for epoch in range(4)] == [0, 2, 3, 3]
 
 
-def test_a_profile_limits_both_splits_and_reads_no_batch_too_many(door):
+def test_a_profile_limits_both_splits_and_reads_no_batch_too_many(interface):
     read = []
 
     def source(kind):
         return ((read.append(kind), (x, x))[1] for x in batches(*range(9)))
 
     options = registered(Dataflow()).use_dataflow("q")
-    losses = door.run(
+    losses = interface.run(
         lambda weight: lambda model, x, y: (weight(model) * y).mean(),
         source,
         validation=Data.from_(source),
@@ -110,33 +110,33 @@ def test_a_profile_limits_both_splits_and_reads_no_batch_too_many(door):
 
 
 @pytest.mark.parametrize(("reduce", "expected"), [("mean", 1.75), ("sum", 5), ("last", 4), (min, 1)])
-def test_validation_inherits_how_losses_are_reduced(door, reduce, expected):
+def test_validation_inherits_how_losses_are_reduced(interface, reduce, expected):
     data = batches([1, 1, 1], [4])
-    train, validation = door.run(mean_of_x, data, validation=data, reduce=reduce)
+    train, validation = interface.run(mean_of_x, data, validation=data, reduce=reduce)
     assert validation == expected
     # The JAX trainer's log is a window of steps, which count alike.
-    assert train == (2.5 if (door.name, reduce) == ("jax", "mean") else expected)
+    assert train == (2.5 if (interface.name, reduce) == ("jax", "mean") else expected)
 
 
-def test_a_loss_may_report_its_weight(door):
+def test_a_loss_may_report_its_weight(interface):
     data = [(np.float32([x]), np.float32(count)) for x, count in ((1, 1), (np.nan, 0), (5, 3))]
     weighted = lambda weight: lambda model, x, count: ((weight(model) * x).mean(), {"weight": count})  # noqa: E731
-    assert door.run(weighted, data, validation=data)[1] == 4
+    assert interface.run(weighted, data, validation=data)[1] == 4
 
 
-def test_a_wrong_key_says_where_and_what_there_was(door):
+def test_a_wrong_key_says_where_and_what_there_was(interface):
     data = [{"image": np.ones(1, np.float32)}, {"picture": 1, "id": 2}]
     with pytest.raises(ERR, match=r"train batch 1 of epoch 0.*'image'.*keys `picture`, `id`"):
-        door.run(mean_of_x, data, collate={"x": "image"})
+        interface.run(mean_of_x, data, collate={"x": "image"})
     with pytest.raises(ERR, match=r"train batch 0 of epoch 0.*needs `x`.*keys `image`"):
-        door.run(lambda weight: lambda model, x, y: weight(model), data)
+        interface.run(lambda weight: lambda model, x, y: weight(model), data)
 
 
-def test_a_loss_of_the_wrong_shape_says_where_and_what_it_was(door):
+def test_a_loss_of_the_wrong_shape_says_where_and_what_it_was(interface):
     with pytest.raises(ERR, match=r"train batch 0 of epoch 0.*must return a scalar.*shape \(3,\)"):
-        door.run(lambda weight: lambda model, x: weight(model) * x, batches([1, 2, 3]))
+        interface.run(lambda weight: lambda model, x: weight(model) * x, batches([1, 2, 3]))
 
 
-def test_a_spent_validation_generator_is_named(door):
+def test_a_spent_validation_generator_is_named(interface):
     with pytest.raises(ERR, match=r"`validation_data(loader)?` is.*(spent|only once).*Give a list"):
-        door.run(mean_of_x, batches(1), 2, 2, (x for x in batches(1)))
+        interface.run(mean_of_x, batches(1), 2, 2, (x for x in batches(1)))

@@ -40,7 +40,7 @@ def test_a_skipped_step_leaves_no_trace_in_buffers_optimizer_or_schedule(kit, ac
 
 def test_a_finite_loss_with_a_nan_gradient_is_skipped_by_train_step_too(kit):
     model = kit.one_weight()
-    step = kit.door.train_step(
+    step = kit.package.train_step(
         model, kit.optimizer(model), lambda x: kit.xp.sqrt(model.weight[0, 0] * x).sum()
     )
     assert [step(x).item() for x in batches(0, 4)] == [0, 2]

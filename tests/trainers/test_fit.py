@@ -219,15 +219,15 @@ def test_tasks(kit):
 
 def test_train_step_clips_and_updates(kit):
     model = kit.one_weight()
-    step = kit.door.train_step(model, kit.optimizer(model), lambda x: (model.weight[0, 0] * x).mean(), 2.0)
+    step = kit.package.train_step(model, kit.optimizer(model), lambda x: (model.weight[0, 0] * x).mean(), 2.0)
     assert [step(np.float32([4])).item(), step(x=np.float32([1])).item()] == pytest.approx([4, 0.8])
     with pytest.raises(InputError, match="knows of no epochs"):
-        kit.door.train_step(model, kit.optimizer(model), print, sync="epoch")
+        kit.package.train_step(model, kit.optimizer(model), print, sync="epoch")
 
 
 def test_an_experiment_builds_once(kit, tmp_path):
     built = []
-    experiment = kit.door.Experiment(
+    experiment = kit.package.Experiment(
         "tiny",
         lambda: built.append(1) or kit.one_weight(),
         lambda model: kit.optimizer(model),

@@ -34,19 +34,19 @@ class _Leaf(NamedTuple):
         return ".".join(self.path)
 
 
-def split_model(model: Any) -> "ModelState":
+def split_model(model: Any) -> "ModelGraph":
     if isinstance(model, flax.linen.Module):
         raise TypeError("A Linen module holds no weights. Give the variables that its `init` returns.")
     if isinstance(model, nnx.Module):
-        return NnxState(model)
+        return NnxGraph(model)
     if any(map(_is_module, jax.tree.leaves(model, _is_module))):
         raise TypeError(
             f"The model is a {type(model).__name__} of NNX modules. Hold them in `nnx.Dict` or `nnx.List`."
         )
-    return ModelState(model)
+    return ModelGraph(model)
 
 
-class ModelState:
+class ModelGraph:
     """The structure of a pytree model, apart from its arrays. Of Linen's variables, only `params` trains."""
 
     def __init__(self, model: Any) -> None:
@@ -74,11 +74,8 @@ class ModelState:
 
     def tensors(self, model: Any) -> Tensors:
         """Return the model's weights and buffers as they are now."""
-        return {
-            leaf.name: _as_array(leaf.value)
-            for leaf in self._leaves(model)
-            if leaf.name in self.layout.native
-        }
+        leaves = (leaf for leaf in self._leaves(model) if leaf.name in self.layout.native)
+        return {leaf.name: _as_array(leaf.value) for leaf in leaves}
 
     def leaves(self, model: Any) -> dict[str, Any]:
         """Return what `tensors` does, but as the very objects that the model holds."""
@@ -148,7 +145,7 @@ class ModelState:
         }
 
 
-class NnxState(ModelState):
+class NnxGraph(ModelGraph):
     """The structure of an NNX module, in which an `nnx.Param` trains unless it has `trainable=False`."""
 
     def __init__(self, model: nnx.Module) -> None:
@@ -228,21 +225,15 @@ def _is_parameter(variable: Any) -> bool:
 def _frozen_norms(model: nnx.Module) -> list[str]:
     """Return the batch norms that use running averages for another reason than the model's eval mode."""
     layers = {".".join(path): layer for path, layer in _modules(model).items()}
-    trains = any(
-        getattr(layer, flag, None) is False
-        for layer in layers.values()
-        for flag in ("deterministic", "use_running_average")
-    )
-    norms = {
-        name: layer
-        for name, layer in layers.items()
-        if isinstance(layer, nnx.BatchNorm) and layer.use_running_average
-    }
-    return [
-        name
-        for name, norm in norms.items()
-        if trains or (norm.scale is not None and not _is_parameter(norm.scale))
-    ]
+    flags = ("deterministic", "use_running_average")
+    trains = any(getattr(layer, flag, None) is False for layer in layers.values() for flag in flags)
+    frozen = []
+    for name, layer in layers.items():
+        if isinstance(layer, nnx.BatchNorm) and layer.use_running_average:
+            is_fixed = layer.scale is not None and not _is_parameter(layer.scale)
+            if trains or is_fixed:
+                frozen.append(name)
+    return frozen
 
 
 def _modules(model: nnx.Module) -> dict[Path, Any]:

@@ -1,6 +1,6 @@
 """The three trainers on a small MLP, where overhead shows most, and how long a save holds training up.
 
-Usage: python benchmarks/doors.py [--rounds N] [--only jax,mlx,torch,saves]. It needs keras and lightning.
+Usage: python benchmarks/trainers.py [--rounds N] [--only jax,mlx,torch,saves]. It needs keras and lightning.
 """
 
 import json
@@ -11,7 +11,7 @@ from report import HERE, parser_for, print_heading, print_row, print_table, rati
 
 def measure(name: str, rounds: int) -> dict[str, list[float]]:
     """Each framework has a process of its own, in which its contenders take turns."""
-    output, _ = run(HERE / "peers" / f"doors_{name}.py", rounds)
+    output, _ = run(HERE / "peers" / f"trainer_{name}.py", rounds)
     return json.loads(output.splitlines()[-1])
 
 
