@@ -15,7 +15,8 @@ from safetensors.numpy import load_file
 from unified_trainer import load_config, train
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.engine.recipe import INFERENCE, Recipe
-from unified_trainer.models import FAMILIES, GPT2Config, LlamaConfig
+from unified_trainer.models import FAMILIES
+from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer.plugins.backends import find_backend
 
 ROOT = Path(__file__).resolve().parent.parent

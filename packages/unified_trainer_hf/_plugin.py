@@ -7,12 +7,14 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer.data.corpus import ImagesPlugin
     from unified_trainer.data.readers.records import DatasetsPlugin
     from unified_trainer.data.tokenizing.loading import TokenizerPlugin
+    from unified_trainer.model_io.export import Exporter
     from unified_trainer.model_io.loading import HubModelsPlugin
-    from unified_trainer_hf import images, tables, template, tokenizer
-    from unified_trainer_hf.models import loading
+    from unified_trainer_hf import export, images, tables, template, tokenizer
+    from unified_trainer_hf.models import adapter, loading
 
     _images: ImagesPlugin = images
     _datasets: DatasetsPlugin = tables
     _templates: TemplatePlugin = template
     _tokenizers: TokenizerPlugin = tokenizer
+    _exporters: list[Exporter] = [export.write_folder, adapter.write_adapter]
     _models: HubModelsPlugin = loading

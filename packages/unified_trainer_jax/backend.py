@@ -1,4 +1,4 @@
-"""What the core calls."""
+"""Implements `BackendModule` for JAX: the functions that the core calls."""
 
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path

@@ -58,14 +58,11 @@ class Sums(NamedTuple):
 
 
 class JaxEngine(Engine):
-    """Trains a copy of the model's weights, since a step donates them.
-
-    Buffers are shared until they change.
-    """
+    """The JAX engine. It trains a copy of the weights, since a step donates them, and shares the buffers."""
 
     counters: Counters
     _is_built_in = False
-    """A built-in model changes no buffer, and its mean over no target is 0."""
+    """True for a built-in model, which changes no buffer, and whose loss without targets is 0."""
     doubled_rows: Mapping[str, int] = {}
     """The leading rows of biases that train as two of torch's; see `CustomModel.doubled_rows`."""
 
@@ -109,7 +106,7 @@ class JaxEngine(Engine):
         return None
 
     def use(self, graph: ModelGraph) -> None:
-        """Compile anew, for a model that has the same tensors."""
+        """Switch to another graph with the same tensors, and compile the step functions for it."""
         self.graph = graph
         options: dict[str, Any] = {"donate_argnums": (0, 1)}
         if self.mesh:  # Left to choose, XLA may shard the new state otherwise than the old.
@@ -122,7 +119,7 @@ class JaxEngine(Engine):
         self._evaluate = self._compile(self._pure_evaluate)
 
     def take(self, tensors: Tensors, *, copy: bool = True) -> None:
-        """Take all of a model's weights and buffers."""
+        """Replace the engine's weights and buffers with these tensors."""
         weights = {name: tensors[name] for name in self.graph.trained}
         self.tensors[WEIGHTS] = copied(weights, self.mesh) if copy else on_mesh(weights, self.mesh)
         others = {name: value for name, value in tensors.items() if name not in self.tensors[WEIGHTS]}
@@ -204,7 +201,7 @@ class JaxEngine(Engine):
         self.counters = on_mesh(typed, self.mesh) if self.mesh else jax.device_put(typed)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
-        """Operations on arrays with explicit shardings need their mesh to be set."""
+        """Return a context that sets the mesh, which arrays with explicit shardings need."""
         return jax.set_mesh(self.mesh) if self.mesh and self.mesh.explicit_axes else nullcontext()
 
     def _make_layouts(self) -> dict[str, TensorLayout]:
@@ -249,8 +246,8 @@ class JaxEngine(Engine):
             fraction = jax.lax.stop_gradient(jnp.float32(output.weight) / _as_float(control[2]))
             now = self.graph.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
-            # A fraction below 1 keeps half-precision gradients in range. What is above 1 is applied in fp32.
-            # So is the part of a fixed scale that an fp16 loss cannot hold. A dynamic one finds its limit.
+            # The factor fraction x scale is split: `inner` scales the loss, and `outer` the fp32 gradients.
+            # `outer` takes what could overflow: a fraction above 1, and in fp16 a fixed scale above 2**15.
             is_capped = output.mean.dtype == jnp.float16 and self._rule.growth_interval is None
             inner = jnp.minimum(fraction, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
             outer = jnp.maximum(fraction, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)

@@ -1,4 +1,4 @@
-"""What the core calls."""
+"""Implements `BackendModule` for MLX: the functions that the core calls."""
 
 import functools
 import logging

@@ -51,6 +51,6 @@ class MlxCustomEngine(MlxEngine):
             mx.random.seed(high << 32 | low)  # A seed's two halves become the generator's state.
         return float(loss), lambda name: to_host(gradients[name])
 
-    def _counted(self, parts: Any, fraction: mx.array) -> Any:
+    def _mask_empty(self, parts: Any, fraction: mx.array) -> Any:
         """Leave out a batch of weight zero, since a user's mean over nothing is often NaN."""
         return tree_map(lambda part: mx.where(fraction == 0, 0, part), parts)

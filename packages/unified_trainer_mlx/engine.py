@@ -173,10 +173,7 @@ class MlxEngine(Engine):
     def _pure_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Any, scale: mx.array, expected: mx.array, sums: Any
     ) -> Any:
-        """Add a micro-batch to the sums of gradients, loss, fraction and metrics.
-
-        Return changed buffers too.
-        """
+        """Return the sums (gradients, loss, fraction, metrics) with a batch added, and changed buffers."""
 
         def objective(weights: Tensors) -> tuple[Any, ...]:
             with self._module(weights | buffers, training=True, dropout=self._recipe.dropout) as model:
@@ -188,12 +185,12 @@ class MlxEngine(Engine):
             return mean * (fraction * scale), mean * fraction, fraction, metrics, changed
 
         (_, loss, fraction, metrics, changed), gradients = mx.value_and_grad(objective)(weights)
-        more = self._counted((gradients, loss, fraction, metrics), fraction)
+        more = self._mask_empty((gradients, loss, fraction, metrics), fraction)
         changed = {name: mx.where(fraction == 0, buffers[name], new) for name, new in changed.items()}
         return (more if sums is None else tree_map(mx.add, sums, more)), changed
 
-    def _counted(self, parts: Any, fraction: mx.array) -> Any:
-        """Return what a batch adds to the sums. A batch without weight does no harm if its mean is 0."""
+    def _mask_empty(self, parts: Any, fraction: mx.array) -> Any:
+        """Zero the sums of a batch of weight zero. A built-in loss is 0 there already, so do nothing."""
         return parts
 
     def _pure_update(self, old: dict[str, Tensors], counters: Any, sums: Any, lr: mx.array) -> Any:

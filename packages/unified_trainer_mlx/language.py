@@ -6,15 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import (
-    chunk_size,
-    deduplicate_prefix,
-    trimmed,
-    with_aux_loss,
-    with_targets,
-)
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.forward import ModelCache
 from unified_trainer_mlx.engine import MlxEngine, to_host
@@ -23,7 +17,7 @@ from unified_trainer_mlx.loss import chunked_loss
 from unified_trainer_mlx.tensors import Tensors
 
 _SHAPES = 8
-"""Lengths and numbers of targets are rounded up to this many, since each shape is compiled anew."""
+"""Lengths and target counts are padded to one of about this many sizes, since each shape compiles anew."""
 
 
 class MlxLanguageEngine(MlxEngine, LanguageEngine):
@@ -32,9 +26,8 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         super().__init__(build_model(config, recipe), partial(self._next_token_loss, training=True), recipe)
         self._head_trains = config.lora is None
-        self._chunk_tokens = chunk_size(
-            config.vocab_size, recipe.precision, on_cpu=mx.default_device() == mx.cpu
-        )
+        on_cpu = mx.default_device() == mx.cpu
+        self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
@@ -49,9 +42,9 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
             return to_host(model.to_logits(last.hidden)), cache
 
     def _on_device(self, batch: Batch) -> Any:
-        batch = deduplicate_prefix(batch, self._model.spec)
-        batch = trimmed(batch, max(32, batch["labels"].shape[1] // _SHAPES))
-        return super()._on_device(with_targets(batch, max(32, batch["labels"].size // _SHAPES)))
+        batch = targets.deduplicate_prefix(batch, self._model.spec)
+        batch = targets.trimmed(batch, max(32, batch["labels"].shape[1] // _SHAPES))
+        return super()._on_device(targets.with_targets(batch, max(32, batch["labels"].size // _SHAPES)))
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
         with self._module(tensors) as model:
@@ -65,4 +58,4 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         hidden = norm(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
         options = {"training": training, "head_trains": self._head_trains}
         loss = chunked_loss(hidden, batch["targets"], head.weight, self._chunk_tokens, **options)
-        return with_aux_loss(loss, aux_loss, mx.stop_gradient)
+        return targets.with_aux_loss(loss, aux_loss, mx.stop_gradient)

@@ -8,7 +8,7 @@ from unified_trainer.utils.trees import leaves
 
 
 class CacheKeeper:
-    """MLX keeps freed buffers by size, so each new shape of batch would add a set of its own."""
+    """Clears MLX's buffer cache when the batch's shape changes, or each shape would keep its own buffers."""
 
     _shapes: list[Any] | None = None
 

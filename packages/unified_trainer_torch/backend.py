@@ -1,4 +1,4 @@
-"""What the core calls."""
+"""Implements `BackendModule` for torch: the functions that the core calls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -83,9 +83,6 @@ class TorchCustomEngine(TorchEngine):
     def _on_device(self, batch: Batch) -> Any:
         return map_leaves(lambda leaf: as_input(leaf, self.device), batch)
 
-    def _counts(self, output: LossOutput) -> bool:
-        """Leave out a batch of weight zero, whose mean is often NaN.
-
-        A weight from the loss makes the host wait.
-        """
+    def _should_accumulate(self, output: LossOutput) -> bool:
+        """Skip a batch of weight zero, whose mean is often NaN. Reading its weight may sync the device."""
         return bool(output.weight != 0)

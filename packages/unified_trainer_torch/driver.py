@@ -29,11 +29,13 @@ class Objective(nn.Module):
 
 
 class Driver(NamedTuple):
+    """The forward, backward and optimizer calls of a step, which DDP and Lightning each replace."""
+
     forward: Callable[[Any], LossOutput]
     backward: Callable[[Tensor], object]
     update: Callable[[], object]
     no_sync: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Around passes whose gradients are not to be reduced yet."""
+    """DDP's `no_sync`, for the passes whose gradients are not to be reduced yet."""
 
     def reduce(self) -> None:
         """Make DDP reduce all gradients, without adding to them."""

@@ -46,8 +46,11 @@ from unified_trainer_torch.tensors import from_numpy, layout_of, model_tensors, 
 
 
 class TorchEngine(Engine):
+    """The torch engine: a module with its loss and a fused optimizer, alone or under DDP."""
+
     _counters: Counters
-    _has_buckets = _is_built_in = False
+    _has_buckets = False
+    _is_built_in = False
     has_unused_weights = False
     """If true, a weight that a batch does not use gets zero gradients, so that it decays as elsewhere."""
 
@@ -72,7 +75,7 @@ class TorchEngine(Engine):
         self._ema = {name: parameter.detach().clone() for name, parameter in averaged.items()}
         self.write_counters(recipe.rule.initial_counters())
         is_compiled = should_compile(recipe.jit_compile, self.device)
-        self._shielding_compiler = signals_blocked if is_compiled else nullcontext
+        self._defer_signals = signals_blocked if is_compiled else nullcontext
         if is_compiled:
             keep_compiled_programs()
             self._compile()
@@ -101,8 +104,8 @@ class TorchEngine(Engine):
         self._train(dropout=self._recipe.dropout)
         before = self._copy_buffers()
         accumulate = self._accumulate_over_ranks if self._is_replicated else self._accumulate
-        with self._shielding_compiler():
-            (loss, fraction, metrics), gradients, norm = self._total(accumulate(step, driver))
+        with self._defer_signals():
+            (loss, fraction, metrics), gradients, norm = self._all_reduce(accumulate(step, driver))
         decision = self._recipe.rule.clip_and_check(
             torch, self._counters, loss=loss, fraction=fraction, norm=norm
         )
@@ -120,8 +123,8 @@ class TorchEngine(Engine):
 
     def _accumulate_over_ranks(self, step: Step, driver: Driver) -> Sums:
         if not self._has_buckets:
-            # DDP regroups its buckets after its first pass. Were that a step, it would round otherwise in a
-            # continued run than in an unbroken one.
+            # DDP regroups its buckets after its first pass. An empty pass triggers that, so that a resumed
+            # run's first step rounds as in an unbroken run.
             driver.reduce()
             self.optimizer.zero_grad()
             self._has_buckets = True
@@ -138,9 +141,9 @@ class TorchEngine(Engine):
         batches = step.batch.micro_batches
         for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
             with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
-                with self._seeded(seed), self._computing():
+                with self._seeded(seed), self._in_precision():
                     output = driver.forward(self._on_device(batch))
-                if self._counts(output):
+                if self._should_accumulate(output):
                     fraction = (zero + output.weight).detach() / step.batch.weight
                     driver.backward(output.mean * (fraction * self._counters.loss_scale))
                     loss, total_fraction = loss + output.mean.detach() * fraction, total_fraction + fraction
@@ -148,11 +151,11 @@ class TorchEngine(Engine):
                         metrics[name] = metrics.get(name, zero) + (fraction * value).detach()
         return Sums(loss, total_fraction, metrics)
 
-    def _counts(self, output: LossOutput) -> bool:
-        """Return whether to add the batch. One without weight does no harm if its mean is 0."""
+    def _should_accumulate(self, output: LossOutput) -> bool:
+        """Return whether to run the backward pass. A built-in loss is 0 without targets, so it always may."""
         return True
 
-    def _total(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
+    def _all_reduce(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
         """Return the sums over all processes, the gradients, and their norm."""
         if self.has_unused_weights:
             for weight in self._parameters.values():
@@ -171,12 +174,12 @@ class TorchEngine(Engine):
         return LossOutput(total / weight.clamp(min=1), weight.round())
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
-        with self._inferring(), self._shielding_compiler():
+        with self._inference(), self._defer_signals():
             return self.objective(self._on_device(batch))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        with self._trying():
-            with self._computing():
+        with self._dry_run():
+            with self._in_precision():
                 mean = self.objective(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
         by_name, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
@@ -184,7 +187,7 @@ class TorchEngine(Engine):
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (
-            self._trying(),
+            self._dry_run(),
             record_outputs(dict(self.model.named_modules()), self._layouts[WEIGHTS]) as outputs,
         ):
             outputs[LOSS] = self.objective(self._on_device(batch)).mean
@@ -250,7 +253,7 @@ class TorchEngine(Engine):
             )
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _dry_run(self) -> Iterator[None]:
         """Compute as in a step without dropout, and then restore the buffers."""
         self._train(dropout=False)
         before = self._copy_buffers()
@@ -270,7 +273,7 @@ class TorchEngine(Engine):
             generator.set_state(state)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _in_precision(self) -> Iterator[None]:
         with self._fast_matmul() if self._recipe.precision == "fp32" else self._autocast():
             yield
 
@@ -286,8 +289,8 @@ class TorchEngine(Engine):
         return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast_matmul())}
 
     @contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def _inference(self) -> Iterator[None]:
         """Compute without gradients and uncompiled: each new shape would cost more than it saves."""
         self.model.eval()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), true_fp32(), self._computing():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), true_fp32(), self._in_precision():
             yield

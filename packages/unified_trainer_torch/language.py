@@ -7,15 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import (
-    chunk_size,
-    deduplicate_prefix,
-    trimmed,
-    with_aux_loss,
-    with_targets,
-)
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.forward import ModelCache
 from unified_trainer_torch.device import best_device, to_device, to_host
@@ -33,7 +27,7 @@ def next_token_loss(chunk_tokens: int, model: Any, batch: Mapping[str, Tensor]) 
     loss = chunked_loss(
         hidden, batch["targets"], partial(project, layer=head), list(head.parameters()), chunk_tokens
     )
-    return with_aux_loss(loss, aux_loss, Tensor.detach)
+    return targets.with_aux_loss(loss, aux_loss, Tensor.detach)
 
 
 class TorchLanguageEngine(TorchEngine, LanguageEngine):
@@ -42,7 +36,8 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
     _has_static_shapes = False
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
-        chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=best_device().type == "cpu")
+        on_cpu = best_device().type == "cpu"
+        chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         super().__init__(build_model(config), partial(next_token_loss, chunk_tokens), recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
@@ -58,16 +53,16 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
 
     def _on_device(self, batch: Batch) -> Any:
         if not self._has_static_shapes:
-            batch = trimmed(deduplicate_prefix(batch, self.model.spec), 8)
-        return super()._on_device(with_targets(batch))
+            batch = targets.trimmed(targets.deduplicate_prefix(batch, self.model.spec), 8)
+        return super()._on_device(targets.with_targets(batch))
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
-        with self._inferring():
+        with self._inference():
             states = [output.hidden for output in self.model.hidden_states(super()._on_device(batch))]
             outputs = map(to_host, [*states, self.model.to_logits(states[-1])])
             return dict(zip(self.model.spec.output_names(), outputs, strict=True))
 
     def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         cache = cache or self.model.new_cache()
-        with self._inferring():
+        with self._inference():
             return to_host(self.model({"input_ids": to_device(input_ids, self.device)}, cache)), cache

@@ -41,7 +41,7 @@ class ShardedEngine(TorchLanguageEngine):
     def _local_shard(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local()
 
-    def _total(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
+    def _all_reduce(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
         gradients = []
         for name, local in self._parameters.items():
             sharded = self._sharded[name]

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from support import SIZES, inference_recipe, language_engine, lively_weights, random_batch
-from unified_trainer.models import LlamaConfig, specs
+from unified_trainer.models import specs
+from unified_trainer.models.families import LlamaConfig
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from support import MODELS, SIZES, cross_entropy, inference_recipe, language_engine, random_batch
 from unified_trainer.engine.targets import chunk_size, deduplicate_prefix
-from unified_trainer.models import LlamaConfig
+from unified_trainer.models.families import LlamaConfig
 
 
 def test_the_loss_in_chunks_and_its_gradient_are_those_of_all_logits(backend):

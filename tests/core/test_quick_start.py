@@ -12,7 +12,7 @@ from unified_trainer.config.files import read_config
 from unified_trainer.config.reference import json_schema
 from unified_trainer.jobs.quick_start import SCHEMA, write_template
 from unified_trainer.loggers.mfu import known_peak, training_flops
-from unified_trainer.models import LlamaConfig
+from unified_trainer.models.families import LlamaConfig
 
 EXAMPLES = [path for path in (ROOT / "examples").glob("*.yaml") if path.stem != "penguins"]
 

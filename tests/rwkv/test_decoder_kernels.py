@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from kernel_paths import needs_compiler
 from support import cli, language_engine, random_batch
-from unified_trainer.models import GPT2Config, LlamaConfig
+from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer_torch import cpu_matmul
 from unified_trainer_torch.kernels import native
 from unified_trainer_torch.layers import fused

@@ -17,7 +17,7 @@ from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
 
 _LONG_DOCUMENT = 48
-"""From this mean length on, a CPU is faster with one document at a time than with a mask."""
+"""The mean length from which a CPU attends faster to one document at a time than with a mask."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Documents(NamedTuple):
 
     lengths: list[int]
     prefixes: list[int | None]
-    """For each, the index of the common start of its row, which it sees too."""
+    """For each document, the index of its row's shared prefix, which it also attends to, or None."""
 
 
 @dataclass
@@ -123,7 +123,7 @@ def _attend_rows(
     if cache is not None:
         k, v = cache.extend(k, v)
     if q.is_cuda and k.shape[1] != q.shape[1] and (mask is not None or q.dtype == torch.float32):
-        # There, the one kernel that does not keep every score takes no grouped heads.
+        # Flash attention does not apply here, and the memory-efficient kernel takes no grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     grouped = k.shape[1] != q.shape[1]
     # On a CPU, the kernel's backward pass is about five times slower in half precision than in fp32.

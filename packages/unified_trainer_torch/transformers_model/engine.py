@@ -120,7 +120,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
     def _inspect_model(self) -> None:
         """Check that the loaded model is causal, and find out whether its head's output is the logits."""
         was_training = {layer: layer.training for layer in self.model.modules()}
-        with self._inferring(), torch.autocast(self.device.type, enabled=False):
+        with self._inference(), torch.autocast(self.device.type, enabled=False):
             ids = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=self.device)
             first, second = self.model(input_ids=ids, use_cache=False).logits[:, :2]
             if (first - second).abs().max() > 1e-4 * first.abs().max():
@@ -139,7 +139,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
     def _cache_takes_several(self) -> bool:
         """The ability to advance the cache by several tokens at once, which state-space models may lack."""
         ids = torch.arange(1, 7, device=self.device)[None]
-        with self._inferring():
+        with self._inference():
             full = self.model(input_ids=ids, use_cache=False).logits[:, 3:]
             past = _cache_of(self.model(input_ids=ids[:, :3], use_cache=True))
             try:
@@ -155,7 +155,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         tokens = np.concatenate([tokens, input_ids], 1)
         if past and count > 1 and not self._cache_takes_several:
             past = {}
-        with self._inferring(), self._replace_head_input(lambda x: x[..., -count:, :]):
+        with self._inference(), self._replace_head_input(lambda x: x[..., -count:, :]):
             ids = as_input(input_ids if past else tokens, self.device)
             output = self.model(input_ids=ids, use_cache=True, **past)
         return to_host(output.logits[:, -count:]), (tokens, _cache_of(output))

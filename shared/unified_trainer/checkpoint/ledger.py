@@ -23,9 +23,9 @@ FIT = "fit"
 """The name of `fit` in a checkpoint."""
 
 Entry = dict[str, Any]
-"""The fields of a checkpoint's path template, its `step`, and a unique `serial` that grows with each save.
+"""The record of one checkpoint: its path template's fields, its `step`, and a `serial` that only grows.
 
-One that a signal asked for also has `interrupted`, and `aside` if it lies beside the template's path.
+A save on a signal also has `interrupted`, and `aside` if it lies beside the template's path.
 """
 
 

@@ -83,7 +83,7 @@ def check_pretrained(
 
 def _shapes(model: AnyModelConfig) -> object:
     if isinstance(model, ModelConfig):
-        return model.parameters(), model.head_size
+        return model.parameters(), [block.mixer.head_size for block in model.architecture().blocks]
     return None if model.type == "custom" else model.vocab_size
 
 

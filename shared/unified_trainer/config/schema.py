@@ -18,12 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
-from unified_trainer.models import (
-    DEFAULT_TYPE,
-    FAMILIES,
-    AnyModelConfig,
-    ModelConfig,
-)
+from unified_trainer.models import DEFAULT_TYPE, FAMILIES, AnyModelConfig, ModelConfig
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
 from unified_trainer.schema.types import (
     Count,

@@ -103,7 +103,7 @@ class ShuffledFeed(RowOrder, Feed):
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         batches = itertools.starmap(self._step_batch, self.walk(position))
-        # Small batches are made several at a time, since handing one over from a thread costs more than that.
+        # Small batches are prefetched in groups, since passing one between threads costs more than making it.
         count = min(16, 1 + 2**18 // (self.batch_size * self.windows.seq_len))
         with closing(prefetch(list(itertools.islice(batches, count)) for _ in itertools.count())) as groups:
             for group in groups:

@@ -87,7 +87,7 @@ class Position:
     epoch: int = 0
     row: int = 0
     state: Any = None
-    """What else a stream or a plain iterable needs to get here again."""
+    """Any further state that a stream or a plain iterable needs to resume here."""
 
     def steps_until(self, epoch: int, rows: int, batch_size: int) -> int:
         """Return the steps from here to the start of an epoch. No batch spans two epochs."""

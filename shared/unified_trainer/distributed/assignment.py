@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DeviceAssignment:
-    """The devices of one process: of the run's `devices`, it has `local` many, from number `first` on."""
+    """The devices of one process: numbers `first` to `first + local - 1` of the run's `devices`."""
 
     devices: int = 1
     first: int = 0

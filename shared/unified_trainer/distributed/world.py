@@ -57,7 +57,7 @@ class World:
     gather: Callable[[int], list[int]] = lambda number: [number]
     """An all-gather of one 32-bit integer from each process, by rank."""
     shutdown: Callable[[], None] = lambda: None
-    """The shutdown after a run that has ended well. After a failure, the others may never answer."""
+    """Disconnects the processes. Call it only on success: after a failure, the others may never answer."""
 
     @property
     def is_main(self) -> bool:

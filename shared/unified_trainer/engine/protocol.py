@@ -17,10 +17,10 @@ from unified_trainer.utils.errors import BatchOrigin, add_context
 Array = NDArray[Any]
 
 Batch = Any
-"""One micro-batch. That of a user's loss is a `Call`.
+"""One micro-batch. For a user's loss, it is a `Call`, which holds the loss's arguments.
 
-That of a language model is a mapping: `input_ids` and already shifted `labels`, both [rows, tokens], and
-where a row holds several documents also `position_ids` and `segment_ids`.
+For a language model, it maps `input_ids` and already shifted `labels` to arrays of [rows, tokens]. Packed
+rows also have `position_ids` and `segment_ids`.
 """
 
 NO_TARGET = -100
@@ -43,8 +43,8 @@ class StepBatch:
     weight: float
     """The total weight that the loss is expected to report: for a language model, its target count.
 
-    Engines divide by it early, to keep half-precision gradients in range, and correct for the true total. It
-    is infinite in a process that has no rows, and computes others' only to stay in step.
+    Engines divide by it early, to keep half-precision gradients in range, and correct for the true total. A
+    rank without rows runs another's to stay in step, and its weight is infinite so that they count as 0.
     """
     position: Any = None
     """The data's position after this step, in the terms of the feed that gave it."""
@@ -168,7 +168,7 @@ class Engine(Stepper, TensorState, Protocol):
     `UpdateRule.clip_and_check` tells it what to divide the sum by and whether to apply it.
 
     Where `Recipe.assignment` has several devices, `step` and `evaluate` take this process's rows and give the
-    results of all, so every process must call them. So must it `get` a tensor that is sharded.
+    results of all, so every process must call them. The same holds for `get` on a sharded tensor.
     """
 
     def evaluate(self, batch: Batch) -> LossOutput:

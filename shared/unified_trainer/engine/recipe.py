@@ -40,7 +40,7 @@ class Recipe:
     """The optimizer with its parameter groups, the update rule, the precision and the devices of a run."""
 
     optimizer: OptimizerConfig
-    """Gives the name and coefficients. The learning rate comes with each step, the decay with each group."""
+    """The optimizer's settings. Each `Step` has its own learning rate, and each group its weight decay."""
     groups: tuple[ParameterGroup, ...]
     rule: UpdateRule
     precision: Precision

@@ -1,4 +1,4 @@
-"""What a language model's loss may leave out of a batch, and how much of the rest it takes at a time."""
+"""Prepares a language model's batch for the loss: trims padding, shares prefixes, and gathers targets."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from unified_trainer.models.specs import Architecture
 _TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "segment_ids")
 
 SHARED = -1
-"""The segment of tokens that every later document of their row sees."""
+"""The segment id of a shared prefix, to which every document of its row attends."""
 _MIN_PREFIX = 8
 
 
@@ -35,7 +35,7 @@ def trimmed(batch: Batch, multiple: int) -> Batch:
 
 
 def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
-    """Keep only one copy of a start that all documents of a row have, such as a system prompt.
+    """Keep only one copy of a prefix that all documents of a row have, such as a system prompt.
 
     The copy gets the segment `SHARED`, and the tokens that are saved become padding at the row's end.
     """

@@ -13,7 +13,7 @@ from unified_trainer.engine.protocol import Array, LanguageEngine
 from unified_trainer.utils.errors import InputError
 
 _PREFILL_CHUNK = 256
-"""The tokens of a prompt that go through the model at a time, since each has logits."""
+"""The number of prompt tokens in one forward pass, which bounds the logits' memory."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Sampler:
         if (self.top_k or 0) < 0:
             raise InputError(f"`--top-k` is {self.top_k}. Give a number of tokens, or 0 for all.")
         if not 0 < self.top_p <= 1:
-            raise InputError(f"`--top-p` is {self.top_p}. Give a share above 0, and up to 1.")
+            raise InputError(f"`--top-p` is {self.top_p}. Give a fraction above 0, and up to 1.")
 
     def pick(self, logits: Array) -> int:
         if not np.isfinite(logits).all():
@@ -58,7 +58,7 @@ def generate_tokens(
     sampler: Sampler,
     vocab_size: int | None = None,
 ) -> Iterator[int]:
-    """Yield `count` tokens after a prompt. A full context starts again from its later half."""
+    """Yield `count` tokens after a prompt. When the context is full, only its later half is kept."""
     unseen = prompt[-context:] if context else prompt
     window, cache = list(unseen), None
     for _ in range(count):

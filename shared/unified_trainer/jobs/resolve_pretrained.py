@@ -18,7 +18,7 @@ LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 _NOT_INHERITED = {"dropout", "revision", "trust_code"}
 """The fields that a new run chooses for itself."""
 _CHAT_FIELDS = {"chat_template", "chat_template_kwargs"}
-"""What a run has put in place of its tokenizer's template. The model has learned that form."""
+"""The fields that override a tokenizer's chat template. The model was trained with their values."""
 
 
 class _Pretrained(NamedTuple):

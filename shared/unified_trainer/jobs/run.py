@@ -1,4 +1,4 @@
-"""Runs the steps of a config's run: it joins the engine, the feed, the loggers and the saver in a loop."""
+"""Builds the engine, the feed, the loggers and the saver of a run, and runs the training loop on them."""
 
 import logging
 import math

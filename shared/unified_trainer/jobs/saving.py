@@ -167,15 +167,15 @@ def _checkpoint_files(data: RunData, config: RunConfig, inherited: FileContents)
     """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
     if (tokenizer := data.tokenizer) is None:
         return inherited
-    turns = ChatFormatter(tokenizer, config.data)
+    formatter = ChatFormatter(tokenizer, config.data)
     files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
-    files |= template_files(turns.templates_as_trained(data.findings))
+    files |= template_files(formatter.templates_as_trained(data.findings))
     brought = (name.removeprefix(f"{SOURCE_FILES}/") for name in inherited if name.startswith(SOURCE_FILES))
     if config.model.type != "custom" and not any(map(is_tokenizer_file, brought)):
         files |= _in_their_folder(tokenizer.source_files())
     ends: list[object] = [tokenizer.end_of_document]
-    if turns.template and data.has_replies:
-        ends += [turns.end, *sorted(data.findings.stop_ids)]
+    if formatter.template and data.has_replies:
+        ends += [formatter.end, *sorted(data.findings.stop_ids)]
     generation_config = str(inherited.get(GENERATION_CONFIG, "{}"))
     if stop_ids(generation_config, *ends):
         files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)

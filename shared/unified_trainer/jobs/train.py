@@ -103,7 +103,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
 
 
 def _early_backend(config: RunConfig) -> Backend | None:
-    """Choose the backend if even the data may depend on it: for a user's model, or on several devices."""
+    """Choose the backend before the data is opened, if the model is a user's or on several devices."""
     if config.model.type != "custom" and config.parallel.devices == 1:
         return None
     backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
@@ -115,7 +115,7 @@ def _early_backend(config: RunConfig) -> Backend | None:
 def _init_distributed(
     config: RunConfig, backend: Backend | None, rank_info: RankInfo
 ) -> tuple[World, DeviceAssignment]:
-    """Connect this process to the others, and return them with the devices of this one."""
+    """Connect to the other processes, and return the world and this process's devices."""
     if backend is None:
         return World(), SINGLE_DEVICE
     devices, shards = config.parallel.devices, config.parallel.shards

@@ -69,9 +69,10 @@ class Checkpoints(Protocol):
 
 @dataclass
 class Bookkeeper:
-    """Does what the plan asks for. Whoever runs the steps calls `begin`, `after_step`, `end_epoch`, `finish`.
+    """Logs, evaluates, saves and stops at the steps that the `Plan` names.
 
-    With `health`, a run that has died ends without a save, and the caller reports the cause.
+    Whoever runs the steps calls `begin`, `after_step`, `end_epoch` and `finish`. With `health`, a run that
+    diverges ends without a save, and the caller reports the cause.
     """
 
     plan: Plan

@@ -1,4 +1,4 @@
-"""Tells a run that has died from one with a bad batch, or with a loss scale that is still adjusting."""
+"""Detects that a run has diverged ("died"), as opposed to one bad batch or an adjusting loss scale."""
 
 import itertools
 import math
@@ -11,9 +11,9 @@ from unified_trainer.engine.protocol import Batch, LossOutput, Step, StepResult
 from unified_trainer.engine.update_rule import Counters, UpdateRule
 
 WINDOW = 40
-"""A run has died if over half of so many steps in a row have failed."""
+"""A run has died if over half of this many consecutive steps have failed."""
 LAST_STEPS = 5
-"""A run has also died if it ends or pauses with so many such steps in a row."""
+"""A run has also died if it ends or pauses with this many failed steps in a row."""
 _HIGHEST_LOSS = 100.0
 """The highest sound loss of a language model, in nats a token. A uniform guess among a million has 14."""
 

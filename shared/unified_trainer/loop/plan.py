@@ -58,6 +58,8 @@ def _no_schedule(step: int) -> float:
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps at which a run logs, evaluates, saves and stops, and the learning rate of each."""
+
     seed: int
     schedule: Callable[[int], float] = _no_schedule  # Not a lambda, since Lightning pickles the plan.
     """The learning rate of each step, for an engine whose optimizer has none of its own."""

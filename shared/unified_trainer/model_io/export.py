@@ -1,4 +1,4 @@
-"""What an exporter is given."""
+"""Defines `Export`, the job that an exporter is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Export:
 
     saved: SavedModel
     out: Path
-    """Where it will lie once it is whole."""
+    """The final path. The exporter writes into a temporary folder first."""
     dtype: str
     """The dtype's name in NumPy."""
     ema: bool
@@ -46,4 +46,4 @@ class Export:
 
 
 Exporter = Callable[[Path, Export], None]
-"""What a package registers under `unified_trainer.exporters`: it fills an empty folder."""
+"""A function that fills an empty folder. Packages register it under `unified_trainer.exporters`."""

@@ -12,19 +12,18 @@ from safetensors import SafetensorError, safe_open
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
-from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.export import Export, Exporter
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import RWKV7Config
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import InputError
-from unified_trainer.utils.files import atomic_file
 
 FILE_VERSION = 1
 SUFFIXES = (".pth", ".safetensors")
 _METADATA = "unified_trainer"
 _SETTINGS = ("norm_eps", "group_norm_eps")
-"""What the shapes do not tell. Only safetensors has a place for it."""
+"""The settings that do not follow from tensor shapes. Only a safetensors file stores them."""
 
 
 class PthPlugin(Protocol):
@@ -149,11 +148,9 @@ def write_rwkv_file(path: Path, suffix: str, config: RWKV7Config, weights: Mappi
         save_tensors(path, tensors, {_METADATA: json.dumps(settings)})
 
 
-def check_rwkv_export(job: Export) -> None:
-    check_writable(job.out, cast(RWKV7Config, job.saved.config), "OUT")
-
-
-def export_rwkv_file(job: Export) -> None:
-    weights = dict(job.converted(job.saved.weights(ema=job.ema)))
-    with atomic_file(job.out) as file:
-        write_rwkv_file(file, job.out.suffix, cast(RWKV7Config, job.saved.config), weights)
+def rwkv_exporter(job: Export) -> Exporter:
+    """Refuse a file name that cannot hold the model, or return the function that writes it."""
+    config = cast(RWKV7Config, job.saved.config)
+    check_writable(job.out, config, "OUT")
+    weights = job.converted(job.saved.weights(ema=job.ema))
+    return lambda file, job: write_rwkv_file(file, job.out.suffix, config, dict(weights))

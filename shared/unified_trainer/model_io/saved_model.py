@@ -29,7 +29,7 @@ class SavedModel:
     """The config with which it was trained, if it has one."""
     is_custom = is_adapter = False
     hub_name: str | None = None
-    """The model on the Hub that it is, or was trained from."""
+    """The Hub name of this model, or of the one that it was fine-tuned from."""
     commit: str | None = None
     """Its commit, if it is itself on the Hub."""
     tokenizer: str | None = None
@@ -112,7 +112,7 @@ class SavedModel:
 
     @property
     def original_dtype(self) -> str:
-        """The `stored_in` of the model that it descends from."""
+        """The precision in which its pretrained ancestor was stored."""
         return self.base.original_dtype if self.base else self.stored_in
 
     @cached_property

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from unified_trainer.models.custom import CustomConfig
-from unified_trainer.models.families import DEFAULT_TYPE, GPT2Config, LlamaConfig, ModelConfig, RWKV7Config
+from unified_trainer.models.families import DEFAULT_TYPE, ModelConfig, RWKV7Config
 from unified_trainer.models.transformers import TransformersConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -19,8 +19,6 @@ __all__ = [
     "FAMILIES",
     "AnyModelConfig",
     "CustomConfig",
-    "GPT2Config",
-    "LlamaConfig",
     "ModelConfig",
     "RWKV7Config",
     "TextModelConfig",

@@ -15,7 +15,7 @@ from unified_trainer.utils.errors import InputError
 
 
 class TextModel(Section):
-    """The traits in which models of text differ, apart from their layers."""
+    """The base of a language model's settings, with the traits that generic code asks about."""
 
     export_format: ClassVar[str] = "hf"
     """The `export --format` that writes the whole model."""
@@ -65,7 +65,7 @@ class DecoderConfig(Adaptable, FamilyConfig):
 
     @property
     def extrapolates(self) -> bool:
-        return self.architecture().position_embedding is None  # Or it has none beyond its context.
+        return self.architecture().position_embedding is None  # Learned positions end at the context length.
 
     def linear_layers(self) -> Layers:
         """Return the linear layers of the blocks, which LoRA can adapt."""
@@ -114,5 +114,5 @@ class DecoderConfig(Adaptable, FamilyConfig):
     def _check_heads_divide(self) -> None:
         if self.width % self.heads:
             problem = f"is {self.heads}, which does not divide `model.width`, {self.width}."
-            wider = self.width + -self.width % self.heads
+            wider = (self.width // self.heads + 1) * self.heads
             raise refuse("heads", f"{problem} Change it, or set the width to {wider}.")

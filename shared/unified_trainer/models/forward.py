@@ -27,7 +27,7 @@ class PerLayer(NamedTuple):
 class BlockOutput(NamedTuple):
     hidden: Array
     carry: Array | None = None
-    """What one mixer hands to those of later blocks, with gradients."""
+    """A differentiable value that a mixer passes to later blocks, such as the first block's values."""
     aux_loss: Array | None = None
     """A scalar whose gradient is added to that of the loss. The loss that is logged stays without it."""
 

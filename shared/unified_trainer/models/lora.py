@@ -16,7 +16,7 @@ from unified_trainer.schema.types import Count, Names, Positive, Probability
 from unified_trainer.utils.errors import InputError, quoted
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
-"""What follows a layer's name in those of its two factors, as in PEFT."""
+"""The suffixes of the tensor names of a layer's two LoRA matrices, as in PEFT."""
 
 Layers = Mapping[str, tuple[int, ...]]
 """The linear layers of a model but its head: the shape of each, [out, in], by its name."""

@@ -85,7 +85,7 @@ class ChannelMix:
     index: int
     layers: int
     head_size: int
-    """That of the time mix, whose kernels it shares."""
+    """The time mix's head size. Both layers use the same kernels."""
 
     def parameters(self) -> list[Parameter]:
         key = orthogonal_linear("key", self.width, self.inner_width, gain=1)

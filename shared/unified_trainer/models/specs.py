@@ -21,12 +21,17 @@ class Layer(Protocol):
 
 
 class FeedForward(Layer, Protocol):
+    """The second layer of a block, such as an MLP. A `Mixer` needs its methods too."""
+
     def saved_activations(self) -> float:
         """Return how many arrays of the residual stream's size it keeps for the backward pass."""
 
 
 class Mixer(FeedForward, Protocol):
-    """A layer through which tokens see each other."""
+    """A layer that mixes information between tokens, such as attention."""
+
+    @property
+    def head_size(self) -> int: ...
 
     def mixing_flops(self, seq_len: int) -> int:
         """Return the forward operations for each token, beyond those of its matrices."""
@@ -96,7 +101,7 @@ class Attention:
     head_size: int
     rope: Rope | None = None
     window: int | None = None
-    """How many tokens each one sees, itself included. None is all before it."""
+    """The size of the sliding window, the current token included. None is full attention."""
     qk_norm_eps: float | None = None
     """If set, each head's queries and keys go through an RMS norm."""
     qkv_bias: bool = False

@@ -51,7 +51,7 @@ class TransformersBackendModule(BackendModule, Protocol):
     def build_transformers(
         self, model: TransformersConfig, saved: Any, recipe_for: Callable[[Iterable[Parameter]], Recipe], /
     ) -> LanguageEngine:
-        """Build an engine from a `SavedModel`. Only the built model can tell `recipe_for` what trains."""
+        """Build an engine from a `SavedModel`. `recipe_for` makes the recipe for the trained parameters."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from unified_trainer.engine.protocol import NO_TARGET, Batch
 PACKING_VERSION = 1
 """The version of `pack_tightly` and of how documents are cut for it. Stored runs depend on both."""
 _STRATEGIES = ((4, 0), (0, 0), (4, 3), (4, 6), (4, 10))
-"""Pairs of `gap` in percent of a row, and `from_shortest` in percent of the documents, for `_pack_rows`."""
+"""The (`gap`, `from_shortest`) to try with `_pack_rows`, in percent of a row and of the documents."""
 
 
 class Segment(NamedTuple):
@@ -77,7 +77,7 @@ def _pack_rows(lengths: Sequence[int], capacity: int, gap: int, from_shortest: i
     waiting: dict[int, list[int]] = defaultdict(list)
     for index in reversed(range(len(lengths))):
         waiting[lengths[index]].append(index)
-    # Sets of lengths as bits. In the mirrored one, a shift lines each length up with its complement.
+    # Two bit sets of the waiting lengths: length n is bit n of `present`, and bit capacity - n of `mirrored`.
     present = sum(1 << length for length in waiting)
     mirrored = sum(1 << (capacity - length) for length in waiting)
     rows: list[list[int]] = []

@@ -57,10 +57,6 @@ class GPT2Config(DecoderConfig):
     tie_embeddings: bool = True
     """The output head uses the embedding's matrix."""
 
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_heads_divide()
@@ -74,7 +70,7 @@ class GPT2Config(DecoderConfig):
             self.width,
             heads=self.heads,
             kv_heads=self.heads,
-            head_size=self.head_size,
+            head_size=self.width // self.heads,
             qkv_bias=True,
             output_bias=True,
             output_std=residual_std,

@@ -48,9 +48,9 @@ class SmolLM3Config(LlamaLikeConfig):
 
     def attention(self, index: int) -> Attention:
         attention = super().attention(index)
-        return (
-            attention if self._has_rope(index) else replace(attention, rope=None, window=self.sliding_window)
-        )
+        if self._has_rope(index):
+            return attention
+        return replace(attention, rope=None, window=self.sliding_window)
 
     @classmethod
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
