@@ -55,3 +55,24 @@ def test_train_names_a_model_that_cannot_be_opened(tmp_path, text):
     with pytest.raises(InputError, match=r"`model\.pretrained` cannot be opened: .*gone does not exist"):
         train(config)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dump_of_an_unresolved_config_pins_nothing():
+    config = RunConfig(output_dir="run", model={"pretrained": WEIGHTS_FILE}, data={"train": "a.txt"})
+    again = resolved(RunConfig.model_validate(config.model_dump()))
+    assert (again.optimizer.learning_rate, again.data.seq_len) == (2e-5, 1024)
+    assert again.model_dump() == resolved(config).model_dump()
+
+
+def test_what_a_copy_of_a_loaded_config_names_is_read_and_checked(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages }}")
+    config = resolved(
+        RunConfig(output_dir="run", model={"layers": 1, "width": 8, "heads": 2}, data={"train": "a.txt"})
+    )
+
+    def with_data(**fields):
+        return resolved(config.model_copy(update={"data": config.data.model_copy(update=fields)}))
+
+    assert with_data(chat_template=str(template)).data.chat_template == "{{ messages }}"
+    with pytest.raises(InputError, match=r"`data\.chat_template` is"):
+        with_data(chat_template=str(template.with_name("gone.jinja")))

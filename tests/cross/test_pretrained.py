@@ -1,5 +1,7 @@
 """Models that Transformers saved: what we compute from them, what we refuse, and what we write back."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -149,6 +151,15 @@ def test_a_command_falls_to_transformers_for_a_setting_that_we_lack(bases, tmp_p
     with caplog.at_level("INFO", "unified_trainer"):
         assert_allclose(our_logits(base), their_logits(in_transformers(base)), **CLOSE)
     assert "'yarn'), so Transformers builds it" in caplog.text
+
+
+def test_an_export_has_no_window_that_its_run_lacked(bases, tunes):
+    idle = {**_SLIDING, "no_rope_layers": [1, 1], "rope_parameters": None}
+    base = bases.copy("smollm3", tunes.folder / "base", **idle)
+    tunes.train("run", "backend=torch", f"model.pretrained={base}", "model.nope_layers=[1]", stop_at=1)
+    export(tunes.folder / "run", out := tunes.folder / "out", format="hf")
+    assert_allclose(our_logits(tunes.folder / "run"), their_logits(in_transformers(out)), **CLOSE)
+    assert json.loads((out / "config.json").read_text())["rope_theta"] == 2e6  # mlx-lm's default is 1e4.
 
 
 def _pickle(base, shard):

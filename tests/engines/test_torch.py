@@ -102,6 +102,24 @@ def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_fast):
     runs.assert_identical("resumed", "whole", 6)
 
 
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.export_format == "hf"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed):
+    engine, batch, graphs = language_engine("torch", MODELS[name]), random_batch(), []
+    if packed:
+        batch["segment_ids"] = (batch["input_ids"] < 64).cumsum(1, dtype="int32")
+    torch.compiler.reset()
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for block in engine.model.block_list():
+        block.compile(fullgraph=True, dynamic=False, backend=record)
+    engine.model({key: torch.from_numpy(array) for key, array in batch.items()})
+    assert len(graphs) == len(set(engine.model.spec.blocks))
+
+
 def test_half_precision_warns_on_a_cpu_without_it(monkeypatch, caplog):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     device.check_precision("bf16", torch.device("cpu"))

@@ -176,6 +176,11 @@ def test_an_export_in_bf16_is_rounded_and_whole(tmp_path):
         assert np.array_equal(array, official[name].bfloat16().float())
 
 
+def test_segment_ids_may_be_none():
+    logits = RWKV7.from_file(WEIGHTS_FILE)({"input_ids": IDS, "segment_ids": None})
+    assert_allclose(logits.detach(), EXPECTED["logits"], rtol=0, atol=1e-4)
+
+
 def test_a_document_may_end_where_a_call_does():
     model = RWKV7.from_file(WEIGHTS_FILE)
     cache = model.new_cache()

@@ -25,6 +25,8 @@ def kernels_for(x: Tensor) -> Library | None:
 def attention_kernels_for(keys: Tensor) -> Library | None:
     """Return the kernels if they apply. Each thread needs tasks, and one is a head of keys in one row."""
     kernels, (rows, tokens, heads, _) = kernels_for(keys), keys.shape
+    if kernels is None:
+        return None  # `torch.compile` must not get to the number of threads, which it cannot trace.
     return kernels if tokens <= _MAX_TOKENS and rows * heads >= 2 * torch.get_num_threads() else None
 
 

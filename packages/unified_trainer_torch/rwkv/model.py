@@ -42,8 +42,8 @@ class RWKV7(LanguageModel):
         A mapping gives them as `input_ids`. Wherever its `segment_ids` change, the state starts from zero.
         """
         batch = tokens if isinstance(tokens, Mapping) else {"input_ids": tokens}
-        input_ids = batch["input_ids"]
-        if input_ids.ndim != 2 or batch.get("segment_ids", input_ids).shape != input_ids.shape:
+        input_ids, segment_ids = batch["input_ids"], batch.get("segment_ids")
+        if input_ids.ndim != 2 or (segment_ids is not None and segment_ids.shape != input_ids.shape):
             raise ValueError(
                 f"The ids are {list(input_ids.shape)}. Give them, and any segment ids, as [rows, tokens]."
             )

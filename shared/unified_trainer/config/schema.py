@@ -10,9 +10,11 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    SerializerFunctionWrapHandler,
     Tag,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
@@ -225,7 +227,9 @@ class WandbConfig(Section):
     """Null follows `WANDB_MODE`, and without it stays offline."""
 
 
-_UNRESOLVED = "unresolved"
+_UNRESOLVED = "that of model.pretrained"
+_FROM_PRETRAINED = ["optimizer.learning_rate", "data.seq_len", "data.tokenizer"]
+_FROM_PRETRAINED += ["data.chat_template", "data.chat_template_kwargs"]
 
 
 def model_type_of(model: Any) -> str:
@@ -324,6 +328,17 @@ class RunConfig(Section):
             problem = f"is {model.vocab_size}, but `data.tokenizer: {tokenizer}` needs {sizes[-1]}."
             raise refuse("vocab_size", f"{problem} Change one of them.")
         return model
+
+    @model_serializer(mode="wrap")
+    def _omit_placeholders(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Leave out the defaults that resolving may yet replace, so that a dump does not pin them."""
+        values = serialize(self)
+        if not self._provenance.is_resolved:
+            undecided = _FROM_PRETRAINED if isinstance(self.model, UnresolvedModel) else ["model.vocab_size"]
+            for section, field in (name.split(".") for name in undecided):
+                if field not in getattr(getattr(self, section), "model_fields_set", [field]):
+                    values.get(section, {}).pop(field, None)
+        return values
 
     def _fit_rows_and_context(self) -> None:
         """Derive `data.seq_len` and `model.context_length` from each other. The data has the last word."""

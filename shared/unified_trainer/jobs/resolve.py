@@ -15,9 +15,10 @@ from unified_trainer.config.schema import RunConfig, model_type_of, names_pretra
 from unified_trainer.data.portable import is_portable
 from unified_trainer.dataflow.profiles import splits_from_config
 from unified_trainer.engine.user_loss import Loss
+from unified_trainer.jobs.resolve_data import revalidate
 from unified_trainer.jobs.resolve_pretrained import resolve_pretrained
 from unified_trainer.jobs.resolve_tokenizer import resolve_tokenizer
-from unified_trainer.schema.section import Section, refuse
+from unified_trainer.schema.section import Section
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import DataflowError, InputError
@@ -37,9 +38,10 @@ def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
 
 
 def resolved(config: RunConfig) -> RunConfig:
-    """Resolve a config that was built in Python. Any other is returned as it is."""
+    """Resolve and check a config that may have been built in Python, or changed with `model_copy`."""
     if config._provenance.is_resolved:
-        return config
+        data = _with_template_text({"data": dict(config.data)})["data"]
+        return _check_dataflow(revalidate(config, chat_template=data.get("chat_template")), "The config")
     values = config.model_dump(exclude_unset=True, warnings=False)
     has_sizes = isinstance(config.model, Section)
     if has_sizes:  # The tokenizer and the data may still decide these two.
@@ -60,12 +62,11 @@ def resolve_config(values: dict[str, Any], source: str, *, has_sizes: bool = Fal
         if isinstance(model, Mapping) and isinstance(values.get("data"), Mapping):
             values = resolve_tokenizer(values, has_vocabulary=model_type_of(model) != "custom")
         config = parse_config(values, source)
-        _check_dataflow(config)
         if not any(is_portable(source.path) for source in config.data.evaluated_sources()):
             config._check_best_metric()  # A portable store brings the names of its own sources.
     except PydanticCustomError as error:
         raise InputError(f"{source}: {error.message()}") from None
-    return config
+    return _check_dataflow(config, source)
 
 
 def _with_template_text(values: dict[str, Any]) -> dict[str, Any]:
@@ -82,9 +83,10 @@ def _with_template_text(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _check_dataflow(config: RunConfig) -> None:
+def _check_dataflow(config: RunConfig, source: str) -> RunConfig:
     """Check `data.dataflow` with stand-ins for the functions that it names, so that no code is imported."""
     try:
         splits_from_config(config.data.dataflow, Loss(lambda *parts: None), lambda name: lambda batch: None)
     except DataflowError as error:
-        raise refuse("data.dataflow", f"is wrong: {error}") from None
+        raise InputError(f"{source}: `data.dataflow` is wrong: {error}") from None
+    return config

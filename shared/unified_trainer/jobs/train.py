@@ -21,7 +21,7 @@ from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.resolve import resolved
-from unified_trainer.jobs.resolve_data import resolve_data_defaults, revalidate
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.saving import open_checkpoints
@@ -67,7 +67,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
     check_stop_at(stop_at)
     parity = parity_command(config)
-    config = revalidate(resolved(config))
+    config = resolved(config)
     deadline = time.monotonic() + (config.training.max_time or math.inf)
     check_fits_in_memory(config)  # Before the data is read
     rank_info = launched_rank() if config.parallel.devices > 1 else None

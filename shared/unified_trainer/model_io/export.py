@@ -46,4 +46,4 @@ class Export:
 
 
 Exporter = Callable[[Path, Export], None]
-"""A function that fills an empty folder. Packages register it under `unified_trainer.exporters`."""
+"""A function that fills an empty folder or writes a file, which then moves to `Export.out`."""

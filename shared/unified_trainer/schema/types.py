@@ -55,6 +55,10 @@ def _only_integer(value: Any) -> int:
     return int(value)
 
 
+def _bool_as_number(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
+
+
 def _only_number(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError("Input should be a number")
@@ -124,14 +128,14 @@ Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_inpu
 Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
-# Arguments in Python. NumPy's numbers count, but a text or a bool is no number, and 1.0 is no whole number.
+# Arguments in Python. NumPy's numbers count, but a text does not, nor a bool unless for a rate, nor 1.0 for 1.
 StrictInteger = Annotated[int, BeforeValidator(_only_integer)]
 StrictNonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_only_integer)]
 StrictCount = Annotated[int, Field(ge=1), BeforeValidator(_only_integer)]
 StrictNonNegative = Annotated[NonNegative, BeforeValidator(_only_number)]
 StrictPositive = Annotated[Positive, BeforeValidator(_only_number)]
 StrictLossScale = Annotated[LossScale, BeforeValidator(_only_number)]
-StrictRate = Annotated[Rate, BeforeValidator(_only_number)]
+StrictRate = Annotated[Rate, BeforeValidator(_only_number), BeforeValidator(_bool_as_number)]
 StrictFraction = Annotated[Fraction, BeforeValidator(_only_number)]
 StrictPath = Annotated[str | os.PathLike[str], PlainValidator(_only_path)]
 Flag = Annotated[bool, Field(strict=True), expecting("True or False")]

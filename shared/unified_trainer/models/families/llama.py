@@ -125,9 +125,8 @@ class LlamaLikeConfig(DecoderConfig):
         return super().to_hf() | {"hidden_act": "silu", "rope_scaling": scaling}
 
     def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-        written = self.to_hf()
-        theta, scaling = {"rope_theta": self.rope_theta}, written["rope_scaling"]
-        if {"model_type", "sliding_window"}.intersection(changed) and "layer_types" not in written:
+        theta, scaling = {"rope_theta": self.rope_theta}, self.to_hf()["rope_scaling"]
+        if {"model_type", "sliding_window"}.intersection(changed):
             settings.pop("layer_types", None)  # It follows from these.
         if {"rope_theta", "rope_scaling", "max_position_embeddings"}.intersection(changed):
             settings |= theta | {"rope_scaling": scaling}

@@ -1,6 +1,6 @@
 """SmolLM3: Llama, with no rotary positions (NoPE) in some of its layers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -28,7 +28,7 @@ class SmolLM3Config(LlamaLikeConfig):
     tie_embeddings: bool = True
     """The output head uses the embedding's matrix."""
     nope_layers: tuple[NonNegativeInt, ...] | None = None
-    """The blocks without rotary positions, counted from 0. Null is every fourth: 3, 7 and so on."""
+    """The blocks without rotary positions, from 0. By default, every fourth: 3, 7 and so on."""
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
@@ -86,3 +86,8 @@ class SmolLM3Config(LlamaLikeConfig):
             "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in layers],
             "use_sliding_window": self.sliding_window is not None,
         }
+
+    def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+        """Spell out what a base may leave to defaults, since those of mlx-lm differ from Transformers'."""
+        keys = ("no_rope_layers", "layer_types", "use_sliding_window", "rope_theta")
+        return super().complete_hf(settings, changed) | {key: self.to_hf()[key] for key in keys}
