@@ -24,7 +24,8 @@ def test_numpys_numbers_come_back_as_pythons():
     [
         *((StrictCount, value, "be a whole number") for value in (True, 1.0, "1", None)),
         (StrictCount | None, 0, "be greater than or equal to 1"),
-        *((StrictRate, value, "be a number") for value in (True, "0.5")),
+        (StrictRate, "0.5", "be a number"),
+        (StrictLossScale, True, "be a number"),
         (StrictRate, float("nan"), "be a finite number"),
         (StrictLossScale | Literal["dynamic"], "auto", "be a number, or be 'dynamic'"),
         (StrictPath, "", "be a path"),

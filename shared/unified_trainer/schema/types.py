@@ -128,7 +128,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_inpu
 Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
-# Arguments in Python. NumPy's numbers count, but a text does not, nor a bool unless for a rate, nor 1.0 for 1.
+# Arguments in Python. NumPy's numbers count, but but no text, no 1.0 for 1, and a bool only as a rate.
 StrictInteger = Annotated[int, BeforeValidator(_only_integer)]
 StrictNonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_only_integer)]
 StrictCount = Annotated[int, Field(ge=1), BeforeValidator(_only_integer)]
