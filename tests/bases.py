@@ -128,8 +128,8 @@ def their_logits(model, ids=IDS):
         return model.eval()(torch.from_numpy(ids).long()).logits.numpy()
 
 
-def our_logits(model, backend="torch", ids=IDS, how=None):
-    return load_engine(open_model(model, how), backend, ema=False).logits(ids)[0]
+def our_logits(model, backend="torch", ids=IDS, options=None):
+    return load_engine(open_model(model, options), backend, ema=False).logits(ids)[0]
 
 
 class FineTunes(Runs):

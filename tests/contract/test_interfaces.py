@@ -10,6 +10,7 @@ from interfaces import TRAINERS, Config, Stream
 from kits import batches
 from unified_trainer import Data, InputError, Interrupted, RunError, load_weights
 from unified_trainer.loggers import progress
+from unified_trainer.utils import console
 
 
 @pytest.fixture(params=["config", "trainer"])
@@ -91,7 +92,8 @@ def test_a_terminal_shows_progress_and_a_notebook_can_show_the_result(run, monke
     terminal = type(progress.console)(
         force_terminal=True, force_interactive=True, width=120, color_system=None, _environ={}
     )
-    monkeypatch.setattr(progress, "console", terminal)
+    for module in (progress, console):
+        monkeypatch.setattr(module, "console", terminal)
     with run.folder.with_name("screen").open("w+") as screen:
         terminal.file = screen
         result = run.train(batches(1, 1), 2, progress=None)

@@ -159,13 +159,16 @@ def retry_after_signal(function: Callable[..., T], *args: Any) -> T:
 
     This is for work that starts a compiler through a shell, which undoes `signals_blocked`.
     """
-    request = _requests[-1] if _requests else StopRequest()
+
+    def signal_count() -> int:  # A call, since Python runs a pending handler only at a call or a loop.
+        return _requests[-1].count if _requests else 0
+
     while True:
-        before = request.count
+        before = signal_count()
         try:
             return function(*args)
         except RuntimeError:
-            if request.count == before:
+            if signal_count() == before:
                 raise
 
 
