@@ -12,6 +12,8 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer.utils.platform import compile_cache_dir
 from unified_trainer_jax.custom import custom_engine
+from unified_trainer_jax.device import device_info as device_info
+from unified_trainer_jax.device import peak_memory as peak_memory
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.language import JaxLanguageEngine

@@ -21,8 +21,8 @@ from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.restore import load_model
 from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import describe, is_array, is_numpy, map_leaves
-from unified_trainer_jax.distributed import REPLICATED, ROWS, mesh_for
 from unified_trainer_jax.engine import LossFunction, RecipeEngine
+from unified_trainer_jax.mesh import REPLICATED, ROWS, mesh_for
 from unified_trainer_jax.model_graph import ModelGraph, split_model
 from unified_trainer_jax.tensors import Tensors, placed_like, to_host
 

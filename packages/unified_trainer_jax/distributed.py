@@ -1,22 +1,17 @@
-"""The devices of a run, as a mesh of one axis. One process serves all devices of a machine."""
+"""The processes of a run. One process serves all devices of a machine."""
 
 import os
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
-from unified_trainer.engine.recipe import Recipe
 from unified_trainer.utils.errors import InputError
 
-AXIS = "data"
-REPLICATED, ROWS = PartitionSpec(), PartitionSpec(AXIS)
 _HEARTBEAT_SECONDS = 30
 
 
@@ -46,32 +41,10 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
         )
     if rank_info.processes == 1:
         return World(rank_info)
-    return World(rank_info, partial(_gather, rank_info.rank), jax.distributed.shutdown)
+    return World(rank_info, partial(gather_numbers, rank_info.rank), jax.distributed.shutdown)
 
 
-def _gather(position: int, number: int) -> list[int]:
+def gather_numbers(position: int, number: int) -> list[int]:
     """Return each process's number, ordered by `position`: on TPUs, JAX's own order follows the wiring."""
     pairs = multihost_utils.process_allgather(np.array([position, number], np.int32)).tolist()
     return [number for _, number in sorted(pairs)]
-
-
-def mesh_for(recipe: Recipe) -> Mesh:
-    if not recipe.jit_compile:
-        raise InputError("`training.jit_compile` is false, but JAX needs it on several devices. Remove it.")
-    processes = _gather(recipe.assignment.first, jax.process_index())
-    by_process = (jax.local_devices(process)[: recipe.assignment.local] for process in processes)
-    return Mesh(np.array([device for devices in by_process for device in devices]), (AXIS,))
-
-
-def by_rows(tree: Any, mesh: Mesh) -> Any:
-    """Return global arrays, sharded by rows, to which this process gives the rows in `tree`."""
-    sharding = NamedSharding(mesh, ROWS)
-    return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), tree)
-
-
-def all_gather(variable: Any) -> Any:
-    """Gather the shards of a variable that is `cut_along` an axis. Call it within `shard_map`."""
-    if (axis := variable.get_metadata().get("cut_along")) is None:
-        return variable
-    gathered = jax.lax.all_gather(variable.get_value(), AXIS, axis=axis, tiled=True)
-    return variable.replace(value=gathered)

@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput, TensorSlice
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer_jax.distributed import AXIS, REPLICATED, ROWS, all_gather, by_rows, mesh_for
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
+from unified_trainer_jax.mesh import AXIS, REPLICATED, ROWS, all_gather, by_rows, mesh_for
 from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.tensors import Tensors
 

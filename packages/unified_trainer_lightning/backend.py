@@ -13,6 +13,8 @@ from unified_trainer_torch import backend as torch_backend
 from unified_trainer_torch.backend import describe_kernels as describe_kernels
 from unified_trainer_torch.backend import profiler as profiler
 from unified_trainer_torch.custom import TorchCustomEngine
+from unified_trainer_torch.device import device_info as device_info
+from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 
 

@@ -23,6 +23,8 @@ _BLAS = prepare_mlx()
 import mlx.core as mx  # noqa: E402
 
 from unified_trainer_mlx.custom import MlxCustomEngine  # noqa: E402
+from unified_trainer_mlx.device import device_info as device_info  # noqa: E402
+from unified_trainer_mlx.device import peak_memory as peak_memory  # noqa: E402
 from unified_trainer_mlx.distributed import init_distributed as init_distributed  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from unified_trainer.config.schema import Precision
+from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.platform import GET_A_COMPILER, compile_cache_dir, cxx_compiler
@@ -46,6 +47,24 @@ def best_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def device_info() -> DeviceInfo:
+    device = best_device()
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return DeviceInfo("cuda", torch.cuda.get_device_properties(device).total_memory, has_bf16)
+    if device.type == "mps":
+        return DeviceInfo("mps", torch.mps.recommended_max_memory(), has_bf16=True)
+    return DeviceInfo()
+
+
+def peak_memory() -> int | None:
+    """Return the peak of CUDA's allocator. MPS keeps no peak, but holds on to what it has needed."""
+    device = best_device()
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else None
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -11,7 +11,7 @@ from unified_trainer.distributed.world import RankInfo, launched_rank, rendezvou
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 4), st.integers(1, 3))
 def test_each_row_goes_to_one_process_and_all_take_equal_steps(rows, at_a_time, processes, own):
     shares = [
-        RankInfo(rank, processes).assignment(processes * own, one_device_each=False, shards=False)
+        RankInfo(rank, processes).assignment(processes * own, one_device_each=False, shard_size=1)
         for rank in range(processes)
     ]
     parts, sizes = zip(*(assignment.micro_batches(rows, at_a_time) for assignment in shares), strict=True)
@@ -30,7 +30,7 @@ def test_what_launchers_say():
     with pytest.raises(InputError, match="Set MASTER_ADDR"):
         rendezvous_address({})
     with pytest.raises(InputError, match="started 2 processes"):
-        RankInfo(0, 2).assignment(4, one_device_each=True, shards=False)
+        RankInfo(0, 2).assignment(4, one_device_each=True, shard_size=1)
 
 
 def test_processes_on_one_machine_take_different_gpus():

@@ -21,7 +21,6 @@ from unified_trainer.models.forward import (
     add_layers,
 )
 from unified_trainer.models.lora import LoraConfig
-from unified_trainer_jax.distributed import all_gather
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -34,6 +33,7 @@ from unified_trainer_jax.layers.base import (
 )
 from unified_trainer_jax.layers.mlp import MLP
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
+from unified_trainer_jax.mesh import all_gather
 
 BUILDERS: dict[type, Callable[[Any, DTypeLike], nnx.Module]] = {
     specs.Linear: build_linear,

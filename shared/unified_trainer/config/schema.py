@@ -211,11 +211,27 @@ class ParallelConfig(Section):
     [Many devices](devices.md)."""
     strategy: Literal["data", "fsdp"] = "data"
     """With `data`, each device holds the whole model. `fsdp` shards the weights, gradients and optimizer
-    state of a built-in model over them, on torch, Lightning and JAX."""
+    state over them, on torch, Lightning and JAX. A model of your own is not sharded."""
+    shard_size: Count | None = None
+    """With `fsdp`, shard within groups of so many devices, such as those of one machine, and replicate across
+    the groups. Null is one group of all."""
+
+    @property
+    def shard_count(self) -> int:
+        """The number of devices that hold one copy of the state between them."""
+        return (self.shard_size or self.devices) if self.strategy == "fsdp" else 1
 
     @property
     def shards(self) -> bool:
-        return self.strategy == "fsdp" and self.devices > 1
+        return self.shard_count > 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._refuse_unused("shard_size", unless=self.strategy == "fsdp", needs="`parallel.strategy: fsdp`")
+        if self.shard_size and self.devices % self.shard_size:
+            problem = f"is {self.shard_size}, which does not divide `parallel.devices`, {self.devices}."
+            raise refuse("shard_size", f"{problem} Set it to a divisor, or to null for one group.")
+        return self
 
 
 class WandbConfig(Section):
@@ -398,8 +414,8 @@ class RunConfig(Section):
         if self.training.peak_tflops and not is_built_in:
             problem = f"has no effect with `model.type: {self.model.type}`, whose operations are not counted."
             raise refuse("training.peak_tflops", f"{problem} Remove it.")
-        if self.parallel.strategy == "fsdp" and not is_built_in:
-            problem = f"is fsdp, which shards only built-in models, not `model.type: {self.model.type}`."
+        if self.parallel.strategy == "fsdp" and self.model.type == "custom":
+            problem = "is fsdp, which cannot know the blocks of a model of your own."
             raise refuse("parallel.strategy", f"{problem} Set it to data.")
         if self.model.type != "custom" and self.model.fp16_problem and self.training.precision == "fp16":
             raise refuse("training.precision", f"is fp16, {self.model.fp16_problem}. Set it to bf16 or fp32.")

@@ -10,8 +10,12 @@ class DeviceAssignment:
     devices: int = 1
     first: int = 0
     local: int = 1
-    sharded: bool = False
-    """True if each device holds only its slices of the state."""
+    shard_size: int = 1
+    """The number of consecutive devices that hold one copy of the state between them."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.shard_size > 1
 
     def micro_batches(self, rows: int, rows_per_device: int) -> tuple[list[slice], int]:
         """Return this process's slices of a global batch, and the size to which each is padded.

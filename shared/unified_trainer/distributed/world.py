@@ -31,7 +31,7 @@ class RankInfo:
     local_rank: int = 0
     """The rank among the processes on this machine."""
 
-    def assignment(self, devices: int, *, one_device_each: bool, shards: bool) -> DeviceAssignment:
+    def assignment(self, devices: int, *, one_device_each: bool, shard_size: int) -> DeviceAssignment:
         """Divide the devices among the processes. With `one_device_each`, a process can drive only one."""
         if devices % self.processes or (one_device_each and devices != self.processes):
             raise InputError(
@@ -39,7 +39,7 @@ class RankInfo:
                 f"Set it to {self.processes}{'' if one_device_each else ', or a multiple'}."
             )
         local = devices // self.processes
-        return DeviceAssignment(devices, self.rank * local, local, shards)
+        return DeviceAssignment(devices, self.rank * local, local, shard_size)
 
     def local_gpus(self, count: int, environment: Mapping[str, str] = os.environ) -> range:
         """Return this process's GPUs among the visible ones. Slurm's `--gpus-per-task` hides all others."""

@@ -204,3 +204,7 @@ class LanguageEngine(Engine, Protocol):
 
         The caller keeps the total within the model's context length, if it has one.
         """
+
+    def attention_path(self, batch: Batch) -> str | None:
+        """Name in a word or two how a step would compute attention on this batch. None if it has none."""
+        return None

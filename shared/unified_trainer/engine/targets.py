@@ -89,7 +89,7 @@ def document_lengths(segment_ids: Array) -> list[int]:
     return np.diff(np.flatnonzero(starts), append=starts.size).tolist()
 
 
-def unpacked(batch: Batch) -> list[Batch]:
+def unpacked(batch: Batch, *, on_cpu: bool = True) -> list[Batch]:
     """Return batches of like lengths, with one document in each row and none that lacks a target."""
     if "segment_ids" not in batch:
         return [batch if "attention_mask" in batch else trimmed(batch, 1)]

@@ -118,8 +118,10 @@ def _init_distributed(
     """Connect to the other processes, and return the world and this process's devices."""
     if backend is None:
         return World(), SINGLE_DEVICE
-    devices, shards = config.parallel.devices, config.parallel.shards
-    assignment = rank_info.assignment(devices, one_device_each=backend.process_per_device, shards=shards)
+    devices, shard_size = config.parallel.devices, config.parallel.shard_count
+    assignment = rank_info.assignment(
+        devices, one_device_each=backend.process_per_device, shard_size=shard_size
+    )
     if devices == 1:
         return World(), assignment
     if assignment.sharded:

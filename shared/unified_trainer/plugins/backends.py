@@ -14,6 +14,7 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
@@ -37,6 +38,12 @@ class BackendModule(Protocol):
 
     def profiler(self, folder: Path) -> AbstractContextManager[object]:
         """Return a context that records while it is entered, and then writes into the folder."""
+
+    def device_info(self) -> DeviceInfo:
+        """Return the device on which an engine would be built now."""
+
+    def peak_memory(self) -> int | None:
+        """Return the most bytes that were in use on an accelerator so far, or None for a CPU."""
 
     def describe(self) -> dict[str, str]:
         """Return versions, the `device` and the kernels in use, for the log, the manifest and `doctor`."""
