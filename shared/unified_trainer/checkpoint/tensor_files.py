@@ -1,6 +1,7 @@
 """Writes the safetensors files of a checkpoint: one for each group, or one for each group and device."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from unified_trainer.checkpoint.manifest import FileRecord, Records, Slice, Tens
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import WEIGHTS, Array, TensorSlice, TensorState
+from unified_trainer.utils.errors import RunError
 from unified_trainer.utils.files import sha256_of, sync
 
 _RECEIPT = "receipt-{}.json"
@@ -56,13 +58,17 @@ def start_unsharded(
 def start_sharded(
     folder: Path, tensors: TensorState, groups: Sequence[str], assignment: DeviceAssignment, copies: bool
 ) -> Callable[[], None]:
-    """Return the function that writes this process's files. With `copies`, the tensors may change first."""
+    """Return the function that writes this process's files. With `copies`, the tensors may change first.
+
+    Only the first `shard_size` devices write, since each further group of devices holds the same state.
+    """
 
     def shards_of(group: str, device: int) -> dict[str, TensorSlice]:
         found = {name: tensors.local_slice(group, name, device) for name in tensors.layouts()[group].stored}
         return {name: shard for name, shard in found.items() if shard and shard.value.size}
 
-    keys = list(itertools.product(groups, range(assignment.first, assignment.first + assignment.local)))
+    devices = range(assignment.first, min(assignment.first + assignment.local, assignment.shard_size))
+    keys = list(itertools.product(groups, devices))
     copied = {key: shards_of(*key) for key in keys if copies}
 
     def write_file(receipt: Receipt, group: str, device: int) -> None:
@@ -104,6 +110,15 @@ def tensor_records(specs: Mapping[str, Mapping[str, TensorSpec]], receipts: list
             slices = (shard for receipt in receipts for shard in receipt.slices.get(group, {}).get(name, ()))
             records[group][name] = TensorRecord(shape=spec.shape, dtype=spec.dtype, slices=tuple(slices))
     return records
+
+
+def check_slices_cover(records: Records) -> None:
+    """Refuse to commit shards that leave out a part of a tensor, which would be read as zeros."""
+    for group, tensors in records.items():
+        for name, record in tensors.items():
+            written, size = sum(math.prod(shard.shape) for shard in record.slices), math.prod(record.shape)
+            if written != size:
+                raise RunError(f"The shards of `{name}` in {group} have {written} of its {size} elements.")
 
 
 def file_records(folder: Path, receipts: list[Receipt]) -> dict[str, FileRecord]:

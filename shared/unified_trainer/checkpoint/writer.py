@@ -103,6 +103,8 @@ class CheckpointWriter:
                 assignment = options.assignment
                 receipts = tensor_files.take_receipts(folder, assignment) if self._writes_shards else []
                 records = records or tensor_files.tensor_records(specs, receipts)
+                if self._writes_shards:
+                    tensor_files.check_slices_cover(records)
                 write_files(folder, texts)
                 files = tensor_files.file_records(folder, receipts)
                 manifest = Manifest(**dict(state), storage=options.storage, tensors=records, files=files)
