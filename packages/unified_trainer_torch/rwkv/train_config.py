@@ -79,7 +79,7 @@ def is_unset(sizes: object) -> bool:
 
 @dataclass(config=_STRICT, kw_only=True)
 class TrainConfig:
-    """A run of AdamW at a constant learning rate, without clipping. A bad value raises a `ValueError`."""
+    """A run of AdamW in fp32, at a constant rate and without clipping. A bad value raises a `ValueError`."""
 
     dataset_path: UserPath = Path("files/enwik8")
     """The file to train on, whose bytes are taken as they are."""

@@ -170,6 +170,7 @@ def _translate(config: TrainConfig) -> tuple[RunConfig, int, Path | None]:
             "max_steps": max(1, step + config.steps),
             "batch_size": config.batch_size * config.grad_accum_steps,
             "micro_batch_size": config.batch_size,
+            "precision": "fp32",
         },
         "checkpoint": {"save_total_limit": 2, "branch_from": branch_from},
     }

@@ -108,9 +108,10 @@ class TrainingConfig(Section):
     micro_batch_size: Annotated[Count | None, FREE] = None
     """Rows on one device at a time, in training and evaluation. Null is all its rows. Without dropout it
     changes only rounding."""
-    precision: Annotated[Precision, FREE] = "fp32"
-    """`fp32` is true fp32, without TF32. `bf16` and `fp16` compute in that type, and keep the weights and
-    the optimizer's state in fp32."""
+    precision: Annotated[Literal["auto", Precision], FREE] = "auto"
+    """[`auto`](training.md#precision) is bf16 on an accelerator that has it, fp16 on an older GPU, and fp32
+    on a CPU; a continued run keeps its own. `fp32` is true fp32, without TF32. `bf16` and `fp16` compute in
+    that type, and keep the weights and the optimizer's state in fp32."""
     loss_scale: Annotated[LossScale | Literal["dynamic"] | None, FREE] = None
     """A fixed factor on the loss, or `dynamic`. Null is `dynamic` in fp16, and else no scaling."""
     initial_loss_scale: Annotated[LossScale, FREE] = 32768.0
@@ -139,6 +140,11 @@ class TrainingConfig(Section):
         return min(self.micro_batch_size or self.batch_size, self.batch_size)
 
     @property
+    def resolved_precision(self) -> Precision:
+        """The precision to compute in. `auto` is fp32 until a job has replaced it."""
+        return "fp32" if self.precision == "auto" else self.precision
+
+    @property
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scale == "dynamic" or (self.loss_scale is None and self.precision == "fp16")
 
@@ -147,7 +153,10 @@ class TrainingConfig(Section):
         if self.profile and self.profile[0] > self.profile[1]:
             raise refuse("profile", f"is {list(self.profile)}, which ends before it starts. Swap the two.")
         tuning = ("initial_loss_scale", "loss_scale_growth_interval")
-        self._refuse_unused(*tuning, unless=self.dynamic_loss_scale, needs="`training.loss_scale: dynamic`")
+        needs = "`training.loss_scale: dynamic`"
+        if self.precision == "auto" and self.loss_scale is None:  # A config is valid on every device or none.
+            needs += " or `training.precision: fp16`"
+        self._refuse_unused(*tuning, unless=self.dynamic_loss_scale, needs=needs)
         if self.dynamic_loss_scale and not self.skip_non_finite:
             problem = "is false, but a dynamic loss scale, as fp16 has by default, works by skipping steps."
             raise refuse(

@@ -101,8 +101,8 @@ class CustomModel:
         return replace(recipe, dropout=self.dropout, assignment=self.assignment)
 
     def refuse_mixed_precision(self) -> None:
-        if (precision := self.config.training.precision) != "fp32":
+        if (precision := self.config.training.resolved_precision) != "fp32":
             raise InputError(
                 f"`training.precision` is {precision}, but on {self.name} a model of your own chooses the "
-                "type that it computes in. Pass that in `model.args`, and leave this field at fp32."
+                "type that it computes in. Pass that in `model.args`, and set this field to auto or fp32."
             )

@@ -20,7 +20,7 @@ FIRST_MOMENT, SECOND_MOMENT = "optimizer.exp_avg", "optimizer.exp_avg_sq"
 MOMENTUM = "optimizer.momentum_buffer"
 """The optimizers' slots, under torch's names."""
 
-INFERENCE = OptimizerConfig(name="sgd"), TrainingConfig()
+INFERENCE = OptimizerConfig(name="sgd"), TrainingConfig(precision="fp32")
 """Settings for inference: fp32, with an optimizer that has no state to allocate."""
 
 
@@ -73,7 +73,7 @@ class Recipe:
                 initial_scale=training.initial_loss_scale if dynamic else float(training.loss_scale or 1),
                 growth_interval=training.loss_scale_growth_interval if dynamic else None,
             ),
-            precision=training.precision,
+            precision=training.resolved_precision,
             jit_compile=training.jit_compile,
             ema_decay=training.ema_decay,
             activation_checkpointing=training.activation_checkpointing,

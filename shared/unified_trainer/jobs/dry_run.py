@@ -9,11 +9,13 @@ from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.world import World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.memory import estimate_memory, in_units, parameter_count
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
@@ -27,10 +29,12 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     check_stop_at(stop_at)
     folder = RunFolder(config.output_dir)
     folder.refuse_foreign_files()
-    config = resolve_data_defaults(config, config_to_continue(config), progress=True)
+    continued = config_to_continue(config)
+    config = resolve_data_defaults(config, continued, progress=True)
     backend = choose_backend(config.backend, folder.last_backend(), config.model)
     backend.check_can_train(config)
     check_installed(config.loggers)
+    config = keep_precision(config, continued, backend)
     with custom_model_scope(config, backend) as custom_model:
         data = open_data(config, custom_model, progress=True)
         saved = folder.saved_steps()
@@ -46,6 +50,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         if steps:
             start.check_can_go_on(config)
             Profile(config, backend, steps, start.last_step)  # For its checks
+        config = choose_precision(config, backend.load().device_info(), World())
         trained, frozen = _count_parameters(config, backend, custom_model, start)
     and_frozen = f", and {frozen:,} that do not" if frozen else ""
     lines = [

@@ -92,7 +92,8 @@ def estimate_memory(config: RunConfig, trained: int, frozen: int) -> tuple[int, 
         return state, 0
     blocks = model.architecture().blocks
     kept = max(block.mixer.saved_activations() + block.ffn.saved_activations() for block in blocks)
-    tokens = min(_tokens_at_a_time(config), chunk_size(model.vocab_size, training.precision, on_cpu=False))
+    chunk = chunk_size(model.vocab_size, training.resolved_precision, on_cpu=False)
+    tokens = min(_tokens_at_a_time(config), chunk)
     return state, _activations(config, model, kept) + 8 * tokens * model.vocab_size
 
 

@@ -115,7 +115,8 @@ def compare_backends(config: RunConfig, names: Sequence[str] | None, steps: int)
 
 def _in_fp32_without_dropout(config: RunConfig) -> RunConfig:
     model, lora = config.model, config.model.lora
-    if getattr(model, "dropout", 0) or (lora and lora.dropout) or config.training.precision != "fp32":
+    is_half = config.training.resolved_precision != "fp32"
+    if getattr(model, "dropout", 0) or (lora and lora.dropout) or is_half:
         log.info("Comparing in fp32 and without dropout: frameworks round and draw masks in their own ways.")
     if isinstance(model, ModelConfig):
         model = model.model_copy(update={"dropout": 0.0})

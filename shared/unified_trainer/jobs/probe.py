@@ -133,7 +133,7 @@ class Prober:
             tokens = np.tile(row, (self._assignment.local, 1))
             labels = np.where(np.arange(length) < length - 1, NO_TARGET, tokens[:, 1:]).astype(np.int32)
             losses.append(self.engine.evaluate({"input_ids": tokens[:, :-1].copy(), "labels": labels}).mean)
-        is_half = self._config.training.precision != "fp32"
+        is_half = self._config.training.resolved_precision != "fp32"
         return Probe(size=length, losses=tuple(map(float, losses)), half_precision=is_half)
 
     def probe_batch(self, batch: Call, seed: int = 0) -> Probe:

@@ -22,6 +22,7 @@ from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.saving import open_checkpoints
@@ -74,10 +75,12 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     is_main = rank_info is None or rank_info.rank == 0
     progress = progress and is_main
     with log_only_on_main(is_main), ExitStack() as stack:
-        config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
+        continued = config_to_continue(config)
+        config = resolve_data_defaults(config, continued, progress=progress)
         backend = _early_backend(config)
         if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
             return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
+        config = keep_precision(config, continued, backend)
         # A user's code may use a device, so the processes connect first.
         world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
         custom_model = stack.enter_context(custom_model_scope(config, backend))
@@ -95,7 +98,8 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         start.check_can_go_on(config)
         backend = backend or choose_backend(config.backend, start.last_backend, config.model)
         backend.check_can_train(config)
-        config = start.resolved(config, backend.name)
+        device = backend.load().device_info()
+        config = start.resolved(choose_precision(config, device, world), backend.name)
         run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)

@@ -8,6 +8,9 @@ from unified_trainer.models.lora import NotAdaptable
 from unified_trainer.schema.section import FREE, Section, refuse
 from unified_trainer.schema.types import Reference, UserPath
 
+AUTOCAST_BACKENDS = ("torch", "lightning")
+"""The backends that apply `training.precision` to a user's model. On others, it chooses its own types."""
+
 
 class CodeConfig(Section):
     model: Reference

@@ -24,7 +24,7 @@ optimizer:
 training:
   max_steps: 300            # or epochs
   batch_size: 16            # rows in one update, over all devices
-  precision: fp32           # bf16 is faster on a GPU
+  precision: auto           # bf16 on an accelerator that has it, fp16 on an older GPU, fp32 on a CPU
 
 evaluation:
   eval_steps: 100
