@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 from unified_trainer.plugins.backends import Backend
+from unified_trainer_torch._plugin import obstacle
 
 BACKEND = Backend(
     "lightning",
     "unified_trainer_lightning.backend",
     requires=("torch", "lightning"),
     preference=lambda: 0,
+    obstacle=obstacle,
     code_fallback="torch",
     runs_transformers=True,
     sharded_optimizers=("adamw", "sgd"),

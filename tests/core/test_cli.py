@@ -10,6 +10,7 @@ from unified_trainer import TrainResult, load_config
 from unified_trainer.cli.train import summary
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.console import console
+from unified_trainer.utils.errors import install_command
 
 RUN = FIXTURES / "v1" / "run"
 TRAIN = ("train", ROOT / "examples" / "llama.yaml", "data.train=text.txt")
@@ -46,9 +47,10 @@ def test_help_lists_the_commands(bare_cli):
 def test_doctor_says_how_to_install_what_is_missing(bare_cli):
     done = bare_cli("doctor")
     assert done.returncode == 0
-    assert 'mlx: not installed. Run `pip install ".[mlx]"`' in done.stdout
+    assert f"mlx: not installed. Run {install_command('mlx')}." in done.stdout
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.findall(r'pip install "\.\[(\w+)\]"', done.stdout)) == set(extras) - {"all"}
+    named = re.findall(r"pip install .*\[(\w+)[\w-]*\]", done.stdout)  # As jax, or jax-cuda on a GPU
+    assert set(named) == {extra.partition("-")[0] for extra in extras} - {"all"}
 
 
 @pytest.mark.parametrize(
@@ -64,10 +66,10 @@ def test_doctor_says_how_to_install_what_is_missing(bare_cli):
         ((*TRAIN, "data.validation_fraction=0.0001"), "holds out only 1", "Raise it"),
         ((*TRAIN, "training.max_step=1"), "`training.max_step`", "`training.max_steps`?"),
         ((*TRAIN, "training.batch_size=0"), "`training.batch_size` is 0", "greater than or equal to 1"),
-        ((*TRAIN, "backend=jax"), "`jax` is not installed", 'pip install ".[jax]"'),
+        ((*TRAIN, "backend=jax"), "`jax` is not installed", "[jax"),
         ((*TRAIN, "backend=pytorch"), "'pytorch'", "Did you mean `torch`?"),
         (TRAIN, "No backend is installed", "pip install"),
-        ((*TRAIN, "loggers=wandb"), "wandb, which is not installed", 'pip install ".[wandb]"'),
+        ((*TRAIN, "loggers=wandb"), "wandb, which is not installed", install_command("wandb")),
         ((*TRAIN, "output_dir=text.txt"), "`output_dir`: text.txt", "Choose another"),
         ((*TRAIN, "optimizer.schedule_steps=5"), "rate is zero after step 5", "schedule_steps=300"),
         ((*TRAIN, "--stop-at", "0"), "`--stop-at` is 0", "count from 1"),

@@ -116,5 +116,5 @@ def test_a_checkpoint_fine_tunes_and_then_needs_neither_the_file_nor_the_package
     monkeypatch.setattr(rwkv_world, "find_spec", lambda name: None)
     result = train(load_config(path, "data.tokenizer=rwkv_world"), progress=False)
     assert evaluate(result.checkpoint, text)["loss"] < before - 2
-    with pytest.raises(InputError, match=r'pip install ".\[rwkv\]"'):
+    with pytest.raises(InputError, match=r"pip install .*\[rwkv\]"):
         evaluate(model, text)

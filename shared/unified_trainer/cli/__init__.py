@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from unified_trainer.cli import checks, experiment, models, train
+from unified_trainer.cli import checks, doctor, experiment, models, train
 from unified_trainer.jobs import memory
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console, print_message
@@ -51,7 +51,7 @@ app.command("experiment")(experiment.experiment_command)
 app.command("predict")(experiment.predict_command)
 app.command("report")(experiment.report_command)
 app.command("schema")(train.schema_command)
-app.command("doctor")(checks.doctor_command)
+app.command("doctor")(doctor.doctor_command)
 
 
 def main() -> None:

@@ -1,9 +1,6 @@
-"""The commands that check the backends and the data before a run: `doctor`, `parity` and `data`."""
+"""The commands that check the backends and the data before a run: `parity` and `data`."""
 
 import json
-import platform
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,36 +11,8 @@ from unified_trainer.config.files import read_config
 from unified_trainer.jobs.data import DecodedRow, describe_data
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.jobs.resolve import load_config
-from unified_trainer.plugins.backends import Backend, all_backends, installed_backends
-from unified_trainer.utils.errors import in_words, install_command, quoted
+from unified_trainer.utils.errors import in_words, quoted
 from unified_trainer.utils.terminal import escape_unprintable, show
-
-_EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
-"""The extras that are not named after their module."""
-
-
-def doctor_command() -> None:
-    """Show the backends, devices and kernels in use, and how to add what is missing."""
-    system = platform.platform()
-    show(f"unified-trainer {version('unified-trainer')}, Python {platform.python_version()} on {system}")
-    for name, backend in all_backends().items():
-        show(f"\n{name}: {_report(backend)}")
-    show()
-    for module in ("transformers", "tensorboard", "wandb", "rwkv", "matplotlib", "s3fs", "xgboost"):
-        fix = install_command(_EXTRAS.get(module, module))
-        show(f"{module}: installed" if find_spec(module) else f"{module}: not installed. Run {fix}.")
-    if installed := installed_backends():
-        show(f"\n`backend: auto` starts a new run on {installed[0].name}.")
-
-
-def _report(backend: Backend) -> str:
-    if backend.missing():
-        return f"not installed. Run {install_command(backend.name)}."
-    try:
-        facts = backend.load().describe() | backend.load().describe_kernels()
-    except Exception as error:  # A framework with a broken driver can raise anything.
-        return f"broken. {error}"
-    return "ready" + "".join(f"\n  {name}: {value}" for name, value in facts.items())
 
 
 def parity_command(

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -20,6 +19,8 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError, install_command, suggest
+from unified_trainer.utils.hardware import Accelerator, find_accelerator
+from unified_trainer.utils.installation import entry_points
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,11 @@ class Backend:
     requires: tuple[str, ...]
     """The top-level modules that the extra of the same name installs."""
     preference: Callable[[], int]
-    """The backend's priority on this machine. `backend: auto` takes the highest."""
+    """The backend's priority. `backend: auto` takes the highest among those that can use the accelerator."""
+    obstacle: Callable[[Accelerator], str | None] = lambda accelerator: None
+    """Why the framework, as it is installed, cannot use an accelerator, with the fix. None if it can."""
+    extra_for: Callable[[Accelerator], str | None] = lambda accelerator: None
+    """The extra that installs it for an accelerator, if that is not the one of its own name."""
     code_fallback: str | None = None
     """The backend whose `model.custom` code it runs if it has none of its own."""
     formats: tuple[str, ...] = ("safetensors",)
@@ -103,13 +108,34 @@ class Backend:
     def missing(self) -> list[str]:
         return [module for module in self.requires if find_spec(module) is None]
 
+    def extra(self) -> str:
+        """Return the extra that installs it for this machine."""
+        accelerator = find_accelerator()
+        return (accelerator and self.extra_for(accelerator)) or self.name
+
+    def known_obstacle(self) -> str | None:
+        """Say why it cannot use this machine's accelerator, if that shows without loading the framework."""
+        accelerator = find_accelerator()
+        if accelerator and (reason := accelerator.obstacle or self.obstacle(accelerator)):
+            return f"{self.name} does not use this machine's {accelerator.kind}: {reason}."
+        return None
+
+    def unused_accelerator(self) -> str | None:
+        """Say why it computes on the CPU beside an accelerator, with the fix. None if it does not."""
+        accelerator = find_accelerator()
+        if accelerator is None or self.load().device_info().kind != "cpu":
+            return None
+        hint = " See whether `nvidia-smi` lists it, and CUDA_VISIBLE_DEVICES." if accelerator.cuda else ""
+        unexplained = f"{self.name} does not find this machine's {accelerator.kind}.{hint}"
+        return self.known_obstacle() or unexplained
+
     def load(self) -> BackendModule:
         try:
             return cast(BackendModule, importlib.import_module(self.module))
         except ImportError as error:
             raise InputError(
                 f"The backend `{self.name}` is installed but does not load: {error}. "
-                f"Repair it with {install_command(self.name)}."
+                f"Repair it with {install_command(self.extra())}."
             ) from error
 
     def load_for_transformers(self) -> TransformersBackendModule:
@@ -117,13 +143,13 @@ class Backend:
 
 
 def all_backends() -> dict[str, Backend]:
-    return {point.name: point.load() for point in entry_points(group="unified_trainer.backends")}
+    return {name: point.load() for name, point in entry_points("unified_trainer.backends").items()}
 
 
 def installed_backends() -> list[Backend]:
     """Return the backends that can run here, the preferred one first."""
     usable = [backend for backend in all_backends().values() if not backend.missing()]
-    return sorted(usable, key=lambda backend: -backend.preference())
+    return sorted(usable, key=lambda backend: (bool(backend.known_obstacle()), -backend.preference()))
 
 
 def find_backend(name: str) -> Backend:
@@ -135,7 +161,7 @@ def find_backend(name: str) -> Backend:
         alternative = f", or choose from: {others}" if others else ""
         raise InputError(
             f"The backend `{name}` is not installed (missing: {', '.join(missing)}). "
-            f"Run {install_command(name)}{alternative}."
+            f"Run {install_command(backends[name].extra())}{alternative}."
         )
     return backends[name]
 
@@ -173,9 +199,8 @@ def choose_backend(name: str, previous: str | None = None, model: AnyModelConfig
     if previous in installed:
         return installed[previous]
     if not installed:
-        raise InputError(
-            f"No backend is installed. Run {install_command('jax')}, or likewise torch, lightning or mlx."
-        )
+        fix = install_command(all_backends()["jax"].extra())
+        raise InputError(f"No backend is installed. Run {fix}, or likewise torch, lightning or mlx.")
     best = next(iter(installed.values()))
     present = [backend.name for backend in installed_backends()]
     lack = "cannot run this model" if previous in present else "is not installed"

@@ -7,19 +7,12 @@ its module follows that protocol.
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Generic, TypeVar
 
 from unified_trainer.utils.errors import InputError, install_command
+from unified_trainer.utils.installation import entry_points
 
 Interface = TypeVar("Interface")
-
-
-@cache
-def _entry_points() -> EntryPoints:
-    """Return our entry points. They are cached, since finding them reads every installed distribution."""
-    return entry_points(group="unified_trainer.plugins")
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,7 @@ class Plugin(Generic[Interface]):
     def load(self, purpose: str) -> Interface:
         """Import the module. If the extra is missing, the error starts with `purpose`."""
         try:
-            return _entry_points()[self.name].load()
+            return entry_points("unified_trainer.plugins")[self.name].load()
         except ImportError as error:
             raise InputError(
                 f"{purpose} needs the {self.extra} extra ({error}). Run {install_command(self.extra)}."

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from unified_trainer.utils.installation import pip_command, requirements_for
+
 
 class InputError(ValueError):
     """A bad config, file or argument. The message names the cause and the fix. Exit code 2."""
@@ -92,8 +94,8 @@ def check_choice(what: str, word: object, choices: Iterable[str], kind: type[Exc
 
 
 def install_command(extra: str) -> str:
-    """Return the command that adds an extra. The distribution is on no index, so a folder names it."""
-    return f'`pip install ".[{extra}]"` in your checkout of unified-trainer'
+    """Return the command that adds an extra to this installation, in backticks."""
+    return f"`{pip_command('install', *requirements_for(extra))}`"
 
 
 @contextmanager
