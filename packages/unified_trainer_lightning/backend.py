@@ -31,8 +31,8 @@ def build_engine(model: ModelConfig, recipe: Recipe) -> LanguageEngine:
     return _driven_by_lightning(torch_backend.language_engine(recipe))(model, recipe)
 
 
-def build_transformers(*arguments: Any) -> LanguageEngine:
-    return _driven_by_lightning(torch_backend.transformers_engine())(*arguments)
+def build_transformers(model: Any, saved: Any, recipe_for: Any) -> LanguageEngine:
+    return _driven_by_lightning(torch_backend.transformers_engine(recipe_for([])))(model, saved, recipe_for)
 
 
 def describe() -> dict[str, str]:

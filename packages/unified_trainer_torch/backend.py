@@ -40,13 +40,17 @@ def build_custom(custom_model: CustomModel) -> TorchCustomEngine:
     return TorchCustomEngine(custom_model)
 
 
-def build_transformers(*arguments: Any) -> LanguageEngine:
-    return transformers_engine()(*arguments)
+def build_transformers(model: Any, saved: Any, recipe_for: Any) -> LanguageEngine:
+    return transformers_engine(recipe_for([]))(model, saved, recipe_for)
 
 
-def transformers_engine() -> Any:
+def transformers_engine(recipe: Recipe) -> Any:
     """Return the class of the engine. Transformers takes seconds to import, and is an extra."""
     transformers_plugin()
+    if recipe.assignment.sharded:
+        from unified_trainer_torch.transformers_model.sharded import ShardedTransformersEngine
+
+        return ShardedTransformersEngine
     from unified_trainer_torch.transformers_model.engine import TransformersEngine
 
     return TransformersEngine
