@@ -119,9 +119,8 @@ def add_backend_session(backend: str) -> None:
         extra = "lightning,xgboost" if backend == "lightning" else backend
         install(session, extra, "test", *(USERS_LIBRARIES if backend == "jax" else ()))
         trainers = "tests/experiments" if backend == "lightning" else "tests/trainers"
-        pytest(
-            session, f"--backend={backend}", "tests/contract", f"tests/engines/test_{backend}.py", trainers
-        )
+        own = sorted(map(str, ROOT.glob(f"tests/engines/test_{backend}*.py")))
+        pytest(session, f"--backend={backend}", "tests/contract", *own, trainers)
 
 
 for name in PYPROJECT["project"]["entry-points"]["unified_trainer.backends"]:

@@ -45,7 +45,7 @@ TINY = """\
 model: {layers: 1, width: 16, heads: 2}
 data: {seq_len: 16}
 optimizer: {learning_rate: 1e-2, warmup_steps: 3, weight_decay: 0.1}
-training: {max_steps: 12, batch_size: 8, log_interval: 1}
+training: {max_steps: 12, batch_size: 8, log_interval: 1, precision: fp32}
 """
 """With the `text` fixture, an epoch has 63 rows, the last one short, and 8 steps, the last one not full."""
 
