@@ -6,8 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
+from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.distributed.world import RankInfo, World
+from unified_trainer.distributed.world import RankInfo, World, ring_addresses
 from unified_trainer.utils.errors import InputError
 from unified_trainer_mlx.tensors import Tensors
 
@@ -18,7 +19,8 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
         raise InputError(
             "MLX does not find the other processes. Start them with `mlx.launch --backend ring`."
         )
-    return World(rank_info, _gather)
+    ring = ring_addresses()
+    return World(rank_info, _gather, address=ring[rank_info.rank] if ring else LOOPBACK)
 
 
 def mean_over_ranks(tree: Any) -> Any:

@@ -1,44 +1,93 @@
 """The processes of a run, through torch.distributed."""
 
+import logging
 import os
+import socket
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import torch
 from torch import Tensor, distributed
 
+from unified_trainer.distributed.addresses import LOOPBACK, find_own_address, interface_with, is_loopback
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import RENDEZVOUS, TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import best_device
 
+log = logging.getLogger("unified_trainer.torch")
+
+_TIMEOUT = timedelta(seconds=TIMEOUT_SECONDS)
+
 
 def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World:
-    if best_device().type == "mps":
-        raise InputError("`parallel.devices` is above 1, but torch has no collectives on MPS. Choose mlx.")
-    if has_cuda := best_device().type == "cuda":
+    backend = _choose_backend(assignment)
+    if best_device().type == "cuda":
         [index] = rank_info.local_gpus(1)
         if (count := torch.cuda.device_count()) <= index:
             raise InputError(
                 f"`parallel.devices` needs more GPUs than the {count} that are visible. Lower it."
             )
         torch.cuda.set_device(index)
-    if folder := os.environ.get(RENDEZVOUS):
-        method = unquote(Path(folder, "store").as_uri())  # torch takes the path as it is written.
-    elif "TORCHELASTIC_RUN_ID" in os.environ:
-        method = "env://"  # torchrun has a store of its own at that address.
-    else:
-        method = "tcp://{}:{}".format(*rendezvous_address())
-    backend = "cpu:gloo,cuda:nccl" if has_cuda else "gloo"
+    store, address = _open_store(rank_info)
     distributed.init_process_group(
-        backend, method, timedelta(seconds=TIMEOUT_SECONDS), rank_info.processes, rank_info.rank
+        backend, timeout=_TIMEOUT, world_size=rank_info.processes, rank=rank_info.rank, store=store
     )
     # The world keeps the group beyond DDP, which would free it under the GIL, and deadlock with its threads.
-    return World(rank_info, _gather, partial(distributed.destroy_process_group, distributed.group.WORLD))
+    shutdown = partial(distributed.destroy_process_group, distributed.group.WORLD)
+    return World(rank_info, _gather, shutdown, address)
+
+
+def _choose_backend(assignment: DeviceAssignment) -> str:
+    """Choose the collectives: Gloo, and NCCL for GPUs if it is built in (not on Windows)."""
+    device = best_device().type
+    if device == "mps":
+        raise InputError("`parallel.devices` is above 1, but torch has no collectives on MPS. Choose mlx.")
+    if not (distributed.is_available() and distributed.is_gloo_available()):
+        raise InputError("`parallel.devices` is above 1, but this torch was built without Gloo. Set it to 1.")
+    if device != "cuda":
+        return "gloo"
+    if distributed.is_nccl_available():
+        return "cpu:gloo,cuda:nccl"
+    if assignment.sharded:
+        raise InputError(
+            "`parallel.strategy` is fsdp, which needs NCCL on GPUs, but this torch was built without it. "
+            "Set it to data, or train on Linux or in WSL."
+        )
+    log.warning("This torch was built without NCCL, so gradients take the slower way through Gloo.")
+    return "gloo"
+
+
+def _open_store(rank_info: RankInfo) -> tuple["distributed.Store", str]:
+    """Return the store in which the processes meet, and the address at which the others reach this one."""
+    rank, processes = rank_info.rank, rank_info.processes
+    store: distributed.Store
+    if folder := os.environ.get(RENDEZVOUS):
+        store = distributed.FileStore(str(Path(folder, "store")), processes)
+        store.set_timeout(_TIMEOUT)
+        return store, LOOPBACK
+    host, port = rendezvous_address()
+    url = "env://" if "TORCHELASTIC_RUN_ID" in os.environ else f"tcp://{host}:{port}"  # torchrun has a store.
+    store, _, _ = next(distributed.rendezvous(url, rank, processes, timeout=_TIMEOUT))
+    address = find_own_address(host, rank, processes, store.set, lambda key: store.get(key).decode())
+    _point_gloo_at(address)
+    return store, address
+
+
+def _point_gloo_at(address: str) -> None:
+    """Name the interface for Gloo, unless the user has. By itself, it goes by the machine's own name."""
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return
+    if interface := interface_with(address):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    elif is_loopback(name := socket.gethostname()) and not is_loopback(address):
+        raise InputError(
+            f"This machine's name, {name}, stands for its loopback interface, where the others cannot reach "
+            f"it. Set GLOO_SOCKET_IFNAME to the interface that has the address {address}."
+        )
 
 
 def _gather(number: int) -> list[int]:

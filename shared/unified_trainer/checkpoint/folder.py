@@ -8,7 +8,13 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, TensorRecord, read_manifest
+from unified_trainer.checkpoint.manifest import (
+    MANIFEST,
+    DamagedCheckpoint,
+    FileRecord,
+    TensorRecord,
+    read_manifest,
+)
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
@@ -48,14 +54,24 @@ def foreign_names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.name not in written]
 
 
+def verify_file(folder: Path, name: str, expected: FileRecord) -> None:
+    """Raise `DamagedCheckpoint` unless a file of the checkpoint in this folder is as it was written."""
+    file = folder / name
+    if not file.is_file():
+        raise DamagedCheckpoint(folder, f"{name} is missing")
+    if (size := file.stat().st_size) != expected.size:
+        raise DamagedCheckpoint(folder, f"{name} has {size} bytes, not {expected.size}")
+    if sha256_of(file) != expected.sha256:
+        raise DamagedCheckpoint(folder, f"{name} does not match its checksum")
+
+
 class Checkpoint:
     """A checkpoint opened for reading. No file is used before its checksum has been verified."""
 
-    def __init__(self, path: Path, *, verified: bool = False) -> None:
-        """Read the manifest. `verified` says that another process has just checked all files."""
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = read_manifest(path)
-        self._verified = set(self.manifest.files if verified else ())
+        self._verified: set[str] = set()
 
     @property
     def config(self) -> RunConfig:
@@ -80,14 +96,12 @@ class Checkpoint:
     def verify(self, files: Iterable[str] | None = None) -> None:
         """Raise `DamagedCheckpoint` unless the given files, by default all, are as they were written."""
         for name in sorted(set(self.manifest.files if files is None else files) - self._verified):
-            file, expected = self.path / name, self.manifest.files[name]
-            if not file.is_file():
-                raise DamagedCheckpoint(self.path, f"{name} is missing")
-            if (size := file.stat().st_size) != expected.size:
-                raise DamagedCheckpoint(self.path, f"{name} has {size} bytes, not {expected.size}")
-            if sha256_of(file) != expected.sha256:
-                raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
+            verify_file(self.path, name, self.manifest.files[name])
             self._verified.add(name)
+
+    def mark_verified(self) -> None:
+        """Note that the processes of the run have just checked all files between them."""
+        self._verified = set(self.manifest.files)
 
     def verify_groups(self, *groups: str) -> None:
         records = [record for group in groups for record in self.manifest.tensors.get(group, {}).values()]

@@ -3,22 +3,29 @@
 import logging
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
 
-from unified_trainer.checkpoint.folder import Checkpoint
-from unified_trainer.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, parse_manifest
+from unified_trainer.checkpoint.file_tasks import FileTask, run_divided
+from unified_trainer.checkpoint.manifest import (
+    MANIFEST,
+    DamagedCheckpoint,
+    FileRecord,
+    Manifest,
+    parse_manifest,
+)
 from unified_trainer.checkpoint.mirror_owner import MARKER, Marker, check_is_a_copy, check_is_a_mirror
 from unified_trainer.checkpoint.remote import RemoteFolder
 from unified_trainer.checkpoint.retention import Retention
-from unified_trainer.checkpoint.run_folder import LOCK, PIN, RunFolder, checkpoint_name, step_of
+from unified_trainer.checkpoint.run_folder import LOCK, PIN, checkpoint_name, step_of
+from unified_trainer.checkpoint.shared_folder import SharedRunFolder
 from unified_trainer.config.changes import check_resume
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
+from unified_trainer.distributed.peers import RankLost
 from unified_trainer.loggers.earlier import free_earlier_name, keep_logs_aside
 from unified_trainer.loggers.files import METRICS
 from unified_trainer.loggers.starts import STARTS
@@ -34,18 +41,21 @@ _MUST_BE_READ = "A run that cannot see its mirror might start afresh, so mend it
 
 
 class Mirror:
-    """Fetches from the mirror and sends to it, in the process that owns the run folder.
+    """Fetches from the mirror and sends to it, in the process that owns the run folder, with its peers.
 
     It lists the mirror at the start and then keeps track, so that the cost of a save stays level.
     `check_fetchable` gets the newest manifest and the mirror's name if the run would go on from there.
     """
 
     def __init__(
-        self, config: RunConfig, check_fetchable: Callable[[Manifest, str], None] = lambda *_: None
+        self,
+        config: RunConfig,
+        check_fetchable: Callable[[Manifest, str], None] = lambda *_: None,
+        folder: SharedRunFolder | None = None,
     ) -> None:
         assert config.checkpoint.mirror is not None
         self._config, self._check_fetchable = config, check_fetchable
-        self._folder = RunFolder(config.output_dir)
+        self._folder = folder or SharedRunFolder(config.output_dir)
         self._remote = RemoteFolder(config.checkpoint.mirror)
         path = self._remote.local_path
         if path and path.resolve() == config.output_dir.resolve():
@@ -55,7 +65,8 @@ class Mirror:
         self._writer_id = uuid.uuid4().hex
         self._marker = b""
         """The marker as this process found it."""
-        self._has_claimed = False
+        self._claim_text = ""
+        """The marker as this process last wrote it, if it has."""
         self._names: set[str] = set()
         self._complete: set[int] = set()
         self._pending: set[int] = set()
@@ -175,13 +186,14 @@ class Mirror:
 
     def _download(self, step: int) -> None:
         with atomic_folder(self._folder.free_path(step)) as folder:
-            (folder / MANIFEST).write_bytes(self._remote.read(_file(step, MANIFEST)))
-            checkpoint = Checkpoint(folder)
-            for name in checkpoint.manifest.files:
+            (folder / MANIFEST).write_bytes(content := self._remote.read(_file(step, MANIFEST)))
+            files = parse_manifest(content, folder).files
+            for name in files:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileNotFoundError):
-                    self._remote.download(_file(step, name), folder / name)
-            checkpoint.verify()
+            task = FileTask(
+                action="fetch", folder=folder.name, remote_folder=checkpoint_name(step), files=files
+            )
+            run_divided(task, self._folder.path, self._folder.peers, self._remote)
             if step in self._pinned:
                 self._remote.download(_file(step, PIN), folder / PIN)
 
@@ -189,6 +201,8 @@ class Mirror:
         try:
             with self._reporting(RunError, "It is tried again after the next save"):
                 self._send(steps, sound_step)
+        except RankLost:
+            pass  # The run is ending, and says why.
         except RunError as error:
             log.warning("%s", error)
 
@@ -197,7 +211,7 @@ class Mirror:
         if (local := self._folder.newest_manifest(steps)) is None:
             return
         missing = set(steps) - self._complete - self._spared
-        if not (missing or (self._has_claimed and self._pending) or self._beyond_the_limit(sound_step)):
+        if not (missing or (self._claim_text and self._pending) or self._beyond_the_limit(sound_step)):
             return  # A process that has only fetched does not take the mirror from a run that is going.
         self._claim(local)
         missing = set(steps) - self._complete - self._spared
@@ -216,9 +230,9 @@ class Mirror:
     def _claim(self, local: Manifest) -> None:
         """Write the marker, unless another process has begun to use the mirror since this one checked it."""
         known = set(self._complete)
-        found = self._remote.read(MARKER) if self._has_claimed else b""
+        found = self._remote.read(MARKER) if self._claim_text else b""
         if not found:  # At the first upload, or after someone has emptied the mirror
-            if self._has_claimed or self._remote.names() != self._names:  # A full listing is slow.
+            if self._claim_text or self._remote.names() != self._names:  # A full listing is slow.
                 self._list_remote()
             found = self._remote.read(MARKER) if MARKER in self._names else b""
         marker = Marker.parse(found)
@@ -229,39 +243,37 @@ class Mirror:
                 f"Another process has begun to write to the mirror {self._remote.url}, so this run leaves it "
                 f"alone. Its checkpoints are in {self._folder.path}. Give it a new `checkpoint.mirror`."
             )
-        is_ours = self._has_claimed or self._complete or Marker.may_belong_to(found, local)
+        is_ours = self._claim_text or self._complete or Marker.may_belong_to(found, local)
         if METRICS in self._names and not is_ours:
             earlier = free_earlier_name(self._names)
             self._remote.write_atomically(f"{earlier}/{METRICS}", self._remote.read(METRICS))
         run_id = local.identity.id if local.identity else None
-        marker = Marker(run_id=run_id, writer_id=self._writer_id, step=local.step)
-        self._remote.write_atomically(MARKER, marker.model_dump_json().encode())
-        self._has_claimed = True
+        text = Marker(run_id=run_id, writer_id=self._writer_id, step=local.step).model_dump_json()
+        self._remote.write_atomically(MARKER, text.encode())
+        self._claim_text = text
 
     def _send_checkpoint(self, step: int, local: Manifest) -> None:
-        folder = self._folder.checkpoint_path(step)
-        with ExitStack() as stack:
+        with self._folder.using(step) as folder:
             try:
                 content = (folder / MANIFEST).read_bytes()
                 manifest = parse_manifest(content, folder)
-                # An open file outlives its pruning.
-                files = {name: stack.enter_context((folder / name).open("rb")) for name in manifest.files}
             except (FileNotFoundError, DamagedCheckpoint):  # It has been pruned.
                 return
-            if manifest.may_be_same_run(local):
-                self._upload(step, content, files)
-            else:
+            if not manifest.may_be_same_run(local):
                 self._spared.add(step)
+            elif all((folder / name).exists() for name in manifest.files):
+                self._upload(step, content, manifest.files)
 
-    def _upload(self, step: int, manifest: bytes, files: Mapping[str, IO[bytes]]) -> None:
+    def _upload(self, step: int, manifest: bytes, files: dict[str, FileRecord]) -> None:
         for name in (CONFIG, METRICS, STARTS):
             if (path := self._folder.path / name).exists():
                 with path.open("rb") as record:
                     self._remote.write_atomically(name, record)
         self._pending.add(step)
         self._remote.write_atomically(_file(step, _PENDING), manifest)
-        for name, file in files.items():
-            self._remote.write(_file(step, name), file)
+        name, proof = checkpoint_name(step), {MARKER: self._claim_text}
+        task = FileTask(action="upload", folder=name, remote_folder=name, files=files, remote_files=proof)
+        run_divided(task, self._folder.path, self._folder.peers, self._remote)
         self._remote.write_atomically(_file(step, MANIFEST), manifest)
         self._complete.add(step)
         self._remote.remove([_file(step, _DAMAGED), _file(step, _PENDING)])
@@ -310,7 +322,7 @@ class Mirror:
         """Raise any failure of the remote store as this type of error, with a sentence on what follows."""
         try:
             yield
-        except error_type:
+        except (error_type, RankLost):
             raise
         except Exception as error:  # Each store's client has kinds of its own.
             url = self._remote.url

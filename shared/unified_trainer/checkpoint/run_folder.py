@@ -166,8 +166,10 @@ class RunFolder:
 
     def first_intact(self) -> Checkpoint | None:
         """Do as `newest_intact` does, but return None also if all are damaged, as a mirror may have more."""
-        paths = map(self.checkpoint_path, reversed(self.saved_steps()))
-        return next(filter(None, map(open_intact, paths)), None)
+        return next(filter(None, map(self.open_intact, reversed(self.saved_steps()))), None)
+
+    def open_intact(self, step: int) -> Checkpoint | None:
+        return open_intact(self.checkpoint_path(step), self._verify)
 
     def best(self) -> Checkpoint | None:
         """Return the checkpoint that the newest one names as the run's best, if it names any."""
@@ -197,11 +199,17 @@ class RunFolder:
         """
         steps = [step for step in self.saved_steps() if step <= up_to]
         for step in retention.steps_to_remove(steps, best.step if best else None):
-            path = self.checkpoint_path(step)
-            if not _is_spared(path, self.checkpoint_path(steps[-1])) and (checkpoint := open_intact(path)):
-                remove_checkpoint(checkpoint)
+            is_spared = _is_spared(self.checkpoint_path(step), self.checkpoint_path(steps[-1]))
+            if not is_spared and (checkpoint := self.open_intact(step)):
+                self._remove(checkpoint)
                 steps.remove(step)
         return steps
+
+    def _verify(self, checkpoint: Checkpoint) -> None:
+        checkpoint.verify()
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        remove_checkpoint(checkpoint)
 
     def pin_for_neighbours(self) -> None:
         """Pin the folder's checkpoints for the adapters in the folders beside it. Format 1 had no pins."""
@@ -225,13 +233,13 @@ def _is_spared(path: Path, newest: Path) -> bool:
     return False
 
 
-def open_intact(path: Path) -> Checkpoint | None:
+def open_intact(path: Path, verify: Callable[[Checkpoint], None] = Checkpoint.verify) -> Checkpoint | None:
     """Return a verified checkpoint, or None if it is gone or damaged. A damaged one is set aside."""
     if not path.is_dir() or _is_pruned(path):
         return None
     try:
         checkpoint = Checkpoint(path)
-        checkpoint.verify()
+        verify(checkpoint)
     except DamagedCheckpoint as damage:
         set_aside(path, "damaged", f"{path} is damaged: {damage.reason}")
         return None

@@ -9,10 +9,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from unified_trainer.distributed.peers import RankLost
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
 from unified_trainer.utils.signals import Stopped, StopRequest, signals_blocked, stop_on_signals
@@ -20,6 +21,8 @@ from unified_trainer.utils.signals import Stopped, StopRequest, signals_blocked,
 JOB = "job.json"
 _GRACE_SECONDS = 5.0
 """The time that the other processes have to report why they end, after one has failed."""
+_WITHOUT_CTRL_C = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+"""Windows cannot hold a signal back while a worker starts, so there a stop comes only through the pipe."""
 
 
 def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -28,9 +31,8 @@ def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
         folder = Path(scratch)
         (folder / JOB).write_text(json.dumps(job))
         with _start_workers(folder, count) as processes:
-            failed = _supervise(processes, request)
-        files = [report_path(folder, rank) for rank in range(count)]
-        reports: list[Any] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+            failed = _supervise(processes, request, folder)
+        reports = [_read_report(folder, rank) for rank in range(count)]
     if failed is None and "result" in reports[0]:
         return reports[0]["result"]
     for error_type in (InputError, RunError):
@@ -41,7 +43,8 @@ def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
         number, step = reports[0][Interrupted.__name__]
         raise Interrupted(request.signal_number or number, step)
     if failed is None:
-        raise RunError("Rank 0 has ended without a result. Check your code for a call of `exit`.")
+        rank = next((rank for rank, report in enumerate(reports) if not report), 0)
+        raise RunError(f"Rank {rank} has ended without a result. Check your code for a call of `exit`.")
     if number := request.signal_number or reports[failed].get(Stopped.__name__):
         raise Stopped(number)  # It came before the first step, so there was nothing to save.
     code = processes[failed].returncode
@@ -56,9 +59,18 @@ def report_path(folder: Path, rank: int) -> Path:
     return folder / f"report-{rank}.json"
 
 
+def _read_report(folder: Path, rank: int) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):  # A kill may have come before it, or cut it short.
+        return dict(json.loads(report_path(folder, rank).read_text()))
+    return {}
+
+
 @contextmanager
 def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[bytes]"]]:
-    """Start the workers. Each ends when its pipe from this process closes, so a kill leaves no orphan."""
+    """Start the workers, each with a pipe from this process.
+
+    A byte in it asks the worker to save and stop. It ends when the pipe closes, so a kill leaves no orphan.
+    """
     hosts = folder / "hosts.json"
     with ExitStack() as stack:  # All are open at once, so that they get different free ports.
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
@@ -81,7 +93,15 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
             environment = common | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
             command = [sys.executable, "-P", "-m", "unified_trainer.jobs.worker"]
             with signals_blocked():  # Until the worker has its handlers
-                processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
+                processes.append(
+                    subprocess.Popen(
+                        command,
+                        bufsize=0,
+                        stdin=subprocess.PIPE,
+                        env=environment,
+                        creationflags=_WITHOUT_CTRL_C,
+                    )
+                )
         yield processes
     finally:
         for process in processes:
@@ -90,19 +110,25 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
             process.communicate()
 
 
-def _supervise(processes: Sequence["subprocess.Popen[bytes]"], request: StopRequest) -> int | None:
-    """Wait until all have ended, or the grace period is over. Return the first rank that was seen to fail."""
+def _supervise(
+    processes: Sequence["subprocess.Popen[bytes]"], request: StopRequest, folder: Path
+) -> int | None:
+    """Wait until all have ended, or the grace period is over. Return the first rank that failed by itself."""
     failed, deadline = None, float("inf")
     is_forwarded = False
     while True:
         codes = [process.poll() for process in processes]
-        if failed is None and any(codes):  # A kill is the cause, if others have failed in the same moment.
-            failed = min((code, rank) for rank, code in enumerate(codes) if code)[1]
-            deadline = time.monotonic() + _GRACE_SECONDS
+        if failed is None and any(codes):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            ended = sorted((code, rank) for rank, code in enumerate(codes) if code)  # A kill comes first.
+            causes = (rank for _, rank in ended if RankLost.__name__ not in _read_report(folder, rank))
+            failed = next(causes, None)
         if None not in codes or time.monotonic() > deadline:
             return failed
         if request.signal_number is not None and not is_forwarded:
             is_forwarded = True
-            for process in processes:  # A terminal sends them Ctrl-C too, and a second would skip the save.
-                process.terminate()
+            for process in processes:  # `terminate` would be a kill on Windows.
+                assert process.stdin is not None
+                with suppress(OSError):  # It has ended.
+                    process.stdin.write(b"\n")
         time.sleep(0.05)

@@ -6,17 +6,20 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.connections import Gather, connect
+from unified_trainer.distributed.peers import Peers
 from unified_trainer.utils.errors import InputError
 
 RENDEZVOUS = "UNIFIED_TRAINER_RENDEZVOUS"
 """The environment variable that names the folder which `launch` gives its processes."""
 
 TIMEOUT_SECONDS = 1800
-"""The time to wait for a process that is alive but silent, as while it saves or prepares data."""
+"""The time to wait for a process that is alive but busy, as while it saves or prepares data."""
 
 _VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
 """The environment variables of torchrun, accelerate and `launch`, and those of `srun`."""
@@ -54,10 +57,27 @@ class World:
     """The connected processes. Each must make the same calls in the same order."""
 
     rank_info: RankInfo = RankInfo()
-    gather: Callable[[int], list[int]] = lambda number: [number]
+    gather: Gather = lambda number: [number]
     """An all-gather of one 32-bit integer from each process, by rank."""
     shutdown: Callable[[], None] = lambda: None
     """Disconnects the processes. Call it only on success: after a failure, the others may never answer."""
+    address: str = LOOPBACK
+    """The address at which the other processes reach this one."""
+    peers: Peers = field(default_factory=Peers)
+
+    @contextmanager
+    def with_peers(self) -> Iterator["World"]:
+        """Yield this world with its `peers` connected. Until its `shutdown`, the loss of a rank ends all."""
+        if self.rank_info.processes == 1:
+            yield self
+            return
+        with Peers(connect(self.rank_info.rank, self.address, self.gather)) as peers:
+
+            def shutdown() -> None:
+                peers.close()
+                self.shutdown()
+
+            yield replace(self, peers=peers, shutdown=shutdown)
 
     @property
     def is_main(self) -> bool:
@@ -74,6 +94,9 @@ class World:
             )
 
 
+SINGLE_PROCESS = World()
+
+
 def launched_rank(environment: Mapping[str, str] = os.environ) -> RankInfo | None:
     """Return the rank that a launcher gave this process, or None if none has started several."""
     for rank, size, local in _VARIABLES:
@@ -83,10 +106,15 @@ def launched_rank(environment: Mapping[str, str] = os.environ) -> RankInfo | Non
             except ValueError:
                 message = f"{rank}, {size} and {local} should be whole numbers. Correct them."
                 raise InputError(message) from None
-    if "MLX_RANK" in environment and "MLX_HOSTFILE" in environment:
-        hosts = json.loads(Path(environment["MLX_HOSTFILE"]).read_text())
+    if "MLX_RANK" in environment and (hosts := ring_addresses(environment)):
         return RankInfo(int(environment["MLX_RANK"]), len(hosts))
     return None
+
+
+def ring_addresses(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """Return the address of each rank in the ring that `mlx.launch` has described, if it has."""
+    text = Path(environment["MLX_HOSTFILE"]).read_text() if "MLX_HOSTFILE" in environment else ""
+    return [addresses[0].rpartition(":")[0] for addresses in json.loads(text.strip() or "[]")]
 
 
 def rendezvous_address(environment: Mapping[str, str] = os.environ) -> tuple[str, int]:

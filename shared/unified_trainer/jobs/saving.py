@@ -9,12 +9,14 @@ from typing import Any
 
 from safetensors.numpy import save
 
+from unified_trainer.checkpoint.file_tasks import run_part
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.manifest import Base, DataPosition, RunIdentity, RunState, Stage
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.retention import Retention
-from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base, open_intact
+from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base
+from unified_trainer.checkpoint.shared_folder import SharedRunFolder
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
@@ -47,25 +49,30 @@ _NEW, _REFUSED = -1, -2
 def open_checkpoints(
     config: RunConfig, data: RunData, world: World, assignment: DeviceAssignment
 ) -> Iterator[tuple[CheckpointManager[RunFolder], Checkpoint | None]]:
-    """Yield the run's manager, and the checkpoint from which all go on. Rank 0 locks the folder."""
-    folder, settings = RunFolder(config.output_dir), config.checkpoint
+    """Yield the run's manager, and the checkpoint from which all go on.
+
+    Rank 0 locks the folder and takes every decision. The others check, upload and fetch the files it names.
+    """
+    folder, settings = SharedRunFolder(config.output_dir, world.peers), config.checkpoint
+    if not world.is_main:
+        world.peers.serve(partial(run_part, folder.path, settings.mirror))
     options = WriteOptions(settings.format, background=settings.save_async, is_main=world.is_main)
     if assignment.sharded or (settings.format == "orbax" and world.rank_info.processes > 1):
         options = replace(options, writers=world, assignment=assignment)
     retention = Retention(settings.save_total_limit, settings.keep_every)
-    checkpoints = CheckpointManager(folder, retention, options, awaits_confirmation=True)
+    checkpoints = CheckpointManager[RunFolder](folder, retention, options, awaits_confirmation=True)
     resumed = None
     with ExitStack() as stack:
         try:
             if world.is_main:
                 if settings.mirror:
-                    checkpoints.mirror = Mirror(config, partial(check_fetchable, config, data))
+                    checkpoints.mirror = Mirror(config, partial(check_fetchable, config, data), folder)
                 stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
             if resumed and resumed.manifest.identity is None:  # Format 1
                 folder.pin_for_neighbours()
             if resumed and (best := resumed.manifest.best_step) is not None and best != resumed.manifest.step:
-                open_intact(folder.checkpoint_path(best))  # This sets it aside if it is damaged.
+                folder.open_intact(best)  # This sets it aside if it is damaged.
         except InputError:
             world.gather(_REFUSED)  # So that nobody waits for rank 0.
             raise
@@ -74,7 +81,8 @@ def open_checkpoints(
             raise InputError(f"Rank 0 cannot start the run in {folder.path}. Its message says why.")
         if step != _NEW and not world.is_main:
             world.check_shared_folder(folder.checkpoint_path(step))
-            resumed = Checkpoint(folder.checkpoint_path(step), verified=True)
+            resumed = Checkpoint(folder.checkpoint_path(step))
+            resumed.mark_verified()
         yield checkpoints, resumed
 
 
