@@ -30,7 +30,7 @@ from unified_trainer.utils.trees import map_leaves
 from unified_trainer_mlx import optimizer
 from unified_trainer_mlx.compiling import compiled, start_computing
 from unified_trainer_mlx.distributed import from_first, mean_over_ranks
-from unified_trainer_mlx.memory import CacheKeeper
+from unified_trainer_mlx.memory import CacheKeeper, wire_memory
 from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
 
 LossFunction = Callable[[Any, Any], LossOutput]
@@ -52,6 +52,7 @@ class MlxEngine(Engine):
         layout: TensorLayout | None = None,
         doubled_rows: Mapping[str, int] = {},
     ) -> None:
+        wire_memory()
         self._model = model
         self._loss = loss
         self._frozen = frozen_layers(model)
@@ -102,8 +103,12 @@ class MlxEngine(Engine):
         output = self._evaluate_locally(batch)
         if not self._is_distributed:
             return output
-        mx.eval(sums := mx.distributed.all_sum(mx.stack([output.mean * output.weight, output.weight])))
-        return LossOutput(sums[0] / mx.maximum(sums[1], 1), sums[1])
+        names = sorted(output.metrics)
+        means = [output.mean, *(mx.where(output.weight == 0, 0, output.metrics[name]) for name in names)]
+        sums = mx.distributed.all_sum(mx.stack([*(mean * output.weight for mean in means), output.weight]))
+        mx.eval(sums)
+        mean, *metrics = sums[:-1] / mx.maximum(sums[-1], 1)
+        return LossOutput(mean, sums[-1], dict(zip(names, metrics, strict=True)))
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
         mx.random.seed(0)
@@ -181,7 +186,7 @@ class MlxEngine(Engine):
                 now = flat(model.parameters()) if buffers else {}
             fraction = mx.stop_gradient(weight / expected)
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
-            metrics = {name: value * fraction for name, value in metrics.items()}
+            metrics = {name: mx.where(fraction == 0, 0, value * fraction) for name, value in metrics.items()}
             return mean * (fraction * scale), mean * fraction, fraction, metrics, changed
 
         (_, loss, fraction, metrics, changed), gradients = mx.value_and_grad(objective)(weights)

@@ -9,9 +9,10 @@ import mlx.core as mx
 from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.models import ModelConfig
+from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
 from unified_trainer_mlx.engine import MlxEngine, to_host
+from unified_trainer_mlx.layers.dispatch import choose_path
 from unified_trainer_mlx.layers.model import LanguageModel, build_model
 from unified_trainer_mlx.loss import chunked_loss
 from unified_trainer_mlx.tensors import Tensors
@@ -40,6 +41,11 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
             *_, last = model.hidden_states({"input_ids": mx.array(input_ids)}, cache)
             return to_host(model.to_logits(last.hidden)), cache
+
+    def attention_path(self, batch: Batch) -> str | None:
+        if not any(isinstance(block.mixer, specs.Attention) for block in self._model.spec.blocks):
+            return None
+        return choose_path(self._on_device(batch)["input_ids"].shape[1])
 
     def _on_device(self, batch: Batch) -> Any:
         batch = targets.deduplicate_prefix(batch, self._model.spec)

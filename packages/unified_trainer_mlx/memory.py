@@ -1,10 +1,18 @@
-"""Keeps MLX's cache of freed buffers from growing."""
+"""Keeps MLX's arrays in a Mac's memory, and its cache of freed buffers from growing."""
 
 from typing import Any
 
 import mlx.core as mx
 
 from unified_trainer.utils.trees import leaves
+from unified_trainer_mlx import device
+
+
+def wire_memory() -> None:
+    """Let Metal keep as much resident as it recommends. By default, macOS may page any array out."""
+    info = device.device_info()
+    if info.kind == "metal" and info.memory:
+        mx.set_wired_limit(info.memory)
 
 
 class CacheKeeper:

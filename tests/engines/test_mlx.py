@@ -10,8 +10,14 @@ from ranks import command_of
 
 mx = pytest.importorskip("mlx.core")
 
+import numpy as np
+
+from plain_attention import assert_attends, plain_attention, random_inputs, segments_of
 from support import MODELS, language_engine, random_batch, run_python
 from unified_trainer.engine.protocol import Step, StepBatch
+from unified_trainer.models.forward import BatchContext, ModelCache
+from unified_trainer_mlx.layers import dispatch
+from unified_trainer_mlx.layers.mask import build_mask
 
 
 def test_memory_stays_level_over_many_lengths():
@@ -54,3 +60,33 @@ def test_sigterm_to_the_whole_group_during_the_first_compilation_saves(runs):
     assert "Traceback" not in errors
     runs.train("whole", "backend=mlx", stop_at=1)
     runs.assert_identical("run", "whole", 1)
+
+
+DOCUMENTS = segments_of([1, 127, 129, 3, 341], [500, 101])
+WITH_PREFIX = np.where(np.arange(601) < [[140], [9]], -1, DOCUMENTS).astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("length", "past", "segments", "window"),
+    [
+        (601, 0, None, None),
+        (601, 0, WITH_PREFIX, None),
+        (601, 0, DOCUMENTS, 130),
+        (640, 0, None, 1),
+        (520, 77, None, None),
+        (520, 77, None, 550),
+        (300, 0, WITH_PREFIX[:, :300], None),
+        (300, 77, None, 90),
+    ],
+    ids=["causal", "prefix", "packed-window", "window", "cached", "cached-window", "dense", "dense-window"],
+)
+def test_attention_and_its_gradients_are_the_plain_ones(length, past, segments, window):
+    q, k, v, grad = random_inputs(2, length, 4, 2, 6, past)
+    batch = {"input_ids": q} | ({} if segments is None else {"segment_ids": mx.array(segments)})
+    mask = build_mask(BatchContext(batch, ModelCache([], past)), window)
+    outputs, gradients = mx.vjp(
+        lambda *qkv: dispatch.attend(*(x.swapaxes(1, 2) for x in qkv), mask, None),
+        list(map(mx.array, (q, k, v))),
+        [mx.array(grad).flatten(2)],
+    )
+    assert_attends(outputs + gradients, plain_attention(q, k, v, grad, segments, window))

@@ -19,11 +19,12 @@ from unified_trainer_jax.layers.base import (
     build_norm,
     position_ids,
 )
-from unified_trainer_jax.layers.dispatch import KVCache, attend, build_mask
+from unified_trainer_jax.layers.dispatch import KVCache, attend
+from unified_trainer_jax.layers.mask import Mask, build_mask
 
 Rotation = tuple[Array, Array]
 """Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
-Inputs = tuple[Rotation | None, Array | None]
+Inputs = tuple[Rotation | None, Mask]
 
 
 class Attention(Layer):

@@ -6,9 +6,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from unified_trainer.models.forward import BatchContext
-from unified_trainer_jax.layers.base import token_indices
+from unified_trainer_jax.device import device_info
+from unified_trainer_jax.layers.blockwise import attend_in_blocks
+from unified_trainer_jax.layers.mask import Mask, visible
+
+Path = Literal["cuDNN", "splash", "blocks", "dense"]
+DENSE_TOKENS = 128
+"""Up to this many queries, which would be one block, the scores are computed at once and kept."""
 
 
 @jax.tree_util.register_dataclass
@@ -38,32 +44,28 @@ class KVCache:
         return self.keys, self.values
 
 
-def build_mask(context: BatchContext, window: int | None, capacity: int | None) -> Array | None:
-    """Return what each token may see, or None for the plain causal mask. `capacity` is the cache's."""
-    seen, segments = capacity or context.length, context.segment_ids
-    window = min(window or seen, seen)
-    if capacity is None and segments is None and window == seen:
-        return None
-    behind = token_indices(context)[:, None] - jnp.arange(seen)
-    mask = (behind >= 0) & (behind < window)
-    return mask if segments is None else mask & (segments[:, None, :, None] == segments[:, None, None, :])
+def choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_cached: bool) -> Path:
+    """Choose how to attend for queries of [rows, tokens, heads, head size] on the default device."""
+    return "dense" if shape[1] <= DENSE_TOKENS else "blocks"
 
 
-def attend(q: Array, k: Array, v: Array, mask: Array | None, cache: KVCache | None) -> Array:
+def attend(q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None) -> Array:
     """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
+    path = choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_cached=cache is not None)
+    on_cpu = device_info().kind == "cpu"
     if cache is not None:
         k, v = cache.extend(k, v)
-    if q.dtype == jnp.float16 and jax.default_backend() == "cpu":  # XLA lacks this product of fp16 there.
-        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    kernel = _causal_kernel(q) if mask is None else "xla"
-    mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=mask is None, implementation=kernel)
+    if path == "blocks":
+        mixed = attend_in_blocks(q, k, v, mask, on_cpu=on_cpu)
+    else:
+        mixed = _attend_densely(q, k, v, mask, on_cpu=on_cpu)
     return mixed.reshape(*q.shape[:2], -1)
 
 
-def _causal_kernel(q: Array) -> Literal["cudnn", "xla"]:
-    """Choose cuDNN if it applies: half precision, Ampere or later, and heads of up to 128 in steps of 8."""
-    device = jax.devices()[0]
-    if "cuda" not in device.client.platform_version.lower() or q.dtype == jnp.float32:
-        return "xla"
-    fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= 128 and q.shape[1] % 2 == 0
-    return "cudnn" if fits and float(device.compute_capability) >= 8 else "xla"
+def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, on_cpu: bool) -> Array:
+    if q.dtype == jnp.float16 and on_cpu:  # XLA lacks this product of fp16 there.
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    if mask.starts is None and mask.window is None and k.shape[1] == q.shape[1]:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    is_seen = visible(mask.first_keys(), mask.indices, jnp.arange(k.shape[1]))
+    return jax.nn.dot_product_attention(q, k, v, mask=is_seen[:, None])

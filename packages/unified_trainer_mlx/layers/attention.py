@@ -9,7 +9,8 @@ from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.rope import Rope
 from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm
-from unified_trainer_mlx.layers.dispatch import KVCache, Mask, attend, build_mask
+from unified_trainer_mlx.layers.dispatch import KVCache, attend
+from unified_trainer_mlx.layers.mask import Mask, build_mask
 
 Rotate = Callable[[mx.array], mx.array]
 Inputs = tuple[Mask, Rotate | None]

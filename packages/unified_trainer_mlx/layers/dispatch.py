@@ -1,14 +1,15 @@
 """`attend`, the one function that computes attention. Every machine-specific path lies behind it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import mlx.core as mx
 
-from unified_trainer.engine.targets import SHARED
-from unified_trainer.models.forward import BatchContext
+from unified_trainer_mlx.layers.blockwise import attend_at_once, attend_in_blocks
+from unified_trainer_mlx.layers.mask import Mask
 
-Mask = mx.array | str
-"""An array of what each token may see, or "causal"."""
+DENSE_TOKENS = 512
+"""Up to this many queries, the scores are kept for the backward pass, which saves computing them again."""
 
 
 @dataclass
@@ -25,30 +26,26 @@ class KVCache:
         return keys, values
 
 
-def build_mask(context: BatchContext, window: int | None) -> Mask:
-    seen, segments = context.past + context.length, context.segment_ids
-    window = min(window or seen, seen)
-    if window == seen and segments is None:
-        return "causal"
-    behind = mx.arange(context.past, seen)[:, None] - mx.arange(seen)
-    mask = (behind >= 0) & (behind < window)
-    if segments is None:
-        return mask
-    of_query, of_key = segments[:, None, :, None], segments[:, None, None, :]
-    return mask & (mx.equal(of_query, of_key) | mx.equal(of_key, SHARED))
+def choose_path(length: int) -> Literal["blocks", "dense"]:
+    """Choose how to attend for a number of queries. It is the same on every device."""
+    return "dense" if length <= DENSE_TOKENS else "blocks"
 
 
 def attend(q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: KVCache | None) -> mx.array:
     """Attend, from [rows, heads, tokens, head size] to [rows, tokens, width]."""
     if cache is not None:
         k, v = cache.extend(k, v)
+    path = attend_in_blocks if choose_path(q.shape[2]) == "blocks" else _attend_densely
+    return path(q, k, v, mask).swapaxes(1, 2).flatten(2)
+
+
+def _attend_densely(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
     length, past = q.shape[2], k.shape[2] - q.shape[2]
     # On a CPU, MLX computes every score. Queries in blocks leave out most of those that lie ahead.
     size = max(64, -(-length // 4)) if mx.default_device() == mx.cpu else length
     outputs = []
     for start in range(0, length, size):
-        queries, keys = slice(start, start + size), slice(past + start + size)
-        allowed = mask if isinstance(mask, str) else mask[..., queries, keys]
-        inputs = q[:, :, queries], k[:, :, keys], v[:, :, keys]
-        outputs.append(mx.fast.scaled_dot_product_attention(*inputs, scale=q.shape[-1] ** -0.5, mask=allowed))
-    return mx.concatenate(outputs, 2).swapaxes(1, 2).flatten(2)
+        end = past + start + size
+        is_seen = "causal" if mask.is_plain else mask.block(slice(past + start, end), slice(end))
+        outputs.append(attend_at_once(q[:, :, start : start + size], k[:, :, :end], v[:, :, :end], is_seen))
+    return mx.concatenate(outputs, 2)

@@ -6,6 +6,7 @@ import mlx.nn as nn
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, scan_by_loop, token_shift
+from unified_trainer_mlx.frozen import frozen_product
 from unified_trainer_mlx.layers.base import Layer, Linear
 
 # The gradient of a split is one concatenation. That of each index would be as large as the whole.
@@ -49,6 +50,8 @@ class TimeMix(_Recurrent):
         self, x: mx.array, v_first: mx.array | None, reset: mx.array | None, cache: RecurrentState | None
     ) -> tuple[mx.array, mx.array]:
         def matmul(x: mx.array, factor: mx.array) -> mx.array:
+            if factor.dtype != mx.float32:  # Only what is frozen is narrower.
+                return frozen_product(x.astype(self.dtype), factor.T)
             return x.astype(self.dtype) @ factor.astype(self.dtype)
 
         def by_head(x: mx.array) -> mx.array:

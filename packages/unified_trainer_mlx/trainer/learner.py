@@ -17,7 +17,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe, map_leaves
 from unified_trainer_mlx.backend import warn_of_slow_blas
 from unified_trainer_mlx.compiling import compiled, put_back, snapshot, start_computing
-from unified_trainer_mlx.memory import CacheKeeper
+from unified_trainer_mlx.memory import CacheKeeper, wire_memory
 from unified_trainer_mlx.tensors import (
     ModuleState,
     Tensors,
@@ -51,6 +51,7 @@ class MlxLearner(Learner):
         check_instance("optimizer", optimizer, optim.Optimizer, "MLX")
         self._compile_options = options.compile_options(("inputs", "outputs", "shapeless"))
         warn_of_slow_blas()
+        wire_memory()
         refuse_shared_arrays(model)
         self.model, self.optimizer, self.loss = model, optimizer, Loss(loss_fn)
         self.options, self.rule = options, options.update_rule("fp32")

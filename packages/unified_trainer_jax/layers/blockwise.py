@@ -1,0 +1,131 @@
+"""Attention in blocks of queries and keys, on any device. Only one block of scores exists at a time.
+
+It is FlashAttention's algorithm as XLA loops. The forward pass keeps a running softmax, and the backward pass
+computes each block's probabilities again from its queries' log-sum-exp. A block of queries visits only the
+blocks of keys that one of them sees, so the future, other documents and what has left the window are skipped.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from unified_trainer_jax.layers.mask import Mask, pad_tokens, visible
+
+CPU_BLOCK = 128
+"""Small enough to stay in the cache."""
+ACCELERATOR_BLOCK = 512
+"""Large enough to outweigh the cost of a turn of the loop, for which a GPU waits for its host."""
+_HIDDEN = -1e30
+"""The score of a key that is not seen. Minus infinity would give NaN where a whole block is hidden."""
+
+
+class _Span(NamedTuple):
+    """The first and the last key that each query sees, as [blocks, rows or 1, queries]."""
+
+    first: Array
+    last: Array
+
+
+@partial(jax.jit, static_argnames="on_cpu")  # All layers then share one trace.
+def attend_in_blocks(q: Array, k: Array, v: Array, mask: Mask, *, on_cpu: bool) -> Array:
+    """Attend, from and to [rows, tokens, heads, head size]."""
+    length, kv_heads = q.shape[1], k.shape[2]
+    size = min(CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK, length)
+
+    def in_blocks(x: Array) -> Array:
+        """Reshape to [blocks, rows, key heads, size x group, head size]: a group's heads share a product."""
+        x = pad_tokens(x, size).reshape(len(x), -1, size, kv_heads, x.shape[2] // kv_heads, x.shape[3])
+        x = x.transpose(1, 0, 3, 2, 4, 5)
+        return x.reshape(*x.shape[:3], -1, x.shape[-1])
+
+    def by_query(index: Array) -> Array:
+        blocks = pad_tokens(index, size, "edge").reshape(len(index), -1, size).swapaxes(0, 1)
+        return blocks.repeat(q.shape[2] // kv_heads, 2)
+
+    span = _Span(by_query(mask.first_keys()), by_query(mask.indices[None]))
+    # A CPU lacks fast products of half precision that sum in fp32.
+    mixed = _attend(jnp.float32 if on_cpu else q.dtype, in_blocks(q), in_blocks(k), in_blocks(v), span)
+    mixed = mixed.reshape(*mixed.shape[:3], size, -1).transpose(1, 0, 3, 2, 4)
+    return mixed.reshape(len(q), -1, *q.shape[2:])[:, :length]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(dtype: Any, q: Array, k: Array, v: Array, span: _Span) -> Array:
+    return _forward(dtype, q, k, v, span)[0]
+
+
+def _forward(dtype: Any, q: Array, k: Array, v: Array, span: _Span) -> tuple[Array, Any]:
+    def attend_block(block: tuple[Array, _Span]) -> tuple[Array, Array]:
+        queries, span = block
+
+        def add(index: Array, sums: Any) -> Any:
+            old_max, total, mixed = sums
+            scores = _scores(dtype, queries, k[index], index, span)
+            new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_max), jnp.exp(old_max - new_max)
+            total = total * decay + weights.sum(-1, keepdims=True)
+            return new_max, total, mixed * decay + _product(dtype, "qk,kd->qd", weights, v[index])
+
+        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        start = zeros + _HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32)
+        largest, total, mixed = _over_seen_blocks(span, k.shape[-2], add, start)
+        return (mixed / total).astype(q.dtype), (largest + jnp.log(total))[..., 0]
+
+    mixed, log_sums = jax.lax.map(attend_block, (q, span))
+    return mixed, (q, k, v, span, mixed, log_sums)
+
+
+def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array, Array, Array, None]:
+    q, k, v, span, mixed, log_sums = kept
+    product, scale = partial(_product, dtype), q.shape[-1] ** -0.5
+
+    def differentiate_block(sums: tuple[Array, Array], block: Any) -> tuple[Any, Array]:
+        queries, span, mixed, log_sums, grad = block
+        mean = (grad.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+
+        def add(index: Array, sums: Any) -> Any:
+            grad_queries, grad_k, grad_v = sums
+            probs = jnp.exp(_scores(dtype, queries, k[index], index, span) - log_sums[..., None])
+            grad_scores = probs * (product("qd,kd->qk", grad, v[index]) - mean) * scale
+            return (
+                grad_queries + product("qk,kd->qd", grad_scores, k[index]),
+                _add_at(grad_k, index, product("qk,qd->kd", grad_scores, queries)),
+                _add_at(grad_v, index, product("qk,qd->kd", probs, grad)),
+            )
+
+        start = jnp.zeros(queries.shape, jnp.float32), *sums
+        grad_queries, grad_k, grad_v = _over_seen_blocks(span, k.shape[-2], add, start)
+        return (grad_k, grad_v), grad_queries.astype(q.dtype)
+
+    zeros = jnp.zeros(k.shape, jnp.float32)
+    blocks = q, span, mixed, log_sums, grad
+    (grad_k, grad_v), grad_q = jax.lax.scan(differentiate_block, (zeros, zeros), blocks)
+    return grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype), None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _over_seen_blocks(span: _Span, size: int, add: Callable[[Array, Any], Any], start: Any) -> Any:
+    return jax.lax.fori_loop(span.first.min() // size, span.last.max() // size + 1, add, start)
+
+
+def _scores(dtype: Any, queries: Array, keys: Array, index: Array, span: _Span) -> Array:
+    """Return the masked scores of a block of queries for the block of keys at `index`."""
+    size, head_size = keys.shape[-2:]
+    is_seen = visible(*span, index * size + jnp.arange(size))[:, None]
+    return jnp.where(is_seen, _product(dtype, "qd,kd->qk", queries, keys) * head_size**-0.5, _HIDDEN)
+
+
+def _product(dtype: Any, axes: str, a: Array, b: Array) -> Array:
+    """Multiply matrices in `dtype`, for each row and head, and sum in fp32."""
+    batched = "rh" + axes.replace(",", ",rh").replace("->", "->rh")
+    return jnp.einsum(batched, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _add_at(blocks: Array, index: Array, more: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[index] + more, index, 0)

@@ -1,0 +1,88 @@
+"""Attention in blocks of queries, of which the backward pass computes each again.
+
+MLX's fused kernel has no backward pass on Metal or a CPU, so a call that is differentiated holds all of its
+scores. Here a call has few queries, and waits for the one before: left lazy, all could exist at once.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from unified_trainer_mlx.layers.mask import Mask
+
+QUERIES = 128
+_KEY_COUNTS = 4
+"""Blocks have one of this many numbers of keys, since MLX keeps its freed buffers of every size."""
+
+
+class _Block(NamedTuple):
+    """Some queries, the same counted from the first key, and the keys among which are all that they see."""
+
+    queries: slice
+    among_keys: slice
+    keys: slice
+
+
+def attend_in_blocks(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
+    """Attend, from and to [rows, heads, tokens, head size]."""
+    blocks = list(_blocks(q.shape[2], k.shape[2], mask.window))
+
+    def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        outputs: list[mx.array] = []
+        for block in blocks:
+            inputs, is_seen = _inputs_of(block, q, k, v, mask, after=outputs[-1:] or [q])
+            outputs.append(attend_at_once(*inputs, is_seen))
+        return mx.concatenate(outputs, 2)
+
+    def backward(qkv: tuple[mx.array, ...], grad: mx.array, _output: mx.array) -> tuple[mx.array, ...]:
+        grad_q: list[mx.array] = []
+        grad_k, grad_v = mx.zeros(k.shape), mx.zeros(v.shape)
+        after = [grad]
+        for block in blocks:
+            inputs, is_seen = _inputs_of(block, *qkv, mask, after=after)
+            _, (of_q, of_k, of_v) = mx.vjp(
+                lambda *inputs, is_seen=is_seen: attend_at_once(*inputs, is_seen),
+                inputs,
+                [grad[:, :, block.queries]],
+            )
+            grad_q.append(of_q)
+            grad_k = grad_k.at[:, :, block.keys].add(of_k.astype(mx.float32))
+            grad_v = grad_v.at[:, :, block.keys].add(of_v.astype(mx.float32))
+            after = [of_q, grad_k, grad_v]
+        return mx.concatenate(grad_q, 2), grad_k.astype(k.dtype), grad_v.astype(v.dtype)
+
+    attend: Any = mx.custom_function(forward)
+    attend.vjp(backward)
+    return attend(q, k, v)
+
+
+def attend_at_once(q: mx.array, k: mx.array, v: mx.array, is_seen: mx.array | str) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=is_seen)
+
+
+def _blocks(queries: int, keys: int, window: int | None) -> Iterator[_Block]:
+    """Yield the blocks of the last `queries` of `keys` tokens."""
+    past = keys - queries
+    most = min(keys, window + QUERIES - 1) if window else keys
+    multiple = -(-most // _KEY_COUNTS)
+    for start in range(0, queries, QUERIES):
+        end = min(start + QUERIES, queries)
+        first = max(0, past + end - most)
+        count = past + end - first
+        count = min(most, count + -count % multiple)
+        yield _Block(slice(start, end), slice(past + start, past + end), slice(first, first + count))
+
+
+def _inputs_of(
+    block: _Block, q: mx.array, k: mx.array, v: mx.array, mask: Mask, *, after: list[mx.array]
+) -> tuple[list[mx.array], mx.array]:
+    """Return a block's queries, keys and values, and its mask, all of which wait for the arrays `after`.
+
+    That also stops `mx.compile` from merging the equal masks of all layers and passes, and keeping them.
+    """
+    segment_ids = [] if mask.segment_ids is None else [mask.segment_ids]
+    q, k, v, indices, *segment_ids = mx.depends([q, k, v, mask.indices, *segment_ids], after)
+    waiting = Mask(indices, segment_ids[0] if segment_ids else None, mask.window)
+    inputs = [q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]]
+    return inputs, waiting.block(block.among_keys, block.keys)
