@@ -1,6 +1,7 @@
 """Prepares a language model's batch for the loss: trims padding, shares prefixes, and gathers targets."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,17 @@ from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.models.specs import Architecture
 
+Document = tuple[Array, Array]
+"""The tokens and the labels of a document."""
+
 _TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "segment_ids")
 
 SHARED = -1
 """The segment id of a shared prefix, to which every document of its row attends."""
 _MIN_PREFIX = 8
+_BUCKETS = 8
+_PASS_TOKENS = 1024
+"""The tokens that an accelerator computes in about the time that it takes to launch a pass."""
 
 
 def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
@@ -32,6 +39,17 @@ def trimmed(batch: Batch, multiple: int) -> Batch:
     return {
         name: array[:, :length].copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()
     }
+
+
+def bucket_step(size: int, buckets: int) -> int:
+    """Return a multiple to round up to, so that the numbers up to `size` fall into so many buckets."""
+    return max(32, _rounded_up(-(-size // buckets), 8))
+
+
+def bucketed(batch: Batch) -> Batch:
+    """Trim a batch and add its targets, in one of a few shapes, for a device that compiles each anew."""
+    batch = trimmed(batch, bucket_step(batch["labels"].shape[1], _BUCKETS))
+    return with_targets(batch, bucket_step(batch["labels"].size, _BUCKETS))
 
 
 def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
@@ -90,26 +108,61 @@ def document_lengths(segment_ids: Array) -> list[int]:
 
 
 def unpacked(batch: Batch, *, on_cpu: bool = True) -> list[Batch]:
-    """Return batches of like lengths, with one document in each row and none that lacks a target."""
+    """Return batches of like lengths, with one document in each row and none that lacks a target.
+
+    A CPU gets many batches with little padding, and an accelerator few batches of a few shapes.
+    """
+    length = batch["labels"].shape[1]
+    if "attention_mask" in batch and "segment_ids" not in batch:
+        return [batch]
     if "segment_ids" not in batch:
-        return [batch if "attention_mask" in batch else trimmed(batch, 1)]
+        return [trimmed(batch, 1 if on_cpu else bucket_step(length, _BUCKETS))]
     cuts = np.cumsum(document_lengths(batch["segment_ids"]))[:-1]
-    documents = zip(*(np.split(batch[name].ravel(), cuts) for name in ("input_ids", "labels")), strict=True)
-    groups: list[list[tuple[Array, Array]]] = []
-    for ids, labels in sorted(documents, key=lambda document: -len(document[0])):
-        if (labels != NO_TARGET).any():
-            if not groups or 8 * len(ids) < 7 * len(groups[-1][0][0]):
-                groups.append([])
-            groups[-1].append((ids, labels))
-    return [_padded(group) for group in groups or [[(batch["input_ids"][0, :1], batch["labels"][0, :1])]]]
+    pairs = zip(*(np.split(batch[name].ravel(), cuts) for name in ("input_ids", "labels")), strict=True)
+    documents = [(ids, labels) for ids, labels in pairs if (labels != NO_TARGET).any()]
+    documents.sort(key=lambda document: -len(document[0]))
+    documents = documents or [(batch["input_ids"][0, :1], batch["labels"][0, :1])]
+    if on_cpu:
+        return [_padded(group, len(group), len(group[0][0])) for group in _fine_groups(documents)]
+    groups = _coarse_groups(documents, length, min(_PASS_TOKENS, batch["labels"].size // 4))
+    return [_padded(group, _leading_bits(len(group), 3), width) for width, group in groups]
 
 
-def _padded(documents: list[tuple[Array, Array]]) -> Batch:
-    shape = len(documents), len(documents[0][0])
+def _fine_groups(documents: list[Document]) -> list[list[Document]]:
+    """Group documents, the longest first, so that padding is at most an eighth of a row."""
+    groups: list[list[Document]] = []
+    for document in documents:
+        if not groups or 8 * len(document[0]) < 7 * len(groups[-1][0][0]):
+            groups.append([])
+        groups[-1].append(document)
+    return groups
+
+
+def _coarse_groups(documents: list[Document], length: int, spare: int) -> list[tuple[int, list[Document]]]:
+    """Group documents, the longest first, in rows of 32, 48, 64, 96, ... tokens, up to `length`.
+
+    Those of one width go into the wider rows before them, if that adds at most `spare` tokens of padding.
+    """
+    groups: list[tuple[int, list[Document]]] = []
+    for width, run in groupby(documents, lambda pair: min(length, _leading_bits(max(32, len(pair[0])), 2))):
+        alike = list(run)
+        if groups and len(alike) * (groups[-1][0] - width) <= spare:
+            groups[-1][1].extend(alike)
+        else:
+            groups.append((width, alike))
+    return groups
+
+
+def _padded(documents: list[Document], *shape: int) -> Batch:
     batch = {"input_ids": np.zeros(shape, np.int32), "labels": np.full(shape, NO_TARGET, np.int32)}
     for row, (ids, labels) in enumerate(documents):
         batch["input_ids"][row, : len(ids)], batch["labels"][row, : len(ids)] = ids, labels
     return batch
+
+
+def _leading_bits(count: int, bits: int) -> int:
+    """Round up to a number in which only the first so many bits may be set."""
+    return _rounded_up(count, 1 << max(0, count.bit_length() - bits))
 
 
 def _rounded_up(count: int, multiple: int) -> int:
