@@ -211,7 +211,7 @@ def _build_trainer(config: TrainerDL, *plugins: Any, **options: Any) -> Trainer:
             devices=config.devices,
             strategy=strategy,
             precision=str(config.precision),  # type: ignore[arg-type]
-            deterministic=True,
+            deterministic="warn",  # On CUDA, adaptive pooling and CTC have no deterministic form.
             plugins=list(plugins) if is_tpu else [*plugins, LightningEnvironment()],
             use_distributed_sampler=False,
             logger=False,
