@@ -1,8 +1,10 @@
 """The device, and how it computes."""
 
+import functools
 import logging
 import os
 import shutil
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -90,16 +92,34 @@ def should_compile(jit_compile: bool | Literal["auto"], device: torch.device) ->
 
     `auto` leaves a CPU out, where compiling costs more than a short run gains.
     """
+    if not jit_compile or (jit_compile == "auto" and device.type != "cuda"):
+        return False
     missing = _missing_for_triton(device) if device.type == "cuda" else None
     if device.type == "cpu" and cxx_compiler() is None:
         missing = f"a C++ compiler. {GET_A_COMPILER}"
-    if jit_compile == "auto":
-        return device.type == "cuda" and not missing
-    if jit_compile and missing:
+    problem = f"needs {missing}" if missing else _trial_failure(device)
+    if problem and jit_compile != "auto":
         raise InputError(
-            f"`training.jit_compile` is true, but `torch.compile` needs {missing}, or set the field to auto."
+            f"`training.jit_compile` is true, but `torch.compile` {problem}, or set the field to auto."
         )
-    return jit_compile
+    if problem:
+        log.warning("Going on uncompiled, which is slower, since `torch.compile` %s.", problem)
+    return not problem
+
+
+@functools.cache
+def _trial_failure(device: torch.device) -> str | None:
+    """Compile and run a tiny function. Return what went wrong, with the fix, or None."""
+    keep_compiled_programs()
+    try:
+        trial = torch.compile(lambda x: (x + 1).sin(), fullgraph=True)
+        trial(torch.zeros(8, device=device)).tolist()
+    except Exception as error:  # A compiler or a driver can raise anything.
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "needs Python.h. Install it, as with `apt install python3-dev`"
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        return f"fails on a tiny function ({reason}). Mend that"
+    return None
 
 
 def _missing_for_triton(device: torch.device) -> str | None:

@@ -5,6 +5,7 @@ A matrix is upcast for each product, forward and backward, so no fp32 copy of th
 
 import mmap
 from collections.abc import Callable, Collection, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -47,12 +48,7 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, down: Any, up: Any, recompute: Any) -> Tensor:
-        if _fits(matrix, x.dtype):
-            y = matmul(x, matrix.to(x.dtype).T)
-        else:
-            y = _empty_result(x, len(matrix))
-            for columns, rows in _upcast_rows(matrix, x.dtype):
-                y[:, columns] = matmul(x, rows.T)
+        y = _product(x, matrix, False)
         if down is None:
             ctx.save_for_backward(matrix)
             return y
@@ -64,11 +60,8 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (matrix, *adapter), grad_x = ctx.saved_tensors, None
-        if ctx.needs_input_grad[0]:
-            for columns, rows in _upcast_rows(matrix, grad.dtype):
-                part = matmul(grad[:, columns], rows)
-                grad_x = part if grad_x is None else grad_x.add_(part)
+        matrix, *adapter = ctx.saved_tensors
+        grad_x = _product(grad, matrix, True) if ctx.needs_input_grad[0] else None
         if not adapter:
             return grad_x, None, None, None, None
         low, down, up, *sources = adapter
@@ -78,10 +71,36 @@ class _FrozenProduct(torch.autograd.Function):
         return grad_x, None, grad_low.T @ x, (low.T @ grad).T, None
 
 
+def _product(x: Tensor, matrix: Tensor, backward: bool) -> Tensor:
+    """Return `x @ matrix.T` in the dtype of `x`, or `x @ matrix` for the backward pass."""
+    if torch.compiler.is_compiling() and matrix.dtype != x.dtype:
+        return _opaque_product(x, matrix, backward)
+    if backward:
+        parts = (matmul(x[:, columns], rows) for columns, rows in _upcast_rows(matrix, x.dtype))
+        return reduce(Tensor.add_, parts)
+    if _fits(matrix, x.dtype):
+        return matmul(x, matrix.to(x.dtype).T)
+    y = _empty_result(x, len(matrix))
+    for columns, rows in _upcast_rows(matrix, x.dtype):
+        y[:, columns] = matmul(x, rows.T)
+    return y
+
+
+@torch.library.custom_op("unified_trainer::frozen_product", mutates_args=())
+def _opaque_product(x: Tensor, matrix: Tensor, backward: bool) -> Tensor:
+    """Hide the cast from `torch.compile`, which would merge those of both passes and keep the result."""
+    return _product(x, matrix, backward)
+
+
+_opaque_product.register_fake(
+    lambda x, matrix, backward: x.new_empty(x.shape[0], matrix.shape[1 if backward else 0])
+)
+
+
 def _empty_result(x: Tensor, width: int) -> Tensor:
     """Allocate a result. A CPU's large ones stay out of the heap, where each would leave a hole."""
     size = len(x) * width * x.itemsize
-    if not x.is_cpu or size < 1 << 23 or torch.compiler.is_compiling():
+    if not x.is_cpu or size < 1 << 23:
         return x.new_empty(len(x), width)
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=x.dtype).view(-1, width).detach()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -11,29 +12,47 @@ from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer.models.forward import ModelCache
+from unified_trainer.models.forward import BatchContext, ModelCache
 from unified_trainer_torch.device import best_device, to_device, to_host
+from unified_trainer_torch.driver import LossFunction
 from unified_trainer_torch.engine import TorchEngine
-from unified_trainer_torch.frozen import project
+from unified_trainer_torch.frozen import FrozenLayer, project
+from unified_trainer_torch.layers.attention import Attention
 from unified_trainer_torch.layers.model import LanguageModel, build_model
-from unified_trainer_torch.loss import chunked_loss
+from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import model_tensors
 
+_COMPILED_LENGTHS = 4
+"""Compiled rows are trimmed to one of so many lengths. Each takes some seconds to compile."""
+_MAX_PROGRAMS = 64
+"""Lengths x kinds of block. Past its limit, which is 8 by default, `torch.compile` stops compiling."""
 
-def next_token_loss(chunk_tokens: int, model: Any, batch: Mapping[str, Tensor]) -> LossOutput:
+
+def next_token_loss(
+    chunk_tokens: int, model: Any, batch: Mapping[str, Tensor], formula: CrossEntropy = cross_entropy_in_place
+) -> LossOutput:
     norm, head = model.norm_and_head()
     hidden, _, aux_loss = model.last_output(batch)
     hidden = norm(hidden.flatten(0, 1).index_select(0, batch["target_indices"]))
-    loss = chunked_loss(
-        hidden, batch["targets"], partial(project, layer=head), list(head.parameters()), chunk_tokens
-    )
+    to_logits, weights = partial(project, layer=head), list(head.parameters())
+    loss = chunked_loss(hidden, batch["targets"], to_logits, weights, chunk_tokens, formula)
     return targets.with_aux_loss(loss, aux_loss, Tensor.detach)
+
+
+def _recomputing_adapter_inputs(loss: LossFunction) -> LossFunction:
+    """Let `torch.compile` compute again what is `recomputable`. It would keep each input of a product."""
+
+    def compiling_loss(model: Any, batch: Any) -> LossOutput:
+        with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+            return loss(model, batch)
+
+    return compiling_loss
 
 
 class TorchLanguageEngine(TorchEngine, LanguageEngine):
     model: LanguageModel
     _is_built_in = True
-    _has_static_shapes = False
+    _is_compiled = False
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         on_cpu = best_device().type == "cpu"
@@ -47,14 +66,33 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
 
     def _compile(self) -> None:
         """Compile each block. Those that are alike share one program, which is much quicker to build."""
-        self._has_static_shapes = True
+        self._is_compiled = True
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, _MAX_PROGRAMS)
         for block in self.model.block_list():
             block.compile(dynamic=False)
+        self.objective.loss = partial(self.objective.loss, formula=torch.compile(cross_entropy))
+        if any(isinstance(layer, FrozenLayer) for layer in self.model.modules()):
+            self.objective.loss = _recomputing_adapter_inputs(self.objective.loss)
 
     def _on_device(self, batch: Batch) -> Any:
-        if not self._has_static_shapes:
-            batch = targets.trimmed(targets.deduplicate_prefix(batch, self.model.spec), 8)
-        return super()._on_device(targets.with_targets(batch))
+        if self.device.type != "cuda":  # Flash attention cannot share a prefix.
+            batch = targets.deduplicate_prefix(batch, self.model.spec)
+        if self._is_compiled:
+            step = targets.bucket_step(batch["labels"].shape[1], _COMPILED_LENGTHS)
+            batch = targets.with_targets(targets.trimmed(batch, step))
+        elif self.device.type == "mps":  # It keeps a graph for each shape.
+            batch = targets.bucketed(batch)
+        else:
+            batch = targets.with_targets(targets.trimmed(batch, 8))
+        return super()._on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}
+
+    def attention_path(self, batch: Batch) -> str | None:
+        context = BatchContext(self._on_device(batch), None)
+        layers = (layer for layer in self.model.modules() if isinstance(layer, Attention))
+        with self._in_precision():
+            paths = [layer.prepare(context, None)[0].describe(compiled=self._is_compiled) for layer in layers]
+        return ", ".join(dict.fromkeys(paths)) or None
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._inference():

@@ -159,6 +159,7 @@ def test_a_gpu_that_only_emulates_bf16_warns(monkeypatch, caplog):
 def test_a_gpu_compiles_only_where_triton_can(monkeypatch, tmp_path, major, compiler, missing):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     monkeypatch.setattr(device, "find_spec", lambda name: name)
+    monkeypatch.setattr(device, "_trial_failure", lambda _: None)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     assert device.should_compile("auto", torch.device("cuda")) == (missing is None)

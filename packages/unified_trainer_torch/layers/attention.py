@@ -9,10 +9,10 @@ from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.rope import Rope
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, position_ids
-from unified_trainer_torch.layers.dispatch import KVCache, Mask, attend
+from unified_trainer_torch.layers.dispatch import KVCache, Plan, attend
 from unified_trainer_torch.layers.elementwise import Rotation
 
-Inputs = tuple[Mask, Rotation | None]
+Inputs = tuple[Plan, Rotation | None]
 
 
 class Attention(Layer):
@@ -32,7 +32,7 @@ class Attention(Layer):
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
-        return context.once(Mask.of, self.spec.window), rotation
+        return context.once(Plan.of, self.spec.window, self.spec.head_size), rotation
 
     def new_cache(self) -> KVCache:
         return KVCache()

@@ -1,20 +1,31 @@
-"""`attend`, the one function that computes attention. Every machine-specific path lies behind it."""
+"""`attend`, the one function that computes attention. Every machine-specific path lies behind it.
+
+No path keeps all scores, or a mask of them all, for the backward pass.
+"""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine.targets import SHARED, document_lengths
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_torch.frozen import recomputable
+from unified_trainer_torch.frozen import compute_dtype, recomputable
 from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
+from unified_trainer_torch.layers.mask import BLOCK, Mask
+
+if TYPE_CHECKING:
+    from unified_trainer_torch.layers.varlen import Varlen
+
+Kernel = Literal["flash", "efficient", "cpu", "unfused"]
+"""What `scaled_dot_product_attention` runs on a device. Only the last keeps its scores."""
 
 _LONG_DOCUMENT = 48
 """The mean length from which a CPU attends faster to one document at a time than with a mask."""
@@ -34,117 +45,171 @@ class KVCache:
         return keys, values
 
 
-class _Documents(NamedTuple):
-    """The documents of all rows, one after another."""
+@cache
+def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+    """Return the best kernel that can train on a device. MPS has fused ones only for inference."""
+    if device.type != "cuda":
+        return "cpu" if device.type == "cpu" else "unfused"
+    with torch.enable_grad():
+        x = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
+        call = torch.backends.cuda.SDPAParams(x, x, x, None, 0.0, True, False)
+        if head_size % 8 == 0 and torch.backends.cuda.can_use_flash_attention(call):
+            return "flash"
+        return "efficient" if torch.backends.cuda.can_use_efficient_attention(call) else "unfused"
 
-    lengths: list[int]
-    prefixes: list[int | None]
-    """For each document, the index of its row's shared prefix, which it also attends to, or None."""
+
+class _Document(NamedTuple):
+    plan: "Plan"
+    prefix: int | None
+    """The index of its row's shared prefix, which it also attends to."""
 
 
 @dataclass
-class Mask:
-    """A mask in which a token sees up to `window` tokens, of its document and its row's prefix."""
+class Plan:
+    """The way to compute attention under one mask. It is made outside a compiled block."""
 
-    length: int
-    past: int
-    window: int
-    segment_ids: Tensor | None
-    device: torch.device
+    mask: Mask
+    kernel: Kernel
+    varlen: "Varlen | None" = None
 
     @classmethod
-    def of(cls, context: BatchContext, window: int | None) -> "Mask":
-        seen = context.past + context.length
-        window = min(window or seen, seen)
-        return cls(context.length, context.past, window, context.segment_ids, context.input_ids.device)
+    def of(cls, context: BatchContext, window: int | None, head_size: int) -> "Plan":
+        mask = Mask.of(context, window)
+        kernel = best_kernel(mask.device, compute_dtype(context.input_ids), head_size)
+        if kernel == "flash" and not (mask.is_causal or mask.past or mask.longest_prefix):
+            from unified_trainer_torch.layers.varlen import Varlen
 
-    def build_dense(self) -> Tensor | None:
-        """Return the mask as booleans, or None if it is the plain causal one."""
-        if self.segment_ids is None and not self.past and self.window == self.length:
-            return None
-        keys = torch.arange(self.past + self.length, device=self.device)
-        behind = keys[self.past :, None] - keys
-        mask = (behind >= 0) & (behind < self.window)
-        if self.segment_ids is None:
-            return mask
-        of_query, of_key = self.segment_ids[:, None, :, None], self.segment_ids[:, None, None, :]
-        return mask & ((of_query == of_key) | (of_key == SHARED))
+            return cls(mask, kernel, Varlen.of(mask, len(context.input_ids)))
+        return cls(mask, kernel)
 
-    dense = cached_property(build_dense)
+    @property
+    def path(self) -> Literal["varlen", "causal", "masked", "blocks"]:
+        if self.varlen is not None:
+            return "varlen"
+        if self.kernel == "unfused":
+            return "blocks"
+        if self.mask.is_causal:
+            return "causal"
+        return "masked" if self.mask.length <= BLOCK else "blocks"
+
+    def describe(self, *, compiled: bool) -> str:
+        if not compiled and self.documents:
+            return "cpu by document"
+        takes_no_mask = self.kernel == "flash" and self.path in ("masked", "blocks")
+        return f"{'efficient' if takes_no_mask else self.kernel} {self.path}"
 
     @cached_property
-    def long_documents(self) -> _Documents | None:
-        """The documents, if a CPU should take them one at a time."""
-        if self.segment_ids is None or not self.segment_ids.is_cpu:
-            return None
-        documents = _Documents([], [])
-        for row in self.segment_ids.numpy():
-            lengths = document_lengths(row[None])
-            prefix = len(documents.lengths) if row[0] == SHARED else None
-            documents.lengths.extend(lengths)
-            documents.prefixes.extend([None] + [prefix] * (len(lengths) - 1))
-        are_long = self.segment_ids.numel() >= _LONG_DOCUMENT * len(documents.lengths)
-        return documents if are_long and max(documents.lengths) <= self.window else None
+    def documents(self) -> list[_Document]:
+        """The documents of all rows, if a CPU should take them one at a time."""
+        segment_ids = self.mask.host_segment_ids
+        if segment_ids is None or self.kernel != "cpu":
+            return []
+        lengths = document_lengths(segment_ids)
+        if segment_ids.size < _LONG_DOCUMENT * len(lengths) or max(lengths) > self.mask.window:
+            return []
+        documents: list[_Document] = []
+        for row in segment_ids:
+            prefix, past = None, 0
+            for length in document_lengths(row[None]):
+                mask = Mask(length, past, past + length, self.mask.device)
+                documents.append(_Document(Plan(mask, "cpu"), prefix))
+                if prefix is None and row[0] == SHARED:
+                    prefix, past = len(documents) - 1, length
+        return documents
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask,
+    plan: Plan,
     rotation: Rotation | None = None,
     cache: KVCache | None = None,
 ) -> Tensor:
     """Rotate q and k, and attend: from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    if torch.compiler.is_compiling():
-        return _attend_rows(q, k, v, mask.build_dense(), rotation, cache)
-    if mask.long_documents is None:
-        return _attend_rows(q, k, v, mask.dense, rotation, cache)
+    if torch.compiler.is_compiling() or not plan.documents:
+        return _attend_rows(q, k, v, plan, rotation, cache)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
-    outputs = list(_attend_documents(q, k, v, mask.long_documents))
+    outputs = list(_attend_documents(q, k, v, plan.documents))
     return recomputable(_join(*outputs).view(*q.shape[:2], -1), _join, *outputs)
+
+
+def _attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: list[_Document]) -> Iterator[Tensor]:
+    lengths = [document.plan.mask.length for document in documents]
+    queries, keys, values = (x.flatten(0, 1)[None].split(lengths, 1) for x in (q, k, v))
+    for index, (plan, prefix) in enumerate(documents):
+        k, v = (x[index] if prefix is None else _join(x[prefix], x[index]) for x in (keys, values))
+        yield _attend_rows(queries[index], k, v, plan)
+
+
+def _join(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, 1)
 
 
 def _attend_rows(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
+    plan: Plan,
     rotation: Rotation | None = None,
     cache: KVCache | None = None,
 ) -> Tensor:
-    if mask is None and cache is None and (kernels := fused.attention_kernels_for(k)):
+    mask, path = plan.mask, plan.path
+    if path == "causal" and cache is None and (kernels := fused.attention_kernels_for(k)):
         cos, sin = rotation or (None, None)
         return fused.FusedAttention.apply(kernels, q, k, v, cos, sin).flatten(2)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    heads = [x.transpose(1, 2) for x in (q, k, v)]
     if cache is not None:
-        k, v = cache.extend(k, v)
-    if q.is_cuda and k.shape[1] != q.shape[1] and (mask is not None or q.dtype == torch.float32):
+        heads[1:] = cache.extend(*heads[1:])
+    if plan.varlen is not None:
+        return plan.varlen.attend(q, k, v)
+    if path == "blocks":
+        return _join(*_attend_blocks(plan, *heads))
+    if path == "causal":
+        return _sdpa(plan.kernel, None, *heads)
+    return _sdpa(plan.kernel, mask.build_dense() if torch.compiler.is_compiling() else mask.dense, *heads)
+
+
+def _attend_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
+    """Yield the output of each block of queries. The backward pass computes its mask and scores again."""
+    # The gradient of a slice is as large as what it is cut from, so spans are cut from blocks.
+    key_blocks, value_blocks = k.split(BLOCK, 2), v.split(BLOCK, 2)
+    for index, queries in enumerate(q.split(BLOCK, 2)):
+        first = plan.mask.past + index * BLOCK
+        own = first, first + queries.shape[2]
+        spans = list(plan.mask.visible_keys(*own))
+        keys, values = (
+            [blocks[start // BLOCK].narrow(2, start % BLOCK, end - start) for start, end in spans]
+            for blocks in (key_blocks, value_blocks)
+        )
+        arguments = plan, own, spans, queries, keys, values
+        yield checkpoint(_attend_block, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def _attend_block(
+    plan: Plan,
+    own: tuple[int, int],
+    spans: list[tuple[int, int]],
+    queries: Tensor,
+    keys: list[Tensor],
+    values: list[Tensor],
+) -> Tensor:
+    return _sdpa(plan.kernel, plan.mask.build(own, spans), queries, torch.cat(keys, 2), torch.cat(values, 2))
+
+
+def _sdpa(kernel: Kernel, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attend with torch's function, from [rows, heads, tokens, head size] to [rows, tokens, width]."""
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and (kernel == "efficient" or (kernel == "flash" and mask is not None)):
         # Flash attention does not apply here, and the memory-efficient kernel takes no grouped heads.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    grouped = k.shape[1] != q.shape[1]
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     # On a CPU, the kernel's backward pass is about five times slower in half precision than in fp32.
-    upcast = q.device.type == "cpu" and q.dtype != torch.float32
+    upcast = kernel == "cpu" and q.dtype != torch.float32
     with torch.autocast("cpu", enabled=False) if upcast else nullcontext():
         if upcast:
             q, k, v = q.float(), k.float(), v.float()
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
     return mixed.transpose(1, 2).flatten(2)
-
-
-def _attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: _Documents) -> Iterator[Tensor]:
-    queries, keys, values = (x.flatten(0, 1)[None].split(documents.lengths, 1) for x in (q, k, v))
-    for index, prefix in enumerate(documents.prefixes):
-        if prefix is None:
-            yield _attend_rows(queries[index], keys[index], values[index], None)
-            continue
-        k, v = (torch.cat([x[prefix], x[index]], 1) for x in (keys, values))
-        mask = torch.ones(documents.lengths[index], k.shape[1], dtype=torch.bool)
-        yield _attend_rows(queries[index], k, v, mask.tril(documents.lengths[prefix]))
-
-
-def _join(*outputs: Tensor) -> Tensor:
-    return torch.cat(outputs, 1)

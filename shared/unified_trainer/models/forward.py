@@ -50,6 +50,8 @@ class BatchContext:
         self.past = cache.length if cache else 0
         self.position_ids = batch.get("position_ids")
         self.segment_ids = batch.get("segment_ids")
+        self.host_segment_ids = batch.get("host_segment_ids")
+        """`segment_ids` as NumPy, from an engine that plans its attention on the host."""
         self.previous_segment = cache.last_segment if cache else None
         self._computed: dict[Hashable, Any] = {}
         if cache:

@@ -1,0 +1,127 @@
+"""Each path of torch's attention against the definition, and what each keeps for the backward pass."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from unified_trainer.engine.targets import SHARED
+from unified_trainer.models.forward import BatchContext
+from unified_trainer_torch.layers import dispatch
+from unified_trainer_torch.layers.mask import BLOCK
+from unified_trainer_torch.layers.varlen import Varlen
+
+LENGTH = 2 * BLOCK + 77
+
+
+def segments(*rows, length=LENGTH, prefix=0):
+    """Each row repeats its lengths of documents, after the prefix that they share."""
+    ids = np.stack([np.repeat(np.arange(length) + 1, np.resize(row, length))[:length] for row in rows])
+    ids[:, :prefix] = SHARED
+    return ids.astype(np.int32)
+
+
+def plan_for(segment_ids, window, length=LENGTH, rows=2):
+    batch = {"input_ids": torch.zeros(rows, length, dtype=torch.int32)}
+    if segment_ids is not None:
+        batch["segment_ids"] = torch.from_numpy(segment_ids)
+    return dispatch.Plan.of(BatchContext(batch, None), window, 8)
+
+
+def inputs(length=LENGTH, rows=2):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(rows, length, heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
+
+
+def by_definition(q, k, v, segment_ids, window):
+    q, k, v = q.double(), k.double().repeat_interleave(2, 2), v.double().repeat_interleave(2, 2)
+    query, key = np.ogrid[: q.shape[1], : q.shape[1]]
+    allowed = ((key <= query) & (key > query - (window or q.shape[1])))[None]
+    if segment_ids is not None:
+        allowed = allowed & ((segment_ids[:, query] == segment_ids[:, key]) | (segment_ids[:, key] == SHARED))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5
+    weights = scores.masked_fill(~torch.from_numpy(allowed)[:, None], -torch.inf).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(2).float()
+
+
+MASKS = {
+    "causal": (None, None),
+    "window": (None, 100),
+    "short documents": (segments([3, 20], [40, 1]), None),
+    "long documents": (segments([700, 90], [BLOCK]), None),
+    "documents in a window": (segments([700, 90], [30]), 600),
+    "a prefix before short documents": (segments([30], [25], prefix=12), None),
+    "a prefix before long documents": (segments([400, 600], [LENGTH], prefix=12), None),
+}
+
+
+def with_gradients(output, tensors):
+    return [output, *torch.autograd.grad(output, tensors, tensors[0].detach().flatten(2))]
+
+
+@cache
+def expected(name):
+    tensors = inputs()
+    return with_gradients(by_definition(*tensors, *MASKS[name]), tensors)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "efficient", "unfused"])
+@pytest.mark.parametrize("name", MASKS)
+def test_each_path_has_the_values_and_gradients_of_the_definition(monkeypatch, name, kernel):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
+    tensors = inputs()
+    output = dispatch.attend(*tensors, plan_for(*MASKS[name]))
+    torch.testing.assert_close(with_gradients(output, tensors), expected(name), atol=5e-5, rtol=1e-4)
+
+
+def test_compiled_blocks_serve_any_documents_with_one_program():
+    torch.compiler.reset()
+    compiled = torch.compile(dispatch.attend, backend="aot_eager", fullgraph=True, dynamic=False)
+    tensors = inputs()
+    for index, name in enumerate(("short documents", "long documents", "a prefix before long documents")):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            output = compiled(*tensors, plan_for(*MASKS[name]))
+        torch.testing.assert_close(with_gradients(output, tensors), expected(name), atol=5e-5, rtol=1e-4)
+
+
+def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does():
+    q, k, v = inputs()
+    cache, outputs = dispatch.KVCache(), []
+    for start, stop in ((0, 30), (30, LENGTH)):
+        context = BatchContext({"input_ids": torch.zeros(2, stop - start)}, None)
+        context.past = start
+        part = (x[:, start:stop] for x in (q, k, v))
+        outputs.append(dispatch.attend(*part, dispatch.Plan.of(context, 700, 8), None, cache))
+    torch.testing.assert_close(torch.cat(outputs, 1), by_definition(q, k, v, None, 700), atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "efficient", "unfused"])
+@pytest.mark.parametrize(
+    ("lengths", "window", "prefix"), [(None, None, 0), (None, 900, 0), ([9], None, 0), ([2000], None, 12)]
+)
+def test_the_backward_pass_keeps_bytes_in_proportion_to_the_tokens(
+    monkeypatch, kernel, lengths, window, prefix
+):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
+    length, kept = 4 * BLOCK, {}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    tensors = inputs(length, rows=1)
+    plan = plan_for(lengths and segments(lengths, length=length, prefix=prefix), window, length, rows=1)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        dispatch.attend(*tensors, plan)
+    assert 0 < sum(kept.values()) < 3 * sum(x.nbytes for x in tensors)
+
+
+def test_flash_attention_is_told_where_each_document_starts():
+    packed = np.array([[1, 1, 1, 2, 2, 0], [1, 2, 2, 2, 2, 3]], np.int32)
+    varlen = Varlen.of(plan_for(packed, None, 6).mask, 2)
+    assert (varlen.starts.tolist(), varlen.starts.dtype) == ([0, 3, 5, 6, 7, 11, 12], torch.int32)
+    assert (len(varlen.longest), varlen.earlier_keys) == (4, -1)
+    varlen = Varlen.of(plan_for(None, 4, 6).mask, 2)
+    assert (varlen.starts.tolist(), len(varlen.longest), varlen.earlier_keys) == ([0, 6, 12], 6, 3)
