@@ -228,7 +228,7 @@ class ParallelConfig(Section):
     @property
     def shard_count(self) -> int:
         """The number of devices that hold one copy of the state between them."""
-        return (self.shard_size or self.devices) if self.strategy == "fsdp" else 1
+        return min(self.shard_size or self.devices, self.devices) if self.strategy == "fsdp" else 1
 
     @property
     def shards(self) -> bool:
@@ -236,10 +236,14 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._refuse_unused("shard_size", unless=self.strategy == "fsdp", needs="`parallel.strategy: fsdp`")
-        if self.shard_size and self.devices % self.shard_size:
+        if self.shard_size and self.strategy != "fsdp":
+            problem = f"is {self.shard_size}, but `parallel.strategy` is data, which shards nothing."
+            fix = "Set `parallel.strategy=fsdp`, or `parallel.shard_size=null`."
+            raise refuse("shard_size", f"{problem} {fix}")
+        if self.shard_size and self.devices > 1 and self.devices % self.shard_size:
             problem = f"is {self.shard_size}, which does not divide `parallel.devices`, {self.devices}."
-            raise refuse("shard_size", f"{problem} Set it to a divisor, or to null for one group.")
+            fix = "Set it to a divisor, or `parallel.shard_size=null` for one group."
+            raise refuse("shard_size", f"{problem} {fix}")
         return self
 
 

@@ -70,7 +70,7 @@ class Run:
         check_handover(prober, config, start, world, parity)
         self._announce(engine, environment)
         saver = RunSaver(self.checkpoints, engine, config, self.data, environment, start, prober)
-        mfu = MfuMeter.of_run(config, environment["device"], world.rank_info.processes)
+        mfu = MfuMeter.of_run(config, environment["device"], world.gather)
         recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
 
         with ExitStack() as stack:
@@ -111,6 +111,8 @@ class Run:
             check_fits_in_memory(self.config, with_state=True)
         if (devices := self.assignment.devices) > 1:
             environment |= {"devices": str(devices), "strategy": self.config.parallel.strategy}
+        if self.assignment.sharded:
+            environment["shard_size"] = str(self.assignment.shard_size)
         return environment
 
     def _open_logs(self, progress: bool) -> AbstractContextManager[list[Logger]]:
@@ -145,6 +147,8 @@ class Run:
         training = f"{model} with {count:,} parameters in {config.training.precision} on {config.backend}"
         details = ", ".join(f"{name}: {value}" for name, value in environment.items())
         log.info("Training %s (%s).", training, details)
+        if unused := self.backend.unused_accelerator():
+            log.warning("%s", unused)
         log.info("%s.", data.feed.summary())
         if start.source:
             path = start.source.path

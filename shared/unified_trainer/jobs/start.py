@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from unified_trainer.checkpoint.file_tasks import verify_together
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.checkpoint.manifest import MANIFEST, Manifest, Parent
@@ -17,7 +18,8 @@ from unified_trainer.config.changes import (
 )
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.order import Position
-from unified_trainer.engine.protocol import WEIGHTS, Engine
+from unified_trainer.distributed.world import SINGLE_PROCESS, World
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
 from unified_trainer.jobs.resolve_pretrained import load_options_of
@@ -94,7 +96,7 @@ class Start:
         if config.model.type == "custom":
             restore(engine, self.source, groups)
         elif config.parallel.shards and not config.model.lora:
-            restore_state(engine, self.source, [WEIGHTS, *groups], lambda: None)
+            restore_state(engine, self.source, [WEIGHTS, BUFFERS, *groups], lambda: None)
         else:
             restore_state(engine, self.source, groups, lambda: self._load_model(engine, config))
         is_dynamic = config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale
@@ -145,8 +147,8 @@ def check_stop_at(stop_at: int | None) -> None:
         raise InputError(f"`--stop-at` is {stop_at}, but steps count from 1.")
 
 
-def start_new(config: RunConfig, data: RunData, stop_at: int | None) -> Start:
-    start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
+def start_new(config: RunConfig, data: RunData, stop_at: int | None, world: World = SINGLE_PROCESS) -> Start:
+    start = branch(config, data, world) if config.checkpoint.branch_from else start_afresh(config, data)
     step = start.state.step
     if start.last_step <= step:
         raise InputError(
@@ -226,12 +228,12 @@ def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where:
         start.check_can_go_on(config)
 
 
-def branch(config: RunConfig, data: RunData) -> Start:
+def branch(config: RunConfig, data: RunData, world: World = SINGLE_PROCESS) -> Start:
     assert config.checkpoint.branch_from is not None
     try:
         checkpoint = open_checkpoint(config.checkpoint.branch_from)
         parent_config = checkpoint.config
-        checkpoint.verify()
+        verify_together(checkpoint, world)
     except InputError as error:
         raise InputError(f"`checkpoint.branch_from`: {error}") from None
     saved = checkpoint.manifest

@@ -83,6 +83,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         config = keep_precision(config, continued, backend)
         # A user's code may use a device, so the processes connect first.
         world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
+        world = stack.enter_context(world.with_peers())
         custom_model = stack.enter_context(custom_model_scope(config, backend))
         data = open_data(config, custom_model, progress=progress, assignment=assignment)
         if config.backend != "auto":
@@ -90,7 +91,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         check_installed(config.loggers)
 
         checkpoints, resumed = stack.enter_context(open_checkpoints(config, data, world, assignment))
-        start = resume(config, data, resumed) if resumed else start_new(config, data, stop_at)
+        start = resume(config, data, resumed) if resumed else start_new(config, data, stop_at, world)
         plan = start.plan(config, stop_at)
         if plan.is_over(start.state):
             return _result(config, plan, _finish_without_steps(config, start, checkpoints, world))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from unified_trainer.config.schema import RunConfig
@@ -58,21 +59,23 @@ class MfuMeter:
     flops_per_target: int
     peak: float
     """FLOP/s of all devices."""
-    processes: int
+    gather: Callable[[int], list[int]]
+    """Gives a number of each process."""
 
     @classmethod
-    def of_run(cls, config: RunConfig, device: str, processes: int) -> "MfuMeter | None":
+    def of_run(cls, config: RunConfig, device: str, gather: Callable[[int], list[int]]) -> "MfuMeter | None":
         peak = config.training.peak_tflops or known_peak(device, config.training.precision)
-        if not (peak and isinstance(config.model, ModelConfig)):
+        is_known_to_all = all(gather(int(peak is not None)))
+        if not (peak and is_known_to_all and isinstance(config.model, ModelConfig)):
             return None
         flops = training_flops(config.model, config.data.seq_len)
-        return cls(*flops, peak * 1e12 * config.parallel.devices, processes)
+        return cls(*flops, peak * 1e12 * config.parallel.devices, gather)
 
     def seconds_at_peak(self, step_batch: StepBatch) -> float:
         """Return the least time that the step could take.
 
-        A row counts up to its last target. Other processes are taken to have as many tokens as this one.
+        A row counts up to its last target. Every process must make this call.
         """
         ahead = ((batch["labels"] != NO_TARGET)[:, ::-1].cumsum(1) for batch in step_batch.micro_batches)
-        tokens = self.processes * sum(int((counts > 0).sum()) for counts in ahead)
+        tokens = sum(self.gather(sum(int((counts > 0).sum()) for counts in ahead)))
         return (tokens * self.flops_per_token + step_batch.weight * self.flops_per_target) / self.peak
