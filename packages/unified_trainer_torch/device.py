@@ -19,6 +19,7 @@ from unified_trainer.config.schema import Precision
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.installation import pip_command
 from unified_trainer.utils.platform import GET_A_COMPILER, compile_cache_dir, cxx_compiler
 
 log = logging.getLogger("unified_trainer.torch")
@@ -126,7 +127,7 @@ def _missing_for_triton(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device)[0] < 7:
         return "a GPU of compute capability 7 or more. Use one"
     if find_spec("triton") is None:
-        return "Triton. Run `pip install triton`"
+        return f"Triton. Run `{pip_command('install', 'triton')}`"
     # Triton builds its launcher on first use. Its Windows port brings a compiler along.
     if os.name != "nt" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "a C compiler for Triton. Install one, as with `apt install gcc`, or name it in `CC`"

@@ -145,7 +145,8 @@ class FrozenLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.stored.float()
+        stored = self.stored
+        return stored if hasattr(stored, "placements") else stored.float()  # FSDP2 looks for its shard here.
 
 
 class FrozenEmbedding(FrozenLayer):

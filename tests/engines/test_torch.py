@@ -104,7 +104,7 @@ def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_fast):
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.export_format == "hf"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed):
+def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed, always_fast):
     engine, batch, graphs = language_engine("torch", MODELS[name]), random_batch(), []
     if packed:
         batch["segment_ids"] = (batch["input_ids"] < 64).cumsum(1, dtype="int32")
@@ -116,7 +116,8 @@ def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed):
 
     for block in engine.model.block_list():
         block.compile(fullgraph=True, dynamic=False, backend=record)
-    engine.model({key: torch.from_numpy(array) for key, array in batch.items()})
+    with engine._in_precision():
+        engine.model({key: torch.from_numpy(array) for key, array in batch.items()})
     assert len(graphs) == len(set(engine.model.spec.blocks))
 
 

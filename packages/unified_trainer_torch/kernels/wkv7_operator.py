@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unified_trainer.models.wkv7 import MAX_W
 from unified_trainer.utils.errors import InputError, suggest
+from unified_trainer.utils.installation import pip_command
 from unified_trainer_torch.kernels.build import Unavailable
 from unified_trainer_torch.kernels.native import HEAD_SIZES
 from unified_trainer_torch.kernels.wkv7_paths import reference_error, run_path
@@ -159,7 +160,7 @@ def why_unavailable(
     if dtype not in TOLERANCES:
         return f"it does not take {dtype}"
     if path == "triton" and find_spec("triton") is None:
-        return "Triton is not installed. Run `pip install triton`"
+        return f"Triton is not installed. Run `{pip_command('install', 'triton')}`"
     if path == "triton" and device.type == "cuda" and size > 64 and dtype != torch.bfloat16:
         return f"at head size {size}, only bf16 fits its shared memory"
     try:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from unified_trainer.models import specs
@@ -40,10 +41,11 @@ class Attention(Layer):
     def forward(self, x: Tensor, carry: Any, inputs: Inputs, cache: KVCache | None) -> tuple[Tensor, Any]:
         spec, by_head = self.spec, (-1, self.spec.head_size)
         if spec.fused_name:
-            fused = getattr(self, spec.fused_name)(x).unflatten(-1, by_head)
+            fused = torch.unflatten(getattr(self, spec.fused_name)(x), -1, by_head)
             q, k, v = fused.split([spec.heads, spec.kv_heads, spec.kv_heads], 2)
         else:
-            q, k, v = (layer(x).unflatten(-1, by_head) for layer in (self.q_proj, self.k_proj, self.v_proj))
+            projections = self.q_proj, self.k_proj, self.v_proj
+            q, k, v = (torch.unflatten(layer(x), -1, by_head) for layer in projections)
         if spec.qk_norm_eps is not None:
             q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
         return getattr(self, spec.output_name)(attend(q, k, v, *inputs, cache)), carry
