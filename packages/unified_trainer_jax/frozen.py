@@ -3,27 +3,39 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
+
+from unified_trainer_jax import device
 
 
-def upcast(matrix: Array, after: Array) -> Array:
-    """Cast a matrix to the dtype of `after`, and not before `after` has been computed.
+def cast_after(x: Array, matrix: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Return `x`, and the matrix as `dtype`, which is not cast before `x` has been computed.
 
-    XLA would cast all matrices at the start and keep them for the backward pass. It cannot see through this
-    choice, which changes only a product that is NaN anyway.
+    XLA would cast all matrices at the start, and keep them for the backward pass. On a CPU it does so even
+    with a matrix that has the dtype already, since it multiplies half precision in fp32 there.
     """
-    if matrix.dtype == after.dtype:
-        return matrix
-    first = jax.lax.stop_gradient(after[(0,) * after.ndim])
-    return jnp.where(jnp.isnan(first), first, matrix.astype(after.dtype))
+    on_cpu = device.device_info().kind == "cpu"
+    if matrix.dtype == dtype and (dtype == jnp.float32 or not on_cpu):
+        return x, matrix
+    if not on_cpu:
+        x, matrix = jax.lax.optimization_barrier((x, matrix))
+        return x, matrix.astype(dtype)
+    # A CPU's compiler drops barriers too early. It cannot see through this choice, which changes only a
+    # product that is NaN anyway.
+    first = jax.lax.stop_gradient(x[(0,) * x.ndim]).astype(dtype)
+    return x, jnp.where(jnp.isnan(first), first, matrix.astype(dtype))
 
 
 @jax.custom_vjp
 def frozen_product(x: Array, kernel: Array) -> Array:
-    """Return `x @ kernel`, casting the kernel in each pass so that no fp32 copy outlives the layer."""
-    return x @ upcast(kernel, x)
+    """Return `x @ kernel`, casting the kernel in each pass so that no wider copy outlives the layer."""
+    x, kernel = cast_after(x, kernel, x.dtype)
+    return x @ kernel
 
 
-frozen_product.defvjp(
-    lambda x, kernel: (frozen_product(x, kernel), kernel),
-    lambda kernel, grad: (grad @ upcast(kernel, grad).T, None),
-)
+def _backward(kernel: Array, grad: Array) -> tuple[Array, None]:
+    grad, kernel = cast_after(grad, kernel, grad.dtype)
+    return grad @ kernel.T, None
+
+
+frozen_product.defvjp(lambda x, kernel: (frozen_product(x, kernel), kernel), _backward)

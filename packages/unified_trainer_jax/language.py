@@ -11,10 +11,11 @@ from flax import nnx
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, with_aux_loss
-from unified_trainer.models import ModelConfig
+from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
+from unified_trainer_jax import device
 from unified_trainer_jax.engine import RecipeEngine
-from unified_trainer_jax.layers.dispatch import KVCache
+from unified_trainer_jax.layers.dispatch import KVCache, name_path
 from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
 from unified_trainer_jax.model_graph import split_model
@@ -43,10 +44,15 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         model = build_model(config, recipe)
         graph = split_model(model)
-        chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=jax.default_backend() == "cpu")
+        on_cpu = device.device_info().kind == "cpu"
+        chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         loss = partial(next_token_loss, chunk_tokens, config.lora is None)
         super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
         self._output_names = model.spec.output_names()
+        self._attention_specs = [
+            block.mixer for block in model.spec.blocks if isinstance(block.mixer, specs.Attention)
+        ]
+        self._dtype = model.dtype
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
@@ -69,6 +75,10 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
                 block.mixer.reserve(length)
         logits, advanced = self._extend(tensors, input_ids, cache)
         return np.array(logits, np.float32), advanced
+
+    def attention_path(self, batch: Batch) -> str | None:
+        paths = dict.fromkeys(name_path(spec, self._dtype, batch) for spec in self._attention_specs)
+        return ", ".join(paths) or None
 
     def _pure_logits(
         self, tensors: Tensors, input_ids: jax.Array, cache: ModelCache

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from unified_trainer.engine.protocol import NO_TARGET, LossOutput
+from unified_trainer_jax.frozen import cast_after
 
 
 def chunked_loss(
@@ -28,7 +29,7 @@ def chunked_loss(
 def _loss_and_gradients(
     dtype: Any, trains: bool, matrix: Array, x: Array, labels: Array
 ) -> tuple[Array, Any]:
-    head = matrix.astype(dtype)
+    x, head = cast_after(x, matrix, dtype)
 
     def add(index: Any, sums: Any) -> Any:
         total, (grad_matrix, grad_states) = sums

@@ -1,6 +1,8 @@
 """`attend`, the one function that computes attention. Every machine-specific path lies behind it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -8,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from unified_trainer_jax.device import device_info
+from unified_trainer.models import specs
+from unified_trainer.models.forward import BatchContext
+from unified_trainer_jax import device
+from unified_trainer_jax.layers import cudnn, splash
 from unified_trainer_jax.layers.blockwise import attend_in_blocks
-from unified_trainer_jax.layers.mask import Mask, visible
+from unified_trainer_jax.layers.mask import Mask, build_mask, visible
 
 Path = Literal["cuDNN", "splash", "blocks", "dense"]
 DENSE_TOKENS = 128
@@ -44,21 +49,41 @@ class KVCache:
         return self.keys, self.values
 
 
-def choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_cached: bool) -> Path:
-    """Choose how to attend for queries of [rows, tokens, heads, head size] on the default device."""
+def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_cached: bool) -> Path:
+    """Choose how the default device attends for queries of [rows, tokens, heads, head size]."""
+    kind = device.device_info().kind
+    if kind == "cuda" and not is_cached and cudnn.applies(shape, dtype, is_packed=is_packed):
+        return "cuDNN"
+    if kind == "tpu" and not is_cached and splash.applies(shape, dtype):
+        return "splash"
     return "dense" if shape[1] <= DENSE_TOKENS else "blocks"
+
+
+def name_path(spec: specs.Attention, dtype: DTypeLike, batch: Mapping[str, Any]) -> Path:
+    """Return the path that `attend` takes for a layer, on a batch of NumPy arrays."""
+    mask = build_mask(BatchContext(batch, None), spec.window, None)
+    shape = *batch["input_ids"].shape, spec.heads, spec.head_size
+    path = _choose_path(shape, dtype, is_packed=mask.starts is not None, is_cached=False)
+    return "blocks" if path == "cuDNN" and mask.starts is not None and not cudnn.has_room(mask) else path
 
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None) -> Array:
     """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    path = choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_cached=cache is not None)
-    on_cpu = device_info().kind == "cpu"
+    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_cached=cache is not None)
+    on_cpu = device.device_info().kind == "cpu"
+    paths: dict[Path, Callable[[Array, Array, Array, Mask], Array]] = {
+        "cuDNN": cudnn.attend,
+        "splash": splash.attend,
+        "blocks": partial(attend_in_blocks, on_cpu=on_cpu),
+        "dense": partial(_attend_densely, on_cpu=on_cpu),
+    }
     if cache is not None:
         k, v = cache.extend(k, v)
-    if path == "blocks":
-        mixed = attend_in_blocks(q, k, v, mask, on_cpu=on_cpu)
+    if path == "cuDNN" and mask.starts is not None:
+        # One program serves any number of documents. Where they are many, blocks skip most of the row.
+        mixed = jax.lax.cond(cudnn.has_room(mask), paths["cuDNN"], paths["blocks"], q, k, v, mask)
     else:
-        mixed = _attend_densely(q, k, v, mask, on_cpu=on_cpu)
+        mixed = paths[path](q, k, v, mask)
     return mixed.reshape(*q.shape[:2], -1)
 
 

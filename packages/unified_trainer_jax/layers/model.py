@@ -156,6 +156,8 @@ def _freeze(model: LanguageModel, lora: LoraConfig, adapted: Collection[str], dt
             if isinstance(weight, nnx.Param):
                 value = weight[...].astype(dtype if weight.ndim == 2 else jnp.float32)
                 setattr(layer, name, nnx.Param(value, trainable=False))
+        if isinstance(layer, nnx.Embed):
+            layer.dtype = dtype  # Flax casts the whole table to this before it looks tokens up.
         if isinstance(layer, Linear):
             layer.is_frozen = True
             if ".".join(map(str, path)) in adapted:

@@ -50,7 +50,7 @@ class TimeMix(_Recurrent):
         self, x: mx.array, v_first: mx.array | None, reset: mx.array | None, cache: RecurrentState | None
     ) -> tuple[mx.array, mx.array]:
         def matmul(x: mx.array, factor: mx.array) -> mx.array:
-            if factor.dtype != mx.float32:  # Only what is frozen is narrower.
+            if self.key.is_frozen:
                 return frozen_product(x.astype(self.dtype), factor.T)
             return x.astype(self.dtype) @ factor.astype(self.dtype)
 
