@@ -17,9 +17,6 @@ from unified_trainer_mlx.layers.model import LanguageModel, build_model
 from unified_trainer_mlx.loss import chunked_loss
 from unified_trainer_mlx.tensors import Tensors
 
-_SHAPES = 8
-"""Lengths and target counts are padded to one of about this many sizes, since each shape compiles anew."""
-
 
 class MlxLanguageEngine(MlxEngine, LanguageEngine):
     _model: LanguageModel
@@ -48,9 +45,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         return choose_path(self._on_device(batch)["input_ids"].shape[1])
 
     def _on_device(self, batch: Batch) -> Any:
-        batch = targets.deduplicate_prefix(batch, self._model.spec)
-        batch = targets.trimmed(batch, max(32, batch["labels"].shape[1] // _SHAPES))
-        return super()._on_device(targets.with_targets(batch, max(32, batch["labels"].size // _SHAPES)))
+        return super()._on_device(targets.bucketed(targets.deduplicate_prefix(batch, self._model.spec)))
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
         with self._module(tensors) as model:
