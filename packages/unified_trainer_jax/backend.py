@@ -17,6 +17,9 @@ from unified_trainer_jax.device import peak_memory as peak_memory
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.language import JaxLanguageEngine
+from unified_trainer_jax.self_check import only_cpu as only_cpu
+from unified_trainer_jax.self_check import reset as reset
+from unified_trainer_jax.self_check import wkv7_paths as wkv7_paths
 from unified_trainer_jax.sharded import ShardedEngine
 
 _CACHE_BYTES = 2**31

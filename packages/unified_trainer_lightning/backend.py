@@ -14,8 +14,11 @@ from unified_trainer_torch.backend import describe_kernels as describe_kernels
 from unified_trainer_torch.backend import profiler as profiler
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import device_info as device_info
+from unified_trainer_torch.device import only_cpu as only_cpu
 from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
+from unified_trainer_torch.self_check import reset as reset
+from unified_trainer_torch.self_check import wkv7_paths as wkv7_paths
 
 
 def _driven_by_lightning(engine_class: type) -> Any:

@@ -16,11 +16,14 @@ from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
 from unified_trainer_torch.device import device_info as device_info
+from unified_trainer_torch.device import only_cpu as only_cpu
 from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.kernels.wkv7_operator import select_path
 from unified_trainer_torch.language import TorchLanguageEngine
+from unified_trainer_torch.self_check import reset as reset
+from unified_trainer_torch.self_check import wkv7_paths as wkv7_paths
 
 
 def build_engine(model: ModelConfig, recipe: Recipe) -> TorchLanguageEngine:

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
-from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.schema import Precision, RunConfig
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.device import DeviceInfo
-from unified_trainer.engine.protocol import Engine, LanguageEngine
+from unified_trainer.engine.protocol import Array, Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
 from unified_trainer.models.parameter import Parameter
@@ -23,6 +23,21 @@ from unified_trainer.utils.hardware import Accelerator, find_accelerator
 from unified_trainer.utils.installation import entry_points
 
 log = logging.getLogger(__name__)
+
+
+class Wkv7Problem(NamedTuple):
+    """The arguments of RWKV-7's recurrence, and the gradients of its two outputs."""
+
+    inputs: list[Array]
+    """r, w, k, v, a and b."""
+    state: Array
+    reset: Array
+    dy: Array
+    d_state: Array
+
+
+Wkv7Path = Callable[[Wkv7Problem], list[Array]]
+"""A function that returns y and the last state, and then the gradients of the inputs and the first state."""
 
 
 class BackendModule(Protocol):
@@ -51,6 +66,15 @@ class BackendModule(Protocol):
 
     def describe_kernels(self) -> dict[str, str]:
         """Return further facts for `doctor` alone, since finding them out may compile kernels."""
+
+    def only_cpu(self) -> AbstractContextManager[object]:
+        """Return a context in which it computes on the CPU. It is for the whole of a new process."""
+
+    def reset(self) -> None:
+        """Start the peak of memory and the compiler anew, where that can be, for `doctor --check`."""
+
+    def wkv7_paths(self, precision: Precision) -> dict[str, Wkv7Path | str]:
+        """Return each way in which this device computes WKV7 in a precision, or why that way cannot run."""
 
 
 class TransformersBackendModule(BackendModule, Protocol):

@@ -1,0 +1,99 @@
+"""What `doctor --check` tries, how close each result must be, and the form of a result."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from unified_trainer.config.schema import Precision
+from unified_trainer.utils.errors import InputError, quoted
+
+ROWS, ROW_LENGTH = 2, 640
+"""A row is longer than the blocks in which any backend attends, and ends inside one."""
+DOCUMENT_LENGTHS = (400, 300, 200, 150, 100, 70, 21)
+"""They pack into `ROWS` rows, with some padding. So each step sees them all, packed or not."""
+
+_DECODER = {"layers": 2, "width": 64, "ffn_width": 64, "context_length": ROW_LENGTH}
+_GROUPED = {"heads": 4, "kv_heads": 2, "head_size": 64}
+MODELS: dict[str, dict[str, Any]] = {
+    "llama": {"type": "llama", **_DECODER, **_GROUPED},
+    "smollm3": {"type": "smollm3", **_DECODER, **_GROUPED, "nope_layers": [0], "sliding_window": 24},
+    "gpt2": {"type": "gpt2", **_DECODER, "heads": 1},
+    "rwkv7": {"type": "rwkv7", "layers": 2, "width": 128, "ffn_width": 64, "head_size": 64},
+}
+"""The `model` sections. The window is short, so that one token too many in it shows even in bf16."""
+WKV7 = "wkv7"
+"""In the place of a model, this stands for each path of RWKV-7's recurrence by itself."""
+
+
+class Case(NamedTuple):
+    model: str
+    precision: Precision
+    lora: bool = False
+    compiled: bool = False
+    on_cpu: bool = True
+    """False for one that is tried only on an accelerator, since a CPU would take too long over it."""
+
+    def __str__(self) -> str:
+        how = ["lora" if self.lora else "full", "compiled" if self.compiled else "eager"]
+        return " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
+
+    @property
+    def reference(self) -> "Case":
+        """The case that a CPU trains for comparison, with each document in a row of its own."""
+        return Case(self.model, "fp32", self.lora)
+
+
+CASES = [
+    # These have each pair of a precision, LoRA and compilation, and a window in each precision.
+    Case("smollm3", "fp32"),
+    Case("gpt2", "fp32", lora=True, compiled=True),
+    Case("smollm3", "bf16", compiled=True),
+    Case("llama", "bf16", lora=True),
+    Case("smollm3", "fp16"),
+    Case("llama", "fp16", lora=True, compiled=True),
+    Case("rwkv7", "fp32", compiled=True),
+    Case("rwkv7", "bf16"),
+    # An accelerator compiles by default, so it does more of that.
+    Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
+    Case("rwkv7", "bf16", compiled=True, on_cpu=False),
+    Case("smollm3", "fp32", compiled=True, on_cpu=False),
+    Case(WKV7, "fp32"),
+    Case(WKV7, "bf16"),
+    Case(WKV7, "fp16"),
+]
+
+
+class Tolerance(NamedTuple):
+    loss: float
+    """The limit for the difference in any step's loss."""
+    tensors: float
+    """The limit for the norm of the error in any gradient, update or output, over that tensor's norm."""
+
+
+TOLERANCES = {"fp32": Tolerance(1e-4, 2e-4), "fp16": Tolerance(2e-3, 1e-2), "bf16": Tolerance(1e-2, 6e-2)}
+
+
+class Outcome(NamedTuple):
+    """One line of the table."""
+
+    name: str
+    status: Literal["ok", "skipped", "DIFFERENT", "FAILED"]
+    note: str = ""
+    """Why it was skipped or has failed, or what differs."""
+    path: str | None = None
+    """How attention, or the recurrence, was computed."""
+    tokens_per_second: float | None = None
+    peak_memory: int | None = None
+    peak_is_earlier: bool = False
+    """True if an earlier case has set the peak, and the framework cannot reset it."""
+    loss_error: float | None = None
+    tensor_error: float | None = None
+    details: str = ""
+    """The traceback, or the last output of a process that has crashed."""
+
+
+def select(words: str) -> Sequence[Case]:
+    """Return the cases whose names have all of these words."""
+    wanted = set(words.replace(",", " ").lower().split())
+    if cases := [case for case in CASES if wanted <= set(str(case).split())]:
+        return cases
+    raise InputError(f"`--case` is {words!r}, which fits no case. Take words from one of {quoted(CASES)}.")

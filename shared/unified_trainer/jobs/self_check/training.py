@@ -1,0 +1,121 @@
+"""Trains a case through `train`, with a stop half-way, and measures how far it is from its reference."""
+
+import json
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from unified_trainer.checkpoint.folder import Checkpoint
+from unified_trainer.checkpoint.manifest import DataPosition, RunState
+from unified_trainer.checkpoint.writer import CheckpointWriter, WriteOptions
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.order import Position
+from unified_trainer.engine.layout import TensorLayout, TensorSpec
+from unified_trainer.engine.protocol import WEIGHTS, Array, LanguageEngine, TensorState
+from unified_trainer.engine.recipe import FIRST_MOMENT
+from unified_trainer.engine.update_rule import UpdateRule
+from unified_trainer.jobs.engines import build_engine
+from unified_trainer.jobs.resolve import resolve_config
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.self_check.cases import DOCUMENT_LENGTHS, MODELS, ROW_LENGTH, ROWS, Case
+from unified_trainer.jobs.train import train
+from unified_trainer.loggers.files import read_rows
+from unified_trainer.loop.plan import LoopState
+from unified_trainer.models import ModelConfig
+from unified_trainer.plugins.backends import find_backend
+
+STOP, STEPS = 2, 4
+LOSSES, UPDATE = "the losses", "the update of the weights"
+_DOCUMENTS = "documents.jsonl"
+
+
+class _Weights(TensorState):
+    """Noisy initial weights. Plain ones have zeros that hide whole layers, and attend to all tokens alike."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        random, self._arrays = np.random.RandomState(0), {}
+        for parameter in model.parameters():
+            spread = parameter.shape[1] ** -0.5 if len(parameter.shape) == 2 else 0.1
+            noise = random.normal(0, spread, parameter.shape).astype(np.float32)
+            self._arrays[parameter.name] = parameter.initial_value(0) + noise
+
+    def layouts(self) -> Mapping[str, TensorLayout]:
+        specs = {name: TensorSpec(array.shape, "float32") for name, array in self._arrays.items()}
+        return {WEIGHTS: TensorLayout(specs)}
+
+    def get(self, group: str, native_name: str) -> Array:
+        return self._arrays[native_name]
+
+    def put(self, group: str, native_name: str, value: Array) -> None:
+        self._arrays[native_name] = value
+
+
+def write_inputs(folder: Path) -> None:
+    """Write the documents, and for each model a checkpoint to start from."""
+    random = np.random.RandomState(0)
+    texts = ("".join(map(chr, random.randint(ord("A"), ord("z"), length))) for length in DOCUMENT_LENGTHS)
+    (folder / _DOCUMENTS).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    writer = CheckpointWriter(WriteOptions(quiet=True))
+    counters, position = UpdateRule().initial_counters(), DataPosition.at(Position())
+    for name, model in MODELS.items():
+        values = {"output_dir": folder / name, "model": model, "data": {"train": folder / _DOCUMENTS}}
+        config = resolve_config(values, name)
+        state = RunState.at(LoopState(), counters, position, backend="numpy", environment={}, config=config)
+        writer.save(folder / name, state, _Weights(cast(ModelConfig, config.model)), [WEIGHTS])
+
+
+def config_of(case: Case, backend: str, folder: Path, *, is_reference: bool) -> RunConfig:
+    model: dict[str, Any] = {"pretrained": folder / case.model}
+    if case.lora:
+        model |= {"lora": {}, "frozen_dtype": "bf16"}  # As most published models are stored
+    values = {
+        "backend": backend,
+        "output_dir": folder / f"{backend} {case}{' reference' if is_reference else ''}",
+        "model": model,
+        "data": {
+            "train": folder / _DOCUMENTS,
+            "cache_dir": folder / "cache",
+            "packing": not is_reference,
+            "seq_len": max(DOCUMENT_LENGTHS) if is_reference else ROW_LENGTH,
+        },
+        # With a small eps, Adam would take a whole step along a gradient that is mere rounding.
+        "optimizer": {"learning_rate": 0.01, "eps": 0.1, "schedule": "constant", "warmup_steps": 0},
+        "training": {
+            "max_steps": STEPS,
+            "batch_size": len(DOCUMENT_LENGTHS) if is_reference else ROWS,
+            "precision": case.precision,
+            "jit_compile": case.compiled,
+            "log_interval": 1,
+        },
+        "checkpoint": {"save_steps": STOP},
+    }
+    return resolve_config(values, str(case))
+
+
+class Trained(NamedTuple):
+    tensors: dict[str, Array]
+    """The losses, the last steps' update, and the gradients as Adam has averaged them over the steps."""
+    tokens_per_second: float
+
+
+def run(config: RunConfig, *, stops: bool) -> Trained:
+    if stops:
+        train(config, stop_at=STOP, progress=False)
+    train(config, progress=False)
+    rows = list(read_rows(config.output_dir))
+    middle, end = (Checkpoint(config.output_dir / f"checkpoint-{step}") for step in (STOP, STEPS))
+    before = dict(middle.tensors(WEIGHTS))
+    tensors = {f"the gradient of {name}": mean for name, mean in end.tensors(FIRST_MOMENT)}
+    tensors[UPDATE] = np.concatenate([(new - before[name]).ravel() for name, new in end.tensors(WEIGHTS)])
+    tensors[LOSSES] = np.array([row["loss"] for row in rows], np.float64)  # A null becomes NaN.
+    rates = [row["tokens_per_second"] for row in rows if row["step"] not in (1, STOP + 1)]  # Those compile.
+    return Trained(tensors, statistics.mean(rates))
+
+
+def attention_path(config: RunConfig) -> str | None:
+    engine = cast(LanguageEngine, build_engine(config, find_backend(config.backend), None))
+    first = next(open_data(config).feed.step_batches(Position()))
+    return engine.attention_path(first.micro_batches[0])
