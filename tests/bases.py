@@ -140,7 +140,7 @@ class FineTunes(Runs):
         Path(config).write_text(
             "data: {seq_len: 16}\n"
             "optimizer: {learning_rate: 1e-2, warmup_steps: 0, schedule: constant}\n"
-            "training: {max_steps: 6, batch_size: 2, log_interval: 1}\n"
+            "training: {max_steps: 6, batch_size: 2, log_interval: 1, precision: fp32}\n"
         )
         # MLX would spend seconds in a C++ compiler.
         return [config, *["training.jit_compile=false"] * ("backend=mlx" in others), *others]

@@ -1,5 +1,4 @@
 import os
-import shutil
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -7,20 +6,32 @@ from pathlib import Path
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-# XLA's optimisations take far longer than the few tiny steps that they would speed up.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["UNIFIED_TRAINER_CACHE"] = str(Path(__file__).parent.parent / ".pytest_cache" / "unified-trainer")
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+if "PYTHONPATH" in os.environ:  # It may name a source tree, and tests start processes in other folders.
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep))
+    )
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support", "golden")
 
-from support import Runs, write_text
+from support import GPUS, Runs, write_text
 from unified_trainer.plugins.backends import all_backends, installed_backends
 from unified_trainer.utils.allocator import tune_gc
+
+# The frameworks read these as they are imported, and the processes that tests start inherit them.
+if GPUS:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes and frameworks share one GPU.
+    # Tests compare runs to the last bit, so no kernel may add in any order, or be chosen by its timing.
+    repeatable = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+    os.environ["XLA_FLAGS"] = f"{repeatable} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TORCHINDUCTOR_DETERMINISTIC": "1"}
+else:
+    # XLA's optimisations take far longer than the few tiny steps that they would speed up.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"
 
 tune_gc()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,6 +74,13 @@ def room_for_jax_programs():
     maps = Path("/proc/self/maps")
     if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
         sys.modules["jax"].clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def room_for_torch_programs():
+    """On a GPU each run compiles. Past its limit torch stops that, and rounds unlike a new process."""
+    if GPUS and "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture(scope="session")

@@ -18,11 +18,27 @@ from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer.plugins.backends import find_backend
+from unified_trainer.utils.hardware import find_accelerator
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 DEADLINE = 300
 """Seconds after which a process that a test started is killed."""
+
+
+def _count_gpus():
+    accelerator = find_accelerator()
+    if accelerator is None or accelerator.obstacle or not accelerator.cuda:
+        return 0
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    return max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))
+
+
+GPUS = _count_gpus()
+"""The number of NVIDIA GPUs that the tests can use."""
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+"""Variables that keep a new process off them."""
 
 TIMINGS = ("tokens_per_second", "data_wait", "mfu")
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context_length": 16}
@@ -67,6 +83,11 @@ def write_text(path, size, words=("the", "loom", "weaves", "a", "long", "red", "
     picks = np.random.RandomState(0).choice(words, size)
     path.write_bytes(" ".join(picks).encode()[:size])
     return path
+
+
+def environment_for(devices):
+    """The environment of a run on so many devices: GPUs if there are enough, and else CPU devices."""
+    return os.environ | (ON_CPU if 0 < GPUS < devices else {})
 
 
 def run_python(*arguments, cwd=None, **options):
@@ -146,15 +167,26 @@ class Runs:
         files = (self.folder / name / f"checkpoint-{step}").glob("*.safetensors")
         return {(file.stem, key): value for file in files for key, value in load_file(file).items()}
 
+    def is_exact(self, name, step):
+        """Whether its device repeats itself. MLX's GPUs and MPS add an embedding's gradient in any order."""
+        manifest = self.manifest(name, step)
+        device = manifest["environment"]["device"]
+        return device == "cpu" or (manifest["backend"] != "mlx" and device != "mps")
+
     def assert_identical(self, one, other, step, keys=("updates", "loop", "data")):
-        assert self.rows(one) == self.rows(other)
+        """To the last bit where the device repeats itself, and else as closely as two backends agree."""
         first, second = self.tensors(one, step), self.tensors(other, step)
-        assert first
-        assert {key: value.tobytes() for key, value in first.items()} == {
-            key: value.tobytes() for key, value in second.items()
-        }
+        assert first and first.keys() == second.keys()
+        if is_exact := self.is_exact(one, step):
+            assert self.rows(one) == self.rows(other)
+            assert [key for key in first if first[key].tobytes() != second[key].tobytes()] == []
+        else:
+            assert self.rows(one) == [pytest.approx(row, rel=1e-3) for row in self.rows(other)]
+            for key, tensor in first.items():
+                np.testing.assert_allclose(tensor, second[key], rtol=1e-3, atol=1e-3, err_msg=str(key))
         for key in keys:
-            assert self.manifest(one, step)[key] == self.manifest(other, step)[key]
+            if is_exact or key != "loop":  # It has the best loss.
+                assert self.manifest(one, step)[key] == self.manifest(other, step)[key]
 
 
 def _not_strict(constant):

@@ -18,11 +18,12 @@ def runs(tmp_path, backend):
     return OwnRuns(tmp_path, None, backend)
 
 
-def test_a_new_process_resumes_bit_for_bit_with_dropout_and_shuffled_batches(runs):
+def test_a_new_process_resumes_bit_for_bit_with_dropout_and_shuffled_batches(runs, monkeypatch):
     own = ("model.custom.data=own_code:ready_batches", "model.args.dropout=0.5", "evaluation.eval_steps=3")
     runs.train("whole", *own)
     runs.train("parts", *own, stop_at=4)
-    done = cli("train", *runs.arguments("parts", *own), env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    done = cli("train", *runs.arguments("parts", *own))
     assert done.returncode == 0, done.stderr
     # The data's state holds torch's generator only in a process that has imported torch.
     runs.assert_identical("whole", "parts", 8, keys=("updates", "loop"))

@@ -90,7 +90,7 @@ def test_a_branch_keeps_the_state_and_the_place_in_the_data(runs):
         if key[0] == "model":  # The same moments and a tenth of the rate give a tenth of the update.
             assert_allclose(slow[key] - start[key], (fast[key] - start[key]) / 10, atol=2e-7)
         else:
-            assert_allclose(slow[key], fast[key], rtol=0)
+            assert_allclose(slow[key], fast[key], rtol=0, atol=0 if runs.is_exact("branch", 6) else 1e-7)
 
     shutil.rmtree(runs.folder / "parent")
     assert runs.train("branch", *settings).step == 12

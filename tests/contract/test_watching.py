@@ -39,7 +39,7 @@ def test_a_profile_holds_the_chosen_steps_and_changes_no_number(runs, backend):
     folder = runs.folder / "run" / "profile" / "steps-3-4"
     if backend == "jax":
         [trace] = folder.rglob("perfetto_trace.json.gz")
-        text, name = gzip.decompress(trace.read_bytes()), "ThunkExecutor::Execute (wait for completion)"
+        text, name = gzip.decompress(trace.read_bytes()), "ParseArguments"  # One for each call
     else:
         text, name = (folder / "trace.json").read_text(), "aten::embedding"
     count = sum(event.get("name") == name for event in json.loads(text)["traceEvents"])
