@@ -1,9 +1,11 @@
-"""All checks. A bare `nox` runs every session but `slow`.
+"""All checks. A bare `nox` runs every session but `slow` and `doctor`.
 
 Each test session installs only its own extra, which proves that the extra stands alone. Arguments after
 `--` go to pytest. nox hands its whole environment on, so `PIP_*` and `HF_HUB_*` settings apply.
 """
 
+import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -38,7 +40,7 @@ def torch_wheel(session: nox.Session) -> list[str]:
 def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> None:
     # Most files of a framework are never imported, so Python compiles, and keeps, only those that are.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    if extra in ("torch", "torch,rwkv", "torch,s3", "lightning,xgboost", "all"):
+    if {"torch", "lightning", "all"}.intersection((extra or "").split(",")):
         pins = (*pins, *torch_wheel(session))
     tools = nox.project.dependency_groups(PYPROJECT, group)
     packages = ("--editable", f".[{extra}]" if extra else ".", *tools, *pins)
@@ -160,7 +162,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """`demo` outside the checkout, installed from a wheel and from a git URL."""
+    """`demo` outside the checkout, installed from a wheel and from a git URL, and `doctor`'s hint."""
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     with tempfile.TemporaryDirectory() as scratch:
         session.run("python", "-m", "pip", "wheel", "--no-deps", f"--wheel-dir={scratch}", ".", silent=True)
@@ -177,6 +179,19 @@ def package(session: nox.Session) -> None:
                 session.run("python", "-m", "pip", "uninstall", "--yes", "unified-trainer", silent=True)
                 session.install("--no-compile", f"unified-trainer[jax] @ {source}")
                 session.run("unified-trainer", "demo", f"output_dir=demo-{index}", "training.max_steps=50")
+                session.run("python", "-m", "pip", "uninstall", "--yes", "rwkv", silent=True)
+                report = session.run("unified-trainer", "doctor", silent=True)
+                [hint] = re.findall(r"rwkv: not installed. Run `(.*)`", report)
+                session.run(*shlex.split(hint), external=True, silent=True)
+                session.run("python", "-m", "pip", "show", "--quiet", "rwkv")
+
+
+@nox.session(default=False, allow_parallel=False)
+def doctor(session: nox.Session) -> None:
+    """`doctor --check` on this machine's own devices. Arguments after `--` go to it."""
+    install(session, "jax,mlx,torch", "test")
+    session.run("unified-trainer", "doctor")
+    session.run("unified-trainer", "doctor", "--check", *session.posargs)
 
 
 @nox.session(default=False, allow_parallel=False)

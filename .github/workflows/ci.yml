@@ -23,6 +23,9 @@ jobs:
           - {os: ubuntu-latest, python: "3.11", sessions: tests-cross}
           - {os: ubuntu-latest, python: "3.11", sessions: types}
           - {os: macos-latest, python: "3.13", sessions: tests-core tests-mlx}
+          - {os: macos-latest, python: "3.13", sessions: "doctor -- --backend mlx,jax"}
+          # GitHub's Macs are virtual. torch finds MPS there, but cannot allocate on it.
+          - {os: macos-latest, python: "3.13", sessions: "doctor -- --backend torch --cpu"}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     steps:

@@ -18,6 +18,7 @@ from unified_trainer.plugins.backends import (
     Backend,
     all_backends,
     choose_backend,
+    find_backend,
     installed_backends,
 )
 from unified_trainer.utils import installation
@@ -39,12 +40,13 @@ def doctor_command(
     case: Annotated[
         str | None, Option(metavar="WORDS", help='Check only the cases with these words, as in "bf16 lora".')
     ] = None,
+    cpu: Annotated[bool, Option("--cpu", help="Check the CPU, although there is an accelerator.")] = False,
 ) -> None:
     """Show the backends, devices and kernels in use, and how to add what is missing."""
     if check:
-        _check(backend, select(case or ""))
-    elif backend is not None or case is not None:
-        raise InputError("`--backend` and `--case` have no effect without `--check`. Add that.")
+        _check(backend, select(case or ""), only_cpu=cpu)
+    elif backend is not None or case is not None or cpu:
+        raise InputError("`--backend`, `--case` and `--cpu` have no effect without `--check`. Add that.")
     else:
         _describe()
 
@@ -82,11 +84,11 @@ def _report(backend: Backend) -> str:
     return "\n  ".join(["ready", *lines])
 
 
-def _check(names: str | None, cases: Sequence[Case]) -> None:
+def _check(names: str | None, cases: Sequence[Case], *, only_cpu: bool) -> None:
     if names is None:
         backends = installed_backends() or [choose_backend("auto")]  # That says how to install one.
     else:
-        backends = [choose_backend(name.strip()) for name in names.split(",")]
+        backends = [find_backend(name.strip()) for name in names.split(",")]
     _show_versions()
     limits = (f"{loss:.0e} and {tensors:.0e} in {name}" for name, (loss, tensors) in TOLERANCES.items())
     show(f"Against fp32 on the CPU, a loss and a tensor may be off by {', '.join(limits)}.")
@@ -95,7 +97,8 @@ def _check(names: str | None, cases: Sequence[Case]) -> None:
             show(f"Skipping {name}, which lacks {missing}. Run {install_command(backend.extra())}.")
 
     start, counts, failures = time.monotonic(), Counter[str](), []
-    with closing(supervisor.check(list(dict.fromkeys(one.name for one in backends)), cases)) as results:
+    chosen = list(dict.fromkeys(backend.name for backend in backends))
+    with closing(supervisor.check(chosen, cases, only_cpu=only_cpu)) as results:
         for result in results:
             if isinstance(result, supervisor.Heading):
                 heading = result

@@ -29,17 +29,20 @@ class Case(NamedTuple):
     precision: Precision
     lora: bool = False
     compiled: bool = False
+    packed: bool = True
     on_cpu: bool = True
     """False for one that is tried only on an accelerator, since a CPU would take too long over it."""
 
     def __str__(self) -> str:
         how = ["lora" if self.lora else "full", "compiled" if self.compiled else "eager"]
+        if not self.packed:
+            how.append("unpacked")
         return " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
 
     @property
     def reference(self) -> "Case":
         """The case that a CPU trains for comparison, with each document in a row of its own."""
-        return Case(self.model, "fp32", self.lora)
+        return Case(self.model, "fp32", self.lora, packed=False)
 
 
 CASES = [
@@ -56,6 +59,9 @@ CASES = [
     Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
     Case("rwkv7", "bf16", compiled=True, on_cpu=False),
     Case("smollm3", "fp32", compiled=True, on_cpu=False),
+    Case(
+        "smollm3", "bf16", compiled=True, packed=False, on_cpu=False
+    ),  # Such rows have kernels of their own.
     Case(WKV7, "fp32"),
     Case(WKV7, "bf16"),
     Case(WKV7, "fp16"),

@@ -28,6 +28,7 @@ class Job(BaseModel):
     backend: str
     cases: list[Case]
     folder: Path
+    only_cpu: bool
     is_reference: bool = False
 
     @property
@@ -51,18 +52,20 @@ def reference_file(folder: Path, case: Case) -> Path:
     return folder / f"{case.reference}.safetensors"
 
 
-def check(backends: Sequence[str], cases: Sequence[Case]) -> Generator[Heading | Outcome, None, None]:
+def check(
+    backends: Sequence[str], cases: Sequence[Case], *, only_cpu: bool = False
+) -> Generator[Heading | Outcome, None, None]:
     """Yield the outcomes as they come. The first backend makes the references, or the next if it fails."""
     with tempfile.TemporaryDirectory(prefix="unified-trainer-") as scratch:
         write_inputs(folder := Path(scratch))
         references = dict.fromkeys(case.reference for case in cases if case.model != WKV7)
         for backend in backends:
             missing = [case for case in references if not reference_file(folder, case).exists()]
-            job = Job(backend=backend, cases=missing, folder=folder, is_reference=True)
+            job = Job(backend=backend, cases=missing, folder=folder, only_cpu=True, is_reference=True)
             failures = [found for found in _run(job) if isinstance(found, Outcome)]
-            yield from _run(Job(backend=backend, cases=list(cases), folder=folder))
+            yield from _run(Job(backend=backend, cases=list(cases), folder=folder, only_cpu=only_cpu))
             for failure in failures:
-                yield failure._replace(name=f"reference: {failure.name.removesuffix(' eager')}")
+                yield failure._replace(name=f"reference: {failure.name}")
 
 
 def _run(job: Job) -> Iterator[Heading | Outcome]:

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -67,25 +68,25 @@ def write_inputs(folder: Path) -> None:
         writer.save(folder / name, state, _Weights(cast(ModelConfig, config.model)), [WEIGHTS])
 
 
-def config_of(case: Case, backend: str, folder: Path, *, is_reference: bool) -> RunConfig:
+def config_of(case: Case, backend: str, folder: Path) -> RunConfig:
     model: dict[str, Any] = {"pretrained": folder / case.model}
     if case.lora:
         model |= {"lora": {}, "frozen_dtype": "bf16"}  # As most published models are stored
     values = {
         "backend": backend,
-        "output_dir": folder / f"{backend} {case}{' reference' if is_reference else ''}",
+        "output_dir": Path(tempfile.mkdtemp(dir=folder)),
         "model": model,
         "data": {
             "train": folder / _DOCUMENTS,
             "cache_dir": folder / "cache",
-            "packing": not is_reference,
-            "seq_len": max(DOCUMENT_LENGTHS) if is_reference else ROW_LENGTH,
+            "packing": case.packed,
+            "seq_len": ROW_LENGTH if case.packed else max(DOCUMENT_LENGTHS),
         },
         # With a small eps, Adam would take a whole step along a gradient that is mere rounding.
         "optimizer": {"learning_rate": 0.01, "eps": 0.1, "schedule": "constant", "warmup_steps": 0},
         "training": {
             "max_steps": STEPS,
-            "batch_size": len(DOCUMENT_LENGTHS) if is_reference else ROWS,
+            "batch_size": ROWS if case.packed else len(DOCUMENT_LENGTHS),
             "precision": case.precision,
             "jit_compile": case.compiled,
             "log_interval": 1,

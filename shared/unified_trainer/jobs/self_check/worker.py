@@ -34,10 +34,10 @@ def main() -> None:
     log_to_console(logging.WARNING)
     job = Job.model_validate_json(sys.argv[1])
     backend = find_backend(job.backend)
-    device = backend.load().only_cpu() if job.is_reference else nullcontext()
+    device = backend.load().only_cpu() if job.only_cpu else nullcontext()
     with device, job.report.open("w", buffering=1) as report:
         facts = ", ".join(f"{name}: {value}" for name, value in backend.load().describe().items())
-        report.write(json.dumps([facts, backend.unused_accelerator()]) + "\n")
+        report.write(json.dumps([facts, None if job.only_cpu else backend.unused_accelerator()]) + "\n")
         for case in job.cases:
             outcomes = _attempt(case, backend, job)
             report.write(json.dumps(outcomes) + "\n")
@@ -69,7 +69,7 @@ def _why_not(case: Case, device: DeviceInfo) -> str | None:
 
 
 def _make_reference(case: Case, backend: Backend, folder: Path) -> list[Outcome]:
-    trained = training.run(training.config_of(case, backend.name, folder, is_reference=True), stops=False)
+    trained = training.run(training.config_of(case, backend.name, folder), stops=False)
     with atomic_file(reference_file(folder, case)) as file:
         save_tensors(file, trained.tensors)
     return []
@@ -78,7 +78,7 @@ def _make_reference(case: Case, backend: Backend, folder: Path) -> list[Outcome]
 def _check_training(case: Case, backend: Backend, folder: Path) -> Outcome:
     if not reference_file(folder, case).exists():
         return Outcome(str(case), "skipped", "its reference has failed")
-    config = training.config_of(case, backend.name, folder, is_reference=False)
+    config = training.config_of(case, backend.name, folder)
     gc.collect()
     backend.load().reset()
     with suppress(OSError):

@@ -1,0 +1,49 @@
+"""The cases of `doctor --check`, and its plain recurrence."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from golden import OPERATOR
+from unified_trainer.jobs.self_check import recurrence
+from unified_trainer.jobs.self_check.cases import CASES, MODELS, WKV7, Case
+from unified_trainer.jobs.self_check.worker import compare
+from unified_trainer.models import FAMILIES
+from unified_trainer.plugins.backends import Wkv7Problem
+
+
+def test_the_cases_have_every_family_and_each_pair_of_options():
+    trained = [case for case in CASES if case.model != WKV7]
+    assert {MODELS[case.model]["type"] for case in trained if case.on_cpu} == set(FAMILIES)
+    options = {"precision": ("fp32", "bf16", "fp16"), "lora": (False, True), "compiled": (False, True)}
+    for first, second in itertools.combinations(options, 2):
+        found = {(getattr(case, first), getattr(case, second)) for case in trained if case.on_cpu}
+        assert found == set(itertools.product(options[first], options[second]))
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.01])
+def test_one_wrong_tensor_or_loss_is_a_difference(wrong):
+    case, expected = (
+        Case("llama", "fp32"),
+        {"large": np.full(4, 50.0), "small": np.ones(4), "zero": np.zeros(4)},
+    )
+    assert compare(case, expected | {"zero": np.full(4, 1e-8)}, expected, 0.0).status == "ok"
+    assert compare(case, expected | {"small": np.r_[1, 1, 1, wrong]}, expected, 0.0)[1:3] == (
+        "DIFFERENT",
+        "small",
+    )
+    assert compare(case, expected, expected, wrong - 1).status == "DIFFERENT"
+
+
+def test_the_plain_recurrence_gives_the_official_outputs_and_gradients():
+    inputs, no_reset = [OPERATOR[name] for name in "rwkvab"], np.zeros((1, 37), bool)
+    found = recurrence.solve(
+        Wkv7Problem(inputs, OPERATOR["state0"], no_reset, OPERATOR["dy"], OPERATOR["dstate"])
+    )
+    names = ["y", "state", *(f"grad.{name}" for name in (*"rwkvab", "state0"))]
+    for name, result in zip(names, found, strict=True):
+        assert_allclose(
+            result, OPERATOR[name], rtol=0, atol=1e-5 * np.abs(OPERATOR[name]).max(), err_msg=name
+        )

@@ -1,0 +1,69 @@
+"""Runs `doctor --check` from a source tree, or with a fault in the processes that try its cases."""
+
+import os
+import re
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+from support import DEADLINE, ROOT, cli
+
+WIDER_WINDOW = """
+from dataclasses import replace
+from unified_trainer.models.families import SmolLM3Config
+right = SmolLM3Config.attention
+SmolLM3Config.attention = lambda *given: replace(one := right(*given), window=one.window and one.window + 1)
+"""
+JOINED_DOCUMENTS = """
+from unified_trainer.data.feed import ShuffledFeed
+right = ShuffledFeed.step_batches
+def joined(*given):
+    for step in right(*given):
+        for batch in step.micro_batches:
+            batch["segment_ids"][batch["segment_ids"] == 2] = 1
+        yield step
+ShuffledFeed.step_batches = joined
+"""
+LOST_MOMENTS = """
+from unified_trainer.jobs import start
+right = start.restore_state
+start.restore_state = lambda engine, source, groups, load: right(engine, source, [], load)
+"""
+WRONG_CHUNKS = """
+from unified_trainer.models import wkv7
+wkv7._invert = lambda lower, steps: (steps[:, None] == steps) + lower
+"""
+
+
+def rows_of(output):
+    """Return the name and the result of each line of the tables."""
+    return re.findall(r"^  (\S.*?)  .*  ((?:ok|skipped|DIFFERENT|FAILED).*)$", output, re.MULTILINE)
+
+
+def check_with_fault(fault, folder, *arguments):
+    """The references stay right, as if the fault were a device's."""
+    guarded = f"import sys\nif '\"is_reference\":false' in sys.orig_argv[-1]:\n    exec({fault!r}, {{}})\n"
+    (folder / "sitecustomize.py").write_text(guarded)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return cli("doctor", "--check", *arguments, env=os.environ | {"PYTHONPATH": path})
+
+
+def check_from_source(folder, *arguments, without=(), deadline=DEADLINE):
+    """Run in an environment with this one's packages, but nothing of ours, and none named in `without`."""
+    venv.create(environment := folder / "environment", symlinks=True)
+    [packages] = environment.glob("lib/python*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "unified_trainer" not in path.name and not path.name.startswith(without):
+            (packages / path.name).symlink_to(path)
+    for name in ("work", "temporary"):
+        (folder / name).mkdir()
+    python = environment / "bin" / "python"
+    tree = os.pathsep.join(os.path.relpath(ROOT / name, folder / "work") for name in ("shared", "packages"))
+    options = {"cwd": folder / "work", "capture_output": True, "text": True, "timeout": deadline}
+    options["env"] = os.environ | {"PYTHONPATH": tree, "TMPDIR": str(folder / "temporary")}
+    lookup = "import importlib.metadata as metadata; metadata.version('unified-trainer')"
+    assert "PackageNotFoundError" in subprocess.run([python, "-c", lookup], **options).stderr
+    done = subprocess.run([python, "-m", "unified_trainer", "doctor", "--check", *arguments], **options)
+    assert not [*(folder / "work").iterdir(), *(folder / "temporary").glob("unified-trainer*")]
+    return done
