@@ -16,6 +16,7 @@ from unified_trainer_jax.device import device_info as device_info
 from unified_trainer_jax.device import peak_memory as peak_memory
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
+from unified_trainer_jax.footprint import footprint as footprint
 from unified_trainer_jax.language import JaxLanguageEngine
 from unified_trainer_jax.self_check import only_cpu as only_cpu
 from unified_trainer_jax.self_check import reset as reset

@@ -17,6 +17,7 @@ from unified_trainer_torch.device import device_info as device_info
 from unified_trainer_torch.device import only_cpu as only_cpu
 from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
+from unified_trainer_torch.footprint import footprint as footprint
 from unified_trainer_torch.self_check import reset as reset
 from unified_trainer_torch.self_check import wkv7_paths as wkv7_paths
 

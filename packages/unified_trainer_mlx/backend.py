@@ -26,6 +26,7 @@ from unified_trainer_mlx.custom import MlxCustomEngine  # noqa: E402
 from unified_trainer_mlx.device import device_info as device_info  # noqa: E402
 from unified_trainer_mlx.device import peak_memory as peak_memory  # noqa: E402
 from unified_trainer_mlx.distributed import init_distributed as init_distributed  # noqa: E402
+from unified_trainer_mlx.footprint import footprint as footprint  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
 from unified_trainer_mlx.self_check import only_cpu as only_cpu  # noqa: E402
 from unified_trainer_mlx.self_check import reset as reset  # noqa: E402

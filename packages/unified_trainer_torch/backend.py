@@ -19,6 +19,7 @@ from unified_trainer_torch.device import device_info as device_info
 from unified_trainer_torch.device import only_cpu as only_cpu
 from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
+from unified_trainer_torch.footprint import footprint as footprint
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.kernels.wkv7_operator import select_path
 from unified_trainer_torch.language import TorchLanguageEngine

@@ -14,6 +14,7 @@ from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.device import DeviceInfo
+from unified_trainer.engine.footprint import Footprint
 from unified_trainer.engine.protocol import Array, Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
@@ -57,6 +58,9 @@ class BackendModule(Protocol):
 
     def device_info(self) -> DeviceInfo:
         """Return the device on which an engine would be built now."""
+
+    def footprint(self, device: DeviceInfo, config: RunConfig) -> Footprint:
+        """Return what a run holds in memory on this device besides its state, for the estimate."""
 
     def peak_memory(self) -> int | None:
         """Return the most bytes that were in use on an accelerator so far, or None for a CPU."""

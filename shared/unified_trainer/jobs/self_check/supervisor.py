@@ -115,7 +115,7 @@ def _reports(job: Job) -> Generator[Any, None, None]:
             if code is not None or time.monotonic() > deadline:
                 lines = log.read_text(errors="replace").splitlines()
                 raise _WorkerDied(_cause(code), "\n".join(lines[-_LAST_LINES:]))
-            time.sleep(0.05)
+            time.sleep(0.2)
     finally:
         process.kill()
         process.wait()
