@@ -25,43 +25,62 @@ Gather = Callable[[int], list[int]]
 class Connection:
     """A connection that breaks if the other machine is silent for `SILENCE_SECONDS`.
 
-    The two kernels probe each other, so it makes no difference how busy the processes are.
+    The two kernels probe each other, so it makes no difference how busy the processes are. They do so only
+    while no data is on its way, which is why there is a second socket that stays `idle`.
     """
 
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket, self._lines = connected, connected.makefile("rb")
+    def __init__(self, for_messages: socket.socket, idle: socket.socket) -> None:
+        self._sockets = for_messages, idle
+        self._lines = for_messages.makefile("rb")
         self._sending = threading.Lock()
-        self.address: str = connected.getpeername()[0]
+        self._is_silent = False
+        self.address: str = idle.getpeername()[0]
         """The address of the other end."""
-        interval = max(1, SILENCE_SECONDS // _PROBES)
-        options = {
-            "TCP_NODELAY": 1,
-            "TCP_KEEPIDLE": interval,
-            "TCP_KEEPALIVE": interval,  # macOS's name for the one above
-            "TCP_KEEPINTVL": interval,
-            "TCP_KEEPCNT": _PROBES - 1,
-            "TCP_USER_TIMEOUT": 1000 * SILENCE_SECONDS,  # Linux does not probe while data is on its way.
-        }
-        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in options.items():
-            if hasattr(socket, name):
-                connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        for one in self._sockets:
+            _keep_alive(one)
 
     def send(self, **message: Any) -> None:
         """Send a message, from any thread. Only `messages` reports a broken connection."""
         with self._sending, suppress(OSError):
-            self._socket.sendall(json.dumps(message).encode() + b"\n")
+            self._sockets[0].sendall(json.dumps(message).encode() + b"\n")
 
     def messages(self) -> Iterator[dict[str, Any]]:
         """Yield what arrives until the other end closes. Raises `OSError` if it falls silent."""
-        self._socket.settimeout(None)
+        threading.Thread(target=self._close_on_silence, daemon=True).start()
         with self._lines, suppress(ConnectionError):
             yield from (json.loads(line) for line in self._lines if line.endswith(b"\n"))
+        if self._is_silent:
+            raise TimeoutError
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # This also wakes the thread that reads.
-        self._socket.close()
+        for one in self._sockets:
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)  # This also wakes the thread that reads.
+            one.close()
+
+    def _close_on_silence(self) -> None:
+        try:
+            with suppress(ConnectionError):
+                self._sockets[1].recv(1)
+        except OSError:
+            self._is_silent = True
+            self.close()
+
+
+def _keep_alive(connected: socket.socket) -> None:
+    interval = max(1, SILENCE_SECONDS // _PROBES)
+    options = {
+        "TCP_NODELAY": 1,
+        "TCP_KEEPIDLE": interval,
+        "TCP_KEEPALIVE": interval,  # macOS's name for the one above
+        "TCP_KEEPINTVL": interval,
+        "TCP_KEEPCNT": _PROBES - 1,
+    }
+    connected.settimeout(None)
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in options.items():
+        if hasattr(socket, name):
+            connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
@@ -80,9 +99,8 @@ def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
         connections = {}
         if rank:
             with suppress(OSError):
-                connected = socket.create_connection((address, int(port)), _CONNECT_SECONDS)
-                connected.sendall(_greeting(token, rank))
-                connections[0] = Connection(connected)
+                sockets = (_call(address, int(port), greeting) for greeting in _greetings(token, rank))
+                connections[0] = Connection(*sockets)
         has_come = gather(int(rank == 0 or bool(connections)))
         if rank:
             return connections
@@ -96,14 +114,22 @@ def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
     return connections
 
 
-def _greeting(token: str, rank: int) -> bytes:
-    return f"{token}{rank:08}".encode()
+def _greetings(token: str, rank: int) -> list[bytes]:
+    """Return what a rank sends first on each of its two sockets."""
+    return [f"{token} {rank:08} {index}".encode() for index in range(2)]
+
+
+def _call(address: str, port: int, greeting: bytes) -> socket.socket:
+    connected = socket.create_connection((address, port), _CONNECT_SECONDS)
+    connected.sendall(greeting)
+    return connected
 
 
 def _accept(server: socket.socket, token: str, ranks: list[int]) -> dict[int, Connection]:
     """Take the connections of these ranks, which are waiting already, and drop any others."""
-    expected = {_greeting(token, rank): rank for rank in ranks}
-    connections = {}
+    greetings = {rank: _greetings(token, rank) for rank in ranks}
+    expected = {greeting for pair in greetings.values() for greeting in pair}
+    sockets = {}
     server.settimeout(_CONNECT_SECONDS)
     with suppress(TimeoutError):
         while expected:
@@ -111,12 +137,14 @@ def _accept(server: socket.socket, token: str, ranks: list[int]) -> dict[int, Co
             connected.settimeout(_CONNECT_SECONDS)
             greeting = b""
             with suppress(OSError):
-                greeting = connected.recv(len(_greeting(token, 0)))
+                greeting = connected.recv(len(_greetings(token, 0)[0]))
             if greeting in expected:
-                connections[expected.pop(greeting)] = Connection(connected)
+                expected.remove(greeting)
+                sockets[greeting] = connected
             else:
                 connected.close()
-    return connections
+    whole = {rank: pair for rank, pair in greetings.items() if expected.isdisjoint(pair)}
+    return {rank: Connection(*(sockets[greeting] for greeting in pair)) for rank, pair in whole.items()}
 
 
 def _broadcast(content: bytes, gather: Gather) -> str:

@@ -5,8 +5,8 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -18,8 +18,8 @@ from unified_trainer.utils.errors import InputError, RunError
 
 GRACE_SECONDS = 20
 """The time that a process has to end by itself once another is lost. A collective would wait far longer."""
-_NOTICE_SECONDS = 0.5
-"""The time by which a collective may notice a loss sooner than the connection does."""
+_ROLL_CALL = None
+"""The task that asks whether a rank is there. Rank 0 answers it once all others have."""
 
 
 class RankLost(RunError):
@@ -42,7 +42,7 @@ class Peers:
         self._answers: dict[int, Future[Any]] = {}
         self._handler: Future[Callable[[Any], Any]] = Future()
         self._loss = ""
-        self._is_lost, self._is_closed = threading.Event(), threading.Event()
+        self._is_closed = threading.Event()
 
     def __enter__(self) -> Self:
         for rank in self._connections:
@@ -51,9 +51,13 @@ class Peers:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         is_unexplained = isinstance(error, Exception) and not isinstance(error, InputError | RunError)
-        is_open = bool(self._connections) and not self._is_closed.is_set()
-        follows_loss = is_unexplained and is_open and self._is_lost.wait(_NOTICE_SECONDS)
-        self.close()
+        follows_loss = False
+        try:
+            if is_unexplained and not self._is_closed.is_set():  # A collective may notice a loss first.
+                self._call_the_roll(self._connections)
+                follows_loss = bool(self._loss)
+        finally:
+            self.close()
         if follows_loss or isinstance(error, RankLost):
             atexit.register(_exit_at_once)  # A framework's own handler would wait for the lost rank.
         if follows_loss:
@@ -81,6 +85,11 @@ class Peers:
         for connection in self._connections.values():
             connection.close()
 
+    def _call_the_roll(self, ranks: Iterable[int]) -> None:
+        """Wait until these ranks have answered or one is lost, but no longer than a loss takes to show."""
+        with suppress(RankLost):
+            wait([self.ask(rank, _ROLL_CALL) for rank in ranks], connections.SILENCE_SECONDS + GRACE_SECONDS)
+
     def _listen(self, rank: int) -> None:
         connection = self._connections[rank]
         who, outlook = f"Rank {rank} at {connection.address}", "Checkpoints are untouched"
@@ -103,7 +112,12 @@ class Peers:
 
     def _receive(self, connection: Connection, message: dict[str, Any]) -> None:
         def answer() -> None:
-            connection.send(number=message["number"], answer=self._handler.result()(message["task"]))
+            if message["task"] is _ROLL_CALL:
+                self._call_the_roll(self.helpers)
+                if not self._loss:  # Otherwise the loss is the answer.
+                    connection.send(number=message["number"], answer=None)
+            else:
+                connection.send(number=message["number"], answer=self._handler.result()(message["task"]))
 
         if "task" in message:
             threading.Thread(target=answer, name="task", daemon=True).start()
@@ -118,7 +132,6 @@ class Peers:
             if self._loss:
                 return False
             self._loss = loss
-            self._is_lost.set()
             while self._answers:
                 self._answers.popitem()[1].set_exception(RankLost(loss))
         return True
