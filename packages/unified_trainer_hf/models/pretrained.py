@@ -17,6 +17,7 @@ from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, 
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig, TransformersConfig
 from unified_trainer.models.family import DecoderConfig
+from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.files import ModelFiles, StoredTensor, quantized_error
 from unified_trainer_hf.models.settings import read_settings, unsupported_setting
@@ -50,6 +51,13 @@ class PretrainedModel(SavedModel):
     @property
     def folder(self) -> Path:
         return self._files.folder
+
+    @property
+    def expected_dtype(self) -> str:
+        if not self.commit:
+            return self.stored_in
+        named = self._settings.get("dtype") or self._settings.get("torch_dtype")
+        return next((short for short, name in PRECISIONS.items() if name == named), "fp32")
 
     def texts(self) -> dict[str, str]:
         keys = (key for key in self._settings if re.fullmatch("(bos|eos|pad)_token_id", key))

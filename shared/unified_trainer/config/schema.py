@@ -127,6 +127,8 @@ class TrainingConfig(Section):
     activation_checkpointing: Annotated[bool, FREE] = False
     """Keep only each block's input, and compute the rest again in the backward pass. It gives the same
     numbers in less memory and more time."""
+    check_memory: Annotated[bool, FREE] = True
+    """Refuse a run that by [the estimate](watching.md#memory) cannot fit its device. False only warns."""
     log_interval: Annotated[Count, FREE] = 10
     """Steps between rows of `metrics.jsonl`. The last step is logged too."""
     peak_tflops: Annotated[Positive | None, FREE] = None

@@ -1,6 +1,7 @@
 """Shows what `train` would do. It prepares the data, but touches no run folder."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from unified_trainer.checkpoint.folder import Checkpoint
@@ -13,7 +14,9 @@ from unified_trainer.distributed.world import World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
-from unified_trainer.jobs.memory import estimate_memory, in_units, parameter_count
+from unified_trainer.jobs.memory import in_units, parameter_count
+from unified_trainer.jobs.memory_check import MemoryCheck, memory_check_of, row_lengths
+from unified_trainer.jobs.memory_estimate import micro_batch_rows, state_bytes
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run_data import open_data
@@ -22,6 +25,18 @@ from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.models import ModelConfig
 from unified_trainer.plugins.backends import Backend, choose_backend
+
+_MEMORY = "Memory on each device, estimated"
+_PARTS = {
+    "weights": "for the weights",
+    "optimizer": "for the optimizer's state and any EMA",
+    "gradients": "for gradients",
+    "activations": "for activations",
+    "reused": "that those two have in turn",
+    "temporaries": "for a chunk of logits, and copies in the loss, the update or a save",
+    "framework": "for the framework's compiler and libraries",
+    "tokenizer": "for the tokenizer and its libraries",
+}
 
 
 def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
@@ -50,7 +65,14 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         if steps:
             start.check_can_go_on(config)
             Profile(config, backend, steps, start.last_step)  # For its checks
-        config = choose_precision(config, backend.load().device_info(), World())
+        device = backend.load().device_info()
+        config = choose_precision(config, device, World())
+        local = 1 if backend.process_per_device else config.parallel.devices
+        check = memory_check_of(config, backend, device, start, config.parallel.devices, local)
+        memory = []
+        if check:
+            check = replace(check, is_new=check.is_new and not fetched)
+            memory = _describe_memory(check, *row_lengths(config, data.feed, start, len(steps)))
         trained, frozen = _count_parameters(config, backend, custom_model, start)
     and_frozen = f", and {frozen:,} that do not" if frozen else ""
     lines = [
@@ -63,15 +85,35 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     if config.data.train is not None:
         tokens = config.training.batch_size * config.data.seq_len
         lines.append(f"Tokens: {tokens:,} in a full step, and up to {tokens * len(steps):,} in these steps")
-    state, activations = estimate_memory(config, trained, frozen)
-    state_size = f"{in_units(state)} of weights, gradients and optimizer state"
-    lines.append(f"Memory on each device, estimated: {state_size}")
-    if activations:
-        lines.append(f"  and {in_units(activations)} of activations")
-    else:
-        lines.append("  and activations, which depend on the model")
+    lines += memory or _state_alone(config, trained, frozen)
     comments = "".join(f"# {' '.join(line.splitlines())}\n" for line in lines)
     return comments + config_as_yaml(start.resolved(config, backend.name))
+
+
+def _describe_memory(check: MemoryCheck, seen: int, longest: int) -> list[str]:
+    estimator = check.estimator(check.config, longest)
+    estimate = estimator.estimate()
+    beyond = f", beyond {check.backend.name}'s import" if check.device.shares_host_memory else ""
+    sizes = {_PARTS[name]: size for name, size in estimate._asdict().items() if size}
+    parts = (f"{'+' if size > 0 else '-'} {in_units(abs(size))} {part}" for part, size in sizes.items())
+    shape = f"{micro_batch_rows(check.config):,} x {estimator.length:,}"
+    lines = [
+        f"{_MEMORY}: {in_units(estimate.total)} at its peak{beyond}",
+        f"  on {check.device.kind}, with {shape} tokens at a time:",
+        *(f"  {part}" for part in parts),
+    ]
+    verdict = check.verdict(seen, longest)
+    return [*lines, verdict.message] if verdict else lines
+
+
+def _state_alone(config: RunConfig, trained: int, frozen: int) -> list[str]:
+    """Describe the memory of a model whose layers are unknown."""
+    per_frozen = 2 if config.model.lora and config.model.frozen_dtype != "fp32" else 4
+    state = (8 * trained + state_bytes(config, trained) + per_frozen * frozen) / config.parallel.shard_count
+    return [
+        f"{_MEMORY}: {in_units(state)} of weights, gradients and optimizer state",
+        "  and activations, which depend on the model",
+    ]
 
 
 def _count_parameters(

@@ -19,7 +19,6 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.evaluation.losses import with_eval_prefix
 from unified_trainer.jobs.engines import build_engine
 from unified_trainer.jobs.handover import check_handover
-from unified_trainer.jobs.memory import check_fits_in_memory
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.saving import RunSaver
@@ -107,8 +106,6 @@ class Run:
 
     def _describe_environment(self) -> dict[str, str]:
         environment = self.backend.load().describe()
-        if environment["device"] == "cpu":
-            check_fits_in_memory(self.config, with_state=True)
         if (devices := self.assignment.devices) > 1:
             environment |= {"devices": str(devices), "strategy": self.config.parallel.strategy}
         if self.assignment.sharded:

@@ -19,7 +19,8 @@ from unified_trainer.distributed.launch import launch
 from unified_trainer.distributed.world import RankInfo, World, batch_scheduling, launched_rank
 from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.handover import parity_command
-from unified_trainer.jobs.memory import check_fits_in_memory
+from unified_trainer.jobs.memory import check_sizes
+from unified_trainer.jobs.memory_check import check_memory
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
@@ -70,7 +71,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     parity = parity_command(config)
     config = resolved(config)
     deadline = time.monotonic() + (config.training.max_time or math.inf)
-    check_fits_in_memory(config)  # Before the data is read
+    check_sizes(config)
     rank_info = launched_rank() if config.parallel.devices > 1 else None
     is_main = rank_info is None or rank_info.rank == 0
     progress = progress and is_main
@@ -101,6 +102,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         backend.check_can_train(config)
         device = backend.load().device_info()
         config = start.resolved(choose_precision(config, device, world), backend.name)
+        check_memory(config, backend, device, data.feed, start, plan.end - start.state.step, world)
         run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)

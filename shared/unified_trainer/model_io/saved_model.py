@@ -111,6 +111,11 @@ class SavedModel:
         return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
 
     @property
+    def expected_dtype(self) -> str:
+        """What `stored_in` is likely to be, as far as that can be told without a download."""
+        return self.stored_in
+
+    @property
     def original_dtype(self) -> str:
         """The precision in which its pretrained ancestor was stored."""
         return self.base.original_dtype if self.base else self.stored_in

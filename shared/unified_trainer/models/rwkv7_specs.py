@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from unified_trainer.models.parameter import Initializer, Parameter
-from unified_trainer.models.specs import Linear, Norm, parameters_of
+from unified_trainer.models.specs import Activations, Linear, Norm, parameters_of
+from unified_trainer.models.wkv7 import CHUNK
 
 _SHIFT_POWERS = {"x_r": 0.2, "x_w": 0.9, "x_k": 0.7, "x_v": 0.7, "x_a": 0.9, "x_g": 0.2}
 
@@ -65,8 +66,16 @@ class TimeMix:
         bias = _vector("v0", self.width, lambda channel: 0.73 - 0.4 * _slope(channel))
         return [bias, *_low_rank("v", self.width, self.v_rank)]
 
-    def saved_activations(self) -> float:
-        return 30
+    def activations(self) -> Activations:
+        width = self.width
+        states = width * self.head_size // CHUNK  # One for each chunk of tokens
+        return Activations(
+            needed=13 * width,  # Seven projections, the recurrence's five other inputs, and its output
+            in_fp32=states,
+            inputs=7 * width,  # Six mixes of a token with the one before, and the result
+            passing=8 * width,
+            recurrence=16 * width + states,
+        )
 
     def mixing_flops(self, seq_len: int) -> int:
         return 8 * self.width * self.head_size  # Four multiply-adds for each element of the state
@@ -92,8 +101,9 @@ class ChannelMix:
         value = Linear("value", self.inner_width, self.width, std=0)
         return [_shift("x_k", self.width, (1 - self.index / self.layers) ** 4), *parameters_of(key, value)]
 
-    def saved_activations(self) -> float:
-        return 10
+    def activations(self) -> Activations:
+        inner = self.inner_width
+        return Activations(needed=inner, inputs=self.width + inner, passing=2 * self.width + inner)
 
 
 def orthogonal_linear(name: str, inputs: int, outputs: int, gain: float) -> Linear:

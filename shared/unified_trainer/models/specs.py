@@ -12,6 +12,27 @@ from unified_trainer.models.rope import Rope
 INIT_STD = 0.02
 
 
+@dataclass(frozen=True, kw_only=True)
+class Activations:
+    """How many numbers a layer's forward pass makes for each token, by what the backward pass wants of them.
+
+    They are in the run's precision. A backend's `Footprint` says which of them it keeps.
+    """
+
+    needed: int = 0
+    """Read to differentiate the steps that are not linear."""
+    in_fp32: int = 0
+    """Needed too, but fp32 in every precision, as the residual stream is."""
+    inputs: int = 0
+    """Read only for the gradients of matrices, and quick to compute again."""
+    passing: int = 0
+    """Intermediate results, which a fused or hand-written backward pass does without."""
+    recurrence: int = 0
+    """Kept in fp32 if a recurrence is differentiated as it is written, without a kernel."""
+    score_heads: int = 0
+    """The heads that have a score for each pair of tokens."""
+
+
 class Layer(Protocol):
     @property
     def name(self) -> str: ...
@@ -23,8 +44,8 @@ class Layer(Protocol):
 class FeedForward(Layer, Protocol):
     """The second layer of a block, such as an MLP. A `Mixer` needs its methods too."""
 
-    def saved_activations(self) -> float:
-        """Return how many arrays of the residual stream's size it keeps for the backward pass."""
+    def activations(self) -> Activations:
+        """Return what it computes for each token. The norm before it counts its input."""
 
 
 class Mixer(FeedForward, Protocol):
@@ -88,6 +109,9 @@ class Norm:
         weight = Parameter("weight", (self.width,), mean=self.initial_scale)
         return [weight] if self.kind == "rms" else [weight, Parameter("bias", (self.width,))]
 
+    def activations(self) -> Activations:
+        return Activations(in_fp32=self.width, inputs=self.width, passing=self.width)
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -129,8 +153,15 @@ class Attention:
         *inputs, output = self.projections()
         return parameters_of(*inputs, *self.norms(), output)
 
-    def saved_activations(self) -> float:
-        return 9
+    def activations(self) -> Activations:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return Activations(
+            needed=2 * queries + 2 * keys,  # Queries, keys, values and the result
+            in_fp32=0 if self.qk_norm_eps is None else queries + keys,
+            inputs=queries,  # The result, with its heads side by side
+            passing=self.width + (queries + keys if self.rope else 0),
+            score_heads=self.heads,
+        )
 
     def mixing_flops(self, seq_len: int) -> int:
         """Count the scores and their weighted sum over the whole window, as is the custom."""
@@ -162,8 +193,11 @@ class MLP:
     def parameters(self) -> list[Parameter]:
         return parameters_of(*self.projections())
 
-    def saved_activations(self) -> float:
-        return 3 * self.inner_width / self.width
+    def activations(self) -> Activations:
+        inner = self.inner_width
+        return Activations(
+            needed=2 * inner if self.gated else inner, inputs=inner, passing=inner + self.width
+        )
 
 
 @dataclass(frozen=True)
@@ -180,6 +214,9 @@ class Block:
     def layers(self) -> list[Layer]:
         layers = (self.embedding_norm, self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)
         return [layer for layer in layers if layer is not None]
+
+    def activations(self) -> list[Activations]:
+        return [layer.activations() for layer in (self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,178 @@
+"""Estimates a run's peak memory on one device, from the specs of its blocks and its backend's `Footprint`."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from unified_trainer.config.schema import TOKENIZER_SIZES, RunConfig
+from unified_trainer.engine.device import DeviceInfo
+from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.engine.targets import chunk_size
+from unified_trainer.jobs.memory_sizes import ModelSizes, count
+from unified_trainer.models.specs import Block, parameters_of
+
+_ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_TOKENIZER_BYTES, _BYTES_PER_ID, _TORCH_BYTES = 44 * MIB, 700, 225 * MIB
+"""What a tokenizer of Transformers takes on the host: the library, its vocabulary, and torch's import."""
+
+
+class Estimate(NamedTuple):
+    """The bytes on one device at a run's peak."""
+
+    weights: int
+    optimizer: int
+    """The optimizer's state and the EMA."""
+    gradients: int
+    activations: int
+    reused: int
+    """Below zero: the gradients grow into the memory of the activations that the backward pass frees."""
+    temporaries: int
+    """A chunk of logits, and the copies that the loss, the update and a save make."""
+    framework: int
+    tokenizer: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def scaled(self, factor: float) -> float:
+        """Return the total, with a factor on all but the weights and the optimizer, which are exact."""
+        exact = self.weights + self.optimizer
+        return exact + factor * (self.total - exact)
+
+
+def state_bytes(config: RunConfig, trained: int) -> int:
+    """Return the bytes of the optimizer's state and the EMA, if nothing is known of the shapes."""
+    recipe = Recipe.for_run(config)
+    return 4 * trained * (len(recipe.slots_of(config.optimizer.name)) + len(recipe.weight_groups) - 1)
+
+
+def micro_batch_rows(config: RunConfig) -> int:
+    return min(config.training.rows_at_a_time, _rows_per_device(config))
+
+
+def _rows_per_device(config: RunConfig) -> int:
+    return -(-config.training.batch_size // config.parallel.devices)
+
+
+@dataclass
+class Estimator:
+    """The arithmetic for one config, with rows of `length` tokens."""
+
+    config: RunConfig
+    sizes: ModelSizes
+    device: DeviceInfo
+    footprint: Footprint
+    length: int
+    local_devices: int = 1
+    """The devices of one process, which share what it takes on the host."""
+
+    def __post_init__(self) -> None:
+        self._lora = self.config.model.lora
+        self._trained = self.sizes.adapters(self._lora) if self._lora else self.sizes.parameters
+        self._precision = self.config.training.resolved_precision
+        self._item = _ITEM_BYTES[self._precision]
+        self._shards = self.config.parallel.shard_count
+        self._tokens = micro_batch_rows(self.config) * self.length
+        self._group = 4 * count(self._trained) / self._shards
+        """The bytes of the trained weights, and so of their gradients and of each full slot."""
+
+    def estimate(self) -> Estimate:
+        """Return the parts of the peak. It lies in the backward pass, or in the update or a save."""
+        footprint, optimizer = self.footprint, self._optimizer_state()
+        activations, gradients, reused = self._activations(), self._group, 0.0
+        if micro_batch_rows(self.config) < _rows_per_device(self.config):  # They outlast a micro-batch.
+            gradients *= 1 + footprint.gradient_copies
+        else:
+            reused = footprint.reuses_activations * min(gradients, activations)
+        temporaries = self._loss() + self._gathered() + footprint.update_copies * (self._group + optimizer)
+        if self.device.shares_host_memory:  # A save's copy takes the place of what a step has freed.
+            temporaries = max(temporaries, self.saved_at_once() - gradients - activations + reused)
+        weights, libraries = self._group + self._frozen(), (self._framework(), self._tokenizer())
+        parts = weights, optimizer, gradients, activations, -reused, temporaries, *libraries
+        return Estimate(*map(round, parts))
+
+    def saved_at_once(self) -> float:
+        """Return the bytes that a save copies to the host: one group, or in the background all."""
+        return self._group + (self._optimizer_state() if self.config.checkpoint.save_async else 0)
+
+    def _optimizer_state(self) -> float:
+        settings = self.config.optimizer.model_copy(update={"adamw_layers": ()})
+        recipe = Recipe.create(self._trained, settings, self.config.training)
+        sizes = {parameter.name: count([parameter]) for parameter in self._trained}
+        slots = sum(sizes[name] for slot in recipe.slots for name in recipe.names_in(slot))
+        return 4 * slots / self._shards + self._group * (len(recipe.weight_groups) - 1)
+
+    def _frozen_item(self) -> int:
+        return _ITEM_BYTES.get(self.config.model.frozen_dtype) or _ITEM_BYTES[self.sizes.stored_in]
+
+    def _frozen(self) -> float:
+        return self._frozen_item() * count(self.sizes.parameters) / self._shards if self._lora else 0
+
+    def _activations(self) -> float:
+        """Return what the blocks keep for the backward pass, and what one of them needs during it."""
+        blocks = self.sizes.blocks
+        if self._lora and self._lora.layers:  # No gradient goes through the blocks before.
+            blocks = blocks[-self._lora.layers :]
+        kept = [self._tokens * self._kept_per_token(block) + self._casts(block) for block in blocks]
+        stream = 4 * self._tokens * self.sizes.width
+        during = max(kept) / 2 + self._scores_at_once() + 3 * stream
+        if self.config.training.activation_checkpointing:
+            return len(blocks) * stream + max(kept) + self.footprint.recomputed * sum(kept) + during
+        return sum(kept) + during
+
+    def _kept_per_token(self, block: Block) -> float:
+        footprint, size = self.footprint, 0.0
+        for layer in block.activations():
+            numbers = layer.needed + footprint.inputs * layer.inputs + footprint.passing * layer.passing
+            size += self._item * numbers + 4 * layer.in_fp32
+            if footprint.differentiates_recurrence:
+                size += 4 * layer.recurrence
+            if self.length <= footprint.dense_tokens:
+                size += self._item * layer.score_heads * self.length
+        return size
+
+    def _casts(self, block: Block) -> int:
+        """Return the bytes of a block's weights in half precision, which the backward pass reads."""
+        if self._item == 4 or self._lora or self._shards > 1:
+            return 0
+        return self._item * count(parameters_of(*block.layers()))
+
+    def _scores_at_once(self) -> float:
+        heads = max(layer.score_heads for block in self.sizes.blocks for layer in block.activations())
+        return 4 * heads * self._tokens * min(self.length, self.footprint.score_rows)
+
+    def _loss(self) -> float:
+        """Return the bytes of a chunk's logits, and of the copies of the head and of its gradient."""
+        footprint, sizes = self.footprint, self.sizes
+        chunk = chunk_size(sizes.vocab_size, self._precision, on_cpu=self.device.kind == "cpu")
+        size = footprint.logit_copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
+        head = sizes.vocab_size * sizes.width
+        if not self._lora:
+            return size + head * (4 * footprint.head_copies + (0 if self._item == 4 else self._item))
+        is_widened = footprint.widens_head and self._frozen_item() != self._item
+        return size + (self._item * head if is_widened else 0)
+
+    def _gathered(self) -> float:
+        """Return what a sharded run holds whole: two blocks, the embeddings and the head, with gradients."""
+        if self._shards == 1:
+            return 0
+        blocks = [count(parameters_of(*block.layers())) for block in self.sizes.blocks]
+        outside = max(0, count(self.sizes.parameters) - sum(blocks))
+        if self._lora:
+            return self._frozen_item() * (2 * max(blocks) + outside)
+        return (2 * self._item + 4) * max(blocks) + 8 * outside
+
+    def _framework(self) -> float:
+        tensors = len(self.sizes.parameters) + (len(self._trained) if self._lora else 0)
+        size = self.footprint.overhead + self.footprint.overhead_per_tensor * tensors
+        return size / self.local_devices if self.device.shares_host_memory else size
+
+    def _tokenizer(self) -> float:
+        if self.config.data.tokenizer in TOKENIZER_SIZES or not self.device.shares_host_memory:
+            return 0
+        size = _TOKENIZER_BYTES + _BYTES_PER_ID * self.sizes.vocab_size
+        if not self.footprint.imports_torch and find_spec("torch"):
+            size += _TORCH_BYTES
+        return size / self.local_devices

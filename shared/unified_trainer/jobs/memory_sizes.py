@@ -1,0 +1,84 @@
+"""The sizes of a language model from which its memory follows, without loading it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.model_io.transformers_model import transformers_plugin
+from unified_trainer.models import TextModelConfig, TransformersConfig
+from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.parameter import Parameter
+from unified_trainer.models.rope import Rope
+from unified_trainer.models.specs import MLP, Attention, Block, Norm, parameters_of
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """A model's blocks and tensors, before LoRA freezes any."""
+
+    blocks: tuple[Block, ...]
+    parameters: list[Parameter]
+    width: int
+    vocab_size: int
+    stored_in: str = "fp32"
+    """What `model.frozen_dtype: auto` stands for."""
+
+    @classmethod
+    def of(cls, model: TextModelConfig, saved: SavedModel | None) -> "ModelSizes | None":
+        """Return None for a model of Transformers whose config does not name its sizes in the usual way."""
+        base = saved and (saved.base or saved)
+        stored_in = base.expected_dtype if base else "fp32"
+        if not isinstance(model, TransformersConfig):
+            blocks = model.architecture().blocks
+            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in)
+        assert base is not None
+        settings = transformers_plugin().read_config(base, model.trust_code).get_text_config()
+        layers, width = _size(settings, "num_hidden_layers"), _size(settings, "hidden_size")
+        if not (layers and width):
+            return None
+        parameters = [Parameter(name, spec.shape) for name, spec in base.stored_specs().items()]
+        return cls(
+            (_typical_block(settings, width),) * layers, parameters, width, model.vocab_size, stored_in
+        )
+
+    def adapters(self, lora: LoraConfig) -> list[Parameter]:
+        """Return the factors of LoRA. Where the targets name no layer of ours, all layers count."""
+        layers = {
+            parameter.name.removesuffix(".weight"): parameter.shape
+            for index, block in enumerate(self.blocks)
+            for parameter in parameters_of(*block.layers(), within=f"blocks.{index}")
+            if len(parameter.shape) == 2
+        }
+        ends = {name.rpartition(".")[2] for name in layers}
+        targets = tuple(end for target in lora.targets or () if (end := target.rpartition(".")[2]) in ends)
+        count = min(lora.layers or len(self.blocks), len(self.blocks))
+        return lora.model_copy(update={"targets": targets or None, "layers": count}).parameters(layers)
+
+
+def count(parameters: list[Parameter]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)
+
+
+def _size(settings: Any, *names: str) -> int:
+    """Return the first of these settings that is a size, or 0. Of one for each layer, the largest counts."""
+    for name in names:
+        value = getattr(settings, name, None)
+        sizes = [size for size in (value if isinstance(value, list) else [value]) if isinstance(size, int)]
+        if max(sizes, default=0) > 0:
+            return max(sizes)
+    return 0
+
+
+def _typical_block(settings: Any, width: int) -> Block:
+    """Return a transformer's block with the sizes in a config of Transformers. Active experts add up."""
+    heads = _size(settings, "num_attention_heads") or 1
+    size = _size(settings, "head_dim") or width // heads
+    # The library repeats the heads of keys and values for their groups.
+    mixer = Attention(
+        "self_attn", width, heads=heads, kv_heads=heads, head_size=size, rope=Rope(size, 1.0, None)
+    )
+    inner = _size(settings, "moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner") or 4 * width
+    active = _size(settings, "num_experts_per_tok") or 1
+    norm = Norm("norm", width, 0.0)
+    return Block(norm, mixer, norm, MLP("mlp", width, inner * active, gated=True))
