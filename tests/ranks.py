@@ -15,6 +15,7 @@ import pytest
 from support import DEADLINE
 
 HELD_OUT = ("data.validation_fraction=0.1", "evaluation.eval_steps=4")
+TWO_GROUPS = "parallel={devices: 4, strategy: fsdp, shard_size: 2}"
 ENDLESS = ("training.max_steps=1000000", "checkpoint.save_steps=3", "checkpoint.save_total_limit=2")
 
 

@@ -29,6 +29,7 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
+from unified_trainer_jax.device import device_info
 from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.optimizer import Groups, Optimizer, RecipeOptimizer, UpdateContext
 from unified_trainer_jax.tensors import (
@@ -83,6 +84,7 @@ class JaxEngine(Engine):
         self._loss, self._optimizer = loss, optimizer
         self._rule, self._ema_decay = rule, ema_decay
         self._jit_compile, self._matmul_precision = jit_compile, matmul_precision
+        self._is_on_cpu = device_info().kind == "cpu"
         tensors = graph.tensors(model)
         shardings = self._shardings(graph)
         if is_abstract := any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
@@ -261,7 +263,7 @@ class JaxEngine(Engine):
             return value if self._is_built_in else jnp.where(fraction == 0, 0, value)
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
-        metrics = {name: weighted(value) for name, value in output.metrics.items()}
+        metrics = {name: jnp.where(fraction == 0, 0, weighted(x)) for name, x in output.metrics.items()}
         sums = Sums(gradients, weighted(output.mean), fraction, metrics)
         return sums, _select(fraction != 0, changed, buffers)
 
@@ -292,7 +294,7 @@ class JaxEngine(Engine):
             return {group: _cast_like(tensors, old[group]) for group, tensors in new.items()}
 
         # Choosing by element makes XLA copy the state on a CPU, and a branch makes a GPU wait for its host.
-        if self._jit_compile and jax.default_backend() == "cpu":
+        if self._jit_compile and self._is_on_cpu:
             new = jax.lax.cond(decision.apply, updated, lambda old: old, old)
         else:
             new = {

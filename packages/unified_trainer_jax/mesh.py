@@ -1,17 +1,20 @@
 """The devices of a run as a mesh, and the arrays that lie on it."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.utils.errors import InputError
 from unified_trainer_jax.distributed import gather_numbers
 
-AXIS = "data"
-REPLICATED, ROWS = PartitionSpec(), PartitionSpec(AXIS)
+AXES = REPLICA, SHARD = "replica", "shard"
+"""The mesh has a row for each group of devices, which holds one copy of the state."""
+REPLICATED, ROWS = PartitionSpec(), PartitionSpec(AXES)
 
 
 def mesh_for(recipe: Recipe) -> Mesh:
@@ -19,7 +22,8 @@ def mesh_for(recipe: Recipe) -> Mesh:
         raise InputError("`training.jit_compile` is false, but JAX needs it on several devices. Remove it.")
     processes = gather_numbers(recipe.assignment.first, jax.process_index())
     by_process = (jax.local_devices(process)[: recipe.assignment.local] for process in processes)
-    return Mesh(np.array([device for devices in by_process for device in devices]), (AXIS,))
+    in_order = np.array([device for devices in by_process for device in devices])
+    return Mesh(in_order.reshape(recipe.assignment.groups, -1), AXES)
 
 
 def by_rows(tree: Any, mesh: Mesh) -> Any:
@@ -29,8 +33,21 @@ def by_rows(tree: Any, mesh: Mesh) -> Any:
 
 
 def all_gather(variable: Any) -> Any:
-    """Gather the shards of a variable that is `cut_along` an axis. Call it within `shard_map`."""
-    if (axis := variable.get_metadata().get("cut_along")) is None:
+    """Gather a variable that is `cut_along` an axis and `travels_in` a dtype. Call it within `shard_map`."""
+    metadata = variable.get_metadata()
+    if (axis := metadata.get("cut_along")) is None:
         return variable
-    gathered = jax.lax.all_gather(variable.get_value(), AXIS, axis=axis, tiled=True)
-    return variable.replace(value=gathered)
+    return variable.replace(value=_gathered(axis, metadata["travels_in"], variable.get_value()))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _gathered(axis: int, dtype: DTypeLike, shard: jax.Array) -> jax.Array:
+    """Cast and gather an array. Its gradient is summed in fp32, where JAX's own rule would use `dtype`."""
+    return jax.lax.all_gather(shard.astype(dtype), SHARD, axis=axis, tiled=True)
+
+
+def _scattered(axis: int, dtype: DTypeLike, residuals: None, grad: jax.Array) -> tuple[jax.Array]:
+    return (jax.lax.psum_scatter(grad.astype(np.float32), SHARD, scatter_dimension=axis, tiled=True),)
+
+
+_gathered.defvjp(lambda axis, dtype, shard: (_gathered(axis, dtype, shard), None), _scattered)

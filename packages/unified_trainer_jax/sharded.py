@@ -10,12 +10,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput, TensorSlice
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
-from unified_trainer_jax.mesh import AXIS, REPLICATED, ROWS, all_gather, by_rows, mesh_for
+from unified_trainer_jax.mesh import AXES, REPLICA, REPLICATED, ROWS, SHARD, all_gather, by_rows, mesh_for
 from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.tensors import Tensors
 
@@ -25,8 +26,8 @@ log = logging.getLogger("unified_trainer.jax")
 class ShardedEngine(JaxLanguageEngine):
     """An engine in which each device differentiates its own rows.
 
-    The gradients of replicated tensors are summed once, by the update. A sharded matrix is gathered where it
-    is used, and the transpose of that scatters its gradient.
+    A sharded matrix is gathered where it is used, and the transpose of that scatters its gradient over the
+    group. The gradients of a tensor's copies are summed once, by the update.
     """
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
@@ -36,26 +37,27 @@ class ShardedEngine(JaxLanguageEngine):
         super().__init__(config, recipe)
 
     def _shardings(self, graph: ModelGraph) -> dict[str, NamedSharding]:
-        """Shard each matrix by its stored rows if the devices divide them, or else by its columns."""
+        """Shard each matrix by its stored rows if a group's devices divide them, or else by its columns."""
         unsharded = 0
         for name, spec in graph.layout.native.items():
             if self._assignment.sharded and len(spec.shape) == 2:
                 axes = graph.layout.forms[name].axes or (0, 1)
-                fitting = [axis for axis in axes if spec.shape[axis] % self._assignment.devices == 0]
+                fitting = [axis for axis in axes if spec.shape[axis] % self._assignment.shard_size == 0]
                 if fitting:
                     self._axes[name] = fitting[0]
                 else:
                     unsharded += math.prod(spec.shape)
         if unsharded:
             log.warning(
-                "`parallel.devices` divides neither side of some matrices, so %s parameters are not sharded. "
-                "Choose a divisor of `model.width`.",
+                "%d devices divide neither side of some matrices, so %s parameters are not sharded. Set "
+                "`parallel.devices` or `parallel.shard_size` to a divisor of `model.width`.",
+                self._assignment.shard_size,
                 f"{unsharded:,}",
             )
         return {name: NamedSharding(self._mesh, self._spec(name)) for name in graph.layout.native}
 
     def _spec(self, name: str) -> PartitionSpec:
-        return PartitionSpec(*[None] * self._axes[name], AXIS) if name in self._axes else REPLICATED
+        return PartitionSpec(*[None] * self._axes[name], SHARD) if name in self._axes else REPLICATED
 
     def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
         if not self._assignment.sharded:
@@ -64,11 +66,18 @@ class ShardedEngine(JaxLanguageEngine):
         in_blocks = {id(node) for block in model.block_list() for _, node in nnx.iter_graph(block)}
         for path, node in nnx.iter_graph(model):
             if (name := self._name_of(path, node)) in self._axes:
-                node.set_metadata(cut_along=self._axes[name])
+                is_cast = id(node) in in_blocks and self._is_cast_anyway(tensors[name], name, model)
+                dtype = model.dtype if is_cast else tensors[name].dtype
+                node.set_metadata(cut_along=self._axes[name], travels_in=dtype)
                 if id(node) not in in_blocks:
                     node.set_value(all_gather(node).get_value())
         model.gathers_blocks = True
         return self._loss(model, batch, key, mode == "train"), model
+
+    def _is_cast_anyway(self, shard: jax.Array, name: str, model: Any) -> bool:
+        """Return whether a block's matrix is in fp32, and is used only in products in the run's precision."""
+        shape = self.graph.layout.native[name].shape
+        return shard.dtype == jnp.float32 and is_multiplied(shape, model.spec.embedding.width)
 
     @staticmethod
     def _name_of(path: tuple[Any, ...], node: Any) -> str:
@@ -79,7 +88,8 @@ class ShardedEngine(JaxLanguageEngine):
         weights, buffers = (
             {name: self._spec(name) for name in group} for group in (self.tensors[WEIGHTS], self.buffers)
         )
-        sum_specs = Sums({name: spec or ROWS for name, spec in weights.items()}, ROWS, ROWS, {})  # type: ignore[arg-type, misc]
+        copies = {name: PartitionSpec(REPLICA, *spec) if spec else ROWS for name, spec in weights.items()}
+        sum_specs = Sums(copies, ROWS, ROWS, ROWS)  # type: ignore[arg-type]
         inputs = weights, buffers, ROWS, ROWS, REPLICATED
         self._differentiate = self._compile(self._on_each_device(self._local_gradients, inputs, sum_specs))
         shardings = jax.tree.map(lambda array: array.sharding, (self.tensors, self.counters))
@@ -98,24 +108,20 @@ class ShardedEngine(JaxLanguageEngine):
     def _local_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, controls: jax.Array, scale: jax.Array
     ) -> Sums:
-        """Return this device's sums. What is not summed over the devices yet gets an axis for them."""
+        """Return this device's sums, each with a new axis for the copies that are still to be summed."""
         sums, _ = self._pure_gradients(weights, buffers, batch, controls[0], scale)
-        gradients = {
-            name: grad if name in self._axes else grad[None] for name, grad in sums.gradients.items()
-        }
-        return Sums(gradients, sums.loss[None], sums.fraction[None], {})
+        return jax.tree.map(lambda total: total[None], sums)
 
     def _summed_update(self, old: Any, counters: Any, sums: Sums, control: jax.Array) -> Any:
-        gradients = {
-            name: grad if name in self._axes else grad.sum(0) for name, grad in sums.gradients.items()
-        }
-        total = Sums(gradients, sums.loss.sum(), sums.fraction.sum(), {})
+        total = jax.tree.map(lambda copies: copies.sum(0), sums)
         return self._pure_update(old, counters, {}, total, {}, control)
 
     def _local_scores(self, tensors: Tensors, batch: Batch) -> LossOutput:
-        mean, weight, _ = self._pure_evaluate(tensors, batch, jnp.zeros(2, jnp.uint32))
-        total, weight = jax.lax.psum((mean * weight, weight), AXIS)
-        return LossOutput(total / jnp.maximum(weight, 1), weight)
+        mean, weight, metrics = self._pure_evaluate(tensors, batch, jnp.zeros(2, jnp.uint32))
+        totals = jax.tree.map(lambda x: jnp.where(weight == 0, 0, jnp.float32(x) * weight), (mean, metrics))
+        totals, count = jax.lax.psum((totals, weight), AXES)
+        mean, metrics = jax.tree.map(lambda total: total / jnp.maximum(count, 1), totals)
+        return LossOutput(mean, count, metrics)
 
     def _sharded_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, control: Array, scale: Any
@@ -140,7 +146,8 @@ class ShardedEngine(JaxLanguageEngine):
     def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
         [native] = self._layouts[group].native_names(name)
         tensor = self.on_device(group)[native]
-        [shard] = (shard for shard in tensor.addressable_shards if shard.device == self._mesh.devices[device])
+        holder = self._mesh.devices.flat[device]
+        [shard] = (shard for shard in tensor.addressable_shards if shard.device == holder)
         axes = self._layouts[group].forms[native].axes or range(tensor.ndim)
         if shard.replica_id:
             return None
@@ -152,5 +159,5 @@ class ShardedEngine(JaxLanguageEngine):
         [native] = layout.native_names(name)
         if self._axes.get(native) != (layout.forms[native].axes or (0,))[0]:
             return None
-        per_device = layout.stored[name].shape[0] // assignment.devices
-        return range(assignment.first * per_device, (assignment.first + assignment.local) * per_device)
+        per_device = layout.stored[name].shape[0] // assignment.shard_size
+        return range(assignment.shards.start * per_device, assignment.shards.stop * per_device)

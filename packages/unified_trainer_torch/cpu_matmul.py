@@ -89,6 +89,8 @@ class _WithLinear(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.unflatten:
+            func = torch.unflatten
         return (self.linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 

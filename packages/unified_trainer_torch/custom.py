@@ -36,7 +36,12 @@ class TorchCustomEngine(TorchEngine):
     def _accumulate_over_ranks(self, step: Step, driver: Driver) -> Sums:
         sums = super()._accumulate_over_ranks(step, driver)
         take_from_first(self._buffers().values())
-        return sums._replace(metrics=mean_metrics(sums.metrics, self.device))
+        return sums
+
+    def _mean_over_ranks(self, sums: Sums) -> Sums:
+        """Exchange the metrics by name, since a user's loss may report other ones on each rank."""
+        metrics = mean_metrics(sums.metrics, self.device)
+        return super()._mean_over_ranks(sums._replace(metrics={}))._replace(metrics=metrics)
 
     def evaluate(self, batch: Batch) -> LossOutput:
         """Score all rows in each process, since a user's `reduce` may need every batch."""

@@ -1,12 +1,13 @@
 """How a step reaches torch: directly, through `DistributedDataParallel`, or through Lightning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from unified_trainer.engine.protocol import LossOutput
+from unified_trainer.engine.update_rule import Scalar
 
 LossFunction = Callable[[nn.Module, Any], LossOutput]
 
@@ -48,3 +49,17 @@ class Sums(NamedTuple):
     loss: Tensor
     fraction: Tensor
     metrics: dict[str, Tensor]
+
+    def values(self) -> list[Tensor]:
+        """Return all totals, in an order that is the same on every rank."""
+        return [self.loss, self.fraction, *(self.metrics[name] for name in sorted(self.metrics))]
+
+    def with_values(self, values: Sequence[Tensor]) -> "Sums":
+        loss, fraction, *totals = values
+        by_name = dict(zip(sorted(self.metrics), totals, strict=True))
+        return Sums(loss, fraction, {name: by_name[name] for name in self.metrics})
+
+
+def weighted(metric: Scalar, weight: Tensor) -> Tensor:
+    """Return weight x metric. A batch of weight zero adds nothing, though its metric is often 0 / 0."""
+    return (weight * metric).detach().where(weight != 0, 0)

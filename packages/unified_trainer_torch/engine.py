@@ -39,7 +39,7 @@ from unified_trainer_torch.device import (
     true_fp32,
 )
 from unified_trainer_torch.distributed import mean_over_ranks
-from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums
+from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums, weighted
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
 from unified_trainer_torch.tensors import from_numpy, layout_of, model_tensors, to_numpy
@@ -78,6 +78,8 @@ class TorchEngine(Engine):
         self._defer_signals = signals_blocked if is_compiled else nullcontext
         if is_compiled:
             keep_compiled_programs()
+            if self._is_replicated:  # It would cut a block into a graph for each of DDP's buckets.
+                torch._dynamo.config.optimize_ddp = False
             self._compile()
 
     def _materialize(self) -> dict[str, Tensor]:
@@ -115,11 +117,14 @@ class TorchEngine(Engine):
         self._counters = decision.counters
         self._restore_buffers(before, unless=decision.apply)
         if self._recipe.ema_decay:
-            ema_rate = decision.apply * (1 - self._recipe.ema_decay)
-            for name, average in self._ema.items():
-                average.lerp_(self._parameters[name].detach(), ema_rate)
+            self._update_average(decision.apply * (1 - self._recipe.ema_decay))
         metrics = {name: total / fraction for name, total in metrics.items()}
         return StepResult(decision.loss, decision.grad_norm, decision.apply, metrics)
+
+    @torch.no_grad()
+    def _update_average(self, rate: Tensor) -> None:
+        averages = list(self._ema.values())
+        torch._foreach_lerp_(averages, list(self._parameters.values()), [rate] * len(averages))
 
     def _accumulate_over_ranks(self, step: Step, driver: Driver) -> Sums:
         if not self._has_buckets:
@@ -148,7 +153,7 @@ class TorchEngine(Engine):
                     driver.backward(output.mean * (fraction * self._counters.loss_scale))
                     loss, total_fraction = loss + output.mean.detach() * fraction, total_fraction + fraction
                     for name, value in output.metrics.items():
-                        metrics[name] = metrics.get(name, zero) + (fraction * value).detach()
+                        metrics[name] = metrics.get(name, zero) + weighted(value, fraction)
         return Sums(loss, total_fraction, metrics)
 
     def _should_accumulate(self, output: LossOutput) -> bool:
@@ -162,16 +167,21 @@ class TorchEngine(Engine):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
         gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
         if self.assignment.devices > 1:  # The update divides by the fraction, so means serve as sums.
-            loss, fraction = mean_over_ranks(sums.loss, sums.fraction)
-            sums = Sums(loss, fraction, sums.metrics)
+            sums = self._mean_over_ranks(sums)
         return sums, gradients, nn.utils.get_total_norm(gradients).to(self.device)
+
+    def _mean_over_ranks(self, sums: Sums) -> Sums:
+        return sums.with_values(mean_over_ranks(*sums.values()))
 
     def evaluate(self, batch: Batch) -> LossOutput:
         output = self._evaluate_locally(batch)
         if (devices := self.assignment.devices) == 1:
             return output
-        total, weight = mean_over_ranks(output.mean * output.weight * devices, output.weight * devices)
-        return LossOutput(total / weight.clamp(min=1), weight.round())
+        weight = output.weight * devices
+        metrics = {name: weighted(value, weight) for name, value in output.metrics.items()}
+        total, weight, metrics = self._mean_over_ranks(Sums(output.mean * weight, weight, metrics))
+        count = weight.clamp(min=1)
+        return LossOutput(total / count, weight.round(), {name: x / count for name, x in metrics.items()})
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
         with self._inference(), self._defer_signals():

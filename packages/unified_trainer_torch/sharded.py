@@ -1,86 +1,155 @@
-"""`parallel.strategy: fsdp`, through FSDP2. Each process has some rows of every tensor."""
+"""`parallel.strategy: fsdp`, through FSDP2. Each process of a group has some rows of every matrix."""
 
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from unified_trainer.engine.protocol import Array, Batch, LossOutput, TensorSlice
+from unified_trainer.distributed.assignment import is_multiplied
+from unified_trainer.engine.protocol import Array, Batch, LossOutput, Step, TensorSlice
 from unified_trainer_torch.device import DTYPES
-from unified_trainer_torch.distributed import mean_over_ranks
-from unified_trainer_torch.driver import Sums
+from unified_trainer_torch.driver import Driver, Sums
+from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.language import TorchLanguageEngine
 from unified_trainer_torch.tensors import model_tensors, to_numpy
 
+_REPLICA, _SHARD = "replica", "shard"
 
-class ShardedEngine(TorchLanguageEngine):
-    """An engine whose optimizer and average work on this process's rows, as plain tensors.
 
-    Gradients are reduced after each micro-batch. To wait for the last, FSDP2 would have to keep them
-    unsharded.
+class Sharding(TorchEngine):
+    """The part of an engine that shards it. The optimizer and the average work on this process's rows.
+
+    A block's matrices are gathered in the run's precision whenever it runs, and their gradients are reduced
+    within the group after each micro-batch. Those outside the blocks are gathered and reduced once a step, as
+    they are stored: an embedding starts the fp32 residual stream, and a head's gradient is a long sum.
+    FSDP2 gives all tensors of a block one dtype, so those that must stay in fp32 are kept whole.
     """
 
+    def _block_matrices(self) -> dict[nn.Module, Sequence[nn.Parameter]]:
+        """Return the blocks, which every pass must run, each with the tensors that autocast would cast."""
+        raise NotImplementedError
+
     def _materialize(self) -> dict[str, Tensor]:
-        self._mesh = init_device_mesh(self.device.type, (self.assignment.devices,))
-        for layer in self.model.modules():
-            if isinstance(layer, FrozenLayer):
-                layer.keep_as_parameter()
-        # The embedding's norm lies in the first block but runs before it, so it is gathered by itself.
-        *_, embedding_norm = self.model.embeddings()
-        for unit in (embedding_norm, *self.model.block_list(), self.objective):
-            if unit is not None:
-                fully_shard(unit, mesh=self._mesh)
-        self._sharded = cast(dict[str, DTensor], model_tensors(self.model.to_empty(device=self.device)))
-        return dict(self._sharded)
+        _frozen_as_parameters(self.model)
+        self._shard(self._block_matrices())
+        self.objective.to_empty(device=self.device)
+        self._root = cast(FSDPModule, self.objective)
+        self._tensors = model_tensors(self.model)
+        return dict(self._tensors)
+
+    def _shard(self, blocks: dict[nn.Module, Sequence[nn.Parameter]]) -> None:
+        sizes = {_REPLICA: self.assignment.groups} if self.assignment.groups > 1 else {}
+        sizes[_SHARD] = self.assignment.shard_size
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self._group = mesh[_SHARD]
+        dtype = None if self._recipe.precision == "fp32" else DTYPES[self._recipe.precision]
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for block, matrices in blocks.items():
+            whole = set(block.parameters()) - set(matrices)
+            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
+        vectors = {weight for weight in self.model.parameters() if weight.ndim < 2}
+        fully_shard(self.objective, mesh=mesh, ignored_params=vectors)
 
     def _local_shard(self, tensor: Tensor) -> Tensor:
-        return cast(DTensor, tensor.detach()).to_local()
+        return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _accumulate(self, step: Step, driver: Driver) -> Sums:
+        return super()._accumulate(step, driver._replace(no_sync=self._no_sync))
+
+    @contextmanager
+    def _no_sync(self) -> Iterator[None]:
+        """Put off all traffic that can wait for a step's last micro-batch without keeping a block whole."""
+        self._set_is_last(False)
+        try:
+            yield
+        finally:
+            self._set_is_last(True)
+
+    def _set_is_last(self, is_last: bool) -> None:
+        self._root.set_requires_all_reduce(is_last)
+        self._root.set_requires_gradient_sync(is_last, recurse=False)
+        self._root.set_reshard_after_backward(is_last, recurse=False)
 
     def _all_reduce(self, sums: Sums) -> tuple[Sums, list[Tensor], Tensor]:
-        gradients = []
+        """Collect FSDP2's gradients, and reduce the sums and those of whole tensors in one collective."""
+        of_shards: list[Tensor] = []
+        of_whole: list[Tensor] = []
         for name, local in self._parameters.items():
-            sharded = self._sharded[name]
-            local.data = self._local_shard(sharded)  # FSDP2 may have moved it, to pad it.
-            local.grad = torch.zeros_like(local) if sharded.grad is None else self._local_shard(sharded.grad)
-            sharded.grad = None
-            gradients.append(local.grad)
-        square = nn.utils.get_total_norm(gradients).square() * self.assignment.devices
-        loss, fraction, square = mean_over_ranks(sums.loss, sums.fraction, square)
-        return Sums(loss, fraction, {}), gradients, square.sqrt()
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        """Autocast without its cache, which would keep every block's matrices."""
-        return torch.autocast(self.device.type, DTYPES[self._recipe.precision], cache_enabled=False)
+            weight = self._tensors[name]
+            grad, weight.grad = weight.grad, None
+            local.grad = torch.zeros_like(local) if grad is None else self._local_shard(grad)
+            (of_whole if weight is local else of_shards).append(local.grad)
+        square = nn.utils.get_total_norm(of_shards).square() * self.assignment.shard_size
+        values = [square.to(self.device), *sums.values()]
+        means = torch.cat([x.flatten() for x in (*values, *of_whole)]) / self.assignment.devices
+        distributed.all_reduce(means)
+        (square, *values), flat = means[: len(values)], means[len(values) :]
+        if of_whole:
+            parts = flat.split([grad.numel() for grad in of_whole])
+            torch._foreach_copy_(of_whole, list(map(Tensor.view_as, parts, of_whole)))
+        return sums.with_values(values), of_shards + of_whole, (square + flat.square().sum()).sqrt()
 
     def evaluate(self, batch: Batch) -> LossOutput:
         output = super().evaluate(batch)
-        cast(FSDPModule, self.objective).reshard()  # Only a backward pass does that by itself.
+        self._root.reshard()  # Only a backward pass does that by itself.
         return output
 
     def get(self, group: str, native_name: str) -> Array:
-        sharded = self._sharded[native_name]
-        like: dict[str, Any] = {"shape": sharded.shape, "stride": sharded.stride()}
-        local = self._tensor(group, native_name)
-        return to_numpy(DTensor.from_local(local, self._mesh, [Shard(0)], **like).full_tensor())
+        whole, local = self._tensors[native_name], self._tensor(group, native_name)
+        if isinstance(whole, DTensor):
+            like: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+            local = DTensor.from_local(local, self._group, [Shard(0)], **like).full_tensor()
+        return to_numpy(local)
 
     def put(self, group: str, native_name: str, value: Array) -> None:
         rows = self.rows(group, native_name)
-        super().put(group, native_name, value[rows.start : rows.stop])
+        super().put(group, native_name, value if rows is None else value[rows.start : rows.stop])
 
-    def local_slice(self, group: str, name: str, device: int) -> TensorSlice:
+    def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
+        if (rows := self.rows(group, name)) is None:
+            return super().local_slice(group, name, device)
         local = to_numpy(self._tensor(group, name))
-        return TensorSlice((self.rows(group, name).start, *[0] * (local.ndim - 1)), local)
+        return TensorSlice((rows.start, *[0] * (local.ndim - 1)), local)
 
-    def rows(self, group: str, name: str) -> range:
+    def rows(self, group: str, name: str) -> range | None:
         """Return this process's rows as `torch.chunk` cuts them, so the last may have fewer, or none."""
-        count = len(self._sharded[name])
-        per_device = -(-count // self.assignment.devices)
-        return range(count)[self.assignment.first * per_device :][:per_device]
+        if not isinstance(whole := self._tensors[name], DTensor):
+            return None
+        per_device = -(-len(whole) // self.assignment.shard_size)
+        return range(len(whole))[self.assignment.shards.start * per_device :][:per_device]
 
     def _buffer(self, name: str) -> Tensor:
-        return self._local_shard(self._sharded[name])
+        tensor = self._tensors[name]  # Lightning moves the model, which replaces its buffers.
+        return (
+            self._local_shard(tensor).detach() if isinstance(tensor, nn.Parameter) else super()._buffer(name)
+        )
+
+
+class ShardedEngine(Sharding, TorchLanguageEngine):
+    """The sharded engine for the built-in models."""
+
+    def _block_matrices(self) -> dict[nn.Module, Sequence[nn.Parameter]]:
+        # A block's carry may be a view, but nothing writes to it.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPBlock\) returned a view")
+        width = self.model.spec.embedding.width
+        return {
+            block: [weight for weight in block.parameters() if is_multiplied(weight.shape, width)]
+            for block in self.model.block_list()
+        }
+
+
+def _frozen_as_parameters(model: nn.Module) -> None:
+    """Turn the frozen matrices into parameters, since FSDP2 shards no buffer. A tied one stays one."""
+    parameters: dict[Tensor, nn.Parameter] = {}
+    for layer in model.modules():
+        if isinstance(layer, FrozenLayer):
+            stored = layer.stored
+            del layer._buffers["weight"]
+            layer._parameters["weight"] = parameters.setdefault(stored, nn.Parameter(stored, False))

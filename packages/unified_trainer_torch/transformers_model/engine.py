@@ -22,7 +22,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import DTYPES, best_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import freeze
-from unified_trainer_torch.loss import chunked_loss
+from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.layers import adapted_layers
 from unified_trainer_torch.transformers_model.loading import load
@@ -43,14 +43,17 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         recipe_for: Callable[[Iterable[Parameter]], Recipe],
     ) -> None:
         dtype = DTYPES[config.frozen_dtype] if config.lora else torch.float32
-        _check_memory(saved, recipe_for([]), dtype if config.lora else None)
-        model = load(saved, config.trust_code, dtype)
+        self._path = saved.path
+        self._formula: CrossEntropy = cross_entropy_in_place
+        model = self._load(config, saved, recipe_for([]), dtype)
         if (head := model.get_output_embeddings()) is None:
             raise InputError(f"{saved.path} does not say which layer is its head. Name another model.")
         self._head_name = next(name for name, layer in model.named_modules() if layer is head)
+        self._blocks = [x for x in model.modules() if type(x).__name__ in (model._no_split_modules or ())]
+        adapted = adapted_layers(model, config.lora) if config.lora else {}
+        self._place(model)
         if config.lora:
-            adapted = adapted_layers(model, config.lora)
-            freeze(model.to(best_device()), config.lora, adapted, dtype)
+            freeze(model, config.lora, adapted, dtype)
         weights = model.named_parameters()
         recipe = recipe_for([Parameter(name, tuple(p.shape)) for name, p in weights if p.requires_grad])
         super().__init__(model.eval(), self._next_token_loss, recipe)
@@ -66,26 +69,36 @@ class TransformersEngine(TorchEngine, LanguageEngine):
             (enable or model.gradient_checkpointing_enable)(self._checkpointing())
             model.disable_input_require_grads()  # With it, the backward pass would cross frozen blocks.
         self._chunk_size = chunk_size(config.vocab_size, recipe.precision, on_cpu=self.device.type == "cpu")
-        self._path = saved.path
         self._head_is_last: bool | None = None
         self._aux_loss_coef = _aux_loss_coef(model)
+
+    def _load(self, config: TransformersConfig, saved: SavedModel, recipe: Recipe, dtype: torch.dtype) -> Any:
+        _check_memory(saved, recipe, dtype if config.lora else None)
+        return load(saved, config.trust_code, dtype)
+
+    def _place(self, model: Any) -> None:
+        """Move the loaded model to where it is given its adapters."""
+        model.to(best_device())
 
     @property
     def _head(self) -> Any:
         return self.model.get_submodule(self._head_name)
 
     def _compile(self) -> None:
-        for layer in self.model.modules():
-            if type(layer).__name__ in (self.model._no_split_modules or ()):
-                layer.compile()
+        for block in self._blocks:
+            block.compile()
+        self._formula = torch.compile(cross_entropy)
 
     def _on_device(self, batch: Batch) -> Any:
         """Give each document a row of its own, which isolates documents in a model of any kind."""
         if self._head_is_last is None:
             self._inspect_model()
-        batches = [_with_mask(rows) if self._aux_loss_coef else rows for rows in unpacked(batch)]
-        batches = [with_targets(rows) for rows in batches]
-        return [{name: as_input(array, self.device) for name, array in rows.items()} for rows in batches]
+        passes = (_with_mask(rows) if self._aux_loss_coef else rows for rows in self._passes(batch))
+        return [{name: as_input(x, self.device) for name, x in with_targets(rows).items()} for rows in passes]
+
+    def _passes(self, batch: Batch) -> list[Batch]:
+        """Return the rows of each pass through the model."""
+        return unpacked(batch, on_cpu=self.device.type == "cpu")
 
     def _next_token_loss(self, model: Any, batches: list[Mapping[str, Tensor]]) -> LossOutput:
         states: list[Tensor] = []
@@ -105,7 +118,9 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         head = self._head if self._head_is_last else self._logits_from_states
         targets = torch.cat([rows["targets"] for rows in batches])
         weights = list(self._head.parameters())
-        mean, count, _ = chunked_loss(torch.cat(states), targets, head, weights, self._chunk_size)
+        mean, count, _ = chunked_loss(
+            torch.cat(states), targets, head, weights, self._chunk_size, self._formula
+        )
         return LossOutput(mean + sum(aux_losses) / len(targets), count)
 
     def _logits_from_states(self, states: Tensor) -> Tensor:
@@ -118,22 +133,25 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         return self._head.register_forward_pre_hook(lambda _, arguments: change(arguments[0]))
 
     def _inspect_model(self) -> None:
-        """Check that the loaded model is causal, and find out whether its head's output is the logits."""
         was_training = {layer: layer.training for layer in self.model.modules()}
         with self._inference(), torch.autocast(self.device.type, enabled=False):
-            ids = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=self.device)
-            first, second = self.model(input_ids=ids, use_cache=False).logits[:, :2]
-            if (first - second).abs().max() > 1e-4 * first.abs().max():
-                raise InputError(
-                    f"{self._path} looks at later tokens, so it is no causal language model. Name one."
-                )
-            large = torch.linspace(-100, 100, self._head.in_features, device=self.device)[None]
-            logits = self._logits_from_states(large.expand(2, -1))
-            if len(logits) != 2:
-                raise InputError(f"{self._path} computes its logits without its head. Name another model.")
-            self._head_is_last = torch.equal(logits, self._head(large.expand(2, -1)[None])[0])
+            self._probe(torch.float32)
         for layer, training in was_training.items():
             layer.training = training
+
+    def _probe(self, dtype: torch.dtype) -> None:
+        """Check that the loaded model is causal, and find out whether its head's output is the logits."""
+        ids = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=self.device)
+        first, second = self.model(input_ids=ids, use_cache=False).logits[:, :2]
+        if (first - second).abs().max() > max(1e-4, 4 * torch.finfo(dtype).eps) * first.abs().max():
+            raise InputError(
+                f"{self._path} looks at later tokens, so it is no causal language model. Name one."
+            )
+        large = torch.linspace(-100, 100, self._head.in_features, device=self.device)[None]
+        logits = self._logits_from_states(large.expand(2, -1))
+        if len(logits) != 2:
+            raise InputError(f"{self._path} computes its logits without its head. Name another model.")
+        self._head_is_last = torch.equal(logits, self._head(large.expand(2, -1)[None])[0])
 
     @cached_property
     def _cache_takes_several(self) -> bool:

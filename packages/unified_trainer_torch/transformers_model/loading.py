@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from unified_trainer.jobs.memory import is_out_of_memory
 from unified_trainer.model_io.export import Export
@@ -62,10 +63,13 @@ def auto_class_name(saved: SavedModel, trust_code: bool) -> str:
     return _auto_class(read_config(saved, trust_code), saved).__name__
 
 
-def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+def load(
+    saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32, *, placeholders: bool = False
+) -> Any:
     """Load a model on the CPU, in eval mode. It has its weights only if the library can read them.
 
-    It is in fp32, unless all its tensors are stored in `dtype`, so that nothing is rounded.
+    It is in fp32, unless all its tensors are stored in `dtype`, so that nothing is rounded. With
+    `placeholders`, weights that are not read take no memory, and can be computed with but not written to.
     """
     config, folder = read_config(saved, trust_code), saved.folder_to_load()
     auto = _auto_class(config, saved)
@@ -78,7 +82,7 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
 
     with _as_input_error(saved):
         if folder is None:
-            return simplify_linears(new().eval())
+            return simplify_linears((_with_placeholders(new) if placeholders else new()).eval())
         model, report = auto.from_pretrained(
             folder,
             config=config,
@@ -94,6 +98,24 @@ def load(saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{saved.path} lacks {quoted(missing, 5)}. Name a whole causal language model.")
     return simplify_linears(model)
+
+
+def _with_placeholders(build: Callable[[], Any]) -> Any:
+    """Build a model with real buffers, whose weights are each one number, expanded to their shape."""
+
+    def on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with register_module_parameter_registration_hook(on_meta):
+        model = build()
+    for weight in model.parameters():
+        replace_data(weight, torch.full((), 0.01, dtype=weight.dtype).expand(weight.shape))
+    return model
+
+
+def replace_data(weight: nn.Parameter, data: torch.Tensor) -> None:
+    """Give a parameter other data, on any device, so that it stays tied to whatever it is tied to."""
+    torch.utils.swap_tensors(weight, nn.Parameter(data, weight.requires_grad))
 
 
 def _upcast_constants(model: Any, in_fp32: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """Which devices one process has, and which rows of a global batch it reads."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -17,6 +19,17 @@ class DeviceAssignment:
     def sharded(self) -> bool:
         return self.shard_size > 1
 
+    @property
+    def groups(self) -> int:
+        """The number of copies of the state."""
+        return self.devices // self.shard_size
+
+    @property
+    def shards(self) -> range:
+        """The shortest run of shards, numbered within a group, that has those of this process's devices."""
+        own = [device % self.shard_size for device in range(self.first, self.first + self.local)]
+        return range(min(own), max(own) + 1)
+
     def micro_batches(self, rows: int, rows_per_device: int) -> tuple[list[slice], int]:
         """Return this process's slices of a global batch, and the size to which each is padded.
 
@@ -29,3 +42,11 @@ class DeviceAssignment:
 
 
 SINGLE_DEVICE = DeviceAssignment()
+
+
+def is_multiplied(shape: Sequence[int], width: int) -> bool:
+    """Return whether a built-in block's tensor is a matrix, which may be gathered in the run's precision.
+
+    One with no more elements than the model is wide is a vector, laid out by heads, and is used in fp32.
+    """
+    return len(shape) == 2 and math.prod(shape) > width

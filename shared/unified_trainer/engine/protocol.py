@@ -76,6 +76,7 @@ class LossOutput(NamedTuple):
     mean: Scalar
     weight: Scalar
     metrics: Mapping[str, Scalar] = {}
+    """Further means, which count by the same weight. A language model's have the same names on all ranks."""
 
 
 class StepResult(NamedTuple):
@@ -86,7 +87,7 @@ class StepResult(NamedTuple):
     """The norm of the gradients before clipping, and without the loss scale."""
     applied: Scalar = True
     metrics: Mapping[str, Scalar] = {}
-    """The metrics of a user's loss, averaged as the loss is."""
+    """The loss's metrics, averaged over micro-batches and ranks as it is."""
 
 
 class TensorSlice(NamedTuple):
@@ -150,7 +151,10 @@ class TensorState(Protocol):
             self.put(group, native_name, native_value)
 
     def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
-        """Return a copy of what one of this process's devices is to save of a stored tensor."""
+        """Return a copy of what one of this process's devices is to save of a stored tensor.
+
+        It is None if another device saves that part. No other process takes part in a sharded state's call.
+        """
         if device:
             return None
         value = self.read(group, name)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
@@ -20,17 +20,20 @@ class Score:
     tokens: int
     bytes: int
     """The length of the text that the targets stand for."""
+    others: Mapping[str, float] = field(default_factory=dict)
+    """The means of the metrics that the loss reports."""
 
     def metrics(self) -> dict[str, float]:
         perplexity = math.inf if self.loss > 700 else math.exp(self.loss)
         bits_per_byte = self.loss / math.log(2) * (self.tokens / self.bytes) if self.bytes else math.nan
-        return {"loss": self.loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
+        row = {"loss": self.loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
+        return merge_metrics(row, self.others)
 
 
 def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:
     """Return a language model's loss. Batches count by their targets, so their size changes only rounding."""
     losses = LossAccumulator(map(engine.evaluate, prefetch(batches)))
-    return Score(nan_if_none(losses.loss()), round(sum(losses.weights)), target_bytes)
+    return Score(nan_if_none(losses.loss()), round(sum(losses.weights)), target_bytes, losses.metrics())
 
 
 def accumulate_losses(

@@ -9,9 +9,9 @@ import numpy as np
 from unified_trainer.data.corpus import SourceRows, concat_rows
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.dataflow.reduce import nan_if_none, reduce_values
+from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
-from unified_trainer.engine.protocol import NO_TARGET, Engine
+from unified_trainer.engine.protocol import NO_TARGET, Engine, LossOutput
 from unified_trainer.evaluation.losses import Score, score
 
 
@@ -39,12 +39,12 @@ class TextValidation:
         return sum(int(lengths[batch["labels"][batch["labels"] != NO_TARGET]].sum()) for batch in batches)
 
     def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
-        losses, counts, named = [], [], {}
+        results, named = [], {}
         for opened in self.sources:
             result = score(engine, opened.known_rows.in_order(self.batch_size, self.assignment), 0)
-            losses.append(result.loss)
-            counts.append(result.tokens)
+            results.append(result)
             if opened.source.name:
                 named[f"{opened.source.name}_loss"] = result.loss
-        loss = losses[0] if len(losses) == 1 else nan_if_none(reduce_values(losses, counts))
-        return Score(loss, sum(counts), self._target_bytes).metrics() | named
+        total = LossAccumulator(LossOutput(result.loss, result.tokens, result.others) for result in results)
+        loss = results[0].loss if len(results) == 1 else nan_if_none(total.loss())
+        return Score(loss, round(sum(total.weights)), self._target_bytes, total.metrics()).metrics() | named

@@ -1,0 +1,94 @@
+"""Engines of torch as the ranks of a run, with compiled blocks or without."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import distributed
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import MODELS, lively_weights, random_batch
+from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
+from unified_trainer.data.feed import make_step_batch
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.world import launched_rank
+from unified_trainer.engine.protocol import Step
+from unified_trainer.engine.recipe import Recipe
+from unified_trainer.model_io.restore import write_model
+from unified_trainer.models.lora import LoraConfig
+from unified_trainer_torch.backend import build_engine, init_distributed
+
+LLAMA = MODELS["llama"].model_copy(update={"ffn_width": 48})
+ADAPTED = LLAMA.model_copy(update={"lora": LoraConfig(rank=2), "frozen_dtype": "bf16"})
+
+
+def engine_for(model, assignment, **training):
+    recipe = Recipe.create(model.trained(), OptimizerConfig(), TrainingConfig(**training), assignment)
+    engine = build_engine(model, recipe)
+    write_model(engine, lively_weights(model).items())
+    write_model(engine, ((one.name, one.initial_value(0) + 0.1) for one in model.trained()))
+    return engine
+
+
+def step_of(*batches):
+    return Step(1, make_step_batch(list(batches), None), 1e-2, [0] * len(batches))
+
+
+@contextmanager
+def compiling_each_block_as_one_graph():
+    """Inductor would take minutes. All blocks share one program."""
+    torch.compiler.reset()
+    counters.clear()
+    compiler = CompileCounterWithBackend("aot_eager")
+    with torch.compiler.set_stance(force_backend=compiler):
+        yield
+    assert not counters["graph_break"], counters["graph_break"]
+    of_blocks = [graph for graph in compiler.graphs if "layernorm" in graph.code]
+    assert of_blocks and all("q_proj" in graph.code and "down_proj" in graph.code for graph in of_blocks)
+
+
+def losses_of(engine, step):
+    return [float(number) for _ in range(3) for number in engine.step(step)[:2]]
+
+
+def compare_compiled_ranks_with_one_device(models, shard_size, checkpointing=False):
+    rank_info = launched_rank()
+    assignment = DeviceAssignment(rank_info.processes, rank_info.rank, shard_size=shard_size)
+    world = init_distributed(rank_info, assignment)
+    batch = random_batch(rows=assignment.devices)
+    whole = step_of(batch)
+    own = [{name: rows[assignment.first :][:1] for name, rows in batch.items()}]
+    step = whole._replace(batch=replace(whole.batch, micro_batches=own))
+    for model in models:
+        with compiling_each_block_as_one_graph():
+            engine = engine_for(model, assignment, jit_compile=True, activation_checkpointing=checkpointing)
+            losses = losses_of(engine, step)
+        assert losses == pytest.approx(losses_of(engine_for(model, DeviceAssignment()), whole), rel=1e-3)
+    world.shutdown()
+
+
+class Collectives(TorchDispatchMode):
+    """Notes the dtype and the size of the first tensor of each."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {"allgather": [], "reduce_scatter": [], "allreduce": []}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for kind in (kind for kind in self.seen if func.namespace == "c10d" and kind in func.__name__):
+            tensor = args[0][0] if isinstance(args[0], list) else args[0]
+            self.seen[kind].append((tensor.dtype, tensor.numel()))
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def first_of_two_fake_groups():
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        yield DeviceAssignment(4, shard_size=2)
+    finally:
+        distributed.destroy_process_group()
