@@ -136,13 +136,13 @@ class JaxEngine(Engine):
     def step(self, step: Step) -> StepResult:
         batches, controls = step.batch.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
         if len(batches) == 1:
-            done = self._step(self.tensors, self.counters, self.buffers, batches[0], controls[0])
+            done = self._call(self._step, self.tensors, self.counters, self.buffers, batches[0], controls[0])
         else:
             changed: Tensors = {}
             sums, scale = None, self.counters.loss_scale
             for batch, control in zip(batches, controls, strict=True):
-                more, changed = self._gradients(
-                    self.tensors[WEIGHTS], self.buffers | changed, batch, control, scale
+                more, changed = self._call(
+                    self._gradients, self.tensors[WEIGHTS], self.buffers | changed, batch, control, scale
                 )
                 sums = more if sums is None else self._add(sums, more)
             done = self._update(self.tensors, self.counters, self.buffers, sums, changed, controls[0])
@@ -150,6 +150,10 @@ class JaxEngine(Engine):
         self.buffers |= changed
         self.version += 1
         return result
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Start the computation of a micro-batch."""
+        return function(*arguments)
 
     def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
         return self._evaluate(

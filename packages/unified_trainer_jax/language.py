@@ -1,6 +1,6 @@
 """The engine for the built-in language models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, with_aux_loss
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
+from unified_trainer.utils.allocator import releasing_holes
 from unified_trainer_jax import device
 from unified_trainer_jax.engine import RecipeEngine
 from unified_trainer_jax.layers.dispatch import KVCache, name_path
@@ -54,6 +55,13 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         ]
         self._dtype = model.dtype
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """On a CPU, wait for the result, since micro-batches that are queued there hold activations too."""
+        if not self._is_on_cpu:
+            return function(*arguments)
+        with releasing_holes():
+            return jax.block_until_ready(function(*arguments))
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         def all_outputs(tensors: Tensors, batch: Batch) -> list[jax.Array]:

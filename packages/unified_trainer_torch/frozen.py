@@ -138,11 +138,6 @@ class FrozenLayer(nn.Module):
         assert stored is not None
         return stored
 
-    def keep_as_parameter(self) -> None:
-        """Turn the buffer into a parameter, since FSDP2 shards no buffer."""
-        self._parameters["weight"] = nn.Parameter(self.stored, requires_grad=False)
-        del self._buffers["weight"]
-
     @property
     def weight(self) -> Tensor:
         stored = self.stored

@@ -56,8 +56,8 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         on_cpu = best_device().type == "cpu"
-        chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
-        super().__init__(build_model(config), partial(next_token_loss, chunk_tokens), recipe)
+        self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
+        super().__init__(build_model(config), partial(next_token_loss, self._chunk_tokens), recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
 
@@ -71,7 +71,9 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         limits.recompile_limit = max(limits.recompile_limit, _MAX_PROGRAMS)
         for block in self.model.block_list():
             block.compile(dynamic=False)
-        self.objective.loss = partial(self.objective.loss, formula=torch.compile(cross_entropy))
+        self.objective.loss = partial(
+            next_token_loss, self._chunk_tokens, formula=torch.compile(cross_entropy)
+        )
         if any(isinstance(layer, FrozenLayer) for layer in self.model.modules()):
             self.objective.loss = _recomputing_adapter_inputs(self.objective.loss)
 

@@ -54,5 +54,4 @@ def test_compiled_lora_needs_no_more_than_uncompiled_lora_keeps():
 
     kept = jax.tree.leaves(jax.eval_shape(backward, engine.tensors["weights"], engine.buffers))
     activations = sum(4 * array.size for array in kept if array.dtype == "float32")
-    print(activations, temporary_bytes(trace_step(engine, batch)))
     assert temporary_bytes(trace_step(engine, batch)) < 1.2 * activations

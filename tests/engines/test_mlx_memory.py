@@ -42,7 +42,6 @@ def peak_of_step(engine, batch):
 def test_memory_is_linear_in_the_length_of_a_packed_row(model, jit_compile):
     engine = engine_for(model, jit_compile=jit_compile)
     short, long = (peak_of_step(engine, packed_batch(length)) for length in (1024, 8192))
-    print(short, long)
     assert long < 12 * short  # A square would give 64. The peak varies with how far MLX runs ahead.
 
 
@@ -53,9 +52,9 @@ def test_lora_keeps_no_cast_of_its_base_compiled_or_not(precision):
     model = LlamaConfig(**sizes, **frozen, tie_embeddings=True)
     cast_base = (4 if precision == "fp32" else 2) * 12 * (4 * 128 * 128 + 3 * 128 * 512)
     for jit_compile in (False, True):
-        peak = peak_of_step(engine_for(model, precision=precision, jit_compile=jit_compile), packed_batch(2))
-        print(peak, cast_base)
-        assert peak < cast_base / 2
+        engine = engine_for(model, precision=precision, jit_compile=jit_compile)
+        peak_of_step(engine, packed_batch(2))  # The first step also makes the weights.
+        assert peak_of_step(engine, packed_batch(2)) < cast_base / 2
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ scores. Here a call has few queries, and waits for the one before: left lazy, al
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from unified_trainer_mlx.layers.mask import Mask
 QUERIES = 128
 _KEY_COUNTS = 4
 """Blocks have one of this many numbers of keys, since MLX keeps its freed buffers of every size."""
+_QKV = tuple[mx.array, mx.array, mx.array]
 
 
 class _Block(NamedTuple):
@@ -31,21 +33,18 @@ def attend_in_blocks(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.ar
     def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         outputs: list[mx.array] = []
         for block in blocks:
-            inputs, is_seen = _inputs_of(block, q, k, v, mask, after=outputs[-1:] or [q])
+            inputs, is_seen = _inputs_of(block, (q, k, v), mask, after=outputs[-1:] or [q])
             outputs.append(attend_at_once(*inputs, is_seen))
         return mx.concatenate(outputs, 2)
 
-    def backward(qkv: tuple[mx.array, ...], grad: mx.array, _output: mx.array) -> tuple[mx.array, ...]:
+    def backward(qkv: _QKV, grad: mx.array, _output: mx.array) -> _QKV:
         grad_q: list[mx.array] = []
         grad_k, grad_v = mx.zeros(k.shape), mx.zeros(v.shape)
         after = [grad]
         for block in blocks:
-            inputs, is_seen = _inputs_of(block, *qkv, mask, after=after)
-            _, (of_q, of_k, of_v) = mx.vjp(
-                lambda *inputs, is_seen=is_seen: attend_at_once(*inputs, is_seen),
-                inputs,
-                [grad[:, :, block.queries]],
-            )
+            inputs, is_seen = _inputs_of(block, qkv, mask, after=after)
+            attend = partial(attend_at_once, is_seen=is_seen)
+            _, (of_q, of_k, of_v) = mx.vjp(attend, list(inputs), [grad[:, :, block.queries]])
             grad_q.append(of_q)
             grad_k = grad_k.at[:, :, block.keys].add(of_k.astype(mx.float32))
             grad_v = grad_v.at[:, :, block.keys].add(of_v.astype(mx.float32))
@@ -74,15 +73,13 @@ def _blocks(queries: int, keys: int, window: int | None) -> Iterator[_Block]:
         yield _Block(slice(start, end), slice(past + start, past + end), slice(first, first + count))
 
 
-def _inputs_of(
-    block: _Block, q: mx.array, k: mx.array, v: mx.array, mask: Mask, *, after: list[mx.array]
-) -> tuple[list[mx.array], mx.array]:
+def _inputs_of(block: _Block, qkv: _QKV, mask: Mask, *, after: list[mx.array]) -> tuple[_QKV, mx.array]:
     """Return a block's queries, keys and values, and its mask, all of which wait for the arrays `after`.
 
     That also stops `mx.compile` from merging the equal masks of all layers and passes, and keeping them.
     """
     segment_ids = [] if mask.segment_ids is None else [mask.segment_ids]
-    q, k, v, indices, *segment_ids = mx.depends([q, k, v, mask.indices, *segment_ids], after)
+    q, k, v, indices, *segment_ids = mx.depends([*qkv, mask.indices, *segment_ids], after)
     waiting = Mask(indices, segment_ids[0] if segment_ids else None, mask.window)
-    inputs = [q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]]
+    inputs = q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]
     return inputs, waiting.block(block.among_keys, block.keys)

@@ -103,7 +103,7 @@ def load(
 def _with_placeholders(build: Callable[[], Any]) -> Any:
     """Build a model with real buffers, whose weights are each one number, expanded to their shape."""
 
-    def on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with register_module_parameter_registration_hook(on_meta):

@@ -83,7 +83,7 @@ class MemoryCheck:
         if demand.surely_fits:
             return None
         exceeded = [demand for demand in self._demands(self.config, seen) if demand.least > demand.size]
-        demand = exceeded[0] if exceeded else demand
+        demand = min(exceeded, key=lambda demand: demand.size, default=demand)
         sizes = f"it needs about {in_units(demand.expected)}, and {demand.owner} has {in_units(demand.size)}"
         outlook = "cannot fit in memory" if exceeded else "may run out of memory"
         return Verdict(bool(exceeded), f"The run {outlook}: {sizes}. {self._advice()}")

@@ -69,7 +69,7 @@ class Run:
         check_handover(prober, config, start, world, parity)
         self._announce(engine, environment)
         saver = RunSaver(self.checkpoints, engine, config, self.data, environment, start, prober)
-        mfu = MfuMeter.of_run(config, environment["device"], world.gather)
+        mfu = MfuMeter.of_run(config, environment["device"])
         recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
 
         with ExitStack() as stack:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from unified_trainer.config.schema import RunConfig
@@ -59,23 +58,25 @@ class MfuMeter:
     flops_per_target: int
     peak: float
     """FLOP/s of all devices."""
-    gather: Callable[[int], list[int]]
-    """Gives a number of each process."""
 
     @classmethod
-    def of_run(cls, config: RunConfig, device: str, gather: Callable[[int], list[int]]) -> "MfuMeter | None":
+    def of_run(cls, config: RunConfig, device: str) -> "MfuMeter | None":
         peak = config.training.peak_tflops or known_peak(device, config.training.precision)
-        is_known_to_all = all(gather(int(peak is not None)))
-        if not (peak and is_known_to_all and isinstance(config.model, ModelConfig)):
+        if not (peak and isinstance(config.model, ModelConfig)):
             return None
         flops = training_flops(config.model, config.data.seq_len)
-        return cls(*flops, peak * 1e12 * config.parallel.devices, gather)
+        return cls(*flops, peak * 1e12 * config.parallel.devices)
 
     def seconds_at_peak(self, step_batch: StepBatch) -> float:
         """Return the least time that the step could take.
 
-        A row counts up to its last target. Every process must make this call.
+        A row counts up to its last target. Only rank 0 records, so it cannot ask the others for their rows.
+        They are taken to have as many tokens for each target as its own.
         """
-        ahead = ((batch["labels"] != NO_TARGET)[:, ::-1].cumsum(1) for batch in step_batch.micro_batches)
-        tokens = sum(self.gather(sum(int((counts > 0).sum()) for counts in ahead)))
-        return (tokens * self.flops_per_token + step_batch.weight * self.flops_per_target) / self.peak
+        masks = [batch["labels"] != NO_TARGET for batch in step_batch.micro_batches]
+        tokens = sum(int((mask[:, ::-1].cumsum(1) > 0).sum()) for mask in masks)
+        targets = sum(int(mask.sum()) for mask in masks)
+        tokens_per_target = tokens / targets if targets else 1
+        return (
+            step_batch.weight * (tokens_per_target * self.flops_per_token + self.flops_per_target) / self.peak
+        )

@@ -5,8 +5,13 @@ import ctypes
 import gc
 import os
 import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8  # malloc.h
+_SECONDS_TO_ALLOCATE = 0.02
+"""By this time, a step has taken its buffer, and has touched little of it."""
 _is_tuned = False
 
 
@@ -33,6 +38,24 @@ def mmap_large_blocks() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 65536)
         mallopt(_M_MMAP_THRESHOLD, 2**21)
+
+
+@contextmanager
+def releasing_holes() -> Iterator[None]:
+    """Give the heap's holes back to the system soon after a step starts that takes one large buffer.
+
+    glibc often cannot put an aligned buffer into the hole that its like has left, and would keep both. A hole
+    that the step has taken stays as it is, and a step that is over at once releases nothing.
+    """
+    if not _is_tuned:
+        yield
+        return
+    timer = threading.Timer(_SECONDS_TO_ALLOCATE, ctypes.CDLL(None).malloc_trim, [0])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def tune_gc() -> None:
