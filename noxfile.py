@@ -205,7 +205,8 @@ def slow(session: nox.Session, versions: str) -> None:
             Path(session.create_tmp(), "transformers-4").resolve()
         )
         session.install("--upgrade", f"--target={older}", "transformers==4.57.*")
-        pytest(session, "--numprocesses=0", "-m", "slow", "tests/slow")
+        for folder in ("tests/engines", "tests/slow"):
+            pytest(session, "--numprocesses=0", "-m", "slow", folder)
         return
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]

@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer_jax import device
+from unified_trainer_jax.ordering import after
 
 
 def cast_after(x: Array, matrix: Array, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -20,10 +21,7 @@ def cast_after(x: Array, matrix: Array, dtype: DTypeLike) -> tuple[Array, Array]
     if not on_cpu:
         x, matrix = jax.lax.optimization_barrier((x, matrix))
         return x, matrix.astype(dtype)
-    # A CPU's compiler drops barriers too early. It cannot see through this choice, which changes only a
-    # product that is NaN anyway.
-    first = jax.lax.stop_gradient(x[(0,) * x.ndim]).astype(dtype)
-    return x, jnp.where(jnp.isnan(first), first, matrix.astype(dtype))
+    return x, after(x, matrix.astype(dtype))
 
 
 @jax.custom_vjp

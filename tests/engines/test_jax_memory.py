@@ -26,6 +26,16 @@ def test_memory_is_linear_in_the_length_of_a_packed_row(model):
     assert long < 8.5 * short
 
 
+@pytest.mark.slow
+def test_activation_checkpointing_saves_most_of_a_deep_model():
+    model, batch = LlamaConfig(layers=6, width=32, heads=1, context_length=2048), packed_batch(2048)
+    plain, checkpointed = (
+        temporary_bytes(trace_step(engine_for(model, activation_checkpointing=is_on), batch))
+        for is_on in (False, True)
+    )
+    assert checkpointed < plain / 2
+
+
 def test_a_long_prompt_needs_no_square_of_scores():
     engine = engine_for(LlamaConfig(layers=1, width=32, heads=4, context_length=8192))
     tensors = engine.tensors["weights"]

@@ -34,6 +34,7 @@ from unified_trainer_jax.layers.base import (
 from unified_trainer_jax.layers.mlp import MLP
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_jax.mesh import all_gather
+from unified_trainer_jax.ordering import checkpoint
 
 BUILDERS: dict[type, Callable[[Any, DTypeLike], nnx.Module]] = {
     specs.Linear: build_linear,
@@ -114,19 +115,20 @@ class LanguageModel(ModelMixin, nnx.Module):
         rngs: Rngs = None,
     ) -> BlockOutput:
         """Run a block with a dropout key of its own, so that a second pass repeats its masks."""
+        key = None if rngs is None else rngs()
+        is_checkpointed = self.checkpoints_blocks and cache.mixer is None
+        if not (is_checkpointed or self.gathers_blocks):
+            return block(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
+        graph, state = nnx.split(block)
 
-        def run(x: Array, carry: Array | None, inputs: PerLayer, key: Array | None) -> BlockOutput:
-            unsharded = block
+        def run(x: Array, others: Any, constants: Any) -> BlockOutput:
+            (carry, state), (inputs, key) = others, constants
             if self.gathers_blocks:
-                graph, state = nnx.split(block)
-                unsharded = nnx.merge(graph, nnx.map_state(lambda _, variable: all_gather(variable), state))
-            return unsharded(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
+                state = nnx.map_state(lambda _, variable: all_gather(variable), state)
+            return nnx.merge(graph, state)(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
 
-        if self.checkpoints_blocks and cache.mixer is None:
-            run = jax.checkpoint(run)
-        elif self.gathers_blocks:
-            run = jax.checkpoint(run, policy=_is_product)
-        return run(x, carry, inputs, None if rngs is None else rngs())
+        recomputed = checkpoint(run) if is_checkpointed else jax.checkpoint(run, policy=_is_product)
+        return recomputed(x, (carry, state), (inputs, key))
 
 
 def _is_product(operation: Any, *inputs: Any, **settings: Any) -> bool:

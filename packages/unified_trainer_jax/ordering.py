@@ -1,0 +1,37 @@
+"""Makes XLA compute a value late, where it would compute it early and keep it.
+
+On an accelerator, an optimisation barrier does that. A CPU's compiler drops barriers before it schedules.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from unified_trainer_jax import device
+
+
+def after(earlier: Array, x: Array) -> Array:
+    """Return `x` through a choice that waits for `earlier`, and changes only what would be NaN anyway."""
+    first = jax.lax.stop_gradient(earlier[(0,) * earlier.ndim]).astype(x.dtype)
+    return jnp.where(jnp.isnan(first), first, x)
+
+
+def checkpoint(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `run(x, others, constants)`, which its backward pass computes again.
+
+    The first of its results is an array. Nothing in `constants` gets a gradient.
+    """
+    if device.device_info().kind != "cpu":
+        return jax.checkpoint(run)
+
+    def backward(inputs: Any, grads: Any) -> Any:
+        x, others, constants = inputs
+        _, differentiate = jax.vjp(lambda *pair: run(*pair, constants), after(grads[0], x), others)
+        return *differentiate(grads), None
+
+    checkpointed = jax.custom_vjp(run)
+    checkpointed.defvjp(lambda *inputs: (run(*inputs), inputs), backward)
+    return checkpointed
