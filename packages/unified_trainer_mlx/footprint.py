@@ -3,7 +3,21 @@
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer_mlx.layers.blockwise import QUERIES
+from unified_trainer_mlx.layers.dispatch import DENSE_TOKENS
 
 
 def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
-    return Footprint(overhead=100 * MIB, differentiates_recurrence=True)
+    # A freed buffer waits in MLX's cache for an array of its own size.
+    return Footprint(
+        overhead=100 * MIB,
+        passing=1,
+        differentiates_recurrence=True,
+        dense_tokens=DENSE_TOKENS,
+        score_rows=4 * QUERIES,
+        logit_copies=4,
+        head_copies=2,
+        widens_head=True,
+        reuses_activations=0,
+        update_copies=0.15,
+    )

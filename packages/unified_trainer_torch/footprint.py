@@ -13,13 +13,14 @@ _CUDA_CONTEXT = 768 * MIB
 def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
     # The loss sums a head's gradient, adds each chunk's, and scales the sum.
     common = Footprint(overhead=25 * MIB, imports_torch=True, head_copies=2)
+    is_library = config.model.type == "transformers"
+    recomputes_inputs = not is_library and config.model.lora and not config.model.lora.dropout  # Adapters do.
     if device.kind == "cpu":
         # glibc cannot put an aligned tensor into the hole of an equal one, so much of what is freed stays.
-        return replace(common, passing=0.6, reuses_activations=0.5, recomputed=0.2)
-    if config.model.type == "transformers":  # Its layers are plain autograd, unless they are compiled.
-        common = replace(common, passing=0.5)
-    elif config.model.lora and not config.model.lora.dropout:  # An adapter computes its input again.
-        common = replace(common, inputs=0)
+        inputs = 0.6 if recomputes_inputs else 1
+        return replace(common, inputs=inputs, passing=0.55, reuses_activations=0.5, recomputed=0.25)
+    # Transformers' layers are plain autograd, unless they are compiled.
+    common = replace(common, inputs=0 if recomputes_inputs else 1, passing=0.5 if is_library else 0)
     if device.kind == "cuda":
         return replace(common, overhead=_CUDA_CONTEXT)
     # MPS attends in blocks of 512 queries, with three arrays of scores, and has no kernel for a recurrence.

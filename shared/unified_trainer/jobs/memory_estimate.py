@@ -165,7 +165,7 @@ class Estimator:
         return (2 * self._item + 4) * max(blocks) + 8 * outside
 
     def _framework(self) -> float:
-        tensors = len(self.sizes.parameters) + (len(self._trained) if self._lora else 0)
+        tensors = len(self.sizes.parameters) + (len(self._trained) // 2 if self._lora else 0)
         size = self.footprint.overhead + self.footprint.overhead_per_tensor * tensors
         return size / self.local_devices if self.device.shares_host_memory else size
 
