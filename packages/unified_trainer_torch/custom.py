@@ -14,6 +14,7 @@ from unified_trainer_torch.device import to_host, true_fp32
 from unified_trainer_torch.distributed import mean_metrics, take_from_first
 from unified_trainer_torch.driver import Driver, Sums
 from unified_trainer_torch.engine import TorchEngine
+from unified_trainer_torch.rng import seeded
 from unified_trainer_torch.tensors import as_input, layout_of, model_tensors
 
 
@@ -50,7 +51,7 @@ class TorchCustomEngine(TorchEngine):
     def loss_and_gradients(self, batch: Batch, seed: int) -> tuple[float, Callable[[str], Array] | None]:
         with (
             self._preserving_model(),
-            self._seeded(seed),
+            seeded(self.device, seed),
             torch.compiler.set_stance("force_eager"),
             true_fp32(),
         ):

@@ -70,12 +70,6 @@ def peak_memory() -> int | None:
     return torch.mps.driver_allocated_memory() if device.type == "mps" else None
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.mps._get_default_mps_generator() if device.type == "mps" else torch.default_generator
-
-
 def check_precision(precision: Precision, device: torch.device, field: str = "training.precision") -> None:
     if device.type == "cuda" and precision == "bf16":
         if not torch.cuda.is_bf16_supported():

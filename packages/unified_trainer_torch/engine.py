@@ -31,7 +31,6 @@ from unified_trainer_torch.device import (
     DTYPES,
     best_device,
     check_precision,
-    default_generator,
     keep_compiled_programs,
     should_compile,
     to_device,
@@ -42,6 +41,7 @@ from unified_trainer_torch.distributed import mean_over_ranks
 from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums, weighted
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
+from unified_trainer_torch.rng import checkpoint_options, seeded
 from unified_trainer_torch.tensors import from_numpy, layout_of, model_tensors, to_numpy
 
 
@@ -74,9 +74,9 @@ class TorchEngine(Engine):
         averaged = self._parameters if recipe.ema_decay else {}
         self._ema = {name: parameter.detach().clone() for name, parameter in averaged.items()}
         self.write_counters(recipe.rule.initial_counters())
-        is_compiled = should_compile(recipe.jit_compile, self.device)
-        self._defer_signals = signals_blocked if is_compiled else nullcontext
-        if is_compiled:
+        self._is_compiled = should_compile(recipe.jit_compile, self.device)
+        self._defer_signals = signals_blocked if self._is_compiled else nullcontext
+        if self._is_compiled:
             keep_compiled_programs()
             if self._is_replicated:  # It would cut a block into a graph for each of DDP's buckets.
                 torch._dynamo.config.optimize_ddp = False
@@ -146,7 +146,7 @@ class TorchEngine(Engine):
         batches = step.batch.micro_batches
         for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
             with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
-                with self._seeded(seed), self._in_precision():
+                with seeded(self.device, seed), self._in_precision():
                     output = driver.forward(self._on_device(batch))
                 if self._should_accumulate(output):
                     fraction = (zero + output.weight).detach() / step.batch.weight
@@ -272,17 +272,6 @@ class TorchEngine(Engine):
         self._restore_buffers(before)
 
     @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        """Seed the device's global generator, from which dropout draws, and then restore it."""
-        generator = default_generator(self.device)
-        state = generator.get_state()
-        generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            generator.set_state(state)
-
-    @contextmanager
     def _in_precision(self) -> Iterator[None]:
         with self._fast_matmul() if self._recipe.precision == "fp32" else self._autocast():
             yield
@@ -295,7 +284,9 @@ class TorchEngine(Engine):
         return fast_cpu_matmul(built_in=self._is_built_in) if applies else nullcontext()
 
     def _checkpointing(self) -> dict[str, Any]:
-        """Return options for `torch.utils.checkpoint`, whose second pass must multiply as the first did."""
+        """Return options for `torch.utils.checkpoint`, whose second pass must compute as the first did."""
+        if self.device.type != "cpu":
+            return checkpoint_options(self.device)
         return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast_matmul())}
 
     @contextmanager

@@ -52,7 +52,6 @@ def _recomputing_adapter_inputs(loss: LossFunction) -> LossFunction:
 class TorchLanguageEngine(TorchEngine, LanguageEngine):
     model: LanguageModel
     _is_built_in = True
-    _is_compiled = False
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         on_cpu = best_device().type == "cpu"
@@ -66,7 +65,6 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
 
     def _compile(self) -> None:
         """Compile each block. Those that are alike share one program, which is much quicker to build."""
-        self._is_compiled = True
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, _MAX_PROGRAMS)
         for block in self.model.block_list():

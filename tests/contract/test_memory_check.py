@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -93,6 +94,14 @@ def test_the_processes_of_one_machine_add_up(runs):
     assert check_of(runs, DeviceInfo(), *settings, machine_devices=crowd).verdict(16, 16).is_too_large
     verdict = check_of(runs, DeviceInfo(), *settings, machine_devices=1).verdict(16, 16)
     assert not (verdict and verdict.is_too_large)
+
+
+def test_the_host_needs_room_for_one_save_however_many_gpus_it_has(runs):
+    settings = *LARGE, "data.seq_len=16", "parallel.devices=32"  # 32 saves would take 36 GiB.
+    check = check_of(runs, DeviceInfo("cuda", 80 * GIB), *settings, "checkpoint.save_async=true")
+    hosts = (replace(check, machine_devices=count, local_devices=count) for count in (1, 32))
+    one, all_32 = (list(host._demands(check.config))[1].expected for host in hosts)
+    assert all_32 == pytest.approx(one, rel=0.05)
 
 
 def test_short_rows_are_not_locked_out_by_a_long_limit(runs, move_to, backend):

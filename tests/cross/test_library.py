@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
 from support import Runs, random_batch
@@ -29,6 +30,7 @@ KINDS = {
     "mixtral": GROUPED | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
     "mamba": {"state_size": 4},  # No attention, and matrices that are read directly
 }
+PLAIN = {"granite": GROUPED}
 CONFIG = """\
 backend: torch
 model: {type: transformers}
@@ -49,7 +51,9 @@ def base(tmp_path_factory):
     @cache
     def save(kind):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {})))
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(kind, **SIZES | (KINDS | PLAIN).get(kind, {}))
+        )
         for weight in model.parameters():
             weight.data += 0.2 * torch.randn_like(weight)
         model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp(kind))
@@ -97,6 +101,36 @@ def test_packed_documents_have_the_loss_and_gradients_that_they_have_alone(base,
     gradients = engine.gradients(batch)
     for name, weight in model.named_parameters():
         np.testing.assert_allclose(gradients[name], weight.grad, atol=ROUNDING, err_msg=name)
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "unfused"])
+@pytest.mark.parametrize("kind", ["mixtral", "granite"])
+def test_attention_without_flash_has_the_same_gradients(base, monkeypatch, kind, kernel):
+    batch, sdpa, calls = random_batch(rows=2), torch.nn.functional.scaled_dot_product_attention, []
+    expected = ours(base(kind)).gradients(batch)
+    monkeypatch.setattr("unified_trainer_torch.transformers_model.engine.best_kernel", lambda *_: kernel)
+    engine = ours(base(kind))
+    engine.evaluate(batch)
+
+    def noting(q, k, *rest, **options):
+        calls.append(k.shape[1])
+        return sdpa(q, k, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    for name, gradient in engine.gradients(batch).items():
+        np.testing.assert_allclose(gradient, expected[name], atol=ROUNDING, err_msg=name)
+    assert calls == [2] if kernel == "efficient" else len(calls) == 2  # Repeated heads, or a second pass
+
+
+def test_blocks_are_compiled_with_checkpointing_too(base, runs):
+    runs.train("eager", base("granite"), "training.max_steps=2")
+    compiled = "training.max_steps=2", "training.jit_compile=true", "training.activation_checkpointing=true"
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=counter):
+        runs.train("compiled", base("granite"), *compiled)
+    assert any("scaled_dot_product_attention" in graph.code for graph in counter.graphs)
+    assert runs.column("compiled") == pytest.approx(runs.column("eager"), abs=ROUNDING)
 
 
 @pytest.mark.parametrize("kind", KINDS)

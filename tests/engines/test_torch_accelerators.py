@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from support import MODELS, SIZES, inference_recipe, language_engine, random_batch
 from unified_trainer import InputError
@@ -21,7 +22,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import specs
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.lora import LoraConfig
-from unified_trainer_torch import backend, device, loss
+from unified_trainer_torch import backend, device, loss, rng
 from unified_trainer_torch.layers import dispatch
 
 LORA = {"pretrained": "base", "frozen_dtype": "bf16", "lora": LoraConfig(rank=8)}
@@ -48,7 +49,6 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # It has no autocast.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
-    monkeypatch.setattr("unified_trainer_torch.engine.default_generator", lambda _: torch.default_generator)
 
 
 class Calls(TorchDispatchMode):
@@ -213,3 +213,13 @@ def test_auto_tries_a_compilation_and_says_that_it_goes_on_without(
     assert "Going on uncompiled" in caplog.text and says in caplog.text
     with pytest.raises(InputError, match=rf"`training.jit_compile` is true.*{says}"):
         device.should_compile(True, torch.device("cuda"))
+
+
+def test_checkpointing_repeats_the_masks_where_torch_saves_no_generator(monkeypatch):
+    """The CPU's generator stands in for that of MPS, which torch passes over."""
+    monkeypatch.setattr(rng, "default_generator", lambda _: torch.default_generator)
+    x, options = torch.ones(256, requires_grad=True), rng.checkpoint_options(torch.device("mps"))
+    y = checkpoint(torch.nn.functional.dropout, x, preserve_rng_state=False, **options)
+    state = torch.get_rng_state()
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and torch.equal(torch.get_rng_state(), state)

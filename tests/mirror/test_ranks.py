@@ -1,12 +1,13 @@
 """All ranks check, upload and fetch, and rank 0 decides."""
 
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from rank_threads import FileNotes, with_helpers
-from ranks import finish
+from ranks import as_slurm_would, command_of, finish, running
+from support import DEADLINE
 from unified_trainer import RunError
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.mirror import Mirror
@@ -36,6 +37,19 @@ def test_each_process_handles_its_part_of_the_bytes_whatever_wrote_them(runs, mo
     assert fractions("hashed", runs.folder / "second" / ".checkpoint-4.partial") == thirds
     assert fractions("hashed", runs.folder / "second" / "checkpoint-4") == thirds
     runs.assert_identical("first", "second", 4)
+
+
+def test_a_rank_that_sees_no_mirror_takes_the_stored_settings_from_rank_0(runs):
+    settings = *SETTINGS, "training.precision=auto"
+    mirrors = [f"checkpoint.mirror={runs.folder / name}" for name in ("mirror", "its-own")]
+    runs.train("first", *settings, mirrors[0], "training.precision=bf16", stop_at=2)
+    with ExitStack() as stack:
+        processes = []
+        for mirror, environment in zip(mirrors, as_slurm_would(runs.folder, 2), strict=True):
+            command = command_of(runs, "second", *settings, mirror, "parallel.devices=2", "--stop-at=3")
+            processes.append(stack.enter_context(running(command, runs.folder / "log", env=environment)))
+        assert [process.wait(DEADLINE) for process in processes] == [0, 0], (runs.folder / "log").read_text()
+    assert runs.manifest("second", 3)["config"]["training"]["precision"] == "bf16"
 
 
 def open_mirror(runs, name, url, peers):

@@ -19,7 +19,8 @@ from unified_trainer.fit.learner import Learner, StepOptions, check_instance
 from unified_trainer.utils.errors import DataflowError, InputError
 from unified_trainer.utils.trees import map_leaves
 from unified_trainer.utils.user_code import parameters_of
-from unified_trainer_torch.device import DTYPES, check_precision, default_generator
+from unified_trainer_torch.device import DTYPES, check_precision
+from unified_trainer_torch.rng import default_generator
 from unified_trainer_torch.tensors import ModuleState, as_input, from_numpy, model_tensors
 from unified_trainer_torch.trainer.updates import BufferCopies, Sums, gradients_of, select_updater, weights_of
 

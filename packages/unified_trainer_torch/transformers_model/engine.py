@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine, LossOutput
@@ -22,12 +23,15 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import DTYPES, best_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import freeze
+from unified_trainer_torch.layers.dispatch import best_kernel
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import as_input
+from unified_trainer_torch.transformers_model.attention import adapt_attention
 from unified_trainer_torch.transformers_model.layers import adapted_layers
 from unified_trainer_torch.transformers_model.loading import load
 
 _LOSS_FIELDS = ("labels", "target_indices", "targets")
+_USUAL_HEAD_SIZE = 64
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """The names under which a model may give and take its cache, which differ by version and kind."""
 
@@ -60,14 +64,8 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         if config.lora:  # The base's statistics are not saved, so they must not move.
             self._frozen = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
         if recipe.activation_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise InputError(
-                    f"`training.activation_checkpointing` is true, but {saved.path} lacks it. Remove it."
-                )
-            # Transformers 5.21 has only the second name, which later versions deprecate.
-            enable = getattr(model, "activation_checkpointing_enable", None)
-            (enable or model.gradient_checkpointing_enable)(self._checkpointing())
-            model.disable_input_require_grads()  # With it, the backward pass would cross frozen blocks.
+            self._checkpoint_blocks()
+        adapt_attention(model, best_kernel(self.device, DTYPES[recipe.precision], _USUAL_HEAD_SIZE))
         self._chunk_size = chunk_size(config.vocab_size, recipe.precision, on_cpu=self.device.type == "cpu")
         self._head_is_last: bool | None = None
         self._aux_loss_coef = _aux_loss_coef(model)
@@ -86,8 +84,23 @@ class TransformersEngine(TorchEngine, LanguageEngine):
 
     def _compile(self) -> None:
         for block in self._blocks:
-            block.compile()
+            block.forward = torch.compile(block.forward)
         self._formula = torch.compile(cross_entropy)
+
+    def _checkpoint_blocks(self) -> None:
+        model, options = self.model, self._checkpointing()
+        if not model.supports_gradient_checkpointing:
+            raise InputError(
+                f"`training.activation_checkpointing` is true, but {self._path} lacks it. Remove it."
+            )
+        if self._is_compiled and self._blocks:  # The library's own would lie inside what is compiled.
+            for block in self._blocks:
+                block.forward = partial(checkpoint, block.forward, **options)
+            return
+        # Transformers 5.21 has only the second name, which later versions deprecate.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)(options)
+        model.disable_input_require_grads()  # With it, the backward pass would cross frozen blocks.
 
     def _on_device(self, batch: Batch) -> Any:
         """Give each document a row of its own, which isolates documents in a model of any kind."""

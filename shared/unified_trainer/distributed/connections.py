@@ -95,7 +95,7 @@ def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
                 socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
             )
             invitation = f"{address} {server.getsockname()[1]} {secrets.token_hex(16)}".encode()
-        address, port, token = _broadcast(invitation, gather).split()
+        address, port, token = broadcast(invitation, gather).split()
         connections = {}
         if rank:
             with suppress(OSError):
@@ -147,7 +147,7 @@ def _accept(server: socket.socket, token: str, ranks: list[int]) -> dict[int, Co
     return {rank: Connection(*(sockets[greeting] for greeting in pair)) for rank, pair in whole.items()}
 
 
-def _broadcast(content: bytes, gather: Gather) -> str:
+def broadcast(content: bytes, gather: Gather) -> str:
     """Return rank 0's ASCII text on every rank, four characters at a time."""
     starts = range(0, gather(len(content))[0], 4)
     words = [gather(int.from_bytes(content[start : start + 4].ljust(4)))[0] for start in starts]

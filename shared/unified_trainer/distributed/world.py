@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.distributed.connections import Gather, connect
+from unified_trainer.distributed.connections import Gather, broadcast, connect
 from unified_trainer.distributed.peers import Peers
 from unified_trainer.utils.errors import InputError
 
@@ -78,6 +79,10 @@ class World:
                 self.shutdown()
 
             yield replace(self, peers=peers, shutdown=shutdown)
+
+    def broadcast(self, value: Any) -> Any:
+        """Return rank 0's value, which is a short piece of JSON."""
+        return json.loads(broadcast(json.dumps(value).encode(), self.gather))
 
     @property
     def is_main(self) -> bool:

@@ -12,7 +12,7 @@ class Footprint:
     overhead: int = 0
     """The bytes that the first step takes whatever the model, as for a compiler or a GPU's context."""
     overhead_per_tensor: int = 0
-    """The bytes that a compiler takes for each parameter or adapter, if it compiles the whole step at once."""
+    """The bytes that a compiler takes for each parameter or adapter, if it compiles a whole step."""
     imports_torch: bool = False
     """False if Transformers' tokenizers add torch to the process, as they do where it is installed."""
     inputs: float = 1.0

@@ -95,15 +95,15 @@ class MemoryCheck:
         if device.memory:
             least, expected, most = needs
             yield Demand(least, expected, most, device.memory, f"its device ({device.kind})")
-        loaded = estimate.tokenizer  # The process holds that already.
-        if not device.shares_host_memory:
-            needs, loaded = [estimator.saved_at_once()] * 3, 0
 
         def of_host(limit: Limit, devices: int, owner: str) -> Demand:
             """Add up what some devices need, and what their processes hold now."""
-            used = max(0, limit.used / self.local_devices - loaded)
+            used = max(0, limit.used / self.local_devices - estimate.tokenizer)  # It is loaded already.
             held = min(used, _IMPORT_BYTES / self.local_devices), used, used
-            least, expected, most = (devices * (need + more) for need, more in zip(needs, held, strict=True))
+            more = [devices * need for need in needs]
+            if not device.shares_host_memory:  # Only one copy of the state is saved.
+                more = [min(devices, config.parallel.shard_count) * estimator.saved_at_once()] * 3
+            least, expected, most = (need + devices * own for need, own in zip(more, held, strict=True))
             return Demand(least, expected, most, limit.size, owner)
 
         shared = f", for its {self.machine_devices} devices together," if self.machine_devices > 1 else ""

@@ -38,6 +38,9 @@ from unified_trainer.utils.errors import InputError, disk_failure
 
 log = logging.getLogger(__name__)
 
+_KEPT = {"data": {"seq_len", "overlong"}, "training": {"precision", "loss_scale"}}
+"""What `resolve_data_defaults` and `keep_precision` take from the run that goes on."""
+
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -76,15 +79,16 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
     is_main = rank_info is None or rank_info.rank == 0
     progress = progress and is_main
     with log_only_on_main(is_main), ExitStack() as stack:
-        continued = config_to_continue(config)
-        config = resolve_data_defaults(config, continued, progress=progress)
         backend = _early_backend(config)
         if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
+            config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
             return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
-        config = keep_precision(config, continued, backend)
         # A user's code may use a device, so the processes connect first.
         world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
         world = stack.enter_context(world.with_peers())
+        continued = _continued_on_all_ranks(config, world)
+        config = resolve_data_defaults(config, continued, progress=progress)
+        config = keep_precision(config, continued, backend)
         custom_model = stack.enter_context(custom_model_scope(config, backend))
         data = open_data(config, custom_model, progress=progress, assignment=assignment)
         if config.backend != "auto":
@@ -135,6 +139,18 @@ def _init_distributed(
         mmap_large_blocks()
     with batch_scheduling() if rank_info.processes > 1 else nullcontext():
         return backend.load().init_distributed(rank_info, assignment), assignment
+
+
+def _continued_on_all_ranks(config: RunConfig, world: World) -> RunConfig | None:
+    """Return the config with the stored values that a continued run keeps, or None for a new run.
+
+    Rank 0 reads them, since the others may not reach the mirror.
+    """
+    stored = config_to_continue(config) if world.is_main else None
+    if (values := world.broadcast(stored and stored.model_dump(mode="json", include=_KEPT))) is None:
+        return None
+    sections = {name: getattr(config, name).model_copy(update=fields) for name, fields in values.items()}
+    return config.model_copy(update=sections)
 
 
 def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:

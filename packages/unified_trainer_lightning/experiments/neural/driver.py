@@ -26,7 +26,8 @@ from unified_trainer_lightning.experiments.neural.saving import OURS, BufferedCh
 from unified_trainer_lightning.experiments.predictions import Scores
 from unified_trainer_lightning.experiments.sections import ModelDL, TrainerDL
 from unified_trainer_lightning.experiments.trial import FitInputs, TargetScale
-from unified_trainer_torch.device import default_generator, keep_compiled_programs
+from unified_trainer_torch.device import keep_compiled_programs
+from unified_trainer_torch.rng import default_generator
 
 SIGNAL = "unified_trainer/signal"
 """The key of a stop signal among `callback_metrics`, which Lightning hands back from its processes."""
