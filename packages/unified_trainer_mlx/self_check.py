@@ -24,7 +24,7 @@ def reset() -> None:
 
 
 def wkv7_paths(precision: Precision) -> dict[str, Wkv7Path | str]:
-    return {"chunked": _solve} if precision == "fp32" else {}  # The model widens its inputs.
+    return {"chunked": _solve if precision == "fp32" else "it always computes in fp32"}
 
 
 def _solve(problem: Wkv7Problem) -> list[Array]:

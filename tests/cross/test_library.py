@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
 from support import Runs, random_batch
 from unified_trainer import load_config
+from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
@@ -120,6 +121,13 @@ def test_attention_without_flash_has_the_same_gradients(base, monkeypatch, kind,
     for name, gradient in engine.gradients(batch).items():
         np.testing.assert_allclose(gradient, expected[name], atol=ROUNDING, err_msg=name)
     assert calls == [2] if kernel == "efficient" else len(calls) == 2  # Repeated heads, or a second pass
+
+
+def test_rows_without_a_document_count_for_no_memory(base, runs):
+    (file := runs.folder / "few.jsonl").write_text((json.dumps({"text": "A short one."}) + "\n") * 15)
+    sizes = f"data.train={file}", "data={seq_len: 2048, isolate_documents: true}", "training.batch_size=1024"
+    text = dry_run(runs.config("run", base("granite"), *sizes))
+    assert "with 1,024 x 1 tokens at a time" in text
 
 
 def test_blocks_are_compiled_with_checkpointing_too(base, runs):

@@ -21,7 +21,8 @@ from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_jax import device
 from unified_trainer_jax.layers import cudnn, splash
-from unified_trainer_jax.layers.mask import build_mask
+from unified_trainer_jax.layers.dispatch import attend
+from unified_trainer_jax.layers.mask import Mask, build_mask
 from unified_trainer_jax.mesh import by_rows
 
 DEVICES = {"T4": 7.5, "A100": 8.0, "H100": 9.0, "RTX 5090": 12.0, "TPU": None}
@@ -116,6 +117,14 @@ def test_a_fused_kernel_is_chosen_only_within_its_limits(
 ):
     pretend(monkeypatch, name)
     assert engine_for(llama(head_size), precision).attention_path(batch) == path
+
+
+def test_packed_rows_on_hopper_keep_only_the_inputs_of_attention(monkeypatch):
+    pretend(monkeypatch, "H100")
+    q, k = (jax.ShapeDtypeStruct((2, 1024, heads, 64), jax.numpy.bfloat16) for heads in (8, 2))
+    mask = Mask(np.arange(1024), np.zeros((2, 1024), np.int32), None)
+    kept = jax.eval_shape(lambda *qkv: jax.vjp(lambda *x: attend(*x, mask, None), *qkv)[1], q, k, k)
+    assert sum(x.size for x in jax.tree.leaves(kept)) < 1.01 * (q.size + 2 * k.size)
 
 
 def test_a_model_without_attention_names_no_path():

@@ -18,6 +18,12 @@ def test_every_backend_passes_from_a_source_tree(tmp_path):
         assert {"fp32", "bf16", "lora", "full", "compiled", "eager", "smollm3", "rwkv7", "wkv7"} <= passed
 
 
+def test_a_check_that_skips_everything_is_no_success(tmp_path):
+    done = check_from_source(tmp_path, "--backend", "mlx", "--case", "wkv7 bf16")
+    assert done.returncode == 2 and "nothing was checked" in done.stderr
+    assert rows_of(done.stdout) == [("wkv7 bf16", "skipped: it always computes in fp32")]
+
+
 def test_what_is_missing_is_skipped_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

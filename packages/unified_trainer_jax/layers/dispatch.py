@@ -80,8 +80,10 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None) -> A
     if cache is not None:
         k, v = cache.extend(k, v)
     if path == "cuDNN" and mask.starts is not None:
-        # One program serves any number of documents. Where they are many, blocks skip most of the row.
-        mixed = jax.lax.cond(cudnn.has_room(mask), paths["cuDNN"], paths["blocks"], q, k, v, mask)
+        # One program serves any number of documents, as all processes must run the same. Where they are many,
+        # blocks skip most of the row. Without the checkpoint, what both branches need would be kept.
+        either = partial(jax.lax.cond, cudnn.has_room(mask), paths["cuDNN"], paths["blocks"])
+        mixed = jax.checkpoint(either)(q, k, v, mask)
     else:
         mixed = paths[path](q, k, v, mask)
     return mixed.reshape(*q.shape[:2], -1)

@@ -18,7 +18,6 @@ from unified_trainer.plugins.backends import (
     Backend,
     all_backends,
     choose_backend,
-    find_backend,
     installed_backends,
 )
 from unified_trainer.utils import installation
@@ -27,7 +26,7 @@ from unified_trainer.utils.terminal import show
 
 _EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
 """The extras that are not named after their module."""
-_ROW = "  {:<26} {:<28} {:>9} {:>10} {:>7} {:>7}  {}"
+_ROW = "  {:<35} {:<21} {:>9} {:>10} {:>7} {:>7}  {}"
 
 
 def doctor_command(
@@ -88,7 +87,7 @@ def _check(names: str | None, cases: Sequence[Case], *, only_cpu: bool) -> None:
     if names is None:
         backends = installed_backends() or [choose_backend("auto")]  # That says how to install one.
     else:
-        backends = [find_backend(name.strip()) for name in names.split(",")]
+        backends = [choose_backend(name.strip()) for name in names.split(",")]
     _show_versions()
     limits = (f"{loss:.0e} and {tensors:.0e} in {name}" for name, (loss, tensors) in TOLERANCES.items())
     show(f"Against fp32 on the CPU, a loss and a tensor may be off by {', '.join(limits)}.")
@@ -117,6 +116,8 @@ def _check(names: str | None, cases: Sequence[Case], *, only_cpu: bool) -> None:
     show(f"\n{summary} and {counts['skipped']} skipped, in {time.monotonic() - start:.0f} s.")
     if counts["DIFFERENT"] or counts["FAILED"]:
         raise Exit(1)
+    if not counts["ok"]:
+        raise InputError("Every case was skipped, so nothing was checked. Choose others with `--case`.")
 
 
 def _row(outcome: Outcome) -> str:

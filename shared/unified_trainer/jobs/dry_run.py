@@ -66,9 +66,12 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
             start.check_can_go_on(config)
             Profile(config, backend, steps, start.last_step)  # For its checks
         device = backend.load().device_info()
+        is_auto = config.training.precision == "auto"
         config = choose_precision(config, device, World())
-        local = 1 if backend.process_per_device else config.parallel.devices
-        check = memory_check_of(config, backend, device, start, config.parallel.devices, local)
+        # Accelerators may be on several machines, of which only a launcher knows.
+        here = config.parallel.devices if device.shares_host_memory else 1
+        local = 1 if backend.process_per_device else here
+        check = memory_check_of(config, backend, device, start, here, local)
         memory = []
         if check:
             check = replace(check, is_new=check.is_new and not fetched)
@@ -85,6 +88,9 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     if config.data.train is not None:
         tokens = config.training.batch_size * config.data.seq_len
         lines.append(f"Tokens: {tokens:,} in a full step, and up to {tokens * len(steps):,} in these steps")
+    if is_auto:
+        chosen = f"{config.training.precision}, as `auto` chooses on {device.kind}"
+        lines.append(f"Precision: {chosen}. For another machine, set it back to auto.")
     lines += memory or _state_alone(config, trained, frozen)
     comments = "".join(f"# {' '.join(line.splitlines())}\n" for line in lines)
     return comments + config_as_yaml(start.resolved(config, backend.name))

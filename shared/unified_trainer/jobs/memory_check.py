@@ -16,7 +16,8 @@ from unified_trainer.data.feed import Feed
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB
-from unified_trainer.engine.targets import deduplicate_prefix, trimmed
+from unified_trainer.engine.protocol import Batch
+from unified_trainer.engine.targets import deduplicate_prefix, trimmed, unpacked
 from unified_trainer.jobs.memory import Limit, in_units, machine_limit, process_limits
 from unified_trainer.jobs.memory_estimate import Estimator, micro_batch_rows
 from unified_trainer.jobs.memory_sizes import ModelSizes
@@ -32,6 +33,8 @@ LEAST, MOST = 0.75, 4 / 3
 _IMPORT_BYTES = 512 * MIB
 """As much of what a process holds is surely its imports. A notebook's may have freed the rest for reuse."""
 _STEPS_TO_READ = 8
+_MAX_TOKENS_TO_READ = 2**25
+"""A larger batch is taken to have full rows, since collating it may itself take too much memory."""
 _MIN_SEQ_LEN = 128
 
 
@@ -106,7 +109,7 @@ class MemoryCheck:
             least, expected, most = (need + devices * own for need, own in zip(more, held, strict=True))
             return Demand(least, expected, most, limit.size, owner)
 
-        shared = f", for its {self.machine_devices} devices together," if self.machine_devices > 1 else ""
+        shared = f", with all of {self.machine_devices} devices on it," if self.machine_devices > 1 else ""
         yield of_host(machine_limit(), self.machine_devices, f"this machine{shared}")
         for limit in process_limits():
             yield of_host(limit, self.local_devices, "this process, by `ulimit`,")
@@ -117,10 +120,10 @@ class MemoryCheck:
             if any(override.startswith("data.seq_len") for override in overrides):
                 drops = " `data.overlong` says what becomes of longer examples."
             return f"It would fit with `{' '.join(overrides)}`.{drops}"
-        return (
-            "No setting that may change is sure to make it fit. Choose a smaller model, a larger device, or "
-            "more devices with `parallel.strategy=fsdp`."
-        )
+        can_shard = self.config.optimizer.name in self.backend.sharded_optimizers
+        has_own_memory = not self.device.shares_host_memory
+        more = ", more devices with `parallel.strategy=fsdp`," if can_shard and has_own_memory else ""
+        return f"No setting is sure to make it fit. Choose a smaller model{more} or a larger device."
 
     def fitting_overrides(self) -> list[str] | None:
         """Return the least harmful overrides with which full rows surely fit, or None if there are none."""
@@ -186,14 +189,20 @@ def _halves(size: int, least: int) -> Iterator[int]:
 
 def row_lengths(config: RunConfig, feed: Feed, start: Start, steps: int) -> tuple[int, int]:
     """Return the longest row that is computed in the first steps, and the longest that a run may have."""
-    seen, model = 1, config.model
+    seen, seq_len = 1, config.data.seq_len
+    if config.training.batch_size * seq_len > _MAX_TOKENS_TO_READ:
+        return seq_len, seq_len
     with closing(feed.step_batches(start.state.position)) as batches:  # type: ignore[type-var]
         for step_batch in itertools.islice(batches, min(steps, _STEPS_TO_READ)):
-            for batch in step_batch.micro_batches:
-                if isinstance(model, ModelConfig):
-                    batch = deduplicate_prefix(batch, model.architecture())
-                seen = max(seen, trimmed(batch, 1)["labels"].shape[1])
-    return seen, seen if 0 < steps <= _STEPS_TO_READ else config.data.seq_len
+            seen = max(seen, *(_computed_length(config, batch) for batch in step_batch.micro_batches))
+    return seen, seen if 0 < steps <= _STEPS_TO_READ else seq_len
+
+
+def _computed_length(config: RunConfig, batch: Batch) -> int:
+    """Return the tokens that an engine computes of a micro-batch, for each of its rows."""
+    if isinstance(config.model, ModelConfig):
+        return int(trimmed(deduplicate_prefix(batch, config.model.architecture()), 1)["labels"].shape[1])
+    return -(-sum(rows["labels"].size for rows in unpacked(batch)) // micro_batch_rows(config))
 
 
 def memory_check_of(
