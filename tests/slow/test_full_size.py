@@ -99,6 +99,11 @@ def test_the_benchmark_measures_every_backend(folder):
     assert {"torch", "lightning", "jax", "mlx"} <= set(measured)
 
 
+def test_the_gpu_benchmark_runs_at_its_tiny_size(folder):
+    table = shell("python benchmarks/gpu.py --size tiny", folder, HALF_AN_HOUR)
+    assert re.search(r"^\| torch \| [\d,]+ \| \d\.\d\d", table, re.MULTILINE) and "failed" not in table
+
+
 def test_the_agreement_of_four_backends_is_measured_and_drawn(folder):
     config = folder / "short.yaml"
     config.write_text(
