@@ -134,6 +134,8 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         mean, count, _ = chunked_loss(
             torch.cat(states), targets, head, weights, self._chunk_size, self._formula
         )
+        if torch.is_grad_enabled() and not mean.requires_grad:  # Text alone, if only an image tower trains
+            mean.requires_grad_()
         return LossOutput(mean + sum(aux_losses) / len(targets), count)
 
     def _logits_from_states(self, states: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -101,15 +102,20 @@ def load(
 
 
 def _with_placeholders(build: Callable[[], Any]) -> Any:
-    """Build a model with real buffers, whose weights are each one number, expanded to their shape."""
+    """Build a model with real buffers, whose weights are views of a few small tensors."""
 
     def on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
+    @cache
+    def filled(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.full(shape, 0.01, dtype=dtype)
+
     with register_module_parameter_registration_hook(on_meta):
         model = build()
     for weight in model.parameters():
-        replace_data(weight, torch.full((), 0.01, dtype=weight.dtype).expand(weight.shape))
+        stored = weight.shape[1:] if weight.ndim == 3 else ()  # A product with experts needs real strides.
+        replace_data(weight, filled(stored, weight.dtype).expand(weight.shape))
     return model
 
 
