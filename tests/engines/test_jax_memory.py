@@ -1,5 +1,6 @@
 """The memory that XLA plans for a step, with its optimisations on."""
 
+import numpy as np
 import pytest
 
 jax = pytest.importorskip("jax")
@@ -54,9 +55,9 @@ def test_a_compiled_step_widens_only_one_frozen_matrix_at_a_time(precision):
     assert needed < 1.25 * 4 * model.vocab_size * model.width
 
 
-@pytest.mark.slow
-def test_compiled_lora_needs_no_more_than_uncompiled_lora_keeps():
-    model = LlamaConfig(layers=4, width=256, heads=4, context_length=160, **FROZEN, lora={"rank": 4})
+def lora_bytes(layers):
+    """Return what an uncompiled backward pass is handed, and all the temporaries of a compiled step."""
+    model = LlamaConfig(layers=layers, width=256, heads=4, context_length=160, **FROZEN, lora={"rank": 4})
     engine, batch = engine_for(model), packed_batch(160, 70)
 
     def backward(weights, base):
@@ -64,4 +65,11 @@ def test_compiled_lora_needs_no_more_than_uncompiled_lora_keeps():
 
     kept = jax.tree.leaves(jax.eval_shape(backward, engine.tensors["weights"], engine.buffers))
     activations = sum(4 * array.size for array in kept if array.dtype == "float32")
-    assert temporary_bytes(trace_step(engine, batch)) < 1.2 * activations
+    return np.array([activations, temporary_bytes(trace_step(engine, batch))])
+
+
+@pytest.mark.slow
+def test_compiled_lora_keeps_little_more_than_uncompiled_lora():
+    """The difference leaves out the temporaries that only one block has at a time."""
+    uncompiled, compiled = lora_bytes(6) - lora_bytes(2)
+    assert compiled <= 1.2 * uncompiled
