@@ -1,6 +1,7 @@
 """Trains a model of JAX. A step of one batch is one compiled function, which updates its state in place."""
 
 import functools
+import operator
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -29,6 +30,7 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
+from unified_trainer.utils.allocator import releasing_holes
 from unified_trainer_jax.device import device_info
 from unified_trainer_jax.model_graph import Mode, ModelGraph
 from unified_trainer_jax.optimizer import Groups, Optimizer, RecipeOptimizer, UpdateContext
@@ -135,15 +137,15 @@ class JaxEngine(Engine):
 
     def step(self, step: Step) -> StepResult:
         batches, controls = step.batch.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
+        call = _call_and_wait if self._waits_for(batches[0]) else operator.call
         if len(batches) == 1:
-            done = self._call(self._step, self.tensors, self.counters, self.buffers, batches[0], controls[0])
+            done = call(self._step, self.tensors, self.counters, self.buffers, batches[0], controls[0])
         else:
             changed: Tensors = {}
             sums, scale = None, self.counters.loss_scale
             for batch, control in zip(batches, controls, strict=True):
-                more, changed = self._call(
-                    self._gradients, self.tensors[WEIGHTS], self.buffers | changed, batch, control, scale
-                )
+                weights, buffers = self.tensors[WEIGHTS], self.buffers | changed
+                more, changed = call(self._gradients, weights, buffers, batch, control, scale)
                 sums = more if sums is None else self._add(sums, more)
             done = self._update(self.tensors, self.counters, self.buffers, sums, changed, controls[0])
         self.tensors, self.counters, changed, result = done
@@ -151,9 +153,9 @@ class JaxEngine(Engine):
         self.version += 1
         return result
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Start the computation of a micro-batch."""
-        return function(*arguments)
+    def _waits_for(self, batch: Batch) -> bool:
+        """Return whether a micro-batch must be over before the next is started."""
+        return False
 
     def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
         return self._evaluate(
@@ -366,3 +368,8 @@ def _cast_like(new: Tensors, old: Tensors) -> Tensors:
 
 def _select(apply: jax.Array, new: Tensors, old: Tensors) -> Tensors:
     return {name: jnp.where(apply, value, old[name]) for name, value in _cast_like(new, old).items()}
+
+
+def _call_and_wait(function: Callable[..., Any], /, *arguments: Any) -> Any:
+    with releasing_holes():
+        return jax.block_until_ready(function(*arguments))

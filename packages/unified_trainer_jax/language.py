@@ -1,6 +1,6 @@
 """The engine for the built-in language models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, with_aux_loss
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
-from unified_trainer.utils.allocator import releasing_holes
 from unified_trainer_jax import device
 from unified_trainer_jax.engine import RecipeEngine
 from unified_trainer_jax.layers.dispatch import KVCache, name_path
@@ -21,6 +20,9 @@ from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
 from unified_trainer_jax.model_graph import split_model
 from unified_trainer_jax.tensors import Tensors
+
+_LARGE = 2**19
+"""Tokens x layers x width. Below this, activations take under 50 MB, and waiting would cost more speed."""
 
 
 def next_token_loss(
@@ -54,14 +56,12 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
             block.mixer for block in model.spec.blocks if isinstance(block.mixer, specs.Attention)
         ]
         self._dtype = model.dtype
+        self._states_per_token = config.layers * config.width
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """On a CPU, wait for the result, since micro-batches that are queued there hold activations too."""
-        if not self._is_on_cpu:
-            return function(*arguments)
-        with releasing_holes():
-            return jax.block_until_ready(function(*arguments))
+    def _waits_for(self, batch: Batch) -> bool:
+        """Wait for a large one on a CPU, where those that are queued hold activations too."""
+        return self._is_on_cpu and batch["labels"].size * self._states_per_token >= _LARGE
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         def all_outputs(tensors: Tensors, batch: Batch) -> list[jax.Array]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.models import ModelConfig
+from unified_trainer.utils.allocator import status_bytes
 from unified_trainer.utils.errors import InputError
 
 ADVICE = (
@@ -82,7 +83,7 @@ def machine_limit() -> Limit:
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # No limit is written as "max".
             sizes.append(int(Path(file).read_text()))
-    return Limit(min(sizes), _in_use("RssAnon"))
+    return Limit(min(sizes), status_bytes("RssAnon"))
 
 
 def process_limits() -> list[Limit]:
@@ -92,16 +93,8 @@ def process_limits() -> list[Limit]:
     import resource
 
     kinds = {"VmData": resource.RLIMIT_DATA, "VmSize": resource.RLIMIT_AS}
-    limits = (Limit(resource.getrlimit(kind)[0], _in_use(name)) for name, kind in kinds.items())
+    limits = (Limit(resource.getrlimit(kind)[0], status_bytes(name)) for name, kind in kinds.items())
     return [limit for limit in limits if 0 < limit.size < 2**62]
-
-
-def _in_use(name: str) -> int:
-    """Return the bytes in a line of this process's status, which only Linux has."""
-    with suppress(OSError):
-        if found := re.search(rf"^{name}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
-            return 1024 * int(found[1])
-    return 0
 
 
 def _require(needs: int, what: str, fix: str) -> None:

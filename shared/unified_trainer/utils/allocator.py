@@ -5,13 +5,15 @@ import ctypes
 import gc
 import os
 import platform
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8  # malloc.h
-_SECONDS_TO_ALLOCATE = 0.02
-"""By this time, a step has taken its buffer, and has touched little of it."""
+_GROWTH_BYTES = 2**25
+"""A step that adds so much to the process has not reused the memory of the one before."""
 _is_tuned = False
 
 
@@ -42,20 +44,34 @@ def mmap_large_blocks() -> None:
 
 @contextmanager
 def releasing_holes() -> Iterator[None]:
-    """Give the heap's holes back to the system soon after a step starts that takes one large buffer.
+    """Give the heap's holes back to the system if the process grows during a step with one large buffer.
 
-    glibc often cannot put an aligned buffer into the hole that its like has left, and would keep both. A hole
-    that the step has taken stays as it is, and a step that is over at once releases nothing.
+    glibc often cannot put an aligned buffer into the hole that its like has left, and would keep both.
     """
     if not _is_tuned:
         yield
         return
-    timer = threading.Timer(_SECONDS_TO_ALLOCATE, ctypes.CDLL(None).malloc_trim, [0])
-    timer.start()
+    is_over, limit = threading.Event(), status_bytes("RssAnon") + _GROWTH_BYTES
+
+    def watch() -> None:
+        while not is_over.wait(0.02):
+            if status_bytes("RssAnon") > limit:
+                ctypes.CDLL(None).malloc_trim(0)
+                return
+
+    threading.Thread(target=watch, name="holes", daemon=True).start()
     try:
         yield
     finally:
-        timer.cancel()
+        is_over.set()
+
+
+def status_bytes(name: str) -> int:
+    """Return the bytes in a line of this process's status, or 0. Only Linux has that."""
+    with suppress(OSError):
+        if found := re.search(rf"^{name}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
+            return 1024 * int(found[1])
+    return 0
 
 
 def tune_gc() -> None:

@@ -4,7 +4,6 @@ import faulthandler
 import gc
 import json
 import logging
-import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -21,7 +20,7 @@ from unified_trainer.jobs.self_check import recurrence, training
 from unified_trainer.jobs.self_check.cases import TOLERANCES, WKV7, Case, Outcome
 from unified_trainer.jobs.self_check.supervisor import Job, reference_file
 from unified_trainer.plugins.backends import Backend, BackendModule, find_backend
-from unified_trainer.utils.allocator import tune_gc, tune_malloc
+from unified_trainer.utils.allocator import status_bytes, tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
 from unified_trainer.utils.errors import InputError, first_line
 from unified_trainer.utils.files import atomic_file
@@ -100,10 +99,7 @@ def _peak_memory(backend: BackendModule) -> int | None:
     """Return the accelerator's peak, or else that of the whole process, which only Linux tells."""
     if (peak := backend.peak_memory()) is not None:
         return peak
-    with suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return None
+    return status_bytes("VmHWM") or None
 
 
 def _check_wkv7(case: Case, backend: BackendModule) -> Iterator[Outcome]:
