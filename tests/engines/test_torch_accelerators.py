@@ -146,13 +146,12 @@ def test_flash_attention_gets_half_precision_throughout(monkeypatch, model):
 def test_compiled_flash_attention_takes_any_documents_in_four_programs(on_meta, monkeypatch):
     monkeypatch.setattr(dispatch, "best_kernel", lambda *_: "flash")
     model = LlamaConfig(layers=2, width=32, heads=4, kv_heads=2, context_length=512)
-    engine, graphs = training_engine(model), []
+    engine, graphs = training_engine(model, jit_compile=True), []
 
     def record(graph, inputs):
         graphs.append(str(graph.graph))
         return torch._dynamo.lookup_backend(PARTITIONED)(graph, inputs)
 
-    engine._compile()
     with torch.compiler.set_stance(force_backend=record):
         for used in range(20, 513, 41):
             step_on(engine, packed_batch(512, document=used // 3, used=used))
