@@ -10,7 +10,7 @@ from transformers import ByT5Tokenizer
 
 import unified_trainer_hf as hf
 from loader_kit import BARE, CASE_1, CASE_9, FIM, A, chat, numbers, pairs, take, training, validation
-from support import run_python
+from support import ROOT, run_python
 from unified_trainer_hf.loaders import sources
 
 TOKENIZER = numbers()
@@ -100,7 +100,7 @@ def test_the_names_are_lazy_and_only_the_loaders_need_torch():
     """
     done = run_python("-c", code)
     assert done.stdout == "[6 2]\n", done.stderr
-    assert ".[hf,torch]" in done.stderr and "`prepare_validation_batches`" in done.stderr
+    assert f"{ROOT}[hf,torch]" in done.stderr and "`prepare_validation_batches`" in done.stderr
 
 
 @pytest.mark.parametrize(
