@@ -26,7 +26,7 @@ from unified_trainer.utils.terminal import show
 
 _EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
 """The extras that are not named after their module."""
-_ROW = "  {:<35} {:<21} {:>9} {:>10} {:>7} {:>7}  {}"
+_ROW = "  {:<35} {:<27} {:>9} {:>10} {:>7} {:>7}  {}"
 
 
 def doctor_command(

@@ -76,6 +76,8 @@ class Tolerance(NamedTuple):
 
 
 TOLERANCES = {"fp32": Tolerance(1e-4, 2e-4), "fp16": Tolerance(2e-3, 1e-2), "bf16": Tolerance(1e-2, 6e-2)}
+OPERATOR_SHARE = 0.25
+"""The part of a tensor's tolerance that one operator gets, since it rounds far less often than a run."""
 
 
 class Outcome(NamedTuple):

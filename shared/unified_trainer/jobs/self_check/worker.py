@@ -17,7 +17,7 @@ from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.protocol import Array
 from unified_trainer.jobs.self_check import recurrence, training
-from unified_trainer.jobs.self_check.cases import TOLERANCES, WKV7, Case, Outcome
+from unified_trainer.jobs.self_check.cases import OPERATOR_SHARE, TOLERANCES, WKV7, Case, Outcome
 from unified_trainer.jobs.self_check.supervisor import Job, reference_file
 from unified_trainer.plugins.backends import Backend, BackendModule, find_backend
 from unified_trainer.utils.allocator import status_bytes, tune_gc, tune_malloc
@@ -125,7 +125,7 @@ def compare(
     tolerance, differences = TOLERANCES[case.precision], []
     if loss_error is not None and not loss_error <= tolerance.loss:
         differences.append(training.LOSSES)
-    if not errors[worst] <= tolerance.tensors:
+    if not errors[worst] <= tolerance.tensors * (OPERATOR_SHARE if case.model == WKV7 else 1):
         differences.append(list(norms)[worst])
     outcome = Outcome(str(case), "ok", loss_error=loss_error, tensor_error=float(errors[worst]))
     return outcome._replace(status="DIFFERENT", note=" and ".join(differences)) if differences else outcome
