@@ -20,7 +20,8 @@ if os.isatty(2):
 os.execv(sys.argv[2], sys.argv[2:])
 """
 
-SIGNALLING_COMPILER = """#!/bin/sh
+# bash keeps the signal mask that it was started with, as g++ does. dash clears it.
+SIGNALLING_COMPILER = """#!/bin/bash
 case "$*" in *-shared*) if [ -e "{trigger}" ] && mkdir "{fired}" 2>/dev/null; then
     "{python}" -c "import os; os.killpg(int(open('{group}').read()), 15)"
 fi;; esac

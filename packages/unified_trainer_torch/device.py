@@ -21,6 +21,7 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.installation import pip_command
 from unified_trainer.utils.platform import GET_A_COMPILER, compile_cache_dir, cxx_compiler
+from unified_trainer.utils.signals import signals_blocked
 
 log = logging.getLogger("unified_trainer.torch")
 
@@ -107,8 +108,9 @@ def _trial_failure(device: torch.device) -> str | None:
     """Compile and run a tiny function. Return what went wrong, with the fix, or None."""
     keep_compiled_programs()
     try:
-        trial = torch.compile(lambda x: (x + 1).sin(), fullgraph=True)
-        trial(torch.zeros(8, device=device)).tolist()
+        with signals_blocked():  # Inductor starts its workers here, and each later compiler has their mask.
+            trial = torch.compile(lambda x: (x + 1).sin(), fullgraph=True)
+            trial(torch.zeros(8, device=device)).tolist()
     except Exception as error:  # A compiler or a driver can raise anything.
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             return "needs Python.h. Install it, as with `apt install python3-dev`"
