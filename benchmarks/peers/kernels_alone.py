@@ -9,13 +9,14 @@ import torch
 from torch.nn import functional as F
 
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
-from unified_trainer_torch.layers.dispatch import Mask, attend
+from unified_trainer_torch.layers.dispatch import Plan, attend
+from unified_trainer_torch.layers.mask import Mask
 
 LAYER = [(w.WIDTH, w.WIDTH)] * 4 + [(w.FFN, w.WIDTH)] * 2 + [(w.WIDTH, w.FFN)]
 weights = [torch.randn(shape, requires_grad=True) for shape in [*LAYER * w.LAYERS, (w.VOCAB, w.WIDTH)]]
 rows = {size: torch.randn(w.BATCH, w.SEQ_LEN, size, requires_grad=True) for size in (w.WIDTH, w.FFN, w.VOCAB)}
 heads = [torch.randn(w.BATCH, w.SEQ_LEN, w.HEADS, w.WIDTH // w.HEADS, requires_grad=True) for _ in range(3)]
-causal = Mask(w.SEQ_LEN, 0, w.SEQ_LEN, None, torch.device("cpu"))
+causal = Plan(Mask(w.SEQ_LEN, 0, w.SEQ_LEN, torch.device("cpu")), "cpu")
 
 meter = w.Meter()
 for step in range(1, w.STEPS + 1):
