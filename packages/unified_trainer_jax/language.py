@@ -21,8 +21,8 @@ from unified_trainer_jax.loss import chunked_loss
 from unified_trainer_jax.model_graph import split_model
 from unified_trainer_jax.tensors import Tensors
 
-_LARGE = 2**19
-"""Tokens x layers x width. Below this, activations take under 50 MB, and waiting would cost more speed."""
+_LARGE_MICRO_BATCH = 2**19
+"""In tokens x layers x width. A smaller one has under 50 MB of activations, so it is not worth a wait."""
 
 
 def next_token_loss(
@@ -60,8 +60,8 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
 
     def _waits_for(self, batch: Batch) -> bool:
-        """Wait for a large one on a CPU, where those that are queued hold activations too."""
-        return self._is_on_cpu and batch["labels"].size * self._states_per_token >= _LARGE
+        """Return true for a large micro-batch on a CPU, where each queued one holds its activations."""
+        return self._is_on_cpu and batch["labels"].size * self._states_per_token >= _LARGE_MICRO_BATCH
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         def all_outputs(tensors: Tensors, batch: Batch) -> list[jax.Array]:

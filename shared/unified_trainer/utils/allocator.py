@@ -14,6 +14,7 @@ from pathlib import Path
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8  # malloc.h
 _GROWTH_BYTES = 2**25
 """A step that adds so much to the process has not reused the memory of the one before."""
+_POLL_SECONDS = 0.02
 _is_tuned = False
 
 
@@ -44,9 +45,10 @@ def mmap_large_blocks() -> None:
 
 @contextmanager
 def releasing_holes() -> Iterator[None]:
-    """Give the heap's holes back to the system if the process grows during a step with one large buffer.
+    """Give the heap's free pages back to the system if the process grows during the block.
 
-    glibc often cannot put an aligned buffer into the hole that its like has left, and would keep both.
+    This is for a step that allocates one large, aligned buffer. glibc often cannot fit it into the hole that
+    the previous step's buffer has left, and would keep both.
     """
     if not _is_tuned:
         yield
@@ -54,7 +56,7 @@ def releasing_holes() -> Iterator[None]:
     is_over, limit = threading.Event(), status_bytes("RssAnon") + _GROWTH_BYTES
 
     def watch() -> None:
-        while not is_over.wait(0.02):
+        while not is_over.wait(_POLL_SECONDS):
             if status_bytes("RssAnon") > limit:
                 ctypes.CDLL(None).malloc_trim(0)
                 return
@@ -67,7 +69,7 @@ def releasing_holes() -> Iterator[None]:
 
 
 def status_bytes(name: str) -> int:
-    """Return the bytes in a line of this process's status, or 0. Only Linux has that."""
+    """Return a field of Linux's `/proc/self/status`, such as `RssAnon`, in bytes. Elsewhere it is 0."""
     with suppress(OSError):
         if found := re.search(rf"^{name}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
             return 1024 * int(found[1])

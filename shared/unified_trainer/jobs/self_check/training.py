@@ -110,7 +110,8 @@ def run(config: RunConfig, *, stops: bool) -> Trained:
     middle, end = (Checkpoint(config.output_dir / f"checkpoint-{step}") for step in (STOP, STEPS))
     before, after = (dict(checkpoint.tensors(WEIGHTS)) for checkpoint in (middle, end))
     tensors = {f"the gradient of {name}": mean for name, mean in end.tensors(FIRST_MOMENT)}
-    tensors[UPDATE] = np.concatenate([(after[name] - before[name]).ravel() for name in sorted(after)])
+    names = sorted(after)  # Each backend stores its tensors in an order of its own.
+    tensors[UPDATE] = np.concatenate([(after[name] - before[name]).ravel() for name in names])
     tensors[LOSSES] = np.array([row["loss"] for row in rows], np.float64)  # A null becomes NaN.
     rates = [row["tokens_per_second"] for row in rows if row["step"] not in (1, STOP + 1)]  # Those compile.
     return Trained(tensors, statistics.mean(rates))
