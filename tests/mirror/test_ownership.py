@@ -294,3 +294,12 @@ def test_a_foreign_mirror_in_format_1_is_refused(frozen, has_gone_on):
         with pytest.raises(InputError, match=message):
             go_on(*overrides)
     assert (snapshot(Path("mirror")), snapshot(Path("run")), frozen.saved("twin")) == before
+
+
+def test_a_run_that_ends_inside_an_epoch_is_fetched_and_spared_as_any_other(runs, mirror):
+    settings = *ONE, mirror, "optimizer={schedule: constant, warmup_ratio: 0.5}"
+    runs.train("run", *settings, "training.epochs=0.5")
+    refused(runs, "`training.epochs` was 0.5 and is now 0.25", "new", *settings, "training.epochs=0.25")
+    runs.train("new", *settings, "training.epochs=1", "optimizer.schedule_steps=8")
+    assert runs.column("new", "learning_rate") == pytest.approx([0.005] + [0.01] * 7)
+    assert runs.saved("mirror") == [4, 8]

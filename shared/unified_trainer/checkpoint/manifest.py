@@ -104,6 +104,13 @@ class LoopRecord(_Record):
     best: Best | None
 
 
+class PlanRecord(_Record):
+    """The step counts that followed from a run's config and its data."""
+
+    last_step: int
+    warmup_steps: int
+
+
 class Parent(_Record):
     path: str
     step: int
@@ -184,6 +191,8 @@ class RunState(_Record):
     """The run's config, which a checkpoint of a `Trainer` lacks."""
     identity: RunIdentity | None = None
     """The run's identity, which format 1 and a checkpoint of a `Trainer` lack."""
+    plan: PlanRecord | None = None
+    """Null for a `Trainer`, and in a checkpoint from before `warmup_ratio` and fractional epochs."""
     loop: LoopRecord
     data: DataPosition
     probe: Probe | None = None

@@ -333,6 +333,8 @@ def _is_finished_elsewhere(manifest: Manifest, folder: Path) -> bool:
     """Return whether a checkpoint is the finished model of a run in another folder, as a copy's original."""
     if (config := manifest.config) is None or config.output_dir == folder:
         return False
+    if manifest.plan:
+        return manifest.step >= manifest.plan.last_step
     if config.training.max_steps:
         return manifest.step >= config.training.max_steps
     return manifest.data.position.epoch >= (config.training.epochs or 1)

@@ -25,6 +25,7 @@ from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with
 from unified_trainer.schema.types import (
     Count,
     Duration,
+    Epochs,
     Fraction,
     LossScale,
     Names,
@@ -32,6 +33,7 @@ from unified_trainer.schema.types import (
     NonNegativeInt,
     Positive,
     Probability,
+    Rate,
     Seed,
     UserPath,
 )
@@ -45,7 +47,13 @@ TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
 """The vocabularies that suit each tokenizer. A new model gets the largest."""
 
 
+def _default_warmup_steps(settings: dict[str, Any]) -> int | None:
+    return 20 if settings.get("warmup_ratio") is None else None
+
+
 class OptimizerConfig(Section):
+    either: ClassVar = ("warmup_steps", "warmup_ratio")
+
     name: Literal["adamw", "sgd", "muon"] = "adamw"
     """The first two follow torch's definitions, on every backend. [`muon`](training.md#muon) is for the inner
     matrices, and leaves all other parameters to AdamW."""
@@ -68,8 +76,11 @@ class OptimizerConfig(Section):
     """With `muon`, further layers that AdamW trains, by the ends of their stored names."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """What the rate does after the warm-up. `wsd` stays at the peak, then falls linearly."""
-    warmup_steps: NonNegativeInt = 20
-    """Step n of the warm-up has the peak rate x n / `warmup_steps`."""
+    warmup_ratio: Rate | None = None
+    """Instead of `warmup_steps`, the warm-up's share of `schedule_steps`, rounded up. It is counted when the
+    run first starts, so making the run longer later does not move the warm-up."""
+    warmup_steps: NonNegativeInt | None = Field(default_factory=_default_warmup_steps)
+    """Step n of the warm-up has the peak rate x n / `warmup_steps`. Without this or `warmup_ratio`, 20."""
     min_learning_rate: NonNegative = 0.0
     """Where a decay ends, and stays."""
     decay_steps: Count | None = None
@@ -98,8 +109,9 @@ class TrainingConfig(Section):
 
     max_steps: Annotated[Count | None, FREE] = None
     """The last step. Without this or `epochs`, a run is one epoch."""
-    epochs: Annotated[Count | None, FREE] = None
-    """Instead of `max_steps`, the number of passes over the data."""
+    epochs: Annotated[Epochs | None, FREE] = None
+    """Instead of `max_steps`, the number of passes over the data, such as 3 or 0.25. A fraction is rounded up
+    to a whole step."""
     max_time: Annotated[Duration | None, FREE] = None
     """Save and pause after the step in which this time has passed since `train` began: seconds, or as in
     `90s`, `1h30m` or `01:30:00`. The same command then goes on."""

@@ -29,7 +29,8 @@ class Feed(Protocol):
 
     def after(self, position: Position, steps: int) -> Position: ...
 
-    def steps_until(self, position: Position, epoch: int) -> int: ...
+    def steps_until(self, position: Position, epochs: float) -> int:
+        """Return the steps until so many epochs are done, or a negative number if that is past."""
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Yield the batch of each step from `position` on, through endless epochs."""
@@ -58,8 +59,8 @@ class RowOrder:
     def after(self, position: Position, steps: int) -> Position:
         return position.after(steps, self.used, self.batch_size)
 
-    def steps_until(self, position: Position, epoch: int) -> int:
-        return position.steps_until(epoch, self.used, self.batch_size)
+    def steps_until(self, position: Position, epochs: float) -> int:
+        return position.steps_until(epochs, self.used, self.batch_size)
 
     def rows(self, position: Position) -> NDArray[np.int64]:
         """Return the rows of the batch that starts at `position`. An epoch's last batch may have fewer."""

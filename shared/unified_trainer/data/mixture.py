@@ -78,8 +78,10 @@ class MixedFeed(Feed):
             return next(itertools.islice(self._walk(position), steps - 1, None))[1]
         return Position(0, position.row + steps * self._batch_size, position.state)
 
-    def steps_until(self, position: Position, epoch: int) -> int:
-        raise InputError("A mixture or a stream has no epochs. Set `training.max_steps`.")
+    def steps_until(self, position: Position, epochs: float) -> int:
+        raise InputError(
+            "A mixture or a stream has no epochs. Set `training.max_steps`, not `training.epochs`."
+        )
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         return prefetch(self._step_batches(position))

@@ -4,6 +4,7 @@ The permutation is a Feistel network over the row numbers, so any position in it
 constant memory, and no library's random stream can change it.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -89,12 +90,15 @@ class Position:
     state: Any = None
     """Any further state that a stream or a plain iterable needs to resume here."""
 
-    def steps_until(self, epoch: int, rows: int, batch_size: int) -> int:
-        """Return the steps from here to the start of an epoch. No batch spans two epochs."""
-        if epoch <= self.epoch:
-            return 0
-        steps_left = -(-(rows - self.row) // batch_size)
-        return steps_left + (epoch - self.epoch - 1) * -(-rows // batch_size)
+    def steps_until(self, epochs: float, rows: int, batch_size: int) -> int:
+        """Return the steps from here until so many epochs are done, or a negative number if that is past.
+
+        No batch spans two epochs. A fraction is a share of an epoch's steps, rounded up.
+        """
+        per_epoch = -(-rows // batch_size)
+        steps = math.ceil(epochs * per_epoch) - self.epoch * per_epoch  # From this epoch's start
+        rows_in_this_epoch = min(steps * batch_size, rows) - self.row
+        return -(-rows_in_this_epoch // batch_size) + max(0, steps - per_epoch)
 
     def after(self, steps: int, rows: int, batch_size: int) -> "Position":
         """Return the position so many steps later, without walking through them."""

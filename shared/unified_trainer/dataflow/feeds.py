@@ -47,8 +47,8 @@ class RowFeed(Feed):
     def after(self, position: Position, steps: int) -> Position:
         return self._order.after(position, steps)
 
-    def steps_until(self, position: Position, epoch: int) -> int:
-        return self._order.steps_until(position, epoch)
+    def steps_until(self, position: Position, epochs: float) -> int:
+        return self._order.steps_until(position, epochs)
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         if position.state:
@@ -106,10 +106,12 @@ class BatchFeed(Feed):
             raise InputError("`data.skip_steps` needs rows, but the data function gives batches. Remove it.")
         return position
 
-    def steps_until(self, position: Position, epoch: int) -> int:
+    def steps_until(self, position: Position, epochs: float) -> int:
         if not self._length:
-            raise InputError("The data function's batches have no length. Set `training.max_steps`.")
-        return position.steps_until(epoch, self._length, 1)
+            raise InputError(
+                "The data function's batches have no length. Set `training.max_steps`, not `training.epochs`."
+            )
+        return position.steps_until(epochs, self._length, 1)
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         """Yield steps one batch behind the source, so that each can say whether it ends its epoch."""

@@ -83,6 +83,8 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         f"Data: {data.feed.summary()}",
         f"Steps: {steps.start:,} to {steps.stop - 1:,}" if steps else "Steps: none are left",
     ]
+    if config.optimizer.warmup_ratio is not None and not fetched:
+        lines.append(f"Warm-up: {start.schedule.warmup:,} steps")
     if fetched:
         lines.append(f"Mirror: the run would go on from its step {fetched:,}")
     if config.data.train is not None:

@@ -154,8 +154,9 @@ class Run:
             log.info("Starting with the weights of %s.", start.saved.path)
         if data.validation is None:
             log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
-        if config.optimizer.warmup_steps > start.last_step:
-            log.warning("`optimizer.warmup_steps` outlasts the run, so the rate never reaches its peak.")
+        if start.schedule.warmup > start.last_step:
+            field = "warmup_ratio" if config.optimizer.warmup_ratio else "warmup_steps"
+            log.warning("`optimizer.%s` outlasts the run, so the rate never reaches its peak.", field)
         if config.optimizer.schedule == "constant" and start.schedule.length < start.last_step:
             log.info("The rate is constant, so `optimizer.schedule_steps` ends no decay.")
         if not config.checkpoint.save_optimizer_state:

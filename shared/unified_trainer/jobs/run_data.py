@@ -1,5 +1,6 @@
 """Opens the data that a config names, and checks that a continued run gets the data that it began with."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -91,7 +92,7 @@ def _open_custom_data(
     feed: Feed
     if isinstance(train, BatchSource):
         _check_ready_batches(config.training, assignment)
-        train.check_reusable(config.training.epochs or 1)
+        train.check_reusable(math.ceil(config.training.epochs or 1))
         feed = BatchFeed(train)
     else:
         assert train is not None

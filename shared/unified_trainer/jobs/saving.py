@@ -12,7 +12,7 @@ from safetensors.numpy import save
 from unified_trainer.checkpoint.file_tasks import run_part
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
-from unified_trainer.checkpoint.manifest import Base, DataPosition, RunIdentity, RunState, Stage
+from unified_trainer.checkpoint.manifest import Base, DataPosition, PlanRecord, RunIdentity, RunState, Stage
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base
@@ -105,6 +105,7 @@ class RunSaver:
             "environment": self.environment,
             "config": config,
             "identity": _next_identity(config, start),
+            "plan": PlanRecord(last_step=start.last_step, warmup_steps=start.schedule.warmup),
             "parent": start.parent,
             "has_replies": self.data.has_replies,
             "system_prompt": self.data.findings.system_prompt,

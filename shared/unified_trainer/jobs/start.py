@@ -128,11 +128,11 @@ class Start:
                 "go on from it. It can still be evaluated and exported. Choose a new `output_dir`, and "
                 "start afresh or name an earlier checkpoint with that state in `checkpoint.branch_from`."
             )
-        optimizer, length = config.optimizer, self.schedule.length
-        if optimizer.decay_steps and optimizer.decay_steps > length - optimizer.warmup_steps:
+        optimizer, length, warmup = config.optimizer, self.schedule.length, self.schedule.warmup
+        if optimizer.decay_steps and optimizer.decay_steps > length - warmup:
             raise InputError(
                 f"`optimizer.decay_steps` is {optimizer.decay_steps}, but after a warm-up of "
-                f"{optimizer.warmup_steps} the schedule ends at step {length}. Lower it, or lengthen the run."
+                f"{warmup} the schedule ends at step {length}. Lower it, or lengthen the run."
             )
         if self.last_step > length and optimizer.schedule != "constant" and not optimizer.min_learning_rate:
             raise InputError(
@@ -210,11 +210,10 @@ def check_fetchable(config: RunConfig, data: RunData, manifest: Manifest, where:
             "files opens as a run folder."
         ) from None
     state = LoopState(manifest.step, manifest.data.position)
-    start = _start(config, data, state, before.optimizer.schedule_steps)
+    start = _with_warmup_of(manifest, _start(config, data, state, before.optimizer.schedule_steps))
     earlier = _start(before, data, state)
     changed = ["training.precision"]
-    is_past_the_end = not config.training.max_steps and (config.training.epochs or 1) < state.position.epoch
-    if start.last_step < earlier.last_step or is_past_the_end:
+    if start.last_step < earlier.last_step:
         changed += ["training.max_steps", "training.epochs"]
     if start.last_step <= earlier.last_step and config.optimizer.schedule_steps:
         changed += ["optimizer.schedule_steps"]
@@ -291,13 +290,23 @@ def _start(config: RunConfig, data: RunData, state: LoopState, saved_length: int
     training = config.training
     last_step = training.max_steps or state.step + data.feed.steps_until(state.position, training.epochs or 1)
     length = config.optimizer.schedule_steps or saved_length or last_step
-    return Start(state, last_step, Schedule(config.optimizer, length))
+    return Start(state, last_step, Schedule.of(config.optimizer, length))
+
+
+def _with_warmup_of(saved: Manifest, start: Start) -> Start:
+    """Give a start the checkpoint's warm-up if both have one `warmup_ratio`, whatever the length is now."""
+    ratio = start.schedule.optimizer.warmup_ratio
+    if ratio is not None and saved.plan and saved.config and saved.config.optimizer.warmup_ratio == ratio:
+        return replace(start, schedule=replace(start.schedule, warmup=saved.plan.warmup_steps))
+    return start
 
 
 def _with_source(start: Start, config: RunConfig, source: Checkpoint) -> Start:
-    """Give a start its tensors. An adapter has its recorded base, unless the config names another."""
+    """Give a start its tensors and warm-up. An adapter has its recorded base, or the one in the config."""
     model, before = config.model, source.config.model
     options = load_options_of(dict(model))
     if (model.pretrained, model.revision) != (before.pretrained, before.revision):
         options = replace(options, base=model.pretrained)
-    return replace(start, source=source, saved=CheckpointModel(source, options))
+    return replace(
+        _with_warmup_of(source.manifest, start), source=source, saved=CheckpointModel(source, options)
+    )

@@ -33,11 +33,21 @@ class Schedule:
     optimizer: OptimizerConfig
     length: int
     """The resolved `schedule_steps`."""
+    warmup: int
+    """The steps of the warm-up."""
+
+    @classmethod
+    def of(cls, optimizer: OptimizerConfig, length: int) -> "Schedule":
+        """Return the schedule of a new run, where `warmup_ratio` is a share of `length`."""
+        if optimizer.warmup_ratio is not None:
+            return cls(optimizer, length, math.ceil(length * optimizer.warmup_ratio))
+        assert optimizer.warmup_steps is not None
+        return cls(optimizer, length, optimizer.warmup_steps)
 
     def __call__(self, step: int) -> float:
         """Return the learning rate of a step, counted from 1. A decay has the peak at its first step."""
         settings = self.optimizer
-        peak, floor, warmup = settings.learning_rate, settings.min_learning_rate, settings.warmup_steps
+        peak, floor, warmup = settings.learning_rate, settings.min_learning_rate, self.warmup
         if step <= warmup:
             return peak * step / warmup
         if settings.schedule == "constant":

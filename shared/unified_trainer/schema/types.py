@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     FiniteFloat,
+    PlainSerializer,
     PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -63,6 +64,10 @@ def _only_number(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError("Input should be a number")
     return float(value)
+
+
+def _whole_as_integer(value: float) -> float:
+    return int(value) if value == int(value) else value
 
 
 def _only_path(value: Any) -> Any:
@@ -123,6 +128,12 @@ LossScale = Annotated[FiniteFloat, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidat
 Probability = Annotated[FiniteFloat, Field(ge=0, lt=1), BeforeValidator(_no_bool)]
 Rate = Annotated[FiniteFloat, Field(ge=0, le=1), BeforeValidator(_no_bool)]
 Fraction = Annotated[FiniteFloat, Field(gt=0, lt=1), BeforeValidator(_no_bool)]
+Epochs = Annotated[
+    Positive,
+    Field(le=10**15),
+    AfterValidator(_whole_as_integer),
+    PlainSerializer(_whole_as_integer, return_type=int | float),
+]
 Duration = Annotated[Positive, BeforeValidator(_parse_duration, json_schema_input_type=float | str)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_input_type=list[str] | str)]
 Reference = Annotated[str, AfterValidator(_check_reference)]
