@@ -1,5 +1,6 @@
 """Tiny random models that Transformers builds and saves, and runs that start from them."""
 
+import copy
 import itertools
 import json
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from reference import logits_and_loss
 from support import Runs
@@ -47,6 +48,76 @@ BASES = {
 }
 """All are in shards. `gpt2` is saved without its head, so its names lack `transformer.`."""
 
+_PLAIN = {**_GATED, "pad_token_id": None}  # Transformers gives the padding's embedding no gradient.
+_GRANITE = {**_PLAIN, "embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+_GRANITE |= {"logits_scaling": 0.7}
+_YARN = {"rope_type": "yarn", "rope_theta": 200.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.0}
+_WINDOWS = {
+    **_PLAIN,
+    "head_dim": 12,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_GEMMA3 = {**_WINDOWS, "query_pre_attn_scalar": 7, "hidden_size": 64}  # mlx-lm rounds its root to bf16.
+_GEMMA3["rope_parameters"] = {"full_attention": _LINEAR, "sliding_attention": {"rope_theta": 50.0}}
+_GEMMA4 = {**_WINDOWS, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"pad_token_id": VOCABULARY - 1}
+_GEMMA4 |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
+_SHARING = {"num_hidden_layers": 4, "layer_types": 2 * _WINDOWS["layer_types"], "num_kv_shared_layers": 2}
+_SIDE_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+_SIDE_EXPERTS |= {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_DELTA = {**_PLAIN, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_DELTA_MOE = {**_DELTA, **_EXPERTS, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
+_ATTENTION_ONLY = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+_ATTENTION_ONLY |= {"position_embedding_type": "rope", "shared_intermediate_size": 40, "mamba_n_heads": 4}
+
+NEWER_BASES = {
+    "granite": ("granite", torch.bfloat16, {**_GRANITE, "rope_parameters": _YARN, "mlp_bias": True}),
+    "granite4": (
+        "granitemoehybrid",
+        torch.bfloat16,
+        {**_GRANITE, **_ATTENTION_ONLY, "tie_word_embeddings": True},
+    ),
+    "gemma3": ("gemma3_text", torch.bfloat16, _GEMMA3),
+    "gemma4": ("gemma4_text", torch.bfloat16, {**_GEMMA4, **_SHARING, "use_double_wide_mlp": True}),
+    "gemma4-moe": ("gemma4_text", torch.float32, {**_GEMMA4, **_SIDE_EXPERTS}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        {**_PLAIN, **_EXPERTS, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
+    ),
+    "qwen3.5": ("qwen3_5_text", torch.bfloat16, {**_DELTA, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", torch.bfloat16, _DELTA_MOE),
+    "gpt-oss": (
+        "gpt_oss",
+        torch.bfloat16,
+        {**_WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+        | {"swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+}
+"""The families with layers that Llama lacks, each with the options that its published models use."""
+
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+WITH_IMAGES = {
+    "gemma3+images": ("gemma3", {**_SIGLIP, "image_size": 16, "patch_size": 4}),
+    "gemma4+images": (
+        "gemma4",
+        {**_SIGLIP, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    ),
+    "qwen3.5+images": ("qwen3_5", _QWEN_VISION),
+    "qwen3.5-moe+images": ("qwen3_5_moe", _QWEN_VISION),
+}
+"""The type and the image encoder of a model around each of those text models."""
+
 
 def enliven(parameters, seed=0):
     """No bias stays zero and no scale one."""
@@ -57,9 +128,19 @@ def enliven(parameters, seed=0):
 
 
 def save_base(name, folder):
-    kind, dtype, settings = BASES[name]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_COMMON, **settings))
-    enliven(model.parameters())
+    kind, dtype, settings = (BASES | NEWER_BASES)[name.removesuffix("+images")]
+    config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | settings))
+    if name in WITH_IMAGES:
+        kind, vision = WITH_IMAGES[name]
+        parts = {
+            "text_config": config,
+            "vision_config": vision,
+            "tie_word_embeddings": config.tie_word_embeddings,
+        }
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **parts))
+    else:
+        model = AutoModelForCausalLM.from_config(config)
+    enliven([*model.parameters(), *(x for key, x in model.named_buffers() if key.endswith("layer_scalar"))])
     model.generation_config.eos_token_id = [1, 4]
     (model.transformer if name == "gpt2" else model).to(dtype).save_pretrained(folder, max_shard_size="30KB")
     byte_pairs().save_pretrained(folder)
@@ -115,10 +196,8 @@ def edit_json(path, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
-def in_transformers(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+def in_transformers(folder, loader=AutoModelForCausalLM):
+    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     return model
 

@@ -21,7 +21,7 @@ def _smollm3(model):
     return _llama(model) | window | {"no_rope_layers": has_rope, "pad_token_id": None}
 
 
-_SETTINGS = {
+SETTINGS = {
     "llama": _llama,
     "smollm3": _smollm3,
     "gpt2": lambda model: {"n_inner": model.ffn_width, "layer_norm_epsilon": model.norm_eps},
@@ -37,7 +37,7 @@ def transformers_model(model, weights):
         "num_attention_heads": model.heads,
     }
     shared |= {"max_position_embeddings": model.context_length, "bos_token_id": None, "eos_token_id": None}
-    config = AutoConfig.for_model(model.type, **shared, **_SETTINGS[model.type](model))
+    config = AutoConfig.for_model(model.type, **shared, **SETTINGS[model.type](model))
     built = AutoModelForCausalLM.from_config(config)
     assert set(weights) == {name for name, _ in built.named_parameters()}
     for name, parameter in built.named_parameters():

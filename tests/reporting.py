@@ -12,8 +12,10 @@ def report_twice_the_loss():
     """The metric is 0 / 0 where there is no target, as an accuracy would be."""
     original = targets.with_aux_loss
 
-    def with_metric(loss, *others):
-        return original(loss, *others)._replace(metrics={"twice": 2 * loss.mean * loss.weight / loss.weight})
+    def with_metric(xp, loss, *others):
+        return original(xp, loss, *others)._replace(
+            metrics={"twice": 2 * loss.mean * loss.weight / loss.weight}
+        )
 
     targets.with_aux_loss = with_metric
 

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from unified_trainer import load_config, train
-from unified_trainer.engine.protocol import WEIGHTS
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import GPT2Config, LlamaConfig
@@ -54,8 +54,26 @@ MODELS = {
     "smollm3-unlike": FAMILIES["smollm3"](
         **SIZES, kv_heads=2, rope_theta=500, nope_layers=[0], sliding_window=5
     ),
+    "gemma4-all": FAMILIES["gemma4"](
+        **SIZES | {"layers": 3},
+        **{"full_layers": [1], "sliding_window": 5, "global_head_size": 16, "shared_kv_layers": 1},
+        **{"layer_input_width": 8, "experts": 4, "logit_cap": 3},
+    ),
+    "qwen3_5_moe-all": FAMILIES["qwen3_5_moe"](**SIZES, full_layers=[1], linear_key_heads=2, experts=4),
+    "gpt_oss-all": FAMILIES["gpt_oss"](**SIZES, kv_heads=2, sliding_window=5, experts=4, swiglu_limit=1),
 }
 """Every registered family under its `model.type`, and some with options."""
+EVERY_LAYER = [
+    "llama",
+    "gpt2",
+    "rwkv7",
+    "llama-grouped-tied",
+    "smollm3-unlike",
+    "gemma4-all",
+    "qwen3_5_moe-all",
+    "gpt_oss-all",
+]
+"""Few models that have every kind of layer between them. The other families are made of the same."""
 
 TINY = """\
 model: {layers: 1, width: 16, heads: 2}
@@ -221,7 +239,7 @@ def inference_recipe(model):
 def language_engine(backend, model, recipe=None):
     engine = find_backend(backend).load().build_engine(model, recipe or inference_recipe(model))
     for name, value in lively_weights(model).items():
-        engine.write(WEIGHTS, name, value)
+        engine.write(WEIGHTS if name in engine.layouts()[WEIGHTS].stored else BUFFERS, name, value)
     return engine
 
 

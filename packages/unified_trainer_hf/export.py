@@ -1,6 +1,7 @@
 """`export --format hf`: a folder for `from_pretrained`. For a built-in model, it needs no Transformers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import safe_open
@@ -14,6 +15,9 @@ from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import write_files
 from unified_trainer_hf.export_files import model_files
 from unified_trainer_hf.model_card import model_card
+from unified_trainer_hf.models.settings import is_wrapped
+from unified_trainer_hf.models.tensor_names import TensorNames
+from unified_trainer_hf.tokenizer_files import read_settings
 
 SHARD_BYTES = 2**32
 """No more than a shard is in memory at a time."""
@@ -23,20 +27,20 @@ def write_folder(folder: Path, job: Export) -> None:
     saved, model = job.saved, job.saved.config
     files = model_files(saved, job.dtype)
     if isinstance(model, DecoderConfig):
-        _write_shards(folder, _in_hf_layout(job, model))
+        _write_shards(folder, _in_hf_layout(job, model, is_wrapped(read_settings(files, "config.json"))))
     else:
         transformers_plugin().save_merged(folder, job)
-        _add_unused_tensors(folder, job)
+    _add_unused_tensors(folder, job)
     write_files(folder, {**files, "README.md": model_card(job, is_adapter=False)})
 
 
-def _in_hf_layout(job: Export, model: DecoderConfig) -> Tensors:
-    architecture, hf_format = model.architecture(), model.hf_format
+def _in_hf_layout(job: Export, model: DecoderConfig, is_wrapped: bool) -> Tensors:
+    names = TensorNames.published(model, is_wrapped=is_wrapped)
     is_published = bool(model.pretrained) or not job.saved.run
-    drops_body = hf_format.published_without_head and architecture.head is None and is_published
-    prefix = f"{architecture.body_name}." if drops_body else ""
+    if model.hf_format.published_without_head and model.architecture().head is None and is_published:
+        names = replace(names, body="")
     for name, tensor in job.converted(job.saved.weights(ema=job.ema)):
-        yield name.removeprefix(prefix), tensor.T if name.endswith(hf_format.transposed) else tensor
+        yield from names.stored[name].parts(tensor)
 
 
 def _write_shards(folder: Path, tensors: Tensors) -> None:
@@ -57,7 +61,7 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
 
 
 def _add_unused_tensors(folder: Path, job: Export) -> None:
-    """Add a shard with those tensors of the base that Transformers did not load, and so has not saved."""
+    """Add a shard with those tensors of the base that training did not load, such as an image encoder's."""
     shards = sorted(folder.glob("model*.safetensors"))
     written = {name for shard in shards for name in _names_in(shard)}
     unused = {name: tensor for name, tensor in job.saved.unused_tensors().items() if name not in written}

@@ -15,7 +15,7 @@ from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import cached_settings
-from unified_trainer_hf.models.settings import update_settings
+from unified_trainer_hf.models.settings import update_settings, wrapped_if_needed
 from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
     as_json,
@@ -41,6 +41,8 @@ def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     else:
         settings = model.to_hf() | _special_ids(files | _tokenizer_in_use(saved))
     settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
+    if isinstance(model, DecoderConfig):
+        settings = wrapped_if_needed(settings, model)
     if saved.hub_name:
         settings |= {"_name_or_path": settings.get("_name_or_path", saved.hub_name)}
         settings |= {"base_model": saved.hub_name}

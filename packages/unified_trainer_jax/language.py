@@ -1,16 +1,26 @@
 """The engine for the built-in language models."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.protocol import (
+    WEIGHTS,
+    Array,
+    Batch,
+    LanguageEngine,
+    LossOutput,
+    Step,
+    StepResult,
+)
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, with_aux_loss
+from unified_trainer.engine.targets import chunk_size, with_aux_loss, with_documents
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
 from unified_trainer_jax import device
@@ -33,12 +43,13 @@ def next_token_loss(
     key: jax.Array,
     train: bool,
 ) -> LossOutput:
-    *_, (hidden, _, aux_loss) = model.hidden_states(batch, rngs=nnx.Rngs(key) if train else None)
-    norm, _ = model.norm_and_head()
+    *_, (hidden, _, auxiliary) = model.hidden_states(batch, rngs=nnx.Rngs(key) if train else None)
     labels, head = batch["labels"].ravel(), model.head_matrix()
-    hidden = norm(hidden).reshape(-1, hidden.shape[-1])
-    loss = chunked_loss(hidden, labels, head, model.dtype, chunk_tokens, trains=head_trains)
-    return with_aux_loss(loss, aux_loss, jax.lax.stop_gradient)
+    hidden = model.head_input(hidden).reshape(-1, hidden.shape[-1])
+    loss = chunked_loss(
+        hidden, labels, head, model.dtype, chunk_tokens, trains=head_trains, cap=model.spec.logit_cap
+    )
+    return with_aux_loss(jnp, loss, auxiliary, jax.lax.stop_gradient)
 
 
 class JaxLanguageEngine(RecipeEngine, LanguageEngine):
@@ -51,13 +62,20 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         loss = partial(next_token_loss, chunk_tokens, config.lora is None)
         super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
-        self._output_names = model.spec.output_names()
+        self._architecture = model.spec
         self._attention_specs = [
             block.mixer for block in model.spec.blocks if isinstance(block.mixer, specs.Attention)
         ]
         self._dtype = model.dtype
         self._states_per_token = config.layers * config.width
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
+
+    def step(self, step: Step) -> StepResult:
+        batches = [with_documents(batch, self._architecture) for batch in step.batch.micro_batches]
+        return super().step(step._replace(batch=replace(step.batch, micro_batches=batches)))
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        return super().gradients(with_documents(batch, self._architecture))
 
     def _waits_for(self, batch: Batch) -> bool:
         """Return true for a large micro-batch on a CPU, where each queued one holds its activations."""
@@ -71,7 +89,8 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
 
         outputs = self._compile(all_outputs)(self.tensors[WEIGHTS] | self.buffers, batch)
         return {
-            name: np.array(value, np.float32) for name, value in zip(self._output_names, outputs, strict=True)
+            name: np.array(value, np.float32)
+            for name, value in zip(self._architecture.output_names(), outputs, strict=True)
         }
 
     def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:

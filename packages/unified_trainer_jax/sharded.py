@@ -37,11 +37,14 @@ class ShardedEngine(JaxLanguageEngine):
         super().__init__(config, recipe)
 
     def _shardings(self, graph: ModelGraph) -> dict[str, NamedSharding]:
-        """Shard each matrix by its stored rows if a group's devices divide them, or else by its columns."""
+        """Shard each matrix by its stored rows if a group's devices divide them, or else by its columns.
+
+        Stacked experts are sharded by expert if they can be.
+        """
         unsharded = 0
         for name, spec in graph.layout.native.items():
-            if self._assignment.sharded and len(spec.shape) == 2:
-                axes = graph.layout.forms[name].axes or (0, 1)
+            if self._assignment.sharded and (len(spec.shape) == 2 or is_multiplied(spec.shape, 0)):
+                axes = graph.layout.forms[name].axes or range(len(spec.shape))
                 fitting = [axis for axis in axes if spec.shape[axis] % self._assignment.shard_size == 0]
                 if fitting:
                     self._axes[name] = fitting[0]

@@ -45,7 +45,10 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         return choose_path(self._on_device(batch)["input_ids"].shape[1])
 
     def _on_device(self, batch: Batch) -> Any:
-        return super()._on_device(targets.bucketed(targets.deduplicate_prefix(batch, self._model.spec)))
+        spec = self._model.spec
+        return super()._on_device(
+            targets.with_documents(targets.bucketed(targets.deduplicate_prefix(batch, spec)), spec)
+        )
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
         with self._module(tensors) as model:
@@ -54,9 +57,9 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
     def _next_token_loss(
         self, model: LanguageModel, batch: Mapping[str, mx.array], *, training: bool
     ) -> LossOutput:
-        *_, (hidden, _, aux_loss) = model.hidden_states(batch)
-        norm, head = model.norm_and_head()
-        hidden = norm(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
-        options = {"training": training, "head_trains": self._head_trains}
+        *_, (hidden, _, auxiliary) = model.hidden_states(batch)
+        _, head = model.norm_and_head()
+        hidden = model.head_input(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
+        options: Any = {"training": training, "head_trains": self._head_trains, "cap": model.spec.logit_cap}
         loss = chunked_loss(hidden, batch["targets"], head.weight, self._chunk_tokens, **options)
-        return targets.with_aux_loss(loss, aux_loss, mx.stop_gradient)
+        return targets.with_aux_loss(mx, loss, auxiliary if training else (), mx.stop_gradient)

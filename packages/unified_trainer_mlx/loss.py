@@ -5,11 +5,19 @@ from typing import Any
 import mlx.core as mx
 
 from unified_trainer.engine.protocol import NO_TARGET, LossOutput
+from unified_trainer.models.forward import capped
 from unified_trainer_mlx.frozen import upcast
 
 
 def chunked_loss(
-    x: mx.array, targets: mx.array, matrix: mx.array, size: int, *, training: bool, head_trains: bool
+    x: mx.array,
+    targets: mx.array,
+    matrix: mx.array,
+    size: int,
+    *,
+    training: bool,
+    head_trains: bool,
+    cap: float | None = None,
 ) -> LossOutput:
     """Return the mean cross-entropy of hidden states [tokens, width] under a head [ids, width].
 
@@ -25,14 +33,17 @@ def chunked_loss(
         chunk: Any = mx.depends(states[start : start + size], earlier)
         labels = targets[start : start + size, None]
         has_target, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
-        logits = (chunk @ head.T).astype(mx.float32)
+        logits = capped(mx, (chunk @ head.T).astype(mx.float32), cap)
         # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
         probs, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
         log_sum = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(probs, best, 1))
         total += mx.where(has_target, log_sum - mx.take_along_axis(logits, labels, 1), 0).sum()
         if training:
             missed = mx.take_along_axis(probs, labels, 1) - 1
-            grad_logits = mx.put_along_axis(probs, labels, missed, 1).astype(x.dtype)
+            grad_logits = mx.put_along_axis(probs, labels, missed, 1)
+            grad_logits = (grad_logits * (1 - (logits / cap).square()) if cap else grad_logits).astype(
+                x.dtype
+            )
             grad_states.append((grad_logits @ head) * has_target)
             if head_trains:
                 more = (grad_logits.T @ (chunk * has_target)).astype(mx.float32)

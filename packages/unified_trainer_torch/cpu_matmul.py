@@ -46,10 +46,11 @@ def _linear_by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None)
     return y if bias is None else y + bias
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Return `a @ b` for two matrices, by the same rule, where no gradient is taken."""
-    kernels = _kernels_for(a, b, b.shape[1])
-    return _product(kernels, a, b) if kernels else a @ b
+    if kernels := _kernels_for(a, b, b.shape[1]):
+        return _product(kernels, a, b, out)
+    return a @ b if out is None else torch.mm(a, b, out=out)
 
 
 def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:
@@ -58,10 +59,10 @@ def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:
     return decoder_kernels(torch.float32) if _is_large(rows, outputs) and not _why_not() else None
 
 
-def _product(kernels: Library, a: Tensor, b: Tensor) -> Tensor:
+def _product(kernels: Library, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     assert a.shape[1] == len(b)
     a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
-    c = a.new_empty(len(a), b.shape[1])
+    c = a.new_empty(len(a), b.shape[1]) if out is None else out
     matrices = (field for x in (a, b, c) for field in (x.data_ptr(), *x.stride()))
     kernels("product", torch.get_num_threads(), *a.shape, b.shape[1], *matrices)
     return c

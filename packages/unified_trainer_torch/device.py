@@ -183,3 +183,9 @@ def true_fp32() -> Iterator[None]:
         for setting in _fp32_settings():
             setting.fp32_precision = "ieee"
         yield
+
+
+def compute_dtype(x: torch.Tensor) -> torch.dtype:
+    """Return the type in which products on this tensor's device are computed now."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32

@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -100,8 +100,13 @@ def _gather(number: int) -> list[int]:
 
 def mean_over_ranks(*numbers: Tensor) -> tuple[Tensor, ...]:
     """Return the means over the ranks, as DDP and FSDP2 take them of the gradients."""
-    distributed.all_reduce(sums := torch.stack([number.float() for number in numbers]))
-    return (sums / distributed.get_world_size()).unbind()
+    distributed.all_reduce(sums := torch.cat([number.float().flatten() for number in numbers]))
+    return split_like(sums / distributed.get_world_size(), numbers)
+
+
+def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Undo the joining of flattened tensors."""
+    return tuple(map(Tensor.view_as, flat.split([tensor.numel() for tensor in tensors]), tensors))
 
 
 def mean_metrics(local: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:

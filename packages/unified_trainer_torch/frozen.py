@@ -15,15 +15,12 @@ from torch.nn import functional as F
 
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer_torch.cpu_matmul import matmul
+from unified_trainer_torch.device import compute_dtype
+from unified_trainer_torch.grouped import Groups, StackedLinear, grouped_linear
 
 CPU_UPCAST_ELEMENTS = 1 << 20
 """Small enough to stay in the cache."""
 GPU_UPCAST_ELEMENTS = 1 << 26
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
@@ -176,6 +173,23 @@ class FrozenLinear(FrozenLayer):
         return y.view(*input.shape[:-1], self.out_features)
 
 
+class FrozenStackedLinear(FrozenLayer):
+    def __init__(self, layer: StackedLinear, stored: Tensor, lora: LoraConfig | None) -> None:
+        super().__init__(stored)
+        self.bias, self.scale = layer.bias, lora and lora.scale
+        if lora:
+            count, outputs, inputs = stored.shape
+            self.lora_dropout = nn.Dropout(lora.dropout)
+            self.lora_A = StackedLinear(count, inputs, lora.rank, device=stored.device)
+            self.lora_B = StackedLinear(count, lora.rank, outputs, device=stored.device)
+
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        y = grouped_linear(x, groups, self.stored, self.bias)
+        if not self.scale:
+            return y
+        return y + self.lora_B(self.lora_A(self.lora_dropout(x), groups) * self.scale, groups)
+
+
 def is_linear(layer: nn.Module) -> bool:
     """Return whether this is exactly `nn.Linear` or Transformers' `Conv1D`, whose matrix is [in, out]."""
     return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
@@ -189,7 +203,11 @@ def shape_of(layer: Any) -> tuple[int, ...]:
 def castable_layers(model: nn.Module) -> dict[str, Any]:
     """Return the linear layers and embeddings that share their matrix with no other kind of layer."""
     layers: dict[str, Any] = dict(model.named_modules())
-    plain = {name: layer for name, layer in layers.items() if is_linear(layer) or type(layer) is nn.Embedding}
+    plain = {
+        name: layer
+        for name, layer in layers.items()
+        if is_linear(layer) or type(layer) in (nn.Embedding, StackedLinear)
+    }
     others = {
         id(p) for name, layer in layers.items() if name not in plain for p in layer.parameters(recurse=False)
     }
@@ -206,8 +224,9 @@ def freeze(model: nn.Module, lora: LoraConfig, adapted: Collection[str], dtype: 
         layer.weight.data = layer.weight.data.to(dtype if name in castable else torch.float32)
         stored = matrices.setdefault(layer.weight, layer.weight.data)
         adapter = lora if name in adapted else None
-        new = FrozenLinear(layer, stored, adapter) if is_linear(layer) else FrozenEmbedding(stored)
-        model.set_submodule(name, new)
+        kind = FrozenLinear if is_linear(layer) else FrozenStackedLinear
+        is_embedding = isinstance(layer, nn.Embedding)
+        model.set_submodule(name, FrozenEmbedding(stored) if is_embedding else kind(layer, stored, adapter))
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.float()

@@ -12,7 +12,7 @@ from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer.models.forward import BatchContext, ModelCache
+from unified_trainer.models.forward import BatchContext, ModelCache, capped
 from unified_trainer_torch.device import best_device, to_device, to_host
 from unified_trainer_torch.driver import LossFunction
 from unified_trainer_torch.engine import TorchEngine
@@ -31,12 +31,15 @@ _MAX_PROGRAMS = 64
 def next_token_loss(
     chunk_tokens: int, model: Any, batch: Mapping[str, Tensor], formula: CrossEntropy = cross_entropy_in_place
 ) -> LossOutput:
-    norm, head = model.norm_and_head()
-    hidden, _, aux_loss = model.last_output(batch)
-    hidden = norm(hidden.flatten(0, 1).index_select(0, batch["target_indices"]))
-    to_logits, weights = partial(project, layer=head), list(head.parameters())
-    loss = chunked_loss(hidden, batch["targets"], to_logits, weights, chunk_tokens, formula)
-    return targets.with_aux_loss(loss, aux_loss, Tensor.detach)
+    _, head = model.norm_and_head()
+    hidden, _, auxiliary = model.last_output(batch)
+    hidden = model.head_input(hidden.flatten(0, 1).index_select(0, batch["target_indices"]))
+
+    def to_logits(x: Tensor) -> Tensor:
+        return capped(torch, project(x, head), model.spec.logit_cap)
+
+    loss = chunked_loss(hidden, batch["targets"], to_logits, list(head.parameters()), chunk_tokens, formula)
+    return targets.with_aux_loss(torch, loss, auxiliary, Tensor.detach)
 
 
 def _recomputing_adapter_inputs(loss: LossFunction) -> LossFunction:
@@ -85,6 +88,8 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
             batch = targets.bucketed(batch)
         else:
             batch = targets.with_targets(targets.trimmed(batch, 8))
+        if torch.is_grad_enabled():
+            batch = targets.with_documents(batch, self.model.spec)
         return super()._on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}
 
     def attention_path(self, batch: Batch) -> str | None:

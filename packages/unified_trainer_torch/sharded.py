@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.protocol import Array, Batch, LossOutput, Step, TensorSlice
 from unified_trainer_torch.device import DTYPES
+from unified_trainer_torch.distributed import split_like
 from unified_trainer_torch.driver import Driver, Sums
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import FrozenLayer
@@ -90,10 +91,10 @@ class Sharding(TorchEngine):
         values = [square.to(self.device), *sums.values()]
         means = torch.cat([x.flatten() for x in (*values, *of_whole)]) / self.assignment.devices
         distributed.all_reduce(means)
-        (square, *values), flat = means[: len(values)], means[len(values) :]
+        parts = split_like(means, [*values, *of_whole])
         if of_whole:
-            parts = flat.split([grad.numel() for grad in of_whole])
-            torch._foreach_copy_(of_whole, list(map(Tensor.view_as, parts, of_whole)))
+            torch._foreach_copy_(of_whole, parts[len(values) :])
+        flat, (square, *values) = means[sum(map(Tensor.numel, values)) :], parts[: len(values)]
         return sums.with_values(values), of_shards + of_whole, (square + flat.square().sum()).sqrt()
 
     def evaluate(self, batch: Batch) -> LossOutput:

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from support import SIZES, inference_recipe, language_engine, lively_weights, random_batch
 from unified_trainer.models import specs
 from unified_trainer.models.families import LlamaConfig
+from unified_trainer.models.forward import Auxiliary
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def penalized_mlp(backend, monkeypatch):
     class Module(builders[specs.MLP]):
         def __call__(self, *arguments):
             y, _ = super().__call__(*arguments)
-            return y, (self.down_proj.bias[...] ** 2).sum()
+            return y, Auxiliary((self.down_proj.bias[...] ** 2).sum())
 
     monkeypatch.setitem(builders, PenalizedMLP, Module)
 

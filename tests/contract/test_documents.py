@@ -1,15 +1,14 @@
-"""Packed documents through every built-in model."""
+"""Packed documents through each kind of mixer, and a balanced router."""
 
 import pytest
 
 from documents import texts, write_jsonl
 from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.models import FAMILIES
 
 WORDS = ["the loom", "weaves a long red thread at dawn.", "a", "red", "at dawn the", "long", "thread"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "rwkv7", "qwen3_5_moe"])
 def test_a_document_scores_the_same_packed_as_alone(runs, family):
     path = texts(runs.folder / "a.jsonl", *WORDS)
     settings = (

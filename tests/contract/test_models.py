@@ -6,14 +6,21 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support import MODELS, cross_entropy, inference_recipe, language_engine, lively_weights, random_batch
+from support import (
+    EVERY_LAYER,
+    MODELS,
+    cross_entropy,
+    inference_recipe,
+    language_engine,
+    lively_weights,
+    random_batch,
+)
 from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.generation.decoding import Sampler, generate_tokens
-from unified_trainer.models import FAMILIES
 
 
-@pytest.fixture(params=[*FAMILIES, "llama-grouped-tied", "smollm3-unlike"], scope="module")
+@pytest.fixture(params=EVERY_LAYER, scope="module")
 def model(request):
     return MODELS[request.param]
 
@@ -24,7 +31,8 @@ def engine(backend, model):
 
 
 def test_the_parameters_are_the_cores(engine, model):
-    weights = lively_weights(model)
+    values = lively_weights(model)
+    weights = {parameter.name: values[parameter.name] for parameter in model.trained()}
     assert {name: gradient.shape for name, gradient in engine.gradients(random_batch()).items()} == {
         name: weight.shape for name, weight in weights.items()
     }

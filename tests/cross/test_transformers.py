@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from reference import as_linear, logits_and_loss, losses_of_a_plain_loop, transformers_model
+from reference import SETTINGS, as_linear, logits_and_loss, losses_of_a_plain_loop, transformers_model
 from support import (
     FIXTURES,
     MODELS,
@@ -24,7 +24,7 @@ from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 
 
-@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.export_format == "hf"])
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.type in SETTINGS])
 def test_logits_and_gradients(backend, name):
     """1e-4 of the largest magnitude leaves room for rounding, and none for a wrong epsilon or GELU."""
     model, batch = MODELS[name], random_batch()

@@ -13,20 +13,23 @@ from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.restore import check_fit
-from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors, fingerprint_of
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig, TransformersConfig
 from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.specs import Attention
 from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.files import ModelFiles, StoredTensor, quantized_error
-from unified_trainer_hf.models.settings import read_settings, unsupported_setting
+from unified_trainer_hf.models.settings import is_wrapped, read_settings, unsupported_setting
+from unified_trainer_hf.models.tensor_names import HEAD, TensorNames
 
 log = logging.getLogger("unified_trainer.hf")
 
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 """Masks and frequencies, which older versions stored."""
-_HEAD = "lm_head.weight"
+_MULTI_TOKEN = re.compile(r"(^|\.)mtp[._]")
+_KEYS_OR_VALUES = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
 def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel":
@@ -65,6 +68,10 @@ class PretrainedModel(SavedModel):
         generation = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
         return {GENERATION_CONFIG: json.dumps(ids | generation, indent=2)}
 
+    @cached_property
+    def _in_files(self) -> dict[str, StoredTensor]:
+        return self._files.tensors("model")
+
     def source_files(self) -> dict[str, bytes]:
         return self._files.source_files()
 
@@ -79,27 +86,41 @@ class BuiltInModel(PretrainedModel):
         return cast(ModelConfig, self._decoder)
 
     @cached_property
-    def _stored(self) -> dict[str, StoredTensor]:
-        """The tensors by our names, in the order of the forward pass."""
-        config, found = self._decoder, self._files.tensors("model")
-        expected = {}
-        for parameter in config.parameters():
-            is_transposed = parameter.name.endswith(config.hf_format.transposed)
-            expected[parameter.name] = TensorSpec(
-                parameter.shape[::-1] if is_transposed else parameter.shape, ""
-            )
-        embedding = next(iter(expected))
-        body = embedding.partition(".")[0]  # A model that was saved without its head lacks this prefix.
+    def names(self) -> TensorNames:
+        return TensorNames.found_in(self._decoder, self._in_files)
+
+    def _is_unused(self, name: str) -> bool:
+        """Return whether a tensor is no part of the text model, as an image encoder's are."""
+        if name == self.names.head:
+            return False
+        if is_wrapped(self._settings) and not name.startswith(self.names.body):
+            return True
+        if _MULTI_TOKEN.search(name):
+            return True
+        # Published files have keys and values for the blocks that take them from earlier ones too.
+        found = _KEYS_OR_VALUES.search(name)
+        return bool(found and int(found[1]) in self._blocks_without_keys)
+
+    @cached_property
+    def _blocks_without_keys(self) -> set[int]:
+        mixers = enumerate(block.mixer for block in self._decoder.architecture().blocks)
+        return {index for index, mixer in mixers if isinstance(mixer, Attention) and mixer.reuses_kv}
+
+    @cached_property
+    def _stored(self) -> dict[str, list[StoredTensor]]:
+        """The parts of each tensor by our names, in the order of the forward pass."""
+        stored = self.names.stored
+        expected = {name: TensorSpec(tensor.shape, "") for tensor in stored.values() for name in tensor.names}
         found = {
-            f"{body}.{name}" if f"{body}.{name}" in expected else name: tensor
-            for name, tensor in found.items()
-            if not _DERIVED.search(name)
+            name: tensor
+            for name, tensor in self._in_files.items()
+            if name in expected or not (_DERIVED.search(name) or self._is_unused(name))
         }
-        if config.architecture().head is None and (head := found.pop(_HEAD, None)):
-            tied = found.setdefault(embedding, head)
+        if HEAD not in stored and (head := found.pop(self.names.head, None)):
+            tied = found.setdefault(next(iter(expected)), head)
             if tied is not head and not np.array_equal(tied.read(), head.read()):
                 raise InputError(
-                    f"{self.path} has a `{_HEAD}` of its own, but `tie_word_embeddings` is true in its "
+                    f"{self.path} has a `{head.name}` of its own, but `tie_word_embeddings` is true in its "
                     f"config.json. Set that to false."
                 )
         for name, tensor in found.items():
@@ -109,15 +130,25 @@ class BuiltInModel(PretrainedModel):
         check_fit(
             expected, specs, self.path, "its own config.json", fix="Name a whole causal language model."
         )
-        return {name: found[name] for name in expected}
+        return {name: [found[part] for part in tensor.names] for name, tensor in stored.items()}
 
     def stored_specs(self) -> dict[str, TensorSpec]:
-        shapes = {parameter.name: parameter.shape for parameter in self.config.parameters()}
-        return {name: TensorSpec(shapes[name], tensor.spec.dtype) for name, tensor in self._stored.items()}
+        parameters = self.config.parameters()
+        return {one.name: TensorSpec(one.shape, self._stored[one.name][0].spec.dtype) for one in parameters}
 
     def _read_tensors(self) -> Tensors:
-        tensors, transposed = self._stored.items(), self._decoder.hf_format.transposed
-        return ((name, x.read().T if name.endswith(transposed) else x.read()) for name, x in tensors)
+        return (
+            (name, self.names.stored[name].joined([part.read() for part in self._stored[name]], spec.shape))
+            for name, spec in self.stored_specs().items()
+        )
+
+    def unused_tensors(self) -> dict[str, Array]:
+        return {name: tensor.read() for name, tensor in self._in_files.items() if self._is_unused(name)}
+
+    def has_fingerprint(self, sha256: str) -> bool:
+        """Compare with the tensors under the files' names too, as they are for Transformers' code."""
+        in_files = ((name, tensor.read()) for name, tensor in self._in_files.items())
+        return super().has_fingerprint(sha256) or fingerprint_of(in_files) == sha256
 
 
 class TransformersModel(PretrainedModel):
@@ -141,19 +172,24 @@ class TransformersModel(PretrainedModel):
             context_length=context if isinstance(context, int) and context > 0 else None,
         )
 
-    @cached_property
-    def _stored(self) -> dict[str, StoredTensor]:
-        return self._files.tensors("model")
-
     def folder_to_load(self) -> Path:
         self.stored_specs()  # This downloads and checks the files.
         return self.folder
 
     def stored_specs(self) -> dict[str, TensorSpec]:
-        return {name: tensor.spec for name, tensor in self._stored.items()}
+        return {name: tensor.spec for name, tensor in self._in_files.items()}
 
     def _read_tensors(self) -> Tensors:
-        return ((name, tensor.read()) for name, tensor in self._stored.items())
+        return ((name, tensor.read()) for name, tensor in self._in_files.items())
+
+    def has_fingerprint(self, sha256: str) -> bool:
+        """Compare with the tensors as a built-in model has them too, if there is one for these files."""
+        if super().has_fingerprint(sha256):
+            return True
+        return (
+            not unsupported_setting(self._settings)
+            and BuiltInModel(self._files, self._settings).fingerprint == sha256
+        )
 
     def unused_tensors(self) -> dict[str, Array]:
         """Return the layers for multi-token prediction, which Transformers drops as it loads a model.
@@ -163,8 +199,8 @@ class TransformersModel(PretrainedModel):
         text = self._settings.get("text_config") or self._settings
         first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
         blocks = [rf"model\.layers\.{number}\." for number in range(first, first + count)]
-        pattern = re.compile("|".join([r"(^|\.)mtp[._]", *blocks]))
-        return {name: tensor.read() for name, tensor in self._stored.items() if pattern.search(name)}
+        pattern = re.compile("|".join([_MULTI_TOKEN.pattern, *blocks]))
+        return {name: tensor.read() for name, tensor in self._in_files.items() if pattern.search(name)}
 
     def texts(self) -> dict[str, str]:
         patterns = ["config.json", "*processor_config.json", "chat_template.json"]

@@ -16,10 +16,30 @@ _FAMILY_OF: dict[str, type[DecoderConfig]] = {
     if issubclass(family, DecoderConfig)
     for model_type in family.hf_formats
 }
+_TEXT_TYPE_OF = {
+    hf_format.wrapper.model_type: model_type
+    for model_type, family in _FAMILY_OF.items()
+    if (hf_format := family.hf_formats[model_type]).wrapper
+}
+_TIED = "tie_word_embeddings"
+_OUTER = (_TIED, "architectures", "dtype", "torch_dtype", "transformers_version")
+
+
+def is_wrapped(settings: Mapping[str, Any]) -> bool:
+    """Return whether a `config.json` is that of a model of images and text, whose text model is built in."""
+    return str(settings.get("model_type")) in _TEXT_TYPE_OF and isinstance(settings.get("text_config"), dict)
+
+
+def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not is_wrapped(settings):
+        return settings
+    tied = {_TIED: settings[_TIED]} if _TIED in settings else {}  # The head belongs to the whole model.
+    return {**settings["text_config"], **tied, "model_type": _TEXT_TYPE_OF[settings["model_type"]]}
 
 
 def unsupported_setting(settings: Mapping[str, Any]) -> UnsupportedSetting | None:
     """Return what keeps the built-in models from computing this `config.json`, if anything does."""
+    settings = _text_settings(settings)
     if (family := _FAMILY_OF.get(str(settings.get("model_type")))) is None:
         return UnsupportedSetting("model_type", settings.get("model_type"))
     try:
@@ -35,6 +55,7 @@ def read_settings(settings: Mapping[str, Any], where: object) -> DecoderConfig:
             f"{where} has {unsupported}, which the built-in models do not implement. Set "
             "`model.type: transformers` to train it with that library's code, on torch or Lightning."
         )
+    settings = _text_settings(settings)
     family = _FAMILY_OF[settings["model_type"]]
     try:
         return family.model_validate(family.fields_from_hf(settings))
@@ -49,4 +70,19 @@ def update_settings(original: Mapping[str, Any], model: DecoderConfig) -> dict[s
     """Return a base's `config.json` with the settings in which `model` differs from it."""
     before, after = read_settings(original, "config.json").to_hf(), model.to_hf()
     changed = {key: value for key, value in after.items() if key not in before or before[key] != value}
+    if is_wrapped(original):
+        # mlx-lm takes Gemma's vocabulary from the outer settings, or else Transformers' default.
+        usual = original.get("vocab_size", model.hf_format.defaults.get("vocab_size", model.vocab_size))
+        outer = {} if usual == model.vocab_size else {"vocab_size": model.vocab_size}
+        text = model.complete_hf(original["text_config"] | changed, changed)
+        return {**original, **outer, "text_config": text}
     return model.complete_hf({**original, **(after if "model_type" in changed else changed)}, changed)
+
+
+def wrapped_if_needed(settings: dict[str, Any], model: DecoderConfig) -> dict[str, Any]:
+    """Return a text model's `config.json` under the only type by which mlx-lm knows its family."""
+    wrapper = model.hf_format.wrapper
+    if is_wrapped(settings) or not (wrapper and wrapper.is_needed):
+        return settings
+    outer = {key: value for key, value in settings.items() if key in _OUTER or key.endswith("_token_id")}
+    return outer | {"model_type": wrapper.model_type, "text_config": settings}

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -23,7 +24,7 @@ from unified_trainer_jax.layers.dispatch import KVCache, attend
 from unified_trainer_jax.layers.mask import Mask, build_mask
 
 Rotation = tuple[Array, Array]
-"""Cosines and sines, as [rows or 1, tokens, 1, head size / 2]."""
+"""Cosines and sines, as [rows or 1, tokens, 1, rotated channels / 2]."""
 Inputs = tuple[Rotation | None, Mask]
 
 
@@ -33,6 +34,7 @@ class Attention(Layer):
     v_proj: Linear
     q_norm: RMSNorm
     k_norm: RMSNorm
+    v_norm: RMSNorm
 
     def __init__(self, spec: specs.Attention, dtype: DTypeLike) -> None:
         self.spec = spec
@@ -40,6 +42,7 @@ class Attention(Layer):
             setattr(self, projection.name, build_linear(projection, dtype))
         for norm in spec.norms():
             setattr(self, norm.name, build_norm(norm, dtype))
+        self.sinks = nnx.Param(jnp.zeros(spec.heads)) if spec.sinks else None
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
@@ -51,19 +54,34 @@ class Attention(Layer):
     def __call__(
         self, x: Array, carry: Any, inputs: Inputs, cache: KVCache | None, rngs: Rngs
     ) -> tuple[Array, Any]:
-        spec, (rotation, mask) = self.spec, inputs
-        by_head = (*x.shape[:2], -1, spec.head_size)
+        spec, (rotation, mask), gate = self.spec, inputs, None
         if spec.fused_name:
-            fused = getattr(self, spec.fused_name)(x, rngs).reshape(by_head)
+            fused = self._heads(getattr(self, spec.fused_name)(x, rngs))
             q, k, v = jnp.split(fused, [spec.heads, spec.heads + spec.kv_heads], 2)
         else:
-            q, k, v = (layer(x, rngs).reshape(by_head) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        if spec.qk_norm_eps is not None:
-            q = self.q_norm(q.astype(jnp.float32)).astype(v.dtype)
-            k = self.k_norm(k.astype(jnp.float32)).astype(v.dtype)
+            q = self._heads(self.q_proj(x, rngs))
+            k, v = carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x, rngs)
+        if spec.stores_kv:
+            carry = {**(carry or {}), spec.stores_kv: (k, v)}
+        if spec.output_gate:
+            q, gate = q[:, :, ::2], q[:, :, 1::2].reshape(*x.shape[:2], -1)
+        if spec.qk_norm:
+            q = self.q_norm(q)
+        q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(v.dtype)
         if rotation is not None:
             q, k = _rotate(q, rotation), _rotate(k, rotation)
-        return getattr(self, spec.output_name)(attend(q, k, v, mask, cache), rngs), carry
+        y = attend(q, k, v, mask, cache, None if self.sinks is None else self.sinks[...])
+        return getattr(self, spec.output_name)(y if gate is None else y * nnx.sigmoid(gate), rngs), carry
+
+    def _keys_and_values(self, x: Array, rngs: Rngs) -> tuple[Array, Array]:
+        spec, k = self.spec, self._heads(self.k_proj(x, rngs))
+        v = k if spec.values_from_keys else self._heads(self.v_proj(x, rngs))
+        if spec.qk_norm:
+            k = self.k_norm(k).astype(v.dtype)
+        return k, self.v_norm(v).astype(v.dtype) if spec.norms_values else v
+
+    def _heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], -1, self.spec.head_size)
 
 
 def _rotation(context: BatchContext, rope: Rope) -> Rotation:
@@ -71,10 +89,10 @@ def _rotation(context: BatchContext, rope: Rope) -> Rotation:
     # Where it can, make constants: XLA would compute these again inside each operation that reads them.
     with jax.ensure_compile_time_eval():
         angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies()
-        return jnp.cos(angles), jnp.sin(angles)
+        return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 
 def _rotate(x: Array, rotation: Rotation) -> Array:
     cos, sin = rotation
-    first, second = jnp.split(x, 2, -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)

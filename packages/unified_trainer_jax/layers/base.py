@@ -61,25 +61,29 @@ class Linear(nnx.Linear):
 class RMSNorm(nnx.Module):
     """An RMS norm. Flax's own multiplies in another order, which makes a whole step 5% slower on a CPU."""
 
-    def __init__(self, width: int, eps: float) -> None:
-        self.weight = nnx.Param(jnp.ones(width))
-        self.eps = eps
+    def __init__(self, spec: specs.Norm) -> None:
+        self.eps, self.adds_one = spec.eps, spec.kind == "rms_plus_one"
+        self.weight = nnx.Param(jnp.ones(spec.width)) if spec.parameters() else None
 
     def __call__(self, x: Array) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.weight[...]
+        x = x.astype(jnp.float32)
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps)
+        if self.weight is None:
+            return x
+        return x * (self.weight[...] + 1 if self.adds_one else self.weight[...])
 
 
 def drop(dropout: nnx.Dropout, x: Array, rngs: Rngs) -> Array:
     return dropout(x, deterministic=rngs is None, rngs=rngs)
 
 
-def build_linear(spec: specs.Linear, dtype: DTypeLike) -> nnx.Module:
+def build_linear(spec: specs.Linear, dtype: DTypeLike) -> Linear:
     return Linear(spec.inputs, spec.outputs, dtype, bias=spec.bias)
 
 
 def build_norm(spec: specs.Norm, dtype: DTypeLike) -> nnx.Module:
-    if spec.kind == "rms":
-        return RMSNorm(spec.width, spec.eps)
+    if spec.kind != "layer":
+        return RMSNorm(spec)
     # Flax's fast variance, E[x²] - E[x]², loses digits that torch's keeps.
     return nnx.LayerNorm(spec.width, epsilon=spec.eps, use_fast_variance=False, rngs=nnx.Rngs(0))
 

@@ -31,7 +31,9 @@ class _Span(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="on_cpu")  # All layers then share one trace.
-def attend_in_blocks(q: Array, k: Array, v: Array, mask: Mask, *, on_cpu: bool) -> Array:
+def attend_in_blocks(
+    q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | None = None, on_cpu: bool
+) -> Array:
     """Attend, from and to [rows, tokens, heads, head size]."""
     length, kv_heads = q.shape[1], k.shape[2]
     size = min(CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK, length)
@@ -47,18 +49,20 @@ def attend_in_blocks(q: Array, k: Array, v: Array, mask: Mask, *, on_cpu: bool) 
         return blocks.repeat(q.shape[2] // kv_heads, 2)
 
     span = _Span(by_query(mask.first_keys()), by_query(mask.indices[None]))
+    if sinks is not None:  # As [key heads, size x group, 1]
+        sinks = jnp.tile(sinks.reshape(kv_heads, -1), size)[..., None]
     # A CPU lacks fast products of half precision that sum in fp32.
-    mixed = _attend(jnp.float32 if on_cpu else q.dtype, in_blocks(q), in_blocks(k), in_blocks(v), span)
+    mixed = _attend(jnp.float32 if on_cpu else q.dtype, in_blocks(q), in_blocks(k), in_blocks(v), sinks, span)
     mixed = mixed.reshape(*mixed.shape[:3], size, -1).transpose(1, 0, 3, 2, 4)
     return mixed.reshape(len(q), -1, *q.shape[2:])[:, :length]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(dtype: Any, q: Array, k: Array, v: Array, span: _Span) -> Array:
-    return _forward(dtype, q, k, v, span)[0]
+def _attend(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> Array:
+    return _forward(dtype, q, k, v, sinks, span)[0]
 
 
-def _forward(dtype: Any, q: Array, k: Array, v: Array, span: _Span) -> tuple[Array, Any]:
+def _forward(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> tuple[Array, Any]:
     def attend_block(block: tuple[Array, _Span]) -> tuple[Array, Array]:
         queries, span = block
 
@@ -71,16 +75,17 @@ def _forward(dtype: Any, q: Array, k: Array, v: Array, span: _Span) -> tuple[Arr
             return new_max, total, mixed * decay + _product(dtype, "qk,kd->qd", weights, v[index])
 
         zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        start = zeros + _HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32)
+        largest, total = (zeros + _HIDDEN, zeros) if sinks is None else (zeros + sinks, zeros + 1)
+        start = largest, total, jnp.zeros(queries.shape, jnp.float32)
         largest, total, mixed = _over_seen_blocks(span, k.shape[-2], add, start)
         return (mixed / total).astype(q.dtype), (largest + jnp.log(total))[..., 0]
 
     mixed, log_sums = jax.lax.map(attend_block, (q, span))
-    return mixed, (q, k, v, span, mixed, log_sums)
+    return mixed, (q, k, v, sinks, span, mixed, log_sums)
 
 
-def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, span, mixed, log_sums = kept
+def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array | None, ...]:
+    q, k, v, sinks, span, mixed, log_sums = kept
     product, scale = partial(_product, dtype), q.shape[-1] ** -0.5
 
     def differentiate_block(sums: tuple[Array, Array], block: Any) -> tuple[Any, Array]:
@@ -104,7 +109,10 @@ def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array, Array, Array, 
     zeros = jnp.zeros(k.shape, jnp.float32)
     blocks = q, span, mixed, log_sums, grad
     (grad_k, grad_v), grad_q = jax.lax.scan(differentiate_block, (zeros, zeros), blocks)
-    return grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype), None
+    if sinks is not None:
+        means = (grad.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+        sinks = -(jnp.exp(sinks - log_sums[..., None]) * means).sum((0, 1))
+    return grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype), sinks, None
 
 
 _attend.defvjp(_forward, _backward)

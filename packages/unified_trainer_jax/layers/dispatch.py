@@ -49,12 +49,15 @@ class KVCache:
         return self.keys, self.values
 
 
-def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_cached: bool) -> Path:
-    """Choose how the default device attends for queries of [rows, tokens, heads, head size]."""
+def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_plain: bool) -> Path:
+    """Choose how the default device attends for queries of [rows, tokens, heads, head size].
+
+    The fused kernels take only plain attention, without a cache and without sinks.
+    """
     kind = device.device_info().kind
-    if kind == "cuda" and not is_cached and cudnn.applies(shape, dtype, is_packed=is_packed):
+    if kind == "cuda" and is_plain and cudnn.applies(shape, dtype, is_packed=is_packed):
         return "cuDNN"
-    if kind == "tpu" and not is_cached and splash.applies(shape, dtype):
+    if kind == "tpu" and is_plain and splash.applies(shape, dtype):
         return "splash"
     return "dense" if shape[1] <= DENSE_TOKENS else "blocks"
 
@@ -63,19 +66,22 @@ def name_path(spec: specs.Attention, dtype: DTypeLike, batch: Mapping[str, Any])
     """Return the path that `attend` takes for a layer, on a batch of NumPy arrays."""
     mask = build_mask(BatchContext(batch, None), spec.window, None)
     shape = *batch["input_ids"].shape, spec.heads, spec.head_size
-    path = _choose_path(shape, dtype, is_packed=mask.starts is not None, is_cached=False)
+    path = _choose_path(shape, dtype, is_packed=mask.starts is not None, is_plain=not spec.sinks)
     return "blocks" if path == "cuDNN" and mask.starts is not None and not cudnn.has_room(mask) else path
 
 
-def attend(q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None) -> Array:
+def attend(
+    q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None, sinks: Array | None = None
+) -> Array:
     """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_cached=cache is not None)
+    is_plain = cache is None and sinks is None
+    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_plain=is_plain)
     on_cpu = device.device_info().kind == "cpu"
     paths: dict[Path, Callable[[Array, Array, Array, Mask], Array]] = {
         "cuDNN": cudnn.attend,
         "splash": splash.attend,
-        "blocks": partial(attend_in_blocks, on_cpu=on_cpu),
-        "dense": partial(_attend_densely, on_cpu=on_cpu),
+        "blocks": partial(attend_in_blocks, sinks=sinks, on_cpu=on_cpu),
+        "dense": partial(_attend_densely, sinks=sinks, on_cpu=on_cpu),
     }
     if cache is not None:
         k, v = cache.extend(k, v)
@@ -89,10 +95,16 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None) -> A
     return mixed.reshape(*q.shape[:2], -1)
 
 
-def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, on_cpu: bool) -> Array:
+def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | None, on_cpu: bool) -> Array:
     if q.dtype == jnp.float16 and on_cpu:  # XLA lacks this product of fp16 there.
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    if mask.starts is None and mask.window is None and k.shape[1] == q.shape[1]:
+    if sinks is None and mask.starts is None and mask.window is None and k.shape[1] == q.shape[1]:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
-    is_seen = visible(mask.first_keys(), mask.indices, jnp.arange(k.shape[1]))
-    return jax.nn.dot_product_attention(q, k, v, mask=is_seen[:, None])
+    is_seen = visible(mask.first_keys(), mask.indices, jnp.arange(k.shape[1]))[:, None]
+    if sinks is None:
+        return jax.nn.dot_product_attention(q, k, v, mask=is_seen)
+    # A sink is one more key, of zeros and without a value, whose score is a bias.
+    bias = jnp.pad(sinks[None, :, None, None], [(0, 0)] * 3 + [(k.shape[1], 0)])
+    k, v = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (k, v))
+    is_seen = jnp.pad(is_seen, [(0, 0)] * 3 + [(0, 1)], constant_values=True)
+    return jax.nn.dot_product_attention(q, k, v, bias, is_seen)

@@ -1,5 +1,6 @@
 """The feed-forward layer of a transformer."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
@@ -16,8 +17,13 @@ class MLP(Layer):
         for projection in spec.projections():
             setattr(self, projection.name, build_linear(projection, dtype))
 
-    def __call__(self, x: Array, inputs: None, cache: None, rngs: Rngs) -> tuple[Array, None]:
+    def __call__(self, x: Array, inputs: object, cache: None, rngs: Rngs) -> tuple[Array, None]:
         up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
-        if self.spec.gated:
-            return down(nnx.silu(self.gate_proj(x, rngs)) * up(x, rngs), rngs), None
-        return down(nnx.gelu(up(x, rngs), approximate=True), rngs), None
+        if not self.spec.gated:
+            return down(nnx.gelu(up(x, rngs), approximate=True), rngs), None
+        factors = jnp.split(up(x, rngs), 2, -1) if self.spec.fused else (self.gate_proj(x, rngs), up(x, rngs))
+        return down(gated(self.spec.activation, *factors), rngs), None
+
+
+def gated(activation: specs.Activation, gate: Array, up: Array) -> Array:
+    return (nnx.silu(gate) if activation == "silu" else nnx.gelu(gate, approximate=True)) * up

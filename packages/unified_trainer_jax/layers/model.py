@@ -1,6 +1,6 @@
 """Builds a language model from its `Architecture`. The modules get their upstream names."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.models import ModelConfig, rwkv7_specs, specs
+from unified_trainer.models import ModelConfig, delta_net, expert_specs, rwkv7_specs, specs
 from unified_trainer.models.forward import (
     BatchContext,
     BlockMixin,
@@ -19,8 +19,10 @@ from unified_trainer.models.forward import (
     ModelMixin,
     PerLayer,
     add_layers,
+    capped,
 )
 from unified_trainer.models.lora import LoraConfig
+from unified_trainer_jax.grouped import StackedLinear
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -31,7 +33,9 @@ from unified_trainer_jax.layers.base import (
     drop,
     position_ids,
 )
-from unified_trainer_jax.layers.mlp import MLP
+from unified_trainer_jax.layers.delta_net import DeltaNet
+from unified_trainer_jax.layers.experts import Experts, MixtureOfExperts, ScaledRouter
+from unified_trainer_jax.layers.mlp import MLP, gated
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_jax.mesh import all_gather
 from unified_trainer_jax.ordering import checkpoint
@@ -42,6 +46,10 @@ BUILDERS: dict[type, Callable[[Any, DTypeLike], nnx.Module]] = {
     specs.Norm: build_norm,
     specs.Attention: Attention,
     specs.MLP: MLP,
+    delta_net.DeltaNet: DeltaNet,
+    expert_specs.Experts: Experts,
+    expert_specs.MixtureOfExperts: MixtureOfExperts,
+    expert_specs.ScaledRouter: ScaledRouter,
     rwkv7_specs.TimeMix: TimeMix,
     rwkv7_specs.ChannelMix: ChannelMix,
 }
@@ -55,19 +63,17 @@ def _builder(dtype: DTypeLike) -> Callable[[specs.Layer], nnx.Module]:
 
 
 class Block(BlockMixin, nnx.Module):
+    gated = staticmethod(gated)
+
     def __init__(self, spec: specs.Block, dropout: float, dtype: DTypeLike) -> None:
         self.spec = spec
         add_layers(self, _builder(dtype), *spec.layers())
         self.dropout = nnx.Dropout(dropout)
+        if spec.output_scale_name:
+            setattr(self, spec.output_scale_name, nnx.Param(jnp.ones(1), trainable=False))
 
-    def __call__(
-        self, x: Array, carry: Array | None, inputs: PerLayer, cache: PerLayer, rngs: Rngs
-    ) -> BlockOutput:
-        mixer_norm, mixer, ffn_norm, ffn = self.sublayers()
-        y, carry = mixer(mixer_norm(x), carry, inputs.mixer, cache.mixer, rngs)
-        x = x + drop(self.dropout, y, rngs)
-        y, aux_loss = ffn(ffn_norm(x), inputs.ffn, cache.ffn, rngs)
-        return BlockOutput(x + drop(self.dropout, y, rngs), carry, aux_loss)
+    def __call__(self, x: Array, carry: Any, inputs: PerLayer, cache: PerLayer, rngs: Rngs) -> BlockOutput:
+        return self.run(x, carry, inputs, cache, lambda y: drop(self.dropout, y, rngs), rngs)
 
 
 class LanguageModel(ModelMixin, nnx.Module):
@@ -81,7 +87,7 @@ class LanguageModel(ModelMixin, nnx.Module):
         if spec.body_name:
             setattr(self, spec.body_name, nnx.Module())
         body = self.body()
-        add_layers(body, _builder(dtype), spec.embedding, spec.position_embedding, spec.final_norm)
+        add_layers(body, _builder(dtype), *spec.input_layers(), spec.final_norm)
         setattr(
             body, spec.blocks_name, nnx.List([Block(block, spec.dropout, dtype) for block in spec.blocks])
         )
@@ -94,22 +100,28 @@ class LanguageModel(ModelMixin, nnx.Module):
         return head.embedding[...] if isinstance(head, nnx.Embed) else head.kernel[...].T
 
     def to_logits(self, hidden: Array) -> Array:
-        norm, _ = self.norm_and_head()
-        x = norm(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
-        return (x @ self.head_matrix().astype(self.dtype).T).reshape(*hidden.shape[:-1], -1)
+        x = self.head_input(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
+        logits = (x @ self.head_matrix().astype(self.dtype).T).reshape(*hidden.shape[:-1], -1)
+        return capped(jnp, logits, self.spec.logit_cap)
+
+    def _look_up(self, embedding: nnx.Embed, ids: Array) -> Array:
+        return embedding(ids).astype(jnp.float32)
+
+    def _unstack(self, x: Array, axis: int) -> Sequence[Array]:
+        return jnp.unstack(x, axis=axis)
 
     def _embed(self, context: BatchContext, rngs: Rngs = None) -> Array:
-        tokens, positions, norm = self.embeddings()
-        x = tokens(context.input_ids).astype(jnp.float32)
+        _, positions, norm = self.embeddings()
+        x = self.token_embeddings(context.input_ids, self.spec.embedding)
         if positions is not None:
-            x = x + positions(position_ids(context)).astype(jnp.float32)
+            x = x + self._look_up(positions, position_ids(context))
         return drop(self.dropout, x if norm is None else norm(x), rngs)
 
     def _run_block(
         self,
         block: Block,
         x: Array,
-        carry: Array | None,
+        carry: Any,
         inputs: PerLayer,
         cache: PerLayer,
         rngs: Rngs = None,
@@ -156,11 +168,14 @@ def _freeze(model: LanguageModel, lora: LoraConfig, adapted: Collection[str], dt
     for path, layer in list(nnx.iter_modules(model)):
         for name, weight in list(vars(layer).items()):
             if isinstance(weight, nnx.Param):
-                value = weight[...].astype(dtype if weight.ndim == 2 else jnp.float32)
+                is_matrix = name in ("kernel", "embedding") or (
+                    isinstance(layer, StackedLinear) and name == "weight"
+                )
+                value = weight[...].astype(dtype if is_matrix else jnp.float32)
                 setattr(layer, name, nnx.Param(value, trainable=False))
         if isinstance(layer, nnx.Embed):
             layer.dtype = dtype  # Flax casts the whole table to this before it looks tokens up.
-        if isinstance(layer, Linear):
+        if isinstance(layer, Linear | StackedLinear):
             layer.is_frozen = True
             if ".".join(map(str, path)) in adapted:
                 layer.add_adapter(lora)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.rope import Rope
-from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm
+from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm, position_ids
 from unified_trainer_mlx.layers.dispatch import KVCache, attend
 from unified_trainer_mlx.layers.mask import Mask, build_mask
 
@@ -24,6 +25,8 @@ class Attention(Layer):
             self[projection.name] = build_linear(projection, dtype)
         for norm in spec.norms():
             self[norm.name] = build_norm(norm, dtype)
+        if spec.sinks:
+            self.sinks = mx.zeros(spec.heads)
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotate = context.once(_rotation, self.spec.rope) if self.spec.rope else None
@@ -35,33 +38,51 @@ class Attention(Layer):
     def __call__(
         self, x: mx.array, carry: Any, inputs: Inputs, cache: KVCache | None
     ) -> tuple[mx.array, Any]:
-        spec, (mask, rotate) = self.spec, inputs
-        projected: Any
+        spec, (mask, rotate), gate = self.spec, inputs, None
         if spec.fused_name:
             queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-            projected = mx.split(self[spec.fused_name](x), [queries, queries + keys], -1)
+            q, k, v = map(self._heads, mx.split(self[spec.fused_name](x), [queries, queries + keys], -1))
         else:
-            projected = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
-        q, k, v = (mx.unflatten(y, -1, (-1, spec.head_size)).swapaxes(1, 2) for y in projected)
-        if spec.qk_norm_eps is not None:
-            q, k = self.q_norm(q).astype(v.dtype), self.k_norm(k).astype(v.dtype)
+            q = self.q_proj(x)
+            if spec.output_gate:
+                q, gate = (y.flatten(2) for y in mx.split(mx.unflatten(q, -1, (spec.heads, -1)), 2, -1))
+            q, (k, v) = self._heads(q), carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x)
+        if spec.stores_kv:
+            carry = {**(carry or {}), spec.stores_kv: (k, v)}
+        if spec.qk_norm:
+            q = self.q_norm(q)
+        q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(v.dtype)
         if rotate:
             q, k = rotate(q), rotate(k)
-        return self[spec.output_name](attend(q, k, v, mask, cache)), carry
+        y = attend(q, k, v, mask, cache, self.get("sinks"))
+        return self[spec.output_name](y if gate is None else y * mx.sigmoid(gate)), carry
+
+    def _keys_and_values(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        spec, k = self.spec, self._heads(self.k_proj(x))
+        v = k if spec.values_from_keys else self._heads(self.v_proj(x))
+        if spec.qk_norm:
+            k = self.k_norm(k).astype(v.dtype)
+        return k, self.v_norm(v).astype(v.dtype) if spec.norms_values else v
+
+    def _heads(self, x: mx.array) -> mx.array:
+        return mx.unflatten(x, -1, (-1, self.spec.head_size)).swapaxes(1, 2)
 
 
 def _rotation(context: BatchContext, rope: Rope) -> Rotate:
     """Return the function that rotates queries or keys. MLX's own kernel takes only consecutive positions."""
-    if context.position_ids is None:
-        periods = mx.array(1 / rope.frequencies())  # Which MLX calls frequencies
+    if context.position_ids is None and rope.amplitude == 1:
+        with np.errstate(divide="ignore"):
+            periods = mx.array(1 / rope.frequencies())  # Which MLX calls frequencies
         return lambda x: mx.fast.rope(
-            x, rope.head_size, traditional=False, base=None, scale=1.0, offset=context.past, freqs=periods
+            x, rope.size, traditional=False, base=None, scale=1.0, offset=context.past, freqs=periods
         )
-    angles = context.position_ids[:, None, :, None] * mx.array(rope.frequencies())
-    cos, sin = mx.cos(angles), mx.sin(angles)
+    angles = position_ids(context)[:, None, :, None] * mx.array(rope.frequencies())
+    cos, sin = mx.cos(angles) * rope.amplitude, mx.sin(angles) * rope.amplitude
 
     def rotate(x: mx.array) -> mx.array:
-        first, second = mx.split(x, 2, -1)
-        return mx.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        first, second, *rest = mx.split(x, 2 if rope.size == x.shape[-1] else [rope.size // 2, rope.size], -1)
+        return mx.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1).astype(
+            x.dtype
+        )
 
     return rotate

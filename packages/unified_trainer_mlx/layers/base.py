@@ -6,9 +6,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import specs
+from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer_mlx.frozen import frozen_product
+
+
+def unstack(x: mx.array, axis: int = 0) -> list[mx.array]:
+    """Split along an axis. The gradient is one concatenation: that of each index would be as large as `x`."""
+    return [part.squeeze(axis) for part in mx.split(x, x.shape[axis], axis)]
+
+
+SCAN = scan_by_loop(mx.stack, unstack)
 
 
 class Layer(nn.Module):
@@ -70,13 +79,31 @@ class Linear(nn.Linear):
         return y + self.bias.astype(self.dtype) if "bias" in self else y
 
 
+class RMSNorm(nn.Module):
+    def __init__(self, spec: specs.Norm) -> None:
+        super().__init__()
+        self.eps, self.adds_one = spec.eps, spec.kind == "rms_plus_one"
+        if spec.parameters():
+            self.weight = mx.ones(spec.width)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        weight = self.weight + 1 if self.adds_one else self.get("weight")
+        return mx.fast.rms_norm(x.astype(mx.float32), weight, self.eps)
+
+
 def build_linear(spec: specs.Linear, dtype: mx.Dtype) -> nn.Module:
     return Linear(spec.inputs, spec.outputs, dtype, bias=spec.bias)
 
 
 def build_norm(spec: specs.Norm, dtype: mx.Dtype) -> nn.Module:
-    return nn.RMSNorm(spec.width, spec.eps) if spec.kind == "rms" else nn.LayerNorm(spec.width, spec.eps)
+    return nn.LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
 
 
 def build_embedding(spec: specs.Embedding, dtype: mx.Dtype) -> nn.Module:
     return nn.Embedding(spec.count, spec.width)
+
+
+def position_ids(context: BatchContext) -> mx.array:
+    if context.position_ids is not None:
+        return context.position_ids
+    return mx.arange(context.past, context.past + context.length)[None]

@@ -26,38 +26,45 @@ class _Block(NamedTuple):
     keys: slice
 
 
-def attend_in_blocks(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
+def attend_in_blocks(
+    q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None = None
+) -> mx.array:
     """Attend, from and to [rows, heads, tokens, head size]."""
     blocks = list(_blocks(q.shape[2], k.shape[2], mask.window))
 
-    def forward(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    def forward(q: mx.array, k: mx.array, v: mx.array, *sinks: mx.array) -> mx.array:
         outputs: list[mx.array] = []
         for block in blocks:
             inputs, is_seen = _inputs_of(block, (q, k, v), mask, after=outputs[-1:] or [q])
-            outputs.append(attend_at_once(*inputs, is_seen))
+            outputs.append(attend_at_once(*inputs, *sinks, is_seen=is_seen))
         return mx.concatenate(outputs, 2)
 
-    def backward(qkv: _QKV, grad: mx.array, _output: mx.array) -> _QKV:
+    def backward(arguments: Any, grad: mx.array, _output: mx.array) -> tuple[mx.array, ...]:
+        qkv, sinks = arguments[:3], arguments[3:]
         grad_q: list[mx.array] = []
-        grad_k, grad_v = mx.zeros(k.shape), mx.zeros(v.shape)
+        grad_k, grad_v, grad_sinks = mx.zeros(k.shape), mx.zeros(v.shape), list(map(mx.zeros_like, sinks))
         after = [grad]
         for block in blocks:
             inputs, is_seen = _inputs_of(block, qkv, mask, after=after)
             attend = partial(attend_at_once, is_seen=is_seen)
-            _, (of_q, of_k, of_v) = mx.vjp(attend, list(inputs), [grad[:, :, block.queries]])
+            _, (of_q, of_k, of_v, *of_sinks) = mx.vjp(attend, [*inputs, *sinks], [grad[:, :, block.queries]])
             grad_q.append(of_q)
             grad_k = grad_k.at[:, :, block.keys].add(of_k.astype(mx.float32))
             grad_v = grad_v.at[:, :, block.keys].add(of_v.astype(mx.float32))
-            after = [of_q, grad_k, grad_v]
-        return mx.concatenate(grad_q, 2), grad_k.astype(k.dtype), grad_v.astype(v.dtype)
+            grad_sinks = list(map(mx.add, grad_sinks, of_sinks))
+            after = [of_q, grad_k, grad_v, *grad_sinks]
+        return mx.concatenate(grad_q, 2), grad_k.astype(k.dtype), grad_v.astype(v.dtype), *grad_sinks
 
     attend: Any = mx.custom_function(forward)
     attend.vjp(backward)
-    return attend(q, k, v)
+    return attend(q, k, v) if sinks is None else attend(q, k, v, sinks)
 
 
-def attend_at_once(q: mx.array, k: mx.array, v: mx.array, is_seen: mx.array | str) -> mx.array:
-    return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=is_seen)
+def attend_at_once(
+    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None, *, is_seen: mx.array | str
+) -> mx.array:
+    sinks = None if sinks is None else sinks.astype(q.dtype)
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=is_seen, sinks=sinks)
 
 
 def _blocks(queries: int, keys: int, window: int | None) -> Iterator[_Block]:

@@ -31,15 +31,17 @@ def choose_path(length: int) -> Literal["blocks", "dense"]:
     return "dense" if length <= DENSE_TOKENS else "blocks"
 
 
-def attend(q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: KVCache | None) -> mx.array:
+def attend(
+    q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: KVCache | None, sinks: mx.array | None = None
+) -> mx.array:
     """Attend, from [rows, heads, tokens, head size] to [rows, tokens, width]."""
     if cache is not None:
         k, v = cache.extend(k, v)
     path = attend_in_blocks if choose_path(q.shape[2]) == "blocks" else _attend_densely
-    return path(q, k, v, mask).swapaxes(1, 2).flatten(2)
+    return path(q, k, v, mask, sinks).swapaxes(1, 2).flatten(2)
 
 
-def _attend_densely(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
+def _attend_densely(q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None) -> mx.array:
     length, past = q.shape[2], k.shape[2] - q.shape[2]
     # On a CPU, MLX computes every score. Queries in blocks leave out most of those that lie ahead.
     size = max(64, -(-length // 4)) if mx.default_device() == mx.cpu else length
@@ -47,5 +49,9 @@ def _attend_densely(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.arr
     for start in range(0, length, size):
         end = past + start + size
         is_seen = "causal" if mask.is_plain else mask.block(slice(past + start, end), slice(end))
-        outputs.append(attend_at_once(q[:, :, start : start + size], k[:, :, :end], v[:, :, :end], is_seen))
+        outputs.append(
+            attend_at_once(
+                q[:, :, start : start + size], k[:, :, :end], v[:, :, :end], sinks, is_seen=is_seen
+            )
+        )
     return mx.concatenate(outputs, 2)

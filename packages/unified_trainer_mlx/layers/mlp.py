@@ -14,8 +14,13 @@ class MLP(Layer):
         for projection in spec.projections():
             self[projection.name] = build_linear(projection, dtype)
 
-    def __call__(self, x: mx.array, inputs: None, cache: None) -> tuple[mx.array, None]:
+    def __call__(self, x: mx.array, inputs: object, cache: None) -> tuple[mx.array, None]:
         up, down = self[self.spec.up_name], self[self.spec.down_name]
-        if self.spec.gated:
-            return down(nn.silu(self.gate_proj(x)) * up(x)), None
-        return down(nn.gelu_approx(up(x))), None
+        if not self.spec.gated:
+            return down(nn.gelu_approx(up(x))), None
+        factors = mx.split(up(x), 2, -1) if self.spec.fused else (self.gate_proj(x), up(x))
+        return down(gated(self.spec.activation, *factors)), None
+
+
+def gated(activation: specs.Activation, gate: mx.array, up: mx.array) -> mx.array:
+    return (nn.silu(gate) if activation == "silu" else nn.gelu_approx(gate)) * up

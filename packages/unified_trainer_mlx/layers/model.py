@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.models import ModelConfig, rwkv7_specs, specs
+from unified_trainer.models import ModelConfig, delta_net, expert_specs, rwkv7_specs, specs
 from unified_trainer.models.forward import (
     BatchContext,
     BlockMixin,
@@ -15,10 +15,21 @@ from unified_trainer.models.forward import (
     ModelMixin,
     PerLayer,
     add_layers,
+    capped,
 )
 from unified_trainer_mlx.layers.attention import Attention
-from unified_trainer_mlx.layers.base import Dropout, Linear, build_embedding, build_linear, build_norm
-from unified_trainer_mlx.layers.mlp import MLP
+from unified_trainer_mlx.layers.base import (
+    Dropout,
+    Linear,
+    build_embedding,
+    build_linear,
+    build_norm,
+    position_ids,
+    unstack,
+)
+from unified_trainer_mlx.layers.delta_net import DeltaNet
+from unified_trainer_mlx.layers.experts import Experts, MixtureOfExperts, ScaledRouter, StackedLinear
+from unified_trainer_mlx.layers.mlp import MLP, gated
 from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
 
 BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
@@ -27,6 +38,10 @@ BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
     specs.Norm: build_norm,
     specs.Attention: Attention,
     specs.MLP: MLP,
+    delta_net.DeltaNet: DeltaNet,
+    expert_specs.Experts: Experts,
+    expert_specs.MixtureOfExperts: MixtureOfExperts,
+    expert_specs.ScaledRouter: ScaledRouter,
     rwkv7_specs.TimeMix: TimeMix,
     rwkv7_specs.ChannelMix: ChannelMix,
 }
@@ -38,22 +53,25 @@ def _builder(dtype: mx.Dtype) -> Callable[[specs.Layer], nn.Module]:
 
 
 class Block(BlockMixin, nn.Module):
+    gated = staticmethod(gated)
+
     def __init__(self, spec: specs.Block, dropout: float, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec = spec
         add_layers(self, _builder(dtype), *spec.layers())
         self.dropout = Dropout(dropout)
+        if spec.output_scale_name:
+            self[spec.output_scale_name] = mx.ones(1)
+            self.freeze(recurse=False)
 
-    def __call__(self, x: mx.array, carry: mx.array | None, inputs: PerLayer, cache: PerLayer) -> BlockOutput:
-        mixer_norm, mixer, ffn_norm, ffn = self.sublayers()
-        y, carry = mixer(mixer_norm(x), carry, inputs.mixer, cache.mixer)
-        x = x + self.dropout(y)
-        y, aux_loss = ffn(ffn_norm(x), inputs.ffn, cache.ffn)
-        return BlockOutput(x + self.dropout(y), carry, aux_loss)
+    def __call__(self, x: mx.array, carry: Any, inputs: PerLayer, cache: PerLayer) -> BlockOutput:
+        return self.run(x, carry, inputs, cache, self.dropout)
 
 
 class LanguageModel(ModelMixin, nn.Module):
     """A model whose linear layers compute in `dtype`, while the residual stream stays in fp32."""
+
+    _unstack = staticmethod(unstack)
 
     def __init__(self, spec: specs.Architecture, dtype: mx.Dtype, *, checkpoints_blocks: bool) -> None:
         super().__init__()
@@ -61,34 +79,35 @@ class LanguageModel(ModelMixin, nn.Module):
         if spec.body_name:
             self[spec.body_name] = nn.Module()
         body = self.body()
-        add_layers(body, _builder(dtype), spec.embedding, spec.position_embedding)
+        add_layers(body, _builder(dtype), *spec.input_layers())
         body[spec.blocks_name] = [Block(block, spec.dropout, dtype) for block in spec.blocks]
         add_layers(body, _builder(dtype), spec.final_norm)
         add_layers(self, _builder(dtype), spec.head)
         self.dropout = Dropout(spec.dropout)
 
     def to_logits(self, hidden: mx.array) -> mx.array:
-        norm, head = self.norm_and_head()
-        return norm(hidden).astype(self.dtype) @ head.weight.astype(self.dtype).T
+        _, head = self.norm_and_head()
+        logits = self.head_input(hidden).astype(self.dtype) @ head.weight.astype(self.dtype).T
+        return capped(mx, logits, self.spec.logit_cap)
+
+    def _look_up(self, embedding: nn.Module, ids: mx.array) -> mx.array:
+        return embedding(ids).astype(mx.float32)
 
     def _embed(self, context: BatchContext) -> mx.array:
-        tokens, positions, norm = self.embeddings()
-        x = tokens(context.input_ids).astype(mx.float32)
+        _, positions, norm = self.embeddings()
+        x = self.token_embeddings(context.input_ids, self.spec.embedding)
         if positions is not None:
-            ids = context.position_ids
-            if ids is None:
-                ids = mx.arange(context.past, context.past + context.length)
-            x = x + positions(ids).astype(mx.float32)
+            x = x + self._look_up(positions, position_ids(context))
         return self.dropout(x if norm is None else norm(x))
 
     def _run_block(
-        self, block: Block, x: mx.array, carry: mx.array | None, inputs: PerLayer, cache: PerLayer
+        self, block: Block, x: mx.array, carry: Any, inputs: PerLayer, cache: PerLayer
     ) -> BlockOutput:
         """Run a block with dropout keys of its own, so that a second pass repeats its masks."""
         dropouts = [layer for layer in block.modules() if isinstance(layer, Dropout) and layer.is_active]
         keys: Any = mx.random.randint(0, 2**31 - 1, (len(dropouts), 2)).astype(mx.uint32) if dropouts else []
 
-        def run(x: mx.array, carry: mx.array | None = None) -> BlockOutput:
+        def run(x: mx.array, carry: Any = None) -> BlockOutput:
             # Iterating over the keys would split them, on which `mx.compile` fails under a checkpoint.
             for index, dropout in enumerate(dropouts):
                 dropout.set_key(keys[index])
@@ -98,7 +117,7 @@ class LanguageModel(ModelMixin, nn.Module):
             return run(x, carry)
         parameters = block.parameters()
 
-        def run_with(trained: dict[str, Any], *arrays: mx.array) -> dict[str, mx.array]:
+        def run_with(trained: dict[str, Any], *arrays: Any) -> dict[str, Any]:
             # By the second pass, the engine has taken its tensors back, the frozen ones too.
             block.update(parameters).update(trained)
             return {name: value for name, value in run(*arrays)._asdict().items() if value is not None}
@@ -114,9 +133,10 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
     if config.lora:
         adapted = config.lora.choose(config.linear_layers())
         frozen_dtype = _DTYPES.get(config.frozen_dtype, mx.float32)
-        model.apply(lambda weight: weight.astype(frozen_dtype) if weight.ndim == 2 else weight).freeze()
-        for name, layer in model.named_modules():
-            if isinstance(layer, Linear):
+        for name, layer in model.freeze().named_modules():
+            if isinstance(layer, Linear | StackedLinear | nn.Embedding):
+                layer.weight = layer.weight.astype(frozen_dtype)
+            if isinstance(layer, Linear | StackedLinear):
                 layer.is_frozen = True
                 if name in adapted:
                     layer.add_adapter(config.lora)

@@ -5,12 +5,9 @@ import mlx.nn as nn
 
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, scan_by_loop, token_shift
+from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, token_shift
 from unified_trainer_mlx.frozen import frozen_product
-from unified_trainer_mlx.layers.base import Layer, Linear
-
-# The gradient of a split is one concatenation. That of each index would be as large as the whole.
-_SCAN = scan_by_loop(mx.stack, lambda x: [part.squeeze(0) for part in mx.split(x, len(x))])
+from unified_trainer_mlx.layers.base import SCAN, Layer, Linear
 
 
 class HeadNorm(nn.LayerNorm):
@@ -75,7 +72,7 @@ class TimeMix(_Recurrent):
 
         matrix = mx.zeros((len(x), *r.shape[2:], self.head_size)) if state.matrix is None else state.matrix
         inputs = (r, w, k, v, -unit, unit * rate)
-        y, state.matrix = chunked_wkv7(mx, _SCAN, mx.arange(CHUNK), inputs, matrix, reset)
+        y, state.matrix = chunked_wkv7(mx, SCAN, mx.arange(CHUNK), inputs, matrix, reset)
         state.last_input = x[:, -1:]
         bonus = (r * k * self.r_k).sum(-1, keepdims=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(2)) * g), v_first

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, scan_by_loop
+from unified_trainer.models.chunks import scan_by_loop
+from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
 from unified_trainer_torch.device import true_fp32
 from unified_trainer_torch.kernels.native import Library, cpu_kernels, cuda_kernels
 

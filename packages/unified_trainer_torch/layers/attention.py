@@ -11,7 +11,7 @@ from unified_trainer.models.rope import Rope
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, position_ids
 from unified_trainer_torch.layers.dispatch import KVCache, Plan, attend
-from unified_trainer_torch.layers.elementwise import Rotation
+from unified_trainer_torch.layers.elementwise import Rotation, rotate
 
 Inputs = tuple[Plan, Rotation | None]
 
@@ -22,6 +22,7 @@ class Attention(Layer):
     v_proj: nn.Module
     q_norm: nn.Module
     k_norm: nn.Module
+    v_norm: nn.Module
 
     def __init__(self, spec: specs.Attention) -> None:
         super().__init__()
@@ -30,28 +31,48 @@ class Attention(Layer):
             self.add_module(projection.name, build_linear(projection))
         for norm in spec.norms():
             self.add_module(norm.name, build_norm(norm))
+        self.sinks = nn.Parameter(torch.zeros(spec.heads)) if spec.sinks else None
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
-        return context.once(Plan.of, self.spec.window, self.spec.head_size), rotation
+        return context.once(Plan.of, self.spec.window, self.spec.head_size, self.spec.sinks), rotation
 
     def new_cache(self) -> KVCache:
         return KVCache()
 
     def forward(self, x: Tensor, carry: Any, inputs: Inputs, cache: KVCache | None) -> tuple[Tensor, Any]:
-        spec, by_head = self.spec, (-1, self.spec.head_size)
+        spec, (plan, rotation), gate = self.spec, inputs, None
         if spec.fused_name:
-            fused = torch.unflatten(getattr(self, spec.fused_name)(x), -1, by_head)
+            fused = self._heads(getattr(self, spec.fused_name)(x))
             q, k, v = fused.split([spec.heads, spec.kv_heads, spec.kv_heads], 2)
         else:
-            projections = self.q_proj, self.k_proj, self.v_proj
-            q, k, v = (torch.unflatten(layer(x), -1, by_head) for layer in projections)
-        if spec.qk_norm_eps is not None:
-            q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
-        return getattr(self, spec.output_name)(attend(q, k, v, *inputs, cache)), carry
+            q = self._heads(self.q_proj(x))
+            k, v = carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x)
+        if spec.stores_kv:
+            carry = {**(carry or {}), spec.stores_kv: (k, v)}
+        if spec.output_gate:
+            q, gate = torch.unflatten(q, 2, (-1, 2)).unbind(3)
+        if spec.qk_norm:
+            q = self.q_norm(q)
+        q = (q if spec.query_factor == 1 else q * spec.query_factor).to(v.dtype)
+        if rotation and spec.rope and (size := spec.rope.size) < spec.head_size:
+            q, k = (torch.cat([rotate(y[..., :size], rotation), y[..., size:]], -1) for y in (q, k))
+            rotation = None
+        y = attend(q, k, v, plan, rotation, cache, self.sinks)
+        return getattr(self, spec.output_name)(y if gate is None else y * gate.sigmoid().flatten(2)), carry
+
+    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        spec, k = self.spec, self._heads(self.k_proj(x))
+        v = k if spec.values_from_keys else self._heads(self.v_proj(x))
+        if spec.qk_norm:
+            k = self.k_norm(k).to(v.dtype)
+        return k, self.v_norm(v).to(v.dtype) if spec.norms_values else v
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x, -1, (-1, self.spec.head_size))
 
 
 def _rotation(context: BatchContext, rope: Rope) -> Rotation:
     positions = context.once(position_ids)
     angles = positions[..., None, None] * to_device(rope.frequencies(), positions.device)
-    return angles.cos(), angles.sin()
+    return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude

@@ -25,11 +25,17 @@ def build_linear(spec: specs.Linear) -> nn.Module:
 
 
 def build_norm(spec: specs.Norm) -> nn.Module:
-    return RMSNorm(spec.width, spec.eps) if spec.kind == "rms" else nn.LayerNorm(spec.width, spec.eps)
+    return nn.LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
 
 
 def build_embedding(spec: specs.Embedding) -> nn.Module:
     return nn.Embedding(spec.count, spec.width)
+
+
+def resets(context: BatchContext) -> Tensor | None:
+    """Return [rows, tokens], true where a recurrent layer starts from a zero state."""
+    starts = context.document_starts(torch)
+    return None if starts is None else starts.contiguous()
 
 
 def position_ids(context: BatchContext) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine.targets import SHARED, document_lengths
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_torch.frozen import compute_dtype, recomputable
+from unified_trainer_torch.device import compute_dtype
+from unified_trainer_torch.frozen import recomputable
 from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
 from unified_trainer_torch.layers.mask import BLOCK, Mask
@@ -29,6 +30,8 @@ Kernel = Literal["flash", "efficient", "cpu", "unfused"]
 
 _LONG_DOCUMENT = 48
 """The mean length from which a CPU attends faster to one document at a time than with a mask."""
+_SINK_CHANNELS = 8
+"""What sinks add to each head. One would do, but a GPU's kernels take multiples of this."""
 
 
 @dataclass
@@ -71,16 +74,19 @@ class Plan:
     mask: Mask
     kernel: Kernel
     varlen: "Varlen | None" = None
+    has_sinks: bool = False
+    """A sink is a key that every query sees, which only a mask can say."""
 
     @classmethod
-    def of(cls, context: BatchContext, window: int | None, head_size: int) -> "Plan":
+    def of(cls, context: BatchContext, window: int | None, head_size: int, has_sinks: bool = False) -> "Plan":
         mask = Mask.of(context, window)
-        kernel = best_kernel(mask.device, compute_dtype(context.input_ids), head_size)
-        if kernel == "flash" and not (mask.is_causal or mask.past or mask.longest_prefix):
+        size = head_size + _SINK_CHANNELS if has_sinks else head_size
+        kernel = best_kernel(mask.device, compute_dtype(context.input_ids), size)
+        if kernel == "flash" and not (has_sinks or mask.is_causal or mask.past or mask.longest_prefix):
             from unified_trainer_torch.layers.varlen import Varlen
 
             return cls(mask, kernel, Varlen.of(mask, len(context.input_ids)))
-        return cls(mask, kernel)
+        return cls(mask, kernel, has_sinks=has_sinks)
 
     @property
     def path(self) -> Literal["varlen", "causal", "masked", "blocks"]:
@@ -88,7 +94,7 @@ class Plan:
             return "varlen"
         if self.kernel == "unfused":
             return "blocks"
-        if self.mask.is_causal:
+        if self.mask.is_causal and not self.has_sinks:
             return "causal"
         return "masked" if self.mask.length <= BLOCK else "blocks"
 
@@ -112,7 +118,7 @@ class Plan:
             prefix, past = None, 0
             for length in document_lengths(row[None]):
                 mask = Mask(length, past, past + length, self.mask.device)
-                documents.append(_Document(Plan(mask, "cpu"), prefix))
+                documents.append(_Document(Plan(mask, "cpu", has_sinks=self.has_sinks), prefix))
                 if prefix is None and row[0] == SHARED:
                     prefix, past = len(documents) - 1, length
         return documents
@@ -125,22 +131,25 @@ def attend(
     plan: Plan,
     rotation: Rotation | None = None,
     cache: KVCache | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Rotate q and k, and attend: from [rows, tokens, heads, head size] to [rows, tokens, width]."""
     if torch.compiler.is_compiling() or not plan.documents:
-        return _attend_rows(q, k, v, plan, rotation, cache)
+        return _attend_rows(q, k, v, plan, sinks, rotation, cache)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
-    outputs = list(_attend_documents(q, k, v, plan.documents))
+    outputs = list(_attend_documents(q, k, v, plan.documents, sinks))
     return recomputable(_join(*outputs).view(*q.shape[:2], -1), _join, *outputs)
 
 
-def _attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: list[_Document]) -> Iterator[Tensor]:
+def _attend_documents(
+    q: Tensor, k: Tensor, v: Tensor, documents: list[_Document], sinks: Tensor | None
+) -> Iterator[Tensor]:
     lengths = [document.plan.mask.length for document in documents]
     queries, keys, values = (x.flatten(0, 1)[None].split(lengths, 1) for x in (q, k, v))
     for index, (plan, prefix) in enumerate(documents):
         k, v = (x[index] if prefix is None else _join(x[prefix], x[index]) for x in (keys, values))
-        yield _attend_rows(queries[index], k, v, plan)
+        yield _attend_rows(queries[index], k, v, plan, sinks)
 
 
 def _join(*parts: Tensor) -> Tensor:
@@ -152,6 +161,7 @@ def _attend_rows(
     k: Tensor,
     v: Tensor,
     plan: Plan,
+    sinks: Tensor | None,
     rotation: Rotation | None = None,
     cache: KVCache | None = None,
 ) -> Tensor:
@@ -167,13 +177,15 @@ def _attend_rows(
     if plan.varlen is not None:
         return plan.varlen.attend(q, k, v)
     if path == "blocks":
-        return _join(*_attend_blocks(plan, *heads))
+        return _join(*_attend_blocks(plan, sinks, *heads))
     if path == "causal":
-        return _sdpa(plan.kernel, None, *heads)
-    return _sdpa(plan.kernel, mask.build_dense() if torch.compiler.is_compiling() else mask.dense, *heads)
+        return _sdpa(plan.kernel, None, None, *heads)
+    return _sdpa(
+        plan.kernel, mask.build_dense() if torch.compiler.is_compiling() else mask.dense, sinks, *heads
+    )
 
 
-def _attend_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
+def _attend_blocks(plan: Plan, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
     """Yield the output of each block of queries. The backward pass computes its mask and scores again."""
     # The gradient of a slice is as large as what it is cut from, so spans are cut from blocks.
     key_blocks, value_blocks = k.split(BLOCK, 2), v.split(BLOCK, 2)
@@ -185,7 +197,7 @@ def _attend_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tens
             [blocks[start // BLOCK].narrow(2, start % BLOCK, end - start) for start, end in spans]
             for blocks in (key_blocks, value_blocks)
         )
-        arguments = plan, own, spans, queries, keys, values
+        arguments = plan, own, spans, sinks, queries, keys, values
         yield checkpoint(_attend_block, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -193,16 +205,21 @@ def _attend_block(
     plan: Plan,
     own: tuple[int, int],
     spans: list[tuple[int, int]],
+    sinks: Tensor | None,
     queries: Tensor,
     keys: list[Tensor],
     values: list[Tensor],
 ) -> Tensor:
-    return _sdpa(plan.kernel, plan.mask.build(own, spans), queries, torch.cat(keys, 2), torch.cat(values, 2))
+    return _sdpa(
+        plan.kernel, plan.mask.build(own, spans), sinks, queries, torch.cat(keys, 2), torch.cat(values, 2)
+    )
 
 
-def _sdpa(kernel: Kernel, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _sdpa(
+    kernel: Kernel, mask: Tensor | None, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
     """Attend with torch's function, from [rows, heads, tokens, head size] to [rows, tokens, width]."""
-    group = q.shape[1] // k.shape[1]
+    group, size = q.shape[1] // k.shape[1], q.shape[-1]
     if group > 1 and (kernel == "efficient" or (kernel == "flash" and mask is not None)):
         # Flash attention does not apply here, and the memory-efficient kernel takes no grouped heads.
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
@@ -211,5 +228,19 @@ def _sdpa(kernel: Kernel, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) 
     with torch.autocast("cpu", enabled=False) if upcast else nullcontext():
         if upcast:
             q, k, v = q.float(), k.float(), v.float()
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
-    return mixed.transpose(1, 2).flatten(2)
+        if sinks is not None and mask is not None:
+            q, k, v, mask = _with_sinks(sinks * size**0.5, q, k, v, mask)
+        options: Any = {"is_causal": mask is None, "scale": size**-0.5, "enable_gqa": group > 1}
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, **options)
+    return (mixed if sinks is None else mixed[..., :size]).transpose(1, 2).flatten(2)
+
+
+def _with_sinks(products: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    """Add a key without a value, whose product with each head's queries is given. No kernel takes sinks.
+
+    The product lies in a new channel of the queries, which only that key reads.
+    """
+    channels = F.pad(products[:, None, None], (0, _SINK_CHANNELS - 1)).to(q.dtype)
+    k, v = (F.pad(x, (0, _SINK_CHANNELS, 0, 1)) for x in (k, v))
+    k[..., -1, q.shape[-1]] = 1
+    return torch.cat([q, channels.expand(*q.shape[:-1], -1)], -1), k, v, F.pad(mask, (0, 1), value=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from unified_trainer.models.specs import Activation, Norm
 from unified_trainer_torch.frozen import recomputable
 from unified_trainer_torch.layers import fused
 
@@ -71,11 +72,24 @@ class _SwiGLU(torch.autograd.Function):
         return grad_gate, F.silu(gate).mul_(grad)
 
 
-class RMSNorm(nn.RMSNorm):
-    """An RMS norm with our kernel on a CPU, where torch has no fused one."""
+def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """Return `activation(gate) * up`, in the type of the gate."""
+    up = up.to(gate.dtype)
+    return swiglu(gate, up) if activation == "silu" else F.gelu(gate, approximate="tanh") * up
+
+
+class RMSNorm(nn.Module):
+    """An RMS norm in fp32, with our kernel on a CPU, where torch has no fused one."""
+
+    def __init__(self, spec: Norm) -> None:
+        super().__init__()
+        self.eps, self.adds_one = spec.eps, spec.kind == "rms_plus_one"
+        self.weight = nn.Parameter(torch.ones(spec.width)) if spec.parameters() else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32 or not (kernels := fused.kernels_for(x)):
-            return super().forward(x)
-        norm, sources = partial(fused.FusedNorm.apply, kernels, self.eps), (x.contiguous(), self.weight)
+        x, weight = x.float(), self.weight + 1 if self.weight is not None and self.adds_one else self.weight
+        if not (kernels := fused.kernels_for(x)):
+            return F.rms_norm(x, x.shape[-1:], weight, self.eps)
+        norm = partial(fused.FusedNorm.apply, kernels, self.eps)
+        sources = x.contiguous(), x.new_ones(x.shape[-1]) if weight is None else weight
         return recomputable(norm(*sources), norm, *sources)

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from unified_trainer.models import specs
 from unified_trainer_torch.layers.base import Layer, build_linear
-from unified_trainer_torch.layers.elementwise import swiglu
+from unified_trainer_torch.layers.elementwise import gated
 
 
 class MLP(Layer):
@@ -17,8 +17,9 @@ class MLP(Layer):
         for projection in spec.projections():
             self.add_module(projection.name, build_linear(projection))
 
-    def forward(self, x: Tensor, inputs: None, cache: None) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, inputs: object, cache: None) -> tuple[Tensor, None]:
         up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
-        if self.spec.gated:
-            return down(swiglu(self.gate_proj(x), up(x))), None
-        return down(F.gelu(up(x), approximate="tanh")), None
+        if not self.spec.gated:
+            return down(F.gelu(up(x), approximate="tanh")), None
+        factors = up(x).chunk(2, -1) if self.spec.fused else (self.gate_proj(x), up(x))
+        return down(gated(self.spec.activation, *factors)), None

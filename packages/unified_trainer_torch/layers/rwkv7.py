@@ -9,7 +9,7 @@ from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.wkv7 import RecurrentState
 from unified_trainer_torch.kernels.wkv7_operator import wkv7
-from unified_trainer_torch.layers.base import Layer
+from unified_trainer_torch.layers.base import Layer, resets
 from unified_trainer_torch.layers.rwkv7_fused import elementwise_for
 
 
@@ -17,14 +17,9 @@ def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-def _resets(context: BatchContext) -> Tensor | None:
-    starts = context.document_starts(torch)
-    return None if starts is None else starts.contiguous()
-
-
 class _Recurrent(Layer):
     def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Tensor | None:
-        return context.once(_resets)
+        return context.once(resets)
 
     def new_cache(self) -> RecurrentState:
         return RecurrentState()

@@ -47,6 +47,7 @@ SINGLE_DEVICE = DeviceAssignment()
 def is_multiplied(shape: Sequence[int], width: int) -> bool:
     """Return whether a built-in block's tensor is a matrix, which may be gathered in the run's precision.
 
-    One with no more elements than the model is wide is a vector, laid out by heads, and is used in fp32.
+    One with no more elements than the model is wide is a vector, laid out by heads, and is used in fp32. So
+    are a convolution's filters, [channels, 1, size], unlike the stacked matrices of experts.
     """
-    return len(shape) == 2 and math.prod(shape) > width
+    return (len(shape) == 2 or (len(shape) == 3 and shape[1] > 1)) and math.prod(shape) > width

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.models.chunks import transposed
+from unified_trainer.models.parameter import Parameter
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 """The odd quintic that each iteration applies to the singular values."""
@@ -23,9 +25,10 @@ UPDATE_SIZE = 0.2
 _EMBEDDING_OR_HEAD = re.compile(r"embed|(^|\.)(emb|wte|wpe|(lm_)?head)(\.|$)")
 
 
-def is_inner_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Return whether Muon updates the tensor of this stored name. AdamW keeps embeddings and heads."""
-    return len(shape) == 2 and min(shape) > 1 and not _EMBEDDING_OR_HEAD.search(name)
+def is_inner_matrix(parameter: Parameter) -> bool:
+    """Return whether Muon updates a matrix, or a stack of them. AdamW keeps embeddings and heads."""
+    is_matrix = len(parameter.shape) == 2 or parameter.role == "linear"
+    return is_matrix and min(parameter.shape[-2:]) > 1 and not _EMBEDDING_OR_HEAD.search(parameter.name)
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,24 @@ class Muon:
 
         for stored in layout.stored:
             matrix = layout.gather(stored, nesterov, self.xp)
-            scaled = self._orthogonalize(matrix) * (UPDATE_SIZE * math.sqrt(max(matrix.shape)))
+            scaled = self._orthogonalize(matrix) * (UPDATE_SIZE * math.sqrt(max(matrix.shape[-2:])))
             for name, direction in layout.scatter(stored, scaled):
                 yield name, direction, new.pop(name)
 
     def _orthogonalize(self, matrix: Any) -> Any:
-        """Run the Newton-Schulz iterations. A tall matrix is transposed, for a smaller Gram matrix."""
-        xp, is_tall = self.xp, matrix.shape[0] > matrix.shape[1]
+        """Run the Newton-Schulz iterations, on each matrix of a stack by itself.
+
+        A tall matrix is transposed, for a smaller Gram matrix.
+        """
+        xp, is_tall = self.xp, matrix.shape[-2] > matrix.shape[-1]
+        matmul = self.matmul if matrix.ndim == 2 else operator.matmul
         a, b, c = COEFFICIENTS
-        x = matrix / xp.clip(xp.sqrt((matrix * matrix).sum()), 1e-7, None)
-        x = xp.asarray(x.T if is_tall else x, dtype=xp.bfloat16 if self.in_bf16 else xp.float32)
+        squares = (
+            (matrix * matrix).sum() if matrix.ndim == 2 else (matrix * matrix).sum((1, 2))[:, None, None]
+        )
+        x = matrix / xp.clip(xp.sqrt(squares), 1e-7, None)
+        x = xp.asarray(transposed(x) if is_tall else x, dtype=xp.bfloat16 if self.in_bf16 else xp.float32)
         for _ in range(ITERATIONS):
-            gram = self.matmul(x, x.T)
-            x = a * x + self.matmul(b * gram + c * self.matmul(gram, gram.T), x)
-        return xp.asarray(x.T if is_tall else x, dtype=xp.float32)
+            gram = matmul(x, transposed(x))
+            x = a * x + matmul(b * gram + c * matmul(gram, transposed(gram)), x)
+        return xp.asarray(transposed(x) if is_tall else x, dtype=xp.float32)

@@ -142,6 +142,6 @@ def _assign_optimizers(
                 f"are {quoted(dict.fromkeys(layers))}."
             )
     for parameter, layer in zip(parameters, layers, strict=True):
-        is_inner = parameter.decays and is_inner_matrix(parameter.name, parameter.shape)
+        is_inner = parameter.decays and is_inner_matrix(parameter)
         suits_muon = is_inner and not has_dotted_suffix(layer, settings.adamw_layers)
         yield parameter, "adamw" if settings.name == "muon" and not suits_muon else settings.name

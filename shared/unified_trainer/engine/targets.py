@@ -1,6 +1,6 @@
 """Prepares a language model's batch for the loss: trims padding, shares prefixes, and gathers targets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
+from unified_trainer.models.balancing import Documents
+from unified_trainer.models.forward import Auxiliary
 from unified_trainer.models.specs import Architecture
 
 Document = tuple[Array, Array]
@@ -59,7 +61,8 @@ def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
     """
     length = batch["labels"].shape[1]
     is_possible = all(block.mixer.can_share_prefix(length) for block in model.blocks)
-    if not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
+    # A router is balanced over each whole document.
+    if model.has_experts or not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
         return batch
     new = {name: array.copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()}
     for row, (ids, labels, positions, segments) in enumerate(
@@ -93,11 +96,33 @@ def with_targets(batch: Batch, multiple: int = 1) -> Batch:
     return {**batch, "target_indices": indices, "targets": labels[indices]}
 
 
-def with_aux_loss(loss: LossOutput, aux_loss: Any, stop_gradient: Callable[[Any], Any]) -> LossOutput:
-    """Add the gradient of the blocks' auxiliary loss, but not its value, which would enter the log."""
-    if aux_loss is None:
+def with_documents(batch: Batch, model: Architecture) -> Batch:
+    """Add the fields of `Documents` to a batch, if the model has routers to balance."""
+    if not model.has_experts:
+        return batch
+    has_target = batch["labels"] != NO_TARGET
+    lengths = document_lengths(batch.get("segment_ids", np.zeros_like(has_target)))
+    starts, indices = np.cumsum([0, *lengths[:-1]]), np.indices(has_target.shape, np.int32)[1].ravel()
+    first = indices[starts]
+    last = np.maximum(first, np.maximum.reduceat(indices * has_target.ravel(), starts))
+    weight = (np.add.reduceat(has_target.ravel(), starts) / (last - first + 1)).astype(np.float32)
+    first, last, weight = (values.repeat(lengths) for values in (first, last, weight))
+    documents = Documents(first, last, weight * (indices <= last))
+    return {
+        **batch,
+        **{name: values.reshape(has_target.shape) for name, values in documents._asdict().items()},
+    }
+
+
+def with_aux_loss(
+    xp: Any, loss: LossOutput, auxiliary: Sequence[Auxiliary], stop_gradient: Callable[[Any], Any]
+) -> LossOutput:
+    """Add the blocks' metrics, and the gradient of their auxiliary loss. Its value would enter the log."""
+    if not auxiliary:
         return loss
-    return loss._replace(mean=loss.mean + (aux_loss - stop_gradient(aux_loss)))
+    total = sum(block.loss for block in auxiliary)
+    metrics = {name: xp.stack([block.metrics[name] for block in auxiliary]) for name in auxiliary[0].metrics}
+    return LossOutput(loss.mean + (total - stop_gradient(total)), loss.weight, metrics)
 
 
 def document_lengths(segment_ids: Array) -> list[int]:

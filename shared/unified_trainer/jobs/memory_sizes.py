@@ -48,7 +48,7 @@ class ModelSizes:
             parameter.name.removesuffix(".weight"): parameter.shape
             for index, block in enumerate(self.blocks)
             for parameter in parameters_of(*block.layers(), within=f"blocks.{index}")
-            if len(parameter.shape) == 2
+            if parameter.role == "linear"
         }
         ends = {name.rpartition(".")[2] for name in layers}
         targets = tuple(end for target in lora.targets or () if (end := target.rpartition(".")[2]) in ends)

@@ -1,6 +1,7 @@
 """Fills in what follows from `model.pretrained`, before a config is checked."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,12 +32,12 @@ class _Pretrained(NamedTuple):
 def load_options_of(model: Mapping[str, Any]) -> LoadOptions:
     """Return the options for a `model` section, checked or not.
 
-    Only its `type` lets Transformers build it.
+    Without a `type`, Transformers builds what no built-in model can.
     """
     revision, family = model.get("revision"), model.get("type")
     return LoadOptions(
         revision=revision if isinstance(revision, str) else None,
-        in_transformers=None if family == "custom" else family == "transformers",
+        in_transformers=None if family in (None, "custom") else family == "transformers",
         trust_code=model.get("trust_code") is True,
     )
 
@@ -56,6 +57,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
     keeps_adapter = brings_adapter and given.get("lora", {}) is not None
     model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else {"lora", "frozen_dtype"}))
+    model |= _lengthened(model, given.get("rope_scaling"))
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
             model[name] = {**model[name], **value}
@@ -77,6 +79,24 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             fix = f"If it has its family's own vocabulary, set it to {saved.own_tokenizer}."
         raise refuse("data.tokenizer", f"{problem} {fix}")
     return filled
+
+
+def _lengthened(saved: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
+    """Return the defaults for a YaRN that a model lacks. It replaces other scaling, and sets the context."""
+    before = saved.get("rope_scaling") or {}
+    is_new = isinstance(scaling, Mapping) and scaling.get("type") == "yarn" != before.get("type")
+    if not (is_new and "rope_scaling" in saved):
+        return {}
+    original = saved["context_length"]
+    if before:
+        original = (
+            before["original_context"] if before["type"] == "llama3" else round(original / before["factor"])
+        )
+    defaults = {"rope_scaling": {"original_context": original}}
+    with suppress(TypeError, ValueError, OverflowError):  # The schema refuses those values.
+        longer = int(float(scaling.get("factor")) * int(scaling.get("original_context", original)))
+        return defaults | {"context_length": max(longer, original)}
+    return defaults
 
 
 def _from_model(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _Pretrained:

@@ -36,20 +36,25 @@ def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
     """Return the FLOPs for each token in the blocks, and for each target in the head.
 
     A matrix's element costs 2 forward, 2 for its input's gradient, and 2 for its own if it trains. Nothing
-    that is computed twice counts.
+    that is computed twice counts, and of the experts only those that a token goes through.
     """
     architecture = model.architecture()
-    inner = sum(
-        math.prod(matrix.shape) for matrix in architecture.block_parameters() if len(matrix.shape) == 2
-    )
+    outside = architecture.layer_embedding.projection.parameters() if architecture.layer_embedding else []
+    matrices = [
+        parameter for parameter in architecture.block_parameters() + outside if len(parameter.shape) >= 2
+    ]
+    active = {matrix.name: matrix.active for matrix in matrices if len(matrix.shape) == 2 or matrix.role}
+    inner = round(sum(math.prod(matrix.shape) * active.get(matrix.name, 0) for matrix in matrices))
     mixing = sum(block.mixer.mixing_flops(seq_len) for block in architecture.blocks)
     head = 2 * model.vocab_size * model.width
     if not model.lora:
         return 3 * (2 * inner + mixing), 3 * head
     backward = (2 * inner + 2 * mixing) * min(model.lora.layers or model.layers, model.layers) // model.layers
-    return 2 * inner + mixing + backward + 6 * sum(
-        math.prod(factor.shape) for factor in model.trained()
-    ), 2 * head
+    adapters = sum(
+        math.prod(factor.shape) * active.get(f"{factor.name.partition('.lora_')[0]}.weight", 0)
+        for factor in model.trained()
+    )
+    return 2 * inner + mixing + backward + 6 * round(adapters), 2 * head
 
 
 @dataclass(frozen=True)

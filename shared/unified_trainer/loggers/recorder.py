@@ -16,6 +16,7 @@ from unified_trainer.loggers.profile import Profile
 from unified_trainer.loop.bookkeeper import Listener
 from unified_trainer.loop.health import Watched
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.models.balancing import summarized
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class RunRecorder(MetricsRecorder):
     def log(self, step: Step, result: StepResult) -> None:
         loss, grad_norm = float(result.loss), float(result.grad_norm)  # Here the host waits for the device.
         row = self.training_row(step, loss, grad_norm, self._engine.read_counters(), self.lap())
-        self.record(merge_metrics(row, result.metrics))
+        self.record(merge_metrics(row, summarized(result.metrics)))
         newly_skipped = row["skipped_steps"] - self._skipped
         if newly_skipped > 0:
             log.warning("Skipped %d more non-finite steps by step %d.", newly_skipped, step.number)

@@ -163,7 +163,7 @@ def open_base(record: Base, adapter: Path, options: LoadOptions, setting: str) -
         if base.is_adapter and not options.base:
             raise InputError(f"{path} is an adapter itself.")
         base = base.base or base
-        is_changed = record.sha256 is not None and base.fingerprint != record.sha256
+        is_changed = record.sha256 is not None and not base.has_fingerprint(record.sha256)
     except InputError as error:
         raise InputError(
             f"{adapter} holds only an adapter, and its base cannot be opened: {error} If the base has moved, "

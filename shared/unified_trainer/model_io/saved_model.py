@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.models import TextModelConfig
@@ -64,7 +65,7 @@ class SavedModel:
         return {}
 
     def unused_tensors(self) -> dict[str, Array]:
-        """Return the pretrained tensors that training never loads but other tools need, such as MTP's."""
+        """Return the pretrained tensors that only other tools need, such as an image encoder's."""
         return self.base.unused_tensors() if self.base else {}
 
     def folder_to_load(self) -> Path | None:
@@ -95,9 +96,10 @@ class SavedModel:
 
     def _merged(self, base: "SavedModel", adapter: dict[str, Array]) -> Tensors:
         lora, kept_in = self.config.lora, PRECISIONS.get(self.config.frozen_dtype)
-        assert lora is not None
+        assert lora is not None and self.config.type != "transformers"
+        matrices = {parameter.name for parameter in self.config.parameters() if parameter.role}
         for name, tensor in base.stored_tensors():
-            if kept_in and tensor.ndim == 2:
+            if kept_in and name in matrices:
                 tensor = tensor.astype(numpy_dtype(kept_in), copy=False)
             layer = name.removesuffix(".weight")
             if layer + DOWN in adapter:
@@ -107,7 +109,7 @@ class SavedModel:
     @property
     def stored_in(self) -> str:
         """The lowest precision that holds all its matrices as they are."""
-        dtypes = {spec.dtype for spec in self.stored_specs().values() if len(spec.shape) == 2}
+        dtypes = {spec.dtype for spec in self.stored_specs().values() if is_multiplied(spec.shape, 0)}
         return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
 
     @property
@@ -123,8 +125,15 @@ class SavedModel:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of its tensors, however they are spread over files. Checkpoints store it."""
-        digests = {}
-        for name, tensor in self.stored_tensors():
-            content = np.ravel(tensor).view(np.uint8).data
-            digests[name] = [tensor.dtype.name, tensor.shape, hashlib.sha256(content).hexdigest()]
-        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+        return fingerprint_of(self.stored_tensors())
+
+    def has_fingerprint(self, sha256: str) -> bool:
+        return self.fingerprint == sha256
+
+
+def fingerprint_of(tensors: Tensors) -> str:
+    digests = {}
+    for name, tensor in tensors:
+        content = np.ravel(tensor).view(np.uint8).data
+        digests[name] = [tensor.dtype.name, tensor.shape, hashlib.sha256(content).hexdigest()]
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

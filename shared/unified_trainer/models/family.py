@@ -47,7 +47,7 @@ class FamilyConfig(TextModel):
         return self.architecture().parameters()
 
     def trained(self) -> list[Parameter]:
-        return self.parameters()
+        return [parameter for parameter in self.parameters() if parameter.trains]
 
 
 class DecoderConfig(Adaptable, FamilyConfig):
@@ -68,17 +68,17 @@ class DecoderConfig(Adaptable, FamilyConfig):
         return self.architecture().position_embedding is None  # Learned positions end at the context length.
 
     def linear_layers(self) -> Layers:
-        """Return the linear layers of the blocks, which LoRA can adapt."""
+        """Return the linear layers of the blocks, which LoRA can adapt. Routers are not among them."""
         parameters = self.architecture().block_parameters()
-        matrices = (parameter for parameter in parameters if len(parameter.shape) == 2)
+        matrices = (parameter for parameter in parameters if parameter.role == "linear")
         return {matrix.name.removesuffix(".weight"): matrix.shape for matrix in matrices}
 
     def trained(self) -> list[Parameter]:
-        return self.lora.parameters(self.linear_layers()) if self.lora else self.parameters()
+        return self.lora.parameters(self.linear_layers()) if self.lora else super().trained()
 
     @property
     def hf_type(self) -> str:
-        return self.type
+        return next(iter(self.hf_formats))
 
     @property
     def hf_format(self) -> HfFormat:

@@ -5,16 +5,17 @@ The two layers of a block are native modules with these methods:
     prepare(context, cache) -> inputs      its mask, say, computed once outside the block
     new_cache() -> cache                   what it keeps of earlier tokens, which a call advances in place
     mixer(x, carry, inputs, cache) -> (y, carry)
-    ffn(x, inputs, cache) -> (y, auxiliary loss or None)
+    ffn(x, inputs, cache) -> (y, `Auxiliary` or None)
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unified_trainer.models.specs import Architecture, Block, Layer
+from unified_trainer.models.specs import Activation, Architecture, Block, Embedding, Layer, Norm
 
 Array = Any
+_LAYER_INPUT = "layer input"
 
 
 class PerLayer(NamedTuple):
@@ -24,12 +25,20 @@ class PerLayer(NamedTuple):
     ffn: Any = None
 
 
+class Auxiliary(NamedTuple):
+    """What a block adds to training besides its output."""
+
+    loss: Array
+    """A scalar whose gradient is added to that of the loss. The loss that is logged stays without it."""
+    metrics: Mapping[str, Array] = {}
+    """Means over the targets. Those of all blocks are stacked."""
+
+
 class BlockOutput(NamedTuple):
     hidden: Array
-    carry: Array | None = None
-    """A differentiable value that a mixer passes to later blocks, such as the first block's values."""
-    aux_loss: Array | None = None
-    """A scalar whose gradient is added to that of the loss. The loss that is logged stays without it."""
+    carry: Any = None
+    """Differentiable values that mixers pass to later blocks: one array, or several by their names."""
+    auxiliary: tuple[Auxiliary, ...] = ()
 
 
 @dataclass
@@ -45,6 +54,7 @@ class BatchContext:
     """The positions of one call's tokens: in their rows, in their documents, and after cached ones."""
 
     def __init__(self, batch: Mapping[str, Array], cache: ModelCache | None) -> None:
+        self.batch = batch
         self.input_ids = batch["input_ids"]
         self.length = self.input_ids.shape[1]
         self.past = cache.length if cache else 0
@@ -81,18 +91,62 @@ def add_layers(parent: object, build: Callable[[Any], object], *layers: Layer | 
 
 
 class BlockMixin:
-    spec: Block
+    """A backend's block adds `gated`, which gives `activation(gate) * up`."""
 
-    def sublayers(self) -> list[Any]:
-        """Return the mixer's norm, the mixer, the feed-forward layer's norm, and that layer."""
-        spec = self.spec
-        return [getattr(self, layer.name) for layer in (spec.mixer_norm, spec.mixer, spec.ffn_norm, spec.ffn)]
+    spec: Block
+    gated: Callable[[Activation, Array, Array], Array]
+
+    def layer(self, spec: Layer) -> Any:
+        return getattr(self, spec.name)
+
+    def prepare(self, context: BatchContext, cache: PerLayer) -> PerLayer:
+        """Return the inputs of the two layers. Experts beside an MLP take its place, since it needs none."""
+        ffn = self.spec.side_experts.experts if self.spec.side_experts else self.spec.ffn
+        mixer_inputs = self.layer(self.spec.mixer).prepare(context, cache.mixer)
+        return PerLayer(mixer_inputs, self.layer(ffn).prepare(context, cache.ffn))
+
+    def run(
+        self,
+        x: Array,
+        carry: Any,
+        inputs: PerLayer,
+        cache: PerLayer,
+        drop: Callable[[Array], Array],
+        *extra: Any,
+    ) -> BlockOutput:
+        """Compute the block. Every layer with matrices also gets the `extra` arguments."""
+        spec, layer = self.spec, self.layer
+
+        def add(x: Array, y: Array, norm: Norm | None) -> Array:
+            y = drop(layer(norm)(y) if norm else y)
+            return x + (y if spec.residual_scale == 1 else y * spec.residual_scale)
+
+        y, carry = layer(spec.mixer)(layer(spec.mixer_norm)(x), carry, inputs.mixer, cache.mixer, *extra)
+        x = add(x, y, spec.mixer_output_norm)
+        y, auxiliary = layer(spec.ffn)(layer(spec.ffn_norm)(x), inputs.ffn, cache.ffn, *extra)
+        if side := spec.side_experts:
+            logits, scales = layer(side.router)(x, *extra)
+            routed, auxiliary = layer(side.experts)(
+                layer(side.input_norm)(x), logits, scales, inputs.ffn, *extra
+            )
+            y = layer(side.mlp_norm)(y) + layer(side.output_norm)(routed)
+        x = add(x, y, spec.ffn_output_norm)
+        if own := spec.layer_input:
+            carry = dict(carry)
+            y = self.gated("gelu", layer(own.gate)(x, *extra), carry.pop(_LAYER_INPUT))
+            x = add(x, layer(own.projection)(y, *extra), own.norm)
+        if spec.output_scale_name:
+            x = x * getattr(self, spec.output_scale_name)[...]
+        return BlockOutput(x, carry, () if auxiliary is None else (auxiliary,))
 
 
 class ModelMixin:
-    """A backend's model adds `_embed` and `_run_block`, which get the `options` of `hidden_states`."""
+    """A backend's model adds four methods. Those that compute get the `options` of `hidden_states`."""
 
     spec: Architecture
+    _look_up: Callable[[Any, Array], Array]
+    """Takes an embedding and ids, and gives the rows in fp32."""
+    _unstack: Callable[[Array, int], Sequence[Array]]
     _embed: Callable[..., Array]
     _run_block: Callable[..., BlockOutput]
 
@@ -117,26 +171,48 @@ class ModelMixin:
         head = getattr(self, self.spec.head.name) if self.spec.head else self.embeddings()[0]
         return getattr(self.body(), self.spec.final_norm.name), head
 
+    def head_input(self, hidden: Array) -> Array:
+        """Return what the head's matrix multiplies."""
+        x = self.norm_and_head()[0](hidden)
+        return x if self.spec.logit_scale == 1 else x * self.spec.logit_scale
+
+    def token_embeddings(self, input_ids: Array, spec: Embedding) -> Array:
+        x = self._look_up(getattr(self.body(), spec.name), input_ids)
+        return x if spec.scale == 1 else x * spec.scale
+
     def new_cache(self) -> ModelCache:
         """Return an empty cache. Each call that is given it goes on from it, and advances it in place."""
-        layers = (block.sublayers() for block in self.block_list())
-        return ModelCache([PerLayer(mixer.new_cache(), ffn.new_cache()) for _, mixer, _, ffn in layers])
+        layers = ((block.layer(block.spec.mixer), block.layer(block.spec.ffn)) for block in self.block_list())
+        return ModelCache([PerLayer(mixer.new_cache(), ffn.new_cache()) for mixer, ffn in layers])
 
     def hidden_states(
         self, batch: Mapping[str, Array], cache: ModelCache | None = None, **options: Any
     ) -> Iterator[BlockOutput]:
-        """Yield the output of the embedding, and then that of each block, with the auxiliary loss so far."""
+        """Yield the output of the embedding, and then that of each block, with all `Auxiliary` so far."""
         context = BatchContext(batch, cache)
         output = BlockOutput(self._embed(context, **options))
         yield output
+        layer_inputs = self._layer_inputs(context.input_ids, output.hidden, **options)
         for index, block in enumerate(self.block_list()):
-            _, mixer, _, ffn = block.sublayers()
+            x, carry, earlier = output
+            if layer_inputs:
+                carry = {**(carry or {}), _LAYER_INPUT: layer_inputs[index]}
             caches = cache.blocks[index] if cache else PerLayer()
-            inputs = PerLayer(mixer.prepare(context, caches.mixer), ffn.prepare(context, caches.ffn))
-            aux_loss = output.aux_loss
-            output = self._run_block(block, output.hidden, output.carry, inputs, caches, **options)
-            if aux_loss is not None:
-                output = output._replace(
-                    aux_loss=aux_loss if output.aux_loss is None else aux_loss + output.aux_loss
-                )
+            output = self._run_block(block, x, carry, block.prepare(context, caches), caches, **options)
+            output = output._replace(auxiliary=earlier + output.auxiliary)
             yield output
+
+    def _layer_inputs(self, input_ids: Array, x: Array, **options: Any) -> Sequence[Array]:
+        """Return each block's own embedding of the tokens, if the model has such."""
+        if (spec := self.spec.layer_embedding) is None:
+            return ()
+        projection, norm = (getattr(self.body(), layer.name) for layer in (spec.projection, spec.norm))
+        by_block = (*input_ids.shape, -1, spec.norm.width)
+        projected = norm(projection(x, **options).reshape(by_block) * x.shape[-1] ** -0.5)
+        looked_up = self.token_embeddings(input_ids, spec.embedding).reshape(by_block)
+        return self._unstack((projected + looked_up) * 0.5**0.5, 2)
+
+
+def capped(xp: Any, logits: Array, cap: float | None) -> Array:
+    """Return the logits under an `Architecture.logit_cap`."""
+    return logits if cap is None else xp.tanh(logits / cap) * cap

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 class UnsupportedSetting(Exception):
@@ -10,6 +10,18 @@ class UnsupportedSetting(Exception):
 
     def __init__(self, key: str, value: Any) -> None:
         super().__init__(f"`{key}`: {value!r}")
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A model of images and text, which has the family as its `text_config`."""
+
+    model_type: str
+    body: str
+    """The start of the text model's names in its files."""
+    head: str = "lm_head."
+    is_needed: bool = False
+    """mlx-lm knows the family only by this type, so a text model alone is exported under it too."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,11 @@ class HfFormat:
     """The name endings of matrices that are stored as [in, out]."""
     published_without_head: bool = False
     """The published, tied models lack the body's name in their tensors' names, and mlx-lm reads no others."""
+    experts: Literal["stacked", "transposed", "apart"] = "stacked"
+    """How the experts' matrices are stored: as [experts, out, in], as [experts, in, out], or one by one."""
+    wrapper: Wrapper | None = None
+    older_keys: tuple[str, ...] = ()
+    """Keys that Transformers 5 no longer writes, but that mlx-lm needs. An export fills them in."""
 
     def read_fields(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return the fields that a `config.json` gives. Raises `UnsupportedSetting`."""

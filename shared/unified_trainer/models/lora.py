@@ -19,7 +19,10 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 """The suffixes of the tensor names of a layer's two LoRA matrices, as in PEFT."""
 
 Layers = Mapping[str, tuple[int, ...]]
-"""The linear layers of a model but its head: the shape of each, [out, in], by its name."""
+"""The linear layers of a model but its head: the shape of each, [out, in], by its name.
+
+Stacked experts are [experts, out, in], and each has factors of its own.
+"""
 
 
 class LoraConfig(Section):
@@ -70,8 +73,9 @@ class LoraConfig(Section):
 
     def parameters(self, layers: Layers) -> list[Parameter]:
         factors = []
-        for name, (outputs, inputs) in self.choose(layers).items():
-            factors += [factor(name + DOWN, (self.rank, inputs)), factor(name + UP, (outputs, self.rank))]
+        for name, (*experts, outputs, inputs) in self.choose(layers).items():
+            factors.append(factor(name + DOWN, (*experts, self.rank, inputs)))
+            factors.append(factor(name + UP, (*experts, outputs, self.rank)))
         return factors
 
     def describing(self, adapted: Iterable[str], layers: Layers) -> Self:
@@ -118,9 +122,11 @@ class NotAdaptable(Section):
 def factor(name: str, shape: tuple[int, ...]) -> Parameter:
     """Return A or B. B starts at zero, so the model starts as its base, and A is drawn as in PEFT."""
     if name.endswith(UP):
-        return Parameter(name, shape)
-    bound = 1 / math.sqrt(shape[1])
-    return Parameter(name, shape, initializer=lambda random: random.uniform(-bound, bound, shape))
+        return Parameter(name, shape, role="linear")
+    bound = 1 / math.sqrt(shape[-1])
+    return Parameter(
+        name, shape, initializer=lambda random: random.uniform(-bound, bound, shape), role="linear"
+    )
 
 
 def block_of(name: str) -> tuple[str, int] | None:

@@ -4,12 +4,18 @@ A layer's `name` is that of its module within its parent, so the tensors get the
 """
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from unified_trainer.models.parameter import Initializer, Parameter
 from unified_trainer.models.rope import Rope
 
+if TYPE_CHECKING:
+    from unified_trainer.models.expert_specs import SideExperts
+
 INIT_STD = 0.02
+Activation = Literal["silu", "gelu"]
+"""The GELU is its approximation by tanh."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +37,9 @@ class Activations:
     """Kept in fp32 if a recurrence is differentiated as it is written, without a kernel."""
     score_heads: int = 0
     """The heads that have a score for each pair of tokens."""
+
+    def __add__(self, other: "Activations") -> "Activations":
+        return Activations(**{name: count + vars(other)[name] for name, count in vars(self).items()})
 
 
 class Layer(Protocol):
@@ -79,9 +88,11 @@ class Linear:
     bias: bool = False
     std: float = INIT_STD
     initializer: Initializer | None = None
+    role: Literal["linear", "router"] = "linear"
 
     def parameters(self) -> list[Parameter]:
-        weight = Parameter("weight", (self.outputs, self.inputs), std=self.std, initializer=self.initializer)
+        shape = self.outputs, self.inputs
+        weight = Parameter("weight", shape, std=self.std, initializer=self.initializer, role=self.role)
         return [weight, Parameter("bias", (self.outputs,))] if self.bias else [weight]
 
 
@@ -92,22 +103,29 @@ class Embedding:
     width: int
     std: float = INIT_STD
     initializer: Initializer | None = None
+    scale: float = 1.0
+    """Multiplies the rows that are looked up. A tied head takes them as they are."""
 
     def parameters(self) -> list[Parameter]:
-        return [Parameter("weight", (self.count, self.width), std=self.std, initializer=self.initializer)]
+        shape = self.count, self.width
+        return [Parameter("weight", shape, std=self.std, initializer=self.initializer, role="embedding")]
 
 
 @dataclass(frozen=True)
 class Norm:
+    """A norm over the last axis, in fp32. `rms_plus_one` scales by 1 + weight; `rms_unscaled` has none."""
+
     name: str
     width: int
     eps: float
-    kind: Literal["rms", "layer"] = "rms"
+    kind: Literal["rms", "rms_plus_one", "rms_unscaled", "layer"] = "rms"
     initial_scale: float = 1.0
 
     def parameters(self) -> list[Parameter]:
-        weight = Parameter("weight", (self.width,), mean=self.initial_scale)
-        return [weight] if self.kind == "rms" else [weight, Parameter("bias", (self.width,))]
+        if self.kind == "rms_unscaled":
+            return []
+        weight = Parameter("weight", (self.width,), mean=self.initial_scale - (self.kind == "rms_plus_one"))
+        return [weight, Parameter("bias", (self.width,))] if self.kind == "layer" else [weight]
 
     def activations(self) -> Activations:
         return Activations(in_fp32=self.width, inputs=self.width, passing=self.width)
@@ -126,8 +144,22 @@ class Attention:
     rope: Rope | None = None
     window: int | None = None
     """The size of the sliding window, the current token included. None is full attention."""
-    qk_norm_eps: float | None = None
-    """If set, each head's queries and keys go through an RMS norm."""
+    qk_norm: Norm | None = None
+    """The kind of norm that each head's queries and keys go through."""
+    norms_values: bool = False
+    """Each head's values go through such a norm too, without a weight."""
+    scale: float | None = None
+    """The factor on the scores. None is one over the root of the head size."""
+    sinks: bool = False
+    """Each head has a learned score that takes part in the softmax, and attends to nothing."""
+    output_gate: bool = False
+    """`q_proj` gives each head a second vector, whose sigmoid multiplies the head's result."""
+    values_from_keys: bool = False
+    """The values are the keys, before their norm and rotation."""
+    stores_kv: str | None = None
+    """The name under which the keys and values are carried to later blocks."""
+    reuses_kv: str | None = None
+    """The name of an earlier block's keys and values, which this layer takes instead of making its own."""
     qkv_bias: bool = False
     output_bias: bool = False
     output_std: float = INIT_STD
@@ -135,29 +167,42 @@ class Attention:
     """If set, one projection of this name gives the queries, keys and values."""
     output_name: str = "o_proj"
 
+    @property
+    def query_factor(self) -> float:
+        """The factor on the queries that gives `scale`, since every kernel divides by the root itself."""
+        return 1.0 if self.scale is None else round(self.scale * self.head_size**0.5, 12)
+
     def projections(self) -> list[Linear]:
         """Return the projections into the heads, and then the one out of them."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        sizes = {"q_proj": 2 * queries if self.output_gate else queries}
+        if not self.reuses_kv:
+            sizes |= {"k_proj": keys} if self.values_from_keys else {"k_proj": keys, "v_proj": keys}
         if self.fused_name:
             sizes = {self.fused_name: sum(sizes.values())}
         inputs = [Linear(name, self.width, size, self.qkv_bias) for name, size in sizes.items()]
         return [*inputs, Linear(self.output_name, queries, self.width, self.output_bias, self.output_std)]
 
     def norms(self) -> list[Norm]:
-        if self.qk_norm_eps is None:
+        if self.qk_norm is None:
             return []
-        return [Norm(name, self.head_size, self.qk_norm_eps) for name in ("q_norm", "k_norm")]
+        names = ["q_norm"] if self.reuses_kv else ["q_norm", "k_norm"]
+        norms = [replace(self.qk_norm, name=name, width=self.head_size) for name in names]
+        if self.norms_values and not self.reuses_kv:
+            norms.append(Norm("v_norm", self.head_size, self.qk_norm.eps, "rms_unscaled"))
+        return norms
 
     def parameters(self) -> list[Parameter]:
         *inputs, output = self.projections()
-        return parameters_of(*inputs, *self.norms(), output)
+        sinks = [Parameter("sinks", (self.heads,), std=INIT_STD)] if self.sinks else []
+        return [*parameters_of(*inputs, *self.norms()), *sinks, *parameters_of(output)]
 
     def activations(self) -> Activations:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        gate = 2 * queries if self.output_gate else 0
         return Activations(
-            needed=2 * queries + 2 * keys,  # Queries, keys, values and the result
-            in_fp32=0 if self.qk_norm_eps is None else queries + keys,
+            needed=2 * queries + 2 * keys + gate,  # Queries, keys, values and the result
+            in_fp32=sum(queries if norm.name == "q_norm" else keys for norm in self.norms()),
             inputs=queries,  # The result, with its heads side by side
             passing=self.width + (queries + keys if self.rope else 0),
             score_heads=self.heads,
@@ -173,21 +218,25 @@ class Attention:
 
 @dataclass(frozen=True)
 class MLP:
-    """`down(gelu(up(x)))`, or if it is `gated`, `down(silu(gate(x)) * up(x))`."""
+    """`down(gelu(up(x)))`, or if it is `gated`, `down(activation(gate(x)) * up(x))`."""
 
     name: str
     width: int
     inner_width: int
     _: KW_ONLY
     gated: bool
+    activation: Activation = "silu"
     bias: bool = False
     down_std: float = INIT_STD
     up_name: str = "up_proj"
     down_name: str = "down_proj"
+    fused: bool = False
+    """The projection `up_name` gives the gate too, in its first half."""
 
     def projections(self) -> list[Linear]:
-        names = ["gate_proj", self.up_name] if self.gated else [self.up_name]
-        inputs = [Linear(name, self.width, self.inner_width, self.bias) for name in names]
+        names = ["gate_proj", self.up_name] if self.gated and not self.fused else [self.up_name]
+        outputs = 2 * self.inner_width if self.fused else self.inner_width
+        inputs = [Linear(name, self.width, outputs, self.bias) for name in names]
         return [*inputs, Linear(self.down_name, self.inner_width, self.width, self.bias, self.down_std)]
 
     def parameters(self) -> list[Parameter]:
@@ -201,8 +250,33 @@ class MLP:
 
 
 @dataclass(frozen=True)
+class LayerInput:
+    """A block's use of its own embedding e of each token: `x += norm(projection(gelu(gate(x)) * e))`."""
+
+    gate: Linear
+    projection: Linear
+    norm: Norm
+
+    def activations(self) -> Activations:
+        inner, width = self.gate.outputs, self.gate.inputs
+        return Activations(needed=inner, in_fp32=2 * inner + width, inputs=inner + width, passing=2 * width)
+
+
+@dataclass(frozen=True)
+class LayerEmbedding:
+    """Gives all blocks' `LayerInput`: a second embedding, mixed with the normed projection of the first."""
+
+    embedding: Embedding
+    projection: Linear
+    norm: Norm
+
+    def layers(self) -> list[Layer]:
+        return [self.embedding, self.projection, self.norm]
+
+
+@dataclass(frozen=True)
 class Block:
-    """`x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`."""
+    """`x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`. `BlockMixin.run` has the options."""
 
     mixer_norm: Norm
     mixer: Mixer
@@ -210,13 +284,46 @@ class Block:
     ffn: FeedForward
     embedding_norm: Norm | None = None
     """A norm of the embeddings whose tensors lie in this block, the first. It runs before the block."""
+    _: KW_ONLY
+    mixer_output_norm: Norm | None = None
+    ffn_output_norm: Norm | None = None
+    residual_scale: float = 1.0
+    """Multiplies each output that is added to the residual stream."""
+    side_experts: "SideExperts | None" = None
+    layer_input: LayerInput | None = None
+    output_scale_name: str | None = None
+    """The name of a stored number, which does not train, that multiplies the block's output."""
 
     def layers(self) -> list[Layer]:
-        layers = (self.embedding_norm, self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)
+        own = self.layer_input
+        layers = [
+            *(
+                self.embedding_norm,
+                self.mixer_norm,
+                self.mixer,
+                self.mixer_output_norm,
+                self.ffn_norm,
+                self.ffn,
+            ),
+            *(self.side_experts.layers() if self.side_experts else ()),
+            self.ffn_output_norm,
+            *((own.gate, own.projection, own.norm) if own else ()),
+        ]
         return [layer for layer in layers if layer is not None]
 
+    def parameters(self) -> list[Parameter]:
+        parameters = parameters_of(*self.layers())
+        if self.output_scale_name:
+            parameters.append(Parameter(self.output_scale_name, (1,), mean=1, trains=False))
+        return parameters
+
     def activations(self) -> list[Activations]:
-        return [layer.activations() for layer in (self.mixer_norm, self.mixer, self.ffn_norm, self.ffn)]
+        parts = [self.mixer_norm, self.mixer, self.ffn_norm, self.ffn, self.side_experts, self.layer_input]
+        outputs = filter(None, (self.mixer_output_norm, self.ffn_output_norm))
+        return [
+            *(part.activations() for part in parts if part),
+            *(replace(norm.activations(), inputs=0) for norm in outputs),  # No matrix reads these.
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,24 +334,37 @@ class Architecture:
     """The module that holds all but the head. If it is empty, the model holds them itself."""
     embedding: Embedding
     position_embedding: Embedding | None = None
+    layer_embedding: LayerEmbedding | None = None
     blocks_name: str
     blocks: tuple[Block, ...]
     final_norm: Norm
     head: Linear | None
     """None ties the head to the embedding."""
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """If set, the logits become `cap * tanh(logits / cap)`."""
     dropout: float
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(parameter.role == "router" for parameter in self.block_parameters())
+
+    def input_layers(self) -> list[Layer]:
+        """Return the layers that come before the blocks."""
+        layers: list[Layer] = [self.embedding, *filter(None, [self.position_embedding])]
+        return layers + (self.layer_embedding.layers() if self.layer_embedding else [])
 
     def block_parameters(self) -> list[Parameter]:
         path = f"{self.body_name}.{self.blocks_name}"
         return [
-            parameter
+            replace(parameter, name=f"{path}.{index}.{parameter.name}".removeprefix("."))
             for index, block in enumerate(self.blocks)
-            for parameter in parameters_of(*block.layers(), within=f"{path}.{index}")
+            for parameter in block.parameters()
         ]
 
     def parameters(self) -> list[Parameter]:
         return [
-            *parameters_of(self.embedding, self.position_embedding, within=self.body_name),
+            *parameters_of(*self.input_layers(), within=self.body_name),
             *self.block_parameters(),
             *parameters_of(self.final_norm, within=self.body_name),
             *parameters_of(self.head),

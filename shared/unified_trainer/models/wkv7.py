@@ -15,17 +15,16 @@ K = k e^-c, B = b e^-c and V = v, the whole chunk is a few matrix products:
 chunk. A reset cuts the pairs of steps that it parts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from unified_trainer.models.chunks import Array, Scan, from_chunks, in_chunks, invert
+from unified_trainer.models.chunks import transposed as _t
 
 CHUNK = 16
 MAX_W = 1.0
 """Up to this w, e^-c stays below 1e19, far inside fp32. The model's w is below -0.5."""
-
-Array = Any
-Scan = Callable[[Callable[[Array, Any], tuple[Array, Any]], Array, Any], tuple[Array, Any]]
-"""Like `jax.lax.scan`, over a tuple of arrays."""
 
 
 @dataclass
@@ -52,19 +51,19 @@ def chunked_wkv7(
     `reset` is [rows, tokens], and true where a step starts from a zero state.
     """
     r, w, k, v, a, b = inputs
-    rows, tokens, heads, size = r.shape
+    tokens = r.shape[1]
     if tokens == 1 and reset is None:  # Generation
         r, d, k, v, a, b = (x[:, 0, :, None] for x in (r, xp.exp(-xp.exp(w)), k, v, a, b))
         state = state * d + (state @ _t(a)) * b + _t(v) * k
         return (r @ _t(state)).swapaxes(1, 2), state
-    r, log_decay, k, v, a, b = (_in_chunks(xp, x) for x in (r, -xp.exp(w), k, v, a, b))
+    r, log_decay, k, v, a, b = (in_chunks(xp, x, CHUNK) for x in (r, -xp.exp(w), k, v, a, b))
     c = xp.cumsum(log_decay, -2)
     growth, decay = xp.exp(-c), xp.exp(c[..., -1:, :])
     r, a, k, b = r * xp.exp(c), a * xp.exp(c - log_decay), k * growth, b * growth
 
     upto, before = steps[:, None] >= steps, steps[:, None] > steps
     if reset is not None:
-        document = xp.cumsum(_in_chunks(xp, reset[..., None, None] * 1), -2)
+        document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, CHUNK), -2)
         same = document == _t(document)
         upto, before = upto & same, before & same
     ab, ak, rb, rk = (a @ _t(b)) * before, (a @ _t(k)) * before, (r @ _t(b)) * upto, (r @ _t(k)) * upto
@@ -72,7 +71,7 @@ def chunked_wkv7(
     if reset is not None:
         first, last = document == 0, document == document[..., -1:, :]
         r, a, k, b, decay = r * first, a * first, k * last, b * last, decay * first[..., -1:, :]
-    inverse = _invert(ab, steps)
+    inverse = invert(ab, steps)
 
     def advance(state: Array, chunk: Sequence[Array]) -> tuple[Array, tuple[Array, Array]]:
         r, a, u_local, b, k, v, decay = chunk
@@ -81,40 +80,4 @@ def chunked_wkv7(
 
     state, (y, u) = scan(advance, state, (r, inverse @ a, inverse @ ak @ v, b, k, v, decay))
     y = y + rb @ u + rk @ v
-    return y.swapaxes(0, 1).swapaxes(2, 3).reshape(rows, -1, heads, size)[:, :tokens], state
-
-
-def scan_by_loop(stack: Callable[[list[Array]], Array], unstack: Callable[[Array], Sequence[Array]]) -> Scan:
-    """Return a scan for a framework that has none of its own."""
-
-    def scan(advance: Callable[..., Any], state: Array, chunks: Sequence[Array]) -> tuple[Array, Any]:
-        outputs = []
-        for chunk in zip(*map(unstack, chunks), strict=True):
-            state, output = advance(state, chunk)
-            outputs.append(output)
-        return state, [stack(list(parts)) for parts in zip(*outputs, strict=True)]
-
-    return scan
-
-
-def _in_chunks(xp: Any, x: Array) -> Array:
-    """Reshape to [chunks, rows, heads, CHUNK, head size]. The padding leaves the state as it is."""
-    rows, tokens, heads, size = x.shape
-    if tokens % CHUNK:
-        x = xp.concatenate(
-            [x, xp.broadcast_to(xp.zeros_like(x[:, :1]), (rows, -tokens % CHUNK, heads, size))], 1
-        )
-    return x.reshape(rows, -1, CHUNK, heads, size).swapaxes(2, 3).swapaxes(0, 1)
-
-
-def _invert(lower: Array, steps: Array) -> Array:
-    """Return (I - lower)^-1, in blocks that double. A power series would cancel badly where keys repeat."""
-    apart = steps[:, None] ^ steps
-    inverse = (apart == 0) + lower * (apart == 1)
-    for level in range(1, CHUNK.bit_length() - 1):
-        inverse = inverse + inverse @ (lower * (apart >> level == 1)) @ inverse
-    return inverse
-
-
-def _t(x: Array) -> Array:
-    return x.swapaxes(-1, -2)
+    return from_chunks(y, tokens), state

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -28,6 +27,7 @@ _KEYS = {
     "rope_theta": "rope_theta",
     "tie_embeddings": "tie_word_embeddings",
 }
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling")
 _IMPLEMENTED = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1, None),
@@ -38,14 +38,32 @@ _IMPLEMENTED = {
 }
 
 
-def llama_format(class_name: str, *options: str, context: int, **defaults: Any) -> HfFormat:
-    """Return Llama's format for another class, which also has the fields `options`, under our names."""
-    keys = _KEYS | {name: name for name in options}
-    return HfFormat(class_name, keys, {"max_position_embeddings": context, **defaults}, _IMPLEMENTED)
+def llama_format(
+    class_name: str,
+    *options: str,
+    context: int,
+    keys: Mapping[str, str] = {},
+    implemented: Mapping[str, tuple[Any, ...]] = {},
+    **defaults: Any,
+) -> HfFormat:
+    """Return Llama's format for another class, with more `keys`. `options` are keys that have our names."""
+    keys = {**_KEYS, **{name: name for name in options}, **keys}
+    fixed = {key: values for key, values in _IMPLEMENTED.items() if key not in keys.values()}
+    return HfFormat(
+        class_name, keys, {"max_position_embeddings": context, **defaults}, {**fixed, **implemented}
+    )
+
+
+def check_block_numbers(field: str, numbers: Collection[int] | None, layers: int) -> None:
+    if numbers and max(numbers) >= layers:
+        problem = f"has {max(numbers)}, but the blocks are numbered 0 to {layers - 1}."
+        raise refuse(field, f"{problem} Remove that number.")
 
 
 class LlamaLikeConfig(DecoderConfig):
-    """The base of families that have Llama's tensors. Each says how its `attention` differs."""
+    """The base of families that have Llama's tensors. Each says how its `attention` or `block` differs."""
+
+    norm_kind: ClassVar[Literal["rms", "rms_plus_one"]] = "rms"
 
     kv_heads: Count = Field(default_factory=lambda known: known.get("heads", 1))
     """Key and value heads, each shared by a group of query heads. By default, `heads`."""
@@ -57,12 +75,12 @@ class LlamaLikeConfig(DecoderConfig):
     """The base of the rotary position embedding."""
     rope_scaling: RopeScaling | None = None
     sliding_window: Count | None = None
-    """How many tokens each one sees, itself included, in `variant: mistral` and in SmolLM3's `nope_layers`.
-    Null is all before it."""
+    """How many tokens each one sees, itself included: in `variant: mistral`, in `qwen3_moe` and in SmolLM3's
+    `nope_layers`. Null is all before it."""
     attention_bias: bool = False
     """The four layers of attention have biases. The variants `mistral` and `qwen2` lack this."""
     mlp_bias: bool = False
-    """The feed-forward layers have biases. The variants `mistral`, `qwen2` and `qwen3` lack this."""
+    """The feed-forward layers have biases. Only SmolLM3 and the variants `llama` and `granite` can."""
     norm_eps: Positive = 1e-6
     """Added to the mean square in each norm."""
     tie_embeddings: bool = False
@@ -71,7 +89,7 @@ class LlamaLikeConfig(DecoderConfig):
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         is_derived = "head_size" not in self.model_fields_set
-        if is_derived or self.hf_type == "llama":  # Transformers' Llama insists on it.
+        if is_derived or self.hf_type in ("llama", "gemma3_text"):  # In these, Transformers insists on it.
             self._check_heads_divide()
         if self.heads % self.kv_heads:
             problem = f"is {self.kv_heads}, which does not divide `model.heads`, {self.heads}."
@@ -82,6 +100,18 @@ class LlamaLikeConfig(DecoderConfig):
                 raise refuse("width", f"{problem} Set it to {self.width + self.heads}.")
             raise refuse("head_size", f"{problem} Set it to {self.head_size + 1}.")
         return self
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        """Refuse what the class in Transformers cannot do, so that every run can be exported."""
+        for name in ("sliding_window", "attention_bias", "mlp_bias"):
+            if getattr(self, name) and name not in self.hf_format.keys:
+                kind = f"variant: {self.hf_type}" if len(self.hf_formats) > 1 else f"type: {self.type}"
+                raise refuse(name, f"is not a setting of `model.{kind}`. Remove it.")
+        return self
+
+    def norm(self, name: str) -> Norm:
+        return Norm(name, self.width, self.norm_eps, self.norm_kind)
 
     def attention(self, index: int) -> Attention:
         """Return the attention of the block with this index."""
@@ -96,18 +126,19 @@ class LlamaLikeConfig(DecoderConfig):
             output_bias=self.attention_bias,
         )
 
-    def architecture(self) -> Architecture:
-        norm = partial(Norm, width=self.width, eps=self.norm_eps)
+    def block(self, index: int) -> Block:
         mlp = MLP("mlp", self.width, self.ffn_width, gated=True, bias=self.mlp_bias)
+        return Block(
+            self.norm("input_layernorm"), self.attention(index), self.norm("post_attention_layernorm"), mlp
+        )
+
+    def architecture(self) -> Architecture:
         return Architecture(
             body_name="model",
             embedding=Embedding("embed_tokens", self.vocab_size, self.width),
             blocks_name="layers",
-            blocks=tuple(
-                Block(norm("input_layernorm"), self.attention(index), norm("post_attention_layernorm"), mlp)
-                for index in range(self.layers)
-            ),
-            final_norm=norm("norm"),
+            blocks=tuple(map(self.block, range(self.layers))),
+            final_norm=self.norm("norm"),
             head=None if self.tie_embeddings else Linear("lm_head", self.width, self.vocab_size),
             dropout=self.dropout,
         )
@@ -124,19 +155,33 @@ class LlamaLikeConfig(DecoderConfig):
         scaling = self.rope_scaling.to_hf() if self.rope_scaling else None
         return super().to_hf() | {"hidden_act": "silu", "rope_scaling": scaling}
 
+    def rope_parameters(self) -> dict[str, Any]:
+        """Return the section in which Transformers 5 keeps what the older keys for RoPE say."""
+        scaling = self.rope_scaling.to_hf() if self.rope_scaling else {}
+        return {"rope_type": "default", "rope_theta": self.rope_theta} | scaling
+
     def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-        theta, scaling = {"rope_theta": self.rope_theta}, self.to_hf()["rope_scaling"]
-        if {"model_type", "sliding_window"}.intersection(changed):
+        own = self.to_hf()
+        older = {key: own[key] for key in _OLDER_ROPE_KEYS if key in own}
+        if {"model_type", "sliding_window"}.intersection(changed) and "layer_types" not in own:
             settings.pop("layer_types", None)  # It follows from these.
-        if {"rope_theta", "rope_scaling", "max_position_embeddings"}.intersection(changed):
-            settings |= theta | {"rope_scaling": scaling}
-            if "rope_parameters" in settings:
-                settings["rope_parameters"] = {"rope_type": "default"} | theta | (scaling or {})
-            if scaling and ORIGINAL_CONTEXT in scaling and ORIGINAL_CONTEXT in settings:
-                settings[ORIGINAL_CONTEXT] = scaling[ORIGINAL_CONTEXT]
+        if {*_OLDER_ROPE_KEYS, "rope_parameters", "max_position_embeddings"}.intersection(changed):
+            settings.pop("rope_scaling", None)
+            settings |= older
+            if "rope_parameters" in settings or "rope_parameters" in own:
+                for_images = {
+                    key: value
+                    for key, value in (settings.get("rope_parameters") or {}).items()
+                    if "mrope" in key
+                }
+                settings["rope_parameters"] = self.rope_parameters() | for_images
+            if ORIGINAL_CONTEXT in settings and self.rope_scaling and self.rope_scaling.type != "linear":
+                settings[ORIGINAL_CONTEXT] = self.rope_scaling.original_context
         elif settings.get("rope_parameters") and not settings.get("rope_scaling"):
-            settings |= theta | ({"rope_scaling": scaling} if scaling else {})
-        return settings
+            settings |= {key: value for key, value in older.items() if value}
+        return settings | {
+            key: own[key] for key in self.hf_format.older_keys if key in own and key not in settings
+        }
 
 
 class _Variants(DecoderConfig):
@@ -166,20 +211,12 @@ class LlamaConfig(LlamaLikeConfig, _Variants):
     type: Literal["llama"] = "llama"
     """The model family."""
 
-    @model_validator(mode="after")
-    def _check_variant(self) -> Self:
-        """Refuse what the variant's class in Transformers cannot do, so that every run can be exported."""
-        for name in ("sliding_window", "attention_bias", "mlp_bias"):
-            if getattr(self, name) and name not in self.hf_format.keys:
-                raise refuse(name, f"is not a setting of `model.variant: {self.variant}`. Remove it.")
-        return self
-
     def attention(self, index: int) -> Attention:
         return replace(
             super().attention(index),
             window=self.sliding_window,
             qkv_bias=self.attention_bias or self.variant == "qwen2",
-            qk_norm_eps=self.norm_eps if self.variant == "qwen3" else None,
+            qk_norm=self.norm("qk_norm") if self.variant == "qwen3" else None,
         )
 
     @classmethod

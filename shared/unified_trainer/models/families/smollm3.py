@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from unified_trainer.models.families.llama import LlamaLikeConfig, llama_format
+from unified_trainer.models.families.llama import LlamaLikeConfig, check_block_numbers, llama_format
 from unified_trainer.models.hf_format import UnsupportedSetting
 from unified_trainer.models.specs import Attention
 from unified_trainer.schema.section import refuse
@@ -32,9 +32,7 @@ class SmolLM3Config(LlamaLikeConfig):
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
-        if self.nope_layers and max(self.nope_layers) >= self.layers:
-            problem = f"has {max(self.nope_layers)}, but the blocks are numbered 0 to {self.layers - 1}."
-            raise refuse("nope_layers", f"{problem} Remove that number.")
+        check_block_numbers("nope_layers", self.nope_layers, self.layers)
         if self.sliding_window and all(map(self._has_rope, range(self.layers))):
             raise refuse(
                 "sliding_window", "has no effect without `model.nope_layers`. Name some, or remove it."

@@ -1,0 +1,121 @@
+"""Products of rows that are sorted by expert, each with its expert's matrix.
+
+A TPU has `ragged_dot` for that. Elsewhere XLA would multiply every row by every matrix, so a loop takes one
+tile of one expert's rows at a time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from unified_trainer.models.lora import LoraConfig
+from unified_trainer_jax import device
+from unified_trainer_jax.frozen import cast_after
+
+CPU_TILE, GPU_TILE = 128, 1024
+"""The most rows of a tile. A GPU needs more to outweigh the cost of a turn of the loop."""
+
+
+class Groups(NamedTuple):
+    experts: Array
+    """Each row's expert, in ascending order."""
+    sizes: Array
+    """The number of each expert's rows."""
+
+
+class StackedLinear(nnx.Module):
+    """A linear layer for each expert, with the matrices as [experts, out, in]. It can take a LoRA adapter."""
+
+    is_frozen = False
+    scale: float | None = None
+
+    def __init__(self, count: int, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
+        self.dtype = dtype
+        self.weight = nnx.Param(jnp.zeros((count, outputs, inputs)))
+        self.bias = nnx.Param(jnp.zeros((count, outputs))) if bias else None
+
+    def add_adapter(self, lora: LoraConfig) -> None:
+        count, outputs, inputs = self.weight.shape
+        self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
+        self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)
+        self.lora_B = StackedLinear(count, lora.rank, outputs, self.dtype)
+
+    def __call__(self, x: Array, groups: Groups, rngs: Any = None) -> Array:
+        x = x.astype(self.dtype)
+        y = grouped_product(not self.is_frozen, x, self.weight[...], groups.sizes)
+        if self.scale:
+            dropped = self.lora_dropout(x, deterministic=rngs is None, rngs=rngs)
+            y += self.lora_B(self.lora_A(dropped, groups) * self.scale, groups)
+        return y if self.bias is None else y + self.bias[...][groups.experts].astype(y.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def grouped_product(trains: bool, x: Array, matrices: Array, sizes: Array) -> Array:
+    """Return each row of [rows, in] times its expert's matrix, which is cast only for that product."""
+    return _product(x, matrices, sizes, axis=2, kind=device.device_info().kind)
+
+
+def _forward(trains: bool, x: Array, matrices: Array, sizes: Array) -> tuple[Array, Any]:
+    return grouped_product(trains, x, matrices, sizes), (x if trains else None, matrices, sizes)
+
+
+def _backward(trains: bool, kept: Any, grad: Array) -> tuple[Array, Array | None, None]:
+    (x, matrices, sizes), kind = kept, device.device_info().kind
+    grad_matrices = _outer(grad, x, sizes, kind=kind).astype(matrices.dtype) if trains else None
+    return _product(grad, matrices, sizes, axis=1, kind=kind), grad_matrices, None
+
+
+grouped_product.defvjp(_forward, _backward)
+
+
+@partial(jax.jit, static_argnames=("axis", "kind"))  # All layers then share one trace.
+def _product(x: Array, matrices: Array, sizes: Array, *, axis: int, kind: str) -> Array:
+    """Multiply along this axis of the matrices."""
+    if kind == "tpu":
+        x, matrices = cast_after(x, matrices, x.dtype)
+        return jax.lax.ragged_dot(x, matrices.swapaxes(1, axis), sizes)
+
+    def add(expert: Array, take: Any, is_own: Array, start: Array, y: Array) -> Array:
+        product = jnp.tensordot(take(x), matrices[expert].astype(x.dtype), (1, axis - 1))
+        return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(is_own, product, take(y)), start, 0)
+
+    return _over_tiles(add, jnp.zeros((len(x), matrices.shape[3 - axis]), x.dtype), len(x), sizes, kind)
+
+
+@partial(jax.jit, static_argnames="kind")
+def _outer(grad: Array, x: Array, sizes: Array, *, kind: str) -> Array:
+    """Return each expert's `grad.T @ x`."""
+    if kind == "tpu":
+        by_group = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+        return jax.lax.ragged_dot_general(grad, x, sizes, by_group, preferred_element_type=jnp.float32)
+
+    def add(expert: Array, take: Any, is_own: Array, start: Array, sums: Array) -> Array:
+        total = sums[expert] + jnp.where(is_own, take(grad), 0).T @ take(x)
+        return jax.lax.dynamic_update_index_in_dim(sums, total, expert, 0)
+
+    return _over_tiles(
+        add, jnp.zeros((len(sizes), grad.shape[1], x.shape[1]), jnp.float32), len(x), sizes, kind
+    )
+
+
+def _over_tiles(add: Callable[..., Array], result: Array, rows: int, sizes: Array, kind: str) -> Array:
+    """Pass the result through `add` for each tile. An expert's last may overlap the rows of others."""
+    mean = max(1, rows // len(sizes))
+    size = min(CPU_TILE if kind == "cpu" else GPU_TILE, 1 << (mean.bit_length() - 1))
+    tiles, ends = -(-sizes // size), sizes.cumsum()
+    last_tiles = tiles.cumsum()
+
+    def add_tile(index: Array, result: Array) -> Array:
+        expert = (last_tiles <= index).sum()
+        first = ends[expert] - sizes[expert] + (index - last_tiles[expert] + tiles[expert]) * size
+        start = jnp.minimum(first, rows - size)
+        at = start + jnp.arange(size)[:, None]
+        take = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        return add(expert, take, (first <= at) & (at < ends[expert]), start, result)
+
+    return jax.lax.fori_loop(0, last_tiles[-1], add_tile, result)

@@ -1,0 +1,66 @@
+"""The Gated DeltaNet layer, with the recurrence in its chunked form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from unified_trainer.models import delta_net
+from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
+from unified_trainer.models.forward import BatchContext
+from unified_trainer_jax.layers.base import Layer, Linear, RMSNorm, Rngs, build_linear
+from unified_trainer_jax.layers.mlp import gated
+
+jax.tree_util.register_dataclass(DeltaState)
+
+
+class _Filters(nnx.Module):
+    def __init__(self, channels: int, size: int) -> None:
+        self.weight = nnx.Param(jnp.zeros((channels, 1, size)))
+
+
+class DeltaNet(Layer):
+    in_proj_qkv: Linear
+    in_proj_z: Linear
+    in_proj_b: Linear
+    in_proj_a: Linear
+    out_proj: Linear
+
+    def __init__(self, spec: delta_net.DeltaNet, dtype: DTypeLike) -> None:
+        self.spec = spec
+        for projection in spec.projections():
+            setattr(self, projection.name, build_linear(projection, dtype))
+        self.conv1d, self.norm = _Filters(sum(spec.qkv_sizes), spec.conv_size), RMSNorm(spec.head_norm())
+        self.A_log, self.dt_bias = nnx.Param(jnp.zeros(spec.heads)), nnx.Param(jnp.zeros(spec.heads))
+
+    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Array | None:
+        return context.once(BatchContext.document_starts, jnp)
+
+    def new_cache(self) -> DeltaState:
+        return DeltaState()
+
+    def __call__(
+        self, x: Array, carry: Any, reset: Array | None, cache: DeltaState | None, rngs: Rngs
+    ) -> tuple[Array, Any]:
+        spec, state, (keys, _, _) = self.spec, cache or DeltaState(), self.spec.qkv_sizes
+        mixed = nnx.silu(causal_conv(jnp, self.in_proj_qkv(x, rngs), self.conv1d.weight[...], state, reset))
+        q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
+        q, k = (
+            unit_heads(jnp, y.reshape(*x.shape[:2], -1, spec.key_size)).repeat(
+                spec.heads // spec.key_heads, 2
+            )
+            for y in (q, k)
+        )
+        g = -jnp.exp(self.A_log[...]) * nnx.softplus(self.in_proj_a(x, rngs) + self.dt_bias[...])
+        rate = nnx.sigmoid(self.in_proj_b(x, rngs).astype(jnp.float32))
+        inputs = q * spec.key_size**-0.5, k, v.reshape(*x.shape[:2], -1, spec.head_size), g, rate
+
+        shape = len(x), spec.heads, spec.head_size, spec.key_size
+        matrix = jnp.zeros(shape) if state.matrix is None else state.matrix
+        with jax.default_matmul_precision("highest"):
+            y, state.matrix = chunked_delta_rule(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
+        y = gated("silu", self.in_proj_z(x, rngs), self.norm(y).reshape(*x.shape[:2], -1))
+        return self.out_proj(y, rngs), carry

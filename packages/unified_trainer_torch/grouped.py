@@ -1,0 +1,92 @@
+"""Products of rows that are sorted by expert, each with its expert's matrix. No other matrix is touched."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from unified_trainer_torch.cpu_matmul import matmul
+from unified_trainer_torch.device import compute_dtype
+
+
+class Groups(NamedTuple):
+    experts: Tensor
+    """Each row's expert, in ascending order."""
+    ends: Tensor
+    """The number of rows up to each expert's last, as int32."""
+
+
+class StackedLinear(nn.Module):
+    """A linear layer for each expert, with the matrices as [experts, out, in]."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, bias: bool = False, device: Any = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs, device=device))
+        self.bias = nn.Parameter(torch.empty(count, outputs, device=device)) if bias else None
+
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        return grouped_linear(x, groups, self.weight, self.bias)
+
+
+def grouped_linear(x: Tensor, groups: Groups, matrices: Tensor, bias: Tensor | None) -> Tensor:
+    """Return each row of [rows, in] times its expert's matrix, which is cast only for that product."""
+    y = _GroupedProduct.apply(x.to(compute_dtype(x)), matrices, groups.ends)
+    return y if bias is None else y + F.embedding(groups.experts, bias).to(y.dtype)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrices, ends)
+        return _product(x, matrices.mT, ends)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, matrices, ends), grad = ctx.saved_tensors, grad.contiguous()
+        grad_x = _product(grad, matrices, ends) if ctx.needs_input_grad[0] else None
+        return grad_x, None if x is None else _outer(grad, x, ends).to(matrices.dtype), None
+
+
+def has_kernel(x: Tensor, *sizes: int) -> bool:
+    """Return whether torch's `grouped_mm` takes a product. The loop in its place makes a GPU's host wait."""
+    is_aligned = all(size % 8 == 0 for size in sizes)
+    return (
+        x.is_cuda
+        and x.dtype == torch.bfloat16
+        and is_aligned
+        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    )
+
+
+def _spans(ends: Tensor) -> list[slice]:
+    stops = ends.tolist()
+    return list(map(slice, [0, *stops], stops))
+
+
+# As operators, these two hide their loops from `torch.compile`, to which the groups' sizes are unknown.
+@torch.library.custom_op("unified_trainer::grouped_product", mutates_args=())
+def _product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if has_kernel(x, *matrices.shape[1:]):
+        return F.grouped_mm(x.contiguous(), matrices.to(x.dtype), offs=ends)
+    y = x.new_empty(len(x), matrices.shape[2])
+    for rows, matrix in zip(_spans(ends), matrices, strict=True):
+        if rows.start < rows.stop:
+            matmul(x[rows], matrix.to(x.dtype), out=y[rows])
+    return y
+
+
+@torch.library.custom_op("unified_trainer::grouped_outer", mutates_args=())
+def _outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    if has_kernel(x, grad.shape[1], x.shape[1]):
+        return F.grouped_mm(grad.T, x.contiguous(), offs=ends)
+    sums = x.new_empty(len(ends), grad.shape[1], x.shape[1])
+    for rows, total in zip(_spans(ends), sums, strict=True):
+        matmul(grad[rows].T, x[rows], out=total)
+    return sums
+
+
+_product.register_fake(lambda x, matrices, ends: x.new_empty(x.shape[0], matrices.shape[2]))
+_outer.register_fake(lambda grad, x, ends: x.new_empty(ends.shape[0], grad.shape[1], x.shape[1]))

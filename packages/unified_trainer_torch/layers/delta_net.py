@@ -1,0 +1,54 @@
+"""The Gated DeltaNet layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from unified_trainer.models import delta_net
+from unified_trainer.models.delta_net import DeltaState, causal_conv, unit_heads
+from unified_trainer.models.forward import BatchContext, add_layers
+from unified_trainer_torch.kernels.delta_rule import gated_delta_rule
+from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, resets
+from unified_trainer_torch.layers.elementwise import gated
+
+
+class DeltaNet(Layer):
+    in_proj_qkv: nn.Module
+    in_proj_z: nn.Module
+    in_proj_b: nn.Module
+    in_proj_a: nn.Module
+    out_proj: nn.Module
+
+    def __init__(self, spec: delta_net.DeltaNet) -> None:
+        super().__init__()
+        self.spec, channels = spec, sum(spec.qkv_sizes)
+        add_layers(self, build_linear, *spec.projections())
+        self.conv1d = nn.Conv1d(channels, channels, spec.conv_size, groups=channels, bias=False)
+        self.A_log, self.dt_bias = (
+            nn.Parameter(torch.zeros(spec.heads)),
+            nn.Parameter(torch.zeros(spec.heads)),
+        )
+        self.norm = build_norm(spec.head_norm())
+
+    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Tensor | None:
+        return context.once(resets)
+
+    def new_cache(self) -> DeltaState:
+        return DeltaState()
+
+    def forward(
+        self, x: Tensor, carry: Any, reset: Tensor | None, cache: DeltaState | None
+    ) -> tuple[Tensor, Any]:
+        spec, state = self.spec, cache or DeltaState()
+        mixed = F.silu(causal_conv(torch, self.in_proj_qkv(x), self.conv1d.weight, state, reset))
+        q, k, v = mixed.split(list(spec.qkv_sizes), -1)
+        q, k = (unit_heads(torch, torch.unflatten(y, -1, (-1, spec.key_size))) for y in (q, k))
+        q, v = q * spec.key_size**-0.5, torch.unflatten(v, -1, (-1, spec.head_size))
+        if (group := spec.heads // spec.key_heads) > 1:
+            q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
+        g = -self.A_log.exp() * F.softplus(self.in_proj_a(x) + self.dt_bias)
+        rate = self.in_proj_b(x).float().sigmoid()
+        y, state.matrix = gated_delta_rule(q, k, v, g, rate, state.matrix, reset)
+        return self.out_proj(gated("silu", self.in_proj_z(x), self.norm(y).flatten(2))), carry
