@@ -81,7 +81,10 @@ def test_greedy_sampling_goes_on_past_the_context(engine):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
 def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, model, precision, tolerance):
-    """bf16 rounds each product's inputs by up to 2^-8 and fp16 by 2^-11. This allows ten times that."""
+    """bf16 rounds each product's inputs by up to 2^-8 and fp16 by 2^-11. This allows ten times that.
+
+    A router's near ties may fall the other way, so with experts it is the median token that counts.
+    """
     if precision == "fp16" and model.fp16_problem:
         with pytest.raises(ValueError, match="is fp16"):
             RunConfig(output_dir="run", model=model, data={"train": "a.txt"}, training={"precision": "fp16"})
@@ -89,4 +92,6 @@ def test_mixed_precision_rounds_the_products_and_nothing_else(backend, engine, m
     mixed = language_engine(backend, model, replace(inference_recipe(model), precision=precision))
     exact, rounded = (list(one.outputs(random_batch()).values()) for one in (engine, mixed))
     assert np.array_equal(exact[0], rounded[0])
-    assert 1e-4 < np.abs(exact[-1] - rounded[-1]).max() < tolerance * np.abs(exact[-1]).max()
+    errors = np.abs(exact[-1] - rounded[-1]).max(-1)
+    error = np.median(errors) if model.architecture().has_experts else errors.max()
+    assert 1e-4 < error < tolerance * np.abs(exact[-1]).max()

@@ -115,6 +115,6 @@ class GraniteConfig(LlamaLikeConfig, _Variants):
         }
 
     def complete_hf(self, settings: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-        """Keep the older name of attention's layers, which is all that mlx-lm knows."""
-        types = {"layer_types": self.to_hf()["layer_types"]} if self.variant == _HYBRID else {}
-        return super().complete_hf(settings, changed) | types
+        """Spell the layers' type and the MLP's size as mlx-lm reads them, and as IBM publishes them."""
+        keys = ("layer_types", "intermediate_size") if self.variant == _HYBRID else ()
+        return super().complete_hf(settings, changed) | {key: self.to_hf()[key] for key in keys}

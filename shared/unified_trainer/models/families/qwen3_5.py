@@ -37,7 +37,7 @@ _DEFAULTS = {
 def _formats(
     model_type: str, class_name: str, keys: Mapping[str, str], **defaults: Any
 ) -> dict[str, HfFormat]:
-    fixed = {"attn_output_gate": (True,), "mlp_only_layers": ([], None)}
+    fixed: dict[str, tuple[Any, ...]] = {"attn_output_gate": (True,), "mlp_only_layers": ([], None)}
     plain = llama_format(
         class_name, "attention_bias", context=32768, keys={**_KEYS, **keys}, implemented=fixed
     )
