@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from unified_trainer.models.lora import LoraConfig
 from unified_trainer_jax import device
 from unified_trainer_jax.frozen import cast_after
 
@@ -26,32 +24,6 @@ class Groups(NamedTuple):
     """Each row's expert, in ascending order."""
     sizes: Array
     """The number of each expert's rows."""
-
-
-class StackedLinear(nnx.Module):
-    """A linear layer for each expert, with the matrices as [experts, out, in]. It can take a LoRA adapter."""
-
-    is_frozen = False
-    scale: float | None = None
-
-    def __init__(self, count: int, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
-        self.dtype = dtype
-        self.weight = nnx.Param(jnp.zeros((count, outputs, inputs)))
-        self.bias = nnx.Param(jnp.zeros((count, outputs))) if bias else None
-
-    def add_adapter(self, lora: LoraConfig) -> None:
-        count, outputs, inputs = self.weight.shape
-        self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
-        self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)
-        self.lora_B = StackedLinear(count, lora.rank, outputs, self.dtype)
-
-    def __call__(self, x: Array, groups: Groups, rngs: Any = None) -> Array:
-        x = x.astype(self.dtype)
-        y = grouped_product(not self.is_frozen, x, self.weight[...], groups.sizes)
-        if self.scale:
-            dropped = self.lora_dropout(x, deterministic=rngs is None, rngs=rngs)
-            y += self.lora_B(self.lora_A(dropped, groups) * self.scale, groups)
-        return y if self.bias is None else y + self.bias[...][groups.experts].astype(y.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

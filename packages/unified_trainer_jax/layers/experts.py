@@ -9,9 +9,10 @@ from jax.typing import DTypeLike
 from unified_trainer.models import expert_specs
 from unified_trainer.models.balancing import Documents, balance
 from unified_trainer.models.forward import Auxiliary, BatchContext
-from unified_trainer_jax.grouped import Groups, StackedLinear
+from unified_trainer_jax.grouped import Groups
 from unified_trainer_jax.layers.base import Layer, RMSNorm, Rngs, build_linear
 from unified_trainer_jax.layers.mlp import MLP, gated
+from unified_trainer_jax.layers.stacked import StackedLinear
 
 Output = tuple[Array, Auxiliary | None]
 

@@ -22,7 +22,6 @@ from unified_trainer.models.forward import (
     capped,
 )
 from unified_trainer.models.lora import LoraConfig
-from unified_trainer_jax.grouped import StackedLinear
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -37,6 +36,7 @@ from unified_trainer_jax.layers.delta_net import DeltaNet
 from unified_trainer_jax.layers.experts import Experts, MixtureOfExperts, ScaledRouter
 from unified_trainer_jax.layers.mlp import MLP, gated
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
+from unified_trainer_jax.layers.stacked import StackedLinear
 from unified_trainer_jax.mesh import all_gather
 from unified_trainer_jax.ordering import checkpoint
 

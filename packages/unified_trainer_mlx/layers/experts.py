@@ -8,53 +8,11 @@ import mlx.nn as nn
 from unified_trainer.models import expert_specs
 from unified_trainer.models.balancing import Documents, balance
 from unified_trainer.models.forward import Auxiliary, BatchContext
-from unified_trainer.models.lora import LoraConfig
-from unified_trainer_mlx.frozen import upcast
-from unified_trainer_mlx.layers.base import Dropout, Layer, RMSNorm, build_linear, unstack
+from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear, unstack
 from unified_trainer_mlx.layers.mlp import MLP, gated
+from unified_trainer_mlx.layers.stacked import StackedLinear
 
 Output = tuple[mx.array, Auxiliary | None]
-
-
-class StackedLinear(nn.Module):
-    """A linear layer for each expert, with the matrices as [experts, out, in]. It can take a LoRA adapter."""
-
-    is_frozen = False
-
-    def __init__(self, count: int, inputs: int, outputs: int, dtype: mx.Dtype, *, bias: bool = False) -> None:
-        super().__init__()
-        self.dtype, self.weight = dtype, mx.zeros((count, outputs, inputs))
-        if bias:
-            self.bias = mx.zeros((count, outputs))
-
-    def add_adapter(self, lora: LoraConfig) -> None:
-        count, outputs, inputs = self.weight.shape
-        self.scale, self.lora_dropout = lora.scale, Dropout(lora.dropout)
-        self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)
-        self.lora_B = StackedLinear(count, lora.rank, outputs, self.dtype)
-
-    def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
-        """Multiply each row of [rows, in] by the matrix of its expert. `experts` is in ascending order."""
-        x, matrices = x.astype(self.dtype), self.weight
-        if self.is_frozen:  # It is cast in each pass, so that no wider copy outlives the layer.
-            product: Any = mx.custom_function(
-                lambda x: _product(x, upcast(matrices, x).swapaxes(1, 2), experts)
-            )
-            product.vjp(lambda _x, grad, _y: _product(grad, upcast(matrices, grad), experts))
-            y = product(x)
-        else:
-            y = _product(x, matrices.astype(self.dtype).swapaxes(1, 2), experts)
-        if "lora_A" in self:
-            y = y + self.lora_B(self.lora_A(self.lora_dropout(x), experts) * self.scale, experts)
-        return y + self.bias[experts].astype(self.dtype) if "bias" in self else y
-
-
-def _product(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
-    dtype = mx.float32 if mx.default_device() == mx.cpu else x.dtype  # A CPU has this product only in fp32.
-    y = mx.gather_mm(
-        x[:, None].astype(dtype), matrices.astype(dtype), rhs_indices=experts, sorted_indices=True
-    )
-    return y.squeeze(1).astype(x.dtype)
 
 
 def _permute(rows: mx.array, order: mx.array, inverse: mx.array) -> mx.array:

@@ -28,9 +28,10 @@ from unified_trainer_mlx.layers.base import (
     unstack,
 )
 from unified_trainer_mlx.layers.delta_net import DeltaNet
-from unified_trainer_mlx.layers.experts import Experts, MixtureOfExperts, ScaledRouter, StackedLinear
+from unified_trainer_mlx.layers.experts import Experts, MixtureOfExperts, ScaledRouter
 from unified_trainer_mlx.layers.mlp import MLP, gated
 from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
+from unified_trainer_mlx.layers.stacked import StackedLinear
 
 BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
     specs.Linear: build_linear,
