@@ -254,3 +254,11 @@ def cross_entropy(logits, labels):
     """The loss of each target, in float64."""
     logits = logits[labels != -100].astype(np.float64)
     return np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), labels[labels != -100]]
+
+
+def orthogonal(matrix):
+    """What Muon's iterations make of a matrix, through its singular values."""
+    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from support import MODELS, language_engine, lively_weights, random_batch
+from support import MODELS, language_engine, lively_weights, orthogonal, random_batch
 from unified_trainer import InputError
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.data.feed import make_step_batch
@@ -12,13 +12,6 @@ from unified_trainer.engine.protocol import WEIGHTS, Step
 from unified_trainer.engine.recipe import FIRST_MOMENT, MOMENTUM, Recipe
 
 RATE, DECAY, MOMENTUM_FACTOR = 0.02, 0.5, 0.8
-
-
-def orthogonal(matrix):
-    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    return left * values @ right
 
 
 @pytest.mark.parametrize(("family", "left_out"), [("llama-grouped-tied", "o_proj"), ("gpt2", "attn.c_proj")])

@@ -9,13 +9,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from bases import in_transformers, our_logits, their_logits
-from unified_trainer import RunConfig, train
+from unified_trainer import RunConfig, load_config, train
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
+from unified_trainer.loggers.files import read_rows
 
 pytestmark = pytest.mark.slow
 
 INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 QUESTION = "What is a loom for?"
 TEXT = (
     "A loom holds the warp under tension, so that the weft can pass over and under it: 3 × 12 = 36 threads."  # noqa: RUF001
@@ -96,3 +98,31 @@ def test_exports_of_a_fine_tune(name, tmp_path):
     plain, exact = (in_transformers(tmp_path / one).state_dict() for one in ("plain", "exact"))
     for key, weight in exact.items():
         assert torch.equal(plain[key], weight.to(settings.dtype).float()), key
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    """A text, and Transformers' loss on it and on the token that ends it."""
+    (rows := tmp_path_factory.mktemp("granite") / "rows.jsonl").write_text(f"{json.dumps({'text': TEXT})}\n")
+    tokenizer, model = AutoTokenizer.from_pretrained(GRANITE), in_transformers(GRANITE)
+    ids = torch.tensor([[*tokenizer(TEXT).input_ids, tokenizer.eos_token_id]])
+    with torch.no_grad():
+        return rows, model(ids, labels=ids).loss.item()
+
+
+def test_granite_has_the_loss_of_transformers_and_lora_lowers_it(granite, backend, tmp_path):
+    rows, expected = granite
+    config = RunConfig(
+        output_dir=tmp_path,
+        backend=backend,
+        model={"pretrained": GRANITE, "lora": {}},
+        data={"train": rows, "seq_len": 64},
+        optimizer={"learning_rate": 1e-3, "warmup_steps": 0},
+        training={"max_steps": 4, "batch_size": 1, "log_interval": 1, "precision": "fp32"},
+    )
+    train(config, progress=False)
+    assert load_config(tmp_path).model.type == "granite"
+    losses = [row["loss"] for row in read_rows(tmp_path)]
+    print(f"Transformers: {expected:.6f}. Ours, step by step: {losses}")
+    assert losses[0] == pytest.approx(expected, abs=1e-4)
+    assert losses[-1] < losses[0] - 0.5

@@ -5,6 +5,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -21,6 +22,8 @@ A field works on all four backends, unless it says otherwise. A *free* field may
 continued; to change any other, [start a branch](training.md#branch).
 [Training](training.md) explains files and overrides.
 """
+_LLAMA = "`model` with `type: llama`"
+_LIKE_LLAMA = "It has Llama's fields, without Llama's `variant`. These differ, or are its own:\n\n"
 _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text", Path: "path", date: "date"}
 
 
@@ -53,8 +56,17 @@ def config_reference() -> str:
         cells = (f"`{key}`", _values(leaf.info.annotation), _default(leaf), on_resume, meaning)
         tables[title][f"| {' | '.join(cells)} |\n"] = None  # Families share some sections.
     head = "| Field | Values | Default | On resume | Meaning |\n|---|---|---|---|---|\n"
-    body = "".join(f"\n## {title}\n\n{head}{''.join(rows)}" for title, rows in tables.items())
+    body, llama = "", tables[_LLAMA]
+    for title, rows in tables.items():
+        note = ""
+        if title != _LLAMA and _names(rows) >= _names(llama) - {"`variant`"}:
+            note, rows = _LIKE_LLAMA, {row: None for row in rows if row not in llama}
+        body += f"\n## {title}\n\n{note}{head}{''.join(rows)}"
     return _INTRODUCTION + body
+
+
+def _names(rows: Iterable[str]) -> set[str]:
+    return {row.split()[1] for row in rows}
 
 
 def _values(annotation: Any) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig
+from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig, SourceConfig
 from unified_trainer.config.explain import explain
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.corpus import choose_seq_len, open_evaluation
+from unified_trainer.data.corpus import choose_seq_len, have_images, open_evaluation
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.evaluation.text import TextValidation
@@ -53,9 +53,12 @@ def evaluate(
     if saved.is_custom and saved.run:
         given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
         return _evaluate_custom(saved, given, batch_size, backend, ema, bool(options and options.trust_code))
-    run, config = saved.run, saved.config
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
+    if saved.config.type != "transformers" and not saved.run and have_images([SourceConfig(path=data)]):
+        log.info("%s has images, so Transformers builds the whole model.", data)
+        saved = open_for_command(model, replace(options or LoadOptions(), in_transformers=True))
+    run, config = saved.run, saved.config
     context = config.context_length
     if seq_len and config.context_length and seq_len > config.context_length:
         if not config.extrapolates:

@@ -13,11 +13,23 @@ DOCUMENT_LENGTHS = (400, 300, 200, 150, 100, 70, 21)
 
 _DECODER = {"layers": 2, "width": 64, "ffn_width": 64, "context_length": ROW_LENGTH}
 _GROUPED = {"heads": 4, "kv_heads": 2, "head_size": 64}
+_WINDOWED = {"full_layers": [1], "sliding_window": 24}
+_GEMMA4 = {"layers": 3, "shared_kv_layers": 1, "global_head_size": 128, "layer_input_width": 16, "experts": 4}
+_DELTA_NET = {"full_layers": [1], "linear_heads": 2, "linear_key_heads": 1}
+_ALL_ACTIVE = {"experts": 2, "active_experts": 2}
+"""For half precision, whose rounding would decide a router's near ties."""
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"type": "llama", **_DECODER, **_GROUPED},
     "smollm3": {"type": "smollm3", **_DECODER, **_GROUPED, "nope_layers": [0], "sliding_window": 24},
     "gpt2": {"type": "gpt2", **_DECODER, "heads": 1},
     "rwkv7": {"type": "rwkv7", "layers": 2, "width": 128, "ffn_width": 64, "head_size": 64},
+    "granite": {"type": "granite", **_DECODER, **_GROUPED, "residual_multiplier": 0.5, "logits_scaling": 2},
+    "gemma3": {"type": "gemma3", **_DECODER, **_GROUPED, **_WINDOWED, "logit_cap": 10},
+    "gemma4": {"type": "gemma4", **_DECODER, **_GROUPED, **_WINDOWED, **_GEMMA4},
+    "qwen3_moe": {"type": "qwen3_moe", **_DECODER, **_GROUPED, "experts": 4},
+    "qwen3_5": {"type": "qwen3_5", **_DECODER, **_GROUPED, **_DELTA_NET},
+    "qwen3_5_moe": {"type": "qwen3_5_moe", **_DECODER, **_GROUPED, **_DELTA_NET, **_ALL_ACTIVE},
+    "gpt_oss": {"type": "gpt_oss", **_DECODER, **_GROUPED, **_WINDOWED, **_ALL_ACTIVE},
 }
 """The `model` sections. The window is short, so that one token too many in it shows even in bf16."""
 WKV7 = "wkv7"
@@ -55,10 +67,20 @@ CASES = [
     Case("llama", "fp16", lora=True, compiled=True),
     Case("rwkv7", "fp32", compiled=True),
     Case("rwkv7", "bf16"),
+    Case("granite", "fp32", lora=True),
+    Case("gemma3", "bf16"),
+    Case("gemma4", "fp32"),
+    Case("qwen3_moe", "fp32", lora=True),
+    Case("qwen3_5", "fp32"),
+    Case("qwen3_5_moe", "bf16", lora=True),
+    Case("gpt_oss", "bf16"),
     # An accelerator compiles by default, so it does more of that.
     Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
     Case("rwkv7", "bf16", compiled=True, on_cpu=False),
     Case("smollm3", "fp32", compiled=True, on_cpu=False),
+    Case("gemma4", "fp32", compiled=True, on_cpu=False),
+    Case("qwen3_5_moe", "bf16", compiled=True, on_cpu=False),
+    Case("gpt_oss", "bf16", lora=True, compiled=True, on_cpu=False),
     Case(
         "smollm3", "bf16", compiled=True, packed=False, on_cpu=False
     ),  # Such rows have kernels of their own.

@@ -39,7 +39,7 @@ class _Weights(TensorState):
     def __init__(self, model: ModelConfig) -> None:
         random, self._arrays = np.random.RandomState(0), {}
         for parameter in model.parameters():
-            spread = parameter.shape[1] ** -0.5 if len(parameter.shape) == 2 else 0.1
+            spread = parameter.shape[-1] ** -0.5 if len(parameter.shape) == 2 or parameter.role else 0.1
             noise = random.normal(0, spread, parameter.shape).astype(np.float32)
             self._arrays[parameter.name] = parameter.initial_value(0) + noise
 

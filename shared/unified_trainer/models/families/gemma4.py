@@ -54,7 +54,7 @@ _FORMAT = replace(
 )
 
 
-class Gemma4Config(ExpertsConfig, GemmaConfig):
+class Gemma4Config(GemmaConfig, ExpertsConfig):
     hf_formats: ClassVar = {"gemma4_text": _FORMAT}
 
     type: Literal["gemma4"] = "gemma4"
@@ -173,7 +173,8 @@ class Gemma4Config(ExpertsConfig, GemmaConfig):
 
     @classmethod
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        fields = super().fields_from_hf(_with_plain_rope(settings))
+        expert_width = settings.get("moe_intermediate_size") or settings.get("expert_intermediate_size")
+        fields = super().fields_from_hf(_with_plain_rope(settings) | {"moe_intermediate_size": expert_width})
         if not isinstance(layers := fields.get("layers"), int):
             return fields  # The schema refuses it.
         fields["full_layers"] = sorted({*fields["full_layers"], layers - 1})

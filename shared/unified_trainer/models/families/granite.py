@@ -10,7 +10,6 @@ from unified_trainer.models.families.llama import LlamaLikeConfig, llama_format
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.hf_format import UnsupportedSetting
 from unified_trainer.models.specs import MLP, Architecture, Attention, Block
-from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import Positive
 
 _HYBRID = "granitemoehybrid"
@@ -66,10 +65,6 @@ class GraniteConfig(LlamaLikeConfig, _Variants):
     def _check_positions(self) -> Self:
         self._refuse_unused("rotary", unless=self.variant == _HYBRID, needs=f"`model.variant: {_HYBRID}`")
         self._refuse_unused("rope_theta", "rope_scaling", unless=self.rotary, needs="`model.rotary: true`")
-        if self.head_size * self.heads != self.width:
-            raise refuse(
-                "head_size", "differs from `model.width` over `model.heads`, as no Granite's does. Remove it."
-            )
         return self
 
     def attention(self, index: int) -> Attention:

@@ -39,6 +39,10 @@ class HybridConfig(LlamaLikeConfig):
     @classmethod
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         fields = super().fields_from_hf(settings)
+        if "sliding_window" in cls.hf_formats[settings["model_type"]].keys and not settings.get(
+            "sliding_window", 1
+        ):
+            raise UnsupportedSetting("sliding_window", settings["sliding_window"])
         if not isinstance(layers := fields.get("layers"), int):
             return fields  # The schema refuses it.
         if types := settings.get("layer_types"):
