@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from support import inference_recipe
+from unified_trainer.engine.targets import with_documents
 from unified_trainer_jax.backend import build_engine
 
 
@@ -13,6 +14,7 @@ def engine_for(model, precision="fp32", **settings):
 
 
 def trace_step(engine, batch):
+    batch = with_documents(batch, engine._architecture)
     control = np.zeros(4, np.uint32)
     return engine._step.trace(engine.tensors, engine.counters, engine.buffers, batch, control)
 

@@ -14,7 +14,7 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from jax_steps import engine_for, trace_step
 from plain_attention import assert_attends, packed_batch, plain_attention, random_inputs, segments_of
-from support import MODELS, ROOT, run_python
+from support import MODELS, ROOT, language_engine, random_batch, run_python
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.models.families import LlamaConfig
@@ -125,6 +125,25 @@ def test_packed_rows_on_hopper_keep_only_the_inputs_of_attention(monkeypatch):
     mask = Mask(np.arange(1024), np.zeros((2, 1024), np.int32), None)
     kept = jax.eval_shape(lambda *qkv: jax.vjp(lambda *x: attend(*x, mask, None), *qkv)[1], q, k, k)
     assert sum(x.size for x in jax.tree.leaves(kept)) < 1.01 * (q.size + 2 * k.size)
+
+
+@pytest.mark.parametrize("name", ["H100", "TPU"])
+@pytest.mark.parametrize("model", ["gemma4-all", "qwen3_5_moe-all", "gpt_oss-all"])
+def test_experts_sinks_and_the_delta_rule_lower_without_a_square_array(monkeypatch, name, model):
+    platform, batch = pretend(monkeypatch, name), batch_of(is_packed=True)
+    program = (
+        trace_step(engine_for(MODELS[model], "bf16"), batch).lower(lowering_platforms=(platform,)).as_text()
+    )
+    assert bool(kernels_in(program)) == (model != "gpt_oss-all")  # No fused kernel takes its sinks.
+    assert ("ragged_dot" in program) == (name == "TPU")
+
+
+def test_the_experts_of_a_tpu_compute_what_the_tiles_do(monkeypatch):
+    model, batch = MODELS["gpt_oss-all"], random_batch()
+    expected = language_engine("jax", model).gradients(batch)
+    pretend(monkeypatch, "TPU")
+    for name, gradient in language_engine("jax", model).gradients(batch).items():
+        np.testing.assert_allclose(gradient, expected[name], atol=1e-5, err_msg=name)
 
 
 def test_a_model_without_attention_names_no_path():

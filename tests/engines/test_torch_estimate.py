@@ -20,7 +20,7 @@ def kept_bytes(model, rows):
     return sum(storages.values())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "rwkv7"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "rwkv7", "gemma3", "gemma4", "qwen3_5", "qwen3_moe"])
 def test_a_blocks_activations_are_what_autograd_keeps(family):
     """Differences leave what grows with both the rows and the blocks. The estimate promises 25%."""
     sizes = {"width": 128, "heads": 2} | ({} if family == "rwkv7" else {"context_length": 64})

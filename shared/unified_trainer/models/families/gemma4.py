@@ -128,6 +128,9 @@ class Gemma4Config(GemmaConfig, ExpertsConfig):
                 values_from_keys=self.values_from_keys,
                 rope=Rope(size, self.rope_theta, self.rope_scaling, self.rotary_fraction),
             )
+        # The scores are not scaled, so the two norms start with the usual factor between them.
+        qk_norm = replace(self.norm("qk_norm"), initial_scale=attention.head_size**-0.25)
+        attention = replace(attention, qk_norm=qk_norm)
         if self._shares_kv(index):
             return replace(attention, reuses_kv=kind)
         following = next(
