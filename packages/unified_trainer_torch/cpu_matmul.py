@@ -23,10 +23,12 @@ from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _MIN_MULTIPLICATIONS = 1 << 24
 """Below this, setting a product up costs more than it gains."""
+_MIN_ROWS = 16
+"""With fewer, copying the other matrix costs more than the product."""
 
 
 def _is_large(rows: Tensor, outputs: int) -> bool:
-    return rows.ndim >= 2 and rows.numel() * outputs >= _MIN_MULTIPLICATIONS and rows.shape[-2] >= 16
+    return rows.ndim >= 2 and rows.numel() * outputs >= _MIN_MULTIPLICATIONS and rows.shape[-2] >= _MIN_ROWS
 
 
 def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,6 +53,29 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     if kernels := _kernels_for(a, b, b.shape[1]):
         return _product(kernels, a, b, out)
     return a @ b if out is None else torch.mm(a, b, out=out)
+
+
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> Tensor:
+    """Write a product for each group of rows into `out`, by the same rule. The groups stop at `ends`.
+
+    If `b` is a stack of matrices, the rows are those of `a` and `out`. If `out` is, they are those of `b`,
+    and the columns of `a`. A matrix of `b` is cast only for its product.
+    """
+    is_outer = out.ndim == 3
+    rows = len(b if is_outer else a)
+    if rows >= _MIN_ROWS * len(ends) and (kernels := _kernels_for(a, b, b.shape[-1])):
+        a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
+        groups = len(ends), is_outer, ends.int(), (out if is_outer else b).stride(0)
+        matrices = (field for x in (a, b, out) for field in (x.data_ptr(), *x.stride()[-2:]))
+        kernels("grouped_product", torch.get_num_threads(), *groups, *a.shape, b.shape[-1], *matrices)
+        return out
+    stops = ends.tolist()
+    for group, own in enumerate(map(slice, [0, *stops], stops)):
+        if is_outer:
+            matmul(a[:, own], b[own], out=out[group])
+        elif own.start < own.stop:
+            matmul(a[own], b[group].to(a.dtype), out=out[own])
+    return out
 
 
 def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from unified_trainer_torch.cpu_matmul import matmul
+from unified_trainer_torch.cpu_matmul import grouped_matmul
 from unified_trainer_torch.device import compute_dtype
 
 
@@ -61,31 +61,19 @@ def has_kernel(x: Tensor, *sizes: int) -> bool:
     )
 
 
-def _spans(ends: Tensor) -> list[slice]:
-    stops = ends.tolist()
-    return list(map(slice, [0, *stops], stops))
-
-
 # As operators, these two hide their loops from `torch.compile`, to which the groups' sizes are unknown.
 @torch.library.custom_op("unified_trainer::grouped_product", mutates_args=())
 def _product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     if has_kernel(x, *matrices.shape[1:]):
         return F.grouped_mm(x.contiguous(), matrices.to(x.dtype), offs=ends)
-    y = x.new_empty(len(x), matrices.shape[2])
-    for rows, matrix in zip(_spans(ends), matrices, strict=True):
-        if rows.start < rows.stop:
-            matmul(x[rows], matrix.to(x.dtype), out=y[rows])
-    return y
+    return grouped_matmul(x, matrices, ends, x.new_empty(len(x), matrices.shape[2]))
 
 
 @torch.library.custom_op("unified_trainer::grouped_outer", mutates_args=())
 def _outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if has_kernel(x, grad.shape[1], x.shape[1]):
         return F.grouped_mm(grad.T, x.contiguous(), offs=ends)
-    sums = x.new_empty(len(ends), grad.shape[1], x.shape[1])
-    for rows, total in zip(_spans(ends), sums, strict=True):
-        matmul(grad[rows].T, x[rows], out=total)
-    return sums
+    return grouped_matmul(grad.T, x, ends, x.new_empty(len(ends), grad.shape[1], x.shape[1]))
 
 
 _product.register_fake(lambda x, matrices, ends: x.new_empty(x.shape[0], matrices.shape[2]))

@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 from numpy.testing import assert_allclose
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import MODELS, language_engine, random_batch
+from support import EVERY_LAYER, MODELS, language_engine, random_batch
 from toys import Toy, batch, draw
 from unified_trainer import InputError
 from unified_trainer.engine.protocol import Step
@@ -102,7 +102,7 @@ def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_fast):
     runs.assert_identical("resumed", "whole", 6)
 
 
-@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.export_format == "hf"])
+@pytest.mark.parametrize("name", [name for name in EVERY_LAYER if MODELS[name].export_format == "hf"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed, always_fast):
     engine, batch, graphs = language_engine("torch", MODELS[name]), random_batch(), []
@@ -117,7 +117,7 @@ def test_a_block_compiles_into_one_graph_that_its_likes_share(name, packed, alwa
     for block in engine.model.block_list():
         block.compile(fullgraph=True, dynamic=False, backend=record)
     with engine._in_precision():
-        engine.model({key: torch.from_numpy(array) for key, array in batch.items()})
+        engine.model(engine._on_device(batch))
     assert len(graphs) == len(set(engine.model.spec.blocks))
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from support import MODELS, SIZES, inference_recipe, language_engine, random_batch
+from support import EVERY_LAYER, MODELS, SIZES, inference_recipe, language_engine, random_batch
 from unified_trainer import InputError
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.engine.protocol import Step, StepBatch
@@ -73,8 +73,8 @@ def packed_batch(length, document=50, used=None):
     return batch
 
 
-def has_attention(model):
-    return isinstance(model.architecture().blocks[0].mixer, specs.Attention)
+def attention_layers(model):
+    return [block.mixer for block in model.architecture().blocks if isinstance(block.mixer, specs.Attention)]
 
 
 def step_on(engine, *batches):
@@ -87,7 +87,7 @@ def training_engine(model, **training):
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "unfused"])
-@pytest.mark.parametrize("name", [*MODELS, "lora"])
+@pytest.mark.parametrize("name", [*EVERY_LAYER, "lora"])
 def test_a_step_on_a_device_reads_nothing_back_and_has_no_float64(on_meta, monkeypatch, name, kernel):
     monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
     model = MODELS["llama"].model_copy(update=LORA) if name == "lora" else MODELS[name]
@@ -130,7 +130,8 @@ def test_grouped_heads_are_repeated_where_flash_attention_cannot_run(monkeypatch
 
 
 @pytest.mark.parametrize(
-    "model", [*filter(has_attention, MODELS.values()), LlamaConfig(**SIZES, variant="qwen3", **LORA)]
+    "model",
+    [*filter(attention_layers, map(MODELS.get, EVERY_LAYER)), LlamaConfig(**SIZES, variant="qwen3", **LORA)],
 )
 def test_flash_attention_gets_half_precision_throughout(monkeypatch, model):
     monkeypatch.setattr(dispatch, "best_kernel", lambda *_: "flash")
@@ -139,8 +140,11 @@ def test_flash_attention_gets_half_precision_throughout(monkeypatch, model):
     with FakeTensorMode(allow_non_fake_inputs=True), engine._in_precision(), Calls() as calls:
         engine.model(batch)
     inputs = [args[:3] for name, args, _ in calls.calls if name == "_varlen_attn"]
-    assert len(inputs) == model.layers
-    assert {(x.dtype, x.ndim, x.is_contiguous()) for x in tree_leaves(inputs)} == {(torch.bfloat16, 3, True)}
+    assert len(inputs) == sum(not layer.sinks for layer in attention_layers(model))
+    assert all((x.dtype, x.ndim, x.is_contiguous()) == (torch.bfloat16, 3, True) for x in tree_leaves(inputs))
+    masked = [args[:3] for name, args, _ in calls.calls if "scaled_dot_product" in name]  # For sinks
+    assert len(inputs + masked) == len(attention_layers(model))
+    assert all(x.dtype == torch.bfloat16 for x in tree_leaves(masked))
 
 
 def test_compiled_flash_attention_takes_any_documents_in_four_programs(on_meta, monkeypatch):
@@ -188,6 +192,16 @@ def test_compiled_lora_keeps_no_copy_of_its_base_and_few_more_activations(precis
     assert compiled <= 1.2 * eager
     for gradient, reference in zip(gradients, expected, strict=True):
         assert (gradient - reference).norm() <= tolerance * reference.norm()
+
+
+@pytest.mark.parametrize("name", ["gemma4-all", "qwen3_5_moe-all", "gpt_oss-all"])
+def test_compiled_experts_delta_rule_and_sinks_have_the_gradients_of_uncompiled_ones(name):
+    engine, batch = language_engine("torch", MODELS[name]), packed_batch(16, 5)
+    expected = kept_bytes(engine, batch)[1]
+    for block in engine.model.block_list()[:2]:
+        block.compile(fullgraph=True, dynamic=False)
+    for gradient, reference in zip(kept_bytes(engine, batch)[1], expected, strict=True):
+        assert (gradient - reference).norm() <= 1e-4 * reference.norm()
 
 
 @pytest.mark.parametrize("formula", [loss.cross_entropy_in_place, loss.cross_entropy])

@@ -23,11 +23,11 @@ def segments(*rows, length=LENGTH, prefix=0):
     return ids.astype(np.int32)
 
 
-def plan_for(segment_ids, window, length=LENGTH, rows=2):
+def plan_for(segment_ids, window, length=LENGTH, rows=2, has_sinks=False):
     batch = {"input_ids": torch.zeros(rows, length, dtype=torch.int32)}
     if segment_ids is not None:
         batch["segment_ids"] = torch.from_numpy(segment_ids)
-    return dispatch.Plan.of(BatchContext(batch, None), window, 8)
+    return dispatch.Plan.of(BatchContext(batch, None), window, 8, has_sinks)
 
 
 def inputs(length=LENGTH, rows=2):
@@ -35,14 +35,17 @@ def inputs(length=LENGTH, rows=2):
     return [torch.randn(rows, length, heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
 
 
-def by_definition(q, k, v, segment_ids, window):
+def by_definition(q, k, v, segment_ids, window, sinks=None):
     q, k, v = q.double(), k.double().repeat_interleave(2, 2), v.double().repeat_interleave(2, 2)
     query, key = np.ogrid[: q.shape[1], : q.shape[1]]
     allowed = ((key <= query) & (key > query - (window or q.shape[1])))[None]
     if segment_ids is not None:
         allowed = allowed & ((segment_ids[:, query] == segment_ids[:, key]) | (segment_ids[:, key] == SHARED))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5
-    weights = scores.masked_fill(~torch.from_numpy(allowed)[:, None], -torch.inf).softmax(-1)
+    scores = scores.masked_fill(~torch.from_numpy(allowed)[:, None], -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : q.shape[1]]
     return torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(2).float()
 
 
@@ -76,6 +79,32 @@ def test_each_path_has_the_values_and_gradients_of_the_definition(monkeypatch, n
     torch.testing.assert_close(with_gradients(output, tensors), expected(name), atol=5e-5, rtol=1e-4)
 
 
+SINKS = [-4.0, 0.0, 2.5, 6.0]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "length", "documents", "prefix", "window", "path"),
+    [
+        ("cpu", 60, None, 0, None, "cpu masked"),
+        ("cpu", 60, [7], 0, 5, "cpu masked"),
+        ("cpu", BLOCK + 9, [30], 0, 20, "cpu blocks"),
+        ("cpu", 160, [70], 0, None, "cpu by document"),
+        ("cpu", 300, [100], 12, None, "cpu by document"),
+        ("flash", 60, [7], 0, None, "efficient masked"),
+        ("efficient", BLOCK + 9, None, 0, None, "efficient blocks"),
+        ("unfused", 60, None, 0, 20, "unfused blocks"),
+    ],
+)
+def test_sinks_take_their_share_on_each_path(monkeypatch, kernel, length, documents, prefix, window, path):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
+    segment_ids = documents and segments(documents, documents, length=length, prefix=prefix)
+    plan = plan_for(segment_ids, window, length, has_sinks=True)
+    assert plan.describe(compiled=False) == path
+    *qkv, sinks = tensors = [*inputs(length), torch.tensor(SINKS, requires_grad=True)]
+    outputs = dispatch.attend(*qkv, plan, sinks=sinks), by_definition(*qkv, segment_ids, window, sinks)
+    torch.testing.assert_close(*(with_gradients(y, tensors) for y in outputs), atol=5e-5, rtol=1e-4)
+
+
 def test_compiled_blocks_serve_any_documents_with_one_program():
     torch.compiler.reset()
     compiled = torch.compile(dispatch.attend, backend="aot_eager", fullgraph=True, dynamic=False)
@@ -86,15 +115,18 @@ def test_compiled_blocks_serve_any_documents_with_one_program():
         torch.testing.assert_close(with_gradients(output, tensors), expected(name), atol=5e-5, rtol=1e-4)
 
 
-def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does():
+@pytest.mark.parametrize("sinks", [None, torch.tensor(SINKS)], ids=["plain", "sinks"])
+def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does(sinks):
     q, k, v = inputs()
     cache, outputs = dispatch.KVCache(), []
-    for start, stop in ((0, 30), (30, LENGTH)):
+    for start, stop in ((0, 30), (30, LENGTH - 1), (LENGTH - 1, LENGTH)):
         context = BatchContext({"input_ids": torch.zeros(2, stop - start)}, None)
         context.past = start
         part = (x[:, start:stop] for x in (q, k, v))
-        outputs.append(dispatch.attend(*part, dispatch.Plan.of(context, 700, 8), None, cache))
-    torch.testing.assert_close(torch.cat(outputs, 1), by_definition(q, k, v, None, 700), atol=5e-5, rtol=1e-4)
+        plan = dispatch.Plan.of(context, 700, 8, sinks is not None)
+        outputs.append(dispatch.attend(*part, plan, None, cache, sinks))
+    whole = by_definition(q, k, v, None, 700, sinks)
+    torch.testing.assert_close(torch.cat(outputs, 1), whole, atol=5e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kernel", ["cpu", "efficient", "unfused"])

@@ -13,8 +13,10 @@ from torch.nn import functional as F
 
 from kernel_paths import needs_compiler
 from support import cli, language_engine, random_batch
+from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import GPT2Config, LlamaConfig
-from unified_trainer_torch import cpu_matmul
+from unified_trainer_torch import cpu_matmul, grouped
+from unified_trainer_torch.grouped import Groups, grouped_linear
 from unified_trainer_torch.kernels import native
 from unified_trainer_torch.layers import fused
 
@@ -47,42 +49,87 @@ def drawn(*shapes, dtype=torch.float32):
 
 
 def assert_same_function(ours, reference, inputs):
-    [upstream], results = drawn(inputs[0].shape, dtype=inputs[0].dtype), []
-    for function, dtype in ((ours, upstream.dtype), (reference, torch.float64)):
-        y = function(*(leaves := [x.to(dtype).detach().requires_grad_() for x in inputs]))
-        results.append([y, *torch.autograd.grad(y, leaves, upstream.flip(1).to(dtype))])
+    y = ours(*(leaves := [x.detach().requires_grad_() for x in inputs]))
+    upstream = drawn(y.shape, dtype=y.dtype)[0].flip(1)
+    results = [[y, *torch.autograd.grad(y, leaves, upstream)]]
+    y = reference(*(leaves := [x.double().requires_grad_() for x in inputs]))
+    results.append([y, *torch.autograd.grad(y, leaves, upstream.double())])
     for x, y in zip(*results, strict=True):
         assert (x - y).abs().max() <= 1e-6 + y.abs().max() * (1e-5 if x.dtype == torch.float32 else 2**-7)
 
 
-def test_the_norm_and_the_gate(build):
-    kernels, dtype = build
+def test_the_norm(build):
     reference = lambda x, weight: F.rms_norm(x, [96], weight, 0.5)  # noqa: E731
-    assert_same_function(partial(fused.FusedNorm.apply, kernels, 0.5), reference, drawn((3, 23, 96), 96))
-    gate, up = drawn((3, 23, 96), (3, 23, 96), dtype=dtype)
-    gate[0, 0, :2] = torch.tensor([-100, 100])
-    assert_same_function(partial(fused.FusedGate.apply, kernels), lambda a, b: F.silu(a) * b, [gate, up])
+    assert_same_function(partial(fused.FusedNorm.apply, build[0], 0.5), reference, drawn((3, 23, 96), 96))
 
 
 @pytest.mark.parametrize(
-    ("tokens", "kv_heads", "size", "rotations"),
-    [(1, 4, 32, 0), (64, 4, 64, 1), (71, 2, 96, 2), (33, 1, 32, 0)],
+    ("name", "activate"), [("silu", F.silu), ("gelu", partial(F.gelu, approximate="tanh"))]
 )
-def test_attention(build, tokens, kv_heads, size, rotations):
+def test_the_gate_of_two_tensors_and_of_two_halves(build, name, activate):
     kernels, dtype = build
+    gate, up = drawn((3, 23, 96), (3, 23, 96), dtype=dtype)
+    gate[0, 0, :2], up[0, 0, :2] = torch.tensor([-100, 100]), 0.1
+    ours = partial(fused.FusedGate.apply, kernels, name)
+    assert_same_function(ours, lambda gate, up: activate(gate) * up, [gate, up])
+    assert_same_function(ours, lambda x: activate(x[..., :96]) * x[..., 96:], [torch.cat([gate, up], -1)])
+
+
+@pytest.mark.parametrize(("size", "lengths"), [(4, [45]), (4, [1, 2, 29, 13]), (1, [45]), (7, [3, 42])])
+def test_the_convolution_stays_within_rows_and_documents(build, size, lengths):
+    kernels, dtype = build
+    reset = torch.cat([torch.arange(length) == 0 for length in lengths]).repeat(2, 1)
+    reset[:, 0] = False
+
+    def reference(x, weight):
+        documents = (F.pad(part, (size - 1, 0)) for part in x.mT.split(lengths, 2))
+        return F.silu(torch.cat([F.conv1d(part, weight, groups=64) for part in documents], 2)).mT
+
+    def ours(x, weight):
+        return fused.FusedConvolution.apply(kernels, x, weight, reset if reset.any() else None)
+
+    assert_same_function(ours, reference, [*drawn((2, 45, 64), dtype=dtype), *drawn((64, 1, size))])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kv_heads", "size", "rotations", "window", "starts", "has_sinks"),
+    [
+        (1, 4, 32, 0, 1, [], False),
+        (64, 4, 64, 1, 64, [], False),
+        (71, 2, 96, 2, 71, [], True),
+        (33, 1, 32, 0, 33, [], False),
+        (101, 1, 32, 1, 34, [], True),
+        (101, 2, 32, 2, 40, [1, 32, 33, 97], False),
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention(build, monkeypatch, threads, tokens, kv_heads, size, rotations, window, starts, has_sinks):
+    kernels, dtype = build
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     [angles] = drawn((max(rotations, 1), tokens, 1, size // 2))
-    rotation = (angles.cos(), angles.sin()) if rotations else (None, None)
+    is_start = torch.zeros(2, tokens, dtype=torch.bool)
+    is_start[1, starts] = True
+    documents, behind = is_start.cumsum(1), torch.arange(tokens)[:, None] - torch.arange(tokens)
+    allowed = (behind >= 0) & (behind < window) & (documents[:, None, :, None] == documents[:, None, None])
 
     def turned(x):
         pairs = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles.double() * bool(rotations))
         return torch.cat([pairs.real, pairs.imag], -1)
 
-    def reference(q, k, v):
-        by_head = (x.transpose(1, 2) for x in (turned(q), turned(k), v))
-        return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
+    def reference(q, k, v, sinks=None):
+        k, v = (x.repeat_interleave(4 // kv_heads, 2) for x in (k, v))
+        weights = (torch.einsum("bqhd,bkhd->bhqk", turned(q), turned(k)) / size**0.5).exp() * allowed
+        totals = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        return torch.einsum("bhqk,bkhd->bqhd", weights / totals, v)
+
+    def ours(q, k, v, sinks=None):
+        reach = fused.reach_of(2, tokens, window, is_start if starts else None)
+        rotation = (angles.cos(), angles.sin()) if rotations else None
+        return fused.attention(kernels, q, k, v, reach, rotation, sinks)
 
     inputs = drawn(*[(2, tokens, heads, size) for heads in (4, kv_heads, kv_heads)], dtype=dtype)
-    assert_same_function(lambda *qkv: fused.FusedAttention.apply(kernels, *qkv, *rotation), reference, inputs)
+    sinks = [torch.tensor([-3.0, 0, 7, 200])] if has_sinks else []
+    assert_same_function(ours, reference, inputs + sinks)
 
 
 SIZES = st.sampled_from([1, 5, 6, 17, 64, 97, 257, 530])
@@ -108,18 +155,51 @@ def test_the_product_of_any_shape_and_layout_on_any_number_of_threads(m, k, n, l
         assert torch.equal(product(), alone)
 
 
+@pytest.mark.parametrize("path", ["kernel", "loop", "grouped_mm"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(24, 200), (272, 20)])
+def test_the_grouped_product_with_idle_experts_on_any_number_of_threads(monkeypatch, path, inputs, outputs):
+    monkeypatch.setattr(cpu_matmul, "_why_not", lambda: None if path == "kernel" else "it is another CPU")
+    monkeypatch.setattr(grouped, "has_kernel", lambda *_: path == "grouped_mm")  # A GPU's
+    monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
+    sizes = torch.tensor([0, 1, 300, 0, 13, 0])
+    groups = Groups(torch.repeat_interleave(sizes), sizes.cumsum(0).int())
+    x, matrices = drawn((314, inputs), (6, outputs, inputs))
+
+    def ours(x, matrices):
+        return grouped_linear(x, groups, matrices, None)
+
+    assert_same_function(ours, lambda x, w: (w[groups.experts] @ x[..., None])[..., 0], [x, matrices])
+    alone = ours(x, matrices)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    assert torch.equal(ours(x, matrices), alone)
+
+
+SHAPE = {"layers": 2, "width": 128, "heads": 4, "kv_heads": 2}
+DECODER = {"attention", "norm", "gate"}
+
+
 @pytest.mark.parametrize(
-    "config", [LlamaConfig(layers=2, width=128, heads=4, kv_heads=2), GPT2Config(layers=1, width=64, heads=2)]
+    ("config", "expected"),
+    [
+        (LlamaConfig(**SHAPE), DECODER),
+        (GPT2Config(layers=1, width=64, heads=2), {"attention"}),
+        (FAMILIES["gemma4"](**SHAPE, sliding_window=9, experts=4, layer_input_width=64), DECODER),
+        (FAMILIES["qwen3_5"](**SHAPE, full_layers=[1], linear_key_heads=2), {*DECODER, "convolution"}),
+        (FAMILIES["gpt_oss"](**SHAPE, sliding_window=9, experts=4), {"attention", "norm"}),
+    ],
+    ids=lambda value: getattr(value, "type", ""),
 )
-def test_a_model_uses_them_and_does_without_a_compiler(config, monkeypatch, caplog, request):
+def test_a_model_uses_them_and_does_without_a_compiler(config, expected, monkeypatch, caplog, request):
     engine, batch, called = language_engine("torch", config), random_batch(8, 64), set()
+    if config.type != "gpt2":
+        batch["segment_ids"] = (batch["input_ids"] < 8).cumsum(1, dtype="int32")
+    monkeypatch.setattr(fused, "_least_tasks", lambda: 4)
     library = native.decoder_kernels(torch.float32)
     with monkeypatch.context() as patch:
         patch.setattr(
             fused, "decoder_kernels", lambda _: lambda *fields: (called.add(fields[0]), library(*fields))
         )
         fast = engine.gradients(batch)
-    expected = {"attention", "norm", "gate"} if config.type == "llama" else {"attention"}
     assert called == {f"{name}_{way}" for name in expected for way in ("forward", "backward")}
     monkeypatch.setenv("CXX", "no-such-compiler")
     for cache in (native._decoder_library, native._warn_once):
@@ -128,4 +208,9 @@ def test_a_model_uses_them_and_does_without_a_compiler(config, monkeypatch, capl
     for name, gradient in engine.gradients(batch).items():
         assert_allclose(fast[name], gradient, atol=1e-6 + 1e-4 * abs(gradient).max())
     assert caplog.text.count("torch's own operators, which is slower, since there is no C++ compiler") == 1
-    assert torch.accelerator.is_available() or "Decoders: torch's own operators" in cli("doctor").stdout
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine that trains on its CPU")
+def test_doctor_says_when_they_cannot_be_built(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "Decoders: torch's own operators" in cli("doctor").stdout

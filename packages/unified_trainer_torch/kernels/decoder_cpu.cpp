@@ -1,4 +1,4 @@
-// A decoder's work between its matrix products, on a CPU. layers/elementwise.py has the plain formulas.
+// A decoder's work between its matrix products, on a CPU. Each caller in layers/ has the plain formula.
 // Widths are multiples of BLOCK. A backward pass computes the forward values again.
 #include <algorithm>
 #include <cmath>
@@ -39,6 +39,17 @@ INLINE float largest(vec x) {
     for (int half = LANES / 2; half; half /= 2)
         for (int i = 0; i < half; i++) values[i] = std::max(values[i], values[i + half]);
     return values[0];
+}
+
+struct Activated {
+    vec value, slope;
+};
+
+// Both activations are x * sigmoid(x * (a + b x^2)), since (1 + tanh(z)) / 2 is sigmoid(2 z).
+INLINE Activated activate(vec x, bool is_gelu) {
+    const float a = is_gelu ? 1.59576912f : 1, b = is_gelu ? 0.0713548163f : 0;
+    const vec square = b * x * x, open = sigmoid(x * (a + square)), value = x * open;
+    return {value, open + value * (1.0f - open) * (a + 3.0f * square)};
 }
 
 }  // namespace
@@ -83,41 +94,100 @@ extern "C" int norm_backward(const Norm* n, ParallelFor threads) {
 }
 
 struct Gate {
-    int64_t count;
+    int64_t tokens, width, stride, is_gelu;  // The stride is that of the two factors, and of their gradients.
     const scalar *gate, *up;
     scalar* y;  // In the backward pass, its gradient
     scalar *d_gate, *d_up;
+
+    // Calls `body` with the place of each vector in the factors, and in y.
+    template <class Body>
+    int for_each_vector(ParallelFor threads, Body body) const {
+        return for_each_part(threads, tokens, 1 + 4096 / width, [=, g = *this](int64_t first, int64_t end) {
+            for (int64_t t = first; t < end; t++)
+                for (int64_t i = 0; i < g.width; i += LANES) body(t * g.stride + i, t * g.width + i);
+        });
+    }
 };
 
 extern "C" int gate_forward(const Gate* g, ParallelFor threads) {
-    return for_each_part(threads, g->count, 4096, [g = *g](int64_t first, int64_t end) {
-        for (int64_t i = first; i < end; i += LANES)
-            store(g.y + i, load(g.gate + i) * sigmoid(load(g.gate + i)) * load(g.up + i));
+    return g->for_each_vector(threads, [g = *g](int64_t in, int64_t out) {
+        store(g.y + out, activate(load(g.gate + in), g.is_gelu).value * load(g.up + in));
     });
 }
 
 extern "C" int gate_backward(const Gate* g, ParallelFor threads) {
-    return for_each_part(threads, g->count, 4096, [g = *g](int64_t first, int64_t end) {
-        for (int64_t i = first; i < end; i += LANES) {
-            const vec x = load(g.gate + i), open = sigmoid(x), grad = load(g.y + i) * open;
-            store(g.d_gate + i, grad * load(g.up + i) * (1.0f + x * (1.0f - open)));
-            store(g.d_up + i, grad * x);
-        }
+    return g->for_each_vector(threads, [g = *g](int64_t in, int64_t out) {
+        const auto [value, slope] = activate(load(g.gate + in), g.is_gelu);
+        store(g.d_gate + in, load(g.y + out) * load(g.up + in) * slope);
+        store(g.d_up + in, load(g.y + out) * value);
     });
+}
+
+// SiLU after a causal convolution of each channel. Tokens are counted through all rows.
+struct Convolution {
+    int64_t tokens, width, size;
+    const scalar* x;
+    const float* taps;     // [size][width], from the current token backwards
+    const int32_t* reach;  // How many taps lie within each token's document
+    float* y;              // In the backward pass, its gradient
+    scalar* dx;
+    float *d_mixed, *sums;  // Scratch of y's size, and the taps' gradient as [blocks][size][width]
+
+    INLINE Activated at(int64_t t, int64_t i) const {
+        vec mixed = {};
+        for (int64_t back = 0; back < reach[t]; back++)
+            mixed += load(x + (t - back) * width + i) * load(taps + back * width + i);
+        return activate(mixed, false);
+    }
+};
+
+extern "C" int convolution_forward(const Convolution* c, ParallelFor threads) {
+    return for_each_part(threads, c->tokens, BLOCK, [c = *c](int64_t first, int64_t end) {
+        for (int64_t t = first; t < end; t++)
+            for (int64_t i = 0; i < c.width; i += LANES) store(c.y + t * c.width + i, c.at(t, i).value);
+    });
+}
+
+extern "C" int convolution_backward(const Convolution* c, ParallelFor threads) {
+    const auto to_taps = [c = *c](int64_t first, int64_t end) {
+        for (int64_t t = first; t < end; t++)
+            for (int64_t i = 0; i < c.width; i += LANES) {
+                const vec grad = load(c.y + t * c.width + i) * c.at(t, i).slope;
+                store(c.d_mixed + t * c.width + i, grad);
+                float* sum = c.sums + first / BLOCK * c.size * c.width + i;
+                for (int64_t back = 0; back < c.reach[t]; back++, sum += c.width)
+                    store(sum, load(sum) + grad * load(c.x + (t - back) * c.width + i));
+            }
+    };
+    const auto to_inputs = [c = *c](int64_t first, int64_t end) {
+        for (int64_t t = first; t < end; t++)
+            for (int64_t i = 0; i < c.width; i += LANES) {
+                vec grad = {};
+                for (int64_t later = t; later < c.tokens && later - t < c.reach[later]; later++)
+                    grad += load(c.d_mixed + later * c.width + i) * load(c.taps + (later - t) * c.width + i);
+                store(c.dx + t * c.width + i, grad);
+            }
+    };
+    return for_each_part(threads, c->tokens, BLOCK, to_taps) ||
+           for_each_part(threads, c->tokens, BLOCK, to_inputs);
 }
 
 struct Attention {
     int64_t rows, tokens, heads, size, kv_heads, rotation_rows;
     const scalar *q, *k, *v;
     const float *cos, *sin;  // [1 or rows][tokens][size / 2], or null
+    const int32_t* reach;    // [rows][tokens]: how many keys each query sees, back from its own
+    const float* sinks;      // Each head's score for a key without a value, or null
     scalar* y;               // In the backward pass, its gradient
     scalar *dq, *dk, *dv;
+    float* d_sinks;  // [rows][heads], which starts at zero
 };
 
 namespace {
 
 // One head of keys and values in one row, with the heads of queries that share it. They are copied together
-// in fp32, with zeros up to a whole block of tokens. Scores exist for one block of queries at a time.
+// in fp32, with zeros up to a whole block of tokens. Scores exist for one block of queries at a time,
+// and for the blocks of keys that it sees.
 class Group : Attention {
    public:
     Group(const Attention& a, int64_t task) : Attention(a), row(task / kv_heads), head(task % kv_heads) {
@@ -130,8 +200,8 @@ class Group : Attention {
         for (int64_t own = head * sharing; own < (head + 1) * sharing; own++) {
             read(q, heads, own, queries, true);
             for (int64_t first = 0; first < padded; first += BLOCK) {
-                weigh(first);
-                multiply<false>(BLOCK, first + BLOCK, size, weights, values, queries.from(first));
+                const auto [start, seen] = weigh(own, first);
+                multiply<false>(BLOCK, seen, size, weights, values.from(start), queries.from(first));
             }
             write(y, heads, own, queries, false);
         }
@@ -144,13 +214,17 @@ class Group : Attention {
         for (int64_t own = head * sharing; own < (head + 1) * sharing; own++) {
             read(q, heads, own, queries, true);
             read(y, heads, own, of_y, false);
-            for (int64_t first = 0, seen = BLOCK; first < padded; first += BLOCK, seen += BLOCK) {
-                weigh(first);
-                multiply<false>(BLOCK, size, seen, of_y.from(first), turned_values, of_scores);
-                for (int64_t i = 0; i < BLOCK; i++) through_softmax(seen, weights[i], of_scores[i]);
-                multiply<true>(seen, BLOCK, size, weights.turned(), of_y.from(first), of_values);
-                multiply<true>(seen, BLOCK, size, of_scores.turned(), queries.from(first), of_keys);
-                multiply<false>(BLOCK, seen, size, of_scores, keys, queries.from(first));
+            for (int64_t first = 0; first < padded; first += BLOCK) {
+                const auto [start, seen] = weigh(own, first);
+                const Matrix block = queries.from(first), of_block = of_y.from(first);
+                multiply<false>(BLOCK, size, seen, of_block, turned_values.from(0, start), of_scores);
+                for (int64_t i = 0; i < BLOCK; i++) {
+                    const float mean = through_softmax(seen, weights[i], of_scores[i]);
+                    if (sinks) d_sinks[row * heads + own] -= sink_weights[i] * mean;
+                }
+                multiply<true>(seen, BLOCK, size, weights.turned(), of_block, of_values.from(start));
+                multiply<true>(seen, BLOCK, size, of_scores.turned(), block, of_keys.from(start));
+                multiply<false>(BLOCK, seen, size, of_scores, keys.from(start), block);
             }
             write(dq, heads, own, queries, true);
         }
@@ -164,36 +238,53 @@ class Group : Attention {
     std::vector<std::vector<vec>> rooms;
     const Matrix queries = room(padded, size), keys = room(padded, size), values = room(padded, size);
     const Matrix turned_keys = room(size, padded), weights = room(BLOCK, padded);
+    float sink_weights[BLOCK];
 
     // Zeros. Rows are an odd number of vectors apart, so that a column spreads over the cache.
     Matrix room(int64_t height, int64_t width) {
         return {(float*)rooms.emplace_back(height * (width / LANES + 1)).data(), width + LANES};
     }
 
-    // The softmax of a block of queries over the keys up to its end.
-    void weigh(int64_t first) {
-        const int64_t seen = first + BLOCK;
-        multiply<false>(BLOCK, size, seen, queries.from(first), turned_keys, weights);
+    // The first key that a query sees. It never lies before that of an earlier query.
+    int64_t earliest(int64_t query) const {
+        const int64_t token = std::min(query, tokens - 1);
+        return token + 1 - reach[row * tokens + token];
+    }
+
+    // Takes the softmax of a block of queries. Returns the first key of `weights`, and the number of keys.
+    std::pair<int64_t, int64_t> weigh(int64_t own, int64_t first) {
+        const int64_t start = earliest(first) / BLOCK * BLOCK, seen = first + BLOCK - start;
+        multiply<false>(BLOCK, size, seen, queries.from(first), turned_keys.from(0, start), weights);
+        const float sink = sinks ? sinks[own] : -INFINITY;
         vec lane;
         for (int i = 0; i < LANES; i++) lane[i] = i;
         for (int64_t i = 0; i < BLOCK; i++) {
             float* const x = weights[i];
-            const auto score = [=](int64_t j) {
-                return lane > float(first + i - j) ? splat(-INFINITY) : load(x + j);
-            };
-            vec highest = splat(-INFINITY);
-            for (int64_t j = 0; j < seen; j += LANES) highest = score(j) > highest ? score(j) : highest;
-            const float top = largest(highest);
-            for (int64_t j = 0; j < seen; j += LANES) store(x + j, exp((score(j) - top) * scale));
-            const float share = 1 / sum(seen, [=](int64_t j) { return load(x + j); });
+            const float lowest = earliest(first + i) - start, highest = first + i - start;
+            vec tops = splat(sink), sums = {};
+            for (int64_t j = 0; j < seen; j += LANES) {
+                const vec key = lane + float(j), causal = key > highest ? splat(-INFINITY) : load(x + j);
+                const vec score = key < lowest ? splat(-INFINITY) : causal * scale;
+                store(x + j, score), tops = score > tops ? score : tops;
+            }
+            const float top = largest(tops), of_sink = sinks ? std::exp(sink - top) : 0;
+            for (int64_t j = 0; j < seen; j += LANES) {
+                const vec weight = exp(load(x + j) - top);
+                store(x + j, weight), sums += weight;
+            }
+            const float share = 1 / (total(sums) + of_sink);
             for (int64_t j = 0; j < seen; j += LANES) store(x + j, load(x + j) * share);
+            sink_weights[i] = of_sink * share;
         }
+        return {start, seen};
     }
 
-    void through_softmax(int64_t seen, const float* weight, float* grad) const {
+    // Turns the weights' gradient into that of the products, and returns its weighted mean.
+    float through_softmax(int64_t seen, const float* weight, float* grad) const {
         const float mean = sum(seen, [=](int64_t j) { return load(weight + j) * load(grad + j); });
         for (int64_t j = 0; j < seen; j += LANES)
             store(grad + j, load(weight + j) * (load(grad + j) - mean) * scale);
+        return mean;
     }
 
     void read(const scalar* from, int64_t count, int64_t own, Matrix to, bool turns) const {

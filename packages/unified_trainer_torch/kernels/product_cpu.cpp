@@ -1,6 +1,7 @@
 // The fp32 matrix product, shaped for AVX-512. Either factor may be turned. An element's terms are added in
 // the same order however the work is shared, so the result does not depend on the number of threads.
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "matrix.h"
@@ -79,5 +80,39 @@ extern "C" int product(const Product* p, ParallelFor threads) {
         if (i < p->rows && j < p->columns)
             multiply(std::min(height, p->rows - i), p->inner, std::min(width, p->columns - j), p->a.from(i),
                      p->b.from(0, j), p->c.from(i, j));
+    });
+}
+
+// A product for each group of rows, which `ends` delimits. The rows are those of a and c, and each group has
+// a matrix b of its own. If `is_outer`, they are the inner dimension instead, and each group has its own c.
+struct Grouped {
+    int64_t threads, groups, is_outer;
+    const int32_t* ends;
+    int64_t apart;  // The floats from one group's own matrix to the next
+    int64_t rows, inner, columns;
+    Matrix a, b, c;
+
+    void multiply_strip(int64_t group, int64_t j, int64_t width) const {
+        const int64_t first = group ? ends[group - 1] : 0, count = ends[group] - first;
+        Matrix own = (is_outer ? c : b).from(0, j);
+        own.data += group * apart;
+        if (!is_outer && count) multiply(count, inner, width, a.from(first), own, c.from(first, j));
+        if (is_outer && count) multiply(rows, count, width, a.from(0, first), b.from(first, j), own);
+        if (is_outer && !count)
+            for (int64_t i = 0; i < rows; i++) std::fill_n(own[i], width, 0.0f);
+    }
+};
+
+// Groups differ in size, so each thread takes the next strip of a group's columns when it is free.
+extern "C" int grouped_product(const Grouped* p, ParallelFor threads) {
+    const int64_t wanted = parts_of(8 * p->threads, p->groups);
+    const int64_t width = parts_of(parts_of(p->columns, COLUMNS), wanted) * COLUMNS;
+    const int64_t strips = parts_of(p->columns, width);
+    std::atomic<int64_t> next{0};
+    return for_each(threads, p->threads, [&](int64_t) {
+        for (int64_t task = next++; task < p->groups * strips; task = next++) {
+            const int64_t j = task % strips * width;
+            p->multiply_strip(task / strips, j, std::min(width, p->columns - j));
+        }
     });
 }

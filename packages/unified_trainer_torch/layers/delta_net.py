@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unified_trainer.models import delta_net
-from unified_trainer.models.delta_net import DeltaState, causal_conv, unit_heads
+from unified_trainer.models.delta_net import L2_EPS, DeltaState, causal_conv
 from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer_torch.kernels.delta_rule import gated_delta_rule
+from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, resets
-from unified_trainer_torch.layers.elementwise import gated
+from unified_trainer_torch.layers.elementwise import gated, rms_norm
 
 
 class DeltaNet(Layer):
@@ -42,13 +43,23 @@ class DeltaNet(Layer):
         self, x: Tensor, carry: Any, reset: Tensor | None, cache: DeltaState | None
     ) -> tuple[Tensor, Any]:
         spec, state = self.spec, cache or DeltaState()
-        mixed = F.silu(causal_conv(torch, self.in_proj_qkv(x), self.conv1d.weight, state, reset))
-        q, k, v = mixed.split(list(spec.qkv_sizes), -1)
-        q, k = (unit_heads(torch, torch.unflatten(y, -1, (-1, spec.key_size))) for y in (q, k))
-        q, v = q * spec.key_size**-0.5, torch.unflatten(v, -1, (-1, spec.head_size))
+        q, k, v = self._convolve(self.in_proj_qkv(x), reset, cache).split(list(spec.qkv_sizes), -1)
+        q, k = _heads_of_length(spec.key_size**-0.5, q, spec.key_size), _heads_of_length(1, k, spec.key_size)
+        v = torch.unflatten(v, -1, (-1, spec.head_size))
         if (group := spec.heads // spec.key_heads) > 1:
             q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
         g = -self.A_log.exp() * F.softplus(self.in_proj_a(x) + self.dt_bias)
         rate = self.in_proj_b(x).float().sigmoid()
         y, state.matrix = gated_delta_rule(q, k, v, g, rate, state.matrix, reset)
         return self.out_proj(gated("silu", self.in_proj_z(x), self.norm(y).flatten(2))), carry
+
+    def _convolve(self, x: Tensor, reset: Tensor | None, cache: DeltaState | None) -> Tensor:
+        if cache is None and (kernels := fused.kernels_for(x)):
+            return fused.FusedConvolution.apply(kernels, x, self.conv1d.weight, reset)
+        return F.silu(causal_conv(torch, x, self.conv1d.weight, cache or DeltaState(), reset))
+
+
+def _heads_of_length(length: float, x: Tensor, size: int) -> Tensor:
+    """Return `length` times `models.delta_net.unit_heads`, as an RMS norm, which has a kernel."""
+    weight = x.new_full((size,), length * size**-0.5, dtype=torch.float32)
+    return rms_norm(torch.unflatten(x, -1, (-1, size)), weight, L2_EPS / size)

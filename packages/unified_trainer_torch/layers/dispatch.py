@@ -18,6 +18,7 @@ from unified_trainer.engine.targets import SHARED, document_lengths
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.frozen import recomputable
+from unified_trainer_torch.kernels.native import Library
 from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
 from unified_trainer_torch.layers.mask import BLOCK, Mask
@@ -134,12 +135,18 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Rotate q and k, and attend: from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    if torch.compiler.is_compiling() or not plan.documents:
+    if torch.compiler.is_compiling() or not plan.documents or _own_kernels(q, plan, cache):
         return _attend_rows(q, k, v, plan, sinks, rotation, cache)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     outputs = list(_attend_documents(q, k, v, plan.documents, sinks))
     return recomputable(_join(*outputs).view(*q.shape[:2], -1), _join, *outputs)
+
+
+def _own_kernels(q: Tensor, plan: Plan, cache: KVCache | None) -> Library | None:
+    """Return our C++ kernels if they apply. They take windows, documents and sinks."""
+    kernels = fused.attention_kernels_for(q) if plan.kernel == "cpu" and cache is None else None
+    return kernels if kernels and not (plan.mask.past or plan.mask.longest_prefix) else None
 
 
 def _attend_documents(
@@ -166,9 +173,8 @@ def _attend_rows(
     cache: KVCache | None = None,
 ) -> Tensor:
     mask, path = plan.mask, plan.path
-    if path == "causal" and cache is None and (kernels := fused.attention_kernels_for(k)):
-        cos, sin = rotation or (None, None)
-        return fused.FusedAttention.apply(kernels, q, k, v, cos, sin).flatten(2)
+    if kernels := _own_kernels(q, plan, cache):
+        return fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks).flatten(2)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     heads = [x.transpose(1, 2) for x in (q, k, v)]
@@ -236,7 +242,7 @@ def _sdpa(
 
 
 def _with_sinks(products: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-    """Add a key without a value, whose product with each head's queries is given. No kernel takes sinks.
+    """Add a key without a value, whose product with each head's queries is given. torch takes no sinks.
 
     The product lies in a new channel of the queries, which only that key reads.
     """

@@ -48,48 +48,60 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return rotated.to(x.dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Return `silu(gate) * up`. The first factor is computed again for the backward pass, not kept."""
+def gated(activation: Activation, *factors: Tensor) -> Tensor:
+    """Return `activation(gate) * up` in the gate's type, from those two or from the halves of one tensor.
+
+    The first factor is computed again for the backward pass, not kept.
+    """
+    gate, up = factors if len(factors) == 2 else factors[0].chunk(2, -1)
     if torch.compiler.is_compiling():
-        return F.silu(gate) * up
-    kernels = fused.kernels_for(gate)
-    function = partial(fused.FusedGate.apply, kernels) if kernels else _SwiGLU.apply
-    return recomputable(function(gate, up), function, gate, up)
+        return _activate(activation, gate) * up.to(gate.dtype)
+    if kernels := fused.kernels_for(gate):
+        function = partial(fused.FusedGate.apply, kernels, activation)
+    else:
+        function, factors = partial(_Gate.apply, activation), (gate, up.to(gate.dtype))
+    return recomputable(function(*factors), function, *factors)
 
 
-class _SwiGLU(torch.autograd.Function):
+def _activate(activation: Activation, x: Tensor) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+
+
+class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return _activate(activation, gate).mul_(up)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         grad_gate = grad * up
-        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
-        return grad_gate, F.silu(gate).mul_(grad)
+        if ctx.activation == "silu":
+            torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        else:
+            grad_gate = torch.ops.aten.gelu_backward(grad_gate, gate, approximate="tanh")
+        return None, grad_gate, _activate(ctx.activation, gate).mul_(grad)
 
 
-def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    """Return `activation(gate) * up`, in the type of the gate."""
-    up = up.to(gate.dtype)
-    return swiglu(gate, up) if activation == "silu" else F.gelu(gate, approximate="tanh") * up
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Return an RMS norm in fp32, with our kernel on a CPU, where torch has no fused one."""
+    x = x.float()
+    if not (kernels := fused.kernels_for(x)):
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    norm = partial(fused.FusedNorm.apply, kernels, eps)
+    sources = x.contiguous(), x.new_ones(x.shape[-1]) if weight is None else weight
+    return recomputable(norm(*sources), norm, *sources)
 
 
 class RMSNorm(nn.Module):
-    """An RMS norm in fp32, with our kernel on a CPU, where torch has no fused one."""
-
     def __init__(self, spec: Norm) -> None:
         super().__init__()
         self.eps, self.adds_one = spec.eps, spec.kind == "rms_plus_one"
         self.weight = nn.Parameter(torch.ones(spec.width)) if spec.parameters() else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x, weight = x.float(), self.weight + 1 if self.weight is not None and self.adds_one else self.weight
-        if not (kernels := fused.kernels_for(x)):
-            return F.rms_norm(x, x.shape[-1:], weight, self.eps)
-        norm = partial(fused.FusedNorm.apply, kernels, self.eps)
-        sources = x.contiguous(), x.new_ones(x.shape[-1]) if weight is None else weight
-        return recomputable(norm(*sources), norm, *sources)
+        weight = self.weight + 1 if self.weight is not None and self.adds_one else self.weight
+        return rms_norm(x, weight, self.eps)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from unified_trainer.models import expert_specs
 from unified_trainer.models.balancing import Documents, balance
@@ -56,16 +57,17 @@ class Experts(_Routed):
 
     def _activate(self, gate_up: Tensor) -> Tensor:
         if isinstance(activation := self.spec.activation, str):
-            return gated(activation, *gate_up.chunk(2, -1))
+            return gated(activation, gate_up)
         (alpha, limit), (gate, up) = activation, torch.unflatten(gate_up, -1, (-1, 2)).unbind(-1)
         gate = gate.clamp(max=limit)
         return (up.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
 
 
 def _sum_by_token(rows: Tensor, rows_of_token: Tensor) -> Tensor:
-    return (
-        rows.index_select(0, rows_of_token.flatten()).view(*rows_of_token.shape, -1).sum(1, dtype=rows.dtype)
-    )
+    if rows.is_cpu and not torch.compiler.is_compiling():
+        return F.embedding_bag(rows_of_token, rows.detach().contiguous(), mode="sum")  # It makes no copy.
+    copies = rows.index_select(0, rows_of_token.flatten())
+    return copies.view(*rows_of_token.shape, -1).sum(1, dtype=rows.dtype)
 
 
 class _ToExperts(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor
 from unified_trainer.engine.protocol import Array
 from unified_trainer.engine.targets import SHARED
 from unified_trainer.models.forward import BatchContext
+from unified_trainer_torch.layers.fused import reach_of
 
 BLOCK = 512
 """The most queries for which a mask, or scores, exist at one time."""
@@ -45,6 +46,11 @@ class Mask:
     @cached_property
     def longest_prefix(self) -> int:
         return 0 if self.host_segment_ids is None else int((self.host_segment_ids == SHARED).sum(1).max())
+
+    def reach(self, rows: int) -> Tensor:
+        """Return the number of keys that each query sees, on a CPU, without a past or a shared prefix."""
+        ids = self.segment_ids
+        return reach_of(rows, self.length, self.window, None if ids is None else ids != ids.roll(1, 1))
 
     def build(self, queries: tuple[int, int], keys: list[tuple[int, int]]) -> Tensor:
         """Return the mask as booleans, for one span of queries and these spans of keys."""

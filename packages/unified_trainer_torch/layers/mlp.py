@@ -21,5 +21,5 @@ class MLP(Layer):
         up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
         if not self.spec.gated:
             return down(F.gelu(up(x), approximate="tanh")), None
-        factors = up(x).chunk(2, -1) if self.spec.fused else (self.gate_proj(x), up(x))
+        factors = (up(x),) if self.spec.fused else (self.gate_proj(x), up(x))
         return down(gated(self.spec.activation, *factors)), None
