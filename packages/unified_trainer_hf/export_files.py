@@ -11,22 +11,26 @@ from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel, open_model
 from unified_trainer.model_io.prompting import prompting_files
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import cached_settings
-from unified_trainer_hf.models.settings import update_settings, wrapped_if_needed
+from unified_trainer_hf.models.settings import is_wrapped, update_settings, wrapped_if_needed
+from unified_trainer_hf.models.settings import read_settings as read_model
 from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
     as_json,
     for_transformers_4,
     read_settings,
     read_templates,
+    with_added_tokens,
     with_templates,
     with_tokenizer_class,
 )
 
 _CONFIG = "config.json"
+_TIED = "tie_word_embeddings"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -35,9 +39,11 @@ def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     files, model = _trained_files(saved), saved.config
     original = read_settings(files, _CONFIG)
     if not isinstance(model, DecoderConfig):
-        settings = original
+        settings = _reshaped(original, saved)
     elif original:
         settings = update_settings(original, model)
+        if is_wrapped(settings) and read_model(original, _CONFIG).outline().is_tied > model.outline().is_tied:
+            settings[_TIED] = False  # The head belongs to the whole model.
     else:
         settings = model.to_hf() | _special_ids(files | _tokenizer_in_use(saved))
     settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
@@ -47,6 +53,21 @@ def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
         settings |= {"_name_or_path": settings.get("_name_or_path", saved.hub_name)}
         settings |= {"base_model": saved.hub_name}
     return files if settings == original else files | {_CONFIG: as_json(settings)}
+
+
+def _reshaped(original: dict[str, Any], saved: SavedModel) -> dict[str, Any]:
+    """Return the `config.json` of a model that Transformers builds, with the run's vocabulary and head."""
+    model = saved.config
+    assert model.type == "transformers"
+    changes: dict[str, Any] = {_TIED: False} if model.untie_head else {}
+    before = transformers_plugin().read_config(saved.base or saved, model.trust_code).get_text_config()
+    if model.vocab_size > before.vocab_size:
+        keys = (key for key in ("vocab_size", "vocab_size_per_layer_input") if hasattr(before, key))
+        changes |= dict.fromkeys(keys, model.vocab_size)
+    if not isinstance(text := original.get("text_config"), dict):
+        return original | changes
+    outer = {key: value for key, value in changes.items() if key in original or key == _TIED}
+    return original | outer | {"text_config": text | changes}
 
 
 def adapter_files(saved: SavedModel) -> dict[str, bytes]:
@@ -65,6 +86,8 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
         in_use = _tokenizer_in_use(saved)
         if not tokenizer_part(files):
             files = (_files_of_base(saved) or for_transformers_4(in_use)) | files
+        if saved.config.add_tokens:
+            files = with_added_tokens(files, in_use)
         original, templates = read_templates(files), read_templates(in_use)
         if saved.run and saved.run.data.chat_template is not None:
             files = with_templates(files, templates)

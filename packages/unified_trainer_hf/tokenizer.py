@@ -32,7 +32,7 @@ _VOCABULARY_FILES = ("tokenizer*", "vocab*", "merges*", "*token*.json", "*.model
 _FILES = (*_VOCABULARY_FILES, "chat_template*", f"{MORE_TEMPLATES}/*")
 
 
-def load(name: str | Path) -> "HfTokenizer":
+def load(name: str | Path, added: Sequence[str] = ()) -> "HfTokenizer":
     """Open the tokenizer of a folder, or of a Hub name with an optional `@revision`. No remote code runs."""
     if isinstance(name, str):
         repository, _, revision = name.partition("@")
@@ -40,23 +40,26 @@ def load(name: str | Path) -> "HfTokenizer":
             raise InputError(
                 f"The tokenizer folder {name} does not exist. Check the path; it starts at {Path.cwd()}."
             )
-        return _load_cached(str(fetch_settings(repository, revision or None)), ())
+        return _load_cached(str(fetch_settings(repository, revision or None)), (), tuple(added))
     if not name.is_dir():
         raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
     files = sorted({file for pattern in _FILES for file in name.glob(pattern) if file.is_file()})
     if not files:
         raise InputError(f"{name} holds no tokenizer. Name a folder that `save_pretrained` wrote.")
-    return _load_cached(str(name.resolve()), tuple(map(sha256_of, files)))
+    return _load_cached(str(name.resolve()), tuple(map(sha256_of, files)), tuple(added))
 
 
 @lru_cache(4)
-def _load_cached(name: str, _content: tuple[str, ...]) -> "HfTokenizer":
+def _load_cached(name: str, _content: tuple[str, ...], added: tuple[str, ...]) -> "HfTokenizer":
     """Load a tokenizer. `_content` has the hashes of its files, so that a changed one is loaded again."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing
     from transformers import AutoTokenizer
 
     try:
-        return HfTokenizer(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        known = tokenizer.get_added_vocab() if added else {}  # Adding one again would change its options.
+        tokenizer.add_tokens([tokenizers.AddedToken(x, normalized=False) for x in added if x not in known])
+        return HfTokenizer(tokenizer)
     except InputError:
         raise
     except Exception as error:  # The libraries below raise many kinds, and `tokenizers` the bare one.
@@ -87,6 +90,7 @@ class HfTokenizer(Tokenizer):
         self.end_of_document = tokenizer.eos_token_id
         self.special_tokens = dict(tokenizer.special_tokens_map)
         self._added = self._backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(self._added)
         self.special_ids = frozenset(index for index, token in self._added.items() if token.special)
         templates = templates_by_name(tokenizer.chat_template)
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")

@@ -9,6 +9,7 @@ from unified_trainer.models.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, t
 from unified_trainer.utils.errors import InputError
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER = "tokenizer.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that reads `tokenizer.json` as it is, by the name that Transformers 4 and 5 both know."""
 _FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_template.json")
@@ -49,6 +50,24 @@ def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str
     if named.removesuffix("Fast") == wanted.removesuffix("Fast"):
         return dict(files)
     return {**files, TOKENIZER_CONFIG: as_json(settings | {"tokenizer_class": wanted})}
+
+
+def with_added_tokens(files: Mapping[str, bytes], in_use: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Put the added tokens of the tokenizer `in_use` wherever the files list such."""
+    tokens = read_settings(in_use, _TOKENIZER)["added_tokens"]
+    tokenizer = read_settings(files if _TOKENIZER in files else in_use, _TOKENIZER)
+    result = {
+        **files,
+        _TOKENIZER: json.dumps(tokenizer | {"added_tokens": tokens}, ensure_ascii=False).encode(),
+    }
+    if "added_tokens_decoder" in (settings := read_settings(files, TOKENIZER_CONFIG)):
+        by_id = {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in tokens}
+        result[TOKENIZER_CONFIG] = as_json(settings | {"added_tokens_decoder": by_id})
+    if "added_tokens.json" in files or "tokenizer.model" in files:
+        vocabulary = tokenizer["model"]["vocab"]  # A Unigram's is a list of pairs.
+        own = {token["content"]: token["id"] for token in tokens if token["id"] >= len(vocabulary)}
+        result["added_tokens.json"] = as_json(read_settings(files, "added_tokens.json") | own)
+    return result
 
 
 def templates_by_name(given: Any) -> dict[str, Any]:

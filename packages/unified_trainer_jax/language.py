@@ -47,7 +47,14 @@ def next_token_loss(
     labels, head = batch["labels"].ravel(), model.head_matrix()
     hidden = model.head_input(hidden).reshape(-1, hidden.shape[-1])
     loss = chunked_loss(
-        hidden, labels, head, model.dtype, chunk_tokens, trains=head_trains, cap=model.spec.logit_cap
+        hidden,
+        labels,
+        head,
+        model.dtype,
+        chunk_tokens,
+        trains=head_trains,
+        cap=model.spec.logit_cap,
+        change=model.head_change(),
     )
     return with_aux_loss(jnp, loss, auxiliary, jax.lax.stop_gradient)
 
@@ -60,7 +67,8 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         graph = split_model(model)
         on_cpu = device.device_info().kind == "cpu"
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
-        loss = partial(next_token_loss, chunk_tokens, config.lora is None)
+        plan = config.adapter_plan()
+        loss = partial(next_token_loss, chunk_tokens, plan is None or plan.trains_head)
         super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
         self._architecture = model.spec
         self._attention_specs = [

@@ -23,7 +23,8 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         super().__init__(build_model(config, recipe), partial(self._next_token_loss, training=True), recipe)
-        self._head_trains = config.lora is None
+        plan = config.adapter_plan()
+        self._head_trains = plan is None or plan.trains_head
         on_cpu = mx.default_device() == mx.cpu
         self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
 
@@ -61,5 +62,6 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         _, head = model.norm_and_head()
         hidden = model.head_input(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
         options: Any = {"training": training, "head_trains": self._head_trains, "cap": model.spec.logit_cap}
+        options["change"] = model.head_change()
         loss = chunked_loss(hidden, batch["targets"], head.weight, self._chunk_tokens, **options)
         return targets.with_aux_loss(mx, loss, auxiliary if training else (), mx.stop_gradient)

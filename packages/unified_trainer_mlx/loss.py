@@ -1,12 +1,24 @@
 """Cross-entropy in chunks. Each chunk's gradients are taken at once, so its logits are needed only once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 from unified_trainer.models.forward import capped
 from unified_trainer_mlx.frozen import upcast
+
+
+class RowChange(NamedTuple):
+    """What is added to some rows of a frozen head."""
+
+    ids: mx.array
+    rows: mx.array
+
+
+def logits_of(x: mx.array, head: mx.array, change: RowChange | None) -> mx.array:
+    logits = x @ head.T
+    return logits if change is None else logits.at[:, change.ids].add(x @ change.rows.astype(x.dtype).T)
 
 
 def chunked_loss(
@@ -18,6 +30,7 @@ def chunked_loss(
     training: bool,
     head_trains: bool,
     cap: float | None = None,
+    change: RowChange | None = None,
 ) -> LossOutput:
     """Return the mean cross-entropy of hidden states [tokens, width] under a head [ids, width].
 
@@ -25,15 +38,16 @@ def chunked_loss(
     """
     states = mx.stop_gradient(x)
     head, total = upcast(mx.stop_gradient(matrix), states), mx.array(0.0)
+    fixed = change and RowChange(change.ids, mx.stop_gradient(change.rows).astype(x.dtype))
     grad_states: list[mx.array] = []
-    grad_head: Any = None
+    grad_head: Any = None  # That of the changed rows, if the head has such
     for start in range(0, len(targets), size):
         # Left lazy, all chunks could be in memory at once.
         earlier = [total, *grad_states[-1:]] if grad_head is None else [total, grad_states[-1], grad_head]
         chunk: Any = mx.depends(states[start : start + size], earlier)
         labels = targets[start : start + size, None]
         has_target, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
-        logits = capped(mx, (chunk @ head.T).astype(mx.float32), cap)
+        logits = capped(mx, logits_of(chunk, head, fixed).astype(mx.float32), cap)
         # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
         probs, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
         log_sum = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(probs, best, 1))
@@ -44,13 +58,17 @@ def chunked_loss(
             grad_logits = (grad_logits * (1 - (logits / cap).square()) if cap else grad_logits).astype(
                 x.dtype
             )
-            grad_states.append((grad_logits @ head) * has_target)
-            if head_trains:
+            grad_x = grad_logits @ head
+            if fixed:
+                grad_logits = grad_logits[:, fixed.ids]
+                grad_x += grad_logits @ fixed.rows
+            grad_states.append(grad_x * has_target)
+            if head_trains or fixed:
                 more = (grad_logits.T @ (chunk * has_target)).astype(mx.float32)
                 grad_head = more if grad_head is None else grad_head + more
     if training:
         total += _with_gradient(x, mx.concatenate(grad_states))
-        total += 0 if grad_head is None else _with_gradient(matrix, grad_head)
+        total += 0 if grad_head is None else _with_gradient(change.rows if change else matrix, grad_head)
     count = mx.not_equal(targets, NO_TARGET).sum()
     return LossOutput(total / mx.maximum(count, 1), count)
 

@@ -4,19 +4,21 @@ A matrix is upcast for each product, forward and backward, so no fp32 copy of th
 """
 
 import mmap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.adapter import AdapterPlan, LayerAdapter, row_lengths
+from unified_trainer_torch.bare_adapters import adapt_parameter
 from unified_trainer_torch.cpu_matmul import matmul
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.grouped import Groups, StackedLinear, grouped_linear
+from unified_trainer_torch.token_rows import add_token_rows, with_trained_logits
 
 CPU_UPCAST_ELEMENTS = 1 << 20
 """Small enough to stay in the cache."""
@@ -147,34 +149,50 @@ class FrozenEmbedding(FrozenLayer):
 
 
 class FrozenLinear(FrozenLayer):
-    def __init__(self, layer: Any, stored: Tensor, lora: LoraConfig | None) -> None:
+    def __init__(self, layer: Any, stored: Tensor, lora: LayerAdapter | None) -> None:
         super().__init__(stored)
         self.bias: Tensor | None = layer.bias
         self.is_transposed = not isinstance(layer, nn.Linear)
         self.out_features, self.in_features = shape_of(layer)
-        self.scale = lora and lora.scale
+        self.scale, self.is_dora = lora and lora.scale, bool(lora and lora.is_dora)
         if lora:
             self.lora_dropout = nn.Dropout(lora.dropout)
             self.lora_A = nn.Linear(self.in_features, lora.rank, bias=False, device=stored.device)
             self.lora_B = nn.Linear(lora.rank, self.out_features, bias=False, device=stored.device)
+        if self.is_dora:
+            self.lora_magnitude_vector = nn.Parameter(torch.ones(self.out_features, device=stored.device))
 
     def forward(self, input: Tensor) -> Tensor:
         x, matrix = input.reshape(-1, self.in_features), self.stored.T if self.is_transposed else self.stored
         if not self.scale:
             y = frozen_product(x, matrix)
         elif self.training and self.lora_dropout.p:
-            low = self.lora_A(self.lora_dropout(x)) * self.scale
+            dropped = self.lora_dropout(x)
+            low = self.lora_A(dropped) * self.scale
             y = torch.addmm(frozen_product(x, matrix), low, self.lora_B.weight.T)
+            if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
+                changed = torch.addmm(frozen_product(dropped, matrix), low, self.lora_B.weight.T)
+                y = y + (changed * (self._gain(matrix) - 1)).to(y.dtype)
         else:
             factors = self.lora_A.weight * self.scale, self.lora_B.weight
             y = frozen_product(x, matrix, *factors, recompute=getattr(input, "recompute", None))
+            if self.is_dora:
+                y = (y * self._gain(matrix)).to(y.dtype)
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
         return y.view(*input.shape[:-1], self.out_features)
 
+    def _gain(self, matrix: Tensor) -> Tensor:
+        """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
+        with torch.no_grad():
+            down, up = self.lora_A.weight.float() * cast(float, self.scale), self.lora_B.weight.float()
+            squares = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square()
+            lengths = row_lengths(squares, frozen_product(down, matrix).T, down, up)
+        return self.lora_magnitude_vector / lengths
+
 
 class FrozenStackedLinear(FrozenLayer):
-    def __init__(self, layer: StackedLinear, stored: Tensor, lora: LoraConfig | None) -> None:
+    def __init__(self, layer: StackedLinear, stored: Tensor, lora: LayerAdapter | None) -> None:
         super().__init__(stored)
         self.bias, self.scale = layer.bias, lora and lora.scale
         if lora:
@@ -214,26 +232,36 @@ def castable_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in plain.items() if id(layer.weight) not in others}
 
 
-def freeze(model: nn.Module, lora: LoraConfig, adapted: Collection[str], dtype: torch.dtype) -> None:
-    """Freeze a model in place. Linear layers and embeddings keep `dtype`, and all else is in fp32."""
+def freeze(model: nn.Module, plan: AdapterPlan, dtype: torch.dtype) -> None:
+    """Freeze a model in place, and add its adapter. Frozen matrices keep `dtype`, and all else is in fp32."""
     model.requires_grad_(False)
-    castable = castable_layers(model)
+    for name in plan.whole:
+        model.get_parameter(name).requires_grad_()
+    castable = {
+        name: layer for name, layer in castable_layers(model).items() if not layer.weight.requires_grad
+    }
     matrices: dict[Tensor, Tensor] = {}  # A tied one stays one.
-    for name in dict.fromkeys([*castable, *adapted]):
-        layer: Any = model.get_submodule(name)
+    for name in dict.fromkeys([*castable, *plan.layers]):
+        owner, _, leaf = name.rpartition(".")
+        layer: Any = getattr(model.get_submodule(owner), leaf)
+        if not (name in castable or is_linear(layer)):
+            adapt_parameter(model, plan, name)
+            continue
         layer.weight.data = layer.weight.data.to(dtype if name in castable else torch.float32)
         stored = matrices.setdefault(layer.weight, layer.weight.data)
-        adapter = lora if name in adapted else None
         kind = FrozenLinear if is_linear(layer) else FrozenStackedLinear
         is_embedding = isinstance(layer, nn.Embedding)
-        model.set_submodule(name, FrozenEmbedding(stored) if is_embedding else kind(layer, stored, adapter))
+        frozen = FrozenEmbedding(stored) if is_embedding else kind(layer, stored, plan.layers.get(name))
+        model.set_submodule(name, frozen)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.float()
+    add_token_rows(model, plan)
 
 
 def project(x: Tensor, layer: Any) -> Tensor:
     """Multiply by the matrix of a head without a bias, or of an embedding that serves as one."""
     if not isinstance(layer, FrozenLayer):
         return F.linear(x, layer.weight)
-    return frozen_product(x.flatten(0, -2), layer.stored).unflatten(0, x.shape[:-1])
+    logits = frozen_product(x.flatten(0, -2), layer.stored).unflatten(0, x.shape[:-1])
+    return with_trained_logits(layer, (x,), logits) if hasattr(layer, "token_rows") else logits

@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-peft = pytest.importorskip("peft")
+pytest.importorskip("peft")
 
-from bases import IDS, enliven, in_transformers, our_logits, their_logits
+from adapters import CLOSE, LORA, in_peft, save_adapter
+from bases import IDS, in_transformers, our_logits, their_logits
 from support import FIXTURES, snapshot
 from toy_tokenizer import CHATML
 from unified_trainer import load_config, load_weights, train
@@ -21,22 +22,6 @@ from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-CLOSE = {"rtol": 0, "atol": 1e-4}
-LORA = "model.lora={rank: 4, alpha: 6}"
-
-
-def save_adapter(base, folder, **settings):
-    """Returns PEFT's model."""
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
-    model = peft.get_peft_model(in_transformers(base), peft.LoraConfig(**settings))
-    enliven((one for one in model.parameters() if one.requires_grad), seed=1)
-    model.save_pretrained(folder)
-    return model
-
-
-def in_peft(folder):
-    return peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -236,11 +221,7 @@ def test_any_choice_of_layers_in_peft_is_followed(bases, tmp_path, settings):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"use_dora": True}, "`use_dora`: True"),
-        ({"bias": "all"}, "`bias`: 'all'"),
-        ({"rank_pattern": {"q_proj": 2}}, "`rank_pattern`"),
-        ({"alpha_pattern": {"q_proj": 2}}, "`alpha_pattern`"),
-        ({"modules_to_save": ["norm"]}, "`modules_to_save`"),
+        ({"lora_bias": True}, "`lora_bias`: True"),
         ({"init_lora_weights": "pissa"}, "`init_lora_weights`: 'pissa'"),
         ({"target_modules": ["lm_head"]}, "`lm_head"),
         ({"target_modules": ["embed_tokens"]}, "`model.embed_tokens"),

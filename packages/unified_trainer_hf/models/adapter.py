@@ -1,149 +1,33 @@
-"""A LoRA adapter as PEFT writes and reads it."""
+"""`export --format peft`: an adapter as PEFT reads it."""
 
 import json
 import logging
-import math
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from unified_trainer.checkpoint.folder import save_tensors
-from unified_trainer.checkpoint.manifest import Base
-from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.model_io.export import Export
-from unified_trainer.model_io.loading import LoadOptions, open_base
-from unified_trainer.model_io.restore import check_fit
-from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import TextModelConfig
+from unified_trainer.models.adapter import DOWN, MAGNITUDE, ROWS, UP, AdapterPlan
+from unified_trainer.models.adapter_choice import as_pattern, plan_adapter
 from unified_trainer.models.family import DecoderConfig
-from unified_trainer.models.lora import DOWN, UP, LoraConfig
-from unified_trainer.models.source_files import model_part, write_files
+from unified_trainer.models.lora import ALL_LINEAR, LoraConfig
+from unified_trainer.models.source_files import write_files
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.files import ModelFiles, StoredTensor
-from unified_trainer_hf.models.pretrained import PretrainedModel, open_pretrained
+from unified_trainer_hf.models.files import ModelFiles
+from unified_trainer_hf.models.peft_names import PREFIX, ROWS_IN_PEFT, TOKENS, WRAPPED, PeftNames, flat_factor
+from unified_trainer_hf.models.pretrained import BuiltInModel, PretrainedModel, open_pretrained
+from unified_trainer_hf.models.saved_adapter import FINGERPRINT, OWN_BASE, SETTINGS, STEM
 
 log = logging.getLogger("unified_trainer.hf")
-
-SETTINGS = "adapter_config.json"
-_STEM, _PREFIX, _FINGERPRINT = "adapter_model", "base_model.model.", "unified_trainer.base_sha256.v1"
-_OWN_BASE = "base"
-"""The folder, in an adapter's, that holds its base if that was a run."""
-_PLAIN = {
-    *("r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path", "revision"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
-    *("task_type", "auto_mapping", "inference_mode", "peft_version", "megatron_core", "qalora_group_size"),
-    *("runtime_config", "eva_config", "ensure_weight_tying"),
-}
-"""Settings that we follow, or that the tensors tell, or that change nothing. Any other must be off."""
-_ONLY = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
-}
-"""Settings with the only values that we take. The other ways to initialise change the base."""
-
-
-class Adapter(SavedModel):
-    is_adapter = True
-
-    def __init__(self, files: ModelFiles, options: LoadOptions) -> None:
-        self._files, self._options, self._settings = files, options, files.json(SETTINGS)
-        for name, value in self._settings.items():
-            is_plain = value in _ONLY[name] if name in _ONLY else name in _PLAIN or not value
-            if not is_plain:
-                raise self._not_plain(f"`{name}`: {value!r}")
-        self.path, self.commit = files.path, files.commit
-
-    @cached_property
-    def tokenizer(self) -> str | None:  # type: ignore[override]
-        return self._files.tokenizer or self.base.tokenizer
-
-    @cached_property
-    def hub_name(self) -> str | None:  # type: ignore[override]
-        return self.base.hub_name
-
-    @property
-    def folder(self) -> Path:
-        return self.base.folder
-
-    @cached_property
-    def base(self) -> SavedModel:
-        name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
-        if not (self._options.base or (name and isinstance(name, str))):
-            raise InputError(f"{self.path / SETTINGS} names no base. Set its `base_model_name_or_path`.")
-        sha256 = self._files.metadata(_STEM).get(_FINGERPRINT)
-        if Path(str(name)).name == _OWN_BASE and self._files.has(f"{_OWN_BASE}/config.json"):
-            name = (self.path / _OWN_BASE).as_posix()  # It has moved along with the adapter.
-        record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
-        return open_base(record, self.path, self._options, f"`base_model_name_or_path` in its {SETTINGS}")
-
-    @cached_property
-    def config(self) -> TextModelConfig:
-        base, settings = self.base.config, self._settings
-        try:
-            sizes = {"rank": settings.get("r", 8), "alpha": settings.get("lora_alpha", 8)}
-            lora = LoraConfig.model_validate(sizes | {"dropout": settings.get("lora_dropout") or 0})
-        except ValidationError:
-            raise InputError(
-                f"{self.path / SETTINGS} has no usable `r`, `lora_alpha` or `lora_dropout`. Correct it."
-            ) from None
-        if settings.get("use_rslora"):
-            lora = lora.model_copy(update={"alpha": lora.alpha * math.sqrt(lora.rank)})
-        adapted = [name.removesuffix(DOWN) for name in self._stored if name.endswith(DOWN)]
-        if not isinstance(base, DecoderConfig):
-            return base.model_copy(update={"lora": lora.describing(adapted, {})})
-        layers = base.linear_layers()
-        if other := [name for name in adapted if name not in layers]:
-            raise InputError(
-                f"{self.path} adapts `{other[0]}`, which is no linear layer in a block of {self.base.path}. "
-                f"Name its own base, or merge it with PEFT first."
-            )
-        lora = lora.describing(adapted, layers)
-        expected = {factor.name: TensorSpec(factor.shape, "") for factor in lora.parameters(layers)}
-        check_fit(
-            expected, self.stored_specs(), self.path, f"its base, {self.base.path}", fix="Name its own base."
-        )
-        return base.model_copy(update={"lora": lora})
-
-    @cached_property
-    def _stored(self) -> dict[str, StoredTensor]:
-        stored = {name.removeprefix(_PREFIX): tensor for name, tensor in self._files.tensors(_STEM).items()}
-        if other := [name for name in stored if not name.endswith((DOWN, UP))]:
-            raise self._not_plain(f"the tensor `{other[0]}`")
-        if not any(name.endswith(DOWN) for name in stored):
-            raise self._not_plain("no `lora_A`")
-        return stored
-
-    def stored_specs(self) -> dict[str, TensorSpec]:
-        return {name: tensor.spec for name, tensor in self._stored.items()}
-
-    def _read_tensors(self) -> Tensors:
-        return ((name, tensor.read()) for name, tensor in self._stored.items())
-
-    def texts(self) -> dict[str, str]:
-        texts = self.base.texts()
-        if self._files.has(GENERATION_CONFIG):
-            texts[GENERATION_CONFIG] = json.dumps(self._files.json(GENERATION_CONFIG), indent=2)
-        return texts
-
-    def source_files(self) -> dict[str, bytes]:
-        """Return those of its base, but for the ones that it brings itself."""
-        base_files, files = self.base.source_files(), self._files.source_files()
-        files.pop("config.json", None)
-        return (model_part(base_files) if self._files.tokenizer else base_files) | files
-
-    def _not_plain(self, sign: str) -> InputError:
-        return InputError(
-            f"{self._files.path} has {sign}, but only plain LoRA is implemented. Merge the adapter with "
-            f"PEFT's `merge_and_unload`, and name the merged model."
-        )
 
 
 def write_adapter(folder: Path, job: Export) -> None:
@@ -151,10 +35,6 @@ def write_adapter(folder: Path, job: Export) -> None:
     base, lora = saved.base, model.lora
     assert base is not None and lora is not None
     _check_same_settings(model, base)
-    tensors = {_PREFIX + name: tensor for name, tensor in job.converted(saved.stored_tensors(ema=job.ema))}
-    adapted = [name.removesuffix(DOWN) for name in saved.stored_specs() if name.endswith(DOWN)]
-    if model.type != "transformers" and not lora.layers:
-        adapted = list(lora.targets or dict.fromkeys(name.rpartition(".")[2] for name in adapted))
     base_name = (base.path if base.commit else base.path.resolve()).as_posix()
     if model.frozen_dtype not in ("auto", "fp32", base.stored_in):
         log.warning(
@@ -162,50 +42,146 @@ def write_adapter(folder: Path, job: Export) -> None:
             model.frozen_dtype,
         )
     if not isinstance(base, PretrainedModel):
-        base, base_name = _export_base(folder, job, base), (job.out.resolve() / _OWN_BASE).as_posix()
+        base, base_name = _export_base(folder, job, base), (job.out.resolve() / OWN_BASE).as_posix()
+    has_images = isinstance(base, BuiltInModel) and base.has_images
+    names = PeftNames.of(base, has_images=has_images)
+    plan = _plan(saved, lora, names)
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        **_loader_settings(model, base),
+        **_loader_settings(model, base, has_images),
         "base_model_name_or_path": base_name,
         "revision": base.commit,
-        "r": lora.rank,
-        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        "lora_dropout": lora.dropout,
-        "target_modules": adapted,
+        **_layer_settings(lora, plan, names, is_plain=not (has_images or model.type == "transformers")),
+        **_other_settings(plan, names),
         "fan_in_fan_out": isinstance(model, DecoderConfig) and bool(model.hf_format.transposed),
         "bias": "none",
         "inference_mode": True,
     }
+    tensors = dict(_in_peft_layout(job.converted(saved.stored_tensors(ema=job.ema)), plan, names))
     texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, is_adapter=True)}
     write_files(folder, {**adapter_files(saved), **texts})
-    save_tensors(folder / f"{_STEM}.safetensors", tensors, {_FINGERPRINT: base.fingerprint})
+    tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    save_tensors(folder / f"{STEM}.safetensors", tensors, {FINGERPRINT: base.fingerprint})
+
+
+def _plan(saved: SavedModel, lora: LoraConfig, names: PeftNames) -> AdapterPlan:
+    """Return the plan of a saved adapter. Its tensors tell the layers, which only a pass would show."""
+    model, specs = saved.config, saved.stored_specs()
+    assert isinstance(model, DecoderConfig) or model.type == "transformers"
+    untie = model.untie_head if model.type == "transformers" else not model.outline().is_tied
+    outline = names.outline.resized(model.vocab_size, untie=untie)
+    layers = {name: shape for name, shape in outline.layers.items() if name + DOWN in specs}
+    every = lora.model_copy(update={"targets": None, "layers": None})
+    return plan_adapter(every, replace(outline, layers=layers, optional=frozenset()))
+
+
+def _layer_settings(
+    lora: LoraConfig, plan: AdapterPlan, names: PeftNames, *, is_plain: bool
+) -> dict[str, Any]:
+    """Return the settings of the adapted layers.
+
+    Short names are for plain models. PEFT would find them in an image encoder, or take them for experts'.
+    """
+    bare = [layer for layer in plan.layers if layer in names.outline.bare]
+    modules = [names.module(layer) for layer in plan.layers if layer not in bare]
+    if is_plain and not (lora.layers or lora.also_train or names.outline.bare):
+        ends = dict.fromkeys(name.rpartition(".")[2] for name in modules)
+        modules = list(ends if lora.targets in (None, (ALL_LINEAR,)) else lora.targets or ())
+    if bare and lora.variant == "dora":
+        raise InputError(f"The adapter has DoRA on `{bare[0]}`, which PEFT cannot. Use `--format hf`.")
+    if bare and lora.dropout:
+        log.info("PEFT has no dropout for the adapters of experts and routers, so `lora_dropout` is 0.")
+    settings = {
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        "lora_dropout": 0.0 if bare else lora.dropout,
+        "target_modules": modules,
+    }
+    layers = {names.target(name): layer for name, layer in plan.layers.items()}
+    ranks, alphas = (
+        {name: x.rank for name, x in layers.items()},
+        {name: x.alpha for name, x in layers.items()},
+    )
+    if_used = {
+        "target_parameters": [names.target(layer) for layer in bare],
+        "rank_pattern": as_pattern(ranks, lora.rank, lora.rank_pattern),
+        "alpha_pattern": as_pattern(alphas, lora.alpha, lora.alpha_pattern),
+        "use_rslora": lora.variant == "rslora",
+        "use_dora": lora.variant == "dora",
+    }
+    return settings | {key: value for key, value in if_used.items() if value}
+
+
+def _other_settings(plan: AdapterPlan, names: PeftNames) -> dict[str, Any]:
+    """Return the settings of whole modules and of the rows of tokens."""
+    modules = _modules_to_save([names.tensor(name)[0] for name in plan.whole], names)
+    keeps_tie = plan.outline.is_tied and plan.trains_head
+    if_used = {
+        "modules_to_save": [*modules, plan.outline.head] if keeps_tie else modules,
+        "ensure_weight_tying": keeps_tie,
+        "trainable_token_indices": {names.module(table): ids for table, ids in plan.rows.items()},
+    }
+    return {key: value for key, value in if_used.items() if value}
+
+
+def _modules_to_save(whole: Collection[str], names: PeftNames) -> list[str]:
+    """Return the modules that have just such tensors. PEFT writes any other over the base's as it loads."""
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in whole)
+    for name in names.ours:
+        parts = name.split(".")
+        for depth in range(1, len(parts) - (name in whole)):
+            modules.pop(".".join(parts[:depth]), None)
+    return list(modules)
+
+
+def _in_peft_layout(tensors: Tensors, plan: AdapterPlan, names: PeftNames) -> Tensors:
+    owners = names.by_owner(plan.layers)
+    paths = {x: owner + WRAPPED * depth for owner, layers in owners.items() for depth, x in enumerate(layers)}
+    inside = {owner: WRAPPED * len(layers) for owner, layers in owners.items()}
+    inside |= {names.module(table): TOKENS + WRAPPED for table in plan.rows}
+    for name, tensor in tensors:
+        if name.endswith(ROWS):
+            yield names.module(name.removesuffix(ROWS)) + ROWS_IN_PEFT, tensor
+        elif suffix := next(filter(name.endswith, (DOWN, UP, MAGNITUDE)), None):
+            path = paths[name.removesuffix(suffix)]
+            yield path + suffix, flat_factor(suffix, tensor) if tensor.ndim == 3 else tensor
+        else:
+            theirs, is_transposed = names.tensor(name)
+            module, _, leaf = theirs.rpartition(".")
+            yield (
+                f"{module}{inside.get(module, '')}.{leaf}",
+                tensor.swapaxes(-1, -2) if is_transposed else tensor,
+            )
+            if plan.outline.is_tied and name == f"{plan.outline.head_table}.weight":
+                yield f"{plan.outline.head}.weight", tensor
 
 
 def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
     """Write a base that is a run into the adapter's folder, since PEFT cannot read a checkpoint."""
-    (folder / _OWN_BASE).mkdir()
-    write_folder(folder / _OWN_BASE, replace(job, saved=base, out=job.out / _OWN_BASE, ema=False))
+    (folder / OWN_BASE).mkdir()
+    write_folder(folder / OWN_BASE, replace(job, saved=base, out=job.out / OWN_BASE, ema=False))
     model = base.config
     trust_code = model.type == "transformers" and model.trust_code
     options = LoadOptions(in_transformers=model.type == "transformers", trust_code=trust_code)
-    return open_pretrained(ModelFiles.open(folder / _OWN_BASE, None), options)
+    return open_pretrained(ModelFiles.open(folder / OWN_BASE, None), options)
 
 
-def _loader_settings(model: TextModelConfig, base: SavedModel) -> dict[str, Any]:
+def _loader_settings(model: TextModelConfig, base: SavedModel, has_images: bool) -> dict[str, Any]:
     """Return the settings by which PEFT's `Auto` classes build the model that was trained.
 
     For the task `CAUSAL_LM`, they would build only the text part of an image-and-text model, or refuse it.
     """
+    name = "AutoModelForImageTextToText" if has_images else "AutoModelForCausalLM"
     if model.type == "transformers":
-        library = transformers_plugin()
-        if (name := library.auto_class_name(base, model.trust_code)) != "AutoModelForCausalLM":
-            mapping = {"base_model_class": name, "parent_library": "transformers"}
-            return {"task_type": None, "auto_mapping": mapping}
-    return {"task_type": "CAUSAL_LM"}
+        name = transformers_plugin().auto_class_name(base, model.trust_code)
+    if name == "AutoModelForCausalLM":
+        return {"task_type": "CAUSAL_LM"}
+    return {"task_type": None, "auto_mapping": {"base_model_class": name, "parent_library": "transformers"}}
 
 
 def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:
     free = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
+    free |= {"add_tokens", "vocab_size", "tie_embeddings", "untie_head"}  # The adapter brings these.
     theirs = base.config.model_dump(exclude=free)
     for name, value in model.model_dump(exclude=free).items():
         if value != theirs[name]:

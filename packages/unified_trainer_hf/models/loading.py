@@ -5,9 +5,9 @@ from pathlib import Path
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.models.adapter import SETTINGS, Adapter
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import open_pretrained
+from unified_trainer_hf.models.saved_adapter import SETTINGS, Adapter
 
 
 def open_model(path: Path, options: LoadOptions) -> SavedModel:

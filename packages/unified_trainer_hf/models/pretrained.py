@@ -89,6 +89,16 @@ class BuiltInModel(PretrainedModel):
     def names(self) -> TensorNames:
         return TensorNames.found_in(self._decoder, self._in_files)
 
+    @property
+    def has_images(self) -> bool:
+        """True if Transformers builds the text model as a part of a larger one."""
+        wrapper = self._decoder.hf_format.wrapper
+        is_only_wrapped = wrapper is not None and wrapper.is_needed and "vision_config" not in self._settings
+        return is_wrapped(self._settings) and not is_only_wrapped
+
+    def in_transformers(self, trust_code: bool) -> "TransformersModel":
+        return TransformersModel(self._files, self._settings, trust_code)
+
     def _is_unused(self, name: str) -> bool:
         """Return whether a tensor is no part of the text model, as an image encoder's are."""
         if name == self.names.head:
@@ -137,10 +147,13 @@ class BuiltInModel(PretrainedModel):
         return {one.name: TensorSpec(one.shape, self._stored[one.name][0].spec.dtype) for one in parameters}
 
     def _read_tensors(self) -> Tensors:
-        return (
-            (name, self.names.stored[name].joined([part.read() for part in self._stored[name]], spec.shape))
-            for name, spec in self.stored_specs().items()
-        )
+        return ((name, self._joined(name, spec)) for name, spec in self.stored_specs().items())
+
+    def stored_tensor(self, name: str) -> Array:
+        return self._joined(name, self.stored_specs()[name])
+
+    def _joined(self, name: str, spec: TensorSpec) -> Array:
+        return self.names.stored[name].joined([part.read() for part in self._stored[name]], spec.shape)
 
     def unused_tensors(self) -> dict[str, Array]:
         return {name: tensor.read() for name, tensor in self._in_files.items() if self._is_unused(name)}
@@ -181,6 +194,9 @@ class TransformersModel(PretrainedModel):
 
     def _read_tensors(self) -> Tensors:
         return ((name, tensor.read()) for name, tensor in self._in_files.items())
+
+    def stored_tensor(self, name: str) -> Array:
+        return self._in_files[name].read()
 
     def has_fingerprint(self, sha256: str) -> bool:
         """Compare with the tensors as a built-in model has them too, if there is one for these files."""

@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import specs
+from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.lora import LoraConfig
-from unified_trainer_jax.frozen import frozen_product
+from unified_trainer_jax.frozen import cast_after, frozen_product
 
 Rngs = nnx.Rngs | None
 """The keys for dropout. None turns it off."""
@@ -34,17 +34,19 @@ class Linear(nnx.Linear):
     It multiplies plain matrices: for the gradient of a batched product, XLA transposes whole activations.
     """
 
-    is_frozen = False
+    is_frozen = is_dora = False
     scale: float | None = None
 
     def __init__(self, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
         zeros = nnx.initializers.zeros_init()  # The core writes the weights.
         super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=zeros, rngs=nnx.Rngs(0))
 
-    def add_adapter(self, lora: LoraConfig) -> None:
+    def add_adapter(self, lora: LayerAdapter) -> None:
         self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
         self.lora_A = Linear(self.in_features, lora.rank, self.dtype)
         self.lora_B = Linear(lora.rank, self.out_features, self.dtype)
+        if lora.is_dora:
+            self.is_dora, self.lora_magnitude_vector = True, nnx.Param(jnp.ones(self.out_features))
 
     def __call__(self, inputs: Array, rngs: Any = None) -> Array:
         x = inputs.reshape(-1, self.in_features)
@@ -52,10 +54,23 @@ class Linear(nnx.Linear):
             return super().__call__(x).reshape(*inputs.shape[:-1], -1)
         y = frozen_product(x.astype(self.dtype), self.kernel[...])
         if self.scale:
-            y += self.lora_B(self.lora_A(drop(self.lora_dropout, x, rngs)) * self.scale)
+            dropped = drop(self.lora_dropout, x, rngs)
+            change = self.lora_B(self.lora_A(dropped) * self.scale)
+            if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
+                base = y if dropped is x else frozen_product(dropped.astype(self.dtype), self.kernel[...])
+                change += ((base + change) * (self._gain(y, self.scale) - 1)).astype(y.dtype)
+            y += change
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         return y.reshape(*inputs.shape[:-1], -1)
+
+    def _gain(self, earlier: Array, scale: float) -> Array:
+        """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
+        factors = self.lora_A.kernel[...].T * scale, self.lora_B.kernel[...].T
+        down, up = (jax.lax.stop_gradient(factor).astype(jnp.float32) for factor in factors)
+        _, kernel = cast_after(jax.lax.stop_gradient(earlier), self.kernel[...], jnp.float32)
+        lengths = row_lengths(jnp.square(kernel).sum(0), (down @ kernel).T, down, up)
+        return self.lora_magnitude_vector[...] / jax.lax.stop_gradient(lengths)
 
 
 class RMSNorm(nnx.Module):

@@ -1,16 +1,18 @@
 """Builds a language model from its `Architecture`. The modules get their upstream names."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, delta_net, expert_specs, rwkv7_specs, specs
+from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.forward import (
     BatchContext,
     BlockMixin,
@@ -21,7 +23,6 @@ from unified_trainer.models.forward import (
     add_layers,
     capped,
 )
-from unified_trainer.models.lora import LoraConfig
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -37,6 +38,8 @@ from unified_trainer_jax.layers.experts import Experts, MixtureOfExperts, Scaled
 from unified_trainer_jax.layers.mlp import MLP, gated
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_jax.layers.stacked import StackedLinear
+from unified_trainer_jax.layout import nnx_form
+from unified_trainer_jax.loss import RowChange, logits_of
 from unified_trainer_jax.mesh import all_gather
 from unified_trainer_jax.ordering import checkpoint
 
@@ -99,13 +102,28 @@ class LanguageModel(ModelMixin, nnx.Module):
         _, head = self.norm_and_head()
         return head.embedding[...] if isinstance(head, nnx.Embed) else head.kernel[...].T
 
+    def head_change(self) -> RowChange | None:
+        """Return how the rows that train differ from those of a frozen head."""
+        _, head = self.norm_and_head()
+        if not hasattr(head, "token_rows"):
+            return None
+        ids = np.array(head.token_ids)
+        frozen = head.embedding[...][ids] if isinstance(head, nnx.Embed) else head.kernel[...][:, ids].T
+        return RowChange(jnp.asarray(ids), head.token_rows[...] - frozen.astype(jnp.float32))
+
     def to_logits(self, hidden: Array) -> Array:
         x = self.head_input(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
-        logits = (x @ self.head_matrix().astype(self.dtype).T).reshape(*hidden.shape[:-1], -1)
-        return capped(jnp, logits, self.spec.logit_cap)
+        logits = logits_of(x, self.head_matrix().astype(self.dtype), self.head_change())
+        return capped(jnp, logits.reshape(*hidden.shape[:-1], -1), self.spec.logit_cap)
 
-    def _look_up(self, embedding: nnx.Embed, ids: Array) -> Array:
-        return embedding(ids).astype(jnp.float32)
+    def _look_up(self, embedding: Any, ids: Array) -> Array:
+        rows = embedding(ids).astype(jnp.float32)
+        if not hasattr(embedding, "token_rows"):
+            return rows
+        is_token = ids[..., None] == np.array(embedding.token_ids)
+        return jnp.where(
+            is_token.any(-1, keepdims=True), embedding.token_rows[...][is_token.argmax(-1)], rows
+        )
 
     def _unstack(self, x: Array, axis: int) -> Sequence[Array]:
         return jnp.unstack(x, axis=axis)
@@ -156,26 +174,30 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
         model = LanguageModel(
             config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing
         )
-        if config.lora:
-            adapted = config.lora.choose(config.linear_layers())
-            _freeze(model, config.lora, adapted, _DTYPES.get(config.frozen_dtype, jnp.float32))
+        if plan := config.adapter_plan():
+            _freeze(model, plan, _DTYPES.get(config.frozen_dtype, jnp.float32))
         return model
 
     return nnx.eval_shape(build)
 
 
-def _freeze(model: LanguageModel, lora: LoraConfig, adapted: Collection[str], dtype: DTypeLike) -> None:
-    for path, layer in list(nnx.iter_modules(model)):
-        for name, weight in list(vars(layer).items()):
-            if isinstance(weight, nnx.Param):
-                is_matrix = name in ("kernel", "embedding") or (
-                    isinstance(layer, StackedLinear) and name == "weight"
-                )
-                value = weight[...].astype(dtype if is_matrix else jnp.float32)
-                setattr(layer, name, nnx.Param(value, trainable=False))
+def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike) -> None:
+    layers: dict[Any, Any] = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
+    for path, layer in layers.items():
+        for leaf, weight in list(vars(layer).items()):
+            if not isinstance(weight, nnx.Param):
+                continue
+            if (stored := nnx_form((*path, leaf), weight.shape, layers).name) not in plan.whole:
+                value = weight[...].astype(dtype if plan.outline.parameters[stored].role else jnp.float32)
+                setattr(layer, leaf, nnx.Param(value, trainable=False))
+        name = ".".join(path)
+        if f"{name}.weight" in plan.whole:
+            continue
         if isinstance(layer, nnx.Embed):
             layer.dtype = dtype  # Flax casts the whole table to this before it looks tokens up.
         if isinstance(layer, Linear | StackedLinear):
             layer.is_frozen = True
-            if ".".join(map(str, path)) in adapted:
-                layer.add_adapter(lora)
+        if name in plan.layers:
+            layer.add_adapter(plan.layers[name])
+        if name in plan.rows:
+            layer.token_ids, layer.token_rows = plan.rows[name], nnx.Param(jnp.zeros(plan.rows_shape(name)))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.adapter import LayerAdapter
 from unified_trainer_jax.grouped import Groups, grouped_product
 
 
@@ -21,7 +21,7 @@ class StackedLinear(nnx.Module):
         self.weight = nnx.Param(jnp.zeros((count, outputs, inputs)))
         self.bias = nnx.Param(jnp.zeros((count, outputs))) if bias else None
 
-    def add_adapter(self, lora: LoraConfig) -> None:
+    def add_adapter(self, lora: LayerAdapter) -> None:
         count, outputs, inputs = self.weight.shape
         self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
         self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)

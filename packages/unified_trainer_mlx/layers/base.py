@@ -6,10 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import specs
+from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.lora import LoraConfig
-from unified_trainer_mlx.frozen import frozen_product
+from unified_trainer_mlx.frozen import frozen_product, upcast
 
 
 def unstack(x: mx.array, axis: int = 0) -> list[mx.array]:
@@ -65,18 +65,31 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias)
         self.dtype = dtype
 
-    def add_adapter(self, lora: LoraConfig) -> None:
+    def add_adapter(self, lora: LayerAdapter) -> None:
         outputs, inputs = self.weight.shape
         self.scale, self.lora_dropout = lora.scale, Dropout(lora.dropout)
         self.lora_A = Linear(inputs, lora.rank, self.dtype)
         self.lora_B = Linear(lora.rank, outputs, self.dtype)
+        if lora.is_dora:
+            self.lora_magnitude_vector = mx.ones(outputs)
 
     def __call__(self, x: mx.array) -> mx.array:
         x = x.astype(self.dtype)
         y = frozen_product(x, self.weight) if self.is_frozen else x @ self.weight.astype(self.dtype).T
         if "lora_A" in self:
-            y = y + self.lora_B(self.lora_A(self.lora_dropout(x)) * self.scale)
+            dropped = self.lora_dropout(x)
+            change = self.lora_B(self.lora_A(dropped) * self.scale)
+            if "lora_magnitude_vector" in self:  # As in PEFT, all that DoRA changes sees the dropped input.
+                base = y if dropped is x else frozen_product(dropped, self.weight)
+                change = change + ((base + change) * (self._gain(y) - 1)).astype(y.dtype)
+            y = y + change
         return y + self.bias.astype(self.dtype) if "bias" in self else y
+
+    def _gain(self, earlier: mx.array) -> mx.array:
+        """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
+        down, up = mx.stop_gradient(self.lora_A.weight * self.scale), mx.stop_gradient(self.lora_B.weight)
+        matrix = upcast(self.weight, mx.stop_gradient(earlier).astype(mx.float32))
+        return self.lora_magnitude_vector / row_lengths(matrix.square().sum(1), matrix @ down.T, down, up)
 
 
 class RMSNorm(nn.Module):

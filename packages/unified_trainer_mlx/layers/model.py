@@ -5,9 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, delta_net, expert_specs, rwkv7_specs, specs
+from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.forward import (
     BatchContext,
     BlockMixin,
@@ -32,6 +34,7 @@ from unified_trainer_mlx.layers.experts import Experts, MixtureOfExperts, Scaled
 from unified_trainer_mlx.layers.mlp import MLP, gated
 from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_mlx.layers.stacked import StackedLinear
+from unified_trainer_mlx.loss import RowChange, logits_of
 
 BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
     specs.Linear: build_linear,
@@ -86,13 +89,25 @@ class LanguageModel(ModelMixin, nn.Module):
         add_layers(self, _builder(dtype), spec.head)
         self.dropout = Dropout(spec.dropout)
 
-    def to_logits(self, hidden: mx.array) -> mx.array:
+    def head_change(self) -> RowChange | None:
+        """Return how the rows that train differ from those of a frozen head."""
         _, head = self.norm_and_head()
-        logits = self.head_input(hidden).astype(self.dtype) @ head.weight.astype(self.dtype).T
-        return capped(mx, logits, self.spec.logit_cap)
+        if "token_rows" not in head:
+            return None
+        ids = mx.array(head.token_ids)
+        return RowChange(ids, head.token_rows - head.weight[ids].astype(mx.float32))
+
+    def to_logits(self, hidden: mx.array) -> mx.array:
+        x, (_, head) = self.head_input(hidden).astype(self.dtype), self.norm_and_head()
+        logits = logits_of(x.flatten(0, -2), head.weight.astype(self.dtype), self.head_change())
+        return capped(mx, logits.reshape(*x.shape[:-1], -1), self.spec.logit_cap)
 
     def _look_up(self, embedding: nn.Module, ids: mx.array) -> mx.array:
-        return embedding(ids).astype(mx.float32)
+        rows = embedding(ids).astype(mx.float32)
+        if "token_rows" not in embedding:
+            return rows
+        is_token = mx.equal(ids[..., None], mx.array(embedding.token_ids))
+        return mx.where(is_token.any(-1, keepdims=True), embedding.token_rows[is_token.argmax(-1)], rows)
 
     def _embed(self, context: BatchContext) -> mx.array:
         _, positions, norm = self.embeddings()
@@ -131,14 +146,22 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
     """Build the model. MLX is lazy, so its own initial values are never computed."""
     dtype = _DTYPES[recipe.precision]
     model = LanguageModel(config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing)
-    if config.lora:
-        adapted = config.lora.choose(config.linear_layers())
-        frozen_dtype = _DTYPES.get(config.frozen_dtype, mx.float32)
-        for name, layer in model.freeze().named_modules():
-            if isinstance(layer, Linear | StackedLinear | nn.Embedding):
-                layer.weight = layer.weight.astype(frozen_dtype)
-            if isinstance(layer, Linear | StackedLinear):
-                layer.is_frozen = True
-                if name in adapted:
-                    layer.add_adapter(config.lora)
+    if plan := config.adapter_plan():
+        _freeze(model, plan, _DTYPES.get(config.frozen_dtype, mx.float32))
     return model
+
+
+def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: mx.Dtype) -> None:
+    for name, layer in model.freeze().named_modules():
+        layer.unfreeze(recurse=False, keys=[key for key in layer if f"{name}.{key}" in plan.whole])
+        if f"{name}.weight" in plan.whole:
+            continue
+        if isinstance(layer, Linear | StackedLinear | nn.Embedding):
+            layer.weight = layer.weight.astype(dtype)
+        if isinstance(layer, Linear | StackedLinear):
+            layer.is_frozen = True
+        if name in plan.layers:
+            layer.add_adapter(plan.layers[name])
+        if name in plan.rows:  # As NumPy, the ids are no parameter.
+            layer.token_ids = np.array(plan.rows[name], np.int32)
+            layer.token_rows = mx.zeros(plan.rows_shape(name))

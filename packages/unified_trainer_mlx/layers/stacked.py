@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.adapter import LayerAdapter
 from unified_trainer_mlx.grouped import grouped_product
 from unified_trainer_mlx.layers.base import Dropout
 
@@ -19,7 +19,7 @@ class StackedLinear(nn.Module):
         if bias:
             self.bias = mx.zeros((count, outputs))
 
-    def add_adapter(self, lora: LoraConfig) -> None:
+    def add_adapter(self, lora: LayerAdapter) -> None:
         count, outputs, inputs = self.weight.shape
         self.scale, self.lora_dropout = lora.scale, Dropout(lora.dropout)
         self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)

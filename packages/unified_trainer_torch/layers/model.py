@@ -108,7 +108,6 @@ def build_model(config: ModelConfig) -> LanguageModel:
     """Build the model on the meta device, so that nothing is allocated yet."""
     with torch.device("meta"):
         model = LanguageModel(config.architecture())
-        if config.lora:
-            adapted = config.lora.choose(config.linear_layers())
-            freeze(model, config.lora, adapted, DTYPES.get(config.frozen_dtype, torch.float32))
+        if plan := config.adapter_plan():
+            freeze(model, plan, DTYPES.get(config.frozen_dtype, torch.float32))
     return model

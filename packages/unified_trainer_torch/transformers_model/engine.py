@@ -27,7 +27,7 @@ from unified_trainer_torch.layers.dispatch import best_kernel
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.attention import adapt_attention
-from unified_trainer_torch.transformers_model.layers import adapted_layers
+from unified_trainer_torch.transformers_model.layers import outline_of, plan_for
 from unified_trainer_torch.transformers_model.loading import load
 
 _LOSS_FIELDS = ("labels", "target_indices", "targets")
@@ -54,12 +54,15 @@ class TransformersEngine(TorchEngine, LanguageEngine):
             raise InputError(f"{saved.path} does not say which layer is its head. Name another model.")
         self._head_name = next(name for name, layer in model.named_modules() if layer is head)
         self._blocks = [x for x in model.modules() if type(x).__name__ in (model._no_split_modules or ())]
-        adapted = adapted_layers(model, config.lora) if config.lora else {}
+        self.outline = outline_of(model)
+        self.adapter_plan = plan_for(model, config.lora) if config.lora else None
         self._place(model)
-        if config.lora:
-            freeze(model, config.lora, adapted, dtype)
+        if self.adapter_plan:
+            freeze(model, self.adapter_plan, dtype)
         weights = model.named_parameters()
-        recipe = recipe_for([Parameter(name, tuple(p.shape)) for name, p in weights if p.requires_grad])
+        known = {one.name: one for one in self.adapter_plan.parameters()} if self.adapter_plan else {}
+        trained = {name: Parameter(name, tuple(p.shape)) for name, p in weights if p.requires_grad}
+        recipe = recipe_for([known.get(name, parameter) for name, parameter in trained.items()])
         super().__init__(model.eval(), self._next_token_loss, recipe)
         if config.lora:  # The base's statistics are not saved, so they must not move.
             self._frozen = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
@@ -72,7 +75,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
 
     def _load(self, config: TransformersConfig, saved: SavedModel, recipe: Recipe, dtype: torch.dtype) -> Any:
         _check_memory(saved, recipe, dtype if config.lora else None)
-        return load(saved, config.trust_code, dtype)
+        return load(saved, config, dtype)
 
     def _place(self, model: Any) -> None:
         """Move the loaded model to where it is given its adapters."""

@@ -1,6 +1,8 @@
 """Finds the layers of a model of Transformers that can take an adapter, by what they do."""
 
+import re
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,17 +10,69 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from unified_trainer.models.lora import Layers, LoraConfig, block_of
-from unified_trainer.models.parameter import has_dotted_suffix
+from unified_trainer.models.adapter import AdapterPlan
+from unified_trainer.models.adapter_choice import plan_adapter
+from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.outline import Outline, block_of
+from unified_trainer.models.parameter import Parameter, has_dotted_suffix
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.frozen import is_linear, shape_of
 
+_ROUTER = re.compile("Router|Gate$|Gating$")
+"""The names of the classes that multiply by their own `weight` to choose experts."""
 
-def adapted_layers(model: Any, lora: LoraConfig) -> Layers:
-    head = model.get_output_embeddings()
-    linear = {name: layer for name, layer in model.named_modules() if is_linear(layer) and layer is not head}
+
+def outline_of(model: Any) -> Outline:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {layer: name for name, layer in model.named_modules()}
+    parameters = {name: Parameter(name, tuple(weight.shape)) for name, weight in model.named_parameters()}
+    for name, buffer in model.named_buffers():
+        path, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
+            parameters[name] = Parameter(name, tuple(buffer.shape), trains=False)
+    layers, bare, transposed = {}, set(), set()
+    for module, path in names.items():
+        if isinstance(module, nn.Linear) or is_linear(module):
+            own = {} if module is head else {path: shape_of(module)}
+            is_transposed = not isinstance(module, nn.Linear)
+        else:
+            own, is_transposed = _bare_matrices(module, path), getattr(module, "is_transposed", False)
+            bare.update(own)
+        layers |= own
+        transposed.update(own if is_transposed else ())
+    per_layer = [name for name in names.values() if name.endswith("embed_tokens_per_layer")]
+    return Outline(
+        parameters=parameters,
+        layers=layers,
+        optional=frozenset(bare),
+        bare=frozenset(bare),
+        transposed=frozenset(transposed),
+        embeddings=(names[embedding], *per_layer),
+        head=names.get(head, Outline.head),
+        is_tied=getattr(head, "weight", None) is getattr(embedding, "weight", False),
+    )
+
+
+def _bare_matrices(module: nn.Module, path: str) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of a module's stacked experts, or of its matrix if it is a router."""
+    shapes = {name: tuple(weight.shape) for name, weight in module.named_parameters(recurse=False)}
+    if len(shapes.get("weight", ())) == 2 and _ROUTER.search(type(module).__name__):
+        return {path: shapes["weight"]}
+    order = -1 if getattr(module, "is_transposed", False) else 1
+    return {
+        f"{path}.{name}": (shape[0], *shape[1:][::order])
+        for name, shape in shapes.items()
+        if len(shape) == 3 and name.endswith("_proj")
+    }
+
+
+def plan_for(model: Any, lora: LoraConfig) -> AdapterPlan:
+    """Return what trains in a model that has its weights. Only layers that it calls take an adapter."""
+    outline, modules = outline_of(model), dict(model.named_modules())
+    linear = {name: modules[name] for name in outline.layers if is_linear(modules.get(name, model))}
     called, bypassed = _trace_layers(model, linear)
-    layers = {name: shape_of(layer) for name, layer in linear.items() if name not in bypassed}
+    usable = linear.keys() - bypassed | outline.bare
+    layers = {name: shape for name, shape in outline.layers.items() if name in usable}
     for target in lora.targets or ():
         if name := next((name for name in bypassed if has_dotted_suffix(name, [target])), None):
             raise InputError(
@@ -30,7 +84,13 @@ def adapted_layers(model: Any, lora: LoraConfig) -> Layers:
     if lora.layers:  # An encoder may come before the language model or after it, but text never reaches it.
         stacks = {_stack_of(name) for name in called} - {None}
         layers = {name: shape for name, shape in layers.items() if _stack_of(name) in stacks}
-    return lora.choose(layers)
+    plan = plan_adapter(lora, replace(outline, layers=layers))
+    if (bare := sorted(outline.bare & plan.layers.keys())) and (lora.dropout or lora.variant == "dora"):
+        raise InputError(
+            f"`model.lora.{'dropout' if lora.dropout else 'variant'}` cannot apply to `{bare[0]}`, whose "
+            "matrix Transformers reads without a layer. Remove it, or name other `targets`."
+        )
+    return plan
 
 
 def _stack_of(name: str) -> str | None:

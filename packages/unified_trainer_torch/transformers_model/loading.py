@@ -7,23 +7,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.jobs.memory import is_out_of_memory
 from unified_trainer.model_io.export import Export
-from unified_trainer.model_io.restore import load_model
+from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.models.lora import DOWN, UP
+from unified_trainer.models import TransformersConfig
+from unified_trainer.models.outline import Outline
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import castable_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy
-from unified_trainer_torch.transformers_model.layers import simplify_linears
+from unified_trainer_torch.transformers_model.layers import outline_of, plan_for, simplify_linears
 
 _KERNEL_ON_THE_HUB = re.compile(r'_implementation\w*": (\{[^}]*)?"[^"]*/')
 _ASK = (
@@ -64,14 +66,28 @@ def auto_class_name(saved: SavedModel, trust_code: bool) -> str:
     return _auto_class(read_config(saved, trust_code), saved).__name__
 
 
+def read_outline(saved: SavedModel, trust_code: bool) -> Outline:
+    config = read_config(saved, trust_code)
+    auto = _auto_class(config, saved)
+    with _as_input_error(saved), torch.device("meta"):
+        model = auto.from_config(config, trust_remote_code=trust_code)
+        _reshape(model, cast(TransformersConfig, saved.config))
+    return outline_of(model)
+
+
 def load(
-    saved: SavedModel, trust_code: bool, dtype: torch.dtype = torch.float32, *, placeholders: bool = False
+    saved: SavedModel,
+    settings: TransformersConfig,
+    dtype: torch.dtype = torch.float32,
+    *,
+    placeholders: bool = False,
 ) -> Any:
     """Load a model on the CPU, in eval mode. It has its weights only if the library can read them.
 
     It is in fp32, unless all its tensors are stored in `dtype`, so that nothing is rounded. With
     `placeholders`, weights that are not read take no memory, and can be computed with but not written to.
     """
+    trust_code = settings.trust_code
     config, folder = read_config(saved, trust_code), saved.folder_to_load()
     auto = _auto_class(config, saved)
     stored_dtypes = {spec.dtype for spec in saved.stored_specs().values() if "float" in spec.dtype}
@@ -83,7 +99,9 @@ def load(
 
     with _as_input_error(saved):
         if folder is None:
-            return simplify_linears((_with_placeholders(new) if placeholders else new()).eval())
+            return simplify_linears(
+                _reshape(_with_placeholders(new) if placeholders else new(), settings).eval()
+            )
         model, report = auto.from_pretrained(
             folder,
             config=config,
@@ -98,7 +116,26 @@ def load(
             _upcast_constants(model, in_fp32)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{saved.path} lacks {quoted(missing, 5)}. Name a whole causal language model.")
-    return simplify_linears(model)
+    with _as_input_error(saved):
+        return simplify_linears(_reshape(model, settings))
+
+
+@torch.no_grad()
+def _reshape(model: Any, settings: TransformersConfig) -> Any:
+    """Give a model the vocabulary and the head of its settings. New rows are as `grown` has them."""
+    if settings.vocab_size > model.config.get_text_config().vocab_size:
+        sizes = {name: weight.shape for name, weight in model.named_parameters()}
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(settings.vocab_size, mean_resizing=False)
+        for name, weight in model.named_parameters():
+            if weight.shape != sizes.get(name, weight.shape):
+                old = sizes[name][0]
+                weight[old:] = weight[:old].float().mean() if weight.ndim == 1 else 0
+    head = model.get_output_embeddings()
+    if settings.untie_head and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
 
 
 def _with_placeholders(build: Callable[[], Any]) -> Any:
@@ -151,28 +188,33 @@ def save_merged(folder: Path, job: Export) -> None:
     saved, config = job.saved, job.saved.config
     assert config.type == "transformers"
     base = saved.base or saved
-    model = load(base, config.trust_code)
-    if not base.folder_to_load():
-        load_model(ModuleState(model), base, ema=job.ema and not config.lora)
-    tensors = saved.stored_tensors(ema=job.ema) if config.lora else ()
-    adapter = {name: from_numpy(array).float() for name, array in tensors}
-    with torch.no_grad():
-        if config.frozen_dtype in DTYPES:
-            for layer in castable_layers(model).values():
-                layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
-        for name, layer in model.named_modules():
-            if config.lora and name + DOWN in adapter:
-                change = config.lora.scale * adapter.pop(name + UP) @ adapter.pop(name + DOWN)
-                layer.weight += change if isinstance(layer, nn.Linear) else change.T
-    if adapter:
-        raise InputError(
-            f"{saved.path} has {quoted(adapter, 3)}, without a place in {base.path}. Name its own base."
-        )
+    model = load(base, config)
+    if config.lora:
+        _merge(model, base, job)
+    elif not base.folder_to_load():
+        load_model(ModuleState(model), base, ema=job.ema)
     _convert(model, job)
     # The base's own file replaces this one. The library refuses to save some that it loads.
     model.generation_config = transformers.GenerationConfig()
     with _quiet():
         model.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _merge(model: Any, base: SavedModel, job: Export) -> None:
+    saved, config = job.saved, job.saved.config
+    assert config.lora is not None
+    if not base.folder_to_load():
+        write_model(ModuleState(model), outline_of(model).fitted(base.stored_tensors(), base.stored_specs()))
+    plan = plan_for(model, config.lora)
+    expected = {one.name: TensorSpec(one.shape, "") for one in plan.parameters()}
+    check_fit(expected, saved.stored_specs(), saved.path, f"its base, {base.path}", fix="Name its own base.")
+    if config.frozen_dtype in DTYPES:
+        for layer in castable_layers(model).values():
+            layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
+    adapter = dict(saved.stored_tensors(ema=job.ema))
+    for name, weight in model.named_parameters():
+        weight.copy_(from_numpy(plan.merged(name, weight.numpy(), adapter)))
 
 
 def _convert(model: nn.Module, job: Export) -> None:

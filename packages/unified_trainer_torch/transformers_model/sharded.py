@@ -54,7 +54,7 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
 
     def _load(self, config: TransformersConfig, saved: SavedModel, recipe: Recipe, dtype: torch.dtype) -> Any:
         """Load the model as it is stored, so that the library maps its files into memory, with no copy."""
-        model = load(saved, config.trust_code, DTYPES[saved.stored_in], placeholders=True)
+        model = load(saved, config, DTYPES[saved.stored_in], placeholders=True)
         for name, rate in vars(model.config.get_text_config()).items():
             if name.endswith("layerdrop") and rate:
                 raise self._cannot_shard(

@@ -1,10 +1,12 @@
 """What may differ between a checkpoint's config and that of a run that goes on from it."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from unified_trainer.config.fields import flatten, leaves
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.models import AnyModelConfig, ModelConfig, TextModelConfig
+from unified_trainer.models.lora import LoraConfig
 from unified_trainer.schema.section import Section
 from unified_trainer.utils.errors import InputError
 
@@ -93,11 +95,26 @@ def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix
         for section in ("model.lora", "model.rope_scaling"):
             values.setdefault(section, "set" if any(name.startswith(section) for name in values) else None)
         values["data.overlong"] = values.get("data.overlong") or "drop"  # Either way, the rows are the same.
+    _align_adapters(before, after, *(getattr(getattr(x, "model", x), "lora", None) for x in (old, new)))
     return "; ".join(
         f"`{name}` was {_show(before[name])} and is now {_show(value)}"
         for name, value in after.items()
         if is_fixed(name) and before.get(name, value) != value
     )
+
+
+def _align_adapters(
+    before: dict[str, Any], after: dict[str, Any], old: LoraConfig | None, new: LoraConfig | None
+) -> None:
+    """Remove the differences between two ways of writing one adapter."""
+    if not (old and new):
+        return
+    one, other = old.in_plain_terms(), new.in_plain_terms()
+    if (one.variant, one.alpha) == (other.variant, other.alpha):
+        del after["model.lora.alpha"], after["model.lora.variant"]
+    before["model.lora.train_tokens"] = before["model.lora.train_tokens"] or []
+    if new.train_tokens is None:  # The stored ones hold.
+        del after["model.lora.train_tokens"]
 
 
 def _show(value: object) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unified_trainer.config.data import LONGEST_SEQ_LEN, SEQ_LEN, DataConfig, SourceConfig
 from unified_trainer.data import checks
@@ -56,6 +57,11 @@ class SourceRows(NamedTuple):
     @property
     def findings(self) -> Findings:
         return self._known_store.findings if self._known_store else getattr(self.rows, "findings", Findings())
+
+    @property
+    def known_tokens(self) -> NDArray[Any]:
+        """The tokens of the rows, or those of a stream's first buffer. Images have none before a batch."""
+        return self._known_store.tokens[self.span] if self._known_store else np.empty(0, np.uint8)
 
     @property
     def _known_store(self) -> TokenStore | None:

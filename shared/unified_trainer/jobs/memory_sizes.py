@@ -7,7 +7,10 @@ from typing import Any
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import TextModelConfig, TransformersConfig
+from unified_trainer.models.adapter_choice import lies_in, plan_adapter
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.lora import LoraConfig
+from unified_trainer.models.outline import Outline
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.rope import Rope
 from unified_trainer.models.specs import MLP, Attention, Block, Norm, parameters_of
@@ -23,6 +26,8 @@ class ModelSizes:
     vocab_size: int
     stored_in: str = "fp32"
     """What `model.frozen_dtype: auto` stands for."""
+    outline: Outline | None = None
+    """A built-in model's, from which its adapter follows exactly."""
 
     @classmethod
     def of(cls, model: TextModelConfig, saved: SavedModel | None) -> "ModelSizes | None":
@@ -31,7 +36,8 @@ class ModelSizes:
         stored_in = base.expected_dtype if base else "fp32"
         if not isinstance(model, TransformersConfig):
             blocks = model.architecture().blocks
-            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in)
+            outline = model.outline() if isinstance(model, DecoderConfig) else None
+            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in, outline)
         assert base is not None
         settings = transformers_plugin().read_config(base, model.trust_code).get_text_config()
         layers, width = _size(settings, "num_hidden_layers"), _size(settings, "hidden_size")
@@ -43,7 +49,9 @@ class ModelSizes:
         )
 
     def adapters(self, lora: LoraConfig) -> list[Parameter]:
-        """Return the factors of LoRA. Where the targets name no layer of ours, all layers count."""
+        """Return what trains under LoRA. Where the targets name no layer of ours, all layers count."""
+        if self.outline:
+            return plan_adapter(lora, self.outline).parameters()
         layers = {
             parameter.name.removesuffix(".weight"): parameter.shape
             for index, block in enumerate(self.blocks)
@@ -53,7 +61,12 @@ class ModelSizes:
         ends = {name.rpartition(".")[2] for name in layers}
         targets = tuple(end for target in lora.targets or () if (end := target.rpartition(".")[2]) in ends)
         count = min(lora.layers or len(self.blocks), len(self.blocks))
-        return lora.model_copy(update={"targets": targets or None, "layers": count}).parameters(layers)
+        plain = LoraConfig(rank=lora.rank, variant=lora.variant, targets=targets or None, layers=count)
+        factors = plan_adapter(plain, Outline(parameters={}, layers=layers)).parameters()
+        tokens = lora.train_tokens or ()
+        rows = sum(map(len, tokens.values())) if isinstance(tokens, dict) else 2 * len(tokens)
+        whole = [one for one in self.parameters if any(lies_in(one.name, name) for name in lora.also_train)]
+        return [*factors, *whole, *([Parameter("embedding_rows", (rows, self.width))] if rows else [])]
 
 
 def count(parameters: list[Parameter]) -> int:
@@ -63,7 +76,8 @@ def count(parameters: list[Parameter]) -> int:
 def _size(settings: Any, *names: str) -> int:
     """Return the first of these settings that is a size, or 0. Of one for each layer, the largest counts."""
     for name in names:
-        value = getattr(settings, name, None)
+        # Transformers refuses an attribute that varies by layer.
+        value = vars(settings)[name] if name in vars(settings) else getattr(settings, name, None)
         sizes = [size for size in (value if isinstance(value, list) else [value]) if isinstance(size, int)]
         if max(sizes, default=0) > 0:
             return max(sizes)

@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from unified_trainer.config.schema import TOKENIZER_SIZES, OptimizerConfig, TrainingConfig
 from unified_trainer.data.tokenizing.loading import load_tokenizer
@@ -13,7 +14,11 @@ from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions, open_model
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.model_io.transformers_model import Outlined
 from unified_trainer.models import TextModelConfig
+from unified_trainer.models.adapter import AdapterPlan
+from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.outline import Outline
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.errors import InputError
 
@@ -53,13 +58,29 @@ def load_language_model(
     base = (saved.base or saved) if model.lora else saved
     if not base.folder_to_load():  # Or the engine has read it already.
         if model.lora:
-            write_model(engine, base.stored_tensors())
+            write_model(engine, outline_of(engine, model).fitted(base.stored_tensors(), base.stored_specs()))
+        elif _is_reshaped(model, saved.config):
+            write_model(engine, outline_of(engine, model).fitted(saved.weights(ema=ema), saved.specs()))
         else:
             load_model(engine, saved, ema=ema)
     if model.lora and saved.base:
-        fix = "Remove its `rank`, `targets` and `layers`: they follow from the adapter."
+        fix = "Remove its fields but `dropout`: they follow from the adapter."
         check_fit(engine.layouts()[WEIGHTS].stored, saved.stored_specs(), saved.path, "`model.lora`", fix=fix)
         write_model(engine, saved.stored_tensors(ema=ema))
+
+
+def _is_reshaped(model: TextModelConfig, saved: TextModelConfig) -> bool:
+    if model.type == "transformers" and saved.type == "transformers" and model.untie_head > saved.untie_head:
+        return True
+    return bool(model.add_tokens) and model.vocab_size > saved.vocab_size
+
+
+def outline_of(engine: TensorState, model: TextModelConfig) -> Outline:
+    return model.outline() if isinstance(model, DecoderConfig) else cast(Outlined, engine).outline
+
+
+def adapter_plan_of(engine: TensorState, model: TextModelConfig) -> AdapterPlan | None:
+    return cast(Outlined, engine).adapter_plan if model.type == "transformers" else model.adapter_plan()
 
 
 def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine:

@@ -15,6 +15,7 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import recurrent_renames
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.start import branch, start_afresh
 from unified_trainer.loop.bookkeeper import Listener
@@ -132,6 +133,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         data = open_data(config, custom_model)
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
+        config = resolve_train_tokens(config, data, start)
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
         tensors = with_saved_names(engine, first.specs) if first else engine
         if first:

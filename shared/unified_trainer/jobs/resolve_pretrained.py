@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from unified_trainer.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.jobs.resolve_tokenizer import tokens_to_add
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.models import TextModelConfig
+from unified_trainer.models.lora import as_list
 from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError
@@ -63,6 +65,12 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             model[name] = {**model[name], **value}
         elif value is not None or name in ("rope_scaling", "sliding_window"):
             model[name] = value
+    if saved.add_tokens and (tokens_to_add(given) or not as_list(given.get("add_tokens"))):
+        model["add_tokens"] = list(dict.fromkeys([*saved.add_tokens, *tokens_to_add(given)]))
+    if keeps_adapter and saved.lora and isinstance(lora := given.get("lora"), Mapping):
+        plain = saved.lora.in_plain_terms()
+        if lora.get("alpha") == plain.alpha != saved.lora.alpha and "variant" not in lora:
+            model["lora"]["variant"] = plain.variant  # That `alpha` stands for the adapter's rsLoRA.
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),

@@ -11,6 +11,7 @@ from unified_trainer.config.schema import TOKENIZER_SIZES
 from unified_trainer.data.portable import INHERITED_SETTINGS, RECORD_FIELDS, is_portable, stored_settings
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
+from unified_trainer.models.lora import as_list
 from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError
@@ -21,18 +22,32 @@ def resolve_tokenizer(values: Mapping[str, Any], *, has_vocabulary: bool) -> dic
     data, model = _store_settings(values["data"]) | dict(values["data"]), dict(values["model"])
     name, folders = data.get("tokenizer", "bytes"), _related_folders(values)
     template = data.get("chat_template")
+    added = tokens_to_add(model) if has_vocabulary else []
+    if added and name in tuple(TOKENIZER_SIZES):
+        problem = f"needs a tokenizer of Transformers, but `data.tokenizer` is {name}."
+        raise refuse("model.add_tokens", f"{problem} Name one, or remove this field.")
     if isinstance(name, str) and name and name not in TOKENIZER_SIZES:
         try:
-            tokenizer = load_tokenizer(name, folders)
+            tokenizer = load_tokenizer(name, folders, added=added)
         except InputError as error:
             raise refuse("data.tokenizer", f"cannot be used. {error}") from None
         template = template or (tokenizer.chat_template or "") + (tokenizer.tool_template or "")
         if has_vocabulary:
             model["vocab_size"] = model.get("vocab_size") or tokenizer.size
             _check_vocabulary(name, tokenizer, model["vocab_size"], model.get("pretrained"))
+            last = max((tokenizer.id_of(token) or 0 for token in added), default=-1)
+            if isinstance(model["vocab_size"], int) and last >= model["vocab_size"]:
+                model["vocab_size"] = tokenizer.size
     if isinstance(template, str) and "strftime_now" in template and data.get("chat_date") is None:
         data["chat_date"] = next(filter(None, map(_stored_date, folders)), datetime.date.today())
     return {**values, "data": data, "model": model}
+
+
+def tokens_to_add(model: Mapping[str, Any]) -> list[str]:
+    """Return the `add_tokens` of a raw `model` section, or none if the schema is going to refuse them."""
+    tokens = as_list(model.get("add_tokens"))
+    is_valid = isinstance(tokens, list | tuple) and all(isinstance(x, str) and x.strip() for x in tokens)
+    return list(tokens) if is_valid else []
 
 
 def _store_settings(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Opens the data that a config names, and checks that a continued run gets the data that it began with."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
@@ -46,6 +47,8 @@ class RunData:
     has_replies: bool = False
     findings: Findings = field(default_factory=Findings)
     """What reading the training data found out."""
+    known_tokens: Sequence[NDArray[Any]] = ()
+    """The tokens of each training source, as far as they have been read."""
 
 
 def open_data(
@@ -64,7 +67,8 @@ def open_data(
     validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
     has_replies = any(opened.has_replies for opened in train)
     findings = Findings.merge(opened.findings for opened in train)
-    return RunData(feed, validation if held_out else None, reader.tokenizer, has_replies, findings)
+    tokens = [opened.known_tokens for opened in train]
+    return RunData(feed, validation if held_out else None, reader.tokenizer, has_replies, findings, tokens)
 
 
 def _open_custom_data(
@@ -149,12 +153,17 @@ def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment)
         )
 
 
-def build_reader(config: RunConfig, *, progress: bool = False) -> SourceReader:
+def tokenizer_for(config: RunConfig, added: Sequence[str]) -> Tokenizer:
+    """Return the config's tokenizer with these further tokens."""
     stores = [source.path for source in config.data.sources("train")]
     near = (config.output_dir, config.checkpoint.branch_from, config.model.pretrained, *stores)
+    return load_tokenizer(config.data.tokenizer, [path for path in near if path], added=added)
+
+
+def build_reader(config: RunConfig, *, progress: bool = False) -> SourceReader:
     return SourceReader(
         config.data,
-        load_tokenizer(config.data.tokenizer, [path for path in near if path]),
+        tokenizer_for(config, config.model.add_tokens),
         config.seed,
         progress,
         model_folder=partial(_model_folder, config) if config.model.type == "transformers" else None,

@@ -1,7 +1,7 @@
 """Decides where a run starts: at the beginning, from its own checkpoint, or from a parent's."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unified_trainer.checkpoint.file_tasks import verify_together
@@ -22,6 +22,8 @@ from unified_trainer.distributed.world import SINGLE_PROCESS, World
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
+from unified_trainer.jobs.new_tensors import write_new_tensors
+from unified_trainer.jobs.pretrained_start import check_same_adapter, find_new_tokens
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.jobs.run_data import RunData, check_same_data
 from unified_trainer.loop.best import Best
@@ -29,8 +31,7 @@ from unified_trainer.loop.plan import LoopState, Plan, Schedule
 from unified_trainer.model_io.loading import CheckpointModel, open_model
 from unified_trainer.model_io.restore import load_model, restart_average, restore, restore_state, write_model
 from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.models.lora import LoraConfig, factor
-from unified_trainer.models.parameter import Parameter
+from unified_trainer.models.token_rows import NewTokens
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import sha256_of
 
@@ -51,6 +52,8 @@ class Start:
     """The model that gives the weights: the source, or else the pretrained model."""
     is_continued: bool = False
     """True if the source is the run's own checkpoint."""
+    new_tokens: NewTokens = field(default_factory=dict)
+    """The tokens of a new fine-tune that its base lacks."""
 
     @property
     def last_backend(self) -> str | None:
@@ -109,15 +112,13 @@ class Start:
             if saved:
                 load_model(engine, saved)
             return
-        new: list[Parameter] = []
         if saved is None:
             assert model.type != "transformers"
-            new = model.parameters()
-        else:
-            load_language_model(engine, model, saved)
-            if model.lora and not saved.base:
-                new = [factor(name, spec.shape) for name, spec in engine.layouts()[WEIGHTS].stored.items()]
-        write_model(engine, ((parameter.name, parameter.initial_value(config.seed)) for parameter in new))
+            write_model(engine, ((one.name, one.initial_value(config.seed)) for one in model.parameters()))
+            return
+        load_language_model(engine, model, saved)
+        if not (model.lora and saved.base):
+            write_new_tensors(engine, model, self.new_tokens, config.seed)
 
     def check_can_go_on(self, config: RunConfig) -> None:
         """Refuse what is wrong only if there are steps left to run."""
@@ -166,21 +167,16 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
     if config.model.pretrained is None:
         return start
     pretrained = open_model(config.model.pretrained, load_options_of(dict(config.model)))
+    new_tokens: NewTokens = {}
     if config.model.type != "custom":
-        check_pretrained(pretrained.config, config.model)
-        _check_same_scale(pretrained, config.model.lora)
+        assert data.tokenizer is not None
+        check_same_adapter(pretrained, config.model)
+        new_tokens = find_new_tokens(config, data.tokenizer, pretrained)
+        vocab_size = max(pretrained.config.vocab_size, max(new_tokens, default=0) + 1)
+        check_pretrained(pretrained.config.model_copy(update={"vocab_size": vocab_size}), config.model)
     if data.tokenizer:
         check_tokenizer_fits(data.tokenizer, config.data.tokenizer, pretrained)
-    return replace(start, saved=pretrained)
-
-
-def _check_same_scale(pretrained: SavedModel, lora: LoraConfig | None) -> None:
-    """Refuse another `alpha` than a pretrained adapter's. Its tensors show its other settings."""
-    if lora and (saved := pretrained.config.lora) and lora.alpha != saved.alpha:
-        raise InputError(
-            f"`model.lora.alpha` is {lora.alpha:g}, but {pretrained.path} has {saved.alpha:g}. Remove it and "
-            "`rank`: they follow from the adapter."
-        )
+    return replace(start, saved=pretrained, new_tokens=new_tokens)
 
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:

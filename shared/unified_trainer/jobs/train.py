@@ -24,6 +24,7 @@ from unified_trainer.jobs.memory_check import check_memory
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
+from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.saving import open_checkpoints
@@ -107,6 +108,7 @@ def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = Tru
         device = backend.load().device_info()
         config = start.resolved(choose_precision(config, device, world), backend.name)
         check_memory(config, backend, device, data.feed, start, plan.end - start.state.step, world)
+        config = resolve_train_tokens(config, data, start)
         run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)

@@ -47,14 +47,19 @@ def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
     inner = round(sum(math.prod(matrix.shape) * active.get(matrix.name, 0) for matrix in matrices))
     mixing = sum(block.mixer.mixing_flops(seq_len) for block in architecture.blocks)
     head = 2 * model.vocab_size * model.width
-    if not model.lora:
+    if (plan := model.adapter_plan()) is None:
         return 3 * (2 * inner + mixing), 3 * head
-    backward = (2 * inner + 2 * mixing) * min(model.lora.layers or model.layers, model.layers) // model.layers
+    backward = (2 * inner + 2 * mixing) * plan.blocks_with_gradients(model.layers) // model.layers
+    if architecture.layer_embedding:
+        active[f"{architecture.body_name}.{architecture.layer_embedding.projection.name}.weight"] = 1
     adapters = sum(
-        math.prod(factor.shape) * active.get(f"{factor.name.partition('.lora_')[0]}.weight", 0)
-        for factor in model.trained()
+        layer.rank * math.prod(layer.shape[:-2]) * sum(layer.shape[-2:]) * active[f"{name}.weight"]
+        for name, layer in plan.layers.items()
     )
-    return 2 * inner + mixing + backward + 6 * round(adapters), 2 * head
+    whole = sum(math.prod(plan.outline.parameters[name].shape) * active.get(name, 0) for name in plan.whole)
+    rows = len(plan.rows.get(plan.outline.head_table, ())) * model.width
+    in_blocks = 2 * inner + mixing + backward + 6 * round(adapters) + 2 * round(whole)
+    return in_blocks, (3 if plan.trains_head else 2) * head + 6 * rows
 
 
 @dataclass(frozen=True)

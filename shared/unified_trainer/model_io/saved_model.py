@@ -13,7 +13,6 @@ from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.models import TextModelConfig
-from unified_trainer.models.lora import DOWN, UP
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 from unified_trainer.utils.errors import InputError
 
@@ -80,9 +79,16 @@ class SavedModel:
             )
         return self._read_tensors()
 
+    def stored_tensor(self, name: str) -> Array:
+        return next(tensor for stored, tensor in self.stored_tensors() if stored == name)
+
     def specs(self) -> dict[str, TensorSpec]:
         """Return the shapes and dtypes of what `weights` yields."""
-        return (self.base or self).stored_specs()
+        specs = (self.base or self).stored_specs()
+        if not self.base or self.config.type == "transformers":
+            return specs
+        dtypes = {name: spec.dtype for name, spec in specs.items()}
+        return {x.name: TensorSpec(x.shape, dtypes.get(x.name, "float32")) for x in self.config.parameters()}
 
     def weights(self, *, ema: bool = False) -> Tensors:
         """Yield the weights of the whole model, with any adapter merged into its base."""
@@ -95,16 +101,13 @@ class SavedModel:
         return self._merged(self.base, dict(own)) if self.base else own
 
     def _merged(self, base: "SavedModel", adapter: dict[str, Array]) -> Tensors:
-        lora, kept_in = self.config.lora, PRECISIONS.get(self.config.frozen_dtype)
-        assert lora is not None and self.config.type != "transformers"
-        matrices = {parameter.name for parameter in self.config.parameters() if parameter.role}
-        for name, tensor in base.stored_tensors():
-            if kept_in and name in matrices:
+        assert self.config.type != "transformers"
+        plan, kept_in = self.config.adapter_plan(), PRECISIONS.get(self.config.frozen_dtype)
+        assert plan is not None
+        for name, tensor in plan.outline.fitted(base.stored_tensors(), base.stored_specs()):
+            if kept_in and plan.outline.parameters[name].role:
                 tensor = tensor.astype(numpy_dtype(kept_in), copy=False)
-            layer = name.removesuffix(".weight")
-            if layer + DOWN in adapter:
-                tensor = lora.merged(tensor, adapter[layer + DOWN], adapter[layer + UP])
-            yield name, tensor
+            yield name, plan.merged(name, tensor, adapter)
 
     @property
     def stored_in(self) -> str:

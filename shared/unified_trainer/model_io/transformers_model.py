@@ -5,7 +5,16 @@ from typing import Any, Protocol
 
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models.adapter import AdapterPlan
+from unified_trainer.models.outline import Outline
 from unified_trainer.plugins.optional import Plugin
+
+
+class Outlined(Protocol):
+    """The engine of such a model. It knows what a built-in model's settings would tell."""
+
+    outline: Outline
+    adapter_plan: AdapterPlan | None
 
 
 class TransformersPlugin(Protocol):
@@ -14,6 +23,9 @@ class TransformersPlugin(Protocol):
 
     def auto_class_name(self, saved: SavedModel, trust_code: bool) -> str:
         """Return the name of the `AutoModel` class that builds the model as it is trained."""
+
+    def read_outline(self, saved: SavedModel, trust_code: bool) -> Outline:
+        """Return the outline of a whole model, without reading its weights."""
 
     def save_merged(self, folder: Path, job: Export) -> None:
         """Save the model with `save_pretrained`, with any adapter merged in."""

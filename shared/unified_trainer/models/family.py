@@ -5,8 +5,11 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from unified_trainer.models.adapter import AdapterPlan
+from unified_trainer.models.adapter_choice import plan_adapter
 from unified_trainer.models.hf_format import HfFormat
-from unified_trainer.models.lora import Adaptable, Layers
+from unified_trainer.models.lora import Adaptable
+from unified_trainer.models.outline import Outline
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Architecture
 from unified_trainer.schema.section import Section, refuse
@@ -46,6 +49,10 @@ class FamilyConfig(TextModel):
         """Return the parameters in the order of the forward pass, without adapters or a tied head."""
         return self.architecture().parameters()
 
+    def adapter_plan(self) -> AdapterPlan | None:
+        """Return what trains under `lora`, or None without it."""
+        return None
+
     def trained(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters() if parameter.trains]
 
@@ -67,14 +74,32 @@ class DecoderConfig(Adaptable, FamilyConfig):
     def extrapolates(self) -> bool:
         return self.architecture().position_embedding is None  # Learned positions end at the context length.
 
-    def linear_layers(self) -> Layers:
-        """Return the linear layers of the blocks, which LoRA can adapt. Routers are not among them."""
-        parameters = self.architecture().block_parameters()
-        matrices = (parameter for parameter in parameters if parameter.role == "linear")
-        return {matrix.name.removesuffix(".weight"): matrix.shape for matrix in matrices}
+    def outline(self) -> Outline:
+        architecture = self.architecture()
+        parameters = {parameter.name: parameter for parameter in architecture.parameters()}
+        matrices = {
+            name.removesuffix(".weight"): matrix
+            for name, matrix in parameters.items()
+            if matrix.role in ("linear", "router") and name != f"{Outline.head}.weight"
+        }
+        routers = frozenset(name for name, matrix in matrices.items() if matrix.role == "router")
+        stacked = frozenset(name for name, matrix in matrices.items() if len(matrix.shape) == 3)
+        per_layer = architecture.layer_embedding
+        embeddings = [architecture.embedding, *([per_layer.embedding] if per_layer else [])]
+        return Outline(
+            parameters=parameters,
+            layers={name: matrix.shape for name, matrix in matrices.items()},
+            optional=routers,
+            bare=stacked | {name for name in routers if name.endswith((".gate", ".router"))},
+            embeddings=tuple(f"{architecture.body_name}.{embedding.name}" for embedding in embeddings),
+            is_tied=architecture.head is None,
+        )
+
+    def adapter_plan(self) -> AdapterPlan | None:
+        return plan_adapter(self.lora, self.outline()) if self.lora else None
 
     def trained(self) -> list[Parameter]:
-        return self.lora.parameters(self.linear_layers()) if self.lora else super().trained()
+        return plan.parameters() if (plan := self.adapter_plan()) else super().trained()
 
     @property
     def hf_type(self) -> str:
@@ -104,8 +129,7 @@ class DecoderConfig(Adaptable, FamilyConfig):
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
         try:
-            if self.lora:
-                self.trained()
+            self.adapter_plan()
         except InputError as error:
             field, _, problem = str(error).removeprefix("`model.").partition("` ")
             raise refuse(field, problem) from None

@@ -1,28 +1,33 @@
-"""LoRA: a frozen linear layer W computes W x + alpha / rank x B A x, and only A and B train."""
+"""The settings of LoRA: a frozen linear layer W computes W x + scale x B A x, and only A and B train."""
 
-import itertools
+import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from unified_trainer.models.parameter import Parameter, has_dotted_suffix
 from unified_trainer.schema.section import FREE, Section, refuse
-from unified_trainer.schema.types import Count, Names, Positive, Probability
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.schema.types import Count, Names, NonNegativeInt, Positive, Probability, split_names
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"
-"""The suffixes of the tensor names of a layer's two LoRA matrices, as in PEFT."""
+ALL_LINEAR = "all-linear"
 
-Layers = Mapping[str, tuple[int, ...]]
-"""The linear layers of a model but its head: the shape of each, [out, in], by its name.
 
-Stacked experts are [experts, out, in], and each has factors of its own.
-"""
+def as_list(given: Any) -> Any:
+    """Read an override's text as JSON, which allows any character in a token, or split it at commas."""
+    with suppress(TypeError, ValueError):
+        if isinstance(parsed := json.loads(given), list | dict):
+            return parsed
+    return split_names(given)
+
+
+_Tokens = Annotated[
+    tuple[Annotated[str, Field(pattern=r"\S")], ...],
+    BeforeValidator(as_list, json_schema_input_type=list[str] | str),
+]
+_Ids = tuple[NonNegativeInt, ...]
 
 
 class LoraConfig(Section):
@@ -33,72 +38,65 @@ class LoraConfig(Section):
     dropout: Probability = 0.0
     """Dropout on each adapter's input."""
     targets: Names | None = None
-    """The linear layers to adapt, by the ends of their names, such as `q_proj` or `attn.c_proj`. Null is all
-    but the head."""
+    """The linear layers to adapt, by the ends of their names, such as `q_proj` or `attn.c_proj`. Null and
+    `all-linear` are all but the head and the experts' routers."""
     layers: Count | None = None
     """Adapt only this many blocks, counted from the last. Null is all."""
+    variant: Literal["lora", "rslora", "dora"] = "lora"
+    """`rslora` scales by `alpha` over the root of `rank`. `dora` trains each row's length too."""
+    rank_pattern: dict[str, Count] = Field(default_factory=dict)
+    """Other ranks for some layers. A key is a regular expression for the end of their names."""
+    alpha_pattern: dict[str, Positive] = Field(default_factory=dict)
+    """Other values of `alpha`, likewise."""
+    also_train: Names = Field(default_factory=tuple)
+    """Modules or tensors that train whole, by the ends of their names, such as `embed_tokens`, `lm_head` or
+    `norm`. A tied head stays tied."""
+    train_tokens: Annotated[_Ids | dict[str, _Ids] | None, BeforeValidator(as_list)] = None
+    """The ids whose rows of the embeddings and the head train, or a mapping from those layers to ids. With
+    null, a new run takes added tokens and [untrained ones](fine-tuning.md#new-and-untrained-tokens)."""
 
     @model_validator(mode="after")
-    def _check_targets(self) -> Self:
+    def _check(self) -> Self:
         if self.targets == ():
             raise refuse("targets", "is empty. Name some layers, or remove it to adapt all.")
+        if self.targets and ALL_LINEAR in self.targets and len(self.targets) > 1:
+            raise refuse("targets", f"has `{ALL_LINEAR}` beside other names. Keep it alone, or remove it.")
+        for field in ("rank_pattern", "alpha_pattern"):
+            for key in getattr(self, field):
+                try:
+                    matching_keys({key: None}, "")
+                except re.error as error:
+                    problem = f"has `{key}`, which is no regular expression: {error}."
+                    raise refuse(field, f"{problem} Correct it.") from None
+        tokens = self.train_tokens
+        for ids in tokens.values() if isinstance(tokens, dict) else [tokens or ()]:
+            if len(set(ids)) < len(ids):
+                raise refuse("train_tokens", "has an id twice. Keep one.")
         return self
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def plain_alpha(self, alpha: float, rank: int) -> float:
+        """Return the alpha that gives plain LoRA the scale which `alpha` gives this variant."""
+        return alpha * math.sqrt(rank) if self.variant == "rslora" else alpha
 
-    def choose(self, layers: Layers) -> dict[str, tuple[int, ...]]:
-        for target in self.targets or ():
-            if not any(has_dotted_suffix(name, [target]) for name in layers):
-                ends = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-                raise InputError(
-                    f"`model.lora.targets` has `{target}`, which is no linear layer of the model's blocks. "
-                    f"Choose from: {quoted(ends)}."
-                )
-        named = {
-            name: shape for name, shape in layers.items() if has_dotted_suffix(name, self.targets or [name])
-        }
-        if self.layers is None:
-            return named
-        blocks = [block for name in layers if (block := block_of(name))]
-        stack = list(dict.fromkeys(block for block in blocks if block[0] == blocks[-1][0]))
-        chosen = {name: shape for name, shape in named.items() if block_of(name) in stack[-self.layers :]}
-        if self.layers > len(stack) or not chosen:
-            raise InputError(
-                f"`model.lora.layers` is {self.layers}, but the model has {len(stack)} blocks"
-                f"{'' if chosen else ', and the last have none of the targets'}. Change it, or remove it."
-            )
-        return chosen
+    def in_plain_terms(self) -> Self:
+        """Return the same adapter with a larger `alpha` in place of `rslora`, if one number can say that."""
+        if self.variant != "rslora" or self.rank_pattern or self.alpha_pattern:
+            return self
+        return self.model_copy(update={"variant": "lora", "alpha": self.plain_alpha(self.alpha, self.rank)})
 
-    def parameters(self, layers: Layers) -> list[Parameter]:
-        factors = []
-        for name, (*experts, outputs, inputs) in self.choose(layers).items():
-            factors.append(factor(name + DOWN, (*experts, self.rank, inputs)))
-            factors.append(factor(name + UP, (*experts, outputs, self.rank)))
-        return factors
 
-    def describing(self, adapted: Iterable[str], layers: Layers) -> Self:
-        """Return the settings with the shortest `targets` and `layers` that choose just `adapted`."""
-        adapted = list(adapted)
-        blocks = len({block_of(name) for name in adapted})
-        ends = [tuple(dict.fromkeys(".".join(name.split(".")[-n:]) for name in adapted)) for n in (1, 2)]
-        if set(adapted) <= set(layers):
-            for targets, count in itertools.product((None, *ends), (None, blocks)):
-                short = self.model_copy(update={"targets": targets, "layers": count})
-                if short.choose(layers).keys() == set(adapted):
-                    return short
-        return self.model_copy(update={"targets": tuple(adapted), "layers": None})
-
-    def merged(self, weight: NDArray[Any], down: NDArray[Any], up: NDArray[Any]) -> NDArray[np.float32]:
-        return weight.astype(np.float32) + (self.scale * up.astype(np.float32)) @ down.astype(np.float32)
+def matching_keys(pattern: Mapping[str, Any], name: str) -> list[str]:
+    """Return the keys of a rank or alpha pattern that apply to a layer, as PEFT matches them."""
+    return [key for key in pattern if re.match(rf"(.*\.)?({key})$", name)]
 
 
 class Adaptable(Section):
-    """The settings of a model that can come from the Hub and take LoRA."""
+    """The settings of a model that can come from the Hub, and take LoRA and new tokens."""
 
     revision: Annotated[str, Field(min_length=1)] | None = None
     """A branch, tag or commit of `pretrained` on the Hub."""
+    add_tokens: _Tokens = Field(default_factory=tuple)
+    """Texts that become [tokens of their own](fine-tuning.md#new-and-untrained-tokens), such as `<tool>`."""
     lora: LoraConfig | None = None
     frozen_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], FREE] = "auto"
     """With `lora`, the type in which the base's matrices are kept. `auto` is as they are stored. They are
@@ -115,21 +113,6 @@ class Adaptable(Section):
 
 class NotAdaptable(Section):
     revision: ClassVar[None] = None
+    add_tokens: ClassVar[tuple[str, ...]] = ()
     lora: ClassVar[None] = None
     frozen_dtype: ClassVar[str] = "auto"
-
-
-def factor(name: str, shape: tuple[int, ...]) -> Parameter:
-    """Return A or B. B starts at zero, so the model starts as its base, and A is drawn as in PEFT."""
-    if name.endswith(UP):
-        return Parameter(name, shape, role="linear")
-    bound = 1 / math.sqrt(shape[-1])
-    return Parameter(
-        name, shape, initializer=lambda random: random.uniform(-bound, bound, shape), role="linear"
-    )
-
-
-def block_of(name: str) -> tuple[str, int] | None:
-    """Return the name of a layer's stack of blocks, and its block's number there."""
-    found = re.match(r"(.*?)\.(\d+)\.", name)
-    return (found[1], int(found[2])) if found else None

@@ -19,6 +19,8 @@ class TransformersConfig(Adaptable, TextModel):
     """A Hub name, a folder, a run or a PEFT adapter."""
     trust_code: Annotated[bool, FREE] = False
     """Run the Python files that come with the model. It is never taken over from a saved run."""
+    untie_head: bool = False
+    """Give a tied head a matrix of its own. It follows from an adapter that trained the two apart."""
     vocab_size: Count = Field(default_factory=lambda: 256)
     """The number of token ids. It follows from the model."""
     context_length: Count | None = None

@@ -1,7 +1,7 @@
 """Finds the tokenizer that a config names."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -13,18 +13,21 @@ from unified_trainer.schema.types import as_user_path
 
 
 class TokenizerPlugin(Protocol):
-    def load(self, name: str | Path) -> Tokenizer:
-        """Open the tokenizer in a folder or on the Hub."""
+    def load(self, name: str | Path, added: Sequence[str] = ()) -> Tokenizer:
+        """Open the tokenizer in a folder or on the Hub, and give it those of the tokens that it lacks."""
 
 
 HF_TOKENIZERS = Plugin[TokenizerPlugin]("tokenizer", extra="hf")
 
 
-def load_tokenizer(name: str, near: Iterable[Path] = (), *, only_near: bool = False) -> Tokenizer:
+def load_tokenizer(
+    name: str, near: Iterable[Path] = (), *, only_near: bool = False, added: Sequence[str] = ()
+) -> Tokenizer:
     """Return the tokenizer that `data.tokenizer` names.
 
     A folder of that name comes first, then a copy in the runs, checkpoints or portable stores `near`, and
-    then the Hub. With `only_near`, a saved model is opened with its copy alone.
+    then the Hub. With `only_near`, a saved model is opened with its copy alone. Only a tokenizer
+    of Transformers takes `added` tokens.
     """
     if name == "bytes":
         return ByteTokenizer()
@@ -34,7 +37,7 @@ def load_tokenizer(name: str, near: Iterable[Path] = (), *, only_near: bool = Fa
     if only_near:
         return hf.load(next(iter(near)))
     folder = as_user_path(Path(name))
-    return hf.load(folder if folder.exists() else next(_copies(name, near), name))
+    return hf.load(folder if folder.exists() else next(_copies(name, near), name), added)
 
 
 def _copies(name: str, near: Iterable[Path]) -> Iterator[Path]:

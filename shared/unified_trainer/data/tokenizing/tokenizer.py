@@ -37,6 +37,8 @@ class Tokenizer:
     """The special tokens, by the names under which a chat template asks for them."""
     special_ids: frozenset[int] = frozenset()
     """The ids that stand for no text."""
+    added_ids: frozenset[int] = frozenset()
+    """The ids that are matched whole before a text is split. The special ones are among them."""
 
     @property
     def size(self) -> int:

@@ -1,0 +1,58 @@
+"""Compares a new run's adapter and tokens with those of the model that it starts from."""
+
+import logging
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
+from unified_trainer.jobs.model_loading import tokenizer_of
+from unified_trainer.jobs.run_data import tokenizer_for
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models import TextModelConfig
+from unified_trainer.models.token_rows import NewTokens
+from unified_trainer.utils.errors import InputError, quoted
+
+log = logging.getLogger(__name__)
+
+_SCALE = {"variant", "alpha", "alpha_pattern"}
+
+
+def check_same_adapter(pretrained: SavedModel, model: TextModelConfig) -> None:
+    """Refuse settings that give a pretrained adapter another meaning. Its tensors show the others."""
+    if not (model.lora and (saved := pretrained.config.lora)):
+        return
+    if model.add_tokens != pretrained.config.add_tokens:
+        raise InputError(
+            f"`model.add_tokens` has new tokens, for which the adapter {pretrained.path} has no rows. Merge "
+            "it with `unified-trainer export --format hf`, and name that."
+        )
+    given, stored = model.lora.model_dump(), saved.model_dump()
+    fields = [] if given["train_tokens"] is None else ["train_tokens"]
+    if model.lora.in_plain_terms().model_dump(include=_SCALE) != saved.in_plain_terms().model_dump(
+        include=_SCALE
+    ):
+        fields += sorted(_SCALE)
+    for name in fields:
+        if (given[name] or None) != (stored[name] or None):
+            raise InputError(
+                f"`model.lora.{name}` is {given[name]}, but {pretrained.path} has {stored[name]}. Remove it "
+                "and `rank`: they follow from the adapter."
+            )
+
+
+def find_new_tokens(config: RunConfig, tokenizer: Tokenizer, pretrained: SavedModel) -> NewTokens:
+    """Return the tokens that `model.add_tokens` gives the base, and any others that get a row with them."""
+    base = pretrained.config
+    ids = {
+        text: tokenizer.id_of(text) or 0 for text in config.model.add_tokens if text not in base.add_tokens
+    }
+    if not ids:
+        return {}
+    original = tokenizer_of(pretrained) if pretrained.tokenizer else tokenizer_for(config, base.add_tokens)
+    known = min(original.size, base.vocab_size)
+    if old := [text for text, token in ids.items() if token < known]:
+        log.info("The base has %s already, so its rows are kept.", quoted(old))
+    new = {token for token in ids.values() if token >= known}
+    if max(new, default=0) >= base.vocab_size:
+        new.update(range(base.vocab_size, tokenizer.size))
+    pieces = {token: original.encode_texts([tokenizer.decode([token])])[0] for token in sorted(new)}
+    return {token: spelled[spelled < known].tolist() for token, spelled in pieces.items()}
