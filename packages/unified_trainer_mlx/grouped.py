@@ -1,4 +1,7 @@
-"""Products of rows that are sorted by expert, each with its expert's matrix."""
+"""Products of rows that are sorted by expert, each with its expert's matrix.
+
+On a CPU, `gather_mm` reads a whole matrix for each row, so there it is given tiles of one expert's rows.
+"""
 
 from typing import Any
 
@@ -6,22 +9,64 @@ import mlx.core as mx
 
 from unified_trainer_mlx.frozen import upcast
 
+_MIN_TILE, _MAX_TILE = 4, 128
+_TILES_OF_AN_EXPERT = 4
+"""On average. Each expert adds up to one tile of padding."""
+
 
 def grouped_product(trains: bool, x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
     """Return each row of [rows, in] times its expert's matrix, [out, in]. `experts` is in ascending order.
 
     Frozen matrices are cast in each pass, so that no wider copy outlives the layer.
     """
-    if trains:
+    if trains and mx.default_device() != mx.cpu:
         return _product(x, matrices.astype(x.dtype).swapaxes(1, 2), experts)
+    if trains:
+        return _trained_on_cpu(x, matrices.astype(x.dtype), experts)
     product: Any = mx.custom_function(lambda x: _product(x, upcast(matrices, x).swapaxes(1, 2), experts))
     product.vjp(lambda _x, grad, _y: _product(grad, upcast(matrices, grad), experts))
     return product(x)
 
 
+def _trained_on_cpu(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
+    """Multiply with gradients of our own, since MLX's would make a whole matrix for each tile."""
+    product: Any = mx.custom_function(lambda x, matrices: _product(x, matrices.swapaxes(1, 2), experts))
+
+    @product.vjp
+    def _(inputs: tuple[mx.array, mx.array], grad: mx.array, _y: mx.array) -> tuple[mx.array, mx.array]:
+        x, matrices = inputs
+        spans = mx.stack(list(_spans(experts, len(matrices))), 1).astype(mx.uint32)
+        sums = mx.segmented_mm(grad.astype(mx.float32).T, x.astype(mx.float32), spans)
+        return _product(grad, matrices, experts), sums.astype(matrices.dtype)
+
+    return product(x, matrices)
+
+
 def _product(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
-    dtype = mx.float32 if mx.default_device() == mx.cpu else x.dtype  # A CPU has this product only in fp32.
-    y = mx.gather_mm(
-        x[:, None].astype(dtype), matrices.astype(dtype), rhs_indices=experts, sorted_indices=True
-    )
-    return y.squeeze(1).astype(x.dtype)
+    if mx.default_device() != mx.cpu:
+        return _by_rows(x, matrices, experts)
+    size = min(_MAX_TILE, len(x) // (_TILES_OF_AN_EXPERT * len(matrices)))
+    factors = x.astype(mx.float32), matrices.astype(mx.float32)  # A CPU has this product only in fp32.
+    y = _by_rows(*factors, experts) if size < _MIN_TILE else _by_tiles(*factors, experts, size)
+    return y.astype(x.dtype)
+
+
+def _by_rows(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
+    return mx.gather_mm(x[:, None], matrices, rhs_indices=experts, sorted_indices=True).squeeze(1)
+
+
+def _by_tiles(x: mx.array, matrices: mx.array, experts: mx.array, size: int) -> mx.array:
+    """Multiply tiles of `size` rows. An expert's last is filled with other rows, whose results are unused."""
+    starts, ends = _spans(experts, len(matrices))
+    counts, tiles = (ends - starts + size - 1) // size, mx.arange(len(x) // size + len(matrices))[:, None]
+    expert_of_tile = (counts.cumsum()[:-1] <= tiles).sum(1)
+    shifts = counts.cumsum(inclusive=False) * size - starts  # From a row to its place among the tiles
+    rows = mx.minimum(tiles * size + mx.arange(size) - shifts[expert_of_tile][:, None], len(x) - 1)
+    y = mx.gather_mm(x[rows], matrices, rhs_indices=expert_of_tile)
+    return y.flatten(0, 1)[mx.arange(len(x)) + shifts[experts]]
+
+
+def _spans(experts: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """Return each expert's first row, and the row after its last."""
+    borders = (experts < mx.arange(count + 1)[:, None]).sum(1)
+    return borders[:-1], borders[1:]
