@@ -1,15 +1,16 @@
-"""Faster fp32 products on AMD CPUs with AVX-512, where torch's default, MKL, does not use that unit.
+"""Faster fp32 products on AMD CPUs, where torch's default, MKL, is slower and does not use AVX-512.
 
 Within `fast_cpu_matmul()`, a large `F.linear` takes another path, forward and backward, and modules stay as
-they are. In a user's model it becomes a 1 x 1 convolution, which torch hands to oneDNN and every transform
-understands. A built-in model uses `kernels/product_cpu.cpp`, which is faster for a weight's gradient and
-keeps no program for each shape. The choice follows a rule, never a timing, so that a resumed run rounds as an
-unbroken one does.
+they are. A built-in model uses `kernels/product_cpu.cpp`, which is faster for a weight's gradient and keeps
+no program for each shape. In a user's model, with AVX-512, it becomes a 1 x 1 convolution, which torch hands
+to oneDNN and every transform understands. The choice follows a rule, never a timing, so that a resumed run
+rounds as an unbroken one does.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,9 +42,11 @@ def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = 
     return F.conv2d(images, kernel, bias).permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
 
 
-def _linear_by_kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear_by_kernel(
+    otherwise: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if not (kernels := _kernels_for(input, weight, len(weight))):
-        return _linear_as_convolution(input, weight, bias)
+        return otherwise(input, weight, bias)
     y = _Linear.apply(kernels, input.flatten(0, -2), weight).view(*input.shape[:-1], -1)
     return y if bias is None else y + bias
 
@@ -124,16 +127,24 @@ def _why_not() -> str | None:
     if not fast_matmul_allowed():
         return f"{FAST_MATMUL_ENV} is off"
     capabilities = torch.cpu.get_capabilities()
-    if not (capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", "")):
-        return "others are faster only on AMD with AVX-512"
-    return None if torch.backends.mkldnn.is_available() else "this torch has no oneDNN"
+    is_amd = capabilities.get("avx2") and "AMD" in capabilities.get("cpu_name", "")
+    return None if is_amd else "others are faster only on AMD with AVX2 or AVX-512"
+
+
+def _has_avx512() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_f"))
 
 
 def describe_cpu_matmul() -> str:
-    return f"torch's default, since {reason}" if (reason := _why_not()) else "AVX-512"
+    if reason := _why_not():
+        return f"torch's default, since {reason}"
+    return "AVX-512" if _has_avx512() else "AVX2, in built-in models"
 
 
 def fast_cpu_matmul(*, built_in: bool = False) -> AbstractContextManager[object]:
     """Return the context for a forward pass whose linear layers are all fp32 on the CPU."""
-    linear = _linear_by_kernel if built_in else _linear_as_convolution
-    return nullcontext() if _why_not() else _WithLinear(linear)
+    convolves = _has_avx512() and torch.backends.mkldnn.is_available()
+    if _why_not() or not (built_in or convolves):
+        return nullcontext()
+    linear: Callable[..., Tensor] = _linear_as_convolution if convolves else F.linear
+    return _WithLinear(partial(_linear_by_kernel, linear) if built_in else linear)

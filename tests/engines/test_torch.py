@@ -57,6 +57,7 @@ def test_training_leaves_the_process_settings_alone_and_ignores_them(runs):
 def always_fast(monkeypatch):
     """So that the fast path is tested on every CPU, and with small models."""
     monkeypatch.setattr(cpu_matmul, "_why_not", lambda: None)
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: True)
     monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
 
 
@@ -79,6 +80,18 @@ def test_the_fast_product_changes_only_rounding(name, built_in, request, monkeyp
     assert any(type(module) is torch.nn.Linear for module in engine.model.modules())
     for key, gradient in plain.items():
         assert_allclose(fast[key], gradient, atol=1e-5)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("built_in", "large"), [(True, set()), (False, {"mm"})])
+def test_without_avx512_only_a_built_in_model_leaves_torchs_product(
+    always_fast, monkeypatch, built_in, large
+):
+    monkeypatch.setattr(cpu_matmul, "_has_avx512", lambda: False)
+    for rows, expected in ((32, large), (2, {"mm"})):
+        with cpu_matmul.fast_cpu_matmul(built_in=built_in), Operations() as operations:
+            y = torch.nn.functional.linear(torch.ones(rows, 8), torch.ones(4, 8))
+        assert operations.names & {"mm", "convolution"} == expected and (y == 8).all()
 
 
 def test_compiling_without_a_compiler_is_refused_by_name(runs, monkeypatch):

@@ -155,6 +155,12 @@ def test_the_product_of_any_shape_and_layout_on_any_number_of_threads(m, k, n, l
         assert torch.equal(product(), alone)
 
 
+def test_the_product_at_each_vector_width(build):
+    a, b = drawn((23, 270), (83, 270))
+    for left, right in ((a, b.T), (a.T.contiguous().T, b.T.contiguous())):
+        assert_allclose(cpu_matmul._product(build[0], left, right), a.double() @ b.double().T, atol=1e-3)
+
+
 @pytest.mark.parametrize("path", ["kernel", "loop", "grouped_mm"])
 @pytest.mark.parametrize(("inputs", "outputs"), [(24, 200), (272, 20)])
 def test_the_grouped_product_with_idle_experts_on_any_number_of_threads(monkeypatch, path, inputs, outputs):

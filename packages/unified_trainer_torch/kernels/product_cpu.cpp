@@ -1,5 +1,5 @@
-// The fp32 matrix product, shaped for AVX-512. Either factor may be turned. An element's terms are added in
-// the same order however the work is shared, so the result does not depend on the number of threads.
+// The fp32 matrix product, shaped for AVX-512 and AVX2. Either factor may be turned. An element's terms are
+// added in the same order however the work is shared, so the result does not depend on the number of threads.
 #include <algorithm>
 #include <atomic>
 #include <vector>
@@ -8,7 +8,8 @@
 
 namespace {
 
-constexpr int ROWS = 6, VECTORS = 4, COLUMNS = VECTORS * LANES;  // Of a tile
+// A tile's sums stay in registers, of which AVX2 has only 16.
+constexpr int ROWS = 6, VECTORS = LANES == 8 ? 2 : 4, COLUMNS = VECTORS * LANES;
 constexpr int64_t DEPTH = 256, HEIGHT = 16 * ROWS, WIDTH = 512;  // What is copied at a time, to stay in cache
 
 int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
