@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
 from bases import IDS, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits
 from reference import logits_and_loss
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.loggers.mfu import training_flops
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 
@@ -238,3 +240,16 @@ def test_yarn_lengthens_a_model(bases, tunes, name, original):
     assert (rope["rope_type"], rope["original_max_position_embeddings"]) == ("yarn", original)
     assert text.max_position_embeddings == 8 * original
     assert_allclose(their_logits(model), our_logits(tunes.folder / "run"), **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["granite4", "gemma4", "gemma4-moe", "qwen3-moe", "qwen3.5-moe", "gpt-oss"])
+def test_the_flops_are_those_that_torch_counts_in_transformers(bases, name):
+    """Only its plain products are compared. Attention and the recurrence take batched ones."""
+    model, config = in_transformers(bases[name]), open_model(bases[name]).config
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.from_numpy(IDS).long()).logits.sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    mixing = sum(block.mixer.mixing_flops(IDS.shape[1]) for block in config.architecture().blocks)
+    products = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+    assert sum(training_flops(config, IDS.shape[1])) - 3 * mixing == products / IDS.size

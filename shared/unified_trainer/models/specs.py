@@ -259,7 +259,8 @@ class LayerInput:
 
     def activations(self) -> Activations:
         inner, width = self.gate.outputs, self.gate.inputs
-        return Activations(needed=inner, in_fp32=2 * inner + width, inputs=inner + width, passing=2 * width)
+        own = Activations(needed=inner, in_fp32=inner + width, inputs=inner + width, passing=2 * width)
+        return own + Activations(in_fp32=inner, passing=4 * inner)  # Its share of `LayerEmbedding`
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The settings that all families with experts share."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -18,16 +19,16 @@ EXPERT_KEYS = {
 }
 
 
+def default_expert_width(known: Mapping[str, Any]) -> int:
+    return 32 * math.ceil(known.get("ffn_width", 1) / known.get("active_experts", 1) / 32)
+
+
 class ExpertsConfig(LlamaLikeConfig):
     experts: Count = 8
     """The number of [experts](models.md#experts) in a block."""
     active_experts: Count = 2
     """How many of them each token goes through."""
-    expert_width: Count = Field(
-        default_factory=lambda known: (
-            32 * math.ceil(known.get("ffn_width", 1) / known.get("active_experts", 1) / 32)
-        )
-    )
+    expert_width: Count = Field(default_factory=default_expert_width)
     """The inner size of each expert. By default `ffn_width` over `active_experts`, rounded up to 32s."""
     balance_weight: NonNegative = 0.001
     """The weight of the loss that keeps the experts evenly loaded."""
@@ -46,7 +47,7 @@ class ExpertsConfig(LlamaLikeConfig):
         return Experts("experts", self.width, self.expert_width, **sizes, balance_weight=weight, **options)
 
 
-def with_num_experts(settings: Any) -> dict[str, Any]:
+def with_num_experts(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a `config.json` with the count under `num_experts`. Transformers takes two keys for it."""
     counts = {"num_experts": settings["num_local_experts"]} if "num_local_experts" in settings else {}
     return {**settings, **counts}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from unified_trainer.models.expert_specs import ScaledRouter, SideExperts
-from unified_trainer.models.families.experts import EXPERT_KEYS, ExpertsConfig
+from unified_trainer.models.families.experts import EXPERT_KEYS, ExpertsConfig, default_expert_width
 from unified_trainer.models.families.gemma3 import SLIDING, GemmaConfig, gemma_format, rope_sections
 from unified_trainer.models.families.hybrid import FULL
 from unified_trainer.models.hf_format import UnsupportedSetting, Wrapper
@@ -88,6 +88,10 @@ class Gemma4Config(GemmaConfig, ExpertsConfig):
         self._refuse_unused(
             "layer_input_vocab_size", unless=self.layer_input_width > 0, needs="`model.layer_input_width`"
         )
+        if not self.experts and self.expert_width != default_expert_width(vars(self)):
+            raise refuse(
+                "expert_width", "has no effect without `model.experts`. Set that, or remove this field."
+            )
         if self.global_head_size % 2:
             raise refuse("global_head_size", "is odd, but rotary positions need an even size. Change it.")
         if self.heads % self.global_kv_heads:
