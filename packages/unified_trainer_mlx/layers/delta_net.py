@@ -8,8 +8,9 @@ import mlx.nn as nn
 from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_mlx.layers.base import SCAN, Layer, RMSNorm, build_linear
+from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear
 from unified_trainer_mlx.layers.mlp import gated
+from unified_trainer_mlx.layers.scan import SCAN
 
 
 class _Filters(nn.Module):
