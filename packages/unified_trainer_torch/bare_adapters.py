@@ -19,7 +19,7 @@ def adapt_parameter(model: nn.Module, plan: AdapterPlan, layer: str) -> None:
     owner: Any = model.get_submodule(path)
     lora, device = plan.layers[layer], getattr(owner, leaf).device
     *experts, outputs, inputs = lora.shape
-    linear = partial(StackedLinear, *experts) if experts else nn.Linear
+    linear: Any = partial(StackedLinear, experts[0]) if experts else nn.Linear
     holder = owner
     if leaf != "weight":  # The factors' names continue the parameter's, which a lookup still finds first.
         holder = owner._modules[leaf] = nn.Module()

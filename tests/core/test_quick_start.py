@@ -74,3 +74,9 @@ def test_frozen_matrices_cost_less_and_blocks_below_the_adapters_only_a_forward_
     assert training_flops(LlamaConfig(**sizes), 10) == (2 * (6 * block + 3 * attention), 6 * head)
     adapted = LlamaConfig(**sizes, pretrained="base", lora={"rank": 1, "layers": 1, "targets": ["q_proj"]})
     assert training_flops(adapted, 10) == (6 * block + 4 * attention + 6 * 16, 4 * head)
+    for more, in_head in (
+        ({"train_tokens": [5]}, 4 * head + 6 * 8),
+        ({"also_train": ["embed_tokens", "lm_head"]}, 6 * head),
+    ):
+        deeper = LlamaConfig(**sizes, pretrained="base", lora=adapted.lora.model_dump() | more)
+        assert training_flops(deeper, 10) == (8 * block + 6 * attention + 6 * 16, in_head)

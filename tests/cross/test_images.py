@@ -172,3 +172,8 @@ def test_what_images_lack_is_refused(given, tmp_path, overrides, message):
 def test_a_built_in_model_takes_no_images(given, runs):
     with pytest.raises(InputError, match=r"need `model.type: transformers`"):
         runs.train("run", f"data.train={given / 'samples'}")
+
+
+def test_added_tokens_are_refused_with_images(given, tmp_path):
+    with pytest.raises(InputError, match=r"`model.add_tokens` does not reach the processor"):
+        train(configured(given, tmp_path / "run", "model.add_tokens=<tool>"), progress=False)

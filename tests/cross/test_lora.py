@@ -240,6 +240,10 @@ def test_an_adapter_that_fits_neither_its_settings_nor_its_base(bases, tmp_path)
     for values, cause in (
         ({"r": 2}, "has the shape"),
         ({"r": "many"}, "no usable `r`"),
+        ({"rank_pattern": {"(": 2}}, "no usable"),
+        ({"rank_pattern": {"q_proj": 2}}, "has the shape"),
+        ({"use_dora": True}, "It lacks .*lora_magnitude_vector"),
+        ({"modules_to_save": "norm"}, "no usable `modules_to_save`"),
         ({"base_model_name_or_path": None}, "names no base"),
         ({"base_model_name_or_path": str(tmp_path)}, "is an adapter itself"),
         ({"base_model_name_or_path": str(bases["llama"])}, "has the shape"),

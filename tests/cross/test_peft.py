@@ -13,6 +13,7 @@ pytest.importorskip("peft")
 from adapters import CLOSE, LORA, assert_relay_is_unbroken, in_peft, save_adapter, with_adapter
 from bases import NEWER_BASES, WITH_IMAGES, edit_json, in_transformers, our_logits, their_logits
 from unified_trainer.jobs.export import export
+from unified_trainer.jobs.memory_sizes import ModelSizes, count
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 
@@ -200,6 +201,15 @@ def test_an_adapter_that_transformers_code_trained_loads_natively(bases, tunes, 
     export(tmp_path / "run", adapter := tmp_path / "adapter", format="peft")
     assert open_model(adapter).config.type != "transformers"
     assert_allclose(our_logits(adapter), our_logits(tmp_path / "run"), **CLOSE)
+
+
+def test_the_memory_estimate_counts_what_trains(bases, tunes):
+    lora = "model.lora={variant: dora, also_train: lm_head, train_tokens: [3], rank_pattern: {q_proj: 2}}"
+    config = tunes.config("run", f"model.pretrained={bases['qwen3']}", lora)
+    settings = {"r": 8, "use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": [3]}
+    theirs = with_adapter(in_transformers(bases["qwen3"]), **settings, rank_pattern={"q_proj": 2})
+    trained = ModelSizes.of(config.model, None).adapters(config.model.lora)
+    assert count(trained) == theirs.get_nb_trainable_parameters()[0]
 
 
 def test_rslora_may_be_written_as_a_larger_alpha(bases, tunes, tmp_path):

@@ -93,6 +93,27 @@ def test_a_run_from_a_run_keeps_its_tokens_and_may_add_more(bases, tunes, tmp_pa
         tunes.train("first", f"model.pretrained={bases['llama']}", adding([*MANY, "<last>"]))
 
 
+def test_a_token_that_only_the_tokenizer_had_gets_a_row_with_the_new_ones(bases, tunes, tmp_path):
+    """Gemma 3 1B has such a token. PEFT would draw its row at random."""
+    base, tokenizer = bases.copy("gemma3", tmp_path / "base"), byte_pairs()
+    tokenizer.add_tokens(MANY[:21])
+    tokenizer.save_pretrained(base)
+    tunes.train("run", f"model.pretrained={base}", adding(["red thread"]), LORA, stop_at=1)
+    export(tmp_path / "run", tmp_path / "peft", format="peft")
+    ids = np.array([[5, 320, 321]], np.int32)
+    assert_allclose(
+        their_logits(in_peft(tmp_path / "peft"), ids), our_logits(tmp_path / "run", ids=ids), **CLOSE
+    )
+
+
+def test_a_model_from_scratch_takes_tokens_too(bases, tunes, tmp_path):
+    sizes = "model={type: llama, layers: 1, width: 16, heads: 2}"
+    tunes.train("run", sizes, f"data.tokenizer={bases['llama']}", adding(SPARE), stop_at=1)
+    export(tmp_path / "run", tmp_path / "hf", format="hf")
+    assert in_transformers(tmp_path / "hf").config.vocab_size == 302
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf").encode("red thread<tool>") == [301, 300]
+
+
 def test_bad_tokens(bases, tunes):
     start = f"model.pretrained={bases['llama']}"
     for overrides, cause in (

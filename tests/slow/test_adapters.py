@@ -4,10 +4,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AutoTokenizer
 
 from adapters import LORA, assert_relay_is_unbroken
 from bases import NEWER_BASES, Bases, FineTunes
 from ranks import assert_alike, finish
+from support import write_questions
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +20,8 @@ EVERYTHING = (
 )
 EXPERTS = (
     LORA,
-    "model.lora={targets: [q_proj, gate_up_proj, down_proj, router], also_train: lm_head, train_tokens: [225]}",
+    "model.lora={targets: [q_proj, gate_up_proj, down_proj, router]}",
+    "model.lora={also_train: lm_head, train_tokens: [225]}",
 )
 
 
@@ -67,3 +70,19 @@ def test_compiled_half_precision_stays_near(tunes, name, more, how):
         tunes.train("fast", *settings, how, fast)
     for key in ("loss", "grad_norm"):
         assert_allclose(tunes.column("fast", key), tunes.column("plain", key), rtol=5e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "untrained"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "chatml", ["<|im_start|>", "<|im_end|>"]),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "null", []),
+        ("ibm-granite/granite-4.0-350m", "null", []),
+    ],
+)
+def test_only_a_published_base_has_untrained_chat_tokens(tunes, name, template, untrained):
+    write_questions(rows := tunes.folder / "rows.jsonl")
+    data = f"data.train={rows}", f"data.chat_template={template}", "data.seq_len=64"
+    tunes.train("run", f"model.pretrained={name}", *data, "model.lora={}", "training.batch_size=1", stop_at=1)
+    ids = tunes.manifest("run", 1)["config"]["model"]["lora"]["train_tokens"]
+    assert AutoTokenizer.from_pretrained(name).convert_ids_to_tokens(ids) == untrained

@@ -30,7 +30,9 @@ def outline_of(model: Any) -> Outline:
         path, _, leaf = name.rpartition(".")
         if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
             parameters[name] = Parameter(name, tuple(buffer.shape), trains=False)
-    layers, bare, transposed = {}, set(), set()
+    layers: dict[str, tuple[int, ...]] = {}
+    bare: set[str] = set()
+    transposed: set[str] = set()
     for module, path in names.items():
         if isinstance(module, nn.Linear) or is_linear(module):
             own = {} if module is head else {path: shape_of(module)}

@@ -83,6 +83,8 @@ def _values(annotation: Any) -> str:
         elif kind is type(None):
             names.append("null")
     if any(get_origin(kind) is tuple for kind in types_in(annotation)):
+        if any(get_origin(kind) is dict for kind in types_in(annotation)):
+            return f"a list of {names[0]}, a mapping, null"
         return f"a list of {', '.join(names)}"
     return ", ".join(names)
 

@@ -113,8 +113,8 @@ class Estimator:
     def _activations(self) -> float:
         """Return what the blocks keep for the backward pass, and what one of them needs during it."""
         blocks = self.sizes.blocks
-        if self._lora and self._lora.layers:  # No gradient goes through the blocks before.
-            blocks = blocks[-self._lora.layers :]
+        if self._lora:
+            blocks = blocks[-max(1, self.sizes.blocks_with_gradients(self._lora)) :]
         kept = [self._tokens * self._kept_per_token(block) + self._casts(block) for block in blocks]
         stream = 4 * self._tokens * self.sizes.width
         during = max(kept) / 2 + self._scores_at_once() + 3 * stream
@@ -149,7 +149,7 @@ class Estimator:
         chunk = chunk_size(sizes.vocab_size, self._precision, on_cpu=self.device.kind == "cpu")
         size = footprint.logit_copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
         head = sizes.vocab_size * sizes.width
-        if not self._lora:
+        if not self._lora or sizes.trains_head(self._lora):
             return size + head * (4 * footprint.head_copies + (0 if self._item == 4 else self._item))
         is_widened = footprint.widens_head and self._frozen_item() != self._item
         return size + (self._item * head if is_widened else 0)

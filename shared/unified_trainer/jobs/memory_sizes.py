@@ -48,6 +48,17 @@ class ModelSizes:
             (_typical_block(settings, width),) * layers, parameters, width, model.vocab_size, stored_in
         )
 
+    def blocks_with_gradients(self, lora: LoraConfig) -> int:
+        """Return how many blocks the backward pass goes through, counted from the last."""
+        if self.outline:
+            return plan_adapter(lora, self.outline).blocks_with_gradients(len(self.blocks))
+        return len(self.blocks) if lora.also_train or lora.train_tokens else lora.layers or len(self.blocks)
+
+    def trains_head(self, lora: LoraConfig) -> bool:
+        if self.outline:
+            return plan_adapter(lora, self.outline).trains_head
+        return any("head" in name or "embed" in name for name in lora.also_train)
+
     def adapters(self, lora: LoraConfig) -> list[Parameter]:
         """Return what trains under LoRA. Where the targets name no layer of ours, all layers count."""
         if self.outline:

@@ -30,9 +30,10 @@ def resolve_train_tokens(config: RunConfig, data: RunData, start: Start) -> RunC
     if not model.lora:
         return config
     assert saved is not None and tokenizer is not None
+    ids = model.lora.train_tokens
     if saved.config.lora:
         ids = saved.config.lora.train_tokens or ()
-    elif (ids := model.lora.train_tokens) is None:
+    elif ids is None:
         named = (tokenizer.id_of(text) for text in model.add_tokens if text not in saved.config.add_tokens)
         added = {*start.new_tokens, *(token for token in named if token is not None)}
         untrained = _untrained(saved, _used_ids(data), tokenizer) - added

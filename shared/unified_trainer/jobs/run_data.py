@@ -15,7 +15,7 @@ from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.data import STAGE_OPTIONS
 from unified_trainer.config.schema import RunConfig, TrainingConfig
-from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus, train_size
+from unified_trainer.data.corpus import SourceRows, concat_rows, have_images, open_corpus, train_size
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import MixedFeed
@@ -61,6 +61,11 @@ def open_data(
     """Open the training and validation data of a run. `custom_model` is the code of a user's model."""
     if custom_model is not None:
         return _open_custom_data(config, custom_model, progress, assignment)
+    if config.model.add_tokens and have_images(config.data.sources("train")):
+        raise InputError(
+            "`model.add_tokens` does not reach the processor that reads conversations with images. Add the "
+            "tokens in a run on text, and start from its export."
+        )
     reader = build_reader(config, progress=progress)
     train, held_out = open_corpus(reader)
     feed = build_feed(train, config, assignment)
