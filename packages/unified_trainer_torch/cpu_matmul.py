@@ -47,7 +47,9 @@ def _linear_by_kernel(
 ) -> Tensor:
     if not (kernels := _kernels_for(input, weight, len(weight))):
         return otherwise(input, weight, bias)
-    y = _Linear.apply(kernels, input.flatten(0, -2), weight).view(*input.shape[:-1], -1)
+    y = _Linear.apply(kernels, input.flatten(0, -2), weight)
+    if input.ndim > 2:  # The gradient of a view is copied once the loss has written over it.
+        y = y.view(*input.shape[:-1], -1)
     return y if bias is None else y + bias
 
 

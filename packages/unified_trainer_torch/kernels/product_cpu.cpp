@@ -14,6 +14,15 @@ constexpr int64_t DEPTH = 256, HEIGHT = 16 * ROWS, WIDTH = 512;  // What is copi
 
 int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
+// Memory that the next product reads. Some of it is fetched with each tile, while the arithmetic goes on.
+struct Upcoming {
+    const float *next = nullptr, *end = nullptr;
+
+    void fetch(int64_t lines) {
+        for (; lines && next < end; lines--, next += 16) __builtin_prefetch(next, 0, 2);
+    }
+};
+
 // A tile that reaches beyond c is computed aside.
 void multiply_edge(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c, bool adds) {
     float left[ROWS * DEPTH], sums[ROWS * COLUMNS] = {};
@@ -29,10 +38,11 @@ void multiply_edge(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matri
 
 // `panels` holds b as strips of COLUMNS, each in one piece.
 void multiply_block(int64_t rows, int64_t inner, int64_t columns, Matrix a, float* panels, Matrix c,
-                    bool adds) {
+                    bool adds, Upcoming& upcoming) {
     for (int64_t j = 0; j < columns; j += COLUMNS)
         for (int64_t i = 0; i < rows; i += ROWS) {
             const Matrix b{panels + j * inner, COLUMNS};
+            upcoming.fetch(inner / 5);
             if (i + ROWS <= rows && j + COLUMNS <= columns)
                 multiply_tile<ROWS, VECTORS>(inner, a.from(i), b, c.from(i, j), adds);
             else
@@ -41,7 +51,7 @@ void multiply_block(int64_t rows, int64_t inner, int64_t columns, Matrix a, floa
         }
 }
 
-void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c) {
+void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c, Upcoming upcoming = {}) {
     static thread_local std::vector<vec> room((WIDTH + HEIGHT) * DEPTH / LANES);
     float* const panels = (float*)room.data();
     const Matrix gathered{panels + WIDTH * DEPTH, HEIGHT};
@@ -56,7 +66,7 @@ void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, 
                 const int64_t height = std::min(HEIGHT, rows - i);
                 if (a.across != 1) copy(depth, height, a.from(i, k).turned(), gathered);
                 const Matrix left = a.across == 1 ? a.from(i, k) : gathered.turned();
-                multiply_block(height, depth, width, left, panels, c.from(i, j), k > 0);
+                multiply_block(height, depth, width, left, panels, c.from(i, j), k > 0, upcoming);
             }
         }
 }
@@ -93,27 +103,32 @@ struct Grouped {
     int64_t rows, inner, columns;
     Matrix a, b, c;
 
-    void multiply_strip(int64_t group, int64_t j, int64_t width) const {
+    void multiply_strip(int64_t group, int64_t j, int64_t width, Upcoming upcoming) const {
         const int64_t first = group ? ends[group - 1] : 0, count = ends[group] - first;
         Matrix own = (is_outer ? c : b).from(0, j);
         own.data += group * apart;
-        if (!is_outer && count) multiply(count, inner, width, a.from(first), own, c.from(first, j));
+        if (!is_outer && count)
+            multiply(count, inner, width, a.from(first), own, c.from(first, j), upcoming);
         if (is_outer && count) multiply(rows, count, width, a.from(0, first), b.from(first, j), own);
         if (is_outer && !count)
             for (int64_t i = 0; i < rows; i++) std::fill_n(own[i], width, 0.0f);
     }
 };
 
-// Groups differ in size, so each thread takes the next strip of a group's columns when it is free.
+// Groups differ in size, so each thread takes strips of groups' columns as it goes, one ahead of its work.
 extern "C" int grouped_product(const Grouped* p, ParallelFor threads) {
     const int64_t wanted = parts_of(8 * p->threads, p->groups);
     const int64_t width = parts_of(parts_of(p->columns, COLUMNS), wanted) * COLUMNS;
     const int64_t strips = parts_of(p->columns, width);
     std::atomic<int64_t> next{0};
     return for_each(threads, p->threads, [&](int64_t) {
-        for (int64_t task = next++; task < p->groups * strips; task = next++) {
+        for (int64_t task = next++, following; task < p->groups * strips; task = following) {
+            following = next++;
+            Upcoming upcoming;
+            if (strips == 1 && following < p->groups && !p->is_outer)
+                upcoming = {p->b.data + following * p->apart, p->b.data + (following + 1) * p->apart};
             const int64_t j = task % strips * width;
-            p->multiply_strip(task / strips, j, std::min(width, p->columns - j));
+            p->multiply_strip(task / strips, j, std::min(width, p->columns - j), upcoming);
         }
     });
 }
