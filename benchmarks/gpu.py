@@ -60,21 +60,24 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
-def write_workload(folder: Path, seq_len: int, model: dict[str, Any], options: dict[str, Any]) -> None:
-    """Write a tokenizer, documents with a median of a sixth of a row, our config, and the peer's rows."""
-    vocabulary = {"</s>": 0} | {f"w{index}": index for index in range(1, model["vocab_size"])}
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    vocabulary = {"</s>": 0} | {f"w{index}": index for index in range(1, vocab_size)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "</s>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    (folder / "tokenizer").mkdir()
-    tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"))
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
-    (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
+
+def write_workload(folder: Path, seq_len: int, model: dict[str, Any], options: dict[str, Any]) -> None:
+    """Write a tokenizer, documents with a median of a sixth of a row, our config, and the peer's rows."""
+    write_tokenizer(folder / "tokenizer", model["vocab_size"])
     random = np.random.default_rng(0)
     lengths = (
         random.lognormal(np.log(seq_len / 6), 1, 6 * BATCH * STEPS).clip(8, seq_len).astype(int).tolist()
     )
-    documents = [np.append(random.integers(1, len(vocabulary), length), 0) for length in lengths]
+    documents = [np.append(random.integers(1, model["vocab_size"], length), 0) for length in lengths]
     lines = (json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in documents)
     (folder / "documents.jsonl").write_text("".join(lines))
     rows = [[Segment(documents[index]) for index in row] for row in pack_tightly(lengths, seq_len)]
