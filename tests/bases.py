@@ -111,7 +111,13 @@ WITH_IMAGES = {
     "gemma3+images": ("gemma3", {**_SIGLIP, "image_size": 16, "patch_size": 4}),
     "gemma4+images": (
         "gemma4",
-        {**_SIGLIP, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+        {
+            **_SIGLIP,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+            "position_embedding_size": 4,
+            "use_clipped_linears": True,
+        },
     ),
     "qwen3.5+images": ("qwen3_5", _QWEN_VISION),
     "qwen3.5-moe+images": ("qwen3_5_moe", _QWEN_VISION),

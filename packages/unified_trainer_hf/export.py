@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from safetensors import safe_open
 
 from unified_trainer.checkpoint.folder import save_tensors
@@ -66,7 +67,8 @@ def _add_unused_tensors(folder: Path, job: Export) -> None:
     written = {name for shard in shards for name in _names_in(shard)}
     unused = {name: tensor for name, tensor in job.saved.unused_tensors().items() if name not in written}
     if unused:
-        floats = ((name, tensor) for name, tensor in unused.items() if "float" in tensor.dtype.name)
+        # Those with infinities, such as the bounds of Gemma 4's clipped layers, stay as they are.
+        floats = ((name, x) for name, x in unused.items() if "float" in x.dtype.name and np.isfinite(x).all())
         save_tensors(folder / "unused", unused | dict(job.converted(floats)))
         _name_shards(folder, [*shards, folder / "unused"])
 

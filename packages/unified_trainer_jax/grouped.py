@@ -48,12 +48,12 @@ grouped_product.defvjp(_forward, _backward)
 @partial(jax.jit, static_argnames=("axis", "kind"))  # All layers then share one trace.
 def _product(x: Array, matrices: Array, sizes: Array, *, axis: int, kind: str) -> Array:
     """Multiply along this axis of the matrices."""
+    x, matrices = cast_after(x, matrices, x.dtype)
     if kind == "tpu":
-        x, matrices = cast_after(x, matrices, x.dtype)
         return jax.lax.ragged_dot(x, matrices.swapaxes(1, axis), sizes)
 
     def add(expert: Array, take: Any, is_own: Array, start: Array, y: Array) -> Array:
-        product = jnp.tensordot(take(x), matrices[expert].astype(x.dtype), (1, axis - 1))
+        product = jnp.tensordot(take(x), matrices[expert], (1, axis - 1))
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(is_own, product, take(y)), start, 0)
 
     return _over_tiles(add, jnp.zeros((len(x), matrices.shape[3 - axis]), x.dtype), len(x), sizes, kind)

@@ -50,6 +50,8 @@ def chunked_loss(
         logits = capped(mx, logits_of(chunk, head, fixed).astype(mx.float32), cap)
         # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
         probs, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
+        # There, the softmax's sum also loses the small terms of a large vocabulary. A product keeps them.
+        probs /= probs @ mx.ones((len(head), 1))
         log_sum = mx.take_along_axis(logits, best, 1) - mx.log(mx.take_along_axis(probs, best, 1))
         total += mx.where(has_target, log_sum - mx.take_along_axis(logits, labels, 1), 0).sum()
         if training:

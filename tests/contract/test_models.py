@@ -45,6 +45,18 @@ def test_the_loss_is_the_mean_over_targets(engine):
     assert_allclose(list(map(float, engine.evaluate(batch)[:2])), [losses.mean(), 40], rtol=1e-5)
 
 
+def test_the_loss_keeps_the_small_terms_of_a_large_vocabulary(backend):
+    """Over Gemma's number of ids, a plain running sum of the exponentials would be 4e-4 off."""
+    model = MODELS["llama"].model_copy(update={"layers": 1, "vocab_size": 2**18})
+    engine, batch = (
+        language_engine(backend, model, replace(inference_recipe(model), jit_compile=backend == "jax")),
+        random_batch(rows=1, length=8),
+    )
+    engine.write(WEIGHTS, "lm_head.weight", 3 * engine.read(WEIGHTS, "lm_head.weight"))
+    losses = cross_entropy(engine.outputs(batch)["logits"], batch["labels"])
+    assert float(engine.evaluate(batch).mean) == pytest.approx(losses.mean(), abs=5e-5)
+
+
 def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
     def logits_of_second(first):
         batch = {

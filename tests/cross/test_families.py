@@ -253,3 +253,17 @@ def test_the_flops_are_those_that_torch_counts_in_transformers(bases, name):
     mixing = sum(block.mixer.mixing_flops(IDS.shape[1]) for block in config.architecture().blocks)
     products = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
     assert sum(training_flops(config, IDS.shape[1])) - 3 * mixing == products / IDS.size
+
+
+def test_what_is_not_built_in_falls_to_transformers_or_is_refused_by_name(bases, tunes, tmp_path, caplog):
+    base = f"model.pretrained={bases.copy('gemma3', tmp_path / 'base', hidden_activation='relu')}"
+    for asked in ("backend=jax", "model.type=gemma3"):
+        with pytest.raises(InputError, match="`hidden_activation`: 'relu'"):
+            tunes.config("run", base, asked)
+    with caplog.at_level("INFO"):
+        for stop_at in (1, 2):
+            tunes.train("run", base, "backend=auto", stop_at=stop_at)
+    assert "(`hidden_activation`: 'relu'), so Transformers builds it" in caplog.text
+    assert_allclose(
+        tunes.column("run"), tunes.plain_steps("run", in_transformers(tmp_path / "base"))[0][:2], atol=1e-4
+    )

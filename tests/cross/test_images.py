@@ -177,3 +177,9 @@ def test_a_built_in_model_takes_no_images(given, runs):
 def test_added_tokens_are_refused_with_images(given, tmp_path):
     with pytest.raises(InputError, match=r"`model.add_tokens` does not reach the processor"):
         train(configured(given, tmp_path / "run", "model.add_tokens=<tool>"), progress=False)
+
+
+def test_images_take_a_built_in_family_to_transformers(given, bases, text, tmp_path):
+    settings = "model.type=null", f"model.pretrained={bases['gemma3+images']}"
+    assert configured(given, tmp_path, *settings).model.type == "transformers"
+    assert configured(given, tmp_path, *settings, f"data.train={text}").model.type == "gemma3"

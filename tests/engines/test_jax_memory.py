@@ -55,6 +55,12 @@ def test_a_compiled_step_widens_only_one_frozen_matrix_at_a_time(precision):
     assert needed < 1.25 * 4 * model.vocab_size * model.width
 
 
+def test_a_compiled_step_widens_only_one_block_of_frozen_experts_at_a_time():
+    sizes = {"layers": 3, "width": 128, "heads": 1, "experts": 32, "expert_width": 128, "context_length": 8}
+    model = FAMILIES["qwen3_moe"](**sizes, **FROZEN, lora={"rank": 1})
+    assert temporary_bytes(trace_step(engine_for(model), packed_batch(4))) < 1.25 * 4 * 32 * 3 * 128 * 128
+
+
 def lora_bytes(layers):
     """Return what an uncompiled backward pass is handed, and all the temporaries of a compiled step."""
     model = LlamaConfig(layers=layers, width=256, heads=4, context_length=160, **FROZEN, lora={"rank": 4})

@@ -52,8 +52,8 @@ def unsupported_setting(settings: Mapping[str, Any]) -> UnsupportedSetting | Non
 def read_settings(settings: Mapping[str, Any], where: object) -> DecoderConfig:
     if unsupported := unsupported_setting(settings):
         raise InputError(
-            f"{where} has {unsupported}, which the built-in models do not implement. Set "
-            "`model.type: transformers` to train it with that library's code, on torch or Lightning."
+            f"{where} has {unsupported}, which the built-in models do not implement. With "
+            "`model.type: transformers`, or no type, that library's code trains it on torch or Lightning."
         )
     settings = _text_settings(settings)
     family = _FAMILY_OF[settings["model_type"]]
@@ -74,6 +74,7 @@ def update_settings(original: Mapping[str, Any], model: DecoderConfig) -> dict[s
         # mlx-lm takes Gemma's vocabulary from the outer settings, or else Transformers' default.
         usual = original.get("vocab_size", model.hf_format.defaults.get("vocab_size", model.vocab_size))
         outer = {} if usual == model.vocab_size else {"vocab_size": model.vocab_size}
+        outer |= {_TIED: changed[_TIED]} if _TIED in changed else {}
         text = model.complete_hf(original["text_config"] | changed, changed)
         return {**original, **outer, "text_config": text}
     return model.complete_hf({**original, **(after if "model_type" in changed else changed)}, changed)

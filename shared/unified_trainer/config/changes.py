@@ -13,6 +13,7 @@ from unified_trainer.utils.errors import InputError
 BRANCH_ADVICE = "start a branch: choose a new `output_dir` and set `checkpoint.branch_from`"
 _FREE_IN_A_BRANCH = (
     "model.dropout",
+    "model.balance_weight",
     "model.context_length",
     "model.rope_theta",
     "model.pretrained",

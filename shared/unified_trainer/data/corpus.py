@@ -159,8 +159,11 @@ def open_stores(
 
 
 def have_images(sources: Sequence[SourceConfig]) -> bool:
-    names = ("manifest.json", "samples.json")
-    return any(all((source.path / name).is_file() for name in names) for source in sources)
+    return any(is_image_folder(source.path) for source in sources)
+
+
+def is_image_folder(path: Path) -> bool:
+    return all((path / name).is_file() for name in ("manifest.json", "samples.json"))
 
 
 def _image_rows(reader: SourceReader, sources: Sequence[SourceConfig]) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig, SourceConfig
+from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig
 from unified_trainer.config.explain import explain
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.corpus import choose_seq_len, have_images, open_evaluation
+from unified_trainer.data.corpus import choose_seq_len, is_image_folder, open_evaluation
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.evaluation.text import TextValidation
@@ -55,7 +55,7 @@ def evaluate(
         return _evaluate_custom(saved, given, batch_size, backend, ema, bool(options and options.trust_code))
     if data is None:
         raise InputError("`--data` is missing. Name the file to score.")
-    if saved.config.type != "transformers" and not saved.run and have_images([SourceConfig(path=data)]):
+    if saved.config.type != "transformers" and not saved.run and is_image_folder(data):
         log.info("%s has images, so Transformers builds the whole model.", data)
         saved = open_for_command(model, replace(options or LoadOptions(), in_transformers=True))
     run, config = saved.run, saved.config

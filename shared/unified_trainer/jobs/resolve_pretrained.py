@@ -1,20 +1,26 @@
 """Fills in what follows from `model.pretrained`, before a config is checked."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unified_trainer.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.jobs.resolve_tokenizer import tokens_to_add
+from unified_trainer.data.corpus import is_image_folder
+from unified_trainer.jobs.resolve_tokenizer import tokens_to_add, training_paths
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.lora import as_list
+from unified_trainer.plugins.backends import all_backends
 from unified_trainer.schema.section import refuse
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 
@@ -48,7 +54,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the raw values of a config, with defaults from the model at `path`."""
     given, named = values["model"], values.get("output_dir")
     output_dir = as_user_path(Path(named)) if isinstance(named, str | Path) else None
-    known = _from_run(output_dir, path) or _from_model(path, given, output_dir)
+    known = _from_run(output_dir, path) or _from_model(path, _load_options(values, path), output_dir)
     saved, tokenizer, brings_adapter, run = known
     if (given.get("type") or saved.type) != saved.type:
         raise refuse(
@@ -63,7 +69,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
             model[name] = {**model[name], **value}
-        elif value is not None or name in ("rope_scaling", "sliding_window"):
+        elif value is not None or name in ("rope_scaling", "sliding_window", "logit_cap"):
             model[name] = value
     if saved.add_tokens and (tokens_to_add(given) or not as_list(given.get("add_tokens"))):
         model["add_tokens"] = list(dict.fromkeys([*saved.add_tokens, *tokens_to_add(given)]))
@@ -107,12 +113,26 @@ def _lengthened(saved: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
     return defaults
 
 
-def _from_model(path: Path, given: Mapping[str, Any], output_dir: Path | None) -> _Pretrained:
+def _load_options(values: Mapping[str, Any], path: Path) -> LoadOptions:
+    """Return the options for the model. Without a `type`, the backend or the data may say who builds it."""
+    options, data = load_options_of(values["model"]), values.get("data")
+    if options.in_transformers is not None:
+        return options
+    backend = all_backends().get(str(values.get("backend")))
+    if backend and not backend.runs_transformers:
+        return replace(options, in_transformers=False)  # So that the refusal names what is not built in
+    if isinstance(data, Mapping) and any(map(is_image_folder, training_paths(data))):
+        log.info("The data has images, so Transformers builds the whole of %s.", path)
+        return replace(options, in_transformers=True)
+    return options
+
+
+def _from_model(path: Path, options: LoadOptions, output_dir: Path | None) -> _Pretrained:
     if output_dir and (weights := next(output_dir.glob("*model*.safetensors"), None)):
         problem = f"holds a model, {weights}, which a run in that folder would hide."
         raise refuse("output_dir", f"{problem} Choose another.")
     try:
-        saved = open_model(path, load_options_of(given))
+        saved = open_model(path, options)
         if not saved.is_custom:
             return _Pretrained(saved.config, saved.tokenizer, saved.config.lora is not None, saved.run)
     except InputError as error:

@@ -78,12 +78,21 @@ def _check_vocabulary(name: str, tokenizer: Tokenizer, size: object, pretrained:
 
 def _related_folders(values: Mapping[str, Any]) -> list[Path]:
     """Return the run's folder, what it starts from, and its data. Each may have a copy of the tokenizer."""
-    sources, checkpoint = values["data"].get("train"), values.get("checkpoint")
+    checkpoint = values.get("checkpoint")
     parent = checkpoint.get("branch_from") if isinstance(checkpoint, Mapping) else None
-    paths = [values.get("output_dir"), parent, values["model"].get("pretrained")]
-    for source in sources if isinstance(sources, list | tuple) else [sources]:
-        paths.append(source.get("path") if isinstance(source, Mapping) else source)
-    return [as_user_path(Path(path)) for path in paths if isinstance(path, str | Path)]
+    models = _as_paths([values.get("output_dir"), parent, values["model"].get("pretrained")])
+    return models + training_paths(values["data"])
+
+
+def training_paths(data: Mapping[str, Any]) -> list[Path]:
+    """Return the paths in the `train` of a raw `data` section."""
+    train = data.get("train")
+    sources = train if isinstance(train, list | tuple) else [train]
+    return _as_paths([source.get("path") if isinstance(source, Mapping) else source for source in sources])
+
+
+def _as_paths(values: list[Any]) -> list[Path]:
+    return [as_user_path(Path(value)) for value in values if isinstance(value, str | Path)]
 
 
 def _stored_date(folder: Path) -> Any:
