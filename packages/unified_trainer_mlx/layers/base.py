@@ -7,17 +7,8 @@ import mlx.nn as nn
 
 from unified_trainer.models import specs
 from unified_trainer.models.adapter import LayerAdapter, row_lengths
-from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_mlx.frozen import frozen_product, upcast
-
-
-def unstack(x: mx.array, axis: int = 0) -> list[mx.array]:
-    """Split along an axis. The gradient is one concatenation: that of each index would be as large as `x`."""
-    return [part.squeeze(axis) for part in mx.split(x, x.shape[axis], axis)]
-
-
-SCAN = scan_by_loop(mx.stack, unstack)
 
 
 class Layer(nn.Module):

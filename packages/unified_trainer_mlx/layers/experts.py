@@ -8,8 +8,9 @@ import mlx.nn as nn
 from unified_trainer.models import expert_specs
 from unified_trainer.models.balancing import Documents, balance
 from unified_trainer.models.forward import Auxiliary, BatchContext
-from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear, unstack
+from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear
 from unified_trainer_mlx.layers.mlp import MLP, gated
+from unified_trainer_mlx.layers.scan import unstack
 from unified_trainer_mlx.layers.stacked import StackedLinear
 
 Output = tuple[mx.array, Auxiliary | None]

@@ -27,12 +27,12 @@ from unified_trainer_mlx.layers.base import (
     build_linear,
     build_norm,
     position_ids,
-    unstack,
 )
 from unified_trainer_mlx.layers.delta_net import DeltaNet
 from unified_trainer_mlx.layers.experts import Experts, MixtureOfExperts, ScaledRouter
 from unified_trainer_mlx.layers.mlp import MLP, gated
 from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
+from unified_trainer_mlx.layers.scan import unstack
 from unified_trainer_mlx.layers.stacked import StackedLinear
 from unified_trainer_mlx.loss import RowChange, logits_of
 

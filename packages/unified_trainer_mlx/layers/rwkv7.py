@@ -7,7 +7,8 @@ from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, token_shift
 from unified_trainer_mlx.frozen import frozen_product
-from unified_trainer_mlx.layers.base import SCAN, Layer, Linear
+from unified_trainer_mlx.layers.base import Layer, Linear
+from unified_trainer_mlx.layers.scan import SCAN
 
 
 class HeadNorm(nn.LayerNorm):
