@@ -58,7 +58,14 @@ def _load_cached(name: str, _content: tuple[str, ...], added: tuple[str, ...]) -
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         known = tokenizer.get_added_vocab() if added else {}  # Adding one again would change its options.
-        tokenizer.add_tokens([tokenizers.AddedToken(x, normalized=False) for x in added if x not in known])
+        new = [text for text in added if text not in known]
+        for text in filter((tokenizer.get_vocab() if new else {}).__contains__, new):
+            if tokenizer.convert_tokens_to_string([text]) != text:
+                raise InputError(
+                    f"`model.add_tokens` has {text!r}, which is the tokenizer's name for other bytes, "
+                    "and would share their id. Spell it otherwise, such as in angle brackets."
+                )
+        tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in new])
         return HfTokenizer(tokenizer)
     except InputError:
         raise

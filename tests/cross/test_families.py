@@ -143,6 +143,7 @@ _GEMMA4_KEYS = {"per_layer_config": None, "global_head_dim": 16, "num_global_key
         ("qwen3", {**_OLD_ROPE, "rope_scaling": _OLD_YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("qwen3", {**_OLD_ROPE, "rope_scaling": _OLD_YARN | {"attention_factor": 0.8}}),
         ("granite4", {**_OLD_ROPE, "rope_scaling": None, "layer_types": ["attention", "attention"]}),
+        ("granite", {"attention_dropout": 0.1}),
         ("granite4", {"position_embedding_type": "nope"}),
         (
             "gemma3",
@@ -267,3 +268,43 @@ def test_what_is_not_built_in_falls_to_transformers_or_is_refused_by_name(bases,
     assert_allclose(
         tunes.column("run"), tunes.plain_steps("run", in_transformers(tmp_path / "base"))[0][:2], atol=1e-4
     )
+
+
+@pytest.mark.parametrize(("is_on", "weight"), [(False, 0), (True, 0.9)])
+def test_a_base_is_balanced_only_if_transformers_would(bases, tunes, tmp_path, is_on, weight):
+    base = bases.copy("gpt-oss", tmp_path / "base", router_aux_loss_coef=0.9, output_router_logits=is_on)
+    assert tunes.config("run", f"model.pretrained={base}").model.balance_weight == weight
+    export(base, tmp_path / "out", format="hf")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["router_aux_loss_coef"] == 0.9
+
+
+def test_another_scaling_on_a_base_with_yarn(bases, tunes):
+    def model_with(scaling):
+        return tunes.config(
+            "run", f"model.pretrained={bases['gpt-oss']}", f"model.rope_scaling={scaling}"
+        ).model
+
+    longer = model_with("{factor: 16}")
+    assert (longer.context_length, longer.rope_scaling.truncate) == (16 * 16, False)
+    assert model_with("{type: linear, factor: 2}").rope_scaling.to_hf() == {
+        "rope_type": "linear",
+        "factor": 2,
+    }
+
+
+def test_a_cap_that_transformers_ignores_beside_images_is_refused(bases, tunes):
+    tunes.train("run", f"model.pretrained={bases['gemma3+images']}", "model.logit_cap=2", stop_at=1)
+    with pytest.raises(InputError, match="final_logit_softcapping"):
+        export(tunes.folder / "run", tunes.folder / "out", format="hf")
+
+
+def test_the_export_of_a_text_model_alone_opens_in_transformers_code(bases, tmp_path):
+    export(bases["qwen3.5"], tmp_path, format="hf")
+    logits = our_logits(tmp_path, options=LoadOptions(in_transformers=True))
+    assert_allclose(logits, our_logits(bases["qwen3.5"]), **CLOSE)
+
+
+def test_the_usual_targets_reach_both_stacks_of_experts(bases, tunes):
+    targets = "model.lora.targets=[gate_proj, up_proj, down_proj]"
+    model = tunes.config("run", f"model.pretrained={bases['gpt-oss']}", targets).model
+    assert {parameter.name.split(".")[5] for parameter in model.trained()} == {"gate_up_proj", "down_proj"}

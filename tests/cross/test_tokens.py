@@ -178,3 +178,24 @@ def test_a_run_keeps_the_rows_that_it_had(chats, tunes, tmp_path):
     tunes.train("frozen", *chats, "model.lora.train_tokens=[]", stop_at=1)
     tunes.train("frozen", *chats, stop_at=2)
     assert stored("frozen", 2) == []
+
+
+def test_tokens_beyond_ascii_in_a_byte_level_tokenizer(bases, tunes):
+    base = f"model.pretrained={bases['qwen3']}"
+    tunes.train("run", base, adding(["Müller"]), "optimizer.learning_rate=0", stop_at=1)
+    tokenizer, rows = byte_pairs(), load_weights(tunes.folder / "run")[EMBEDDING]
+    pieces = tokenizer.encode("Müller", add_special_tokens=False)
+    assert_allclose(rows[len(tokenizer)], rows[pieces].mean(0), atol=1e-6)
+    with pytest.raises(InputError, match="'§', which is the tokenizer's name for other bytes"):
+        tunes.config("other", base, adding(["§"]))
+
+
+def test_the_same_config_goes_on_from_its_adapter_for_peft(bases, tunes, tmp_path):
+    tunes.train("run", f"model.pretrained={bases['qwen3']}", adding(SPARE), LORA, stop_at=1)
+    export(tunes.folder / "run", tmp_path / "adapter", format="peft")
+    settings = f"model.pretrained={tmp_path / 'adapter'}", LORA, "optimizer.learning_rate=0"
+    tunes.train("next", *settings, adding(SPARE), stop_at=1)
+    before, after = (load_weights(tunes.folder / name) for name in ("run", "next"))
+    assert all(np.array_equal(before[name], after[name]) for name in before)
+    with pytest.raises(InputError, match="has new tokens"):
+        tunes.train("other", *settings, adding(["<other>"]))

@@ -40,6 +40,10 @@ def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel
     if options.in_transformers is None and (unsupported := unsupported_setting(settings)):
         log.info("%s is no built-in model (%s), so Transformers builds it.", files.path, unsupported)
     elif not options.in_transformers:
+        if settings.get("attention_dropout") and not unsupported_setting(settings):
+            log.info(
+                "The `attention_dropout` of %s is not taken over. A run has `model.dropout`.", files.path
+            )
         return BuiltInModel(files, settings)
     return TransformersModel(files, settings, options.trust_code)
 

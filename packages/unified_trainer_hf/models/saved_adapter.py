@@ -145,7 +145,7 @@ class Adapter(SavedModel):
         if found.foreign:
             fix = "Name its own base, or merge it with PEFT first."
             if isinstance(self.base, BuiltInModel) and self.base.has_images:
-                fix = "Remove `model.type`, and Transformers builds the whole model."
+                fix = "Without `model.type`, Transformers builds the whole model, on torch or Lightning."
             raise InputError(
                 f"{self.path} adapts `{found.foreign[0]}`, which is no linear layer in a block of "
                 f"{self.base.path}. {fix}"

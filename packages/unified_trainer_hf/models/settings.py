@@ -39,9 +39,12 @@ def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def unsupported_setting(settings: Mapping[str, Any]) -> UnsupportedSetting | None:
     """Return what keeps the built-in models from computing this `config.json`, if anything does."""
-    settings = _text_settings(settings)
+    has_wrapper, settings = is_wrapped(settings), _text_settings(settings)
     if (family := _FAMILY_OF.get(str(settings.get("model_type")))) is None:
         return UnsupportedSetting("model_type", settings.get("model_type"))
+    wrapper = family.hf_formats[settings["model_type"]].wrapper
+    if has_wrapper and wrapper and (key := next(filter(settings.get, wrapper.ignored), None)):
+        return UnsupportedSetting(f"text_config.{key}", settings[key])
     try:
         family.fields_from_hf(settings)
     except UnsupportedSetting as unsupported:
@@ -76,7 +79,11 @@ def update_settings(original: Mapping[str, Any], model: DecoderConfig) -> dict[s
         outer = {} if usual == model.vocab_size else {"vocab_size": model.vocab_size}
         outer |= {_TIED: changed[_TIED]} if _TIED in changed else {}
         text = model.complete_hf(original["text_config"] | changed, changed)
-        return {**original, **outer, "text_config": text}
+        if ignored := unsupported_setting(whole := {**original, **outer, "text_config": text}):
+            raise InputError(
+                f"The run has {ignored}, which Transformers ignores in a model with images. Train without it."
+            )
+        return whole
     return model.complete_hf({**original, **(after if "model_type" in changed else changed)}, changed)
 
 

@@ -51,7 +51,10 @@ def read_config(saved: SavedModel, trust_code: bool) -> Any:
 
 def _auto_class(config: Any, saved: SavedModel) -> Any:
     auto_map = getattr(config, "auto_map", None) or ()
+    is_text_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     if not config.is_encoder_decoder:
+        if is_text_alone and not auto_map and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM  # Even under the type of a model with images
         for auto, known in (
             (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
             (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),

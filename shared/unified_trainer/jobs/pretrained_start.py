@@ -20,7 +20,8 @@ def check_same_adapter(pretrained: SavedModel, model: TextModelConfig) -> None:
     """Refuse settings that give a pretrained adapter another meaning. Its tensors show the others."""
     if not (model.lora and (saved := pretrained.config.lora)):
         return
-    if model.add_tokens != pretrained.config.add_tokens:
+    new = [text for text in model.add_tokens if text not in pretrained.config.add_tokens]
+    if any(tokenizer_of(pretrained).id_of(text) is None for text in new):  # PEFT's has them only there.
         raise InputError(
             f"`model.add_tokens` has new tokens, for which the adapter {pretrained.path} has no rows. Merge "
             "it with `unified-trainer export --format hf`, and name that."
@@ -54,5 +55,5 @@ def find_new_tokens(config: RunConfig, tokenizer: Tokenizer, pretrained: SavedMo
     new = {token for token in ids.values() if token >= known}
     if max(new, default=0) >= base.vocab_size:
         new.update(range(base.vocab_size, tokenizer.size))
-    pieces = {token: original.encode_texts([tokenizer.decode([token])])[0] for token in sorted(new)}
+    pieces = {token: original.encode_texts([tokenizer.spelling(token)])[0] for token in sorted(new)}
     return {token: spelled[spelled < known].tolist() for token, spelled in pieces.items()}

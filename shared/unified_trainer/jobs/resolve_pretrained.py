@@ -65,7 +65,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
     keeps_adapter = brings_adapter and given.get("lora", {}) is not None
     model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else {"lora", "frozen_dtype"}))
-    model |= _lengthened(model, given.get("rope_scaling"))
+    model |= _rescaled(model, given.get("rope_scaling"))
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
             model[name] = {**model[name], **value}
@@ -95,21 +95,24 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return filled
 
 
-def _lengthened(saved: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
-    """Return the defaults for a YaRN that a model lacks. It replaces other scaling, and sets the context."""
-    before = saved.get("rope_scaling") or {}
-    is_new = isinstance(scaling, Mapping) and scaling.get("type") == "yarn" != before.get("type")
-    if not (is_new and "rope_scaling" in saved):
+def _rescaled(saved: Mapping[str, Any], scaling: Any) -> dict[str, Any]:
+    """Return the defaults for a `rope_scaling`. A new type replaces the old, and YaRN sets the context."""
+    if not (isinstance(scaling, Mapping) and "rope_scaling" in saved):
         return {}
-    original = saved["context_length"]
+    before, original = saved["rope_scaling"] or {}, saved["context_length"]
+    kind = scaling.get("type", before.get("type"))
+    is_same_kind = kind == before.get("type")
+    if kind != "yarn":
+        return {} if is_same_kind else {"rope_scaling": None}
     if before:
         original = (
-            before["original_context"] if before["type"] == "llama3" else round(original / before["factor"])
+            round(original / before["factor"]) if before["type"] == "linear" else before["original_context"]
         )
-    defaults = {"rope_scaling": {"original_context": original}}
-    with suppress(TypeError, ValueError, OverflowError):  # The schema refuses those values.
-        longer = int(float(scaling.get("factor")) * int(scaling.get("original_context", original)))
-        return defaults | {"context_length": max(longer, original)}
+    defaults = {} if is_same_kind else {"rope_scaling": {"original_context": original}}
+    with suppress(KeyError, TypeError, ValueError, OverflowError):  # The schema refuses those values.
+        if not is_same_kind or float(scaling["factor"]) != before["factor"]:
+            longer = int(float(scaling["factor"]) * int(scaling.get("original_context", original)))
+            return defaults | {"context_length": max(longer, original)}
     return defaults
 
 

@@ -74,4 +74,4 @@ def _untrained(base: SavedModel, used: NDArray[np.int64], tokenizer: Tokenizer) 
 
 
 def _spelled(ids: Iterable[int], tokenizer: Tokenizer) -> str:
-    return quoted(repr(tokenizer.decode([token]))[1:-1] for token in sorted(ids))
+    return quoted(repr(tokenizer.spelling(token))[1:-1] for token in sorted(ids))

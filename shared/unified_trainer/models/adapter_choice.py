@@ -13,6 +13,9 @@ from unified_trainer.utils.errors import InputError, quoted
 
 Number = TypeVar("Number", int, float)
 
+_GATE_AND_UP = "gate_proj", "up_proj"
+"""Together, these targets also name the one matrix that stacked experts have for both."""
+
 
 def plan_adapter(lora: LoraConfig, outline: Outline) -> AdapterPlan:
     """Return what trains. Every error starts with the name of its field."""
@@ -42,6 +45,9 @@ def _targeted(lora: LoraConfig, outline: Outline) -> list[str]:
         named = layers.keys() - (outline.optional - stacked if lora.targets else outline.optional) - lacking
     else:
         named, by_end = set(), _by_end(layers)
+        both = by_end.get("gate_up_proj", set()) & (stacked - outline.optional)
+        if both and set(_GATE_AND_UP) <= set(lora.targets or ()):
+            by_end = by_end | {end: by_end.get(end, set()) | both for end in _GATE_AND_UP}
         for target in lora.targets or ():
             if not (found := by_end.get(target)):
                 ends = dict.fromkeys(name.rpartition(".")[2] for name in layers)

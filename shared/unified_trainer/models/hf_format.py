@@ -20,6 +20,8 @@ class Wrapper:
     body: str
     """The start of the text model's names in its files."""
     head: str = "lm_head."
+    ignored: tuple[str, ...] = ()
+    """Keys that the text model alone follows, but that Transformers' class for the whole does not."""
     is_needed: bool = False
     """mlx-lm knows the family only by this type, so a text model alone is exported under it too."""
 

@@ -102,6 +102,10 @@ class Tokenizer:
         """Return the text of ids, with the special tokens."""
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
+    def spelling(self, token: int) -> str:
+        """Return the text of one id. A byte-level `decode` garbles an added token such as `Müller`."""
+        return self.pieces[token].decode(errors="replace") or self.decode([token])
+
 
 class ByteTokenizer(Tokenizer):
     """The tokenizer whose ids are the 256 bytes."""

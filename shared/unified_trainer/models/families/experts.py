@@ -31,7 +31,8 @@ class ExpertsConfig(LlamaLikeConfig):
     expert_width: Count = Field(default_factory=default_expert_width)
     """The inner size of each expert. By default `ffn_width` over `active_experts`, rounded up to 32s."""
     balance_weight: NonNegative = 0.001
-    """The weight of the loss that keeps the experts evenly loaded."""
+    """The weight of the loss that keeps the experts evenly loaded. A pretrained model has 0, unless its
+    `config.json` sets `output_router_logits`."""
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
@@ -39,6 +40,12 @@ class ExpertsConfig(LlamaLikeConfig):
             problem = f"is {self.active_experts}, but `model.experts` is only {self.experts}."
             raise refuse("active_experts", f"{problem} Lower it.")
         return self
+
+    @classmethod
+    def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Take the loss's weight only where Transformers does. gpt-oss is published with an unused 0.9."""
+        fields = super().fields_from_hf(settings)
+        return fields if settings.get("output_router_logits") else fields | {"balance_weight": 0.0}
 
     def stacked_experts(self, blocks: int, **options: Any) -> Experts:
         """Return the experts of one of so many blocks, whose balancing losses are averaged."""

@@ -126,7 +126,9 @@ _FORMAT = gemma_format(
     query_pre_attn_scalar=256,
     sliding_window=4096,
 )
-_WRAPPER = Wrapper("gemma3", "language_model.model.", "language_model.lm_head.")
+_WRAPPER = Wrapper(
+    "gemma3", "language_model.model.", "language_model.lm_head.", ignored=("final_logit_softcapping",)
+)
 
 
 class Gemma3Config(GemmaConfig):

@@ -23,7 +23,7 @@ from unified_trainer.models.specs import (
     Norm,
 )
 from unified_trainer.schema.section import refuse
-from unified_trainer.schema.types import Count, NonNegative, NonNegativeInt, Positive
+from unified_trainer.schema.types import Count, NonNegativeInt, Positive
 
 _KEYS = {
     "rotary_fraction": "partial_rotary_factor",
@@ -77,8 +77,6 @@ class Gemma4Config(GemmaConfig, ExpertsConfig):
     """The rows of those embeddings, where there are more than `vocab_size`."""
     experts: NonNegativeInt = 0
     """The number of [experts](models.md#experts) beside each block's MLP."""
-    balance_weight: NonNegative = 0.001
-    """The weight of the loss that keeps the experts evenly loaded. A pretrained Gemma 4 has 0."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -195,7 +193,7 @@ class Gemma4Config(GemmaConfig, ExpertsConfig):
                 raise UnsupportedSetting("vocab_size_per_layer_input", rows)
             fields["layer_input_vocab_size"] = rows
         if settings.get("enable_moe_block"):
-            return {"balance_weight": 0.0} | fields  # Transformers' Gemma 4 has no such loss.
+            return fields
         return {name: value for name, value in fields.items() if name not in EXPERT_KEYS}
 
     def rope_parameters(self) -> dict[str, Any]:

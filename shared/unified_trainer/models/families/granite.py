@@ -87,7 +87,10 @@ class GraniteConfig(LlamaLikeConfig, _Variants):
 
     @classmethod
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        fields = super().fields_from_hf(settings) | {"variant": settings["model_type"]}
+        """Leave out `attention_dropout`, which some are published with. Dropout is the run's choice."""
+        fields = super().fields_from_hf({**settings, "attention_dropout": 0}) | {
+            "variant": settings["model_type"]
+        }
         if settings["model_type"] != _HYBRID:
             return fields
         types = settings.get("layer_types")  # Without it, all are Mamba's.

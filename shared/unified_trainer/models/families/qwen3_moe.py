@@ -59,6 +59,8 @@ class Qwen3MoeConfig(ExpertsConfig):
     @classmethod
     def fields_from_hf(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         fields = super().fields_from_hf(with_num_experts(settings))
+        if fields.get("experts") == 0:
+            raise UnsupportedSetting("num_experts", 0)
         if not settings.get("use_sliding_window"):
             fields.pop("sliding_window", None)
         step, named = settings.get("decoder_sparse_step", 1), settings.get("mlp_only_layers") or []
