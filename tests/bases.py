@@ -147,6 +147,9 @@ def save_base(name, folder):
     else:
         model = AutoModelForCausalLM.from_config(config)
     enliven([*model.parameters(), *(x for key, x in model.named_buffers() if key.endswith("layer_scalar"))])
+    for key, parameter in model.named_parameters():
+        if name.startswith("gemma4") and key.endswith("k_norm.weight"):
+            parameter.data /= 4  # Its scores are not scaled, and such sharp attention would magnify rounding.
     model.generation_config.eos_token_id = [1, 4]
     (model.transformer if name == "gpt2" else model).to(dtype).save_pretrained(folder, max_shard_size="30KB")
     byte_pairs().save_pretrained(folder)

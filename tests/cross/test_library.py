@@ -80,7 +80,7 @@ def theirs(folder):
 
 
 def ours(folder):
-    return load_engine(open_model(folder), "torch", ema=False)
+    return load_engine(open_model(folder, LoadOptions(in_transformers=True)), "torch", ema=False)
 
 
 @torch.no_grad()
@@ -231,7 +231,7 @@ def test_a_full_fine_tune_needs_its_base_no_more(base, runs, kind):
     [
         ("phi", ["backend=jax"], "`backend` is jax, .* Choose torch or lightning"),
         ("phi", ["backend=mlx"], "`backend` is mlx, .* Choose torch or lightning"),
-        ("phi", ["model.type=llama"], "`model_type`: 'phi', .* Set `model.type: transformers`"),
+        ("phi", ["model.type=llama"], "`model_type`: 'phi', .* With `model.type: transformers`"),
         ("phi", ["model.lora={targets: [nothing]}"], "`nothing`, .* Choose from: .*q_proj"),
         ("mamba", ["model.lora={targets: [dt_proj]}"], "`dt_proj`, .* would do nothing"),
         ("phi", ["model.context_length=4096"], "is 4096, but .* has 2048 positions"),

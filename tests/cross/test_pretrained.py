@@ -121,7 +121,7 @@ def test_other_spellings_mean_what_they_do_to_transformers(bases, tmp_path, name
     ("name", "settings", "cause"),
     [
         ("llama", {"hidden_act": "gelu"}, "`hidden_act`: 'gelu'.*model.type: transformers"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "`rope_scaling.rope_type`: 'yarn'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "`rope_scaling.rope_type`: 'dynamic'"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "`partial_rotary_factor`: 0.5"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "`rope_parameters`"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "no usable `rope_scaling`"),
@@ -141,16 +141,18 @@ def test_other_spellings_mean_what_they_do_to_transformers(bases, tmp_path, name
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(bases, tunes, name, settings, cause):
+    """On torch, a config without a `type` would give the model to Transformers."""
+    base = bases.copy(name, tunes.folder / "base", **settings)
     with pytest.raises(InputError, match=cause):
-        tunes.train("run", f"model.pretrained={bases.copy(name, tunes.folder / 'base', **settings)}")
+        tunes.train("run", f"model.pretrained={base}", "backend=mlx")
 
 
 def test_a_command_falls_to_transformers_for_a_setting_that_we_lack(bases, tmp_path, caplog):
-    yarn = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 32}
-    base = bases.copy("smollm3", tmp_path / "base", rope_parameters=yarn)
+    dynamic = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}
+    base = bases.copy("smollm3", tmp_path / "base", rope_parameters=dynamic)
     with caplog.at_level("INFO", "unified_trainer"):
         assert_allclose(our_logits(base), their_logits(in_transformers(base)), **CLOSE)
-    assert "'yarn'), so Transformers builds it" in caplog.text
+    assert "'dynamic'), so Transformers builds it" in caplog.text
 
 
 def test_an_export_has_no_window_that_its_run_lacked(bases, tunes):

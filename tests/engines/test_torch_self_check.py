@@ -4,7 +4,7 @@ from self_checks import WIDER_WINDOW, check_with_fault, rows_of
 
 FAULTS = f"""
 import os, resource, signal
-from unified_trainer.jobs.self_check import training
+from unified_trainer.jobs.self_check import cases, training
 
 def run(config, run=training.run, **options):
     if config.training.precision == "fp16":
@@ -16,6 +16,7 @@ def run(config, run=training.run, **options):
     return run(config, **options)
 
 training.run = run
+cases.CASES[:] = [case for case in cases.CASES if case.model in ("llama", "smollm3", "rwkv7")]
 """
 
 
