@@ -4,7 +4,7 @@ from self_checks import WIDER_WINDOW, check_with_fault, rows_of
 
 FAULTS = f"""
 import os, resource, signal
-from unified_trainer.jobs.self_check import cases, training
+from unified_trainer.jobs.self_check import training
 
 def run(config, run=training.run, **options):
     if config.training.precision == "fp16":
@@ -16,7 +16,6 @@ def run(config, run=training.run, **options):
     return run(config, **options)
 
 training.run = run
-cases.CASES[:] = [case for case in cases.CASES if case.model in ("llama", "smollm3", "rwkv7")]
 """
 
 
@@ -25,10 +24,12 @@ def test_each_kind_of_failure_is_named_and_exits_1(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     rows = dict(rows_of(done.stdout))
     assert rows.pop("smollm3 fp32 full eager").startswith("DIFFERENT: the losses and the gradient of model.")
+    with_lora = ("llama bf16", "granite fp32", "qwen3_moe fp32", "qwen3_5_moe bf16")
+    others = ("rwkv7 bf16", "gemma3 bf16", "gemma4 fp32", "qwen3_5 fp32", "gpt_oss bf16")
     assert rows == {
-        "llama bf16 lora eager": "ok",
+        **{f"{case} lora eager": "ok" for case in with_lora},
         "smollm3 fp16 full eager": "FAILED: the process was ended by SIGSEGV",
-        "rwkv7 bf16 full eager": "FAILED: ZeroDivisionError: division by zero",
+        **{f"{case} full eager": "FAILED: ZeroDivisionError: division by zero" for case in others},
     }
     assert "Segmentation fault" in done.stdout and "Traceback" in done.stdout
-    assert "\n1 ok, 1 different, 2 failed and 0 skipped" in done.stdout
+    assert "\n4 ok, 1 different, 6 failed and 0 skipped" in done.stdout
