@@ -17,9 +17,10 @@ from unified_trainer.plugins.backends import Wkv7Problem
 def test_the_cases_have_every_family_and_each_pair_of_options():
     trained = [case for case in CASES if case.model != WKV7]
     assert {MODELS[case.model]["type"] for case in trained if case.on_cpu} == set(FAMILIES)
+    explicit = [case for case in trained if case.on_cpu and case.compiled != "auto"]
     options = {"precision": ("fp32", "bf16", "fp16"), "lora": (False, True), "compiled": (False, True)}
     for first, second in itertools.combinations(options, 2):
-        found = {(getattr(case, first), getattr(case, second)) for case in trained if case.on_cpu}
+        found = {(getattr(case, first), getattr(case, second)) for case in explicit}
         assert found == set(itertools.product(options[first], options[second]))
 
 

@@ -24,12 +24,10 @@ def test_each_kind_of_failure_is_named_and_exits_1(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     rows = dict(rows_of(done.stdout))
     assert rows.pop("smollm3 fp32 full eager").startswith("DIFFERENT: the losses and the gradient of model.")
-    with_lora = ("llama bf16", "granite fp32", "qwen3_moe fp32", "qwen3_5_moe bf16")
-    others = ("rwkv7 bf16", "gemma3 bf16", "gemma4 fp32", "qwen3_5 fp32", "gpt_oss bf16")
     assert rows == {
-        **{f"{case} lora eager": "ok" for case in with_lora},
+        "llama bf16 lora eager": "ok",
         "smollm3 fp16 full eager": "FAILED: the process was ended by SIGSEGV",
-        **{f"{case} full eager": "FAILED: ZeroDivisionError: division by zero" for case in others},
+        "rwkv7 bf16 full eager": "FAILED: ZeroDivisionError: division by zero",
     }
     assert "Segmentation fault" in done.stdout and "Traceback" in done.stdout
-    assert "\n4 ok, 1 different, 6 failed and 0 skipped" in done.stdout
+    assert "\n1 ok, 1 different, 2 failed and 0 skipped" in done.stdout

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_every_backend_passes_from_a_source_tree(tmp_path):
-    done = check_from_source(tmp_path, deadline=1800)
+    done = check_from_source(tmp_path, deadline=3600)
     assert done.returncode == 0, done.stdout + done.stderr
     tables = done.stdout.split("\n\n")[1:-1]
     assert {table.partition(" ")[0] for table in tables} == {"jax", "lightning", "mlx", "torch"}

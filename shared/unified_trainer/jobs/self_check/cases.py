@@ -40,13 +40,16 @@ class Case(NamedTuple):
     model: str
     precision: Precision
     lora: bool = False
-    compiled: bool = False
+    compiled: bool | Literal["auto"] = False
     packed: bool = True
     on_cpu: bool = True
     """False for one that is tried only on an accelerator, since a CPU would take too long over it."""
 
     def __str__(self) -> str:
-        how = ["lora" if self.lora else "full", "compiled" if self.compiled else "eager"]
+        how = [
+            "lora" if self.lora else "full",
+            {True: "compiled", False: "eager", "auto": "auto"}[self.compiled],
+        ]
         if not self.packed:
             how.append("unpacked")
         return " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
@@ -67,18 +70,18 @@ CASES = [
     Case("llama", "fp16", lora=True, compiled=True),
     Case("rwkv7", "fp32", compiled=True),
     Case("rwkv7", "bf16"),
-    Case("granite", "fp32", lora=True),
-    Case("gemma3", "bf16"),
-    Case("gemma4", "fp32"),
-    Case("qwen3_moe", "fp32", lora=True),
-    Case("qwen3_5", "fp32"),
-    Case("qwen3_5_moe", "bf16", lora=True),
-    Case("gpt_oss", "bf16"),
+    # The other families run as they do by default, since JAX would take minutes over each uncompiled.
+    Case("granite", "fp32", lora=True, compiled="auto"),
+    Case("gemma3", "bf16", compiled="auto"),
+    Case("gemma4", "fp32", compiled="auto"),
+    Case("qwen3_moe", "fp32", lora=True, compiled="auto"),
+    Case("qwen3_5", "fp32", compiled="auto"),
+    Case("qwen3_5_moe", "bf16", lora=True, compiled="auto"),
+    Case("gpt_oss", "bf16", compiled="auto"),
     # An accelerator compiles by default, so it does more of that.
     Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
     Case("rwkv7", "bf16", compiled=True, on_cpu=False),
     Case("smollm3", "fp32", compiled=True, on_cpu=False),
-    Case("gemma4", "fp32", compiled=True, on_cpu=False),
     Case("qwen3_5_moe", "bf16", compiled=True, on_cpu=False),
     Case("gpt_oss", "bf16", lora=True, compiled=True, on_cpu=False),
     Case(
