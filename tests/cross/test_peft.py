@@ -191,7 +191,7 @@ def test_an_adapter_of_the_image_encoder_falls_to_transformers(bases, tunes, tmp
         assert np.array_equal(our_logits(adapter), our_logits(tmp_path / "run"))
     assert "vision_tower" in caplog.text and "so Transformers builds it" in caplog.text
     tunes.train("next", f"model.pretrained={adapter}", stop_at=1)
-    with pytest.raises(InputError, match=r"vision_tower.*Remove `model.type`"):
+    with pytest.raises(InputError, match=r"vision_tower.*Without `model.type`"):
         tunes.train("named", f"model.pretrained={adapter}", "model.type=gemma3")
 
 
