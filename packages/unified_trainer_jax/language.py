@@ -71,9 +71,6 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         loss = partial(next_token_loss, chunk_tokens, plan is None or plan.trains_head)
         super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
         self._architecture = model.spec
-        self._attention_specs = [
-            block.mixer for block in model.spec.blocks if isinstance(block.mixer, specs.Attention)
-        ]
         self._dtype = model.dtype
         self._states_per_token = config.layers * config.width
         self._extend = self._compile(self._pure_logits, donate_argnums=2)
@@ -112,7 +109,9 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         return np.array(logits, np.float32), advanced
 
     def attention_path(self, batch: Batch) -> str | None:
-        paths = dict.fromkeys(name_path(spec, self._dtype, batch) for spec in self._attention_specs)
+        mixers = (block.mixer for block in self._architecture.blocks)
+        layers = (mixer for mixer in mixers if isinstance(mixer, specs.Attention))
+        paths = dict.fromkeys(name_path(spec, self._dtype, batch) for spec in layers)
         return ", ".join(paths) or None
 
     def _pure_logits(

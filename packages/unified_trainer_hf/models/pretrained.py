@@ -76,6 +76,10 @@ class PretrainedModel(SavedModel):
     def _in_files(self) -> dict[str, StoredTensor]:
         return self._files.tensors("model")
 
+    def _read_files(self) -> Tensors:
+        """Yield the tensors under the names, and in the layouts, that the files have."""
+        return ((name, tensor.read()) for name, tensor in self._in_files.items())
+
     def source_files(self) -> dict[str, bytes]:
         return self._files.source_files()
 
@@ -164,8 +168,7 @@ class BuiltInModel(PretrainedModel):
 
     def has_fingerprint(self, sha256: str) -> bool:
         """Compare with the tensors under the files' names too, as they are for Transformers' code."""
-        in_files = ((name, tensor.read()) for name, tensor in self._in_files.items())
-        return super().has_fingerprint(sha256) or fingerprint_of(in_files) == sha256
+        return super().has_fingerprint(sha256) or fingerprint_of(self._read_files()) == sha256
 
 
 class TransformersModel(PretrainedModel):
@@ -197,7 +200,7 @@ class TransformersModel(PretrainedModel):
         return {name: tensor.spec for name, tensor in self._in_files.items()}
 
     def _read_tensors(self) -> Tensors:
-        return ((name, tensor.read()) for name, tensor in self._in_files.items())
+        return self._read_files()
 
     def stored_tensor(self, name: str) -> Array:
         return self._in_files[name].read()

@@ -1,5 +1,6 @@
 """The attention layer. `dispatch.attend` chooses how it is computed."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import specs
-from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
 from unified_trainer_jax.layers.base import (
     Layer,
@@ -38,10 +39,8 @@ class Attention(Layer):
 
     def __init__(self, spec: specs.Attention, dtype: DTypeLike) -> None:
         self.spec = spec
-        for projection in spec.projections():
-            setattr(self, projection.name, build_linear(projection, dtype))
-        for norm in spec.norms():
-            setattr(self, norm.name, build_norm(norm, dtype))
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
+        add_layers(self, partial(build_norm, dtype=dtype), *spec.norms())
         self.sinks = nnx.Param(jnp.zeros(spec.heads)) if spec.sinks else None
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:

@@ -1,5 +1,6 @@
 """The Gated DeltaNet layer, with the recurrence in its chunked form."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
-from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer_jax.layers.base import Layer, Linear, RMSNorm, Rngs, build_linear
 from unified_trainer_jax.layers.mlp import gated
 
@@ -31,8 +32,7 @@ class DeltaNet(Layer):
 
     def __init__(self, spec: delta_net.DeltaNet, dtype: DTypeLike) -> None:
         self.spec = spec
-        for projection in spec.projections():
-            setattr(self, projection.name, build_linear(projection, dtype))
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
         self.conv1d, self.norm = _Filters(sum(spec.qkv_sizes), spec.conv_size), RMSNorm(spec.head_norm())
         self.A_log, self.dt_bias = nnx.Param(jnp.zeros(spec.heads)), nnx.Param(jnp.zeros(spec.heads))
 

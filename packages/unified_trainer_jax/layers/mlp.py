@@ -1,11 +1,14 @@
 """The feed-forward layer of a transformer."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from unified_trainer.models import specs
+from unified_trainer.models.forward import add_layers
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs, build_linear
 
 
@@ -14,8 +17,7 @@ class MLP(Layer):
 
     def __init__(self, spec: specs.MLP, dtype: DTypeLike) -> None:
         self.spec = spec
-        for projection in spec.projections():
-            setattr(self, projection.name, build_linear(projection, dtype))
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
 
     def __call__(self, x: Array, inputs: object, cache: None, rngs: Rngs) -> tuple[Array, None]:
         up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)

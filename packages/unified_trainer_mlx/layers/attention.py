@@ -1,13 +1,14 @@
 """The attention layer. `dispatch.attend` chooses how it is computed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from unified_trainer.models import specs
-from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
 from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm, position_ids
 from unified_trainer_mlx.layers.dispatch import KVCache, attend
@@ -21,10 +22,8 @@ class Attention(Layer):
     def __init__(self, spec: specs.Attention, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec = spec
-        for projection in spec.projections():
-            self[projection.name] = build_linear(projection, dtype)
-        for norm in spec.norms():
-            self[norm.name] = build_norm(norm, dtype)
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
+        add_layers(self, partial(build_norm, dtype=dtype), *spec.norms())
         if spec.sinks:
             self.sinks = mx.zeros(spec.heads)
 

@@ -1,5 +1,6 @@
 """The Gated DeltaNet layer, with the recurrence in its chunked form."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -7,7 +8,7 @@ import mlx.nn as nn
 
 from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
-from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear
 from unified_trainer_mlx.layers.mlp import gated
 from unified_trainer_mlx.layers.scan import SCAN
@@ -23,8 +24,7 @@ class DeltaNet(Layer):
     def __init__(self, spec: delta_net.DeltaNet, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec = spec
-        for projection in spec.projections():
-            self[projection.name] = build_linear(projection, dtype)
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
         self.conv1d, self.norm = _Filters(sum(spec.qkv_sizes), spec.conv_size), RMSNorm(spec.head_norm())
         self.A_log, self.dt_bias = mx.zeros(spec.heads), mx.zeros(spec.heads)
 

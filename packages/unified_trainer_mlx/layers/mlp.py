@@ -1,9 +1,12 @@
 """The feed-forward layer of a transformer."""
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models import specs
+from unified_trainer.models.forward import add_layers
 from unified_trainer_mlx.layers.base import Layer, build_linear
 
 
@@ -11,8 +14,7 @@ class MLP(Layer):
     def __init__(self, spec: specs.MLP, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec = spec
-        for projection in spec.projections():
-            self[projection.name] = build_linear(projection, dtype)
+        add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
 
     def __call__(self, x: mx.array, inputs: object, cache: None) -> tuple[mx.array, None]:
         up, down = self[self.spec.up_name], self[self.spec.down_name]

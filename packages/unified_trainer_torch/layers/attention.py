@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unified_trainer.models import specs
-from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, position_ids
@@ -27,10 +27,8 @@ class Attention(Layer):
     def __init__(self, spec: specs.Attention) -> None:
         super().__init__()
         self.spec = spec
-        for projection in spec.projections():
-            self.add_module(projection.name, build_linear(projection))
-        for norm in spec.norms():
-            self.add_module(norm.name, build_norm(norm))
+        add_layers(self, build_linear, *spec.projections())
+        add_layers(self, build_norm, *spec.norms())
         self.sinks = nn.Parameter(torch.zeros(spec.heads)) if spec.sinks else None
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unified_trainer.models import specs
+from unified_trainer.models.forward import add_layers
 from unified_trainer_torch.layers.base import Layer, build_linear
 from unified_trainer_torch.layers.elementwise import gated
 
@@ -14,8 +15,7 @@ class MLP(Layer):
     def __init__(self, spec: specs.MLP) -> None:
         super().__init__()
         self.spec = spec
-        for projection in spec.projections():
-            self.add_module(projection.name, build_linear(projection))
+        add_layers(self, build_linear, *spec.projections())
 
     def forward(self, x: Tensor, inputs: object, cache: None) -> tuple[Tensor, None]:
         up, down = getattr(self, self.spec.up_name), getattr(self, self.spec.down_name)
