@@ -182,6 +182,7 @@ def _loader_settings(model: TextModelConfig, base: SavedModel, has_images: bool)
 def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:
     free = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
     free |= {"add_tokens", "vocab_size", "tie_embeddings", "untie_head"}  # The adapter brings these.
+    free.add("quantization")
     free.add("balance_weight")  # It changes no logit.
     theirs = base.config.model_dump(exclude=free)
     for name, value in model.model_dump(exclude=free).items():

@@ -3,7 +3,8 @@
 import json
 import logging
 import re
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -159,6 +160,9 @@ class BuiltInModel(PretrainedModel):
 
     def stored_tensor(self, name: str) -> Array:
         return self._joined(name, self.stored_specs()[name])
+
+    def tensor_readers(self) -> Iterator[tuple[str, Callable[[], Array]]]:
+        return ((name, partial(self._joined, name, spec)) for name, spec in self.stored_specs().items())
 
     def _joined(self, name: str, spec: TensorSpec) -> Array:
         return self.names.stored[name].joined([part.read() for part in self._stored[name]], spec.shape)

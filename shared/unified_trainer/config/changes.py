@@ -77,7 +77,8 @@ def check_pretrained(
 ) -> None:
     """Refuse settings that change the shapes of the pretrained tensors, or the size of their heads."""
     if _shapes(saved) != _shapes(model):
-        free = ("model.pretrained", "model.dropout", "model.revision", "model.lora", "model.frozen_dtype")
+        free: tuple[str, ...] = ("model.pretrained", "model.dropout", "model.revision", "model.lora")
+        free += ("model.frozen_dtype", "model.quantization")
         changes = _changes(saved, model, lambda name: not name.startswith(free), "model.")
         raise InputError(
             f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. {fix}"
@@ -93,7 +94,7 @@ def _shapes(model: AnyModelConfig) -> object:
 def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix: str = "") -> str:
     before, after = (flatten(config.model_dump(mode="json"), prefix) for config in (old, new))
     for values in (before, after):  # A section that may be null
-        for section in ("model.lora", "model.rope_scaling"):
+        for section in ("model.lora", "model.rope_scaling", "model.quantization"):
             values.setdefault(section, "set" if any(name.startswith(section) for name in values) else None)
         values["data.overlong"] = values.get("data.overlong") or "drop"  # Either way, the rows are the same.
     _align_adapters(before, after, *(getattr(getattr(x, "model", x), "lora", None) for x in (old, new)))

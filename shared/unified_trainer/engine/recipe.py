@@ -1,8 +1,8 @@
 """All that an engine is told about how to train."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from unified_trainer.engine.muon import DEFAULT_MOMENTUM, Muon, is_inner_matrix
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS
 from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer.models.parameter import Parameter, has_dotted_suffix
 from unified_trainer.utils.errors import InputError, quoted
 
@@ -50,6 +51,8 @@ class Recipe:
     dropout: bool = True
     """False trains a user's model in evaluation mode, but for its batch norms."""
     assignment: DeviceAssignment = SINGLE_DEVICE
+    packed: Mapping[str, PackedFormat] = field(default_factory=dict)
+    """The frozen matrices of a built-in model that stay packed, by their stored names."""
 
     @classmethod
     def create(

@@ -1,6 +1,7 @@
 """From a saved model to an engine that holds it, and to its tokenizer."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -11,6 +12,7 @@ from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.protocol import WEIGHTS, LanguageEngine, TensorState
 from unified_trainer.engine.recipe import INFERENCE, Recipe
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions, open_model
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel
@@ -32,6 +34,15 @@ def open_for_command(model: Path, options: LoadOptions | None) -> SavedModel:
     return saved
 
 
+def frozen_base(
+    model: TextModelConfig, saved: SavedModel | None, *, trains: bool = True
+) -> FrozenBase | None:
+    """Return the base of an adapter, or a quantized model that is only evaluated. None freezes nothing."""
+    if saved and (model.lora or (not trains and saved.packed_formats())):
+        return FrozenBase(saved.base or saved, model)
+    return None
+
+
 def language_engine(
     model: TextModelConfig,
     backend: Backend,
@@ -39,26 +50,31 @@ def language_engine(
     optimizer: OptimizerConfig,
     training: TrainingConfig,
     assignment: DeviceAssignment = SINGLE_DEVICE,
+    *,
+    trains: bool = True,
 ) -> LanguageEngine:
     """Build an engine that is ready for the tensors of `saved`."""
-    base = saved and (saved.base or saved)
-    if base and model.lora and model.frozen_dtype == "auto":
-        model = model.model_copy(update={"frozen_dtype": base.stored_in})
+    frozen = frozen_base(model, saved, trains=trains)
+    if frozen and model.frozen_dtype == "auto":
+        model = model.model_copy(update={"frozen_dtype": frozen.dense_dtype})
     recipe_for = partial(Recipe.create, optimizer=optimizer, training=training, assignment=assignment)
     if model.type != "transformers":
-        return backend.load().build_engine(model, recipe_for(model.trained()))
-    assert base is not None
-    return backend.load_for_transformers().build_transformers(model, base, recipe_for)
+        packed = frozen.formats if frozen else {}
+        return backend.load().build_engine(model, replace(recipe_for(model.trained(packed)), packed=packed))
+    assert saved is not None
+    return backend.load_for_transformers().build_transformers(model, saved.base or saved, recipe_for)
 
 
 def load_language_model(
-    engine: TensorState, model: TextModelConfig, saved: SavedModel, *, ema: bool = False
+    engine: TensorState, model: TextModelConfig, saved: SavedModel, *, ema: bool = False, trains: bool = True
 ) -> None:
     """Write the weights: base and adapter apart if the engine has LoRA, and else merged."""
-    base = (saved.base or saved) if model.lora else saved
-    if not base.folder_to_load():  # Or the engine has read it already.
-        if model.lora:
-            write_model(engine, outline_of(engine, model).fitted(base.stored_tensors(), base.stored_specs()))
+    frozen = frozen_base(model, saved, trains=trains)
+    if not (frozen.saved if frozen else saved).folder_to_load():  # Or the engine has read it already.
+        if frozen:
+            write_model(
+                engine, outline_of(engine, model).fitted(frozen.for_engine(), frozen.saved.stored_specs())
+            )
         elif _is_reshaped(model, saved.config):
             write_model(engine, outline_of(engine, model).fitted(saved.weights(ema=ema), saved.specs()))
         else:
@@ -88,8 +104,8 @@ def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine
     if ema:
         saved.stored_tensors(ema=True)  # It refuses at once if there are none.
     chosen = choose_backend(backend, saved.run.backend if saved.run else None, saved.config)
-    engine = language_engine(saved.config, chosen, saved, *INFERENCE)
-    load_language_model(engine, saved.config, saved, ema=ema)
+    engine = language_engine(saved.config, chosen, saved, *INFERENCE, trains=False)
+    load_language_model(engine, saved.config, saved, ema=ema, trains=False)
     log.info("Opened %s on %s.", saved.path, chosen.name)
     return engine
 

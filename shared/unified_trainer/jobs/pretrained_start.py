@@ -1,4 +1,4 @@
-"""Compares a new run's adapter and tokens with those of the model that it starts from."""
+"""Compares a new run's adapter, quantization and tokens with those of the model that it starts from."""
 
 import logging
 
@@ -6,8 +6,10 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.jobs.run_data import tokenizer_for
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig
+from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.token_rows import NewTokens
 from unified_trainer.utils.errors import InputError, quoted
 
@@ -38,6 +40,18 @@ def check_same_adapter(pretrained: SavedModel, model: TextModelConfig) -> None:
                 f"`model.lora.{name}` is {given[name]}, but {pretrained.path} has {stored[name]}. Remove it "
                 "and `rank`: they follow from the adapter."
             )
+
+
+def report_quantization(pretrained: SavedModel, model: TextModelConfig) -> None:
+    """Say what stays dense although a user may expect it to be packed, and refuse to quantize twice."""
+    base = pretrained.base or pretrained
+    if not model.lora and base.packed_formats():
+        log.warning("%s is quantized, but without `model.lora` all its weights train, in fp32.", base.path)
+    if isinstance(model, DecoderConfig) and model.quantization:
+        FrozenBase(base, model).check_is_dense()
+        if left := model.matrices_to_quantize()[1]:
+            reason = "since `model.quantization.group_size` does not divide their width"
+            log.warning("%s matrices stay dense, %s: %s.", len(left), reason, quoted(left))
 
 
 def find_new_tokens(config: RunConfig, tokenizer: Tokenizer, pretrained: SavedModel) -> NewTokens:

@@ -26,6 +26,7 @@ LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 
 _NOT_INHERITED = {"dropout", "revision", "trust_code"}
 """The fields that a new run chooses for itself."""
+_OF_AN_ADAPTER = {"lora", "frozen_dtype", "quantization"}
 _CHAT_FIELDS = {"chat_template", "chat_template_kwargs"}
 """The fields that override a tokenizer's chat template. The model was trained with their values."""
 
@@ -64,12 +65,12 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if saved.type == "transformers" and limit and isinstance(context, int) and context > limit:
         raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
     keeps_adapter = brings_adapter and given.get("lora", {}) is not None
-    model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else {"lora", "frozen_dtype"}))
+    model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else _OF_AN_ADAPTER))
     model |= _rescaled(model, given.get("rope_scaling"))
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
             model[name] = {**model[name], **value}
-        elif value is not None or name in ("rope_scaling", "sliding_window", "logit_cap"):
+        elif value is not None or name in ("rope_scaling", "sliding_window", "logit_cap", "quantization"):
             model[name] = value
     if saved.add_tokens and (tokens_to_add(given) or not as_list(given.get("add_tokens"))):
         model["add_tokens"] = list(dict.fromkeys([*saved.add_tokens, *tokens_to_add(given)]))

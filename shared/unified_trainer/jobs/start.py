@@ -23,7 +23,7 @@ from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
 from unified_trainer.jobs.new_tensors import write_new_tensors
-from unified_trainer.jobs.pretrained_start import check_same_adapter, find_new_tokens
+from unified_trainer.jobs.pretrained_start import check_same_adapter, find_new_tokens, report_quantization
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.jobs.run_data import RunData, check_same_data
 from unified_trainer.loop.best import Best
@@ -118,7 +118,7 @@ class Start:
             return
         load_language_model(engine, model, saved)
         if not (model.lora and saved.base):
-            write_new_tensors(engine, model, self.new_tokens, config.seed)
+            write_new_tensors(engine, model, saved, self.new_tokens, config.seed)
 
     def check_can_go_on(self, config: RunConfig) -> None:
         """Refuse what is wrong only if there are steps left to run."""
@@ -171,6 +171,7 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
     if config.model.type != "custom":
         assert data.tokenizer is not None
         check_same_adapter(pretrained, config.model)
+        report_quantization(pretrained, config.model)
         new_tokens = find_new_tokens(config, data.tokenizer, pretrained)
         vocab_size = max(pretrained.config.vocab_size, max(new_tokens, default=0) + 1)
         check_pretrained(pretrained.config.model_copy(update={"vocab_size": vocab_size}), config.model)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,23 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.models import TextModelConfig
-from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
+from unified_trainer.models.packed import Packed, PackedFormat, dense
+from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError
 
 Tensors = Iterator[tuple[str, Array]]
+PackedTensors = Iterator[tuple[str, Array | Packed]]
 GENERATION_CONFIG = "generation_config.json"
 
 
 class SavedModel:
-    """A model on disk or on the Hub. A subclass gives `config`, `stored_specs` and `_read_tensors`."""
+    """A model on disk or on the Hub. A subclass gives `config`, `stored_specs` and `_read_tensors`.
+
+    A quantized one gives `packed_formats` too. Only `packed_tensors` shows its matrices as they are stored:
+    to every other method they are fp32.
+    """
 
     path: Path
     """Its name for the user: a file, a folder or a Hub name."""
@@ -52,7 +60,11 @@ class SavedModel:
     def stored_specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
 
-    def _read_tensors(self) -> Tensors:
+    def packed_formats(self) -> dict[str, PackedFormat]:
+        """Return the format of each matrix that `_read_tensors` yields packed. If none, it is quick."""
+        return {}
+
+    def _read_tensors(self) -> PackedTensors:
         raise NotImplementedError
 
     def texts(self) -> dict[str, str]:
@@ -77,7 +89,21 @@ class SavedModel:
             raise InputError(
                 f"{self.path} has no averaged weights, because it is a plain weights file. Leave out `--ema`."
             )
-        return self._read_tensors()
+        return ((name, dense(tensor)) for name, tensor in self._checked_tensors())
+
+    def packed_tensors(self) -> PackedTensors:
+        """Yield what `stored_tensors` does, without decoding any matrix."""
+        return self._checked_tensors() if self.packed_formats() else self.stored_tensors()
+
+    def _checked_tensors(self) -> PackedTensors:
+        for name, tensor in self._read_tensors():
+            if isinstance(tensor, Packed) and not tensor.is_finite():
+                raise InputError(f"{self.path} is damaged: `{name}` is not finite. Fetch it again.")
+            yield name, tensor
+
+    def tensor_readers(self) -> Iterator[tuple[str, Callable[[], Array]]]:
+        """Yield a function that gives each stored tensor. A subclass may read only on that call."""
+        return ((name, partial(np.asarray, tensor)) for name, tensor in self.stored_tensors())
 
     def stored_tensor(self, name: str) -> Array:
         return next(tensor for stored, tensor in self.stored_tensors() if stored == name)
@@ -102,17 +128,16 @@ class SavedModel:
 
     def _merged(self, base: "SavedModel", adapter: dict[str, Array]) -> Tensors:
         assert self.config.type != "transformers"
-        plan, kept_in = self.config.adapter_plan(), PRECISIONS.get(self.config.frozen_dtype)
+        plan, frozen = self.config.adapter_plan(), FrozenBase(base, self.config)
         assert plan is not None
-        for name, tensor in plan.outline.fitted(base.stored_tensors(), base.stored_specs()):
-            if kept_in and plan.outline.parameters[name].role:
-                tensor = tensor.astype(numpy_dtype(kept_in), copy=False)
+        for name, tensor in plan.outline.fitted(frozen.dense_tensors(), base.stored_specs()):
             yield name, plan.merged(name, tensor, adapter)
 
     @property
     def stored_in(self) -> str:
-        """The lowest precision that holds all its matrices as they are."""
-        dtypes = {spec.dtype for spec in self.stored_specs().values() if is_multiplied(spec.shape, 0)}
+        """The lowest precision that holds all its dense matrices as they are."""
+        packed, specs = self.packed_formats(), self.stored_specs().items()
+        dtypes = {spec.dtype for name, spec in specs if name not in packed and is_multiplied(spec.shape, 0)}
         return next((short for short, name in PRECISIONS.items() if dtypes == {name}), "fp32")
 
     @property
@@ -128,15 +153,18 @@ class SavedModel:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of its tensors, however they are spread over files. Checkpoints store it."""
-        return fingerprint_of(self.stored_tensors())
+        return fingerprint_of(self.packed_tensors())
 
     def has_fingerprint(self, sha256: str) -> bool:
         return self.fingerprint == sha256
 
 
-def fingerprint_of(tensors: Tensors) -> str:
+def fingerprint_of(tensors: PackedTensors) -> str:
     digests = {}
     for name, tensor in tensors:
-        content = np.ravel(tensor).view(np.uint8).data
-        digests[name] = [tensor.dtype.name, tensor.shape, hashlib.sha256(content).hexdigest()]
+        if isinstance(tensor, Packed):
+            kind, values = astuple(tensor.format), tensor.rows
+        else:
+            kind, values = tensor.dtype.name, tensor
+        digests[name] = [kind, tensor.shape, hashlib.sha256(np.ravel(values).view(np.uint8).data).hexdigest()]
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.models.outline import Outline, block_of
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer.models.parameter import Parameter
 
 DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
@@ -64,6 +65,8 @@ class AdapterPlan:
     """The model's own tensors that train."""
     rows: Mapping[str, tuple[int, ...]]
     """The ids whose rows train, by the embedding or head that has them."""
+    packed: Mapping[str, PackedFormat] = field(default_factory=dict)
+    """The frozen matrices that stay packed. An engine is given their rows of bytes, under these names."""
 
     @property
     def trains_head(self) -> bool:

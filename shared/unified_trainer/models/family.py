@@ -1,6 +1,7 @@
 """The base classes of a model family: the settings that all share, and what generic code may ask of one."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -10,6 +11,7 @@ from unified_trainer.models.adapter_choice import plan_adapter
 from unified_trainer.models.hf_format import HfFormat
 from unified_trainer.models.lora import Adaptable
 from unified_trainer.models.outline import Outline
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Architecture
 from unified_trainer.schema.section import Section, refuse
@@ -49,11 +51,13 @@ class FamilyConfig(TextModel):
         """Return the parameters in the order of the forward pass, without adapters or a tied head."""
         return self.architecture().parameters()
 
-    def adapter_plan(self) -> AdapterPlan | None:
-        """Return what trains under `lora`, or None without it."""
+    def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
+        """Return what trains beside a base with these packed matrices, or None if nothing is frozen."""
         return None
 
-    def trained(self) -> list[Parameter]:
+    def trained(self, packed: Mapping[str, PackedFormat] = {}) -> list[Parameter]:
+        if plan := self.adapter_plan(packed):
+            return plan.parameters()
         return [parameter for parameter in self.parameters() if parameter.trains]
 
 
@@ -95,11 +99,27 @@ class DecoderConfig(Adaptable, FamilyConfig):
             is_tied=architecture.head is None,
         )
 
-    def adapter_plan(self) -> AdapterPlan | None:
-        return plan_adapter(self.lora, self.outline()) if self.lora else None
+    def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
+        if self.lora:
+            return replace(plan_adapter(self.lora, self.outline()), packed=packed)
+        if not packed:
+            return None
+        # It is only evaluated, but every engine has an optimizer, which wants some parameters.
+        vectors = tuple(one.name for one in self.parameters() if one.trains and not one.role)
+        return AdapterPlan(self.outline(), layers={}, whole=vectors, rows={}, packed=packed)
 
-    def trained(self) -> list[Parameter]:
-        return plan.parameters() if (plan := self.adapter_plan()) else super().trained()
+    def matrices_to_quantize(self) -> tuple[list[str], list[str]]:
+        """Return the matrices that `quantization` packs, and those that it would but for their width.
+
+        Embeddings, the head and routers stay dense, as does what trains whole.
+        """
+        plan = self.adapter_plan()
+        assert self.quantization is not None and plan is not None
+        format, outline, matrices = self.quantization.format_for("float32"), plan.outline, {}
+        for layer, shape in outline.layers.items():
+            if layer not in outline.optional and (name := f"{layer}.weight") not in plan.whole:
+                matrices[name] = format.fits(shape[-1])
+        return [x for x, fits in matrices.items() if fits], [x for x, fits in matrices.items() if not fits]
 
     @property
     def hf_type(self) -> str:
@@ -133,6 +153,9 @@ class DecoderConfig(Adaptable, FamilyConfig):
         except InputError as error:
             field, _, problem = str(error).removeprefix("`model.").partition("` ")
             raise refuse(field, problem) from None
+        if self.quantization and self.lora and not self.matrices_to_quantize()[0]:
+            problem = f"is {self.quantization.group_size}, which divides the width of no frozen linear layer."
+            raise refuse("quantization.group_size", f"{problem} Lower it, or remove `model.quantization`.")
         return self
 
     def _check_heads_divide(self) -> None:

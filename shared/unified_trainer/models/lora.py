@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from unified_trainer.models.quantizer import QuantizationConfig
 from unified_trainer.schema.section import FREE, Section, refuse
 from unified_trainer.schema.types import Count, Names, NonNegativeInt, Positive, Probability, split_names
 
@@ -99,15 +100,19 @@ class Adaptable(Section):
     """Texts that become [tokens of their own](fine-tuning.md#new-and-untrained-tokens), such as `<tool>`."""
     lora: LoraConfig | None = None
     frozen_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], FREE] = "auto"
-    """With `lora`, the type in which the base's matrices are kept. `auto` is as they are stored. They are
-    computed in `training.precision`."""
+    """With `lora`, the type in which the base's dense matrices are kept. `auto` is as they are stored. They
+    are computed in `training.precision`."""
+    quantization: QuantizationConfig | None = None
+    """With `lora`, [quantize](quantization.md) the linear layers of a dense base as it loads."""
 
     @model_validator(mode="after")
     def _check_base(self) -> Self:
         for name in ("revision", "lora"):
             if getattr(self, name) and not getattr(self, "pretrained", None):
                 raise refuse(name, "needs a model to start from. Name one in `model.pretrained`.")
-        self._refuse_unused("frozen_dtype", unless=self.lora is not None, needs="`model.lora`")
+        self._refuse_unused(
+            "frozen_dtype", "quantization", unless=self.lora is not None, needs="`model.lora`"
+        )
         return self
 
 
@@ -116,3 +121,4 @@ class NotAdaptable(Section):
     add_tokens: ClassVar[tuple[str, ...]] = ()
     lora: ClassVar[None] = None
     frozen_dtype: ClassVar[str] = "auto"
+    quantization: ClassVar[None] = None

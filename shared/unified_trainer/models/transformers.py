@@ -1,12 +1,12 @@
 """The settings of a model that the Transformers library builds."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from unified_trainer.models.family import TextModel
 from unified_trainer.models.lora import Adaptable
-from unified_trainer.schema.section import FREE
+from unified_trainer.schema.section import FREE, refuse
 from unified_trainer.schema.types import Count, UserPath
 
 
@@ -25,3 +25,10 @@ class TransformersConfig(Adaptable, TextModel):
     """The number of token ids. It follows from the model."""
     context_length: Count | None = None
     """The most tokens that the model sees at once. It follows from the model."""
+
+    @model_validator(mode="after")
+    def _check_dense(self) -> Self:
+        if self.quantization:
+            problem = "works only with the built-in families, and Transformers builds this model."
+            raise refuse("quantization", f"{problem} Remove it, and set `model.frozen_dtype: bf16`.")
+        return self
