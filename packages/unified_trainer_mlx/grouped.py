@@ -7,25 +7,38 @@ from typing import Any
 
 import mlx.core as mx
 
-from unified_trainer_mlx.frozen import upcast
+from unified_trainer_mlx.frozen import own_product_options, upcast
+from unified_trainer_mlx.packed import Matrix, PackedMatrix
 
 _MIN_TILE, _MAX_TILE = 4, 128
 _TILES_OF_AN_EXPERT = 4
 """On average. Each expert adds up to one tile of padding."""
 
 
-def grouped_product(trains: bool, x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
-    """Return each row of [rows, in] times its expert's matrix, [out, in]. `experts` is in ascending order.
-
-    Frozen matrices are cast in each pass, so that no wider copy outlives the layer.
-    """
-    if trains and mx.default_device() != mx.cpu:
+def grouped_product(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
+    """Return each row of [rows, in] times its expert's matrix, [out, in]. `experts` is in ascending order."""
+    if mx.default_device() != mx.cpu:
         return _product(x, matrices.astype(x.dtype).swapaxes(1, 2), experts)
-    if trains:
-        return _trained_on_cpu(x, matrices.astype(x.dtype), experts)
-    product: Any = mx.custom_function(lambda x: _product(x, upcast(matrices, x).swapaxes(1, 2), experts))
-    product.vjp(lambda _x, grad, _y: _product(grad, upcast(matrices, grad), experts))
+    return _trained_on_cpu(x, matrices.astype(x.dtype), experts)
+
+
+def frozen_grouped_product(x: mx.array, matrices: Matrix, experts: mx.array) -> mx.array:
+    """Return a `grouped_product` whose matrices are cast in each pass, so that no wider copy outlives it."""
+    product: Any = mx.custom_function(lambda x: _frozen_product(x, matrices, experts, backward=False))
+    product.vjp(lambda _x, grad, _y: _frozen_product(grad, matrices, experts, backward=True))
     return product(x)
+
+
+def _frozen_product(x: mx.array, matrices: Matrix, experts: mx.array, *, backward: bool) -> mx.array:
+    rows_each = -(-len(x) // len(matrices))
+    if isinstance(matrices, PackedMatrix) and (options := own_product_options(matrices, rows_each)):
+        parts: Any = matrices.after(x).parts
+        options |= {"rhs_indices": experts, "transpose": not backward, "sorted_indices": True}
+        return mx.gather_qmm(x[:, None], *parts, **options).squeeze(1).astype(x.dtype)
+    if isinstance(matrices, PackedMatrix) and len(x) < len(matrices):  # Most experts are idle.
+        matrices, experts = matrices.after(x)[experts], mx.arange(len(x))
+    cast = upcast(matrices, x)
+    return _product(x, cast if backward else cast.swapaxes(1, 2), experts)
 
 
 def _trained_on_cpu(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:

@@ -11,10 +11,12 @@ from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngin
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer.models.forward import ModelCache
+from unified_trainer.models.packed import Packed
 from unified_trainer_mlx.engine import MlxEngine, to_host
 from unified_trainer_mlx.layers.dispatch import choose_path
 from unified_trainer_mlx.layers.model import LanguageModel, build_model
 from unified_trainer_mlx.loss import chunked_loss
+from unified_trainer_mlx.packed import PARTS, from_native_parts, matrix_of, native_parts
 from unified_trainer_mlx.tensors import Tensors
 
 
@@ -23,10 +25,23 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         super().__init__(build_model(config, recipe), partial(self._next_token_loss, training=True), recipe)
-        plan = config.adapter_plan()
+        plan = config.adapter_plan(recipe.packed)
         self._head_trains = plan is None or plan.trains_head
         on_cpu = mx.default_device() == mx.cpu
         self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
+
+    def read(self, group: str, name: str) -> Array:
+        if (format := self._recipe.packed.get(name)) is None:
+            return super().read(group, name)
+        names = (name.removesuffix("weight") + part for part in PARTS)
+        return from_native_parts(format, *(self.get(group, x) for x in names if x in self._buffers)).rows
+
+    def write(self, group: str, name: str, value: Array) -> None:
+        if (format := self._recipe.packed.get(name)) is None:
+            super().write(group, name, value)
+            return
+        for part, array in native_parts(Packed(format, value)):
+            self.put(group, name.removesuffix("weight") + part, array)
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
@@ -63,5 +78,5 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         hidden = model.head_input(hidden.flatten(0, 1)[batch["target_indices"]]).astype(model.dtype)
         options: Any = {"training": training, "head_trains": self._head_trains, "cap": model.spec.logit_cap}
         options["change"] = model.head_change()
-        loss = chunked_loss(hidden, batch["targets"], head.weight, self._chunk_tokens, **options)
+        loss = chunked_loss(hidden, batch["targets"], matrix_of(head), self._chunk_tokens, **options)
         return targets.with_aux_loss(mx, loss, auxiliary if training else (), mx.stop_gradient)

@@ -6,7 +6,8 @@ import mlx.core as mx
 
 from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 from unified_trainer.models.forward import capped
-from unified_trainer_mlx.frozen import upcast
+from unified_trainer_mlx.frozen import for_many_products, product
+from unified_trainer_mlx.packed import Matrix
 
 
 class RowChange(NamedTuple):
@@ -16,15 +17,15 @@ class RowChange(NamedTuple):
     rows: mx.array
 
 
-def logits_of(x: mx.array, head: mx.array, change: RowChange | None) -> mx.array:
-    logits = x @ head.T
+def logits_of(x: mx.array, head: Matrix, change: RowChange | None) -> mx.array:
+    logits = product(x, head)
     return logits if change is None else logits.at[:, change.ids].add(x @ change.rows.astype(x.dtype).T)
 
 
 def chunked_loss(
     x: mx.array,
     targets: mx.array,
-    matrix: mx.array,
+    matrix: Matrix,
     size: int,
     *,
     training: bool,
@@ -37,7 +38,9 @@ def chunked_loss(
     It computes in the dtype of `x`, `size` tokens at a time. `training` prepares the gradients too.
     """
     states = mx.stop_gradient(x)
-    head, total = upcast(mx.stop_gradient(matrix), states), mx.array(0.0)
+    trained = matrix if head_trains and isinstance(matrix, mx.array) else None
+    head = for_many_products(matrix, states) if trained is None else mx.stop_gradient(trained).astype(x.dtype)
+    total = mx.array(0.0)
     fixed = change and RowChange(change.ids, mx.stop_gradient(change.rows).astype(x.dtype))
     grad_states: list[mx.array] = []
     grad_head: Any = None  # That of the changed rows, if the head has such
@@ -60,7 +63,7 @@ def chunked_loss(
             grad_logits = (grad_logits * (1 - (logits / cap).square()) if cap else grad_logits).astype(
                 x.dtype
             )
-            grad_x = grad_logits @ head
+            grad_x = product(grad_logits, head, backward=True)
             if fixed:
                 grad_logits = grad_logits[:, fixed.ids]
                 grad_x += grad_logits @ fixed.rows
@@ -70,7 +73,8 @@ def chunked_loss(
                 grad_head = more if grad_head is None else grad_head + more
     if training:
         total += _with_gradient(x, mx.concatenate(grad_states))
-        total += 0 if grad_head is None else _with_gradient(change.rows if change else matrix, grad_head)
+        if (weights := change.rows if change else trained) is not None and grad_head is not None:
+            total += _with_gradient(weights, grad_head)
     count = mx.not_equal(targets, NO_TARGET).sum()
     return LossOutput(total / mx.maximum(count, 1), count)
 

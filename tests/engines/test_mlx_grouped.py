@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 mx = pytest.importorskip("mlx.core")
 
-from unified_trainer_mlx.grouped import grouped_product
+from unified_trainer_mlx.grouped import frozen_grouped_product, grouped_product
 
 
 @pytest.mark.parametrize("trains", [True, False])
@@ -24,8 +24,8 @@ def test_values_and_gradients_with_idle_and_busy_experts(sizes, trains):
     @mx.compile
     def ours(x, matrices, grad, experts):
         if not trains:
-            return mx.vjp(lambda x: grouped_product(False, x, matrices, experts), [x], [grad])
-        return mx.vjp(lambda *factors: grouped_product(True, *factors, experts), [x, matrices], [grad])
+            return mx.vjp(lambda x: frozen_grouped_product(x, matrices, experts), [x], [grad])
+        return mx.vjp(lambda *factors: grouped_product(*factors, experts), [x, matrices], [grad])
 
     arrays = (mx.array(array, mx.float32) for array in (x, matrices, grad))
     [y], gradients = ours(*arrays, mx.array(experts, mx.uint32))

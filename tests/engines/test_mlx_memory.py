@@ -6,6 +6,7 @@ import pytest
 
 mx = pytest.importorskip("mlx.core")
 
+from packed_models import FORMATS, packed_twins
 from plain_attention import packed_batch
 from support import MODELS, inference_recipe, language_engine
 from unified_trainer.engine.device import DeviceInfo
@@ -77,3 +78,12 @@ def test_the_path_is_named_for_the_batch_without_its_padding():
     batch["labels"][:, 500:] = -100
     assert engine.attention_path(batch) == "dense"
     assert engine_for(MODELS["rwkv7"]).attention_path(batch) is None
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_qlora_keeps_no_decoded_matrix(jit_compile):
+    sizes = {"layers": 12, "width": 128, "heads": 2, "ffn_width": 512, "context_length": 8}
+    model = LlamaConfig(**sizes, pretrained="base", lora={"rank": 1, "targets": ["q_proj"]})
+    engine, _ = packed_twins("mlx", model, [FORMATS["4 bits"]], jit_compile=jit_compile)
+    peak_of_step(engine, packed_batch(2))
+    assert peak_of_step(engine, packed_batch(2)) < 4 * 12 * (4 * 128 * 128 + 3 * 128 * 512) / 2

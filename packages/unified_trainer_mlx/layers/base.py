@@ -9,6 +9,7 @@ from unified_trainer.models import specs
 from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_mlx.frozen import frozen_product, upcast
+from unified_trainer_mlx.packed import matrix_of
 
 
 class Layer(nn.Module):
@@ -66,12 +67,12 @@ class Linear(nn.Linear):
 
     def __call__(self, x: mx.array) -> mx.array:
         x = x.astype(self.dtype)
-        y = frozen_product(x, self.weight) if self.is_frozen else x @ self.weight.astype(self.dtype).T
+        y = frozen_product(x, matrix_of(self)) if self.is_frozen else x @ self.weight.astype(self.dtype).T
         if "lora_A" in self:
             dropped = self.lora_dropout(x)
             change = self.lora_B(self.lora_A(dropped) * self.scale)
             if "lora_magnitude_vector" in self:  # As in PEFT, all that DoRA changes sees the dropped input.
-                base = y if dropped is x else frozen_product(dropped, self.weight)
+                base = y if dropped is x else frozen_product(dropped, matrix_of(self))
                 change = change + ((base + change) * (self._gain(y) - 1)).astype(y.dtype)
             y = y + change
         return y + self.bias.astype(self.dtype) if "bias" in self else y
@@ -79,7 +80,7 @@ class Linear(nn.Linear):
     def _gain(self, earlier: mx.array) -> mx.array:
         """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
         down, up = mx.stop_gradient(self.lora_A.weight * self.scale), mx.stop_gradient(self.lora_B.weight)
-        matrix = upcast(self.weight, mx.stop_gradient(earlier).astype(mx.float32))
+        matrix = upcast(matrix_of(self), mx.stop_gradient(earlier).astype(mx.float32))
         return self.lora_magnitude_vector / row_lengths(matrix.square().sum(1), matrix @ down.T, down, up)
 
 

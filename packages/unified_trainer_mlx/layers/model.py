@@ -35,6 +35,7 @@ from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_mlx.layers.scan import unstack
 from unified_trainer_mlx.layers.stacked import StackedLinear
 from unified_trainer_mlx.loss import RowChange, logits_of
+from unified_trainer_mlx.packed import matrix_of, pack_layer
 
 BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
     specs.Linear: build_linear,
@@ -95,15 +96,15 @@ class LanguageModel(ModelMixin, nn.Module):
         if "token_rows" not in head:
             return None
         ids = mx.array(head.token_ids)
-        return RowChange(ids, head.token_rows - head.weight[ids].astype(mx.float32))
+        return RowChange(ids, head.token_rows - matrix_of(head)[ids].astype(mx.float32))
 
     def to_logits(self, hidden: mx.array) -> mx.array:
         x, (_, head) = self.head_input(hidden).astype(self.dtype), self.norm_and_head()
-        logits = logits_of(x.flatten(0, -2), head.weight.astype(self.dtype), self.head_change())
+        logits = logits_of(x.flatten(0, -2), matrix_of(head), self.head_change())
         return capped(mx, logits.reshape(*x.shape[:-1], -1), self.spec.logit_cap)
 
     def _look_up(self, embedding: nn.Module, ids: mx.array) -> mx.array:
-        rows = embedding(ids).astype(mx.float32)
+        rows = matrix_of(embedding)[ids].astype(mx.float32)
         if "token_rows" not in embedding:
             return rows
         is_token = mx.equal(ids[..., None], mx.array(embedding.token_ids))
@@ -146,7 +147,7 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
     """Build the model. MLX is lazy, so its own initial values are never computed."""
     dtype = _DTYPES[recipe.precision]
     model = LanguageModel(config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing)
-    if plan := config.adapter_plan():
+    if plan := config.adapter_plan(recipe.packed):
         _freeze(model, plan, _DTYPES.get(config.frozen_dtype, mx.float32))
     return model
 
@@ -162,6 +163,8 @@ def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: mx.Dtype) -> None:
             layer.is_frozen = True
         if name in plan.layers:
             layer.add_adapter(plan.layers[name])
+        if format := plan.packed.get(f"{name}.weight"):
+            pack_layer(layer, format)
         if name in plan.rows:  # As NumPy, the ids are no parameter.
             layer.token_ids = np.array(plan.rows[name], np.int32)
             layer.token_rows = mx.zeros(plan.rows_shape(name))

@@ -4,8 +4,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from unified_trainer.models.adapter import LayerAdapter
-from unified_trainer_mlx.grouped import grouped_product
+from unified_trainer_mlx.grouped import frozen_grouped_product, grouped_product
 from unified_trainer_mlx.layers.base import Dropout
+from unified_trainer_mlx.packed import matrix_of
 
 
 class StackedLinear(nn.Module):
@@ -28,7 +29,10 @@ class StackedLinear(nn.Module):
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
         """Multiply each row of [rows, in] by the matrix of its expert. `experts` is in ascending order."""
         x = x.astype(self.dtype)
-        y = grouped_product(not self.is_frozen, x, self.weight, experts)
+        if self.is_frozen:
+            y = frozen_grouped_product(x, matrix_of(self), experts)
+        else:
+            y = grouped_product(x, self.weight, experts)
         if "lora_A" in self:
             y = y + self.lora_B(self.lora_A(self.lora_dropout(x), experts) * self.scale, experts)
         return y + self.bias[experts].astype(self.dtype) if "bias" in self else y

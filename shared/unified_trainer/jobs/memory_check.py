@@ -168,6 +168,8 @@ class MemoryCheck:
             yield "model.lora.rank=8"
             if is_wide:
                 yield "model.frozen_dtype=bf16"
+        if model.pretrained and not (model.quantization or self.sizes.packed):
+            yield "model.quantization.bits=4"
         for length in _halves(config.data.seq_len, _MIN_SEQ_LEN):
             yield f"data.seq_len={length}"
 

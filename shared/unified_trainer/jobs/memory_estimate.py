@@ -1,5 +1,7 @@
 """Estimates a run's peak memory on one device, from the specs of its blocks and its backend's `Footprint`."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -10,6 +12,8 @@ from unified_trainer.engine.footprint import MIB, Footprint
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size
 from unified_trainer.jobs.memory_sizes import ModelSizes, count
+from unified_trainer.models.outline import block_of
+from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Block, parameters_of
 
 _ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -71,6 +75,7 @@ class Estimator:
     def __post_init__(self) -> None:
         self._lora = self.config.model.lora
         self._trained = self.sizes.adapters(self._lora) if self._lora else self.sizes.parameters
+        self._packed = self.sizes.packed_for(self.config.model)
         self._precision = self.config.training.resolved_precision
         self._item = _ITEM_BYTES[self._precision]
         self._shards = self.config.parallel.shard_count
@@ -108,7 +113,12 @@ class Estimator:
         return _ITEM_BYTES.get(self.config.model.frozen_dtype) or _ITEM_BYTES[self.sizes.stored_in]
 
     def _frozen(self) -> float:
-        return self._frozen_item() * count(self.sizes.parameters) / self._shards if self._lora else 0
+        return sum(map(self._frozen_bytes, self.sizes.parameters)) / self._shards if self._lora else 0
+
+    def _frozen_bytes(self, parameter: Parameter) -> int:
+        if format := self._packed.get(parameter.name):
+            return math.prod(format.packed_shape(parameter.shape))
+        return self._frozen_item() * count([parameter])
 
     def _activations(self) -> float:
         """Return what the blocks keep for the backward pass, and what one of them needs during it."""
@@ -161,7 +171,10 @@ class Estimator:
         blocks = [count(parameters_of(*block.layers())) for block in self.sizes.blocks]
         outside = max(0, count(self.sizes.parameters) - sum(blocks))
         if self._lora:
-            return self._frozen_item() * (2 * max(blocks) + outside)
+            by_block = Counter[object]()
+            for parameter in self.sizes.parameters:
+                by_block[block_of(parameter.name)] += self._frozen_bytes(parameter)
+            return by_block.pop(None, 0) + 2 * max(by_block.values(), default=0)
         return (2 * self._item + 4) * max(blocks) + 8 * outside
 
     def _framework(self) -> float:

@@ -1,19 +1,22 @@
 """The sizes of a language model from which its memory follows, without loading it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.model_io.transformers_model import transformers_plugin
-from unified_trainer.models import TextModelConfig, TransformersConfig
+from unified_trainer.models import AnyModelConfig, TextModelConfig, TransformersConfig
 from unified_trainer.models.adapter_choice import lies_in, plan_adapter
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer.models.outline import Outline
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.rope import Rope
 from unified_trainer.models.specs import MLP, Attention, Block, Norm, parameters_of
+from unified_trainer.utils.dtypes import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class ModelSizes:
     """What `model.frozen_dtype: auto` stands for."""
     outline: Outline | None = None
     """A built-in model's, from which its adapter follows exactly."""
+    packed: Mapping[str, PackedFormat] = field(default_factory=dict)
+    """The matrices that are quantized in the base's files."""
 
     @classmethod
     def of(cls, model: TextModelConfig, saved: SavedModel | None) -> "ModelSizes | None":
@@ -37,7 +42,8 @@ class ModelSizes:
         if not isinstance(model, TransformersConfig):
             blocks = model.architecture().blocks
             outline = model.outline() if isinstance(model, DecoderConfig) else None
-            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in, outline)
+            packed = base.packed_formats() if base else {}
+            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in, outline, packed)
         assert base is not None
         settings = transformers_plugin().read_config(base, model.trust_code).get_text_config()
         layers, width = _size(settings, "num_hidden_layers"), _size(settings, "hidden_size")
@@ -47,6 +53,15 @@ class ModelSizes:
         return cls(
             (_typical_block(settings, width),) * layers, parameters, width, model.vocab_size, stored_in
         )
+
+    def packed_for(self, model: AnyModelConfig) -> Mapping[str, PackedFormat]:
+        """Return the matrices that stay packed in a run, without reading the base's weights."""
+        if not (isinstance(model, DecoderConfig) and (plan := model.adapter_plan())):
+            return {}
+        if model.quantization:
+            format = model.quantization.format_for(PRECISIONS[self.stored_in])
+            return dict.fromkeys(model.matrices_to_quantize()[0], format)
+        return {name: format for name, format in self.packed.items() if name not in plan.whole}
 
     def blocks_with_gradients(self, lora: LoraConfig) -> int:
         """Return how many blocks the backward pass goes through, counted from the last."""

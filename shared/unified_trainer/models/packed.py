@@ -23,6 +23,7 @@ BITS = (2, 3, 4, 5, 6, 8)
 COLUMN_STEP, GROUP_STEP = 32, 16
 """A packed matrix's width, and the size of its groups, are multiples of these. Kernels rely on that."""
 MXFP4_TABLE = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""The values of MXFP4's codes. The scales that go with them are always powers of two, in bfloat16."""
 _CHUNK_WEIGHTS = 1 << 16
 """NumPy converts so many at a time, which stay in the cache."""
 

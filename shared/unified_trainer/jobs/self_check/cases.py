@@ -44,10 +44,12 @@ class Case(NamedTuple):
     packed: bool = True
     on_cpu: bool = True
     """False for one that is tried only on an accelerator, since a CPU would take too long over it."""
+    bits: int | None = None
+    """With `lora`, the bits to which the base is quantized."""
 
     def __str__(self) -> str:
         how = [
-            "lora" if self.lora else "full",
+            f"qlora{self.bits}" if self.bits else "lora" if self.lora else "full",
             {True: "compiled", False: "eager", "auto": "auto"}[self.compiled],
         ]
         if not self.packed:
@@ -57,7 +59,7 @@ class Case(NamedTuple):
     @property
     def reference(self) -> "Case":
         """The case that a CPU trains for comparison, with each document in a row of its own."""
-        return Case(self.model, "fp32", self.lora, packed=False)
+        return Case(self.model, "fp32", self.lora, packed=False, bits=self.bits)
 
 
 CASES = [
@@ -78,8 +80,12 @@ CASES = [
     Case("qwen3_5", "fp32", compiled="auto"),
     Case("qwen3_5_moe", "bf16", lora=True, compiled="auto"),
     Case("gpt_oss", "bf16", compiled="auto"),
+    Case("llama", "bf16", lora=True, compiled="auto", bits=4),
+    Case("qwen3_moe", "fp32", lora=True, compiled="auto", bits=8),
     # An accelerator compiles by default, so it does more of that.
     Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
+    Case("llama", "fp16", lora=True, compiled=True, on_cpu=False, bits=4),
+    Case("gpt_oss", "bf16", lora=True, compiled=True, on_cpu=False, bits=4),
     Case("rwkv7", "bf16", compiled=True, on_cpu=False),
     Case("smollm3", "fp32", compiled=True, on_cpu=False),
     Case("qwen3_5_moe", "bf16", compiled=True, on_cpu=False),

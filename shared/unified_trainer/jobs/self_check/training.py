@@ -72,6 +72,8 @@ def config_of(case: Case, backend: str, folder: Path) -> RunConfig:
     model: dict[str, Any] = {"pretrained": folder / case.model}
     if case.lora:
         model |= {"lora": {}, "frozen_dtype": "bf16"}  # As most published models are stored
+    if case.bits:
+        model["quantization"] = {"bits": case.bits, "group_size": 32}
     values = {
         "backend": backend,
         "output_dir": Path(tempfile.mkdtemp(dir=folder)),
