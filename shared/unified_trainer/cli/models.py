@@ -103,21 +103,34 @@ def print_sample(prompt: str, chunks: Iterable[str]) -> None:
 def export_command(
     model: Model,
     out: Annotated[
-        Path, Argument(metavar="OUT", help="A new folder, or for rwkv a new .pth or .safetensors file.")
+        Path,
+        Argument(metavar="OUT", help="A new folder, a new .gguf file, or for rwkv a .pth or .safetensors."),
     ],
     format: Annotated[
-        str, Option(help="hf for Transformers, with any adapter merged; peft for the adapter alone; or rwkv.")
-    ] = "hf",
+        str | None,
+        Option(
+            help="hf for Transformers or gguf for llama.cpp, with any adapter merged; peft or mlx for the "
+            "adapter alone; or rwkv. By default hf, or gguf if OUT ends in .gguf."
+        ),
+    ] = None,
     dtype: Annotated[
-        str, Option(help="fp32, bf16 or fp16. auto rounds nothing: it is fp32 for whatever was trained.")
+        str,
+        Option(
+            help="fp32, bf16 or fp16; for gguf also q8_0, q4_0, or a K-quant such as q4_k_m. auto rounds "
+            "nothing: it is fp32 for whatever was trained."
+        ),
     ] = "auto",
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write the adapter alone: not merged, and with no copy of its base.")
+    ] = False,
     ema: Ema = False,
     base: Base = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model in another library's format."""
     options = LoadOptions(base=base, trust_code=trust_code)
-    show(f"Exported {export(model, out, format=format, dtype=dtype, ema=ema, options=options)} to {out}")
+    source = export(model, out, format=format, dtype=dtype, adapter=adapter, ema=ema, options=options)
+    show(f"Exported {source} to {out}")
 
 
 def compress_command(
