@@ -26,8 +26,8 @@ TORCH = "torch==2.13.0"
 """The release that the project is tested and measured with. The package itself allows later ones."""
 USERS_LIBRARIES = ("scikit-learn", "grain")
 """What the examples and the JAX `Trainer`'s tests bring, as a user would."""
-PEERS = ("accelerate", "peft", "mlx-lm")
-"""What our batches and exports are handed to."""
+PEERS = ("accelerate", "peft", "mlx-lm", "bitsandbytes", "compressed-tensors")
+"""What our batches and exports are handed to, and what writes the quantized bases that we read."""
 
 
 def torch_wheel(session: nox.Session) -> list[str]:
@@ -151,6 +151,13 @@ def tests_mirror(session: nox.Session) -> None:
     """`checkpoint.mirror`, against a folder and against SeaweedFS's S3 if `weed` is on the path."""
     install(session, "torch,s3", "test")
     pytest(session, "--numprocesses=0", "tests/mirror")
+
+
+@nox.session(name="tests-llama-cpp")
+def tests_llama_cpp(session: nox.Session) -> None:
+    """GGUF exports in llama.cpp's own programs, if they are on the path."""
+    install(session, "torch,hf", "test", "peft")
+    pytest(session, "tests/llama_cpp")
 
 
 @nox.session

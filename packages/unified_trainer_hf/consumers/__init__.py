@@ -1,0 +1,1 @@
+"""The tools that exports are made for, each behind the same few questions."""
