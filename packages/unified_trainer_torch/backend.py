@@ -12,6 +12,7 @@ from unified_trainer.engine.protocol import LanguageEngine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.quantizer import QuantizationConfig
 from unified_trainer_torch.cpu_matmul import describe_cpu_matmul
 from unified_trainer_torch.custom import TorchCustomEngine
 from unified_trainer_torch.device import DTYPES, best_device
@@ -21,6 +22,8 @@ from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.footprint import footprint as footprint
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
+from unified_trainer_torch.kernels.unpack_operator import choose
+from unified_trainer_torch.kernels.unpack_paths import packing_of
 from unified_trainer_torch.kernels.wkv7_operator import select_path
 from unified_trainer_torch.language import TorchLanguageEngine
 from unified_trainer_torch.self_check import reset as reset
@@ -83,8 +86,9 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    """Name the kernels in use. Those of WKV7 are for the official head size."""
+    """Name the kernels in use. Those of WKV7 are for the official head size, and unpacking is for 4 bits."""
     paths = {
         f"WKV7 in {name}": str(select_path(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")
     }
+    paths["Unpacking"] = str(choose(best_device(), packing_of(QuantizationConfig().format_for("bfloat16"))))
     return paths | ({"Decoders": describe_decoder_kernels()} if best_device().type == "cpu" else {})

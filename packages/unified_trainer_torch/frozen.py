@@ -1,135 +1,26 @@
-"""Layers whose matrices are frozen in low precision, with LoRA adapters on some.
+"""Layers whose matrices are frozen, in low precision or packed, with LoRA adapters on some."""
 
-A matrix is upcast for each product, forward and backward, so no fp32 copy of the base outlives a layer.
-"""
-
-import mmap
-from collections.abc import Callable, Iterator
-from functools import reduce
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from unified_trainer.models.adapter import AdapterPlan, LayerAdapter, row_lengths
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer_torch.bare_adapters import adapt_parameter
-from unified_trainer_torch.cpu_matmul import matmul
-from unified_trainer_torch.device import compute_dtype
+from unified_trainer_torch.frozen_matrix import FrozenMatrix, frozen_product
 from unified_trainer_torch.grouped import Groups, StackedLinear, grouped_linear
+from unified_trainer_torch.kernels.unpack_paths import packing_of
 from unified_trainer_torch.token_rows import add_token_rows, with_trained_logits
-
-CPU_UPCAST_ELEMENTS = 1 << 20
-"""Small enough to stay in the cache."""
-GPU_UPCAST_ELEMENTS = 1 << 26
-
-
-def recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Mark a result as quick to compute again from tensors that the backward pass keeps anyway.
-
-    An adapter that takes it as its input then does not keep it.
-    """
-    if result.requires_grad:
-        vars(result)["recompute"] = function, [source.detach() for source in sources]
-    return result
-
-
-def frozen_product(x: Tensor, matrix: Tensor, *factors: Tensor, recompute: Any = None) -> Tensor:
-    """Return `x @ matrix.T`, for [tokens, in] and [out, in]. Two factors A and B add `x @ A.T @ B.T`."""
-    dtype = compute_dtype(x)
-    down, up = [factor.to(dtype) for factor in factors] or (None, None)
-    return _FrozenProduct.apply(x.to(dtype), matrix, down, up, recompute)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """The product, to which the adapter's part is added in place to save a pass over the result."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, down: Any, up: Any, recompute: Any) -> Tensor:
-        y = _product(x, matrix, False)
-        if down is None:
-            ctx.save_for_backward(matrix)
-            return y
-        ctx.recompute, sources = recompute or (None, [x])
-        low = x @ down.T
-        ctx.save_for_backward(matrix, low, down, up, *sources)
-        return y.addmm_(low, up.T)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, *adapter = ctx.saved_tensors
-        grad_x = _product(grad, matrix, True) if ctx.needs_input_grad[0] else None
-        if not adapter:
-            return grad_x, None, None, None, None
-        low, down, up, *sources = adapter
-        x = ctx.recompute(*sources).flatten(0, -2).to(grad.dtype) if ctx.recompute else sources[0]
-        grad_low = grad @ up
-        grad_x = None if grad_x is None else grad_x.addmm_(grad_low, down)
-        return grad_x, None, grad_low.T @ x, (low.T @ grad).T, None
-
-
-def _product(x: Tensor, matrix: Tensor, backward: bool) -> Tensor:
-    """Return `x @ matrix.T` in the dtype of `x`, or `x @ matrix` for the backward pass."""
-    if torch.compiler.is_compiling() and matrix.dtype != x.dtype:
-        return _opaque_product(x, matrix, backward)
-    if backward:
-        parts = (matmul(x[:, columns], rows) for columns, rows in _upcast_rows(matrix, x.dtype))
-        return reduce(Tensor.add_, parts)
-    if _fits(matrix, x.dtype):
-        return matmul(x, matrix.to(x.dtype).T)
-    y = _empty_result(x, len(matrix))
-    for columns, rows in _upcast_rows(matrix, x.dtype):
-        y[:, columns] = matmul(x, rows.T)
-    return y
-
-
-@torch.library.custom_op("unified_trainer::frozen_product", mutates_args=())
-def _opaque_product(x: Tensor, matrix: Tensor, backward: bool) -> Tensor:
-    """Hide the cast from `torch.compile`, which would merge those of both passes and keep the result."""
-    return _product(x, matrix, backward)
-
-
-_opaque_product.register_fake(
-    lambda x, matrix, backward: x.new_empty(x.shape[0], matrix.shape[1 if backward else 0])
-)
-
-
-def _empty_result(x: Tensor, width: int) -> Tensor:
-    """Allocate a result. A CPU's large ones stay out of the heap, where each would leave a hole."""
-    size = len(x) * width * x.itemsize
-    if not x.is_cpu or size < 1 << 23:
-        return x.new_empty(len(x), width)
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=x.dtype).view(-1, width).detach()
-
-
-def _upcast_elements(matrix: Tensor) -> int:
-    return CPU_UPCAST_ELEMENTS if matrix.is_cpu else GPU_UPCAST_ELEMENTS
-
-
-def _fits(matrix: Tensor, dtype: torch.dtype) -> bool:
-    return matrix.dtype == dtype or matrix.numel() <= _upcast_elements(matrix)
-
-
-def _upcast_rows(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Yield the matrix in `dtype`, some rows at a time, each over those before."""
-    if _fits(matrix, dtype):
-        yield slice(None), matrix.to(dtype)
-        return
-    count = max(256, _upcast_elements(matrix) // matrix.shape[1] // 256 * 256)
-    buffer = torch.empty_like(matrix[:count], dtype=dtype)
-    for start in range(0, len(matrix), count):
-        yield slice(start, start + count), buffer[: len(matrix) - start].copy_(matrix[start : start + count])
 
 
 class FrozenLayer(nn.Module):
     """A layer whose state dict has the stored matrix as `weight`, while the attribute gives it in fp32."""
 
-    def __init__(self, stored: Tensor) -> None:
+    def __init__(self, matrix: FrozenMatrix) -> None:
         super().__init__()
-        self._buffers["weight"] = stored
+        self._buffers["weight"], self.packing = matrix
 
     @property
     def stored(self) -> Tensor:
@@ -138,21 +29,26 @@ class FrozenLayer(nn.Module):
         return stored
 
     @property
+    def matrix(self) -> FrozenMatrix:
+        return FrozenMatrix(self.stored, self.packing)
+
+    @property
     def weight(self) -> Tensor:
-        stored = self.stored
-        return stored if hasattr(stored, "placements") else stored.float()  # FSDP2 looks for its shard here.
+        is_shard = hasattr(self.stored, "placements")  # FSDP2 looks for its shard here.
+        return self.stored if is_shard else self.matrix.decoded()
 
 
 class FrozenEmbedding(FrozenLayer):
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.stored).float()
+        return self.matrix.rows(input)
 
 
 class FrozenLinear(FrozenLayer):
-    def __init__(self, layer: Any, stored: Tensor, lora: LayerAdapter | None) -> None:
-        super().__init__(stored)
+    def __init__(self, layer: Any, matrix: FrozenMatrix, lora: LayerAdapter | None) -> None:
+        super().__init__(matrix)
+        stored = matrix.stored
         self.bias: Tensor | None = layer.bias
-        self.is_transposed = not isinstance(layer, nn.Linear)
+        self.is_transposed = not (isinstance(layer, nn.Linear) or matrix.packing)
         self.out_features, self.in_features = shape_of(layer)
         self.scale, self.is_dora = lora and lora.scale, bool(lora and lora.is_dora)
         if lora:
@@ -163,7 +59,8 @@ class FrozenLinear(FrozenLayer):
             self.lora_magnitude_vector = nn.Parameter(torch.ones(self.out_features, device=stored.device))
 
     def forward(self, input: Tensor) -> Tensor:
-        x, matrix = input.reshape(-1, self.in_features), self.stored.T if self.is_transposed else self.stored
+        x = input.reshape(-1, self.in_features)
+        matrix = FrozenMatrix(self.stored.T) if self.is_transposed else self.matrix
         if not self.scale:
             y = frozen_product(x, matrix)
         elif self.training and self.lora_dropout.p:
@@ -182,27 +79,26 @@ class FrozenLinear(FrozenLayer):
             y = y + self.bias.to(y.dtype)
         return y.view(*input.shape[:-1], self.out_features)
 
-    def _gain(self, matrix: Tensor) -> Tensor:
+    def _gain(self, matrix: FrozenMatrix) -> Tensor:
         """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
         with torch.no_grad():
             down, up = self.lora_A.weight.float() * cast(float, self.scale), self.lora_B.weight.float()
-            squares = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square()
-            lengths = row_lengths(squares, frozen_product(down, matrix).T, down, up)
+            lengths = row_lengths(matrix.squared_lengths(), frozen_product(down, matrix).T, down, up)
         return self.lora_magnitude_vector / lengths
 
 
 class FrozenStackedLinear(FrozenLayer):
-    def __init__(self, layer: StackedLinear, stored: Tensor, lora: LayerAdapter | None) -> None:
-        super().__init__(stored)
+    def __init__(self, layer: StackedLinear, matrix: FrozenMatrix, lora: LayerAdapter | None) -> None:
+        super().__init__(matrix)
         self.bias, self.scale = layer.bias, lora and lora.scale
         if lora:
-            count, outputs, inputs = stored.shape
+            (count, outputs, inputs), device = layer.weight.shape, matrix.stored.device
             self.lora_dropout = nn.Dropout(lora.dropout)
-            self.lora_A = StackedLinear(count, inputs, lora.rank, device=stored.device)
-            self.lora_B = StackedLinear(count, lora.rank, outputs, device=stored.device)
+            self.lora_A = StackedLinear(count, inputs, lora.rank, device=device)
+            self.lora_B = StackedLinear(count, lora.rank, outputs, device=device)
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        y = grouped_linear(x, groups, self.stored, self.bias)
+        y = grouped_linear(x, groups, self.stored, self.bias, self.packing)
         if not self.scale:
             return y
         return y + self.lora_B(self.lora_A(self.lora_dropout(x), groups) * self.scale, groups)
@@ -233,25 +129,30 @@ def castable_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def freeze(model: nn.Module, plan: AdapterPlan, dtype: torch.dtype) -> None:
-    """Freeze a model in place, and add its adapter. Frozen matrices keep `dtype`, and all else is in fp32."""
+    """Freeze a model in place, and add its adapter.
+
+    Frozen matrices keep `dtype`, and all else is in fp32. A packed one gets empty rows, to be written later.
+    """
     model.requires_grad_(False)
     for name in plan.whole:
         model.get_parameter(name).requires_grad_()
     castable = {
         name: layer for name, layer in castable_layers(model).items() if not layer.weight.requires_grad
     }
-    matrices: dict[Tensor, Tensor] = {}  # A tied one stays one.
+    matrices: dict[Tensor, FrozenMatrix] = {}  # A tied one stays one.
     for name in dict.fromkeys([*castable, *plan.layers]):
         owner, _, leaf = name.rpartition(".")
         layer: Any = getattr(model.get_submodule(owner), leaf)
         if not (name in castable or is_linear(layer)):
             adapt_parameter(model, plan, name)
             continue
-        layer.weight.data = layer.weight.data.to(dtype if name in castable else torch.float32)
-        stored = matrices.setdefault(layer.weight, layer.weight.data)
+        if layer.weight not in matrices:
+            kept = dtype if name in castable else torch.float32
+            matrices[layer.weight] = _frozen_matrix(layer, plan.packed.get(f"{name}.weight"), kept)
+        matrix = matrices[layer.weight]
         kind = FrozenLinear if is_linear(layer) else FrozenStackedLinear
         is_embedding = isinstance(layer, nn.Embedding)
-        frozen = FrozenEmbedding(stored) if is_embedding else kind(layer, stored, plan.layers.get(name))
+        frozen = FrozenEmbedding(matrix) if is_embedding else kind(layer, matrix, plan.layers.get(name))
         model.set_submodule(name, frozen)
     for parameter in model.parameters():
         if parameter.is_floating_point():
@@ -259,9 +160,17 @@ def freeze(model: nn.Module, plan: AdapterPlan, dtype: torch.dtype) -> None:
     add_token_rows(model, plan)
 
 
+def _frozen_matrix(layer: Any, format: PackedFormat | None, dtype: torch.dtype) -> FrozenMatrix:
+    if format is None:
+        layer.weight.data = layer.weight.data.to(dtype)
+        return FrozenMatrix(layer.weight.data)
+    shape = format.packed_shape(shape_of(layer) if is_linear(layer) else tuple(layer.weight.shape))
+    return FrozenMatrix(layer.weight.new_empty(shape, dtype=torch.uint8), packing_of(format))
+
+
 def project(x: Tensor, layer: Any) -> Tensor:
     """Multiply by the matrix of a head without a bias, or of an embedding that serves as one."""
     if not isinstance(layer, FrozenLayer):
         return F.linear(x, layer.weight)
-    logits = frozen_product(x.flatten(0, -2), layer.stored).unflatten(0, x.shape[:-1])
+    logits = frozen_product(x.flatten(0, -2), layer.matrix).unflatten(0, x.shape[:-1])
     return with_trained_logits(layer, (x,), logits) if hasattr(layer, "token_rows") else logits

@@ -59,7 +59,8 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         on_cpu = best_device().type == "cpu"
         self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
-        super().__init__(build_model(config), partial(next_token_loss, self._chunk_tokens), recipe)
+        model = build_model(config, recipe.packed)
+        super().__init__(model, partial(next_token_loss, self._chunk_tokens), recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
 

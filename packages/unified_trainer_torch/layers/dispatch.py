@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from unified_trainer.engine.targets import SHARED, document_lengths
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_torch.device import compute_dtype
-from unified_trainer_torch.frozen import recomputable
+from unified_trainer_torch.frozen_matrix import recomputable
 from unified_trainer_torch.kernels.native import Library
 from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate

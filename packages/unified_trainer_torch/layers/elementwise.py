@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from unified_trainer.models.specs import Activation, Norm
-from unified_trainer_torch.frozen import recomputable
+from unified_trainer_torch.frozen_matrix import recomputable
 from unified_trainer_torch.layers import fused
 
 Rotation = tuple[Tensor, Tensor]

@@ -18,6 +18,7 @@ from unified_trainer.models.forward import (
     add_layers,
     capped,
 )
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import FrozenEmbedding, freeze, project
 from unified_trainer_torch.layers.attention import Attention
@@ -104,10 +105,10 @@ class LanguageModel(ModelMixin, nn.Module):
         return self.checkpoint(block, *arguments) if self.checkpoint else block(*arguments)
 
 
-def build_model(config: ModelConfig) -> LanguageModel:
+def build_model(config: ModelConfig, packed: Mapping[str, PackedFormat] = {}) -> LanguageModel:
     """Build the model on the meta device, so that nothing is allocated yet."""
     with torch.device("meta"):
         model = LanguageModel(config.architecture())
-        if plan := config.adapter_plan():
+        if plan := config.adapter_plan(packed):
             freeze(model, plan, DTYPES.get(config.frozen_dtype, torch.float32))
     return model

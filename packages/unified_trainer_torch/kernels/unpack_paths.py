@@ -1,0 +1,105 @@
+"""The implementations of unpacking: torch's own operators, and the kernels for CPUs and GPUs.
+
+Each decodes contiguous rows of bytes into a contiguous matrix, to the same bits.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unified_trainer.models.packed import Packed, PackedFormat, pack_codes
+from unified_trainer_torch.kernels.build import SOURCES, Argument
+from unified_trainer_torch.kernels.native import Library, cpu_library, vector_flags
+
+Packing = str
+"""A `PackedFormat` as text, which a registered operator can take."""
+
+CPU_SOURCE, CPU_FLAGS = SOURCES / "unpack_cpu.cpp", ("-ffp-contract=off",)
+_TYPES = ("float32", "float16", "bfloat16")
+"""In the order in which the C++ kernel numbers them."""
+
+
+def packing_of(format: PackedFormat) -> Packing:
+    return json.dumps(dataclasses.astuple(format))
+
+
+@functools.cache
+def format_of(packing: Packing) -> PackedFormat:
+    bits, group_size, scale_dtype, table = json.loads(packing)
+    return PackedFormat(bits, group_size, scale_dtype, table and tuple(table))
+
+
+@functools.cache
+def _table(packing: Packing, device: torch.device) -> Tensor:
+    """Return a format's table, filled up with zeros to an entry for each byte."""
+    values = format_of(packing).table or ()
+    return torch.tensor([*values, *[0] * (256 - len(values))], dtype=torch.float32, device=device)
+
+
+def reference(rows: Tensor, packing: Packing, out: Tensor) -> None:
+    format = format_of(packing)
+    codes, *factors = format.split(rows)
+    dtype = getattr(torch, format.scale_dtype)
+    # A copy starts at an address that suits the wider type.
+    scales, biases = (
+        x if x is None else x.flatten().clone().view(dtype).view(len(x), -1).float() for x in factors
+    )
+    out.copy_(format.decode(torch, codes, scales, biases, lambda x: _table(packing, rows.device)[x.int()]))
+
+
+@functools.cache
+def cpu_kernels() -> Library:
+    return cpu_library([CPU_SOURCE], [*CPU_FLAGS, *vector_flags()])
+
+
+def _matrix_fields(rows: Tensor, packing: Packing) -> tuple[Argument, ...]:
+    format, (count, row_bytes) = format_of(packing), rows.shape
+    table = _table(packing, rows.device) if format.table else None
+    decoder = format.bits, format.group_size, _TYPES.index(format.scale_dtype), table
+    return count, format.columns(row_bytes), row_bytes, rows, *decoder
+
+
+def _by_cpu_kernel(rows: Tensor, packing: Packing, out: Tensor) -> None:
+    wide = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
+    cpu_kernels()(
+        "unpack", *_matrix_fields(rows, packing), _TYPES.index(str(wide.dtype).removeprefix("torch.")), wide
+    )
+    if wide is not out:
+        out.copy_(wide)
+
+
+def multiply_few(x: Tensor, rows: Tensor, packing: Packing) -> Tensor:
+    """Return `x @ matrix.T` for a few tokens in fp32, by the C++ kernel, which decodes as it goes."""
+    assert x.dtype == torch.float32 and x.shape[1] == format_of(packing).columns(rows.shape[1])
+    y = x.new_empty(len(x), len(rows))
+    cpu_kernels()("multiply_few", *_matrix_fields(rows, packing), len(x), x.contiguous(), y)
+    return y
+
+
+def _by_triton_kernel(rows: Tensor, packing: Packing, out: Tensor) -> None:
+    from unified_trainer_torch.kernels import unpack_triton
+
+    unpack_triton.call(rows, format_of(packing), _table(packing, rows.device), out)
+
+
+PATHS: dict[str, Callable[[Tensor, Packing, Tensor], None]] = {
+    "triton": _by_triton_kernel,
+    "cpu": _by_cpu_kernel,
+    "reference": reference,
+}
+
+
+def is_exact(path: str, packing: Packing, device: torch.device) -> bool:
+    """Return whether a path decodes a small random matrix just as NumPy does."""
+    format, random = format_of(packing), np.random.RandomState(0)
+    groups = -(-160 // format.group_size) * 2
+    codes = random.randint(1 << format.bits, size=(11, groups * format.group_size)).astype(np.uint8)
+    matrix = Packed.of(format, pack_codes(codes, format.bits), *random.normal(size=(2, 11, groups)))
+    out = torch.empty(matrix.shape, dtype=torch.float32, device=device)
+    PATHS[path](torch.from_numpy(matrix.rows).to(device), packing, out)
+    return np.array_equal(out.cpu().numpy(), matrix.decoded(), equal_nan=True)
