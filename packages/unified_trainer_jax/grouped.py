@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from unified_trainer_jax import device
-from unified_trainer_jax.frozen import cast_after
+from unified_trainer_jax.frozen import Matrix
 
 CPU_TILE, GPU_TILE = 128, 1024
 """The most rows of a tile. A GPU needs more to outweigh the cost of a turn of the loop."""
@@ -27,18 +27,18 @@ class Groups(NamedTuple):
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def grouped_product(trains: bool, x: Array, matrices: Array, sizes: Array) -> Array:
-    """Return each row of [rows, in] times its expert's matrix, which is cast only for that product."""
+def grouped_product(trains: bool, x: Array, matrices: Matrix, sizes: Array) -> Array:
+    """Return each row of [rows, in] times its expert's matrix, which is widened only for that product."""
     return _product(x, matrices, sizes, axis=2, kind=device.device_info().kind)
 
 
-def _forward(trains: bool, x: Array, matrices: Array, sizes: Array) -> tuple[Array, Any]:
+def _forward(trains: bool, x: Array, matrices: Matrix, sizes: Array) -> tuple[Array, Any]:
     return grouped_product(trains, x, matrices, sizes), (x if trains else None, matrices, sizes)
 
 
-def _backward(trains: bool, kept: Any, grad: Array) -> tuple[Array, Array | None, None]:
+def _backward(trains: bool, kept: Any, grad: Array) -> tuple[Array, Matrix | None, None]:
     (x, matrices, sizes), kind = kept, device.device_info().kind
-    grad_matrices = _outer(grad, x, sizes, kind=kind).astype(matrices.dtype) if trains else None
+    grad_matrices = Matrix(_outer(grad, x, sizes, kind=kind).astype(matrices.held.dtype)) if trains else None
     return _product(grad, matrices, sizes, axis=1, kind=kind), grad_matrices, None
 
 
@@ -46,14 +46,17 @@ grouped_product.defvjp(_forward, _backward)
 
 
 @partial(jax.jit, static_argnames=("axis", "kind"))  # All layers then share one trace.
-def _product(x: Array, matrices: Array, sizes: Array, *, axis: int, kind: str) -> Array:
-    """Multiply along this axis of the matrices."""
-    x, matrices = cast_after(x, matrices, x.dtype)
+def _product(x: Array, matrices: Matrix, sizes: Array, *, axis: int, kind: str) -> Array:
+    """Multiply along this axis of the matrices. Of packed ones, a tile decodes only its own."""
     if kind == "tpu":
-        return jax.lax.ragged_dot(x, matrices.swapaxes(1, axis), sizes)
+        x, weights = matrices.cast_after(x, x.dtype, kind)
+        return jax.lax.ragged_dot(x, weights.swapaxes(1, axis), sizes)
+    if not matrices.format:
+        x, weights = matrices.cast_after(x, x.dtype, kind)
+        matrices = Matrix(weights)
 
     def add(expert: Array, take: Any, is_own: Array, start: Array, y: Array) -> Array:
-        product = jnp.tensordot(take(x), matrices[expert], (1, axis - 1))
+        product = jnp.tensordot(take(x), matrices.block(expert, 1).cast(x.dtype)[0], (1, axis - 1))
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(is_own, product, take(y)), start, 0)
 
     return _over_tiles(add, jnp.zeros((len(x), matrices.shape[3 - axis]), x.dtype), len(x), sizes, kind)

@@ -67,7 +67,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         graph = split_model(model)
         on_cpu = device.device_info().kind == "cpu"
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
-        plan = config.adapter_plan()
+        plan = config.adapter_plan(recipe.packed)
         loss = partial(next_token_loss, chunk_tokens, plan is None or plan.trains_head)
         super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
         self._architecture = model.spec

@@ -9,7 +9,8 @@ from jax import Array
 
 from unified_trainer.engine.protocol import NO_TARGET, LossOutput
 from unified_trainer.models.forward import capped
-from unified_trainer_jax.frozen import cast_after
+from unified_trainer_jax import device
+from unified_trainer_jax.frozen import Matrix, product
 
 
 class RowChange(NamedTuple):
@@ -19,15 +20,22 @@ class RowChange(NamedTuple):
     rows: Array
 
 
-def logits_of(x: Array, head: Array, change: RowChange | None) -> Array:
-    logits = x @ head.T
+def _times(x: Array, head: Matrix | Array, axis: int) -> Array:
+    """Multiply along this axis of a head as it is held, or of one that has been cast already."""
+    if isinstance(head, Matrix):
+        return product(x, head, axis=axis, kind=device.device_info().kind)
+    return jnp.tensordot(x, head, (1, axis))
+
+
+def logits_of(x: Array, head: Matrix | Array, change: RowChange | None) -> Array:
+    logits = _times(x, head, 1)
     return logits if change is None else logits.at[:, change.ids].add(x @ change.rows.astype(x.dtype).T)
 
 
 def chunked_loss(
     x: Array,
     labels: Array,
-    matrix: Array,
+    matrix: Matrix,
     dtype: Any,
     size: int,
     *,
@@ -39,6 +47,8 @@ def chunked_loss(
 
     It takes `size` tokens at a time. The targets are moved to the front, and the loop ends after the last.
     """
+    if trains:
+        matrix = Matrix(matrix.cast(matrix.held.dtype))
     count, size = (labels != NO_TARGET).sum(), min(size, len(labels))
     if size < len(labels):
         [indices] = jnp.nonzero(labels != NO_TARGET, size=len(labels) + -len(labels) % size)
@@ -51,30 +61,33 @@ def _loss_and_gradients(
     dtype: Any,
     trains: bool,
     cap: float | None,
-    matrix: Array,
+    matrix: Matrix,
     change: RowChange | None,
     x: Array,
     labels: Array,
 ) -> tuple[Array, Any]:
-    x, head = cast_after(x, matrix, dtype)
+    head: Matrix | Array = matrix
+    kind = device.device_info().kind
+    if trains or matrix.block_rows(dtype, kind) == matrix.shape[0]:  # Or each product widens it in blocks.
+        x, head = matrix.cast_after(x, dtype, kind)
 
     def add(index: Any, sums: Any) -> Any:
         total, (grad_matrix, grad_rows, grad_states) = sums
         states, targets = x[index].astype(dtype), labels[index][:, None]
         logits = capped(jnp, logits_of(states, head, change).astype(jnp.float32), cap)
         log_probs = jax.nn.log_softmax(logits)
-        has_target, is_target = targets != NO_TARGET, targets == jnp.arange(len(head))
+        has_target, is_target = targets != NO_TARGET, targets == jnp.arange(head.shape[0])
         total -= jnp.where(has_target, jnp.take_along_axis(log_probs, jnp.maximum(targets, 0), 1), 0).sum()
         grad_logits = jnp.where(has_target, jnp.exp(log_probs) - is_target, 0)
         grad_logits = (grad_logits * (1 - (logits / cap) ** 2) if cap else grad_logits).astype(dtype)
         grad_matrix = grad_matrix + grad_logits.T @ states if trains else None
-        grad_x = grad_logits @ head
+        grad_x = _times(grad_logits, head, 0)
         if change is not None:
             grad_x += grad_logits[:, change.ids] @ change.rows.astype(dtype)
             grad_rows += grad_logits[:, change.ids].T @ states
         return total, (grad_matrix, grad_rows, grad_states.at[index].set(grad_x.astype(x.dtype)))
 
-    trained = matrix if trains else None, None if change is None else change.rows, x
+    trained = matrix.held if trains else None, None if change is None else change.rows, x
     zeros = jnp.float32(0), jax.tree.map(jnp.zeros_like, trained)
     if len(x) == 1:
         return add(0, zeros)
@@ -86,7 +99,7 @@ def _total(
     dtype: Any,
     trains: bool,
     cap: float | None,
-    matrix: Array,
+    matrix: Matrix,
     change: RowChange | None,
     x: Array,
     labels: Array,
@@ -96,7 +109,8 @@ def _total(
 
 def _backward(dtype: Any, trains: bool, cap: float | None, gradients: Any, grad: Array) -> Any:
     matrix, rows, x = jax.tree.map(grad.__mul__, gradients)
-    return matrix, None if rows is None else RowChange(None, rows), x, None  # type: ignore[arg-type]
+    change = None if rows is None else RowChange(None, rows)  # type: ignore[arg-type]
+    return Matrix(matrix) if trains else None, change, x, None
 
 
 _total.defvjp(_loss_and_gradients, _backward)

@@ -37,7 +37,9 @@ def all_gather(variable: Any) -> Any:
     metadata = variable.get_metadata()
     if (axis := metadata.get("cut_along")) is None:
         return variable
-    return variable.replace(value=_gathered(axis, metadata["travels_in"], variable.get_value()))
+    if (shard := variable.get_value()).dtype == np.uint8:  # Packed rows have no gradient.
+        return variable.replace(value=jax.lax.all_gather(shard, SHARD, axis=axis, tiled=True))
+    return variable.replace(value=_gathered(axis, metadata["travels_in"], shard))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

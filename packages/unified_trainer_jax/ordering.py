@@ -19,6 +19,11 @@ def after(earlier: Array, x: Array) -> Array:
     return jnp.where(jnp.isnan(first), first, x)
 
 
+def starts_with_nan(earlier: Array) -> Array:
+    """Return the condition of such a choice, for a value that cannot hold NaN itself."""
+    return jnp.isnan(earlier[(0,) * earlier.ndim])
+
+
 def checkpoint(run: Callable[..., Any]) -> Callable[..., Any]:
     """Return `run(x, others, constants)`, which its backward pass computes again.
 

@@ -12,7 +12,9 @@ from jax.typing import DTypeLike
 from unified_trainer.models import specs
 from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_jax.frozen import cast_after, frozen_product
+from unified_trainer.models.packed import PackedFormat
+from unified_trainer_jax import device
+from unified_trainer_jax.frozen import Matrix, frozen_product
 
 Rngs = nnx.Rngs | None
 """The keys for dropout. None turns it off."""
@@ -36,10 +38,18 @@ class Linear(nnx.Linear):
 
     is_frozen = is_dora = False
     scale: float | None = None
+    format: PackedFormat | None = None
+    weight: nnx.Param[Array]
+    """With a format, the rows of bytes that it has in the place of `kernel`."""
 
     def __init__(self, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
         zeros = nnx.initializers.zeros_init()  # The core writes the weights.
         super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=zeros, rngs=nnx.Rngs(0))
+
+    def matrix(self) -> Matrix:
+        if self.format:
+            return Matrix(self.weight[...], self.format)
+        return Matrix(self.kernel[...], is_transposed=True)
 
     def add_adapter(self, lora: LayerAdapter) -> None:
         self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
@@ -52,12 +62,12 @@ class Linear(nnx.Linear):
         x = inputs.reshape(-1, self.in_features)
         if not self.is_frozen:
             return super().__call__(x).reshape(*inputs.shape[:-1], -1)
-        y = frozen_product(x.astype(self.dtype), self.kernel[...])
+        y = frozen_product(x.astype(self.dtype), self.matrix())
         if self.scale:
             dropped = drop(self.lora_dropout, x, rngs)
             change = self.lora_B(self.lora_A(dropped) * self.scale)
             if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
-                base = y if dropped is x else frozen_product(dropped.astype(self.dtype), self.kernel[...])
+                base = y if dropped is x else frozen_product(dropped.astype(self.dtype), self.matrix())
                 change += ((base + change) * (self._gain(y, self.scale) - 1)).astype(y.dtype)
             y += change
         if self.bias is not None:
@@ -68,9 +78,19 @@ class Linear(nnx.Linear):
         """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
         factors = self.lora_A.kernel[...].T * scale, self.lora_B.kernel[...].T
         down, up = (jax.lax.stop_gradient(factor).astype(jnp.float32) for factor in factors)
-        _, kernel = cast_after(jax.lax.stop_gradient(earlier), self.kernel[...], jnp.float32)
-        lengths = row_lengths(jnp.square(kernel).sum(0), (down @ kernel).T, down, up)
+        earlier, matrix = jax.lax.stop_gradient((earlier, self.matrix()))
+        _, weights = matrix.cast_after(earlier, jnp.float32, device.device_info().kind)
+        lengths = row_lengths(jnp.square(weights).sum(1), weights @ down.T, down, up)
         return self.lora_magnitude_vector[...] / jax.lax.stop_gradient(lengths)
+
+
+class Embedding(nnx.Embed):
+    format: PackedFormat | None = None
+    weight: nnx.Param[Array]
+    """With a format, the rows of bytes that it has in the place of `embedding`."""
+
+    def matrix(self) -> Matrix:
+        return Matrix((self.weight if self.format else self.embedding)[...], self.format)
 
 
 class RMSNorm(nnx.Module):
@@ -104,7 +124,7 @@ def build_norm(spec: specs.Norm, dtype: DTypeLike) -> nnx.Module:
 
 
 def build_embedding(spec: specs.Embedding, dtype: DTypeLike) -> nnx.Module:
-    return nnx.Embed(spec.count, spec.width, rngs=nnx.Rngs(0))
+    return Embedding(spec.count, spec.width, rngs=nnx.Rngs(0))
 
 
 def token_indices(context: BatchContext) -> Any:

@@ -23,6 +23,7 @@ from unified_trainer.models.forward import (
     add_layers,
     capped,
 )
+from unified_trainer_jax.frozen import Matrix
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -97,27 +98,25 @@ class LanguageModel(ModelMixin, nnx.Module):
         add_layers(self, _builder(dtype), spec.head)
         self.dropout = nnx.Dropout(spec.dropout)
 
-    def head_matrix(self) -> Array:
+    def head_matrix(self) -> Matrix:
         """Return the matrix [ids, width] that gives the logits."""
-        _, head = self.norm_and_head()
-        return head.embedding[...] if isinstance(head, nnx.Embed) else head.kernel[...].T
+        return self.norm_and_head()[1].matrix()
 
     def head_change(self) -> RowChange | None:
         """Return how the rows that train differ from those of a frozen head."""
         _, head = self.norm_and_head()
         if not hasattr(head, "token_rows"):
             return None
-        ids = np.array(head.token_ids)
-        frozen = head.embedding[...][ids] if isinstance(head, nnx.Embed) else head.kernel[...][:, ids].T
-        return RowChange(jnp.asarray(ids), head.token_rows[...] - frozen.astype(jnp.float32))
+        ids = jnp.array(head.token_ids)
+        return RowChange(ids, head.token_rows[...] - head.matrix().rows(ids))
 
     def to_logits(self, hidden: Array) -> Array:
         x = self.head_input(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
-        logits = logits_of(x, self.head_matrix().astype(self.dtype), self.head_change())
+        logits = logits_of(x, self.head_matrix(), self.head_change())
         return capped(jnp, logits.reshape(*hidden.shape[:-1], -1), self.spec.logit_cap)
 
     def _look_up(self, embedding: Any, ids: Array) -> Array:
-        rows = embedding(ids).astype(jnp.float32)
+        rows = embedding.matrix().rows(ids)
         if not hasattr(embedding, "token_rows"):
             return rows
         is_token = ids[..., None] == np.array(embedding.token_ids)
@@ -174,7 +173,7 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
         model = LanguageModel(
             config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing
         )
-        if plan := config.adapter_plan():
+        if plan := config.adapter_plan(recipe.packed):
             _freeze(model, plan, _DTYPES.get(config.frozen_dtype, jnp.float32))
         return model
 
@@ -187,14 +186,17 @@ def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike) -> None:
         for leaf, weight in list(vars(layer).items()):
             if not isinstance(weight, nnx.Param):
                 continue
-            if (stored := nnx_form((*path, leaf), weight.shape, layers).name) not in plan.whole:
+            stored = nnx_form((*path, leaf), weight.shape, layers).name
+            if format := plan.packed.get(stored):
+                rows = jnp.zeros(format.packed_shape(plan.outline.parameters[stored].shape), jnp.uint8)
+                delattr(layer, leaf)
+                layer.format, layer.weight = format, nnx.Param(rows, trainable=False)
+            elif stored not in plan.whole:
                 value = weight[...].astype(dtype if plan.outline.parameters[stored].role else jnp.float32)
                 setattr(layer, leaf, nnx.Param(value, trainable=False))
         name = ".".join(path)
         if f"{name}.weight" in plan.whole:
             continue
-        if isinstance(layer, nnx.Embed):
-            layer.dtype = dtype  # Flax casts the whole table to this before it looks tokens up.
         if isinstance(layer, Linear | StackedLinear):
             layer.is_frozen = True
         if name in plan.layers:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, token_shift
-from unified_trainer_jax.frozen import frozen_product
+from unified_trainer_jax.frozen import Matrix, frozen_product
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs
 
 jax.tree_util.register_dataclass(RecurrentState)
@@ -62,7 +62,10 @@ class TimeMix(_Recurrent):
     ) -> tuple[Array, Array]:
         def matmul(x: Array, factor: nnx.Param[Array]) -> Array:
             flat, matrix = x.reshape(-1, x.shape[-1]).astype(self.dtype), factor[...]
-            y = frozen_product(flat, matrix) if self.key.is_frozen else flat @ matrix.astype(self.dtype)
+            if self.key.is_frozen:
+                y = frozen_product(flat, Matrix(matrix, is_transposed=True))
+            else:
+                y = flat @ matrix.astype(self.dtype)
             return y.reshape(*x.shape[:2], -1)
 
         def by_head(x: Array) -> Array:

@@ -7,6 +7,8 @@ from flax import nnx
 from jax import Array
 
 from unified_trainer.models.adapter import LayerAdapter
+from unified_trainer.models.packed import PackedFormat
+from unified_trainer_jax.frozen import Matrix
 from unified_trainer_jax.grouped import Groups, grouped_product
 
 
@@ -15,6 +17,7 @@ class StackedLinear(nnx.Module):
 
     is_frozen = False
     scale: float | None = None
+    format: PackedFormat | None = None
 
     def __init__(self, count: int, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
         self.dtype = dtype
@@ -22,14 +25,14 @@ class StackedLinear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros((count, outputs))) if bias else None
 
     def add_adapter(self, lora: LayerAdapter) -> None:
-        count, outputs, inputs = self.weight.shape
+        count, outputs, inputs = lora.shape
         self.scale, self.lora_dropout = lora.scale, nnx.Dropout(lora.dropout)
         self.lora_A = StackedLinear(count, inputs, lora.rank, self.dtype)
         self.lora_B = StackedLinear(count, lora.rank, outputs, self.dtype)
 
     def __call__(self, x: Array, groups: Groups, rngs: Any = None) -> Array:
         x = x.astype(self.dtype)
-        y = grouped_product(not self.is_frozen, x, self.weight[...], groups.sizes)
+        y = grouped_product(not self.is_frozen, x, Matrix(self.weight[...], self.format), groups.sizes)
         if self.scale:
             dropped = self.lora_dropout(x, deterministic=rngs is None, rngs=rngs)
             y += self.lora_B(self.lora_A(dropped, groups) * self.scale, groups)
