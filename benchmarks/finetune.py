@@ -7,7 +7,6 @@ adapter and our allocator settings. The second pass is timed, so nobody pays for
 of replies count. A peer runs in each of its setups, and a ratio is to its fastest.
 """
 
-import argparse
 import json
 import statistics
 import tempfile
@@ -46,8 +45,8 @@ def ours(backend: str, data: Path, overrides: list[str]) -> Measure:
     return Measure(rows[-1]["tokens_per_second"], peak)
 
 
-def peer(name: str, setup: str, data: Path, targets: int) -> Measure:
-    output, peak = run(HERE / "peers" / f"{name}.py", data, setup)
+def peer(name: str, setup: str, data: Path, targets: int, *base: Path) -> Measure:
+    output, peak = run(HERE / "peers" / f"{name}.py", data, setup, *base)
     [seconds] = [float(line.split()[-1]) for line in output.splitlines() if "second pass" in line]
     return Measure(targets / seconds, peak)
 
@@ -61,13 +60,27 @@ def facts_of(data: Path, overrides: list[str]) -> dict[str, int]:
     return json.loads(output)
 
 
-def compare(backend: str, data: Path, options: argparse.Namespace) -> None:
-    facts, (name, setups) = facts_of(data, options.set), PEERS[backend]
-    settings = [*options.set, f"training.log_interval={facts['steps_in_an_epoch']}"]
+def timed_settings(data: Path, overrides: list[str]) -> tuple[int, list[str]]:
+    """Return the targets of a pass, and the settings with which each pass is one row of the log."""
+    facts = facts_of(data, overrides)
+    return facts["targets"], [*overrides, f"training.log_interval={facts['steps_in_an_epoch']}"]
+
+
+def first_examples(source: Path, count: int, folder: Path) -> Path:
+    lines = source.read_text().splitlines(keepends=True)[:count]
+    (data := folder / "examples.jsonl").write_text("".join(lines))
+    return data
+
+
+def compare(
+    backend: str, data: Path, chosen: list[str] | None, rounds: int, overrides: list[str], *base: Path
+) -> None:
+    """Print a row for us, and one for each chosen setup of the peer, which may be given another base."""
+    (targets, settings), (name, setups) = timed_settings(data, overrides), PEERS[backend]
     contenders = {backend: partial(ours, backend, data, settings)}
-    for setup in (one for one in setups if one in (options.setups or setups)):
-        contenders[f"{LIBRARIES[name]}, {setup}"] = partial(peer, name, setup, data, facts["targets"])
-    results = interleave(contenders, options.rounds)
+    for setup in (one for one in setups if one in (chosen or setups)):
+        contenders[f"{LIBRARIES[name]}, {setup}"] = partial(peer, name, setup, data, targets, *base)
+    results = interleave(contenders, rounds)
     rates, peaks = ({key: [one[at] for one in own] for key, own in results.items()} for at in (0, 1))
     fastest = max(list(rates)[1:], key=lambda key: statistics.median(rates[key]), default=None)
     for key in results:
@@ -95,10 +108,9 @@ def main() -> None:
     print_heading("torch", "transformers", "trl", "peft", "mlx", "mlx-lm", "jax")
     print_table("Trainer", "Tokens/s", "Ratio to the peer", "Peak MiB", "Ratio to the peer")
     with tempfile.TemporaryDirectory() as folder:
-        lines = options.data.read_text().splitlines(keepends=True)[: options.examples]
-        (data := Path(folder, "examples.jsonl")).write_text("".join(lines))
+        data = first_examples(options.data, options.examples, Path(folder))
         for backend in options.only:
-            compare(backend, data, options)
+            compare(backend, data, options.setups, options.rounds, options.set)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,24 @@ LENGTHS = (1024, 2048, 4096, 8192)
 KINDS = ("Pretraining", "Full fine-tuning", "LoRA")
 
 
+def write_tokenizer(base: Path, size: int) -> list[str]:
+    """Write a tokenizer of whole words, and return those."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    words = ["</s>", *(f"w{number}" for number in range(1, size))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "</s>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(base / "tokenizer.json"))
+    (base / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    return words[1:]
+
+
 def write_inputs(folder: Path, sizes: dict[str, int]) -> None:
     """Write a random Llama in bf16 with its tokenizer, documents of 100 to 500 tokens, and a config."""
     import ml_dtypes
     import numpy as np
     from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     from unified_trainer.models.families import LlamaConfig
 
@@ -43,15 +55,10 @@ def write_inputs(folder: Path, sizes: dict[str, int]) -> None:
     weights = {one.name: one.initial_value(0).astype(ml_dtypes.bfloat16) for one in model.parameters()}
     save_file(weights, base / "model.safetensors")
     (base / "config.json").write_text(json.dumps(model.to_hf()))
-    words = ["</s>", *(f"w{number}" for number in range(1, model.vocab_size))]
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "</s>"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
-    tokenizer.add_special_tokens(["</s>"])
-    tokenizer.save(str(base / "tokenizer.json"))
-    (base / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    words = write_tokenizer(base, model.vocab_size)
     random = np.random.RandomState(0)
     for name, count in (("train", 200), ("validation", 4)):
-        documents = (random.choice(words[1:], length) for length in random.randint(100, 500, count))
+        documents = (random.choice(words, length) for length in random.randint(100, 500, count))
         lines = (json.dumps({"text": " ".join(document)}) + "\n" for document in documents)
         (folder / f"{name}.jsonl").write_text("".join(lines))
     data = {name: str(folder / f"{name}.jsonl") for name in ("train", "validation")}

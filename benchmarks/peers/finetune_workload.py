@@ -1,4 +1,4 @@
-"""The work of `examples/finetune.yaml`, for the peers. A peer is run as `PEER DATA SETUP`."""
+"""The work of `examples/finetune.yaml`, for the peers. A peer is run as `PEER DATA SETUP [MODEL]`."""
 
 import json
 import sys
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from unified_trainer.utils.allocator import tune_malloc
 
-MODEL, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
+MODEL = sys.argv[3] if len(sys.argv) > 3 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LEN = 512
 RANK, ALPHA, RATE = 8, 16, 1e-3
 EXAMPLES_IN_A_STEP = 4
 """Our two packed rows hold about as many."""
