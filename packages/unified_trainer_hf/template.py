@@ -18,7 +18,7 @@ _FAILURES = (TemplateError, *_PYTHON_ERRORS)
 
 
 @lru_cache(8)
-def _fix_date(template: str, date: datetime.date) -> str:
+def fix_date(template: str, date: datetime.date) -> str:
     """Replace each call of `strftime_now` by its result, since the sandbox takes no function from outside."""
     call_pattern = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
     dated = re.sub(call_pattern, lambda call: json.dumps(date.strftime(call[2])), template)
@@ -52,7 +52,7 @@ def renderer(
     template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
 ) -> Render:
     """Return a function that renders conversations. `variables` are the special tokens and the user's."""
-    template = _fix_date(template, date) if date else template
+    template = fix_date(template, date) if date else template
     variables = {name: value for name, value in variables.items() if name in template}  # Each costs a copy.
 
     def render(messages: Sequence[Message], prompt: bool) -> str:

@@ -4,7 +4,8 @@ import itertools
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,13 @@ from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.data.store import sha256_of_json
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
-from unified_trainer.models.source_files import MORE_TEMPLATES, TOKENIZER_FILES, read_files, tokenizer_part
+from unified_trainer.models.source_files import (
+    MORE_TEMPLATES,
+    TOKENIZER_FILES,
+    read_files,
+    tokenizer_part,
+    write_files,
+)
 from unified_trainer.utils.errors import InputError, first_line
 from unified_trainer.utils.files import sha256_of
 from unified_trainer_hf.fast_encoding import Encode, WordCache, encode_long, ends_tokens_at_spaces
@@ -33,8 +40,13 @@ _FILES = (*_VOCABULARY_FILES, "chat_template*", f"{MORE_TEMPLATES}/*")
 
 
 def load(name: str | Path, added: Sequence[str] = ()) -> "HfTokenizer":
-    """Open the tokenizer of a folder, or of a Hub name with an optional `@revision`. No remote code runs."""
+    """Open the tokenizer of a folder, a GGUF file, or a Hub name with an optional `@revision`.
+
+    No remote code runs.
+    """
     if isinstance(name, str):
+        if name.lower().endswith(".gguf"):
+            raise InputError(f"The file {name} does not exist. Check the path; it starts at {Path.cwd()}.")
         repository, _, revision = name.partition("@")
         if not is_hub_name(Path(repository), needs_owner=False) or repository.startswith("."):
             raise InputError(
@@ -42,21 +54,55 @@ def load(name: str | Path, added: Sequence[str] = ()) -> "HfTokenizer":
             )
         return _load_cached(str(fetch_settings(repository, revision or None)), (), tuple(added))
     if not name.is_dir():
-        raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
+        if not _is_gguf(name):
+            raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
+        status = name.stat()
+        return _load_gguf(name.absolute(), (status.st_size, status.st_mtime_ns), tuple(added))
     files = sorted({file for pattern in _FILES for file in name.glob(pattern) if file.is_file()})
     if not files:
         raise InputError(f"{name} holds no tokenizer. Name a folder that `save_pretrained` wrote.")
     return _load_cached(str(name.resolve()), tuple(map(sha256_of, files)), tuple(added))
 
 
+def from_files(files: Mapping[str, bytes], added: Sequence[str] = (), name: str = "") -> "HfTokenizer":
+    """Open the tokenizer among a model's small files. `name` is for messages."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), files)
+        tokenizer = _load(folder, added, name or "of the model")
+    tokenizer.own_files = tokenizer_part(files)
+    return tokenizer
+
+
+def _is_gguf(file: Path) -> bool:
+    """Tell by the name, or else by the first bytes: Ollama's files have no suffix."""
+    if file.suffix.lower() != ".gguf" and file.is_file():
+        with suppress(OSError), file.open("rb") as opened:
+            return opened.read(4) == b"GGUF"
+    return file.suffix.lower() == ".gguf"
+
+
+@lru_cache(4)
+def _load_gguf(file: Path, _stamp: tuple[int, int], added: tuple[str, ...]) -> "HfTokenizer":
+    from unified_trainer_hf.gguf.container import GgufFile
+    from unified_trainer_hf.gguf.tokenizer_reading import tokenizer_files
+
+    if not (files := tokenizer_files(GgufFile.open(file).metadata)):
+        raise InputError(f"{file} holds no tokenizer. Name the model that it was made from.")
+    return from_files(files, added, f"in {file}")
+
+
 @lru_cache(4)
 def _load_cached(name: str, _content: tuple[str, ...], added: tuple[str, ...]) -> "HfTokenizer":
     """Load a tokenizer. `_content` has the hashes of its files, so that a changed one is loaded again."""
+    return _load(name, added, f"`{name}`")
+
+
+def _load(folder: str, added: Sequence[str], name: str) -> "HfTokenizer":
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         known = tokenizer.get_added_vocab() if added else {}  # Adding one again would change its options.
         new = [text for text in added if text not in known]
         for text in filter((tokenizer.get_vocab() if new else {}).__contains__, new):
@@ -71,13 +117,16 @@ def _load_cached(name: str, _content: tuple[str, ...], added: tuple[str, ...]) -
         raise
     except Exception as error:  # The libraries below raise many kinds, and `tokenizers` the bare one.
         raise InputError(
-            f"The tokenizer `{name}` cannot be loaded: {first_line(error)}. Give `bytes`, `rwkv_world`, a "
+            f"The tokenizer {name} cannot be loaded: {first_line(error)}. Give `bytes`, `rwkv_world`, a "
             "folder, or a name on the Hub. One that needs code of its own is not supported."
         ) from None
 
 
 class HfTokenizer(Tokenizer):
     """A fast tokenizer of Transformers, used through a copy of its `tokenizers` backend."""
+
+    own_files: dict[str, bytes] | None = None
+    """The files that it was loaded from, if they are in no folder."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -103,6 +152,10 @@ class HfTokenizer(Tokenizer):
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
         self.other_templates = {name: text for name, text in templates.items() if name != "default"}
 
+    def description(self) -> str:
+        """Return the `tokenizer.json` of what is in use, without the step that adds special tokens."""
+        return self._backend.to_str()
+
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -121,7 +174,7 @@ class HfTokenizer(Tokenizer):
 
     @cached_property
     def sha256(self) -> str:
-        parts = self._backend.to_str(), self.beginning, self.end_of_document, self.special_tokens
+        parts = self.description(), self.beginning, self.end_of_document, self.special_tokens
         return sha256_of_json(parts)
 
     @cached_property
@@ -185,6 +238,8 @@ class HfTokenizer(Tokenizer):
 
     def source_files(self) -> dict[str, bytes]:
         """Return the files that it was loaded from. A run's or a store's copy is no source."""
+        if self.own_files is not None:
+            return dict(self.own_files)
         folder = Path(self._original.name_or_path)
         if (folder / MANIFEST).exists():
             return tokenizer_part(Checkpoint(folder).source_files())

@@ -9,8 +9,8 @@ from unified_trainer.models.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, t
 from unified_trainer.utils.errors import InputError
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
-_TOKENIZER = "tokenizer.json"
-_GENERIC_CLASS = "PreTrainedTokenizerFast"
+TOKENIZER = "tokenizer.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that reads `tokenizer.json` as it is, by the name that Transformers 4 and 5 both know."""
 _FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_template.json")
 _LOAD_TIME_KEYS = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
@@ -36,7 +36,7 @@ def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
     if named := settings.pop("model_specific_special_tokens", None):
         settings["extra_special_tokens"] = named
     if settings.get("tokenizer_class") == "TokenizersBackend":
-        settings["tokenizer_class"] = _GENERIC_CLASS
+        settings["tokenizer_class"] = GENERIC_CLASS
     return dict(files) if settings == saved else {**files, TOKENIZER_CONFIG: as_json(settings)}
 
 
@@ -44,7 +44,7 @@ def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str
     """Name the tokenizer's class, which Transformers otherwise takes from a `config.json` beside it."""
     settings = read_settings(files, TOKENIZER_CONFIG)
     named, wanted = (
-        _GENERIC_CLASS if name == "TokenizersBackend" else name
+        GENERIC_CLASS if name == "TokenizersBackend" else name
         for name in (str(settings.get("tokenizer_class")), loaded_as)
     )
     if named.removesuffix("Fast") == wanted.removesuffix("Fast"):
@@ -54,11 +54,11 @@ def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str
 
 def with_added_tokens(files: Mapping[str, bytes], in_use: Mapping[str, bytes]) -> dict[str, bytes]:
     """Put the added tokens of the tokenizer `in_use` wherever the files list such."""
-    tokens = read_settings(in_use, _TOKENIZER)["added_tokens"]
-    tokenizer = read_settings(files if _TOKENIZER in files else in_use, _TOKENIZER)
+    tokens = read_settings(in_use, TOKENIZER)["added_tokens"]
+    tokenizer = read_settings(files if TOKENIZER in files else in_use, TOKENIZER)
     result = {
         **files,
-        _TOKENIZER: json.dumps(tokenizer | {"added_tokens": tokens}, ensure_ascii=False).encode(),
+        TOKENIZER: json.dumps(tokenizer | {"added_tokens": tokens}, ensure_ascii=False).encode(),
     }
     if "added_tokens_decoder" in (settings := read_settings(files, TOKENIZER_CONFIG)):
         by_id = {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in tokens}
