@@ -133,9 +133,9 @@ def enliven(parameters, seed=0):
         parameter.data.normal_(mean, 0.2, generator=generator)
 
 
-def save_base(name, folder):
+def save_base(name, folder, **changes):
     kind, dtype, settings = (BASES | NEWER_BASES)[name.removesuffix("+images")]
-    config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | settings))
+    config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | settings | changes))
     if name in WITH_IMAGES:
         kind, vision = WITH_IMAGES[name]
         parts = {

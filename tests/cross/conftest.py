@@ -26,3 +26,10 @@ def tunes(tmp_path, text):
     from bases import FineTunes
 
     return FineTunes(tmp_path, text, "torch")
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    from quantized_bases import QuantizedBases
+
+    return QuantizedBases(tmp_path_factory.mktemp("quantized"))

@@ -1,12 +1,14 @@
 """The files of a model, in a local folder or in the Hub's cache."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  It teaches NumPy the name `bfloat16`.
+import ml_dtypes  # noqa: F401  It teaches NumPy the names of bf16 and fp8.
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from unified_trainer.engine.layout import TensorSpec
@@ -19,6 +21,7 @@ from unified_trainer_hf.hub import fetch_file, fetch_settings
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 _DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 
 
 class StoredTensor(NamedTuple):
@@ -27,11 +30,21 @@ class StoredTensor(NamedTuple):
     file: Path
     name: str
     spec: TensorSpec
+    start: int
+    """The place of its first byte in the file."""
+    format: str | None
+    """The framework that wrote the file, as its header names it."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.spec.shape) * np.dtype(self.spec.dtype).itemsize
 
     def read(self) -> Array:
-        # The pages of a memory map would be a second copy.
-        with safe_open(self.file, "numpy", backend="pread") as file:
-            return file.get_tensor(self.name)
+        # safetensors gives NumPy no fp8, and the pages of a memory map would be a second copy.
+        data = np.fromfile(self.file, np.uint8, self.nbytes, offset=self.start)
+        if len(data) < self.nbytes:
+            raise InputError(f"{self.file} has been cut short while it was read. Fetch it again.")
+        return data.view(self.spec.dtype).reshape(self.spec.shape)
 
 
 @dataclass(frozen=True)
@@ -102,13 +115,17 @@ class ModelFiles:
                 )
         tensors = {}
         for name in names:
-            with self._open_safetensors(name) as file:
+            with self._open_safetensors(name) as file, (self.folder / name).open("rb") as raw:
+                # The library has checked that the tensors follow the header, and each other, without a gap.
+                start = 8 + int.from_bytes(raw.read(8), "little")
+                format = (file.metadata() or {}).get("format")
                 for key in file.offset_keys():
                     view = file.get_slice(key)
                     if view.get_dtype() not in _DTYPES:
                         raise quantized_error(self.path, f"`{key}` is {view.get_dtype()}")
                     spec = TensorSpec(tuple(view.get_shape()), _DTYPES[view.get_dtype()])
-                    tensors[key] = StoredTensor(self.folder / name, key, spec)
+                    tensors[key] = StoredTensor(self.folder / name, key, spec, start, format)
+                    start += tensors[key].nbytes
         return tensors
 
     def metadata(self, stem: str) -> dict[str, str]:
@@ -136,5 +153,6 @@ class ModelFiles:
 
 def quantized_error(path: Path, sign: str) -> InputError:
     return InputError(
-        f"{path} is quantized ({sign}), and cannot be a base here. Name the model in bf16, fp16 or fp32."
+        f"{path} is quantized ({sign}), in a way that is not read. Name the model in bf16, fp16 or fp32, "
+        "or in MLX's affine format, MXFP4, NF4, block-scaled FP8, compressed-tensors' int4 or GGUF."
     )

@@ -3,27 +3,45 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.engine.layout import Shape, TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.restore import check_fit
-from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors, fingerprint_of
+from unified_trainer.model_io.saved_model import (
+    GENERATION_CONFIG,
+    PackedTensors,
+    SavedModel,
+    Tensors,
+    fingerprint_of,
+)
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import ModelConfig, TransformersConfig
 from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.packed import Packed, PackedFormat, dense
 from unified_trainer.models.specs import Attention
 from unified_trainer.utils.dtypes import PRECISIONS
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_hf.models.files import ModelFiles, StoredTensor, quantized_error
-from unified_trainer_hf.models.settings import is_wrapped, read_settings, unsupported_setting
+from unified_trainer_hf.models.mlx_names import MlxNames
+from unified_trainer_hf.models.quantized import scheme_of, without_scheme
+from unified_trainer_hf.models.quantized.matrix import QuantizedMatrix, Source
+from unified_trainer_hf.models.quantized.mlx import Mlx
+from unified_trainer_hf.models.settings import (
+    is_wrapped,
+    read_settings,
+    text_model_alone,
+    unsupported_setting,
+)
 from unified_trainer_hf.models.tensor_names import HEAD, TensorNames
+from unified_trainer_hf.tokenizer_files import as_json
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -35,9 +53,11 @@ _KEYS_OR_VALUES = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel":
     settings = files.json("config.json")
-    for name in ("quantization_config", "quantization"):
-        if settings.get(name):
-            raise quantized_error(files.path, f"its config.json has `{name}`")
+    if (scheme := scheme_of(settings, files.path)) and (unsupported := unsupported_setting(settings)):
+        raise InputError(
+            f"{files.path} is quantized ({scheme.name}), which only the built-in models read, and they do "
+            f"not implement its {unsupported}. Name the model in bf16, fp16 or fp32."
+        )
     if options.in_transformers is None and (unsupported := unsupported_setting(settings)):
         log.info("%s is no built-in model (%s), so Transformers builds it.", files.path, unsupported)
     elif not options.in_transformers:
@@ -51,7 +71,7 @@ def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel
 
 class PretrainedModel(SavedModel):
     def __init__(self, files: ModelFiles, settings: dict[str, Any]) -> None:
-        self._files, self._settings = files, settings
+        self._files, self._settings, self.scheme = files, settings, scheme_of(settings, files.path)
         self.path, self.commit, self.tokenizer = files.path, files.commit, files.tokenizer
         name = files.path.as_posix() if files.commit else settings.get("base_model")
         self.hub_name = name if name and isinstance(name, str) else None
@@ -95,15 +115,32 @@ class BuiltInModel(PretrainedModel):
         return cast(ModelConfig, self._decoder)
 
     @cached_property
+    def is_of_mlx(self) -> bool:
+        """True if MLX wrote it. Only its text model is then read, since the rest has layouts of its own."""
+        if self.scheme:
+            return isinstance(self.scheme, Mlx)
+        return any(tensor.format == "mlx" for tensor in self._in_files.values())
+
+    @property
+    def is_wrapped(self) -> bool:
+        return is_wrapped(self._settings)
+
+    @cached_property
+    def _sources(self) -> Mapping[str, Source]:
+        return self.scheme.gathered(self._in_files) if self.scheme else self._in_files
+
+    @cached_property
     def names(self) -> TensorNames:
-        return TensorNames.found_in(self._decoder, self._in_files)
+        if self.is_of_mlx:
+            return MlxNames.of(self._decoder, is_wrapped=self.is_wrapped)
+        return TensorNames.found_in(self._decoder, self._sources)
 
     @property
     def has_images(self) -> bool:
         """True if Transformers builds the text model as a part of a larger one."""
         wrapper = self._decoder.hf_format.wrapper
         is_only_wrapped = wrapper is not None and wrapper.is_needed and "vision_config" not in self._settings
-        return is_wrapped(self._settings) and not is_only_wrapped
+        return self.is_wrapped and not is_only_wrapped and not self.is_of_mlx
 
     def in_transformers(self, trust_code: bool) -> "TransformersModel":
         return TransformersModel(self._files, self._settings, trust_code)
@@ -112,7 +149,7 @@ class BuiltInModel(PretrainedModel):
         """Return whether a tensor is no part of the text model, as an image encoder's are."""
         if name == self.names.head:
             return False
-        if is_wrapped(self._settings) and not name.startswith(self.names.body):
+        if self.is_wrapped and not name.startswith(self.names.body):
             return True
         if _MULTI_TOKEN.search(name):
             return True
@@ -126,13 +163,13 @@ class BuiltInModel(PretrainedModel):
         return {index for index, mixer in mixers if isinstance(mixer, Attention) and mixer.reuses_kv}
 
     @cached_property
-    def _stored(self) -> dict[str, list[StoredTensor]]:
+    def _stored(self) -> dict[str, list[Source]]:
         """The parts of each tensor by our names, in the order of the forward pass."""
         stored = self.names.stored
         expected = {name: TensorSpec(tensor.shape, "") for tensor in stored.values() for name in tensor.names}
         found = {
             name: tensor
-            for name, tensor in self._in_files.items()
+            for name, tensor in self._sources.items()
             if name in expected or not (_DERIVED.search(name) or self._is_unused(name))
         }
         if HEAD not in stored and (head := found.pop(self.names.head, None)):
@@ -143,32 +180,88 @@ class BuiltInModel(PretrainedModel):
                     f"config.json. Set that to false."
                 )
         for name, tensor in found.items():
-            if "float" not in tensor.spec.dtype:
+            if tensor.spec.dtype not in ("float64", *PRECISIONS.values()):
                 raise quantized_error(self.path, f"`{name}` is {tensor.spec.dtype}")
+        for name, place in stored.items():
+            if place.is_transposed and isinstance(found.get(place.names[0]), QuantizedMatrix):
+                if not (self.scheme and self.scheme.is_out_by_in):
+                    raise quantized_error(self.path, f"`{place.names[0]}` is stored as [in, out]")
+                expected[place.names[0]] = TensorSpec(self._shapes[name], "")
         specs = {name: tensor.spec for name, tensor in found.items()}
         check_fit(
             expected, specs, self.path, "its own config.json", fix="Name a whole causal language model."
         )
         return {name: [found[part] for part in tensor.names] for name, tensor in stored.items()}
 
-    def stored_specs(self) -> dict[str, TensorSpec]:
-        parameters = self.config.parameters()
-        return {one.name: TensorSpec(one.shape, self._stored[one.name][0].spec.dtype) for one in parameters}
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        return {one.name: one.shape for one in self.config.parameters()}
 
-    def _read_tensors(self) -> Tensors:
-        return ((name, self._joined(name, spec)) for name, spec in self.stored_specs().items())
+    def stored_specs(self) -> dict[str, TensorSpec]:
+        return {name: TensorSpec(self._shapes[name], self._dtype(name)) for name in self._stored}
+
+    def _dtype(self, name: str) -> str:
+        dtypes = {part.spec.dtype for part in self._stored[name]}
+        return dtypes.pop() if len(dtypes) == 1 and not self.names.stored[name].plus_one else "float32"
+
+    def packed_formats(self) -> dict[str, PackedFormat]:
+        return dict(self._formats) if self.scheme else {}
+
+    @cached_property
+    def _formats(self) -> dict[str, PackedFormat]:
+        formats, decoded, parameters = {}, [], self._decoder.outline().parameters
+        for name, parts in self._stored.items():
+            own = {part.format if isinstance(part, QuantizedMatrix) else None for part in parts}
+            format = next(iter(own)) if len(own) == 1 else None
+            if format and parameters[name].role and format.fits(self._shapes[name][-1]):
+                formats[name] = format
+            elif any(own):
+                decoded.append(name)
+        if decoded:
+            log.warning(
+                "%s of the matrices of %s are kept in fp32, with the same values, since their widths or "
+                "groups are too odd to pack, or their parts are quantized differently: %s.",
+                *(len(decoded), self.path, quoted(decoded)),
+            )
+        return formats
+
+    def _read_tensors(self) -> PackedTensors:
+        return ((name, self._joined(name)) for name in self._stored)
 
     def stored_tensor(self, name: str) -> Array:
-        return self._joined(name, self.stored_specs()[name])
+        return dense(self._joined(name))
 
     def tensor_readers(self) -> Iterator[tuple[str, Callable[[], Array]]]:
-        return ((name, partial(self._joined, name, spec)) for name, spec in self.stored_specs().items())
+        return ((name, partial(self.stored_tensor, name)) for name in self._stored)
 
-    def _joined(self, name: str, spec: TensorSpec) -> Array:
-        return self.names.stored[name].joined([part.read() for part in self._stored[name]], spec.shape)
+    def _joined(self, name: str) -> Array | Packed:
+        place, parts, shape = self.names.stored[name], self._stored[name], self._shapes[name]
+        matrices = [part for part in parts if isinstance(part, QuantizedMatrix)]
+        if not matrices:
+            return place.joined([part.read().astype(self._dtype(name), copy=False) for part in parts], shape)
+        place = place._replace(is_transposed=False)
+        if format := self._formats.get(name):
+            return Packed(format, place.joined([x.rows() for x in matrices], format.packed_shape(shape)))
+        weights = place.joined([part.read().astype(np.float32, copy=False) for part in parts], shape)
+        if not np.isfinite(weights).all():
+            raise InputError(f"{self.path} is damaged: `{name}` is not finite. Fetch it again.")
+        return weights
 
     def unused_tensors(self) -> dict[str, Array]:
-        return {name: tensor.read() for name, tensor in self._in_files.items() if self._is_unused(name)}
+        unused = {name: tensor for name, tensor in self._sources.items() if self._is_unused(name)}
+        if unused and self.is_of_mlx:
+            message = "Only the text model of %s is kept, since MLX lays out the rest in its own way: %s."
+            log.warning(message, self.path, quoted(unused))
+            return {}
+        return {name: tensor.read() for name, tensor in unused.items()}
+
+    def source_files(self) -> dict[str, bytes]:
+        """Return the files with the `config.json` of the dense model that `weights` yields."""
+        files, settings = super().source_files(), without_scheme(self._settings)
+        if self.is_wrapped and self.is_of_mlx:
+            files = {name: x for name, x in files.items() if not fnmatchcase(name, "*processor_config.json")}
+            return files | {"config.json": as_json(text_model_alone(settings, self._decoder))}
+        return files | {"config.json": as_json(settings)} if self.scheme else files
 
     def has_fingerprint(self, sha256: str) -> bool:
         """Compare with the tensors under the files' names too, as they are for Transformers' code."""
@@ -180,6 +273,11 @@ class TransformersModel(PretrainedModel):
 
     def __init__(self, files: ModelFiles, settings: dict[str, Any], trust_code: bool) -> None:
         super().__init__(files, settings)
+        if self.scheme:
+            raise InputError(
+                f"{self.path} is quantized ({self.scheme.name}), which only the built-in models read, but "
+                "this needs Transformers' code. Remove `model.type`, or name the model in bf16, fp16 or fp32."
+            )
         self._trust_code = trust_code
         if trust_code:
             files.fetch_code()

@@ -87,6 +87,13 @@ def update_settings(original: Mapping[str, Any], model: DecoderConfig) -> dict[s
     return model.complete_hf({**original, **(after if "model_type" in changed else changed)}, changed)
 
 
+def text_model_alone(settings: Mapping[str, Any], model: DecoderConfig) -> dict[str, Any]:
+    """Return the `config.json` of a wrapped model's text model, with the defaults spelt out."""
+    both = {**settings["text_config"], **{key: x for key, x in settings.items() if x is not None}}
+    kept = (*_OUTER[2:], "base_model", "bos_token_id", "eos_token_id", "pad_token_id")
+    return {key: both[key] for key in kept if key in both} | model.to_hf()
+
+
 def wrapped_if_needed(settings: dict[str, Any], model: DecoderConfig) -> dict[str, Any]:
     """Return a text model's `config.json` under the only type by which mlx-lm knows its family."""
     wrapper = model.hf_format.wrapper

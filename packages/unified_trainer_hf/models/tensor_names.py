@@ -23,15 +23,27 @@ class Stored(NamedTuple):
     names: list[str]
     shape: Shape
     is_transposed: bool = False
+    axis: int = 0
+    """Stacked along this axis, the parts have our tensor's elements in order."""
+    plus_one: bool = False
+    """The file has our values plus 1."""
 
     def joined(self, parts: list[Array], shape: Shape) -> Array:
         if self.is_transposed:
             return parts[0].swapaxes(-1, -2)
-        return parts[0] if parts[0].shape == shape else np.stack(parts).reshape(shape)
+        if self.plus_one:
+            return parts[0].astype(np.float32) - 1
+        return parts[0] if parts[0].shape == shape else np.stack(parts, self.axis).reshape(shape)
 
     def parts(self, tensor: Array) -> Iterator[tuple[str, Array]]:
-        tensor = tensor.swapaxes(-1, -2)[None] if self.is_transposed else tensor.reshape(-1, *self.shape)
-        return zip(self.names, tensor, strict=True)
+        """Undo `joined`. The last axis may have another size than ours, as that of packed rows has."""
+        if self.is_transposed:
+            tensor = tensor.swapaxes(-1, -2)
+        if len(self.names) == 1 and tensor.ndim == len(self.shape):
+            return zip(self.names, [tensor + 1 if self.plus_one else tensor], strict=True)
+        shape = [*self.shape[:-1], -1]
+        shape.insert(self.axis, len(self.names))
+        return zip(self.names, np.moveaxis(tensor.reshape(shape), self.axis, 0), strict=True)
 
 
 @dataclass(frozen=True)
