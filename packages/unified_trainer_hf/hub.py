@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from unified_trainer.model_io.loading import only_gguf_error
 from unified_trainer.utils.errors import InputError, install_command
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -57,6 +58,31 @@ def fetch_file(name: str, commit: str, file: str) -> None:
         hf_hub_download(name, file, revision=commit)
 
 
+def fetch_gguf(path: Path, revision: str | None) -> tuple[Path, str]:
+    """Fetch `owner/repo/file.gguf`, with all its parts. Return its place in the cache, and the commit."""
+    name, file = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    with _explain_hub_errors(name, revision, file):
+        from huggingface_hub import hf_hub_download
+
+        local = Path(hf_hub_download(name, file, revision=revision))
+    commit = local.parents[len(path.parts) - 3].name
+    if first := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", file):
+        for number in range(2, int(first[2]) + 1):
+            fetch_file(name, commit, f"{first[1]}-{number:05}-of-{first[2]}.gguf")
+    return local, commit
+
+
+def refuse_gguf_files(name: str, revision: str | None) -> None:
+    """Say how to name a model's GGUF files, if the Hub has some. It is for one that lacks the usual files."""
+    files: list[str] = []
+    with suppress(InputError), _explain_hub_errors(name, revision):
+        from huggingface_hub import model_info
+
+        files = sorted(file.rfilename for file in model_info(name, revision=revision).siblings or ())
+    if files := [file for file in files if file.endswith(".gguf")]:
+        raise only_gguf_error(Path(name), files) from None
+
+
 @contextmanager
 def _explain_hub_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     if find_spec("huggingface_hub") is None:
@@ -74,7 +100,12 @@ def _explain_hub_errors(name: str, revision: str | None, file: str | None = None
             raise InputError(
                 f"{name} cannot be kept in the Hub's cache: {error}. Free some space, or set HF_HOME."
             ) from None
+        if file and file.endswith(".gguf") and status == 404:
+            raise InputError(
+                f"{name}/{file} does not exist here, and the Hub has no such file. Check the name."
+            ) from None
         if file and status == 404:
+            refuse_gguf_files(name, revision)
             raise InputError(
                 f"{name} has no {file}, and weights in any other form are not read. Load it in Transformers, "
                 f"save it with `save_pretrained`, and name that folder."

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -46,7 +48,13 @@ class HubModelsPlugin(Protocol):
         """Open a Hub name, or a folder of Transformers or PEFT."""
 
 
+class GgufModelsPlugin(Protocol):
+    def open_gguf(self, path: Path, options: LoadOptions) -> SavedModel:
+        """Open a GGUF file, here or on the Hub."""
+
+
 HF_MODELS = Plugin[HubModelsPlugin]("models", extra="hf")
+GGUF_MODELS = Plugin[GgufModelsPlugin]("gguf", extra="hf")
 
 
 class CheckpointModel(SavedModel):
@@ -126,17 +134,24 @@ def open_model(
         and (path.with_name(MANIFEST).exists() or _is_of_transformers(path.parent))
     ):
         path = path.parent  # It has the settings that the shapes do not tell.
-    if not path.exists() and not (hub and is_hub_name(path, needs_owner=False)):
+    is_gguf = _is_gguf(path)
+    is_on_hub = is_hub_name(Path(*path.parts[:-1][:2])) if is_gguf else is_hub_name(path, needs_owner=False)
+    if not path.exists() and not (hub and is_on_hub):
         raise InputError(
             f"{path} does not exist. Name a run folder, one of its checkpoints, a model's folder or Hub "
-            f"name, or an RWKV-7 file."
+            f"name, or a GGUF or RWKV-7 file."
         )
     if options.revision and path.exists() and not options.base:
         raise InputError(f"{path} is on this machine, where a `revision` means nothing. Remove that.")
+    if is_gguf:
+        return GGUF_MODELS.load(f"Reading {path}").open_gguf(path, options)
     if path.is_file():
         if any(map(path.match, _PARTS_OF_A_FOLDER)) and _is_of_transformers(path.parent):
             raise InputError(f"{path} is only a part of a model. Name its folder, {path.parent}.")
         return RWKVFile.open(path)
+    files = sorted(file.name for file in path.glob("*.gguf"))
+    if files and not _has_checkpoints(path) and not any(path.glob("*.safetensors")):
+        raise only_gguf_error(path, files)
     if path.is_dir() and not _is_of_transformers(path):
         return CheckpointModel(open_checkpoint(path), options)
     return HF_MODELS.load(f"Reading {path}").open_model(path, options)
@@ -144,9 +159,29 @@ def open_model(
 
 def _is_of_transformers(folder: Path) -> bool:
     has_settings = any((folder / name).is_file() for name in _SIGNS_OF_TRANSFORMERS)
-    return (
-        has_settings and not (folder / MANIFEST).exists() and not any(folder.glob(f"checkpoint-*/{MANIFEST}"))
-    )
+    return has_settings and not _has_checkpoints(folder)
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
+
+
+def _is_gguf(path: Path) -> bool:
+    """Tell by the name, or else by the first bytes, since Ollama names its files after their digests."""
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
+
+
+def only_gguf_error(place: Path, files: Sequence[str]) -> InputError:
+    """Return the refusal of a folder or a Hub name whose weights are all in GGUF files."""
+    models = [file for file in files if "mmproj" not in file] or files
+    usual = next((file for file in models if "q4_k_m" in file.lower()), models[0])
+    return InputError(f"{place} has its weights in GGUF files. Name one of them, such as {place / usual}.")
 
 
 def open_base(record: Base, adapter: Path, options: LoadOptions, setting: str) -> SavedModel:
