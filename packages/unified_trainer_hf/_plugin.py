@@ -7,9 +7,11 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer.data.corpus import ImagesPlugin
     from unified_trainer.data.readers.records import DatasetsPlugin
     from unified_trainer.data.tokenizing.loading import TokenizerPlugin
-    from unified_trainer.model_io.export import Exporter
-    from unified_trainer.model_io.loading import HubModelsPlugin
+    from unified_trainer.model_io.export import Exporter, GgufExporter
+    from unified_trainer.model_io.loading import GgufModelsPlugin, HubModelsPlugin
     from unified_trainer_hf import export, images, tables, template, tokenizer
+    from unified_trainer_hf.gguf import model as gguf_model
+    from unified_trainer_hf.gguf.export import write_gguf
     from unified_trainer_hf.models import adapter, loading
 
     _images: ImagesPlugin = images
@@ -18,3 +20,5 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     _tokenizers: TokenizerPlugin = tokenizer
     _exporters: list[Exporter] = [export.write_folder, adapter.write_adapter]
     _models: HubModelsPlugin = loading
+    _gguf_models: GgufModelsPlugin = gguf_model
+    _gguf_exporter: GgufExporter = write_gguf
