@@ -3,14 +3,16 @@
 import functools
 import hashlib
 import os
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from support import DEADLINE
 from unified_trainer.utils.platform import cxx_compiler
 from unified_trainer_torch.kernels.build import SOURCES, load_library
-from unified_trainer_torch.kernels.native import CUDA_TYPES, on_stream
+from unified_trainer_torch.kernels.native import CUDA_TYPES, cpu_command, on_stream
 
 SHIM = Path(__file__).parent / "rwkv" / "shim"
 needs_compiler = pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
@@ -46,3 +48,8 @@ def shimmed(head_size, dtype, source=SOURCES / "wkv7.cu"):
 
 def cuda_on_the_cpu(r, source=SOURCES / "wkv7.cu"):
     return functools.partial(on_stream, shimmed(r.shape[-1], r.dtype, source), 0, 0)
+
+
+def assembly(compiler, source, flags):
+    command = [compiler, *cpu_command(*flags)[1:], f"-I{SOURCES}", "-S", "-o", "-", source]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE).stdout

@@ -1,5 +1,6 @@
 """Engines of torch as the ranks of a run, with compiled blocks or without."""
 
+import itertools
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,12 +12,13 @@ from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from packed_models import FORMATS, random_packed
 from support import MODELS, lively_weights, random_batch
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.data.feed import make_step_batch
-from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.world import launched_rank
-from unified_trainer.engine.protocol import Step
+from unified_trainer.engine.protocol import BUFFERS, Step
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.model_io.restore import write_model
 from unified_trainer.models.lora import LoraConfig
@@ -26,12 +28,34 @@ LLAMA = MODELS["llama"].model_copy(update={"ffn_width": 48})
 ADAPTED = LLAMA.model_copy(update={"lora": LoraConfig(rank=2), "frozen_dtype": "bf16"})
 
 
-def engine_for(model, assignment, **training):
+def _adapted(name, lora, **sizes):
+    settings = {"width": 64, "pretrained": "base", "lora": LoraConfig(rank=2, **lora), **sizes}
+    return type(MODELS[name]).model_validate(MODELS[name].model_dump() | settings)
+
+
+PACKED = {
+    "llama": _adapted("llama-grouped-tied", {"variant": "dora", "train_tokens": (3, 200)}, ffn_width=96),
+    "experts": _adapted("gpt_oss-all", {"targets": ("q_proj", "down_proj")}, expert_width=32),
+}
+"""Models that are wide enough for every format."""
+
+
+def engine_for(model, assignment, packed={}, **training):  # noqa: B006
     recipe = Recipe.create(model.trained(), OptimizerConfig(), TrainingConfig(**training), assignment)
-    engine = build_engine(model, recipe)
-    write_model(engine, lively_weights(model).items())
+    engine = build_engine(model, replace(recipe, packed={name: one.format for name, one in packed.items()}))
+    write_model(engine, (lively_weights(model) | {name: one.rows for name, one in packed.items()}).items())
     write_model(engine, ((one.name, one.initial_value(0) + 0.1) for one in model.trained()))
     return engine
+
+
+def packed_matrices(model):
+    matrices = (one for one in model.parameters() if one.role and one.shape[-1] % 32 == 0)
+    formats = zip(matrices, itertools.cycle(FORMATS.values()))
+    return {one.name: random_packed(format, one.shape) for one, format in formats}
+
+
+def packed_engine(model, assignment=SINGLE_DEVICE, **training):
+    return engine_for(model, assignment, packed_matrices(model), **training)
 
 
 def step_of(*batches):
@@ -55,14 +79,35 @@ def losses_of(engine, step):
     return [float(number) for _ in range(3) for number in engine.step(step)[:2]]
 
 
+def _whole_and_own_step(assignment):
+    batch = random_batch(rows=assignment.devices)
+    whole = step_of(batch)
+    own = [{name: rows[assignment.first :][:1] for name, rows in batch.items()}]
+    return whole, whole._replace(batch=replace(whole.batch, micro_batches=own))
+
+
+def compare_packed_ranks_with_one_device():
+    rank_info = launched_rank()
+    replicated, sharded = (DeviceAssignment(2, rank_info.rank, shard_size=size) for size in (1, 2))
+    world, (whole, step) = init_distributed(rank_info, replicated), _whole_and_own_step(replicated)
+    for model in PACKED.values():
+        packed, expected = packed_matrices(model), losses_of(packed_engine(model), whole)
+        assert expected[-2] != expected[0]
+        for assignment in (replicated, sharded):
+            engine = packed_engine(model, assignment, activation_checkpointing=model is PACKED["experts"])
+            assert losses_of(engine, step) == pytest.approx(expected, rel=1e-4)
+            assert all((engine.read(BUFFERS, name) == one.rows).all() for name, one in packed.items())
+            held = sum(engine._tensor(BUFFERS, name).untyped_storage().nbytes() for name in packed)
+            total = sum(one.rows.nbytes for one in packed.values())
+            assert held == pytest.approx(total / assignment.shard_size, rel=0.1)
+    world.shutdown()
+
+
 def compare_compiled_ranks_with_one_device(models, shard_size, checkpointing=False):
     rank_info = launched_rank()
     assignment = DeviceAssignment(rank_info.processes, rank_info.rank, shard_size=shard_size)
     world = init_distributed(rank_info, assignment)
-    batch = random_batch(rows=assignment.devices)
-    whole = step_of(batch)
-    own = [{name: rows[assignment.first :][:1] for name, rows in batch.items()}]
-    step = whole._replace(batch=replace(whole.batch, micro_batches=own))
+    whole, step = _whole_and_own_step(assignment)
     for model in models:
         with compiling_each_block_as_one_graph():
             engine = engine_for(model, assignment, jit_compile=True, activation_checkpointing=checkpointing)

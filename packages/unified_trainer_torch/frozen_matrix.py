@@ -21,7 +21,7 @@ from unified_trainer_torch.kernels.unpack_paths import Packing, format_of, multi
 CPU_UPCAST_ELEMENTS = 1 << 20
 """Small enough to stay in the cache."""
 GPU_UPCAST_ELEMENTS = 1 << 26
-_FEW_TOKENS = 8
+_FEW_TOKENS = 16
 """Up to so many, a CPU is faster if it multiplies by each packed row as soon as that is decoded."""
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from support import EVERY_LAYER, MODELS, SIZES, inference_recipe, language_engine, random_batch
+from torch_ranks import PACKED, packed_engine
 from unified_trainer import InputError
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.engine.protocol import Step, StepBatch
@@ -23,6 +24,7 @@ from unified_trainer.models import specs
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer_torch import backend, device, loss, rng
+from unified_trainer_torch.kernels import unpack_operator
 from unified_trainer_torch.layers import dispatch
 
 LORA = {"pretrained": "base", "frozen_dtype": "bf16", "lora": LoraConfig(rank=8)}
@@ -96,6 +98,15 @@ def test_a_step_on_a_device_reads_nothing_back_and_has_no_float64(on_meta, monke
         result = step_on(engine, packed_batch(16, 5), random_batch())
     assert result.loss.is_meta and result.grad_norm.is_meta
     assert not any(x.dtype == torch.float64 and x.is_meta for x in calls.tensors())
+
+
+def test_a_packed_base_on_a_device_without_a_kernel_reads_nothing_back_and_says_so(on_meta, caplog):
+    unpack_operator._warn_once.cache_clear()
+    engine = packed_engine(PACKED["llama"], precision="fp32")
+    with Calls() as calls:
+        result = step_on(engine, random_batch())
+    assert result.loss.is_meta and not any(x.dtype == torch.float64 and x.is_meta for x in calls.tensors())
+    assert caplog.text.count("decoded by torch's own operators, since there is no kernel for meta") == 1
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from kernel_paths import cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
+from kernel_paths import assembly, cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
 from support import DEADLINE, ROOT, cli, run_python
 from unified_trainer import InputError
 from unified_trainer_torch.kernels import native, wkv7_operator, wkv7_paths
@@ -212,11 +212,6 @@ def test_the_vector_widths_of_other_cpus_give_the_same_numbers(monkeypatch, lane
     library = native.cpu_library(CPU_SOURCES, flags)
     monkeypatch.setitem(wkv7_paths.KERNELS, "cpu", lambda r: library)
     assert wkv7_paths.reference_error("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
-
-
-def assembly(compiler, source, flags):
-    command = [compiler, *native.cpu_command(*flags)[1:], f"-I{SOURCES}", "-S", "-o", "-", source]
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=DEADLINE).stdout
 
 
 @needs_compiler

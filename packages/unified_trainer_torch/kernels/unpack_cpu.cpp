@@ -1,5 +1,5 @@
 // Decodes packed matrices, whose rows `unified_trainer.models.packed` defines. It is built without fused
-// multiply-adds, so that each weight is rounded just as NumPy rounds it.
+// multiply-adds, so that each weight is rounded just as NumPy rounds it. Scales and biases are finite.
 #include <algorithm>
 #include <vector>
 
@@ -22,6 +22,9 @@ struct PackedMatrix {
 
 namespace {
 
+constexpr int64_t BAND = 4;                // The rows that are decoded at a time
+constexpr int64_t TASK_WEIGHTS = 1 << 15;  // Fewer are not worth another thread.
+
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 
 template <class T>
@@ -31,17 +34,16 @@ INLINE T read(const void* from) {
     return x;
 }
 
-INLINE float factor_at(const uint8_t* from, Type type) {
-    if (type == FLOAT32) return read<float>(from);
-    const uint32_t half = read<uint16_t>(from), sign = half >> 15, size = half & 0x7FFF;
-    if (type == FLOAT16 && size < 0x400) return (sign ? -0x1p-24f : 0x1p-24f) * size;  // It has no exponent.
-    const uint32_t widened = sign << 31 | ((size << 13) + ((size < 0x7C00 ? 112 : 224) << 23));
-    const uint32_t bits = type == BFLOAT16 ? half << 16 : widened;
-    return read<float>(&bits);
+INLINE vec factor_at(const uint8_t* from, Type type) {
+    if (type == FLOAT32) return splat(read<float>(from));
+    const words half = words{} + read<uint16_t>(from), size = half & 0x7FFF;
+    if (type == BFLOAT16) return (vec)(half << 16);
+    const words tiny = (words)(__builtin_convertvector((integers)size, vec) * 0x1p-24f);  // Without an exponent
+    return (vec)((size < 0x400 ? tiny : (size << 13) + (112 << 23)) | half >> 15 << 31);
 }
 
 // A vector's codes, from the code `first` of a run of 16 on. Each lane takes a word that holds its code, and
-// shifts it. A row's last word may reach two bytes beyond the codes, into the scales.
+// shifts it. A row's last word may reach a byte beyond the codes, into the scales.
 template <int BITS>
 INLINE words codes_at(const uint8_t* run, int first) {
 #if NATIVE_LANES == 16
@@ -49,14 +51,15 @@ INLINE words codes_at(const uint8_t* run, int first) {
 #elif NATIVE_LANES == 8
     if (BITS == 8) return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)(run + first)));
 #endif
-    constexpr int PER_WORD = std::min(LANES, BITS == 2 ? 16 : BITS <= 4 ? 8 : 4);
-    words lanes, shifts, held = words{} + read<uint32_t>(run + first * BITS / 8);
+    constexpr int PER_WORD = BITS == 2 ? 16 : BITS <= 4 ? 8 : 4;
+    const auto byte_of = [first](int lane) { return (first + lane) / PER_WORD * PER_WORD * BITS / 8; };
+    words lanes, shifts, held = words{} + read<uint32_t>(run + byte_of(0));
     UNROLLED for (int i = 0; i < LANES; i++) {
         lanes[i] = i;
-        shifts[i] = (first + i / PER_WORD * PER_WORD) * BITS % 8 + i % PER_WORD * BITS;
+        shifts[i] = (first + i) * BITS - 8 * byte_of(i);
     }
     UNROLLED for (int i = PER_WORD; i < LANES; i += PER_WORD)
-        held = lanes < (uint32_t)i ? held : words{} + read<uint32_t>(run + (first + i) * BITS / 8);
+        held = lanes < (uint32_t)i ? held : words{} + read<uint32_t>(run + byte_of(i));
     return held >> shifts & ((1 << BITS) - 1);
 }
 
@@ -78,46 +81,61 @@ INLINE vec look_up(const float* table, words codes) {
 }
 
 template <int BITS, bool HAS_TABLE>
-void unpack_row_of(const PackedMatrix m, int64_t row, float* __restrict to) {
-    const int64_t groups = m.columns / m.group_size, scale_bytes = m.scale_type == FLOAT32 ? 4 : 2;
-    const uint8_t *run = m.data + row * m.row_bytes, *scales = run + m.columns / 8 * BITS;
-    for (int64_t group = 0; group < groups; group++, scales += scale_bytes) {
-        const vec scale = splat(factor_at(scales, m.scale_type));
-        const vec bias = splat(HAS_TABLE ? 0 : factor_at(scales + groups * scale_bytes, m.scale_type));
-        for (const float* end = to + m.group_size; to < end; to += 16, run += 2 * BITS)
-            UNROLLED for (int i = 0; i < 16; i += LANES) {
-                const words codes = codes_at<BITS>(run, i);
-                store(to + i, HAS_TABLE ? look_up<BITS>(m.table, codes) * scale
-                                        : __builtin_convertvector((integers)codes, vec) * scale + bias);
-            }
+void unpack_rows_of(const PackedMatrix m, int64_t first, int64_t count, float* __restrict to) {
+    const int64_t scale_bytes = m.scale_type == FLOAT32 ? 4 : 2, apart = m.columns / m.group_size * scale_bytes;
+    for (int64_t row = first; row < first + count; row++) {
+        const uint8_t *run = m.data + row * m.row_bytes, *const scales = run + m.columns / 8 * BITS;
+        for (const uint8_t* at = scales; at < scales + apart; at += scale_bytes) {
+            const vec scale = factor_at(at, m.scale_type);
+            const vec bias = HAS_TABLE ? vec{} : factor_at(at + apart, m.scale_type);
+            for (const float* end = to + m.group_size; to < end; to += 16, run += 2 * BITS)
+                UNROLLED for (int i = 0; i < 16; i += LANES) {
+                    const words codes = codes_at<BITS>(run, i);
+                    store(to + i, HAS_TABLE ? look_up<BITS>(m.table, codes) * scale
+                                            : __builtin_convertvector((integers)codes, vec) * scale + bias);
+                }
+        }
     }
 }
 
 template <int BITS = 2>
-void unpack_row(const PackedMatrix& m, int64_t row, float* to) {
-    if (m.bits == BITS) return (m.table ? unpack_row_of<BITS, true> : unpack_row_of<BITS, false>)(m, row, to);
-    if constexpr (BITS < 8) unpack_row<BITS == 6 ? 8 : BITS + 1>(m, row, to);
+void unpack_rows(const PackedMatrix& m, int64_t first, int64_t count, float* to) {
+    if (m.bits == BITS)
+        (m.table ? unpack_rows_of<BITS, true> : unpack_rows_of<BITS, false>)(m, first, count, to);
+    else if constexpr (BITS < 8)
+        unpack_rows<BITS == 6 ? 8 : BITS + 1>(m, first, count, to);
 }
 
-// Calls `task(row, room)` for each row, with room for its weights. A small matrix is not worth a second thread.
+// Calls `task(first, count, room)` for each band of rows, with room for a whole band's weights.
 template <class Task>
-int for_each_row(ParallelFor threads, const PackedMatrix& m, Task task) {
-    const int64_t count = std::max<int64_t>(1, (1 << 15) / m.columns);
-    return for_each(threads, (m.rows + count - 1) / count, [&](int64_t index) {
+int for_each_band(ParallelFor threads, const PackedMatrix& m, Task task) {
+    const int64_t height = (TASK_WEIGHTS / BAND / m.columns + 1) * BAND;
+    return for_each(threads, (m.rows + height - 1) / height, [&](int64_t index) {
         static thread_local std::vector<vec> room;
-        room.resize(std::max<size_t>(room.size(), m.columns / LANES));
+        room.resize(std::max<size_t>(room.size(), BAND * m.columns / LANES));
         float* const weights = (float*)room.data();
-        for (int64_t row = index * count; row < std::min(m.rows, (index + 1) * count); row++) task(row, weights);
+        const int64_t end = std::min(m.rows, (index + 1) * height);
+        for (int64_t row = index * height; row < end; row += BAND) task(row, std::min(BAND, end - row), weights);
     });
 }
 
-INLINE float dot(const float* a, const float* b, int64_t count) {
-    vec even{}, odd{};
-    for (int64_t i = 0; i < count; i += 2 * LANES) {
-        even += load(a + i) * load(b + i);
-        odd += load(a + i + LANES) * load(b + i + LANES);
+// Adds two vectors' upper halves to their lower ones. The sums of x and y then alternate.
+INLINE vec folded(vec x, vec y) { return interleave<0>(x, y) + interleave<LANES / 2>(x, y); }
+
+// Writes the products of some tokens with the first `count` rows of a band.
+template <int TOKENS>
+INLINE void multiply_band(int64_t columns, Matrix x, Matrix band, int64_t count, Matrix y) {
+    vec sums[TOKENS][BAND] = {};
+    for (int64_t k = 0; k < columns; k += LANES)
+        UNROLLED for (int t = 0; t < TOKENS; t++)
+            UNROLLED for (int i = 0; i < BAND; i++) sums[t][i] += load(x[t] + k) * load(band[i] + k);
+    UNROLLED for (int t = 0; t < TOKENS; t++) {
+        const vec parts = folded(folded(sums[t][0], sums[t][2]), folded(sums[t][1], sums[t][3]));
+        float totals[BAND] = {};
+        UNROLLED for (int i = 0; i < LANES; i++) totals[i % BAND] += parts[i];
+        UNROLLED for (int i = 0; i < BAND; i++)
+            if (i < count) y[t][i] = totals[i];
     }
-    return total(even + odd);
 }
 
 }  // namespace
@@ -130,26 +148,30 @@ struct Unpack {
 
 extern "C" int unpack(const Unpack* p, ParallelFor threads) {
     const int64_t columns = p->matrix.columns;
-    return for_each_row(threads, p->matrix, [=](int64_t row, float* room) {
-        if (p->type == FLOAT32) return unpack_row(p->matrix, row, (float*)p->out + row * columns);
-        unpack_row(p->matrix, row, room);
-        bf16* const out = (bf16*)p->out + row * columns;
-        for (int64_t i = 0; i < columns; i += LANES) store(out + i, load(room + i));
+    return for_each_band(threads, p->matrix, [=](int64_t first, int64_t count, float* room) {
+        if (p->type == FLOAT32) return unpack_rows(p->matrix, first, count, (float*)p->out + first * columns);
+        unpack_rows(p->matrix, first, count, room);
+        bf16* const out = (bf16*)p->out + first * columns;
+        for (int64_t i = 0; i < count * columns; i += LANES) store(out + i, load(room + i));
     });
 }
 
-// y = x @ matrix.T for a few tokens. A row is used while it is in the nearest cache, and never written out.
+// y = x @ matrix.T for a few tokens. A band is used while it is in the nearest cache, and never written out.
 struct FewTokens {
     PackedMatrix matrix;
     int64_t tokens;
-    const float* x;
-    float* y;
+    float *x, *y;
 };
 
 extern "C" int multiply_few(const FewTokens* p, ParallelFor threads) {
-    const int64_t rows = p->matrix.rows, columns = p->matrix.columns;
-    return for_each_row(threads, p->matrix, [=](int64_t row, float* room) {
-        unpack_row(p->matrix, row, room);
-        for (int64_t t = 0; t < p->tokens; t++) p->y[t * rows + row] = dot(room, p->x + t * columns, columns);
+    constexpr int STEP = LANES == 8 ? 2 : 4;  // The sums stay in registers, of which AVX2 has only 16.
+    const int64_t columns = p->matrix.columns;
+    const Matrix x{p->x, columns}, y{p->y, p->matrix.rows};
+    return for_each_band(threads, p->matrix, [=](int64_t first, int64_t count, float* room) {
+        unpack_rows(p->matrix, first, count, room);
+        int64_t t = 0;
+        for (; t + STEP <= p->tokens; t += STEP)
+            multiply_band<STEP>(columns, x.from(t), {room, columns}, count, y.from(t, first));
+        for (; t < p->tokens; t++) multiply_band<1>(columns, x.from(t), {room, columns}, count, y.from(t, first));
     });
 }
