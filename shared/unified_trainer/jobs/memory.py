@@ -16,7 +16,7 @@ from unified_trainer.utils.errors import InputError
 ADVICE = (
     "Lower `training.micro_batch_size` (for `eval`, `--batch-size`) or `data.seq_len`, or set "
     "`training.activation_checkpointing: true` or `training.precision: bf16`. For a pretrained model, set "
-    "`model.lora`, with `model.frozen_dtype: bf16`; for a new one, lower its size."
+    "`model.lora`, with `model.quantization` or `model.frozen_dtype: bf16`; for a new one, lower its size."
 )
 _EXHAUSTED = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|bad_alloc|_ALLOC_FAILED|Insufficient Memory"

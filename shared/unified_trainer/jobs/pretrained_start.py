@@ -50,8 +50,8 @@ def report_quantization(pretrained: SavedModel, model: TextModelConfig) -> None:
     if isinstance(model, DecoderConfig) and model.quantization:
         FrozenBase(base, model).check_is_dense()
         if left := model.matrices_to_quantize()[1]:
-            reason = "since `model.quantization.group_size` does not divide their width"
-            log.warning("%s matrices stay dense, %s: %s.", len(left), reason, quoted(left))
+            reason = "`model.quantization.group_size` does not divide their width"
+            log.warning("These matrices stay dense, since %s: %s.", reason, quoted(left))
 
 
 def find_new_tokens(config: RunConfig, tokenizer: Tokenizer, pretrained: SavedModel) -> NewTokens:
