@@ -5,6 +5,7 @@ Byte-level BPE is the model `gpt2`, whose `pre` names how a text is split into w
 list of merges.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -84,8 +85,5 @@ def merges_by_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tu
 
 STRIPPING_NAME = "phi3"
 """With this in `general.name`, llama.cpp drops the white space after each added token but `NEVER_STRIP`."""
+STRIPPING_NAMES = re.compile("(phi)-?3", re.IGNORECASE)
 NEVER_STRIP = frozenset(["<unk>", "<s>", "<|endoftext|>"])
-
-
-def strips_after_tokens(name: str) -> bool:
-    return STRIPPING_NAME in name.lower() or "phi-3" in name.lower()

@@ -49,9 +49,16 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
         parts, adds_bos = _sentencepiece(metadata, ids), True
     adds_bos = kind == kinds.BY_MERGES or metadata.get(_KEY.ADD_BOS, adds_bos)
     bos = named.get("bos_token") if adds_bos else None
+    stops = [
+        stop for stop in stop_ids_of(metadata) if stop < len(tokens) and not _is_byte(tokens, types, stop)
+    ]
+    templates = templates_in(metadata)
+    # Older files give some ends of turns the type of plain text, which llama.cpp overrules.
+    plain_stops = (stop for stop in stops if types[stop] == TokenType.NORMAL)
+    in_templates = [stop for stop in plain_stops if any(tokens[stop] in text for text in templates.values())]
     tokenizer = {
         "version": "1.0",
-        "added_tokens": _added_tokens(metadata, tokens, types, named),
+        "added_tokens": _added_tokens(metadata, tokens, types, {*named.values(), *in_templates}),
         "post_processor": None if bos is None else _beginning_with(tokens[bos], bos),
         **parts,
     }
@@ -62,14 +69,11 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
         **{name: tokens[index] for name, index in named.items()},
     }
     generation = {f"{name}_id": named[name] for name in ("bos_token", "pad_token") if name in named}
-    stops = [
-        stop for stop in stop_ids_of(metadata) if stop < len(tokens) and not _is_byte(tokens, types, stop)
-    ]
     return {
         TOKENIZER: json.dumps(tokenizer, ensure_ascii=False).encode(),
         TOKENIZER_CONFIG: as_json(settings),
         GENERATION_CONFIG: as_json(generation | ({"eos_token_id": stops} if stops else {})),
-        **{name: text.encode() for name, text in template_files(templates_in(metadata)).items()},
+        **{name: text.encode() for name, text in template_files(templates).items()},
     }
 
 
@@ -112,10 +116,10 @@ def _named_ids(metadata: Mapping[str, Any], tokens: list[str], types: list[int])
 
 
 def _added_tokens(
-    metadata: Mapping[str, Any], tokens: list[str], types: list[int], named: Mapping[str, int]
+    metadata: Mapping[str, Any], tokens: list[str], types: list[int], also_special: set[int]
 ) -> list[dict[str, Any]]:
-    strips = kinds.strips_after_tokens(str(metadata.get(Keys.General.NAME)))
-    special = {*named.values(), *(index for index, kind in enumerate(types) if kind in _SPECIAL)}
+    strips = bool(kinds.STRIPPING_NAMES.search(str(metadata.get(Keys.General.NAME))))
+    special = also_special | {index for index, kind in enumerate(types) if kind in _SPECIAL}
     return [
         {
             "id": index,

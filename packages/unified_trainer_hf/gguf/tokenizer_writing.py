@@ -29,18 +29,24 @@ _NOT_IN_UTF8 = "ÿ"
 """The byte 255, which is EOS if there is no other. Without one, llama.cpp would stop at id 11."""
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": kinds.SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": kinds.SPACE}
-_VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, str: GGUFValueType.STRING}
 
 
 def write_metadata(writer: GGUFWriter, metadata: Mapping[str, Any]) -> None:
-    """Add the keys of `tokenizer_metadata`. A `general.name` among them is appended to the writer's own."""
-    for key, value in metadata.items():
+    """Add the keys of `tokenizer_metadata`, and any other plain values, with the types that llama.cpp wants.
+
+    llama.cpp tokenizes by `general.name` too, so give the writer its name first: it may be changed.
+    """
+    others = dict(metadata)
+    if own := writer.kv_data[0].pop(Keys.General.NAME, None):
+        name, wanted = kinds.STRIPPING_NAMES.sub(r"\1 3", own.value), others.pop(Keys.General.NAME, None)
+        writer.add_name(f"{name} ({wanted})" if wanted else name)
+    for key, value in others.items():
         if isinstance(value, list):
             writer.add_array(key, value)  # Its first item decides: int32, float32 or text.
-        elif key == Keys.General.NAME and (own := writer.kv_data[0].pop(key, None)):
-            writer.add_name(f"{own.value} ({value})")
+        elif type(value) is int:
+            writer.add_uint32(key, value)
         else:
-            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
 
 
 def tokenizer_metadata(files: Mapping[str, bytes], vocab_size: int) -> dict[str, Any]:
@@ -171,9 +177,9 @@ def _splitting(description: Mapping[str, Any]) -> kinds.Splitting:
             *(splitting.names[0], len(words), quoted(words, 5)),
         )
     if kinds.splits_by_case(splitting):
-        log.info(
+        log.warning(
             "llama.cpp's `%s` knows the case of ASCII letters only, and parts a combining mark from its "
-            "letter. Other scripts may get other ids than in training.",
+            "letter. Text such as Hindi gets other ids there than in training.",
             splitting.names[0],
         )
     return splitting
@@ -272,12 +278,13 @@ def _white_space(added: list[dict[str, Any]]) -> dict[str, str]:
     """Return the name with which llama.cpp drops white space after added tokens, if the tokenizer does."""
     texts = {token["content"] for token in added}
     stripping = {token["content"] for token in added if token["rstrip"]}
-    is_like_phi3 = texts >= {"</s>", *kinds.NEVER_STRIP} and stripping == texts - kinds.NEVER_STRIP
-    options = ("lstrip", "single_word") if is_like_phi3 else ("lstrip", "rstrip", "single_word")
-    if differing := [token["content"] for token in added if any(map(token.get, options))]:
+    is_like_phi3 = texts >= {"</s>", *kinds.NEVER_STRIP} and bool(stripping - {"</s>"})
+    differing = stripping ^ (texts - kinds.NEVER_STRIP) if is_like_phi3 else stripping
+    differing |= {token["content"] for token in added if token["lstrip"] or token["single_word"]}
+    if differing:
         log.warning(
-            "The tokenizer minds the white space around %s, and llama.cpp does not. Text with a space or a "
+            "llama.cpp treats the white space around %s otherwise than the tokenizer. Text with a space or a "
             "line end beside them gets other ids there.",
-            quoted(differing, 5),
+            quoted(sorted(differing), 5),
         )
     return {Keys.General.NAME: kinds.STRIPPING_NAME} if is_like_phi3 else {}

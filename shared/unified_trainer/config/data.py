@@ -96,7 +96,7 @@ class DataConfig(Section):
     tokenizer: Annotated[str, Field(min_length=1)] = "bytes"
     """`bytes` has one id for each of the 256 bytes, and no special tokens. `rwkv_world`, for `rwkv7`, has the
     ids of RWKV's World models and ends a document with 0; it needs the `rwkv` extra. Anything else is a
-    folder or a Hub name, and needs the `hf` extra."""
+    folder, a GGUF file or a Hub name, and needs the `hf` extra."""
     seq_len: Count = Field(default_factory=lambda: SEQ_LEN)
     """Tokens in a row. For examples with replies, a new run takes what the longest needs, up to the model's
     context and 4,096. For plain text it is 128, or 1,024 with a pretrained model."""
