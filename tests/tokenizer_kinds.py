@@ -39,8 +39,8 @@ PIECES = (
     *(" ", " ", " ", " ", "  ", "     ", "\n", "\n\n", " \n ", "\r\n", "\t", "\u00a0", "\u3000"),
     *(".", ",", "...", "!?\n", "://", ".\n/", "(", '"', "_", "\\n", "<", "|>"),
 )
-UNSEEN = ("warp", "alooml", "eaves", "hehe", "3334", "44412", "omthe", "caCase", "rver", "READ", "234", "567")
-"""Words that no merge was learnt on. Only `ignore_merges` gives the token `warp`."""
+UNSEEN = ("warp", "vd", "eaves", "hehe", "3334", "44412", "omthe", "caCase", "rver", "READ", "234", "567")
+"""Words that no merge was learnt on. Only `ignore_merges` gives `warp`, and only scores give `vd`."""
 MARKS = ("हिन्दी", "q\u0307")
 """Words with combining marks, and none that NFC changes."""
 SPECIAL, ADDED = ("<unk>", "<s>", "</s>", "<|stop|>"), ("<think>", "Müller")
@@ -93,7 +93,7 @@ def _character_merges():
 
 def sentencepiece(normalizer=None, splitter=None, *, every_merge=True, byte_fallback=True):
     tokens, merges = _character_merges()
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL[:3], *BYTES, *tokens])}
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL[:3], *BYTES, *tokens, "vd"])}
     if every_merge:  # As Transformers converts a `tokenizer.model`.
         merges = generate_merges(vocabulary, {token: -index for token, index in vocabulary.items()})
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=byte_fallback))

@@ -6,7 +6,6 @@ list of merges.
 """
 
 import re
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 BYTE_LEVEL, BY_SCORES, BY_MERGES = "gpt2", "llama", "gemma4"
@@ -70,17 +69,6 @@ SPLITTINGS = (
 
 def splits_by_case(splitting: Splitting) -> bool:
     return any(_UPPER in pattern for pattern in splitting.patterns)
-
-
-def merges_by_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """Return each way to join two of these tokens into a third, those of the best score first."""
-    merges = [
-        (-scores[index], -cut, -len(token), token[:cut], token[cut:])
-        for token, index in ids.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    return [(left, right) for *_, left, right in sorted(merges)]
 
 
 STRIPPING_NAME = "phi3"

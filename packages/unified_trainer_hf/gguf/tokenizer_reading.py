@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gguf import Keys, TokenType
@@ -162,6 +162,17 @@ def _merges(metadata: Mapping[str, Any], ids: Mapping[str, int]) -> list[tuple[s
     return merges
 
 
+def _merges_by_scores(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """Return each way to join two of these tokens into a third, those of the best score first."""
+    merges = [
+        (-scores[index], -cut, -len(token), token[:cut], token[cut:])
+        for token, index in ids.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    return [(left, right) for *_, left, right in sorted(merges)]
+
+
 def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int]) -> tuple[dict[str, Any], bool]:
     """Return the parts of `tokenizer.json`, and whether BOS is added if the file does not say."""
     name = metadata.get(_KEY.PRE, "default")
@@ -192,7 +203,7 @@ def _sentencepiece(metadata: Mapping[str, Any], ids: dict[str, int]) -> dict[str
         if max(map(len, ids)) > _LONGEST_TOKEN:
             raise _damaged(f"a token has more than {_LONGEST_TOKEN:,} characters")
         scores = _list(metadata, _KEY.SCORES, int | float, [0] * len(ids))
-        merges = kinds.merges_by_scores(ids, scores)
+        merges = _merges_by_scores(ids, scores)
     else:
         merges = _merges(metadata, ids)
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": kinds.SPACE}]

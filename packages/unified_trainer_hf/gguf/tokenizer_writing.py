@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -171,7 +171,9 @@ def _splitting(description: Mapping[str, Any]) -> kinds.Splitting:
     if not matches:
         raise _refusal(f"splits text by {quoted(patterns)}" if patterns else "does not split text into words")
     splitting = min(matches, key=lambda match: match.ignores_merges != model["ignore_merges"])
-    if splitting.ignores_merges != model["ignore_merges"] and (words := _not_reached_by_merges(model)):
+    added = {token["content"] for token in description["added_tokens"]}
+    plain = (token for token in model["vocab"] if token not in added)
+    if splitting.ignores_merges != model["ignore_merges"] and (words := _not_reached(model, plain)):
         log.warning(
             "llama.cpp's `%s` has another `ignore_merges`, so %d words may get other ids there: %s.",
             *(splitting.names[0], len(words), quoted(words, 5)),
@@ -200,12 +202,11 @@ def _patterns(pre_tokenizer: Mapping[str, Any]) -> Iterator[str]:
             raise _refusal(f"has the pre-tokenizer {json.dumps(step, ensure_ascii=False)}")
 
 
-def _not_reached_by_merges(model: Mapping[str, Any]) -> list[str]:
-    """Return the tokens that a merge makes, but that merging does not arrive at from their own text."""
+def _not_reached(model: Mapping[str, Any], tokens: Iterable[str]) -> dict[str, list[str]]:
+    """Return those of the tokens whose own text the merges leave in several pieces, with the pieces."""
     merging = tokenizers.models.BPE(model["vocab"], list(map(tuple, model["merges"])))
-    made = dict.fromkeys(left + right for left, right in model["merges"])
-    letters = (token for token in model["vocab"] if token.isalpha())
-    return [token for token in made | dict.fromkeys(letters) if len(merging.tokenize(token)) > 1]
+    pieces = ((token, [piece.value for piece in merging.tokenize(token)]) for token in tokens)
+    return {token: parts for token, parts in pieces if len(parts) > 1}
 
 
 def _sentencepiece(description: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -216,15 +217,16 @@ def _sentencepiece(description: Mapping[str, Any], metadata: Mapping[str, Any]) 
         ranks.setdefault(left + right, rank)
     scores = [-float(ranks.get(token, 0)) for token in tokens]
     pairs = zip(tokens, metadata[_KEY.TOKEN_TYPE], strict=True)
-    plain = {token: index for index, (token, kind) in enumerate(pairs) if kind == TokenType.NORMAL}
-    has_every_merge = set(map(tuple, model["merges"])).issuperset(kinds.merges_by_scores(plain, scores))
+    unreached = _not_reached(model, (token for token, kind in pairs if kind == TokenType.NORMAL))
+    # Scores join any two pieces that make a token. Where a merge does not, that token's own text shows it.
+    fits_scores = not any(len(parts) == 2 and "".join(parts) == token for token, parts in unreached.items())
     spans_lines = any("\n" in token and token.strip("\n") for token in ranks)
     # llama.cpp's other kind always adds BOS, never a space, and merges within a line.
     fits_merges = _KEY.BOS_ID in metadata and not _prefixes(description) and not spans_lines
-    if fits_merges and ("<turn|>" in tokens or (metadata[_KEY.ADD_BOS] and not has_every_merge)):
+    if fits_merges and ("<turn|>" in tokens or (metadata[_KEY.ADD_BOS] and not fits_scores)):
         merges = [" ".join(pair) for pair in model["merges"]] or [_NO_MERGE]
         return {_KEY.MODEL: kinds.BY_MERGES, _KEY.SCORES: scores, _KEY.MERGES: merges}
-    if not has_every_merge:
+    if not fits_scores:
         raise _refusal("marks spaces as SentencePiece does, but has other merges than that would")
     return {_KEY.MODEL: kinds.BY_SCORES, _KEY.PRE: "default", _KEY.SCORES: scores}
 
