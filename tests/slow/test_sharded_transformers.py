@@ -26,6 +26,7 @@ KINDS = {
     "gemma2": GROUPED | {"final_logit_softcapping": 1.0, "sliding_window": 4},  # Scales, ties and caps
     "mixtral": GROUPED | {"num_local_experts": 8},  # Its files have each expert by itself.
     "mamba": {"state_size": 4},  # Matrices that are read directly, and one that needs fp32
+    "phi": {"hidden_size": 32, "intermediate_size": 64},  # Wide enough to be quantized
     "falcon": {},  # Its own class of linear layer
 }
 TWO = "parallel={devices: 2, strategy: fsdp}"
@@ -71,6 +72,7 @@ def settings_for(runs, kind):
         ("gemma2", [LORA, CHECKPOINTING]),
         ("mixtral", [CHECKPOINTING]),
         ("mixtral", [LORA]),
+        ("phi", [LORA, "model.quantization={group_size: 32}"]),
         ("mamba", []),
         ("falcon", [LORA]),
     ],

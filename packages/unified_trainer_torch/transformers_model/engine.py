@@ -1,7 +1,7 @@
 """The engine for a model of Transformers, which is used as it is, whatever its layers."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, unpacked, with_targets
 from unified_trainer.jobs.memory import bytes_to_train, check_pretrained_fits
@@ -29,6 +29,7 @@ from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.attention import adapt_attention
 from unified_trainer_torch.transformers_model.layers import outline_of, plan_for
 from unified_trainer_torch.transformers_model.loading import load
+from unified_trainer_torch.transformers_model.quantizing import matrices_to_pack, quantized, with_packed
 
 _LOSS_FIELDS = ("labels", "target_indices", "targets")
 _USUAL_HEAD_SIZE = 64
@@ -55,15 +56,21 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         self._head_name = next(name for name, layer in model.named_modules() if layer is head)
         self._blocks = [x for x in model.modules() if type(x).__name__ in (model._no_split_modules or ())]
         self.outline = outline_of(model)
-        self.adapter_plan = plan_for(model, config.lora) if config.lora else None
-        self._place(model)
-        if self.adapter_plan:
-            freeze(model, self.adapter_plan, dtype)
+        plan = plan_for(model, config.lora) if config.lora else None
+        if plan and config.quantization:
+            plan = with_packed(plan, model, saved, config.quantization)
+        self.adapter_plan, dense = plan, matrices_to_pack(model, plan) if plan else {}
+        self._place(model, dense.keys())
+        if plan:
+            freeze(model, plan, dtype)
         weights = model.named_parameters()
-        known = {one.name: one for one in self.adapter_plan.parameters()} if self.adapter_plan else {}
+        known = {one.name: one for one in plan.parameters()} if plan else {}
         trained = {name: Parameter(name, tuple(p.shape)) for name, p in weights if p.requires_grad}
         recipe = recipe_for([known.get(name, parameter) for name, parameter in trained.items()])
         super().__init__(model.eval(), self._next_token_loss, recipe)
+        if plan and dense:
+            for name, packed in quantized(dense, plan, saved):
+                self.put(BUFFERS, name, packed.rows)
         if config.lora:  # The base's statistics are not saved, so they must not move.
             self._frozen = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
         if recipe.activation_checkpointing:
@@ -74,12 +81,17 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         self._aux_loss_coef = _aux_loss_coef(model)
 
     def _load(self, config: TransformersConfig, saved: SavedModel, recipe: Recipe, dtype: torch.dtype) -> Any:
-        _check_memory(saved, recipe, dtype if config.lora else None)
-        return load(saved, config, dtype)
+        """Load the model. One to be quantized stays as it is stored, so that its files are only mapped."""
+        _check_memory(config, saved, recipe, dtype)
+        return load(saved, config, DTYPES[saved.stored_in] if config.quantization else dtype)
 
-    def _place(self, model: Any) -> None:
-        """Move the loaded model to where it is given its adapters."""
+    def _place(self, model: Any, to_pack: Collection[str]) -> None:
+        """Move the loaded model to where it is given its adapters, but for the matrices to be packed."""
+        layers = (model.get_submodule(name.removesuffix(".weight")) for name in to_pack)
+        left = {layer: layer._parameters.pop("weight") for layer in layers}
         model.to(best_device())
+        for layer, weight in left.items():
+            layer.weight = weight
 
     @property
     def _head(self) -> Any:
@@ -201,11 +213,15 @@ def _cache_of(output: Mapping[str, Any]) -> dict[str, Any]:
     return next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})
 
 
-def _check_memory(saved: SavedModel, recipe: Recipe, frozen: torch.dtype | None) -> None:
+def _check_memory(config: TransformersConfig, saved: SavedModel, recipe: Recipe, frozen: torch.dtype) -> None:
     trains_here = recipe.slots and best_device().type == "cpu"
     in_fp32 = bytes_to_train(recipe.optimizer.name) if trains_here else 4
-    itemsize = frozen.itemsize if frozen else in_fp32
-    check_pretrained_fits(itemsize * sum(math.prod(spec.shape) for spec in saved.stored_specs().values()))
+    itemsize = frozen.itemsize if config.lora else in_fp32
+    shapes = {name: spec.shape for name, spec in saved.stored_specs().items()}
+    sizes = {name: itemsize * math.prod(shape) for name, shape in shapes.items()}
+    for name, format in config.likely_packed(shapes, saved.stored_in).items():
+        sizes[name] = math.prod(format.packed_shape(shapes[name]))
+    check_pretrained_fits(sum(sizes.values()))
 
 
 def _aux_loss_coef(model: Any) -> float:

@@ -26,6 +26,7 @@ from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import castable_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy
 from unified_trainer_torch.transformers_model.layers import outline_of, plan_for, simplify_linears
+from unified_trainer_torch.transformers_model.quantizing import matrices_to_pack, quantized, with_packed
 
 _KERNEL_ON_THE_HUB = re.compile(r'_implementation\w*": (\{[^}]*)?"[^"]*/')
 _ASK = (
@@ -212,8 +213,12 @@ def _merge(model: Any, base: SavedModel, job: Export) -> None:
     plan = plan_for(model, config.lora)
     expected = {one.name: TensorSpec(one.shape, "") for one in plan.parameters()}
     check_fit(expected, saved.stored_specs(), saved.path, f"its base, {base.path}", fix="Name its own base.")
-    if config.frozen_dtype in DTYPES:
-        for layer in castable_layers(model).values():
+    packing = with_packed(plan, model, base, config.quantization) if config.quantization else plan
+    if matrices := matrices_to_pack(model, packing):
+        for name, packed in quantized(matrices, packing, base):
+            matrices[name].copy_(from_numpy(packed.decoded()))
+    for name, layer in castable_layers(model).items():
+        if config.frozen_dtype in DTYPES and f"{name}.weight" not in matrices:
             layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
     adapter = dict(saved.stored_tensors(ema=job.ema))
     for name, weight in model.named_parameters():

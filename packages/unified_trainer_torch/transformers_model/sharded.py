@@ -6,7 +6,7 @@ as an image tower, is gathered with the embeddings. What a rank does not use get
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -63,7 +63,7 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
         self._has_weights, self._is_frozen = bool(saved.folder_to_load()), bool(config.lora)
         return model
 
-    def _place(self, model: Any) -> None:
+    def _place(self, model: Any, to_pack: Collection[str]) -> None:
         """Find the blocks that text runs through, and set the model's tensors aside until it is sharded."""
         with _recording(self._blocks) as called, torch.no_grad():
             model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False)
@@ -72,7 +72,7 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
             raise self._cannot_shard("its `_no_split_modules` names no blocks with weights of their own")
         weights = model.named_parameters(remove_duplicate=False) if self._has_weights else ()
         tensors = (*weights, *model.named_buffers(remove_duplicate=False))
-        self._loaded = {name: tensor.data for name, tensor in tensors}
+        self._loaded = {name: tensor.data for name, tensor in tensors if name not in to_pack}
         for weight in model.parameters():
             dtype = torch.float32 if weight.is_floating_point() else weight.dtype
             device = "meta" if weight.ndim > 1 else "cpu"  # On leaving `meta`, a vector would come untied.

@@ -56,6 +56,8 @@ class ModelSizes:
 
     def packed_for(self, model: AnyModelConfig) -> Mapping[str, PackedFormat]:
         """Return the matrices that stay packed in a run, without reading the base's weights."""
+        if isinstance(model, TransformersConfig):
+            return model.likely_packed({one.name: one.shape for one in self.parameters}, self.stored_in)
         if not (isinstance(model, DecoderConfig) and (plan := model.adapter_plan())):
             return {}
         if model.quantization:

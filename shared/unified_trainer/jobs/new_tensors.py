@@ -29,7 +29,7 @@ def write_new_tensors(
 
     trained_rows = {}
     if plan := adapter_plan_of(engine, model):
-        trained_rows = dict(plan.rows)
+        trained_rows, packed = dict(plan.rows), {**packed, **plan.packed}  # Transformers' engine has its own.
         for name, tensor in plan.initial_factors(read, seed):
             engine.write(WEIGHTS, name, tensor)
         has_experts = any(len(shape) == 3 for shape in plan.outline.layers.values())

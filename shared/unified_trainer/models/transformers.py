@@ -1,13 +1,18 @@
 """The settings of a model that the Transformers library builds."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
+from unified_trainer.models.adapter_choice import lies_in
 from unified_trainer.models.family import TextModel
 from unified_trainer.models.lora import Adaptable
-from unified_trainer.schema.section import FREE, refuse
+from unified_trainer.models.outline import block_of
+from unified_trainer.models.packed import PackedFormat
+from unified_trainer.schema.section import FREE
 from unified_trainer.schema.types import Count, UserPath
+from unified_trainer.utils.dtypes import PRECISIONS
 
 
 class TransformersConfig(Adaptable, TextModel):
@@ -26,9 +31,17 @@ class TransformersConfig(Adaptable, TextModel):
     context_length: Count | None = None
     """The most tokens that the model sees at once. It follows from the model."""
 
-    @model_validator(mode="after")
-    def _check_dense(self) -> Self:
-        if self.quantization:
-            problem = "works only with the built-in families, and Transformers builds this model."
-            raise refuse("quantization", f"{problem} Remove it, and set `model.frozen_dtype: bf16`.")
-        return self
+    def likely_packed(self, shapes: Mapping[str, tuple[int, ...]], stored_in: str) -> dict[str, PackedFormat]:
+        """Guess which tensors of the base's files `quantization` packs. Only the loaded model can tell."""
+        if not (self.quantization and self.lora):
+            return {}
+        format, dense = (
+            self.quantization.format_for(PRECISIONS[stored_in]),
+            ("experts", *self.lora.also_train),
+        )
+        return {
+            name: format
+            for name, shape in shapes.items()
+            if len(shape) == 2 and block_of(name) and format.fits(shape[1])
+            if not any(lies_in(name, module) for module in dense)
+        }
