@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from unified_trainer.data.packing.bins import MarkedText, Segment
 from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.data.store import sha256_of_json
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, Tokenizer
+from unified_trainer.model_io.loading import is_gguf_file
 from unified_trainer.models.source_files import (
     MORE_TEMPLATES,
     TOKENIZER_FILES,
@@ -54,7 +54,7 @@ def load(name: str | Path, added: Sequence[str] = ()) -> "HfTokenizer":
             )
         return _load_cached(str(fetch_settings(repository, revision or None)), (), tuple(added))
     if not name.is_dir():
-        if not _is_gguf(name):
+        if not is_gguf_file(name):
             raise InputError(f"The tokenizer {name} is a file. Name the folder that holds it.")
         status = name.stat()
         return _load_gguf(name.absolute(), (status.st_size, status.st_mtime_ns), tuple(added))
@@ -71,14 +71,6 @@ def from_files(files: Mapping[str, bytes], added: Sequence[str] = (), name: str 
         tokenizer = _load(folder, added, name or "of the model")
     tokenizer.own_files = tokenizer_part(files)
     return tokenizer
-
-
-def _is_gguf(file: Path) -> bool:
-    """Tell by the name, or else by the first bytes: Ollama's files have no suffix."""
-    if file.suffix.lower() != ".gguf" and file.is_file():
-        with suppress(OSError), file.open("rb") as opened:
-            return opened.read(4) == b"GGUF"
-    return file.suffix.lower() == ".gguf"
 
 
 @lru_cache(4)

@@ -29,6 +29,7 @@ from unified_trainer import InputError, load_config, train
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.jobs.export import export
 from unified_trainer_hf.gguf.tokenizer import tokenizer_files, tokenizer_metadata
+from unified_trainer_hf.tokenizer import from_files
 
 SIZE = 1300
 KEY = "tokenizer.ggml."
@@ -148,6 +149,12 @@ def test_an_end_of_turn_that_an_old_file_calls_plain_text_stays_whole(metadata, 
     old = {KEY + "tokens": tokens, KEY + "token_type": [1] * SIZE, "tokenizer.chat_template": "a<|im_end|>"}
     tokenizer = in_transformers(tokenizer_files(metadata | old), tmp_path)
     assert tokenizer.tokenize("a<|im_end|>") == ["a", "<|im_end|>"]
+
+
+def test_the_tokenizer_in_use_counts_where_the_models_type_would_choose_another():
+    files = files_of(KINDS["smollm"]())
+    with_config = files | {"config.json": b'{"model_type": "qwen2"}'}
+    assert tokenizer_metadata(with_config, SIZE, from_files(files))[KEY + "pre"] == "smollm"
 
 
 def test_a_file_without_a_tokenizer_gives_none(tmp_path):

@@ -1,6 +1,7 @@
 """What llama.cpp's programs make of our tokenizers, against what Transformers makes of the same files."""
 
 import json
+import re
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -21,6 +22,7 @@ from tokenizer_kinds import (
 from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.tokenizer import tokenizer_files, tokenizer_metadata
+from unified_trainer_hf.gguf.tokenizer_kinds import SPLITTINGS
 
 SIZE = 1300
 CHAT = [
@@ -34,6 +36,13 @@ def read_back(file, folder):
     return in_transformers(tokenizer_files(GgufFile.open(file).metadata), folder / "back")
 
 
+def text_for(kind):
+    """For two kinds llama.cpp knows neither combining marks nor case beyond ASCII, and the export says so."""
+    if kind in ("gpt-4o", "tekken"):
+        return re.sub(r"(?<=[éßь机])(?=[A-Z])", " ", untidy(1, *SPECIAL, *ADDED))
+    return untidy(1, *SPECIAL, *ADDED, *MARKS)
+
+
 def ids_of_chat(tokenizer, **variables):
     return tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, **variables)["input_ids"]
 
@@ -42,11 +51,20 @@ def ids_of_chat(tokenizer, **variables):
 def test_llama_cpp_gives_the_same_ids_and_so_does_the_tokenizer_that_is_read_back(kind, tmp_path):
     files = files_of(KINDS[kind](), adds_bos=kind not in ("gpt-2", "qwen2", "tekken"))
     file = write_gguf(tmp_path / "model.gguf", tokenizer_metadata(files, SIZE))
-    # llama.cpp's expressions for these two leave combining marks out, and the export says so.
-    text = untidy(1, *SPECIAL, *ADDED, *(() if kind in ("gpt-4o", "tekken") else MARKS))
+    text = text_for(kind)
     expected = in_transformers(files, tmp_path).encode(text)
     assert llama_cpp.tokenize(file, text) == expected
     assert read_back(file, tmp_path).encode(text) == expected
+
+
+@pytest.mark.parametrize("splitting", SPLITTINGS, ids=lambda splitting: splitting.names[0])
+def test_each_name_of_a_kind_is_read_as_llama_cpp_reads_it(splitting, tmp_path):
+    metadata = tokenizer_metadata(files_of(KINDS[splitting.names[0]]()), SIZE)
+    del metadata["tokenizer.ggml.add_bos_token"]
+    text = text_for(splitting.names[0])
+    for name in splitting.names:
+        file = write_gguf(tmp_path / f"{name}.gguf", metadata | {"tokenizer.ggml.pre": name})
+        assert read_back(file, tmp_path).encode(text) == llama_cpp.tokenize(file, text), name
 
 
 def test_the_text_tells_all_kinds_apart():

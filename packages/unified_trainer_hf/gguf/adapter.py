@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.engine.protocol import Array
+from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.saved_model import SavedModel
@@ -38,7 +39,8 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
     assert isinstance(model, DecoderConfig)
     plan = model.adapter_plan()
     assert saved.base and plan
-    of_base = tokenizer_metadata(model_files(saved.base, "float32"), saved.base.config.vocab_size)
+    base_files = model_files(saved.base, "float32")
+    of_base = tokenizer_metadata(base_files, saved.base.config.vocab_size, tokenizer_of(saved.base))
     if problem := _problem(model, plan, saved.base, tokenizer, of_base):
         raise InputError(
             f"`--adapter` is set, but {saved.path} {problem}. Leave the flag out, for the merged model, or "

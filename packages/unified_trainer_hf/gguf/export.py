@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 
 from unified_trainer.jobs.export_types import exact_type
+from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import K_QUANTS, Export
 from unified_trainer.model_io.prompting import system_prompt_of
 from unified_trainer.model_io.saved_model import Tensors
@@ -38,7 +39,7 @@ def write_gguf(scratch: Path, job: Export) -> str:
     """Write the file, and return the text of its Modelfile."""
     layout = Layout.of(job.saved)
     files = model_files(job.saved, "float32")
-    tokenizer = tokenizer_metadata(files, layout.model.vocab_size)
+    tokenizer = tokenizer_metadata(files, layout.model.vocab_size, tokenizer_of(job.saved))
     system = system_prompt_of(job.saved)
     if job.adapter_only:
         base = write_adapter(scratch, job, layout, tokenizer)

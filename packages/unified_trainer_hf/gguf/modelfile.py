@@ -12,6 +12,7 @@ from gguf import Keys, TokenType
 
 from unified_trainer.data.chats.messages import Message
 from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.gguf.tokenizer_kinds import BY_MERGES
 from unified_trainer_hf.gguf.tokenizer_stops import stop_ids_of
 from unified_trainer_hf.gguf.tokenizer_templates import sample
 
@@ -44,7 +45,7 @@ class _Frame(NamedTuple):
         return text + chat[-1]["content"] + self.end
 
     def in_go(self, system: str | None) -> str:
-        """Return the template, with a system prompt for chats that have none. It has no line of text."""
+        """Return the template, with a system prompt for chats that have none."""
         start = self.start if system is None else self.before_system + system + self.after_system
         actions = [
             "if .System",
@@ -86,9 +87,9 @@ def modelfile(
     in_template = system if system and not quoted_system else None
     template, frame = metadata.get(_KEY.CHAT_TEMPLATE), None
     if template and (frame := _frame(prompt := _prompter(template, metadata))):
-        if prompt([{"role": "user", "content": " a "}]) != frame.around([{"role": "user", "content": " a "}]):
+        lines.append("# This template shows system, user and assistant messages, and no tools.")
+        if prompt(padded := _chat([" a "], None)) != frame.around(padded):
             lines.append("# The model's own template trims white space around messages, which Go's cannot.")
-        lines.append("# It shows system, user and assistant messages, and no tools.")
         lines.append(f'TEMPLATE """{frame.in_go(in_template)}"""')
     elif template:
         lines.append(_left_out("TEMPLATE", "none in Go's syntax was found that equals the model's own"))
@@ -107,7 +108,7 @@ def _prompter(template: str, metadata: Mapping[str, Any]) -> Prompt:
     """Return a function that gives a chat's prompt, without the BOS that Ollama adds."""
     keys = {"bos_token": _KEY.BOS_ID, "eos_token": _KEY.EOS_ID}
     variables = {name: metadata[_KEY.LIST][metadata[key]] for name, key in keys.items() if key in metadata}
-    adds_bos = metadata.get(_KEY.ADD_BOS) or metadata.get(_KEY.MODEL) == "gemma4"
+    adds_bos = metadata.get(_KEY.ADD_BOS) or metadata.get(_KEY.MODEL) == BY_MERGES
     bos = variables.get("bos_token", "") if adds_bos else ""
     return lambda chat: (sample(template, variables, chat) or "").removeprefix(bos) or None
 

@@ -29,7 +29,7 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _LONGEST_TOKEN = 1024
 """Finding the merges of a token takes time with the square of its length."""
 _PADDING = re.compile(r"\[PAD\d+\]")
-_OTHER_TOKENIZER = "Set `data.tokenizer` to the model that it was made from."
+_OTHER_TOKENIZER = "Name the model that it was made from, in Transformers' format."
 
 
 def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:

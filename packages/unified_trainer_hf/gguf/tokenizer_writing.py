@@ -9,7 +9,7 @@ import tokenizers
 from gguf import GGUFValueType, GGUFWriter, Keys, TokenType
 
 from unified_trainer.data.chats.replies import stop_ids
-from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, ByteTokenizer
+from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, ByteTokenizer, Tokenizer
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError, quoted
@@ -49,19 +49,15 @@ def write_metadata(writer: GGUFWriter, metadata: Mapping[str, Any]) -> None:
             writer.add_key_value(key, value, GGUFValueType.get_type(value))
 
 
-def tokenizer_metadata(files: Mapping[str, bytes], vocab_size: int) -> dict[str, Any]:
+def tokenizer_metadata(
+    files: Mapping[str, bytes], vocab_size: int, in_use: Tokenizer | None = None
+) -> dict[str, Any]:
     """Return the keys for the small files of an export, whose embedding has `vocab_size` rows.
 
-    They describe the tokenizer as Transformers loads it, which may overrule parts of `tokenizer.json`.
+    They describe the tokenizer `in_use`, or else the one that Transformers loads from the files. By the
+    model's type in `config.json`, that may overrule parts of `tokenizer.json`.
     """
-    if not tokenizer_part(files):
-        if vocab_size != len(BYTE_LEVEL):
-            raise InputError(
-                "A GGUF file needs a tokenizer of Transformers or `bytes`, and the model has neither. "
-                "Export it in Hugging Face's format."
-            )
-        files = {**files, **{name: text.encode() for name, text in ByteTokenizer().files(None).items()}}
-    tokenizer, prompting = from_files(files), read_settings(files, "prompting.json")
+    tokenizer, prompting = _loaded(files, vocab_size, in_use), read_settings(files, "prompting.json")
     special = tokenizer.special_tokens
     templates = {name: as_trained(text, special, prompting) for name, text in read_templates(files).items()}
     chat = sample(templates["default"], special) if "default" in templates else None
@@ -76,6 +72,19 @@ def tokenizer_metadata(files: Mapping[str, bytes], vocab_size: int) -> dict[str,
         metadata |= _sentencepiece(description, metadata)
         metadata[_KEY.ADD_PREFIX] = _adds_space(description, tokenizer, chat)
     return metadata | _white_space(description["added_tokens"]) | template_metadata(templates)
+
+
+def _loaded(files: Mapping[str, bytes], vocab_size: int, in_use: Tokenizer | None) -> HfTokenizer:
+    if isinstance(in_use, HfTokenizer):
+        return in_use
+    if in_use is None and tokenizer_part(files):
+        return from_files(files)
+    if isinstance(in_use, ByteTokenizer) or (in_use is None and vocab_size == len(BYTE_LEVEL)):
+        return from_files({name: text.encode() for name, text in ByteTokenizer().files(None).items()})
+    raise InputError(
+        "A GGUF file needs a tokenizer of Transformers or `bytes`, and the model has neither. Export it in "
+        "Hugging Face's format."
+    )
 
 
 def _refusal(fault: str) -> InputError:

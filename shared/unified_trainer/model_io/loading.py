@@ -134,7 +134,7 @@ def open_model(
         and (path.with_name(MANIFEST).exists() or _is_of_transformers(path.parent))
     ):
         path = path.parent  # It has the settings that the shapes do not tell.
-    is_gguf = _is_gguf(path)
+    is_gguf = is_gguf_file(path)
     is_on_hub = is_hub_name(Path(*path.parts[:-1][:2])) if is_gguf else is_hub_name(path, needs_owner=False)
     if not path.exists() and not (hub and is_on_hub):
         raise InputError(
@@ -166,7 +166,7 @@ def _has_checkpoints(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}"))
 
 
-def _is_gguf(path: Path) -> bool:
+def is_gguf_file(path: Path) -> bool:
     """Tell by the name, or else by the first bytes, since Ollama names its files after their digests."""
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
