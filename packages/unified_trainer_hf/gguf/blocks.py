@@ -85,7 +85,7 @@ def _five_bits(blocks: Bytes) -> Bytes:
 
 
 def _q8_0(blocks: Bytes) -> Parts:
-    return _centered(blocks[:, 2:] ^ 0x80, _half(blocks, 0), 128)
+    return _centered(blocks[:, 2:] ^ np.uint8(0x80), _half(blocks, 0), 128)
 
 
 def _q4_0(blocks: Bytes) -> Parts:
