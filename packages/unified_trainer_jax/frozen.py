@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models.packed import PackedFormat
 from unified_trainer_jax import device
-from unified_trainer_jax.ordering import after, starts_with_nan
+from unified_trainer_jax.ordering import after
 from unified_trainer_jax.packed import decode
 
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**22, 2**26
@@ -41,9 +41,12 @@ class Matrix:
         return decode(self.format, rows) if self.format else rows.astype(jnp.float32)
 
     def block(self, start: Array, size: int) -> Self:
-        return replace(
-            self, held=jax.lax.dynamic_slice_in_dim(self.held, start, size, int(self.is_transposed))
-        )
+        """Return consecutive rows, or experts, for one turn of a loop.
+
+        Without the barrier, a CPU's compiler would widen all of a bf16 matrix ahead of the loop.
+        """
+        held, start = jax.lax.optimization_barrier((self.held, start))
+        return replace(self, held=jax.lax.dynamic_slice_in_dim(held, start, size, int(self.is_transposed)))
 
     def is_widened(self, dtype: DTypeLike, kind: str) -> bool:
         """Return whether a product needs a copy. A CPU multiplies half precision in fp32."""
@@ -63,9 +66,9 @@ class Matrix:
         if kind != "cpu":
             x, matrix = jax.lax.optimization_barrier((x, self))
             return x, matrix.cast(dtype)
-        if self.format:
-            return x, decode(self.format, self.held, starts_with_nan(x)).astype(dtype)
-        return x, replace(self, held=after(x, self.held.astype(dtype))).cast(dtype)
+        return x, replace(self, held=after(x, self.held if self.format else self.held.astype(dtype))).cast(
+            dtype
+        )
 
     def block_rows(self, dtype: DTypeLike, kind: str) -> int:
         """Return how many rows a product takes at a time."""
@@ -96,14 +99,16 @@ def product(x: Array, matrix: Matrix, *, axis: int, kind: str) -> Array:
         x, weights = matrix.cast_after(x, x.dtype, kind)
         return jnp.tensordot(x, weights, (1, axis))
 
+    in_fp32 = partial(jnp.tensordot, preferred_element_type=jnp.float32)
+
     def add_block(index: Array, y: Array) -> Array:
         start = jnp.minimum(index * size, outputs - size)  # The last block may overlap the one before it.
         weights = matrix.block(start, size).cast(x.dtype)
         if axis == 1:
-            return jax.lax.dynamic_update_slice_in_dim(y, jnp.tensordot(x, weights, (1, 1)), start, 1)
+            return jax.lax.dynamic_update_slice_in_dim(y, in_fp32(x, weights, (1, 1)), start, 1)
         is_new = start + jnp.arange(size) >= index * size
         part = jnp.where(is_new, jax.lax.dynamic_slice_in_dim(x, start, size, 1), 0)
-        return y + jnp.matmul(part, weights, preferred_element_type=jnp.float32)
+        return y + in_fp32(part, weights, (1, 0))
 
-    zeros = jnp.zeros((len(x), matrix.shape[1 - axis]), x.dtype if axis == 1 else jnp.float32)
+    zeros = jnp.zeros((len(x), matrix.shape[1 - axis]), jnp.float32)
     return jax.lax.fori_loop(0, -(-outputs // size), add_block, zeros).astype(x.dtype)

@@ -15,13 +15,10 @@ from unified_trainer_jax import device
 
 def after(earlier: Array, x: Array) -> Array:
     """Return `x` through a choice that waits for `earlier`, and changes only what would be NaN anyway."""
-    first = jax.lax.stop_gradient(earlier[(0,) * earlier.ndim]).astype(x.dtype)
-    return jnp.where(jnp.isnan(first), first, x)
-
-
-def starts_with_nan(earlier: Array) -> Array:
-    """Return the condition of such a choice, for a value that cannot hold NaN itself."""
-    return jnp.isnan(earlier[(0,) * earlier.ndim])
+    first = jax.lax.stop_gradient(earlier[(0,) * earlier.ndim])
+    if x.dtype == jnp.uint8:  # Bytes of ones are NaN as the scales of packed rows.
+        return jnp.where(jnp.isnan(first), jnp.uint8(255), x)
+    return jnp.where(jnp.isnan(first), first.astype(x.dtype), x)
 
 
 def checkpoint(run: Callable[..., Any]) -> Callable[..., Any]:
