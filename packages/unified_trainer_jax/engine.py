@@ -38,7 +38,9 @@ from unified_trainer_jax.tensors import (
     Tensors,
     at_least_fp32,
     copied,
+    in_own_pages,
     is_key,
+    is_large,
     mesh_of,
     on_mesh,
     placed_like,
@@ -90,7 +92,7 @@ class JaxEngine(Engine):
         tensors = graph.tensors(model)
         shardings = self._shardings(graph)
         if is_abstract := any(isinstance(tensor, jax.ShapeDtypeStruct) for tensor in tensors.values()):
-            tensors = zeros_like(tensors, shardings)
+            tensors = self._zeros_like(tensors, shardings)
         elif shardings:
             tensors = jax.device_put(tensors, shardings)
         self.mesh = mesh_of(tensors)
@@ -108,6 +110,13 @@ class JaxEngine(Engine):
     def _shardings(self, graph: ModelGraph) -> Mapping[str, Sharding] | None:
         """Return where each tensor is to lie, or None to leave them where they are."""
         return None
+
+    def _zeros_like(self, tensors: Tensors, shardings: Mapping[str, Sharding] | None) -> Tensors:
+        if shardings or not self._is_on_cpu:
+            return zeros_like(tensors, shardings)
+        large = {name for name, value in tensors.items() if is_large(value)} - set(self.graph.trained)
+        small = zeros_like({name: value for name, value in tensors.items() if name not in large})
+        return small | {name: in_own_pages(tensors[name]) for name in sorted(large)}
 
     def use(self, graph: ModelGraph) -> None:
         """Switch to another graph with the same tensors, and compile the step functions for it."""
@@ -196,7 +205,11 @@ class JaxEngine(Engine):
 
     def put(self, group: str, native_name: str, value: Array) -> None:
         tensors = self.on_device(group)
-        tensors[native_name] = placed_like(value, tensors[native_name])
+        old = tensors[native_name]
+        if group == BUFFERS and self._is_on_cpu and is_large(old) and not getattr(old, "committed", False):
+            tensors[native_name] = in_own_pages(old, value)
+        else:
+            tensors[native_name] = placed_like(value, old)
         self.version += 1
 
     def read_counters(self) -> Counters:

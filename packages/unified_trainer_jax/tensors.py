@@ -1,5 +1,7 @@
 """Arrays between the host and their devices. A typed random key crosses as its integers."""
 
+import math
+import mmap
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,8 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import InputError
 
 Tensors = dict[str, jax.Array]
+
+_LARGE_ELEMENTS = 2**18
 
 
 def is_key(value: Any) -> bool:
@@ -54,6 +58,22 @@ def placed_like(value: Array, old: Any) -> Any:
     else:
         new = jax.device_put(shard(...))
     return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
+
+
+def is_large(value: Any) -> bool:
+    return value.size >= _LARGE_ELEMENTS and not is_key(value)
+
+
+def in_own_pages(like: Any, value: Array | None = None) -> jax.Array:
+    """Return a copy of the value, or zeros, with the shape and dtype of `like`, for a CPU to read only.
+
+    JAX takes such aligned memory without a second copy. Zeros take none, and leave no hole in the heap.
+    """
+    pages = mmap.mmap(-1, math.prod(like.shape) * like.dtype.itemsize, access=mmap.ACCESS_COPY)
+    array = np.frombuffer(pages, like.dtype).reshape(like.shape)
+    if value is not None:
+        array[...] = value
+    return jax.device_put(array)
 
 
 def zeros_like(tree: Any, shardings: Any = None) -> Any:
