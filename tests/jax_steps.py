@@ -1,12 +1,38 @@
-"""Traces a JAX engine's training step, to lower or compile it without running it."""
+"""Traces a JAX engine's training step, to lower or compile it without running it, also for other devices."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
-from support import inference_recipe
+from support import ROOT, inference_recipe, run_python
+from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.targets import with_documents
+from unified_trainer_jax import device
 from unified_trainer_jax.backend import build_engine
+
+DEVICES = {"T4": 7.5, "A100": 8.0, "H100": 9.0, "RTX 5090": 12.0, "TPU": None}
+
+
+def pretend(monkeypatch, name):
+    """Answer our questions about the device, and JAX's, as that accelerator would. Return its platform."""
+    capability = DEVICES[name]
+    platform = "cuda" if capability else "tpu"
+    monkeypatch.setattr(device, "device_info", lambda: DeviceInfo(platform, 2**34, name != "T4"))
+    monkeypatch.setattr(device, "compute_capability", lambda: capability)
+    monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(jax_cudnn, "check_compute_capability", lambda least: capability >= float(least))
+    return platform
+
+
+def on_two_devices(code):
+    """Run code, which may import the tests of engines, in a process with two CPU devices."""
+    path = os.pathsep.join(
+        map(str, (ROOT / "tests", ROOT / "tests" / "engines", os.getenv("PYTHONPATH", "")))
+    )
+    settings = {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    return run_python("-c", code, env=os.environ | settings)
 
 
 def engine_for(model, precision="fp32", **settings):

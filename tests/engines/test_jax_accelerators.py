@@ -1,7 +1,6 @@
 """What JAX would run on a GPU or a TPU, as far as a CPU can show it."""
 
 import itertools
-import os
 import re
 from functools import partial
 
@@ -12,33 +11,19 @@ jax = pytest.importorskip("jax")
 import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
-from jax_steps import engine_for, trace_step
+from jax_steps import engine_for, on_two_devices, pretend, trace_step
 from plain_attention import assert_attends, packed_batch, plain_attention, random_inputs, segments_of
-from support import MODELS, ROOT, language_engine, random_batch, run_python
+from support import MODELS, language_engine, random_batch
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_jax import device
 from unified_trainer_jax.layers import cudnn, splash
 from unified_trainer_jax.layers.dispatch import attend
 from unified_trainer_jax.layers.mask import Mask, build_mask
 from unified_trainer_jax.mesh import by_rows
 
-DEVICES = {"T4": 7.5, "A100": 8.0, "H100": 9.0, "RTX 5090": 12.0, "TPU": None}
 LENGTH = 2049
 """Odd, and longer than any other axis of the models here."""
-
-
-def pretend(monkeypatch, name):
-    """Answer our questions about the device, and JAX's, as that accelerator would. Return its platform."""
-    capability = DEVICES[name]
-    platform = "cuda" if capability else "tpu"
-    monkeypatch.setattr(device, "device_info", lambda: DeviceInfo(platform, 2**34, name != "T4"))
-    monkeypatch.setattr(device, "compute_capability", lambda: capability)
-    monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(jax_cudnn, "check_compute_capability", lambda least: capability >= float(least))
-    return platform
 
 
 def llama(head_size=16, window=None, **settings):
@@ -163,11 +148,7 @@ def lower_sharded_steps():
 
 def test_a_sharded_step_lowers_to_the_fused_kernels():
     code = "import test_jax_accelerators as tests; tests.lower_sharded_steps()"
-    path = os.pathsep.join(
-        map(str, (ROOT / "tests", ROOT / "tests" / "engines", os.getenv("PYTHONPATH", "")))
-    )
-    settings = {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    done = run_python("-c", code, env=os.environ | settings)
+    done = on_two_devices(code)
     assert [set(line.split()) for line in done.stdout.splitlines()] == [CUDNN, PACKED_SPLASH], done.stderr
 
 
