@@ -176,3 +176,18 @@ def test_a_mistyped_path_is_no_hub_name(tmp_path, monkeypatch):
     paths = ("qwen/base", "runs/a", "a/checkpoint-3", "a.pth", "a/b.jsonl", "a/b.txt", "a/b/c", "../a", "/a")
     assert [one for one in names + paths if is_hub_name(Path(one), needs_owner=False)] == list(names)
     assert not is_hub_name(Path("gpt2"))
+
+
+def test_a_gguf_file_is_named_within_its_model(hub, command, closed_port, tmp_path):
+    export(FIXTURES / "v1" / "run", tmp_path / "files" / "small" / "tiny.gguf")
+    hub.publish(tmp_path / "files")
+    advice = f"Name one of them, such as {NAME}/small/tiny.gguf."
+    done = command(hub.server_port, "export", NAME, "out")
+    assert done.returncode == 2 and done.stderr.rstrip().endswith(advice)
+    assert "the Hub has no such file" in message_of(
+        command(hub.server_port, "export", f"{NAME}/a.gguf", "out")
+    )
+    for port, out in ((hub.server_port, "fetched"), (closed_port, "cached")):
+        done = command(port, "export", f"{NAME}/small/tiny.gguf", out, "--revision", hub.main)
+        assert done.returncode == 0, done.stderr
+        assert json.loads((tmp_path / out / "config.json").read_text())["base_model"] == NAME

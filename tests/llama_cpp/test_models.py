@@ -9,6 +9,7 @@ from gguf import GGUFReader
 from gguf_models import IDS, MODELS, edited, save_model, to_gguf
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import open_model
+from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.consumers import llama_cpp
 
 EXACT = 1e-4
@@ -82,6 +83,12 @@ def test_an_adapter_gives_our_log_probabilities_on_its_base(name, tunes, tmp_pat
     expected = ours(run := tuned(tunes, folder, ADAPTERS[name]))
     assert np.abs(expected - ours(folder)).max() > 0.5
     assert distance(expected, to_gguf(folder), to_gguf(run, "adapter", adapter=True)) < tolerance(name)
+
+
+def test_an_adapter_that_llama_cpp_would_ignore_in_part_is_refused(tunes, tmp_path):
+    run = tuned(tunes, save_model("gemma4", tmp_path / "model"))
+    with pytest.raises(InputError, match="per_layer_model_projection"):
+        to_gguf(run, "adapter", adapter=True)
 
 
 def test_gemma_3_with_62_blocks_has_the_query_scale_of_the_largest_model(tmp_path):

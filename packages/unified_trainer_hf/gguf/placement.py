@@ -54,11 +54,12 @@ class Placement:
     columns: Regroup | None = None
     values: Values | None = None
     is_squeezed: bool = False
-    """The file leaves out the axis of size 1."""
+    """The file leaves out the last axis but one, whose size is 1."""
 
     @property
     def _whole_shape(self) -> Shape:
-        return tuple(size for size in self.parameter.shape if size > 1 or not self.is_squeezed)
+        shape = self.parameter.shape
+        return (*shape[:-2], shape[-1]) if self.is_squeezed else shape
 
     @property
     def _row_axis(self) -> int:

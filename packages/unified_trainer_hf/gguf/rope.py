@@ -86,7 +86,8 @@ def read_rope(settings: Settings, size: int, *, takes_divisors: bool, has_local:
         return rope
     if not rope.scaling or rope.scaling.type != "yarn":
         raise settings.not_computed(_AMPLITUDE)
-    return replace(rope, scaling=rope.scaling.model_copy(update={"attention_factor": amplitude}))
+    shortest = float(f"{amplitude:.7g}")
+    return replace(rope, scaling=rope.scaling.model_copy(update={"attention_factor": shortest}))
 
 
 def _read_scaling(settings: Settings) -> RopeScaling | None:
