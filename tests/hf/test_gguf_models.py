@@ -15,13 +15,16 @@ from gguf import GGMLQuantizationType, GGUFReader
 
 from gguf_models import MODELS, edited, save_model, to_gguf
 from toy_tokenizer import CHATML, byte_pairs
+from unified_trainer import load_config, train
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import LoadOptions, load_weights, open_model
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.families import ARCHITECTURES
+from unified_trainer_hf.gguf.model import GgufModel
 
 F32 = GGMLQuantizationType.F32
 _YARN = {"type": "yarn", "factor": 4.0, "original_context": 16}
@@ -30,6 +33,20 @@ _YARN = {"type": "yarn", "factor": 4.0, "original_context": 16}
 @pytest.fixture(scope="module")
 def file_of(tmp_path_factory):
     return cache(lambda name: to_gguf(save_model(name, tmp_path_factory.mktemp("gguf") / "model")))
+
+
+def tuned(base, folder, text, *overrides):
+    pytest.importorskip("mlx")
+    config = {
+        "output_dir": str(folder / "run"),
+        "backend": "mlx",
+        "data": {"train": str(text), "seq_len": 8},
+    }
+    config |= {"model": {"pretrained": str(base), "lora": {}}}
+    config |= {"training": {"max_steps": 1, "batch_size": 1, "jit_compile": False}}
+    (folder / "run.json").write_text(json.dumps(config))
+    train(load_config(folder / "run.json", *overrides), progress=False)
+    return folder / "run"
 
 
 def test_every_transformer_family_has_an_architecture_and_a_tiny_model():
@@ -136,21 +153,21 @@ def test_weights_that_the_type_cannot_hold_are_refused(value, dtype, message, fi
     ],
 )
 def test_an_adapter_that_llama_cpp_cannot_apply_is_refused(name, setting, message, file_of, tmp_path, text):
-    pytest.importorskip("mlx")
-    from unified_trainer import load_config, train
-
-    config = {
-        "output_dir": str(tmp_path / "run"),
-        "backend": "mlx",
-        "data": {"train": str(text), "seq_len": 8},
-    }
-    config |= {"model": {"pretrained": str(file_of(name)), "lora": {}}}
-    config |= {"training": {"max_steps": 1, "batch_size": 1, "jit_compile": False}}
-    (tmp_path / "run.json").write_text(json.dumps(config))
-    train(load_config(tmp_path / "run.json", setting), progress=False)
+    tuned(file_of(name), tmp_path, text, setting)
     with pytest.raises(InputError, match=message):
         to_gguf(tmp_path / "run", adapter=True)
     assert open_model(to_gguf(tmp_path / "run", "merged")).config.type == MODELS[name]["type"]
+
+
+def test_an_adapter_of_a_quantized_file_goes_to_peft_and_says_which_base_it_needs(tmp_path, text, caplog):
+    base = to_gguf(save_model("qwen3", tmp_path / "model"), dtype="q4_0")
+    export(run := tuned(base, tmp_path, text), tmp_path / "peft", format="peft")
+    merged = load_weights(tmp_path / "peft")
+    assert all(np.array_equal(merged[name], tensor) for name, tensor in load_weights(run).items())
+    with caplog.at_level(logging.INFO, "unified_trainer"):
+        to_gguf(tmp_path / "peft", "lora", adapter=True)
+    assert f"export {tmp_path / 'peft' / 'base'} {tmp_path / 'lora-base.gguf'}" in caplog.text
+    assert (tmp_path / "lora.Modelfile").read_text().startswith("FROM ./lora-base.gguf\nADAPTER ./lora.gguf")
 
 
 def _with(name, shape):
@@ -195,7 +212,11 @@ def test_llama_3s_scaling_is_known_by_its_divisors_alone(tmp_path):
     folder = save_model(
         "llama", tmp_path / "model", rope_theta=5e5, rope_scaling=scaling, heads=1, kv_heads=1
     )
-    file = edited(to_gguf(folder), tmp_path / "theirs.gguf", {"unified_trainer.rope_scaling": None})
+    waves = np.float32(2 * np.pi) * np.float32(5e5) ** (np.arange(32, dtype=np.float32) / 32)
+    smooth = np.clip((8192 / waves - 1) / 3, 0, 1)  # Meta's formula, in fp32 as a converter has it
+    divisors = {"rope_freqs.weight": (1 / ((1 - smooth) / 32 + smooth), F32)}
+    without_ours = {"unified_trainer.rope_scaling": None}
+    file = edited(to_gguf(folder), tmp_path / "theirs.gguf", without_ours, lambda own: own | divisors)
     assert open_model(file).config == open_model(folder).config
 
 
@@ -232,9 +253,6 @@ def test_a_file_that_we_would_misread_is_refused(name, metadata, tensors, messag
 
 @pytest.mark.parametrize("name", ["granite", "gemma4", "qwen3.5-moe", "gpt-oss"])
 def test_no_value_of_a_setting_ends_in_a_traceback(name, file_of):
-    from unified_trainer_hf.gguf.container import GgufFile
-    from unified_trainer_hf.gguf.model import GgufModel
-
     file, refused = GgufFile.open(file_of(name)), 0
     keys = [key for key in file.metadata if key.startswith(file.metadata["general.architecture"])]
     values = (0, 1, 3, -1, 2**63, 0.5, float("inf"), True, "text", [], [0, 0], ["a"], [2.5] * 4)

@@ -188,6 +188,6 @@ def test_a_gguf_file_is_named_within_its_model(hub, command, closed_port, tmp_pa
         command(hub.server_port, "export", f"{NAME}/a.gguf", "out")
     )
     for port, out in ((hub.server_port, "fetched"), (closed_port, "cached")):
-        done = command(port, "export", f"{NAME}/small/tiny.gguf", out, "--revision", hub.main)
+        done = command(port, "export", f"{NAME}/small/tiny.gguf", out)
         assert done.returncode == 0, done.stderr
         assert json.loads((tmp_path / out / "config.json").read_text())["base_model"] == NAME

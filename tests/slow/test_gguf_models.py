@@ -9,7 +9,7 @@ import pytest
 from gguf import GGUFReader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from unified_trainer import RunConfig, train
+from unified_trainer import load_config, train
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.model_loading import load_engine
@@ -39,7 +39,8 @@ def fine_tune(base, folder):
         "optimizer": {"learning_rate": 2e-3, "warmup_steps": 0, "schedule": "constant"},
         "training": {"max_steps": 12, "batch_size": 1},
     }
-    train(RunConfig.model_validate(config) if False else _loaded(config, folder), progress=False)
+    (file := folder / "run.json").write_text(json.dumps(config, default=str))
+    train(load_config(file), progress=False)
     return folder / "run"
 
 
@@ -51,16 +52,33 @@ def chat_ids(name):
 def distance(model, ids, file, adapter=None):
     ours = load_engine(open_model(model), "torch", ema=False).logits(np.array([ids], np.int32))[0][0]
     both = (np.asarray(logits, np.float64) for logits in (ours, llama_cpp.logits(file, ids, adapter)))
-    found = np.abs(np.subtract(*(x - np.logaddexp.reduce(x, -1, keepdims=True) for x in both))).max()
-    print("DIST", found)
-    return found
+    return np.abs(np.subtract(*(x - np.logaddexp.reduce(x, -1, keepdims=True) for x in both))).max()
 
 
 def test_a_fine_tune_in_q8_0_gives_our_reply_and_stops(tmp_path):
     export(run := fine_tune(INSTRUCT, tmp_path), file := tmp_path / "tuned.gguf", dtype="q8_0")
     assert "".join(generate(run, QUESTION, 40, 0.0, backend="torch").chunks).strip() == REPLY
-    command = ["llama-completion", "--model", file, "--offline", "--jinja", "--single-turn", "--prompt", QUESTION]
-    command += ["--temp", "0", "--predict", "40", "--ctx-size", "256", "--threads", "1", "--no-display-prompt"]
+    command = [
+        "llama-completion",
+        "--model",
+        file,
+        "--offline",
+        "--jinja",
+        "--single-turn",
+        "--prompt",
+        QUESTION,
+    ]
+    command += [
+        "--temp",
+        "0",
+        "--predict",
+        "40",
+        "--ctx-size",
+        "256",
+        "--threads",
+        "1",
+        "--no-display-prompt",
+    ]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
     assert done.stdout.strip() == f"{REPLY} [end of text]"
 
@@ -77,7 +95,8 @@ def test_a_q4_k_m_file_trains_and_takes_its_adapter(tmp_path):
     # With quantized matrices llama.cpp rounds the activations too, so an exact comparison needs them decoded.
     command = ["llama-quantize", "--allow-requantize", base, decoded := tmp_path / "decoded.gguf", "F32", "1"]
     subprocess.run(command, check=True, capture_output=True)
-    assert distance(run, ids := chat_ids(INSTRUCT), decoded, adapter) < EXACT
+    ids = chat_ids(INSTRUCT)
+    assert distance(run, ids, decoded, adapter) < EXACT
     with_adapter, without = (llama_cpp.logits(base, ids, one).argmax(-1)[-12:-2] for one in (adapter, None))
     assert with_adapter.tolist() == ids[-11:-1] != without.tolist()
 

@@ -49,8 +49,9 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
     present = saved.base.file.tensors if isinstance(saved.base, GgufModel) else ()
     placements = layout.architecture.placements(layout.model, present)
     alpha = next((layer.scale * layer.rank for layer in plan.layers.values()), 1.0)
-    tensors = {}
-    for layer, down, up in _updates(plan, dict(saved.stored_tensors(ema=job.ema)), saved.base, model):
+    frozen = FrozenBase(saved.base, saved.config)
+    tensors: dict[str, Array] = {}
+    for layer, down, up in _updates(plan, dict(saved.stored_tensors(ema=job.ema)), frozen):
         # llama.cpp scales each update by one alpha over its rank.
         up = up * np.float32(_scale(plan, layer) * down.shape[-2] / alpha)
         for name, (a, b) in placements[f"{layer}.weight"].factors(down, up).items():
@@ -105,12 +106,12 @@ def _scale(plan: AdapterPlan, layer: str) -> float:
 
 
 def _updates(
-    plan: AdapterPlan, trained: Mapping[str, Array], base: SavedModel, model: DecoderConfig
+    plan: AdapterPlan, trained: Mapping[str, Array], frozen: FrozenBase
 ) -> Iterator[tuple[str, Array, Array]]:
     """Yield each layer with its two factors. New rows are an update with a rank for each token."""
     for layer in plan.layers:
         yield layer, trained[layer + DOWN].astype(np.float32), trained[layer + UP].astype(np.float32)
-    for name, matrix in FrozenBase(base, model).dense_tensors() if plan.rows else ():
+    for name, matrix in frozen.dense_tensors() if plan.rows else ():
         if ids := list(plan.rows.get(table := name.removesuffix(".weight"), ())):
             changes = trained[table + ROWS].astype(np.float32) - matrix[ids].astype(np.float32)
             choice = np.equal.outer(np.arange(len(matrix)), ids).astype(np.float32)
@@ -131,5 +132,6 @@ def _name_of_base(job: Export, base: SavedModel, model: DecoderConfig) -> str:
         return base.file.path.absolute().as_posix()
     file = job.out.with_name(f"{job.out.stem}-base.gguf")
     command = shlex.join(["unified-trainer", "export", os.fspath(base.path), os.fspath(file)])
-    log.info("The adapter needs its base, %s, as a GGUF file. Make that with `%s`.", base.path, command)
+    name = f"{base.path} at the commit {base.commit}" if base.commit else base.path
+    log.info("The adapter needs its base, %s, as a GGUF file. Make that with `%s`.", name, command)
     return f"./{file.name}"

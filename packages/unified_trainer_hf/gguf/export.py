@@ -83,7 +83,7 @@ def _type_of(placement: Placement, kind: GGMLQuantizationType, *, is_head: bool)
 
 
 def _tensors(job: Export, layout: Layout) -> Tensors:
-    own = {parameter.name for parameter in job.saved.config.parameters()}
+    own = job.saved.specs().keys()
     for name, tensor in layout.model.outline().fitted(job.saved.weights(ema=job.ema), own):
         placement = layout.placements[name]
         yield from placement.parts(tensor[: placement.parameter.shape[0]]).items()

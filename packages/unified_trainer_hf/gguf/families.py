@@ -207,6 +207,7 @@ class Gemma4(_Gemma):
         "experts.gate_up_proj": "ffn_gate_up_exps",
         "experts.down_proj": "ffn_down_exps",
     }
+    harmless: ClassVar = {**Architecture.harmless, "expert_*_length": None, "expert_used_count": None}
     takes_divisors = True
     default_cap = 30.0
     _SHARED = "attention.shared_kv_layers"

@@ -61,7 +61,7 @@ def _refusal(scaling: RopeScaling) -> Unwritable:
     if scaling.type == "llama3":
         return Unwritable("rope_scaling.type", "has only `linear` and `yarn` for this family")
     if not scaling.truncate:
-        return Unwritable("rope_scaling.truncate", "always widens YaRN's range to whole pairs")
+        return Unwritable("rope_scaling.truncate", "always has true, even for gpt-oss")
     field = "beta_slow" if scaling.beta_fast == 32 else "beta_fast"
     return Unwritable(f"rope_scaling.{field}", "always has `beta_fast` 32 and `beta_slow` 1")
 
@@ -97,7 +97,9 @@ def _read_scaling(settings: Settings) -> RopeScaling | None:
     original = settings.size(_ORIGINAL, 0) or settings.size("context_length")
     if kind == "none" or factor in (0, 1):
         return None
-    return RopeScaling(type=kind, factor=factor, **({"original_context": original} if kind == "yarn" else {}))
+    if kind == "linear":
+        return RopeScaling(type="linear", factor=factor)
+    return RopeScaling(type="yarn", factor=factor, original_context=original)
 
 
 def _with_divisors(rope: Rope, settings: Settings) -> Rope:
@@ -113,6 +115,6 @@ def _with_divisors(rope: Rope, settings: Settings) -> Rope:
             scalings.append(RopeScaling(type="llama3", factor=round(float(rotating.max()), 4)))
         for scaling in scalings:
             found = replace(rope, scaling=scaling, rotating=len(rotating) / len(divisors))
-            if np.allclose(_divisors(rope, found), divisors, rtol=1e-5, atol=0):
+            if np.allclose(_divisors(rope, found), divisors, rtol=1e-4, atol=0):  # Others work in fp32.
                 return found
     raise not_computed(file, f"a scaling of the rotary positions, in `{DIVISORS}`")
