@@ -43,14 +43,15 @@ class FrozenMatrix(NamedTuple):
     def decoded(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not self.packing:
             return self.stored.to(dtype)
+        if torch.compiler.is_compiling():
+            return _opaque_decoded(*self).to(dtype)
         out = self.stored.new_empty(*self.stored.shape[:-1], self.columns, dtype=dtype)
         unpack(self.stored.flatten(0, -2), self.packing, out.flatten(0, -2))
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
         """Return the rows with these numbers, in fp32."""
-        rows = F.embedding(ids, self.stored)
-        return _opaque_decoded(rows, self.packing) if self.packing else rows.float()
+        return FrozenMatrix(F.embedding(ids, self.stored), self.packing).decoded()
 
     def squared_lengths(self) -> Tensor:
         """Return the sum of each row's squares, in fp32."""

@@ -102,6 +102,12 @@ def test_neither_autograd_nor_a_compiled_block_keeps_a_decoded_matrix(name):
         assert not shapes & {tuple(sorted(x.shape[-2:])) for x in kept if x.is_floating_point()}
 
 
+def test_rows_are_looked_up_within_a_compiled_graph():
+    (matrix, dense), ids = packed_and_dense(9, 32), torch.tensor([[8, 0, 8], [1, 2, 3]])
+    look_up = torch.compile(lambda: matrix.rows(ids), fullgraph=True, backend="aot_eager")
+    assert torch.equal(look_up(), dense[ids])
+
+
 def test_sharded_blocks_travel_as_they_are_packed():
     """FSDP2 sends a block's tensors of several types as one run of bytes. The adapters are in bf16."""
     with first_of_two_fake_groups() as assignment, Collectives() as collectives:

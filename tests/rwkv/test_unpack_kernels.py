@@ -94,7 +94,8 @@ def fresh_choice():
         cache.cache_clear()
 
 
-def test_torchs_own_operators_decode_every_format():
+def test_torchs_own_operators_decode_every_format(monkeypatch):
+    monkeypatch.setattr(unpack_paths, "_REFERENCE_WEIGHTS", 1000)
     for format in EVERY_FORMAT:
         assert_decodes("reference", drawn(format, 1, 96))
         assert_decodes("reference", drawn(format, 7, 288), torch.bfloat16)

@@ -22,6 +22,8 @@ Packing = str
 CPU_SOURCE, CPU_FLAGS = SOURCES / "unpack_cpu.cpp", ("-ffp-contract=off",)
 _TYPES = ("float32", "float16", "bfloat16")
 """In the order in which the C++ kernel numbers them."""
+_REFERENCE_WEIGHTS = 1 << 22
+"""torch's operators decode so many at a time, since each makes an array of that size."""
 
 
 def packing_of(format: PackedFormat) -> Packing:
@@ -42,14 +44,17 @@ def _table(packing: Packing, device: torch.device) -> Tensor:
 
 
 def reference(rows: Tensor, packing: Packing, out: Tensor) -> None:
-    format = format_of(packing)
-    codes, *factors = format.split(rows)
-    dtype = getattr(torch, format.scale_dtype)
-    # A copy starts at an address that suits the wider type.
-    scales, biases = (
-        x if x is None else x.flatten().clone().view(dtype).view(len(x), -1).float() for x in factors
-    )
-    out.copy_(format.decode(torch, codes, scales, biases, lambda x: _table(packing, rows.device)[x.int()]))
+    format, table = format_of(packing), _table(packing, rows.device)
+    dtype, count = getattr(torch, format.scale_dtype), _REFERENCE_WEIGHTS // out.shape[1] + 1
+
+    def widened(factors: Tensor) -> Tensor:
+        aligned = factors.flatten().clone()  # A row may start at any byte.
+        return aligned.view(dtype).view(len(factors), -1).float()
+
+    for some, weights in zip(rows.split(count), out.split(count), strict=True):
+        codes, scales, biases = format.split(some)
+        factors = widened(scales), None if biases is None else widened(biases)
+        weights.copy_(format.decode(torch, codes, *factors, lambda x: table[x.int()]))
 
 
 @functools.cache
