@@ -57,7 +57,7 @@ def unpack(
     tl.store(out + row * columns + column, weights, inside)
 
 
-def constants(format: PackedFormat) -> dict[str, int | str]:
+def constants(format: PackedFormat) -> dict[str, object]:
     decoder = {"DTYPE": format.scale_dtype, "HAS_TABLE": format.table is not None}
     return {"BITS": format.bits, "GROUP": format.group_size, **decoder, **TILE}
 
