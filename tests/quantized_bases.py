@@ -15,6 +15,8 @@ from bases import BASES, IDS, NEWER_BASES, WITH_IMAGES, edit_json, save_base
 from toy_tokenizer import byte_pairs
 from unified_trainer.jobs.export import export
 
+MLX_FAMILIES = [name for name in [*BASES, *NEWER_BASES, *WITH_IMAGES] if name != "gpt2-untied"]
+"""mlx-lm's GPT-2 is always tied."""
 _WIDER = {"intermediate_size": 96, "head_dim": 16, "moe_intermediate_size": 32, "linear_value_head_dim": 16}
 _WIDER |= {"shared_intermediate_size": 96, "shared_expert_intermediate_size": 32, "global_head_dim": 32}
 _FOR_MLX_LM = {
@@ -101,7 +103,9 @@ def by_compressed_tensors(dense, folder, dtype=torch.bfloat16, ignore=("lm_head"
 
     model = AutoModelForCausalLM.from_pretrained(dense, dtype=dtype)
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int"} | weights}
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": group}, ignore=list(ignore)))
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups={"group_0": group}, ignore=list(ignore))
+    )
     layers = {name: one for name, one in model.named_modules() if hasattr(one, "weight_scale")}
     for layer in layers.values():
         groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
@@ -177,7 +181,7 @@ class QuantizedBases:
 
     def __getitem__(self, key):
         name, kind = key
-        if not (folder := self.folder / f"{name} {kind}").exists():
+        if not (folder := self.folder / f"{name}.{kind}").exists():
             self._make(name, kind, folder)
         return folder
 
@@ -191,6 +195,8 @@ class QuantizedBases:
             export(self[name, "dense"], folder, format="hf")
         elif kind == "mlx":
             by_mlx_lm(self[name, "for mlx-lm"], folder, quantize=True, q_group_size=32)
+        elif kind == "gguf":
+            export(self[name, "dense"], folder, dtype="q4_0")
         elif kind == "nf4":
             by_bitsandbytes(self[name, "dense"], folder, loader_for(name), bnb_4bit_use_double_quant=True)
         elif kind == "int4":

@@ -12,13 +12,13 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer_hf import export, images, tables, template, tokenizer
     from unified_trainer_hf.gguf import model as gguf_model
     from unified_trainer_hf.gguf.export import write_gguf
-    from unified_trainer_hf.models import adapter, loading
+    from unified_trainer_hf.models import adapter, loading, mlx_adapter
 
     _images: ImagesPlugin = images
     _datasets: DatasetsPlugin = tables
     _templates: TemplatePlugin = template
     _tokenizers: TokenizerPlugin = tokenizer
-    _exporters: list[Exporter] = [export.write_folder, adapter.write_adapter]
+    _exporters: list[Exporter] = [export.write_folder, adapter.write_adapter, mlx_adapter.write_adapter]
     _models: HubModelsPlugin = loading
     _gguf_models: GgufModelsPlugin = gguf_model
     _gguf_exporter: GgufExporter = write_gguf

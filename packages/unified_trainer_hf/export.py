@@ -1,7 +1,9 @@
 """`export --format hf`: a folder for `from_pretrained`. For a built-in model, it needs no Transformers."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,33 +26,41 @@ SHARD_BYTES = 2**32
 """No more than a shard is in memory at a time."""
 
 
-def write_folder(folder: Path, job: Export) -> None:
+def write_folder(folder: Path, job: Export, weights: Callable[[], Tensors] | None = None) -> None:
+    """Write the whole model. `weights` gives a built-in model's, if they are other than the saved ones."""
     saved, model = job.saved, job.saved.config
     files = model_files(saved, job.dtype)
     if isinstance(model, DecoderConfig):
-        _write_shards(folder, _in_hf_layout(job, model, is_wrapped(read_settings(files, "config.json"))))
+        has_wrapper = is_wrapped(read_settings(files, "config.json"))
+        is_published = bool(model.pretrained) or not saved.run
+        way = published_names if is_published else TensorNames.published
+        names, tensors = (
+            way(model, is_wrapped=has_wrapper),
+            (weights or partial(saved.weights, ema=job.ema))(),
+        )
+        write_shards(
+            folder, (x for name, own in job.converted(tensors) for x in names.stored[name].parts(own))
+        )
     else:
         transformers_plugin().save_merged(folder, job)
     _add_unused_tensors(folder, job)
-    write_files(folder, {**files, "README.md": model_card(job, is_adapter=False)})
+    write_files(folder, {**files, "README.md": model_card(job)})
 
 
-def _in_hf_layout(job: Export, model: DecoderConfig, is_wrapped: bool) -> Tensors:
+def published_names(model: DecoderConfig, *, is_wrapped: bool) -> TensorNames:
+    """Return the names that a pretrained model has, which for a tied GPT-2 lack the body's."""
     names = TensorNames.published(model, is_wrapped=is_wrapped)
-    is_published = bool(model.pretrained) or not job.saved.run
-    if model.hf_format.published_without_head and model.architecture().head is None and is_published:
-        names = replace(names, body="")
-    for name, tensor in job.converted(job.saved.weights(ema=job.ema)):
-        yield from names.stored[name].parts(tensor)
+    is_bare = model.hf_format.published_without_head and model.architecture().head is None
+    return replace(names, body="") if is_bare else names
 
 
-def _write_shards(folder: Path, tensors: Tensors) -> None:
+def write_shards(folder: Path, tensors: Tensors, format: str = "pt") -> None:
     shard: dict[str, Array] = {}
     written: list[Path] = []
 
     def flush() -> None:
         written.append(folder / str(len(written)))
-        save_tensors(written[-1], shard)
+        save_tensors(written[-1], shard, {"format": format})
         shard.clear()
 
     for name, tensor in tensors:

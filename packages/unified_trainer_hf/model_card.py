@@ -22,24 +22,25 @@ _DATA_SETTINGS = {
     *("prompt_field", "response_field", "prompt_template", "response_template"),
 }
 """The fields of `data` that are shown. Others may hold a path."""
+_LIBRARY_NAMES = {None: "transformers", "PEFT": "peft", "mlx-lm": "mlx"}
 
 
-def model_card(job: Export, *, is_adapter: bool) -> str:
+def model_card(job: Export, *, adapter_for: str | None = None) -> str:
     saved = job.saved
     hub_name = saved.hub_name if saved.hub_name and _HUB_NAME.fullmatch(saved.hub_name) else None
     header = [f"base_model: {json.dumps(hub_name)}"] if hub_name else []
-    header += [f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
-    parts = ["\n".join(["---", *header, "---"]), "# Model card", _summary(job, hub_name, is_adapter)]
+    header += [f"library_name: {_LIBRARY_NAMES[adapter_for]}", "pipeline_tag: text-generation"]
+    parts = ["\n".join(["---", *header, "---"]), "# Model card", _summary(job, hub_name, adapter_for)]
     if isinstance(saved, CheckpointModel) and saved.run:
         parts += ["## Held-out loss", _held_out_loss(saved, job)]
         parts += ["## Settings", _code_block(_settings(saved.run, hub_name))]
     return "\n\n".join(parts) + "\n"
 
 
-def _summary(job: Export, hub_name: str | None, is_adapter: bool) -> str:
+def _summary(job: Export, hub_name: str | None, adapter_for: str | None) -> str:
     saved = job.saved
-    if is_adapter:
-        kind = "a LoRA adapter for PEFT"
+    if adapter_for:
+        kind = f"a LoRA adapter for {adapter_for}"
     else:
         kind = "a model with a LoRA adapter merged in" if saved.is_adapter else "a whole model"
     lines = [f"This is {kind}, in {job.dtype}, exported by unified-trainer."]
@@ -52,6 +53,8 @@ def _summary(job: Export, hub_name: str | None, is_adapter: bool) -> str:
         lines.append(f"It descends from `{hub_name}`{commit}.")
     elif saved.run and saved.run.model.pretrained is None:
         lines.append("It was trained from scratch.")
+    if saved.base and (saved.config.quantization or saved.base.packed_formats()):
+        lines.append("The adapter was trained on a quantized base.")
     return " ".join(lines)
 
 

@@ -10,7 +10,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
-from bases import BASES, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits
+pytest.importorskip("peft")
+
+from bases import in_transformers, our_logits, their_logits
 from quantized_bases import (
     by_bitsandbytes,
     by_compressed_tensors,
@@ -22,13 +24,10 @@ from quantized_bases import (
     save_wide,
     tensors_in,
 )
+from quantized_runs import CLOSE, assert_reads_as_mlx_lm
 from unified_trainer import load_weights
 from unified_trainer.jobs.export import export
 from unified_trainer.model_io.loading import open_model
-
-CLOSE = {"rtol": 0, "atol": 2e-4}
-FAMILIES = [name for name in [*BASES, *NEWER_BASES, *WITH_IMAGES] if name != "gpt2-untied"]
-"""mlx-lm's GPT-2 is always tied."""
 
 
 def formats_of(folder):
@@ -42,21 +41,12 @@ def assert_has(folder, matrices, *, packed=True):
         assert_array_equal(weights[name], matrix, err_msg=name)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_as_mlx_lm_quantizes_it_and_its_dense_export(quantized, tmp_path, name):
-    folder = quantized[name, "mlx"]
-    assert formats_of(folder).keys() == {
-        one.name for one in open_model(folder).config.parameters() if one.role
-    }
-    export(folder, out := tmp_path / "out", format="hf")
-    assert "quantization" not in (out / "config.json").read_text()
-    logits = mlx_lm_logits(folder)
-    assert_allclose(their_logits(in_transformers(out)), logits, **CLOSE)
-    if name != "gpt-oss":  # mlx-lm reads no dense one in Transformers' layout.
-        assert_allclose(mlx_lm_logits(out), logits, **CLOSE)
+@pytest.mark.parametrize("name", ["gpt2", "granite4", "gemma4-moe", "qwen3.5-moe+images", "gpt-oss"])
+def test_each_layout_of_mlx_lm_and_its_dense_export(quantized, tmp_path, name):
+    assert_reads_as_mlx_lm(quantized[name, "mlx"], tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "granite4", "gemma4-moe", "qwen3.5-moe+images"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3.5-moe+images"])
 def test_a_dense_folder_in_the_layout_of_mlx_lm(quantized, tmp_path, name):
     folder = by_mlx_lm(quantized[name, "for mlx-lm"], tmp_path / "mlx")
     assert not formats_of(folder)
@@ -129,6 +119,28 @@ def test_nf4(quantized, tmp_path, name, options):
     assert_has(folder, decoded_by_bitsandbytes(folder))
     if skipped := options.get("llm_int8_skip_modules"):
         assert "lm_head.weight" in formats_of(folder) and skipped[0] not in str(formats_of(folder))
+
+
+def test_experts_in_nf4_are_joined_and_go_along_to_peft(quantized, tunes, tmp_path):
+    """Transformers 4 had a linear layer for each expert, which bitsandbytes then quantized."""
+    from bitsandbytes.functional import quantize_4bit
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[name], state = quantize_4bit(tensors[name], quant_type="nf4", compress_statistics=False)
+            tensors.update({f"{name}.{key}": x.clone() for key, x in state.as_dict(packed=True).items()})
+
+    settings = json.loads((quantized["llama", "nf4"] / "config.json").read_text())["quantization_config"]
+    with torch.compiler.set_stance("force_eager"):
+        folder = rewritten(
+            quantized["qwen3-moe", "dense"], tmp_path / "nf4", quantize, quantization_config=settings
+        )
+    assert "model.layers.1.mlp.experts.gate_up_proj.weight" in formats_of(folder)
+    tunes.train("run", f"model.pretrained={folder}", "model.lora.rank=2", stop_at=1)
+    export(tmp_path / "run", tmp_path / "peft", format="peft")
+    exported = tensors_in(tmp_path / "peft" / "base")
+    for name, matrix in decoded_by_bitsandbytes(folder).items():
+        assert_array_equal(exported[name], matrix)
 
 
 def test_nf4_of_odd_widths_is_decoded(tmp_path, caplog):

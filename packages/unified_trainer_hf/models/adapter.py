@@ -4,12 +4,15 @@ import json
 import logging
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.checkpoint.folder import save_tensors
+from unified_trainer.jobs.export_types import check_disk
 from unified_trainer.model_io.export import Export
-from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.frozen_base import FrozenBase
+from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import TextModelConfig
@@ -22,10 +25,12 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.files import ModelFiles
+from unified_trainer_hf.models.adapter_folder import OWN_BASE, SETTINGS
+from unified_trainer_hf.models.exported_base import check_same_settings, common_obstacle, named_base
 from unified_trainer_hf.models.peft_names import PREFIX, ROWS_IN_PEFT, TOKENS, WRAPPED, PeftNames, flat_factor
-from unified_trainer_hf.models.pretrained import BuiltInModel, PretrainedModel, open_pretrained
-from unified_trainer_hf.models.saved_adapter import FINGERPRINT, OWN_BASE, SETTINGS, STEM
+from unified_trainer_hf.models.pretrained import BuiltInModel
+from unified_trainer_hf.models.quantized.nf4 import Nf4
+from unified_trainer_hf.models.saved_adapter import Adapter
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -34,22 +39,26 @@ def write_adapter(folder: Path, job: Export) -> None:
     saved, model = job.saved, job.saved.config
     base, lora = saved.base, model.lora
     assert base is not None and lora is not None
-    _check_same_settings(model, base)
-    base_name = (base.path if base.commit else base.path.resolve()).as_posix()
-    if model.frozen_dtype not in ("auto", "fp32", base.stored_in):
+    check_same_settings(model, base, "PEFT")
+    obstacle = _obstacle(model, base)
+    is_copied_as_trained = obstacle and not job.adapter_only and isinstance(model, DecoderConfig)
+    if model.frozen_dtype not in ("auto", "fp32", base.stored_in) and not is_copied_as_trained:
         log.warning(
             "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
             model.frozen_dtype,
         )
-    if not isinstance(base, PretrainedModel):
-        base, base_name = _export_base(folder, job, base), (job.out.resolve() / OWN_BASE).as_posix()
+    named = named_base(folder, job, obstacle, partial(_write_base, job, base))
+    base = named.saved
+    if isinstance(base, BuiltInModel) and base.scheme and not (obstacle or isinstance(base.scheme, Nf4)):
+        message = "For PEFT, load %s with `dequantize=True` in its quantization config. It is in %s."
+        log.warning(message, base.path, base.scheme.name)
     has_images = isinstance(base, BuiltInModel) and base.has_images
     names = PeftNames.of(base, has_images=has_images)
     plan = _plan(saved, lora, names)
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         **_loader_settings(model, base, has_images),
-        "base_model_name_or_path": base_name,
+        Adapter.base_key: named.name,
         "revision": base.commit,
         **_layer_settings(lora, plan, names, is_plain=not (has_images or model.type == "transformers")),
         **_other_settings(plan, names),
@@ -58,10 +67,10 @@ def write_adapter(folder: Path, job: Export) -> None:
         "inference_mode": True,
     }
     tensors = dict(_in_peft_layout(job.converted(saved.stored_tensors(ema=job.ema)), plan, names))
-    texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, is_adapter=True)}
+    texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, adapter_for="PEFT")}
     write_files(folder, {**adapter_files(saved), **texts})
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-    save_tensors(folder / f"{STEM}.safetensors", tensors, {FINGERPRINT: base.fingerprint})
+    save_tensors(folder / f"{Adapter.stem}.safetensors", tensors, named.metadata)
 
 
 def _plan(saved: SavedModel, lora: LoraConfig, names: PeftNames) -> AdapterPlan:
@@ -156,14 +165,32 @@ def _in_peft_layout(tensors: Tensors, plan: AdapterPlan, names: PeftNames) -> Te
                 yield f"{plan.outline.head}.weight", tensor
 
 
-def _export_base(folder: Path, job: Export, base: SavedModel) -> SavedModel:
-    """Write a base that is a run into the adapter's folder, since PEFT cannot read a checkpoint."""
-    (folder / OWN_BASE).mkdir()
-    write_folder(folder / OWN_BASE, replace(job, saved=base, out=job.out / OWN_BASE, ema=False))
-    model = base.config
-    trust_code = model.type == "transformers" and model.trust_code
-    options = LoadOptions(in_transformers=model.type == "transformers", trust_code=trust_code)
-    return open_pretrained(ModelFiles.open(folder / OWN_BASE, None), options)
+def _obstacle(model: TextModelConfig, base: SavedModel) -> str | None:
+    """Return why PEFT would not compute on the base as training did, if it would not."""
+    if (obstacle := common_obstacle(model, base, "PEFT")) or not isinstance(base, BuiltInModel):
+        return obstacle
+    plan = model.adapter_plan() if isinstance(model, DecoderConfig) else None
+    assert plan is not None
+    if base.needs_mlx_lm:
+        return f"The adapter's base, {base.path}, is in MLX's format, which PEFT does not read."
+    if base.scheme:
+        quantized, is_nf4 = base.quantized_names(), isinstance(base.scheme, Nf4)
+        start = f"The adapter's base, {base.path}, has"
+        if name := next(
+            filter(quantized.__contains__, (*plan.whole, *(f"{x}.weight" for x in plan.rows))), ""
+        ):
+            return f"{start} `{name}` quantized, which PEFT then cannot replace by what was trained."
+        if is_nf4 and any(len(plan.outline.parameters[name].shape) == 3 for name in quantized):
+            return f"{start} its experts in NF4, which Transformers 5 does not read."
+    return None
+
+
+def _write_base(job: Export, base: SavedModel, folder: Path) -> None:
+    """Write the base dense, with the values that it had in training."""
+    own = replace(job, saved=base, out=job.out / OWN_BASE, ema=False)
+    if not isinstance(base, CheckpointModel):  # A run has been counted.
+        check_disk(own, is_adapter=False)
+    write_folder(folder, own, FrozenBase(base, job.saved.config).dense_tensors)
 
 
 def _loader_settings(model: TextModelConfig, base: SavedModel, has_images: bool) -> dict[str, Any]:
@@ -177,17 +204,3 @@ def _loader_settings(model: TextModelConfig, base: SavedModel, has_images: bool)
     if name == "AutoModelForCausalLM":
         return {"task_type": "CAUSAL_LM"}
     return {"task_type": None, "auto_mapping": {"base_model_class": name, "parent_library": "transformers"}}
-
-
-def _check_same_settings(model: TextModelConfig, base: SavedModel) -> None:
-    free = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
-    free |= {"add_tokens", "vocab_size", "tie_embeddings", "untie_head"}  # The adapter brings these.
-    free.add("quantization")
-    free.add("balance_weight")  # It changes no logit.
-    theirs = base.config.model_dump(exclude=free)
-    for name, value in model.model_dump(exclude=free).items():
-        if value != theirs[name]:
-            raise InputError(
-                f"The adapter was trained with `model.{name}`: {value}, but {base.path} has {theirs[name]}, "
-                f"which PEFT would use. Use `--format hf`."
-            )

@@ -1,4 +1,4 @@
-"""What the core calls for a Hub name, or for a folder of Transformers or PEFT."""
+"""What the core calls for a Hub name, or for a folder of Transformers, PEFT or mlx-lm."""
 
 from pathlib import Path
 
@@ -6,15 +6,17 @@ from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import refuse_gguf_files
+from unified_trainer_hf.models.adapter_folder import SETTINGS
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import open_pretrained
-from unified_trainer_hf.models.saved_adapter import SETTINGS, Adapter
+from unified_trainer_hf.models.saved_adapter import Adapter
+from unified_trainer_hf.models.saved_mlx_adapter import MlxAdapter, is_of_mlx_lm
 
 
 def open_model(path: Path, options: LoadOptions) -> SavedModel:
     files = ModelFiles.open(path, options.revision)
     if files.has(SETTINGS):
-        return Adapter(files, options)
+        return (MlxAdapter if is_of_mlx_lm(files.json(SETTINGS)) else Adapter)(files, options)
     if not files.has("config.json"):
         if files.commit:
             refuse_gguf_files(path.as_posix(), files.commit)

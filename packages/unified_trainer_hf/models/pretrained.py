@@ -47,6 +47,7 @@ log = logging.getLogger("unified_trainer.hf")
 
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 """Masks and frequencies, which older versions stored."""
+_MANY = 1000
 _MULTI_TOKEN = re.compile(r"(^|\.)mtp[._]")
 _KEYS_OR_VALUES = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
@@ -71,7 +72,7 @@ def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel
 
 class PretrainedModel(SavedModel):
     def __init__(self, files: ModelFiles, settings: dict[str, Any]) -> None:
-        self._files, self._settings, self.scheme = files, settings, scheme_of(settings, files.path)
+        self._files, self.settings, self.scheme = files, settings, scheme_of(settings, files.path)
         self.path, self.commit, self.tokenizer = files.path, files.commit, files.tokenizer
         name = files.path.as_posix() if files.commit else settings.get("base_model")
         self.hub_name = name if name and isinstance(name, str) else None
@@ -84,12 +85,12 @@ class PretrainedModel(SavedModel):
     def expected_dtype(self) -> str:
         if not self.commit:
             return self.stored_in
-        named = self._settings.get("dtype") or self._settings.get("torch_dtype")
+        named = self.settings.get("dtype") or self.settings.get("torch_dtype")
         return next((short for short, name in PRECISIONS.items() if name == named), "fp32")
 
     def texts(self) -> dict[str, str]:
-        keys = (key for key in self._settings if re.fullmatch("(bos|eos|pad)_token_id", key))
-        ids = {key: self._settings[key] for key in keys if self._settings[key] is not None}
+        keys = (key for key in self.settings if re.fullmatch("(bos|eos|pad)_token_id", key))
+        ids = {key: self.settings[key] for key in keys if self.settings[key] is not None}
         generation = self._files.json(GENERATION_CONFIG) if self._files.has(GENERATION_CONFIG) else {}
         return {GENERATION_CONFIG: json.dumps(ids | generation, indent=2)}
 
@@ -108,7 +109,7 @@ class PretrainedModel(SavedModel):
 class BuiltInModel(PretrainedModel):
     @cached_property
     def _decoder(self) -> DecoderConfig:
-        return read_settings(self._settings, self.path / "config.json")
+        return read_settings(self.settings, self.path / "config.json")
 
     @property
     def config(self) -> ModelConfig:
@@ -123,7 +124,7 @@ class BuiltInModel(PretrainedModel):
 
     @property
     def is_wrapped(self) -> bool:
-        return is_wrapped(self._settings)
+        return is_wrapped(self.settings)
 
     @cached_property
     def _sources(self) -> Mapping[str, Source]:
@@ -131,19 +132,40 @@ class BuiltInModel(PretrainedModel):
 
     @cached_property
     def names(self) -> TensorNames:
+        self._check_claim(self._decoder.layers, "blocks")
         if self.is_of_mlx:
             return MlxNames.of(self._decoder, is_wrapped=self.is_wrapped)
-        return TensorNames.found_in(self._decoder, self._sources)
+        names = TensorNames.found_in(self._decoder, self._sources)
+        if names.experts_apart:
+            shapes = (shape for name, shape in self._shapes.items() if ".experts." in name)
+            self._check_claim(max((shape[0] for shape in shapes), default=0), "experts")
+        return names
+
+    def _check_claim(self, count: int, what: str) -> None:
+        """Refuse a number that the files cannot have, before a name is made for each."""
+        if count > max(len(self._in_files), _MANY):
+            raise InputError(
+                f"{self.path / 'config.json'} claims {count:,} {what}, but the model has only "
+                f"{len(self._in_files):,} tensors. Correct it, or fetch it again."
+            )
+
+    @property
+    def needs_mlx_lm(self) -> bool:
+        """True if MLX wrote it in a way that Transformers does not read."""
+        if not self.is_of_mlx:
+            return False
+        usual = TensorNames.published(self._decoder, is_wrapped=False)
+        return bool(self.scheme) or self.is_wrapped or self.names.stored != usual.stored
 
     @property
     def has_images(self) -> bool:
         """True if Transformers builds the text model as a part of a larger one."""
         wrapper = self._decoder.hf_format.wrapper
-        is_only_wrapped = wrapper is not None and wrapper.is_needed and "vision_config" not in self._settings
+        is_only_wrapped = wrapper is not None and wrapper.is_needed and "vision_config" not in self.settings
         return self.is_wrapped and not is_only_wrapped and not self.is_of_mlx
 
     def in_transformers(self, trust_code: bool) -> "TransformersModel":
-        return TransformersModel(self._files, self._settings, trust_code)
+        return TransformersModel(self._files, self.settings, trust_code)
 
     def _is_unused(self, name: str) -> bool:
         """Return whether a tensor is no part of the text model, as an image encoder's are."""
@@ -204,6 +226,11 @@ class BuiltInModel(PretrainedModel):
         dtypes = {part.spec.dtype for part in self._stored[name]}
         return dtypes.pop() if len(dtypes) == 1 and not self.names.stored[name].plus_one else "float32"
 
+    def quantized_names(self) -> set[str]:
+        """Return the matrices that the files have quantized, whether or not they stay packed."""
+        parts = self._stored.items()
+        return {name for name, own in parts if any(isinstance(part, QuantizedMatrix) for part in own)}
+
     def packed_formats(self) -> dict[str, PackedFormat]:
         return dict(self._formats) if self.scheme else {}
 
@@ -257,7 +284,7 @@ class BuiltInModel(PretrainedModel):
 
     def source_files(self) -> dict[str, bytes]:
         """Return the files with the `config.json` of the dense model that `weights` yields."""
-        files, settings = super().source_files(), without_scheme(self._settings)
+        files, settings = super().source_files(), without_scheme(self.settings)
         if self.is_wrapped and self.is_of_mlx:
             files = {name: x for name, x in files.items() if not fnmatchcase(name, "*processor_config.json")}
             return files | {"config.json": as_json(text_model_alone(settings, self._decoder))}
@@ -296,6 +323,11 @@ class TransformersModel(PretrainedModel):
 
     def folder_to_load(self) -> Path:
         self.stored_specs()  # This downloads and checks the files.
+        if not unsupported_setting(self.settings) and BuiltInModel(self._files, self.settings).needs_mlx_lm:
+            raise InputError(
+                f"{self.path} has the layout of mlx-lm, which only the built-in models read. Remove "
+                "`model.type`."
+            )
         return self.folder
 
     def stored_specs(self) -> dict[str, TensorSpec]:
@@ -312,8 +344,8 @@ class TransformersModel(PretrainedModel):
         if super().has_fingerprint(sha256):
             return True
         return (
-            not unsupported_setting(self._settings)
-            and BuiltInModel(self._files, self._settings).fingerprint == sha256
+            not unsupported_setting(self.settings)
+            and BuiltInModel(self._files, self.settings).fingerprint == sha256
         )
 
     def unused_tensors(self) -> dict[str, Array]:
@@ -321,7 +353,7 @@ class TransformersModel(PretrainedModel):
 
         They lie under `mtp`, as in Qwen3.5, or follow the last block, as in DeepSeek-V3 and GLM.
         """
-        text = self._settings.get("text_config") or self._settings
+        text = self.settings.get("text_config") or self.settings
         first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
         blocks = [rf"model\.layers\.{number}\." for number in range(first, first + count)]
         pattern = re.compile("|".join([_MULTI_TOKEN.pattern, *blocks]))

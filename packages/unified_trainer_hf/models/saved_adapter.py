@@ -1,34 +1,28 @@
 """A LoRA adapter that PEFT has saved."""
 
-import json
 import logging
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from pydantic import ValidationError
 
-from unified_trainer.checkpoint.manifest import Base
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
-from unified_trainer.model_io.loading import LoadOptions, open_base
-from unified_trainer.model_io.restore import check_fit
-from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
-from unified_trainer.models import TextModelConfig
+from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.adapter import ROWS
 from unified_trainer.models.adapter_choice import (
     as_pattern,
-    plan_adapter,
     shortest_also_train,
     shortest_targets,
 )
 from unified_trainer.models.lora import LoraConfig, matching_keys
 from unified_trainer.models.outline import Outline
 from unified_trainer.models.parameter import has_dotted_suffix
-from unified_trainer.models.source_files import model_part
 from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.models.adapter_folder import AdapterFolder, Contents
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.peft_names import PeftNames
 from unified_trainer_hf.models.peft_tensors import Lazy, PeftTensors
@@ -36,10 +30,6 @@ from unified_trainer_hf.models.pretrained import BuiltInModel
 
 log = logging.getLogger("unified_trainer.hf")
 
-SETTINGS = "adapter_config.json"
-STEM, FINGERPRINT = "adapter_model", "unified_trainer.base_sha256.v1"
-OWN_BASE = "base"
-"""The folder, in an adapter's, that holds its base if that was a run."""
 _PLAIN = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path", "revision"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
@@ -57,17 +47,11 @@ _ONLY = {
 """Settings with the only values that we take. The other ways to initialise change the base."""
 
 
-class _Contents(NamedTuple):
-    config: TextModelConfig
-    tensors: dict[str, Lazy]
-
-
-class Adapter(SavedModel):
-    is_adapter = True
+class Adapter(AdapterFolder):
+    stem, base_key = "adapter_model", "base_model_name_or_path"
 
     def __init__(self, files: ModelFiles, options: LoadOptions) -> None:
-        self._files, self._options, self._settings = files, options, files.json(SETTINGS)
-        self.path, self.commit = files.path, files.commit
+        super().__init__(files, options)
         for name, value in self._settings.items():
             is_plain = value in _ONLY[name] if name in _ONLY else name in _PLAIN or not value
             if not is_plain:
@@ -76,28 +60,8 @@ class Adapter(SavedModel):
             if not isinstance(self._settings.get(name) or [], list):
                 raise self._unusable(f"`{name}`")
 
-    @cached_property
-    def tokenizer(self) -> str | None:  # type: ignore[override]
-        return self._files.tokenizer or self.base.tokenizer
-
-    @cached_property
-    def hub_name(self) -> str | None:  # type: ignore[override]
-        return self.base.hub_name
-
-    @property
-    def folder(self) -> Path:
-        return self.base.folder
-
-    @cached_property
-    def base(self) -> SavedModel:
-        name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
-        if not (self._options.base or (name and isinstance(name, str))):
-            raise InputError(f"{self.path / SETTINGS} names no base. Set its `base_model_name_or_path`.")
-        sha256 = self._files.metadata(STEM).get(FINGERPRINT)
-        if Path(str(name)).name == OWN_BASE and self._files.has(f"{OWN_BASE}/config.json"):
-            name = (self.path / OWN_BASE).as_posix()  # It has moved along with the adapter.
-        record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
-        base = open_base(record, self.path, self._options, f"`base_model_name_or_path` in its {SETTINGS}")
+    def _open_base(self) -> SavedModel:
+        base = super()._open_base()
         may_fall = (
             self._options.in_transformers is None and isinstance(base, BuiltInModel) and base.has_images
         )
@@ -108,14 +72,10 @@ class Adapter(SavedModel):
         return base
 
     def _sorted(self, names: PeftNames) -> PeftTensors:
-        return PeftTensors(self._files.tensors(STEM), names, self._settings)
-
-    @property
-    def config(self) -> TextModelConfig:
-        return self._contents.config
+        return PeftTensors(self._files.tensors(self.stem), names, self._settings)
 
     @cached_property
-    def _contents(self) -> _Contents:
+    def _contents(self) -> Contents:
         base, names = self.base.config, PeftNames.of(self.base)
         found, outline = self._sorted(names), names.outline
         self._check_has_a_place(found)
@@ -133,13 +93,7 @@ class Adapter(SavedModel):
         lora = self._lora(found, outline, ids)
         if names.built_in:
             lora = shortest_targets(lora, found.targets, outline)
-        try:
-            expected = {x.name: TensorSpec(x.shape, "") for x in plan_adapter(lora, outline).parameters()}
-        except InputError as error:
-            raise InputError(f"{self.path} does not fit its base, {self.base.path}: {error}") from None
-        specs = {name: tensor.spec for name, tensor in found.tensors.items()}
-        check_fit(expected, specs, self.path, f"its base, {self.base.path}", fix="Name its own base.")
-        return _Contents(base.model_copy(update=changes | {"lora": lora}), found.tensors)
+        return self._checked(lora, outline, found.tensors, changes)
 
     def _check_has_a_place(self, found: PeftTensors) -> None:
         if found.foreign:
@@ -223,27 +177,6 @@ class Adapter(SavedModel):
                 "train_tokens": tokens,
             }
         )
-
-    def stored_specs(self) -> dict[str, TensorSpec]:
-        return {name: tensor.spec for name, tensor in self._contents.tensors.items()}
-
-    def _read_tensors(self) -> Tensors:
-        return ((name, tensor.read()) for name, tensor in self._contents.tensors.items())
-
-    def texts(self) -> dict[str, str]:
-        texts = self.base.texts()
-        if self._files.has(GENERATION_CONFIG):
-            texts[GENERATION_CONFIG] = json.dumps(self._files.json(GENERATION_CONFIG), indent=2)
-        return texts
-
-    def source_files(self) -> dict[str, bytes]:
-        """Return those of its base, but for the ones that it brings itself."""
-        base_files, files = self.base.source_files(), self._files.source_files()
-        files.pop("config.json", None)
-        return (model_part(base_files) if self._files.tokenizer else base_files) | files
-
-    def _unusable(self, what: str) -> InputError:
-        return InputError(f"{self.path / SETTINGS} has no usable {what}. Correct it.")
 
     def _not_plain(self, sign: str) -> InputError:
         return InputError(
