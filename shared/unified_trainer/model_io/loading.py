@@ -26,7 +26,7 @@ from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import InputError
 
-_WEIGHTS_OF_A_FOLDER = ("model.safetensors", "adapter_model.safetensors")
+_WEIGHTS_OF_A_FOLDER = ("model.safetensors", "adapter_model.safetensors", "adapters.safetensors")
 _SIGNS_OF_TRANSFORMERS = ("config.json", "adapter_config.json", "model.safetensors.index.json")
 _PARTS_OF_A_FOLDER = ("*.json", "model-*-of-*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
