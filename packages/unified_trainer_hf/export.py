@@ -1,9 +1,7 @@
 """`export --format hf`: a folder for `from_pretrained`. For a built-in model, it needs no Transformers."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +10,10 @@ from safetensors import safe_open
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.protocol import Array
 from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.saved_model import Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
+from unified_trainer.models import TextModelConfig
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import write_files
 from unified_trainer_hf.export_files import model_files
@@ -26,23 +26,18 @@ SHARD_BYTES = 2**32
 """No more than a shard is in memory at a time."""
 
 
-def write_folder(folder: Path, job: Export, weights: Callable[[], Tensors] | None = None) -> None:
-    """Write the whole model. `weights` gives a built-in model's, if they are other than the saved ones."""
+def write_folder(folder: Path, job: Export, frozen_by: TextModelConfig | None = None) -> None:
+    """Write the whole model. Given `frozen_by`, it has the values with which that adapter's run computed."""
     saved, model = job.saved, job.saved.config
     files = model_files(saved, job.dtype)
     if isinstance(model, DecoderConfig):
-        has_wrapper = is_wrapped(read_settings(files, "config.json"))
-        is_published = bool(model.pretrained) or not saved.run
-        way = published_names if is_published else TensorNames.published
-        names, tensors = (
-            way(model, is_wrapped=has_wrapper),
-            (weights or partial(saved.weights, ema=job.ema))(),
-        )
-        write_shards(
-            folder, (x for name, own in job.converted(tensors) for x in names.stored[name].parts(own))
-        )
+        naming = published_names if model.pretrained or not saved.run else TensorNames.published
+        names = naming(model, is_wrapped=is_wrapped(read_settings(files, "config.json")))
+        weights = FrozenBase(saved, frozen_by).dense_tensors() if frozen_by else saved.weights(ema=job.ema)
+        parts = (part for name, tensor in job.converted(weights) for part in names.stored[name].parts(tensor))
+        write_shards(folder, parts)
     else:
-        transformers_plugin().save_merged(folder, job)
+        transformers_plugin().save_merged(folder, job, frozen_by)
     _add_unused_tensors(folder, job)
     write_files(folder, {**files, "README.md": model_card(job)})
 

@@ -15,6 +15,8 @@ from bases import IDS, in_transformers, our_logits, their_logits
 from quantized_bases import by_bitsandbytes, by_compressed_tensors, by_mlx_lm
 from quantized_runs import CLOSE
 from unified_trainer.jobs.export import export
+from unified_trainer.model_io.loading import LoadOptions, open_model
+from unified_trainer.utils.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*missing adapter keys")
 
@@ -71,6 +73,7 @@ def test_an_adapter_names_a_base_that_transformers_reads(quantized, tunes, tmp_p
         ("gemma3+images", "mlx", ["model.lora.train_tokens=[5,9]"], "in MLX's format"),
         ("qwen3-moe", "dense", [QUANTIZE, "model.lora.also_train=o_proj"], "rounded to 4 bits"),
         ("llama", "nf4", ["model.lora.also_train=down_proj"], "down_proj.weight` quantized"),
+        ("qwen3-moe", "dense", [QUANTIZE, "model.type=transformers"], "rounded to 4 bits"),
         ("llama", "gguf", [], "a GGUF file"),
     ],
 )
@@ -105,3 +108,5 @@ def test_a_run_goes_on_from_an_adapter_alone_on_its_rounded_base(quantized, tune
     run, _ = trained(tunes, quantized["llama", "dense"], QUANTIZE)
     export(run, alone := tmp_path / "alone", format="peft", adapter=True)
     assert tunes.config("next", f"model.pretrained={alone}").model.quantization.group_size == 32
+    with pytest.raises(InputError, match="rounds other matrices"):
+        open_model(alone, LoadOptions(in_transformers=True)).stored_specs()

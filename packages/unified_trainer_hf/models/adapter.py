@@ -11,7 +11,6 @@ from typing import Any
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.jobs.export_types import check_disk
 from unified_trainer.model_io.export import Export
-from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
@@ -41,7 +40,7 @@ def write_adapter(folder: Path, job: Export) -> None:
     assert base is not None and lora is not None
     check_same_settings(model, base, "PEFT")
     obstacle = _obstacle(model, base)
-    is_copied_as_trained = obstacle and not job.adapter_only and isinstance(model, DecoderConfig)
+    is_copied_as_trained = obstacle and not job.adapter_only
     if model.frozen_dtype not in ("auto", "fp32", base.stored_in) and not is_copied_as_trained:
         log.warning(
             "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
@@ -190,7 +189,7 @@ def _write_base(job: Export, base: SavedModel, folder: Path) -> None:
     own = replace(job, saved=base, out=job.out / OWN_BASE, ema=False)
     if not isinstance(base, CheckpointModel):  # A run has been counted.
         check_disk(own, is_adapter=False)
-    write_folder(folder, own, FrozenBase(base, job.saved.config).dense_tensors)
+    write_folder(folder, own, frozen_by=job.saved.config)
 
 
 def _loader_settings(model: TextModelConfig, base: SavedModel, has_images: bool) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from unified_trainer.checkpoint.manifest import Base
 from unified_trainer.engine.layout import TensorSpec
@@ -25,9 +26,17 @@ from unified_trainer_hf.models.peft_tensors import Lazy
 
 SETTINGS = "adapter_config.json"
 FINGERPRINT, QUANTIZATION = "unified_trainer.base_sha256.v1", "unified_trainer.quantization.v1"
-"""Keys in the tensors' metadata. The second has `model.quantization`, if the named base is still dense."""
+"""Keys in the tensors' metadata. The second has a `Rounding`, if the named base is still dense."""
 OWN_BASE = "base"
 """The folder, in an adapter's, that holds its base if the adapter's library cannot read that as trained."""
+
+
+class Rounding(BaseModel):
+    """How a run quantized its dense base as it loaded."""
+
+    settings: QuantizationConfig
+    in_transformers: bool
+    """Who built the model, which decides the matrices that were rounded."""
 
 
 class Contents(NamedTuple):
@@ -72,7 +81,15 @@ class AdapterFolder(SavedModel):
         if Path(str(name)).name == OWN_BASE and self._files.has(f"{OWN_BASE}/config.json"):
             name = (self.path / OWN_BASE).as_posix()  # It has moved along with the adapter.
         record = Base(path=str(name), revision=str(revision) if revision else None, sha256=sha256)
-        return open_base(record, self.path, self._options, f"`{self.base_key}` in its {SETTINGS}")
+        options = self._options
+        if rounding := self._rounding:
+            if options.in_transformers not in (None, rounding.in_transformers):
+                raise InputError(
+                    f"{self.path} was trained with `model.quantization`, which rounds other matrices with "
+                    "this `model.type` than it did there. Remove the type."
+                )
+            options = replace(options, in_transformers=rounding.in_transformers)
+        return open_base(record, self.path, options, f"`{self.base_key}` in its {SETTINGS}")
 
     @property
     def config(self) -> TextModelConfig:
@@ -92,19 +109,14 @@ class AdapterFolder(SavedModel):
             raise InputError(f"{self.path} does not fit its base, {self.base.path}: {error}") from None
         specs = {name: tensor.spec for name, tensor in tensors.items()}
         check_fit(expected, specs, self.path, f"its base, {self.base.path}", fix="Name its own base.")
-        update = {**changes, "lora": lora, **self._quantization()}
+        update = {**changes, "lora": lora, "quantization": self._rounding and self._rounding.settings}
         return Contents(self.base.config.model_copy(update=update), tensors)
 
-    def _quantization(self) -> dict[str, QuantizationConfig]:
-        if (text := self._files.metadata(self.stem).get(QUANTIZATION)) is None:
-            return {}
-        if self.base.config.type == "transformers":
-            raise InputError(
-                f"{self.path} was trained with `model.quantization`, which only the built-in models have. "
-                "Remove `model.type`."
-            )
+    @cached_property
+    def _rounding(self) -> Rounding | None:
+        text = self._files.metadata(self.stem).get(QUANTIZATION)
         try:
-            return {"quantization": QuantizationConfig.model_validate_json(text)}
+            return None if text is None else Rounding.model_validate_json(text)
         except ValidationError:
             raise InputError(
                 f"{self.path / self.stem}.safetensors is damaged, or from a later release. Export it again."

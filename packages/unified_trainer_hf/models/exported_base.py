@@ -11,7 +11,7 @@ from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.models.adapter_folder import FINGERPRINT, OWN_BASE, QUANTIZATION
+from unified_trainer_hf.models.adapter_folder import FINGERPRINT, OWN_BASE, QUANTIZATION, Rounding
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import PretrainedModel, open_pretrained
 
@@ -62,7 +62,9 @@ def named_base(folder: Path, job: Export, obstacle: str | None, write: Callable[
         log.warning(message, obstacle)
     metadata = {FINGERPRINT: base.fingerprint}
     if model.quantization:
-        metadata[QUANTIZATION] = model.quantization.model_dump_json()
+        metadata[QUANTIZATION] = Rounding(
+            settings=model.quantization, in_transformers=model.type == "transformers"
+        ).model_dump_json()
     return NamedBase(base, (base.path if base.commit else base.path.resolve()).as_posix(), metadata)
 
 

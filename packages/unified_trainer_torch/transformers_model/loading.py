@@ -19,7 +19,7 @@ from unified_trainer.jobs.memory import is_out_of_memory
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.models import TransformersConfig
+from unified_trainer.models import TextModelConfig, TransformersConfig
 from unified_trainer.models.outline import Outline
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_torch.device import DTYPES
@@ -187,7 +187,7 @@ def _upcast_constants(model: Any, in_fp32: nn.Module) -> None:
             layer._parameters.update(parameters)
 
 
-def save_merged(folder: Path, job: Export) -> None:
+def save_merged(folder: Path, job: Export, frozen_by: TextModelConfig | None = None) -> None:
     """Save a model with its adapter merged. `save_pretrained` gives the tensors their original names."""
     saved, config = job.saved, job.saved.config
     assert config.type == "transformers"
@@ -197,6 +197,8 @@ def save_merged(folder: Path, job: Export) -> None:
         _merge(model, base, job)
     elif not base.folder_to_load():
         load_model(ModuleState(model), base, ema=job.ema)
+    if frozen_by:
+        _round_as_trained(model, base, frozen_by)
     _convert(model, job)
     # The base's own file replaces this one. The library refuses to save some that it loads.
     model.generation_config = transformers.GenerationConfig()
@@ -213,6 +215,17 @@ def _merge(model: Any, base: SavedModel, job: Export) -> None:
     plan = plan_for(model, config.lora)
     expected = {one.name: TensorSpec(one.shape, "") for one in plan.parameters()}
     check_fit(expected, saved.stored_specs(), saved.path, f"its base, {base.path}", fix="Name its own base.")
+    _round_as_trained(model, base, config)
+    adapter = dict(saved.stored_tensors(ema=job.ema))
+    for name, weight in model.named_parameters():
+        weight.copy_(from_numpy(plan.merged(name, weight.numpy(), adapter)))
+
+
+@torch.no_grad()
+def _round_as_trained(model: Any, base: SavedModel, config: TextModelConfig) -> None:
+    """Round a base as the run with these settings did. It need not have that run's added tokens."""
+    assert config.lora is not None
+    plan = plan_for(model, config.lora.model_copy(update={"train_tokens": None}))
     packing = with_packed(plan, model, base, config.quantization) if config.quantization else plan
     if matrices := matrices_to_pack(model, packing):
         for name, packed in quantized(matrices, packing, base):
@@ -220,9 +233,6 @@ def _merge(model: Any, base: SavedModel, job: Export) -> None:
     for name, layer in castable_layers(model).items():
         if config.frozen_dtype in DTYPES and f"{name}.weight" not in matrices:
             layer.weight.copy_(layer.weight.to(DTYPES[config.frozen_dtype]))
-    adapter = dict(saved.stored_tensors(ema=job.ema))
-    for name, weight in model.named_parameters():
-        weight.copy_(from_numpy(plan.merged(name, weight.numpy(), adapter)))
 
 
 def _convert(model: nn.Module, job: Export) -> None:

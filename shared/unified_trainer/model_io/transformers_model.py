@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models import TextModelConfig
 from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.outline import Outline
 from unified_trainer.plugins.optional import Plugin
@@ -27,8 +28,11 @@ class TransformersPlugin(Protocol):
     def read_outline(self, saved: SavedModel, trust_code: bool) -> Outline:
         """Return the outline of a whole model, without reading its weights."""
 
-    def save_merged(self, folder: Path, job: Export) -> None:
-        """Save the model with `save_pretrained`, with any adapter merged in."""
+    def save_merged(self, folder: Path, job: Export, frozen_by: TextModelConfig | None = None) -> None:
+        """Save the model with `save_pretrained`, with any adapter merged in.
+
+        Given `frozen_by`, it is the base of a run with those settings, and is rounded as it was there.
+        """
 
 
 def transformers_plugin() -> TransformersPlugin:
