@@ -7,8 +7,10 @@ import mlx.core as mx
 
 from unified_trainer_mlx.packed import Matrix, PackedMatrix
 
-MAX_UPCAST_ELEMENTS, PIECE_ELEMENTS = 1 << 28, 1 << 24
-"""A larger matrix, which in fp32 would take over 1 GiB, is cast a piece of some rows at a time."""
+PIECE_ELEMENTS = 1 << 23
+"""A product casts a larger matrix some rows at a time, since MLX runs ahead and holds several casts."""
+_MAX_KEPT_ELEMENTS = 1 << 28
+"""A head of up to 1 GiB in fp32 is cast once for all chunks of the loss."""
 
 
 def upcast(matrix: Matrix, after: mx.array) -> mx.array:
@@ -32,7 +34,7 @@ def own_product_options(matrix: Matrix, rows: int) -> dict[str, Any] | None:
 
 def for_many_products(matrix: Matrix, x: mx.array) -> Matrix:
     """Return the matrix cast to the dtype of `x`, unless products do better without that, or it is large."""
-    is_large = math.prod(matrix.shape) > MAX_UPCAST_ELEMENTS
+    is_large = math.prod(matrix.shape) > _MAX_KEPT_ELEMENTS
     return matrix if is_large or own_product_options(matrix, len(x)) else upcast(matrix, x)
 
 
@@ -41,16 +43,17 @@ def product(x: mx.array, matrix: Matrix, *, backward: bool = False) -> mx.array:
     if isinstance(matrix, PackedMatrix) and (options := own_product_options(matrix, x.size // x.shape[-1])):
         parts: Any = matrix.after(x).parts  # It casts the scales.
         return mx.quantized_matmul(x, *parts, transpose=not backward, **options).astype(x.dtype)
-    if math.prod(matrix.shape) <= MAX_UPCAST_ELEMENTS or _needs_no_cast(matrix, x):
+    if math.prod(matrix.shape) <= PIECE_ELEMENTS or _needs_no_cast(matrix, x):
         return x @ upcast(matrix, x) if backward else x @ upcast(matrix, x).T
     count, results = max(1, PIECE_ELEMENTS // matrix.shape[1]), list[mx.array]()
     for start in range(0, len(matrix), count):
         rows = slice(start, start + count)
         piece = upcast(matrix[rows], results[-1] if results else x)
-        results.append(x[..., rows] @ piece if backward else x @ piece.T)
-    if backward:
-        return mx.stack(results).astype(mx.float32).sum(0).astype(x.dtype)
-    return mx.concatenate(results, -1)
+        if backward:  # Only the running sum is kept.
+            results = [sum(results, (x[..., rows] @ piece).astype(mx.float32))]
+        else:
+            results.append(x @ piece.T)
+    return mx.concatenate(results, -1).astype(x.dtype)
 
 
 def frozen_product(x: mx.array, matrix: Matrix) -> mx.array:

@@ -38,7 +38,6 @@ def test_decoding_is_exact_and_the_rows_come_back(name):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_a_product_and_its_gradient(path, rows, in_pieces, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr(frozen, "MAX_UPCAST_ELEMENTS", 0)
         monkeypatch.setattr(frozen, "PIECE_ELEMENTS", 9 * 96)
     random = np.random.RandomState(0)
     x, grad = random.randn(rows, 96), random.randn(rows, 32)
