@@ -18,6 +18,7 @@ from unified_trainer.engine.protocol import Step, StepBatch
 from unified_trainer.models.forward import BatchContext, ModelCache
 from unified_trainer_mlx.layers import dispatch
 from unified_trainer_mlx.layers.mask import build_mask
+from unified_trainer_mlx.layers.mlp import gated
 
 
 def test_memory_stays_level_over_many_lengths():
@@ -90,3 +91,13 @@ def test_attention_and_its_gradients_are_the_plain_ones(length, past, segments, 
         [mx.array(grad).flatten(2)],
     )
     assert_attends(outputs + gradients, plain_attention(q, k, v, grad, segments, window))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_gelu_has_the_shape_of_each_input_and_a_finite_gradient(dtype):
+    for x in (np.linspace(-6, 6, 96), np.array([-6e4, -50, 0, 50, 6e4])):
+        expected = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        inputs = mx.array(x, dtype)
+        [y], [gradient] = mx.vjp(lambda x: gated("gelu", x, 1), [inputs], [mx.ones_like(inputs)])
+        np.testing.assert_allclose(y, expected, atol=1e-6 if dtype == mx.float32 else 1e-2, rtol=1e-6)
+        assert np.isfinite(np.array(gradient)).all()

@@ -117,13 +117,22 @@ def test_a_model_with_images_gives_its_text_model(tmp_path, caplog):
         ("qwen3-moe", {"dense_layers": [0]}, "dense_layers: [0]"),
         ("qwen3.5", {"linear_key_size": 8}, "linear_head_size: 32"),
         ("gpt-oss", {"swiglu_limit": 1.5}, "swiglu_limit: 1.5"),
-        ("gpt-oss", {"rope_scaling": _YARN | {"truncate": False}}, "rope_scaling.truncate: false"),
+        ("qwen3", {"rope_scaling": _YARN | {"truncate": False}}, "rope_scaling.truncate: false"),
     ],
 )
 def test_what_llama_cpp_would_compute_otherwise_is_refused(name, changes, field, tmp_path):
     with pytest.raises(InputError, match=re.escape(f"has `model.{field}")):
         to_gguf(save_model(name, tmp_path / "model", **changes))
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_published_settings_that_llama_cpp_lacks_are_exported_as_it_has_them(tmp_path, caplog):
+    mistral = save_model("mistral", tmp_path / "mistral", sliding_window=4096, context_length=32768)
+    assert open_model(to_gguf(mistral)).config.context_length == 4096
+    assert "context ends where the window does, at 4,096 tokens" in caplog.text
+    gpt_oss = save_model("gpt-oss", tmp_path / "gpt-oss", rope_scaling=_YARN | {"truncate": False})
+    assert open_model(to_gguf(gpt_oss, "other")).config.rope_scaling.truncate
+    assert "rounds the ends of YaRN's ramp" in caplog.text
 
 
 @pytest.mark.parametrize(

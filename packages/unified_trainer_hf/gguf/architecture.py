@@ -1,5 +1,6 @@
 """The base class of llama.cpp's architectures. Each is described once, for reading and writing alike."""
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,6 +18,10 @@ KV_HEADS, WINDOW = "attention.head_count_kv", "attention.sliding_window"
 KEY_SIZE, VALUE_SIZE = "attention.key_length", "attention.value_length"
 
 Fields = dict[str, Any]
+
+log = logging.getLogger("unified_trainer.hf")
+
+_USEFUL_CONTEXT = 1024
 
 
 class Architecture:
@@ -84,8 +89,23 @@ class Architecture:
         for field, value in self.fixed.items():
             if getattr(model, field) != value:
                 raise Unwritable(field, f"always has {str(value).lower()} for this family")
-        if not isinstance(model, HybridConfig) and (model.sliding_window or 1e99) < model.context_length:
+        if self._lacks_window(model):
             raise Unwritable("sliding_window", "lets this family see the whole of `model.context_length`")
+
+    def _lacks_window(self, model: Any) -> bool:
+        window = None if isinstance(model, HybridConfig) else getattr(model, "sliding_window", None)
+        return window is not None and window < model.context_length
+
+    def nearest(self, model: Any) -> Any:
+        """Return the model, changed where llama.cpp cannot follow a family's published settings."""
+        if self._lacks_window(model) and model.sliding_window >= _USEFUL_CONTEXT:
+            log.warning(
+                "llama.cpp has no sliding window for this family, so the file's context ends where the "
+                "window does, at %s tokens.",
+                f"{model.sliding_window:,}",
+            )
+            return model.model_copy(update={"context_length": model.sliding_window})
+        return model
 
     def check_read(self, model: Any, settings: Settings) -> None:
         """Refuse a model that was read, if llama.cpp computes something else with its file."""

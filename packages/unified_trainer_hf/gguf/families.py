@@ -1,5 +1,6 @@
 """The architecture in llama.cpp of each built-in family, with what it hard-codes."""
 
+import logging
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -31,6 +32,8 @@ from unified_trainer_hf.gguf.architecture import (
 from unified_trainer_hf.gguf.placement import Placement, Regroup, Values, plus_one
 from unified_trainer_hf.gguf.rope import StoredRope, stored_rope
 from unified_trainer_hf.gguf.settings import Settings, Unwritable
+
+log = logging.getLogger("unified_trainer.hf")
 
 _PATTERN = "attention.sliding_window_pattern"
 _FFN = "feed_forward_length"
@@ -323,6 +326,17 @@ class GptOss(_Experts):
         "self_attn.sinks": "attn_sinks.weight",
         "mlp.router": "ffn_gate_inp",
     }
+
+    def nearest(self, model: GptOssConfig) -> GptOssConfig:
+        scaling = model.rope_scaling
+        if not scaling or scaling.type != "yarn" or scaling.truncate:
+            return model
+        log.warning(
+            "llama.cpp rounds the ends of YaRN's ramp in every gpt-oss, the published ones too, so its "
+            "log-probabilities drift from the run's as a text grows. `--verify` measures that. A run with "
+            "`model.rope_scaling.truncate: true`, or on a GGUF base, trains what llama.cpp computes."
+        )
+        return model.model_copy(update={"rope_scaling": scaling.model_copy(update={"truncate": True})})
 
     def as_stored(self, model: GptOssConfig) -> GptOssConfig:
         return model.model_copy(update={"attention_bias": True, "tie_embeddings": False})

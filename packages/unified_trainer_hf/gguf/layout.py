@@ -33,8 +33,8 @@ class Layout:
                 "llama.cpp's own script."
             )
         try:
-            architecture.check(model)
-            stored = architecture.as_stored(model)
+            architecture.check(nearest := architecture.nearest(model))
+            stored = architecture.as_stored(nearest)
             return cls(architecture, stored, architecture.write(stored), architecture.stored_rope(stored))
         except Unwritable as error:
             value: Any = model.model_dump(mode="json")

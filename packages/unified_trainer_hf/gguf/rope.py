@@ -61,7 +61,7 @@ def _refusal(scaling: RopeScaling) -> Unwritable:
     if scaling.type == "llama3":
         return Unwritable("rope_scaling.type", "has only `linear` and `yarn` for this family")
     if not scaling.truncate:
-        return Unwritable("rope_scaling.truncate", "always has true, even for gpt-oss")
+        return Unwritable("rope_scaling.truncate", "always has true")
     field = "beta_slow" if scaling.beta_fast == 32 else "beta_fast"
     return Unwritable(f"rope_scaling.{field}", "always has `beta_fast` 32 and `beta_slow` 1")
 

@@ -162,9 +162,7 @@ class SavedModel:
 def fingerprint_of(tensors: PackedTensors) -> str:
     digests = {}
     for name, tensor in tensors:
-        if isinstance(tensor, Packed):
-            kind, values = astuple(tensor.format), tensor.rows
-        else:
-            kind, values = tensor.dtype.name, tensor
+        kind = astuple(tensor.format) if isinstance(tensor, Packed) else tensor.dtype.name
+        values = tensor.rows if isinstance(tensor, Packed) else tensor
         digests[name] = [kind, tensor.shape, hashlib.sha256(np.ravel(values).view(np.uint8).data).hexdigest()]
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

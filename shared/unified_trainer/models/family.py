@@ -35,8 +35,8 @@ class FamilyConfig(TextModel):
 
     type: str
     pretrained: UserPath | None = None
-    """Start with a model of the Hub, a folder, a PEFT adapter, a run or an RWKV-7 file. The type, sizes and
-    tokenizer follow from it. `optimizer.learning_rate` defaults to 2e-5, or 2e-4 with LoRA."""
+    """Start with a model of the Hub, a folder, an adapter, a run, or a GGUF or RWKV-7 file. The type, sizes
+    and tokenizer follow from it. `optimizer.learning_rate` defaults to 2e-5, or 2e-4 with LoRA."""
     layers: Count
     """The number of blocks."""
     width: Count
