@@ -13,7 +13,6 @@ def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
         passing=0.5,
         differentiates_recurrence=True,
         dense_tokens=DENSE_TOKENS,
-        widens_head=True,
         gradient_copies=1,  # A call of its own adds a micro-batch's gradients to the sums.
         trims_rows=False,
     )

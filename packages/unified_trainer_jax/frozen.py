@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models.packed import PackedFormat
 from unified_trainer_jax import device
-from unified_trainer_jax.ordering import after
+from unified_trainer_jax.ordering import after, zeros_after
 from unified_trainer_jax.packed import decode
 
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**22, 2**26
@@ -110,5 +110,5 @@ def product(x: Array, matrix: Matrix, *, axis: int, kind: str) -> Array:
         part = jnp.where(is_new, jax.lax.dynamic_slice_in_dim(x, start, size, 1), 0)
         return y + in_fp32(part, weights, (1, 0))
 
-    zeros = jnp.zeros((len(x), matrix.shape[1 - axis]), jnp.float32)
+    zeros = zeros_after(x, (len(x), matrix.shape[1 - axis]), jnp.float32)
     return jax.lax.fori_loop(0, -(-outputs // size), add_block, zeros).astype(x.dtype)

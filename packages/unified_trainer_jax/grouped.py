@@ -14,6 +14,7 @@ from jax import Array
 
 from unified_trainer_jax import device
 from unified_trainer_jax.frozen import Matrix
+from unified_trainer_jax.ordering import zeros_after
 
 CPU_TILE, GPU_TILE = 128, 1024
 """The most rows of a tile. A GPU needs more to outweigh the cost of a turn of the loop."""
@@ -59,7 +60,7 @@ def _product(x: Array, matrices: Matrix, sizes: Array, *, axis: int, kind: str) 
         product = jnp.tensordot(take(x), matrices.block(expert, 1).cast(x.dtype)[0], (1, axis - 1))
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(is_own, product, take(y)), start, 0)
 
-    return _over_tiles(add, jnp.zeros((len(x), matrices.shape[3 - axis]), x.dtype), len(x), sizes, kind)
+    return _over_tiles(add, zeros_after(x, (len(x), matrices.shape[3 - axis]), x.dtype), len(x), sizes, kind)
 
 
 @partial(jax.jit, static_argnames="kind")

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from unified_trainer_jax import device
 
@@ -19,6 +20,11 @@ def after(earlier: Array, x: Array) -> Array:
     if x.dtype == jnp.uint8:  # Bytes of ones are NaN as the scales of packed rows.
         return jnp.where(jnp.isnan(first), jnp.uint8(255), x)
     return jnp.where(jnp.isnan(first), first.astype(x.dtype), x)
+
+
+def zeros_after(earlier: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Return zeros for a loop to fill. Plain ones would exist for all layers from the start of a step."""
+    return after(earlier, jnp.zeros(shape, dtype))
 
 
 def checkpoint(run: Callable[..., Any]) -> Callable[..., Any]:

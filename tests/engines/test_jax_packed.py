@@ -97,6 +97,18 @@ def test_a_compiled_step_keeps_no_decoded_matrix(checkpoints):
     assert temporary_bytes(trace_step(engine, packed_batch(4))) < 3.5 * 4 * 512 * 512
 
 
+def test_the_products_in_blocks_of_a_chain_of_layers_reuse_their_memory():
+    def chain(x, matrices):
+        for matrix in matrices:
+            x = frozen_product(x, matrix)
+        return x
+
+    x = jax.ShapeDtypeStruct((1024, 4096), jnp.float32)
+    matrix = Matrix(jax.ShapeDtypeStruct(FOUR_BITS.packed_shape((4096, 4096)), jnp.uint8), FOUR_BITS)
+    few, many = (temporary_bytes(jax.jit(chain).trace(x, [matrix] * layers)) for layers in (3, 8))
+    assert many < few + 4 * x.size
+
+
 def test_a_compiled_step_decodes_one_expert_at_a_time():
     model = adapted("qwen3_moe", {"targets": ["q_proj"]}, width=128, experts=64, expert_width=128)
     engine = engine_for(model, packed=all_packed(model))
