@@ -66,9 +66,8 @@ class Matrix:
         if kind != "cpu":
             x, matrix = jax.lax.optimization_barrier((x, self))
             return x, matrix.cast(dtype)
-        return x, replace(self, held=after(x, self.held if self.format else self.held.astype(dtype))).cast(
-            dtype
-        )
+        held = after(x, self.held if self.format else self.held.astype(dtype))
+        return x, replace(self, held=held).cast(dtype)
 
     def block_rows(self, dtype: DTypeLike, kind: str) -> int:
         """Return how many rows a product takes at a time."""
@@ -77,18 +76,6 @@ class Matrix:
             return outputs
         blocks = -(-outputs * inputs // most)
         return min(outputs, -(-outputs // (64 * blocks)) * 64)
-
-
-@jax.custom_vjp
-def frozen_product(x: Array, matrix: Matrix) -> Array:
-    """Return `x @ matrix.T`, widening the matrix in each pass so that no copy outlives its product."""
-    return product(x, matrix, axis=1, kind=device.device_info().kind)
-
-
-frozen_product.defvjp(
-    lambda x, matrix: (frozen_product(x, matrix), matrix),
-    lambda matrix, grad: (product(grad, matrix, axis=0, kind=device.device_info().kind), None),
-)
 
 
 @partial(jax.jit, static_argnames=("axis", "kind"))  # All layers then share one trace.
@@ -112,3 +99,15 @@ def product(x: Array, matrix: Matrix, *, axis: int, kind: str) -> Array:
 
     zeros = zeros_after(x, (len(x), matrix.shape[1 - axis]), jnp.float32)
     return jax.lax.fori_loop(0, -(-outputs // size), add_block, zeros).astype(x.dtype)
+
+
+@jax.custom_vjp
+def frozen_product(x: Array, matrix: Matrix) -> Array:
+    """Return `x @ matrix.T`, widening the matrix in each pass so that no copy outlives its product."""
+    return product(x, matrix, axis=1, kind=device.device_info().kind)
+
+
+frozen_product.defvjp(
+    lambda x, matrix: (frozen_product(x, matrix), matrix),
+    lambda matrix, grad: (product(grad, matrix, axis=0, kind=device.device_info().kind), None),
+)
