@@ -84,9 +84,9 @@ def test_an_adapter_that_mlx_lm_trained_is_a_starting_point(quantized, tunes, na
     assert_starts_from_mlx_lm(tunes, quantized[name, kind], to_peft=name != "gpt-oss", **options)
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax", "mlx"])
+@pytest.mark.parametrize("native", ["torch", "jax", "mlx"])
 @pytest.mark.parametrize("kind", ["mlx", "fp8", "int4", "int4 in fp32"])
-def test_each_backend_computes_with_each_scheme(quantized, tmp_path, kind, backend):
+def test_each_backend_computes_with_each_scheme(quantized, tmp_path, kind, native):
     if kind == "int4 in fp32":
         options = {"strategy": "channel", "symmetric": False}
         folder, _ = by_compressed_tensors(
@@ -95,4 +95,4 @@ def test_each_backend_computes_with_each_scheme(quantized, tmp_path, kind, backe
     else:
         folder = quantized["qwen3", kind]
     export(folder, tmp_path / "out", format="hf")
-    assert_allclose(our_logits(folder, backend), their_logits(in_transformers(tmp_path / "out")), **CLOSE)
+    assert_allclose(our_logits(folder, native), their_logits(in_transformers(tmp_path / "out")), **CLOSE)
