@@ -48,6 +48,11 @@ def _with_content_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
+def as_template_takes(messages: Sequence[Message], template: str) -> list[Message]:
+    """Return the messages, with their text in parts if the template shows only those."""
+    return list(map(_with_content_parts, messages) if _needs_parts(template) else messages)
+
+
 def renderer(
     template: str, variables: Mapping[str, Any], date: datetime.date | None, tools: Any = None
 ) -> Render:
@@ -57,7 +62,7 @@ def renderer(
 
     def render(messages: Sequence[Message], prompt: bool) -> str:
         try:
-            chat = list(map(_with_content_parts, messages) if _needs_parts(template) else messages)
+            chat = as_template_takes(messages, template)
             rendered: Any = render_jinja_template(
                 [chat], tools, chat_template=template, add_generation_prompt=prompt, **variables
             )

@@ -1,5 +1,6 @@
 """Asks llama.cpp's own programs what they make of a GGUF file. None is a server, and none goes online."""
 
+import itertools
 import json
 import os
 import re
@@ -7,9 +8,11 @@ import shutil
 import struct
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,9 @@ PROGRAMS = ("llama-results", "llama-completion", "llama-tokenize")
 _ON_THE_CPU = ("--offline", "--device", "none", "--fit", "off")
 _EXACT = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--no-repack")
 _CHAT_CONTEXT = 4096
+_CHAT_STARTS = re.compile(rb"sampler seed: |generate: n_ctx = |Running in interactive mode")
+_PATIENCE = 60
+"""The seconds after which a chat is told that no input will come."""
 
 
 def missing_programs() -> list[str]:
@@ -58,8 +64,8 @@ def chat_ids(
         # The last expression keeps the template's first line break from being trimmed after a block.
         (file := folder / "template.jinja").write_bytes(f"{settings}{{{{ '' }}}}{template}".encode())
         chat = ("--jinja", "--chat-template-file", file, "--skip-chat-parsing", "--conversation")
-        once = ("--single-turn", "--prompt", "a", "--predict", 0, "--no-warmup", "--verbose-prompt")
-        _, log = _run("llama-completion", model, *_common(_CHAT_CONTEXT), *chat, *once)
+        once = ("--prompt", "a", "--predict", 0, "--no-warmup", "--verbose-prompt", "--simple-io")
+        log = _log_of_the_start("llama-completion", model, *_common(_CHAT_CONTEXT), *chat, *once)
     count = re.search(r"number of tokens in prompt = (\d+)", log)
     ids = re.findall(r"^(?:[\d.]+ I )? *(\d+) -> '", log[count.end() :], re.MULTILINE) if count else []
     if not count or len(ids) < int(count[1]):
@@ -84,6 +90,11 @@ def logits(model: Path, ids: Sequence[int], adapter: Path | None = None) -> Arra
     if seen != ids:
         raise RunError(f"llama-results read other ids than it was given, with {model}.")
     return scores
+
+
+def widen(model: Path, copy: Path) -> None:
+    """Write a copy in fp32, with the same values and metadata. It needs `llama-quantize`."""
+    _run("llama-quantize", None, "--allow-requantize", model.resolve(), copy, "F32", *_threads())
 
 
 def _results(model: Path, text: str, most_tokens: int, adapter: Path | None) -> tuple[list[int], Array]:
@@ -142,21 +153,48 @@ def _literal(value: Any) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
+def _threads() -> list[str]:
+    return [count] if (count := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
+
+
 def _common(tokens: int) -> list[object]:
-    threads = ["--threads", count] if (count := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
+    threads = ["--threads", *_threads()] if _threads() else []
     return [*_ON_THE_CPU, *threads, "--ctx-size", tokens, "--batch-size", tokens]
 
 
-def _run(program: str, model: Path, *arguments: object, stdin: str = "") -> tuple[str, str]:
-    """Return a program's output and its log. llama.cpp's variables, which act as flags, are left out."""
+def _start(program: str, model: Path | None, *arguments: object, stdout: int) -> subprocess.Popen[bytes]:
+    """Start a program without llama.cpp's variables, which would act as flags."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    command = [shutil.which(program) or program, "--model", os.fspath(model.resolve()), *map(str, arguments)]
+    naming = ["--model", os.fspath(model.resolve())] if model else []
+    command = [shutil.which(program) or program, *naming, *map(str, arguments)]
     try:
-        done = subprocess.run(command, input=stdin.encode(), capture_output=True, env=environment)
+        return subprocess.Popen(command, stdin=PIPE, stdout=stdout, stderr=PIPE, env=environment)
     except OSError as error:
         raise RunError(f"{program} did not start: {error}") from error
-    output, log = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
-    if done.returncode:
+
+
+def _log_of_the_start(program: str, model: Path, *arguments: object) -> str:
+    """Return what a chat logs before it samples, and end it. One that ends by itself loses its last lines."""
+    with _start(program, model, *arguments, stdout=DEVNULL) as process:
+        assert process.stdin and process.stderr
+        deadline = threading.Timer(_PATIENCE, process.stdin.close)  # Another release may log other words.
+        deadline.start()
+        try:
+            lines = itertools.takewhile(lambda line: not _CHAT_STARTS.search(line), process.stderr)
+            return b"".join(lines).decode(errors="replace")
+        finally:
+            deadline.cancel()
+            process.kill()
+
+
+def _run(program: str, model: Path | None, *arguments: object, stdin: str = "") -> tuple[str, str]:
+    """Return a program's output and its log."""
+    with _start(program, model, *arguments, stdout=PIPE) as process:
+        try:
+            output, log = (part.decode(errors="replace") for part in process.communicate(stdin.encode()))
+        finally:
+            process.kill()
+    if process.returncode:
         raise RunError(f"{program} failed: {_last_words(log)}")
     return output, log
 

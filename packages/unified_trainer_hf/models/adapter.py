@@ -10,7 +10,7 @@ from typing import Any
 
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.jobs.export_types import check_disk
-from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.export import OWN_BASE, Export
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
@@ -24,7 +24,7 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.export import write_folder
 from unified_trainer_hf.export_files import adapter_files
 from unified_trainer_hf.model_card import model_card
-from unified_trainer_hf.models.adapter_folder import OWN_BASE, SETTINGS
+from unified_trainer_hf.models.adapter_folder import SETTINGS
 from unified_trainer_hf.models.exported_base import check_same_settings, common_obstacle, named_base
 from unified_trainer_hf.models.peft_names import PREFIX, ROWS_IN_PEFT, TOKENS, WRAPPED, PeftNames, flat_factor
 from unified_trainer_hf.models.pretrained import BuiltInModel

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from unified_trainer.checkpoint.manifest import Base
 from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.model_io.export import OWN_BASE
 from unified_trainer.model_io.loading import LoadOptions, open_base
 from unified_trainer.model_io.restore import check_fit
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel, Tensors
@@ -27,8 +28,6 @@ from unified_trainer_hf.models.peft_tensors import Lazy
 SETTINGS = "adapter_config.json"
 FINGERPRINT, QUANTIZATION = "unified_trainer.base_sha256.v1", "unified_trainer.quantization.v1"
 """Keys in the tensors' metadata. The second has a `Rounding`, if the named base is still dense."""
-OWN_BASE = "base"
-"""The folder, in an adapter's, that holds its base if the adapter's library cannot read that as trained."""
 
 
 class Rounding(BaseModel):

@@ -123,14 +123,31 @@ def export_command(
     adapter: Annotated[
         bool, Option("--adapter", help="Write the adapter alone: not merged, and with no copy of its base.")
     ] = False,
+    verify: Annotated[
+        bool,
+        Option(
+            "--verify",
+            help="Load the export in the tools that it is for, and exit 1 if one differs from MODEL. An OUT "
+            "that exists is only checked.",
+        ),
+    ] = False,
     ema: Ema = False,
     base: Base = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model in another library's format."""
     options = LoadOptions(base=base, trust_code=trust_code)
-    source = export(model, out, format=format, dtype=dtype, adapter=adapter, ema=ema, options=options)
-    show(f"Exported {source} to {out}")
+    export(
+        model,
+        out,
+        format=format,
+        dtype=dtype,
+        adapter=adapter,
+        ema=ema,
+        options=options,
+        verify=verify,
+        say=show,
+    )
 
 
 def compress_command(

@@ -10,9 +10,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from unified_trainer.jobs.export_cost import cost_of_rounding
 from unified_trainer.jobs.export_types import check_disk, chosen_type, exact_type
+from unified_trainer.jobs.export_verify import consumers_for, verification
 from unified_trainer.jobs.model_loading import open_for_command
-from unified_trainer.model_io.export import Export, Exporter, GgufExporter
+from unified_trainer.model_io.consumer import CONSUMERS
+from unified_trainer.model_io.export import ADAPTER_FORMATS, SHORT_DTYPES, Export, Exporter, GgufExporter
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.rwkv_file import rwkv_exporter
 from unified_trainer.model_io.saved_model import SavedModel
@@ -23,7 +26,6 @@ from unified_trainer.utils.files import atomic_file, atomic_folder, write_atomic
 log = logging.getLogger(__name__)
 
 _FORMATS = ("hf", "peft", "mlx", "gguf", "rwkv")
-_ADAPTER_FORMATS = ("peft", "mlx")
 _FILE_FORMATS = ("gguf", "rwkv")
 _GGUF = Plugin[GgufExporter]("export_gguf", "hf")
 
@@ -37,27 +39,54 @@ def export(
     adapter: bool = False,
     ema: bool = False,
     options: LoadOptions | None = None,
+    verify: bool = False,
+    say: Callable[[str], None] = log.info,
 ) -> Path:
-    """Write `out`, atomically, and return the checkpoint or file that it was made from."""
+    """Write `out`, atomically, and return the checkpoint or file that it was made from.
+
+    `say` gets each line of the result. With `verify`, an `out` that exists is checked and not written.
+    """
+    if verify and format == "rwkv":
+        raise InputError("`--verify` does not check `--format rwkv`. Leave it out.")
+    if exists := verify and out.exists() and not _is_empty_folder(out):
+        format, dtype, adapter = _as_written(out, format, dtype, adapter)
     format = _checked_format(format, out)
-    chosen = chosen_type(dtype, format, adapter_only=adapter)
-    if out.exists() and (format in _FILE_FORMATS or not out.is_dir() or any(out.iterdir())):
+    chosen = chosen_type(dtype, format, adapter_only=adapter, writes=not exists)
+    if not exists and out.exists() and (format in _FILE_FORMATS or not _is_empty_folder(out)):
         raise InputError(
             f"{out} exists already, and an export never overwrites. Remove it, or give a new name."
         )
     saved = open_for_command(model, options)
     _check_model(saved, format, adapter_only=adapter)
     saved.stored_tensors(ema=ema)  # What is missing or damaged is refused before a folder is made.
-    is_adapter = adapter or format in _ADAPTER_FORMATS
-    job = Export(saved, out, chosen or exact_type(saved, format), ema, adapter)
-    try:
-        write = _exporter(job, format)
-        check_disk(job, is_adapter=is_adapter)
-        with _parent_folders(out):
-            write()
-    except (OSError, SafetensorError) as error:
-        raise write_failure(out, error) from error
+    trust_code = bool(options and options.trust_code)
+    job = Export(saved, out, chosen or exact_type(saved, format), ema, adapter, format, trust_code)
+    consumers = consumers_for(job) if verify else []
+    if exists:
+        say(f"{out} exists already, so it is only verified, and nothing is written.")
+    else:
+        _write(job)
+        say(f"Exported {saved.path} to {out}")
+    for line in itertools.chain(cost_of_rounding(job), verification(job, consumers) if verify else ()):
+        say(line)
     return saved.path
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _as_written(out: Path, format: str | None, dtype: str, adapter: bool) -> tuple[str, str, bool]:
+    """Return the format, the type and `--adapter` of an export, and refuse options that say otherwise."""
+    found = CONSUMERS.load("`--verify`").describe(out)
+    chosen = chosen_type(dtype, found.format, adapter_only=False, writes=False)
+    if format not in (None, found.format) or chosen not in (None, found.dtype) or adapter > found.is_adapter:
+        kind = "an adapter" if found.is_adapter else "a whole model"
+        raise InputError(
+            f"{out} exists already, as {kind} in the format {found.format} and the type "
+            f"{SHORT_DTYPES.get(found.dtype, found.dtype)}. Give a new name, or drop the other options."
+        )
+    return found.format, found.dtype, adapter or (found.is_adapter and found.format == "gguf")
 
 
 def _checked_format(format: str | None, out: Path) -> str:
@@ -80,41 +109,44 @@ def _check_model(saved: SavedModel, format: str, *, adapter_only: bool) -> None:
             f"`--format` is {format}, but {saved.path} is {config.type}. "
             f"Use `--format {config.export_format}`."
         )
-    if format in _ADAPTER_FORMATS and not config.lora:
+    if format in ADAPTER_FORMATS and not config.lora:
         raise InputError(
             f"`--format` is {format}, but {saved.path} was not trained with LoRA. Use `--format hf`."
         )
     if adapter_only and not config.lora:
         raise InputError(f"`--adapter` is set, but {saved.path} was not trained with LoRA. Leave it out.")
-    if adapter_only and format not in ("gguf", *_ADAPTER_FORMATS):
+    if adapter_only and format not in ("gguf", *ADAPTER_FORMATS):
         raise InputError(
             f"`--adapter` is set, but `--format {format}` is a whole model. Use `--format peft`, mlx or gguf."
         )
 
 
-def _exporter(job: Export, format: str) -> Callable[[], None]:
-    """Return the function that writes the export. One that cannot be had is refused here."""
-    if format == "gguf":
-        return partial(_write_gguf, _GGUF.load("`export`"), job)
-    if format == "rwkv":
-        exporter, atomic = rwkv_exporter(job), atomic_file
-    else:
-        exporter, atomic = Plugin[Exporter](f"export_{format}", "hf").load("`export`"), atomic_folder
-
-    def write() -> None:
-        with atomic(job.out.resolve()) as scratch:
+def _write(job: Export) -> None:
+    atomic = atomic_file if job.format in _FILE_FORMATS else atomic_folder
+    try:
+        exporter = _exporter(job)
+        check_disk(job, is_adapter=job.is_adapter)
+        with _parent_folders(job.out), atomic(job.out.resolve()) as scratch:
             exporter(scratch, job)
+    except (OSError, SafetensorError) as error:
+        raise write_failure(job.out, error) from error
 
-    return write
+
+def _exporter(job: Export) -> Exporter:
+    if job.format == "rwkv":
+        return rwkv_exporter(job)
+    if job.format == "gguf":
+        return partial(_write_gguf, _GGUF.load("`export`"))
+    return Plugin[Exporter](f"export_{job.format}", "hf").load("`export`")
 
 
-def _write_gguf(exporter: GgufExporter, job: Export) -> None:
-    with atomic_file(job.out.resolve()) as scratch:
-        text = exporter(scratch, job)
-        numbered = (f"{job.out.stem}.{number}.Modelfile" for number in itertools.count(2))
-        names = itertools.chain(["Modelfile", f"{job.out.stem}.Modelfile"], numbered)
-        modelfile = next(path for path in map(job.out.with_name, names) if not os.path.lexists(path))
-        write_atomically(modelfile, text)
+def _write_gguf(exporter: GgufExporter, scratch: Path, job: Export) -> None:
+    """Write the file, and its Modelfile under the first name that is free."""
+    text = exporter(scratch, job)
+    numbered = (f"{job.out.stem}.{number}.Modelfile" for number in itertools.count(2))
+    names = itertools.chain(["Modelfile", f"{job.out.stem}.Modelfile"], numbered)
+    modelfile = next(path for path in map(job.out.with_name, names) if not os.path.lexists(path))
+    write_atomically(modelfile, text)
     log.info("Wrote %s for Ollama.", modelfile)
 
 

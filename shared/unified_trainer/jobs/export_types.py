@@ -19,7 +19,7 @@ _FLOATS = PRECISIONS | {name: name for name in PRECISIONS.values()} | {"f32": "f
 _QUANTIZED = BLOCK_TYPES | K_QUANTS
 
 
-def chosen_type(dtype: str, format: str, *, adapter_only: bool) -> str | None:
+def chosen_type(dtype: str, format: str, *, adapter_only: bool, writes: bool) -> str | None:
     """Return `Export.dtype` for the user's `--dtype`, or None for `auto`."""
     name = dtype.lower()
     if name == "auto" or name in _FLOATS:
@@ -33,7 +33,7 @@ def chosen_type(dtype: str, format: str, *, adapter_only: bool) -> str | None:
         )
     if adapter_only:
         raise InputError(f"`--dtype` is {dtype}, but an adapter is never quantized. Use fp32, bf16 or fp16.")
-    if name in K_QUANTS and not shutil.which("llama-quantize"):
+    if writes and name in K_QUANTS and not shutil.which("llama-quantize"):
         raise InputError(
             f"`--dtype` is {dtype}, which needs `llama-quantize` on the PATH. Install llama.cpp, or use "
             f"{' or '.join(BLOCK_TYPES)}."

@@ -10,6 +10,9 @@ from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 from unified_trainer.utils.errors import InputError
 
+ADAPTER_FORMATS = ("peft", "mlx")
+OWN_BASE = "base"
+"""The folder, in an adapter's, that holds its base if the consumer cannot read that as it was trained on."""
 SHORT_DTYPES = {name: short for short, name in PRECISIONS.items()}
 BLOCK_TYPES = {"q8_0": 8.5, "q4_0": 4.5}
 """The types of llama.cpp that we write ourselves, with their bits for each weight."""
@@ -39,6 +42,12 @@ class Export:
     ema: bool
     adapter_only: bool = False
     """Write the adapter alone: no merged model for GGUF, and no copy of the base for PEFT or mlx-lm."""
+    format: str = "hf"
+    trust_code: bool = False
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.adapter_only or self.format in ADAPTER_FORMATS
 
     @property
     def is_quantized(self) -> bool:
