@@ -3,7 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
+
+from huggingface_hub import constants
 
 from unified_trainer.data.chats.replies import stop_ids
 from unified_trainer.model_io.consumer import Answers, Questions
@@ -31,6 +35,7 @@ def ask(job: Export, questions: Questions) -> Answers:
 
 
 def ask_peft(job: Export, questions: Questions) -> Answers:
+    _import_bitsandbytes_offline()
     import peft
     import transformers
 
@@ -56,6 +61,17 @@ def encoded(tokenizer: Any, questions: Questions) -> list[int]:
     messages = as_template_takes(questions.messages, tokenizer.get_chat_template())
     options = {"add_generation_prompt": True, "return_dict": False, **questions.variables}
     return list(tokenizer.apply_chat_template(messages, **options))
+
+
+def _import_bitsandbytes_offline() -> None:
+    """Import what PEFT would. On some CPUs, that import fetches a kernel from the Hub."""
+    if not find_spec("bitsandbytes"):
+        return
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        import_module("bitsandbytes")
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def _options(job: Export) -> dict[str, Any]:
@@ -86,7 +102,7 @@ def _answers(model: Any, job: Export, questions: Questions, stops: frozenset[int
     tokenizer = AutoTokenizer.from_pretrained(job.out, trust_remote_code=job.trust_code)
     for module in model.eval().modules():
         if hasattr(getattr(module, "weight", None), "quant_state") and hasattr(module, "compute_dtype"):
-            # bitsandbytes decodes to the base's type. For inference, it may also ask the Hub for a kernel.
+            # bitsandbytes decodes to the base's type. For inference, it may also round its scales.
             module.train().compute_dtype = module.weight.quant_state.dtype = torch.float32
     with torch.no_grad():
         ids = torch.tensor([questions.text_ids], device=model.device)

@@ -11,7 +11,13 @@ from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import Batch
 from unified_trainer.evaluation.losses import score
 from unified_trainer.jobs.export_questions import TEXT, plain_ids
-from unified_trainer.jobs.export_rounding import engine_of, expected_engine, open_written, rounding_of
+from unified_trainer.jobs.export_rounding import (
+    backend_for,
+    engine_of,
+    expected_engine,
+    open_written,
+    rounding_of,
+)
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel
@@ -32,6 +38,7 @@ def cost_of_rounding(job: Export) -> Iterator[str]:
 
 
 def _measured(job: Export, cause: str) -> Iterator[str]:
+    backend_for(job)  # Without one, no data need be read.
     saved, tokenizer = job.saved, tokenizer_of(job.saved)
     try:
         rows, kind = _held_out(saved, tokenizer), "held-out tokens"
