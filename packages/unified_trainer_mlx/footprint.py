@@ -3,6 +3,7 @@
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer_mlx.frozen import MAX_KEPT_ELEMENTS
 from unified_trainer_mlx.layers.blockwise import QUERIES
 from unified_trainer_mlx.layers.dispatch import DENSE_TOKENS
 
@@ -17,7 +18,7 @@ def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
         score_rows=4 * QUERIES,
         logit_copies=4,
         head_copies=2,
-        widens_head=True,
+        widest_head=MAX_KEPT_ELEMENTS,
         reuses_activations=0,
         update_copies=0.15,
     )

@@ -9,7 +9,7 @@ from unified_trainer_mlx.packed import Matrix, PackedMatrix
 
 PIECE_ELEMENTS = 1 << 23
 """A product casts a larger matrix some rows at a time, since MLX runs ahead and holds several casts."""
-_MAX_KEPT_ELEMENTS = 1 << 28
+MAX_KEPT_ELEMENTS = 1 << 28
 """A head of up to 1 GiB in fp32 is cast once for all chunks of the loss."""
 
 
@@ -34,7 +34,7 @@ def own_product_options(matrix: Matrix, rows: int) -> dict[str, Any] | None:
 
 def for_many_products(matrix: Matrix, x: mx.array) -> Matrix:
     """Return the matrix cast to the dtype of `x`, unless products do better without that, or it is large."""
-    is_large = math.prod(matrix.shape) > _MAX_KEPT_ELEMENTS
+    is_large = math.prod(matrix.shape) > MAX_KEPT_ELEMENTS
     return matrix if is_large or own_product_options(matrix, len(x)) else upcast(matrix, x)
 
 

@@ -31,8 +31,8 @@ class Footprint:
     """The fp32 arrays of a chunk's logits that exist at one time."""
     head_copies: float = 1.0
     """The further copies of a head's gradient while the loss sums it over the chunks."""
-    widens_head: bool = False
-    """True if the loss casts a frozen head whole, and not some rows at a time."""
+    widest_head: int = 0
+    """The most elements of a frozen head that the loss casts whole, and not some rows at a time."""
     reuses_activations: float = 1.0
     """The share of the freed activations' memory that the gradients can take over."""
     gradient_copies: float = 0.0

@@ -92,8 +92,9 @@ class Estimator:
         else:
             reused = footprint.reuses_activations * min(gradients, activations)
         temporaries = self._loss() + self._gathered() + footprint.update_copies * (self._group + optimizer)
-        if self.device.shares_host_memory:  # A save's copy takes the place of what a step has freed.
-            temporaries = max(temporaries, self.saved_at_once() - gradients - activations + reused)
+        if self.device.shares_host_memory:  # No step runs while a base loads, or a save copies.
+            copy = max(self.saved_at_once(), self._loaded_at_once())
+            temporaries = max(temporaries, copy - gradients - activations + reused)
         weights, libraries = self._group + self._frozen(), (self._framework(), self._tokenizer())
         parts = weights, optimizer, gradients, activations, -reused, temporaries, *libraries
         return Estimate(*map(round, parts))
@@ -101,6 +102,9 @@ class Estimator:
     def saved_at_once(self) -> float:
         """Return the bytes that a save copies to the host: one group, or in the background all."""
         return self._group + (self._optimizer_state() if self.config.checkpoint.save_async else 0)
+
+    def _loaded_at_once(self) -> int:
+        return max(map(self._frozen_bytes, self.sizes.parameters), default=0) if self._lora else 0
 
     def _optimizer_state(self) -> float:
         settings = self.config.optimizer.model_copy(update={"adamw_layers": ()})
@@ -161,7 +165,8 @@ class Estimator:
         head = sizes.vocab_size * sizes.width
         if not self._lora or sizes.trains_head(self._lora):
             return size + head * (4 * footprint.head_copies + (0 if self._item == 4 else self._item))
-        is_widened = footprint.widens_head and self._frozen_item() != self._item
+        is_cast = self._frozen_item() != self._item or bool(self._packed)
+        is_widened = is_cast and head <= footprint.widest_head
         return size + (self._item * head if is_widened else 0)
 
     def _gathered(self) -> float:
