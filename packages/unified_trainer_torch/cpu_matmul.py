@@ -19,7 +19,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
+from unified_trainer.utils.platform import FAST_MATMUL_ENV, cxx_compiler, fast_matmul_allowed
+from unified_trainer_torch.buffers import empty
 from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _MIN_MULTIPLICATIONS = 1 << 24
@@ -57,6 +58,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Return `a @ b` for two matrices, by the same rule, where no gradient is taken."""
     if kernels := _kernels_for(a, b, b.shape[1]):
         return _product(kernels, a, b, out)
+    if out is None and a.is_cpu and a.dtype == b.dtype and not torch.compiler.is_compiling():
+        out = empty(a, len(a), b.shape[1])
     return a @ b if out is None else torch.mm(a, b, out=out)
 
 
@@ -92,7 +95,7 @@ def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:
 def _product(kernels: Library, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     assert a.shape[1] == len(b)
     a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
-    c = a.new_empty(len(a), b.shape[1]) if out is None else out
+    c = empty(a, len(a), b.shape[1]) if out is None else out
     matrices = (field for x in (a, b, c) for field in (x.data_ptr(), *x.stride()))
     kernels("product", torch.get_num_threads(), *a.shape, b.shape[1], *matrices)
     return c
@@ -131,6 +134,11 @@ def _why_not() -> str | None:
     capabilities = torch.cpu.get_capabilities()
     is_amd = capabilities.get("avx2") and "AMD" in capabilities.get("cpu_name", "")
     return None if is_amd else "others are faster only on AMD with AVX2 or AVX-512"
+
+
+def has_own_products() -> bool:
+    """Return whether a built-in model's large fp32 products go to our kernel, without building it."""
+    return not _why_not() and cxx_compiler() is not None
 
 
 def _has_avx512() -> bool:

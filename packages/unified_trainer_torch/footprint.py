@@ -5,6 +5,7 @@ from dataclasses import replace
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer_torch.cpu_matmul import has_own_products
 
 _CUDA_CONTEXT = 768 * MIB
 """CUDA's context and the workspaces of cuBLAS, which the allocator does not count."""
@@ -16,6 +17,8 @@ def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
     is_library = config.model.type == "transformers"
     recomputes_inputs = not is_library and config.model.lora and not config.model.lora.dropout  # Adapters do.
     if device.kind == "cpu":
+        if not is_library and config.training.resolved_precision == "fp32" and has_own_products():
+            return replace(common, inputs=0 if recomputes_inputs else 1)  # `buffers.empty` leaves no holes.
         # glibc cannot put an aligned tensor into the hole of an equal one, so much of what is freed stays.
         inputs = 0.6 if recomputes_inputs else 1
         return replace(common, inputs=inputs, passing=0.55, reuses_activations=0.5, recomputed=0.25)

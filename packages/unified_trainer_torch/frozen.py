@@ -172,5 +172,7 @@ def project(x: Tensor, layer: Any) -> Tensor:
     """Multiply by the matrix of a head without a bias, or of an embedding that serves as one."""
     if not isinstance(layer, FrozenLayer):
         return F.linear(x, layer.weight)
-    logits = frozen_product(x.flatten(0, -2), layer.matrix).unflatten(0, x.shape[:-1])
+    logits = frozen_product(x.flatten(0, -2), layer.matrix)
+    if x.ndim > 2:  # The gradient of a view is copied once the loss has written over it.
+        logits = logits.unflatten(0, x.shape[:-1])
     return with_trained_logits(layer, (x,), logits) if hasattr(layer, "token_rows") else logits

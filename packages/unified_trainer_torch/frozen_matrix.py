@@ -3,7 +3,6 @@
 It is decoded a piece at a time for each product, forward and backward, so no wider copy outlives one.
 """
 
-import mmap
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from unified_trainer_torch.buffers import empty
 from unified_trainer_torch.cpu_matmul import matmul
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.kernels.unpack_operator import select_path, unpack
@@ -45,7 +45,7 @@ class FrozenMatrix(NamedTuple):
             return self.stored.to(dtype)
         if torch.compiler.is_compiling():
             return _opaque_decoded(*self).to(dtype)
-        out = self.stored.new_empty(*self.stored.shape[:-1], self.columns, dtype=dtype)
+        out = empty(self.stored, *self.stored.shape[:-1], self.columns, dtype=dtype)
         unpack(self.stored.flatten(0, -2), self.packing, out.flatten(0, -2))
         return out
 
@@ -70,7 +70,7 @@ class FrozenMatrix(NamedTuple):
             return
         count = max(256, self.piece_elements // self.columns // 256 * 256)
         buffer = (
-            stored.new_empty(count, self.columns, dtype=dtype)
+            empty(stored, count, self.columns, dtype=dtype)
             if packing
             else torch.empty_like(stored[:count], dtype=dtype)
         )
@@ -90,7 +90,7 @@ class FrozenMatrix(NamedTuple):
             return multiply_few(x, stored, packing)
         if self.is_one_piece(x.dtype):
             return matmul(x, self.decoded(x.dtype).T)
-        y = _empty_result(x, len(stored))
+        y = empty(x, len(x), len(stored))
         for own, rows in self.pieces(x.dtype):
             y[:, own] = matmul(x, rows.T)
         return y
@@ -125,15 +125,6 @@ def _(stored: Tensor, packing: str) -> Tensor:
 
 
 _opaque_lengths.register_fake(lambda stored, packing: stored.new_empty(stored.shape[0], dtype=torch.float32))
-
-
-def _empty_result(x: Tensor, width: int) -> Tensor:
-    """Allocate a result. A CPU's large ones stay out of the heap, where each would leave a hole."""
-    size = len(x) * width * x.itemsize
-    if not x.is_cpu or size < 1 << 23:
-        return x.new_empty(len(x), width)
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=x.dtype).view(-1, width).detach()
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:

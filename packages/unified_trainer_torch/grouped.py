@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from unified_trainer_torch.buffers import empty
 from unified_trainer_torch.cpu_matmul import grouped_matmul
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.frozen_matrix import FrozenMatrix
@@ -76,14 +77,14 @@ def has_kernel(x: Tensor, *sizes: int) -> bool:
 def _product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     if has_kernel(x, *matrices.shape[1:]):
         return F.grouped_mm(x.contiguous(), matrices.to(x.dtype), offs=ends)
-    return grouped_matmul(x, matrices, ends, x.new_empty(len(x), matrices.shape[2]))
+    return grouped_matmul(x, matrices, ends, empty(x, len(x), matrices.shape[2]))
 
 
 @torch.library.custom_op("unified_trainer::grouped_outer", mutates_args=())
 def _outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if has_kernel(x, grad.shape[1], x.shape[1]):
         return F.grouped_mm(grad.T, x.contiguous(), offs=ends)
-    return grouped_matmul(grad.T, x, ends, x.new_empty(len(ends), grad.shape[1], x.shape[1]))
+    return grouped_matmul(grad.T, x, ends, empty(x, len(ends), grad.shape[1], x.shape[1]))
 
 
 @torch.library.custom_op("unified_trainer::grouped_packed_product", mutates_args=())

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from unified_trainer.models.specs import Activation
+from unified_trainer_torch.buffers import empty
 from unified_trainer_torch.kernels.native import Library, decoder_kernels
 
 _BLOCK = 32
@@ -47,14 +48,14 @@ class FusedNorm(torch.autograd.Function):
     def forward(ctx: Any, call: Library, eps: float, x: Tensor, weight: Tensor) -> Tensor:
         ctx.call, ctx.constants = call, (x.shape[:-1].numel(), x.shape[-1], float(eps))
         ctx.save_for_backward(x, weight)
-        call("norm_forward", *ctx.constants, x, weight, y := torch.empty_like(x))
+        call("norm_forward", *ctx.constants, x, weight, y := empty(x))
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (tokens, width, _) = ctx.saved_tensors, ctx.constants
-        grad_x, sums = torch.empty_like(x), x.new_zeros(-(-tokens // _BLOCK), width)
+        grad_x, sums = empty(x), x.new_zeros(-(-tokens // _BLOCK), width)
         ctx.call("norm_backward", *ctx.constants, x, weight, grad.contiguous(), grad_x, sums)
         return None, None, grad_x, sums.sum(0)
 
@@ -66,7 +67,7 @@ class FusedGate(torch.autograd.Function):
     def forward(ctx: Any, call: Library, activation: Activation, *factors: Tensor) -> Tensor:
         inputs = [x.to(factors[0].dtype).contiguous() for x in factors]
         *leading, stride = inputs[0].shape
-        y = inputs[0].new_empty(*leading, stride * len(inputs) // 2)
+        y = empty(inputs[0], *leading, stride * len(inputs) // 2)
         ctx.call, ctx.constants = call, (y.shape[:-1].numel(), y.shape[-1], stride, activation == "gelu")
         ctx.save_for_backward(*inputs)
         call("gate_forward", *ctx.constants, *_addresses(inputs), y)
@@ -76,7 +77,7 @@ class FusedGate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        gradients = [torch.empty_like(x) for x in inputs]
+        gradients = [empty(x) for x in inputs]
         pointers = *_addresses(inputs), grad.contiguous(), *_addresses(gradients)
         ctx.call("gate_backward", *ctx.constants, *pointers)
         return None, None, *gradients
@@ -96,15 +97,15 @@ class FusedConvolution(torch.autograd.Function):
         inputs = x.contiguous(), taps, reach_of(rows, tokens, size, reset)
         ctx.call, ctx.constants = call, (rows * tokens, width, size)
         ctx.save_for_backward(*inputs)
-        call("convolution_forward", *ctx.constants, *inputs, y := taps.new_empty(x.shape))
+        call("convolution_forward", *ctx.constants, *inputs, y := empty(taps, *x.shape))
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, taps, reach), (tokens, width, size) = ctx.saved_tensors, ctx.constants
-        grad_x, sums = torch.empty_like(x), taps.new_zeros(-(-tokens // _BLOCK), size, width)
-        outputs = grad_x, taps.new_empty(x.shape), sums
+        grad_x, sums = empty(x), taps.new_zeros(-(-tokens // _BLOCK), size, width)
+        outputs = grad_x, empty(taps, *x.shape), sums
         ctx.call("convolution_backward", *ctx.constants, x, taps, reach, grad.contiguous(), *outputs)
         return None, grad_x, sums.sum(0).T.flip(1)[:, None].contiguous(), None
 
@@ -138,7 +139,7 @@ class _FusedAttention(torch.autograd.Function):
         ctx.shape = *q.shape, k.shape[2] * copies, 0 if cos is None else len(cos)
         ctx.save_for_backward(q, k, v, cos, sin, reach, sinks)
         k, v = _repeated(copies, k, v)
-        call("attention_forward", *ctx.shape, q, k, v, cos, sin, reach, sinks, y := torch.empty_like(q))
+        call("attention_forward", *ctx.shape, q, k, v, cos, sin, reach, sinks, y := empty(q))
         return y
 
     @staticmethod
@@ -146,7 +147,7 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, cos, sin, reach, sinks = ctx.saved_tensors
         k, v = _repeated(ctx.copies, k, v)
-        dq, dk, dv = (torch.empty_like(x) for x in (q, k, v))
+        dq, dk, dv = (empty(x) for x in (q, k, v))
         d_sinks = None if sinks is None else sinks.new_zeros(len(q), len(sinks))
         inputs = q, k, v, cos, sin, reach, sinks, grad.contiguous()
         ctx.call("attention_backward", *ctx.shape, *inputs, dq, dk, dv, d_sinks)

@@ -1,0 +1,27 @@
+"""Allocates the results of our own operations, so that a CPU's heap has no holes between them.
+
+torch asks glibc for aligned memory, which needs a little more room than a freed tensor of the same size has
+left. So the temporaries between activations would all stay, as holes. NumPy takes plain memory.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+_MIN_BYTES = 1 << 17
+"""Smaller holes are filled by other tensors."""
+_SAME_SIZE = {torch.float32: np.float32, torch.bfloat16: np.int16, torch.float16: np.float16}
+
+
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a contiguous tensor on the device of `like`, by default with its shape and dtype."""
+    shape, dtype = shape or tuple(like.shape), dtype or like.dtype
+    is_plain = not torch.compiler.is_compiling() and type(like) is Tensor and like.is_cpu
+    if not (is_plain and dtype in _SAME_SIZE) or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
+        return like.new_empty(shape, dtype=dtype)
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    aligned = room[-room.ctypes.data % _ALIGNMENT :][:size]
+    return torch.from_numpy(aligned.view(_SAME_SIZE[dtype]).reshape(shape)).view(dtype).detach()
