@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import resource
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -64,11 +63,10 @@ def measure(size: str, folder: Path, backends: list[str]) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # A child inherits a peak.
             pool.submit(write_inputs, folder, SIZES[size]).result()
     for backend in backends:
-        estimate, start = estimated_mib(config, f"backend={backend}"), time.perf_counter()
+        estimate = estimated_mib(config, f"backend={backend}")
         [row], peak = train(config, f"backend={backend}")
-        seconds = time.perf_counter() - start
         assert math.isfinite(row["grad_norm"])
-        cells = f"{peak / 1024:.2f}", f"{estimate / 1024:.2f}", f"{row['loss']:.5f}", f"{seconds:.0f}"
+        cells = f"{peak / 1024:.2f}", f"{estimate / 1024:.2f}", f"{row['loss']:.5f}"
         print_row(size, backend, *cells)
 
 
@@ -80,7 +78,7 @@ def main() -> None:
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     print_heading(*options.backends)
-    print_table("Model", "Backend", "Peak GiB", "Estimate, without imports", "Loss", "Seconds in all")
+    print_table("Model", "Backend", "Peak GiB", "Estimate, without imports", "Loss")
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()
         os.environ["UNIFIED_TRAINER_CACHE"] = str(folder / "cache")
