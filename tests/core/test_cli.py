@@ -79,7 +79,7 @@ def test_doctor_says_how_to_install_what_is_missing(bare_cli):
         (("eval", RUN, "--data", "empty.txt"), "`--data`: empty.txt is empty", "Name a file"),
         (("generate", RUN, "--prompt", ""), "`--prompt` is empty", "Give some text"),
         (("generate", RUN, "--prompt", "a", "--temperature", "nan"), "`--temperature` is nan", "Give 0"),
-        (("export", RUN, "out", "--format", "gguf"), "'gguf'", "Choose from: hf"),
+        (("export", RUN, "out", "--format", "onnx"), "'onnx'", "Choose from: hf"),
         (("export", RUN, "out", "--dtype", "int8"), "'int8'", "fp32"),
         (("parity", *TRAIN[1:]), "needs two backends", "pip install"),
     ],

@@ -19,7 +19,7 @@ RUN_IN_ORDER = {
     ("docs/experiments.md", "docs/tables.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
     ("docs/models.md",): "experts/checkpoint-10",
     ("docs/watching.md",): "eager/checkpoint-30",
-    ("docs/fine-tuning.md", "docs/export.md"): "finetune/checkpoint-30",
+    ("docs/fine-tuning.md", "docs/quantization.md", "docs/export.md"): "finetune/checkpoint-30",
 }
 """Pages, and a checkpoint that their commands leave."""
 WITH_LLAMA_CPP = "docs/shipping.md"
