@@ -36,7 +36,7 @@ from unified_trainer_hf.gguf.settings import Settings, Unwritable
 log = logging.getLogger("unified_trainer.hf")
 
 _PATTERN = "attention.sliding_window_pattern"
-_FFN = "feed_forward_length"
+_FFN, _SHARED_FFN = "feed_forward_length", "expert_shared_feed_forward_length"
 _EXPERTS = {
     "experts": "expert_count",
     "active_experts": "expert_used_count",
@@ -87,26 +87,29 @@ class Granite(Llama):
         "shared_mlp.output_linear": "ffn_down",
     }
     numbers: ClassVar = {**Architecture.numbers, "logits_scaling": "logit_scale"}
-    harmless: ClassVar = {**Architecture.harmless, "ssm.*": None, "expert_shared_feed_forward_length": None}
+    harmless: ClassVar = {**Architecture.harmless, "ssm.*": None}
     _multipliers: ClassVar = {
         "embedding_multiplier": "embedding_scale",
         "attention_multiplier": "attention.scale",
         "residual_multiplier": "residual_scale",
     }
-    _ROTARY = "rope.scaling.finetuned"
+    _ROTARY, _GRANITE_4 = "rope.scaling.finetuned", "granitemoehybrid"
 
     def write(self, model: GraniteConfig) -> dict[str, Any]:
         multipliers = {key: float(getattr(model, field)) for field, key in self._multipliers.items()}
-        return super().write(model) | multipliers | {self._ROTARY: model.rotary}
+        shared = {_SHARED_FFN: model.ffn_width} if model.variant == self._GRANITE_4 else {}
+        return super().write(model) | multipliers | shared | {self._ROTARY: model.rotary}
 
     def read(self, settings: Settings) -> Fields:
-        """Take the variant of Granite 4 only for a model without rotary positions, which needs it."""
+        """Know Granite 4 by the width of its shared MLP, which llama.cpp's converter writes too."""
         fields = super().read(settings)
         fields |= {field: x for field, key in self._multipliers.items() if (x := settings.number(key, 0))}
+        if settings.raw(_SHARED_FFN, 0) and not fields["mlp_bias"]:
+            fields["variant"] = self._GRANITE_4
         if settings.raw(self._ROTARY, True):
             return fields
         fields = {field: value for field, value in fields.items() if "rope" not in field}
-        return fields | {"variant": "granitemoehybrid", "rotary": False}
+        return fields | {"variant": self._GRANITE_4, "rotary": False}
 
 
 class GPT2(Architecture):
@@ -443,7 +446,7 @@ class Qwen35(Architecture):
 
 class Qwen35Moe(_Experts, Qwen35):
     name, family = "qwen35moe", Qwen35MoeConfig  # type: ignore[assignment]
-    sizes: ClassVar = {**Qwen35.sizes, **_EXPERTS, "ffn_width": "expert_shared_feed_forward_length"}
+    sizes: ClassVar = {**Qwen35.sizes, **_EXPERTS, "ffn_width": _SHARED_FFN}
     harmless: ClassVar = {**Architecture.harmless, _FFN: None}
 
     def read_ffn(self, settings: Settings, fields: Fields) -> Fields:
