@@ -93,3 +93,24 @@ def runs(request, tmp_path, text):
     """Tiny runs in a fresh folder, on the test's backend if it has one."""
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "auto"
     return Runs(tmp_path, text, backend)
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    from bases import Bases
+
+    return Bases(tmp_path_factory.mktemp("bases"))
+
+
+@pytest.fixture
+def tunes(tmp_path, text):
+    from bases import FineTunes
+
+    return FineTunes(tmp_path, text, "torch")
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    from quantized_bases import QuantizedBases
+
+    return QuantizedBases(tmp_path_factory.mktemp("quantized"))

@@ -56,7 +56,7 @@ def test_every_transformer_family_has_an_architecture_and_a_tiny_model():
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "odd-yarn", "qwen3", "gpt2", "gemma4-moe", "qwen3.5-moe", "gpt-oss"]
+    "name", ["llama", "odd-yarn", "qwen3", "gpt2", "granite4", "gemma4-moe", "qwen3.5-moe", "gpt-oss"]
 )
 def test_a_model_comes_back_as_it_was(name, file_of, tmp_path):
     original = open_model(file_of(name).with_name("model"))

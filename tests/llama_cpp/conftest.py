@@ -3,8 +3,6 @@
 import shutil
 from importlib.util import find_spec
 
-import pytest
-
 from support import SkippedModule
 
 PROGRAMS = ("llama-results", "llama-completion", "llama-tokenize", "llama-quantize")
@@ -18,17 +16,3 @@ def pytest_pycollect_makemodule(module_path, parent):
         f"missing: {', '.join(MISSING)}"
     )
     return SkippedModule.because(reason, module_path, parent) if MISSING else None
-
-
-@pytest.fixture(scope="session")
-def bases(tmp_path_factory):
-    from bases import Bases
-
-    return Bases(tmp_path_factory.mktemp("bases"))
-
-
-@pytest.fixture
-def tunes(tmp_path, text):
-    from bases import FineTunes
-
-    return FineTunes(tmp_path, text, "torch")

@@ -7,10 +7,10 @@ import pytest
 from gguf import GGUFReader
 
 from gguf_models import IDS, MODELS, edited, save_model, to_gguf
+from llama_cpp_logits import llama_cpp_logits
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.consumers import llama_cpp
 
 EXACT = 1e-4
 """The largest difference in a log-probability that fp32 explains."""
@@ -32,7 +32,7 @@ def ours(model):
 
 
 def distance(expected, file, adapter=None):
-    return np.abs(log_probabilities(llama_cpp.logits(file, IDS, adapter)) - expected).max()
+    return np.abs(log_probabilities(llama_cpp_logits(file, IDS, adapter)) - expected).max()
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from bases import FineTunes, our_logits, save_published
+from llama_cpp_logits import llama_cpp_logits
 from support import snapshot
 from toy_tokenizer import CHATML
 from unified_trainer.jobs.export import export
@@ -90,5 +91,5 @@ def test_any_ids_get_our_logits(run, tmp_path):
     export(run, file := tmp_path / "model.gguf")
     ids = [0, 1, 319, 7, 7, 200, 1]
     np.testing.assert_allclose(
-        llama_cpp.logits(file, ids), our_logits(run, ids=np.int32([ids]))[0], atol=1e-3
+        llama_cpp_logits(file, ids), our_logits(run, ids=np.int32([ids]))[0], atol=1e-3
     )

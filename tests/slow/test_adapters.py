@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoTokenizer
 
 from adapters import LORA, assert_relay_is_unbroken
-from bases import NEWER_BASES, Bases, FineTunes
+from bases import NEWER_BASES, Bases
 from ranks import assert_alike, finish
 from support import write_questions
 
@@ -23,11 +23,6 @@ EXPERTS = (
     "model.lora={targets: [q_proj, gate_up_proj, down_proj, router]}",
     "model.lora={also_train: lm_head, train_tokens: [225]}",
 )
-
-
-@pytest.fixture
-def tunes(tmp_path, text):
-    return FineTunes(tmp_path, text, "torch")
 
 
 @pytest.mark.parametrize("name", NEWER_BASES)

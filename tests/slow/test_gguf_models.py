@@ -9,6 +9,7 @@ import pytest
 from gguf import GGUFReader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llama_cpp_logits import llama_cpp_logits
 from unified_trainer import load_config, train
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
@@ -51,7 +52,7 @@ def chat_ids(name):
 
 def distance(model, ids, file, adapter=None):
     ours = load_engine(open_model(model), "torch", ema=False).logits(np.array([ids], np.int32))[0][0]
-    both = (np.asarray(logits, np.float64) for logits in (ours, llama_cpp.logits(file, ids, adapter)))
+    both = (np.asarray(logits, np.float64) for logits in (ours, llama_cpp_logits(file, ids, adapter)))
     return np.abs(np.subtract(*(x - np.logaddexp.reduce(x, -1, keepdims=True) for x in both))).max()
 
 
@@ -97,7 +98,7 @@ def test_a_q4_k_m_file_trains_and_takes_its_adapter(tmp_path):
     subprocess.run(command, check=True, capture_output=True)
     ids = chat_ids(INSTRUCT)
     assert distance(run, ids, decoded, adapter) < EXACT
-    with_adapter, without = (llama_cpp.logits(base, ids, one).argmax(-1)[-12:-2] for one in (adapter, None))
+    with_adapter, without = (llama_cpp_logits(base, ids, one).argmax(-1)[-12:-2] for one in (adapter, None))
     assert with_adapter.tolist() == ids[-11:-1] != without.tolist()
 
 

@@ -3,8 +3,8 @@
 import pytest
 from numpy.testing import assert_allclose
 
-from bases import FineTunes, in_transformers, our_logits, their_logits
-from quantized_bases import MLX_FAMILIES, QuantizedBases, by_compressed_tensors
+from bases import in_transformers, our_logits, their_logits
+from quantized_bases import MLX_FAMILIES, by_compressed_tensors
 from quantized_runs import (
     CLOSE,
     DORA,
@@ -17,16 +17,6 @@ from quantized_runs import (
 from unified_trainer.jobs.export import export
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
-
-
-@pytest.fixture(scope="module")
-def quantized(tmp_path_factory):
-    return QuantizedBases(tmp_path_factory.mktemp("quantized"))
-
-
-@pytest.fixture
-def tunes(tmp_path, text):
-    return FineTunes(tmp_path, text, "torch")
 
 
 @pytest.mark.parametrize("name", MLX_FAMILIES)

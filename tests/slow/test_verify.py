@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bases import Bases, FineTunes, edit_json, save_published
+from bases import edit_json, save_published
 from gguf_models import MODELS, save_model
 from quantized_bases import by_bitsandbytes, by_compressed_tensors
 from unified_trainer_hf.consumers.llama_cpp import missing_programs
@@ -12,16 +12,6 @@ from verified import LORA, RIGHT, WRONG, verified
 pytestmark = pytest.mark.slow
 
 QUANTIZED = "model.quantization={bits: 4, group_size: 32}"
-
-
-@pytest.fixture(scope="module")
-def bases(tmp_path_factory):
-    return Bases(tmp_path_factory.mktemp("bases"))
-
-
-@pytest.fixture
-def tunes(tmp_path, text):
-    return FineTunes(tmp_path, text, "torch")
 
 
 @pytest.mark.skipif(bool(missing_programs()), reason="needs llama.cpp")
@@ -41,14 +31,15 @@ def test_a_rounded_merge_of_a_model_that_transformers_builds(bases, tunes, name,
     assert verified(tunes.folder / "run", out).row("Transformers") == WRONG["rotary base"]
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int4", "ours"])
+@pytest.mark.parametrize("kind", ["nf4", "int4", "int4 in bf16", "ours"])
 def test_an_adapter_on_a_quantized_base_passes(tunes, kind):
     base, more = tunes.folder / "base", []
     dense = save_published("llama", tunes.folder / "dense", hidden_size=64, intermediate_size=64)
     if kind == "nf4":
         by_bitsandbytes(dense, base)
-    elif kind == "int4":
-        by_compressed_tensors(dense, base, torch.float32, strategy="group", group_size=32, symmetric=False)
+    elif kind.startswith("int4"):
+        dtype = torch.float32 if kind == "int4" else torch.bfloat16
+        by_compressed_tensors(dense, base, dtype, strategy="group", group_size=32, symmetric=False)
     else:
         base, more = dense, [QUANTIZED]
     tunes.train("run", f"model.pretrained={base}", LORA, *more)

@@ -15,8 +15,9 @@ from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.export import write_gguf
 from unified_trainer_hf.gguf.model import GgufModel
+from unified_trainer_hf.gguf.programs import quantize
+from unified_trainer_hf.gguf.tokenizer_stops import STOP_KEYS
 
-_STOP_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ARITHMETIC = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 """llama.cpp rounds a product's input to the type of its matrix, or to 8 bits if that is quantized."""
 
@@ -26,8 +27,8 @@ def ask(job: Export, questions: Questions) -> Answers:
         return _answers(job.out, None, questions)
     if isinstance(base, GgufModel):
         return _answers(base.file.path, job.out, questions)
-    with tempfile.TemporaryDirectory(prefix="unified-trainer-") as folder:
-        out, dtype = Path(folder, "base.gguf"), exact_type(base, "gguf")
+    with llama_cpp.temporary_folder() as folder:
+        out, dtype = folder / "base.gguf", exact_type(base, "gguf")
         whole = replace(job, saved=base, out=out, dtype=dtype, ema=False, adapter_only=False)
         check_disk(whole, is_adapter=False)
         write_gguf(out, whole)
@@ -49,8 +50,8 @@ def _answers(model: Path, adapter: Path | None, questions: Questions) -> Answers
     else:
         ids = llama_cpp.tokenize(model, questions.untidy)
     metadata, stops = GgufFile.open(model).metadata, llama_cpp.stop_ids(model)
-    named = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _STOP_KEYS}
-    # It needs an EOS, so a model that never stops gets a byte that no text has.
+    named = set(map(metadata.get, STOP_KEYS))
+    # llama.cpp needs an EOS, so the file of a run without stop tokens names a byte that no text has.
     added = stops - named - questions.stops if questions.stops else stops
     tokens = ", ".join(repr(metadata["tokenizer.ggml.tokens"][token]) for token in sorted(added))
     if added:
@@ -69,8 +70,8 @@ def _obstacle_to_widening(model: Path) -> str | None:
 
 def _widened_logits(model: Path, adapter: Path | None, questions: Questions) -> Array:
     """Return the logits of a copy in fp32. The noise of narrow products would hide a wrong setting."""
-    with tempfile.TemporaryDirectory(prefix="unified-trainer-") as folder:
-        llama_cpp.widen(model, copy := Path(folder, "wide.gguf"))
+    with llama_cpp.temporary_folder() as folder:
+        quantize(model, copy := folder / "wide.gguf", "F32")
         return llama_cpp.text_logits(copy, questions.text, adapter)[1]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +17,7 @@ from unified_trainer.model_io.saved_model import GENERATION_CONFIG
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.utils.errors import RunError, quoted
 from unified_trainer_hf.models.pretrained import PretrainedModel
+from unified_trainer_hf.models.quantized.compressed import Compressed
 from unified_trainer_hf.template import as_template_takes
 
 
@@ -48,7 +50,8 @@ def ask_peft(job: Export, questions: Questions) -> Answers:
     if (job.out / GENERATION_CONFIG).is_file():
         stops = _stops(transformers.GenerationConfig.from_pretrained(job.out))
     note = f"takes the base's stop tokens, unless `generate` is given the adapter's {GENERATION_CONFIG}"
-    return _answers(model, job, questions, stops, *[note] * (stops != of_base))
+    answers = _answers(model, job, questions, stops)
+    return replace(answers, arithmetic=_decoded_in(job), notes=[note] if stops != of_base else [])
 
 
 def encoded(tokenizer: Any, questions: Questions) -> list[int]:
@@ -78,12 +81,23 @@ def _options(job: Export) -> dict[str, Any]:
     return {"dtype": "float32", "use_safetensors": True, "trust_remote_code": job.trust_code}
 
 
+def _named_base(job: Export) -> PretrainedModel | None:
+    """Return the run's base, unless the adapter has a copy of it."""
+    base = job.saved.base
+    return base if isinstance(base, PretrainedModel) and not (job.out / OWN_BASE).is_dir() else None
+
+
+def _decoded_in(job: Export) -> str:
+    """Return the type to which the base is decoded. compressed-tensors takes that of the stored model."""
+    base = _named_base(job)
+    return base.stored_in if base and isinstance(base.scheme, Compressed) else "fp32"
+
+
 def _decoding(job: Export) -> dict[str, Any]:
     """Return the options with which Transformers decodes a quantized base, as PEFT needs but for NF4."""
     from transformers.quantizers import AutoQuantizationConfig
 
-    base = job.saved.base
-    if not isinstance(base, PretrainedModel) or (job.out / OWN_BASE).is_dir():
+    if not (base := _named_base(job)):
         return {}
     settings = json.loads((base.folder / "config.json").read_bytes()).get("quantization_config") or {}
     if settings.get("quant_method") in (None, "bitsandbytes"):
@@ -95,7 +109,7 @@ def _stops(generation_config: Any) -> frozenset[int]:
     return frozenset(stop_ids(json.dumps({"eos_token_id": generation_config.eos_token_id})))
 
 
-def _answers(model: Any, job: Export, questions: Questions, stops: frozenset[int], *notes: str) -> Answers:
+def _answers(model: Any, job: Export, questions: Questions, stops: frozenset[int]) -> Answers:
     import torch
     from transformers import AutoTokenizer
 
@@ -107,7 +121,7 @@ def _answers(model: Any, job: Export, questions: Questions, stops: frozenset[int
     with torch.no_grad():
         ids = torch.tensor([questions.text_ids], device=model.device)
         logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu().numpy()
-    return Answers(encoded(tokenizer, questions), questions.text_ids, logits, stops, notes=notes)
+    return Answers(encoded(tokenizer, questions), questions.text_ids, logits, stops)
 
 
 @contextmanager

@@ -26,9 +26,6 @@ from unified_trainer_hf.gguf.writer import FLOAT_TYPES, Entry, write_file
 
 log = logging.getLogger("unified_trainer.hf")
 
-_FREE = {"pretrained", "revision", "lora", "frozen_dtype", "quantization", "dropout", "balance_weight"}
-_FREE |= {"context_length", "add_tokens"}
-"""The fields in which a run may differ from its base, since llama.cpp still computes the same."""
 _NEVER_ADAPTED = ".per_layer_model_projection"
 _CHAT_KEYS = ("tokenizer.chat_template", *(f"tokenizer.ggml.{x}_token_id" for x in ("eos", "eot", "eom")))
 
@@ -87,8 +84,7 @@ def _problem(
     own, theirs = (one.get("tokenizer.ggml.tokens") for one in tokenizers)
     if own != theirs:
         return "has tokens that its base lacks (`model.add_tokens`), and llama.cpp takes the base's"
-    own, theirs = (one.model_dump(exclude=_FREE) for one in (model, base.config))
-    if field := next((field for field in own if own[field] != theirs.get(field)), None):
+    if field := FrozenBase(base, model).changed_field():
         return f"has another `model.{field}` than its base, from which llama.cpp takes all settings"
     outline = plan.outline
     takes_rows = () if outline.is_tied else (outline.embeddings[0], outline.head)
@@ -120,7 +116,7 @@ def _updates(
 
 
 def _name_of_base(job: Export, base: SavedModel, model: DecoderConfig) -> str:
-    if model.quantization or model.frozen_dtype not in ("auto", "fp32", base.stored_in):
+    if model.quantization or FrozenBase(base, model).is_narrowed:
         log.warning(
             "%s was trained on its base as `model.%s` rounds it, which llama.cpp will not do. Only the "
             "merged model computes just what was trained.",

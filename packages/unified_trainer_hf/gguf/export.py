@@ -1,8 +1,6 @@
 """`export --format gguf`: one file for llama.cpp, with the weights, the tokenizer and the chat template."""
 
 import logging
-import os
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from unified_trainer_hf.gguf.architecture import EMBEDDING, HEAD
 from unified_trainer_hf.gguf.layout import Layout
 from unified_trainer_hf.gguf.modelfile import modelfile
 from unified_trainer_hf.gguf.placement import Placement
+from unified_trainer_hf.gguf.programs import quantize
 from unified_trainer_hf.gguf.rope import DIVISORS
 from unified_trainer_hf.gguf.tokenizer import tokenizer_metadata
 from unified_trainer_hf.gguf.writer import FLOAT_TYPES, Entry, write_file
@@ -99,11 +98,8 @@ def _write_by_llama_quantize(path: Path, job: Export, layout: Layout, metadata: 
     exact = scratch_path(job.out.resolve().with_suffix(".exact.gguf"))
     try:
         _write_model(exact, replace(job, dtype=exact_type(job.saved, "gguf")), layout, metadata)
-        threads = [count] if (count := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
-        command = ["llama-quantize", os.fspath(exact), os.fspath(path), job.dtype.upper(), *threads]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        quantize(exact, path, job.dtype.upper())
+    except RunError as error:
+        raise RunError(f"{str(error).rstrip('.')}. Update llama.cpp, or use `--dtype q8_0`.") from None
     finally:
         exact.unlink(missing_ok=True)
-    if done.returncode:
-        reason = " ".join(done.stderr.strip().splitlines()[-2:]) or f"status {done.returncode}"
-        raise RunError(f"`llama-quantize` failed: {reason}. Update llama.cpp, or use `--dtype q8_0`.")

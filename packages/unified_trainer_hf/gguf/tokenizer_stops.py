@@ -19,6 +19,7 @@ _FALLBACKS = {
     _KEY.FIM_SEP_ID: ("<|file_sep|>",),
 }
 """The keys whose tokens stop it, and the texts that it looks for if a key is missing."""
+STOP_KEYS = tuple(_FALLBACKS)
 _BY_TEXT = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),

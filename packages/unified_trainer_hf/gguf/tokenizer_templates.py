@@ -39,7 +39,7 @@ def as_trained(template: str, special_tokens: Mapping[str, Any], prompting: Mapp
             pins[name] = _UNDEFINED
     for name, value in variables.items():
         if name in given or name not in ("bos_token", "eos_token"):
-            pins[name] = _literal(value)
+            pins[name] = jinja_literal(value)
     used = [name for name in pins if name.isidentifier() and re.search(rf"\b{name}\b", template)]
     return "".join(_PIN.format(name, pins[name]) for name in used) + template
 
@@ -52,11 +52,16 @@ def sample(template: str, variables: Mapping[str, Any], chat: Sequence[Message] 
         return None
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+def jinja_literal(value: Any) -> str:
+    """Return a value of JSON as Jinja spells it."""
+    if isinstance(value, Mapping):
+        return (
+            "{ "
+            + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items())
+            + " }"
+        )
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(jinja_literal, value))}]"
     return f'"{value.translate(_ESCAPES)}"' if isinstance(value, str) else str(value).lower()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.jobs.export_types import check_disk
 from unified_trainer.model_io.export import OWN_BASE, Export
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel, Tensors
 from unified_trainer.model_io.transformers_model import transformers_plugin
@@ -41,7 +42,7 @@ def write_adapter(folder: Path, job: Export) -> None:
     check_same_settings(model, base, "PEFT")
     obstacle = _obstacle(model, base)
     is_copied_as_trained = obstacle and not job.adapter_only
-    if model.frozen_dtype not in ("auto", "fp32", base.stored_in) and not is_copied_as_trained:
+    if FrozenBase(base, model).is_narrowed and not is_copied_as_trained:
         log.warning(
             "The adapter was trained on a base rounded to %s. Load the base in that type in PEFT too.",
             model.frozen_dtype,

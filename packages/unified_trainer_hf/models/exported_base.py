@@ -7,6 +7,7 @@ from pathlib import Path
 
 from unified_trainer.jobs.memory import in_units
 from unified_trainer.model_io.export import OWN_BASE, Export
+from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig
@@ -69,14 +70,10 @@ def named_base(folder: Path, job: Export, obstacle: str | None, write: Callable[
 
 
 def check_same_settings(model: TextModelConfig, base: SavedModel, library: str) -> None:
-    free = {"pretrained", "revision", "lora", "frozen_dtype", "dropout", "context_length", "trust_code"}
-    free |= {"add_tokens", "vocab_size", "tie_embeddings", "untie_head"}  # The adapter brings these.
-    free.add("quantization")
-    free.add("balance_weight")  # It changes no logit.
-    theirs = base.config.model_dump(exclude=free)
-    for name, value in model.model_dump(exclude=free).items():
-        if value != theirs[name]:
-            raise InputError(
-                f"The adapter was trained with `model.{name}`: {value}, but {base.path} has {theirs[name]}, "
-                f"which {library} would use. Use `--format hf`."
-            )
+    brought = ("vocab_size", "tie_embeddings", "untie_head")  # The adapter brings these.
+    if name := FrozenBase(base, model).changed_field(besides=brought):
+        own, theirs = (one.model_dump()[name] for one in (model, base.config))
+        raise InputError(
+            f"The adapter was trained with `model.{name}`: {own}, but {base.path} has {theirs}, which "
+            f"{library} would use. Use `--format hf`."
+        )

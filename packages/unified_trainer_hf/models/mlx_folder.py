@@ -39,7 +39,7 @@ def mlx_obstacle(saved: SavedModel, model: DecoderConfig) -> str | None:
     if obstacle := common_obstacle(saved.config, base, "mlx-lm"):
         return obstacle
     assert isinstance(base, BuiltInModel)
-    if model.frozen_dtype not in ("auto", "fp32", base.stored_in):
+    if FrozenBase(base, saved.config).is_narrowed:
         return f"The adapter was trained on {base.path} rounded to {model.frozen_dtype}, which it is not."
     if model.add_tokens or is_reshaped(model, base):
         return f"The adapter has tokens or a head that {base.path} lacks."

@@ -87,8 +87,7 @@ def rounding_of(job: Export) -> str | None:
 
 def _rounds_its_base(saved: SavedModel) -> bool:
     assert saved.base is not None
-    is_narrowed = saved.config.frozen_dtype not in ("auto", "fp32", saved.base.stored_in)
-    return is_narrowed or bool(getattr(saved.config, "quantization", None))
+    return FrozenBase(saved.base, saved.config).is_narrowed or bool(saved.config.quantization)
 
 
 def make_room(saved: SavedModel, *, widens: bool = False) -> None:

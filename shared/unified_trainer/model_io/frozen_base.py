@@ -1,5 +1,6 @@
 """The weights that a model keeps frozen, just as it computes with them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,6 +14,10 @@ from unified_trainer.utils.errors import InputError
 
 if TYPE_CHECKING:
     from unified_trainer.model_io.saved_model import PackedTensors, SavedModel, Tensors
+
+_OF_A_RUN = {"pretrained", "revision", "trust_code", "lora", "frozen_dtype", "quantization", "add_tokens"}
+_OF_A_RUN |= {"dropout", "balance_weight", "context_length"}
+"""The fields in which a run may differ from its base, and still have the base's architecture."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,16 @@ class FrozenBase:
                 f"`model.quantization` is set, but {self.saved.path} is quantized already, and is never "
                 "rounded twice. Remove the field."
             )
+
+    @property
+    def is_narrowed(self) -> bool:
+        """True if `frozen_dtype` rounds its dense matrices."""
+        return self.model.frozen_dtype not in ("auto", "fp32", self.saved.stored_in)
+
+    def changed_field(self, *, besides: Collection[str] = ()) -> str | None:
+        """Return a field with which the model computes otherwise than the base's settings would have it."""
+        own, theirs = (x.model_dump(exclude={*_OF_A_RUN, *besides}) for x in (self.model, self.saved.config))
+        return next((field for field in own if own[field] != theirs.get(field)), None)
 
     @cached_property
     def _whole(self) -> set[str]:
