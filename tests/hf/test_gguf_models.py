@@ -111,6 +111,8 @@ def test_a_model_with_images_gives_its_text_model(tmp_path, caplog):
         ("smollm3", {"nope_layers": [1]}, "nope_layers: [1]"),
         ("smollm3", {"mlp_bias": True}, "mlp_bias: true"),
         ("gemma3", {"full_layers": [0]}, "full_layers: [0]"),
+        ("gemma3", {"full_layers": None}, "full_layers: []"),
+        ("qwen3.5", {"full_layers": [0, 1]}, "full_layers: [0, 1]"),
         ("gemma3", {"rope_scaling": _YARN | {"attention_factor": 2}}, "rope_scaling"),
         ("gemma4", {"full_layers": [0, 3]}, "shared_kv_layers: 2"),
         ("qwen3-moe", {"normalize_top_k": False}, "normalize_top_k: false"),
@@ -199,6 +201,7 @@ _GRANITE_4 |= {"granite.expert_shared_feed_forward_length": 96, "granite.expert_
     ("name", "metadata", "tensors"),
     [
         ("granite", _GRANITE_4, dict),
+        ("qwen2", {"qwen2.attention.layer_norm_epsilon": 1e-5}, dict),
         ("qwen2", {"qwen2.rope.dimension_count": None, "qwen2.attention.key_length": None}, dict),
         ("gpt-oss", {"gpt-oss.attention.sliding_window_pattern": None}, dict),
         ("gemma4", {"gemma4.attention.head_count_kv": 2}, _with("blk.3.attn_k.weight", (64, 64))),

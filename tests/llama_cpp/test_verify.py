@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from bases import FineTunes, our_logits, save_published
+from gguf_models import edited, save_model, to_gguf
 from llama_cpp_logits import llama_cpp_logits
 from support import snapshot
 from toy_tokenizer import CHATML
@@ -60,6 +61,13 @@ def test_a_planted_fault_is_caught_despite_the_noise_of_4_bits(run, tmp_path, fa
     before, report = snapshot(tmp_path), verified(run, file)
     assert report.row("llama.cpp") == WRONG[fault]
     assert report.error.endswith("in llama.cpp.") and snapshot(tmp_path) == before
+
+
+def test_a_model_of_bytes_must_not_stop_at_a_letter(tmp_path):
+    file = to_gguf(model := save_model("llama", tmp_path / "model"))
+    assert verified(model, file).row("llama.cpp") == RIGHT
+    wrong = edited(file, tmp_path / "wrong.gguf", {"tokenizer.ggml.eos_token_id": ord("e")})
+    assert verified(model, wrong).row("llama.cpp") == WRONG["stop token"]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "q8_0", "q4_0"])

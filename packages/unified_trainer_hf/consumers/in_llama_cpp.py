@@ -16,7 +16,7 @@ from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.export import write_gguf
 from unified_trainer_hf.gguf.model import GgufModel
 from unified_trainer_hf.gguf.programs import quantize
-from unified_trainer_hf.gguf.tokenizer_stops import STOP_KEYS
+from unified_trainer_hf.gguf.tokenizer_stops import NOT_IN_UTF8, STOP_KEYS
 
 _ARITHMETIC = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 """llama.cpp rounds a product's input to the type of its matrix, or to 8 bits if that is quantized."""
@@ -49,14 +49,20 @@ def _answers(model: Path, adapter: Path | None, questions: Questions) -> Answers
         ids = llama_cpp.chat_ids(model, questions.messages, questions.variables)
     else:
         ids = llama_cpp.tokenize(model, questions.untidy)
-    metadata, stops = GgufFile.open(model).metadata, llama_cpp.stop_ids(model)
-    named = set(map(metadata.get, STOP_KEYS))
-    # llama.cpp needs an EOS, so the file of a run without stop tokens names a byte that no text has.
-    added = stops - named - questions.stops if questions.stops else stops
-    tokens = ", ".join(repr(metadata["tokenizer.ggml.tokens"][token]) for token in sorted(added))
-    if added:
-        notes.append(f"also stops at {tokens}, which no export can prevent")
-    return Answers(ids, text_ids, logits, frozenset(stops - added), arithmetic, notes)
+    stops, unavoidable = _stops(model, questions)
+    if unavoidable:
+        notes.append(f"also stops at {', '.join(map(repr, unavoidable))}, which no export can prevent")
+    return Answers(ids, text_ids, logits, stops, arithmetic, notes)
+
+
+def _stops(model: Path, questions: Questions) -> tuple[frozenset[int], list[str]]:
+    """Return the stop tokens that are the file's doing, and the texts of those that llama.cpp adds."""
+    metadata = GgufFile.open(model).metadata
+    tokens, stops = metadata["tokenizer.ggml.tokens"], llama_cpp.stop_ids(model)
+    if not questions.stops:
+        stops = {stop for stop in stops if tokens[stop] != NOT_IN_UTF8}
+    added = stops - set(map(metadata.get, STOP_KEYS)) - questions.stops
+    return frozenset(stops - added), [tokens[stop] for stop in sorted(added)]
 
 
 def _obstacle_to_widening(model: Path) -> str | None:

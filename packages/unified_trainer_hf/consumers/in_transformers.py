@@ -57,7 +57,7 @@ def ask_peft(job: Export, questions: Questions) -> Answers:
 def encoded(tokenizer: Any, questions: Questions) -> list[int]:
     """Return the ids that a tokenizer of Transformers or mlx-lm gives the chat, or else the untidy text."""
     if not questions.messages:
-        ids = tokenizer.encode(questions.untidy)
+        ids = tokenizer.encode(questions.untidy, verbose=False)
         return ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids  # A prompt is no whole document.
     if not tokenizer.chat_template:
         raise RunError("it finds no chat template")

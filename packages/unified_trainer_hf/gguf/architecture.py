@@ -46,6 +46,7 @@ class Architecture:
     harmless: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {
         "vocab_size": None,
         "tensor_data_layout": None,
+        "attention.layer_norm_epsilon": None,
         "rope.scaling.finetuned": None,
         "rope.scaling.yarn_beta_fast": (32,),
         "rope.scaling.yarn_beta_slow": (1,),
@@ -85,10 +86,12 @@ class Architecture:
         return model
 
     def check(self, model: Any) -> None:
-        """Raise `Unwritable` if llama.cpp would compute something else."""
+        """Raise `Unwritable` if llama.cpp would fail, or compute something else."""
         for field, value in self.fixed.items():
             if getattr(model, field) != value:
                 raise Unwritable(field, f"always has {str(value).lower()} for this family")
+        if isinstance(model, HybridConfig) and len(set(map(model.is_full, range(model.layers)))) == 1:
+            raise Unwritable("full_layers", "needs blocks both with and without full attention")
         if self._lacks_window(model):
             raise Unwritable("sliding_window", "lets this family see the whole of `model.context_length`")
 

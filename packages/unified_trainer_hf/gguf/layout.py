@@ -42,7 +42,7 @@ class Layout:
                 value = value[part]
             raise InputError(
                 f"`--format` is gguf, but {saved.path} has `model.{error.field}: {str(value).lower()}`. "
-                f"llama.cpp {error.instead}, and would compute something else. Train with what it has, or "
+                f"llama.cpp {error.instead}, so it cannot compute this model. Train with what it has, or "
                 "use `--format hf`."
             ) from None
 

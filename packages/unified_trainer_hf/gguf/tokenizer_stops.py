@@ -20,6 +20,8 @@ _FALLBACKS = {
 }
 """The keys whose tokens stop it, and the texts that it looks for if a key is missing."""
 STOP_KEYS = tuple(_FALLBACKS)
+NOT_IN_UTF8 = "ÿ"
+"""The byte 255, which is EOS if there is no other. Without one, llama.cpp would stop at id 11."""
 _BY_TEXT = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),

@@ -14,7 +14,7 @@ from unified_trainer.model_io.saved_model import GENERATION_CONFIG
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_hf.gguf import tokenizer_kinds as kinds
-from unified_trainer_hf.gguf.tokenizer_stops import stop_metadata
+from unified_trainer_hf.gguf.tokenizer_stops import NOT_IN_UTF8, stop_metadata
 from unified_trainer_hf.gguf.tokenizer_templates import as_trained, sample, template_metadata
 from unified_trainer_hf.tokenizer import HfTokenizer, from_files
 from unified_trainer_hf.tokenizer_files import read_settings, read_templates
@@ -25,8 +25,6 @@ _KEY = Keys.Tokenizer
 _NAMED_IDS = {"bos_token": _KEY.BOS_ID, "unk_token": _KEY.UNK_ID, "pad_token": _KEY.PAD_ID}
 _NO_MERGE = "<no> <merges>"
 """The list must not be empty. No text has these two pieces."""
-_NOT_IN_UTF8 = "ÿ"
-"""The byte 255, which is EOS if there is no other. Without one, llama.cpp would stop at id 11."""
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": kinds.SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": kinds.SPACE}
 
@@ -150,10 +148,10 @@ def _special_ids(
     settings = read_settings(files, GENERATION_CONFIG if GENERATION_CONFIG in files else "config.json")
     stops = [*stop_ids(None, tokenizer.end_of_document), *stop_ids(json.dumps(settings))]
     stops = [stop for stop in dict.fromkeys(stops) if 0 <= stop < len(tokens)]
-    if not stops and _NOT_IN_UTF8 not in tokens:
+    if not stops and NOT_IN_UTF8 not in tokens:
         raise _refusal("has no EOS token")
     metadata = {key: index for key, index in ids.items() if index is not None and index < len(tokens)}
-    metadata |= stop_metadata(stops or [tokens.index(_NOT_IN_UTF8)], tokens)
+    metadata |= stop_metadata(stops or [tokens.index(NOT_IN_UTF8)], tokens)
     return metadata | {_KEY.ADD_BOS: adds_bos, _KEY.ADD_EOS: False}
 
 
