@@ -37,6 +37,8 @@ def test_an_adapter_on_a_quantized_base_passes(tunes, kind):
     dense = save_published("llama", tunes.folder / "dense", hidden_size=64, intermediate_size=64)
     if kind == "nf4":
         by_bitsandbytes(dense, base)
+        tunes.train("whole", f"model.pretrained={base}", "model.lora={rank: 4, also_train: lm_head}")
+        assert verified(tunes.folder / "whole", tunes.folder / "head", format="peft").error is None
     elif kind.startswith("int4"):
         dtype = torch.float32 if kind == "int4" else torch.bfloat16
         by_compressed_tensors(dense, base, dtype, strategy="group", group_size=32, symmetric=False)

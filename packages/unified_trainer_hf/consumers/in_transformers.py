@@ -45,7 +45,9 @@ def ask_peft(job: Export, questions: Questions) -> Answers:
     loader = peft.AutoPeftModelForCausalLM if settings.get("task_type") else peft.AutoPeftModel
     with _without_progress_bars():
         model = loader.from_pretrained(str(job.out), **_options(job), **_decoding(job))
-    model.float()  # A quantized base loads in the type that it is stored in.
+    if any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in model.parameters()):
+        # A quantized base loads in the type that it is stored in, and so do the modules that trained whole.
+        model.float().load_adapter(str(job.out), model.active_adapter)
     stops = of_base = _stops(model.generation_config)
     if (job.out / GENERATION_CONFIG).is_file():
         stops = _stops(transformers.GenerationConfig.from_pretrained(job.out))
