@@ -16,6 +16,7 @@ from bases import in_transformers, our_logits, save_published, their_logits
 from support import cli
 from unified_trainer import load_weights
 from unified_trainer.jobs.export import export
+from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.utils.errors import InputError
 
 FOUR_BITS = "model.quantization={bits: 4, group_size: 32}"
@@ -63,6 +64,12 @@ def test_a_run_is_that_on_the_rounded_base_and_so_is_its_merge(base, rounded, tu
 
 def test_a_run_goes_from_mlx_over_jax_to_torch(base, tunes):
     assert_relay_is_unbroken(tunes, base, FOUR_BITS)
+
+
+def test_parity_compares_backends_that_hold_a_packed_base_in_their_own_ways(base, tunes):
+    config = tunes.config("run", f"model.pretrained={base}", LORA, FOUR_BITS, "training.jit_compile=false")
+    phases = list(compare_backends(config, ["torch", "mlx"], 1))
+    assert [one.difference.too_large for one in phases] == [False] * 4
 
 
 def test_a_resume_is_exact_with_or_without_the_cache_and_keeps_the_quantization(base, tunes, monkeypatch):

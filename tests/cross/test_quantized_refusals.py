@@ -160,6 +160,15 @@ def test_a_config_that_disagrees_with_the_tensors(quantized, tmp_path, name, kin
     assert_refused(rewritten(quantized[name, kind], tmp_path / "altered", lambda _: None, **settings), cause)
 
 
+def test_claimed_blocks_are_refused_as_the_folder_is_opened(quantized, tmp_path):
+    """A command asks for the settings of each block before it asks for a tensor."""
+    folder = rewritten(
+        quantized["llama", "mlx"], tmp_path / "altered", lambda _: None, num_hidden_layers=5000
+    )
+    with pytest.raises(InputError, match="claims 5,000 blocks"):
+        open_model(folder)
+
+
 def test_transformers_is_given_no_folder_that_it_would_misread(quantized, tmp_path):
     with pytest.raises(InputError, match=r"only the built-in models read.*Remove `model.type`"):
         open_model(quantized["llama", "nf4"], LoadOptions(in_transformers=True))

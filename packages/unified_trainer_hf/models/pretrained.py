@@ -48,12 +48,16 @@ log = logging.getLogger("unified_trainer.hf")
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 """Masks and frequencies, which older versions stored."""
 _MANY = 1000
+"""Up to so many blocks or experts are believed without a look at the tensors."""
 _MULTI_TOKEN = re.compile(r"(^|\.)mtp[._]")
 _KEYS_OR_VALUES = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
 def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel":
     settings = files.json("config.json")
+    text = settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
+    if isinstance(blocks := text.get("num_hidden_layers", text.get("n_layer")), int):
+        _check_claim(files, blocks, "blocks")
     if (scheme := scheme_of(settings, files.path)) and (unsupported := unsupported_setting(settings)):
         raise InputError(
             f"{files.path} is quantized ({scheme.name}), which only the built-in models read, and they do "
@@ -68,6 +72,15 @@ def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel
             )
         return BuiltInModel(files, settings)
     return TransformersModel(files, settings, options.trust_code)
+
+
+def _check_claim(files: ModelFiles, count: int, what: str) -> None:
+    """Refuse a number that the files cannot have, before anything is made for each."""
+    if count > _MANY and count > (tensors := len(files.tensors("model"))):
+        raise InputError(
+            f"{files.path / 'config.json'} claims {count:,} {what}, but the model has only {tensors:,} "
+            "tensors. Correct it, or fetch it again."
+        )
 
 
 class PretrainedModel(SavedModel):
@@ -132,22 +145,13 @@ class BuiltInModel(PretrainedModel):
 
     @cached_property
     def names(self) -> TensorNames:
-        self._check_claim(self._decoder.layers, "blocks")
         if self.is_of_mlx:
             return MlxNames.of(self._decoder, is_wrapped=self.is_wrapped)
         names = TensorNames.found_in(self._decoder, self._sources)
         if names.experts_apart:
             shapes = (shape for name, shape in self._shapes.items() if ".experts." in name)
-            self._check_claim(max((shape[0] for shape in shapes), default=0), "experts")
+            _check_claim(self._files, max((shape[0] for shape in shapes), default=0), "experts")
         return names
-
-    def _check_claim(self, count: int, what: str) -> None:
-        """Refuse a number that the files cannot have, before a name is made for each."""
-        if count > max(len(self._in_files), _MANY):
-            raise InputError(
-                f"{self.path / 'config.json'} claims {count:,} {what}, but the model has only "
-                f"{len(self._in_files):,} tensors. Correct it, or fetch it again."
-            )
 
     @property
     def needs_mlx_lm(self) -> bool:

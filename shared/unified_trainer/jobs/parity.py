@@ -136,10 +136,11 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         config = resolve_train_tokens(config, data, start)
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
         tensors = with_saved_names(engine, first.specs) if first else engine
-        if first:
-            _check_comparable(tensors, backend.name, first)
-        start.load_into(engine, config)
         buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
+        specs = model_specs(tensors) if buffers else tensors.layouts()[WEIGHTS].stored
+        if first:
+            _check_comparable(tensors, specs, backend.name, first)
+        start.load_into(engine, config)
         before = first.before if first else _read(tensors, WEIGHTS, *buffers)
         state = start.state._replace(best=None)
         plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
@@ -177,14 +178,15 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
     gradients = {name: gradients[name] for name in reversed(order)}
     weights, rows = tensors.layouts()[WEIGHTS], batch.size if custom_model else 1
     lacking = [fold.second for fold in weights.incomplete_folds()]
-    specs = model_specs(tensors)
     return _Trace(
         backend.name, specs, outputs, gradients, before, after, losses.by_step, weights.folds, lacking, rows
     )
 
 
-def _check_comparable(tensors: TensorState, backend: str, first: _Trace) -> None:
-    check_fit(model_specs(tensors), first.specs, f"The model on {first.backend}", f"that on {backend}")
+def _check_comparable(
+    tensors: TensorState, specs: dict[str, TensorSpec], backend: str, first: _Trace
+) -> None:
+    check_fit(specs, first.specs, f"The model on {first.backend}", f"that on {backend}")
     trained = tensors.layouts()[WEIGHTS]
     expected = {name: first.specs[name] for name in first.gradients}
     check_fit(trained.stored, expected, f"What trains on {first.backend}", f"what trains on {backend}")

@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -80,3 +81,11 @@ def tune_gc() -> None:
     """Keep the collector from walking a framework's objects over and over, which is a third of startup."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+    atexit.register(_release_triton)
+
+
+def _release_triton() -> None:
+    """Free the default arguments of Triton's builder. Uncollected, they get a report of leaks at exit."""
+    if builder := getattr(sys.modules.get("triton._C.libtriton.gluon_ir"), "GluonOpBuilder", None):
+        for name in [name for name in vars(builder) if name.startswith("create_")]:
+            delattr(builder, name)
