@@ -160,6 +160,7 @@ class SavedModel:
 
 
 def fingerprint_of(tensors: PackedTensors) -> str:
+    """Return a digest. A packed matrix counts by its bytes, so a reader may never change how it repacks."""
     digests = {}
     for name, tensor in tensors:
         kind = astuple(tensor.format) if isinstance(tensor, Packed) else tensor.dtype.name
