@@ -13,7 +13,7 @@ pytest.importorskip("mlx_lm")
 from bases import FineTunes, edit_json, in_transformers, save_published
 from support import snapshot, write_text
 from toy_tokenizer import byte_pairs
-from unified_trainer.jobs import export_cost, export_rounding
+from unified_trainer.jobs import export_cost, export_engines
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.memory import Limit
 from unified_trainer.utils.errors import InputError
@@ -189,6 +189,6 @@ def test_an_export_outlives_what_keeps_its_cost_from_being_measured(run, tunes, 
     text = said(tunes.folder / "run", tunes.folder / "moved", dtype="fp16")
     assert re.search(r"built-in text stands in.*held\.txt.*\n.*tokens of that text", text)
     assert "is not a run" in said(run.parent / "base", tunes.folder / "copy", dtype="fp16")
-    monkeypatch.setattr(export_rounding, "machine_limit", lambda: Limit(1000))
+    monkeypatch.setattr(export_engines, "machine_limit", lambda: Limit(1000))
     assert "not measured: it needs about 1 MiB of memory" in said(run, tunes.folder / "large", dtype="bf16")
     assert (tunes.folder / "large" / "model.safetensors").exists()

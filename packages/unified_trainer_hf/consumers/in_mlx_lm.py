@@ -37,7 +37,7 @@ def _arithmetic(job: Export, kind: str) -> str:
     if kind.startswith("gemma3"):  # Its factor on the embeddings is in bf16, whatever type the weights have.
         return "bf16"
     lora = job.saved.config.lora if job.is_adapter else None
-    # Unlike scales, and the rows of tokens, are folded into the factors before those are rounded.
+    # Scales that differ, and the rows of tokens, are folded into the factors before those are rounded.
     is_folded = lora and (lora.rank_pattern or lora.alpha_pattern or lora.train_tokens)
     return job.type_name if is_folded else "fp32"
 

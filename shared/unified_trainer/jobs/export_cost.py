@@ -10,14 +10,9 @@ from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import Batch
 from unified_trainer.evaluation.losses import score
+from unified_trainer.jobs.export_engines import backend_for, engine_of, open_written
 from unified_trainer.jobs.export_questions import TEXT, plain_ids
-from unified_trainer.jobs.export_rounding import (
-    backend_for,
-    engine_of,
-    expected_engine,
-    open_written,
-    rounding_of,
-)
+from unified_trainer.jobs.export_rounding import expected_engine, rounding_of
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel

@@ -1,39 +1,28 @@
 """The model that an export should compute: the run's settings, with weights as its type rounds them."""
 
-import gc
-import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, LanguageEngine
 from unified_trainer.engine.recipe import INFERENCE
+from unified_trainer.jobs.export_engines import backend_for, engine_of, make_room, open_written
 from unified_trainer.jobs.export_types import exact_type
-from unified_trainer.jobs.memory import in_units, machine_limit, process_limits
 from unified_trainer.jobs.model_loading import (
     adapter_plan_of,
-    frozen_base,
     language_engine,
-    load_engine,
     outline_of,
 )
 from unified_trainer.model_io.export import BLOCK_TYPES, OWN_BASE, Export
 from unified_trainer.model_io.frozen_base import FrozenBase
-from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.model_io.restore import write_model
 from unified_trainer.model_io.saved_model import PackedTensors, SavedModel
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.packed import Packed, PackedFormat, row_chunks
-from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.dtypes import numpy_dtype
-from unified_trainer.utils.errors import RunError
 
-_HEADROOM = 1.25
-"""The factor on a model's weights for what computing with them takes."""
-_WORTH_COLLECTING = 2**26
 _TABLE_SETTINGS = {"vocab_size", "layer_input_vocab_size", "tie_embeddings"}
 """What llama.cpp may need otherwise than the run has it. They give only the shapes of the token tables."""
 
@@ -88,41 +77,6 @@ def rounding_of(job: Export) -> str | None:
 def _rounds_its_base(saved: SavedModel) -> bool:
     assert saved.base is not None
     return FrozenBase(saved.base, saved.config).is_narrowed or bool(saved.config.quantization)
-
-
-def make_room(saved: SavedModel, *, widens: bool = False) -> None:
-    """Free the model before, and refuse one that cannot fit: the system would end us without a word."""
-    frozen = None if widens else frozen_base(saved.config, saved, trains=False)
-    formats, stored = frozen.formats if frozen else {}, frozen.saved.stored_specs() if frozen else {}
-
-    def size(name: str, spec: TensorSpec) -> int:
-        if name in formats:
-            return math.prod(formats[name].packed_shape(spec.shape))
-        return math.prod(spec.shape) * (numpy_dtype(spec.dtype).itemsize if name in stored else 4)
-
-    needs = _HEADROOM * sum(size(*one) for one in (stored or saved.specs()).items())
-    if needs > (memory := min(limit.size for limit in (machine_limit(), *process_limits()))):
-        raise RunError(f"it needs about {in_units(needs)} of memory, and there is {in_units(memory)}")
-    if needs > _WORTH_COLLECTING:
-        gc.collect()  # An engine refers to itself, and so outlives its last use.
-
-
-def open_written(path: Path, job: Export) -> SavedModel:
-    """Open an export as the kind of model that it was made from."""
-    in_transformers = job.saved.config.type == "transformers"
-    return open_model(
-        path, LoadOptions(in_transformers=in_transformers, trust_code=job.trust_code), hub=False
-    )
-
-
-def backend_for(job: Export) -> Backend:
-    return choose_backend("auto", job.saved.run.backend if job.saved.run else None, job.saved.config)
-
-
-def engine_of(model: SavedModel, job: Export) -> LanguageEngine:
-    """Load the run, or what was made of it, on the run's backend."""
-    make_room(model)
-    return load_engine(model, backend_for(job).name, ema=job.ema and model is job.saved)
 
 
 def expected_engine(job: Export) -> LanguageEngine:

@@ -10,14 +10,9 @@ import numpy as np
 
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import Array
+from unified_trainer.jobs.export_engines import backend_for, make_room
 from unified_trainer.jobs.export_questions import questions_for
-from unified_trainer.jobs.export_rounding import (
-    OtherWeights,
-    backend_for,
-    expected_engine,
-    make_room,
-    rounding_of,
-)
+from unified_trainer.jobs.export_rounding import OtherWeights, expected_engine, rounding_of
 from unified_trainer.jobs.memory import is_out_of_memory
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.consumer import CONSUMERS, Answers, Consumer, LacksFamily, Questions

@@ -48,9 +48,8 @@ class QuantizedMatrix:
             codes = unpack_codes(np, stream.view(np.uint8), self.format.bits)
             codes = codes[: math.prod(self.shape)] if codes.ndim == 1 else codes[..., : self.shape[-1]]
             codes, table = codes.reshape(*scales.shape, -1), self.format.table
-            weights = (np.array(table, np.float32)[codes] if table else codes) * scales.astype(np.float32)[
-                ..., None
-            ]
+            values = np.array(table, np.float32)[codes] if table else codes
+            weights = values * scales.astype(np.float32)[..., None]
             if biases is not None:
                 weights += biases.astype(np.float32)[..., None]
             return weights.reshape(self.shape)
