@@ -13,7 +13,6 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.frozen_base import FrozenBase
-from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.adapter import DOWN, ROWS, UP, AdapterPlan
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.utils.errors import InputError
@@ -38,7 +37,8 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
     assert saved.base and plan
     base_files = model_files(saved.base, "float32")
     of_base = tokenizer_metadata(base_files, saved.base.config.vocab_size, tokenizer_of(saved.base))
-    if problem := _problem(model, plan, saved.base, tokenizer, of_base):
+    frozen = FrozenBase(saved.base, saved.config)
+    if problem := _problem(plan, frozen, tokenizer, of_base):
         raise InputError(
             f"`--adapter` is set, but {saved.path} {problem}. Leave the flag out, for the merged model, or "
             "train without that."
@@ -46,7 +46,6 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
     present = saved.base.file.tensors if isinstance(saved.base, GgufModel) else ()
     placements = layout.architecture.placements(layout.model, present)
     alpha = next((layer.scale * layer.rank for layer in plan.layers.values()), 1.0)
-    frozen = FrozenBase(saved.base, saved.config)
     tensors: dict[str, Array] = {}
     for layer, down, up in _updates(plan, dict(saved.stored_tensors(ema=job.ema)), frozen):
         # llama.cpp scales each update by one alpha over its rank.
@@ -67,15 +66,13 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
             "it `--chat-template-file`, or export the merged model, which has them.",
             saved.path,
         )
-    return _name_of_base(job, saved.base, model)
+    return _name_of_base(job, frozen)
 
 
-def _problem(
-    model: DecoderConfig, plan: AdapterPlan, base: SavedModel, *tokenizers: Mapping[str, Any]
-) -> str | None:
+def _problem(plan: AdapterPlan, frozen: FrozenBase, *tokenizers: Mapping[str, Any]) -> str | None:
     """Return why no adapter of llama.cpp can hold this one."""
-    assert model.lora is not None
-    if model.lora.variant == "dora":
+    assert frozen.model.lora is not None
+    if frozen.model.lora.variant == "dora":
         return "has `model.lora.variant: dora`, which llama.cpp lacks"
     if plan.whole:
         return f"trains `{plan.whole[0]}` whole (`model.lora.also_train`), which llama.cpp's adapters cannot"
@@ -84,7 +81,7 @@ def _problem(
     own, theirs = (one.get("tokenizer.ggml.tokens") for one in tokenizers)
     if own != theirs:
         return "has tokens that its base lacks (`model.add_tokens`), and llama.cpp takes the base's"
-    if field := FrozenBase(base, model).changed_field():
+    if field := frozen.changed_field():
         return f"has another `model.{field}` than its base, from which llama.cpp takes all settings"
     outline = plan.outline
     takes_rows = () if outline.is_tied else (outline.embeddings[0], outline.head)
@@ -115,8 +112,9 @@ def _updates(
             yield (table, changes, choice) if table == plan.outline.head else (table, choice.T, changes.T)
 
 
-def _name_of_base(job: Export, base: SavedModel, model: DecoderConfig) -> str:
-    if model.quantization or FrozenBase(base, model).is_narrowed:
+def _name_of_base(job: Export, frozen: FrozenBase) -> str:
+    base, model = frozen.saved, frozen.model
+    if model.quantization or frozen.is_narrowed:
         log.warning(
             "%s was trained on its base as `model.%s` rounds it, which llama.cpp will not do. Only the "
             "merged model computes just what was trained.",
