@@ -42,7 +42,8 @@ def product(x: mx.array, matrix: Matrix, *, backward: bool = False) -> mx.array:
     """Return `x @ matrix.T` in the dtype of `x`, or `x @ matrix` for the backward pass."""
     if isinstance(matrix, PackedMatrix) and (options := own_product_options(matrix, x.size // x.shape[-1])):
         parts: Any = matrix.after(x).parts  # It casts the scales.
-        return mx.quantized_matmul(x, *parts, **options | {"transpose": not backward}).astype(x.dtype)
+        options = options | {"transpose": not backward}
+        return mx.quantized_matmul(x, *parts, **options).astype(x.dtype)
     if math.prod(matrix.shape) <= PIECE_ELEMENTS or _needs_no_cast(matrix, x):
         return x @ upcast(matrix, x) if backward else x @ upcast(matrix, x).T
     count, results = max(1, PIECE_ELEMENTS // matrix.shape[1]), list[mx.array]()
