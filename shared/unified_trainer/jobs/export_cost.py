@@ -1,5 +1,6 @@
 """Measures what an export's rounding costs, as the loss before and after it."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,8 @@ from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 POSITIONS = 2048
 """Rows are scored until they have so many positions."""
 
@@ -34,6 +37,7 @@ def cost_of_rounding(job: Export) -> Iterator[str]:
 
 def _measured(job: Export, cause: str) -> Iterator[str]:
     backend_for(job)  # Without one, no data need be read.
+    log.info("The export is whole. Scoring it on the run's held-out data, which Ctrl-C skips.")
     saved, tokenizer = job.saved, tokenizer_of(job.saved)
     try:
         rows, kind = _held_out(saved, tokenizer), "held-out tokens"

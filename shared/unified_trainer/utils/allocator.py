@@ -80,12 +80,9 @@ def status_bytes(name: str) -> int:
 def tune_gc() -> None:
     """Keep the collector from walking a framework's objects over and over, which is a third of startup."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
-    atexit.register(_release_triton)
+    atexit.register(_skip_last_collection)
 
 
-def _release_triton() -> None:
-    """Free the default arguments of Triton's builder. Uncollected, they get a report of leaks at exit."""
-    if builder := getattr(sys.modules.get("triton._C.libtriton.gluon_ir"), "GluonOpBuilder", None):
-        for name in [name for name in vars(builder) if name.startswith("create_")]:
-            delattr(builder, name)
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # It would print its uncollected objects as leaks.
+        gc.freeze()
