@@ -42,7 +42,9 @@ class FrozenMatrix(NamedTuple):
 
     def decoded(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not self.packing:
-            return self.stored.to(dtype)
+            if self.stored.dtype == dtype or not self.stored.is_contiguous() or torch.compiler.is_compiling():
+                return self.stored.to(dtype)
+            return empty(self.stored, dtype=dtype).copy_(self.stored)
         if torch.compiler.is_compiling():
             return _opaque_decoded(*self).to(dtype)
         out = empty(self.stored, *self.stored.shape[:-1], self.columns, dtype=dtype)
@@ -71,7 +73,7 @@ class FrozenMatrix(NamedTuple):
         count = max(256, self.piece_elements // self.columns // 256 * 256)
         buffer = (
             empty(stored, count, self.columns, dtype=dtype)
-            if packing
+            if stored.is_contiguous()
             else torch.empty_like(stored[:count], dtype=dtype)
         )
         for start in range(0, len(stored), count):
