@@ -217,7 +217,7 @@ def their_logits(model, ids=IDS):
 
 
 def our_logits(model, backend="torch", ids=IDS, options=None):
-    return load_engine(open_model(model, options), backend, ema=False).logits(ids)[0]
+    return load_engine(open_model(model, options), backend, ema=False).logits(ids)
 
 
 class FineTunes(Runs):

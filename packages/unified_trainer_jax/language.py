@@ -98,7 +98,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
             for name, value in zip(self._architecture.output_names(), outputs, strict=True)
         }
 
-    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
+    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         tensors = self.tensors[WEIGHTS] | self.buffers
         cache = cache or self.graph.merge(tensors).new_cache()
         length = int(cache.length) + input_ids.shape[1]

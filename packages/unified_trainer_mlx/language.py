@@ -49,7 +49,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
             outputs = map(to_host, [*states, model.to_logits(states[-1])])
             return dict(zip(model.spec.output_names(), outputs, strict=True))
 
-    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
+    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         cache = cache or self._model.new_cache()
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
             *_, last = model.hidden_states({"input_ids": mx.array(input_ids)}, cache)

@@ -106,7 +106,7 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
             outputs = map(to_host, [*states, self.model.to_logits(states[-1])])
             return dict(zip(self.model.spec.output_names(), outputs, strict=True))
 
-    def logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
+    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
         cache = cache or self.model.new_cache()
         with self._inference():
             return to_host(self.model({"input_ids": to_device(input_ids, self.device)}, cache)), cache

@@ -33,7 +33,7 @@ def test_eval_scores_each_token_but_the_first_once(backend, tmp_path):
         np.fromfile(path, np.uint8).astype(np.int32),
     )
     windows = [tokens[None, start : start + 9] for start in (0, 8, 16)]
-    loss = np.concatenate([cross_entropy(engine.logits(w[:, :-1])[0], w[:, 1:]) for w in windows]).mean()
+    loss = np.concatenate([cross_entropy(engine.logits(w[:, :-1]), w[:, 1:]) for w in windows]).mean()
     expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": loss / math.log(2), "tokens": 19}
     assert json.loads(done.stdout) == pytest.approx(expected, rel=1e-5)
     assert evaluate(RUN, path, seq_len=8, backend=backend, ema=True)["loss"] > loss + 0.01  # It lags behind.

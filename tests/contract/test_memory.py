@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from decoding import all_logits
 from support import MODELS, SIZES, cross_entropy, inference_recipe, language_engine, random_batch
 from unified_trainer.engine.targets import chunk_size, deduplicate_prefix
 from unified_trainer.models.families import LlamaConfig
@@ -78,11 +79,13 @@ def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, si
 def test_queries_in_blocks_see_what_a_single_token_does(backend):
     model = LlamaConfig(layers=1, width=16, heads=2, context_length=150)
     engine, tokens = language_engine(backend, model), random_batch(1, 150)["input_ids"]
-    _, cache = engine.logits(tokens[:, :10].copy())
-    middle, cache = engine.logits(tokens[:, 10:-1].copy(), cache)
-    last, _ = engine.logits(tokens[:, -1:].copy(), cache)
-    whole = engine.outputs({"input_ids": tokens})["logits"]
-    assert_allclose(np.concatenate([middle, last], 1), whole[:, 10:], atol=2e-5)
+    decoder = engine.decoder(1)
+    decoder.reserve(150)
+    decoder.load(0, None)
+    decoder.prefill(0, 0, tokens[0, :10])
+    decoder.prefill(0, 10, tokens[0, 10:-2])
+    last = decoder.step(np.array([148], np.int32), tokens[:, -2:].copy(), all_logits)
+    assert_allclose(last, engine.outputs({"input_ids": tokens})["logits"][:, -2:], atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from support import (
 )
 from unified_trainer import RunConfig
 from unified_trainer.engine.protocol import WEIGHTS
-from unified_trainer.generation.decoding import Sampler, generate_tokens
 
 
 @pytest.fixture(params=EVERY_LAYER, scope="module")
@@ -71,24 +70,6 @@ def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
     alone = engine.outputs({"input_ids": np.array([[8, 9, 10, 11]], np.int32)})["logits"]
     assert_allclose(logits_of_second([5, 6, 7]), alone, atol=1e-5)
     assert_allclose(logits_of_second([50, 60, 70]), alone, atol=1e-5)
-
-
-def test_the_cache_gives_the_logits_of_a_whole_pass(engine):
-    tokens = random_batch()["input_ids"]
-    cache, parts = None, []
-    for part in np.split(tokens, [7, 8, 9], axis=1):
-        logits, cache = engine.logits(np.ascontiguousarray(part), cache)
-        parts.append(logits)
-    assert_allclose(np.concatenate(parts, 1), engine.outputs({"input_ids": tokens})["logits"], atol=2e-5)
-
-
-def test_greedy_sampling_goes_on_past_the_context(engine):
-    tokens = [1, 2, 3, *generate_tokens(engine, [1, 2, 3], 16, 16, Sampler(0.0, np.random.default_rng(0)))]
-    assert len(tokens) == 19
-    # The 17th token overfills the context, which then starts again from the last 8.
-    for start, end, first_sampled in ((0, 16, 2), (9, 18, 7)):
-        logits = engine.outputs({"input_ids": np.array([tokens[start:end]], np.int32)})["logits"][0]
-        assert logits.argmax(-1)[first_sampled:].tolist() == tokens[start + first_sampled + 1 : end + 1]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])

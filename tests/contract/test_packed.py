@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from decoding import decoded_logits
 from packed_models import packed_twins
 from support import MODELS, random_batch
 from unified_trainer.engine.protocol import BUFFERS
@@ -43,6 +44,4 @@ def test_the_loss_and_the_gradients_are_those_of_the_decoded_base(backend, name)
 def test_a_packed_model_without_an_adapter_generates(backend):
     packed, dense = packed_twins(backend, widened("gpt_oss-all", lora=False), jit_compile=backend == "jax")
     tokens = random_batch(1, 9)["input_ids"]
-    first, cache = packed.logits(tokens[:, :8])
-    last, _ = packed.logits(tokens[:, 8:], cache)
-    assert_allclose(np.concatenate([first, last], 1), dense.logits(tokens)[0], atol=1e-4)
+    assert_allclose(decoded_logits(packed, tokens, 7), dense.logits(tokens)[:, 7:], atol=1e-4)

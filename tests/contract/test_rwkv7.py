@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from decoding import decoded_logits
 from golden import BATCH, EXPECTED, TOKENS, WEIGHTS_FILE, assert_gradients
 from support import inference_recipe, language_engine, random_batch
 from unified_trainer import load_weights
@@ -39,19 +40,15 @@ def test_whole_split_and_token_by_token_agree(backend, length):
     model = RWKV7Config(layers=2, width=32, head_size=32, norm_eps=1e-2, group_norm_eps=1e-1)
     engine, tokens = language_engine(backend, model), random_batch(2, length)["input_ids"]
     whole = engine.outputs({"input_ids": tokens})["logits"]
-    for cuts in ([18], range(1, length)):
-        cache, parts = None, []
-        for part in np.split(tokens, cuts, axis=1):
-            logits, cache = engine.logits(np.ascontiguousarray(part), cache)
-            parts.append(logits)
-        assert_allclose(np.concatenate(parts, 1), whole, rtol=0, atol=1e-4)
+    for prefilled in (18, 0):
+        assert_allclose(decoded_logits(engine, tokens, prefilled), whole[:, prefilled:], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["norm_eps", "group_norm_eps"])
 def test_each_epsilon_is_used(backend, name):
     batch, sizes = random_batch(1, 1), {"layers": 1, "width": 32, "head_size": 32}
     usual, other = (language_engine(backend, RWKV7Config(**sizes, **eps)) for eps in ({}, {name: 10.0}))
-    assert np.abs(usual.logits(batch["input_ids"])[0] - other.logits(batch["input_ids"])[0]).max() > 0.01
+    assert np.abs(usual.logits(batch["input_ids"]) - other.logits(batch["input_ids"])).max() > 0.01
 
 
 def test_bf16_rounds_but_stays_close(backend):

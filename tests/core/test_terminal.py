@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support import ROOT, cli, run_python
-from unified_trainer.cli.models import print_sample
+from unified_trainer.cli.generate import print_sample
 from unified_trainer.utils.terminal import escaped
 
 ESCAPE, SHOWN = "\x1b]0;owned\x07", r"\x1b]0;owned\x07"

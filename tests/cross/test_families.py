@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
 from bases import IDS, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits
+from decoding import decoded_logits
 from reference import logits_and_loss
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.model_loading import load_engine
@@ -70,10 +71,8 @@ def test_logits_and_gradients_of_packed_rows_and_the_cache(bases, name, native):
     assert_allclose(engine.outputs(batch)["logits"], logits, **CLOSE)
     assert_same_gradients(engine.gradients(batch), gradients)
 
-    start, cache = engine.logits(IDS[:, BORDER:-1])
-    assert_allclose(
-        np.concatenate([start, engine.logits(IDS[:, -1:], cache)[0]], 1), logits[:, BORDER:], **CLOSE
-    )
+    last = decoded_logits(engine, IDS[:, BORDER:], IDS.shape[1] - BORDER - 2)
+    assert_allclose(last, logits[:, -2:], **CLOSE)
 
 
 def in_mlx_lm(folder, ids=IDS):

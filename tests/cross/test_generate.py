@@ -14,11 +14,13 @@ from transformers import (
 )
 from typer.testing import CliRunner
 
+from decoding import NUMPY
 from loader_kit import chat
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer.cli import app
-from unified_trainer.generation.decoding import Sampler, until_stop_string
+from unified_trainer.generation.sampling import Draw, Sampler
+from unified_trainer.generation.stops import Ending, TextStream
 from unified_trainer.jobs.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError
@@ -38,11 +40,9 @@ def test_draws_follow_the_warpers_of_transformers(temperature, top_k, top_p):
     logits = np.array([0.3, 2.0, -0.5, 1.2, 1.0, 0.0, 1.6, -0.2], np.float32)
     scores = TemperatureLogitsWarper(float(temperature))(None, torch.tensor(logits)[None])
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 8)(None, scores))
-    expected, sampler = (
-        scores.softmax(-1)[0].numpy(),
-        Sampler(temperature, np.random.default_rng(0), top_k, top_p),
-    )
-    shares = np.bincount([sampler.pick(logits) for _ in range(4000)], minlength=8) / 4000
+    expected, draw = scores.softmax(-1)[0].numpy(), Draw(Sampler(temperature, top_k, top_p), 8)
+    noise = np.stack([draw.noise(np.random.Philox(key=seed)) for seed in range(4000)])
+    shares = np.bincount(draw(NUMPY, np.tile(logits, (4000, 1, 1)), noise), minlength=8) / 4000
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.03)  # Four standard deviations
 
@@ -51,7 +51,11 @@ def test_draws_follow_the_warpers_of_transformers(temperature, top_k, top_p):
     ("pieces", "text"), [(["a#", "#", "#b"], "a"), (["a#", "#b#"], "a##b#"), (["a###b###"], "a"), ([], "")]
 )
 def test_a_stop_text_is_found_across_pieces(pieces, text):
-    assert "".join(until_stop_string("###", pieces)) == text
+    stream, parts = TextStream(Ending(end_of_turn="###")), []
+    for piece in [*pieces, ""]:
+        if not stream.has_stopped:
+            parts.append(stream.add(piece.encode(), is_last=not piece))
+    assert "".join(parts) == text
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)

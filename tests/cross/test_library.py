@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
+from decoding import all_logits
 from support import Runs, random_batch
 from unified_trainer import load_config
 from unified_trainer.jobs.dry_run import dry_run
@@ -143,11 +144,15 @@ def test_blocks_are_compiled_with_checkpointing_too(base, runs):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_cache_gives_the_logits_of_the_whole_row(base, kind):
-    engine, parts, past = ours(base(kind)), [], None
-    for ids in np.split(IDS[:1], [5, 6, 11, 12], axis=1):
-        part, past = engine.logits(ids, past)
-        parts.append(part)
-    np.testing.assert_allclose(np.concatenate(parts, 1), logits(theirs(base(kind)), IDS[:1]), atol=ROUNDING)
+    engine, expected = ours(base(kind)), logits(theirs(base(kind)), IDS)
+    np.testing.assert_allclose(engine.logits(IDS), expected, atol=ROUNDING)
+    decoder = engine.decoder(1)
+    decoder.reserve(IDS.shape[1])
+    decoder.load(0, None)
+    decoder.prefill(0, 0, IDS[0, :5])
+    for start, end in ((5, 6), (6, 10), (10, 11)):
+        part = decoder.step(np.array([start], np.int32), IDS[:1, start:end].copy(), all_logits)
+        np.testing.assert_allclose(part, expected[:1, start:end], atol=ROUNDING)
 
 
 def test_training_adds_the_experts_balance_without_the_padding(base, runs):
@@ -170,11 +175,11 @@ def test_an_adapter_on_a_narrow_base_is_the_same_in_peft_and_merged(base, runs, 
     assert torch.bfloat16 in {tensor.dtype for tensor in engine.model.state_dict().values()}
     export(run, merged := runs.folder / "hf", format="hf", dtype="fp32")
     export(run, adapter := runs.folder / "peft", format="peft", dtype="fp32")
-    own = engine.logits(IDS)[0]
+    own = engine.logits(IDS)
     assert np.abs(own - logits(theirs(base(kind)))).max() > 0.01
     for model in (theirs(merged), PeftModel.from_pretrained(theirs(base(kind)), adapter)):
         np.testing.assert_allclose(logits(model), own, atol=ROUNDING)
-    np.testing.assert_array_equal(ours(adapter).logits(IDS)[0], own)
+    np.testing.assert_array_equal(ours(adapter).logits(IDS), own)
 
 
 def test_lora_layers_are_the_language_models_though_an_encoder_follows(runs):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bases import BASES, IDS, in_transformers, our_logits, their_logits
+from decoding import decoded_logits
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import RunConfig, load_weights
 from unified_trainer.jobs.evaluate import evaluate
@@ -28,9 +29,9 @@ CLOSE = {"rtol": 0, "atol": 1e-4}
 def test_logits_are_those_of_transformers(bases, backend, name):
     """The second part goes through the cache, past Mistral's window."""
     engine = load_engine(open_model(bases[name]), backend, ema=False)
-    first, cache = engine.logits(IDS[:, :12])
-    logits = np.concatenate([first, engine.logits(IDS[:, 12:], cache)[0]], 1)
-    assert_allclose(logits, their_logits(in_transformers(bases[name])), **CLOSE)
+    expected = their_logits(in_transformers(bases[name]))
+    assert_allclose(engine.logits(IDS), expected, **CLOSE)
+    assert_allclose(decoded_logits(engine, IDS, 12), expected[:, 12:], **CLOSE)
 
 
 def test_a_greedy_reply_is_that_of_transformers(bases, backend):

@@ -13,7 +13,7 @@ from documents import write_jsonl
 from support import FIXTURES, cli, snapshot, write_text
 from toy_tokenizer import MARKERS, NO_END_OF_TURN, PLAIN, byte_pairs
 from unified_trainer import InputError, load_config, train
-from unified_trainer.jobs import generate as generating
+from unified_trainer.generation.batching import BatchGenerator
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
@@ -48,11 +48,12 @@ def trained(template, record, *overrides, stop_at=None):
 @pytest.fixture
 def prompts(monkeypatch):
     """A function that gives the text that `generate` shows to the run and to its export."""
-    real, seen = generating.generate_tokens, []
+    real, seen = BatchGenerator.stream, []
 
-    def watching(engine, tokens, *more):
-        seen.append(byte_pairs(extra=MARKERS).decode(tokens))
-        return real(engine, tokens, *more)
+    def watching(generator, requests):
+        [request] = requests
+        seen.append(byte_pairs(extra=MARKERS).decode(request.prompt))
+        return real(generator, [request])
 
     def both(prompt, **options):
         seen.clear()
@@ -60,7 +61,7 @@ def prompts(monkeypatch):
             generate(Path(model), prompt, max_tokens=1, temperature=0, backend="mlx", **options)
         return list(seen)
 
-    monkeypatch.setattr(generating, "generate_tokens", watching)
+    monkeypatch.setattr(BatchGenerator, "stream", watching)
     return both
 
 
@@ -137,7 +138,7 @@ def test_a_tokenizer_may_have_an_id_that_the_model_lacks_unless_the_data_uses_it
     assert train(load_config(*tuning), progress=False).finished
     for model in ("out", "tuned"):
         assert list(generate(Path(model), "Tide?", max_tokens=1, temperature=0, backend="mlx"))
-        with pytest.raises(InputError, match="`--prompt` has '<image>', which the model lacks"):
+        with pytest.raises(InputError, match="The prompt has '<image>', which the model lacks"):
             generate(Path(model), "<image>", max_tokens=1, temperature=0)
     write_jsonl(Path("chats.jsonl"), [{"prompt": one, "completion": "Low."} for one in ("Tide?", "<image>")])
     with pytest.raises(InputError, match=r"chats\.jsonl, line 2 has the token '<image>'"):

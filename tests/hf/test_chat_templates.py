@@ -15,6 +15,7 @@ from unified_trainer.data.chats import replies
 from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.chats.messages import Conversation, parse_messages
+from unified_trainer.generation.prompts import Prompter
 from unified_trainer_hf import template as engine
 from unified_trainer_hf.tokenizer import HfTokenizer
 
@@ -92,7 +93,7 @@ def test_a_system_message_goes_into_the_users_if_the_template_has_no_place_for_i
     ]
     turns = ChatFormatter(ENCODER, DataConfig(chat_template=SKIPS_SYSTEM))
     assert (
-        ENCODER.decode(turns.prompt_tokens("Tide?", "Hush."))
+        ENCODER.decode(Prompter(ENCODER, ENCODER.size, None, turns, "Hush.").of_text("Tide?").tokens)
         == "<open>user\nHush.\n\nTide?<close><open>assistant\n"
     )
 

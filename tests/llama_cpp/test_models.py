@@ -28,7 +28,7 @@ def log_probabilities(logits):
 
 
 def ours(model):
-    return log_probabilities(load_engine(open_model(model), "torch", ema=False).logits(IDS[None])[0][0])
+    return log_probabilities(load_engine(open_model(model), "torch", ema=False).logits(IDS[None])[0])
 
 
 def distance(expected, file, adapter=None):

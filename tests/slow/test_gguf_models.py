@@ -51,7 +51,7 @@ def chat_ids(name):
 
 
 def distance(model, ids, file, adapter=None):
-    ours = load_engine(open_model(model), "torch", ema=False).logits(np.array([ids], np.int32))[0][0]
+    ours = load_engine(open_model(model), "torch", ema=False).logits(np.array([ids], np.int32))[0]
     both = (np.asarray(logits, np.float64) for logits in (ours, llama_cpp_logits(file, ids, adapter)))
     return np.abs(np.subtract(*(x - np.logaddexp.reduce(x, -1, keepdims=True) for x in both))).max()
 

@@ -196,7 +196,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
                 return False
         return rest.shape == full.shape and bool((rest - full).abs().max() <= 1e-4 * full.abs().max())
 
-    def logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
+    def cached_logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
         """Return the logits and the next cache. A model that has no cache gets all the tokens again."""
         tokens, past = cache or (input_ids[:, :0], {})
         count = input_ids.shape[1]

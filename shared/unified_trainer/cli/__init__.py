@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from unified_trainer.cli import checks, doctor, experiment, models, train
+from unified_trainer.cli import checks, doctor, evaluate, experiment, generate, models, train
 from unified_trainer.jobs import memory
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console, print_message
@@ -41,8 +41,8 @@ app.command("demo")(train.demo_command)
 app.command("init")(train.init_command)
 app.command("train")(train.train_command)
 app.command("data")(checks.data_command)
-app.command("eval")(models.eval_command)
-app.command("generate")(models.generate_command)
+app.command("eval")(evaluate.eval_command)
+app.command("generate")(generate.generate_command)
 app.command("parity")(checks.parity_command)
 app.command("export")(models.export_command)
 app.command("compress")(models.compress_command)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from unified_trainer.cli.models import print_sample
+from unified_trainer.cli.generate import print_sample
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig

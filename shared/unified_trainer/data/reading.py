@@ -14,8 +14,8 @@ import numpy as np
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.readers.base import DataFile, ReadReport, encoding_fix
-from unified_trainer.data.readers.files import data_files, file_kind, files_of_split, is_dataset, is_hub_name
-from unified_trainer.data.readers.records import DATASETS, DatasetsPlugin, read_records, table_records
+from unified_trainer.data.readers.files import data_files, file_kind, files_of_split, is_dataset
+from unified_trainer.data.readers.records import open_dataset, read_records, table_records
 from unified_trainer.data.store import TokenStore, array_chunks, cached_folder, write_arrays
 from unified_trainer.data.text_store import open_text
 from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
@@ -164,18 +164,6 @@ class SourceReader:
         ]
         store = TokenStore.open(cached_folder(self.cache, key, write))
         return replace(store, files=list(map(str, files)))  # They may have moved since they were stored.
-
-
-def open_dataset(source: SourceConfig, role: str) -> tuple[DatasetsPlugin, Any]:
-    """Return the plugin that reads data sets, and the source's data set."""
-    if source.path.is_file() or not (source.path.is_dir() or is_hub_name(source.path)):
-        raise InputError(
-            f"`subset`, `split` and `revision` are for a data set's folder or Hub name, not {source.path}."
-        )
-    tables = DATASETS.load(f"The data set {source.path}")
-    if not source.path.exists():
-        log.info("%s is no local path, so it is read from the Hugging Face Hub.", source.path)
-    return tables, tables.open_dataset(source, role)
 
 
 def _stamps(files: list[Path]) -> list[tuple[int, int]]:

@@ -15,8 +15,8 @@ from unified_trainer.data.packing.bins import Segment
 from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import Counts, TokenRows
 from unified_trainer.data.readers.files import file_kind, is_dataset
-from unified_trainer.data.readers.records import Record, make_record, read_records
-from unified_trainer.data.reading import SourceReader, open_dataset
+from unified_trainer.data.readers.records import Record, make_record, open_dataset, read_records
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.seeds import derive_seed

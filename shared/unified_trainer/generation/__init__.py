@@ -1,1 +1,1 @@
-"""Sampling text from a language model."""
+"""Sampling from a language model, and scoring given text, for many prompts at a time."""

@@ -54,7 +54,7 @@ class _Expected:
         self.tokenizer = tokenizer_of(job.saved)
         self.questions, self.ids = questions_for(job.saved, self.tokenizer)
         self._size = min(self.tokenizer.size, job.saved.config.vocab_size)  # Further rows are padding.
-        logits = expected_engine(job).logits(np.array([self.questions.text_ids], np.int32))[0][0]
+        logits = expected_engine(job).logits(np.array([self.questions.text_ids], np.int32))[0]
         self._tokens = [np.argpartition(-row[: self._size], _LIKELIEST)[:_LIKELIEST].copy() for row in logits]
         self._log_probabilities = self._of_likeliest(logits)
 

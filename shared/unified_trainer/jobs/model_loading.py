@@ -22,7 +22,8 @@ from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.outline import Outline
 from unified_trainer.plugins.backends import Backend, choose_backend
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.dtypes import PRECISIONS
+from unified_trainer.utils.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
 
@@ -99,15 +100,31 @@ def adapter_plan_of(engine: TensorState, model: TextModelConfig) -> AdapterPlan 
     return cast(Outlined, engine).adapter_plan if model.type == "transformers" else model.adapter_plan()
 
 
-def load_engine(saved: SavedModel, backend: str, *, ema: bool) -> LanguageEngine:
-    """Return an engine that holds the model and computes in fp32."""
+def load_engine(saved: SavedModel, backend: str, *, ema: bool, precision: str = "fp32") -> LanguageEngine:
+    """Return an engine that holds the model, and computes its products in `precision`."""
+    if precision not in PRECISIONS:
+        raise InputError(f"`--precision` is {precision!r}. Give one of {quoted(PRECISIONS)}.")
+    if precision == "fp16" and (problem := saved.config.fp16_problem):
+        raise InputError(f"`--precision` is fp16, {problem}. Give bf16 or fp32.")
     if ema:
         saved.stored_tensors(ema=True)  # It refuses at once if there are none.
     chosen = choose_backend(backend, saved.run.backend if saved.run else None, saved.config)
-    engine = language_engine(saved.config, chosen, saved, *INFERENCE, trains=False)
-    load_language_model(engine, saved.config, saved, ema=ema, trains=False)
+    model, (optimizer, training) = _with_narrow_matrices(saved, precision), INFERENCE
+    training = training.model_copy(update={"precision": precision})
+    engine = language_engine(model, chosen, saved, optimizer, training, trains=False)
+    load_language_model(engine, model, saved, ema=ema, trains=False)
     log.info("Opened %s on %s.", saved.path, chosen.name)
     return engine
+
+
+def _with_narrow_matrices(saved: SavedModel, precision: str) -> TextModelConfig:
+    """Return the model's settings, with its dense matrices no wider than their files or its products."""
+    model = saved.config
+    if not isinstance(model, DecoderConfig) or model.frozen_dtype != "auto":
+        return model
+    if precision == "fp32" and not frozen_base(model, saved, trains=False):
+        precision = saved.stored_in
+    return model if precision == "fp32" else model.model_copy(update={"frozen_dtype": precision})
 
 
 def tokenizer_of(saved: SavedModel) -> Tokenizer:

@@ -102,7 +102,7 @@ class DecoderConfig(Adaptable, FamilyConfig):
     def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
         if self.lora:
             return replace(plan_adapter(self.lora, self.outline()), packed=packed)
-        if not packed:
+        if not packed and self.frozen_dtype == "auto":
             return None
         # It is only evaluated, but every engine has an optimizer, which wants some parameters.
         vectors = tuple(one.name for one in self.parameters() if one.trains and not one.role)

@@ -89,19 +89,17 @@ class ChatFormatter:
                 default = jinja.with_prompt(default, asked, shown)
         return {**others, "default": default} if default else {**others}
 
-    def prompt_tokens(self, prompt: str, system: str | None = None) -> list[int]:
-        """Return the tokens that ask for a reply, with a system message where training would put it."""
-        said = {"system": system, "user": prompt, "assistant": "?"}
-        messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
-        given = Conversation(messages)
-        try:
-            rewrites = self._render(given, self._base_template).rewrites
-        except Unrenderable as error:
-            raise InputError(f"{error.problem}. Pass `--no-chat`, or change the messages.") from None
-        assert self.template is not None
-        text = self._renderer(self.template, None)(apply_rewrites(given, rewrites).messages[:-1], True)
-        text = text.encode(errors="replace").decode()  # A shell passes any bytes.
-        return self._tokenizer.encode_chat(text)
+    def prompt_text(self, conversation: Conversation) -> str:
+        """Return the text that asks for a conversation's last reply, laid out as in training.
+
+        Raises `Unrenderable`.
+        """
+        template = self._template_for(conversation)
+        messages, tools = apply_rewrites(conversation, self._render(conversation, template).rewrites)
+        if self.template and template == self._base_template:
+            template = self.template  # With the prompt that training showed
+        text = self._renderer(template, tools)(messages[:-1], True)
+        return text.encode(errors="replace").decode()  # A shell passes any bytes.
 
     def examples(self, conversation: Conversation) -> list[MarkedText]:
         """Return texts that hold all of a conversation, and train all of each reply, with a stop.
@@ -109,18 +107,22 @@ class ChatFormatter:
         What follows the last reply is left out, as nothing is learned from it. Raises `Unrenderable`.
         """
         messages, tools = conversation
-        template = self.tool_template if tools and self.tool_template else self._base_template
         if not (indices := _reply_indices(messages)):
             return []
-        uses_tools = tools or any("tool_calls" in message for message in messages[: indices[-1] + 1])
-        if uses_tools and template is not self.tool_template:
-            template = self._template_with_tools
-        rendered = self._render(Conversation(messages[: indices[-1] + 1], tools), template)
+        trained = Conversation(messages[: indices[-1] + 1], tools)
+        rendered = self._render(trained, template := self._template_for(trained))
         self._note(rendered, template, has_calls=any("tool_calls" in messages[index] for index in indices))
         if len(self.findings.systems) < 2:
             system = messages[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
             self.findings.systems.add(system if isinstance(system, str) else "")
         return rendered.examples
+
+    def _template_for(self, conversation: Conversation) -> str:
+        messages, tools = conversation
+        if tools and self.tool_template:
+            return self.tool_template
+        uses_tools = tools or any("tool_calls" in message for message in messages)
+        return self._template_with_tools if uses_tools else self._base_template
 
     @cached_property
     def _base_template(self) -> str:

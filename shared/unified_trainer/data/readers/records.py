@@ -1,5 +1,6 @@
 """The records of a JSON, JSONL, CSV, TSV or Parquet file, or of a data set. Text stays text."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -17,10 +18,13 @@ from unified_trainer.data.readers.base import (
     no_column_error,
 )
 from unified_trainer.data.readers.delimited import read_cells
+from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.data.readers.json_text import json_values
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.trees import describe
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 PickColumns = Callable[[Sequence[str]], list[str]]
@@ -50,6 +54,18 @@ class DatasetsPlugin(Protocol):
 
 
 DATASETS = Plugin[DatasetsPlugin]("tables", extra="hf")
+
+
+def open_dataset(source: SourceConfig, role: str) -> tuple[DatasetsPlugin, Any]:
+    """Return the plugin that reads data sets, and the source's data set."""
+    if source.path.is_file() or not (source.path.is_dir() or is_hub_name(source.path)):
+        raise InputError(
+            f"`subset`, `split` and `revision` are for a data set's folder or Hub name, not {source.path}."
+        )
+    tables = DATASETS.load(f"The data set {source.path}")
+    if not source.path.exists():
+        log.info("%s is no local path, so it is read from the Hugging Face Hub.", source.path)
+    return tables, tables.open_dataset(source, role)
 
 
 class Record(NamedTuple):
