@@ -84,9 +84,14 @@ def _path_text(value: Any) -> Any:
     return value
 
 
+def is_reference(text: str) -> bool:
+    """Return whether a text has the form `module:function`."""
+    module, _, function = text.partition(":")
+    return all(name.isidentifier() for name in [*module.split("."), *function.split(".")])
+
+
 def _check_reference(value: str) -> str:
-    module, _, function = value.partition(":")
-    if not all(name.isidentifier() for name in [*module.split("."), *function.split(".")]):
+    if not is_reference(value):
         raise ValueError("Input should be `module:function`, as in `my_project.models:build`")
     return value
 
