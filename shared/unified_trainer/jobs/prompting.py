@@ -1,36 +1,84 @@
-"""From a saved model to the way in which it is asked."""
+"""From a saved model, or one that is in training, to the way in which it is asked."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from unified_trainer.config.data import DataConfig
+from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
+from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel
-from unified_trainer.model_io.prompting import chat_settings_of, prompt_template_of, system_prompt_of
+from unified_trainer.model_io.prompting import (
+    chat_settings_of,
+    chat_settings_of_run,
+    prompt_template_of,
+    prompt_template_of_run,
+    system_prompt_of,
+)
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.models import TextModelConfig
 from unified_trainer.utils.errors import InputError
+
+
+class Prompting(NamedTuple):
+    """How a model was prompted in training."""
+
+    chat_settings: DataConfig
+    system: str | None
+    template: str | None
+    generation_config: str | None
+    field: str | None = None
+    knows_chats: bool = True
+    """False for a model that has seen only plain text, which is not asked in a chat template."""
+
+    @classmethod
+    def of_run(
+        cls, run: RunConfig, texts: Mapping[str, str], system: str | None, *, has_replies: bool
+    ) -> "Prompting":
+        """Return it for a run whose checkpoints hold these text files, and these two facts of its data."""
+        return cls(
+            chat_settings_of_run(run.data, texts),
+            system or None,
+            prompt_template_of_run(run.data),
+            texts.get(GENERATION_CONFIG),
+            run.data.prompt_field,
+            knows_chats=has_replies or run.model.pretrained is not None,
+        )
+
+    @classmethod
+    def of_saved(cls, saved: SavedModel) -> "Prompting":
+        if isinstance(saved, CheckpointModel) and saved.run:
+            manifest, texts = saved.checkpoint.manifest, saved.texts() | saved.checkpoint.tokenizer_files()
+            return cls.of_run(saved.run, texts, manifest.system_prompt, has_replies=manifest.has_replies)
+        stops = saved.texts().get(GENERATION_CONFIG)
+        return cls(chat_settings_of(saved), system_prompt_of(saved), prompt_template_of(saved), stops)
+
+    def prompter(self, model: TextModelConfig, tokenizer: Tokenizer) -> Prompter:
+        turns = ChatFormatter(tokenizer, self.chat_settings)
+        return Prompter(
+            tokenizer,
+            vocab_size=min(tokenizer.size, model.vocab_size or tokenizer.size),
+            context=model.context_length,
+            turns=turns if self.knows_chats and turns.template else None,
+            system=self.system,
+            template=self.template,
+            trained_field=self.field,
+            generation_config=self.generation_config,
+        )
 
 
 def prompter_of(saved: SavedModel, chat: bool | None = None, system: str | None = None) -> Prompter:
     """Return a prompter that asks as training did, unless `chat` or `system` says otherwise."""
-    tokenizer = tokenizer_of(saved)
-    turns = ChatFormatter(tokenizer, chat_settings_of(saved))
-    return Prompter(
-        tokenizer,
-        vocab_size=min(tokenizer.size, saved.config.vocab_size or tokenizer.size),
-        context=saved.config.context_length,
-        turns=turns if _uses_chat(saved, turns, chat, system) else None,
-        system=system_prompt_of(saved) if system is None else system or None,
-        template=None if chat is False else prompt_template_of(saved),
-        trained_field=saved.run.data.prompt_field if saved.run else None,
-        generation_config=saved.texts().get(GENERATION_CONFIG),
-    )
-
-
-def _uses_chat(saved: SavedModel, turns: ChatFormatter, chat: bool | None, system: str | None) -> bool:
-    """Return whether to apply the chat template. Unasked, a model trained on plain text does not."""
-    if chat is False and system is not None:
-        raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")
-    if (chat or system is not None) and not turns.template:
-        raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
-    if chat is None and system is None and isinstance(saved, CheckpointModel) and saved.run:
-        chat = saved.checkpoint.manifest.has_replies or saved.run.model.pretrained is not None
-    return bool(turns.template) and chat is not False
+    tokenizer, prompting = tokenizer_of(saved), Prompting.of_saved(saved)
+    if chat is False:
+        if system is not None:
+            raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")
+        prompting = prompting._replace(knows_chats=False, template=None)
+    elif chat or system is not None:
+        if not ChatFormatter(tokenizer, prompting.chat_settings).template:
+            raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
+        system = prompting.system if system is None else system or None
+        prompting = prompting._replace(knows_chats=True, system=system)
+    return prompting.prompter(saved.config, tokenizer)

@@ -1,6 +1,7 @@
 """How a saved model was prompted in training. An export keeps that in a file of its own."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,14 +20,26 @@ _OF_THE_TEMPLATE = {"chat_template_kwargs", "chat_date"}
 
 def chat_settings_of(saved: SavedModel) -> DataConfig:
     """Return a `data` section with the chat template as trained, and with that template's variables."""
-    settings = {name: value for name, value in _prompting(saved).items() if name in _OF_THE_TEMPLATE}
     if isinstance(saved, CheckpointModel) and saved.run:
-        own = saved.checkpoint.tokenizer_files().get(CHAT_TEMPLATE)
-        settings["chat_template"] = own or saved.run.data.chat_template
+        return chat_settings_of_run(saved.run.data, saved.checkpoint.tokenizer_files())
+    settings = {name: value for name, value in _prompting(saved).items() if name in _OF_THE_TEMPLATE}
     try:
         return DataConfig.model_validate(settings, context=RESOLVED)
     except ValidationError:
         raise _damaged(saved) from None
+
+
+def chat_settings_of_run(data: DataConfig, texts: Mapping[str, str]) -> DataConfig:
+    """Return the same for a run whose checkpoints hold these text files."""
+    settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
+    settings["chat_template"] = texts.get(CHAT_TEMPLATE) or data.chat_template
+    return DataConfig.model_validate(settings, context=RESOLVED)
+
+
+def prompt_template_of_run(data: DataConfig) -> str | None:
+    """Return the template of the prompts, if all training sources have the same."""
+    templates = {data.record_fields(source).prompt_template for source in data.sources("train")}
+    return (templates.pop() or None) if len(templates) == 1 else None
 
 
 def prompt_template_of(saved: SavedModel) -> str | None:
@@ -48,9 +61,8 @@ def _prompting(saved: SavedModel) -> dict[str, Any]:
     if saved.run:
         data = saved.run.data
         settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
-        templates = {data.record_fields(source).prompt_template for source in data.sources("train")}
-        if len(templates) == 1 and all(templates):
-            settings["prompt_template"] = templates.pop()
+        if template := prompt_template_of_run(data):
+            settings["prompt_template"] = template
         if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):
             settings["system_prompt"] = system
         return settings
