@@ -66,8 +66,12 @@ def shows_progress(asked: bool | None) -> bool:
     return (console.is_interactive or console.is_jupyter) if asked is None else asked
 
 
+def byte_progress() -> AbstractContextManager[ByteProgress]:
+    return count_progress("bytes")
+
+
 @contextmanager
-def byte_progress() -> Iterator[ByteProgress]:
+def count_progress(unit: str) -> Iterator[Callable[[int, int | None], None]]:
     """Show a progress bar while the block runs, and yield the function that advances it."""
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
@@ -80,7 +84,7 @@ def byte_progress() -> Iterator[ByteProgress]:
         if done != total and now - last_shown < (0.1 if console.is_interactive else 5):
             return
         last_shown, speed = now, max(done, 1) / (now - start)
-        text = f"{done:,} bytes  {speed:,.0f} bytes/s"
+        text = f"{done:,} {unit}  {speed:,.{0 if speed >= 10 else 2}f} {unit}/s"
         if total:
             left = timedelta(seconds=round(max(0, total - done) / speed))
             text = f"{done / total:.0%}  {text}  {left} left"

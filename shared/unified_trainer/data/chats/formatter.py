@@ -101,6 +101,10 @@ class ChatFormatter:
         text = self._renderer(template, tools)(messages[:-1], True)
         return text.encode(errors="replace").decode()  # A shell passes any bytes.
 
+    def plain_text(self, messages: Sequence[Message], asks: bool) -> str:
+        """Return messages as the template alone shows them. With `asks`, the start of a reply follows."""
+        return self._renderer(self.template or self._base_template, None)(messages, asks)
+
     def examples(self, conversation: Conversation) -> list[MarkedText]:
         """Return texts that hold all of a conversation, and train all of each reply, with a stop.
 
