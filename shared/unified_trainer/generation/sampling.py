@@ -67,7 +67,7 @@ class Draw:
         best = ops.largest(logits, 1)
         tokens = self._race(ops, logits - best, noise) if self.sampler.temperature else logits.argmax(-1)
         is_sound = xp.isfinite(best[:, 0]) & ~xp.isnan(logits).any(-1)
-        return (tokens + 1) * is_sound + NOT_FINITE
+        return tokens * is_sound + NOT_FINITE * ~is_sound  # MLX's indices have no sign.
 
     def _race(self, ops: ArrayOps, logits: Any, noise: Any) -> Any:
         """Sample from logits whose largest is zero."""
