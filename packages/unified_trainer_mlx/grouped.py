@@ -35,8 +35,11 @@ def _frozen_product(x: mx.array, matrices: Matrix, experts: mx.array, *, backwar
         parts: Any = matrices.after(x).parts
         options |= {"rhs_indices": experts, "transpose": not backward, "sorted_indices": True}
         return mx.gather_qmm(x[:, None], *parts, **options).squeeze(1).astype(x.dtype)
-    if isinstance(matrices, PackedMatrix) and len(x) < len(matrices):  # Most experts are idle.
-        matrices, experts = matrices.after(x)[experts], mx.arange(len(x))
+    wanted = mx.float32 if mx.default_device() == mx.cpu else x.dtype
+    is_ready = isinstance(matrices, mx.array) and matrices.dtype == wanted == x.dtype
+    if len(x) < len(matrices) and not is_ready:  # Most experts are idle, and need no cast.
+        waiting: Any = matrices.after(x) if isinstance(matrices, PackedMatrix) else mx.depends(matrices, x)
+        matrices, experts = waiting[experts], mx.arange(len(x))
     cast = upcast(matrices, x)
     return _product(x, cast if backward else cast.swapaxes(1, 2), experts)
 

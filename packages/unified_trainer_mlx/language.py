@@ -7,16 +7,19 @@ from typing import Any
 import mlx.core as mx
 
 from unified_trainer.engine import targets
+from unified_trainer.engine.decoder import Decoder
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, specs
-from unified_trainer.models.forward import ModelCache
 from unified_trainer.models.packed import Packed
+from unified_trainer_mlx.decoder import MlxDecoder
 from unified_trainer_mlx.engine import MlxEngine, to_host
 from unified_trainer_mlx.layers.dispatch import choose_path
 from unified_trainer_mlx.layers.model import LanguageModel, build_model
 from unified_trainer_mlx.loss import chunked_loss
+from unified_trainer_mlx.memory import CacheKeeper
 from unified_trainer_mlx.packed import PARTS, from_native_parts, matrix_of, native_parts
+from unified_trainer_mlx.snapshot import copy_budget, snapshot
 from unified_trainer_mlx.tensors import Tensors
 
 
@@ -49,11 +52,17 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
             outputs = map(to_host, [*states, model.to_logits(states[-1])])
             return dict(zip(model.spec.output_names(), outputs, strict=True))
 
-    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
-        cache = cache or self._model.new_cache()
+    def logits(self, input_ids: Array) -> Array:
         with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
-            *_, last = model.hidden_states({"input_ids": mx.array(input_ids)}, cache)
-            return to_host(model.to_logits(last.hidden)), cache
+            *_, last = model.hidden_states({"input_ids": mx.array(input_ids)})
+            return to_host(model.to_logits(last.hidden))
+
+    def decoder(self, rows: int) -> Decoder:
+        self._cache = CacheKeeper()  # The next step then frees the buffers that decoding leaves.
+        mx.clear_cache()
+        held = sum(x.nbytes for group in (*self._tensors.values(), self._buffers) for x in group.values())
+        with self._module(self._tensors[WEIGHTS] | self._buffers) as model:
+            return MlxDecoder(snapshot(model, copy_budget(held, self._recipe.assignment.devices)), rows)
 
     def attention_path(self, batch: Batch) -> str | None:
         if not any(isinstance(block.mixer, specs.Attention) for block in self._model.spec.blocks):

@@ -17,8 +17,8 @@ class RowChange(NamedTuple):
     rows: mx.array
 
 
-def logits_of(x: mx.array, head: Matrix, change: RowChange | None) -> mx.array:
-    logits = product(x, head)
+def with_change(logits: mx.array, x: mx.array, change: RowChange | None) -> mx.array:
+    """Return the logits that a frozen head gave for `x`, as the changed head would give them."""
     return logits if change is None else logits.at[:, change.ids].add(x @ change.rows.astype(x.dtype).T)
 
 
@@ -50,7 +50,7 @@ def chunked_loss(
         chunk: Any = mx.depends(states[start : start + size], earlier)
         labels = targets[start : start + size, None]
         has_target, labels = mx.not_equal(labels, NO_TARGET), mx.maximum(labels, 0)
-        logits = capped(mx, logits_of(chunk, head, fixed).astype(mx.float32), cap)
+        logits = capped(mx, with_change(product(chunk, head), chunk, fixed).astype(mx.float32), cap)
         # One pass of exponentials serves the loss and its gradient: they are slow on a CPU.
         probs, best = mx.softmax(logits, -1), logits.argmax(-1, keepdims=True)
         # There, the softmax's sum also loses the small terms of a large vocabulary. A product keeps them.

@@ -4,6 +4,7 @@ MLX's Linux wheel bundles the reference BLAS, which is some thirty times slower 
 system has OpenBLAS, MLX is linked to that as it loads.
 """
 
+import ctypes
 import functools
 import os
 import sys
@@ -16,6 +17,7 @@ from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
 from unified_trainer_mlx.linking import load_with
 
 _OPENBLAS = "libopenblas.so.0"
+_CORES_WITH_SMALL_KERNELS = (b"skylakex", b"cooperlake", b"sapphirerapids")
 
 
 class Blas(NamedTuple):
@@ -47,3 +49,13 @@ def prepare_mlx() -> Blas:
         fix = "Install it, as with `apt install libopenblas0` or `dnf install openblas`."
         return Blas("MLX's own", f"OpenBLAS did not load ({error}). {fix}")
     return Blas("OpenBLAS")
+
+
+@functools.cache
+def has_small_kernels() -> bool:
+    """Return whether MLX's BLAS has its own kernels for small products, as OpenBLAS does with AVX-512."""
+    if prepare_mlx().name != "OpenBLAS":
+        return False
+    core_name = ctypes.CDLL(_OPENBLAS).openblas_get_corename
+    core_name.restype = ctypes.c_char_p
+    return core_name().lower() in _CORES_WITH_SMALL_KERNELS

@@ -15,7 +15,7 @@ import numpy as np
 from plain_attention import assert_attends, plain_attention, random_inputs, segments_of
 from support import MODELS, language_engine, random_batch, run_python
 from unified_trainer.engine.protocol import Step, StepBatch
-from unified_trainer.models.forward import BatchContext, ModelCache
+from unified_trainer.models.forward import BatchContext
 from unified_trainer_mlx.layers import dispatch
 from unified_trainer_mlx.layers.mask import build_mask
 from unified_trainer_mlx.layers.mlp import gated
@@ -68,25 +68,34 @@ WITH_PREFIX = np.where(np.arange(601) < [[140], [9]], -1, DOCUMENTS).astype(np.i
 
 
 @pytest.mark.parametrize(
-    ("length", "past", "segments", "window"),
+    ("length", "segments", "window"),
     [
-        (601, 0, None, None),
-        (601, 0, WITH_PREFIX, None),
-        (601, 0, DOCUMENTS, 130),
-        (640, 0, None, 1),
-        (520, 77, None, None),
-        (520, 77, None, 550),
-        (300, 0, WITH_PREFIX[:, :300], None),
-        (300, 77, None, 90),
+        (601, None, None),
+        (601, WITH_PREFIX, None),
+        (601, DOCUMENTS, 130),
+        (640, None, 1),
+        (520, None, None),
+        (520, None, 500),
+        (300, WITH_PREFIX[:, :300], None),
+        (300, None, 90),
     ],
-    ids=["causal", "prefix", "packed-window", "window", "cached", "cached-window", "dense", "dense-window"],
+    ids=[
+        "causal",
+        "prefix",
+        "packed-window",
+        "window",
+        "short-block",
+        "long-window",
+        "dense",
+        "dense-window",
+    ],
 )
-def test_attention_and_its_gradients_are_the_plain_ones(length, past, segments, window):
-    q, k, v, grad = random_inputs(2, length, 4, 2, 6, past)
+def test_attention_and_its_gradients_are_the_plain_ones(length, segments, window):
+    q, k, v, grad = random_inputs(2, length, 4, 2, 6)
     batch = {"input_ids": q} | ({} if segments is None else {"segment_ids": mx.array(segments)})
-    mask = build_mask(BatchContext(batch, ModelCache([], past)), window)
+    mask = build_mask(BatchContext(batch, None), window)
     outputs, gradients = mx.vjp(
-        lambda *qkv: dispatch.attend(*(x.swapaxes(1, 2) for x in qkv), mask, None),
+        lambda *qkv: dispatch.attend(*(x.swapaxes(1, 2) for x in qkv), mask),
         list(map(mx.array, (q, k, v))),
         [mx.array(grad).flatten(2)],
     )

@@ -11,17 +11,18 @@ from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
 from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm, position_ids
-from unified_trainer_mlx.layers.dispatch import KVCache, attend
+from unified_trainer_mlx.layers.dispatch import attend
+from unified_trainer_mlx.layers.kv_cache import PLACEMENT, KVCache, Slots, plan_slots
 from unified_trainer_mlx.layers.mask import Mask, build_mask
 
 Rotate = Callable[[mx.array], mx.array]
-Inputs = tuple[Mask, Rotate | None]
+Inputs = tuple[Mask | Slots, Rotate | None]
 
 
 class Attention(Layer):
     def __init__(self, spec: specs.Attention, dtype: mx.Dtype) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.dtype = spec, dtype
         add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
         add_layers(self, partial(build_norm, dtype=dtype), *spec.norms())
         if spec.sinks:
@@ -29,10 +30,12 @@ class Attention(Layer):
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotate = context.once(_rotation, self.spec.rope) if self.spec.rope else None
-        return context.once(build_mask, self.spec.window), rotate
+        return context.once(
+            plan_slots if PLACEMENT in context.batch else build_mask, self.spec.window
+        ), rotate
 
-    def new_cache(self) -> KVCache:
-        return KVCache()
+    def new_cache(self) -> KVCache | None:
+        return None if self.spec.reuses_kv else KVCache.empty(self.spec, self.dtype)
 
     def __call__(
         self, x: mx.array, carry: Any, inputs: Inputs, cache: KVCache | None
@@ -46,14 +49,16 @@ class Attention(Layer):
             if spec.output_gate:
                 q, gate = (y.flatten(2) for y in mx.split(mx.unflatten(q, -1, (spec.heads, -1)), 2, -1))
             q, (k, v) = self._heads(q), carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x)
+        if isinstance(mask, Slots) and cache:  # Later blocks then read this cache, and need none.
+            k, v = cache.extend(mask, rotate(k) if rotate else k, v)
         if spec.stores_kv:
             carry = {**(carry or {}), spec.stores_kv: (k, v)}
         if spec.qk_norm:
             q = self.q_norm(q)
         q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(v.dtype)
         if rotate:
-            q, k = rotate(q), rotate(k)
-        y = attend(q, k, v, mask, cache, self.get("sinks"))
+            q, k = rotate(q), k if isinstance(mask, Slots) else rotate(k)
+        y = attend(q, k, v, mask, self.get("sinks"))
         return self[spec.output_name](y if gate is None else y * mx.sigmoid(gate)), carry
 
     def _keys_and_values(self, x: mx.array) -> tuple[mx.array, mx.array]:
@@ -69,11 +74,13 @@ class Attention(Layer):
 
 def _rotation(context: BatchContext, rope: Rope) -> Rotate:
     """Return the function that rotates queries or keys. MLX's own kernel takes only consecutive positions."""
-    if context.position_ids is None and rope.amplitude == 1:
+    placement = context.batch.get(PLACEMENT)
+    if (placement or context.position_ids is None) and rope.amplitude == 1:
+        offset = mx.array(placement.starts, mx.int32) if placement else 0
         with np.errstate(divide="ignore"):
             periods = mx.array(1 / rope.frequencies())  # Which MLX calls frequencies
         return lambda x: mx.fast.rope(
-            x, rope.size, traditional=False, base=None, scale=1.0, offset=context.past, freqs=periods
+            x, rope.size, traditional=False, base=None, scale=1.0, offset=offset, freqs=periods
         )
     angles = position_ids(context)[:, None, :, None] * mx.array(rope.frequencies())
     cos, sin = mx.cos(angles) * rope.amplitude, mx.sin(angles) * rope.amplitude

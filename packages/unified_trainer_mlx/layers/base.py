@@ -1,5 +1,6 @@
 """The base class of a block's layers, and the plain modules that they are made of."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -52,6 +53,10 @@ class Linear(nn.Linear):
     """A linear layer that computes in `dtype`, however its weights are kept, and can take a LoRA adapter."""
 
     is_frozen = False
+    multiply: Callable[[mx.array], mx.array] | None = None
+    """In a decoder's snapshot, the product with a faster copy of the matrix."""
+    fixed_gain: mx.array | None = None
+    """In a decoder's snapshot, DoRA's `gain`."""
 
     def __init__(self, inputs: int, outputs: int, dtype: mx.Dtype, *, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -67,18 +72,23 @@ class Linear(nn.Linear):
 
     def __call__(self, x: mx.array) -> mx.array:
         x = x.astype(self.dtype)
-        y = frozen_product(x, matrix_of(self)) if self.is_frozen else x @ self.weight.astype(self.dtype).T
+        if self.multiply:
+            y = self.multiply(x)
+        else:
+            y = frozen_product(x, matrix_of(self)) if self.is_frozen else x @ self.weight.astype(self.dtype).T
         if "lora_A" in self:
             dropped = self.lora_dropout(x)
             change = self.lora_B(self.lora_A(dropped) * self.scale)
             if "lora_magnitude_vector" in self:  # As in PEFT, all that DoRA changes sees the dropped input.
                 base = y if dropped is x else frozen_product(dropped, matrix_of(self))
-                change = change + ((base + change) * (self._gain(y) - 1)).astype(y.dtype)
+                change = change + ((base + change) * (self.gain(y) - 1)).astype(y.dtype)
             y = y + change
         return y + self.bias.astype(self.dtype) if "bias" in self else y
 
-    def _gain(self, earlier: mx.array) -> mx.array:
+    def gain(self, earlier: mx.array) -> mx.array:
         """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
+        if self.fixed_gain is not None:
+            return self.fixed_gain
         down, up = mx.stop_gradient(self.lora_A.weight * self.scale), mx.stop_gradient(self.lora_B.weight)
         matrix = upcast(matrix_of(self), mx.stop_gradient(earlier).astype(mx.float32))
         return self.lora_magnitude_vector / row_lengths(matrix.square().sum(1), matrix @ down.T, down, up)
@@ -111,4 +121,4 @@ def build_embedding(spec: specs.Embedding, dtype: mx.Dtype) -> nn.Module:
 def position_ids(context: BatchContext) -> mx.array:
     if context.position_ids is not None:
         return context.position_ids
-    return mx.arange(context.past, context.past + context.length)[None]
+    return mx.arange(context.length)[None]

@@ -19,10 +19,9 @@ _QKV = tuple[mx.array, mx.array, mx.array]
 
 
 class _Block(NamedTuple):
-    """Some queries, the same counted from the first key, and the keys among which are all that they see."""
+    """Some queries, and the keys among which are all that they see."""
 
     queries: slice
-    among_keys: slice
     keys: slice
 
 
@@ -30,7 +29,7 @@ def attend_in_blocks(
     q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None = None
 ) -> mx.array:
     """Attend, from and to [rows, heads, tokens, head size]."""
-    blocks = list(_blocks(q.shape[2], k.shape[2], mask.window))
+    blocks = list(_blocks(q.shape[2], mask.window))
 
     def forward(q: mx.array, k: mx.array, v: mx.array, *sinks: mx.array) -> mx.array:
         outputs: list[mx.array] = []
@@ -61,23 +60,21 @@ def attend_in_blocks(
 
 
 def attend_at_once(
-    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None, *, is_seen: mx.array | str
+    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None, *, is_seen: mx.array | str | None
 ) -> mx.array:
     sinks = None if sinks is None else sinks.astype(q.dtype)
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=is_seen, sinks=sinks)
 
 
-def _blocks(queries: int, keys: int, window: int | None) -> Iterator[_Block]:
-    """Yield the blocks of the last `queries` of `keys` tokens."""
-    past = keys - queries
-    most = min(keys, window + QUERIES - 1) if window else keys
+def _blocks(length: int, window: int | None) -> Iterator[_Block]:
+    most = min(length, window + QUERIES - 1) if window else length
     multiple = -(-most // _KEY_COUNTS)
-    for start in range(0, queries, QUERIES):
-        end = min(start + QUERIES, queries)
-        first = max(0, past + end - most)
-        count = past + end - first
+    for start in range(0, length, QUERIES):
+        end = min(start + QUERIES, length)
+        first = max(0, end - most)
+        count = end - first
         count = min(most, count + -count % multiple)
-        yield _Block(slice(start, end), slice(past + start, past + end), slice(first, first + count))
+        yield _Block(slice(start, end), slice(first, first + count))
 
 
 def _inputs_of(block: _Block, qkv: _QKV, mask: Mask, *, after: list[mx.array]) -> tuple[_QKV, mx.array]:
@@ -89,4 +86,4 @@ def _inputs_of(block: _Block, qkv: _QKV, mask: Mask, *, after: list[mx.array]) -
     q, k, v, indices, *segment_ids = mx.depends([*qkv, mask.indices, *segment_ids], after)
     waiting = Mask(indices, segment_ids[0] if segment_ids else None, mask.window)
     inputs = q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]
-    return inputs, waiting.block(block.among_keys, block.keys)
+    return inputs, waiting.block(block.queries, block.keys)

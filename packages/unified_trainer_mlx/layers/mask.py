@@ -12,7 +12,7 @@ class Mask(NamedTuple):
     """A causal mask in which a token sees up to `window` keys, of its document and its row's prefix."""
 
     indices: mx.array
-    """The index of each key, cached ones included."""
+    """The index of each key."""
     segment_ids: mx.array | None
     window: int | None
 
@@ -21,7 +21,7 @@ class Mask(NamedTuple):
         return self.segment_ids is None and self.window is None
 
     def block(self, queries: slice, keys: slice) -> mx.array:
-        """Return which of some keys each of some queries sees. Both slices count from the first key."""
+        """Return which of some keys each of some queries sees."""
         at_query, at_key = self.indices[queries, None], self.indices[keys]
         is_seen = at_key <= at_query
         if self.window:
@@ -33,5 +33,5 @@ class Mask(NamedTuple):
 
 
 def build_mask(context: BatchContext, window: int | None) -> Mask:
-    seen = context.past + context.length
-    return Mask(mx.arange(seen), context.segment_ids, window if window and window < seen else None)
+    length = context.length
+    return Mask(mx.arange(length), context.segment_ids, window if window and window < length else None)

@@ -19,6 +19,7 @@ from unified_trainer.models.forward import (
     add_layers,
     capped,
 )
+from unified_trainer_mlx.frozen import product
 from unified_trainer_mlx.layers.attention import Attention
 from unified_trainer_mlx.layers.base import (
     Dropout,
@@ -34,7 +35,7 @@ from unified_trainer_mlx.layers.mlp import MLP, gated
 from unified_trainer_mlx.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_mlx.layers.scan import unstack
 from unified_trainer_mlx.layers.stacked import StackedLinear
-from unified_trainer_mlx.loss import RowChange, logits_of
+from unified_trainer_mlx.loss import RowChange, with_change
 from unified_trainer_mlx.packed import matrix_of, pack_layer
 
 BUILDERS: dict[type, Callable[[Any, mx.Dtype], nn.Module]] = {
@@ -100,7 +101,9 @@ class LanguageModel(ModelMixin, nn.Module):
 
     def to_logits(self, hidden: mx.array) -> mx.array:
         x, (_, head) = self.head_input(hidden).astype(self.dtype), self.norm_and_head()
-        logits = logits_of(x.flatten(0, -2), matrix_of(head), self.head_change())
+        rows, multiply = x.flatten(0, -2), vars(head).get("multiply")
+        logits = multiply(rows) if multiply else product(rows, matrix_of(head))
+        logits = with_change(logits, rows, self.head_change())
         return capped(mx, logits.reshape(*x.shape[:-1], -1), self.spec.logit_cap)
 
     def _look_up(self, embedding: nn.Module, ids: mx.array) -> mx.array:
@@ -121,6 +124,8 @@ class LanguageModel(ModelMixin, nn.Module):
         self, block: Block, x: mx.array, carry: Any, inputs: PerLayer, cache: PerLayer
     ) -> BlockOutput:
         """Run a block with dropout keys of its own, so that a second pass repeats its masks."""
+        if not (self.training or self.checkpoints_blocks):
+            return block(x, carry, inputs, cache)
         dropouts = [layer for layer in block.modules() if isinstance(layer, Dropout) and layer.is_active]
         keys: Any = mx.random.randint(0, 2**31 - 1, (len(dropouts), 2)).astype(mx.uint32) if dropouts else []
 
