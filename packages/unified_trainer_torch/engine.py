@@ -1,6 +1,6 @@
 """Trains a torch module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -288,6 +288,18 @@ class TorchEngine(Engine):
         if self.device.type != "cpu":
             return checkpoint_options(self.device)
         return {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._fast_matmul())}
+
+    def infer(self, function: Callable[[], Any]) -> Any:
+        """Return the result of a function that runs the model, uncompiled and without gradients.
+
+        The modules keep their modes. A CPU's products stay torch's, since diverting them slows each call.
+        """
+        precision = nullcontext() if self._recipe.precision == "fp32" else self._autocast()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), true_fp32(), precision:
+            return self._with_whole_weights(function)
+
+    def _with_whole_weights(self, function: Callable[[], Any]) -> Any:
+        return function()
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

@@ -58,9 +58,13 @@ class FrozenLinear(FrozenLayer):
         if self.is_dora:
             self.lora_magnitude_vector = nn.Parameter(torch.ones(self.out_features, device=stored.device))
 
+    @property
+    def oriented(self) -> FrozenMatrix:
+        """The matrix as [out, in]."""
+        return FrozenMatrix(self.stored.T) if self.is_transposed else self.matrix
+
     def forward(self, input: Tensor) -> Tensor:
-        x = input.reshape(-1, self.in_features)
-        matrix = FrozenMatrix(self.stored.T) if self.is_transposed else self.matrix
+        x, matrix = input.reshape(-1, self.in_features), self.oriented
         if not self.scale:
             y = frozen_product(x, matrix)
         elif self.training and self.lora_dropout.p:
@@ -69,17 +73,17 @@ class FrozenLinear(FrozenLayer):
             y = torch.addmm(frozen_product(x, matrix), low, self.lora_B.weight.T)
             if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
                 changed = torch.addmm(frozen_product(dropped, matrix), low, self.lora_B.weight.T)
-                y = y + (changed * (self._gain(matrix) - 1)).to(y.dtype)
+                y = y + (changed * (self.gain(matrix) - 1)).to(y.dtype)
         else:
             factors = self.lora_A.weight * self.scale, self.lora_B.weight
             y = frozen_product(x, matrix, *factors, recompute=getattr(input, "recompute", None))
             if self.is_dora:
-                y = (y * self._gain(matrix)).to(y.dtype)
+                y = (y * self.gain(matrix)).to(y.dtype)
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
         return y.view(*input.shape[:-1], self.out_features)
 
-    def _gain(self, matrix: FrozenMatrix) -> Tensor:
+    def gain(self, matrix: FrozenMatrix) -> Tensor:
         """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
         with torch.no_grad():
             down, up = self.lora_A.weight.float() * cast(float, self.scale), self.lora_B.weight.float()

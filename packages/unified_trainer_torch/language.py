@@ -12,8 +12,9 @@ from unified_trainer.engine import targets
 from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
-from unified_trainer.models.forward import BatchContext, ModelCache, capped
-from unified_trainer_torch.device import best_device, to_device, to_host
+from unified_trainer.models.forward import BatchContext, capped
+from unified_trainer_torch.decoding.decoder import TorchDecoder
+from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host
 from unified_trainer_torch.driver import LossFunction
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import FrozenLayer, project
@@ -106,7 +107,10 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
             outputs = map(to_host, [*states, self.model.to_logits(states[-1])])
             return dict(zip(self.model.spec.output_names(), outputs, strict=True))
 
-    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
-        cache = cache or self.model.new_cache()
+    def logits(self, input_ids: Array) -> Array:
+        batch = {"input_ids": to_device(input_ids, self.device)}
         with self._inference():
-            return to_host(self.model({"input_ids": to_device(input_ids, self.device)}, cache)), cache
+            return to_host(self._with_whole_weights(lambda: self.model(batch)))
+
+    def decoder(self, rows: int) -> TorchDecoder:
+        return TorchDecoder(self.model, self.infer, rows, self.device, DTYPES[self._recipe.precision])

@@ -1,7 +1,7 @@
 """`parallel.strategy: fsdp`, through FSDP2. Each process of a group has some rows of every matrix."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -101,6 +101,15 @@ class Sharding(TorchEngine):
         output = super().evaluate(batch)
         self._root.reshard()  # Only a backward pass does that by itself.
         return output
+
+    def _with_whole_weights(self, function: Callable[[], Any]) -> Any:
+        """Call a function in the place of the loss, where the weights outside the blocks are gathered."""
+        loss, self.objective.loss = self.objective.loss, lambda model, batch: function()
+        try:
+            return self.objective({})
+        finally:
+            self.objective.loss = loss
+            self._root.reshard()
 
     def get(self, group: str, native_name: str) -> Array:
         whole, local = self._tensors[native_name], self._tensor(group, native_name)

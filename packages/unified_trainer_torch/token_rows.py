@@ -15,7 +15,9 @@ def add_token_rows(model: nn.Module, plan: AdapterPlan) -> None:
     """Give the layers their rows, and hooks that apply them. A tied head shares its embedding's."""
     outline, modules = plan.outline, dict(model.named_modules())
     for table, ids in plan.rows.items():
-        rows = nn.Parameter(torch.zeros(plan.rows_shape(table), device=_matrix(modules[table]).stored.device))
+        rows = nn.Parameter(
+            torch.zeros(plan.rows_shape(table), device=matrix_of(modules[table]).stored.device)
+        )
         for name in {table, outline.head if table == outline.head_table else table} & modules.keys():
             layer: Any = modules[name]
             layer.token_rows, layer.token_ids = rows, ids
@@ -24,7 +26,7 @@ def add_token_rows(model: nn.Module, plan: AdapterPlan) -> None:
 
 def with_trained_logits(head: Any, arguments: tuple[Tensor, ...], logits: Tensor) -> Tensor:
     ids = _on_device(head.token_ids, logits.device)
-    change = head.token_rows - _matrix(head).rows(ids)
+    change = head.token_rows - matrix_of(head).rows(ids)
     return logits.index_add(-1, ids, F.linear(arguments[0], change).to(logits.dtype))
 
 
@@ -37,7 +39,7 @@ def _with_trained_rows(embedding: Any, arguments: tuple[Tensor, ...], looked_up:
     return torch.where(is_token.any(-1, keepdim=True), rows.to(looked_up.dtype), looked_up)
 
 
-def _matrix(layer: Any) -> FrozenMatrix:
+def matrix_of(layer: Any) -> FrozenMatrix:
     return layer.matrix if hasattr(layer, "stored") else FrozenMatrix(layer.weight)
 
 

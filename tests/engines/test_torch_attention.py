@@ -1,5 +1,6 @@
 """Each path of torch's attention against the definition, and what each keeps for the backward pass."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from unified_trainer.engine.targets import SHARED
+from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_torch.layers import dispatch
+from unified_trainer_torch.layers.kv_cache import PLACES, CachedPlan, KVCache, Places
 from unified_trainer_torch.layers.mask import BLOCK
 from unified_trainer_torch.layers.varlen import Varlen
 
@@ -115,16 +118,19 @@ def test_compiled_blocks_serve_any_documents_with_one_program():
         torch.testing.assert_close(with_gradients(output, tensors), expected(name), atol=5e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kernel", ["cpu", "efficient", "unfused"])
 @pytest.mark.parametrize("sinks", [None, torch.tensor(SINKS)], ids=["plain", "sinks"])
-def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does(sinks):
+@torch.no_grad()
+def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does(monkeypatch, sinks, kernel):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
     q, k, v = inputs()
-    cache, outputs = dispatch.KVCache(), []
-    for start, stop in ((0, 30), (30, LENGTH - 1), (LENGTH - 1, LENGTH)):
-        context = BatchContext({"input_ids": torch.zeros(2, stop - start)}, None)
-        context.past = start
+    cache, outputs = KVCache(specs.Attention("", 32, heads=4, kv_heads=2, head_size=8)), []
+    cache.keys, cache.values = torch.zeros(2, 2, 2, 4 * BLOCK, 8)
+    for start, stop in itertools.pairwise((0, 30, LENGTH - 5, LENGTH - 1, LENGTH)):
+        positions, places = torch.arange(start, stop).expand(2, -1), Places(slice(0, 2), [start] * 2)
+        context = BatchContext({"input_ids": positions, "position_ids": positions, PLACES: places}, None)
         part = (x[:, start:stop] for x in (q, k, v))
-        plan = dispatch.Plan.of(context, 700, 8, sinks is not None)
-        outputs.append(dispatch.attend(*part, plan, None, cache, sinks))
+        outputs.append(CachedPlan.of(context, 700, 8, sinks is not None).attend(*part, None, cache, sinks))
     whole = by_definition(q, k, v, None, 700, sinks)
     torch.testing.assert_close(torch.cat(outputs, 1), whole, atol=5e-5, rtol=1e-4)
 

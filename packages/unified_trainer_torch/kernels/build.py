@@ -48,9 +48,14 @@ def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL
 
 def pack(*arguments: Argument) -> bytes:
     """Pack arguments as a C struct of pointers, `int64_t` and `double`. The tensors must outlive its use."""
-    assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
-    values = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
-    return struct.pack("".join("d" if isinstance(value, float) else "Q" for value in values), *values)
+    codes, values = "", []
+    for value in arguments:
+        codes += "d" if isinstance(value, float) else "Q"
+        if type(value) is not int and isinstance(value, Tensor):  # The second test alone is slow.
+            assert value.is_contiguous()
+            value = value.data_ptr()
+        values.append(value or 0)
+    return struct.pack(codes, *values)
 
 
 def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:

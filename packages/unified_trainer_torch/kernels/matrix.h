@@ -16,11 +16,11 @@ struct Matrix {
     Matrix turned() const { return {data, across, down}; }
 };
 
-// Alternates the lanes of x and y, from the lane `first` on.
-template <int first>
+// Alternates the lanes of x and y, from the lane `first` on. It does so within each span of lanes.
+template <int first, int SPAN = LANES>
 INLINE vec interleave(vec x, vec y) {
     words lanes;
-    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = first + i / 2 + i % 2 * LANES;
+    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i / SPAN * SPAN + first + i % SPAN / 2 + i % 2 * LANES;
 #ifdef __clang__  // It lacks the builtin, but finds the shuffle by itself.
     vec mixed;
     UNROLLED for (int i = 0; i < LANES; i++) mixed[i] = (i % 2 ? y : x)[lanes[i] % LANES];

@@ -20,7 +20,7 @@ Packing = str
 """A `PackedFormat` as text, which a registered operator can take."""
 
 CPU_SOURCE, CPU_FLAGS = SOURCES / "unpack_cpu.cpp", ("-ffp-contract=off",)
-_TYPES = ("float32", "float16", "bfloat16")
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 """In the order in which the C++ kernel numbers them."""
 _REFERENCE_WEIGHTS = 1 << 22
 """torch's operators decode so many at a time, since each makes an array of that size."""
@@ -62,18 +62,22 @@ def cpu_kernels() -> Library:
     return cpu_library([CPU_SOURCE], [*CPU_FLAGS, *vector_flags()])
 
 
-def _matrix_fields(rows: Tensor, packing: Packing) -> tuple[Argument, ...]:
-    format, (count, row_bytes) = format_of(packing), rows.shape
-    table = _table(packing, rows.device) if format.table else None
-    decoder = format.bits, format.group_size, _TYPES.index(format.scale_dtype), table
+def type_number(dtype: torch.dtype) -> int:
+    return _TYPES.index(dtype)
+
+
+def matrix_fields(count: int, row_bytes: int, rows: Tensor | None, packing: Packing) -> tuple[Argument, ...]:
+    """Return the fields of the C++ kernels' `PackedMatrix`."""
+    format = format_of(packing)
+    table = _table(packing, torch.device("cpu")) if format.table else None
+    decoder = format.bits, format.group_size, type_number(getattr(torch, format.scale_dtype)), table
     return count, format.columns(row_bytes), row_bytes, rows, *decoder
 
 
 def _by_cpu_kernel(rows: Tensor, packing: Packing, out: Tensor) -> None:
     wide = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
-    cpu_kernels()(
-        "unpack", *_matrix_fields(rows, packing), _TYPES.index(str(wide.dtype).removeprefix("torch.")), wide
-    )
+    fields = matrix_fields(len(rows), rows.shape[1], rows, packing)
+    cpu_kernels()("unpack", *fields, type_number(wide.dtype), wide)
     if wide is not out:
         out.copy_(wide)
 
@@ -82,7 +86,8 @@ def multiply_few(x: Tensor, rows: Tensor, packing: Packing) -> Tensor:
     """Return `x @ matrix.T` for a few tokens in fp32, by the C++ kernel, which decodes as it goes."""
     assert x.dtype == torch.float32 and x.shape[1] == format_of(packing).columns(rows.shape[1])
     y = x.new_empty(len(x), len(rows))
-    cpu_kernels()("multiply_few", *_matrix_fields(rows, packing), len(x), x.contiguous(), y)
+    fields = matrix_fields(len(rows), rows.shape[1], rows, packing)
+    cpu_kernels()("multiply_few", *fields, len(x), x.contiguous(), y)
     return y
 
 

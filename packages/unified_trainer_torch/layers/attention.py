@@ -1,4 +1,4 @@
-"""The attention layer. `dispatch.attend` chooses how it is computed."""
+"""The attention layer. `dispatch.attend` chooses how it is computed, or with a cache a `CachedPlan`."""
 
 from typing import Any
 
@@ -10,10 +10,11 @@ from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, position_ids
-from unified_trainer_torch.layers.dispatch import KVCache, Plan, attend
+from unified_trainer_torch.layers.dispatch import Plan, attend
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
+from unified_trainer_torch.layers.kv_cache import CachedPlan, KVCache
 
-Inputs = tuple[Plan, Rotation | None]
+Inputs = tuple[Plan | CachedPlan, Rotation | None]
 
 
 class Attention(Layer):
@@ -33,10 +34,11 @@ class Attention(Layer):
 
     def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
         rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
-        return context.once(Plan.of, self.spec.window, self.spec.head_size, self.spec.sinks), rotation
+        plan_of = Plan.of if cache is None else CachedPlan.of
+        return context.once(plan_of, self.spec.window, self.spec.head_size, self.spec.sinks), rotation
 
     def new_cache(self) -> KVCache:
-        return KVCache()
+        return KVCache(self.spec)
 
     def forward(self, x: Tensor, carry: Any, inputs: Inputs, cache: KVCache | None) -> tuple[Tensor, Any]:
         spec, (plan, rotation), gate = self.spec, inputs, None
@@ -56,7 +58,11 @@ class Attention(Layer):
         if rotation and spec.rope and (size := spec.rope.size) < spec.head_size:
             q, k = (torch.cat([rotate(y[..., :size], rotation), y[..., size:]], -1) for y in (q, k))
             rotation = None
-        y = attend(q, k, v, plan, rotation, cache, self.sinks)
+        if isinstance(plan, Plan):
+            y = attend(q, k, v, plan, rotation, self.sinks)
+        else:
+            assert cache is not None
+            y = plan.attend(q, k, v, rotation, cache, self.sinks)
         return getattr(self, spec.output_name)(y if gate is None else y * gate.sigmoid().flatten(2)), carry
 
     def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,20 +35,6 @@ _SINK_CHANNELS = 8
 """What sinks add to each head. One would do, but a GPU's kernels take multiples of this."""
 
 
-@dataclass
-class KVCache:
-    """The keys and values of the tokens so far, as [rows, heads, tokens, head size]."""
-
-    keys: Tensor | None = None
-    values: Tensor | None = None
-
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self.keys is not None and self.values is not None:
-            keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
-        self.keys, self.values = keys, values
-        return keys, values
-
-
 @cache
 def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
     """Return the best kernel that can train on a device. MPS has fused ones only for inference."""
@@ -60,6 +46,10 @@ def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Ker
         if head_size % 8 == 0 and torch.backends.cuda.can_use_flash_attention(call):
             return "flash"
         return "efficient" if torch.backends.cuda.can_use_efficient_attention(call) else "unfused"
+
+
+def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool) -> Kernel:
+    return best_kernel(device, dtype, head_size + _SINK_CHANNELS if has_sinks else head_size)
 
 
 class _Document(NamedTuple):
@@ -81,8 +71,7 @@ class Plan:
     @classmethod
     def of(cls, context: BatchContext, window: int | None, head_size: int, has_sinks: bool = False) -> "Plan":
         mask = Mask.of(context, window)
-        size = head_size + _SINK_CHANNELS if has_sinks else head_size
-        kernel = best_kernel(mask.device, compute_dtype(context.input_ids), size)
+        kernel = kernel_for(mask.device, compute_dtype(context.input_ids), head_size, has_sinks)
         if kernel == "flash" and not (has_sinks or mask.is_causal or mask.past or mask.longest_prefix):
             from unified_trainer_torch.layers.varlen import Varlen
 
@@ -131,21 +120,20 @@ def attend(
     v: Tensor,
     plan: Plan,
     rotation: Rotation | None = None,
-    cache: KVCache | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Rotate q and k, and attend: from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    if torch.compiler.is_compiling() or not plan.documents or _own_kernels(q, plan, cache):
-        return _attend_rows(q, k, v, plan, sinks, rotation, cache)
+    if torch.compiler.is_compiling() or not plan.documents or _own_kernels(q, plan):
+        return _attend_rows(q, k, v, plan, sinks, rotation)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     outputs = list(_attend_documents(q, k, v, plan.documents, sinks))
     return recomputable(_join(*outputs).view(*q.shape[:2], -1), _join, *outputs)
 
 
-def _own_kernels(q: Tensor, plan: Plan, cache: KVCache | None) -> Library | None:
+def _own_kernels(q: Tensor, plan: Plan) -> Library | None:
     """Return our C++ kernels if they apply. They take windows, documents and sinks."""
-    kernels = fused.attention_kernels_for(q) if plan.kernel == "cpu" and cache is None else None
+    kernels = fused.attention_kernels_for(q) if plan.kernel == "cpu" else None
     return kernels if kernels and not (plan.mask.past or plan.mask.longest_prefix) else None
 
 
@@ -170,16 +158,13 @@ def _attend_rows(
     plan: Plan,
     sinks: Tensor | None,
     rotation: Rotation | None = None,
-    cache: KVCache | None = None,
 ) -> Tensor:
     mask, path = plan.mask, plan.path
-    if kernels := _own_kernels(q, plan, cache):
+    if kernels := _own_kernels(q, plan):
         return fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks).flatten(2)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     heads = [x.transpose(1, 2) for x in (q, k, v)]
-    if cache is not None:
-        heads[1:] = cache.extend(*heads[1:])
     if plan.varlen is not None:
         return plan.varlen.attend(q, k, v)
     if path == "blocks":

@@ -83,7 +83,7 @@ class LanguageModel(ModelMixin, nn.Module):
     def last_output(self, batch: Mapping[str, Tensor], cache: ModelCache | None = None) -> BlockOutput:
         return deque(self.hidden_states(batch, cache), maxlen=1).pop()
 
-    def to_logits(self, hidden: Tensor) -> Tensor:
+    def to_logits(self, hidden: Tensor, project: Callable[[Tensor, Any], Tensor] = project) -> Tensor:
         x, (_, head) = self.head_input(hidden), self.norm_and_head()
         is_tied = isinstance(head, nn.Embedding | FrozenEmbedding)
         return capped(torch, project(x, head) if is_tied else head(x), self.spec.logit_cap)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TransformersConfig
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError
+from unified_trainer_torch.decoding.layers import DecodingLayers
 from unified_trainer_torch.device import DTYPES, best_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import freeze
@@ -27,14 +28,13 @@ from unified_trainer_torch.layers.dispatch import best_kernel
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.attention import adapt_attention
+from unified_trainer_torch.transformers_model.decoder import TransformersDecoder
 from unified_trainer_torch.transformers_model.layers import outline_of, plan_for
 from unified_trainer_torch.transformers_model.loading import load
 from unified_trainer_torch.transformers_model.quantizing import matrices_to_pack, quantized, with_packed
 
 _LOSS_FIELDS = ("labels", "target_indices", "targets")
 _USUAL_HEAD_SIZE = 64
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-"""The names under which a model may give and take its cache, which differ by version and kind."""
 
 
 class TransformersEngine(TorchEngine, LanguageEngine):
@@ -183,34 +183,19 @@ class TransformersEngine(TorchEngine, LanguageEngine):
             raise InputError(f"{self._path} computes its logits without its head. Name another model.")
         self._head_is_last = torch.equal(logits, self._head(large.expand(2, -1)[None])[0])
 
-    @cached_property
-    def _cache_takes_several(self) -> bool:
-        """The ability to advance the cache by several tokens at once, which state-space models may lack."""
-        ids = torch.arange(1, 7, device=self.device)[None]
+    def logits(self, input_ids: Array) -> Array:
+        model = partial(self.model, input_ids=as_input(input_ids, self.device), use_cache=False)
         with self._inference():
-            full = self.model(input_ids=ids, use_cache=False).logits[:, 3:]
-            past = _cache_of(self.model(input_ids=ids[:, :3], use_cache=True))
-            try:
-                rest = self.model(input_ids=ids[:, 3:], use_cache=True, **past).logits
-            except (RuntimeError, ValueError):
-                return False
-        return rest.shape == full.shape and bool((rest - full).abs().max() <= 1e-4 * full.abs().max())
+            return to_host(self._with_whole_weights(lambda: model().logits))
 
-    def cached_logits(self, input_ids: Array, cache: Any = None) -> tuple[Array, Any]:
-        """Return the logits and the next cache. A model that has no cache gets all the tokens again."""
-        tokens, past = cache or (input_ids[:, :0], {})
-        count = input_ids.shape[1]
-        tokens = np.concatenate([tokens, input_ids], 1)
-        if past and count > 1 and not self._cache_takes_several:
-            past = {}
-        with self._inference(), self._replace_head_input(lambda x: x[..., -count:, :]):
-            ids = as_input(input_ids if past else tokens, self.device)
-            output = self.model(input_ids=ids, use_cache=True, **past)
-        return to_host(output.logits[:, -count:]), (tokens, _cache_of(output))
+    def decoder(self, rows: int) -> TransformersDecoder:
+        layers = DecodingLayers(self.model, self.device)
+        return TransformersDecoder(self._last_tokens, layers, rows, self.device)
 
-
-def _cache_of(output: Mapping[str, Any]) -> dict[str, Any]:
-    return next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})
+    def _last_tokens(self, count: int, **inputs: Any) -> Any:
+        """Return the model's output, with the logits of only its last `count` tokens."""
+        with self._replace_head_input(lambda x: x[..., -count:, :]):
+            return self.infer(partial(self.model, **inputs))
 
 
 def _check_memory(config: TransformersConfig, saved: SavedModel, recipe: Recipe, frozen: torch.dtype) -> None:

@@ -119,21 +119,19 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
 
     def _probe(self, dtype: torch.dtype) -> None:
         """Probe the model in the place of the loss, where its weights are gathered, and in their dtype."""
-        probe, loss = super()._probe, self.objective.loss
+        probe = super()._probe
         first = self._text_blocks[0]
         around = [x for x in self.model.modules() if x not in (self.model, first) and first in x.modules()]
 
-        def record_and_probe(model: Any, batch: Any) -> Any:
+        def record_and_probe() -> None:
             with _recording(around) as outputs:
-                model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=self.device), use_cache=False)
+                token = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+                self.model(input_ids=token, use_cache=False)
             self._body = outputs.popitem() if outputs else None  # The outermost returns last.
             probe(DTYPES[self._recipe.precision])
 
-        self.objective.loss = record_and_probe
         with self._in_precision():
-            self.objective({})
-        self.objective.loss = loss
-        self._root.reshard()
+            self._with_whole_weights(record_and_probe)
         torch.clear_autocast_cache()  # Its copies were made without gradients.
         if not (self._head_is_last or self._body):
             raise self._cannot_shard("it changes its head's output, and cannot do so without its blocks")
