@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private to t
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.dataflow.pipeline import Data
 from unified_trainer.dataflow.profiles import Dataflow
+from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
 from unified_trainer.model_io.loading import load_weights
@@ -20,6 +21,7 @@ __all__ = [
     "RunConfig",
     "RunError",
     "TrainResult",
+    "generate",
     "load_config",
     "load_weights",
     "train",

@@ -282,7 +282,9 @@ def changed(folder, **settings):
 
 def commands(runs, model, options):
     yield lambda: evaluate(model, runs.text, options=options, seq_len=16, batch_size=64)["loss"]
-    yield lambda: "".join(generate(model, "the", max_tokens=3, temperature=0, options=options))
+    yield lambda: "".join(
+        generate(model, "the", max_tokens=3, temperature=0, trust_code=bool(options and options.trust_code))
+    )
     yield lambda: export(model, runs.folder / f"{model.name}.hf", format="hf", options=options)
 
 

@@ -137,7 +137,7 @@ def test_a_tokenizer_may_have_an_id_that_the_model_lacks_unless_the_data_uses_it
     tuning = ("run.yaml", "model.pretrained=out", "data.tokenizer=out", "output_dir=tuned")
     assert train(load_config(*tuning), progress=False).finished
     for model in ("out", "tuned"):
-        assert list(generate(Path(model), "Tide?", max_tokens=1, temperature=0, backend="mlx"))
+        assert isinstance(generate(Path(model), "Tide?", max_tokens=1, temperature=0, backend="mlx"), str)
         with pytest.raises(InputError, match="The prompt has '<image>', which the model lacks"):
             generate(Path(model), "<image>", max_tokens=1, temperature=0)
     write_jsonl(Path("chats.jsonl"), [{"prompt": one, "completion": "Low."} for one in ("Tide?", "<image>")])

@@ -58,7 +58,7 @@ def distance(model, ids, file, adapter=None):
 
 def test_a_fine_tune_in_q8_0_gives_our_reply_and_stops(tmp_path):
     export(run := fine_tune(INSTRUCT, tmp_path), file := tmp_path / "tuned.gguf", dtype="q8_0")
-    assert "".join(generate(run, QUESTION, 40, 0.0, backend="torch").chunks).strip() == REPLY
+    assert generate(run, QUESTION, max_tokens=40, temperature=0, backend="torch").strip() == REPLY
     command = [
         "llama-completion",
         "--model",

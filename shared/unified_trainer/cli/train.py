@@ -11,8 +11,9 @@ from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
+from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.dry_run import dry_run
-from unified_trainer.jobs.generate import generate
+from unified_trainer.jobs.generate import Generation, SampleSettings
 from unified_trainer.jobs.quick_start import KINDS, PROMPT, prepare_demo, write_template
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
@@ -53,10 +54,8 @@ def demo_command(overrides: Overrides = None) -> None:
     config = prepare_demo(overrides or [])
     result = train(config)
     show(summary(result, config))
-    sample = generate(
-        result.checkpoint, PROMPT, max_tokens=300, temperature=0.7, seed=config.seed, backend=config.backend
-    )
-    print_sample(PROMPT, sample)
+    settings = SampleSettings(max_tokens=300, sampler=Sampler(0.7), seed=config.seed)
+    print_sample(*Generation(result.checkpoint, settings, config.backend).stream(PROMPT))
 
 
 def init_command(

@@ -20,7 +20,7 @@ from unified_trainer.data.store import TokenStore, array_chunks, cached_folder, 
 from unified_trainer.data.text_store import open_text
 from unified_trainer.data.tokenizing.documents import DocumentTokenizer, TokenBlock
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer, Tokenizer
-from unified_trainer.utils.console import byte_progress
+from unified_trainer.utils.console import count_progress
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.files import sha256_of
 from unified_trainer.utils.platform import cache_folder
@@ -142,7 +142,7 @@ class SourceReader:
         def write(folder: Path) -> None:
             total = sum(size for size, _ in stamps)
             log.info("Tokenizing %s.", source.path)
-            with byte_progress() if self.progress else nullcontext(lambda done, total: None) as show:
+            with count_progress("bytes") if self.progress else nullcontext(lambda done, total: None) as show:
                 report.progress = lambda fraction: show(min(int(fraction * total), total - 1), total)
                 write_arrays(folder, array_chunks(blocks, self.tokenizer.size, files), metadata)
             if stamps != _stamps(hashed):

@@ -14,9 +14,10 @@ from unified_trainer.utils.allocator import status_bytes
 from unified_trainer.utils.errors import InputError
 
 ADVICE = (
-    "Lower `training.micro_batch_size` (for `eval`, `--batch-size`) or `data.seq_len`, or set "
-    "`training.activation_checkpointing: true` or `training.precision: bf16`. For a pretrained model, set "
-    "`model.lora`, with `model.quantization` or `model.frozen_dtype: bf16`; for a new one, lower its size."
+    "Lower `training.micro_batch_size` (for `eval` and `generate`, `--batch-size`) or `data.seq_len`, or "
+    "set `training.activation_checkpointing: true` or `training.precision: bf16`. For a pretrained model, "
+    "set `model.lora`, with `model.quantization` or `model.frozen_dtype: bf16`; for a new one, lower its "
+    "size."
 )
 _EXHAUSTED = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|bad_alloc|_ALLOC_FAILED|Insufficient Memory"

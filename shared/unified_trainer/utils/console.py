@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from unified_trainer.utils.signals import guard_stream
 from unified_trainer.utils.terminal import escaped
 
-ByteProgress = Callable[[int, int | None], None]
-"""A function to call with the bytes that are done, and with their total if that is known."""
+ShowProgress = Callable[[int, int | None], None]
+"""A function to call with how much is done, and with the total if that is known."""
 
 
 class _Console(Console):
@@ -66,13 +66,9 @@ def shows_progress(asked: bool | None) -> bool:
     return (console.is_interactive or console.is_jupyter) if asked is None else asked
 
 
-def byte_progress() -> AbstractContextManager[ByteProgress]:
-    return count_progress("bytes")
-
-
 @contextmanager
-def count_progress(unit: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Show a progress bar while the block runs, and yield the function that advances it."""
+def count_progress(unit: str, first: int = 0) -> Iterator[ShowProgress]:
+    """Show a progress bar while the block runs, and yield the function that advances it from `first`."""
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
     task = bar.add_task("starting", total=None)
@@ -83,7 +79,7 @@ def count_progress(unit: str) -> Iterator[Callable[[int, int | None], None]]:
         now = time.perf_counter()
         if done != total and now - last_shown < (0.1 if console.is_interactive else 5):
             return
-        last_shown, speed = now, max(done, 1) / (now - start)
+        last_shown, speed = now, max(done - first, 1) / (now - start)
         text = f"{done:,} {unit}  {speed:,.{0 if speed >= 10 else 2}f} {unit}/s"
         if total:
             left = timedelta(seconds=round(max(0, total - done) / speed))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from unified_trainer.jobs.compress import SEGMENT_BYTES
 from unified_trainer.models import RWKV7Config
-from unified_trainer.utils.console import ByteProgress
+from unified_trainer.utils.console import ShowProgress
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.rwkv.compressor import archive
 from unified_trainer_torch.rwkv.compressor.archive import ArchiveReader, ArchiveWriter, BlockLayout
@@ -49,7 +49,7 @@ class Coder:
         sink: IO[bytes],
         *,
         segment_bytes: int = SEGMENT_BYTES,
-        progress: ByteProgress = lambda done, total: None,
+        progress: ShowProgress = lambda done, total: None,
     ) -> CodingStats:
         total = None
         if source.seekable():
@@ -71,7 +71,7 @@ class Coder:
         return stats
 
     def decompress(
-        self, source: IO[bytes], sink: IO[bytes], *, progress: ByteProgress = lambda done, total: None
+        self, source: IO[bytes], sink: IO[bytes], *, progress: ShowProgress = lambda done, total: None
     ) -> CodingStats:
         """Restore an archive's file. If this raises, discard what the sink got."""
         total = None
