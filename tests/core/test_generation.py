@@ -74,7 +74,10 @@ PROMPTS = st.builds(
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.builds(Request, PROMPTS, st.integers(1, 9), st.just(Ending({0})))), st.integers(1, 5))
+@given(
+    st.lists(st.builds(Request, PROMPTS, st.integers(1, 9), st.just(Ending({0})), st.just(0))),
+    st.integers(1, 5),
+)
 def test_each_sample_is_that_of_its_prompt_alone(requests, batch_size):
     completions = list(generator(Summing(), batch_size).complete(requests))
     assert [one.tokens for one in completions] == list(map(alone, requests))

@@ -15,6 +15,7 @@ from transformers import (
 from typer.testing import CliRunner
 
 from decoding import NUMPY
+from greedy import PROMPTS, our_texts, their_texts
 from loader_kit import chat
 from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
@@ -117,3 +118,10 @@ def test_bad_options_are_refused(runs, options, message):
     run = runs.train("run", "backend=torch", stop_at=1).checkpoint
     with pytest.raises(InputError, match=message):
         generate(run, "the", max_tokens=1, temperature=1, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4", "qwen3.5-moe"])
+def test_greedy_text_in_batches_is_that_of_transformers(bases, name):
+    """`slow/test_generation.py` has every family on every backend."""
+    expected = their_texts(bases[name], PROMPTS, 4)
+    assert [our_texts(bases[name], PROMPTS, 4, "torch", size) for size in (1, 5, 16)] == 3 * [expected]

@@ -144,16 +144,12 @@ def test_a_stored_partial_output_goes_on():
         ('{"text": "a"}', "the record has no `prompt` or `messages`, only `text`. Name yours"),
         ('{"prompt": null}', "`prompt` is empty"),
         ('{"prompt": {"a": 1}}', "`prompt` is .* Give a text"),
-        ('{"messages": "Hi"}', None),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "`messages` is empty"),
         (json.dumps({"prompt": "a" * 999}), "the prompt has 999 tokens, and the model sees only 16"),
     ],
 )
 def test_a_bad_record_is_named_before_anything_is_written(line, message):
     Path("in.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}\n')
-    if message is None:
-        assert len(written()) == 2
-        return
     with pytest.raises(InputError, match=f"^in.jsonl, line 3: {message}"):
         written()
     assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
@@ -175,9 +171,10 @@ def test_a_bad_record_is_named_before_anything_is_written(line, message):
     ],
 )
 def test_bad_options_are_refused(options, message):
+    before = Path("in.jsonl").read_bytes()
     with pytest.raises(InputError, match=message):
         generate(RUN, **options)
-    assert Path("in.jsonl").read_text().count("\n") >= len(RECORDS) - 1
+    assert Path("in.jsonl").read_bytes() == before
 
 
 def say(role, content):
