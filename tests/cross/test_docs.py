@@ -10,7 +10,7 @@ from unified_trainer import load_config
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_IN_ORDER = {
-    ("README.md",): "llama/checkpoint-300",
+    ("README.md", "docs/generation.md"): "llama/checkpoint-300",
     ("docs/training.md", "docs/checkpoints.md"): "llama/checkpoint-320",
     ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
     ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
