@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
+import jax
 import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
@@ -43,6 +45,22 @@ def trace_step(engine, batch):
     batch = with_documents(batch, engine._architecture)
     control = np.zeros(4, np.uint32)
     return engine._step.trace(engine.tensors, engine.counters, engine.buffers, batch, control)
+
+
+def record_programs(engine, monkeypatch):
+    """From now on, trace each new shape of call to the decoder's programs. Return the traces, by name."""
+    programs, traces, seen = engine._programs, {"embed": [], "run_block": [], "read_out": []}, set()
+
+    def call(name, program, *arguments):
+        leaves, structure = jax.tree.flatten(arguments)
+        if (key := (name, structure, *(getattr(leaf, "shape", leaf) for leaf in leaves))) not in seen:
+            seen.add(key)
+            traces[name].append(program.trace(*arguments))
+        return program(*arguments)
+
+    for name in traces:
+        monkeypatch.setattr(programs, name, partial(call, name, getattr(programs, name)))
+    return traces
 
 
 def temporary_bytes(traced):

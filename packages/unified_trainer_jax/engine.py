@@ -248,7 +248,7 @@ class JaxEngine(Engine):
                 return compiled(*args)
 
         compiled = jax.jit(precise, **options) if self._jit_compile else precise
-        return on_its_mesh if self.mesh else compiled
+        return on_its_mesh if self.mesh and self.mesh.explicit_axes else compiled
 
     def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
         model = self.graph.merge(tensors, mode, key)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Sharding
 
 from unified_trainer.engine.protocol import (
     WEIGHTS,
@@ -22,14 +23,15 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, with_aux_loss, with_documents
 from unified_trainer.models import ModelConfig, specs
-from unified_trainer.models.forward import ModelCache
 from unified_trainer_jax import device
+from unified_trainer_jax.decoder import JaxDecoder
 from unified_trainer_jax.engine import RecipeEngine
-from unified_trainer_jax.layers.dispatch import KVCache, name_path
+from unified_trainer_jax.layers.dispatch import name_path
 from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
 from unified_trainer_jax.model_graph import split_model
-from unified_trainer_jax.tensors import Tensors
+from unified_trainer_jax.programs import Programs
+from unified_trainer_jax.tensors import Tensors, to_host
 
 _LARGE_MICRO_BATCH = 2**19
 """In tokens x layers x width. A smaller one has under 50 MB of activations, so it is not worth a wait."""
@@ -73,7 +75,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         self._architecture = model.spec
         self._dtype = model.dtype
         self._states_per_token = config.layers * config.width
-        self._extend = self._compile(self._pure_logits, donate_argnums=2)
+        self._logits = self._compile(self._pure_logits)
 
     def step(self, step: Step) -> StepResult:
         batches = [with_documents(batch, self._architecture) for batch in step.batch.micro_batches]
@@ -98,15 +100,24 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
             for name, value in zip(self._architecture.output_names(), outputs, strict=True)
         }
 
-    def cached_logits(self, input_ids: Array, cache: ModelCache | None = None) -> tuple[Array, ModelCache]:
-        tensors = self.tensors[WEIGHTS] | self.buffers
-        cache = cache or self.graph.merge(tensors).new_cache()
-        length = int(cache.length) + input_ids.shape[1]
-        for block in cache.blocks:
-            if isinstance(block.mixer, KVCache):
-                block.mixer.reserve(length)
-        logits, advanced = self._extend(tensors, input_ids, cache)
-        return np.array(logits, np.float32), advanced
+    def logits(self, input_ids: Array) -> Array:
+        return to_host(self._logits(self._inference_tensors(), input_ids))
+
+    def decoder(self, rows: int) -> JaxDecoder:
+        return JaxDecoder(self._programs, self._inference_tensors(), rows)
+
+    def _inference_tensors(self) -> Tensors:
+        """Return the weights and buffers as they are now, on the devices that are to decode."""
+        return self.tensors[WEIGHTS] | self.buffers
+
+    def _inference_sharding(self) -> Sharding | None:
+        """Return where caches and results lie, or None for the default device."""
+        return None
+
+    @cached_property
+    def _programs(self) -> Programs:
+        model = self.graph.merge(self.tensors[WEIGHTS] | self.buffers)
+        return Programs(self.graph, model, self._compile, self._inference_sharding())
 
     def attention_path(self, batch: Batch) -> str | None:
         mixers = (block.mixer for block in self._architecture.blocks)
@@ -114,9 +125,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         paths = dict.fromkeys(name_path(spec, self._dtype, batch) for spec in layers)
         return ", ".join(paths) or None
 
-    def _pure_logits(
-        self, tensors: Tensors, input_ids: jax.Array, cache: ModelCache
-    ) -> tuple[jax.Array, ModelCache]:
+    def _pure_logits(self, tensors: Tensors, input_ids: jax.Array) -> jax.Array:
         model = self.graph.merge(tensors)
-        *_, last = model.hidden_states({"input_ids": input_ids}, cache)
-        return model.to_logits(last.hidden), cache
+        *_, last = model.hidden_states({"input_ids": input_ids})
+        return model.to_logits(last.hidden).astype(jnp.float32)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput, TensorSlice
@@ -145,6 +145,20 @@ class ShardedEngine(JaxLanguageEngine):
 
     def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
         return self._scores(self.tensors[WEIGHTS] | self.buffers, by_rows(batch, self._mesh))
+
+    def _inference_tensors(self) -> Tensors:
+        """Return sharded tensors as they are, and else this process's first copy: no collective reads it."""
+        tensors = super()._inference_tensors()
+        if self._assignment.sharded:
+            return tensors
+        first = self._mesh.local_devices[0]
+        shards = ((name, shard) for name, tensor in tensors.items() for shard in tensor.addressable_shards)
+        return {name: shard.data for name, shard in shards if shard.device == first}
+
+    def _inference_sharding(self) -> Sharding:
+        if self._assignment.sharded:
+            return NamedSharding(self._mesh, REPLICATED)
+        return SingleDeviceSharding(self._mesh.local_devices[0])
 
     def local_slice(self, group: str, name: str, device: int) -> TensorSlice | None:
         [native] = self._layouts[group].native_names(name)

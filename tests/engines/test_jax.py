@@ -7,8 +7,10 @@ import numpy as np
 
 from plain_attention import assert_attends, plain_attention, random_inputs, segments_of
 from toys import Toy, batch, draw
-from unified_trainer.models.forward import BatchContext, ModelCache
+from unified_trainer.models.forward import BatchContext
 from unified_trainer_jax.layers import dispatch
+from unified_trainer_jax.layers.blockwise import attend_to_cache
+from unified_trainer_jax.layers.cache import Cache, Placement
 from unified_trainer_jax.layers.mask import build_mask
 from unified_trainer_jax.optimizer import RecipeOptimizer
 
@@ -27,8 +29,8 @@ def test_a_step_is_traced_once_and_donates_its_state(monkeypatch):
 def attend_and_differentiate(q, k, v, grad, segments=None, window=None):
     @jax.jit
     def run(q, k, v, grad, segments):
-        mask = build_mask(BatchContext({"input_ids": q, "segment_ids": segments}, None), window, None)
-        output, backward = jax.vjp(lambda *qkv: dispatch.attend(*qkv, mask, None), q, k, v)
+        mask = build_mask(BatchContext({"input_ids": q, "segment_ids": segments}, None), window)
+        output, backward = jax.vjp(lambda *qkv: dispatch.attend(*qkv, mask), q, k, v)
         return output, *backward(grad.reshape(output.shape))
 
     return run(q, k, v, grad, segments)
@@ -59,8 +61,14 @@ def test_blocks_skip_what_none_of_their_queries_sees():
 @pytest.mark.parametrize("window", [None, 150])
 def test_a_long_prompt_goes_on_from_a_cache_in_blocks(window):
     q, k, v, grad = random_inputs(2, 300, 4, 2, 8, past=77)
-    cache = dispatch.KVCache(512)
-    cache.extend(k[:, :77], v[:, :77])
-    mask = build_mask(BatchContext({"input_ids": q}, ModelCache([], jnp.int32(77))), window, cache.capacity)
-    output = dispatch.attend(q, k[:, 77:], v[:, 77:], mask, cache)
-    assert_attends([output], plain_attention(q, k, v, grad, None, window))
+    left_over = jnp.full((3, 512, 2, 8), jnp.nan)
+    arrays = {"keys": left_over.at[1:, :77].set(k[:, :77]), "values": left_over.at[1:, :77].set(v[:, :77])}
+
+    @jax.jit
+    def run(arrays, q, k, v):
+        cache = Cache(arrays, Placement(jnp.int32(1), jnp.full(2, 77), jnp.full(2, 300)))
+        cache.append("keys", k)
+        cache.append("values", v)
+        return attend_to_cache(q, cache, window, None)
+
+    assert_attends([run(arrays, q, k[:, 77:], v[:, 77:])], plain_attention(q, k, v, grad, None, window))

@@ -153,7 +153,7 @@ def test_a_sharded_step_lowers_to_the_fused_kernels():
 
 
 def mask_of(q, segments, window=None):
-    return build_mask(BatchContext({"input_ids": q, "segment_ids": segments}, None), window, None)
+    return build_mask(BatchContext({"input_ids": q, "segment_ids": segments}, None), window)
 
 
 @pytest.mark.parametrize(("length", "is_packed", "window"), [(601, True, 130), (100, False, None)])

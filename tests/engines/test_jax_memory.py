@@ -5,7 +5,7 @@ import pytest
 
 jax = pytest.importorskip("jax")
 
-from jax_steps import engine_for, temporary_bytes, trace_step
+from jax_steps import engine_for, record_programs, temporary_bytes, trace_step
 from plain_attention import packed_batch
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import LlamaConfig
@@ -37,12 +37,11 @@ def test_activation_checkpointing_saves_most_of_a_deep_model():
     assert checkpointed < plain / 2
 
 
-def test_a_long_prompt_needs_no_square_of_scores():
+def test_a_long_prompt_needs_no_square_of_scores(monkeypatch):
     engine = engine_for(LlamaConfig(layers=1, width=32, heads=4, context_length=8192))
-    tensors = engine.tensors["weights"]
-    cache = engine.graph.merge(tensors).new_cache()
-    cache.blocks[0].mixer.reserve(8192)
-    traced = engine._extend.trace(tensors, packed_batch(8192)["input_ids"], cache)
+    decoder, calls = engine.decoder(1), record_programs(engine, monkeypatch)
+    decoder.prefill(0, 0, packed_batch(8192)["input_ids"][0])
+    [traced] = calls["run_block"]
     assert temporary_bytes(traced) < 8192**2 / 2  # Not even a byte for each score of one head
 
 

@@ -21,7 +21,9 @@ from unified_trainer_jax.layers.base import (
     build_norm,
     position_ids,
 )
-from unified_trainer_jax.layers.dispatch import KVCache, attend
+from unified_trainer_jax.layers.blockwise import attend_to_cache
+from unified_trainer_jax.layers.cache import Cache, Specs, tokens_spec
+from unified_trainer_jax.layers.dispatch import attend
 from unified_trainer_jax.layers.mask import Mask, build_mask
 
 Rotation = tuple[Array, Array]
@@ -38,20 +40,22 @@ class Attention(Layer):
     v_norm: RMSNorm
 
     def __init__(self, spec: specs.Attention, dtype: DTypeLike) -> None:
-        self.spec = spec
+        self.spec, self.dtype = spec, dtype
         add_layers(self, partial(build_linear, dtype=dtype), *spec.projections())
         add_layers(self, partial(build_norm, dtype=dtype), *spec.norms())
         self.sinks = nnx.Param(jnp.zeros(spec.heads)) if spec.sinks else None
 
-    def prepare(self, context: BatchContext, cache: KVCache | None) -> Inputs:
+    def prepare(self, context: BatchContext, cache: None) -> Inputs:
         rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
-        return rotation, context.once(build_mask, self.spec.window, cache.capacity if cache else None)
+        return rotation, context.once(build_mask, self.spec.window)
 
-    def new_cache(self) -> KVCache:
-        return KVCache()
+    def new_cache(self) -> Specs:
+        """Return the specs of the keys and values. A layer that reuses another's gets that one's cache."""
+        entry = tokens_spec(self.spec.kv_heads, self.spec.head_size, dtype=self.dtype)
+        return {} if self.spec.reuses_kv else {"keys": entry, "values": entry}
 
     def __call__(
-        self, x: Array, carry: Any, inputs: Inputs, cache: KVCache | None, rngs: Rngs
+        self, x: Array, carry: Any, inputs: Inputs, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Any]:
         spec, (rotation, mask), gate = self.spec, inputs, None
         if spec.fused_name:
@@ -59,17 +63,25 @@ class Attention(Layer):
             q, k, v = jnp.split(fused, [spec.heads, spec.heads + spec.kv_heads], 2)
         else:
             q = self._heads(self.q_proj(x, rngs))
-            k, v = carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x, rngs)
-        if spec.stores_kv:
+            if not spec.reuses_kv:
+                k, v = self._keys_and_values(x, rngs)
+            elif not cache:
+                k, v = carry[spec.reuses_kv]
+        if spec.stores_kv and not cache:
             carry = {**(carry or {}), spec.stores_kv: (k, v)}
         if spec.output_gate:
             q, gate = q[:, :, ::2], q[:, :, 1::2].reshape(*x.shape[:2], -1)
         if spec.qk_norm:
             q = self.q_norm(q)
-        q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(v.dtype)
-        if rotation is not None:
-            q, k = _rotate(q, rotation), _rotate(k, rotation)
-        y = attend(q, k, v, mask, cache, None if self.sinks is None else self.sinks[...])
+        q = _rotate((q if spec.query_factor == 1 else q * spec.query_factor).astype(self.dtype), rotation)
+        sinks = None if self.sinks is None else self.sinks[...]
+        if not cache:
+            y = attend(q, _rotate(k, rotation), v, mask, sinks)
+        else:
+            if not spec.reuses_kv:
+                cache.append("keys", _rotate(k, rotation))
+                cache.append("values", v)
+            y = attend_to_cache(q, cache, spec.window, sinks)
         return getattr(self, spec.output_name)(y if gate is None else y * nnx.sigmoid(gate), rngs), carry
 
     def _keys_and_values(self, x: Array, rngs: Rngs) -> tuple[Array, Array]:
@@ -91,7 +103,9 @@ def _rotation(context: BatchContext, rope: Rope) -> Rotation:
         return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 
-def _rotate(x: Array, rotation: Rotation) -> Array:
+def _rotate(x: Array, rotation: Rotation | None) -> Array:
+    if rotation is None:
+        return x
     cos, sin = rotation
     first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)

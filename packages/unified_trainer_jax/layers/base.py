@@ -15,6 +15,7 @@ from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.packed import PackedFormat
 from unified_trainer_jax import device
 from unified_trainer_jax.frozen import Matrix, frozen_product
+from unified_trainer_jax.layers.cache import Specs
 
 Rngs = nnx.Rngs | None
 """The keys for dropout. None turns it off."""
@@ -26,8 +27,8 @@ class Layer(nnx.Module):
     def prepare(self, context: BatchContext, cache: Any) -> Any:
         return None
 
-    def new_cache(self) -> Any:
-        return None
+    def new_cache(self) -> Specs:
+        return {}
 
 
 class Linear(nnx.Linear):
@@ -36,7 +37,7 @@ class Linear(nnx.Linear):
     It multiplies plain matrices: for the gradient of a batched product, XLA transposes whole activations.
     """
 
-    is_frozen = is_dora = False
+    is_frozen = is_dora = is_decoding = False
     scale: float | None = None
     format: PackedFormat | None = None
     weight: nnx.Param[Array]
@@ -128,8 +129,8 @@ def build_embedding(spec: specs.Embedding, dtype: DTypeLike) -> nnx.Module:
 
 
 def token_indices(context: BatchContext) -> Any:
-    """Return each token's index in its row, cached tokens included. Without a cache, they are constants."""
-    return np.arange(context.length, dtype=np.int32) + context.past
+    """Return each token's index in its row, as constants."""
+    return np.arange(context.length, dtype=np.int32)
 
 
 def position_ids(context: BatchContext) -> Any:

@@ -13,14 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from unified_trainer_jax import device
+from unified_trainer_jax.layers.cache import Cache
 from unified_trainer_jax.layers.mask import Mask, pad_tokens, visible
 
 CPU_BLOCK = 128
 """Small enough to stay in the cache."""
 ACCELERATOR_BLOCK = 512
 """Large enough to outweigh the cost of a turn of the loop, for which a GPU waits for its host."""
+CPU_CACHE_BLOCK = 64
+"""A cache is read in smaller blocks, since the rest of a row's last block is wasted on every token."""
 _HIDDEN = -1e30
 """The score of a key that is not seen. Minus infinity would give NaN where a whole block is hidden."""
+
+
+_Blocks = Callable[[Array], Array]
+"""Returns the block of keys or values at an index, as [rows, key heads, size, head size]."""
 
 
 class _Span(NamedTuple):
@@ -57,6 +65,28 @@ def attend_in_blocks(
     return mixed.reshape(len(q), -1, *q.shape[2:])[:, :length]
 
 
+def attend_to_cache(q: Array, cache: Cache, window: int | None, sinks: Array | None) -> Array:
+    """Attend to a cache that has the queries' own keys already, from [rows, tokens, heads, head size].
+
+    It returns [rows, tokens, width]. The work follows the rows' lengths, and not the cache's capacity.
+    """
+    (rows, tokens, heads, head_size), (_, capacity, kv_heads, _) = q.shape, cache.arrays["keys"].shape
+    on_cpu = device.device_info().kind == "cpu"
+    size = min(CPU_CACHE_BLOCK if on_cpu else ACCELERATOR_BLOCK, capacity)
+
+    def block(name: str, index: Array) -> Array:
+        return cache.entries(name, index * size, size, q.dtype).swapaxes(1, 2)
+
+    last = cache.placement.positions(tokens).repeat(heads // kv_heads, 1)
+    span = _Span(jnp.maximum(last - window + 1, 0) if window else jnp.zeros_like(last), last)
+    if sinks is not None:
+        sinks = jnp.tile(sinks.reshape(kv_heads, -1), tokens)[..., None]
+    queries = q.reshape(rows, tokens, kv_heads, -1).swapaxes(1, 2).reshape(rows, kv_heads, -1, head_size)
+    blocks = partial(block, "keys"), partial(block, "values")
+    mixed, _ = _running_softmax(jnp.float32 if on_cpu else q.dtype, queries, span, sinks, size, *blocks)
+    return mixed.reshape(rows, kv_heads, tokens, -1).swapaxes(1, 2).reshape(rows, tokens, -1)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> Array:
     return _forward(dtype, q, k, v, sinks, span)[0]
@@ -64,24 +94,30 @@ def _attend(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span:
 
 def _forward(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> tuple[Array, Any]:
     def attend_block(block: tuple[Array, _Span]) -> tuple[Array, Array]:
-        queries, span = block
-
-        def add(index: Array, sums: Any) -> Any:
-            old_max, total, mixed = sums
-            scores = _scores(dtype, queries, k[index], index, span)
-            new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_max), jnp.exp(old_max - new_max)
-            total = total * decay + weights.sum(-1, keepdims=True)
-            return new_max, total, mixed * decay + _product(dtype, "qk,kd->qd", weights, v[index])
-
-        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        largest, total = (zeros + _HIDDEN, zeros) if sinks is None else (zeros + sinks, zeros + 1)
-        start = largest, total, jnp.zeros(queries.shape, jnp.float32)
-        largest, total, mixed = _over_seen_blocks(span, k.shape[-2], add, start)
-        return (mixed / total).astype(q.dtype), (largest + jnp.log(total))[..., 0]
+        return _running_softmax(dtype, *block, sinks, k.shape[-2], k.__getitem__, v.__getitem__)
 
     mixed, log_sums = jax.lax.map(attend_block, (q, span))
     return mixed, (q, k, v, sinks, span, mixed, log_sums)
+
+
+def _running_softmax(
+    dtype: Any, queries: Array, span: _Span, sinks: Array | None, size: int, keys: _Blocks, values: _Blocks
+) -> tuple[Array, Array]:
+    """Return the results of one block of queries, and the log-sum-exp of each one's scores."""
+
+    def add(index: Array, sums: Any) -> Any:
+        old_max, total, mixed = sums
+        scores = _scores(dtype, queries, keys(index), index, span)
+        new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(old_max - new_max)
+        total = total * decay + weights.sum(-1, keepdims=True)
+        return new_max, total, mixed * decay + _product(dtype, "qk,kd->qd", weights, values(index))
+
+    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    largest, total = (zeros + _HIDDEN, zeros) if sinks is None else (zeros + sinks, zeros + 1)
+    start = largest, total, jnp.zeros(queries.shape, jnp.float32)
+    largest, total, mixed = _over_seen_blocks(span, size, add, start)
+    return (mixed / total).astype(queries.dtype), (largest + jnp.log(total))[..., 0]
 
 
 def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array | None, ...]:

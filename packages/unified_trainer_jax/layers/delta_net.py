@@ -13,9 +13,8 @@ from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
 from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer_jax.layers.base import Layer, Linear, RMSNorm, Rngs, build_linear
+from unified_trainer_jax.layers.cache import Cache, Specs, state_spec
 from unified_trainer_jax.layers.mlp import gated
-
-jax.tree_util.register_dataclass(DeltaState)
 
 
 class _Filters(nnx.Module):
@@ -36,17 +35,22 @@ class DeltaNet(Layer):
         self.conv1d, self.norm = _Filters(sum(spec.qkv_sizes), spec.conv_size), RMSNorm(spec.head_norm())
         self.A_log, self.dt_bias = nnx.Param(jnp.zeros(spec.heads)), nnx.Param(jnp.zeros(spec.heads))
 
-    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Array | None:
+    def prepare(self, context: BatchContext, cache: None) -> Array | None:
         return context.once(BatchContext.document_starts, jnp)
 
-    def new_cache(self) -> DeltaState:
-        return DeltaState()
+    def new_cache(self) -> Specs:
+        spec = self.spec
+        return {
+            "inputs": state_spec(spec.conv_size - 1, sum(spec.qkv_sizes)),
+            "matrix": state_spec(spec.heads, spec.head_size, spec.key_size),
+        }
 
     def __call__(
-        self, x: Array, carry: Any, reset: Array | None, cache: DeltaState | None, rngs: Rngs
+        self, x: Array, carry: Any, reset: Array | None, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Any]:
-        spec, state, (keys, _, _) = self.spec, cache or DeltaState(), self.spec.qkv_sizes
-        mixed = nnx.silu(causal_conv(jnp, self.in_proj_qkv(x, rngs), self.conv1d.weight[...], state, reset))
+        spec, (keys, _, _), projected = self.spec, self.spec.qkv_sizes, self.in_proj_qkv(x, rngs)
+        before = DeltaState(cache.shift("inputs", projected) if cache else None)
+        mixed = nnx.silu(causal_conv(jnp, projected, self.conv1d.weight[...], before, reset))
         q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
         q, k = (
             unit_heads(jnp, y.reshape(*x.shape[:2], -1, spec.key_size)).repeat(
@@ -56,11 +60,15 @@ class DeltaNet(Layer):
         )
         g = -jnp.exp(self.A_log[...]) * nnx.softplus(self.in_proj_a(x, rngs) + self.dt_bias[...])
         rate = nnx.sigmoid(self.in_proj_b(x, rngs).astype(jnp.float32))
+        if cache:
+            g, rate = cache.unless_padding(g), cache.unless_padding(rate)
         inputs = q * spec.key_size**-0.5, k, v.reshape(*x.shape[:2], -1, spec.head_size), g, rate
 
         shape = len(x), spec.heads, spec.head_size, spec.key_size
-        matrix = jnp.zeros(shape) if state.matrix is None else state.matrix
+        matrix = cache.state("matrix") if cache else jnp.zeros(shape)
         with jax.default_matmul_precision("highest"):
-            y, state.matrix = chunked_delta_rule(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
+            y, matrix = chunked_delta_rule(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
+        if cache:
+            cache.set_state("matrix", matrix)
         y = gated("silu", self.in_proj_z(x, rngs), self.norm(y).reshape(*x.shape[:2], -1))
         return self.out_proj(y, rngs), carry

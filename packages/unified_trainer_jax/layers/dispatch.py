@@ -1,7 +1,6 @@
-"""`attend`, the one function that computes attention. Every machine-specific path lies behind it."""
+"""`attend`, which computes attention without a cache. Every machine-specific path lies behind it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -22,37 +21,10 @@ DENSE_TOKENS = 128
 """Up to this many queries, which would be one block, the scores are computed at once and kept."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class KVCache:
-    """Keys and values as [rows, capacity, heads, head size], so that one program serves every token."""
-
-    capacity: int = field(default=256, metadata={"static": True})
-    length: Any = 0
-    keys: Any = None
-    values: Any = None
-
-    def reserve(self, length: int) -> None:
-        """Double the capacity until it holds `length`. A model's whole context may take gigabytes."""
-        while self.capacity < length:
-            padding = ((0, 0), (0, self.capacity), (0, 0), (0, 0))
-            if self.keys is not None:
-                self.keys, self.values = jnp.pad(self.keys, padding), jnp.pad(self.values, padding)
-            self.capacity *= 2
-
-    def extend(self, keys: Array, values: Array) -> tuple[Array, Array]:
-        if self.keys is None:
-            self.keys = self.values = jnp.zeros((keys.shape[0], self.capacity, *keys.shape[2:]), keys.dtype)
-        self.keys = jax.lax.dynamic_update_slice_in_dim(self.keys, keys, self.length, axis=1)
-        self.values = jax.lax.dynamic_update_slice_in_dim(self.values, values, self.length, axis=1)
-        self.length = self.length + jnp.int32(keys.shape[1])
-        return self.keys, self.values
-
-
 def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_plain: bool) -> Path:
     """Choose how the default device attends for queries of [rows, tokens, heads, head size].
 
-    The fused kernels take only plain attention, without a cache and without sinks.
+    The fused kernels take only plain attention, without sinks.
     """
     kind = device.device_info().kind
     if kind == "cuda" and is_plain and cudnn.applies(shape, dtype, is_packed=is_packed):
@@ -64,18 +36,15 @@ def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, i
 
 def name_path(spec: specs.Attention, dtype: DTypeLike, batch: Mapping[str, Any]) -> Path:
     """Return the path that `attend` takes for a layer, on a batch of NumPy arrays."""
-    mask = build_mask(BatchContext(batch, None), spec.window, None)
+    mask = build_mask(BatchContext(batch, None), spec.window)
     shape = *batch["input_ids"].shape, spec.heads, spec.head_size
     path = _choose_path(shape, dtype, is_packed=mask.starts is not None, is_plain=not spec.sinks)
     return "blocks" if path == "cuDNN" and mask.starts is not None and not cudnn.has_room(mask) else path
 
 
-def attend(
-    q: Array, k: Array, v: Array, mask: Mask, cache: KVCache | None, sinks: Array | None = None
-) -> Array:
+def attend(q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None = None) -> Array:
     """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    is_plain = cache is None and sinks is None
-    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_plain=is_plain)
+    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_plain=sinks is None)
     on_cpu = device.device_info().kind == "cpu"
     paths: dict[Path, Callable[[Array, Array, Array, Mask], Array]] = {
         "cuDNN": cudnn.attend,
@@ -83,8 +52,6 @@ def attend(
         "blocks": partial(attend_in_blocks, sinks=sinks, on_cpu=on_cpu),
         "dense": partial(_attend_densely, sinks=sinks, on_cpu=on_cpu),
     }
-    if cache is not None:
-        k, v = cache.extend(k, v)
     if path == "cuDNN" and mask.starts is not None:
         # One program serves any number of documents, as all processes must run the same. Where they are many,
         # blocks skip most of the row. Without the checkpoint, what both branches need would be kept.
@@ -98,7 +65,7 @@ def attend(
 def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | None, on_cpu: bool) -> Array:
     if q.dtype == jnp.float16 and on_cpu:  # XLA lacks this product of fp16 there.
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    if sinks is None and mask.starts is None and mask.window is None and k.shape[1] == q.shape[1]:
+    if sinks is None and mask.starts is None and mask.window is None:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
     is_seen = visible(mask.first_keys(), mask.indices, jnp.arange(k.shape[1]))[:, None]
     if sinks is None:

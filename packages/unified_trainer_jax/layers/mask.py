@@ -28,11 +28,10 @@ class Mask:
         return jnp.maximum(first, self.indices - self.window + 1) if self.window else first
 
 
-def build_mask(context: BatchContext, window: int | None, capacity: int | None) -> Mask:
-    """Return the mask of a call's tokens. `capacity` is that of their cache, if they have one."""
+def build_mask(context: BatchContext, window: int | None) -> Mask:
     indices, is_start = token_indices(context), context.document_starts(jnp)
     starts = None if is_start is None else jax.lax.cummax(jnp.where(is_start, indices, 0), 1)
-    return Mask(indices, starts, window if window and window < (capacity or context.length) else None)
+    return Mask(indices, starts, window if window and window < context.length else None)
 
 
 def visible(first: Array, last: Array, keys: Array) -> Array:

@@ -17,7 +17,6 @@ from unified_trainer.models.forward import (
     BatchContext,
     BlockMixin,
     BlockOutput,
-    ModelCache,
     ModelMixin,
     PerLayer,
     add_layers,
@@ -58,8 +57,6 @@ BUILDERS: dict[type, Callable[[Any, DTypeLike], nnx.Module]] = {
     rwkv7_specs.ChannelMix: ChannelMix,
 }
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
-
-jax.tree_util.register_dataclass(ModelCache)
 
 
 def _builder(dtype: DTypeLike) -> Callable[[specs.Layer], nnx.Module]:
@@ -115,6 +112,11 @@ class LanguageModel(ModelMixin, nnx.Module):
         logits = logits_of(x, self.head_matrix(), self.head_change())
         return capped(jnp, logits.reshape(*hidden.shape[:-1], -1), self.spec.logit_cap)
 
+    def first_states(self, context: BatchContext) -> tuple[Array, Sequence[Array]]:
+        """Return what the first block takes, and each block's own embedding if the model has such."""
+        x = self._embed(context)
+        return x, self._layer_inputs(context.input_ids, x)
+
     def _look_up(self, embedding: Any, ids: Array) -> Array:
         rows = embedding.matrix().rows(ids)
         if not hasattr(embedding, "token_rows"):
@@ -145,8 +147,7 @@ class LanguageModel(ModelMixin, nnx.Module):
     ) -> BlockOutput:
         """Run a block with a dropout key of its own, so that a second pass repeats its masks."""
         key = None if rngs is None else rngs()
-        is_checkpointed = self.checkpoints_blocks and cache.mixer is None
-        if not (is_checkpointed or self.gathers_blocks):
+        if not (self.checkpoints_blocks or self.gathers_blocks):
             return block(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
         graph, state = nnx.split(block)
 
@@ -156,7 +157,7 @@ class LanguageModel(ModelMixin, nnx.Module):
                 state = nnx.map_state(lambda _, variable: all_gather(variable), state)
             return nnx.merge(graph, state)(x, carry, inputs, cache, None if key is None else nnx.Rngs(key))
 
-        recomputed = checkpoint(run) if is_checkpointed else jax.checkpoint(run, policy=_is_product)
+        recomputed = checkpoint(run) if self.checkpoints_blocks else jax.checkpoint(run, policy=_is_product)
         return recomputed(x, (carry, state), (inputs, key))
 
 

@@ -10,11 +10,10 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, token_shift
+from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, token_shift
 from unified_trainer_jax.frozen import Matrix, frozen_product
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs
-
-jax.tree_util.register_dataclass(RecurrentState)
+from unified_trainer_jax.layers.cache import Cache, Specs, state_spec
 
 
 def _parameter(*shape: int) -> nnx.Param[Array]:
@@ -31,11 +30,17 @@ class HeadNorm(nnx.Module):
 
 
 class _Recurrent(Layer):
-    def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Array | None:
+    x_k: nnx.Param[Array]
+
+    def prepare(self, context: BatchContext, cache: None) -> Array | None:
         return context.once(BatchContext.document_starts, jnp)
 
-    def new_cache(self) -> RecurrentState:
-        return RecurrentState()
+    def new_cache(self) -> Specs:
+        return {"input": state_spec(1, self.x_k.shape[-1])}
+
+    @staticmethod
+    def _token_shift(x: Array, reset: Array | None, cache: Cache | None) -> Array:
+        return token_shift(jnp, x, cache.shift("input", x) if cache else None, reset)
 
 
 class TimeMix(_Recurrent):
@@ -57,8 +62,11 @@ class TimeMix(_Recurrent):
         self.r_k = _parameter(width // spec.head_size, spec.head_size)
         self.ln_x = HeadNorm(width, spec.group_norm_eps)
 
+    def new_cache(self) -> Specs:
+        return {**super().new_cache(), "matrix": state_spec(*self.r_k.shape, self.head_size)}
+
     def __call__(
-        self, x: Array, v_first: Array | None, reset: Array | None, cache: RecurrentState | None, rngs: Rngs
+        self, x: Array, v_first: Array | None, reset: Array | None, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Array]:
         def matmul(x: Array, factor: nnx.Param[Array]) -> Array:
             flat, matrix = x.reshape(-1, x.shape[-1]).astype(self.dtype), factor[...]
@@ -71,8 +79,7 @@ class TimeMix(_Recurrent):
         def by_head(x: Array) -> Array:
             return x.reshape(*x.shape[:2], -1, self.head_size).astype(jnp.float32)
 
-        state = cache or RecurrentState()
-        change = token_shift(jnp, x, state.last_input, reset)
+        change = self._token_shift(x, reset, cache)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio[...] * change for ratio in ratios)
         r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
@@ -87,11 +94,18 @@ class TimeMix(_Recurrent):
         unit = unit * jax.lax.rsqrt(jnp.maximum((unit * unit).sum(-1, keepdims=True), 1e-24))
         r, w, k, v, rate = map(by_head, (r, w, key * (1 + (rate - 1) * self.k_a[...]), v, rate))
 
-        matrix = jnp.zeros((len(x), *r.shape[2:], self.head_size)) if state.matrix is None else state.matrix
+        if cache:  # Padding neither decays the state nor adds to it.
+            w, k, unit = (
+                cache.unless_padding(w, -jnp.inf),
+                cache.unless_padding(k),
+                cache.unless_padding(unit),
+            )
+        matrix = cache.state("matrix") if cache else jnp.zeros((len(x), *r.shape[2:], self.head_size))
         with jax.default_matmul_precision("highest"):
             inputs = (r, w, k, v, -unit, unit * rate)
-            y, state.matrix = chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
-        state.last_input = x[:, -1:]
+            y, matrix = chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
+        if cache:
+            cache.set_state("matrix", matrix)
         bonus = (r * k * self.r_k[...]).sum(-1, keepdims=True) * v
         return self.output((self.ln_x(y) + bonus.reshape(x.shape)) * g), v_first
 
@@ -102,10 +116,6 @@ class ChannelMix(_Recurrent):
         self.key = Linear(spec.width, spec.inner_width, dtype)
         self.value = Linear(spec.inner_width, spec.width, dtype)
 
-    def __call__(
-        self, x: Array, reset: Array | None, cache: RecurrentState | None, rngs: Rngs
-    ) -> tuple[Array, None]:
-        state = cache or RecurrentState()
-        xk = x + self.x_k[...] * token_shift(jnp, x, state.last_input, reset)
-        state.last_input = x[:, -1:]
+    def __call__(self, x: Array, reset: Array | None, cache: Cache | None, rngs: Rngs) -> tuple[Array, None]:
+        xk = x + self.x_k[...] * self._token_shift(x, reset, cache)
         return self.value(jnp.square(nnx.relu(self.key(xk)))), None
