@@ -145,7 +145,6 @@ def test_defaults_may_be_written_out(load):
         ("loggers=[mlflow]", "`loggers` is 'mlflow'"),
         ("data.encoding=klingon", "`data.encoding` is 'klingon'"),
         ("data.train=", "`data.train` is '', but it should be one path"),
-        ("data.train=null", "`data.train` is missing"),
         ("version=2", "Upgrade unified-trainer"),
         ("seed", "Write key=value"),
         ("seed=", "has no value"),

@@ -7,8 +7,7 @@ from typer import Argument, Option
 
 from unified_trainer.cli.options import Base, Ema, Model, TrustCode
 from unified_trainer.jobs.compress import MAX_SEGMENT_BYTES, SEGMENT_BYTES, code_file
-from unified_trainer.jobs.export import export
-from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.jobs.export_call import export
 from unified_trainer.utils.terminal import show
 
 
@@ -48,16 +47,16 @@ def export_command(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model in another library's format."""
-    options = LoadOptions(base=base, trust_code=trust_code)
     export(
         model,
         out,
         format=format,
         dtype=dtype,
         adapter=adapter,
-        ema=ema,
-        options=options,
         verify=verify,
+        ema=ema,
+        base=base,
+        trust_code=trust_code,
         say=show,
     )
 

@@ -83,8 +83,9 @@ class DataConfig(Section):
     either: ClassVar = ("validation", "validation_fraction")
 
     train: Annotated[Sources, FREE] = None
-    """A file, folder, glob or Hub name, or [a source or a list of them](data.md#sources); required, unless a
-    function in `model.custom` gives the data. A continued run may find the same data elsewhere."""
+    """A file, folder, glob or Hub name, or [a source or a list of them](data.md#sources); required, unless
+    the data is in memory or a function in `model.custom` gives it. A continued
+    run may find the same data elsewhere."""
     validation: Annotated[Sources, FREE] = None
     """What to evaluate on, in the same forms. A named source is also logged as `eval_<name>_loss`."""
     validation_fraction: Fraction | None = None

@@ -1,16 +1,19 @@
-"""Reads a config from YAML, TOML or JSON, and writes it as YAML."""
+"""Reads a config from YAML, TOML, JSON or a mapping, and writes it as YAML."""
 
 import io
 import json
+import os
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
+from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.explain import explain
 from unified_trainer.config.overrides import apply_overrides, parse_yaml
 from unified_trainer.config.schema import RunConfig
@@ -33,6 +36,43 @@ def read_run_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any
     if file.name == CONFIG and is_stored_config(file.read_bytes()):
         values = relocate(upgrade(values), file, always=is_folder)
     return _within_limits(apply_overrides(values, overrides), source), source
+
+
+def read_mapping(mapping: Mapping[str, Any], overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """Return a copy of a mapping as a file would give it, with overrides, and its name for messages."""
+    source = "The config with its overrides" if overrides else "The config"
+    count = 0
+
+    def plain(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if count > _MAX_VALUES or depth > _MAX_DEPTH:
+            raise _beyond_limits_error(source)
+        if isinstance(value, Mapping):
+            return {key: plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [plain(item, depth + 1) for item in value]
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    values = plain(mapping, 0)
+    _refuse_records(values.get("data"), source)
+    return _within_limits(apply_overrides(values, overrides), source), source
+
+
+def _refuse_records(data: Any, source: str) -> None:
+    """Refuse the data itself in the place of its path."""
+    for role in ("train", "validation") if isinstance(data, dict) else ():
+        given = data.get(role)
+        first = given[0] if isinstance(given, list) and given else None
+        has_records = isinstance(first, dict) and first and first.keys().isdisjoint(SourceConfig.model_fields)
+        is_table = isinstance(given, Sized) and not isinstance(given, str | bytes | list | dict)
+        if has_records or is_table:
+            raise InputError(
+                f"{source}: `data.{role}` holds the data itself, but it is for paths. Leave it out, and call "
+                f"`train(config, {role}_data=...)`."
+            )
 
 
 def command_arguments(config: RunConfig) -> list[str]:
@@ -81,7 +121,11 @@ def _within_limits(values: dict[str, Any], source: str) -> dict[str, Any]:
         if total > _MAX_VALUES:
             break
         level = [value for container in containers for value in container]
-    raise InputError(
+    raise _beyond_limits_error(source)
+
+
+def _beyond_limits_error(source: str) -> InputError:
+    return InputError(
         f"{source} has over a million values or {_MAX_DEPTH} levels, the limits for a config. Check it."
     )
 

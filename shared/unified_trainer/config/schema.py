@@ -413,11 +413,10 @@ class RunConfig(Section):
                 problem = "is for text files, but a function in `model.custom` gives the data."
                 raise refuse(f"data.{min(unused)}", f"{problem} Pass what it needs in `data.args`.")
             return
-        if self.data.train is None:
-            also = ", or a function in `model.custom.data`" if self.model.type == "custom" else ""
-            raise refuse("data.train", f"is missing. Name a file{also}, as with `data.train=FILE`.")
         if self.data.args:
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
+        if self.data.train is None:
+            return  # `train` may be given the data, and then checks the config again.
         if self.data.validation is None and self.data.validation_fraction is None:
             self._check_best_metric()
             if names := self.evaluation.decisions():

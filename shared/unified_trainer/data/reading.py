@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from unified_trainer.config.data import DataConfig, SourceConfig
+from unified_trainer.data.cached_records import cached_file, cached_records
 from unified_trainer.data.findings import Findings
-from unified_trainer.data.readers.base import DataFile, ReadReport, encoding_fix
+from unified_trainer.data.readers.base import DataFile, ReadReport, encoding_fix, memory_origin
 from unified_trainer.data.readers.files import data_files, file_kind, files_of_split, is_dataset
 from unified_trainer.data.readers.records import open_dataset, read_records, table_records
 from unified_trainer.data.store import TokenStore, array_chunks, cached_folder, write_arrays
@@ -88,7 +89,7 @@ class SourceReader:
             )
 
     def has_records(self, source: SourceConfig) -> bool:
-        if is_dataset(source):
+        if is_dataset(source) or memory_origin(source.path):
             return True
         files, _ = data_files(source.path, self.config.encoding)
         return any(file_kind(file, self.config.encoding) not in ("text", "tokens") for file in files)
@@ -116,12 +117,18 @@ class SourceReader:
         findings = documents.findings
         report = ReadReport()
         encoding = self.config.encoding
-        if is_dataset(source):
+        layouts = documents.layouts
+        origin = memory_origin(source.path)
+        hashed: list[Path]
+        if origin:
+            files, hashed = [source.path], []  # The path has the hash.
+            wanted = (*layouts.fields, *layouts.side_fields)
+            blocks = documents.encode_records(cached_records(source.path, self.config, wanted, report))
+        elif is_dataset(source):
             tables, data = open_dataset(source, role)
             files = [source.path]
             hashed = tables.dataset_files(data)
             read_rows = partial(tables.dataset_rows, data, source.path)
-            layouts = documents.layouts
             records = table_records(read_rows, source.path, layouts.fields, report, layouts.side_fields)
             blocks = documents.encode_records(records)
         else:
@@ -140,7 +147,8 @@ class SourceReader:
             return {"files": [file.name for file in files], **counts, "findings": findings.as_json()}
 
         def write(folder: Path) -> None:
-            total = sum(size for size, _ in stamps)
+            sized = [cached_file(source.path, self.config)] if origin else hashed
+            total = sum(file.stat().st_size for file in sized if file.exists())
             log.info("Tokenizing %s.", source.path)
             with count_progress("bytes") if self.progress else nullcontext(lambda done, total: None) as show:
                 report.progress = lambda fraction: show(min(int(fraction * total), total - 1), total)
@@ -150,7 +158,7 @@ class SourceReader:
 
         content = ((file_kind(file, encoding), file.suffix.lower(), sha256_of(file)) for file in hashed)
         key = [
-            list(_reading_files(content)),
+            origin[1] if origin else list(_reading_files(content)),
             encoding,
             source.dtype,
             source.subset,

@@ -17,6 +17,7 @@ from unified_trainer.data.portable import StoredSource, check_free, write_portab
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
+from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import build_feed, build_reader, is_mixture
 from unified_trainer.utils.errors import InputError
@@ -37,6 +38,7 @@ def describe_data(
     config: RunConfig, out: Path | None = None, *, samples: int = 2, progress: bool = True
 ) -> DataDescription:
     """Tokenize a config's data and describe it. With `out`, also write a portable store there."""
+    check_has_data(config)
     if config.data.train is None:
         raise InputError("`data` describes what `data.train` names, but here a function gives the data.")
     if out:

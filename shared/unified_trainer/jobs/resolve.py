@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import PydanticCustomError
 
 from unified_trainer.config.data import is_chat_template
-from unified_trainer.config.files import parse_config, read_run_config
+from unified_trainer.config.files import parse_config, read_mapping, read_run_config
 from unified_trainer.config.schema import RunConfig, model_type_of, names_pretrained
 from unified_trainer.data.portable import is_portable
 from unified_trainer.dataflow.profiles import splits_from_config
@@ -22,16 +22,24 @@ from unified_trainer.schema.section import Section
 from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.encoding import read_text
 from unified_trainer.utils.errors import DataflowError, InputError
+from unified_trainer.utils.trees import describe
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def load_config(path: str | os.PathLike[str], *overrides: str) -> RunConfig:
-    """Read a YAML, TOML or JSON config, apply `key=value` overrides, and check the result.
+def load_config(path: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> RunConfig:
+    """Read a YAML, TOML or JSON config or a mapping, apply `key=value` overrides, and check the result.
 
     A run folder, or the `config.yaml` in it, gives the config that continues that folder where it now lies.
     Raises `InputError` with one message that names each bad field.
     """
+    for override in overrides:
+        if not isinstance(override, str):
+            raise TypeError(f"An override is a text such as 'seed=1', not {describe(override)}.")
+    if isinstance(path, Mapping):
+        return resolve_config(*read_mapping(path, overrides))
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`load_config` takes a path or a mapping, not {describe(path)}.")
     config = resolve_config(*read_run_config(Path(path), overrides))
     config._provenance = replace(config._provenance, arguments=(str(path), *overrides))
     return config

@@ -8,6 +8,7 @@ from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.corpus import choose_seq_len
+from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.utils.errors import InputError
 
@@ -31,6 +32,7 @@ def resolve_data_defaults(
 
     `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
     """
+    check_has_data(config)
     is_unset = "seq_len" not in config.data.model_fields_set
     if continued:
         seq_len = (continued if is_unset else config).data.seq_len

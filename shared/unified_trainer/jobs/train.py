@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from unified_trainer.checkpoint.locate import config_to_continue, open_checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
@@ -18,6 +19,7 @@ from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignme
 from unified_trainer.distributed.launch import launch
 from unified_trainer.distributed.world import RankInfo, World, batch_scheduling, launched_rank
 from unified_trainer.jobs.engines import custom_model_scope
+from unified_trainer.jobs.given_data import check_has_data, with_data
 from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_sizes
 from unified_trainer.jobs.memory_check import check_memory
@@ -62,16 +64,29 @@ class TrainResult:
         return html_table([asdict(self)])
 
 
-def train(config: RunConfig, *, stop_at: int | None = None, progress: bool = True) -> TrainResult:
+def train(
+    config: RunConfig,
+    *,
+    train_data: Any = None,
+    validation_data: Any = None,
+    stop_at: int | None = None,
+    progress: bool = True,
+) -> TrainResult:
     """Train in `config.output_dir`, going on from its newest intact checkpoint if it has one.
+
+    `train_data` and `validation_data` stand for `data.train` and `data.validation`. Each is a list of records
+    or of texts, a `datasets.Dataset` or a pandas frame.
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
     standard error. Raises `InputError` before the first step if the config or the data is bad,
     `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or Ctrl-C.
     """
     if not isinstance(config, RunConfig):
-        raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. Use `load_config(path)`.")
+        fix = "Use `load_config`, which takes a path or a mapping."
+        raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. {fix}")
     check_stop_at(stop_at)
+    config = with_data(config, train_data, validation_data)
+    check_has_data(config)
     parity = parity_command(config)
     config = resolved(config)
     deadline = time.monotonic() + (config.training.max_time or math.inf)

@@ -1,5 +1,6 @@
 """What every parser needs: a file's format, its text and lines, and the names that match wanted fields."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from unified_trainer.utils.errors import InputError, quoted
 MAX_RECORD = 1 << 26
 """The most characters that a record may have."""
 _FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
+_IN_MEMORY = re.compile(r"<(\w+) ?([0-9a-f]*)>")
 NAME_THE_FIELD = (
     "Name yours in `data.content_field`, or in `data.prompt_field` and `data.response_field`. "
     "`data.prompt_template` joins several."
@@ -90,8 +92,20 @@ def bare_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
+def memory_path(name: str, digest: str = "") -> Path:
+    """Return what stands for a file if records come from the Python argument `name`. Configs store it."""
+    return Path(f"<{name} {digest}>" if digest else f"<{name}>")
+
+
+def memory_origin(path: Path) -> tuple[str, str] | None:
+    """Return the name and the hash in a `memory_path`, or None for any other path."""
+    return (found[1], found[2]) if (found := _IN_MEMORY.fullmatch(str(path))) else None
+
+
 def format_location(file: Path, line: int) -> str:
     """Say where a record is. A negative `line` counts the items of a list that a JSON object wraps."""
+    if origin := memory_origin(file):
+        return f"{origin[0]}[{line - 1}]"
     if line < 0:
         return f"{file}, item {-line}"
     return f"{file}, {'row' if file_format(file) in (None, 'parquet') else 'line'} {line}"
