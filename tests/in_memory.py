@@ -1,8 +1,9 @@
 """Records of each layout, and what a run makes of them. This imports no framework."""
 
 import json
+import shutil
 
-from unified_trainer import load_config
+from unified_trainer import load_config, train
 from unified_trainer.data.order import Position
 from unified_trainer.jobs.given_data import with_data
 from unified_trainer.jobs.resolve import resolved
@@ -49,3 +50,54 @@ def rows_of(folder, train_data=None, validation_data=None, **data):
 
 def rows_of_file(folder, records, **data):
     return rows_of(folder, train=write_jsonl(folder / "records.jsonl", records), **data)
+
+
+class Diary:
+    """A callback that notes each event with the run's step, and stops the run after the step `stop_at`."""
+
+    def __init__(self, stop_at=None):
+        self.events, self.stop_at = [], stop_at
+
+    def on_train_begin(self, run):
+        self.events.append(("begin", run.step, run.last_step, run.config.backend))
+
+    def on_step_end(self, run, logs):
+        self.events.append(("step", run.step, logs["loss"]))
+        if logs["step"] == self.stop_at:
+            run.stop()
+
+    def on_evaluate(self, run, metrics):
+        self.events.append(("evaluate", run.step, metrics["eval_loss"]))
+
+    def on_save(self, run, checkpoint_path):
+        self.events.append(("save", checkpoint_path.name, (checkpoint_path / "manifest.json").exists()))
+
+    def on_train_end(self, run):
+        self.events.append(("end", run.step))
+
+
+def check_a_run_that_is_stopped_and_goes_on(runs, *overrides):
+    """Records in memory with callbacks, in two calls, against the same records in files without any."""
+    overrides = (f"backend={runs.backend}", "evaluation.eval_steps=4", "model.dropout=0.1", *overrides)
+    folder, held_out = runs.folder, PAIRS[:4]
+    files = {"train": PAIRS, "validation": held_out}
+    files = {role: write_jsonl(folder / f"{role}.jsonl", records) for role, records in files.items()}
+    train(load_config(settings(folder, "whole", **files), *overrides), progress=False)
+
+    diary, rows = Diary(stop_at=3), []
+    config = load_config(settings(folder, "parts"), *overrides)
+    call = {"validation_data": held_out, "callbacks": [dict.clear, diary, rows.append], "progress": False}
+    paused = train(config, train_data=PAIRS, **call)
+    assert (paused.step, paused.finished, paused.checkpoint.name) == (3, False, "checkpoint-3")
+    shutil.rmtree(folder / "cache")
+    assert train(config, train_data=tuple(PAIRS), **call).finished
+    runs.assert_identical("whole", "parts", 6)
+    lines = (folder / "parts" / "metrics.jsonl").read_text().splitlines()
+    assert rows == list(map(json.loads, lines))
+    steps = [("step", step, loss) for step, loss in enumerate(runs.column("parts"), 1)]
+    first, last = runs.column("parts", "eval_loss")
+    assert diary.events == [
+        *[("begin", 0, 6, runs.backend), *steps[:3], ("save", "checkpoint-3", True), ("end", 3)],
+        *[("begin", 3, 6, runs.backend), steps[3], ("evaluate", 4, first), ("save", "checkpoint-4", True)],
+        *[*steps[4:], ("evaluate", 6, last), ("save", "checkpoint-6", True), ("end", 6)],
+    ]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,16 @@ _WITHOUT_CTRL_C = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 """Windows cannot hold a signal back while a worker starts, so there a stop comes only through the pipe."""
 
 
-def launch(job: Mapping[str, Any], count: int) -> dict[str, Any]:
-    """Run `jobs.worker` in `count` processes. Return rank 0's result, or raise the error that ended them."""
+def launch(job: Mapping[str, Any], count: int, serve: Callable[[Path], None] | None = None) -> dict[str, Any]:
+    """Run `jobs.worker` in `count` processes. Return rank 0's result, or raise the error that ended them.
+
+    Meanwhile `serve` is called again and again with the folder that they share.
+    """
     with tempfile.TemporaryDirectory() as scratch, stop_on_signals() as request:
         folder = Path(scratch)
         (folder / JOB).write_text(json.dumps(job))
         with _start_workers(folder, count) as processes:
-            failed = _supervise(processes, request, folder)
+            failed = _supervise(processes, request, folder, serve)
         reports = [_read_report(folder, rank) for rank in range(count)]
     if failed is None and "result" in reports[0]:
         return reports[0]["result"]
@@ -111,7 +114,10 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
 
 
 def _supervise(
-    processes: Sequence["subprocess.Popen[bytes]"], request: StopRequest, folder: Path
+    processes: Sequence["subprocess.Popen[bytes]"],
+    request: StopRequest,
+    folder: Path,
+    serve: Callable[[Path], None] | None,
 ) -> int | None:
     """Wait until all have ended, or the grace period is over. Return the first rank that failed by itself."""
     failed, deadline = None, float("inf")
@@ -131,4 +137,6 @@ def _supervise(
                 assert process.stdin is not None
                 with suppress(OSError):  # It has ended.
                     process.stdin.write(b"\n")
-        time.sleep(0.05)
+        if serve:
+            serve(folder)
+        time.sleep(0.005 if serve else 0.05)

@@ -17,6 +17,7 @@ from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import WEIGHTS, Engine, StepBatch
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.evaluation.losses import with_eval_prefix
+from unified_trainer.jobs.callbacks import Callbacks
 from unified_trainer.jobs.engines import build_engine
 from unified_trainer.jobs.handover import check_handover
 from unified_trainer.jobs.probe import Prober
@@ -54,11 +55,12 @@ class Run:
     checkpoints: CheckpointManager[RunFolder]
     world: World
     assignment: DeviceAssignment
+    callbacks: Callbacks
 
     def train(self, deadline: float, parity: str, *, progress: bool) -> LoopState:
         """Build and restore the engine, then run the loop. `parity` is the command that compares backends."""
         config, world = self.config, self.world
-        start, plan = self.start, self.plan
+        start, plan, control = self.start, self.plan, self.callbacks.run
         environment = self._describe_environment()
         profile = Profile(config, self.backend, range(start.state.step + 1, plan.end + 1), plan.last_step)
         if model := self.custom_model:
@@ -75,6 +77,8 @@ class Run:
         with ExitStack() as stack:
             if world.is_main:
                 recorder.loggers = stack.enter_context(self._open_logs(progress))
+                self.callbacks.listen_to(recorder, self.checkpoints)
+                self.callbacks.begin(config, start.state.step, plan.last_step)
             stack.callback(profile.close)
             request = stack.enter_context(stop_on_signals())
             stack.callback(self.checkpoints.close)  # No signal cuts a background save off.
@@ -89,7 +93,7 @@ class Run:
                 save=saver.save,
                 checkpoints=self.checkpoints,
                 listener=recorder,
-                stop_requested=lambda: request() or time.monotonic() > deadline,
+                stop_requested=lambda: request() or control.is_stopping or time.monotonic() > deadline,
                 ranks=Ranks(world.rank_info.rank, world.any),
                 health=health,
             ).run()
@@ -101,7 +105,8 @@ class Run:
         if signal_number:
             raise Interrupted(signal_number, state.step)
         if not plan.is_over(state):
-            log.info("`training.max_time` is up. Run it again to continue.")
+            cause = "A callback has stopped the run" if control.is_stopping else "`training.max_time` is up"
+            log.info("%s. Run it again to continue.", cause)
         return state
 
     def _describe_environment(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.launch import launch
 from unified_trainer.distributed.world import RankInfo, World, batch_scheduling, launched_rank
+from unified_trainer.jobs.callback_relay import answer_event
+from unified_trainer.jobs.callbacks import Callbacks
 from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.given_data import check_has_data, with_data
 from unified_trainer.jobs.handover import parity_command
@@ -52,7 +55,7 @@ class TrainResult:
     step: int
     """The last step that has been run."""
     finished: bool
-    """False if it only paused, at `stop_at` or after `training.max_time`."""
+    """False if it only paused, at `stop_at`, after `training.max_time`, or because a callback asked."""
     stopped_early: bool
     """True if `evaluation.patience` ended it."""
     checkpoint: Path
@@ -69,13 +72,15 @@ def train(
     *,
     train_data: Any = None,
     validation_data: Any = None,
+    callbacks: Any = None,
     stop_at: int | None = None,
     progress: bool = True,
 ) -> TrainResult:
     """Train in `config.output_dir`, going on from its newest intact checkpoint if it has one.
 
     `train_data` and `validation_data` stand for `data.train` and `data.validation`. Each is a list of records
-    or of texts, a `datasets.Dataset` or a pandas frame.
+    or of texts, a `datasets.Dataset` or a pandas frame. Each of `callbacks` is a function that gets every
+    logged row, or an object with methods such as `on_log(run, logs)` and `on_save(run, checkpoint_path)`.
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
     standard error. Raises `InputError` before the first step if the config or the data is bad,
@@ -85,8 +90,17 @@ def train(
         fix = "Use `load_config`, which takes a path or a mapping."
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. {fix}")
     check_stop_at(stop_at)
+    hooks = Callbacks(callbacks)
     config = with_data(config, train_data, validation_data)
     check_has_data(config)
+    result = _train(config, hooks, stop_at, progress)
+    if hooks.has_begun:
+        hooks.run.step = result.step
+        hooks.call("on_train_end")
+    return result
+
+
+def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progress: bool) -> TrainResult:
     parity = parity_command(config)
     config = resolved(config)
     deadline = time.monotonic() + (config.training.max_time or math.inf)
@@ -98,7 +112,8 @@ def train(
         backend = _early_backend(config)
         if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
             config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
-            return _launch(config.model_copy(update={"backend": backend.name}), stop_at, progress, parity)
+            config = config.model_copy(update={"backend": backend.name})
+            return _launch(config, callbacks, stop_at, progress, parity)
         # A user's code may use a device, so the processes connect first.
         world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
         world = stack.enter_context(world.with_peers())
@@ -115,6 +130,8 @@ def train(
         start = resume(config, data, resumed) if resumed else start_new(config, data, stop_at, world)
         plan = start.plan(config, stop_at)
         if plan.is_over(start.state):
+            if world.is_main:
+                callbacks.begin(config, start.state.step, plan.last_step)
             return _result(config, plan, _finish_without_steps(config, start, checkpoints, world))
 
         start.check_can_go_on(config)
@@ -124,7 +141,7 @@ def train(
         config = start.resolved(choose_precision(config, device, world), backend.name)
         check_memory(config, backend, device, data.feed, start, plan.end - start.state.step, world)
         config = resolve_train_tokens(config, data, start)
-        run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment)
+        run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment, callbacks)
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)
         return _result(config, plan, state)
@@ -170,12 +187,17 @@ def _continued_on_all_ranks(config: RunConfig, world: World) -> RunConfig | None
     return config.model_copy(update=sections)
 
 
-def _launch(config: RunConfig, stop_at: int | None, progress: bool, parity: str) -> TrainResult:
+def _launch(
+    config: RunConfig, callbacks: Callbacks, stop_at: int | None, progress: bool, parity: str
+) -> TrainResult:
     job = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
+    job |= {"log_level": log.getEffectiveLevel(), "events": list(callbacks.hooks)}
+    serve = partial(answer_event, callbacks) if callbacks.hooks else None
     try:
-        result = launch(job | {"log_level": log.getEffectiveLevel()}, config.parallel.devices)
+        result = launch(job, config.parallel.devices, serve)
     except InputError as error:  # The processes do not know the config's file.
-        raise InputError(str(error).replace(parity_command(config), parity)) from None
+        error.args = (str(error).replace(parity_command(config), parity),)
+        raise
     return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 

@@ -16,6 +16,7 @@ from unified_trainer.distributed.launch import JOB, report_path
 from unified_trainer.distributed.peers import RankLost
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.jobs import memory
+from unified_trainer.jobs.callback_relay import relay_for
 from unified_trainer.jobs.train import train
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
@@ -63,7 +64,9 @@ def main() -> None:
 def _train(job: dict[str, Any], rank: int, request: StopRequest) -> dict[str, Any]:
     try:
         config = parse_config(job["config"], "The config")
-        return {"result": asdict(train(config, stop_at=job["stop_at"], progress=job["progress"]))}
+        callbacks = relay_for(job["events"], Path(os.environ[RENDEZVOUS]))
+        result = train(config, callbacks=callbacks, stop_at=job["stop_at"], progress=job["progress"])
+        return {"result": asdict(result)}
     except Interrupted as stop:
         return {Interrupted.__name__: [stop.signal.value, stop.step]}
     except RankLost as error:  # The launcher reports the rank that was lost.

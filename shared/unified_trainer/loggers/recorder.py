@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any, TypeVar
 
@@ -61,6 +61,7 @@ class RunRecorder(MetricsRecorder):
         self.loggers = loggers
         self._engine, self._backend = engine, backend
         self._mfu, self._profile = mfu, profile
+        self.on_step: Callable[[Step, StepResult], None] | None = None
         self._tokens = self._data_seconds = self._peak_seconds = 0.0
 
     def timed(self, feed: Iterator[T]) -> Generator[T, None, None]:
@@ -86,6 +87,8 @@ class RunRecorder(MetricsRecorder):
             float(result.loss)
             with self.off_the_clock():
                 self._profile.toggle(step.number)
+        if self.on_step:
+            self.on_step(step, result)
 
     def log(self, step: Step, result: StepResult) -> None:
         loss, grad_norm = float(result.loss), float(result.grad_norm)  # Here the host waits for the device.
