@@ -27,7 +27,7 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG
 from unified_trainer.distributed.peers import RankLost
 from unified_trainer.loggers.earlier import free_earlier_name, keep_logs_aside
-from unified_trainer.loggers.files import METRICS
+from unified_trainer.loggers.files import METRICS, SAMPLES
 from unified_trainer.loggers.starts import STARTS
 from unified_trainer.utils.errors import InputError, RunError
 from unified_trainer.utils.files import atomic_file, atomic_folder
@@ -174,7 +174,7 @@ class Mirror:
         if not self._folder.saved_steps():
             keep_logs_aside(self._folder.path)
         self._folder.write_config(self._config)
-        for name in self._names & {METRICS, STARTS}:
+        for name in self._names & {METRICS, SAMPLES, STARTS}:
             with atomic_file(self._folder.path / name) as file:
                 self._remote.download(name, file)
         needed = self._complete & {manifest.best_step, *self._pinned}
@@ -246,7 +246,10 @@ class Mirror:
         is_ours = self._claim_text or self._complete or Marker.may_belong_to(found, local)
         if METRICS in self._names and not is_ours:
             earlier = free_earlier_name(self._names)
-            self._remote.write_atomically(f"{earlier}/{METRICS}", self._remote.read(METRICS))
+            for name in self._names & {METRICS, SAMPLES}:
+                self._remote.write_atomically(f"{earlier}/{name}", self._remote.read(name))
+            if SAMPLES in self._names:  # This run may have none to replace them with.
+                self._remote.remove([SAMPLES])
         run_id = local.identity.id if local.identity else None
         text = Marker(run_id=run_id, writer_id=self._writer_id, step=local.step).model_dump_json()
         self._remote.write_atomically(MARKER, text.encode())
@@ -265,7 +268,7 @@ class Mirror:
                 self._upload(step, content, manifest.files)
 
     def _upload(self, step: int, manifest: bytes, files: dict[str, FileRecord]) -> None:
-        for name in (CONFIG, METRICS, STARTS):
+        for name in (CONFIG, METRICS, SAMPLES, STARTS):
             if (path := self._folder.path / name).exists():
                 with path.open("rb") as record:
                     self._remote.write_atomically(name, record)

@@ -17,7 +17,7 @@ from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.config.files import config_as_yaml
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.stored import CONFIG, header_for, is_stored_config
-from unified_trainer.loggers.files import METRICS, METRICS_CSV
+from unified_trainer.loggers.files import METRICS, METRICS_CSV, SAMPLES
 from unified_trainer.loop.best import Best
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import (
@@ -117,7 +117,7 @@ class RunFolder:
         has_our_config = config.is_file() and is_stored_config(config.read_bytes())
         if has_our_config or any(self.path.glob(f"checkpoint-*/{MANIFEST}")):
             return
-        for pattern in (CONFIG, METRICS, METRICS_CSV, "checkpoint-[0-9]*"):
+        for pattern in (CONFIG, METRICS, METRICS_CSV, SAMPLES, "checkpoint-[0-9]*"):
             if path := next(self.path.glob(pattern), None):
                 raise InputError(
                     f"`output_dir` holds {path}, which no run of unified-trainer wrote, and a run would "

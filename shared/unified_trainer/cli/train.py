@@ -44,7 +44,7 @@ def summary(result: TrainResult, config: RunConfig) -> str:
     status = "Finished" if result.finished else "Paused"
     if result.stopped_early:
         status = "Ran out of patience"
-    metric = config.evaluation.metric_for_best_model
+    metric = config.deciding_metric
     best = f" Best {metric}: {result.best_metric:.4f} at step {result.best_step}." if result.best_step else ""
     return f"{status} at step {result.step}.{best} Model: {result.checkpoint}"
 

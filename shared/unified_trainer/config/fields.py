@@ -1,7 +1,7 @@
 """Walks the schema by dotted names."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -28,7 +28,8 @@ def leaves(section: type[Section] = RunConfig, prefix: str = "", free: bool = Fa
     for name, info in section.model_fields.items():
         is_free = free or FREE in info.metadata
         models = [kind for kind in types_in(info.annotation) if type(kind) is type(Section)]
-        nested = [model for model in models if issubclass(model, Section)]
+        is_list = get_origin(info.annotation) is tuple  # It counts as one value.
+        nested = [model for model in models if issubclass(model, Section) and not is_list]
         for inner in nested:
             yield from leaves(inner, f"{prefix}{name}.", is_free)
         if not nested:

@@ -9,7 +9,8 @@ from ruamel.yaml import YAML, YAMLError
 from unified_trainer.config.fields import find_leaf, types_in
 from unified_trainer.utils.errors import InputError
 
-_SOURCES = ("data.train", "data.validation")
+_SOURCES = ("data.train", "data.validation", "evaluation.tasks")
+"""The fields that take one mapping with a `path`, or a list of them."""
 _SOURCE_TEXTS = (".path", ".name", ".split", ".subset", ".revision", "_field")
 _LAYOUT_OPTIONS = ("name", "transpose", "reshape")
 """The options that `model.custom.<backend>.names` may give for one tensor."""
@@ -39,6 +40,8 @@ def _parse(name: str, text: str) -> Any:
         return parse_value(name, text)
     if name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists():
         return parse_value(name, text)
+    if name == "evaluation.samples":
+        return parse_value(name, text) if text[:1] + text[-1:] == "[]" else unescape_newlines(text)
     if name.endswith(("prompt_template", "response_template")):
         return unescape_newlines(text)
     if name.startswith(_SOURCES) and name.endswith(_SOURCE_TEXTS):
@@ -79,9 +82,10 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
             value = {inner: value}
         return values | {key: _merged(section, value, are_names=key == "names")}
     if prefix + key in _SOURCES and rest:
-        if isinstance(current, list):
+        if isinstance(current, list) and current:
+            kind = "task" if key == "tasks" else "source"
             raise InputError(
-                f"`{prefix}{key}` is a list, so `{prefix}{name}` names no one source. Give the whole list."
+                f"`{prefix}{key}` is a list, so `{prefix}{name}` names no one {kind}. Give the whole list."
             )
         section = {"path": current} if isinstance(current, str) else section
     if rest:

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.fields import Leaf, leaves, types_in
 from unified_trainer.config.schema import RunConfig
+from unified_trainer.config.tasks import TaskConfig
 
 _INTRODUCTION = """\
 # Config reference
@@ -42,7 +43,10 @@ def json_schema() -> str:
 
 def config_reference() -> str:
     tables: dict[str, dict[str, None]] = defaultdict(dict)
-    for leaf in leaves():
+    fields = list(leaves())
+    after_evaluation = 1 + max(at for at, leaf in enumerate(fields) if leaf.name.startswith("evaluation."))
+    fields[after_evaluation:after_evaluation] = leaves(TaskConfig, "evaluation.tasks.", free=True)
+    for leaf in fields:
         section, _, key = leaf.name.rpartition(".")
         title = f"`{section}`" if section else "Top level"
         if section.startswith("model.custom."):
@@ -74,6 +78,8 @@ def _values(annotation: Any) -> str:
         return "a mapping"
     if SourceConfig in types_in(annotation):
         return "path, source, a list of them, null"
+    if TaskConfig in types_in(annotation):
+        return "a list of [tasks](#evaluationtasks)"
     names = []
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
+from unified_trainer.config.evaluation import LOSS, EvaluationConfig
 from unified_trainer.models import DEFAULT_TYPE, FAMILIES, AnyModelConfig, ModelConfig
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
 from unified_trainer.schema.types import (
@@ -31,6 +32,7 @@ from unified_trainer.schema.types import (
     Names,
     NonNegative,
     NonNegativeInt,
+    Period,
     Positive,
     Probability,
     Rate,
@@ -41,7 +43,6 @@ from unified_trainer.schema.types import (
 Precision = Literal["fp32", "bf16", "fp16"]
 Storage = Literal["safetensors", "orbax"]
 LoggerName = Literal["tensorboard", "csv", "wandb"]
-Period = Count | Literal["epoch"] | None
 
 TOKENIZER_SIZES = {"bytes": range(256, 257), "rwkv_world": range(65530, 65537)}
 """The vocabularies that suit each tokenizer. A new model gets the largest."""
@@ -177,30 +178,6 @@ class TrainingConfig(Section):
                 "skip_non_finite", f"{problem} Set it to true, or `training.loss_scale` to a number."
             )
         return self
-
-
-class EvaluationConfig(Section):
-    eval_steps: Period = 100
-    """Steps between evaluations, if there is validation data. The last step is evaluated too."""
-    metric_for_best_model: str = "eval_loss"
-    """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, a named source's
-    loss, or a metric of your own loss. `eval_` may be left out. A new best is always saved."""
-    greater_is_better: bool | None = None
-    """Null follows the name: false for those three, a loss or an error, such as `mse`, `mae` or `error_rate`,
-    and else true. A run that is continued keeps the direction that it had."""
-    patience: NonNegativeInt | None = None
-    """End the run after this many evaluations in a row without a new best. 0 acts as 1."""
-    load_best_model_at_end: bool = False
-    """Commands that open the run take its best checkpoint, not its newest."""
-
-    @field_validator("metric_for_best_model", mode="before")
-    @classmethod
-    def _add_prefix(cls, name: Any) -> Any:
-        return f"eval_{name.removeprefix('eval_')}" if isinstance(name, str) else name
-
-    def decisions(self) -> list[str]:
-        """Return the fields that are set and need validation data. For `eval_steps`, `train` only says so."""
-        return list(self.model_dump(exclude_defaults=True, exclude={"eval_steps"}))
 
 
 class CheckpointConfig(Section):
@@ -398,10 +375,23 @@ class RunConfig(Section):
             fix = "Lower that." if model.pretrained else f"Set it to {seq_len} or more."
             raise refuse("model.context_length", f"is {context}, below `data.seq_len`. {fix}")
 
+    @property
+    def _holds_out(self) -> bool:
+        return self.data.validation is not None or self.data.validation_fraction is not None
+
+    @property
+    def deciding_metric(self) -> str:
+        """The name of what decides the best model."""
+        metric, tasks = self.evaluation.metric_for_best_model, self.evaluation.tasks
+        return tasks[0].log_name if metric == LOSS and tasks and not self._holds_out else metric
+
+    def _loss_names(self) -> list[str]:
+        named = [f"eval_{source.name}_loss" for source in self.data.evaluated_sources() if source.name]
+        return [LOSS, "eval_perplexity", "eval_bits_per_byte", *named]
+
     def _check_best_metric(self) -> None:
         """Refuse a `metric_for_best_model` that a language model's evaluation will not give."""
-        named = [f"eval_{source.name}_loss" for source in self.data.evaluated_sources() if source.name]
-        metrics = ["eval_loss", "eval_perplexity", "eval_bits_per_byte", *named]
+        metrics = [*self._loss_names(), *(task.log_name for task in self.evaluation.tasks)]
         if self.model.type != "custom" and (metric := self.evaluation.metric_for_best_model) not in metrics:
             problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
             raise refuse("evaluation.metric_for_best_model", problem)
@@ -417,11 +407,19 @@ class RunConfig(Section):
             raise refuse("data.args", "has no effect without a data function in `model.custom`. Remove it.")
         if self.data.train is None:
             return  # `train` may be given the data, and then checks the config again.
-        if self.data.validation is None and self.data.validation_fraction is None:
+        if not self._holds_out:
             self._check_best_metric()
-            if names := self.evaluation.decisions():
+            is_scored = self.deciding_metric in (task.log_name for task in self.evaluation.tasks)
+            if not is_scored and (names := self.evaluation.decisions()):
                 problem = "needs validation data. Set `data.validation` or `data.validation_fraction`."
                 raise refuse(f"evaluation.{names[0]}", problem)
+
+    def _check_tasks_and_samples(self) -> None:
+        for name in ("tasks", "samples"):
+            if getattr(self.evaluation, name) and self.model.type == "custom":
+                problem = "needs a language model that can be prompted, which `model.type: custom` is not."
+                raise refuse(f"evaluation.{name}", f"{problem} Remove it.")
+        self.evaluation.check_names(self._loss_names())
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
@@ -435,6 +433,7 @@ class RunConfig(Section):
         elif self.training.activation_checkpointing:
             problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
             raise refuse("training.activation_checkpointing", problem)
+        self._check_tasks_and_samples()
         self._check_data()
         is_built_in = isinstance(self.model, ModelConfig)
         if self.training.peak_tflops and not is_built_in:

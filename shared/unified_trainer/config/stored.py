@@ -51,6 +51,9 @@ def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, A
     if isinstance(data := values.get("data"), dict):
         roles = data.keys() & {"train", "validation"}
         values["data"] = data | {role: _relocate_source(data[role], before, folder, start) for role in roles}
+    if isinstance(evaluation := values.get("evaluation"), dict) and "tasks" in evaluation:
+        tasks = _relocate_source(evaluation["tasks"], before, folder, start)
+        values["evaluation"] = evaluation | {"tasks": tasks}
     checkpoint = values.get("checkpoint")
     mirror = checkpoint.get("mirror") if isinstance(checkpoint, dict) else None
     if start and isinstance(mirror, str) and ":" not in mirror and not mirror.startswith("~"):

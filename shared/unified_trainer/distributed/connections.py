@@ -147,8 +147,17 @@ def _accept(server: socket.socket, token: str, ranks: list[int]) -> dict[int, Co
     return {rank: Connection(*(sockets[greeting] for greeting in pair)) for rank, pair in whole.items()}
 
 
+def gather_bytes(content: bytes, gather: Gather) -> list[bytes]:
+    """Return every rank's content, four bytes at a time."""
+    lengths = gather(len(content))
+    padded = content.ljust(max(lengths) + 4)
+    rounds = [gather(int.from_bytes(padded[at : at + 4], signed=True)) for at in range(0, max(lengths), 4)]
+    return [
+        b"".join(words[rank].to_bytes(4, signed=True) for words in rounds)[:length]
+        for rank, length in enumerate(lengths)
+    ]
+
+
 def broadcast(content: bytes, gather: Gather) -> str:
-    """Return rank 0's ASCII text on every rank, four characters at a time."""
-    starts = range(0, gather(len(content))[0], 4)
-    words = [gather(int.from_bytes(content[start : start + 4].ljust(4)))[0] for start in starts]
-    return b"".join(word.to_bytes(4) for word in words).decode()
+    """Return rank 0's text on every rank."""
+    return gather_bytes(content, gather)[0].decode()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from typing import Any
 
 from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.distributed.connections import Gather, broadcast, connect
+from unified_trainer.distributed.connections import Gather, broadcast, connect, gather_bytes
 from unified_trainer.distributed.peers import Peers
 from unified_trainer.utils.errors import InputError
 
@@ -83,6 +84,13 @@ class World:
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's value, which is a short piece of JSON."""
         return json.loads(broadcast(json.dumps(value).encode(), self.gather))
+
+    def gather_values(self, value: Any) -> list[Any]:
+        """Return each rank's piece of JSON. It goes in small parts, so it is compressed."""
+        if self.rank_info.processes == 1:
+            return [value]
+        contents = gather_bytes(zlib.compress(json.dumps(value).encode()), self.gather)
+        return [json.loads(zlib.decompress(content)) for content in contents]
 
     @property
     def is_main(self) -> bool:

@@ -91,6 +91,8 @@ class Task:
         self._kept = list(self._questions()) if keep else None
         self.count = 0
         """The number of records."""
+        self.sequences = self.longest = 0
+        """The number of sequences that a decoder gets, and the most tokens that one can have."""
         self.identity = self._check()
         """A digest of what is asked and how it is scored. It does not depend on where the records lie."""
 
@@ -142,6 +144,9 @@ class Task:
         digest, columns = hashlib.sha256(json.dumps(settings).encode()), {}
         for question in self._questions():
             self.count += 1
+            lengths = [len(one.prompt) + len(one.tokens) for one in question.continuations]
+            lengths = lengths or [len(question.prompt.tokens) + config.max_tokens]
+            self.sequences, self.longest = self.sequences + len(lengths), max(self.longest, *lengths)
             columns.update(dict.fromkeys(question.record.values))
             if metric:
                 with prefix_errors(question.record.location):

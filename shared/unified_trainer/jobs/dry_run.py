@@ -20,6 +20,7 @@ from unified_trainer.jobs.memory_estimate import micro_batch_rows, state_bytes
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.run_evaluation import Evaluation
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
@@ -34,6 +35,7 @@ _PARTS = {
     "activations": "for activations",
     "reused": "that those two have in turn",
     "temporaries": "for a chunk of logits, and copies in the loss, the update or a save",
+    "caches": "for the caches of tasks and samples, beyond what the activations leave to them",
     "framework": "for the framework's compiler and libraries",
     "tokenizer": "for the tokenizer and its libraries",
 }
@@ -61,6 +63,8 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
             start = resume(config, data, Checkpoint(folder.checkpoint_path(saved[-1])))
         else:
             start = start_new(config, data, stop_at)
+        evaluation = Evaluation.open(config, data, start.saved)
+        start = start.with_best(config, evaluation.no_best_yet())
         steps = range((fetched or start.state.step) + 1, start.plan(config, stop_at).end + 1)
         if steps:
             start.check_can_go_on(config)
@@ -71,7 +75,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         # Accelerators may be on several machines, of which only a launcher knows.
         here = config.parallel.devices if device.shares_host_memory else 1
         local = 1 if backend.process_per_device else here
-        check = memory_check_of(config, backend, device, start, here, local)
+        check = memory_check_of(config, backend, device, start, here, local, evaluation.loads())
         memory = []
         if check:
             check = replace(check, is_new=check.is_new and not fetched)
@@ -90,6 +94,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     if config.data.train is not None:
         tokens = config.training.batch_size * config.data.seq_len
         lines.append(f"Tokens: {tokens:,} in a full step, and up to {tokens * len(steps):,} in these steps")
+    lines += evaluation.notes()
     if is_auto:
         chosen = f"{config.training.precision}, as `auto` chooses on {device.kind}"
         lines.append(f"Precision: {chosen}. For another machine, set it back to auto.")

@@ -19,7 +19,7 @@ from unified_trainer.engine.footprint import MIB
 from unified_trainer.engine.protocol import Batch
 from unified_trainer.engine.targets import deduplicate_prefix, trimmed, unpacked
 from unified_trainer.jobs.memory import Limit, in_units, machine_limit, process_limits
-from unified_trainer.jobs.memory_estimate import Estimator, micro_batch_rows
+from unified_trainer.jobs.memory_estimate import DecodeLoad, Estimator, micro_batch_rows
 from unified_trainer.jobs.memory_sizes import ModelSizes
 from unified_trainer.jobs.start import Start
 from unified_trainer.models import ModelConfig
@@ -70,12 +70,13 @@ class MemoryCheck:
     local_devices: int = 1
     is_new: bool = True
     """False if the run goes on from a checkpoint, so that only free fields may change."""
+    loads: Sequence[DecodeLoad] = ()
 
     def estimator(self, config: RunConfig, length: int | None = None) -> Estimator:
         """Return the arithmetic for a config, whose rows are full unless `length` says how long they are."""
         footprint = self.backend.load().footprint(self.device, config)
         length = length if length and footprint.trims_rows else config.data.seq_len
-        return Estimator(config, self.sizes, self.device, footprint, length, self.local_devices)
+        return Estimator(config, self.sizes, self.device, footprint, length, self.local_devices, self.loads)
 
     def surely_fits(self, config: RunConfig) -> bool:
         return all(demand.surely_fits for demand in self._demands(config))
@@ -148,6 +149,9 @@ class MemoryCheck:
         """Yield the overrides that may save memory, the least harmful first. Some may be invalid."""
         config = self.config
         model, parallel = config.model, config.parallel
+        if self.estimator(config).estimate().caches:
+            for rows in _halves(config.evaluation.decode_batch_size, 1):
+                yield f"evaluation.decode_batch_size={rows}"
         if config.checkpoint.save_async:
             yield "checkpoint.save_async=false"
         if not config.training.activation_checkpointing:
@@ -208,12 +212,18 @@ def _computed_length(config: RunConfig, batch: Batch) -> int:
 
 
 def memory_check_of(
-    config: RunConfig, backend: Backend, device: DeviceInfo, start: Start, machine_devices: int, local: int
+    config: RunConfig,
+    backend: Backend,
+    device: DeviceInfo,
+    start: Start,
+    machine_devices: int,
+    local: int,
+    loads: Sequence[DecodeLoad],
 ) -> MemoryCheck | None:
     """Return the check of a run, or None if the sizes of its model are not known."""
     if config.model.type == "custom" or (sizes := ModelSizes.of(config.model, start.saved)) is None:
         return None
-    return MemoryCheck(config, sizes, backend, device, machine_devices, local, is_new=start.source is None)
+    return MemoryCheck(config, sizes, backend, device, machine_devices, local, start.source is None, loads)
 
 
 def check_memory(
@@ -224,12 +234,13 @@ def check_memory(
     start: Start,
     steps: int,
     world: World,
+    loads: Sequence[DecodeLoad],
 ) -> None:
     """Refuse a run that clearly cannot fit, and warn of one that may not. All processes must call this."""
     local = config.parallel.devices // world.rank_info.processes
     machine = zlib.crc32(socket.gethostname().encode()) >> 1
     check = memory_check_of(
-        config, backend, device, start, local * world.gather(machine).count(machine), local
+        config, backend, device, start, local * world.gather(machine).count(machine), local, loads
     )
     verdict = None
     if check and not check.surely_fits(config):

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from unified_trainer.config.schema import TOKENIZER_SIZES, RunConfig
+from unified_trainer.engine.decoder import cache_capacity
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
 from unified_trainer.engine.recipe import Recipe
@@ -21,6 +23,13 @@ _TOKENIZER_BYTES, _BYTES_PER_ID, _TORCH_BYTES = 44 * MIB, 700, 225 * MIB
 """What a tokenizer of Transformers takes on the host: the library, its vocabulary, and torch's import."""
 
 
+class DecodeLoad(NamedTuple):
+    """What one task, or the samples, give a decoder to do."""
+
+    sequences: int
+    longest: int
+
+
 class Estimate(NamedTuple):
     """The bytes on one device at a run's peak."""
 
@@ -33,6 +42,8 @@ class Estimate(NamedTuple):
     """Below zero: the gradients grow into the memory of the activations that the backward pass frees."""
     temporaries: int
     """A chunk of logits, and the copies that the loss, the update and a save make."""
+    caches: int
+    """What decoding takes at an evaluation, beyond the memory that a step has freed."""
     framework: int
     tokenizer: int
 
@@ -71,6 +82,7 @@ class Estimator:
     length: int
     local_devices: int = 1
     """The devices of one process, which share what it takes on the host."""
+    loads: Sequence[DecodeLoad] = ()
 
     def __post_init__(self) -> None:
         self._lora = self.config.model.lora
@@ -95,13 +107,25 @@ class Estimator:
         if self.device.shares_host_memory:  # No step runs while a base loads, or a save copies.
             copy = max(self.saved_at_once(), self._loaded_at_once())
             temporaries = max(temporaries, copy - gradients - activations + reused)
+        caches = max(0, max(map(self._caches, self.loads), default=0) - activations)
         weights, libraries = self._group + self._frozen(), (self._framework(), self._tokenizer())
-        parts = weights, optimizer, gradients, activations, -reused, temporaries, *libraries
+        parts = weights, optimizer, gradients, activations, -reused, temporaries, caches, *libraries
         return Estimate(*map(round, parts))
 
     def saved_at_once(self) -> float:
         """Return the bytes that a save copies to the host: one group, or in the background all."""
         return self._group + (self._optimizer_state() if self.config.checkpoint.save_async else 0)
+
+    def _caches(self, load: DecodeLoad) -> float:
+        """Return the bytes of a decoder's rows, and of one more for a common prefix."""
+        config = self.config
+        assert config.model.type != "custom"
+        processes = 1 if self._shards > 1 else config.parallel.devices // self.local_devices
+        rows = 1 + min(config.evaluation.decode_batch_size, -(-load.sequences // processes))
+        tokens = cache_capacity(min(load.longest, config.model.context_length or load.longest))
+        layers = [layer for block in self.sizes.blocks for layer in block.activations()]
+        cached = self.sizes.kv_share * sum(layer.cached for layer in layers)
+        return rows * (self._item * tokens * cached + 4 * sum(layer.state for layer in layers))
 
     def _loaded_at_once(self) -> int:
         return max(map(self._frozen_bytes, self.sizes.parameters), default=0) if self._lora else 0

@@ -33,6 +33,8 @@ class ModelSizes:
     """A built-in model's, from which its adapter follows exactly."""
     packed: Mapping[str, PackedFormat] = field(default_factory=dict)
     """The matrices that are quantized in the base's files."""
+    kv_share: float = 1
+    """The share of the blocks' keys and values that a cache holds. Transformers repeats them only later."""
 
     @classmethod
     def of(cls, model: TextModelConfig, saved: SavedModel | None) -> "ModelSizes | None":
@@ -50,9 +52,10 @@ class ModelSizes:
         if not (layers and width):
             return None
         parameters = [Parameter(name, spec.shape) for name, spec in base.stored_specs().items()]
-        return cls(
-            (_typical_block(settings, width),) * layers, parameters, width, model.vocab_size, stored_in
-        )
+        heads = _size(settings, "num_attention_heads") or 1
+        kv_share = (_size(settings, "num_key_value_heads") or heads) / heads
+        blocks = (_typical_block(settings, width),) * layers
+        return cls(blocks, parameters, width, model.vocab_size, stored_in, kv_share=kv_share)
 
     def packed_for(self, model: AnyModelConfig) -> Mapping[str, PackedFormat]:
         """Return the matrices that stay packed in a run, without reading the base's weights."""

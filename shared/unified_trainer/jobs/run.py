@@ -6,7 +6,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.run_folder import RunFolder
@@ -16,12 +15,12 @@ from unified_trainer.distributed.world import World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import WEIGHTS, Engine, StepBatch
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.evaluation.losses import with_eval_prefix
 from unified_trainer.jobs.callbacks import Callbacks
 from unified_trainer.jobs.engines import build_engine
 from unified_trainer.jobs.handover import check_handover
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.run_evaluation import Evaluation, Evaluator
 from unified_trainer.jobs.saving import RunSaver
 from unified_trainer.jobs.start import Start
 from unified_trainer.loggers.base import Logger
@@ -50,6 +49,7 @@ class Run:
     backend: Backend
     custom_model: CustomModel | None
     data: RunData
+    evaluation: Evaluation
     start: Start
     plan: Plan
     checkpoints: CheckpointManager[RunFolder]
@@ -73,12 +73,15 @@ class Run:
         saver = RunSaver(self.checkpoints, engine, config, self.data, environment, start, prober)
         mfu = MfuMeter.of_run(config, environment["device"])
         recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
+        evaluator = Evaluator(self.evaluation, engine, world, is_sharded=self.assignment.sharded)
 
         with ExitStack() as stack:
             if world.is_main:
                 recorder.loggers = stack.enter_context(self._open_logs(progress))
                 self.callbacks.listen_to(recorder, self.checkpoints)
                 self.callbacks.begin(config, start.state.step, plan.last_step)
+            if not start.is_continued:
+                evaluator.show_baseline(start.state, recorder)
             stack.callback(profile.close)
             request = stack.enter_context(stop_on_signals())
             stack.callback(self.checkpoints.close)  # No signal cuts a background save off.
@@ -89,7 +92,9 @@ class Run:
                 self._feed(recorder.timed(prober.step_batches(start.state.position)), request),
                 plan,
                 start.state,
-                evaluate=partial(self._evaluate, engine) if self.data.validation else None,
+                evaluate=evaluator.metrics if self.evaluation.has_metrics else None,
+                sample=evaluator.samples if self.evaluation.samples else None,
+                has_evaluation_failed=evaluator.has_failed,
                 save=saver.save,
                 checkpoints=self.checkpoints,
                 listener=recorder,
@@ -102,6 +107,8 @@ class Run:
 
         if health.cause_of_death:
             raise _death_error(config, health, start.state.step, state.step)
+        if evaluator.failure:
+            raise evaluator.error_after_saving(state.step)
         if signal_number:
             raise Interrupted(signal_number, state.step)
         if not plan.is_over(state):
@@ -126,7 +133,14 @@ class Run:
         record_start(folder, step, config.backend, self.assignment.devices, after=self.start.last_backend)
         wandb = wandb_run(folder, step, config.backend, config.wandb, config.model_dump(mode="json"))
         bar = self.plan.end, "rows" if self.custom_model else "tokens"
-        return open_loggers(folder, step, config.loggers, wandb=wandb, progress=bar if progress else None)
+        return open_loggers(
+            folder,
+            step,
+            config.loggers,
+            wandb=wandb,
+            progress=bar if progress else None,
+            has_samples=bool(config.evaluation.samples),
+        )
 
     def _feed(self, batches: Generator[StepBatch, None, None], request: StopRequest) -> Iterator[StepBatch]:
         with closing(batches):
@@ -137,10 +151,6 @@ class Run:
             else:  # A step's loss is over the rows of all processes, so a batch gets the weight of them all.
                 for batch in batches:
                     yield replace(batch, weight=sum(self.world.gather(round(batch.weight))))
-
-    def _evaluate(self, engine: Engine, state: LoopState) -> dict[str, float]:
-        assert self.data.validation is not None
-        return with_eval_prefix(self.data.validation.metrics(engine, state.epoch))
 
     def _announce(self, engine: Engine, environment: dict[str, str]) -> None:
         config, data, start = self.config, self.data, self.start
@@ -157,7 +167,9 @@ class Run:
             log.info("Going on from step %d of %s, saved by %s.", start.state.step, path, start.last_backend)
         elif start.saved:
             log.info("Starting with the weights of %s.", start.saved.path)
-        if data.validation is None:
+        for note in self.evaluation.notes():
+            log.info("%s", note)
+        if not (self.evaluation.has_metrics or self.evaluation.samples):
             log.info("There is no validation data, so `evaluation.eval_steps` evaluates nothing.")
         if start.schedule.warmup > start.last_step:
             field = "warmup_ratio" if config.optimizer.warmup_ratio else "warmup_steps"

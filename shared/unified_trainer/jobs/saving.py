@@ -117,7 +117,7 @@ class RunSaver:
             if config.model.lora:
                 self._fields["base"] = self._keep_base(start.saved)
             inherited = _inherited_files(start.saved, config)
-        self._files = _checkpoint_files(self.data, config, inherited)
+        self._files = _checkpoint_files(self.data, config, start.saved, inherited)
 
     def save(self, state: LoopState) -> None:
         folder, options = self.checkpoints.store, self.checkpoints.options
@@ -172,20 +172,30 @@ def _inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
     return files
 
 
-def _checkpoint_files(data: RunData, config: RunConfig, inherited: FileContents) -> FileContents:
+def _checkpoint_files(
+    data: RunData, config: RunConfig, saved: SavedModel | None, inherited: FileContents
+) -> FileContents:
     """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
     if (tokenizer := data.tokenizer) is None:
         return inherited
-    formatter = ChatFormatter(tokenizer, config.data)
     files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
-    files |= template_files(formatter.templates_as_trained(data.findings))
+    files |= prompting_texts(config, data, saved)
     brought = (name.removeprefix(f"{SOURCE_FILES}/") for name in inherited if name.startswith(SOURCE_FILES))
     if config.model.type != "custom" and not any(map(is_tokenizer_file, brought)):
         files |= _in_their_folder(tokenizer.source_files())
-    ends: list[object] = [tokenizer.end_of_document]
+    return files
+
+
+def prompting_texts(config: RunConfig, data: RunData, saved: SavedModel | None) -> dict[str, str]:
+    """Return the chat templates and the stop tokens that the run's checkpoints get, as their files."""
+    assert data.tokenizer is not None
+    formatter = ChatFormatter(data.tokenizer, config.data)
+    files = template_files(formatter.templates_as_trained(data.findings))
+    ends: list[object] = [data.tokenizer.end_of_document]
     if formatter.template and data.has_replies:
         ends += [formatter.end, *sorted(data.findings.stop_ids)]
-    generation_config = str(inherited.get(GENERATION_CONFIG, "{}"))
+    inherited = saved.texts() if saved and config.model.type != "custom" else {}
+    generation_config = inherited.get(GENERATION_CONFIG, "{}")
     if stop_ids(generation_config, *ends):
         files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
     return files

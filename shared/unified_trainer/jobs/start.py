@@ -82,6 +82,11 @@ class Start:
             patience=config.evaluation.patience,
         )
 
+    def with_best(self, config: RunConfig, none_yet: Best | None) -> "Start":
+        """Give the state its best evaluation. A continued run keeps its own, if that measures the same."""
+        best = _best_so_far(config, none_yet, self.source) if self.source and self.is_continued else none_yet
+        return replace(self, state=self.state._replace(best=best))
+
     def resolved(self, config: RunConfig, backend: str) -> RunConfig:
         optimizer = config.optimizer.model_copy(update={"schedule_steps": self.schedule.length})
         return config.model_copy(update={"backend": backend, "optimizer": optimizer})
@@ -163,7 +168,7 @@ def start_new(config: RunConfig, data: RunData, stop_at: int | None, world: Worl
 
 def start_afresh(config: RunConfig, data: RunData) -> Start:
     position = data.feed.after(Position(), config.data.skip_steps)
-    start = _start(config, data, LoopState(0, position, _no_best_yet(config, data)))
+    start = _start(config, data, LoopState(0, position))
     if config.model.pretrained is None:
         return start
     pretrained = open_model(config.model.pretrained, load_options_of(dict(config.model)))
@@ -187,7 +192,7 @@ def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:
         config = config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update=as_first_named)})
     check_resume(before, config)
     check_same_data(config, data, saved, checkpoint.path)
-    state = LoopState(saved.step, saved.data.position, _best_so_far(config, data, checkpoint))
+    state = LoopState(saved.step, saved.data.position)
     start = _start(config, data, state, before.optimizer.schedule_steps)
     return replace(_with_source(start, config, checkpoint), parent=saved.parent, is_continued=True)
 
@@ -240,7 +245,7 @@ def branch(config: RunConfig, data: RunData, world: World = SINGLE_PROCESS) -> S
         log.info("The rows or the seed differ from the parent's, so the data starts at its beginning.")
         position = Position()
     position = data.feed.after(position, config.data.skip_steps)
-    state = LoopState(saved.step, position, _no_best_yet(config, data))
+    state = LoopState(saved.step, position)
     digest = sha256_of(checkpoint.path / MANIFEST)
     parent = Parent(path=str(checkpoint.path), step=saved.step, manifest_sha256=digest)
     return replace(_with_source(_start(config, data, state), config, checkpoint), parent=parent)
@@ -253,8 +258,8 @@ def _names_the_parent(path: Path | None, parent: Parent | None) -> bool:
     return any(file.is_file() and sha256_of(file) == parent.manifest_sha256 for file in manifests)
 
 
-def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Best | None:
-    saved, none_yet = checkpoint.manifest.loop.best, _no_best_yet(config, data)
+def _best_so_far(config: RunConfig, none_yet: Best | None, checkpoint: Checkpoint) -> Best | None:
+    saved = checkpoint.manifest.loop.best
     if saved is None:
         return none_yet
     is_unset = config.evaluation.greater_is_better is None
@@ -265,7 +270,9 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
             log.warning("The run goes on taking the %s as its best. %s.", extreme, fix)
         none_yet = replace(none_yet, greater_is_better=saved.greater_is_better)
     if none_yet and not none_yet.measures_like(saved):
-        log.warning("The validation data or metric has changed, so the best model and patience start anew.")
+        is_task = any(task.log_name == none_yet.metric for task in config.evaluation.tasks)
+        data = "task" if is_task else "validation data"
+        log.warning("The %s or metric has changed, so the best model and patience start anew.", data)
         return none_yet
     if saved.step is not None and saved.step != checkpoint.manifest.step:
         lost = saved.step not in RunFolder(config.output_dir).saved_steps()  # Or set aside, by rank 0
@@ -273,13 +280,6 @@ def _best_so_far(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Be
             log.warning("The best checkpoint is lost, so the best model and patience start anew.")
             return none_yet
     return saved  # Also without validation data, so that retention goes on sparing it.
-
-
-def _no_best_yet(config: RunConfig, data: RunData) -> Best | None:
-    if data.validation is None:
-        return None
-    settings = config.evaluation
-    return Best.of(settings.metric_for_best_model, settings.greater_is_better, data.validation.identity)
 
 
 def _start(config: RunConfig, data: RunData, state: LoopState, saved_length: int | None = None) -> Start:

@@ -32,6 +32,7 @@ from unified_trainer.jobs.resolve_precision import choose_precision, keep_precis
 from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.run_evaluation import Evaluation
 from unified_trainer.jobs.saving import open_checkpoints
 from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
@@ -128,6 +129,8 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
 
         checkpoints, resumed = stack.enter_context(open_checkpoints(config, data, world, assignment))
         start = resume(config, data, resumed) if resumed else start_new(config, data, stop_at, world)
+        evaluation = Evaluation.open(config, data, start.saved)
+        start = start.with_best(config, evaluation.no_best_yet())
         plan = start.plan(config, stop_at)
         if plan.is_over(start.state):
             if world.is_main:
@@ -139,9 +142,22 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         backend.check_can_train(config)
         device = backend.load().device_info()
         config = start.resolved(choose_precision(config, device, world), backend.name)
-        check_memory(config, backend, device, data.feed, start, plan.end - start.state.step, world)
+        steps = plan.end - start.state.step
+        check_memory(config, backend, device, data.feed, start, steps, world, evaluation.loads())
         config = resolve_train_tokens(config, data, start)
-        run = Run(config, backend, custom_model, data, start, plan, checkpoints, world, assignment, callbacks)
+        run = Run(
+            config,
+            backend,
+            custom_model,
+            data,
+            evaluation,
+            start,
+            plan,
+            checkpoints,
+            world,
+            assignment,
+            callbacks,
+        )
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)
         return _result(config, plan, state)

@@ -1,7 +1,7 @@
 """The interface of a logger, and the forms of a row."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Row = Mapping[str, Any]
@@ -14,6 +14,9 @@ class Logger:
     def log(self, row: Row) -> None:
         """Take the row of a log step or of an evaluation."""
 
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        """Take one step's samples, each with `step`, `prompt`, `completion` and `is_cut_off`."""
+
     def advance(self, step: int, weight: float) -> None:
         """Note any step, logged or not, with its tokens or rows."""
 
@@ -22,6 +25,11 @@ class Logger:
 
     def close(self) -> None:
         """Release all resources, however the run has ended."""
+
+
+def completion_of(sample: Row) -> str:
+    """Return a sample's text, or the reason why it has none."""
+    return "(The output was not finite.)" if sample["completion"] is None else sample["completion"]
 
 
 def finite_or_null(row: Row) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.loggers.base import Logger, Row, scalars
+from unified_trainer.loggers.base import Logger, Row, completion_of, scalars
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.terminal import escaped
 
 Naming = Callable[[Row], dict[str, float]]
 
@@ -27,6 +28,14 @@ class TensorBoardLogger(Logger):
         values = [{"tag": tag, "simple_value": value} for tag, value in self._naming(row).items()]
         self._add(row["step"], summary={"value": values})
 
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        metadata = {"plugin_data": {"plugin_name": "text"}}
+        for index, row in enumerate(rows):
+            text = f"Prompt:\n\n{_as_code(row['prompt'])}\n\nCompletion:\n\n{_as_code(completion_of(row))}"
+            tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}
+            value = {"tag": f"samples/{index}", "tensor": tensor, "metadata": metadata}
+            self._add(row["step"], summary={"value": [value]})
+
     def _add(self, step: int, **content: Any) -> None:
         self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
 
@@ -35,6 +44,11 @@ class TensorBoardLogger(Logger):
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _as_code(text: str) -> str:
+    """Return Markdown that shows a text as it is. Unlike a fence, an indented block has no end to forge."""
+    return "\n".join(f"    {line}" for line in escaped(text).split("\n"))
 
 
 class WandbLogger(Logger):
@@ -59,6 +73,13 @@ class WandbLogger(Logger):
 
     def log(self, row: Row) -> None:
         self._run.log(self._naming(row), step=row["step"])
+
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        import wandb
+
+        data = [[row["step"], row["prompt"], completion_of(row)] for row in rows]
+        table = wandb.Table(columns=["step", "prompt", "completion"], data=data)
+        self._run.log({"samples": table}, step=rows[0]["step"])
 
     def close(self) -> None:
         self._run.finish()

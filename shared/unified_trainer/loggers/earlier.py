@@ -7,12 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from unified_trainer.config.stored import CONFIG
-from unified_trainer.loggers.files import METRICS, METRICS_CSV, read_rows
+from unified_trainer.loggers.files import METRICS, METRICS_CSV, SAMPLES, has_rows
 from unified_trainer.loggers.starts import STARTS
 
 log = logging.getLogger(__name__)
 
-_LOGS = (METRICS_CSV, "tensorboard", "profile", STARTS, METRICS)
+_LOGS = (METRICS_CSV, "tensorboard", "profile", STARTS, SAMPLES, METRICS)
 """The metrics go last, so that a move that was cut off is made again. W&B has a folder for each process."""
 
 
@@ -25,7 +25,7 @@ def keep_logs_aside(folder: Path, checkpoints: Collection[str] = ()) -> Path | N
 
     Returns that folder, or None if there was neither a row nor a checkpoint to keep.
     """
-    if not checkpoints and not ((folder / METRICS).is_file() and next(read_rows(folder), None)):
+    if not checkpoints and not (has_rows(folder, METRICS) or has_rows(folder, SAMPLES)):
         return None
     aside = folder / free_earlier_name([path.name for path in folder.iterdir()])
     aside.mkdir()

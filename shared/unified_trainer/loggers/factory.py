@@ -9,7 +9,14 @@ from typing import Any
 from unified_trainer.config.schema import WandbConfig
 from unified_trainer.loggers.base import Logger, scalars
 from unified_trainer.loggers.dashboards import Naming, TensorBoardLogger, WandbLogger
-from unified_trainer.loggers.files import CSV_COLUMNS, CsvLogger, JsonLinesLogger
+from unified_trainer.loggers.files import (
+    CSV_COLUMNS,
+    SAMPLES,
+    CsvLogger,
+    JsonLinesLogger,
+    SamplesLogger,
+    has_rows,
+)
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.utils.errors import InputError, install_command
 
@@ -31,6 +38,7 @@ def open_loggers(
     naming: Naming = scalars,
     csv_columns: Sequence[str] = CSV_COLUMNS,
     constants: Mapping[str, str] = {},
+    has_samples: bool = False,
 ) -> Iterator[list[Logger]]:
     """Yield loggers that go on after `step`: `metrics.jsonl` and the named ones, if there is a folder.
 
@@ -44,6 +52,8 @@ def open_loggers(
 
         if folder:
             add(JsonLinesLogger(folder, step, constants))
+            if has_samples or has_rows(folder, SAMPLES):  # Those of lost steps go in any case.
+                add(SamplesLogger(folder, step))
             if "csv" in names:
                 add(CsvLogger(folder, csv_columns))
             if "tensorboard" in names:

@@ -1,4 +1,4 @@
-"""Writes and reads `metrics.jsonl`, and writes `metrics.csv` on request."""
+"""Writes and reads `metrics.jsonl` and `eval_samples.jsonl`, and writes `metrics.csv` on request."""
 
 import codecs
 import csv
@@ -16,7 +16,7 @@ from unified_trainer.utils.errors import InputError
 
 METRICS = "metrics.jsonl"
 METRICS_CSV = "metrics.csv"
-SUPERSEDED_METRICS = "metrics.superseded.jsonl"
+SAMPLES = "eval_samples.jsonl"
 CSV_COLUMNS = (
     *("step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "backend"),
     *("loss_scale", "skipped_steps", "eval_loss", "eval_perplexity", "eval_bits_per_byte"),
@@ -37,15 +37,18 @@ def parse_row(line: bytes) -> Row | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def read_rows(folder: Path) -> Iterator[Row]:
-    with (folder / METRICS).open("rb") as file:
+def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
+    with (folder / name).open("rb") as file:
         yield from filter(None, map(parse_row, file))
 
 
-def _refuse_if_foreign(folder: Path) -> None:
+def has_rows(folder: Path, name: str) -> bool:
+    return (folder / name).is_file() and next(read_rows(folder, name), None) is not None
+
+
+def _refuse_if_foreign(path: Path) -> None:
     """Refuse a file with complete lines but no row. No kill leaves that, and going on would empty it."""
-    path = folder / METRICS
-    if not path.is_file() or next(read_rows(folder), None):
+    if not path.is_file() or has_rows(path.parent, path.name):
         return
     if path.read_bytes().rpartition(b"\n")[0].strip(b"\0 \r\n"):
         raise InputError(
@@ -54,12 +57,14 @@ def _refuse_if_foreign(folder: Path) -> None:
 
 
 class JsonLinesLogger(Logger):
-    """Appends rows after `step`. Later ones move to `SUPERSEDED_METRICS`, and a half-written line goes."""
+    """Appends rows after `step`. Later ones move to `*.superseded.jsonl`, and a half-written line goes."""
 
-    def __init__(self, folder: Path, step: int, constants: Mapping[str, str] = {}) -> None:
-        _refuse_if_foreign(folder)
+    def __init__(
+        self, folder: Path, step: int, constants: Mapping[str, str] = {}, name: str = METRICS
+    ) -> None:
+        _refuse_if_foreign(path := folder / name)
         self._constants = constants
-        self._file = (folder / METRICS).open("a+b")
+        self._file = path.open("a+b")
         self._file.seek(0)
         end = offset = 0
         ends_line = True
@@ -71,7 +76,7 @@ class JsonLinesLogger(Logger):
                 end, ends_line = offset, line.endswith(b"\n")
         self._file.seek(end)
         if later := [line.rstrip() + b"\n" for line in self._file if parse_row(line)]:
-            with (folder / SUPERSEDED_METRICS).open("ab") as superseded:
+            with path.with_suffix(".superseded.jsonl").open("ab") as superseded:
                 superseded.writelines(later)
         self._file.seek(end)
         self._file.truncate()
@@ -89,6 +94,23 @@ class JsonLinesLogger(Logger):
 
     def close(self) -> None:
         self._file.close()
+
+
+class SamplesLogger(Logger):
+    """Appends samples after `step`, to a file that is cut back as the metrics are."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._lines = JsonLinesLogger(folder, step, name=SAMPLES)
+
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self._lines.log(row)
+
+    def flush(self) -> None:
+        self._lines.flush()
+
+    def close(self) -> None:
+        self._lines.close()
 
 
 class CsvLogger(Logger):

@@ -1,19 +1,24 @@
 """Progress: a live bar on a terminal or in a notebook, and plain lines on standard error elsewhere."""
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from html import escape
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from unified_trainer.config.evaluation import STDERR
 from unified_trainer.dataflow.reduce import nan_if_none
-from unified_trainer.loggers.base import Logger, Row
+from unified_trainer.loggers.base import Logger, Row, completion_of
 from unified_trainer.loggers.tables import html_table
 from unified_trainer.utils.console import console, print_message
+from unified_trainer.utils.terminal import escape_unprintable
 
 _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
 _SECONDS_BETWEEN_UPDATES = 0.25
+_SAMPLES_SHOWN, _PROMPT_SHOWN, _COMPLETION_SHOWN = 4, 40, 100
+"""How many samples are shown, and how many characters of each. The run's folder has all."""
 
 
 class ProgressLogger(Logger):
@@ -51,6 +56,23 @@ class ProgressLogger(Logger):
         else:
             print_message(f"step {row['step']}/{self._end or '?'}  {text}")
 
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        brief = [
+            {
+                "step": row["step"],
+                "prompt": _one_line(row["prompt"], _PROMPT_SHOWN),
+                "completion": _one_line(completion_of(row), _COMPLETION_SHOWN),
+            }
+            for row in rows[:_SAMPLES_SHOWN]
+        ]
+        if self._notebook:
+            self._notebook.samples = brief
+            return
+        for row in brief:
+            print_message(
+                f"step {row['step']}/{self._end or '?'}  sample {row['prompt']} -> {row['completion']}"
+            )
+
     def _training_text(self, row: Row) -> str:
         parts = [f"loss {nan_if_none(row['loss']):.4f}"]
         if (throughput := row.get("tokens_per_second")) is None:
@@ -75,18 +97,29 @@ class ProgressLogger(Logger):
 
 
 def _evaluation_text(row: Row) -> str:
-    names = (name for name in row if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS)
-    return "eval " + "  ".join(f"{name.removeprefix('eval_')} {nan_if_none(row[name]):.4f}" for name in names)
+    parts = []
+    for name in row:
+        if name.endswith(STDERR) and name.removesuffix(STDERR) in row:
+            continue
+        if name.startswith("eval_") and name not in _FOLLOW_FROM_THE_LOSS:
+            error = f" +/- {nan_if_none(row[name + STDERR]):.4f}" if name + STDERR in row else ""
+            parts.append(f"{name.removeprefix('eval_')} {nan_if_none(row[name]):.4f}{error}")
+    return "eval " + "  ".join(parts)
+
+
+def _one_line(text: str, most: int) -> str:
+    return escape_unprintable(text[:most]) + ("..." if len(text) > most else "")
 
 
 class _NotebookOutput:
-    """One output of a notebook that is updated in place, with a bar and a table of evaluations."""
+    """One output of a notebook that is updated in place: a bar, the evaluations and the latest samples."""
 
     def __init__(self, step: int, end: int | None) -> None:
         from IPython.display import display
 
         self.step, self.text = step, "starting"
         self.evaluations: list[Row] = []
+        self.samples: Sequence[Row] = []
         self._end, self._shown_at = end, time.monotonic()
         self._output: Any = display(self._content(), raw=True, display_id=True)
 
@@ -98,5 +131,5 @@ class _NotebookOutput:
     def _content(self) -> dict[str, str]:
         line = f"step {self.step}/{self._end or '?'}  {self.text}"
         bar = f'<progress value="{self.step}" max="{self._end}"></progress> ' if self._end else ""
-        table = html_table(self.evaluations) if self.evaluations else ""
-        return {"text/plain": line, "text/html": f"<div>{bar}{escape(line)}</div>{table}"}
+        tables = "".join(html_table(rows) for rows in (self.evaluations, self.samples) if rows)
+        return {"text/plain": line, "text/html": f"<div>{bar}{escape(line)}</div>{tables}"}

@@ -43,6 +43,10 @@ class MetricsRecorder(Listener):
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         self.record({"step": state.step, **metrics})
 
+    def sampled(self, rows: Sequence[Row]) -> None:
+        for logger in self.loggers:
+            logger.log_samples(rows)
+
     def saving(self) -> None:
         self.flush()  # A checkpoint is never ahead of the rows.
 

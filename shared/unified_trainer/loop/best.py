@@ -41,7 +41,7 @@ class Best:
     metric: str
     greater_is_better: bool
     data: str
-    """The identity of the validation data. Values from other data do not compare."""
+    """The identity of the validation data, or of the task. Values from other data do not compare."""
     value: float | None = None
     step: int | None = None
     stale: int = 0

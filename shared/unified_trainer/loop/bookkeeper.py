@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
-from unified_trainer.config.schema import Period
 from unified_trainer.engine.protocol import EpochEnd, Step, StepResult
 from unified_trainer.loop.health import Health
 from unified_trainer.loop.plan import ENDLESS, LoopState, Plan
+from unified_trainer.schema.types import Period
 
 
 class Listener:
@@ -28,6 +28,8 @@ class Listener:
     def epoch_ending(self) -> None: ...
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None: ...
+
+    def sampled(self, rows: Sequence[Mapping[str, Any]]) -> None: ...
 
     def saving(self) -> None: ...
 
@@ -84,6 +86,10 @@ class Bookkeeper:
     stop_requested: Callable[[], bool] = lambda: False
     ranks: Ranks = Ranks()
     health: Health | None = None
+    sample: Callable[[LoopState], Sequence[Mapping[str, Any]]] | None = None
+    """Returns rows of text, at the steps of evaluations."""
+    has_evaluation_failed: Callable[[], bool] = lambda: False
+    """If so, its metrics may be incomplete, and the run saves and stops."""
 
     def __post_init__(self) -> None:
         plan = self.plan
@@ -129,7 +135,7 @@ class Bookkeeper:
         self.listener.finishing(self.state)
         if self.health:
             self.health.conclude(is_finished=self.state.step == self.plan.last_step)
-        if self.plan.save_last or self.stop_requested():
+        if self.plan.save_last or self._is_asked_to_stop():
             self._save_if_sound()
         if self.checkpoints:
             self._confirm()
@@ -145,7 +151,7 @@ class Bookkeeper:
             self.listener.log(step, result)
         evaluates = (is_last and plan.evaluate_last) or _is_due(plan.eval_steps, step)
         saves = _is_due(plan.save_steps, step) or _is_due(plan.keep_every, step)
-        if (evaluates and self.evaluate) or (saves and self.save):
+        if (evaluates and (self.evaluate or self.sample)) or (saves and self.save):
             float(result.loss)  # The steps that are still on the device count as training time.
             self._evaluate_and_save(evaluates, saves)
 
@@ -154,14 +160,19 @@ class Bookkeeper:
             if evaluates and self.evaluate:
                 metrics = self.evaluate(self.state)
                 self._update_best(metrics, uses_patience)
-                self.listener.evaluated(self.state, metrics)
+                if metrics or not self.has_evaluation_failed():
+                    self.listener.evaluated(self.state, metrics)
                 saves = saves or (self.plan.save_best and self.has_improved)
+            if evaluates and self.sample and (rows := self.sample(self.state)):
+                self.listener.sampled(rows)
             if saves:
                 self._save_if_sound()
 
     def _update_best(self, metrics: Mapping[str, float], uses_patience: bool) -> None:
         best = self.state.best
-        if best:
+        if best and best.metric not in metrics and self.has_evaluation_failed():
+            self.has_improved = False
+        elif best:
             updated = best.after(self.state.step, metrics, self.plan.min_delta)
             self.has_improved = updated.improved
             if uses_patience or updated.improved:
@@ -181,11 +192,14 @@ class Bookkeeper:
         if self.checkpoints and self.health:
             self.checkpoints.confirm(self.health.sound_step)
 
+    def _is_asked_to_stop(self) -> bool:
+        return self.stop_requested() or self.has_evaluation_failed()
+
     def _decide_whether_done(self) -> None:
         if self.checkpoints:
             self._confirm()
             self.checkpoints.check()
-        must_stop = self.stop_requested() or self.plan.is_over(self.state) or self._has_died
+        must_stop = self._is_asked_to_stop() or self.plan.is_over(self.state) or self._has_died
         self.done = self.ranks.any(must_stop)
 
 

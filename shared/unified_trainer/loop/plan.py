@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from unified_trainer.config.schema import OptimizerConfig, Period
+from unified_trainer.config.schema import OptimizerConfig
 from unified_trainer.loop.best import Best
+from unified_trainer.schema.types import Period
 
 ENDLESS = 10**18
 """The last step of a run that ends with its data."""

@@ -86,6 +86,7 @@ class DeltaNet:
             inputs=values,
             passing=qkv + 2 * values + self.width,
             recurrence=4 * values + 12 * self.heads * CHUNK,
+            state=values * self.key_size + qkv * self.conv_size,
         )
 
     def mixing_flops(self, seq_len: int) -> int:

@@ -75,6 +75,7 @@ class TimeMix:
             inputs=7 * width,  # Six mixes of a token with the one before, and the result
             passing=8 * width,
             recurrence=16 * width + states,
+            state=width * (self.head_size + 2),  # With the last token's input to it and to the channel mix
         )
 
     def mixing_flops(self, seq_len: int) -> int:

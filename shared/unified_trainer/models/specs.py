@@ -37,6 +37,10 @@ class Activations:
     """Kept in fp32 if a recurrence is differentiated as it is written, without a kernel."""
     score_heads: int = 0
     """The heads that have a score for each pair of tokens."""
+    cached: int = 0
+    """Kept for later tokens when decoding."""
+    state: int = 0
+    """Kept in fp32 when decoding, not for each token but once for a sequence."""
 
     def __add__(self, other: "Activations") -> "Activations":
         return Activations(**{name: count + vars(other)[name] for name, count in vars(self).items()})
@@ -206,6 +210,7 @@ class Attention:
             inputs=queries,  # The result, with its heads side by side
             passing=self.width + (queries + keys if self.rope else 0),
             score_heads=self.heads,
+            cached=0 if self.reuses_kv else 2 * keys,
         )
 
     def mixing_flops(self, seq_len: int) -> int:

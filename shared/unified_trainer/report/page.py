@@ -1,10 +1,10 @@
-"""The page. It has no script and loads nothing, and every text passes through `_tag`, which escapes it."""
+"""The page. It has no script and loads nothing."""
 
 import base64
 import colorsys
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from unified_trainer.config.evaluation import STDERR
+from unified_trainer.report.markup import Html, table, tag
 from unified_trainer.report.reading import ExperimentLog, RunLog, Series, read_folder
+from unified_trainer.report.samples import STYLE, samples_section
 from unified_trainer.report.scores import LEGEND, score_tables
 from unified_trainer.utils.errors import InputError, write_failure
 from unified_trainer.utils.files import write_atomically
@@ -46,19 +49,15 @@ table { border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid #ddd }
 section { display: grid; gap: 1.2em; grid-template-columns: repeat(auto-fill, minmax(min(100%, 380px), 1fr)) }
 figure { margin: .6em 0 } figcaption { font-weight: 600 } img { max-width: 100% } p { color: #555 }
-</style>
 """
-
-
-class _Html(str):
-    """Text that is markup already."""
+_HEAD += f"{STYLE}</style>\n"
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
     if output.exists() and not (output.is_file() and _is_a_report(output)):
         raise InputError(f"{output} exists, and is no report. Name another file with `-o`.")
     found = [read_folder(folder) for folder in dict.fromkeys(folders)]
-    parts = [_tag("title", ", ".join(log.name for log in found)), _tag("h1", "Report")]
+    parts = [tag("title", ", ".join(log.name for log in found)), tag("h1", "Report")]
     if runs := [log for log in found if isinstance(log, RunLog)]:
         parts += _runs_section(runs)
     parts += [part for log in found if isinstance(log, ExperimentLog) for part in _experiment_section(log)]
@@ -74,25 +73,47 @@ def _is_a_report(path: Path) -> bool:
         return b'name="generator" content="unified-trainer"' in file.read(400)
 
 
-def _runs_section(runs: Sequence[RunLog]) -> Iterator[_Html]:
-    swatches = (_tag("span", "■ ", style=f"color: {color_of(index)}") for index in range(len(runs)))
-    labelled = [(_tag("span", swatch, run.name), run) for swatch, run in zip(swatches, runs, strict=True)]
-    head = ["Run", "Step", "Last loss", "Last evaluation", "Backends"]
-    yield _table(head, ([label, *_summary(run)] for label, run in labelled), style="white-space: nowrap")
-    names = _names_to_plot(runs)
+def _runs_section(runs: Sequence[RunLog]) -> Iterator[Html]:
+    swatches = (tag("span", "■ ", style=f"color: {color_of(index)}") for index in range(len(runs)))
+    labelled = [(tag("span", swatch, run.name), run) for swatch, run in zip(swatches, runs, strict=True)]
+    scores = _scores_of(runs)
+    head = ["Run", "Step", "Last loss", "Last evaluation", *scores, "Backends"]
+    rows = ([label, *_summary(run, scores)] for label, run in labelled)
+    yield table(head, rows, style="white-space: nowrap")
+    names = _names_to_plot(runs, scores)
     plots = (_figure(_TITLES.get(name, name), "svg+xml", _plot_svg(runs, name)) for name in names)
-    yield _tag("section", *plots)
+    yield tag("section", *plots)
     lines = "A dashed line marks a change of backend, and a dotted one any other resume."
-    yield _tag("p", f"{lines} Of a long run, the line is the mean and the band the range.")
+    errors = " The band around a task's score reaches one standard error to each side." if scores else ""
+    yield tag("p", f"{lines} Of a long run, the line is the mean and the band the range.{errors}")
+    yield from samples_section(labelled)
     if marks := [[label, f"{mark.step:,}", mark.text] for label, run in labelled for mark in run.marks]:
-        yield from (_tag("h2", "Resumes"), _table(["Run", "After step", "Event"], marks))
+        yield from (tag("h2", "Resumes"), table(["Run", "After step", "Event"], marks))
     yield from _configs_section([(label, run.config) for label, run in labelled if run.config])
 
 
-def _summary(run: RunLog) -> list[str]:
+def _scores_of(runs: Sequence[RunLog]) -> list[str]:
+    """Return the names of the metrics that come with a standard error."""
+    return list(dict.fromkeys(name for run in runs for name in run.series if name + STDERR in run.series))
+
+
+def _summary(run: RunLog, scores: Sequence[str]) -> list[str]:
     step = max((int(series.steps[-1]) for series in run.series.values()), default=0)
     losses = (_last_value(run.series[name]) if name in run.series else "" for name in ("loss", "eval_loss"))
-    return [f"{step:,}", *losses, " → ".join(run.backends)]
+    return [f"{step:,}", *losses, *(_last_score(run, name) for name in scores), " → ".join(run.backends)]
+
+
+def _last_score(run: RunLog, name: str) -> str:
+    if name not in run.series:
+        return ""
+    error = _errors_of(run, name).values[-1]
+    return _last_value(run.series[name]) + (f" ± {error:.4f}" if np.isfinite(error) else "")
+
+
+def _errors_of(run: RunLog, name: str) -> Series:
+    """Return the standard error at each step of a metric, which is NaN where it is not known."""
+    steps, known = run.series[name].steps, dict(zip(*run.series.get(name + STDERR, ((), ())), strict=True))
+    return Series(steps, np.array([known.get(step, np.nan) for step in steps]))
 
 
 def _last_value(series: Series) -> str:
@@ -103,56 +124,47 @@ def _last_value(series: Series) -> str:
     return f"{series.values[-1]:.4f}"
 
 
-def _names_to_plot(runs: Sequence[RunLog]) -> list[str]:
+def _names_to_plot(runs: Sequence[RunLog], scores: Sequence[str]) -> list[str]:
     known = (name for run in runs for name, (_, values) in run.series.items() if np.isfinite(values).any())
-    names = dict.fromkeys(name for name in known if name not in _NOT_PLOTTED)
+    left_out = {*_NOT_PLOTTED, *(name + STDERR for name in scores)}
+    names = dict.fromkeys(name for name in known if name not in left_out)
     for name in _PLOTTED_IF_CHANGING:
         if len({value for run in runs if name in run.series for value in set(run.series[name].values)}) < 2:
             names.pop(name, None)
-    return [name for name in _TITLES if name in names] + [name for name in names if name not in _TITLES]
+    order = dict.fromkeys(["loss", "eval_loss", *scores, *_TITLES, *names])
+    return [name for name in order if name in names]
 
 
-def _configs_section(configs: Sequence[tuple[_Html, dict[str, Any]]]) -> Iterator[_Html]:
+def _configs_section(configs: Sequence[tuple[Html, dict[str, Any]]]) -> Iterator[Html]:
     names = dict.fromkeys(name for _, config in configs for name in config if name != "output_dir")
     rows = [[name, *(_format_value(config.get(name, "")) for _, config in configs)] for name in names]
     if len(configs) > 1:
-        yield _tag("h2", "Differences between the configs")
+        yield tag("h2", "Differences between the configs")
         differing = [row for row in rows if len(set(row[1:])) > 1]
         head = ["Field", *(label for label, _ in configs)]
-        yield _table(head, differing) if differing else _tag("p", "None.")
+        yield table(head, differing) if differing else tag("p", "None.")
     if shared := [row[:2] for row in rows if len(set(row[1:])) == 1]:
         title = "What the configs share" if len(configs) > 1 else "The config"
-        yield _tag("details", _tag("summary", title), _table(["Field", "Value"], shared))
+        yield tag("details", tag("summary", title), table(["Field", "Value"], shared))
 
 
 def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _experiment_section(experiment: ExperimentLog) -> Iterator[_Html]:
-    yield _tag("h2", experiment.name)
-    yield from (_tag("p", text) for text in (LEGEND, *experiment.notes))
+def _experiment_section(experiment: ExperimentLog) -> Iterator[Html]:
+    yield tag("h2", experiment.name)
+    yield from (tag("p", text) for text in (LEGEND, *experiment.notes))
     for title, (head, *body) in score_tables(experiment.results, ("test", "val")):
-        yield _tag("h3", title)
-        yield _table(head, body, style="white-space: nowrap")
+        yield tag("h3", title)
+        yield table(head, body, style="white-space: nowrap")
     for name, content in experiment.plots.items():
         yield _figure(name, "png", content)
 
 
-def _figure(title: str, kind: str, content: bytes) -> _Html:
+def _figure(title: str, kind: str, content: bytes) -> Html:
     source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-    return _tag("figure", _tag("figcaption", title), _Html(f'<img alt="{escape(title)}" src="{source}">'))
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], **attributes: str) -> _Html:
-    lines = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
-    return _tag("table", _tag("tr", *(_tag("th", cell) for cell in head)), *lines, **attributes)
-
-
-def _tag(name: str, *children: object, **attributes: str) -> _Html:
-    inner = "".join(child if isinstance(child, _Html) else escape(str(child)) for child in children)
-    settings = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
-    return _Html(f"<{name}{settings}>{inner}</{name}>")
+    return tag("figure", tag("figcaption", title), Html(f'<img alt="{escape(title)}" src="{source}">'))
 
 
 def color_of(index: int) -> str:
@@ -184,7 +196,13 @@ def _plot_svg(runs: Sequence[RunLog], name: str) -> bytes:
         color, series = color_of(index), run.series[name]
         mean, low, high = downsample(series)
         axes.plot(*mean, color=color, linewidth=1.3, marker="." if len(mean.steps) <= _FEW else "")
-        if len(series.steps) > _BUCKETS:
+        if name + STDERR in run.series:
+            errors = downsample(_errors_of(run, name))[0].values
+            bounds = mean.steps, mean.values - errors, mean.values + errors
+            if len(mean.steps) == 1:  # A band would have no width.
+                axes.vlines(*bounds, color, alpha=0.3, linewidth=6)
+            axes.fill_between(*bounds, color=color, alpha=0.15, linewidth=0)
+        elif len(series.steps) > _BUCKETS:
             axes.fill_between(*low, high.values, color=color, alpha=0.25, linewidth=0.8)
         for changes in (True, False):
             steps = [mark.step for mark in run.marks if mark.changes_backend == changes]

@@ -5,7 +5,7 @@ import logging
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from unified_trainer.config.files import read_config
 from unified_trainer.config.stored import CONFIG
 from unified_trainer.engine.protocol import Array
 from unified_trainer.loggers.base import Row
-from unified_trainer.loggers.files import METRICS, parse_row
+from unified_trainer.loggers.files import METRICS, SAMPLES, parse_row
 from unified_trainer.loggers.starts import read_starts
 from unified_trainer.utils.errors import InputError
 
@@ -40,6 +40,12 @@ class Mark(NamedTuple):
     changes_backend: bool
 
 
+class Answer(NamedTuple):
+    text: str | None
+    """None if the model's output was not finite."""
+    is_cut_off: bool
+
+
 @dataclass
 class RunLog:
     name: str
@@ -48,6 +54,8 @@ class RunLog:
     backends: list[str]
     config: dict[str, Any] = field(default_factory=dict)
     """The config's values by dotted name. A `Trainer`'s folder has none."""
+    samples: dict[str, dict[int, Answer]] = field(default_factory=dict)
+    """The answers, by prompt and step."""
 
 
 @dataclass
@@ -89,19 +97,32 @@ def _read_run(folder: Path) -> RunLog:
         before = step
     series = {name: Series(*map(np.array, pair)) for name, pair in columns.items() if name != "step"}
     config = flatten(read_config(folder / CONFIG)) if (folder / CONFIG).is_file() else {}
-    return RunLog(str(folder), series, _marks(folder, changes), backends, config)
+    return RunLog(str(folder), series, _marks(folder, changes), backends, config, _read_samples(folder))
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _read_samples(folder: Path) -> dict[str, dict[int, Answer]]:
+    def is_sample(row: Row) -> bool:
+        return isinstance(row.get("prompt"), str) and isinstance(row.get("completion", 0), str | None)
+
+    samples: dict[str, dict[int, Answer]] = {}
+    if (folder / SAMPLES).is_file():
+        for row in _rows(folder / SAMPLES, is_sample, ", a `prompt` and a `completion`"):
+            answer = Answer(row["completion"], row.get("is_cut_off") is True)
+            samples.setdefault(row["prompt"], {})[row["step"]] = answer
+    return samples
+
+
+def _rows(path: Path, fits: Callable[[Row], bool] = bool, also: str = "") -> Iterator[Row]:
+    """Yield the rows that fit, and warn of other lines. `also` says what a row needs besides its step."""
     unread = []
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if row := parse_row(line):
+            if (row := parse_row(line)) and fits(row):
                 yield row
             elif line.strip() and line.endswith((b"\n", b"\r")):  # The last may still be being written.
                 unread.append(number)
     if unread:
-        rule = "Each must be a JSON object with an integer `step`."
+        rule = f"Each must be a JSON object with an integer `step`{also}."
         log.warning("Left out %d of the lines of %s, first line %d. %s", len(unread), path, unread[0], rule)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -141,6 +141,7 @@ Epochs = Annotated[
 ]
 Duration = Annotated[Positive, BeforeValidator(_parse_duration, json_schema_input_type=float | str)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names, json_schema_input_type=list[str] | str)]
+Period = Count | Literal["epoch"] | None
 Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 

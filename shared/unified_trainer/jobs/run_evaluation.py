@@ -1,0 +1,173 @@
+"""What a run does at each evaluation: it measures the validation loss, scores its tasks, and samples."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from unified_trainer.config.evaluation import LOSS, STDERR
+from unified_trainer.config.record_fields import RecordFields
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.dataflow import global_rng
+from unified_trainer.distributed.world import World
+from unified_trainer.engine.decoder import NewDecoder
+from unified_trainer.engine.protocol import Engine, LanguageEngine
+from unified_trainer.evaluation.custom import CustomValidation
+from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
+from unified_trainer.evaluation.samples import Samples
+from unified_trainer.evaluation.sharing import SharedDecoding, SharedFailure, Work
+from unified_trainer.evaluation.tasks import Task, summarize
+from unified_trainer.evaluation.text import TextValidation
+from unified_trainer.jobs.memory_estimate import DecodeLoad
+from unified_trainer.jobs.prompting import Prompting
+from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.saving import prompting_texts
+from unified_trainer.loggers.base import Row
+from unified_trainer.loop.best import Best, direction_of
+from unified_trainer.loop.bookkeeper import Listener
+from unified_trainer.loop.plan import LoopState
+from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.utils.errors import InputError, RunError
+from unified_trainer.utils.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """All that a run is evaluated on, read and checked."""
+
+    config: RunConfig
+    validation: TextValidation | CustomValidation | None
+    tasks: Sequence[Task] = ()
+    samples: Samples | None = None
+
+    @classmethod
+    def open(cls, config: RunConfig, data: RunData, saved: SavedModel | None) -> "Evaluation":
+        """Read the tasks and import their metrics. `saved` is the model that the run starts from."""
+        settings = config.evaluation
+        if not (settings.tasks or settings.samples):
+            return cls(config, data.validation)
+        assert config.model.type != "custom" and data.tokenizer is not None
+        texts, system = prompting_texts(config, data, saved), data.findings.system_prompt
+        prompting = Prompting.of_run(config, texts, system, has_replies=data.has_replies)
+        prompter = prompting.prompter(config.model, data.tokenizer)
+        trained = RecordFields.from_settings(config.data)
+        tasks = [
+            Task(task, prompter, trained, f"evaluation.tasks.{index}.{{}}".format)
+            for index, task in enumerate(settings.tasks)
+        ]
+        samples = Samples(settings.samples, prompter, settings.sample_tokens) if settings.samples else None
+        return cls(config, data.validation, tasks, samples)
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self.validation or self.tasks)
+
+    def no_best_yet(self) -> Best | None:
+        """Return what the best model is chosen by, or None if nothing is measured."""
+        metric, greater_is_better = self.config.deciding_metric, self.config.evaluation.greater_is_better
+        for task in self.tasks:
+            if task.config.log_name == metric:
+                if greater_is_better is None:  # A task may well be named `errors`.
+                    greater_is_better = direction_of(task.config.metric_name) is not False
+                return Best(metric, greater_is_better, task.identity)
+        return Best.of(metric, greater_is_better, self.validation.identity) if self.validation else None
+
+    def loads(self) -> list[DecodeLoad]:
+        loads = [DecodeLoad(task.sequences, task.longest) for task in self.tasks]
+        return (
+            [*loads, DecodeLoad(len(self.samples.prompts), self.samples.longest)] if self.samples else loads
+        )
+
+    def notes(self) -> Iterator[str]:
+        """Yield what a user should know of the evaluations before they start."""
+        for task in self.tasks:
+            yield f"`{task.config.log_name}` is scored on {task.count:,} records."
+        if self.config.deciding_metric != self.config.evaluation.metric_for_best_model:
+            yield f"There is no `{LOSS}` without validation data, so the first task decides the best model."
+
+
+class Evaluator:
+    """Evaluates an engine between its steps. Every process makes the same calls, and gets the same results.
+
+    An error in a task or a sample is kept in `failure`, so that the loop can save before the run ends.
+    """
+
+    def __init__(self, evaluation: Evaluation, engine: Engine, world: World, *, is_sharded: bool) -> None:
+        self._evaluation, self._engine = evaluation, engine
+        self._settings = evaluation.config.evaluation
+        self._decoding = SharedDecoding(
+            lambda rows: cast(LanguageEngine, engine).decoder(rows), world, is_sharded
+        )
+        self.failure: Exception | None = None
+
+    def has_failed(self) -> bool:
+        return self.failure is not None
+
+    def show_baseline(self, state: LoopState, listener: Listener) -> None:
+        """Log what the model gives before its first step. Nothing is trained yet, so an error is raised."""
+        if self._settings.score_at_start and (scores := self._scores(state)):
+            listener.evaluated(state, scores)
+        if rows := self.samples(state):
+            listener.sampled(rows)
+        if self.failure:
+            raise self.failure
+
+    def metrics(self, state: LoopState) -> dict[str, float]:
+        """Return the losses and the scores, but for those of a task that has failed."""
+        validation = self._evaluation.validation
+        losses = with_eval_prefix(validation.metrics(self._engine, state.epoch)) if validation else {}
+        return merge_metrics(losses, self._scores(state))
+
+    def samples(self, state: LoopState) -> list[Row]:
+        """Return a row for each sample. A model whose output is not finite has no `completion`."""
+        if (samples := self._evaluation.samples) is None:
+            return []
+
+        def answers(new_decoder: NewDecoder, rank: int, ranks: int) -> Iterator[tuple[str, bool]]:
+            for one in samples.complete(new_decoder, self._settings.decode_batch_size, rank, ranks):
+                yield one.text, one.is_cut_off
+
+        try:
+            results = self._decoding.results(answers) or [(None, False)] * len(samples.prompts)
+        except SharedFailure as failure:
+            self.failure = self.failure or failure.error
+            return []
+        return [
+            {"step": state.step, "prompt": prompt, "completion": text, "is_cut_off": is_cut_off}
+            for prompt, (text, is_cut_off) in zip(samples.prompts, results, strict=True)
+        ]
+
+    def error_after_saving(self, step: int) -> Exception:
+        """Return the failure, with what has become of the run."""
+        assert self.failure is not None
+        saved = f"The run is saved at step {step}, where its evaluation is incomplete"
+        if not isinstance(self.failure, InputError | RunError):
+            log.warning("%s. Run it again to continue.", saved)
+            return self.failure
+        kind = InputError if isinstance(self.failure, InputError) else RunError
+        error = kind(f"{self.failure} {saved}. Correct that, and run it again to continue.")
+        error.__cause__ = self.failure.__cause__
+        return error
+
+    def _scores(self, state: LoopState) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for task in self._evaluation.tasks:
+            name = task.config.log_name
+            try:
+                with global_rng.preserved():  # A user's metric may draw from them, and again after a resume.
+                    global_rng.seed(derive_seed(self._evaluation.config.seed, name, state.step) % 2**32)
+                    summary = summarize(self._decoding.results(self._work_of(task)) or [])
+            except SharedFailure as failure:
+                self.failure = self.failure or failure.error
+            else:
+                scores |= {name: summary.mean, name + STDERR: summary.stderr}
+        return scores
+
+    def _work_of(self, task: Task) -> Work:
+        def scores(new_decoder: NewDecoder, rank: int, ranks: int) -> Iterator[Any]:
+            predictions = task.predict(new_decoder, self._settings.decode_batch_size, rank=rank, ranks=ranks)
+            return (prediction.score for prediction in predictions)
+
+        return scores
