@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence, Sized
 from pathlib import Path
@@ -104,8 +105,26 @@ def config_as_yaml(config: RunConfig) -> str:
     yaml.representer.add_representer(
         type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
-    yaml.dump(config.model_dump(mode="json"), text)
+    yaml.representer.add_representer(_Escaped, _Escaped.represent)
+    yaml.width = MAX_CONFIG_BYTES  # Where ruamel folds a line at several spaces, it loses some.
+    yaml.dump(_with_escapes(config.model_dump(mode="json")), text)
     return text.getvalue()
+
+
+class _Escaped(str):
+    """A text with a line break of Unicode, which survives only in double quotes."""
+
+    @staticmethod
+    def represent(representer: Any, text: str) -> Any:
+        return representer.represent_scalar("tag:yaml.org,2002:str", str(text), style='"')
+
+
+def _with_escapes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_escapes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_escapes, value))
+    return _Escaped(value) if isinstance(value, str) and re.search("[\x85\u2028\u2029]", value) else value
 
 
 def _within_limits(values: dict[str, Any], source: str) -> dict[str, Any]:
