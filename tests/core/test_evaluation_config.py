@@ -80,7 +80,7 @@ def test_a_run_from_before_tasks_takes_them_on(tmp_path):
         strategies.sampled_from([*" \n\t'\"\\#:\x85\u2028\x1bé", "a" * 30, "  "]), min_size=1
     ).map("".join)
 )
-@example("word  " * 40)
+@example("word word word   " + "a" * 60)
 def test_a_stored_config_keeps_a_prompt_as_it_is(prompt):
     model = {"layers": 1, "width": 8, "heads": 1}
     values = {"output_dir": "run", "model": model, "data": {"train": "a"}, "evaluation": {"samples": prompt}}
