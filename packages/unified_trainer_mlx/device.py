@@ -5,6 +5,10 @@ import mlx.core as mx
 from unified_trainer.engine.device import DeviceInfo
 
 
+def on_cpu() -> bool:
+    return mx.default_device() == mx.cpu
+
+
 def device_info() -> DeviceInfo:
     if mx.default_device() == mx.cpu:
         return DeviceInfo()

@@ -18,14 +18,10 @@ from unified_trainer_mlx.layers.base import Linear
 from unified_trainer_mlx.layers.model import LanguageModel
 from unified_trainer_mlx.layers.stacked import StackedLinear
 from unified_trainer_mlx.packed import Matrix, PackedMatrix, matrix_of
-from unified_trainer_mlx.runtime import has_small_kernels
+from unified_trainer_mlx.tiles import Tiles
 
-_TILE = 32
-"""The outputs of a tile, which fill two of AVX-512's registers."""
-_SMALL_PRODUCT = 100**3
-"""Up to this many multiplications, OpenBLAS reads a matrix where it lies. Else it first makes a copy."""
 _FEW_ROWS = 32
-"""More rows make up for that copy, and the product then runs on all cores."""
+"""Narrow tiles run on one core. With more rows, the plain product does as well there, and takes all cores."""
 
 
 def copy_budget(held: int, processes: int) -> int:
@@ -43,12 +39,11 @@ def snapshot(model: LanguageModel, budget: int) -> LanguageModel:
     model = _with_own_modules(model)
     model.checkpoints_blocks = False
     for layer in _multiplying_layers(model):
-        matrix = matrix_of(layer)
         if "lora_magnitude_vector" in layer:
             mx.eval(gain := layer.gain(mx.array(0)))
             vars(layer)["fixed_gain"] = gain
         layer.is_frozen = True
-        budget -= _add_copy(layer, matrix, model.dtype, budget)
+        budget -= _add_copy(layer, model.dtype, budget)
     return model
 
 
@@ -72,45 +67,32 @@ def _multiplying_layers(model: LanguageModel) -> Iterator[Any]:
         yield from (layer for layer in model.modules() if isinstance(layer, kind) and layer is not head)
 
 
-def _add_copy(layer: nn.Module, matrix: Matrix, dtype: mx.Dtype, budget: int) -> int:
+def _add_copy(layer: nn.Module, dtype: mx.Dtype, budget: int) -> int:
     """Give a layer a faster form of its matrix, if there is one within the budget. Return its bytes."""
-    on_cpu = mx.default_device() == mx.cpu
+    matrix, on_cpu, is_stacked = matrix_of(layer), device.on_cpu(), isinstance(layer, StackedLinear)
     if isinstance(matrix, PackedMatrix) and matrix.own_options and not on_cpu:
+        for part in ("scales", "biases") if "biases" in layer else ():  # As MLX's product would, each time
+            layer[part] = layer[part].astype(mx.result_type(layer[part].dtype, dtype))
+        mx.eval(matrix_of(layer).parts)  # type: ignore[union-attr]
         return 0
-    wanted = mx.float32 if on_cpu else dtype
-    in_tiles = on_cpu and len(matrix.shape) == 2 and len(matrix) >= _TILE and has_small_kernels()
+    wanted, in_tiles = mx.float32 if on_cpu else dtype, on_cpu and not is_stacked
     is_ready = isinstance(matrix, mx.array) and matrix.dtype == dtype == wanted and not in_tiles
     if is_ready or math.prod(matrix.shape) * wanted.size > budget:
         return 0
     copy = matrix.astype(dtype).astype(wanted)
-    if isinstance(layer, StackedLinear):
+    if is_stacked:
         layer.weight, vars(layer)["format"] = copy, None
     elif in_tiles:
-        copy = mx.pad(copy, [(0, -len(copy) % _TILE), (0, 0)]) if len(copy) % _TILE else copy
-        copy = mx.contiguous(mx.unflatten(copy, 0, (-1, _TILE)).swapaxes(1, 2))
-        vars(layer)["multiply"] = partial(_times_tiles, tiles=copy, matrix=matrix)
+        copy = (tiles := Tiles(copy)).array
+        layer.multiply = partial(_times_tiles, tiles=tiles, matrix=matrix)
     else:
-        vars(layer)["multiply"] = partial(_times_copy, transposed=copy.T)
+        layer.multiply = partial(frozen.product, matrix=copy)
     mx.eval(copy)
     return copy.nbytes
 
 
-def _times_copy(x: mx.array, transposed: mx.array) -> mx.array:
-    return (x @ transposed).astype(x.dtype)
-
-
-def _times_tiles(x: mx.array, tiles: mx.array, matrix: Matrix) -> mx.array:
-    """Return `x @ matrix.T` from the matrix as fp32 tiles [count, in, `_TILE`], in small products."""
-    *leading, width = x.shape
-    rows, most = math.prod(leading), max(1, _SMALL_PRODUCT // (_TILE * width))
-    if rows > _FEW_ROWS and isinstance(matrix, mx.array) and x.dtype == mx.float32:
+def _times_tiles(x: mx.array, tiles: Tiles, matrix: Matrix) -> mx.array:
+    is_many = x.size > _FEW_ROWS * x.shape[-1]
+    if is_many and tiles.is_narrow and isinstance(matrix, mx.array) and x.dtype == mx.float32:
         return frozen.product(x, matrix)
-    if rows == 1:
-        y = (x @ tiles).reshape(*leading, -1)
-    else:
-        groups = -(-rows // most)
-        grouped = x.reshape(rows, width)
-        grouped = mx.pad(grouped, [(0, -rows % groups), (0, 0)]) if rows % groups else grouped
-        y = (grouped.reshape(groups, -1, width) @ tiles[:, None]).flatten(1, 2)
-        y = y.swapaxes(0, 1)[:rows].reshape(*leading, -1)
-    return (y[..., : len(matrix)] if len(matrix) % _TILE else y).astype(x.dtype)
+    return tiles.multiply(x)

@@ -10,6 +10,7 @@ import numpy as np
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
+from unified_trainer_mlx import device
 from unified_trainer_mlx.layers.base import Layer, build_linear, build_norm, position_ids
 from unified_trainer_mlx.layers.dispatch import attend
 from unified_trainer_mlx.layers.kv_cache import PLACEMENT, KVCache, Slots, plan_slots
@@ -75,7 +76,8 @@ class Attention(Layer):
 def _rotation(context: BatchContext, rope: Rope) -> Rotate:
     """Return the function that rotates queries or keys. MLX's own kernel takes only consecutive positions."""
     placement = context.batch.get(PLACEMENT)
-    if (placement or context.position_ids is None) and rope.amplitude == 1:
+    # A CPU has no such kernel, and would take the sines again in each layer, which a single token feels.
+    if rope.amplitude == 1 and (not device.on_cpu() if placement else context.position_ids is None):
         offset = mx.array(placement.starts, mx.int32) if placement else 0
         with np.errstate(divide="ignore"):
             periods = mx.array(1 / rope.frequencies())  # Which MLX calls frequencies

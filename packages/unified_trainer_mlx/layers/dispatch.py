@@ -4,6 +4,7 @@ from typing import Literal
 
 import mlx.core as mx
 
+from unified_trainer_mlx import device
 from unified_trainer_mlx.layers.blockwise import attend_at_once, attend_in_blocks
 from unified_trainer_mlx.layers.kv_cache import Slots
 from unified_trainer_mlx.layers.mask import Mask
@@ -28,7 +29,7 @@ def attend(
 
 
 def _attend_to_cache(q: mx.array, k: mx.array, v: mx.array, slots: Slots, sinks: mx.array | None) -> mx.array:
-    if mx.default_device() == mx.cpu and q.shape[2] == 1 and sinks is None:
+    if device.on_cpu() and q.shape[2] == 1 and sinks is None:
         # A CPU reads the keys again for each head. As the tokens of one head, a group reads them once.
         grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
         return attend_at_once(grouped, k, v, is_seen=slots.is_seen).reshape(q.shape)
