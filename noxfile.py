@@ -141,8 +141,8 @@ def tests_rwkv(session: nox.Session) -> None:
 
 @nox.session(name="tests-hf")
 def tests_hf(session: nox.Session) -> None:
-    """The Hugging Face package, and training on its data with JAX and MLX, all without torch."""
-    install(session, "jax,mlx,hf", "test")
+    """The Hugging Face package and lm-evaluation-harness, with JAX and MLX, all without torch."""
+    install(session, "jax,mlx,eval", "test")
     pytest(session, "tests/hf")
 
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer.data.corpus import ImagesPlugin
     from unified_trainer.data.readers.records import DatasetsPlugin
     from unified_trainer.data.tokenizing.loading import TokenizerPlugin
+    from unified_trainer.evaluation.harness import HarnessPlugin
     from unified_trainer.model_io.consumer import ConsumersPlugin
     from unified_trainer.model_io.export import Exporter, GgufExporter
     from unified_trainer.model_io.loading import GgufModelsPlugin, HubModelsPlugin
@@ -14,9 +15,11 @@ if TYPE_CHECKING:  # mypy holds each module to the protocol through which the co
     from unified_trainer_hf.consumers import catalogue
     from unified_trainer_hf.gguf import model as gguf_model
     from unified_trainer_hf.gguf.export import write_gguf
+    from unified_trainer_hf.harness import run as harness
     from unified_trainer_hf.models import adapter, loading, mlx_adapter
 
     _consumers: ConsumersPlugin = catalogue
+    _harness: HarnessPlugin = harness
     _images: ImagesPlugin = images
     _datasets: DatasetsPlugin = tables
     _templates: TemplatePlugin = template

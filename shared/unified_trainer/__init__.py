@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private to t
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.dataflow.pipeline import Data
 from unified_trainer.dataflow.profiles import Dataflow
+from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export_call import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.resolve import load_config
@@ -22,6 +23,7 @@ __all__ = [
     "RunConfig",
     "RunError",
     "TrainResult",
+    "evaluate",
     "export",
     "generate",
     "load_config",

@@ -8,7 +8,6 @@ from own_code import OwnRuns
 from support import ROOT, cli, snapshot
 from unified_trainer import InputError, load_weights
 from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.model_io.loading import LoadOptions
 
 ROWS = ("training.batch_size=6", "data.validation_fraction=0.2")
 
@@ -37,9 +36,7 @@ def test_rows_train_with_metrics_and_only_trusted_code_scores_them(runs, tmp_pat
     assert [result.best_metric] == runs.column("whole", "eval_distance")
     assert len(runs.column("whole", "distance")) == 8
     assert load_weights(tmp_path / "whole")["0.weight"].shape == (8, 3)
-    assert evaluate(tmp_path / "whole", None, options=LoadOptions(trust_code=True))[
-        "distance"
-    ] == pytest.approx(result.best_metric)
+    assert evaluate(tmp_path / "whole", trust_code=True)["distance"] == pytest.approx(result.best_metric)
     with pytest.raises(InputError, match=r"own_code:for_jax.*`--trust-code`"):
         evaluate(tmp_path / "whole", None)
     before = snapshot(tmp_path / "parts")

@@ -281,7 +281,7 @@ def changed(folder, **settings):
 
 
 def commands(runs, model, options):
-    yield lambda: evaluate(model, runs.text, options=options, seq_len=16, batch_size=64)["loss"]
+    yield lambda: evaluate(model, runs.text, trust_code=options.trust_code, seq_len=16, batch_size=64)["loss"]
     yield lambda: "".join(
         generate(model, "the", max_tokens=3, temperature=0, trust_code=bool(options and options.trust_code))
     )

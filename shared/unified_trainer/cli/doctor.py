@@ -24,7 +24,7 @@ from unified_trainer.utils import installation
 from unified_trainer.utils.errors import InputError, install_command
 from unified_trainer.utils.terminal import show
 
-_EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3"}
+_EXTRAS = {"transformers": "hf", "matplotlib": "report", "s3fs": "s3", "lm_eval": "eval"}
 """The extras that are not named after their module."""
 _ROW = "  {:<35} {:<27} {:>9} {:>10} {:>7} {:>7}  {}"
 
@@ -62,7 +62,16 @@ def _describe() -> None:
     for name, backend in all_backends().items():
         show(f"\n{name}: {_report(backend)}")
     show()
-    for module in ("transformers", "tensorboard", "wandb", "rwkv", "matplotlib", "s3fs", "xgboost"):
+    for module in (
+        "transformers",
+        "lm_eval",
+        "tensorboard",
+        "wandb",
+        "rwkv",
+        "matplotlib",
+        "s3fs",
+        "xgboost",
+    ):
         fix = install_command(_EXTRAS.get(module, module))
         show(f"{module}: installed" if find_spec(module) else f"{module}: not installed. Run {fix}.")
     if installed := installed_backends():

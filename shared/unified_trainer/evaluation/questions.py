@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
+from unified_trainer.config.data import DataConfig
 from unified_trainer.config.record_fields import RecordFields, split_template
 from unified_trainer.config.tasks import CHOICE, AnswerFormat, TaskConfig
 from unified_trainer.data.chats.messages import Conversation, Message, parse_messages
@@ -36,6 +37,12 @@ class Question(NamedTuple):
     """The right answer, or None. For `choice`, it is the text of the right choice."""
     choices: list[str]
     continuations: list[Continuation]
+
+
+def trained_fields(data: DataConfig) -> RecordFields | None:
+    """Return the fields that a run trained on, or None if its sources differ in them."""
+    fields = {data.record_fields(source) for source in data.sources("train")}
+    return fields.pop() if len(fields) == 1 else None
 
 
 class QuestionReader:

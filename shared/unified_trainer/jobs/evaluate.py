@@ -1,155 +1,143 @@
-"""`eval`: scores a saved model. It runs in fp32, however it was trained."""
+"""`eval`: scores a saved model by its loss, by a metric of its answers, or on tasks of the harness."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
-from pydantic import ValidationError
-
-from unified_trainer.config.data import PRETRAINED_SEQ_LEN, DataConfig
-from unified_trainer.config.explain import explain
-from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
-from unified_trainer.data.corpus import choose_seq_len, is_image_folder, open_evaluation
-from unified_trainer.data.packing.windows import Windows
-from unified_trainer.data.reading import SourceReader
-from unified_trainer.evaluation.text import TextValidation
-from unified_trainer.jobs.engines import build_engine, custom_model_scope
-from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.config.tasks import TaskConfig
+from unified_trainer.engine.decoder import Decoder
+from unified_trainer.evaluation.harness import HARNESS, HarnessOptions
+from unified_trainer.evaluation.metrics import MetricFunction
+from unified_trainer.generation.batching import BATCH_SIZE
+from unified_trainer.jobs.evaluate_loss import evaluate_loss
+from unified_trainer.jobs.evaluate_task import open_task, option_name, score_task, task_config
+from unified_trainer.jobs.model_loading import load_engine, open_for_command
+from unified_trainer.jobs.prediction_file import prediction_file
+from unified_trainer.jobs.prompting import prompter_of
+from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.model_io.loading import LoadOptions
-from unified_trainer.model_io.prompting import chat_settings_of
-from unified_trainer.model_io.restore import load_model
-from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.plugins.backends import choose_backend
-from unified_trainer.utils.encoding import is_encoding
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.schema.checking import check_path, check_value
+from unified_trainer.schema.types import (
+    Names,
+    StrictCount,
+    StrictNonNegativeInt,
+)
+from unified_trainer.utils.console import shows_progress
+from unified_trainer.utils.errors import InputError
 
-log = logging.getLogger(__name__)
+PathLike = str | os.PathLike[str]
 
-_LONGEST_EXAMPLE = 1 << 15
-"""The tokens of the longest example that the default window grows for."""
+_LOSS, _METRIC, _HARNESS = "the loss", "`--metric`", "`--tasks`"
+_OF_ANSWERS = ("limit", "chat", "system", "output")
+_OPTIONS = {
+    _LOSS: {"data", "seq_len", "encoding", "drop", *RecordFields._fields},
+    _METRIC: {"data", "seed", *_OF_ANSWERS, *TaskConfig.model_fields},
+    _HARNESS: {"tasks", "include_path", "num_fewshot", *_OF_ANSWERS},
+}
+"""The options of each kind of evaluation, beside those that all have."""
 
 
 def evaluate(
-    model: Path,
-    data: Path | None,
-    seq_len: int | None = None,
-    batch_size: int | None = None,
+    model: PathLike,
+    data: Any = None,
+    *,
+    metric: str | MetricFunction | None = None,
+    tasks: str | Sequence[str] | None = None,
+    prompt_field: str | None = None,
+    response_field: str | None = None,
+    prompt_template: str | None = None,
+    response_template: str | None = None,
     encoding: str | None = None,
+    content_field: str | None = None,
+    drop: str | Sequence[str] | None = None,
+    seq_len: int | None = None,
+    max_tokens: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    choices_field: str | None = None,
+    answer_format: str | None = None,
+    choice_delimiter: str | None = None,
+    include_path: PathLike | None = None,
+    num_fewshot: int | None = None,
+    limit: int | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    output: PathLike | None = None,
+    batch_size: int | None = None,
+    precision: str = "fp32",
     backend: str = "auto",
     ema: bool = False,
-    options: LoadOptions | None = None,
-    fields: Mapping[str, str] = {},
-) -> dict[str, float]:
-    """Score a text or records, or a user's model on its validation data.
+    base: PathLike | None = None,
+    trust_code: bool = False,
+    progress: bool | None = None,
+) -> dict[str, Any]:
+    """Score a model, and return what `eval --json` prints. The keywords are that command's options.
 
-    The default window depends only on the data and the model's context, so that a run, its export and its
-    base can be compared. What else is not given is as in training.
+    `data` is a path, a list of records, a `datasets.Dataset` or a pandas frame. Alone, it gives the loss.
+    With `metric`, a name or a function, the model answers each record. `tasks` names tasks of
+    lm-evaluation-harness. A score that is not finite is None.
     """
-    saved = open_for_command(model, options)
-    if saved.is_custom and saved.run:
-        given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
-        return _evaluate_custom(saved, given, batch_size, backend, ema, bool(options and options.trust_code))
-    if data is None:
-        raise InputError("`--data` is missing. Name the file to score.")
-    if saved.config.type != "transformers" and not saved.run and is_image_folder(data):
-        log.info("%s has images, so Transformers builds the whole model.", data)
-        saved = open_for_command(model, replace(options or LoadOptions(), in_transformers=True))
-    run, config = saved.run, saved.config
-    context = config.context_length
-    if seq_len and config.context_length and seq_len > config.context_length:
-        if not config.extrapolates:
-            raise InputError(
-                f"`--seq-len` is {seq_len}, but the model has {context} positions. Use {context} or less."
+    given = {name: value for name, value in locals().items() if value is not None}
+    kind = _HARNESS if tasks is not None else _LOSS if metric is None else _METRIC
+    _check_options(kind, given)
+    path, progress = check_path("model", model), shows_progress(progress)
+    if isinstance(data, str | os.PathLike):
+        data = check_path("data", data)
+    elif data is not None and encoding:
+        raise InputError("`encoding` is for files, but the data is in memory. Leave it out.")
+    options = LoadOptions(base=None if base is None else check_path("base", base), trust_code=trust_code)
+    if kind == _LOSS:
+        fields = {name: given[name] for name in (*RecordFields._fields, "drop") if name in given}
+        return finite_or_null(
+            evaluate_loss(
+                path, data, seq_len, batch_size, encoding, backend, ema, options, fields, precision, progress
             )
-        message = "`--seq-len` is %d, beyond the %d positions that the model was made for."
-        log.warning(message, seq_len, context)
-    if encoding and encoding != "raw" and not is_encoding(encoding):
-        raise InputError(f"`--encoding` is {encoding!r}. Give `raw` or an encoding, such as cp1252.")
-    reader = SourceReader(
-        _data_settings(saved, data, fields, encoding),
-        tokenizer_of(saved),
-        run.seed if run else 0,
-        progress=True,
-        encoding_field="--encoding",
-        model_folder=(lambda: saved.folder) if config.type == "transformers" else None,
-        vocab_size=config.vocab_size,
-    )
-    try:
-        seq_len = seq_len or choose_seq_len(reader, context, _LONGEST_EXAMPLE)
-        reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))
-        sources = open_evaluation(reader, reader.config.sources("validation"), "data.validation")
-    except InputError as error:
-        raise InputError(_with_option_names(str(error))) from None
-    log.info("Scoring in windows of %d tokens. `--seq-len` sets another length.", seq_len)
-    for rows in (source.rows for source in sources if isinstance(source.rows, Windows)):
-        rows.seq_len = min(seq_len, len(rows.tokens))  # A short text needs no long row.
-    if batch_size is None:  # As many tokens at a time as the run had, at most
-        tokens = run.training.rows_at_a_time * min(run.data.seq_len, seq_len) if run else 0
-        batch_size = max(1, tokens // seq_len)
-    validation = TextValidation(sources, batch_size, reader.tokenizer)
-    metrics = validation.metrics(load_engine(saved, backend, ema=ema))
-    return {**metrics, "tokens": validation.windows.counts.targets}
-
-
-def _data_settings(
-    saved: SavedModel, data: Path, given: Mapping[str, str], encoding: str | None
-) -> DataConfig:
-    """Return the `data` section that reads a file as the model's training data was read."""
-    trained = saved.run.data if saved.run else chat_settings_of(saved)
-    settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
-    trained_fields = {trained.record_fields(source) for source in trained.sources("train")}
-    if given.keys() & RecordFields._fields:
-        settings |= RecordFields()._asdict()
-    elif len(trained_fields) == 1:
-        settings |= trained_fields.pop()._asdict()
-    settings |= {**given, "validation": data, "encoding": encoding or trained.encoding}
-    try:
-        return DataConfig.model_validate(settings | {"seq_len": PRETRAINED_SEQ_LEN})
-    except ValidationError as error:
-        raise InputError(explain(error, "The fields")) from None
-
-
-def _with_option_names(message: str) -> str:
-    """Name the command's options where a message names a config's fields."""
-    message = message.replace("`data.validation`", "`--data`").replace("`data.drop=", "`--drop ")
-    for name in ("seq_len", *RecordFields._fields):
-        message = message.replace(f"`data.{name}`", f"`--{name.replace('_', '-')}`")
-    return message
-
-
-def _evaluate_custom(
-    saved: SavedModel, data: dict[str, Any], batch_size: int | None, backend: str, ema: bool, trust_code: bool
-) -> dict[str, float]:
-    assert saved.run is not None and saved.run.model.type == "custom"
-    ports = saved.run.model.custom
-    if not trust_code:
-        code = [getattr(ports, name).model for name in ports.backends]
-        raise InputError(
-            f"{saved.path} names code, such as {quoted(code)}, and scoring it would import and run that. If "
-            "you trust whoever made it, pass `--trust-code`."
         )
-    values = saved.run.model_dump()
-    data = {name: value for name, value in data.items() if value is not None}
-    if data and ports.brings_data:
-        raise InputError(
-            f"{saved.path} has a data function, so leave out `--data`, `--seq-len` and `--encoding`."
+
+    settings = {name: given[name] for name in TaskConfig.model_fields.keys() & given.keys() - {"metric"}}
+    config = None if metric is None else task_config(data, metric, settings)
+    if seed is not None and not temperature:
+        raise InputError("`--seed` has no effect without `--temperature`. Give that, or leave it out.")
+    with prediction_file(None if output is None else check_path("output", output)) as write:
+        saved = open_for_command(path, options)
+        engine = cache(partial(load_engine, saved, backend, ema=ema, precision=precision))
+
+        def new_decoder(rows: int) -> Decoder:
+            return engine().decoder(rows)
+
+        if config and metric:
+            task = open_task(config, data, metric, saved, prompter_of(saved, chat, system))
+            predictions = task.predict(engine().decoder, batch_size or BATCH_SIZE, seed=seed or 0)
+            return finite_or_null(score_task(task, predictions, write, progress=progress))
+        harness = HarnessOptions(
+            check_value("--tasks", tasks, Names),
+            None if include_path is None else check_path("include_path", include_path),
+            limit,
+            num_fewshot,
+            batch_size or BATCH_SIZE,
+            trust_code,
+            progress,
+            keeps_predictions=output is not None,
         )
-    if "validation" in data:  # The training text need not be here.
-        data |= {"train": data["validation"], "validation_fraction": None}
-    values["data"] |= data
-    if batch_size:
-        values["training"] |= {"batch_size": batch_size, "micro_batch_size": None}
-    config = parse_config(values, str(saved.path))
-    chosen = choose_backend(backend, config.backend, config.model)
-    with custom_model_scope(config, chosen) as custom_model:
-        validation = open_data(config, custom_model).validation
-        if validation is None:
-            fix = "" if ports.brings_data else " Name `--data`."
-            raise InputError(f"{saved.path} has no validation data.{fix}")
-        engine = build_engine(config, chosen, custom_model)
-        load_model(engine, saved, ema=ema)
-        return validation.metrics(engine, 0)
+        prompter = prompter_of(saved, system is not None if chat is None else chat, system)
+        result = HARNESS.load("`--tasks`").run_tasks(prompter, new_decoder, harness)
+        for row in result.predictions:
+            write(row)
+        return {name: finite_or_null(scores) for name, scores in result.scores.items()}
+
+
+def _check_options(kind: str, given: Mapping[str, Any]) -> None:
+    """Refuse an option that this kind of evaluation would pass over, and a count that is none."""
+    for name, value in given.items():
+        if (kinds := [other for other in _OPTIONS if name in _OPTIONS[other]]) and kind not in kinds:
+            option = "--no-chat" if name == "chat" and not value else option_name(name)
+            if kind == _LOSS:
+                raise InputError(f"`{option}` has no effect without {' or '.join(kinds)}. Add that.")
+            raise InputError(f"`{option}` has no effect with {kind}. Leave out one of them.")
+        if name in ("batch_size", "seq_len", "limit"):
+            check_value(option_name(name), value, StrictCount)
+        elif name in ("seed", "num_fewshot"):
+            check_value(option_name(name), value, StrictNonNegativeInt)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from unified_trainer.jobs import export as job
 from unified_trainer.model_io.loading import LoadOptions
-from unified_trainer.schema.checking import check_value
-from unified_trainer.schema.types import Flag, StrictPath, as_user_path
+from unified_trainer.schema.checking import check_path, check_value
+from unified_trainer.schema.types import Flag
 from unified_trainer.utils.console import print_message
 
 
@@ -34,8 +34,8 @@ def export(
         check_value(name, flag, Flag)
     check_value("format", format, str | None)
     check_value("dtype", dtype, str)
-    source, target = _as_path("model", model), _as_path("out", out)
-    options = LoadOptions(base=None if base is None else _as_path("base", base), trust_code=trust_code)
+    source, target = check_path("model", model), check_path("out", out)
+    options = LoadOptions(base=None if base is None else check_path("base", base), trust_code=trust_code)
     job.export(
         source,
         target,
@@ -48,8 +48,3 @@ def export(
         say=say,
     )
     return target
-
-
-def _as_path(name: str, value: str | os.PathLike[str]) -> Path:
-    check_value(name, value, StrictPath)
-    return as_user_path(Path(value))

@@ -11,11 +11,13 @@ A dataclass states it in its annotations, and calls `check_fields` from `__post_
 import dataclasses
 import reprlib
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from unified_trainer.schema.types import StrictPath, as_user_path
 from unified_trainer.utils.errors import InputError
 
 TYPE_ERROR = "raises TypeError"
@@ -34,6 +36,11 @@ def check_value(name: str, value: Any, annotation: Any, error: type[Exception] =
         return _adapter(annotation).validate_python(value)
     except ValidationError as failure:
         raise error(f"`{name}` {describe_problem(value, failure.errors())}") from None
+
+
+def check_path(name: str, value: Any) -> Path:
+    """Return the path in a Python argument, which is a text or a path object."""
+    return as_user_path(Path(check_value(name, value, StrictPath)))
 
 
 def check_fields(settings: Any, declared_by: Any) -> None:

@@ -1,0 +1,1 @@
+"""The adapter for lm-evaluation-harness. It needs the `eval` extra, and no torch."""
