@@ -19,7 +19,7 @@ WITHOUT_FRAMEWORKS = """
 import sys
 # To Python, a module that is None here is not installed, and importing it is an error.
 sys.modules.update(dict.fromkeys("jax torch lightning mlx transformers wandb tensorboard".split()))
-sys.modules.update(dict.fromkeys("matplotlib rwkv s3fs xgboost".split()))
+sys.modules.update(dict.fromkeys("lm_eval matplotlib rwkv s3fs xgboost".split()))
 from unified_trainer.cli import main
 main()
 """
