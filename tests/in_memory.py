@@ -1,7 +1,10 @@
 """Records of each layout, and what a run makes of them. This imports no framework."""
 
 import json
+import random
 import shutil
+
+import numpy as np
 
 from unified_trainer import load_config, train
 from unified_trainer.data.order import Position
@@ -101,3 +104,12 @@ def check_a_run_that_is_stopped_and_goes_on(runs, *overrides):
         *[("begin", 3, 6, runs.backend), steps[3], ("evaluate", 4, first), ("save", "checkpoint-4", True)],
         *[*steps[4:], ("evaluate", 6, last), ("save", "checkpoint-6", True), ("end", 6)],
     ]
+
+
+class NoisyBatches:
+    """A user's data that draws from the global generators, as an augmentation may."""
+
+    def __iter__(self):
+        for _ in range(3):
+            x = (np.random.normal(size=(4, 3)) + random.random()).astype(np.float32)
+            yield x, x.sum(1, keepdims=True)

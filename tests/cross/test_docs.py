@@ -17,6 +17,7 @@ RUN_IN_ORDER = {
     ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
     ("docs/chats.md",): "colours/checkpoint-2",
     ("docs/experiments.md", "docs/tables.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
+    ("docs/python.md",): "notebook/checkpoint-22",
     ("docs/models.md",): "experts/checkpoint-10",
     ("docs/watching.md",): "eager/checkpoint-30",
     ("docs/fine-tuning.md", "docs/quantization.md", "docs/export.md"): "finetune/checkpoint-30",

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ HOOKS = {
     "on_step_end": ("logs",),
     "on_log": ("logs",),
     "on_evaluate": ("metrics",),
+    "on_samples": ("samples",),
     "on_save": ("checkpoint_path",),
     "on_train_end": (),
 }
@@ -84,6 +85,9 @@ class Callbacks(Logger):
         self.call("on_log", dict(row))
         if "loss" not in row:
             self.call("on_evaluate", dict(row))
+
+    def log_samples(self, rows: Sequence[Row]) -> None:
+        self.call("on_samples", list(map(dict, rows)))
 
     def call(self, event: str, *values: Any) -> None:
         """Call the hooks of an event, each with its own copy of the values. One that returns True stops."""

@@ -26,6 +26,7 @@ from unified_trainer.jobs.given_data import check_has_data, with_data
 from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_sizes
 from unified_trainer.jobs.memory_check import check_memory
+from unified_trainer.jobs.releasing import releasing_the_model
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
@@ -40,8 +41,8 @@ from unified_trainer.loggers.tables import html_table
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.allocator import mmap_large_blocks
-from unified_trainer.utils.console import log_only_on_main
-from unified_trainer.utils.errors import InputError, disk_failure
+from unified_trainer.utils.console import console, log_only_on_main, print_message
+from unified_trainer.utils.errors import InputError, Interrupted, disk_failure
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,13 @@ def train(
     hooks = Callbacks(callbacks)
     config = with_data(config, train_data, validation_data)
     check_has_data(config)
-    result = _train(config, hooks, stop_at, progress)
+    try:
+        with releasing_the_model(config.output_dir):
+            result = _train(config, hooks, stop_at, progress)
+    except Interrupted as stop:
+        if console.is_jupyter:  # It would show no more than an exit code.
+            print_message(f"Stopped and saved at step {stop.step}. Call `train` again to continue.")
+        raise
     if hooks.has_begun:
         hooks.run.step = result.step
         hooks.call("on_train_end")
