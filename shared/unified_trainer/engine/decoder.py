@@ -13,13 +13,15 @@ _SMALLEST_CAPACITY = 64
 
 
 class ArrayOps(NamedTuple):
-    """A framework's array module, and two operations on the last axis that each spells differently."""
+    """A framework's array module, and the operations on the last axis in which frameworks differ."""
 
     xp: Any
     largest: Callable[[Any, int], Any]
     """Returns the k largest values, in falling order."""
     take: Callable[[Any, Any], Any]
     """Returns the values at some indices, as NumPy's `take_along_axis` does."""
+    total: Callable[[Any], Any] = lambda x: x.sum(-1)
+    """Returns the sum, without losing the many small terms of a vocabulary."""
 
 
 Readout = Callable[..., Any]

@@ -79,4 +79,4 @@ def _target_scores(ops: ArrayOps, logits: Any, targets: Any) -> Any:
     """Return each target's log-probability, and how far its logit lies below the largest."""
     xp, shifted = ops.xp, logits - ops.largest(logits, 1)
     own = ops.take(shifted, targets[..., None])[..., 0]
-    return xp.stack([own - xp.log(xp.exp(shifted).sum(-1)), own], -1)
+    return xp.stack([own - xp.log(ops.total(xp.exp(shifted))), own], -1)
