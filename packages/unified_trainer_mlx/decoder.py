@@ -17,6 +17,8 @@ from unified_trainer_mlx.memory import CacheLimiter
 
 _BLOCKS_AT_A_TIME = 4
 """The device starts on so many blocks while the graph of the next is built."""
+_TERMS = 512
+"""About the root of a vocabulary's size."""
 
 
 def _largest(x: mx.array, count: int) -> mx.array:
@@ -25,7 +27,14 @@ def _largest(x: mx.array, count: int) -> mx.array:
     return mx.sort(x if count == x.shape[-1] else mx.topk(x, count))[..., ::-1]
 
 
-_OPS = ArrayOps(mx, _largest, lambda x, indices: mx.take_along_axis(x, indices, -1))
+def _total(x: mx.array) -> mx.array:
+    """Sum in two rounds. A CPU adds one term after another, so the small ones would vanish beside the sum."""
+    whole = x.shape[-1] // _TERMS * _TERMS
+    groups = x[..., :whole].reshape(*x.shape[:-1], whole // _TERMS, _TERMS)
+    return groups.sum(-1).sum(-1) + x[..., whole:].sum(-1)
+
+
+_OPS = ArrayOps(mx, _largest, lambda x, indices: mx.take_along_axis(x, indices, -1), _total)
 
 
 class _States:

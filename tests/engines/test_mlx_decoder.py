@@ -15,6 +15,7 @@ from support import MODELS, inference_recipe, language_engine, random_batch
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.engine.protocol import WEIGHTS, Step, StepBatch
 from unified_trainer.generation.batching import BatchGenerator, Request
+from unified_trainer.generation.likelihood import Continuation, likelihoods
 from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer_mlx import device, frozen, grouped, language, tiles
@@ -89,6 +90,15 @@ def test_tiles_with_outputs_and_rows_left_over(monkeypatch, is_narrow, leading):
     matrix, x = random.randn(1601, 640), random.randn(*leading, 640)
     y = tiles.Tiles(mx.array(matrix, mx.float32)).multiply(mx.array(x, mx.float32))
     assert_allclose(y, x @ matrix.T, atol=2e-4)
+
+
+def test_a_log_probability_counts_the_many_unlikely_tokens():
+    model = LlamaConfig(layers=1, width=16, heads=2, vocab_size=50_000)
+    engine, prompt = engine_for(model), IDS[0, :4].tolist()
+    engine.write(WEIGHTS, "model.norm.weight", np.full(16, 5, np.float32))  # A few tokens are likely.
+    [score] = likelihoods(engine.decoder, [Continuation(prompt, [7])], None)
+    logits = engine.logits(IDS[:1, :4])[0, -1].astype(np.float64)
+    assert score.log_probability == pytest.approx(logits[7] - np.logaddexp.reduce(logits), abs=1e-5)
 
 
 def test_copies_stay_within_the_budget(monkeypatch):
