@@ -1,6 +1,7 @@
 """MLX's decoder: the ways of both kinds of device, its copies of matrices, its memory, and training."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -132,7 +133,9 @@ def test_no_call_copies_a_cache_or_attends_to_its_empty_part(window):
     assert mx.get_peak_memory() - reserved < one_array / 4
 
 
-def test_memory_stays_level_over_prompts_of_many_lengths():
+def test_memory_stays_level_over_prompts_of_many_lengths(request):
+    # A GPU's buffer cache may take all its memory, where a CPU's stops at 32 MiB.
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(1 << 30)))
     engine = engine_for(LlamaConfig(layers=2, width=16, heads=2, context_length=512))
     lengths = np.random.RandomState(0).permutation(np.arange(100, 500, 4))
     requests = (Request([length % 256] * length, 2) for length in lengths.tolist())
