@@ -14,7 +14,7 @@ RUN_IN_ORDER = {
     ("docs/training.md", "docs/checkpoints.md"): "llama/checkpoint-320",
     ("docs/rwkv7.md", "docs/compression.md"): "tuned/checkpoint-30",
     ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
-    ("docs/data.md", "docs/dataloaders.md"): "sums/checkpoint-5",
+    ("docs/data.md", "docs/evaluation.md", "docs/dataloaders.md"): "sums/checkpoint-5",
     ("docs/chats.md",): "colours/checkpoint-2",
     ("docs/experiments.md", "docs/tables.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
     ("docs/python.md",): "notebook/checkpoint-22",

@@ -37,7 +37,7 @@ class TaskConfig(Section):
     metric: str
     """`exact_match`, `last_number`, `choice`, or your own as `module:function`."""
     prompt_field: _Text | None = None
-    """The field that is asked. Null takes `prompt`, `messages`, the one that was trained on, or
+    """The field that is asked. Null takes the one that was trained on, `prompt`, `messages` or
     `question`."""
     prompt_template: ColumnTemplate | None = None
     """Instead of `prompt_field`, a text in which each `{column}` is filled in."""

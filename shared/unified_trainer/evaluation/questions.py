@@ -69,8 +69,9 @@ class QuestionReader:
         """The columns in which a prompt is looked for."""
         if named := _columns_of(self._config.prompt_template) or self._config.prompt_field:
             return [named] if isinstance(named, str) else named
-        trained = [self._trained.prompt_field] if self._trained.prompt_field else []
-        return list(dict.fromkeys([*self._prompter.prompt_fields(), *trained, *_PROMPTS]))
+        trained = self._trained.prompt_field or self._trained.content_field
+        first = [trained] if trained and trained != "text" else []
+        return list(dict.fromkeys([*first, *self._prompter.prompt_fields(), *_PROMPTS]))
 
     def learn_answer_format(self, records: Iterable[Record]) -> None:
         """Keep the formats of the right choice that fit all records, if there are any."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from unified_trainer.config.evaluation import LOSS, STDERR
-from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.dataflow import global_rng
 from unified_trainer.distributed.world import World
@@ -14,6 +13,7 @@ from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
+from unified_trainer.evaluation.questions import trained_fields
 from unified_trainer.evaluation.samples import Samples
 from unified_trainer.evaluation.sharing import SharedDecoding, SharedFailure, Work
 from unified_trainer.evaluation.tasks import Task, summarize
@@ -52,7 +52,7 @@ class Evaluation:
         texts, system = prompting_texts(config, data, saved), data.findings.system_prompt
         prompting = Prompting.of_run(config, texts, system, has_replies=data.has_replies)
         prompter = prompting.prompter(config.model, data.tokenizer)
-        trained = RecordFields.from_settings(config.data)
+        trained = trained_fields(config.data)
         tasks = [
             Task(task, prompter, trained, f"evaluation.tasks.{index}.{{}}".format)
             for index, task in enumerate(settings.tasks)
