@@ -105,6 +105,7 @@ def test_the_fields_are_found(record, settings, prompt, reference):
     [
         (["x", "y"], ["y", 0, "1", "B", "(a)"], {}, "yxyyx"),
         ('["x", "y"]', ["y"], {}, "y"),
+        ("['x', 'y']", ["y"], {}, "y"),
         ({"text": ["x", "y"], "label": ["1", "2"]}, ["1", "2"], {}, "xy"),
         ([{"text": "x", "label": "B"}, {"text": "y", "label": "A"}], ["A"], {}, "y"),
         ({"A": "x", "B": "y", "C": None}, ["B"], {}, "y"),
@@ -132,6 +133,10 @@ def test_a_token_across_the_border_is_scored_with_the_choice():
     ("changes", "settings", "message"),
     [
         ({"answer": "none"}, {"metric": "last_number"}, "'none', has no number"),
+        *(
+            ({"answer": odd}, {"metric": "last_number"}, "no clear number")
+            for odd in ("5,50", "1 234", "(3)")
+        ),
         ({"answer": " "}, {}, "the right answer is empty"),
         ({"answer": {"a": 1}}, {}, "the right answer is a mapping"),
         ({"question": ""}, {}, "`question` is empty"),
@@ -143,7 +148,7 @@ def test_a_token_across_the_border_is_scored_with_the_choice():
             {"metric": "choice"},
             "may name '0' as its text or '1' as its",
         ),
-        ({"choices": "7, 8"}, {"metric": "choice"}, "not JSON"),
+        ({"choices": "7, 8"}, {"metric": "choice"}, "which is no list"),
         ({"choices": ["7"]}, {"metric": "choice"}, "a list of 1"),
     ],
 )
@@ -229,6 +234,13 @@ def test_bad_options_are_refused_before_a_model_is_built(options, message):
     with pytest.raises(InputError, match=re.escape(message)):
         evaluate(RUN, DATA, backend="none", **options)
     assert list(Path().iterdir()) == [DATA]
+
+
+def test_a_module_that_fails_is_explained(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("faulty_metric.py").write_text("\n1 / 0")
+    with pytest.raises(InputError, match=r"ZeroDivisionError: .*faulty_metric.py, line 2"):
+        Metric("faulty_metric:f", "--metric")
 
 
 def test_predictions_stay_text():

@@ -127,6 +127,7 @@ def test_a_local_group_runs_on_jax_and_asks_no_server(run, monkeypatch):
     ("changes", "message"),
     [
         ({"task": "recalls"}, "There is no task `recall`. Did you mean `recalls`?"),
+        ({"group": "recall", "task": ["gone"]}, "There is no task `gone`"),
         ({"include": "gone.yaml"}, "recall.yaml cannot be read"),
         ({"dataset_kwargs": {"data_files": "gone.jsonl"}}, "`recall` cannot be loaded: FileNotFoundError"),
         ({"doc_to_text": "{{nothing}}"}, "'nothing' is undefined"),

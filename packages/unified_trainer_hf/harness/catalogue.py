@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lm_eval.api.metrics  # It registers the metrics.
 import lm_eval.tasks
@@ -15,15 +15,21 @@ from unified_trainer.utils.errors import InputError, check_choice, suggest
 _BUILT_IN = Path(lm_eval.tasks.__file__).parent
 
 
+class _Needed(NamedTuple):
+    name: str
+    entry: Any
+    """What the harness's index has under the name, or None."""
+    is_inline: bool
+    """True for a group's member with settings of its own, which needs no file."""
+
+
 def find_tasks(names: Sequence[str], include_path: Path | None, *, trust_code: bool) -> TaskManager:
     """Return a manager that knows these tasks, groups and tags. The user's own come before the built-in."""
-    if not names:
-        raise InputError("`--tasks` is empty. Name some, as in `--tasks arc_easy,hellaswag`.")
     if include_path and not include_path.is_dir():
         raise InputError(f"`--include-path` is {include_path}, which is no folder. Name the tasks' folder.")
     manager = _smallest_manager(names, include_path)
-    for name, entry in _needed(names, manager.task_index):
-        if entry is None and name in names:
+    for name, entry, is_inline in _needed(names, manager.task_index):
+        if entry is None and not is_inline:
             close = suggest(name, manager.all_tasks)
             hint = close if close.startswith("Did") else "`lm-eval ls tasks` lists the built-in ones."
             raise InputError(f"There is no task `{name}`. {hint} Your own need `--include-path`.")
@@ -36,7 +42,7 @@ def _smallest_manager(names: Sequence[str], include_path: Path | None) -> TaskMa
     """Index as few folders as will do. All the built-in tasks are 14,000 files, which take seconds."""
     own = [include_path] if include_path else []
     manager = TaskManager(include_path=own, include_defaults=False)
-    if not (missing := [name for name, entry in _needed(names, manager.task_index) if entry is None]):
+    if not (missing := [one.name for one in _needed(names, manager.task_index) if one.entry is None]):
         return manager
     own_names = set(manager.task_index)
     if include_path:
@@ -47,23 +53,21 @@ def _smallest_manager(names: Sequence[str], include_path: Path | None) -> TaskMa
     manager = TaskManager(include_path=[*folders, *own], include_defaults=False)
     # A built-in tag, which has no file, may have further tasks in any folder.
     needed = _needed(names, manager.task_index)
-    if all(entry and (entry.yaml_path or name in own_names) for name, entry in needed):
+    if all(entry and (entry.yaml_path or name in own_names) for name, entry, _ in needed):
         return manager
     return TaskManager(include_path=[_BUILT_IN, *own], include_defaults=False)
 
 
-def _needed(
-    names: Sequence[Any], index: Mapping[str, Any], above: Sequence[str] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Yield each name with its entry or None, and then those of its members."""
+def _needed(names: Sequence[Any], index: Mapping[str, Any], above: Sequence[str] = ()) -> Iterator[_Needed]:
+    """Yield what each name stands for, and then its members."""
     for name in names:
-        if isinstance(name, Mapping):  # A group's member with settings of its own
+        if is_inline := isinstance(name, Mapping):
             yield from _needed(_members(name), index, above)
             name = name.get("group") or name.get("task")
         if name in above:
             raise InputError(f"The group `{name}` is among its own tasks. Remove it there.")
         if isinstance(name, str):
-            yield name, (entry := index.get(name))
+            yield _Needed(name, entry := index.get(name), is_inline)
             if entry:
                 members = sorted(entry.tags) if entry.cfg is None else _members(entry.cfg)
                 yield from _needed(members, index, [*above, name])

@@ -19,7 +19,7 @@ from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.evaluation.harness import HarnessOptions, HarnessResult
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.utils.console import count_progress
-from unified_trainer.utils.errors import prefix_errors, quoted
+from unified_trainer.utils.errors import InputError, prefix_errors, quoted
 from unified_trainer_hf.harness.catalogue import find_tasks
 from unified_trainer_hf.harness.model import HarnessModel, generation_settings
 from unified_trainer_hf.harness.transcript import Transcript
@@ -31,6 +31,8 @@ _RESAMPLES = 1000
 
 
 def run_tasks(prompter: Prompter, new_decoder: NewDecoder, options: HarnessOptions) -> HarnessResult:
+    if not options.tasks:
+        raise InputError("`--tasks` is empty. Name some, as in `--tasks arc_easy,hellaswag`.")
     transcript, names = Transcript(), quoted(options.tasks)
 
     @contextmanager
@@ -47,7 +49,8 @@ def run_tasks(prompter: Prompter, new_decoder: NewDecoder, options: HarnessOptio
             loaded = manager.load(list(dict.fromkeys(options.tasks)))
         for name, task in loaded["tasks"].items():
             _prepare(name, task, options.num_fewshot, prompter.context)
-        with transcript.recording(f"The harness failed on {names}", "Check the task's file and its data."):
+        fix = "Check the task's file, and that its data has enough records for the examples."
+        with transcript.recording(f"The harness failed on {names}", fix):
             # `simple_evaluate` would also import torch, and start git and pip, to describe the machine.
             results: Any = evaluator.evaluate(
                 lm=HarnessModel(prompter, new_decoder, options.batch_size, working),

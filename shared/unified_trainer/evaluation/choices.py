@@ -1,11 +1,13 @@
 """Reads the choices of a record and which is right, and splits a prompt's tokens from a choice's."""
 
+import ast
+import json
 import string
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from unified_trainer.data.chats.messages import parse_json
 from unified_trainer.generation.likelihood import Continuation
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
@@ -47,7 +49,7 @@ class Choices(NamedTuple):
 
 def read_choices(value: Any, field: str) -> Choices:
     """Return the choices in a list, in `{text, label}` as ARC has them, under their letters, or in JSON."""
-    value, labels = parse_json(value, field), None
+    value, labels = _parse_cell(value, field) if isinstance(value, str) else value, None
     if isinstance(value, list) and value and all(isinstance(one, Mapping) and "text" in one for one in value):
         value = {"text": [one["text"] for one in value], "label": [one.get("label") for one in value]}
     if isinstance(value, Mapping) and "text" in value:
@@ -66,6 +68,15 @@ def read_choices(value: Any, field: str) -> Choices:
     if len(labels) != len(texts):
         raise InputError(f"`{field}` has {len(texts)} texts and {len(labels)} labels. Give one for each.")
     return Choices(texts, [_as_text(label).strip() for label in labels])
+
+
+def _parse_cell(text: str, field: str) -> Any:
+    """Return the value that a table's cell spells in JSON, or in Python, as pandas writes a list."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := parse(text.strip()), list | dict):
+                return value
+    raise InputError(f'`{field}` is {text[:60]!r}, which is no list. Write it as JSON, as in ["yes", "no"].')
 
 
 def _as_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Scores a model's answers, with a built-in function or a user's. Both are called as TRL calls a reward."""
 
+import importlib
 import inspect
 import math
 import traceback
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_trainer.data.chats.messages import Message
-from unified_trainer.evaluation.numbers import Number, last_number_in
+from unified_trainer.evaluation.numbers import Number, is_unclear, last_number_in
+from unified_trainer.utils import user_code
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 from unified_trainer.utils.user_code import VARIADIC, import_function, name_of, parameters_of
@@ -83,6 +85,8 @@ def _accepted_texts(reference: Any) -> list[str]:
 
 def _accepted_numbers(reference: Any) -> list[Number]:
     texts = _accepted_texts(reference)
+    if unclear := next(filter(is_unclear, texts), None):
+        raise InputError(f"the right answer, {unclear[:60]!r}, is no clear number. Write it as in -1234.5.")
     if not (numbers := [number for text in texts if (number := last_number_in(text))]):
         raise InputError(
             f"the right answer, {texts[0][:60]!r}, has no number for `last_number`. Give it one, or use "
@@ -108,7 +112,7 @@ class Metric:
         elif metric in _BUILT_IN:
             self._function, self._read_reference = _BUILT_IN[metric]
         else:
-            self._function = import_function(metric, option)
+            self._function = _import_metric(metric, option)
         self._title = f"The metric `{metric if isinstance(metric, str) else name_of(metric)}`"
         parameters = parameters_of(self._function) or []
         self._named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
@@ -186,12 +190,25 @@ class Metric:
                 if type(own) is type(error):
                     where, error = f"{answer.location}, whose answer was {answer.completion[:200]!r}", own
                     break
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = next((frame for frame in frames if frame.filename != __file__), frames[-1])
-        return InputError(
-            f"{self._title} failed on {where}: {type(error).__name__}: {error} ({frame.filename}, line "
-            f"{frame.lineno})."
-        )
+        return InputError(f"{self._title} failed on {where}: {_cause(error)}.")
+
+
+def _import_metric(reference: str, option: str) -> MetricFunction:
+    try:
+        return import_function(reference, option)
+    except InputError:
+        raise
+    except Exception as error:  # The module's own code runs.
+        raise InputError(f"`{option}` is {reference}, whose import failed: {_cause(error)}.") from error
+
+
+def _cause(error: Exception) -> str:
+    """Return an error of the user's code, with the outermost line of that code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (__file__, user_code.__file__, importlib.__file__)
+    theirs = (one for one in frames if one.filename not in ours and not one.filename.startswith("<frozen"))
+    place = next((f" ({frame.filename}, line {frame.lineno})" for frame in theirs), "")
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def _argument(answer: Answer, name: str) -> Any:

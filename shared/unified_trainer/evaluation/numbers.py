@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_UNCLEAR = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-|-?\d+(?:(?:[.,'\u2019]|[^\S\n])\d+)+")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 _DASHES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "---")
 
@@ -27,6 +28,11 @@ class Number(NamedTuple):
 
     def equals(self, other: "Number") -> bool:
         return _EXACT.multiply(self.top, other.bottom) == _EXACT.multiply(other.top, self.bottom)
+
+
+def is_unclear(text: str) -> bool:
+    """Return whether a text is one number in a form that would be misread: `5,50`, `1 234`, `(3)` or `3-`."""
+    return bool(_UNCLEAR.fullmatch(text)) and not _NUMBER.fullmatch(text)
 
 
 def last_number_in(text: str) -> Number | None:

@@ -62,7 +62,7 @@ def evaluate_loss(
         given = {"validation": data, "seq_len": seq_len, "encoding": encoding, **fields}
         return _evaluate_custom(saved, given, batch_size, backend, ema, bool(options and options.trust_code))
     if data is None:
-        raise InputError("`--data` is missing. Name the file to score.")
+        raise InputError("`--data` is missing. Name the file to score, or give `--tasks`.")
     if (
         saved.config.type != "transformers"
         and not saved.run
