@@ -14,33 +14,118 @@ from torch.nn import functional as F
 
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.frozen import FrozenLinear, FrozenStackedLinear
-from unified_trainer_torch.frozen_matrix import FrozenMatrix
+from unified_trainer_torch.frozen_matrix import FrozenMatrix, frozen_product
 from unified_trainer_torch.grouped import Groups, StackedLinear, grouped_linear
-from unified_trainer_torch.kernels.generation import can_multiply, generation_kernels, stored_product
+from unified_trainer_torch.kernels.generation import (
+    MULTIPLE,
+    StoredProduct,
+    can_multiply,
+    few_norms,
+    generation_kernels,
+)
+from unified_trainer_torch.kernels.native import Library
+from unified_trainer_torch.layers.elementwise import RMSNorm
 from unified_trainer_torch.token_rows import matrix_of, with_trained_logits
 
 _MOST_TOKENS = 256
 """Up to so many for each matrix, the kernel is faster than widening or rearranging the matrix first."""
 _MOST_HALF_TOKENS = 32
 """The same in half precision, for which a CPU may have faster arithmetic than the kernel's fp32."""
+_MOST_NORMED = 1 << 16
+"""The most elements that one thread norms faster than several."""
+
+
+class _Product:
+    """The product with one matrix, and with the two factors of its adapter if it has one."""
+
+    def __init__(self, kernels: Library | None, matrix: FrozenMatrix, *factors: Tensor) -> None:
+        self._matrix, self._factors = matrix, factors
+        self._kernel = (
+            StoredProduct(kernels, *matrix, *factors) if kernels and can_multiply(*matrix) else None
+        )
+        self._columns = matrix.stored.shape[:-2].numel() * matrix.columns
+        """Those of all matrices of a stack."""
+
+    def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        if self._kernel:
+            tokens, ends = x.numel() / self._columns, groups.ends if groups else None
+            if torch.is_autocast_enabled("cpu"):
+                if tokens <= _MOST_HALF_TOKENS:
+                    dtype = compute_dtype(x)
+                    return self._kernel(x.to(dtype).float(), ends).to(dtype)
+            elif tokens <= _MOST_TOKENS:
+                return self._kernel(x.float(), ends)
+        if groups:
+            return grouped_linear(x, groups, self._matrix.stored, None, self._matrix.packing)
+        y = frozen_product(x.reshape(-1, x.shape[-1]), self._matrix, *self._factors)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+
+class _Linear:
+    """The forward pass of a linear layer. What follows from its weights is prepared at the first call."""
+
+    def __init__(self, kernels: Library | None, layer: Any) -> None:
+        self._kernels, self._layer = kernels, layer
+        self._tensors = layer._buffers if "weight" in layer._buffers else layer._parameters
+        self._stored: Tensor | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if self._stored is not self._tensors["weight"]:  # FSDP2 has it whole only within a forward pass.
+            self._prepare(self._layer)
+        y = self._product(input)
+        if self._gain is not None:
+            y.mul_(self._gain)
+        return y if self._bias is None else y.add_(self._bias)
+
+    def _prepare(self, layer: Any) -> None:
+        self._stored, self._bias, is_frozen = (
+            self._tensors["weight"],
+            layer.bias,
+            isinstance(layer, FrozenLinear),
+        )
+        matrix = layer.oriented if is_frozen else FrozenMatrix(layer.weight)
+        factors = (
+            (layer.lora_A.weight * layer.scale, layer.lora_B.weight) if is_frozen and layer.scale else ()
+        )
+        self._product = _Product(self._kernels, matrix, *factors)
+        self._gain = layer.gain(matrix) if is_frozen and layer.is_dora else None
+
+
+def _stacked(kernels: Library, layer: Any, x: Tensor, groups: Groups) -> Tensor:
+    y = _Product(kernels, matrix_of(layer))(x, groups)
+    if scale := getattr(layer, "scale", None):
+        y.add_(layer.lora_B(layer.lora_A(x, groups), groups), alpha=scale)
+    return y if layer.bias is None else y.add_(F.embedding(groups.experts, layer.bias))
+
+
+def _norm(kernels: Library, layer: RMSNorm, weight: Tensor, x: Tensor) -> Tensor:
+    if x.numel() > _MOST_NORMED:
+        return RMSNorm.forward(layer, x)
+    return few_norms(kernels, x, weight, layer.adds_one, layer.eps)
+
+
+def _stand_in(kernels: Library | None, layer: Any) -> Callable[..., Tensor] | None:
+    kind = type(layer)
+    if "forward" in vars(layer):
+        return None
+    if kind is nn.Dropout:
+        return lambda input: input
+    if kind is FrozenLinear or (kernels and kind is nn.Linear):
+        return _Linear(kernels, layer)
+    if kernels and kind in (StackedLinear, FrozenStackedLinear):
+        return partial(_stacked, kernels, layer)
+    if kernels and kind is RMSNorm and layer.weight is not None and not len(layer.weight) % MULTIPLE:
+        return partial(_norm, kernels, layer, layer.weight)
+    return None
 
 
 class DecodingLayers:
     """The forward passes for one model. They serve until its weights change."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._kernels = generation_kernels(device)
-        self._gains: dict[nn.Module, Tensor] = {}
-        self._modules = list(model.modules())
-        forwards: dict[type, Callable[..., Tensor]] = {FrozenLinear: self._frozen_linear}
-        if self._kernels:
-            forwards |= {nn.Linear: self._linear}
-            forwards |= {StackedLinear: self._stacked, FrozenStackedLinear: self._stacked}
-        self._forwards = [
-            (vars(layer), partial(forwards[type(layer)], layer))
-            for layer in self._modules
-            if type(layer) in forwards and "forward" not in vars(layer)
-        ]
+        self._kernels, self._modules = generation_kernels(device), list(model.modules())
+        forwards = ((vars(layer), _stand_in(self._kernels, layer)) for layer in self._modules)
+        self._forwards = [(attributes, forward) for attributes, forward in forwards if forward]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -60,39 +145,5 @@ class DecodingLayers:
 
     def project(self, x: Tensor, embedding: Any) -> Tensor:
         """Do as `frozen.project`."""
-        logits = self._product(x, matrix_of(embedding))
+        logits = _Product(self._kernels, matrix_of(embedding))(x)
         return with_trained_logits(embedding, (x,), logits) if hasattr(embedding, "token_rows") else logits
-
-    def _product(self, x: Tensor, matrix: FrozenMatrix, groups: Groups | None = None) -> Tensor:
-        dtype = compute_dtype(x)
-        most = _MOST_TOKENS if dtype == torch.float32 else _MOST_HALF_TOKENS
-        ends, count = (groups.ends, len(groups.ends)) if groups else (None, 1)
-        if self._kernels and x.numel() <= most * count * x.shape[-1] and can_multiply(*matrix):
-            if x.dtype == dtype == torch.float32:
-                return stored_product(self._kernels, x, *matrix, ends)
-            return stored_product(self._kernels, x.to(dtype).float(), *matrix, ends).to(dtype)
-        if groups:
-            return grouped_linear(x, groups, matrix.stored, None, matrix.packing)
-        y = matrix.times(x.reshape(-1, x.shape[-1]).to(dtype))
-        return y.view(*x.shape[:-1], y.shape[-1])
-
-    def _linear(self, layer: nn.Linear, input: Tensor) -> Tensor:
-        y, bias = self._product(input, FrozenMatrix(layer.weight)), layer.bias
-        return y if bias is None else y.add_(bias)
-
-    def _frozen_linear(self, layer: FrozenLinear, input: Tensor) -> Tensor:
-        matrix = layer.oriented
-        y = self._product(input, matrix)
-        if layer.scale:
-            y.add_(F.linear(F.linear(input, layer.lora_A.weight), layer.lora_B.weight), alpha=layer.scale)
-        if layer.is_dora:
-            if layer not in self._gains:  # It takes a pass over the whole matrix.
-                self._gains[layer] = layer.gain(matrix)
-            y.mul_(self._gains[layer])
-        return y if (bias := layer.bias) is None else y.add_(bias)
-
-    def _stacked(self, layer: Any, x: Tensor, groups: Groups) -> Tensor:
-        y = self._product(x, matrix_of(layer), groups)
-        if scale := getattr(layer, "scale", None):
-            y.add_(layer.lora_B(layer.lora_A(x, groups), groups), alpha=scale)
-        return y if layer.bias is None else y.add_(F.embedding(groups.experts, layer.bias))

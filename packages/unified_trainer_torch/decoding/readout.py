@@ -1,5 +1,6 @@
 """Runs a `Readout` on the device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,9 +8,16 @@ from unified_trainer.engine.decoder import ArrayOps, Readout
 from unified_trainer.engine.protocol import Array
 from unified_trainer_torch.tensors import as_input
 
+_MOST_SELECTED = 256
+"""For more values, NumPy's vectorized sort is many times faster than `topk` on a CPU."""
+
 
 def _largest(x: Tensor, count: int) -> Tensor:
-    return x.amax(-1, keepdim=True) if count == 1 else x.topk(count).values
+    if count == 1:
+        return x.amax(-1, keepdim=True)
+    if x.is_cpu and count > _MOST_SELECTED:
+        return torch.from_numpy(np.sort(x.numpy())).flip(-1)[..., :count]
+    return x.topk(count).values
 
 
 def _take(x: Tensor, indices: Tensor) -> Tensor:

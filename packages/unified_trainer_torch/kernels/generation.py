@@ -1,13 +1,18 @@
-"""Calls `generation_cpu.cpp`: products with matrices as they are stored, and attention over a cache."""
+"""Calls `generation_cpu.cpp`. A step makes hundreds of calls, so each does as little in Python as it can.
+
+The kernels take bare pointers, so nothing may reach them unchecked.
+"""
 
 import functools
 import logging
+import struct
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from unified_trainer.utils.platform import fast_matmul_allowed
-from unified_trainer_torch.kernels.build import SOURCES, Argument, Unavailable
+from unified_trainer_torch.kernels.build import SOURCES, Unavailable, pack
 from unified_trainer_torch.kernels.native import Library, cpu_library, vector_flags
 from unified_trainer_torch.kernels.unpack_paths import Packing, matrix_fields, type_number
 
@@ -18,6 +23,8 @@ MULTIPLE = 16
 """The columns of a matrix, and the size of a head, must be a multiple of this."""
 DENSE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 CACHE_TYPES = (torch.float32, torch.bfloat16)
+_FLOAT32 = torch.float32
+_product_head, _norm_fields, _attention_fields = (struct.Struct(x).pack for x in ("5Q", "2Q2d3Q", "18Q"))
 
 
 def compiler_flags(vectors: tuple[str, ...]) -> list[str]:
@@ -44,28 +51,50 @@ def can_multiply(stored: Tensor, packing: Packing | None) -> bool:
     return (is_dense or packing is not None) and stored.is_contiguous()
 
 
-def stored_product(
-    call: Library, x: Tensor, stored: Tensor, packing: Packing | None, ends: Tensor | None = None
-) -> Tensor:
-    """Return `x @ matrix.T` in fp32. With `ends`, each matrix of a stack is for the rows up to its end."""
-    *groups, rows, width = stored.shape
-    fields = _matrix_fields(rows, width, stored.dtype, packing)
-    *leading, columns = x.shape
-    # The kernel takes bare pointers, so nothing may reach it unchecked.
-    assert x.dtype == torch.float32 and columns == fields[1]
-    assert not groups if ends is None else (ends.dtype, [*ends.shape]) == (torch.int32, groups)
-    x, y = x.contiguous(), x.new_empty((*leading, rows))
-    call("stored_product", x.numel() // columns, x, y, stored, ends, groups[0] if groups else 1, *fields)
+class StoredProduct:
+    """Gives `x @ matrix.T` in fp32, for a matrix that `can_multiply`. Factors A and B add `x @ A.T @ B.T`."""
+
+    def __init__(self, call: Library, stored: Tensor, packing: Packing | None, *factors: Tensor) -> None:
+        assert can_multiply(stored, packing)
+        *groups, rows, width = stored.shape
+        if packing:
+            fields = matrix_fields(rows, width, None, packing)
+        else:
+            size = stored.itemsize
+            fields = rows, width, width * size, None, 8 * size, 0, type_number(stored.dtype), None
+        self._call, self._stored, self._groups, self._rows, self._columns = (
+            call,
+            stored,
+            groups,
+            rows,
+            fields[1],
+        )
+        self._adapter: tuple[int, Tensor | None, Tensor | None] = 0, None, None
+        if factors:
+            (down, up), extra = (x.float() for x in factors), -len(factors[0]) % MULTIPLE
+            assert not groups and (down.shape[1], *up.shape) == (self._columns, rows, len(down))
+            self._adapter = len(down) + extra, F.pad(down, (0, 0, 0, extra)), F.pad(up, (0, extra))
+        self._tail = pack(groups[0] if groups else 1, *fields, *self._adapter)
+
+    def __call__(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """Multiply. Each matrix of a stack is for the rows of x up to its entry in `ends`."""
+        *leading, columns = x.shape
+        assert x.dtype is _FLOAT32 and columns == self._columns
+        assert not self._groups if ends is None else (ends.dtype, [len(ends)]) == (torch.int32, self._groups)
+        x, y = x.contiguous(), x.new_empty((*leading, self._rows))
+        pointers = x.data_ptr(), y.data_ptr(), self._stored.data_ptr(), 0 if ends is None else ends.data_ptr()
+        self._call("stored_product", packed=_product_head(x.numel() // columns, *pointers) + self._tail)
+        return y
+
+
+def few_norms(call: Library, x: Tensor, weight: Tensor, offset: float, eps: float) -> Tensor:
+    """Return an RMS norm times `weight + offset`, in fp32."""
+    x, width = x.float().contiguous(), weight.numel()
+    assert weight.dtype is _FLOAT32 and x.shape[-1] == width and not width % MULTIPLE
+    y = torch.empty_like(x)
+    pointers = x.data_ptr(), weight.data_ptr(), y.data_ptr()
+    call("few_norms", packed=_norm_fields(x.numel() // width, width, eps, offset, *pointers))
     return y
-
-
-@functools.cache
-def _matrix_fields(
-    rows: int, width: int, dtype: torch.dtype, packing: Packing | None
-) -> tuple[Argument, ...]:
-    if packing:
-        return matrix_fields(rows, width, None, packing)
-    return rows, width, width * dtype.itemsize, None, 8 * dtype.itemsize, 0, type_number(dtype), None
 
 
 def cached_attention(
@@ -82,14 +111,17 @@ def cached_attention(
     They are [rows, tokens, heads, size], and the cache is [rows, heads, capacity, size]. The caller sees to
     it that each row has room after its start.
     """
-    q, k, v = (x.float().contiguous() for x in new)
+    q, k, v = [x.float().contiguous() for x in new]
     (rows, tokens, heads, size), (keys, values) = q.shape, cache
-    kv_heads, capacity = keys.shape[1:3]
-    assert k.shape == v.shape == (rows, tokens, kv_heads, size) and len(starts) == rows <= len(keys)
+    room, kv_heads, capacity, _ = keys.shape
+    assert k.shape == v.shape == (rows, tokens, kv_heads, size) and starts.numel() == rows <= room
     cos, sin = rotation or (None, None)
     assert cos is None or (cos.shape, cos.dtype) == ((rows, tokens, 1, size // 2), torch.float32)
     sizes = rows, tokens, heads, size, kv_heads, capacity, window, type_number(keys.dtype)
     y = q.new_empty((rows, tokens, heads * size))
-    sinks = None if sinks is None else sinks.float()
-    call("cached_attention", *sizes, starts, q, k, v, cos, sin, sinks, keys, values, y)
+    tensors = starts, q, k, v, cos, sin, None if sinks is None else sinks.float(), keys, values, y
+    call(
+        "cached_attention",
+        packed=_attention_fields(*sizes, *[0 if x is None else x.data_ptr() for x in tensors]),
+    )
     return y

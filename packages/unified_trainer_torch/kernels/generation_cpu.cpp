@@ -1,6 +1,5 @@
-// What generation spends its time on: products of a few tokens with matrices as they are stored, and attention
-// over a cache. Both read their large operand once. A token's result depends neither on the other tokens of the
-// call nor on the number of threads.
+// What generation spends its time on: products of a few tokens with matrices as they are stored, norms, and
+// attention over a cache. A token's result depends neither on the call's other tokens nor on the threads.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -112,10 +111,10 @@ __attribute__((noinline)) void multiply_rows(int64_t tokens, int64_t depth, Matr
         multiply_band<TOKENS>(depth, x, rows + i * apart, apart, count - i, y.from(0, i), adds, upcoming);
 }
 
-// y = x @ rows.T. Meanwhile it fetches so many bytes from `next` on.
+// y = x @ rows.T, or y += that. Meanwhile it fetches so many bytes from `next` on.
 template <class Weight>
 void multiply(int64_t tokens, int64_t columns, Matrix x, const Weight* rows, int64_t count, Matrix y,
-              const void* next, int64_t bytes) {
+              const void* next, int64_t bytes, bool adds = false) {
     const int64_t tiles = parts_of(tokens, TILE_TOKENS);
     const int64_t depth = parts_of(parts_of(columns, parts_of(columns, DEPTH)), 16) * 16;
     Upcoming upcoming{(const char*)next, parts_of(bytes, tiles * parts_of(count, BAND) * columns / LANES)};
@@ -123,7 +122,7 @@ void multiply(int64_t tokens, int64_t columns, Matrix x, const Weight* rows, int
         const int64_t own = (tokens - first) / (tiles - tile);
         for (int64_t k = 0; k < columns; k += depth)
             multiply_rows(own, std::min(depth, columns - k), x.from(first, k), rows + k, columns, count,
-                          y.from(first), k > 0, upcoming);
+                          y.from(first), adds || k > 0, upcoming);
         first += own;
     }
 }
@@ -145,37 +144,72 @@ struct StoredProduct {
     const uint8_t* data;
     const int32_t* ends;
     int64_t groups;
-    PackedMatrix matrix;  // Without its data
+    PackedMatrix matrix;     // Without its data
+    int64_t rank;            // 0, or a multiple of 16 for a single matrix
+    const float *down, *up;  // An adapter, which adds x @ down.T @ up.T
 
-    void multiply_panel(int64_t group, int64_t row) const {
+    void multiply_panel(int64_t group, int64_t row, Matrix low) const {
         PackedMatrix m = matrix;
         m.data = data + group * m.rows * m.row_bytes;
         const int64_t first = group ? ends[group - 1] : 0, own = (ends ? ends[group] : tokens) - first;
-        const int64_t end = std::min(row + PANEL, m.rows);
-        const auto by = [&](const auto* weights, int64_t at, int64_t count) {
-            multiply(own, m.columns, Matrix{x, m.columns}.from(first), weights, count,
-                     Matrix{y, m.rows}.from(first, at), m.data + (at + PANEL) * m.row_bytes, count * m.row_bytes);
+        const int64_t count = std::min(PANEL, m.rows - row);
+        const Matrix out = Matrix{y, m.rows}.from(first, row);
+        const uint8_t* const panel = m.data + row * m.row_bytes;
+        const auto by = [&](const auto* weights, int64_t at, int64_t height) {
+            multiply(own, m.columns, Matrix{x, m.columns}.from(first), weights, height, out.from(0, at),
+                     panel + (at + PANEL) * m.row_bytes, height * m.row_bytes);
         };
-        const void* dense = m.data + row * m.row_bytes;
-        if (m.bits == 32) return by((const float*)dense, row, end - row);
-        if (m.bits == 16 && m.scale_type == BFLOAT16) return by((const bf16*)dense, row, end - row);
-        if (m.bits == 16) return by((const fp16*)dense, row, end - row);
-        const int64_t height = own <= TILE_TOKENS ? BAND : PANEL;
-        float* const room = room_for(height * m.columns);
-        for (; row < end; row += height) {
-            unpack_rows(m, row, std::min(height, end - row), room);
-            by(room, row, std::min(height, end - row));
+        if (m.bits == 32) {
+            by((const float*)panel, 0, count);
+        } else if (m.bits == 16) {
+            m.scale_type == BFLOAT16 ? by((const bf16*)panel, 0, count) : by((const fp16*)panel, 0, count);
+        } else {
+            const int64_t height = own <= TILE_TOKENS ? BAND : PANEL;
+            float* const room = room_for(height * m.columns);
+            for (int64_t at = 0; at < count; at += height) {
+                unpack_rows(m, row + at, std::min(height, count - at), room);
+                by(room, at, std::min(height, count - at));
+            }
         }
+        const float* const factor = up + row * rank;
+        if (rank) multiply(own, rank, low, factor, count, out, factor + PANEL * rank, 4 * PANEL * rank, true);
     }
 };
 
 extern "C" int stored_product(const StoredProduct* p, ParallelFor threads) {
-    const int64_t panels = parts_of(p->matrix.rows, PANEL);
+    const int64_t panels = parts_of(p->matrix.rows, PANEL), columns = p->matrix.columns;
+    std::vector<vec> room(p->tokens * p->rank / LANES);
+    const Matrix low{(float*)room.data(), p->rank};
+    const auto to_low = [&](int64_t band) {
+        const float* const rows = p->down + band * BAND * columns;
+        multiply(p->tokens, columns, {p->x, columns}, rows, BAND, low.from(0, band * BAND), rows + BAND * columns,
+                 4 * BAND * columns);
+    };
+    if (p->rank && for_each(threads, p->rank / BAND, to_low)) return 1;
     std::vector<int64_t> used;
     for (int64_t group = 0; group < p->groups; group++)
         if ((p->ends ? p->ends[group] : p->tokens) > (group ? p->ends[group - 1] : 0)) used.push_back(group);
     return for_each(threads, used.size() * panels,
-                    [&](int64_t task) { p->multiply_panel(used[task / panels], task % panels * PANEL); });
+                    [&](int64_t task) { p->multiply_panel(used[task / panels], task % panels * PANEL, low); });
+}
+
+// An RMS norm of so few tokens that one thread is quickest. The width is a multiple of 16.
+struct FewNorms {
+    int64_t tokens, width;
+    double eps, offset;  // The second is added to the weight.
+    const float *x, *weight;
+    float* y;
+};
+
+extern "C" int few_norms(const FewNorms* n, ParallelFor) {
+    for (int64_t at = 0; at < n->tokens * n->width; at += n->width) {
+        vec squares = {};
+        for (int64_t i = at; i < at + n->width; i += LANES) squares += load(n->x + i) * load(n->x + i);
+        const float scale = 1 / std::sqrt(total(squares) / n->width + float(n->eps));
+        for (int64_t i = 0; i < n->width; i += LANES)
+            store(n->y + at + i, load(n->x + at + i) * scale * (load(n->weight + i) + float(n->offset)));
+    }
+    return 0;
 }
 
 // Rotates the queries and keys, writes the keys and values into the cache, and attends. The head size is a
@@ -222,9 +256,10 @@ struct CachedAttention {
         multiply(1, size, {query, size}, own_keys, seen, {weights, seen}, own_values, seen * size * sizeof(Scalar));
         const float share = exponentiate(weights, seen, sinks ? sinks[head] : -INFINITY);
         float* const out = y + (token * heads + head) * size;
+        const Scalar* const next = own_keys + capacity * size;  // The keys of the next head
         int64_t i = 0;
-        for (; i + 4 * LANES <= size; i += 4 * LANES) mix<4>(weights, seen, own_values + i, share, out + i);
-        for (; i < size; i += LANES) mix<1>(weights, seen, own_values + i, share, out + i);
+        for (; i + 4 * LANES <= size; i += 4 * LANES) mix<4>(weights, seen, own_values + i, share, out + i, next + i);
+        for (; i < size; i += LANES) mix<1>(weights, seen, own_values + i, share, out + i, next + i);
     }
 
     // Turns products into a softmax's terms, and returns one over their sum.
@@ -246,10 +281,14 @@ struct CachedAttention {
     }
 
     template <int VECTORS, class Scalar>
-    INLINE void mix(const float* weights, int64_t count, const Scalar* from, float share, float* to) const {
+    INLINE void mix(const float* weights, int64_t count, const Scalar* from, float share, float* to,
+                    const Scalar* next) const {
         vec sums[VECTORS] = {};
         for (int64_t j = 0; j < count; j++, from += size)
-            UNROLLED for (int i = 0; i < VECTORS; i++) sums[i] += weights[j] * widened(from + i * LANES);
+            UNROLLED for (int i = 0; i < VECTORS; i++) {
+                if (i * LANES * sizeof(Scalar) % LINE == 0) __builtin_prefetch(next + j * size + i * LANES, 0, 2);
+                sums[i] += weights[j] * widened(from + i * LANES);
+            }
         UNROLLED for (int i = 0; i < VECTORS; i++) store(to + i * LANES, sums[i] * share);
     }
 

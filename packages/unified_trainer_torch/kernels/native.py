@@ -27,7 +27,10 @@ VECTOR_FLAGS = {
 """The compiler's flags, by torch's name for what the CPU can do. NEON and SSE need none."""
 
 Library = Callable[..., None]
-"""A loaded library: it takes a function's name, and the fields of that function's argument struct."""
+"""A loaded library: it takes a function's name, and the fields of that function's argument struct.
+
+One for a CPU also takes the whole struct, as `packed`.
+"""
 
 
 def cpu_command(*flags: str) -> list[str]:
@@ -49,8 +52,8 @@ def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
         raise Unavailable(f"this torch does not share its threads: {error}") from error
     library = load_library(cpu_command(*flags), sources)
 
-    def call(name: str, *arguments: Argument) -> None:
-        if getattr(library, name)(pack(*arguments), threads):
+    def call(name: str, *arguments: Argument, packed: bytes | None = None) -> None:
+        if getattr(library, name)(packed or pack(*arguments), threads):
             raise RuntimeError(f"torch could not run {name} on its threads.")
 
     return call

@@ -58,6 +58,8 @@ def gated(activation: Activation, *factors: Tensor) -> Tensor:
         return _activate(activation, gate) * up.to(gate.dtype)
     if kernels := fused.kernels_for(gate):
         function = partial(fused.FusedGate.apply, kernels, activation)
+    elif not torch.is_grad_enabled():
+        return _activate(activation, gate).mul_(up.to(gate.dtype))
     else:
         function, factors = partial(_Gate.apply, activation), (gate, up.to(gate.dtype))
     return recomputable(function(*factors), function, *factors)

@@ -21,6 +21,8 @@ PLACES = "places"
 """The field of a batch that holds its `Places`."""
 _FEW_TOKENS = 16
 """With more in each row, attention is bound by arithmetic, which the paths of training do better."""
+_FEW_KEYS = 192
+"""Up to so many, what those paths cost to set up outweighs that."""
 _KEYS_MULTIPLE = 64
 """An accelerator attends to a multiple of so many keys, since MPS keeps a graph for each shape."""
 
@@ -75,7 +77,7 @@ class CachedPlan:
         longest, dtype = max(places.starts) + context.length, compute_dtype(positions)
         kernel = dispatch.kernel_for(positions.device, dtype, head_size, has_sinks)
         fits = head_size % generation.MULTIPLE == 0 and dtype in generation.CACHE_TYPES
-        applies = fits and kernel == "cpu" and context.length <= _FEW_TOKENS
+        applies = fits and kernel == "cpu" and (context.length <= _FEW_TOKENS or longest <= _FEW_KEYS)
         own = generation.generation_kernels(positions.device) if applies else None
         return cls(places, positions, min(window or longest, longest), kernel, has_sinks, own)
 
