@@ -3,22 +3,26 @@
 import itertools
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from numpy.testing import assert_allclose
 from torch import distributed
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from decoding import decoded_logits
 from packed_models import FORMATS, random_packed
 from support import MODELS, lively_weights, random_batch
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.data.feed import make_step_batch
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.distributed.world import launched_rank
-from unified_trainer.engine.protocol import BUFFERS, Step
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Step
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.model_io.restore import write_model
 from unified_trainer.models.lora import LoraConfig
@@ -100,6 +104,49 @@ def compare_packed_ranks_with_one_device():
             held = sum(engine._tensor(BUFFERS, name).untyped_storage().nbytes() for name in packed)
             total = sum(one.rows.nbytes for one in packed.values())
             assert held == pytest.approx(total / assignment.shard_size, rel=0.1)
+    world.shutdown()
+
+
+def lively_engine(model, assignment=SINGLE_DEVICE, **training):
+    """An engine in whose logits every token and weight shows. The models of `PACKED` get a packed base."""
+    is_packed = any(model.lora == one.lora for one in PACKED.values())
+    engine = engine_for(model, assignment, packed_matrices(model) if is_packed else {}, **training)
+    random, lively = np.random.RandomState(0), lively_weights(model)
+    for one in model.trained():
+        drawn = random.normal(size=one.shape).astype(np.float32)
+        engine.write(WEIGHTS, one.name, lively.get(one.name, 0.2 * drawn + (drawn.ndim == 1)))
+    return engine
+
+
+def sample(engine):
+    """Logits of two rows, after a prefill."""
+    return decoded_logits(engine, random_batch(2, 6)["input_ids"], 4)
+
+
+def train_and_decode(engine, step, decodes):
+    """The losses, norms and last weights of three steps, and what is decoded before each."""
+    numbers, samples = [], []
+    for _ in range(3):
+        samples += [sample(engine)] if decodes else []
+        numbers += [float(number) for number in engine.step(step)[:2]]
+    return numbers + [engine.read(WEIGHTS, x).tobytes() for x in engine.layouts()[WEIGHTS].stored], samples
+
+
+def compare_decoding_ranks_with_one_device():
+    rank_info = launched_rank()
+    replicated, sharded = (DeviceAssignment(2, rank_info.rank, shard_size=size) for size in (1, 2))
+    world, (whole, step) = init_distributed(rank_info, replicated), _whole_and_own_step(replicated)
+    for model, assignments in (
+        (MODELS["qwen3_5_moe-all"], [sharded]),
+        (PACKED["llama"], [replicated, sharded]),
+    ):
+        build = partial(lively_engine, model)
+        _, expected = train_and_decode(build(SINGLE_DEVICE), whole, True)
+        for assignment in assignments:
+            trained, samples = train_and_decode(engine := build(assignment), step, True)
+            assert trained == train_and_decode(build(assignment), step, False)[0]
+            assert_allclose(samples, expected, atol=1e-3 * np.abs(expected).max())
+            assert_allclose(sample(engine), engine.logits(random_batch(2, 6)["input_ids"])[:, 4:], atol=1e-3)
     world.shutdown()
 
 

@@ -155,6 +155,30 @@ def test_the_cache_gives_the_logits_of_the_whole_row(base, kind):
         np.testing.assert_allclose(part, expected[:1, start:end], atol=ROUNDING)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_of_unlike_lengths_decode_together_where_the_caches_are_plain(base, kind):
+    engine, expected = ours(base(kind)), logits(theirs(base(kind)), IDS)
+    decoder, starts, order, sizes = engine.decoder(3), np.array([7, 1, 3], np.int32), [0, 1, 2], []
+    for row, start in enumerate(starts):
+        decoder.load(row, None)
+        decoder.prefill(row, 0, IDS[row, :start])
+
+    def check_step(count):
+        rows, wanted = np.array(order)[:, None], starts[order, None] + np.arange(count)
+        found = decoder.step(starts[order], IDS[rows, wanted], all_logits)
+        np.testing.assert_allclose(found, expected[rows, wanted], atol=ROUNDING)
+        starts[order] += count
+
+    check_step(1)
+    check_step(2)
+    order[0] = order.pop()
+    decoder.load(0, decoder.save(2, starts[2]))
+    check_step(1)
+    engine.model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
+    check_step(1)
+    assert sizes == ([1, 1] if kind == "mamba" else [2])
+
+
 def test_training_adds_the_experts_balance_without_the_padding(base, runs):
     texts = ["the loom weaves", "thread"]
     (data := runs.folder / "two.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in texts))

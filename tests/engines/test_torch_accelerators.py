@@ -20,10 +20,12 @@ from unified_trainer import InputError
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.engine.protocol import Step, StepBatch
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.models import specs
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer_torch import backend, device, loss, rng
+from unified_trainer_torch.decoding import readout
 from unified_trainer_torch.kernels import unpack_operator
 from unified_trainer_torch.layers import dispatch
 
@@ -97,6 +99,23 @@ def test_a_step_on_a_device_reads_nothing_back_and_has_no_float64(on_meta, monke
     with Calls() as calls:
         result = step_on(engine, packed_batch(16, 5), random_batch())
     assert result.loss.is_meta and result.grad_norm.is_meta
+    assert not any(x.dtype == torch.float64 and x.is_meta for x in calls.tensors())
+
+
+@pytest.mark.parametrize("name", [*EVERY_LAYER, "packed"])
+def test_a_decoder_on_a_device_reads_back_only_its_readout(on_meta, monkeypatch, name):
+    monkeypatch.setattr(readout, "_on_host", lambda result: result)
+    engine = packed_engine(PACKED["llama"]) if name == "packed" else training_engine(MODELS[name])
+    decoder, ids, draw = engine.decoder(3), random_batch()["input_ids"], Draw(Sampler(0.7, 9, 0.9), 256)
+    noise = np.stack([draw.noise(np.random.Philox(0))] * 2)
+    with Calls() as calls:
+        decoder.reserve(16)
+        decoder.prefill(2, 0, ids[0, :7])
+        decoder.load(0, decoder.save(2, 7))
+        decoder.load(1, None)
+        decoder.reserve(100)
+        tokens = decoder.step(np.array([7, 0], np.int32), ids[:2, :1].copy(), draw, noise)
+    assert tokens.is_meta and tokens.shape == (2,)
     assert not any(x.dtype == torch.float64 and x.is_meta for x in calls.tensors())
 
 

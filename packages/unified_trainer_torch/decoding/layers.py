@@ -110,7 +110,7 @@ def _stand_in(kernels: Library | None, layer: Any) -> Callable[..., Tensor] | No
         return None
     if kind is nn.Dropout:
         return lambda input: input
-    if kind is FrozenLinear or (kernels and kind is nn.Linear):
+    if kind is FrozenLinear or (kernels and kind is nn.Linear and "weight" in layer._parameters):
         return _Linear(kernels, layer)
     if kernels and kind in (StackedLinear, FrozenStackedLinear):
         return partial(_stacked, kernels, layer)

@@ -42,9 +42,11 @@ class KVCache:
         self.keys = self.values = torch.empty(0, spec.kv_heads, 0, spec.head_size)
 
     def grow(self, rows: int, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        # A CPU never reads beyond a row's length, so the rest takes no memory. A mask would not hide NaN.
+        is_masked = dispatch.best_kernel(device, dtype, self.keys.shape[3]) != "cpu"
+        allocate = torch.zeros if is_masked else torch.empty
+
         def grown(old: Tensor) -> Tensor:
-            # A CPU never reads beyond a row's length, so the rest takes no memory. A mask would not hide NaN.
-            allocate = torch.empty if device.type == "cpu" else torch.zeros
             new = allocate(rows, old.shape[1], capacity, old.shape[3], device=device, dtype=dtype)
             if len(old):
                 new[:, :, : old.shape[2]] = old

@@ -20,7 +20,6 @@ from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TransformersConfig
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError
-from unified_trainer_torch.decoding.layers import DecodingLayers
 from unified_trainer_torch.device import DTYPES, best_device, to_host
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import freeze
@@ -189,13 +188,8 @@ class TransformersEngine(TorchEngine, LanguageEngine):
             return to_host(self._with_whole_weights(lambda: model().logits))
 
     def decoder(self, rows: int) -> TransformersDecoder:
-        layers = DecodingLayers(self.model, self.device)
-        return TransformersDecoder(self._last_tokens, layers, rows, self.device)
-
-    def _last_tokens(self, count: int, **inputs: Any) -> Any:
-        """Return the model's output, with the logits of only its last `count` tokens."""
-        with self._replace_head_input(lambda x: x[..., -count:, :]):
-            return self.infer(partial(self.model, **inputs))
+        dtype = DTYPES[self._recipe.precision]
+        return TransformersDecoder(self.model, self._head, self.infer, rows, self.device, dtype)
 
 
 def _check_memory(config: TransformersConfig, saved: SavedModel, recipe: Recipe, frozen: torch.dtype) -> None:
