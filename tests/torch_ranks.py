@@ -3,7 +3,6 @@
 import itertools
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -24,8 +23,11 @@ from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignme
 from unified_trainer.distributed.world import launched_rank
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Step
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.jobs.model_loading import language_engine
+from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.restore import write_model
 from unified_trainer.models.lora import LoraConfig
+from unified_trainer.plugins.backends import find_backend
 from unified_trainer_torch.backend import build_engine, init_distributed
 
 LLAMA = MODELS["llama"].model_copy(update={"ffn_width": 48})
@@ -135,18 +137,34 @@ def train_and_decode(engine, step, decodes):
 def compare_decoding_ranks_with_one_device():
     rank_info = launched_rank()
     replicated, sharded = (DeviceAssignment(2, rank_info.rank, shard_size=size) for size in (1, 2))
-    world, (whole, step) = init_distributed(rank_info, replicated), _whole_and_own_step(replicated)
+    world, (_, step) = init_distributed(rank_info, replicated), _whole_and_own_step(replicated)
     for model, assignments in (
         (MODELS["qwen3_5_moe-all"], [sharded]),
         (PACKED["llama"], [replicated, sharded]),
     ):
-        build = partial(lively_engine, model)
-        _, expected = train_and_decode(build(SINGLE_DEVICE), whole, True)
+        alone = lively_engine(model)
         for assignment in assignments:
-            trained, samples = train_and_decode(engine := build(assignment), step, True)
-            assert trained == train_and_decode(build(assignment), step, False)[0]
-            assert_allclose(samples, expected, atol=1e-3 * np.abs(expected).max())
-            assert_allclose(sample(engine), engine.logits(random_batch(2, 6)["input_ids"])[:, 4:], atol=1e-3)
+            engine, other = lively_engine(model, assignment), lively_engine(model, assignment)
+            trained, samples = train_and_decode(engine, step, True)
+            assert trained == train_and_decode(other, step, False)[0]
+            write_model(alone, ((one.name, engine.read(WEIGHTS, one.name)) for one in model.trained()))
+            assert_allclose(sample(engine), sample(alone), atol=1e-4)
+            assert not np.allclose(samples[-1], sample(alone), atol=1e-2)
+    world.shutdown()
+
+
+def compare_decoding_shards_with_the_library(folder, ids, expected):
+    rank_info = launched_rank()
+    assignment = DeviceAssignment(2, rank_info.rank, shard_size=2)
+    world, saved = init_distributed(rank_info, assignment), open_model(folder)
+    settings = OptimizerConfig(), TrainingConfig(precision="fp32", activation_checkpointing=True), assignment
+    first, second = (language_engine(saved.config, find_backend("torch"), saved, *settings) for _ in range(2))
+    assert_allclose(decoded_logits(first, ids, 3), expected[:, 3:], atol=1e-4)
+    step = step_of(random_batch())
+    assert train_and_decode(first, step, True)[0] == train_and_decode(second, step, False)[0]
+    trained = second.logits(ids)
+    assert np.abs(trained - expected).max() > 0.01
+    assert_allclose(decoded_logits(first, ids, 3), trained[:, 3:], atol=1e-4)
     world.shutdown()
 
 
