@@ -30,6 +30,7 @@ class JaxDecoder(Decoder):
 
     def __init__(self, programs: Programs, tensors: Tensors, rows: int) -> None:
         self._programs, self._rows, self._capacity = programs, ceil_power_of_two(rows), 0
+        tensors = programs.with_gains(tensors)
         self._outer = {name: tensors[name] for name in programs.outer_names}
         self._weights = [{key: tensors[name] for key, name in one.names.items()} for one in programs.blocks]
         self._caches: list[PerLayer] = jax.tree.map(

@@ -5,6 +5,7 @@ tile of one expert's rows at a time.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from unified_trainer_jax import device
+from unified_trainer_jax.few_rows import decoding_product
 from unified_trainer_jax.frozen import Matrix
 from unified_trainer_jax.ordering import zeros_after
 
@@ -44,6 +46,19 @@ def _backward(trains: bool, kept: Any, grad: Array) -> tuple[Array, Matrix | Non
 
 
 grouped_product.defvjp(_forward, _backward)
+
+
+def decoding_grouped_product(x: Array, matrices: Matrix, sizes: Array) -> Array:
+    """Return what `grouped_product` does, reading only the matrices of experts that have a row."""
+    kind = device.device_info().kind
+    if kind == "tpu":
+        return _product(x, matrices, sizes, axis=2, kind=kind)
+
+    def add(expert: Array, take: Any, is_own: Array, start: Array, y: Array) -> Array:
+        product = decoding_product(take(x), replace(matrices, held=matrices.block(expert, 1).held[0]))
+        return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(is_own, product, take(y)), start, 0)
+
+    return _over_tiles(add, jnp.zeros((len(x), matrices.shape[1]), x.dtype), len(x), sizes, kind)
 
 
 @partial(jax.jit, static_argnames=("axis", "kind"))  # All layers then share one trace.

@@ -27,8 +27,8 @@ def _times(x: Array, head: Matrix | Array, axis: int) -> Array:
     return jnp.tensordot(x, head, (1, axis))
 
 
-def logits_of(x: Array, head: Matrix | Array, change: RowChange | None) -> Array:
-    logits = _times(x, head, 1)
+def with_change(logits: Array, x: Array, change: RowChange | None) -> Array:
+    """Return the logits of `x` under a frozen head, with what the rows that train add."""
     return logits if change is None else logits.at[:, change.ids].add(x @ change.rows.astype(x.dtype).T)
 
 
@@ -74,7 +74,7 @@ def _loss_and_gradients(
     def add(index: Any, sums: Any) -> Any:
         total, (grad_matrix, grad_rows, grad_states) = sums
         states, targets = x[index].astype(dtype), labels[index][:, None]
-        logits = capped(jnp, logits_of(states, head, change).astype(jnp.float32), cap)
+        logits = capped(jnp, with_change(_times(states, head, 1), states, change).astype(jnp.float32), cap)
         log_probs = jax.nn.log_softmax(logits)
         has_target, is_target = targets != NO_TARGET, targets == jnp.arange(head.shape[0])
         total -= jnp.where(has_target, jnp.take_along_axis(log_probs, jnp.maximum(targets, 0), 1), 0).sum()

@@ -27,6 +27,15 @@ def zeros_after(earlier: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Arr
     return after(earlier, jnp.zeros(shape, dtype))
 
 
+def stored(x: Array) -> Array:
+    """Return `x` from memory, where a CPU would compute it again inside the loop that reads it.
+
+    It passes through a loop that XLA cannot remove, and that changes only what would be NaN anyway.
+    """
+    turns = jnp.isnan(x[(0,) * x.ndim]).astype(jnp.int32)
+    return jax.lax.fori_loop(0, turns, lambda _, x: -x, x)
+
+
 def checkpoint(run: Callable[..., Any]) -> Callable[..., Any]:
     """Return `run(x, others, constants)`, which its backward pass computes again.
 

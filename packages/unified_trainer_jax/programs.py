@@ -18,10 +18,13 @@ from jax.sharding import Sharding
 from unified_trainer.engine.decoder import ArrayOps, Readout
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, PerLayer
+from unified_trainer_jax.few_rows import decoding_product, sharded_product
 from unified_trainer_jax.layers.cache import Cache, Placement
 from unified_trainer_jax.layers.model import Block, LanguageModel
 from unified_trainer_jax.model_graph import ModelGraph
 from unified_trainer_jax.tensors import Tensors
+
+_MAGNITUDES = ".lora_magnitude_vector"
 
 
 def _largest(x: Array, count: int) -> Array:
@@ -55,7 +58,8 @@ class Programs:
         compile: Callable[..., Callable[..., Any]],
         sharding: Sharding | None = None,
     ) -> None:
-        self._graph = graph
+        self._graph, self._sharding = graph, sharding
+        self._is_sharded = sharding is not None and sharding.num_devices > 1
         self.blocks = _plan_blocks(model, graph)
         self.empty_caches = [_empty_caches(block) for block in model.block_list()]
         self.weights_per_block = sum(math.prod(one.shape) for one in model.spec.parameters()) // len(
@@ -72,14 +76,24 @@ class Programs:
         self.embed = compile(self._embed)
         self.run_block = compile(self._run_block, static_argnums=0, donate_argnums=1)
         self.read_out = compile(self._read_out, static_argnums=0)
+        self._gain = compile(lambda layer: layer.gain(layer.lora_magnitude_vector[...]))
         self.grow = compile(_grow, static_argnums=(1, 2))
         self.take_row = compile(_take_row)
         self.put_row = compile(_put_row, donate_argnums=0)
 
+    def with_gains(self, tensors: Tensors) -> Tensors:
+        """Return the tensors with DoRA's gains in the place of its magnitudes, as the programs take them."""
+        if not (names := [name for name in tensors if name.endswith(_MAGNITUDES)]):
+            return tensors
+        layers = self._graph.layers(self._graph.merge(tensors))
+        return tensors | {name: self._gain(layers[name.removesuffix(_MAGNITUDES)]) for name in names}
+
     def _model(self, tensors: Tensors) -> LanguageModel:
         """Return a model that has only these tensors."""
         model: LanguageModel = self._graph.merge(tensors)
-        model.set_attributes(is_decoding=True)
+        model.set_attributes(
+            is_decoding=True, multiply=sharded_product if self._is_sharded else decoding_product
+        )
         return model
 
     def _embed(self, tensors: Tensors, tokens: Array, placement: Placement) -> tuple[Any, ...]:
@@ -100,6 +114,9 @@ class Programs:
         inputs: PerLayer,
         placement: Placement,
     ) -> tuple[PerLayer, Array, Any]:
+        if self._is_sharded:  # Experts are gathered once, or each turn of their loop would do that.
+            stacked = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 3}
+            tensors = tensors | jax.lax.with_sharding_constraint(stacked, self._sharding)
         caches = PerLayer(*(Cache(dict(own), placement) if own else None for own in arrays))
         x, carry, _ = self._model(tensors).block_list()[kind](x, carry, inputs, caches, None)
         return PerLayer(*(cache.arrays if cache else {} for cache in caches)), x, carry

@@ -41,14 +41,16 @@ class Linear(nnx.Linear):
     scale: float | None = None
     format: PackedFormat | None = None
     weight: nnx.Param[Array]
-    """With a format, the rows of bytes that it has in the place of `kernel`."""
+    """The matrix as it is stored, [out, in] or packed, which a frozen layer may have instead of `kernel`."""
+    multiply = staticmethod(frozen_product)
+    """The product with a frozen matrix. Decoding sets its own."""
 
     def __init__(self, inputs: int, outputs: int, dtype: Any, *, bias: bool = False) -> None:
         zeros = nnx.initializers.zeros_init()  # The core writes the weights.
         super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=zeros, rngs=nnx.Rngs(0))
 
     def matrix(self) -> Matrix:
-        if self.format:
+        if hasattr(self, "weight"):
             return Matrix(self.weight[...], self.format)
         return Matrix(self.kernel[...], is_transposed=True)
 
@@ -63,21 +65,25 @@ class Linear(nnx.Linear):
         x = inputs.reshape(-1, self.in_features)
         if not self.is_frozen:
             return super().__call__(x).reshape(*inputs.shape[:-1], -1)
-        y = frozen_product(x.astype(self.dtype), self.matrix())
+        y = self.multiply(x.astype(self.dtype), self.matrix())
         if self.scale:
             dropped = drop(self.lora_dropout, x, rngs)
             change = self.lora_B(self.lora_A(dropped) * self.scale)
             if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
                 base = y if dropped is x else frozen_product(dropped.astype(self.dtype), self.matrix())
-                change += ((base + change) * (self._gain(y, self.scale) - 1)).astype(y.dtype)
+                gain = self.lora_magnitude_vector[...] if self.is_decoding else self.gain(y)
+                change += ((base + change) * (gain - 1)).astype(y.dtype)
             y += change
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         return y.reshape(*inputs.shape[:-1], -1)
 
-    def _gain(self, earlier: Array, scale: float) -> Array:
-        """Return DoRA's factor on each output. The lengths that it divides by count as constants."""
-        factors = self.lora_A.kernel[...].T * scale, self.lora_B.kernel[...].T
+    def gain(self, earlier: Array) -> Array:
+        """Return DoRA's factor on each output. The lengths that it divides by count as constants.
+
+        A decoder computes it once, and puts it in the place of the magnitudes.
+        """
+        factors = self.lora_A.kernel[...].T * self.scale, self.lora_B.kernel[...].T
         down, up = (jax.lax.stop_gradient(factor).astype(jnp.float32) for factor in factors)
         earlier, matrix = jax.lax.stop_gradient((earlier, self.matrix()))
         _, weights = matrix.cast_after(earlier, jnp.float32, device.device_info().kind)

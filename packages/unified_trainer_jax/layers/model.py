@@ -22,7 +22,7 @@ from unified_trainer.models.forward import (
     add_layers,
     capped,
 )
-from unified_trainer_jax.frozen import Matrix
+from unified_trainer_jax.frozen import Matrix, frozen_product
 from unified_trainer_jax.layers.attention import Attention
 from unified_trainer_jax.layers.base import (
     Linear,
@@ -39,7 +39,7 @@ from unified_trainer_jax.layers.mlp import MLP, gated
 from unified_trainer_jax.layers.rwkv7 import ChannelMix, TimeMix
 from unified_trainer_jax.layers.stacked import StackedLinear
 from unified_trainer_jax.layout import nnx_form
-from unified_trainer_jax.loss import RowChange, logits_of
+from unified_trainer_jax.loss import RowChange, with_change
 from unified_trainer_jax.mesh import all_gather
 from unified_trainer_jax.ordering import checkpoint
 
@@ -82,6 +82,8 @@ class LanguageModel(ModelMixin, nnx.Module):
 
     gathers_blocks = False
     """True if the blocks are sharded. The backward pass then gathers each again, so none stays whole."""
+    multiply = staticmethod(frozen_product)
+    """The product with the head outside the loss. Decoding sets its own."""
 
     def __init__(self, spec: specs.Architecture, dtype: DTypeLike, *, checkpoints_blocks: bool) -> None:
         self.spec, self.dtype, self.checkpoints_blocks = spec, dtype, checkpoints_blocks
@@ -109,7 +111,7 @@ class LanguageModel(ModelMixin, nnx.Module):
 
     def to_logits(self, hidden: Array) -> Array:
         x = self.head_input(hidden).reshape(-1, hidden.shape[-1]).astype(self.dtype)
-        logits = logits_of(x, self.head_matrix(), self.head_change())
+        logits = with_change(self.multiply(x, self.head_matrix()), x, self.head_change())
         return capped(jnp, logits.reshape(*hidden.shape[:-1], -1), self.spec.logit_cap)
 
     def first_states(self, context: BatchContext) -> tuple[Array, Sequence[Array]]:
@@ -175,13 +177,14 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
             config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing
         )
         if plan := config.adapter_plan(recipe.packed):
-            _freeze(model, plan, _DTYPES.get(config.frozen_dtype, jnp.float32))
+            _freeze(model, plan, _DTYPES.get(config.frozen_dtype, jnp.float32), trains=bool(config.lora))
         return model
 
     return nnx.eval_shape(build)
 
 
-def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike) -> None:
+def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike, *, trains: bool) -> None:
+    """Freeze all that the plan leaves out. A model that does not train gets the layout that decodes fastest."""
     layers: dict[Any, Any] = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
     for path, layer in layers.items():
         for leaf, weight in list(vars(layer).items()):
@@ -194,7 +197,11 @@ def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike) -> None:
                 layer.format, layer.weight = format, nnx.Param(rows, trainable=False)
             elif stored not in plan.whole:
                 value = weight[...].astype(dtype if plan.outline.parameters[stored].role else jnp.float32)
-                setattr(layer, leaf, nnx.Param(value, trainable=False))
+                if leaf == "kernel" and not trains:
+                    delattr(layer, leaf)
+                    layer.weight = nnx.Param(value.T, trainable=False)
+                else:
+                    setattr(layer, leaf, nnx.Param(value, trainable=False))
         name = ".".join(path)
         if f"{name}.weight" in plan.whole:
             continue

@@ -9,13 +9,13 @@ from jax import Array
 from unified_trainer.models.adapter import LayerAdapter
 from unified_trainer.models.packed import PackedFormat
 from unified_trainer_jax.frozen import Matrix
-from unified_trainer_jax.grouped import Groups, grouped_product
+from unified_trainer_jax.grouped import Groups, decoding_grouped_product, grouped_product
 
 
 class StackedLinear(nnx.Module):
     """A linear layer for each expert, with the matrices as [experts, out, in]. It can take a LoRA adapter."""
 
-    is_frozen = False
+    is_frozen = is_decoding = False
     scale: float | None = None
     format: PackedFormat | None = None
 
@@ -31,8 +31,11 @@ class StackedLinear(nnx.Module):
         self.lora_B = StackedLinear(count, lora.rank, outputs, self.dtype)
 
     def __call__(self, x: Array, groups: Groups, rngs: Any = None) -> Array:
-        x = x.astype(self.dtype)
-        y = grouped_product(not self.is_frozen, x, Matrix(self.weight[...], self.format), groups.sizes)
+        x, matrices = x.astype(self.dtype), Matrix(self.weight[...], self.format)
+        if self.is_decoding:
+            y = decoding_grouped_product(x, matrices, groups.sizes)
+        else:
+            y = grouped_product(not self.is_frozen, x, matrices, groups.sizes)
         if self.scale:
             dropped = self.lora_dropout(x, deterministic=rngs is None, rngs=rngs)
             y += self.lora_B(self.lora_A(dropped, groups) * self.scale, groups)
