@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.engine.decoder import Decoder, Readout, cache_capacity, ceil_power_of_two
-from unified_trainer.models.forward import _LAYER_INPUT as LAYER_INPUT
-from unified_trainer.models.forward import PerLayer
+from unified_trainer.models.forward import LAYER_INPUT, PerLayer
 from unified_trainer_jax import device
 from unified_trainer_jax.layers.cache import Placement
 from unified_trainer_jax.programs import Programs

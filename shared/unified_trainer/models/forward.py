@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from unified_trainer.models.specs import Activation, Architecture, Block, Embedding, Layer, Norm
 
 Array = Any
-_LAYER_INPUT = "layer input"
+LAYER_INPUT = "layer input"
+"""The key of a block's own embedding in the carry."""
 
 
 class PerLayer(NamedTuple):
@@ -133,7 +134,7 @@ class BlockMixin:
         x = add(x, y, spec.ffn_output_norm)
         if own := spec.layer_input:
             carry = dict(carry)
-            y = self.gated("gelu", layer(own.gate)(x, *extra), carry.pop(_LAYER_INPUT))
+            y = self.gated("gelu", layer(own.gate)(x, *extra), carry.pop(LAYER_INPUT))
             x = add(x, layer(own.projection)(y, *extra), own.norm)
         if spec.output_scale_name:
             x = x * getattr(self, spec.output_scale_name)[...]
@@ -196,7 +197,7 @@ class ModelMixin:
         for index, block in enumerate(self.block_list()):
             x, carry, earlier = output
             if layer_inputs:
-                carry = {**(carry or {}), _LAYER_INPUT: layer_inputs[index]}
+                carry = {**(carry or {}), LAYER_INPUT: layer_inputs[index]}
             caches = cache.blocks[index] if cache else PerLayer()
             output = self._run_block(block, x, carry, block.prepare(context, caches), caches, **options)
             output = output._replace(auxiliary=earlier + output.auxiliary)
