@@ -1,4 +1,4 @@
-"""Traces a JAX engine's training step, to lower or compile it without running it, also for other devices."""
+"""Traces a JAX engine's programs, to lower or compile them without running them, also for other devices."""
 
 import os
 from dataclasses import replace
@@ -7,12 +7,16 @@ from functools import partial
 import jax
 import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
+from numpy.testing import assert_allclose, assert_equal
 
-from support import ROOT, inference_recipe, run_python
+from decoding import decoded_logits
+from support import ROOT, inference_recipe, random_batch, run_python
 from unified_trainer.engine.device import DeviceInfo
+from unified_trainer.engine.protocol import WEIGHTS, Step, StepBatch
 from unified_trainer.engine.targets import with_documents
 from unified_trainer_jax import device
 from unified_trainer_jax.backend import build_engine
+from unified_trainer_jax.tensors import to_host
 
 DEVICES = {"T4": 7.5, "A100": 8.0, "H100": 9.0, "RTX 5090": 12.0, "TPU": None}
 
@@ -47,8 +51,11 @@ def trace_step(engine, batch):
     return engine._step.trace(engine.tensors, engine.counters, engine.buffers, batch, control)
 
 
-def record_programs(engine, monkeypatch):
-    """From now on, trace each new shape of call to the decoder's programs. Return the traces, by name."""
+def record_programs(engine, monkeypatch, runs=True):
+    """From now on, trace each new shape of call to the decoder's programs. Return the traces, by name.
+
+    Unless it `runs` them, their results are zeros.
+    """
     programs, traces, seen = engine._programs, {"embed": [], "run_block": [], "read_out": []}, set()
 
     def call(name, program, *arguments):
@@ -56,11 +63,31 @@ def record_programs(engine, monkeypatch):
         if (key := (name, structure, *(getattr(leaf, "shape", leaf) for leaf in leaves))) not in seen:
             seen.add(key)
             traces[name].append(program.trace(*arguments))
-        return program(*arguments)
+        if runs:
+            return program(*arguments)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), program.eval_shape(*arguments))
 
     for name in traces:
         monkeypatch.setattr(programs, name, partial(call, name, getattr(programs, name)))
     return traces
+
+
+def assert_decodes_as_it_trains(engine, single, ids):
+    """Decode before and after a step. `single` is an engine for the same model, on one device."""
+
+    def state():
+        return jax.tree.map(to_host, (engine.tensors, engine.buffers, engine.counters))
+
+    logits = []
+    for number in (1, 2):
+        before = state()
+        logits.append(decoded_logits(engine, ids, 7))
+        assert_equal(state(), before)
+        for name, value in before[0][WEIGHTS].items():
+            single.put(WEIGHTS, name, value)
+        assert_allclose(logits[-1], single.logits(ids)[:, 7:], atol=1e-4)
+        engine.step(Step(number, StepBatch([random_batch(2, 9)], 13.0), 0.1, [0]))
+    assert np.abs(logits[1] - logits[0]).max() > 0.1
 
 
 def temporary_bytes(traced):

@@ -75,12 +75,16 @@ class JaxDecoder(Decoder):
     ) -> NDArray[Any]:
         rows, count = tokens.shape
         self.reserve(int(starts.max()) + count)
-        size = min(self._rows, max(ceil_power_of_two(rows), self._free_tokens // count))
+        is_padded = count > 1 and self._rows * SHORTEST_PASS <= self._free_tokens
+        length = max(count, SHORTEST_PASS) if is_padded else count
+        size = min(self._rows, max(ceil_power_of_two(rows), self._free_tokens // length))
         filled = np.minimum(np.arange(size), rows - 1)
         counts = np.where(np.arange(size) < rows, count, 0).astype(np.int32)
         placement = Placement(np.int32(0), starts[filled].astype(np.int32), counts)
-        x = self._advance(tokens[filled], placement, len(self._weights))
-        result = self._programs.read_out(readout, self._outer, x, *(array[filled] for array in arrays))
+        x = self._advance(
+            np.pad(tokens[filled], [(0, 0), (0, length - count)]), placement, len(self._weights)
+        )
+        result = self._programs.read_out(readout, count, self._outer, x, *(array[filled] for array in arrays))
         return np.array(np.asarray(result)[:rows])
 
     def _advance(self, tokens: NDArray[Any], placement: Placement, blocks: int) -> jax.Array:

@@ -5,7 +5,6 @@ A deep model has few kinds of blocks, so it compiles as quickly as a shallow one
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -75,7 +74,7 @@ class Programs:
         compile = partial(compile, out_shardings=sharding) if sharding else compile
         self.embed = compile(self._embed)
         self.run_block = compile(self._run_block, static_argnums=0, donate_argnums=1)
-        self.read_out = compile(self._read_out, static_argnums=0)
+        self.read_out = compile(self._read_out, static_argnums=(0, 1))
         self._gain = compile(lambda layer: layer.gain(layer.lora_magnitude_vector[...]))
         self.grow = compile(_grow, static_argnums=(1, 2))
         self.take_row = compile(_take_row)
@@ -121,8 +120,8 @@ class Programs:
         x, carry, _ = self._model(tensors).block_list()[kind](x, carry, inputs, caches, None)
         return PerLayer(*(cache.arrays if cache else {} for cache in caches)), x, carry
 
-    def _read_out(self, readout: Readout, tensors: Tensors, x: Array, *arrays: Array) -> Array:
-        return readout(_OPS, self._model(tensors).to_logits(x).astype(jnp.float32), *arrays)
+    def _read_out(self, readout: Readout, tokens: int, tensors: Tensors, x: Array, *arrays: Array) -> Array:
+        return readout(_OPS, self._model(tensors).to_logits(x[:, :tokens]).astype(jnp.float32), *arrays)
 
 
 def _prefix(model: LanguageModel, index: int) -> str:
@@ -144,9 +143,13 @@ def _plan_blocks(model: LanguageModel, graph: ModelGraph) -> list[BlockPlan]:
 
 
 def _structure(block: Block) -> tuple[Any, ...]:
-    """Return all that a block computes with, but its weights. A mixer's spec may hold the block's index."""
+    """Return all that a block computes with, but its weights.
+
+    The modules stand in for the specs of its two layers, whose initial values may depend on the depth.
+    """
     spec = block.spec
-    return replace(spec, mixer=spec.mixer_norm), [nnx.graphdef(block.layer(layer)) for layer in spec.layers()]
+    modules = [nnx.graphdef(block.layer(layer)) for layer in spec.layers()]
+    return vars(spec) | {"mixer": spec.mixer.name, "ffn": spec.ffn.name}, modules
 
 
 def _empty_caches(block: Block) -> PerLayer:

@@ -39,7 +39,7 @@ def test_activation_checkpointing_saves_most_of_a_deep_model():
 
 def test_a_long_prompt_needs_no_square_of_scores(monkeypatch):
     engine = engine_for(LlamaConfig(layers=1, width=32, heads=4, context_length=8192))
-    decoder, calls = engine.decoder(1), record_programs(engine, monkeypatch)
+    decoder, calls = engine.decoder(1), record_programs(engine, monkeypatch, runs=False)
     decoder.prefill(0, 0, packed_batch(8192)["input_ids"][0])
     [traced] = calls["run_block"]
     assert temporary_bytes(traced) < 8192**2 / 2  # Not even a byte for each score of one head

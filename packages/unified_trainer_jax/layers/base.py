@@ -71,8 +71,7 @@ class Linear(nnx.Linear):
             change = self.lora_B(self.lora_A(dropped) * self.scale)
             if self.is_dora:  # As in PEFT, all that it changes sees the dropped input.
                 base = y if dropped is x else frozen_product(dropped.astype(self.dtype), self.matrix())
-                gain = self.lora_magnitude_vector[...] if self.is_decoding else self.gain(y)
-                change += ((base + change) * (gain - 1)).astype(y.dtype)
+                change += ((base + change) * (self.gain(y) - 1)).astype(y.dtype)
             y += change
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
@@ -83,6 +82,8 @@ class Linear(nnx.Linear):
 
         A decoder computes it once, and puts it in the place of the magnitudes.
         """
+        if self.is_decoding:
+            return self.lora_magnitude_vector[...]
         factors = self.lora_A.kernel[...].T * self.scale, self.lora_B.kernel[...].T
         down, up = (jax.lax.stop_gradient(factor).astype(jnp.float32) for factor in factors)
         earlier, matrix = jax.lax.stop_gradient((earlier, self.matrix()))

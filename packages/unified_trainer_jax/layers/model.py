@@ -184,7 +184,7 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
 
 
 def _freeze(model: LanguageModel, plan: AdapterPlan, dtype: DTypeLike, *, trains: bool) -> None:
-    """Freeze all that the plan leaves out. A model that does not train gets the layout that decodes fastest."""
+    """Freeze all that the plan leaves out. Unless it trains, a model is laid out to decode fastest."""
     layers: dict[Any, Any] = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
     for path, layer in layers.items():
         for leaf, weight in list(vars(layer).items()):
