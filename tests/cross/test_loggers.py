@@ -3,12 +3,17 @@
 import csv
 import json
 import os
+import re
 import shutil
+from html import unescape
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 
+from scoring import SAMPLES, samples_of, tasks_setting, write_task
 from support import ROOT, cli, run_python
+from unified_trainer.loggers.factory import open_loggers
 
 SETTINGS = (
     "backend=torch",
@@ -36,17 +41,38 @@ def test_wandb_stays_offline_and_records_every_step(runs):
     from wandb.proto.wandb_internal_pb2 import Record
 
     environment = without_wandb_settings(runs.folder)
-    done = cli(
-        "train", *runs.arguments("run", *SETTINGS, "loggers=wandb", "wandb.project=loom"), env=environment
-    )
+    scored = *SAMPLES, tasks_setting(write_task(runs.folder / "task.jsonl"), "choice")
+    arguments = runs.arguments("run", *SETTINGS, *scored, "loggers=wandb", "wandb.project=loom")
+    done = cli("train", *arguments, env=environment)
     assert done.returncode == 0, done.stderr
     [log] = (runs.folder / "run" / "wandb").glob("offline-run-*/*.wandb")
     records = [Record.FromString(data) for data in leveldb_records(log.read_bytes())]
     assert {record.run.project for record in records if record.HasField("run")} == {"loom"}
     items = [item for record in records for item in record.history.item]
-    for name, column in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
+    for name in ("train/loss", "eval/loss", "eval/words_choice", "eval/words_choice_stderr"):
         logged = [float(item.value_json) for item in items if name in (item.key, *item.nested_key)]
-        assert logged == pytest.approx(runs.column("run", column))
+        assert logged == pytest.approx(runs.column("run", name.removeprefix("train/").replace("/", "_")))
+    tables = [json.loads(file.read_text()) for file in log.parent.glob("files/media/table/samples*")]
+    samples = [[row["step"], row["prompt"], row["completion"]] for row in samples_of(runs.folder / "run")]
+    assert sorted(row for table in tables for row in table["data"]) == sorted(samples) != []
+    assert re.search(
+        r"step 12/12  eval loss \S+  words_choice \S+ \+/- \S+\nstep 12/12  sample the", done.stderr
+    )
+
+
+def test_a_models_output_stays_text_in_tensorboard_and_on_the_terminal(tmp_path, capsys):
+    text = "\x1b[2J[b]\r# Big\n```\n\n![](x.png)\n<img src=x>\n\n[a]: b\n| a | b |\n|---|---|\n*c* &amp;"
+    with open_loggers(tmp_path, 0, ["tensorboard"], progress=(9, "tokens")) as loggers:
+        for logger in loggers:
+            logger.log_samples([{"step": 3, "prompt": "```", "completion": text, "is_cut_off": False}])
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert events.SummaryMetadata("samples/0").plugin_data.plugin_name == "text"
+    [event] = events.Tensors("samples/0")
+    shown = markdown_to_safe_html(event.tensor_proto.string_val[0])
+    assert set(re.findall(r"<(\w+)", shown)) == {"p", "pre", "code"}
+    blocks = [unescape(block) for block in re.findall(r"<code>(.*?)\n</code>", shown, re.DOTALL)]
+    assert blocks == ["```", text.replace("\x1b", "\\x1b").replace("\r", "\\r")]
+    assert capsys.readouterr().err == f"step 3/9  sample ``` -> {text.encode('unicode_escape').decode()}\n"
 
 
 def test_fit_logs_to_wandb_offline(tmp_path):

@@ -18,6 +18,7 @@ from unified_trainer.report.page import color_of, downsample, write_report
 from unified_trainer.report.reading import Mark, Series, read_folder
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp;$\\frac$'
+SCORE = {"eval_words_choice": 0.25, "eval_words_choice_stderr": 0.125}
 
 
 class Page(HTMLParser):
@@ -34,8 +35,16 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def sample(step, completion, prompt="Tide?"):
+    return {"step": step, "prompt": prompt, "completion": completion, "is_cut_off": False}
+
+
 def report_of(folder, *rows):
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_lines(folder / "metrics.jsonl", rows)
     write_report([folder], folder / "report.html")
     return Page((folder / "report.html").read_text())
 
@@ -46,8 +55,11 @@ def page(runs):
     for backend, end in (("mlx", 3), ("torch", 6), ("torch", 12)):
         runs.train("relay", *held_out, f"backend={backend}", stop_at=end)
     runs.train(HOSTILE, *held_out, "backend=torch", "optimizer.learning_rate=0.003")
+    write_lines(
+        runs.folder / HOSTILE / "eval_samples.jsonl", [sample(4, f"</dd>{HOSTILE}", f"Say {HOSTILE}")]
+    )
     with (runs.folder / HOSTILE / "metrics.jsonl").open("a") as file:
-        file.write(json.dumps({"step": 12, HOSTILE: 1.0, "loss": None}) + '\n{"step": 13, "lo')
+        file.write(json.dumps({"step": 12, HOSTILE: 1.0, "loss": None, **SCORE}) + '\n{"step": 13, "lo')
     experiment = shutil.copytree(FIXTURES / "experiment-v1" / "run", runs.folder / "study")
     results = experiment / "results.json"
     results.write_text(results.read_text().replace('"mlp"', json.dumps(HOSTILE)))
@@ -69,6 +81,7 @@ def test_the_page_has_marks_differences_and_results_and_a_users_text_stays_text(
     assert [text for text in differences if text.strip()][-3:] == ["optimizer.learning_rate", "0.01", "0.003"]
     assert f"{runs.column('relay', 'eval_loss')[-1]:.4f}" in texts
     assert texts[texts.index("logistic") :][:2] == ["logistic", "0.750"]
+    assert "eval_words_choice" in texts and "eval_words_choice_stderr" not in texts
     if not (browser := shutil.which("chromium")):
         pytest.skip("The rest needs Chromium.")
     # The page forbids scripts, so a page around it asks the browser what it has drawn.
@@ -85,11 +98,12 @@ def test_the_page_has_marks_differences_and_results_and_a_users_text_stays_text(
         [browser, *options, outer.as_uri()], capture_output=True, text=True, timeout=DEADLINE
     ).stdout
     shown = Page(dom)
-    titles = ["Training loss", "Evaluation loss", "Learning rate", "Gradient norm", "Tokens or rows a second"]
+    titles = ["Training loss", "Evaluation loss", "eval_words_choice", "Learning rate", "Gradient norm"]
+    titles.append("Tokens or rows a second")
     assert [image["alt"] for image in shown.images] == [*titles, "Share of time waiting for data", HOSTILE]
     widths = re.search(r"<title>(.*?)</title>", dom)[1].split(",")
     assert len(widths) == len(shown.images) and min(map(int, widths)) > 300
-    assert "script" not in shown.tags and HOSTILE in shown.texts
+    assert "script" not in shown.tags and {HOSTILE, f"</dd>{HOSTILE}", f"Say {HOSTILE}"} < set(shown.texts)
     assert b"stroke-dasharray" in base64.b64decode(shown.images[0]["src"].partition(",")[2])
 
 
@@ -155,6 +169,33 @@ def test_a_single_point_stands_on_a_whole_step(tmp_path):
     [image] = report_of(tmp_path, {"step": 8, "eval_loss": 2.5}).images
     labels = re.findall(r"<!-- (.*?) -->", base64.b64decode(image["src"].partition(",")[2]).decode())
     assert labels[: labels.index("step")] == ["8"]
+
+
+def test_a_score_is_drawn_with_its_error(tmp_path):
+    page = report_of(tmp_path, {"step": 4, **SCORE}, {"step": 8, **SCORE})
+    [image] = page.images
+    labels = re.findall(r"<!-- (.*?) -->", base64.b64decode(image["src"].partition(",")[2]).decode())
+    ticks = list(map(float, labels[labels.index("step") + 1 :]))
+    assert (min(ticks), max(ticks)) == (0.15, 0.35) and "0.2500 ± 0.1250" in page.texts
+
+
+def test_of_many_answers_a_few_are_shown_and_all_can_be_unfolded(tmp_path):
+    answers = [None, "\x1b[2J", *(f"answer {step}" for step in range(2, 88)), *["Low."] * 12]
+    write_lines(tmp_path / "eval_samples.jsonl", (sample(*pair) for pair in enumerate(answers)))
+    texts = report_of(tmp_path, {"step": 1, "loss": 2.5}).texts
+    assert {*answers[2:], "\\x1b[2J", "21 more, at steps 1 to 21"} < set(texts)
+    unfolded = Page(re.sub("<details>.*?</details>", "", (tmp_path / "report.html").read_text())).texts
+    assert [text for text in unfolded[unfolded.index("Tide?") + 1 :] if text.strip()] == [
+        *("step 0", "The output was not finite.", "step 22", "answer 22", "step 44", "answer 44"),
+        *("step 66", "answer 66", "steps 88 to 99", "Low."),
+    ]
+
+
+def test_damaged_samples_are_named_but_not_a_half_written_last_one(tmp_path, caplog):
+    write_lines(file := tmp_path / "eval_samples.jsonl", [sample(1, "Low."), sample(2, 5), {"step": 3}, []])
+    file.write_bytes(file.read_bytes() + b'\xff\n{"step": 4, "pro')
+    assert "Low." in report_of(tmp_path, {"step": 1, "loss": 2.5}).texts
+    assert re.search(r"Left out 4 of the lines of .*eval_samples\.jsonl, first line 2\.", caplog.text)
 
 
 def test_a_dry_run_tells_what_train_then_does_and_writes_nothing(runs):

@@ -108,6 +108,32 @@ def test_generate_has_the_system_prompt_that_all_examples_had(prompts):
     assert prompts("Tide?", system="") == [asked] * 2
 
 
+@pytest.mark.parametrize(
+    ("template", "record", "settings"),
+    [
+        (OPENS_THINKING, {"system": "In French.", "messages": [ASKED, ANSWERED]}, []),
+        (
+            NO_END_OF_TURN,
+            {"q": "Tide?", "a": "Low."},
+            ["data.prompt_template=Q: {q}!", "data.response_field=a"],
+        ),
+        (PLAIN, {"text": "Low tide."}, []),
+    ],
+)
+def test_a_runs_samples_are_asked_and_ended_as_generate_does(monkeypatch, template, record, settings):
+    real, seen = BatchGenerator.stream, []
+
+    def watching(generator, requests):
+        [request] = requests
+        seen.append((request.prompt, request.ending, generator.context, generator.draw))
+        return real(generator, [request])
+
+    monkeypatch.setattr(BatchGenerator, "stream", watching)
+    trained(template, record, *settings, "evaluation.samples=Tide?", "evaluation.sample_tokens=1")
+    generate(Path("run"), "Tide?", max_tokens=1, temperature=0)
+    assert seen == [seen[-1]] * 3
+
+
 def test_a_space_that_belongs_to_the_replys_first_token_is_no_part_of_the_prompt(prompts):
     named = "data.prompt_template=Q: {q} A: ", "data.response_field=a", "data.chat_template=none"
     trained(None, {"q": "Tide?", "a": "a tide"}, *named)

@@ -124,8 +124,8 @@ class Estimator:
         rows = 1 + min(config.evaluation.decode_batch_size, -(-load.sequences // processes))
         tokens = cache_capacity(min(load.longest, config.model.context_length or load.longest))
         layers = [layer for block in self.sizes.blocks for layer in block.activations()]
-        cached = self.sizes.kv_share * sum(layer.cached for layer in layers)
-        return rows * (self._item * tokens * cached + 4 * sum(layer.state for layer in layers))
+        cached = self.sizes.kv_share * sum(one.cached * min(tokens, one.window or tokens) for one in layers)
+        return rows * (self._item * cached + 4 * sum(layer.state for layer in layers))
 
     def _loaded_at_once(self) -> int:
         return max(map(self._frozen_bytes, self.sizes.parameters), default=0) if self._lora else 0

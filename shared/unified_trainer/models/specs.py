@@ -39,6 +39,8 @@ class Activations:
     """The heads that have a score for each pair of tokens."""
     cached: int = 0
     """Kept for later tokens when decoding."""
+    window: int = 0
+    """The most tokens for which they are kept, or 0 for all."""
     state: int = 0
     """Kept in fp32 when decoding, not for each token but once for a sequence."""
 
@@ -211,6 +213,7 @@ class Attention:
             passing=self.width + (queries + keys if self.rope else 0),
             score_heads=self.heads,
             cached=0 if self.reuses_kv else 2 * keys,
+            window=self.window or 0,
         )
 
     def mixing_flops(self, seq_len: int) -> int:
