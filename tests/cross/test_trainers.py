@@ -12,6 +12,12 @@ from loader_kit import numbers, take, training
 from support import DEADLINE, ROOT
 from unified_trainer.report.page import write_report
 
+SHOW_A_SAMPLE = r"""
+from unified_trainer.loggers.factory import open_loggers
+with open_loggers(None, 0, progress=(4, "tokens")) as [logger]:
+    logger.log_samples([{"step": 0, "prompt": "Tide?", "completion": "<b>Low\n", "is_cut_off": False}])
+"""
+
 
 def test_five_epochs_of_ten_batches_from_the_training_loader_are_fifty_different_ones(tmp_path):
     def loader():
@@ -48,9 +54,12 @@ def test_a_notebook_shows_one_bar_that_is_updated_and_a_table(tmp_path, monkeypa
         monkeypatch.setenv(name, str(tmp_path))
     runs = ("Config('mlx', Path('a'))", "Fit('mlx', Path('b'))", "JaxTrainer('jax', Path('c'))")
     cells = ["from interfaces import *", *(f"{run}.train(batches(1, 1), 4, progress=None)" for run in runs)]
+    cells.append(SHOW_A_SAMPLE)
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
     nbclient.execute(notebook, cwd=tmp_path, timeout=DEADLINE)
-    for cell in notebook.cells[1:]:
+    [sample] = (output.data["text/html"] for output in notebook.cells[-1].outputs)
+    assert "<td>&lt;b&gt;Low\\n</td>" in sample
+    for cell in notebook.cells[1:-1]:
         bar, result = (output.data["text/html"] for output in cell.outputs if "data" in output)
         assert '<progress value="4" max="4">' in bar and "loss 0.7000" in bar
         assert "<th>eval_accuracy</th>" in bar and "<td>0.6</td>" in result

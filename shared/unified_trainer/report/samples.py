@@ -11,6 +11,7 @@ from unified_trainer.utils.terminal import escaped
 STYLE = """\
 blockquote, dd { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14.5em; overflow-y: auto }
 blockquote { margin: 1.6em 0 .6em; padding: .4em .8em; background: #f1f3f5; font-weight: 600 }
+blockquote + section { grid-template-columns: repeat(auto-fit, minmax(min(100%, 280px), 1fr)) }
 article { min-width: 0; overflow-wrap: anywhere } dl { margin: .4em 0 }
 dt, dd i, article summary { color: #666; font-size: 13px } article summary { cursor: pointer }
 dd { margin: 0; padding-left: .7em; border-left: 2px solid #ddd } article details dl { margin-left: 1em }
