@@ -11,6 +11,7 @@ import scoring
 from scoring import OFTEN, SAMPLES, samples_of, tasks_setting, write_task
 from support import Runs
 from unified_trainer import InputError, load_config, train
+from unified_trainer.generation.batching import BatchGenerator
 from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import RunError
@@ -84,6 +85,24 @@ def test_validation_data_decides_unless_a_task_is_named(runs, task):
     runs.train("run", "data.validation_fraction=0.1", tasks_setting(task, "choice"))
     assert runs.manifest("run", 12)["loop"]["best"]["metric"] == "eval_loss"
     assert {"eval_loss", "eval_words_choice"} < runs.rows("run")[-1].keys()
+
+
+def test_answers_that_are_cut_off_or_left_out_are_told_of_once(runs, task, script, caplog):
+    script(None, None, 1)
+    runs.train("run", EACH_STEP, tasks_setting(task, SCRIPTED), stop_at=3)
+    assert runs.column("run", "eval_words_scripted") == [None, None, 1]
+    assert caplog.text.count("cut off the answer to 5 of 5") == caplog.text.count("gave None, 5 of 5") == 1
+
+
+def test_a_decoder_that_runs_out_of_memory_loses_no_step(runs, monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    runs.train("run", *SAMPLES, stop_at=1)
+    monkeypatch.setattr(BatchGenerator, "stream", exhausted)
+    with pytest.raises(MemoryError):
+        runs.train("run", *SAMPLES, "evaluation.eval_steps=5")
+    assert runs.saved("run") == [1, 5]
 
 
 def test_a_metric_that_fails_ends_the_run_after_a_save_and_uses_no_patience(runs, task, script):

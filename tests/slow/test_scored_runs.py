@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from bases import FineTunes
+from forks import PRELOADED, train_on_ranks
 from ranks import as_slurm_would, command_of, finish, running
 from scoring import PROMPTS, SAMPLES, let_new_processes_import_this, samples_of, tasks_setting, write_task
 from support import DEADLINE, cli
-from unified_trainer import evaluate, generate, load_weights
+from unified_trainer import evaluate, generate
 
 pytestmark = pytest.mark.slow
 
+PRELOADED += ["unified_trainer_lightning.backend", "transformers.modeling_utils"]
 SHORT = ("training.max_steps=4", "evaluation.eval_steps=2")
 TWO, SHARDED = "parallel.devices=2", "parallel.strategy=fsdp"
 LORA = "model.lora={rank: 2, dropout: 0.2}"
@@ -41,19 +43,26 @@ def scored(task):
     return *SAMPLES, tasks_setting(task, "scoring:fingerprint", "choice"), "evaluation.score_at_start=true"
 
 
+def on_devices(runs, name, *settings):
+    if runs.backend in ("torch", "lightning"):
+        train_on_ranks(runs.config(name, *settings))
+    else:
+        finish(runs, name, *settings)
+
+
 def assert_as_the_commands_say(runs, name, task, **options):
     """The last evaluation must be what one device makes of its checkpoint."""
     model, last = runs.folder / name / "checkpoint-4", runs.rows(name)[-1]
     for metric, more in (("scoring:fingerprint", {"max_tokens": 3}), ("choice", {})):
         result, key = evaluate(model, task, metric=metric, **more, **options), metric.rpartition(":")[2]
         assert last[f"eval_words_{key}"] == result[key]
-        assert last[f"eval_words_{key}_stderr"] == result[f"{key}_stderr"]
+        assert last[f"eval_words_{key}_stderr"] == result["stderr"]
     texts = [generate(model, prompt, max_tokens=6, temperature=0, **options) for prompt in PROMPTS]
     assert [row["completion"] for row in samples_of(runs.folder / name)[-3:]] == texts
 
 
 def assert_same_weights(runs, *names):
-    np.testing.assert_equal(*(load_weights(runs.folder / name) for name in names))
+    np.testing.assert_equal(*(runs.tensors(name, 4) for name in names))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -73,8 +82,8 @@ def test_two_devices_train_as_without_them_and_score_as_one_does(runs, task, str
     if (runs.backend, strategy) == ("mlx", "fsdp"):
         pytest.skip("MLX does not shard.")
     settings = *SHORT, TWO, f"parallel.strategy={strategy}", "model.dropout=0.2"
-    finish(runs, "plain", *settings)
-    finish(runs, "run", *settings, *scored(task))
+    on_devices(runs, "plain", *settings)
+    on_devices(runs, "run", *settings, *scored(task))
     assert_same_weights(runs, "run", "plain")
     assert_as_the_commands_say(runs, "run", task)
 
@@ -82,7 +91,7 @@ def test_two_devices_train_as_without_them_and_score_as_one_does(runs, task, str
 @pytest.mark.parametrize("model", ["rwkv7", "qlora", "transformers-lora"])
 def test_other_sharded_models_score_as_on_one_device(tunes, bases, task, model):
     settings = [one.replace("{base}", str(bases["llama"])) for one in MODELS[model]]
-    finish(tunes, "run", *SHORT, TWO, SHARDED, *settings, *scored(task))
+    on_devices(tunes, "run", *SHORT, TWO, SHARDED, *settings, *scored(task))
     assert_as_the_commands_say(tunes, "run", task)
 
 

@@ -1,6 +1,7 @@
 """Divides decoding among the processes of a run, so that all get every result, or all fail."""
 
 import base64
+import traceback
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class SharedDecoding:
             if lockstep and lockstep.is_in_a_call:  # The others wait in a collective, until this one ends.
                 raise
             failure = error
+            traceback.clear_frames(error.__traceback__)  # They hold the caches, and a save needs memory.
         if lockstep:
             lockstep.end()
             if rank and values:  # A user's metric may differ between the ranks, so one counts.

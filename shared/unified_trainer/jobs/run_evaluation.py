@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from unified_trainer.config.evaluation import LOSS, STDERR
 from unified_trainer.config.schema import RunConfig
@@ -100,6 +100,7 @@ class Evaluator:
         self._decoding = SharedDecoding(
             lambda rows: cast(LanguageEngine, engine).decoder(rows), world, is_sharded
         )
+        self._noted: set[tuple[str, str]] = set()
         self.failure: Exception | None = None
 
     def has_failed(self) -> bool:
@@ -158,16 +159,28 @@ class Evaluator:
             try:
                 with global_rng.preserved():  # A user's metric may draw from them, and again after a resume.
                     global_rng.seed(derive_seed(self._evaluation.config.seed, name, state.step) % 2**32)
-                    summary = summarize(self._decoding.results(self._work_of(task)) or [])
+                    results = self._decoding.results(self._work_of(task)) or []
             except SharedFailure as failure:
                 self.failure = self.failure or failure.error
             else:
+                summary = summarize(score for score, _ in results)
                 scores |= {name: summary.mean, name + STDERR: summary.stderr}
+                if cut_off := sum(is_cut_off for _, is_cut_off in results):
+                    self._note_once(task, "had its `max_tokens` cut off the answer to", cut_off, state.step)
+                if skipped := len(results) - summary.scored:
+                    self._note_once(task, "leaves out, as its metric gave None,", skipped, state.step)
         return scores
 
+    def _note_once(self, task: Task, what: str, count: int, step: int) -> None:
+        if (key := (task.config.log_name, what)) not in self._noted:
+            self._noted.add(key)
+            log.warning(
+                "At step %d, `%s` %s %d of %d records. This is said once.", step, *key, count, task.count
+            )
+
     def _work_of(self, task: Task) -> Work:
-        def scores(new_decoder: NewDecoder, rank: int, ranks: int) -> Iterator[Any]:
+        def scores(new_decoder: NewDecoder, rank: int, ranks: int) -> Iterator[tuple[float | None, bool]]:
             predictions = task.predict(new_decoder, self._settings.decode_batch_size, rank=rank, ranks=ranks)
-            return (prediction.score for prediction in predictions)
+            return ((prediction.score, prediction.is_cut_off) for prediction in predictions)
 
         return scores
