@@ -57,7 +57,7 @@ def assert_as_the_commands_say(runs, name, task, **options):
         result, key = evaluate(model, task, metric=metric, **more, **options), metric.rpartition(":")[2]
         assert last[f"eval_words_{key}"] == result[key]
         assert last[f"eval_words_{key}_stderr"] == result["stderr"]
-    texts = [generate(model, prompt, max_tokens=6, temperature=0, **options) for prompt in PROMPTS]
+    texts = generate(model, PROMPTS, max_tokens=6, temperature=0, **options)  # In one batch, for bf16's ties
     assert [row["completion"] for row in samples_of(runs.folder / name)[-3:]] == texts
 
 
@@ -66,10 +66,12 @@ def assert_same_weights(runs, *names):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_every_kind_of_model_trains_as_without_them_and_scores_as_eval_does(runs, bases, task, model):
-    if model.startswith("transformers") and runs.backend in ("jax", "mlx"):
+def test_every_kind_of_model_trains_as_without_them_and_scores_as_eval_does(
+    backend, runs, bases, task, model
+):
+    if model.startswith("transformers") and backend in ("jax", "mlx"):
         pytest.skip("Transformers builds its models on torch.")
-    runs = FineTunes(runs.folder, runs.text, runs.backend)
+    runs = FineTunes(runs.folder, runs.text, backend)
     settings = [*SHORT, *(one.replace("{base}", str(bases["llama"])) for one in MODELS[model])]
     runs.train("plain", *settings)
     runs.train("run", *settings, *scored(task))
@@ -78,8 +80,8 @@ def test_every_kind_of_model_trains_as_without_them_and_scores_as_eval_does(runs
 
 
 @pytest.mark.parametrize("strategy", ["data", "fsdp"])
-def test_two_devices_train_as_without_them_and_score_as_one_does(runs, task, strategy):
-    if (runs.backend, strategy) == ("mlx", "fsdp"):
+def test_two_devices_train_as_without_them_and_score_as_one_does(backend, runs, task, strategy):
+    if (backend, strategy) == ("mlx", "fsdp"):
         pytest.skip("MLX does not shard.")
     settings = *SHORT, TWO, f"parallel.strategy={strategy}", "model.dropout=0.2"
     on_devices(runs, "plain", *settings)
