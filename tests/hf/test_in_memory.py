@@ -82,7 +82,7 @@ def test_a_run_keeps_no_record_and_only_training_needs_them(tmp_path):
     records = [*PAIRS, {"question": "When?", "answer": SECRET}]
     config = load_config(settings(Path()), "backend=mlx", "checkpoint.mirror=mirror")
     train(config, train_data=records, validation_data=records[-2:], stop_at=2, progress=False)
-    with pytest.raises(InputError, match=r"<train_data \w+> is not what run.checkpoint-2 was trained on"):
+    with pytest.raises(InputError, match=r"`train_data` is not what run.checkpoint-2 was trained on"):
         train(config, train_data=records[1:], progress=False)
     run = Path("run").rename("moved")
     assert train(load_config(run), stop_at=3, progress=False).step == 3  # As `train RUN` does
@@ -94,6 +94,7 @@ def test_a_run_keeps_no_record_and_only_training_needs_them(tmp_path):
     assert unified_trainer.export("moved", "out", dtype="bf16", say=lines.append) == Path("out")
     assert "built-in text stands in" in lines[1] and Path("out/README.md").exists()
     assert unified_trainer.generate(run, "1 + 1 ≟", max_tokens=2, temperature=0)
+    assert unified_trainer.evaluate(run, PAIRS[:2])["tokens"] == 16
     write_report([run], Path("report.html"))
     branch = load_config(run, "output_dir=branch", "checkpoint={branch_from: moved, mirror: null}")
     assert train(branch, train_data=PAIRS[:9], validation_data=PAIRS[9:], stop_at=4, progress=False).step == 4
@@ -105,12 +106,31 @@ def test_a_run_keeps_no_record_and_only_training_needs_them(tmp_path):
 def test_a_stored_run_goes_on_from_its_records_in_any_form(tmp_path):
     shutil.copytree(FIXTURES / "in-memory-v1", tmp_path, dirs_exist_ok=True)
     expected = pytest.approx(list(map(float, Path("losses.txt").read_text().split())), rel=1e-4)
-    shutil.copytree("run", "other")
+    for name in ("from_a_data_set", "from_a_file"):
+        shutil.copytree("run", name)
     train(load_config("run"), progress=False)
     shutil.rmtree("cache")
-    train(load_config("other"), train_data=datasets.Dataset.from_list(PAIRS), progress=False)
+    train(load_config("from_a_data_set"), train_data=datasets.Dataset.from_list(PAIRS), progress=False)
+    train(load_config("from_a_file", f"data.train={write_jsonl(Path('a.jsonl'), PAIRS)}"), progress=False)
     runs = Runs(tmp_path, None, None)
-    assert runs.column("run") == expected and runs.column("other") == expected
+    assert [runs.column(name) for name in ("run", "from_a_data_set", "from_a_file")] == [expected] * 3
+
+
+def test_a_callback_gets_the_samples_and_may_sample_a_checkpoint_itself(tmp_path):
+    class Curious:
+        def on_samples(self, samples):
+            logged.extend(sample["completion"] for sample in samples[:1])
+
+        def on_save(self, run, checkpoint_path):
+            own.append(unified_trainer.generate(checkpoint_path, "1 + 1 ≟", max_tokens=3, temperature=0))
+
+    logged, own = [], []
+    sampling = "evaluation={samples: ['1 + 1 ≟'], eval_steps: 3, sample_tokens: 3}"
+    for name, callbacks in {"alone": [], "watched": [Curious()]}.items():
+        config = load_config(settings(tmp_path, name), "backend=mlx", "checkpoint.save_steps=3", sampling)
+        train(config, train_data=PAIRS, callbacks=callbacks, progress=False)
+    assert len(own) == 2 and logged[1:] == own
+    Runs(tmp_path, None, None).assert_identical("alone", "watched", 6)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from unified_trainer.data.layouts import LayoutReader
 from unified_trainer.data.readers.base import (
     DataFile,
     ReadReport,
-    file_format,
     format_location,
     memory_origin,
     memory_path,
@@ -29,6 +28,7 @@ from unified_trainer.data.readers.base import (
 from unified_trainer.data.readers.in_memory import as_plain_value, items_in
 from unified_trainer.data.readers.json_text import json_values
 from unified_trainer.data.readers.records import Record, make_record
+from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError, first_line, write_failure
 from unified_trainer.utils.files import sha256_of
 from unified_trainer.utils.platform import cache_folder
@@ -44,9 +44,11 @@ def as_source(data: Any, name: str, config: DataConfig) -> Path:
 
     Records are first written to the cache of `config`, one at a time. A path stays as it is.
     """
-    if isinstance(data, os.PathLike) or (isinstance(data, str) and os.path.exists(data)):  # noqa: PTH110
-        return Path(data)
-    lines = _json_lines(items_in(data, name), name, config)
+    if isinstance(data, str | os.PathLike):
+        path = as_user_path(Path(data))
+        if not isinstance(data, str) or (data and os.path.exists(path)):  # noqa: PTH110  It takes any text.
+            return path
+    lines = _json_lines(_reading(items_in(data, name), name), name, config)
     folder = _folder(config)
     scratch = folder / f".{uuid.uuid4().hex}.partial"
     digest = hashlib.sha256()
@@ -62,8 +64,6 @@ def as_source(data: Any, name: str, config: DataConfig) -> Path:
         if not _is_intact(cached_file(path, config)):  # Another process may be reading it.
             scratch.replace(cached_file(path, config))
     except OSError as error:
-        if error.filename and not Path(error.filename).is_relative_to(folder) and folder.is_dir():
-            raise  # The user's object reads files of its own.
         failure = write_failure(folder, error)
         raise type(failure)(f"`data.cache_dir`: {failure}") from error
     finally:
@@ -113,12 +113,25 @@ def _is_intact(file: Path) -> bool:
     return file.is_file() and sha256_of(file)[:_DIGITS] == file.stem
 
 
+def _reading(items: Iterator[Any], name: str) -> Iterator[Any]:
+    """Yield the items. An object may read files of its own, whose errors are not those of the cache."""
+    try:
+        yield from items
+    except OSError as error:
+        raise InputError(f"`{name}` cannot be read: {first_line(error)}.") from error
+
+
+def _is_file_name(item: Any) -> bool:
+    return isinstance(item, str) and "." in item and os.path.isfile(item)  # noqa: PTH113  It takes any text.
+
+
 def _json_lines(items: Iterator[Any], name: str, config: DataConfig) -> Iterator[bytes]:
     layouts = LayoutReader(RecordFields.from_settings(config), 0, Findings())
     read = {normalize_name(field) for field in (*layouts.fields, *layouts.side_fields)}
     for index, item in enumerate(items):
-        if not index and isinstance(item, str) and file_format(Path(item)) and os.path.isfile(item):  # noqa: PTH113
-            raise InputError(f"`{name}` lists files, such as {item}. Name those in the config.")
+        if not index and _is_file_name(item):
+            fix = 'Name files in the config. If these are the texts, give each as `{"text": ...}`.'
+            raise InputError(f"`{name}` lists files, such as {item}. {fix}")
         try:
             line = _to_json(item)
         except _NOT_JSON as error:

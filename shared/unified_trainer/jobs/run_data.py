@@ -20,6 +20,7 @@ from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import MixedFeed
 from unified_trainer.data.order import ORDER_VERSION, shuffled_rows
+from unified_trainer.data.readers.base import memory_origin
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
@@ -231,6 +232,11 @@ def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where:
                 "wrote the run lost content or trained the wrong part. Today the data is read so: "
                 f"{in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
                 f"{BRANCH_ADVICE}."
+            )
+        if any(memory_origin(source.path) for source in config.data.sources("train")):
+            raise InputError(
+                f"`train_data` is not what {where} was trained on. Give the same records in the same order, "
+                f"with the seed of any shuffle or split, and the same tokenizer, or {BRANCH_ADVICE}."
             )
         if is_text:
             raise InputError(
