@@ -55,7 +55,7 @@ def _shared_lengths(tokens: list[int], later: Iterable[Sequence[int]], done: int
     """Return in rising order how many tokens the next prompt shares, the next two, and so on."""
     lengths = []
     for prompt in itertools.islice(later, LOOK_AHEAD):
-        tokens = list(commonprefix([tokens, list(prompt[:-1])]))  # type: ignore[type-var]  # noqa: RUF071
+        tokens = list(commonprefix([tokens, list(prompt[:-1])]))  # noqa: RUF071
         if len(tokens) < done + _SHORTEST_PREFIX:
             break
         lengths.append(len(tokens))

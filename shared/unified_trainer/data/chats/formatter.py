@@ -111,10 +111,12 @@ class ChatFormatter:
         What follows the last reply is left out, as nothing is learned from it. Raises `Unrenderable`.
         """
         messages, tools = conversation
-        if not (indices := _reply_indices(messages)):
+        indices = _reply_indices(messages)
+        trained = Conversation(messages[: max(indices, default=-1) + 1], tools)
+        template = self._template_for(trained)
+        if not indices:
             return []
-        trained = Conversation(messages[: indices[-1] + 1], tools)
-        rendered = self._render(trained, template := self._template_for(trained))
+        rendered = self._render(trained, template)
         self._note(rendered, template, has_calls=any("tool_calls" in messages[index] for index in indices))
         if len(self.findings.systems) < 2:
             system = messages[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
