@@ -16,9 +16,11 @@ from support import Runs
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import load_config
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.engine.recipe import INFERENCE
+from unified_trainer.jobs.model_loading import language_engine, load_engine, load_language_model
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.model_io.loading import open_model
+from unified_trainer.plugins.backends import find_backend
 
 VOCABULARY = 320
 """More than the tokenizer's ids, as in most published models."""
@@ -214,6 +216,14 @@ def in_transformers(folder, loader=AutoModelForCausalLM):
 def their_logits(model, ids=IDS):
     with torch.no_grad():
         return model.eval()(torch.from_numpy(ids).long()).logits.numpy()
+
+
+def trainable_engine(folder, backend):
+    """An engine in which all weights have gradients. One that is only evaluated freezes narrow matrices."""
+    saved = open_model(folder)
+    engine = language_engine(saved.config, find_backend(backend), saved, *INFERENCE)
+    load_language_model(engine, saved.config, saved)
+    return engine
 
 
 def our_logits(model, backend="torch", ids=IDS, options=None):

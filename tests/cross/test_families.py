@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
-from bases import IDS, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits
+from bases import IDS, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits, trainable_engine
 from decoding import decoded_logits
 from reference import logits_and_loss
 from unified_trainer.jobs.export import export
-from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.loggers.mfu import training_flops
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
@@ -62,7 +61,7 @@ def assert_same_gradients(ours, theirs):
 @pytest.mark.parametrize("name", NEWER_BASES)
 def test_logits_and_gradients_of_packed_rows_and_the_cache(bases, name, native):
     engine, (logits, gradients) = (
-        load_engine(open_model(bases[name]), native, ema=False),
+        trainable_engine(bases[name], native),
         of_transformers(bases[name]),
     )
     second = np.indices(IDS.shape, np.int32)[1] >= BORDER
@@ -120,7 +119,7 @@ def test_a_long_row_with_sinks_or_a_strong_decay(bases, tmp_path, name, native):
     model.save_pretrained(tmp_path)
     ids = np.random.RandomState(5).randint(290, size=(1, 530)).astype(np.int32)
     logits_and_loss(model, batch := {"input_ids": ids, "labels": ids[:, ::-1].copy()})[1].backward()
-    ours = load_engine(open_model(tmp_path), native, ema=False).gradients(batch)
+    ours = trainable_engine(tmp_path, native).gradients(batch)
     assert_same_gradients(ours, gradients_of(model))
 
 
