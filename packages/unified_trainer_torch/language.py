@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from unified_trainer_torch.driver import LossFunction
 from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import FrozenLayer, project
 from unified_trainer_torch.layers.attention import Attention
+from unified_trainer_torch.layers.dispatch import Plan
 from unified_trainer_torch.layers.model import LanguageModel, build_model
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.tensors import model_tensors
@@ -98,7 +99,8 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         context = BatchContext(self._on_device(batch), None)
         layers = (layer for layer in self.model.modules() if isinstance(layer, Attention))
         with self._in_precision():
-            paths = [layer.prepare(context, None)[0].describe(compiled=self._is_compiled) for layer in layers]
+            plans = [cast(Plan, layer.prepare(context, None)[0]) for layer in layers]
+            paths = [plan.describe(compiled=self._is_compiled) for plan in plans]
         return ", ".join(dict.fromkeys(paths)) or None
 
     def outputs(self, batch: Batch) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,6 +47,16 @@ def test_a_dense_product_gives_each_token_the_same_bits_in_any_batch(kernels, dt
     assert_close(whole := product(x), x.double() @ matrix.double().T)
     for tokens in range(1, 8):
         assert torch.equal(product(x[-tokens:]), whole[-tokens:])
+
+
+def test_the_threads_change_no_bit(kernels, request):
+    x, matrix, down, up = drawn((7, 64), (100, 64), (4, 64), (100, 4))
+    product, results = StoredProduct(kernels, matrix, None, down, up), []
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(product(x))
+    assert torch.equal(*results)
 
 
 def test_every_fp16_number_is_widened_exactly(kernels):

@@ -21,10 +21,10 @@ def past_of(output: Mapping[str, Any]) -> Past:
 
 def is_plain(past: Past) -> bool:
     """Return whether a cache holds the keys and values of attention, and nothing else."""
-    if type(cache := next(iter(past.values()), None)) is not DynamicCache:
+    if type(next(iter(past.values()), None)) is not DynamicCache:
         return False
     kinds = DynamicLayer, DynamicSlidingWindowLayer
-    return all(type(layer) in kinds and layer.keys is not None for layer in cache.layers)
+    return all(type(layer) in kinds and layer.keys is not None for layer in _layers(past))
 
 
 def joined(pasts: Sequence[Past], longest: int) -> Past:
