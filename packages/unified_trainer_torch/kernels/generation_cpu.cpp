@@ -258,7 +258,8 @@ struct CachedAttention {
         float* const out = y + (token * heads + head) * size;
         const Scalar* const next = own_keys + capacity * size;  // The keys of the next head
         int64_t i = 0;
-        for (; i + 4 * LANES <= size; i += 4 * LANES) mix<4>(weights, seen, own_values + i, share, out + i, next + i);
+        for (; i + 4 * LANES <= size; i += 4 * LANES)
+            mix<4>(weights, seen, own_values + i, share, out + i, next + i);
         for (; i < size; i += LANES) mix<1>(weights, seen, own_values + i, share, out + i, next + i);
     }
 
