@@ -8,7 +8,7 @@ from hypothesis import example, given, strategies
 
 from support import FIXTURES
 from unified_trainer import InputError, load_config
-from unified_trainer.config.changes import check_resume
+from unified_trainer.config.changes import changes_that_need_a_step, check_resume
 from unified_trainer.config.files import config_as_yaml, parse_config
 from unified_trainer.config.overrides import parse_yaml
 
@@ -62,6 +62,14 @@ def test_overrides_give_one_or_a_list_also_to_a_stored_run(runs):
     assert one.evaluation.tasks == runs.config("run", TASK).evaluation.tasks
     assert one.evaluation.samples == ("[Q] yes: 1, 2\n",)
     assert runs.config("run", TASK, "evaluation.tasks=null").evaluation.tasks == ()
+
+
+def test_a_finished_run_tells_of_a_changed_task_but_not_of_one_that_lies_elsewhere(runs):
+    before = runs.config("run", TASK)
+    assert not changes_that_need_a_step(before, runs.config("run", TASK.replace("sums.", "home/sums.")))
+    assert "evaluation.tasks" in changes_that_need_a_step(
+        before, runs.config("run", TASK[:-2] + ", limit: 2}]")
+    )
 
 
 def test_a_run_from_before_tasks_takes_them_on(tmp_path):

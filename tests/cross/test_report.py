@@ -191,6 +191,13 @@ def test_of_many_answers_a_few_are_shown_and_all_can_be_unfolded(tmp_path):
     ]
 
 
+def test_the_samples_and_scores_of_version_1_are_read():
+    run = read_folder(FIXTURES / "samples-v1")
+    assert list(run.samples["3 + 4?"]) == list(range(0, 301, 50))
+    assert run.samples["3 + 4?"][300].text.startswith(" It is 7.")
+    assert run.series["eval_sums_last_number"].values[-1] == 0.5
+
+
 def test_damaged_samples_are_named_but_not_a_half_written_last_one(tmp_path, caplog):
     write_lines(file := tmp_path / "eval_samples.jsonl", [sample(1, "Low."), sample(2, 5), {"step": 3}, []])
     file.write_bytes(file.read_bytes() + b'\xff\n{"step": 4, "pro')

@@ -97,6 +97,8 @@ def _changes(old: Section, new: Section, is_fixed: Callable[[str], bool], prefix
         for section in ("model.lora", "model.rope_scaling", "model.quantization"):
             values.setdefault(section, "set" if any(name.startswith(section) for name in values) else None)
         values["data.overlong"] = values.get("data.overlong") or "drop"  # Either way, the rows are the same.
+        for task in values.get("evaluation.tasks", ()):
+            del task["path"]  # It follows the working folder.
     _align_adapters(before, after, *(getattr(getattr(x, "model", x), "lora", None) for x in (old, new)))
     return "; ".join(
         f"`{name}` was {_show(before[name])} and is now {_show(value)}"
