@@ -79,7 +79,7 @@ def _values(annotation: Any) -> str:
     if SourceConfig in types_in(annotation):
         return "path, source, a list of them, null"
     if TaskConfig in types_in(annotation):
-        return "a list of [tasks](#evaluationtasks)"
+        return "a list of tasks, as below"
     names = []
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:
