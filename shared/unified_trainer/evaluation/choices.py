@@ -94,7 +94,7 @@ def continuations(
     still spans the border, all texts are scored from there on, so that their scores can be compared.
     """
     wholes = [encode(prompt + text) for text in texts]
-    shared = commonprefix([encode(prompt.rstrip()), *(whole[:-1] for whole in wholes)])  # type: ignore[type-var]  # noqa: RUF071
+    shared = commonprefix([encode(prompt.rstrip()), *(whole[:-1] for whole in wholes)])  # noqa: RUF071
     if not (length := len(shared)):
         raise InputError("the prompt and a choice make one token. End the prompt with a space or a newline.")
     return [Continuation(whole[:length], whole[length:]) for whole in wholes]
