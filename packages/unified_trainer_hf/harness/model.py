@@ -99,7 +99,7 @@ class HarnessModel(TemplateLM):
         return text if rest.startswith(" ") else text.rstrip()  # A template may trim each message.
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **options: Any
     ) -> list[tuple[float, bool]]:
         for (_, text), _, tokens in requests:
             if not tokens or (self._context and len(tokens) > self._context):

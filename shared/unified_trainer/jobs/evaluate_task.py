@@ -70,7 +70,7 @@ def open_task(
     return Task(
         config,
         prompter,
-        trained and trained_fields(trained),
+        trained_fields(trained) if trained else None,
         option_name,
         function=metric if callable(metric) else None,
         read=None if isinstance(data, Path) else in_memory,
