@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from unified_trainer.engine.decoder import Decoder
-from unified_trainer.engine.host_decoder import HostDecoder
 from unified_trainer.engine.layout import TensorLayout
 from unified_trainer.engine.update_rule import Counters, Scalar
 from unified_trainer.utils.errors import BatchOrigin, add_context
@@ -207,14 +206,12 @@ class LanguageEngine(Engine, Protocol):
 
     def logits(self, input_ids: Array) -> Array:
         """Return all logits of [rows, tokens] on the host, without a cache."""
-        return self.cached_logits(input_ids)[0]  # type: ignore[attr-defined]
 
     def decoder(self, rows: int) -> Decoder:
         """Return empty caches for so many sequences. The caller keeps each within the model's context.
 
         If the weights are sharded, every process must make the same calls of it.
         """
-        return HostDecoder(self, rows)
 
     def attention_path(self, batch: Batch) -> str | None:
         """Name in a word or two how a step would compute attention on this batch. None if it has none."""
