@@ -11,6 +11,7 @@ from typer import Option
 from unified_trainer.cli.options import Backend, Base, Ema, Model
 from unified_trainer.config.overrides import unescape_newlines
 from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.terminal import escape_unprintable, show
 
 
@@ -100,7 +101,8 @@ def eval_command(
     options["stop"] = list(map(unescape_newlines, stop)) if stop else None
     scores = evaluate(**options, progress=True)
     if as_json:
-        show(json.dumps(scores))
+        by_task = {name: finite_or_null(own) for name, own in scores.items() if isinstance(own, dict)}
+        show(json.dumps(by_task or finite_or_null(scores)))
     elif tasks is None:
         _show_scores(scores)
     else:

@@ -16,14 +16,9 @@ from unified_trainer.jobs.evaluate_task import open_task, option_name, score_tas
 from unified_trainer.jobs.model_loading import load_engine, open_for_command
 from unified_trainer.jobs.prediction_file import prediction_file
 from unified_trainer.jobs.prompting import prompter_of
-from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.schema.checking import check_path, check_value
-from unified_trainer.schema.types import (
-    Names,
-    StrictCount,
-    StrictNonNegativeInt,
-)
+from unified_trainer.schema.types import Names, StrictCount, StrictNonNegativeInt
 from unified_trainer.utils.console import shows_progress
 from unified_trainer.utils.errors import InputError
 
@@ -78,7 +73,7 @@ def evaluate(
 
     `data` is a path, a list of records, a `datasets.Dataset` or a pandas frame. Alone, it gives the loss.
     With `metric`, a name or a function, the model answers each record. `tasks` names tasks of
-    lm-evaluation-harness. A score that is not finite is None.
+    lm-evaluation-harness. A score that is not finite stays so, where JSON has null.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     kind = _HARNESS if tasks is not None else _LOSS if metric is None else _METRIC
@@ -91,10 +86,8 @@ def evaluate(
     options = LoadOptions(base=None if base is None else check_path("base", base), trust_code=trust_code)
     if kind == _LOSS:
         fields = {name: given[name] for name in (*RecordFields._fields, "drop") if name in given}
-        return finite_or_null(
-            evaluate_loss(
-                path, data, seq_len, batch_size, encoding, backend, ema, options, fields, precision, progress
-            )
+        return evaluate_loss(
+            path, data, seq_len, batch_size, encoding, backend, ema, options, fields, precision, progress
         )
 
     settings = {name: given[name] for name in TaskConfig.model_fields.keys() & given.keys() - {"metric"}}
@@ -111,7 +104,7 @@ def evaluate(
         if config and metric:
             task = open_task(config, data, metric, saved, prompter_of(saved, chat, system))
             predictions = task.predict(engine().decoder, batch_size or BATCH_SIZE, seed=seed or 0)
-            return finite_or_null(score_task(task, predictions, write, progress=progress))
+            return score_task(task, predictions, write, progress=progress)
         harness = HarnessOptions(
             check_value("--tasks", tasks, Names),
             None if include_path is None else check_path("include_path", include_path),
@@ -126,7 +119,7 @@ def evaluate(
         result = HARNESS.load("`--tasks`").run_tasks(prompter, new_decoder, harness)
         for row in result.predictions:
             write(row)
-        return {name: finite_or_null(scores) for name, scores in result.scores.items()}
+        return result.scores
 
 
 def _check_options(kind: str, given: Mapping[str, Any]) -> None:

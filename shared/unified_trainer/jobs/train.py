@@ -213,7 +213,7 @@ def _continued_on_all_ranks(config: RunConfig, world: World) -> RunConfig | None
 def _launch(
     config: RunConfig, callbacks: Callbacks, stop_at: int | None, progress: bool, parity: str
 ) -> TrainResult:
-    job = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
+    job: dict[str, Any] = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
     job |= {"log_level": log.getEffectiveLevel(), "events": list(callbacks.hooks)}
     serve = partial(answer_event, callbacks) if callbacks.hooks else None
     try:
