@@ -21,6 +21,7 @@ from unified_trainer_torch.device import only_cpu as only_cpu
 from unified_trainer_torch.device import peak_memory as peak_memory
 from unified_trainer_torch.distributed import init_distributed as init_distributed
 from unified_trainer_torch.footprint import footprint as footprint
+from unified_trainer_torch.kernels import narrow_product
 from unified_trainer_torch.kernels.native import describe_decoder_kernels
 from unified_trainer_torch.kernels.unpack_operator import choose
 from unified_trainer_torch.kernels.unpack_paths import packing_of
@@ -90,5 +91,8 @@ def describe_kernels() -> dict[str, str]:
     paths = {
         f"WKV7 in {name}": str(select_path(best_device(), DTYPES[name], 64)) for name in ("fp32", "bf16")
     }
-    paths["Unpacking"] = str(choose(best_device(), packing_of(QuantizationConfig().format_for("bfloat16"))))
+    packing = packing_of(QuantizationConfig().format_for("bfloat16"))
+    paths["Unpacking"] = str(choose(best_device(), packing))
+    if best_device().type in narrow_product.DEVICES:
+        paths["Packed products"] = str(narrow_product.choose(best_device(), torch.float32, packing))
     return paths | ({"Decoders": describe_decoder_kernels()} if best_device().type == "cpu" else {})

@@ -1,6 +1,6 @@
 """Forward passes that stand in for a model's own while it decodes, so that training's stay as they are.
 
-They keep nothing for a backward pass, and on a CPU they multiply by each matrix as it is stored.
+They keep nothing for a backward pass, and on a CPU or CUDA they multiply by each matrix as it is stored.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.frozen import FrozenLinear, FrozenStackedLinear
 from unified_trainer_torch.frozen_matrix import FrozenMatrix, frozen_product
 from unified_trainer_torch.grouped import Groups, StackedLinear, grouped_linear
+from unified_trainer_torch.kernels import narrow_product
 from unified_trainer_torch.kernels.generation import (
     MULTIPLE,
     StoredProduct,
@@ -57,8 +58,19 @@ class _Product:
                 return self._kernel(x.float(), ends)
         if groups:
             return grouped_linear(x, groups, self._matrix.stored, None, self._matrix.packing)
-        y = frozen_product(x.reshape(-1, x.shape[-1]), self._matrix, *self._factors)
+        y = self._of_rows(x.reshape(-1, x.shape[-1]))
         return y.view(*x.shape[:-1], y.shape[-1])
+
+    def _of_rows(self, x: Tensor) -> Tensor:
+        dtype = compute_dtype(x)
+        if not narrow_product.takes(len(x), dtype, *self._matrix):
+            return frozen_product(x, self._matrix, *self._factors)
+        x = x.to(dtype)
+        y = narrow_product.multiply(x, *self._matrix)
+        if self._factors:
+            down, up = (factor.to(dtype) for factor in self._factors)
+            y.addmm_(x @ down.T, up.T)
+        return y
 
 
 class _Linear:

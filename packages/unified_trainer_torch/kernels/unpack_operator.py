@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -52,19 +53,26 @@ def select_path(device: torch.device, packing: Packing) -> str:
 def choose(device: torch.device, packing: Packing) -> Choice:
     """Return the device's kernel if it builds and decodes this format exactly, or else the reference."""
     path = KERNELS.get(device.type)
-    reason = _why_unavailable(path, device, packing) if path else f"there is no kernel for {device.type}"
-    return Choice(path) if path and not reason else Choice("reference", reason)
+    if path is None:
+        return Choice("reference", f"there is no kernel for {device.type}")
+    return after_trial(path, lambda: is_exact(path, packing, device))
 
 
-def _why_unavailable(path: str, device: torch.device, packing: Packing) -> str | None:
+def after_trial(path: str, trial: Callable[[], bool]) -> Choice:
+    """Return a kernel's path if its trial runs and returns true, or else the reference with the reason."""
+    reason = _why_unavailable(path, trial)
+    return Choice("reference", reason) if reason else Choice(path)
+
+
+def _why_unavailable(path: str, trial: Callable[[], bool]) -> str | None:
     if path == "triton" and find_spec("triton") is None:
         return f"Triton is not installed. Run `{pip_command('install', 'triton')}`"
     try:
         # A new thread has none of the caller's hooks, modes and transforms.
         with ThreadPoolExecutor(1) as thread:
-            passed = thread.submit(is_exact, path, packing, device).result()
+            passed = thread.submit(trial).result()
     except Unavailable as reason:
         return str(reason)
     except Exception as failure:  # A compiler or a driver can raise anything.
         return f"{_NAMES[path]} failed its trial: {type(failure).__name__}: {str(failure).strip()[:300]}"
-    return None if passed else f"{_NAMES[path]} failed its trial: it gives other weights"
+    return None if passed else f"{_NAMES[path]} failed its trial: it gives other numbers"

@@ -37,14 +37,14 @@ def format_of(packing: Packing) -> PackedFormat:
 
 
 @functools.cache
-def _table(packing: Packing, device: torch.device) -> Tensor:
+def table_of(packing: Packing, device: torch.device) -> Tensor:
     """Return a format's table, filled up with zeros to an entry for each byte."""
     values = format_of(packing).table or ()
     return torch.tensor([*values, *[0] * (256 - len(values))], dtype=torch.float32, device=device)
 
 
 def reference(rows: Tensor, packing: Packing, out: Tensor) -> None:
-    format, table = format_of(packing), _table(packing, rows.device)
+    format, table = format_of(packing), table_of(packing, rows.device)
     dtype, count = getattr(torch, format.scale_dtype), _REFERENCE_WEIGHTS // out.shape[1] + 1
 
     def widened(factors: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def type_number(dtype: torch.dtype) -> int:
 def matrix_fields(count: int, row_bytes: int, rows: Tensor | None, packing: Packing) -> tuple[Argument, ...]:
     """Return the fields of the C++ kernels' `PackedMatrix`."""
     format = format_of(packing)
-    table = _table(packing, torch.device("cpu")) if format.table else None
+    table = table_of(packing, torch.device("cpu")) if format.table else None
     decoder = format.bits, format.group_size, type_number(getattr(torch, format.scale_dtype)), table
     return count, format.columns(row_bytes), row_bytes, rows, *decoder
 
@@ -94,7 +94,7 @@ def multiply_few(x: Tensor, rows: Tensor, packing: Packing) -> Tensor:
 def _by_triton_kernel(rows: Tensor, packing: Packing, out: Tensor) -> None:
     from unified_trainer_torch.kernels import unpack_triton
 
-    unpack_triton.call(rows, format_of(packing), _table(packing, rows.device), out)
+    unpack_triton.call(rows, format_of(packing), table_of(packing, rows.device), out)
 
 
 PATHS: dict[str, Callable[[Tensor, Packing, Tensor], None]] = {
@@ -104,12 +104,17 @@ PATHS: dict[str, Callable[[Tensor, Packing, Tensor], None]] = {
 }
 
 
-def is_exact(path: str, packing: Packing, device: torch.device) -> bool:
-    """Return whether a path decodes a small random matrix just as NumPy does."""
+def trial_matrix(packing: Packing, rows: int) -> Packed:
+    """Return a random matrix of at least 320 columns."""
     format, random = format_of(packing), np.random.RandomState(0)
     groups = -(-160 // format.group_size) * 2
-    codes = random.randint(1 << format.bits, size=(11, groups * format.group_size)).astype(np.uint8)
-    matrix = Packed.of(format, pack_codes(codes, format.bits), *random.normal(size=(2, 11, groups)))
+    codes = random.randint(1 << format.bits, size=(rows, groups * format.group_size)).astype(np.uint8)
+    return Packed.of(format, pack_codes(codes, format.bits), *random.normal(size=(2, rows, groups)))
+
+
+def is_exact(path: str, packing: Packing, device: torch.device) -> bool:
+    """Return whether a path decodes a small random matrix just as NumPy does."""
+    matrix = trial_matrix(packing, 11)
     out = torch.empty(matrix.shape, dtype=torch.float32, device=device)
     PATHS[path](torch.from_numpy(matrix.rows).to(device), packing, out)
     return np.array_equal(out.cpu().numpy(), matrix.decoded(), equal_nan=True)

@@ -32,15 +32,15 @@ def _factors(at: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
     return bits.to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["count"])
-def unpack(
-    packed: tl.tensor, table: tl.tensor, out: tl.tensor, count: int, columns: int, row_bytes: int,
+@triton.jit
+def decoded_tile(
+    packed: tl.tensor, table: tl.tensor, top: int, left: int, count: int, columns: int, row_bytes: int,
     BITS: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr, HAS_TABLE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Decode a tile, as [rows, runs, weights of a run]."""
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
-    first = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS // _RUN) * _RUN)[None, :, None]
+) -> tl.tensor:  # fmt: skip
+    """Return a tile in fp32, with zeros past the matrix. It is decoded as [rows, runs, weights of a run]."""
+    row = (top + tl.arange(0, ROWS))[:, None, None]
+    first = (left + tl.arange(0, COLUMNS // _RUN) * _RUN)[None, :, None]
     column = first + tl.arange(0, _RUN)[None, None, :]
     start, inside = packed + row * row_bytes, (row < count) & (first < columns)
     word = tl.load(start + column * BITS // 8, inside, 0).to(tl.int32)
@@ -54,12 +54,26 @@ def unpack(
     else:
         biases = _factors(scales + columns // GROUP * size, inside, DTYPE)
         weights = codes.to(tl.float32) * _factors(scales, inside, DTYPE) + biases
-    tl.store(out + row * columns + column, weights, inside)
+    return tl.reshape(weights, (ROWS, COLUMNS))
 
 
-def constants(format: PackedFormat) -> dict[str, object]:
+@triton.jit(do_not_specialize=["count"])
+def unpack(
+    packed: tl.tensor, table: tl.tensor, out: tl.tensor, count: int, columns: int, row_bytes: int,
+    BITS: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr, HAS_TABLE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    top, left = tl.program_id(0).to(tl.int64) * ROWS, tl.program_id(1) * COLUMNS
+    weights = decoded_tile(
+        packed, table, top, left, count, columns, row_bytes, BITS, GROUP, DTYPE, HAS_TABLE, ROWS, COLUMNS
+    )
+    row, column = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLUMNS))[None, :]
+    tl.store(out + row * columns + column, weights, (row < count) & (column < columns))
+
+
+def constants(format: PackedFormat, tile: dict[str, int] = TILE) -> dict[str, object]:
     decoder = {"DTYPE": format.scale_dtype, "HAS_TABLE": format.table is not None}
-    return {"BITS": format.bits, "GROUP": format.group_size, **decoder, **TILE}
+    return {"BITS": format.bits, "GROUP": format.group_size, **decoder, **tile}
 
 
 def call(rows: Tensor, format: PackedFormat, table: Tensor, out: Tensor) -> None:
