@@ -78,12 +78,11 @@ class JaxDecoder(Decoder):
         is_padded = count > 1 and self._rows * SHORTEST_PASS <= self._free_tokens
         length = max(count, SHORTEST_PASS) if is_padded else count
         size = min(self._rows, max(ceil_power_of_two(rows), self._free_tokens // length))
-        filled = np.minimum(np.arange(size), rows - 1)
+        filled = np.minimum(np.arange(size), rows - 1)  # The last row stands in for idle ones.
         counts = np.where(np.arange(size) < rows, count, 0).astype(np.int32)
         placement = Placement(np.int32(0), starts[filled].astype(np.int32), counts)
-        x = self._advance(
-            np.pad(tokens[filled], [(0, 0), (0, length - count)]), placement, len(self._weights)
-        )
+        padded = np.pad(tokens[filled], [(0, 0), (0, length - count)])
+        x = self._advance(padded, placement, len(self._weights))
         result = self._programs.read_out(readout, count, self._outer, x, *(array[filled] for array in arrays))
         return np.array(np.asarray(result)[:rows])
 

@@ -46,10 +46,10 @@ def cpu_product(x: Array, matrix: Matrix, most: int) -> Array:
         if not matrix.is_transposed:
             return jax.lax.dynamic_update_slice_in_dim(y, _whole_product(x, block).T, start, 0)
         is_new = start + jnp.arange(size) >= index * size
-        return y + _whole_product(
-            jnp.where(is_new, jax.lax.dynamic_slice_in_dim(x, start, size, 1), 0), block
-        )
+        part = jnp.where(is_new, jax.lax.dynamic_slice_in_dim(x, start, size, 1), 0)
+        return y + _whole_product(part, block)
 
+    # In either layout, a block's weights lie side by side, and so do the results that it writes.
     zeros = jnp.zeros((len(x), outputs) if matrix.is_transposed else (outputs, len(x)), jnp.float32)
     y = jax.lax.fori_loop(0, -(-lines // size), add_block, zeros)
     return y if matrix.is_transposed else y.T

@@ -17,7 +17,7 @@ from packed_models import FORMATS, random_packed
 from support import MODELS, inference_recipe, language_engine, random_batch
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.engine.protocol import WEIGHTS
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS
 from unified_trainer.generation.batching import BatchGenerator, Request
 from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.models import FAMILIES
@@ -92,6 +92,21 @@ def test_rows_keep_their_states_as_the_cache_grows_and_a_prompt_takes_several_pa
     decoder.load(2, saved)
     logits = decoder.step(starts, ids[range(3), starts, None], all_logits)
     assert_allclose(logits[:, 0], engine.logits(ids)[range(3), starts], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "precision", "tolerance"),
+    [("gpt_oss-all", "fp32", 1e-4), ("llama", "bf16", 0.1), ("gpt2", "fp16", 0.02)],
+)
+def test_frozen_matrices_decode_as_plain_ones_do(name, precision, tolerance):
+    """Half precision rounds each product, and the logits reach about 4."""
+    model, ids = MODELS[name].model_copy(update={"frozen_dtype": "bf16"}), random_batch(1, 9)["input_ids"]
+    frozen = language_engine("jax", model, replace(inference_recipe(model), precision=precision))
+    plain = language_engine("jax", MODELS[name])
+    for matrix in frozen.layouts()[BUFFERS].stored:
+        plain.write(WEIGHTS, matrix, frozen.read(BUFFERS, matrix).astype(np.float32))
+    assert_allclose(decoded_logits(frozen, ids, 7), plain.logits(ids)[:, 7:], atol=tolerance)
 
 
 def advance(engine, monkeypatch, length):

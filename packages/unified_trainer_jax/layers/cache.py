@@ -84,7 +84,8 @@ class Cache:
     def entries(self, name: str, start: Array, size: int, dtype: DTypeLike) -> Array:
         """Return so many entries of each row from `start` on, with zeros for what an earlier use has left."""
         held, (first_row, starts, counts) = self.arrays[name], self.placement
-        corner, sizes = (first_row, start, *[0] * (held.ndim - 2)), (len(starts), size, *held.shape[2:])
+        corner: list[Array | int] = [first_row, start, *[0] * (held.ndim - 2)]
+        sizes = len(starts), size, *held.shape[2:]
         is_own = start + jnp.arange(size) < (starts + counts)[:, None]
         is_own = is_own.reshape(*is_own.shape, *[1] * (held.ndim - 2))
         return jnp.where(is_own, jax.lax.dynamic_slice(held, corner, sizes), 0).view(dtype)
