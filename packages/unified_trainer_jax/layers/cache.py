@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ Specs = Mapping[str, jax.ShapeDtypeStruct]
 
 
 class Placement(NamedTuple):
-    """Where the tokens of a call, [rows, tokens], belong among a decoder's rows."""
+    """Where the tokens of a call, [rows, tokens], belong among a decoder's rows. The host gives it in NumPy."""
 
-    first_row: Array
-    starts: Array
+    first_row: Any
+    starts: Any
     """The number of tokens that each row has seen."""
-    counts: Array
+    counts: Any
     """The number of each row's tokens that are real. Padding follows them, and leaves no trace."""
 
     def is_real(self, tokens: int) -> Array:
