@@ -66,7 +66,7 @@ class JaxDecoder(Decoder):
         done = 0
         for size in _passes(len(tokens), self._free_tokens):
             part = tokens[done : done + size]
-            placement = Placement(np.int32(row), np.int32([start + done]), np.int32([len(part)]))
+            placement = Placement(np.int32(row), *np.array([[start + done], [len(part)]], np.int32))
             self._advance(np.pad(part, (0, size - len(part)))[None], placement, last + 1)
             done += size
 

@@ -130,7 +130,8 @@ def _prefix(model: LanguageModel, index: int) -> str:
 
 def _plan_blocks(model: LanguageModel, graph: ModelGraph) -> list[BlockPlan]:
     structures = [_structure(block) for block in model.block_list()]
-    plans, stored_by = [], {}
+    plans = []
+    stored_by: dict[str | None, int] = {}
     for index, block in enumerate(model.spec.blocks):
         cache, kind = index, structures.index(structures[index])
         if isinstance(block.mixer, specs.Attention):

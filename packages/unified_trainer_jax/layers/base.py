@@ -84,6 +84,7 @@ class Linear(nnx.Linear):
         """
         if self.is_decoding:
             return self.lora_magnitude_vector[...]
+        assert self.scale is not None
         factors = self.lora_A.kernel[...].T * self.scale, self.lora_B.kernel[...].T
         down, up = (jax.lax.stop_gradient(factor).astype(jnp.float32) for factor in factors)
         earlier, matrix = jax.lax.stop_gradient((earlier, self.matrix()))

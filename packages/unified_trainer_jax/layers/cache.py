@@ -14,7 +14,7 @@ Specs = Mapping[str, jax.ShapeDtypeStruct]
 
 
 class Placement(NamedTuple):
-    """Where the tokens of a call, [rows, tokens], belong among a decoder's rows. The host gives it in NumPy."""
+    """Where the tokens of a call, [rows, tokens], belong among a decoder's rows. It starts as NumPy."""
 
     first_row: Any
     starts: Any
