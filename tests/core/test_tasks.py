@@ -5,6 +5,7 @@ import json
 import math
 import re
 import statistics
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from unified_trainer.evaluation.choices import continuations
 from unified_trainer.evaluation.metrics import Answer, Metric, exact_match, last_number
 from unified_trainer.evaluation.tasks import Task, summarize
 from unified_trainer.generation.prompts import Prompter
+from unified_trainer.generation.records import PromptReader
 from unified_trainer.jobs.prediction_file import prediction_file
 
 RUN = FIXTURES / "v1" / "run"
@@ -36,7 +38,7 @@ def task_of(records, trained=None, **settings):
     config = TaskConfig(**{"name": "t", "path": DATA, "metric": "exact_match"} | settings)
     if records is not None:
         write_jsonl(config.path, records)
-    return Task(config, Prompter(ByteTokenizer(), 256, 32), trained)
+    return Task(config, Prompter(ByteTokenizer(), 256, 32, reader=PromptReader(trained or RecordFields())))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,21 @@ def test_exact_match_passes_over_outer_space_only():
     texts = [" Oslo\n", "oslo", "Oslo.", "Oslo", "18", "18", "true", "e\N{COMBINING ACUTE ACCENT}", ""]
     references = ["Oslo ", "Oslo", "Oslo", ["Kristiania", "Oslo"], 18, 18.0, True, "é", ["", "a"]]
     assert exact_match(texts, references) == [1, 0, 0, 1, 1, 1, 1, 1, 0]
+
+
+def test_reasoning_is_no_part_of_an_answer():
+    answers = ["<think>\n7\n</think>\n\ny", "y", "<think>y</think>n"]
+    assert exact_match(answers, ["y", "<think>hm</think> y", "y"]) == [1, 1, 0]
+    assert last_number(["<think>7</think> None.", "7.5"], [7, Decimal("7.50")]) == [0, 1]
+
+
+def test_a_function_cannot_change_the_questions():
+    def longer(prompts, completions):
+        prompts[0] += completions[0]
+        return [len(prompts[0])]
+
+    metric, answer = Metric(longer, "--metric"), Answer([ASKED], "Low.", [], None, {}, "here")
+    assert [metric.scores([answer]) for _ in range(2)] == [[2], [2]]
 
 
 def test_the_summary_leaves_out_none():

@@ -19,11 +19,13 @@ from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import InputError, generate
 from unified_trainer.cli import app
 from unified_trainer.config.data import DataConfig
+from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.readers.whole import whole_record
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.generation.output import CompletionsFile
 from unified_trainer.generation.prompts import Prompter
+from unified_trainer.generation.records import PromptReader
 
 pytestmark = pytest.mark.skipif(not find_spec("mlx"), reason="needs the mlx extra")
 RUN = FIXTURES / "v1" / "run"
@@ -59,7 +61,8 @@ def test_every_format_gives_the_same_records_in_order(expected):
     table.save_to_disk("saved")
     for size, source in enumerate(["in.jsonl", "in.csv", "in.json.gz", "in.parquet", "saved"], 2):
         assert written(source, f"{size}.jsonl", seed=1, batch_size=size) == expected
-    assert generate(RUN, table, seed=1, **OPTIONS) == [record["completion"] for record in expected]
+    for data in (table, table.with_format("numpy"), table.to_pandas()):
+        assert generate(RUN, data, seed=1, **OPTIONS) == [record["completion"] for record in expected]
     assert not list(Path().glob("*.partial"))
 
 
@@ -141,7 +144,9 @@ def test_a_stored_partial_output_goes_on():
     ("line", "message"),
     [
         ('{"prompt": ', "not valid JSON"),
-        ('{"text": "a"}', "the record has no `prompt` or `messages`, only `text`. Name yours"),
+        ('{"text": "a"}', "the record has no `prompt`, `messages` or `question`, only `text`. Name yours"),
+        ('{"prompt": "a", "image": "a.png"}', "the record has `image`, but only text"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "a message holds more than text"),
         ('{"prompt": null}', "`prompt` is empty"),
         ('{"prompt": {"a": 1}}', "`prompt` is .* Give a text"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "`messages` is empty"),
@@ -165,7 +170,10 @@ def test_a_bad_record_is_named_before_anything_is_written(line, message):
         ({}, "Give either"),
         ({"prompt": "a", "prompt_field": "q"}, "`--prompt-field` is for `--input`"),
         ({"prompt": Path("in.jsonl")}, "A file goes in `input`"),
-        ({"prompt": ["a", 3]}, "`prompt`, row 2"),
+        ({"prompt": ["a", 3]}, r"prompt\[1\]: a record is"),
+        ({"prompt": "a", "top_k": 2.5}, "`top_k` is 2.5"),
+        ({"prompt": "a", "chat": "no"}, "`chat` is 'no'"),
+        ({"input": ".", "output": "out.jsonl"}, "where it would be read"),
         ({"prompt": "a", "stop": ""}, "stop string is empty"),
         ({"prompt": "a", "precision": "int8"}, "`--precision` is 'int8'"),
     ],
@@ -195,6 +203,11 @@ EARLIER = [say("user", "Tide?"), say("assistant", "Low."), say("user", "Now?")]
             None,
             [say("system", "Hush."), *EARLIER],
         ),
+        (
+            {"question": "Tide?", "context": "Noon."},
+            None,
+            [say("system", "Hush."), say("user", "Tide?\n\nNoon.")],
+        ),
         ({"prompt": "Tide?"}, "Q: {q}", [say("system", "Hush."), say("user", "Q: Tide?")]),
         ({"q": "Tide?", "at": 6}, "{at}: {q}", [say("system", "Hush."), say("user", "6: Tide?")]),
     ],
@@ -203,6 +216,8 @@ def test_a_record_is_asked_as_transformers_would_ask_its_messages(record, templa
     (theirs := byte_pairs(template=CHATML)).save_pretrained("toy")
     tokenizer = load_tokenizer("toy")
     turns = ChatFormatter(tokenizer, DataConfig())
-    prompter = Prompter(tokenizer, tokenizer.size, None, turns, "Hush.", template)
+    prompter = Prompter(
+        tokenizer, tokenizer.size, None, turns, "Hush.", PromptReader(RecordFields(prompt_template=template))
+    )
     asked = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert prompter.of_record(whole_record(record, ["prompt"], Path("in.jsonl"), 1)).tokens == asked
+    assert prompter.of_record(whole_record(record, ["prompt"], Path("in.jsonl"), 1))[0].tokens == asked

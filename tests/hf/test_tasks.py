@@ -13,7 +13,7 @@ import pytest
 from documents import write_jsonl
 from harness_tasks import TASKS, read_jsonl, write_tasks
 from support import run_python
-from unified_trainer import InputError, evaluate, load_config, train
+from unified_trainer import InputError, evaluate, export, load_config, train
 from unified_trainer.config.tasks import TaskConfig
 from unified_trainer.evaluation.tasks import Task
 from unified_trainer.jobs.model_loading import load_engine
@@ -69,6 +69,12 @@ def test_answers_are_scored_with_the_fields_of_the_training(run):
     assert evaluate(run, ASKED) == evaluate(run, data)
     choices = [record | {"choices": ["5.", "7.", "42."], "a": 1} for record in LEARNED[:3]]
     assert evaluate(run, choices, metric="choice")["choice"] == pytest.approx(1 / 3)
+
+
+def test_an_export_is_scored_with_the_fields_of_its_run(run):
+    records = [record | {"prompt": "?", "answer": "0"} for record in LEARNED]
+    options = {"metric": "exact_match", "stop": "\n", "max_tokens": 5, "backend": "mlx"}
+    assert evaluate(export(run, "out"), records, **options)["exact_match"] == 1
 
 
 def test_a_function_may_skip_records(run, caplog):

@@ -2,7 +2,9 @@
 
 import json
 import math
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -99,7 +101,8 @@ def eval_command(
     for name in ("prompt_template", "response_template", "choice_delimiter"):
         options[name] = options[name] and unescape_newlines(options[name])
     options["stop"] = list(map(unescape_newlines, stop)) if stop else None
-    scores = evaluate(**options, progress=True)
+    with redirect_stdout(sys.stderr):  # A user's metric may print.
+        scores = evaluate(**options, progress=True)
     if as_json:
         by_task = {name: finite_or_null(own) for name, own in scores.items() if isinstance(own, dict)}
         show(json.dumps(by_task or finite_or_null(scores)))

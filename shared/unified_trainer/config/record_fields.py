@@ -22,8 +22,13 @@ def split_template(template: str) -> list[tuple[str, str]]:
     raise ValueError("Input should name columns as in {question}, and double any other brace, as in {{")
 
 
+def template_columns(template: str | None) -> list[str]:
+    """Return the columns that a template names, each once."""
+    return list(dict.fromkeys(name for _, name in split_template(template or "") if name))
+
+
 def _check_template(template: str) -> str:
-    if not any(name for _, name in split_template(template)):
+    if not template_columns(template):
         raise ValueError("Input should name at least one column, as in {question}")
     return template
 
@@ -51,7 +56,7 @@ class RecordFields(NamedTuple):
         for side in _SIDES:
             field, template = (getattr(self, name) for name in side)
             if template:
-                columns += [name for _, name in split_template(template) if name]
+                columns += template_columns(template)
             elif field:
                 columns.append(field)
         return columns

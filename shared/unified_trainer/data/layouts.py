@@ -35,13 +35,13 @@ _PAIRS = (
     ("question", "answer"),
     ("input", "output"),
 )
-_CONTEXT = ("input", "context")
+CONTEXT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
-OPTIONAL_COLUMNS = (*_CONTEXT, *_SYSTEM)
+OPTIONAL_COLUMNS = (*CONTEXT, *_SYSTEM)
 """Columns that a template may name though some records lack them, as records often do if they are empty."""
 
 CHAT_SIDE = (*_SYSTEM, "tools", "functions")
-_SIDE = (*_CONTEXT, *CHAT_SIDE, "history", "label", "labels", "attention_mask", *MASKS)
+_SIDE = (*CONTEXT, *CHAT_SIDE, "history", "label", "labels", "attention_mask", *MASKS)
 _LISTS = ("prompt", "completion")
 """The columns in which a table may keep a list of messages as JSON text."""
 _MAX_COLUMNS = 200
@@ -93,6 +93,20 @@ class LayoutReader:
         if (shape := (*record.keys, *self._used)) not in self._seen_shapes:
             self._note_columns(record, shape)
         return content
+
+    def read_prompt(self, record: Record, column: str) -> Conversation:
+        """Return what a record asks in a column, or by the prompt's template. It needs no response."""
+        self._values, self._used = record.values, set()
+        if column in CHATS and is_chat(record.values[column]):
+            asked = self._add_side_columns(
+                parse_messages(parse_json(self._take(column), column)), Conversation
+            )
+        elif self._named.pair_columns:
+            asked = self._join_pair(self._read_named_prompt(), [])
+        else:
+            asked = self._join_pair(self._read_usual_prompt(column), [])
+        self._note_columns(record, ())
+        return asked
 
     def _note_columns(self, record: Record, shape: tuple[Any, ...]) -> None:
         columns = self._findings.columns
@@ -182,17 +196,21 @@ class LayoutReader:
             is_optional = name in OPTIONAL_COLUMNS and name not in (named.prompt_field, named.response_field)
             if name not in self._values and not is_optional:
                 raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
-        prompt: str | list[Message]
-        if named.prompt_template:
-            prompt = self._fill_template(named.prompt_template)
-        else:
-            assert named.prompt_field is not None
-            is_alpaca = named.prompt_field.strip().lower() == "instruction"
-            more = [name for name in _CONTEXT if is_alpaca and name not in self.fields]
-            prompt = self._read_prompt(named.prompt_field, more)
-        field = named.response_field
+        prompt, field = self._read_named_prompt(), named.response_field
         response = self._read_side(field) if field else self._fill_template(named.response_template or "")
         return "prompt and response", self._join_pair(prompt, response)
+
+    def _read_named_prompt(self) -> str | list[Message]:
+        named = self._named
+        if named.prompt_template:
+            return self._fill_template(named.prompt_template)
+        assert named.prompt_field is not None
+        is_alpaca = named.prompt_field.strip().lower() == "instruction"
+        more = [name for name in CONTEXT if is_alpaca and name not in self.fields]
+        return self._read_prompt(named.prompt_field, more)
+
+    def _read_usual_prompt(self, column: str) -> str | list[Message]:
+        return self._read_prompt(column, [name for name in CONTEXT if name != column])
 
     def _fill_template(self, template: str) -> str:
         """Return a template with its columns' values. If all of them are empty, so is the result."""
@@ -207,7 +225,7 @@ class LayoutReader:
         return "".join(literal + texts.get(name, "") for literal, name in parts)
 
     def _read_pair(self, prompt: str, response: str) -> tuple[str, Content]:
-        asked = self._read_prompt(prompt, [name for name in _CONTEXT if name != prompt])
+        asked = self._read_usual_prompt(prompt)
         layout = "Alpaca" if prompt == "instruction" else f"{prompt} and {response}"
         return layout, self._join_pair(asked, self._read_side(response))
 

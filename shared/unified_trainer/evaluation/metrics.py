@@ -1,17 +1,19 @@
 """Scores a model's answers, with a built-in function or a user's. Both are called as TRL calls a reward."""
 
+import copy
 import importlib
 import inspect
 import math
 import traceback
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
+from decimal import Decimal
 from inspect import Parameter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.data.chats.messages import Message
+from unified_trainer.data.chats.messages import END_OF_REASONING, Message
 from unified_trainer.evaluation.numbers import Number, is_unclear, last_number_in
 from unified_trainer.utils import user_code
 from unified_trainer.utils.errors import InputError, quoted
@@ -57,7 +59,11 @@ def last_number(completions: Sequence[Any], references: Sequence[Any]) -> list[f
 
 
 def _text_of(completion: str | list[Message]) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    return _without_reasoning(completion if isinstance(completion, str) else completion[-1]["content"])
+
+
+def _without_reasoning(text: str) -> str:
+    return text.rpartition(END_OF_REASONING)[2]
 
 
 def _normalized(text: str) -> str:
@@ -68,7 +74,7 @@ def _accepted_texts(reference: Any) -> list[str]:
     """Return the right answers. A reference is a text, a number, or a list of those that count."""
     texts = []
     for value in reference if isinstance(reference, list) else [reference]:
-        if value is not None and not isinstance(value, str | int | float):
+        if value is not None and not isinstance(value, str | int | float | Decimal):
             raise InputError(
                 f"the right answer is {describe(value)}. Give a text, a number or a list of them."
             )
@@ -77,7 +83,7 @@ def _accepted_texts(reference: Any) -> list[str]:
         elif isinstance(value, float) and value.is_integer():  # A table with a gap turns 18 into 18.0.
             texts += [str(value), str(int(value))]
         elif value is not None and not (isinstance(value, float) and math.isnan(value)):
-            texts.append(_normalized(str(value)))
+            texts.append(_normalized(_without_reasoning(str(value))))
     if not any(texts):
         raise InputError("the right answer is empty. Give one, or remove the record.")
     return [text for text in texts if text]
@@ -217,4 +223,4 @@ def _argument(answer: Answer, name: str) -> Any:
         is_text = isinstance(answer.prompt, str)
         return answer.completion if is_text else [{"role": "assistant", "content": answer.completion}]
     own = {"prompts": answer.prompt, "completion_ids": list(answer.tokens), "references": answer.reference}
-    return own[name] if name in own else answer.columns.get(name)
+    return copy.deepcopy(own[name] if name in own else answer.columns.get(name))  # A function may change it.

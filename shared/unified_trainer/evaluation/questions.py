@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from unified_trainer.config.data import DataConfig
-from unified_trainer.config.record_fields import RecordFields, split_template
+from unified_trainer.config.record_fields import RecordFields, template_columns
 from unified_trainer.config.tasks import CHOICE, AnswerFormat, TaskConfig
 from unified_trainer.data.chats.messages import Conversation, Message, parse_messages
 from unified_trainer.data.findings import Findings
@@ -15,13 +14,12 @@ from unified_trainer.data.readers.records import Record, make_record
 from unified_trainer.evaluation.choices import Choices, continuations, read_choices
 from unified_trainer.generation.likelihood import Continuation
 from unified_trainer.generation.prompts import Prompt, Prompter
+from unified_trainer.generation.records import Asked, PromptReader
 from unified_trainer.utils.errors import InputError, prefix_errors, quoted
 
 OptionName = Callable[[str], str]
 """Returns what the user calls a field of `TaskConfig`, for messages."""
 
-_PROMPTS = ("question", "instruction", "input", "problem")
-"""Where a prompt is looked for if a record has none of the fields that `generate` reads."""
 _RESPONSES = ("completion", "answer", "response", "output", "answerKey", "target", "label")
 _ALL_FORMATS = get_args(AnswerFormat)
 
@@ -39,59 +37,40 @@ class Question(NamedTuple):
     continuations: list[Continuation]
 
 
-def trained_fields(data: DataConfig) -> RecordFields | None:
-    """Return the fields that a run trained on, or None if its sources differ in them."""
-    fields = {data.record_fields(source) for source in data.sources("train")}
-    return fields.pop() if len(fields) == 1 else None
-
-
 class QuestionReader:
     """Reads records with the fields of a config. Where it names none, those of the training count."""
 
     def __init__(
-        self,
-        config: TaskConfig,
-        prompter: Prompter,
-        trained: RecordFields,
-        option: OptionName,
-        *,
-        needs_references: bool,
+        self, config: TaskConfig, prompter: Prompter, option: OptionName, *, needs_references: bool
     ) -> None:
-        self._config, self._trained, self._option = config, trained, option
+        self._config, self._trained, self._option = config, prompter.reader.trained, option
         self._needs_references = needs_references
-        self._prompter = prompter
-        if config.prompt_template:
-            self._prompter = replace(prompter, template=config.prompt_template)
+        self._prompter = prompter.with_field(config.prompt_field, option("prompt_field"))
+        if template := config.prompt_template:
+            own, first = RecordFields(prompt_template=template), template_columns(template)[0]
+            self._prompter = replace(prompter, reader=PromptReader(own, first, option("prompt_template")))
         self._formats: Collection[str] = [config.answer_format] if config.answer_format else _ALL_FORMATS
 
     @property
     def prompt_fields(self) -> list[str]:
-        """The columns in which a prompt is looked for."""
-        if named := _columns_of(self._config.prompt_template) or self._config.prompt_field:
-            return [named] if isinstance(named, str) else named
-        trained = self._trained.prompt_field or self._trained.content_field
-        first = [trained] if trained and trained != "text" else []
-        return list(dict.fromkeys([*first, *self._prompter.prompt_fields(), *_PROMPTS]))
+        return self._prompter.reader.fields
 
     def learn_answer_format(self, records: Iterable[Record]) -> None:
         """Keep the formats of the right choice that fit all records, if there are any."""
         fitting = set(self._formats)
         for record in records:
-            field = self._prompt_field(record)
             with prefix_errors(record.location):
-                reply = self._prompter.conversation(record, field, self._option("prompt_field"))[1]
-                fitting &= self._choices(record).readings(self._reference(record, field, reply)).keys()
+                reference = self._reference(record, self._prompter.reader.read(record))
+                fitting &= self._choices(record).readings(reference).keys()
         self._formats = fitting or self._formats
 
     def read(self, place: int, record: Record) -> Question:
         """Return the question of a record. An error names its file and line."""
-        field, option = self._prompt_field(record), self._option("prompt_field")
-        prompt = self._prompter.of_record(record, field, option)
+        prompt, found = self._prompter.of_record(record)
         with prefix_errors(record.location):
-            conversation, reply = self._prompter.conversation(record, field, option)
-            messages = [_without_weight(message) for message in conversation.messages]
-            asked = messages if is_chat(_value_of(record, field)) else messages[-1]["content"]
-            reference = self._reference(record, field, reply)
+            messages = [_without_weight(message) for message in found.conversation.messages]
+            asked = messages if found.is_messages else messages[-1]["content"]
+            reference = self._reference(record, found)
             if self._config.metric != CHOICE:
                 return Question(place, record, asked, prompt, reference, [], [])
             choices = self._choices(record)
@@ -100,35 +79,21 @@ class QuestionReader:
                 place, record, asked, prompt, right, choices.texts, self._continuations(prompt, choices.texts)
             )
 
-    def _prompt_field(self, record: Record) -> str:
-        wanted = self.prompt_fields
-        with prefix_errors(record.location):
-            found = matching_names(record.values, wanted, "the record")
-            if self._config.prompt_template:
-                for name in wanted:
-                    if name not in found and name not in OPTIONAL_COLUMNS:
-                        raise self._no_field(record, f"`{name}`", "prompt_template")
-            if not found:
-                names = f"`{wanted[0]}`" if len(wanted) == 1 else "`prompt`, `messages` or `question`"
-                raise self._no_field(record, names, "prompt_field")
-        filled = (name for name in found if record.values[found[name]] not in (None, "", []))
-        return next(filled, next(iter(found)))
-
-    def _reference(self, record: Record, prompt_field: str, reply: Message | None) -> Any:
+    def _reference(self, record: Record, asked: Asked) -> Any:
         config, trained = self._config, self._trained
         if config.response_template:
             return self._fill(config.response_template, record)
-        if reply and not config.response_field:
-            return reply["content"]
+        if (reply := asked.reply) and not config.response_field:
+            return [_without_weight(reply)] if "tool_calls" in reply else reply["content"]
         template = None if config.response_field or config.metric == CHOICE else trained.response_template
-        if template and all(_value_of(record, name) is not None for name in _columns_of(template)):
+        if template and all(_value_of(record, name) is not None for name in template_columns(template)):
             return self._fill(template, record)
-        usual = [name for name in (trained.response_field, *_RESPONSES) if name and name != prompt_field]
+        usual = [name for name in (trained.response_field, *_RESPONSES) if name and name != asked.field]
         wanted = [config.response_field] if config.response_field else usual
         if not (found := matching_names(record.values, wanted, "the record")):
             if config.response_field or self._needs_references:
                 names = f"`{wanted[0]}`" if config.response_field else "`completion` or `answer`"
-                names += " and no last reply" if prompt_field in CHATS and not config.response_field else ""
+                names += " and no last reply" if asked.field in CHATS and not config.response_field else ""
                 raise self._no_field(record, names, "response_field")
             return None
         values = (record.values[name] for name in found.values())
@@ -168,17 +133,13 @@ class QuestionReader:
         if self._prompter.turns or prompt[-1:].isspace() or choice[0].isspace():
             return ""
         # The prompter takes the space off the end of a template, if it belongs to the next token.
-        trained = None if self._config.prompt_template else self._prompter.template
+        trained = None if self._config.prompt_template else self._trained.prompt_template
         return "" if trained and not trained.endswith(" ") else " "
 
     def _no_field(self, record: Record, names: str, field: str) -> InputError:
         return InputError(
             f"the record has no {names}, only {quoted(record.values)}. Name yours in `{self._option(field)}`."
         )
-
-
-def _columns_of(template: str | None) -> list[str]:
-    return [name for _, name in split_template(template or "") if name]
 
 
 def _value_of(record: Record, field: str) -> Any:

@@ -3,11 +3,11 @@
 import hashlib
 import itertools
 import json
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.config.tasks import CHOICE, TaskConfig
 from unified_trainer.data.readers.records import Record
 from unified_trainer.data.readers.whole import whole_records
@@ -20,6 +20,8 @@ from unified_trainer.generation.prompts import Prompter
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.utils.errors import InputError, prefix_errors
 from unified_trainer.utils.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 _ANSWERS_AT_A_TIME = 16
 """The answers that a metric is called with."""
@@ -58,17 +60,16 @@ def summarize(scores: Iterable[float | None]) -> Summary:
 class Task:
     """The questions of a config, all read and checked, which needs no model. It imports a user's metric.
 
-    `trained` has the fields that the model was trained on. `option` says what the user calls a field of the
-    config. `function` takes the place of the config's metric, and `read`, given the prompt's fields, that of
-    its path. With `keep`, the questions stay in memory, so the file may change later. Without it, they are
-    read again, and memory does not grow with their number.
+    `option` says what the user calls a field of the config. `function` takes the place of the config's
+    metric, and `read`, given the prompt's fields, that of its path. With `keep`, the questions stay in
+    memory, so the file may change later. Without it, they are read again, and memory does not grow with their
+    number.
     """
 
     def __init__(
         self,
         config: TaskConfig,
         prompter: Prompter,
-        trained: RecordFields | None = None,
         option: OptionName = "evaluation.tasks.{}".format,
         *,
         function: MetricFunction | None = None,
@@ -82,11 +83,15 @@ class Task:
             None if config.metric == CHOICE else Metric(function or config.metric, option("metric"))
         )
         needs_references = self._metric is None or self._metric.needs_references
-        self._reader = QuestionReader(
-            config, prompter, trained or RecordFields(), option, needs_references=needs_references
-        )
+        self._reader = QuestionReader(config, prompter, option, needs_references=needs_references)
         if config.metric == CHOICE:
             self._reader.learn_answer_format(self._records())
+        elif not any(self._ending):
+            log.warning(
+                "The model has no token that ends an answer, so each has all of `%s`. End them with `%s`, or "
+                "train with `data.chat_template: chatml`.",
+                *map(option, ("max_tokens", "stop")),
+            )
         self._kept: list[Question] | None = None
         self._kept = list(self._questions()) if keep else None
         self.count = 0

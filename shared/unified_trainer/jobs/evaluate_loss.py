@@ -16,7 +16,6 @@ from unified_trainer.data.cached_records import as_source
 from unified_trainer.data.corpus import choose_seq_len, is_image_folder, open_evaluation
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import SourceReader
-from unified_trainer.evaluation.questions import trained_fields
 from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
@@ -116,8 +115,8 @@ def _data_settings(
     settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
     if given.keys() & RecordFields._fields:
         settings |= RecordFields()._asdict()
-    elif fields := trained_fields(trained):
-        settings |= fields._asdict()
+    elif len(trained_fields := {trained.record_fields(x) for x in trained.sources("train")}) == 1:
+        settings |= trained_fields.pop()._asdict()
     settings |= {**given, "validation": None, "encoding": encoding or trained.encoding}
     try:
         config = DataConfig.model_validate(settings | {"seq_len": PRETRAINED_SEQ_LEN})

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,8 @@ from pydantic import ValidationError
 from unified_trainer.config.explain import explain
 from unified_trainer.config.tasks import TaskConfig
 from unified_trainer.data.readers.base import memory_path
-from unified_trainer.data.readers.in_memory import items_in
-from unified_trainer.data.readers.records import Record
-from unified_trainer.data.readers.whole import whole_record
+from unified_trainer.data.readers.in_memory import records_in
 from unified_trainer.evaluation.metrics import MetricFunction
-from unified_trainer.evaluation.questions import trained_fields
 from unified_trainer.evaluation.tasks import Prediction, Task, summarize
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.jobs.prediction_file import WriteRow
@@ -27,7 +25,7 @@ from unified_trainer.utils.user_code import name_of
 
 log = logging.getLogger(__name__)
 
-_BESIDE_THE_SCORE = ("stderr", "count", "line", "prompt", "reference", "prediction")
+_BESIDE_THE_SCORE = ("stderr", "count", "file", "line", "prompt", "reference", "prediction")
 """The other keys of the result and of a prediction."""
 
 
@@ -60,20 +58,12 @@ def open_task(
     trained = saved.run.data if saved.run else None
     if trained and trained.encoding != "raw" and "encoding" not in config.model_fields_set:
         config = config.model_copy(update={"encoding": trained.encoding})
-
-    def in_memory(fields: list[str]) -> Iterator[Record]:
-        for row, item in enumerate(items_in(data, "data"), 1):
-            record = whole_record(item, fields, config.path, row)
-            arrays = {name: one.tolist() for name, one in record.values.items() if hasattr(one, "tolist")}
-            yield record._replace(values=record.values | arrays)
-
     return Task(
         config,
         prompter,
-        trained_fields(trained) if trained else None,
         option_name,
         function=metric if callable(metric) else None,
-        read=None if isinstance(data, Path) else in_memory,
+        read=None if isinstance(data, Path) else partial(records_in, data, "data"),
         keep=False,
     )
 
@@ -88,7 +78,7 @@ def score_task(
         nonlocal cut_off
         with count_progress("records") if progress else nullcontext() as advance:
             for done, prediction in enumerate(predictions, 1):
-                write(_row(prediction, name))
+                write(_row(prediction, name, task.config.path))
                 cut_off += prediction.is_cut_off
                 if advance:
                     advance(done, task.count)
@@ -107,9 +97,10 @@ def score_task(
     return {name: mean, "stderr": stderr, "count": scored}
 
 
-def _row(prediction: Prediction, metric: str) -> dict[str, Any]:
+def _row(prediction: Prediction, metric: str, source: Path) -> dict[str, Any]:
     question = prediction.question
-    row = {"line": abs(question.record.line), "prompt": question.asked, "reference": question.reference}
+    row: dict[str, Any] = {} if question.record.file == source else {"file": str(question.record.file)}
+    row |= {"line": abs(question.record.line), "prompt": question.asked, "reference": question.reference}
     row |= {"prediction": prediction.text, metric: prediction.score}
     if prediction.log_probabilities is None:
         return row | {"cut_off": prediction.is_cut_off}

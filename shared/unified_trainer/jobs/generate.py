@@ -5,14 +5,16 @@ import itertools
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unified_trainer.data.layouts import is_chat
+from unified_trainer.data.readers.in_memory import records_in
 from unified_trainer.data.readers.records import Record
-from unified_trainer.data.readers.whole import whole_record, whole_records
+from unified_trainer.data.readers.whole import whole_records
 from unified_trainer.generation.batching import BATCH_SIZE, BatchGenerator, Request
 from unified_trainer.generation.output import CompletionsFile, json_line
 from unified_trainer.generation.prompts import Prompt
@@ -20,6 +22,8 @@ from unified_trainer.generation.sampling import Sampler
 from unified_trainer.jobs.model_loading import load_engine, open_for_command
 from unified_trainer.jobs.prompting import prompter_of
 from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.schema.checking import check_path, check_value
+from unified_trainer.schema.types import Flag, StrictCount, StrictNonNegative, StrictNonNegativeInt
 from unified_trainer.utils.console import count_progress, shows_progress
 from unified_trainer.utils.encoding import is_encoding
 from unified_trainer.utils.errors import InputError, prefix_errors
@@ -66,14 +70,13 @@ class Generation:
         batch_size: int | None = None,
     ) -> None:
         self._batch_size = BATCH_SIZE if batch_size is None else batch_size
-        for name, count in {"max-tokens": settings.max_tokens, "batch-size": self._batch_size}.items():
-            if not isinstance(count, int) or count < 1:
-                raise InputError(f"`--{name}` is {count!r}. Give a whole number, 1 or more.")
         self._settings, self._backend = settings, backend
         self._saved = open_for_command(model, options)
-        self._prompter = prompter_of(self._saved, settings.chat, settings.system)
+        self._prompter = prompter_of(self._saved, settings.chat, settings.system).with_field(
+            settings.prompt_field
+        )
         self._ending = self._prompter.ending(settings.stop)
-        self._fields = self._prompter.prompt_fields(settings.prompt_field)
+        self._fields = self._prompter.reader.fields
         self._seed = secrets.randbits(32) if settings.seed is None else settings.seed
 
     def stream(self, text: str) -> Sample:
@@ -85,18 +88,17 @@ class Generation:
         updates = self._generator().stream([self._request(0, prompt)])
         return Sample("" if self._prompter.turns else prompt.text, (update.text for update in updates))
 
-    def complete(self, items: Iterable[Any], *, progress: bool) -> list[str]:
+    def complete(self, items: Any, *, progress: bool) -> list[str]:
         """Return the completions of texts, conversations or records in memory."""
-        records = (
-            whole_record(item, self._fields, Path("`prompt`"), row) for row, item in enumerate(items, 1)
-        )
-        prompts = list(map(self._prompt, records))
+        prompts = list(map(self._prompt, records_in(items, "prompt", self._fields)))
         return list(self._completions(prompts, range(len(prompts)), progress)) if prompts else []
 
     def complete_file(self, source: Path, output: Path, encoding: str = "utf-8", *, progress: bool) -> None:
         """Write each record again with its `completion`, going on from where an earlier attempt stopped."""
         if not is_encoding(encoding):
             raise InputError(f"`--encoding` is {encoding!r}. Give an encoding, such as cp1252.")
+        if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"`--output` lies within {source}, where it would be read. Name another place.")
         file, checked = CompletionsFile(output), hashlib.sha256()
         count = 0
         for record in _hashed(whole_records(source, self._fields, encoding), checked):
@@ -126,7 +128,7 @@ class Generation:
         return {"MODEL": weights, "--input": records_sha256, **named}
 
     def _prompt(self, record: Record) -> Prompt:
-        return self._prompter.of_record(record, self._settings.prompt_field)
+        return self._prompter.of_record(record)[0]
 
     def _request(self, place: int, prompt: Prompt) -> Request:
         seed = derive_seed(self._seed, "sample", place)
@@ -202,28 +204,33 @@ def generate(
     check_sources(prompt, input, output, prompt_field=prompt_field, batch_size=batch_size, encoding=encoding)
     if prompt is not None and encoding:
         raise InputError("`encoding` is for `input`. Leave it out.")
-    sampler, stop = Sampler(temperature, top_k, top_p), [stop] if isinstance(stop, str) else list(stop)
-    settings = SampleSettings(max_tokens, sampler, seed, stop, chat, system, prompt_field, precision, ema)
-    options = LoadOptions(base=Path(base) if base else None, trust_code=trust_code)
-    generation, progress = (
-        Generation(Path(model), settings, backend, options, batch_size),
-        shows_progress(progress),
+    sampler = Sampler(
+        check_value("temperature", temperature, StrictNonNegative),
+        check_value("top_k", top_k, int | None),
+        check_value("top_p", top_p, float),
     )
-    if input is not None and output is not None:
-        generation.complete_file(Path(input), Path(output), encoding or "utf-8", progress=progress)
-        return Path(output)
+    settings = SampleSettings(
+        check_value("max_tokens", max_tokens, StrictCount),
+        sampler,
+        check_value("seed", seed, StrictNonNegativeInt | None),
+        check_value("stop", [stop] if isinstance(stop, str) else stop or (), list[str]),
+        check_value("chat", chat, Flag | None),
+        check_value("system", system, str | None),
+        check_value("prompt_field", prompt_field, str | None),
+        precision,
+        ema,
+    )
+    options = LoadOptions(base=None if base is None else check_path("base", base), trust_code=trust_code)
+    rows, progress = check_value("batch_size", batch_size, StrictCount | None), shows_progress(progress)
+    generation = Generation(check_path("model", model), settings, backend, options, rows)
+    if input is not None:
+        source, written = check_path("input", input), check_path("output", output)
+        generation.complete_file(source, written, encoding or "utf-8", progress=progress)
+        return written
     if isinstance(prompt, str):
         return "".join(generation.stream(prompt).chunks)
-    if (
-        isinstance(prompt, Mapping | bytes)
-        or not isinstance(prompt, Iterable)
-        or hasattr(prompt, "to_records")
-    ):
-        raise InputError(
-            f"`prompt` is a {type(prompt).__name__}. Give a text, or a list of texts or records. A file "
-            "goes in `input`."
-        )
-    items = list(prompt)
-    if items and not prompt_field and all(isinstance(item, Mapping) and "role" in item for item in items):
-        return generation.complete([items], progress=False)[0]
-    return generation.complete(items, progress=progress)
+    if isinstance(prompt, os.PathLike):
+        raise InputError("`prompt` is a path. A file goes in `input`.")
+    if isinstance(prompt, list) and is_chat(prompt) and "role" in prompt[0] and not prompt_field:
+        return generation.complete([prompt], progress=False)[0]
+    return generation.complete(list(prompt) if isinstance(prompt, Iterator) else prompt, progress=progress)

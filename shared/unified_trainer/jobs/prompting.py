@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from unified_trainer.config.data import DataConfig
+from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.generation.prompts import Prompter
+from unified_trainer.generation.records import PromptReader
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.prompting import (
     chat_settings_of,
     chat_settings_of_run,
-    prompt_template_of,
-    prompt_template_of_run,
+    fields_of,
+    fields_of_run,
     system_prompt_of,
 )
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
@@ -27,9 +29,8 @@ class Prompting(NamedTuple):
 
     chat_settings: DataConfig
     system: str | None
-    template: str | None
+    fields: RecordFields
     generation_config: str | None
-    field: str | None = None
     knows_chats: bool = True
     """False for a model that has seen only plain text, which is not asked in a chat template."""
 
@@ -41,9 +42,8 @@ class Prompting(NamedTuple):
         return cls(
             chat_settings_of_run(run.data, texts),
             system or None,
-            prompt_template_of_run(run.data),
+            fields_of_run(run.data),
             texts.get(GENERATION_CONFIG),
-            run.data.prompt_field,
             knows_chats=has_replies or run.model.pretrained is not None,
         )
 
@@ -53,7 +53,7 @@ class Prompting(NamedTuple):
             manifest, texts = saved.checkpoint.manifest, saved.texts() | saved.checkpoint.tokenizer_files()
             return cls.of_run(saved.run, texts, manifest.system_prompt, has_replies=manifest.has_replies)
         stops = saved.texts().get(GENERATION_CONFIG)
-        return cls(chat_settings_of(saved), system_prompt_of(saved), prompt_template_of(saved), stops)
+        return cls(chat_settings_of(saved), system_prompt_of(saved), fields_of(saved), stops)
 
     def prompter(self, model: TextModelConfig, tokenizer: Tokenizer) -> Prompter:
         turns = ChatFormatter(tokenizer, self.chat_settings)
@@ -63,8 +63,7 @@ class Prompting(NamedTuple):
             context=model.context_length,
             turns=turns if self.knows_chats and turns.template else None,
             system=self.system,
-            template=self.template,
-            trained_field=self.field,
+            reader=PromptReader(self.fields),
             generation_config=self.generation_config,
         )
 
@@ -75,7 +74,8 @@ def prompter_of(saved: SavedModel, chat: bool | None = None, system: str | None 
     if chat is False:
         if system is not None:
             raise InputError("`--system` is a part of the chat template. Leave out `--no-chat`.")
-        prompting = prompting._replace(knows_chats=False, template=None)
+        fields = prompting.fields._replace(prompt_template=None)
+        prompting = prompting._replace(knows_chats=False, fields=fields)
     elif chat or system is not None:
         if not ChatFormatter(tokenizer, prompting.chat_settings).template:
             raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")

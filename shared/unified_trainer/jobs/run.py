@@ -108,7 +108,7 @@ class Run:
         if health.cause_of_death:
             raise _death_error(config, health, start.state.step, state.step)
         if evaluator.failure:
-            raise evaluator.error_after_saving(state.step)
+            raise evaluator.error_after_saving(state.step, is_finished=state.step == plan.last_step)
         if signal_number:
             raise Interrupted(signal_number, state.step)
         if not plan.is_over(state):

@@ -13,7 +13,6 @@ from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
-from unified_trainer.evaluation.questions import trained_fields
 from unified_trainer.evaluation.samples import Samples
 from unified_trainer.evaluation.sharing import SharedDecoding, SharedFailure, Work
 from unified_trainer.evaluation.tasks import Task, summarize
@@ -52,9 +51,8 @@ class Evaluation:
         texts, system = prompting_texts(config, data, saved), data.findings.system_prompt
         prompting = Prompting.of_run(config, texts, system, has_replies=data.has_replies)
         prompter = prompting.prompter(config.model, data.tokenizer)
-        trained = trained_fields(config.data)
         tasks = [
-            Task(task, prompter, trained, f"evaluation.tasks.{index}.{{}}".format)
+            Task(task, prompter, f"evaluation.tasks.{index}.{{}}".format)
             for index, task in enumerate(settings.tasks)
         ]
         samples = Samples(settings.samples, prompter, settings.sample_tokens) if settings.samples else None
@@ -140,15 +138,18 @@ class Evaluator:
             for prompt, (text, is_cut_off) in zip(samples.prompts, results, strict=True)
         ]
 
-    def error_after_saving(self, step: int) -> Exception:
+    def error_after_saving(self, step: int, *, is_finished: bool) -> Exception:
         """Return the failure, with what has become of the run."""
         assert self.failure is not None
         saved = f"The run is saved at step {step}, where its evaluation is incomplete"
+        then = "Correct that, and run it again to continue"
+        if is_finished:
+            then = f"It has no step left, so score `checkpoint-{step}` with `eval`"
         if not isinstance(self.failure, InputError | RunError):
-            log.warning("%s. Run it again to continue.", saved)
+            log.warning("%s. %s.", saved, then)
             return self.failure
         kind = InputError if isinstance(self.failure, InputError) else RunError
-        error = kind(f"{self.failure} {saved}. Correct that, and run it again to continue.")
+        error = kind(f"{self.failure} {saved}. {then}.")
         error.__cause__ = self.failure.__cause__
         return error
 

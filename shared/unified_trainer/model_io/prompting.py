@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from unified_trainer.config.data import DataConfig
+from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.source_files import CHAT_TEMPLATE
@@ -36,14 +37,17 @@ def chat_settings_of_run(data: DataConfig, texts: Mapping[str, str]) -> DataConf
     return DataConfig.model_validate(settings, context=RESOLVED)
 
 
-def prompt_template_of_run(data: DataConfig) -> str | None:
-    """Return the template of the prompts, if all training sources have the same."""
-    templates = {data.record_fields(source).prompt_template for source in data.sources("train")}
-    return (templates.pop() or None) if len(templates) == 1 else None
+def fields_of_run(data: DataConfig) -> RecordFields:
+    """Return those of the fields and templates that all training sources have in common."""
+    sources = (data.record_fields(source) for source in data.sources("train"))
+    return RecordFields(
+        *(values[0] if len(set(values)) == 1 else None for values in zip(*sources, strict=True))
+    )
 
 
-def prompt_template_of(saved: SavedModel) -> str | None:
-    return str(_prompting(saved).get("prompt_template") or "") or None
+def fields_of(saved: SavedModel) -> RecordFields:
+    settings = _prompting(saved)
+    return RecordFields(*(str(settings.get(name) or "") or None for name in RecordFields._fields))
 
 
 def system_prompt_of(saved: SavedModel) -> str | None:
@@ -61,8 +65,8 @@ def _prompting(saved: SavedModel) -> dict[str, Any]:
     if saved.run:
         data = saved.run.data
         settings = data.model_dump(mode="json", include=_OF_THE_TEMPLATE, exclude_defaults=True)
-        if template := prompt_template_of_run(data):
-            settings["prompt_template"] = template
+        fields = fields_of_run(data)._replace(content_field=None)
+        settings |= {name: value for name, value in fields._asdict().items() if value}
         if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):
             settings["system_prompt"] = system
         return settings

@@ -2,11 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized, ValuesView
 from pathlib import Path
 from typing import Any
 
-from unified_trainer.data.readers.records import DATASETS
+from unified_trainer.data.readers.base import memory_path
+from unified_trainer.data.readers.records import DATASETS, Record
+from unified_trainer.data.readers.whole import whole_record
 from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer.utils.trees import describe
 
@@ -25,6 +27,19 @@ def items_in(data: Any, name: str) -> Iterator[Any]:
     if problem := _problem_with(data, name):
         raise InputError(f"`{name}` {problem}")
     return iter(data) if isinstance(data, Iterable) else (data[index] for index in range(len(data)))
+
+
+def records_in(data: Any, name: str, fields: Sequence[str]) -> Iterator[Record]:
+    """Yield the items as whole records, with lists for arrays. A text is the first of `fields`."""
+    for row, item in enumerate(items_in(data, name), 1):
+        yield whole_record(_without_arrays(item), fields, memory_path(name), row)
+
+
+def _without_arrays(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list | tuple) else value
 
 
 def as_plain_value(value: Any) -> Any:
