@@ -21,4 +21,5 @@ def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
         widest_head=MAX_KEPT_ELEMENTS,
         reuses_activations=0,
         update_copies=0.15,
+        trims_caches=True,
     )

@@ -39,5 +39,7 @@ class Footprint:
     """The further copies of the gradients that summing over micro-batches makes."""
     update_copies: float = 0.0
     """The copies of the trained weights that an update makes for each group of the state."""
+    trims_caches: bool = False
+    """True if a decoder keeps only the tokens within a layer's window."""
     trims_rows: bool = True
     """False if it computes the padding at the end of a row."""

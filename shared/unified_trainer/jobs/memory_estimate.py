@@ -124,7 +124,12 @@ class Estimator:
         rows = 1 + min(config.evaluation.decode_batch_size, -(-load.sequences // processes))
         tokens = cache_capacity(min(load.longest, config.model.context_length or load.longest))
         layers = [layer for block in self.sizes.blocks for layer in block.activations()]
-        cached = self.sizes.kv_share * sum(one.cached * min(tokens, one.window or tokens) for one in layers)
+        kept = [
+            min(tokens, one.window or tokens) if self.footprint.trims_caches else tokens for one in layers
+        ]
+        cached = self.sizes.kv_share * sum(
+            one.cached * count for one, count in zip(layers, kept, strict=True)
+        )
         return rows * (self._item * cached + 4 * sum(layer.state for layer in layers))
 
     def _loaded_at_once(self) -> int:

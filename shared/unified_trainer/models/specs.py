@@ -40,7 +40,7 @@ class Activations:
     cached: int = 0
     """Kept for later tokens when decoding."""
     window: int = 0
-    """The most tokens for which they are kept, or 0 for all."""
+    """The most tokens for which they are needed, or 0 for all."""
     state: int = 0
     """Kept in fp32 when decoding, not for each token but once for a sequence."""
 
