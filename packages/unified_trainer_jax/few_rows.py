@@ -3,8 +3,9 @@
 They round otherwise than those of training, which therefore never uses them.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,17 @@ from unified_trainer_jax.ordering import stored
 
 CACHED_WEIGHTS = 2**20
 """The most weights that a CPU widens at a time. They stay in its cache, and never reach memory."""
+
+
+@cache
+def cpu_compiler_options() -> Mapping[str, str]:
+    """Return the options with which a CPU widens a matrix within its product, if this XLA knows them."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+    try:
+        jax.jit(jnp.negative, compiler_options=options).lower(0.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 def decoding_product(x: Array, matrix: Matrix) -> Array:

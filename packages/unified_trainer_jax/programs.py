@@ -17,7 +17,8 @@ from jax.sharding import Sharding
 from unified_trainer.engine.decoder import ArrayOps, Readout
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, PerLayer
-from unified_trainer_jax.few_rows import decoding_product, sharded_product
+from unified_trainer_jax import device
+from unified_trainer_jax.few_rows import cpu_compiler_options, decoding_product, sharded_product
 from unified_trainer_jax.layers.cache import Cache, Placement
 from unified_trainer_jax.layers.model import Block, LanguageModel
 from unified_trainer_jax.model_graph import ModelGraph
@@ -72,6 +73,8 @@ class Programs:
         self.outer_names = [name for name in graph.layout.native if name not in in_blocks]
         """The tensors that the embedding and the head may read."""
         compile = partial(compile, out_shardings=sharding) if sharding else compile
+        if device.device_info().kind == "cpu":
+            compile = partial(compile, compiler_options=cpu_compiler_options())
         self.embed = compile(self._embed)
         self.run_block = compile(self._run_block, static_argnums=0, donate_argnums=1)
         self.read_out = compile(self._read_out, static_argnums=(0, 1))

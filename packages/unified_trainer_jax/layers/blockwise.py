@@ -21,7 +21,7 @@ CPU_BLOCK = 128
 """Small enough to stay in the cache."""
 ACCELERATOR_BLOCK = 512
 """Large enough to outweigh the cost of a turn of the loop, for which a GPU waits for its host."""
-CPU_CACHE_BLOCK = 64
+CPU_CACHE_BLOCK = 32
 """A cache is read in smaller blocks, since the rest of a row's last block is wasted on every token."""
 _HIDDEN = -1e30
 """The score of a key that is not seen. Minus infinity would give NaN where a whole block is hidden."""
