@@ -142,7 +142,7 @@ def tests_rwkv(session: nox.Session) -> None:
 @nox.session(name="tests-hf")
 def tests_hf(session: nox.Session) -> None:
     """The Hugging Face package and lm-evaluation-harness, with JAX and MLX, all without torch."""
-    install(session, "jax,mlx,eval", "test")
+    install(session, "jax,mlx,eval,report", "test")
     pytest(session, "tests/hf")
 
 
