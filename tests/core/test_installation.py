@@ -3,10 +3,11 @@
 import json
 import shlex
 import sys
+from importlib.util import find_spec
 
 import pytest
 
-from support import ROOT
+from support import ROOT, run_python
 from unified_trainer.utils import installation
 from unified_trainer.utils.errors import install_command
 
@@ -76,6 +77,15 @@ def test_without_a_source_the_packages_themselves_are_named(installed_from, reco
 
 
 def test_an_environment_without_pip_gets_the_command_of_uv(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "path", [])
     expected = ["uv", "pip", "install", "--python", sys.executable, "a>=1"]
     assert shlex.split(installation.pip_command("install", "a>=1")) == expected
+
+
+def test_a_hint_leaves_setuptools_fit_to_import():
+    """`torch.compile` imports it late. Its shim of distutils turns itself off if it is asked for pip."""
+    if not find_spec("setuptools"):
+        pytest.skip("needs setuptools")
+    hint = "from unified_trainer.utils.installation import pip_command; pip_command('install', 'a')"
+    done = run_python("-c", f"{hint}; import setuptools")
+    assert done.returncode == 0, done.stderr

@@ -1,5 +1,3 @@
-import sys
-from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
@@ -34,10 +32,3 @@ def path(request, monkeypatch):
     monkeypatch.setattr(wkv7_operator, "kernel_paths", lambda device, dtype: ["triton", "cuda", "cpu"])
     monkeypatch.setenv("UNIFIED_TRAINER_WKV7", request.param)
     return request.param
-
-
-def pytest_runtest_setup():
-    # Inductor imports this late, which fails once a look for pip has switched its shim of distutils off.
-    if "setuptools" not in sys.modules:
-        with suppress(ImportError):
-            import setuptools  # noqa: F401

@@ -11,7 +11,7 @@ import sys
 import tomllib
 from functools import cache
 from importlib import metadata
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -47,7 +47,7 @@ def entry_points(group: str) -> dict[str, metadata.EntryPoint]:
 
 def pip_command(verb: str, *arguments: str) -> str:
     """Return a command of pip for the running interpreter, to paste. uv's environments have no pip."""
-    if find_spec("pip"):
+    if PathFinder.find_spec("pip"):  # After the usual search for pip, importing setuptools can fail.
         words = [sys.executable, "-m", "pip", verb, *arguments]
     else:
         words = ["uv", "pip", verb, "--python", sys.executable, *arguments]
