@@ -14,9 +14,8 @@ from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.generation.batching import Completion, Request
 from unified_trainer.generation.likelihood import Continuation, Likelihood, likelihoods
 from unified_trainer.generation.prompts import Prompter
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.sampling import Sampler, sample_seed
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.seeds import derive_seed
 
 log = logging.getLogger("unified_trainer.harness")
 
@@ -135,7 +134,7 @@ class HarnessModel(TemplateLM):
         sampler, max_tokens, stops = generation_settings(settings, self._context)
         tokens = self.tok_encode(prompt) or [self._prefix]
         kept = tokens[max_tokens - self._context :] if self._context else tokens
-        request = Request(kept, max_tokens, self._prompter.ending(stops), derive_seed(0, "sample", place))
+        request = Request(kept, max_tokens, self._prompter.ending(stops), sample_seed(0, place))
         return sampler, request, len(kept) < len(tokens)
 
     def _text(self, request: Request, completion: Completion) -> str:

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -37,8 +37,7 @@ def run_tasks(prompter: Prompter, new_decoder: NewDecoder, options: HarnessOptio
 
     @contextmanager
     def working() -> Iterator[Callable[[int, int], None]]:
-        bar = count_progress("requests") if options.progress else nullcontext(lambda done, total: None)
-        with transcript.paused(), bar as advance:
+        with transcript.paused(), count_progress("requests", shown=options.progress) as advance:
             yield advance
 
     with _as_the_harness_runs():

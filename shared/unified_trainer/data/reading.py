@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -150,7 +149,7 @@ class SourceReader:
             sized = [cached_file(source.path, self.config)] if origin else hashed
             total = sum(file.stat().st_size for file in sized if file.exists())
             log.info("Tokenizing %s.", source.path)
-            with count_progress("bytes") if self.progress else nullcontext(lambda done, total: None) as show:
+            with count_progress("bytes", shown=self.progress) as show:
                 report.progress = lambda fraction: show(min(int(fraction * total), total - 1), total)
                 write_arrays(folder, array_chunks(blocks, self.tokenizer.size, files), metadata)
             if stamps != _stamps(hashed):

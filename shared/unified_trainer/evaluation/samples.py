@@ -1,6 +1,5 @@
 """The prompts of `evaluation.samples`, which a model answers as `generate` would at temperature 0."""
 
-import logging
 from collections.abc import Iterator, Sequence
 
 from unified_trainer.engine.decoder import NewDecoder
@@ -8,8 +7,6 @@ from unified_trainer.generation.batching import Completion, Request
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.utils.errors import prefix_errors
-
-log = logging.getLogger(__name__)
 
 
 class Samples:
@@ -20,12 +17,9 @@ class Samples:
         self._requests = []
         for index, prompt in enumerate(prompts):
             with prefix_errors(field := f"`evaluation.samples.{index}`"):
-                tokens, context = prompter.of_text(prompt).tokens, prompter.context
-            if context and len(tokens) > context:
-                log.warning(
-                    "%s has %d tokens, and the model sees only the last %d.", field, len(tokens), context
-                )
-            self._requests.append(Request(tokens, max_tokens, prompter.ending()))
+                asked = prompter.of_text(prompt)
+            prompter.warn_if_cut(asked, field)
+            self._requests.append(Request(asked.tokens, max_tokens, prompter.ending()))
         self.longest = max(len(request.prompt) for request in self._requests) + max_tokens
         """The most tokens that a prompt can have with its answer."""
 

@@ -17,9 +17,8 @@ from unified_trainer.evaluation.questions import OptionName, Question, QuestionR
 from unified_trainer.generation.batching import BATCH_SIZE, Request
 from unified_trainer.generation.likelihood import likelihoods
 from unified_trainer.generation.prompts import Prompter
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.sampling import Sampler, sample_seed
 from unified_trainer.utils.errors import InputError, prefix_errors
-from unified_trainer.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -117,9 +116,7 @@ class Task:
             return
         config = self.config
         requests = (
-            Request(
-                one.prompt.tokens, config.max_tokens, self._ending, derive_seed(seed, "sample", one.place)
-            )
+            Request(one.prompt.tokens, config.max_tokens, self._ending, sample_seed(seed, one.place))
             for one in ahead
         )
         generator = self._prompter.generator(new_decoder, Sampler(config.temperature), batch_size)

@@ -1,5 +1,6 @@
 """Builds the prompt that a model's training showed, from a text or from a record."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from unified_trainer.generation.records import Asked, PromptReader
 from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.generation.stops import Ending
 from unified_trainer.utils.errors import InputError, prefix_errors
+
+log = logging.getLogger(__name__)
 
 _SOME_REPLY: Message = {"role": "assistant", "content": "?"}
 
@@ -69,6 +72,12 @@ class Prompter:
             return self._of_conversation(Conversation([turn]))
         except Unrenderable as error:
             raise InputError(f"{error.problem}. Pass `--no-chat`, or change the messages.") from None
+
+    def warn_if_cut(self, prompt: Prompt, name: str) -> None:
+        """Warn of a prompt that is longer than the context. `name` is what the user calls it."""
+        if self.context and len(prompt.tokens) > self.context:
+            message = "%s has %d tokens, and the model sees only the last %d."
+            log.warning(message, name, len(prompt.tokens), self.context)
 
     def of_record(self, record: Record) -> tuple[Prompt, Asked]:
         """Return the prompt of a whole record, which must fit the context, and what it was made from."""

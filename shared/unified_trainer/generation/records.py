@@ -37,15 +37,18 @@ class PromptReader:
     field: str | None = None
     option: str = "--prompt-field"
 
-    @property
+    @cached_property
     def fields(self) -> list[str]:
         """The columns in which a prompt is looked for, in order."""
+        if self.field:
+            return [self.field]
         trained, content = self.trained, self.trained.content_field
-        own = [trained.prompt_field, *template_columns(trained.prompt_template)[:1]]
-        usual = [content, *_USUAL] if content in CHATS else [*_USUAL, content]
-        names = (
-            [self.field] if self.field else [name for name in (*own, *usual) if name != "text" or name in own]
-        )
+        names = [trained.prompt_field, *template_columns(trained.prompt_template)[:1]]
+        if content in CHATS:
+            names.append(content)
+        names += _USUAL
+        if content != "text":  # That is a whole document, not a prompt.
+            names.append(content)
         return list(dict.fromkeys(filter(None, names)))
 
     def read(self, record: Record) -> Asked:

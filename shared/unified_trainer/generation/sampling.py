@@ -15,11 +15,17 @@ from numpy.typing import NDArray
 
 from unified_trainer.engine.decoder import ArrayOps
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.seeds import derive_seed
 
 NOT_FINITE = -1
 """The token of a row whose logits are no numbers."""
 _LOWEST_TEMPERATURE = 1e-30
 """A lower one would be zero in fp32."""
+
+
+def sample_seed(seed: int, place: int) -> int:
+    """Return the seed for the record at a place, counted from 0. Partial outputs depend on it."""
+    return derive_seed(seed, "sample", place)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,12 +75,11 @@ def score_task(
 
     def scores() -> Iterator[float | None]:
         nonlocal cut_off
-        with count_progress("records") if progress else nullcontext() as advance:
+        with count_progress("records", shown=progress) as advance:
             for done, prediction in enumerate(predictions, 1):
                 write(_row(prediction, name, task.config.path))
                 cut_off += prediction.is_cut_off
-                if advance:
-                    advance(done, task.count)
+                advance(done, task.count)
                 yield prediction.score
 
     mean, stderr, scored = summarize(scores())

@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from unified_trainer.data.readers.whole import whole_records
 from unified_trainer.generation.batching import BATCH_SIZE, BatchGenerator, Request
 from unified_trainer.generation.output import CompletionsFile, json_line
 from unified_trainer.generation.prompts import Prompt
-from unified_trainer.generation.sampling import Sampler
+from unified_trainer.generation.sampling import Sampler, sample_seed
 from unified_trainer.jobs.model_loading import load_engine, open_for_command
 from unified_trainer.jobs.prompting import prompter_of
 from unified_trainer.model_io.loading import LoadOptions
@@ -27,7 +26,6 @@ from unified_trainer.schema.types import Flag, StrictCount, StrictNonNegative, S
 from unified_trainer.utils.console import count_progress, shows_progress
 from unified_trainer.utils.encoding import is_encoding
 from unified_trainer.utils.errors import InputError, prefix_errors
-from unified_trainer.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +79,8 @@ class Generation:
 
     def stream(self, text: str) -> Sample:
         """Start the sample of one prompt, which is that of a file's first record."""
-        prompt, context = self._prompter.of_text(text), self._prompter.context
-        if context and len(prompt.tokens) > context:
-            message = "The prompt has %d tokens, and the model sees only the last %d."
-            log.warning(message, len(prompt.tokens), context)
+        prompt = self._prompter.of_text(text)
+        self._prompter.warn_if_cut(prompt, "The prompt")
         updates = self._generator().stream([self._request(0, prompt)])
         return Sample("" if self._prompter.turns else prompt.text, (update.text for update in updates))
 
@@ -131,7 +127,7 @@ class Generation:
         return self._prompter.of_record(record)[0]
 
     def _request(self, place: int, prompt: Prompt) -> Request:
-        seed = derive_seed(self._seed, "sample", place)
+        seed = sample_seed(self._seed, place)
         return Request(prompt.tokens, self._settings.max_tokens, self._ending, seed)
 
     def _generator(self) -> BatchGenerator:
@@ -144,12 +140,11 @@ class Generation:
             itertools.starmap(self._request, enumerate(prompts, places.start))
         )
         cut_off = 0
-        with count_progress("prompts", places.start) if progress else nullcontext() as show:
+        with count_progress("prompts", places.start, shown=progress) as show:
             for done, completion in enumerate(completions, places.start + 1):
                 yield completion.text
                 cut_off += completion.is_cut_off
-                if show:
-                    show(done, places.stop)
+                show(done, places.stop)
         if cut_off and self._prompter.turns:
             log.info("`--max-tokens` cut off %s of %s replies.", f"{cut_off:,}", f"{len(places):,}")
 

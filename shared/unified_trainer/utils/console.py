@@ -67,8 +67,11 @@ def shows_progress(asked: bool | None) -> bool:
 
 
 @contextmanager
-def count_progress(unit: str, first: int = 0) -> Iterator[ShowProgress]:
+def count_progress(unit: str, first: int = 0, *, shown: bool = True) -> Iterator[ShowProgress]:
     """Show a progress bar while the block runs, and yield the function that advances it from `first`."""
+    if not shown:
+        yield lambda done, total: None
+        return
     columns = (BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
     task = bar.add_task("starting", total=None)
