@@ -115,7 +115,7 @@ def interrupt(monkeypatch, after, **options):
 def test_it_goes_on_with_the_seed_that_it_drew_and_past_a_torn_line(monkeypatch):
     folder = interrupt(monkeypatch, after=2)
     seed = json.loads((folder / "job.json").read_text())["seed"]
-    lines = (folder / "records.jsonl").read_bytes().replace(b"000", b"old")
+    lines = (folder / "records.jsonl").read_bytes().replace(b'"000"', b'"old"', 1)
     (folder / "records.jsonl").write_bytes(lines + b'{"id": "002", "pro')
     first, *others = written(output="whole.jsonl", seed=seed)
     assert written(batch_size=2) == [first | {"id": "old"}, *others]
