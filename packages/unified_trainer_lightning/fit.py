@@ -36,7 +36,7 @@ class _Module(LightningModule):
     def __init__(self, engine: TorchEngine) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.objective = engine.objective
+        self.loss_module = engine.loss_module
         self._engine = engine
 
     def configure_model(self) -> None:
@@ -50,7 +50,7 @@ class _Module(LightningModule):
         optimizer: Any = self.optimizers()
         no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
         try:
-            driver = Driver(self.objective, self.manual_backward, optimizer.step, no_sync)
+            driver = Driver(self.loss_module, self.manual_backward, optimizer.step, no_sync)
             return self._engine.step_with(step, driver)._asdict()
         except Exception as error:
             add_context(error, step.batch.origin)

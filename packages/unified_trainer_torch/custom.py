@@ -55,7 +55,7 @@ class TorchCustomEngine(TorchEngine):
             torch.compiler.set_stance("force_eager"),
             true_fp32(),
         ):
-            mean = self.objective(self._on_device(batch)).mean
+            mean = self.loss_module(self._on_device(batch)).mean
             try:
                 gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
             except RuntimeError:  # As with reentrant activation checkpoints

@@ -14,7 +14,7 @@ LossFunction = Callable[[nn.Module, Any], LossOutput]
 DDP_OPTIONS: Any = {"gradient_as_bucket_view": True, "forward_sync_buffers": False, "init_sync": False}
 
 
-class Objective(nn.Module):
+class LossModule(nn.Module):
     """A model's loss as a forward pass, since that is what DDP and FSDP2 attach to."""
 
     def __init__(self, model: nn.Module, loss: LossFunction) -> None:

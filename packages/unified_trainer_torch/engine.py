@@ -38,7 +38,7 @@ from unified_trainer_torch.device import (
     true_fp32,
 )
 from unified_trainer_torch.distributed import mean_over_ranks
-from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, Objective, Sums, weighted
+from unified_trainer_torch.driver import DDP_OPTIONS, Driver, LossFunction, LossModule, Sums, weighted
 from unified_trainer_torch.frozen import FrozenLayer
 from unified_trainer_torch.optimizer import build_optimizer, prepare_update, slot_key
 from unified_trainer_torch.rng import checkpoint_options, seeded
@@ -59,7 +59,7 @@ class TorchEngine(Engine):
     ) -> None:
         self.device = best_device()
         check_precision(recipe.precision, self.device)
-        self.model, self.objective = model, Objective(model, loss)
+        self.model, self.loss_module = model, LossModule(model, loss)
         self.assignment = recipe.assignment
         self._is_replicated = recipe.assignment.devices > 1 and not recipe.assignment.sharded
         self._frozen = frozen_layers(model)
@@ -90,13 +90,13 @@ class TorchEngine(Engine):
         return tensor
 
     def _compile(self) -> None:
-        self.objective.loss = torch.compile(self.objective.loss)
+        self.loss_module.loss = torch.compile(self.loss_module.loss)
 
     @cached_property
     def _driver(self) -> Driver:
         if not self._is_replicated:
-            return Driver(self.objective, Tensor.backward, self.optimizer.step)
-        wrapped = DistributedDataParallel(self.objective, **DDP_OPTIONS)
+            return Driver(self.loss_module, Tensor.backward, self.optimizer.step)
+        wrapped = DistributedDataParallel(self.loss_module, **DDP_OPTIONS)
         return Driver(wrapped, Tensor.backward, self.optimizer.step, wrapped.no_sync)
 
     def step(self, step: Step) -> StepResult:
@@ -185,12 +185,12 @@ class TorchEngine(Engine):
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
         with self._inference(), self._defer_signals():
-            return self.objective(self._on_device(batch))
+            return self.loss_module(self._on_device(batch))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         with self._dry_run():
             with self._in_precision():
-                mean = self.objective(self._on_device(batch)).mean
+                mean = self.loss_module(self._on_device(batch)).mean
             gradients = torch.autograd.grad(mean, list(self._parameters.values()), materialize_grads=True)
         by_name, layout = dict(zip(self._parameters, gradients, strict=True)), self._layouts[WEIGHTS]
         return {name: layout.gather(name, lambda native: to_host(by_name[native])) for name in layout.stored}
@@ -200,7 +200,7 @@ class TorchEngine(Engine):
             self._dry_run(),
             record_outputs(dict(self.model.named_modules()), self._layouts[WEIGHTS]) as outputs,
         ):
-            outputs[LOSS] = self.objective(self._on_device(batch)).mean
+            outputs[LOSS] = self.loss_module(self._on_device(batch)).mean
         return {name: to_host(output) for name, output in outputs.items()}
 
     def layouts(self) -> Mapping[str, TensorLayout]:

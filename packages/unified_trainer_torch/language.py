@@ -9,39 +9,25 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine import targets
-from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.protocol import Array, Batch, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.forward import BatchContext, capped
 from unified_trainer_torch.decoding.decoder import TorchDecoder
 from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host
 from unified_trainer_torch.driver import LossFunction
-from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import FrozenLayer, project
 from unified_trainer_torch.layers.attention import Attention
 from unified_trainer_torch.layers.dispatch import Plan
 from unified_trainer_torch.layers.model import LanguageModel, build_model
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
+from unified_trainer_torch.objective import HeadInputs, LanguageModelEngine
 from unified_trainer_torch.tensors import model_tensors
 
 _COMPILED_LENGTHS = 4
 """Compiled rows are trimmed to one of so many lengths. Each takes some seconds to compile."""
 _MAX_PROGRAMS = 64
 """Lengths x kinds of block. Past its limit, which is 8 by default, `torch.compile` stops compiling."""
-
-
-def next_token_loss(
-    chunk_tokens: int, model: Any, batch: Mapping[str, Tensor], formula: CrossEntropy = cross_entropy_in_place
-) -> LossOutput:
-    _, head = model.norm_and_head()
-    hidden, _, auxiliary = model.last_output(batch)
-    hidden = model.head_input(hidden.flatten(0, 1).index_select(0, batch["target_indices"]))
-
-    def to_logits(x: Tensor) -> Tensor:
-        return capped(torch, project(x, head), model.spec.logit_cap)
-
-    loss = chunked_loss(hidden, batch["targets"], to_logits, list(head.parameters()), chunk_tokens, formula)
-    return targets.with_aux_loss(torch, loss, auxiliary, Tensor.detach)
 
 
 def _recomputing_adapter_inputs(loss: LossFunction) -> LossFunction:
@@ -54,15 +40,16 @@ def _recomputing_adapter_inputs(loss: LossFunction) -> LossFunction:
     return compiling_loss
 
 
-class TorchLanguageEngine(TorchEngine, LanguageEngine):
+class TorchLanguageEngine(LanguageModelEngine):
     model: LanguageModel
     _is_built_in = True
+    _formula: CrossEntropy = staticmethod(cross_entropy_in_place)
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         on_cpu = best_device().type == "cpu"
         self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         model = build_model(config, recipe.packed)
-        super().__init__(model, partial(next_token_loss, self._chunk_tokens), recipe)
+        super().__init__(model, self._loss, recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
 
@@ -75,28 +62,45 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         limits.recompile_limit = max(limits.recompile_limit, _MAX_PROGRAMS)
         for block in self.model.block_list():
             block.compile(dynamic=False)
-        self.objective.loss = partial(
-            next_token_loss, self._chunk_tokens, formula=torch.compile(cross_entropy)
-        )
+        self._formula = torch.compile(cross_entropy)
         if any(isinstance(layer, FrozenLayer) for layer in self.model.modules()):
-            self.objective.loss = _recomputing_adapter_inputs(self.objective.loss)
+            self.loss_module.loss = _recomputing_adapter_inputs(self.loss_module.loss)
 
-    def _on_device(self, batch: Batch) -> Any:
+    def _model_inputs(self, batch: Batch) -> Any:
         if self.device.type != "cuda":  # Flash attention cannot share a prefix.
             batch = targets.deduplicate_prefix(batch, self.model.spec)
-        if self._is_compiled:
+        if self._is_compiled and not self._is_over_documents(batch):
+            batch = targets.with_targets(batch)  # It has one of a few widths already.
+        elif self._is_compiled:
             step = targets.bucket_step(batch["labels"].shape[1], _COMPILED_LENGTHS)
             batch = targets.with_targets(targets.trimmed(batch, step))
         elif self.device.type == "mps":  # It keeps a graph for each shape.
             batch = targets.bucketed(batch)
         else:
             batch = targets.with_targets(targets.trimmed(batch, 8))
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and self._is_over_documents(batch):
             batch = targets.with_documents(batch, self.model.spec)
-        return super()._on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}
+        return self._arrays_on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}
+
+    def _head_inputs(self, inputs: Mapping[str, Tensor]) -> HeadInputs:
+        hidden, _, auxiliary = self.model.last_output(inputs)
+        hidden = hidden.flatten(0, 1).index_select(0, inputs["target_indices"])
+        return HeadInputs(self.model.head_input(hidden), auxiliary)
+
+    def _to_logits(self, states: Tensor) -> Tensor:
+        return capped(torch, project(states, self.model.norm_and_head()[1]), self.model.spec.logit_cap)
+
+    def _head_weights(self) -> list[Tensor]:
+        return list(self.model.norm_and_head()[1].parameters())
+
+    def _next_token_loss(self, inputs: Mapping[str, Tensor]) -> LossOutput:
+        states, auxiliary = self._head_inputs(inputs)
+        head = self._to_logits, self._head_weights()
+        loss = chunked_loss(states, inputs["targets"], *head, self._chunk_tokens, self._formula)
+        return targets.with_aux_loss(torch, loss, auxiliary, Tensor.detach)
 
     def attention_path(self, batch: Batch) -> str | None:
-        context = BatchContext(self._on_device(batch), None)
+        context = BatchContext(self._model_inputs(batch), None)
         layers = (layer for layer in self.model.modules() if isinstance(layer, Attention))
         with self._in_precision():
             plans = [cast(Plan, layer.prepare(context, None)[0]) for layer in layers]
@@ -104,8 +108,9 @@ class TorchLanguageEngine(TorchEngine, LanguageEngine):
         return ", ".join(dict.fromkeys(paths)) or None
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
+        inputs = self._arrays_on_device(batch)
         with self._inference():
-            states = [output.hidden for output in self.model.hidden_states(super()._on_device(batch))]
+            states = [output.hidden for output in self.model.hidden_states(inputs)]
             outputs = map(to_host, [*states, self.model.to_logits(states[-1])])
             return dict(zip(self.model.spec.output_names(), outputs, strict=True))
 

@@ -40,8 +40,8 @@ class Sharding(TorchEngine):
     def _materialize(self) -> dict[str, Tensor]:
         _frozen_as_parameters(self.model)
         self._shard(self._block_matrices())
-        self.objective.to_empty(device=self.device)
-        self._root = cast(FSDPModule, self.objective)
+        self.loss_module.to_empty(device=self.device)
+        self._root = cast(FSDPModule, self.loss_module)
         self._tensors = model_tensors(self.model)
         return dict(self._tensors)
 
@@ -56,7 +56,7 @@ class Sharding(TorchEngine):
             whole = set(block.parameters()) - set(matrices)
             fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
         vectors = {weight for weight in self.model.parameters() if weight.ndim < 2}
-        fully_shard(self.objective, mesh=mesh, ignored_params=vectors)
+        fully_shard(self.loss_module, mesh=mesh, ignored_params=vectors)
 
     def _local_shard(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
@@ -104,11 +104,11 @@ class Sharding(TorchEngine):
 
     def _with_whole_weights(self, function: Callable[[], Any]) -> Any:
         """Call a function in the place of the loss, where the weights outside the blocks are gathered."""
-        loss, self.objective.loss = self.objective.loss, lambda model, batch: function()
+        loss, self.loss_module.loss = self.loss_module.loss, lambda model, batch: function()
         try:
-            return self.objective({})
+            return self.loss_module({})
         finally:
-            self.objective.loss = loss
+            self.loss_module.loss = loss
             self._root.reshard()
 
     def get(self, group: str, native_name: str) -> Array:

@@ -116,7 +116,7 @@ def kept_by_torch(engine, batch):
 
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-        engine.objective(engine._on_device(batch))
+        engine.loss_module(engine._on_device(batch))
     return sum(sizes)
 
 

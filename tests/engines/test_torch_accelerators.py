@@ -202,7 +202,7 @@ def kept_bytes(engine, batch):
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x), engine._in_precision():
-        mean = engine.objective(engine._on_device(batch)).mean
+        mean = engine.loss_module(engine._on_device(batch)).mean
     gradients = torch.autograd.grad(mean, list(engine._parameters.values()))
     return sum(size for address, size in kept.items() if address not in own), gradients
 

@@ -15,7 +15,7 @@ def kept_bytes(model, rows):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = engine.objective(engine._on_device(random_batch(rows, 64)))
+        loss = engine.loss_module(engine._on_device(random_batch(rows, 64)))
     del loss
     return sum(storages.values())
 

@@ -12,19 +12,20 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, unpacked, with_targets
 from unified_trainer.jobs.memory import bytes_to_train, check_pretrained_fits
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TransformersConfig
+from unified_trainer.models.forward import Auxiliary
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import DTYPES, best_device, to_host
-from unified_trainer_torch.engine import TorchEngine
 from unified_trainer_torch.frozen import freeze
 from unified_trainer_torch.layers.dispatch import best_kernel
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
+from unified_trainer_torch.objective import HeadInputs, LanguageModelEngine
 from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.attention import adapt_attention
 from unified_trainer_torch.transformers_model.decoder import TransformersDecoder
@@ -36,7 +37,7 @@ _LOSS_FIELDS = ("labels", "target_indices", "targets")
 _USUAL_HEAD_SIZE = 64
 
 
-class TransformersEngine(TorchEngine, LanguageEngine):
+class TransformersEngine(LanguageModelEngine):
     model: Any
     has_unused_weights = True
 
@@ -66,7 +67,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         known = {one.name: one for one in plan.parameters()} if plan else {}
         trained = {name: Parameter(name, tuple(p.shape)) for name, p in weights if p.requires_grad}
         recipe = recipe_for([known.get(name, parameter) for name, parameter in trained.items()])
-        super().__init__(model.eval(), self._next_token_loss, recipe)
+        super().__init__(model.eval(), self._loss, recipe)
         if plan and dense:
             for name, packed in quantized(dense, plan, saved):
                 self.put(BUFFERS, name, packed.rows)
@@ -75,7 +76,7 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         if recipe.activation_checkpointing:
             self._checkpoint_blocks()
         adapt_attention(model, best_kernel(self.device, DTYPES[recipe.precision], _USUAL_HEAD_SIZE))
-        self._chunk_size = chunk_size(config.vocab_size, recipe.precision, on_cpu=self.device.type == "cpu")
+        self._chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=self.device.type == "cpu")
         self._head_is_last: bool | None = None
         self._aux_loss_coef = _aux_loss_coef(model)
 
@@ -116,18 +117,26 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         (enable or model.gradient_checkpointing_enable)(options)
         model.disable_input_require_grads()  # With it, the backward pass would cross frozen blocks.
 
-    def _on_device(self, batch: Batch) -> Any:
+    def _model_inputs(self, batch: Batch) -> Any:
         """Give each document a row of its own, which isolates documents in a model of any kind."""
         if self._head_is_last is None:
             self._inspect_model()
         passes = (_with_mask(rows) if self._aux_loss_coef else rows for rows in self._passes(batch))
         return [{name: as_input(x, self.device) for name, x in with_targets(rows).items()} for rows in passes]
 
+    def _objective_inputs(self, batch: Batch) -> Any:
+        """Label each target with its number, by which `_head_inputs` puts them back in order."""
+        has_target = batch["labels"] != NO_TARGET
+        numbers = np.where(has_target, has_target.cumsum().reshape(has_target.shape) - 1, NO_TARGET)
+        rows = {name: batch[name] for name in ("input_ids", "segment_ids") if name in batch}
+        return self._model_inputs(rows | {"labels": numbers.astype(np.int32)})
+
     def _passes(self, batch: Batch) -> list[Batch]:
         """Return the rows of each pass through the model."""
         return unpacked(batch, on_cpu=self.device.type == "cpu")
 
-    def _next_token_loss(self, model: Any, batches: list[Mapping[str, Tensor]]) -> LossOutput:
+    def _run_passes(self, batches: list[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the states that have a target, their labels, and the experts' balancing loss."""
         states: list[Tensor] = []
         aux_losses: list[Tensor] = []
 
@@ -139,18 +148,35 @@ class TransformersEngine(TorchEngine, LanguageEngine):
         for rows in batches:
             inputs = {name: tensor for name, tensor in rows.items() if name not in _LOSS_FIELDS}
             with self._replace_head_input(partial(keep, rows["target_indices"])):
-                output = model(**inputs, use_cache=False)
-            if self._aux_loss_coef and model.training and output.get("aux_loss") is not None:
+                output = self.model(**inputs, use_cache=False)
+            if self._aux_loss_coef and self.model.training and output.get("aux_loss") is not None:
                 aux_losses.append(self._aux_loss_coef * output.aux_loss * len(rows["target_indices"]))
-        head = self._head if self._head_is_last else self._logits_from_states
         targets = torch.cat([rows["targets"] for rows in batches])
-        weights = list(self._head.parameters())
-        mean, count, _ = chunked_loss(
-            torch.cat(states), targets, head, weights, self._chunk_size, self._formula
+        return (
+            torch.cat(states),
+            targets,
+            torch.stack(aux_losses).sum() / len(targets) if aux_losses else None,
         )
+
+    def _head_inputs(self, inputs: list[Mapping[str, Tensor]]) -> HeadInputs:
+        states, numbers, aux_loss = self._run_passes(inputs)
+        order = numbers.where(numbers != NO_TARGET, len(numbers)).argsort()
+        is_balanced = aux_loss is not None and self._objective.is_token_mean
+        return HeadInputs(states[order], [Auxiliary(aux_loss)] if is_balanced else ())
+
+    def _to_logits(self, states: Tensor) -> Tensor:
+        return self._head(states) if self._head_is_last else self._logits_from_states(states)
+
+    def _head_weights(self) -> list[Tensor]:
+        return list(self._head.parameters())
+
+    def _next_token_loss(self, inputs: list[Mapping[str, Tensor]]) -> LossOutput:
+        states, targets, aux_loss = self._run_passes(inputs)
+        head = self._to_logits, self._head_weights()
+        mean, count, _ = chunked_loss(states, targets, *head, self._chunk_tokens, self._formula)
         if torch.is_grad_enabled() and not mean.requires_grad:  # Text alone, if only an image tower trains
             mean.requires_grad_()
-        return LossOutput(mean + sum(aux_losses) / len(targets), count)
+        return LossOutput(mean if aux_loss is None else mean + aux_loss, count)
 
     def _logits_from_states(self, states: Tensor) -> Tensor:
         """Apply the head and whatever follows it, such as capping, at the cost of one more token."""

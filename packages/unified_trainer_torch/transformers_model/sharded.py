@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Batch, LossOutput, Step, StepResult
+from unified_trainer.engine.objective import is_for_objective
+from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Batch, Step, StepResult
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TransformersConfig
@@ -101,6 +102,8 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
 
     def step_with(self, step: Step, driver: Driver) -> StepResult:
         """Make a micro-batch of each pass. Gradients that waited for a later pass would stay unsharded."""
+        if is_for_objective(step.batch.micro_batches[0]):  # The replies of a pair must meet in one loss.
+            return super().step_with(step, driver)
         passes, seeds = [], []
         for batch, seed in zip(step.batch.micro_batches, step.dropout_seeds, strict=True):
             for index, rows in enumerate(super()._passes(batch)):
@@ -111,11 +114,8 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
         step = step._replace(batch=replace(step.batch, micro_batches=batches), dropout_seeds=seeds)
         return super().step_with(step, driver)
 
-    def evaluate(self, batch: Batch) -> LossOutput:
-        return super().evaluate(_as_many_as_any_rank(super()._passes(batch)))
-
     def _passes(self, batch: Batch) -> list[Batch]:
-        return batch
+        return batch if isinstance(batch, list) else _as_many_as_any_rank(super()._passes(batch))
 
     def _probe(self, dtype: torch.dtype) -> None:
         """Probe the model in the place of the loss, where its weights are gathered, and in their dtype."""

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from unified_trainer.config.record_fields import ColumnTemplate, RecordFields
+from unified_trainer.config.tasks import Name
 from unified_trainer.schema.checking import describe_problem, requirement
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse
 from unified_trainer.schema.types import (
@@ -27,7 +28,6 @@ from unified_trainer.schema.types import (
     Positive,
     Rate,
     UserPath,
-    expecting,
     split_names,
 )
 from unified_trainer.utils.encoding import is_encoding
@@ -50,7 +50,6 @@ _RESERVED = {"messages", "conversations", "tools", "add_generation_prompt", "str
 """The variables of a chat template that a user may not set."""
 _BUFFER_SIZE = 4096
 _SPLIT_AT_COMMAS = BeforeValidator(split_names, json_schema_input_type=list[Droppable] | str)
-_SourceName = Annotated[str, Field(pattern=r"^\w[\w.-]*$"), expecting("letters, digits, `_`, `.` and `-`")]
 
 
 class SourceConfig(BaseModel):
@@ -59,7 +58,7 @@ class SourceConfig(BaseModel):
     model_config = Section.model_config
 
     path: UserPath
-    name: _SourceName | None = None
+    name: Name | None = None
     weight: Positive | None = None
     subset: str | None = None
     split: str | None = None

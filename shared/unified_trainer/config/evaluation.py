@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from unified_trainer.config.tasks import TaskConfig
-from unified_trainer.schema.checking import describe_problem, short_repr
+from unified_trainer.schema.checking import parse_item
 from unified_trainer.schema.section import Section, refuse
 from unified_trainer.schema.types import Count, NonNegativeInt, Period
-from unified_trainer.utils.errors import suggest
 
 LOSS = "eval_loss"
 STDERR = "_stderr"
@@ -58,8 +57,8 @@ class EvaluationConfig(Section):
     @classmethod
     def _parse_tasks(cls, given: Any) -> Any:
         if not isinstance(given, list | tuple):
-            return (_parse_task(given, ""),) if isinstance(given, Mapping | TaskConfig) else given
-        return tuple(_parse_task(task, f"{index}.") for index, task in enumerate(given))
+            return (_parse_task(given, None),) if isinstance(given, Mapping | TaskConfig) else given
+        return tuple(_parse_task(task, index) for index, task in enumerate(given))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,20 +82,5 @@ class EvaluationConfig(Section):
             taken |= names
 
 
-def _parse_task(given: Any, prefix: str) -> TaskConfig:
-    """Check one task. `prefix` is its index in a list, for messages."""
-    if not isinstance(given, Mapping | TaskConfig):
-        fix = "Write it as `{name: NAME, path: FILE, metric: METRIC}`."
-        raise refuse(prefix.rstrip("."), f"is {short_repr(given)}, which is no task. {fix}")
-    try:
-        return TaskConfig.model_validate(given)
-    except ValidationError as error:
-        finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
-    if finding["type"] == "refused":
-        raise refuse(prefix + finding["ctx"]["field"], finding["ctx"]["problem"])
-    name = str(finding["loc"][0])
-    problems = {
-        "extra_forbidden": f"is not a setting of a task. {suggest(name, TaskConfig.model_fields)}",
-        "missing": "is missing. A task needs a `name`, a `path` and a `metric`.",
-    }
-    raise refuse(prefix + name, problems.get(finding["type"], describe_problem(finding["input"], [finding])))
+def _parse_task(given: Any, index: int | None) -> TaskConfig:
+    return parse_item(TaskConfig, given, index, "task", "`{name: NAME, path: FILE, metric: METRIC}`")

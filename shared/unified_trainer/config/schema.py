@@ -21,6 +21,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
 from unified_trainer.config.evaluation import LOSS, EvaluationConfig
+from unified_trainer.config.objective import NextTokenConfig, ObjectiveSection
 from unified_trainer.models import DEFAULT_TYPE, FAMILIES, AnyModelConfig, ModelConfig
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
 from unified_trainer.schema.types import (
@@ -307,6 +308,7 @@ class RunConfig(Section):
     """Decides the initial weights, the order of the rows and the dropout masks."""
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelSection
+    objective: ObjectiveSection = Field(default_factory=NextTokenConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     evaluation: Annotated[EvaluationConfig, FREE] = Field(default_factory=EvaluationConfig)

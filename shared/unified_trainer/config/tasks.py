@@ -10,7 +10,8 @@ from unified_trainer.schema.types import Count, NonNegative, UserPath, expecting
 from unified_trainer.utils.encoding import is_encoding
 
 CHOICE = "choice"
-METRICS = ("exact_match", "last_number", CHOICE)
+ANSWER_METRICS = ("exact_match", "last_number")
+METRICS = (*ANSWER_METRICS, CHOICE)
 AnswerFormat = Literal["text", "index", "letter"]
 
 _OF_CHOICES = ("choices_field", "answer_format", "choice_delimiter")
@@ -22,7 +23,13 @@ def _as_list(value: Any) -> Any:
 
 
 _Text = Annotated[str, Field(min_length=1)]
-_Stops = Annotated[tuple[_Text, ...], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
+Stops = Annotated[tuple[_Text, ...], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
+Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$"), expecting("letters, digits, `_`, `.` and `-`")]
+
+
+def function_name(function: str) -> str:
+    """Return the name in a log of a built-in function, or of `module:function`."""
+    return function.rpartition(":")[2].rpartition(".")[2]
 
 
 class TaskConfig(Section):
@@ -30,7 +37,7 @@ class TaskConfig(Section):
 
     either: ClassVar = ("prompt_field", "prompt_template")
 
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$"), expecting("letters, digits, `_`, `.` and `-`")]
+    name: Name
     """The score is logged as `eval_<name>_<metric>`."""
     path: Annotated[UserPath, FREE]
     """A file, folder, glob or data set of records."""
@@ -48,7 +55,7 @@ class TaskConfig(Section):
     """The same as `prompt_template`, instead of `response_field`."""
     max_tokens: Count = 256
     """The most tokens in an answer."""
-    stop: _Stops = ()
+    stop: Stops = ()
     """Texts that end an answer, beside the model's own end."""
     temperature: NonNegative = 0.0
     """0 takes the likeliest token at each step."""
@@ -72,8 +79,7 @@ class TaskConfig(Section):
 
     @property
     def metric_name(self) -> str:
-        """The metric's name in a log. That of `module:function` is the function's."""
-        return self.metric.rpartition(":")[2].rpartition(".")[2]
+        return function_name(self.metric)
 
     @property
     def log_name(self) -> str:

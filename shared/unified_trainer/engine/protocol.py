@@ -5,13 +5,14 @@ An `Engine` is both, and each backend has one for built-in language models and o
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from unified_trainer.engine.decoder import Decoder
 from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.engine.objective import Objective
 from unified_trainer.engine.update_rule import Counters, Scalar
 from unified_trainer.utils.errors import BatchOrigin, add_context
 
@@ -21,7 +22,8 @@ Batch = Any
 """One micro-batch. For a user's loss, it is a `Call`, which holds the loss's arguments.
 
 For a language model, it maps `input_ids` and already shifted `labels` to arrays of [rows, tokens]. Packed
-rows also have `position_ids` and `segment_ids`.
+rows also have `position_ids` and `segment_ids`. A batch for an `Objective` has fields of its own, with the
+rows as their first axis.
 """
 
 NO_TARGET = -100
@@ -52,6 +54,12 @@ class StepBatch:
     ends_epoch: bool = False
     origin: BatchOrigin | None = None
     """The origin of the first micro-batch, for an error in a user's loss."""
+    tokens: int | None = None
+    """The targets of all processes, if the weight counts something else."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What the feed adds to the step's row in the log."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """Texts that the feed has sampled, which are logged with that row."""
 
 
 class EpochEnd(NamedTuple):
@@ -105,7 +113,7 @@ class DrivenLoop(Protocol):
     def done(self) -> bool: ...
 
     def steps(self) -> Iterator[Step]:
-        """Yield the steps to come. A driver may read ahead, unless the feed yields `EpochEnd`."""
+        """Yield the steps to come. A driver must not read ahead, since a feed may sample from the model."""
 
     def after_step(self, step: Step, result: StepResult) -> None: ...
 
@@ -203,6 +211,18 @@ class CustomEngine(Engine, Protocol):
 
 class LanguageEngine(Engine, Protocol):
     """An engine for a built-in language model. Its outputs are the embedding, each block and the logits."""
+
+    def use_objective(self, objective: Objective, teacher: "LanguageEngine | None" = None) -> None:
+        """Compute this loss on the batches that are `is_for_objective`. Call it before any of them.
+
+        `teacher` is an engine of the same backend on one device, and gives each chunk's `teacher_logits`.
+        """
+
+    def token_values(self, batch: Batch) -> Array:
+        """Return the objective's value for each of this process's targets in evaluation mode, on the host.
+
+        It is fp32 [rows, tokens], and 0 elsewhere. Every process must call it, as for `evaluate`.
+        """
 
     def logits(self, input_ids: Array) -> Array:
         """Return all logits of [rows, tokens] on the host, without a cache."""

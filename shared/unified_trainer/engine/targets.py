@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unified_trainer.config.schema import Precision
+from unified_trainer.engine.objective import is_for_objective
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.models.balancing import Documents
 from unified_trainer.models.forward import Auxiliary
@@ -21,13 +22,16 @@ SHARED = -1
 """The segment id of a shared prefix, to which every document of its row attends."""
 _MIN_PREFIX = 8
 _BUCKETS = 8
+_CPU_CHUNK_ELEMENTS, _ACCELERATOR_CHUNK_ELEMENTS = 2**23, 2**27
+_SMALLEST_CHUNK = 64
 _PASS_TOKENS = 1024
 """The tokens that an accelerator computes in about the time that it takes to launch a pass."""
 
 
 def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
     """Return how many tokens' logits exist at one time. An accelerator needs more to be kept busy."""
-    size = max(64, (2**23 if on_cpu else 2**27) // vocab_size // 32 * 32)
+    elements = _CPU_CHUNK_ELEMENTS if on_cpu else _ACCELERATOR_CHUNK_ELEMENTS
+    size = max(_SMALLEST_CHUNK, elements // vocab_size // 32 * 32)
     # A chunk's gradients are summed before the loss scale applies, so the sum must fit fp16 as it is.
     return min(size, 256 if precision == "fp16" else 4096)
 
@@ -35,12 +39,20 @@ def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
 def trimmed(batch: Batch, multiple: int) -> Batch:
     """Return the batch without the tokens after the last target of any row, which no loss depends on."""
     used = np.flatnonzero((batch["labels"] != NO_TARGET).any(0))
-    length = _rounded_up(int(used.max(initial=0)) + 1, multiple)
-    if length >= batch["labels"].shape[1]:
+    return with_width(batch, _rounded_up(int(used.max(initial=0)) + 1, multiple))
+
+
+def with_width(batch: Batch, length: int) -> Batch:
+    """Return the batch with at most so many tokens in a row."""
+    shape = batch["labels"].shape
+    if length >= shape[1]:
         return batch
-    return {
-        name: array[:, :length].copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()
-    }
+    return {name: x[:, :length].copy() if x.shape == shape else x for name, x in batch.items()}
+
+
+def coarse_width(length: int) -> int:
+    """Round a row's length up to 32, 48, 64, 96, ..., so that few shapes are compiled."""
+    return _leading_bits(max(32, length), 2)
 
 
 def bucket_step(size: int, buckets: int) -> int:
@@ -55,15 +67,27 @@ def bucketed(batch: Batch) -> Batch:
 
 
 def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
-    """Keep only one copy of a prefix that all documents of a row have, such as a system prompt.
+    """Share the prefixes of packed rows, such as a system prompt, if the model can.
+
+    A batch for an objective stays as it is, since its fields are laid out for its tokens.
+    """
+    is_packed = {"segment_ids", "position_ids"} <= batch.keys() and not is_for_objective(batch)
+    # A router is balanced over each whole document.
+    if is_packed and not model.has_experts and can_share_prefix(model, batch["labels"].shape[1]):
+        return share_prefixes(batch, _MIN_PREFIX)
+    return batch
+
+
+def can_share_prefix(model: Architecture, length: int) -> bool:
+    return all(block.mixer.can_share_prefix(length) for block in model.blocks)
+
+
+def share_prefixes(batch: Batch, shortest: int) -> Batch:
+    """Keep only one copy of the tokens without a target with which all documents of a row begin.
 
     The copy gets the segment `SHARED`, and the tokens that are saved become padding at the row's end.
     """
     length = batch["labels"].shape[1]
-    is_possible = all(block.mixer.can_share_prefix(length) for block in model.blocks)
-    # A router is balanced over each whole document.
-    if model.has_experts or not (is_possible and {"segment_ids", "position_ids"} <= batch.keys()):
-        return batch
     new = {name: array.copy() if name in _TOKEN_FIELDS else array for name, array in batch.items()}
     for row, (ids, labels, positions, segments) in enumerate(
         zip(*map(batch.get, _TOKEN_FIELDS), strict=True)
@@ -75,7 +99,7 @@ def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
         starts = np.stack([span[: min(map(len, documents))] for span in documents])
         is_alike = (ids[starts] == ids[starts[0]]) & (positions[starts] == positions[starts[0]])
         count = (is_alike & (labels[starts] == NO_TARGET)).all(0).argmin()
-        if count >= _MIN_PREFIX:
+        if count >= shortest:
             kept = np.concatenate([documents[0], *(span[count:] for span in documents[1:])])
             for name, filler in zip(_TOKEN_FIELDS, (0, NO_TARGET, 0, SHARED - 1), strict=True):
                 new[name][row] = filler
@@ -122,7 +146,7 @@ def with_aux_loss(
         return loss
     total = sum(block.loss for block in auxiliary)
     metrics = {name: xp.stack([block.metrics[name] for block in auxiliary]) for name in auxiliary[0].metrics}
-    return LossOutput(loss.mean + (total - stop_gradient(total)), loss.weight, metrics)
+    return LossOutput(loss.mean + (total - stop_gradient(total)), loss.weight, {**loss.metrics, **metrics})
 
 
 def document_lengths(segment_ids: Array) -> list[int]:
@@ -169,7 +193,7 @@ def _coarse_groups(documents: list[Document], length: int, spare: int) -> list[t
     Those of one width go into the wider rows before them, if that adds at most `spare` tokens of padding.
     """
     groups: list[tuple[int, list[Document]]] = []
-    for width, run in groupby(documents, lambda pair: min(length, _leading_bits(max(32, len(pair[0])), 2))):
+    for width, run in groupby(documents, lambda pair: min(length, coarse_width(len(pair[0])))):
         alike = list(run)
         if groups and len(alike) * (groups[-1][0] - width) <= spare:
             groups[-1][1].extend(alike)

@@ -10,15 +10,19 @@ A dataclass states it in its annotations, and calls `check_fields` from `__post_
 
 import dataclasses
 import reprlib
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from unified_trainer.schema.section import Section, refuse
 from unified_trainer.schema.types import StrictPath, as_user_path
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, suggest
+
+_Item = TypeVar("_Item", bound=Section)
 
 TYPE_ERROR = "raises TypeError"
 """Marks a dataclass's field whose bad values raise `TypeError` rather than `InputError`."""
@@ -68,3 +72,22 @@ def requirement(finding: ErrorDetails) -> str:
     """Return what a finding asks for, in words that follow "should", such as "be greater than 0"."""
     message = finding["msg"].removeprefix("Value error, ").split(", unable to")[0]
     return message.split(" should ", 1)[-1]
+
+
+def parse_item(section: type[_Item], given: Any, index: int | None, kind: str, form: str) -> _Item:
+    """Check one section of a list. Messages call it a `kind`, and show `form` as the way to write it."""
+    prefix = "" if index is None else f"{index}."
+    if not isinstance(given, Mapping | section):
+        raise refuse(prefix.rstrip("."), f"is {short_repr(given)}, which is no {kind}. Write it as {form}.")
+    try:
+        return section.model_validate(given)
+    except ValidationError as error:
+        finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    if finding["type"] == "refused":
+        raise refuse(prefix + finding["ctx"]["field"], finding["ctx"]["problem"])
+    name = str(finding["loc"][0])
+    problems = {
+        "extra_forbidden": f"is not a setting of a {kind}. {suggest(name, section.model_fields)}",
+        "missing": f"is missing. Write a {kind} as {form}.",
+    }
+    raise refuse(prefix + name, problems.get(finding["type"], describe_problem(finding["input"], [finding])))

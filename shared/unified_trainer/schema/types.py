@@ -127,6 +127,7 @@ def as_user_path(path: Path) -> Path:
 NonNegativeInt = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_no_bool)]
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_bool)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_bool)]
+Number = Annotated[FiniteFloat, BeforeValidator(_no_bool)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(_no_bool)]
 Positive = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_no_bool)]
 LossScale = Annotated[FiniteFloat, Field(gt=0, le=MAX_LOSS_SCALE), BeforeValidator(_no_bool)]

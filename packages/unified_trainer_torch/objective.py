@@ -1,0 +1,155 @@
+"""Computes an `Objective` on a language model, one chunk of logits at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from unified_trainer.engine.objective import (
+    TOKEN_WEIGHTS,
+    Chunk,
+    Namespace,
+    Objective,
+    TokenValues,
+    is_for_objective,
+)
+from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.targets import with_aux_loss
+from unified_trainer.models.forward import Auxiliary
+from unified_trainer_torch.device import to_device, to_host
+from unified_trainer_torch.engine import TorchEngine
+
+XP = Namespace(
+    torch,
+    stop_gradient=Tensor.detach,
+    log_softmax=partial(torch.log_softmax, dim=-1),
+    take=lambda x, columns: x.gather(1, columns[:, None])[:, 0],
+)
+
+
+class HeadInputs(NamedTuple):
+    states: Tensor
+    """What the head multiplies, as [targets, width], row by row. Further tokens may follow."""
+    auxiliary: Sequence[Auxiliary] = ()
+
+
+class ObjectiveInputs:
+    """A batch for an objective, on the device. It is a plain class, so DDP and FSDP2 leave it alone."""
+
+    def __init__(
+        self, for_model: Any, fields: dict[str, Tensor], places: Tensor, teacher: Tensor | None
+    ) -> None:
+        self.for_model, self.fields = for_model, fields
+        self.places = places
+        """The flat index of each target. A batch without any has one of another token."""
+        self.teacher_states = teacher
+
+
+class LanguageModelEngine(TorchEngine, LanguageEngine):
+    """What the engines for built-in models and for those of Transformers share."""
+
+    _chunk_tokens: int
+    _objective: Objective
+    _teacher: "LanguageModelEngine | None" = None
+
+    def _model_inputs(self, batch: Batch) -> Any:
+        """Return what `_next_token_loss` takes, on the device."""
+        raise NotImplementedError
+
+    def _objective_inputs(self, batch: Batch) -> Any:
+        """Return what `_head_inputs` takes."""
+        return self._model_inputs(batch)
+
+    def _head_inputs(self, inputs: Any) -> HeadInputs:
+        raise NotImplementedError
+
+    def _to_logits(self, states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _head_weights(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _next_token_loss(self, inputs: Any) -> LossOutput:
+        raise NotImplementedError
+
+    def use_objective(self, objective: Objective, teacher: LanguageEngine | None = None) -> None:
+        self._objective, self._teacher = objective, cast("LanguageModelEngine | None", teacher)
+
+    def token_values(self, batch: Batch) -> Array:
+        with self._inference():
+            inputs = self._on_device(batch)
+            values = self._with_whole_weights(lambda: self._token_values(inputs)[0])
+        return to_host(values.value)
+
+    def _on_device(self, batch: Batch) -> Any:
+        if not is_for_objective(batch):
+            return self._model_inputs(batch)
+        places = np.flatnonzero(batch["labels"] != NO_TARGET)
+        places = to_device(places if len(places) else np.zeros(1, np.int64), self.device)
+        teacher = self._teacher._frozen_states(batch) if self._teacher else None
+        return ObjectiveInputs(self._objective_inputs(batch), self._arrays_on_device(batch), places, teacher)
+
+    def _arrays_on_device(self, batch: Batch) -> dict[str, Tensor]:
+        return super()._on_device(batch)
+
+    def _is_over_documents(self, batch: Batch) -> bool:
+        """Return whether the loss of a batch is a mean over its documents' targets."""
+        return not is_for_objective(batch) or self._objective.is_token_mean
+
+    def _frozen_states(self, batch: Batch) -> Tensor:
+        with self._inference():
+            rows = {name: array for name, array in batch.items() if name != TOKEN_WEIGHTS}
+            return self._head_inputs(self._objective_inputs(rows)).states
+
+    def _loss(self, model: Any, inputs: Any) -> LossOutput:
+        if not isinstance(inputs, ObjectiveInputs):
+            return self._next_token_loss(inputs)
+        values, auxiliary = self._token_values(inputs)
+        with torch.autocast(self.device.type, enabled=False):
+            mean, weight, metrics = self._objective.loss(XP, values, inputs.fields)
+        return with_aux_loss(torch, LossOutput(mean, weight, metrics), auxiliary, Tensor.detach)
+
+    def _token_values(self, inputs: ObjectiveInputs) -> tuple[TokenValues, Sequence[Auxiliary]]:
+        """Return the objective's values as [rows, tokens]."""
+        states, auxiliary = self._head_inputs(inputs.for_model)
+        all_labels, places = inputs.fields["labels"], inputs.places
+        labels = all_labels.flatten()[places].long()
+        columns = [states, labels.clamp(min=0), *filter(torch.is_tensor, [inputs.teacher_states])]
+        chunks = zip(*(x[: len(places)].split(self._chunk_tokens) for x in columns), strict=True)
+        results = [self._with_gradients(self._chunk_values, *chunk) for chunk in chunks]
+
+        def in_rows(parts: list[Tensor]) -> Tensor:
+            values = torch.cat(parts).float().where(labels != NO_TARGET, 0)
+            return values.new_zeros(all_labels.numel()).index_copy(0, places, values).view_as(all_labels)
+
+        metrics = {name: in_rows([one.metrics[name] for one in results]) for name in results[0].metrics}
+        return TokenValues(in_rows([one.value for one in results]), metrics), auxiliary
+
+    def _chunk_values(self, states: Tensor, labels: Tensor, taught: Tensor | None = None) -> TokenValues:
+        chunk = Chunk(self._to_logits(states).float(), labels)
+        if self._teacher and taught is not None:
+            with torch.no_grad():
+                chunk = chunk._replace(teacher_logits=self._teacher._to_logits(taught).float())
+        with torch.autocast(self.device.type, enabled=False):
+            value, metrics = self._objective.per_token(XP, chunk)
+        return TokenValues(value, {name: values.detach() for name, values in metrics.items()})
+
+    def _with_gradients(self, function: Callable[..., TokenValues], x: Tensor, *rest: Tensor) -> TokenValues:
+        """Return a chunk's values, so that the backward pass needs none of its logits.
+
+        A token's value depends on its own state alone. So under a frozen head its gradient is taken at once,
+        and is only scaled later. For a head that trains, the logits are computed again.
+        """
+        if not torch.is_grad_enabled():
+            return function(x, *rest)
+        if any(weight.requires_grad for weight in self._head_weights()):
+            return checkpoint(function, x, *rest, **self._checkpointing())
+        value, metrics = function(own := x.detach().requires_grad_(), *rest)
+        with torch.autocast(self.device.type, enabled=False):
+            [gradient] = torch.autograd.grad(value.sum(), own)
+        linear = (x.float() * gradient).sum(-1)
+        return TokenValues(value.detach() + (linear - linear.detach()), metrics)
