@@ -1,10 +1,11 @@
 """Drives the core's loop from inside `lightning.Trainer.fit`.
 
-One loader item is one entire step, under manual optimization: Lightning's own accumulation would average
+One of its batches is one entire step, under manual optimization: Lightning's own accumulation would average
 the micro-batches' means, which misweights uneven ones. Autocast and the loss scale stay with the engine,
 so that they follow the same rule as on every other backend, also for fp16 on a CPU.
 """
 
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -24,20 +25,20 @@ from unified_trainer.utils.errors import add_context
 from unified_trainer_torch.driver import DDP_OPTIONS, Driver
 from unified_trainer_torch.engine import TorchEngine
 
-
-class _Item:
-    """A step as a loader's item. It is a plain class, since Lightning looks inside tuples and dataclasses."""
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
+_END_EPOCH = -1
 
 
 class _Module(LightningModule):
-    def __init__(self, engine: TorchEngine) -> None:
+    """Takes each step from the loop as it begins. The loader, which Lightning reads ahead, only counts."""
+
+    _step: Step
+
+    def __init__(self, engine: TorchEngine, loop: DrivenLoop) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.loss_module = engine.loss_module
-        self._engine = engine
+        self._engine, self._loop = engine, loop
+        self._steps = loop.steps()
 
     def configure_model(self) -> None:
         """Do nothing: the engine has sharded the model already. `ModelParallelStrategy` needs this hook."""
@@ -45,8 +46,14 @@ class _Module(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._engine.optimizer
 
-    def training_step(self, item: _Item) -> dict[str, Any]:
-        step = item.step
+    def on_train_batch_start(self, batch: int, batch_idx: int) -> int | None:
+        if (step := next(self._steps, None)) is None:
+            return _END_EPOCH
+        self._step = step
+        return None
+
+    def training_step(self, batch: int) -> dict[str, Any]:
+        step = self._step
         optimizer: Any = self.optimizers()
         no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
         try:
@@ -56,20 +63,12 @@ class _Module(LightningModule):
             add_context(error, step.batch.origin)
             raise
 
-    def transfer_batch_to_device(self, batch: _Item, device: torch.device, dataloader_idx: int) -> _Item:
-        return batch  # The engine moves one micro-batch at a time.
+    def on_train_batch_end(self, outputs: Any, batch: int, batch_idx: int) -> None:
+        self._loop.after_step(self._step, StepResult(**outputs))
+        self.trainer.should_stop = self._loop.done
 
 
-class _AdvanceLoop(Callback):
-    def __init__(self, loop: DrivenLoop) -> None:
-        self._loop = loop
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: _Item, batch_idx: int
-    ) -> None:
-        self._loop.after_step(batch.step, StepResult(**outputs))
-        trainer.should_stop = self._loop.done
-
+class _KeepInterrupts(Callback):
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt):
             raise exception  # Lightning would turn it into `sys.exit(1)`.
@@ -81,7 +80,7 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
             accelerator=engine.device.type,
             devices=[engine.device.index] if engine.device.type == "cuda" else 1,
             **_device_arguments(engine.assignment),
-            callbacks=[_AdvanceLoop(loop)],
+            callbacks=[_KeepInterrupts()],
             max_epochs=1,
             barebones=True,  # Logging, saving and the progress bar are the core's.
         )
@@ -89,7 +88,7 @@ def fit(engine: TorchEngine, loop: DrivenLoop) -> None:
         vars(trainer.strategy)["teardown"] = lambda: None
         # Its handler of SIGTERM would end this process before the others have agreed.
         vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
-        trainer.fit(_Module(engine), map(_Item, loop.steps()))
+        trainer.fit(_Module(engine, loop), itertools.count())
 
 
 @contextmanager
