@@ -22,14 +22,14 @@ class _Block(NamedTuple):
     """Some queries, and the keys among which are all that they see."""
 
     queries: slice
-    keys: slice
+    keys: slice | mx.array
 
 
 def attend_in_blocks(
     q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None = None
 ) -> mx.array:
     """Attend, from and to [rows, heads, tokens, head size]."""
-    blocks = list(_blocks(q.shape[2], mask.window))
+    blocks = list(_blocks(q.shape[2], mask))
 
     def forward(q: mx.array, k: mx.array, v: mx.array, *sinks: mx.array) -> mx.array:
         outputs: list[mx.array] = []
@@ -66,15 +66,21 @@ def attend_at_once(
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=is_seen, sinks=sinks)
 
 
-def _blocks(length: int, window: int | None) -> Iterator[_Block]:
-    most = min(length, window + QUERIES - 1) if window else length
+def _blocks(length: int, mask: Mask) -> Iterator[_Block]:
+    most = min(length, mask.window + QUERIES - 1) if mask.window else length
     multiple = -(-most // _KEY_COUNTS)
     for start in range(0, length, QUERIES):
         end = min(start + QUERIES, length)
         first = max(0, end - most)
         count = end - first
         count = min(most, count + -count % multiple)
-        yield _Block(slice(start, end), slice(first, first + count))
+        stop = min(first + count, length)
+        if first <= mask.prefix_keys:
+            yield _Block(slice(start, end), slice(0, stop))
+        elif mask.prefix_keys:  # A document's first tokens see the prefix, however far back it lies.
+            yield _Block(slice(start, end), mx.array([*range(mask.prefix_keys), *range(first, stop)]))
+        else:
+            yield _Block(slice(start, end), slice(first, stop))
 
 
 def _inputs_of(block: _Block, qkv: _QKV, mask: Mask, *, after: list[mx.array]) -> tuple[_QKV, mx.array]:
@@ -82,8 +88,8 @@ def _inputs_of(block: _Block, qkv: _QKV, mask: Mask, *, after: list[mx.array]) -
 
     That also stops `mx.compile` from merging the equal masks of all layers and passes, and keeping them.
     """
-    segment_ids = [] if mask.segment_ids is None else [mask.segment_ids]
-    q, k, v, indices, *segment_ids = mx.depends([*qkv, mask.indices, *segment_ids], after)
-    waiting = Mask(indices, segment_ids[0] if segment_ids else None, mask.window)
+    arrays = {name: x for name, x in mask._asdict().items() if isinstance(x, mx.array)}
+    q, k, v, *rest = mx.depends([*qkv, *arrays.values()], after)
+    waiting = mask._replace(**dict(zip(arrays, rest, strict=True)))
     inputs = q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]
     return inputs, waiting.block(block.queries, block.keys)
