@@ -68,10 +68,16 @@ class MlxEngine(Engine):
             self._tensors[slot] = {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
         self.write_counters(recipe.rule.initial_counters())
         self._cache = CacheKeeper()
-        pure: list[Callable[..., Any]] = [self._pure_gradients, self._pure_update, self._pure_evaluate]
-        self._differentiate, self._update, self._evaluate = (
-            map(compiled, pure) if recipe.jit_compile else pure
-        )
+        self._update = self._compiled(self._pure_update)
+        self._compile_loss()
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compiled(function) if self._recipe.jit_compile else function
+
+    def _compile_loss(self) -> None:
+        """Make the functions that compute the loss, without the traces of any earlier one."""
+        self._differentiate = self._compiled(self._pure_gradients)
+        self._evaluate = self._compiled(self._pure_evaluate)
 
     def step(self, step: Step) -> StepResult:
         batches = [self._on_device(batch) for batch in step.batch.micro_batches]
@@ -112,7 +118,7 @@ class MlxEngine(Engine):
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
         mx.random.seed(0)
-        results = self._evaluate(self._tensors[WEIGHTS] | self._buffers, self._on_device(batch))
+        results = self._evaluate(self._model_tensors(), self._on_device(batch))
         start_computing(results)
         return LossOutput(*results)
 
@@ -129,7 +135,7 @@ class MlxEngine(Engine):
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         with (
-            self._module(self._tensors[WEIGHTS] | self._buffers, training=True, dropout=False) as model,
+            self._module(self._model_tensors(), training=True, dropout=False) as model,
             record_outputs(dict(model.named_modules()), self._layouts[WEIGHTS].without_cells()) as outputs,
         ):
             outputs[LOSS] = self._loss(model, self._on_device(batch)).mean
@@ -150,6 +156,9 @@ class MlxEngine(Engine):
 
     def write_counters(self, counters: Counters) -> None:
         self._counters = Counters(*map(mx.array, counters))
+
+    def _model_tensors(self) -> Tensors:
+        return self._tensors[WEIGHTS] | self._buffers
 
     def _on_device(self, batch: Batch) -> Any:
         return map_leaves(as_input, batch)

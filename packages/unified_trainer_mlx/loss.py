@@ -1,5 +1,6 @@
 """Cross-entropy in chunks. Each chunk's gradients are taken at once, so its logits are needed only once."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -79,8 +80,19 @@ def chunked_loss(
     return LossOutput(total / mx.maximum(count, 1), count)
 
 
+def with_backward(
+    value: mx.array, inputs: Sequence[mx.array], backward: Callable[[mx.array], Sequence[mx.array]]
+) -> mx.array:
+    """Return `value` as a function of `inputs` alone. `backward` turns its gradient into theirs."""
+
+    def vjp(_inputs: Any, grad: mx.array, _value: mx.array) -> tuple[mx.array, ...]:
+        return tuple(one.astype(x.dtype) for one, x in zip(backward(grad), inputs, strict=True))
+
+    function: Any = mx.custom_function(lambda *_inputs: mx.stop_gradient(value))
+    function.vjp(vjp)
+    return function(*inputs)
+
+
 def _with_gradient(x: mx.array, gradient: mx.array) -> mx.array:
     """Return a zero whose gradient with respect to `x` is the given one."""
-    zero: Any = mx.custom_function(lambda _x: mx.array(0.0))
-    zero.vjp(lambda _x, grad, _zero: (gradient * grad).astype(x.dtype))
-    return zero(x)
+    return with_backward(mx.array(0.0), [x], lambda grad: [gradient * grad])
