@@ -250,8 +250,11 @@ class JaxEngine(Engine):
         compiled = jax.jit(precise, **options) if self._jit_compile else precise
         return on_its_mesh if self.mesh and self.mesh.explicit_axes else compiled
 
+    def _model(self, tensors: Tensors, mode: Mode, key: jax.Array) -> Any:
+        return self.graph.merge(tensors, mode, key)
+
     def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
-        model = self.graph.merge(tensors, mode, key)
+        model = self._model(tensors, mode, key)
         return self._loss(model, batch, key, mode == "train"), model
 
     def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> LossOutput:

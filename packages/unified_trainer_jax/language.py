@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
+from unified_trainer.engine.objective import Objective, is_for_objective
 from unified_trainer.engine.protocol import (
     WEIGHTS,
     Array,
@@ -21,15 +22,17 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size, with_aux_loss, with_documents
+from unified_trainer.engine.targets import can_share_prefix, chunk_size, with_aux_loss, with_documents
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer_jax import device
 from unified_trainer_jax.decoder import JaxDecoder
 from unified_trainer_jax.engine import RecipeEngine
 from unified_trainer_jax.layers.dispatch import name_path
+from unified_trainer_jax.layers.mask import with_prefix_lengths
 from unified_trainer_jax.layers.model import LanguageModel, build_model
 from unified_trainer_jax.loss import chunked_loss
-from unified_trainer_jax.model_graph import split_model
+from unified_trainer_jax.model_graph import ModelGraph, split_model
+from unified_trainer_jax.objective import TEACHER, ObjectiveLoss, Teacher
 from unified_trainer_jax.programs import Programs
 from unified_trainer_jax.tensors import Tensors, to_host
 
@@ -63,6 +66,7 @@ def next_token_loss(
 
 class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     _is_built_in = True
+    _teacher: Teacher | None = None
 
     def __init__(self, config: ModelConfig, recipe: Recipe) -> None:
         model = build_model(config, recipe)
@@ -70,19 +74,59 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
         on_cpu = device.device_info().kind == "cpu"
         chunk_tokens = chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         plan = config.adapter_plan(recipe.packed)
-        loss = partial(next_token_loss, chunk_tokens, plan is None or plan.trains_head)
-        super().__init__(graph, model, loss, recipe.with_native_names(graph.layout))
+        head_trains = plan is None or plan.trains_head
+        self._next_token_loss = partial(next_token_loss, chunk_tokens, head_trains)
+        self._objective_loss = ObjectiveLoss(Objective(), chunk_tokens, head_trains)
+        super().__init__(graph, model, self._either_loss, recipe.with_native_names(graph.layout))
         self._architecture = model.spec
         self._dtype = model.dtype
         self._states_per_token = config.layers * config.width
         self._logits = self._compile(self._pure_logits)
 
+    def use(self, graph: ModelGraph) -> None:
+        super().use(graph)
+        self._token_values = self._compile(self._pure_token_values)
+
+    def use_objective(self, objective: Objective, teacher: LanguageEngine | None = None) -> None:
+        self._objective_loss = replace(self._objective_loss, objective=objective)
+        self._teacher = self._as_teacher(cast(JaxLanguageEngine, teacher)) if teacher else None
+        self.use(self.graph)  # Programs of an earlier objective would take the same batches.
+
+    def _as_teacher(self, engine: "JaxLanguageEngine") -> Teacher:
+        """Return an engine's tensors as they are now, on the devices that train."""
+        return Teacher(engine.tensors[WEIGHTS] | engine.buffers, engine.graph)
+
+    def _either_loss(self, model: LanguageModel, batch: Batch, key: jax.Array, train: bool) -> LossOutput:
+        loss = self._objective_loss if is_for_objective(batch) else self._next_token_loss
+        return loss(model, batch, key, train)
+
+    def _is_over_documents(self, batch: Batch) -> bool:
+        """Return whether the loss of a batch is a mean over its documents' targets."""
+        return not is_for_objective(batch) or self._objective_loss.objective.is_token_mean
+
+    def _inputs(self, batch: Batch) -> Batch:
+        """Return a batch with what its loss needs. That does not follow from its values, so ranks agree."""
+        has_replies = "segment_ids" in batch and not self._is_over_documents(batch)
+        if has_replies and can_share_prefix(self._architecture, 1):
+            batch = with_prefix_lengths(batch)
+        return {**batch, TEACHER: self._teacher} if self._teacher and is_for_objective(batch) else batch
+
+    def _training_inputs(self, batch: Batch) -> Batch:
+        is_balanced = self._is_over_documents(batch)
+        return self._inputs(with_documents(batch, self._architecture) if is_balanced else batch)
+
     def step(self, step: Step) -> StepResult:
-        batches = [with_documents(batch, self._architecture) for batch in step.batch.micro_batches]
+        batches = [self._training_inputs(batch) for batch in step.batch.micro_batches]
         return super().step(step._replace(batch=replace(step.batch, micro_batches=batches)))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        return super().gradients(with_documents(batch, self._architecture))
+        return super().gradients(self._training_inputs(batch))
+
+    def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
+        return super().evaluate(self._inputs(batch), seed)
+
+    def token_values(self, batch: Batch) -> Array:
+        return to_host(self._token_values(self.tensors[WEIGHTS] | self.buffers, self._inputs(batch)))
 
     def _waits_for(self, batch: Batch) -> bool:
         """Return true for a large micro-batch on a CPU, where each queued one holds its activations."""
@@ -94,7 +138,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
             states = [output.hidden for output in model.hidden_states(batch)]
             return [*states, model.to_logits(states[-1])]
 
-        outputs = self._compile(all_outputs)(self.tensors[WEIGHTS] | self.buffers, batch)
+        outputs = self._compile(all_outputs)(self.tensors[WEIGHTS] | self.buffers, self._inputs(batch))
         return {
             name: np.array(value, np.float32)
             for name, value in zip(self._architecture.output_names(), outputs, strict=True)
@@ -122,8 +166,12 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     def attention_path(self, batch: Batch) -> str | None:
         mixers = (block.mixer for block in self._architecture.blocks)
         layers = (mixer for mixer in mixers if isinstance(mixer, specs.Attention))
-        paths = dict.fromkeys(name_path(spec, self._dtype, batch) for spec in layers)
+        paths = dict.fromkeys(name_path(spec, self._dtype, self._inputs(batch)) for spec in layers)
         return ", ".join(paths) or None
+
+    def _pure_token_values(self, tensors: Tensors, batch: Batch) -> jax.Array:
+        model = self._model(tensors, "evaluate", jax.random.key(0))
+        return self._objective_loss.token_values(model, batch)[0].value
 
     def _pure_logits(self, tensors: Tensors, input_ids: jax.Array) -> jax.Array:
         model = self.graph.merge(tensors)

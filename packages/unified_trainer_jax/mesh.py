@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from unified_trainer.engine.protocol import Array
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.utils.errors import InputError
 from unified_trainer_jax.distributed import gather_numbers
@@ -30,6 +31,18 @@ def by_rows(tree: Any, mesh: Mesh) -> Any:
     """Return global arrays, sharded by rows, to which this process gives the rows in `tree`."""
     sharding = NamedSharding(mesh, ROWS)
     return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), tree)
+
+
+def own_rows(array: jax.Array) -> Array:
+    """Return this process's part of an array that is sharded by rows, on the host."""
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start)
+    return np.concatenate([shard.data for shard in shards])
+
+
+def replicated(array: jax.Array, mesh: Mesh) -> jax.Array:
+    """Return an array that each process has, on all devices. On its own device it is not copied."""
+    copies = [jax.device_put(array, device) for device in mesh.local_devices]
+    return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, REPLICATED), copies)
 
 
 def all_gather(variable: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import wraps
 from typing import Any
 
 import jax
@@ -16,11 +17,25 @@ from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
-from unified_trainer_jax.mesh import AXES, REPLICA, REPLICATED, ROWS, SHARD, all_gather, by_rows, mesh_for
+from unified_trainer_jax.mesh import (
+    AXES,
+    REPLICA,
+    REPLICATED,
+    ROWS,
+    SHARD,
+    all_gather,
+    by_rows,
+    mesh_for,
+    own_rows,
+    replicated,
+)
 from unified_trainer_jax.model_graph import Mode, ModelGraph
+from unified_trainer_jax.objective import TEACHER, Teacher
 from unified_trainer_jax.tensors import Tensors
 
 log = logging.getLogger("unified_trainer.jax")
+_BATCH = object()
+"""Stands for the specs of a batch, which depend on its fields."""
 
 
 class ShardedEngine(JaxLanguageEngine):
@@ -62,10 +77,13 @@ class ShardedEngine(JaxLanguageEngine):
     def _spec(self, name: str) -> PartitionSpec:
         return PartitionSpec(*[None] * self._axes[name], SHARD) if name in self._axes else REPLICATED
 
-    def _run(self, tensors: Tensors, batch: Batch, key: jax.Array, mode: Mode) -> tuple[LossOutput, Any]:
+    def _as_teacher(self, engine: JaxLanguageEngine) -> Teacher:
+        return jax.tree.map(lambda tensor: replicated(tensor, self._mesh), super()._as_teacher(engine))
+
+    def _model(self, tensors: Tensors, mode: Mode, key: jax.Array) -> Any:
+        model = super()._model(tensors, mode, key)
         if not self._assignment.sharded:
-            return super()._run(tensors, batch, key, mode)
-        model = self.graph.merge(tensors, mode, key)
+            return model
         in_blocks = {id(node) for block in model.block_list() for _, node in nnx.iter_graph(block)}
         for path, node in nnx.iter_graph(model):
             if (name := self._name_of(path, node)) in self._axes:
@@ -75,7 +93,7 @@ class ShardedEngine(JaxLanguageEngine):
                 if id(node) not in in_blocks:
                     node.set_value(all_gather(node).get_value())
         model.gathers_blocks = True
-        return self._loss(model, batch, key, mode == "train"), model
+        return model
 
     def _is_cast_anyway(self, shard: jax.Array, name: str, model: Any) -> bool:
         """Return whether a block's matrix is in fp32, and is used only in products in the run's precision."""
@@ -93,20 +111,32 @@ class ShardedEngine(JaxLanguageEngine):
         )
         copies = {name: PartitionSpec(REPLICA, *spec) if spec else ROWS for name, spec in weights.items()}
         sum_specs = Sums(copies, ROWS, ROWS, ROWS)  # type: ignore[arg-type]
-        inputs = weights, buffers, ROWS, ROWS, REPLICATED
+        inputs = weights, buffers, _BATCH, ROWS, REPLICATED
         self._differentiate = self._compile(self._on_each_device(self._local_gradients, inputs, sum_specs))
         shardings = jax.tree.map(lambda array: array.sharding, (self.tensors, self.counters))
-        replicated = NamedSharding(self._mesh, REPLICATED)
+        everywhere = NamedSharding(self._mesh, REPLICATED)
         self._apply = self._compile(
-            self._summed_update, donate_argnums=(0, 1), out_shardings=(*shardings, {}, replicated)
+            self._summed_update, donate_argnums=(0, 1), out_shardings=(*shardings, {}, everywhere)
         )
-        scores = self._on_each_device(self._local_scores, (weights | buffers, ROWS), REPLICATED)
-        self._scores = self._compile(scores)
+        scores = self._on_each_device(self._local_scores, (weights | buffers, _BATCH), REPLICATED)
+        values = self._on_each_device(self._pure_token_values, (weights | buffers, _BATCH), ROWS)
+        self._scores, self._token_values = self._compile(scores), self._compile(values)
         self._gradients, self._update = self._sharded_gradients, self._sharded_update
         self._step = self._sharded_step
 
     def _on_each_device(self, function: Any, inputs: Any, outputs: Any) -> Any:
-        return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        @wraps(function)
+        def mapped(*arguments: Any) -> Any:
+            batch = arguments[inputs.index(_BATCH)]
+            of_batch = {name: REPLICATED if name == TEACHER else ROWS for name in batch}
+            specs = tuple(of_batch if spec is _BATCH else spec for spec in inputs)
+            options = {"mesh": self._mesh, "in_specs": specs, "out_specs": outputs, "check_vma": False}
+            return jax.shard_map(function, **options)(*arguments)
+
+        return mapped
+
+    def _by_rows(self, batch: Batch) -> Batch:
+        return {name: x if name == TEACHER else by_rows(x, self._mesh) for name, x in batch.items()}
 
     def _local_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, controls: jax.Array, scale: jax.Array
@@ -123,7 +153,7 @@ class ShardedEngine(JaxLanguageEngine):
         mean, weight, metrics = self._pure_evaluate(tensors, batch, jnp.zeros(2, jnp.uint32))
         totals = jax.tree.map(lambda x: jnp.where(weight == 0, 0, jnp.float32(x) * weight), (mean, metrics))
         totals, count = jax.lax.psum((totals, weight), AXES)
-        mean, metrics = jax.tree.map(lambda total: total / jnp.maximum(count, 1), totals)
+        mean, metrics = jax.tree.map(lambda total: total / (count + (count == 0)), totals)
         return LossOutput(mean, count, metrics)
 
     def _sharded_gradients(
@@ -132,7 +162,8 @@ class ShardedEngine(JaxLanguageEngine):
         devices = self._assignment.local
         controls = np.tile(control, (devices, 1))
         controls[:, 0] += np.arange(devices, dtype=np.uint32)  # A key for each device's dropout
-        return self._differentiate(weights, buffers, *by_rows((batch, controls), self._mesh), scale), {}
+        inputs = self._by_rows(batch), by_rows(controls, self._mesh)
+        return self._differentiate(weights, buffers, *inputs, scale), {}
 
     def _sharded_update(
         self, old: Any, counters: Any, buffers: Any, sums: Sums, changed: Any, control: Array
@@ -144,7 +175,11 @@ class ShardedEngine(JaxLanguageEngine):
         return self._sharded_update(old, counters, buffers, sums, changed, control)
 
     def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
-        return self._scores(self.tensors[WEIGHTS] | self.buffers, by_rows(batch, self._mesh))
+        return self._scores(self.tensors[WEIGHTS] | self.buffers, self._by_rows(self._inputs(batch)))
+
+    def token_values(self, batch: Batch) -> Array:
+        inputs = self._by_rows(self._inputs(batch))
+        return own_rows(self._token_values(self.tensors[WEIGHTS] | self.buffers, inputs))
 
     def _inference_tensors(self) -> Tensors:
         """Return sharded tensors as they are, and else this process's first copy: no collective reads it."""

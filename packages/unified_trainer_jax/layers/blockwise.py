@@ -7,7 +7,7 @@ blocks of keys that one of them sees, so the future, other documents and what ha
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array
 
 from unified_trainer_jax import device
 from unified_trainer_jax.layers.cache import Cache
-from unified_trainer_jax.layers.mask import Mask, pad_tokens, visible
+from unified_trainer_jax.layers.mask import Mask, Span, pad_tokens
 
 CPU_BLOCK = 128
 """Small enough to stay in the cache."""
@@ -29,13 +29,6 @@ _HIDDEN = -1e30
 
 _Blocks = Callable[[Array], Array]
 """Returns the block of keys or values at an index, as [rows, key heads, size, head size]."""
-
-
-class _Span(NamedTuple):
-    """The first and the last key that each query sees, as [blocks, rows or 1, queries]."""
-
-    first: Array
-    last: Array
 
 
 @partial(jax.jit, static_argnames="on_cpu")  # All layers then share one trace.
@@ -56,7 +49,7 @@ def attend_in_blocks(
         blocks = pad_tokens(index, size, "edge").reshape(len(index), -1, size).swapaxes(0, 1)
         return blocks.repeat(q.shape[2] // kv_heads, 2)
 
-    span = _Span(by_query(mask.first_keys()), by_query(mask.indices[None]))
+    span = jax.tree.map(by_query, mask.span())  # As [blocks, rows or 1, queries]
     if sinks is not None:  # As [key heads, size x group, 1]
         sinks = jnp.tile(sinks.reshape(kv_heads, -1), size)[..., None]
     # A CPU lacks fast products of half precision that sum in fp32.
@@ -78,7 +71,7 @@ def attend_to_cache(q: Array, cache: Cache, window: int | None, sinks: Array | N
         return cache.entries(name, index * size, size, q.dtype).swapaxes(1, 2)
 
     last = cache.placement.positions(tokens).repeat(heads // kv_heads, 1)
-    span = _Span(jnp.maximum(last - window + 1, 0) if window else jnp.zeros_like(last), last)
+    span = Span(jnp.maximum(last - window + 1, 0) if window else jnp.zeros_like(last), last)
     if sinks is not None:
         sinks = jnp.tile(sinks.reshape(kv_heads, -1), tokens)[..., None]
     queries = q.reshape(rows, tokens, kv_heads, -1).swapaxes(1, 2).reshape(rows, kv_heads, -1, head_size)
@@ -88,12 +81,12 @@ def attend_to_cache(q: Array, cache: Cache, window: int | None, sinks: Array | N
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> Array:
+def _attend(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: Span) -> Array:
     return _forward(dtype, q, k, v, sinks, span)[0]
 
 
-def _forward(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: _Span) -> tuple[Array, Any]:
-    def attend_block(block: tuple[Array, _Span]) -> tuple[Array, Array]:
+def _forward(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span: Span) -> tuple[Array, Any]:
+    def attend_block(block: tuple[Array, Span]) -> tuple[Array, Array]:
         return _running_softmax(dtype, *block, sinks, k.shape[-2], k.__getitem__, v.__getitem__)
 
     mixed, log_sums = jax.lax.map(attend_block, (q, span))
@@ -101,7 +94,7 @@ def _forward(dtype: Any, q: Array, k: Array, v: Array, sinks: Array | None, span
 
 
 def _running_softmax(
-    dtype: Any, queries: Array, span: _Span, sinks: Array | None, size: int, keys: _Blocks, values: _Blocks
+    dtype: Any, queries: Array, span: Span, sinks: Array | None, size: int, keys: _Blocks, values: _Blocks
 ) -> tuple[Array, Array]:
     """Return the results of one block of queries, and the log-sum-exp of each one's scores."""
 
@@ -154,14 +147,27 @@ def _backward(dtype: Any, kept: Any, grad: Array) -> tuple[Array | None, ...]:
 _attend.defvjp(_forward, _backward)
 
 
-def _over_seen_blocks(span: _Span, size: int, add: Callable[[Array, Any], Any], start: Any) -> Any:
-    return jax.lax.fori_loop(span.first.min() // size, span.last.max() // size + 1, add, start)
+def _over_seen_blocks(span: Span, size: int, add: Callable[[Array, Any], Any], start: Any) -> Any:
+    first, end = span.first.min() // size, span.last.max() // size + 1
+    if (prefix := span.prefix) is None:
+        return jax.lax.fori_loop(first, end, add, start)
+    # The prefix's blocks take the turns just before `first`, so what lies between is skipped.
+    is_seen = prefix.first <= prefix.last
+    prefix_end = jnp.minimum(jnp.where(is_seen, prefix.last // size + 1, 0).max(), first)
+    prefix_first = jnp.where(is_seen, prefix.first // size, prefix_end).min().clip(max=prefix_end)
+    gap = first - prefix_end
+    return jax.lax.fori_loop(
+        prefix_first + gap,
+        end,
+        lambda turn, sums: add(jnp.where(turn < first, turn - gap, turn), sums),
+        start,
+    )
 
 
-def _scores(dtype: Any, queries: Array, keys: Array, index: Array, span: _Span) -> Array:
+def _scores(dtype: Any, queries: Array, keys: Array, index: Array, span: Span) -> Array:
     """Return the masked scores of a block of queries for the block of keys at `index`."""
     size, head_size = keys.shape[-2:]
-    is_seen = visible(*span, index * size + jnp.arange(size))[:, None]
+    is_seen = span.has(index * size + jnp.arange(size))[:, None]
     return jnp.where(is_seen, _product(dtype, "qd,kd->qk", queries, keys) * head_size**-0.5, _HIDDEN)
 
 

@@ -14,20 +14,20 @@ from unified_trainer.models.forward import BatchContext
 from unified_trainer_jax import device
 from unified_trainer_jax.layers import cudnn, splash
 from unified_trainer_jax.layers.blockwise import attend_in_blocks
-from unified_trainer_jax.layers.mask import Mask, build_mask, visible
+from unified_trainer_jax.layers.mask import Mask, build_mask
 
 Path = Literal["cuDNN", "splash", "blocks", "dense"]
 DENSE_TOKENS = 128
 """Up to this many queries, which would be one block, the scores are computed at once and kept."""
 
 
-def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, *, is_packed: bool, is_plain: bool) -> Path:
+def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, mask: Mask, *, has_sinks: bool) -> Path:
     """Choose how the default device attends for queries of [rows, tokens, heads, head size].
 
-    The fused kernels take only plain attention, without sinks.
+    The fused kernels take only plain attention, without sinks or a shared prefix.
     """
-    kind = device.device_info().kind
-    if kind == "cuda" and is_plain and cudnn.applies(shape, dtype, is_packed=is_packed):
+    kind, is_plain = device.device_info().kind, not has_sinks and mask.prefix_lengths is None
+    if kind == "cuda" and is_plain and cudnn.applies(shape, dtype, is_packed=mask.starts is not None):
         return "cuDNN"
     if kind == "tpu" and is_plain and splash.applies(shape, dtype):
         return "splash"
@@ -38,13 +38,13 @@ def name_path(spec: specs.Attention, dtype: DTypeLike, batch: Mapping[str, Any])
     """Return the path that `attend` takes for a layer, on a batch of NumPy arrays."""
     mask = build_mask(BatchContext(batch, None), spec.window)
     shape = *batch["input_ids"].shape, spec.heads, spec.head_size
-    path = _choose_path(shape, dtype, is_packed=mask.starts is not None, is_plain=not spec.sinks)
+    path = _choose_path(shape, dtype, mask, has_sinks=spec.sinks)
     return "blocks" if path == "cuDNN" and mask.starts is not None and not cudnn.has_room(mask) else path
 
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None = None) -> Array:
     """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
-    path = _choose_path(q.shape, q.dtype, is_packed=mask.starts is not None, is_plain=sinks is None)
+    path = _choose_path(q.shape, q.dtype, mask, has_sinks=sinks is not None)
     on_cpu = device.device_info().kind == "cpu"
     paths: dict[Path, Callable[[Array, Array, Array, Mask], Array]] = {
         "cuDNN": cudnn.attend,
@@ -67,7 +67,7 @@ def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | 
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     if sinks is None and mask.starts is None and mask.window is None:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
-    is_seen = visible(mask.first_keys(), mask.indices, jnp.arange(k.shape[1]))[:, None]
+    is_seen = mask.span().has(jnp.arange(k.shape[1]))[:, None]
     if sinks is None:
         return jax.nn.dot_product_attention(q, k, v, mask=is_seen)
     # A sink is one more key, of zeros and without a value, whose score is a bias.
