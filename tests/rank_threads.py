@@ -9,21 +9,24 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from unified_trainer.checkpoint.file_tasks import run_part
+from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.world import RankInfo, World
 
 
 def thread_worlds(count):
-    numbers, barrier = [0] * count, threading.Barrier(count, timeout=30)
+    by_rank, barrier = [None] * count, threading.Barrier(count, timeout=30)
 
-    def gather(rank, number):
-        numbers[rank] = number
+    def gather(rank, words):
+        by_rank[rank] = words
         barrier.wait()
-        gathered = list(numbers)
+        gathered = np.stack(by_rank)
         barrier.wait()
         return gathered
 
-    return [World(RankInfo(rank, count), partial(gather, rank)) for rank in range(count)]
+    return [World.over(partial(gather, rank), RankInfo(rank, count), LOOPBACK) for rank in range(count)]
 
 
 def on_all(function, worlds):

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from unified_trainer.distributed.addresses import find_own_address, listening_host
 from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.gathering import Words, gather_number
 from unified_trainer.distributed.world import TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
 from unified_trainer.utils.errors import InputError
 
@@ -50,7 +51,7 @@ def _connect(rank_info: RankInfo, assignment: DeviceAssignment) -> World:
         shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
     )
     address = _choose_address(host, rank_info)
-    return World(rank_info, partial(gather_numbers, rank_info.rank), jax.distributed.shutdown, address)
+    return World.over(partial(_gather, rank_info.rank), rank_info, address, jax.distributed.shutdown)
 
 
 def _choose_address(host: str, rank_info: RankInfo) -> str:
@@ -74,6 +75,11 @@ def _choose_address(host: str, rank_info: RankInfo) -> str:
 
 
 def gather_numbers(position: int, number: int) -> list[int]:
-    """Return each process's number, ordered by `position`: on TPUs, JAX's own order follows the wiring."""
-    pairs = multihost_utils.process_allgather(np.array([position, number], np.int32)).tolist()
-    return [number for _, number in sorted(pairs)]
+    """Return each process's number, ordered by `position`."""
+    return gather_number(partial(_gather, position), number)
+
+
+def _gather(position: int, words: Words) -> Words:
+    """Return each process's words, ordered by `position`: on TPUs, JAX's own order follows the wiring."""
+    rows = multihost_utils.process_allgather(np.insert(words, 0, position))
+    return rows[rows[:, 0].argsort(), 1:]

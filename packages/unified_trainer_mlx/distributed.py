@@ -4,10 +4,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_map
 
 from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.gathering import Words
 from unified_trainer.distributed.world import RankInfo, World, ring_addresses
 from unified_trainer.utils.errors import InputError
 from unified_trainer_mlx.tensors import Tensors
@@ -20,7 +22,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
             "MLX does not find the other processes. Start them with `mlx.launch --backend ring`."
         )
     ring = ring_addresses()
-    return World(rank_info, _gather, address=ring[rank_info.rank] if ring else LOOPBACK)
+    return World.over(_gather, rank_info, ring[rank_info.rank] if ring else LOOPBACK)
 
 
 def mean_over_ranks(tree: Any) -> Any:
@@ -44,6 +46,5 @@ def from_first(tensors: Tensors) -> Tensors:
     return found
 
 
-def _gather(number: int) -> list[int]:
-    found: Any = mx.distributed.all_gather(mx.array([number], mx.int32), stream=mx.cpu).tolist()
-    return found
+def _gather(words: Words) -> Words:
+    return np.array(mx.distributed.all_gather(mx.array(words), stream=mx.cpu)).reshape(-1, len(words))

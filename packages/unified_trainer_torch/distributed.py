@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 
 from unified_trainer.distributed.addresses import LOOPBACK, find_own_address, interface_with, is_loopback
 from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.distributed.gathering import Words
 from unified_trainer.distributed.world import RENDEZVOUS, TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
 from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import best_device
@@ -38,7 +39,7 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
     )
     # The world keeps the group beyond DDP, which would free it under the GIL, and deadlock with its threads.
     shutdown = partial(distributed.destroy_process_group, distributed.group.WORLD)
-    return World(rank_info, _gather, shutdown, address)
+    return World.over(_gather, rank_info, address, shutdown)
 
 
 def _choose_backend(assignment: DeviceAssignment) -> str:
@@ -90,12 +91,12 @@ def _point_gloo_at(address: str) -> None:
         )
 
 
-def _gather(number: int) -> list[int]:
-    """Return each rank's number. This runs on the host, so that nobody waits for a device."""
-    numbers = torch.zeros(distributed.get_world_size(), dtype=torch.int64)
-    numbers[distributed.get_rank()] = number
-    distributed.all_reduce(numbers)
-    return numbers.tolist()
+def _gather(words: Words) -> Words:
+    """Return each rank's words. This runs on the host, so that nobody waits for a device."""
+    by_rank = torch.zeros(distributed.get_world_size(), len(words), dtype=torch.int32)
+    by_rank[distributed.get_rank()] = torch.from_numpy(words)
+    distributed.all_reduce(by_rank)
+    return by_rank.numpy()
 
 
 def mean_over_ranks(*numbers: Tensor) -> tuple[Tensor, ...]:

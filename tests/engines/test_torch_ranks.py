@@ -1,12 +1,14 @@
 """Several processes where torch or the system lacks something, as on Windows."""
 
 import os
+import random
 import signal
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+from rank_threads import on_all, thread_worlds
 from ranks import ENDLESS, command_of, running, wait_for_a_save
 from support import DEADLINE
 from unified_trainer import InputError
@@ -41,3 +43,10 @@ def test_ctrl_c_saves_where_a_process_cannot_be_sent_a_signal(runs, monkeypatch)
         assert process.wait(DEADLINE) == 130, log.read_text()
     assert f"saved at step {runs.saved('run')[-1]}." in log.read_text()
     assert runs.saved("run")[-1] == runs.column("run", "step")[-1]
+
+
+@pytest.mark.parametrize("size", [0, 3000, 600_000])
+def test_values_of_unlike_sizes_reach_every_rank(size):
+    values = [None, random.Random(0).randbytes(size).hex(), [1.5, "é"]]
+    found = on_all(lambda world: world.gather_values(values[world.rank_info.rank]), thread_worlds(3))
+    assert found == [values] * 3

@@ -5,11 +5,12 @@ import logging
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from unified_trainer.distributed.addresses import family_of
+from unified_trainer.distributed.gathering import GatherArrays, broadcast, gather_number
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,6 @@ SILENCE_SECONDS = 60
 """The time after which a machine that answers nothing counts as lost."""
 _PROBES = 6
 _CONNECT_SECONDS = 20
-
-Gather = Callable[[int], list[int]]
-"""An all-gather of one 32-bit integer from each process, by rank."""
 
 
 class Connection:
@@ -83,7 +81,7 @@ def _keep_alive(connected: socket.socket) -> None:
             connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
+def connect(rank: int, address: str, gather: GatherArrays) -> dict[int, Connection]:
     """Return rank 0's connections to the others by rank, or another rank's to rank 0. All ranks call it.
 
     Rank 0 listens at its `address` only until they have come, and lets in only those who know its token.
@@ -101,7 +99,7 @@ def connect(rank: int, address: str, gather: Gather) -> dict[int, Connection]:
             with suppress(OSError):
                 sockets = (_call(address, int(port), greeting) for greeting in _greetings(token, rank))
                 connections[0] = Connection(*sockets)
-        has_come = gather(int(rank == 0 or bool(connections)))
+        has_come = gather_number(gather, int(rank == 0 or bool(connections)))
         if rank:
             return connections
         connections = _accept(server, token, [other for other, flag in enumerate(has_come) if other and flag])
@@ -145,19 +143,3 @@ def _accept(server: socket.socket, token: str, ranks: list[int]) -> dict[int, Co
                 connected.close()
     whole = {rank: pair for rank, pair in greetings.items() if expected.isdisjoint(pair)}
     return {rank: Connection(*(sockets[greeting] for greeting in pair)) for rank, pair in whole.items()}
-
-
-def gather_bytes(content: bytes, gather: Gather) -> list[bytes]:
-    """Return every rank's content, four bytes at a time."""
-    lengths = gather(len(content))
-    padded = content.ljust(max(lengths) + 4)
-    rounds = [gather(int.from_bytes(padded[at : at + 4], signed=True)) for at in range(0, max(lengths), 4)]
-    return [
-        b"".join(words[rank].to_bytes(4, signed=True) for words in rounds)[:length]
-        for rank, length in enumerate(lengths)
-    ]
-
-
-def broadcast(content: bytes, gather: Gather) -> str:
-    """Return rank 0's text on every rank."""
-    return gather_bytes(content, gather)[0].decode()

@@ -8,12 +8,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from unified_trainer.distributed.addresses import LOOPBACK
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.distributed.connections import Gather, broadcast, connect, gather_bytes
+from unified_trainer.distributed.connections import connect
+from unified_trainer.distributed.gathering import GatherArrays, broadcast, gather_bytes, gather_number
 from unified_trainer.distributed.peers import Peers
 from unified_trainer.utils.errors import InputError
 
@@ -59,13 +61,25 @@ class World:
     """The connected processes. Each must make the same calls in the same order."""
 
     rank_info: RankInfo = RankInfo()
-    gather: Gather = lambda number: [number]
+    gather: Callable[[int], list[int]] = lambda number: [number]
     """An all-gather of one 32-bit integer from each process, by rank."""
     shutdown: Callable[[], None] = lambda: None
     """Disconnects the processes. Call it only on success: after a failure, the others may never answer."""
     address: str = LOOPBACK
     """The address at which the other processes reach this one."""
     peers: Peers = field(default_factory=Peers)
+    gather_arrays: GatherArrays = lambda words: words[None]
+
+    @classmethod
+    def over(
+        cls,
+        gather: GatherArrays,
+        rank_info: RankInfo,
+        address: str,
+        shutdown: Callable[[], None] = lambda: None,
+    ) -> "World":
+        """Return the world that a backend's collective connects."""
+        return cls(rank_info, partial(gather_number, gather), shutdown, address, gather_arrays=gather)
 
     @contextmanager
     def with_peers(self) -> Iterator["World"]:
@@ -73,7 +87,7 @@ class World:
         if self.rank_info.processes == 1:
             yield self
             return
-        with Peers(connect(self.rank_info.rank, self.address, self.gather)) as peers:
+        with Peers(connect(self.rank_info.rank, self.address, self.gather_arrays)) as peers:
 
             def shutdown() -> None:
                 peers.close()
@@ -83,13 +97,13 @@ class World:
 
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's value, which is a short piece of JSON."""
-        return json.loads(broadcast(json.dumps(value).encode(), self.gather))
+        return json.loads(broadcast(json.dumps(value).encode(), self.gather_arrays))
 
     def gather_values(self, value: Any) -> list[Any]:
-        """Return each rank's piece of JSON. It goes in small parts, so it is compressed."""
+        """Return each rank's piece of JSON. It may be megabytes long, and travels compressed."""
         if self.rank_info.processes == 1:
             return [value]
-        contents = gather_bytes(zlib.compress(json.dumps(value).encode()), self.gather)
+        contents = gather_bytes(zlib.compress(json.dumps(value).encode(), level=1), self.gather_arrays)
         return [json.loads(zlib.decompress(content)) for content in contents]
 
     @property
