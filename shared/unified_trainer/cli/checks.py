@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 from unified_trainer.cli.options import Config, Overrides
 from unified_trainer.config.files import read_config
-from unified_trainer.jobs.data import DecodedRow, describe_data
+from unified_trainer.jobs.data import Runs, describe_data
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.utils.errors import in_words, quoted
@@ -53,18 +53,20 @@ def data_command(
         given.insert(0, "output_dir=runs/not-started")  # Nothing is written there. An override still wins.
     found = describe_data(load_config(config, *given), out, samples=samples)
     if as_json:
-        rows = [
-            [[{"text": text, "trained": trained} for text, trained in runs] for runs in row]
-            for row in found.samples
-        ]
-        show(json.dumps(found.facts | {"samples": rows}))
+        rows = [list(map(_as_json, row)) for row in found.samples]
+        pairs = [{name: _as_json(runs) for name, runs in pair._asdict().items()} for pair in found.pairs]
+        show(json.dumps(found.facts | {"samples": rows or pairs}))
         return
     for role, facts in (("Training", found.facts), ("Validation", found.facts["validation"] or {})):
         for source in facts.get("sources", ()):
             _print_source(role, source)
     show(f"{found.summary}.")
     for number, row in enumerate(found.samples, 1):
-        show(f"\nRow {number}, with what is trained on between [[ and ]]:\n{_marked(row)}")
+        lines = "\n".join(f"  {_marked(runs)}" for runs in row)
+        show(f"\nRow {number}, with what is trained on between [[ and ]]:\n{lines}")
+    for number, pair in enumerate(found.pairs, 1):
+        lines = "\n".join(f"  {name:<10} {_marked(runs)}" for name, runs in pair._asdict().items())
+        show(f"\nPair {number}, with what is trained on between [[ and ]]:\n{lines}")
     if out:
         also = " and `data.validation`" if (out / "validation-0").exists() else ""
         show(f"\nWrote {out}. Give it as `data.train`{also}.")
@@ -79,15 +81,22 @@ def _print_source(role: str, facts: dict[str, Any]) -> None:
         "not used": escape_unprintable(quoted(unused, 50)) if unused else "",
         "notes": in_words(facts["notes"]),
     }
-    lines |= {name: f"{facts[name]:,}" for name in ("documents", "tokens", "targets", "rows", "dropped")}
+    counts = (
+        ("pairs", "tokens", "targets") if "pairs" in facts else ("documents", "tokens", "targets", "rows")
+    )
+    lines |= {name: f"{facts[name]:,}" for name in (*counts, "dropped")}
     if facts["dropped"]:
         lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})"
     lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
-    lines["padding"] = f"{facts['padding']:.1%}"
-    lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in facts.get("lengths", {}).items())
+    lines["padding"] = "" if facts["padding"] is None else f"{facts['padding']:.1%}"
+    for part, spread in {"lengths": facts.get("lengths", {}), **facts.get("part_lengths", {})}.items():
+        lines[part] = ", ".join(f"{name} {length:,}" for name, length in spread.items())
     show("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))
 
 
-def _marked(row: DecodedRow) -> str:
-    documents = ("".join(f"[[{text}]]" if trained else text for text, trained in runs) for runs in row)
-    return "\n".join(f"  {escape_unprintable(document)}" for document in documents)
+def _marked(runs: Runs) -> str:
+    return escape_unprintable("".join(f"[[{text}]]" if trained else text for text, trained in runs))
+
+
+def _as_json(runs: Runs) -> list[dict[str, Any]]:
+    return [{"text": text, "trained": trained} for text, trained in runs]

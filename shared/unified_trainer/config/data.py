@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -104,13 +104,18 @@ class DataConfig(Section):
     """The field of a record that holds its text, its messages or its token ids. Null recognises
     [the layout](chats.md#layouts)."""
     prompt_field: str | None = None
-    """With a response, instead of `content_field`: what is asked, and is not trained on."""
+    """Instead of `content_field`: what is asked, and is not trained on. Supervised tuning needs a response
+    with it."""
     response_field: str | None = None
     """The reply to the prompt."""
     prompt_template: ColumnTemplate | None = None
     """Instead of `prompt_field`, a text in which each `{column}` is filled in. `{{` is a brace."""
     response_template: ColumnTemplate | None = None
     """The same, instead of `response_field`."""
+    chosen_field: str = "chosen"
+    """The preferred reply of [a pair](chats.md#pairs)."""
+    rejected_field: str = "rejected"
+    """The other reply of a pair."""
     drop: Annotated[tuple[Droppable, ...], _SPLIT_AT_COMMAS, FREE] = Field(default_factory=tuple)
     """What to remove from conversations [on purpose](chats.md#nothing-is-left-out). `records` drops those
     that the template cannot show."""
@@ -159,6 +164,19 @@ class DataConfig(Section):
     def record_fields(self, source: SourceConfig) -> RecordFields:
         return RecordFields.from_settings(source).with_defaults(RecordFields.from_settings(self))
 
+    @property
+    def reply_fields(self) -> tuple[str, str]:
+        return self.chosen_field, self.rejected_field
+
+    def check_for_examples(self, prefix: str = "") -> None:
+        """Refuse what an objective on single examples cannot use: a prompt alone, and the fields of pairs."""
+        RecordFields.from_settings(self).check(prefix, needs_response=True)
+        for where, source in self._sources_by_field():
+            self.record_fields(source).check(prefix + where, where="", needs_response=True)
+        if changed := self.model_dump(exclude_defaults=True, include={"chosen_field", "rejected_field"}):
+            problem = "is for preference pairs. Set `objective.type: dpo`, or remove it."
+            raise refuse(prefix + min(changed), problem)
+
     def non_default_fields(self) -> dict[str, Any]:
         """Return the fields that ask for more than plain text gets anyway."""
         plain = {"content_field": "text", "overlong": "drop"}
@@ -206,15 +224,22 @@ class DataConfig(Section):
         if reserved := self.chat_template_kwargs.keys() & _RESERVED:
             problem = f"sets `{min(reserved)}`, which comes with each record. Remove it."
             raise refuse("chat_template_kwargs", problem)
+        if self.chosen_field == self.rejected_field:
+            raise refuse("chosen_field", "and `rejected_field` name the same column. Change one of them.")
         self._check_sources()
         return self
 
+    def _sources_by_field(self) -> Iterator[tuple[str, SourceConfig]]:
+        """Yield each source with what precedes its fields' names, such as `train.0.`."""
+        for role in ("train", "validation"):
+            for index, source in enumerate(self.sources(role)):
+                yield f"{role}.{index}." if isinstance(getattr(self, role), tuple) else f"{role}.", source
+
     def _check_sources(self) -> None:
+        for prefix, source in self._sources_by_field():
+            self.record_fields(source).check(prefix, where="")
         for role in ("train", "validation"):
             sources = self.sources(role)
-            for index, source in enumerate(sources):
-                prefix = f"{role}.{index}." if isinstance(getattr(self, role), tuple) else f"{role}."
-                self.record_fields(source).check(prefix, where="")
             names = [source.name for source in sources if source.name]
             if len(set(names)) < len(names):
                 raise refuse(role, "has two sources of one name. Rename one.")

@@ -425,6 +425,8 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
+        if self.objective.type in ("next_token", "distill"):
+            self.data.check_for_examples("data.")
         if isinstance(self.model, UnresolvedModel):
             return self  # It is checked again once it is resolved.
         self._provenance = Provenance(is_resolved=info.context == RESOLVED or self._provenance.is_resolved)

@@ -10,6 +10,7 @@ from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows, Windows
 from unified_trainer.data.portable import is_portable
+from unified_trainer.data.readers.base import with_hint_of_pairs
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError, in_words, quoted
@@ -60,6 +61,7 @@ def check_not_empty(path: Path, store: TokenStore, rows: TokenRows) -> None:
         if dropped:
             reason = f"dropped {in_words(dropped)}"
         fix = "Raise `data.seq_len`." if _dropped_for_length(rows) else "Check the data and its fields."
+        fix = with_hint_of_pairs(fix, store.findings.unused_columns)
         raise InputError(f"{path} has nothing to learn from: {reason}. {fix}")
     if dropped:
         log.warning("Of %s, dropped: %s.", path, in_words(dropped))
@@ -73,6 +75,14 @@ def check_not_empty(path: Path, store: TokenStore, rows: TokenRows) -> None:
 
 def _dropped_for_length(rows: TokenRows) -> bool:
     return any("row" in reason for reason in rows.counts.dropped)
+
+
+def check_has_responses(config: DataConfig) -> None:
+    """Refuse the fields that only pairs or prompts can have, for a reader of single examples."""
+    try:
+        config.check_for_examples("data.")
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def check_settings_apply(reader: SourceReader, train: Sequence[SourceConfig], *, is_plain_text: bool) -> None:

@@ -16,6 +16,8 @@ from unified_trainer.data import checks
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.packed import build_rows
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows, Windows
+from unified_trainer.data.pairs.checks import check_pair_sources
+from unified_trainer.data.pairs.rows import build_pair_rows
 from unified_trainer.data.portable import is_portable, open_portable
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.store import TokenStore
@@ -71,6 +73,7 @@ class SourceRows(NamedTuple):
 def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the training sources and the validation sources."""
     config = reader.config
+    _check_sources(reader, [*config.sources("train"), *config.sources("validation")])
     has_images = have_images(config.sources("train"))
     with prefix_errors("`data.train`"):
         train, held_out = _open_images(reader) if has_images else _open_texts(reader)
@@ -86,6 +89,23 @@ def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
     return train, validation
 
 
+def _check_sources(reader: SourceReader, sources: Sequence[SourceConfig]) -> None:
+    if not reader.reads_pairs:
+        checks.check_has_responses(reader.config)
+    elif folder := next((source.path for source in sources if is_image_folder(source.path)), None):
+        raise InputError(
+            f"{folder} holds conversations with images, but pairs take none. Give pairs of text."
+        )
+    else:
+        check_pair_sources(reader, sources)
+
+
+def _build_rows(reader: SourceReader, store: TokenStore, start: int = 0, end: int | None = None) -> TokenRows:
+    if reader.reads_pairs:
+        return build_pair_rows(store, reader.config, start, end)
+    return build_rows(store, reader.config, reader.cache, start, end)
+
+
 def _open_texts(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the rows of each source for training, and those that it holds out."""
     config = reader.config
@@ -94,17 +114,21 @@ def _open_texts(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
         if store is None:
             train.append(SourceRows(source, None, Stream(reader, source)))
             continue
-        end = _end_of_training(store, config.validation_fraction, config.seq_len)
+        if reader.reads_pairs:
+            pairs = train_size(len(store.ends) // 2, config.validation_fraction)
+            end = int(store.ends[2 * pairs - 1]) if pairs else 0
+        else:
+            end = _end_of_training(store, config.validation_fraction, config.seq_len)
         if not end and store.trained is not None and len(store.ends):
             fix = "Give more records, or set `data.validation_fraction=null`."
             raise InputError(f"{source.path} has nothing to learn from: all is held out. {fix}")
-        rows = build_rows(store, config, reader.cache, 0, end)
+        rows = _build_rows(reader, store, 0, end)
         checks.check_fills_a_row(source, store, rows, reader)
         checks.check_not_empty(source.path, store, rows)
         train.append(SourceRows(source, store, rows, slice(end)))
         counts = rows.counts
         if end < len(store.tokens):
-            rest = build_rows(store, config, reader.cache, end)
+            rest = _build_rows(reader, store, end)
             checks.check_held_out(source.path, store, rest)
             held_out.append(SourceRows(source, store, rest, slice(end, None)))
             counts += rest.counts
@@ -126,12 +150,13 @@ def _open_images(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRow
 def open_evaluation(reader: SourceReader, sources: Sequence[SourceConfig], field: str) -> list[SourceRows]:
     """Return all the rows of each source. `field` is the setting that names them, for messages."""
     opened = []
+    _check_sources(reader, sources)
     with prefix_errors(f"`{field}`"):
         if have_images(sources):
             return [SourceRows(source, None, _image_rows(reader, [source])) for source in sources]
         for source, store in open_stores(reader, sources, "validation", field):
             assert store is not None
-            rows = build_rows(store, reader.config, reader.cache)
+            rows = _build_rows(reader, store)
             if isinstance(rows, Windows) and len(store.tokens) == 1:
                 raise InputError(
                     f"{source.path} is too short: one token predicts nothing. Use a longer file."
@@ -219,6 +244,7 @@ def choose_seq_len(reader: SourceReader, context: int | None, longest: int = LON
     needs = [min(SEQ_LEN, config.seq_len)]
     for role in ("train", "validation"):
         sources = config.sources(role)
+        _check_sources(reader, sources)
         if have_images(sources):  # A batch of those is only as long as its longest example.
             return longest
         with prefix_errors(f"`data.{role}`"):
@@ -232,6 +258,8 @@ def choose_seq_len(reader: SourceReader, context: int | None, longest: int = LON
                 if store.trained is None:
                     continue
                 lengths = np.diff(store.ends, prepend=0) - 1
+                if reader.reads_pairs:
+                    lengths = lengths.reshape(-1, 2).max(1)
                 if (lengths > longest).mean() > (0 if config.overlong == "truncate" else checks.MAX_DROPPED):
                     return longest
                 fitting = lengths.max(initial=0, where=lengths <= longest)

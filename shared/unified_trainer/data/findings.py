@@ -1,7 +1,8 @@
 """What reading a source found out, beside its tokens. A token store keeps it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,15 @@ class Findings:
     @property
     def unused_columns(self) -> list[str]:
         return [name for name, is_used in self.columns.items() if not is_used]
+
+    @contextmanager
+    def without_notes(self) -> Iterator[None]:
+        """Forget the notes that are made within, so that a record which is read twice counts once."""
+        notes = self.notes.copy()
+        try:
+            yield
+        finally:
+            self.notes = notes
 
     def as_json(self) -> dict[str, Any]:
         prompts = [[*ends, count] for ends, count in self.prompts.items()]

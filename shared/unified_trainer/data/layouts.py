@@ -18,7 +18,7 @@ from unified_trainer.data.chats.messages import (
 )
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.bins import Segment
-from unified_trainer.data.readers.base import NAME_THE_FIELD, matching_names
+from unified_trainer.data.readers.base import NAME_THE_FIELD, matching_names, with_hint_of_pairs
 from unified_trainer.data.readers.records import Record
 from unified_trainer.data.readers.token_ids import MASKS, read_token_column
 from unified_trainer.utils.errors import InputError, quoted
@@ -58,6 +58,8 @@ Content = str | Segment | Conversation
 
 class LayoutReader:
     """Reads the records of one source, and notes in `findings` what they were."""
+
+    missing_field_fix = NAME_THE_FIELD
 
     def __init__(self, named: RecordFields, vocab_size: int, findings: Findings) -> None:
         self._named = named
@@ -148,8 +150,8 @@ class LayoutReader:
             return self._read_pair(*pair)
         if singles := [name for name in present if name in (named, "text", *CHATS, *_IDS)]:
             return self._read_column(next(filter(self._has, singles), singles[0]))
-        wanted = self.fields[0]
-        raise InputError(f"the record has no `{wanted}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
+        fix = with_hint_of_pairs(NAME_THE_FIELD, record.keys)
+        raise InputError(f"the record has no `{self.fields[0]}`, only {quoted(record.keys)}. {fix}")
 
     def _check_text_repeats(self, pair: tuple[str, str]) -> None:
         """Refuse a `text` that is not the pair written out. It may be a passage, or what is to be learned."""
@@ -176,7 +178,7 @@ class LayoutReader:
         if any(message["role"] == "assistant" and message.get("weight") == 0 for message in messages):
             self._findings.notes["with a reply that is marked as not trained"] += 1
         if messages[-1]["role"] != "assistant" and (column := next(filter(self._has, _REPLIES), None)):
-            messages += _as_messages(self._read_side(column), "assistant")
+            messages += as_messages(self._read_side(column), "assistant")
             self._findings.notes[f"with `{column}` as the last reply"] += 1
         has_function_role = any(message.get("role") == "function" for message in value)
         self._findings.notes["with the role `function` as `tool`"] += has_function_role
@@ -192,13 +194,19 @@ class LayoutReader:
 
     def _read_named_pair(self, record: Record) -> tuple[str, Content]:
         named = self._named
-        for name in self.fields:
-            is_optional = name in OPTIONAL_COLUMNS and name not in (named.prompt_field, named.response_field)
-            if name not in self._values and not is_optional:
-                raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
+        if name := self._missing_named_column():
+            raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {NAME_THE_FIELD}")
         prompt, field = self._read_named_prompt(), named.response_field
         response = self._read_side(field) if field else self._fill_template(named.response_template or "")
         return "prompt and response", self._join_pair(prompt, response)
+
+    def _missing_named_column(self) -> str | None:
+        named = self._named
+        for name in self.fields:
+            is_optional = name in OPTIONAL_COLUMNS and name not in (named.prompt_field, named.response_field)
+            if name not in self._values and not is_optional:
+                return name
+        return None
 
     def _read_named_prompt(self) -> str | list[Message]:
         named = self._named
@@ -249,8 +257,8 @@ class LayoutReader:
         return parse_messages(value) if is_list else as_text(value, name)
 
     def _join_pair(self, prompt: str | list[Message], response: str | list[Message]) -> Conversation:
-        asked = _as_messages(prompt, "user")
-        answered = _as_messages(response, "assistant")
+        asked = as_messages(prompt, "user")
+        answered = as_messages(response, "assistant")
         if self._values.get("label") is False and "label" not in self.fields:  # As in KTO's data
             self._used.add("label")
             self._findings.notes["with a reply whose `label` is false"] += 1
@@ -296,7 +304,7 @@ class LayoutReader:
         return kind(messages, parse_tools(side.get("tools"), side.get("functions")))
 
 
-def _as_messages(side: str | list[Message], role: str) -> list[Message]:
+def as_messages(side: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": side}] if isinstance(side, str) else side
 
 

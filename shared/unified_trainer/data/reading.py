@@ -13,6 +13,7 @@ import numpy as np
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data.cached_records import cached_file, cached_records
 from unified_trainer.data.findings import Findings
+from unified_trainer.data.pairs.documents import PAIRS_VERSION, PairTokenizer
 from unified_trainer.data.readers.base import DataFile, ReadReport, encoding_fix, memory_origin
 from unified_trainer.data.readers.files import data_files, file_kind, files_of_split, is_dataset
 from unified_trainer.data.readers.records import open_dataset, read_records, table_records
@@ -51,13 +52,16 @@ class SourceReader:
     """The model's number of ids. Its tokenizer may have a few more."""
     warns_of_files: bool = True
     """False for a first look at sources that will be opened again."""
+    reads_pairs: bool = False
+    """True if each record is a preference pair, which becomes two documents and one row."""
 
     @property
     def cache(self) -> Path:
         return self.config.cache_dir or cache_folder() / "tokens"
 
     def document_tokenizer(self, source: SourceConfig) -> DocumentTokenizer:
-        return DocumentTokenizer(self.config, self.config.record_fields(source), self.tokenizer, self.seed)
+        kind = PairTokenizer if self.reads_pairs else DocumentTokenizer
+        return kind(self.config, self.config.record_fields(source), self.tokenizer, self.seed)
 
     def options(self, source: SourceConfig) -> dict[str, Any]:
         """Return the settings that decide a source's documents, as a portable store compares them."""
@@ -128,7 +132,8 @@ class SourceReader:
             files = [source.path]
             hashed = tables.dataset_files(data)
             read_rows = partial(tables.dataset_rows, data, source.path)
-            records = table_records(read_rows, source.path, layouts.fields, report, layouts.side_fields)
+            fix = layouts.missing_field_fix
+            records = table_records(read_rows, source.path, layouts.fields, report, layouts.side_fields, fix)
             blocks = documents.encode_records(records)
         else:
             files, report.skipped["files"] = self.list_files(source, role, findings)
@@ -169,6 +174,8 @@ class SourceReader:
             documents.chat.tool_template,
             _READING_VERSION,
         ]
+        if self.reads_pairs:
+            key += [self.config.reply_fields, PAIRS_VERSION]
         store = TokenStore.open(cached_folder(self.cache, key, write))
         return replace(store, files=list(map(str, files)))  # They may have moved since they were stored.
 
@@ -221,8 +228,9 @@ class _FileTokenizer:
                 elif kind == "tokens":
                     yield from self.documents.encode_token_file(batch[0], self.token_dtype)
                 else:
-                    fields, side_fields = self.documents.layouts.fields, self.documents.layouts.side_fields
-                    records = read_records(batch[0], fields, self.encoding, file_report, side_fields)
+                    layouts = self.documents.layouts
+                    beside, fix = layouts.side_fields, layouts.missing_field_fix
+                    records = read_records(batch[0], layouts.fields, self.encoding, file_report, beside, fix)
                     yield from self.documents.encode_records(records)
                 report_progress(1)
                 done += size

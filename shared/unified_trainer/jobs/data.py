@@ -1,19 +1,22 @@
 """Describes a config's data as a model will get it, for the `data` command."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.corpus import SourceRows, open_corpus
+from unified_trainer.data.corpus import SourceRows, concat_rows, open_corpus
 from unified_trainer.data.order import Position
+from unified_trainer.data.packing.bins import Segment
 from unified_trainer.data.packing.windows import ConcatRows, TokenRows
 from unified_trainer.data.portable import StoredSource, check_free, write_portable
+from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
@@ -22,8 +25,16 @@ from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import build_feed, build_reader, is_mixture
 from unified_trainer.utils.errors import InputError
 
-DecodedRow = list[list[tuple[str, bool]]]
-"""A row: for each of its documents, runs of text, and whether each is trained on."""
+Runs = list[tuple[str, bool]]
+"""Runs of text, and whether each is trained on."""
+DecodedRow = list[Runs]
+"""A row's documents."""
+
+
+class DecodedPair(NamedTuple):
+    prompt: Runs
+    chosen: Runs
+    rejected: Runs
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,8 @@ class DataDescription:
     """The counts and lengths, as strict JSON."""
     summary: str
     samples: list[DecodedRow]
+    pairs: Sequence[DecodedPair] = ()
+    """The first pairs, in place of `samples`, if the objective reads pairs."""
 
 
 def describe_data(
@@ -48,7 +61,11 @@ def describe_data(
     newest = RunFolder(config.output_dir).newest_manifest()
     config = resolve_data_defaults(config, newest.config if newest else None, progress=progress)
     reader = build_reader(config, progress=progress)
+    if out and reader.reads_pairs:
+        raise InputError("`-o` writes no store of pairs. Remove it, and copy their file as it is.")
     train, validation = open_corpus(reader)
+    if reader.reads_pairs:
+        return _describe_pairs(train, validation, reader, config.training.batch_size, samples)
     if out:
         if not all(opened.store for opened in train + validation):
             raise InputError("`-o` writes tokens, so it takes no images. Copy their folder as it is.")
@@ -62,6 +79,49 @@ def describe_data(
     batches = (batch for step in feed.step_batches(Position()) for batch in step.micro_batches)
     rows = (row for batch in batches for row in _decode_rows(batch, reader.tokenizer))
     return DataDescription(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
+
+
+def _describe_pairs(
+    train: list[SourceRows], validation: list[SourceRows], reader: SourceReader, batch_size: int, samples: int
+) -> DataDescription:
+    rows = concat_rows(train)
+    steps = -(-len(rows) // batch_size)
+    facts = _pair_facts(train) | {"seq_len": reader.config.seq_len, "steps_in_an_epoch": steps}
+    facts["validation"] = _pair_facts(validation) if validation else None
+    first = rows.segments(np.arange(min(samples, len(rows))))
+    summary = f"{rows.counts.tokens:,} tokens in {len(rows):,} pairs, {steps} steps in an epoch"
+    return DataDescription(facts, summary, [], [_decode_pair(sides, reader.tokenizer) for sides in first])
+
+
+def _pair_facts(sources: list[SourceRows]) -> dict[str, Any]:
+    """Return a split's facts, with the lengths of prompts and replies. A step's pairs decide its padding."""
+    facts = _split_facts(sources)
+    for part in (facts, *facts["sources"]):
+        part |= {"pairs": part["documents"], "padding": None}
+    for source, opened in zip(facts["sources"], sources, strict=True):
+        rows = opened.known_rows
+        chunks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 4096)
+        lengths = [_part_lengths(sides) for chunk in chunks for sides in rows.segments(chunk)]
+        source["part_lengths"] = dict(
+            zip(DecodedPair._fields, map(_spread, np.transpose(lengths)), strict=True)
+        )
+    return facts
+
+
+def _part_lengths(sides: list[Segment]) -> tuple[int, ...]:
+    """Return the numbers of tokens in a pair's prompt and in each of its replies."""
+    assert sides[0].trained is not None
+    prompt = int(sides[0].trained.argmax())
+    return prompt, *(len(side.tokens) - prompt for side in sides)
+
+
+def _decode_pair(sides: list[Segment], tokenizer: Tokenizer) -> DecodedPair:
+    start = _part_lengths(sides)[0]
+    replies = (
+        _decode_runs(tokens[start:], np.asarray(trained, bool)[start:], tokenizer)
+        for tokens, trained in sides
+    )
+    return DecodedPair([(tokenizer.decode(sides[0].tokens[:start].tolist()), False)], *replies)
 
 
 def _stores(sources: list[SourceRows]) -> list[StoredSource]:
@@ -100,11 +160,19 @@ def _source_facts(opened: SourceRows) -> dict[str, Any]:
     if opened.store:
         start, end, _ = opened.span.indices(len(opened.store.tokens))
         lengths = np.diff(np.clip(opened.store.ends, start, end), prepend=start)
-        lengths = lengths[lengths > 0]
-        values = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
-        facts["lengths"] = dict(zip(("min", "median", "p95", "max"), values, strict=True))
+        facts["lengths"] = _spread(lengths[lengths > 0])
         facts["skipped"] = dict(opened.store.skipped)
     return facts
+
+
+def _spread(lengths: NDArray[Any]) -> dict[str, int]:
+    values = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+    return dict(zip(("min", "median", "p95", "max"), values, strict=True))
+
+
+def _decode_runs(tokens: NDArray[Any], trained: NDArray[Any], tokenizer: Tokenizer) -> Runs:
+    runs = itertools.groupby(zip(tokens.tolist(), trained.tolist(), strict=False), lambda pair: pair[1])
+    return [(tokenizer.decode([token for token, _ in run]), flag) for flag, run in runs]
 
 
 def _decode_rows(batch: Any, tokenizer: Tokenizer) -> Iterator[DecodedRow]:
@@ -116,9 +184,7 @@ def _decode_rows(batch: Any, tokenizer: Tokenizer) -> Iterator[DecodedRow]:
             targets = np.append(NO_TARGET, labels[segments == segment])
             trained = np.trim_zeros(targets != NO_TARGET, "b")
             tokens = np.where(targets != NO_TARGET, targets, np.append(inputs[segments == segment], 0))
-            pairs = zip(tokens.tolist(), trained.tolist(), strict=False)
-            runs = itertools.groupby(pairs, lambda pair: pair[1])
-            if texts := [(tokenizer.decode([token for token, _ in run]), flag) for flag, run in runs]:
+            if texts := _decode_runs(tokens, trained, tokenizer):
                 documents.append(texts)
         if documents:
             yield documents

@@ -132,6 +132,16 @@ def normalize_name(name: str) -> str:
     return " ".join(name.strip("\ufeff").split()).casefold()
 
 
+def with_hint_of_pairs(fix: str, names: Iterable[str]) -> str:
+    """Return the advice for data that was not understood, and more if its columns are those of pairs."""
+    if not {"chosen", "rejected"} <= set(map(normalize_name, names)):
+        return fix
+    return f"These look like preference pairs: to train on them, set `objective.type: dpo`. Or else: {fix}"
+
+
 def no_column_error(path: Path, fields: Sequence[str], names: Iterable[str], fix: str) -> InputError:
+    names = list(names)
+    if fix == NAME_THE_FIELD:
+        fix = with_hint_of_pairs(fix, names)
     wanted = " or ".join(f"`{name}`" for name in fields[:3] if name != "tools")
     return InputError(f"{path} has no column {wanted}, only {quoted(names)}. {fix}")

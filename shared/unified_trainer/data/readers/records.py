@@ -90,6 +90,7 @@ def read_records(
     encoding: str | None = None,
     report: ReadReport | None = None,
     side_fields: Sequence[str] = (),
+    missing_field_fix: str = NAME_THE_FIELD,
 ) -> Iterator[Record]:
     """Yield records with those of `fields` and `side_fields` that they have. A table needs one of `fields`.
 
@@ -99,9 +100,10 @@ def read_records(
     wanted = (*fields, *side_fields)
     if file_format(path) == "parquet":
         tables = DATASETS.load(f"Reading {path}")
-        return table_records(partial(tables.parquet_rows, path), path, fields, report, side_fields)
+        read_rows = partial(tables.parquet_rows, path)
+        return table_records(read_rows, path, fields, report, side_fields, missing_field_fix)
     fix = f"{encoding_fix()}." if encoding else "Save it as UTF-8."
-    file = DataFile(path, encoding or "utf-8", fix, report)
+    file = DataFile(path, encoding or "utf-8", fix, report, missing_field_fix)
     if file.format not in ("csv", "tsv"):
         return (make_record(value, wanted, path, line) for value, line in json_values(file, fields))
     header, _, rows = read_cells(file, fields)
@@ -118,6 +120,7 @@ def table_records(
     fields: Sequence[str],
     report: ReadReport,
     side_fields: Sequence[str],
+    missing_field_fix: str = NAME_THE_FIELD,
 ) -> Iterator[Record]:
     """Yield the records of a table. `read_rows` takes a function that picks the columns to read."""
     wanted = (*fields, *side_fields)
@@ -125,7 +128,7 @@ def table_records(
 
     def columns(names: Sequence[str]) -> list[str]:
         if not matching_names(names, fields, str(path)).keys() - {"tools"}:
-            raise no_column_error(path, fields, names, NAME_THE_FIELD)
+            raise no_column_error(path, fields, names, missing_field_fix)
         keys[:] = names
         return list(dict.fromkeys(matching_names(names, wanted, str(path)).values()))
 

@@ -27,6 +27,7 @@ from unified_trainer.utils.errors import InputError
 Item = str | Segment | MarkedText
 """A plain text, token ids, or a text with replies."""
 
+UNRENDERABLE = "that the template cannot show"
 _BLOCK_SIZE = 1 << 19
 """The number of characters or tokens that are worked on at a time."""
 _BLOCK_RECORDS = 4096
@@ -139,19 +140,21 @@ class DocumentTokenizer:
             return []
         check_is_text(content)
         conversation = drop_parts(self._config.drop, content) if self._config.drop else content
-        needs_template = self.chat.template or not (isinstance(content, Pair) or self._config.chat_template)
-        render = self.chat.examples if needs_template else render_without_template
+        render = self.chat.examples if self._needs_template(content) else render_without_template
         try:
             examples = render(conversation)
         except Unrenderable:
             if "records" not in self._config.drop:
                 raise
-            self.dropped["that the template cannot show"] += 1
+            self.dropped[UNRENDERABLE] += 1
             return []
         self.dropped["without a reply"] += not examples
         for example in examples:
             as_text(example.text, "content")  # Refuses half of a surrogate pair.
         return examples
+
+    def _needs_template(self, conversation: Conversation) -> bool:
+        return bool(self.chat.template) or not (isinstance(conversation, Pair) or self._config.chat_template)
 
     def _check_kind(self, has_replies: bool, where: Record | Path) -> None:
         """Refuse a source that has both plain text and examples with replies."""

@@ -1,0 +1,1 @@
+"""Preference pairs: from records to two documents each, and from those to rows."""
