@@ -20,7 +20,7 @@ from unified_trainer.data.layouts import (
     is_chat,
 )
 from unified_trainer.data.readers.records import Record
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.errors import InputError, prefix_errors, quoted
 
 Side = str | list[Message]
 
@@ -31,6 +31,7 @@ _SPEAKER = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|function_call)["']"""
 )
 _WORD_CHARACTERS = string.ascii_letters + string.digits
+_CONVERSATIONS, _WHOLE_TEXTS = "pairs of conversations", "pairs of whole texts, without a template"
 _NAME_THE_PROMPT = "Name its column in `data.prompt_field`."
 
 
@@ -63,32 +64,26 @@ class PairLayoutReader(LayoutReader):
         self._values, self._used = record.values, set()
         self._check_columns(record)
         sides = [self._read_side(name) for name in self._replies]
-        has_prompt = any(isinstance(side, list) and side and not _is_reply(side[0]) for side in sides)
-        column, prompt = self._find_prompt(uses_chats=not has_prompt)
-        are_texts = all(isinstance(side, str) for side in sides)
+        if any(isinstance(side, list) and not _is_reply(side[0]) for side in sides):
+            self._values = {name: value for name, value in record.values.items() if name != "history"}
+            layout, (prompt, replies) = _CONVERSATIONS, self._split_conversations(sides)
+        elif column := self._prompt_column(CHATS[::-1]):
+            layout, prompt, replies = f"pairs after `{column}`", self._read_asked(column, sides[0]), sides
+        else:
+            are_texts = all(isinstance(side, str) for side in sides)
+            layout, (prompt, replies) = _WHOLE_TEXTS, _split_texts(sides) if are_texts else ("", sides)
+            if not prompt and all(sides):
+                raise InputError(
+                    f"the record has no prompt, only {quoted(record.keys)}, and its replies do not start "
+                    f"with the same one. {_NAME_THE_PROMPT}"
+                )
         if all(sides):
-            self._check_kind(column is None and are_texts, record)
-        if has_prompt:
-            layout, (prompt, sides) = (
-                "pairs of conversations",
-                self._split_conversations(column, prompt, sides),
-            )
-        elif column:
-            layout = f"pairs after `{column}`"
-            if column in CHATS and prompt[-1:] == as_messages(sides[0], "assistant"):
-                prompt = prompt[:-1]
-        elif are_texts:
-            layout, (prompt, sides) = "pairs of whole texts, without a template", _split_texts(sides)
-        if not (prompt or column or has_prompt) and (not are_texts or all(sides)):
-            raise InputError(
-                f"the record has no prompt, only {quoted(record.keys)}, and its replies do not start with "
-                f"the same one. {_NAME_THE_PROMPT}"
-            )
-        conversations = self._join_both(prompt, sides) if prompt or not all(sides) else []
+            self._check_one_kind(layout == _WHOLE_TEXTS)
+        conversations = self._join_both(prompt, replies) if prompt or not all(sides) else []
         self._findings.layouts[layout] += 1
         if (shape := (*record.keys, *self._used)) not in self._seen_shapes:
             self._note_columns(record, shape)
-        return [WholeText(*one) for one in conversations] if are_texts and not column else conversations
+        return [WholeText(*one) for one in conversations] if layout == _WHOLE_TEXTS else conversations
 
     def _check_columns(self, record: Record) -> None:
         for name in self._replies:
@@ -100,7 +95,7 @@ class PairLayoutReader(LayoutReader):
         if name := next(filter(self._has, _IMAGES), None):
             raise InputError(f"the record has `{name}`, but pairs take no images. Give pairs of text.")
 
-    def _check_kind(self, is_whole_text: bool, record: Record) -> None:
+    def _check_one_kind(self, is_whole_text: bool) -> None:
         """Refuse whole texts among other pairs, since they are most likely replies that lack their prompt."""
         if self._has_whole_texts not in (None, is_whole_text):
             which = (
@@ -111,16 +106,24 @@ class PairLayoutReader(LayoutReader):
             raise InputError(f"the record {which}. Give each a prompt, or list the two kinds as two sources.")
         self._has_whole_texts = is_whole_text
 
-    def _find_prompt(self, *, uses_chats: bool) -> tuple[str | None, Side]:
-        """Return the column that holds the prompt apart from the replies, if there is one, and the prompt."""
-        if columns := self._named.pair_columns:
-            return columns[0], self._read_named_prompt()
+    def _prompt_column(self, chats: Sequence[str] = ()) -> str | None:
+        """Return the column that holds the prompt apart from the replies. It may be one of `chats`."""
+        if named := self._named.pair_columns:
+            return named[0]
         present = [name for name in _PROMPTS if name in self._values]
-        chats = [name for name in CHATS[::-1] if uses_chats and is_chat(self._values.get(name))]
-        column = next(filter(self._has, [*present, *chats]), next(iter(present), None))
-        if column is None or column in CHATS:
-            return column, self._read_side(column) if column else ""
-        return column, self._read_usual_prompt(column) if uses_chats else self._read_side(column)
+        present += [name for name in chats if is_chat(self._values.get(name))]
+        return next(filter(self._has, present), next(iter(present), None))
+
+    def _read_asked(self, column: str, chosen: Side) -> Side:
+        """Return the prompt for two replies. A column of messages may end with the chosen one."""
+        prompt = self._read_named_prompt() if self._named.pair_columns else self._read_usual_prompt(column)
+        if column not in CHATS or isinstance(prompt, str) or not _is_reply(prompt[-1]):
+            return prompt
+        if chosen and not _shared_length(prompt[-1:], as_messages(chosen, "assistant")):
+            raise InputError(
+                f"`{column}` ends with a reply that is not `{self._replies[0]}`. End it with what is asked."
+            )
+        return prompt[:-1]
 
     def _read_side(self, name: str) -> Side:
         """Return a prompt or a reply, as a text or as messages. One message may stand without its list."""
@@ -130,41 +133,43 @@ class PairLayoutReader(LayoutReader):
         if isinstance(value, Mapping):
             value = [value]
         if isinstance(value, list) and is_chat(value):
-            try:
+            with prefix_errors(f"`{name}`"):
                 return parse_messages(value)
-            except InputError as error:
-                raise InputError(f"`{name}`: {error}") from None
         if isinstance(value, list) and value:
             raise InputError(f"`{name}` is a list, but not of messages. Give one text, or messages.")
         return as_text(None if value == [] else value, name)
 
-    def _split_conversations(
-        self, column: str | None, prompt: Side, sides: list[Side]
-    ) -> tuple[Side, list[Side]]:
-        """Return the prompt and the replies of two conversations. Those may repeat the given `prompt`."""
-        conversations = [as_messages(side, "assistant") for side in sides]
+    def _split_conversations(self, sides: list[Side]) -> tuple[Side, list[Side]]:
+        """Return the prompt and the replies of two conversations that each hold their prompt."""
         if not all(sides):
             return [], ["", ""]
-        shared = conversations[0][: _shared_length(*conversations)]
-        replies: list[Side] = [messages[len(shared) :] for messages in conversations]
-        if any(rest and not _is_reply(rest[0]) for rest in replies):
+        chosen, rejected = (as_messages(side, "assistant") for side in sides)
+        size = _shared_length(chosen, rejected)
+        if size == len(chosen) == len(rejected) and _is_reply(chosen[-1]):
+            size -= 1
+        if any(rest and not _is_reply(rest[0]) for rest in (chosen[size:], rejected[size:])):
             raise InputError(
-                f"{quoted(self._replies)} have different prompts: they differ in message {len(shared) + 1}, "
+                f"{quoted(self._replies)} have different prompts: they differ in message {size + 1}, "
                 "where no reply starts. Give both the same messages up to their replies."
             )
+        return self._with_prompt_column(chosen[:size]), [chosen[size:], rejected[size:]]
+
+    def _with_prompt_column(self, shared: list[Message]) -> list[Message]:
+        """Put before the messages that both sides share what the prompt's column has, and they lack."""
+        if not (column := self._prompt_column()):
+            return shared
+        prompt = self._read_named_prompt() if self._named.pair_columns else self._read_side(column)
         asked = as_messages(prompt, "user") if prompt else []
         if all(any(_repeats(message, one) for message in shared) for one in asked):
-            return shared, replies
-        overlaps = (
-            size for size in range(len(asked), 0, -1) if _shared_length(asked[-size:], shared) == size
-        )
-        overlap = next(overlaps, 0)
+            return shared
+        sizes = range(len(asked), 0, -1)
+        overlap = next((size for size in sizes if _shared_length(asked[-size:], shared) == size), 0)
         if not overlap and asked[-1]["role"] == "user":
             raise InputError(
                 f"{quoted(self._replies)} start with another prompt than `{column}`. Give the same in all "
                 "three, or only replies in those two."
             )
-        return [*asked, *shared[overlap:]], replies
+        return [*asked, *shared[overlap:]]
 
     def _join_both(self, prompt: Side, replies: list[Side]) -> list[Conversation]:
         chosen = self._join_pair(prompt, replies[0])
@@ -175,7 +180,7 @@ class PairLayoutReader(LayoutReader):
         return [message | {"weight": 0} for message in super()._read_history()]
 
 
-def _is_reply(message: Any) -> bool:
+def _is_reply(message: Message) -> bool:
     return bool(message["role"] == "assistant")
 
 
