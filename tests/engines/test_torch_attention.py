@@ -22,29 +22,44 @@ LENGTH = 2 * BLOCK + 77
 def segments(*rows, length=LENGTH, prefix=0):
     """Each row repeats its lengths of documents, after the prefix that they share."""
     ids = np.stack([np.repeat(np.arange(length) + 1, np.resize(row, length))[:length] for row in rows])
-    ids[:, :prefix] = SHARED
+    ids[np.arange(length) < np.resize(prefix, (len(rows), 1))] = SHARED
     return ids.astype(np.int32)
+
+
+def positions_of(segment_ids):
+    """Each token's place in its own copy of the prefix and its document."""
+    return np.tril(in_sight(segment_ids)).sum(-1) - 1
+
+
+def in_sight(segment_ids):
+    of_key = segment_ids[:, None]
+    return (segment_ids[..., None] == of_key) | (of_key == SHARED)
 
 
 def plan_for(segment_ids, window, length=LENGTH, rows=2, has_sinks=False):
     batch = {"input_ids": torch.zeros(rows, length, dtype=torch.int32)}
     if segment_ids is not None:
         batch["segment_ids"] = torch.from_numpy(segment_ids)
+        if window:
+            batch["position_ids"] = torch.from_numpy(positions_of(segment_ids))
     return dispatch.Plan.of(BatchContext(batch, None), window, 8, has_sinks)
 
 
-def inputs(length=LENGTH, rows=2):
+def inputs(length=LENGTH, rows=2, size=8):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(rows, length, heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
+    return [
+        torch.randn(rows, length, heads, size, generator=generator).requires_grad_() for heads in (4, 2, 2)
+    ]
 
 
 def by_definition(q, k, v, segment_ids, window, sinks=None):
     q, k, v = q.double(), k.double().repeat_interleave(2, 2), v.double().repeat_interleave(2, 2)
-    query, key = np.ogrid[: q.shape[1], : q.shape[1]]
-    allowed = ((key <= query) & (key > query - (window or q.shape[1])))[None]
+    allowed = np.tri(q.shape[1], dtype=bool)[None]
     if segment_ids is not None:
-        allowed = allowed & ((segment_ids[:, query] == segment_ids[:, key]) | (segment_ids[:, key] == SHARED))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5
+        allowed = allowed & in_sight(segment_ids)
+    if window:  # The last so many of the keys that it would otherwise see
+        allowed = allowed & (allowed[..., ::-1].cumsum(-1)[..., ::-1] <= window)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
     scores = scores.masked_fill(~torch.from_numpy(allowed)[:, None], -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.double()[:, None, None].expand(*scores.shape[:3], 1)], -1)
@@ -60,6 +75,7 @@ MASKS = {
     "documents in a window": (segments([700, 90], [30]), 600),
     "a prefix before short documents": (segments([30], [25], prefix=12), None),
     "a prefix before long documents": (segments([400, 600], [LENGTH], prefix=12), None),
+    "a window that reaches into a prefix": (segments([30], [200], prefix=[BLOCK + 70, BLOCK + 50]), 45),
 }
 
 
@@ -93,6 +109,9 @@ SINKS = [-4.0, 0.0, 2.5, 6.0]
         ("cpu", BLOCK + 9, [30], 0, 20, "cpu blocks"),
         ("cpu", 160, [70], 0, None, "cpu by document"),
         ("cpu", 300, [100], 12, None, "cpu by document"),
+        ("cpu", 60, [7], [9, 3], 5, "cpu masked"),
+        ("cpu", 300, [100], 70, 110, "cpu by document"),
+        ("flash", 60, [7], 9, 5, "efficient masked"),
         ("flash", 60, [7], 0, None, "efficient masked"),
         ("efficient", BLOCK + 9, None, 0, None, "efficient blocks"),
         ("unfused", 60, None, 0, 20, "unfused blocks"),
@@ -106,6 +125,33 @@ def test_sinks_take_their_share_on_each_path(monkeypatch, kernel, length, docume
     *qkv, sinks = tensors = [*inputs(length), torch.tensor(SINKS, requires_grad=True)]
     outputs = dispatch.attend(*qkv, plan, sinks=sinks), by_definition(*qkv, segment_ids, window, sinks)
     torch.testing.assert_close(*(with_gradients(y, tensors) for y in outputs), atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "window"), [([45, 0], None), ([64, 1], 50), ([100, 37], 7), ([150, 96], 40)]
+)
+def test_our_kernel_attends_to_a_shared_prefix(monkeypatch, prefix, window):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: "cpu")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    segment_ids = segments([70, 3, 20], [33], length=203, prefix=prefix)
+    plan = plan_for(segment_ids, window, 203, has_sinks=True)
+    *qkv, sinks = tensors = [*inputs(203, size=32), torch.tensor(SINKS, requires_grad=True)]
+    if not dispatch._own_kernels(qkv[0], plan):
+        pytest.skip("needs a C++ compiler")
+    outputs = dispatch.attend(*qkv, plan, sinks=sinks), by_definition(*qkv, segment_ids, window, sinks)
+    torch.testing.assert_close(*(with_gradients(y, tensors) for y in outputs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_window_reaches_into_any_prefix_of_like_length_with_one_program():
+    torch.compiler.reset()
+    compiled = torch.compile(dispatch.attend, backend="eager", fullgraph=True, dynamic=False)
+    length = BLOCK + 60
+    tensors = inputs(length)
+    for index, prefix in enumerate(([20, 300], [7, 0])):
+        segment_ids = segments([9], [40], length=length, prefix=prefix)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            output = compiled(*tensors, plan_for(segment_ids, 30, length))
+        torch.testing.assert_close(output, by_definition(*tensors, segment_ids, 30), atol=5e-5, rtol=1e-4)
 
 
 def test_compiled_blocks_serve_any_documents_with_one_program():

@@ -1,6 +1,7 @@
 // A decoder's work between its matrix products, on a CPU. Each caller in layers/ has the plain formula.
 // Widths are multiples of BLOCK. A backward pass computes the forward values again.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -39,6 +40,11 @@ INLINE float largest(vec x) {
     for (int half = LANES / 2; half; half /= 2)
         for (int i = 0; i < half; i++) values[i] = std::max(values[i], values[i + half]);
     return values[0];
+}
+
+INLINE vec within(vec key, float lowest, float highest, vec inside, vec outside) {
+    const vec up_to_highest = key > highest ? outside : inside;
+    return key < lowest ? outside : up_to_highest;
 }
 
 struct Activated {
@@ -173,10 +179,11 @@ extern "C" int convolution_backward(const Convolution* c, ParallelFor threads) {
 }
 
 struct Attention {
-    int64_t rows, tokens, heads, size, kv_heads, rotation_rows;
+    int64_t rows, tokens, heads, size, kv_heads, rotation_rows, window;
     const scalar *q, *k, *v;
     const float *cos, *sin;  // [1 or rows][tokens][size / 2], or null
     const int32_t* reach;    // [rows][tokens]: how many keys each query sees, back from its own
+    const int32_t* prefix;   // [rows]: the first keys, which fill the rest of a later query's window. Or null
     const float* sinks;      // Each head's score for a key without a value, or null
     scalar* y;               // In the backward pass, its gradient
     scalar *dq, *dk, *dv;
@@ -184,6 +191,15 @@ struct Attention {
 };
 
 namespace {
+
+// So many keys from `start` on, whose scores begin at `column`.
+struct Span {
+    int64_t start, count, column;
+
+    int64_t end() const { return column + count; }
+};
+// The keys of a block of queries: those up to its own, and any of a shared prefix that lie before them.
+using Spans = std::array<Span, 2>;
 
 // One head of keys and values in one row, with the heads of queries that share it. They are copied together
 // in fp32, with zeros up to a whole block of tokens. Scores exist for one block of queries at a time,
@@ -200,8 +216,8 @@ class Group : Attention {
         for (int64_t own = head * sharing; own < (head + 1) * sharing; own++) {
             read(q, heads, own, queries, true);
             for (int64_t first = 0; first < padded; first += BLOCK) {
-                const auto [start, seen] = weigh(own, first);
-                multiply<false>(BLOCK, seen, size, weights, values.from(start), queries.from(first));
+                const Spans spans = weigh(own, first);
+                mix(spans, weights, values, queries.from(first));
             }
             write(y, heads, own, queries, false);
         }
@@ -215,16 +231,16 @@ class Group : Attention {
             read(q, heads, own, queries, true);
             read(y, heads, own, of_y, false);
             for (int64_t first = 0; first < padded; first += BLOCK) {
-                const auto [start, seen] = weigh(own, first);
+                const Spans spans = weigh(own, first);
                 const Matrix block = queries.from(first), of_block = of_y.from(first);
-                multiply<false>(BLOCK, size, seen, of_block, turned_values.from(0, start), of_scores);
+                score(spans, of_block, turned_values, of_scores);
                 for (int64_t i = 0; i < BLOCK; i++) {
-                    const float mean = through_softmax(seen, weights[i], of_scores[i]);
+                    const float mean = through_softmax(spans[1].end(), weights[i], of_scores[i]);
                     if (sinks) d_sinks[row * heads + own] -= sink_weights[i] * mean;
                 }
-                multiply<true>(seen, BLOCK, size, weights.turned(), of_block, of_values.from(start));
-                multiply<true>(seen, BLOCK, size, of_scores.turned(), block, of_keys.from(start));
-                multiply<false>(BLOCK, seen, size, of_scores, keys.from(start), block);
+                spread(spans, weights, of_block, of_values);
+                spread(spans, of_scores, block, of_keys);
+                mix(spans, of_scores, keys, block);
             }
             write(dq, heads, own, queries, true);
         }
@@ -234,6 +250,7 @@ class Group : Attention {
 
    private:
     const int64_t row, head, sharing = heads / kv_heads, padded = (tokens + BLOCK - 1) / BLOCK * BLOCK;
+    const int64_t shared = prefix ? prefix[row] : 0;
     const float scale = 1 / std::sqrt(float(size));
     std::vector<std::vector<vec>> rooms;
     const Matrix queries = room(padded, size), keys = room(padded, size), values = room(padded, size);
@@ -245,28 +262,63 @@ class Group : Attention {
         return {(float*)rooms.emplace_back(height * (width / LANES + 1)).data(), width + LANES};
     }
 
-    // The first key that a query sees. It never lies before that of an earlier query.
+    // The first key that a query sees in its document. It never lies before that of an earlier query.
     int64_t earliest(int64_t query) const {
         const int64_t token = std::min(query, tokens - 1);
         return token + 1 - reach[row * tokens + token];
     }
 
-    // Takes the softmax of a block of queries. Returns the first key of `weights`, and the number of keys.
-    std::pair<int64_t, int64_t> weigh(int64_t own, int64_t first) {
-        const int64_t start = earliest(first) / BLOCK * BLOCK, seen = first + BLOCK - start;
-        multiply<false>(BLOCK, size, seen, queries.from(first), turned_keys.from(0, start), weights);
-        const float sink = sinks ? sinks[own] : -INFINITY;
+    // The first key that a query sees in the shared prefix, or that prefix's end if it sees none.
+    int64_t earliest_shared(int64_t query) const {
+        return query < shared ? shared : std::min(shared, shared - window + query + 1 - earliest(query));
+    }
+
+    Spans spans_of(int64_t first) const {
+        const int64_t start = earliest(first) / BLOCK * BLOCK, count = first + BLOCK - start;
+        const int64_t from = std::max<int64_t>(0, shared - window) / BLOCK * BLOCK;
+        const int64_t to = first + BLOCK > shared ? std::min(start, (shared + BLOCK - 1) / BLOCK * BLOCK) : 0;
+        return {{{start, count, 0}, {from, std::max<int64_t>(0, to - from), count}}};
+    }
+
+    // Multiplies a block of queries with each key.
+    void score(const Spans& spans, Matrix block, Matrix turned, Matrix to) const {
+        for (const auto& [start, count, column] : spans)
+            multiply<false>(BLOCK, size, count, block, turned.from(0, start), to.from(0, column));
+    }
+
+    // Gives each query a weighted sum over the keys.
+    void mix(const Spans& spans, Matrix factors, Matrix by_key, Matrix to) const {
+        multiply<false>(BLOCK, spans[0].count, size, factors, by_key.from(spans[0].start), to);
+        if (const auto [start, count, column] = spans[1]; count)
+            multiply<true>(BLOCK, count, size, factors.from(0, column), by_key.from(start), to);
+    }
+
+    // Adds to each key a weighted sum over the queries.
+    void spread(const Spans& spans, Matrix factors, Matrix block, Matrix to) const {
+        for (const auto& [start, count, column] : spans)
+            multiply<true>(count, BLOCK, size, factors.from(0, column).turned(), block, to.from(start));
+    }
+
+    // Takes the softmax of a block of queries into `weights`, and returns its keys.
+    Spans weigh(int64_t own, int64_t first) {
+        const Spans spans = spans_of(first);
+        const int64_t seen = spans[1].end();
+        score(spans, queries.from(first), turned_keys, weights);
+        const float sink = sinks ? sinks[own] : -INFINITY, last_shared = shared - 1;
         vec lane;
         for (int i = 0; i < LANES; i++) lane[i] = i;
         for (int64_t i = 0; i < BLOCK; i++) {
             float* const x = weights[i];
-            const float lowest = earliest(first + i) - start, highest = first + i - start;
+            const float lowest = earliest(first + i), highest = first + i;
+            const float lowest_shared = earliest_shared(first + i);
             vec tops = splat(sink), sums = {};
-            for (int64_t j = 0; j < seen; j += LANES) {
-                const vec key = lane + float(j), causal = key > highest ? splat(-INFINITY) : load(x + j);
-                const vec score = key < lowest ? splat(-INFINITY) : causal * scale;
-                store(x + j, score), tops = score > tops ? score : tops;
-            }
+            for (const auto& [start, count, column] : spans)
+                for (int64_t j = 0; j < count; j += LANES) {
+                    const vec key = lane + float(start + j), product = load(x + column + j) * scale;
+                    vec kept = within(key, lowest, highest, product, splat(-INFINITY));
+                    if (start + j < shared) kept = within(key, lowest_shared, last_shared, product, kept);
+                    store(x + column + j, kept), tops = kept > tops ? kept : tops;
+                }
             const float top = largest(tops), of_sink = sinks ? std::exp(sink - top) : 0;
             for (int64_t j = 0; j < seen; j += LANES) {
                 const vec weight = exp(load(x + j) - top);
@@ -276,7 +328,7 @@ class Group : Attention {
             for (int64_t j = 0; j < seen; j += LANES) store(x + j, load(x + j) * share);
             sink_weights[i] = of_sink * share;
         }
-        return {start, seen};
+        return spans;
     }
 
     // Turns the weights' gradient into that of the products, and returns its weighted mean.

@@ -107,7 +107,7 @@ class Plan:
         for row in segment_ids:
             prefix, past = None, 0
             for length in document_lengths(row[None]):
-                mask = Mask(length, past, past + length, self.mask.device)
+                mask = Mask(length, past, min(self.mask.window, past + length), self.mask.device)
                 documents.append(_Document(Plan(mask, "cpu", has_sinks=self.has_sinks), prefix))
                 if prefix is None and row[0] == SHARED:
                     prefix, past = len(documents) - 1, length
@@ -132,9 +132,9 @@ def attend(
 
 
 def _own_kernels(q: Tensor, plan: Plan) -> Library | None:
-    """Return our C++ kernels if they apply. They take windows, documents and sinks."""
+    """Return our C++ kernels if they apply. They take windows, documents, shared prefixes and sinks."""
     kernels = fused.attention_kernels_for(q) if plan.kernel == "cpu" else None
-    return kernels if kernels and not (plan.mask.past or plan.mask.longest_prefix) else None
+    return kernels if kernels and not plan.mask.past else None
 
 
 def _attend_documents(
@@ -161,7 +161,9 @@ def _attend_rows(
 ) -> Tensor:
     mask, path = plan.mask, plan.path
     if kernels := _own_kernels(q, plan):
-        return fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks).flatten(2)
+        return fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks, mask.prefixes).flatten(
+            2
+        )
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     heads = [x.transpose(1, 2) for x in (q, k, v)]

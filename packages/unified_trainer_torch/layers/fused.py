@@ -1,6 +1,6 @@
 """A decoder's norm, gate, convolution and attention through `kernels/decoder_cpu.cpp`, in both passes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,15 @@ def reach_of(rows: int, tokens: int, window: int, starts: Tensor | None) -> Tens
     index = torch.arange(tokens, dtype=torch.int32).expand(rows, tokens)
     first = 0 if starts is None else (index * starts).cummax(1).values
     return (index + 1 - first).clamp(max=window).contiguous()
+
+
+class Prefixes(NamedTuple):
+    """The tokens at the start of each row to which all its documents attend."""
+
+    lengths: Tensor
+    """int32 [rows]"""
+    window: int
+    """The most tokens that a query sees, of its document and the prefix together."""
 
 
 class FusedNorm(torch.autograd.Function):
@@ -118,42 +127,44 @@ def attention(
     reach: Tensor,
     rotation: tuple[Tensor, Tensor] | None = None,
     sinks: Tensor | None = None,
+    prefixes: Prefixes | None = None,
 ) -> Tensor:
-    """Attend over [rows, tokens, heads, head size], as far back as `reach_of` says.
+    """Attend over [rows, tokens, heads, head size], as far back as `reach_of` says, and to the prefixes.
 
     A task is a head of keys in one row. Where the threads would have too few, those heads are repeated.
     """
     group, tasks = q.shape[2] // k.shape[2], len(k) * k.shape[2]
     enough = (n for n in range(1, group) if group % n == 0 and n * tasks >= _least_tasks())
     cos, sin = rotation or (None, None)
-    return _FusedAttention.apply(call, next(enough, group), q, k, v, cos, sin, reach, sinks)
+    return _FusedAttention.apply(call, next(enough, group), q, k, v, cos, sin, reach, sinks, prefixes)
 
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Library, copies: int, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         q, k, v = (x.to(k.dtype).contiguous() for x in (q, k, v))
-        cos, sin, reach, sinks = rest
+        cos, sin, reach, sinks, prefixes = rest
+        lengths, window = prefixes or (None, 0)
         cos, sin, sinks = (None if x is None else x.float().contiguous() for x in (cos, sin, sinks))
         ctx.call, ctx.copies = call, copies
-        ctx.shape = *q.shape, k.shape[2] * copies, 0 if cos is None else len(cos)
-        ctx.save_for_backward(q, k, v, cos, sin, reach, sinks)
+        ctx.shape = *q.shape, k.shape[2] * copies, 0 if cos is None else len(cos), window
+        ctx.save_for_backward(q, k, v, cos, sin, reach, lengths, sinks)
         k, v = _repeated(copies, k, v)
-        call("attention_forward", *ctx.shape, q, k, v, cos, sin, reach, sinks, y := empty(q))
+        call("attention_forward", *ctx.shape, q, k, v, cos, sin, reach, lengths, sinks, y := empty(q))
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, cos, sin, reach, sinks = ctx.saved_tensors
+        q, k, v, cos, sin, reach, lengths, sinks = ctx.saved_tensors
         k, v = _repeated(ctx.copies, k, v)
         dq, dk, dv = (empty(x) for x in (q, k, v))
         d_sinks = None if sinks is None else sinks.new_zeros(len(q), len(sinks))
-        inputs = q, k, v, cos, sin, reach, sinks, grad.contiguous()
+        inputs = q, k, v, cos, sin, reach, lengths, sinks, grad.contiguous()
         ctx.call("attention_backward", *ctx.shape, *inputs, dq, dk, dv, d_sinks)
         if ctx.copies > 1:
             dk, dv = (x.unflatten(2, (-1, ctx.copies)).sum(3) for x in (dk, dv))
-        return None, None, dq, dk, dv, None, None, None, None if d_sinks is None else d_sinks.sum(0)
+        return None, None, dq, dk, dv, None, None, None, None if d_sinks is None else d_sinks.sum(0), None
 
 
 def _repeated(copies: int, *tensors: Tensor) -> list[Tensor]:
