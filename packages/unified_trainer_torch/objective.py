@@ -1,7 +1,6 @@
 """Computes an `Objective` on a language model, one chunk of logits at a time."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,13 +21,9 @@ from unified_trainer.engine.targets import with_aux_loss
 from unified_trainer.models.forward import Auxiliary
 from unified_trainer_torch.device import to_device, to_host
 from unified_trainer_torch.engine import TorchEngine
+from unified_trainer_torch.log_probs import log_softmax, take
 
-XP = Namespace(
-    torch,
-    stop_gradient=Tensor.detach,
-    log_softmax=partial(torch.log_softmax, dim=-1),
-    take=lambda x, columns: x.gather(1, columns[:, None])[:, 0],
-)
+XP = Namespace(torch, stop_gradient=Tensor.detach, log_softmax=log_softmax, take=take)
 
 
 class HeadInputs(NamedTuple):
