@@ -208,6 +208,8 @@ class RunState(_Record):
     """True if the model was trained on examples with replies."""
     system_prompt: str | None = None
     """The system message that all of its conversations started with."""
+    frozen_sha256: str | None = None
+    """A digest of the weights of the objective's teacher or reference."""
 
     @classmethod
     def at(cls, state: LoopState, counters: Counters, data: DataPosition, **fields: Any) -> "RunState":

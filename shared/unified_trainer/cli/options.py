@@ -22,3 +22,6 @@ Base = Annotated[
     Path | None, Option(metavar="MODEL", help="Where the base of a LoRA adapter lies, if it has moved.")
 ]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import and run the code that the model names.")]
+TrustObjective = Annotated[
+    bool, Option("--trust-code", help="Import the rewards or the objective that a run's folder names.")
+]

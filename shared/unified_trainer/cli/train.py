@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from unified_trainer.cli.generate import print_sample
-from unified_trainer.cli.options import Config, Overrides
+from unified_trainer.cli.options import Config, Overrides, TrustObjective
 from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
@@ -17,6 +17,7 @@ from unified_trainer.jobs.generate import Generation, SampleSettings
 from unified_trainer.jobs.quick_start import KINDS, PROMPT, prepare_demo, write_template
 from unified_trainer.jobs.resolve import load_config
 from unified_trainer.jobs.train import TrainResult, train
+from unified_trainer.jobs.trust import check_trusted
 from unified_trainer.utils.terminal import show
 
 
@@ -29,13 +30,15 @@ def train_command(
     is_dry_run: Annotated[
         bool, Option("--dry-run", help="Print the run's sizes and its resolved config, and do not train.")
     ] = False,
+    trust_code: TrustObjective = False,
 ) -> None:
     """Start a run, or continue it on any backend."""
     run = load_config(config, *overrides or ())
     if is_dry_run:
+        check_trusted(run, trust_code)
         show(dry_run(run, stop_at), end="")
         return
-    result = train(run, stop_at=stop_at)
+    result = train(run, stop_at=stop_at, trust_code=trust_code)
     if run.parallel.devices == 1 or (launched_rank() or RankInfo()).rank == 0:
         show(summary(result, run))
 

@@ -22,8 +22,9 @@ class EvaluationConfig(Section):
     too."""
     metric_for_best_model: str = LOSS
     """What decides the best model: `eval_loss`, `eval_perplexity`, `eval_bits_per_byte`, a named source's
-    loss, a task's score, or a metric of your own loss. Without validation data, the first task stands in for
-    `eval_loss`. `eval_` may be left out. A new best is always saved."""
+    loss, a task's score, or a metric of the objective or of your own loss. For GRPO, `eval_reward` stands in
+    for `eval_loss`, and without validation data the first task does.
+    `eval_` may be left out. A new best is always saved."""
     greater_is_better: bool | None = None
     """Null follows the name: false for those three, a loss or an error, such as `mse`, `mae` or `error_rate`,
     and else true. Of a task, only the metric's name counts. A run that is continued keeps the direction that
@@ -35,7 +36,8 @@ class EvaluationConfig(Section):
     tasks: tuple[TaskConfig, ...] = Field(default_factory=tuple)
     """Records that the model answers at each evaluation, for [a score](watching.md#tasks-and-samples)."""
     score_at_start: bool = False
-    """Also score the tasks before the first step. That row has no part in the best model or in patience."""
+    """Also score the tasks, and GRPO's held-out prompts, before the first step. That row has no part in the
+    best model or in patience."""
     samples: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default_factory=tuple)
     """Prompts that the model answers greedily before the first step and at each evaluation."""
     sample_tokens: Count = 128
@@ -62,7 +64,6 @@ class EvaluationConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._refuse_unused("score_at_start", unless=bool(self.tasks), needs="`evaluation.tasks`")
         self._refuse_unused("sample_tokens", unless=bool(self.samples), needs="`evaluation.samples`")
         either = "`evaluation.tasks` or `evaluation.samples`"
         self._refuse_unused("decode_batch_size", unless=bool(self.tasks or self.samples), needs=either)

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from unified_trainer.config.data import DATAFLOW_OPTIONS
 from unified_trainer.config.fields import find_leaf, is_section, leaves
+from unified_trainer.config.objective import OBJECTIVES
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.models import AnyModelConfig
 from unified_trainer.schema.checking import describe_problem, short_repr
@@ -34,8 +35,8 @@ def explain(error: ValidationError, source: str) -> str:
 def _field_name(finding: ErrorDetails) -> str:
     """Return the dotted name of a field, without a list's indices or pydantic's labels for a union."""
     keys = [str(key) for key in finding["loc"]]
-    if keys[:1] == ["model"]:
-        del keys[1:2]  # The family
+    if keys[:1] in (["model"], ["objective"]):
+        del keys[1:2]  # Its type
     if finding["type"] == "refused":
         return ".".join([*keys, finding["ctx"]["field"]])
     depth = 1
@@ -58,8 +59,8 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
         case "missing":
             return f"`{name}` is missing. Set it in the config, or pass `{name}=VALUE`."
         case "union_tag_invalid":
-            family = first["ctx"]["tag"][:80]
-            return f"`model.type` is {family!r}, which this version lacks. {suggest(family, _FAMILIES)}"
+            kind, known = first["ctx"]["tag"][:80], OBJECTIVES if name == "objective" else _FAMILIES
+            return f"`{name}.type` is {kind!r}, which this version lacks. {suggest(kind, known)}"
         case "model_type":
             return f"`{name}` is {value}, but it is a section. Give it fields, as in `{name}.FIELD=VALUE`."
         case "int_parsing_size":
@@ -76,7 +77,7 @@ def _unknown_key(name: str, finding: ErrorDetails) -> str:
         section, key = name.rsplit(".", 1)
         return f"`{name}` is written as one key. In a file, put `{key}` inside the section `{section}`."
     if is_known:
-        return f"`{name}` is not a setting of `model.type: {finding['loc'][1]}`. Remove it."
+        return f"`{name}` is not a setting of `{finding['loc'][0]}.type: {finding['loc'][1]}`. Remove it."
     section, _, key = name.rpartition(".")
     names = list(dict.fromkeys([*(leaf.name for leaf in leaves()), *RunConfig.model_fields]))
     beside = {other.rpartition(".")[2]: other for other in names if other.rpartition(".")[0] == section}

@@ -1,11 +1,12 @@
 """The `objective` section: which loss a language model trains on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
+from unified_trainer.config.data import DataConfig
 from unified_trainer.config.tasks import ANSWER_METRICS, Name, Stops, function_name
 from unified_trainer.schema.checking import parse_item
 from unified_trainer.schema.section import FREE, Section, refuse
@@ -22,12 +23,34 @@ from unified_trainer.schema.types import (
 )
 
 
-class NextTokenConfig(Section):
+class ObjectiveConfig(Section):
+    """What all objectives tell of themselves."""
+
+    @property
+    def reads(self) -> Literal["tokens", "pairs", "prompts"]:
+        """What a record of the data is to it."""
+        return "tokens"
+
+    @property
+    def code(self) -> list[str]:
+        """The user's functions that training imports."""
+        return []
+
+    def metric_names(self, sources: Sequence[str]) -> list[str]:
+        """Return what its evaluation logs, without `eval_`, given the names of the sources.
+
+        The first decides the best model by default.
+        """
+        named = [f"{source}_loss" for source in sources]
+        return ["loss", "perplexity", "bits_per_byte", *named] if self.reads == "tokens" else ["loss", *named]
+
+
+class NextTokenConfig(ObjectiveConfig):
     type: Literal["next_token"] = "next_token"
     """The cross-entropy of each target. [The others](objectives.md) need a language model."""
 
 
-class DpoConfig(Section):
+class DpoConfig(ObjectiveConfig):
     type: Literal["dpo"] = "dpo"
     """[Direct preference optimization](objectives.md#dpo). `training.batch_size` counts pairs."""
     beta: Positive = 0.1
@@ -37,8 +60,15 @@ class DpoConfig(Section):
     reference: UserPath | None = None
     """The model that the log-ratios are taken against. Null is the model at step 0."""
 
+    @property
+    def reads(self) -> Literal["pairs"]:
+        return "pairs"
 
-class DistillConfig(Section):
+    def metric_names(self, sources: Sequence[str]) -> list[str]:
+        return [*super().metric_names(sources), "accuracy", "margin", "reward_chosen", "reward_rejected"]
+
+
+class DistillConfig(ObjectiveConfig):
     type: Literal["distill"] = "distill"
     """[Distillation](objectives.md#distillation): KL(teacher‖student) at each of the data's targets."""
     teacher: Annotated[UserPath, FREE]
@@ -47,6 +77,9 @@ class DistillConfig(Section):
     """Divides both models' logits. As in TRL, the divergence is not multiplied by its square."""
     next_token_weight: NonNegative = 0.0
     """The weight with which the ordinary cross-entropy is added."""
+
+    def metric_names(self, sources: Sequence[str]) -> list[str]:
+        return [*super().metric_names(sources), "kl", "cross_entropy"]
 
 
 class RewardConfig(Section):
@@ -83,7 +116,7 @@ class RewardConfig(Section):
         return self
 
 
-class GrpoConfig(Section):
+class GrpoConfig(ObjectiveConfig):
     type: Literal["grpo"] = "grpo"
     """[Group relative policy optimization](objectives.md#grpo). `training.batch_size` counts prompts, and
     `training.micro_batch_size` completions: by default, those of one prompt."""
@@ -112,8 +145,24 @@ class GrpoConfig(Section):
     """The weight of the KL divergence from the reference. With 0 there is no reference."""
     reference: UserPath | None = None
     """Null is the model at step 0."""
-    decode_batch_size: Count = 32
+    decode_batch_size: Annotated[Count, FREE] = 32
     """The completions that a process samples at a time. Fewer take less memory."""
+
+    @property
+    def reads(self) -> Literal["prompts"]:
+        return "prompts"
+
+    @property
+    def code(self) -> list[str]:
+        return [one.function for one in self.rewards if one.function and one.function not in ANSWER_METRICS]
+
+    def metric_names(self, sources: Sequence[str]) -> list[str]:
+        return ["reward", *(f"reward_{one.title}" for one in self.rewards), *(f"{x}_reward" for x in sources)]
+
+    def micro_batch_shape(self, completions: int | None) -> tuple[int, int]:
+        """Return the rows on a device and the completions in a row, for a `training.micro_batch_size`."""
+        group = self.num_generations
+        return max(1, (completions or group) // group), min(completions or group, group)
 
     @field_validator("rewards", mode="before", json_schema_input_type=list[RewardConfig | str] | str)
     @classmethod
@@ -132,7 +181,7 @@ class GrpoConfig(Section):
         self._refuse_unused("reference", unless=self.beta > 0, needs="`objective.beta`")
         titles = [reward.title for reward in self.rewards]
         for index, title in enumerate(titles):
-            if title in ("std", *titles[:index]):
+            if title in ("std", "stderr", *titles[:index]):
                 raise refuse(
                     f"rewards.{index}", f"would be logged as `reward_{title}` too. Give it a `name`."
                 )
@@ -141,15 +190,39 @@ class GrpoConfig(Section):
         return self
 
 
-class CustomObjectiveConfig(Section):
+def check_data_for_prompts(data: DataConfig) -> None:
+    """Refuse the settings of `data` that mean nothing for GRPO's prompts."""
+    problem = "has no effect on the prompts of `objective.type: grpo`. Remove it."
+    for name in data.non_default_fields():
+        if name in ("packing", "isolate_documents", "fim_rate", "bos_rate", "drop"):
+            raise refuse(f"data.{name}", problem)
+    if data.overlong == "truncate":
+        raise refuse("data.overlong", "is truncate, which would change what is asked. Set it to drop.")
+    for role in ("train", "validation"):
+        for source in data.sources(role):
+            if named := [name for name in ("weight", "streaming", "dtype") if getattr(source, name)]:
+                raise refuse(f"data.{role}", f"has a source with `{named[0]}`, which {problem}")
+
+
+class CustomObjectiveConfig(ObjectiveConfig):
     type: Literal["custom"] = "custom"
     """[A loss of your own](objectives.md#your-own), on tokens or on pairs."""
     loss: Reference
     """The function, as `module:function`."""
+    takes: Literal["tokens", "pairs"] = "tokens"
+    """Whether it is a loss on the targets of ordinary data, or on a chosen and a rejected reply."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for it."""
     reference: UserPath | None = None
     """For a function that asks for a reference's scores. Null is the model at step 0."""
+
+    @property
+    def reads(self) -> Literal["tokens", "pairs"]:
+        return self.takes
+
+    @property
+    def code(self) -> list[str]:
+        return [self.loss]
 
 
 AnyObjectiveConfig = NextTokenConfig | DpoConfig | DistillConfig | GrpoConfig | CustomObjectiveConfig

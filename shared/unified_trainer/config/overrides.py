@@ -40,7 +40,9 @@ def _parse(name: str, text: str) -> Any:
         return parse_value(name, text)
     if name in _SOURCES and text[:1] + text[-1:] in ("[]", "{}") and not Path(text).exists():
         return parse_value(name, text)
-    if name == "evaluation.samples":
+    if name == "objective.rewards":
+        return parse_value(name, text) if text[:1] + text[-1:] in ("[]", "{}") else text
+    if name in ("evaluation.samples", "objective.stop"):
         return parse_value(name, text) if text[:1] + text[-1:] == "[]" else unescape_newlines(text)
     if name.endswith(("prompt_template", "response_template")):
         return unescape_newlines(text)
@@ -90,7 +92,7 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
         section = {"path": current} if isinstance(current, str) else section
     if rest:
         return values | {key: _set(section, rest, value, f"{prefix}{key}.")}
-    if isinstance(value, dict) and prefix + key not in _SOURCES:
+    if isinstance(value, dict) and prefix + key not in (*_SOURCES, "objective.rewards"):
         for inner, inner_value in value.items():
             section = _set(section, str(inner), inner_value, f"{prefix}{key}.")
         return values | {key: section}

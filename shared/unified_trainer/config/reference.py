@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from unified_trainer.config.data import SourceConfig
 from unified_trainer.config.fields import Leaf, leaves, types_in
+from unified_trainer.config.objective import RewardConfig
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.config.tasks import TaskConfig
 
@@ -31,7 +32,8 @@ _TYPE_NAMES = {int: "integer", float: "number", bool: "true, false", str: "text"
 def json_schema() -> str:
     """Return the JSON Schema of names and types. Rules between fields are left to `load_config`."""
     schema = RunConfig.model_json_schema()
-    schema["properties"]["model"]["anyOf"] = schema["properties"]["model"].pop("oneOf")  # `type` is optional.
+    for name in ("model", "objective"):  # Their `type` is optional.
+        schema["properties"][name]["anyOf"] = schema["properties"][name].pop("oneOf")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)  # An override or a pretrained model may give the value.
         for field in section.get("properties", {}).values():
@@ -44,8 +46,10 @@ def json_schema() -> str:
 def config_reference() -> str:
     tables: dict[str, dict[str, None]] = defaultdict(dict)
     fields = list(leaves())
-    after_evaluation = 1 + max(at for at, leaf in enumerate(fields) if leaf.name.startswith("evaluation."))
-    fields[after_evaluation:after_evaluation] = leaves(TaskConfig, "evaluation.tasks.", free=True)
+    for name, item in (("evaluation.tasks", TaskConfig), ("objective.rewards", RewardConfig)):
+        owner = next(leaf for leaf in fields if leaf.name == name)
+        end = 1 + max(at for at, leaf in enumerate(fields) if leaf.section is owner.section)
+        fields[end:end] = leaves(item, f"{name}.", owner.free)
     for leaf in fields:
         section, _, key = leaf.name.rpartition(".")
         title = f"`{section}`" if section else "Top level"
@@ -53,7 +57,7 @@ def config_reference() -> str:
             if section != "model.custom.jax":
                 continue
             title = "`model.custom.jax`, and likewise `torch`, `lightning` and `mlx`"
-        if section == "model":
+        if section in ("model", "objective"):
             title += f" with `type: {leaf.section.model_fields['type'].default}`"
         meaning = " ".join((leaf.info.description or "").split())
         on_resume = "free" if leaf.free else ""
@@ -80,6 +84,8 @@ def _values(annotation: Any) -> str:
         return "path, source, a list of them, null"
     if TaskConfig in types_in(annotation):
         return "a list of tasks, as below"
+    if RewardConfig in types_in(annotation):
+        return "a list of rewards, as below"
     names = []
     for kind in types_in(annotation):
         if get_origin(kind) is Literal:

@@ -21,7 +21,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
 from unified_trainer.config.evaluation import LOSS, EvaluationConfig
-from unified_trainer.config.objective import NextTokenConfig, ObjectiveSection
+from unified_trainer.config.objective import NextTokenConfig, ObjectiveSection, check_data_for_prompts
 from unified_trainer.models import DEFAULT_TYPE, FAMILIES, AnyModelConfig, ModelConfig
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
 from unified_trainer.schema.types import (
@@ -382,19 +382,27 @@ class RunConfig(Section):
         return self.data.validation is not None or self.data.validation_fraction is not None
 
     @property
+    def _may_hold_out(self) -> bool:
+        """True also if `train` has yet to be given the data."""
+        return self._holds_out or self.data.train is None
+
+    @property
     def deciding_metric(self) -> str:
         """The name of what decides the best model."""
         metric, tasks = self.evaluation.metric_for_best_model, self.evaluation.tasks
-        return tasks[0].log_name if metric == LOSS and tasks and not self._holds_out else metric
+        if metric != LOSS:
+            return metric
+        return tasks[0].log_name if tasks and not self._holds_out else self._loss_names()[0]
 
     def _loss_names(self) -> list[str]:
-        named = [f"eval_{source.name}_loss" for source in self.data.evaluated_sources() if source.name]
-        return [LOSS, "eval_perplexity", "eval_bits_per_byte", *named]
+        named = [source.name for source in self.data.evaluated_sources() if source.name]
+        return [f"eval_{name}" for name in self.objective.metric_names(named)]
 
     def _check_best_metric(self) -> None:
         """Refuse a `metric_for_best_model` that a language model's evaluation will not give."""
         metrics = [*self._loss_names(), *(task.log_name for task in self.evaluation.tasks)]
-        if self.model.type != "custom" and (metric := self.evaluation.metric_for_best_model) not in metrics:
+        is_known = "custom" not in (self.model.type, self.objective.type)
+        if is_known and (metric := self.deciding_metric) not in metrics:
             problem = f"is {metric!r}, but it should be one of {', '.join(metrics)}."
             raise refuse("evaluation.metric_for_best_model", problem)
 
@@ -422,6 +430,29 @@ class RunConfig(Section):
                 problem = "needs a language model that can be prompted, which `model.type: custom` is not."
                 raise refuse(f"evaluation.{name}", f"{problem} Remove it.")
         self.evaluation.check_names(self._loss_names())
+        is_scored = self.evaluation.tasks or (self.objective.type == "grpo" and self._may_hold_out)
+        if self.evaluation.score_at_start and not is_scored:
+            needs = "validation data or " if self.objective.type == "grpo" else ""
+            problem = f"has no effect without {needs}`evaluation.tasks`. Set that, or remove this field."
+            raise refuse("evaluation.score_at_start", problem)
+
+    def _check_objective(self) -> None:
+        kind, reads = self.objective.type, self.objective.reads
+        if kind == "next_token":
+            return
+        if self.model.type == "custom":
+            raise refuse(
+                "objective.type", f"is {kind}, but `model.type: custom` has its own loss. Remove one."
+            )
+        if self.training.peak_tflops:
+            problem = f"has no effect with `objective.type: {kind}`, whose operations are not counted."
+            raise refuse("training.peak_tflops", f"{problem} Remove it.")
+        has_experts = isinstance(self.model, ModelConfig) and self.model.architecture().has_experts
+        if reads != "tokens" and has_experts and getattr(self.model, "balance_weight", 0):
+            problem = f"is above 0, but a loss on {reads} does not balance the experts. Set it to 0."
+            raise refuse("model.balance_weight", problem)
+        if reads == "prompts":
+            check_data_for_prompts(self.data)
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
@@ -437,6 +468,7 @@ class RunConfig(Section):
         elif self.training.activation_checkpointing:
             problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
             raise refuse("training.activation_checkpointing", problem)
+        self._check_objective()
         self._check_tasks_and_samples()
         self._check_data()
         is_built_in = isinstance(self.model, ModelConfig)

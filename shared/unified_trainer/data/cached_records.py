@@ -76,6 +76,14 @@ def cached_records(
     path: Path, config: DataConfig, fields: Sequence[str], report: ReadReport
 ) -> Iterator[Record]:
     """Yield the records behind a path from `as_source`, with those of `fields` that they have."""
+    for value, line in cached_values(path, config, fields, report):
+        yield make_record(value, fields, path, line)
+
+
+def cached_values(
+    path: Path, config: DataConfig, fields: Sequence[str], report: ReadReport
+) -> Iterator[tuple[Any, int]]:
+    """Yield each item behind a path from `as_source`, with its line."""
     origin = memory_origin(path)
     assert origin is not None
     name, file = origin[0], cached_file(path, config)
@@ -85,8 +93,7 @@ def cached_records(
             f"Give them again, as in `train(load_config(RUN), {name}=records)`, or name a JSONL file of the "
             f"same records, as in `data.{name.removesuffix('_data')}=FILE`."
         )
-    for value, line in json_values(_NamedFile(file, report=report, shown=path), fields):
-        yield make_record(value, fields, path, line)
+    yield from json_values(_NamedFile(file, report=report, shown=path), fields)
 
 
 def cached_file(path: Path, config: DataConfig) -> Path:

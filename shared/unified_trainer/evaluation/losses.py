@@ -12,6 +12,9 @@ from unified_trainer.engine.user_loss import Call
 from unified_trainer.utils.errors import BatchOrigin, DataflowError, add_context, quoted
 from unified_trainer.utils.prefetch import prefetch
 
+CROSS_ENTROPY = "cross_entropy"
+"""The metric from which the perplexity follows, if the loss is another."""
+
 
 @dataclass(frozen=True)
 class Score:
@@ -24,8 +27,9 @@ class Score:
     """The means of the metrics that the loss reports."""
 
     def metrics(self) -> dict[str, float]:
-        perplexity = math.inf if self.loss > 700 else math.exp(self.loss)
-        bits_per_byte = self.loss / math.log(2) * (self.tokens / self.bytes) if self.bytes else math.nan
+        nats = self.others.get(CROSS_ENTROPY, self.loss)
+        perplexity = math.inf if nats > 700 else math.exp(nats)
+        bits_per_byte = nats / math.log(2) * (self.tokens / self.bytes) if self.bytes else math.nan
         row = {"loss": self.loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
         return merge_metrics(row, self.others)
 

@@ -58,8 +58,12 @@ def last_number(completions: Sequence[Any], references: Sequence[Any]) -> list[f
     ]
 
 
+def whole_text_of(completion: str | list[Message]) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
 def _text_of(completion: str | list[Message]) -> str:
-    return _without_reasoning(completion if isinstance(completion, str) else completion[-1]["content"])
+    return _without_reasoning(whole_text_of(completion))
 
 
 def _without_reasoning(text: str) -> str:
@@ -109,9 +113,12 @@ _BUILT_IN: dict[str, tuple[MetricFunction, Callable[[Any], object]]] = {
 
 
 class Metric:
-    """A built-in metric, `module:function`, or a function. `option` is the setting that names it."""
+    """A built-in metric, `module:function`, or a function. `option` is the setting that names it.
 
-    def __init__(self, metric: str | MetricFunction, option: str) -> None:
+    Messages call it a `kind`.
+    """
+
+    def __init__(self, metric: str | MetricFunction, option: str, kind: str = "metric") -> None:
         self._read_reference: Callable[[Any], object] | None = None
         if not isinstance(metric, str):
             self._function = metric
@@ -119,7 +126,7 @@ class Metric:
             self._function, self._read_reference = _BUILT_IN[metric]
         else:
             self._function = _import_metric(metric, option)
-        self._title = f"The metric `{metric if isinstance(metric, str) else name_of(metric)}`"
+        self._title = f"The {kind} `{metric if isinstance(metric, str) else name_of(metric)}`"
         parameters = parameters_of(self._function) or []
         self._named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
         self._takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)

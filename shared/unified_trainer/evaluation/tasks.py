@@ -124,7 +124,7 @@ class Task:
         while batch := list(itertools.islice(answered, _ANSWERS_AT_A_TIME)):
             answers = [
                 Answer(one.asked, text, tokens, one.reference, one.record.values, one.record.location)
-                for one, (text, tokens, _) in batch
+                for one, (text, tokens, *_) in batch
             ]
             for (question, completion), score in zip(batch, self._metric.scores(answers), strict=True):
                 yield Prediction(question, completion.text, score, completion.is_cut_off)

@@ -1,6 +1,6 @@
 """Evaluates a language model on the validation sources of a config."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from unified_trainer.data.packing.windows import ConcatRows, TokenRows
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.dataflow.reduce import LossAccumulator, nan_if_none
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
-from unified_trainer.engine.protocol import NO_TARGET, Engine, LossOutput
+from unified_trainer.engine.protocol import NO_TARGET, Batch, Engine, LossOutput
 from unified_trainer.evaluation.losses import Score, score
 
 
@@ -23,6 +23,8 @@ class TextValidation:
     batch_size: int
     tokenizer: Tokenizer
     assignment: DeviceAssignment = SINGLE_DEVICE
+    prepare: Callable[[Batch], Batch] = lambda batch: batch
+    """Gives a batch the fields of an objective."""
 
     @cached_property
     def windows(self) -> TokenRows:
@@ -41,7 +43,8 @@ class TextValidation:
     def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
         results, named = [], {}
         for opened in self.sources:
-            result = score(engine, opened.known_rows.in_order(self.batch_size, self.assignment), 0)
+            batches = opened.known_rows.in_order(self.batch_size, self.assignment)
+            result = score(engine, map(self.prepare, batches), 0)
             results.append(result)
             if opened.source.name:
                 named[f"{opened.source.name}_loss"] = result.loss

@@ -42,6 +42,8 @@ class Completion(NamedTuple):
     """All that was sampled, with the stop."""
     is_cut_off: bool
     """True if `max_tokens` ended it."""
+    entropy: float = 0.0
+    """The sum over its tokens, if the draw is `with_entropy`."""
 
 
 class Update(NamedTuple):
@@ -63,8 +65,10 @@ class _Row:
         self._stream = TextStream(request.ending)
         self._tokens: list[int] = []
         self._texts: list[str] = []
+        self._entropy = 0.0
 
-    def add(self, token: int, piece: bytes) -> Update:
+    def add(self, token: int, piece: bytes, entropy: float) -> Update:
+        self._entropy += entropy
         self.window.append(token)
         self._tokens.append(token)
         is_stop = token in self.request.ending.ids
@@ -74,7 +78,8 @@ class _Row:
         if not self.is_done:
             return Update(self.place, text, None)
         is_cut_off = not (is_stop or self._stream.has_stopped)
-        return Update(self.place, text, Completion("".join(self._texts), self._tokens, is_cut_off))
+        whole = Completion("".join(self._texts), self._tokens, is_cut_off, self._entropy)
+        return Update(self.place, text, whole)
 
 
 @dataclass(frozen=True)
@@ -124,22 +129,24 @@ class BatchGenerator:
                 if self.context and len(row.window) > self.context:
                     row.window = row.window[-max(1, self.context // 2) :]
                     Prefiller(decoder).fill(index, row.window)
-            for row, token in zip(rows, self._next_tokens(decoder, rows), strict=True):
-                yield row.add(token, self.pieces[token])
+            for row, token, entropy in zip(rows, *self._next_tokens(decoder, rows), strict=True):
+                yield row.add(token, self.pieces[token], entropy)
 
     def _room_for(self, row: _Row) -> int:
         length = len(row.window) - 1 + min(row.request.max_tokens, _TOKENS_RESERVED)
         return min(length, self.context or length)
 
-    def _next_tokens(self, decoder: Decoder, rows: list[_Row]) -> list[int]:
+    def _next_tokens(self, decoder: Decoder, rows: list[_Row]) -> tuple[list[int], list[float]]:
+        """Return each row's next token, and its entropy."""
         starts = np.array([len(row.window) - 1 for row in rows], np.int32)
         last = np.array([row.window[-1:] for row in rows], np.int32)
         decoder.reserve(int(starts.max()) + 1)
         noise = np.stack([self.draw.noise(row.bits) for row in rows])
-        tokens: list[int] = decoder.step(starts, last, self.draw, noise).tolist()
+        drawn = decoder.step(starts, last, self.draw, noise)
+        tokens, entropies = drawn.T if self.draw.with_entropy else (drawn, np.zeros(len(rows)))
         if NOT_FINITE in tokens:
             raise NotFiniteError
-        return tokens
+        return tokens.astype(np.int64).tolist(), entropies.tolist()
 
 
 def _close_gaps(decoder: Decoder, rows: list[_Row]) -> None:

@@ -21,6 +21,8 @@ NOT_FINITE = -1
 """The token of a row whose logits are no numbers."""
 _LOWEST_TEMPERATURE = 1e-30
 """A lower one would be zero in fp32."""
+_LOWEST_LOGIT = -80.0
+"""Its weight is nothing beside the largest, 1, and is not yet one of the slow subnormal numbers."""
 
 
 def sample_seed(seed: int, place: int) -> int:
@@ -53,6 +55,8 @@ class Draw:
 
     sampler: Sampler
     vocab_size: int
+    with_entropy: bool = False
+    """If true, it gives fp32 [rows, 2]: the token, and the entropy at the sampler's temperature."""
 
     @property
     def _group_size(self) -> int:
@@ -73,12 +77,24 @@ class Draw:
         best = ops.largest(logits, 1)
         tokens = self._race(ops, logits - best, noise) if self.sampler.temperature else logits.argmax(-1)
         is_sound = xp.isfinite(best[:, 0]) & ~xp.isnan(logits).any(-1)
-        return tokens * is_sound + NOT_FINITE * ~is_sound  # MLX's indices have no sign.
+        tokens = tokens * is_sound + NOT_FINITE * ~is_sound  # MLX's indices have no sign.
+        return (
+            xp.stack([tokens * 1.0, self._entropy(ops, logits - best)], -1) if self.with_entropy else tokens
+        )
+
+    def _entropy(self, ops: ArrayOps, logits: Any) -> Any:
+        scaled = ops.xp.clip(self._scaled(logits), _LOWEST_LOGIT, 0)
+        weights = ops.xp.exp(scaled)
+        total = ops.total(weights)
+        return ops.xp.log(total) - ops.total(weights * scaled) / total
+
+    def _scaled(self, logits: Any) -> Any:
+        return logits / max(self.sampler.temperature, _LOWEST_TEMPERATURE)
 
     def _race(self, ops: ArrayOps, logits: Any, noise: Any) -> Any:
         """Sample from logits whose largest is zero."""
         xp, groups, size = ops.xp, self._groups, self._group_size
-        weights = self._filtered(ops, xp.exp(logits / max(self.sampler.temperature, _LOWEST_TEMPERATURE)))
+        weights = self._filtered(ops, xp.exp(self._scaled(logits)))
         padding = xp.zeros_like(weights[:, : groups * size - self.vocab_size])
         grouped = xp.concatenate([weights, padding], -1).reshape(-1, groups, size)
         group = (grouped.sum(-1) * noise[:, :groups]).argmax(-1)

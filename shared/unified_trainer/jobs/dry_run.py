@@ -21,6 +21,7 @@ from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.run_evaluation import Evaluation
+from unified_trainer.jobs.run_objective import setup_class
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
@@ -30,12 +31,13 @@ from unified_trainer.plugins.backends import Backend, choose_backend
 _MEMORY = "Memory on each device, estimated"
 _PARTS = {
     "weights": "for the weights",
+    "frozen_model": "for the teacher or the reference",
     "optimizer": "for the optimizer's state and any EMA",
     "gradients": "for gradients",
     "activations": "for activations",
     "reused": "that those two have in turn",
     "temporaries": "for a chunk of logits, and copies in the loss, the update or a save",
-    "caches": "for the caches of tasks and samples, beyond what the activations leave to them",
+    "caches": "for the caches of decoding, beyond what the activations leave to them",
     "framework": "for the framework's compiler and libraries",
     "tokenizer": "for the tokenizer and its libraries",
 }
@@ -75,7 +77,9 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         # Accelerators may be on several machines, of which only a launcher knows.
         here = config.parallel.devices if device.shares_host_memory else 1
         local = 1 if backend.process_per_device else here
-        check = memory_check_of(config, backend, device, start, here, local, evaluation.loads())
+        objective = setup_class(config, data)(config, backend, data, start)
+        loads, frozen_bytes = [*evaluation.loads(), *objective.loads], objective.frozen_bytes if steps else 0
+        check = memory_check_of(config, backend, device, start, here, local, loads, frozen_bytes)
         memory = []
         if check:
             check = replace(check, is_new=check.is_new and not fetched)
@@ -91,7 +95,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         lines.append(f"Warm-up: {start.schedule.warmup:,} steps")
     if fetched:
         lines.append(f"Mirror: the run would go on from its step {fetched:,}")
-    if config.data.train is not None:
+    if config.data.train is not None and config.objective.reads == "tokens":
         tokens = config.training.batch_size * config.data.seq_len
         lines.append(f"Tokens: {tokens:,} in a full step, and up to {tokens * len(steps):,} in these steps")
     lines += evaluation.notes()

@@ -19,7 +19,7 @@ from unified_trainer.engine.footprint import MIB
 from unified_trainer.engine.protocol import Batch
 from unified_trainer.engine.targets import deduplicate_prefix, trimmed, unpacked
 from unified_trainer.jobs.memory import Limit, in_units, machine_limit, process_limits
-from unified_trainer.jobs.memory_estimate import DecodeLoad, Estimator, micro_batch_rows
+from unified_trainer.jobs.memory_estimate import DecodeLoad, Estimator, full_length, micro_batch_rows
 from unified_trainer.jobs.memory_sizes import ModelSizes
 from unified_trainer.jobs.start import Start
 from unified_trainer.models import ModelConfig
@@ -71,12 +71,16 @@ class MemoryCheck:
     is_new: bool = True
     """False if the run goes on from a checkpoint, so that only free fields may change."""
     loads: Sequence[DecodeLoad] = ()
+    frozen_bytes: int = 0
 
     def estimator(self, config: RunConfig, length: int | None = None) -> Estimator:
         """Return the arithmetic for a config, whose rows are full unless `length` says how long they are."""
         footprint = self.backend.load().footprint(self.device, config)
-        length = length if length and footprint.trims_rows else config.data.seq_len
-        return Estimator(config, self.sizes, self.device, footprint, length, self.local_devices, self.loads)
+        length = length if length and footprint.trims_rows else full_length(config)
+        rows = getattr(config.objective, "decode_batch_size", None)
+        loads = [load._replace(rows=rows) if load.rows else load for load in self.loads]
+        local = self.local_devices
+        return Estimator(config, self.sizes, self.device, footprint, length, local, loads, self.frozen_bytes)
 
     def surely_fits(self, config: RunConfig) -> bool:
         return all(demand.surely_fits for demand in self._demands(config))
@@ -128,7 +132,9 @@ class MemoryCheck:
 
     def fitting_overrides(self) -> list[str] | None:
         """Return the least harmful overrides with which full rows surely fit, or None if there are none."""
-        rows = micro_batch_rows(self.config)
+        rows, objective = micro_batch_rows(self.config), self.config.objective
+        if objective.type == "grpo":  # The setting counts completions.
+            rows = self.config.training.micro_batch_size or objective.num_generations
         one_row = ["training.micro_batch_size=1"] if rows > 1 else []
         chosen: list[str] = []
         remedies = self._remedies()
@@ -152,6 +158,8 @@ class MemoryCheck:
         if self.estimator(config).estimate().caches:
             for rows in _halves(config.evaluation.decode_batch_size, 1):
                 yield f"evaluation.decode_batch_size={rows}"
+            for rows in _halves(getattr(config.objective, "decode_batch_size", 0), 1):
+                yield f"objective.decode_batch_size={rows}"
         if config.checkpoint.save_async:
             yield "checkpoint.save_async=false"
         if not config.training.activation_checkpointing:
@@ -174,7 +182,7 @@ class MemoryCheck:
                 yield "model.frozen_dtype=bf16"
         if model.pretrained and not (model.quantization or self.sizes.packed):
             yield "model.quantization.bits=4"
-        for length in _halves(config.data.seq_len, _MIN_SEQ_LEN):
+        for length in _halves(config.data.seq_len, _MIN_SEQ_LEN) if config.objective.type != "grpo" else ():
             yield f"data.seq_len={length}"
 
     def _changed(self, overrides: Sequence[str]) -> RunConfig | None:
@@ -195,7 +203,9 @@ def _halves(size: int, least: int) -> Iterator[int]:
 
 def row_lengths(config: RunConfig, feed: Feed, start: Start, steps: int) -> tuple[int, int]:
     """Return the longest row that is computed in the first steps, and the longest that a run may have."""
-    seen, seq_len = 1, config.data.seq_len
+    seen, seq_len = 1, full_length(config)
+    if config.objective.type == "grpo":  # Its rows have yet to be sampled.
+        return seen, seq_len
     if config.training.batch_size * seq_len > _MAX_TOKENS_TO_READ:
         return seq_len, seq_len
     with closing(feed.step_batches(start.state.position)) as batches:  # type: ignore[type-var]
@@ -219,11 +229,13 @@ def memory_check_of(
     machine_devices: int,
     local: int,
     loads: Sequence[DecodeLoad],
+    frozen_bytes: int = 0,
 ) -> MemoryCheck | None:
     """Return the check of a run, or None if the sizes of its model are not known."""
     if config.model.type == "custom" or (sizes := ModelSizes.of(config.model, start.saved)) is None:
         return None
-    return MemoryCheck(config, sizes, backend, device, machine_devices, local, start.source is None, loads)
+    is_new = start.source is None
+    return MemoryCheck(config, sizes, backend, device, machine_devices, local, is_new, loads, frozen_bytes)
 
 
 def check_memory(
@@ -235,13 +247,13 @@ def check_memory(
     steps: int,
     world: World,
     loads: Sequence[DecodeLoad],
+    frozen_bytes: int,
 ) -> None:
     """Refuse a run that clearly cannot fit, and warn of one that may not. All processes must call this."""
     local = config.parallel.devices // world.rank_info.processes
     machine = zlib.crc32(socket.gethostname().encode()) >> 1
-    check = memory_check_of(
-        config, backend, device, start, local * world.gather(machine).count(machine), local, loads
-    )
+    here = local * world.gather(machine).count(machine)
+    check = memory_check_of(config, backend, device, start, here, local, loads, frozen_bytes)
     verdict = None
     if check and not check.surely_fits(config):
         verdict = check.verdict(*row_lengths(config, feed, start, steps))

@@ -14,11 +14,14 @@ from unified_trainer.engine.footprint import MIB, Footprint
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size
 from unified_trainer.jobs.memory_sizes import ModelSizes, count
+from unified_trainer.jobs.objective_data import shares_prompts
 from unified_trainer.models.outline import block_of
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Block, parameters_of
 
 _ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_MORE_LOGITS = {"next_token": 0, "distill": 7}
+"""The copies of a chunk's logits that an objective's formula adds. The others add 2."""
 _TOKENIZER_BYTES, _BYTES_PER_ID, _TORCH_BYTES = 44 * MIB, 700, 225 * MIB
 """What a tokenizer of Transformers takes on the host: the library, its vocabulary, and torch's import."""
 
@@ -28,12 +31,15 @@ class DecodeLoad(NamedTuple):
 
     sequences: int
     longest: int
+    rows: int | None = None
+    """How many are decoded at a time. None is `evaluation.decode_batch_size`."""
 
 
 class Estimate(NamedTuple):
     """The bytes on one device at a run's peak."""
 
     weights: int
+    frozen_model: int
     optimizer: int
     """The optimizer's state and the EMA."""
     gradients: int
@@ -53,7 +59,7 @@ class Estimate(NamedTuple):
 
     def scaled(self, factor: float) -> float:
         """Return the total, with a factor on all but the weights and the optimizer, which are exact."""
-        exact = self.weights + self.optimizer
+        exact = self.weights + self.frozen_model + self.optimizer
         return exact + factor * (self.total - exact)
 
 
@@ -64,7 +70,19 @@ def state_bytes(config: RunConfig, trained: int) -> int:
 
 
 def micro_batch_rows(config: RunConfig) -> int:
-    return min(config.training.rows_at_a_time, _rows_per_device(config))
+    rows = config.training.rows_at_a_time
+    if config.objective.type == "grpo":
+        rows, _ = config.objective.micro_batch_shape(config.training.micro_batch_size)
+    return min(rows, _rows_per_device(config))
+
+
+def full_length(config: RunConfig) -> int:
+    """Return the tokens of the longest row that a run may have. One of replies holds several."""
+    objective, seq_len = config.objective, config.data.seq_len
+    if objective.type != "grpo":
+        return 2 * seq_len if objective.reads == "pairs" else seq_len
+    _, replies = objective.micro_batch_shape(config.training.micro_batch_size)
+    return seq_len + (replies - 1) * (objective.max_tokens if shares_prompts(config.model) else seq_len)
 
 
 def _rows_per_device(config: RunConfig) -> int:
@@ -83,6 +101,7 @@ class Estimator:
     local_devices: int = 1
     """The devices of one process, which share what it takes on the host."""
     loads: Sequence[DecodeLoad] = ()
+    frozen_bytes: int = 0
 
     def __post_init__(self) -> None:
         self._lora = self.config.model.lora
@@ -109,8 +128,8 @@ class Estimator:
             temporaries = max(temporaries, copy - gradients - activations + reused)
         caches = max(0, max(map(self._caches, self.loads), default=0) - activations)
         weights, libraries = self._group + self._frozen(), (self._framework(), self._tokenizer())
-        parts = weights, optimizer, gradients, activations, -reused, temporaries, caches, *libraries
-        return Estimate(*map(round, parts))
+        parts = optimizer, gradients, activations, -reused, temporaries, caches, *libraries
+        return Estimate(round(weights), self.frozen_bytes, *map(round, parts))
 
     def saved_at_once(self) -> float:
         """Return the bytes that a save copies to the host: one group, or in the background all."""
@@ -121,7 +140,7 @@ class Estimator:
         config = self.config
         assert config.model.type != "custom"
         processes = 1 if self._shards > 1 else config.parallel.devices // self.local_devices
-        rows = 1 + min(config.evaluation.decode_batch_size, -(-load.sequences // processes))
+        rows = 1 + min(load.rows or config.evaluation.decode_batch_size, -(-load.sequences // processes))
         tokens = cache_capacity(min(load.longest, config.model.context_length or load.longest))
         layers = [layer for block in self.sizes.blocks for layer in block.activations()]
         kept = [
@@ -190,7 +209,8 @@ class Estimator:
         """Return the bytes of a chunk's logits, and of the copies of the head and of its gradient."""
         footprint, sizes = self.footprint, self.sizes
         chunk = chunk_size(sizes.vocab_size, self._precision, on_cpu=self.device.kind == "cpu")
-        size = footprint.logit_copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
+        copies = footprint.logit_copies + _MORE_LOGITS.get(self.config.objective.type, 2)
+        size = copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
         head = sizes.vocab_size * sizes.width
         if not self._lora or sizes.trains_head(self._lora):
             return size + head * (4 * footprint.head_copies + (0 if self._item == 4 else self._item))

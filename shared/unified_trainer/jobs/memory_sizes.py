@@ -100,6 +100,16 @@ class ModelSizes:
         return [*factors, *whole, *([Parameter("embedding_rows", (rows, self.width))] if rows else [])]
 
 
+def bytes_when_frozen(saved: SavedModel, precision: str) -> int:
+    """Return the memory of a model that only computes: its matrices stay packed, or as narrow as they can."""
+    base = saved.base or saved
+    packed, item = base.packed_formats(), 4 if precision == base.stored_in == "fp32" else 2
+    shapes = ((packed.get(name), spec.shape) for name, spec in base.stored_specs().items())
+    return sum(
+        math.prod(form.packed_shape(shape)) if form else item * math.prod(shape) for form, shape in shapes
+    )
+
+
 def count(parameters: list[Parameter]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)
 

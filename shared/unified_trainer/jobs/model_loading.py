@@ -155,10 +155,15 @@ def check_tokenizer_fits(tokenizer: Tokenizer, name: str, saved: SavedModel) -> 
     if saved.is_custom or saved.tokenizer in (None, name):
         return
     original = tokenizer_of(saved)
-    pairs = enumerate(zip(original.pieces, tokenizer.pieces, strict=False))
-    if (first := next((at for at, (mine, theirs) in pairs if mine != theirs), None)) is not None:
+    if (first := first_differing_id(original, tokenizer)) is not None:
         raise InputError(
             f"`data.tokenizer` is {name}, which does not fit {saved.path}: id {first} is "
             f"{tokenizer.decode([first])!r} in it, but {original.decode([first])!r} to the model. Remove the "
             f"field, and the model's own tokenizer is used."
         )
+
+
+def first_differing_id(one: Tokenizer, other: Tokenizer) -> int | None:
+    """Return the first id that both tokenizers have, and that stands for other bytes in each."""
+    pairs = enumerate(zip(one.pieces, other.pieces, strict=False))
+    return next((at for at, (mine, theirs) in pairs if mine != theirs), None)

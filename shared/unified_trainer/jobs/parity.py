@@ -10,13 +10,14 @@ import numpy as np
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.layout import BiasFold, TensorSpec, fold_biases
-from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Step, StepResult, TensorState
+from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Step, StepBatch, StepResult, TensorState
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import recurrent_renames
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.run_objective import ObjectiveSetup, setup_class
 from unified_trainer.jobs.start import branch, start_afresh
 from unified_trainer.loop.bookkeeper import Listener
 from unified_trainer.loop.loop import Loop
@@ -77,6 +78,8 @@ class _Trace:
     """The second biases of the GRUs that have none inside their reset gate."""
     rows: int
     """The size of the batch of that update, for a user's model."""
+    sampled: list[StepBatch] | None
+    """GRPO's batches. The other backends take them over, since their own would part ways at a near tie."""
 
 
 class _Losses(Listener):
@@ -134,6 +137,9 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         start = branch(config, data) if config.checkpoint.branch_from else start_afresh(config, data)
         start.check_can_go_on(config)
         config = resolve_train_tokens(config, data, start)
+        so_far = replace(start, last_step=start.state.step + steps)
+        objective = setup_class(config, data)(config, backend, data, so_far)
+        objective.before_engine()
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
         tensors = with_saved_names(engine, first.specs) if first else engine
         buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
@@ -141,6 +147,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
         if first:
             _check_comparable(tensors, specs, backend.name, first)
         start.load_into(engine, config)
+        objective.connect(engine)
         before = first.before if first else _read(tensors, WEIGHTS, *buffers)
         state = start.state._replace(best=None)
         plan = Plan(config.seed, start.schedule, last_step=state.step + steps, log_interval=1)
@@ -156,7 +163,7 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
                 start.load_into(engine, config)
 
         reset()
-        step_batches = list(itertools.islice(data.feed.step_batches(state.position), steps))
+        step_batches = first.sampled if first and first.sampled else _step_batches(objective, steps)
         batch = step_batches[0].micro_batches[0]
         outputs = engine.outputs(batch)
         renamed = recurrent_renames(model_specs(engine), model_specs(tensors))
@@ -178,9 +185,23 @@ def _trace(backend: Backend, config: RunConfig, steps: int, first: _Trace | None
     gradients = {name: gradients[name] for name in reversed(order)}
     weights, rows = tensors.layouts()[WEIGHTS], batch.size if custom_model else 1
     lacking = [fold.second for fold in weights.incomplete_folds()]
-    return _Trace(
-        backend.name, specs, outputs, gradients, before, after, losses.by_step, weights.folds, lacking, rows
-    )
+    sampled = step_batches if config.objective.type == "grpo" else None
+    values = outputs, gradients, before, after, losses.by_step
+    return _Trace(backend.name, specs, *values, weights.folds, lacking, rows, sampled)
+
+
+def _step_batches(objective: ObjectiveSetup, steps: int) -> list[StepBatch]:
+    """Return the first steps' batches. GRPO's are all sampled now, and those without a signal go last."""
+    batches = list(itertools.islice(objective.data.feed.step_batches(objective.start.state.position), steps))
+    if objective.failure:
+        raise objective.failure
+    batches.sort(key=lambda batch: batch.metrics.get("no_signal") == 1)
+    if batches[0].metrics.get("no_signal") == 1:
+        raise InputError(
+            f"In {steps} steps, all completions of each prompt had the same reward, so there is no gradient "
+            "to compare. Raise `--steps`, or give a reward that tells them apart."
+        )
+    return batches
 
 
 def _check_comparable(

@@ -11,7 +11,7 @@ from unified_trainer.jobs.resolve import resolve_config
 from unified_trainer.utils.errors import InputError, check_choice, write_failure
 from unified_trainer.utils.files import write_atomically
 
-KINDS = ("pretrain", "finetune", "rwkv", "experiment")
+KINDS = ("pretrain", "finetune", "dpo", "grpo", "rwkv", "experiment")
 SCHEMA = "unified-trainer.schema.json"
 PROMPT = "The "
 _UNSET = "<the demo's own text>"

@@ -9,6 +9,7 @@ from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.corpus import choose_seq_len
 from unified_trainer.jobs.given_data import check_has_data
+from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.utils.errors import InputError
 
@@ -45,7 +46,11 @@ def resolve_data_defaults(
     if parent := _parent_of(config):  # Rows of its length let a branch go on where its parent stood.
         context = context or getattr(parent.model, "context_length", None)
         minimum = min(parent.data.seq_len, context or parent.data.seq_len)
-    seq_len = max(choose_seq_len(build_reader(config, progress=progress), context), minimum)
+    reader = build_reader(config, progress=progress)
+    if config.objective.reads == "prompts":
+        seq_len = max(prompt_sources(config, reader.tokenizer).seq_len(context), minimum)
+    else:
+        seq_len = max(choose_seq_len(reader, context), minimum)
     if seq_len != config.data.seq_len:
         log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
     return revalidate(config, seq_len=seq_len)

@@ -23,6 +23,8 @@ from unified_trainer.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
+_RATES_AFTER_TUNING = 1e-6, 1e-5
+"""The same two for a loss on pairs or on samples, which the rates of supervised tuning would derail."""
 
 _NOT_INHERITED = {"dropout", "revision", "trust_code"}
 """The fields that a new run chooses for itself."""
@@ -78,10 +80,15 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         plain = saved.lora.in_plain_terms()
         if lora.get("alpha") == plain.alpha != saved.lora.alpha and "variant" not in lora:
             model["lora"]["variant"] = plain.variant  # That `alpha` stands for the adapter's rsLoRA.
+    full, with_lora = LEARNING_RATE, LORA_LEARNING_RATE
+    if _compares_replies(values.get("objective")):
+        full, with_lora = _RATES_AFTER_TUNING
+        if "balance_weight" in model and "balance_weight" not in given and model.get("experts"):
+            model["balance_weight"] = 0.0
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),
-        "optimizer": {"learning_rate": LEARNING_RATE if model.get("lora") is None else LORA_LEARNING_RATE},
+        "optimizer": {"learning_rate": full if model.get("lora") is None else with_lora},
     }
     filled = {**values, "model": model}
     for name, section in defaults.items():
@@ -94,6 +101,13 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             fix = f"If it has its family's own vocabulary, set it to {saved.own_tokenizer}."
         raise refuse("data.tokenizer", f"{problem} {fix}")
     return filled
+
+
+def _compares_replies(objective: Any) -> bool:
+    """Return whether a raw `objective` section is one on pairs or on prompts."""
+    return isinstance(objective, Mapping) and (
+        objective.get("type") in ("dpo", "grpo") or objective.get("takes") == "pairs"
+    )
 
 
 def _rescaled(saved: Mapping[str, Any], scaling: Any) -> dict[str, Any]:

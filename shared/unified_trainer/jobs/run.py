@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import cast
 
 from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.run_folder import RunFolder
@@ -20,7 +21,8 @@ from unified_trainer.jobs.engines import build_engine
 from unified_trainer.jobs.handover import check_handover
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.run_data import RunData
-from unified_trainer.jobs.run_evaluation import Evaluation, Evaluator
+from unified_trainer.jobs.run_evaluation import Evaluation, Evaluator, with_outcome
+from unified_trainer.jobs.run_objective import ObjectiveSetup
 from unified_trainer.jobs.saving import RunSaver
 from unified_trainer.jobs.start import Start
 from unified_trainer.loggers.base import Logger
@@ -56,21 +58,27 @@ class Run:
     world: World
     assignment: DeviceAssignment
     callbacks: Callbacks
+    objective: ObjectiveSetup
 
     def train(self, deadline: float, parity: str, *, progress: bool) -> LoopState:
         """Build and restore the engine, then run the loop. `parity` is the command that compares backends."""
-        config, world = self.config, self.world
+        config, world, objective = self.config, self.world, self.objective
         start, plan, control = self.start, self.plan, self.callbacks.run
         environment = self._describe_environment()
         profile = Profile(config, self.backend, range(start.state.step + 1, plan.end + 1), plan.last_step)
         if model := self.custom_model:
             model = replace(model, keeps_single_biases=start.keeps_single_biases)
+        objective.before_engine()
         engine = build_engine(config, self.backend, model, start.saved, self.assignment)
         start.load_into(engine, config)
         prober = Prober(engine, config, self.data.feed, self.assignment)
         check_handover(prober, config, start, world, parity)
         self._announce(engine, environment)
-        saver = RunSaver(self.checkpoints, engine, config, self.data, environment, start, prober)
+        objective.connect(engine)
+        of_objective = objective.files, objective.frozen_sha256
+        saver = RunSaver(
+            self.checkpoints, engine, config, self.data, environment, start, prober, *of_objective
+        )
         mfu = MfuMeter.of_run(config, environment["device"])
         recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
         evaluator = Evaluator(self.evaluation, engine, world, is_sharded=self.assignment.sharded)
@@ -86,10 +94,12 @@ class Run:
             request = stack.enter_context(stop_on_signals())
             stack.callback(self.checkpoints.close)  # No signal cuts a background save off.
             rule = Recipe.for_run(config).rule
-            health = Health(engine, rule, start.state.step, is_language_model=config.model.type != "custom")
+            is_in_nats = config.model.type != "custom" and config.objective.type in ("next_token", "distill")
+            health = Health(engine, rule, start.state.step, is_language_model=is_in_nats)
+            batches = prober.step_batches(start.state.position)
             state = Loop(
                 engine,
-                self._feed(recorder.timed(prober.step_batches(start.state.position)), request),
+                self._feed(batches if config.objective.type == "grpo" else recorder.timed(batches), request),
                 plan,
                 start.state,
                 evaluate=evaluator.metrics if self.evaluation.has_metrics else None,
@@ -107,6 +117,9 @@ class Run:
 
         if health.cause_of_death:
             raise _death_error(config, health, start.state.step, state.step)
+        if objective.failure:
+            saved = f"The run is saved at step {state.step}" if state.step else "Nothing was trained"
+            raise with_outcome(objective.failure, f"{saved}. Correct that, and run it again to continue.")
         if evaluator.failure:
             raise evaluator.error_after_saving(state.step, is_finished=state.step == plan.last_step)
         if signal_number:
@@ -139,11 +152,11 @@ class Run:
             config.loggers,
             wandb=wandb,
             progress=bar if progress else None,
-            has_samples=bool(config.evaluation.samples),
+            has_samples=bool(config.evaluation.samples) or config.objective.type == "grpo",
         )
 
-    def _feed(self, batches: Generator[StepBatch, None, None], request: StopRequest) -> Iterator[StepBatch]:
-        with closing(batches):
+    def _feed(self, batches: Iterator[StepBatch], request: StopRequest) -> Iterator[StepBatch]:
+        with closing(cast(Generator[StepBatch, None, None], batches)):
             if self.world.rank_info.processes == 1:
                 yield from until_stopped(batches, request)
             elif self.custom_model:
@@ -156,7 +169,8 @@ class Run:
         config, data, start = self.config, self.data, self.start
         count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].native.values())
         model = f"{config.model.type}'s LoRA adapter" if config.model.lora else config.model.type
-        training = f"{model} with {count:,} parameters in {config.training.precision} on {config.backend}"
+        by = "" if config.objective.type == "next_token" else f", by the objective {config.objective.type}"
+        training = f"{model} with {count:,} parameters in {config.training.precision} on {config.backend}{by}"
         details = ", ".join(f"{name}: {value}" for name, value in environment.items())
         log.info("Training %s (%s).", training, details)
         if unused := self.backend.unused_accelerator():

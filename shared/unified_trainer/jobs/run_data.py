@@ -1,11 +1,12 @@
 """Opens the data that a config names, and checks that a continued run gets the data that it began with."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,25 +32,36 @@ from unified_trainer.dataflow.source import BatchSource
 from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.custom_model import CustomModel
+from unified_trainer.engine.objective import Objective
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.text import TextValidation
+from unified_trainer.jobs.objective_data import build_objective, group_data, pair_data, prompt_sources
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.model_io.loading import open_model
+from unified_trainer.objectives.pairs import PairValidation
+from unified_trainer.objectives.preferences import PairObjective
+from unified_trainer.objectives.prompts import system_messages
+from unified_trainer.objectives.rollouts import RewardValidation
+from unified_trainer.objectives.tokens import TokenFeed, with_token_weights
 from unified_trainer.utils.errors import InputError, check_choice, in_words
 from unified_trainer.utils.seeds import derive_seed
 from unified_trainer.utils.user_code import call_with_args, import_function
+
+Validation = TextValidation | CustomValidation | PairValidation | RewardValidation
 
 
 @dataclass(frozen=True)
 class RunData:
     feed: Feed
-    validation: TextValidation | CustomValidation | None
+    validation: Validation | None
     tokenizer: Tokenizer | None
     has_replies: bool = False
     findings: Findings = field(default_factory=Findings)
     """What reading the training data found out."""
     known_tokens: Sequence[NDArray[Any]] = ()
     """The tokens of each training source, as far as they have been read."""
+    objective: Objective | None = None
+    """The loss that the batches are for, unless it is the next token's."""
 
 
 def open_data(
@@ -67,14 +79,38 @@ def open_data(
             "`model.add_tokens` does not reach the processor that reads conversations with images. Add the "
             "tokens in a run on text, and start from its export."
         )
-    reader = build_reader(config, progress=progress)
+    reader, objective = build_reader(config, progress=progress), build_objective(config)
+    if objective and have_images(config.data.sources("train")):
+        problem = f"is {config.objective.type}, which takes no conversations with images"
+        raise InputError(f"`objective.type` {problem}. Give it text.")
+    if config.objective.reads == "prompts":
+        return _open_prompts(config, reader.tokenizer, assignment, objective)
     train, held_out = open_corpus(reader)
-    feed = build_feed(train, config, assignment)
-    validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
+    feed: Feed
+    validation: Validation
+    if isinstance(objective, PairObjective):
+        feed, validation = pair_data(config, objective, train, held_out, assignment)
+    else:
+        feed = build_feed(train, config, assignment)
+        validation = TextValidation(held_out, config.training.rows_at_a_time, reader.tokenizer, assignment)
+        if objective:
+            feed, validation = cast(Feed, TokenFeed(feed)), replace(validation, prepare=with_token_weights)
     has_replies = any(opened.has_replies for opened in train)
     findings = Findings.merge(opened.findings for opened in train)
     tokens = [opened.known_tokens for opened in train]
-    return RunData(feed, validation if held_out else None, reader.tokenizer, has_replies, findings, tokens)
+    held = validation if held_out else None
+    return RunData(feed, held, reader.tokenizer, has_replies, findings, tokens, objective)
+
+
+def _open_prompts(
+    config: RunConfig, tokenizer: Tokenizer, assignment: DeviceAssignment, objective: Objective | None
+) -> RunData:
+    sources = prompt_sources(config, tokenizer)
+    train, held_out = sources.open()
+    feed, validation = group_data(config, sources, train, held_out, assignment)
+    findings = Findings(systems=system_messages(feed.questions))
+    tokens = np.fromiter(itertools.chain.from_iterable(one.prompt.tokens for one in feed.questions), np.int32)
+    return RunData(feed, validation if held_out else None, tokenizer, True, findings, [tokens], objective)
 
 
 def _open_custom_data(
@@ -174,6 +210,7 @@ def build_reader(config: RunConfig, *, progress: bool = False) -> SourceReader:
         progress,
         model_folder=partial(_model_folder, config) if config.model.type == "transformers" else None,
         vocab_size=getattr(config.model, "vocab_size", None),
+        reads_pairs=config.objective.reads == "pairs",
     )
 
 

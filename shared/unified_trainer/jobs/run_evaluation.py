@@ -11,15 +11,13 @@ from unified_trainer.dataflow import global_rng
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.engine.protocol import Engine, LanguageEngine
-from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
 from unified_trainer.evaluation.samples import Samples
 from unified_trainer.evaluation.sharing import SharedDecoding, SharedFailure, Work
 from unified_trainer.evaluation.tasks import Task, summarize
-from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.memory_estimate import DecodeLoad
 from unified_trainer.jobs.prompting import Prompting
-from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.run_data import RunData, Validation
 from unified_trainer.jobs.saving import prompting_texts
 from unified_trainer.loggers.base import Row
 from unified_trainer.loop.best import Best, direction_of
@@ -37,7 +35,7 @@ class Evaluation:
     """All that a run is evaluated on, read and checked."""
 
     config: RunConfig
-    validation: TextValidation | CustomValidation | None
+    validation: Validation | None
     tasks: Sequence[Task] = ()
     samples: Samples | None = None
 
@@ -82,7 +80,7 @@ class Evaluation:
         """Yield what a user should know of the evaluations before they start."""
         for task in self.tasks:
             yield f"`{task.config.log_name}` is scored on {task.count:,} records."
-        if self.config.deciding_metric != self.config.evaluation.metric_for_best_model:
+        if self.tasks and not self.validation and self.config.evaluation.metric_for_best_model == LOSS:
             yield f"There is no `{LOSS}` without validation data, so the first task decides the best model."
 
 
@@ -106,7 +104,8 @@ class Evaluator:
 
     def show_baseline(self, state: LoopState, listener: Listener) -> None:
         """Log what the model gives before its first step. Nothing is trained yet, so an error is raised."""
-        if self._settings.score_at_start and (scores := self._scores(state)):
+        score = self.metrics if self._evaluation.config.objective.type == "grpo" else self._scores
+        if self._settings.score_at_start and (scores := score(state)):
             listener.evaluated(state, scores)
         if rows := self.samples(state):
             listener.sampled(rows)
@@ -115,9 +114,7 @@ class Evaluator:
 
     def metrics(self, state: LoopState) -> dict[str, float]:
         """Return the losses and the scores, but for those of a task that has failed."""
-        validation = self._evaluation.validation
-        losses = with_eval_prefix(validation.metrics(self._engine, state.epoch)) if validation else {}
-        return merge_metrics(losses, self._scores(state))
+        return merge_metrics(self._of_validation(state), self._scores(state))
 
     def samples(self, state: LoopState) -> list[Row]:
         """Return a row for each sample. A model whose output is not finite has no `completion`."""
@@ -145,13 +142,16 @@ class Evaluator:
         then = "Correct that, and run it again to continue"
         if is_finished:
             then = f"It has no step left, so score `checkpoint-{step}` with `eval`"
-        if not isinstance(self.failure, InputError | RunError):
-            log.warning("%s. %s.", saved, then)
-            return self.failure
-        kind = InputError if isinstance(self.failure, InputError) else RunError
-        error = kind(f"{self.failure} {saved}. {then}.")
-        error.__cause__ = self.failure.__cause__
-        return error
+        return with_outcome(self.failure, f"{saved}. {then}.")
+
+    def _of_validation(self, state: LoopState) -> dict[str, float]:
+        if (validation := self._evaluation.validation) is None:
+            return {}
+        try:
+            return with_eval_prefix(validation.metrics(self._engine, state.epoch))
+        except SharedFailure as failure:  # Of a reward
+            self.failure = self.failure or failure.error
+            return {}
 
     def _scores(self, state: LoopState) -> dict[str, float]:
         scores: dict[str, float] = {}
@@ -185,3 +185,13 @@ class Evaluator:
             return ((prediction.score, prediction.is_cut_off) for prediction in predictions)
 
         return scores
+
+
+def with_outcome(failure: Exception, outcome: str) -> Exception:
+    """Return an error that also says what has become of the run. Of an unexpected one, that is logged."""
+    if not isinstance(failure, InputError | RunError):
+        log.warning("%s", outcome)
+        return failure
+    error = (InputError if isinstance(failure, InputError) else RunError)(f"{failure} {outcome}")
+    error.__cause__ = failure.__cause__
+    return error

@@ -97,6 +97,8 @@ class RunSaver:
     environment: dict[str, str]
     start: Start
     prober: Prober
+    objective_files: FileContents
+    frozen_sha256: str | None
 
     def __post_init__(self) -> None:
         config, start = self.config, self.start
@@ -109,6 +111,7 @@ class RunSaver:
             "parent": start.parent,
             "has_replies": self.data.has_replies,
             "system_prompt": self.data.findings.system_prompt,
+            "frozen_sha256": self.frozen_sha256,
         }
         """The fields of `RunState` that are the same in each checkpoint."""
         inherited: FileContents = {}
@@ -117,7 +120,7 @@ class RunSaver:
             if config.model.lora:
                 self._fields["base"] = self._keep_base(start.saved)
             inherited = _inherited_files(start.saved, config)
-        self._files = _checkpoint_files(self.data, config, start.saved, inherited)
+        self._files = {**_checkpoint_files(self.data, config, start.saved, inherited), **self.objective_files}
 
     def save(self, state: LoopState) -> None:
         folder, options = self.checkpoints.store, self.checkpoints.options

@@ -93,7 +93,7 @@ class Start:
 
     def load_into(self, engine: Engine, config: RunConfig) -> None:
         if self.source is None:
-            self._load_model(engine, config)
+            self.load_model(engine, config)
             restart_average(engine)
             return
         recipe, saved = Recipe.for_run(config), self.source.manifest
@@ -106,11 +106,11 @@ class Start:
         elif config.parallel.shards and not config.model.lora:
             restore_state(engine, self.source, [WEIGHTS, BUFFERS, *groups], lambda: None)
         else:
-            restore_state(engine, self.source, groups, lambda: self._load_model(engine, config))
+            restore_state(engine, self.source, groups, lambda: self.load_model(engine, config))
         is_dynamic = config.training.dynamic_loss_scale and self.source.config.training.dynamic_loss_scale
         engine.write_counters(saved.counters(recipe.rule.initial_counters(), keeps_loss_scale=is_dynamic))
 
-    def _load_model(self, engine: Engine, config: RunConfig) -> None:
+    def load_model(self, engine: Engine, config: RunConfig) -> None:
         """Load the saved weights, and initialise the new ones. A user's model comes with its own."""
         model, saved = config.model, self.saved
         if model.type == "custom":

@@ -34,8 +34,10 @@ from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.run_evaluation import Evaluation
+from unified_trainer.jobs.run_objective import setup_class
 from unified_trainer.jobs.saving import open_checkpoints
 from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
+from unified_trainer.jobs.trust import check_trusted
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.tables import html_table
 from unified_trainer.loop.plan import LoopState, Plan
@@ -77,6 +79,7 @@ def train(
     callbacks: Any = None,
     stop_at: int | None = None,
     progress: bool = True,
+    trust_code: bool = False,
 ) -> TrainResult:
     """Train in `config.output_dir`, going on from its newest intact checkpoint if it has one.
 
@@ -85,13 +88,15 @@ def train(
     logged row, or an object with methods such as `on_log(run, logs)` and `on_save(run, checkpoint_path)`.
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
-    standard error. Raises `InputError` before the first step if the config or the data is bad,
+    standard error. A config that was read from a run's folder needs `trust_code` if it names rewards or an
+    objective of a user's own. Raises `InputError` before the first step if the config or the data is bad,
     `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or Ctrl-C.
     """
     if not isinstance(config, RunConfig):
         fix = "Use `load_config`, which takes a path or a mapping."
         raise TypeError(f"`train` takes a RunConfig, not {type(config).__name__}. {fix}")
     check_stop_at(stop_at)
+    check_trusted(config, trust_code)
     hooks = Callbacks(callbacks)
     config = with_data(config, train_data, validation_data)
     check_has_data(config)
@@ -150,8 +155,10 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         device = backend.load().device_info()
         config = start.resolved(choose_precision(config, device, world), backend.name)
         steps = plan.end - start.state.step
-        check_memory(config, backend, device, data.feed, start, steps, world, evaluation.loads())
-        config = resolve_train_tokens(config, data, start)
+        objective = setup_class(config, data)(config, backend, data, start, world, assignment, progress)
+        loads = [*evaluation.loads(), *objective.loads]
+        check_memory(config, backend, device, data.feed, start, steps, world, loads, objective.frozen_bytes)
+        config = objective.config = resolve_train_tokens(config, data, start)
         run = Run(
             config,
             backend,
@@ -164,6 +171,7 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
             world,
             assignment,
             callbacks,
+            objective,
         )
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)

@@ -72,7 +72,7 @@ class MfuMeter:
     @classmethod
     def of_run(cls, config: RunConfig, device: str) -> "MfuMeter | None":
         peak = config.training.peak_tflops or known_peak(device, config.training.precision)
-        if not (peak and isinstance(config.model, ModelConfig)):
+        if not (peak and isinstance(config.model, ModelConfig) and config.objective.type == "next_token"):
             return None
         flops = training_flops(config.model, config.data.seq_len)
         return cls(*flops, peak * 1e12 * config.parallel.devices)

@@ -38,7 +38,7 @@ class MetricsRecorder(Listener):
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
         for logger in self.loggers:
-            logger.advance(step.number, step.batch.weight)
+            logger.advance(step.number, step.batch.tokens or step.batch.weight)
 
     def evaluated(self, state: LoopState, metrics: Mapping[str, float]) -> None:
         self.record({"step": state.step, **metrics})
@@ -84,7 +84,7 @@ class RunRecorder(MetricsRecorder):
 
     def stepped(self, state: LoopState, step: Step, result: StepResult) -> None:
         super().stepped(state, step, result)
-        self._tokens += step.batch.weight
+        self._tokens += step.batch.tokens or step.batch.weight
         if self._mfu:
             self._peak_seconds += self._mfu.seconds_at_peak(step.batch)
         if self._profile and self._profile.toggles_after(step.number):
@@ -97,7 +97,9 @@ class RunRecorder(MetricsRecorder):
     def log(self, step: Step, result: StepResult) -> None:
         loss, grad_norm = float(result.loss), float(result.grad_norm)  # Here the host waits for the device.
         row = self.training_row(step, loss, grad_norm, self._engine.read_counters(), self.lap())
-        self.record(merge_metrics(row, summarized(result.metrics)))
+        self.record(merge_metrics(row, {**step.batch.metrics, **summarized(result.metrics)}))
+        if step.batch.samples:
+            self.sampled([{"step": step.number, **sample} for sample in step.batch.samples])
         newly_skipped = row["skipped_steps"] - self._skipped
         if newly_skipped > 0:
             log.warning("Skipped %d more non-finite steps by step %d.", newly_skipped, step.number)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from unified_trainer.config.objective import DistillConfig
 from unified_trainer.engine.objective import Chunk, Namespace, TokenValues
-from unified_trainer.objectives.tokens import CROSS_ENTROPY, TokenObjective
+from unified_trainer.evaluation.losses import CROSS_ENTROPY
+from unified_trainer.objectives.tokens import TokenObjective
 
 
 @dataclass(frozen=True)

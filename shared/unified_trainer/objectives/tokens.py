@@ -1,17 +1,36 @@
 """Objectives that are a mean over the targets of ordinary rows."""
 
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
 import numpy as np
 
+from unified_trainer.data.feed import Feed
+from unified_trainer.data.order import Position
 from unified_trainer.engine.objective import TOKEN_WEIGHTS, Namespace, Objective, TokenValues
-from unified_trainer.engine.protocol import NO_TARGET, Batch, LossOutput
-
-CROSS_ENTROPY = "cross_entropy"
-"""The metric from which an evaluation takes its perplexity."""
+from unified_trainer.engine.protocol import NO_TARGET, Batch, LossOutput, StepBatch
 
 
 def with_token_weights(batch: Batch) -> Batch:
     """Return ordinary rows as a batch for an objective, in which every target counts the same."""
     return {**batch, TOKEN_WEIGHTS: (batch["labels"] != NO_TARGET).astype(np.float32)}
+
+
+@dataclass(frozen=True)
+class TokenFeed:
+    """Any feed of ordinary rows, with its batches made ready for an objective."""
+
+    feed: Feed
+
+    def step_batches(self, position: Position) -> Iterator[StepBatch]:
+        with closing(cast(Generator[StepBatch, None, None], self.feed.step_batches(position))) as steps:
+            for step in steps:
+                yield replace(step, micro_batches=list(map(with_token_weights, step.micro_batches)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.feed, name)
 
 
 def token_mean(tokens: TokenValues, batch: Batch) -> LossOutput:

@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from unified_trainer.config.evaluation import STDERR
 from unified_trainer.report.markup import Html, table, tag
 from unified_trainer.report.reading import ExperimentLog, RunLog, Series, read_folder
-from unified_trainer.report.samples import STYLE, samples_section
+from unified_trainer.report.samples import STYLE, rollouts_section, samples_section
 from unified_trainer.report.scores import LEGEND, score_tables
 from unified_trainer.utils.errors import InputError, write_failure
 from unified_trainer.utils.files import write_atomically
@@ -28,6 +28,11 @@ _BUCKETS, _FEW = 600, 40
 _TITLES = {
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "reward": "Reward",
+    "completion_length": "Tokens in a completion",
+    "entropy": "Entropy of a sampled token",
+    "no_signal": "Share of groups with equal rewards",
+    "cut_off": "Share of completions that were cut off",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens or rows a second",
@@ -87,6 +92,7 @@ def _runs_section(runs: Sequence[RunLog]) -> Iterator[Html]:
     errors = " The band around a task's score reaches one standard error to each side." if scores else ""
     yield tag("p", f"{lines} Of a long run, the line is the mean and the band the range.{errors}")
     yield from samples_section(labelled)
+    yield from rollouts_section(labelled)
     if marks := [[label, f"{mark.step:,}", mark.text] for label, run in labelled for mark in run.marks]:
         yield from (tag("h2", "Resumes"), table(["Run", "After step", "Event"], marks))
     yield from _configs_section([(label, run.config) for label, run in labelled if run.config])

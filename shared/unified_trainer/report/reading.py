@@ -46,6 +46,16 @@ class Answer(NamedTuple):
     is_cut_off: bool
 
 
+class Rollout(NamedTuple):
+    """A completion that GRPO trained on."""
+
+    step: int
+    prompt: str
+    answer: Answer
+    rewards: dict[str, Any]
+    """The sum as `reward`, and then each by its name."""
+
+
 @dataclass
 class RunLog:
     name: str
@@ -56,6 +66,7 @@ class RunLog:
     """The config's values by dotted name. A `Trainer`'s folder has none."""
     samples: dict[str, dict[int, Answer]] = field(default_factory=dict)
     """The answers, by prompt and step."""
+    rollouts: list[Rollout] = field(default_factory=list)
 
 
 @dataclass
@@ -97,19 +108,24 @@ def _read_run(folder: Path) -> RunLog:
         before = step
     series = {name: Series(*map(np.array, pair)) for name, pair in columns.items() if name != "step"}
     config = flatten(read_config(folder / CONFIG)) if (folder / CONFIG).is_file() else {}
-    return RunLog(str(folder), series, _marks(folder, changes), backends, config, _read_samples(folder))
+    return RunLog(str(folder), series, _marks(folder, changes), backends, config, *_read_samples(folder))
 
 
-def _read_samples(folder: Path) -> dict[str, dict[int, Answer]]:
+def _read_samples(folder: Path) -> tuple[dict[str, dict[int, Answer]], list[Rollout]]:
     def is_sample(row: Row) -> bool:
         return isinstance(row.get("prompt"), str) and isinstance(row.get("completion", 0), str | None)
 
     samples: dict[str, dict[int, Answer]] = {}
+    rollouts = []
     if (folder / SAMPLES).is_file():
         for row in _rows(folder / SAMPLES, is_sample, ", a `prompt` and a `completion`"):
             answer = Answer(row["completion"], row.get("is_cut_off") is True)
-            samples.setdefault(row["prompt"], {})[row["step"]] = answer
-    return samples
+            if isinstance(rewards := row.get("rewards"), dict):
+                rewards = {"reward": row.get("reward")} | (rewards if len(rewards) > 1 else {})
+                rollouts.append(Rollout(row["step"], row["prompt"], answer, rewards))
+            else:
+                samples.setdefault(row["prompt"], {})[row["step"]] = answer
+    return samples, rollouts
 
 
 def _rows(path: Path, fits: Callable[[Row], bool] = bool, also: str = "") -> Iterator[Row]:

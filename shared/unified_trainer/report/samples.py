@@ -1,11 +1,11 @@
-"""Shows how the answer to each prompt changed over a run, with the runs side by side."""
+"""Shows how the answer to each prompt changed over a run, with the runs side by side, and GRPO's samples."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from unified_trainer.report.markup import Html, tag
-from unified_trainer.report.reading import Answer, RunLog
+from unified_trainer.report.reading import Answer, Rollout, RunLog
 from unified_trainer.utils.terminal import escaped
 
 STYLE = """\
@@ -18,6 +18,7 @@ dd { margin: 0; padding-left: .7em; border-left: 2px solid #ddd } article detail
 """
 _SHOWN = 5
 """The answers of a run that are not folded away. The first and the last are among them."""
+_STEPS_SHOWN = 8
 
 
 class _Stretch(NamedTuple):
@@ -42,12 +43,37 @@ def samples_section(runs: Sequence[tuple[Html, RunLog]]) -> Iterator[Html]:
         yield tag("section", *columns) if len(columns) > 1 else columns[0]
 
 
+def rollouts_section(runs: Sequence[tuple[Html, RunLog]]) -> Iterator[Html]:
+    """Yield completions that GRPO trained on, from a few steps all over each run."""
+    for label, run in runs:
+        by_step = [list(group) for _, group in itertools.groupby(run.rollouts, lambda one: one.step)]
+        if by_step:
+            yield tag("h2", "Completions in training", *([": ", label] if len(runs) > 1 else []))
+            yield tag("p", "The best and the worst completion of one prompt.")
+        for index in _spread(len(by_step), _STEPS_SHOWN):
+            yield tag("blockquote", escaped(by_step[index][0].prompt))
+            yield tag("section", *(tag("article", _rollout(one)) for one in by_step[index]))
+
+
+def _rollout(rollout: Rollout) -> Html:
+    values = (
+        (name, f"{x:.4g}" if isinstance(x, int | float) else "none") for name, x in rollout.rewards.items()
+    )
+    rewards = ", ".join(f"{escaped(name)} {value}" for name, value in values)
+    return _answer(f"step {rollout.step:,}: {rewards}", rollout.answer)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Return up to so many evenly spaced indices, with the first and the last."""
+    return sorted({round(index * (count - 1) / (most - 1)) for index in range(most)}) if count else []
+
+
 def _history(answers: Mapping[int, Answer]) -> Iterator[Html]:
     stretches = []
     for answer, group in itertools.groupby(sorted(answers), answers.__getitem__):
         steps = list(group)
         stretches.append(_Stretch(steps[0], steps[-1], answer))
-    shown = sorted({round(index * (len(stretches) - 1) / (_SHOWN - 1)) for index in range(_SHOWN)})
+    shown = _spread(len(stretches), _SHOWN)
     for index, following in itertools.pairwise([*shown, len(stretches)]):
         yield _entry(stretches[index])
         between = stretches[index + 1 : following]
@@ -59,14 +85,18 @@ def _history(answers: Mapping[int, Answer]) -> Iterator[Html]:
 
 
 def _entry(stretch: _Stretch) -> Html:
-    text, is_cut_off = stretch.answer
+    return _answer(_steps(stretch.first, stretch.last), stretch.answer)
+
+
+def _answer(title: str, answer: Answer) -> Html:
+    text, is_cut_off = answer
     if text is None:
         parts = [tag("i", "The output was not finite.")]
     else:
         parts = [tag("span", escaped(text)) if text.strip() else tag("i", "No text")]
     if is_cut_off:
         parts.append(tag("i", " (cut off)"))
-    return tag("dl", tag("dt", _steps(stretch.first, stretch.last)), tag("dd", *parts))
+    return tag("dl", tag("dt", title), tag("dd", *parts))
 
 
 def _steps(first: int, last: int) -> str:

@@ -15,24 +15,27 @@ from unified_trainer.utils.errors import InputError, quoted
 
 
 def whole_records(
-    path: Path,
+    where: Path | SourceConfig,
     fields: Sequence[str],
     encoding: str = "utf-8",
     *,
     encoding_field: str = "--encoding",
     missing_field_fix: str = "Name yours in `--prompt-field`.",
+    role: str = "validation",
 ) -> Iterator[Record]:
     """Yield the records of a file, a folder, a glob or a data set, with each field under its own name.
 
     A table's header is the row that names one of `fields`, and a bare text counts as the first of them. Of
-    several splits, it reads the one for validation.
+    several splits, it reads the one for the `role`.
     """
-    if is_dataset(source := SourceConfig(path=path)):
-        tables, data = open_dataset(source, "validation")
+    source = where if isinstance(where, SourceConfig) else SourceConfig(path=where)
+    path = source.path
+    if is_dataset(source):
+        tables, data = open_dataset(source, role)
         yield from _table_records(tables.dataset_rows, path, data, path)
         return
     files, _ = data_files(path, encoding)
-    for file in files_of_split(path, files, encoding, "validation") if path.is_dir() else files:
+    for file in files_of_split(path, files, encoding, role) if path.is_dir() else files:
         kind = file_format(file)
         text = DataFile(
             file, encoding, f"{encoding_fix(encoding_field)}.", missing_field_fix=missing_field_fix

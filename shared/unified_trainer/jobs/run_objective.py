@@ -1,0 +1,254 @@
+"""Connects a run's objective to its engine, with a teacher, a reference's scores, or a way to sample."""
+
+import gc
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save
+
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
+from unified_trainer.distributed.world import SINGLE_PROCESS, World
+from unified_trainer.engine.objective import Objective
+from unified_trainer.engine.protocol import WEIGHTS, Array, Engine, LanguageEngine
+from unified_trainer.evaluation.sharing import SharedDecoding
+from unified_trainer.jobs.frozen_models import FrozenModel
+from unified_trainer.jobs.memory_estimate import DecodeLoad
+from unified_trainer.jobs.objective_data import shares_prompts
+from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.saving import prompting_texts
+from unified_trainer.jobs.start import Start
+from unified_trainer.model_io.saved_model import GENERATION_CONFIG
+from unified_trainer.objectives.groups import GroupFeed
+from unified_trainer.objectives.grpo import REFERENCE, SAMPLED
+from unified_trainer.objectives.pairs import PairFeed, Pairs, PairValidation
+from unified_trainer.objectives.replies import ReplyBatcher
+from unified_trainer.plugins.backends import Backend
+from unified_trainer.utils.console import count_progress
+from unified_trainer.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SCORES = "reference_scores.safetensors"
+"""The file of a checkpoint with an array of [pairs, 2] for each `Pairs.key`."""
+
+
+@dataclass
+class ObjectiveSetup:
+    """The steps around the building of an engine. Every process makes each call.
+
+    This class is for an objective that needs no other model, and for a run that has none.
+    """
+
+    config: RunConfig
+    backend: Backend
+    data: RunData
+    start: Start
+    world: World = SINGLE_PROCESS
+    assignment: DeviceAssignment = SINGLE_DEVICE
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        """What each checkpoint keeps for the objective."""
+        continued = self.start.source if self.start.is_continued else None
+        self.frozen_sha256 = continued.manifest.frozen_sha256 if continued else None
+
+    @property
+    def frozen_bytes(self) -> int:
+        """The memory of a model that stays beside the one that trains. Asking for it checks that model."""
+        return 0
+
+    @property
+    def loads(self) -> list[DecodeLoad]:
+        return []
+
+    @property
+    def failure(self) -> Exception | None:
+        """The error with which the feed has ended."""
+        return None
+
+    def before_engine(self) -> None:
+        """Do the work for which another model is in memory, while the one that trains is not yet."""
+
+    def connect(self, engine: Engine) -> None:
+        """Hand the objective to an engine that holds the weights of the start."""
+        if self.data.objective:
+            cast(LanguageEngine, engine).use_objective(self.data.objective)
+
+    def _frozen(self, role: str) -> FrozenModel:
+        return FrozenModel(self.config, self.backend, self.data, self.start, role)
+
+    def _engine_of(self, frozen: FrozenModel, objective: Objective | None = None) -> LanguageEngine:
+        engine, self.frozen_sha256 = frozen.new_engine(self.config, self.assignment), frozen.fingerprint
+        if objective:
+            engine.use_objective(objective)
+        return engine
+
+
+class _Distillation(ObjectiveSetup):
+    @cached_property
+    def _teacher(self) -> FrozenModel:
+        return self._frozen("teacher")
+
+    @property
+    def frozen_bytes(self) -> int:
+        return self._teacher.bytes
+
+    def connect(self, engine: Engine) -> None:
+        assert self.data.objective is not None
+        cast(LanguageEngine, engine).use_objective(self.data.objective, self._engine_of(self._teacher))
+
+
+class _WithReference(ObjectiveSetup):
+    @cached_property
+    def _reference(self) -> FrozenModel:
+        return self._frozen("reference")
+
+    def _batcher_for_reference(self, own: ReplyBatcher) -> ReplyBatcher:
+        return replace(own, shares_prompts=shares_prompts(self._reference.model))
+
+
+class _ScoredPairs(_WithReference):
+    """Scores the pairs that the run will reach, and that its checkpoint has no scores of."""
+
+    @property
+    def frozen_bytes(self) -> int:
+        if self._unscored:
+            self._reference.saved  # noqa: B018  It is checked, though it will not stay.
+        return 0
+
+    def before_engine(self) -> None:
+        if self._unscored and not self._reference.is_the_start:
+            self._score(self._engine_of(self._reference, self.data.objective))
+            gc.collect()
+
+    def connect(self, engine: Engine) -> None:
+        super().connect(engine)
+        if self._unscored:
+            self.frozen_sha256 = self._reference.fingerprint
+            self._score(cast(LanguageEngine, engine))
+        self.files[SCORES] = save({pairs.key: cast(Array, pairs.scores) for pairs, _ in self._needed})
+
+    @cached_property
+    def _needed(self) -> list[tuple[Pairs, NDArray[np.int64]]]:
+        """The training pairs and each source of validation pairs, with the indices that need scores."""
+        feed, validation, start = cast(PairFeed, self.data.feed), self.data.validation, self.start
+        held_out = [pairs for _, pairs in cast(PairValidation, validation).sources] if validation else []
+        if start.source and start.is_continued:
+            start.source.verify([SCORES])
+            stored = load_file(start.source.path / SCORES)
+            for pairs in (feed.pairs, *held_out):
+                pairs.scores = stored.get(pairs.key, pairs.scores)
+        for pairs in held_out:  # They may be the same as others, and one array is stored.
+            pairs.scores = next(one.scores for one in (feed.pairs, *held_out) if one.key == pairs.key)
+        reached = feed.reached(start.state.position, start.last_step - start.state.step)
+        return [(feed.pairs, reached), *((pairs, np.arange(len(pairs.rows))) for pairs in held_out)]
+
+    @property
+    def _unscored(self) -> int:
+        return sum(len(pairs.unscored(indices)) for pairs, indices in self._needed)
+
+    def _score(self, engine: LanguageEngine) -> None:
+        batcher = self._batcher_for_reference(cast(PairFeed, self.data.feed).batcher)
+        total, done = self._unscored, 0
+        log.info("Scoring %s pairs with the reference. The checkpoints keep the scores.", f"{total:,}")
+        with count_progress("pairs", shown=self.progress) as show:
+
+            def advance(count: int) -> None:
+                nonlocal done
+                show(done := min(total, done + count), total)
+
+            for pairs, indices in self._needed:
+                pairs.score(pairs.unscored(indices), engine, batcher, self.world, advance)
+        if self._unscored:
+            raise InputError(
+                f"The reference's scores of {self._unscored:,} pairs are not finite. Name a sound model, or "
+                "set `training.precision` to bf16 or fp32."
+            )
+
+
+class _Sampling(_WithReference):
+    """Lets GRPO's feed sample from the engine. Under LoRA, that engine stands in for the reference too."""
+
+    _first_adapter: Mapping[str, Array] | None = None
+
+    @property
+    def _feed(self) -> GroupFeed:
+        return cast(GroupFeed, self.data.feed)
+
+    @property
+    def _has_reference(self) -> bool:
+        return self._feed.rollouts.settings.beta > 0
+
+    @property
+    def _swaps_adapters(self) -> bool:
+        return self._has_reference and self._reference.path is None and bool(self.config.model.lora)
+
+    @property
+    def frozen_bytes(self) -> int:
+        return self._reference.bytes if self._has_reference and not self._swaps_adapters else 0
+
+    @property
+    def loads(self) -> list[DecodeLoad]:
+        settings = self._feed.rollouts.settings
+        sequences = self.config.training.batch_size * settings.num_generations
+        return [DecodeLoad(sequences, self.config.data.seq_len, settings.decode_batch_size)]
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._feed.failure
+
+    def before_engine(self) -> None:
+        if self._swaps_adapters and not self._reference.is_the_start:
+            self._first_adapter = _weights_of(self._engine_of(self._reference))
+            gc.collect()
+
+    def connect(self, engine: Engine) -> None:
+        super().connect(engine)
+        feed, rollouts, model = self._feed, self._feed.rollouts, cast(LanguageEngine, engine)
+        stops = prompting_texts(self.config, self.data, self.start.saved).get(GENERATION_CONFIG)
+        rollouts.prompter = replace(rollouts.prompter, generation_config=stops)
+        rollouts.decoding = SharedDecoding(model.decoder, self.world, self.assignment.sharded)
+        if rollouts.settings.num_iterations > 1:
+            feed.scorers[SAMPLED] = partial(nullcontext, (model, feed.batcher))
+        if self._swaps_adapters:
+            self.frozen_sha256 = self._reference.fingerprint
+            first = self._first_adapter or _weights_of(model)
+            feed.scorers[REFERENCE] = partial(_with_weights, model, first, feed.batcher)
+        elif self._has_reference:
+            reference = self._engine_of(self._reference, self.data.objective)
+            feed.scorers[REFERENCE] = partial(
+                nullcontext, (reference, self._batcher_for_reference(feed.batcher))
+            )
+
+
+def setup_class(config: RunConfig, data: RunData) -> type[ObjectiveSetup]:
+    if getattr(data.objective, "has_reference", False):
+        return _ScoredPairs
+    return {"distill": _Distillation, "grpo": _Sampling}.get(config.objective.type, ObjectiveSetup)
+
+
+def _weights_of(engine: Engine) -> dict[str, Array]:
+    return {name: engine.get(WEIGHTS, name) for name in engine.layouts()[WEIGHTS].native}
+
+
+@contextmanager
+def _with_weights(
+    engine: LanguageEngine, weights: Mapping[str, Array], batcher: ReplyBatcher
+) -> Iterator[tuple[LanguageEngine, ReplyBatcher]]:
+    """Give an engine other values for the weights that train, for the time of the block."""
+    own = _weights_of(engine)
+    try:
+        for name, value in weights.items():
+            engine.put(WEIGHTS, name, value)
+        yield engine, batcher
+    finally:
+        for name, value in own.items():
+            engine.put(WEIGHTS, name, value)
