@@ -167,6 +167,14 @@ class Runs:
         rows = [json.loads(line, parse_constant=_not_strict) for line in lines]
         return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
 
+    def numbers(self, name):
+        """The rows without their texts, which `pytest.approx` does not take."""
+        return [{key: x for key, x in row.items() if not isinstance(x, str)} for row in self.rows(name)]
+
+    def assert_close(self, one, other, tolerance):
+        expected = [pytest.approx(row, rel=tolerance, abs=tolerance) for row in self.numbers(other)]
+        assert expected and self.numbers(one) == expected
+
     def failures(self, name):
         """For each step, whether its gradient was not finite or its loss had exploded."""
         return [row["grad_norm"] is None or row["loss"] > 100 for row in self.rows(name)]
@@ -199,7 +207,7 @@ class Runs:
             assert self.rows(one) == self.rows(other)
             assert [key for key in first if first[key].tobytes() != second[key].tobytes()] == []
         else:
-            assert self.rows(one) == [pytest.approx(row, rel=1e-3) for row in self.rows(other)]
+            assert self.numbers(one) == [pytest.approx(row, rel=1e-3) for row in self.numbers(other)]
             for key, tensor in first.items():
                 np.testing.assert_allclose(tensor, second[key], rtol=1e-3, atol=1e-3, err_msg=str(key))
         for key in keys:

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from unified_trainer.cli.options import Config, Overrides
+from unified_trainer.cli.options import Config, Overrides, TrustObjective
 from unified_trainer.config.files import read_config
 from unified_trainer.jobs.data import Runs, describe_data
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.jobs.resolve import load_config
+from unified_trainer.jobs.trust import check_trusted
 from unified_trainer.utils.errors import in_words, quoted
 from unified_trainer.utils.terminal import escape_unprintable, show
 
@@ -22,11 +23,13 @@ def parity_command(
         str | None, Option(metavar="A,B", help="Each is compared with the first. By default, all installed.")
     ] = None,
     steps: Annotated[int, Option(min=1, help="How many steps' losses to compare.")] = 10,
+    trust_code: TrustObjective = False,
 ) -> None:
     """Check that backends compute the same numbers, or name the first difference."""
     names = None if backends is None else [name.strip() for name in backends.split(",")]
+    check_trusted(run := load_config(config, *overrides or ()), trust_code)
     failures = []
-    for comparison in compare_backends(load_config(config, *overrides or ()), names, steps):
+    for comparison in compare_backends(run, names, steps):
         pair, found = " and ".join(comparison.backends), comparison.difference
         status = "DIFFERENT" if found.too_large else "same"
         show(f"{pair:<20} {comparison.phase:<10} {status:<10} {found.size:.1e} (limit {found.tolerance:.0e})")

@@ -22,6 +22,9 @@ from unified_trainer.schema.types import (
     split_names,
 )
 
+_NOT_FOR_PROMPTS = {"packing", "isolate_documents", "fim_rate", "bos_rate", "drop"}
+_NOT_FOR_PROMPTS |= {"chosen_field", "rejected_field"}
+
 
 class ObjectiveConfig(Section):
     """What all objectives tell of themselves."""
@@ -194,7 +197,7 @@ def check_data_for_prompts(data: DataConfig) -> None:
     """Refuse the settings of `data` that mean nothing for GRPO's prompts."""
     problem = "has no effect on the prompts of `objective.type: grpo`. Remove it."
     for name in data.non_default_fields():
-        if name in ("packing", "isolate_documents", "fim_rate", "bos_rate", "drop"):
+        if name in _NOT_FOR_PROMPTS:
             raise refuse(f"data.{name}", problem)
     if data.overlong == "truncate":
         raise refuse("data.overlong", "is truncate, which would change what is asked. Set it to drop.")

@@ -456,7 +456,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
-        if self.objective.type in ("next_token", "distill"):
+        if self.objective.reads == "tokens":
             self.data.check_for_examples("data.")
         if isinstance(self.model, UnresolvedModel):
             return self  # It is checked again once it is resolved.

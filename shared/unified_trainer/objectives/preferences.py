@@ -9,6 +9,8 @@ from unified_trainer.engine.protocol import Batch, LossOutput
 
 REFERENCE = "reference_scores"
 """The field with the reference's log-probability of each reply, as [rows, 2]."""
+_TIE = 1e-6
+"""A lead below this share of the scores is rounding, as at step 0, and does not count as right."""
 
 
 class Replies(NamedTuple):
@@ -60,4 +62,5 @@ class Dpo(PairObjective):
         gap = won - lost if loss == "sigmoid" else won / chosen.length - lost / rejected.length
         losses = (gap - 1 / (2 * beta)) ** 2 if loss == "ipo" else -xp.log_sigmoid(beta * gap)
         rewards = {"reward_chosen": beta * won, "reward_rejected": beta * lost}
-        return TokenValues(losses, {"accuracy": won > lost, "margin": beta * (won - lost), **rewards})
+        is_right = won - lost > -_TIE * (chosen.reference + rejected.reference)
+        return TokenValues(losses, {"accuracy": is_right, "margin": beta * (won - lost), **rewards})
