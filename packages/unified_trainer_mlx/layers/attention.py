@@ -50,16 +50,16 @@ class Attention(Layer):
             if spec.output_gate:
                 q, gate = (y.flatten(2) for y in mx.split(mx.unflatten(q, -1, (spec.heads, -1)), 2, -1))
             q, (k, v) = self._heads(q), carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x)
+        if rotate and not spec.reuses_kv:  # `mx.compile` fails on keys that two blocks rotate alike.
+            k = rotate(k)
         if isinstance(mask, Slots) and cache:  # Later blocks then read this cache, and need none.
-            k, v = cache.extend(mask, rotate(k) if rotate else k, v)
+            k, v = cache.extend(mask, k, v)
         if spec.stores_kv:
             carry = {**(carry or {}), spec.stores_kv: (k, v)}
         if spec.qk_norm:
             q = self.q_norm(q)
         q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(v.dtype)
-        if rotate:
-            q, k = rotate(q), k if isinstance(mask, Slots) else rotate(k)
-        y = attend(q, k, v, mask, self.get("sinks"))
+        y = attend(rotate(q) if rotate else q, k, v, mask, self.get("sinks"))
         return self[spec.output_name](y if gate is None else y * mx.sigmoid(gate)), carry
 
     def _keys_and_values(self, x: mx.array) -> tuple[mx.array, mx.array]:
