@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,10 @@ import pytest
 
 from documents import config_of, opened, write_jsonl
 from unified_trainer import InputError
+from unified_trainer.cli.checks import data_command
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.cached_records import as_source
-from unified_trainer.data.corpus import choose_seq_len, concat_rows, open_corpus
+from unified_trainer.data.corpus import choose_seq_len, concat_rows, open_corpus, open_evaluation
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 
@@ -181,6 +183,31 @@ def test_what_pairs_cannot_have_is_refused_by_name(train, settings, message):
         Path(name).write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match=message):
         rows_of(train, **settings)
+
+
+def test_data_shows_the_prompt_once_and_both_replies(capsys):
+    file_of(TIDE, TIDE | {"chosen": ""})
+    config = Path("c.yaml")
+    model = "model: {layers: 1, width: 16, heads: 2}\n"
+    config.write_text(model + "objective: {type: dpo}\ndata: {train: a.jsonl, cache_dir: cache}")
+    data_command(config)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "pairs 1 tokens 21 targets 11 dropped 1 (1 with an empty reply)" in printed
+    assert printed.endswith("prompt Tide? chosen [[ Low.]] rejected [[ Lost.]]")
+    data_command(config, as_json=True)
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["samples"][0]["rejected"] == [{"text": " Lost.", "trained": True}]
+    assert [spread["max"] for spread in facts["sources"][0]["part_lengths"].values()] == [5, 5, 6]
+    with pytest.raises(InputError, match="`-o` writes no store of pairs"):
+        data_command(config, out=Path("store"))
+
+
+def test_a_prompt_needs_a_response_wherever_single_examples_are_read():
+    reader = replace(reader_of(file_of(TIDE), prompt_field="prompt"), reads_pairs=False)
+    with pytest.raises(
+        InputError, match=r"`data\.prompt_field` has no effect without `data\.response_field`"
+    ):
+        open_evaluation(reader, reader.config.sources("train"), "data.validation")
 
 
 def test_supervised_tuning_points_to_dpo():

@@ -175,7 +175,7 @@ class SourceReader:
             _READING_VERSION,
         ]
         if self.reads_pairs:
-            key += [self.config.reply_fields, PAIRS_VERSION]
+            key += [*self.config.reply_fields, PAIRS_VERSION]
         store = TokenStore.open(cached_folder(self.cache, key, write))
         return replace(store, files=list(map(str, files)))  # They may have moved since they were stored.
 

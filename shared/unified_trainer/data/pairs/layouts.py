@@ -90,10 +90,10 @@ class PairLayoutReader(LayoutReader):
             if name not in self._values:
                 fix = self.missing_field_fix
                 raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {fix}")
-        if name := self._missing_named_column():
-            raise InputError(f"the record has no `{name}`, only {quoted(record.keys)}. {_NAME_THE_PROMPT}")
-        if name := next(filter(self._has, _IMAGES), None):
-            raise InputError(f"the record has `{name}`, but pairs take no images. Give pairs of text.")
+        if missing := self._missing_named_column():
+            raise InputError(f"the record has no `{missing}`, only {quoted(record.keys)}. {_NAME_THE_PROMPT}")
+        if images := next(filter(self._has, _IMAGES), None):
+            raise InputError(f"the record has `{images}`, but pairs take no images. Give pairs of text.")
 
     def _check_one_kind(self, is_whole_text: bool) -> None:
         """Refuse whole texts among other pairs, since they are most likely replies that lack their prompt."""
