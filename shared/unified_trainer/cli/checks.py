@@ -76,22 +76,21 @@ def data_command(
 
 
 def _print_source(role: str, facts: dict[str, Any]) -> None:
-    caveat = " (a stream; these figures are of its first buffer)" if facts["first_buffer_only"] else ""
+    caveat = " (a stream; these figures are of its first buffer)" if facts.get("first_buffer_only") else ""
     show(f"{role}: {escape_unprintable(facts['name'])}{caveat}")
-    layouts, unused = facts["layouts"], facts["unused_columns"]
+    layouts, unused = facts.get("layouts", {}), facts.get("unused_columns")
     lines = {
         "layout": next(iter(layouts)) if len(layouts) == 1 else in_words(layouts),
         "not used": escape_unprintable(quoted(unused, 50)) if unused else "",
         "notes": in_words(facts["notes"]),
     }
-    counts = (
-        ("pairs", "tokens", "targets") if "pairs" in facts else ("documents", "tokens", "targets", "rows")
-    )
-    lines |= {name: f"{facts[name]:,}" for name in (*counts, "dropped")}
+    counts = ["pairs"] if "pairs" in facts else ["prompts", "documents"]
+    counts += ["tokens", "targets", *([] if "pairs" in facts else ["rows"]), "dropped"]
+    lines |= {name: f"{facts[name]:,}" for name in counts if name in facts}
     if facts["dropped"]:
         lines["dropped"] += f" ({in_words(facts['dropped_by_reason'])})"
     lines |= {name: in_words(facts.get(name, {})) for name in ("cut", "skipped")}
-    lines["padding"] = "" if facts["padding"] is None else f"{facts['padding']:.1%}"
+    lines["padding"] = "" if facts.get("padding") is None else f"{facts['padding']:.1%}"
     for part, spread in {"lengths": facts.get("lengths", {}), **facts.get("part_lengths", {})}.items():
         lines[part] = ", ".join(f"{name} {length:,}" for name, length in spread.items())
     show("".join(f"  {name:<10} {text}\n" for name, text in lines.items() if text))

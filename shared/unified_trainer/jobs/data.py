@@ -21,8 +21,10 @@ from unified_trainer.data.stream import Stream
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.engine.protocol import NO_TARGET
 from unified_trainer.jobs.given_data import check_has_data
+from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import build_feed, build_reader, is_mixture
+from unified_trainer.objectives.prompts import Prompts, questions_in
 from unified_trainer.utils.errors import InputError
 
 Runs = list[tuple[str, bool]]
@@ -61,8 +63,10 @@ def describe_data(
     newest = RunFolder(config.output_dir).newest_manifest()
     config = resolve_data_defaults(config, newest.config if newest else None, progress=progress)
     reader = build_reader(config, progress=progress)
-    if out and reader.reads_pairs:
-        raise InputError("`-o` writes no store of pairs. Remove it, and copy their file as it is.")
+    if out and (reads := config.objective.reads) != "tokens":
+        raise InputError(f"`-o` writes no store of {reads}. Remove it, and copy their file as it is.")
+    if config.objective.reads == "prompts":
+        return _describe_prompts(config, reader.tokenizer, samples)
     train, validation = open_corpus(reader)
     if reader.reads_pairs:
         return _describe_pairs(train, validation, reader, config.training.batch_size, samples)
@@ -79,6 +83,37 @@ def describe_data(
     batches = (batch for step in feed.step_batches(Position()) for batch in step.micro_batches)
     rows = (row for batch in batches for row in _decode_rows(batch, reader.tokenizer))
     return DataDescription(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
+
+
+def _describe_prompts(config: RunConfig, tokenizer: Tokenizer, samples: int) -> DataDescription:
+    sources = prompt_sources(config, tokenizer)
+    train, validation = sources.open()
+    questions = questions_in(train)
+    steps = -(-len(questions) // config.training.batch_size) * sources.settings.num_iterations
+    facts = _prompt_facts(train) | {"seq_len": config.data.seq_len, "steps_in_an_epoch": steps}
+    facts["validation"] = _prompt_facts(validation) if validation else None
+    rows = [[[(one.prompt.text, False), ("(a sampled completion)", True)]] for one in questions[:samples]]
+    return DataDescription(facts, f"{len(questions):,} prompts, {steps} steps in an epoch", rows)
+
+
+def _prompt_facts(sources: list[Prompts]) -> dict[str, Any]:
+    described: list[dict[str, Any]] = []
+    for source, questions, dropped in sources:
+        lengths = np.array([len(question.prompt.tokens) for question in questions])
+        answered = sum(question.reference is not None for question in questions)
+        described.append(
+            {
+                "name": source.name or str(source.path),
+                "prompts": len(questions),
+                "tokens": int(lengths.sum()),
+                "notes": {"with a right answer": answered},
+                "dropped": dropped.total(),
+                "dropped_by_reason": dict(dropped),
+                "lengths": _spread(lengths),
+            }
+        )
+    totals = {name: sum(one[name] for one in described) for name in ("prompts", "tokens", "dropped")}
+    return totals | {"sources": described}
 
 
 def _describe_pairs(

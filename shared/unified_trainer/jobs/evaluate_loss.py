@@ -30,6 +30,7 @@ from unified_trainer.utils.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
 
+_OF_THE_RUN = {"train", "validation_fraction", "cache_dir", "chosen_field", "rejected_field"}
 _LONGEST_EXAMPLE = 1 << 15
 """The tokens of the longest example that the default window grows for."""
 
@@ -112,11 +113,13 @@ def _data_settings(
 ) -> DataConfig:
     """Return the `data` section that reads a file as the model's training data was read."""
     trained = saved.run.data if saved.run else chat_settings_of(saved)
-    settings = trained.model_dump(exclude={"train", "validation_fraction", "cache_dir"})
-    if given.keys() & RecordFields._fields:
-        settings |= RecordFields()._asdict()
-    elif len(trained_fields := {trained.record_fields(x) for x in trained.sources("train")}) == 1:
+    settings = trained.model_dump(exclude=_OF_THE_RUN)
+    if len(trained_fields := {trained.record_fields(x) for x in trained.sources("train")}) == 1:
         settings |= trained_fields.pop()._asdict()
+    has_response = settings["response_field"] or settings["response_template"]
+    is_prompt_alone = (settings["prompt_field"] or settings["prompt_template"]) and not has_response
+    if is_prompt_alone or given.keys() & RecordFields._fields:  # The first is how DPO and GRPO name theirs.
+        settings |= RecordFields()._asdict()
     settings |= {**given, "validation": None, "encoding": encoding or trained.encoding}
     try:
         config = DataConfig.model_validate(settings | {"seq_len": PRETRAINED_SEQ_LEN})

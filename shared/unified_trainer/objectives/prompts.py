@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.objective import GrpoConfig
@@ -25,8 +26,7 @@ from unified_trainer.utils.errors import InputError, prefix_errors
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Prompts:
+class Prompts(NamedTuple):
     """The prompts of a source, or of what is held out of it."""
 
     source: SourceConfig
@@ -54,7 +54,7 @@ class PromptSources:
             if not (end := train_size(len(whole.questions), fraction)):
                 fix = "Give more records, or set `data.validation_fraction=null`."
                 raise InputError(f"{whole.source.path} has nothing to learn from: all is held out. {fix}")
-            train[index] = replace(whole, questions=whole.questions[:end])
+            train[index] = whole._replace(questions=whole.questions[:end])
             validation.append(Prompts(whole.source, whole.questions[end:], Counter()))
         return train, validation
 
