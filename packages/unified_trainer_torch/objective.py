@@ -1,6 +1,7 @@
 """Computes an `Objective` on a language model, one chunk of logits at a time."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -114,15 +115,15 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
         all_labels, places = inputs.fields["labels"], inputs.places
         labels = all_labels.flatten()[places].long()
         columns = [states, labels.clamp(min=0), *filter(torch.is_tensor, [inputs.teacher_states])]
-        chunks = zip(*(x[: len(places)].split(self._chunk_tokens) for x in columns), strict=True)
-        results = [self._with_gradients(self._chunk_values, *chunk) for chunk in chunks]
+        trains_head = torch.is_grad_enabled() and any(x.requires_grad for x in self._head_weights())
+        map_chunks = self._map_checkpointed if trains_head else self._map_once
+        value, metrics = map_chunks(*(x[: len(places)] for x in columns))
 
-        def in_rows(parts: list[Tensor]) -> Tensor:
-            values = torch.cat(parts).float().where(labels != NO_TARGET, 0)
+        def in_rows(values: Tensor) -> Tensor:
+            values = values.float().where(labels != NO_TARGET, 0)
             return values.new_zeros(all_labels.numel()).index_copy(0, places, values).view_as(all_labels)
 
-        metrics = {name: in_rows([one.metrics[name] for one in results]) for name in results[0].metrics}
-        return TokenValues(in_rows([one.value for one in results]), metrics), auxiliary
+        return TokenValues(in_rows(value), {name: in_rows(x) for name, x in metrics.items()}), auxiliary
 
     def _chunk_values(self, states: Tensor, labels: Tensor, taught: Tensor | None = None) -> TokenValues:
         chunk = Chunk(self._to_logits(states).float(), labels)
@@ -133,18 +134,35 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
             value, metrics = self._objective.per_token(XP, chunk)
         return TokenValues(value, {name: values.detach() for name, values in metrics.items()})
 
-    def _with_gradients(self, function: Callable[..., TokenValues], x: Tensor, *rest: Tensor) -> TokenValues:
-        """Return a chunk's values, so that the backward pass needs none of its logits.
+    def _map_checkpointed(self, *columns: Tensor) -> TokenValues:
+        """Return all targets' values. The backward pass computes each chunk's logits again."""
+        chunks = zip(*(x.split(self._chunk_tokens) for x in columns), strict=True)
+        results = [checkpoint(self._chunk_values, *chunk, **self._checkpointing()) for chunk in chunks]
+        metrics = {name: torch.cat([one.metrics[name] for one in results]) for name in results[0].metrics}
+        return TokenValues(torch.cat([one.value for one in results]), metrics)
 
-        A token's value depends on its own state alone. So under a frozen head its gradient is taken at once,
-        and is only scaled later. For a head that trains, the logits are computed again.
+    def _map_once(self, states: Tensor, *columns: Tensor) -> TokenValues:
+        """Return all targets' values under a head that gets no gradient.
+
+        A token's value depends on its own state alone, so its gradient is taken at once, and only scaled
+        later. Results go into whole arrays: small ones would break up the room that a chunk leaves in a heap.
         """
-        if not torch.is_grad_enabled():
-            return function(x, *rest)
-        if any(weight.requires_grad for weight in self._head_weights()):
-            return checkpoint(function, x, *rest, **self._checkpointing())
-        value, metrics = function(own := x.detach().requires_grad_(), *rest)
-        with torch.autocast(self.device.type, enabled=False):
-            [gradient] = torch.autograd.grad(value.sum(), own)
-        linear = (x.float() * gradient).sum(-1)
-        return TokenValues(value.detach() + (linear - linear.detach()), metrics)
+        training = torch.is_grad_enabled()
+        value = states.new_empty(len(states), dtype=torch.float32)
+        metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(value))
+        gradient = torch.empty_like(states) if training else None
+        for start in range(0, len(states), self._chunk_tokens):
+            span = slice(start, start + self._chunk_tokens)
+            own = states[span].detach().requires_grad_(training)
+            found = self._chunk_values(own, *(x[span] for x in columns))
+            value[span] = found.value.detach()
+            for name, values in found.metrics.items():
+                metrics[name][span] = values
+            if gradient is not None:
+                with torch.autocast(self.device.type, enabled=False):
+                    [gradient[span]] = torch.autograd.grad(found.value.sum(), own)
+            del found
+        if gradient is None:
+            return TokenValues(value, metrics)
+        linear = (states.float() * gradient).sum(-1)
+        return TokenValues(value + (linear - linear.detach()), metrics)

@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from objective_cases import replies_to
 from support import EVERY_LAYER, MODELS, SIZES, inference_recipe, language_engine, random_batch
 from torch_ranks import PACKED, packed_engine
 from unified_trainer import InputError
+from unified_trainer.config.objective import DpoConfig
 from unified_trainer.config.schema import OptimizerConfig, TrainingConfig
 from unified_trainer.engine.protocol import Step, StepBatch
 from unified_trainer.engine.recipe import Recipe
@@ -24,6 +26,8 @@ from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.models import specs
 from unified_trainer.models.families import LlamaConfig
 from unified_trainer.models.lora import LoraConfig
+from unified_trainer.objectives.preferences import REFERENCE, Dpo
+from unified_trainer.objectives.replies import ReplyBatcher, Row
 from unified_trainer_torch import backend, device, loss, rng
 from unified_trainer_torch.decoding import readout
 from unified_trainer_torch.kernels import unpack_operator
@@ -100,6 +104,15 @@ def test_a_step_on_a_device_reads_nothing_back_and_has_no_float64(on_meta, monke
         result = step_on(engine, packed_batch(16, 5), random_batch())
     assert result.loss.is_meta and result.grad_norm.is_meta
     assert not any(x.dtype == torch.float64 and x.is_meta for x in calls.tensors())
+
+
+def test_replies_that_share_a_prompt_get_a_mask_on_a_device_and_read_nothing_back(on_meta, monkeypatch):
+    monkeypatch.setattr(dispatch, "best_kernel", lambda *_: "flash")
+    engine = training_engine(MODELS["smollm3-unlike"])
+    engine.use_objective(Dpo(DpoConfig()))
+    [batch] = ReplyBatcher(1, True).batches([Row(replies_to(6, 9, 4), of_row={REFERENCE: np.zeros(2)})])
+    assert engine.attention_path(batch) == "efficient masked"
+    assert step_on(engine, batch).loss.is_meta
 
 
 @pytest.mark.parametrize("name", [*EVERY_LAYER, "packed"])

@@ -150,13 +150,13 @@ class TransformersEngine(LanguageModelEngine):
             with self._replace_head_input(partial(keep, rows["target_indices"])):
                 output = self.model(**inputs, use_cache=False)
             if self._aux_loss_coef and self.model.training and output.get("aux_loss") is not None:
-                aux_losses.append(self._aux_loss_coef * output.aux_loss * len(rows["target_indices"]))
+                count = (rows["targets"] != NO_TARGET).sum()  # A pass that only keeps ranks in step has none.
+                aux_losses.append(self._aux_loss_coef * output.aux_loss * count)
         targets = torch.cat([rows["targets"] for rows in batches])
-        return (
-            torch.cat(states),
-            targets,
-            torch.stack(aux_losses).sum() / len(targets) if aux_losses else None,
-        )
+        if not aux_losses:
+            return torch.cat(states), targets, None
+        total = (targets != NO_TARGET).sum().clamp(min=1)
+        return torch.cat(states), targets, torch.stack(aux_losses).sum() / total
 
     def _head_inputs(self, inputs: list[Mapping[str, Tensor]]) -> HeadInputs:
         states, numbers, aux_loss = self._run_passes(inputs)
