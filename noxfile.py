@@ -156,7 +156,7 @@ def tests_mirror(session: nox.Session) -> None:
 @nox.session(name="tests-llama-cpp")
 def tests_llama_cpp(session: nox.Session) -> None:
     """GGUF exports in llama.cpp's own programs, if they are on the path."""
-    install(session, "torch,hf", "test", "peft")
+    install(session, "torch,hf,report", "test", "peft")
     pytest(session, "tests/llama_cpp")
 
 

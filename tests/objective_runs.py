@@ -1,10 +1,12 @@
 """Tiny runs of each objective, with the rewards and the losses that they name. No framework is imported."""
 
 import random
+import re
 
 import numpy as np
 
 from documents import write_jsonl
+from support import ROOT
 
 WORDS = ["the", "loom", "weaves", "a", "long", "red", "thread", "at", "dawn"]
 
@@ -60,10 +62,13 @@ def faulty(completions, level):
     return {None: scores, "nan": [float("nan")] * len(scores), "short": scores[1:]}[fault]
 
 
-def orpo(xp, chosen, rejected, chosen_length, rejected_length, beta=0.1):
-    won, lost = chosen / chosen_length, rejected / rejected_length
-    log_odds = won - xp.log1p(-xp.exp(won)) - lost + xp.log1p(-xp.exp(lost))
-    return -won - beta * xp.log_sigmoid(log_odds), {"accuracy": won > lost}
+def files_in_the_docs():
+    """The Python files that the page shows, by the names in their first lines."""
+    page = (ROOT / "docs" / "objectives.md").read_text()
+    return dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", page, re.M | re.S))
+
+
+exec(files_in_the_docs()["orpo.py"])
 
 
 def own_dpo(xp, chosen, rejected, reference_chosen, reference_rejected):

@@ -23,8 +23,8 @@ RUN_IN_ORDER = {
     ("docs/fine-tuning.md", "docs/quantization.md", "docs/export.md"): "finetune/checkpoint-30",
 }
 """Pages, and a checkpoint that their commands leave."""
-WITH_LLAMA_CPP = "docs/shipping.md"
-"""`tests/llama_cpp` runs its commands."""
+WITH_LLAMA_CPP = ("docs/shipping.md", "docs/objectives.md")
+"""`tests/llama_cpp` runs their commands."""
 SMALL_MODELS = "[{type: mlp, max_epochs: 2}, logistic, {type: random_forest, n_estimators: 3}]"
 CHECKED_ELSEWHERE = re.compile(r"pip install|activate|benchmarks/")
 """`.ci/run` and the sessions `package` and `slow` install and measure."""
@@ -94,7 +94,7 @@ def test_the_commands_run_in_order(checkout, pages):
 
 
 def test_the_other_pages_have_no_command_that_nothing_runs():
-    for page in set(PAGES) - {ROOT / name for pages in [*RUN_IN_ORDER, [WITH_LLAMA_CPP]] for name in pages}:
+    for page in set(PAGES) - {ROOT / name for pages in [*RUN_IN_ORDER, WITH_LLAMA_CPP] for name in pages}:
         for language, code in blocks(page):
             assert language == "text" or CHECKED_ELSEWHERE.search(code), (page, code)
 

@@ -48,6 +48,19 @@ def test_each_leg_of_the_relay_follows_a_run_that_did_not_change_backends(folder
         assert relay[start // 10 : start // 10 + 3] == pytest.approx(runs.column(backend), abs=1e-3)
 
 
+def test_dpo_learns_the_preference(folder):
+    shell("python examples/sums.py && unified-trainer train examples/dpo.yaml", folder, HALF_AN_HOUR)
+    assert Runs(folder, None, None).column("runs/dpo", "eval_accuracy")[-1] > 0.9
+
+
+def test_grpo_doubles_the_held_out_reward_while_it_changes_backends(folder):
+    shell("examples/grpo.sh", folder, HALF_AN_HOUR)
+    runs = Runs(folder, None, None)
+    first, *_, last = runs.column("runs/grpo", "eval_reward")
+    assert last > max(2 * first, first + 0.3)
+    assert list(dict.fromkeys(runs.column("runs/grpo", "backend"))) == ["mlx", "jax", "torch"]
+
+
 def test_a_fine_tune_that_changes_backends_learns_as_an_unbroken_one(folder):
     write_questions(folder / "questions.jsonl")
     settings = "data.seq_len=64 training.batch_size=1"

@@ -73,6 +73,12 @@ def test_a_killed_run_resumes_bit_for_bit(runs, kind, tuning):
     runs.assert_identical("run", "whole", 6)
 
 
+def test_the_orpo_of_the_docs_is_the_same_on_all_backends(runs):
+    own = "objective={type: custom, takes: pairs, loss: 'objective_runs:orpo'}"
+    comparisons = list(compare_backends(runs.config("run", *overrides(runs, "dpo", own)), None, 3))
+    assert len(comparisons) == 12 and not [one for one in comparisons if one.difference.too_large]
+
+
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_crosses_all_backends_and_parity_agrees(runs, kind, tuning):

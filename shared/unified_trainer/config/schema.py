@@ -448,7 +448,7 @@ class RunConfig(Section):
             problem = f"has no effect with `objective.type: {kind}`, whose operations are not counted."
             raise refuse("training.peak_tflops", f"{problem} Remove it.")
         has_experts = isinstance(self.model, ModelConfig) and self.model.architecture().has_experts
-        if reads != "tokens" and has_experts and getattr(self.model, "balance_weight", 0):
+        if reads != "tokens" and has_experts and dict(self.model).get("balance_weight"):
             problem = f"is above 0, but a loss on {reads} does not balance the experts. Set it to 0."
             raise refuse("model.balance_weight", problem)
         if reads == "prompts":

@@ -20,8 +20,8 @@ from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Block, parameters_of
 
 _ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
-_MORE_LOGITS = {"next_token": 0, "distill": 7}
-"""The copies of a chunk's logits that an objective's formula adds. The others add 2."""
+_MORE_LOGITS = {"next_token": 0, "distill": 8}
+"""The copies of a chunk's logits that an objective's formula adds. The others add 3."""
 _TOKENIZER_BYTES, _BYTES_PER_ID, _TORCH_BYTES = 44 * MIB, 700, 225 * MIB
 """What a tokenizer of Transformers takes on the host: the library, its vocabulary, and torch's import."""
 
@@ -209,7 +209,7 @@ class Estimator:
         """Return the bytes of a chunk's logits, and of the copies of the head and of its gradient."""
         footprint, sizes = self.footprint, self.sizes
         chunk = chunk_size(sizes.vocab_size, self._precision, on_cpu=self.device.kind == "cpu")
-        copies = footprint.logit_copies + _MORE_LOGITS.get(self.config.objective.type, 2)
+        copies = footprint.logit_copies + _MORE_LOGITS.get(self.config.objective.type, 3)
         size = copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
         head = sizes.vocab_size * sizes.width
         if not self._lora or sizes.trains_head(self._lora):

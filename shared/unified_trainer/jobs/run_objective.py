@@ -217,16 +217,15 @@ class _Sampling(_WithReference):
         rollouts.prompter = replace(rollouts.prompter, generation_config=stops)
         rollouts.decoding = SharedDecoding(model.decoder, self.world, self.assignment.sharded)
         if rollouts.settings.num_iterations > 1:
-            feed.scorers[SAMPLED] = partial(nullcontext, (model, feed.batcher))
+            feed.scorers[SAMPLED] = lambda: nullcontext((model, feed.batcher))
         if self._swaps_adapters:
             self.frozen_sha256 = self._reference.fingerprint
             first = self._first_adapter or _weights_of(model)
             feed.scorers[REFERENCE] = partial(_with_weights, model, first, feed.batcher)
         elif self._has_reference:
             reference = self._engine_of(self._reference, self.data.objective)
-            feed.scorers[REFERENCE] = partial(
-                nullcontext, (reference, self._batcher_for_reference(feed.batcher))
-            )
+            batcher = self._batcher_for_reference(feed.batcher)
+            feed.scorers[REFERENCE] = lambda: nullcontext((reference, batcher))
 
 
 def setup_class(config: RunConfig, data: RunData) -> type[ObjectiveSetup]:

@@ -86,7 +86,7 @@ class GroupFeed(Feed):
         self._steps_without_signal = 0
 
     @cached_property
-    def identity(self) -> str:  # type: ignore[override]
+    def identity(self) -> str:
         return identity_of(self.questions, self._settings)
 
     def summary(self) -> str:

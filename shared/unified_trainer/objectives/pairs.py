@@ -101,7 +101,7 @@ class PairFeed(RowOrder, Feed):
 
     def next_batch_sha256(self, position: Position) -> str:
         rows = self.pairs.rows
-        return sha256_of_rows(rows.segments(self.rows(position)), self.batch_size, 2 * rows.seq_len)
+        return sha256_of_rows(rows.segments(self.rows(position)), self.batch_size, rows.seq_len)
 
 
 @dataclass(frozen=True)

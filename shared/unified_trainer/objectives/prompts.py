@@ -88,7 +88,7 @@ class PromptSources:
 
     def _read(self, source: SourceConfig, role: str) -> list[Question]:
         fields = self.data.record_fields(source)
-        named = fields._asdict() | {"prompt_field": fields.prompt_field or fields.content_field}
+        named: Any = fields._asdict() | {"prompt_field": fields.prompt_field or fields.content_field}
         reader = QuestionReader(
             TaskConfig.model_construct(metric="", **named),
             replace(self.prompter, reader=PromptReader(fields), context=None),
