@@ -201,7 +201,9 @@ def _backward(objective: Objective, kept: Any, grad: TokenValues) -> tuple[Array
         grad_weights, grad_x = jax.vjp(of_both, weights, x[index], has_aux=True)[1](grad.value[index])
         return sums[0] + grad_weights, sums[1].at[index].set(grad_x)
 
-    return *jax.lax.fori_loop(0, targets.used_chunks, add, (jnp.zeros_like(weights), jnp.zeros_like(x))), None
+    zeros = jnp.zeros_like(weights), jnp.zeros_like(x)
+    grad_weights, grad_x = jax.lax.fori_loop(0, targets.used_chunks, add, zeros)
+    return grad_weights, grad_x, None
 
 
 _values.defvjp(_forward, _backward)
