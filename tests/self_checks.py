@@ -34,6 +34,40 @@ WRONG_CHUNKS = """
 from unified_trainer.models import wkv7
 wkv7._invert = lambda lower, steps: (steps[:, None] == steps) + lower
 """
+UNSEEN_PROMPT = """
+from unified_trainer.engine.targets import SHARED
+from unified_trainer.objectives import replies
+right = replies.share_prefixes
+def as_first_reply(batch, shortest):
+    batch = right(batch, shortest)
+    batch["segment_ids"][batch["segment_ids"] == SHARED] = 1
+    return batch
+replies.share_prefixes = as_first_reply
+"""
+SWAPPED_SCORES = """
+from unified_trainer.objectives import pairs
+right = pairs.Pairs.score
+def swapped(self, *given):
+    right(self, *given)
+    self.scores[:] = self.scores[::-1].copy()
+pairs.Pairs.score = swapped
+"""
+WRONG_TEACHER = """
+from unified_trainer.objectives.distill import Distillation
+right = Distillation.per_token
+def sharper(self, xp, chunk):
+    return right(self, xp, chunk._replace(teacher_logits=1.2 * chunk.teacher_logits))
+Distillation.per_token = sharper
+"""
+MOVING_REFERENCE = """
+from unified_trainer.jobs import run_objective
+right = run_objective._Sampling.connect
+def connect(self, engine):
+    right(self, engine)
+    own = run_objective.partial(run_objective.nullcontext, (engine, self._feed.batcher))
+    self._feed.scorers[run_objective.REFERENCE] = own
+run_objective._Sampling.connect = connect
+"""
 
 
 def rows_of(output):

@@ -7,8 +7,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from golden import OPERATOR
-from unified_trainer.jobs.self_check import recurrence
-from unified_trainer.jobs.self_check.cases import CASES, MODELS, WKV7, Case
+from unified_trainer.data.order import Position
+from unified_trainer.engine.targets import SHARED
+from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.self_check import recurrence, training
+from unified_trainer.jobs.self_check.cases import CASES, MODELS, WKV7, Case, select
+from unified_trainer.jobs.self_check.objectives import made_comparable
 from unified_trainer.jobs.self_check.worker import compare
 from unified_trainer.models import FAMILIES
 from unified_trainer.plugins.backends import Wkv7Problem
@@ -22,6 +26,26 @@ def test_the_cases_have_every_family_and_each_pair_of_options():
     for first, second in itertools.combinations(options, 2):
         found = {(getattr(case, first), getattr(case, second)) for case in explicit}
         assert found == set(itertools.product(options[first], options[second]))
+
+
+@pytest.mark.parametrize("objective", ["dpo", "distill", "grpo"])
+def test_each_objective_has_cases_in_both_widths_with_and_without_lora(objective):
+    cases = [case for case in select(objective) if case.on_cpu]
+    assert {case.precision for case in cases} == {"fp32", "bf16"}
+    assert {case.lora for case in cases} == {False, True}
+
+
+def test_a_pair_shares_its_prompt_but_not_in_the_reference(tmp_path):
+    def shared_tokens(case):
+        with made_comparable(case):
+            feed = open_data(training.config_of(case, "auto", tmp_path)).feed
+            [batch] = next(feed.step_batches(Position())).micro_batches
+        return (batch["segment_ids"] == SHARED).sum(1).tolist()
+
+    training.write_inputs(tmp_path)
+    [case] = select("dpo llama bf16")
+    assert shared_tokens(case)[0] > 512
+    assert shared_tokens(case.reference) == [0, 0]
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.01])

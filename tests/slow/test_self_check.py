@@ -16,6 +16,7 @@ def test_every_backend_passes_from_a_source_tree(tmp_path):
     for table in tables:
         passed = {word for name, result in rows_of(table) if result == "ok" for word in name.split()}
         assert {"fp32", "bf16", "lora", "full", "compiled", "eager", "smollm3", "rwkv7", "wkv7"} <= passed
+        assert {"dpo", "distill", "grpo"} <= passed
 
 
 def test_a_check_that_skips_everything_is_no_success(tmp_path):
@@ -40,10 +41,15 @@ def test_what_is_missing_is_skipped_by_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "case"),
     [
-        ("WIDER_WINDOW", "smollm3 fp16"),
+        ("WIDER_WINDOW", "smollm3 fp16 eager"),
         ("JOINED_DOCUMENTS", "bf16 eager"),
         ("LOST_MOMENTS", "bf16 eager"),
         ("WRONG_CHUNKS", "wkv7 bf16"),
+        ("UNSEEN_PROMPT", "llama dpo auto"),
+        ("UNSEEN_PROMPT", "llama grpo auto"),
+        ("SWAPPED_SCORES", "dpo auto"),
+        ("WRONG_TEACHER", "distill auto"),
+        ("MOVING_REFERENCE", "grpo fp32"),
     ],
 )
 def test_a_fault_is_a_difference(tmp_path, fault, case):

@@ -10,6 +10,8 @@ ROWS, ROW_LENGTH = 2, 640
 """A row is longer than the blocks in which any backend attends, and ends inside one."""
 DOCUMENT_LENGTHS = (400, 300, 200, 150, 100, 70, 21)
 """They pack into `ROWS` rows, with some padding. So each step sees them all, packed or not."""
+PAIR_LENGTHS = ((530, 12, 20), (70, 30, 8))
+"""The prompt and the two replies of each pair. One prompt crosses the end of a block of attention."""
 
 _DECODER = {"layers": 2, "width": 64, "ffn_width": 64, "context_length": ROW_LENGTH}
 _GROUPED = {"heads": 4, "kv_heads": 2, "head_size": 64}
@@ -42,10 +44,12 @@ class Case(NamedTuple):
     lora: bool = False
     compiled: bool | Literal["auto"] = False
     packed: bool = True
+    """False gives each document a row of its own, and each reply its own copy of the prompt."""
     on_cpu: bool = True
     """False for one that is tried only on an accelerator, since a CPU would take too long over it."""
     bits: int | None = None
     """With `lora`, the bits to which the base is quantized."""
+    objective: Literal["dpo", "distill", "grpo"] | None = None
 
     def __str__(self) -> str:
         how = [
@@ -54,14 +58,17 @@ class Case(NamedTuple):
         ]
         if not self.packed:
             how.append("unpacked")
-        return " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
+        name = " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
+        return f"{self.objective} {name}" if self.objective else name
 
     @property
     def reference(self) -> "Case":
-        """The case that a CPU trains for comparison, with each document in a row of its own."""
-        return Case(self.model, "fp32", self.lora, packed=False, bits=self.bits)
+        """The case that a CPU trains for comparison."""
+        return Case(self.model, "fp32", self.lora, packed=False, bits=self.bits, objective=self.objective)
 
 
+TEACHER = Case("gemma3", "fp32", lora=True, bits=4)
+"""The model that distillation learns from, which is of another family than its students."""
 CASES = [
     # These have each pair of a precision, LoRA and compilation, and a window in each precision.
     Case("smollm3", "fp32"),
@@ -82,6 +89,13 @@ CASES = [
     Case("gpt_oss", "bf16", compiled="auto"),
     Case("llama", "bf16", lora=True, compiled="auto", bits=4),
     Case("qwen3_moe", "fp32", lora=True, compiled="auto", bits=8),
+    # The objectives. The window of smollm3 reaches from each reply into its prompt.
+    Case("smollm3", "fp32", compiled="auto", objective="dpo"),
+    Case("llama", "bf16", lora=True, compiled="auto", bits=4, objective="dpo"),
+    Case("gpt2", "fp32", lora=True, compiled="auto", objective="distill"),
+    Case("llama", "bf16", compiled="auto", objective="distill"),
+    Case("llama", "fp32", lora=True, compiled="auto", objective="grpo"),
+    Case("smollm3", "bf16", compiled="auto", objective="grpo"),
     # An accelerator compiles by default, so it does more of that.
     Case("llama", "bf16", lora=True, compiled=True, on_cpu=False),
     Case("llama", "fp16", lora=True, compiled=True, on_cpu=False, bits=4),
@@ -93,6 +107,9 @@ CASES = [
     Case(
         "smollm3", "bf16", compiled=True, packed=False, on_cpu=False
     ),  # Such rows have kernels of their own.
+    Case("smollm3", "fp16", lora=True, compiled=True, on_cpu=False, objective="dpo"),
+    Case("llama", "fp16", lora=True, compiled=True, on_cpu=False, objective="distill"),
+    Case("smollm3", "bf16", lora=True, compiled=True, on_cpu=False, bits=4, objective="grpo"),
     Case(WKV7, "fp32"),
     Case(WKV7, "bf16"),
     Case(WKV7, "fp16"),
@@ -101,7 +118,7 @@ CASES = [
 
 class Tolerance(NamedTuple):
     loss: float
-    """The limit for the difference in any step's loss."""
+    """The limit for the difference in any step's loss, and in the entropy of GRPO's sampling."""
     tensors: float
     """The limit for the norm of the error in any gradient, update or output, over that tensor's norm."""
 

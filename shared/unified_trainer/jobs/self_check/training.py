@@ -3,7 +3,7 @@
 import json
 import statistics
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -21,11 +21,22 @@ from unified_trainer.engine.update_rule import UpdateRule
 from unified_trainer.jobs.engines import build_engine
 from unified_trainer.jobs.resolve import resolve_config
 from unified_trainer.jobs.run_data import open_data
-from unified_trainer.jobs.self_check.cases import DOCUMENT_LENGTHS, MODELS, ROW_LENGTH, ROWS, Case
+from unified_trainer.jobs.self_check import objectives
+from unified_trainer.jobs.self_check.cases import (
+    DOCUMENT_LENGTHS,
+    MODELS,
+    PAIR_LENGTHS,
+    ROW_LENGTH,
+    ROWS,
+    TEACHER,
+    Case,
+)
 from unified_trainer.jobs.train import train
 from unified_trainer.loggers.files import read_rows
 from unified_trainer.loop.plan import LoopState
+from unified_trainer.model_io.loading import base_record, open_model
 from unified_trainer.models import ModelConfig
+from unified_trainer.objectives.groups import GroupFeed
 from unified_trainer.plugins.backends import find_backend
 
 STOP, STEPS = 2, 4
@@ -38,7 +49,7 @@ class _Weights(TensorState):
 
     def __init__(self, model: ModelConfig) -> None:
         random, self._arrays = np.random.RandomState(0), {}
-        for parameter in model.parameters():
+        for parameter in model.trained() if model.lora else model.parameters():
             spread = parameter.shape[-1] ** -0.5 if len(parameter.shape) == 2 or parameter.role else 0.1
             noise = random.normal(0, spread, parameter.shape).astype(np.float32)
             self._arrays[parameter.name] = parameter.initial_value(0) + noise
@@ -55,46 +66,64 @@ class _Weights(TensorState):
 
 
 def write_inputs(folder: Path) -> None:
-    """Write the documents, and for each model a checkpoint to start from."""
+    """Write the documents, the pairs, a checkpoint to start from for each model, and the teacher."""
     random = np.random.RandomState(0)
-    texts = ("".join(map(chr, random.randint(ord("A"), ord("z"), length))) for length in DOCUMENT_LENGTHS)
-    (folder / _DOCUMENTS).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+    def write(name: str, fields: Sequence[str], lengths: Iterable[Sequence[int]]) -> None:
+        texts = (["".join(map(chr, random.randint(ord("A"), ord("z"), n))) for n in own] for own in lengths)
+        records = (dict(zip(fields, own, strict=True)) for own in texts)
+        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    write(_DOCUMENTS, ["text"], zip(DOCUMENT_LENGTHS))
+    write(objectives.PAIRS, ["prompt", "chosen", "rejected"], PAIR_LENGTHS)
     writer = CheckpointWriter(WriteOptions(quiet=True))
     counters, position = UpdateRule().initial_counters(), DataPosition.at(Position())
-    for name, model in MODELS.items():
+    for name, model in (MODELS | {objectives.TEACHER: _model_of(TEACHER, folder)}).items():
         values = {"output_dir": folder / name, "model": model, "data": {"train": folder / _DOCUMENTS}}
         config = resolve_config(values, name)
-        state = RunState.at(LoopState(), counters, position, backend="numpy", environment={}, config=config)
+        fields: dict[str, Any] = {"backend": "numpy", "environment": {}, "config": config}
+        if base := model.get("pretrained"):
+            fields["base"] = base_record(open_model(base), folder / name, brought_adapter=False)
+        state = RunState.at(LoopState(), counters, position, **fields)
         writer.save(folder / name, state, _Weights(cast(ModelConfig, config.model)), [WEIGHTS])
 
 
-def config_of(case: Case, backend: str, folder: Path) -> RunConfig:
+def _model_of(case: Case, folder: Path) -> dict[str, Any]:
     model: dict[str, Any] = {"pretrained": folder / case.model}
     if case.lora:
         model |= {"lora": {}, "frozen_dtype": "bf16"}  # As most published models are stored
     if case.bits:
         model["quantization"] = {"bits": case.bits, "group_size": 32}
-    values = {
+    return model
+
+
+def config_of(case: Case, backend: str, folder: Path) -> RunConfig:
+    values: dict[str, Any] = {
         "backend": backend,
         "output_dir": Path(tempfile.mkdtemp(dir=folder)),
-        "model": model,
-        "data": {
-            "train": folder / _DOCUMENTS,
-            "cache_dir": folder / "cache",
-            "packing": case.packed,
-            "seq_len": ROW_LENGTH if case.packed else max(DOCUMENT_LENGTHS),
-        },
+        "model": _model_of(case, folder),
+        "data": {"cache_dir": folder / "cache"},
         # With a small eps, Adam would take a whole step along a gradient that is mere rounding.
         "optimizer": {"learning_rate": 0.01, "eps": 0.1, "schedule": "constant", "warmup_steps": 0},
         "training": {
             "max_steps": STEPS,
-            "batch_size": ROWS if case.packed else len(DOCUMENT_LENGTHS),
             "precision": case.precision,
             "jit_compile": case.compiled,
             "log_interval": 1,
         },
         "checkpoint": {"save_steps": STOP},
     }
+    if case.objective in ("dpo", "grpo"):
+        values["data"] |= {"train": folder / objectives.PAIRS, "seq_len": ROW_LENGTH}
+        values["training"]["batch_size"] = len(PAIR_LENGTHS)
+    else:
+        seq_len = ROW_LENGTH if case.packed else max(DOCUMENT_LENGTHS)
+        values["data"] |= {"train": folder / _DOCUMENTS, "packing": case.packed, "seq_len": seq_len}
+        values["training"]["batch_size"] = ROWS if case.packed else len(DOCUMENT_LENGTHS)
+    if case.objective == "grpo" and not case.packed:
+        values["training"]["micro_batch_size"] = 1
+    if case.objective:
+        values["objective"] = {"type": case.objective, **objectives.settings(folder)[case.objective]}
     return resolve_config(values, str(case))
 
 
@@ -114,12 +143,17 @@ def run(config: RunConfig, *, stops: bool) -> Trained:
     tensors = {f"the gradient of {name}": mean for name, mean in end.tensors(FIRST_MOMENT)}
     names = sorted(after)  # Each backend stores its tensors in an order of its own.
     tensors[UPDATE] = np.concatenate([(after[name] - before[name]).ravel() for name in names])
-    tensors[LOSSES] = np.array([row["loss"] for row in rows], np.float64)  # A null becomes NaN.
+    logged = [row[name] for row in rows for name in ("loss", "entropy") if name in row]
+    tensors[LOSSES] = np.array(logged, np.float64)  # A null becomes NaN.
     rates = [row["tokens_per_second"] for row in rows if row["step"] not in (1, STOP + 1)]  # Those compile.
     return Trained(tensors, statistics.mean(rates))
 
 
 def attention_path(config: RunConfig) -> str | None:
     engine = cast(LanguageEngine, build_engine(config, find_backend(config.backend), None))
-    first = next(open_data(config).feed.step_batches(Position()))
-    return engine.attention_path(first.micro_batches[0])
+    data = open_data(config)
+    if data.objective:
+        engine.use_objective(data.objective)
+    if isinstance(data.feed, GroupFeed):
+        return engine.attention_path(objectives.longest_group(data.feed))
+    return engine.attention_path(next(data.feed.step_batches(Position())).micro_batches[0])

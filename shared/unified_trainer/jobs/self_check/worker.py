@@ -19,6 +19,7 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.jobs.self_check import recurrence, training
 from unified_trainer.jobs.self_check.cases import OPERATOR_SHARE, TOLERANCES, WKV7, Case, Outcome
 from unified_trainer.jobs.self_check.decoding import decode
+from unified_trainer.jobs.self_check.objectives import made_comparable
 from unified_trainer.jobs.self_check.supervisor import Job, reference_file
 from unified_trainer.plugins.backends import Backend, BackendModule, find_backend
 from unified_trainer.utils.allocator import status_bytes, tune_gc, tune_malloc
@@ -70,7 +71,8 @@ def _why_not(case: Case, device: DeviceInfo) -> str | None:
 
 def _make_reference(case: Case, backend: Backend, folder: Path) -> list[Outcome]:
     config = training.config_of(case, backend.name, folder)
-    trained = training.run(config, stops=False)
+    with made_comparable(case):
+        trained = training.run(config, stops=False)
     with atomic_file(reference_file(folder, case)) as file:
         save_tensors(file, trained.tensors | decode(config))
     return []
@@ -85,7 +87,8 @@ def _check_training(case: Case, backend: Backend, folder: Path) -> Outcome:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak.
     peak_before = _peak_memory(backend.load())
-    found, tokens_per_second = training.run(config, stops=True)
+    with made_comparable(case):
+        found, tokens_per_second = training.run(config, stops=True)
     peak = _peak_memory(backend.load())
     found |= decode(config)
     expected = load_file(reference_file(folder, case))
