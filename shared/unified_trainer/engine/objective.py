@@ -42,7 +42,7 @@ class Namespace:
 
 
 class Chunk(NamedTuple):
-    """Some of a batch's targets. It may be filled up with other tokens, whose label is then 0."""
+    """Some of a batch's targets. It may be filled up with other tokens, whose values are dropped."""
 
     logits: Any
     """fp32 [tokens, ids], which nothing may write to."""

@@ -215,7 +215,8 @@ class LanguageEngine(Engine, Protocol):
     def use_objective(self, objective: Objective, teacher: "LanguageEngine | None" = None) -> None:
         """Compute this loss on the batches that are `is_for_objective`. Call it before any of them.
 
-        `teacher` is an engine of the same backend on one device, and gives each chunk's `teacher_logits`.
+        `teacher` is an engine of the same backend on one device, which holds its weights already. It gives
+        each chunk's `teacher_logits`.
         """
 
     def token_values(self, batch: Batch) -> Array:

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.objective import GrpoConfig
