@@ -84,8 +84,8 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
     def _on_device(self, batch: Batch) -> Any:
         if not is_for_objective(batch):
             return self._model_inputs(batch)
-        places = np.flatnonzero(batch["labels"] != NO_TARGET)
-        places = to_device(places if len(places) else np.zeros(1, np.int64), self.device)
+        indices = np.flatnonzero(batch["labels"] != NO_TARGET)
+        places = to_device(indices if len(indices) else np.zeros(1, np.int64), self.device)
         teacher = self._teacher._frozen_states(batch) if self._teacher else None
         return ObjectiveInputs(self._objective_inputs(batch), self._arrays_on_device(batch), places, teacher)
 
