@@ -107,7 +107,7 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
     def _inputs(self, batch: Batch) -> Batch:
         """Return a batch with what its loss needs. That does not follow from its values, so ranks agree."""
         has_replies = "segment_ids" in batch and not self._is_over_documents(batch)
-        if has_replies and can_share_prefix(self._architecture, 1):
+        if has_replies and can_share_prefix(self._architecture):
             batch = with_prefix_lengths(batch)
         return {**batch, TEACHER: self._teacher} if self._teacher and is_for_objective(batch) else batch
 

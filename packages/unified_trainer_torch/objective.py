@@ -1,13 +1,13 @@
 """Computes an `Objective` on a language model, one chunk of logits at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.function import once_differentiable
 
 from unified_trainer.engine.objective import (
     TOKEN_WEIGHTS,
@@ -115,8 +115,8 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
         all_labels, places = inputs.fields["labels"], inputs.places
         labels = all_labels.flatten()[places].long()
         columns = [states, labels.clamp(min=0), *filter(torch.is_tensor, [inputs.teacher_states])]
-        trains_head = torch.is_grad_enabled() and any(x.requires_grad for x in self._head_weights())
-        map_chunks = self._map_checkpointed if trains_head else self._map_once
+        trains_head = torch.is_grad_enabled() and self._trained_head_weights()
+        map_chunks = self._map_twice if trains_head else self._map_once
         value, metrics = map_chunks(*(x[: len(places)] for x in columns))
 
         def in_rows(values: Tensor) -> Tensor:
@@ -134,12 +134,34 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
             value, metrics = self._objective.per_token(XP, chunk)
         return TokenValues(value, {name: values.detach() for name, values in metrics.items()})
 
-    def _map_checkpointed(self, *columns: Tensor) -> TokenValues:
-        """Return all targets' values. The backward pass computes each chunk's logits again."""
-        chunks = zip(*(x.split(self._chunk_tokens) for x in columns), strict=True)
-        results = [checkpoint(self._chunk_values, *chunk, **self._checkpointing()) for chunk in chunks]
-        metrics = {name: torch.cat([one.metrics[name] for one in results]) for name in results[0].metrics}
-        return TokenValues(torch.cat([one.value for one in results]), metrics)
+    def _map_twice(self, states: Tensor, *columns: Tensor) -> TokenValues:
+        """Return all targets' values under a head that trains. Their gradient needs the logits again."""
+        with torch.no_grad():
+            value, metrics = self._map_once(states, *columns)
+
+        def gradients(grad: Tensor) -> list[Tensor]:
+            totals = [torch.empty_like(states), *map(torch.zeros_like, self._trained_head_weights())]
+            for span in self._chunks(states):
+                own = states[span].detach().requires_grad_()
+                with torch.enable_grad(), self._in_precision():
+                    found = self._chunk_values(own, *(x[span] for x in columns)).value
+                parts = torch.autograd.grad(found, [own, *self._trained_head_weights()], grad[span])
+                totals[0][span] = parts[0]
+                torch._foreach_add_(totals[1:], parts[1:])
+                del found, parts
+            return totals
+
+        return TokenValues(
+            _WithGradients.apply(gradients, value, states, *self._trained_head_weights()), metrics
+        )
+
+    def _trained_head_weights(self) -> list[Tensor]:
+        return [weight for weight in self._head_weights() if weight.requires_grad]
+
+    def _chunks(self, states: Tensor) -> list[slice]:
+        return [
+            slice(start, start + self._chunk_tokens) for start in range(0, len(states), self._chunk_tokens)
+        ]
 
     def _map_once(self, states: Tensor, *columns: Tensor) -> TokenValues:
         """Return all targets' values under a head that gets no gradient.
@@ -151,8 +173,7 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
         value = states.new_empty(len(states), dtype=torch.float32)
         metrics: dict[str, Tensor] = defaultdict(lambda: torch.empty_like(value))
         gradient = torch.empty_like(states) if training else None
-        for start in range(0, len(states), self._chunk_tokens):
-            span = slice(start, start + self._chunk_tokens)
+        for span in self._chunks(states):
             own = states[span].detach().requires_grad_(training)
             found = self._chunk_values(own, *(x[span] for x in columns))
             value[span] = found.value.detach()
@@ -166,3 +187,18 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
             return TokenValues(value, metrics)
         linear = (states.float() * gradient).sum(-1)
         return TokenValues(value + (linear - linear.detach()), metrics)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Passes a value on, and calls a function for the gradients of the tensors that it was computed from."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Callable[[Tensor], list[Tensor]], value: Tensor, *_: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # It holds the hidden states.
+        return None, None, *gradients(grad)

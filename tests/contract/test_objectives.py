@@ -55,7 +55,7 @@ def check_dpo(engine, *, shares_prompts):
 @pytest.mark.parametrize("name", ["llama-grouped-tied", "rwkv7"])
 def test_dpo_is_its_formula_on_each_reply_alone(backend, name):
     model = MODELS[name]
-    shares_prompts = targets.can_share_prefix(model.architecture(), 32)
+    shares_prompts = targets.can_share_prefix(model.architecture())
     assert shares_prompts == (name != "rwkv7")
     check_dpo(language_engine(backend, model), shares_prompts=shares_prompts)
 

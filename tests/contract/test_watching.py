@@ -24,7 +24,6 @@ def test_rows_give_the_wait_for_data_and_the_utilisation(runs, monkeypatch):
     rows = list(read_rows(runs.folder / "run"))
     for row in rows:
         assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e9, rel=1e-3)
-    # A driver may read a step ahead, so only the sum is known.
     assert sum(row["data_wait"] * 8 * 16 / row["tokens_per_second"] for row in rows) > 0.18
 
 

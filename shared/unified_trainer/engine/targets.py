@@ -73,13 +73,13 @@ def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
     """
     is_packed = {"segment_ids", "position_ids"} <= batch.keys() and not is_for_objective(batch)
     # A router is balanced over each whole document.
-    if is_packed and not model.has_experts and can_share_prefix(model, batch["labels"].shape[1]):
+    if is_packed and not model.has_experts and can_share_prefix(model):
         return share_prefixes(batch, _MIN_PREFIX)
     return batch
 
 
-def can_share_prefix(model: Architecture, length: int) -> bool:
-    return all(block.mixer.can_share_prefix(length) for block in model.blocks)
+def can_share_prefix(model: Architecture) -> bool:
+    return all(block.mixer.can_share_prefix() for block in model.blocks)
 
 
 def share_prefixes(batch: Batch, shortest: int) -> Batch:

@@ -40,7 +40,7 @@ def build_objective(config: RunConfig) -> Objective | None:
 
 
 def shares_prompts(model: AnyModelConfig) -> bool:
-    return isinstance(model, ModelConfig) and can_share_prefix(model.architecture(), 2**30)
+    return isinstance(model, ModelConfig) and can_share_prefix(model.architecture())
 
 
 def pair_data(

@@ -54,7 +54,7 @@ class Prober:
         self._config, self._assignment = config, assignment
         self.has_ready_batches = config.model.type == "custom" and not isinstance(feed, RowFeed)
         self._recent: deque[tuple[Position, StepBatch]] = deque(maxlen=3)
-        """The latest steps of ready batches, each with its position before. A driver may read ahead."""
+        """The latest steps of ready batches, each with its position before."""
         self._started: Iterator[StepBatch] | None = None
         self._rows: dict[int, Call] = {}
         self._has_warned = False

@@ -93,7 +93,7 @@ class DeltaNet:
         """Count three multiply-adds and the decay for each element of the state, and the convolution."""
         return 7 * self.heads * self.head_size * self.key_size + 2 * sum(self.qkv_sizes) * self.conv_size
 
-    def can_share_prefix(self, seq_len: int) -> bool:
+    def can_share_prefix(self) -> bool:
         return False
 
 

@@ -81,7 +81,7 @@ class TimeMix:
     def mixing_flops(self, seq_len: int) -> int:
         return 8 * self.width * self.head_size  # Four multiply-adds for each element of the state
 
-    def can_share_prefix(self, seq_len: int) -> bool:
+    def can_share_prefix(self) -> bool:
         return False
 
 

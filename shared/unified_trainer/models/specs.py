@@ -72,7 +72,7 @@ class Mixer(FeedForward, Protocol):
     def mixing_flops(self, seq_len: int) -> int:
         """Return the forward operations for each token, beyond those of its matrices."""
 
-    def can_share_prefix(self, seq_len: int) -> bool:
+    def can_share_prefix(self) -> bool:
         """Return whether the documents of a row can all read one copy of their common start."""
 
 
@@ -220,8 +220,8 @@ class Attention:
         """Count the scores and their weighted sum over the whole window, as is the custom."""
         return 4 * self.heads * self.head_size * min(seq_len, self.window or seq_len)
 
-    def can_share_prefix(self, seq_len: int) -> bool:
-        return self.window is None or self.window >= seq_len  # A window would count other documents' tokens.
+    def can_share_prefix(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
