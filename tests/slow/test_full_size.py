@@ -166,6 +166,11 @@ def test_the_data_pipeline_is_measured_beside_datasets(folder):
     )
 
 
+def test_dpo_and_grpo_are_measured_beside_trl(folder):
+    table = shell("python benchmarks/objectives.py --rounds 1 --shrink 16", folder, HALF_AN_HOUR)
+    assert re.findall(r"^\| (\w+) \|.*\d \(", table, re.MULTILINE) == ["DPO", "GRPO"]
+
+
 def test_chats_are_measured_beside_transformers(folder):
     write_questions(folder / "questions.jsonl")
     table = shell("python benchmarks/chats.py questions.jsonl --rounds 1 --turns 20", folder, HALF_AN_HOUR)
