@@ -50,11 +50,11 @@ def settings_for(runs, kind, tuning):
 
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_devices_change_only_rounding(runs, kind, tuning):
+def test_devices_change_only_rounding(runs, backend, kind, tuning):
     """The run starts on two devices, so they share the reference's pass. One of them is short of rows."""
     settings = settings_for(runs, kind, tuning)
     runs.train("whole", *settings)
-    strategies = ["data"] if runs.backend == "mlx" else ["fsdp", "data"][:: 1 if tuning == "full" else -1]
+    strategies = ["data"] if backend == "mlx" else ["fsdp", "data"][:: 1 if tuning == "full" else -1]
     for strategy, step in zip(strategies, (3, 5), strict=False):
         finish(
             runs, "run", *settings, "parallel.devices=2", f"parallel.strategy={strategy}", f"--stop-at={step}"
@@ -64,7 +64,7 @@ def test_devices_change_only_rounding(runs, kind, tuning):
 
 
 @pytest.mark.parametrize(("kind", "tuning"), zip(KINDS, ["full", "qlora", "lora"], strict=True))
-def test_a_killed_run_resumes_bit_for_bit(runs, kind, tuning):
+def test_a_killed_run_resumes_bit_for_bit(runs, backend, kind, tuning):
     settings = [*settings_for(runs, kind, tuning), "checkpoint.save_steps=3"]
     killed = run_python("-c", KILLED, "train", *runs.arguments("run", *settings))
     assert (killed.returncode, runs.saved("run")) == (-signal.SIGKILL, [3]), killed.stderr
