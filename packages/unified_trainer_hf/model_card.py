@@ -22,6 +22,13 @@ _DATA_SETTINGS = {
     *("prompt_field", "response_field", "prompt_template", "response_template"),
 }
 """The fields of `data` that are shown. Others may hold a path."""
+_MEASURES = {
+    "next_token": ("eval_loss", "cross-entropy"),
+    "dpo": ("eval_loss", "DPO loss"),
+    "distill": ("eval_cross_entropy", "cross-entropy"),
+    "grpo": ("eval_reward", "mean reward"),
+}
+"""For an objective, the key in the log that the card reports, and what it is."""
 _LIBRARY_NAMES = {None: "transformers", "PEFT": "peft", "mlx-lm": "mlx"}
 
 
@@ -32,7 +39,7 @@ def model_card(job: Export, *, adapter_for: str | None = None) -> str:
     header += [f"library_name: {_LIBRARY_NAMES[adapter_for]}", "pipeline_tag: text-generation"]
     parts = ["\n".join(["---", *header, "---"]), "# Model card", _summary(job, hub_name, adapter_for)]
     if isinstance(saved, CheckpointModel) and saved.run:
-        parts += ["## Held-out loss", _held_out_loss(saved, job)]
+        parts += ["## Held-out loss", _held_out_loss(saved, saved.run, job)]
         parts += ["## Settings", _code_block(_settings(saved.run, hub_name))]
     return "\n\n".join(parts) + "\n"
 
@@ -58,23 +65,25 @@ def _summary(job: Export, hub_name: str | None, adapter_for: str | None) -> str:
     return " ".join(lines)
 
 
-def _held_out_loss(saved: CheckpointModel, job: Export) -> str:
+def _held_out_loss(saved: CheckpointModel, run: RunConfig, job: Export) -> str:
     """Report the latest evaluation up to the checkpoint's step."""
     step, best = saved.checkpoint.manifest.step, saved.checkpoint.manifest.loop.best
+    key, measure = _MEASURES.get(run.objective.type, ("eval_loss", f"{run.objective.type} loss"))
     losses: dict[int, float] = {}
-    if best and best.metric == "eval_loss" and best.step is not None and best.value is not None:
+    if best and best.metric == key and best.step is not None and best.value is not None:
         losses[best.step] = best.value  # A checkpoint that has left its run knows only this one.
     if step_of(saved.path.resolve().name) == step:
         with suppress(OSError):
             for row in read_rows(saved.path.resolve().parent):
-                if row["step"] <= step and isinstance(loss := row.get("eval_loss"), float):
+                if row["step"] <= step and isinstance(loss := row.get(key), float):
                     losses[row["step"]] = loss
     if not losses:
         return "No evaluation up to this step is on record."
     at = max(losses)
-    lines = [f"In training's rows, the validation data's cross-entropy was {losses[at]:.4f} at step {at}."]
+    lines = [f"In training's rows, the validation data's {measure} was {losses[at]:.4f} at step {at}."]
     if job.ema:
-        lines.append("That is the loss of the weights in training, not of their average.")
+        what = "reward" if key == "eval_reward" else "loss"
+        lines.append(f"That is the {what} of the weights in training, not of their average.")
     if job.dtype != "float32":
         lines.append(f"It was measured before the weights were rounded to {job.dtype}.")
     return " ".join(lines)
@@ -85,6 +94,9 @@ def _settings(run: RunConfig, hub_name: str | None) -> dict[str, Any]:
     shown = run.model_dump(mode="json", include={"seed", "model", "optimizer", "training"}, exclude_none=True)
     if pretrained := run.model.pretrained:
         shown["model"]["pretrained"] = hub_name if pretrained.as_posix() == hub_name else _name(pretrained)
+    if run.objective.type != "next_token":
+        shown["objective"] = run.objective.model_dump(mode="json", exclude_none=True, exclude={"args"})
+        shown["objective"] |= {name: _name(value) for name, value in run.objective if isinstance(value, Path)}
     data = {
         role: [_name(source.path) for source in run.data.sources(role)] for role in ("train", "validation")
     }

@@ -214,7 +214,7 @@ def test_supervised_tuning_points_to_dpo():
     Path("a.csv").write_text("chosen,rejected\na,b\n")
     asked = {"conversations": [{"from": "human", "value": "?"}], "chosen": "a", "rejected": "b"}
     for path in (file_of(TIDE), "a.csv", file_of(asked, name="b.jsonl")):
-        with pytest.raises(InputError, match=r"set `objective\.type: dpo`"):
+        with pytest.raises(InputError, match=r"a run with `objective\.type: dpo`"):
             opened(path, chat_template="none")
     with pytest.raises(InputError, match=r"`data\.chosen_field` is for preference pairs"):
         config_of("a.jsonl", chosen_field="good")

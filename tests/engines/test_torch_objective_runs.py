@@ -48,7 +48,7 @@ def test_the_reference_scores_each_pair_that_a_run_reaches_once(runs, scored):
 
     with pytest.raises(InputError, match="The reference is the model at step 0, which is needed again"):
         runs.train("parts", *settings)
-    runs.train("base", "data.seq_len=24", "training.max_steps=1")
+    runs.train("base", "data.seq_len=24", "training.max_steps=2", "seed=1")
     with pytest.raises(InputError, match=r"are not those of the reference that .* was trained with"):
         runs.train("parts", *settings)
     shutil.rmtree(runs.folder / "base")
@@ -70,6 +70,51 @@ def test_a_branch_keeps_its_parents_reference_and_another_objective_starts_its_o
         assert runs.column(name)[0] == pytest.approx(math.log(2), abs=1e-5)
     runs.train("named", *settings, f"objective.reference={runs.folder / 'whole'}")
     assert runs.column("named", "margin")[0] < -1e-3
+
+
+def test_a_branch_finds_the_first_model_whatever_has_become_of_its_parent(runs):
+    base = with_base(runs, "model.lora={rank: 2, dropout: 0.1}", "data.seq_len=24")
+    runs.train("tuned", *base, stop_at=2)
+    settings = overrides(runs, "grpo", f"model.pretrained={runs.folder / 'tuned'}", "objective.beta=0.5")
+    runs.train("parent", *settings, "checkpoint.save_steps=2")
+    assert runs.column("parent", "kl")[0] == pytest.approx(0, abs=1e-7)  # So there was no dropout.
+    runs.train("tuned", *base, stop_at=3)
+    branch = [*settings, f"checkpoint.branch_from={runs.folder / 'parent' / 'checkpoint-2'}", *base[:1]]
+    runs.train("branch", *branch, "model.lora.rank=2", stop_at=3)
+    shutil.rmtree(runs.folder / "parent" / "checkpoint-2")
+    runs.train("branch", *branch, "model.lora.rank=2")
+    assert runs.column("branch", "kl") == pytest.approx(runs.column("parent", "kl")[2:], rel=1e-4)
+    with pytest.raises(InputError, match=r"`model.lora.dropout` is above 0"):
+        runs.config("other", *settings, "model.lora.dropout=0.1")
+
+
+def test_a_named_reference_may_move_but_not_change(runs):
+    with_base(runs)
+    runs.train("other", "data.seq_len=24", stop_at=1)
+    settings = overrides(runs, "dpo")
+    runs.train("run", *settings, f"objective.reference={runs.folder / 'base'}", stop_at=1)
+    moved = (runs.folder / "base").rename(runs.folder / "moved")
+    for reference, message in ((runs.folder / "other", "are not those of"), ("null", "settings differ")):
+        with pytest.raises(InputError, match=message):
+            runs.train("run", *settings, f"objective.reference={reference}")
+    assert runs.train("run", *settings, f"objective.reference={moved}").finished
+
+
+def test_a_mended_record_lets_the_run_go_on_and_a_reward_sees_the_stop(runs, monkeypatch):
+    monkeypatch.setattr(objective_runs.faulty, "fault", "raises", raising=False)
+    rewards = "objective.rewards=['objective_runs:faulty', {pattern: '[a-h]$'}, exact_match]"
+    settings = overrides(runs, "grpo", rewards, "data.response_field=level", "training.batch_size=2")
+    with pytest.raises(InputError, match="saved at step"):
+        runs.train("run", *settings, "training.max_steps=5")
+    path = runs.folder / "prompts.jsonl"
+    path.write_text(path.read_text().replace('"level": 4', '"level": 3'))
+    runs.train("run", *settings, "training.max_steps=5")
+    ended = [1 - share for share in runs.column("run", "cut_off")]
+    assert runs.column("run", "reward_pattern") == pytest.approx(ended) and max(ended) > 0
+
+    write_jsonl(path, [{"prompt": [{"role": x, "content": "1"} for x in ("user", "assistant")], "level": 1}])
+    with pytest.raises(InputError, match="line 1: the prompt ends with the assistant's turn"):
+        runs.train("other", *settings)
 
 
 def test_dpo_of_ones_own_is_the_built_in_one_and_orpo_needs_no_reference(runs, scored):
@@ -196,8 +241,11 @@ def test_opening_a_run_imports_neither_its_rewards_nor_its_loss(runs, monkeypatc
     json.dumps(describe_data(load_config(folder), progress=False).facts)
     pairs = f"data.train={write_pairs(runs.folder / 'pairs.jsonl')}"
     runs.train("branch", pairs, "objective.type=dpo", "data.seq_len=24", f"checkpoint.branch_from={folder}")
-    for path in (folder, folder / "config.yaml"):
-        with pytest.raises(InputError, match=f"names code, .*their_{kind}.* pass `--trust-code`"):
-            train(load_config(path))
+    stored, refusal = folder / "config.yaml", f"names code, .*their_{kind}.* pass `--trust-code`"
+    with pytest.raises(InputError, match=refusal):
+        train(load_config(folder))
+    stored.write_text(stored.read_text().split("\n", 2)[2])  # Without the header that marks it
+    with pytest.raises(InputError, match=refusal):
+        train(load_config(stored))
     with pytest.raises(SystemExit, match="imported"):
-        train(load_config(folder), trust_code=True)
+        train(load_config(stored), trust_code=True)

@@ -8,6 +8,7 @@ import pytest
 from bases import save_base
 from objective_runs import files_in_the_docs
 from support import ROOT, shell
+from unified_trainer import export
 
 pytest.importorskip("peft")
 
@@ -27,6 +28,9 @@ def test_tuning_goes_through_dpo_and_grpo_to_a_verified_file(tunes):
     for name, code in files_in_the_docs().items():
         (folder / name).write_text(code)
     assert re.search(r"^llama.cpp +same +within .* same$", run_page("objectives.md", folder), re.M)
+    export(folder / "runs" / "dpo", folder / "dpo", dtype="bf16")
+    card = (folder / "dpo" / "README.md").read_text()
+    assert f"DPO loss was {tunes.column('runs/dpo', 'eval_loss')[-1]:.4f}" in card and "type: dpo" in card
     assert "Completions in training" in (folder / "grpo.html").read_text()
     for run, key in {
         "dpo": "eval_accuracy",

@@ -108,7 +108,8 @@ class TransformersEngine(LanguageModelEngine):
             raise InputError(
                 f"`training.activation_checkpointing` is true, but {self._path} lacks it. Remove it."
             )
-        if self._is_compiled and self._blocks:  # The library's own would lie inside what is compiled.
+        # The library's own would lie inside what is compiled, and is off in evaluation mode.
+        if self._blocks and (self._is_compiled or not self._recipe.dropout):
             for block in self._blocks:
                 block.forward = partial(checkpoint, block.forward, **options)
             return

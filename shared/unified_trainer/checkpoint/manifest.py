@@ -131,6 +131,22 @@ class Base(_Record):
     """True if `model.pretrained` was an adapter itself, from which `model.lora` followed."""
 
 
+class FirstModel(_Record):
+    """Where the model at step 0 came from: a saved one, or else the seed alone."""
+
+    path: str | None
+    revision: str | None
+    seed: int
+
+
+class Frozen(_Record):
+    """The teacher or the reference of a run's objective."""
+
+    sha256: str
+    first: FirstModel | None = None
+    """Null if the config names the model."""
+
+
 class TrainerRecord(_Record):
     name: str
     prefers_best: bool = False
@@ -208,8 +224,7 @@ class RunState(_Record):
     """True if the model was trained on examples with replies."""
     system_prompt: str | None = None
     """The system message that all of its conversations started with."""
-    frozen_sha256: str | None = None
-    """A digest of the weights of the objective's teacher or reference."""
+    frozen: Frozen | None = None
 
     @classmethod
     def at(cls, state: LoopState, counters: Counters, data: DataPosition, **fields: Any) -> "RunState":

@@ -32,6 +32,10 @@ def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) 
     free = {leaf.name for leaf in leaves() if leaf.free}
     if saved.model.lora:  # The base is known by its fingerprint.
         free |= {"model.pretrained", "model.revision"}
+    if saved.objective.type == "grpo" and saved.model.pretrained:  # It only limits the prompts.
+        free.add("data.seq_len")
+    if not all(getattr(one.objective, "reference", None) for one in (saved, config)):
+        free.discard("objective.reference")  # A named one is known by its fingerprint.
     if changes := _changes(
         saved, config, lambda name: name not in free and not name.startswith("model.custom")
     ):

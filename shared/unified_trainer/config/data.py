@@ -169,10 +169,10 @@ class DataConfig(Section):
         return self.chosen_field, self.rejected_field
 
     def check_for_examples(self, prefix: str = "") -> None:
-        """Refuse what an objective on single examples cannot use: a prompt alone, and the fields of pairs."""
-        RecordFields.from_settings(self).check(prefix, needs_response=True)
+        """Refuse what an objective on single examples cannot use: half of one, and the fields of pairs."""
+        RecordFields.from_settings(self).check(prefix, needs_both=True)
         for where, source in self._sources_by_field():
-            self.record_fields(source).check(prefix + where, where="", needs_response=True)
+            self.record_fields(source).check(prefix + where, where="", needs_both=True)
         if changed := self.model_dump(exclude_defaults=True, include={"chosen_field", "rejected_field"}):
             problem = "is for preference pairs. Set `objective.type: dpo`, or remove it."
             raise refuse(prefix + min(changed), problem)

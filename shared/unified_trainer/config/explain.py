@@ -16,6 +16,8 @@ from unified_trainer.schema.checking import describe_problem, short_repr
 from unified_trainer.utils.errors import suggest
 
 _FAMILIES = [family.model_fields["type"].default for family in get_args(AnyModelConfig)]
+_OF_TRL = {"loss_type": "loss", "max_completion_length": "max_tokens", "reward_funcs": "rewards"}
+"""Our names for TRL's, in `objective`."""
 
 
 def explain(error: ValidationError, source: str) -> str:
@@ -59,8 +61,11 @@ def _describe(name: str, findings: list[ErrorDetails]) -> str:
         case "missing":
             return f"`{name}` is missing. Set it in the config, or pass `{name}=VALUE`."
         case "union_tag_invalid":
-            kind, known = first["ctx"]["tag"][:80], OBJECTIVES if name == "objective" else _FAMILIES
-            return f"`{name}.type` is {kind!r}, which this version lacks. {suggest(kind, known)}"
+            kind = first["ctx"]["tag"][:80]
+            fix = (
+                f"Choose from: {', '.join(OBJECTIVES)}." if name == "objective" else suggest(kind, _FAMILIES)
+            )
+            return f"`{name}.type` is {kind!r}, which this version lacks. {fix}"
         case "model_type":
             return f"`{name}` is {value}, but it is a section. Give it fields, as in `{name}.FIELD=VALUE`."
         case "int_parsing_size":
@@ -83,6 +88,11 @@ def _unknown_key(name: str, finding: ErrorDetails) -> str:
     beside = {other.rpartition(".")[2]: other for other in names if other.rpartition(".")[0] == section}
     anywhere = {other.rpartition(".")[2]: other for other in names} | beside
     anywhere |= {"lr": "optimizer.learning_rate"} | {key: f"data.dataflow.{key}" for key in DATAFLOW_OPTIONS}
+    if section == "objective":  # Its names are too short for a loose match.
+        own = list(OBJECTIVES[str(finding["loc"][1])].model_fields)
+        meant = _OF_TRL.get(key) or next(iter(difflib.get_close_matches(key.lower(), own, 1, 0.75)), None)
+        fix = f"Did you mean `objective.{meant}`?" if meant in own else f"Choose from: {', '.join(own)}."
+        return f"`{name}` is not a setting. {fix}"
     for candidates, cutoff in ((anywhere, 1.0), (beside, 0.6), (anywhere, 0.7)):
         if nearest := difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=cutoff):
             return f"`{name}` is not a setting. Did you mean `{candidates[nearest[0]]}`?"

@@ -60,8 +60,9 @@ class DpoConfig(ObjectiveConfig):
     """A higher value keeps the model closer to the reference."""
     loss: Literal["sigmoid", "ipo", "sigmoid_norm"] = "sigmoid"
     """The last two divide each reply's log-ratio by its length."""
-    reference: UserPath | None = None
-    """The model that the log-ratios are taken against. Null is the model at step 0."""
+    reference: Annotated[UserPath | None, FREE] = None
+    """The model that the log-ratios are taken against. Null is the model at step 0. A continued run may find
+    the same model elsewhere."""
 
     @property
     def reads(self) -> Literal["pairs"]:
@@ -146,7 +147,7 @@ class GrpoConfig(ObjectiveConfig):
     """And at 1 plus this. Null is `epsilon`."""
     beta: NonNegative = 0.0
     """The weight of the KL divergence from the reference. With 0 there is no reference."""
-    reference: UserPath | None = None
+    reference: Annotated[UserPath | None, FREE] = None
     """Null is the model at step 0."""
     decode_batch_size: Annotated[Count, FREE] = 32
     """The completions that a process samples at a time. Fewer take less memory."""
@@ -216,7 +217,7 @@ class CustomObjectiveConfig(ObjectiveConfig):
     """Whether it is a loss on the targets of ordinary data, or on a chosen and a rejected reply."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for it."""
-    reference: UserPath | None = None
+    reference: Annotated[UserPath | None, FREE] = None
     """For a function that asks for a reference's scores. Null is the model at step 0."""
 
     @property

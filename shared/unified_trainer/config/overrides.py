@@ -90,6 +90,10 @@ def _set(values: dict[str, Any], name: str, value: Any, prefix: str = "") -> dic
                 f"`{prefix}{key}` is a list, so `{prefix}{name}` names no one {kind}. Give the whole list."
             )
         section = {"path": current} if isinstance(current, str) else section
+    if prefix + key == "objective.rewards" and rest:
+        raise InputError(
+            f"`{prefix}{key}` is a list, so `{prefix}{name}` names no setting. Give the whole list."
+        )
     if rest:
         return values | {key: _set(section, rest, value, f"{prefix}{key}.")}
     if isinstance(value, dict) and prefix + key not in (*_SOURCES, "objective.rewards"):

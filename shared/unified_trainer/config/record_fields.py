@@ -73,14 +73,14 @@ class RecordFields(NamedTuple):
                 values |= {name: getattr(shared, name) for name in side}
         return RecordFields(**values)
 
-    def check(self, prefix: str = "", where: str = "data.", *, needs_response: bool = False) -> None:
-        """Refuse two fields for one thing, and a response without a prompt. A prompt may stand alone."""
+    def check(self, prefix: str = "", where: str = "data.", *, needs_both: bool = False) -> None:
+        """Refuse two fields for one thing, and with `needs_both`, a prompt or a response alone."""
         values = self._asdict()
         given = [[name for name in side if values[name] is not None] for side in _SIDES]
         for names, other, other_side in zip(given, given[::-1], _SIDES[::-1], strict=True):
             if len(names) > 1:
                 raise refuse(prefix + names[0], f"and `{names[1]}` are both set. Keep one of them.")
-            if names and not other and (needs_response or names is given[1]):
+            if names and not other and needs_both:
                 needs = f"`{where}{other_side[0]}` or `{where}{other_side[1]}`"
                 problem = f"has no effect without {needs}. Set one, or remove this field."
                 raise refuse(prefix + names[0], problem)

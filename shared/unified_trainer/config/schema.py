@@ -451,6 +451,10 @@ class RunConfig(Section):
         if reads != "tokens" and has_experts and dict(self.model).get("balance_weight"):
             problem = f"is above 0, but a loss on {reads} does not balance the experts. Set it to 0."
             raise refuse("model.balance_weight", problem)
+        for name, section in (("model", self.model), ("model.lora", self.model.lora)):
+            if reads != "tokens" and getattr(section, "dropout", 0) > 0:
+                problem = f"is above 0, but its noise would distort the ratios of a loss on {reads}."
+                raise refuse(f"{name}.dropout", f"{problem} Set it to 0.")
         if reads == "prompts":
             check_data_for_prompts(self.data)
 

@@ -19,6 +19,10 @@ def is_stored_config(content: bytes) -> bool:
     return content.startswith(_HEADER.encode())
 
 
+def lies_in_a_run(file: Path) -> bool:
+    return (file.parent / "metrics.jsonl").exists() or any(file.parent.glob("checkpoint-*"))
+
+
 def upgrade(values: dict[str, Any]) -> dict[str, Any]:
     """Return a stored config's raw values, without the `content_field: text` that format 1 stored unasked.
 
@@ -38,8 +42,7 @@ def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, A
     folder, stored = file.parent, values.get("output_dir")
     if not isinstance(stored, str):
         return values
-    is_in_a_run = (folder / "metrics.jsonl").exists() or any(folder.glob("checkpoint-*"))
-    if not always and not (is_in_a_run and _written_output_dir(file) in (stored, None)):
+    if not always and not (lies_in_a_run(file) and _written_output_dir(file) in (stored, None)):
         return values
     before = Path(stored)
     if os.path.realpath(before) == os.path.realpath(folder):

@@ -49,7 +49,7 @@ class Recipe:
     ema_decay: float | None
     activation_checkpointing: bool = False
     dropout: bool = True
-    """False trains a user's model in evaluation mode, but for its batch norms."""
+    """False trains the model in evaluation mode, but for its batch norms."""
     assignment: DeviceAssignment = SINGLE_DEVICE
     packed: Mapping[str, PackedFormat] = field(default_factory=dict)
     """The frozen matrices of a built-in model that stay packed, by their stored names."""

@@ -133,6 +133,10 @@ class Metric:
         self._columns: list[str] = []
 
     @property
+    def is_built_in(self) -> bool:
+        return self._read_reference is not None
+
+    @property
     def needs_references(self) -> bool:
         return any(one.name == "references" and one.default is one.empty for one in self._named)
 

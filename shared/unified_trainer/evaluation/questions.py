@@ -35,6 +35,8 @@ class Question(NamedTuple):
     """The right answer, or None. For `choice`, it is the text of the right choice."""
     choices: list[str]
     continuations: list[Continuation]
+    has_lost_reply: bool = False
+    """True if a column for the prompt alone ended with a reply, which was taken off."""
 
 
 class QuestionReader:
@@ -72,7 +74,8 @@ class QuestionReader:
             asked = messages if found.is_messages else messages[-1]["content"]
             reference = self._reference(record, found)
             if self._config.metric != CHOICE:
-                return Question(place, record, asked, prompt, reference, [], [])
+                is_lost = found.reply is not None and found.field == "prompt"
+                return Question(place, record, asked, prompt, reference, [], [], is_lost)
             choices = self._choices(record)
             right = choices.texts[choices.right_one(reference, self._formats, self._option("answer_format"))]
             return Question(

@@ -44,4 +44,6 @@ def build_engine(
         assert custom_model is not None
         with global_rng.preserved():  # Its random numbers must not change those of the data.
             return backend.load().build_custom(replace(custom_model, assignment=assignment))
-    return language_engine(config.model, backend, saved, config.optimizer, config.training, assignment)
+    # A model of Transformers may have dropout in its own settings.
+    settings, dropout = (config.optimizer, config.training), config.objective.reads == "tokens"
+    return language_engine(config.model, backend, saved, *settings, assignment, dropout=dropout)

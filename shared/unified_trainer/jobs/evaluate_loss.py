@@ -117,8 +117,8 @@ def _data_settings(
     if len(trained_fields := {trained.record_fields(x) for x in trained.sources("train")}) == 1:
         settings |= trained_fields.pop()._asdict()
     has_response = settings["response_field"] or settings["response_template"]
-    is_prompt_alone = (settings["prompt_field"] or settings["prompt_template"]) and not has_response
-    if is_prompt_alone or given.keys() & RecordFields._fields:  # The first is how DPO and GRPO name theirs.
+    is_half = bool(settings["prompt_field"] or settings["prompt_template"]) != bool(has_response)
+    if is_half or given.keys() & RecordFields._fields:  # DPO and GRPO may name one side alone.
         settings |= RecordFields()._asdict()
     settings |= {**given, "validation": None, "encoding": encoding or trained.encoding}
     try:

@@ -61,9 +61,16 @@ def _held_out(saved: SavedModel, tokenizer: Tokenizer) -> TokenRows:
     """Return the rows that the run was evaluated on, or say in an `InputError` why there are none."""
     if not (run := saved.run):
         raise InputError(f"{saved.path} is not a run")
+    if run.objective.reads == "prompts":
+        raise InputError("the run had only prompts")
     folder = (lambda: saved.folder) if saved.config.type == "transformers" else None
     reader = SourceReader(
-        run.data, tokenizer, run.seed, model_folder=folder, vocab_size=saved.config.vocab_size
+        run.data,
+        tokenizer,
+        run.seed,
+        model_folder=folder,
+        vocab_size=saved.config.vocab_size,
+        reads_pairs=run.objective.reads == "pairs",
     )
     if sources := run.data.sources("validation"):
         opened = open_evaluation(reader, sources, "data.validation")

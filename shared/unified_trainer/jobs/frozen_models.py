@@ -1,10 +1,11 @@
 """The models that an objective needs beside the one that trains: a teacher, or a reference."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.checkpoint.manifest import FirstModel, Frozen
 from unified_trainer.config.changes import BRANCH_ADVICE
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.store import sha256_of_json
@@ -15,7 +16,7 @@ from unified_trainer.engine.recipe import INFERENCE
 from unified_trainer.jobs.memory_sizes import ModelSizes, bytes_when_frozen, count
 from unified_trainer.jobs.model_loading import first_differing_id, language_engine, load_engine, tokenizer_of
 from unified_trainer.jobs.run_data import RunData
-from unified_trainer.jobs.start import Start, branch, start_afresh
+from unified_trainer.jobs.start import Start, start_afresh
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig
@@ -41,31 +42,22 @@ class FrozenModel:
     @property
     def is_the_start(self) -> bool:
         """True if the engine that trains holds this very model before its first step."""
-        return self.path is None and self._first is self.start
-
-    @cached_property
-    def saved(self) -> SavedModel | None:
-        """Its files, checked. A model that was trained from scratch has none for step 0."""
-        if self.path is None:
-            saved = self._first.saved
-        else:
-            trust_code = getattr(self.config.model, "trust_code", False)
-            with prefix_errors(f"`objective.{self.role}`"):
-                saved = open_model(self.path, LoadOptions(trust_code=trust_code))
-                self._check_fits(saved)
-        source = self.start.source if self.start.is_continued else None
-        if source and source.manifest.frozen_sha256 not in (None, _fingerprint_of(saved)):
-            field = f"objective.{self.role}" if self.path else "model.pretrained"
-            raise InputError(
-                f"The weights of {saved.path if saved else 'the first model'} are not those of the "
-                f"{self.role} that {source.path} was trained with. Name the unchanged model in `{field}`, or "
-                f"{BRANCH_ADVICE}."
-            )
-        return saved
+        return self.path is None and self._inherited is None
 
     @property
-    def fingerprint(self) -> str:
-        return _fingerprint_of(self.saved)
+    def saved(self) -> SavedModel | None:
+        """Its files, checked. A model that was trained from scratch has none for step 0."""
+        return self._first.saved if self.path is None else self._named
+
+    @property
+    def record(self) -> Frozen:
+        """What a checkpoint keeps, to find it again and to know it."""
+        saved = self.saved
+        if self._inherited:
+            return self._inherited
+        path, revision = (saved.path.as_posix(), saved.commit) if saved else (None, None)
+        first = None if self.path else FirstModel(path=path, revision=revision, seed=self.config.seed)
+        return Frozen(sha256=_fingerprint_of(saved), first=first)
 
     @property
     def model(self) -> TextModelConfig:
@@ -89,35 +81,60 @@ class FrozenModel:
                 return load_engine(saved, self.backend.name, ema=False, precision=training.resolved_precision)
         training = INFERENCE[1].model_copy(update={"precision": training.precision})
         engine = language_engine(config.model, self.backend, saved, INFERENCE[0], training, assignment)
-        self._first.load_model(engine, config.model_copy(update={"seed": self._first_config.seed}))
+        assert self.record.first is not None
+        self._first.load_model(engine, config.model_copy(update={"seed": self.record.first.seed}))
         return engine
+
+    @property
+    def _inherited(self) -> Frozen | None:
+        """The record of the run that goes on. A branch with its parent's objective keeps its step 0."""
+        if (source := self.start.source) is None or (record := source.manifest.frozen) is None:
+            return None
+        is_alike = source.config.objective.type == self.config.objective.type
+        return record if self.start.is_continued or (is_alike and record.first and not self.path) else None
+
+    @cached_property
+    def _named(self) -> SavedModel:
+        assert self.path is not None
+        trust_code = getattr(self.config.model, "trust_code", False)
+        with prefix_errors(f"`objective.{self.role}`"):
+            saved = open_model(self.path, LoadOptions(trust_code=trust_code))
+            self._check_fits(saved)
+        self._check_is_unchanged(
+            saved, f"Name the unchanged model in `objective.{self.role}`, or {BRANCH_ADVICE}"
+        )
+        return saved
 
     @cached_property
     def _first(self) -> Start:
-        """How the run began, or the run from which its objective has come down through branches."""
-        config = self._first_config
-        if not self.start.is_continued and config.checkpoint == self.config.checkpoint:
+        """A start with the weights of step 0. They lie where they did, or where the config says now."""
+        if (record := self._inherited) is None:
             return self.start
-        with prefix_errors(f"The {self.role} is the model at step 0, which is needed again"):
-            return (branch if config.checkpoint.branch_from else start_afresh)(config, self.data)
+        assert record.first is not None
+        model, first = self.config.model, record.first
+        try:
+            return self._start_from(Path(first.path) if first.path else None, first.revision)
+        except InputError as error:
+            with suppress(InputError):
+                return self._start_from(model.pretrained, model.revision)
+            raise InputError(
+                f"The {self.role} is the model at step 0, which is needed again: {error} Restore "
+                f"{first.path}, or set `objective.{self.role}` and {BRANCH_ADVICE}."
+            ) from None
 
-    @cached_property
-    def _first_config(self) -> RunConfig:
-        """The run's config, with the values by which that first run found its weights."""
-        config = first = self.config
-        with prefix_errors(f"The {self.role} is the model at step 0 of `checkpoint.branch_from`"):
-            while (parent := _parent_of(first)) and parent.objective.type == config.objective.type:
-                first = parent
-        found_by = {name: getattr(first.model, name) for name in ("pretrained", "revision")}
-        return config.model_copy(
-            update={
-                "seed": first.seed,
-                "model": config.model.model_copy(update={} if config.model.lora else found_by),
-                "checkpoint": config.checkpoint.model_copy(
-                    update={"branch_from": first.checkpoint.branch_from}
-                ),
-            }
-        )
+    def _start_from(self, path: Path | None, revision: str | None) -> Start:
+        model = self.config.model.model_copy(update={"pretrained": path, "revision": revision})
+        start = start_afresh(self.config.model_copy(update={"model": model}), self.data)
+        self._check_is_unchanged(start.saved, "They have changed")
+        return start
+
+    def _check_is_unchanged(self, saved: SavedModel | None, fix: str) -> None:
+        if self._inherited and self._inherited.sha256 != _fingerprint_of(saved):
+            assert self.start.source is not None
+            raise InputError(
+                f"The weights of {saved.path if saved else 'a new model'} are not those of the {self.role} "
+                f"that {self.start.source.path} was trained with. {fix}."
+            )
 
     def _check_fits(self, saved: SavedModel) -> None:
         config, model, own = self.config, saved.config, self.data.tokenizer
@@ -136,10 +153,6 @@ class FrozenModel:
         if config.training.precision == "fp16" and model.fp16_problem:
             raise InputError(f"`training.precision` is fp16, {model.fp16_problem}. Set it to bf16 or fp32.")
         check_supports(self.backend, model)
-
-
-def _parent_of(config: RunConfig) -> RunConfig | None:
-    return open_checkpoint(path).config if (path := config.checkpoint.branch_from) else None
 
 
 def _fingerprint_of(saved: SavedModel | None) -> str:

@@ -1,8 +1,8 @@
 """From a saved model to an engine that holds it, and to its tokenizer."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -21,6 +21,7 @@ from unified_trainer.models import TextModelConfig
 from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.outline import Outline
+from unified_trainer.models.parameter import Parameter
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError, quoted
@@ -53,12 +54,16 @@ def language_engine(
     assignment: DeviceAssignment = SINGLE_DEVICE,
     *,
     trains: bool = True,
+    dropout: bool = True,
 ) -> LanguageEngine:
     """Build an engine that is ready for the tensors of `saved`."""
     frozen = frozen_base(model, saved, trains=trains)
     if frozen and model.frozen_dtype == "auto":
         model = model.model_copy(update={"frozen_dtype": frozen.dense_dtype})
-    recipe_for = partial(Recipe.create, optimizer=optimizer, training=training, assignment=assignment)
+
+    def recipe_for(parameters: Iterable[Parameter]) -> Recipe:
+        return replace(Recipe.create(parameters, optimizer, training, assignment), dropout=dropout)
+
     if model.type != "transformers":
         packed = frozen.formats if frozen else {}
         return backend.load().build_engine(model, replace(recipe_for(model.trained(packed)), packed=packed))

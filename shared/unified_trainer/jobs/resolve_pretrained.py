@@ -85,6 +85,8 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         full, with_lora = _RATES_AFTER_TUNING
         if "balance_weight" in model and "balance_weight" not in given and model.get("experts"):
             model["balance_weight"] = 0.0
+        if isinstance(model.get("lora"), Mapping) and "dropout" not in (given.get("lora") or {}):
+            model["lora"] = {**model["lora"], "dropout": 0.0}
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),

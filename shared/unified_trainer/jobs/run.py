@@ -75,7 +75,7 @@ class Run:
         check_handover(prober, config, start, world, parity)
         self._announce(engine, environment)
         objective.connect(engine)
-        of_objective = objective.files, objective.frozen_sha256
+        of_objective = objective.files, objective.record
         saver = RunSaver(
             self.checkpoints, engine, config, self.data, environment, start, prober, *of_objective
         )

@@ -68,6 +68,8 @@ class Evaluation:
                 if greater_is_better is None:  # A task may well be named `errors`.
                     greater_is_better = direction_of(task.config.metric_name) is not False
                 return Best(metric, greater_is_better, task.identity)
+        if self.config.objective.type == "grpo" and greater_is_better is None:  # Whatever a reward is named
+            greater_is_better = True
         return Best.of(metric, greater_is_better, self.validation.identity) if self.validation else None
 
     def loads(self) -> list[DecodeLoad]:

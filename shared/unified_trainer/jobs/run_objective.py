@@ -58,7 +58,7 @@ class ObjectiveSetup:
         self.files: dict[str, bytes] = {}
         """What each checkpoint keeps for the objective."""
         continued = self.start.source if self.start.is_continued else None
-        self.frozen_sha256 = continued.manifest.frozen_sha256 if continued else None
+        self.record = continued.manifest.frozen if continued else None
 
     @property
     def frozen_bytes(self) -> int:
@@ -86,7 +86,7 @@ class ObjectiveSetup:
         return FrozenModel(self.config, self.backend, self.data, self.start, role)
 
     def _engine_of(self, frozen: FrozenModel, objective: Objective | None = None) -> LanguageEngine:
-        engine, self.frozen_sha256 = frozen.new_engine(self.config, self.assignment), frozen.fingerprint
+        engine, self.record = frozen.new_engine(self.config, self.assignment), frozen.record
         if objective:
             engine.use_objective(objective)
         return engine
@@ -120,8 +120,10 @@ class _ScoredPairs(_WithReference):
 
     @property
     def frozen_bytes(self) -> int:
-        if self._unscored:
-            self._reference.saved  # noqa: B018  It is checked, though it will not stay.
+        source = self.start.source if self.start.is_continued else None
+        has_moved = source and getattr(source.config.objective, "reference", None) != self._reference.path
+        if self._unscored or has_moved:
+            self.record = self._reference.record  # This checks it, though it will not stay.
         return 0
 
     def before_engine(self) -> None:
@@ -132,7 +134,7 @@ class _ScoredPairs(_WithReference):
     def connect(self, engine: Engine) -> None:
         super().connect(engine)
         if self._unscored:
-            self.frozen_sha256 = self._reference.fingerprint
+            self.record = self._reference.record
             self._score(cast(LanguageEngine, engine))
         self.files[SCORES] = save({pairs.key: cast(Array, pairs.scores) for pairs, _ in self._needed})
 
@@ -219,7 +221,7 @@ class _Sampling(_WithReference):
         if rollouts.settings.num_iterations > 1:
             feed.scorers[SAMPLED] = lambda: nullcontext((model, feed.batcher))
         if self._swaps_adapters:
-            self.frozen_sha256 = self._reference.fingerprint
+            self.record = self._reference.record
             first = self._first_adapter or _weights_of(model)
             feed.scorers[REFERENCE] = partial(_with_weights, model, first, feed.batcher)
         elif self._has_reference:

@@ -12,7 +12,15 @@ from safetensors.numpy import save
 from unified_trainer.checkpoint.file_tasks import run_part
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manager import CheckpointManager
-from unified_trainer.checkpoint.manifest import Base, DataPosition, PlanRecord, RunIdentity, RunState, Stage
+from unified_trainer.checkpoint.manifest import (
+    Base,
+    DataPosition,
+    Frozen,
+    PlanRecord,
+    RunIdentity,
+    RunState,
+    Stage,
+)
 from unified_trainer.checkpoint.mirror import Mirror
 from unified_trainer.checkpoint.retention import Retention
 from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base
@@ -98,7 +106,7 @@ class RunSaver:
     start: Start
     prober: Prober
     objective_files: FileContents
-    frozen_sha256: str | None
+    frozen: Frozen | None
 
     def __post_init__(self) -> None:
         config, start = self.config, self.start
@@ -111,7 +119,7 @@ class RunSaver:
             "parent": start.parent,
             "has_replies": self.data.has_replies,
             "system_prompt": self.data.findings.system_prompt,
-            "frozen_sha256": self.frozen_sha256,
+            "frozen": self.frozen,
         }
         """The fields of `RunState` that are the same in each checkpoint."""
         inherited: FileContents = {}

@@ -87,7 +87,7 @@ class GroupFeed(Feed):
 
     @cached_property
     def identity(self) -> str:
-        return identity_of(self.questions, self._settings)
+        return identity_of(self.questions)
 
     def summary(self) -> str:
         prompts = f"{len(self.questions):,} prompts with {self._settings.num_generations} completions each"

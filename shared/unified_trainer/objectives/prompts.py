@@ -25,6 +25,9 @@ from unified_trainer.utils.errors import InputError, prefix_errors
 
 log = logging.getLogger(__name__)
 
+_MANY = 5000
+"""Reading more prompts takes long enough to be worth a word."""
+
 
 class Prompts(NamedTuple):
     """The prompts of a source, or of what is held out of it."""
@@ -97,7 +100,15 @@ class PromptSources:
         )
         with prefix_errors(f"`data.{role}`"):
             records = self._records(source, role, reader.prompt_fields)
-            if not (questions := [reader.read(place, record) for place, record in enumerate(records)]):
+            questions: list[Question] = []
+            for place, record in enumerate(records):
+                if place == _MANY:
+                    log.info("Reading the prompts of %s.", source.path)
+                questions.append(question := reader.read(place, record))
+                if question.has_lost_reply:
+                    fix = "Remove that message: a completion cannot go on from it."
+                    raise InputError(f"{record.location}: the prompt ends with the assistant's turn. {fix}")
+            if not questions:
                 raise InputError(f"{source.path} has no records. Give some.")
         return questions
 
@@ -120,12 +131,11 @@ def questions_in(sources: Iterable[Prompts]) -> list[Question]:
     return [question for prompts in sources for question in prompts.questions]
 
 
-def identity_of(questions: Iterable[Question], settings: GrpoConfig) -> str:
-    """Return a digest of all that the model and the rewards see of these records."""
+def identity_of(questions: Iterable[Question]) -> str:
+    """Return a digest of the prompts alone, so that a record on which a reward has failed can be mended."""
     digest = hashlib.sha256()
     for question in questions:
-        columns = sorted(question.record.values.items(), key=str) if settings.code else None
-        digest.update(repr([question.prompt.tokens, question.reference, columns]).encode())
+        digest.update(repr(question.prompt.tokens).encode())
     return digest.hexdigest()
 
 

@@ -31,14 +31,20 @@ class Rewards:
                 fix = "Name their column in `data.response_field`."
                 raise InputError(f"The reward `{name}` takes `references`, but no record has one. {fix}")
 
-    def scores(self, question: Question, completions: Sequence[Completion]) -> list[list[float | None]]:
-        """Return each reward's score of each completion of one prompt, or None where it does not apply."""
+    def scores(
+        self, question: Question, completions: Sequence[Completion], texts: Sequence[str]
+    ) -> list[list[float | None]]:
+        """Return each reward's score of each completion of one prompt, or None where it does not apply.
+
+        `texts` have their stop texts, which the built-in rewards would take for a part of the answer.
+        """
         record = question.record
-        answers = [
+        bare = [
             Answer(question.asked, one.text, one.tokens, question.reference, record.values, record.location)
             for one in completions
         ]
-        return [metric.scores(answers) for metric in self._metrics]
+        whole = [answer._replace(completion=text) for answer, text in zip(bare, texts, strict=True)]
+        return [metric.scores(bare if metric.is_built_in else whole) for metric in self._metrics]
 
     def total(self, scores: Array) -> Array:
         """Return the weighted sums of [prompts, rewards, completions]. NaN stands for None in both."""

@@ -10,13 +10,14 @@ import numpy as np
 
 from unified_trainer.config.evaluation import STDERR
 from unified_trainer.config.objective import GrpoConfig
+from unified_trainer.data.store import sha256_of_json
 from unified_trainer.dataflow import global_rng
 from unified_trainer.engine.decoder import NewDecoder
 from unified_trainer.engine.protocol import Array, Engine
 from unified_trainer.evaluation.questions import Question
 from unified_trainer.evaluation.sharing import SharedDecoding
 from unified_trainer.evaluation.tasks import summarize
-from unified_trainer.generation.batching import Request
+from unified_trainer.generation.batching import Completion, Request
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.generation.sampling import Sampler
 from unified_trainer.objectives.prompts import Prompts, identity_of, questions_in
@@ -75,15 +76,22 @@ class Rollouts:
             )
             for question, seed in own:
                 sampled = list(itertools.islice(completions, size))
+                texts = [self._text_with_stop(completion) for completion in sampled]
                 with global_rng.preserved():  # A user's reward may draw from them, and again after a resume.
                     global_rng.seed(seed % 2**32)
-                    scores = self.rewards.scores(question, sampled)
-                texts, tokens, is_cut_off, entropies = map(list[Any], zip(*sampled, strict=True))
+                    scores = self.rewards.scores(question, sampled, texts)
+                _, tokens, is_cut_off, entropies = map(list[Any], zip(*sampled, strict=True))
                 yield Group(texts, tokens, is_cut_off, entropies, scores)
 
         assert self.decoding is not None
         results = self.decoding.results(work)
         return results and [Group(*fields) for fields in results]
+
+    def _text_with_stop(self, completion: Completion) -> str:
+        """Return a completion with the one of `objective.stop` that ended it, as TRL's rewards get it."""
+        whole = self.prompter.tokenizer.decode(completion.tokens) if self.settings.stop else ""
+        found = (stop for stop in self.settings.stop if whole.startswith(completion.text + stop))
+        return completion.text + next(found, "")
 
     def metrics(self, groups: Sequence[Group]) -> dict[str, float]:
         """Return the means for the log. A reward's is over the completions that it applies to."""
@@ -107,7 +115,8 @@ class RewardValidation:
 
     @property
     def identity(self) -> str:
-        return identity_of(questions_in(self.sources), self.rollouts.settings)
+        questions = questions_in(self.sources)
+        return sha256_of_json([identity_of(questions), [question.reference for question in questions]])
 
     def metrics(self, engine: Engine, epoch: int = 0) -> dict[str, float]:
         questions, rewards = questions_in(self.sources), self.rollouts.rewards
@@ -119,6 +128,7 @@ class RewardValidation:
             return dict.fromkeys(["reward", *(f"reward_{name}" for name in rewards.names), *named], math.nan)
         totals = rewards.total(scores_of(groups))[:, 0]
         by_source = np.split(totals, np.cumsum([len(one.questions) for one in self.sources]))
-        error = {"reward" + STDERR: summarize(totals[~np.isnan(totals)].tolist()).stderr}
+        stderr = summarize(totals[~np.isnan(totals)].tolist()).stderr
+        error = {} if math.isnan(stderr) else {"reward" + STDERR: stderr}
         own = {name: mean_of(by_source[index]) for name, index in named.items()}
         return self.rollouts.metrics(groups) | error | own

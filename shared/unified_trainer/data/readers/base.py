@@ -136,7 +136,9 @@ def with_hint_of_pairs(fix: str, names: Iterable[str]) -> str:
     """Return the advice for data that was not understood, and more if its columns are those of pairs."""
     if not {"chosen", "rejected"} <= set(map(normalize_name, names)):
         return fix
-    return f"These look like preference pairs: to train on them, set `objective.type: dpo`. Or else: {fix}"
+    return (
+        f"These look like preference pairs: only a run with `objective.type: dpo` reads those. Or else: {fix}"
+    )
 
 
 def no_column_error(path: Path, fields: Sequence[str], names: Iterable[str], fix: str) -> InputError:
