@@ -22,7 +22,7 @@ from unified_trainer.engine.protocol import (
     StepResult,
 )
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import can_share_prefix, chunk_size, with_aux_loss, with_documents
+from unified_trainer.engine.targets import chunk_size, with_aux_loss, with_documents, without_unread_fields
 from unified_trainer.models import ModelConfig, specs
 from unified_trainer_jax import device
 from unified_trainer_jax.decoder import JaxDecoder
@@ -106,8 +106,9 @@ class JaxLanguageEngine(RecipeEngine, LanguageEngine):
 
     def _inputs(self, batch: Batch) -> Batch:
         """Return a batch with what its loss needs. That does not follow from its values, so ranks agree."""
+        batch = without_unread_fields(batch, self._architecture)
         has_replies = "segment_ids" in batch and not self._is_over_documents(batch)
-        if has_replies and can_share_prefix(self._architecture):
+        if has_replies:
             batch = with_prefix_lengths(batch)
         return {**batch, TEACHER: self._teacher} if self._teacher and is_for_objective(batch) else batch
 

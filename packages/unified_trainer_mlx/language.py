@@ -103,6 +103,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         return {**super()._on_device(batch), **prefix_fields(batch, self._model.spec)}
 
     def _on_device(self, batch: Batch) -> Any:
+        batch = targets.without_unread_fields(batch, self._model.spec)
         inputs = self._model_inputs(self._prepared(batch))
         if is_for_objective(batch):
             inputs[_FIELDS] = super()._on_device(batch)

@@ -77,7 +77,7 @@ class TorchLanguageEngine(LanguageModelEngine):
         elif self.device.type == "mps":  # It keeps a graph for each shape.
             batch = targets.bucketed(batch)
         else:
-            batch = targets.with_targets(targets.trimmed(batch, 8))
+            batch = targets.with_targets(targets.with_short_spread(targets.trimmed(batch, 8)))
         if torch.is_grad_enabled() and self._is_over_documents(batch):
             batch = targets.with_documents(batch, self.model.spec)
         return self._arrays_on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}

@@ -29,10 +29,10 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(targets, "_SMALLEST_CHUNK", 8)
 
 
-def check_dpo(engine, *, shares_prompts):
+def check_dpo(engine):
     engine.use_objective(Dpo(DpoConfig(beta=0.2)))
     rows = [Row(pair, of_row={REFERENCE: scores}) for pair, scores in zip(PAIRS, SCORES, strict=True)]
-    batcher = ReplyBatcher(2, shares_prompts)
+    batcher = ReplyBatcher(2, shares_prompts=True)
     [batch] = batcher.batches(rows)
     batch = {name: np.concatenate([x, x[:1] * (name != "token_weights")]) for name, x in batch.items()}
     batch["labels"][-1] = NO_TARGET  # A row that only fills the batch up
@@ -54,14 +54,11 @@ def check_dpo(engine, *, shares_prompts):
 
 @pytest.mark.parametrize("name", ["llama-grouped-tied", "rwkv7"])
 def test_dpo_is_its_formula_on_each_reply_alone(backend, name):
-    model = MODELS[name]
-    shares_prompts = targets.can_share_prefix(model.architecture())
-    assert shares_prompts == (name != "rwkv7")
-    check_dpo(language_engine(backend, model), shares_prompts=shares_prompts)
+    check_dpo(language_engine(backend, MODELS[name]))
 
 
 def test_dpo_under_a_packed_head_with_a_row_that_trains(backend):
-    check_dpo(packed_twins(backend, ADAPTED)[0], shares_prompts=True)
+    check_dpo(packed_twins(backend, ADAPTED)[0])
 
 
 def test_distillation_from_a_packed_teacher_of_another_family(backend):

@@ -10,10 +10,12 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7, token_shift
+from unified_trainer.models.lookback import Lookback
+from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
 from unified_trainer_jax.frozen import Matrix, frozen_product
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs
 from unified_trainer_jax.layers.cache import Cache, Specs, state_spec
+from unified_trainer_jax.layers.lookback import build_lookback
 
 
 def _parameter(*shape: int) -> nnx.Param[Array]:
@@ -32,15 +34,15 @@ class HeadNorm(nnx.Module):
 class _Recurrent(Layer):
     x_k: nnx.Param[Array]
 
-    def prepare(self, context: BatchContext, cache: None) -> Array | None:
-        return context.once(BatchContext.document_starts, jnp)
+    def prepare(self, context: BatchContext, cache: None) -> Lookback:
+        return context.once(build_lookback)
 
     def new_cache(self) -> Specs:
         return {"input": state_spec(1, self.x_k.shape[-1])}
 
     @staticmethod
-    def _token_shift(x: Array, reset: Array | None, cache: Cache | None) -> Array:
-        return token_shift(jnp, x, cache.shift("input", x) if cache else None, reset)
+    def _token_shift(x: Array, lookback: Lookback, cache: Cache | None) -> Array:
+        return lookback.token_shift(jnp, x, cache.shift("input", x) if cache else None)
 
 
 class TimeMix(_Recurrent):
@@ -66,7 +68,7 @@ class TimeMix(_Recurrent):
         return {**super().new_cache(), "matrix": state_spec(*self.r_k.shape, self.head_size)}
 
     def __call__(
-        self, x: Array, v_first: Array | None, reset: Array | None, cache: Cache | None, rngs: Rngs
+        self, x: Array, v_first: Array | None, lookback: Lookback, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Array]:
         def matmul(x: Array, factor: nnx.Param[Array]) -> Array:
             flat, matrix = x.reshape(-1, x.shape[-1]).astype(self.dtype), factor[...]
@@ -79,7 +81,7 @@ class TimeMix(_Recurrent):
         def by_head(x: Array) -> Array:
             return x.reshape(*x.shape[:2], -1, self.head_size).astype(jnp.float32)
 
-        change = self._token_shift(x, reset, cache)
+        change = self._token_shift(x, lookback, cache)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio[...] * change for ratio in ratios)
         r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
@@ -102,12 +104,12 @@ class TimeMix(_Recurrent):
             )
         matrix = cache.state("matrix") if cache else jnp.zeros((len(x), *r.shape[2:], self.head_size))
         with jax.default_matmul_precision("highest"):
-            inputs = (r, w, k, v, -unit, unit * rate)
-            y, matrix = chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, reset)
+            inputs = [lookback.spread(one) for one in (r, w, k, v, -unit, unit * rate)]
+            y, matrix = chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, lookback.reset)
         if cache:
             cache.set_state("matrix", matrix)
         bonus = (r * k * self.r_k[...]).sum(-1, keepdims=True) * v
-        return self.output((self.ln_x(y) + bonus.reshape(x.shape)) * g), v_first
+        return self.output((self.ln_x(lookback.gather(y)) + bonus.reshape(x.shape)) * g), v_first
 
 
 class ChannelMix(_Recurrent):
@@ -116,6 +118,6 @@ class ChannelMix(_Recurrent):
         self.key = Linear(spec.width, spec.inner_width, dtype)
         self.value = Linear(spec.inner_width, spec.width, dtype)
 
-    def __call__(self, x: Array, reset: Array | None, cache: Cache | None, rngs: Rngs) -> tuple[Array, None]:
-        xk = x + self.x_k[...] * self._token_shift(x, reset, cache)
+    def __call__(self, x: Array, lookback: Lookback, cache: Cache | None, rngs: Rngs) -> tuple[Array, None]:
+        xk = x + self.x_k[...] * self._token_shift(x, lookback, cache)
         return self.value(jnp.square(nnx.relu(self.key(xk)))), None

@@ -9,7 +9,9 @@ import mlx.nn as nn
 from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import CHUNK, DeltaState, causal_conv, chunked_delta_rule, unit_heads
 from unified_trainer.models.forward import BatchContext, add_layers
+from unified_trainer.models.lookback import Lookback
 from unified_trainer_mlx.layers.base import Layer, RMSNorm, build_linear
+from unified_trainer_mlx.layers.lookback import build_lookback
 from unified_trainer_mlx.layers.mlp import gated
 from unified_trainer_mlx.layers.scan import SCAN
 
@@ -28,17 +30,18 @@ class DeltaNet(Layer):
         self.conv1d, self.norm = _Filters(sum(spec.qkv_sizes), spec.conv_size), RMSNorm(spec.head_norm())
         self.A_log, self.dt_bias = mx.zeros(spec.heads), mx.zeros(spec.heads)
 
-    def prepare(self, context: BatchContext, cache: DeltaState | None) -> mx.array | None:
-        return context.once(BatchContext.document_starts, mx)
+    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Lookback:
+        return context.once(build_lookback)
 
     def new_cache(self) -> DeltaState:
         return DeltaState()
 
     def __call__(
-        self, x: mx.array, carry: Any, reset: mx.array | None, cache: DeltaState | None
+        self, x: mx.array, carry: Any, lookback: Lookback, cache: DeltaState | None
     ) -> tuple[mx.array, Any]:
         spec, state, (keys, _, _) = self.spec, cache or DeltaState(), self.spec.qkv_sizes
-        mixed = nn.silu(causal_conv(mx, self.in_proj_qkv(x), self.conv1d.weight, state, reset))
+        projected, reset = lookback.spread(self.in_proj_qkv(x)), lookback.reset
+        mixed = nn.silu(causal_conv(mx, projected, self.conv1d.weight, state, reset))
         q, k, v = mx.split(mixed, [keys, 2 * keys], -1)
         q, k = (
             mx.repeat(
@@ -48,9 +51,11 @@ class DeltaNet(Layer):
         )
         g = -mx.exp(self.A_log) * nn.softplus(self.in_proj_a(x) + self.dt_bias)
         rate = mx.sigmoid(self.in_proj_b(x).astype(mx.float32))
+        g, rate = lookback.spread(g), lookback.spread(rate)
         inputs = q * spec.key_size**-0.5, k, mx.unflatten(v, -1, (-1, spec.head_size)), g, rate
 
         shape = len(x), spec.heads, spec.head_size, spec.key_size
         matrix = mx.zeros(shape) if state.matrix is None else state.matrix
         y, state.matrix = chunked_delta_rule(mx, SCAN, mx.arange(CHUNK), inputs, matrix, reset)
-        return self.out_proj(gated("silu", self.in_proj_z(x), self.norm(y).flatten(2))), carry
+        y = self.norm(lookback.gather(y)).flatten(2)
+        return self.out_proj(gated("silu", self.in_proj_z(x), y)), carry

@@ -5,9 +5,11 @@ import mlx.nn as nn
 
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
-from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7, token_shift
+from unified_trainer.models.lookback import Lookback
+from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7
 from unified_trainer_mlx.frozen import frozen_product
 from unified_trainer_mlx.layers.base import Layer, Linear
+from unified_trainer_mlx.layers.lookback import build_lookback
 from unified_trainer_mlx.layers.scan import SCAN
 
 
@@ -17,8 +19,8 @@ class HeadNorm(nn.LayerNorm):
 
 
 class _Recurrent(Layer):
-    def prepare(self, context: BatchContext, cache: RecurrentState | None) -> mx.array | None:
-        return context.once(BatchContext.document_starts, mx)
+    def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Lookback:
+        return context.once(build_lookback)
 
     def new_cache(self) -> RecurrentState:
         return RecurrentState()
@@ -45,7 +47,7 @@ class TimeMix(_Recurrent):
         self.ln_x = HeadNorm(width, spec.group_norm_eps)
 
     def __call__(
-        self, x: mx.array, v_first: mx.array | None, reset: mx.array | None, cache: RecurrentState | None
+        self, x: mx.array, v_first: mx.array | None, lookback: Lookback, cache: RecurrentState | None
     ) -> tuple[mx.array, mx.array]:
         def matmul(x: mx.array, factor: mx.array) -> mx.array:
             if self.key.is_frozen:
@@ -56,7 +58,7 @@ class TimeMix(_Recurrent):
             return mx.unflatten(x, -1, (-1, self.head_size)).astype(mx.float32)
 
         state = cache or RecurrentState()
-        change = token_shift(mx, x, state.last_input, reset)
+        change = lookback.token_shift(mx, x, state.last_input)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio * change for ratio in ratios)
         r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
@@ -72,11 +74,11 @@ class TimeMix(_Recurrent):
         r, w, k, v, rate = map(by_head, (r, w, key * (1 + (rate - 1) * self.k_a), v, rate))
 
         matrix = mx.zeros((len(x), *r.shape[2:], self.head_size)) if state.matrix is None else state.matrix
-        inputs = (r, w, k, v, -unit, unit * rate)
-        y, state.matrix = chunked_wkv7(mx, SCAN, mx.arange(CHUNK), inputs, matrix, reset)
+        inputs = [lookback.spread(one) for one in (r, w, k, v, -unit, unit * rate)]
+        y, state.matrix = chunked_wkv7(mx, SCAN, mx.arange(CHUNK), inputs, matrix, lookback.reset)
         state.last_input = x[:, -1:]
         bonus = (r * k * self.r_k).sum(-1, keepdims=True) * v
-        return self.output((self.ln_x(y) + bonus.flatten(2)) * g), v_first
+        return self.output((self.ln_x(lookback.gather(y)) + bonus.flatten(2)) * g), v_first
 
 
 class ChannelMix(_Recurrent):
@@ -87,9 +89,9 @@ class ChannelMix(_Recurrent):
         self.value = Linear(spec.inner_width, spec.width, dtype)
 
     def __call__(
-        self, x: mx.array, reset: mx.array | None, cache: RecurrentState | None
+        self, x: mx.array, lookback: Lookback, cache: RecurrentState | None
     ) -> tuple[mx.array, None]:
         state = cache or RecurrentState()
-        xk = x + self.x_k * token_shift(mx, x, state.last_input, reset)
+        xk = x + self.x_k * lookback.token_shift(mx, x, state.last_input)
         state.last_input = x[:, -1:]
         return self.value(mx.maximum(self.key(xk), 0).square()), None

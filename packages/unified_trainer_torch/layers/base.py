@@ -32,12 +32,6 @@ def build_embedding(spec: specs.Embedding) -> nn.Module:
     return nn.Embedding(spec.count, spec.width)
 
 
-def resets(context: BatchContext) -> Tensor | None:
-    """Return [rows, tokens], true where a recurrent layer starts from a zero state."""
-    starts = context.document_starts(torch)
-    return None if starts is None else starts.contiguous()
-
-
 def position_ids(context: BatchContext) -> Tensor:
     if context.position_ids is not None:
         return context.position_ids

@@ -9,10 +9,12 @@ from torch.nn import functional as F
 from unified_trainer.models import delta_net
 from unified_trainer.models.delta_net import L2_EPS, DeltaState, causal_conv
 from unified_trainer.models.forward import BatchContext, add_layers
+from unified_trainer.models.lookback import Lookback
 from unified_trainer_torch.kernels.delta_rule import gated_delta_rule
 from unified_trainer_torch.layers import fused
-from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, resets
+from unified_trainer_torch.layers.base import Layer, build_linear, build_norm
 from unified_trainer_torch.layers.elementwise import gated, rms_norm
+from unified_trainer_torch.layers.lookback import build_lookback
 
 
 class DeltaNet(Layer):
@@ -33,25 +35,29 @@ class DeltaNet(Layer):
         )
         self.norm = build_norm(spec.head_norm())
 
-    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Tensor | None:
-        return context.once(resets)
+    def prepare(self, context: BatchContext, cache: DeltaState | None) -> Lookback:
+        return context.once(build_lookback)
 
     def new_cache(self) -> DeltaState:
         return DeltaState()
 
     def forward(
-        self, x: Tensor, carry: Any, reset: Tensor | None, cache: DeltaState | None
+        self, x: Tensor, carry: Any, lookback: Lookback, cache: DeltaState | None
     ) -> tuple[Tensor, Any]:
-        spec, state = self.spec, cache or DeltaState()
-        q, k, v = self._convolve(self.in_proj_qkv(x), reset, cache).split(list(spec.qkv_sizes), -1)
+        spec, state, reset = self.spec, cache or DeltaState(), lookback.reset
+        projected = lookback.spread(self.in_proj_qkv(x))
+        q, k, v = self._convolve(projected, reset, cache).split(list(spec.qkv_sizes), -1)
         q, k = _heads_of_length(spec.key_size**-0.5, q, spec.key_size), _heads_of_length(1, k, spec.key_size)
         v = torch.unflatten(v, -1, (-1, spec.head_size))
         if (group := spec.heads // spec.key_heads) > 1:
             q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
         g = -self.A_log.exp() * F.softplus(self.in_proj_a(x) + self.dt_bias)
         rate = self.in_proj_b(x).float().sigmoid()
-        y, state.matrix = gated_delta_rule(q, k, v, g, rate, state.matrix, reset)
-        return self.out_proj(gated("silu", self.in_proj_z(x), self.norm(y).flatten(2))), carry
+        y, state.matrix = gated_delta_rule(
+            q, k, v, lookback.spread(g), lookback.spread(rate), state.matrix, reset
+        )
+        y = self.norm(lookback.gather(y)).flatten(2)
+        return self.out_proj(gated("silu", self.in_proj_z(x), y)), carry
 
     def _convolve(self, x: Tensor, reset: Tensor | None, cache: DeltaState | None) -> Tensor:
         if cache is None and (kernels := fused.kernels_for(x)):

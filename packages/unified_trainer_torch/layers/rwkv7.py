@@ -1,5 +1,6 @@
 """RWKV-7's two layers, with the official names."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,9 +8,12 @@ from torch import Tensor, nn
 
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
+from unified_trainer.models.lookback import Lookback
 from unified_trainer.models.wkv7 import RecurrentState
 from unified_trainer_torch.kernels.wkv7_operator import wkv7
-from unified_trainer_torch.layers.base import Layer, resets
+from unified_trainer_torch.layers.base import Layer
+from unified_trainer_torch.layers.lookback import build_lookback
+from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
 from unified_trainer_torch.layers.rwkv7_fused import elementwise_for
 
 
@@ -17,9 +21,19 @@ def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
+def _mix(
+    ops: Elementwise, x: Tensor, before: Tensor | None, lookback: Lookback, *ratios: Tensor
+) -> Sequence[Tensor]:
+    """Return `ops.mix`, also after a shared prefix, where a token's predecessor may lie further back."""
+    if lookback.predecessors is None:
+        return ops.mix(x, before, lookback.reset, *ratios)
+    change = lookback.token_shift(torch, x, before)
+    return [torch.addcmul(x, ratio, change) for ratio in ratios]
+
+
 class _Recurrent(Layer):
-    def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Tensor | None:
-        return context.once(resets)
+    def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Lookback:
+        return context.once(build_lookback)
 
     def new_cache(self) -> RecurrentState:
         return RecurrentState()
@@ -48,11 +62,11 @@ class TimeMix(_Recurrent):
         self.ln_x = nn.GroupNorm(width // spec.head_size, width, spec.group_norm_eps)
 
     def forward(
-        self, x: Tensor, v_first: Tensor | None, reset: Tensor | None, cache: RecurrentState | None
+        self, x: Tensor, v_first: Tensor | None, lookback: Lookback, cache: RecurrentState | None
     ) -> tuple[Tensor, Tensor]:
         state, ops = cache or RecurrentState(), elementwise_for(x, self.head_size)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        xr, xw, xk, xv, xa, xg = ops.mix(x, state.last_input, reset, *ratios)
+        xr, xw, xk, xv, xa, xg = _mix(ops, x, state.last_input, lookback, *ratios)
         r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
         decay = torch.tanh(xw @ self.w1) @ self.w2
         rate = xa @ self.a1 @ self.a2
@@ -63,11 +77,14 @@ class TimeMix(_Recurrent):
             v = ops.values(v, v_first, xv @ self.v1 @ self.v2, self.v0)
         w, k, a, b = ops.keys(key, decay, rate, self.w0, self.a0, self.k_k, self.k_a)
 
-        heads = ops.by_head
+        def heads(x: Tensor) -> Tensor:
+            return ops.by_head(lookback.spread(x))
+
         inputs = heads(r), heads(w), heads(k), heads(v), heads(a), heads(b)
-        y, state.matrix = wkv7(*inputs, state.matrix, reset=reset, clamped=True)
+        y, state.matrix = wkv7(*inputs, state.matrix, reset=lookback.reset, clamped=True)
         state.last_input = x[:, -1:]
-        y = ops.readout(self.ln_x.eps, y.flatten(2), r, k, v, g, self.ln_x.weight, self.ln_x.bias, self.r_k)
+        y = lookback.gather(y.flatten(2))
+        y = ops.readout(self.ln_x.eps, y, r, k, v, g, self.ln_x.weight, self.ln_x.bias, self.r_k)
         return self.output(y), v_first
 
 
@@ -79,8 +96,8 @@ class ChannelMix(_Recurrent):
         self.key = nn.Linear(spec.width, spec.inner_width, bias=False)
         self.value = nn.Linear(spec.inner_width, spec.width, bias=False)
 
-    def forward(self, x: Tensor, reset: Tensor | None, cache: RecurrentState | None) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, lookback: Lookback, cache: RecurrentState | None) -> tuple[Tensor, None]:
         state, ops = cache or RecurrentState(), elementwise_for(x, self.head_size)
-        [xk] = ops.mix(x, state.last_input, reset, self.x_k)
+        [xk] = _mix(ops, x, state.last_input, lookback, self.x_k)
         state.last_input = x[:, -1:]
         return self.value(ops.squared_relu(self.key(xk))), None

@@ -11,6 +11,7 @@ from unified_trainer.engine.objective import is_for_objective
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.models.balancing import Documents
 from unified_trainer.models.forward import Auxiliary
+from unified_trainer.models.lookback import LOOKBACK_FIELDS, PLACES, PREDECESSORS, SPREAD
 from unified_trainer.models.specs import Architecture
 
 Document = tuple[Array, Array]
@@ -79,6 +80,7 @@ def deduplicate_prefix(batch: Batch, model: Architecture) -> Batch:
 
 
 def can_share_prefix(model: Architecture) -> bool:
+    """Return whether the model reads a shared prefix without the fields of `with_lookback`."""
     return all(block.mixer.can_share_prefix() for block in model.blocks)
 
 
@@ -106,6 +108,49 @@ def share_prefixes(batch: Batch, shortest: int) -> Batch:
                 new[name][row, : len(kept)] = batch[name][row, kept]
             new["segment_ids"][row, :count] = SHARED
     return new
+
+
+def with_lookback(batch: Batch) -> Batch:
+    """Add the fields through which recurrent layers read shared prefixes, if a row has one.
+
+    They name no token after a row's last target, so they hold when the batch is trimmed.
+    """
+    segment_ids = batch["segment_ids"]
+    if not (segment_ids == SHARED).any():
+        return batch
+    rows = list(map(_whole_documents, segment_ids, batch["labels"]))
+    width = coarse_width(max(sum(map(len, documents)) for documents in rows))
+    spread = np.zeros((len(rows), width, 2), np.int32)
+    places, predecessors = np.zeros(segment_ids.shape, np.int32), np.full(segment_ids.shape, -1, np.int32)
+    for row, documents in enumerate(rows):
+        end = 0
+        for indices in documents:
+            start, end = end, end + len(indices)
+            spread[row, start:end, 0], spread[row, start, 1] = indices, True
+            places[row, indices] = np.arange(start, end)
+            predecessors[row, indices[1:]] = indices[:-1]
+    return {**batch, SPREAD: spread, PLACES: places, PREDECESSORS: predecessors}
+
+
+def _whole_documents(segment_ids: Array, labels: Array) -> list[Array]:
+    """Return the indices of each document of a row, after those of its prefix, up to the last target."""
+    used = segment_ids[: np.flatnonzero(labels != NO_TARGET).max(initial=-1) + 1]
+    prefix, numbers = np.flatnonzero(used == SHARED), np.unique(used[used != SHARED])
+    return [np.append(prefix, np.flatnonzero(used == number)) for number in numbers]
+
+
+def with_short_spread(batch: Batch) -> Batch:
+    """Return the batch without the padding of its spread rows, for a device that takes any shape."""
+    if SPREAD not in batch:
+        return batch
+    return {**batch, SPREAD: batch[SPREAD][:, : _rounded_up(int(batch[PLACES].max()) + 1, 8)].copy()}
+
+
+def without_unread_fields(batch: Batch, model: Architecture) -> Batch:
+    """Drop the fields of `with_lookback` unless the model reads them, since each shape is compiled anew."""
+    if not can_share_prefix(model):
+        return batch
+    return {name: x for name, x in batch.items() if name not in LOOKBACK_FIELDS}
 
 
 def with_targets(batch: Batch, multiple: int = 1) -> Batch:

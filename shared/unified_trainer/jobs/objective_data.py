@@ -9,7 +9,6 @@ from unified_trainer.data.corpus import SourceRows, concat_rows
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.engine.objective import Objective
-from unified_trainer.engine.targets import can_share_prefix
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.models import AnyModelConfig, ModelConfig
 from unified_trainer.objectives.custom import CustomPairObjective, CustomTokenObjective
@@ -40,7 +39,8 @@ def build_objective(config: RunConfig) -> Objective | None:
 
 
 def shares_prompts(model: AnyModelConfig) -> bool:
-    return isinstance(model, ModelConfig) and can_share_prefix(model.architecture())
+    """Return whether a model reads one copy of a prompt for all its replies, as each built-in one does."""
+    return isinstance(model, ModelConfig)
 
 
 def pair_data(

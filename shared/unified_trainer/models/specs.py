@@ -73,7 +73,7 @@ class Mixer(FeedForward, Protocol):
         """Return the forward operations for each token, beyond those of its matrices."""
 
     def can_share_prefix(self) -> bool:
-        """Return whether the documents of a row can all read one copy of their common start."""
+        """Return whether the documents of a row can read one copy of their start without being spread."""
 
 
 def parameters_of(*layers: Layer | None, within: str = "") -> list[Parameter]:

@@ -10,7 +10,7 @@ from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.objective import TOKEN_WEIGHTS
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine
-from unified_trainer.engine.targets import coarse_width, share_prefixes, with_width
+from unified_trainer.engine.targets import coarse_width, share_prefixes, with_lookback, with_width
 
 
 class Row(NamedTuple):
@@ -64,7 +64,7 @@ class ReplyBatcher:
         if self.shares_prompts:
             batch = share_prefixes(batch, shortest=1)
         used = np.flatnonzero((batch["labels"] != NO_TARGET).any(0))
-        batch = with_width(batch, coarse_width(int(used.max(initial=0)) + 1))
+        batch = with_lookback(with_width(batch, coarse_width(int(used.max(initial=0)) + 1)))
         has_target = batch["labels"] != NO_TARGET
         fields: dict[str, Any] = {TOKEN_WEIGHTS: has_target.astype(np.float32)}
         for name in rows[0].of_targets:
