@@ -131,6 +131,35 @@ def test_two_devices_distil_as_one(shard_size, name):
     assert done.returncode == 0, done.stderr
 
 
+ON_TWO_DEVICES = """
+import numpy as np
+from dataclasses import replace
+from objective_cases import replies_to
+from support import MODELS, inference_recipe, language_engine
+from unified_trainer.config.objective import DpoConfig
+from unified_trainer.distributed.assignment import DeviceAssignment
+from unified_trainer.engine.protocol import Step, StepBatch
+from unified_trainer.objectives.preferences import REFERENCE, Dpo
+from unified_trainer.objectives.replies import ReplyBatcher, Row
+
+model, results = MODELS[name], []
+rows = [Row(replies_to(6, 2 + at, 4, seed=at), of_row={REFERENCE: np.full(2, -20.0)}) for at in range(3)]
+for own in DeviceAssignment(), DeviceAssignment(2, 0, 2, shard_size):
+    engine = language_engine("jax", model, replace(inference_recipe(model), assignment=own))
+    engine.use_objective(Dpo(DpoConfig()))
+    batches = list(ReplyBatcher(2 // own.devices, True, own).batches(rows))
+    step = engine.step(Step(1, StepBatch(batches, 3), 0.1, [0, 0]))
+    results.append([float(step.loss), float(step.grad_norm)])
+np.testing.assert_allclose(*results, rtol=1e-4)
+"""
+
+
+@pytest.mark.parametrize(("shard_size", "name"), [(1, "rwkv7"), (2, "qwen3_5_moe-all")])
+def test_recurrent_layers_share_prompts_on_two_devices_as_on_one(shard_size, name):
+    done = on_two_devices(f"shard_size, name = {shard_size}, {name!r}{ON_TWO_DEVICES}")
+    assert done.returncode == 0, done.stderr
+
+
 RANK = """
 import sys
 from unified_trainer.distributed.world import RankInfo

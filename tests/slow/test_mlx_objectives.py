@@ -120,7 +120,7 @@ def test_a_compiled_step_learns_from_any_teacher(name):
 
 
 ON_RANKS = """
-import json, os
+import json, os, sys
 from dataclasses import replace
 import numpy as np
 from objective_cases import replies_to
@@ -131,7 +131,7 @@ from unified_trainer.engine.protocol import Step, StepBatch
 from unified_trainer.objectives.preferences import REFERENCE, Dpo
 from unified_trainer.objectives.replies import ReplyBatcher, Row
 
-model, results = MODELS["smollm3-unlike"], []
+model, results = MODELS[sys.argv[1]], []
 rows = [Row(replies_to(6, 2 + at, 4, seed=at), of_row={REFERENCE: np.full(2, -20.0)}) for at in range(3)]
 for own in DeviceAssignment(), DeviceAssignment(2, int(os.environ["MLX_RANK"])):
     engine = language_engine("mlx", model, replace(inference_recipe(model), jit_compile=True, assignment=own))
@@ -145,8 +145,9 @@ print(json.dumps(results))
 """
 
 
-def test_two_processes_give_the_results_of_one_though_one_runs_out_of_pairs(tmp_path):
-    logs, command = [tmp_path / "0.log", tmp_path / "1.log"], [sys.executable, "-c", ON_RANKS]
+@pytest.mark.parametrize("name", ["smollm3-unlike", "qwen3_5_moe-all"])
+def test_two_processes_give_the_results_of_one_though_one_runs_out_of_pairs(tmp_path, name):
+    logs, command = [tmp_path / "0.log", tmp_path / "1.log"], [sys.executable, "-c", ON_RANKS, name]
     with ExitStack() as stack:
         processes = [
             stack.enter_context(running(command, log, env=environment, cwd=ROOT / "tests"))

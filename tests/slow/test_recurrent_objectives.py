@@ -1,6 +1,7 @@
 """Replies that share a prompt in models with recurrent layers, against replies that each have their own."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ SETTINGS = {
     "bf16": ({"precision": "bf16"}, 5e-2),
 }
 """Each with its tolerance, which is a few roundings of its precision."""
+CASES = [case for case in product(["rwkv7", "qwen3_5_moe-all"], SETTINGS) if case != ("rwkv7", "lora")]
+"""RWKV-7 takes no adapters."""
 
 
 class LogLikelihood(TokenObjective):
@@ -31,13 +34,11 @@ class LogLikelihood(TokenObjective):
 
 
 def engine_of(backend, name, setting="plain"):
-    changes = {"context_length": 128} | (
-        {"pretrained": "base", "lora": {"rank": 2}} if setting == "lora" else {}
-    )
+    changes = {"pretrained": "base", "lora": {"rank": 2}} if setting == "lora" else {}
     model = type(MODELS[name]).model_validate(MODELS[name].model_dump() | changes)
     engine = language_engine(backend, model, replace(inference_recipe(model), **SETTINGS[setting][0]))
     random = np.random.RandomState(0)
-    for one in model.trained() if model.lora else ():
+    for one in model.trained() if changes else ():
         engine.write(WEIGHTS, one.name, random.normal(0, 0.2, one.shape).astype(np.float32))
     engine.use_objective(LogLikelihood())
     return engine
@@ -55,8 +56,7 @@ def check_against_unshared(engine, groups, tolerance):
     return shared
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", ["rwkv7", "qwen3_5_moe-all"])
+@pytest.mark.parametrize(("name", "setting"), CASES)
 def test_sharing_a_prompt_changes_only_the_rounding(backend, name, setting):
     check_against_unshared(engine_of(backend, name, setting), GROUPS, SETTINGS[setting][1])
 

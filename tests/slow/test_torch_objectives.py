@@ -44,6 +44,8 @@ BUILT_IN = {
     "lora": ADAPTED.model_copy(update={"lora": LoraConfig(rank=2, alpha=2)}),
     "packed": PACKED["llama"],
     "experts": MODELS["gemma4-all"],
+    "rwkv7": MODELS["rwkv7"],
+    "delta_net": MODELS["qwen3_5_moe-all"],
 }
 SIZES = {"vocab_size": 256, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 12}
@@ -125,7 +127,7 @@ def check_dpo(engine, pairs, *, shares_prompts):
 
 @pytest.mark.parametrize("kernel", ["cpu", "efficient", "unfused"])
 @pytest.mark.parametrize("pairs", [PAIRS, LONG_PAIRS], ids=["short", "long"])
-@pytest.mark.parametrize("name", ["smollm3-unlike", "gemma4-all", "gpt_oss-all", "gpt2"])
+@pytest.mark.parametrize("name", ["smollm3-unlike", "gemma4-all", "gpt_oss-all", "gpt2", "qwen3_5_moe-all"])
 def test_replies_that_share_a_prompt_are_as_if_alone(monkeypatch, name, pairs, kernel):
     monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
     changes = {"context_length": 2 * BLOCK, "balance_weight": 0.0}

@@ -53,9 +53,8 @@ class DeltaNet(Layer):
             q, k = q.repeat_interleave(group, 2), k.repeat_interleave(group, 2)
         g = -self.A_log.exp() * F.softplus(self.in_proj_a(x) + self.dt_bias)
         rate = self.in_proj_b(x).float().sigmoid()
-        y, state.matrix = gated_delta_rule(
-            q, k, v, lookback.spread(g), lookback.spread(rate), state.matrix, reset
-        )
+        g, rate = lookback.spread(g), lookback.spread(rate)
+        y, state.matrix = gated_delta_rule(q, k, v, g, rate, state.matrix, reset)
         y = self.norm(lookback.gather(y)).flatten(2)
         return self.out_proj(gated("silu", self.in_proj_z(x), y)), carry
 
