@@ -17,12 +17,19 @@ from unified_trainer.distributed.world import World
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB
 from unified_trainer.engine.protocol import Batch
-from unified_trainer.engine.targets import deduplicate_prefix, trimmed, unpacked
+from unified_trainer.engine.targets import (
+    deduplicate_prefix,
+    trimmed,
+    unpacked,
+    with_short_spread,
+    without_unread_fields,
+)
 from unified_trainer.jobs.memory import Limit, in_units, machine_limit, process_limits
 from unified_trainer.jobs.memory_estimate import DecodeLoad, Estimator, full_length, micro_batch_rows
 from unified_trainer.jobs.memory_sizes import ModelSizes
 from unified_trainer.jobs.start import Start
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.lookback import SPREAD
 from unified_trainer.plugins.backends import Backend
 from unified_trainer.utils.errors import InputError
 
@@ -217,7 +224,9 @@ def row_lengths(config: RunConfig, feed: Feed, start: Start, steps: int) -> tupl
 def _computed_length(config: RunConfig, batch: Batch) -> int:
     """Return the tokens that an engine computes of a micro-batch, for each of its rows."""
     if isinstance(config.model, ModelConfig):
-        return int(trimmed(deduplicate_prefix(batch, config.model.architecture()), 1)["labels"].shape[1])
+        model = config.model.architecture()
+        batch = with_short_spread(without_unread_fields(trimmed(deduplicate_prefix(batch, model), 1), model))
+        return int(batch.get(SPREAD, batch["labels"]).shape[1])
     return -(-sum(rows["labels"].size for rows in unpacked(batch)) // micro_batch_rows(config))
 
 

@@ -12,9 +12,9 @@ from unified_trainer.engine.decoder import cache_capacity
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.engine.targets import chunk_size
+from unified_trainer.engine.targets import can_share_prefix, chunk_size
 from unified_trainer.jobs.memory_sizes import ModelSizes, count
-from unified_trainer.jobs.objective_data import shares_prompts
+from unified_trainer.models import ModelConfig
 from unified_trainer.models.outline import block_of
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Block, parameters_of
@@ -82,7 +82,9 @@ def full_length(config: RunConfig) -> int:
     if objective.type != "grpo":
         return 2 * seq_len if objective.reads == "pairs" else seq_len
     _, replies = objective.micro_batch_shape(config.training.micro_batch_size)
-    return seq_len + (replies - 1) * (objective.max_tokens if shares_prompts(config.model) else seq_len)
+    # A recurrent layer keeps much of a prompt for each reply.
+    is_shared = isinstance(config.model, ModelConfig) and can_share_prefix(config.model.architecture())
+    return seq_len + (replies - 1) * (objective.max_tokens if is_shared else seq_len)
 
 
 def _rows_per_device(config: RunConfig) -> int:
