@@ -2,7 +2,7 @@
 
     python examples/sums.py [FOLDER]
 
-No two records of these files have the same two numbers, so what is held out has not been seen.
+No sum or difference comes twice in these files, so what is held out has not been seen.
 """
 
 import itertools

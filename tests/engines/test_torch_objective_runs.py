@@ -10,7 +10,7 @@ import pytest
 import objective_runs
 from documents import write_jsonl
 from objective_runs import overrides, write_pairs
-from support import Runs, snapshot
+from support import FIXTURES, Runs, snapshot
 from unified_trainer import InputError, evaluate, generate, load_config, train
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.loggers.files import SAMPLES, read_rows
@@ -115,6 +115,16 @@ def test_a_mended_record_lets_the_run_go_on_and_a_reward_sees_the_stop(runs, mon
     write_jsonl(path, [{"prompt": [{"role": x, "content": "1"} for x in ("user", "assistant")], "level": 1}])
     with pytest.raises(InputError, match="line 1: the prompt ends with the assistant's turn"):
         runs.train("other", *settings)
+
+
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_a_stored_run_goes_on(runs, monkeypatch, scored, kind):
+    shutil.copytree(FIXTURES / "v1", runs.folder / "v1")
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "objectives-v2", runs.folder / "stored"))
+    train(load_config(kind, "backend=torch"), progress=False)
+    for key, values in json.loads((runs.folder / "stored" / "expected.json").read_text())[kind].items():
+        assert runs.column(f"stored/{kind}", key) == pytest.approx(values, abs=1e-4)
+    assert not scored
 
 
 def test_dpo_of_ones_own_is_the_built_in_one_and_orpo_needs_no_reference(runs, scored):
