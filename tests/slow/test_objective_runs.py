@@ -2,12 +2,15 @@
 
 import os
 import signal
+import weakref
 
 import pytest
 
 from objective_runs import overrides
 from ranks import finish
 from support import ROOT, Runs, run_python
+from unified_trainer.jobs import run
+from unified_trainer.jobs.frozen_models import FrozenModel
 from unified_trainer.jobs.parity import compare_backends
 
 pytestmark = pytest.mark.slow
@@ -63,7 +66,7 @@ def test_devices_change_only_rounding(runs, backend, kind, tuning):
     runs.assert_close("run", "whole", 2e-4)
 
 
-@pytest.mark.parametrize(("kind", "tuning"), zip(KINDS, ["full", "qlora", "lora"], strict=True))
+@pytest.mark.parametrize(("kind", "tuning"), [("dpo", "full"), ("distill", "qlora"), ("grpo", "lora")])
 def test_a_killed_run_resumes_bit_for_bit(runs, backend, kind, tuning):
     settings = [*settings_for(runs, kind, tuning), "checkpoint.save_steps=3"]
     killed = run_python("-c", KILLED, "train", *runs.arguments("run", *settings))
@@ -71,6 +74,25 @@ def test_a_killed_run_resumes_bit_for_bit(runs, backend, kind, tuning):
     runs.train("run", *settings)
     runs.train("whole", *settings)
     runs.assert_identical("run", "whole", 6)
+
+
+def test_a_named_reference_is_gone_before_the_model_that_trains_is_built(runs, backend, monkeypatch):
+    settings = [*settings_for(runs, "dpo", "lora"), f"objective.reference={runs.folder / 'base'}"]
+    references, alive = [], []
+    new_engine, build_engine = FrozenModel.new_engine, run.build_engine
+
+    def noting(*arguments):
+        references.append(weakref.ref(engine := new_engine(*arguments)))
+        return engine
+
+    def checking(*arguments):
+        alive.extend(reference() is not None for reference in references)
+        return build_engine(*arguments)
+
+    monkeypatch.setattr(FrozenModel, "new_engine", noting)
+    monkeypatch.setattr(run, "build_engine", checking)
+    runs.train("run", *settings, stop_at=1)
+    assert alive == [False]
 
 
 def test_the_orpo_of_the_docs_is_the_same_on_all_backends(runs):

@@ -78,7 +78,8 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         here = config.parallel.devices if device.shares_host_memory else 1
         local = 1 if backend.process_per_device else here
         objective = setup_class(config, data)(config, backend, data, start)
-        loads, frozen_bytes = [*evaluation.loads(), *objective.loads], objective.frozen_bytes if steps else 0
+        loads = [*evaluation.loads(), *objective.loads]
+        frozen_bytes = objective.check_frozen_model() if steps else 0
         check = memory_check_of(config, backend, device, start, here, local, loads, frozen_bytes)
         memory = []
         if check:

@@ -60,9 +60,8 @@ class ObjectiveSetup:
         continued = self.start.source if self.start.is_continued else None
         self.record = continued.manifest.frozen if continued else None
 
-    @property
-    def frozen_bytes(self) -> int:
-        """The memory of a model that stays beside the one that trains. Asking for it checks that model."""
+    def check_frozen_model(self) -> int:
+        """Check the teacher or reference, if it is needed. Return the bytes of it that stay in memory."""
         return 0
 
     @property
@@ -97,8 +96,7 @@ class _Distillation(ObjectiveSetup):
     def _teacher(self) -> FrozenModel:
         return self._frozen("teacher")
 
-    @property
-    def frozen_bytes(self) -> int:
+    def check_frozen_model(self) -> int:
         return self._teacher.bytes
 
     def connect(self, engine: Engine) -> None:
@@ -118,12 +116,11 @@ class _WithReference(ObjectiveSetup):
 class _ScoredPairs(_WithReference):
     """Scores the pairs that the run will reach, and that its checkpoint has no scores of."""
 
-    @property
-    def frozen_bytes(self) -> int:
+    def check_frozen_model(self) -> int:
         source = self.start.source if self.start.is_continued else None
         has_moved = source and getattr(source.config.objective, "reference", None) != self._reference.path
         if self._unscored or has_moved:
-            self.record = self._reference.record  # This checks it, though it will not stay.
+            self.record = self._reference.record
         return 0
 
     def before_engine(self) -> None:
@@ -193,8 +190,7 @@ class _Sampling(_WithReference):
     def _swaps_adapters(self) -> bool:
         return self._has_reference and self._reference.path is None and bool(self.config.model.lora)
 
-    @property
-    def frozen_bytes(self) -> int:
+    def check_frozen_model(self) -> int:
         return self._reference.bytes if self._has_reference and not self._swaps_adapters else 0
 
     @property

@@ -156,8 +156,8 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         config = start.resolved(choose_precision(config, device, world), backend.name)
         steps = plan.end - start.state.step
         objective = setup_class(config, data)(config, backend, data, start, world, assignment, progress)
-        loads = [*evaluation.loads(), *objective.loads]
-        check_memory(config, backend, device, data.feed, start, steps, world, loads, objective.frozen_bytes)
+        loads, frozen_bytes = [*evaluation.loads(), *objective.loads], objective.check_frozen_model()
+        check_memory(config, backend, device, data.feed, start, steps, world, loads, frozen_bytes)
         config = objective.config = resolve_train_tokens(config, data, start)
         run = Run(
             config,
