@@ -46,15 +46,15 @@ def packed(*rows, length):
 
 
 @pytest.mark.parametrize(
-    ("model", "size", "is_shared"),
+    ("model", "size"),
     [
-        (LlamaConfig(**SIZES | {"context_length": 256}, kv_heads=2), 84, True),
-        (MODELS["gpt2"].model_copy(update={"context_length": 64}), 20, True),
-        (LlamaConfig(**SIZES | {"context_length": 64}, variant="mistral", sliding_window=14), 20, False),
+        (LlamaConfig(**SIZES | {"context_length": 256}, kv_heads=2), 84),
+        (MODELS["gpt2"].model_copy(update={"context_length": 64}), 20),
+        (LlamaConfig(**SIZES | {"context_length": 64}, variant="mistral", sliding_window=14), 20),
     ],
     ids=["long", "short", "window"],
 )
-def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, size, is_shared):
+def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, size):
     random = np.random.RandomState(0)
     documents = [
         (np.r_[start : start + 10, random.randint(256, size=size - 10)], prompt)
@@ -64,7 +64,7 @@ def test_documents_with_a_common_start_train_as_they_do_alone(backend, model, si
     lengths = [
         (one["segment_ids"] > 0).sum(1) for one in (batch, deduplicate_prefix(batch, model.architecture()))
     ]
-    assert (lengths[0] - lengths[1]).tolist() == [27 * is_shared, 0]
+    assert (lengths[0] - lengths[1]).tolist() == [27, 0]
 
     engine = language_engine(backend, model)
     alone = packed(*([one] for one in documents), length=size)
