@@ -9,11 +9,9 @@ data:
   train: sums/pairs.jsonl
   validation_fraction: 0.25
 optimizer:
-  learning_rate: 3e-4
+  learning_rate: 2e-4
   warmup_steps: 5
 training:
-  max_steps: 30
+  max_steps: 15
   batch_size: 8
   log_interval: 5
-evaluation:
-  eval_steps: 15

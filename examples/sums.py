@@ -17,17 +17,16 @@ COUNTS = {"chats": 64, "pairs": 400, "prompts": 320}
 
 
 def problem(first: int, second: int, pick: random.Random) -> dict[str, dict[str, object]]:
-    """Return one problem as a record for each file. The rejected reply subtracts where it should add."""
+    """Return one problem as a record for each file. The rejected reply guesses, or goes on and on."""
     name, things, total = pick.choice(NAMES), pick.choice(THINGS), first + second
-    question = f"{name} has {first} {things} and gets {second} more. How many {things} does {name} have now?"
-    right = f"{first} + {second} = {total}, so {name} has {total} {things}."
-    wrong = f"{first} - {second} = {first - second}, so {name} has {first - second} {things}."
+    change, sign = f"gets {second} more", "+"
     if pick.random() < 0.5:
-        first = total
-        question = f"{name} has {first} {things} and loses {second}. How many {things} does {name} have now?"
-        total = first - second
-        right = f"{first} - {second} = {total}, so {name} has {total} {things}."
-        wrong = f"{first} + {second} = {first + second}, so {name} has {first + second} {things}."
+        first, total, change, sign = total, first, f"loses {second}", "-"
+    question = f"{name} has {first} {things} and {change}. How many {things} does {name} have now?"
+    right = f"{first} {sign} {second} = {total}, so {name} has {total} {things}."
+    guess = f"{name} has about {total + second} {things} now."
+    chatter = f"To find out how many {things} {name} has, let's look at the situation step by step."
+    wrong = guess if first % 2 else chatter
     return {
         "chats": {"prompt": question, "completion": right},
         "pairs": {"prompt": question, "chosen": right, "rejected": wrong},

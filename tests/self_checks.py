@@ -32,7 +32,7 @@ start.restore_state = lambda engine, source, groups, load: right(engine, source,
 """
 WRONG_CHUNKS = """
 from unified_trainer.models import wkv7
-wkv7._invert = lambda lower, steps: (steps[:, None] == steps) + lower
+wkv7.invert = lambda lower, steps: (steps[:, None] == steps) + lower
 """
 UNSEEN_PROMPT = """
 from unified_trainer.engine.targets import SHARED
