@@ -152,7 +152,7 @@ def test_a_token_across_the_border_is_scored_with_the_choice():
         ({"answer": "none"}, {"metric": "last_number"}, "'none', has no number"),
         *(
             ({"answer": odd}, {"metric": "last_number"}, "no clear number")
-            for odd in ("5,50", "1 234", "(3)")
+            for odd in ("5,50", "1 234", "(3)", "#DIV/0!", "#¡DIV/0!", "#DEEL/0!", "Err:502")
         ),
         ({"answer": " "}, {}, "the right answer is empty"),
         ({"answer": {"a": 1}}, {}, "the right answer is a mapping"),

@@ -16,6 +16,8 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _UNCLEAR = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-|-?\d+(?:(?:[.,'\u2019]|[^\S\n])\d+)+")
+_SPREADSHEET_ERROR = re.compile(r"#\S+/0!|Err:\d+")
+"""Those with digits: `#DIV/0!` in any language, and LibreOffice's codes."""
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 _DASHES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "---")
 
@@ -31,8 +33,9 @@ class Number(NamedTuple):
 
 
 def is_unclear(text: str) -> bool:
-    """Return whether a text is one number in a form that would be misread: `5,50`, `1 234`, `(3)` or `3-`."""
-    return bool(_UNCLEAR.fullmatch(text)) and not _NUMBER.fullmatch(text)
+    """Return whether a text would be misread as a number: `5,50`, `1 234`, `(3)`, `3-` or `#DIV/0!`."""
+    is_odd = _UNCLEAR.fullmatch(text) or _SPREADSHEET_ERROR.fullmatch(text)
+    return bool(is_odd) and not _NUMBER.fullmatch(text)
 
 
 def last_number_in(text: str) -> Number | None:
