@@ -27,6 +27,8 @@ ROWS = {512: 4, 4096: 1}
 """The rows of a step, by their length."""
 LENGTHS = (1024, 2048, 4096, 8192)
 KINDS = ("Pretraining", "Full fine-tuning", "LoRA")
+PAIR = {"prompt": 32, "chosen": 470, "rejected": 470}
+"""The words of a pair, which nearly fill rows of 512."""
 
 
 def write_tokenizer(base: Path, size: int) -> list[str]:
@@ -61,6 +63,12 @@ def write_inputs(folder: Path, sizes: dict[str, int]) -> None:
         documents = (random.choice(words, length) for length in random.randint(100, 500, count))
         lines = (json.dumps({"text": " ".join(document)}) + "\n" for document in documents)
         (folder / f"{name}.jsonl").write_text("".join(lines))
+    for name, columns in (("pairs", PAIR), ("prompts", {"prompt": 380})):
+        records = (
+            {key: " " + " ".join(random.choice(words, length)) for key, length in columns.items()}
+            for _ in range(16)
+        )
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     data = {name: str(folder / f"{name}.jsonl") for name in ("train", "validation")}
     config = {"data": data | {"tokenizer": str(base)}, "training": {"max_steps": 2}}
     (folder / "run.json").write_text(json.dumps(config))
@@ -99,17 +107,39 @@ def measured_mib(config: Path, backend: str, *settings: str) -> float:
         return train(config, f"backend={backend}", *settings).peak_mib - idle_mib(backend)
 
 
+def compared(config: Path, backend: str, *settings: str) -> str:
+    estimate = estimated_mib(config, f"backend={backend}", *settings)
+    rise = measured_mib(config, backend, *settings)
+    return f"{estimate:,.0f} / {rise:,.0f} ({estimate / rise - 1:+.0%})"
+
+
 def compare_estimates(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
     config = folder / "run.json"
     print_table(f"`{shape}`: estimated / measured, MiB", "Rows", *backends)
     for kind in KINDS:
         for length, rows in ROWS.items():
-            settings, cells = [*settings_of(folder, SHAPES[shape], kind, length, rows), *overrides], []
-            for backend in backends:
-                estimate = estimated_mib(config, f"backend={backend}", *settings)
-                rise = measured_mib(config, backend, *settings)
-                cells.append(f"{estimate:,.0f} / {rise:,.0f} ({estimate / rise - 1:+.0%})")
-            print_row(kind, f"{rows} x {length:,}", *cells)
+            settings = [*settings_of(folder, SHAPES[shape], kind, length, rows), *overrides]
+            print_row(kind, f"{rows} x {length:,}", *(compared(config, one, *settings) for one in backends))
+
+
+def compare_objectives(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
+    """A step has 4 pairs, rows or prompts, of 512 tokens. The base is its own teacher."""
+    grpo = {"type": "grpo", "max_tokens": 128, "rewards": [{"pattern": r"^\s*w\d*[02468]\b"}]}
+    objectives = {
+        "DPO": ({"type": "dpo"}, "pairs"),
+        "Distillation": ({"type": "distill", "teacher": str(folder / "base")}, "train"),
+        "GRPO": (grpo, "prompts"),
+    }
+    print_table(f"`{shape}`: estimated / measured, MiB", "Tuning", *backends)
+    for name, (objective, data) in objectives.items():
+        own = (
+            f"objective={json.dumps(objective)}",
+            f"data.train={folder / data}.jsonl",
+            "data.validation=null",
+        )
+        for kind in KINDS[1:]:
+            settings = [*settings_of(folder, SHAPES[shape], kind, 512, 4), *own, *overrides]
+            print_row(name, kind, *(compared(folder / "run.json", one, *settings) for one in backends))
 
 
 def compare_lengths(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
@@ -127,16 +157,22 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--only", choices=("estimate", "lengths"), help="print one kind of table")
+    parser.add_argument(
+        "--only",
+        choices=("estimate", "objectives", "lengths"),
+        help="print one kind of table. Those of the objectives come only so",
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings for every run")
     options = parser.parse_args()
     print_heading(*options.backends)
     with tempfile.TemporaryDirectory() as scratch:
         for shape in options.shapes:
             prepare(folder := Path(scratch, shape), SHAPES[shape])
-            if options.only != "lengths":
+            if options.only in (None, "estimate"):
                 compare_estimates(folder, shape, options.backends, options.overrides)
-        if options.only != "estimate":
+            if options.only == "objectives":
+                compare_objectives(folder, shape, options.backends, options.overrides)
+        if options.only in (None, "lengths"):
             shape = options.shapes[0]
             compare_lengths(Path(scratch, shape), shape, options.backends, options.overrides)
 
