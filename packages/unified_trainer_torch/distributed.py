@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -38,8 +39,18 @@ def init_distributed(rank_info: RankInfo, assignment: DeviceAssignment) -> World
         backend, timeout=_TIMEOUT, world_size=rank_info.processes, rank=rank_info.rank, store=store
     )
     # The world keeps the group beyond DDP, which would free it under the GIL, and deadlock with its threads.
-    shutdown = partial(distributed.destroy_process_group, distributed.group.WORLD)
+    shutdown = partial(_disconnect, distributed.group.WORLD)
     return World.over(_gather, rank_info, address, shutdown)
+
+
+def _disconnect(group: "distributed.ProcessGroup | None") -> None:
+    """Leave the group, and give Gloo's threads time to free the tensors of the last collective.
+
+    They need the GIL for that, and asking for it while Python exits aborts the process. They cannot be
+    joined, since a device mesh keeps the group alive, and a barrier only leaves them another tensor.
+    """
+    distributed.destroy_process_group(group)
+    time.sleep(0.2)
 
 
 def _choose_backend(assignment: DeviceAssignment) -> str:
