@@ -28,7 +28,7 @@ ROWS = {512: 4, 4096: 1}
 LENGTHS = (1024, 2048, 4096, 8192)
 KINDS = ("Pretraining", "Full fine-tuning", "LoRA")
 PAIR = {"prompt": 32, "chosen": 470, "rejected": 470}
-"""The words of a pair, which nearly fill rows of 512."""
+"""The words in each column of a pair. The prompt and one reply nearly fill a row of 512 tokens."""
 
 
 def write_tokenizer(base: Path, size: int) -> list[str]:
@@ -107,7 +107,7 @@ def measured_mib(config: Path, backend: str, *settings: str) -> float:
         return train(config, f"backend={backend}", *settings).peak_mib - idle_mib(backend)
 
 
-def compared(config: Path, backend: str, *settings: str) -> str:
+def table_cell(config: Path, backend: str, *settings: str) -> str:
     estimate = estimated_mib(config, f"backend={backend}", *settings)
     rise = measured_mib(config, backend, *settings)
     return f"{estimate:,.0f} / {rise:,.0f} ({estimate / rise - 1:+.0%})"
@@ -119,11 +119,11 @@ def compare_estimates(folder: Path, shape: str, backends: list[str], overrides: 
     for kind in KINDS:
         for length, rows in ROWS.items():
             settings = [*settings_of(folder, SHAPES[shape], kind, length, rows), *overrides]
-            print_row(kind, f"{rows} x {length:,}", *(compared(config, one, *settings) for one in backends))
+            print_row(kind, f"{rows} x {length:,}", *(table_cell(config, one, *settings) for one in backends))
 
 
 def compare_objectives(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
-    """A step has 4 pairs, rows or prompts, of 512 tokens. The base is its own teacher."""
+    """Print the estimate beside the measured rise for each objective. The base is its own teacher."""
     grpo = {"type": "grpo", "max_tokens": 128, "rewards": [{"pattern": r"^\s*w\d*[02468]\b"}]}
     objectives = {
         "DPO": ({"type": "dpo"}, "pairs"),
@@ -139,7 +139,7 @@ def compare_objectives(folder: Path, shape: str, backends: list[str], overrides:
         )
         for kind in KINDS[1:]:
             settings = [*settings_of(folder, SHAPES[shape], kind, 512, 4), *own, *overrides]
-            print_row(name, kind, *(compared(folder / "run.json", one, *settings) for one in backends))
+            print_row(name, kind, *(table_cell(folder / "run.json", one, *settings) for one in backends))
 
 
 def compare_lengths(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         choices=("estimate", "objectives", "lengths"),
-        help="print one kind of table. Those of the objectives come only so",
+        help="print one kind of table (default: estimate and lengths)",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings for every run")
     options = parser.parse_args()

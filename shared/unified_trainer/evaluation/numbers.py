@@ -17,7 +17,7 @@ _NUMBER = re.compile(
 )
 _UNCLEAR = re.compile(r"\(\d[\d.,]*\)|\d[\d.,]*-|-?\d+(?:(?:[.,'\u2019]|[^\S\n])\d+)+")
 _SPREADSHEET_ERROR = re.compile(r"#\S+/0!|Err:\d+")
-"""Those with digits: `#DIV/0!` in any language, and LibreOffice's codes."""
+"""A spreadsheet's errors that hold digits: `#DIV/0!` in any language, and LibreOffice's `Err:502`."""
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 _DASHES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "---")
 
