@@ -63,6 +63,8 @@ class TimeMix(_Recurrent):
         self.k_k, self.k_a = vector(), vector()
         self.r_k = _parameter(width // spec.head_size, spec.head_size)
         self.ln_x = HeadNorm(width, spec.group_norm_eps)
+        if spec.initial_state:
+            self.time_state = _parameter(*self.r_k.shape, spec.head_size)
 
     def new_cache(self) -> Specs:
         return {**super().new_cache(), "matrix": state_spec(*self.r_k.shape, self.head_size)}
@@ -84,7 +86,7 @@ class TimeMix(_Recurrent):
         change = self._token_shift(x, lookback, cache)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio[...] * change for ratio in ratios)
-        r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
+        r, key, v = self.receptance(xr, rngs), self.key(xk, rngs), self.value(xv, rngs)
         w = jax.nn.log_sigmoid(self.w0[...] + matmul(jnp.tanh(matmul(xw, self.w1)), self.w2)) - 0.5
         rate = nnx.sigmoid(self.a0[...] + matmul(matmul(xa, self.a1), self.a2))
         g = matmul(nnx.sigmoid(matmul(xg, self.g1)), self.g2)
@@ -104,12 +106,13 @@ class TimeMix(_Recurrent):
             )
         matrix = cache.state("matrix") if cache else jnp.zeros((len(x), *r.shape[2:], self.head_size))
         with jax.default_matmul_precision("highest"):
-            inputs = [lookback.spread(one) for one in (r, w, k, v, -unit, unit * rate)]
-            y, matrix = chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, matrix, lookback.reset)
+            wkv7 = partial(chunked_wkv7, jnp, jax.lax.scan, jnp.arange(CHUNK))
+            initial = self.time_state[...] if hasattr(self, "time_state") else None
+            y, matrix = lookback.recur(jnp, wkv7, (r, w, k, v, -unit, unit * rate), matrix, initial)
         if cache:
             cache.set_state("matrix", matrix)
         bonus = (r * k * self.r_k[...]).sum(-1, keepdims=True) * v
-        return self.output((self.ln_x(lookback.gather(y)) + bonus.reshape(x.shape)) * g), v_first
+        return self.output((self.ln_x(y) + bonus.reshape(x.shape)) * g, rngs), v_first
 
 
 class ChannelMix(_Recurrent):
@@ -120,4 +123,4 @@ class ChannelMix(_Recurrent):
 
     def __call__(self, x: Array, lookback: Lookback, cache: Cache | None, rngs: Rngs) -> tuple[Array, None]:
         xk = x + self.x_k[...] * self._token_shift(x, lookback, cache)
-        return self.value(jnp.square(nnx.relu(self.key(xk)))), None
+        return self.value(jnp.square(nnx.relu(self.key(xk, rngs))), rngs), None

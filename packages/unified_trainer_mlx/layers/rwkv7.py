@@ -1,5 +1,7 @@
 """RWKV-7's two layers, with the official names and the recurrence in its chunked form."""
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -45,6 +47,8 @@ class TimeMix(_Recurrent):
         self.k_k, self.k_a = vector(), vector()
         self.r_k = mx.zeros((width // spec.head_size, spec.head_size))
         self.ln_x = HeadNorm(width, spec.group_norm_eps)
+        if spec.initial_state:
+            self.time_state = mx.zeros((*self.r_k.shape, spec.head_size))
 
     def __call__(
         self, x: mx.array, v_first: mx.array | None, lookback: Lookback, cache: RecurrentState | None
@@ -74,11 +78,11 @@ class TimeMix(_Recurrent):
         r, w, k, v, rate = map(by_head, (r, w, key * (1 + (rate - 1) * self.k_a), v, rate))
 
         matrix = mx.zeros((len(x), *r.shape[2:], self.head_size)) if state.matrix is None else state.matrix
-        inputs = [lookback.spread(one) for one in (r, w, k, v, -unit, unit * rate)]
-        y, state.matrix = chunked_wkv7(mx, SCAN, mx.arange(CHUNK), inputs, matrix, lookback.reset)
+        wkv7, inputs = partial(chunked_wkv7, mx, SCAN, mx.arange(CHUNK)), (r, w, k, v, -unit, unit * rate)
+        y, state.matrix = lookback.recur(mx, wkv7, inputs, matrix, self.get("time_state"))
         state.last_input = x[:, -1:]
         bonus = (r * k * self.r_k).sum(-1, keepdims=True) * v
-        return self.output((self.ln_x(lookback.gather(y)) + bonus.flatten(2)) * g), v_first
+        return self.output((self.ln_x(y) + bonus.flatten(2)) * g), v_first
 
 
 class ChannelMix(_Recurrent):

@@ -31,6 +31,11 @@ def _mix(
     return [torch.addcmul(x, ratio, change) for ratio in ratios]
 
 
+def _wkv7(inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
+    r, w, k, v, a, b = inputs
+    return wkv7(r, w, k, v, a, b, state, reset=reset, clamped=True)
+
+
 class _Recurrent(Layer):
     def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Lookback:
         return context.once(build_lookback)
@@ -60,6 +65,7 @@ class TimeMix(_Recurrent):
         self.k_k, self.k_a = vector(), vector()
         self.r_k = _parameter(width // spec.head_size, spec.head_size)
         self.ln_x = nn.GroupNorm(width // spec.head_size, width, spec.group_norm_eps)
+        self.time_state = _parameter(*self.r_k.shape, spec.head_size) if spec.initial_state else None
 
     def forward(
         self, x: Tensor, v_first: Tensor | None, lookback: Lookback, cache: RecurrentState | None
@@ -76,15 +82,13 @@ class TimeMix(_Recurrent):
         else:
             v = ops.values(v, v_first, xv @ self.v1 @ self.v2, self.v0)
         w, k, a, b = ops.keys(key, decay, rate, self.w0, self.a0, self.k_k, self.k_a)
-
-        def heads(x: Tensor) -> Tensor:
-            return ops.by_head(lookback.spread(x))
-
-        inputs = heads(r), heads(w), heads(k), heads(v), heads(a), heads(b)
-        y, state.matrix = wkv7(*inputs, state.matrix, reset=lookback.reset, clamped=True)
+        inputs = [ops.by_head(one) for one in (r, w, k, v, a, b)]
+        matrix = (
+            w.new_zeros(len(x), *self.r_k.shape, self.head_size) if state.matrix is None else state.matrix
+        )
+        y, state.matrix = lookback.recur(torch, _wkv7, inputs, matrix, self.time_state)
         state.last_input = x[:, -1:]
-        y = lookback.gather(y.flatten(2))
-        y = ops.readout(self.ln_x.eps, y, r, k, v, g, self.ln_x.weight, self.ln_x.bias, self.r_k)
+        y = ops.readout(self.ln_x.eps, y.flatten(2), r, k, v, g, self.ln_x.weight, self.ln_x.bias, self.r_k)
         return self.output(y), v_first
 
 

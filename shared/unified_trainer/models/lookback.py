@@ -7,7 +7,7 @@ spread out, with a copy of the prefix before each reply, and all else reads it a
     spread      p q a b p q c d    `places`   0 1 2 3 6 7
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ With its third axis, nothing that trims the fields of [rows, tokens] takes it fo
 
 Take = Callable[[Array, Array], Array]
 """Returns the tokens of each row of [rows, tokens, ...] that the indices [rows, count] name."""
+Wkv7 = Callable[[Sequence[Array], Array, Array | None], tuple[Array, Array]]
+"""Takes r, w, k, v, a and b, the state and the resets. Returns y and the last state."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ class Lookback:
     def gather(self, x: Array) -> Array:
         """Undo `spread`."""
         return x if self.places is None else self.take(x, self.places)
+
+    def recur(
+        self, xp: Any, wkv7: Wkv7, inputs: Sequence[Array], state: Array, initial: Array | None
+    ) -> tuple[Array, Array]:
+        """Run RWKV-7's recurrence over [rows, tokens, heads, head size], and return y and the last state.
+
+        `initial` is a layer's tuned state, if it has one. The state that goes in and out is the difference
+        from it, so that a cache of zeros is always that of a row which has seen nothing.
+        """
+        start = state if initial is None else state + initial
+        y, end = wkv7([self.spread(x) for x in inputs], start, self.reset)
+        return self.gather(y), end if initial is None else end - initial
 
     def token_shift(self, xp: Any, x: Array, before: Array | None) -> Array:
         """Return each token's predecessor minus itself. This needs no spreading."""

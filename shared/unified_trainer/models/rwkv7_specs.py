@@ -29,6 +29,8 @@ class TimeMix:
     v_rank: int
     g_rank: int
     group_norm_eps: float
+    initial_state: bool = False
+    """Whether it has the parameter `time_state`, as [heads, value channel, key channel]."""
 
     def parameters(self) -> list[Parameter]:
         width = self.width
