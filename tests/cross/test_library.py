@@ -326,6 +326,9 @@ def test_a_models_own_code_runs_only_when_asked_each_time(with_code, runs, more)
     runs.train("run", folder, *more, "model.trust_code=true", stop_at=2)
     marker.unlink()
     assert_refused(run)
+    with pytest.raises(InputError, match=r"names code, `model.trust_code`, .* pass `--trust-code`"):
+        train(load_config(run))
+    assert not marker.exists()
     assert all(command() for command in commands(runs, run, LoadOptions(trust_code=True)))
     exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run.hf", trust_remote_code=True)
     assert type(exported).__name__ == "OwnModel"

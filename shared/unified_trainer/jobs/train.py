@@ -88,9 +88,10 @@ def train(
     logged row, or an object with methods such as `on_log(run, logs)` and `on_save(run, checkpoint_path)`.
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
-    standard error. A config that was read from a run's folder needs `trust_code` if it names rewards or an
-    objective of a user's own. Raises `InputError` before the first step if the config or the data is bad,
-    `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or Ctrl-C.
+    standard error. A config that was read from a run's folder needs `trust_code` if it names rewards,
+    metrics or an objective of a user's own. Raises `InputError` before the first step if the config or the
+    data is bad, `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or
+    Ctrl-C.
     """
     if not isinstance(config, RunConfig):
         fix = "Use `load_config`, which takes a path or a mapping."

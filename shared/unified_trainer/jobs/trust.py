@@ -1,4 +1,4 @@
-"""Keeps a run's folder from having its rewards or its objective imported unasked."""
+"""Keeps a run's folder from having its rewards, its metrics or a model's own files imported unasked."""
 
 from pathlib import Path
 
@@ -9,13 +9,20 @@ from unified_trainer.utils.errors import InputError, quoted
 
 def check_trusted(config: RunConfig, trust_code: bool) -> None:
     """Refuse a config that was read from a run's folder and names such code. A user's own file is trusted."""
-    if trust_code or not (config.objective.code and config._provenance.arguments):
+    if trust_code or not config._provenance.arguments:
         return
-    path = Path(config._provenance.arguments[0])
-    if path.is_dir() or (
-        path.name == CONFIG and (lies_in_a_run(path) or is_stored_config(path.read_bytes()))
-    ):
+    name, *overrides = config._provenance.arguments
+    path = Path(name)
+    code = [*config.objective.code, *(task.metric for task in config.evaluation.tasks if task.names_code)]
+    is_permitted_again = any(override.startswith("model.trust_code=") for override in overrides)
+    if path.is_dir() and getattr(config.model, "trust_code", False) and not is_permitted_again:
+        code.append("model.trust_code")
+    if code and (path.is_dir() or _is_config_of_a_run(path)):
         raise InputError(
-            f"{path} names code, {quoted(config.objective.code)}, and going on would import and run that. If "
-            "you made this run, or trust whoever did, pass `--trust-code`."
+            f"{path} names code, {quoted(code)}, and going on would import and run that. If you made this "
+            "run, or trust whoever did, pass `--trust-code`."
         )
+
+
+def _is_config_of_a_run(file: Path) -> bool:
+    return file.name == CONFIG and (lies_in_a_run(file) or is_stored_config(file.read_bytes()))
