@@ -188,10 +188,13 @@ class Engine(Stepper, TensorState, Protocol):
         """Return the loss of a batch in evaluation mode."""
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        """Return the mean loss's gradient by parameter, as in a step without dropout. Update nothing."""
+        """Return the mean loss's gradient by parameter, as in a step without dropout. Update nothing.
+
+        This and `outputs` are for `parity`, and only for an engine on one device.
+        """
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
-        """Return the layers' outputs on the way to that gradient, in order, for `parity`."""
+        """Return the layers' outputs on the way to that gradient, in order."""
 
     def read_counters(self) -> Counters: ...
 
