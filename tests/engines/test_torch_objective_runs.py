@@ -3,15 +3,16 @@
 import json
 import math
 import shutil
+import signal
 import sys
 
 import pytest
 
 import objective_runs
 from documents import write_jsonl
-from objective_runs import overrides, write_pairs
+from objective_runs import overrides, write_pairs, write_prompts
 from support import FIXTURES, Runs, snapshot
-from unified_trainer import InputError, evaluate, generate, load_config, train
+from unified_trainer import InputError, Interrupted, evaluate, generate, load_config, train
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.loggers.files import SAMPLES, read_rows
 from unified_trainer.objectives.pairs import Pairs
@@ -56,6 +57,38 @@ def test_the_reference_scores_each_pair_that_a_run_reaches_once(runs, scored):
     runs.train("parts", *settings)
     assert scored == [12, 6, 6]
     runs.assert_close("parts", "whole", 1e-5)
+
+
+@pytest.mark.parametrize("cause", ["time", "signal"])
+def test_a_pause_during_the_references_pass_keeps_its_scores(runs, monkeypatch, scored, cause):
+    monkeypatch.setattr("unified_trainer.objectives.pairs._PAIRS_AT_A_TIME", 3)
+    held_out = f"data.validation={write_pairs(runs.folder / 'held_out.jsonl', 2)}"
+    settings = overrides(runs, "dpo", held_out, "evaluation.eval_steps=1")
+    runs.train("whole", *settings)
+    assert scored == [2, 3, 3, 3, 3]
+
+    scored.clear()
+    if cause == "time":
+        assert runs.train("parts", *settings, "training.max_time=0.001").step == 1
+    else:
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            score = Pairs.score
+            patch.setattr(Pairs, "score", lambda *all: signal.raise_signal(signal.SIGTERM) or score(*all))
+            runs.train("parts", *settings)
+    assert (scored, runs.saved("parts")) == ([2, 3], [1])
+    assert runs.train("parts", *settings, "training.max_time=0.001").step == 2
+    assert scored == [2, 3, 3]
+    runs.train("parts", *settings)
+    assert scored == [2, 3, 3, 3, 3]
+    runs.assert_identical("parts", "whole", 4)
+
+
+def test_scores_that_took_long_are_saved_with_the_first_step(runs, monkeypatch):
+    settings = overrides(runs, "dpo", "checkpoint.save_steps=4", "training.log_interval=4")
+    runs.train("quick", *settings)
+    monkeypatch.setattr("unified_trainer.jobs.run_objective._LONG_SCORING_SECONDS", 0)
+    runs.train("long", *settings)
+    assert (runs.saved("quick"), runs.saved("long")) == ([4], [1, 4])
 
 
 def test_a_branch_keeps_its_parents_reference_and_another_objective_starts_its_own(runs):
@@ -259,3 +292,12 @@ def test_opening_a_run_imports_neither_its_rewards_nor_its_loss(runs, monkeypatc
         train(load_config(stored))
     with pytest.raises(SystemExit, match="imported"):
         train(load_config(stored), trust_code=True)
+
+
+def test_a_runs_folder_needs_trust_for_a_tasks_metric(runs):
+    path, metric = write_prompts(runs.folder / "task.jsonl", 2), "objective_runs:constant"
+    task = f"evaluation.tasks={{name: own, path: {path}, metric: '{metric}', max_tokens: 2}}"
+    runs.train("run", task, "data.seq_len=24", stop_at=1)
+    with pytest.raises(InputError, match=f"names code, `{metric}`, .* pass `--trust-code`"):
+        train(load_config(runs.folder / "run"))
+    assert train(load_config(runs.folder / "run"), stop_at=2, progress=False, trust_code=True).step == 2

@@ -3,9 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from unified_trainer.checkpoint.manager import CheckpointManager
@@ -66,24 +67,16 @@ class Run:
         start, plan, control = self.start, self.plan, self.callbacks.run
         environment = self._describe_environment()
         profile = Profile(config, self.backend, range(start.state.step + 1, plan.end + 1), plan.last_step)
-        if model := self.custom_model:
-            model = replace(model, keeps_single_biases=start.keeps_single_biases)
-        objective.before_engine()
-        engine = build_engine(config, self.backend, model, start.saved, self.assignment)
-        start.load_into(engine, config)
-        prober = Prober(engine, config, self.data.feed, self.assignment)
-        check_handover(prober, config, start, world, parity)
-        self._announce(engine, environment)
-        objective.connect(engine)
-        of_objective = objective.files, objective.record
-        saver = RunSaver(
-            self.checkpoints, engine, config, self.data, environment, start, prober, *of_objective
-        )
-        mfu = MfuMeter.of_run(config, environment["device"])
-        recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
-        evaluator = Evaluator(self.evaluation, engine, world, is_sharded=self.assignment.sharded)
+
+        def catch_signals() -> Callable[[], bool]:
+            return partial(self._is_asked_to_stop, stack.enter_context(stop_on_signals()), deadline)
 
         with ExitStack() as stack:
+            objective.watch_for_stop = catch_signals  # The loop's own request starts with what that caught.
+            engine, prober, saver = self._build(environment, parity)
+            mfu = MfuMeter.of_run(config, environment["device"])
+            recorder = RunRecorder(engine, self.backend.name, mfu=mfu, profile=profile)
+            evaluator = Evaluator(self.evaluation, engine, world, is_sharded=self.assignment.sharded)
             if world.is_main:
                 recorder.loggers = stack.enter_context(self._open_logs(progress))
                 self.callbacks.listen_to(recorder, self.checkpoints)
@@ -100,7 +93,7 @@ class Run:
             state = Loop(
                 engine,
                 self._feed(batches if config.objective.type == "grpo" else recorder.timed(batches), request),
-                plan,
+                replace(plan, save_at=start.state.step + 1) if objective.wants_early_save else plan,
                 start.state,
                 evaluate=evaluator.metrics if self.evaluation.has_metrics else None,
                 sample=evaluator.samples if self.evaluation.samples else None,
@@ -108,7 +101,7 @@ class Run:
                 save=saver.save,
                 checkpoints=self.checkpoints,
                 listener=recorder,
-                stop_requested=lambda: request() or control.is_stopping or time.monotonic() > deadline,
+                stop_requested=partial(self._is_asked_to_stop, request, deadline),
                 ranks=Ranks(world.rank_info.rank, world.any),
                 health=health,
             ).run()
@@ -128,6 +121,27 @@ class Run:
             cause = "A callback has stopped the run" if control.is_stopping else "`training.max_time` is up"
             log.info("%s. Run it again to continue.", cause)
         return state
+
+    def _build(self, environment: dict[str, str], parity: str) -> tuple[Engine, Prober, RunSaver]:
+        """Return the engine, restored and with its objective, and what probes and saves it."""
+        config, start, objective = self.config, self.start, self.objective
+        if model := self.custom_model:
+            model = replace(model, keeps_single_biases=start.keeps_single_biases)
+        objective.before_engine()
+        engine = build_engine(config, self.backend, model, start.saved, self.assignment)
+        start.load_into(engine, config)
+        prober = Prober(engine, config, self.data.feed, self.assignment)
+        check_handover(prober, config, start, self.world, parity)
+        self._announce(engine, environment)
+        objective.connect(engine)
+        files, frozen = objective.files, objective.record
+        saver = RunSaver(
+            self.checkpoints, engine, config, self.data, environment, start, prober, files, frozen
+        )
+        return engine, prober, saver
+
+    def _is_asked_to_stop(self, request: StopRequest, deadline: float) -> bool:
+        return request() or self.callbacks.run.is_stopping or time.monotonic() > deadline
 
     def _describe_environment(self) -> dict[str, str]:
         environment = self.backend.load().describe()

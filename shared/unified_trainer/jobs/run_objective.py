@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -27,7 +28,7 @@ from unified_trainer.jobs.start import Start
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG
 from unified_trainer.objectives.groups import GroupFeed
 from unified_trainer.objectives.grpo import REFERENCE, SAMPLED
-from unified_trainer.objectives.pairs import PairFeed, Pairs, PairValidation
+from unified_trainer.objectives.pairs import PairFeed, Pairs, PairValidation, in_blocks
 from unified_trainer.objectives.replies import ReplyBatcher
 from unified_trainer.plugins.backends import Backend
 from unified_trainer.utils.console import count_progress
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 
 SCORES = "reference_scores.safetensors"
 """The file of a checkpoint with an array of [pairs, 2] for each `Pairs.key`."""
+_LONG_SCORING_SECONDS = 300
+"""Scores that took longer are worth a checkpoint of their own, so that a crash does not lose them."""
 
 
 @dataclass
@@ -53,10 +56,14 @@ class ObjectiveSetup:
     world: World = SINGLE_PROCESS
     assignment: DeviceAssignment = SINGLE_DEVICE
     progress: bool = False
+    watch_for_stop: Callable[[], Callable[[], bool]] = lambda: lambda: False
+    """Starts to catch signals, and returns the function that says whether the run is asked to pause."""
 
     def __post_init__(self) -> None:
         self.files: dict[str, bytes] = {}
         """What each checkpoint keeps for the objective."""
+        self.wants_early_save = False
+        """True if those files took so long to make that the first step should be saved."""
         continued = self.start.source if self.start.is_continued else None
         self.record = continued.manifest.frozen if continued else None
 
@@ -114,7 +121,11 @@ class _WithReference(ObjectiveSetup):
 
 
 class _ScoredPairs(_WithReference):
-    """Scores the pairs that the run will reach, and that its checkpoint has no scores of."""
+    """Scores the pairs that the run will reach, and that its checkpoint has no scores of.
+
+    If the run is asked to pause meanwhile, it scores only what its next step needs. That step's checkpoint
+    keeps the scores so far, and the next start computes the others.
+    """
 
     def check_frozen_model(self) -> int:
         source = self.start.source if self.start.is_continued else None
@@ -130,14 +141,14 @@ class _ScoredPairs(_WithReference):
 
     def connect(self, engine: Engine) -> None:
         super().connect(engine)
-        if self._unscored:
+        if self._unscored and self._reference.is_the_start:
             self.record = self._reference.record
             self._score(cast(LanguageEngine, engine))
         self.files[SCORES] = save({pairs.key: cast(Array, pairs.scores) for pairs, _ in self._needed})
 
     @cached_property
     def _needed(self) -> list[tuple[Pairs, NDArray[np.int64]]]:
-        """The training pairs and each source of validation pairs, with the indices that need scores."""
+        """Each source of validation pairs and then the training pairs, with the indices that need scores."""
         feed, validation, start = cast(PairFeed, self.data.feed), self.data.validation, self.start
         held_out = [pairs for _, pairs in cast(PairValidation, validation).sources] if validation else []
         if start.source and start.is_continued:
@@ -148,15 +159,17 @@ class _ScoredPairs(_WithReference):
         for pairs in held_out:  # They may be the same as others, and one array is stored.
             pairs.scores = next(one.scores for one in (feed.pairs, *held_out) if one.key == pairs.key)
         reached = feed.reached(start.state.position, start.last_step - start.state.step)
-        return [(feed.pairs, reached), *((pairs, np.arange(len(pairs.rows))) for pairs in held_out)]
+        return [*((pairs, np.arange(len(pairs.rows))) for pairs in held_out), (feed.pairs, reached)]
 
     @property
     def _unscored(self) -> int:
         return sum(len(pairs.unscored(indices)) for pairs, indices in self._needed)
 
     def _score(self, engine: LanguageEngine) -> None:
-        batcher = self._batcher_for_reference(cast(PairFeed, self.data.feed).batcher)
+        feed = cast(PairFeed, self.data.feed)
+        batcher, next_pairs = self._batcher_for_reference(feed.batcher), feed.rows(self.start.state.position)
         total, done = self._unscored, 0
+        is_asked_to_stop, began = self.watch_for_stop(), time.monotonic()
         log.info("Scoring %s pairs with the reference. The checkpoints keep the scores.", f"{total:,}")
         with count_progress("pairs", shown=self.progress) as show:
 
@@ -165,12 +178,18 @@ class _ScoredPairs(_WithReference):
                 show(done := min(total, done + count), total)
 
             for pairs, indices in self._needed:
-                pairs.score(pairs.unscored(indices), engine, batcher, self.world, advance)
-        if self._unscored:
-            raise InputError(
-                f"The reference's scores of {self._unscored:,} pairs are not finite. Name a sound model, or "
-                "set `training.precision` to bf16 or fp32."
-            )
+                for block in in_blocks(pairs.unscored(indices), batcher):
+                    can_step = pairs is feed.pairs and not len(pairs.unscored(next_pairs))
+                    if can_step and self.world.any(is_asked_to_stop()):
+                        log.info("Pausing after one step, with %s pairs yet to score.", f"{self._unscored:,}")
+                        return
+                    pairs.score(block, engine, batcher, self.world, advance)
+                    if failed := len(pairs.unscored(block)):
+                        raise InputError(
+                            f"The reference's scores of {failed:,} pairs are not finite. Name a sound model, "
+                            "or set `training.precision` to bf16 or fp32."
+                        )
+        self.wants_early_save = self.world.any(time.monotonic() - began >= _LONG_SCORING_SECONDS)
 
 
 class _Sampling(_WithReference):

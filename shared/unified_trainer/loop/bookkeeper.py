@@ -112,7 +112,8 @@ class Bookkeeper:
         self.listener.stepped(self.state, step, result)
         if self.health:
             self.health.stepped(step, result)
-        if is_last or step.batch.ends_epoch or step.number % self._period == 0:
+        is_marked = is_last or step.batch.ends_epoch or step.number == self.plan.save_at
+        if is_marked or step.number % self._period == 0:
             self._do_what_is_due(step, result, is_last=is_last)
         if seconds := self.plan.save_seconds:
             is_time = self.ranks.rank == 0 and time.monotonic() - self._saved_at >= seconds
@@ -150,7 +151,9 @@ class Bookkeeper:
         if (is_last and plan.log_last) or _is_due(plan.log_interval, step):
             self.listener.log(step, result)
         evaluates = (is_last and plan.evaluate_last) or _is_due(plan.eval_steps, step)
-        saves = _is_due(plan.save_steps, step) or _is_due(plan.keep_every, step)
+        saves = (
+            _is_due(plan.save_steps, step) or _is_due(plan.keep_every, step) or step.number == plan.save_at
+        )
         if (evaluates and (self.evaluate or self.sample)) or (saves and self.save):
             float(result.loss)  # The steps that are still on the device count as training time.
             self._evaluate_and_save(evaluates, saves)

@@ -83,6 +83,8 @@ class Plan:
     save_epochs: int = 1
     """The epochs between two saves, with `save_steps: epoch` and a feed that yields `EpochEnd`."""
     save_seconds: float | None = None
+    save_at: int | None = None
+    """One further step to save."""
     keep_every: int | None = None
     patience: int | None = None
     min_delta: float = 0.0

@@ -56,16 +56,16 @@ class Pairs:
     ) -> None:
         """Keep an engine's scores of these pairs. Each process computes its share, and all get all."""
         assert self.scores is not None
-        for block in _blocks(indices, batcher):
-            own = []
-            for at, replies in batcher.token_values(engine, self.take(block)):
-                own.append([at, *(float(values.sum(dtype=np.float64)) for values in replies)])
-                advance(world.rank_info.processes)
-            for at, *scores in itertools.chain.from_iterable(world.gather_values(own)):
-                self.scores[block[at]] = scores
+        own = []
+        for at, replies in batcher.token_values(engine, self.take(indices)):
+            own.append([at, *(float(values.sum(dtype=np.float64)) for values in replies)])
+            advance(world.rank_info.processes)
+        for at, *scores in itertools.chain.from_iterable(world.gather_values(own)):
+            self.scores[indices[at]] = scores
 
 
-def _blocks(indices: NDArray[np.int64], batcher: ReplyBatcher) -> list[NDArray[np.int64]]:
+def in_blocks(indices: NDArray[np.int64], batcher: ReplyBatcher) -> list[NDArray[np.int64]]:
+    """Cut the indices of pairs into the blocks that are read together."""
     at_once = batcher.rows_per_device * batcher.assignment.devices
     size = _PAIRS_AT_A_TIME + -_PAIRS_AT_A_TIME % at_once
     return [indices[start : start + size] for start in range(0, len(indices), size)]
@@ -85,11 +85,11 @@ class PairFeed(RowOrder, Feed):
         return f"{tokens:,} tokens in {self.count:,} pairs, {steps} steps in an epoch"
 
     def reached(self, position: Position, steps: int) -> NDArray[np.int64]:
-        """Return the pairs that so many steps from a position train on."""
-        if steps >= self.steps_until(position, position.epoch + 2):
-            return np.arange(self.count)
+        """Return the pairs that so many steps from a position train on, in the order of their first use."""
+        steps = min(steps, self.steps_until(position, position.epoch + 2))  # By then it has had them all.
         starts = (start for start, _ in itertools.islice(self.walk(position), steps))
-        return np.unique(np.concatenate([np.empty(0, np.int64), *map(self.rows, starts)]))
+        used = np.concatenate([np.empty(0, np.int64), *map(self.rows, starts)])
+        return used[np.sort(np.unique(used, return_index=True)[1])]
 
     def step_batches(self, position: Position) -> Iterator[StepBatch]:
         for start, end in self.walk(position):
@@ -126,5 +126,5 @@ class PairValidation:
         return merge_metrics({"loss": nan_if_none(total.loss())} | named, total.metrics())
 
     def _batches(self, pairs: Pairs) -> Iterator[Batch]:
-        for block in _blocks(np.arange(len(pairs.rows)), self.batcher):
+        for block in in_blocks(np.arange(len(pairs.rows)), self.batcher):
             yield from self.batcher.batches(pairs.take(block))
