@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
 from decoding import all_logits
 from support import Runs, random_batch
-from unified_trainer import load_config
+from unified_trainer import load_config, train
 from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.evaluate import evaluate
 from unified_trainer.jobs.export import export
