@@ -1,7 +1,6 @@
-"""Opens the data that a config names, and checks that a continued run gets the data that it began with."""
+"""Opens the data that a config names, as a feed and a validation."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,30 +10,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.checkpoint.manifest import Manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
-from unified_trainer.config.changes import BRANCH_ADVICE
-from unified_trainer.config.data import STAGE_OPTIONS
-from unified_trainer.config.schema import RunConfig, TrainingConfig
-from unified_trainer.data.corpus import SourceRows, concat_rows, have_images, open_corpus, train_size
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.data.corpus import SourceRows, concat_rows, have_images, open_corpus
 from unified_trainer.data.feed import Feed, ShuffledFeed
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.mixture import MixedFeed
-from unified_trainer.data.order import ORDER_VERSION, shuffled_rows
-from unified_trainer.data.readers.base import memory_origin
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
-from unified_trainer.dataflow.feeds import BatchFeed, RowFeed
-from unified_trainer.dataflow.profiles import splits_from_config
-from unified_trainer.dataflow.rows import Rows
-from unified_trainer.dataflow.source import BatchSource
-from unified_trainer.dataflow.split import SplitOptions
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.objective import Objective
 from unified_trainer.evaluation.custom import CustomValidation
 from unified_trainer.evaluation.text import TextValidation
+from unified_trainer.jobs.custom_data import call_data_function, dataflow_of, feed_and_validation
 from unified_trainer.jobs.objective_data import build_objective, group_data, pair_data, prompt_sources
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.model_io.loading import open_model
@@ -43,9 +33,7 @@ from unified_trainer.objectives.preferences import PairObjective
 from unified_trainer.objectives.prompts import system_messages
 from unified_trainer.objectives.rollouts import RewardValidation
 from unified_trainer.objectives.tokens import TokenFeed, with_token_weights
-from unified_trainer.utils.errors import InputError, check_choice, in_words
-from unified_trainer.utils.seeds import derive_seed
-from unified_trainer.utils.user_code import call_with_args, import_function
+from unified_trainer.utils.errors import InputError
 
 Validation = TextValidation | CustomValidation | PairValidation | RewardValidation
 
@@ -117,82 +105,13 @@ def _open_custom_data(
     config: RunConfig, custom_model: CustomModel, progress: bool, assignment: DeviceAssignment
 ) -> RunData:
     """Open the data of a user's model: what its data function returns, or the text of `data.train`."""
-    find_function = partial(import_function, field="data.dataflow")
-    splits = splits_from_config(custom_model.config.data.dataflow, custom_model.loss, find_function)
+    splits = dataflow_of(custom_model)
     if config.data.train is None:
-        data, tokenizer, findings = _call_data_function(custom_model), None, Findings()
+        data, tokenizer, findings = call_data_function(custom_model), None, Findings()
     else:
         data, tokenizer, findings = _open_text(config, progress)
-    train = _as_rows_or_batches(data["train"], splits["train"], custom_model)
-    held_out = _as_rows_or_batches(data.get("validation"), splits["validation"], custom_model)
-    if config.data.train is None and config.data.validation_fraction:
-        train, held_out = _hold_out(train, held_out, config)
-    if held_out is None and (needing := list(config.evaluation.decisions())):
-        raise InputError(
-            f"`evaluation.{needing[0]}` needs validation data. Return some from the data function, or set "
-            "`data.validation_fraction`."
-        )
-    if isinstance(held_out, BatchSource):
-        held_out.check_reusable(2)
-    micro_batch_size = config.training.rows_at_a_time
-    feed: Feed
-    if isinstance(train, BatchSource):
-        _check_ready_batches(config.training, assignment)
-        train.check_reusable(math.ceil(config.training.epochs or 1))
-        feed = BatchFeed(train)
-    else:
-        assert train is not None
-        batch_size = config.training.batch_size
-        feed = RowFeed(train, splits["train"], config.seed, batch_size, micro_batch_size, assignment)
-    validation = None
-    if held_out is not None:
-        validation = CustomValidation(held_out, splits["validation"], micro_batch_size)
+    feed, validation = feed_and_validation(config, custom_model, data, splits, assignment)
     return RunData(feed, validation, tokenizer, findings=findings)
-
-
-def _call_data_function(custom_model: CustomModel) -> Mapping[str, Any]:
-    """Return what a user's data function gives, by split."""
-    config = custom_model.config
-    reference = custom_model.model.custom.data_of(custom_model.name)
-    assert reference is not None
-    setting = f"model.custom.{custom_model.name}.data" if custom_model.code.data else "model.custom.data"
-    data = call_with_args(reference, setting, config.data.args, "data.args", {"seed": config.seed})
-    if not (isinstance(data, Mapping) and "train" in data):
-        data = {"train": data}
-    for key in data:
-        check_choice(f"split from {reference}:", key, STAGE_OPTIONS)
-    if data["train"] is None:
-        raise InputError(f"`{setting}` returned no training data. Return rows or batches.")
-    return data
-
-
-def _as_rows_or_batches(data: Any, split: SplitOptions, model: CustomModel) -> Rows | BatchSource | None:
-    if data is None:
-        return None
-    name = f"{model.model.custom.data_of(model.name)}()[{split.kind!r}]"
-    return Rows.from_data(data, f"`{name}`") or BatchSource(data, split, name, seed=model.config.seed)
-
-
-def _hold_out(rows: Any, validation: Any, config: RunConfig) -> tuple[Rows, Rows]:
-    """Split rows for `data.validation_fraction`, at random, since a table is often sorted by its label."""
-    if validation is not None or not isinstance(rows, Rows):
-        why = "batches, not rows" if validation is None else "validation data itself"
-        raise InputError(f"`data.validation_fraction` is set, but the data function gives {why}. Remove it.")
-    order = shuffled_rows(np.arange(rows.count), rows.count, derive_seed(config.seed, "validation"), 0)
-    end = train_size(rows.count, config.data.validation_fraction)
-    return rows.subset(np.sort(order[:end])), rows.subset(np.sort(order[end:]))
-
-
-def _check_ready_batches(training: TrainingConfig, assignment: DeviceAssignment) -> None:
-    """Refuse the settings that need rows, for a data function that gives batches."""
-    if sizes := list(training.model_dump(exclude_defaults=True, include={"batch_size", "micro_batch_size"})):
-        fix = "Remove it, or return rows: a tuple or mapping of arrays, or an indexed data set."
-        raise InputError(f"`training.{sizes[0]}` has no effect, since the data function gives batches. {fix}")
-    if assignment.local < assignment.devices:
-        raise InputError(
-            "`parallel.devices` is above 1, but the data function gives ready batches, which processes "
-            "cannot divide. Return rows, or use one device."
-        )
 
 
 def tokenizer_for(config: RunConfig, added: Sequence[str]) -> Tokenizer:
@@ -252,42 +171,3 @@ def _open_text(config: RunConfig, progress: bool) -> tuple[Mapping[str, Any], To
         )
     rows = {"train": concat_rows(train), "validation": concat_rows(validation) if validation else None}
     return rows, reader.tokenizer, Findings.merge(opened.findings for opened in train)
-
-
-def check_same_data(config: RunConfig, data: RunData, manifest: Manifest, where: object) -> None:
-    """Refuse data other than what the checkpoint at `where` was trained on."""
-    assert manifest.config is not None
-    saved = manifest.data
-    is_text = config.data.train is not None
-    identity = saved.sources["train"].identity
-    if identity != data.feed.identity:
-        # A stored config without `drop` is from a release that read some records otherwise.
-        if "drop" not in manifest.config.data.model_fields_set and (notes := +data.findings.notes):
-            raise InputError(
-                f"`data.train`: {config.data.paths('train')} does not give the examples that {where} was "
-                "trained on. If the data has changed, name it as it was. If not, the earlier release that "
-                "wrote the run lost content or trained the wrong part. Today the data is read so: "
-                f"{in_words(notes)}. The run can still be evaluated and exported. To train on from it, "
-                f"{BRANCH_ADVICE}."
-            )
-        if any(memory_origin(source.path) for source in config.data.sources("train")):
-            raise InputError(
-                f"`train_data` is not what {where} was trained on. Give the same records in the same order, "
-                f"with the seed of any shuffle or split, and the same tokenizer, or {BRANCH_ADVICE}."
-            )
-        if is_text:
-            raise InputError(
-                f"`data.train`: the text of {config.data.paths('train')} is not what {where} was "
-                f"trained on, which was in {manifest.config.data.paths('train')}. Name that text, with the "
-                f"same tokenizer and weights, or {BRANCH_ADVICE}."
-            )
-        raise InputError(
-            f"The data function gives {data.feed.identity}, but {where} was trained on "
-            f"{identity}. Give it the same data, or {BRANCH_ADVICE}."
-        )
-    expected = (ORDER_VERSION, data.feed.next_batch_sha256(saved.position))
-    if (saved.order_version, saved.next_batch_sha256) != expected:
-        why = "the data function gives other values. Give it the same data"
-        if is_text:
-            why = "it was written with another data order. Continue with the release that wrote it"
-        raise InputError(f"The next batch is not the one that {where} expects: {why}, or {BRANCH_ADVICE}.")

@@ -25,7 +25,8 @@ from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_langua
 from unified_trainer.jobs.new_tensors import write_new_tensors
 from unified_trainer.jobs.pretrained_start import check_same_adapter, find_new_tokens, report_quantization
 from unified_trainer.jobs.resolve_pretrained import load_options_of
-from unified_trainer.jobs.run_data import RunData, check_same_data
+from unified_trainer.jobs.run_data import RunData
+from unified_trainer.jobs.same_data import check_same_data
 from unified_trainer.loop.best import Best
 from unified_trainer.loop.plan import LoopState, Plan, Schedule
 from unified_trainer.model_io.loading import CheckpointModel, open_model
