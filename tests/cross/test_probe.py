@@ -173,8 +173,15 @@ def test_a_checkpoint_of_the_first_release_goes_on_unchecked(tmp_path, monkeypat
 @pytest.mark.parametrize("run", ["built-in", "own"])
 def test_a_stored_probe_is_still_computed_alike(own, monkeypatch, caplog, run):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "probe-v2", own.folder / "copy"))
-    train(load_config(run, "backend=mlx"), stop_at=3, progress=False)
+    train(load_config(run, "backend=mlx"), stop_at=3, progress=False, trust_code=run == "own")
     assert CHECKED in caplog.text and "within that noise" not in caplog.text
+
+
+def test_a_runs_folder_needs_trust_for_a_model_of_a_users_own(own, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "probe-v2", own.folder / "copy"))
+    with pytest.raises(InputError, match=r"own names code, `\w+:\w+`.* pass `--trust-code`"):
+        train(load_config("own"))
+    assert train(load_config("own/config.yaml", "backend=mlx"), stop_at=3, progress=False).step == 3
 
 
 def test_a_built_in_model_is_checked_too(runs, monkeypatch):

@@ -23,5 +23,5 @@ Base = Annotated[
 ]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import and run the code that the model names.")]
 TrustObjective = Annotated[
-    bool, Option("--trust-code", help="Import the rewards or the objective that a run's folder names.")
+    bool, Option("--trust-code", help="Import the code that a run's folder names, such as a reward.")
 ]
