@@ -13,7 +13,9 @@ from documents import write_jsonl
 from objective_runs import overrides, write_pairs, write_prompts
 from support import FIXTURES, Runs, snapshot
 from unified_trainer import InputError, Interrupted, evaluate, generate, load_config, train
+from unified_trainer.generation.prompts import Prompter
 from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.loggers.files import SAMPLES, read_rows
 from unified_trainer.objectives.pairs import Pairs
 from unified_trainer.objectives.replies import ReplyBatcher
@@ -301,3 +303,13 @@ def test_a_runs_folder_needs_trust_for_a_tasks_metric(runs):
     with pytest.raises(InputError, match=f"names code, `{metric}`, .* pass `--trust-code`"):
         train(load_config(runs.folder / "run"))
     assert train(load_config(runs.folder / "run"), stop_at=2, progress=False, trust_code=True).step == 2
+
+
+@pytest.mark.parametrize("command", [train, dry_run, describe_data])
+def test_choosing_the_row_length_does_not_tokenize_the_prompts_again(runs, monkeypatch, command):
+    encoded, encode = [], Prompter.encode
+    monkeypatch.setattr(Prompter, "encode", lambda self, text: encoded.append(text) or encode(self, text))
+    config = runs.config("run", *overrides(runs, "grpo", "training.max_steps=1"))
+    unset = config.data.model_dump(include=config.data.model_fields_set - {"seq_len"})
+    command(config.model_copy(update={"data": type(config.data)(**unset)}))
+    assert encoded == [f"{word}?" for word in objective_runs.WORDS]

@@ -24,7 +24,7 @@ from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.run_data import build_feed, build_reader, is_mixture
-from unified_trainer.objectives.prompts import Prompts, questions_in
+from unified_trainer.objectives.prompts import PromptCache, Prompts, PromptSources, questions_in
 from unified_trainer.utils.errors import InputError
 
 Runs = list[tuple[str, bool]]
@@ -61,12 +61,14 @@ def describe_data(
         if any(source.streaming for source in config.data.sources("train")):
             raise InputError("`-o` writes all of the data, so it takes no stream. Remove `streaming`.")
     newest = RunFolder(config.output_dir).newest_manifest()
-    config = resolve_data_defaults(config, newest.config if newest else None, progress=progress)
+    continued = newest.config if newest else None
+    prompts: PromptCache = {}
+    config = resolve_data_defaults(config, continued, progress=progress, prompts=prompts)
     reader = build_reader(config, progress=progress)
     if out and (reads := config.objective.reads) != "tokens":
         raise InputError(f"`-o` writes no store of {reads}. Remove it, and copy their file as it is.")
     if config.objective.reads == "prompts":
-        return _describe_prompts(config, reader.tokenizer, samples)
+        return _describe_prompts(config, prompt_sources(config, reader.tokenizer, prompts), samples)
     train, validation = open_corpus(reader)
     if reader.reads_pairs:
         return _describe_pairs(train, validation, reader, config.training.batch_size, samples)
@@ -85,8 +87,7 @@ def describe_data(
     return DataDescription(facts, feed.summary(), list(itertools.islice(rows, min(samples, facts["rows"]))))
 
 
-def _describe_prompts(config: RunConfig, tokenizer: Tokenizer, samples: int) -> DataDescription:
-    sources = prompt_sources(config, tokenizer)
+def _describe_prompts(config: RunConfig, sources: PromptSources, samples: int) -> DataDescription:
     train, validation = sources.open()
     questions = questions_in(train)
     steps = -(-len(questions) // config.training.batch_size) * sources.settings.num_iterations

@@ -26,6 +26,7 @@ from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, re
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
 from unified_trainer.models import ModelConfig
+from unified_trainer.objectives.prompts import PromptCache
 from unified_trainer.plugins.backends import Backend, choose_backend
 
 _MEMORY = "Memory on each device, estimated"
@@ -49,13 +50,14 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
     folder = RunFolder(config.output_dir)
     folder.refuse_foreign_files()
     continued = config_to_continue(config)
-    config = resolve_data_defaults(config, continued, progress=True)
+    prompts: PromptCache = {}
+    config = resolve_data_defaults(config, continued, progress=True, prompts=prompts)
     backend = choose_backend(config.backend, folder.last_backend(), config.model)
     backend.check_can_train(config)
     check_installed(config.loggers)
     config = keep_precision(config, continued, backend)
     with custom_model_scope(config, backend) as custom_model:
-        data = open_data(config, custom_model, progress=True)
+        data = open_data(config, custom_model, progress=True, prompts=prompts)
         saved = folder.saved_steps()
         fetched = None
         if config.checkpoint.mirror:

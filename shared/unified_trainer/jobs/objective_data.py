@@ -17,7 +17,7 @@ from unified_trainer.objectives.groups import GroupFeed
 from unified_trainer.objectives.grpo import Grpo
 from unified_trainer.objectives.pairs import PairFeed, Pairs, PairValidation
 from unified_trainer.objectives.preferences import Dpo, PairObjective
-from unified_trainer.objectives.prompts import Prompts, PromptSources, questions_in
+from unified_trainer.objectives.prompts import PromptCache, Prompts, PromptSources, questions_in
 from unified_trainer.objectives.replies import ReplyBatcher
 from unified_trainer.objectives.rewards import Rewards
 from unified_trainer.objectives.rollouts import RewardValidation, Rollouts
@@ -59,12 +59,12 @@ def pair_data(
     return feed, PairValidation([(one.source.name, pairs_of([one])) for one in held_out], batcher)
 
 
-def prompt_sources(config: RunConfig, tokenizer: Tokenizer) -> PromptSources:
+def prompt_sources(config: RunConfig, tokenizer: Tokenizer, cache: PromptCache | None) -> PromptSources:
     model, turns = config.model, ChatFormatter(tokenizer, config.data)
     assert isinstance(config.objective, GrpoConfig) and model.type != "custom"
     ids = min(tokenizer.size, model.vocab_size or tokenizer.size)
     prompter = Prompter(tokenizer, ids, model.context_length, turns if turns.template else None)
-    return PromptSources(config.data, config.objective, prompter)
+    return PromptSources(config.data, config.objective, prompter, {} if cache is None else cache)
 
 
 def group_data(

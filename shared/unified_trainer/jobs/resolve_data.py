@@ -11,6 +11,7 @@ from unified_trainer.data.corpus import choose_seq_len
 from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.run_data import build_reader
+from unified_trainer.objectives.prompts import PromptCache
 from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,16 @@ def revalidate(config: RunConfig, **data: Any) -> RunConfig:
 
 
 def resolve_data_defaults(
-    config: RunConfig, continued: RunConfig | None, *, progress: bool = False
+    config: RunConfig,
+    continued: RunConfig | None,
+    *,
+    progress: bool = False,
+    prompts: PromptCache | None = None,
 ) -> RunConfig:
     """Decide `data.seq_len` and `data.overlong` where the user has not.
 
     `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
+    `prompts` keeps what is read of GRPO's data, for `open_data`.
     """
     check_has_data(config)
     is_unset = "seq_len" not in config.data.model_fields_set
@@ -48,7 +54,7 @@ def resolve_data_defaults(
         minimum = min(parent.data.seq_len, context or parent.data.seq_len)
     reader = build_reader(config, progress=progress)
     if config.objective.reads == "prompts":
-        seq_len = max(prompt_sources(config, reader.tokenizer).seq_len(context), minimum)
+        seq_len = max(prompt_sources(config, reader.tokenizer, prompts).seq_len(context), minimum)
     else:
         seq_len = max(choose_seq_len(reader, context), minimum)
     if seq_len != config.data.seq_len:

@@ -30,7 +30,7 @@ from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.objectives.pairs import PairValidation
 from unified_trainer.objectives.preferences import PairObjective
-from unified_trainer.objectives.prompts import system_messages
+from unified_trainer.objectives.prompts import PromptCache, PromptSources, system_messages
 from unified_trainer.objectives.rollouts import RewardValidation
 from unified_trainer.objectives.tokens import TokenFeed, with_token_weights
 from unified_trainer.utils.errors import InputError
@@ -58,6 +58,7 @@ def open_data(
     *,
     progress: bool = False,
     assignment: DeviceAssignment = SINGLE_DEVICE,
+    prompts: PromptCache | None = None,
 ) -> RunData:
     """Open the training and validation data of a run. `custom_model` is the code of a user's model."""
     if custom_model is not None:
@@ -72,7 +73,7 @@ def open_data(
         problem = f"is {config.objective.type}, which takes no conversations with images"
         raise InputError(f"`objective.type` {problem}. Give it text.")
     if config.objective.reads == "prompts":
-        return _open_prompts(config, reader.tokenizer, assignment, objective)
+        return _open_prompts(config, prompt_sources(config, reader.tokenizer, prompts), assignment, objective)
     train, held_out = open_corpus(reader)
     feed: Feed
     validation: Validation
@@ -91,14 +92,21 @@ def open_data(
 
 
 def _open_prompts(
-    config: RunConfig, tokenizer: Tokenizer, assignment: DeviceAssignment, objective: Objective | None
+    config: RunConfig, sources: PromptSources, assignment: DeviceAssignment, objective: Objective | None
 ) -> RunData:
-    sources = prompt_sources(config, tokenizer)
     train, held_out = sources.open()
     feed, validation = group_data(config, sources, train, held_out, assignment)
     findings = Findings(systems=system_messages(feed.questions))
     tokens = np.fromiter(itertools.chain.from_iterable(one.prompt.tokens for one in feed.questions), np.int32)
-    return RunData(feed, validation if held_out else None, tokenizer, True, findings, [tokens], objective)
+    return RunData(
+        feed,
+        validation if held_out else None,
+        sources.prompter.tokenizer,
+        has_replies=True,
+        findings=findings,
+        known_tokens=[tokens],
+        objective=objective,
+    )
 
 
 def _open_custom_data(

@@ -41,6 +41,7 @@ from unified_trainer.jobs.trust import check_trusted
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.tables import html_table
 from unified_trainer.loop.plan import LoopState, Plan
+from unified_trainer.objectives.prompts import PromptCache
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.allocator import mmap_large_blocks
 from unified_trainer.utils.console import console, log_only_on_main, print_message
@@ -88,10 +89,9 @@ def train(
     logged row, or an object with methods such as `on_log(run, logs)` and `on_save(run, checkpoint_path)`.
 
     `stop_at` saves and returns at that step, without changing the schedule. `progress` shows the loss on
-    standard error. A config that was read from a run's folder needs `trust_code` if it names rewards,
-    metrics or an objective of a user's own. Raises `InputError` before the first step if the config or the
-    data is bad, `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or
-    Ctrl-C.
+    standard error. A config that was read from a run's folder needs `trust_code` if it names code, such as a
+    reward or a model of a user's own. Raises `InputError` before the first step if the config or the data is
+    bad, `RunError` if a write fails or the run dies, and `Interrupted` after saving on SIGTERM or Ctrl-C.
     """
     if not isinstance(config, RunConfig):
         fix = "Use `load_config`, which takes a path or a mapping."
@@ -132,10 +132,11 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
         world = stack.enter_context(world.with_peers())
         continued = _continued_on_all_ranks(config, world)
-        config = resolve_data_defaults(config, continued, progress=progress)
+        prompts: PromptCache = {}
+        config = resolve_data_defaults(config, continued, progress=progress, prompts=prompts)
         config = keep_precision(config, continued, backend)
         custom_model = stack.enter_context(custom_model_scope(config, backend))
-        data = open_data(config, custom_model, progress=progress, assignment=assignment)
+        data = open_data(config, custom_model, progress=progress, assignment=assignment, prompts=prompts)
         if config.backend != "auto":
             choose_backend(config.backend, model=config.model)  # Before the folder is made
         check_installed(config.loggers)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from unified_trainer.config.data import DataConfig, SourceConfig
@@ -25,8 +25,15 @@ from unified_trainer.utils.errors import InputError, prefix_errors
 
 log = logging.getLogger(__name__)
 
-_MANY = 5000
-"""Reading more prompts takes long enough to be worth a word."""
+_ROLES = ("train", "validation")
+_MANY_PROMPTS = 5000
+"""Reading more takes some seconds, so the user is told."""
+
+PromptCache = dict[tuple[str, int], list[Question]]
+"""The prompts of one config that have been tokenized, by the role and the index of their source.
+
+Choosing `data.seq_len` reads them all, and opening the data needs them again.
+"""
 
 
 class Prompts(NamedTuple):
@@ -44,12 +51,13 @@ class PromptSources:
     data: DataConfig
     settings: GrpoConfig
     prompter: Prompter
+    cache: PromptCache = field(default_factory=dict)
 
     def open(self) -> tuple[list[Prompts], list[Prompts]]:
         """Return the training sources and the validation sources."""
         train, validation = (
-            [self._fitting(source, role) for source in self.data.sources(role)]
-            for role in ("train", "validation")
+            [self._fitting(source, role, questions) for source, questions in self._all_of(role)]
+            for role in _ROLES
         )
         if not (fraction := self.data.validation_fraction):
             return train, validation
@@ -62,17 +70,25 @@ class PromptSources:
         return train, validation
 
     def seq_len(self, context: int | None) -> int:
-        """Return the row that holds each prompt with its longest completion, up to the model's context."""
-        sources = ((source, role) for role in ("train", "validation") for source in self.data.sources(role))
-        longest = max(self._length(question) for source in sources for question in self._read(*source))
+        """Return the length of a row that holds any prompt with its longest completion, up to `context`."""
+        sources = (questions for role in _ROLES for _, questions in self._all_of(role))
+        longest = max(self._length(question) for questions in sources for question in questions)
         return min(longest + 1, context or longest + 1)
 
+    def _all_of(self, role: str) -> Iterator[tuple[SourceConfig, list[Question]]]:
+        """Yield each source of a role with all its prompts, however long they are."""
+        for index, source in enumerate(self.data.sources(role)):
+            if (role, index) not in self.cache:
+                self.cache[role, index] = self._read(source, role)
+            yield source, self.cache[role, index]
+
     def _length(self, question: Question) -> int:
+        """Return the tokens that the model reads of a prompt and its longest completion."""
         return len(question.prompt.tokens) + self.settings.max_tokens - 1
 
-    def _fitting(self, source: SourceConfig, role: str) -> Prompts:
+    def _fitting(self, source: SourceConfig, role: str, questions: list[Question]) -> Prompts:
         """Return the prompts that leave room for a completion."""
-        questions, seq_len = self._read(source, role), self.data.seq_len
+        seq_len = self.data.seq_len
         kept = [question for question in questions if self._length(question) <= seq_len]
         if not (dropped := len(questions) - len(kept)):
             return Prompts(source, kept, Counter())
@@ -102,7 +118,7 @@ class PromptSources:
             records = self._records(source, role, reader.prompt_fields)
             questions: list[Question] = []
             for place, record in enumerate(records):
-                if place == _MANY:
+                if place == _MANY_PROMPTS:
                     log.info("Reading the prompts of %s.", source.path)
                 questions.append(question := reader.read(place, record))
                 if question.has_lost_reply:
@@ -140,6 +156,6 @@ def identity_of(questions: Iterable[Question]) -> str:
 
 
 def system_messages(questions: Iterable[Question]) -> set[str]:
-    """Return those that the prompts start with, and an empty text for none."""
+    """Return the system messages that the prompts start with. An empty text stands for none."""
     firsts = (None if isinstance(question.asked, str) else question.asked[0] for question in questions)
     return {first["content"] if first and first["role"] in SYSTEM_ROLES else "" for first in firsts}
