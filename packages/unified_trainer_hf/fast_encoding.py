@@ -109,6 +109,17 @@ def ends_tokens_at_spaces(tokenizer: Any) -> bool:
     )
 
 
+def _words_of(text: str) -> tuple[str, ...]:
+    """Cut a text before each space that follows a visible character.
+
+    A NUL marks the cuts, so a text that has one stays whole. The garbage collector soon stops tracking a
+    tuple of texts, but would walk a list each time.
+    """
+    if "\0" in text:
+        return (text,)
+    return tuple(_AFTER_SPACE.sub("", text.replace(" ", "\0 ")).split("\0"))
+
+
 class WordCache:
     """The ids of the words seen so far. A word ends wherever a space follows a visible character."""
 
@@ -118,10 +129,7 @@ class WordCache:
         self._lock = threading.Lock()
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        split = [
-            [text] if "\0" in text else _AFTER_SPACE.sub("", text.replace(" ", "\0 ")).split("\0")
-            for text in texts
-        ]
+        split = list(map(_words_of, texts))
         with self._lock:
             known = self._known
             if len(known) > _MAX_WORDS:

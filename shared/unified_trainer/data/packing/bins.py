@@ -90,7 +90,8 @@ def _pack_rows(lengths: Sequence[int], capacity: int, gap: int, from_shortest: i
             length = candidates.bit_length() - 1
             seeks_pair = len(row) == 1 if is_early else bool(row) and room - length > gap
             if seeks_pair:
-                for total in range(room, max(0 if is_early else length, room - 32), -1):
+                largest = min(room, 2 * length)  # No pair is longer than twice the longest that fits.
+                for total in range(largest, max(0 if is_early else length, room - 32), -1):
                     pairs = fitting & (mirrored >> (capacity - total))
                     if total % 2 == 0 and len(waiting.get(total // 2, ())) < 2:
                         pairs &= ~(1 << (total // 2))

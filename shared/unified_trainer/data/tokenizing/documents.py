@@ -106,7 +106,8 @@ class DocumentTokenizer:
 
     def encode_records(self, records: Iterable[Record]) -> Iterator[TokenBlock]:
         """Yield blocks that each end with a record."""
-        items: list[tuple[Item, Record]] = []
+        items: list[Item] = []
+        origins: list[tuple[Path, int]] = []  # Records that were kept would keep the garbage collector busy.
         size = 0
         for record in records:
             try:
@@ -124,12 +125,14 @@ class DocumentTokenizer:
                     if item.trained is None or not item.trained.all():  # Fully trained ids fit either kind.
                         self._check_kind(item.trained is not None, record)
                     size += len(item.tokens)
-                items.append((item, record))
+                items.append(item)
+                if not isinstance(item, str):
+                    origins.append((record.file, record.line))
             if size >= _BLOCK_SIZE or len(items) >= _BLOCK_RECORDS:
-                yield self._encode_items(items)
-                items, size = [], 0
+                yield self._encode_items(items, origins)
+                items, origins, size = [], [], 0
         if items:
-            yield self._encode_items(items)
+            yield self._encode_items(items, origins)
 
     def _read_items(self, record: Record) -> Sequence[Item]:
         content = self.layouts.read(record)
@@ -171,8 +174,7 @@ class DocumentTokenizer:
             )
         self._has_replies = has_replies
 
-    def _encode_items(self, pairs: list[tuple[Any, Record]]) -> TokenBlock:
-        items = [item for item, _ in pairs]
+    def _encode_items(self, items: list[Any], origins: list[tuple[Path, int]]) -> TokenBlock:
         if not self._has_replies:
             self._has_replies = False  # A source that starts with ids that are all trained is plain text.
             texts = self._tokenizer.encode_texts([item for item in items if isinstance(item, str)])
@@ -184,7 +186,7 @@ class DocumentTokenizer:
         segments = [next(encoded) if isinstance(item, MarkedText) else item for item in items]
         tokens, trained = (np.concatenate(parts) for parts in zip(*segments, strict=True))
         ends = np.cumsum([len(segment.tokens) for segment in segments])
-        return TokenBlock(tokens, ends, trained, [(record.file, record.line) for _, record in pairs])
+        return TokenBlock(tokens, ends, trained, origins)
 
     def _strip_eos(self, ids: Segment) -> NDArray[Any]:
         return ids.tokens[:-1] if ids.tokens[-1] == self._tokenizer.end_of_document else ids.tokens
