@@ -84,12 +84,17 @@ def _name_shards(folder: Path, shards: list[Path]) -> None:
         shards[0].rename(folder / "model.safetensors")
         return
     weight_map: dict[str, str] = {}
-    size = sum(shard.stat().st_size for shard in shards)
+    size = sum(map(_tensor_bytes, shards))
     for number, shard in enumerate(shards, 1):
         named = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(_names_in(named), named.name)
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _tensor_bytes(shard: Path) -> int:
+    """Return a file's size without its header, whose length is in the first 8 bytes."""
+    return shard.stat().st_size - 8 - int(np.fromfile(shard, "<u8", 1)[0])
 
 
 def _names_in(shard: Path) -> list[str]:

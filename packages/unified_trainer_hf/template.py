@@ -20,8 +20,9 @@ _FAILURES = (TemplateError, *_PYTHON_ERRORS)
 @lru_cache(8)
 def fix_date(template: str, date: datetime.date) -> str:
     """Replace each call of `strftime_now` by its result, since the sandbox takes no function from outside."""
-    call_pattern = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
-    dated = re.sub(call_pattern, lambda call: json.dumps(date.strftime(call[2])), template)
+    pattern = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    # llama.cpp refuses a template with `\u` escapes.
+    dated = re.sub(pattern, lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), template)
     if re.search(r"strftime_now\s*\(", dated):
         raise InputError(
             "The chat template's date cannot be fixed. Give `strftime_now` its format as a literal text."

@@ -50,7 +50,9 @@ def test_a_greedy_reply_is_that_of_transformers(bases, backend):
 def test_an_export_is_its_base_again(bases, name, tmp_path, monkeypatch):
     monkeypatch.setattr("unified_trainer_hf.export.SHARD_BYTES", 30_000)
     export(bases[name], tmp_path, format="hf")
-    assert (tmp_path / "model.safetensors.index.json").exists()
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    tensors = [tensor for file in tmp_path.glob("*.safetensors") for tensor in load_file(file).values()]
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors)  # Without headers
     exported, base = AutoModelForCausalLM.from_pretrained(tmp_path), in_transformers(bases[name])
     assert (type(exported), exported.dtype) == (type(base), BASES[name][1])
     assert np.array_equal(their_logits(in_transformers(tmp_path)), their_logits(base))

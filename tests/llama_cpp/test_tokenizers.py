@@ -137,7 +137,7 @@ def test_a_chat_gets_the_ids_of_training(make, template, warning, tmp_path, capl
 @pytest.mark.parametrize("thinking", [{}, {"enable_thinking": False}])
 def test_the_runs_variables_and_date_hold_in_llama_cpp(thinking, tmp_path):
     start = (
-        "{{ bos_token }}{{ strftime_now('%d %b %Y') }}{{ unk_token }}{{ who.names[1] }}{{ who.age + 1 }}"
+        "{{ bos_token }}{{ strftime_now('%d %b %Y年') }}{{ unk_token }}{{ who.names[1] }}{{ who.age + 1 }}"
         "{% if who.pet is none %}no pet{% endif %}{% if enable_thinking %}think{% endif %}"
         "{% if date_string is not defined %}{% set date_string = 'then' %}{% endif %}{{ date_string }}"
     )
@@ -146,7 +146,7 @@ def test_the_runs_variables_and_date_hold_in_llama_cpp(thinking, tmp_path):
     files = files_of(KINDS["qwen2"](), template=start + TEMPLATE, prompting=prompting)
     file = write_tiny_llama(tmp_path / "model.gguf", tokenizer_metadata(files, SIZE))
     tokenizer = in_transformers(files, tmp_path)
-    tokenizer.chat_template = tokenizer.chat_template.replace("strftime_now('%d %b %Y')", "'04 Mar 2021'")
+    tokenizer.chat_template = tokenizer.chat_template.replace("strftime_now('%d %b %Y年')", "'04 Mar 2021年'")
     expected = ids_of_chat(tokenizer, **variables)
     assert llama_cpp.chat_ids(file, CHAT) == expected
     back = read_back(file, tmp_path)
