@@ -176,7 +176,7 @@ def earlier(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["lstm-mlx", "lstm-jax", "twice-mlx"])
 def test_a_run_of_the_first_release_goes_on_as_it_would_have(runs, earlier, name):
     for stop_at in (3, 5) if name.endswith("mlx") else (5,):
-        train(load_config(name), stop_at=stop_at, progress=False)
+        train(load_config(name), stop_at=stop_at, progress=False, trust_code=True)
     assert runs.column(name) == pytest.approx(earlier[name], rel=1e-5)
 
 
