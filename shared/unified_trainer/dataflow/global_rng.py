@@ -70,3 +70,11 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(states, None)
+
+
+@contextmanager
+def seeded(value: int) -> Iterator[None]:
+    """Seed the generators for this block alone. Only the value's lowest 32 bits count, as NumPy needs."""
+    with preserved():
+        seed(value % 2**32)
+        yield

@@ -18,6 +18,8 @@ CROSS_ENTROPY = "cross_entropy"
 
 @dataclass(frozen=True)
 class Score:
+    """A language model's loss on a text, with the sizes from which the other metrics follow."""
+
     loss: float
     """The mean over all targets, in nats."""
     tokens: int
@@ -28,10 +30,13 @@ class Score:
 
     def metrics(self) -> dict[str, float]:
         nats = self.others.get(CROSS_ENTROPY, self.loss)
-        perplexity = math.inf if nats > 700 else math.exp(nats)
         bits_per_byte = nats / math.log(2) * (self.tokens / self.bytes) if self.bytes else math.nan
-        row = {"loss": self.loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte}
+        row = {"loss": self.loss, "perplexity": perplexity_of(nats), "bits_per_byte": bits_per_byte}
         return merge_metrics(row, self.others)
+
+
+def perplexity_of(nats: float) -> float:
+    return math.inf if nats > 700 else math.exp(nats)  # Beyond that, `exp` would soon raise.
 
 
 def score(engine: Engine, batches: Iterable[Batch], target_bytes: int) -> Score:

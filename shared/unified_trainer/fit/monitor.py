@@ -1,13 +1,13 @@
 """The number by which `fit` tells a better epoch from a worse one, and its direction."""
 
 import logging
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.ledger import FIT
 from unified_trainer.engine.user_loss import is_scalar
+from unified_trainer.evaluation.losses import perplexity_of
 from unified_trainer.fit.options import FitOptions
 from unified_trainer.loop.best import Best, direction_of
 from unified_trainer.utils.errors import InputError, check_choice, quoted
@@ -25,9 +25,7 @@ _METRIC_KEYS = (
 
 def perplexity(epoch_loss: float | None, val_loss: float | None) -> float | None:
     loss = epoch_loss if val_loss is None else val_loss
-    if loss is None:
-        return None
-    return math.inf if loss > 700 else math.exp(loss)
+    return None if loss is None else perplexity_of(loss)
 
 
 class Monitor:

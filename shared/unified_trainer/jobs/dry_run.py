@@ -21,7 +21,7 @@ from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.run_evaluation import Evaluation
-from unified_trainer.jobs.run_objective import setup_class
+from unified_trainer.jobs.run_objective import set_up_objective
 from unified_trainer.jobs.start import Start, check_fetchable, check_stop_at, resume, start_new
 from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.profile import Profile
@@ -79,7 +79,7 @@ def dry_run(config: RunConfig, stop_at: int | None = None) -> str:
         # Accelerators may be on several machines, of which only a launcher knows.
         here = config.parallel.devices if device.shares_host_memory else 1
         local = 1 if backend.process_per_device else here
-        objective = setup_class(config, data)(config, backend, data, start)
+        objective = set_up_objective(config, backend, data, start)
         loads = [*evaluation.loads(), *objective.loads]
         frozen_bytes = objective.check_frozen_model() if steps else 0
         check = memory_check_of(config, backend, device, start, here, local, loads, frozen_bytes)

@@ -12,7 +12,7 @@ from unified_trainer.evaluation.harness import HARNESS, HarnessOptions
 from unified_trainer.evaluation.metrics import MetricFunction
 from unified_trainer.generation.batching import BATCH_SIZE
 from unified_trainer.jobs.evaluate_loss import evaluate_loss
-from unified_trainer.jobs.evaluate_task import open_task, option_name, score_task, task_config
+from unified_trainer.jobs.evaluate_task import open_task, score_task, task_config
 from unified_trainer.jobs.model_loading import load_engine, open_for_command
 from unified_trainer.jobs.prediction_file import prediction_file
 from unified_trainer.jobs.prompting import prompter_of
@@ -20,16 +20,16 @@ from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.schema.checking import check_path, check_value
 from unified_trainer.schema.types import Names, StrictCount, StrictNonNegativeInt
 from unified_trainer.utils.console import shows_progress
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, option_name
 
 PathLike = str | os.PathLike[str]
 
 _LOSS, _METRIC, _HARNESS = "the loss", "`--metric`", "`--tasks`"
-_OF_ANSWERS = ("limit", "chat", "system", "output")
+_FOR_ANSWERS = ("limit", "chat", "system", "output")
 _OPTIONS = {
     _LOSS: {"data", "seq_len", "encoding", "drop", *RecordFields._fields},
-    _METRIC: {"data", "seed", *_OF_ANSWERS, *TaskConfig.model_fields},
-    _HARNESS: {"tasks", "include_path", "num_fewshot", *_OF_ANSWERS},
+    _METRIC: {"data", "seed", *_FOR_ANSWERS, *TaskConfig.model_fields},
+    _HARNESS: {"tasks", "include_path", "num_fewshot", *_FOR_ANSWERS},
 }
 """The options of each kind of evaluation, beside those that all have."""
 

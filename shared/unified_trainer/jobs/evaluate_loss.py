@@ -26,11 +26,12 @@ from unified_trainer.model_io.restore import load_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.plugins.backends import choose_backend
 from unified_trainer.utils.encoding import is_encoding
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.errors import InputError, option_name, quoted
 
 log = logging.getLogger(__name__)
 
-_OF_THE_RUN = {"train", "validation_fraction", "cache_dir", "chosen_field", "rejected_field"}
+_NOT_INHERITED = {"train", "validation_fraction", "cache_dir", "chosen_field", "rejected_field"}
+"""The fields of a run's `data` that do not apply to another file."""
 _LONGEST_EXAMPLE = 1 << 15
 """The tokens of the longest example that the default window grows for."""
 
@@ -113,7 +114,7 @@ def _data_settings(
 ) -> DataConfig:
     """Return the `data` section that reads a file as the model's training data was read."""
     trained = saved.run.data if saved.run else chat_settings_of(saved)
-    settings = trained.model_dump(exclude=_OF_THE_RUN)
+    settings = trained.model_dump(exclude=_NOT_INHERITED)
     if len(trained_fields := {trained.record_fields(x) for x in trained.sources("train")}) == 1:
         settings |= trained_fields.pop()._asdict()
     has_response = settings["response_field"] or settings["response_template"]
@@ -132,7 +133,7 @@ def _with_option_names(message: str) -> str:
     """Name the command's options where a message names a config's fields."""
     message = message.replace("`data.validation`", "`--data`").replace("`data.drop=", "`--drop ")
     for name in ("seq_len", *RecordFields._fields):
-        message = message.replace(f"`data.{name}`", f"`--{name.replace('_', '-')}`")
+        message = message.replace(f"`data.{name}`", f"`{option_name(name)}`")
     return message
 
 

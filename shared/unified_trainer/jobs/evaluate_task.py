@@ -19,7 +19,7 @@ from unified_trainer.generation.prompts import Prompter
 from unified_trainer.jobs.prediction_file import WriteRow
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.console import count_progress
-from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.errors import InputError, option_name
 from unified_trainer.utils.user_code import name_of
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,9 @@ _BESIDE_THE_SCORE = ("stderr", "count", "file", "line", "prompt", "reference", "
 """The other keys of the result and of a prediction."""
 
 
-def option_name(field: str) -> str:
-    return "--data" if field == "path" else f"--{field.replace('_', '-')}"
+def _option_for(field: str) -> str:
+    """Return the option that sets a field of `TaskConfig`."""
+    return "--data" if field == "path" else option_name(field)
 
 
 def task_config(data: Any, metric: str | MetricFunction, given: Mapping[str, Any]) -> TaskConfig:
@@ -44,7 +45,7 @@ def task_config(data: Any, metric: str | MetricFunction, given: Mapping[str, Any
     except ValidationError as error:
         fields = "|".join(TaskConfig.model_fields)
         message = explain(error, "The command").removeprefix("The command: ")
-        raise InputError(re.sub(f"`({fields})`", lambda name: f"`{option_name(name[1])}`", message)) from None
+        raise InputError(re.sub(f"`({fields})`", lambda name: f"`{_option_for(name[1])}`", message)) from None
     if config.metric_name in _BESIDE_THE_SCORE:
         raise InputError(f"The metric is named `{config.metric_name}`, which the results use too. Rename it.")
     return config
@@ -60,7 +61,7 @@ def open_task(
     return Task(
         config,
         prompter,
-        option_name,
+        _option_for,
         function=metric if callable(metric) else None,
         read=None if isinstance(data, Path) else partial(records_in, data, "data"),
         keep=False,

@@ -25,7 +25,7 @@ from unified_trainer.schema.checking import check_path, check_value
 from unified_trainer.schema.types import Flag, StrictCount, StrictNonNegative, StrictNonNegativeInt
 from unified_trainer.utils.console import count_progress, shows_progress
 from unified_trainer.utils.encoding import is_encoding
-from unified_trainer.utils.errors import InputError, prefix_errors
+from unified_trainer.utils.errors import InputError, option_name, prefix_errors
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class Generation:
         settings = asdict(self._settings)
         weights = [one.fingerprint for one in (self._saved, self._saved.base) if one]
         options = settings.pop("sampler") | settings
-        named = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+        named = {option_name(name): value for name, value in options.items()}
         return {"MODEL": weights, "--input": records_sha256, **named}
 
     def _prompt(self, record: Record) -> Prompt:
@@ -156,14 +156,14 @@ def _hashed(records: Iterable[Record], digest: "hashlib._Hash") -> Iterator[Reco
         yield record
 
 
-def check_sources(prompt: object, input: object, output: object, **of_records: object) -> None:
-    """Refuse all but a prompt, or an input with an output. One text takes no option `of_records`."""
+def check_sources(prompt: object, input: object, output: object, **record_options: object) -> None:
+    """Require a prompt, or else an input and an output. A single text takes none of `record_options`."""
     if (prompt is None) == (input is None):
         raise InputError("Give either `--prompt`, or `--input` with `--output`.")
     if (input is None) != (output is None):
         raise InputError("`--input` and `--output` go together. Give both, or `--prompt` alone.")
-    if isinstance(prompt, str) and (given := [name for name, x in of_records.items() if x is not None]):
-        raise InputError(f"`--{given[0].replace('_', '-')}` is for `--input`. Leave it out.")
+    if isinstance(prompt, str) and (given := [name for name, x in record_options.items() if x is not None]):
+        raise InputError(f"`{option_name(given[0])}` is for `--input`. Leave it out.")
 
 
 def generate(

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from unified_trainer.config.objective import GrpoConfig
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.corpus import SourceRows, concat_rows
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.engine.objective import Objective
-from unified_trainer.generation.prompts import Prompter
+from unified_trainer.jobs.prompting import Prompting
 from unified_trainer.models import AnyModelConfig, ModelConfig
 from unified_trainer.objectives.custom import CustomPairObjective, CustomTokenObjective
 from unified_trainer.objectives.distill import Distillation
@@ -60,10 +59,8 @@ def pair_data(
 
 
 def prompt_sources(config: RunConfig, tokenizer: Tokenizer, cache: PromptCache | None) -> PromptSources:
-    model, turns = config.model, ChatFormatter(tokenizer, config.data)
-    assert isinstance(config.objective, GrpoConfig) and model.type != "custom"
-    ids = min(tokenizer.size, model.vocab_size or tokenizer.size)
-    prompter = Prompter(tokenizer, ids, model.context_length, turns if turns.template else None)
+    assert isinstance(config.objective, GrpoConfig) and config.model.type != "custom"
+    prompter = Prompting(config.data).prompter(config.model, tokenizer)
     return PromptSources(config.data, config.objective, prompter, {} if cache is None else cache)
 
 

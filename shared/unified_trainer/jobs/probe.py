@@ -119,8 +119,7 @@ class Prober:
         """Return rows from all over the training data, whatever the batch size and the devices are."""
         if count not in self._rows:
             assert isinstance(self._feed, RowFeed)
-            with global_rng.preserved():
-                global_rng.seed(0)  # The data may augment at random.
+            with global_rng.seeded(0):  # The data may augment at random.
                 call = self._feed.evenly_spaced_rows(count)
             self._rows[count] = call._replace(size=count)
         return self._rows[count]
@@ -139,8 +138,7 @@ class Prober:
     def probe_batch(self, batch: Call, seed: int = 0) -> Probe:
         """Return a user's loss on a batch, and a summary of each gradient."""
         engine = cast(CustomEngine, self.engine)
-        with global_rng.preserved():
-            global_rng.seed(seed)
+        with global_rng.seeded(seed):
             # The batch is copied, since a loss may work in place.
             loss, gradient_of = engine.loss_and_gradients(copy.deepcopy(batch), seed)
         layout, summaries = engine.layouts()[WEIGHTS].for_gradients(), {}

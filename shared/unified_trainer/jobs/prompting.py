@@ -1,4 +1,4 @@
-"""From a saved model, or one that is in training, to the way in which it is asked."""
+"""Builds the `Prompter` of a saved model, or of one that is in training."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -28,9 +28,9 @@ class Prompting(NamedTuple):
     """How a model was prompted in training."""
 
     chat_settings: DataConfig
-    system: str | None
-    fields: RecordFields
-    generation_config: str | None
+    system: str | None = None
+    fields: RecordFields = RecordFields()
+    generation_config: str | None = None
     knows_chats: bool = True
     """False for a model that has seen only plain text, which is not asked in a chat template."""
 
@@ -38,7 +38,7 @@ class Prompting(NamedTuple):
     def of_run(
         cls, run: RunConfig, texts: Mapping[str, str], system: str | None, *, has_replies: bool
     ) -> "Prompting":
-        """Return it for a run whose checkpoints hold these text files, and these two facts of its data."""
+        """Return a run's prompting, from the text files of its checkpoints and from what its data had."""
         return cls(
             chat_settings_of_run(run.data, texts),
             system or None,

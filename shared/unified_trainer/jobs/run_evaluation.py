@@ -15,10 +15,10 @@ from unified_trainer.evaluation.losses import merge_metrics, with_eval_prefix
 from unified_trainer.evaluation.samples import Samples
 from unified_trainer.evaluation.sharing import SharedDecoding, SharedFailure, Work
 from unified_trainer.evaluation.tasks import Task, summarize
+from unified_trainer.jobs.checkpoint_files import prompting_texts
 from unified_trainer.jobs.memory_estimate import DecodeLoad
 from unified_trainer.jobs.prompting import Prompting
 from unified_trainer.jobs.run_data import RunData, Validation
-from unified_trainer.jobs.saving import prompting_texts
 from unified_trainer.loggers.base import Row
 from unified_trainer.loop.best import Best, direction_of
 from unified_trainer.loop.bookkeeper import Listener
@@ -159,9 +159,9 @@ class Evaluator:
         scores: dict[str, float] = {}
         for task in self._evaluation.tasks:
             name = task.config.log_name
+            seed = derive_seed(self._evaluation.config.seed, name, state.step)
             try:
-                with global_rng.preserved():  # A user's metric may draw from them, and again after a resume.
-                    global_rng.seed(derive_seed(self._evaluation.config.seed, name, state.step) % 2**32)
+                with global_rng.seeded(seed):  # A user's metric may draw from them, and again after a resume.
                     results = self._decoding.results(self._work_of(task)) or []
             except SharedFailure as failure:
                 self.failure = self.failure or failure.error

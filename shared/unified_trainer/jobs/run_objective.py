@@ -19,11 +19,11 @@ from unified_trainer.distributed.world import SINGLE_PROCESS, World
 from unified_trainer.engine.objective import Objective
 from unified_trainer.engine.protocol import WEIGHTS, Array, Engine, LanguageEngine
 from unified_trainer.evaluation.sharing import SharedDecoding
+from unified_trainer.jobs.checkpoint_files import prompting_texts
 from unified_trainer.jobs.frozen_models import FrozenModel
 from unified_trainer.jobs.memory_estimate import DecodeLoad
 from unified_trainer.jobs.objective_data import shares_prompts
 from unified_trainer.jobs.run_data import RunData
-from unified_trainer.jobs.saving import prompting_texts
 from unified_trainer.jobs.start import Start
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG
 from unified_trainer.objectives.groups import GroupFeed
@@ -44,18 +44,19 @@ _LONG_SCORING_SECONDS = 300
 
 @dataclass
 class ObjectiveSetup:
-    """The steps around the building of an engine. Every process makes each call.
+    """Prepares an objective in three calls: `check_frozen_model`, `before_engine` and `connect`.
 
-    This class is for an objective that needs no other model, and for a run that has none.
+    Every process makes each call. This base class serves the next-token loss, and any objective that needs
+    no other model.
     """
 
     config: RunConfig
     backend: Backend
     data: RunData
     start: Start
-    world: World = SINGLE_PROCESS
-    assignment: DeviceAssignment = SINGLE_DEVICE
-    progress: bool = False
+    world: World
+    assignment: DeviceAssignment
+    progress: bool
     watch_for_stop: Callable[[], Callable[[], bool]] = lambda: lambda: False
     """Starts to catch signals, and returns the function that says whether the run is asked to pause."""
 
@@ -66,6 +67,7 @@ class ObjectiveSetup:
         """True if those files took so long to make that the first step should be saved."""
         continued = self.start.source if self.start.is_continued else None
         self.record = continued.manifest.frozen if continued else None
+        """What each checkpoint says of the teacher or the reference."""
 
     def check_frozen_model(self) -> int:
         """Check the teacher or reference, if it is needed. Return the bytes of it that stay in memory."""
@@ -73,6 +75,7 @@ class ObjectiveSetup:
 
     @property
     def loads(self) -> list[DecodeLoad]:
+        """What the objective decodes in training, for the estimate of memory."""
         return []
 
     @property
@@ -99,6 +102,8 @@ class ObjectiveSetup:
 
 
 class _Distillation(ObjectiveSetup):
+    """Keeps the teacher in an engine of its own, beside the student's."""
+
     @cached_property
     def _teacher(self) -> FrozenModel:
         return self._frozen("teacher")
@@ -245,10 +250,20 @@ class _Sampling(_WithReference):
             feed.scorers[REFERENCE] = lambda: nullcontext((reference, batcher))
 
 
-def setup_class(config: RunConfig, data: RunData) -> type[ObjectiveSetup]:
+def set_up_objective(
+    config: RunConfig,
+    backend: Backend,
+    data: RunData,
+    start: Start,
+    world: World = SINGLE_PROCESS,
+    assignment: DeviceAssignment = SINGLE_DEVICE,
+    progress: bool = False,
+) -> ObjectiveSetup:
+    """Return the setup that the config's objective needs. It opens no model yet."""
+    kind = {"distill": _Distillation, "grpo": _Sampling}.get(config.objective.type, ObjectiveSetup)
     if getattr(data.objective, "has_reference", False):
-        return _ScoredPairs
-    return {"distill": _Distillation, "grpo": _Sampling}.get(config.objective.type, ObjectiveSetup)
+        kind = _ScoredPairs
+    return kind(config, backend, data, start, world, assignment, progress)
 
 
 def _weights_of(engine: Engine) -> dict[str, Array]:

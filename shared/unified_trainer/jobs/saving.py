@@ -1,4 +1,4 @@
-"""Opens the checkpoints of a config's run, and says what each of them holds."""
+"""Opens the checkpoints of a config's run, and saves its state in them."""
 
 import uuid
 from collections.abc import Iterator
@@ -6,8 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-from safetensors.numpy import save
 
 from unified_trainer.checkpoint.file_tasks import run_part
 from unified_trainer.checkpoint.folder import Checkpoint
@@ -27,25 +25,19 @@ from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_bas
 from unified_trainer.checkpoint.shared_folder import SharedRunFolder
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.chats.formatter import ChatFormatter
-from unified_trainer.data.chats.replies import stop_ids, with_stop_ids
 from unified_trainer.distributed.assignment import DeviceAssignment
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.protocol import BUFFERS, Engine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.jobs.checkpoint_files import checkpoint_files
 from unified_trainer.jobs.probe import Prober
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.start import Start, check_fetchable
 from unified_trainer.loop.plan import LoopState
 from unified_trainer.model_io.loading import CheckpointModel, base_record
-from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
+from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models.source_files import (
-    SOURCE_FILES,
-    UNUSED_TENSORS,
     FileContents,
-    is_tokenizer_file,
-    model_part,
-    template_files,
 )
 from unified_trainer.utils.errors import InputError
 
@@ -122,13 +114,11 @@ class RunSaver:
             "frozen": self.frozen,
         }
         """The fields of `RunState` that are the same in each checkpoint."""
-        inherited: FileContents = {}
         if start.saved and config.model.type != "custom":
             self._fields |= {"hub_name": start.saved.hub_name, "original_dtype": start.saved.original_dtype}
             if config.model.lora:
                 self._fields["base"] = self._keep_base(start.saved)
-            inherited = _inherited_files(start.saved, config)
-        self._files = {**_checkpoint_files(self.data, config, start.saved, inherited), **self.objective_files}
+        self._files = {**checkpoint_files(config, self.data, start.saved), **self.objective_files}
 
     def save(self, state: LoopState) -> None:
         folder, options = self.checkpoints.store, self.checkpoints.options
@@ -170,47 +160,3 @@ def _next_identity(config: RunConfig, start: Start) -> RunIdentity:
     if identity.stages[-1].settings == stage.settings:
         return identity
     return identity.model_copy(update={"stages": (*identity.stages, stage)})
-
-
-def _inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
-    """Return the files that a run takes over from the model or checkpoint that it starts from."""
-    sources = saved.source_files()
-    if saved.tokenizer != config.data.tokenizer:
-        sources = model_part(sources)
-    files = {**saved.texts(), **_in_their_folder(sources)}
-    if not config.model.lora and (unused := saved.unused_tensors()):  # An adapter's stay with its base.
-        files[UNUSED_TENSORS] = save(unused)
-    return files
-
-
-def _checkpoint_files(
-    data: RunData, config: RunConfig, saved: SavedModel | None, inherited: FileContents
-) -> FileContents:
-    """Return the inherited files with those of the tokenizer, the chat templates and the stop tokens."""
-    if (tokenizer := data.tokenizer) is None:
-        return inherited
-    files = {**inherited, **tokenizer.files(getattr(config.model, "context_length", None))}
-    files |= prompting_texts(config, data, saved)
-    brought = (name.removeprefix(f"{SOURCE_FILES}/") for name in inherited if name.startswith(SOURCE_FILES))
-    if config.model.type != "custom" and not any(map(is_tokenizer_file, brought)):
-        files |= _in_their_folder(tokenizer.source_files())
-    return files
-
-
-def prompting_texts(config: RunConfig, data: RunData, saved: SavedModel | None) -> dict[str, str]:
-    """Return the chat templates and the stop tokens that the run's checkpoints get, as their files."""
-    assert data.tokenizer is not None
-    formatter = ChatFormatter(data.tokenizer, config.data)
-    files = template_files(formatter.templates_as_trained(data.findings))
-    ends: list[object] = [data.tokenizer.end_of_document]
-    if formatter.template and data.has_replies:
-        ends += [formatter.end, *sorted(data.findings.stop_ids)]
-    inherited = saved.texts() if saved and config.model.type != "custom" else {}
-    generation_config = inherited.get(GENERATION_CONFIG, "{}")
-    if stop_ids(generation_config, *ends):
-        files[GENERATION_CONFIG] = with_stop_ids(generation_config, *ends)
-    return files
-
-
-def _in_their_folder(sources: FileContents) -> FileContents:
-    return {f"{SOURCE_FILES}/{name}": content for name, content in sources.items()}

@@ -5,9 +5,8 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,19 @@ from unified_trainer.checkpoint.manager import CheckpointManager
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.changes import changes_that_need_a_step
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
-from unified_trainer.distributed.launch import launch
-from unified_trainer.distributed.world import RankInfo, World, batch_scheduling, launched_rank
-from unified_trainer.jobs.callback_relay import answer_event
+from unified_trainer.distributed.world import RankInfo, World, launched_rank
 from unified_trainer.jobs.callbacks import Callbacks
 from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.given_data import check_has_data, with_data
 from unified_trainer.jobs.handover import parity_command
 from unified_trainer.jobs.memory import check_sizes
 from unified_trainer.jobs.memory_check import check_memory
+from unified_trainer.jobs.processes import (
+    connect_processes,
+    continued_on_all_ranks,
+    early_backend,
+    train_in_new_processes,
+)
 from unified_trainer.jobs.releasing import releasing_the_model
 from unified_trainer.jobs.resolve import resolved
 from unified_trainer.jobs.resolve_data import resolve_data_defaults
@@ -34,7 +36,7 @@ from unified_trainer.jobs.resolve_rows import resolve_train_tokens
 from unified_trainer.jobs.run import Run
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.run_evaluation import Evaluation
-from unified_trainer.jobs.run_objective import setup_class
+from unified_trainer.jobs.run_objective import set_up_objective
 from unified_trainer.jobs.saving import open_checkpoints
 from unified_trainer.jobs.start import Start, check_stop_at, resume, start_new
 from unified_trainer.jobs.trust import check_trusted
@@ -42,15 +44,11 @@ from unified_trainer.loggers.factory import check_installed
 from unified_trainer.loggers.tables import html_table
 from unified_trainer.loop.plan import LoopState, Plan
 from unified_trainer.objectives.prompts import PromptCache
-from unified_trainer.plugins.backends import Backend, choose_backend
-from unified_trainer.utils.allocator import mmap_large_blocks
+from unified_trainer.plugins.backends import choose_backend
 from unified_trainer.utils.console import console, log_only_on_main, print_message
-from unified_trainer.utils.errors import InputError, Interrupted, disk_failure
+from unified_trainer.utils.errors import Interrupted, disk_failure
 
 log = logging.getLogger(__name__)
-
-_KEPT = {"data": {"seq_len", "overlong"}, "training": {"precision", "loss_scale"}}
-"""What `resolve_data_defaults` and `keep_precision` take from the run that goes on."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +113,7 @@ def train(
 
 
 def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progress: bool) -> TrainResult:
+    """Resolve the config, open the data and the checkpoints, check all, and only then build the model."""
     parity = parity_command(config)
     config = resolved(config)
     deadline = time.monotonic() + (config.training.max_time or math.inf)
@@ -123,15 +122,15 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
     is_main = rank_info is None or rank_info.rank == 0
     progress = progress and is_main
     with log_only_on_main(is_main), ExitStack() as stack:
-        backend = _early_backend(config)
+        backend = early_backend(config)
         if backend and backend.process_per_device and config.parallel.devices > 1 and not rank_info:
             config = resolve_data_defaults(config, config_to_continue(config), progress=progress)
             config = config.model_copy(update={"backend": backend.name})
-            return _launch(config, callbacks, stop_at, progress, parity)
+            return TrainResult(**train_in_new_processes(config, callbacks, stop_at, progress, parity))
         # A user's code may use a device, so the processes connect first.
-        world, assignment = _init_distributed(config, backend, rank_info or RankInfo())
+        world, assignment = connect_processes(config, backend, rank_info or RankInfo())
         world = stack.enter_context(world.with_peers())
-        continued = _continued_on_all_ranks(config, world)
+        continued = continued_on_all_ranks(config, world)
         prompts: PromptCache = {}
         config = resolve_data_defaults(config, continued, progress=progress, prompts=prompts)
         config = keep_precision(config, continued, backend)
@@ -157,7 +156,7 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         device = backend.load().device_info()
         config = start.resolved(choose_precision(config, device, world), backend.name)
         steps = plan.end - start.state.step
-        objective = setup_class(config, data)(config, backend, data, start, world, assignment, progress)
+        objective = set_up_objective(config, backend, data, start, world, assignment, progress)
         loads, frozen_bytes = [*evaluation.loads(), *objective.loads], objective.check_frozen_model()
         check_memory(config, backend, device, data.feed, start, steps, world, loads, frozen_bytes)
         config = objective.config = resolve_train_tokens(config, data, start)
@@ -178,60 +177,6 @@ def _train(config: RunConfig, callbacks: Callbacks, stop_at: int | None, progres
         with _reporting_failed_logs(config.output_dir):
             state = run.train(deadline, parity, progress=progress)
         return _result(config, plan, state)
-
-
-def _early_backend(config: RunConfig) -> Backend | None:
-    """Choose the backend before the data is opened, if the model is a user's or on several devices."""
-    if config.model.type != "custom" and config.parallel.devices == 1:
-        return None
-    backend = choose_backend(config.backend, RunFolder(config.output_dir).last_backend(), config.model)
-    if config.parallel.shards:
-        backend.check_can_train(config)
-    return backend
-
-
-def _init_distributed(
-    config: RunConfig, backend: Backend | None, rank_info: RankInfo
-) -> tuple[World, DeviceAssignment]:
-    """Connect to the other processes, and return the world and this process's devices."""
-    if backend is None:
-        return World(), SINGLE_DEVICE
-    devices, shard_size = config.parallel.devices, config.parallel.shard_count
-    assignment = rank_info.assignment(
-        devices, one_device_each=backend.process_per_device, shard_size=shard_size
-    )
-    if devices == 1:
-        return World(), assignment
-    if assignment.sharded:
-        mmap_large_blocks()
-    with batch_scheduling() if rank_info.processes > 1 else nullcontext():
-        return backend.load().init_distributed(rank_info, assignment), assignment
-
-
-def _continued_on_all_ranks(config: RunConfig, world: World) -> RunConfig | None:
-    """Return the config with the stored values that a continued run keeps, or None for a new run.
-
-    Rank 0 reads them, since the others may not reach the mirror.
-    """
-    stored = config_to_continue(config) if world.is_main else None
-    if (values := world.broadcast(stored and stored.model_dump(mode="json", include=_KEPT))) is None:
-        return None
-    sections = {name: getattr(config, name).model_copy(update=fields) for name, fields in values.items()}
-    return config.model_copy(update=sections)
-
-
-def _launch(
-    config: RunConfig, callbacks: Callbacks, stop_at: int | None, progress: bool, parity: str
-) -> TrainResult:
-    job: dict[str, Any] = {"config": config.model_dump(mode="json"), "stop_at": stop_at, "progress": progress}
-    job |= {"log_level": log.getEffectiveLevel(), "events": list(callbacks.hooks)}
-    serve = partial(answer_event, callbacks) if callbacks.hooks else None
-    try:
-        result = launch(job, config.parallel.devices, serve)
-    except InputError as error:  # The processes do not know the config's file.
-        error.args = (str(error).replace(parity_command(config), parity),)
-        raise
-    return TrainResult(checkpoint=Path(result.pop("checkpoint")), **result)
 
 
 def _finish_without_steps(

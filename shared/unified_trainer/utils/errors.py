@@ -93,6 +93,11 @@ def check_choice(what: str, word: object, choices: Iterable[str], kind: type[Exc
         raise kind(f"Unknown {what} {word!r}.{hint} Available: {quoted(choices, 40)}.")
 
 
+def option_name(keyword: str) -> str:
+    """Return the command line's name for a keyword or a field, as in `--seq-len` for `seq_len`."""
+    return f"--{keyword.replace('_', '-')}"
+
+
 def install_command(extra: str) -> str:
     """Return the command that adds an extra to this installation, in backticks."""
     return f"`{pip_command('install', *requirements_for(extra))}`"
