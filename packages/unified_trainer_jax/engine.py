@@ -3,7 +3,7 @@
 import functools
 import operator
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jax.sharding import Sharding
 
 from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.engine.long_rows import Pass, whole_passes
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -30,6 +31,7 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters, UpdateRule
+from unified_trainer.models.chunk_state import STATE, ChunkState, State
 from unified_trainer.utils.allocator import releasing_holes
 from unified_trainer_jax.device import device_info
 from unified_trainer_jax.model_graph import Mode, ModelGraph
@@ -60,6 +62,8 @@ class Sums(NamedTuple):
     loss: jax.Array
     fraction: jax.Array
     metrics: dict[str, jax.Array]
+    by_state: State | None = None
+    """For one chunk of long rows, the gradient by the state before it."""
 
 
 class JaxEngine(Engine):
@@ -145,22 +149,35 @@ class JaxEngine(Engine):
         self.tensors[EMA] = copied(weights, self.mesh)
 
     def step(self, step: Step) -> StepResult:
-        batches, controls = step.batch.micro_batches, [control_of(step, seed) for seed in step.dropout_seeds]
-        call = _call_and_wait if self._waits_for(batches[0]) else operator.call
-        if len(batches) == 1:
-            done = call(self._step, self.tensors, self.counters, self.buffers, batches[0], controls[0])
-        else:
-            changed: Tensors = {}
-            sums, scale = None, self.counters.loss_scale
-            for batch, control in zip(batches, controls, strict=True):
-                weights, buffers = self.tensors[WEIGHTS], self.buffers | changed
-                more, changed = call(self._gradients, weights, buffers, batch, control, scale)
-                sums = more if sums is None else self._add(sums, more)
-            done = self._update(self.tensors, self.counters, self.buffers, sums, changed, controls[0])
-        self.tensors, self.counters, changed, result = done
+        changed: Tensors = {}
+        sums, scale = None, self.counters.loss_scale
+        for batch, seed, is_last, state in self._passes(step):
+            call, control = self._caller(batch), control_of(step, seed)
+            if is_last and sums is None and state is None:
+                return self._keep(
+                    *call(self._step, self.tensors, self.counters, self.buffers, batch, control)
+                )
+            if state:
+                batch = {**batch, STATE: (state.before, state.gradient)}
+            weights, buffers = self.tensors[WEIGHTS], self.buffers | changed
+            more, changed = call(self._gradients, weights, buffers, batch, control, scale)
+            if state:
+                state.gradient, more = more.by_state, more._replace(by_state=None)
+            sums = more if sums is None else self._add(sums, more)
+        control = control_of(step, step.dropout_seeds[0])
+        return self._keep(*self._update(self.tensors, self.counters, self.buffers, sums, changed, control))
+
+    def _keep(self, tensors: Groups, counters: Counters, changed: Tensors, result: StepResult) -> StepResult:
+        self.tensors, self.counters = tensors, counters
         self.buffers |= changed
         self.version += 1
         return result
+
+    def _passes(self, step: Step) -> Iterator[Pass]:
+        return whole_passes(step)
+
+    def _caller(self, batch: Batch) -> Callable[..., Any]:
+        return _call_and_wait if self._waits_for(batch) else operator.call
 
     def _waits_for(self, batch: Batch) -> bool:
         """Return whether a micro-batch must be over before the next is started."""
@@ -258,15 +275,21 @@ class JaxEngine(Engine):
         return self._loss(model, batch, key, mode == "train"), model
 
     def _pure_evaluate(self, tensors: Tensors, batch: Batch, seed: jax.Array) -> LossOutput:
-        return self._run(tensors, batch, _key(seed), "evaluate")[0]
+        return self._run(tensors, batch, key_of(seed), "evaluate")[0]
 
     def _pure_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, control: jax.Array, scale: jax.Array
     ) -> tuple[Sums, Tensors]:
-        """Return one batch's part of the sums, and the buffers that it has changed."""
+        """Return one batch's part of the sums, and the buffers that it has changed.
 
-        def objective(weights: Tensors) -> tuple[jax.Array, Any]:
-            output, model = self._run(weights | buffers, batch, _key(control), self._mode)
+        The `STATE` of a chunk of long rows is the state before it, and the gradient by that after it.
+        """
+        before, gradient = batch[STATE] if self._is_built_in and STATE in batch else (None, None)
+
+        def objective(weights: Tensors, before: State | None) -> tuple[jax.Array, Any]:
+            state = ChunkState(before, gradient) if before else None
+            inputs: Any = {**batch, STATE: state} if state else batch
+            output, model = self._run(weights | buffers, inputs, key_of(control), self._mode)
             fraction = jax.lax.stop_gradient(jnp.float32(output.weight) / _as_float(control[2]))
             now = self.graph.tensors(model) if buffers and not self._is_built_in else buffers
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
@@ -275,9 +298,16 @@ class JaxEngine(Engine):
             is_capped = output.mean.dtype == jnp.float16 and self._rule.growth_interval is None
             inner = jnp.minimum(fraction, 1) * (jnp.minimum(scale, 2**15) if is_capped else scale)
             outer = jnp.maximum(fraction, 1) * (jnp.maximum(scale / 2**15, 1) if is_capped else 1)
-            return output.mean * inner, (output, fraction, outer, changed)
+            scaled = output.mean * inner
+            return scaled + state.later_loss() / outer if state else scaled, (
+                output,
+                fraction,
+                outer,
+                changed,
+            )
 
-        gradients, (output, fraction, outer, changed) = jax.grad(objective, has_aux=True)(weights)
+        (gradients, by_state), results = jax.grad(objective, (0, 1), has_aux=True)(weights, before)
+        output, fraction, outer, changed = results
 
         def weighted(value: Any, factor: jax.Array = fraction) -> jax.Array:
             """Scale a value. A batch of weight zero adds nothing, though its mean is often 0 / 0."""
@@ -286,7 +316,9 @@ class JaxEngine(Engine):
 
         gradients = {name: weighted(value, outer) for name, value in gradients.items()}
         metrics = {name: jnp.where(fraction == 0, 0, weighted(x)) for name, x in output.metrics.items()}
-        sums = Sums(gradients, weighted(output.mean), fraction, metrics)
+        sums = Sums(
+            gradients, weighted(output.mean), fraction, metrics, jax.tree.map(outer.__mul__, by_state)
+        )
         return sums, _select(fraction != 0, changed, buffers)
 
     def _pure_update(
@@ -331,7 +363,7 @@ class JaxEngine(Engine):
         self, old: Groups, counters: Counters, buffers: Tensors, batch: Batch, control: jax.Array
     ) -> tuple[Groups, Counters, Tensors, StepResult]:
         def loss_at(weights: Tensors) -> jax.Array:
-            return self._run(weights | buffers, batch, _key(control), self._mode)[0].mean
+            return self._run(weights | buffers, batch, key_of(control), self._mode)[0].mean
 
         sums, changed = self._pure_gradients(old[WEIGHTS], buffers, batch, control, counters.loss_scale)
         return self._pure_update(old, counters, buffers, sums, changed, control, loss_at)
@@ -361,7 +393,7 @@ def control_of(step: Step, seed: int) -> Array:
     return np.frombuffer(packed, np.uint32)
 
 
-def _key(control: jax.Array) -> jax.Array:
+def key_of(control: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(control[:2], impl="threefry2x32")
 
 

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from unified_trainer.engine.long_rows import TAUGHT
 from unified_trainer.engine.objective import Chunk, Namespace, Objective, TokenValues
 from unified_trainer.engine.protocol import NO_TARGET, Batch, LossOutput
 from unified_trainer.engine.targets import SHARED, with_aux_loss
+from unified_trainer.models.chunk_state import STATE
 from unified_trainer.models.forward import Auxiliary, capped
 from unified_trainer_jax.frozen import Matrix, frozen_product
 from unified_trainer_jax.layers.base import Rngs
@@ -91,7 +93,7 @@ class ObjectiveLoss:
 
     def __call__(self, model: LanguageModel, batch: Batch, key: Array, train: bool) -> LossOutput:
         values, auxiliary = self.token_values(model, batch, nnx.Rngs(key) if train else None)
-        fields = {name: jnp.asarray(x) for name, x in batch.items() if name != TEACHER}
+        fields = {name: jnp.asarray(x) for name, x in batch.items() if name not in (TEACHER, STATE)}
         mean, weight, metrics = self.objective.loss(XP, values, fields)
         loss = LossOutput(jnp.where(weight == 0, 0, mean), weight, dict(metrics))
         return with_aux_loss(jnp, loss, auxiliary, jax.lax.stop_gradient)
@@ -111,8 +113,9 @@ class ObjectiveLoss:
         teacher = None
         if TEACHER in batch:
             other = batch[TEACHER].graph.merge(batch[TEACHER].tensors)
-            teacher = _Head.of(other, trains=False), _head_inputs(other, batch, None)[0][sources]
-        states, auxiliary = _head_inputs(model, batch, rngs)
+            taught = batch[TAUGHT] if TAUGHT in batch else head_inputs(other, batch, None)[0]
+            teacher = _Head.of(other, trains=False), jnp.reshape(taught, (len(labels), -1))[sources]
+        states, auxiliary = head_inputs(model, batch, rngs)
         head = _Head.of(model, trains=self.head_trains)
         targets = _Targets(-(-has_target.sum() // size), labels[sources], head, teacher)
         values = _values(self.objective, head.weights(), states[sources], targets)
@@ -134,7 +137,7 @@ def _with_idle_padding(batch: Batch) -> Batch:
     return {**batch, "segment_ids": jnp.where(indices > last, SHARED - 1 - indices, batch["segment_ids"])}
 
 
-def _head_inputs(model: LanguageModel, batch: Batch, rngs: Rngs) -> tuple[Array, Sequence[Auxiliary]]:
+def head_inputs(model: LanguageModel, batch: Batch, rngs: Rngs) -> tuple[Array, Sequence[Auxiliary]]:
     """Return what the head multiplies, as [rows x tokens, width]."""
     *_, (hidden, _, auxiliary) = model.hidden_states(batch, rngs=rngs)
     return model.head_input(hidden).reshape(-1, hidden.shape[-1]), auxiliary

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -15,6 +16,7 @@ from unified_trainer.distributed.assignment import is_multiplied
 from unified_trainer.engine.protocol import WEIGHTS, Array, Batch, LossOutput, TensorSlice
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.chunk_state import STATE
 from unified_trainer_jax.engine import Sums
 from unified_trainer_jax.language import JaxLanguageEngine
 from unified_trainer_jax.mesh import (
@@ -110,7 +112,7 @@ class ShardedEngine(JaxLanguageEngine):
             {name: self._spec(name) for name in group} for group in (self.tensors[WEIGHTS], self.buffers)
         )
         copies = {name: PartitionSpec(REPLICA, *spec) if spec else ROWS for name, spec in weights.items()}
-        sum_specs = Sums(copies, ROWS, ROWS, ROWS)  # type: ignore[arg-type]
+        sum_specs = Sums(copies, ROWS, ROWS, ROWS, ROWS)  # type: ignore[arg-type]
         inputs = weights, buffers, _BATCH, ROWS, REPLICATED
         self._differentiate = self._compile(self._on_each_device(self._local_gradients, inputs, sum_specs))
         shardings = jax.tree.map(lambda array: array.sharding, (self.tensors, self.counters))
@@ -118,7 +120,7 @@ class ShardedEngine(JaxLanguageEngine):
         self._apply = self._compile(
             self._summed_update, donate_argnums=(0, 1), out_shardings=(*shardings, {}, everywhere)
         )
-        scores = self._on_each_device(self._local_scores, (weights | buffers, _BATCH), REPLICATED)
+        scores = self._on_each_device(self._pure_scores, (weights | buffers, _BATCH), REPLICATED)
         values = self._on_each_device(self._pure_token_values, (weights | buffers, _BATCH), ROWS)
         self._scores, self._token_values = self._compile(scores), self._compile(values)
         self._gradients, self._update = self._sharded_gradients, self._sharded_update
@@ -136,21 +138,38 @@ class ShardedEngine(JaxLanguageEngine):
         return mapped
 
     def _by_rows(self, batch: Batch) -> Batch:
-        return {name: x if name == TEACHER else by_rows(x, self._mesh) for name, x in batch.items()}
+        return {name: x if name in (TEACHER, STATE) else self._put_rows(x) for name, x in batch.items()}
+
+    def _put_rows(self, rows: Array) -> Any:
+        return by_rows(rows, self._mesh)
+
+    def _own_rows(self, array: jax.Array) -> Array:
+        return own_rows(array)
+
+    def _for_each_device(self, control: Array) -> Any:
+        controls = np.tile(control, (self._assignment.local, 1))
+        controls[:, 0] += np.arange(len(controls), dtype=np.uint32)
+        return self._put_rows(controls)
+
+    def _compile_chunk(self, function: Callable[..., Any], by_rows: bool) -> Callable[..., Any]:
+        tensors = {name: self._spec(name) for name in self.tensors[WEIGHTS] | self.buffers}
+        outputs = ROWS if by_rows else REPLICATED, ROWS
+        return self._compile(self._on_each_device(function, (tensors, _BATCH, ROWS), outputs))
 
     def _local_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, controls: jax.Array, scale: jax.Array
     ) -> Sums:
         """Return this device's sums, each with a new axis for the copies that are still to be summed."""
         sums, _ = self._pure_gradients(weights, buffers, batch, controls[0], scale)
-        return jax.tree.map(lambda total: total[None], sums)
+        copies = jax.tree.map(lambda total: total[None], sums._replace(by_state=None))
+        return copies._replace(by_state=sums.by_state)
 
     def _summed_update(self, old: Any, counters: Any, sums: Sums, control: jax.Array) -> Any:
         total = jax.tree.map(lambda copies: copies.sum(0), sums)
         return self._pure_update(old, counters, {}, total, {}, control)
 
-    def _local_scores(self, tensors: Tensors, batch: Batch) -> LossOutput:
-        mean, weight, metrics = self._pure_evaluate(tensors, batch, jnp.zeros(2, jnp.uint32))
+    def _pure_scores(self, tensors: Tensors, batch: Batch, seed: jax.Array | None = None) -> LossOutput:
+        mean, weight, metrics = super()._pure_scores(tensors, batch)
         totals = jax.tree.map(lambda x: jnp.where(weight == 0, 0, jnp.float32(x) * weight), (mean, metrics))
         totals, count = jax.lax.psum((totals, weight), AXES)
         mean, metrics = jax.tree.map(lambda total: total / (count + (count == 0)), totals)
@@ -159,10 +178,7 @@ class ShardedEngine(JaxLanguageEngine):
     def _sharded_gradients(
         self, weights: Tensors, buffers: Tensors, batch: Batch, control: Array, scale: Any
     ) -> Any:
-        devices = self._assignment.local
-        controls = np.tile(control, (devices, 1))
-        controls[:, 0] += np.arange(devices, dtype=np.uint32)  # A key for each device's dropout
-        inputs = self._by_rows(batch), by_rows(controls, self._mesh)
+        inputs = self._by_rows(batch), self._for_each_device(control)
         return self._differentiate(weights, buffers, *inputs, scale), {}
 
     def _sharded_update(
@@ -174,12 +190,8 @@ class ShardedEngine(JaxLanguageEngine):
         sums, changed = self._sharded_gradients(old[WEIGHTS], buffers, batch, control, counters.loss_scale)
         return self._sharded_update(old, counters, buffers, sums, changed, control)
 
-    def evaluate(self, batch: Batch, seed: int = 0) -> LossOutput:
-        return self._scores(self.tensors[WEIGHTS] | self.buffers, self._by_rows(self._inputs(batch)))
-
-    def token_values(self, batch: Batch) -> Array:
-        inputs = self._by_rows(self._inputs(batch))
-        return own_rows(self._token_values(self.tensors[WEIGHTS] | self.buffers, inputs))
+    def _evaluate_whole(self, inputs: Batch, seed: int) -> LossOutput:
+        return self._scores(self.tensors[WEIGHTS] | self.buffers, self._by_rows(inputs))
 
     def _inference_tensors(self) -> Tensors:
         """Return sharded tensors as they are, and else this process's first copy: no collective reads it."""

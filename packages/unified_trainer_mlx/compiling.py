@@ -16,6 +16,12 @@ def start_computing(*trees: Any) -> None:
     retry_after_signal(mx.async_eval, *trees)
 
 
+def finish_computing(*trees: Any) -> None:
+    """Compute arrays and wait for them. Work that is only started holds its memory while more is queued."""
+    start_computing(*trees)
+    mx.eval(*trees)
+
+
 def compiled(
     function: Callable[..., Any],
     state: Sequence[Any] = (),

@@ -11,6 +11,7 @@ from mlx.utils import tree_map
 
 from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.engine.long_rows import Pass, whole_passes
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -25,10 +26,11 @@ from unified_trainer.engine.protocol import (
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import double_bias_updates
 from unified_trainer.engine.update_rule import Counters
+from unified_trainer.models.chunk_state import STATE, ChunkState, State
 from unified_trainer.utils.modes import frozen_layers
 from unified_trainer.utils.trees import map_leaves
 from unified_trainer_mlx import optimizer
-from unified_trainer_mlx.compiling import compiled, start_computing
+from unified_trainer_mlx.compiling import compiled, finish_computing, start_computing
 from unified_trainer_mlx.distributed import from_first, mean_over_ranks
 from unified_trainer_mlx.memory import CacheKeeper, wire_memory
 from unified_trainer_mlx.tensors import Tensors, as_input, assign, flat, from_numpy, layout_of, to_numpy
@@ -80,18 +82,22 @@ class MlxEngine(Engine):
         self._evaluate = self._compiled(self._pure_evaluate)
 
     def step(self, step: Step) -> StepResult:
-        batches = [self._on_device(batch) for batch in step.batch.micro_batches]
-        self._cache.see(batches[0])
         expected, scale = mx.array(step.batch.weight, mx.float32), self._counters.loss_scale
         sums = None
         changed: Tensors = {}
-        for batch, seed in zip(batches, step.dropout_seeds, strict=True):
-            if sums is not None:
+        for batch, seed, _, state in self._passes(step):
+            inputs = self._on_device(batch)
+            if sums is None:
+                self._cache.see(inputs)
+            else:
                 start_computing(sums)  # Left lazy, all micro-batches could be in memory at once.
             mx.random.seed(seed)
-            sums, changed = self._differentiate(
-                self._tensors[WEIGHTS], self._buffers | changed, batch, scale, expected, sums
-            )
+            arguments = self._tensors[WEIGHTS], self._buffers | changed, inputs, scale, expected, sums
+            if state is None:
+                sums, changed, _ = self._differentiate(*arguments)
+            else:
+                sums, changed, state.gradient = self._differentiate(*arguments, state.before, state.gradient)
+                finish_computing(sums, state.gradient)
         if self._is_distributed:  # The update divides by the fraction, so means serve as sums.
             start_computing(sums, changed)
             sums, changed = mean_over_ranks(sums), from_first(changed)
@@ -104,6 +110,9 @@ class MlxEngine(Engine):
         del sums  # MLX reuses a buffer in place only if nothing else holds it.
         start_computing(self._tensors, self._buffers, counters, result)
         return result
+
+    def _passes(self, step: Step) -> Iterator[Pass]:
+        return whole_passes(step)
 
     def evaluate(self, batch: Batch) -> LossOutput:
         output = self._evaluate_locally(batch)
@@ -185,23 +194,43 @@ class MlxEngine(Engine):
         return mean, mx.array(weight), {name: mx.array(value) for name, value in metrics.items()}
 
     def _pure_gradients(
-        self, weights: Tensors, buffers: Tensors, batch: Any, scale: mx.array, expected: mx.array, sums: Any
+        self,
+        weights: Tensors,
+        buffers: Tensors,
+        batch: Any,
+        scale: mx.array,
+        expected: mx.array,
+        sums: Any,
+        before: State | None = None,
+        gradient: State | None = None,
     ) -> Any:
-        """Return the sums (gradients, loss, fraction, metrics) with a batch added, and changed buffers."""
+        """Return the sums (gradients, loss, fraction, metrics) with a batch added, and changed buffers.
 
-        def objective(weights: Tensors) -> tuple[Any, ...]:
+        A chunk of long rows has the arrays of its `ChunkState`. The third result is the gradient by `before`.
+        """
+
+        def objective(weights: Tensors, before: State) -> tuple[Any, ...]:
+            state = ChunkState(before, gradient) if before else None
             with self._module(weights | buffers, training=True, dropout=self._recipe.dropout) as model:
-                mean, weight, metrics = self._loss(model, batch)
+                mean, weight, metrics = self._loss(model, {**batch, STATE: state} if state else batch)
                 now = flat(model.parameters()) if buffers else {}
             fraction = mx.stop_gradient(weight / expected)
             changed = {name: now[name] for name, old in buffers.items() if now[name] is not old}
             metrics = {name: mx.where(fraction == 0, 0, value * fraction) for name, value in metrics.items()}
-            return mean * (fraction * scale), mean * fraction, fraction, metrics, changed
+            scaled = mean * (fraction * scale)
+            return (
+                scaled + state.later_loss() if state else scaled,
+                mean * fraction,
+                fraction,
+                metrics,
+                changed,
+            )
 
-        (_, loss, fraction, metrics, changed), gradients = mx.value_and_grad(objective)(weights)
+        results, (gradients, by_state) = mx.value_and_grad(objective, (0, 1))(weights, before or [])
+        _, loss, fraction, metrics, changed = results
         more = self._mask_empty((gradients, loss, fraction, metrics), fraction)
         changed = {name: mx.where(fraction == 0, buffers[name], new) for name, new in changed.items()}
-        return (more if sums is None else tree_map(mx.add, sums, more)), changed
+        return (more if sums is None else tree_map(mx.add, sums, more)), changed, by_state
 
     def _mask_empty(self, parts: Any, fraction: mx.array) -> Any:
         """Zero the sums of a batch of weight zero. A built-in loss is 0 there already, so do nothing."""

@@ -1,6 +1,7 @@
 """The engine for the built-in language models."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -8,13 +9,15 @@ import mlx.core as mx
 
 from unified_trainer.engine import targets
 from unified_trainer.engine.decoder import Decoder
-from unified_trainer.engine.objective import Objective, TokenValues, is_for_objective
-from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput
+from unified_trainer.engine.long_rows import TAUGHT, LongRows, Pass, at_tokens
+from unified_trainer.engine.objective import TOKEN_WEIGHTS, Objective, TokenValues, is_for_objective
+from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput, Step
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig, specs
+from unified_trainer.models.chunk_state import STATE, ChunkState, State
 from unified_trainer.models.forward import Auxiliary
 from unified_trainer.models.packed import Packed
-from unified_trainer_mlx.compiling import start_computing
+from unified_trainer_mlx.compiling import finish_computing, start_computing
 from unified_trainer_mlx.decoder import MlxDecoder
 from unified_trainer_mlx.engine import MlxEngine, to_host
 from unified_trainer_mlx.layers.dispatch import choose_path
@@ -43,13 +46,71 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         on_cpu = mx.default_device() == mx.cpu
         self._chunk_tokens = targets.chunk_size(config.vocab_size, recipe.precision, on_cpu=on_cpu)
         self._frozen_states = self._compiled(self._pure_states)
+        self._long_rows = LongRows(self, self._model.spec, recipe, mx.array)
+
+    def _compile_loss(self) -> None:
+        super()._compile_loss()
+        self._chunk_programs: dict[str, Callable[..., Any]] = {}
 
     def use_objective(self, objective: Objective, teacher: LanguageEngine | None = None) -> None:
         self._objective, self._teacher = objective, cast("MlxLanguageEngine | None", teacher)
         self._compile_loss()
         self._values = self._compiled(self._pure_values)
+        self._long_rows.objective = objective
+        self._long_rows.teacher = self._teacher._states_by_token if self._teacher else None
+
+    def _passes(self, step: Step) -> Iterator[Pass]:
+        return self._long_rows.passes(step)
+
+    def advance(self, chunk: Batch, seed: int) -> None:
+        mx.random.seed(seed)
+        self._run_chunk(self._pure_advance, chunk)
+
+    def _run_chunk(self, function: Callable[[Tensors, Any], Any], chunk: Batch) -> Any:
+        """Return `function(tensors, inputs)` for a chunk of long rows, and set the state after it."""
+
+        def with_state(tensors: Tensors, inputs: Any, before: State) -> tuple[Any, State]:
+            state = ChunkState(before)
+            return function(tensors, {**inputs, STATE: state}), state.after
+
+        if (name := function.__name__) not in self._chunk_programs:
+            self._chunk_programs[name] = self._compiled(with_state)
+        arrays = dict(chunk)
+        state: Any = arrays.pop(STATE)
+        inputs = self._on_device(arrays)
+        result, state.after = self._chunk_programs[name](self._model_tensors(), inputs, state.before)
+        finish_computing(result, state.after)
+        return result
+
+    def evaluate(self, batch: Batch) -> LossOutput:
+        return (self._long_rows if self._long_rows.cuts(batch) else super()).evaluate(batch)
+
+    def _evaluate_locally(self, batch: Batch) -> LossOutput:
+        if STATE in batch:
+            return LossOutput(*self._run_chunk(self._pure_evaluate, batch))
+        return super()._evaluate_locally(batch)
+
+    def _states_by_token(self, batch: Batch) -> Array:
+        """Return the field `TAUGHT` for a student that computes its rows in chunks."""
+
+        def states_of(rows: Batch) -> Array:
+            if STATE in rows:
+                states = self._run_chunk(self._pure_states, rows)
+            else:
+                states = self._frozen_states(
+                    self._model_tensors(), self._model_inputs(targets.bucketed(rows))
+                )
+                start_computing(states)
+            return at_tokens(to_host(states), rows)
+
+        rows = {name: array for name, array in batch.items() if name != TOKEN_WEIGHTS}
+        return self._long_rows.by_token(states_of, rows)
 
     def token_values(self, batch: Batch) -> Array:
+        if self._long_rows.cuts(batch):
+            return self._long_rows.token_values(batch)
+        if STATE in batch:
+            return to_host(self._run_chunk(self._pure_values, batch))
         inputs = self._on_device(batch)
         self._cache.see(inputs)
         values = self._values(self._model_tensors(), inputs)
@@ -103,15 +164,25 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         return {**super()._on_device(batch), **prefix_fields(batch, self._model.spec)}
 
     def _on_device(self, batch: Batch) -> Any:
-        batch = targets.without_unread_fields(batch, self._model.spec)
-        inputs = self._model_inputs(self._prepared(batch))
+        batch = dict(targets.without_unread_fields(batch, self._model.spec))
+        taught, prepared = batch.pop(TAUGHT, None), self._prepared(batch)
+        inputs = self._model_inputs(prepared)
         if is_for_objective(batch):
             inputs[_FIELDS] = super()._on_device(batch)
             if teacher := self._teacher:  # As arguments, its tensors are no constants of a compiled function.
                 inputs[_TEACHER_TENSORS] = tensors = teacher._model_tensors()
-                rows = teacher._model_inputs(targets.bucketed(batch))
-                inputs[_TEACHER_STATES] = teacher._frozen_states(tensors, rows)
+                if taught is None:
+                    rows = teacher._model_inputs(targets.bucketed(batch))
+                    inputs[_TEACHER_STATES] = teacher._frozen_states(tensors, rows)
+                else:
+                    places = divmod(prepared["target_indices"], prepared["labels"].shape[1])
+                    inputs[_TEACHER_STATES] = mx.array(taught[places], teacher._model.dtype)
         return inputs
+
+    def _pure_advance(self, tensors: Tensors, inputs: Any) -> tuple[()]:
+        with self._module(tensors, training=True, dropout=self._recipe.dropout) as model:
+            deque(model.hidden_states(inputs), maxlen=0)
+        return ()
 
     def _pure_evaluate(self, tensors: Tensors, batch: Any) -> tuple[Any, ...]:
         with self._module(tensors) as model:

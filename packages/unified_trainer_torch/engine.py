@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from unified_trainer.engine.activations import LOSS, record_outputs
 from unified_trainer.engine.layout import TensorLayout
+from unified_trainer.engine.long_rows import Pass, whole_passes
 from unified_trainer.engine.protocol import (
     BUFFERS,
     EMA,
@@ -24,8 +25,10 @@ from unified_trainer.engine.protocol import (
 )
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.update_rule import Counters
+from unified_trainer.models.chunk_state import STATE, ChunkState
 from unified_trainer.utils.modes import frozen_layers
 from unified_trainer.utils.signals import signals_blocked
+from unified_trainer.utils.trees import map_leaves
 from unified_trainer_torch.cpu_matmul import fast_cpu_matmul
 from unified_trainer_torch.device import (
     DTYPES,
@@ -143,18 +146,23 @@ class TorchEngine(Engine):
     def _accumulate(self, step: Step, driver: Driver) -> Sums:
         loss = total_fraction = zero = torch.zeros((), device=self.device)
         metrics: dict[str, Tensor] = {}
-        batches = step.batch.micro_batches
-        for index, (batch, seed) in enumerate(zip(batches, step.dropout_seeds, strict=True), 1):
-            with true_fp32(), nullcontext() if index == len(batches) else driver.no_sync():
+        for batch, seed, is_last, state in self._passes(step):
+            if state:
+                state.before = map_leaves(Tensor.requires_grad_, state.before)
+                batch = {**batch, STATE: state}
+            with true_fp32(), nullcontext() if is_last else driver.no_sync():
                 with seeded(self.device, seed), self._in_precision():
                     output = driver.forward(self._on_device(batch))
                 if self._should_accumulate(output):
                     fraction = (zero + output.weight).detach() / step.batch.weight
-                    driver.backward(output.mean * (fraction * self._counters.loss_scale))
+                    _backward(driver, output.mean * (fraction * self._counters.loss_scale), state)
                     loss, total_fraction = loss + output.mean.detach() * fraction, total_fraction + fraction
                     for name, value in output.metrics.items():
                         metrics[name] = metrics.get(name, zero) + weighted(value, fraction)
         return Sums(loss, total_fraction, metrics)
+
+    def _passes(self, step: Step) -> Iterator[Pass]:
+        return whole_passes(step)
 
     def _should_accumulate(self, output: LossOutput) -> bool:
         """Return whether to run the backward pass. A built-in loss is 0 without targets, so it always may."""
@@ -307,3 +315,12 @@ class TorchEngine(Engine):
         self.model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), true_fp32(), self._in_precision():
             yield
+
+
+def _backward(driver: Driver, loss: Tensor, state: ChunkState | None) -> None:
+    """Differentiate a loss. For a chunk of long rows, also take that of the later chunks through it."""
+    if state is None:
+        driver.backward(loss)
+        return
+    driver.backward(loss + state.later_loss())
+    state.gradient = map_leaves(lambda x: x.grad, state.before)

@@ -1,6 +1,6 @@
 """The engine for the built-in language models."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine import targets
-from unified_trainer.engine.protocol import Array, Batch, LossOutput
+from unified_trainer.engine.long_rows import LongRows, Pass
+from unified_trainer.engine.objective import Objective
+from unified_trainer.engine.protocol import Array, Batch, LanguageEngine, LossOutput, Step
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.chunk_state import STATE
 from unified_trainer.models.forward import BatchContext, capped
 from unified_trainer_torch.decoding.decoder import TorchDecoder
-from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host
+from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host, true_fp32
 from unified_trainer_torch.driver import LossFunction
 from unified_trainer_torch.frozen import FrozenLayer, project
 from unified_trainer_torch.layers.attention import Attention
@@ -22,6 +25,7 @@ from unified_trainer_torch.layers.dispatch import Plan
 from unified_trainer_torch.layers.model import LanguageModel, build_model
 from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
 from unified_trainer_torch.objective import HeadInputs, LanguageModelEngine
+from unified_trainer_torch.rng import seeded
 from unified_trainer_torch.tensors import model_tensors
 
 _COMPILED_LENGTHS = 4
@@ -52,6 +56,29 @@ class TorchLanguageEngine(LanguageModelEngine):
         super().__init__(model, self._loss, recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
+        self._long_rows = LongRows(self, model.spec, recipe, partial(to_device, device=self.device))
+
+    def use_objective(self, objective: Objective, teacher: LanguageEngine | None = None) -> None:
+        super().use_objective(objective, teacher)
+        self._long_rows.objective = objective
+        self._long_rows.teacher = self._teacher._states_by_token if self._teacher else None
+
+    def _passes(self, step: Step) -> Iterator[Pass]:
+        return self._long_rows.passes(step)
+
+    def advance(self, chunk: Batch, seed: int) -> None:
+        inputs = self._model_inputs(chunk)
+        with torch.no_grad(), true_fp32(), seeded(self.device, seed), self._in_precision():
+            self._with_whole_weights(lambda: self.model.last_output(inputs).hidden)
+
+    def evaluate(self, batch: Batch) -> LossOutput:
+        return (self._long_rows if self._long_rows.cuts(batch) else super()).evaluate(batch)
+
+    def token_values(self, batch: Batch) -> Array:
+        return (self._long_rows if self._long_rows.cuts(batch) else super()).token_values(batch)
+
+    def _states_by_token(self, batch: Batch) -> Array:
+        return self._long_rows.by_token(super()._states_by_token, batch)
 
     def _materialize(self) -> dict[str, Tensor]:
         return model_tensors(self.model.to_empty(device=self.device))
@@ -67,6 +94,7 @@ class TorchLanguageEngine(LanguageModelEngine):
             self.loss_module.loss = _recomputing_adapter_inputs(self.loss_module.loss)
 
     def _model_inputs(self, batch: Batch) -> Any:
+        state, batch = batch.get(STATE), {name: x for name, x in batch.items() if name != STATE}
         if self.device.type != "cuda":  # Flash attention cannot share a prefix.
             batch = targets.deduplicate_prefix(batch, self.model.spec)
         if self._is_compiled and not self._is_over_documents(batch):
@@ -80,7 +108,7 @@ class TorchLanguageEngine(LanguageModelEngine):
             batch = targets.with_targets(targets.with_short_spread(targets.trimmed(batch, 8)))
         if torch.is_grad_enabled() and self._is_over_documents(batch):
             batch = targets.with_documents(batch, self.model.spec)
-        return self._arrays_on_device(batch) | {"host_segment_ids": batch.get("segment_ids")}
+        return self._arrays_on_device(batch) | {"host_segment_ids": batch.get("segment_ids"), STATE: state}
 
     def _head_inputs(self, inputs: Mapping[str, Tensor]) -> HeadInputs:
         hidden, _, auxiliary = self.model.last_output(inputs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from unified_trainer.engine.long_rows import TAUGHT, at_tokens
 from unified_trainer.engine.objective import (
     TOKEN_WEIGHTS,
     Chunk,
@@ -19,6 +20,7 @@ from unified_trainer.engine.objective import (
 )
 from unified_trainer.engine.protocol import NO_TARGET, Array, Batch, LanguageEngine, LossOutput
 from unified_trainer.engine.targets import with_aux_loss
+from unified_trainer.models.chunk_state import STATE
 from unified_trainer.models.forward import Auxiliary
 from unified_trainer_torch.device import to_device, to_host
 from unified_trainer_torch.engine import TorchEngine
@@ -86,11 +88,14 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
             return self._model_inputs(batch)
         indices = np.flatnonzero(batch["labels"] != NO_TARGET)
         places = to_device(indices if len(indices) else np.zeros(1, np.int64), self.device)
-        teacher = self._teacher._frozen_states(batch) if self._teacher else None
+        if TAUGHT in batch:
+            teacher = to_device(batch[TAUGHT], self.device).flatten(0, 1)[places]
+        else:
+            teacher = self._teacher._frozen_states(batch) if self._teacher else None
         return ObjectiveInputs(self._objective_inputs(batch), self._arrays_on_device(batch), places, teacher)
 
     def _arrays_on_device(self, batch: Batch) -> dict[str, Tensor]:
-        return super()._on_device(batch)
+        return super()._on_device({name: x for name, x in batch.items() if name not in (STATE, TAUGHT)})
 
     def _is_over_documents(self, batch: Batch) -> bool:
         """Return whether the loss of a batch is a mean over its documents' targets."""
@@ -100,6 +105,10 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
         with self._inference():
             rows = {name: array for name, array in batch.items() if name != TOKEN_WEIGHTS}
             return self._head_inputs(self._objective_inputs(rows)).states
+
+    def _states_by_token(self, batch: Batch) -> Array:
+        """Return the field `TAUGHT` for a student that computes its rows in chunks."""
+        return at_tokens(to_host(self._frozen_states(batch)), batch)
 
     def _loss(self, model: Any, inputs: Any) -> LossOutput:
         if not isinstance(inputs, ObjectiveInputs):

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from unified_trainer.models.wkv7 import RecurrentState
+
 Specs = Mapping[str, jax.ShapeDtypeStruct]
 """The arrays of one empty row's cache. The axis after the row's is 0 where it grows with the tokens."""
 
@@ -89,3 +91,21 @@ class Cache:
         is_own = start + jnp.arange(size) < (starts + counts)[:, None]
         is_own = is_own.reshape(*is_own.shape, *[1] * (held.ndim - 2))
         return jnp.where(is_own, jax.lax.dynamic_slice(held, corner, sizes), 0).view(dtype)
+
+
+class ChunkCache(RecurrentState):
+    """A recurrent layer's state in a chunk of long rows, with the methods of `Cache` that it calls."""
+
+    def state(self, name: str) -> Array:
+        return getattr(self, name)
+
+    def set_state(self, name: str, rows: Array) -> None:
+        setattr(self, name, rows)
+
+    def shift(self, name: str, x: Array) -> Array | None:
+        before, self.last_input = self.last_input, x[:, -1:]
+        return before
+
+    def unless_padding(self, x: Array, otherwise: float = 0) -> Array:
+        """Return `x`, since only a row's last chunk has padding, and nothing reads the state after that."""
+        return x

@@ -33,6 +33,7 @@ from unified_trainer_jax.layers.base import (
     drop,
     position_ids,
 )
+from unified_trainer_jax.layers.cache import ChunkCache
 from unified_trainer_jax.layers.delta_net import DeltaNet
 from unified_trainer_jax.layers.experts import Experts, MixtureOfExperts, ScaledRouter
 from unified_trainer_jax.layers.mlp import MLP, gated
@@ -65,6 +66,7 @@ def _builder(dtype: DTypeLike) -> Callable[[specs.Layer], nnx.Module]:
 
 class Block(BlockMixin, nnx.Module):
     gated = staticmethod(gated)
+    state_cache = ChunkCache
 
     def __init__(self, spec: specs.Block, dropout: float, dtype: DTypeLike) -> None:
         self.spec = spec

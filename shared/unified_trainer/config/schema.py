@@ -23,6 +23,7 @@ from unified_trainer.config.data import PRETRAINED_SEQ_LEN, SEQ_LEN, DataConfig
 from unified_trainer.config.evaluation import LOSS, EvaluationConfig
 from unified_trainer.config.objective import NextTokenConfig, ObjectiveSection, check_data_for_prompts
 from unified_trainer.models import DEFAULT_TYPE, FAMILIES, AnyModelConfig, ModelConfig
+from unified_trainer.models.chunk_state import is_recurrent
 from unified_trainer.schema.section import FREE, RESOLVED, Section, refuse, with_derived
 from unified_trainer.schema.types import (
     Count,
@@ -106,6 +107,10 @@ class OptimizerConfig(Section):
         return self
 
 
+CHUNK_LENGTH = 4096
+"""The length at which RWKV-7 is usually pretrained, so that such rows pay for no second forward pass."""
+
+
 class TrainingConfig(Section):
     either: ClassVar = ("max_steps", "epochs")
 
@@ -141,6 +146,10 @@ class TrainingConfig(Section):
     activation_checkpointing: Annotated[bool, FREE] = False
     """Keep only each block's input, and compute the rest again in the backward pass. It gives the same
     numbers in less memory and more time."""
+    chunk_length: Annotated[Count | Literal["auto"] | None, FREE] = "auto"
+    """The most tokens of a row that RWKV-7 computes at a time. A [longer row](rwkv7.md#long-rows) is cut
+    into chunks, so that memory stays level. `auto` is 4096, and null keeps rows whole, as other models do.
+    Without dropout it changes only rounding."""
     check_memory: Annotated[bool, FREE] = True
     """Refuse a run that by [the estimate](watching.md#memory) cannot fit its device. False only warns."""
     log_interval: Annotated[Count, FREE] = 10
@@ -159,6 +168,10 @@ class TrainingConfig(Section):
     def resolved_precision(self) -> Precision:
         """The precision to compute in. `auto` is fp32 until a job has replaced it."""
         return "fp32" if self.precision == "auto" else self.precision
+
+    @property
+    def resolved_chunk_length(self) -> int | None:
+        return CHUNK_LENGTH if self.chunk_length == "auto" else self.chunk_length
 
     @property
     def dynamic_loss_scale(self) -> bool:
@@ -436,6 +449,13 @@ class RunConfig(Section):
             problem = f"has no effect without {needs}`evaluation.tasks`. Set that, or remove this field."
             raise refuse("evaluation.score_at_start", problem)
 
+    def _check_chunk_length(self) -> None:
+        if not isinstance(length := self.training.chunk_length, int):
+            return
+        if not (isinstance(self.model, ModelConfig) and is_recurrent(self.model.architecture())):
+            problem = f"is {length}, but only RWKV-7 can cut a row, and `model.type` is {self.model.type}."
+            raise refuse("training.chunk_length", f"{problem} Remove it.")
+
     def _check_objective(self) -> None:
         kind, reads = self.objective.type, self.objective.reads
         if kind == "next_token":
@@ -472,6 +492,7 @@ class RunConfig(Section):
         elif self.training.activation_checkpointing:
             problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
             raise refuse("training.activation_checkpointing", problem)
+        self._check_chunk_length()
         self._check_objective()
         self._check_tasks_and_samples()
         self._check_data()

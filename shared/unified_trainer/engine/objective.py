@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 TOKEN_WEIGHTS = "token_weights"
 """The field that a batch for an objective has, as fp32 [rows, tokens]. It is 0 where there is no target."""
+OTHER_TOTALS, CHUNK_COUNT = "other_totals", "chunk_count"
+"""The fields of a chunk of long rows for a loss that is no sum over targets; see `Objective.totals`."""
 
 
 def is_for_objective(batch: "Batch") -> bool:
@@ -63,10 +65,20 @@ class Objective:
 
     is_token_mean = False
     """True if the loss is a mean over whole documents' targets, to which the experts' balance is added."""
+    is_sum_over_targets = True
+    """True if each target adds its own term to mean x weight, so that the losses of a row's chunks add up."""
 
     def per_token(self, xp: Namespace, chunk: Chunk) -> TokenValues:
         """Return arrays of [tokens]: here, the log-probability of each target."""
         return TokenValues(xp.take(xp.log_softmax(chunk.logits), chunk.labels))
+
+    def totals(self, xp: Any, values: Any, batch: "Batch") -> Any:
+        """Return [rows, ...], the sums over targets from which a loss follows that is no such sum itself.
+
+        A chunk of long rows has those of the other chunks as `OTHER_TOTALS`. Its `loss` is then that of the
+        whole rows, and takes the share of one in `CHUNK_COUNT` of their weight.
+        """
+        raise NotImplementedError
 
     def loss(self, xp: Namespace, tokens: TokenValues, batch: "Batch") -> "LossOutput":
         """Return the loss, given the values as [rows, tokens], which are 0 where there is no target.

@@ -48,6 +48,8 @@ class Recipe:
     jit_compile: bool | Literal["auto"]
     ema_decay: float | None
     activation_checkpointing: bool = False
+    chunk_length: int | None = None
+    """The most tokens of a row that a recurrent model computes at a time. Other models do not read it."""
     dropout: bool = True
     """False trains the model in evaluation mode, but for its batch norms."""
     assignment: DeviceAssignment = SINGLE_DEVICE
@@ -80,6 +82,7 @@ class Recipe:
             jit_compile=training.jit_compile,
             ema_decay=training.ema_decay,
             activation_checkpointing=training.activation_checkpointing,
+            chunk_length=training.resolved_chunk_length,
             assignment=assignment,
         )
 

@@ -21,6 +21,8 @@ _TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "segment_ids")
 
 SHARED = -1
 """The segment id of a shared prefix, to which every document of its row attends."""
+CONTINUES = "continues"
+"""The field of a chunk of long rows that further targets follow. They need the state after all its tokens."""
 _MIN_PREFIX = 8
 _BUCKETS = 8
 _CPU_CHUNK_ELEMENTS, _ACCELERATOR_CHUNK_ELEMENTS = 2**23, 2**27
@@ -39,6 +41,8 @@ def chunk_size(vocab_size: int, precision: Precision, *, on_cpu: bool) -> int:
 
 def trimmed(batch: Batch, multiple: int) -> Batch:
     """Return the batch without the tokens after the last target of any row, which no loss depends on."""
+    if CONTINUES in batch:
+        return batch
     used = np.flatnonzero((batch["labels"] != NO_TARGET).any(0))
     return with_width(batch, _rounded_up(int(used.max(initial=0)) + 1, multiple))
 
@@ -137,6 +141,23 @@ def _whole_documents(segment_ids: Array, labels: Array) -> list[Array]:
     used = segment_ids[: np.flatnonzero(labels != NO_TARGET).max(initial=-1) + 1]
     prefix, numbers = np.flatnonzero(used == SHARED), np.unique(used[used != SHARED])
     return [np.append(prefix, np.flatnonzero(used == number)) for number in numbers]
+
+
+def unshared(batch: Batch) -> Batch:
+    """Return a batch with the fields of `with_lookback` as plain rows, with a prefix in each document."""
+    if SPREAD not in batch:
+        return batch
+    sources, is_start = batch[SPREAD][..., 0], batch[SPREAD][..., 1] > 0
+    rows, shape = np.arange(len(sources))[:, None], batch["labels"].shape
+    fields = {name: x for name, x in batch.items() if name not in LOOKBACK_FIELDS}
+    spread = {name: x[rows, sources] for name, x in fields.items() if x.shape[:2] == shape}
+    is_copy = batch[PLACES][rows, sources] != np.arange(sources.shape[1])  # Of a prefix, or as padding
+    for name in spread.keys() - _TOKEN_FIELDS:
+        spread[name][is_copy] = 0
+    spread["labels"][is_copy] = NO_TARGET
+    lengths = document_lengths(is_start.cumsum(1))
+    ids = np.maximum.reduceat(spread["segment_ids"].ravel(), np.cumsum([0, *lengths[:-1]]))
+    return fields | spread | {"segment_ids": ids.repeat(lengths).reshape(sources.shape)}
 
 
 def with_short_spread(batch: Batch) -> Batch:

@@ -12,11 +12,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from unified_trainer.models.chunk_state import PREVIOUS_SEGMENT, STATE, BlockState
 from unified_trainer.models.specs import Activation, Architecture, Block, Embedding, Layer, Norm
+from unified_trainer.models.wkv7 import RecurrentState
+from unified_trainer.utils.trees import map_leaves
 
 Array = Any
 LAYER_INPUT = "layer input"
 """The key of a block's own embedding in the carry."""
+_INNER_CARRY = "inner carry"
+"""The key of the mixers' carry, in one that also has a block's `STATE`."""
 
 
 class PerLayer(NamedTuple):
@@ -64,6 +69,8 @@ class BatchContext:
         self.host_segment_ids = batch.get("host_segment_ids")
         """`segment_ids` as NumPy, from an engine that plans its attention on the host."""
         self.previous_segment = cache.last_segment if cache else None
+        if PREVIOUS_SEGMENT in batch:
+            self.previous_segment = batch[PREVIOUS_SEGMENT][:, None]
         self._computed: dict[Hashable, Any] = {}
         if cache:
             cache.length = self.past + self.length
@@ -96,6 +103,8 @@ class BlockMixin:
 
     spec: Block
     gated: Callable[[Activation, Array, Array], Array]
+    state_cache: Callable[..., Any] = RecurrentState
+    """Makes a layer's cache of its part of a `BlockState`."""
 
     def layer(self, spec: Layer) -> Any:
         return getattr(self, spec.name)
@@ -116,6 +125,8 @@ class BlockMixin:
         *extra: Any,
     ) -> BlockOutput:
         """Compute the block. Every layer with matrices also gets the `extra` arguments."""
+        if isinstance(carry, dict) and STATE in carry:
+            return self._run_chunk(x, carry, inputs, drop, *extra)
         spec, layer = self.spec, self.layer
 
         def add(x: Array, y: Array, norm: Norm | None) -> Array:
@@ -139,6 +150,14 @@ class BlockMixin:
         if spec.output_scale_name:
             x = x * getattr(self, spec.output_scale_name)[...]
         return BlockOutput(x, carry, () if auxiliary is None else (auxiliary,))
+
+    def _run_chunk(self, x: Array, carry: dict[str, Any], inputs: PerLayer, *more: Any) -> BlockOutput:
+        """Compute a chunk of a long row. Its state goes in and out in the carry, which checkpoints follow."""
+        before: BlockState = carry[STATE]
+        caches = {layer: self.state_cache(**arrays) for layer, arrays in before.items()}
+        output = self.run(x, carry.get(_INNER_CARRY), inputs, PerLayer(**caches), *more)
+        after = {layer: {name: getattr(caches[layer], name) for name in before[layer]} for layer in before}
+        return output._replace(carry={STATE: after, _INNER_CARRY: output.carry})
 
 
 class ModelMixin:
@@ -189,17 +208,27 @@ class ModelMixin:
     def hidden_states(
         self, batch: Mapping[str, Array], cache: ModelCache | None = None, **options: Any
     ) -> Iterator[BlockOutput]:
-        """Yield the output of the embedding, and then that of each block, with all `Auxiliary` so far."""
+        """Yield the output of the embedding, and then that of each block, with all `Auxiliary` so far.
+
+        A batch with a `STATE` is a chunk of longer rows, and goes on from that.
+        """
         context = BatchContext(batch, cache)
         output = BlockOutput(self._embed(context, **options))
         yield output
         layer_inputs = self._layer_inputs(context.input_ids, output.hidden, **options)
+        if (state := batch.get(STATE)) is not None:
+            state.after = []
         for index, block in enumerate(self.block_list()):
             x, carry, earlier = output
+            if state is not None:
+                carry = {STATE: state.before[index]} | ({} if carry is None else {_INNER_CARRY: carry})
             if layer_inputs:
                 carry = {**(carry or {}), LAYER_INPUT: layer_inputs[index]}
             caches = cache.blocks[index] if cache else PerLayer()
             output = self._run_block(block, x, carry, block.prepare(context, caches), caches, **options)
+            if state is not None:  # A copy, since a view of the last input would keep all of the chunk's.
+                state.after.append(map_leaves(lambda array: array * 1, output.carry[STATE]))
+                output = output._replace(carry=output.carry[_INNER_CARRY])
             output = output._replace(auxiliary=earlier + output.auxiliary)
             yield output
 

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unified_trainer.config.objective import DpoConfig
-from unified_trainer.engine.objective import TOKEN_WEIGHTS, Namespace, Objective, TokenValues
+from unified_trainer.engine.objective import (
+    CHUNK_COUNT,
+    OTHER_TOTALS,
+    TOKEN_WEIGHTS,
+    Namespace,
+    Objective,
+    TokenValues,
+)
 from unified_trainer.engine.protocol import Batch, LossOutput
 
 REFERENCE = "reference_scores"
@@ -27,20 +34,27 @@ class PairObjective(Objective):
     """An objective on rows of one pair each, in which the chosen reply is the first document."""
 
     has_reference = False
+    is_sum_over_targets = False
 
     def per_pair(self, xp: Namespace, chosen: Replies, rejected: Replies) -> TokenValues:
         """Return each pair's loss and metrics."""
         raise NotImplementedError
 
+    def totals(self, xp: Any, values: Any, batch: Batch) -> Any:
+        """Return the log-probability and the length of each side, as [rows, sides, 2]."""
+        sides = [batch[TOKEN_WEIGHTS] * (batch["segment_ids"] == side) for side in (1, 2)]
+        return xp.stack([xp.stack([(values * own).sum(-1), own.sum(-1)], 1) for own in sides], 1)
+
     def loss(self, xp: Namespace, tokens: TokenValues, batch: Batch) -> LossOutput:
-        is_pair = batch[TOKEN_WEIGHTS].sum(-1) > 0
+        totals = self.totals(xp, tokens.value, batch) + batch.get(OTHER_TOTALS, 0)
+        log_probs, lengths = totals[..., 0], xp.stop_gradient(totals[..., 1])
+        is_pair = lengths.sum(-1) > 0
 
         def replies(side: int) -> Replies:
             """Return one side. An empty row gets a made-up reply, on which no formula divides by zero."""
-            own = batch[TOKEN_WEIGHTS] * (batch["segment_ids"] == side + 1)
-            log_prob = xp.where(is_pair, (tokens.value * own).sum(-1), -1.0 - side)
+            log_prob = xp.where(is_pair, log_probs[:, side], -1.0 - side)
             reference = xp.where(is_pair, batch[REFERENCE][:, side], -3.0) if self.has_reference else None
-            return Replies(log_prob, xp.where(is_pair, own.sum(-1), 1.0), reference)
+            return Replies(log_prob, xp.where(is_pair, lengths[:, side], 1.0), reference)
 
         losses, metrics = self.per_pair(xp, replies(0), replies(1))
         count = is_pair.sum()
@@ -48,7 +62,12 @@ class PairObjective(Objective):
         def mean(values: Any) -> Any:
             return xp.where(is_pair, values * 1.0, 0.0).sum() / (count + (count == 0))
 
-        return LossOutput(mean(losses), count, {name: mean(values) for name, values in metrics.items()})
+        loss = LossOutput(mean(losses), count, {name: mean(values) for name, values in metrics.items()})
+        if CHUNK_COUNT not in batch:
+            return loss
+        # The pairs count once over all chunks, but each chunk's part of the gradient counts in full.
+        chunks, value = batch[CHUNK_COUNT][0], xp.stop_gradient(loss.mean)
+        return LossOutput(value + chunks * (loss.mean - value), count / chunks, loss.metrics)
 
 
 @dataclass(frozen=True)
