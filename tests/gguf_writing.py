@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from unified_trainer_hf.gguf.tokenizer import write_metadata
+from unified_trainer_hf.gguf.writer import write_metadata
 
 
 def write_gguf(path, metadata=(), tensors=(), name="toy", **options):

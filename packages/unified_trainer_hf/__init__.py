@@ -17,13 +17,11 @@ if TYPE_CHECKING:
         prepare_validation_dataloader,
     )
     from unified_trainer_hf.loaders.batches import create_padded_tensor
+    from unified_trainer_hf.loaders.chat_batches import prepare_automodel_text_validation_batches
     from unified_trainer_hf.loaders.constant_length import ConstantLengthDataset
     from unified_trainer_hf.loaders.feed import create_train_batches
-    from unified_trainer_hf.loaders.prepared import (
-        prepare_automodel_text_validation_batches,
-        prepare_multimodal_validation_batches,
-        prepare_validation_batches,
-    )
+    from unified_trainer_hf.loaders.image_batches import prepare_multimodal_validation_batches
+    from unified_trainer_hf.loaders.prepared import prepare_validation_batches
     from unified_trainer_hf.loaders.sources import load_from_disk_fn, load_streaming_fn
     from unified_trainer_hf.loaders.token_cache import build_packed_token_cache
     from unified_trainer_hf.loaders.validation import create_validation_batches

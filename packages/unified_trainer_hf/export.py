@@ -17,13 +17,13 @@ from unified_trainer.models import TextModelConfig
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import write_files
 from unified_trainer_hf.export_files import model_files
+from unified_trainer_hf.json_files import read_json
 from unified_trainer_hf.model_card import model_card
 from unified_trainer_hf.models.settings import is_wrapped
 from unified_trainer_hf.models.tensor_names import TensorNames
-from unified_trainer_hf.tokenizer_files import read_settings
 
 SHARD_BYTES = 2**32
-"""No more than a shard is in memory at a time."""
+"""The most bytes in one safetensors file. Only one shard is in memory at a time."""
 
 
 def write_folder(folder: Path, job: Export, frozen_by: TextModelConfig | None = None) -> None:
@@ -32,7 +32,7 @@ def write_folder(folder: Path, job: Export, frozen_by: TextModelConfig | None = 
     files = model_files(saved, job.dtype)
     if isinstance(model, DecoderConfig):
         naming = published_names if model.pretrained or not saved.run else TensorNames.published
-        names = naming(model, is_wrapped=is_wrapped(read_settings(files, "config.json")))
+        names = naming(model, is_wrapped=is_wrapped(read_json(files, "config.json")))
         weights = FrozenBase(saved, frozen_by).dense_tensors() if frozen_by else saved.weights(ema=job.ema)
         parts = (part for name, tensor in job.converted(weights) for part in names.stored[name].parts(tensor))
         write_shards(folder, parts)

@@ -16,13 +16,17 @@ from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.source_files import tokenizer_part
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.hub import cached_settings
-from unified_trainer_hf.models.settings import is_wrapped, update_settings, wrapped_if_needed
-from unified_trainer_hf.models.settings import read_settings as read_model
+from unified_trainer_hf.json_files import as_json, read_json
+from unified_trainer_hf.models.settings import (
+    TIED,
+    decoder_config_of,
+    is_wrapped,
+    update_settings,
+    wrapped_if_needed,
+)
 from unified_trainer_hf.tokenizer_files import (
     TOKENIZER_CONFIG,
-    as_json,
     for_transformers_4,
-    read_settings,
     read_templates,
     with_added_tokens,
     with_templates,
@@ -30,20 +34,20 @@ from unified_trainer_hf.tokenizer_files import (
 )
 
 _CONFIG = "config.json"
-_TIED = "tie_word_embeddings"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def model_files(saved: SavedModel, dtype: str) -> dict[str, bytes]:
     """Return the small files of a whole model whose tensors are in `dtype`."""
     files, model = _trained_files(saved), saved.config
-    original = read_settings(files, _CONFIG)
+    original = read_json(files, _CONFIG)
     if not isinstance(model, DecoderConfig):
         settings = _reshaped(original, saved)
     elif original:
         settings = update_settings(original, model)
-        if is_wrapped(settings) and read_model(original, _CONFIG).outline().is_tied > model.outline().is_tied:
-            settings[_TIED] = False  # The head belongs to the whole model.
+        was_tied = is_wrapped(settings) and decoder_config_of(original, _CONFIG).outline().is_tied
+        if was_tied and not model.outline().is_tied:
+            settings[TIED] = False  # The head belongs to the whole model.
     else:
         settings = model.to_hf() | _special_ids(files | _tokenizer_in_use(saved))
     settings = _in_dtype(settings if settings.keys() & _DTYPE_KEYS else settings | {"dtype": dtype}, dtype)
@@ -59,14 +63,14 @@ def _reshaped(original: dict[str, Any], saved: SavedModel) -> dict[str, Any]:
     """Return the `config.json` of a model that Transformers builds, with the run's vocabulary and head."""
     model = saved.config
     assert model.type == "transformers"
-    changes: dict[str, Any] = {_TIED: False} if model.untie_head else {}
+    changes: dict[str, Any] = {TIED: False} if model.untie_head else {}
     before = transformers_plugin().read_config(saved.base or saved, model.trust_code).get_text_config()
     if model.vocab_size > before.vocab_size:
         keys = (key for key in ("vocab_size", "vocab_size_per_layer_input") if hasattr(before, key))
         changes |= dict.fromkeys(keys, model.vocab_size)
     if not isinstance(text := original.get("text_config"), dict):
         return original | changes
-    outer = {key: value for key, value in changes.items() if key in original or key == _TIED}
+    outer = {key: value for key, value in changes.items() if key in original or key == TIED}
     return original | outer | {"text_config": text | changes}
 
 
@@ -74,7 +78,7 @@ def adapter_files(saved: SavedModel) -> dict[str, bytes]:
     """Return the small files of an adapter. With a `config.json`, tools would take it for a whole model."""
     files = _trained_files(saved)
     files.pop(_CONFIG, None)
-    if loaded_as := read_settings(_tokenizer_in_use(saved), TOKENIZER_CONFIG).get("tokenizer_class"):
+    if loaded_as := read_json(_tokenizer_in_use(saved), TOKENIZER_CONFIG).get("tokenizer_class"):
         return with_tokenizer_class(files, loaded_as)
     return files
 
@@ -96,7 +100,7 @@ def _trained_files(saved: SavedModel) -> dict[str, bytes]:
     generation_config = saved.texts().get(GENERATION_CONFIG)
     if saved.tokenizer and not isinstance(saved, CheckpointModel):
         generation_config = with_stop_ids(generation_config, tokenizer_of(saved).end_of_document)
-    original_stops = stop_ids(json.dumps(read_settings(files, GENERATION_CONFIG)))
+    original_stops = stop_ids(json.dumps(read_json(files, GENERATION_CONFIG)))
     if generation_config and (
         GENERATION_CONFIG not in files or original_stops != stop_ids(generation_config)
     ):
@@ -142,7 +146,7 @@ def _in_dtype(settings: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 def _special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
     """Return the ids of BOS, EOS and pad. Left out, they would default to ids that mean other things here."""
     names, tokenizer, generation = (
-        read_settings(files, name) for name in (TOKENIZER_CONFIG, "tokenizer.json", GENERATION_CONFIG)
+        read_json(files, name) for name in (TOKENIZER_CONFIG, "tokenizer.json", GENERATION_CONFIG)
     )
     ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
     return {

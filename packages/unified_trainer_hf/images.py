@@ -17,6 +17,7 @@ from unified_trainer.data.corpus import train_size
 from unified_trainer.data.packing.bins import Segment, collate_rows
 from unified_trainer.data.packing.packed import TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows
+from unified_trainer.data.tokenizing.documents import UNRENDERABLE
 from unified_trainer.engine.protocol import Batch
 from unified_trainer.utils.errors import InputError, first_line, in_words
 from unified_trainer.utils.files import sha256_of
@@ -101,7 +102,7 @@ def open_rows(sources: Sequence[SourceConfig], folder: Path, config: DataConfig)
             if "records" not in config.drop:
                 fix = f"Set {error.drop_fix}`data.drop=records` to drop such samples."
                 raise InputError(f"{sample.where}: {error.problem}. {fix}") from None
-            dropped["that the template cannot show"] += 1
+            dropped[UNRENDERABLE] += 1
             continue
         except InputError as error:
             raise InputError(f"{sample.where}: {error}") from None

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from unified_trainer.models.source_files import CHAT_TEMPLATE, MORE_TEMPLATES, template_files
-from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.json_files import as_json, read_json
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER = "tokenizer.json"
@@ -16,20 +16,9 @@ _FILES_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json", "chat_templ
 _LOAD_TIME_KEYS = ("backend", "is_local", "local_files_only", "name_or_path", "special_tokens_map_file")
 
 
-def read_settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.get(name, b"{}")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"The model's {name} holds no JSON object: {error}. Correct it.") from None
-
-
-def as_json(settings: Mapping[str, Any]) -> bytes:
-    return (json.dumps(settings, indent=2) + "\n").encode()
-
-
 def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Respell what `save_pretrained` of Transformers 5 wrote, so that version 4 reads it too."""
-    saved = read_settings(files, TOKENIZER_CONFIG)
+    saved = read_json(files, TOKENIZER_CONFIG)
     settings = {key: value for key, value in saved.items() if key not in _LOAD_TIME_KEYS}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -42,7 +31,7 @@ def for_transformers_4(files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str, bytes]:
     """Name the tokenizer's class, which Transformers otherwise takes from a `config.json` beside it."""
-    settings = read_settings(files, TOKENIZER_CONFIG)
+    settings = read_json(files, TOKENIZER_CONFIG)
     named, wanted = (
         GENERIC_CLASS if name == "TokenizersBackend" else name
         for name in (str(settings.get("tokenizer_class")), loaded_as)
@@ -54,19 +43,19 @@ def with_tokenizer_class(files: Mapping[str, bytes], loaded_as: str) -> dict[str
 
 def with_added_tokens(files: Mapping[str, bytes], in_use: Mapping[str, bytes]) -> dict[str, bytes]:
     """Put the added tokens of the tokenizer `in_use` wherever the files list such."""
-    tokens = read_settings(in_use, TOKENIZER)["added_tokens"]
-    tokenizer = read_settings(files if TOKENIZER in files else in_use, TOKENIZER)
+    tokens = read_json(in_use, TOKENIZER)["added_tokens"]
+    tokenizer = read_json(files if TOKENIZER in files else in_use, TOKENIZER)
     result = {
         **files,
         TOKENIZER: json.dumps(tokenizer | {"added_tokens": tokens}, ensure_ascii=False).encode(),
     }
-    if "added_tokens_decoder" in (settings := read_settings(files, TOKENIZER_CONFIG)):
+    if "added_tokens_decoder" in (settings := read_json(files, TOKENIZER_CONFIG)):
         by_id = {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in tokens}
         result[TOKENIZER_CONFIG] = as_json(settings | {"added_tokens_decoder": by_id})
     if "added_tokens.json" in files or "tokenizer.model" in files:
         vocabulary = tokenizer["model"]["vocab"]  # A Unigram's is a list of pairs.
         own = {token["content"]: token["id"] for token in tokens if token["id"] >= len(vocabulary)}
-        result["added_tokens.json"] = as_json(read_settings(files, "added_tokens.json") | own)
+        result["added_tokens.json"] = as_json(read_json(files, "added_tokens.json") | own)
     return result
 
 
@@ -84,7 +73,7 @@ def read_templates(files: Mapping[str, bytes]) -> dict[str, str]:
         for name, content in files.items()
         if _is_template(name)
     }
-    if not templates and (given := read_settings(files, TOKENIZER_CONFIG).get("chat_template")):
+    if not templates and (given := read_json(files, TOKENIZER_CONFIG).get("chat_template")):
         templates = templates_by_name(given)
     return {name: text.replace("\r\n", "\n").replace("\r", "\n") for name, text in templates.items()}
 
@@ -94,7 +83,7 @@ def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> 
     result = {name: content for name, content in files.items() if not _is_template(name)}
     result |= {name: text.encode() for name, text in template_files(templates).items()}
     for name in _FILES_WITH_A_TEMPLATE:
-        if "chat_template" not in (settings := read_settings(files, name)):
+        if "chat_template" not in (settings := read_json(files, name)):
             continue
         if templates.keys() == {"default"}:
             settings["chat_template"] = templates["default"]

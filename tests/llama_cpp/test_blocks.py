@@ -9,7 +9,7 @@ import pytest
 from gguf_writing import write_tiny_llama
 from unified_trainer.models.packed import dense
 from unified_trainer_hf.gguf.container import GgufFile
-from unified_trainer_hf.gguf.tokenizer import tokenizer_metadata
+from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
 
 TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 

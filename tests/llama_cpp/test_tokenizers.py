@@ -21,8 +21,9 @@ from tokenizer_kinds import (
 )
 from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.container import GgufFile
-from unified_trainer_hf.gguf.tokenizer import tokenizer_files, tokenizer_metadata
 from unified_trainer_hf.gguf.tokenizer_kinds import SPLITTINGS
+from unified_trainer_hf.gguf.tokenizer_reading import tokenizer_files
+from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
 
 SIZE = 1300
 CHAT = [

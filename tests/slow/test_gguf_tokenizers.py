@@ -15,7 +15,7 @@ from tokenizer_kinds import MARKS, untidy
 from unified_trainer.data.tokenizing.loading import load_tokenizer
 from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.modelfile import modelfile
-from unified_trainer_hf.gguf.tokenizer import tokenizer_metadata
+from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
 
 pytestmark = pytest.mark.slow
 

@@ -1,1 +1,1 @@
-"""The tools that exports are made for, each behind the same few questions."""
+"""Runs an export in the tools that it is made for, so that `export --verify` can compare their results."""

@@ -1,4 +1,4 @@
-"""Which tools read each format, and which format an export on the disk has."""
+"""Says which tools read each format, and which format an export on the disk has."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -56,7 +56,7 @@ def _answers(model: Path, adapter: Path | None, questions: Questions) -> Answers
 
 
 def _stops(model: Path, questions: Questions) -> tuple[frozenset[int], list[str]]:
-    """Return the stop tokens that are the file's doing, and the texts of those that llama.cpp adds."""
+    """Return the stop tokens that the file names, and the texts of those that llama.cpp adds by itself."""
     metadata = GgufFile.open(model).metadata
     tokens, stops = metadata["tokenizer.ggml.tokens"], llama_cpp.stop_ids(model)
     if not questions.stops:

@@ -17,7 +17,7 @@ import numpy as np
 from unified_trainer.engine.protocol import Array
 from unified_trainer.utils.errors import RunError
 from unified_trainer_hf.gguf.container import GgufFile
-from unified_trainer_hf.gguf.programs import last_words, run, start, threads
+from unified_trainer_hf.gguf.programs import failure_in, run, start, threads
 from unified_trainer_hf.gguf.tokenizer_templates import jinja_literal
 
 PROGRAMS = ("llama-results", "llama-completion", "llama-tokenize")
@@ -25,7 +25,7 @@ _ON_THE_CPU = ("--offline", "--device", "none", "--fit", "off")
 _EXACT = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--no-repack")
 _CHAT_CONTEXT = 4096
 _CHAT_STARTS = re.compile(rb"sampler seed: |generate: n_ctx = |Running in interactive mode")
-_PATIENCE = 60
+_CHAT_TIMEOUT = 60
 """The seconds after which a chat is told that no input will come."""
 
 
@@ -35,7 +35,9 @@ def missing_programs() -> list[str]:
 
 def tokenize(model: Path, text: str, *, add_bos: bool = True) -> list[int]:
     """Return the ids of a text, in which control tokens may be spelt out. The file decides on a BOS."""
-    flags = ["--ids", "--stdin", "--no-escape", *["--no-bos"] * (not add_bos)]
+    flags = ["--ids", "--stdin", "--no-escape"]
+    if not add_bos:
+        flags.append("--no-bos")
     output, _ = run("llama-tokenize", model, *flags, stdin=text)
     return json.loads(output.strip().splitlines()[-1])
 
@@ -63,11 +65,11 @@ def chat_ids(
         (file := folder / "template.jinja").write_bytes(f"{settings}{{{{ '' }}}}{template}".encode())
         chat = ("--jinja", "--chat-template-file", file, "--skip-chat-parsing", "--conversation")
         once = ("--prompt", "a", "--predict", 0, "--no-warmup", "--verbose-prompt", "--simple-io")
-        log = _log_of_the_start("llama-completion", model, *_common(_CHAT_CONTEXT), *chat, *once)
+        log = _log_of_the_start("llama-completion", model, *_common_flags(_CHAT_CONTEXT), *chat, *once)
     count = re.search(r"number of tokens in prompt = (\d+)", log)
     ids = re.findall(r"^(?:[\d.]+ I )? *(\d+) -> '", log[count.end() :], re.MULTILINE) if count else []
     if not count or len(ids) < int(count[1]):
-        raise RunError(f"llama-completion did not list its prompt: {last_words(log)}")
+        raise RunError(f"llama-completion did not list its prompt: {failure_in(log)}")
     return [int(token) for token in ids[: int(count[1])]]
 
 
@@ -78,14 +80,14 @@ def text_logits(model: Path, text: str, adapter: Path | None = None) -> tuple[li
         files: list[str | Path] = ["--binary-file", prompt, "--output", folder / "results.gguf"]
         if adapter:  # A comma in its path would be taken to start the next adapter.
             files += ["--lora", shutil.copyfile(adapter, folder / "adapter.gguf")]
-        run("llama-results", model, *_common(len(text.encode()) + 2), *_EXACT, *files)
+        run("llama-results", model, *_common_flags(len(text.encode()) + 2), *_EXACT, *files)
         tensors = GgufFile.open(folder / "results.gguf").tensors
         tokens, scores = tensors["tokens"], tensors["logits"]
         ids = np.fromfile(tokens.file, np.int32, tokens.shape[0], offset=tokens.start)
         return ids.tolist(), np.asarray(scores.read()).reshape(len(ids), -1)
 
 
-def _common(tokens: int) -> list[object]:
+def _common_flags(tokens: int) -> list[object]:
     limit = ["--threads", *threads()] if threads() else []
     return [*_ON_THE_CPU, *limit, "--ctx-size", tokens, "--batch-size", tokens]
 
@@ -94,7 +96,7 @@ def _log_of_the_start(program: str, model: Path, *arguments: object) -> str:
     """Return what a chat logs before it samples, and end it. One that ends by itself loses its last lines."""
     with start(program, model, *arguments, stdout=DEVNULL) as process:
         assert process.stdin and process.stderr
-        deadline = threading.Timer(_PATIENCE, process.stdin.close)  # Another release may log other words.
+        deadline = threading.Timer(_CHAT_TIMEOUT, process.stdin.close)  # Another release may log other words.
         deadline.start()
         try:
             lines = itertools.takewhile(lambda line: not _CHAT_STARTS.search(line), process.stderr)

@@ -20,8 +20,8 @@ from unified_trainer_hf.export_files import model_files
 from unified_trainer_hf.gguf.architecture import EMBEDDING
 from unified_trainer_hf.gguf.layout import Layout
 from unified_trainer_hf.gguf.model import GgufModel
-from unified_trainer_hf.gguf.tokenizer import tokenizer_metadata
-from unified_trainer_hf.gguf.writer import FLOAT_TYPES, Entry, write_file
+from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
+from unified_trainer_hf.gguf.writer import FLOAT_TYPES, TensorEntry, write_file
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -58,7 +58,7 @@ def write_adapter(path: Path, job: Export, layout: Layout, tokenizer: Mapping[st
         "adapter.type": "lora",
         "adapter.lora.alpha": float(alpha),
     }
-    entries = {name: Entry(tensor.shape, FLOAT_TYPES[job.dtype]) for name, tensor in tensors.items()}
+    entries = {name: TensorEntry(tensor.shape, FLOAT_TYPES[job.dtype]) for name, tensor in tensors.items()}
     write_file(path, job, metadata, entries, iter(tensors.items()))
     if any(tokenizer.get(key) != of_base.get(key) for key in _CHAT_KEYS):
         log.warning(

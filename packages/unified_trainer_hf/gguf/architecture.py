@@ -76,10 +76,11 @@ class Architecture:
     }
     """The file's name for each layer or bare tensor, without the block. Two names share the rows."""
     rotates_neighbours: ClassVar = False
-    """It rotates the channels 2i and 2i + 1 together, so the rows of queries and keys have another order."""
+    """True if llama.cpp rotates the channels 2i and 2i + 1 together, which reorders queries and keys."""
     takes_divisors: ClassVar = False
-    """It reads the tensor that divides the rotary frequencies."""
+    """True if llama.cpp reads the tensor that divides the rotary frequencies."""
     has_local_rope: ClassVar = False
+    """True if the blocks with a sliding window have rotary positions of their own, without scaling."""
 
     def as_stored(self, model: Any) -> Any:
         """Return the model with the tensors that llama.cpp insists on. It computes the same."""

@@ -26,6 +26,11 @@ DENSE_TYPES = {
 _IQ4_TABLE = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
 
 
+def byte_count(kind: GGMLQuantizationType, weights: int) -> int:
+    block_weights, block_bytes = GGML_QUANT_SIZES[kind]
+    return weights // block_weights * block_bytes
+
+
 def packed_format(kind: GGMLQuantizationType) -> PackedFormat | None:
     """Return the format that holds this type exactly, or None for a dense type. Any other is refused."""
     if kind in DENSE_TYPES:

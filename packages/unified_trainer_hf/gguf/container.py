@@ -1,4 +1,4 @@
-"""Reads a GGUF file's metadata and tensors, and believes no size that the file only claims.
+"""Reads a GGUF file's metadata and tensors. Each size in its header is checked before it is used.
 
 `gguf.GGUFReader` makes several arrays for each token of a vocabulary, and keeps the weights mapped.
 """
@@ -21,7 +21,7 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.models.packed import Packed, PackedFormat
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import InputError, prefix_errors
-from unified_trainer_hf.gguf.blocks import DENSE_TYPES, packed_format, repack
+from unified_trainer_hf.gguf.blocks import DENSE_TYPES, byte_count, packed_format, repack
 
 _VERSIONS = (2, 3)
 _NUMBERS: dict[int, str] = {
@@ -40,12 +40,12 @@ _MOST_HEADER_BYTES = 1 << 27
 _MOST_NAME_BYTES = 1 << 10
 _MOST_AXES = 4
 _CHUNK_WEIGHTS = 1 << 19
-"""So many are read and repacked at a time, which stay in the cache."""
+"""The number of weights that are read and repacked at a time, few enough to stay in the CPU's cache."""
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 
 
 class _Stamp(NamedTuple):
-    """What tells whether a file is still the one whose header was read."""
+    """A file's status, which tells whether it is still the one whose header was read."""
 
     size: int
     modified: int
@@ -73,26 +73,28 @@ class GgufTensor:
     @property
     def format(self) -> PackedFormat | None:
         """The format that `read` gives, or None for an array. An unsupported type is refused here."""
-        with self._naming_itself():
+        with self._naming_errors():
             format = packed_format(self.type)
         return format if len(self.shape) > 1 else None
 
     def read(self) -> Array | Packed:
-        with self._naming_itself(), _opened(self.file) as file:
+        with self._naming_errors(), _opened(self.file) as file:
             if _Stamp.of(os.fstat(file.fileno())) != self.stamp:
                 raise InputError("the file changed while it was in use. Run the command again.")
             file.seek(self.start)
             if (format := packed_format(self.type)) is None:
-                return _filled(np.empty(self.shape, numpy_dtype(self.dtype)), file)
+                return _read_into(np.empty(self.shape, numpy_dtype(self.dtype)), file)
             packed = Packed(format, np.empty(format.packed_shape(self.shape), np.uint8))
             rows = packed.rows.reshape(-1, packed.rows.shape[-1])
-            step, row_bytes = max(1, _CHUNK_WEIGHTS // self.shape[-1]), _byte_count(self.type, self.shape[-1])
+            step, row_bytes = max(1, _CHUNK_WEIGHTS // self.shape[-1]), byte_count(self.type, self.shape[-1])
             for first in range(0, len(rows), step):
                 chunk = rows[first : first + step]
-                chunk[:] = repack(self.type, _filled(np.empty((len(chunk), row_bytes), np.uint8), file)).rows
+                chunk[:] = repack(
+                    self.type, _read_into(np.empty((len(chunk), row_bytes), np.uint8), file)
+                ).rows
         return packed if len(self.shape) > 1 else packed.decoded()
 
-    def _naming_itself(self) -> Any:
+    def _naming_errors(self) -> Any:
         return prefix_errors(f"{self.file}, tensor `{self.name}`")
 
 
@@ -110,21 +112,21 @@ class GgufFile:
         tensors = dict(first.tensors)
         for number, other in enumerate(_other_parts(first), 1):
             part = _open_part(other)
-            if _place(part) != (number, *_place(first)[1:]) or tensors.keys() & part.tensors.keys():
+            if _split_info(part) != (number, *_split_info(first)[1:]) or tensors.keys() & part.tensors.keys():
                 raise InputError(f"{other} is not part {number + 1} of {path}. Fetch all parts again.")
             tensors |= part.tensors
-        if first.metadata.get("split.count") and _place(first)[2] != len(tensors):
+        if first.metadata.get("split.count") and _split_info(first)[2] != len(tensors):
             raise _damaged(path, f"its parts have {len(tensors)} tensors, and not as many as it says")
         return cls(path, dict(first.metadata), tensors)
 
 
-def _place(part: GgufFile) -> tuple[Any, ...]:
+def _split_info(part: GgufFile) -> tuple[Any, ...]:
     """Return a part's number from 0, the number of parts, and the number of tensors in all of them."""
     return tuple(part.metadata.get(f"split.{key}", 0) for key in ("no", "count", "tensors.count"))
 
 
 def _other_parts(first: GgufFile) -> Iterator[Path]:
-    number, count, _ = _place(first)
+    number, count, _ = _split_info(first)
     if not isinstance(count, int):
         raise _damaged(first.path, "`split.count` is no number")
     if count <= 1:
@@ -168,7 +170,7 @@ def _read_header(path: Path, stamp: _Stamp) -> GgufFile:
             raise _damaged(path, f"it has the tensor {name!r} twice")
         if start_of_data + offset != start:  # llama.cpp demands this too.
             raise _damaged(path, f"the tensor {name!r} overlaps the one before it, or leaves a gap")
-        size = _byte_count(kind, math.prod(shape))
+        size = byte_count(kind, math.prod(shape))
         if start + size > stamp.size:
             raise _damaged(path, f"the tensor {name!r} ends at byte {start + size:,} of {stamp.size:,}")
         tensors[name] = GgufTensor(name, kind, shape, path, start, stamp)
@@ -278,12 +280,7 @@ class _Header:
         return _damaged(self._path, f"{self._reading} {fault}")
 
 
-def _byte_count(kind: GGMLQuantizationType, weights: int) -> int:
-    block_weights, block_bytes = GGML_QUANT_SIZES[kind]
-    return weights // block_weights * block_bytes
-
-
-def _filled(array: Array, file: Any) -> Array:
+def _read_into(array: Array, file: Any) -> Array:
     if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
         raise InputError("the file was cut while it was in use. Fetch it again.")
     return array

@@ -23,9 +23,9 @@ from unified_trainer_hf.gguf.modelfile import modelfile
 from unified_trainer_hf.gguf.placement import Placement
 from unified_trainer_hf.gguf.programs import quantize
 from unified_trainer_hf.gguf.rope import DIVISORS
-from unified_trainer_hf.gguf.tokenizer import tokenizer_metadata
-from unified_trainer_hf.gguf.writer import FLOAT_TYPES, Entry, write_file
-from unified_trainer_hf.tokenizer_files import read_settings
+from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
+from unified_trainer_hf.gguf.writer import FLOAT_TYPES, TensorEntry, write_file
+from unified_trainer_hf.json_files import read_json
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -43,7 +43,7 @@ def write_gguf(scratch: Path, job: Export) -> str:
     if job.adapter_only:
         base = write_adapter(scratch, job, layout, tokenizer)
         return modelfile(job.out.name, tokenizer, system=system, base=base)
-    if read_settings(files, "config.json").keys() & {"vision_config", "audio_config"}:
+    if read_json(files, "config.json").keys() & {"vision_config", "audio_config"}:
         log.info("The file has the text model of %s, without what encodes images or sound.", job.saved.path)
     metadata = layout.metadata() | tokenizer
     if job.dtype in K_QUANTS:
@@ -57,12 +57,12 @@ def _write_model(path: Path, job: Export, layout: Layout, metadata: dict[str, An
     kind = FLOAT_TYPES[job.dtype] if job.dtype in FLOAT_TYPES else GGMLQuantizationType[job.dtype.upper()]
     head = EMBEDDING if layout.model.outline().is_tied else HEAD
     entries = {
-        name: Entry(placement.shape, _type_of(placement, kind, is_head=name == head))
+        name: TensorEntry(placement.shape, _type_of(placement, kind, is_head=name == head))
         for placement in layout.placements.values()
         for name in placement.names
     }
     if layout.rope.divisors is not None:
-        entries[DIVISORS] = Entry(layout.rope.divisors.shape, _F32)
+        entries[DIVISORS] = TensorEntry(layout.rope.divisors.shape, _F32)
     general = {
         "general.type": "model",
         "general.file_type": LlamaFileType["ALL_F32" if kind == _F32 else f"MOSTLY_{kind.name}"].value,

@@ -29,7 +29,7 @@ from unified_trainer_hf.gguf.architecture import (
     full_interval,
     read_full_layers,
 )
-from unified_trainer_hf.gguf.placement import Placement, Regroup, Values, plus_one
+from unified_trainer_hf.gguf.placement import Placement, Regroup, ValueChange, plus_one
 from unified_trainer_hf.gguf.rope import StoredRope, stored_rope
 from unified_trainer_hf.gguf.settings import Settings, Unwritable
 
@@ -43,7 +43,7 @@ _EXPERTS = {
     "expert_width": "expert_feed_forward_length",
 }
 _NO_BALANCING = {"balance_weight": 0.0}
-"""As for a pretrained model whose `config.json` does not ask for that loss."""
+"""A GGUF base trains without the load-balancing loss, as one whose `config.json` does not ask for it."""
 
 
 class Llama(Architecture):
@@ -101,7 +101,7 @@ class Granite(Llama):
         return super().write(model) | multipliers | shared | {self._ROTARY: model.rotary}
 
     def read(self, settings: Settings) -> Fields:
-        """Know Granite 4 by the width of its shared MLP, which llama.cpp's converter writes too."""
+        """Return the fields. Granite 4 is told by the width of its shared MLP, as converters write it."""
         fields = super().read(settings)
         fields |= {field: x for field, key in self._multipliers.items() if (x := settings.number(key, 0))}
         if settings.raw(_SHARED_FFN, 0) and not fields["mlp_bias"]:
@@ -129,7 +129,7 @@ class GPT2(Architecture):
     }
 
     def check(self, model: GPT2Config) -> None:
-        """llama.cpp has all its settings."""
+        """Refuse nothing, since llama.cpp can follow every setting of this family."""
 
     def stored_rope(self, model: GPT2Config) -> StoredRope:
         return StoredRope({}, None, None)
@@ -171,7 +171,7 @@ class Gemma3(_Gemma):
 
     @staticmethod
     def _query_scale(layers: int, width: int, heads: int, head_size: int) -> int:
-        """Return the one that llama.cpp takes. It knows Gemma 3 27B by the number of blocks."""
+        """Return the `query_scale` that llama.cpp assumes. It tells Gemma 3 27B by its 62 blocks."""
         return width // max(heads, 1) if layers == 62 else head_size
 
     def write(self, model: Gemma3Config) -> dict[str, Any]:
@@ -295,7 +295,7 @@ class Gemma4(_Gemma):
         return own | {field: settings.size(key) for field, key in _EXPERTS.items()} | _NO_BALANCING
 
     def is_unused(self, model: Gemma4Config, name: str) -> bool:
-        """Published files have keys and values for the blocks that take them from earlier ones too."""
+        """Also allow keys and values in the blocks that share earlier ones, as published files have them."""
         block = block_of(name)
         shares = block is not None and model.layers - model.shared_kv_layers <= block[1] < model.layers
         is_spare = shares and name.split(".")[2] in ("attn_k", "attn_v", "attn_k_norm")
@@ -384,7 +384,7 @@ class Qwen35(Architecture):
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     }
     _INTERVAL, _INNER, _SECTIONS = "full_attention_interval", "ssm.inner_size", "rope.dimension_sections"
-    _DECAY = Values(lambda logs: -np.exp(logs), lambda rates: np.log(-rates))
+    _DECAY = ValueChange(lambda logs: -np.exp(logs), lambda rates: np.log(-rates))
 
     def check(self, model: Any) -> None:
         super().check(model)
@@ -395,7 +395,7 @@ class Qwen35(Architecture):
         return model.attention(0).rope
 
     def write(self, model: Any) -> dict[str, Any]:
-        """Deal the pairs out to an image's three axes by turns. In a text, all have one position."""
+        """Return the settings. Rotary pairs go to an image's three axes in turn, which a text ignores."""
         pairs = self.rope(model).size // 2
         return super().write(model) | {
             self._INTERVAL: full_interval(model),

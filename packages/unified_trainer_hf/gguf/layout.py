@@ -1,4 +1,4 @@
-"""A saved model as llama.cpp is to be given it."""
+"""Works out the settings and the tensors that a saved model has in a GGUF file."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -25,9 +25,9 @@ from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.families import ARCHITECTURES
 from unified_trainer_hf.gguf.placement import Placement
 from unified_trainer_hf.gguf.settings import Settings, not_computed
-from unified_trainer_hf.gguf.tokenizer import tokenizer_files
+from unified_trainer_hf.gguf.tokenizer_reading import tokenizer_files
 from unified_trainer_hf.hub import fetch_gguf
-from unified_trainer_hf.tokenizer_files import as_json
+from unified_trainer_hf.json_files import as_json
 
 log = logging.getLogger("unified_trainer.hf")
 

@@ -33,16 +33,16 @@ class Regroup(NamedTuple):
         return self._replace(groups=self.members, members=self.groups)
 
 
-class Values(NamedTuple):
+class ValueChange(NamedTuple):
     """A change to each element of a vector, in fp32."""
 
     write: Callable[[Array], Array]
     read: Callable[[Array], Array]
 
 
-def plus_one(factor: float = 1.0) -> Values:
+def plus_one(factor: float = 1.0) -> ValueChange:
     """Return the change from the weight of a norm that adds 1 to that of a plain one, times `factor`."""
-    return Values(lambda x: (x + 1) * np.float32(factor), lambda x: x / np.float32(factor) - 1)
+    return ValueChange(lambda x: (x + 1) * np.float32(factor), lambda x: x / np.float32(factor) - 1)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Placement:
     """The file's tensors. Several share the rows equally, once those are in order."""
     rows: Regroup | None = None
     columns: Regroup | None = None
-    values: Values | None = None
+    values: ValueChange | None = None
     is_squeezed: bool = False
     """The file leaves out the last axis but one, whose size is 1."""
 

@@ -39,11 +39,11 @@ def run(program: str, model: Path | None, *arguments: object, stdin: str = "") -
         finally:
             process.kill()
     if process.returncode:
-        raise RunError(f"{program} failed: {last_words(log)}")
+        raise RunError(f"{program} failed: {failure_in(log)}")
     return output, log
 
 
-def last_words(log: str) -> str:
+def failure_in(log: str) -> str:
     """Return the first error in a log, or else its last line."""
     lines = [re.sub(r"^[\d.]+ [DIWE] ", "", line) for line in log.splitlines() if line.strip()]
     errors = [line for line in lines if re.search(r"error|failed|GGML_ASSERT|what\(\)", line, re.IGNORECASE)]

@@ -14,8 +14,8 @@ from unified_trainer_hf.gguf.settings import Settings, Unwritable, not_computed
 
 DIVISORS = "rope_freqs.weight"
 SOURCE_OF_DIVISORS = "unified_trainer.rope_scaling"
-"""A key of our own, with the scaling that gave the divisors. They alone would not tell."""
-_STILL = 1e30
+"""A key of our own with the scaling that gave the divisors, since it cannot be recovered from them."""
+_NO_ROTATION = 1e30
 """The divisor of a pair that does not rotate."""
 _TYPE, _FACTOR, _AMPLITUDE = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"
 _ORIGINAL = "rope.scaling.original_context_length"
@@ -68,7 +68,7 @@ def _refusal(scaling: RopeScaling) -> Unwritable:
 
 def _divisors(before: Rope, after: Rope) -> NDArray[np.float32]:
     wanted = after.frequencies()
-    return np.divide(before.frequencies(), wanted, out=np.full_like(wanted, _STILL), where=wanted > 0)
+    return np.divide(before.frequencies(), wanted, out=np.full_like(wanted, _NO_ROTATION), where=wanted > 0)
 
 
 def read_rope(settings: Settings, size: int, *, takes_divisors: bool, has_local: bool) -> Rope:
@@ -107,7 +107,7 @@ def _with_divisors(rope: Rope, settings: Settings) -> Rope:
     file = settings.file
     if file.tensors[DIVISORS].shape == (rope.size // 2,):
         divisors = dense(file.tensors[DIVISORS].read()).astype(np.float32)
-        rotating = divisors[divisors < _STILL / 2]
+        rotating = divisors[divisors < _NO_ROTATION / 2]
         scalings = [rope.scaling]
         with suppress(ValidationError):
             scalings.append(RopeScaling.model_validate_json(str(file.metadata.get(SOURCE_OF_DIVISORS))))

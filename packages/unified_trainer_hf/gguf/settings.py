@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
-
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.gguf.container import GgufFile
 
@@ -40,13 +38,12 @@ class Settings:
         self._read.add(key)
         if (value := self._values.get(key, default)) is _NEEDED:
             raise InputError(f"{self.file.path} is damaged: it lacks `{self._prefix}{key}`. Fetch it again.")
-        return value.tolist() if isinstance(value, np.ndarray) else value
+        return value
 
     def number(self, key: str, default: float = _NEEDED) -> float:
-        """Return the shortest decimal that has the stored 32 bits, such as 1e-05."""
         if type(value := self.raw(key, default)) not in (int, float) or not 0 <= value < 1e38:
             raise self.damaged(key)
-        return float(str(np.float32(value)))
+        return float(value)
 
     def size(self, key: str, default: int = _NEEDED) -> int:
         """Return a whole number, which may be repeated for each block."""

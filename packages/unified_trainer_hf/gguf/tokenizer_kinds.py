@@ -37,8 +37,9 @@ class Splitting(NamedTuple):
     ignores_merges: bool = False
     """Whether a word that is a token is taken as it is."""
     adds_bos: bool = False
-    """What holds if the file does not say. So does `composes`."""
+    """Whether BOS is added, if the file does not say."""
     composes: bool = False
+    """Whether text is normalized to NFC, if the file does not say."""
 
 
 _CL100K = _words(_CONTRACTION, _LEAD + r"\p{L}+", _THREE_DIGITS, _SIGNS)

@@ -14,7 +14,8 @@ from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_hf.gguf import tokenizer_kinds as kinds
 from unified_trainer_hf.gguf.tokenizer_stops import stop_ids_of
 from unified_trainer_hf.gguf.tokenizer_templates import templates_in
-from unified_trainer_hf.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG, as_json
+from unified_trainer_hf.json_files import as_json
+from unified_trainer_hf.tokenizer_files import GENERIC_CLASS, TOKENIZER, TOKENIZER_CONFIG
 
 _KEY = Keys.Tokenizer
 _NAMED_IDS = {
@@ -24,7 +25,7 @@ _NAMED_IDS = {
     "pad_token": _KEY.PAD_ID,
 }
 _SENTENCEPIECE_IDS = {_KEY.UNK_ID: 0, _KEY.BOS_ID: 1, _KEY.EOS_ID: 2}
-"""What llama.cpp assumes."""
+"""The ids that llama.cpp assumes for a SentencePiece tokenizer whose file does not give them."""
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _LONGEST_TOKEN = 1024
 """Finding the merges of a token takes time with the square of its length."""

@@ -9,7 +9,7 @@ from unified_trainer.utils.errors import InputError, quoted
 
 _KEY = Keys.Tokenizer
 _ALL = "tokenizer.ggml.eos_token_ids"
-"""Ollama's own engine reads this list."""
+"""The key that lists all stop tokens, which Ollama's own engine reads."""
 _FALLBACKS = {
     _KEY.EOS_ID: (),
     _KEY.EOT_ID: (),

@@ -19,10 +19,10 @@ _CHAT = [
     {"role": "user", "content": "Three"},
 ]
 _FROM_LLAMA_CPP = {"enable_thinking": True, "date_string": "1 Jan 2000", "datetime": "Jan 1 2000"}
-"""llama.cpp defines these unasked, where Transformers leaves them to the template."""
+"""The variables that llama.cpp always defines, while Transformers leaves them to the template."""
 _UNDEFINED = "not_given"
 _PIN = "{{% set {} = {} %}}{{# as trained #}}\n"
-"""It prints nothing, since the line end after a comment is trimmed."""
+"""A line that sets a variable. It prints nothing, since the line end after a comment is trimmed."""
 _PIN_PATTERN = re.compile(r"^\{% set (\w+) = (.*) %\}\{# as trained #\}$", re.MULTILINE)
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
-from gguf import GGUFValueType, GGUFWriter, Keys, TokenType
+from gguf import Keys, TokenType
 
 from unified_trainer.data.chats.replies import stop_ids
 from unified_trainer.data.tokenizing.tokenizer import BYTE_LEVEL, ByteTokenizer, Tokenizer
@@ -16,35 +16,18 @@ from unified_trainer.utils.errors import InputError, quoted
 from unified_trainer_hf.gguf import tokenizer_kinds as kinds
 from unified_trainer_hf.gguf.tokenizer_stops import NOT_IN_UTF8, stop_metadata
 from unified_trainer_hf.gguf.tokenizer_templates import as_trained, sample, template_metadata
+from unified_trainer_hf.json_files import read_json
 from unified_trainer_hf.tokenizer import HfTokenizer, from_files
-from unified_trainer_hf.tokenizer_files import read_settings, read_templates
+from unified_trainer_hf.tokenizer_files import read_templates
 
 log = logging.getLogger("unified_trainer.hf")
 
 _KEY = Keys.Tokenizer
 _NAMED_IDS = {"bos_token": _KEY.BOS_ID, "unk_token": _KEY.UNK_ID, "pad_token": _KEY.PAD_ID}
 _NO_MERGE = "<no> <merges>"
-"""The list must not be empty. No text has these two pieces."""
+"""A merge that no text can have, since llama.cpp refuses an empty list of merges."""
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": kinds.SPACE}
 _PREPEND_SPACE = {"type": "Prepend", "prepend": kinds.SPACE}
-
-
-def write_metadata(writer: GGUFWriter, metadata: Mapping[str, Any]) -> None:
-    """Add the keys of `tokenizer_metadata`, and any other plain values, with the types that llama.cpp wants.
-
-    llama.cpp tokenizes by `general.name` too, so give the writer its name first: it may be changed.
-    """
-    others = dict(metadata)
-    if own := writer.kv_data[0].pop(Keys.General.NAME, None):
-        name, wanted = kinds.STRIPPING_NAMES.sub(r"\1 3", own.value), others.pop(Keys.General.NAME, None)
-        writer.add_name(f"{name} ({wanted})" if wanted else name)
-    for key, value in others.items():
-        if isinstance(value, list):
-            writer.add_array(key, value)  # Its first item decides: int32, float32 or text.
-        elif type(value) is int:
-            writer.add_uint32(key, value)
-        else:
-            writer.add_key_value(key, value, GGUFValueType.get_type(value))
 
 
 def tokenizer_metadata(
@@ -55,7 +38,7 @@ def tokenizer_metadata(
     They describe the tokenizer `in_use`, or else the one that Transformers loads from the files. By the
     model's type in `config.json`, that may overrule parts of `tokenizer.json`.
     """
-    tokenizer, prompting = _loaded(files, vocab_size, in_use), read_settings(files, "prompting.json")
+    tokenizer, prompting = _loaded(files, vocab_size, in_use), read_json(files, "prompting.json")
     special = tokenizer.special_tokens
     templates = {name: as_trained(text, special, prompting) for name, text in read_templates(files).items()}
     chat = sample(templates["default"], special) if "default" in templates else None
@@ -145,7 +128,7 @@ def _special_ids(
             "The tokenizer puts BOS before plain text, and the chat template has none. llama.cpp treats both "
             "alike, so the file follows the template: start a plain prompt with BOS yourself."
         )
-    settings = read_settings(files, GENERATION_CONFIG if GENERATION_CONFIG in files else "config.json")
+    settings = read_json(files, GENERATION_CONFIG if GENERATION_CONFIG in files else "config.json")
     stops = [*stop_ids(None, tokenizer.end_of_document), *stop_ids(json.dumps(settings))]
     stops = [stop for stop in dict.fromkeys(stops) if 0 <= stop < len(tokens)]
     if not stops and NOT_IN_UTF8 not in tokens:

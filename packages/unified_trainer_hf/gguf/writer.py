@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter, quants
+from gguf import (
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+    GGUFWriter,
+    Keys,
+    quants,
+)
 
 from unified_trainer.engine.layout import Shape
 from unified_trainer.engine.protocol import Array
@@ -14,28 +21,27 @@ from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.saved_model import Tensors
 from unified_trainer.models.packed import row_chunks
 from unified_trainer.utils.dtypes import numpy_dtype
-from unified_trainer_hf.gguf.blocks import DENSE_TYPES
-from unified_trainer_hf.gguf.tokenizer import write_metadata
+from unified_trainer_hf.gguf.blocks import DENSE_TYPES, byte_count
+from unified_trainer_hf.gguf.tokenizer_kinds import STRIPPING_NAMES
 
 FLOAT_TYPES = {dtype: kind for kind, dtype in DENSE_TYPES.items()}
 _LARGEST_IN_BLOCKS = 8 * float(np.finfo(np.float16).max)
 """The scale of a block is in fp16, and at most an eighth of its largest weight."""
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     shape: Shape
     type: GGMLQuantizationType
 
     @property
     def size(self) -> int:
-        weights, size = GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape) // weights * size
+        return byte_count(self.type, math.prod(self.shape))
 
 
 def write_file(
-    path: Path, job: Export, metadata: Mapping[str, Any], entries: Mapping[str, Entry], tensors: Tensors
+    path: Path, job: Export, metadata: Mapping[str, Any], entries: Mapping[str, TensorEntry], tensors: Tensors
 ) -> None:
-    """Write the header, and then each tensor at its place. `job` words the refusal of a bad one."""
+    """Write the header, and then each tensor at its place. One that is not finite is refused."""
     _write_header(path, job.out.stem, metadata, entries)
     starts, end = {}, _aligned(path.stat().st_size)
     for name, entry in entries.items():
@@ -49,7 +55,9 @@ def write_file(
         file.truncate(end)
 
 
-def _write_header(path: Path, name: str, metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
+def _write_header(
+    path: Path, name: str, metadata: Mapping[str, Any], entries: Mapping[str, TensorEntry]
+) -> None:
     others = dict(metadata)
     writer = GGUFWriter(path, others.pop("general.architecture"))
     try:
@@ -64,6 +72,24 @@ def _write_header(path: Path, name: str, metadata: Mapping[str, Any], entries: M
         writer.write_ti_data_to_file()
     finally:
         writer.close()
+
+
+def write_metadata(writer: GGUFWriter, metadata: Mapping[str, Any]) -> None:
+    """Add plain values to a file's metadata, with the types that llama.cpp wants.
+
+    llama.cpp tokenizes by `general.name` too, so give the writer its name first: it may be changed.
+    """
+    others = dict(metadata)
+    if own := writer.kv_data[0].pop(Keys.General.NAME, None):
+        name, wanted = STRIPPING_NAMES.sub(r"\1 3", own.value), others.pop(Keys.General.NAME, None)
+        writer.add_name(f"{name} ({wanted})" if wanted else name)
+    for key, value in others.items():
+        if isinstance(value, list):
+            writer.add_array(key, value)  # Its first item decides: int32, float32 or text.
+        elif type(value) is int:
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
 
 
 def _aligned(size: int) -> int:

@@ -27,7 +27,7 @@ from unified_trainer_hf.harness.transcript import Transcript
 log = logging.getLogger("unified_trainer.harness")
 
 _RESAMPLES = 1000
-"""For the standard error of a metric that is no mean. It is then certain to about 2%."""
+"""The bootstrap's resamples for a metric that is no mean. They give its standard error to about 2%."""
 
 
 def run_tasks(prompter: Prompter, new_decoder: NewDecoder, options: HarnessOptions) -> HarnessResult:

@@ -7,12 +7,10 @@ from typing import Any, ParamSpec
 
 from unified_trainer.utils.errors import install_command
 from unified_trainer_hf.loaders.batches import ValidationBatches
+from unified_trainer_hf.loaders.chat_batches import prepare_automodel_text_validation_batches
 from unified_trainer_hf.loaders.feed import ResumableBatches, create_train_batches
-from unified_trainer_hf.loaders.prepared import (
-    prepare_automodel_text_validation_batches,
-    prepare_multimodal_validation_batches,
-    prepare_validation_batches,
-)
+from unified_trainer_hf.loaders.image_batches import prepare_multimodal_validation_batches
+from unified_trainer_hf.loaders.prepared import prepare_validation_batches
 from unified_trainer_hf.loaders.validation import create_validation_batches
 
 P = ParamSpec("P")

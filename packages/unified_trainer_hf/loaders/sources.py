@@ -2,7 +2,6 @@
 
 import itertools
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from unified_trainer.data.order import epoch_chunks, shuffle_stream
 from unified_trainer.data.readers.files import is_saved_dataset
 from unified_trainer.data.readers.records import read_records
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.trees import describe
+from unified_trainer.utils.trees import describe, is_instance_of
 from unified_trainer_hf.loaders.arguments import TOKENS, check_local_or_hub
 from unified_trainer_hf.tables import explain_read_errors, validation_split
 
@@ -109,7 +108,7 @@ def open_split(data: Any, name: str, content_field: str, load: Any = "disk", in_
 
 def as_rows(data: Any, fields: Sequence[str], side_fields: Sequence[str]) -> Any:
     """Return rows to index or to iterate, with only the wanted columns if they are a `Dataset`."""
-    if _is_instance(data, "Dataset") and data.format["type"] != "custom":
+    if is_instance_of(data, "datasets", "Dataset") and data.format["type"] != "custom":
         wanted = [name for name in dict.fromkeys((*fields, *side_fields)) if name in data.column_names]
         if not set(wanted) & set(fields):  # The message about the missing content will list all columns.
             wanted = data.column_names
@@ -133,12 +132,14 @@ def row_count(data: Any) -> int | None:
 def read_epoch(data: Any, seed: int | None, epoch: int = 0, start: int = 0) -> Iterator[tuple[int, Any]]:
     """Yield an epoch's rows from the `start`-th on, each with its index. Without a seed they are in order."""
     if (count := row_count(data)) is not None:
-        is_table = _is_instance(data, "Dataset")
+        is_table = is_instance_of(data, "datasets", "Dataset")
         for indices in epoch_chunks(count, seed, epoch, start):
             chunk = _rows_in(data[indices]) if is_table else (data[index] for index in indices)
             yield from zip(indices, chunk, strict=True)
         return
-    if _is_instance(data, "IterableDataset"):  # Unlike `__iter__`, `iter` gives each DataLoader worker all.
+    if is_instance_of(
+        data, "datasets", "IterableDataset"
+    ):  # Unlike `__iter__`, `iter` gives each DataLoader worker all.
         data = itertools.chain.from_iterable(map(_rows_in, data.iter(256)))
     rows = enumerate(data) if seed is None else shuffle_stream(enumerate(data), SHUFFLE_BUFFER, seed, epoch)
     yield from itertools.islice(rows, start, None)
@@ -146,8 +147,3 @@ def read_epoch(data: Any, seed: int | None, epoch: int = 0, start: int = 0) -> I
 
 def _rows_in(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-
-
-def _is_instance(data: Any, kind: str) -> bool:
-    """Tell whether data is of a class of `datasets`, without importing that."""
-    return "datasets" in sys.modules and isinstance(data, getattr(sys.modules["datasets"], kind))

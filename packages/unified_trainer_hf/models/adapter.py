@@ -30,7 +30,7 @@ from unified_trainer_hf.models.exported_base import check_same_settings, common_
 from unified_trainer_hf.models.peft_names import PREFIX, ROWS_IN_PEFT, TOKENS, WRAPPED, PeftNames, flat_factor
 from unified_trainer_hf.models.pretrained import BuiltInModel
 from unified_trainer_hf.models.quantized.nf4 import Nf4
-from unified_trainer_hf.models.saved_adapter import Adapter
+from unified_trainer_hf.models.saved_peft_adapter import PeftAdapter
 
 log = logging.getLogger("unified_trainer.hf")
 
@@ -58,7 +58,7 @@ def write_adapter(folder: Path, job: Export) -> None:
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         **_loader_settings(model, base, has_images),
-        Adapter.base_key: named.name,
+        PeftAdapter.base_key: named.name,
         "revision": base.commit,
         **_layer_settings(lora, plan, names, is_plain=not (has_images or model.type == "transformers")),
         **_other_settings(plan, names),
@@ -70,7 +70,7 @@ def write_adapter(folder: Path, job: Export) -> None:
     texts = {SETTINGS: json.dumps(settings, indent=2), "README.md": model_card(job, adapter_for="PEFT")}
     write_files(folder, {**adapter_files(saved), **texts})
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-    save_tensors(folder / f"{Adapter.stem}.safetensors", tensors, named.metadata)
+    save_tensors(folder / f"{PeftAdapter.stem}.safetensors", tensors, named.metadata)
 
 
 def _plan(saved: SavedModel, lora: LoraConfig, names: PeftNames) -> AdapterPlan:
@@ -107,10 +107,8 @@ def _layer_settings(
         "target_modules": modules,
     }
     layers = {names.target(name): layer for name, layer in plan.layers.items()}
-    ranks, alphas = (
-        {name: x.rank for name, x in layers.items()},
-        {name: x.alpha for name, x in layers.items()},
-    )
+    ranks = {name: layer.rank for name, layer in layers.items()}
+    alphas = {name: layer.alpha for name, layer in layers.items()}
     if_used = {
         "target_parameters": [names.target(layer) for layer in bare],
         "rank_pattern": as_pattern(ranks, lora.rank, lora.rank_pattern),
@@ -176,9 +174,8 @@ def _obstacle(model: TextModelConfig, base: SavedModel) -> str | None:
     if base.scheme:
         quantized, is_nf4 = base.quantized_names(), isinstance(base.scheme, Nf4)
         start = f"The adapter's base, {base.path}, has"
-        if name := next(
-            filter(quantized.__contains__, (*plan.whole, *(f"{x}.weight" for x in plan.rows))), ""
-        ):
+        replaced = [*plan.whole, *(f"{table}.weight" for table in plan.rows)]
+        if name := next((name for name in replaced if name in quantized), None):
             return f"{start} `{name}` quantized, which PEFT then cannot replace by what was trained."
         if is_nf4 and any(len(plan.outline.parameters[name].shape) == 3 for name in quantized):
             return f"{start} its experts in NF4, which Transformers 5 does not read."

@@ -22,8 +22,7 @@ from unified_trainer.models.outline import Outline
 from unified_trainer.models.quantizer import QuantizationConfig
 from unified_trainer.models.source_files import model_part
 from unified_trainer.utils.errors import InputError
-from unified_trainer_hf.models.files import ModelFiles
-from unified_trainer_hf.models.peft_tensors import Lazy
+from unified_trainer_hf.models.files import LazyTensor, ModelFiles
 
 SETTINGS = "adapter_config.json"
 FINGERPRINT, QUANTIZATION = "unified_trainer.base_sha256.v1", "unified_trainer.quantization.v1"
@@ -35,12 +34,12 @@ class Rounding(BaseModel):
 
     settings: QuantizationConfig
     in_transformers: bool
-    """Who built the model, which decides the matrices that were rounded."""
+    """True if Transformers built the model, which decides the matrices that were rounded."""
 
 
 class Contents(NamedTuple):
     config: TextModelConfig
-    tensors: dict[str, Lazy]
+    tensors: dict[str, LazyTensor]
 
 
 class AdapterFolder(SavedModel):
@@ -99,7 +98,7 @@ class AdapterFolder(SavedModel):
         raise NotImplementedError
 
     def _checked(
-        self, lora: LoraConfig, outline: Outline, tensors: dict[str, Lazy], changes: Mapping[str, Any]
+        self, lora: LoraConfig, outline: Outline, tensors: dict[str, LazyTensor], changes: Mapping[str, Any]
     ) -> Contents:
         """Return the contents, if the settings choose just these tensors. `changes` are to the base's."""
         try:

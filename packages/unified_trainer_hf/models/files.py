@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import ml_dtypes  # noqa: F401  It teaches NumPy the names of bf16 and fp8.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from unified_trainer.engine.layout import TensorSpec
+from unified_trainer.engine.layout import Shape, TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.models.source_files import MODEL_FILES, TOKENIZER_FILES, read_files
 from unified_trainer.utils.encoding import read_text
@@ -45,6 +46,18 @@ class StoredTensor(NamedTuple):
         if len(data) < self.nbytes:
             raise InputError(f"{self.file} has been cut short while it was read. Fetch it again.")
         return data.view(self.spec.dtype).reshape(self.spec.shape)
+
+
+class LazyTensor(NamedTuple):
+    """A tensor whose shape and type are known before it is read."""
+
+    spec: TensorSpec
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, parts: list[Any], shape: Shape, join: Callable[..., Array]) -> "LazyTensor":
+        """Return the tensor that `join` makes of the parts, once they are read."""
+        return cls(TensorSpec(shape, parts[0].spec.dtype), lambda: join(*(part.read() for part in parts)))
 
 
 @dataclass(frozen=True)

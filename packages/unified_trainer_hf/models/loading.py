@@ -9,14 +9,14 @@ from unified_trainer_hf.hub import refuse_gguf_files
 from unified_trainer_hf.models.adapter_folder import SETTINGS
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import open_pretrained
-from unified_trainer_hf.models.saved_adapter import Adapter
 from unified_trainer_hf.models.saved_mlx_adapter import MlxAdapter, is_of_mlx_lm
+from unified_trainer_hf.models.saved_peft_adapter import PeftAdapter
 
 
 def open_model(path: Path, options: LoadOptions) -> SavedModel:
     files = ModelFiles.open(path, options.revision)
     if files.has(SETTINGS):
-        return (MlxAdapter if is_of_mlx_lm(files.json(SETTINGS)) else Adapter)(files, options)
+        return (MlxAdapter if is_of_mlx_lm(files.json(SETTINGS)) else PeftAdapter)(files, options)
     if not files.has("config.json"):
         if files.commit:
             refuse_gguf_files(path.as_posix(), files.commit)

@@ -1,4 +1,4 @@
-"""Tells whether mlx-lm reads an adapter's base as it was trained, and writes a folder of which that is so."""
+"""Tells whether mlx-lm reads an adapter's base as it was trained, and else writes a copy that it does."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from unified_trainer.models.source_files import write_files
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer_hf.export import published_names, write_shards
 from unified_trainer_hf.export_files import adapter_files, model_files
+from unified_trainer_hf.json_files import as_json, read_json
 from unified_trainer_hf.models.exported_base import common_obstacle
 from unified_trainer_hf.models.mlx_names import MlxNames
 from unified_trainer_hf.models.pretrained import BuiltInModel
@@ -25,8 +26,8 @@ from unified_trainer_hf.models.quantized import without_scheme
 from unified_trainer_hf.models.quantized.mlx import GROUP_SIZES
 from unified_trainer_hf.models.quantized.mxfp4 import MXFP4, Mxfp4
 from unified_trainer_hf.models.settings import is_wrapped, update_settings, wrapped_if_needed
-from unified_trainer_hf.models.tensor_names import Stored
-from unified_trainer_hf.tokenizer_files import as_json, read_settings, read_templates
+from unified_trainer_hf.models.tensor_names import StoredParts
+from unified_trainer_hf.tokenizer_files import read_templates
 
 _READ_ROPE_PARAMETERS = ("qwen3_5", "gemma4")
 """The families for which mlx-lm does not need the older keys of RoPE."""
@@ -86,7 +87,7 @@ def write_mlx_base(folder: Path, job: Export, model: DecoderConfig) -> None:
     base = job.saved.base
     assert base is not None
     files = model_files(job.saved, job.dtype)
-    settings = read_settings(files, "config.json")
+    settings = read_json(files, "config.json")
     settings.pop("vision_config", None)
     names, layers = MlxNames.of(model, is_wrapped=is_wrapped(settings)), dict[str, dict[str, Any]]()
 
@@ -136,6 +137,6 @@ def _in_mlx_format(matrix: Packed) -> tuple[dict[str, Any], dict[str, Array]] | 
     return None
 
 
-def _quantized_parts(place: Stored, tensors: dict[str, Array]) -> Iterator[tuple[str, Array]]:
+def _quantized_parts(place: StoredParts, tensors: dict[str, Array]) -> Iterator[tuple[str, Array]]:
     for leaf, tensor in tensors.items():
         yield from ((name.removesuffix("weight") + leaf, part) for name, part in place.parts(tensor))

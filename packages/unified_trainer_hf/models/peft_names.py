@@ -1,4 +1,4 @@
-"""Between the names and layouts of our adapter's tensors and those in PEFT's files.
+"""Maps the names and layouts of our adapter's tensors to those in PEFT's files.
 
 PEFT adapts a parameter, such as a router's or stacked experts' matrix, by wrapping the module that has it.
 A second wrapper goes around the first, and then calls that its `base_layer`.
@@ -29,7 +29,7 @@ class PeftNames:
 
     outline: Outline
     built_in: TensorNames | None
-    """None if our names are those already."""
+    """The naming of a built-in model. A model that Transformers builds has these names already."""
 
     @classmethod
     def of(cls, base: SavedModel, *, has_images: bool = False) -> "PeftNames":

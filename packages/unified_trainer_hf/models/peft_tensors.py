@@ -1,17 +1,17 @@
 """Sorts the tensors in PEFT's file by what they adapt, under our names and in our layouts."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_trainer.engine.layout import Shape, TensorSpec
+from unified_trainer.engine.layout import Shape
 from unified_trainer.engine.protocol import Array
 from unified_trainer.models.adapter import DOWN, MAGNITUDE, ROWS, UP
 from unified_trainer.models.parameter import has_dotted_suffix
-from unified_trainer_hf.models.files import StoredTensor
+from unified_trainer_hf.models.files import LazyTensor, StoredTensor
 from unified_trainer_hf.models.peft_names import (
     PREFIX,
     ROWS_IN_PEFT,
@@ -30,15 +30,6 @@ _BODIES = (TEXT_BODY, "language_model.model.", "model.")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj")
 
 
-class Lazy(NamedTuple):
-    spec: TensorSpec
-    read: Callable[[], Array]
-
-    @classmethod
-    def of(cls, parts: list[Any], shape: Shape, join: Callable[..., Array]) -> "Lazy":
-        return cls(TensorSpec(shape, parts[0].spec.dtype), lambda: join(*(part.read() for part in parts)))
-
-
 class Target(NamedTuple):
     """What a layer's rank and alpha follow from."""
 
@@ -55,7 +46,7 @@ class PeftTensors:
         self, stored: Mapping[str, StoredTensor], names: PeftNames, settings: Mapping[str, Any]
     ) -> None:
         self._names, self._outline = names, names.outline
-        self.tensors: dict[str, Lazy] = {}
+        self.tensors: dict[str, LazyTensor] = {}
         self.targets: dict[str, Target] = {}
         self.whole: dict[str, str] = {}
         """The model's own tensors, each with its name in the file."""
@@ -98,26 +89,26 @@ class PeftTensors:
     def _add_layer(self, layer: str, target: Target, tensors: Mapping[str, StoredTensor]) -> None:
         self.targets[layer], experts = target, self._outline.layers[layer][:-2]
         for suffix, tensor in tensors.items():
-            self.tensors[layer + suffix] = Lazy(tensor.spec, tensor.read)
+            self.tensors[layer + suffix] = LazyTensor(tensor.spec, tensor.read)
             if experts:
                 shape = stacked_shape(suffix, tensor.spec.shape, *experts)
                 stack = partial(stacked_factor, suffix, experts=experts[0])
-                self.tensors[layer + suffix] = Lazy.of([tensor], shape, stack)
+                self.tensors[layer + suffix] = LazyTensor.of([tensor], shape, stack)
 
     def _add_rows(self, path: str, tensor: StoredTensor) -> None:
         if (table := self._module(path)) not in (*self._outline.embeddings, self._outline.head):
             self.foreign.append(path)
             return
-        self.rows[table], self.tensors[table + ROWS] = path, Lazy(tensor.spec, tensor.read)
+        self.rows[table], self.tensors[table + ROWS] = path, LazyTensor(tensor.spec, tensor.read)
 
     def _add_whole(self, key: str, tensor: StoredTensor) -> None:
         path, _, leaf = key.rpartition(".")
         if (name := self._names.ours.get(f"{self._module(path)}.{leaf}")) is None:
             self.foreign.append(key)
             return
-        self.whole[name], self.tensors[name] = key, Lazy(tensor.spec, tensor.read)
+        self.whole[name], self.tensors[name] = key, LazyTensor(tensor.spec, tensor.read)
         if self._names.tensor(name)[1] and len(shape := tensor.spec.shape) > 1:
-            self.tensors[name] = Lazy.of(
+            self.tensors[name] = LazyTensor.of(
                 [tensor], (*shape[:-2], *shape[:-3:-1]), lambda x: x.swapaxes(-1, -2)
             )
 
@@ -138,7 +129,9 @@ class PeftTensors:
                     factors = [pair[suffix] for pair in pairs]
                     rows, columns = factors[0].spec.shape
                     shape = count, rows * len(parts), columns * (len(parts) if suffix == UP else 1)
-                    self.tensors[layer + suffix] = Lazy.of(factors, shape, partial(_side_by_side, shape))
+                    self.tensors[layer + suffix] = LazyTensor.of(
+                        factors, shape, partial(_side_by_side, shape)
+                    )
                 for path in paths:
                     del wrappers[path]
 

@@ -29,26 +29,26 @@ from unified_trainer.models.packed import Packed, PackedFormat, dense
 from unified_trainer.models.specs import Attention
 from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer_hf.json_files import as_json
 from unified_trainer_hf.models.files import ModelFiles, StoredTensor, quantized_error
 from unified_trainer_hf.models.mlx_names import MlxNames
 from unified_trainer_hf.models.quantized import scheme_of, without_scheme
 from unified_trainer_hf.models.quantized.matrix import QuantizedMatrix, Source
 from unified_trainer_hf.models.quantized.mlx import Mlx
 from unified_trainer_hf.models.settings import (
+    decoder_config_of,
     is_wrapped,
-    read_settings,
     text_model_alone,
     unsupported_setting,
 )
 from unified_trainer_hf.models.tensor_names import HEAD, TensorNames
-from unified_trainer_hf.tokenizer_files import as_json
 
 log = logging.getLogger("unified_trainer.hf")
 
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 """Masks and frequencies, which older versions stored."""
-_MANY = 1000
-"""Up to so many blocks or experts are believed without a look at the tensors."""
+_MOST_UNCHECKED = 1000
+"""The most blocks or experts that a `config.json` may claim before the tensors are counted."""
 _MULTI_TOKEN = re.compile(r"(^|\.)mtp[._]")
 _KEYS_OR_VALUES = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
@@ -76,7 +76,7 @@ def open_pretrained(files: ModelFiles, options: LoadOptions) -> "PretrainedModel
 
 def _check_claim(files: ModelFiles, count: int, what: str) -> None:
     """Refuse a number that the files cannot have, before anything is made for each."""
-    if count > _MANY and count > (tensors := len(files.tensors("model"))):
+    if count > _MOST_UNCHECKED and count > (tensors := len(files.tensors("model"))):
         raise InputError(
             f"{files.path / 'config.json'} claims {count:,} {what}, but the model has only {tensors:,} "
             "tensors. Correct it, or fetch it again."
@@ -122,7 +122,7 @@ class PretrainedModel(SavedModel):
 class BuiltInModel(PretrainedModel):
     @cached_property
     def _decoder(self) -> DecoderConfig:
-        return read_settings(self.settings, self.path / "config.json")
+        return decoder_config_of(self.settings, self.path / "config.json")
 
     @property
     def config(self) -> ModelConfig:

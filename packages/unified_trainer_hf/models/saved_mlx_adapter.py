@@ -18,15 +18,14 @@ from unified_trainer.models.adapter_choice import as_pattern, shortest_targets
 from unified_trainer.models.family import DecoderConfig
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer.utils.errors import InputError
+from unified_trainer_hf.json_files import read_json
 from unified_trainer_hf.models.adapter_folder import SETTINGS, AdapterFolder, Contents
-from unified_trainer_hf.models.files import ModelFiles
+from unified_trainer_hf.models.files import LazyTensor, ModelFiles
 from unified_trainer_hf.models.mlx_names import MlxNames
-from unified_trainer_hf.models.peft_tensors import Lazy
 from unified_trainer_hf.models.pretrained import BuiltInModel
 from unified_trainer_hf.models.quantized.matrix import FLOATS
 from unified_trainer_hf.models.settings import is_wrapped
-from unified_trainer_hf.models.tensor_names import Stored
-from unified_trainer_hf.tokenizer_files import read_settings
+from unified_trainer_hf.models.tensor_names import StoredParts
 
 _Module = dict[str, Array]
 """The tensors of one of mlx-lm's modules: `lora_a`, `lora_b` and DoRA's `m`, in fp32 and in our layouts."""
@@ -41,7 +40,7 @@ def names_in_mlx_lm(base: SavedModel) -> MlxNames:
     assert isinstance(base.config, DecoderConfig)
     if isinstance(base, BuiltInModel):
         return MlxNames.of(base.config, is_wrapped=base.is_wrapped)
-    return MlxNames.of(base.config, is_wrapped=is_wrapped(read_settings(base.source_files(), "config.json")))
+    return MlxNames.of(base.config, is_wrapped=is_wrapped(read_json(base.source_files(), "config.json")))
 
 
 class MlxAdapter(AdapterFolder):
@@ -97,10 +96,12 @@ class MlxAdapter(AdapterFolder):
             "train_tokens": next(iter(ids.values())) if are_alike else ids or (),
         }
         lora = shortest_targets(lora.model_copy(update=update), ranks, outline)
-        lazy = {name: Lazy(TensorSpec(x.shape, "float32"), x.copy) for name, x in tensors.items() if x.size}
+        lazy = {
+            name: LazyTensor(TensorSpec(x.shape, "float32"), x.copy) for name, x in tensors.items() if x.size
+        }
         return self._checked(lora, outline, lazy, {})
 
-    def _modules(self, places: Mapping[str, Stored], embeddings: tuple[str, ...]) -> dict[str, _Module]:
+    def _modules(self, places: Mapping[str, StoredParts], embeddings: tuple[str, ...]) -> dict[str, _Module]:
         """Return the adapted modules by the names of their matrices, once their shapes are checked."""
         stored, rank = self._files.tensors(self.stem), self._lora.rank
         adapted = {f"{name.rpartition('.')[0]}.weight" for name in stored}
@@ -131,7 +132,7 @@ class MlxAdapter(AdapterFolder):
             modules.setdefault(matrix, {})[leaf] = tensor.T if tensor.ndim == 2 else tensor
         return modules
 
-    def _joined(self, layer: str, place: Stored, parts: list[_Module | None]) -> dict[str, Array]:
+    def _joined(self, layer: str, place: StoredParts, parts: list[_Module | None]) -> dict[str, Array]:
         """Return one adapter for a layer that mlx-lm has in parts. Each A that differs adds to its rank."""
         rank, found = self._lora.rank, [part for part in parts if part]
         is_shared = all(np.array_equal(part["lora_a"], found[0]["lora_a"]) for part in found)

@@ -1,4 +1,4 @@
-"""Between Transformers' `config.json` and the settings of a built-in model. Each family has the details."""
+"""Converts between Transformers' `config.json` and a built-in model's settings, as its family says."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +21,8 @@ _TEXT_TYPE_OF = {
     for model_type, family in _FAMILY_OF.items()
     if (hf_format := family.hf_formats[model_type]).wrapper
 }
-_TIED = "tie_word_embeddings"
-_OUTER = (_TIED, "architectures", "dtype", "torch_dtype", "transformers_version")
+TIED = "tie_word_embeddings"
+_OUTER = (TIED, "architectures", "dtype", "torch_dtype", "transformers_version")
 
 
 def is_wrapped(settings: Mapping[str, Any]) -> bool:
@@ -33,7 +33,7 @@ def is_wrapped(settings: Mapping[str, Any]) -> bool:
 def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if not is_wrapped(settings):
         return settings
-    tied = {_TIED: settings[_TIED]} if _TIED in settings else {}  # The head belongs to the whole model.
+    tied = {TIED: settings[TIED]} if TIED in settings else {}  # The head belongs to the whole model.
     return {**settings["text_config"], **tied, "model_type": _TEXT_TYPE_OF[settings["model_type"]]}
 
 
@@ -52,7 +52,7 @@ def unsupported_setting(settings: Mapping[str, Any]) -> UnsupportedSetting | Non
     return None
 
 
-def read_settings(settings: Mapping[str, Any], where: object) -> DecoderConfig:
+def decoder_config_of(settings: Mapping[str, Any], where: object) -> DecoderConfig:
     if unsupported := unsupported_setting(settings):
         raise InputError(
             f"{where} has {unsupported}, which the built-in models do not implement. With "
@@ -71,13 +71,13 @@ def read_settings(settings: Mapping[str, Any], where: object) -> DecoderConfig:
 
 def update_settings(original: Mapping[str, Any], model: DecoderConfig) -> dict[str, Any]:
     """Return a base's `config.json` with the settings in which `model` differs from it."""
-    before, after = read_settings(original, "config.json").to_hf(), model.to_hf()
+    before, after = decoder_config_of(original, "config.json").to_hf(), model.to_hf()
     changed = {key: value for key, value in after.items() if key not in before or before[key] != value}
     if is_wrapped(original):
         # mlx-lm takes Gemma's vocabulary from the outer settings, or else Transformers' default.
         usual = original.get("vocab_size", model.hf_format.defaults.get("vocab_size", model.vocab_size))
         outer = {} if usual == model.vocab_size else {"vocab_size": model.vocab_size}
-        outer |= {_TIED: changed[_TIED]} if _TIED in changed else {}
+        outer |= {TIED: changed[TIED]} if TIED in changed else {}
         text = model.complete_hf(original["text_config"] | changed, changed)
         if ignored := unsupported_setting(whole := {**original, **outer, "text_config": text}):
             raise InputError(

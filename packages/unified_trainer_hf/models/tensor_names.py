@@ -1,4 +1,4 @@
-"""Between the tensors of a built-in model and those in Transformers' files."""
+"""Maps the tensors of a built-in model to those in Transformers' files."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -17,7 +17,7 @@ HEAD = "lm_head.weight"
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)\.(weight|bias)")
 
 
-class Stored(NamedTuple):
+class StoredParts(NamedTuple):
     """The tensors of a file that make up one of ours. Experts that lie apart are several, of one shape."""
 
     names: list[str]
@@ -58,7 +58,7 @@ class TensorNames:
 
     @classmethod
     def published(cls, model: DecoderConfig, *, is_wrapped: bool) -> "TensorNames":
-        """Return the way of the family's makers, which every tool reads."""
+        """Return the naming of the family's published models, which every tool reads."""
         hf_format, body, head = model.hf_format, f"{model.architecture().body_name}.", HEAD
         if is_wrapped and hf_format.wrapper:
             body, head = hf_format.wrapper.body, f"{hf_format.wrapper.head}weight"
@@ -66,7 +66,7 @@ class TensorNames:
 
     @classmethod
     def found_in(cls, model: DecoderConfig, names: Collection[str]) -> "TensorNames":
-        """Return the way of a file with these names. A model saved without its head has no prefix."""
+        """Return the naming of a file with these names. A model saved without its head has no prefix."""
         architecture = model.architecture()
         bodies = [f"{architecture.body_name}.", "model.language_model.", "language_model.model.", ""]
         body = next(
@@ -77,11 +77,11 @@ class TensorNames:
         return cls(model, body, head, are_apart and model.hf_format.experts != "transposed")
 
     @cached_property
-    def stored(self) -> dict[str, Stored]:
+    def stored(self) -> dict[str, StoredParts]:
         """How each of the model's tensors is stored, by our names and in the order of the forward pass."""
         return {parameter.name: self._stored(parameter) for parameter in self.model.parameters()}
 
-    def _stored(self, parameter: Parameter) -> Stored:
+    def _stored(self, parameter: Parameter) -> StoredParts:
         hf_format, shape = self.model.hf_format, parameter.shape
         name = self.head if parameter.name == HEAD else self.body + parameter.name.partition(".")[2]
         is_transposed = name.endswith(hf_format.transposed)
@@ -90,7 +90,9 @@ class TensorNames:
             if self.experts_apart:
                 parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
                 names = [f"{experts}.{index}.{part}.weight" for index in range(shape[0]) for part in parts]
-                return Stored(names, (shape[1] // len(parts), shape[2]))
+                return StoredParts(names, (shape[1] // len(parts), shape[2]))
             name = f"{experts}.{projection}{'_bias' if kind == 'bias' else ''}"
             is_transposed = kind == "weight" and hf_format.experts == "transposed"
-        return Stored([name], (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape, is_transposed)
+        return StoredParts(
+            [name], (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape, is_transposed
+        )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ def is_array(value: Any) -> bool:
 def is_numpy(value: Any) -> bool:
     """Return whether a value is a NumPy array that a framework can take: no text, dates or objects."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUTMm"
+
+
+def is_instance_of(value: Any, module: str, kind: str) -> bool:
+    """Return whether a value is of a library's class. This does not import the library."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
 def _field_names(tree: Any) -> list[str]:

@@ -15,10 +15,10 @@ from unified_trainer.models.packed import PackedFormat, pack_codes, unpack_codes
 from unified_trainer_hf.models.files import StoredTensor, quantized_error
 from unified_trainer_hf.models.quantized.matrix import (
     FLOATS,
-    Pieces,
+    FolderTensors,
+    PackedParts,
     QuantizedMatrix,
     Scheme,
-    Tensors,
     blocks_in,
     by_group,
     is_count,
@@ -74,7 +74,7 @@ class Compressed(Scheme):
         is_part = tensor.name.endswith((".weight_packed", ".weight_scale"))
         return tensor.name.rpartition("_")[0] if is_part else None
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         rows, columns = tensors.take(f"{name}_shape", ["int64", "int32"], (2,)).read().tolist()
         codes = tensors.take_matrix(f"{name}_packed", ["int32"])
         if codes.spec.shape != (rows, blocks_in(columns, _IN_A_WORD)):
@@ -95,7 +95,7 @@ class Compressed(Scheme):
             raise tensors.disagrees(name, "zero points", "`symmetric`: true")
         format = _exact_format(math.gcd(columns, block), scales.spec.dtype, has_zeros)
 
-        def load() -> Pieces:
+        def load() -> PackedParts:
             factors = by_group(scales.read(), columns, block)
             offsets = by_group(_read_zeros(zeros, rows), columns, block) if zeros else np.uint8(8)
             if not format.table:

@@ -12,10 +12,10 @@ from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer_hf.models.files import StoredTensor, quantized_error
 from unified_trainer_hf.models.quantized.matrix import (
     FLOATS,
-    Pieces,
+    FolderTensors,
+    PackedParts,
     QuantizedMatrix,
     Scheme,
-    Tensors,
     blocks_in,
     by_group,
     is_count,
@@ -45,7 +45,7 @@ class Fp8(Scheme):
         is_part = tensor.name.endswith(_SCALES) or tensor.spec.dtype == _E4M3
         return tensor.name.removesuffix(_SCALES) if is_part else None
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         codes = tensors.take_matrix(name, [_E4M3])
         scales = tensors.take(name + _SCALES, [*FLOATS, "float8_e8m0fnu", "uint8"])
         (*experts, rows, columns), (height, width) = codes.spec.shape, self._block
@@ -54,7 +54,7 @@ class Fp8(Scheme):
             raise tensors.disagrees(scales.name, found, f"blocks of {height} by {width}")
         are_floats = scales.spec.dtype in FLOATS
 
-        def load() -> Pieces:
+        def load() -> PackedParts:
             in_rows = by_group(scales.read() if are_floats else powers_of_two(scales), columns, width)
             return codes.read().view(np.uint8), in_rows[..., np.arange(rows) // height, :], None
 

@@ -16,8 +16,8 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.files import StoredTensor
 
 FLOATS = tuple(PRECISIONS.values())
-Pieces = tuple[Array, Array, Array | None]
-"""The stream of codes, by rows or flat, and each group's scale and bias."""
+PackedParts = tuple[Array, Array, Array | None]
+"""The stream of codes, by rows or flat, then each group's scale, and its bias if the format has one."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class QuantizedMatrix:
     name: str
     shape: Shape
     format: PackedFormat
-    """It need not fit the width."""
-    load: Callable[[], Pieces]
+    """The format of its codes. If that does not fit its width, only `read` works."""
+    load: Callable[[], PackedParts]
 
     @property
     def spec(self) -> TensorSpec:
@@ -58,7 +58,7 @@ class QuantizedMatrix:
 Source = StoredTensor | QuantizedMatrix
 
 
-class Tensors:
+class FolderTensors:
     """The tensors of a folder, from which a scheme takes those that make up its matrices."""
 
     def __init__(self, path: Path, stored: Mapping[str, StoredTensor]) -> None:
@@ -104,12 +104,12 @@ class Scheme:
         """Return the name of the matrix if this tensor shows that one is quantized."""
         raise NotImplementedError
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         raise NotImplementedError
 
     def gathered(self, stored: Mapping[str, StoredTensor]) -> dict[str, Source]:
         """Return a folder's tensors, with one entry for all that make up a matrix."""
-        tensors = Tensors(self.path, stored)
+        tensors = FolderTensors(self.path, stored)
         names = dict.fromkeys(filter(None, map(self.owner, stored.values())))
         if not names:
             raise tensors.damaged(

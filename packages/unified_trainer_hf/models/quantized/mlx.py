@@ -6,7 +6,7 @@ from typing import Any
 
 from unified_trainer.models.packed import BITS, PackedFormat
 from unified_trainer_hf.models.files import StoredTensor, quantized_error
-from unified_trainer_hf.models.quantized.matrix import FLOATS, QuantizedMatrix, Scheme, Tensors
+from unified_trainer_hf.models.quantized.matrix import FLOATS, FolderTensors, QuantizedMatrix, Scheme
 from unified_trainer_hf.models.quantized.mxfp4 import MXFP4, powers_of_two
 
 GROUP_SIZES = (32, 64, 128)
@@ -37,7 +37,7 @@ class Mlx(Scheme):
         is_part = leaf in ("scales", "biases") or (leaf == "weight" and tensor.spec.dtype == "uint32")
         return f"{layer}.weight" if is_part else None
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         layer = name.removesuffix(".weight")
         own = self.settings.get(layer)
         is_affine, bits, group = self._parameters(own if isinstance(own, dict) else self.settings)
@@ -49,7 +49,8 @@ class Mlx(Scheme):
         sizes = [group] if group else GROUP_SIZES if is_affine else [MXFP4.group_size]
         if not (size := next((size for size in sizes if groups * size * bits == 32 * words), 0)):
             found = f"{32 * words} bits and {groups} scales in a row"
-            raise tensors.disagrees(name, found, f"{bits} bits" + f" in groups of {group}" * bool(group))
+            claimed = f"{bits} bits in groups of {group}" if group else f"{bits} bits"
+            raise tensors.disagrees(name, found, claimed)
         shape = (*rows, groups * int(size))
         if not is_affine:
             return QuantizedMatrix(name, shape, MXFP4, lambda: (codes.read(), powers_of_two(scales), None))

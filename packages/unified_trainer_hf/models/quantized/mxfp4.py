@@ -6,7 +6,7 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.models.packed import MXFP4_TABLE, PackedFormat
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer_hf.models.files import StoredTensor
-from unified_trainer_hf.models.quantized.matrix import QuantizedMatrix, Scheme, Tensors
+from unified_trainer_hf.models.quantized.matrix import FolderTensors, QuantizedMatrix, Scheme
 
 MXFP4 = PackedFormat(4, 32, "bfloat16", MXFP4_TABLE)
 
@@ -22,7 +22,7 @@ class Mxfp4(Scheme):
     def owner(self, tensor: StoredTensor) -> str | None:
         return tensor.name.rpartition("_")[0] if tensor.name.endswith(("_blocks", "_scales")) else None
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         scales = tensors.take_matrix(f"{name}_scales", ["uint8", "float8_e8m0fnu"])
         *rows, groups = scales.spec.shape
         blocks = tensors.take(f"{name}_blocks", ["uint8"], (*rows, groups, MXFP4.group_size // 2))

@@ -16,10 +16,10 @@ from unified_trainer.models.packed import PackedFormat
 from unified_trainer_hf.models.files import StoredTensor, quantized_error
 from unified_trainer_hf.models.quantized.matrix import (
     FLOATS,
-    Pieces,
+    FolderTensors,
+    PackedParts,
     QuantizedMatrix,
     Scheme,
-    Tensors,
     blocks_in,
     is_count,
 )
@@ -48,7 +48,7 @@ class Nf4(Scheme):
             return name
         return name.removesuffix(".absmax") if name.endswith(".absmax") else None
 
-    def matrix(self, name: str, tensors: Tensors) -> QuantizedMatrix:
+    def matrix(self, name: str, tensors: FolderTensors) -> QuantizedMatrix:
         state = _read_state(tensors.take(f"{name}{_STATE}nf4", ["uint8"]), tensors)
         shape, block = tuple(state["shape"]), state["blocksize"]
         size, group = math.prod(shape), math.gcd(shape[-1], block)  # A block may go on in the next row.
@@ -60,7 +60,7 @@ class Nf4(Scheme):
             raise tensors.damaged(f"`{table.name}` does not hold NF4's values")
         read_scales = _scales(name, state, blocks_in(size, block), tensors)
 
-        def load() -> Pieces:
+        def load() -> PackedParts:
             stream = codes.read().reshape(-1).view(np.uint8)
             scales = read_scales()[np.arange(0, size, group) // block]
             return (stream << 4) | (stream >> 4), scales.reshape(*shape[:-1], -1), None
@@ -68,7 +68,7 @@ class Nf4(Scheme):
         return QuantizedMatrix(name, shape, PackedFormat(4, group, "float32", NF4_TABLE), load)
 
 
-def _read_state(tensor: StoredTensor, tensors: Tensors) -> dict[str, Any]:
+def _read_state(tensor: StoredTensor, tensors: FolderTensors) -> dict[str, Any]:
     try:
         state = json.loads(tensor.read().tobytes()) if tensor.nbytes <= _MAX_STATE_BYTES else None
     except (ValueError, RecursionError):
@@ -90,7 +90,7 @@ def _read_state(tensor: StoredTensor, tensors: Tensors) -> dict[str, Any]:
     return state
 
 
-def _scales(name: str, state: Mapping[str, Any], count: int, tensors: Tensors) -> Callable[[], Array]:
+def _scales(name: str, state: Mapping[str, Any], count: int, tensors: FolderTensors) -> Callable[[], Array]:
     """Return a function that gives the scales of `count` blocks."""
     if not (block := state.get("nested_blocksize")):
         return tensors.take(f"{name}.absmax", ["float32"], (count,)).read

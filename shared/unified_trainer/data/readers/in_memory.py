@@ -10,7 +10,7 @@ from unified_trainer.data.readers.base import memory_path
 from unified_trainer.data.readers.records import DATASETS, Record
 from unified_trainer.data.readers.whole import whole_record
 from unified_trainer.utils.errors import InputError, quoted
-from unified_trainer.utils.trees import describe
+from unified_trainer.utils.trees import describe, is_instance_of
 
 _FRAME_ROWS_AT_A_TIME = 1024
 
@@ -20,9 +20,9 @@ def items_in(data: Any, name: str) -> Iterator[Any]:
 
     Whatever can be read only once, or has no order or no known end, is refused.
     """
-    if _is_a(data, "datasets", "Dataset"):
+    if is_instance_of(data, "datasets", "Dataset"):
         return _dataset_items(data, name)
-    if _is_a(data, "pandas", "DataFrame"):
+    if is_instance_of(data, "pandas", "DataFrame"):
         return _frame_items(data, name)
     if problem := _problem_with(data, name):
         raise InputError(f"`{name}` {problem}")
@@ -54,16 +54,13 @@ def as_plain_value(value: Any) -> Any:
     raise TypeError(f"it holds {describe(value)}")
 
 
-def _is_a(data: Any, module: str, kind: str) -> bool:
-    """Tell whether `data` is of a library's class. A library that was never imported has made no object."""
-    return isinstance(data, getattr(sys.modules.get(module), kind, ()))
-
-
 def _problem_with(data: Any, name: str) -> str | None:
     """Say why `data` is no sequence of records, and what to give instead."""
-    if _is_a(data, "datasets", "DatasetDict") or _is_a(data, "datasets", "IterableDatasetDict"):
+    if is_instance_of(data, "datasets", "DatasetDict") or is_instance_of(
+        data, "datasets", "IterableDatasetDict"
+    ):
         return f"has the splits {quoted(data)}. Give one, as in `{name}=data[{next(iter(data), 'train')!r}]`."
-    if _is_a(data, "datasets", "IterableDataset"):
+    if is_instance_of(data, "datasets", "IterableDataset"):
         fix = "Give `list(data.take(N))`, or name it in the config as a source with `streaming: true`."
         return f"is a stream, which has no known end. {fix}"
     if isinstance(data, str | bytes | bytearray):

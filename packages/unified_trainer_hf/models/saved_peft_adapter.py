@@ -23,9 +23,9 @@ from unified_trainer.models.outline import Outline
 from unified_trainer.models.parameter import has_dotted_suffix
 from unified_trainer.utils.errors import InputError
 from unified_trainer_hf.models.adapter_folder import AdapterFolder, Contents
-from unified_trainer_hf.models.files import ModelFiles
+from unified_trainer_hf.models.files import LazyTensor, ModelFiles
 from unified_trainer_hf.models.peft_names import PeftNames
-from unified_trainer_hf.models.peft_tensors import Lazy, PeftTensors
+from unified_trainer_hf.models.peft_tensors import PeftTensors
 from unified_trainer_hf.models.pretrained import BuiltInModel
 
 log = logging.getLogger("unified_trainer.hf")
@@ -38,16 +38,16 @@ _PLAIN = {
     *("use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "modules_to_save"),
     "trainable_token_indices",
 }
-"""Settings that we follow, or that the tensors tell, or that change nothing. Any other must be off."""
+"""The settings that may have any value: we follow them, or they change nothing. Any other must be off."""
 _ONLY = {
     "peft_type": ("LORA",),
     "bias": ("none", "all", "lora_only"),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
-"""Settings with the only values that we take. The other ways to initialise change the base."""
+"""The settings of which we take only these values. Most other ways to initialise change the base."""
 
 
-class Adapter(AdapterFolder):
+class PeftAdapter(AdapterFolder):
     stem, base_key = "adapter_model", "base_model_name_or_path"
 
     def __init__(self, files: ModelFiles, options: LoadOptions) -> None:
@@ -62,22 +62,22 @@ class Adapter(AdapterFolder):
 
     def _open_base(self) -> SavedModel:
         base = super()._open_base()
-        may_fall = (
+        may_use_transformers = (
             self._options.in_transformers is None and isinstance(base, BuiltInModel) and base.has_images
         )
-        if may_fall and (foreign := self._sorted(PeftNames.of(base)).foreign):
+        if may_use_transformers and (foreign := self._tensors_for(PeftNames.of(base)).foreign):
             message = "%s adapts `%s`, which the built-in model lacks, so Transformers builds it."
             log.info(message, self.path, foreign[0])
             return cast(BuiltInModel, base).in_transformers(self._options.trust_code)
         return base
 
-    def _sorted(self, names: PeftNames) -> PeftTensors:
+    def _tensors_for(self, names: PeftNames) -> PeftTensors:
         return PeftTensors(self._files.tensors(self.stem), names, self._settings)
 
     @cached_property
     def _contents(self) -> Contents:
         base, names = self.base.config, PeftNames.of(self.base)
-        found, outline = self._sorted(names), names.outline
+        found, outline = self._tensors_for(names), names.outline
         self._check_has_a_place(found)
         ids = self._token_ids(found, outline)
         untie = self._settle_tie(found, outline)
@@ -189,7 +189,7 @@ def _value(pattern: Mapping[str, Any], name: str, default: Any) -> Any:
     return next((pattern[key] for key in matching_keys(pattern, name)), default)
 
 
-def _write_rows(tensors: dict[str, Lazy], table: str, ids: tuple[int, ...]) -> None:
+def _write_rows(tensors: dict[str, LazyTensor], table: str, ids: tuple[int, ...]) -> None:
     """Move a table's rows into its whole matrix, which PEFT saves too if the vocabulary has grown."""
     whole, rows = tensors[f"{table}.weight"], tensors[table + ROWS]
     if max(ids, default=0) >= whole.spec.shape[0] or rows.spec.shape[1:] != whole.spec.shape[1:]:
@@ -200,5 +200,5 @@ def _write_rows(tensors: dict[str, Lazy], table: str, ids: tuple[int, ...]) -> N
         matrix[list(ids)] = rows.read()
         return matrix
 
-    tensors[f"{table}.weight"] = Lazy(TensorSpec(whole.spec.shape, "float32"), read)
+    tensors[f"{table}.weight"] = LazyTensor(TensorSpec(whole.spec.shape, "float32"), read)
     del tensors[table + ROWS]
