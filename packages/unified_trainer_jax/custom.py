@@ -68,6 +68,8 @@ def as_jax_input(leaf: Any) -> Any:
 
 
 class JaxCustomEngine(RecipeEngine):
+    """Trains a user's model. It converts each batch to JAX's arrays before the base class gets it."""
+
     def step(self, step: Step) -> StepResult:
         batches = [self._converted(call) for call in step.batch.micro_batches]
         return super().step(step._replace(batch=replace(step.batch, micro_batches=batches)))

@@ -15,11 +15,11 @@ from unified_trainer_jax.programs import Programs
 from unified_trainer_jax.tensors import Tensors
 
 SMALLEST_CAPACITY = 256
-"""Each capacity has its own programs, while attention never visits the room that is not used."""
+"""The fewest tokens in a cache. Each capacity needs its own programs, while unused room costs no time."""
 SHORTEST_PASS, LONGEST_PASS = 16, 256
 """A prompt is computed in passes whose tokens are the powers of two in this range."""
 CPU_FREE_WORK = 2**22
-"""In tokens x weights. A CPU computes so much of a block in about the time that it takes to start it."""
+"""The tokens x weights that a CPU computes of a block in about the time that it takes to start it."""
 ACCELERATOR_FREE_TOKENS = 128
 """An accelerator multiplies so many tokens in the time that it takes to read the weights."""
 
@@ -39,7 +39,7 @@ class JaxDecoder(Decoder):
         on_cpu = device.device_info().kind == "cpu"
         free = CPU_FREE_WORK // programs.weights_per_block if on_cpu else ACCELERATOR_FREE_TOKENS
         self._free_tokens = ceil_power_of_two(free + 1) // 2
-        """A call with fewer tokens would take as long, so it is padded and needs no program of its own."""
+        """The tokens to which a smaller call is padded. That costs no time, and saves a program."""
 
     def reserve(self, length: int) -> None:
         if length <= self._capacity:

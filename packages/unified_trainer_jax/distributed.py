@@ -16,7 +16,7 @@ from unified_trainer.distributed.world import TIMEOUT_SECONDS, RankInfo, World, 
 from unified_trainer.utils.errors import InputError
 
 _HEARTBEAT_SECONDS = 180
-"""Longer than `Peers` takes to end a process with one message. JAX's own way is an abort."""
+"""The silence after which JAX aborts a process. `Peers` ends it sooner, and with one message."""
 _SHUTDOWN_SECONDS = 30
 """The time for which a process that fails alone waits for the others as it exits."""
 

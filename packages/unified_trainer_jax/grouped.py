@@ -49,7 +49,7 @@ grouped_product.defvjp(_forward, _backward)
 
 
 def decoding_grouped_product(x: Array, matrices: Matrix, sizes: Array) -> Array:
-    """Return what `grouped_product` does, reading only the matrices of experts that have a row."""
+    """Return each row times its expert's matrix, reading only the matrices of experts that have a row."""
     kind = device.device_info().kind
     if kind == "tpu":
         return _product(x, matrices, sizes, axis=2, kind=kind)

@@ -78,7 +78,7 @@ class ModelGraph:
         return {leaf.name: _as_array(leaf.value) for leaf in leaves}
 
     def leaves(self, model: Any) -> dict[str, Any]:
-        """Return what `tensors` does, but as the very objects that the model holds."""
+        """Return the weights and buffers as the very objects that the model holds, without converting any."""
         return {leaf.name: leaf.value for leaf in self._leaves(model) if leaf.role in ("weight", "buffer")}
 
     def merge(self, tensors: Tensors, mode: Mode | None = None, key: jax.Array | None = None) -> Any:

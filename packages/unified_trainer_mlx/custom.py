@@ -17,6 +17,8 @@ from unified_trainer_mlx.tensors import Tensors, assign, flat, layout_of, refuse
 
 
 class MlxCustomEngine(MlxEngine):
+    """Trains the module that a user's function builds, on the user's loss."""
+
     def __init__(self, custom_model: CustomModel) -> None:
         custom_model.refuse_mixed_precision()
         mx.random.seed(custom_model.seed)

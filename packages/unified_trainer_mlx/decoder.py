@@ -18,7 +18,7 @@ from unified_trainer_mlx.memory import CacheLimiter
 _BLOCKS_AT_A_TIME = 4
 """The device starts on so many blocks while the graph of the next is built."""
 _TERMS = 512
-"""About the root of a vocabulary's size."""
+"""The terms in each first sum of `_total`: about the square root of a vocabulary's size."""
 
 
 def _largest(x: mx.array, count: int) -> mx.array:
@@ -37,7 +37,7 @@ def _total(x: mx.array) -> mx.array:
 _OPS = ArrayOps(mx, _largest, lambda x, indices: mx.take_along_axis(x, indices, -1), _total)
 
 
-class _States:
+class _RecurrentRows:
     """One recurrent layer's state for all rows. An array is allocated when a call first gives its shape."""
 
     def __init__(self, empty: Any, rows: int) -> None:
@@ -48,10 +48,10 @@ class _States:
     def arrays(self) -> list[mx.array]:
         return list(self._named.values())
 
-    def read(self, rows: slice) -> Any:
+    def cache_of(self, rows: slice) -> Any:
         return replace(self._empty, **{name: array[rows] for name, array in self._named.items()})
 
-    def write(self, rows: slice, state: Any) -> None:
+    def keep(self, rows: slice, state: Any) -> None:
         for name, new in vars(state).items():
             if new is not None:
                 if name not in self._named:
@@ -72,7 +72,7 @@ class MlxDecoder:
     def __init__(self, model: LanguageModel, rows: int) -> None:
         self._model, self._rows, self._capacity = model, rows, 0
         self._blocks = [
-            PerLayer(*(x if x is None or isinstance(x, KVCache) else _States(x, rows) for x in block))
+            PerLayer(*(x if x is None or isinstance(x, KVCache) else _RecurrentRows(x, rows) for x in block))
             for block in model.new_cache().blocks
         ]
         self._caches = [cache for block in self._blocks for cache in block if cache is not None]
@@ -114,15 +114,15 @@ class MlxDecoder:
         """Return the last block's output. What only that needs is left lazy, so a prefill skips it."""
         rows, positions = placement.rows, placement.starts[:, None] + np.arange(tokens.shape[1])
         batch: Any = {"input_ids": mx.array(tokens), "position_ids": mx.array(positions, mx.int32)}
-        blocks = [PerLayer(*_of_rows(block, rows)) for block in self._blocks]
+        blocks = [PerLayer(*_caches_of_rows(block, rows)) for block in self._blocks]
         outputs = self._model.hidden_states(batch | {PLACEMENT: placement}, ModelCache(blocks))
         for done, output in enumerate(outputs):
             if done % _BLOCKS_AT_A_TIME == 1 and done < len(blocks):
                 start_computing(output.hidden)
         for block, advanced in zip(self._blocks, blocks, strict=True):
             for cache, state in zip(block, advanced, strict=True):
-                if isinstance(cache, _States):
-                    cache.write(rows, state)
+                if isinstance(cache, _RecurrentRows):
+                    cache.keep(rows, state)
         return output.hidden
 
     def _finish(self, *results: Any) -> None:
@@ -133,5 +133,5 @@ class MlxDecoder:
         self._limiter.check()
 
 
-def _of_rows(block: PerLayer, rows: slice) -> Iterator[Any]:
-    return (cache.read(rows) if isinstance(cache, _States) else cache for cache in block)
+def _caches_of_rows(block: PerLayer, rows: slice) -> Iterator[Any]:
+    return (cache.cache_of(rows) if isinstance(cache, _RecurrentRows) else cache for cache in block)

@@ -12,7 +12,7 @@ from unified_trainer_mlx.packed import Matrix, PackedMatrix
 
 _MIN_TILE, _MAX_TILE = 4, 128
 _TILES_OF_AN_EXPERT = 4
-"""On average. Each expert adds up to one tile of padding."""
+"""The mean number of tiles that an expert's rows fill. Each expert adds up to one tile of padding."""
 
 
 def grouped_product(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:

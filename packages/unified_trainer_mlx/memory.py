@@ -8,7 +8,7 @@ from unified_trainer.utils.trees import leaves
 from unified_trainer_mlx import device
 
 _SMALL_CACHE = 8 << 20
-"""So many bytes are not worth freeing."""
+"""A cache of up to twice so many bytes is not worth freeing."""
 
 
 def wire_memory() -> None:

@@ -13,7 +13,7 @@ from unified_trainer.models.packed import MXFP4_TABLE, Packed, PackedFormat
 from unified_trainer.utils.dtypes import numpy_dtype
 
 _MXFP4 = PackedFormat(4, 32, "bfloat16", MXFP4_TABLE)
-"""Its scales are powers of two, of which MLX keeps only the exponents."""
+"""The format whose scales are powers of two, of which MLX keeps only the exponents."""
 _MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
 PARTS = ("weight", "scales", "biases")
 

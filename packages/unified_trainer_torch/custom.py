@@ -19,6 +19,8 @@ from unified_trainer_torch.tensors import as_input, layout_of, model_tensors
 
 
 class TorchCustomEngine(TorchEngine):
+    """Trains the module that a user's function builds, on the user's loss."""
+
     has_unused_weights = True
 
     def __init__(self, custom_model: CustomModel) -> None:

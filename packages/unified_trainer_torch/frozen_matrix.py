@@ -19,13 +19,15 @@ from unified_trainer_torch.kernels.unpack_operator import select_path, unpack
 from unified_trainer_torch.kernels.unpack_paths import Packing, format_of, multiply_few
 
 CPU_UPCAST_ELEMENTS = 1 << 20
-"""Small enough to stay in the cache."""
+"""The most weights that a CPU decodes at a time. So few stay in the cache."""
 GPU_UPCAST_ELEMENTS = 1 << 26
 _FEW_TOKENS = 16
-"""Up to so many, a CPU is faster if it multiplies by each packed row as soon as that is decoded."""
+"""The most tokens that a CPU multiplies by each packed row as soon as that row is decoded."""
 
 
 class FrozenMatrix(NamedTuple):
+    """A matrix that does not train, as it is held: dense in any dtype, or packed."""
+
     stored: Tensor
     """The weights as [out, in], or the rows of bytes. Stacked experts have one more axis in front."""
     packing: Packing | None = None

@@ -14,6 +14,8 @@ from unified_trainer_torch.device import true_fp32
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
+    """Steps each of a recipe's groups with its own optimizer, and skips as a fused optimizer does."""
+
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
     """What to divide the gradients by, and whether to skip, as a fused optimizer is told."""

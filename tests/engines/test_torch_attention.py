@@ -12,7 +12,7 @@ from unified_trainer.engine.targets import SHARED
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_torch.layers import dispatch
-from unified_trainer_torch.layers.kv_cache import PLACES, CachedPlan, KVCache, Places
+from unified_trainer_torch.layers.kv_cache import PLACEMENT, CachedPlan, KVCache, Placement
 from unified_trainer_torch.layers.mask import BLOCK
 from unified_trainer_torch.layers.varlen import Varlen
 
@@ -173,8 +173,10 @@ def test_a_long_prompt_after_a_cache_sees_what_a_whole_pass_does(monkeypatch, si
     cache, outputs = KVCache(specs.Attention("", 32, heads=4, kv_heads=2, head_size=8)), []
     cache.keys, cache.values = torch.zeros(2, 2, 2, 4 * BLOCK, 8)
     for start, stop in itertools.pairwise((0, 30, LENGTH - 5, LENGTH - 1, LENGTH)):
-        positions, places = torch.arange(start, stop).expand(2, -1), Places(slice(0, 2), [start] * 2)
-        context = BatchContext({"input_ids": positions, "position_ids": positions, PLACES: places}, None)
+        positions, placement = torch.arange(start, stop).expand(2, -1), Placement(slice(0, 2), [start] * 2)
+        context = BatchContext(
+            {"input_ids": positions, "position_ids": positions, PLACEMENT: placement}, None
+        )
         part = (x[:, start:stop] for x in (q, k, v))
         outputs.append(CachedPlan.of(context, 700, 8, sinks is not None).attend(*part, None, cache, sinks))
     whole = by_definition(q, k, v, None, 700, sinks)

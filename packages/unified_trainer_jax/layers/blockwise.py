@@ -18,9 +18,9 @@ from unified_trainer_jax.layers.cache import Cache
 from unified_trainer_jax.layers.mask import Mask, Span, pad_tokens
 
 CPU_BLOCK = 128
-"""Small enough to stay in the cache."""
+"""The tokens of a block on a CPU. Their scores stay in the cache."""
 ACCELERATOR_BLOCK = 512
-"""Large enough to outweigh the cost of a turn of the loop, for which a GPU waits for its host."""
+"""The tokens of a block elsewhere. They must outweigh a turn of the loop, in which a GPU waits."""
 CPU_CACHE_BLOCK = 32
 """A cache is read in smaller blocks, since the rest of a row's last block is wasted on every token."""
 _HIDDEN = -1e30

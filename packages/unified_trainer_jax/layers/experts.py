@@ -18,11 +18,15 @@ Output = tuple[Array, Auxiliary | None]
 
 
 class _Routed(Layer):
+    """A layer whose balancing loss needs to know the batch's documents."""
+
     def prepare(self, context: BatchContext, cache: None) -> Documents | None:
         return Documents.of(context)
 
 
 class Experts(_Routed):
+    """The experts' matrices. The router is not among them, so each call is given its logits."""
+
     def __init__(self, spec: expert_specs.Experts, dtype: DTypeLike) -> None:
         self.spec, self.dtype = spec, dtype
         self.gate_up_proj, self.down_proj = (
@@ -70,6 +74,8 @@ _permute.defvjp(
 
 
 class MixtureOfExperts(_Routed):
+    """A feed-forward layer of a router, its experts, and perhaps an expert that every token uses."""
+
     def __init__(self, spec: expert_specs.MixtureOfExperts, dtype: DTypeLike) -> None:
         self.spec = spec
         setattr(self, spec.router_name, build_linear(spec.router(), dtype))
@@ -86,6 +92,8 @@ class MixtureOfExperts(_Routed):
 
 
 class ScaledRouter(nnx.Module):
+    """A router that norms and scales its input. It returns the logits, and a factor for each expert."""
+
     def __init__(self, spec: expert_specs.ScaledRouter, dtype: DTypeLike) -> None:
         self.norm, self.proj = RMSNorm(spec.norm()), build_linear(spec.projection(), dtype)
         self.scale, self.per_expert_scale = nnx.Param(jnp.ones(spec.width)), nnx.Param(jnp.ones(spec.count))

@@ -24,11 +24,15 @@ def _permute(rows: mx.array, order: mx.array, inverse: mx.array) -> mx.array:
 
 
 class _Routed(Layer):
+    """A layer whose balancing loss needs to know the batch's documents."""
+
     def prepare(self, context: BatchContext, cache: None) -> Documents | None:
         return Documents.of(context)
 
 
 class Experts(_Routed):
+    """The experts' matrices. The router is not among them, so each call is given its logits."""
+
     def __init__(self, spec: expert_specs.Experts, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec, self.dtype = spec, dtype
@@ -65,6 +69,8 @@ class Experts(_Routed):
 
 
 class MixtureOfExperts(_Routed):
+    """A feed-forward layer of a router, its experts, and perhaps an expert that every token uses."""
+
     def __init__(self, spec: expert_specs.MixtureOfExperts, dtype: mx.Dtype) -> None:
         super().__init__()
         self.spec = spec
@@ -82,6 +88,8 @@ class MixtureOfExperts(_Routed):
 
 
 class ScaledRouter(nn.Module):
+    """A router that norms and scales its input. It returns the logits, and a factor for each expert."""
+
     def __init__(self, spec: expert_specs.ScaledRouter, dtype: mx.Dtype) -> None:
         super().__init__()
         self.norm, self.proj = RMSNorm(spec.norm()), build_linear(spec.projection(), dtype)

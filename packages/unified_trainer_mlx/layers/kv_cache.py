@@ -31,7 +31,7 @@ class Slots(NamedTuple):
     read: tuple[slice, slice, slice]
     """The rows, heads and slots among which is all that the queries see."""
     written: tuple[Any, slice, Any]
-    """Those of the new tokens, as slices or else as arrays [rows, 1] and [rows, tokens]."""
+    """The rows, heads and slots of the new tokens, as slices or as arrays [rows, 1] and [rows, tokens]."""
     is_seen: mx.array | str | None
     overwrites: bool
     """True if the call takes slots that its own queries need. They then see the old slots, and the new."""

@@ -5,7 +5,7 @@ import mlx.core as mx
 from unified_trainer.models.chunks import scan_by_loop
 
 _MAX_PARTS = 8
-"""With over ten parts, `mx.split` makes slices, and the gradient of each is as large as the whole array."""
+"""The most parts of one `mx.split`. Over ten become slices, whose gradients are as large as the array."""
 
 
 def unstack(x: mx.array, axis: int = 0) -> list[mx.array]:

@@ -15,7 +15,7 @@ from unified_trainer.models.forward import ModelCache, PerLayer
 from unified_trainer_torch.decoding.layers import DecodingLayers
 from unified_trainer_torch.decoding.readout import read_out
 from unified_trainer_torch.device import to_device
-from unified_trainer_torch.layers.kv_cache import PLACES, KVCache, Places
+from unified_trainer_torch.layers.kv_cache import PLACEMENT, KVCache, Placement
 from unified_trainer_torch.layers.model import LanguageModel
 
 Infer = Callable[[Callable[[], Any]], Any]
@@ -48,6 +48,8 @@ class _RecurrentRows:
 
 
 class TorchDecoder:
+    """Decodes with the model that trains. It holds a cache of all rows for each layer that needs one."""
+
     def __init__(
         self, model: LanguageModel, infer: Infer, rows: int, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -72,22 +74,22 @@ class TorchDecoder:
             cache.load(row, state[index] if state else None)
 
     def prefill(self, row: int, start: int, tokens: Array) -> None:
-        self._advance(Places(slice(row, row + 1), [start]), tokens[None], lambda hidden: None)
+        self._advance(Placement(slice(row, row + 1), [start]), tokens[None], lambda hidden: None)
 
     def step(self, starts: Array, tokens: Array, readout: Readout, *arrays: Array) -> Array:
-        places = Places(slice(0, len(starts)), starts.tolist())
-        logits = self._advance(places, tokens, lambda x: self._model.to_logits(x, self._layers.project))
+        placement = Placement(slice(0, len(starts)), starts.tolist())
+        logits = self._advance(placement, tokens, lambda x: self._model.to_logits(x, self._layers.project))
         return read_out(readout, logits, *arrays)
 
-    def _advance(self, places: Places, tokens: Array, finish: Callable[[Tensor], Any]) -> Any:
+    def _advance(self, placement: Placement, tokens: Array, finish: Callable[[Tensor], Any]) -> Any:
         """Run the blocks over more tokens of some rows, and return what `finish` makes of their output."""
-        (rows, starts), count = places, tokens.shape[1]
+        (rows, starts), count = placement, tokens.shape[1]
         # A kernel writes into the caches through bare pointers.
         assert 0 <= rows.start < rows.stop <= self._rows
         assert min(starts) >= 0 and max(starts) + count <= self._capacity
         inputs = np.stack([tokens, np.add.outer(starts, np.arange(count))], dtype=np.int32)
         input_ids, position_ids = to_device(inputs, self._device)
-        batch: Any = {"input_ids": input_ids, "position_ids": position_ids, PLACES: places}
+        batch: Any = {"input_ids": input_ids, "position_ids": position_ids, PLACEMENT: placement}
         states = {one: one.cache_of(rows) for one in self._caches if isinstance(one, _RecurrentRows)}
         cache = ModelCache([PerLayer(*(states.get(one, one) for one in block)) for block in self._blocks])
         with self._layers.applied():

@@ -29,9 +29,9 @@ from unified_trainer_torch.layers.elementwise import RMSNorm
 from unified_trainer_torch.token_rows import matrix_of, with_trained_logits
 
 _MOST_TOKENS = 256
-"""Up to so many for each matrix, the kernel is faster than widening or rearranging the matrix first."""
+"""The most tokens for each matrix that go to the kernel. For more, it pays to widen the matrix first."""
 _MOST_HALF_TOKENS = 32
-"""The same in half precision, for which a CPU may have faster arithmetic than the kernel's fp32."""
+"""That limit in half precision, for which a CPU may have faster arithmetic than the kernel's fp32."""
 _MOST_NORMED = 1 << 16
 """The most elements that one thread norms faster than several."""
 
@@ -45,7 +45,7 @@ class _Product:
             StoredProduct(kernels, *matrix, *factors) if kernels and can_multiply(*matrix) else None
         )
         self._columns = matrix.stored.shape[:-2].numel() * matrix.columns
-        """Those of all matrices of a stack."""
+        """The columns of all matrices of a stack, together."""
 
     def __call__(self, x: Tensor, groups: Groups | None = None) -> Tensor:
         if self._kernel:
@@ -156,6 +156,6 @@ class DecodingLayers:
                 attributes.pop("forward", None)
 
     def project(self, x: Tensor, embedding: Any) -> Tensor:
-        """Do as `frozen.project`."""
+        """Multiply by the head's matrix as it is stored. It stands in for `frozen.project`."""
         logits = _Product(self._kernels, matrix_of(embedding))(x)
         return with_trained_logits(embedding, (x,), logits) if hasattr(embedding, "token_rows") else logits

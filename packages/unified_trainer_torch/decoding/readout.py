@@ -9,7 +9,7 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer_torch.tensors import as_input
 
 _MOST_SELECTED = 256
-"""For more values, NumPy's vectorized sort is many times faster than `topk` on a CPU."""
+"""The most values that a CPU picks with `topk`. For more, NumPy's vectorized sort is many times faster."""
 
 
 def _largest(x: Tensor, count: int) -> Tensor:

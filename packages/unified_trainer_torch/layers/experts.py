@@ -20,11 +20,15 @@ Output = tuple[Tensor, Auxiliary | None]
 
 
 class _Routed(Layer):
+    """A layer whose balancing loss needs to know the batch's documents."""
+
     def prepare(self, context: BatchContext, cache: None) -> Documents | None:
         return Documents.of(context)
 
 
 class Experts(_Routed):
+    """The experts' matrices. The router is not among them, so each call is given its logits."""
+
     def __init__(self, spec: expert_specs.Experts) -> None:
         super().__init__()
         self.spec = spec
@@ -97,6 +101,8 @@ class _FromExperts(torch.autograd.Function):
 
 
 class MixtureOfExperts(_Routed):
+    """A feed-forward layer of a router, its experts, and perhaps an expert that every token uses."""
+
     def __init__(self, spec: expert_specs.MixtureOfExperts) -> None:
         super().__init__()
         self.spec = spec
@@ -113,6 +119,8 @@ class MixtureOfExperts(_Routed):
 
 
 class ScaledRouter(nn.Module):
+    """A router that norms and scales its input. It returns the logits, and a factor for each expert."""
+
     def __init__(self, spec: expert_specs.ScaledRouter) -> None:
         super().__init__()
         self.norm, self.proj = build_norm(spec.norm()), build_linear(spec.projection())

@@ -17,17 +17,17 @@ from unified_trainer_torch.layers import dispatch
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
 from unified_trainer_torch.layers.mask import Mask
 
-PLACES = "places"
-"""The field of a batch that holds its `Places`."""
+PLACEMENT = "placement"
+"""The field of a batch that holds its `Placement`."""
 _FEW_TOKENS = 16
-"""With more in each row, attention is bound by arithmetic, which the paths of training do better."""
+"""The most new tokens of a row for the decoder's own paths. With more, those of training are faster."""
 _FEW_KEYS = 192
-"""Up to so many, what those paths cost to set up outweighs that."""
+"""The most keys for which the decoder's kernel takes any number of tokens, since it needs no set-up."""
 _KEYS_MULTIPLE = 64
 """An accelerator attends to a multiple of so many keys, since MPS keeps a graph for each shape."""
 
 
-class Places(NamedTuple):
+class Placement(NamedTuple):
     """Where in the caches a call's tokens belong. It is on the host, so nothing waits for the device."""
 
     rows: slice
@@ -66,7 +66,7 @@ class KVCache:
 class CachedPlan:
     """The way to attend within one window, which the layers of a call share."""
 
-    places: Places
+    placement: Placement
     positions: Tensor
     window: int
     kernel: dispatch.Kernel
@@ -75,20 +75,20 @@ class CachedPlan:
 
     @classmethod
     def of(cls, context: BatchContext, window: int | None, head_size: int, has_sinks: bool) -> "CachedPlan":
-        places, positions = context.batch[PLACES], context.batch["position_ids"]
-        longest, dtype = max(places.starts) + context.length, compute_dtype(positions)
+        placement, positions = context.batch[PLACEMENT], context.batch["position_ids"]
+        longest, dtype = max(placement.starts) + context.length, compute_dtype(positions)
         kernel = dispatch.kernel_for(positions.device, dtype, head_size, has_sinks)
         fits = head_size % generation.MULTIPLE == 0 and dtype in generation.CACHE_TYPES
         applies = fits and kernel == "cpu" and (context.length <= _FEW_TOKENS or longest <= _FEW_KEYS)
         own = generation.generation_kernels(positions.device) if applies else None
-        return cls(places, positions, min(window or longest, longest), kernel, has_sinks, own)
+        return cls(placement, positions, min(window or longest, longest), kernel, has_sinks, own)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, cache: KVCache, sinks: Tensor | None
     ) -> Tensor:
-        """Do as `dispatch.attend`, after the cached tokens. The new keys and values are added in place."""
+        """Add the new keys and values to the cache in place, and attend as `dispatch.attend` does."""
         keys, values = cache.keys, cache.values
-        if (rows := self.places.rows).start or not self.own_kernels:
+        if (rows := self.placement.rows).start or not self.own_kernels:
             keys, values = keys[rows], values[rows]
         if self.own_kernels:
             arguments = (q, k, v), (keys, values), self._starts, self.window, rotation, sinks
@@ -107,7 +107,7 @@ class CachedPlan:
 
     @cached_property
     def _starts(self) -> Tensor:
-        return torch.tensor(self.places.starts, dtype=torch.int32)
+        return torch.tensor(self.placement.starts, dtype=torch.int32)
 
     @cached_property
     def _indices(self) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,7 @@ class CachedPlan:
     def _by_row(self) -> list[tuple[slice, dispatch.Plan]]:
         """The keys that each row sees, and the plan for them."""
         plans, tokens = [], self.positions.shape[1]
-        for start in self.places.starts:
+        for start in self.placement.starts:
             past = min(start, self.window - 1)
             mask = Mask(tokens, past, min(self.window, past + tokens), self.positions.device)
             plan = dispatch.Plan(mask, self.kernel, has_sinks=self.has_sinks)
@@ -127,7 +127,7 @@ class CachedPlan:
     @cached_property
     def _together(self) -> tuple[slice, Tensor]:
         """The keys that any row sees, and the mask over them, as [rows, 1, tokens, keys]."""
-        starts, size = self.places.starts, _KEYS_MULTIPLE
+        starts, size = self.placement.starts, _KEYS_MULTIPLE
         first = max(0, min(starts) - self.window + 1) // size * size
         end = -(-(max(starts) + self.positions.shape[1]) // size) * size
         behind = self.positions[:, None, :, None] - torch.arange(first, end, device=self.positions.device)

@@ -36,7 +36,7 @@ class Mask:
     device: torch.device
     segment_ids: Tensor | None = None
     host_segment_ids: Array | None = None
-    """The same on the host, so that nothing waits for the device. A compiled block must not read them."""
+    """The ids on the host, so that nothing waits for the device. A compiled block must not read them."""
     prefix_window: PrefixWindow | None = None
 
     @classmethod

@@ -24,7 +24,7 @@ class Varlen:
     starts: Tensor
     """The index of each document's first token, and then the number of tokens."""
     longest: Tensor
-    """As long as the longest document. `torch.compile` would build a program for each value of a number."""
+    """A tensor as long as the longest document. For a plain number, each value would be compiled anew."""
     earlier_keys: int
     """The most tokens before it that a token sees, or -1 for all."""
 

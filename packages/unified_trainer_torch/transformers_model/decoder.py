@@ -28,10 +28,12 @@ _ROUNDING = 1e-4
 class _Row(NamedTuple):
     tokens: Array = np.zeros(0, np.int32)
     past: Past = {}  # noqa: RUF012
-    """Without one, the model gets all the tokens again."""
+    """The row's cache. Without one, the model gets all the tokens again."""
 
 
 class TransformersDecoder:
+    """Decodes through the model's own `forward`. What a cache can do is found out by small trials."""
+
     def __init__(
         self, model: Any, head: Any, infer: Infer, rows: int, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -82,7 +84,7 @@ class TransformersDecoder:
         return output.logits[:, -count:], past_of(output)
 
     def _forward_padded(self, starts: list[int], ids: Array, past: Past) -> tuple[Tensor, Past]:
-        """Do the same for a joined cache, whose rows have seen `starts` tokens."""
+        """Return the logits and the cache, given a joined cache whose rows have seen `starts` tokens."""
         count, seen = ids.shape[1], np.array(starts)[:, None]
         positions = np.arange(-max(starts), count) + seen
         inputs = {"attention_mask": (positions >= 0).astype(np.int64), "position_ids": positions[:, -count:]}

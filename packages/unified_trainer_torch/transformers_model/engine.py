@@ -38,6 +38,8 @@ _USUAL_HEAD_SIZE = 64
 
 
 class TransformersEngine(LanguageModelEngine):
+    """Trains a model of Transformers. A hook takes the head's input, so that logits come in chunks."""
+
     model: Any
     has_unused_weights = True
 

@@ -33,6 +33,8 @@ def is_inner_matrix(parameter: Parameter) -> bool:
 
 @dataclass(frozen=True)
 class Muon:
+    """Computes Muon's updates. The caller holds the momenta, and applies the rate and the weight decay."""
+
     xp: Any
     """The framework's array module."""
     momentum: float

@@ -14,6 +14,8 @@ from unified_trainer.utils.trees import describe
 
 
 class Choices(NamedTuple):
+    """The choices of one record."""
+
     texts: list[str]
     labels: list[str] | None = None
     """The record's own names for them, in the place of A, B and so on."""

@@ -13,6 +13,8 @@ from unified_trainer.utils.errors import BatchOrigin, DataflowError, InputError
 
 
 class CustomValidation:
+    """Computes a user's loss and its metrics over held-out rows or batches."""
+
     def __init__(self, data: Rows | BatchSource, split: SplitOptions, batch_size: int) -> None:
         self._data, self._split, self._batch_size = data, split, batch_size
         self.identity = "batches"

@@ -18,9 +18,9 @@ from unified_trainer.utils.errors import InputError, RunError, first_line
 T = TypeVar("T")
 
 Work = Callable[[NewDecoder, int, int], Iterable[Any]]
-"""Given a decoder's maker, a rank and a number of ranks, yields a JSON value for each item of that rank.
+"""A function of `new_decoder`, `rank` and `ranks` that yields a JSON value for each item of that rank.
 
-A rank has every item whose place leaves it as the remainder.
+A rank has the items `[rank::ranks]`.
 """
 
 
@@ -34,7 +34,11 @@ class SharedFailure(Exception):
 
 @dataclass(frozen=True)
 class SharedDecoding:
-    """With whole weights each process takes its share of the items. With sharded ones, all take all."""
+    """Runs work that decodes on all processes, and gathers its results.
+
+    With whole weights each process takes its share of the items. With sharded ones, every process takes
+    every item, since each call of a decoder needs them all.
+    """
 
     new_decoder: NewDecoder
     world: World
@@ -120,6 +124,8 @@ class _Lockstep:
 
 @dataclass(frozen=True)
 class _LockstepDecoder:
+    """A decoder whose every call goes through a `_Lockstep`."""
+
     own: Decoder
     lockstep: _Lockstep
 

@@ -23,7 +23,7 @@ from unified_trainer.utils.errors import InputError, prefix_errors
 log = logging.getLogger(__name__)
 
 _ANSWERS_AT_A_TIME = 16
-"""The answers that a metric is called with."""
+"""The number of answers in one call of a metric."""
 
 
 class Prediction(NamedTuple):
@@ -31,16 +31,16 @@ class Prediction(NamedTuple):
     text: str
     """The model's answer, or the choice that it finds likeliest."""
     score: float | None
-    """None if the metric does not apply to the record."""
+    """The metric's score, or None if it does not apply to the record."""
     is_cut_off: bool = False
     log_probabilities: list[float] | None = None
-    """For `choice`, that of each choice."""
+    """The log-probability of each choice, if the metric is `choice`."""
 
 
 class Summary(NamedTuple):
     mean: float
     stderr: float
-    """The standard error of the mean. It is NaN for fewer than two scores, and the mean for none."""
+    """The standard error of the mean. It is NaN for fewer than two scores, as the mean is for none."""
     scored: int
 
 

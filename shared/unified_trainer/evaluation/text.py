@@ -17,7 +17,7 @@ from unified_trainer.evaluation.losses import Score, score
 
 @dataclass(frozen=True)
 class TextValidation:
-    """The loss over all sources, and that of each named one."""
+    """Computes the loss over all sources, and the loss of each named one."""
 
     sources: Sequence[SourceRows]
     batch_size: int

@@ -17,7 +17,7 @@ from unified_trainer.utils.errors import InputError
 BATCH_SIZE = 16
 """The default number of rows."""
 _TOKENS_RESERVED = 512
-"""The most new tokens that get room in advance. A sample seldom reaches a limit beyond that."""
+"""The most new tokens for which the caches get room in advance. They grow if a sample needs more."""
 
 
 class NotFiniteError(InputError):
@@ -39,11 +39,11 @@ class Request(NamedTuple):
 class Completion(NamedTuple):
     text: str
     tokens: list[int]
-    """All that was sampled, with the stop."""
+    """The sampled tokens, including those of the stop."""
     is_cut_off: bool
     """True if `max_tokens` ended it."""
     entropy: float = 0.0
-    """The sum over its tokens, if the draw is `with_entropy`."""
+    """The summed entropy of its tokens, if the draw is `with_entropy`."""
 
 
 class Update(NamedTuple):
@@ -56,6 +56,8 @@ class Update(NamedTuple):
 
 
 class _Row:
+    """A request that is being sampled, in one row of the decoder."""
+
     def __init__(self, place: int, request: Request, context: int | None) -> None:
         self.place, self.request = place, request
         self.window = list(request.prompt[-context:] if context else request.prompt)

@@ -14,9 +14,9 @@ LOOK_AHEAD = 32
 _CHUNK = 512
 """The most tokens in one forward pass, which bounds its memory."""
 _SHORTEST_PREFIX = 8
-"""A shorter prefix saves less than the further pass costs."""
+"""The fewest shared tokens whose state is kept. Fewer would save less than a further pass costs."""
 _MOST_PREFIXES = 4
-"""Each keeps as much memory as a row at most."""
+"""The most states of prefixes that are kept. Each takes up to as much memory as a row."""
 
 
 class _Prefix(NamedTuple):

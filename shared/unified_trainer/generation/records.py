@@ -21,6 +21,8 @@ _IMAGES = ("image", "images")
 
 
 class Asked(NamedTuple):
+    """What a record asks, and the field in which that was found."""
+
     conversation: Conversation
     reply: Message | None
     """The reply that the record's messages end with. It is no part of the conversation."""
@@ -31,7 +33,11 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptReader:
-    """Reads prompts for a model that was `trained` on some fields. `option` is the setting that names one."""
+    """Finds the prompt in a record.
+
+    `trained` has the fields that the model was trained on. `field` is the one that the user has named, if
+    any, and `option` is the setting that names it.
+    """
 
     trained: RecordFields = RecordFields()  # noqa: RUF009
     field: str | None = None

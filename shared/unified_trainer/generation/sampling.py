@@ -20,9 +20,9 @@ from unified_trainer.utils.seeds import derive_seed
 NOT_FINITE = -1
 """The token of a row whose logits are no numbers."""
 _LOWEST_TEMPERATURE = 1e-30
-"""A lower one would be zero in fp32."""
+"""The floor of the temperature. One far below it would be zero in fp32."""
 _LOWEST_LOGIT = -80.0
-"""Its weight is nothing beside the largest, 1, and is not yet one of the slow subnormal numbers."""
+"""The floor of a shifted logit in the entropy. Its weight is negligible, but no slow subnormal."""
 
 
 def sample_seed(seed: int, place: int) -> int:
@@ -56,7 +56,7 @@ class Draw:
     sampler: Sampler
     vocab_size: int
     with_entropy: bool = False
-    """If true, it gives fp32 [rows, 2]: the token, and the entropy at the sampler's temperature."""
+    """If true, a call returns fp32 [rows, 2]: the token, and the entropy at the sampler's temperature."""
 
     @property
     def _group_size(self) -> int:

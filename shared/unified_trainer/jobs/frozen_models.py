@@ -46,7 +46,7 @@ class FrozenModel:
 
     @property
     def saved(self) -> SavedModel | None:
-        """Its files, checked. A model that was trained from scratch has none for step 0."""
+        """The saved model, opened and checked. A model trained from scratch has none for step 0."""
         return self._first.saved if self.path is None else self._named
 
     @property
@@ -87,7 +87,11 @@ class FrozenModel:
 
     @property
     def _inherited(self) -> Frozen | None:
-        """The record of the run that goes on. A branch with its parent's objective keeps its step 0."""
+        """The record in the checkpoint that the run starts from, if it still applies.
+
+        It does in a continued run, and in a branch with its parent's objective, whose reference stays the
+        parent's model at step 0.
+        """
         if (source := self.start.source) is None or (record := source.manifest.frozen) is None:
             return None
         is_alike = source.config.objective.type == self.config.objective.type

@@ -116,7 +116,7 @@ class Evaluator:
 
     def metrics(self, state: LoopState) -> dict[str, float]:
         """Return the losses and the scores, but for those of a task that has failed."""
-        return merge_metrics(self._of_validation(state), self._scores(state))
+        return merge_metrics(self._validation_metrics(state), self._scores(state))
 
     def samples(self, state: LoopState) -> list[Row]:
         """Return a row for each sample. A model whose output is not finite has no `completion`."""
@@ -146,12 +146,12 @@ class Evaluator:
             then = f"It has no step left, so score `checkpoint-{step}` with `eval`"
         return with_outcome(self.failure, f"{saved}. {then}.")
 
-    def _of_validation(self, state: LoopState) -> dict[str, float]:
+    def _validation_metrics(self, state: LoopState) -> dict[str, float]:
         if (validation := self._evaluation.validation) is None:
             return {}
         try:
             return with_eval_prefix(validation.metrics(self._engine, state.epoch))
-        except SharedFailure as failure:  # Of a reward
+        except SharedFailure as failure:  # A reward has failed.
             self.failure = self.failure or failure.error
             return {}
 

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 SCORES = "reference_scores.safetensors"
 """The file of a checkpoint with an array of [pairs, 2] for each `Pairs.key`."""
 _LONG_SCORING_SECONDS = 300
-"""Scores that took longer are worth a checkpoint of their own, so that a crash does not lose them."""
+"""If the reference's pass takes longer, the first step is saved, so that a crash does not lose the scores."""
 
 
 @dataclass
@@ -153,7 +153,7 @@ class _ScoredPairs(_WithReference):
 
     @cached_property
     def _needed(self) -> list[tuple[Pairs, NDArray[np.int64]]]:
-        """Each source of validation pairs and then the training pairs, with the indices that need scores."""
+        """The validation pairs of each source and then the training pairs, with the indices to score."""
         feed, validation, start = cast(PairFeed, self.data.feed), self.data.validation, self.start
         held_out = [pairs for _, pairs in cast(PairValidation, validation).sources] if validation else []
         if start.source and start.is_continued:

@@ -14,6 +14,8 @@ Naming = Callable[[Row], dict[str, float]]
 
 
 class TensorBoardLogger(Logger):
+    """Writes event files. With a `step`, they go on from that step of an earlier process."""
+
     def __init__(self, folder: Path, step: int | None, naming: Naming = scalars) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter

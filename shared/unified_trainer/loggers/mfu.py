@@ -64,6 +64,8 @@ def training_flops(model: ModelConfig, seq_len: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class MfuMeter:
+    """Converts a step's batches into the time that the devices would take at their peak."""
+
     flops_per_token: int
     flops_per_target: int
     peak: float

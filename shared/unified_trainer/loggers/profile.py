@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Profile:
+    """Starts and stops the backend's profiler as the steps go by."""
+
     def __init__(self, config: RunConfig, backend: Backend, steps: range, last_step: int) -> None:
         """Check the setting. `steps` are those that this process is going to run."""
         first, last = config.training.profile or (0, -1)

@@ -16,7 +16,8 @@ from unified_trainer.utils.console import console, print_message
 from unified_trainer.utils.terminal import escape_unprintable
 
 _FOLLOW_FROM_THE_LOSS = ("eval_perplexity", "eval_bits_per_byte")
-_OF_OBJECTIVES = ("reward", "margin")
+"""Metrics that are not shown, since they say nothing that the loss does not."""
+_SHOWN_BESIDE_THE_LOSS = ("reward", "margin")
 _SECONDS_BETWEEN_UPDATES = 0.25
 _SAMPLES_SHOWN, _PROMPT_SHOWN, _COMPLETION_SHOWN = 4, 40, 100
 """How many samples are shown, and how many characters of each. The run's folder has all."""
@@ -76,7 +77,7 @@ class ProgressLogger(Logger):
 
     def _training_text(self, row: Row) -> str:
         parts = [f"loss {nan_if_none(row['loss']):.4f}"]
-        parts += [f"{name} {nan_if_none(row[name]):.3f}" for name in _OF_OBJECTIVES if name in row]
+        parts += [f"{name} {nan_if_none(row[name]):.3f}" for name in _SHOWN_BESIDE_THE_LOSS if name in row]
         if (throughput := row.get("tokens_per_second")) is None:
             seconds_per_step = row["seconds_per_step"]
         else:

@@ -38,6 +38,8 @@ def direction_of(name: str) -> bool | None:
 
 @dataclass(frozen=True)
 class Best:
+    """The best value of a metric so far, with the number of evaluations since."""
+
     metric: str
     greater_is_better: bool
     data: str

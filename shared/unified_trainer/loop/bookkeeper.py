@@ -89,7 +89,7 @@ class Bookkeeper:
     sample: Callable[[LoopState], Sequence[Mapping[str, Any]]] | None = None
     """Returns rows of text, at the steps of evaluations."""
     has_evaluation_failed: Callable[[], bool] = lambda: False
-    """If so, its metrics may be incomplete, and the run saves and stops."""
+    """Returns whether an evaluation has failed. It may then lack metrics, and the run saves and stops."""
 
     def __post_init__(self) -> None:
         plan = self.plan

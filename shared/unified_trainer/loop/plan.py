@@ -31,6 +31,8 @@ class LoopState(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning rate as a function of the step."""
+
     optimizer: OptimizerConfig
     length: int
     """The resolved `schedule_steps`."""
@@ -84,7 +86,7 @@ class Plan:
     """The epochs between two saves, with `save_steps: epoch` and a feed that yields `EpochEnd`."""
     save_seconds: float | None = None
     save_at: int | None = None
-    """One further step to save."""
+    """A step that is saved besides those of the intervals."""
     keep_every: int | None = None
     patience: int | None = None
     min_delta: float = 0.0

@@ -23,7 +23,7 @@ class Documents(NamedTuple):
     document_first: Array
     """The index, in its row, of the first token of each token's document."""
     document_last: Array
-    """That of the document's last token with a target."""
+    """The index of the document's last token with a target."""
     document_weight: Array
     """The document's targets over its tokens, or 0 after its last target."""
 

@@ -25,11 +25,13 @@ COLUMN_STEP, GROUP_STEP = 32, 16
 MXFP4_TABLE = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 """The values of MXFP4's codes. The scales that go with them are always powers of two, in bfloat16."""
 _CHUNK_WEIGHTS = 1 << 16
-"""NumPy converts so many at a time, which stay in the cache."""
+"""The number of weights that NumPy converts at a time. So few stay in the cache."""
 
 
 @dataclass(frozen=True)
 class PackedFormat:
+    """How the rows of a quantized matrix are laid out and decoded."""
+
     bits: int
     group_size: int
     scale_dtype: str

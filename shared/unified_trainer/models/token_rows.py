@@ -12,14 +12,14 @@ NEAR = 0.04
 SmolLM2-135M's untrained chat tokens lie within 0.03 of other rows, and Granite 4's trained ones at 0.06.
 """
 _CHUNK = 4096
-"""So many rows are in fp32 at a time."""
+"""The number of rows that are converted to fp32 at a time."""
 
 NewTokens = Mapping[int, Sequence[int]]
 """The ids of new tokens, each with those that its text had before."""
 
 
 def untrained_rows(matrix: NDArray[Any], used: NDArray[Any], added: NDArray[Any]) -> set[int]:
-    """Return those of the ids `used` whose rows are about zero, or equal to another's.
+    """Return the ids among `used` whose rows are about zero, or equal to another's.
 
     Weight decay and the softmax move unused rows a little, so for those that are `added` to a tokenizer, as a
     template's are, it is enough to lie near another. Comparing all ids so would take minutes.

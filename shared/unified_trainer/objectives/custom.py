@@ -28,7 +28,7 @@ class _UserLoss:
         parameters = parameters_of(self._function) or []
         named = {one.name: one for one in parameters if one.kind not in VARIADIC}
         self.names = [name for name in _OFFERED[settings.takes] if name in named]
-        """What it asks for."""
+        """The offered arguments that the function names."""
         self._check_given([name for name, one in named.items() if one.default is one.empty])
         takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
         for name in settings.args:
@@ -72,6 +72,8 @@ class _UserLoss:
 
 
 class CustomTokenObjective(TokenObjective):
+    """A user's loss for each target."""
+
     def __init__(self, settings: CustomObjectiveConfig) -> None:
         self._loss = _UserLoss(settings)
 
@@ -82,6 +84,8 @@ class CustomTokenObjective(TokenObjective):
 
 
 class CustomPairObjective(PairObjective):
+    """A user's loss for each pair."""
+
     def __init__(self, settings: CustomObjectiveConfig) -> None:
         self._loss = _UserLoss(settings)
         self.has_reference = self._loss.has_reference

@@ -10,6 +10,8 @@ from unified_trainer.objectives.tokens import TokenObjective
 
 @dataclass(frozen=True)
 class Distillation(TokenObjective):
+    """Trains the student's distribution at each target toward the teacher's."""
+
     settings: DistillConfig
 
     def per_token(self, xp: Namespace, chunk: Chunk) -> TokenValues:

@@ -32,7 +32,7 @@ Scorer = Callable[[], AbstractContextManager[tuple[LanguageEngine, ReplyBatcher]
 """Lends an engine that gives log-probabilities, with the batcher that suits it."""
 
 _STEPS_WITHOUT_SIGNAL = 5
-"""After so many in a row, the user is told."""
+"""The number of batches in a row with equal rewards in every group, after which the user is warned."""
 
 
 @dataclass
@@ -63,8 +63,9 @@ def _key(prompt: int, sample: int) -> str:
 
 
 class GroupFeed(Feed):
-    """A position counts the prompts that are done. Between iterations, its state has the sampled batch.
+    """Samples a group of completions for each of a step's prompts, and turns them into micro-batches.
 
+    A position counts the prompts that are done. Between iterations, its state has the sampled batch.
     If a reward fails, the feed ends and keeps the error in `failure`, so that the run can still be saved.
     """
 
@@ -81,7 +82,7 @@ class GroupFeed(Feed):
         self._settings, self._replies_in_a_row = rollouts.settings, replies_in_a_row
         self._order = RowOrder(len(questions), len(questions), seed, batch_size)
         self.scorers: dict[str, Scorer] = {}
-        """What gives the fields `SAMPLED` and `REFERENCE`, of those that the objective needs."""
+        """The engines that compute the fields `SAMPLED` and `REFERENCE`, if the objective needs them."""
         self.failure: Exception | None = None
         self._steps_without_signal = 0
 

@@ -10,12 +10,13 @@ from unified_trainer.engine.protocol import Array, Batch, LossOutput
 from unified_trainer.objectives.tokens import token_mean
 
 ADVANTAGES, SAMPLED, REFERENCE = "advantages", "sampled_log_probs", "reference_log_probs"
-"""Fields of [rows, tokens]. The second is there with several iterations, and the third with a KL term."""
-_SMALLEST_DEVIATION = 1e-4
+"""A batch's fields of [rows, tokens]. `SAMPLED` needs several iterations, and `REFERENCE` a `beta`."""
+_DEVIATION_EPS = 1e-4
+"""Added to the standard deviation that divides the advantages, as in TRL."""
 
 
 def advantages_of(rewards: Array, settings: GrpoConfig) -> Array:
-    """Return the advantages of rewards [prompts, completions]. Those of equal rewards are exactly 0.
+    """Return the advantages of rewards [prompts, completions]. A group of equal rewards gets exactly 0.
 
     A completion to which no reward applies has NaN. It gets 0, and has no part in the others' advantages.
     """
@@ -23,7 +24,7 @@ def advantages_of(rewards: Array, settings: GrpoConfig) -> Array:
     advantages = (scored - scored.mean(1, keepdims=True)) * (scored.ptp(1, keepdims=True) > 0)
     if settings.scale_rewards != "none" and advantages.any():
         deviation = scored.std(1 if settings.scale_rewards == "group" else None, ddof=1, keepdims=True)
-        advantages = advantages / (deviation + _SMALLEST_DEVIATION)
+        advantages = advantages / (deviation + _DEVIATION_EPS)
     return advantages.filled(0)
 
 
@@ -39,6 +40,8 @@ def token_shares(lengths: Array, settings: GrpoConfig) -> Array:
 
 @dataclass(frozen=True)
 class Grpo(Objective):
+    """GRPO's clipped policy gradient, with a KL term toward the reference if `beta` is set."""
+
     settings: GrpoConfig
 
     def per_token(self, xp: Namespace, chunk: Chunk) -> TokenValues:

@@ -20,11 +20,11 @@ from unified_trainer.objectives.preferences import REFERENCE
 from unified_trainer.objectives.replies import ReplyBatcher, Row, target_count
 
 _PAIRS_AT_A_TIME = 256
-"""So many pairs are read together when all are gone through, and are sorted by their length."""
+"""The size of the blocks in which pairs are scored or evaluated. Each block is sorted by length."""
 
 
 class Pairs:
-    """Rows that are pairs. If the objective has a reference, they have its scores too."""
+    """A data set of pairs, with the reference's scores if the objective has a reference."""
 
     def __init__(self, rows: TokenRows, *, has_reference: bool) -> None:
         self.rows = rows
@@ -54,7 +54,7 @@ class Pairs:
         world: World,
         advance: Callable[[int], None],
     ) -> None:
-        """Keep an engine's scores of these pairs. Each process computes its share, and all get all."""
+        """Compute an engine's scores of these pairs. The processes share the work and the results."""
         assert self.scores is not None
         own = []
         for at, replies in batcher.token_values(engine, self.take(indices)):
@@ -72,6 +72,8 @@ def in_blocks(indices: NDArray[np.int64], batcher: ReplyBatcher) -> list[NDArray
 
 
 class PairFeed(RowOrder, Feed):
+    """Gives each step its pairs, in the run's order. A step's weight is its number of pairs."""
+
     def __init__(self, pairs: Pairs, seed: int, batch_size: int, batcher: ReplyBatcher) -> None:
         super().__init__(len(pairs.rows), len(pairs.rows), seed, batch_size)
         self.pairs, self.batcher = pairs, batcher
@@ -106,7 +108,7 @@ class PairFeed(RowOrder, Feed):
 
 @dataclass(frozen=True)
 class PairValidation:
-    """The loss and the metrics over all sources, and the loss of each named one."""
+    """Evaluates held-out pairs: the loss and the metrics of all, and the loss of each named source."""
 
     sources: Sequence[tuple[str | None, Pairs]]
     batcher: ReplyBatcher

@@ -15,7 +15,7 @@ from unified_trainer.engine.targets import coarse_width, share_prefixes, with_lo
 
 class Row(NamedTuple):
     replies: Sequence[Segment]
-    """Each reply after its own copy of the prompt. They get the segment ids 1, 2, and so on."""
+    """The replies, each after its own copy of the prompt. They get the segment ids 1, 2, and so on."""
     of_targets: Mapping[str, Array] = {}
     """Fields with a value for each target, in order. They become [rows, tokens]."""
     of_row: Mapping[str, Array] = {}

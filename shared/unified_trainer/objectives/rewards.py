@@ -53,6 +53,8 @@ class Rewards:
 
 
 def _metric_of(reward: RewardConfig, index: int) -> Metric:
+    """Return the reward's function, or else one that gives 1 where its pattern is found."""
+
     def pattern(completions: Sequence[Any]) -> list[float]:
         return [float(bool(re.search(reward.pattern or "", whole_text_of(one)))) for one in completions]
 

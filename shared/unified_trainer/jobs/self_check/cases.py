@@ -9,7 +9,7 @@ from unified_trainer.utils.errors import InputError, quoted
 ROWS, ROW_LENGTH = 2, 640
 """A row is longer than the blocks in which any backend attends, and ends inside one."""
 DOCUMENT_LENGTHS = (400, 300, 200, 150, 100, 70, 21)
-"""They pack into `ROWS` rows, with some padding. So each step sees them all, packed or not."""
+"""Lengths that pack into `ROWS` rows, with some padding. So each step sees them all, packed or not."""
 PAIR_LENGTHS = ((530, 12, 20), (70, 30, 8))
 """The prompt and the two replies of each pair. One prompt crosses the end of a block of attention."""
 
@@ -19,7 +19,7 @@ _WINDOWED = {"full_layers": [1], "sliding_window": 24}
 _GEMMA4 = {"layers": 3, "shared_kv_layers": 1, "global_head_size": 128, "layer_input_width": 16, "experts": 4}
 _DELTA_NET = {"full_layers": [1], "linear_heads": 2, "linear_key_heads": 1}
 _ALL_ACTIVE = {"experts": 2, "active_experts": 2}
-"""For half precision, whose rounding would decide a router's near ties."""
+"""Settings that use every expert. In half precision, rounding would decide a router's near ties."""
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"type": "llama", **_DECODER, **_GROUPED},
     "smollm3": {"type": "smollm3", **_DECODER, **_GROUPED, "nope_layers": [0], "sliding_window": 24},
@@ -39,6 +39,8 @@ WKV7 = "wkv7"
 
 
 class Case(NamedTuple):
+    """One small run: a model, with its precision, its adapter and its objective."""
+
     model: str
     precision: Precision
     lora: bool = False

@@ -16,10 +16,10 @@ from unified_trainer.objectives import replies
 from unified_trainer.objectives.groups import GroupFeed
 
 PAIRS, TEACHER = "pairs.jsonl", "teacher"
-"""In the folder of the inputs. GRPO takes the prompts of the pairs."""
+"""Names in the folder of the inputs. GRPO takes the prompts of the pairs."""
 _GROUP, _MAX_TOKENS = 4, 12
 _STOPS = list("ABCDEFGHIJ")
-"""They end about half of the completions early."""
+"""Stop texts that end about half of the completions early."""
 
 
 def settings(folder: Path) -> dict[str, dict[str, Any]]:

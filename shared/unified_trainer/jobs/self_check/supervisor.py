@@ -45,7 +45,7 @@ class Heading(NamedTuple):
 
 
 class _WorkerDied(Exception):
-    """Its arguments are the cause, and the process's last output."""
+    """A worker has ended or hangs. The arguments are the cause, and the process's last output."""
 
 
 def reference_file(folder: Path, case: Case) -> Path:
