@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
+from unified_trainer.kernels.compilers import HEAD_SIZES
+from unified_trainer.kernels.wkv7 import FAILED, TOLERANCES
 from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
 from unified_trainer_torch.kernels import wkv7_operator, wkv7_paths
-from unified_trainer_torch.kernels.native import HEAD_SIZES, cuda_kernels
+from unified_trainer_torch.kernels.native import cuda_kernels, type_name
 
 Operator = Callable[..., Tensor]
 
@@ -42,9 +44,7 @@ def check_paths(device: torch.device) -> bool:
             for size in HEAD_SIZES:
                 reason = wkv7_operator.why_unavailable(path, device, dtype, size)
                 error = 0.0 if reason else wkv7_paths.reference_error(path, device, dtype, size, tokens=200)
-                right &= error <= wkv7_operator.TOLERANCES[dtype] and not (reason or "").startswith(
-                    wkv7_operator.FAILED
-                )
+                right &= error <= TOLERANCES[type_name(dtype)] and not (reason or "").startswith(FAILED)
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
     return right
@@ -120,7 +120,7 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
             name, f"{statistics.median(measured):.1f}", ratio(times[peer], measured), f"{errors[name]:.0e}"
         )
     return all(
-        name in times and errors[name] <= wkv7_operator.TOLERANCES[dtype] for name in own if name != "chunked"
+        name in times and errors[name] <= TOLERANCES[type_name(dtype)] for name in own if name != "chunked"
     )
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from support import DEADLINE
+from unified_trainer.kernels.build import SOURCES, load_library
+from unified_trainer.kernels.compilers import CUDA_SOURCE, CUDA_TYPES, cpu_command
 from unified_trainer.utils.platform import cxx_compiler
-from unified_trainer_torch.kernels.build import SOURCES, load_library
-from unified_trainer_torch.kernels.native import CUDA_TYPES, cpu_command, on_stream
 
 SHIM = Path(__file__).parent / "rwkv" / "shim"
 needs_compiler = pytest.mark.skipif(not cxx_compiler(), reason="needs a C++ compiler")
@@ -29,7 +29,7 @@ PATHS = [
 
 
 @functools.cache
-def shimmed(head_size, dtype, source=SOURCES / "wkv7.cu"):
+def shimmed(head_size, dtype, source=CUDA_SOURCE):
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SHIM.iterdir()))).hexdigest()
     command = [
         cxx_compiler(),
@@ -46,8 +46,10 @@ def shimmed(head_size, dtype, source=SOURCES / "wkv7.cu"):
     )
 
 
-def cuda_on_the_cpu(r, source=SOURCES / "wkv7.cu"):
-    return functools.partial(on_stream, shimmed(r.shape[-1], r.dtype, source), 0, 0)
+def cuda_on_the_cpu(r, source=CUDA_SOURCE):
+    from unified_trainer_torch.kernels.native import on_stream, type_name
+
+    return functools.partial(on_stream, shimmed(r.shape[-1], type_name(r.dtype), source), 0, 0)
 
 
 def assembly(compiler, source, flags):

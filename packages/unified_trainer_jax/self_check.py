@@ -9,8 +9,8 @@ import numpy as np
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
+from unified_trainer.kernels.wkv7_reference import Wkv7Path, Wkv7Problem
 from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
-from unified_trainer.plugins.backends import Wkv7Path, Wkv7Problem
 
 
 @contextmanager

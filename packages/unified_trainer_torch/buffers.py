@@ -5,6 +5,7 @@ left. So the temporaries between activations would all stay, as holes. NumPy tak
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -19,9 +20,14 @@ _SAME_SIZE = {torch.float32: np.float32, torch.bfloat16: np.int16, torch.float16
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """Return a contiguous tensor on the device of `like`, by default with its shape and dtype."""
     shape, dtype = shape or tuple(like.shape), dtype or like.dtype
-    is_plain = not torch.compiler.is_compiling() and type(like) is Tensor and like.is_cpu
-    if not (is_plain and dtype in _SAME_SIZE) or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
+    if torch.compiler.is_compiling() or type(like) is not Tensor or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
+    return empty_on_cpu(shape, dtype)
+
+
+def empty_on_cpu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if dtype not in _SAME_SIZE or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     room = np.empty(size + _ALIGNMENT, np.uint8)
     aligned = room[-room.ctypes.data % _ALIGNMENT :][:size]
     return torch.from_numpy(aligned.view(_SAME_SIZE[dtype]).reshape(shape)).view(dtype).detach()

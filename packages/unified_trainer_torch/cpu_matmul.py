@@ -1,7 +1,7 @@
 """Faster fp32 products on AMD CPUs, where torch's default, MKL, is slower and does not use AVX-512.
 
 Within `fast_cpu_matmul()`, a large `F.linear` takes another path, forward and backward, and modules stay as
-they are. A built-in model uses `kernels/product_cpu.cpp`, which is faster for a weight's gradient and keeps
+they are. A built-in model uses `product_cpu.cpp`, which is faster for a weight's gradient and keeps
 no program for each shape. In a user's model, with AVX-512, it becomes a 1 x 1 convolution, which torch hands
 to oneDNN and every transform understands. The choice follows a rule, never a timing, so that a resumed run
 rounds as an unbroken one does.

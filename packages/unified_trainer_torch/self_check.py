@@ -6,9 +6,10 @@ import torch
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
-from unified_trainer.plugins.backends import Wkv7Path, Wkv7Problem
+from unified_trainer.kernels.wkv7 import FAILED
+from unified_trainer.kernels.wkv7_reference import Wkv7Path, Wkv7Problem
 from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host, true_fp32
-from unified_trainer_torch.kernels.wkv7_operator import FAILED, kernel_paths, why_unavailable
+from unified_trainer_torch.kernels.wkv7_operator import kernel_paths, why_unavailable
 from unified_trainer_torch.kernels.wkv7_paths import run_path
 
 

@@ -1,4 +1,4 @@
-"""The cases of `doctor --check`, and its plain recurrence."""
+"""The cases of `doctor --check`, and its plain wkv7_reference."""
 
 import itertools
 
@@ -10,12 +10,13 @@ from golden import OPERATOR
 from unified_trainer.data.order import Position
 from unified_trainer.engine.targets import SHARED
 from unified_trainer.jobs.run_data import open_data
-from unified_trainer.jobs.self_check import recurrence, training
+from unified_trainer.jobs.self_check import training
 from unified_trainer.jobs.self_check.cases import CASES, MODELS, WKV7, Case, select
 from unified_trainer.jobs.self_check.objectives import made_comparable
 from unified_trainer.jobs.self_check.worker import compare
+from unified_trainer.kernels import wkv7_reference
+from unified_trainer.kernels.wkv7_reference import Wkv7Problem
 from unified_trainer.models import FAMILIES
-from unified_trainer.plugins.backends import Wkv7Problem
 
 
 def test_the_cases_have_every_family_and_each_pair_of_options():
@@ -64,7 +65,7 @@ def test_one_wrong_tensor_or_loss_is_a_difference(wrong):
 
 def test_the_plain_recurrence_gives_the_official_outputs_and_gradients():
     inputs, no_reset = [OPERATOR[name] for name in "rwkvab"], np.zeros((1, 37), bool)
-    found = recurrence.solve(
+    found = wkv7_reference.solve(
         Wkv7Problem(inputs, OPERATOR["state0"], no_reset, OPERATOR["dy"], OPERATOR["dstate"])
     )
     names = ["y", "state", *(f"grad.{name}" for name in (*"rwkvab", "state0"))]

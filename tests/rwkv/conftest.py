@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from support import SkippedModule
+from unified_trainer.kernels.wkv7 import log_once
 
 
 def pytest_pycollect_makemodule(module_path, parent):
@@ -14,7 +15,7 @@ def fresh_choice(monkeypatch):
     """The choice of a path is made anew, with whatever the test has changed, and forgotten afterwards."""
     from unified_trainer_torch.kernels import native, wkv7_operator
 
-    caches = (wkv7_operator._choose, wkv7_operator._log_once, native.cpu_kernels)
+    caches = (wkv7_operator._choose, log_once, native.cpu_kernels)
     for cache in caches:
         cache.cache_clear()
     yield wkv7_operator

@@ -18,9 +18,10 @@ from support import FIXTURES, cli, flip_a_byte, lively_weights
 from unified_trainer import InputError, load_weights
 from unified_trainer.jobs.compress import code_file
 from unified_trainer.jobs.export import export
+from unified_trainer.kernels.compilers import VECTOR_FLAGS
 from unified_trainer.model_io.rwkv_file import RWKVFile, write_rwkv_file
 from unified_trainer.models import RWKV7Config
-from unified_trainer_torch.kernels.native import VECTOR_FLAGS, vector_flags
+from unified_trainer_torch.kernels.native import vector_flags
 from unified_trainer_torch.rwkv.compressor import arithmetic, predictor
 from unified_trainer_torch.rwkv.compressor.coder import Coder
 from unified_trainer_torch.rwkv.compressor.predictor import FixedModel, NumpyPredictor

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from kernel_paths import needs_compiler
 from support import cli, language_engine, random_batch
+from unified_trainer.kernels import compilers
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer_torch import cpu_matmul, grouped
@@ -39,8 +40,8 @@ def build(request):
     lanes, dtype = request.param
     if lanes is None:
         return native.decoder_kernels(dtype), dtype
-    flags = [*native.decoder_flags(dtype), f"-DLANES={lanes}", "-O0", "-w"]
-    return native.cpu_library(native.DECODER_SOURCES, flags), dtype
+    flags = [*compilers.decoder_flags(native.type_name(dtype)), f"-DLANES={lanes}", "-O0", "-w"]
+    return native.cpu_library(compilers.DECODER_SOURCES, flags), dtype
 
 
 def drawn(*shapes, dtype=torch.float32):

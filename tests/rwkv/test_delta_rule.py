@@ -7,8 +7,8 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F
 
 from kernel_paths import needs_compiler
+from unified_trainer.kernels.wkv7 import PATH_ENV
 from unified_trainer_torch.kernels.delta_rule import gated_delta_rule, kernel_path
-from unified_trainer_torch.kernels.wkv7_operator import PATH_ENV
 
 ROWS, TOKENS, HEADS = 2, 70, 2
 DECAYS = {"weak": (1e-6, 0.1), "mixed": (1e-3, 55), "strong": (5, 55), "extreme": (1e-3, 1e4)}

@@ -13,6 +13,7 @@ from decoding import decoded_logits
 from kernel_paths import assembly, needs_compiler
 from packed_models import FORMATS, random_packed
 from support import MODELS, language_engine, random_batch
+from unified_trainer.kernels import compilers
 from unified_trainer_torch.kernels import generation, native
 from unified_trainer_torch.kernels.generation import StoredProduct, cached_attention, few_norms
 from unified_trainer_torch.kernels.unpack_paths import packing_of
@@ -26,7 +27,7 @@ def kernels(request):
     needs = {"AVX512": "avx512_vl", "AVX2": "avx2"}.get(request.param)
     if needs and not torch.cpu.get_capabilities().get(needs):
         pytest.skip(f"needs a CPU with {request.param}")
-    vectors = native.VECTOR_FLAGS.get(request.param, ("-DLANES=4",))
+    vectors = compilers.VECTOR_FLAGS.get(request.param, ("-DLANES=4",))
     quick = [] if vectors == native.vector_flags() else ["-O0"]
     return native.cpu_library([generation.SOURCE], [*generation.compiler_flags(vectors), *quick])
 

@@ -17,23 +17,25 @@ import torch
 from kernel_paths import assembly, cuda_on_the_cpu, needs_compiler, needs_interpreter, shimmed
 from support import DEADLINE, ROOT, cli, run_python
 from unified_trainer import InputError
+from unified_trainer.kernels import compilers
+from unified_trainer.kernels.build import SOURCES, Unavailable, load_library
+from unified_trainer.kernels.wkv7 import TOLERANCES
 from unified_trainer_torch.kernels import native, wkv7_operator, wkv7_paths
-from unified_trainer_torch.kernels.build import SOURCES, Unavailable, load_library
 from unified_trainer_torch.rwkv import wkv7
 from unified_trainer_torch.rwkv.compressor import predictor
 
 CPU = torch.device("cpu")
-CPU_SOURCES = [SOURCES / "wkv7_cpu.cpp", SOURCES / "rwkv7_cpu.cpp"]
+CPU_SOURCES = compilers.RWKV7_SOURCES
 OFFICIAL_DESIGN = ROOT / "benchmarks" / "peers" / "official_design.cu"
 
 BUILD = """
 import logging, sys
 from pathlib import Path
-from unified_trainer_torch.kernels import build, native
+from unified_trainer.kernels import build, compilers
 logging.basicConfig(level=logging.INFO)
 print("ready", flush=True)
 input()
-print(build.load_library(native.cpu_command(), [Path(sys.argv[1])]).answer())
+print(build.load_library(compilers.cpu_command(), [Path(sys.argv[1])]).answer())
 """
 
 COMPILE_TRITON = """
@@ -83,28 +85,28 @@ def test_processes_that_start_together_build_once(source):
 
 @needs_compiler
 def test_a_changed_source_or_a_damaged_library_is_built_again(source, tmp_path, monkeypatch):
-    assert load_library(native.cpu_command(), [source]).answer() == 42
+    assert load_library(compilers.cpu_command(), [source]).answer() == 42
     [copy] = shutil.copytree(tmp_path / "cache", tmp_path / "other").rglob("*.so")
     os.truncate(copy, 2000)
     monkeypatch.setenv("UNIFIED_TRAINER_CACHE", str(tmp_path / "other"))
-    assert load_library(native.cpu_command(), [source]).answer() == 42
+    assert load_library(compilers.cpu_command(), [source]).answer() == 42
     source.write_text(source.read_text().replace("42", "43"))
-    assert load_library(native.cpu_command(), [source]).answer() == 43
+    assert load_library(compilers.cpu_command(), [source]).answer() == 43
     source.write_text("nonsense")
     with pytest.raises(Unavailable, match=r"failed: .*error"):
-        load_library(native.cpu_command(), [source])
+        load_library(compilers.cpu_command(), [source])
 
 
 @needs_compiler
 def test_a_cache_that_cannot_be_written_only_costs_time(source, monkeypatch, caplog):
     monkeypatch.setenv("UNIFIED_TRAINER_CACHE", str(source))
-    assert load_library(native.cpu_command(), [source]).answer() == 42
+    assert load_library(compilers.cpu_command(), [source]).answer() == 42
     assert "Set UNIFIED_TRAINER_CACHE" in caplog.text
 
 
 def test_without_a_compiler_the_log_and_doctor_say_why(fresh_choice, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    expected = "the chunked form in plain torch; not the C++ kernel, since there is no C++ compiler. Install"
+    expected = "the chunked form; not the C++ kernel, since there is no C++ compiler. Install"
     wkv7(*wkv7_paths.random_inputs((1, 3, 1, 32), torch.float32, CPU))
     assert [record.levelno for record in caplog.records if expected in record.message] == [logging.WARNING]
     if not torch.accelerator.is_available():
@@ -140,7 +142,7 @@ def test_a_wrong_gpu_kernel_is_not_trusted(fresh_choice, monkeypatch, tmp_path, 
 
 @needs_compiler
 def test_cuda_uses_the_stream_that_it_is_given_and_reports_errors(monkeypatch):
-    library, inputs = shimmed(32, torch.float32), wkv7_paths.random_inputs((1, 3, 1, 32), torch.float32, CPU)
+    library, inputs = shimmed(32, "float32"), wkv7_paths.random_inputs((1, 3, 1, 32), torch.float32, CPU)
     monkeypatch.setitem(wkv7_paths.KERNELS, "cuda", lambda r: partial(native.on_stream, library, *place))
     place = (0, 0x1234)
     y, _ = wkv7_paths.run_kernel("cuda", inputs, torch.zeros(1, 1, 32, 32), None)
@@ -164,7 +166,7 @@ def test_the_benchmarks_kernel_of_the_official_design_is_right(monkeypatch):
         assert (x - y).abs().max() < 1e-3 * y.abs().max()
 
 
-@pytest.mark.skipif(not native.find_nvcc(), reason="needs nvcc")
+@pytest.mark.skipif(not compilers.find_nvcc(), reason="needs nvcc")
 @pytest.mark.parametrize(
     ("source", "size", "dtype"),
     [
@@ -175,7 +177,7 @@ def test_the_benchmarks_kernel_of_the_official_design_is_right(monkeypatch):
     ],
 )
 def test_cuda_compiles_for_ampere_and_hopper(source, size, dtype):
-    library = load_library(native.cuda_command(size, dtype, 80, 90), [source])
+    library = load_library(compilers.cuda_command(size, native.type_name(dtype), 80, 90), [source])
     assert all(hasattr(library, name) for name in ("wkv7_forward", "wkv7_backward", "describe_error"))
 
 
@@ -197,35 +199,31 @@ def test_triton_would_pass_its_trial_with_products_in_bf16(monkeypatch):
         return ((x.to(tl.int32, bitcast=True) + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
 
     monkeypatch.setattr(wkv7_triton, "_product", lambda x, y, _: tl.dot(rounded(x), rounded(y)))
-    assert (
-        1e-3
-        < wkv7_paths.reference_error("triton", CPU, torch.float32, 64)
-        < wkv7_operator.TOLERANCES[torch.bfloat16] / 2
-    )
+    assert 1e-3 < wkv7_paths.reference_error("triton", CPU, torch.float32, 64) < TOLERANCES["bfloat16"] / 2
 
 
 @needs_compiler
 @pytest.mark.parametrize(("lanes", "dtype"), [(4, torch.float32), (16, torch.bfloat16)])
 def test_the_vector_widths_of_other_cpus_give_the_same_numbers(monkeypatch, lanes, dtype):
     """The compiler splits or joins vectors as it must, so any width runs on any CPU."""
-    flags = [*native.cpu_flags(32, dtype), f"-DLANES={lanes}", "-O1", "-w"]
-    library = native.cpu_library(CPU_SOURCES, flags)
+    flags = [*compilers.rwkv7_flags(32, native.type_name(dtype)), f"-DLANES={lanes}", "-O1", "-w"]
+    library = native.cpu_library([SOURCES / "wkv7_cpu.cpp"], flags)
     monkeypatch.setitem(wkv7_paths.KERNELS, "cpu", lambda r: library)
     assert wkv7_paths.reference_error("cpu", CPU, dtype, 32) < (1e-5 if dtype == torch.float32 else 2**-7)
 
 
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-@pytest.mark.parametrize("source", CPU_SOURCES + native.DECODER_SOURCES, ids=lambda source: source.name)
+@pytest.mark.parametrize("source", CPU_SOURCES + compilers.DECODER_SOURCES, ids=lambda source: source.name)
 def test_avx512_compiles_to_wide_vectors(source):
-    flags = [*native.cpu_flags(64, torch.bfloat16), *native.VECTOR_FLAGS["AVX512"]]
-    assert re.search(r"vfmadd\d+ps.*zmm", assembly(native.cpu_command()[0], source, flags))
+    flags = [*compilers.rwkv7_flags(64, "bfloat16"), *compilers.VECTOR_FLAGS["AVX512"]]
+    assert re.search(r"vfmadd\d+ps.*zmm", assembly(compilers.cpu_command()[0], source, flags))
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs aarch64-linux-gnu-g++")
 def test_neon_compiles_to_vectors_and_the_coder_fuses_nothing():
-    for source in CPU_SOURCES + native.DECODER_SOURCES:
-        code = assembly("aarch64-linux-gnu-g++", source, native.cpu_flags(64, torch.bfloat16))
+    for source in CPU_SOURCES + compilers.DECODER_SOURCES:
+        code = assembly("aarch64-linux-gnu-g++", source, compilers.rwkv7_flags(64, "bfloat16"))
         assert re.search(r"fmla\s+v\d+\.4s", code)
     code = assembly("aarch64-linux-gnu-g++", predictor.SOURCE, predictor.compiler_flags(64))
     assert "smull2" in code

@@ -17,8 +17,6 @@ from kernel_paths import PATHS, needs_compiler
 from support import cli, run_python
 from unified_trainer import InputError, load_weights
 from unified_trainer.jobs.export import export
-from unified_trainer_torch.layers.rwkv7_elementwise import Elementwise
-from unified_trainer_torch.layers.rwkv7_fused import Fused
 from unified_trainer_torch.rwkv import RWKV7
 
 IDS = torch.tensor(TOKENS).long()
@@ -42,49 +40,6 @@ def test_the_official_logits_and_gradients(path):
     logits, gradients = logits_and_gradients(RWKV7.from_file(WEIGHTS_FILE))
     assert_allclose(logits, EXPECTED["logits"], rtol=0, atol=1e-4)
     assert_gradients(gradients, EXPECTED)
-
-
-@needs_compiler
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)], ids=str)
-@pytest.mark.parametrize("stretch", ["mix", "keys", "values", "readout", "squared_relu"])
-def test_each_fused_stretch_is_its_plain_formula(stretch, dtype, tolerance):
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(count, shape, dtype=torch.float32):
-        return [
-            (3 * torch.randn(shape, generator=generator)).to(dtype).requires_grad_() for _ in range(count)
-        ]
-
-    shape, vector = (3, 23, 64), (1, 1, 64)
-    arguments = {
-        "mix": [*draw(1, shape), None, torch.rand(3, 23, generator=generator) < 0.2, *draw(6, vector)],
-        "keys": [*draw(3, shape, dtype), *draw(4, vector)],
-        "values": [*draw(3, shape, dtype), *draw(1, vector)],
-        "readout": [1e-3, *draw(5, shape, dtype), *draw(2, (64,)), *draw(1, (2, 32))],
-        "squared_relu": draw(1, shape, dtype),
-    }[stretch]
-    inputs, upstream, results = [x for x in arguments if getattr(x, "requires_grad", 0)], draw(6, shape), []
-    for ops in (Fused(32, dtype), Elementwise(32)):
-        outputs = getattr(ops, stretch)(*arguments)
-        outputs = [x.float() for x in ([outputs] if torch.is_tensor(outputs) else outputs)]
-        results.append([*outputs, *torch.autograd.grad(outputs, inputs, upstream[: len(outputs)])])
-    for fused, formula in zip(*results, strict=True):
-        assert (fused - formula).abs().max() <= tolerance * formula.abs().max()
-
-
-@needs_compiler
-def test_the_number_of_threads_changes_no_bit_of_the_kernels():
-    results = []
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
-        x, share = (
-            torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
-            for shape in ((4, 50, 64), (1, 1, 64))
-        )
-        [mixed] = Fused(32, torch.float32).mix(x, None, None, share)
-        results.append(torch.autograd.grad(mixed, (x, share), x))
-    torch.set_num_threads(1)
-    assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 
 @needs_compiler

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 from kernel_paths import assembly, needs_compiler, needs_interpreter
 from packed_models import FORMATS
 from support import run_python
+from unified_trainer.kernels import compilers
 from unified_trainer.models.packed import BITS, Packed, PackedFormat, pack_codes
 from unified_trainer_torch import backend
 from unified_trainer_torch.device import best_device
@@ -29,8 +30,8 @@ EVERY_FORMAT = [
     PackedFormat(4, 96, "float32"),
 ]
 BUILDS = {
-    "AVX512": native.VECTOR_FLAGS["AVX512"],
-    "AVX2": native.VECTOR_FLAGS["AVX2"],
+    "AVX512": compilers.VECTOR_FLAGS["AVX512"],
+    "AVX2": compilers.VECTOR_FLAGS["AVX2"],
     "four lanes, as on Arm": ("-DLANES=4", "-O1"),
 }
 
@@ -139,7 +140,7 @@ def test_nothing_is_read_beyond_the_last_row(build):
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_avx512_compiles_to_wide_vectors_and_fuses_nothing():
-    code = assembly(native.cpu_command()[0], CPU_SOURCE, [*CPU_FLAGS, *BUILDS["AVX512"]])
+    code = assembly(compilers.cpu_command()[0], CPU_SOURCE, [*CPU_FLAGS, *BUILDS["AVX512"]])
     assert re.search(r"vpsrlvd.*zmm", code) and re.search(r"vpermps.*zmm", code) and "vfmadd" not in code
 
 

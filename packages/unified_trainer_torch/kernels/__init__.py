@@ -1,1 +1,1 @@
-"""Native kernels: their sources, and what builds and calls them."""
+"""The Triton kernels, and torch's side of the C++ and CUDA ones in `unified_trainer.kernels`."""

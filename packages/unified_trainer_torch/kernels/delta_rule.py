@@ -1,20 +1,18 @@
 """The gated delta rule, as a case of RWKV-7's recurrence where that has a kernel, and else in chunks."""
 
-import functools
 import logging
-import os
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from unified_trainer.kernels.compilers import HEAD_SIZES
+from unified_trainer.kernels.wkv7 import PATHS, asked_path, log_once
 from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.delta_net import CHUNK, chunked_delta_rule
-from unified_trainer_torch.kernels.native import HEAD_SIZES
-from unified_trainer_torch.kernels.wkv7_operator import CHUNKED_PATHS, PATH_ENV, PATHS, select_path
+from unified_trainer_torch.kernels.wkv7_operator import CHUNKED_PATHS, select_path
 from unified_trainer_torch.kernels.wkv7_paths import run_path
 
-_log_once = functools.cache(logging.getLogger("unified_trainer.torch").log)
 _SMALLEST_DECAY = 1e-30
 """The least -g, of which the kernels take the logarithm."""
 
@@ -43,13 +41,13 @@ def gated_delta_rule(
 @torch.compiler.assume_constant_result
 def kernel_path(device: torch.device, size: int) -> str | None:
     """Return a kernel that goes token by token, or None. WKV7's chunks cannot take a strong decay."""
-    asked = os.environ.get(PATH_ENV)
+    asked = asked_path()
     choice = None if asked in CHUNKED_PATHS else select_path(device, torch.float32, size, steep=True)
     if choice and choice.path != "reference":
-        _log_once(logging.INFO, f"The gated delta rule on {device} runs {PATHS[choice.path]} of WKV7.")
+        log_once(logging.INFO, f"The gated delta rule on {device} runs {PATHS[choice.path]} of WKV7.")
         return choice.path
     reasons = [why for path, why in choice.passed_over.items() if path not in CHUNKED_PATHS] if choice else []
     because = "".join(f"; no kernel, since {why}" for why in reasons)
     level = logging.WARNING if reasons and not asked else logging.INFO
-    _log_once(level, f"The gated delta rule on {device} runs {PATHS['chunked']}{because}.")
+    log_once(level, f"The gated delta rule on {device} runs {PATHS['chunked']}{because}.")
     return None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from unified_trainer.kernels.build import SOURCES, Unavailable
 from unified_trainer.utils.platform import fast_matmul_allowed
-from unified_trainer_torch.kernels.build import SOURCES, Unavailable, pack
-from unified_trainer_torch.kernels.native import Library, cpu_library, vector_flags
+from unified_trainer_torch.kernels.native import Library, cpu_library, pack, vector_flags
 from unified_trainer_torch.kernels.unpack_paths import Packing, matrix_fields, type_number
 
 log = logging.getLogger("unified_trainer.torch")

@@ -1,31 +1,24 @@
-"""The C++ and CUDA libraries. They use none of torch's headers, so they build in seconds, for any torch."""
+"""Calls the C++ and CUDA libraries with tensors, on torch's own threads and streams."""
 
 import ctypes
 import functools
 import logging
-import os
-import shutil
+import struct
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from unified_trainer.utils.platform import FAST_MATMUL_ENV, GET_A_COMPILER, cxx_compiler, fast_matmul_allowed
-from unified_trainer_torch.kernels.build import SOURCES, Argument, Unavailable, load_library, pack
+from unified_trainer.kernels import compilers
+from unified_trainer.kernels.build import Unavailable, load_library
+from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
 
 _warn_once = functools.cache(logging.getLogger("unified_trainer.torch").warning)
 
-DECODER_SOURCES = [SOURCES / "decoder_cpu.cpp", SOURCES / "product_cpu.cpp"]
-HEAD_SIZES = (32, 64, 128)
-CPU_TYPES = {torch.float32: "float", torch.bfloat16: "bf16"}
-CUDA_TYPES = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
-VECTOR_FLAGS = {
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mprefer-vector-width=512"),
-    "AVX2": ("-mavx2", "-mfma"),
-}
-"""The compiler's flags, by torch's name for what the CPU can do. NEON and SSE need none."""
+CPU_TYPES = (torch.float32, torch.bfloat16)
 
+Argument = Tensor | int | float | None
 Library = Callable[..., None]
 """A loaded library: it takes a function's name, and the fields of that function's argument struct.
 
@@ -33,14 +26,25 @@ One for a CPU also takes the whole struct, as `packed`.
 """
 
 
-def cpu_command(*flags: str) -> list[str]:
-    if (compiler := cxx_compiler()) is None:
-        raise Unavailable(f"there is no C++ compiler. {GET_A_COMPILER}")
-    return [compiler, "-std=c++17", "-O3", "-fno-math-errno", "-shared", "-fPIC", *flags]
+def pack(*arguments: Argument) -> bytes:
+    """Pack arguments as a C struct of pointers, `int64_t` and `double`. The tensors must outlive its use."""
+    codes, values = "", []
+    for value in arguments:
+        codes += "d" if isinstance(value, float) else "Q"
+        if type(value) is not int and isinstance(value, Tensor):  # The second test alone is slow.
+            assert value.is_contiguous()
+            value = value.data_ptr()
+        values.append(value or 0)
+    return struct.pack(codes, *values)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def vector_flags() -> tuple[str, ...]:
-    return VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    """Return the compiler's flags for the instructions that torch itself uses."""
+    return compilers.VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
 def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
@@ -50,7 +54,7 @@ def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
         threads = ctypes.CDLL(torch._C.__file__).torch_parallel_for
     except (OSError, AttributeError) as error:
         raise Unavailable(f"this torch does not share its threads: {error}") from error
-    library = load_library(cpu_command(*flags), sources)
+    library = load_library(compilers.cpu_command(*flags), sources)
 
     def call(name: str, *arguments: Argument, packed: bytes | None = None) -> None:
         if getattr(library, name)(packed or pack(*arguments), threads):
@@ -59,14 +63,10 @@ def cpu_library(sources: Sequence[Path], flags: Sequence[str]) -> Library:
     return call
 
 
-def cpu_flags(head_size: int, dtype: torch.dtype) -> list[str]:
-    return ["-ffp-contract=fast", f"-DHEAD_SIZE={head_size}", f"-DSCALAR={CPU_TYPES[dtype]}"]
-
-
 @functools.cache
 def cpu_kernels(head_size: int, dtype: torch.dtype) -> Library:
-    sources = [SOURCES / "wkv7_cpu.cpp", SOURCES / "rwkv7_cpu.cpp"]
-    return cpu_library(sources, [*cpu_flags(head_size, dtype), *vector_flags()])
+    flags = compilers.rwkv7_flags(head_size, type_name(dtype))
+    return cpu_library(compilers.RWKV7_SOURCES, [*flags, *vector_flags()])
 
 
 def decoder_kernels(dtype: torch.dtype) -> Library | None:
@@ -87,31 +87,11 @@ def describe_decoder_kernels() -> str:
 @functools.cache
 def _decoder_library(dtype: torch.dtype) -> Library | Unavailable:
     try:
-        return cpu_library(DECODER_SOURCES, [*decoder_flags(dtype), *vector_flags()])
+        return cpu_library(
+            compilers.DECODER_SOURCES, [*compilers.decoder_flags(type_name(dtype)), *vector_flags()]
+        )
     except Unavailable as reason:
         return reason
-
-
-def decoder_flags(dtype: torch.dtype) -> list[str]:
-    return ["-ffp-contract=fast", f"-DSCALAR={CPU_TYPES[dtype]}"]
-
-
-def find_nvcc() -> str | None:
-    """Look for nvcc in `CUDA_HOME`, on the path, in NVIDIA's wheel and in the usual folder."""
-    homes = [Path(os.environ[name], "bin") for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    roots = getattr(find_spec("nvidia"), "submodule_search_locations", None) or ()
-    wheels = [path for root in roots for path in Path(root).glob("cu*/bin")]
-    folders = [*homes, *os.get_exec_path(), *wheels, "/usr/local/cuda/bin"]
-    return shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))
-
-
-def cuda_command(head_size: int, dtype: torch.dtype, *capabilities: int) -> list[str]:
-    if (nvcc := find_nvcc()) is None:
-        raise Unavailable("there is no nvcc. Install the CUDA toolkit, or name its folder in `CUDA_HOME`")
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in capabilities]
-    libraries = f"-L{Path(nvcc).parent.parent / 'lib'}"  # Where NVIDIA's wheels keep them
-    options = ["-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC", libraries]
-    return [nvcc, *options, *targets, f"-DHEAD_SIZE={head_size}", f"-DSCALAR={CUDA_TYPES[dtype]}"]
 
 
 def on_stream(library: ctypes.CDLL, device: int, stream: int, name: str, *arguments: Argument) -> None:
@@ -122,13 +102,13 @@ def on_stream(library: ctypes.CDLL, device: int, stream: int, name: str, *argume
 
 @functools.cache
 def cuda_kernels(
-    head_size: int, dtype: torch.dtype, device: torch.device, source: Path = SOURCES / "wkv7.cu"
+    head_size: int, dtype: torch.dtype, device: torch.device, source: Path = compilers.CUDA_SOURCE
 ) -> Library:
     """Load the CUDA kernels. They run on the stream that is torch's current one at each call."""
     if torch.version.hip:
         raise Unavailable("this torch is for ROCm")
     major, minor = torch.cuda.get_device_capability(device)
-    library = load_library(cuda_command(head_size, dtype, 10 * major + minor), [source])
+    library = load_library(compilers.cuda_command(head_size, type_name(dtype), 10 * major + minor), [source])
 
     def call(name: str, *arguments: Argument) -> None:
         with torch.cuda.device(device):

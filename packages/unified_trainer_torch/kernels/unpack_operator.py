@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unified_trainer.kernels.build import Unavailable
 from unified_trainer.utils.installation import pip_command
-from unified_trainer_torch.kernels.build import Unavailable
 from unified_trainer_torch.kernels.unpack_paths import PATHS, Packing, format_of, is_exact
 
 _warn_once = functools.cache(logging.getLogger("unified_trainer.torch").warning)

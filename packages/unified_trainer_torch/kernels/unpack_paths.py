@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unified_trainer.kernels.build import SOURCES
 from unified_trainer.models.packed import Packed, PackedFormat, pack_codes
-from unified_trainer_torch.kernels.build import SOURCES, Argument
-from unified_trainer_torch.kernels.native import Library, cpu_library, vector_flags
+from unified_trainer_torch.kernels.native import Argument, Library, cpu_library, vector_flags
 
 Packing = str
 """A `PackedFormat` as text, which a registered operator can take."""

@@ -1,38 +1,20 @@
-"""`wkv7`, the recurrence of RWKV-7, and the choice of its path. A rule decides, never a timing."""
+"""`wkv7`, the recurrence of RWKV-7, and the paths that each device has for it."""
 
 import functools
-import logging
 import operator
-import os
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unified_trainer.kernels.wkv7 import Choice, asked_path, choose, why_not_trusted
 from unified_trainer.models.wkv7 import MAX_W
-from unified_trainer.utils.errors import InputError, suggest
 from unified_trainer.utils.installation import pip_command
-from unified_trainer_torch.kernels.build import Unavailable
-from unified_trainer_torch.kernels.native import HEAD_SIZES
+from unified_trainer_torch.kernels.native import type_name
 from unified_trainer_torch.kernels.wkv7_paths import reference_error, run_path
 
-log = logging.getLogger("unified_trainer.torch")
-
-PATH_ENV = "UNIFIED_TRAINER_WKV7"
-PATHS = {
-    "triton": "the Triton kernel",
-    "cuda": "the CUDA kernel",
-    "cpu": "the C++ kernel",
-    "chunked": "the chunked form in plain torch",
-    "reference": "the token-by-token reference",
-}
 CHUNKED_PATHS = ("triton", "chunked")
 """The paths that hold only for w up to `MAX_W`."""
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 3e-2}
-"""The limits for the largest error in a tensor, over its largest value."""
-FAILED = "it failed its trial"
 
 
 def wkv7(
@@ -96,31 +78,15 @@ def _check(r: Tensor, others: dict[str, Tensor], state: Tensor | None, reset: Te
         )
 
 
-class Choice(NamedTuple):
-    path: str
-    passed_over: dict[str, str]
-    """The faster paths, each with the reason."""
-
-    def __str__(self) -> str:
-        reasons = "".join(f"; not {PATHS[path]}, since {why}" for path, why in self.passed_over.items())
-        return PATHS[self.path] + reasons
-
-
 def select_path(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> Choice:
     """Return the fastest path that works here. `steep` is for a w above `MAX_W`."""
-    return _choose(device, dtype, head_size, steep, os.environ.get(PATH_ENV) or None)
+    return _choose(device, dtype, head_size, steep, asked_path())
 
 
 @torch.compiler.assume_constant_result
 def select_path_name(device: torch.device, dtype: torch.dtype, head_size: int, steep: bool = False) -> str:
     """Return the name of the path that `select_path` gives, and log the choice once."""
-    choice = select_path(device, dtype, head_size, steep)
-    level = logging.WARNING if choice.passed_over and not os.environ.get(PATH_ENV) else logging.INFO
-    _log_once(level, f"WKV7 in {str(dtype).removeprefix('torch.')} on {device} runs {choice}.")
-    return choice.path
-
-
-_log_once = functools.cache(log.log)
+    return select_path(device, dtype, head_size, steep).announce(type_name(dtype), device)
 
 
 def kernel_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -132,19 +98,8 @@ def kernel_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 @functools.cache
 def _choose(device: torch.device, dtype: torch.dtype, size: int, steep: bool, only: str | None) -> Choice:
-    paths, passed_over = [*kernel_paths(device, dtype), "chunked", "reference"], {}
-    if only and only not in paths:
-        raise InputError(f"{PATH_ENV} is {only!r}, which is no path on {device}. {suggest(only, paths)}")
-    for path in paths:
-        if only not in (None, path):
-            passed_over[path] = f"{PATH_ENV} is {only}"
-        elif reason := why_unavailable(path, device, dtype, size, steep):
-            if only:
-                raise InputError(f"{PATH_ENV} asks for {PATHS[path]}, but {reason}. Or unset it.")
-            passed_over[path] = reason
-        else:
-            break
-    return Choice(path, passed_over)
+    paths = [*kernel_paths(device, dtype), "chunked", "reference"]
+    return choose(paths, lambda path: why_unavailable(path, device, dtype, size, steep), only, device)
 
 
 def why_unavailable(
@@ -155,20 +110,8 @@ def why_unavailable(
         return "w is too large for chunks"
     if path in ("chunked", "reference"):
         return None
-    if size not in HEAD_SIZES:
-        return f"it takes head sizes of {', '.join(map(str, HEAD_SIZES))}, and not {size}"
-    if dtype not in TOLERANCES:
-        return f"it does not take {dtype}"
     if path == "triton" and find_spec("triton") is None:
         return f"Triton is not installed. Run `{pip_command('install', 'triton')}`"
-    if path == "triton" and device.type == "cuda" and size > 64 and dtype != torch.bfloat16:
+    if path == "triton" and device.type == "cuda" and size == 128 and dtype != torch.bfloat16:
         return f"at head size {size}, only bf16 fits its shared memory"
-    try:
-        # A new thread has none of the caller's hooks, modes and transforms.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(reference_error, path, device, dtype, size).result()
-    except Unavailable as reason:
-        return str(reason)
-    except Exception as failure:  # A compiler or a driver can raise anything.
-        return f"{FAILED}: {type(failure).__name__}: {str(failure).strip()[:300]}"
-    return None if error <= TOLERANCES[dtype] else f"{FAILED}: it is off the reference by {error:.1e}"
+    return why_not_trusted(lambda: reference_error(path, device, dtype, size), type_name(dtype), size)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from unified_trainer.kernels.wkv7 import saved_states
 from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
 from unified_trainer_torch.device import true_fp32
@@ -30,7 +31,7 @@ KERNELS: dict[str, Callable[[Tensor], Library]] = {
     "cuda": lambda r: cuda_kernels(r.shape[-1], r.dtype, r.device),
     "triton": _triton_kernels,
 }
-"""Each path's function from an input r to its library. All take the arguments of `kernels/wkv7.h`."""
+"""Each path's function from an input r to its library. All take the arguments of `wkv7.h`."""
 
 
 def run_path(path: str, inputs: Sequence[Tensor], state: Tensor, reset: Tensor | None) -> Outputs:
@@ -80,11 +81,9 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
-def _allocate_outputs(r: Tensor, state: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
-    rows, tokens, heads, size = r.shape
-    chunks = (tokens + CHUNK - 1) // CHUNK if save else 0
+def _allocate_outputs(r: Tensor, state: Tensor, path: str, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     y, end_state = _empty_like(r, state)
-    return y, end_state, state.new_empty(rows, heads, chunks, size + CHUNK, size)
+    return y, end_state, state.new_empty(saved_states(path, *r.shape) if save else 0)
 
 
 @torch.library.custom_op("unified_trainer::wkv7", mutates_args=())
@@ -92,7 +91,7 @@ def _forward(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, reset: Tensor | None,
     state: Tensor, path: str, save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    y, end_state, saved = _allocate_outputs(r, state, save)
+    y, end_state, saved = _allocate_outputs(r, state, path, save)
     inputs = _contiguous(r, w, k, v, a, b, reset, state)
     KERNELS[path](r)("wkv7_forward", *r.shape[:3], *inputs, y, end_state, saved if save else None)
     return y, end_state, saved
@@ -128,7 +127,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_end_state: Tensor | None, _: N
     return *gradients, None, d_state, None, None
 
 
-_forward.register_fake(lambda r, *rest: _allocate_outputs(r, rest[-3], rest[-1]))
+_forward.register_fake(lambda r, *rest: _allocate_outputs(r, *rest[-3:]))
 _backward.register_fake(lambda *inputs: _empty_like(*inputs[:6], inputs[-2]))
 _forward.register_autograd(_differentiate, setup_context=_setup_context)
 

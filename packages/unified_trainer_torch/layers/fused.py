@@ -1,4 +1,4 @@
-"""A decoder's norm, gate, convolution and attention through `kernels/decoder_cpu.cpp`, in both passes."""
+"""A decoder's norm, gate, convolution and attention through `decoder_cpu.cpp`, in both passes."""
 
 from typing import Any, NamedTuple
 

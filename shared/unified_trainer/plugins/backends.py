@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 from unified_trainer.config.schema import Precision, RunConfig
 from unified_trainer.distributed.assignment import DeviceAssignment
@@ -15,8 +15,9 @@ from unified_trainer.distributed.world import RankInfo, World
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import Footprint
-from unified_trainer.engine.protocol import Array, Engine, LanguageEngine
+from unified_trainer.engine.protocol import Engine, LanguageEngine
 from unified_trainer.engine.recipe import Recipe
+from unified_trainer.kernels.wkv7_reference import Wkv7Path
 from unified_trainer.models import AnyModelConfig, ModelConfig, TransformersConfig
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.errors import InputError, install_command, suggest
@@ -24,21 +25,6 @@ from unified_trainer.utils.hardware import Accelerator, find_accelerator
 from unified_trainer.utils.installation import entry_points
 
 log = logging.getLogger(__name__)
-
-
-class Wkv7Problem(NamedTuple):
-    """The arguments of RWKV-7's recurrence, and the gradients of its two outputs."""
-
-    inputs: list[Array]
-    """r, w, k, v, a and b."""
-    state: Array
-    reset: Array
-    dy: Array
-    d_state: Array
-
-
-Wkv7Path = Callable[[Wkv7Problem], list[Array]]
-"""A function that returns y and the last state, and then the gradients of the inputs and the first state."""
 
 
 class BackendModule(Protocol):

@@ -4,17 +4,17 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unified_trainer.kernels.build import SOURCES, Unavailable
+from unified_trainer.kernels.compilers import VECTOR_FLAGS
 from unified_trainer.models import RWKV7Config
 from unified_trainer.utils.errors import InputError
-from unified_trainer_torch.kernels.build import Argument, Unavailable, pack
-from unified_trainer_torch.kernels.native import VECTOR_FLAGS, cpu_library, vector_flags
+from unified_trainer_torch.kernels.native import Argument, cpu_library, pack, vector_flags
 from unified_trainer_torch.rwkv.compressor import arithmetic as fixed
 from unified_trainer_torch.rwkv.compressor.arithmetic import Floats, Rounded, product, sigmoid
 
@@ -23,7 +23,7 @@ log = logging.getLogger("unified_trainer.torch")
 Predictor = Callable[[NDArray[np.int32]], NDArray[np.float64]]
 """A function that takes each segment's last byte, advances its state, and gives the next's frequencies."""
 
-SOURCE = Path(__file__).with_name("predictor.cpp")
+SOURCE = SOURCES / "predictor.cpp"
 _LOW_RANK = ("w1", "w2", "a1", "a2", "v1", "v2", "g1", "g2")
 _COLUMNS = 16
 _VECTORS = ("x_r", "x_w", "x_k", "x_v", "x_a", "x_g", "w0", "a0", "v0", "k_k", "k_a", "r_k")

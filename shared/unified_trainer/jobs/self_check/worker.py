@@ -16,11 +16,12 @@ from safetensors.numpy import load_file
 from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.protocol import Array
-from unified_trainer.jobs.self_check import recurrence, training
+from unified_trainer.jobs.self_check import training
 from unified_trainer.jobs.self_check.cases import OPERATOR_SHARE, TOLERANCES, WKV7, Case, Outcome
 from unified_trainer.jobs.self_check.decoding import decode
 from unified_trainer.jobs.self_check.objectives import made_comparable
 from unified_trainer.jobs.self_check.supervisor import Job, reference_file
+from unified_trainer.kernels import wkv7_reference
 from unified_trainer.plugins.backends import Backend, BackendModule, find_backend
 from unified_trainer.utils.allocator import status_bytes, tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
@@ -109,13 +110,13 @@ def _peak_memory(backend: BackendModule) -> int | None:
 
 
 def _check_wkv7(case: Case, backend: BackendModule) -> Iterator[Outcome]:
-    problem = recurrence.make_problem(case.precision)
-    expected = dict(zip(recurrence.RESULTS, recurrence.solve(problem), strict=True))
+    problem = wkv7_reference.make_problem(case.precision)
+    expected = dict(zip(wkv7_reference.RESULTS, wkv7_reference.solve(problem), strict=True))
     for name, path in backend.wkv7_paths(case.precision).items():
         if isinstance(path, str):
             yield Outcome(str(case), "skipped", path, name)
         else:
-            found = dict(zip(recurrence.RESULTS, path(problem), strict=True))
+            found = dict(zip(wkv7_reference.RESULTS, path(problem), strict=True))
             yield compare(case, found, expected)._replace(path=name)
 
 

@@ -4,23 +4,19 @@ import ctypes
 import hashlib
 import logging
 import platform
-import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
-from torch import Tensor
 
 from unified_trainer.utils.files import atomic_file, sha256_of, write_atomically
 from unified_trainer.utils.platform import CACHE_ENV, cache_folder
 
-log = logging.getLogger("unified_trainer.torch")
+log = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
-
-Argument = Tensor | int | float | None
+SOURCES = Path(__file__).with_name("csrc")
 
 
 class Unavailable(Exception):
@@ -44,18 +40,6 @@ def load_library(command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL
             return _load_or_build(Path(folder, name), command, sources)
     except OSError as error:
         raise Unavailable(f"its library does not load: {error}") from error
-
-
-def pack(*arguments: Argument) -> bytes:
-    """Pack arguments as a C struct of pointers, `int64_t` and `double`. The tensors must outlive its use."""
-    codes, values = "", []
-    for value in arguments:
-        codes += "d" if isinstance(value, float) else "Q"
-        if type(value) is not int and isinstance(value, Tensor):  # The second test alone is slow.
-            assert value.is_contiguous()
-            value = value.data_ptr()
-        values.append(value or 0)
-    return struct.pack(codes, *values)
 
 
 def _load_or_build(path: Path, command: Sequence[str], sources: Sequence[Path]) -> ctypes.CDLL:

@@ -15,7 +15,7 @@ constexpr int64_t DEPTH = 256, HEIGHT = 16 * ROWS, WIDTH = 512;  // What is copi
 int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Memory that the next product reads. Some of it is fetched with each tile, while the arithmetic goes on.
-struct Upcoming {
+struct NextMatrix {
     const float *next = nullptr, *end = nullptr;
 
     void fetch(int64_t lines) {
@@ -38,7 +38,7 @@ void multiply_edge(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matri
 
 // `panels` holds b as strips of COLUMNS, each in one piece.
 void multiply_block(int64_t rows, int64_t inner, int64_t columns, Matrix a, float* panels, Matrix c,
-                    bool adds, Upcoming& upcoming) {
+                    bool adds, NextMatrix& upcoming) {
     for (int64_t j = 0; j < columns; j += COLUMNS)
         for (int64_t i = 0; i < rows; i += ROWS) {
             const Matrix b{panels + j * inner, COLUMNS};
@@ -51,7 +51,7 @@ void multiply_block(int64_t rows, int64_t inner, int64_t columns, Matrix a, floa
         }
 }
 
-void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c, Upcoming upcoming = {}) {
+void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c, NextMatrix upcoming = {}) {
     static thread_local std::vector<vec> room((WIDTH + HEIGHT) * DEPTH / LANES);
     float* const panels = (float*)room.data();
     const Matrix gathered{panels + WIDTH * DEPTH, HEIGHT};
@@ -103,7 +103,7 @@ struct Grouped {
     int64_t rows, inner, columns;
     Matrix a, b, c;
 
-    void multiply_strip(int64_t group, int64_t j, int64_t width, Upcoming upcoming) const {
+    void multiply_strip(int64_t group, int64_t j, int64_t width, NextMatrix upcoming) const {
         const int64_t first = group ? ends[group - 1] : 0, count = ends[group] - first;
         Matrix own = (is_outer ? c : b).from(0, j);
         own.data += group * apart;
@@ -124,7 +124,7 @@ extern "C" int grouped_product(const Grouped* p, ParallelFor threads) {
     return for_each(threads, p->threads, [&](int64_t) {
         for (int64_t task = next++, following; task < p->groups * strips; task = following) {
             following = next++;
-            Upcoming upcoming;
+            NextMatrix upcoming;
             if (strips == 1 && following < p->groups && !p->is_outer)
                 upcoming = {p->b.data + following * p->apart, p->b.data + (following + 1) * p->apart};
             const int64_t j = task % strips * width;

@@ -1,6 +1,7 @@
 // Matrices of floats, and the innermost part of their product.
 #pragma once
 #include "cpu.h"
+#include "upcoming.h"
 
 #define UNROLLED _Pragma("GCC unroll 32")
 
@@ -62,11 +63,12 @@ inline void copy(int64_t rows, int64_t columns, Matrix from, Matrix to) {
 
 // c = a @ b, or c += a @ b, for a tile of c whose sums stay in registers. Only `a` may be turned.
 template <int ROWS, int VECTORS>
-INLINE void multiply_tile(int64_t inner, Matrix a, Matrix b, Matrix c, bool adds) {
+INLINE void multiply_tile(int64_t inner, Matrix a, Matrix b, Matrix c, bool adds, Upcoming* upcoming = nullptr) {
     vec sums[ROWS][VECTORS] = {};
     UNROLLED for (int i = 0; i < ROWS * VECTORS; i++)
         __builtin_prefetch(c[i / VECTORS] + i % VECTORS * LANES, 1);
     for (int64_t k = 0; k < inner; k++) {
+        if (upcoming && k % 8 == 0) upcoming->fetch();
         vec right[VECTORS];
         UNROLLED for (int j = 0; j < VECTORS; j++) right[j] = load(b[k] + j * LANES);
         UNROLLED for (int i = 0; i < ROWS; i++) {
@@ -78,5 +80,18 @@ INLINE void multiply_tile(int64_t inner, Matrix a, Matrix b, Matrix c, bool adds
         float* place = c[i / VECTORS] + i % VECTORS * LANES;
         const vec sum = sums[i / VECTORS][i % VECTORS];
         store(place, adds ? load(place) + sum : sum);
+    }
+}
+
+// The same for matrices that are small enough to need no copies. The columns are a multiple of 2 LANES.
+template <bool adds>
+void multiply_in_cache(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c,
+                       Upcoming& upcoming) {
+    constexpr int ROWS = LANES == 16 ? 8 : 4;
+    for (int64_t j = 0; j < columns; j += 2 * LANES) {
+        int64_t i = 0;
+        for (; i + ROWS <= rows; i += ROWS)
+            multiply_tile<ROWS, 2>(inner, a.from(i), b.from(0, j), c.from(i, j), adds, &upcoming);
+        for (; i < rows; i++) multiply_tile<1, 2>(inner, a.from(i), b.from(0, j), c.from(i, j), adds);
     }
 }

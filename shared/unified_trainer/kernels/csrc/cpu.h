@@ -68,7 +68,8 @@ INLINE float total(vec x) {
     return totals[0];
 }
 
-// torch's own `torch_parallel_for`. Threads of ours would compete with those that torch leaves spinning.
+// Runs tasks on the framework's threads, with the signature of `torch_parallel_for`. Threads of ours would
+// compete with those that a framework leaves spinning.
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain,
                                void (*run)(int64_t begin, int64_t end, void* context), void* context);
 

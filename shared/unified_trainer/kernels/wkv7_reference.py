@@ -1,25 +1,41 @@
 """RWKV-7's recurrence and its gradients by their definitions, in NumPy's float64, one token at a time."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
-from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import Array
-from unified_trainer.plugins.backends import Wkv7Problem
+from unified_trainer.kernels.operators import Array
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 
 RESULTS = ("y", "the last state", *(f"the gradient of {name}" for name in (*"rwkvab", "the first state")))
 """What a path returns, in order."""
-_ROWS, _TOKENS, _HEADS, _SIZE = 2, 150, 2, 64
+_ROWS, _TOKENS, _HEADS = 2, 150, 2
 
 
-def make_problem(precision: Precision) -> Wkv7Problem:
+class Wkv7Problem(NamedTuple):
+    """The arguments of RWKV-7's recurrence, and the gradients of its two outputs."""
+
+    inputs: list[Array]
+    """r, w, k, v, a and b."""
+    state: Array
+    reset: Array
+    dy: Array
+    d_state: Array
+
+
+Wkv7Path = Callable[[Wkv7Problem], list[Array]]
+"""A function that returns y and the last state, and then the gradients of the inputs and the first state."""
+
+
+def make_problem(precision: str, size: int = 64) -> Wkv7Problem:
     """Return inputs in the model's ranges that the precision holds exactly. Only one row has resets."""
     random = np.random.RandomState(0)
-    r, z, k, v, key, gate, dy = random.normal(size=(7, _ROWS, _TOKENS, _HEADS, _SIZE))
+    r, z, k, v, key, gate, dy = random.normal(size=(7, _ROWS, _TOKENS, _HEADS, size))
     unit = key / np.linalg.norm(key, axis=-1, keepdims=True)
     exact = (r, -np.logaddexp(0, -3 * z) - 0.5, k, v, -unit, unit / (1 + np.exp(-gate)), dy)
     *inputs, dy = (x.astype(numpy_dtype(PRECISIONS[precision])).astype(np.float32) for x in exact)
-    state, d_state = random.normal(size=(2, _ROWS, _HEADS, _SIZE, _SIZE)).astype(np.float32)
+    state, d_state = random.normal(size=(2, _ROWS, _HEADS, size, size)).astype(np.float32)
     reset = np.zeros((_ROWS, _TOKENS), bool)
     reset[0, [20, 21, 64, 107]] = True
     return Wkv7Problem(inputs, state, reset, dy, d_state)
