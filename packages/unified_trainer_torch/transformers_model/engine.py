@@ -124,7 +124,7 @@ class TransformersEngine(LanguageModelEngine):
         """Give each document a row of its own, which isolates documents in a model of any kind."""
         if self._head_is_last is None:
             self._inspect_model()
-        passes = (_with_mask(rows) if self._aux_loss_coef else rows for rows in self._passes(batch))
+        passes = (_with_mask(rows) if self._aux_loss_coef else rows for rows in self._unpacked_passes(batch))
         return [{name: as_input(x, self.device) for name, x in with_targets(rows).items()} for rows in passes]
 
     def _objective_inputs(self, batch: Batch) -> Any:
@@ -134,7 +134,7 @@ class TransformersEngine(LanguageModelEngine):
         rows = {name: batch[name] for name in ("input_ids", "segment_ids") if name in batch}
         return self._model_inputs(rows | {"labels": numbers.astype(np.int32)})
 
-    def _passes(self, batch: Batch) -> list[Batch]:
+    def _unpacked_passes(self, batch: Batch) -> list[Batch]:
         """Return the rows of each pass through the model."""
         return unpacked(batch, on_cpu=self.device.type == "cpu")
 

@@ -106,7 +106,7 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
             return super().step_with(step, driver)
         passes, seeds = [], []
         for batch, seed in zip(step.batch.micro_batches, step.dropout_seeds, strict=True):
-            for index, rows in enumerate(super()._passes(batch)):
+            for index, rows in enumerate(super()._unpacked_passes(batch)):
                 passes.append(rows)
                 seeds.append(derive_seed(seed, index))
         batches = [[rows] for rows in _as_many_as_any_rank(passes)]
@@ -114,8 +114,8 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
         step = step._replace(batch=replace(step.batch, micro_batches=batches), dropout_seeds=seeds)
         return super().step_with(step, driver)
 
-    def _passes(self, batch: Batch) -> list[Batch]:
-        return batch if isinstance(batch, list) else _as_many_as_any_rank(super()._passes(batch))
+    def _unpacked_passes(self, batch: Batch) -> list[Batch]:
+        return batch if isinstance(batch, list) else _as_many_as_any_rank(super()._unpacked_passes(batch))
 
     def _probe(self, dtype: torch.dtype) -> None:
         """Probe the model in the place of the loss, where its weights are gathered, and in their dtype."""
