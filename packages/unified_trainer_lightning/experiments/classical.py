@@ -15,8 +15,12 @@ from sklearn.utils.validation import has_fit_parameter
 
 from unified_trainer.utils.errors import InputError, install_command, suggest
 from unified_trainer.utils.user_code import import_function
-from unified_trainer_lightning.experiments import Floats
 from unified_trainer_lightning.experiments.predictions import Scores, one_hot
+from unified_trainer_lightning.experiments.relations import (
+    Relations,
+    find_relations,
+    restore_relations,
+)
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.sections import CLASSICAL, ModelML
 from unified_trainer_lightning.experiments.stored import ESTIMATOR, RELATIONS, load_fitted, save_fitted
@@ -28,16 +32,6 @@ _PREDICTS_ARGMAX = ("RandomForestClassifier", "XGBClassifier")
 """Estimators whose `predict` would only walk all trees a second time."""
 _SCALE_FREE_LOSSES = ("squared_error", "absolute_error", "friedman_mse")
 _SCALE_FREE_OBJECTIVES = ("reg:squarederror", "reg:absoluteerror", "reg:quantileerror")
-
-Relations = dict[str, Floats]
-"""The features' `mean` and `scale`, the nearly constant `directions` among them, and the `reach` of each."""
-
-_NEARLY_CONSTANT = 0.1
-"""A combination's deviation, where each feature's is 1."""
-_CONSTANT = 1e-10
-"""Least squares gives such a combination no weight, as with the sum of a category's columns."""
-_REACH = 3
-"""How many times as far as any training row a row may depart from a relation."""
 
 
 def check(trial: Trial, classes: int, datamodule: str | None) -> list[str]:
@@ -85,7 +79,7 @@ def fit(inputs: FitInputs) -> FitResult:
     relations = None
     if model.type == "linear":  # In float32, it takes the rounding errors of collinear columns for signal.
         x = x.astype(float)
-        relations = _find_relations(x)
+        relations = find_relations(x)
         save_fitted(inputs.folder / RELATIONS, relations)
     with _as_input_error(model.label):
         pipeline.fit(x, train.y[rows], **weights)
@@ -107,7 +101,7 @@ def _predict(
     pipeline: Pipeline, classes: int, scale: TargetScale, relations: Relations | None, subset: Subset
 ) -> Scores:
     if not classes:
-        x = _restore_relations(subset.x.astype(float), relations) if relations else subset.x
+        x = restore_relations(subset.x.astype(float), relations) if relations else subset.x
         return Scores(scale.restore(np.asarray(pipeline.predict(x), float).reshape(len(subset))))
     outputs = _outputs(pipeline, classes)
     probabilities = decisions = None
@@ -192,26 +186,3 @@ def _as_input_error(label: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise InputError(f"In the model `{label}`: {error}") from None
-
-
-def _find_relations(x: Floats) -> Relations:
-    """Find the combinations of features that hardly vary in the training rows.
-
-    Of a weight in kg and in lb, the difference is nearly constant, and least squares gives it a huge
-    coefficient that fits its rounding errors. A row with a gap in one of the two, or a typing error, would be
-    off by thousands.
-    """
-    mean, scale = x.mean(0), np.where(np.ptp(x, 0) > 0, x.std(0), 1)
-    scaled = (x - mean) / scale
-    _, sizes, directions = np.linalg.svd(np.linalg.qr(scaled, mode="r"), full_matrices=False)
-    deviations = sizes / np.sqrt(len(x))
-    directions = directions[(deviations > _CONSTANT) & (deviations < _NEARLY_CONSTANT)]
-    reach = _REACH * abs(scaled @ directions.T).max(0)
-    return {"mean": mean, "scale": scale, "directions": directions, "reach": reach}
-
-
-def _restore_relations(x: Floats, relations: Relations) -> Floats:
-    """Move each row that breaks a relation to the nearest point that keeps it. Other rows stay."""
-    scale, directions = relations["scale"], relations["directions"]
-    departures = (x - relations["mean"]) / scale @ directions.T
-    return x - np.where(abs(departures) > relations["reach"], departures, 0) @ directions * scale

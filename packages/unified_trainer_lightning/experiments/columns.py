@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from unified_trainer.data.readers.table import Table
 from unified_trainer.utils.errors import InputError
 from unified_trainer_lightning.experiments import Floats
-from unified_trainer_lightning.experiments.cells import MARKERS, Column, is_currency, to_label
+from unified_trainer_lightning.experiments.cells import MARKERS, Column, to_label
+from unified_trainer_lightning.experiments.number_texts import is_currency
 from unified_trainer_lightning.experiments.sections import Kind
 
 _MOSTLY = 0.8

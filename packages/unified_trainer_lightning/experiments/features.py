@@ -1,7 +1,4 @@
-"""Turns a table's columns into a matrix of features, with transformers fitted on the training rows.
-
-Numbers are scaled so that neither a column's unit nor a lack of variation in it can upset a model.
-"""
+"""Turns a table's columns into a matrix of features, with transformers fitted on the training rows."""
 
 import shutil
 import warnings
@@ -14,12 +11,15 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
 
 from unified_trainer.utils.files import atomic_file, atomic_folder
 from unified_trainer_lightning.experiments import Floats, Indices
 from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import NormalizationModes, Scaler
+from unified_trainer_lightning.experiments.scaling import (
+    apply_scaling,
+    fit_scaling,
+)
 from unified_trainer_lightning.experiments.sections import BaseModelConfig
 from unified_trainer_lightning.experiments.stored import FEATURES, digest, load_fitted, save_fitted
 
@@ -42,22 +42,6 @@ _MATRIX = "matrix.npy"
 CACHE = ".cache"
 """The folder in which the trials of a fold keep their matrices."""
 
-_SCALERS = {
-    Scaler.MIN_MAX_SCALER: MinMaxScaler,
-    Scaler.ROBUST_SCALER: RobustScaler,
-    Scaler.STANDARD_SCALER: StandardScaler,
-}
-_ROUNDING = 1e-12
-"""A difference below this fraction of a value is a rounding error."""
-_JUMP = 30
-"""Values are outliers if they lie this many times as far from the median as all others."""
-_REACH = 3
-"""How far a new value may lie from the mean, in units of the root of the training rows' squared deviations.
-
-No training row lies beyond 1. At 3, a weight that least squares has fitted to noise moves a prediction by
-about three times the target's spread.
-"""
-
 
 def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModelConfig) -> Fitted:
     fitted: Fitted = {
@@ -72,7 +56,7 @@ def fit_features(table: pd.DataFrame, kinds: Mapping[str, str], model: BaseModel
         fitted["medians"] = np.nan_to_num(np.nanmedian(numbers, 0))
     fitted["has_gaps"] = np.isnan(numbers).any(0)
     filled = np.where(np.isnan(numbers), fitted["medians"], numbers)
-    fitted |= _fit_scaling(filled, Scaler(model.normalization_type), NormalizationModes(fitted["mode"]))
+    fitted |= fit_scaling(filled, Scaler(model.normalization_type), NormalizationModes(fitted["mode"]))
     for name, kind in kinds.items():
         if kind == "category":
             counts = table[name].value_counts().sort_index().sort_values(ascending=False, kind="stable")
@@ -108,7 +92,7 @@ def beyond_bounds(table: pd.DataFrame, fitted: Fitted) -> dict[str, NDArray[np.b
 def _transform_chunk(table: pd.DataFrame, fitted: Fitted) -> Matrix:
     numbers = _numbers(table, fitted)
     gaps = np.isnan(numbers)
-    numbers = _apply_scaling(np.where(gaps, fitted["medians"], numbers), fitted)
+    numbers = apply_scaling(np.where(gaps, fitted["medians"], numbers), fitted)
     blocks = [numbers, gaps[:, fitted["has_gaps"]]]
     for name, known in fitted["categories"].items():  # A rare or new one is all zeros.
         blocks.append(pd.Index(known).get_indexer(table[name])[:, None] == np.arange(len(known)))
@@ -200,71 +184,3 @@ def cached_features(
 
 def load_features(trial: Path) -> Fitted:
     return load_fitted(trial / FEATURES, trust_code=False)
-
-
-def _fit_scaling(numbers: Floats, kind: Scaler, mode: NormalizationModes) -> dict[str, Any]:
-    """Fit on training rows without gaps. The result has the `scaler`, and each column's `bounds`."""
-    scaler = _SCALERS[kind]()
-    medians = np.median(numbers, 0)
-    is_constant = np.ptp(numbers, 0) <= _ROUNDING * abs(medians)
-    numbers = np.where(is_constant, medians, numbers)
-    is_robust = kind == Scaler.ROBUST_SCALER and mode == NormalizationModes.ALL
-    is_outlier = _find_outliers(numbers, medians) if is_robust else np.zeros(numbers.shape, bool)
-    is_few = is_outlier.sum(0) <= max(2, 0.02 * len(numbers))
-    usual = ~(is_outlier & is_few)
-    reach = _REACH * np.sqrt(usual.sum(0)) * numbers.std(0, where=usual)
-    bounds = np.where(is_constant, medians, numbers.mean(0, where=usual) + np.stack([-reach, reach]))
-    fitted = {"scaler": scaler, "bounds": bounds}
-    if numbers.size and mode == NormalizationModes.ALL:
-        numbers = numbers.clip(*bounds)
-        # scikit-learn takes a spread below 2e-15 for none. A power of two changes no digit of its results.
-        sizes = np.where(is_constant, medians, np.ptp(numbers, 0))
-        fitted["units"] = units = np.ldexp(1.0, np.frexp(sizes)[1])
-        _fit_scaler(scaler, numbers / units, is_outlier.any(0) & ~is_few)
-    return fitted
-
-
-def _apply_scaling(numbers: Floats, fitted: Mapping[str, Any]) -> Floats:
-    """Apply what was fitted. Features of version 1 have no bounds and no units."""
-    if not numbers.size:
-        return numbers
-    if "bounds" in fitted:
-        numbers = numbers.clip(*fitted["bounds"])
-    if fitted["mode"] == NormalizationModes.ALL:
-        return fitted["scaler"].transform(numbers / fitted.get("units", 1))
-    if fitted["mode"] == NormalizationModes.TRIAL:
-        scaler = type(fitted["scaler"])()
-        if "bounds" not in fitted:
-            return scaler.fit_transform(numbers.T).T
-        _fit_scaler(scaler, numbers.T, _iqr(numbers.T) <= 1e-6 * np.ptp(numbers, 1))
-        return scaler.transform(numbers.T).T
-    return numbers
-
-
-def _fit_scaler(scaler: Any, numbers: Floats, is_sparse: Any) -> None:
-    """Fit a scaler. The robust one gets a column's range where its quartiles say nothing of its spread."""
-    scaler.fit(numbers)
-    if isinstance(scaler, RobustScaler):
-        ranges = np.ptp(numbers, 0)
-        is_sparse = (is_sparse | (_iqr(numbers) <= _ROUNDING * abs(scaler.center_))) & (ranges > 0)
-        scaler.scale_[is_sparse] = ranges[is_sparse]
-
-
-def _iqr(numbers: Floats) -> Floats:
-    """Return each column's interquartile range."""
-    low, high = np.percentile(numbers, (25, 75), 0)
-    return high - low
-
-
-def _find_outliers(numbers: Floats, medians: Floats) -> Any:
-    """Mark the values beyond a wide gap, such as a typing error. A long tail has none, and stays as it is."""
-    is_outlier = np.zeros(numbers.shape, bool)
-    spreads = _iqr(numbers)
-    may_have_outliers = (spreads > _ROUNDING * abs(medians)) & (np.ptp(numbers, 0) > _JUMP * spreads)
-    for column in np.flatnonzero(may_have_outliers):
-        distances = abs(numbers[:, column] - medians[column])
-        levels = np.concatenate([spreads[[column]], np.sort(distances[distances > spreads[column]])])
-        jumps = levels[1:] > _JUMP * levels[:-1]
-        if jumps.any():
-            is_outlier[:, column] = distances > levels[jumps.argmax()]
-    return is_outlier

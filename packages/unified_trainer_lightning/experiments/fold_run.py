@@ -19,7 +19,8 @@ from unified_trainer_lightning.experiments.config import ExperimentConfig
 from unified_trainer_lightning.experiments.dataset import TabularData
 from unified_trainer_lightning.experiments.enums import RunModes
 from unified_trainer_lightning.experiments.folds import FoldIndices
-from unified_trainer_lightning.experiments.metrics import MetricSelection, initial_best, named_metrics
+from unified_trainer_lightning.experiments.metrics import named_metrics
+from unified_trainer_lightning.experiments.monitor import MetricSelection, initial_best
 from unified_trainer_lightning.experiments.predictions import Predictions, Scores, write_csv
 from unified_trainer_lightning.experiments.search import Trial
 from unified_trainer_lightning.experiments.stored import PREDICTIONS, RESULT, TRIAL, digest

@@ -1,4 +1,4 @@
-"""Which rows each fold trains, validates and tests on, and under which regime."""
+"""Decides which rows each fold trains, validates and tests on, and under which regime."""
 
 import warnings
 from contextlib import suppress

@@ -53,7 +53,7 @@ def find_leaks(dataset: TabularData) -> list[str]:
 
 
 def _sample(dataset: TabularData, random: np.random.Generator) -> Indices:
-    """Return some rows. Classes get equal room, and one too rare to be learnt gets none."""
+    """Return a sample of rows, with the same limit for each class. One too rare to be learnt is left out."""
     rows = random.permutation(len(dataset.y))
     if not dataset.classes:
         return rows[:_MAX_ROWS]

@@ -22,7 +22,7 @@ from unified_trainer_lightning.experiments.features import CACHE
 from unified_trainer_lightning.experiments.fingerprint import Fingerprints
 from unified_trainer_lightning.experiments.fold_run import FoldRun, fitting_module
 from unified_trainer_lightning.experiments.folds import FoldIndices, build_folds, check_fold, find_fold_ids
-from unified_trainer_lightning.experiments.metrics import MetricSelection
+from unified_trainer_lightning.experiments.monitor import MetricSelection
 from unified_trainer_lightning.experiments.search import Trial, build_trials
 from unified_trainer_lightning.experiments.stored import debug_folder, digest, lock_fold, prepare_folder
 from unified_trainer_lightning.experiments.summary import ExperimentResult, write_summary

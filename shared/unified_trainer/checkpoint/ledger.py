@@ -55,7 +55,7 @@ class Ledger(ABC):
         return
 
     def add(self, path: Path, values: Mapping[str, Any]) -> None:
-        """Enter the checkpoint that is about to be saved. Another run's at its path is set aside."""
+        """Record the checkpoint that is about to be saved. Another run's at its path is set aside."""
         serial = max(time.time_ns(), self.entries[-1]["serial"] + 1 if self.entries else 0)
         replaced = _serial(Checkpoint(path)) if (path / MANIFEST).exists() else None
         kept = [entry for entry in self.entries if entry["serial"] != replaced]

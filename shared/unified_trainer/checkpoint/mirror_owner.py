@@ -1,4 +1,4 @@
-"""Tells whose a mirror is, and refuses one that is not the run's own. Nothing here writes."""
+"""Tells which run a mirror belongs to, and refuses another run's. Nothing here writes."""
 
 from collections.abc import Collection, Mapping
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Makes a source of records in memory: a JSONL file in the cache, named after its content.
+"""Turns records in memory into a source: a JSONL file in the cache, named after its content.
 
 A config names it as `<train_data 0123456789abcdef>`. So any process finds the records, and none of them
 is in the run's folder.
@@ -28,8 +28,9 @@ from unified_trainer.data.readers.base import (
 from unified_trainer.data.readers.in_memory import as_plain_value, items_in
 from unified_trainer.data.readers.json_text import json_values
 from unified_trainer.data.readers.records import Record, make_record
+from unified_trainer.data.store import cache_failure
 from unified_trainer.schema.types import as_user_path
-from unified_trainer.utils.errors import InputError, first_line, write_failure
+from unified_trainer.utils.errors import InputError, first_line
 from unified_trainer.utils.files import sha256_of
 from unified_trainer.utils.platform import cache_folder
 
@@ -64,8 +65,7 @@ def as_source(data: Any, name: str, config: DataConfig) -> Path:
         if not _is_intact(cached_file(path, config)):  # Another process may be reading it.
             scratch.replace(cached_file(path, config))
     except OSError as error:
-        failure = write_failure(folder, error)
-        raise type(failure)(f"`data.cache_dir`: {failure}") from error
+        raise cache_failure(folder, error) from error
     finally:
         if folder.is_dir():
             scratch.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.chats.formatter import ChatFormatter
-from unified_trainer.data.packing.packed import TOO_LONG
+from unified_trainer.data.packing.packed import LENGTH_REASONS, TOO_LONG
 from unified_trainer.data.packing.windows import Counts, TokenRows, Windows
 from unified_trainer.data.portable import is_portable
 from unified_trainer.data.readers.base import with_hint_of_pairs
@@ -74,7 +74,7 @@ def check_not_empty(path: Path, store: TokenStore, rows: TokenRows) -> None:
 
 
 def _dropped_for_length(rows: TokenRows) -> bool:
-    return any("row" in reason for reason in rows.counts.dropped)
+    return any(reason in LENGTH_REASONS for reason in rows.counts.dropped)
 
 
 def check_has_responses(config: DataConfig) -> None:

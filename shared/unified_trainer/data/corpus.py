@@ -214,8 +214,8 @@ def train_size(total: int, fraction: float | None) -> int:
 def _end_of_training(store: TokenStore, fraction: float | None, seq_len: int) -> int:
     """Return the index of the first token that is held out. Stored runs depend on it.
 
-    Examples are held out by record. In plain text, the cut moves back to the start of its document, unless
-    that is further than both a row and the held-out length: with 500 tokens held out, by at most 500.
+    Examples are held out by record. In plain text, the cut moves back to the start of its document if that
+    is near enough. With 500 tokens held out it moves by at most 500, or by a row if that is longer.
     """
     if store.origins is not None:
         origins = store.origins

@@ -166,9 +166,14 @@ def cached_folder(cache: Path, key: Any, write: Callable[[Path], None]) -> Path:
                 with atomic_folder(folder) as scratch:
                     write(scratch)
     except OSError as error:
-        failure = write_failure(cache, error)
-        raise type(failure)(f"`data.cache_dir`: {failure}") from error
+        raise cache_failure(cache, error) from error
     return folder
+
+
+def cache_failure(folder: Path, error: OSError) -> Exception:
+    """Return the error for a failed write to the cache, with the setting that moves it."""
+    failure = write_failure(folder, error)
+    return type(failure)(f"`data.cache_dir`: {failure}")
 
 
 def _is_intact(folder: Path) -> bool:

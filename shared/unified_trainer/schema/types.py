@@ -146,7 +146,7 @@ Period = Count | Literal["epoch"] | None
 Reference = Annotated[str, AfterValidator(_check_reference)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(as_user_path)]
 
-# Arguments in Python. NumPy's numbers count, but but no text, no 1.0 for 1, and a bool only as a rate.
+# Arguments in Python. NumPy's numbers count. A text does not, nor 1.0 for 1, and a bool only as a rate.
 StrictInteger = Annotated[int, BeforeValidator(_only_integer)]
 StrictNonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_only_integer)]
 StrictCount = Annotated[int, Field(ge=1), BeforeValidator(_only_integer)]

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import RandomSampler
 
 from unified_trainer.utils.errors import InputError, quoted, suggest
+from unified_trainer.utils.modes import module_mode
 from unified_trainer_lightning.experiments import Floats, registry
 from unified_trainer_lightning.experiments.neural.loading import TableDataModule
 from unified_trainer_lightning.experiments.neural.mlp import Mlp
@@ -120,13 +121,9 @@ def compute_scores(
     rows, classes = shape
     if isinstance(getattr(loader, "sampler", None), RandomSampler):
         raise InputError("A loader for validation or testing shuffles, but scores go to rows by their place.")
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    with torch.no_grad():
+    with module_mode(module, training=False), torch.no_grad():
         batches = (_on_device(module, data, convert(batch)) for batch in itertools.islice(loader, limit))
         chunks = [_outputs(module, batch, index) for index, batch in enumerate(batches)]
-    for layer, mode in modes:
-        layer.training = mode
     if not all(isinstance(chunk, torch.Tensor) and chunk.is_floating_point() for chunk in chunks):
         problem = "should give a tensor of logits or values, in `predict_step` or `forward`"
         raise InputError(f"`{name}` {problem}.")

@@ -18,6 +18,10 @@ from unified_trainer.engine.protocol import NO_TARGET, Batch
 from unified_trainer.utils.errors import InputError
 
 TOO_LONG = "longer than a row"
+REPLY_CUT_OFF = "with no reply within a row"
+DIFFERENCE_CUT_OFF = "with identical replies within a row"
+LENGTH_REASONS = (TOO_LONG, REPLY_CUT_OFF, DIFFERENCE_CUT_OFF)
+"""The reasons for dropping an example or a pair that a longer row would remove."""
 _STORED_COUNTS = ("documents", "tokens", "targets", "places")
 _PACKED_TOGETHER = 1 << 14
 """The number of documents that are packed with each other, so that memory does not grow with the data."""
@@ -185,7 +189,7 @@ class _Planner:
         bounds = zip(starts.tolist(), ends.tolist(), strict=True)
         targets = np.array([np.count_nonzero(trained[start + 1 : end]) for start, end in bounds])
         if self._config.overlong == "truncate":
-            reason = "with no reply within a row"
+            reason = REPLY_CUT_OFF
         else:
             reason = TOO_LONG
             targets[overlong] = 0

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unified_trainer.config.data import DataConfig
-from unified_trainer.data.packing.packed import TOO_LONG, PackedRows
+from unified_trainer.data.packing.packed import DIFFERENCE_CUT_OFF, REPLY_CUT_OFF, TOO_LONG, PackedRows
 from unified_trainer.data.packing.windows import Counts
 from unified_trainer.data.store import TokenStore
 from unified_trainer.utils.errors import InputError
@@ -38,11 +38,10 @@ def build_pair_rows(
     kept = np.ones(len(starts), bool)
     truncates = config.overlong == "truncate"
     for index in np.flatnonzero(overlong).tolist():
-        if (
-            reason := _lost_by_cutting(store.tokens, trained, starts[index], ends[index])
-            if truncates
-            else TOO_LONG
-        ):
+        reason: str | None = TOO_LONG
+        if truncates:
+            reason = _lost_by_cutting(store.tokens, trained, starts[index], ends[index])
+        if reason:
             dropped[reason] += 1
             kept[index] = False
     pieces = np.stack([starts[kept], ends[kept]], -1).reshape(-1, 2)
@@ -58,8 +57,8 @@ def build_pair_rows(
 def _lost_by_cutting(
     tokens: NDArray[Any], trained: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]
 ) -> str | None:
-    """Say why a pair that is cut to these bounds has nothing to prefer, if it has not."""
+    """Return why a pair is of no use once it is cut to these bounds, or None if its replies still differ."""
     chosen, rejected = map(slice, starts, ends)
     if not (trained[chosen].any() and trained[rejected].any()):
-        return "with no reply within a row"
-    return "with identical replies within a row" if np.array_equal(tokens[chosen], tokens[rejected]) else None
+        return REPLY_CUT_OFF
+    return DIFFERENCE_CUT_OFF if np.array_equal(tokens[chosen], tokens[rejected]) else None

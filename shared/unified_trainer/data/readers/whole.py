@@ -1,7 +1,8 @@
 """Reads records with all their fields, for commands that write them again or hand them to a user's code."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from unified_trainer.data.readers.base import DataFile, encoding_fix, file_forma
 from unified_trainer.data.readers.delimited import read_cells
 from unified_trainer.data.readers.files import data_files, files_of_split, is_dataset
 from unified_trainer.data.readers.json_text import json_values
-from unified_trainer.data.readers.records import DATASETS, Record, make_record, open_dataset
+from unified_trainer.data.readers.records import DATASETS, PickColumns, Record, Row, make_record, open_dataset
 from unified_trainer.utils.errors import InputError, quoted
 
 
@@ -32,7 +33,7 @@ def whole_records(
     path = source.path
     if is_dataset(source):
         tables, data = open_dataset(source, role)
-        yield from _table_records(tables.dataset_rows, path, data, path)
+        yield from _table_records(partial(tables.dataset_rows, data, path), path)
         return
     files, _ = data_files(path, encoding)
     for file in files_of_split(path, files, encoding, role) if path.is_dir() else files:
@@ -41,7 +42,7 @@ def whole_records(
             file, encoding, f"{encoding_fix(encoding_field)}.", missing_field_fix=missing_field_fix
         )
         if kind == "parquet":
-            yield from _table_records(DATASETS.load(f"Reading {file}").parquet_rows, file, file)
+            yield from _table_records(partial(DATASETS.load(f"Reading {file}").parquet_rows, file), file)
         elif kind in ("csv", "tsv"):
             yield from _delimited_records(text, fields)
         elif kind:
@@ -57,14 +58,16 @@ def whole_record(value: Any, fields: Sequence[str], path: Path, line: int) -> Re
     return make_record(value, fields, path, line)._replace(keys=fields[:1])
 
 
-def _table_records(read_rows: Any, path: Path, *arguments: Any) -> Iterator[Record]:
+def _table_records(
+    read_rows: Callable[[PickColumns], Iterable[tuple[Row, float]]], path: Path
+) -> Iterator[Record]:
     names: list[str] = []
 
     def all_columns(columns: Iterable[str]) -> list[str]:
         names[:] = columns
         return names
 
-    for number, (row, _) in enumerate(read_rows(*arguments, all_columns), 1):
+    for number, (row, _) in enumerate(read_rows(all_columns), 1):
         yield Record({name: row.get(name) for name in names}, path, number, names)
 
 
