@@ -56,7 +56,7 @@ BACKEND = Backend(
 
 if TYPE_CHECKING:  # mypy holds each module to the protocol through which the core calls it.
     from unified_trainer.jobs.compress import CompressorPlugin
-    from unified_trainer.model_io.rwkv_file import PthPlugin
+    from unified_trainer.model_io.tensor_file import PthPlugin
     from unified_trainer.model_io.transformers_model import TransformersPlugin
     from unified_trainer.plugins.backends import TransformersBackendModule
     from unified_trainer_torch import backend, pth

@@ -11,6 +11,7 @@ pytest.importorskip("peft")
 pytest.importorskip("mlx_lm")
 
 from bases import FineTunes, edit_json, in_transformers, save_published
+from golden import WEIGHTS_FILE
 from support import snapshot, write_text
 from toy_tokenizer import byte_pairs
 from unified_trainer.jobs import export_cost, export_engines
@@ -119,8 +120,8 @@ def test_a_check_that_could_prove_nothing_writes_nothing(run, tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match=r"needs llama.cpp \(missing: llama-results"):
         export(run, tmp_path / "out" / "model.gguf", verify=True)
-    with pytest.raises(InputError, match="does not check `--format rwkv`"):
-        export(run, tmp_path / "model.pth", format="rwkv", verify=True)
+    with pytest.raises(InputError, match=r"reads only \.pth files"):
+        export(WEIGHTS_FILE, tmp_path / "model.safetensors", format="rwkv", verify=True)
     assert not any(tmp_path.iterdir())
 
 

@@ -25,8 +25,7 @@ SETTINGS = {
     "bf16": ({"precision": "bf16"}, 5e-2),
 }
 """Each with its tolerance, which is a few roundings of its precision."""
-CASES = [case for case in product(["rwkv7", "qwen3_5_moe-all"], SETTINGS) if case != ("rwkv7", "lora")]
-"""RWKV-7 takes no adapters."""
+CASES = list(product(["rwkv7", "qwen3_5_moe-all"], SETTINGS))
 
 
 class LogLikelihood(TokenObjective):

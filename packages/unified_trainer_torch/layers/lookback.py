@@ -1,5 +1,6 @@
 """A recurrent layer's `Lookback`, whose gradients add the copies of a token in a fixed order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,13 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from unified_trainer.models.chunks import scan_by_loop
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lookback import Lookback
+from unified_trainer.models.tuned_state import carry_initial_state
 
 
 def build_lookback(context: BatchContext) -> Lookback:
-    found = Lookback.of(context, torch, _take)
+    found = Lookback.of(context, torch, _take, _carry_initial)
     return found if found.reset is None else replace(found, reset=found.reset.contiguous())
+
+
+@torch.compiler.disable  # It would unroll the loop over the chunks.
+def _carry_initial(inputs: Sequence[Tensor], initial: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
+    scan, widened = scan_by_loop(torch.stack, torch.unbind), [x.float() for x in inputs]
+    with torch.autocast(reset.device.type, enabled=False):
+        y, state = carry_initial_state(torch, scan, widened, initial.float(), reset)
+    return y.to(inputs[0].dtype), state
 
 
 def _take(x: Tensor, indices: Tensor) -> Tensor:

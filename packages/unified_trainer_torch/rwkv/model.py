@@ -33,13 +33,14 @@ class RWKV7(LanguageModel):
     def _with_weights(cls, config: RWKV7Config, weights: Mapping[str, Array]) -> Self:
         with torch.device("meta"):
             model = cls(config)
-        model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, assign=True)
+        tensors = {name: torch.from_numpy(x.astype("float32", copy=False)) for name, x in weights.items()}
+        model.load_state_dict(tensors, assign=True)
         return model.eval()
 
     def forward(self, tokens: Tensor | Mapping[str, Tensor], cache: ModelCache | None = None) -> Tensor:
         """Return the logits after each of the [rows, tokens] ids.
 
-        A mapping gives them as `input_ids`. Wherever its `segment_ids` change, the state starts from zero.
+        A mapping gives them as `input_ids`. Wherever its `segment_ids` change, the state starts anew.
         """
         batch = tokens if isinstance(tokens, Mapping) else {"input_ids": tokens}
         input_ids, segment_ids = batch["input_ids"], batch.get("segment_ids")

@@ -21,7 +21,7 @@ def export_command(
         str | None,
         Option(
             help="hf for Transformers or gguf for llama.cpp, with any adapter merged; peft or mlx for the "
-            "adapter alone; or rwkv. By default hf, or gguf if OUT ends in .gguf."
+            "adapter alone; or rwkv. By default hf, or gguf or rwkv if OUT ends in .gguf or .pth."
         ),
     ] = None,
     dtype: Annotated[
@@ -32,7 +32,7 @@ def export_command(
         ),
     ] = "auto",
     adapter: Annotated[
-        bool, Option("--adapter", help="Write the adapter alone: not merged, and with no copy of its base.")
+        bool, Option("--adapter", help="Write the adapter or the tuned state alone, without its base.")
     ] = False,
     verify: Annotated[
         bool,

@@ -19,7 +19,8 @@ Model = Annotated[
 Backend = Annotated[str, Option(help="jax, torch, lightning or mlx. auto prefers the run's own.")]
 Ema = Annotated[bool, Option("--ema", help="Use the averaged weights.")]
 Base = Annotated[
-    Path | None, Option(metavar="MODEL", help="Where the base of a LoRA adapter lies, if it has moved.")
+    Path | None,
+    Option(metavar="MODEL", help="The base of an adapter that has moved, or of a file of RWKV-7's states."),
 ]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import and run the code that the model names.")]
 TrustObjective = Annotated[

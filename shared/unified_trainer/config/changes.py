@@ -30,7 +30,7 @@ _FREE_IN_A_BRANCH = (
 
 def check_resume(saved: RunConfig, config: RunConfig, where: str | None = None) -> None:
     free = {leaf.name for leaf in leaves() if leaf.free}
-    if saved.model.lora:  # The base is known by its fingerprint.
+    if saved.model.has_adapter:  # The base is known by its fingerprint.
         free |= {"model.pretrained", "model.revision"}
     if saved.objective.type == "grpo" and saved.model.pretrained:  # It only limits the prompts.
         free.add("data.seq_len")
@@ -80,9 +80,11 @@ def check_pretrained(
     saved: TextModelConfig, model: TextModelConfig, fix: str = "Remove these fields: they follow from it."
 ) -> None:
     """Refuse settings that change the shapes of the pretrained tensors, or the size of their heads."""
+    if getattr(model, "state_tuning", False):  # It adds the states that the pretrained model lacks.
+        saved = saved.model_copy(update={"initial_state": True})
     if _shapes(saved) != _shapes(model):
         free: tuple[str, ...] = ("model.pretrained", "model.dropout", "model.revision", "model.lora")
-        free += ("model.frozen_dtype", "model.quantization")
+        free += ("model.frozen_dtype", "model.quantization", "model.state_tuning")
         changes = _changes(saved, model, lambda name: not name.startswith(free), "model.")
         raise InputError(
             f"`model.pretrained` names a model whose tensors do not fit this config: {changes}. {fix}"

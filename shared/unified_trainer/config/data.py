@@ -33,7 +33,7 @@ from unified_trainer.schema.types import (
 from unified_trainer.utils.encoding import is_encoding
 from unified_trainer.utils.errors import suggest
 
-CHATML, NO_TEMPLATE = "chatml", "none"
+CHATML, WORLD, NO_TEMPLATE = "chatml", "rwkv_world", "none"
 SEQ_LEN, PRETRAINED_SEQ_LEN, LONGEST_SEQ_LEN = 128, 1024, 4096
 """The default row for plain text, that of a pretrained model, and the longest that examples get unasked."""
 Droppable = Literal["reasoning", "system", "tools", "tool_calls", "text_beside_calls", "records"]
@@ -121,7 +121,8 @@ class DataConfig(Section):
     that the template cannot show."""
     chat_template: str | None = None
     """A Jinja template, or the file that holds it, in place of the tokenizer's. `chatml` is built in and can
-    show tools. `none` uses no template."""
+    show tools. So is [`rwkv_world`](rwkv7-tuning.md#chats), which a new run with that tokenizer takes if its
+    data has replies. `none` uses no template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further variables for the template, such as `enable_thinking`."""
     chat_date: datetime.date | None = None
@@ -209,7 +210,8 @@ class DataConfig(Section):
         """Require the template's text in a resolved config, so that a run does not depend on the file."""
         if template is not None and info.context == RESOLVED and not is_chat_template(template):
             raise ValueError(
-                "Input should be `chatml`, `none`, a Jinja template, or a UTF-8 file of up to 1 MiB with one"
+                "Input should be `chatml`, `rwkv_world`, `none`, a Jinja template, or a UTF-8 file of up to "
+                "1 MiB with one"
             )
         return template
 
@@ -260,7 +262,7 @@ class DataConfig(Section):
 
 def is_chat_template(text: str) -> bool:
     """Return whether `data.chat_template` holds a template or a built-in name, rather than a path."""
-    return text in (CHATML, NO_TEMPLATE) or bool(re.search(r"\{[{%]", text))
+    return text in (CHATML, WORLD, NO_TEMPLATE) or bool(re.search(r"\{[{%]", text))
 
 
 def _parse_source(given: Any, prefix: str) -> Path | SourceConfig:

@@ -133,8 +133,10 @@ class QuestionReader:
     def _delimiter(self, prompt: str, choice: str) -> str:
         if self._config.choice_delimiter is not None:
             return self._config.choice_delimiter
-        if self._prompter.turns or prompt[-1:].isspace() or choice[0].isspace():
+        if prompt[-1:].isspace() or choice[0].isspace():
             return ""
+        if self._prompter.turns:
+            return self._prompter.turns.lead
         # The prompter takes the space off the end of a template, if it belongs to the next token.
         trained = None if self._config.prompt_template else self._trained.prompt_template
         return "" if trained and not trained.endswith(" ") else " "

@@ -57,10 +57,10 @@ class Prompter:
         """Return the model's own stops, and these strings. One that spells a special token stands for it."""
         if "" in stops:
             raise InputError("A stop string is empty. Give some text, or leave it out.")
-        end = self.turns.end if self.turns else ""
+        end, lead = (self.turns.end, self.turns.lead) if self.turns else ("", "")
         special = (token for token in map(self.tokenizer.id_of, stops) if token in self.tokenizer.special_ids)
         ids = stop_ids(self.generation_config, self.tokenizer.end_of_document, end, *special)
-        return Ending(frozenset(ids), tuple(stops), end if isinstance(end, str) else "")
+        return Ending(frozenset(ids), tuple(stops), end if isinstance(end, str) else "", lead)
 
     def with_field(self, name: str | None, option: str = "--prompt-field") -> "Prompter":
         """Return a prompter that takes each record's prompt from this field. None looks for it."""

@@ -12,6 +12,8 @@ class Ending(NamedTuple):
     strings: Sequence[str] = ()
     end_of_turn: str = ""
     """The text that ends a reply in a chat template. The white space before it goes too."""
+    lead: str = ""
+    """The space with which a reply begins in a chat template. It is no part of the text either."""
 
 
 class TextStream:
@@ -20,12 +22,14 @@ class TextStream:
     def __init__(self, ending: Ending) -> None:
         self._ending = ending
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._held, self._lead = "", ending.lead
         self.has_stopped = False
 
     def add(self, piece: bytes, *, is_last: bool = False) -> str:
         """Return the text that is now certain. What may be the start of a stop string is held back."""
         text = self._held + self._decoder.decode(piece, is_last)
+        if text:
+            text, self._lead = text.removeprefix(self._lead), ""
         end_of_turn = self._ending.end_of_turn
         befores = [text[:at] for stop in self._ending.strings if (at := text.find(stop)) >= 0]
         if end_of_turn and end_of_turn in text:

@@ -51,7 +51,9 @@ def _inherited_files(saved: SavedModel, config: RunConfig) -> FileContents:
     if saved.tokenizer != config.data.tokenizer:
         sources = model_part(sources)
     files = {**saved.texts(), **_in_their_folder(sources)}
-    if not config.model.lora and (unused := saved.unused_tensors()):  # An adapter's stay with its base.
+    if not config.model.has_adapter and (
+        unused := saved.unused_tensors()
+    ):  # An adapter's stay with its base.
         files[UNUSED_TENSORS] = save(unused)
     return files
 

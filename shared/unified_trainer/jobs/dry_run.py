@@ -128,7 +128,7 @@ def _describe_memory(check: MemoryCheck, seen: int, longest: int) -> list[str]:
 
 def _state_alone(config: RunConfig, trained: int, frozen: int) -> list[str]:
     """Describe the memory of a model whose layers are unknown."""
-    per_frozen = 2 if config.model.lora and config.model.frozen_dtype != "fp32" else 4
+    per_frozen = 2 if config.model.has_adapter and config.model.frozen_dtype != "fp32" else 4
     state = (8 * trained + state_bytes(config, trained) + per_frozen * frozen) / config.parallel.shard_count
     return [
         f"{_MEMORY}: {in_units(state)} of weights, gradients and optimizer state",
@@ -142,7 +142,7 @@ def _count_parameters(
     """Return the trained and the frozen parameters. Only a model that is not built in is built for it."""
     if isinstance(model := config.model, ModelConfig):
         trained = sum(math.prod(parameter.shape) for parameter in model.trained())
-        return trained, parameter_count(model) if model.lora else 0
+        return trained, parameter_count(model) if model.has_adapter else 0
     if model.type == "transformers" and not model.lora and start.saved:
         return sum(math.prod(spec.shape) for spec in start.saved.stored_specs().values()), 0
     layouts = build_engine(config, backend, custom_model, start.saved).layouts()

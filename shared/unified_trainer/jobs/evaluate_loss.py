@@ -14,13 +14,14 @@ from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.cached_records import as_source
 from unified_trainer.data.corpus import choose_seq_len, is_image_folder, open_evaluation
+from unified_trainer.data.default_template import default_template
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import SourceReader
 from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of
 from unified_trainer.jobs.run_data import open_data
-from unified_trainer.model_io.loading import LoadOptions
+from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
 from unified_trainer.model_io.prompting import chat_settings_of
 from unified_trainer.model_io.restore import load_model
 from unified_trainer.model_io.saved_model import SavedModel
@@ -92,6 +93,10 @@ def evaluate_loss(
         model_folder=(lambda: saved.folder) if config.type == "transformers" else None,
         vocab_size=config.vocab_size,
     )
+    knows_replies = isinstance(saved, CheckpointModel) and saved.checkpoint.manifest.has_replies
+    if not (reader.config.chat_template or knows_replies):
+        template = default_template(reader, "validation")
+        reader = replace(reader, config=reader.config.model_copy(update={"chat_template": template}))
     try:
         seq_len = seq_len or choose_seq_len(reader, context, _LONGEST_EXAMPLE)
         reader = replace(reader, config=reader.config.model_copy(update={"seq_len": seq_len}))

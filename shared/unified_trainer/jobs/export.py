@@ -18,7 +18,9 @@ from unified_trainer.model_io.consumer import CONSUMERS
 from unified_trainer.model_io.export import ADAPTER_FORMATS, SHORT_DTYPES, Export, Exporter, GgufExporter
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.model_io.rwkv_file import rwkv_exporter
+from unified_trainer.model_io.rwkv_package import describe_rwkv_file
 from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.model_io.tensor_file import SUFFIXES
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.errors import InputError, suggest, write_failure
 from unified_trainer.utils.files import atomic_file, atomic_folder, write_atomically
@@ -46,8 +48,6 @@ def export(
 
     `say` gets each line of the result. With `verify`, an `out` that exists is checked and not written.
     """
-    if verify and format == "rwkv":
-        raise InputError("`--verify` does not check `--format rwkv`. Leave it out.")
     if exists := verify and out.exists() and not _is_empty_folder(out):
         format, dtype, adapter = _as_written(out, format, dtype, adapter)
     format = _checked_format(format, out)
@@ -78,7 +78,8 @@ def _is_empty_folder(path: Path) -> bool:
 
 def _as_written(out: Path, format: str | None, dtype: str, adapter: bool) -> tuple[str, str, bool]:
     """Return the format, the type and `--adapter` of an export, and refuse options that say otherwise."""
-    found = CONSUMERS.load("`--verify`").describe(out)
+    is_rwkv = out.is_file() and out.suffix in SUFFIXES
+    found = describe_rwkv_file(out) if is_rwkv else CONSUMERS.load("`--verify`").describe(out)
     chosen = chosen_type(dtype, found.format, adapter_only=False, writes=False)
     if format not in (None, found.format) or chosen not in (None, found.dtype) or adapter > found.is_adapter:
         kind = "an adapter" if found.is_adapter else "a whole model"
@@ -86,12 +87,12 @@ def _as_written(out: Path, format: str | None, dtype: str, adapter: bool) -> tup
             f"{out} exists already, as {kind} in the format {found.format} and the type "
             f"{SHORT_DTYPES.get(found.dtype, found.dtype)}. Give a new name, or drop the other options."
         )
-    return found.format, found.dtype, adapter or (found.is_adapter and found.format == "gguf")
+    return found.format, found.dtype, adapter or (found.is_adapter and found.format in _FILE_FORMATS)
 
 
 def _checked_format(format: str | None, out: Path) -> str:
     is_gguf = out.suffix.lower() == ".gguf"
-    format = format or ("gguf" if is_gguf else "hf")
+    format = format or ("gguf" if is_gguf else "rwkv" if out.suffix == ".pth" else "hf")
     if format not in _FORMATS:
         raise InputError(f"`--format` is {format!r}, which this version lacks. {suggest(format, _FORMATS)}")
     if format == "gguf" and not is_gguf:
@@ -109,6 +110,13 @@ def _check_model(saved: SavedModel, format: str, *, adapter_only: bool) -> None:
             f"`--format` is {format}, but {saved.path} is {config.type}. "
             f"Use `--format {config.export_format}`."
         )
+    if format == "rwkv":
+        if adapter_only and (config.lora or not config.has_adapter):
+            raise InputError(
+                f"`--adapter` writes the states of `model.state_tuning` alone, but {saved.path} "
+                f"{'has LoRA, which is always merged' if config.lora else 'is a whole model'}. Leave it out."
+            )
+        return
     if format in ADAPTER_FORMATS and not config.lora:
         raise InputError(
             f"`--format` is {format}, but {saved.path} was not trained with LoRA. Use `--format hf`."

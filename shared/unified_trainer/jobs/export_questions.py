@@ -8,6 +8,7 @@ from typing import Any
 
 from unified_trainer.data.chats.formatter import CHAT_TEMPLATES, ChatFormatter
 from unified_trainer.data.chats.replies import stop_ids
+from unified_trainer.data.tokenizing.rwkv_world import WorldTokenizer
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.model_io.consumer import Questions
 from unified_trainer.model_io.prompting import chat_settings_of
@@ -47,16 +48,18 @@ def questions_for(saved: SavedModel, tokenizer: Tokenizer) -> tuple[Questions, l
     """Return the questions, and the ids that the run gives the chat or the untidy text."""
     settings = chat_settings_of(saved)
     turns = ChatFormatter(tokenizer, settings)
-    if turns.template:
-        messages, variables, prompt = _chat(turns.template, tokenizer, settings.chat_template_kwargs)
+    template = None if saved.config.export_format == "rwkv" else turns.template  # Its files hold none.
+    if template:
+        messages, variables, prompt = _chat(template, tokenizer, settings.chat_template_kwargs)
         ids = tokenizer.encode_chat(prompt)
     else:
         messages, variables = [], {}
         ids = plain_ids(_UNTIDY, tokenizer)
-    end = turns.end if turns.template else None
+    end = turns.end if template else None
     stops = frozenset(stop_ids(saved.texts().get(GENERATION_CONFIG), tokenizer.end_of_document, end))
     text = _long_text(tokenizer, _length(saved.config))
-    return Questions(messages, variables, _UNTIDY, text, plain_ids(text, tokenizer), stops), ids
+    is_world = isinstance(tokenizer, WorldTokenizer)
+    return Questions(messages, variables, _UNTIDY, text, plain_ids(text, tokenizer), stops, is_world), ids
 
 
 def plain_ids(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -91,16 +91,11 @@ def expected_engine(job: Export) -> LanguageEngine:
     if job.format == "gguf":
         return engine_of(_with_matrices_of(open_written(job.out, job), job), job)
     rounded = job.converted(saved.weights(ema=job.ema))
-    return engine_of(_Standin(saved, _whole(saved.config), saved.specs(), lambda: rounded), job)
+    return engine_of(_Standin(saved, saved.config.without_adapter(), saved.specs(), lambda: rounded), job)
 
 
 def _on_a_plain_base(model: TextModelConfig) -> TextModelConfig:
-    changes = {"frozen_dtype": "auto", "quantization": None}
-    return model.model_copy(update={key: value for key, value in changes.items() if hasattr(model, key)})
-
-
-def _whole(model: TextModelConfig) -> TextModelConfig:
-    return _on_a_plain_base(model).model_copy(update={"lora": None})
+    return model.model_copy(update={"frozen_dtype": "auto", "quantization": None})
 
 
 def _rounded_adapter(job: Export) -> SavedModel:
@@ -151,7 +146,9 @@ def _rounded_in_transformers(job: Export) -> LanguageEngine:
         )
     del engine
     make_room(saved, widens=True)
-    engine = language_engine(_whole(saved.config), backend_for(job), saved, *INFERENCE, trains=False)
+    engine = language_engine(
+        saved.config.without_adapter(), backend_for(job), saved, *INFERENCE, trains=False
+    )
     write_model(engine, ((name, rounded.pop(name)) for name in groups))
     return engine
 
@@ -163,7 +160,7 @@ def _with_matrices_of(file: SavedModel, job: Export) -> SavedModel:
     """
     saved, specs, formats = job.saved, file.stored_specs(), file.packed_formats()
     shape = file.config.model_dump(include=_TABLE_SETTINGS)
-    model = _whole(saved.config).model_copy(update=shape)
+    model = saved.config.without_adapter().model_copy(update=shape)
     assert isinstance(model, DecoderConfig)
     readers, outline, kept = dict(file.tensor_readers()), model.outline(), {}
     for name, tensor in outline.fitted(saved.weights(ema=job.ema), saved.specs()):

@@ -17,6 +17,7 @@ from unified_trainer.jobs.memory import is_out_of_memory
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.consumer import CONSUMERS, Answers, Consumer, LacksFamily, Questions
 from unified_trainer.model_io.export import Export
+from unified_trainer.model_io.rwkv_package import rwkv_consumer
 from unified_trainer.utils.errors import InputError, RunError, first_line
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ _LIKELIEST, _STRETCH = 8, 32
 
 def consumers_for(job: Export) -> list[Consumer]:
     """Return the tools that read the export, or refuse a check that would prove nothing."""
-    consumers = CONSUMERS.load("`--verify`").consumers_of(job.format)
+    if job.format == "rwkv":
+        consumers = [rwkv_consumer(job)]
+    else:
+        consumers = CONSUMERS.load("`--verify`").consumers_of(job.format)
     if all(consumer.missing for consumer in consumers):
         needs = " or ".join(f"{one.name} (missing: {', '.join(one.missing)})" for one in consumers)
         raise InputError(f"`--verify` needs {needs}. Install that, or leave the flag out.")
@@ -127,11 +131,15 @@ def _row(consumer: Consumer, job: Export, expected: _Expected) -> _Row:
 
 def _compared(answers: Answers, expected: _Expected) -> _Row:
     questions, tokenizer = expected.questions, expected.tokenizer
-    ids = _other_ids(answers.ids, expected.ids, tokenizer)
+    ids = None if answers.ids is None else _other_ids(answers.ids, expected.ids, tokenizer)
     scores, fault = _other_scores(answers, expected, questions)
-    stops = _other_stops(answers.stops, questions.stops, tokenizer)
-    cells = ["DIFFER" if ids else "same", scores, "DIFFER" if stops else "same"]
+    stops = None if answers.stops is None else _other_stops(answers.stops, questions.stops, tokenizer)
+    cells = [_cell(answers.ids, ids), scores, _cell(answers.stops, stops)]
     return _Row(cells, [line for line in (ids, fault, stops) if line], [*answers.notes], was_compared=True)
+
+
+def _cell(answer: object, fault: str | None) -> str:
+    return "has none" if answer is None else "DIFFER" if fault else "same"
 
 
 def _other_scores(answers: Answers, expected: _Expected, questions: Questions) -> tuple[str, str | None]:

@@ -174,7 +174,7 @@ class MemoryCheck:
         if config.training.precision == "fp32" and self.device.has_bf16:
             yield "training.precision=bf16"
         is_wide = (self.sizes.stored_in if model.frozen_dtype == "auto" else model.frozen_dtype) == "fp32"
-        if is_wide and model.lora:
+        if is_wide and model.has_adapter:
             yield "model.frozen_dtype=bf16"
         if (
             parallel.shard_count < parallel.devices
@@ -183,7 +183,7 @@ class MemoryCheck:
             yield "parallel.shard_size=null" if parallel.shard_size else "parallel.strategy=fsdp"
         if not self.is_new:
             return
-        if model.pretrained and not model.lora:
+        if model.pretrained and not model.has_adapter:
             yield "model.lora.rank=8"
             if is_wide:
                 yield "model.frozen_dtype=bf16"

@@ -106,8 +106,8 @@ class Estimator:
     frozen_bytes: int = 0
 
     def __post_init__(self) -> None:
-        self._lora = self.config.model.lora
-        self._trained = self.sizes.adapters(self._lora) if self._lora else self.sizes.parameters
+        self._has_adapter = self.config.model.has_adapter
+        self._trained = self.sizes.adapters(self.config.model) if self._has_adapter else self.sizes.parameters
         self._packed = self.sizes.packed_for(self.config.model)
         self._precision = self.config.training.resolved_precision
         self._item = _ITEM_BYTES[self._precision]
@@ -154,7 +154,7 @@ class Estimator:
         return rows * (self._item * cached + 4 * sum(layer.state for layer in layers))
 
     def _loaded_at_once(self) -> int:
-        return max(map(self._frozen_bytes, self.sizes.parameters), default=0) if self._lora else 0
+        return max(map(self._frozen_bytes, self.sizes.parameters), default=0) if self._has_adapter else 0
 
     def _optimizer_state(self) -> float:
         settings = self.config.optimizer.model_copy(update={"adamw_layers": ()})
@@ -167,7 +167,7 @@ class Estimator:
         return _ITEM_BYTES.get(self.config.model.frozen_dtype) or _ITEM_BYTES[self.sizes.stored_in]
 
     def _frozen(self) -> float:
-        return sum(map(self._frozen_bytes, self.sizes.parameters)) / self._shards if self._lora else 0
+        return sum(map(self._frozen_bytes, self.sizes.parameters)) / self._shards if self._has_adapter else 0
 
     def _frozen_bytes(self, parameter: Parameter) -> int:
         if format := self._packed.get(parameter.name):
@@ -177,8 +177,8 @@ class Estimator:
     def _activations(self) -> float:
         """Return what the blocks keep for the backward pass, and what one of them needs during it."""
         blocks = self.sizes.blocks
-        if self._lora:
-            blocks = blocks[-max(1, self.sizes.blocks_with_gradients(self._lora)) :]
+        if self._has_adapter:
+            blocks = blocks[-max(1, self.sizes.blocks_with_gradients(self.config.model)) :]
         kept = [self._tokens * self._kept_per_token(block) + self._casts(block) for block in blocks]
         stream = 4 * self._tokens * self.sizes.width
         during = max(kept) / 2 + self._scores_at_once() + 3 * stream
@@ -199,7 +199,7 @@ class Estimator:
 
     def _casts(self, block: Block) -> int:
         """Return the bytes of a block's weights in half precision, which the backward pass reads."""
-        if self._item == 4 or self._lora or self._shards > 1:
+        if self._item == 4 or self._has_adapter or self._shards > 1:
             return 0
         return self._item * count(parameters_of(*block.layers()))
 
@@ -214,7 +214,7 @@ class Estimator:
         copies = footprint.logit_copies + _MORE_LOGITS.get(self.config.objective.type, 3)
         size = copies * 4 * min(chunk, self._tokens) * sizes.vocab_size
         head = sizes.vocab_size * sizes.width
-        if not self._lora or sizes.trains_head(self._lora):
+        if not self._has_adapter or sizes.trains_head(self.config.model):
             return size + head * (4 * footprint.head_copies + (0 if self._item == 4 else self._item))
         is_cast = self._frozen_item() != self._item or bool(self._packed)
         is_widened = is_cast and head <= footprint.widest_head
@@ -226,7 +226,7 @@ class Estimator:
             return 0
         blocks = [count(parameters_of(*block.layers())) for block in self.sizes.blocks]
         outside = max(0, count(self.sizes.parameters) - sum(blocks))
-        if self._lora:
+        if self._has_adapter:
             by_block = Counter[object]()
             for parameter in self.sizes.parameters:
                 by_block[block_of(parameter.name)] += self._frozen_bytes(parameter)
@@ -234,7 +234,7 @@ class Estimator:
         return (2 * self._item + 4) * max(blocks) + 8 * outside
 
     def _framework(self) -> float:
-        tensors = len(self.sizes.parameters) + (len(self._trained) // 2 if self._lora else 0)
+        tensors = len(self.sizes.parameters) + (len(self._trained) // 2 if self._has_adapter else 0)
         size = self.footprint.overhead + self.footprint.overhead_per_tensor * tensors
         return size / self.local_devices if self.device.shares_host_memory else size
 

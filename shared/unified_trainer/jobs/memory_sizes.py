@@ -8,8 +8,9 @@ from typing import Any
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.model_io.transformers_model import transformers_plugin
 from unified_trainer.models import AnyModelConfig, TextModelConfig, TransformersConfig
+from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.adapter_choice import lies_in, plan_adapter
-from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.family import FamilyConfig
 from unified_trainer.models.lora import LoraConfig
 from unified_trainer.models.outline import Outline
 from unified_trainer.models.packed import PackedFormat
@@ -21,7 +22,7 @@ from unified_trainer.utils.dtypes import PRECISIONS
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """A model's blocks and tensors, before LoRA freezes any."""
+    """A model's blocks and tensors, before an adapter freezes any."""
 
     blocks: tuple[Block, ...]
     parameters: list[Parameter]
@@ -29,8 +30,6 @@ class ModelSizes:
     vocab_size: int
     stored_in: str = "fp32"
     """What `model.frozen_dtype: auto` stands for."""
-    outline: Outline | None = None
-    """A built-in model's, from which its adapter follows exactly."""
     packed: Mapping[str, PackedFormat] = field(default_factory=dict)
     """The matrices that are quantized in the base's files."""
     kv_share: float = 1
@@ -43,9 +42,8 @@ class ModelSizes:
         stored_in = base.expected_dtype if base else "fp32"
         if not isinstance(model, TransformersConfig):
             blocks = model.architecture().blocks
-            outline = model.outline() if isinstance(model, DecoderConfig) else None
             packed = base.packed_formats() if base else {}
-            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in, outline, packed)
+            return cls(blocks, model.parameters(), model.width, model.vocab_size, stored_in, packed)
         assert base is not None
         settings = transformers_plugin().read_config(base, model.trust_code).get_text_config()
         layers, width = _size(settings, "num_hidden_layers"), _size(settings, "hidden_size")
@@ -61,28 +59,28 @@ class ModelSizes:
         """Return the matrices that stay packed in a run, without reading the base's weights."""
         if isinstance(model, TransformersConfig):
             return model.likely_packed({one.name: one.shape for one in self.parameters}, self.stored_in)
-        if not (isinstance(model, DecoderConfig) and (plan := model.adapter_plan())):
+        if not (isinstance(model, FamilyConfig) and (plan := model.adapter_plan())):
             return {}
         if model.quantization:
             format = model.quantization.format_for(PRECISIONS[self.stored_in])
             return dict.fromkeys(model.matrices_to_quantize()[0], format)
         return {name: format for name, format in self.packed.items() if name not in plan.whole}
 
-    def blocks_with_gradients(self, lora: LoraConfig) -> int:
+    def blocks_with_gradients(self, model: AnyModelConfig) -> int:
         """Return how many blocks the backward pass goes through, counted from the last."""
-        if self.outline:
-            return plan_adapter(lora, self.outline).blocks_with_gradients(len(self.blocks))
+        if isinstance(lora := _adapter_of(model), AdapterPlan):
+            return lora.blocks_with_gradients(len(self.blocks))
         return len(self.blocks) if lora.also_train or lora.train_tokens else lora.layers or len(self.blocks)
 
-    def trains_head(self, lora: LoraConfig) -> bool:
-        if self.outline:
-            return plan_adapter(lora, self.outline).trains_head
+    def trains_head(self, model: AnyModelConfig) -> bool:
+        if isinstance(lora := _adapter_of(model), AdapterPlan):
+            return lora.trains_head
         return any("head" in name or "embed" in name for name in lora.also_train)
 
-    def adapters(self, lora: LoraConfig) -> list[Parameter]:
-        """Return what trains under LoRA. Where the targets name no layer of ours, all layers count."""
-        if self.outline:
-            return plan_adapter(lora, self.outline).parameters()
+    def adapters(self, model: AnyModelConfig) -> list[Parameter]:
+        """Return what trains under an adapter. Where the targets name no layer of ours, all layers count."""
+        if isinstance(lora := _adapter_of(model), AdapterPlan):
+            return lora.parameters()
         layers = {
             parameter.name.removesuffix(".weight"): parameter.shape
             for index, block in enumerate(self.blocks)
@@ -98,6 +96,13 @@ class ModelSizes:
         rows = sum(map(len, tokens.values())) if isinstance(tokens, dict) else 2 * len(tokens)
         whole = [one for one in self.parameters if any(lies_in(one.name, name) for name in lora.also_train)]
         return [*factors, *whole, *([Parameter("embedding_rows", (rows, self.width))] if rows else [])]
+
+
+def _adapter_of(model: AnyModelConfig) -> AdapterPlan | LoraConfig:
+    """Return a built-in model's exact plan, or else the settings from which to guess one."""
+    adapter = model.adapter_plan() if isinstance(model, FamilyConfig) else model.lora
+    assert adapter is not None
+    return adapter
 
 
 def bytes_when_frozen(saved: SavedModel, precision: str) -> int:

@@ -15,11 +15,12 @@ from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions, open_model
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
+from unified_trainer.model_io.rwkv_state import RWKVState
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.model_io.transformers_model import Outlined
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.adapter import AdapterPlan
-from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.family import FamilyConfig
 from unified_trainer.models.outline import Outline
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.plugins.backends import Backend, choose_backend
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def open_for_command(model: Path, options: LoadOptions | None) -> SavedModel:
     saved = open_model(model, options)
-    if options and options.base and not saved.config.lora:
+    if options and options.base and not saved.config.has_adapter:
         raise InputError(f"`--base` is for an adapter, but {saved.path} is a whole model. Leave it out.")
     return saved
 
@@ -40,7 +41,7 @@ def frozen_base(
     model: TextModelConfig, saved: SavedModel | None, *, trains: bool = True
 ) -> FrozenBase | None:
     """Return the base of an adapter, or a quantized model that is only evaluated. None freezes nothing."""
-    if saved and (model.lora or (not trains and saved.packed_formats())):
+    if saved and (model.has_adapter or (not trains and saved.packed_formats())):
         return FrozenBase(saved.base or saved, model)
     return None
 
@@ -74,7 +75,7 @@ def language_engine(
 def load_language_model(
     engine: TensorState, model: TextModelConfig, saved: SavedModel, *, ema: bool = False, trains: bool = True
 ) -> None:
-    """Write the weights: base and adapter apart if the engine has LoRA, and else merged."""
+    """Write the weights: base and adapter apart if the engine has an adapter, and else merged."""
     frozen = frozen_base(model, saved, trains=trains)
     if not (frozen.saved if frozen else saved).folder_to_load():  # Or the engine has read it already.
         if frozen:
@@ -85,7 +86,7 @@ def load_language_model(
             write_model(engine, outline_of(engine, model).fitted(saved.weights(ema=ema), saved.specs()))
         else:
             load_model(engine, saved, ema=ema)
-    if model.lora and saved.base:
+    if model.has_adapter and saved.base:
         fix = "Remove its fields but `dropout`: they follow from the adapter."
         check_fit(engine.layouts()[WEIGHTS].stored, saved.stored_specs(), saved.path, "`model.lora`", fix=fix)
         write_model(engine, saved.stored_tensors(ema=ema))
@@ -98,7 +99,7 @@ def _is_reshaped(model: TextModelConfig, saved: TextModelConfig) -> bool:
 
 
 def outline_of(engine: TensorState, model: TextModelConfig) -> Outline:
-    return model.outline() if isinstance(model, DecoderConfig) else cast(Outlined, engine).outline
+    return model.outline() if isinstance(model, FamilyConfig) else cast(Outlined, engine).outline
 
 
 def adapter_plan_of(engine: TensorState, model: TextModelConfig) -> AdapterPlan | None:
@@ -125,7 +126,7 @@ def load_engine(saved: SavedModel, backend: str, *, ema: bool, precision: str = 
 def _with_narrow_matrices(saved: SavedModel, precision: str) -> TextModelConfig:
     """Return the model's settings, with its dense matrices no wider than their files or its products."""
     model = saved.config
-    if not isinstance(model, DecoderConfig) or model.frozen_dtype != "auto":
+    if not isinstance(model, FamilyConfig) or model.frozen_dtype != "auto":
         return model
     if precision == "fp32" and not frozen_base(model, saved, trains=False):
         precision = saved.stored_in
@@ -137,6 +138,8 @@ def tokenizer_of(saved: SavedModel) -> Tokenizer:
     if isinstance(saved, CheckpointModel) and saved.tokenizer:
         saved.checkpoint.tokenizer_files()  # This verifies them.
         return load_tokenizer(saved.tokenizer, [saved.path], only_near=True)
+    if isinstance(saved, RWKVState):
+        return tokenizer_of(saved.base)
     size = saved.config.vocab_size
     if saved.tokenizer:
         if (tokenizer := load_tokenizer(saved.tokenizer)).size_without_added > size:

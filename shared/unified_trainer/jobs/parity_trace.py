@@ -78,7 +78,7 @@ def trace_backend(backend: Backend, config: RunConfig, steps: int, first: Trace 
         objective.before_engine()
         engine, recipe = build_engine(config, backend, custom_model, start.saved), Recipe.for_run(config)
         tensors = with_saved_names(engine, first.specs) if first else engine
-        buffers = () if config.model.lora else (BUFFERS,)  # Under an adapter, they are the base.
+        buffers = () if config.model.has_adapter else (BUFFERS,)  # Under an adapter, they are the base.
         specs = model_specs(tensors) if buffers else tensors.layouts()[WEIGHTS].stored
         if first:
             _check_comparable(tensors, specs, backend.name, first)

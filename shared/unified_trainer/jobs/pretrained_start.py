@@ -1,17 +1,20 @@
 """Compares a new run's adapter, quantization and tokens with those of the model that it starts from."""
 
 import logging
+from pathlib import Path
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.jobs.run_data import tokenizer_for
 from unified_trainer.model_io.frozen_base import FrozenBase
+from unified_trainer.model_io.rwkv_state import RWKVState
 from unified_trainer.model_io.saved_model import SavedModel
-from unified_trainer.models import TextModelConfig
-from unified_trainer.models.family import DecoderConfig
+from unified_trainer.model_io.tensor_file import TensorFile
+from unified_trainer.models import AnyModelConfig, RWKV7Config, TextModelConfig
+from unified_trainer.models.family import FamilyConfig
 from unified_trainer.models.token_rows import NewTokens
-from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.errors import InputError, prefix_errors, quoted
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,12 @@ _SCALE = {"variant", "alpha", "alpha_pattern"}
 
 def check_same_adapter(pretrained: SavedModel, model: TextModelConfig) -> None:
     """Refuse settings that give a pretrained adapter another meaning. Its tensors show the others."""
+    if pretrained.is_adapter and model.has_adapter and _kind(model) != _kind(pretrained.config):
+        raise InputError(
+            f"{pretrained.path} is an adapter of {_kind(pretrained.config)}, but this run has "
+            f"{_kind(model)}. Merge it with `unified-trainer export --format rwkv`, and name that file in "
+            "`model.pretrained`."
+        )
     if not (model.lora and (saved := pretrained.config.lora)):
         return
     new = [text for text in model.add_tokens if text not in pretrained.config.add_tokens]
@@ -42,12 +51,26 @@ def check_same_adapter(pretrained: SavedModel, model: TextModelConfig) -> None:
             )
 
 
+def _kind(model: TextModelConfig) -> str:
+    return " and ".join(f"`model.{name}`" for name in ("lora", "state_tuning") if getattr(model, name, None))
+
+
+def with_first_states(pretrained: SavedModel, model: AnyModelConfig) -> SavedModel:
+    """Return the pretrained model under the states of the file that `model.state_tuning` may name."""
+    if not (isinstance(model, RWKV7Config) and isinstance(model.state_tuning, Path)):
+        return pretrained
+    with prefix_errors("`model.state_tuning`"):
+        states = RWKVState(TensorFile.open(model.state_tuning), pretrained)
+    check_same_adapter(states, model)
+    return states
+
+
 def report_quantization(pretrained: SavedModel, model: TextModelConfig) -> None:
     """Say what stays dense although a user may expect it to be packed, and refuse to quantize twice."""
     base = pretrained.base or pretrained
-    if not model.lora and base.packed_formats():
+    if not model.has_adapter and base.packed_formats():
         log.warning("%s is quantized, but without `model.lora` all its weights train, in fp32.", base.path)
-    if isinstance(model, DecoderConfig) and model.quantization:
+    if isinstance(model, FamilyConfig) and model.quantization:
         FrozenBase(base, model).check_is_dense()
         if left := model.matrices_to_quantize()[1]:
             reason = "`model.quantization.group_size` does not divide their width"

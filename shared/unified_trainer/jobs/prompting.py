@@ -1,5 +1,6 @@
 """Builds the `Prompter` of a saved model, or of one that is in training."""
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from unified_trainer.model_io.prompting import (
 from unified_trainer.model_io.saved_model import GENERATION_CONFIG, SavedModel
 from unified_trainer.models import TextModelConfig
 from unified_trainer.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 class Prompting(NamedTuple):
@@ -78,7 +81,12 @@ def prompter_of(saved: SavedModel, chat: bool | None = None, system: str | None 
         prompting = prompting._replace(knows_chats=False, fields=fields)
     elif chat or system is not None:
         if not ChatFormatter(tokenizer, prompting.chat_settings).template:
-            raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
+            if not tokenizer.chat_format:
+                raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
+            settings = prompting.chat_settings.model_copy(update={"chat_template": tokenizer.chat_format})
+            prompting = prompting._replace(chat_settings=settings)
         system = prompting.system if system is None else system or None
         prompting = prompting._replace(knows_chats=True, system=system)
+    elif tokenizer.chat_format and not saved.run:
+        log.info("%s goes on from plain text. `--chat` asks it in RWKV's World format.", saved.path)
     return prompting.prompter(saved.config, tokenizer)

@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from unified_trainer.checkpoint.locate import open_checkpoint
+from unified_trainer.config.data import WORLD
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.corpus import choose_seq_len
+from unified_trainer.data.default_template import default_template
 from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.run_data import build_reader
@@ -34,12 +36,14 @@ def resolve_data_defaults(
     progress: bool = False,
     prompts: PromptCache | None = None,
 ) -> RunConfig:
-    """Decide `data.seq_len` and `data.overlong` where the user has not.
+    """Decide `data.seq_len`, `data.overlong` and a World model's `data.chat_template` where the user has not.
 
     `continued` is the stored config of the run that goes on, whose values hold whatever today's defaults are.
     `prompts` keeps what is read of GRPO's data, for `open_data`.
     """
     check_has_data(config)
+    if template := _default_template(config, continued, progress):
+        config = revalidate(config, chat_template=template)
     is_unset = "seq_len" not in config.data.model_fields_set
     if continued:
         seq_len = (continued if is_unset else config).data.seq_len
@@ -60,6 +64,22 @@ def resolve_data_defaults(
     if seq_len != config.data.seq_len:
         log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
     return revalidate(config, seq_len=seq_len)
+
+
+def _default_template(config: RunConfig, continued: RunConfig | None, progress: bool) -> str | None:
+    """Return the World format for data with replies. A continued run has it if it began with it."""
+    if config.data.tokenizer != WORLD or config.data.chat_template:
+        return None
+    if continued:
+        return WORLD if continued.data.chat_template == WORLD else None
+    is_sampled = config.objective.reads == "prompts"
+    if (
+        template := WORLD
+        if is_sampled
+        else default_template(build_reader(config, progress=progress), "train")
+    ):
+        log.info("`data.chat_template` is not set, so the examples are in RWKV's World format.")
+    return template
 
 
 def _parent_of(config: RunConfig) -> RunConfig | None:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
+
 from unified_trainer.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.config.schema import RunConfig
@@ -22,13 +24,13 @@ from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
-_RATES_AFTER_TUNING = 1e-6, 1e-5
-"""The same two for a loss on pairs or on samples, which the rates of supervised tuning would derail."""
+LEARNING_RATE, LORA_LEARNING_RATE, STATE_LEARNING_RATE = 2e-5, 2e-4, 1e-2
+_RATES_AFTER_TUNING = 1e-6, 1e-5, 1e-3
+"""The same three for a loss on pairs or on samples, which the rates of supervised tuning would derail."""
 
 _NOT_INHERITED = {"dropout", "revision", "trust_code"}
 """The fields that a new run chooses for itself."""
-_OF_AN_ADAPTER = {"lora", "frozen_dtype", "quantization"}
+_OF_AN_ADAPTER = {"lora", "state_tuning", "frozen_dtype", "quantization"}
 _CHAT_FIELDS = {"chat_template", "chat_template_kwargs"}
 """The fields that override a tokenizer's chat template. The model was trained with their values."""
 
@@ -66,8 +68,13 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     context, limit = given.get("context_length"), saved.context_length
     if saved.type == "transformers" and limit and isinstance(context, int) and context > limit:
         raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
-    keeps_adapter = brings_adapter and given.get("lora", {}) is not None
+    drops_adapter = given.get("lora", {}) is None if saved.lora else _is_off(given.get("state_tuning"))
+    keeps_adapter = brings_adapter and not drops_adapter
     model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else _OF_AN_ADAPTER))
+    if model.get("state_tuning"):
+        model["state_tuning"] = (
+            True  # The states are the adapter's, not those of the file that it began with.
+        )
     model |= _rescaled(model, given.get("rope_scaling"))
     for name, value in given.items():
         if isinstance(value, Mapping) and model.get(name):
@@ -80,17 +87,18 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         plain = saved.lora.in_plain_terms()
         if lora.get("alpha") == plain.alpha != saved.lora.alpha and "variant" not in lora:
             model["lora"]["variant"] = plain.variant  # That `alpha` stands for the adapter's rsLoRA.
-    full, with_lora = LEARNING_RATE, LORA_LEARNING_RATE
+    full, with_lora, with_state = LEARNING_RATE, LORA_LEARNING_RATE, STATE_LEARNING_RATE
     if _compares_replies(values.get("objective")):
-        full, with_lora = _RATES_AFTER_TUNING
+        full, with_lora, with_state = _RATES_AFTER_TUNING
         if "balance_weight" in model and "balance_weight" not in given and model.get("experts"):
             model["balance_weight"] = 0.0
         if isinstance(model.get("lora"), Mapping) and "dropout" not in (given.get("lora") or {}):
             model["lora"] = {**model["lora"], "dropout": 0.0}
+    without_lora = full if _is_off(model.get("state_tuning", False)) else with_state
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),
-        "optimizer": {"learning_rate": full if model.get("lora") is None else with_lora},
+        "optimizer": {"learning_rate": without_lora if model.get("lora") is None else with_lora},
     }
     filled = {**values, "model": model}
     for name, section in defaults.items():
@@ -103,6 +111,13 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             fix = f"If it has its family's own vocabulary, set it to {saved.own_tokenizer}."
         raise refuse("data.tokenizer", f"{problem} {fix}")
     return filled
+
+
+def _is_off(raw: Any) -> bool:
+    """Return whether the schema will read a raw value as false. An override gives it as a text."""
+    with suppress(ValidationError):
+        return not TypeAdapter(bool).validate_python(raw)
+    return False
 
 
 def _compares_replies(objective: Any) -> bool:
@@ -154,7 +169,7 @@ def _from_model(path: Path, options: LoadOptions, output_dir: Path | None) -> _P
     try:
         saved = open_model(path, options)
         if not saved.is_custom:
-            return _Pretrained(saved.config, saved.tokenizer, saved.config.lora is not None, saved.run)
+            return _Pretrained(saved.config, saved.tokenizer, saved.config.has_adapter, saved.run)
     except InputError as error:
         raise refuse("model.pretrained", f"cannot be opened: {error}") from None
     # Its code is never taken over from it.

@@ -12,12 +12,13 @@ from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.start import Start
 from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.models.outline import block_of
 from unified_trainer.models.token_rows import untrained_rows
 from unified_trainer.utils.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
 
-_EMBEDDING_OR_HEAD = re.compile(r"(embed(?!_tokens_per_layer)\w*|wte|head|output)\.weight$")
+_EMBEDDING_OR_HEAD = re.compile(r"(emb|embed(?!_tokens_per_layer)\w*|wte|head|output)\.weight$")
 _CHUNK_TOKENS = 1 << 24
 
 
@@ -68,7 +69,7 @@ def _untrained(base: SavedModel, used: NDArray[np.int64], tokenizer: Tokenizer) 
     count, added = base.config.vocab_size, np.array(sorted(tokenizer.added_ids), np.int64)
     found = set()
     for name, spec in base.stored_specs().items():
-        if spec.shape[:-1] == (count,) and _EMBEDDING_OR_HEAD.search(name):
+        if spec.shape[:-1] == (count,) and _EMBEDDING_OR_HEAD.search(name) and not block_of(name):
             found |= untrained_rows(base.stored_tensor(name), used[used < count], added)
     return found
 

@@ -182,7 +182,9 @@ class Run:
     def _announce(self, engine: Engine, environment: dict[str, str]) -> None:
         config, data, start = self.config, self.data, self.start
         count = sum(math.prod(spec.shape) for spec in engine.layouts()[WEIGHTS].native.values())
-        model = f"{config.model.type}'s LoRA adapter" if config.model.lora else config.model.type
+        trained = {"lora": "LoRA adapter", "state_tuning": "initial state"}
+        parts = " and ".join(part for field, part in trained.items() if getattr(config.model, field, None))
+        model = f"{config.model.type}'s {parts}" if parts else config.model.type
         by = "" if config.objective.type == "next_token" else f", by the objective {config.objective.type}"
         training = f"{model} with {count:,} parameters in {config.training.precision} on {config.backend}{by}"
         details = ", ".join(f"{name}: {value}" for name, value in environment.items())

@@ -198,7 +198,7 @@ class _ScoredPairs(_WithReference):
 
 
 class _Sampling(_WithReference):
-    """Lets GRPO's feed sample from the engine. Under LoRA, that engine stands in for the reference too."""
+    """Lets GRPO's feed sample from the engine. Under an adapter, it stands in for the reference too."""
 
     _first_adapter: Mapping[str, Array] | None = None
 
@@ -212,7 +212,7 @@ class _Sampling(_WithReference):
 
     @property
     def _swaps_adapters(self) -> bool:
-        return self._has_reference and self._reference.path is None and bool(self.config.model.lora)
+        return self._has_reference and self._reference.path is None and self.config.model.has_adapter
 
     def check_frozen_model(self) -> int:
         return self._reference.bytes if self._has_reference and not self._swaps_adapters else 0

@@ -116,7 +116,7 @@ class RunSaver:
         """The fields of `RunState` that are the same in each checkpoint."""
         if start.saved and config.model.type != "custom":
             self._fields |= {"hub_name": start.saved.hub_name, "original_dtype": start.saved.original_dtype}
-            if config.model.lora:
+            if config.model.has_adapter:
                 self._fields["base"] = self._keep_base(start.saved)
         self._files = {**checkpoint_files(config, self.data, start.saved), **self.objective_files}
 

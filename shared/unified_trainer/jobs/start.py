@@ -23,7 +23,12 @@ from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Engine
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.model_loading import check_tokenizer_fits, load_language_model
 from unified_trainer.jobs.new_tensors import write_new_tensors
-from unified_trainer.jobs.pretrained_start import check_same_adapter, find_new_tokens, report_quantization
+from unified_trainer.jobs.pretrained_start import (
+    check_same_adapter,
+    find_new_tokens,
+    report_quantization,
+    with_first_states,
+)
 from unified_trainer.jobs.resolve_pretrained import load_options_of
 from unified_trainer.jobs.run_data import RunData
 from unified_trainer.jobs.same_data import check_same_data
@@ -104,7 +109,7 @@ class Start:
         groups = [group for group in groups if group in saved.tensors]
         if config.model.type == "custom":
             restore(engine, self.source, groups)
-        elif config.parallel.shards and not config.model.lora:
+        elif config.parallel.shards and not config.model.has_adapter:
             restore_state(engine, self.source, [WEIGHTS, BUFFERS, *groups], lambda: None)
         else:
             restore_state(engine, self.source, groups, lambda: self.load_model(engine, config))
@@ -123,7 +128,7 @@ class Start:
             write_model(engine, ((one.name, one.initial_value(config.seed)) for one in model.parameters()))
             return
         load_language_model(engine, model, saved)
-        if not (model.lora and saved.base):
+        if not (model.has_adapter and saved.base):
             write_new_tensors(engine, model, saved, self.new_tokens, config.seed)
 
     def check_can_go_on(self, config: RunConfig) -> None:
@@ -183,7 +188,7 @@ def start_afresh(config: RunConfig, data: RunData) -> Start:
         check_pretrained(pretrained.config.model_copy(update={"vocab_size": vocab_size}), config.model)
     if data.tokenizer:
         check_tokenizer_fits(data.tokenizer, config.data.tokenizer, pretrained)
-    return replace(start, saved=pretrained, new_tokens=new_tokens)
+    return replace(start, saved=with_first_states(pretrained, config.model), new_tokens=new_tokens)
 
 
 def resume(config: RunConfig, data: RunData, checkpoint: Checkpoint) -> Start:

@@ -23,18 +23,21 @@ class Questions:
     text_ids: list[int]
     stops: frozenset[int]
     """The run's stop tokens. They only tell which further ones a tool adds by itself."""
+    has_world_ids: bool = False
+    """True if the ids are those of RWKV's World tokenizer, the only one that the `rwkv` package brings."""
     are_exact: Callable[[Array], bool] = lambda _: False
     """Tells whether logits are the run's within fp32's limit, so that no more precise pass is needed."""
 
 
 @dataclass(frozen=True)
 class Answers:
-    ids: list[int]
-    """The ids of the chat, or else of the untidy text."""
+    ids: list[int] | None
+    """The ids of the chat, or else of the untidy text. None if the tool leaves tokenizing to its user."""
     text_ids: list[int]
     """The ids that were scored. A tool that takes only text may have others than the run."""
     logits: Array
-    stops: frozenset[int]
+    stops: frozenset[int] | None
+    """None if the tool leaves stopping to its user."""
     arithmetic: str = "fp32"
     """The coarsest type in which the tool had to compute: fp32, fp16, bf16 or int8."""
     notes: Sequence[str] = ()

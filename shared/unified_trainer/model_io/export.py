@@ -41,7 +41,7 @@ class Export:
     """The dtype's name in NumPy. For GGUF, it may be a key of `BLOCK_TYPES` or `K_QUANTS` instead."""
     ema: bool
     adapter_only: bool = False
-    """Write the adapter alone: no merged model for GGUF, and no copy of the base for PEFT or mlx-lm."""
+    """Write the adapter alone: no merged model in a file, and no copy of the base for PEFT or mlx-lm."""
     format: str = "hf"
     trust_code: bool = False
 

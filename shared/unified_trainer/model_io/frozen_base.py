@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from unified_trainer.model_io.quantized_cache import QuantizedCache
 from unified_trainer.models import TextModelConfig
-from unified_trainer.models.family import DecoderConfig
+from unified_trainer.models.family import FamilyConfig
 from unified_trainer.models.packed import Packed, PackedFormat, dense
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 from unified_trainer.utils.errors import InputError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from unified_trainer.model_io.saved_model import PackedTensors, SavedModel, Tensors
 
 _OF_A_RUN = {"pretrained", "revision", "trust_code", "lora", "frozen_dtype", "quantization", "add_tokens"}
-_OF_A_RUN |= {"dropout", "balance_weight", "context_length"}
+_OF_A_RUN |= {"dropout", "balance_weight", "context_length", "state_tuning"}
 """The fields in which a run may differ from its base, and still have the base's architecture."""
 
 
@@ -31,7 +31,7 @@ class FrozenBase:
     def formats(self) -> dict[str, PackedFormat]:
         """The formats of the matrices that stay packed. Those that train whole are dense."""
         model, stored = self.model, self.saved.packed_formats()
-        if not isinstance(model, DecoderConfig) or not (stored or model.quantization):
+        if not isinstance(model, FamilyConfig) or not (stored or model.quantization):
             return {}
         if model.quantization:
             self.check_is_dense()
@@ -62,7 +62,7 @@ class FrozenBase:
 
     @cached_property
     def _whole(self) -> set[str]:
-        plan = self.model.adapter_plan() if isinstance(self.model, DecoderConfig) else None
+        plan = self.model.adapter_plan() if isinstance(self.model, FamilyConfig) else None
         return set(plan.whole if plan else ())
 
     @property
@@ -73,7 +73,7 @@ class FrozenBase:
     @cached_property
     def _tied_in_fp32(self) -> str | None:
         """A packed embedding that is decoded, since the model's head starts as a copy of it."""
-        if not (isinstance(self.model, DecoderConfig) and (stored := self.saved.packed_formats())):
+        if not (isinstance(self.model, FamilyConfig) and (stored := self.saved.packed_formats())):
             return None
         outline = self.model.outline()
         is_split = not outline.is_tied and f"{outline.head}.weight" not in self.saved.stored_specs()
@@ -82,7 +82,7 @@ class FrozenBase:
     def packed_tensors(self) -> "PackedTensors":
         """Yield the base's own tensors, with those in `formats` packed, and the others in `frozen_dtype`."""
         kept_in, model = PRECISIONS.get(self.model.frozen_dtype), self.model
-        parameters = model.outline().parameters if isinstance(model, DecoderConfig) else {}
+        parameters = model.outline().parameters if isinstance(model, FamilyConfig) else {}
         rounded = {name for name, one in parameters.items() if one.role} - self._whole
         for name, tensor in self._quantized() if model.quantization else self.saved.packed_tensors():
             if name not in self.formats:

@@ -19,7 +19,9 @@ from unified_trainer.data.readers.files import is_hub_name
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import BUFFERS, EMA, WEIGHTS, Array
 from unified_trainer.model_io.rwkv_file import RWKVFile
+from unified_trainer.model_io.rwkv_state import RWKVState, are_states
 from unified_trainer.model_io.saved_model import SavedModel, Tensors
+from unified_trainer.model_io.tensor_file import TensorFile
 from unified_trainer.models import TextModelConfig
 from unified_trainer.models.source_files import UNUSED_TENSORS, model_part
 from unified_trainer.plugins.optional import Plugin
@@ -148,13 +150,24 @@ def open_model(
     if path.is_file():
         if any(map(path.match, _PARTS_OF_A_FOLDER)) and _is_of_transformers(path.parent):
             raise InputError(f"{path} is only a part of a model. Name its folder, {path.parent}.")
-        return RWKVFile.open(path)
+        return _open_rwkv_file(TensorFile.open(path), options)
     files = sorted(file.name for file in path.glob("*.gguf"))
     if files and not _has_checkpoints(path) and not any(path.glob("*.safetensors")):
         raise only_gguf_error(path, files)
     if path.is_dir() and not _is_of_transformers(path):
         return CheckpointModel(open_checkpoint(path), options)
     return HF_MODELS.load(f"Reading {path}").open_model(path, options)
+
+
+def _open_rwkv_file(file: TensorFile, options: LoadOptions) -> SavedModel:
+    if not are_states(file.specs):
+        return RWKVFile(file)
+    if options.base is None:
+        raise InputError(
+            f"{file.path} holds only tuned states, and does not name their model. Give that with `--base` in "
+            "a command. In a config, name the model in `model.pretrained`, and this in `model.state_tuning`."
+        )
+    return RWKVState(file, open_model(options.base, hub=False))
 
 
 def _is_of_transformers(folder: Path) -> bool:

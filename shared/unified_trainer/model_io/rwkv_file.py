@@ -1,45 +1,37 @@
 """RWKV-7 weights in one file: the official flat state dict, as `.pth` or as safetensors."""
 
-import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from unified_trainer.checkpoint.folder import save_tensors
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import Array
 from unified_trainer.model_io.export import Export, Exporter
-from unified_trainer.model_io.saved_model import SavedModel
+from unified_trainer.model_io.saved_model import SavedModel, fingerprint_of
+from unified_trainer.model_io.tensor_file import SUFFIXES, TensorFile, write_tensor_file
 from unified_trainer.models import RWKV7Config
-from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import InputError
 
-FILE_VERSION = 1
-SUFFIXES = (".pth", ".safetensors")
-_METADATA = "unified_trainer"
+log = logging.getLogger(__name__)
+
 _SETTINGS = ("norm_eps", "group_norm_eps")
 """The settings that do not follow from tensor shapes. Only a safetensors file stores them."""
 
 
-class PthPlugin(Protocol):
-    """Reads and writes a flat state dict in torch's file format."""
-
-    def read(self, path: Path) -> dict[str, Array]: ...
-
-    def write(self, path: Path, tensors: Mapping[str, Array]) -> None: ...
-
-
-PTH_FILES = Plugin[PthPlugin]("pth", extra="torch")
-
-
 class RWKVFile(SavedModel):
-    def __init__(self, path: Path, config: RWKV7Config, read: Callable[[str], Array]) -> None:
-        self.path, self._config, self._read = path, config, read
+    def __init__(self, file: TensorFile) -> None:
+        self.path, self._file = file.path, file
+        self._config = _config(file.path, {name: x.shape for name, x in file.specs.items()}, file.settings)
+        self._specs = {
+            one.name: TensorSpec(one.shape, file.specs[one.name].dtype.replace("float64", "float32"))
+            for one in self._config.parameters()
+        }
 
     @property
     def config(self) -> RWKV7Config:
@@ -47,51 +39,28 @@ class RWKVFile(SavedModel):
 
     @classmethod
     def open(cls, path: Path) -> "RWKVFile":
-        """Open a file, whose content and not its name decides the format."""
-        try:
-            with path.open("rb") as file:
-                head = file.read(9)
-            if head[8:] == b"{":
-                return cls._open_safetensors(path)
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
-        if head.startswith(b"version h"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-        if not head.startswith((b"PK", b"\x80")):
-            raise InputError(f"{path} is no model. Name a run, a checkpoint, or a .pth or .safetensors file.")
-        tensors = PTH_FILES.load(f"Reading {path}").read(path)
-        return cls(
-            path, _config(path, {name: x.shape for name, x in tensors.items()}, {}), tensors.__getitem__
-        )
-
-    @classmethod
-    def _open_safetensors(cls, path: Path) -> "RWKVFile":
-        try:
-            file = safe_open(path, "numpy")
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-            settings = dict(json.loads((file.metadata() or {}).get(_METADATA, "{}")))
-        except (SafetensorError, ValueError, TypeError) as error:
-            raise InputError(f"{path} is damaged or cut short: {error}. Fetch or export it again.") from None
-        if settings.pop("version", FILE_VERSION) != FILE_VERSION:
-            raise InputError(f"{path} was written by a later release. Upgrade unified-trainer.")
-        config = _config(path, {name: tuple(part.get_shape()) for name, part in parts.items()}, settings)
-        for name, part in parts.items():
-            if part.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise InputError(f"{path}: {name} is {part.get_dtype()}. Name a file that is not quantised.")
-            numpy_dtype("bfloat16" if part.get_dtype() == "BF16" else "float32")
-        return cls(path, config, file.get_tensor)
+        return cls(TensorFile.open(path))
 
     def stored_specs(self) -> dict[str, TensorSpec]:
-        return {
-            parameter.name: TensorSpec(parameter.shape, "float32") for parameter in self.config.parameters()
-        }
+        return dict(self._specs)
+
+    def stored_tensor(self, name: str) -> Array:
+        spec = self._specs[name]
+        return self._file.read(name).astype(numpy_dtype(spec.dtype)).reshape(spec.shape)
+
+    def tensor_readers(self) -> Iterator[tuple[str, Callable[[], Array]]]:
+        return ((name, partial(self.stored_tensor, name)) for name in self._specs)
 
     def _read_tensors(self) -> Iterator[tuple[str, Array]]:
-        for parameter in self.config.parameters():
-            yield parameter.name, self._read(parameter.name).astype(np.float32).reshape(parameter.shape)
+        return ((name, self.stored_tensor(name)) for name in self._specs)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of its values in fp32, so that a wider copy of the file is the same model."""
+        return fingerprint_of((name, x.astype(np.float32, copy=False)) for name, x in self._read_tensors())
 
 
-def _config(path: Path, shapes: Mapping[str, tuple[int, ...]], settings: dict[str, Any]) -> RWKV7Config:
+def _config(path: Path, shapes: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> RWKV7Config:
     def size(name: str, axis: int) -> int:
         if len(shapes.get(name, ())) != 2:
             raise InputError(
@@ -110,10 +79,11 @@ def _config(path: Path, shapes: Mapping[str, tuple[int, ...]], settings: dict[st
         "v_low_rank": size("blocks.1.att.v1", 1) if layers > 1 else None,
         "g_low_rank": size("blocks.0.att.g1", 1),
     }
+    fields, has_states = {**settings, **sizes}, any(name.endswith(".att.time_state") for name in shapes)
     try:
-        config = RWKV7Config.model_validate({**settings, **sizes, "layers": layers})
+        config = RWKV7Config.model_validate({**fields, "layers": layers, "initial_state": has_states})
     except ValueError:
-        raise InputError(f"{path} has sizes or settings that no RWKV-7 has: {settings | sizes}.") from None
+        raise InputError(f"{path} has sizes or settings that no RWKV-7 has: {fields}.") from None
     expected = {parameter.name: parameter.shape for parameter in config.parameters()}
     for name, shape in expected.items():
         if name not in shapes or [n for n in shapes[name] if n != 1] != [n for n in shape if n != 1]:
@@ -141,16 +111,20 @@ def write_rwkv_file(path: Path, suffix: str, config: RWKV7Config, weights: Mappi
     """Write the weights, with the first layer's unused tensors as zeros for tools that load strictly."""
     dtype = weights["emb.weight"].dtype
     tensors = {**weights, **{name: np.zeros(shape, dtype) for name, shape in config.unused_shapes().items()}}
-    if suffix == ".pth":
-        PTH_FILES.load("Writing a .pth file").write(path, tensors)
-    else:
-        settings = {"version": FILE_VERSION, **config.model_dump(include=set(_SETTINGS))}
-        save_tensors(path, tensors, {_METADATA: json.dumps(settings)})
+    write_tensor_file(path, suffix, tensors, config.model_dump(include=set(_SETTINGS)))
 
 
 def rwkv_exporter(job: Export) -> Exporter:
     """Refuse a file name that cannot hold the model, or return the function that writes it."""
     config = cast(RWKV7Config, job.saved.config)
     check_writable(job.out, config, "OUT")
+    if job.adapter_only:
+        states = job.converted(job.saved.stored_tensors(ema=job.ema))
+        return lambda file, job: write_tensor_file(file, job.out.suffix, dict(states))
+    if config.initial_state:
+        alone = " `--adapter` writes it alone." if config.state_tuning and not config.lora else ""
+        log.warning(
+            "The `rwkv` package ignores the tuned state in a model's file unless you pass it.%s", alone
+        )
     weights = job.converted(job.saved.weights(ema=job.ema))
     return lambda file, job: write_rwkv_file(file, job.out.suffix, config, dict(weights))

@@ -57,7 +57,7 @@ def row_lengths(squares: Any, low: Any, down: Any, up: Any) -> Any:
 
 @dataclass(frozen=True)
 class AdapterPlan:
-    """All that trains under LoRA. The rest of the model is frozen."""
+    """All that trains under an adapter. The rest of the model is frozen."""
 
     outline: Outline
     layers: Mapping[str, LayerAdapter]

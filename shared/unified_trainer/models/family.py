@@ -30,8 +30,8 @@ class TextModel(Section):
     """Why it cannot compute in fp16, as a clause that follows that word."""
 
 
-class FamilyConfig(TextModel):
-    """The settings of a built-in model. A family adds its own, and describes its `architecture`."""
+class _FirstFields(TextModel):
+    """The fields that come before those of `Adaptable`, in a stored config and in the reference."""
 
     type: str
     pretrained: UserPath | None = None
@@ -44,6 +44,10 @@ class FamilyConfig(TextModel):
     dropout: Probability = 0.0
     """Dropout on the embeddings, and on each output that a block adds to the residual stream."""
 
+
+class FamilyConfig(Adaptable, _FirstFields):
+    """The settings of a built-in model. A family adds its own, and describes its `architecture`."""
+
     def architecture(self) -> Architecture:
         raise NotImplementedError
 
@@ -51,40 +55,14 @@ class FamilyConfig(TextModel):
         """Return the parameters in the order of the forward pass, without adapters or a tied head."""
         return self.architecture().parameters()
 
-    def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
-        """Return what trains beside a base with these packed matrices, or None if nothing is frozen."""
-        return None
-
-    def trained(self, packed: Mapping[str, PackedFormat] = {}) -> list[Parameter]:
-        if plan := self.adapter_plan(packed):
-            return plan.parameters()
-        return [parameter for parameter in self.parameters() if parameter.trains]
-
-
-class DecoderConfig(Adaptable, FamilyConfig):
-    """A decoder-only transformer. It can take LoRA, and is read and written in Transformers' format."""
-
-    hf_formats: ClassVar[Mapping[str, HfFormat]]
-    """The formats that it reads, by their `model_type`."""
-
-    heads: Count
-    """Attention heads."""
-    vocab_size: Count = 256
-    """The number of token ids. By default, the tokenizer's."""
-    context_length: Count = Field(default_factory=lambda: 128)
-    """The most tokens that the model sees at once. By default, `data.seq_len`."""
-
-    @property
-    def extrapolates(self) -> bool:
-        return self.architecture().position_embedding is None  # Learned positions end at the context length.
-
     def outline(self) -> Outline:
         architecture = self.architecture()
         parameters = {parameter.name: parameter for parameter in architecture.parameters()}
+        head = architecture.head.name if architecture.head else Outline.head
         matrices = {
             name.removesuffix(".weight"): matrix
             for name, matrix in parameters.items()
-            if matrix.role in ("linear", "router") and name != f"{Outline.head}.weight"
+            if matrix.role in ("linear", "router") and name != f"{head}.weight"
         }
         routers = frozenset(name for name, matrix in matrices.items() if matrix.role == "router")
         stacked = frozenset(name for name, matrix in matrices.items() if len(matrix.shape) == 3)
@@ -95,11 +73,13 @@ class DecoderConfig(Adaptable, FamilyConfig):
             layers={name: matrix.shape for name, matrix in matrices.items()},
             optional=routers,
             bare=stacked | {name for name in routers if name.endswith((".gate", ".router"))},
-            embeddings=tuple(f"{architecture.body_name}.{embedding.name}" for embedding in embeddings),
+            embeddings=tuple(f"{architecture.body_name}.{one.name}".lstrip(".") for one in embeddings),
+            head=head,
             is_tied=architecture.head is None,
         )
 
     def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
+        """Return what trains beside a base with these packed matrices, or None if nothing is frozen."""
         if self.lora:
             return replace(plan_adapter(self.lora, self.outline()), packed=packed)
         if not packed and self.frozen_dtype == "auto":
@@ -120,6 +100,41 @@ class DecoderConfig(Adaptable, FamilyConfig):
             if layer not in outline.optional and (name := f"{layer}.weight") not in plan.whole:
                 matrices[name] = format.fits(shape[-1])
         return [x for x, fits in matrices.items() if fits], [x for x, fits in matrices.items() if not fits]
+
+    def trained(self, packed: Mapping[str, PackedFormat] = {}) -> list[Parameter]:
+        if plan := self.adapter_plan(packed):
+            return plan.parameters()
+        return [parameter for parameter in self.parameters() if parameter.trains]
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        try:
+            self.adapter_plan()
+        except InputError as error:
+            field, _, problem = str(error).removeprefix("`model.").partition("` ")
+            raise refuse(field, problem) from None
+        if self.quantization and self.has_adapter and not self.matrices_to_quantize()[0]:
+            problem = f"is {self.quantization.group_size}, which divides the width of no frozen linear layer."
+            raise refuse("quantization.group_size", f"{problem} Lower it, or remove `model.quantization`.")
+        return self
+
+
+class DecoderConfig(FamilyConfig):
+    """A decoder-only transformer, which is read and written in Transformers' format."""
+
+    hf_formats: ClassVar[Mapping[str, HfFormat]]
+    """The formats that it reads, by their `model_type`."""
+
+    heads: Count
+    """Attention heads."""
+    vocab_size: Count = 256
+    """The number of token ids. By default, the tokenizer's."""
+    context_length: Count = Field(default_factory=lambda: 128)
+    """The most tokens that the model sees at once. By default, `data.seq_len`."""
+
+    @property
+    def extrapolates(self) -> bool:
+        return self.architecture().position_embedding is None  # Learned positions end at the context length.
 
     @property
     def hf_type(self) -> str:
@@ -145,18 +160,6 @@ class DecoderConfig(Adaptable, FamilyConfig):
         A family adds the older keys that mlx-lm and Transformers 4 need, and updates their newer twins.
         """
         return settings
-
-    @model_validator(mode="after")
-    def _check_targets(self) -> Self:
-        try:
-            self.adapter_plan()
-        except InputError as error:
-            field, _, problem = str(error).removeprefix("`model.").partition("` ")
-            raise refuse(field, problem) from None
-        if self.quantization and self.lora and not self.matrices_to_quantize()[0]:
-            problem = f"is {self.quantization.group_size}, which divides the width of no frozen linear layer."
-            raise refuse("quantization.group_size", f"{problem} Lower it, or remove `model.quantization`.")
-        return self
 
     def _check_heads_divide(self) -> None:
         if self.width % self.heads:

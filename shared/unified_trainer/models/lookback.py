@@ -24,6 +24,8 @@ Take = Callable[[Array, Array], Array]
 """Returns the tokens of each row of [rows, tokens, ...] that the indices [rows, count] name."""
 Wkv7 = Callable[[Sequence[Array], Array, Array | None], tuple[Array, Array]]
 """Takes r, w, k, v, a and b, the state and the resets. Returns y and the last state."""
+CarryInitial = Callable[[Sequence[Array], Array, Array], tuple[Array, Array]]
+"""A backend's `carry_initial_state`, in true fp32. It takes the last three arguments of that function."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Lookback:
     """What a recurrent layer prepares. Without a shared prefix, spreading and gathering change nothing."""
 
     take: Take
+    carry_initial: CarryInitial
     reset: Array | None
-    """[rows, spread tokens], true where a layer starts from a zero state."""
+    """[rows, spread tokens], true where a layer starts from its initial state."""
     sources: Array | None = None
     """The index in its row of each spread token."""
     places: Array | None = None
@@ -41,11 +44,11 @@ class Lookback:
     """The index in its row of the token before each token, or -1 at a document's start."""
 
     @classmethod
-    def of(cls, context: BatchContext, xp: Any, take: Take) -> "Lookback":
+    def of(cls, context: BatchContext, xp: Any, take: Take, carry_initial: CarryInitial) -> "Lookback":
         if SPREAD not in context.batch:
-            return cls(take, context.document_starts(xp))
+            return cls(take, carry_initial, context.document_starts(xp))
         spread, places, predecessors = (context.batch[name] for name in LOOKBACK_FIELDS)
-        return cls(take, spread[..., 1] > 0, spread[..., 0], places, predecessors)
+        return cls(take, carry_initial, spread[..., 1] > 0, spread[..., 0], places, predecessors)
 
     def spread(self, x: Array) -> Array:
         """Return [rows, tokens, ...] with a copy of the prefix before each reply."""
@@ -63,9 +66,17 @@ class Lookback:
         `initial` is a layer's tuned state, if it has one. The state that goes in and out is the difference
         from it, so that a cache of zeros is always that of a row which has seen nothing.
         """
-        start = state if initial is None else state + initial
-        y, end = wkv7([self.spread(x) for x in inputs], start, self.reset)
-        return self.gather(y), end if initial is None else end - initial
+        inputs = [self.spread(x) for x in inputs]
+        if initial is None:
+            y, end = wkv7(inputs, state, self.reset)
+            return self.gather(y), end
+        if self.reset is None:
+            y, end = wkv7(inputs, state + initial, None)
+            return y, end - initial
+        r, w, _, _, a, b = inputs
+        y, end = wkv7(inputs, state, self.reset)
+        added, added_at_end = self.carry_initial((r, w, a, b), initial, self.reset)
+        return self.gather(y + added), end + added_at_end - initial
 
     def token_shift(self, xp: Any, x: Array, before: Array | None) -> Array:
         """Return each token's predecessor minus itself. This needs no spreading."""

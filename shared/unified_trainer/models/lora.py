@@ -94,25 +94,35 @@ def matching_keys(pattern: Mapping[str, Any], name: str) -> list[str]:
 class Adaptable(Section):
     """The settings of a model that can come from the Hub, and take LoRA and new tokens."""
 
+    adapters: ClassVar[str] = "`model.lora`"
+    """The fields that give it an adapter, for messages."""
+
     revision: Annotated[str, Field(min_length=1)] | None = None
     """A branch, tag or commit of `pretrained` on the Hub."""
     add_tokens: _Tokens = Field(default_factory=tuple)
     """Texts that become [tokens of their own](fine-tuning.md#new-and-untrained-tokens), such as `<tool>`."""
     lora: LoraConfig | None = None
     frozen_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], FREE] = "auto"
-    """With `lora`, the type in which the base's dense matrices are kept. `auto` is as they are stored. They
-    are computed in `training.precision`."""
+    """Under an adapter, the type in which the base's dense matrices are kept. `auto` is as they are stored.
+    They are computed in `training.precision`."""
     quantization: QuantizationConfig | None = None
-    """With `lora`, [quantize](quantization.md) the linear layers of a dense base as it loads."""
+    """Under an adapter, [quantize](quantization.md) the linear layers of a dense base as it loads."""
+
+    @property
+    def has_adapter(self) -> bool:
+        """True if only an adapter trains, and the pretrained model stays frozen as its base."""
+        return self.lora is not None
+
+    def without_adapter(self) -> Self:
+        """Return the settings of the model into which its adapter has been merged."""
+        return self.model_copy(update={"lora": None, "frozen_dtype": "auto", "quantization": None})
 
     @model_validator(mode="after")
     def _check_base(self) -> Self:
         for name in ("revision", "lora"):
             if getattr(self, name) and not getattr(self, "pretrained", None):
                 raise refuse(name, "needs a model to start from. Name one in `model.pretrained`.")
-        self._refuse_unused(
-            "frozen_dtype", "quantization", unless=self.lora is not None, needs="`model.lora`"
-        )
+        self._refuse_unused("frozen_dtype", "quantization", unless=self.has_adapter, needs=self.adapters)
         return self
 
 
@@ -120,5 +130,6 @@ class NotAdaptable(Section):
     revision: ClassVar[None] = None
     add_tokens: ClassVar[tuple[str, ...]] = ()
     lora: ClassVar[None] = None
+    has_adapter: ClassVar[bool] = False
     frozen_dtype: ClassVar[str] = "auto"
     quantization: ClassVar[None] = None

@@ -29,6 +29,8 @@ class Outline:
     """The embedding of tokens, and any further one, such as Gemma 4's for each block."""
     head: str = "lm_head"
     is_tied: bool = False
+    zero_if_absent: tuple[str, ...] = ()
+    """The tensors that a base may lack, such as RWKV-7's initial states."""
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -60,7 +62,7 @@ class Outline:
     def fitted(
         self, tensors: Iterable[tuple[str, NDArray[Any]]], stored: Collection[str]
     ) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yield the tensors of a base, whose names are `stored`. It may have fewer tokens, or a tied head."""
+        """Yield the tensors of a base, whose names are `stored`. It may have fewer tokens or tensors."""
         by_token, head = self._by_token(), f"{self.head}.weight"
         for name, tensor in tensors:
             if name in by_token and name in self.parameters:
@@ -68,6 +70,9 @@ class Outline:
             yield name, tensor
             if name == f"{self.embeddings[0]}.weight" and not self.is_tied and head not in stored:
                 yield head, tensor
+        for name in self.zero_if_absent:
+            if name not in stored:
+                yield name, np.zeros(self.parameters[name].shape, np.float32)
 
     def _by_token(self) -> set[str]:
         return {*(f"{layer}.weight" for layer in (*self.embeddings, self.head)), f"{self.head}.bias"}

@@ -60,8 +60,13 @@ class TimeMix:
             _vector("k_k", width, lambda channel: 0.71 - 0.1 * _slope(channel)),
             _vector("k_a", width, lambda channel: 1.02),
             Parameter("r_k", (width // self.head_size, self.head_size), mean=-0.04, no_decay=True),
+            *([self.time_state()] if self.initial_state else []),
             *parameters_of(norm, Linear("output", width, width, std=0)),
         ]
+
+    def time_state(self) -> Parameter:
+        size = self.head_size
+        return Parameter("time_state", (self.width // size, size, size), no_decay=True)
 
     def value_blend(self) -> list[Parameter]:
         """Return the parameters that blend a block's values with the first block's."""

@@ -90,6 +90,7 @@ class Rollouts:
     def _text_with_stop(self, completion: Completion) -> str:
         """Return a completion with the one of `objective.stop` that ended it, as TRL's rewards get it."""
         whole = self.prompter.tokenizer.decode(completion.tokens) if self.settings.stop else ""
+        whole = whole.removeprefix(self.prompter.turns.lead if self.prompter.turns else "")
         found = (stop for stop in self.settings.stop if whole.startswith(completion.text + stop))
         return completion.text + next(found, "")
 

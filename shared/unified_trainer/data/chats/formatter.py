@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any, NamedTuple, Protocol
 
-from unified_trainer.config.data import CHATML, NO_TEMPLATE, DataConfig
+from unified_trainer.config.data import CHATML, NO_TEMPLATE, WORLD, DataConfig
 from unified_trainer.data.chats import jinja
 from unified_trainer.data.chats.guard import (
     Element,
@@ -18,7 +18,14 @@ from unified_trainer.data.chats.guard import (
     without_python_arguments,
 )
 from unified_trainer.data.chats.messages import SYSTEM_ROLES, Conversation, Message, Render, is_trained
-from unified_trainer.data.chats.replies import Reply, Stops, asks_after_a_user, last_reply, mark_replies
+from unified_trainer.data.chats.replies import (
+    Reply,
+    Stops,
+    WorldStops,
+    asks_after_a_user,
+    last_reply,
+    mark_replies,
+)
 from unified_trainer.data.chats.rewrites import apply_rewrites, protect_reasoning, rewrite_sets
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.bins import MarkedText
@@ -67,6 +74,8 @@ class ChatFormatter:
         named = self._config.chat_template
         if named == CHATML:
             return jinja.chatml(self._tokenizer)
+        if named == WORLD:
+            return jinja.WORLD
         return None if named == NO_TEMPLATE else named or self._tokenizer.chat_template
 
     @property
@@ -77,6 +86,11 @@ class ChatFormatter:
     def end(self) -> int | str:
         """The token that ends a reply, or else the text, which may be empty."""
         return self._stops_of(self._base_template).end
+
+    @property
+    def lead(self) -> str:
+        """What stands between the prompt and a reply's text, as a part of the reply's first token."""
+        return self._stops_of(self._base_template).lead
 
     def templates_as_trained(self, findings: Findings) -> dict[str, str]:
         """Return the run's templates by name. A `data.chat_template` replaces all of the tokenizer's."""
@@ -121,7 +135,7 @@ class ChatFormatter:
         if len(self.findings.systems) < 2:
             system = messages[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
             self.findings.systems.add(system if isinstance(system, str) else "")
-        return rendered.examples
+        return list(map(self._stops_of(template).as_last, rendered.examples))
 
     def _template_for(self, conversation: Conversation) -> str:
         messages, tools = conversation
@@ -133,7 +147,9 @@ class ChatFormatter:
     @cached_property
     def _base_template(self) -> str:
         if self.template is None:
-            fix = "Set `data.chat_template` to `chatml`, or to a Jinja file."
+            fix = (
+                f"Set `data.chat_template` to `{self._tokenizer.chat_format or CHATML}`, or to a Jinja file."
+            )
             raise InputError(f"a conversation needs a chat template, and there is none. {fix}")
         return jinja.without_prompt(self.template)
 
@@ -185,7 +201,8 @@ class ChatFormatter:
 
     def _stops_of(self, template: str) -> Stops:
         if template not in self._stops:
-            self._stops[template] = Stops(self._tokenizer, partial(self._probe, template))
+            kind = WorldStops if jinja.is_world(template) else Stops
+            self._stops[template] = kind(self._tokenizer, partial(self._probe, template))
         return self._stops[template]
 
     def _probe(self, template: str, messages: list[Message], wanted: str) -> str:
@@ -206,7 +223,7 @@ class ChatFormatter:
         findings.notes.update(rendered.rewrites)
         if template is not self.tool_template and template != self._base_template:
             findings.wrote_tools = True
-        if any(reply.added_stop for reply in rendered.replies.values()):
+        if not jinja.is_world(template) and any(reply.added_stop for reply in rendered.replies.values()):
             findings.notes["with a stop that the template lacks"] += 1
         used = [stops.after_reply, stops.after_calls] if has_calls else [stops.after_reply]
         findings.stop_ids.update(stop.token for stop in used if stop.token is not None)

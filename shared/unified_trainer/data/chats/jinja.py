@@ -1,4 +1,4 @@
-"""The Jinja that we write: the built-in `chatml`, and what training adds to a model's template.
+"""The Jinja that we write: `chatml`, `rwkv_world`, and what training adds to a model's template.
 
 A continued run renders its data again, so a change to the text that these give is a change of stored data.
 """
@@ -52,6 +52,29 @@ _CHATML_WITH_EOS = r"""{%- for message in messages -%}
 {%- if add_generation_prompt -%}{{- '\n<|im_start|>assistant\n' -}}{%- endif -%}
 """
 
+_WORLD_MARK = "{#- RWKV's World format. -#}\n"
+_WORLD = r"""{%- for message in messages -%}
+    {%- set text = message.content -%}
+    {%- if message.role != 'assistant' -%}
+        {%- set text = text.replace('\r\n', '\n').split('\n') | select | join('\n') -%}
+    {%- endif -%}
+    {%- set speaker = {'developer': 'system', 'tool': 'user'}.get(message.role, message.role) -%}
+    {%- if message.role == 'tool' and not loop.first and loop.previtem.role == 'tool' -%}
+        {{- '\n' -}}
+    {%- else -%}
+        {{- ('' if loop.first else '\n\n') + (speaker | capitalize) + ': ' -}}
+    {%- endif -%}
+    {%- if message.role == 'tool' -%}
+        {{- '<tool_response>\n' + (text | trim) + '\n</tool_response>' -}}
+    {%- else -%}
+        {{- text | trim -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '\n\nAssistant:' -}}{%- endif -%}
+"""
+WORLD = _WORLD_MARK + _TOOLS_AS_TEXT + _WORLD
+"""The format of RWKV's World and G1 models. A blank line parts the turns, so only a reply keeps its own."""
+
 _PROMPT_START = "{#- Ends with the prompt that fine-tuning showed. -#}{%- set as_written %}\n"
 _PROMPT_END = "{% endset -%}{%- if add_generation_prompt and as_written.endswith("
 
@@ -62,6 +85,11 @@ def chatml(tokenizer: Tokenizer) -> str:
     adds_bos = tokenizer.beginning and "bos_token" in tokenizer.special_tokens
     bos = "{{- bos_token -}}\n" if adds_bos else ""
     return _TOOLS_AS_TEXT + bos + (_CHATML_WITH_EOS if lacks_end else _CHATML)
+
+
+def is_world(template: str) -> bool:
+    """Return whether a template is `WORLD`, also as a checkpoint has it or as a user has changed it."""
+    return _WORLD_MARK in template
 
 
 def with_tools(template: str) -> str:

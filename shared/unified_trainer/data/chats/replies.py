@@ -113,6 +113,9 @@ class Stops:
     `probe` renders a short conversation so that it shows a wanted text, or else returns an empty text.
     """
 
+    lead = ""
+    """What a reply's first token has before its text."""
+
     def __init__(self, tokenizer: Tokenizer, probe: Callable[[list[Message], str], str]) -> None:
         self._tokenizer = tokenizer
         self._probe = probe
@@ -162,6 +165,10 @@ class Stops:
                 return Stop(tokens[0], plain.endings, "".join(opening.partition(spelling)[:2]), spelling)
         return plain
 
+    def as_last(self, example: MarkedText) -> MarkedText:
+        """Return an example with the stop that ends a whole conversation."""
+        return example
+
     @cached_property
     def _around_reply(self) -> tuple[str, str]:
         """The text that closes a last reply, and the text that then opens the user's turn."""
@@ -195,6 +202,22 @@ class Stops:
 
     def _spelling(self, token: int) -> str:
         return self._tokenizer.decode([token]).strip() or self._eos
+
+
+class WorldStops(Stops):
+    """The stops of RWKV's World format, in which no token closes a turn.
+
+    The user's next turn ends a reply, and the end of the document ends the last, as in RWKV's own data.
+    """
+
+    lead, end = " ", "\n\nUser:"
+    after_reply = after_calls = Stop(None, (), end)
+
+    def as_last(self, example: MarkedText) -> MarkedText:
+        if not self._eos:
+            return example
+        text, (*earlier, (start, _)) = example.text.removesuffix(self.end) + self._eos, example.spans
+        return MarkedText(text, [*earlier, (start, len(text))])
 
 
 def _reply_with_calls(count: int) -> list[Message]:

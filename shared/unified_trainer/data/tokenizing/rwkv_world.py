@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unified_trainer.config.data import WORLD
 from unified_trainer.data.tokenizing.tokenizer import Tokenizer
 from unified_trainer.utils.errors import InputError, install_command
 
@@ -25,6 +26,7 @@ _BLOCK_BYTES = 1 << 20
 
 class WorldTokenizer(Tokenizer):
     end_of_document: int | None = 0
+    chat_format = WORLD
     special_ids = frozenset([0])
     special_tokens = {"eos_token": "<|rwkv_tokenizer_end_of_text|>"}  # noqa: RUF012
 
@@ -74,6 +76,10 @@ class WorldTokenizer(Tokenizer):
                 offset += len(piece)
             start += offset
             yield np.array(tokens, "<u2")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        eos = self.special_tokens["eos_token"].encode()
+        return b"".join(self.pieces[token] or eos for token in ids).decode(errors="replace")
 
     def files(self, context_length: int | None) -> dict[str, str]:
         return {_IN_A_CHECKPOINT: self._vocabulary}

@@ -29,6 +29,8 @@ class Tokenizer:
     beginning: tuple[int, ...] = ()
     """The ids that go before a plain text, such as BOS."""
     chat_template: str | None = None
+    chat_format: str | None = None
+    """The built-in `data.chat_template` that its models know, though they go on from plain text too."""
     tool_template: str | None = None
     """The template named `tool_use`, which Transformers prefers for a conversation with tools."""
     other_templates: dict[str, str] = {}  # noqa: RUF012

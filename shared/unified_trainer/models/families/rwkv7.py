@@ -1,18 +1,21 @@
 """RWKV-7, with the names of the official RWKV-LM."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from unified_trainer.models.adapter import AdapterPlan
 from unified_trainer.models.family import FamilyConfig
-from unified_trainer.models.lora import NotAdaptable
+from unified_trainer.models.outline import Outline
+from unified_trainer.models.packed import PackedFormat
 from unified_trainer.models.rwkv7_specs import ChannelMix, TimeMix, orthogonal_linear
 from unified_trainer.models.specs import Architecture, Block, Embedding, Norm
 from unified_trainer.schema.section import refuse
-from unified_trainer.schema.types import Count, Positive
+from unified_trainer.schema.types import Count, Positive, UserPath
 
 
 def _default_rank(factor: float) -> Callable[[dict[str, Any]], int]:
@@ -23,7 +26,8 @@ def _default_head_size(known: dict[str, Any]) -> int:
     return max(1, known.get("width", 1) // known["heads"]) if known.get("heads") else 64
 
 
-class RWKV7Config(NotAdaptable, FamilyConfig):
+class RWKV7Config(FamilyConfig):
+    adapters: ClassVar = "`model.lora` or `model.state_tuning`"
     export_format: ClassVar = "rwkv"
     own_tokenizer: ClassVar = "rwkv_world"
     fp16_problem: ClassVar = "whose range RWKV-7's projections can exceed"
@@ -52,6 +56,30 @@ class RWKV7Config(NotAdaptable, FamilyConfig):
     """Added to the variance in each layer norm."""
     group_norm_eps: Positive = 64e-5
     """Added to the variance in the norm of each head's output, whatever the head size."""
+    state_tuning: Annotated[bool | UserPath, Field(union_mode="left_to_right")] = False
+    """Freeze the pretrained model, and [train each block's initial state](rwkv7-tuning.md). The path of a
+    file of states starts from those. `optimizer.learning_rate` then defaults to 0.01."""
+    initial_state: bool = False
+    """Each block has an initial state among its weights, in the place of zeros. It follows from
+    `pretrained`, and `state_tuning` turns it on."""
+
+    @property
+    def has_adapter(self) -> bool:
+        return super().has_adapter or bool(self.state_tuning)
+
+    def without_adapter(self) -> Self:
+        return super().without_adapter().model_copy(update={"state_tuning": False})
+
+    @model_validator(mode="after")
+    def _check_state_tuning(self) -> Self:
+        if not self.state_tuning:
+            return self
+        if not self.pretrained:
+            raise refuse("state_tuning", "needs a model to start from. Name one in `model.pretrained`.")
+        if self.add_tokens and not self.lora:
+            raise refuse("add_tokens", "has rows to train, but a state has none. Set `model.lora` too.")
+        vars(self)["initial_state"] = True
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -82,7 +110,20 @@ class RWKV7Config(NotAdaptable, FamilyConfig):
             v_rank=self.v_low_rank,
             g_rank=self.g_low_rank,
             group_norm_eps=self.group_norm_eps,
+            initial_state=self.initial_state or bool(self.state_tuning),
         )
+
+    def outline(self) -> Outline:
+        blocks = range(self.layers if self.state_tuning else 0)
+        return replace(super().outline(), zero_if_absent=tuple(f"blocks.{x}.att.time_state" for x in blocks))
+
+    def adapter_plan(self, packed: Mapping[str, PackedFormat] = {}) -> AdapterPlan | None:
+        if not self.state_tuning:
+            return super().adapter_plan(packed)
+        outline = self.outline()
+        plan = super().adapter_plan(packed) if self.lora else None
+        plan = plan or AdapterPlan(outline, layers={}, whole=(), rows={}, packed=packed)
+        return replace(plan, whole=tuple(dict.fromkeys([*plan.whole, *outline.zero_if_absent])))
 
     def architecture(self) -> Architecture:
         norm = partial(Norm, width=self.width, eps=self.norm_eps, kind="layer")
