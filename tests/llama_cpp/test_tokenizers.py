@@ -139,10 +139,12 @@ def test_a_chat_gets_the_ids_of_training(make, template, warning, tmp_path, capl
 def test_the_runs_variables_and_date_hold_in_llama_cpp(thinking, tmp_path):
     start = (
         "{{ bos_token }}{{ strftime_now('%d %b %Y年') }}{{ unk_token }}{{ who.names[1] }}{{ who.age + 1 }}"
+        "{% if 0 < tiny and tiny < 0.001 %}tiny{% endif %}"
         "{% if who.pet is none %}no pet{% endif %}{% if enable_thinking %}think{% endif %}"
         "{% if date_string is not defined %}{% set date_string = 'then' %}{% endif %}{{ date_string }}"
     )
     variables = {"who": {"names": ["a", 'é "b" \\ %}\n{{ c }}'], "age": 3, "pet": None}, **thinking}
+    variables["tiny"] = 1e-5
     prompting = {"chat_date": "2021-03-04", "chat_template_kwargs": variables}
     files = files_of(KINDS["qwen2"](), template=start + TEMPLATE, prompting=prompting)
     file = write_tiny_llama(tmp_path / "model.gguf", tokenizer_metadata(files, SIZE))

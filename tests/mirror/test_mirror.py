@@ -50,6 +50,11 @@ def test_a_place_that_reads_as_a_pattern_is_refused(runs, name):
         runs.train("run", *SETTINGS, f"checkpoint.mirror={runs.folder / name}")
 
 
+def test_a_store_behind_a_file_cache_is_no_local_folder(tmp_path):
+    assert RemoteFolder("filecache::memory://mirror").local_path is None
+    assert RemoteFolder(f"local://{tmp_path}").local_path == tmp_path
+
+
 def test_the_mirror_of_another_run_is_refused_and_untouched(runs, url):
     runs.train("first", *SETTINGS, f"checkpoint.mirror={url}", stop_at=2)
     with pytest.raises(InputError, match=r"The mirror .* settings differ: `seed`"):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gguf import Keys
 
 from unified_trainer.data.chats.messages import Message
@@ -55,11 +56,10 @@ def sample(template: str, variables: Mapping[str, Any], chat: Sequence[Message] 
 def jinja_literal(value: Any) -> str:
     """Return a value of JSON as Jinja spells it."""
     if isinstance(value, Mapping):
-        return (
-            "{ "
-            + ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items())
-            + " }"
-        )
+        items = ", ".join(f"{jinja_literal(key)}: {jinja_literal(item)}" for key, item in value.items())
+        return f"{{ {items} }}"
+    if isinstance(value, float):  # llama.cpp refuses an exponent, as in 1e-05.
+        return np.format_float_positional(value, trim="0")
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(jinja_literal, value))}]"
     return f'"{value.translate(_ESCAPES)}"' if isinstance(value, str) else str(value).lower()

@@ -18,6 +18,7 @@ class RemoteFolder:
         self.url = url
         try:
             import fsspec
+            from fsspec.implementations.local import LocalFileSystem
 
             self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
@@ -30,7 +31,7 @@ class RemoteFolder:
                 f"`checkpoint.mirror` is {url}, but a store reads *, ? and [ as patterns, and might "
                 "remove other files. Name a place without them."
             )
-        self.local_path = Path(self._root) if "file" in self._files.protocol else None
+        self.local_path = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
         if self.local_path and re.match(r"\w\w+:/(?!/)", url) and not url.startswith("file:"):
             raise InputError(f"`checkpoint.mirror` is {url}, which would be a local folder. A URL has `://`.")
         if self.local_path and self.local_path.is_file():
