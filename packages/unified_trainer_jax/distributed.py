@@ -1,5 +1,6 @@
 """The processes of a run. One process serves all devices of a machine."""
 
+import json
 import os
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from jax.experimental import multihost_utils
 
 from unified_trainer.distributed.addresses import find_own_address, listening_host
 from unified_trainer.distributed.assignment import DeviceAssignment
-from unified_trainer.distributed.gathering import Words, gather_number
+from unified_trainer.distributed.gathering import Words, gather_bytes, gather_number
 from unified_trainer.distributed.world import TIMEOUT_SECONDS, RankInfo, World, rendezvous_address
 from unified_trainer.utils.errors import InputError
 
@@ -77,6 +78,12 @@ def _choose_address(host: str, rank_info: RankInfo) -> str:
 def gather_numbers(position: int, number: int) -> list[int]:
     """Return each process's number, ordered by `position`."""
     return gather_number(partial(_gather, position), number)
+
+
+def gather_values(value: Any) -> list[Any]:
+    """Return each process's piece of JSON, by `jax.process_index`."""
+    contents = gather_bytes(json.dumps(value).encode(), partial(_gather, jax.process_index()))
+    return list(map(json.loads, contents))
 
 
 def _gather(position: int, words: Words) -> Words:

@@ -1,7 +1,6 @@
 """Saves and resumes the JAX `Trainer`, with all of its processes at the same step."""
 
 import functools
-import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +29,7 @@ from unified_trainer.schema.types import as_user_path
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.signals import StopRequest
 from unified_trainer_jax.backend import describe
+from unified_trainer_jax.distributed import gather_values
 from unified_trainer_jax.trainer.config import TrainingConfig
 from unified_trainer_jax.trainer.history import HistoryRecorder, LogState
 
@@ -156,7 +156,7 @@ class TrainerSaver:
             "dynamic_loss_scale": config.loss_scale == "dynamic",
             "evaluated": state.evaluated,
             "progress": encode(vars(self.recorder.logs_to_store()), "the log"),
-            "positions": _all_gather(data.model_dump(mode="json")) if jax.process_count() > 1 else None,
+            "positions": gather_values(data.model_dump(mode="json")) if jax.process_count() > 1 else None,
         }
         record = TrainerRecord(name=NAME, prefers_best=config.load_best_model_at_end, state=stored)
         return RunState.at(state, counters, data, backend="jax", environment=describe(), trainer=record)
@@ -194,10 +194,3 @@ class SharedStop:
 def _barrier() -> None:
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(NAME)
-
-
-def _all_gather(value: Any) -> list[Any]:
-    text = json.dumps(value).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
