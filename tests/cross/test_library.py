@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
+import objective_runs
 from decoding import all_logits
 from support import Runs, random_batch
 from unified_trainer import load_config, train
@@ -235,6 +236,24 @@ def test_a_run_is_the_same_in_parts_on_lightning_and_with_checkpointing(base, ru
     assert runs.column("parts", "backend") == ["torch", "lightning", "torch"]
     assert runs.column("parts") == runs.column("whole")
     np.testing.assert_equal(runs.tensors("parts", 3), runs.tensors("whole", 3))
+
+
+@pytest.mark.parametrize("kind", ["granite", "biogpt"])  # The second has no `_no_split_modules`.
+def test_checkpointing_computes_each_block_twice_under_dpo_too(base, runs, monkeypatch, kind):
+    sdpa, passes = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(*arguments, **options):
+        passes.append(torch.is_grad_enabled())
+        return sdpa(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    dpo = objective_runs.overrides(runs, "dpo", "training.max_steps=1", "training.batch_size=1")
+    runs.train("plain", base(kind), *dpo)
+    once = sum(passes)
+    passes.clear()
+    runs.train("checkpointed", base(kind), *dpo, "training.activation_checkpointing=true")
+    assert once and sum(passes) == 2 * once
+    np.testing.assert_equal(runs.tensors("checkpointed", 1), runs.tensors("plain", 1))
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral"])

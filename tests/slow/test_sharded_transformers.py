@@ -28,6 +28,7 @@ KINDS = {
     "mamba": {"state_size": 4},  # Matrices that are read directly, and one that needs fp32
     "phi": {"hidden_size": 32, "intermediate_size": 64},  # Wide enough to be quantized
     "falcon": {},  # Its own class of linear layer
+    "biogpt": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},  # No `_no_split_modules`
 }
 TWO = "parallel={devices: 2, strategy: fsdp}"
 LORA = "model.lora={rank: 2}"
@@ -75,6 +76,7 @@ def settings_for(runs, kind):
         ("phi", [LORA, "model.quantization={group_size: 32}"]),
         ("mamba", []),
         ("falcon", [LORA]),
+        ("biogpt", [CHECKPOINTING]),
     ],
 )
 def test_a_sharded_run_changes_layouts_and_is_exported(runs, kind, more):

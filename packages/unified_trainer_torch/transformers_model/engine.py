@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.engine.recipe import Recipe
@@ -56,7 +57,7 @@ class TransformersEngine(LanguageModelEngine):
         if (head := model.get_output_embeddings()) is None:
             raise InputError(f"{saved.path} does not say which layer is its head. Name another model.")
         self._head_name = next(name for name, layer in model.named_modules() if layer is head)
-        self._blocks = [x for x in model.modules() if type(x).__name__ in (model._no_split_modules or ())]
+        self._blocks = _blocks_of(model)
         self.outline = outline_of(model)
         plan = plan_for(model, config.lora) if config.lora else None
         if plan and config.quantization:
@@ -106,7 +107,7 @@ class TransformersEngine(LanguageModelEngine):
 
     def _checkpoint_blocks(self) -> None:
         model, options = self.model, self._checkpointing()
-        if not model.supports_gradient_checkpointing:
+        if not (model.supports_gradient_checkpointing and (self._blocks or self._recipe.dropout)):
             raise InputError(
                 f"`training.activation_checkpointing` is true, but {self._path} lacks it. Remove it."
             )
@@ -219,6 +220,12 @@ class TransformersEngine(LanguageModelEngine):
     def decoder(self, rows: int) -> TransformersDecoder:
         dtype = DTYPES[self._recipe.precision]
         return TransformersDecoder(self.model, self._head, self.infer, rows, self.device, dtype)
+
+
+def _blocks_of(model: Any) -> list[Any]:
+    """Return the blocks that a model names, or else the layers that Transformers would checkpoint."""
+    named = [layer for layer in model.modules() if type(layer).__name__ in (model._no_split_modules or ())]
+    return named or [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def _check_memory(config: TransformersConfig, saved: SavedModel, recipe: Recipe, frozen: torch.dtype) -> None:

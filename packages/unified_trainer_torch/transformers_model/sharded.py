@@ -70,7 +70,7 @@ class ShardedTransformersEngine(Sharding, TransformersEngine):
             model(input_ids=torch.tensor([[1, 2, 3, 4]]), use_cache=False)
         self._text_blocks = _outermost(_with_own_weights(model, list(called)))
         if not self._text_blocks:
-            raise self._cannot_shard("its `_no_split_modules` names no blocks with weights of their own")
+            raise self._cannot_shard("it has no blocks with weights of their own")
         weights = model.named_parameters(remove_duplicate=False) if self._has_weights else ()
         tensors = (*weights, *model.named_buffers(remove_duplicate=False))
         self._loaded = {name: tensor.data for name, tensor in tensors if name not in to_pack}
