@@ -19,6 +19,7 @@ from tokenizer_kinds import (
     sentencepiece,
     untidy,
 )
+from unified_trainer.data.chats.jinja import with_prompt
 from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.tokenizer_kinds import SPLITTINGS
@@ -133,6 +134,17 @@ def test_a_chat_gets_the_ids_of_training(make, template, warning, tmp_path, capl
     file = write_tiny_llama(tmp_path / "model.gguf", tokenizer_metadata(files, SIZE))
     assert llama_cpp.chat_ids(file, CHAT) == ids_of_chat(in_transformers(files, tmp_path))
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_the_prompt_that_training_showed_replaces_one_beyond_ascii(tmp_path):
+    def asking(prompt):
+        return TEMPLATE + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+
+    files = files_of(KINDS["qwen2"](), template=with_prompt(asking("◁think▷"), "◁think▷", "so"))
+    file = write_tiny_llama(tmp_path / "model.gguf", tokenizer_metadata(files, SIZE))
+    tokenizer = in_transformers(files, tmp_path)
+    expected = ids_of_chat(tokenizer, chat_template=asking("so"))
+    assert llama_cpp.chat_ids(file, CHAT) == ids_of_chat(tokenizer) == expected
 
 
 @pytest.mark.parametrize("thinking", [{}, {"enable_thinking": False}])

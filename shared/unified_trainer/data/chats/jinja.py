@@ -101,7 +101,8 @@ def with_tools(template: str) -> str:
 def with_prompt(template: str, asked: str, shown: str) -> str:
     """Make a template whose generation prompt ends with `asked` end with `shown` instead."""
     old, new = (json.dumps(text, ensure_ascii=False) for text in (asked, shown))
-    kept = f"as_written[:-{len(asked)}]" if asked else "as_written"
+    # The template measures the text itself, since llama.cpp counts bytes and Jinja characters.
+    kept = f"as_written[:0 - ({old} | length)]" if asked else "as_written"
     body = template.removesuffix("\n")  # As Jinja does at the end of a template
     choice = f"{old}) -%}}{{{{- {kept} + {new} -}}}}{{%- else -%}}{{{{- as_written -}}}}{{%- endif -%}}"
     return _PROMPT_START + body + _PROMPT_END + choice
