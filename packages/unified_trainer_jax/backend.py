@@ -10,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.models import ModelConfig
+from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.platform import compile_cache_dir
 from unified_trainer_jax.custom import custom_engine
 from unified_trainer_jax.device import device_info as device_info
@@ -17,6 +18,7 @@ from unified_trainer_jax.device import peak_memory as peak_memory
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.footprint import footprint as footprint
+from unified_trainer_jax.kernels.wkv7 import select_path
 from unified_trainer_jax.language import JaxLanguageEngine
 from unified_trainer_jax.self_check import only_cpu as only_cpu
 from unified_trainer_jax.self_check import reset as reset
@@ -66,4 +68,5 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    return {"WKV7": "the chunked form"}
+    """Name the path of WKV7, for the official head size."""
+    return {f"WKV7 in {name}": str(select_path(PRECISIONS[name], 64)) for name in ("fp32", "bf16")}

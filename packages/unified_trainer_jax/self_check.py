@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import Array
-from unified_trainer.kernels.wkv7_reference import Wkv7Path, Wkv7Problem
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
+from unified_trainer.kernels.wkv7 import paths_to_check
+from unified_trainer.kernels.wkv7_reference import Wkv7Path
+from unified_trainer.utils.dtypes import PRECISIONS
+from unified_trainer_jax.device import device_info
+from unified_trainer_jax.kernels import wkv7
 
 
 @contextmanager
@@ -25,18 +26,11 @@ def reset() -> None:
 
 
 def wkv7_paths(precision: Precision) -> dict[str, Wkv7Path | str]:
-    return {"chunked": _solve if precision == "fp32" else "it always computes in fp32"}
+    dtype = PRECISIONS[precision]
 
+    def why_not(path: str) -> str | None:
+        if path == "chunked" and precision != "fp32":
+            return "it always computes in fp32"
+        return wkv7.why_unavailable(path, dtype, 64)
 
-def _solve(problem: Wkv7Problem) -> list[Array]:
-    @jax.jit
-    def results(problem: Wkv7Problem) -> list[jax.Array]:
-        def forward(inputs: list[jax.Array], state: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, state, problem.reset)
-
-        outputs, backward = jax.vjp(forward, problem.inputs, problem.state)
-        gradients, d_state = backward((problem.dy, problem.d_state))
-        return [*outputs, *gradients, d_state]
-
-    with jax.default_matmul_precision("highest"):
-        return [np.array(x) for x in results(problem)]
+    return paths_to_check(wkv7.paths_on(device_info().kind), why_not, partial(wkv7.solve, dtype))

@@ -6,7 +6,7 @@ import torch
 
 from unified_trainer.config.schema import Precision
 from unified_trainer.engine.protocol import Array
-from unified_trainer.kernels.wkv7 import FAILED
+from unified_trainer.kernels.wkv7 import paths_to_check
 from unified_trainer.kernels.wkv7_reference import Wkv7Path, Wkv7Problem
 from unified_trainer_torch.device import DTYPES, best_device, to_device, to_host, true_fp32
 from unified_trainer_torch.kernels.wkv7_operator import kernel_paths, why_unavailable
@@ -22,16 +22,15 @@ def reset() -> None:
 
 
 def wkv7_paths(precision: Precision) -> dict[str, Wkv7Path | str]:
-    """Return each path, also a kernel that has failed its trial, which training would pass over."""
     device, dtype = best_device(), DTYPES[precision]
-    paths: dict[str, Wkv7Path | str] = {}
-    for name in (*kernel_paths(device, dtype), "chunked"):
-        reason = why_unavailable(name, device, dtype, 64)
-        paths[name] = reason if reason and not reason.startswith(FAILED) else partial(_solve, name, dtype)
-    return paths
+    paths, why_not = (
+        [*kernel_paths(device, dtype), "chunked"],
+        partial(why_unavailable, device=device, dtype=dtype, size=64),
+    )
+    return paths_to_check(paths, why_not, partial(_solve, dtype))
 
 
-def _solve(path: str, dtype: torch.dtype, problem: Wkv7Problem) -> list[Array]:
+def _solve(dtype: torch.dtype, path: str, problem: Wkv7Problem) -> list[Array]:
     moved = partial(to_device, device=best_device())
     inputs = [moved(x).to(dtype).requires_grad_() for x in problem.inputs]
     state = moved(problem.state).requires_grad_()

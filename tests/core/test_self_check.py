@@ -1,4 +1,4 @@
-"""The cases of `doctor --check`, and its plain wkv7_reference."""
+"""The cases of `doctor --check`, and its plain recurrence."""
 
 import itertools
 

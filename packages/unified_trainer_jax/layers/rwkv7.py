@@ -1,4 +1,4 @@
-"""RWKV-7's two layers, with the official names and the recurrence in its chunked form."""
+"""RWKV-7's two layers, with the official names. A CPU runs kernels in the place of the plain formulas."""
 
 from functools import partial
 
@@ -8,11 +8,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from unified_trainer.kernels import rwkv7 as fused
+from unified_trainer.kernels.operators import Kernels
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lookback import Lookback
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
-from unified_trainer_jax.frozen import Matrix, frozen_product
+from unified_trainer_jax.kernels.wkv7 import kernels_of, run_path, select_path_name
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs
 from unified_trainer_jax.layers.cache import Cache, Specs, state_spec
 from unified_trainer_jax.layers.lookback import build_lookback
@@ -33,6 +34,8 @@ class HeadNorm(nnx.Module):
 
 class _Recurrent(Layer):
     x_k: nnx.Param[Array]
+    head_size: int
+    dtype: DTypeLike
 
     def prepare(self, context: BatchContext, cache: None) -> Lookback:
         return context.once(build_lookback)
@@ -40,9 +43,11 @@ class _Recurrent(Layer):
     def new_cache(self) -> Specs:
         return {"input": state_spec(1, self.x_k.shape[-1])}
 
-    @staticmethod
-    def _token_shift(x: Array, lookback: Lookback, cache: Cache | None) -> Array:
-        return lookback.token_shift(jnp, x, cache.shift("input", x) if cache else None)
+    def _path(self) -> str:
+        return select_path_name(self.dtype, self.head_size)
+
+    def _kernels(self) -> Kernels:
+        return kernels_of("cpu", jnp.dtype(self.dtype).name, self.head_size)
 
 
 class TimeMix(_Recurrent):
@@ -72,18 +77,27 @@ class TimeMix(_Recurrent):
     def __call__(
         self, x: Array, v_first: Array | None, lookback: Lookback, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Array]:
+        before, matrix = (cache.shift("input", x), cache.state("matrix")) if cache else (None, None)
+        past = cache and fused.Past(before, matrix, cache.unless_padding)
+        if self._path() == "cpu":
+            y, v_first, matrix = fused.time_mix(self._kernels(), self, x, v_first, lookback, past, rngs)
+        else:
+            y, v_first, matrix = self._by_formulas(x, v_first, lookback, past or fused.Past(), rngs)
+        if cache:
+            cache.set_state("matrix", matrix)
+        return y, v_first
+
+    def _by_formulas(
+        self, x: Array, v_first: Array | None, lookback: Lookback, past: fused.Past, rngs: Rngs
+    ) -> tuple[Array, Array, Array]:
         def matmul(x: Array, factor: nnx.Param[Array]) -> Array:
-            flat, matrix = x.reshape(-1, x.shape[-1]).astype(self.dtype), factor[...]
-            if self.key.is_frozen:
-                y = frozen_product(flat, Matrix(matrix, is_transposed=True))
-            else:
-                y = flat @ matrix.astype(self.dtype)
-            return y.reshape(*x.shape[:2], -1)
+            flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
+            return (flat @ factor[...].astype(self.dtype)).reshape(*x.shape[:2], -1)
 
         def by_head(x: Array) -> Array:
             return x.reshape(*x.shape[:2], -1, self.head_size).astype(jnp.float32)
 
-        change = self._token_shift(x, lookback, cache)
+        change = lookback.token_shift(jnp, x, past.before)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio[...] * change for ratio in ratios)
         r, key, v = self.receptance(xr, rngs), self.key(xk, rngs), self.value(xv, rngs)
@@ -98,29 +112,27 @@ class TimeMix(_Recurrent):
         unit = unit * jax.lax.rsqrt(jnp.maximum((unit * unit).sum(-1, keepdims=True), 1e-24))
         r, w, k, v, rate = map(by_head, (r, w, key * (1 + (rate - 1) * self.k_a[...]), v, rate))
 
-        if cache:  # Padding neither decays the state nor adds to it.
-            w, k, unit = (
-                cache.unless_padding(w, -jnp.inf),
-                cache.unless_padding(k),
-                cache.unless_padding(unit),
-            )
-        matrix = cache.state("matrix") if cache else jnp.zeros((len(x), *r.shape[2:], self.head_size))
+        if mask := past.unless_padding:
+            w, k, unit = mask(w, -jnp.inf), mask(k, 0), mask(unit, 0)
+        matrix = jnp.zeros((len(x), *r.shape[2:], self.head_size)) if past.state is None else past.state
+        wkv7, inputs = partial(run_path, self._path(), self.dtype), (r, w, k, v, -unit, unit * rate)
+        initial = self.time_state[...] if hasattr(self, "time_state") else None
         with jax.default_matmul_precision("highest"):
-            wkv7 = partial(chunked_wkv7, jnp, jax.lax.scan, jnp.arange(CHUNK))
-            initial = self.time_state[...] if hasattr(self, "time_state") else None
-            y, matrix = lookback.recur(jnp, wkv7, (r, w, k, v, -unit, unit * rate), matrix, initial)
-        if cache:
-            cache.set_state("matrix", matrix)
+            y, matrix = lookback.recur(jnp, wkv7, inputs, matrix, initial)
         bonus = (r * k * self.r_k[...]).sum(-1, keepdims=True) * v
-        return self.output((self.ln_x(y) + bonus.reshape(x.shape)) * g, rngs), v_first
+        return self.output((self.ln_x(y) + bonus.reshape(x.shape)) * g, rngs), v_first, matrix
 
 
 class ChannelMix(_Recurrent):
     def __init__(self, spec: rwkv7_specs.ChannelMix, dtype: DTypeLike) -> None:
+        self.head_size, self.dtype = spec.head_size, dtype
         self.x_k = _parameter(1, 1, spec.width)
         self.key = Linear(spec.width, spec.inner_width, dtype)
         self.value = Linear(spec.inner_width, spec.width, dtype)
 
     def __call__(self, x: Array, lookback: Lookback, cache: Cache | None, rngs: Rngs) -> tuple[Array, None]:
-        xk = x + self.x_k[...] * self._token_shift(x, lookback, cache)
+        before = cache.shift("input", x) if cache else None
+        if self._path() == "cpu":
+            return fused.channel_mix(self._kernels(), self, x, lookback, before, rngs), None
+        xk = x + self.x_k[...] * lookback.token_shift(jnp, x, before)
         return self.value(jnp.square(nnx.relu(self.key(xk, rngs))), rngs), None

@@ -1,5 +1,6 @@
 """The compilers' commands. The sources use no framework's headers, so they build in seconds."""
 
+import ctypes
 import functools
 import os
 import shutil
@@ -8,7 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from unified_trainer.kernels.build import SOURCES, Unavailable
+from unified_trainer.kernels.build import SOURCES, Unavailable, load_library
 from unified_trainer.utils.platform import GET_A_COMPILER, cxx_compiler
 
 RWKV7_SOURCES = [SOURCES / name for name in ("wkv7_cpu.cpp", "rwkv7_heads.cpp", "rwkv7_mix.cpp")]
@@ -33,11 +34,10 @@ def cpu_info() -> Mapping[str, str]:
     return {}
 
 
-def cpu_vectors() -> str | None:
-    """Return the widest of `VECTOR_FLAGS` that this CPU has."""
-    flags = {f"-m{name}" for name in cpu_info().get("flags", "").split()}
-    has = (name for name, needed in VECTOR_FLAGS.items() if all(x in flags or "=" in x for x in needed))
-    return next(has, None)
+def cpu_vector_flags() -> tuple[str, ...]:
+    """Return the first of `VECTOR_FLAGS` whose instructions this CPU has."""
+    known = {f"-m{name}" for name in cpu_info().get("flags", "").split()}
+    return next((flags for flags in VECTOR_FLAGS.values() if all(x in known or "=" in x for x in flags)), ())
 
 
 def cpu_command(*flags: str) -> list[str]:
@@ -52,6 +52,11 @@ def decoder_flags(dtype: str) -> list[str]:
 
 def rwkv7_flags(head_size: int, dtype: str) -> list[str]:
     return [*decoder_flags(dtype), f"-DHEAD_SIZE={head_size}"]
+
+
+def rwkv7_library(head_size: int, dtype: str) -> ctypes.CDLL:
+    """Load RWKV-7's kernels, with the widest vectors of this CPU."""
+    return load_library(cpu_command(*rwkv7_flags(head_size, dtype), *cpu_vector_flags()), RWKV7_SOURCES)
 
 
 def find_nvcc() -> str | None:

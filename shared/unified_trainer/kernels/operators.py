@@ -5,13 +5,14 @@ last. An `Operator` launches kernels for its two passes. Each backend's `Kernels
 the call, and tells its framework about the gradient.
 """
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 Array = Any
-Arrays = Sequence[Array | None]
-"""None is a null pointer: an input that is not given, or a result that is not wanted."""
+Arrays = Sequence[Any]
+"""None among them is a null pointer: an input that is not given, or a result that is not wanted."""
 
 
 class Result(NamedTuple):
@@ -23,6 +24,10 @@ class Result(NamedTuple):
 
 def like(x: Array | None) -> Result | None:
     return None if x is None else Result(x.shape, x.dtype)
+
+
+def pack_constants(constants: Sequence[float]) -> bytes:
+    return struct.pack("".join("d" if isinstance(x, float) else "q" for x in constants), *constants)
 
 
 class Operator(Protocol):

@@ -4,7 +4,7 @@ The six projections stay the modules' own, so they may have adapters or be quant
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from unified_trainer.kernels.operators import Array, Arrays, Kernels, Result, like
@@ -101,8 +101,8 @@ class Past(NamedTuple):
     before: Array | None = None
     state: Array | None = None
     """As `Lookback.recur` takes it."""
-    is_real: Array | None = None
-    """[rows, tokens], false for padding, which neither decays the state nor adds to it."""
+    unless_padding: Callable[[Array, float], Array] | None = None
+    """Gives padding another value, where there is any. It must neither decay the state nor add to it."""
 
 
 def time_mix(
@@ -118,16 +118,13 @@ def time_mix(
 
     The projections also get the `extra` arguments.
     """
-    xp, (before, state, is_real), is_first = kernels.xp, past or Past(), v_first is None
+    xp, (before, state, unless_padding), is_first = kernels.xp, past or Past(), v_first is None
     letters = [letter for letter, _ in _LOW_RANK[: _PRODUCTS - is_first]]
     products = [[getattr(layer, name) for name in (f"x_{n}", f"{n}1", f"{n}2")] for n in letters]
     xr, xk, xv, *low_rank = _mix(kernels, x, before, lookback, [layer.x_r, layer.x_k, layer.x_v], products)
     r, key, value = layer.receptance(xr, *extra), layer.key(xk, *extra), layer.value(xv, *extra)
-    if is_real is not None:
-        key, low_rank[0] = (
-            xp.where(is_real[..., None], key, 0),
-            xp.where(is_real[..., None], low_rank[0], -math.inf),
-        )
+    if unless_padding:
+        key, low_rank[0] = unless_padding(key, 0), unless_padding(low_rank[0], -math.inf)
     sequences = [*kernels.as_type(kernels.dtype, r, key, value, v_first), *low_rank]
 
     own = layer.w0, layer.a0, None if is_first else layer.v0, layer.k_k, layer.k_a, layer.r_k
@@ -154,7 +151,7 @@ def channel_mix(
     key = layer.key(_mix(kernels, x, before, lookback, [layer.x_k], [])[0], *extra)
     width = key.shape[-1]
     [y] = kernels.apply(SquaredRelu(), _padded(kernels.xp, kernels.cast(key, kernels.dtype)))
-    return layer.value(y[..., :width] if width % _STRIP else y, *extra)  # type: ignore[index]
+    return layer.value(y[..., :width] if width % _STRIP else y, *extra)
 
 
 def _mix(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unified_trainer.kernels.build import Unavailable
 from unified_trainer.kernels.compilers import HEAD_SIZES
 from unified_trainer.kernels.operators import Arrays, Kernels, Result, like
+from unified_trainer.kernels.wkv7_reference import Wkv7Path
 from unified_trainer.utils.errors import InputError, suggest
 
 PATH_ENV = "UNIFIED_TRAINER_WKV7"
@@ -93,6 +94,17 @@ def choose(
         else:
             break
     return Choice(path, passed_over)
+
+
+def paths_to_check(
+    paths: Sequence[str], why_unavailable: Callable[[str], str | None], solve: Callable[..., list[Any]]
+) -> dict[str, Wkv7Path | str]:
+    """Return each path for `doctor --check`, also one that failed its trial, or else why it cannot run."""
+    reasons = {path: why_unavailable(path) for path in paths}
+    return {
+        path: reason if reason and not reason.startswith(FAILED) else functools.partial(solve, path)
+        for path, reason in reasons.items()
+    }
 
 
 def why_not_trusted(measure_error: Callable[[], float], dtype: str, size: int) -> str | None:

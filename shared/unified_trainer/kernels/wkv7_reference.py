@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unified_trainer.kernels.operators import Array
-from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
+from unified_trainer.utils.dtypes import numpy_dtype
 
 RESULTS = ("y", "the last state", *(f"the gradient of {name}" for name in (*"rwkvab", "the first state")))
 """What a path returns, in order."""
@@ -28,13 +28,13 @@ Wkv7Path = Callable[[Wkv7Problem], list[Array]]
 """A function that returns y and the last state, and then the gradients of the inputs and the first state."""
 
 
-def make_problem(precision: str, size: int = 64) -> Wkv7Problem:
-    """Return inputs in the model's ranges that the precision holds exactly. Only one row has resets."""
+def make_problem(dtype: str, size: int = 64) -> Wkv7Problem:
+    """Return inputs in the model's ranges that the type holds exactly. Only one row has resets."""
     random = np.random.RandomState(0)
     r, z, k, v, key, gate, dy = random.normal(size=(7, _ROWS, _TOKENS, _HEADS, size))
     unit = key / np.linalg.norm(key, axis=-1, keepdims=True)
     exact = (r, -np.logaddexp(0, -3 * z) - 0.5, k, v, -unit, unit / (1 + np.exp(-gate)), dy)
-    *inputs, dy = (x.astype(numpy_dtype(PRECISIONS[precision])).astype(np.float32) for x in exact)
+    *inputs, dy = (x.astype(numpy_dtype(dtype)).astype(np.float32) for x in exact)
     state, d_state = random.normal(size=(2, _ROWS, _HEADS, size, size)).astype(np.float32)
     reset = np.zeros((_ROWS, _TOKENS), bool)
     reset[0, [20, 21, 64, 107]] = True
@@ -64,3 +64,12 @@ def solve(problem: Wkv7Problem) -> list[Array]:
         d_state = (d_state * decay[t].mT + d_state @ b[t] @ a[t].mT) * keeps[t]
     y, *gradients = (np.moveaxis(x[..., 0], 0, 1) for x in (y, dr, dw, dk, dv, da, db))
     return [y, states[-1], *gradients, d_state]
+
+
+def reference_error(path: Wkv7Path, dtype: str, size: int) -> float:
+    """Return the largest error in any of a path's results, over that result's largest value."""
+    problem = make_problem(dtype, size)
+    pairs = zip(path(problem), solve(problem), strict=True)
+    return float(
+        np.max([np.abs(found - expected).max() / np.abs(expected).max() for found, expected in pairs])
+    )

@@ -25,6 +25,7 @@ from unified_trainer.kernels import wkv7_reference
 from unified_trainer.plugins.backends import Backend, BackendModule, find_backend
 from unified_trainer.utils.allocator import status_bytes, tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
+from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer.utils.errors import InputError, first_line
 from unified_trainer.utils.files import atomic_file
 
@@ -110,7 +111,7 @@ def _peak_memory(backend: BackendModule) -> int | None:
 
 
 def _check_wkv7(case: Case, backend: BackendModule) -> Iterator[Outcome]:
-    problem = wkv7_reference.make_problem(case.precision)
+    problem = wkv7_reference.make_problem(PRECISIONS[case.precision])
     expected = dict(zip(wkv7_reference.RESULTS, wkv7_reference.solve(problem), strict=True))
     for name, path in backend.wkv7_paths(case.precision).items():
         if isinstance(path, str):
