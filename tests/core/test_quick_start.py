@@ -22,6 +22,7 @@ def test_a_template_fits_the_schema_beside_it_and_overwrites_nothing(tmp_path, k
     write_template(kind, path := tmp_path / "new" / "run.yaml")
     assert path.read_text().startswith(f"# yaml-language-server: $schema={SCHEMA}\n")
     jsonschema.validate(read_config(path), json.loads(path.with_name(SCHEMA).read_text()))
+    write_template(kind, path)  # Several pages of the manual begin with the same `init`.
     path.write_text("mine")
     with pytest.raises(InputError, match="exists already"):
         write_template(kind, path)

@@ -44,18 +44,23 @@ def prepare_demo(overrides: list[str]) -> RunConfig:
 
 
 def write_template(kind: str, path: Path) -> None:
-    """Write the template of a kind. A run's config gets the JSON Schema beside it, for editors."""
+    """Write the template of a kind. A run's config gets the JSON Schema beside it, for editors.
+
+    An existing file is refused, unless it is that template unedited.
+    """
     check_choice("KIND", kind, KINDS)
     if path.suffix not in (".yaml", ".yml"):
         raise InputError(f"{path} would hold YAML. Give a name that ends in .yaml.")
-    if path.exists():
-        raise InputError(f"{path} exists already. Give another name, as in `init {kind} my-{kind}.yaml`.")
     text = files("unified_trainer.config").joinpath("templates", f"{kind}.yaml").read_text(encoding="utf-8")
+    has_schema = kind != "experiment"
+    if has_schema:
+        text = f"# yaml-language-server: $schema={SCHEMA}\n{text}"
     try:
+        if path.exists() and not (path.is_file() and path.read_text("utf-8", errors="replace") == text):
+            raise InputError(f"{path} exists already. Give another name, as in `init {kind} my-{kind}.yaml`.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        if kind != "experiment":
+        if has_schema:
             write_atomically(path.with_name(SCHEMA), json_schema())
-            text = f"# yaml-language-server: $schema={SCHEMA}\n{text}"
         write_atomically(path, text)
     except OSError as error:
         raise write_failure(path, error) from error
