@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from support import ROOT, run_python, shell, write_birds, write_text
+from support import ROOT, run_python, shell, write_birds, write_questions, write_text
 from unified_trainer import load_config
 
 QUICK = {
@@ -22,6 +22,7 @@ QUICK = {
 }
 """Pages whose commands run in this order in one folder, and something that they leave in `runs/`."""
 SLOW = {
+    ("docs/rwkv7-tuning.md",): "qlora/checkpoint-30",
     ("docs/devices.md",): "experts/checkpoint-40",
     ("docs/fine-tuning.md", "docs/other-models.md", "docs/quantization.md"): "qlora/checkpoint-10",
     ("docs/from-trl.md", "docs/from-transformers.md"): "sft/checkpoint-5",
@@ -58,6 +59,7 @@ class Reader:
         for config in shutil.copytree(ROOT / "examples", folder / "examples").glob("*.yaml"):
             self._shrink(config)
         write_birds(folder / "penguins.csv")
+        write_questions(folder / "questions.jsonl")
         for name in ("train.txt", "tinyshakespeare.txt"):
             write_text(folder / name, 5000)
 
