@@ -14,8 +14,9 @@ from unified_trainer import InputError
 from unified_trainer.cli.checks import data_command
 from unified_trainer.config.data import DataConfig
 from unified_trainer.data.cached_records import as_source
-from unified_trainer.data.corpus import choose_seq_len, concat_rows, open_corpus, open_evaluation
+from unified_trainer.data.corpus import concat_rows, open_corpus, open_evaluation
 from unified_trainer.data.reading import SourceReader
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 
 TIDE = {"prompt": "Tide?", "chosen": " Low.", "rejected": " Lost."}

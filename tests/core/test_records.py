@@ -13,10 +13,11 @@ import pytest
 from documents import opened, stored, texts, write_jsonl
 from unified_trainer import InputError
 from unified_trainer.config.data import DataConfig
-from unified_trainer.data.corpus import choose_seq_len, open_corpus
+from unified_trainer.data.corpus import open_corpus
 from unified_trainer.data.readers import base, delimited, json_text
 from unified_trainer.data.readers.records import read_records
 from unified_trainer.data.reading import SourceReader
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.utils import encoding
 

@@ -9,7 +9,7 @@ import pytest
 
 from support import FIXTURES, Runs, cli, snapshot
 from unified_trainer import InputError, load_config, load_weights, train
-from unified_trainer.checkpoint import run_folder
+from unified_trainer.checkpoint import pins
 from unified_trainer.jobs.export import export
 
 ONE = "checkpoint={save_steps: 2, save_total_limit: 1}"
@@ -99,7 +99,7 @@ def test_an_adapter_outlives_the_pruning_of_its_base(runs, monkeypatch, is_read_
         raise OSError(errno.EROFS, "Read-only file system")
 
     if is_read_only:  # Permissions would not stop root.
-        monkeypatch.setattr(run_folder, "_pin", refuse)
+        monkeypatch.setattr(pins, "_pin", refuse)
     lora = ONE, "model.pretrained=base", "model.lora.rank=2"
     runs.train("base", ONE, stop_at=2)
     runs.train("whole", *lora, stop_at=4)

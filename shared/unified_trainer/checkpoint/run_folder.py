@@ -1,4 +1,4 @@
-"""A run's folder: its lock, the checkpoints in it, and the pins that keep them from being pruned."""
+"""A run's folder: its lock, and the checkpoints in it."""
 
 import itertools
 import logging
@@ -21,10 +21,8 @@ from unified_trainer.loggers.files import METRICS, METRICS_CSV, SAMPLES
 from unified_trainer.loop.best import Best
 from unified_trainer.utils.errors import InputError
 from unified_trainer.utils.files import (
-    atomic_folder,
     remove_folder,
     scratch_path,
-    sha256_of,
     write_atomically,
 )
 
@@ -33,8 +31,6 @@ log = logging.getLogger(__name__)
 LOCK = ".lock"
 PIN = "adapters.txt"
 """The file in a checkpoint that lists the runs whose adapters need it. It protects it from pruning."""
-BASE_COPY = "base-checkpoint"
-"""The copy, in an adapter's run folder, of a base that could not be pinned."""
 _PRUNED = ".{}.pruned"
 """The manifest of a pruned checkpoint whose folder stays, because a user has put files into it."""
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
@@ -211,18 +207,6 @@ class RunFolder:
     def _remove(self, checkpoint: Checkpoint) -> None:
         remove_checkpoint(checkpoint)
 
-    def pin_for_neighbours(self) -> None:
-        """Pin the folder's checkpoints for the adapters in the folders beside it. Format 1 had no pins."""
-        path = self.path.resolve()
-        with suppress(OSError):
-            for neighbour in path.parent.iterdir():
-                with suppress(InputError, OSError):
-                    manifest = RunFolder(neighbour).newest_manifest()
-                    if manifest and manifest.base and manifest.base.from_run:
-                        base = (neighbour / manifest.base.from_run).resolve()
-                        if base.parent == path and (base / MANIFEST).exists():
-                            _pin(base, neighbour)
-
 
 def _is_spared(path: Path, newest: Path) -> bool:
     """Return whether an adapter needs the checkpoint, or someone has copied it here from another run."""
@@ -285,30 +269,3 @@ def first_free(path_with: Callable[[str], Path]) -> Path:
     """Return the first path that does not exist, of those with no number, with `.2`, with `.3` and so on."""
     numbers = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
     return next(path for path in map(path_with, numbers) if not path.exists())
-
-
-def keep_base(base: Checkpoint, run_folder: Path) -> bool:
-    """Pin the base of the run's adapter, or copy it into the run's folder. Return whether it was copied."""
-    if step_of(base.path.resolve().name) is None:  # It lies where nothing prunes.
-        return False
-    try:
-        _pin(base.path, run_folder)
-    except OSError:
-        copy = run_folder / BASE_COPY
-        if not copy.exists():
-            log.info("%s is read-only, and its run might prune it, so it is copied to %s.", base.path, copy)
-            with atomic_folder(copy) as folder:
-                for name in (MANIFEST, *base.manifest.files):
-                    if not name.removeprefix("orbax/").startswith("optimizer"):
-                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(base.path / name, folder / name)
-        return (copy / MANIFEST).is_file() and sha256_of(copy / MANIFEST) == sha256_of(base.path / MANIFEST)
-    return False
-
-
-def _pin(checkpoint: Path, run_folder: Path) -> None:
-    pin, line = checkpoint / PIN, os.fsencode(run_folder.resolve())
-    if not pin.exists() or line not in pin.read_bytes().splitlines():
-        with pin.open("ab") as file:
-            file.write(line + b"\n")
-        log.info("%s is the adapter's base, and is not pruned until you remove its %s.", checkpoint, PIN)

@@ -1,8 +1,6 @@
 """Opens the text data that a config names, as rows for training and for evaluation."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from fractions import Fraction
 from math import ceil
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from unified_trainer.config.data import LONGEST_SEQ_LEN, SEQ_LEN, DataConfig, SourceConfig
+from unified_trainer.config.data import DataConfig, SourceConfig
 from unified_trainer.data import checks
 from unified_trainer.data.findings import Findings
 from unified_trainer.data.packing.packed import build_rows
@@ -24,9 +22,6 @@ from unified_trainer.data.store import TokenStore
 from unified_trainer.data.stream import Stream
 from unified_trainer.plugins.optional import Plugin
 from unified_trainer.utils.errors import InputError, prefix_errors
-
-_SEQ_LEN_STEP = 64
-"""A chosen length is a multiple of this, which suits accelerators."""
 
 
 class ImagesPlugin(Protocol):
@@ -73,7 +68,7 @@ class SourceRows(NamedTuple):
 def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows]]:
     """Return the training sources and the validation sources."""
     config = reader.config
-    _check_sources(reader, [*config.sources("train"), *config.sources("validation")])
+    check_sources(reader, [*config.sources("train"), *config.sources("validation")])
     has_images = have_images(config.sources("train"))
     with prefix_errors("`data.train`"):
         train, held_out = _open_images(reader) if has_images else _open_texts(reader)
@@ -89,7 +84,7 @@ def open_corpus(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRows
     return train, validation
 
 
-def _check_sources(reader: SourceReader, sources: Sequence[SourceConfig]) -> None:
+def check_sources(reader: SourceReader, sources: Sequence[SourceConfig]) -> None:
     if not reader.reads_pairs:
         checks.check_has_responses(reader.config)
     elif folder := next((source.path for source in sources if is_image_folder(source.path)), None):
@@ -150,7 +145,7 @@ def _open_images(reader: SourceReader) -> tuple[list[SourceRows], list[SourceRow
 def open_evaluation(reader: SourceReader, sources: Sequence[SourceConfig], field: str) -> list[SourceRows]:
     """Return all the rows of each source. `field` is the setting that names them, for messages."""
     opened = []
-    _check_sources(reader, sources)
+    check_sources(reader, sources)
     with prefix_errors(f"`{field}`"):
         if have_images(sources):
             return [SourceRows(source, None, _image_rows(reader, [source])) for source in sources]
@@ -229,39 +224,3 @@ def _end_of_training(store: TokenStore, fraction: float | None, seq_len: int) ->
     complete = int(np.searchsorted(store.ends, end, "right"))
     start = int(store.ends[complete - 1]) if complete else 0
     return start if start and end - start <= max(total - end, seq_len) else end
-
-
-def choose_seq_len(reader: SourceReader, context: int | None, longest: int = LONGEST_SEQ_LEN) -> int:
-    """Return the shortest row for a config's examples, up to `context` and `longest`.
-
-    A few that are longer still do not count, as they will be dropped.
-    Plain text needs `data.seq_len` as it is, and so does a stream, of which only the first buffer is known.
-    """
-    config = reader.config
-    longest = min(context or longest, longest)
-    lenient = config.model_copy(update={"seq_len": longest, "overlong": "truncate"})
-    reader = replace(reader, config=lenient, warns_of_files=False)
-    needs = [min(SEQ_LEN, config.seq_len)]
-    for role in ("train", "validation"):
-        sources = config.sources(role)
-        _check_sources(reader, sources)
-        if have_images(sources):  # A batch of those is only as long as its longest example.
-            return longest
-        with prefix_errors(f"`data.{role}`"):
-            records = [source for source in sources if is_portable(source.path) or reader.has_records(source)]
-            if len(records) < len(sources):
-                needs.append(config.seq_len)
-            for source, full_store in open_stores(reader, records, role, f"data.{role}"):
-                store = full_store or Stream(reader, source).first_store
-                if store.trained is None or full_store is None:
-                    needs.append(config.seq_len)
-                if store.trained is None:
-                    continue
-                lengths = np.diff(store.ends, prepend=0) - 1
-                if reader.reads_pairs:
-                    lengths = lengths.reshape(-1, 2).max(1)
-                if (lengths > longest).mean() > (0 if config.overlong == "truncate" else checks.MAX_DROPPED):
-                    return longest
-                fitting = lengths.max(initial=0, where=lengths <= longest)
-                needs.append(math.ceil(fitting / _SEQ_LEN_STEP) * _SEQ_LEN_STEP)
-    return min(max(needs), longest)

@@ -13,10 +13,11 @@ from unified_trainer.config.explain import explain
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.data.cached_records import as_source
-from unified_trainer.data.corpus import choose_seq_len, is_image_folder, open_evaluation
+from unified_trainer.data.corpus import is_image_folder, open_evaluation
 from unified_trainer.data.default_template import default_template
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.reading import SourceReader
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.evaluation.text import TextValidation
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.model_loading import load_engine, open_for_command, tokenizer_of

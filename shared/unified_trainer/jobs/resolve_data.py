@@ -8,8 +8,8 @@ from unified_trainer.checkpoint.locate import open_checkpoint
 from unified_trainer.config.data import WORLD
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.data.corpus import choose_seq_len
 from unified_trainer.data.default_template import default_template
+from unified_trainer.data.seq_len import choose_seq_len
 from unified_trainer.jobs.given_data import check_has_data
 from unified_trainer.jobs.objective_data import prompt_sources
 from unified_trainer.jobs.run_data import build_reader

@@ -20,8 +20,9 @@ from unified_trainer.checkpoint.manifest import (
     Stage,
 )
 from unified_trainer.checkpoint.mirror import Mirror
+from unified_trainer.checkpoint.pins import BASE_COPY, keep_base, pin_for_neighbours
 from unified_trainer.checkpoint.retention import Retention
-from unified_trainer.checkpoint.run_folder import BASE_COPY, RunFolder, keep_base
+from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.checkpoint.shared_folder import SharedRunFolder
 from unified_trainer.checkpoint.writer import WriteOptions
 from unified_trainer.config.schema import RunConfig
@@ -70,7 +71,7 @@ def open_checkpoints(
                 stack.enter_context(folder.lock())
                 resumed = stack.enter_context(closing(checkpoints)).resume()
             if resumed and resumed.manifest.identity is None:  # Format 1
-                folder.pin_for_neighbours()
+                pin_for_neighbours(folder.path)
             if resumed and (best := resumed.manifest.best_step) is not None and best != resumed.manifest.step:
                 folder.open_intact(best)  # This sets it aside if it is damaged.
         except InputError:
