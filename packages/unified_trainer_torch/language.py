@@ -56,7 +56,9 @@ class TorchLanguageEngine(LanguageModelEngine):
         super().__init__(model, self._loss, recipe)
         if recipe.activation_checkpointing:
             self.model.checkpoint = partial(checkpoint, **self._checkpointing())
-        self._long_rows = LongRows(self, model.spec, recipe, partial(to_device, device=self.device))
+        self._long_rows = LongRows(
+            self, model.spec, recipe, partial(to_device, device=self.device), Tensor.copy_
+        )
 
     def use_objective(self, objective: Objective, teacher: LanguageEngine | None = None) -> None:
         super().use_objective(objective, teacher)

@@ -8,7 +8,7 @@ adds `later_loss` to what it differentiates, and also takes the gradient by the 
 gradients add up to those of the whole row. This file holds the order of that work for all backends.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,7 @@ from unified_trainer.models.chunk_state import (
     ChunkState,
     State,
     is_recurrent,
+    map_states,
     zero_state,
 )
 from unified_trainer.models.lookback import PLACES, SPREAD
@@ -78,6 +79,8 @@ class LongRows:
     model: Architecture
     recipe: Recipe
     to_device: Callable[[Array], Any]
+    store: Callable[[Any, Any], Any] = lambda room, array: array
+    """Returns an array as it is to be kept. A framework that can copies it into the room."""
     objective: Objective = field(default_factory=Objective)
     teacher: Callable[[Batch], Array] | None = None
     """Returns the field `TAUGHT` for a whole batch."""
@@ -96,9 +99,10 @@ class LongRows:
     def evaluate(self, batch: Batch) -> LossOutput:
         chunks = self._for_loss(batch)
         if self._needs_totals(chunks):
-            chunks, states = self._with_totals(chunks, 1)
-            return self.engine.evaluate({**chunks[-1], STATE: ChunkState(states[-1])})
-        outputs = [output for output, _ in self._forward(chunks, self.engine.evaluate)]
+            values, states = self._forward(chunks, self.engine.token_values)
+            last = self._with_totals(chunks, values, 1)[-1]
+            return self.engine.evaluate({**last, STATE: ChunkState(states[-2])})
+        outputs, _ = self._forward(chunks, self.engine.evaluate)
         weight = sum(output.weight for output in outputs)
 
         def mean(values: list[Any]) -> Any:
@@ -118,7 +122,7 @@ class LongRows:
         )
 
     def _by_token(self, compute: Callable[[Batch], Array], chunks: list[Batch], batch: Batch) -> Array:
-        joined = np.concatenate([values for values, _ in self._forward(chunks, compute)], 1)
+        joined = np.concatenate(self._forward(chunks, compute)[0], 1)
         has_target = batch["labels"] != NO_TARGET
         rows, tokens = np.nonzero(has_target)
         values = np.zeros((*has_target.shape, *joined.shape[2:]), np.float32)
@@ -129,26 +133,31 @@ class LongRows:
         chunks = self._for_loss(whole.batch)
         seeds = [derive_seed(whole.seed, "chunk", index) for index in range(len(chunks))]
         if self._needs_totals(chunks):  # Such an objective allows no dropout.
-            chunks, states = self._with_totals(chunks, len(chunks))
+            values, states = self._forward(chunks, self.engine.token_values)
+            chunks, states = self._with_totals(chunks, values, len(chunks)), states[:-1]
+        elif len(chunks) > 1:
+            _, states = self._forward(chunks[:-1], self.engine.advance, seeds)
         else:
             states = [self._zeros(whole.batch)]
-            for chunk, seed in zip(chunks[:-1], seeds, strict=False):
-                state = ChunkState(states[-1])
-                self.engine.advance({**chunk, STATE: state}, seed)
-                states.append(state.after)
         gradient: State | None = self._zeros(whole.batch)
         while chunks:
             state = ChunkState(states.pop(), gradient)
             yield Pass(chunks.pop(), seeds.pop(), whole.is_last and not chunks, state)
             gradient = state.gradient
 
-    def _forward(self, chunks: list[Batch], compute: Callable[[Batch], Any]) -> Iterator[tuple[Any, State]]:
-        """Yield each chunk's result, with the state before it."""
-        before = self._zeros(chunks[0])
-        for chunk in chunks:
-            state = ChunkState(before)
-            yield compute({**chunk, STATE: state}), before
-            before = state.after
+    def _forward(
+        self, chunks: list[Batch], compute: Callable[..., Any], *arguments: Iterable[Any]
+    ) -> tuple[list[Any], list[State]]:
+        """Return the result of each chunk, and the states before, between and after them.
+
+        The states have their room from the start. Made in a chunk, they would break up a CPU's free memory.
+        """
+        results, states = [], [self._zeros(chunks[0]) for _ in range(len(chunks) + 1)]
+        for index, (chunk, *own) in enumerate(zip(chunks, *arguments, strict=False)):
+            state = ChunkState(states[index])
+            results.append(compute({**chunk, STATE: state}, *own))
+            states[index + 1] = map_states(self.store, states[index + 1], state.after)
+        return results, states
 
     def _zeros(self, batch: Batch) -> State:
         return map_leaves(self.to_device, zero_state(self.model, len(batch["labels"])))
@@ -156,16 +165,12 @@ class LongRows:
     def _needs_totals(self, chunks: list[Batch]) -> bool:
         return is_for_objective(chunks[0]) and not self.objective.is_sum_over_targets
 
-    def _with_totals(self, chunks: list[Batch], count: int) -> tuple[list[Batch], list[State]]:
-        """Return the chunks, each with the objective's totals of the others, and the state before each.
-
-        `count` is the number of chunks whose losses will be added up.
-        """
-        values, states = zip(*self._forward(chunks, self.engine.token_values), strict=True)
+    def _with_totals(self, chunks: list[Batch], values: list[Array], count: int) -> list[Batch]:
+        """Give each chunk the objective's totals of the others. The losses of `count` will be added up."""
         totals = [self.objective.totals(np, *pair) for pair in zip(values, chunks, strict=True)]
         total, counts = np.sum(totals, 0, np.float64), np.full(len(values[0]), count, np.float32)
         fields = ({OTHER_TOTALS: np.float32(total - own), CHUNK_COUNT: counts} for own in totals)
-        return [{**chunk, **more} for chunk, more in zip(chunks, fields, strict=True)], list(states)
+        return [{**chunk, **more} for chunk, more in zip(chunks, fields, strict=True)]
 
     def _for_loss(self, batch: Batch) -> list[Batch]:
         if self.teacher and is_for_objective(batch):
@@ -195,7 +200,7 @@ class LongRows:
 
 
 def _filled(x: Array, width: int, filler: int) -> Array:
-    """Return [rows, tokens, ...] with so many tokens. A full one stays a view, unless it has gaps."""
+    """Return [rows, tokens, ...], filled up to so many tokens."""
     if x.shape[1] == width:
         return np.ascontiguousarray(x)
     return np.pad(x, [(0, 0), (0, width - x.shape[1]), *[(0, 0)] * (x.ndim - 2)], constant_values=filler)

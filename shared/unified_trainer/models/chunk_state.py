@@ -1,11 +1,13 @@
 """The state that a recurrent model carries from one chunk of a long row to the next."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from unified_trainer.models.rwkv7_specs import ChannelMix, TimeMix
 from unified_trainer.models.specs import Architecture
+from unified_trainer.utils.trees import leaves
 
 STATE, PREVIOUS_SEGMENT = "state", "previous_segment"
 """The fields of a chunk with its `ChunkState`, and with the segment id of the token before it, as [rows]."""
@@ -28,8 +30,8 @@ class ChunkState:
 
     def later_loss(self) -> Any:
         """Return a scalar that has the gradients of the later chunks' loss, though not its value."""
-        pairs = zip(_in_order(self.after), _in_order(self.gradient or []), strict=True)
-        return sum((x * gradient).sum() for x, gradient in pairs)
+        assert self.gradient is not None
+        return sum(leaves(map_states(lambda x, gradient: (x * gradient).sum(), self.after, self.gradient)))
 
 
 def is_recurrent(model: Architecture) -> bool:
@@ -53,7 +55,12 @@ def zero_state(model: Architecture, rows: int) -> State:
     ]
 
 
-def _in_order(state: State) -> list[Any]:
-    """Return the arrays in the order of their names, since a framework may rebuild a dict in any."""
-    layers = (block[layer] for block in state for layer in sorted(block))
-    return [arrays[name] for arrays in layers for name in sorted(arrays)]
+def map_states(function: Callable[..., Any], *states: State) -> State:
+    """Return a function's result for the arrays of each name. A framework may have changed their order."""
+    return [
+        {
+            layer: {name: function(*(block[layer][name] for block in blocks)) for name in arrays}
+            for layer, arrays in blocks[0].items()
+        }
+        for blocks in zip(*states, strict=True)
+    ]

@@ -10,6 +10,8 @@ ROWS, ROW_LENGTH = 2, 640
 """A row is longer than the blocks in which any backend attends, and ends inside one."""
 DOCUMENT_LENGTHS = (400, 300, 200, 150, 100, 70, 21)
 """Lengths that pack into `ROWS` rows, with some padding. So each step sees them all, packed or not."""
+CHUNK_LENGTH = 256
+"""A row then has three chunks. The last is shorter, and documents cross their borders."""
 PAIR_LENGTHS = ((530, 12, 20), (70, 30, 8))
 """The prompt and the two replies of each pair. One prompt crosses the end of a block of attention."""
 
@@ -52,6 +54,8 @@ class Case(NamedTuple):
     bits: int | None = None
     """With `lora`, the bits to which the base is quantized."""
     objective: Literal["dpo", "distill", "grpo"] | None = None
+    chunked: bool = False
+    """True computes its rows in chunks of at most `CHUNK_LENGTH` tokens."""
 
     def __str__(self) -> str:
         how = [
@@ -60,6 +64,8 @@ class Case(NamedTuple):
         ]
         if not self.packed:
             how.append("unpacked")
+        if self.chunked:
+            how.append("chunked")
         name = " ".join([self.model, self.precision, *([] if self.model == WKV7 else how)])
         return f"{self.objective} {name}" if self.objective else name
 
@@ -82,6 +88,7 @@ CASES = [
     Case("rwkv7", "fp32", compiled=True),
     Case("rwkv7", "bf16"),
     # The other families run as they do by default, since JAX would take minutes over each uncompiled.
+    Case("rwkv7", "fp32", compiled="auto", chunked=True),
     Case("granite", "fp32", lora=True, compiled="auto"),
     Case("gemma3", "bf16", compiled="auto"),
     Case("gemma4", "fp32", compiled="auto"),
@@ -103,6 +110,7 @@ CASES = [
     Case("llama", "fp16", lora=True, compiled=True, on_cpu=False, bits=4),
     Case("gpt_oss", "bf16", lora=True, compiled=True, on_cpu=False, bits=4),
     Case("rwkv7", "bf16", compiled=True, on_cpu=False),
+    Case("rwkv7", "bf16", compiled=True, on_cpu=False, chunked=True),
     Case("smollm3", "fp32", compiled=True, on_cpu=False),
     Case("qwen3_5_moe", "bf16", compiled=True, on_cpu=False),
     Case("gpt_oss", "bf16", lora=True, compiled=True, on_cpu=False),

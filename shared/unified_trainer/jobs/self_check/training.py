@@ -23,6 +23,7 @@ from unified_trainer.jobs.resolve import resolve_config
 from unified_trainer.jobs.run_data import open_data
 from unified_trainer.jobs.self_check import objectives
 from unified_trainer.jobs.self_check.cases import (
+    CHUNK_LENGTH,
     DOCUMENT_LENGTHS,
     MODELS,
     PAIR_LENGTHS,
@@ -122,6 +123,8 @@ def config_of(case: Case, backend: str, folder: Path) -> RunConfig:
         values["training"]["batch_size"] = ROWS if case.packed else len(DOCUMENT_LENGTHS)
     if case.objective == "grpo" and not case.packed:
         values["training"]["micro_batch_size"] = 1
+    if case.chunked:
+        values["training"]["chunk_length"] = CHUNK_LENGTH
     if case.objective:
         values["objective"] = {"type": case.objective, **objectives.settings(folder)[case.objective]}
     return resolve_config(values, str(case))
