@@ -15,7 +15,7 @@ from documents import write_jsonl
 from golden import TOKENS, WEIGHTS_FILE
 from plain_rwkv7 import plain_logits, random_states, save_states
 from support import FIXTURES, cross_entropy, lively_weights
-from unified_trainer import InputError, RunError, evaluate, export, load_config, load_weights, train
+from unified_trainer import InputError, evaluate, export, load_config, load_weights, train
 from unified_trainer.generation.stops import TextStream
 from unified_trainer.jobs.compress import code_file
 from unified_trainer.jobs.data import describe_data
@@ -87,16 +87,6 @@ def test_a_state_goes_on_from_a_file_and_runs_in_the_package():
         tuned("both", "model.lora={}", base="run")
     with pytest.raises(InputError, match="has LoRA, which is always merged"):
         export("lora", "lora.pth", adapter=True)
-
-
-@pytest.mark.slow
-def test_verify_sees_a_transposed_state():
-    save_states("right.safetensors", random_states())
-    torch.save(
-        {name: torch.from_numpy(x).mT.contiguous() for name, x in random_states().items()}, "wrong.pth"
-    )
-    with pytest.raises(RunError, match="does not behave like"):
-        export("right.safetensors", "wrong.pth", base=WEIGHTS_FILE, verify=True)
 
 
 @pytest.mark.parametrize(

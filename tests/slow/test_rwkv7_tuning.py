@@ -1,21 +1,25 @@
-"""DPO, GRPO and distillation on RWKV-7, with all weights, with LoRA and with a tuned state."""
+"""Whole runs of RWKV-7 with LoRA and with a tuned state, under each objective."""
 
 import json
 import math
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
-from golden import WEIGHTS_FILE
+from golden import BATCH, TOKENS, WEIGHTS_FILE
 from objective_runs import overrides
 from plain_rwkv7 import plain_logits, random_states, save_states
 from support import cross_entropy
-from unified_trainer import load_weights
+from unified_trainer import RunError, export, load_weights
+from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.jobs.run_objective import SCORES
+from unified_trainer.model_io.loading import open_model
 
 pytestmark = pytest.mark.slow
 
+BASE = load_weights(WEIGHTS_FILE)
 PRETRAINED = f"model={{pretrained: {WEIGHTS_FILE}, layers: null, width: null}}"
 
 
@@ -29,7 +33,7 @@ def settings(runs, kind, trained):
 @pytest.mark.parametrize("trained", ["all", "lora", "state"])
 def test_dpo_has_the_first_model_as_its_reference(runs, trained):
     runs.train("run", *settings(runs, "dpo", trained))
-    first = load_weights(WEIGHTS_FILE) | (random_states() if trained == "state" else {})
+    first = BASE | (random_states() if trained == "state" else {})
 
     def score(prompt, reply):
         ids = np.array(list((prompt + reply).encode()))
@@ -38,7 +42,7 @@ def test_dpo_has_the_first_model_as_its_reference(runs, trained):
     pairs = map(json.loads, (runs.folder / "pairs.jsonl").read_text().splitlines())
     expected = [[score(pair["prompt"], pair[side]) for side in ("chosen", "rejected")] for pair in pairs]
     [stored] = load_file(runs.folder / "run" / "checkpoint-4" / SCORES).values()
-    np.testing.assert_allclose(stored, expected, rtol=1e-4)
+    assert_allclose(stored, expected, rtol=1e-4)
     losses = runs.column("run")
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4) and abs(losses[-1] - math.log(2)) > 1e-3
 
@@ -57,3 +61,30 @@ def test_a_state_is_distilled_from_another(runs):
     teacher = f"objective={{type: distill, teacher: {runs.folder / 'teacher'}}}"
     runs.train("run", PRETRAINED, "model.state_tuning=true", teacher, "training.jit_compile=false")
     assert runs.column("run")[-1] < 0.8 * runs.column("run")[0]
+
+
+def test_lora_and_a_state_train_over_a_quantized_base(runs, backend):
+    lora = "model.lora={rank: 2, variant: dora, also_train: [w1, ln_x], train_tokens: [116]}"
+    settings = (PRETRAINED, lora, "model.state_tuning=true", "model.quantization.bits=8")
+    eager = ["training.jit_compile=false"] if backend == "mlx" else []  # MLX takes a minute to build a step.
+    runs.train("run", *settings, *eager, "training.max_steps=3")
+    merged = load_weights(runs.folder / "run")
+    for name in ("att.w1", "att.ln_x.weight", "att.time_state", "att.key.weight", "ffn.value.weight"):
+        assert np.abs(merged[f"blocks.0.{name}"] - BASE.get(f"blocks.0.{name}", 0)).max() > 0.01, name
+    for name in ("blocks.0.att.w2", "blocks.1.ln1.bias", "blocks.1.att.x_r"):
+        assert np.array_equal(merged[name], BASE[name]), name
+    assert np.flatnonzero((merged["emb.weight"] != BASE["emb.weight"]).any(1)).tolist() == [116]
+    engine = load_engine(open_model(runs.folder / "run"), backend, ema=False)
+    assert_allclose(
+        engine.logits(BATCH["input_ids"])[0], plain_logits(merged, TOKENS[0, :-1]), rtol=0, atol=2e-4
+    )
+
+
+def test_verify_sees_a_transposed_state(tmp_path):
+    right = save_states(tmp_path / "right", random_states())
+    wrong = save_states(
+        tmp_path / "wrong", {name: x.swapaxes(1, 2).copy() for name, x in random_states().items()}
+    )
+    export(wrong, tmp_path / "states.pth", base=WEIGHTS_FILE, adapter=True, verify=True)
+    with pytest.raises(RunError, match="does not behave like"):
+        export(right, tmp_path / "states.pth", base=WEIGHTS_FILE, verify=True)
