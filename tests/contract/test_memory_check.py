@@ -109,3 +109,20 @@ def test_short_rows_are_not_locked_out_by_a_long_limit(runs, move_to, backend):
     move_to(DeviceInfo("cuda", 12 * GIB, has_bf16=True))
     text = dry_run(runs.config("run", *LARGE, f"data.train={file}", "data.packing=false"))
     assert ("cannot fit" if backend == "jax" else "may run out of memory") in text  # JAX computes padding.
+
+
+RECURRENT = "model={type: rwkv7, layers: 12, width: 768, heads: 12}", "training.batch_size=1"
+
+
+def test_long_rows_of_rwkv7_add_only_their_states(runs, move_to):
+    short, long = (estimate_of(runs, *RECURRENT, f"data.seq_len={length}") for length in (4096, 65536))
+    states = 16 * 12 * 4 * 768 * (64 + 2)
+    assert states < long.activations - short.activations < 1.5 * states
+    whole = estimate_of(runs, *RECURRENT, "data.seq_len=65536", "training.chunk_length=null")
+    assert whole.activations == pytest.approx(16 * short.activations)
+
+    move_to(DeviceInfo("cuda", 16 * GIB))
+    settings = *RECURRENT, "data.seq_len=65536", f"data.train={write_text(runs.folder / 'long.txt', 2**17)}"
+    assert "1 x 4,096 tokens at a time, in rows of 16 chunks" in dry_run(runs.config("run", *settings))
+    refused = dry_run(runs.config("run", *settings, "training.chunk_length=null"))
+    assert re.search(r"cannot fit .* It would fit with `training.chunk_length=\d+`", refused)

@@ -38,9 +38,13 @@ SETTINGS = {
     "bf16": ({"precision": "bf16"}, 5e-2),
 }
 """Each with its tolerance, which is a few roundings of its precision."""
+TEACHER = RWKV7Config(**SIZES | {"layers": 1})
 ADAPTERS = {
     "lora": {"lora": {"rank": 2}},
+    "state": {"state_tuning": True, "width": 64},
+    "state without kernels": {"state_tuning": True, "head_size": 8},
 }
+"""No kernel takes heads of 8, so they go through the plain formulas, as on a GPU."""
 
 
 @pytest.fixture
@@ -62,7 +66,7 @@ def test_chunks_change_only_the_rounding_under_a_setting(engines, name):
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_chunks_change_only_the_rounding_of_an_adapter(engines, name):
-    chunked, whole = engines(RWKV7Config(**SIZES, pretrained="base", **ADAPTERS[name]))
+    chunked, whole = engines(RWKV7Config(**SIZES | ADAPTERS[name], pretrained="base"))
     assert_same_step(step_on(chunked, [PACKED]), step_on(whole, [PACKED]))
 
 
@@ -97,7 +101,7 @@ def test_a_recurrent_teacher_takes_chunks_of_its_own(backend, engines):
     objective, batch, _ = OBJECTIVES["distill"]
     chunked, whole = engines()
     for engine, length in ((chunked, 32), (whole, None)):
-        engine.use_objective(objective, engine_for(backend, length, RWKV7Config(**SIZES | {"layers": 1})))
+        engine.use_objective(objective, engine_for(backend, length, TEACHER))
     assert_same_step(step_on(chunked, [batch]), step_on(whole, [batch]))
 
 
@@ -133,9 +137,6 @@ def compare_with_one_device(backend, assignment):
             )
         assert_same_step(step_on(chunked, [rows], weight or 77), step_on(whole, [batch], weight))
         assert_same_loss(chunked.evaluate(rows), whole.evaluate(batch), 1e-4)
-
-
-TEACHER = RWKV7Config(**SIZES | {"layers": 1})
 
 
 @pytest.mark.parametrize("shard_size", [1, 2])

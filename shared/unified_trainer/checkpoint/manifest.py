@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from unified_trainer.checkpoint.values import decode, encode
 from unified_trainer.config.files import parse_config
 from unified_trainer.config.schema import RunConfig, Storage
+from unified_trainer.config.stored import with_rows_as_stored
 from unified_trainer.data.order import ORDER_VERSION, Position
 from unified_trainer.engine.update_rule import Counters
 from unified_trainer.loop.best import Best
@@ -304,7 +305,7 @@ def parse_manifest(content: bytes, folder: Path | str) -> Manifest:
     del body["format_version"]
     # The file is as it was written, so what fails from here on is not damage.
     try:
-        config = body.get("config") and parse_config(body["config"], path)
+        config = body.get("config") and parse_config(with_rows_as_stored(body["config"]), path)
         return Manifest.model_validate(body | {"config": config})
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))

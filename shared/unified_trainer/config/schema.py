@@ -148,8 +148,8 @@ class TrainingConfig(Section):
     numbers in less memory and more time."""
     chunk_length: Annotated[Count | Literal["auto"] | None, FREE] = "auto"
     """The most tokens of a row that RWKV-7 computes at a time. A [longer row](rwkv7.md#long-rows) is cut
-    into chunks, so that memory stays level. `auto` is 4096, and null keeps rows whole, as other models do.
-    Without dropout it changes only rounding."""
+    into chunks, so that memory stays level. `auto` is 4096, or a continued run's own. Null keeps rows whole,
+    as all other models do. Without dropout it changes only rounding."""
     check_memory: Annotated[bool, FREE] = True
     """Refuse a run that by [the estimate](watching.md#memory) cannot fit its device. False only warns."""
     log_interval: Annotated[Count, FREE] = 10

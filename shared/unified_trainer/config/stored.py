@@ -34,6 +34,13 @@ def upgrade(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def with_rows_as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a manifest's raw config. One of RWKV-7 that lacks `training.chunk_length` has whole rows."""
+    if values.get("model", {}).get("type") != "rwkv7":
+        return values
+    return values | {"training": {"chunk_length": None} | values.get("training", {})}
+
+
 def relocate(values: dict[str, Any], file: Path, *, always: bool) -> dict[str, Any]:
     """Return a stored config's raw values, with paths that follow where the run folder now is.
 

@@ -116,10 +116,11 @@ def _describe_memory(check: MemoryCheck, seen: int, longest: int) -> list[str]:
     beyond = f", beyond {check.backend.name}'s import" if check.device.shares_host_memory else ""
     sizes = {_PARTS[name]: size for name, size in estimate._asdict().items() if size}
     parts = (f"{'+' if size > 0 else '-'} {in_units(abs(size))} {part}" for part, size in sizes.items())
-    shape = f"{micro_batch_rows(check.config):,} x {estimator.length:,}"
+    shape = f"{micro_batch_rows(check.config):,} x {estimator.width:,}"
+    in_chunks = f", in rows of {estimator.chunks:,} chunks" if estimator.chunks > 1 else ""
     lines = [
         f"{_MEMORY}: {in_units(estimate.total)} at its peak{beyond}",
-        f"  on {check.device.kind}, with {shape} tokens at a time:",
+        f"  on {check.device.kind}, with {shape} tokens at a time{in_chunks}:",
         *(f"  {part}" for part in parts),
     ]
     verdict = check.verdict(seen, longest)

@@ -25,7 +25,13 @@ from unified_trainer.engine.targets import (
     without_unread_fields,
 )
 from unified_trainer.jobs.memory import Limit, in_units, machine_limit, process_limits
-from unified_trainer.jobs.memory_estimate import DecodeLoad, Estimator, full_length, micro_batch_rows
+from unified_trainer.jobs.memory_estimate import (
+    DecodeLoad,
+    Estimator,
+    chunk_tokens,
+    full_length,
+    micro_batch_rows,
+)
 from unified_trainer.jobs.memory_sizes import ModelSizes
 from unified_trainer.jobs.start import Start
 from unified_trainer.models import ModelConfig
@@ -43,6 +49,8 @@ _STEPS_TO_READ = 8
 _MAX_TOKENS_TO_READ = 2**25
 """A larger batch is taken to have full rows, since collating it may itself take too much memory."""
 _MIN_SEQ_LEN = 128
+_MIN_CHUNK = 512
+"""Shorter chunks leave an accelerator waiting, and their states take up what they save."""
 
 
 class Demand(NamedTuple):
@@ -169,6 +177,9 @@ class MemoryCheck:
                 yield f"objective.decode_batch_size={rows}"
         if config.checkpoint.save_async:
             yield "checkpoint.save_async=false"
+        # The first cut of a row costs what checkpointing does, and further ones nothing.
+        for length in _halves(chunk_tokens(config) or full_length(config), _MIN_CHUNK):
+            yield f"training.chunk_length={length}"
         if not config.training.activation_checkpointing:
             yield "training.activation_checkpointing=true"
         if config.training.precision == "fp32" and self.device.has_bf16:

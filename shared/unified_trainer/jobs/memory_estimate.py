@@ -11,10 +11,12 @@ from unified_trainer.config.schema import TOKENIZER_SIZES, RunConfig
 from unified_trainer.engine.decoder import cache_capacity
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer.engine.long_rows import chunk_width
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import can_share_prefix, chunk_size
 from unified_trainer.jobs.memory_sizes import ModelSizes, count
 from unified_trainer.models import ModelConfig
+from unified_trainer.models.chunk_state import is_recurrent
 from unified_trainer.models.outline import block_of
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.models.specs import Block, parameters_of
@@ -22,6 +24,8 @@ from unified_trainer.models.specs import Block, parameters_of
 _ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _MORE_LOGITS = {"next_token": 0, "distill": 8}
 """The copies of a chunk's logits that an objective's formula adds. The others add 3."""
+_ROW_BYTES = 128
+"""What a token of a long row takes outside its chunk: the fields of its batch, and of those read ahead."""
 _TOKENIZER_BYTES, _BYTES_PER_ID, _TORCH_BYTES = 44 * MIB, 700, 225 * MIB
 """What a tokenizer of Transformers takes on the host: the library, its vocabulary, and torch's import."""
 
@@ -87,6 +91,16 @@ def full_length(config: RunConfig) -> int:
     return seq_len + (replies - 1) * (objective.max_tokens if is_shared else seq_len)
 
 
+def chunk_tokens(config: RunConfig) -> int | None:
+    """Return the most tokens in a chunk of a run's rows, or None if they all stay whole."""
+    limit, longest, model = config.training.resolved_chunk_length, full_length(config), config.model
+    if not (
+        limit and limit < longest and isinstance(model, ModelConfig) and is_recurrent(model.architecture())
+    ):
+        return None
+    return chunk_width(longest, limit) if config.objective.reads == "tokens" else limit  # Replies vary.
+
+
 def _rows_per_device(config: RunConfig) -> int:
     return -(-config.training.batch_size // config.parallel.devices)
 
@@ -112,15 +126,20 @@ class Estimator:
         self._precision = self.config.training.resolved_precision
         self._item = _ITEM_BYTES[self._precision]
         self._shards = self.config.parallel.shard_count
-        self._tokens = micro_batch_rows(self.config) * self.length
+        self._chunk = chunk_tokens(self.config)
+        self.width = min(self.length, self._chunk or self.length)
+        """The tokens of a row that are computed at a time."""
+        self.chunks = -(-self.length // self.width)
+        self._tokens = micro_batch_rows(self.config) * self.width
         self._group = 4 * count(self._trained) / self._shards
         """The bytes of the trained weights, and so of their gradients and of each full slot."""
 
     def estimate(self) -> Estimate:
         """Return the parts of the peak. It lies in the backward pass, or in the update or a save."""
         footprint, optimizer = self.footprint, self._optimizer_state()
-        activations, gradients, reused = self._activations(), self._group, 0.0
-        if micro_batch_rows(self.config) < _rows_per_device(self.config):  # They outlast a micro-batch.
+        activations, gradients, reused = self._activations() + self._between_chunks(), self._group, 0.0
+        # They outlast a micro-batch or a chunk.
+        if micro_batch_rows(self.config) < _rows_per_device(self.config) or self._chunk:
             gradients *= 1 + footprint.gradient_copies
         else:
             reused = footprint.reuses_activations * min(gradients, activations)
@@ -177,7 +196,7 @@ class Estimator:
     def _activations(self) -> float:
         """Return what the blocks keep for the backward pass, and what one of them needs during it."""
         blocks = self.sizes.blocks
-        if self._has_adapter:
+        if self._has_adapter and not self._chunk:  # In chunks, every block's state takes a gradient.
             blocks = blocks[-max(1, self.sizes.blocks_with_gradients(self.config.model)) :]
         kept = [self._tokens * self._kept_per_token(block) + self._casts(block) for block in blocks]
         stream = 4 * self._tokens * self.sizes.width
@@ -185,6 +204,13 @@ class Estimator:
         if self.config.training.activation_checkpointing:
             return len(blocks) * stream + max(kept) + self.footprint.recomputed * sum(kept) + during
         return sum(kept) + during
+
+    def _between_chunks(self) -> float:
+        """Return what long rows keep outside a chunk: the states, two gradients by one, and the batch."""
+        if not self._chunk:
+            return 0
+        state = 4 * sum(layer.state for block in self.sizes.blocks for layer in block.activations())
+        return micro_batch_rows(self.config) * ((self.chunks + 2) * state + _ROW_BYTES * self.length)
 
     def _kept_per_token(self, block: Block) -> float:
         footprint, size = self.footprint, 0.0

@@ -21,7 +21,10 @@ from unified_trainer.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_KEPT = {"data": {"seq_len", "overlong", "chat_template"}, "training": {"precision", "loss_scale"}}
+_KEPT = {
+    "data": {"seq_len", "overlong", "chat_template"},
+    "training": {"precision", "loss_scale", "chunk_length"},
+}
 """What `resolve_data_defaults` and `keep_precision` take from the run that goes on."""
 
 

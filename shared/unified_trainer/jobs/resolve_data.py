@@ -46,6 +46,7 @@ def resolve_data_defaults(
         config = revalidate(config, chat_template=template)
     is_unset = "seq_len" not in config.data.model_fields_set
     if continued:
+        config = _with_kept_chunks(config, continued)
         seq_len = (continued if is_unset else config).data.seq_len
         return revalidate(config, seq_len=seq_len, overlong=config.data.overlong or continued.data.overlong)
     if not is_unset or config.data.train is None:
@@ -64,6 +65,14 @@ def resolve_data_defaults(
     if seq_len != config.data.seq_len:
         log.info("`data.seq_len` is not set, so rows have %s tokens.", f"{seq_len:,}")
     return revalidate(config, seq_len=seq_len)
+
+
+def _with_kept_chunks(config: RunConfig, continued: RunConfig) -> RunConfig:
+    """Replace `training.chunk_length: auto` with the value of the run that goes on."""
+    if config.training.chunk_length != "auto" or config.model.type != continued.model.type:
+        return config
+    training = config.training.model_copy(update={"chunk_length": continued.training.chunk_length})
+    return config.model_copy(update={"training": training})
 
 
 def _default_template(config: RunConfig, continued: RunConfig | None, progress: bool) -> str | None:
