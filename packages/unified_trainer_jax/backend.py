@@ -18,6 +18,7 @@ from unified_trainer_jax.device import peak_memory as peak_memory
 from unified_trainer_jax.distributed import init_distributed as init_distributed
 from unified_trainer_jax.engine import JaxEngine
 from unified_trainer_jax.footprint import footprint as footprint
+from unified_trainer_jax.kernels import decoder
 from unified_trainer_jax.kernels.wkv7 import select_path
 from unified_trainer_jax.language import JaxLanguageEngine
 from unified_trainer_jax.self_check import only_cpu as only_cpu
@@ -68,5 +69,6 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    """Name the path of WKV7, for the official head size."""
-    return {f"WKV7 in {name}": str(select_path(PRECISIONS[name], 64)) for name in ("fp32", "bf16")}
+    """Name the kernels in use. Those of WKV7 are for the official head size."""
+    paths = {f"WKV7 in {name}": str(select_path(PRECISIONS[name], 64)) for name in ("fp32", "bf16")}
+    return paths | ({"Decoders": decoder.describe()} if device_info().kind == "cpu" else {})

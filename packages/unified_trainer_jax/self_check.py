@@ -27,10 +27,6 @@ def reset() -> None:
 
 def wkv7_paths(precision: Precision) -> dict[str, Wkv7Path | str]:
     dtype = PRECISIONS[precision]
-
-    def why_not(path: str) -> str | None:
-        if path == "chunked" and precision != "fp32":
-            return "it always computes in fp32"
-        return wkv7.why_unavailable(path, dtype, 64)
-
-    return paths_to_check(wkv7.paths_on(device_info().kind), why_not, partial(wkv7.solve, dtype))
+    fp32_only = {} if precision == "fp32" else {"chunked": "it always computes in fp32"}
+    paths, why_not = wkv7.paths_on(device_info().kind), partial(wkv7.why_unavailable, dtype=dtype, size=64)
+    return paths_to_check(paths, why_not, partial(wkv7.solve, dtype)) | fp32_only

@@ -27,6 +27,7 @@ from unified_trainer_mlx.device import device_info as device_info  # noqa: E402
 from unified_trainer_mlx.device import peak_memory as peak_memory  # noqa: E402
 from unified_trainer_mlx.distributed import init_distributed as init_distributed  # noqa: E402
 from unified_trainer_mlx.footprint import footprint as footprint  # noqa: E402
+from unified_trainer_mlx.kernels.wkv7 import select_path  # noqa: E402
 from unified_trainer_mlx.language import MlxLanguageEngine  # noqa: E402
 from unified_trainer_mlx.self_check import only_cpu as only_cpu  # noqa: E402
 from unified_trainer_mlx.self_check import reset as reset  # noqa: E402
@@ -80,4 +81,5 @@ def describe() -> dict[str, str]:
 
 
 def describe_kernels() -> dict[str, str]:
-    return {"WKV7": "the chunked form"}
+    """Name the path of WKV7, for the official head size."""
+    return {"WKV7 in fp32": str(select_path("float32", 64))}

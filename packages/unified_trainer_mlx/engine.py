@@ -70,10 +70,11 @@ class MlxEngine(Engine):
             self._tensors[slot] = {name: mx.zeros_like(weights[name]) for name in recipe.names_in(slot)}
         self.write_counters(recipe.rule.initial_counters())
         self._cache = CacheKeeper()
-        self._update = self._compiled(self._pure_update)
+        self._update = compiled(self._pure_update) if recipe.jit_compile else self._pure_update
         self._compile_loss()
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs the model, compiled if the recipe asks for that."""
         return compiled(function) if self._recipe.jit_compile else function
 
     def _compile_loss(self) -> None:

@@ -48,6 +48,9 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         self._frozen_states = self._compiled(self._pure_states)
         self._long_rows = LongRows(self, self._model.spec, recipe, mx.array)
 
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self._model.kernels else super()._compiled(function)
+
     def _compile_loss(self) -> None:
         super()._compile_loss()
         self._chunk_programs: dict[str, Callable[..., Any]] = {}

@@ -8,15 +8,19 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import mlx  # Only the folder: `mlx.core` is what loads the library.
 
+from unified_trainer.kernels.compilers import VECTOR_FLAGS, cpu_vector_flags
 from unified_trainer.utils.platform import FAST_MATMUL_ENV, fast_matmul_allowed
 from unified_trainer_mlx.linking import load_with
 
 _OPENBLAS = "libopenblas.so.0"
+_CORE_ENV = "OPENBLAS_CORETYPE"
 _CORES_WITH_SMALL_KERNELS = (b"skylakex", b"cooperlake", b"sapphirerapids")
 
 
@@ -44,11 +48,25 @@ def prepare_mlx() -> Blas:
     if library is None:
         return Blas("the one that MLX was built with")
     try:
-        load_with(library, _OPENBLAS)
+        with _widest_openblas_kernels():
+            load_with(library, _OPENBLAS)
     except OSError as error:
         fix = "Install it, as with `apt install libopenblas0` or `dnf install openblas`."
         return Blas("MLX's own", f"OpenBLAS did not load ({error}). {fix}")
     return Blas("OpenBLAS")
+
+
+@contextmanager
+def _widest_openblas_kernels() -> Iterator[None]:
+    """Make OpenBLAS use AVX-512 where there is that. On a CPU newer than itself, it would not."""
+    if _CORE_ENV in os.environ or cpu_vector_flags() != VECTOR_FLAGS["AVX512"]:
+        yield
+        return
+    os.environ[_CORE_ENV] = "SkylakeX"
+    try:
+        yield
+    finally:
+        del os.environ[_CORE_ENV]
 
 
 @functools.cache

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import mlx.core as mx
-import numpy as np
 
 from unified_trainer.config.schema import Precision
-from unified_trainer.engine.protocol import Array
-from unified_trainer.kernels.wkv7_reference import Wkv7Path, Wkv7Problem
-from unified_trainer.models.chunks import scan_by_loop
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
+from unified_trainer.kernels.wkv7 import paths_to_check
+from unified_trainer.kernels.wkv7_reference import Wkv7Path
+from unified_trainer.utils.dtypes import PRECISIONS
+from unified_trainer_mlx.kernels import wkv7
 
 
 @contextmanager
@@ -25,14 +25,7 @@ def reset() -> None:
 
 
 def wkv7_paths(precision: Precision) -> dict[str, Wkv7Path | str]:
-    return {"chunked": _solve if precision == "fp32" else "it always computes in fp32"}
-
-
-def _solve(problem: Wkv7Problem) -> list[Array]:
-    def forward(*arrays: mx.array) -> tuple[mx.array, mx.array]:
-        scan, resets = scan_by_loop(mx.stack, list), mx.array(problem.reset)
-        return chunked_wkv7(mx, scan, mx.arange(CHUNK), arrays[:-1], arrays[-1], resets)
-
-    inputs = [mx.array(x) for x in (*problem.inputs, problem.state)]
-    outputs, gradients = mx.vjp(forward, inputs, [mx.array(problem.dy), mx.array(problem.d_state)])
-    return [np.array(x) for x in (*outputs, *gradients)]
+    dtype = PRECISIONS[precision]
+    fp32_only = {} if precision == "fp32" else {"chunked": "it always computes in fp32"}
+    why_not = partial(wkv7.why_unavailable, dtype=dtype, size=64)
+    return paths_to_check(wkv7.paths_here(), why_not, partial(wkv7.solve, dtype)) | fp32_only

@@ -19,6 +19,7 @@ from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer_torch import cpu_matmul, grouped
 from unified_trainer_torch.grouped import Groups, grouped_linear
 from unified_trainer_torch.kernels import native
+from unified_trainer_torch.kernels.autograd import TorchKernels
 from unified_trainer_torch.layers import fused
 
 pytestmark = needs_compiler
@@ -39,9 +40,9 @@ def build(request):
     """This CPU's own, and the vector widths of others, which the compiler splits or joins as it must."""
     lanes, dtype = request.param
     if lanes is None:
-        return native.decoder_kernels(dtype), dtype
+        return TorchKernels(native.decoder_kernels(dtype), dtype), dtype
     flags = [*compilers.decoder_flags(native.type_name(dtype)), f"-DLANES={lanes}", "-O0", "-w"]
-    return native.cpu_library(compilers.DECODER_SOURCES, flags), dtype
+    return TorchKernels(native.cpu_library(compilers.DECODER_SOURCES, flags), dtype), dtype
 
 
 def drawn(*shapes, dtype=torch.float32):
@@ -61,7 +62,13 @@ def assert_same_function(ours, reference, inputs):
 
 def test_the_norm(build):
     reference = lambda x, weight: F.rms_norm(x, [96], weight, 0.5)  # noqa: E731
-    assert_same_function(partial(fused.FusedNorm.apply, build[0], 0.5), reference, drawn((3, 23, 96), 96))
+    assert_same_function(partial(fused.norm, build[0], 0.5), reference, drawn((3, 23, 96), 96))
+
+
+def test_the_layer_norm_far_from_zero(build):
+    x, weight, bias = drawn((3, 23, 96), 96, 96)
+    reference = lambda x, weight, bias: F.layer_norm(x, [96], weight, bias, 0.5)  # noqa: E731
+    assert_same_function(partial(fused.norm, build[0], 0.5), reference, [x + 30, weight, bias])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,7 @@ def test_the_gate_of_two_tensors_and_of_two_halves(build, name, activate):
     kernels, dtype = build
     gate, up = drawn((3, 23, 96), (3, 23, 96), dtype=dtype)
     gate[0, 0, :2], up[0, 0, :2] = torch.tensor([-100, 100]), 0.1
-    ours = partial(fused.FusedGate.apply, kernels, name)
+    ours = partial(fused.gate, kernels, name)
     assert_same_function(ours, lambda gate, up: activate(gate) * up, [gate, up])
     assert_same_function(ours, lambda x: activate(x[..., :96]) * x[..., 96:], [torch.cat([gate, up], -1)])
 
@@ -87,7 +94,7 @@ def test_the_convolution_stays_within_rows_and_documents(build, size, lengths):
         return F.silu(torch.cat([F.conv1d(part, weight, groups=64) for part in documents], 2)).mT
 
     def ours(x, weight):
-        return fused.FusedConvolution.apply(kernels, x, weight, reset if reset.any() else None)
+        return fused.convolution(kernels, x, weight, reset if reset.any() else None)
 
     assert_same_function(ours, reference, [*drawn((2, 45, 64), dtype=dtype), *drawn((64, 1, size))])
 
@@ -159,7 +166,7 @@ def test_the_product_of_any_shape_and_layout_on_any_number_of_threads(m, k, n, l
 def test_the_product_at_each_vector_width(build):
     a, b = drawn((23, 270), (83, 270))
     for left, right in ((a, b.T), (a.T.contiguous().T, b.T.contiguous())):
-        assert_allclose(cpu_matmul._product(build[0], left, right), a.double() @ b.double().T, atol=1e-3)
+        assert_allclose(cpu_matmul._product(build[0].call, left, right), a.double() @ b.double().T, atol=1e-3)
 
 
 @pytest.mark.parametrize("path", ["kernel", "loop", "grouped_mm"])
@@ -189,7 +196,7 @@ DECODER = {"attention", "norm", "gate"}
     ("config", "expected"),
     [
         (LlamaConfig(**SHAPE), DECODER),
-        (GPT2Config(layers=1, width=64, heads=2), {"attention"}),
+        (GPT2Config(layers=1, width=64, heads=2), {"attention", "norm"}),
         (FAMILIES["gemma4"](**SHAPE, sliding_window=9, experts=4, layer_input_width=64), DECODER),
         (FAMILIES["qwen3_5"](**SHAPE, full_layers=[1], linear_key_heads=2), {*DECODER, "convolution"}),
         (FAMILIES["gpt_oss"](**SHAPE, sliding_window=9, experts=4), {"attention", "norm"}),
@@ -200,7 +207,7 @@ def test_a_model_uses_them_and_does_without_a_compiler(config, expected, monkeyp
     engine, batch, called = language_engine("torch", config), random_batch(8, 64), set()
     if config.type != "gpt2":
         batch["segment_ids"] = (batch["input_ids"] < 8).cumsum(1, dtype="int32")
-    monkeypatch.setattr(fused, "_least_tasks", lambda: 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     library = native.decoder_kernels(torch.float32)
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -19,10 +19,13 @@ def test_every_backend_passes_from_a_source_tree(tmp_path):
         assert {"dpo", "distill", "grpo"} <= passed
 
 
-def test_a_check_that_skips_everything_is_no_success(tmp_path):
+def test_a_check_that_skips_everything_is_no_success(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
     done = check_from_source(tmp_path, "--backend", "mlx", "--case", "wkv7 bf16")
     assert done.returncode == 2 and "nothing was checked" in done.stderr
-    assert rows_of(done.stdout) == [("wkv7 bf16", "skipped: it always computes in fp32")]
+    kernel, chunked = rows_of(done.stdout)
+    assert kernel[0] == "wkv7 bf16" and kernel[1].startswith("skipped: there is no C++ compiler")
+    assert chunked == ("wkv7 bf16", "skipped: it always computes in fp32")
 
 
 def test_what_is_missing_is_skipped_by_name(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ Platform = Literal["cpu", "cuda"]
 
 
 @functools.cache
-def _bridge(platform: Platform) -> ctypes.CDLL:
+def load_bridge(platform: Platform) -> ctypes.CDLL:
     flags = (
         "-O1",
         "-w",
@@ -52,7 +52,7 @@ class JaxKernels(Kernels):
         self, name: str, constants: Sequence[float], inputs: Arrays, results: Sequence[Result | None]
     ) -> Arrays:
         kernel, describe_error = f"{self.title}.{name}", getattr(self.library, "describe_error", None)
-        _bridge(self.platform).add_kernel(kernel.encode(), getattr(self.library, name), describe_error)
+        load_bridge(self.platform).add_kernel(kernel.encode(), getattr(self.library, name), describe_error)
         slots = [_NULL_POINTER if x is None else _NEXT_ARGUMENT for x in inputs]
         slots += [_NULL_POINTER if x is None else _NEXT_RESULT for x in results]
         specs = [jax.ShapeDtypeStruct(*result) for result in results if result]

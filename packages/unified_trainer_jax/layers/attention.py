@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -11,7 +10,6 @@ from jax.typing import DTypeLike
 
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, add_layers
-from unified_trainer.models.rope import Rope
 from unified_trainer_jax.layers.base import (
     Layer,
     Linear,
@@ -19,15 +17,13 @@ from unified_trainer_jax.layers.base import (
     Rngs,
     build_linear,
     build_norm,
-    position_ids,
 )
 from unified_trainer_jax.layers.blockwise import attend_to_cache
 from unified_trainer_jax.layers.cache import Cache, Specs, tokens_spec
 from unified_trainer_jax.layers.dispatch import attend
 from unified_trainer_jax.layers.mask import Mask, build_mask
+from unified_trainer_jax.layers.rotation import Rotation, build_rotation, rotate
 
-Rotation = tuple[Array, Array]
-"""Cosines and sines, as [rows or 1, tokens, 1, rotated channels / 2]."""
 Inputs = tuple[Rotation | None, Mask]
 
 
@@ -46,7 +42,7 @@ class Attention(Layer):
         self.sinks = nnx.Param(jnp.zeros(spec.heads)) if spec.sinks else None
 
     def prepare(self, context: BatchContext, cache: None) -> Inputs:
-        rotation = context.once(_rotation, self.spec.rope) if self.spec.rope else None
+        rotation = context.once(build_rotation, self.spec.rope) if self.spec.rope else None
         return rotation, context.once(build_mask, self.spec.window)
 
     def new_cache(self) -> Specs:
@@ -73,15 +69,15 @@ class Attention(Layer):
             q, gate = q[:, :, ::2], q[:, :, 1::2].reshape(*x.shape[:2], -1)
         if spec.qk_norm:
             q = self.q_norm(q)
-        q = _rotate((q if spec.query_factor == 1 else q * spec.query_factor).astype(self.dtype), rotation)
+        q = (q if spec.query_factor == 1 else q * spec.query_factor).astype(self.dtype)
         sinks = None if self.sinks is None else self.sinks[...]
         if not cache:
-            y = attend(q, _rotate(k, rotation), v, mask, sinks)
+            y = attend(q, k, v, mask, sinks, rotation)
         else:
             if not spec.reuses_kv:
-                cache.append("keys", _rotate(k, rotation))
+                cache.append("keys", rotate(k, rotation))
                 cache.append("values", v)
-            y = attend_to_cache(q, cache, spec.window, sinks)
+            y = attend_to_cache(rotate(q, rotation), cache, spec.window, sinks)
         return getattr(self, spec.output_name)(y if gate is None else y * nnx.sigmoid(gate), rngs), carry
 
     def _keys_and_values(self, x: Array, rngs: Rngs) -> tuple[Array, Array]:
@@ -93,19 +89,3 @@ class Attention(Layer):
 
     def _heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.spec.head_size)
-
-
-def _rotation(context: BatchContext, rope: Rope) -> Rotation:
-    positions = position_ids(context)
-    # Where it can, make constants: XLA would compute these again inside each operation that reads them.
-    with jax.ensure_compile_time_eval():
-        angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies()
-        return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
-
-
-def _rotate(x: Array, rotation: Rotation | None) -> Array:
-    if rotation is None:
-        return x
-    cos, sin = rotation
-    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)

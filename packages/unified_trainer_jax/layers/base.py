@@ -9,12 +9,14 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from unified_trainer.kernels import decoder
 from unified_trainer.models import specs
 from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.packed import PackedFormat
 from unified_trainer_jax import device
 from unified_trainer_jax.frozen import Matrix, frozen_product
+from unified_trainer_jax.kernels.decoder import kernels_for
 from unified_trainer_jax.layers.cache import Specs
 
 Rngs = nnx.Rngs | None
@@ -111,10 +113,26 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         x = x.astype(jnp.float32)
+        if self.weight is not None and (kernels := kernels_for(x.shape, x.dtype)):
+            weight = kernels.cast(self.weight, x.dtype)
+            return kernels.apply(decoder.Norm(self.eps), x, weight + 1 if self.adds_one else weight, None)[0]
         x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps)
         if self.weight is None:
             return x
         return x * (self.weight[...] + 1 if self.adds_one else self.weight[...])
+
+
+class LayerNorm(nnx.LayerNorm):
+    def __init__(self, spec: specs.Norm) -> None:
+        # Flax's fast variance, E[x²] - E[x]², loses digits that torch's keeps.
+        super().__init__(spec.width, epsilon=spec.eps, use_fast_variance=False, rngs=nnx.Rngs(0))
+
+    def __call__(self, x: Array, *, mask: None = None) -> Array:  # type: ignore[override]
+        if kernels := kernels_for(x.shape, jnp.float32):
+            return kernels.apply(
+                decoder.Norm(self.epsilon), *kernels.as_type(jnp.float32, x, self.scale, self.bias)
+            )[0]
+        return super().__call__(x)
 
 
 def drop(dropout: nnx.Dropout, x: Array, rngs: Rngs) -> Array:
@@ -126,10 +144,7 @@ def build_linear(spec: specs.Linear, dtype: DTypeLike) -> Linear:
 
 
 def build_norm(spec: specs.Norm, dtype: DTypeLike) -> nnx.Module:
-    if spec.kind != "layer":
-        return RMSNorm(spec)
-    # Flax's fast variance, E[x²] - E[x]², loses digits that torch's keeps.
-    return nnx.LayerNorm(spec.width, epsilon=spec.eps, use_fast_variance=False, rngs=nnx.Rngs(0))
+    return LayerNorm(spec) if spec.kind == "layer" else RMSNorm(spec)
 
 
 def build_embedding(spec: specs.Embedding, dtype: DTypeLike) -> nnx.Module:

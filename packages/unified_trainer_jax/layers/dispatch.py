@@ -9,14 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from unified_trainer.kernels import decoder
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
+from unified_trainer.utils.platform import core_count
 from unified_trainer_jax import device
+from unified_trainer_jax.kernels.decoder import kernels_for
 from unified_trainer_jax.layers import cudnn, splash
 from unified_trainer_jax.layers.blockwise import attend_in_blocks
 from unified_trainer_jax.layers.mask import Mask, build_mask
+from unified_trainer_jax.layers.rotation import Rotation, rotate
 
-Path = Literal["cuDNN", "splash", "blocks", "dense"]
+Path = Literal["cuDNN", "splash", "C++", "blocks", "dense"]
 DENSE_TOKENS = 128
 """Up to this many queries, which would be one block, the scores are computed at once and kept."""
 
@@ -24,13 +28,15 @@ DENSE_TOKENS = 128
 def _choose_path(shape: tuple[int, ...], dtype: DTypeLike, mask: Mask, *, has_sinks: bool) -> Path:
     """Choose how the default device attends for queries of [rows, tokens, heads, head size].
 
-    The fused kernels take only plain attention, without sinks or a shared prefix.
+    The kernels of accelerators take only plain attention, without sinks or a shared prefix.
     """
     kind, is_plain = device.device_info().kind, not has_sinks and mask.prefix_lengths is None
     if kind == "cuda" and is_plain and cudnn.applies(shape, dtype, is_packed=mask.starts is not None):
         return "cuDNN"
     if kind == "tpu" and is_plain and splash.applies(shape, dtype):
         return "splash"
+    if decoder.can_attend(shape, core_count()) and kernels_for(shape, dtype):
+        return "C++"
     return "dense" if shape[1] <= DENSE_TOKENS else "blocks"
 
 
@@ -42,13 +48,20 @@ def name_path(spec: specs.Attention, dtype: DTypeLike, batch: Mapping[str, Any])
     return "blocks" if path == "cuDNN" and mask.starts is not None and not cudnn.has_room(mask) else path
 
 
-def attend(q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None = None) -> Array:
-    """Attend, from [rows, tokens, heads, head size] to [rows, tokens, width]."""
+def attend(
+    q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None = None, rotation: Rotation | None = None
+) -> Array:
+    """Rotate q and k, and attend: from [rows, tokens, heads, head size] to [rows, tokens, width]."""
     path = _choose_path(q.shape, q.dtype, mask, has_sinks=sinks is not None)
+    if path != "C++" or (
+        rotation and 2 * rotation[0].shape[-1] < q.shape[-1]
+    ):  # That kernel rotates whole heads.
+        q, k, rotation = rotate(q, rotation), rotate(k, rotation), None
     on_cpu = device.device_info().kind == "cpu"
     paths: dict[Path, Callable[[Array, Array, Array, Mask], Array]] = {
         "cuDNN": cudnn.attend,
         "splash": splash.attend,
+        "C++": partial(_attend_by_kernel, sinks=sinks, rotation=rotation),
         "blocks": partial(attend_in_blocks, sinks=sinks, on_cpu=on_cpu),
         "dense": partial(_attend_densely, sinks=sinks, on_cpu=on_cpu),
     }
@@ -60,6 +73,19 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None = None)
     else:
         mixed = paths[path](q, k, v, mask)
     return mixed.reshape(*q.shape[:2], -1)
+
+
+def _attend_by_kernel(
+    q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | None, rotation: Rotation | None
+) -> Array:
+    kernels, (rows, tokens) = kernels_for(q.shape, q.dtype), q.shape[:2]
+    assert kernels
+    reach = jnp.broadcast_to(mask.indices + 1 - mask.span().first, (rows, tokens))
+    cos, sin, sinks = kernels.as_type(jnp.float32, *rotation or (None, None), sinks)
+    operator = decoder.Attention(core_count(), mask.window or tokens)
+    return kernels.apply(
+        operator, *kernels.as_type(q.dtype, q, k, v), cos, sin, reach, mask.prefix_lengths, sinks
+    )[0]
 
 
 def _attend_densely(q: Array, k: Array, v: Array, mask: Mask, *, sinks: Array | None, on_cpu: bool) -> Array:

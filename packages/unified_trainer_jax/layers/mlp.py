@@ -7,8 +7,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from unified_trainer.kernels import decoder
 from unified_trainer.models import specs
 from unified_trainer.models.forward import add_layers
+from unified_trainer_jax.kernels.decoder import kernels_for
 from unified_trainer_jax.layers.base import Layer, Linear, Rngs, build_linear
 
 
@@ -28,4 +30,6 @@ class MLP(Layer):
 
 
 def gated(activation: specs.Activation, gate: Array, up: Array) -> Array:
+    if gate.dtype == up.dtype and (kernels := kernels_for(gate.shape, gate.dtype)):
+        return kernels.apply(decoder.Gate(activation), gate, up)[0]
     return (nnx.silu(gate) if activation == "silu" else nnx.gelu(gate, approximate=True)) * up

@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from unified_trainer.kernels import decoder
+from unified_trainer.kernels.operators import Kernels
 from unified_trainer.models import specs
 from unified_trainer.models.adapter import LayerAdapter, row_lengths
 from unified_trainer.models.forward import BatchContext
@@ -21,6 +23,12 @@ class Layer(nn.Module):
 
     def new_cache(self) -> Any:
         return None
+
+
+class Fusable:
+    """A module that runs kernels in the place of its formulas, if the model gives it some."""
+
+    kernels: Kernels | None = None
 
 
 class Dropout(nn.Module):
@@ -106,12 +114,20 @@ class RMSNorm(nn.Module):
         return mx.fast.rms_norm(x.astype(mx.float32), weight, self.eps)
 
 
+class LayerNorm(nn.LayerNorm, Fusable):
+    def __call__(self, x: mx.array) -> mx.array:
+        if self.kernels is None:
+            return super().__call__(x)
+        inputs = self.kernels.as_type(mx.float32, x, self.weight, self.bias)
+        return self.kernels.apply(decoder.Norm(self.eps), *inputs)[0]
+
+
 def build_linear(spec: specs.Linear, dtype: mx.Dtype) -> nn.Module:
     return Linear(spec.inputs, spec.outputs, dtype, bias=spec.bias)
 
 
 def build_norm(spec: specs.Norm, dtype: mx.Dtype) -> nn.Module:
-    return nn.LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
+    return LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
 
 
 def build_embedding(spec: specs.Embedding, dtype: mx.Dtype) -> nn.Module:

@@ -20,9 +20,11 @@ from unified_trainer.models.forward import (
     capped,
 )
 from unified_trainer_mlx.frozen import product
+from unified_trainer_mlx.kernels.wkv7 import kernels_for
 from unified_trainer_mlx.layers.attention import Attention
 from unified_trainer_mlx.layers.base import (
     Dropout,
+    Fusable,
     Linear,
     build_embedding,
     build_linear,
@@ -74,7 +76,7 @@ class Block(BlockMixin, nn.Module):
         return self.run(x, carry, inputs, cache, self.dropout)
 
 
-class LanguageModel(ModelMixin, nn.Module):
+class LanguageModel(ModelMixin, nn.Module, Fusable):
     """A model whose linear layers compute in `dtype`, while the residual stream stays in fp32."""
 
     _unstack = staticmethod(unstack)
@@ -154,6 +156,11 @@ def build_model(config: ModelConfig, recipe: Recipe) -> LanguageModel:
     model = LanguageModel(config.architecture(), dtype, checkpoints_blocks=recipe.activation_checkpointing)
     if plan := config.adapter_plan(recipe.packed):
         _freeze(model, plan, _DTYPES.get(config.frozen_dtype, mx.float32))
+    if isinstance(mixer := model.spec.blocks[0].mixer, rwkv7_specs.TimeMix):
+        kernels = kernels_for(recipe, mixer.head_size)
+        for layer in model.modules():
+            if isinstance(layer, Fusable):
+                layer.kernels = kernels
     return model
 
 

@@ -1,18 +1,16 @@
-"""RWKV-7's two layers, with the official names and the recurrence in its chunked form."""
-
-from functools import partial
+"""RWKV-7's two layers, with the official names. A CPU runs kernels in the place of the plain formulas."""
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from unified_trainer.kernels import rwkv7 as fused
 from unified_trainer.models import rwkv7_specs
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lookback import Lookback
-from unified_trainer.models.wkv7 import CHUNK, RecurrentState, chunked_wkv7
-from unified_trainer_mlx.frozen import frozen_product
-from unified_trainer_mlx.layers.base import Layer, Linear
+from unified_trainer.models.wkv7 import RecurrentState
+from unified_trainer_mlx.kernels.wkv7 import chunked
+from unified_trainer_mlx.layers.base import Fusable, Layer, Linear
 from unified_trainer_mlx.layers.lookback import build_lookback
-from unified_trainer_mlx.layers.scan import SCAN
 
 
 class HeadNorm(nn.LayerNorm):
@@ -20,7 +18,7 @@ class HeadNorm(nn.LayerNorm):
         return mx.fast.layer_norm(y, None, None, self.eps).flatten(2) * self.weight + self.bias
 
 
-class _Recurrent(Layer):
+class _Recurrent(Layer, Fusable):
     def prepare(self, context: BatchContext, cache: RecurrentState | None) -> Lookback:
         return context.once(build_lookback)
 
@@ -53,16 +51,20 @@ class TimeMix(_Recurrent):
     def __call__(
         self, x: mx.array, v_first: mx.array | None, lookback: Lookback, cache: RecurrentState | None
     ) -> tuple[mx.array, mx.array]:
+        state = cache or RecurrentState()
+        before, state.last_input = state.last_input, x[:, -1:]
+        if self.kernels:
+            past = cache and fused.Past(before, state.matrix)
+            y, v_first, state.matrix = fused.time_mix(self.kernels, self, x, v_first, lookback, past)
+            return y, v_first
+
         def matmul(x: mx.array, factor: mx.array) -> mx.array:
-            if self.key.is_frozen:
-                return frozen_product(x.astype(self.dtype), factor.T)
             return x.astype(self.dtype) @ factor.astype(self.dtype)
 
         def by_head(x: mx.array) -> mx.array:
             return mx.unflatten(x, -1, (-1, self.head_size)).astype(mx.float32)
 
-        state = cache or RecurrentState()
-        change = lookback.token_shift(mx, x, state.last_input)
+        change = lookback.token_shift(mx, x, before)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio * change for ratio in ratios)
         r, key, v = self.receptance(xr), self.key(xk), self.value(xv)
@@ -78,9 +80,8 @@ class TimeMix(_Recurrent):
         r, w, k, v, rate = map(by_head, (r, w, key * (1 + (rate - 1) * self.k_a), v, rate))
 
         matrix = mx.zeros((len(x), *r.shape[2:], self.head_size)) if state.matrix is None else state.matrix
-        wkv7, inputs = partial(chunked_wkv7, mx, SCAN, mx.arange(CHUNK)), (r, w, k, v, -unit, unit * rate)
-        y, state.matrix = lookback.recur(mx, wkv7, inputs, matrix, self.get("time_state"))
-        state.last_input = x[:, -1:]
+        inputs = r, w, k, v, -unit, unit * rate
+        y, state.matrix = lookback.recur(mx, chunked, inputs, matrix, self.get("time_state"))
         bonus = (r * k * self.r_k).sum(-1, keepdims=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(2)) * g), v_first
 
@@ -96,6 +97,8 @@ class ChannelMix(_Recurrent):
         self, x: mx.array, lookback: Lookback, cache: RecurrentState | None
     ) -> tuple[mx.array, None]:
         state = cache or RecurrentState()
-        xk = x + self.x_k * lookback.token_shift(mx, x, state.last_input)
-        state.last_input = x[:, -1:]
+        before, state.last_input = state.last_input, x[:, -1:]
+        if self.kernels:
+            return fused.channel_mix(self.kernels, self, x, lookback, before), None
+        xk = x + self.x_k * lookback.token_shift(mx, x, before)
         return self.value(mx.maximum(self.key(xk), 0).square()), None

@@ -16,13 +16,13 @@ class TorchKernels(Kernels):
     xp = torch
 
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
-        self._call, self.dtype = library, dtype
+        self.call, self.dtype = library, dtype
 
     def launch(
         self, name: str, constants: Sequence[float], inputs: Arrays, results: Sequence[Result | None]
     ) -> Arrays:
         outputs = [result and empty_on_cpu(*result) for result in results]
-        self._call(name, *constants, *_contiguous(inputs), *outputs)
+        self.call(name, *constants, *_contiguous(inputs), *outputs)
         return outputs
 
     def apply(self, operator: Operator, *inputs: Tensor | None) -> Arrays:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext
-from unified_trainer_torch.layers.elementwise import RMSNorm
+from unified_trainer_torch.layers.elementwise import LayerNorm, RMSNorm
 
 
 class Layer(nn.Module):
@@ -25,7 +25,7 @@ def build_linear(spec: specs.Linear) -> nn.Module:
 
 
 def build_norm(spec: specs.Norm) -> nn.Module:
-    return nn.LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
+    return LayerNorm(spec.width, spec.eps) if spec.kind == "layer" else RMSNorm(spec)
 
 
 def build_embedding(spec: specs.Embedding) -> nn.Module:

@@ -60,7 +60,7 @@ class DeltaNet(Layer):
 
     def _convolve(self, x: Tensor, reset: Tensor | None, cache: DeltaState | None) -> Tensor:
         if cache is None and (kernels := fused.kernels_for(x)):
-            return fused.FusedConvolution.apply(kernels, x, self.conv1d.weight, reset)
+            return fused.convolution(kernels, x, self.conv1d.weight, reset)
         return F.silu(causal_conv(torch, x, self.conv1d.weight, cache or DeltaState(), reset))
 
 

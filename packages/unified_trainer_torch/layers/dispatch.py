@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from unified_trainer.engine.targets import SHARED, document_lengths
+from unified_trainer.kernels.operators import Kernels
 from unified_trainer.models.forward import BatchContext
 from unified_trainer_torch.device import compute_dtype
 from unified_trainer_torch.frozen_matrix import recomputable
-from unified_trainer_torch.kernels.native import Library
 from unified_trainer_torch.layers import fused
 from unified_trainer_torch.layers.elementwise import Rotation, rotate
 from unified_trainer_torch.layers.mask import BLOCK, Mask
@@ -131,7 +131,7 @@ def attend(
     return recomputable(_join(*outputs).view(*q.shape[:2], -1), _join, *outputs)
 
 
-def _own_kernels(q: Tensor, plan: Plan) -> Library | None:
+def _own_kernels(q: Tensor, plan: Plan) -> Kernels | None:
     """Return our C++ kernels if they apply. They take windows, documents, shared prefixes and sinks."""
     kernels = fused.attention_kernels_for(q) if plan.kernel == "cpu" else None
     return kernels if kernels and not plan.mask.past else None
@@ -161,9 +161,8 @@ def _attend_rows(
 ) -> Tensor:
     mask, path = plan.mask, plan.path
     if kernels := _own_kernels(q, plan):
-        return fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks, mask.prefixes).flatten(
-            2
-        )
+        y = fused.attention(kernels, q, k, v, mask.reach(len(q)), rotation, sinks, mask.prefixes)
+        return y.flatten(2)
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
     heads = [x.transpose(1, 2) for x in (q, k, v)]

@@ -57,7 +57,7 @@ def gated(activation: Activation, *factors: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return _activate(activation, gate) * up.to(gate.dtype)
     if kernels := fused.kernels_for(gate):
-        function = partial(fused.FusedGate.apply, kernels, activation)
+        function = partial(fused.gate, kernels, activation)
     elif not torch.is_grad_enabled():
         return _activate(activation, gate).mul_(up.to(gate.dtype))
     else:
@@ -93,7 +93,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     x = x.float()
     if not (kernels := fused.kernels_for(x)):
         return F.rms_norm(x, x.shape[-1:], weight, eps)
-    norm = partial(fused.FusedNorm.apply, kernels, eps)
+    norm = partial(fused.norm, kernels, eps)
     sources = x.contiguous(), x.new_ones(x.shape[-1]) if weight is None else weight
     return recomputable(norm(*sources), norm, *sources)
 
@@ -107,3 +107,10 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight + 1 if self.weight is not None and self.adds_one else self.weight
         return rms_norm(x, weight, self.eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype == torch.float32 and (kernels := fused.kernels_for(x)):
+            return fused.norm(kernels, self.eps, x, self.weight, self.bias)
+        return super().forward(x)

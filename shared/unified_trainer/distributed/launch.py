@@ -16,6 +16,7 @@ from typing import Any
 from unified_trainer.distributed.peers import RankLost
 from unified_trainer.distributed.world import RENDEZVOUS
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.platform import core_count
 from unified_trainer.utils.signals import Stopped, StopRequest, signals_blocked, stop_on_signals
 
 JOB = "job.json"
@@ -78,8 +79,7 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
     with ExitStack() as stack:  # All are open at once, so that they get different free ports.
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         hosts.write_text(json.dumps([[f"127.0.0.1:{server.getsockname()[1]}"] for server in servers]))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, core_count() // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = loopback
     common = {

@@ -12,8 +12,10 @@ from pathlib import Path
 from unified_trainer.kernels.build import SOURCES, Unavailable, load_library
 from unified_trainer.utils.platform import GET_A_COMPILER, cxx_compiler
 
-RWKV7_SOURCES = [SOURCES / name for name in ("wkv7_cpu.cpp", "rwkv7_heads.cpp", "rwkv7_mix.cpp")]
-DECODER_SOURCES = [SOURCES / "decoder_cpu.cpp", SOURCES / "product_cpu.cpp"]
+RWKV7_SOURCES = [
+    SOURCES / name for name in ("wkv7_cpu.cpp", "rwkv7_heads.cpp", "rwkv7_mix.cpp", "norm_cpu.cpp")
+]
+DECODER_SOURCES = [SOURCES / name for name in ("decoder_cpu.cpp", "norm_cpu.cpp", "product_cpu.cpp")]
 CUDA_SOURCE = SOURCES / "wkv7.cu"
 HEAD_SIZES = (32, 64, 128)
 CPU_TYPES = {"float32": "float", "bfloat16": "bf16"}
@@ -52,6 +54,11 @@ def decoder_flags(dtype: str) -> list[str]:
 
 def rwkv7_flags(head_size: int, dtype: str) -> list[str]:
     return [*decoder_flags(dtype), f"-DHEAD_SIZE={head_size}"]
+
+
+def decoder_library(dtype: str) -> ctypes.CDLL:
+    """Load a decoder's kernels and the matrix product, with the widest vectors of this CPU."""
+    return load_library(cpu_command(*decoder_flags(dtype), *cpu_vector_flags()), DECODER_SOURCES)
 
 
 def rwkv7_library(head_size: int, dtype: str) -> ctypes.CDLL:

@@ -5,6 +5,7 @@ The six projections stay the modules' own, so they may have adapters or be quant
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unified_trainer.kernels.operators import Array, Arrays, Kernels, Result, like
@@ -50,7 +51,8 @@ class Mix:
         return [*inputs[1].shape, *(field for kind in kinds for field in kind)]
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """Takes the resets and the `Arrays` of `rwkv7_heads.cpp`, and gives the readout and the last state."""
 
     head_size: int

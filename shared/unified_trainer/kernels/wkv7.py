@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unified_trainer.kernels.build import Unavailable
@@ -34,7 +35,8 @@ def saved_states(path: str, rows: int, tokens: int, heads: int, size: int) -> tu
     return rows, heads, (tokens + chunk - 1) // chunk, size + chunk, size
 
 
-class Wkv7(NamedTuple):
+@dataclass(frozen=True)
+class Wkv7:
     """Takes r, w, k, v, a, b, the resets and the state, and gives y and the last state."""
 
     path: str

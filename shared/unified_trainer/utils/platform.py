@@ -40,3 +40,14 @@ def cxx_compiler() -> str | None:
     """Return the path of the C++ compiler, found as `torch.compile` finds it."""
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     return shutil.which(os.environ.get("CXX") or default)
+
+
+def core_count() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    """Return the number of threads for a kernel: `OMP_NUM_THREADS`, which launchers set, or all cores."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked)) if asked.isdecimal() else core_count()

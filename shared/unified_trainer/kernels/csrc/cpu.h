@@ -1,6 +1,7 @@
 // Vectors and threads for the CPU kernels. With GCC's and Clang's vector types, one source compiles to
 // AVX-512, AVX2, NEON or SSE.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -14,6 +15,9 @@
 #endif
 #endif
 
+#ifndef AHEAD
+#define AHEAD 4096
+#endif
 #define INLINE inline __attribute__((always_inline))
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -68,6 +72,29 @@ INLINE float total(vec x) {
     return totals[0];
 }
 
+// The sum of `term(i)` over the vectors of `count` elements.
+template <class Term>
+INLINE float sum(int64_t count, Term term) {
+    vec sums = {};
+    for (int64_t i = 0; i < count; i += LANES) sums += term(i);
+    return total(sums);
+}
+
+// Adds up rows of `count` elements that lie `stride` apart, in their order. A null result is not wanted.
+inline void add_rows(const float* parts, int64_t rows, int64_t stride, int64_t count, float* result) {
+    for (int64_t i = 0; result && i < count; i += LANES) {
+        vec sum = {};
+        for (int64_t row = 0; row < rows; row++) sum += load(parts + row * stride + i);
+        store(result + i, sum);
+    }
+}
+
+// For a loop that streams through these arrays. The processor's own prefetcher stops at the end of each page.
+template <class... T>
+INLINE void fetch_ahead(const T*... places) {
+    (__builtin_prefetch(reinterpret_cast<const char*>(places) + AHEAD, 0, 2), ...);
+}
+
 // Runs tasks on the framework's threads, with the signature of `torch_parallel_for`. Threads of ours would
 // compete with those that a framework leaves spinning.
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain,
@@ -80,4 +107,11 @@ int for_each(ParallelFor parallel_for, int64_t count, Task task) {
         for (int64_t index = begin; index < end; index++) (*static_cast<Task*>(context))(index);
     };
     return parallel_for(0, count, 1, run, &task);
+}
+
+// Calls `body(first, end)` for parts of `size` each.
+template <class Body>
+int for_each_part(ParallelFor threads, int64_t count, int64_t size, Body body) {
+    return for_each(threads, (count + size - 1) / size,
+                    [=](int64_t task) { body(task * size, std::min(count, (task + 1) * size)); });
 }

@@ -1,4 +1,4 @@
-// A decoder's work between its matrix products, on a CPU. Each caller in layers/ has the plain formula.
+// A decoder's gate, convolution and attention, on a CPU. Each backend's layers have the plain formulas.
 // Widths are multiples of BLOCK. A backward pass computes the forward values again.
 #include <algorithm>
 #include <array>
@@ -11,28 +11,6 @@ typedef SCALAR scalar;
 namespace {
 
 constexpr int64_t BLOCK = 32;
-
-// Calls `body(first, end)` for parts of `size` each.
-template <class Body>
-int for_each_part(ParallelFor threads, int64_t count, int64_t size, Body body) {
-    return for_each(threads, (count + size - 1) / size,
-                    [=](int64_t task) { body(task * size, std::min(count, (task + 1) * size)); });
-}
-
-template <bool adds>
-void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c) {
-    constexpr int ROWS = LANES == 16 ? 8 : 4;
-    for (int64_t j = 0; j < columns; j += 2 * LANES)
-        for (int64_t i = 0; i < rows; i += ROWS)
-            multiply_tile<ROWS, 2>(inner, a.from(i), b.from(0, j), c.from(i, j), adds);
-}
-
-template <class Term>
-INLINE float sum(int64_t count, Term term) {
-    vec sums = {};
-    for (int64_t i = 0; i < count; i += LANES) sums += term(i);
-    return total(sums);
-}
 
 INLINE float largest(vec x) {
     float values[LANES];
@@ -60,69 +38,35 @@ INLINE Activated activate(vec x, bool is_gelu) {
 
 }  // namespace
 
-struct Norm {
-    int64_t tokens, width;
-    double eps;
-    const float *x, *weight;
-    float* y;          // In the backward pass, its gradient
-    float *dx, *sums;  // The weight's gradient, as [blocks][width]
-
-    float scale_of(const float* row) const {
-        const float squares = sum(width, [=](int64_t i) { return load(row + i) * load(row + i); });
-        return 1 / std::sqrt(squares / width + float(eps));
-    }
-};
-
-extern "C" int norm_forward(const Norm* n, ParallelFor threads) {
-    return for_each_part(threads, n->tokens, BLOCK, [n = *n](int64_t first, int64_t end) {
-        for (int64_t at = first * n.width; at < end * n.width; at += n.width) {
-            const float scale = n.scale_of(n.x + at);
-            for (int64_t i = 0; i < n.width; i += LANES)
-                store(n.y + at + i, load(n.x + at + i) * scale * load(n.weight + i));
-        }
-    });
-}
-
-extern "C" int norm_backward(const Norm* n, ParallelFor threads) {
-    return for_each_part(threads, n->tokens, BLOCK, [n = *n](int64_t first, int64_t end) {
-        float* sums = n.sums + first / BLOCK * n.width;
-        for (int64_t at = first * n.width; at < end * n.width; at += n.width) {
-            const float scale = n.scale_of(n.x + at);
-            const auto normal = [&](int64_t i) { return load(n.x + at + i) * scale; };
-            const auto of_normal = [&](int64_t i) { return load(n.y + at + i) * load(n.weight + i); };
-            const float along = sum(n.width, [&](int64_t i) { return of_normal(i) * normal(i); }) / n.width;
-            for (int64_t i = 0; i < n.width; i += LANES) {
-                store(sums + i, load(sums + i) + load(n.y + at + i) * normal(i));
-                store(n.dx + at + i, (of_normal(i) - normal(i) * along) * scale);
-            }
-        }
-    });
-}
-
+// Without `up`, the two factors are the halves of each row of `gate`, and so are their gradients.
 struct Gate {
-    int64_t tokens, width, stride, is_gelu;  // The stride is that of the two factors, and of their gradients.
+    int64_t tokens, width, is_gelu;
     const scalar *gate, *up;
     scalar* y;  // In the backward pass, its gradient
     scalar *d_gate, *d_up;
 
-    // Calls `body` with the place of each vector in the factors, and in y.
+    // Calls `body` with a struct that has both factors, and the place of each vector in those and in y.
     template <class Body>
     int for_each_vector(ParallelFor threads, Body body) const {
-        return for_each_part(threads, tokens, 1 + 4096 / width, [=, g = *this](int64_t first, int64_t end) {
+        const int64_t stride = up ? width : 2 * width;
+        const Gate both = up ? *this : Gate{tokens, width, is_gelu, gate, gate + width, y, d_gate, d_gate + width};
+        return for_each_part(threads, tokens, 1 + 4096 / width, [=](int64_t first, int64_t end) {
             for (int64_t t = first; t < end; t++)
-                for (int64_t i = 0; i < g.width; i += LANES) body(t * g.stride + i, t * g.width + i);
+                for (int64_t i = 0; i < both.width; i += LANES) body(both, t * stride + i, t * both.width + i);
         });
     }
 };
 
-extern "C" int gate_forward(const Gate* g, ParallelFor threads) {
-    return g->for_each_vector(threads, [g = *g](int64_t in, int64_t out) {
+extern "C" int gate_forward(const Gate* gate, ParallelFor threads) {
+    return gate->for_each_vector(threads, [](const Gate& g, int64_t in, int64_t out) {
+        fetch_ahead(g.gate + in, g.up + in, g.y + out);
         store(g.y + out, activate(load(g.gate + in), g.is_gelu).value * load(g.up + in));
     });
 }
 
-extern "C" int gate_backward(const Gate* g, ParallelFor threads) {
-    return g->for_each_vector(threads, [g = *g](int64_t in, int64_t out) {
+extern "C" int gate_backward(const Gate* gate, ParallelFor threads) {
+    return gate->for_each_vector(threads, [](const Gate& g, int64_t in, int64_t out) {
+        fetch_ahead(g.gate + in, g.up + in, g.y + out, g.d_gate + in, g.d_up + in);
         const auto [value, slope] = activate(load(g.gate + in), g.is_gelu);
         store(g.d_gate + in, load(g.y + out) * load(g.up + in) * slope);
         store(g.d_up + in, load(g.y + out) * value);
@@ -137,7 +81,7 @@ struct Convolution {
     const int32_t* reach;  // How many taps lie within each token's document
     float* y;              // In the backward pass, its gradient
     scalar* dx;
-    float *d_mixed, *sums;  // Scratch of y's size, and the taps' gradient as [blocks][size][width]
+    float *d_taps, *d_mixed;  // The second is scratch of y's size.
 
     INLINE Activated at(int64_t t, int64_t i) const {
         vec mixed = {};
@@ -155,12 +99,14 @@ extern "C" int convolution_forward(const Convolution* c, ParallelFor threads) {
 }
 
 extern "C" int convolution_backward(const Convolution* c, ParallelFor threads) {
-    const auto to_taps = [c = *c](int64_t first, int64_t end) {
+    const int64_t blocks = (c->tokens + BLOCK - 1) / BLOCK, taps = c->size * c->width;
+    std::vector<float> sums(blocks * taps);
+    const auto to_taps = [c = *c, &sums](int64_t first, int64_t end) {
         for (int64_t t = first; t < end; t++)
             for (int64_t i = 0; i < c.width; i += LANES) {
                 const vec grad = load(c.y + t * c.width + i) * c.at(t, i).slope;
                 store(c.d_mixed + t * c.width + i, grad);
-                float* sum = c.sums + first / BLOCK * c.size * c.width + i;
+                float* sum = sums.data() + first / BLOCK * c.size * c.width + i;
                 for (int64_t back = 0; back < c.reach[t]; back++, sum += c.width)
                     store(sum, load(sum) + grad * load(c.x + (t - back) * c.width + i));
             }
@@ -174,8 +120,9 @@ extern "C" int convolution_backward(const Convolution* c, ParallelFor threads) {
                 store(c.dx + t * c.width + i, grad);
             }
     };
-    return for_each_part(threads, c->tokens, BLOCK, to_taps) ||
-           for_each_part(threads, c->tokens, BLOCK, to_inputs);
+    if (const int error = for_each_part(threads, c->tokens, BLOCK, to_taps)) return error;
+    add_rows(sums.data(), blocks, taps, taps, c->d_taps);
+    return for_each_part(threads, c->tokens, BLOCK, to_inputs);
 }
 
 struct Attention {
@@ -185,9 +132,9 @@ struct Attention {
     const int32_t* reach;    // [rows][tokens]: how many keys each query sees, back from its own
     const int32_t* prefix;   // [rows]: the first keys, which fill the rest of a later query's window. Or null
     const float* sinks;      // Each head's score for a key without a value, or null
-    scalar* y;               // In the backward pass, its gradient
-    scalar *dq, *dk, *dv;
-    float* d_sinks;  // [rows][heads], which starts at zero
+    const scalar* dy;        // Each pass has only one of these two.
+    scalar *y, *dq, *dk, *dv;
+    float* d_sinks;  // [rows][heads]
 };
 
 namespace {
@@ -212,8 +159,22 @@ class Group : Attention {
         copy(size, padded, keys.turned(), turned_keys);
     }
 
+    // Fetches what one head of queries writes, and what the next reads, which may be in the next task.
+    void expect(int64_t own) {
+        const auto add = [this](int64_t count, int64_t index, auto*... arrays) {
+            const int64_t start = (index / count * tokens * count + index % count) * size;
+            if (index < rows * count) (upcoming.add(arrays, start, size, tokens, count * size), ...);
+        };
+        upcoming.clear();
+        add(heads, row * heads + own, dy ? dq : y), add(heads, row * heads + own + 1, q, dy);
+        if ((own + 1) % sharing) return;
+        if (dy) add(kv_heads, row * kv_heads + head, dk, dv);
+        add(kv_heads, row * kv_heads + head + 1, k, v);
+    }
+
     void forward() {
         for (int64_t own = head * sharing; own < (head + 1) * sharing; own++) {
+            expect(own);
             read(q, heads, own, queries, true);
             for (int64_t first = 0; first < padded; first += BLOCK) {
                 const Spans spans = weigh(own, first);
@@ -228,8 +189,10 @@ class Group : Attention {
         const Matrix of_y = room(padded, size), of_keys = room(padded, size), of_values = room(padded, size);
         copy(size, padded, values.turned(), turned_values);
         for (int64_t own = head * sharing; own < (head + 1) * sharing; own++) {
+            expect(own);
             read(q, heads, own, queries, true);
-            read(y, heads, own, of_y, false);
+            read(dy, heads, own, of_y, false);
+            if (sinks) d_sinks[row * heads + own] = 0;
             for (int64_t first = 0; first < padded; first += BLOCK) {
                 const Spans spans = weigh(own, first);
                 const Matrix block = queries.from(first), of_block = of_y.from(first);
@@ -256,6 +219,7 @@ class Group : Attention {
     const Matrix queries = room(padded, size), keys = room(padded, size), values = room(padded, size);
     const Matrix turned_keys = room(size, padded), weights = room(BLOCK, padded);
     float sink_weights[BLOCK];
+    mutable Upcoming upcoming;
 
     // Zeros. Rows are an odd number of vectors apart, so that a column spreads over the cache.
     Matrix room(int64_t height, int64_t width) {
@@ -283,20 +247,20 @@ class Group : Attention {
     // Multiplies a block of queries with each key.
     void score(const Spans& spans, Matrix block, Matrix turned, Matrix to) const {
         for (const auto& [start, count, column] : spans)
-            multiply<false>(BLOCK, size, count, block, turned.from(0, start), to.from(0, column));
+            multiply_in_cache<false>(BLOCK, size, count, block, turned.from(0, start), to.from(0, column), upcoming);
     }
 
     // Gives each query a weighted sum over the keys.
     void mix(const Spans& spans, Matrix factors, Matrix by_key, Matrix to) const {
-        multiply<false>(BLOCK, spans[0].count, size, factors, by_key.from(spans[0].start), to);
+        multiply_in_cache<false>(BLOCK, spans[0].count, size, factors, by_key.from(spans[0].start), to, upcoming);
         if (const auto [start, count, column] = spans[1]; count)
-            multiply<true>(BLOCK, count, size, factors.from(0, column), by_key.from(start), to);
+            multiply_in_cache<true>(BLOCK, count, size, factors.from(0, column), by_key.from(start), to, upcoming);
     }
 
     // Adds to each key a weighted sum over the queries.
     void spread(const Spans& spans, Matrix factors, Matrix block, Matrix to) const {
         for (const auto& [start, count, column] : spans)
-            multiply<true>(count, BLOCK, size, factors.from(0, column).turned(), block, to.from(start));
+            multiply_in_cache<true>(count, BLOCK, size, factors.from(0, column).turned(), block, to.from(start), upcoming);
     }
 
     // Takes the softmax of a block of queries into `weights`, and returns its keys.

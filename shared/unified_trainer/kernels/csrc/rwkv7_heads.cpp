@@ -169,15 +169,6 @@ struct BackwardPass : Pass {
 
 Rows rows_of(const Inputs& x, Saved* saved) { return {x.rows, x.tokens, x.heads, x.reset, x.in.initial, saved}; }
 
-// Adds up [rows][count][N] by rows, in their order, so that the number of threads changes no bit.
-void add_rows(const Head* parts, int64_t rows, int64_t count, float* totals) {
-    for (int64_t i = 0; totals && i < count; i++) {
-        Head total = 0.0f;
-        for (int64_t row = 0; row < rows; row++) total += parts[row * count + i];
-        total.to(totals + i * N);
-    }
-}
-
 }  // namespace
 
 extern "C" int heads_forward(const Forward* f, ParallelFor threads) {
@@ -189,15 +180,16 @@ extern "C" int heads_forward(const Forward* f, ParallelFor threads) {
 
 extern "C" int heads_backward(const Backward* g, ParallelFor threads) {
     const int64_t tasks = g->rows * g->heads;
-    std::vector<Head> sums(PARAMETERS * tasks), d_initial(g->d.initial ? tasks * N : 0, 0.0f);
+    std::vector<float> sums(PARAMETERS * tasks * N), d_initial(g->d.initial ? tasks * N * N : 0);
     const int error = for_each(threads, tasks, [&](int64_t task) {
         Head own[PARAMETERS] = {};
         BackwardPass pass{{*g, task}, *g, own};
-        float* const of_initial = g->d.initial ? reinterpret_cast<float*>(d_initial.data()) : nullptr;
+        float* const of_initial = g->d.initial ? d_initial.data() : nullptr;
         rows_of(*g, g->saved).backward(pass, task, g->d_last_state, g->d.state, of_initial);
-        for (int i = 0; i < PARAMETERS; i++) sums[i * tasks + task] = own[i];
+        for (int i = 0; i < PARAMETERS; i++) own[i].to(&sums[(i * tasks + task) * N]);
     });
-    for (int i = 0; i < PARAMETERS; i++) add_rows(&sums[i * tasks], g->rows, g->heads, g->d.parameters[i]);
-    add_rows(d_initial.data(), g->rows, g->heads * N, g->d.initial);
+    const int64_t width = g->heads * N;  // Rows are added in their order, so the threads change no bit.
+    for (int i = 0; i < PARAMETERS; i++) add_rows(&sums[i * tasks * N], g->rows, width, width, g->d.parameters[i]);
+    add_rows(d_initial.data(), g->rows, width * N, width * N, g->d.initial);
     return error;
 }

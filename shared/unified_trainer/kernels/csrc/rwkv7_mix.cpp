@@ -211,19 +211,13 @@ class BackwardPass : Backward {
     }
 
     void by_channels(int64_t column) const {
-        for (int64_t i = column; i < column + STRIP; i += LANES) {
-            for (int64_t block = 1; block < blocks(); block++) {
-                float* const place = d.x + (block * BLOCK - 1) * width + i;
-                store(place, load(place) + load(owed[block] + i));
-            }
-            for (int n = 0; n < RATIOS; n++) {
-                float* const result = n < BLENDS ? d.ratios[n] : d.products[n - BLENDS].ratio;
-                if (!result) continue;
-                vec sum = {};
-                for (int64_t block = 0; block < blocks(); block++) sum += load(d_ratios[block * RATIOS + n] + i);
-                store(result + i, sum);
-            }
-        }
+        for_each_vector(blocks() - 1, STRIP, [=](int64_t block, int64_t i) {
+            float* const place = d.x + ((block + 1) * BLOCK - 1) * width + column + i;
+            store(place, load(place) + load(owed[block + 1] + column + i));
+        });
+        for (int n = 0; n < RATIOS; n++)
+            if (float* const result = n < BLENDS ? d.ratios[n] : d.products[n - BLENDS].ratio)
+                add_rows(d_ratios[n] + column, blocks(), RATIOS * d_ratios.down, STRIP, result + column);
         Upcoming upcoming;
         for (int64_t block = 0; products && block < blocks(); block++) {
             const int64_t next = (block + 1) * BLOCK * width + column, length = length_of(block + 1);
@@ -256,9 +250,8 @@ class BackwardPass : Backward {
 // Calls `body` with the place of each vector. The count is a multiple of STRIP.
 template <class Body>
 int for_each_place(ParallelFor threads, int64_t count, Body body) {
-    constexpr int64_t PART = 1 << 14;
-    return for_each(threads, (count + PART - 1) / PART, [=](int64_t task) {
-        for (int64_t at = task * PART; at < std::min(count, (task + 1) * PART); at += LANES) body(at);
+    return for_each_part(threads, count, 1 << 14, [=](int64_t first, int64_t end) {
+        for (int64_t at = first; at < end; at += LANES) body(at);
     });
 }
 
@@ -278,6 +271,7 @@ struct SquaredRelu {
 
 extern "C" int squared_relu_forward(const SquaredRelu* s, ParallelFor threads) {
     return for_each_place(threads, s->count, [s = *s](int64_t at) {
+        fetch_ahead(s.x + at, s.y + at);
         const vec x = load(s.x + at);
         store(s.y + at, x < 0.0f ? vec{} : x * x);
     });
@@ -292,6 +286,7 @@ struct SquaredReluBackward {
 
 extern "C" int squared_relu_backward(const SquaredReluBackward* s, ParallelFor threads) {
     return for_each_place(threads, s->count, [s = *s](int64_t at) {
+        fetch_ahead(s.y + at, s.dy + at, s.dx + at);
         float roots[LANES];
         store(roots, load(s.y + at));
         for (float& root : roots) root = __builtin_sqrtf(root);

@@ -1,0 +1,1 @@
+"""MLX's side of the C++ kernels in `unified_trainer.kernels`."""
