@@ -20,6 +20,7 @@ from unified_trainer.generation.stops import TextStream
 from unified_trainer.jobs.compress import code_file
 from unified_trainer.jobs.data import describe_data
 from unified_trainer.jobs.prompting import prompter_of
+from unified_trainer.jobs.resolve_data import resolve_data_defaults
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.models import RWKV7Config
 
@@ -74,7 +75,7 @@ def test_a_state_goes_on_from_a_file_and_runs_in_the_package():
     written = {name: x.numpy() for name, x in torch.load("ours.pth").items()}
     assert {name: x.shape for name, x in written.items()} == dict.fromkeys(states, (2, 32, 32))
     assert tuned("next", base="run")[0] == plain_loss(BASE | written) != expected
-    assert tuned("whole", "model.state_tuning=false", base="run")[0] == plain_loss(BASE | written)
+    assert tuned("whole", "model.state_tuning=null", base="run")[0] == plain_loss(BASE | written)
     assert not np.array_equal(load_weights("whole")["head.weight"], BASE["head.weight"])
 
     export("run", "merged.pth")
@@ -99,11 +100,12 @@ def test_a_state_goes_on_from_a_file_and_runs_in_the_package():
         ),
         (random_states(shape=(1, 64, 64)), (), r"has 2 states of \[1, 64, 64\]"),
         ({name: x * np.inf for name, x in random_states().items()}, (), "a state that is not finite"),
-        (BASE, (), "is no file of states"),
+        (random_states() | {"blocks.0.att.offset": np.zeros(1)}, (), "has `blocks.0.att.offset`, but"),
+        (random_states(), ["model.state_tuning=states.st"], "whose states are transposed"),
         (
             random_states(),
             ["model.state_tuning=absent.pth"],
-            "`model.state_tuning`: absent.pth cannot be read",
+            "is absent.pth, which is no file",
         ),
         (random_states(), ["model.pretrained=states"], "holds only tuned states"),
         (random_states(), ["model={type: rwkv7, layers: 1, width: 64, pretrained: null}"], "needs a model"),
@@ -111,7 +113,8 @@ def test_a_state_goes_on_from_a_file_and_runs_in_the_package():
     ],
 )
 def test_states_that_cannot_be_tuned_are_refused(states, overrides, message):
-    save_states("states", states)
+    for name in ("states", "states.st"):
+        save_states(name, states)
     with pytest.raises(InputError, match=message):
         tuned("run", "model.state_tuning=states", *overrides)
 
@@ -181,3 +184,11 @@ def test_qlora_on_world_chats_has_the_packages_ids_and_runs_there(world):
     lines = []
     export("run", "merged.pth", verify=True, say=lines.append)
     assert re.search(r"^rwkv +same +within", "\n".join(lines), re.M)
+
+
+def test_a_continued_run_has_the_world_format_only_if_it_began_with_it(world):
+    write_jsonl(Path("pairs.jsonl"), [{"question": "Tide?", "answer": "Low."}])
+    unset = tuning("run", "data={train: pairs.jsonl, tokenizer: rwkv_world}", base=world)
+    new = resolve_data_defaults(unset, None)
+    assert new.data.chat_template == resolve_data_defaults(unset, new).data.chat_template == "rwkv_world"
+    assert resolve_data_defaults(unset, unset).data.chat_template is None

@@ -59,6 +59,11 @@ def with_first_states(pretrained: SavedModel, model: AnyModelConfig) -> SavedMod
     """Return the pretrained model under the states of the file that `model.state_tuning` may name."""
     if not (isinstance(model, RWKV7Config) and isinstance(model.state_tuning, Path)):
         return pretrained
+    if not model.state_tuning.is_file():
+        raise InputError(
+            f"`model.state_tuning` is {model.state_tuning}, which is no file. Give true, false or a file of "
+            "states. To go on from a run's states, name the run in `model.pretrained`."
+        )
     with prefix_errors("`model.state_tuning`"):
         states = RWKVState(TensorFile.open(model.state_tuning), pretrained)
     check_same_adapter(states, model)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from unified_trainer.config.data import DataConfig
+from unified_trainer.config.data import WORLD, DataConfig
 from unified_trainer.config.record_fields import RecordFields
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.data.chats.formatter import ChatFormatter
@@ -81,9 +81,9 @@ def prompter_of(saved: SavedModel, chat: bool | None = None, system: str | None 
         prompting = prompting._replace(knows_chats=False, fields=fields)
     elif chat or system is not None:
         if not ChatFormatter(tokenizer, prompting.chat_settings).template:
-            if not tokenizer.chat_format:
+            if saved.config.type != "rwkv7":
                 raise InputError(f"{saved.path} has no chat template. Leave out `--chat` and `--system`.")
-            settings = prompting.chat_settings.model_copy(update={"chat_template": tokenizer.chat_format})
+            settings = prompting.chat_settings.model_copy(update={"chat_template": WORLD})
             prompting = prompting._replace(chat_settings=settings)
         system = prompting.system if system is None else system or None
         prompting = prompting._replace(knows_chats=True, system=system)

@@ -68,7 +68,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     context, limit = given.get("context_length"), saved.context_length
     if saved.type == "transformers" and limit and isinstance(context, int) and context > limit:
         raise refuse("model.context_length", f"is {context}, but {path} has {limit} positions. Remove it.")
-    drops_adapter = given.get("lora", {}) is None if saved.lora else _is_off(given.get("state_tuning"))
+    drops_adapter = given.get("lora", {}) is None if saved.lora else _is_off(given.get("state_tuning", True))
     keeps_adapter = brings_adapter and not drops_adapter
     model = saved.model_dump(exclude=_NOT_INHERITED | (set() if keeps_adapter else _OF_AN_ADAPTER))
     if model.get("state_tuning"):
@@ -94,7 +94,7 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             model["balance_weight"] = 0.0
         if isinstance(model.get("lora"), Mapping) and "dropout" not in (given.get("lora") or {}):
             model["lora"] = {**model["lora"], "dropout": 0.0}
-    without_lora = full if _is_off(model.get("state_tuning", False)) else with_state
+    without_lora = full if _is_off(model.get("state_tuning")) else with_state
     defaults: dict[str, dict[str, Any]] = {
         "data": ({"tokenizer": tokenizer} if tokenizer else {})
         | (run.data.model_dump(include=_CHAT_FIELDS, exclude_defaults=True) if run else {}),
@@ -114,10 +114,10 @@ def resolve_pretrained(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _is_off(raw: Any) -> bool:
-    """Return whether the schema will read a raw value as false. An override gives it as a text."""
+    """Return whether a raw value is null, or false to the schema. An override gives it as a text."""
     with suppress(ValidationError):
         return not TypeAdapter(bool).validate_python(raw)
-    return False
+    return raw is None
 
 
 def _compares_replies(objective: Any) -> bool:

@@ -12,9 +12,13 @@ from unified_trainer.model_io.tensor_file import TensorFile
 from unified_trainer.models import RWKV7Config
 from unified_trainer.utils.errors import InputError
 
+_OF_AI00 = (".st", ".state")
+
 
 def are_states(names: Collection[str]) -> bool:
-    return bool(names) and all(re.fullmatch(r"blocks\.\d+\.att\.time_state", name) for name in names)
+    """Return whether a file with these tensors is meant to hold states alone, and no model."""
+    has_a_model = any(name.endswith("emb.weight") for name in names)
+    return not has_a_model and any(name.endswith(".time_state") for name in names)
 
 
 class RWKVState(SavedModel):
@@ -24,8 +28,16 @@ class RWKVState(SavedModel):
 
     def __init__(self, file: TensorFile, base: SavedModel) -> None:
         self.path, self._file, self._base = file.path, file, base
-        if not are_states(file.specs):
-            raise InputError(f"{file.path} is no file of states, which has only `blocks.N.att.time_state`.")
+        if other := [name for name in file.specs if not re.fullmatch(r"blocks\.\d+\.att\.time_state", name)]:
+            raise InputError(
+                f"{file.path} has `{other[0]}`, but a file of states has only `blocks.N.att.time_state`. "
+                "Save those alone, under these names."
+            )
+        if file.path.suffix in _OF_AI00:
+            raise InputError(
+                f"{file.path} is named as Ai00's files are, whose states are transposed. Name the .pth file "
+                "that it was converted from."
+            )
         if base.is_custom or not isinstance(model := base.config, RWKV7Config):
             raise InputError(f"{file.path} has states of RWKV-7, which {base.path} is not. Name their base.")
         if base.is_adapter:
