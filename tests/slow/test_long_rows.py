@@ -157,7 +157,12 @@ def test_two_devices_take_chunks_as_one_takes_whole_rows(backend, shard_size):
 
 
 def test_a_run_goes_on_with_other_chunks_and_devices(runs):
-    settings = [f"model={dict(SIZES, type='rwkv7')}", "data.seq_len=40", *HELD_OUT, "training.max_steps=8"]
+    settings = [
+        f"model={dict(SIZES, type='rwkv7', heads=1)}",
+        "data.seq_len=40",
+        *HELD_OUT,
+        "training.max_steps=8",
+    ]
     settings += ["training.batch_size=5", "training.micro_batch_size=2"]
     if runs.backend == "mlx":
         settings.append("training.jit_compile=false")  # It would spend a minute in a C++ compiler.
