@@ -27,8 +27,7 @@ def custom_model_scope(
     assert backend is not None
     backend.load()  # MLX has to be set up before the user's module imports it.
     custom_model = CustomModel.load(config, backend.name, backend.code_fallback, backend.loss_extras)
-    with global_rng.preserved():
-        global_rng.seed(derive_seed(config.seed, "data") >> 32)
+    with global_rng.seeded(derive_seed(config.seed, "data") >> 32):
         size = build_reader(config).tokenizer.size if config.data.train else None
         yield replace(custom_model, dropout=dropout, vocab_size=size)
 

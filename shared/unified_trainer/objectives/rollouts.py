@@ -32,9 +32,9 @@ class Group(NamedTuple):
     tokens: list[list[int]]
     is_cut_off: list[bool]
     entropies: list[float]
-    """The sum over a completion's tokens."""
+    """The summed entropy of each completion's tokens."""
     scores: list[list[float | None]]
-    """Such a list for each reward."""
+    """For each reward, a list with its score of each completion."""
 
 
 def scores_of(groups: Sequence[Group]) -> Array:
@@ -47,7 +47,7 @@ def lengths_of(groups: Sequence[Group]) -> Array:
 
 
 def mean_of(values: Array) -> float:
-    """Return the mean of those that are not NaN."""
+    """Return the mean of the values that are not NaN."""
     known = values[~np.isnan(values)]
     return float(known.mean()) if known.size else math.nan
 
@@ -77,8 +77,7 @@ class Rollouts:
             for question, seed in own:
                 sampled = list(itertools.islice(completions, size))
                 texts = [self._text_with_stop(completion) for completion in sampled]
-                with global_rng.preserved():  # A user's reward may draw from them, and again after a resume.
-                    global_rng.seed(seed % 2**32)
+                with global_rng.seeded(seed):  # A user's reward may draw from them, and again after a resume.
                     scores = self.rewards.scores(question, sampled, texts)
                 _, tokens, is_cut_off, entropies = map(list[Any], zip(*sampled, strict=True))
                 yield Group(texts, tokens, is_cut_off, entropies, scores)
