@@ -156,6 +156,8 @@ def test_only_replies_train_in_the_world_format(world):
         "</tool_response>\n\nAssistant:[ Low.<0>]"
     ]
     assert shown(world, {"question": "Tide?", "answer": "Low."}) == ["User: Tide?\n\nAssistant:[ Low.<0>]"]
+    assert shown(world, {"messages": [{**system, "content": ""}, ANSWERED]}) == ["Assistant:[ Low.<0>]"]
+    assert shown(world, {"messages": [ANSWERED]}) == ["Assistant:[ Low.<0>]"]
     assert shown(world, {"text": "Plain text."}) == ["Plain[ text.<0>]"]
 
 

@@ -15,6 +15,7 @@ from unified_trainer.data.chats import replies
 from unified_trainer.data.chats.formatter import ChatFormatter
 from unified_trainer.data.chats.guard import Unrenderable
 from unified_trainer.data.chats.messages import Conversation, parse_messages
+from unified_trainer.data.tokenizing.tokenizer import ByteTokenizer
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer_hf import template as engine
 from unified_trainer_hf.tokenizer import HfTokenizer
@@ -229,3 +230,18 @@ def test_ten_times_the_turns_render_ten_times_the_messages(monkeypatch):
         sizes.append(0)
         opened(chat(*[ASKED, ANSWERED] * pairs), tokenizer="toy", seq_len=20_000)
     assert sizes[1] < 11 * sizes[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("chatml", "<|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\n"),
+        ("rwkv_world", "User: Tide?\n\nAssistant:"),
+    ],
+)
+@pytest.mark.parametrize("messages", [[ANSWERED], [ANSWERED, ASKED, ANSWERED]], ids=["alone", "answered"])
+def test_an_opening_greeting_does_not_change_the_prompt(template, prompt, messages):
+    training = ChatFormatter(ByteTokenizer(), DataConfig(chat_template=template))
+    training.examples(Conversation(messages))
+    stored = DataConfig(chat_template=training.templates_as_trained(training.findings)["default"])
+    assert ChatFormatter(ByteTokenizer(), stored).prompt_text(Conversation([ASKED, ANSWERED])) == prompt

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_READING_VERSION = 3
+_READING_VERSION = 4
 """Raise it when the same records come to give other tokens, so that no cache holds the earlier ones."""
 _SMALL_FILE = 1 << 15
 """The size in bytes up to which text files are tokenized together."""

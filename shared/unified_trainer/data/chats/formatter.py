@@ -191,6 +191,8 @@ class ChatFormatter:
             self._asks[template] = asks_after_a_user(self._renderer(template, None))
         reply = last_reply(messages, render, asks_after_a_user=self._asks[template])
         stops = self._stops_of(template)
+        if reply.text.endswith(stops.lead, 0, reply.start):
+            reply = reply._replace(start=reply.start - len(stops.lead))
         stop = stops.after_calls if "tool_calls" in messages[-1] else stops.after_reply
         if not reply.text.rstrip().endswith(stop.endings, reply.start):
             reply = reply._replace(text=reply.text + stop.text, added_stop=True)
@@ -227,7 +229,8 @@ class ChatFormatter:
             findings.notes["with a stop that the template lacks"] += 1
         used = [stops.after_reply, stops.after_calls] if has_calls else [stops.after_reply]
         findings.stop_ids.update(stop.token for stop in used if stop.token is not None)
-        findings.prompts[_prompt_ends(rendered.replies[min(rendered.replies)])] += 1
+        if asked := [index for index in rendered.replies if index]:  # An opening greeting has no prompt.
+            findings.prompts[_prompt_ends(rendered.replies[min(asked)])] += 1
 
 
 def render_without_template(conversation: Conversation) -> list[MarkedText]:

@@ -53,7 +53,8 @@ _CHATML_WITH_EOS = r"""{%- for message in messages -%}
 """
 
 _WORLD_MARK = "{#- RWKV's World format. -#}\n"
-_WORLD = r"""{%- for message in messages -%}
+_WORLD = r"""{%- set turns = namespace(gap='') -%}
+{%- for message in messages if message.role != 'system' or message.content | trim -%}
     {%- set text = message.content -%}
     {%- if message.role != 'assistant' -%}
         {%- set text = text.replace('\r\n', '\n').split('\n') | select | join('\n') -%}
@@ -62,7 +63,8 @@ _WORLD = r"""{%- for message in messages -%}
     {%- if message.role == 'tool' and not loop.first and loop.previtem.role == 'tool' -%}
         {{- '\n' -}}
     {%- else -%}
-        {{- ('' if loop.first else '\n\n') + (speaker | capitalize) + ': ' -}}
+        {{- turns.gap + (speaker | capitalize) + ': ' -}}
+        {%- set turns.gap = '\n\n' -%}
     {%- endif -%}
     {%- if message.role == 'tool' -%}
         {{- '<tool_response>\n' + (text | trim) + '\n</tool_response>' -}}
@@ -70,7 +72,7 @@ _WORLD = r"""{%- for message in messages -%}
         {{- text | trim -}}
     {%- endif -%}
 {%- endfor -%}
-{%- if add_generation_prompt -%}{{- '\n\nAssistant:' -}}{%- endif -%}
+{%- if add_generation_prompt -%}{{- turns.gap + 'Assistant:' -}}{%- endif -%}
 """
 WORLD = _WORLD_MARK + _TOOLS_AS_TEXT + _WORLD
 """The format of RWKV's World and G1 models. A blank line parts the turns, so only a reply keeps its own."""
