@@ -31,7 +31,7 @@ def settings(runs, kind, trained):
 
 
 @pytest.mark.parametrize("trained", ["all", "lora", "state"])
-def test_dpo_has_the_first_model_as_its_reference(runs, trained):
+def test_dpo_has_the_first_model_as_its_reference(runs, backend, trained):
     runs.train("run", *settings(runs, "dpo", trained))
     first = BASE | (random_states() if trained == "state" else {})
 
@@ -48,7 +48,7 @@ def test_dpo_has_the_first_model_as_its_reference(runs, trained):
 
 
 @pytest.mark.parametrize("trained", ["all", "lora", "state"])
-def test_grpo_keeps_its_reference_over_a_pause(runs, trained):
+def test_grpo_keeps_its_reference_over_a_pause(runs, backend, trained):
     for name, stop_at in (("whole", None), ("resumed", 2), ("resumed", None)):
         runs.train(name, *settings(runs, "grpo", trained), "objective.beta=0.1", stop_at=stop_at)
     runs.assert_identical("resumed", "whole", 4)
