@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ SHAPES = {
 ROWS = {512: 4, 4096: 1}
 """The rows of a step, by their length."""
 LENGTHS = (1024, 2048, 4096, 8192)
+RWKV7, RWKV7_LENGTHS = {"type": "rwkv7", "layers": 6, "width": 256}, (4096, 16384)
 KINDS = ("Pretraining", "Full fine-tuning", "LoRA")
 PAIR = {"prompt": 32, "chosen": 470, "rejected": 470}
 """The words in each column of a pair. The prompt and one reply nearly fill a row of 512 tokens."""
@@ -80,7 +82,7 @@ def prepare(folder: Path, sizes: dict[str, int]) -> None:
         pool.submit(write_inputs, folder, sizes).result()
 
 
-def settings_of(folder: Path, sizes: dict[str, int], kind: str, length: int, rows: int) -> list[str]:
+def settings_of(folder: Path, sizes: Mapping[str, object], kind: str, length: int, rows: int) -> list[str]:
     model: dict[str, object] = dict(sizes) if kind == "Pretraining" else {"pretrained": str(folder / "base")}
     if kind == "LoRA":
         model["lora"] = {}
@@ -142,6 +144,14 @@ def compare_objectives(folder: Path, shape: str, backends: list[str], overrides:
             print_row(name, kind, *(table_cell(folder / "run.json", one, *settings) for one in backends))
 
 
+def compare_rwkv7(folder: Path, backends: list[str], overrides: list[str]) -> None:
+    """Print the estimate beside the measured rise for RWKV-7, with a whole row and with one in chunks."""
+    print_table("RWKV-7: estimated / measured, MiB", *backends)
+    for length in RWKV7_LENGTHS:
+        settings = [*settings_of(folder, RWKV7, KINDS[0], length, 1), "data.tokenizer=bytes", *overrides]
+        print_row(f"1 x {length:,}", *(table_cell(folder / "run.json", one, *settings) for one in backends))
+
+
 def compare_lengths(folder: Path, shape: str, backends: list[str], overrides: list[str]) -> None:
     """The last column is 1 if memory is linear in a row's length, and 4 if it is quadratic."""
     columns = (f"{length:,} tokens" for length in LENGTHS)
@@ -159,7 +169,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument(
         "--only",
-        choices=("estimate", "objectives", "lengths"),
+        choices=("estimate", "objectives", "rwkv7", "lengths"),
         help="print one kind of table (default: estimate and lengths)",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings for every run")
@@ -172,6 +182,8 @@ def main() -> None:
                 compare_estimates(folder, shape, options.backends, options.overrides)
             if options.only == "objectives":
                 compare_objectives(folder, shape, options.backends, options.overrides)
+        if options.only == "rwkv7":
+            compare_rwkv7(folder, options.backends, options.overrides)
         if options.only in (None, "lengths"):
             shape = options.shapes[0]
             compare_lengths(Path(scratch, shape), shape, options.backends, options.overrides)

@@ -86,7 +86,7 @@ class MlxLanguageEngine(MlxEngine, LanguageEngine):
         return result
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        return (self._long_rows if self._long_rows.cuts(batch) else super()).evaluate(batch)
+        return self._long_rows.evaluate(batch) if self._long_rows.cuts(batch) else super().evaluate(batch)
 
     def _evaluate_locally(self, batch: Batch) -> LossOutput:
         if STATE in batch:

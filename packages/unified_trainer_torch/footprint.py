@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.device import DeviceInfo
-from unified_trainer.engine.footprint import MIB, Footprint
+from unified_trainer.engine.footprint import MIB, Footprint, suits_rwkv7_kernels
 from unified_trainer_torch.cpu_matmul import has_own_products
 
 _CUDA_CONTEXT = 768 * MIB
@@ -17,6 +17,8 @@ def footprint(device: DeviceInfo, config: RunConfig) -> Footprint:
     is_library = config.model.type == "transformers"
     recomputes_inputs = not is_library and config.model.lora and not config.model.lora.dropout  # Adapters do.
     if device.kind == "cpu":
+        if suits_rwkv7_kernels(config) and config.training.jit_compile is not True:
+            return replace(common, is_fused=True, passing=0.2, reuses_activations=0.5)
         if not is_library and config.training.resolved_precision == "fp32" and has_own_products():
             return replace(common, inputs=0 if recomputes_inputs else 1)  # `buffers.empty` leaves no holes.
         # glibc cannot put an aligned tensor into the hole of an equal one, so much of what is freed stays.

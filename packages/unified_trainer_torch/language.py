@@ -74,10 +74,14 @@ class TorchLanguageEngine(LanguageModelEngine):
             self._with_whole_weights(lambda: self.model.last_output(inputs).hidden)
 
     def evaluate(self, batch: Batch) -> LossOutput:
-        return (self._long_rows if self._long_rows.cuts(batch) else super()).evaluate(batch)
+        return self._long_rows.evaluate(batch) if self._long_rows.cuts(batch) else super().evaluate(batch)
 
     def token_values(self, batch: Batch) -> Array:
-        return (self._long_rows if self._long_rows.cuts(batch) else super()).token_values(batch)
+        return (
+            self._long_rows.token_values(batch)
+            if self._long_rows.cuts(batch)
+            else super().token_values(batch)
+        )
 
     def _states_by_token(self, batch: Batch) -> Array:
         return self._long_rows.by_token(super()._states_by_token, batch)

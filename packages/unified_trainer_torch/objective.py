@@ -88,10 +88,11 @@ class LanguageModelEngine(TorchEngine, LanguageEngine):
             return self._model_inputs(batch)
         indices = np.flatnonzero(batch["labels"] != NO_TARGET)
         places = to_device(indices if len(indices) else np.zeros(1, np.int64), self.device)
+        teacher = None
         if TAUGHT in batch:
             teacher = to_device(batch[TAUGHT], self.device).flatten(0, 1)[places]
-        else:
-            teacher = self._teacher._frozen_states(batch) if self._teacher else None
+        elif self._teacher:
+            teacher = self._teacher._frozen_states(batch)
         return ObjectiveInputs(self._objective_inputs(batch), self._arrays_on_device(batch), places, teacher)
 
     def _arrays_on_device(self, batch: Batch) -> dict[str, Tensor]:

@@ -18,13 +18,14 @@ main()
 """
 
 
-def test_the_estimate_is_within_a_quarter_of_the_rise(backend, monkeypatch):
+@pytest.mark.parametrize(("table", "cells"), [("estimate", 12), ("rwkv7", 2)])
+def test_the_estimate_is_within_a_quarter_of_the_rise(backend, monkeypatch, table, cells):
     for name, value in ON_CPU.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
-    table = shell(f"python benchmarks/memory.py --backends {backend} --only estimate", ROOT, 3600)
-    errors = [int(percent) for percent in re.findall(r"\(([+-]\d+)%\)", table)]
-    assert len(errors) == 12 and max(map(abs, errors)) <= 25, table
+    printed = shell(f"python benchmarks/memory.py --backends {backend} --only {table}", ROOT, 3600)
+    errors = [int(percent) for percent in re.findall(r"\(([+-]\d+)%\)", printed)]
+    assert len(errors) == cells and max(map(abs, errors)) <= 25, printed
 
 
 def test_the_settings_that_a_refusal_names_do_fit(runs):

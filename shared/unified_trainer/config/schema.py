@@ -142,7 +142,8 @@ class TrainingConfig(Section):
     ema_decay: Fraction | None = None
     """Keep a moving average of the weights, in fp32, from the initial ones. `--ema` picks it."""
     jit_compile: Annotated[bool | Literal["auto"], FREE] = "auto"
-    """Compile the step. `auto` always does on JAX and MLX; on torch and Lightning, on a CUDA device."""
+    """Compile the step. `auto` does on JAX and MLX, and on torch and Lightning on a CUDA device. On MLX it
+    leaves RWKV-7 uncompiled where that runs the C++ kernels for a CPU."""
     activation_checkpointing: Annotated[bool, FREE] = False
     """Keep only each block's input, and compute the rest again in the backward pass. It gives the same
     numbers in less memory and more time."""

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from unified_trainer.config.schema import RunConfig
+from unified_trainer.kernels.compilers import HEAD_SIZES
+from unified_trainer.kernels.wkv7 import asked_path
+
 MIB = 2**20
 
 
@@ -21,6 +25,8 @@ class Footprint:
     """The share of `Activations.passing` that does."""
     differentiates_recurrence: bool = False
     """True if it has no kernel for a recurrence, so that `Activations.recurrence` stays too."""
+    is_fused: bool = False
+    """True if the model's layers run as fused kernels, so that `Activations.unfused` does not stay."""
     dense_tokens: int = 0
     """The length up to which a row's attention scores are kept for the backward pass."""
     score_rows: int = 0
@@ -43,3 +49,9 @@ class Footprint:
     """True if a decoder keeps only the tokens within a layer's window."""
     trims_rows: bool = True
     """False if it computes the padding at the end of a row."""
+
+
+def suits_rwkv7_kernels(config: RunConfig) -> bool:
+    """Return whether a run's model is one that RWKV-7's kernels take. It does not try to build them."""
+    is_allowed = asked_path() not in ("chunked", "reference")
+    return config.model.type == "rwkv7" and config.model.head_size in HEAD_SIZES and is_allowed

@@ -216,6 +216,7 @@ class Estimator:
         footprint, size = self.footprint, 0.0
         for layer in block.activations():
             numbers = layer.needed + footprint.inputs * layer.inputs + footprint.passing * layer.passing
+            numbers += 0 if footprint.is_fused else layer.unfused
             size += self._item * numbers + 4 * layer.in_fp32
             if footprint.differentiates_recurrence:
                 size += 4 * layer.recurrence

@@ -77,9 +77,10 @@ class TimeMix:
         width = self.width
         states = width * self.head_size // CHUNK  # One for each chunk of tokens
         return Activations(
-            needed=13 * width,  # Seven projections, the recurrence's five other inputs, and its output
-            in_fp32=states,
-            inputs=7 * width,  # Six mixes of a token with the one before, and the result
+            needed=3 * width,  # The projections r, k and v
+            in_fp32=5 * width + states,  # Four low-rank products, and the recurrence's output
+            inputs=4 * width,  # Three mixes of a token with the one before, and the result
+            unfused=8 * width,  # Three more mixes, and the recurrence's five other inputs
             passing=8 * width,
             recurrence=16 * width + states,
             state=width * (self.head_size + 2),  # With the last token's input to it and to the channel mix
@@ -111,7 +112,7 @@ class ChannelMix:
 
     def activations(self) -> Activations:
         inner = self.inner_width
-        return Activations(needed=inner, inputs=self.width + inner, passing=2 * self.width + inner)
+        return Activations(needed=inner, inputs=self.width, unfused=inner, passing=2 * self.width + inner)
 
 
 def orthogonal_linear(name: str, inputs: int, outputs: int, gain: float) -> Linear:

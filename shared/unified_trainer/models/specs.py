@@ -33,6 +33,8 @@ class Activations:
     """Read only for the gradients of matrices, and quick to compute again."""
     passing: int = 0
     """Intermediate results, which a fused or hand-written backward pass does without."""
+    unfused: int = 0
+    """Needed too, unless the whole layer runs as fused kernels, as RWKV-7's do on a CPU."""
     recurrence: int = 0
     """Kept in fp32 if a recurrence is differentiated as it is written, without a kernel."""
     score_heads: int = 0
