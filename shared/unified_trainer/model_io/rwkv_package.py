@@ -22,6 +22,10 @@ _SWITCHES = {"RWKV_V7_ON": "1", "RWKV_JIT_ON": "0", "RWKV_CUDA_ON": "0", "RWKV_D
 _PROGRAM = """
 import json, sys
 import numpy, torch
+
+# The package scripts RWKV-7 whatever its switch says, and newer releases of torch cannot.
+torch.jit.ScriptModule = torch.nn.Module
+torch.jit.script = torch.jit.script_method = lambda function: function
 from rwkv.model import RWKV
 from rwkv.utils import PIPELINE
 
