@@ -4,6 +4,7 @@ torch asks glibc for aligned memory, which needs a little more room than a freed
 left. So the temporaries between activations would all stay, as holes. NumPy takes plain memory.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -29,5 +30,6 @@ def empty_on_cpu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if dtype not in _SAME_SIZE or (size := math.prod(shape) * dtype.itemsize) < _MIN_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     room = np.empty(size + _ALIGNMENT, np.uint8)
-    aligned = room[-room.ctypes.data % _ALIGNMENT :][:size]
-    return torch.from_numpy(aligned.view(_SAME_SIZE[dtype]).reshape(shape)).view(dtype).detach()
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(room.data)) % _ALIGNMENT
+    x = torch.from_numpy(np.ndarray(shape, _SAME_SIZE[dtype], room, offset))
+    return x.view(dtype).detach() if dtype == torch.bfloat16 else x

@@ -26,9 +26,10 @@ class TorchKernels(Kernels):
         return outputs
 
     def apply(self, operator: Operator, *inputs: Tensor | None) -> Arrays:
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-            return _Function.apply(self, operator, *inputs)
-        return operator.forward(self, inputs, False)[0]
+        with torch._C.DisableTorchFunction():  # `fast_cpu_matmul` would see each look at a tensor, in Python.
+            if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+                return _Function.apply(self, operator, *inputs)
+            return operator.forward(self, inputs, False)[0]
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x if x.dtype == dtype else x.to(dtype)

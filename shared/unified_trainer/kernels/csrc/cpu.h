@@ -15,12 +15,14 @@
 #endif
 #endif
 
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
 #define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
-typedef float vec __attribute__((vector_size(4 * LANES)));
+template <int COUNT>
+struct Lanes {
+    typedef float Floats __attribute__((vector_size(4 * COUNT)));
+};
+typedef Lanes<LANES>::Floats vec;
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
@@ -64,12 +66,16 @@ INLINE vec exp(vec x) {
 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exp(-x)); }
 
-INLINE float total(vec x) {
-    float totals[LANES];
-    store(totals, x);
-    for (int half = LANES / 2; half; half /= 2)
-        for (int i = 0; i < half; i++) totals[i] += totals[i + half];
-    return totals[0];
+// Adds one half of the lanes to the other, until one is left.
+template <int COUNT = LANES>
+INLINE float total(const typename Lanes<COUNT>::Floats& x) {
+    if constexpr (COUNT == 2) {
+        return x[0] + x[1];
+    } else {
+        typename Lanes<COUNT / 2>::Floats halves[2];
+        std::memcpy(halves, &x, sizeof x);
+        return total<COUNT / 2>(halves[0] + halves[1]);
+    }
 }
 
 // The sum of `term(i)` over the vectors of `count` elements.
@@ -92,7 +98,7 @@ inline void add_rows(const float* parts, int64_t rows, int64_t stride, int64_t c
 // For a loop that streams through these arrays. The processor's own prefetcher stops at the end of each page.
 template <class... T>
 INLINE void fetch_ahead(const T*... places) {
-    (__builtin_prefetch(reinterpret_cast<const char*>(places) + AHEAD, 0, 2), ...);
+    (__builtin_prefetch(reinterpret_cast<const char*>(places) + 4096, 0, 2), ...);
 }
 
 // Runs tasks on the framework's threads, with the signature of `torch_parallel_for`. Threads of ours would

@@ -49,10 +49,12 @@ struct Gate {
     template <class Body>
     int for_each_vector(ParallelFor threads, Body body) const {
         const int64_t stride = up ? width : 2 * width;
-        const Gate both = up ? *this : Gate{tokens, width, is_gelu, gate, gate + width, y, d_gate, d_gate + width};
+        const Gate both =
+            up ? *this : Gate{tokens, width, is_gelu, gate, gate + width, y, d_gate, d_gate + width};
         return for_each_part(threads, tokens, 1 + 4096 / width, [=](int64_t first, int64_t end) {
             for (int64_t t = first; t < end; t++)
-                for (int64_t i = 0; i < both.width; i += LANES) body(both, t * stride + i, t * both.width + i);
+                for (int64_t i = 0; i < both.width; i += LANES)
+                    body(both, t * stride + i, t * both.width + i);
         });
     }
 };
@@ -247,20 +249,24 @@ class Group : Attention {
     // Multiplies a block of queries with each key.
     void score(const Spans& spans, Matrix block, Matrix turned, Matrix to) const {
         for (const auto& [start, count, column] : spans)
-            multiply_in_cache<false>(BLOCK, size, count, block, turned.from(0, start), to.from(0, column), upcoming);
+            multiply_in_cache<false>(BLOCK, size, count, block, turned.from(0, start), to.from(0, column),
+                                     upcoming);
     }
 
     // Gives each query a weighted sum over the keys.
     void mix(const Spans& spans, Matrix factors, Matrix by_key, Matrix to) const {
-        multiply_in_cache<false>(BLOCK, spans[0].count, size, factors, by_key.from(spans[0].start), to, upcoming);
+        multiply_in_cache<false>(BLOCK, spans[0].count, size, factors, by_key.from(spans[0].start), to,
+                                 upcoming);
         if (const auto [start, count, column] = spans[1]; count)
-            multiply_in_cache<true>(BLOCK, count, size, factors.from(0, column), by_key.from(start), to, upcoming);
+            multiply_in_cache<true>(BLOCK, count, size, factors.from(0, column), by_key.from(start), to,
+                                    upcoming);
     }
 
     // Adds to each key a weighted sum over the queries.
     void spread(const Spans& spans, Matrix factors, Matrix block, Matrix to) const {
         for (const auto& [start, count, column] : spans)
-            multiply_in_cache<true>(count, BLOCK, size, factors.from(0, column).turned(), block, to.from(start), upcoming);
+            multiply_in_cache<true>(count, BLOCK, size, factors.from(0, column).turned(), block,
+                                    to.from(start), upcoming);
     }
 
     // Takes the softmax of a block of queries into `weights`, and returns its keys.

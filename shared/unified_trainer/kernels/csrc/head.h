@@ -7,23 +7,21 @@ struct Head {
     vec parts[PARTS];
 
     Head() = default;
-    INLINE Head(float x) {
-        for (vec& part : parts) part = splat(x);
-    }
+    INLINE Head(float x) { UNROLLED for (vec& part : parts) part = splat(x); }
     template <class T>
     INLINE explicit Head(const T* from) {
-        for (int i = 0; i < PARTS; i++) parts[i] = load(from + i * LANES);
+        UNROLLED for (int i = 0; i < PARTS; i++) parts[i] = load(from + i * LANES);
     }
     template <class T>
     INLINE void to(T* place) const {
-        for (int i = 0; i < PARTS; i++) store(place + i * LANES, parts[i]);
+        UNROLLED for (int i = 0; i < PARTS; i++) store(place + i * LANES, parts[i]);
     }
     INLINE float operator[](int channel) const { return reinterpret_cast<const float*>(parts)[channel]; }
 };
 
-#define EACH_PART(formula)                                           \
-    Head result;                                                     \
-    for (int i = 0; i < Head::PARTS; i++) result.parts[i] = formula; \
+#define EACH_PART(formula)                                                    \
+    Head result;                                                              \
+    UNROLLED for (int i = 0; i < Head::PARTS; i++) result.parts[i] = formula; \
     return result
 
 INLINE Head operator+(const Head& x, const Head& y) { EACH_PART(x.parts[i] + y.parts[i]); }
@@ -40,12 +38,12 @@ INLINE Head masked(const Head& x, const Head& mask) { EACH_PART(mask.parts[i] ==
 
 INLINE float sum(const Head& x) {
     vec lanes = x.parts[0];
-    for (int i = 1; i < Head::PARTS; i++) lanes += x.parts[i];
+    UNROLLED for (int i = 1; i < Head::PARTS; i++) lanes += x.parts[i];
     return total(lanes);
 }
 
 INLINE bool any_below(const Head& x, float limit) {
     vec found = {};
-    for (vec part : x.parts) found = part < limit ? splat(1) : found;
+    UNROLLED for (vec part : x.parts) found = part < limit ? splat(1) : found;
     return total(found) > 0;
 }

@@ -20,7 +20,8 @@ struct Inputs {
     };
     INLINE Statistics statistics(const float* row) const {
         const float mean = bias ? sum(width, [=](int64_t i) { return load(row + i); }) / width : 0;
-        const float squares = sum(width, [=](int64_t i) { return (load(row + i) - mean) * (load(row + i) - mean); });
+        const float squares =
+            sum(width, [=](int64_t i) { return (load(row + i) - mean) * (load(row + i) - mean); });
         return {mean, 1 / std::sqrt(squares / width + float(eps))};
     }
 };

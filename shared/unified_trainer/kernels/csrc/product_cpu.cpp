@@ -51,7 +51,8 @@ void multiply_block(int64_t rows, int64_t inner, int64_t columns, Matrix a, floa
         }
 }
 
-void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c, NextMatrix upcoming = {}) {
+void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c,
+              NextMatrix upcoming = {}) {
     static thread_local std::vector<vec> room((WIDTH + HEIGHT) * DEPTH / LANES);
     float* const panels = (float*)room.data();
     const Matrix gathered{panels + WIDTH * DEPTH, HEIGHT};
@@ -107,8 +108,7 @@ struct Grouped {
         const int64_t first = group ? ends[group - 1] : 0, count = ends[group] - first;
         Matrix own = (is_outer ? c : b).from(0, j);
         own.data += group * apart;
-        if (!is_outer && count)
-            multiply(count, inner, width, a.from(first), own, c.from(first, j), upcoming);
+        if (!is_outer && count) multiply(count, inner, width, a.from(first), own, c.from(first, j), upcoming);
         if (is_outer && count) multiply(rows, count, width, a.from(0, first), b.from(first, j), own);
         if (is_outer && !count)
             for (int64_t i = 0; i < rows; i++) std::fill_n(own[i], width, 0.0f);

@@ -1,7 +1,7 @@
 // RWKV-7's recurrence over one head of one row, on a CPU. wkv7.h explains the sweeps.
 //
-// Every sweep has the same form: a matrix gains two outer products, and is summed along its rows with two sets
-// of weights. Its columns lie in vector lanes, so no sum ever crosses a vector.
+// Every sweep has the same form: a matrix gains two outer products, and is summed along its rows with two
+// sets of weights. Its columns lie in vector lanes, so no sum ever crosses a vector.
 //
 // The decay is put off. With g the product of the decays that the matrix has not yet had, a step takes r g,
 // a g / d, k / g and b / g. The matrix catches up at the end of a chunk, and wherever g gets too small.
@@ -94,7 +94,9 @@ struct State {
         _Pragma("GCC unroll 1") for (int start = 0; start < N; start += ROWS) {
             upcoming.fetch();
             UNROLLED for (int row = start; row < start + ROWS; row++) {
-                const float pr = p.by_row[row], qr = q.by_row[row], w1 = one.weights[row], w2 = two.weights[row];
+                // Before any store, or the compiler would not broadcast these straight from memory.
+                const vec pr = splat(p.by_row[row]), qr = splat(q.by_row[row]);
+                const vec w1 = splat(one.weights[row]), w2 = splat(two.weights[row]);
                 UNROLLED for (int i = 0; i < VECTORS; i++) {
                     vec& cell = tiles[tile][row][i];
                     const vec x = cell + pr * ps[i] + qr * qs[i];
@@ -138,7 +140,8 @@ class Chunk {
         for (int tile = 0; tile < TILES; tile++)
             for (int t = 0; t < length; t++) {
                 if (catches_up[t]) state.decay(IN_ROWS, tile, owed[t]);
-                state.advance<4>(tile, {b[t], u[t]}, {k[t], v[t]}, {r[t], y[t]}, {a[t + 1], u[t + 1]}, upcoming);
+                state.advance<4>(tile, {b[t], u[t]}, {k[t], v[t]}, {r[t], y[t]}, {a[t + 1], u[t + 1]},
+                                 upcoming);
             }
     }
 
@@ -175,7 +178,8 @@ class Chunk {
         // Where d is 0, so is this sum, but for rounding that a large w would blow up.
         const Head of_log_d = masked(running - a[t] * da[t], d[t]);
         running = of_log_d + b[t] * db[t] + k[t] * dk[t] - r[t] * dr[t];
-        return {dr[t] * put_off[t + 1], of_log_d, dk[t] * growth[t], dv[t], da[t] * put_off[t], db[t] * growth[t]};
+        return {dr[t] * put_off[t + 1], of_log_d,         dk[t] * growth[t], dv[t],
+                da[t] * put_off[t],     db[t] * growth[t]};
     }
 
    private:

@@ -125,7 +125,8 @@ struct BackwardPass : Pass {
     Head* const sums;  // This task's part of each parameter's gradient
 
     void expect(const Span& span, Upcoming& upcoming) const {
-        Pass::expect(in, span, upcoming), span.expect(upcoming, g.y, g.d_out), Pass::expect(g.d, span, upcoming);
+        Pass::expect(in, span, upcoming), span.expect(upcoming, g.y, g.d_out),
+            Pass::expect(g.d, span, upcoming);
     }
 
     INLINE Head dy(const Span& span, int t) const {
@@ -167,7 +168,9 @@ struct BackwardPass : Pass {
     }
 };
 
-Rows rows_of(const Inputs& x, Saved* saved) { return {x.rows, x.tokens, x.heads, x.reset, x.in.initial, saved}; }
+Rows rows_of(const Inputs& x, Saved* saved) {
+    return {x.rows, x.tokens, x.heads, x.reset, x.in.initial, saved};
+}
 
 }  // namespace
 
@@ -189,7 +192,8 @@ extern "C" int heads_backward(const Backward* g, ParallelFor threads) {
         for (int i = 0; i < PARAMETERS; i++) own[i].to(&sums[(i * tasks + task) * N]);
     });
     const int64_t width = g->heads * N;  // Rows are added in their order, so the threads change no bit.
-    for (int i = 0; i < PARAMETERS; i++) add_rows(&sums[i * tasks * N], g->rows, width, width, g->d.parameters[i]);
+    for (int i = 0; i < PARAMETERS; i++)
+        add_rows(&sums[i * tasks * N], g->rows, width, width, g->d.parameters[i]);
     add_rows(d_initial.data(), g->rows, width * N, width * N, g->d.initial);
     return error;
 }

@@ -22,7 +22,8 @@ struct LowRank {
     float *ratio, *down, *up;
 };
 
-// The inputs, or their gradients. Ratios that are not used are null, and so are unwanted gradients of factors.
+// The inputs, or their gradients. Ratios that are not used are null, and so are unwanted gradients of
+// factors.
 struct Arrays {
     float* x;
     float* before;  // [rows][width], what precedes each row, or null for zeros
@@ -104,7 +105,8 @@ INLINE void for_each_vector(int64_t rows, int64_t columns, Body body) {
 INLINE vec activate(Activation activation, vec x) {
     if (activation != TANH) return activation == SIGMOID ? sigmoid(x) : x;
     // The second form would lose its digits near zero.
-    const vec s = x * x, near_zero = x + x * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * 0.0213f)));
+    const vec s = x * x,
+              near_zero = x + x * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * 0.0213f)));
     return s < 0.0625f ? near_zero : 2.0f * sigmoid(2.0f * x) - 1.0f;
 }
 
@@ -136,15 +138,16 @@ void forward(const Forward& f, int64_t block) {
             f.blend(f.in.ratios[n], token, 0, width, f.out.blends[n] + token * width);
 }
 
-// The backward pass goes by blocks of tokens for the gradient of x, and then by strips of channels for those of
-// the parameters. Each sum has one order, so the number of threads changes no bit.
+// The backward pass goes by blocks of tokens for the gradient of x, and then by strips of channels for those
+// of the parameters. Each sum has one order, so the number of threads changes no bit.
 class BackwardPass : Backward {
    public:
     explicit BackwardPass(const Backward& g) : Backward(g) {
         while (blends < BLENDS && in.ratios[blends]) blends++;
         for (; products < PRODUCTS && in.products[products].ratio; products++) {
             const int64_t n = products, rank = kinds[n].rank;
-            turned_up[n] = Room(width, rank), turned_down[n] = Room(rank, width), d_hidden[n] = Room(count(), rank);
+            turned_up[n] = Room(width, rank), turned_down[n] = Room(rank, width),
+            d_hidden[n] = Room(count(), rank);
             copy(width, rank, Matrix{in.products[n].up, width}.turned(), turned_up[n]);
             copy(rank, width, Matrix{in.products[n].down, rank}.turned(), turned_down[n]);
         }
@@ -160,7 +163,8 @@ class BackwardPass : Backward {
     int blends = 0, products = 0;
     Room turned_up[PRODUCTS], turned_down[PRODUCTS], d_hidden[PRODUCTS];
     const Room d_ratios{blocks() * RATIOS, width};
-    const Room owed{blocks(), width};  // What each block's first token adds to the gradient of its predecessor
+    const Room owed{blocks(),
+                    width};  // What each block's first token adds to the gradient of its predecessor
 
     void by_tokens(int64_t block) const {
         const int64_t first = block * BLOCK, length = length_of(block);
@@ -178,7 +182,8 @@ class BackwardPass : Backward {
                 const vec y = load(hidden[n] + (first + t) * rank + i);
                 store(own[t] + i, load(own[t] + i) * slope(kinds[n].activation, y));
             });
-            multiply_in_cache<false>(length, rank, width, own, turned_down[n], d_blends.from(n * length), upcoming);
+            multiply_in_cache<false>(length, rank, width, own, turned_down[n], d_blends.from(n * length),
+                                     upcoming);
         }
         std::fill_n(d_ratios[block * RATIOS], RATIOS * d_ratios.down, 0.0f);
         std::fill_n(owed[block], width, 0.0f);
@@ -225,7 +230,8 @@ class BackwardPass : Backward {
             for (int n = 0; n < products; n++) upcoming.add(of_out.products[n], next, STRIP, length, width);
             upcoming.add(in.x, next, STRIP, length, width);
             for (int n = 0; n < products; n++)
-                block ? to_factors<true>(n, block, column, upcoming) : to_factors<false>(n, block, column, upcoming);
+                block ? to_factors<true>(n, block, column, upcoming)
+                      : to_factors<false>(n, block, column, upcoming);
         }
     }
 
@@ -235,14 +241,15 @@ class BackwardPass : Backward {
         alignas(64) float room[BLOCK * STRIP];
         const Matrix strip{room, STRIP};
         if (float* const d_down = d.products[n].down) {
-            for (int64_t t = 0; t < length; t++) blend(in.products[n].ratio, first + t, column, STRIP, strip[t]);
+            for (int64_t t = 0; t < length; t++)
+                blend(in.products[n].ratio, first + t, column, STRIP, strip[t]);
             multiply_in_cache<adds>(STRIP, length, rank, strip.turned(), d_hidden[n].from(first),
                                     {d_down + column * rank, rank}, upcoming);
         }
         if (float* const d_up = d.products[n].up) {
             copy(length, STRIP, {of_out.products[n] + first * width + column, width}, strip);
-            multiply_in_cache<adds>(rank, length, STRIP, Matrix{hidden[n] + first * rank, rank}.turned(), strip,
-                                    {d_up + column, width}, upcoming);
+            multiply_in_cache<adds>(rank, length, STRIP, Matrix{hidden[n] + first * rank, rank}.turned(),
+                                    strip, {d_up + column, width}, upcoming);
         }
     }
 };

@@ -8,7 +8,8 @@ extern "C" {
 
 int64_t thread_count = 1;
 
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*), void* context) {
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
+                     void* context) {
     const int64_t count = end - begin, parts = std::min(count, thread_count);
     const auto work = [=](int64_t part) {
         run(begin + count * part / parts, begin + count * (part + 1) / parts, context);

@@ -7,18 +7,22 @@
 
 class Upcoming {
    public:
-    void clear() { pieces.clear(), next = 0; }
+    void clear() { next = end = 0; }
 
     // Adds `rows` pieces of `count` elements, which are `stride` apart. A null adds nothing.
     template <class T>
     void add(const T* array, int64_t start, int64_t count, int64_t rows = 1, int64_t stride = 0) {
-        for (int64_t row = 0; array && row < rows; row++)
-            for (int64_t byte = 0; byte < count * int64_t(sizeof(T)); byte += PIECE)
-                pieces.push_back(reinterpret_cast<const char*>(array + start + row * stride) + byte);
+        const int64_t per_row = array ? (count * sizeof(T) + PIECE - 1) / PIECE : 0;
+        pieces.resize(std::max<size_t>(pieces.size(), end + rows * per_row));
+        const char** piece = pieces.data() + end;
+        end += rows * per_row;
+        for (int64_t row = 0; per_row && row < rows; row++)
+            for (int64_t i = 0; i < per_row; i++)
+                *piece++ = reinterpret_cast<const char*>(array + start + row * stride) + i * PIECE;
     }
 
     INLINE void fetch() {
-        if (next == pieces.size()) return;
+        if (next == end) return;
         const char* piece = pieces[next++];
         for (int byte = 0; byte < PIECE; byte += LINE) __builtin_prefetch(piece + byte, 0, 2);
     }
@@ -26,5 +30,5 @@ class Upcoming {
    private:
     static constexpr int LINE = 64, PIECE = 4 * LINE;
     std::vector<const char*> pieces;
-    size_t next = 0;
+    size_t next = 0, end = 0;
 };

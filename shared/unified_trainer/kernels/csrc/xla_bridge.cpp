@@ -1,5 +1,6 @@
-// Lets XLA call any of our kernels. A handler fills the kernel's struct with its constants and buffers, and gives
-// it XLA's own threads or stream. A program names its kernels, so it stays valid in a compilation cache.
+// Lets XLA call any of our kernels. A handler fills the kernel's struct with its constants and buffers, and
+// gives it XLA's own threads or stream. A program names its kernels, so it stays valid in a compilation
+// cache.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -50,9 +51,10 @@ ffi::Error call(const void* place, std::string_view name, Numbers constants, Num
 
 thread_local ffi::ThreadPool* pool;
 
-// The `ParallelFor` of cpu.h. The caller takes tasks too, so it never waits for a thread that has not started:
-// all of XLA's threads may be here at once.
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*), void* context) {
+// The `ParallelFor` of cpu.h. The caller takes tasks too, so it never waits for a thread that has not
+// started: all of XLA's threads may be here at once.
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
+                     void* context) {
     struct Progress {
         std::atomic<int64_t> taken{0}, done{0};
     };
@@ -86,18 +88,20 @@ ffi::Error on_cuda(int32_t device, void* stream, std::string_view name, Numbers 
 
 }  // namespace
 
-#define WITH_FIELDS(binding)                  \
-    binding.Attr<std::string_view>("kernel")  \
-        .Attr<Numbers>("constants")           \
-        .Attr<Numbers>("slots")               \
-        .RemainingArgs()                      \
+#define WITH_FIELDS(binding)                 \
+    binding.Attr<std::string_view>("kernel") \
+        .Attr<Numbers>("constants")          \
+        .Attr<Numbers>("slots")              \
+        .RemainingArgs()                     \
         .RemainingRets()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cpu_handler, on_cpu, WITH_FIELDS(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(cuda_handler, on_cuda,
-                              WITH_FIELDS(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    cuda_handler, on_cuda,
+    WITH_FIELDS(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>()));
 
-extern "C" void add_kernel(const char* name, decltype(Kernel::run) run, decltype(Kernel::describe_error) describe) {
+extern "C" void add_kernel(const char* name, decltype(Kernel::run) run,
+                           decltype(Kernel::describe_error) describe) {
     const std::lock_guard<std::mutex> held(lock);
     kernels[name] = {run, describe};
 }
