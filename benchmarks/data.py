@@ -1,12 +1,17 @@
 """Text data: the first pass and reading from the store beside `datasets`, how they scale, and padding.
 
-Usage: python benchmarks/data.py TEXT [--pairs GSM8K.jsonl] [--rounds N] [--megabytes 50 500]
+Usage: python benchmarks/data.py TEXT [--pairs GSM8K.jsonl] [--rounds N] [--megabytes 10 100]
+
+No text repeats, since that would flatter our cache of words. Beside TEXT, which is prose, it takes code: each
+distinct line of the Python files that are installed.
 """
 
 import argparse
 import itertools
 import json
 import statistics
+import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -41,18 +46,27 @@ def config_of(path: Path, cache: str, **data: Any) -> RunConfig:
     return resolved(RunConfig(output_dir="unused", model=model, data=data, training={"batch_size": ROWS}))
 
 
-def write_data(text: Path, folder: Path, megabytes: float, *, repeat: bool) -> dict[str, Path]:
-    """Write the text as one file, and with each line that is not blank as a record.
+def distinct_code(megabytes: float) -> str:
+    """Return so much of the installed Python files, without any line that has come before."""
+    roots = (Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
+    lines: dict[str, None] = {}
+    size = 0
+    for path in (path for root in roots for path in sorted(root.rglob("*.py"))):
+        for line in path.read_text(encoding="utf-8", errors="ignore").splitlines(True):
+            if line not in lines and line.isascii() and line.rstrip("\n").isprintable():
+                lines[line], size = None, size + len(line)
+        if size >= megabytes * 1e6:
+            return "".join(lines)
+    sys.exit(f"The installed code has only {size / 1e6:.0f} MB of distinct lines. Ask for fewer megabytes.")
 
-    It is cut to the size or, with `repeat`, repeated to fill it. Repeats flatter the cache of words.
-    """
-    content = text.read_text(encoding="utf-8")[: int(megabytes * 1e6)]
-    copies = round(megabytes * 1e6 / len(content)) if repeat else 1
+
+def write_data(content: str, folder: Path, megabytes: float) -> dict[str, Path]:
+    """Write the start of a text as one file, and with each line that is not blank as a record."""
+    content = content[: int(megabytes * 1e6)]
     records = "".join(json.dumps({"text": line}) + "\n" for line in content.splitlines(True) if line.strip())
-    paths = {"One text file": folder / f"{megabytes}.txt", "JSONL": folder / f"{megabytes}.jsonl"}
-    for path, once in zip(paths.values(), (content, records), strict=True):
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(itertools.repeat(once, copies))
+    paths = {"One text file": folder / "data.txt", "JSONL": folder / "data.jsonl"}
+    for path, text in zip(paths.values(), (content, records), strict=True):
+        path.write_text(text, encoding="utf-8")
     return paths
 
 
@@ -90,7 +104,8 @@ def read_rate(batches: Callable[[], Iterable[Any]]) -> Callable[[], float]:
     return rate
 
 
-def compare(path: Path, name: str, rounds: int) -> None:
+def compare(path: Path, name: str, rounds: int, *, reads: bool) -> None:
+    """Time the first pass, and if it `reads`, batches from the store too."""
     import datasets
     from torch.utils.data import DataLoader
     from transformers import AutoTokenizer, default_data_collator
@@ -110,6 +125,8 @@ def compare(path: Path, name: str, rounds: int) -> None:
         "`datasets.map`, 2 processes": lambda: theirs_first(2),
     }
     show(f"{name}, first pass", interleave({"ours": lambda: ours_first(path), **first}, rounds))
+    if not reads:
+        return
     with tempfile.TemporaryDirectory() as cache:
         feed, rows = open_data(config_of(path, cache)).feed, mapped(path, cache, tokenizer, None)
         loaders = {
@@ -186,7 +203,7 @@ def main() -> None:
     parser.add_argument(
         "--compare-megabytes", type=float, default=20, help="the most of the text to compare on"
     )
-    parser.add_argument("--megabytes", type=float, nargs="*", default=[50, 500])
+    parser.add_argument("--megabytes", type=float, nargs="*", default=[10, 100])
     parser.add_argument("--scale", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.scale:
@@ -196,12 +213,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print_table("Work", "Million tokens/s", "Peer", "Its rate", "Ratio")
         if options.rounds:
-            paths = write_data(options.text, Path(folder), options.compare_megabytes, repeat=False)
-            for name, path in paths.items():
-                compare(path, name, options.rounds)
-        print_table("Data", "MB", "µs a token", "Private MB", "Resume at step 10, s", "At step 1,000,000, s")
+            prose, size = options.text.read_text(encoding="utf-8"), options.compare_megabytes
+            for name, path in write_data(prose, Path(folder), size).items():
+                compare(path, name, options.rounds, reads=True)
+            for name, path in write_data(distinct_code(size), Path(folder), size).items():
+                compare(path, f"{name} of code", options.rounds, reads=False)
+        print_table("Code", "MB", "µs a token", "Private MB", "Resume at step 10, s", "At step 1,000,000, s")
         for megabytes in options.megabytes:
-            for name, path in write_data(options.text, Path(folder), megabytes, repeat=True).items():
+            for name, path in write_data(distinct_code(megabytes), Path(folder), megabytes).items():
                 output, _ = run(__file__, path, "--scale")
                 print_row(name, f"{megabytes:g}", *json.loads(output))
                 path.unlink()

@@ -1,4 +1,4 @@
-"""A whole training step of RWKV-7, 6 x 256, through `unified-trainer train`: beside peers, and by length.
+"""A whole training step of RWKV-7, 6 x 256, through `unified-trainer train` on each backend, beside peers.
 
     python benchmarks/rwkv7_step.py tinyshakespeare.txt
 
@@ -32,7 +32,8 @@ PEERS = {
     "hf": "rwkv7-hf, batch 4",
 }
 PACKAGES = {"fla": "fla-core", "hf": "rwkv7-hf"}
-LENGTHS = (512, 1024, 2048, 4096, 8192)
+STEPS = 30
+LIMIT, TORCH = "The fp32 matrix products alone", "torch, fp32"
 
 
 class Measure(NamedTuple):
@@ -55,31 +56,22 @@ def ours(text: Path, steps: int, *overrides: str) -> Measure:
         return Measure(statistics.median(row["tokens_per_second"] for row in rows[2:]), peak)
 
 
-def beside_peers(text: Path, names: list[str], rounds: int) -> None:
+def compare(text: Path, names: list[str], backends: list[str], rounds: int) -> None:
     contenders = {PEERS[name]: partial(peer, name, text, 4 if name == "hf" else 7) for name in names}
-    for precision in ("fp32", "bf16") if has_bf16() else ("fp32",):
-        contenders[f"Ours, {precision}"] = partial(ours, text, 20, f"training.precision={precision}")
-    contenders["The fp32 matrix products alone"] = partial(peer, "products", text, 20)
+    contenders[LIMIT] = partial(peer, "products", text, STEPS)
+    for backend in ("torch", *backends):
+        contenders[f"{backend}, fp32"] = partial(ours, text, STEPS, f"backend={backend}")
+    if has_bf16():
+        contenders["torch, bf16"] = partial(ours, text, STEPS, "training.precision=bf16")
     results = interleave(contenders, rounds)
     rates = {name: [measure.rate for measure in own] for name, own in results.items()}
     fastest = max((PEERS[name] for name in names), key=lambda name: statistics.median(rates[name]))
-    print_table("Batch 8 x 128", "Tokens/s", "Ratio to the fastest peer", "Share of the limit", "Peak MiB")
+    columns = "Ratio to the fastest peer", "Share of the limit", "Ratio to torch"
+    print_table("Batch 8 x 128", "Tokens/s", *columns, "Peak MiB")
     for name, own in rates.items():
         peak = statistics.median(measure.peak_mib for measure in results[name])
-        ratios = (ratio(own, rates[other]) for other in (fastest, "The fp32 matrix products alone"))
+        ratios = (ratio(own, rates[other]) * (other != name) for other in (fastest, LIMIT, TORCH))
         print_row(name, f"{statistics.median(own):,.0f}", *ratios, f"{peak:,.0f}")
-
-
-def by_length(text: Path) -> None:
-    print_table(
-        "Length, batch 1", "Seconds a step", "Microseconds a token", "Peak MiB", "KiB a further token"
-    )
-    before = None
-    for length in LENGTHS:
-        rate, peak = ours(text, 5, "training.batch_size=1", f"data.seq_len={length}")
-        added = f"{(peak - before) * 1024 / (length / 2):.0f}" if before else ""
-        print_row(f"{length:,}", f"{length / rate:.2f}", f"{1e6 / rate:.0f}", f"{peak:,.0f}", added)
-        before = peak
 
 
 def main() -> None:
@@ -87,13 +79,16 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a text file of 100 kB or more")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=("peers", "lengths"))
+    parser.add_argument(
+        "--backends",
+        nargs="*",
+        choices=("lightning", "jax", "mlx"),
+        default=["jax", "mlx"],
+        help="beside torch",
+    )
     options = parser.parse_args()
-    print_heading("torch", *(PACKAGES[name] for name in options.peers if name in PACKAGES))
-    if options.only != "lengths":
-        beside_peers(options.text, options.peers, options.rounds)
-    if options.only != "peers":
-        by_length(options.text)
+    print_heading("torch", *options.backends, *(PACKAGES[name] for name in options.peers if name in PACKAGES))
+    compare(options.text, options.peers, options.backends, options.rounds)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,16 @@ A ratio is taken within a round; the table gives the median over the rounds, and
 """
 
 import argparse
+import os
 import statistics
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from report import (
     HERE,
+    describe_machine,
     has_bf16,
     interleave,
     parser_for,
@@ -36,10 +39,13 @@ PEERS = {
 }
 GROUPS = {
     "torch-fp32": ("transformers_trainer", "fp32", ("torch", "lightning", "jax", "kernels_alone")),
+    "torch-avx2": ("transformers_trainer", "fp32", ("torch", "kernels_alone")),
     "torch-bf16": ("transformers_trainer", "bf16", ("torch", "lightning")),
     "jax": ("keras_fit", "fp32", ("jax", "bare_jax")),
     "mlx": ("bare_mlx", "fp32", ("mlx",)),
 }
+AVX2_ALONE = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+"""Hides AVX-512 from torch, from its libraries, and so from our kernels."""
 
 
 @dataclass(frozen=True)
@@ -67,20 +73,24 @@ def time_peer(peer: str, precision: str, options: argparse.Namespace) -> Timing:
     return Timing.of([float(line.split()[2]) for line in output.splitlines() if line.startswith("window ")])
 
 
-def compare(peer: str, precision: str, backends: tuple[str, ...], options: argparse.Namespace) -> None:
+def compare(group: str, options: argparse.Namespace) -> None:
+    (peer, precision, backends), hides_avx512 = GROUPS[group], group == "torch-avx2"
     contenders = {
         name: partial(time_peer if name in PEERS else time_ours, name, precision, options)
         for name in (peer, *backends)
     }
-    timings = interleave(contenders, options.rounds)
+    with patch.dict(os.environ, AVX2_ALONE if hides_avx512 else {}):
+        timings = interleave(contenders, options.rounds)
     rates = {name: [timing.tokens_per_second for timing in own] for name, own in timings.items()}
+    limit = rates.get("kernels_alone")
     for name, own in rates.items():
         start = statistics.median(timing.compile_seconds for timing in timings[name])
         print_row(
             PEERS.get(name, name),
-            precision,
+            f"{precision}, AVX2" if hides_avx512 else precision,
             f"{statistics.median(own):,.0f}",
             ratio(own, rates[peer]) * (name != peer),
+            ratio(own, limit) if limit and name not in PEERS else "",
             f"{start:.0f}",
         )
 
@@ -94,10 +104,12 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our side")
     options = parser.parse_args()
     print_heading("torch", "lightning", "transformers", "jax", "keras", "mlx")
-    print_table("Trainer", "Precision", "Tokens/s", "Ratio to the peer above", "Compilation, s")
-    suited = [group for group in GROUPS if "bf16" not in group or has_bf16()]
-    for group in options.only or suited:
-        compare(*GROUPS[group], options)
+    print_table(
+        "Trainer", "Precision", "Tokens/s", "Ratio to the peer above", "Share of the limit", "Compilation, s"
+    )
+    unsuited = {"torch-bf16": not has_bf16(), "torch-avx2": "avx512f" not in describe_machine()}
+    for group in options.only or [group for group in GROUPS if not unsuited.get(group)]:
+        compare(group, options)
 
 
 if __name__ == "__main__":

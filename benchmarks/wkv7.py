@@ -19,7 +19,8 @@ from torch import Tensor
 
 from report import HERE, interleave, parser_for, print_heading, print_row, print_table, ratio
 from unified_trainer.kernels.compilers import HEAD_SIZES
-from unified_trainer.kernels.wkv7 import FAILED, TOLERANCES
+from unified_trainer.kernels.trial import FAILED
+from unified_trainer.kernels.wkv7 import TOLERANCES
 from unified_trainer.utils.allocator import tune_malloc
 from unified_trainer_torch.device import DTYPES, best_device, true_fp32
 from unified_trainer_torch.kernels import wkv7_operator, wkv7_paths
@@ -44,7 +45,7 @@ def check_paths(device: torch.device) -> bool:
             for size in HEAD_SIZES:
                 reason = wkv7_operator.why_unavailable(path, device, dtype, size)
                 error = 0.0 if reason else wkv7_paths.reference_error(path, device, dtype, size, tokens=200)
-                right &= error <= TOLERANCES[type_name(dtype)] and not (reason or "").startswith(FAILED)
+                right &= error <= TOLERANCES[type_name(dtype)] and FAILED not in (reason or "")
                 cells.append(reason or f"{error:.0e}")
             print_row(path, name, *cells)
     return right

@@ -144,8 +144,8 @@ def test_rwkv7_compresses_better_than_xz(folder):
 def test_the_rwkv7_benchmarks_measure_us_beside_the_peers(folder):
     operator = shell("python benchmarks/wkv7.py --rounds 1", folder, HALF_AN_HOUR)
     assert {"chunked", "fla-core"} <= set(re.findall(r"^\| (\S+) \| \d+\.\d \|", operator, re.MULTILINE))
-    command = "python benchmarks/rwkv7_step.py text.txt --rounds 1 --only peers --peers loop fla"
-    assert re.search(r"^\| Ours, fp32 \| [\d,]+ \| \d", shell(command, folder, HALF_AN_HOUR), re.MULTILINE)
+    command = "python benchmarks/rwkv7_step.py text.txt --rounds 1 --peers loop fla"
+    assert re.search(r"^\| torch, fp32 \| [\d,]+ \| \d", shell(command, folder, HALF_AN_HOUR), re.MULTILINE)
 
 
 def test_the_trainers_are_measured_beside_their_peers(folder):

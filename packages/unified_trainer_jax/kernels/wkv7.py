@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from unified_trainer.kernels import compilers
 from unified_trainer.kernels.build import load_library
-from unified_trainer.kernels.wkv7 import Choice, Wkv7, asked_path, choose, why_not_trusted
+from unified_trainer.kernels.wkv7 import Choice, Wkv7, asked_path, choose, why_no_kernel
 from unified_trainer.kernels.wkv7_reference import Wkv7Problem, reference_error
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
+from unified_trainer.models.wkv7 import MODEL_CHUNK, chunked_wkv7
 from unified_trainer_jax import device
 from unified_trainer_jax.kernels.ffi import JaxKernels
 
@@ -36,7 +36,7 @@ def run_path(
     """Return y and the last state, from fp32 to fp32. A kernel holds all but w and the state in `dtype`."""
     if path == "chunked":
         with jax.default_matmul_precision("highest"):
-            return chunked_wkv7(jnp, jax.lax.scan, jnp.arange(CHUNK), inputs, state, reset)
+            return chunked_wkv7(jnp, jax.lax.scan, jnp.arange(MODEL_CHUNK), inputs, state, reset)
     (r, w, *rest), kernels = inputs, kernels_of(path, jnp.dtype(dtype).name, state.shape[-1])
     y, state = kernels.apply(Wkv7(path), r.astype(dtype), w, *kernels.as_type(dtype, *rest), reset, state)
     return y.astype(jnp.float32), state
@@ -66,7 +66,7 @@ def why_unavailable(path: str, dtype: str, size: int) -> str | None:
         return None
     if path == "cpu" and dtype not in compilers.CPU_TYPES:
         return f"it does not take {dtype}"
-    return why_not_trusted(
+    return why_no_kernel(
         lambda: reference_error(functools.partial(solve, dtype, path), dtype, size), dtype, size
     )
 

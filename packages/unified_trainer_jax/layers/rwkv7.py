@@ -78,7 +78,7 @@ class TimeMix(_Recurrent):
         self, x: Array, v_first: Array | None, lookback: Lookback, cache: Cache | None, rngs: Rngs
     ) -> tuple[Array, Array]:
         before, matrix = (cache.shift("input", x), cache.state("matrix")) if cache else (None, None)
-        past = cache and fused.Past(before, matrix, cache.unless_padding)
+        past = fused.Past(before, matrix, cache.unless_padding) if cache else None
         if self._path() == "cpu":
             y, v_first, matrix = fused.time_mix(self._kernels(), self, x, v_first, lookback, past, rngs)
         else:

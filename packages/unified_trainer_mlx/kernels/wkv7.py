@@ -8,16 +8,16 @@ import numpy as np
 
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.kernels import compilers
-from unified_trainer.kernels.wkv7 import Choice, Wkv7, asked_path, choose, why_not_trusted
+from unified_trainer.kernels.wkv7 import Choice, Wkv7, asked_path, choose, why_no_kernel
 from unified_trainer.kernels.wkv7_reference import Wkv7Problem, reference_error
-from unified_trainer.models.wkv7 import CHUNK, chunked_wkv7
+from unified_trainer.models.wkv7 import MODEL_CHUNK, chunked_wkv7
 from unified_trainer.utils.dtypes import PRECISIONS
 from unified_trainer_mlx.kernels.eager import MlxKernels
 from unified_trainer_mlx.layers.scan import SCAN
 
 
 def chunked(inputs: Sequence[mx.array], state: mx.array, reset: mx.array | None) -> tuple[mx.array, mx.array]:
-    return chunked_wkv7(mx, SCAN, mx.arange(CHUNK), inputs, state, reset)
+    return chunked_wkv7(mx, SCAN, mx.arange(MODEL_CHUNK), inputs, state, reset)
 
 
 @functools.cache
@@ -49,18 +49,18 @@ def paths_here() -> list[str]:
 
 def why_unavailable(path: str, dtype: str, size: int) -> str | None:
     """Return why a path cannot run, or None. A kernel is built and checked against the reference."""
-    return None if path == "chunked" else _why_no_kernel(dtype, size)
+    return None if path == "chunked" else _try_kernel(dtype, size)
 
 
 @functools.cache
-def _why_no_kernel(dtype: str, size: int) -> str | None:
+def _try_kernel(dtype: str, size: int) -> str | None:
     if dtype not in compilers.CPU_TYPES:
         return f"it does not take {dtype}"
 
     def measure_error() -> float:
         return reference_error(functools.partial(solve, dtype, "cpu"), dtype, size)
 
-    return why_not_trusted(measure_error, dtype, size)
+    return why_no_kernel(measure_error, dtype, size)
 
 
 def select_path(dtype: str, size: int, obstacle: str | None = None) -> Choice:

@@ -54,7 +54,7 @@ class TimeMix(_Recurrent):
         state = cache or RecurrentState()
         before, state.last_input = state.last_input, x[:, -1:]
         if self.kernels:
-            past = cache and fused.Past(before, state.matrix)
+            past = fused.Past(before, state.matrix) if cache else None
             y, v_first, state.matrix = fused.time_mix(self.kernels, self, x, v_first, lookback, past)
             return y, v_first
 

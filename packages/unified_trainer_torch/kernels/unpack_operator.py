@@ -3,14 +3,13 @@
 import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unified_trainer.kernels.build import Unavailable
+from unified_trainer.kernels.trial import why_not_trusted
 from unified_trainer.utils.installation import pip_command
 from unified_trainer_torch.kernels.unpack_paths import PATHS, Packing, format_of, is_exact
 
@@ -67,12 +66,4 @@ def after_trial(path: str, trial: Callable[[], bool]) -> Choice:
 def _why_unavailable(path: str, trial: Callable[[], bool]) -> str | None:
     if path == "triton" and find_spec("triton") is None:
         return f"Triton is not installed. Run `{pip_command('install', 'triton')}`"
-    try:
-        # A new thread has none of the caller's hooks, modes and transforms.
-        with ThreadPoolExecutor(1) as thread:
-            passed = thread.submit(trial).result()
-    except Unavailable as reason:
-        return str(reason)
-    except Exception as failure:  # A compiler or a driver can raise anything.
-        return f"{_NAMES[path]} failed its trial: {type(failure).__name__}: {str(failure).strip()[:300]}"
-    return None if passed else f"{_NAMES[path]} failed its trial: it gives other numbers"
+    return why_not_trusted(_NAMES[path], lambda: None if trial() else "it gives other numbers")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from unified_trainer.kernels.wkv7 import Choice, asked_path, choose, why_not_trusted
+from unified_trainer.kernels.wkv7 import Choice, asked_path, choose, why_no_kernel
 from unified_trainer.models.wkv7 import MAX_W
 from unified_trainer.utils.installation import pip_command
 from unified_trainer_torch.kernels.native import type_name
@@ -114,4 +114,4 @@ def why_unavailable(
         return f"Triton is not installed. Run `{pip_command('install', 'triton')}`"
     if path == "triton" and device.type == "cuda" and size == 128 and dtype != torch.bfloat16:
         return f"at head size {size}, only bf16 fits its shared memory"
-    return why_not_trusted(lambda: reference_error(path, device, dtype, size), type_name(dtype), size)
+    return why_no_kernel(lambda: reference_error(path, device, dtype, size), type_name(dtype), size)

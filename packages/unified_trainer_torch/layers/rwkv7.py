@@ -75,7 +75,7 @@ class TimeMix(_Recurrent):
         state = cache or RecurrentState()
         before, state.last_input = state.last_input, x[:, -1:]
         if kernels := _kernels_for(x, self.head_size):
-            past = cache and fused.Past(before, state.matrix)
+            past = fused.Past(before, state.matrix) if cache else None
             y, v_first, state.matrix = fused.time_mix(kernels, self, x, v_first, lookback, past)
             return y, v_first
 

@@ -4,13 +4,12 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unified_trainer.kernels.build import Unavailable
 from unified_trainer.kernels.compilers import HEAD_SIZES
 from unified_trainer.kernels.operators import Arrays, Kernels, Result, like
+from unified_trainer.kernels.trial import FAILED, why_not_trusted
 from unified_trainer.kernels.wkv7_reference import Wkv7Path
 from unified_trainer.utils.errors import InputError, suggest
 
@@ -24,7 +23,6 @@ PATHS = {
 }
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 3e-2}
 """The limits for the largest error in a tensor, over its largest value."""
-FAILED = "it failed its trial"
 
 log_once = functools.cache(logging.getLogger(__name__).log)
 
@@ -104,23 +102,20 @@ def paths_to_check(
     """Return each path for `doctor --check`, also one that failed its trial, or else why it cannot run."""
     reasons = {path: why_unavailable(path) for path in paths}
     return {
-        path: reason if reason and not reason.startswith(FAILED) else functools.partial(solve, path)
+        path: reason if reason and FAILED not in reason else functools.partial(solve, path)
         for path, reason in reasons.items()
     }
 
 
-def why_not_trusted(measure_error: Callable[[], float], dtype: str, size: int) -> str | None:
+def why_no_kernel(measure_error: Callable[[], float], dtype: str, size: int) -> str | None:
     """Return why a kernel cannot be used, or None. `measure_error` builds it, and tries it."""
     if size not in HEAD_SIZES:
         return f"it takes head sizes of {', '.join(map(str, HEAD_SIZES))}, and not {size}"
     if dtype not in TOLERANCES:
         return f"it does not take {dtype}"
-    try:
-        # A new thread has none of the caller's hooks, modes and transforms.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(measure_error).result()
-    except Unavailable as reason:
-        return str(reason)
-    except Exception as failure:  # A compiler or a driver can raise anything.
-        return f"{FAILED}: {type(failure).__name__}: {str(failure).strip()[:300]}"
-    return None if error <= TOLERANCES[dtype] else f"{FAILED}: it is off the reference by {error:.1e}"
+
+    def find_fault() -> str | None:
+        error = measure_error()
+        return None if error <= TOLERANCES[dtype] else f"it is off the reference by {error:.1e}"
+
+    return why_not_trusted("it", find_fault)

@@ -11,7 +11,7 @@ K = k e^-c, B = b e^-c and V = v, the whole chunk is a few matrix products:
     Y = R S^T + upto(R B^T) U + upto(R K^T) V
     S' = (S + U^T B + V^T K) diag(e^c of the last step)
 
-`upto` keeps the lower triangle, and `before` that without its diagonal. Only the terms in S go chunk by
+`upto` keeps the lower triangle, and `before` that without its diagonal. Only U and S go chunk by
 chunk. A reset cuts the pairs of steps that it parts.
 """
 
@@ -24,7 +24,9 @@ from unified_trainer.models.chunks import transposed as _t
 
 CHUNK = 16
 MAX_W = 1.0
-"""Up to this w, e^-c stays below 1e19, far inside fp32. The model's w is below -0.5."""
+"""Up to this w, e^-c stays below 1e19 in such a chunk, far inside fp32."""
+MODEL_CHUNK = 32
+"""The model's w is below -0.5, which allows longer chunks. They take about as long, in far fewer operations."""
 
 
 @dataclass
@@ -45,7 +47,7 @@ def token_shift(xp: Any, x: Array, before: Array | None, reset: Array | None) ->
 def chunked_wkv7(
     xp: Any, scan: Scan, steps: Array, inputs: Sequence[Array], state: Array, reset: Array | None
 ) -> tuple[Array, Array]:
-    """Return y and the last state. `xp` is the framework's array module, and `steps` its `arange(CHUNK)`.
+    """Return y and the last state. `xp` is the framework's array module, and `steps` its `arange` of a chunk.
 
     `inputs` are r, w, k, v, a and b, as [rows, tokens, heads, head size] and of the state's type.
     `reset` is [rows, tokens], and true where a step starts from a zero state.
@@ -56,14 +58,14 @@ def chunked_wkv7(
         r, d, k, v, a, b = (x[:, 0, :, None] for x in (r, xp.exp(-xp.exp(w)), k, v, a, b))
         state = state * d + (state @ _t(a)) * b + _t(v) * k
         return (r @ _t(state)).swapaxes(1, 2), state
-    r, log_decay, k, v, a, b = (in_chunks(xp, x, CHUNK) for x in (r, -xp.exp(w), k, v, a, b))
+    r, log_decay, k, v, a, b = (in_chunks(xp, x, len(steps)) for x in (r, -xp.exp(w), k, v, a, b))
     c = xp.cumsum(log_decay, -2)
     growth, decay = xp.exp(-c), xp.exp(c[..., -1:, :])
     r, a, k, b = r * xp.exp(c), a * xp.exp(c - log_decay), k * growth, b * growth
 
     upto, before = steps[:, None] >= steps, steps[:, None] > steps
     if reset is not None:
-        document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, CHUNK), -2)
+        document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, len(steps)), -2)
         same = document == _t(document)
         upto, before = upto & same, before & same
     ab, ak, rb, rk = (a @ _t(b)) * before, (a @ _t(k)) * before, (r @ _t(b)) * upto, (r @ _t(k)) * upto
@@ -74,10 +76,10 @@ def chunked_wkv7(
     inverse = invert(ab, steps)
 
     def advance(state: Array, chunk: Sequence[Array]) -> tuple[Array, tuple[Array, Array]]:
-        r, a, u_local, b, k, v, decay = chunk
+        a, u_local, v, b_and_k, decay = chunk
         u = a @ _t(state) + u_local
-        return state * decay + _t(u) @ b + _t(v) @ k, (r @ _t(state), u)
+        return state * decay + _t(xp.concatenate([u, v], -2)) @ b_and_k, (state, u)
 
-    state, (y, u) = scan(advance, state, (r, inverse @ a, inverse @ ak @ v, b, k, v, decay))
-    y = y + rb @ u + rk @ v
-    return from_chunks(y, tokens), state
+    chunks = inverse @ a, inverse @ ak @ v, v, xp.concatenate([b, k], -2), decay
+    state, (starts, u) = scan(advance, state, chunks)
+    return from_chunks(r @ _t(starts) + rb @ u + rk @ v, tokens), state

@@ -1,5 +1,5 @@
 # Train an RWKV-7 on bytes. Any field can be overridden after the file's name, as in `data.train=book.txt`.
-backend: auto               # all four train it; torch has the kernels, and is the fastest
+backend: auto               # all four train it
 output_dir: runs/rwkv       # afterwards: unified-trainer compress runs/rwkv IN OUT
 
 model:
