@@ -73,7 +73,7 @@ def _present(arrays: Arrays) -> list[mx.array]:
     return [x for x in arrays if x is not None]
 
 
-def _in_places_of(arrays: Arrays, others: Sequence[mx.array]) -> Arrays:
+def _in_places_of(arrays: Arrays, others: Any) -> Arrays:
     """Undo `_present`, with other arrays."""
     following = iter(others)
     return [None if x is None else next(following) for x in arrays]

@@ -60,5 +60,5 @@ class Kernels(ABC):
     def cast(self, x: Array, dtype: Any) -> Array:
         """Return an array, or the value of a module's parameter, in a type."""
 
-    def as_type(self, dtype: Any, *arrays: Array | None) -> list[Array | None]:
+    def as_type(self, dtype: Any, *arrays: Array | None) -> list[Any]:
         return [None if x is None else self.cast(x, dtype) for x in arrays]

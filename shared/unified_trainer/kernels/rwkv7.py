@@ -115,7 +115,7 @@ def time_mix(
     lookback: Lookback,
     past: Past | None,
     *extra: Any,
-) -> tuple[Array, Array, Array | None]:
+) -> tuple[Array, Array, Array]:
     """Return the layer's output, the first layer's values, and, with a `past`, the last state.
 
     The projections also get the `extra` arguments.

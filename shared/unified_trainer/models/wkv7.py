@@ -26,7 +26,7 @@ CHUNK = 16
 MAX_W = 1.0
 """Up to this w, e^-c stays below 1e19 in such a chunk, far inside fp32."""
 MODEL_CHUNK = 32
-"""The model's w is below -0.5, which allows longer chunks. They take about as long, in far fewer operations."""
+"""The model's w is below -0.5, which allows longer chunks. They take as long, in far fewer operations."""
 
 
 @dataclass
