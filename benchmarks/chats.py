@@ -15,8 +15,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from report import interleave, parser_for, print_heading, print_row, print_table, ratio
 from unified_trainer import RunConfig
-from unified_trainer.jobs.resolve import resolved
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.opening import open_data
+from unified_trainer.jobs.resolve.config import resolved
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Chat = list[dict[str, str]]

@@ -31,9 +31,9 @@ from report import (
 )
 from unified_trainer import RunConfig
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.resolve import resolved
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.data.opening import open_data
+from unified_trainer.jobs.resolve.config import resolved
 from unified_trainer_hf import tokenizer as our_tokenizer
 
 TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

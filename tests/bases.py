@@ -17,8 +17,8 @@ from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import load_config
 from unified_trainer.data.order import Position
 from unified_trainer.engine.recipe import INFERENCE
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.model_loading import language_engine, load_engine, load_language_model
-from unified_trainer.jobs.run_data import open_data
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.plugins.backends import find_backend
 

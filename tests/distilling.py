@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from bases import in_transformers
 from unified_trainer import load_config, load_weights
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.opening import open_data
 
 
 def plain_steps(config, student, teacher, temperature, next_token_weight):

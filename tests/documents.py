@@ -4,9 +4,9 @@ import itertools
 import json
 
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.resolve import resolve_config
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.data.opening import open_data
+from unified_trainer.jobs.resolve.config import resolve_config
 
 
 def write_jsonl(path, records):

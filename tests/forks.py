@@ -10,7 +10,7 @@ from support import DEADLINE
 from unified_trainer import train
 from unified_trainer.distributed.world import RENDEZVOUS
 
-PRELOADED = ["unified_trainer.jobs.train", "pytest", "unified_trainer_torch.sharded", "torch._dynamo"]
+PRELOADED = ["unified_trainer.jobs.train.train", "pytest", "unified_trainer_torch.sharded", "torch._dynamo"]
 """The server starts at the first call. A file of tests may add to this as it is imported."""
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 from safetensors.numpy import save_file
 
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.models import FAMILIES
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer_hf.models.tensor_names import TensorNames

@@ -8,9 +8,9 @@ import numpy as np
 
 from unified_trainer import load_config, train
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.given_data import with_data
-from unified_trainer.jobs.resolve import resolved
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.given import with_data
+from unified_trainer.jobs.data.opening import open_data
+from unified_trainer.jobs.resolve.config import resolved
 
 SUMS = [(f"{a} + {b} ≟", f"It is {a + b}.") for a in range(6) for b in range(5)]
 PAIRS = [{"question": question, "answer": answer} for question, answer in SUMS]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Bits
 
 from bases import BASES, IDS, NEWER_BASES, WITH_IMAGES, edit_json, save_base
 from toy_tokenizer import byte_pairs
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 MLX_FAMILIES = [name for name in [*BASES, *NEWER_BASES, *WITH_IMAGES] if name != "gpt2-untied"]
 """mlx-lm's GPT-2 is always tied."""

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from adapters import LORA, in_peft
 from bases import in_transformers, our_logits, their_logits
 from quantized_bases import mlx_lm_logits, mlx_without_compiler
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.loading import open_model
 
 CLOSE = {"rtol": 0, "atol": 2e-4}

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.opening import open_data
 
 
 def _llama(model):

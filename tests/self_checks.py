@@ -26,7 +26,7 @@ def joined(*given):
 ShuffledFeed.step_batches = joined
 """
 LOST_MOMENTS = """
-from unified_trainer.jobs import start
+from unified_trainer.jobs.train import start
 right = start.restore_state
 start.restore_state = lambda engine, source, groups, load: right(engine, source, [], load)
 """
@@ -60,7 +60,7 @@ def sharper(self, xp, chunk):
 Distillation.per_token = sharper
 """
 MOVING_REFERENCE = """
-from unified_trainer.jobs import run_objective
+from unified_trainer.jobs.train import objective as run_objective
 right = run_objective._Sampling.connect
 def connect(self, engine):
     right(self, engine)

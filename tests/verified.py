@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.utils.errors import RunError
 
 LORA = "model.lora={rank: 4}"

@@ -6,11 +6,11 @@ The names in `__all__` are the public interface. Every submodule is private to t
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.dataflow.pipeline import Data
 from unified_trainer.dataflow.profiles import Dataflow
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export_call import export
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.call import export
 from unified_trainer.jobs.generate import generate
-from unified_trainer.jobs.resolve import load_config
-from unified_trainer.jobs.train import TrainResult, train
+from unified_trainer.jobs.resolve.config import load_config
+from unified_trainer.jobs.train.train import TrainResult, train
 from unified_trainer.model_io.loading import load_weights
 from unified_trainer.utils.errors import DataflowError, InputError, Interrupted, RunError
 

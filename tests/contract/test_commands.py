@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import FIXTURES, cli, cross_entropy, write_text
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import open_model

@@ -7,7 +7,7 @@ import pytest
 from own_code import OwnRuns
 from support import ROOT, cli, snapshot
 from unified_trainer import InputError, load_weights
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 
 ROWS = ("training.batch_size=6", "data.validation_fraction=0.2")
 

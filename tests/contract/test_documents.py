@@ -3,7 +3,7 @@
 import pytest
 
 from documents import texts, write_jsonl
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 
 WORDS = ["the loom", "weaves a long red thread at dawn.", "a", "red", "at dawn the", "long", "thread"]
 

@@ -10,9 +10,9 @@ from support import write_text
 from unified_trainer import InputError
 from unified_trainer.config.changes import check_resume
 from unified_trainer.engine.device import DeviceInfo
-from unified_trainer.jobs.dry_run import dry_run
-from unified_trainer.jobs.memory_check import MemoryCheck
-from unified_trainer.jobs.memory_sizes import ModelSizes
+from unified_trainer.jobs.memory.check import MemoryCheck
+from unified_trainer.jobs.memory.sizes import ModelSizes
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.plugins.backends import find_backend
 
 GIB = 2**30

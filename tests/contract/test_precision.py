@@ -8,7 +8,7 @@ from own_code import OwnRuns
 from support import FIXTURES
 from unified_trainer import load_config, train
 from unified_trainer.engine.device import DeviceInfo
-from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.plugins.backends import find_backend
 
 H100, T4 = DeviceInfo("cuda", 80 << 30, has_bf16=True), DeviceInfo("cuda", 15 << 30)

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from support import write_text
 from unified_trainer import load_config, load_weights, train
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(runs, backend):

@@ -9,7 +9,7 @@ import pytest
 
 from in_memory import PAIRS, Diary, settings
 from unified_trainer import InputError, load_config, train
-from unified_trainer.jobs.callbacks import Callbacks
+from unified_trainer.jobs.train.callbacks import Callbacks
 
 ROW = {"step": 1, "loss": 2.0}
 

@@ -16,7 +16,7 @@ from unified_trainer.checkpoint.folder import Checkpoint
 from unified_trainer.checkpoint.manifest import RunState, write_manifest
 from unified_trainer.checkpoint.run_folder import RunFolder
 from unified_trainer.checkpoint.writer import CheckpointWriter, WriteOptions
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.loggers.starts import read_starts, record_start
 from unified_trainer.utils.files import sync
 

@@ -19,7 +19,7 @@ from unified_trainer.config.files import config_as_yaml
 from unified_trainer.data.order import Position
 from unified_trainer.data.packing.bins import collate_rows, pack_tightly
 from unified_trainer.data.tokenizing.fim import Augmenter, Sentinels
-from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.data.describe import describe_data
 
 PAIRS = {"prompt_field": "q", "response_field": "a"}
 

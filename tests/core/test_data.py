@@ -15,7 +15,7 @@ from unified_trainer.data.feed import ShuffledFeed
 from unified_trainer.data.order import Position, shuffled_rows
 from unified_trainer.data.packing.windows import Windows
 from unified_trainer.data.text_store import open_text
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.models.parameter import Parameter
 from unified_trainer.utils.prefetch import prefetch
 from unified_trainer.utils.seeds import derive_seed

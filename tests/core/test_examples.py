@@ -7,9 +7,9 @@ import pytest
 from documents import config_of, draws, opened, stored, texts, write_jsonl
 from unified_trainer import InputError
 from unified_trainer.config.changes import check_resume
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.resolve import resolve_config
-from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.resolve.config import resolve_config
+from unified_trainer.jobs.resolve.data import resolve_data_defaults
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import pytest
 
 from in_memory import LAYOUTS, PAIRS, rows_of, rows_of_file, settings, write_jsonl
 from unified_trainer import InputError, load_config, train
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.dry_run import dry_run
-from unified_trainer.jobs.given_data import with_data
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.data.given import with_data
+from unified_trainer.jobs.train.dry_run import dry_run
 
 YAML = "output_dir: runs/a\nseed: 3\nmodel: {layers: 1, width: 16, heads: 2}\ndata: {train: [a.txt, b.txt]}\n"
 VALUES = {

@@ -12,7 +12,7 @@ from unified_trainer import InputError, load_config
 from unified_trainer.checkpoint.locate import config_to_continue
 from unified_trainer.engine.long_rows import chunk_width
 from unified_trainer.engine.targets import unshared
-from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve.data import resolve_data_defaults
 from unified_trainer.objectives.replies import ReplyBatcher, Row
 
 

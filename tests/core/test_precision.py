@@ -7,7 +7,7 @@ from unified_trainer.config.schema import TrainingConfig
 from unified_trainer.distributed.world import World
 from unified_trainer.engine.device import DeviceInfo
 from unified_trainer.engine.recipe import Recipe
-from unified_trainer.jobs.resolve_precision import choose_precision, keep_precision
+from unified_trainer.jobs.resolve.precision import choose_precision, keep_precision
 
 H100, T4 = DeviceInfo("cuda", 80 << 30, has_bf16=True), DeviceInfo("cuda", 15 << 30)
 AUTO = "training.precision=auto"

@@ -7,7 +7,7 @@ import pytest
 from golden import WEIGHTS_FILE
 from support import run_python
 from unified_trainer import InputError, RunConfig, load_config, train
-from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.resolve.config import resolved
 
 WATCHED = """
 import os, sys

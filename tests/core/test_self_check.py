@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from golden import OPERATOR
 from unified_trainer.data.order import Position
 from unified_trainer.engine.targets import SHARED
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.self_check import training
 from unified_trainer.jobs.self_check.cases import CASES, MODELS, WKV7, Case, select
 from unified_trainer.jobs.self_check.objectives import made_comparable

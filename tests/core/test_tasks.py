@@ -22,7 +22,7 @@ from unified_trainer.evaluation.metrics import Answer, Metric, exact_match, last
 from unified_trainer.evaluation.tasks import Task, summarize
 from unified_trainer.generation.prompts import Prompter
 from unified_trainer.generation.records import PromptReader
-from unified_trainer.jobs.prediction_file import prediction_file
+from unified_trainer.jobs.evaluate.prediction_file import prediction_file
 
 RUN = FIXTURES / "v1" / "run"
 ASKED, REPLY = {"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "Low."}

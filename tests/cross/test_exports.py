@@ -17,7 +17,7 @@ peft = pytest.importorskip("peft")
 from bases import IDS, edit_json, enliven, in_transformers, our_logits, save_published, their_logits
 from support import FIXTURES
 from toy_tokenizer import CHATML, byte_pairs
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.utils.errors import InputError, RunError
 
 CLOSE = {"rtol": 0, "atol": 1e-4}

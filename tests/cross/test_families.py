@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText
 from bases import IDS, NEWER_BASES, WITH_IMAGES, in_transformers, our_logits, their_logits, trainable_engine
 from decoding import decoded_logits
 from reference import logits_and_loss
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.loggers.mfu import training_flops
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError

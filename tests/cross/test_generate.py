@@ -22,7 +22,7 @@ from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer.cli import app
 from unified_trainer.generation.sampling import Draw, Sampler
 from unified_trainer.generation.stops import Ending, TextStream
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError
 

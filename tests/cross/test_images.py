@@ -11,9 +11,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Con
 from loader_kit import chat, save_processor, write_samples
 from support import Runs
 from unified_trainer import load_config, train
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError
 

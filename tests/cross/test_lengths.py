@@ -6,7 +6,7 @@ from kits import shuffled_batches
 from own_code import OwnRuns
 from support import Runs
 from unified_trainer import InputError, load_config, train
-from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.train.dry_run import dry_run
 
 RATIO = "optimizer={schedule: linear, warmup_ratio: 0.2}"
 

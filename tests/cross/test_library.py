@@ -15,11 +15,11 @@ import objective_runs
 from decoding import all_logits
 from support import Runs, random_batch
 from unified_trainer import load_config, train
-from unified_trainer.jobs.dry_run import dry_run
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.model_loading import load_engine
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 

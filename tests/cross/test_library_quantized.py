@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from bases import FineTunes, enliven, in_transformers, our_logits, their_logits
 from support import random_batch
 from unified_trainer import load_config
-from unified_trainer.jobs.export import export
-from unified_trainer.jobs.memory_sizes import ModelSizes
+from unified_trainer.jobs.export.export import export
+from unified_trainer.jobs.memory.sizes import ModelSizes
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.utils.errors import InputError

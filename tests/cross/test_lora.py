@@ -17,7 +17,7 @@ from bases import IDS, in_transformers, our_logits, their_logits
 from support import FIXTURES, snapshot
 from toy_tokenizer import CHATML
 from unified_trainer import load_config, load_weights, train
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.loading import LoadOptions
 from unified_trainer.utils.errors import InputError
 

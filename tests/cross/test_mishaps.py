@@ -7,8 +7,8 @@ import pytest
 from support import Runs, flip_a_byte, snapshot, write_text
 from unified_trainer import InputError, RunError
 from unified_trainer.data.order import Position
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.quick_start import prepare_demo
-from unified_trainer.jobs.run_data import open_data
 from unified_trainer.loggers.files import read_rows
 from unified_trainer.loggers.progress import ProgressLogger
 from unified_trainer.loggers.recorder import RunRecorder

@@ -21,7 +21,7 @@ from quantized_runs import (
     trained_by_mlx_lm,
 )
 from toy_tokenizer import CHATML
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 

@@ -12,8 +12,8 @@ pytest.importorskip("peft")
 
 from adapters import CLOSE, LORA, assert_relay_is_unbroken, in_peft, save_adapter, with_adapter
 from bases import NEWER_BASES, WITH_IMAGES, edit_json, in_transformers, our_logits, their_logits
-from unified_trainer.jobs.export import export
-from unified_trainer.jobs.memory_sizes import ModelSizes, count
+from unified_trainer.jobs.export.export import export
+from unified_trainer.jobs.memory.sizes import ModelSizes, count
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 

@@ -13,11 +13,11 @@ from bases import BASES, IDS, in_transformers, our_logits, their_logits
 from decoding import decoded_logits
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import RunConfig, load_weights
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.model_loading import load_engine
-from unified_trainer.jobs.resolve import resolved
+from unified_trainer.jobs.resolve.config import resolved
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.utils.errors import InputError
 

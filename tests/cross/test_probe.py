@@ -13,7 +13,7 @@ from probed_ports import ProbedRuns
 from support import FIXTURES, snapshot
 from unified_trainer import InputError, load_config, train
 from unified_trainer.cli import app
-from unified_trainer.jobs.probe import Prober
+from unified_trainer.jobs.train.probe import Prober
 
 WRONG = "model.custom.torch.model=probed_ports:ChannelsFirst"
 NOISY = [f"model.custom.{name}.loss=probed_ports:noisy_{name}_loss" for name in ("torch", "jax", "mlx")]
@@ -75,7 +75,7 @@ def losses(kind):
 
 
 def test_a_wrong_port_cannot_hide_in_its_own_noise(own, monkeypatch):
-    monkeypatch.setattr("unified_trainer.jobs.handover.DEVIATIONS", 1000)
+    monkeypatch.setattr("unified_trainer.jobs.train.handover.DEVIATIONS", 1000)
     settings = (*losses("loud"), "training.max_steps=30")
     own.train("run", *settings, "backend=mlx", stop_at=28)
     assert own.train("run", *settings, "backend=torch", stop_at=29).step == 29

@@ -15,7 +15,7 @@ from adapters import CLOSE, LORA, assert_relay_is_unbroken
 from bases import in_transformers, our_logits, save_published, their_logits
 from support import cli
 from unified_trainer import load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.parity import compare_backends
 from unified_trainer.utils.errors import InputError
 

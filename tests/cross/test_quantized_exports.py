@@ -14,7 +14,7 @@ from adapters import LORA, in_peft
 from bases import IDS, in_transformers, our_logits, their_logits
 from quantized_bases import by_bitsandbytes, by_compressed_tensors, by_mlx_lm
 from quantized_runs import CLOSE
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.loading import LoadOptions, open_model
 from unified_trainer.utils.errors import InputError
 

@@ -26,7 +26,7 @@ from quantized_bases import (
 )
 from quantized_runs import CLOSE, assert_reads_as_mlx_lm
 from unified_trainer import load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.loading import open_model
 
 

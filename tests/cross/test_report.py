@@ -13,7 +13,7 @@ import pytest
 
 from support import DEADLINE, FIXTURES, snapshot
 from unified_trainer import InputError, load_config, load_weights
-from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.report.page import color_of, downsample, write_report
 from unified_trainer.report.reading import Mark, Series, read_folder
 

@@ -10,7 +10,7 @@ import pytest
 from support import FIXTURES, Runs, cli, snapshot
 from unified_trainer import InputError, load_config, load_weights, train
 from unified_trainer.checkpoint import pins
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 ONE = "checkpoint={save_steps: 2, save_total_limit: 1}"
 

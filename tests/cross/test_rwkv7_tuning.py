@@ -18,9 +18,9 @@ from support import FIXTURES, cross_entropy, lively_weights
 from unified_trainer import InputError, evaluate, export, load_config, load_weights, train
 from unified_trainer.generation.stops import TextStream
 from unified_trainer.jobs.compress import code_file
-from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.data.describe import describe_data
 from unified_trainer.jobs.prompting import prompter_of
-from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve.data import resolve_data_defaults
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.models import RWKV7Config
 

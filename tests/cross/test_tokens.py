@@ -15,7 +15,7 @@ from adapters import CLOSE, LORA, in_peft
 from bases import WITH_IMAGES, in_transformers, our_logits, their_logits
 from toy_tokenizer import PLAIN, byte_pairs
 from unified_trainer import load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.utils.errors import InputError
 

@@ -20,7 +20,7 @@ from support import (
     write_text,
 )
 from unified_trainer import load_config, load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 
 

@@ -14,9 +14,10 @@ from bases import FineTunes, edit_json, in_transformers, save_published
 from golden import WEIGHTS_FILE
 from support import snapshot, write_text
 from toy_tokenizer import byte_pairs
-from unified_trainer.jobs import export_cost, export_engines
-from unified_trainer.jobs.export import export
-from unified_trainer.jobs.memory import Limit
+from unified_trainer.jobs.export import cost as export_cost
+from unified_trainer.jobs.export import engines as export_engines
+from unified_trainer.jobs.export.export import export
+from unified_trainer.jobs.memory.host import Limit
 from unified_trainer.utils.errors import InputError
 from verified import LORA, OTHER_TEMPLATE, RIGHT, WRONG, verified
 

@@ -14,8 +14,8 @@ from objective_runs import overrides, write_pairs, write_prompts
 from support import FIXTURES, Runs, snapshot
 from unified_trainer import InputError, Interrupted, evaluate, generate, load_config, train
 from unified_trainer.generation.prompts import Prompter
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.dry_run import dry_run
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.loggers.files import SAMPLES, read_rows
 from unified_trainer.objectives.pairs import Pairs
 from unified_trainer.objectives.replies import ReplyBatcher
@@ -88,7 +88,7 @@ def test_a_pause_during_the_references_pass_keeps_its_scores(runs, monkeypatch, 
 def test_scores_that_took_long_are_saved_with_the_first_step(runs, monkeypatch):
     settings = overrides(runs, "dpo", "checkpoint.save_steps=4", "training.log_interval=4")
     runs.train("quick", *settings)
-    monkeypatch.setattr("unified_trainer.jobs.run_objective._LONG_SCORING_SECONDS", 0)
+    monkeypatch.setattr("unified_trainer.jobs.train.objective._LONG_SCORING_SECONDS", 0)
     runs.train("long", *settings)
     assert (runs.saved("quick"), runs.saved("long")) == ([4], [1, 4])
 

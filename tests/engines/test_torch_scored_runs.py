@@ -12,8 +12,8 @@ from scoring import OFTEN, SAMPLES, samples_of, tasks_setting, write_task
 from support import Runs
 from unified_trainer import InputError, load_config, train
 from unified_trainer.generation.batching import BatchGenerator
-from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.generate import generate
+from unified_trainer.jobs.train.dry_run import dry_run
 from unified_trainer.utils.errors import RunError
 
 SCRIPTED, EACH_STEP = "scoring:scripted", "evaluation.eval_steps=1"

@@ -14,9 +14,9 @@ from support import FIXTURES, cli, snapshot, write_text
 from toy_tokenizer import MARKERS, NO_END_OF_TURN, PLAIN, byte_pairs
 from unified_trainer import InputError, load_config, train
 from unified_trainer.generation.batching import BatchGenerator
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 
 pytestmark = pytest.mark.skipif(not find_spec("mlx"), reason="needs the mlx extra")

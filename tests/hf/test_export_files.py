@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 transformers = pytest.importorskip("transformers")
 
 from support import FIXTURES
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType, GGUFReader
 from gguf_models import MODELS, edited, save_model, to_gguf
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import load_config, train
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.loading import LoadOptions, load_weights, open_model
 from unified_trainer.models import FAMILIES

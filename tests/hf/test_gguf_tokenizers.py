@@ -27,7 +27,7 @@ from tokenizer_kinds import (
 )
 from unified_trainer import InputError, load_config, train
 from unified_trainer.data.tokenizing.loading import load_tokenizer
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer_hf.gguf.tokenizer_reading import tokenizer_files
 from unified_trainer_hf.gguf.tokenizer_writing import tokenizer_metadata
 from unified_trainer_hf.tokenizer import from_files

@@ -15,7 +15,7 @@ pytest.importorskip("huggingface_hub")
 
 from support import FIXTURES, cli, flip_a_byte
 from unified_trainer.data.readers.files import is_hub_name
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 NAME = "loom/tiny"
 

@@ -11,7 +11,7 @@ from documents import config_of, opened, shown_with, stored, texts, write_jsonl
 from support import cli
 from toy_tokenizer import byte_pairs
 from unified_trainer import InputError, load_config
-from unified_trainer.jobs.data import describe_data
+from unified_trainer.jobs.data.describe import describe_data
 
 TOY = {"tokenizer": "toy", "seq_len": 256}
 shown = shown_with(**TOY)

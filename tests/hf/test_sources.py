@@ -19,9 +19,9 @@ from support import snapshot
 from toy_tokenizer import CHATML, byte_pairs
 from unified_trainer import InputError, train
 from unified_trainer.data.order import Position
-from unified_trainer.jobs.data import describe_data
-from unified_trainer.jobs.evaluate import evaluate
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.data.describe import describe_data
+from unified_trainer.jobs.evaluate.evaluate import evaluate
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer_hf import fast_encoding
 

@@ -12,7 +12,7 @@ from gguf_models import edited, save_model, to_gguf
 from llama_cpp_logits import llama_cpp_logits
 from support import snapshot
 from toy_tokenizer import CHATML
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer_hf.consumers import llama_cpp
 from verified import LORA, RIGHT, WRONG, verified
 

@@ -12,8 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from support import FIXTURES, Runs, snapshot, write_text
 from unified_trainer import InputError, RunError, load_config, load_weights, train
-from unified_trainer.jobs.dry_run import dry_run
-from unified_trainer.jobs.saving import RunSaver
+from unified_trainer.jobs.train.dry_run import dry_run
+from unified_trainer.jobs.train.saving import RunSaver
 
 ONE = ("backend=torch", "checkpoint={save_steps: 2, save_total_limit: 1}")
 

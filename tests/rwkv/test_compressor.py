@@ -17,7 +17,7 @@ from kernel_paths import needs_compiler
 from support import FIXTURES, cli, flip_a_byte, lively_weights
 from unified_trainer import InputError, load_weights
 from unified_trainer.jobs.compress import code_file
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.kernels.compilers import VECTOR_FLAGS
 from unified_trainer.model_io.rwkv_file import RWKVFile, write_rwkv_file
 from unified_trainer.models import RWKV7Config

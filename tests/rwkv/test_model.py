@@ -16,7 +16,7 @@ from golden import EXPECTED, TOKENS, WEIGHTS_FILE, assert_gradients
 from kernel_paths import PATHS, needs_compiler
 from support import cli, run_python
 from unified_trainer import InputError, load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer_torch.rwkv import RWKV7
 
 IDS = torch.tensor(TOKENS).long()

@@ -11,7 +11,7 @@ import torch
 from golden import WEIGHTS_FILE
 from support import FIXTURES, flip_a_byte, snapshot
 from unified_trainer import InputError, RunError, load_config, load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv import RWKV7, TrainConfig, TrainModelConfig, exports, train

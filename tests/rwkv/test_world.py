@@ -21,9 +21,9 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 from support import cli, lively_weights
 from unified_trainer import InputError, load_config, train
 from unified_trainer.data.tokenizing.loading import load_tokenizer
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.data.opening import open_data
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 from unified_trainer.jobs.generate import generate
-from unified_trainer.jobs.run_data import open_data
 from unified_trainer.models import RWKV7Config
 from unified_trainer_torch.rwkv import RWKV7
 

@@ -29,7 +29,7 @@ from ranks import (
 from support import DEADLINE, ROOT, shell
 from unified_trainer import load_weights
 from unified_trainer.checkpoint.run_folder import RunFolder
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bases import save_published, their_logits
 from support import FIXTURES, Runs, cross_entropy, run_python
 from unified_trainer import RunConfig, train
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llama_cpp_logits import llama_cpp_logits
 from unified_trainer import load_config, train
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.model_io.loading import load_weights, open_model

@@ -20,7 +20,7 @@ SLOW_TO_SAVE = """\
 import ctypes, os
 from unified_trainer.cli import main
 from unified_trainer.distributed import connections, peers
-from unified_trainer.jobs.saving import RunSaver
+from unified_trainer.jobs.train.saving import RunSaver
 connections.SILENCE_SECONDS, peers.GRACE_SECONDS = 6, 1
 save = RunSaver.save
 def slowly(self, state):

@@ -9,9 +9,9 @@ import pytest
 from objective_runs import overrides
 from ranks import finish
 from support import ROOT, Runs, run_python
-from unified_trainer.jobs import run
-from unified_trainer.jobs.frozen_models import FrozenModel
 from unified_trainer.jobs.parity import compare_backends
+from unified_trainer.jobs.train import run
+from unified_trainer.jobs.train.frozen_models import FrozenModel
 
 pytestmark = pytest.mark.slow
 

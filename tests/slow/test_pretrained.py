@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from bases import in_transformers, our_logits, their_logits
 from unified_trainer import RunConfig, load_config, train
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 from unified_trainer.jobs.generate import generate
 from unified_trainer.loggers.files import read_rows
 

@@ -14,7 +14,7 @@ from quantized_runs import (
     assert_reads_as_mlx_lm,
     assert_starts_from_mlx_lm,
 )
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 

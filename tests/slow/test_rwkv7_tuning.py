@@ -14,7 +14,7 @@ from plain_rwkv7 import plain_logits, random_states, save_states
 from support import cross_entropy
 from unified_trainer import RunError, export, load_weights
 from unified_trainer.jobs.model_loading import load_engine
-from unified_trainer.jobs.run_objective import SCORES
+from unified_trainer.jobs.train.objective import SCORES
 from unified_trainer.model_io.loading import open_model
 
 pytestmark = pytest.mark.slow

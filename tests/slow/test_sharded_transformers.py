@@ -12,7 +12,7 @@ from forks import PRELOADED, train_on_ranks
 from loader_kit import save_processor, write_samples
 from ranks import TWO_GROUPS, assert_alike
 from unified_trainer import load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from distilling import assert_distils_as_a_plain_loop
 from documents import write_jsonl
 from toy_tokenizer import byte_pairs
 from unified_trainer import load_weights
-from unified_trainer.jobs.export import export
+from unified_trainer.jobs.export.export import export
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using `rollout_func`")]
 TOLERANCE = 1e-4

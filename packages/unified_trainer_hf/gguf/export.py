@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 
-from unified_trainer.jobs.export_types import exact_type
+from unified_trainer.jobs.export.types import exact_type
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.export import K_QUANTS, Export
 from unified_trainer.model_io.prompting import system_prompt_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unified_trainer.checkpoint.folder import save_tensors
-from unified_trainer.jobs.export_types import check_disk
+from unified_trainer.jobs.export.types import check_disk
 from unified_trainer.model_io.export import OWN_BASE, Export
 from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from unified_trainer.jobs.memory import in_units
+from unified_trainer.jobs.memory.host import in_units
 from unified_trainer.model_io.export import OWN_BASE, Export
 from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions

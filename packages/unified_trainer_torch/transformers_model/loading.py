@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from unified_trainer.engine.layout import TensorSpec
-from unified_trainer.jobs.memory import is_out_of_memory
+from unified_trainer.jobs.memory.host import is_out_of_memory
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel

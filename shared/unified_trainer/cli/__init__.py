@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from unified_trainer.cli import checks, doctor, evaluate, experiment, generate, models, train
-from unified_trainer.jobs import memory
+from unified_trainer.jobs.memory import host as memory
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console, print_message
 from unified_trainer.utils.errors import InputError, Interrupted, RunError

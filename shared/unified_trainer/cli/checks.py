@@ -8,10 +8,10 @@ from typer import Exit, Option
 
 from unified_trainer.cli.options import Config, Overrides, TrustObjective
 from unified_trainer.config.files import read_config
-from unified_trainer.jobs.data import Runs, describe_data
+from unified_trainer.jobs.data.describe import Runs, describe_data
 from unified_trainer.jobs.parity import compare_backends
-from unified_trainer.jobs.resolve import load_config
-from unified_trainer.jobs.trust import check_trusted
+from unified_trainer.jobs.resolve.config import load_config
+from unified_trainer.jobs.train.trust import check_trusted
 from unified_trainer.utils.errors import in_words, quoted
 from unified_trainer.utils.terminal import escape_unprintable, show
 

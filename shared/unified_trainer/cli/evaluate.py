@@ -12,7 +12,7 @@ from typer import Option
 
 from unified_trainer.cli.options import Backend, Base, Ema, Model
 from unified_trainer.config.overrides import unescape_newlines
-from unified_trainer.jobs.evaluate import evaluate
+from unified_trainer.jobs.evaluate.evaluate import evaluate
 from unified_trainer.loggers.base import finite_or_null
 from unified_trainer.utils.terminal import escape_unprintable, show
 

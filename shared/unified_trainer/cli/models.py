@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from unified_trainer.cli.options import Base, Ema, Model, TrustCode
 from unified_trainer.jobs.compress import MAX_SEGMENT_BYTES, SEGMENT_BYTES, code_file
-from unified_trainer.jobs.export_call import export
+from unified_trainer.jobs.export.call import export
 from unified_trainer.utils.terminal import show
 
 

@@ -12,12 +12,12 @@ from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig
 from unified_trainer.distributed.world import RankInfo, launched_rank
 from unified_trainer.generation.sampling import Sampler
-from unified_trainer.jobs.dry_run import dry_run
 from unified_trainer.jobs.generate import Generation, SampleSettings
 from unified_trainer.jobs.quick_start import KINDS, PROMPT, prepare_demo, write_template
-from unified_trainer.jobs.resolve import load_config
-from unified_trainer.jobs.train import TrainResult, train
-from unified_trainer.jobs.trust import check_trusted
+from unified_trainer.jobs.resolve.config import load_config
+from unified_trainer.jobs.train.dry_run import dry_run
+from unified_trainer.jobs.train.train import TrainResult, train
+from unified_trainer.jobs.train.trust import check_trusted
 from unified_trainer.utils.terminal import show
 
 

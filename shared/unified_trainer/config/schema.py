@@ -300,7 +300,7 @@ class Provenance:
     """False for a config that was built in Python, until `train` reads the files that it names."""
 
 
-if TYPE_CHECKING:  # Only `jobs.resolve` ever meets an `UnresolvedModel`.
+if TYPE_CHECKING:  # Only `jobs.resolve.config` ever meets an `UnresolvedModel`.
     ModelSection = AnyModelConfig
 else:
     _SECTIONS = {section.model_fields["type"].default: section for section in get_args(AnyModelConfig)}

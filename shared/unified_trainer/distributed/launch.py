@@ -27,7 +27,7 @@ _WITHOUT_CTRL_C = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
 def launch(job: Mapping[str, Any], count: int, serve: Callable[[Path], None] | None = None) -> dict[str, Any]:
-    """Run `jobs.worker` in `count` processes. Return rank 0's result, or raise the error that ended them.
+    """Run `jobs.train.worker` `count` times. Return rank 0's result, or raise the error that ended them.
 
     Meanwhile `serve` is called again and again with the folder that they share.
     """
@@ -94,7 +94,7 @@ def _start_workers(folder: Path, count: int) -> Iterator[list["subprocess.Popen[
     try:
         for rank in range(count):
             environment = common | dict.fromkeys(("RANK", "LOCAL_RANK", "MLX_RANK"), str(rank))
-            command = [sys.executable, "-P", "-m", "unified_trainer.jobs.worker"]
+            command = [sys.executable, "-P", "-m", "unified_trainer.jobs.train.worker"]
             with signals_blocked():  # Until the worker has its handlers
                 processes.append(
                     subprocess.Popen(

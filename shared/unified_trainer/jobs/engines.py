@@ -9,8 +9,8 @@ from unified_trainer.dataflow import global_rng
 from unified_trainer.distributed.assignment import SINGLE_DEVICE, DeviceAssignment
 from unified_trainer.engine.custom_model import CustomModel
 from unified_trainer.engine.protocol import Engine
+from unified_trainer.jobs.data.opening import build_reader
 from unified_trainer.jobs.model_loading import language_engine
-from unified_trainer.jobs.run_data import build_reader
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.plugins.backends import Backend
 from unified_trainer.utils.seeds import derive_seed

@@ -11,7 +11,7 @@ from unified_trainer.config.schema import RunConfig
 from unified_trainer.engine.layout import BiasFold, fold_biases
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array
 from unified_trainer.jobs.parity_trace import Trace, trace_backend
-from unified_trainer.jobs.resolve_data import resolve_data_defaults
+from unified_trainer.jobs.resolve.data import resolve_data_defaults
 from unified_trainer.models import ModelConfig
 from unified_trainer.plugins.backends import backends_for, check_supports, find_backend
 from unified_trainer.utils.errors import InputError, install_command

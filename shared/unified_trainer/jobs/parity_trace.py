@@ -11,11 +11,11 @@ from unified_trainer.engine.layout import BiasFold, TensorSpec
 from unified_trainer.engine.protocol import BUFFERS, WEIGHTS, Array, Step, StepBatch, StepResult, TensorState
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.recurrent import recurrent_renames
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
-from unified_trainer.jobs.resolve_rows import resolve_train_tokens
-from unified_trainer.jobs.run_data import open_data
-from unified_trainer.jobs.run_objective import ObjectiveSetup, set_up_objective
-from unified_trainer.jobs.start import branch, start_afresh
+from unified_trainer.jobs.resolve.train_tokens import resolve_train_tokens
+from unified_trainer.jobs.train.objective import ObjectiveSetup, set_up_objective
+from unified_trainer.jobs.train.start import branch, start_afresh
 from unified_trainer.loop.bookkeeper import Listener
 from unified_trainer.loop.loop import Loop
 from unified_trainer.loop.plan import Plan

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 from unified_trainer.config.overrides import apply_overrides
 from unified_trainer.config.reference import json_schema
 from unified_trainer.config.schema import RunConfig
-from unified_trainer.jobs.resolve import resolve_config
+from unified_trainer.jobs.resolve.config import resolve_config
 from unified_trainer.utils.errors import InputError, check_choice, write_failure
 from unified_trainer.utils.files import write_atomically
 

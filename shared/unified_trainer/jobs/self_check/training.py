@@ -18,9 +18,9 @@ from unified_trainer.engine.layout import TensorLayout, TensorSpec
 from unified_trainer.engine.protocol import WEIGHTS, Array, LanguageEngine, TensorState
 from unified_trainer.engine.recipe import FIRST_MOMENT
 from unified_trainer.engine.update_rule import UpdateRule
+from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.engines import build_engine
-from unified_trainer.jobs.resolve import resolve_config
-from unified_trainer.jobs.run_data import open_data
+from unified_trainer.jobs.resolve.config import resolve_config
 from unified_trainer.jobs.self_check import objectives
 from unified_trainer.jobs.self_check.cases import (
     CHUNK_LENGTH,
@@ -32,7 +32,7 @@ from unified_trainer.jobs.self_check.cases import (
     TEACHER,
     Case,
 )
-from unified_trainer.jobs.train import train
+from unified_trainer.jobs.train.train import train
 from unified_trainer.loggers.files import read_rows
 from unified_trainer.loop.plan import LoopState
 from unified_trainer.model_io.loading import base_record, open_model

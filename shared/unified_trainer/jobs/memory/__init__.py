@@ -1,0 +1,1 @@
+"""Estimates a run's memory, and compares that with what the machine has."""

@@ -1,0 +1,1 @@
+"""What `train` does, from a resolved config to the last checkpoint."""
