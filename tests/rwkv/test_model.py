@@ -51,6 +51,32 @@ def test_the_whole_model_compiles_into_one_graph():
     assert_gradients(gradients, EXPECTED)
 
 
+@pytest.mark.parametrize("path", ["chunked"], indirect=True)
+def test_the_chunked_form_has_second_derivatives_and_works_under_torch_func(path):
+    """The rows are enough for a norm's kernel, which has neither. float64 never takes one."""
+    model, ids = RWKV7.from_file(WEIGHTS_FILE), torch.arange(512).view(16, 32) % 256
+
+    def second_derivative(model):
+        weight = model.blocks[0].att.w0
+        [first] = torch.autograd.grad(model(ids).square().mean(), weight, create_graph=True)
+        return torch.autograd.grad(first.sum(), weight)[0]
+
+    expected = second_derivative(RWKV7.from_file(WEIGHTS_FILE).double())
+    assert (second_derivative(model) - expected).norm() < 1e-3 * expected.norm()
+    weights = dict(model.named_parameters())
+    logits, _ = torch.func.vjp(lambda own: torch.func.functional_call(model, own, ids), weights)
+    assert_allclose(logits.detach(), model(ids).detach(), atol=1e-5)
+
+
+@needs_compiler
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_kernels_refuse_a_cache_of_other_rows(rows):
+    model = RWKV7.from_file(WEIGHTS_FILE)
+    model(torch.ones(2, 3).long(), cache := model.new_cache())
+    with pytest.raises(ValueError, match=rf"cache holds \[2, .* need \[{rows}, "):
+        model(torch.ones(rows, 3).long(), cache)
+
+
 def test_bf16_is_close_and_fp16_is_refused():
     model = RWKV7.from_file(WEIGHTS_FILE)
     with torch.autocast("cpu", torch.bfloat16):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from unified_trainer.kernels.wkv7 import asked_path
 from unified_trainer.models.specs import Activation, Norm
 from unified_trainer_torch.frozen_matrix import recomputable
 from unified_trainer_torch.layers import fused
@@ -110,7 +111,10 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.LayerNorm):
+    """It takes no kernel beside another path of WKV7, which `torch.func` and second derivatives need."""
+
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == self.weight.dtype == torch.float32 and (kernels := fused.kernels_for(x)):
+        kernels = x.dtype == self.weight.dtype == torch.float32 and fused.kernels_for(x)
+        if kernels and asked_path() in (None, "cpu"):
             return fused.norm(kernels, self.eps, x, self.weight, self.bias)
         return super().forward(x)

@@ -121,6 +121,7 @@ def time_mix(
     The projections also get the `extra` arguments.
     """
     xp, (before, state, unless_padding), is_first = kernels.xp, past or Past(), v_first is None
+    _check_fits(state, (len(x), *layer.r_k.shape, layer.head_size))
     letters = [letter for letter, _ in _LOW_RANK[: _PRODUCTS - is_first]]
     products = [[getattr(layer, name) for name in (f"x_{n}", f"{n}1", f"{n}2")] for n in letters]
     xr, xk, xv, *low_rank = _mix(kernels, x, before, lookback, [layer.x_r, layer.x_k, layer.x_v], products)
@@ -165,6 +166,7 @@ def _mix(
     products: list[list[Any]],
 ) -> list[Any]:
     """Return a blend for each ratio, and then each low-rank product, filled up with None."""
+    _check_fits(before, (len(x), 1, x.shape[-1]))
     xp, reset, change = kernels.xp, lookback.reset, None
     if lookback.predecessors is not None:  # After a shared prefix, a predecessor may lie further back.
         reset, before, change = None, None, lookback.token_shift(xp, x, before)
@@ -173,6 +175,14 @@ def _mix(
         ratio, down, up = (kernels.cast(parameter, xp.float32) for parameter in product)
         inputs += ratio, _padded(xp, down), _padded(xp, up.T).T if len(up) % _STRIP else up
     return list(kernels.apply(Mix(), reset, *inputs, *[None] * 3 * (_PRODUCTS - len(products))))
+
+
+def _check_fits(cached: Array | None, shape: tuple[int, ...]) -> None:
+    """Refuse a cache of other rows or of another model, whose end a kernel could read past."""
+    if cached is not None and tuple(cached.shape) != shape:
+        raise ValueError(
+            f"The cache holds {list(cached.shape)}, but these rows need {list(shape)}. Start a new cache."
+        )
 
 
 def _padded(xp: Any, x: Array) -> Array:
