@@ -12,8 +12,10 @@ from numpy.testing import assert_allclose
 
 from golden import BATCH, EXPECTED, WEIGHTS_FILE, assert_gradients
 from kernel_paths import needs_compiler
+from long_rows import SIZES, documents, engine_for
 from support import inference_recipe, language_engine, random_batch
 from unified_trainer import InputError
+from unified_trainer.engine.protocol import WEIGHTS
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.kernels.wkv7 import PATH_ENV, log_once
 from unified_trainer.model_io.loading import open_model
@@ -68,3 +70,15 @@ def test_a_setting_that_rules_the_kernels_out_is_named(monkeypatch, caplog, laun
     monkeypatch.setenv(PATH_ENV, "cpu")
     with pytest.raises(InputError, match=f"asks for the C.. kernel, but `training.{field}`"):
         engine_with(**{field: True})
+
+
+@pytest.mark.parametrize("layers", [2, 3])
+def test_a_tuned_state_in_packed_rows_compiles(layers):
+    """That is Metal's default. The result stays lazy, since a CPU would take long to build its kernels."""
+    model = RWKV7Config(**SIZES | {"layers": layers}, state_tuning=True, pretrained="base")
+    engine, one = engine_for("mlx", None, model, jit_compile=True), mx.array(1.0)
+    inputs = engine._on_device(documents([(40, 0), (30, 2)], width=80))
+    (gradients, *_), _, _ = engine._differentiate(
+        engine._tensors[WEIGHTS], engine._buffers, inputs, one, one, None
+    )
+    assert [x.shape for x in gradients.values()] == [(1, 32, 32)] * layers

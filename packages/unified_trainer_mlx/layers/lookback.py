@@ -7,6 +7,7 @@ import mlx.core as mx
 from unified_trainer.models.forward import BatchContext
 from unified_trainer.models.lookback import Lookback
 from unified_trainer.models.tuned_state import carry_initial_state
+from unified_trainer.models.wkv7 import CHUNK
 from unified_trainer_mlx.layers.scan import SCAN
 
 
@@ -17,7 +18,8 @@ def build_lookback(context: BatchContext) -> Lookback:
 def _carry_initial(
     inputs: Sequence[mx.array], initial: mx.array, reset: mx.array
 ) -> tuple[mx.array, mx.array]:
-    y, state = carry_initial_state(mx, SCAN, [x.astype(mx.float32) for x in inputs], initial, reset)
+    # In the recurrence's own chunks the two would have terms in common, on which `mx.compile` fails.
+    y, state = carry_initial_state(mx, SCAN, [x.astype(mx.float32) for x in inputs], initial, reset, CHUNK)
     return y.astype(inputs[0].dtype), state
 
 

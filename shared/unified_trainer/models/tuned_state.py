@@ -17,13 +17,11 @@ from typing import Any
 
 from unified_trainer.models.chunks import Array, Scan, from_chunks, in_chunks, invert
 from unified_trainer.models.chunks import transposed as _t
-
-CHUNK = 32
-"""The model's w is below -0.5, so e^-c stays below 3e8."""
+from unified_trainer.models.wkv7 import MODEL_CHUNK
 
 
 def carry_initial_state(
-    xp: Any, scan: Scan, inputs: Sequence[Array], initial: Array, reset: Array
+    xp: Any, scan: Scan, inputs: Sequence[Array], initial: Array, reset: Array, chunk: int = MODEL_CHUNK
 ) -> tuple[Array, Array]:
     """Return what `initial`, [heads, value channel, key channel], adds to y and to the last state.
 
@@ -31,8 +29,8 @@ def carry_initial_state(
     """
     r, w, a, b = inputs
     rows, tokens = reset.shape
-    r, log_decay, a, b = (in_chunks(xp, x, CHUNK) for x in (r, -xp.exp(w), a, b))
-    document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, CHUNK), -2)
+    r, log_decay, a, b = (in_chunks(xp, x, chunk) for x in (r, -xp.exp(w), a, b))
+    document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, chunk), -2)
     steps = xp.cumsum(xp.ones_like(document[0, 0, 0, :, 0]), 0) - 1
     same = document == _t(document)
     upto, before = same & (steps[:, None] >= steps), same & (steps[:, None] > steps)
@@ -44,8 +42,8 @@ def carry_initial_state(
     readout = r + ((r @ _t(b)) * upto) @ a
     change = _t(a * last) @ b
 
-    def advance(state: Array, chunk: Sequence[Array]) -> tuple[Array, tuple[Array]]:
-        readout, change, decay, goes_on = chunk
+    def advance(state: Array, parts: Sequence[Array]) -> tuple[Array, tuple[Array]]:
+        readout, change, decay, goes_on = parts
         start = xp.where(goes_on, state, initial)
         return (start + start @ change) * decay, (readout @ _t(state),)
 

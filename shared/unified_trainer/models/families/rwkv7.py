@@ -39,7 +39,7 @@ class RWKV7Config(FamilyConfig):
     heads: Count | None = Field(default=None, exclude=True)
     """Another way to give `head_size`: `width` over this."""
     head_size: Count = Field(default_factory=_default_head_size)
-    """The size of a head, which divides `width`. By default 64. torch has kernels for 32, 64 and 128."""
+    """The size of a head, which divides `width`. By default 64. The kernels take 32, 64 and 128."""
     vocab_size: Count = Field(default_factory=lambda: 256)
     """The number of token ids. By default, the tokenizer's."""
     ffn_width: Count = Field(default_factory=lambda known: 4 * known.get("width", 1))
