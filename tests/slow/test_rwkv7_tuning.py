@@ -12,7 +12,7 @@ from golden import BATCH, TOKENS, WEIGHTS_FILE
 from objective_runs import overrides
 from plain_rwkv7 import plain_logits, random_states, save_states
 from support import cross_entropy
-from unified_trainer import RunError, export, load_weights
+from unified_trainer import InputError, RunError, export, load_weights
 from unified_trainer.jobs.model_loading import load_engine
 from unified_trainer.jobs.train.objective import SCORES
 from unified_trainer.model_io.loading import open_model
@@ -54,6 +54,14 @@ def test_grpo_keeps_its_reference_over_a_pause(runs, backend, trained):
     runs.assert_identical("resumed", "whole", 4)
     divergences = runs.column("whole", "kl")
     assert divergences[0] == pytest.approx(0, abs=1e-7) and divergences[-1] > 1e-6
+
+
+def test_grpo_notices_that_its_first_states_have_changed(runs):
+    own = *settings(runs, "grpo", "state"), "objective.beta=0.1"
+    runs.train("run", *own, stop_at=1)
+    save_states(runs.folder / "states.safetensors", random_states(seed=1))
+    with pytest.raises(InputError, match=r"states.safetensors are not those of the reference"):
+        runs.train("run", *own)
 
 
 def test_a_state_is_distilled_from_another(runs):

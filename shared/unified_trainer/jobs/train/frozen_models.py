@@ -116,8 +116,10 @@ class FrozenModel:
             return self.start
         assert record.first is not None
         model, first = self.config.model, record.first
+        path = Path(first.path) if first.path else None
+        is_states = path == getattr(model, "state_tuning", False)  # Such a file is opened through its base.
         try:
-            return self._start_from(Path(first.path) if first.path else None, first.revision)
+            return self._start_from(model.pretrained if is_states else path, first.revision)
         except InputError as error:
             with suppress(InputError):
                 return self._start_from(model.pretrained, model.revision)
