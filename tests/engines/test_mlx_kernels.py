@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from golden import BATCH, EXPECTED, WEIGHTS_FILE, assert_gradients
 from kernel_paths import needs_compiler
-from long_rows import SIZES, documents, engine_for
+from long_rows import OBJECTIVES, SIZES, documents, engine_for
 from support import inference_recipe, language_engine, random_batch
 from unified_trainer import InputError
 from unified_trainer.engine.protocol import WEIGHTS
@@ -72,13 +72,16 @@ def test_a_setting_that_rules_the_kernels_out_is_named(monkeypatch, caplog, laun
         engine_with(**{field: True})
 
 
-@pytest.mark.parametrize("layers", [2, 3])
-def test_a_tuned_state_in_packed_rows_compiles(layers):
+@pytest.mark.parametrize(
+    ("adapter", "checkpoints"), [({"state_tuning": True}, False), ({"state_tuning": True}, True), ({}, True)]
+)
+def test_packed_rows_and_pairs_compile(adapter, checkpoints):
     """That is Metal's default. The result stays lazy, since a CPU would take long to build its kernels."""
-    model = RWKV7Config(**SIZES | {"layers": layers}, state_tuning=True, pretrained="base")
-    engine, one = engine_for("mlx", None, model, jit_compile=True), mx.array(1.0)
-    inputs = engine._on_device(documents([(40, 0), (30, 2)], width=80))
-    (gradients, *_), _, _ = engine._differentiate(
-        engine._tensors[WEIGHTS], engine._buffers, inputs, one, one, None
-    )
-    assert [x.shape for x in gradients.values()] == [(1, 32, 32)] * layers
+    model = RWKV7Config(**SIZES | adapter | {"layers": 4}, pretrained="base")
+    engine = engine_for("mlx", None, model, jit_compile=True, activation_checkpointing=checkpoints)
+    (objective, pairs, _), one = OBJECTIVES["dpo"], mx.array(1.0)
+    engine.use_objective(objective)
+    for batch in (documents([(40, 0), (30, 2)], width=80), pairs):
+        arguments = engine._tensors[WEIGHTS], engine._buffers, engine._on_device(batch), one, one, None
+        (gradients, *_), _, _ = engine._differentiate(*arguments)
+        assert {name: x.shape for name, x in gradients.items()} == {x.name: x.shape for x in model.trained()}

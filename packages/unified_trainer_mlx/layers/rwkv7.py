@@ -10,7 +10,7 @@ from unified_trainer.models.lookback import Lookback
 from unified_trainer.models.wkv7 import RecurrentState
 from unified_trainer_mlx.kernels.wkv7 import chunked
 from unified_trainer_mlx.layers.base import Fusable, Layer, Linear
-from unified_trainer_mlx.layers.lookback import build_lookback
+from unified_trainer_mlx.layers.lookback import build_lookback, own_lookback
 
 
 class HeadNorm(nn.LayerNorm):
@@ -64,6 +64,7 @@ class TimeMix(_Recurrent):
         def by_head(x: mx.array) -> mx.array:
             return mx.unflatten(x, -1, (-1, self.head_size)).astype(mx.float32)
 
+        lookback = own_lookback(lookback, x)
         change = lookback.token_shift(mx, x, before)
         ratios = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
         xr, xw, xk, xv, xa, xg = (x + ratio * change for ratio in ratios)
@@ -100,5 +101,5 @@ class ChannelMix(_Recurrent):
         before, state.last_input = state.last_input, x[:, -1:]
         if self.kernels:
             return fused.channel_mix(self.kernels, self, x, lookback, before), None
-        xk = x + self.x_k * lookback.token_shift(mx, x, before)
+        xk = x + self.x_k * own_lookback(lookback, x).token_shift(mx, x, before)
         return self.value(mx.maximum(self.key(xk), 0).square()), None

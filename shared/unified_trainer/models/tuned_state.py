@@ -21,7 +21,7 @@ from unified_trainer.models.wkv7 import MODEL_CHUNK
 
 
 def carry_initial_state(
-    xp: Any, scan: Scan, inputs: Sequence[Array], initial: Array, reset: Array, chunk: int = MODEL_CHUNK
+    xp: Any, scan: Scan, inputs: Sequence[Array], initial: Array, reset: Array
 ) -> tuple[Array, Array]:
     """Return what `initial`, [heads, value channel, key channel], adds to y and to the last state.
 
@@ -29,8 +29,8 @@ def carry_initial_state(
     """
     r, w, a, b = inputs
     rows, tokens = reset.shape
-    r, log_decay, a, b = (in_chunks(xp, x, chunk) for x in (r, -xp.exp(w), a, b))
-    document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, chunk), -2)
+    r, log_decay, a, b = (in_chunks(xp, x, MODEL_CHUNK) for x in (r, -xp.exp(w), a, b))
+    document = xp.cumsum(in_chunks(xp, reset[..., None, None] * 1, MODEL_CHUNK), -2)
     steps = xp.cumsum(xp.ones_like(document[0, 0, 0, :, 0]), 0) - 1
     same = document == _t(document)
     upto, before = same & (steps[:, None] >= steps), same & (steps[:, None] > steps)
@@ -42,8 +42,8 @@ def carry_initial_state(
     readout = r + ((r @ _t(b)) * upto) @ a
     change = _t(a * last) @ b
 
-    def advance(state: Array, parts: Sequence[Array]) -> tuple[Array, tuple[Array]]:
-        readout, change, decay, goes_on = parts
+    def advance(state: Array, chunk: Sequence[Array]) -> tuple[Array, tuple[Array]]:
+        readout, change, decay, goes_on = chunk
         start = xp.where(goes_on, state, initial)
         return (start + start @ change) * decay, (readout @ _t(state),)
 
