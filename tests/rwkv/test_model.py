@@ -69,6 +69,15 @@ def test_the_chunked_form_has_second_derivatives_and_works_under_torch_func(path
 
 
 @needs_compiler
+def test_the_kernels_refuse_a_second_derivative():
+    model = RWKV7.from_file(WEIGHTS_FILE)
+    with pytest.raises(
+        RuntimeError, match=r"no second derivative\. For RWKV-7, set UNIFIED_TRAINER_WKV7=chunked"
+    ):
+        torch.autograd.grad(model(IDS).sum(), model.blocks[0].att.w0, create_graph=True)
+
+
+@needs_compiler
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_kernels_refuse_a_cache_of_other_rows(rows):
     model = RWKV7.from_file(WEIGHTS_FILE)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from unified_trainer.kernels.operators import Arrays, Kernels, Operator, Result
+from unified_trainer.kernels.wkv7 import PATH_ENV
 from unified_trainer_torch.buffers import empty_on_cpu
 from unified_trainer_torch.kernels.native import Library
 
@@ -48,7 +48,10 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # A graph of the gradients would silently lack the kernel's terms.
+            raise RuntimeError(
+                f"The C++ kernels have no second derivative. For RWKV-7, set {PATH_ENV}=chunked."
+            )
         gradients = ctx.operator.backward(ctx.kernels, ctx.saved_tensors, upstream, ctx.needs_input_grad[2:])
         return None, None, *gradients
