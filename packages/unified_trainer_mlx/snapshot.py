@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from unified_trainer.jobs.memory.host import machine_limit
+from unified_trainer.utils.memory import machine_limit
 from unified_trainer_mlx import device, frozen
 from unified_trainer_mlx.layers.base import Linear
 from unified_trainer_mlx.layers.model import LanguageModel

@@ -14,7 +14,7 @@ from support import FIXTURES, lively_weights
 from unified_trainer import InputError, RunConfig, load_weights
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.jobs.export.export import export
-from unified_trainer.jobs.memory.host import parameter_count
+from unified_trainer.jobs.memory.refusals import parameter_count
 from unified_trainer.jobs.resolve.config import resolved
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.rwkv_file import write_rwkv_file

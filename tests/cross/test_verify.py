@@ -17,8 +17,8 @@ from toy_tokenizer import byte_pairs
 from unified_trainer.jobs.export import cost as export_cost
 from unified_trainer.jobs.export import engines as export_engines
 from unified_trainer.jobs.export.export import export
-from unified_trainer.jobs.memory.host import Limit
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.memory import Limit
 from verified import LORA, OTHER_TEMPLATE, RIGHT, WRONG, verified
 
 CONSUMERS = {"hf": ["Transformers", "mlx-lm"], "peft": ["PEFT"], "mlx": ["mlx-lm"]}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from unified_trainer.engine.protocol import Array
 from unified_trainer.jobs.export.types import check_disk, exact_type
-from unified_trainer.jobs.memory.host import in_units
 from unified_trainer.model_io.consumer import Answers, Questions
 from unified_trainer.model_io.export import Export
+from unified_trainer.utils.memory import in_units
 from unified_trainer_hf.consumers import llama_cpp
 from unified_trainer_hf.gguf.container import GgufFile
 from unified_trainer_hf.gguf.export import write_gguf

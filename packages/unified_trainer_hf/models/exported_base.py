@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from unified_trainer.jobs.memory.host import in_units
 from unified_trainer.model_io.export import OWN_BASE, Export
 from unified_trainer.model_io.frozen_base import FrozenBase
 from unified_trainer.model_io.loading import CheckpointModel, LoadOptions
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.memory import in_units
 from unified_trainer_hf.models.adapter_folder import FINGERPRINT, QUANTIZATION, Rounding
 from unified_trainer_hf.models.files import ModelFiles
 from unified_trainer_hf.models.pretrained import PretrainedModel, open_pretrained

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from unified_trainer.engine.protocol import BUFFERS, NO_TARGET, Array, Batch, LossOutput
 from unified_trainer.engine.recipe import Recipe
 from unified_trainer.engine.targets import chunk_size, unpacked, with_targets
-from unified_trainer.jobs.memory.host import bytes_to_train, check_pretrained_fits
+from unified_trainer.jobs.memory.refusals import bytes_to_train, check_pretrained_fits
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TransformersConfig
 from unified_trainer.models.forward import Auxiliary

@@ -15,13 +15,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from unified_trainer.engine.layout import TensorSpec
-from unified_trainer.jobs.memory.host import is_out_of_memory
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.restore import check_fit, load_model, write_model
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.models import TextModelConfig, TransformersConfig
 from unified_trainer.models.outline import Outline
 from unified_trainer.utils.errors import InputError, quoted
+from unified_trainer.utils.memory import is_out_of_memory
 from unified_trainer_torch.device import DTYPES
 from unified_trainer_torch.frozen import castable_layers
 from unified_trainer_torch.tensors import ModuleState, from_numpy

@@ -10,10 +10,11 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from unified_trainer.cli import checks, doctor, evaluate, experiment, generate, models, train
-from unified_trainer.jobs.memory import host as memory
+from unified_trainer.jobs.memory.refusals import OUT_OF_MEMORY_ADVICE
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console, print_message
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.memory import is_out_of_memory
 from unified_trainer.utils.signals import Stopped, exit_on_signals
 from unified_trainer.utils.terminal import escape_tracebacks_and_warnings, escaped
 
@@ -77,10 +78,10 @@ def main() -> None:
                 print_message(f"Stopped by {name} without a new checkpoint ({kind}: {cause}).")
                 raise Stopped(request.signal_number) from None
             if isinstance(error, OSError):
-                advice = f". {memory.ADVICE}" if memory.is_out_of_memory(error) else ""
+                advice = f". {OUT_OF_MEMORY_ADVICE}" if is_out_of_memory(error) else ""
                 print_message(f"Error: {error}{advice}")
-            elif memory.is_out_of_memory(error):
-                print_message(f"Error: Out of memory ({cause}). {memory.ADVICE}")
+            elif is_out_of_memory(error):
+                print_message(f"Error: Out of memory ({cause}). {OUT_OF_MEMORY_ADVICE}")
             else:
                 raise
             sys.exit(1)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from unified_trainer.engine.layout import TensorSpec
 from unified_trainer.engine.protocol import LanguageEngine
-from unified_trainer.jobs.memory.host import in_units, machine_limit, process_limits
 from unified_trainer.jobs.model_loading import (
     frozen_base,
     load_engine,
@@ -17,6 +16,7 @@ from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.plugins.backends import Backend, choose_backend
 from unified_trainer.utils.dtypes import numpy_dtype
 from unified_trainer.utils.errors import RunError
+from unified_trainer.utils.memory import in_units, machine_limit, process_limits
 
 _HEADROOM = 1.25
 """The factor on a model's weights for what computing with them takes."""

@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Iterable
 
 from unified_trainer.engine.layout import TensorSpec
-from unified_trainer.jobs.memory.host import in_units
 from unified_trainer.model_io.export import BLOCK_TYPES, K_QUANTS, Export
 from unified_trainer.model_io.loading import CheckpointModel
 from unified_trainer.model_io.saved_model import SavedModel
 from unified_trainer.utils.dtypes import PRECISIONS, numpy_dtype
 from unified_trainer.utils.errors import InputError, RunError, suggest
+from unified_trainer.utils.memory import in_units
 
 log = logging.getLogger(__name__)
 

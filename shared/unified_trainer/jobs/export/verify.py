@@ -13,12 +13,12 @@ from unified_trainer.engine.protocol import Array
 from unified_trainer.jobs.export.engines import backend_for, make_room
 from unified_trainer.jobs.export.questions import questions_for
 from unified_trainer.jobs.export.rounding import OtherWeights, expected_engine, rounding_of
-from unified_trainer.jobs.memory.host import is_out_of_memory
 from unified_trainer.jobs.model_loading import tokenizer_of
 from unified_trainer.model_io.consumer import CONSUMERS, Answers, Consumer, LacksFamily, Questions
 from unified_trainer.model_io.export import Export
 from unified_trainer.model_io.rwkv_package import rwkv_consumer
 from unified_trainer.utils.errors import InputError, RunError, first_line
+from unified_trainer.utils.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 

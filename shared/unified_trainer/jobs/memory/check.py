@@ -31,13 +31,13 @@ from unified_trainer.jobs.memory.estimate import (
     full_length,
     micro_batch_rows,
 )
-from unified_trainer.jobs.memory.host import Limit, in_units, machine_limit, process_limits
 from unified_trainer.jobs.memory.sizes import ModelSizes
 from unified_trainer.jobs.train.start import Start
 from unified_trainer.models import ModelConfig
 from unified_trainer.models.lookback import SPREAD
 from unified_trainer.plugins.backends import Backend
 from unified_trainer.utils.errors import InputError
+from unified_trainer.utils.memory import Limit, in_units, machine_limit, process_limits
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.engines import build_engine, custom_model_scope
 from unified_trainer.jobs.memory.check import MemoryCheck, memory_check_of, row_lengths
 from unified_trainer.jobs.memory.estimate import micro_batch_rows, state_bytes
-from unified_trainer.jobs.memory.host import in_units, parameter_count
+from unified_trainer.jobs.memory.refusals import parameter_count
 from unified_trainer.jobs.resolve.data import resolve_data_defaults
 from unified_trainer.jobs.resolve.precision import choose_precision, keep_precision
 from unified_trainer.jobs.train.evaluation import Evaluation
@@ -28,6 +28,7 @@ from unified_trainer.loggers.profile import Profile
 from unified_trainer.models import ModelConfig
 from unified_trainer.objectives.prompts import PromptCache
 from unified_trainer.plugins.backends import Backend, choose_backend
+from unified_trainer.utils.memory import in_units
 
 _MEMORY = "Memory on each device, estimated"
 _PARTS = {

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from unified_trainer.checkpoint.run_folder import RunFolder
-from unified_trainer.jobs.memory.host import is_out_of_memory
 from unified_trainer.models import ModelConfig
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.memory import is_out_of_memory
 
 _SMALL = 2**20
 """A model with fewer numbers is left to Python's own collections, as a full one may take half a second."""

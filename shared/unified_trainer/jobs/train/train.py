@@ -20,7 +20,7 @@ from unified_trainer.jobs.data.given import check_has_data, with_data
 from unified_trainer.jobs.data.opening import open_data
 from unified_trainer.jobs.engines import custom_model_scope
 from unified_trainer.jobs.memory.check import check_memory
-from unified_trainer.jobs.memory.host import check_sizes
+from unified_trainer.jobs.memory.refusals import check_sizes
 from unified_trainer.jobs.resolve.config import resolved
 from unified_trainer.jobs.resolve.data import resolve_data_defaults
 from unified_trainer.jobs.resolve.precision import choose_precision, keep_precision

@@ -15,12 +15,13 @@ from unified_trainer.config.files import parse_config
 from unified_trainer.distributed.launch import JOB, report_path
 from unified_trainer.distributed.peers import RankLost
 from unified_trainer.distributed.world import RENDEZVOUS
-from unified_trainer.jobs.memory import host as memory
+from unified_trainer.jobs.memory.refusals import OUT_OF_MEMORY_ADVICE
 from unified_trainer.jobs.train.callback_relay import relay_for
 from unified_trainer.jobs.train.train import train
 from unified_trainer.utils.allocator import tune_gc, tune_malloc
 from unified_trainer.utils.console import log_to_console
 from unified_trainer.utils.errors import InputError, Interrupted, RunError
+from unified_trainer.utils.memory import is_out_of_memory
 from unified_trainer.utils.signals import Stopped, StopRequest, exit_on_signals
 from unified_trainer.utils.terminal import escape_tracebacks_and_warnings
 
@@ -74,8 +75,8 @@ def _train(job: dict[str, Any], rank: int, request: StopRequest) -> dict[str, An
     except (InputError, RunError) as error:
         return {(InputError if isinstance(error, InputError) else RunError).__name__: str(error)}
     except Exception as error:
-        if memory.is_out_of_memory(error):
-            return {RunError.__name__: f"Rank {rank} is out of memory. {memory.ADVICE}"}
+        if is_out_of_memory(error):
+            return {RunError.__name__: f"Rank {rank} is out of memory. {OUT_OF_MEMORY_ADVICE}"}
         if request.signal_number:  # It has ended a rank that was still starting, which this one needs.
             raise Stopped(request.signal_number) from None
         raise
