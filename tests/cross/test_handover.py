@@ -35,10 +35,18 @@ def test_any_backend_continues_any_other(tmp_path, text, recipe):
         assert runs.manifest(name, 30)["data"] == runs.manifest("whole", 30)["data"]
 
 
-@pytest.mark.parametrize("setting", ["model={type: rwkv7, heads: 1}", "optimizer.name=muon"])
-def test_a_run_goes_round_all_backends(tmp_path, text, setting):
-    runs, settings = Runs(tmp_path, text, "auto"), (*COMMON, setting)
+@pytest.mark.parametrize(
+    ("own", "tolerance"),
+    [
+        # At the usual rate this model is chaotic: two plain forms of its recurrence drift up to 1e-2 apart.
+        (["model={type: rwkv7, heads: 1}", "optimizer.learning_rate=3e-3"], 1e-4),
+        (["optimizer.name=muon"], 1e-3),
+    ],
+    ids=["rwkv7", "muon"],
+)
+def test_a_run_goes_round_all_backends(tmp_path, text, own, tolerance):
+    runs, settings = Runs(tmp_path, text, "auto"), (*COMMON, *own)
     runs.train("whole", *settings, "backend=torch")
     for backend, stop_at in zip(("mlx", "jax", "lightning", "torch"), (8, 16, 23, 30), strict=True):
         runs.train("relay", *settings, f"backend={backend}", stop_at=stop_at)
-    assert_allclose(runs.column("relay"), runs.column("whole"), rtol=0, atol=1e-3)
+    assert_allclose(runs.column("relay"), runs.column("whole"), rtol=0, atol=tolerance)

@@ -208,7 +208,7 @@ def test_the_memory_estimate_counts_what_trains(bases, tunes):
     config = tunes.config("run", f"model.pretrained={bases['qwen3']}", lora)
     settings = {"r": 8, "use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": [3]}
     theirs = with_adapter(in_transformers(bases["qwen3"]), **settings, rank_pattern={"q_proj": 2})
-    trained = ModelSizes.of(config.model, None).adapters(config.model.lora)
+    trained = ModelSizes.of(config.model, None).adapters(config.model)
     assert count(trained) == theirs.get_nb_trainable_parameters()[0]
 
 

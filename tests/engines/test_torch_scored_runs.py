@@ -160,7 +160,7 @@ def test_a_run_finds_its_task_from_another_folder_and_only_training_imports_its_
     write_task(home / "task.jsonl")
     runs.train("run", "output_dir=run", tasks_setting("task.jsonl", "scoring:fingerprint"), stop_at=2)
     monkeypatch.chdir(runs.folder)
-    assert train(load_config("home/run"), progress=False).best_step == 12
+    assert train(load_config("home/run"), progress=False, trust_code=True).best_step == 12
     monkeypatch.delattr(scoring, "fingerprint")
     assert generate(home / "run", "the", max_tokens=2, temperature=0)
 

@@ -15,6 +15,8 @@ from unified_trainer.models.lookback import Lookback
 _BLENDS, _PRODUCTS, _STRIP = 3, 4, 32
 _NONE, _TANH, _SIGMOID = range(3)
 """The constants of `rwkv7_mix.cpp`."""
+_CHUNK = 32
+"""That of `rwkv7_heads.cpp`."""
 _LOW_RANK = (("w", _TANH), ("a", _NONE), ("g", _SIGMOID), ("v", _NONE))
 """The letter in each product's names, and its activation. The first layer lacks the last product."""
 _FIRST_PRODUCT = 4 + _BLENDS
@@ -63,7 +65,7 @@ class Heads:
         r: Array = inputs[1]
         (rows, tokens, heads, eps), size, float32 = self._constants(r), self.head_size, kernels.xp.float32
         results = [like(r), Result((rows, heads, size, size), float32) if self.keeps_state else None]
-        kept = [Result(r.shape, float32), Result(saved_states("cpu", rows, tokens, heads, size), float32)]
+        kept = [Result(r.shape, float32), Result(saved_states(rows, tokens, heads, size, _CHUNK), float32)]
         results += kept if saves else [None, None]
         arrays = kernels.launch("heads_forward", (rows, tokens, heads, eps), inputs, results)
         return arrays[:2], [*inputs, *arrays[2:]]

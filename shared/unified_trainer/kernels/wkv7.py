@@ -11,6 +11,7 @@ from unified_trainer.kernels.compilers import HEAD_SIZES
 from unified_trainer.kernels.operators import Arrays, Kernels, Result, like
 from unified_trainer.kernels.trial import FAILED, why_not_trusted
 from unified_trainer.kernels.wkv7_reference import Wkv7Path
+from unified_trainer.models.wkv7 import CHUNK
 from unified_trainer.utils.errors import InputError, suggest
 
 PATH_ENV = "UNIFIED_TRAINER_WKV7"
@@ -27,9 +28,8 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 3e-2}
 log_once = functools.cache(logging.getLogger(__name__).log)
 
 
-def saved_states(path: str, rows: int, tokens: int, heads: int, size: int) -> tuple[int, ...]:
+def saved_states(rows: int, tokens: int, heads: int, size: int, chunk: int = CHUNK) -> tuple[int, ...]:
     """Return the shape of what a kernel's forward pass saves, in fp32."""
-    chunk = 32 if path == "cpu" else 16
     return rows, heads, (tokens + chunk - 1) // chunk, size + chunk, size
 
 
@@ -44,7 +44,7 @@ class Wkv7:
         results = (
             like(r),
             like(state),
-            Result(saved_states(self.path, *r.shape), state.dtype) if saves else None,
+            Result(saved_states(*r.shape), state.dtype) if saves else None,
         )
         *outputs, saved = kernels.launch("wkv7_forward", r.shape[:3], inputs, results)
         return outputs, [*inputs[:-1], saved]

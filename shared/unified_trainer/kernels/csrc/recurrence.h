@@ -1,4 +1,5 @@
-// RWKV-7's recurrence over one head of one row, on a CPU. wkv7.h explains the sweeps.
+// RWKV-7's recurrence over one head of one row, on a CPU. wkv7.h explains the sweeps. The includer
+// defines CHUNK_STEPS.
 //
 // Every sweep has the same form: a matrix gains two outer products, and is summed along its rows with two
 // sets of weights. Its columns lie in vector lanes, so no sum ever crosses a vector.
@@ -13,10 +14,11 @@
 #include "matrix.h"
 #include "upcoming.h"
 
+namespace {  // Each includer has its own, with its own length of a chunk.
 namespace recurrence {
 
 constexpr int N = HEAD_SIZE;
-constexpr int CHUNK = 32;
+constexpr int CHUNK = CHUNK_STEPS;
 constexpr float LEAST_PUT_OFF = 0x1p-30f;  // The model's own decays stay above it for a whole chunk.
 
 #if defined(__AVX512F__) || defined(__aarch64__)  // 32 registers
@@ -210,10 +212,9 @@ struct Span {
     }
 };
 
-// Memory that each thread keeps. It would not fit the stacks of some. Without `static`, the loader would give
-// the libraries of all head sizes the same.
+// Memory that each thread keeps. It would not fit the stacks of some.
 template <class T>
-static T& thread_room() {
+T& thread_room() {
     static thread_local const std::unique_ptr<T> room(new T);
     return *room;
 }
@@ -322,3 +323,4 @@ struct Rows {
 };
 
 }  // namespace recurrence
+}  // namespace

@@ -4,6 +4,7 @@
 // The backward pass computes the inputs again, which is cheaper than reading them.
 #include <cmath>
 
+#define CHUNK_STEPS 32
 #include "recurrence.h"
 typedef SCALAR scalar;
 

@@ -1,4 +1,5 @@
-// The operator of wkv7.h on a CPU, for any decay. It saves a state every `recurrence::CHUNK` steps.
+// The operator of wkv7.h on a CPU, for any decay.
+#define CHUNK_STEPS 16  // Under a strong decay, a longer running sum would cost the gradient of w its digits.
 #include "recurrence.h"
 typedef SCALAR scalar;
 #include "wkv7.h"
@@ -7,6 +8,7 @@ namespace {
 
 using recurrence::Span;
 using recurrence::Step;
+static_assert(sizeof(Saved) == sizeof(recurrence::Saved));
 
 recurrence::Rows rows_of(const Inputs& in, const Saved* saved) {
     return {in.rows, in.tokens, in.heads, in.reset, nullptr, (recurrence::Saved*)saved};
