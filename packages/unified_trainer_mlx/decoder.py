@@ -14,11 +14,10 @@ from unified_trainer_mlx.compiling import start_computing
 from unified_trainer_mlx.layers.kv_cache import PLACEMENT, KVCache, Placement
 from unified_trainer_mlx.layers.model import LanguageModel
 from unified_trainer_mlx.memory import CacheLimiter
+from unified_trainer_mlx.sums import total
 
 _BLOCKS_AT_A_TIME = 4
 """The device starts on so many blocks while the graph of the next is built."""
-_TERMS = 512
-"""The terms in each first sum of `_total`: about the square root of a vocabulary's size."""
 
 
 def _largest(x: mx.array, count: int) -> mx.array:
@@ -27,14 +26,7 @@ def _largest(x: mx.array, count: int) -> mx.array:
     return mx.sort(x if count == x.shape[-1] else mx.topk(x, count))[..., ::-1]
 
 
-def _total(x: mx.array) -> mx.array:
-    """Sum in two rounds. A CPU adds one term after another, so the small ones would vanish beside the sum."""
-    whole = x.shape[-1] // _TERMS * _TERMS
-    groups = x[..., :whole].reshape(*x.shape[:-1], whole // _TERMS, _TERMS)
-    return groups.sum(-1).sum(-1) + x[..., whole:].sum(-1)
-
-
-_OPS = ArrayOps(mx, _largest, lambda x, indices: mx.take_along_axis(x, indices, -1), _total)
+_OPS = ArrayOps(mx, _largest, lambda x, indices: mx.take_along_axis(x, indices, -1), total)
 
 
 class _RecurrentRows:

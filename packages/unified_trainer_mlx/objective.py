@@ -12,20 +12,16 @@ from unified_trainer.models.forward import capped
 from unified_trainer_mlx.frozen import for_many_products, frozen_product
 from unified_trainer_mlx.loss import RowChange, with_backward, with_change
 from unified_trainer_mlx.packed import Matrix
-
-
-def _total(x: mx.array) -> mx.array:
-    """Sum the last axis as a product. On a CPU, `sum` loses the small terms of a large vocabulary."""
-    return (x @ mx.ones((x.shape[-1], 1)))[..., 0]
+from unified_trainer_mlx.sums import total
 
 
 def _log_softmax(logits: mx.array) -> mx.array:
     """Return log-probabilities. One pass of exponentials, which are slow on a CPU, serves both ways."""
     x = mx.stop_gradient(logits)
     probs = mx.softmax(x, -1)
-    total = _total(probs)[..., None]
-    log_probs = x - x.max(-1, keepdims=True) + mx.log(probs.max(-1, keepdims=True) / total)
-    return with_backward(log_probs, [logits], lambda grad: [grad - probs * (_total(grad)[..., None] / total)])
+    whole = total(probs)[..., None]
+    log_probs = x - x.max(-1, keepdims=True) + mx.log(probs.max(-1, keepdims=True) / whole)
+    return with_backward(log_probs, [logits], lambda grad: [grad - probs * (total(grad)[..., None] / whole)])
 
 
 XP = Namespace(
@@ -33,7 +29,7 @@ XP = Namespace(
     stop_gradient=mx.stop_gradient,
     log_softmax=_log_softmax,
     take=lambda x, columns: mx.take_along_axis(x, columns[:, None], 1)[:, 0],
-    total=_total,
+    total=total,
 )
 
 
