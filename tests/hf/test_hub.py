@@ -191,3 +191,11 @@ def test_a_gguf_file_is_named_within_its_model(hub, command, closed_port, tmp_pa
         done = command(port, "export", f"{NAME}/small/tiny.gguf", out)
         assert done.returncode == 0, done.stderr
         assert json.loads((tmp_path / out / "config.json").read_text())["base_model"] == NAME
+
+
+def test_an_export_keeps_its_prompting_under_its_name(hub, model, command):
+    settings = {"format_version": 1, "system_prompt": "Be terse."}
+    (model / "prompting.json").write_text(json.dumps(settings))
+    hub.publish(model)
+    assert command(hub.server_port, "export", NAME, "again", "--format=hf").returncode == 0
+    assert json.loads((model.parent / "again" / "prompting.json").read_text()) == settings

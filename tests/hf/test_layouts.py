@@ -58,6 +58,10 @@ RECORDS = {
         },
         FRENCH + TIDE,
     ),
+    "sharegpt with other speakers": (
+        {"conversations": [{"from": "input", "value": "Tide?"}, {"from": "output", "value": "Low."}]},
+        TIDE,
+    ),
     "sharegpt with tools": (
         {
             "conversations": [

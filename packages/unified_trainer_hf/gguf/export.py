@@ -42,6 +42,7 @@ def write_gguf(scratch: Path, job: Export) -> str:
     system = system_prompt_of(job.saved)
     if job.adapter_only:
         base = write_adapter(scratch, job, layout, tokenizer)
+        log.info("Ollama takes no adapter from version 0.34.1 on. For it, export without `--adapter`.")
         return modelfile(job.out.name, tokenizer, system=system, base=base)
     if read_json(files, "config.json").keys() & {"vision_config", "audio_config"}:
         log.info("The file has the text model of %s, without what encodes images or sound.", job.saved.path)

@@ -67,6 +67,10 @@ class AdapterFolder(SavedModel):
     def folder(self) -> Path:
         return self.base.folder
 
+    @property
+    def own_folder(self) -> Path:
+        return self._files.folder
+
     @cached_property
     def base(self) -> SavedModel:
         return self._open_base()

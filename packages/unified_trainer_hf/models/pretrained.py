@@ -91,7 +91,7 @@ class PretrainedModel(SavedModel):
         self.hub_name = name if name and isinstance(name, str) else None
 
     @property
-    def folder(self) -> Path:
+    def own_folder(self) -> Path:
         return self._files.folder
 
     @property

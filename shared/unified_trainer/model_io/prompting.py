@@ -70,7 +70,7 @@ def _prompting(saved: SavedModel) -> dict[str, Any]:
         if isinstance(saved, CheckpointModel) and (system := saved.checkpoint.manifest.system_prompt):
             settings["system_prompt"] = system
         return settings
-    if not (file := saved.path / _FILE).is_file():
+    if not (file := saved.own_folder / _FILE).is_file():
         return {}
     try:
         settings = json.loads(file.read_bytes())

@@ -55,6 +55,11 @@ class SavedModel:
     @property
     def folder(self) -> Path:
         """The folder that holds its settings."""
+        return self.own_folder
+
+    @property
+    def own_folder(self) -> Path:
+        """Where its own files lie on this machine. For an adapter, `folder` is its base's instead."""
         return self.path
 
     def stored_specs(self) -> dict[str, TensorSpec]:

@@ -18,8 +18,10 @@ SYSTEM_ROLES = ("system", "developer")
 _CALLERS = ("function_call", "tool_call")
 """Speakers whose content is a call."""
 _ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("human", "input"), "user"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "output", *_CALLERS), "assistant"
+    ),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _NO_REPLIES = (*SYSTEM_ROLES, "user", "tool", "ipython")
