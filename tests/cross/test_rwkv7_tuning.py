@@ -107,6 +107,7 @@ def test_a_state_goes_on_from_a_file_and_runs_in_the_package():
             ["model.state_tuning=absent.pth"],
             "is absent.pth, which is no file",
         ),
+        (random_states(), ["optimizer.name=muon"], "is muon, but `model.state_tuning` alone"),
         (random_states(), ["model.pretrained=states"], "holds only tuned states"),
         (random_states(), ["model={type: rwkv7, layers: 1, width: 64, pretrained: null}"], "needs a model"),
         (random_states(), ["model={state_tuning: false, quantization: {}}"], "`model.lora` or `model.state_"),
@@ -117,6 +118,14 @@ def test_states_that_cannot_be_tuned_are_refused(states, overrides, message):
         save_states(name, states)
     with pytest.raises(InputError, match=message):
         tuned("run", "model.state_tuning=states", *overrides)
+
+
+def test_a_file_and_its_wider_copy_are_quantized_alike():
+    narrow = {name: torch.from_numpy(x).bfloat16() for name, x in BASE.items()}
+    torch.save(narrow, "narrow.pth")
+    torch.save({name: x.float() for name, x in narrow.items()}, "wide.pth")
+    settings = ("model.lora.rank=2", "model.quantization.bits=4")
+    assert tuned("wide", *settings, base="wide.pth") == tuned("narrow", *settings, base="narrow.pth")
 
 
 def test_a_stored_state_run_opens_and_goes_on():

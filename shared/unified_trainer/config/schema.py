@@ -457,6 +457,12 @@ class RunConfig(Section):
             problem = f"is {length}, but only RWKV-7 can cut a row, and `model.type` is {self.model.type}."
             raise refuse("training.chunk_length", f"{problem} Remove it.")
 
+    def _check_muon(self) -> None:
+        is_state_alone = getattr(self.model, "state_tuning", False) and not self.model.lora
+        if self.optimizer.name == "muon" and is_state_alone:
+            problem = "is muon, but `model.state_tuning` alone trains no layer's matrix."
+            raise refuse("optimizer.name", f"{problem} Set it to adamw.")
+
     def _check_objective(self) -> None:
         kind, reads = self.objective.type, self.objective.reads
         if kind == "next_token":
@@ -494,6 +500,7 @@ class RunConfig(Section):
             problem = "cannot know the blocks of a model of your own. Remove it, and checkpoint them there."
             raise refuse("training.activation_checkpointing", problem)
         self._check_chunk_length()
+        self._check_muon()
         self._check_objective()
         self._check_tasks_and_samples()
         self._check_data()

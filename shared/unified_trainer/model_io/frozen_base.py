@@ -37,8 +37,7 @@ class FrozenBase:
             self.check_is_dense()
             specs = self.saved.stored_specs()
             return {
-                name: model.quantization.format_for(specs[name].dtype)
-                for name in model.matrices_to_quantize()[0]
+                name: model.quantized_format(specs[name].dtype) for name in model.matrices_to_quantize()[0]
             }
         in_fp32 = {*self._whole, self._tied_in_fp32}
         return {name: format for name, format in stored.items() if name not in in_fp32}

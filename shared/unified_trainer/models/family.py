@@ -88,14 +88,19 @@ class FamilyConfig(Adaptable, _FirstFields):
         vectors = tuple(one.name for one in self.parameters() if one.trains and not one.role)
         return AdapterPlan(self.outline(), layers={}, whole=vectors, rows={}, packed=packed)
 
+    def quantized_format(self, dtype: str) -> PackedFormat:
+        """Return the format that `quantization` gives a matrix that is stored in `dtype`."""
+        assert self.quantization is not None
+        return self.quantization.format_for(dtype)
+
     def matrices_to_quantize(self) -> tuple[list[str], list[str]]:
         """Return the matrices that `quantization` packs, and those that it would but for their width.
 
         Embeddings, the head and routers stay dense, as does what trains whole.
         """
         plan = self.adapter_plan()
-        assert self.quantization is not None and plan is not None
-        format, outline, matrices = self.quantization.format_for("float32"), plan.outline, {}
+        assert plan is not None
+        format, outline, matrices = self.quantized_format("float32"), plan.outline, {}
         for layer, shape in outline.layers.items():
             if layer not in outline.optional and (name := f"{layer}.weight") not in plan.whole:
                 matrices[name] = format.fits(shape[-1])

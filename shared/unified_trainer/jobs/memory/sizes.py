@@ -62,7 +62,7 @@ class ModelSizes:
         if not (isinstance(model, FamilyConfig) and (plan := model.adapter_plan())):
             return {}
         if model.quantization:
-            format = model.quantization.format_for(PRECISIONS[self.stored_in])
+            format = model.quantized_format(PRECISIONS[self.stored_in])
             return dict.fromkeys(model.matrices_to_quantize()[0], format)
         return {name: format for name, format in self.packed.items() if name not in plan.whole}
 

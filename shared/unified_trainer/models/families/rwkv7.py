@@ -125,6 +125,10 @@ class RWKV7Config(FamilyConfig):
         plan = plan or AdapterPlan(outline, layers={}, whole=(), rows={}, packed=packed)
         return replace(plan, whole=tuple(dict.fromkeys([*plan.whole, *outline.zero_if_absent])))
 
+    def quantized_format(self, dtype: str) -> PackedFormat:
+        """Scales are in bf16, as published files are, since a wider copy of a file is the same base."""
+        return super().quantized_format("bfloat16")
+
     def architecture(self) -> Architecture:
         norm = partial(Norm, width=self.width, eps=self.norm_eps, kind="layer")
         shape = (self.vocab_size, self.width)
