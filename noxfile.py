@@ -77,7 +77,7 @@ def pytest(session: nox.Session, *arguments: str) -> None:
         shutil.rmtree(cache := Path(session.create_tmp(), "jax").resolve(), ignore_errors=True)
         session.env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         session.env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        precompile_mlx_header(session)
+    precompile_mlx_header(session)
     session.run(
         "pytest",
         "--quiet",
