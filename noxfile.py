@@ -218,5 +218,5 @@ def slow(session: nox.Session, versions: str) -> None:
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
-    install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", "accelerate", "peft", *pins)
+    install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", *PEERS, *pins)
     pytest(session)
