@@ -219,4 +219,4 @@ def slow(session: nox.Session, versions: str) -> None:
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
     install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", *PEERS, *pins)
-    pytest(session)
+    pytest(session, "--ignore=tests/slow")
