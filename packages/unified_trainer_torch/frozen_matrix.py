@@ -162,7 +162,8 @@ class _FrozenProduct(torch.autograd.Function):
         ctx.recompute, sources = recompute or (None, [x])
         low = x @ down.T
         ctx.save_for_backward(stored, low, down, up, *sources)
-        return y.addmm_(low, up.T)
+        # Compiled by torch 2.11, a Function whose result was changed in place gets a gradient of zero.
+        return y.addmm(low, up.T) if torch.compiler.is_compiling() else y.addmm_(low, up.T)
 
     @staticmethod
     @once_differentiable

@@ -23,7 +23,12 @@ from unified_trainer_torch.frozen import FrozenLayer, project
 from unified_trainer_torch.layers.attention import Attention
 from unified_trainer_torch.layers.dispatch import Plan
 from unified_trainer_torch.layers.model import LanguageModel, build_model
-from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
+from unified_trainer_torch.loss import (
+    CrossEntropy,
+    chunked_loss,
+    compile_cross_entropy,
+    cross_entropy_in_place,
+)
 from unified_trainer_torch.objective import HeadInputs, LanguageModelEngine
 from unified_trainer_torch.rng import seeded
 from unified_trainer_torch.tensors import model_tensors
@@ -95,7 +100,7 @@ class TorchLanguageEngine(LanguageModelEngine):
         limits.recompile_limit = max(limits.recompile_limit, _MAX_PROGRAMS)
         for block in self.model.block_list():
             block.compile(dynamic=False)
-        self._formula = torch.compile(cross_entropy)
+        self._formula = compile_cross_entropy()
         if any(isinstance(layer, FrozenLayer) for layer in self.model.modules()):
             self.loss_module.loss = _recomputing_adapter_inputs(self.loss_module.loss)
 

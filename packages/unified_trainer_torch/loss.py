@@ -39,6 +39,22 @@ def cross_entropy(logits: Tensor, labels: Tensor, training: bool) -> tuple[Tenso
     return total, ((logits - log_sum).exp() - is_label.float()).where(has_target, 0).to(logits.dtype)
 
 
+def compile_cross_entropy() -> CrossEntropy:
+    """Compile `cross_entropy` for any number of tokens.
+
+    Left to itself, torch would first build a program for one number. That rounds differently, and a continued
+    run would take it at another step than an unbroken one.
+    """
+    program = torch.compile(cross_entropy, dynamic=False)
+
+    def formula(logits: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor | None]:
+        for tensor in (logits, labels):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return program(logits, labels, training)
+
+    return formula
+
+
 def chunked_loss(
     x: Tensor,
     targets: Tensor,

@@ -25,7 +25,12 @@ from unified_trainer.utils.errors import InputError
 from unified_trainer_torch.device import DTYPES, best_device, to_host
 from unified_trainer_torch.frozen import freeze
 from unified_trainer_torch.layers.dispatch import best_kernel
-from unified_trainer_torch.loss import CrossEntropy, chunked_loss, cross_entropy, cross_entropy_in_place
+from unified_trainer_torch.loss import (
+    CrossEntropy,
+    chunked_loss,
+    compile_cross_entropy,
+    cross_entropy_in_place,
+)
 from unified_trainer_torch.objective import HeadInputs, LanguageModelEngine
 from unified_trainer_torch.tensors import as_input
 from unified_trainer_torch.transformers_model.attention import adapt_attention
@@ -103,7 +108,7 @@ class TransformersEngine(LanguageModelEngine):
     def _compile(self) -> None:
         for block in self._blocks:
             block.forward = torch.compile(block.forward)
-        self._formula = torch.compile(cross_entropy)
+        self._formula = compile_cross_entropy()
 
     def _checkpoint_blocks(self) -> None:
         model, options = self.model, self._checkpointing()

@@ -157,7 +157,8 @@ class BlockMixin:
         caches = {layer: self.state_cache(**arrays) for layer, arrays in before.items()}
         output = self.run(x, carry.get(_INNER_CARRY), inputs, PerLayer(**caches), *more)
         after = {layer: {name: getattr(caches[layer], name) for name in before[layer]} for layer in before}
-        return output._replace(carry={STATE: after, _INNER_CARRY: output.carry})
+        # torch 2.11 cannot compile a block that returns the result of `_replace`.
+        return BlockOutput(output.hidden, {STATE: after, _INNER_CARRY: output.carry}, output.auxiliary)
 
 
 class ModelMixin:
