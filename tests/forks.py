@@ -6,7 +6,7 @@ import tempfile
 import time
 from multiprocessing.connection import wait
 
-from support import DEADLINE
+from support import DEADLINE, variables_for
 from unified_trainer import train
 from unified_trainer.distributed.world import RENDEZVOUS
 
@@ -20,6 +20,7 @@ def on_ranks(count, function, *arguments):
     context.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         shared = {RENDEZVOUS: folder, "WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo"}
+        shared |= variables_for(count)
         ranks = [
             context.Process(target=_as_rank, args=(shared | {"RANK": str(rank)}, function, arguments))
             for rank in range(count)

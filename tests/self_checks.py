@@ -93,9 +93,11 @@ def check_from_source(folder, *arguments, without=(), deadline=DEADLINE):
     for name in ("work", "temporary"):
         (folder / name).mkdir()
     python = environment / "bin" / "python"
-    tree = os.pathsep.join(os.path.relpath(ROOT / name, folder / "work") for name in ("shared", "packages"))
+    tree = [os.path.relpath(ROOT / name, folder / "work") for name in ("shared", "packages")]
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    path = os.pathsep.join([*tree, *(entry for entry in given if not Path(entry).is_relative_to(ROOT))])
     options = {"cwd": folder / "work", "capture_output": True, "text": True, "timeout": deadline}
-    options["env"] = os.environ | {"PYTHONPATH": tree, "TMPDIR": str(folder / "temporary")}
+    options["env"] = os.environ | {"PYTHONPATH": path, "TMPDIR": str(folder / "temporary")}
     lookup = "import importlib.metadata as metadata; metadata.version('unified-trainer')"
     assert "PackageNotFoundError" in subprocess.run([python, "-c", lookup], **options).stderr
     done = subprocess.run([python, "-m", "unified_trainer", "doctor", "--check", *arguments], **options)

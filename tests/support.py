@@ -103,9 +103,9 @@ def write_text(path, size, words=("the", "loom", "weaves", "a", "long", "red", "
     return path
 
 
-def environment_for(devices):
-    """The environment of a run on so many devices: GPUs if there are enough, and else CPU devices."""
-    return os.environ | (ON_CPU if 0 < GPUS < devices else {})
+def variables_for(devices):
+    """Those that put a new process on CPU devices, if there are too few GPUs for its run."""
+    return ON_CPU if 0 < GPUS < devices else {}
 
 
 def run_python(*arguments, cwd=None, **options):

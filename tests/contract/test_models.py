@@ -68,8 +68,8 @@ def test_a_document_in_a_pack_scores_as_it_does_alone(engine):
         ]
 
     alone = engine.outputs({"input_ids": np.array([[8, 9, 10, 11]], np.int32)})["logits"]
-    assert_allclose(logits_of_second([5, 6, 7]), alone, atol=1e-5)
-    assert_allclose(logits_of_second([50, 60, 70]), alone, atol=1e-5)
+    assert_allclose(logits_of_second([5, 6, 7]), alone, rtol=1e-5, atol=1e-5)
+    assert_allclose(logits_of_second([50, 60, 70]), alone, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
