@@ -65,7 +65,8 @@ def peers(device: torch.device, dtype: torch.dtype, size: int) -> dict[str, Oper
 def fla_on_a_gpu(r: Tensor, w: Tensor, *rest: Tensor) -> Tensor:
     from fla.ops.rwkv7 import chunk_rwkv7
 
-    return chunk_rwkv7(r, -w.exp(), *rest)[0]
+    # The model's bound on the decay lets it take long chunks, on tensor cores.
+    return chunk_rwkv7(r, -w.exp(), *rest, safe_gate=True, chunk_size=64)[0]
 
 
 def fla_on_a_cpu(*inputs: Tensor) -> Tensor:
@@ -108,8 +109,8 @@ def time_paths(device: torch.device, dtype: torch.dtype, shape: Sequence[int], r
     own, errors = list(operators), {}
     for name, operator in (operators | peers(device, dtype, shape[-1])).items():
         try:
+            forward_and_backward(operator, inputs)  # fla-core tunes its kernels for the first shape it gets.
             errors[name], operators[name] = worst_error(operator, inputs), operator
-            forward_and_backward(operator, inputs)
         except Exception as failure:  # A peer may not build, and the chunked form may not fit.
             operators.pop(name, None)
             print(f"Leaving out {name}: {type(failure).__name__}: {str(failure)[:200]}")
