@@ -37,7 +37,10 @@ def running(command, log, **options):
 
 
 def finish(runs, name, *overrides):
-    environment = os.environ | variables_for(runs.config(name, *overrides).parallel.devices)
+    config = runs.config(
+        name, *(override for override in overrides if "=" in override and override[0] != "-")
+    )
+    environment = os.environ | variables_for(config.parallel.devices)
     with running(command_of(runs, name, *overrides), log := runs.folder / "log", env=environment) as process:
         assert process.wait(DEADLINE) == 0, log.read_text()
 
