@@ -39,19 +39,20 @@ print(build.load_library(compilers.cpu_command(), [Path(sys.argv[1])]).answer())
 """
 
 COMPILE_TRITON = """
-import triton, triton.language as tl
+import torch, triton
 from triton.backends.compiler import GPUTarget
 from unified_trainer_torch.kernels import wkv7_triton as kernels
 
-TYPES = dict.fromkeys("w state end_state saved d_end_state dw d_state".split(), "*fp32")
+TYPES = dict.fromkeys("w state end_state d_end_state dw d_state".split(), "*fp32")
 TYPES |= dict.fromkeys(("tokens", "heads", "has_resets", "save"), "i32") | {"reset": "*i1"}
 for target in (80, 90):
     for kernel in (kernels.wkv7_forward, kernels.wkv7_backward):
-        constants = {"N": 64, "PRODUCT": tl.bfloat16}
+        options = kernels.settings(64, torch.bfloat16)
+        constants = {name: options.pop(name) for name in ("N", "PRODUCT", "STAGES")}
         types = TYPES | dict.fromkeys(constants, "constexpr")
         signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        built = triton.compile(source, target=GPUTarget("cuda", target, 32), options=kernels.options(64))
+        built = triton.compile(source, target=GPUTarget("cuda", target, 32), options=options)
         tensor_cores = "mma" in built.asm["ptx"] and ".bf16.bf16" in built.asm["ptx"]
         print(target, len(built.asm["cubin"]) > 0, tensor_cores, built.metadata.shared <= 99 * 1024)
 """

@@ -81,8 +81,12 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
-def _allocate_outputs(r: Tensor, state: Tensor, save: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate_outputs(r: Tensor, state: Tensor, path: str, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     y, end_state = _empty_like(r, state)
+    if save and path == "triton":
+        from unified_trainer_torch.kernels import wkv7_triton
+
+        return y, end_state, wkv7_triton.empty_saved(r)
     return y, end_state, state.new_empty(saved_states(*r.shape) if save else 0)
 
 
@@ -91,7 +95,7 @@ def _forward(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, reset: Tensor | None,
     state: Tensor, path: str, save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    y, end_state, saved = _allocate_outputs(r, state, save)
+    y, end_state, saved = _allocate_outputs(r, state, path, save)
     inputs = _contiguous(r, w, k, v, a, b, reset, state)
     KERNELS[path](r)("wkv7_forward", *r.shape[:3], *inputs, y, end_state, saved if save else None)
     return y, end_state, saved
@@ -127,7 +131,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_end_state: Tensor | None, _: N
     return *gradients, None, d_state, None, None
 
 
-_forward.register_fake(lambda r, *rest: _allocate_outputs(r, rest[-3], rest[-1]))
+_forward.register_fake(lambda r, *rest: _allocate_outputs(r, *rest[-3:]))
 _backward.register_fake(lambda *inputs: _empty_like(*inputs[:6], inputs[-2]))
 _forward.register_autograd(_differentiate, setup_context=_setup_context)
 

@@ -1,7 +1,7 @@
 """WKV7 in chunks, as matrix products on tensor cores. `unified_trainer.models.wkv7` has the algebra.
 
 One program is one head of one row. The large products take operands of dtype `PRODUCT`, and add in fp32.
-The state, the decays and the triangular solve stay in fp32.
+The state and the decays stay in fp32. What the backward pass needs is saved as such operands.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 CHUNK = tl.constexpr(16)
-"""The chunk length of `wkv7.h`, whose layouts and argument order these kernels share."""
+"""The chunk length of `wkv7.h`, whose arguments these kernels share. Only what they save differs."""
 _UNSPECIALIZED = ["tokens", "heads", "has_resets"]
 """The arguments that cause no recompiling, so the program that passed its trial is the one that runs."""
 
@@ -23,11 +23,11 @@ def _product(x: tl.tensor, y: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _solve(x: tl.tensor, y: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
-    """Multiply fp32 operands. Beside bf16, this runs on tensor cores too, as three TF32 products."""
+    """Multiply fp32 operands. Beside bf16, TF32 is exact enough, and runs on tensor cores."""
     if tl.float32 == PRODUCT:
         result = tl.dot(x, y, input_precision="ieee")
     else:
-        result = tl.dot(x, y, input_precision="tf32x3")
+        result = tl.dot(x, y, input_precision="tf32")
     return result
 
 
@@ -51,10 +51,13 @@ def _locate(
 
 @triton.jit
 def _saved(index: tl.tensor, tokens: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Return the offsets of a chunk's saved state and of its u."""
-    start = (tl.program_id(0).to(tl.int64) * tl.cdiv(tokens, CHUNK) + index) * ((N + CHUNK) * N)
-    first_row = tl.arange(0, N)[None, :] + start
-    return first_row + tl.arange(0, N)[:, None] * N, first_row + (tl.arange(0, CHUNK)[:, None] + N) * N
+    """Return the offsets of what is saved for a chunk: its state, its U, and the inverse that gave U."""
+    size: tl.constexpr = (N + CHUNK) * N + CHUNK * CHUNK
+    start = (tl.program_id(0).to(tl.int64) * tl.cdiv(tokens, CHUNK) + index) * size
+    steps, channels = tl.arange(0, CHUNK), tl.arange(0, N)
+    state_at = start + channels[:, None] * N + channels[None, :]
+    u_at = start + (N + steps[:, None]) * N + channels[None, :]
+    return state_at, u_at, start + (N + CHUNK) * N + steps[:, None] * CHUNK + steps[None, :]
 
 
 @triton.jit
@@ -116,11 +119,11 @@ def wkv7_forward(
     tokens: tl.tensor, heads: tl.tensor,
     r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
     reset: tl.tensor, state: tl.tensor, y: tl.tensor, end_state: tl.tensor, saved: tl.tensor,
-    has_resets: tl.tensor, save: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr,
+    has_resets: tl.tensor, save: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     square = (tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[:, None]) * N + tl.arange(0, N)[None, :]
     S = tl.load(state + square)
-    for index in range(0, tl.cdiv(tokens, CHUNK)):
+    for index in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         at, inside, document = _locate(index, tokens, heads, reset, has_resets, N)
         upto, before, first, last = _masks(document)
         log_decay, _, R, A, K, B = _scaled(r, w, k, a, b, at, inside)
@@ -128,13 +131,15 @@ def wkv7_forward(
 
         AB, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
         given = tl.where(first, _product(A, tl.trans(S), PRODUCT), 0.0) + _product(AK, V, PRODUCT)
-        U = _solve(_invert(AB, PRODUCT), given, PRODUCT)
+        inverse = _invert(AB, PRODUCT)
+        U = _solve(inverse, given, PRODUCT)
         Y = tl.where(first, _product(R, tl.trans(S), PRODUCT), 0.0)
         tl.store(y + at, Y + _product(RB, U, PRODUCT) + _product(RK, V, PRODUCT), mask=inside)
         if save != 0:
-            state_at, u_at = _saved(index, tokens, N)
+            state_at, u_at, inverse_at = _saved(index, tokens, N)
             tl.store(saved + state_at, S)
             tl.store(saved + u_at, U)
+            tl.store(saved + inverse_at, inverse)
 
         S = tl.where(tl.max(document, 0) == 0, S, 0.0)
         S += _product(tl.trans(U), tl.where(last, B, 0.0), PRODUCT)
@@ -149,11 +154,11 @@ def wkv7_backward(
     r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
     reset: tl.tensor, saved: tl.tensor, dy: tl.tensor, d_end_state: tl.tensor,
     dr: tl.tensor, dw: tl.tensor, dk: tl.tensor, dv: tl.tensor, da: tl.tensor, db: tl.tensor,
-    d_state: tl.tensor, has_resets: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr,
+    d_state: tl.tensor, has_resets: tl.tensor, N: tl.constexpr, PRODUCT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     square = (tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[:, None]) * N + tl.arange(0, N)[None, :]
     G = tl.load(d_end_state + square)
-    for done in range(0, tl.cdiv(tokens, CHUNK)):
+    for done in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         index = tl.cdiv(tokens, CHUNK) - 1 - done
         at, inside, document = _locate(index, tokens, heads, reset, has_resets, N)
         upto, before, first, last = _masks(document)
@@ -162,15 +167,15 @@ def wkv7_backward(
         dY = _load(dy, at, inside).to(PRODUCT)
         G *= tl.exp(tl.sum(log_decay, 0))[None, :]
 
-        AB, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
+        state_at, u_at, inverse_at = _saved(index, tokens, N)
+        _, AK, RB, RK = _pairs(R, A, K, B, upto, before, PRODUCT)
         dU = tl.where(last, _product(B, tl.trans(G), PRODUCT), 0.0) + _product(tl.trans(RB), dY, PRODUCT)
-        H = _solve(tl.trans(_invert(AB, PRODUCT)), dU, PRODUCT).to(PRODUCT)
+        H = _product(tl.trans(tl.load(saved + inverse_at)), dU, PRODUCT).to(PRODUCT)
         dV = tl.where(last, _product(K, tl.trans(G), PRODUCT), 0.0)
         dV += _product(tl.trans(RK), dY, PRODUCT) + _product(tl.trans(AK), H, PRODUCT)
         tl.store(dv + at, dV, mask=inside)
 
         # Each gradient is stored as soon as it is complete, since registers are scarce.
-        state_at, u_at = _saved(index, tokens, N)
         U, V = tl.load(saved + u_at), _load(v, at, inside)
         dB, dA, dR = _through_pairs(U, B, A, R, H, dY, G, upto, before, last, PRODUCT)
         tl.store(db + at, dB * tl.exp(-c), mask=inside)
@@ -193,22 +198,42 @@ def wkv7_backward(
     tl.store(d_state + square, G)
 
 
-def options(head_size: int) -> dict[str, int]:
-    """Return the launch options. A second stage would not fit the shared memory of smaller cards."""
-    return {"num_warps": 8 if head_size > 64 else 4, "num_stages": 1}
+def product_type(r: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if r.dtype == torch.bfloat16 and r.is_cuda else torch.float32
+
+
+def empty_saved(r: torch.Tensor) -> torch.Tensor:
+    rows, tokens, heads, size = r.shape
+    chunk = CHUNK.value
+    shape = rows, heads, (tokens + chunk - 1) // chunk, (size + chunk) * size + chunk * chunk
+    return r.new_empty(shape, dtype=product_type(r))
+
+
+def settings(head_size: int, product: torch.dtype) -> dict[str, Any]:
+    """Return the constants and the launch options.
+
+    A second stage loads the next chunk early. Only for small ones does it fit smaller cards' shared memory.
+    """
+    is_narrow = product == torch.bfloat16
+    return {
+        "N": head_size,
+        "PRODUCT": tl.bfloat16 if is_narrow else tl.float32,
+        "STAGES": 2 if is_narrow and head_size <= 64 else 1,
+        "num_warps": 8 if head_size > 64 else 4,
+        "num_stages": 1,
+    }
 
 
 def call(name: str, rows: int, tokens: int, heads: int, *tensors: Any) -> None:
     """Launch a kernel, with the arguments that the C++ libraries take."""
     r, w, k, v, a, b, reset, *rest, last = tensors
-    product = tl.bfloat16 if r.dtype == torch.bfloat16 and r.is_cuda else tl.float32
-    constants = {"N": r.shape[-1], "PRODUCT": product, **options(r.shape[-1])}
+    constants = settings(r.shape[-1], product_type(r))
     # A pointer that is not used still needs its dtype.
     resets = r.new_empty(1, dtype=torch.bool) if reset is None else reset
     inputs, has_resets = (tokens, heads, r, w, k, v, a, b, resets, *rest), int(reset is not None)
     with torch.cuda.device(r.device if r.is_cuda else -1):
         if name == "wkv7_forward":
-            saved = w if last is None else last
+            saved = r.new_empty(1, dtype=product_type(r)) if last is None else last
             wkv7_forward[(rows * heads,)](*inputs, saved, has_resets, int(last is not None), **constants)
         else:
             wkv7_backward[(rows * heads,)](*inputs, has_resets, **constants)
