@@ -19,6 +19,7 @@ from unified_trainer.jobs.resolve.config import resolved
 from unified_trainer.model_io.loading import open_model
 from unified_trainer.model_io.rwkv_file import write_rwkv_file
 from unified_trainer.models import RWKV7Config
+from unified_trainer.models.rwkv7_specs import orthonormal_columns
 
 RWKV = "model={type: rwkv7, width: 64, heads: null}"
 
@@ -33,6 +34,15 @@ def test_the_official_sizes():
     assert ranks(RWKV7Config(layers=12, width=768)) == (64, 64, 32, 128)
     assert round(parameter_count(small), -4) == 5_350_000
     assert RWKV7Config(layers=1, width=256, heads=8).head_size == 32
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (64, 64), (127, 64), (128, 64), (1000, 32)])
+def test_orthonormal_columns_are_those_of_gram_and_schmidt(shape):
+    normal, expected = np.random.RandomState(0).normal(size=shape), np.zeros(shape)
+    for index, column in enumerate(normal.T):
+        rest = column - expected @ (expected.T @ column)
+        expected[:, index] = rest / np.linalg.norm(rest)
+    np.testing.assert_allclose(orthonormal_columns(normal), expected, atol=1e-11)
 
 
 def test_the_official_initial_values():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from unified_trainer.models.parameter import Initializer, Parameter
 from unified_trainer.models.specs import Activations, Linear, Norm, parameters_of
@@ -146,8 +146,17 @@ def _low_rank(name: str, width: int, rank: int) -> list[Parameter]:
 
 def _orthogonal(shape: tuple[int, int], gain: float) -> Initializer:
     def initialize(random: np.random.RandomState) -> ArrayLike:
-        q, r = np.linalg.qr(random.normal(size=(max(shape), min(shape))))
-        q *= gain * np.sign(np.diag(r))  # With these signs, the factors are unique.
+        q = orthonormal_columns(random.normal(size=(max(shape), min(shape))))
+        q *= gain
         return q if shape[0] >= shape[1] else q.T
 
     return initialize
+
+
+def orthonormal_columns(normal: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return Q of the one QR decomposition of a random matrix in which R has a positive diagonal."""
+    rows, columns = normal.shape
+    if rows >= 2 * columns:  # It is well conditioned then, and Cholesky's way is several times as fast.
+        return normal @ np.linalg.inv(np.linalg.cholesky(normal.T @ normal)).T
+    q, r = np.linalg.qr(normal)
+    return q * np.sign(np.diag(r))
