@@ -66,7 +66,8 @@ def precompile_mlx_header(session: nox.Session) -> None:
         return
     for include in Path(session.virtualenv.location).glob("lib/*/site-packages/mlx/include"):
         header = include / "mlx/backend/cpu/compiled_preamble.h"
-        if header.exists():  # g++ uses the result only while these flags are MLX's own.
+        if header.exists() and not Path(f"{header}.gch").exists():
+            # g++ uses the result only while these flags are MLX's own.
             flags = ("-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}")
             session.run("g++", *flags, "-xc++-header", header, "-o", f"{header}.gch", external=True)
 
@@ -206,14 +207,18 @@ def doctor(session: nox.Session) -> None:
 def slow(session: nox.Session, versions: str) -> None:
     """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
     if versions == "newest":
-        install(session, "all", "test", *PEERS, "s3fs", "trl", "einops", "fla-core", "keras")
+        install(
+            session, "all", "test", *USERS_LIBRARIES, *PEERS, "s3fs", "trl", "einops", "fla-core", "keras"
+        )
         # llama.cpp's converter pins this version, so exports must load in it too.
         session.env["TRANSFORMERS_4_PATH"] = older = str(
             Path(session.create_tmp(), "transformers-4").resolve()
         )
         session.install("--upgrade", f"--target={older}", "transformers==4.57.*")
-        for folder in ("tests/engines", "tests/slow"):
-            pytest(session, "--numprocesses=0", "-m", "slow", folder)
+        for folder in sorted(ROOT.glob("tests/*/")):
+            tests = sorted(folder.glob("test_*.py"))
+            if files := [str(file) for file in tests if b"mark.slow" in file.read_bytes()]:
+                pytest(session, "--numprocesses=0", "-m", "slow", *files)
         return
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]

@@ -8,20 +8,20 @@ from unified_trainer import load_config
 
 QUICK = {
     ("README.md", "docs/generation.md"): "pretrain/checkpoint-300",
-    ("docs/training.md", "docs/checkpoints.md"): "pretrain/checkpoint-320",
-    ("docs/rwkv7.md",): "tuned/checkpoint-30",
     ("docs/compression.md",): "rwkv/checkpoint-30",
-    ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
     ("docs/data.md", "docs/evaluation.md", "docs/dataloaders.md"): "sums/checkpoint-5",
     ("docs/chats.md",): "colours/checkpoint-2",
-    ("docs/experiments.md", "docs/tables.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
     ("docs/python.md",): "notebook/checkpoint-22",
     ("docs/models.md",): "gemma/checkpoint-10",
     ("docs/watching.md",): "eager/checkpoint-30",
-    ("docs/fine-tuning.md", "docs/export.md"): "finetune/checkpoint-30",
 }
 """Pages whose commands run in this order in one folder, and something that they leave in `runs/`."""
 SLOW = {
+    ("docs/training.md", "docs/checkpoints.md"): "pretrain/checkpoint-320",
+    ("docs/rwkv7.md",): "tuned/checkpoint-30",
+    ("docs/dataflow.md", "docs/jax.md", "docs/mlx.md", "docs/own-model.md"): "ported/checkpoint-90",
+    ("docs/experiments.md", "docs/tables.md", "docs/experiments-code.md"): "clipped/fold_index=0/mlp",
+    ("docs/fine-tuning.md", "docs/export.md"): "finetune/checkpoint-30",
     ("docs/rwkv7-tuning.md",): "qlora/checkpoint-30",
     ("docs/devices.md",): "experts/checkpoint-40",
     ("docs/fine-tuning.md", "docs/other-models.md", "docs/quantization.md"): "qlora/checkpoint-10",

@@ -9,7 +9,9 @@ from objective_runs import overrides
 ITERATED = ["objective.num_iterations=2", "objective.beta=0.1", "objective.epsilon=0.01"]
 
 
-@pytest.mark.parametrize(("kind", "more"), [("dpo", []), ("distill", []), ("grpo", ITERATED)])
+@pytest.mark.parametrize(
+    ("kind", "more"), [("dpo", []), pytest.param("distill", [], marks=pytest.mark.slow), ("grpo", ITERATED)]
+)
 def test_a_run_resumes_exactly_and_micro_batches_change_only_rounding(runs, kind, more):
     settings = overrides(runs, kind, "data.validation_fraction=0.2", "evaluation.eval_steps=2", *more)
     runs.train("whole", *settings)

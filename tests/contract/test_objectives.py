@@ -52,7 +52,7 @@ def check_dpo(engine):
     assert_same_gradients(engine.gradients(batch), expected)
 
 
-@pytest.mark.parametrize("name", ["llama-grouped-tied", "rwkv7"])
+@pytest.mark.parametrize("name", ["llama-grouped-tied", pytest.param("rwkv7", marks=pytest.mark.slow)])
 def test_dpo_is_its_formula_on_each_reply_alone(backend, name):
     check_dpo(language_engine(backend, MODELS[name]))
 

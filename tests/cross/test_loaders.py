@@ -140,6 +140,7 @@ def test_workers_resume_once_and_leave_no_stale_state():
         dataset.state_dict()
 
 
+@pytest.mark.slow
 def test_each_of_two_ranks_gets_its_own_batches_by_every_route():
     pytest.importorskip("accelerate")
     with socket.socket() as probe:

@@ -170,6 +170,7 @@ def test_opening_a_run_imports_none_of_its_code(examples, tmp_path):
     assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "count"), [("digits.py", 3), ("sharded_nnx.py", 1)])
 def test_an_example_learns_the_digits(tmp_path, script, count):
     done = run_python(ROOT / "examples" / script, cwd=tmp_path)

@@ -101,6 +101,7 @@ def test_compiling_without_a_compiler_is_refused_by_name(runs, monkeypatch):
     assert runs.train("run", "backend=torch", stop_at=1).step == 1
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_compiled_run_agrees_and_resumes_exactly(runs, always_fast):
     counters = torch._dynamo.utils.counters

@@ -56,6 +56,7 @@ for line in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_users_hydra_app_with_overrides_and_multirun(tmp_path):
     looms().to_csv(tmp_path / "table.csv", index=False)
     (tmp_path / "app.py").write_text(APP)

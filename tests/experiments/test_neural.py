@@ -87,6 +87,7 @@ def test_accumulating_uneven_batches_equals_a_large_one(lab):
     assert_same(lab, "Probe", "run", "whole", atol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_devices_train_as_one_and_save_on_a_signal_to_either(lab, monkeypatch):
     own = [PROBE | {"dropout": 0.0, "batch_size": 7, "max_epochs": 2}]
     sampling = {"sample_m_per_class": True, "samples_per_epoch": 22}

@@ -11,6 +11,7 @@ from unified_trainer import export
 pytest.importorskip("peft")
 
 
+@pytest.mark.slow
 def test_tuning_goes_through_dpo_and_grpo_to_a_verified_file(tunes):
     folder = tunes.folder
     save_base("llama", folder / "base", max_position_embeddings=512, intermediate_size=64)

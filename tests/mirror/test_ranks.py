@@ -20,6 +20,7 @@ HELPERS_FILE = "optimizer.exp_avg.safetensors"
 """The second of three equal files, which the second rank gets."""
 
 
+@pytest.mark.slow
 def test_each_process_handles_its_part_of_the_bytes_whatever_wrote_them(runs, monkeypatch):
     notes, mirror = FileNotes(runs.folder, monkeypatch), runs.folder / "mirror"
     settings = *SETTINGS, "checkpoint.save_total_limit=1", f"checkpoint.mirror={mirror}"

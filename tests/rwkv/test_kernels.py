@@ -221,6 +221,7 @@ def test_avx512_compiles_to_wide_vectors(source):
     assert re.search(r"vfmadd\d+ps.*zmm", assembly(compilers.cpu_command()[0], source, flags))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs aarch64-linux-gnu-g++")
 def test_neon_compiles_to_vectors_and_the_coder_fuses_nothing():
     for source in CPU_SOURCES + compilers.DECODER_SOURCES:

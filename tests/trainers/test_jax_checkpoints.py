@@ -261,6 +261,7 @@ print("result", json.dumps(whole))
 """
 
 
+@pytest.mark.slow
 def test_two_devices_and_two_processes_give_the_numbers_of_one_and_stop_together(tmp_path, with_helpers):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -126,7 +126,7 @@ class RWKV7Config(FamilyConfig):
         return replace(plan, whole=tuple(dict.fromkeys([*plan.whole, *outline.zero_if_absent])))
 
     def quantized_format(self, dtype: str) -> PackedFormat:
-        """Scales are in bf16, as published files are, since a wider copy of a file is the same base."""
+        """Return the format for bf16, the type of published files, since a wider copy is the same base."""
         return super().quantized_format("bfloat16")
 
     def architecture(self) -> Architecture:
