@@ -4,7 +4,8 @@
 
 The page itself says what to run. Each block of commands that is followed by `<!-- measured -->` runs in a
 scratch folder that has the files of DATA, and its output replaces what stands up to `<!-- end -->`. If a
-block fails, its figures stay, the others still run, and the exit code is 1.
+block fails, its figures stay, the others still run, and the exit code is 1. The sections whose heading
+has "GPU" run only on a machine with an NVIDIA GPU, and the others only on one without.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from report import HERE, parser_for
+from unified_trainer.utils.hardware import find_accelerator
 
 BLOCK = re.compile(r"^```sh\n([^`]*)```\n\n<!-- measured -->\n(.*?)<!-- end -->$", re.MULTILINE | re.DOTALL)
 DATA_FILES = ("tinyshakespeare.txt", "wikitext2_valid.txt", "gsm8k_first600.jsonl", "penguins.csv")
@@ -66,7 +68,11 @@ def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
     sections = list(dict.fromkeys(one.section for one in found))
     if unknown := [name for name in options.only if name not in sections]:
         parser.error(f"The page has no benchmark under {unknown[0]!r}. It has: {', '.join(sections)}.")
-    found = [one for one in found if one.section in (options.only or sections)]
+    has_gpu = bool((accelerator := find_accelerator()) and accelerator.cuda and not accelerator.obstacle)
+    for_here = [name for name in sections if ("GPU" in name) == has_gpu]
+    if elsewhere := [name for name in options.only if name not in for_here]:
+        parser.error(f"{elsewhere[0]!r} is measured on a machine {'without' if has_gpu else 'with'} a GPU.")
+    found = [one for one in found if one.section in (options.only or for_here)]
     needed = [name for name in DATA_FILES if any(name in one.commands for one in found)]
     if missing := [name for name in needed if not (options.data / name).is_file()]:
         parser.error(f"Put {', '.join(missing)} into {options.data}. The page says what they are.")

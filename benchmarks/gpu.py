@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-It downloads nothing, and is meant to take under ten minutes on one GPU with 80 GB. Without a GPU it runs at a
+It downloads nothing, and takes under ten minutes on one GPU with 80 GB. Without a GPU it runs at a
 tiny size, which shows only that it works. All contenders train on the same random documents, which do not see
 each other. A figure is the median of a process's windows of five steps, leaving out the first two.
 """

@@ -1,10 +1,11 @@
 """`benchmarks/all.py`, on a page of its own. The benchmarks themselves run in `tests/slow`."""
 
+import os
 import re
 
 import pytest
 
-from support import ROOT, run_python
+from support import ON_CPU, ROOT, run_python
 
 
 def section(title, commands, figures):
@@ -15,7 +16,9 @@ def section(title, commands, figures):
 def rerun(tmp_path):
     def run(text, *arguments):
         (page := tmp_path / "page.md").write_text(text)
-        done = run_python(ROOT / "benchmarks" / "all.py", tmp_path, "--page", page, *arguments)
+        done = run_python(
+            ROOT / "benchmarks" / "all.py", tmp_path, "--page", page, *arguments, env=os.environ | ON_CPU
+        )
         return done, page.read_text()
 
     return run
@@ -33,6 +36,15 @@ def test_only_the_named_sections_run(rerun):
     first = section("One", "cat penguins.csv", "old")
     done, page = rerun(first + section("Two words", "echo 2", "old"), "--only", "Two words")
     assert (done.returncode, page) == (0, first + section("Two words", "echo 2", "2"))
+
+
+def test_a_cpu_leaves_the_figures_of_a_gpu_alone(rerun):
+    first = section("A GPU", "echo 1", "old")
+    done, page = rerun(first + section("Llama", "echo 2", "old"))
+    assert (done.returncode, page) == (0, first + section("Llama", "echo 2", "2"))
+    done, page = rerun(first, "--only", "A GPU")
+    assert (done.returncode, page) == (2, first)
+    assert "'A GPU' is measured on a machine with a GPU." in done.stderr
 
 
 @pytest.mark.parametrize(
