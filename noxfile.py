@@ -43,7 +43,12 @@ def install(session: nox.Session, extra: str | None, group: str, *pins: str) -> 
     if {"torch", "lightning", "all"}.intersection((extra or "").split(",")):
         pins = (*pins, *torch_wheel(session))
     tools = nox.project.dependency_groups(PYPROJECT, group)
-    packages = ("--editable", f".[{extra}]" if extra else ".", *tools, *pins)
+    install_packages(session, "--editable", f".[{extra}]" if extra else ".", *tools, *pins)
+    if group == "test":
+        precompile_mlx_header(session)
+
+
+def install_packages(session: nox.Session, *packages: str) -> None:
     if find_spec("uv"):  # It takes seconds where pip takes minutes, but it does not read pip's settings.
         uv = (
             sys.executable,
@@ -66,8 +71,7 @@ def precompile_mlx_header(session: nox.Session) -> None:
         return
     for include in Path(session.virtualenv.location).glob("lib/*/site-packages/mlx/include"):
         header = include / "mlx/backend/cpu/compiled_preamble.h"
-        if header.exists() and not Path(f"{header}.gch").exists():
-            # g++ uses the result only while these flags are MLX's own.
+        if header.exists():  # g++ uses the result only while these flags are MLX's own.
             flags = ("-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}")
             session.run("g++", *flags, "-xc++-header", header, "-o", f"{header}.gch", external=True)
 
@@ -78,7 +82,6 @@ def pytest(session: nox.Session, *arguments: str) -> None:
         shutil.rmtree(cache := Path(session.create_tmp(), "jax").resolve(), ignore_errors=True)
         session.env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         session.env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    precompile_mlx_header(session)
     session.run(
         "pytest",
         "--quiet",
@@ -205,7 +208,7 @@ def doctor(session: nox.Session) -> None:
 @nox.session(default=False, allow_parallel=False)
 @nox.parametrize("versions", ["newest", "lowest"], ids=["newest", "lowest"])
 def slow(session: nox.Session, versions: str) -> None:
-    """The examples and benchmarks at full size; every quick test on the lowest versions that we allow."""
+    """The tests that are marked `slow`; every quick test on the lowest versions that we allow."""
     if versions == "newest":
         install(
             session, "all", "test", *USERS_LIBRARIES, *PEERS, "s3fs", "trl", "einops", "fla-core", "keras"
