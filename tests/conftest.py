@@ -28,7 +28,7 @@ if GPUS:
     repeatable = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
     os.environ["XLA_FLAGS"] = f"{repeatable} {os.environ.get('XLA_FLAGS', '')}"
     os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TORCHINDUCTOR_DETERMINISTIC": "1"}
-    os.environ["TORCH_DYNAMO_AUTOMATIC_DYNAMIC_SHAPES"] = "0"  # Nor by the shapes that came before.
+    os.environ["TORCH_DYNAMO_AUTOMATIC_DYNAMIC_SHAPES"] = "0"  # Or earlier shapes would choose the program.
 else:
     # XLA's optimisations take far longer than the few tiny steps that they would speed up.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

@@ -104,7 +104,7 @@ def write_text(path, size, words=("the", "loom", "weaves", "a", "long", "red", "
 
 
 def variables_for(devices):
-    """Those that put a new process on CPU devices, if there are too few GPUs for its run."""
+    """Return the variables that put a new process on CPU devices, if its run needs more GPUs than exist."""
     return ON_CPU if 0 < GPUS < devices else {}
 
 

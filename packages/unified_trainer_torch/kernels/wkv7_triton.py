@@ -1,7 +1,7 @@
 """WKV7 in chunks, as matrix products on tensor cores. `unified_trainer.models.wkv7` has the algebra.
 
 One program is one head of one row. The large products take operands of dtype `PRODUCT`, and add in fp32.
-The state and the decays stay in fp32. What the backward pass needs is saved as such operands.
+The state and the decays stay in fp32. What the backward pass needs is saved in `PRODUCT`.
 """
 
 from typing import Any
@@ -212,7 +212,8 @@ def empty_saved(r: torch.Tensor) -> torch.Tensor:
 def settings(head_size: int, product: torch.dtype) -> dict[str, Any]:
     """Return the constants and the launch options.
 
-    A second stage loads the next chunk early. Only for small ones does it fit smaller cards' shared memory.
+    A second stage loads the next chunk early. It takes more shared memory, so only bf16 with heads of up
+    to 64 gets one.
     """
     is_narrow = product == torch.bfloat16
     return {
