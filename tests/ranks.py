@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import DEADLINE, variables_for
+from support import DEADLINE, GPUS, variables_for
 
 HELD_OUT = ("data.validation_fraction=0.1", "evaluation.eval_steps=4")
 TWO_GROUPS = "parallel={devices: 4, strategy: fsdp, shard_size: 2}"
@@ -37,10 +37,8 @@ def running(command, log, **options):
 
 
 def finish(runs, name, *overrides):
-    config = runs.config(
-        name, *(override for override in overrides if "=" in override and override[0] != "-")
-    )
-    environment = os.environ | variables_for(config.parallel.devices)
+    settings = [override for override in overrides if "=" in override and override[0] != "-"]
+    environment = os.environ | (variables_for(runs.config(name, *settings).parallel.devices) if GPUS else {})
     with running(command_of(runs, name, *overrides), log := runs.folder / "log", env=environment) as process:
         assert process.wait(DEADLINE) == 0, log.read_text()
 
