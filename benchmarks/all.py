@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from report import HERE, parser_for
-from unified_trainer.utils.hardware import find_accelerator
+from unified_trainer.utils.hardware import has_usable_cuda
 
 BLOCK = re.compile(r"^```sh\n([^`]*)```\n\n<!-- measured -->\n(.*?)<!-- end -->$", re.MULTILINE | re.DOTALL)
 DATA_FILES = ("tinyshakespeare.txt", "wikitext2_valid.txt", "gsm8k_first600.jsonl", "penguins.csv")
@@ -68,7 +68,7 @@ def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
     sections = list(dict.fromkeys(one.section for one in found))
     if unknown := [name for name in options.only if name not in sections]:
         parser.error(f"The page has no benchmark under {unknown[0]!r}. It has: {', '.join(sections)}.")
-    has_gpu = bool((accelerator := find_accelerator()) and accelerator.cuda and not accelerator.obstacle)
+    has_gpu = has_usable_cuda()
     for_here = [name for name in sections if ("GPU" in name) == has_gpu]
     if elsewhere := [name for name in options.only if name not in for_here]:
         parser.error(f"{elsewhere[0]!r} is measured on a machine {'without' if has_gpu else 'with'} a GPU.")

@@ -18,7 +18,7 @@ from unified_trainer.engine.recipe import INFERENCE, Recipe
 from unified_trainer.models import FAMILIES
 from unified_trainer.models.families import GPT2Config, LlamaConfig
 from unified_trainer.plugins.backends import find_backend
-from unified_trainer.utils.hardware import find_accelerator
+from unified_trainer.utils.hardware import has_usable_cuda
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -27,8 +27,7 @@ DEADLINE = 300
 
 
 def _count_gpus():
-    accelerator = find_accelerator()
-    if accelerator is None or accelerator.obstacle or not accelerator.cuda:
+    if not has_usable_cuda():
         return 0
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return len(visible.split(","))

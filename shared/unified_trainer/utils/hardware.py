@@ -44,6 +44,12 @@ def find_accelerator() -> Accelerator | None:
     return None
 
 
+def has_usable_cuda() -> bool:
+    """Return whether this machine has an NVIDIA GPU with nothing in the way of using it."""
+    accelerator = find_accelerator()
+    return bool(accelerator and accelerator.cuda and not accelerator.obstacle)
+
+
 def _apple_gpu(machine: str, kernel: str) -> Accelerator | None:
     """Return the GPU of Apple silicon. Under Rosetta, only the kernel's version names the real processor."""
     if machine == "arm64":
