@@ -8,16 +8,15 @@ rounds as an unbroken one does.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from unified_trainer.utils.platform import FAST_MATMUL_ENV, cxx_compiler, fast_matmul_allowed
 from unified_trainer_torch.buffers import empty
@@ -43,14 +42,19 @@ def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = 
     return F.conv2d(images, kernel, bias).permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
 
 
-def _linear_by_kernel(
-    otherwise: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    if not (kernels := _kernels_for(input, weight, len(weight))):
-        return otherwise(input, weight, bias)
-    y = _Linear.apply(kernels, input.flatten(0, -2), weight)
-    if input.ndim > 2:  # The gradient of a view is copied once the loss has written over it.
-        y = y.view(*input.shape[:-1], -1)
+def linears(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """Return what each layer makes of one input. Where our kernel takes them all, they share one call."""
+    if not torch.compiler.is_compiling() and has_torch_function((x,)):
+        return handle_torch_function(linears, (x,), x, *layers)
+    return [layer(x) for layer in layers]
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Return whether calling this layer does no more than `F.linear`."""
+    return type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
@@ -72,10 +76,9 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> Tensor:
     is_outer = out.ndim == 3
     rows = len(b if is_outer else a)
     if rows >= _MIN_ROWS * len(ends) and (kernels := _kernels_for(a, b, b.shape[-1])):
-        a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
+        a, b = _by_rows_or_columns(a), _by_rows_or_columns(b)
         groups = len(ends), is_outer, ends.int(), (out if is_outer else b).stride(0)
-        matrices = (field for x in (a, b, out) for field in (x.data_ptr(), *x.stride()[-2:]))
-        kernels("grouped_product", torch.get_num_threads(), *groups, *a.shape, b.shape[-1], *matrices)
+        kernels("grouped_product", torch.get_num_threads(), *groups, *_Product(a, b, out).fields())
         return out
     stops = ends.tolist()
     for group, own in enumerate(map(slice, [0, *stops], stops)):
@@ -92,40 +95,99 @@ def _kernels_for(rows: Tensor, matrix: Tensor, outputs: int) -> Library | None:
     return decoder_kernels(torch.float32) if _is_large(rows, outputs) and not _why_not() else None
 
 
+class _Product(NamedTuple):
+    """`c = a @ b`, or `c += a @ b`. Each matrix lies by rows or by columns, and `c` by rows."""
+
+    a: Tensor
+    b: Tensor
+    c: Tensor
+    adds: bool = False
+
+    def fields(self) -> list[int]:
+        """Return the fields of the kernel's struct."""
+        matrices = (field for x in self[:3] for field in (x.data_ptr(), *x.stride()[-2:]))
+        return [*self.a.shape, self.b.shape[-1], self.adds, *matrices]
+
+
+def _by_rows_or_columns(x: Tensor) -> Tensor:
+    return x if 1 in x.stride()[-2:] else x.contiguous()
+
+
+def _multiply(kernels: Library, products: Sequence[_Product]) -> None:
+    assert all(a.shape[1] == len(b) for a, b, _, _ in products)
+    fields = (field for product in products for field in product.fields())
+    kernels("products", torch.get_num_threads(), len(products), *fields)
+
+
 def _product(kernels: Library, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    assert a.shape[1] == len(b)
-    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
     c = empty(a, len(a), b.shape[1]) if out is None else out
-    matrices = (field for x in (a, b, c) for field in (x.data_ptr(), *x.stride()))
-    kernels("product", torch.get_num_threads(), *a.shape, b.shape[1], *matrices)
+    _multiply(kernels, [_Product(_by_rows_or_columns(a), _by_rows_or_columns(b), c)])
     return c
 
 
-class _Linear(torch.autograd.Function):
+def _rows(x: Tensor) -> Tensor:
+    return _by_rows_or_columns(x.flatten(0, -2))
+
+
+class _Linears(torch.autograd.Function):
+    """An input's product with each of several weights. The kernel itself adds up the input's gradients."""
+
     @staticmethod
-    def forward(ctx: Any, kernels: Library, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.kernels = kernels
-        return _product(kernels, x, weight.T)
+    def forward(ctx: Any, kernels: Library, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        ctx.kernels, rows = kernels, _rows(x)
+        outputs = tuple(empty(x, *x.shape[:-1], weight.shape[0]) for weight in weights)
+        pairs = zip(weights, outputs, strict=True)
+        _multiply(kernels, [_Product(rows, _rows(weight).T, _rows(y)) for weight, y in pairs])
+        return outputs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (_, wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x = _product(ctx.kernels, grad, weight) if wants_x else None
-        return None, grad_x, _product(ctx.kernels, grad.T, x) if wants_weight else None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = x, *weights = ctx.saved_tensors
+        results = grad_x, *grad_weights = [
+            empty(own) if wanted else None
+            for own, wanted in zip(inputs, ctx.needs_input_grad[1:], strict=True)
+        ]
+        rows, products = _rows(x), []
+        for index, grad in enumerate(map(_rows, grads)):
+            if grad_x is not None:
+                products.append(_Product(grad, _rows(weights[index]), _rows(grad_x), adds=index > 0))
+            if (grad_weight := grad_weights[index]) is not None:
+                products.append(_Product(grad.T, rows, grad_weight))
+        _multiply(ctx.kernels, products)
+        return None, *results
 
 
-class _WithLinear(TorchFunctionMode):
-    def __init__(self, linear: Callable[..., Tensor]) -> None:
-        self.linear = linear
+class _FastLinears(TorchFunctionMode):
+    def __init__(self, *, built_in: bool, convolves: bool) -> None:
+        self.built_in = built_in
+        self.otherwise: Callable[..., Tensor] = _linear_as_convolution if convolves else F.linear
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.unflatten:
+        if func is F.linear:
+            func = self.linear
+        elif func is linears:
+            func = self.linears
+        elif func is Tensor.unflatten:
             func = torch.unflatten
-        return (self.linear if func is F.linear else func)(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if kernels := self.built_in and _kernels_for(input, weight, len(weight)):
+            return _biased(_Linears.apply(kernels, input, weight)[0], bias)
+        return self.otherwise(input, weight, bias)
+
+    def linears(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        if self.built_in and all(map(_is_plain, layers)):
+            weights = [layer.weight for layer in layers]
+            if kernels := _kernels_for(x, weights[0], sum(map(len, weights))):
+                outputs = _Linears.apply(kernels, x, *weights)
+                return [_biased(y, layer.bias) for y, layer in zip(outputs, layers, strict=True)]
+        with self:  # torch leaves a mode while it handles a call.
+            return [layer(x) for layer in layers]
 
 
 def _why_not() -> str | None:
@@ -156,5 +218,4 @@ def fast_cpu_matmul(*, built_in: bool = False) -> AbstractContextManager[object]
     convolves = _has_avx512() and torch.backends.mkldnn.is_available()
     if _why_not() or not (built_in or convolves):
         return nullcontext()
-    linear: Callable[..., Tensor] = _linear_as_convolution if convolves else F.linear
-    return _WithLinear(partial(_linear_by_kernel, linear) if built_in else linear)
+    return _FastLinears(built_in=built_in, convolves=convolves)

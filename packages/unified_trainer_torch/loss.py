@@ -98,7 +98,8 @@ class _ChunkedLoss(torch.autograd.Function):
             grad_weights = list(map(Tensor.add_, grad_weights, others)) if grad_weights else others
             del logits, grad_logits, others
         if training:
-            ctx.save_for_backward(torch.cat(grad_states), *grad_weights)
+            grad_x = torch.cat(grad_states) if len(grad_states) > 1 else grad_states[0]
+            ctx.save_for_backward(grad_x, *grad_weights)
         return total
 
     @staticmethod

@@ -163,6 +163,45 @@ def test_the_product_of_any_shape_and_layout_on_any_number_of_threads(m, k, n, l
         assert torch.equal(product(), alone)
 
 
+@pytest.fixture
+def always_our_product(monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_why_not", lambda: None)
+    monkeypatch.setattr(cpu_matmul, "_MIN_MULTIPLICATIONS", 0)
+
+
+@pytest.mark.parametrize("frozen", [None, "x", "weight"])
+@pytest.mark.parametrize(("shape", "sizes"), [((3, 35, 70), (300, 64, 9)), ((20, 530), (130, 130))])
+def test_layers_that_share_an_input_on_any_number_of_threads(
+    always_our_product, monkeypatch, frozen, shape, sizes
+):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(shape[-1], size, bias=size < 100) for size in sizes)
+    layers[0].weight.requires_grad_(frozen != "weight")
+    x, *upstream = drawn(shape, *((*shape[:-1], size) for size in sizes))
+
+    def results(x, layers):
+        with cpu_matmul.fast_cpu_matmul(built_in=True):
+            outputs = cpu_matmul.linears(x.requires_grad_(frozen != "x"), *layers)
+        trained = [leaf for leaf in (x, *layers.parameters()) if leaf.requires_grad]
+        return [*outputs, *torch.autograd.grad(outputs, trained, [y.to(x.dtype) for y in upstream])]
+
+    ours = results(x, layers)
+    assert ours[0].grad_fn.name() == "_LinearsBackward"
+    for threads in (1, 3, 8):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert all(map(torch.equal, results(x, layers), ours))
+    monkeypatch.setattr(cpu_matmul, "_why_not", lambda: "it is another CPU")
+    for found, expected in zip(ours, results(x.detach().double(), layers.double()), strict=True):
+        assert_allclose(found.detach(), expected.detach(), atol=2e-4)
+
+
+def test_a_hook_sees_a_layer_that_shares_its_input(always_our_product):
+    layers = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
+    layers[1].register_forward_hook(lambda layer, inputs, y: y * 0 + 7)
+    with cpu_matmul.fast_cpu_matmul(built_in=True):
+        assert (cpu_matmul.linears(torch.ones(32, 8), *layers)[1] == 7).all()
+
+
 def test_the_product_at_each_vector_width(build):
     a, b = drawn((23, 270), (83, 270))
     for left, right in ((a, b.T), (a.T.contiguous().T, b.T.contiguous())):

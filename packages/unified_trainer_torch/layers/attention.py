@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from unified_trainer.models import specs
 from unified_trainer.models.forward import BatchContext, add_layers
 from unified_trainer.models.rope import Rope
+from unified_trainer_torch.cpu_matmul import linears
 from unified_trainer_torch.device import to_device
 from unified_trainer_torch.layers.base import Layer, build_linear, build_norm, position_ids
 from unified_trainer_torch.layers.dispatch import Plan, attend
@@ -45,9 +46,10 @@ class Attention(Layer):
         if spec.fused_name:
             fused = self._heads(getattr(self, spec.fused_name)(x))
             q, k, v = fused.split([spec.heads, spec.kv_heads, spec.kv_heads], 2)
+        elif spec.reuses_kv:
+            q, (k, v) = self._heads(self.q_proj(x)), carry[spec.reuses_kv]
         else:
-            q = self._heads(self.q_proj(x))
-            k, v = carry[spec.reuses_kv] if spec.reuses_kv else self._keys_and_values(x)
+            q, k, v = self._project(x)
         if spec.stores_kv:
             carry = {**(carry or {}), spec.stores_kv: (k, v)}
         if spec.output_gate:
@@ -65,12 +67,15 @@ class Attention(Layer):
             y = plan.attend(q, k, v, rotation, cache, self.sinks)
         return getattr(self, spec.output_name)(y if gate is None else y * gate.sigmoid().flatten(2)), carry
 
-    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        spec, k = self.spec, self._heads(self.k_proj(x))
-        v = k if spec.values_from_keys else self._heads(self.v_proj(x))
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        spec, layers = self.spec, [self.q_proj, self.k_proj]
+        outputs = [
+            self._heads(y) for y in linears(x, *layers, *[] if spec.values_from_keys else [self.v_proj])
+        ]
+        q, k, v = outputs[0], outputs[1], outputs[-1]
         if spec.qk_norm:
             k = self.k_norm(k).to(v.dtype)
-        return k, self.v_norm(v).to(v.dtype) if spec.norms_values else v
+        return q, k, self.v_norm(v).to(v.dtype) if spec.norms_values else v
 
     def _heads(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, -1, (-1, self.spec.head_size))

@@ -13,6 +13,8 @@ struct Matrix {
         return {(*this)[row] + column * across, down, across};
     }
     Matrix turned() const { return {data, across, down}; }
+    // From row to row, or from column to column if it lies by columns
+    int64_t stride() const { return across == 1 ? down : across; }
 };
 
 // Alternates the lanes of x and y, from the lane `first` on. It does so within each span of lanes.
@@ -99,14 +101,18 @@ __attribute__((noinline)) void multiply_own_tile(int64_t inner, float* a, int64_
     multiply_tile<ROWS, VECTORS>(inner, left, {b, b_down}, {c, c_down}, adds, &upcoming);
 }
 
+template <int ROWS, int VECTORS, bool adds>
+INLINE auto own_tile_for(Matrix a) {
+    return a.across == 1 ? multiply_own_tile<ROWS, VECTORS, adds, false>
+                         : multiply_own_tile<ROWS, VECTORS, adds, true>;
+}
+
 // A strip of columns, in tiles of ROWS rows. What is left goes in smaller ones.
 template <int ROWS, int VECTORS, bool adds>
 INLINE void multiply_strip(int64_t rows, int64_t inner, Matrix a, Matrix b, Matrix c, Upcoming& upcoming) {
-    const auto tile = a.across == 1 ? multiply_own_tile<ROWS, VECTORS, adds, false>
-                                    : multiply_own_tile<ROWS, VECTORS, adds, true>;
+    const auto tile = own_tile_for<ROWS, VECTORS, adds>(a);
     int64_t i = 0;
-    for (; i + ROWS <= rows; i += ROWS)
-        tile(inner, a[i], a.across == 1 ? a.down : a.across, b.data, b.down, c[i], c.down, upcoming);
+    for (; i + ROWS <= rows; i += ROWS) tile(inner, a[i], a.stride(), b.data, b.down, c[i], c.down, upcoming);
     if constexpr (ROWS > 1)
         if (i < rows)
             multiply_strip<(ROWS > 4 ? 4 : 1), VECTORS, adds>(rows - i, inner, a.from(i), b, c.from(i),
