@@ -37,6 +37,8 @@ def describe_machine() -> str:
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(), re.MULTILINE))
     units = [flag for flag in ("avx2", "avx512f", "avx512_bf16") if flag in facts.get("flags", "").split()]
     model = f"{facts.get('model name')} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    if core := os.environ.get("OPENBLAS_CORETYPE"):
+        units.append(f"OpenBLAS set to {core}")
     return f"{model}, {int(facts['processor']) + 1} cores, {', '.join(units)}"
 
 
