@@ -2,9 +2,9 @@
 
 Within `fast_cpu_matmul()`, a large `F.linear` takes another path, forward and backward, and modules stay as
 they are. A built-in model uses `product_cpu.cpp`, which is faster for a weight's gradient and keeps
-no program for each shape. In a user's model, with AVX-512, it becomes a 1 x 1 convolution, which torch hands
-to oneDNN and every transform understands. The choice follows a rule, never a timing, so that a resumed run
-rounds as an unbroken one does.
+no program for each shape. Its layers that share an input call that once, through `linears`. In a user's
+model, with AVX-512, the product becomes a 1 x 1 convolution, which torch hands to oneDNN and every transform
+understands. The choice follows a rule, never a timing, so that a resumed run rounds as an unbroken one does.
 """
 
 import math
@@ -43,15 +43,19 @@ def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = 
 
 
 def linears(x: Tensor, *layers: Any) -> Sequence[Tensor]:
-    """Return what each layer makes of one input. Where our kernel takes them all, they share one call."""
+    """Return what each layer makes of one input. Where our kernel takes them all, they share one call.
+
+    Any function mode sees this as one call, and not what the layers do.
+    """
     if not torch.compiler.is_compiling() and has_torch_function((x,)):
         return handle_torch_function(linears, (x,), x, *layers)
     return [layer(x) for layer in layers]
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Return whether calling this layer does no more than `F.linear`."""
-    return type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+    """Return whether calling this layer does no more than `F.linear`, but for hooks on all modules."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return type(layer) is nn.Linear and "forward" not in vars(layer) and not any(hooks)
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -144,11 +148,11 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = x, *weights = ctx.saved_tensors
-        results = grad_x, *grad_weights = [
-            empty(own) if wanted else None
-            for own, wanted in zip(inputs, ctx.needs_input_grad[1:], strict=True)
-        ]
+        x, *weights = ctx.saved_tensors
+        grad_x, *grad_weights = (
+            empty(grads[0], *own.shape) if wanted else None
+            for own, wanted in zip((x, *weights), ctx.needs_input_grad[1:], strict=True)
+        )
         rows, products = _rows(x), []
         for index, grad in enumerate(map(_rows, grads)):
             if grad_x is not None:
@@ -156,7 +160,7 @@ class _Linears(torch.autograd.Function):
             if (grad_weight := grad_weights[index]) is not None:
                 products.append(_Product(grad.T, rows, grad_weight))
         _multiply(ctx.kernels, products)
-        return None, *results
+        return None, grad_x, *grad_weights
 
 
 class _FastLinears(TorchFunctionMode):
@@ -181,7 +185,7 @@ class _FastLinears(TorchFunctionMode):
         return self.otherwise(input, weight, bias)
 
     def linears(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
-        if self.built_in and all(map(_is_plain, layers)):
+        if self.built_in and all(_is_plain(layer) and layer.weight.dtype == x.dtype for layer in layers):
             weights = [layer.weight for layer in layers]
             if kernels := _kernels_for(x, weights[0], sum(map(len, weights))):
                 outputs = _Linears.apply(kernels, x, *weights)

@@ -141,10 +141,14 @@ class TorchLanguageEngine(LanguageModelEngine):
     def attention_path(self, batch: Batch) -> str | None:
         context = BatchContext(self._model_inputs(batch), None)
         layers = (layer for layer in self.model.modules() if isinstance(layer, Attention))
+
+        def path_of(layer: Attention) -> str:
+            shape = *context.input_ids.shape, layer.spec.heads, layer.spec.head_size
+            q = context.input_ids.new_empty(shape, dtype=DTYPES[self._recipe.precision])
+            return cast(Plan, layer.prepare(context, None)[0]).describe(q, compiled=self._is_compiled)
+
         with self._in_precision():
-            plans = [cast(Plan, layer.prepare(context, None)[0]) for layer in layers]
-            paths = [plan.describe(compiled=self._is_compiled) for plan in plans]
-        return ", ".join(dict.fromkeys(paths)) or None
+            return ", ".join(dict.fromkeys(map(path_of, layers))) or None
 
     def outputs(self, batch: Batch) -> dict[str, Array]:
         inputs = self._arrays_on_device(batch)

@@ -121,8 +121,8 @@ def test_sinks_take_their_share_on_each_path(monkeypatch, kernel, length, docume
     monkeypatch.setattr(dispatch, "best_kernel", lambda *_: kernel)
     segment_ids = documents and segments(documents, documents, length=length, prefix=prefix)
     plan = plan_for(segment_ids, window, length, has_sinks=True)
-    assert plan.describe(compiled=False) == path
     *qkv, sinks = tensors = [*inputs(length), torch.tensor(SINKS, requires_grad=True)]
+    assert plan.describe(qkv[0], compiled=False) == path
     outputs = dispatch.attend(*qkv, plan, sinks=sinks), by_definition(*qkv, segment_ids, window, sinks)
     torch.testing.assert_close(*(with_gradients(y, tensors) for y in outputs), atol=5e-5, rtol=1e-4)
 

@@ -177,7 +177,8 @@ def test_layers_that_share_an_input_on_any_number_of_threads(
     torch.manual_seed(0)
     layers = torch.nn.ModuleList(torch.nn.Linear(shape[-1], size, bias=size < 100) for size in sizes)
     layers[0].weight.requires_grad_(frozen != "weight")
-    x, *upstream = drawn(shape, *((*shape[:-1], size) for size in sizes))
+    wide = drawn(*((*shape[:-1], 2 * size) for size in (shape[-1], *sizes)))
+    x, *upstream = (one[..., ::2] if frozen else one.chunk(2, -1)[1] for one in wide)  # None is contiguous.
 
     def results(x, layers):
         with cpu_matmul.fast_cpu_matmul(built_in=True):
@@ -195,11 +196,24 @@ def test_layers_that_share_an_input_on_any_number_of_threads(
         assert_allclose(found.detach(), expected.detach(), atol=2e-4)
 
 
-def test_a_hook_sees_a_layer_that_shares_its_input(always_our_product):
-    layers = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
-    layers[1].register_forward_hook(lambda layer, inputs, y: y * 0 + 7)
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre", "its own"])
+def test_a_hook_sees_a_layer_that_shares_its_input(always_our_product, kind):
+    first, second, seen = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4), []
+    if kind == "its own":
+        second.forward = lambda x: seen.append(second) or x
+    else:
+        getattr(second, f"register_{kind}_hook")(lambda layer, *_: seen.append(layer))
     with cpu_matmul.fast_cpu_matmul(built_in=True):
-        assert (cpu_matmul.linears(torch.ones(32, 8), *layers)[1] == 7).all()
+        outputs = cpu_matmul.linears(torch.ones(32, 8, requires_grad=True), first, second)
+    outputs[1].sum().backward()
+    assert seen == [second]
+
+
+def test_a_weights_gradient_takes_numpys_memory(always_our_product):
+    layer = torch.nn.Linear(256, 256)
+    with cpu_matmul.fast_cpu_matmul(built_in=True):
+        layer(torch.ones(32, 256)).sum().backward()
+    assert not layer.weight.grad.untyped_storage().resizable()  # torch's own blocks leave holes in the heap.
 
 
 def test_the_product_at_each_vector_width(build):
@@ -254,12 +268,14 @@ def test_a_model_uses_them_and_does_without_a_compiler(config, expected, monkeyp
         )
         fast = engine.gradients(batch)
     assert called == {f"{name}_{way}" for name in expected for way in ("forward", "backward")}
+    assert engine.attention_path(batch) == "C++"
     monkeypatch.setenv("CXX", "no-such-compiler")
     for cache in (native._decoder_library, native._warn_once):
         cache.cache_clear()
         request.addfinalizer(cache.cache_clear)
     for name, gradient in engine.gradients(batch).items():
         assert_allclose(fast[name], gradient, atol=1e-6 + 1e-4 * abs(gradient).max())
+    assert engine.attention_path(batch).startswith("cpu ")
     assert caplog.text.count("torch's own operators, which is slower, since there is no C++ compiler") == 1
 
 

@@ -68,11 +68,12 @@ class Attention(Layer):
         return getattr(self, spec.output_name)(y if gate is None else y * gate.sigmoid().flatten(2)), carry
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        spec, layers = self.spec, [self.q_proj, self.k_proj]
-        outputs = [
-            self._heads(y) for y in linears(x, *layers, *[] if spec.values_from_keys else [self.v_proj])
-        ]
-        q, k, v = outputs[0], outputs[1], outputs[-1]
+        spec = self.spec
+        if spec.values_from_keys:
+            q, k = map(self._heads, linears(x, self.q_proj, self.k_proj))
+            v = k
+        else:
+            q, k, v = map(self._heads, linears(x, self.q_proj, self.k_proj, self.v_proj))
         if spec.qk_norm:
             k = self.k_norm(k).to(v.dtype)
         return q, k, self.v_norm(v).to(v.dtype) if spec.norms_values else v

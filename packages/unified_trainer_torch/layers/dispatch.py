@@ -88,7 +88,10 @@ class Plan:
             return "causal"
         return "masked" if self.mask.length <= BLOCK else "blocks"
 
-    def describe(self, *, compiled: bool) -> str:
+    def describe(self, q: Tensor, *, compiled: bool) -> str:
+        """Name the path that `attend` takes for queries of this shape and type."""
+        if not compiled and _own_kernels(q, self):
+            return "C++"
         if not compiled and self.documents:
             return "cpu by document"
         takes_no_mask = self.kernel == "flash" and self.path in ("masked", "blocks")

@@ -56,7 +56,8 @@ void multiply_edge(const Product& p) {
     Matrix a = p.a;
     if (p.rows < ROWS) {
         std::fill(left, left + ROWS * DEPTH, 0.0f);
-        copy(p.rows, p.inner, p.a, a = {left, DEPTH});
+        a = {left, DEPTH};
+        copy(p.rows, p.inner, p.a, a);
     }
     if (p.adds) copy(p.rows, p.columns, p.c, {sums, COLUMNS});
     multiply_tile<ROWS, VECTORS>(p.inner, a, p.b, {sums, COLUMNS}, p.adds);
@@ -86,6 +87,8 @@ void multiply(const Product& p, const Product& next) {
     static thread_local Upcoming upcoming;
     float* const panels = (float*)room.data();
     const Matrix gathered{panels + WIDTH * DEPTH, HEIGHT};
+    if (!p.inner && !p.adds)  // An empty sum, as for an expert without tokens
+        for (int64_t i = 0; i < p.rows; i++) std::fill_n(p.c[i], p.columns, 0.0f);
     for (int64_t index = 0; p.slab(index).rows; index++) {
         const Product slab = p.slab(index), later = p.slab(index + 1).rows ? p.slab(index + 1) : next.slab(0);
         for (int64_t j = 0; j < slab.columns; j += COLUMNS)
@@ -169,9 +172,8 @@ extern "C" int grouped_product(const Grouped* p, ParallelFor threads) {
     std::atomic<int64_t> next{0};
     return for_each(threads, p->threads, [&](int64_t) {
         for (int64_t task = next++, following; task < tasks; task = following) {
-            const Product own = strip(task);
-            multiply(own, strip(following = next++));
-            for (int64_t i = 0; i < own.rows && !own.inner; i++) std::fill_n(own.c[i], own.columns, 0.0f);
+            following = next++;
+            multiply(strip(task), strip(following));
         }
     });
 }
