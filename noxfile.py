@@ -28,6 +28,8 @@ USERS_LIBRARIES = ("scikit-learn", "grain")
 """What the examples and the JAX `Trainer`'s tests bring, as a user would."""
 PEERS = ("accelerate", "peft", "mlx-lm", "bitsandbytes", "compressed-tensors")
 """What our batches and exports are handed to, and what writes the quantized bases that we read."""
+TEST_FOLDERS = sorted({file.parent for file in ROOT.glob("tests/*/test_*.py")})
+"""`slow` starts pytest for each, since one process for all would keep what each framework has built."""
 
 
 def torch_wheel(session: nox.Session) -> list[str]:
@@ -218,7 +220,7 @@ def slow(session: nox.Session, versions: str) -> None:
             Path(session.create_tmp(), "transformers-4").resolve()
         )
         session.install("--upgrade", f"--target={older}", "transformers==4.57.*")
-        for folder in sorted(ROOT.glob("tests/*/")):
+        for folder in TEST_FOLDERS:
             tests = sorted(folder.glob("test_*.py"))
             if files := [str(file) for file in tests if b"mark.slow" in file.read_bytes()]:
                 pytest(session, "--numprocesses=0", "-m", "slow", *files)
@@ -227,4 +229,6 @@ def slow(session: nox.Session, versions: str) -> None:
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
     install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", *PEERS, *pins)
-    pytest(session, "--ignore=tests/slow")
+    for folder in TEST_FOLDERS:
+        if folder.name != "slow":
+            pytest(session, str(folder))
