@@ -53,7 +53,7 @@ def linears(x: Tensor, *layers: Any) -> Sequence[Tensor]:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Return whether calling this layer does no more than `F.linear`, but for hooks on all modules."""
+    """Return whether calling this layer does no more than `F.linear`. Global hooks are not checked."""
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     return type(layer) is nn.Linear and "forward" not in vars(layer) and not any(hooks)
 
@@ -130,6 +130,7 @@ def _product(kernels: Library, a: Tensor, b: Tensor, out: Tensor | None = None) 
 
 
 def _rows(x: Tensor) -> Tensor:
+    """Return x as a matrix that the kernel can read. That of a contiguous x is a view, and may be written."""
     return _by_rows_or_columns(x.flatten(0, -2))
 
 

@@ -178,7 +178,8 @@ def test_layers_that_share_an_input_on_any_number_of_threads(
     layers = torch.nn.ModuleList(torch.nn.Linear(shape[-1], size, bias=size < 100) for size in sizes)
     layers[0].weight.requires_grad_(frozen != "weight")
     wide = drawn(*((*shape[:-1], 2 * size) for size in (shape[-1], *sizes)))
-    x, *upstream = (one[..., ::2] if frozen else one.chunk(2, -1)[1] for one in wide)  # None is contiguous.
+    # Every second column, or half of each row, so that they are not contiguous
+    x, *upstream = (one[..., ::2] if frozen else one.chunk(2, -1)[1] for one in wide)
 
     def results(x, layers):
         with cpu_matmul.fast_cpu_matmul(built_in=True):
