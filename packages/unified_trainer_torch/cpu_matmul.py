@@ -53,9 +53,10 @@ def linears(x: Tensor, *layers: Any) -> Sequence[Tensor]:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Return whether calling this layer does no more than `F.linear`. Global hooks are not checked."""
+    """Return whether calling this layer does no more than `F.linear`."""
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return type(layer) is nn.Linear and "forward" not in vars(layer) and not any(hooks)
+    is_hooked = any(hooks) or nn.modules.module._has_any_global_hook()
+    return type(layer) is nn.Linear and "forward" not in vars(layer) and not is_hooked
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -210,6 +210,14 @@ def test_a_hook_sees_a_layer_that_shares_its_input(always_our_product, kind):
     assert seen == [second]
 
 
+def test_a_hook_for_all_modules_changes_layers_that_share_an_input(always_our_product):
+    layers, x = (torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)), torch.ones(32, 8)
+    with torch.nn.modules.module.register_module_forward_hook(lambda layer, inputs, y: y + 1):
+        expected = [layer(x) for layer in layers]
+        with cpu_matmul.fast_cpu_matmul(built_in=True):
+            torch.testing.assert_close(cpu_matmul.linears(x, *layers), expected)
+
+
 def test_a_weights_gradient_takes_numpys_memory(always_our_product):
     layer = torch.nn.Linear(256, 256)
     with cpu_matmul.fast_cpu_matmul(built_in=True):
