@@ -30,6 +30,8 @@ PEERS = ("accelerate", "peft", "mlx-lm", "bitsandbytes", "compressed-tensors")
 """What our batches and exports are handed to, and what writes the quantized bases that we read."""
 TEST_FOLDERS = sorted({file.parent for file in ROOT.glob("tests/*/test_*.py")})
 """`slow` starts pytest for each, since one process for all would keep what each framework has built."""
+NO_TESTS_COLLECTED = 5
+"""One of pytest's exit codes."""
 
 
 def torch_wheel(session: nox.Session) -> list[str]:
@@ -95,6 +97,20 @@ def pytest(session: nox.Session, *arguments: str) -> None:
         *arguments,
         *session.posargs,
     )
+
+
+def pytest_each(session: nox.Session, groups: list[list[str]], *options: str) -> None:
+    """Start pytest for each group of paths. A filter after `--`, such as `-k`, need match in only one."""
+    unmatched = 0
+    for paths in groups:
+        try:
+            pytest(session, *options, *paths)
+        except CommandFailed as error:
+            if error.return_code != NO_TESTS_COLLECTED or not session.posargs:
+                raise
+            unmatched += 1
+    if unmatched == len(groups):
+        session.error(f"No test matches `{shlex.join(session.posargs)}`.")
 
 
 @nox.session
@@ -220,15 +236,14 @@ def slow(session: nox.Session, versions: str) -> None:
             Path(session.create_tmp(), "transformers-4").resolve()
         )
         session.install("--upgrade", f"--target={older}", "transformers==4.57.*")
-        for folder in TEST_FOLDERS:
-            tests = sorted(folder.glob("test_*.py"))
-            if files := [str(file) for file in tests if b"mark.slow" in file.read_bytes()]:
-                pytest(session, "--numprocesses=0", "-m", "slow", *files)
+        marked = [
+            [str(file) for file in sorted(folder.glob("test_*.py")) if b"mark.slow" in file.read_bytes()]
+            for folder in TEST_FOLDERS
+        ]
+        pytest_each(session, [files for files in marked if files], "--numprocesses=0", "-m", "slow")
         return
     project = PYPROJECT["project"]
     lists = [project["dependencies"], *project["optional-dependencies"].values()]
     pins = [line.replace(">=", "==") for requirements in lists for line in requirements if ">=" in line]
     install(session, "all", "test", *USERS_LIBRARIES, "nbclient", "ipykernel", *PEERS, *pins)
-    for folder in TEST_FOLDERS:
-        if folder.name != "slow":
-            pytest(session, str(folder))
+    pytest_each(session, [[str(folder)] for folder in TEST_FOLDERS if folder.name != "slow"])
